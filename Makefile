@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS := .venv-peers
+OLD_ZARR := .venv-zarr2
+BIN := $(VENV)/bin
+EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot
+
+.PHONY: demo test lint test-peers bench clean
+
+demo: $(VENV)/.installed
+	mkdir -p demo
+	$(BIN)/rlstats inspect sample_data/pendulum.hdf5
+	$(BIN)/rlstats fit sample_data/pendulum.hdf5 -o demo/stats.json --quantiles --force
+	$(BIN)/rlstats apply sample_data/pendulum.hdf5 --stats demo/stats.json -o demo/pendulum.hdf5 --force
+
+test: $(VENV)/.test-tools
+	$(BIN)/pytest -n auto --dist worksteal
+
+lint: $(VENV)/.test-tools $(PEERS)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PEERS)/bin/mypy
+	$(BIN)/lint-imports
+
+test-peers: $(PEERS)/.installed $(OLD_ZARR)/.installed
+	$(PEERS)/bin/pytest tests/peers --no-skips
+
+bench: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) demo dist benchmarks/data
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.installed tests/requirements/test.txt
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' -r tests/requirements/test.txt
+	touch $@
+
+# Apart from the main environment: the peers are large, and two MPI libraries cannot share one.
+$(PEERS)/.installed: pyproject.toml tests/requirements/peers.txt
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
+	$(PEERS)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]' -r tests/requirements/peers.txt
+	touch $@
+
+# What diffusion-policy and UMI read their replay buffers with.
+$(OLD_ZARR)/.installed:
+	$(PYTHON) -m venv $(OLD_ZARR)
+	$(OLD_ZARR)/bin/python -m pip install --quiet 'zarr<3' 'numcodecs<0.16'
+	touch $@

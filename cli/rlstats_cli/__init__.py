@@ -1,0 +1,1 @@
+"""The rlstats command: each command parses, makes one library call and renders."""

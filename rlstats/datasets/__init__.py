@@ -1,0 +1,1 @@
+"""Layouts, fields, episodes and the plan of blocks."""

@@ -1,0 +1,78 @@
+"""What reaches the user: one error type, and notices through the `rlstats` logger."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+
+log = logging.getLogger("rlstats")
+
+
+class RlstatsError(ValueError):
+    """Bad data or failed I/O. The message names the file, the field, the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UsageError(RlstatsError):
+    """Options that make no sense, whatever the data."""
+
+    exit_status = 2
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise RlstatsError(
+            f"{purpose} needs {package}, which did not import ({error}). Install it with: pip install "
+            f"{package}  (or, in the rlstats checkout: pip install '.[{extra}]')"
+        ) from error
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known names that are closest to a wrong one."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    stem = name.strip("*?/").lower()
+    near = get_close_matches(name, names, n=5) + [n for n in names if stem and stem in n.lower()]
+    if near:
+        return f"Did you mean {some(list(dict.fromkeys(near)))}?"
+    return f"Choose from: {some(names, 24)}." if names else "There are none to choose from."
+
+
+def some(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, for a message that has to stay short."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+@contextmanager
+def io_errors(action: str) -> Iterator[None]:
+    """Report an operating-system failure as `cannot <action>`, with its remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise RlstatsError(f"cannot {action}: {explain_os_error(error)}") from error
+
+
+def explain_os_error(error: OSError) -> str:
+    import errno
+
+    remedies = {
+        errno.ENOSPC: "Free some space or write elsewhere.",
+        errno.EDQUOT: "Free some of your quota or write elsewhere.",
+        errno.EACCES: "Check the permissions.",
+        errno.EPERM: "Check the permissions.",
+        errno.EROFS: "Write to another folder.",
+        errno.ENOENT: "Check the path.",
+        errno.ENOTDIR: "Check the path.",
+        errno.EISDIR: "Name a file.",
+    }
+    remedy = remedies.get(error.errno or 0, "Check the disk and try again.")
+    return f"{error.strerror or error}. {remedy}"

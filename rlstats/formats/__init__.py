@@ -1,0 +1,1 @@
+"""The files that rlstats defines, and those of other tools."""

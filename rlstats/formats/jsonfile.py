@@ -1,0 +1,109 @@
+"""Strict JSON, written readably and read defensively."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.storage.staging import PathLike
+
+MAX_BYTES = 1 << 30
+
+
+def dumps(value: Any, depth: int = 0) -> str:
+    """One key a line, and each list of numbers on one line."""
+    inner = "\n" + " " * (depth + 1)
+    if isinstance(value, Mapping) and value:
+        items = [f"{json.dumps(str(key))}: {dumps(item, depth + 1)}" for key, item in value.items()]
+        return "{" + inner + f",{inner}".join(items) + inner[:-1] + "}"
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        return "[" + inner + f",{inner}".join(_compact(item) for item in value) + inner[:-1] + "]"
+    return _compact(value)
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy values as lists. NaN, which stands for "no value", becomes null."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    array = np.asarray(value)
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]
+    return array.tolist()
+
+
+def read(path: PathLike) -> Any:
+    """Parse a JSON file in any Unicode encoding, with or without a byte-order mark."""
+    with io_errors(f"read {path}"), Path(path).open("rb") as file:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise RlstatsError(f"{path} is larger than 1 GiB, the limit for a JSON file. Check the path.")
+        content = file.read(MAX_BYTES)
+    if content.startswith(b"version https://git-lfs"):
+        raise RlstatsError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise RlstatsError(
+            f"{path} is not valid JSON ({error}). Check the path, or restore the file."
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice")
+        result[key] = value
+    return result
+
+
+def check_header(document: Any, name: PathLike, expected: str, newest: int) -> None:
+    """Refuse a document of another format, or of a version that this release does not know."""
+    if not isinstance(document, dict) or document.get("format") != expected:
+        raise RlstatsError(
+            f'{name} is not an {expected} file: it lacks "format": "{expected}". Check the path.'
+        )
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise RlstatsError(f"{name} is damaged: its version is {version!r}. Restore it or write it again.")
+    if version > newest:
+        raise RlstatsError(
+            f"{name} is {expected} version {version}, and this rlstats reads up to version {newest}. "
+            "Upgrade rlstats."
+        )
+
+
+def pack(array: NDArray[Any], dtype: DTypeLike) -> str:
+    """Bulky state as text: the little-endian bytes, grouped by significance, deflated, in base 64."""
+    data = np.ascontiguousarray(array, np.dtype(dtype).newbyteorder("<")).ravel()
+    planes = data.view(np.uint8).reshape(-1, data.itemsize).T
+    return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
+
+
+def unpack(text: str, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
+    """The inverse of `pack`. Raises ValueError on damage."""
+    stored = np.dtype(dtype).newbyteorder("<")
+    size = math.prod(shape) * stored.itemsize
+    if not 0 <= size <= 4 * MAX_BYTES:
+        raise ValueError("a packed array has an impossible size")
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(base64.b64decode(text, validate=True), size + 1)
+    except zlib.error as error:
+        raise ValueError(f"a packed array does not inflate: {error}") from None
+    if len(data) != size or not inflater.eof:
+        raise ValueError("a packed array has the wrong length")
+    planes = np.frombuffer(data, np.uint8).reshape(stored.itemsize, -1)
+    return np.ascontiguousarray(planes.T).view(stored).astype(dtype).reshape(shape)

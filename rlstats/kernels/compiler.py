@@ -1,0 +1,228 @@
+"""`@kernel`: compile a loop with numba once, and afterwards run it without importing numba.
+
+Importing numba and waking its cache costs about 0.7 s, which is more than scanning 4 GB. So the machine code
+is kept in a cache of our own, loaded through llvmlite and called through ctypes, which releases the GIL.
+Entries are checksummed and renamed into place, so racing ranks and damaged files are harmless.
+
+A kernel takes C-contiguous native arrays, ints and floats, and returns None, an int or a float. It cannot
+allocate or raise, and nothing checks its indices. It may call other kernels of its own module only, because
+the cache is keyed on that module's source.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from rlstats.errors import log
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# (dtype, dimensions) for an array; ("int64", 0) or ("float64", 0) for a number.
+Signature = tuple[tuple[Any, int], ...]
+
+_OPTIONS = {"error_model": "numpy"}
+_SCALARS: dict[str, Any] = {"int64": ctypes.c_int64, "float64": ctypes.c_double, "void": None}
+_RESULTS = {"None": "void", "int": "int64", "float": "float64"}
+_lock = threading.RLock()
+_keep_alive: list[object] = []
+
+
+class Kernel(Generic[P, R]):
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.python = function
+        self._entries: dict[Signature, Callable[..., R]] = {}
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        signature, words = _marshal(args)
+        return (self._entries.get(signature) or self._entry(signature))(*words)
+
+    def bind(self, *leading: Any) -> Callable[..., R]:
+        """Fix the first arguments. Each array costs about a microsecond to pass; these cost it once."""
+        fixed_signature, fixed_words = _marshal(leading)
+        entries: dict[Signature, Callable[..., R]] = {}
+
+        def call(*args: Any, _owners: object = leading) -> R:
+            signature, words = _marshal(args)
+            entry = entries.get(signature)
+            if entry is None:
+                entry = entries[signature] = self._entry(fixed_signature + signature)
+            return entry(*fixed_words, *words)
+
+        return call
+
+    def _entry(self, signature: Signature) -> Callable[..., R]:
+        with _lock:
+            if signature not in self._entries:
+                result = self.python.__annotations__["return"]
+                result = _RESULTS[getattr(result, "__name__", str(result))]
+                words = [word for dtype, ndim in signature for word in _words(dtype, ndim)]
+                prototype = ctypes.CFUNCTYPE(
+                    _SCALARS[result], *(_SCALARS.get(word, ctypes.c_void_p) for word in words)
+                )
+                self._entries[signature] = prototype(_address(self, signature, result))
+            return self._entries[signature]
+
+    @functools.cached_property
+    def jitted(self) -> Any:
+        """The numba dispatcher, seeing the kernels that it calls as dispatchers too."""
+        import numba
+
+        function: Any = self.python
+        scope = dict(function.__globals__)
+        for name in function.__code__.co_names:
+            if isinstance(scope.get(name), Kernel):
+                scope[name] = scope[name].jitted
+        twin = types.FunctionType(function.__code__, scope, function.__name__)
+        return numba.njit(twin, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def kernel(function: Callable[P, R]) -> Kernel[P, R]:
+    return Kernel(function)
+
+
+def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
+    signature: list[tuple[Any, int]] = []
+    words: list[Any] = []
+    for arg in args:
+        if isinstance(arg, np.ndarray):
+            if not arg.ndim:
+                raise TypeError("kernels take numbers, not 0-d arrays")
+            try:
+                # Twice as fast as `arg.ctypes`, but refuses read-only, empty and strided arrays.
+                words.append(ctypes.addressof(ctypes.c_char.from_buffer(arg)))
+            except (TypeError, ValueError):
+                if not arg.flags.c_contiguous:
+                    raise TypeError("kernels take C-contiguous arrays") from None
+                words.append(arg.ctypes.data)
+            words += arg.shape
+            signature.append((arg.dtype, arg.ndim))
+        elif isinstance(arg, float | np.floating):
+            words.append(float(arg))
+            signature.append(("float64", 0))
+        else:
+            words.append(arg.__index__())
+            signature.append(("int64", 0))
+    return tuple(signature), words
+
+
+def _words(dtype: Any, ndim: int) -> list[str]:
+    """The C arguments that stand for one Python argument: a number, or a pointer and a shape."""
+    if ndim and not (dtype.isnative and dtype.kind in "biuf" and dtype.name not in ("float16", "float128")):
+        raise TypeError(f"kernels cannot take {dtype} arrays")
+    return [f"*{dtype.name}", *["int64"] * ndim] if ndim else [dtype]
+
+
+def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int:
+    from llvmlite import binding
+
+    path = _cache_path(target, signature)
+    stored = b""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+    entry = stored[32:]
+    if hashlib.sha256(entry).digest() != stored[:32]:
+        _announce_compilation()
+        compiled = _compile(target, signature, result)
+        module = _standalone(compiled.inspect_llvm())
+        entry = compiled.native_name.encode() + b"\n" + _machine().emit_object(module)
+        _store(path, hashlib.sha256(entry).digest() + entry)
+    symbol, _, code = entry.partition(b"\n")
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _keep_alive.append(engine)
+    return int(engine.get_function_address(symbol.decode()))
+
+
+def _compile(target: Kernel[Any, Any], signature: Signature, result: str) -> Any:
+    """Wrap the kernel in a C function that rebuilds each array from its pointer and shape."""
+    import numba
+
+    names: list[str] = []
+    arguments = []
+    c_types = []
+    for dtype, ndim in signature:
+        own = [f"a{len(names) + i}" for i in range(ndim + 1)]
+        arguments.append(f"carray({own[0]}, ({', '.join(own[1:])},))" if ndim else own[0])
+        names += own
+        for word in _words(dtype, ndim):
+            scalar = numba.from_dtype(np.dtype(word.lstrip("*")))
+            c_types.append(numba.types.CPointer(scalar) if word.startswith("*") else scalar)
+    scope = {"carray": numba.carray, "target": target.jitted, "__name__": __name__}
+    exec(f"def entry({', '.join(names)}): return target({', '.join(arguments)})", scope)
+    return numba.cfunc(getattr(numba.types, result)(*c_types), **_OPTIONS)(scope["entry"])
+
+
+def _standalone(assembly: str) -> Any:
+    """Cut the ties to numba's runtime. It is called only to raise or to free memory, so never by a kernel."""
+    from llvmlite import binding
+
+    module = binding.parse_assembly(assembly)
+    ties = [f.name for f in module.functions if f.is_declaration and f.name.startswith(("numba_", "NRT_"))]
+    if any("alloc" in name.lower() for name in ties):
+        raise TypeError("kernels cannot allocate: pass scratch arrays in")
+    traps = "".join(f"define void @{name}() {{ call void @llvm.trap() unreachable }}\n" for name in ties)
+    module.link_in(binding.parse_assembly(f"declare void @llvm.trap()\n{traps}"))
+    return module
+
+
+def _machine() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    cpu, features = _processor()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    from llvmlite import binding
+
+    try:
+        return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    except RuntimeError:
+        return binding.get_host_cpu_name(), ""
+
+
+def _cache_path(target: Kernel[Any, Any], signature: Signature) -> Path:
+    import llvmlite
+
+    function = target.python
+    key = hashlib.sha256(repr((signature, _processor(), llvmlite.__version__)).encode())
+    for source in (__file__, function.__code__.co_filename):
+        key.update(Path(source).read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.environ.get("RLSTATS_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR") or f"{home}/rlstats"
+    return Path(folder, f"{function.__name__}-{key.hexdigest()[:24]}.kernel")
+
+
+def _store(path: Path, content: bytes) -> None:
+    temporary = path.with_suffix(f".{os.urandom(6).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    except OSError:
+        log.debug("cannot keep compiled kernels in %s", path.parent)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    log.info("compiling kernels for this processor; later runs load them from the cache")

@@ -1,0 +1,143 @@
+"""Count, mean, M2, minimum and maximum: one sweep over a table, and Chan's merge.
+
+A state is a float64 array of shape (6, columns). The mean is kept as a sum of two floats, because at epoch
+timestamps the rounding of a single float would swamp the differences between the means that get merged.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.kernels.compiler import kernel
+
+Floats = NDArray[np.float64]
+Table = NDArray[Any]
+
+COUNT, MEAN, RESIDUAL, M2, MIN, MAX = range(6)
+
+# Narrow rows are folded side by side into about this many lanes, so that any width fills the vector units.
+LANES = 512
+# Rows taken per visit to a lane's sums, which keeps the sweep bound by arithmetic instead of by stores.
+UNROLL = 8
+# A sweep's depth bounds both the cancellation in its shifted sums and the 32-bit sums of squared bytes.
+DEPTH = 4096
+
+
+@kernel
+def absorb(state: Floats, column: int, n: float, mean: float, residual: float, m2: float) -> None:
+    """Chan's update of one column with `n` values whose mean is `mean + residual`."""
+    held = state[COUNT, column]
+    if n == 0.0:
+        return
+    total = held + n
+    other, other_residual, share = state[MEAN, column], state[RESIDUAL, column], held / total
+    if held > n:
+        # Step from the heavier side, so that the step is small and so is its rounding.
+        mean, other, residual, other_residual, share = other, mean, other_residual, residual, n / total
+    if held > 0.0:
+        delta = (other - mean) + (other_residual - residual)
+        residual += delta * share
+        m2 += state[M2, column] + delta * (delta * (held * (n / total)))
+    rounded = mean + residual
+    taken = rounded - mean
+    state[COUNT, column] = total
+    state[MEAN, column] = rounded
+    state[RESIDUAL, column] = (mean - (rounded - taken)) + (residual - taken)
+    state[M2, column] = m2
+
+
+@kernel
+def widen(state: Floats, column: int, low: float, high: float) -> None:
+    # Adding zero turns -0.0 into 0.0, whose sign would otherwise depend on the order of the rows.
+    if low < state[MIN, column]:
+        state[MIN, column] = low + 0.0
+    if high > state[MAX, column]:
+        state[MAX, column] = high + 0.0
+
+
+@kernel
+def merge_states(state: Floats, other: Floats, columns: NDArray[np.int64]) -> None:
+    """Merge column i of `other` into column `columns[i]` of `state`."""
+    for i in range(columns.shape[0]):
+        c = columns[i]
+        absorb(state, c, other[COUNT, i], other[MEAN, i], other[RESIDUAL, i], other[M2, i])
+        widen(state, c, other[MIN, i], other[MAX, i])
+
+
+@kernel
+def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, ends: Table) -> None:
+    """Per lane: its first value, the sums of deviations from that and of their squares, and its extremes."""
+    summed = (
+        sums.dtype.type
+    )  # Without these casts numba would widen bytes to 64 bits, at a third of the speed.
+    # Unsigned indices spare numba's wrap-around of negative ones, which would stop vectorization.
+    for j in range(lanes):
+        sums[j] = ends[j] = ends[LANES + j] = x[np.uint64(at + j)]
+        sums[LANES + j] = sums[2 * LANES + j] = 0
+    for _ in range(depth // UNROLL):
+        for j in range(lanes):
+            shift, value = sums[j], x[np.uint64(at + j)]
+            s1 = summed(value - shift)
+            s2, low, high = summed(s1 * s1), value, value
+            for r in range(1, UNROLL):
+                value = x[np.uint64(at + r * stride + j)]
+                deviation = summed(value - shift)
+                s1 = summed(s1 + deviation)
+                s2 = summed(s2 + summed(deviation * deviation))
+                low = low if low < value else value
+                high = high if high > value else value
+            sums[LANES + j] += s1
+            sums[2 * LANES + j] += s2
+            ends[j] = low if low < ends[j] else ends[j]
+            ends[LANES + j] = high if high > ends[LANES + j] else ends[LANES + j]
+        at += UNROLL * stride
+    for _ in range(depth % UNROLL):
+        for j in range(lanes):
+            value = x[np.uint64(at + j)]
+            deviation = value - sums[j]
+            sums[LANES + j] += deviation
+            sums[2 * LANES + j] += deviation * deviation
+            ends[j] = value if value < ends[j] else ends[j]
+            ends[LANES + j] = value if value > ends[LANES + j] else ends[LANES + j]
+        at += stride
+
+
+@kernel
+def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int64], x: Table) -> int:
+    """Add the flat table `x`, whose column i is column `columns[i]` of `state`.
+
+    `sums` (3 * LANES; float64, or int32 for bytes) and `ends` (2 * LANES, the dtype of `x`) are scratch.
+    Returns 0, leaving `state` spoilt, if a value is not finite or its square overflows.
+    """
+    width = columns.shape[0]
+    row, rows = 0, x.shape[0] // width
+    while row < rows:
+        fold = max(1, min(LANES // width, (rows - row) // UNROLL))
+        fold -= fold % (32 if fold >= 32 else 8 if fold >= 8 else 1)
+        depth = min(DEPTH, (rows - row) // fold)
+        per_row = 1.0 / depth
+        for first in range(0, width, LANES):
+            strip = min(LANES, width - first)
+            sweep(x, row * width + first, fold * width, depth, fold * strip, sums, ends)
+            for c in range(strip):
+                origin = sums[c] + sums[LANES + c] * per_row
+                low, high, offsets, m2 = ends[c], ends[LANES + c], 0.0, 0.0
+                for f in range(fold):
+                    j = c + f * strip
+                    offsets += (sums[j] - origin) + sums[LANES + j] * per_row
+                offset = offsets / fold
+                for f in range(fold):
+                    j = c + f * strip
+                    step = sums[LANES + j] * per_row
+                    apart = ((sums[j] - origin) + step) - offset
+                    m2 += (sums[2 * LANES + j] - sums[LANES + j] * step) + apart * apart * depth
+                    low = ends[j] if ends[j] < low else low
+                    high = ends[LANES + j] if ends[LANES + j] > high else high
+                if not m2 < np.inf:
+                    return 0
+                column = columns[first + c]
+                absorb(state, column, np.float64(fold * depth), origin, offset, m2 if m2 > 0.0 else 0.0)
+                widen(state, column, np.float64(low), np.float64(high))
+        row += fold * depth
+    return 1

@@ -1,0 +1,1 @@
+"""Threads, processes and MPI ranks. Nothing here knows about statistics."""

@@ -1,0 +1,1 @@
+"""Priority schemes, trees and samplers."""

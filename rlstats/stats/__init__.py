@@ -1,0 +1,1 @@
+"""Accumulators and normalizers. Nothing here sees a path, a worker or a rank."""

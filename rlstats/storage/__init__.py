@@ -1,0 +1,1 @@
+"""Arrays in files, behind one small protocol. Nothing here knows what an episode is."""

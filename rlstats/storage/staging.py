@@ -1,0 +1,230 @@
+"""Nothing unfinished looks finished: outputs are written beside their target, flushed and renamed.
+
+Work happens in a hidden folder, `.NAME.rlstats-partial`, which no scan takes for data. A lock in it keeps a
+second run away. Safety never rests on clean-up: a killed run leaves the folder behind, and the next run for
+that output clears it or resumes from it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlstats.errors import RlstatsError, io_errors
+
+PathLike = str | os.PathLike[str]
+SUFFIX = ".rlstats-partial"
+_NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
+
+
+@dataclass(frozen=True)
+class Stage:
+    target: Path
+    folder: Path
+
+    @property
+    def output(self) -> Path:
+        """Create the file or folder here. Files put beside it (sidecars) are published beside the target."""
+        return self.folder / "new" / self.target.name
+
+    @property
+    def scratch(self) -> Path:
+        """A folder for checkpoints and other files that are never published."""
+        return self.folder / "scratch"
+
+    def require_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if free < needed:
+            raise RlstatsError(
+                f"{self.target} needs about {needed / 1e6:,.1f} MB, but its disk has {free / 1e6:,.1f} MB "
+                "free. Free some space or write elsewhere."
+            )
+
+
+@contextlib.contextmanager
+def staged(
+    target: PathLike,
+    *,
+    force: bool = False,
+    inputs: Iterable[PathLike] = (),
+    replaceable_folder: Callable[[Path], bool] | None = None,
+    resume: bool = False,
+    keep_on: tuple[type[BaseException], ...] = (),
+) -> Iterator[Stage]:
+    """Publish `stage.output` as `target` if the block ends without an error.
+
+    `force` replaces a file, or a folder that `replaceable_folder` vouches for, but never one of `inputs` or
+    anything that holds one. `resume` keeps what an earlier run left. Errors of a kind in `keep_on` leave the
+    work for a later run to resume.
+    """
+    name = Path(os.path.abspath(target))
+    protected = list(inputs)
+    check_target(name, force=force, inputs=protected, replaceable_folder=replaceable_folder)
+    stage = Stage(name, name.with_name(f".{name.name[:200]}{SUFFIX}"))
+    with io_errors(f"write {target}"), _locked(stage):
+        _restore_displaced(stage)
+        for part in (stage.output.parent, stage.scratch):
+            if not resume:
+                remove(part)
+            part.mkdir(exist_ok=True)
+        try:
+            yield stage
+            members = sorted(stage.output.parent.iterdir(), key=lambda member: member == stage.output)
+            for member in members:
+                final = name.with_name(member.name)
+                check_target(final, force=force, inputs=protected, replaceable_folder=replaceable_folder)
+            flush(stage.output.parent)
+            # After an exchange `new` holds the old output, which no checkpoint may vouch for.
+            remove(stage.scratch)
+            for member in members:
+                _publish(member, name.with_name(member.name), stage, force)
+            flush_one(name.parent)
+        except BaseException as error:
+            if not isinstance(error, keep_on):
+                _restore_displaced(stage)
+                _discard(stage)
+            raise
+        _discard(stage)
+
+
+def write_file(target: PathLike, content: bytes, *, force: bool, inputs: Iterable[PathLike] = ()) -> None:
+    with staged(target, force=force, inputs=inputs) as stage:
+        stage.output.write_bytes(content)
+
+
+def check_target(
+    target: PathLike,
+    *,
+    force: bool,
+    inputs: Iterable[PathLike] = (),
+    replaceable_folder: Callable[[Path], bool] | None = None,
+) -> None:
+    """Refuse an output that may not be written. Cheap, so call it before long work."""
+    path = Path(os.path.abspath(target))
+    with io_errors(f"write {target}"):
+        if not path.parent.is_dir():
+            raise RlstatsError(f"cannot write {target}: there is no folder {path.parent}. Create it first.")
+        if not os.path.lexists(path):
+            return
+        for source in inputs:
+            if path.exists() and _holds(path, Path(source)):
+                raise RlstatsError(
+                    f"{target} is, or holds, the input {source}. An input is never replaced: choose another "
+                    "output."
+                )
+        if not force:
+            raise RlstatsError(
+                f"{target} already exists. Pass --force to replace it, or choose another output."
+            )
+        if path.is_dir():
+            if any(path.iterdir()) and not (replaceable_folder and replaceable_folder(path)):
+                raise RlstatsError(
+                    f"{target} is a folder that holds something other than this kind of output, so --force "
+                    "does not delete it. Remove it yourself, or choose another output."
+                )
+        elif path.exists() and not path.is_file():
+            raise RlstatsError(f"{target} is a device or pipe, not a file. Choose another output.")
+
+
+def _holds(outer: Path, inner: Path) -> bool:
+    routes = {inner.resolve(), Path(os.path.abspath(inner))}
+    return any(p.exists() and outer.samefile(p) for route in routes for p in (route, *route.parents))
+
+
+@contextlib.contextmanager
+def _locked(stage: Stage) -> Iterator[None]:
+    if stage.folder.is_symlink():
+        raise RlstatsError(f"{stage.folder} is a link, where rlstats keeps unfinished work. Remove it.")
+    stage.folder.mkdir(exist_ok=True)
+    path = stage.folder / "lock"
+    with open(path, "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The holder may have finished, and removed this file, between our open and our lock.
+            alone = os.path.samestat(os.fstat(lock.fileno()), path.stat())
+        except (BlockingIOError, FileNotFoundError):
+            alone = False
+        except OSError as error:
+            # Some cluster file systems are mounted without locks.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            alone = True
+        if not alone:
+            raise RlstatsError(
+                f"another run is writing {stage.target}. Wait for it, or choose another output."
+            )
+        yield
+
+
+def _publish(source: Path, target: Path, stage: Stage, force: bool) -> None:
+    if not force or not os.path.lexists(target):
+        if not _rename_with(source, target, _NO_REPLACE):
+            os.rename(source, target)
+    elif not source.is_dir() and not target.is_dir():
+        os.replace(source, target)
+    elif not _rename_with(source, target, _EXCHANGE):
+        os.rename(target, stage.folder / "old")
+        os.rename(source, target)
+
+
+def _restore_displaced(stage: Stage) -> None:
+    """Without an atomic exchange, a run can die between moving the old output away and the new one in."""
+    old = stage.folder / "old"
+    if os.path.lexists(old) and not os.path.lexists(stage.target):
+        os.rename(old, stage.target)
+    remove(old)
+
+
+def _rename_with(source: Path, target: Path, flag: int) -> bool:
+    """Linux's renameat2. False where the system or the file system lacks it."""
+    function = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if function is None:
+        return False
+    if function(_CURRENT_FOLDER, os.fsencode(source), _CURRENT_FOLDER, os.fsencode(target), flag) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), str(target))
+
+
+def _discard(stage: Stage) -> None:
+    with contextlib.suppress(OSError):
+        # The lock goes last: once it is gone, another run may start here.
+        for part in (stage.scratch, stage.output.parent, stage.folder / "old", stage.folder / "lock"):
+            remove(part)
+        stage.folder.rmdir()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush(folder: Path) -> None:
+    """Put every file under `folder` on the disk."""
+    for parent, _, names in os.walk(folder, topdown=False):
+        for name in names:
+            if not os.path.islink(os.path.join(parent, name)):
+                flush_one(os.path.join(parent, name))
+        flush_one(parent)
+
+
+def flush_one(path: PathLike) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

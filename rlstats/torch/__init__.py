@@ -1,0 +1,1 @@
+"""PyTorch modules and samplers (the `torch` extra)."""

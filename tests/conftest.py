@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+PUBLIC_DATA = Path(os.environ.get("RLSTATS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Count a skipped test as a failure.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector.config)
+
+
+def _failed_if_skipped(report, config):
+    # Public data is not part of the project, so its absence is no fault in any tier.
+    if report.skipped and config.getoption("--no-skips") and "RLSTATS_TEST_DATA" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Real files from other projects, in `datasets/` and `formats/`."""
+    if not PUBLIC_DATA.is_dir():
+        pytest.skip("the public datasets are absent: point RLSTATS_TEST_DATA at them")
+    return PUBLIC_DATA
