@@ -1,0 +1,194 @@
+"""From statistics and a formula to the numbers of a normalizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.stats.field import FieldStats
+from rlstats.stats.formula import Formula
+from rlstats.stats.normalizer import Floats, Normalizer
+
+Flags = NDArray[np.bool_]
+
+
+def derive_normalizer(
+    field: FieldStats, preset: str, formula: Formula, episodes: Mapping[str, FieldStats], columns: Any
+) -> Normalizer:
+    shift, spread, width, offset = _frame(field, formula, episodes)
+    guarded = guard(spread, formula)
+    divisor: Any = guarded / width if formula.scale else 1.0
+    # A divisor of 0 is never allowed, even where the tool that a preset follows would give NaN.
+    flat = guarded == 0
+    if formula.eps_mode == "threshold":
+        flat = flat | (spread < formula.eps)
+    constant = _constant(field, spread)
+    if formula.constant == "unit":
+        flat = flat | constant | (spread == 0)
+    zeroed = constant & (formula.constant == "zero")
+    if formula.center and formula.constant != "formula" and field.has("min"):
+        shift = np.where(constant, field.min, shift)
+    if formula.maps_a_range and formula.center and formula.scale:
+        offset = np.where(flat, sum(formula.target_range) / 2, offset)
+    divisor = np.where(flat | zeroed, 1.0, divisor)
+    return Normalizer(
+        shift,
+        divisor / formula.multiply,
+        offset=np.where(zeroed, 0.0, offset * formula.multiply + formula.add),
+        low=np.where(zeroed, 0.0, formula.clip[0]),
+        high=np.where(zeroed, 0.0, formula.clip[1]),
+        # OpenVLA, whose rule this is, zeroes a constant column even outside its mask.
+        mask=(column_mask(field, columns) | zeroed) & _counted(field),
+        pooled=field.per != "element",
+        name=field.name,
+        preset=preset,
+        formula="; ".join([str(formula), *formula.remarks()]),
+    )
+
+
+def _frame(
+    field: FieldStats, formula: Formula, episodes: Mapping[str, FieldStats]
+) -> tuple[Any, Floats, float, Any]:
+    """(shift, spread, width, offset): `shift` maps to `offset`, and a step of `spread` to one of `width`."""
+    zeros = np.zeros(field.shape)
+    if formula.basis == "none":
+        return zeros, zeros + 1, 1.0, 0.0
+    if formula.basis.startswith("return"):
+        return zeros, zeros + _return_spread(field, formula, episodes), 1.0, 0.0
+    if not formula.maps_a_range:
+        mean, std = _moving(field) if formula.basis == "ewma" else _mean_and_std(field, formula)
+        return mean if formula.center else zeros, std, 1.0, 0.0
+    low, high = (
+        (field.min, field.max) if formula.basis == "range" else map(field.quantile, formula.quantile_range)
+    )
+    bottom, top = formula.target_range
+    if not formula.scale:
+        return low + (high - low) / 2 if formula.center else zeros, high - low, 1.0, 0.0
+    if formula.center:
+        return low, high - low, top - bottom, bottom
+    if not bottom < 0 < top:
+        raise UsageError("--no-center keeps 0 where it is, so --target-range must have 0 inside it.")
+    return zeros, np.maximum(abs(low), abs(high)), min(-bottom, top), 0.0
+
+
+def _mean_and_std(field: FieldStats, formula: Formula) -> tuple[Floats, Floats]:
+    if not (formula.ddof or formula.prior_count):
+        return field.mean, field.std
+    mean, var = adjusted(field.count.astype(np.float64), field.mean, field.var, formula)
+    return mean, np.sqrt(var)
+
+
+def adjusted(count: Any, mean: Floats, var: Floats, formula: Formula) -> tuple[Floats, Floats]:
+    """Mean and variance with the formula's prior and ddof. Too few values give a variance of 0."""
+    total, m2 = count + formula.prior_count, var * count
+    if formula.prior_count:
+        share = count / total
+        m2 = m2 + formula.prior_count * (formula.prior_var + mean * mean * share)
+        mean = mean * share
+    freedom = total - formula.ddof
+    return mean, np.where(freedom > 0, m2 / np.where(freedom > 0, freedom, 1.0), 0.0)
+
+
+def guard(spread: Floats, formula: Formula) -> Floats:
+    """Keep a spread away from zero, in the formula's manner."""
+    if formula.eps_mode == "add":
+        spread = spread + formula.eps
+    elif formula.eps_mode == "root":
+        spread = np.hypot(spread, math.sqrt(formula.eps))
+    elif formula.eps_mode == "if-zero":
+        spread = np.where(spread == 0, formula.eps, spread)
+    return np.maximum(spread, formula.least_spread)
+
+
+def _moving(field: FieldStats) -> tuple[Floats, Floats]:
+    if field.ewma is None:
+        raise RlstatsError(
+            f"the statistics of {field.name!r} have no moving mean and variance. Run `rlstats fit` again "
+            "with --ewma BETA, for example --ewma 0.99999."
+        )
+    return field.ewma.mean, np.sqrt(field.ewma.var)
+
+
+def _return_spread(field: FieldStats, formula: Formula, episodes: Mapping[str, FieldStats]) -> Floats:
+    key = "return" if formula.basis == "return-range" else "discounted_return"
+    if key not in episodes or not np.isfinite(episodes[key].mean).all():
+        raise RlstatsError(
+            f"{field.name!r} cannot be scaled by returns: the statistics hold no {key.replace('_', ' ')}s. "
+            "Run `rlstats fit` on a dataset that has rewards and episode ends."
+        )
+    if formula.basis == "return-std":
+        return _mean_and_std(episodes[key], formula)[1]
+    spread = episodes[key].max - episodes[key].min
+    if formula.scale and not guard(spread, formula).all():
+        raise RlstatsError(
+            f"{field.name!r} cannot be scaled by the range of returns: every episode's return is "
+            f"{episodes[key].max}. Use the preset affine with --multiply and --add."
+        )
+    return spread
+
+
+def _constant(field: FieldStats, spread: Floats) -> Flags:
+    constant: Flags = field.min == field.max if field.has("min") and field.has("max") else spread == 0
+    return constant
+
+
+def _counted(field: FieldStats) -> Flags:
+    counted = field.count > 0 if field.has("count") else np.ones(field.shape, bool)
+    if not counted.all():
+        log.warning("%r has columns without any finite value; they are left as they are", field.name)
+    return counted
+
+
+def column_mask(field: FieldStats, columns: Any) -> Flags:
+    """Which positions `columns` selects along the channel axis of statistics per channel, else the last axis.
+
+    It takes text such as "0:6,8" (ends exclusive), a slice, column numbers, or one boolean per column.
+    """
+    if columns is None:
+        return np.ones(field.shape, bool)
+    long_axes = [axis for axis, length in enumerate(field.shape) if length > 1]
+    if field.per == "channel" and len(long_axes) == 1:
+        width, after = field.shape[long_axes[0]], len(field.shape) - 1 - long_axes[0]
+    else:
+        row = field.shape if field.per == "element" else field.row_shape or field.shape
+        width, after = row[-1] if row else 1, 0
+    mask = np.zeros(width, bool)
+    try:
+        for index in _indices(columns, width):
+            mask[index] = True
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"--columns must be column numbers and ranges from 0, as in 0:6,8, not {columns!r}."
+        ) from None
+    except IndexError:
+        raise RlstatsError(
+            f"--columns {columns} does not fit {field.name!r}, which has {width} column{'s' * (width != 1)}. "
+            "Columns count from 0. To select for one field only, write --columns PATTERN=COLUMNS."
+        ) from None
+    return mask.reshape((width,) + (1,) * after) if field.shape or width > 1 else mask.reshape(())
+
+
+def _indices(columns: Any, width: int) -> list[Any]:
+    if isinstance(columns, str):
+        return [_span(word, width) if ":" in word else int(word) for word in columns.split(",")]
+    if isinstance(columns, slice):
+        return [columns]
+    array = np.asarray(columns)
+    if array.dtype.kind not in "biu" or array.ndim > 1 or not array.size:
+        raise ValueError
+    return [array]
+
+
+def _span(word: str, width: int) -> slice:
+    start, stop = (int(end) if end.strip() else None for end in word.split(":"))
+    # A slice would shorten itself to fit, and hide the mistake.
+    if not (-width <= (start or 0) < width and -width <= (stop or 0) <= width):
+        raise IndexError
+    if not range(width)[start:stop]:
+        raise ValueError
+    return slice(start, stop)

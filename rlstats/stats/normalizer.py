@@ -1,0 +1,178 @@
+"""The one transform behind every preset: a shift, a divisor, an offset, a clip and a column mask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from rlstats.errors import RlstatsError
+
+Floats = NDArray[np.float64]
+
+_NEUTRAL = {"shift": 0.0, "divisor": 1.0, "offset": 0.0, "low": -np.inf, "high": np.inf}
+
+
+class Normalizer:
+    """y = clip((x - shift) / divisor + offset, low, high), computed in float64.
+
+    Get one from `Stats.normalizer`. The five arrays and `mask` are read-only, C-contiguous and of `shape`,
+    which lines up with the last axes of x. Where `mask` is false a value passes through, and the arrays hold
+    numbers that change nothing. The offset is what lets a range land exactly on -1 and 1.
+    """
+
+    shift: Floats
+    divisor: Floats
+    offset: Floats
+    low: Floats
+    high: Floats
+    mask: NDArray[np.bool_]
+
+    def __init__(
+        self,
+        shift: ArrayLike,
+        divisor: ArrayLike,
+        *,
+        offset: ArrayLike = 0.0,
+        low: ArrayLike = -np.inf,
+        high: ArrayLike = np.inf,
+        mask: ArrayLike = True,
+        pooled: bool = False,
+        name: str = "data",
+        preset: str = "custom",
+        formula: str = "clip((x - shift) / divisor + offset, low, high)",
+    ) -> None:
+        """`pooled` lets an axis of length 1 stand for any length, as statistics per channel need."""
+        self.pooled, self.name, self.preset, self.formula = pooled, name, preset, formula
+        chosen, *arrays = np.broadcast_arrays(mask, shift, divisor, offset, low, high)
+        self.mask = _frozen(chosen, np.bool_)
+        for (part, neutral), array in zip(_NEUTRAL.items(), arrays, strict=True):
+            setattr(self, part, _frozen(np.where(self.mask, array, neutral), np.float64))
+        finite = np.isfinite([self.shift, self.divisor, self.offset]).all()
+        if not (finite and self.divisor.all() and (self.low <= self.high).all()):
+            raise RlstatsError(
+                f"the normalizer of {name!r} has a divisor of 0, a value that is not finite, or a clip that "
+                "is out of order. Check the statistics and the preset's parts."
+            )
+        self.clips = bool(np.isfinite([self.low, self.high]).any())
+        """Whether there is a clip, beyond which `inverse` cannot bring a value back."""
+        self._untouched = None if self.mask.all() else ~self.mask
+        self._has_offset = bool(self.offset.any())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shift.shape
+
+    def __repr__(self) -> str:
+        return f"Normalizer({self.name!r}, {self.preset}: {self.formula})"
+
+    def __call__(self, values: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """Normalize one row or any batch of rows. Floats keep their dtype, and integers become float32."""
+        source = self._checked(values)
+        result = source.astype(np.float64)
+        result -= self.shift
+        result /= self.divisor
+        if self._has_offset:
+            result += self.offset
+        if self.clips:
+            np.minimum(np.maximum(result, self.low, out=result), self.high, out=result)
+        return self._finished(result, source, dtype)
+
+    def inverse(self, values: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """Map normalized values back. One that was clipped comes back as the bound that it hit."""
+        source = self._checked(values)
+        result = source.astype(np.float64)
+        if self._has_offset:
+            result -= self.offset
+        result *= self.divisor
+        result += self.shift
+        return self._finished(result, source, dtype)
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse an array whose last axes are not those of the statistics, even if it would broadcast."""
+        own = self.shape
+        tail = shape[max(0, len(shape) - len(own)) :]
+        if tail == own:
+            return
+        if self.pooled and len(tail) == len(own) and all(n in (1, m) for n, m in zip(own, tail, strict=True)):
+            return
+        raise RlstatsError(
+            f"the statistics of {self.name!r} have shape {own}, but the values have shape {shape}, which "
+            "does not end in that. Check that both come from the same field, or reshape the values."
+        )
+
+    def _checked(self, values: ArrayLike) -> NDArray[Any]:
+        array = real_array(values, self.name)
+        self.check_shape(array.shape)
+        return array
+
+    def _finished(self, result: Floats, source: NDArray[Any], dtype: DTypeLike | None) -> NDArray[Any]:
+        if self._untouched is not None:
+            np.copyto(result, source, where=self._untouched)
+        return narrowed(result, output_dtype(source.dtype) if dtype is None else np.dtype(dtype), self.name)
+
+    def to_json(self) -> dict[str, Any]:
+        """The formula in words and in numbers, as strict JSON: a missing bound is null."""
+        record: dict[str, Any] = {key: getattr(self, key) for key in ("name", "preset", "formula", "pooled")}
+        for part in _NEUTRAL:
+            array = getattr(self, part)
+            cells = array.astype(object)
+            cells[np.isinf(array)] = None
+            record[part] = cells.tolist()
+        return record | {"mask": self.mask.tolist()}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Normalizer:
+        """The inverse of `to_json`, bit for bit."""
+        try:
+            arrays: dict[str, Any] = {part: np.array(record[part], np.float64) for part in _NEUTRAL}
+            for part in ("low", "high"):
+                arrays[part] = np.where(np.isnan(arrays[part]), _NEUTRAL[part], arrays[part])
+            labels = {key: str(record[key]) for key in ("name", "preset", "formula")}
+            return cls(**arrays, **labels, mask=np.array(record["mask"], bool), pooled=bool(record["pooled"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise RlstatsError(
+                f"the record of a normalizer is damaged ({error}). Restore the file that holds it."
+            ) from None
+
+
+def output_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Floats keep their width; integers and booleans become float32."""
+    if dtype.kind != "f":
+        return np.dtype(np.float32)
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def real_array(values: ArrayLike, name: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RlstatsError(f"the values of {name!r} are not an array ({error}).") from None
+    if array.dtype.kind not in "biuf":
+        raise RlstatsError(f"the values of {name!r} are {array.dtype}. Pass an array of real numbers.")
+    return array
+
+
+def narrowed(result: Floats, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    """Round to `dtype`, and refuse to turn a finite value into infinity."""
+    if dtype == result.dtype:
+        return result
+    if dtype.kind != "f":
+        raise RlstatsError(
+            f"normalized values of {name!r} cannot be {dtype}. Ask for a floating-point dtype."
+        )
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return result.astype(dtype)
+    except FloatingPointError:
+        raise RlstatsError(
+            f"a result for {name!r} is too large for {dtype}. Ask for a wider dtype, or set a clip."
+        ) from None
+
+
+def _frozen(values: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+    array = np.array(values, dtype, order="C")
+    array.flags.writeable = False
+    return array
