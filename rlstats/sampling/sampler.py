@@ -1,0 +1,112 @@
+"""Draws with importance weights (Schaul et al., Prioritized Experience Replay, 2016)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.kernels.trees import Floats, Ints
+from rlstats.sampling.tree import Tree, check_count, check_number
+
+ALPHA, BETA, EPSILON, ANNEAL = 0.6, 0.4, 1e-5, 100_000
+
+Correction = Literal["global", "batch", "none"]
+Seed = int | Sequence[int] | np.random.SeedSequence | None
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """One batch, drawn with replacement and in random order."""
+
+    rows: Ints
+    weights: Floats
+    """Importance weights in (0, 1], to multiply each row's loss by."""
+    probabilities: Floats
+    """The chance of each row in a single draw."""
+    data: Any = None
+    """What a replay buffer holds for these rows."""
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """How importance weights are formed: beta rises in a line to 1 over `anneal` batches; 0 holds it."""
+
+    beta: float
+    anneal: int
+    correction: Correction
+
+    @classmethod
+    def checked(cls, beta: float, anneal: int | None, correction: Correction) -> Weighting:
+        if correction not in ("global", "batch", "none"):
+            raise UsageError(f"correction must be 'global', 'batch' or 'none', not {correction!r}.")
+        if anneal is None:
+            anneal = ANNEAL if beta else 0  # Correction that is off stays off.
+        return cls(check_number("beta", beta, high=1), check_count("anneal", anneal, 0), correction)
+
+    def beta_after(self, batches: int) -> float:
+        if not self.anneal:
+            return self.beta
+        return 1.0 if batches >= self.anneal else self.beta + (1 - self.beta) * batches / self.anneal
+
+
+def draw(
+    tree: Tree, n: int, generator: np.random.Generator, beta: float, correction: Correction
+) -> tuple[Ints, Floats, Floats]:
+    """Rows, their importance weights and their probabilities."""
+    n, beta = check_count("the number of draws", n), check_number("beta", beta, high=1)
+    rows, leaves = tree.draw(n, generator)
+    if beta == 0 or correction == "none":
+        return rows, np.ones(n), leaves / tree.total
+    # (N P) ** -beta over its largest value, in which N and the total cancel.
+    weights = (tree.smallest if correction == "global" else leaves.min()) / leaves
+    return rows, np.power(weights, beta, out=weights), leaves / tree.total
+
+
+def generator_for(seed: Seed) -> np.random.Generator:
+    try:
+        return np.random.Generator(np.random.PCG64(seed))
+    except (TypeError, ValueError):
+        raise UsageError(f"a seed is one or more whole numbers, none negative, not {seed!r}.") from None
+
+
+@dataclass
+class Stream:
+    """A position in a reproducible sequence of batches."""
+
+    weighting: Weighting
+    generator: np.random.Generator
+    batches: int = 0
+
+    @property
+    def beta(self) -> float:
+        return self.weighting.beta_after(self.batches)
+
+    def next(self, tree: Tree, n: int, beta: float | None) -> tuple[Ints, Floats, Floats]:
+        drawn = draw(tree, n, self.generator, self.beta if beta is None else beta, self.weighting.correction)
+        self.batches += 1
+        return drawn
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self.weighting) | {
+            "batches": self.batches,
+            "random": self.generator.bit_generator.state,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Stream:
+        try:
+            generator = generator_for(0)
+            generator.bit_generator.state = state["random"]
+            weighting = Weighting.checked(state["beta"], state["anneal"], state["correction"])
+            return cls(weighting, generator, check_count("batches", state["batches"], 0))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise bad_state(error) from None
+
+
+def bad_state(error: Exception) -> RlstatsError:
+    cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+    return RlstatsError(f"cannot load this state ({cause}). Pass what state_dict() returned, unchanged.")

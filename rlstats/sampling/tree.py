@@ -1,0 +1,232 @@
+"""The sum and minimum trees, over arrays that may live in memory or in mapped files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.kernels import trees
+from rlstats.kernels.trees import FAN, Floats, Ints
+
+# The leaf of a row that no update may bring into play. It sums like any zero, and costs no extra memory.
+BARRED = -0.0
+# No number of such leaves that fits on a disk overflows their sum.
+LARGEST_LEAF = 1e290
+
+
+def padded(count: int) -> int:
+    return -(-count // FAN) * FAN
+
+
+def level_starts(size: int) -> Ints:
+    """Where each level above `size` leaves begins, and lastly where the root's level ends."""
+    starts = [0]
+    while size > 1 or len(starts) == 1:
+        size = padded(size) // FAN
+        starts.append(starts[-1] + padded(size))
+    return np.array(starts, np.int64)
+
+
+def parents_of(sums: Floats, minima: Floats) -> tuple[Floats, Floats]:
+    """The sums and minima of each eight children, padded. For leaves, pass the same array twice."""
+    size = padded(len(sums) // FAN)
+    above = np.zeros(size), np.full(size, np.inf)
+    trees.summarize(sums, minima, *above)
+    return above
+
+
+def leaves_for(priorities: Floats, alpha: float) -> Floats:
+    """priority ** alpha, but zero stays zero at alpha 0 too."""
+    if alpha == 0:
+        return (priorities > 0).astype(np.float64)
+    leaves = np.empty(len(priorities))
+    if alpha <= 1:
+        return np.power(priorities, alpha, out=leaves)
+    with np.errstate(over="ignore"):  # The infinity is refused where it would be stored.
+        return np.power(priorities, alpha, out=leaves)
+
+
+def as_rows(rows: ArrayLike) -> Ints:
+    array = _as_vector(rows, "rows")
+    if array.dtype.kind not in "iu" and array.size:
+        remedy = "Use np.flatnonzero on a mask." if array.dtype.kind == "b" else "Convert them first."
+        raise RlstatsError(f"rows must be integers, not {array.dtype}. {remedy}")
+    return np.ascontiguousarray(array, np.int64)
+
+
+def as_priorities(priorities: ArrayLike, rows: Ints) -> Floats:
+    """A new array of one valid priority a row. A single number stands for all rows."""
+    array = np.asarray(_detached(priorities))
+    array = np.broadcast_to(array, rows.shape) if array.ndim == 0 else _as_vector(array, "priorities")
+    if array.dtype.kind not in "biuf":
+        raise RlstatsError(f"priorities must be real numbers, not {array.dtype}. Convert them first.")
+    if len(array) != len(rows):
+        raise RlstatsError(f"there are {len(rows):,} rows but {len(array):,} priorities. Give one a row.")
+    values = np.add(array, 0.0, dtype=np.float64)  # Adding zero clears the sign of -0.0, which means BARRED.
+    # As unsigned integers, negative numbers and NaN lie above infinity: one comparison finds all three.
+    bits, infinity = values.view(np.uint64), 0x7FF << 52
+    if len(bits) and bits.max() >= infinity:
+        at = int(np.argmax(bits >= infinity))
+        remedy = "Pass absolute TD errors." if values[at] < 0 else "Look for a diverged loss."
+        raise RlstatsError(
+            f"the priority of row {rows[at]} is {values[at]}, but must be finite and not negative. {remedy}"
+        )
+    return values
+
+
+def _detached(values: Any) -> Any:
+    """TD errors usually arrive as a torch tensor that tracks gradients, often on a GPU."""
+    if not hasattr(values, "detach"):
+        return values
+    tensor = values.detach().cpu()
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _as_vector(values: ArrayLike, name: str) -> NDArray[Any]:
+    array = np.asarray(_detached(values))
+    if array.ndim > 1 and array.size != len(array):
+        raise RlstatsError(f"{name} must hold one number a row, but have shape {array.shape}. Reduce them.")
+    return array if array.ndim == 1 else array.reshape(-1)
+
+
+def check_number(name: str, value: float, low: float = 0.0, high: float = np.inf) -> float:
+    if not low <= value <= high or value == np.inf:
+        wanted = f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
+        raise UsageError(f"{name} must be {wanted}, not {value}.")
+    return float(value)
+
+
+def check_count(name: str, value: int, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+class Tree:
+    """`size` leaves, each a priority to the power of alpha. Its owner keeps threads apart."""
+
+    def __init__(self, size: int, leaves: Floats, sums: Floats, minima: Floats, label: str) -> None:
+        self.size, self.leaves, self.sums, self.minima, self.label = size, leaves, sums, minima, label
+        self.starts = level_starts(size)
+        self._root = int(self.starts[-2])
+        # The kernels check no bounds, and rely on this.
+        if (leaves.shape, sums.shape, minima.shape) != ((padded(size),), *[(self._root + FAN,)] * 2):
+            raise self.damage("its arrays have the wrong lengths")
+        scratch = np.zeros(FAN)
+        self._descend = trees.descend.bind(leaves, sums, self.starts, scratch)
+        self._draw = trees.draw.bind(leaves, sums, self.starts, scratch)
+        self._store = trees.store.bind(leaves, sums, minima, self.starts, scratch)
+        self._assign = trees.assign.bind(leaves, sums, minima, self.starts, scratch, size)
+
+    @classmethod
+    def over(cls, values: Floats, label: str) -> Tree:
+        """A tree in memory."""
+        leaves = _aligned(padded(len(values)))
+        leaves[: len(values)], leaves[len(values) :] = values, BARRED
+        levels = [parents_of(leaves, leaves)]
+        for _ in level_starts(len(values))[2:]:
+            levels.append(parents_of(*levels[-1]))
+        length = sum(len(level[0]) for level in levels)
+        sums, minima = (np.concatenate(parts, out=_aligned(length)) for parts in zip(*levels, strict=True))
+        return cls(len(values), leaves, sums, minima, label)
+
+    def in_memory(self) -> Tree:
+        copies = [_aligned(len(array)) for array in (self.leaves, self.sums, self.minima)]
+        copies[0][:], copies[1][:], copies[2][:] = self.leaves, self.sums, self.minima
+        return Tree(self.size, copies[0], copies[1], copies[2], self.label)
+
+    @property
+    def total(self) -> float:
+        return float(self.sums[self._root])
+
+    @property
+    def smallest(self) -> float:
+        """The smallest positive leaf, or infinity."""
+        return float(self.minima[self._root])
+
+    def find(self, masses: ArrayLike) -> Ints:
+        """For each mass in [0, total), the first row at which the running sum of leaves exceeds it."""
+        table = np.tile(np.asarray(masses, np.float64), (3, 1))
+        rows = np.empty(table.shape[1], np.int64)
+        self._check(self._descend(rows, table))
+        return rows
+
+    def draw(self, n: int, generator: np.random.Generator) -> tuple[Ints, Floats]:
+        """`n` stratified rows in random order, and their leaves."""
+        if self.total == 0:
+            raise RlstatsError(f"no row of {self.label} has a positive priority. Give some rows one first.")
+        rows, table = np.empty(n, np.int64), np.empty((3, n))
+        generator.random(out=table[:2])
+        self._check(self._draw(rows, table))
+        return rows, table[2]
+
+    def assign(self, rows: Ints, values: Floats) -> None:
+        """Set all of these leaves or, on an error, none. Of a repeated row the last value counts."""
+        if len(rows) != len(values):
+            raise ValueError("one value a row is needed")
+        if len(rows) and not values.max() <= LARGEST_LEAF:
+            raise RlstatsError(
+                f"a priority comes to {values.max():g} after alpha, which is too large to be summed. Scale "
+                "the priorities down, or look for a diverged loss."
+            )
+        verdict = self._assign(rows, values)
+        if verdict >= 0:
+            self.check_rows(rows)
+            raise RlstatsError(
+                f"row {rows[verdict]} of {self.label} is outside the episodes, datasets or windows that it "
+                "was built for, and cannot be given a priority. Leave such rows out, or build it again."
+            )
+        self._check(verdict)
+
+    def replay(self, rows: Ints, values: Floats) -> None:
+        """Set leaves whose ancestors an interrupted write may have left in any state."""
+        self.check_rows(rows)
+        if len(rows) != len(values):
+            raise ValueError("one value a row is needed")
+        self._store(rows, values)
+
+    def check_rows(self, rows: Ints) -> None:
+        if len(rows) and rows.view(np.uint64).max() >= self.size:
+            row = rows[np.argmax(rows.view(np.uint64) >= self.size)]
+            raise RlstatsError(
+                f"there is no row {row} in {self.label}, whose rows are 0 to {self.size - 1}. Check that "
+                "the rows are numbered as it numbers them."
+            )
+
+    def verify(self, block: int = 1 << 20) -> None:
+        """Check every node against its children."""
+        below = self.leaves, self.leaves
+        for start, end in zip(self.starts[:-1], self.starts[1:], strict=True):
+            level = self.sums[start:end], self.minima[start:end]
+            for at in range(0, len(below[0]), block):
+                children = below[0][at : at + block]
+                above = parents_of(children, below[1][at : at + block])
+                if not children.min() >= 0 or not all(
+                    np.array_equal(found[at // FAN : (at + block) // FAN], wanted)
+                    for found, wanted in zip(level, above, strict=True)
+                ):
+                    self._check(trees.DAMAGED)
+            below = level
+
+    def verify_rows(self, rows: Ints) -> None:
+        """Check these leaves against their parents."""
+        groups = self.leaves.reshape(-1, FAN)[rows // FAN].reshape(-1)
+        if not np.array_equal(parents_of(groups, groups)[0][: len(rows)], self.sums[rows // FAN]):
+            self._check(trees.DAMAGED)
+
+    def damage(self, cause: str) -> RlstatsError:
+        return RlstatsError(f"{self.label} is damaged ({cause}). Restore it, or build it again.")
+
+    def _check(self, verdict: int) -> None:
+        if verdict == trees.DAMAGED:
+            raise self.damage("a node of its trees does not match its children")
+
+
+def _aligned(length: int) -> Floats:
+    """An array whose groups of eight each lie in one cache line, which NumPy does not promise."""
+    spare = np.empty(length + FAN)
+    skip = -spare.ctypes.data % 64 // spare.itemsize
+    return spare[skip : skip + length]

@@ -1,0 +1,174 @@
+import doctest
+import pickle
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.sampling import buffer as module
+from rlstats.sampling.buffer import PrioritizedReplayBuffer
+
+
+def filled(priorities, capacity=8, **options):
+    buffer = PrioritizedReplayBuffer(capacity, seed=0, **options)
+    buffer.extend({"x": np.arange(len(priorities))}, priorities)
+    return buffer
+
+
+def seen(buffer, name="probabilities", beta=0.4):
+    draws = buffer.sample(2000, beta)
+    return dict(sorted(zip(draws.rows.tolist(), getattr(draws, name).tolist(), strict=True)))
+
+
+def test_docstring_example():
+    assert doctest.testmod(module) == (0, 3)
+
+
+def test_published_vector():
+    buffer = filled([1, 2, 3, 4])
+    assert [*seen(buffer).values()] == pytest.approx([0.148229503, 0.224673913, 0.286554613, 0.340541972])
+    assert [*seen(buffer, "weights").values()] == pytest.approx([1, 0.846745312, 0.768229356, 0.716977624])
+
+
+@pytest.mark.parametrize("correction", ["global", "none"])
+def test_delete_removes_only_the_rows_named(correction):
+    buffer = filled([1, 2, 3], correction=correction)
+    buffer.delete([0, 0])
+    assert len(buffer) == 2
+    assert seen(buffer) == pytest.approx({1: 2**0.6 / 3.4489, 2: 3**0.6 / 3.4489}, rel=1e-4)
+
+
+def test_a_zero_priority_is_not_drawn_and_does_not_spoil_the_weights():
+    assert seen(filled([0, 1, 2]), "weights") == pytest.approx({1: 1, 2: 0.846745312})
+
+
+def test_push_raises_the_default_priority():
+    buffer = filled([100])
+    buffer.push({"x": 1})
+    assert seen(buffer) == {0: 0.5, 1: 0.5}
+
+
+def test_beta_anneals_by_batch_and_clear_resets_it():
+    buffer = filled([1, 2])
+    buffer.sample(32)
+    assert buffer.beta == pytest.approx(0.400006)
+    buffer.clear()
+    assert (buffer.beta, len(buffer)) == (0.4, 0)
+    with pytest.raises(RlstatsError, match="empty"):
+        buffer.sample(1)
+
+
+def test_a_late_update_does_not_reach_the_item_that_took_the_slot():
+    buffer = filled([1, 1, 1], capacity=2)
+    buffer.update([0], [1000])
+    assert seen(buffer) == {1: 0.5, 2: 0.5}
+    with pytest.raises(RlstatsError, match="never held a row 3"):
+        buffer.update([3], [1])
+
+
+@pytest.mark.parametrize(
+    ("item", "priority", "cause"),
+    [({"x": 1}, -1, "negative"), ({"y": 1}, 1, "fields y"), ({"x": [1, 2]}, 1, "shape"), (7, 1, "no fields")],
+)
+def test_a_refused_push_changes_nothing(item, priority, cause):
+    buffer = filled([1, 2], capacity=2)
+    before = pickle.dumps(buffer)
+    with pytest.raises(RlstatsError, match=cause):
+        buffer.push(item, priority)
+    assert pickle.dumps(buffer) == before
+
+
+def test_fields_are_copied_and_widen_rather_than_lose_values():
+    buffer, observation = PrioritizedReplayBuffer(2, seed=0), np.zeros(2, np.float32)
+    buffer.push({"obs": observation, "reward": 0, "note": "a", "info": {}})
+    observation += 1
+    buffer.push({"obs": observation, "reward": 0.5, "note": "longer", "info": {"k": 1}})
+    data = buffer.state_dict()["data"]
+    assert data["obs"].tolist() == [[0, 0], [1, 1]] and data["obs"].dtype == np.float32
+    assert [data[key].tolist() for key in ("reward", "note", "info")] == [
+        [0, 0.5],
+        ["a", "longer"],
+        [{}, {"k": 1}],
+    ]
+
+
+def test_any_object_can_be_an_item():
+    buffer = PrioritizedReplayBuffer(4, seed=0)
+    buffer.extend([(1, "a"), (2, "b")])
+    assert sorted(buffer.sample(2).data) == [(1, "a"), (2, "b")]
+
+
+@pytest.mark.parametrize("options", [{"alpha": -1}, {"beta": 2}, {"correction": "max"}, {"seed": -1}])
+def test_bad_settings(options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        PrioritizedReplayBuffer(4, **options)
+
+
+@pytest.mark.parametrize("change", [{"rows": [0, 0]}, {"leaves": [1, -1]}, {"data": {}}, {"random": 1}])
+def test_a_bad_state_is_refused_whole(change):
+    buffer = filled([5, 5, 5])
+    with pytest.raises(RlstatsError, match="cannot load this state"):
+        buffer.load_state_dict(filled([1, 2]).state_dict() | change)
+    assert len(buffer) == 3
+
+
+def test_an_actor_thread_may_push_while_the_learner_draws():
+    buffer = filled([1], capacity=64)
+    actor = threading.Thread(target=lambda: [buffer.push({"x": row}) for row in range(1, 1000)])
+    actor.start()
+    while True:
+        draws = buffer.sample(64)
+        buffer.update(draws.rows, draws.weights)
+        assert np.array_equal(draws.data["x"], draws.rows)
+        if not actor.is_alive():
+            break
+
+
+PRIORITY = st.sampled_from([0.0, 0.5, 1.0, 3.0])
+OPERATION = st.tuples(
+    st.sampled_from(["extend", "extend", "default", "update", "delete", "reload", "clear"]),
+    st.lists(st.tuples(st.integers(0, 12), PRIORITY), max_size=12),
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.sampled_from([1, 3, 9]), st.sampled_from([0, 0.6, 1]), st.lists(OPERATION, max_size=10))
+def test_any_sequence_of_operations_matches_a_dict(capacity, alpha, operations):
+    buffer = PrioritizedReplayBuffer(capacity, alpha=alpha, epsilon=0.25, seed=0)
+    naive, pushed, largest = {}, 0, 1.0
+    for name, pairs in operations:
+        rows = [pushed - 1 - back for back, _ in pairs if back < pushed]
+        values = [value for _, value in pairs]
+        if name in ("extend", "default"):
+            items = [{"x": pushed + i} for i in range(len(values))]
+            buffer.extend(items, values if name == "extend" else None)
+            for value in values:
+                naive[pushed] = value if name == "extend" else largest
+                largest, pushed = max(largest, naive[pushed]), pushed + 1
+                naive.pop(pushed - 1 - capacity, None)
+        elif name == "update":
+            buffer.update(rows, values[: len(rows)])
+            for row, value in zip(rows, values, strict=False):
+                if row in naive:
+                    naive[row], largest = value + 0.25, max(largest, value + 0.25)
+        elif name == "delete":
+            buffer.delete(rows)
+            naive = {row: value for row, value in naive.items() if row not in rows}
+        elif name == "clear":
+            buffer.clear()
+            naive, largest = {}, 1.0
+        twin = pickle.loads(pickle.dumps(buffer))
+        leaves = {row: value**alpha for row, value in naive.items() if value}
+        assert len(buffer) == len(twin) == len(naive)
+        if leaves:
+            draws, again = buffer.sample(400), twin.sample(400)
+            assert np.array_equal(draws.rows, again.rows) and np.array_equal(draws.weights, again.weights)
+            assert np.array_equal(draws.data["x"], draws.rows) and np.array_equal(again.data["x"], draws.rows)
+            total, least = sum(leaves.values()), min(leaves.values())
+            assert seen(buffer) == pytest.approx({row: leaf / total for row, leaf in leaves.items()})
+            assert seen(buffer, "weights", 1) == pytest.approx({r: least / q for r, q in leaves.items()})
+        if name == "reload":
+            buffer = twin
