@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError, UsageError, log
-from rlstats.stats.field import FieldStats
+from rlstats.stats.field import FieldStats, MovingStats
 from rlstats.stats.formula import Formula
+from rlstats.stats.moments import Moments
 from rlstats.stats.normalizer import Floats, Normalizer
 
 Flags = NDArray[np.bool_]
@@ -61,7 +62,7 @@ def _frame(
     if formula.basis.startswith("return"):
         return zeros, zeros + _return_spread(field, formula, episodes), 1.0, 0.0
     if not formula.maps_a_range:
-        mean, std = _moving(field) if formula.basis == "ewma" else _mean_and_std(field, formula)
+        mean, std = _mean_and_std(field, formula)
         return mean if formula.center else zeros, std, 1.0, 0.0
     low, high = (
         (field.min, field.max) if formula.basis == "range" else map(field.quantile, formula.quantile_range)
@@ -77,21 +78,42 @@ def _frame(
 
 
 def _mean_and_std(field: FieldStats, formula: Formula) -> tuple[Floats, Floats]:
+    if formula.basis == "ewma":
+        return moving_stats(field).mean, np.sqrt(moving_stats(field).var)
     if not (formula.ddof or formula.prior_count):
         return field.mean, field.std
-    mean, var = adjusted(field.count.astype(np.float64), field.mean, field.var, formula)
+    mean, var = adjusted(field.count.astype(np.float64), field.mean, field.var * field.count, formula)
     return mean, np.sqrt(var)
 
 
-def adjusted(count: Any, mean: Floats, var: Floats, formula: Formula) -> tuple[Floats, Floats]:
+def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
+    """Shift and divisor of a plain mean-and-std formula, quickly enough to follow every step of a rollout.
+
+    They equal those of `derive_normalizer`. A column without values is left as it is.
+    """
+    mean, var = adjusted(moments.count, moments.mean, moments.m2, formula)
+    spread = np.sqrt(var)
+    divisor = guard(spread, formula)
+    flat = (divisor == 0) | (moments.count == 0)
+    if formula.eps_mode == "threshold":
+        flat |= spread < formula.eps
+    if formula.constant == "unit":
+        constant = moments.m2 == 0
+        flat |= constant
+        mean = np.where(constant, moments.mean, mean)
+    divisor[flat if formula.scale else ...] = 1.0
+    return mean.copy() if formula.center else np.zeros_like(mean), divisor
+
+
+def adjusted(count: Any, mean: Floats, m2: Floats, formula: Formula) -> tuple[Floats, Floats]:
     """Mean and variance with the formula's prior and ddof. Too few values give a variance of 0."""
-    total, m2 = count + formula.prior_count, var * count
+    total = count + formula.prior_count
     if formula.prior_count:
         share = count / total
         m2 = m2 + formula.prior_count * (formula.prior_var + mean * mean * share)
         mean = mean * share
     freedom = total - formula.ddof
-    return mean, np.where(freedom > 0, m2 / np.where(freedom > 0, freedom, 1.0), 0.0)
+    return mean, m2 / np.where(freedom > 0, freedom, np.inf)
 
 
 def guard(spread: Floats, formula: Formula) -> Floats:
@@ -105,13 +127,13 @@ def guard(spread: Floats, formula: Formula) -> Floats:
     return np.maximum(spread, formula.least_spread)
 
 
-def _moving(field: FieldStats) -> tuple[Floats, Floats]:
+def moving_stats(field: FieldStats) -> MovingStats:
     if field.ewma is None:
         raise RlstatsError(
             f"the statistics of {field.name!r} have no moving mean and variance. Run `rlstats fit` again "
             "with --ewma BETA, for example --ewma 0.99999."
         )
-    return field.ewma.mean, np.sqrt(field.ewma.var)
+    return field.ewma
 
 
 def _return_spread(field: FieldStats, formula: Formula, episodes: Mapping[str, FieldStats]) -> Floats:

@@ -143,7 +143,7 @@ def for_each_field(names: list[str], option: str, value: Any) -> dict[str, Any]:
     patterns = value if isinstance(value, Mapping) else {EVERY_FIELD: value}
     result: dict[str, Any] = {}
     for pattern in sorted(patterns, key=lambda pattern: pattern != EVERY_FIELD):
-        matched = [name for name in names if _matches(name, pattern)]
+        matched = [name for name in names if matches(name, pattern)]
         if not matched and pattern != EVERY_FIELD:
             raise UsageError(
                 f"{flag(option)} {pattern}=... matches none of the selected fields ({some(names)}). Correct "
@@ -153,5 +153,5 @@ def for_each_field(names: list[str], option: str, value: Any) -> dict[str, Any]:
     return result
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")

@@ -1,0 +1,131 @@
+"""Finding the field that a trainer means, and making new fields from the columns of others."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, UsageError, some
+from rlstats.formats.stats import Stats
+from rlstats.stats.coefficients import column_mask
+from rlstats.stats.field import FieldStats
+
+Source = str | Sequence[str]
+"""A field, some of its columns as in `state[0:7]`, or several of those: a list, or joined by `+`."""
+
+# Best first. They settle a choice among several fields, and stand in where the layout gave no roles.
+USUAL_NAMES = {
+    "observation": ("observation.state", "state", "observations/qpos", "observations", "obs", "proprio"),
+    "action": ("action", "actions"),
+    "reward": ("rewards", "reward", "next.reward"),
+}
+
+
+def with_role(stats: Stats, role: str) -> list[str]:
+    """The fields that play `role`, without images."""
+    return [
+        name
+        for name, field in stats.items()
+        if (field.role == role if field.role else name.partition("/")[0] in USUAL_NAMES[role])
+        and not is_image(field)
+    ]
+
+
+def is_image(field: FieldStats) -> bool:
+    axes, pooled, is_bytes = len(row_shape(field)), field.per != "element", field.dtype == "uint8"
+    return (axes > 2 and (pooled or is_bytes)) or (axes == 2 and pooled and is_bytes)
+
+
+def main_field(stats: Stats, role: str) -> str | None:
+    """The one field that plays `role`, unless there is none or the choice is the user's."""
+    names = with_role(stats, role)
+    usual = [name for name in USUAL_NAMES[role] if name in names]
+    return usual[0] if usual else names[0] if len(names) == 1 else None
+
+
+def no_main_field(stats: Stats, role: str, remedy: str) -> RlstatsError:
+    names = with_role(stats, role)
+    found = f"several {role} fields ({some(names)})" if names else f"no {role} field among {some(stats)}"
+    return RlstatsError(f"there {'are' if names else 'is'} {found} in {stats.label}. {remedy}")
+
+
+def pieces(stats: Stats, source: Source) -> list[tuple[str, str | None]]:
+    """(field, columns) for each part of a source. A name that exists is never taken apart."""
+    words = ([source] if source in stats else source.split("+")) if isinstance(source, str) else source
+    if not words:
+        raise UsageError("--field needs at least one field after the equals sign.")
+    found = [None if word in stats else re.fullmatch(r"(.+)\[(.*)\]", word) for word in words]
+    return [(match[1], match[2]) if match else (word, None) for word, match in zip(words, found, strict=True)]
+
+
+def assemble(stats: Stats, name: str, source: Source) -> FieldStats:
+    """The field that `source` describes, under a new name. Joined or cut fields come out flat."""
+    parts = [(stats[field], columns) for field, columns in pieces(stats, source)]
+    first = parts[0][0]
+    if len(parts) == 1 and parts[0][1] is None:
+        return dataclasses.replace(first, name=name)
+    masks = [np.broadcast_to(column_mask(field, columns), row_shape(field)) for field, columns in parts]
+    for field, columns in parts:
+        _require_ascending(field, columns)
+
+    def join(tables: Sequence[Mapping[Any, NDArray[Any]]]) -> dict[Any, NDArray[Any]]:
+        return {
+            key: np.concatenate(
+                [np.broadcast_to(t[key], m.shape)[m] for t, m in zip(tables, masks, strict=True)]
+            )
+            for key in tables[0]
+            if all(key in table for table in tables)
+        }
+
+    shape = (sum(int(mask.sum()) for mask in masks),)
+    errors = [field.quantile_rank_error for field, _ in parts if field.quantile_rank_error is not None]
+    return FieldStats(
+        name,
+        shape,
+        join([field.values for field, _ in parts]),
+        rows=first.rows,
+        row_shape=shape,
+        dtype=first.dtype if all(field.dtype == first.dtype for field, _ in parts) else None,
+        role=first.role,
+        quantiles=join([field.quantiles for field, _ in parts]),
+        quantile_rank_error=max(errors, default=None),
+    )
+
+
+def _require_ascending(field: FieldStats, columns: str | None) -> None:
+    """A mask has no order, so `[3,0]` would quietly come out as `[0,3]`."""
+    words = columns.split(",") if columns else []
+    chosen = [i for word in words for i in np.flatnonzero(column_mask(field, word)).tolist()]
+    if chosen != sorted(set(chosen)):
+        raise UsageError(
+            f"the columns in {field.name}[{columns}] must ascend. To reorder or repeat columns, join pieces, "
+            f"as in {field.name}[3]+{field.name}[0]."
+        )
+
+
+def mask_as_text(mask: NDArray[np.bool_]) -> str:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    return ",".join(f"{start}:{stop}" for start, stop in edges)
+
+
+def remembered_columns(stats: Stats, source: Source) -> str | None:
+    """The columns of `source` that the checkpoint behind imported statistics normalizes, if not all."""
+    formulas, masks = stats.origin.get("formulas"), []
+    if not formulas:
+        return None
+    for name, columns in pieces(stats, source):
+        kept = column_mask(stats[name], formulas.get(name, {}).get("columns"))
+        masks.append(np.extract(*np.broadcast_arrays(column_mask(stats[name], columns), kept)))
+    mask = np.concatenate(masks)
+    if not mask.any():
+        raise UsageError(f"the checkpoint normalizes no column of {source}. Leave it out.")
+    return None if mask.all() else mask_as_text(mask)
+
+
+def row_shape(field: FieldStats) -> tuple[int, ...]:
+    return field.shape if field.row_shape is None else field.row_shape
