@@ -9,24 +9,62 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "EwmaStats": "stats.ewma_online",
     "FieldStats": "stats.field",
     "Normalizer": "stats.normalizer",
+    "ObservationFilter": "stats.filters",
+    "PrioritizedReplayBuffer": "sampling.buffer",
+    "PriorityIndex": "pipelines.index",
     "RlstatsError": "errors",
+    "RunningStats": "stats.running",
     "Stats": "formats.stats",
+    "apply": "pipelines.apply",
+    "build_index": "pipelines.index_build",
+    "check": "pipelines.check",
+    "export_stats": "pipelines.exchange",
+    "fit": "pipelines.fit",
+    "import_stats": "pipelines.exchange",
+    "inspect": "pipelines.inspect",
+    "merge": "pipelines.merge",
 }
 
 __all__ = [
+    "EwmaStats",
     "FieldStats",
     "Normalizer",
+    "ObservationFilter",
+    "PrioritizedReplayBuffer",
+    "PriorityIndex",
     "RlstatsError",
+    "RunningStats",
     "Stats",
+    "apply",
+    "build_index",
+    "check",
+    "export_stats",
+    "fit",
+    "import_stats",
+    "inspect",
+    "merge",
 ]
 
 if TYPE_CHECKING:
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
+    from rlstats.pipelines.apply import apply
+    from rlstats.pipelines.check import check
+    from rlstats.pipelines.exchange import export_stats, import_stats
+    from rlstats.pipelines.fit import fit
+    from rlstats.pipelines.index import PriorityIndex
+    from rlstats.pipelines.index_build import build_index
+    from rlstats.pipelines.inspect import inspect
+    from rlstats.pipelines.merge import merge
+    from rlstats.sampling.buffer import PrioritizedReplayBuffer
+    from rlstats.stats.ewma_online import EwmaStats
     from rlstats.stats.field import FieldStats
+    from rlstats.stats.filters import ObservationFilter
     from rlstats.stats.normalizer import Normalizer
+    from rlstats.stats.running import RunningStats
 else:
 
     def __getattr__(name):

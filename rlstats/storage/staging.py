@@ -62,7 +62,7 @@ def staged(
 
     `force` replaces a file, or a folder that `replaceable_folder` vouches for, but never one of `inputs` or
     anything that holds one. `resume` keeps what an earlier run left. Errors of a kind in `keep_on` leave the
-    work for a later run to resume.
+    work for a later run to resume, if there is anything in `stage.scratch`.
     """
     name = Path(os.path.abspath(target))
     protected = list(inputs)
@@ -87,7 +87,7 @@ def staged(
                 _publish(member, name.with_name(member.name), stage, force)
             flush_one(name.parent)
         except BaseException as error:
-            if not isinstance(error, keep_on):
+            if not (isinstance(error, keep_on) and _has_checkpoint(stage)):
                 _restore_displaced(stage)
                 _discard(stage)
             raise
@@ -193,6 +193,10 @@ def _rename_with(source: Path, target: Path, flag: int) -> bool:
     if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
         return False
     raise OSError(code, os.strerror(code), str(target))
+
+
+def _has_checkpoint(stage: Stage) -> bool:
+    return stage.scratch.is_dir() and any(stage.scratch.iterdir())
 
 
 def _discard(stage: Stage) -> None:

@@ -1,0 +1,3 @@
+from rlstats_cli.main import main
+
+main()

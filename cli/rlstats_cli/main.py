@@ -1,0 +1,145 @@
+"""The entry point: find the command, run it, and turn whatever goes wrong into one message and a status."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+import rlstats
+from rlstats.errors import RlstatsError, UsageError, explain_os_error
+from rlstats.parallel import launch
+from rlstats.parallel.team import Team
+from rlstats_cli import console
+
+COMMANDS = {
+    "inspect": "Show a dataset's layout, episodes and fields.",
+    "fit": "Compute statistics in one streaming pass.",
+    "merge": "Combine shards, or the statistics of several datasets.",
+    "show": "Show a statistics file as tables or a picture.",
+    "apply": "Write a normalized copy in the same layout.",
+    "check": "List what will go wrong in training.",
+    "export": "Write the statistics file that a trainer loads.",
+    "import": "Read a trainer's statistics file.",
+    "index": "Build and use an index for prioritized sampling.",
+}
+# Under a launcher all ranks run these. Any other command runs on the first rank alone.
+SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["index", "build"])
+
+
+class Commands(click.Group):
+    """Imports a command only to run it."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = import_module(f"rlstats_cli.commands.{'import_' if cmd_name == 'import' else cmd_name}")
+        command: click.Command = module.command
+        command.name, command.short_help = cmd_name, COMMANDS[cmd_name]
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(rlstats.__version__, prog_name="rlstats")
+def cli() -> None:
+    """Statistics, normalization and prioritized sampling for offline RL and robot datasets.
+
+    \b
+    Example:
+      rlstats fit hopper.hdf5 -o stats.json
+      rlstats apply hopper.hdf5 --stats stats.json -o hopper-normalized.hdf5
+    """
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, with which a scheduler pre-empts a job. It unwinds like Ctrl-C."""
+
+    exit_status = 128 + signal.SIGTERM
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise Terminated
+
+
+def main() -> NoReturn:
+    # NumPy's BLAS would start a spinning thread for each core, and nothing here uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    started = None if "--no-mpi" in arguments else launch.detect()
+    with console.attached(speaks=not started or started.rank == 0, launched=bool(started)):
+        try:
+            if not started:
+                return _dispatch(arguments, None)
+            # MPI starts before anything can fail: a rank that left without it would hang the others.
+            team = _join(started)
+            with team.guard():
+                _require_same_arguments(team, arguments)
+                shared = any(list(arguments[: len(words)]) == words for words in SHARED)
+                runs = team.is_root or (shared and not {"-h", "--help"} & set(arguments))
+                return team.broadcast(_dispatch(arguments, team) if runs else 0)
+        except RlstatsError as error:
+            console.error(str(error))
+            return error.exit_status
+        except KeyboardInterrupt as interrupt:
+            console.error("interrupted")
+            return int(getattr(interrupt, "exit_status", 130))
+
+
+def _join(started: launch.Launch) -> Team:
+    try:
+        return launch.join(started)
+    except RlstatsError:
+        if started.rank:
+            time.sleep(1)  # The launcher kills the job at the first exit, so let the first rank speak.
+        raise
+
+
+def _require_same_arguments(team: Team, arguments: Sequence[str]) -> None:
+    first = team.broadcast(list(arguments))
+    if first != list(arguments):
+        raise UsageError(
+            f"the ranks were given different arguments: `{' '.join(arguments)}` against `{' '.join(first)}`. To run "
+            "each process on its own, pass --no-mpi."
+        )
+    team.barrier()
+
+
+def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
+    try:
+        status = cli.main(list(arguments), "rlstats", standalone_mode=False, obj=team)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        console.echo(error.format_message())
+        return 2
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        raise UsageError(error.format_message() + hint) from error
+    except click.Abort as abort:
+        raise abort.__cause__ or KeyboardInterrupt from None
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        raise RlstatsError(f"{error.filename or 'I/O failed'}: {explain_os_error(error)}") from error
+    except MemoryError as error:
+        raise RlstatsError("out of memory. Lower --memory or --workers.") from error
+    return status if isinstance(status, int) else 0

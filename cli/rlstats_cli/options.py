@@ -1,0 +1,87 @@
+"""Options that several commands share. Each has the name of the library's argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from rlstats_cli import console
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Existence is the library's business: a missing file is bad data (status 1), not wrong usage.
+PATH = click.Path(readable=False)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _layout_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    from rlstats.datasets.layouts import LAYOUTS
+
+    return [name for name in LAYOUTS if name.startswith(begun)]
+
+
+def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
+    console.state.quiet = quiet
+
+
+def _team(context: click.Context, parameter: click.Parameter, value: bool) -> object:
+    """`main` has acted on the flag already, and left the ranks' team, if any, in the context."""
+    return context.obj
+
+
+datasets = click.argument("datasets", nargs=-1, required=True, type=PATH)
+force = click.option("--force", is_flag=True, help="Replace an existing output.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet = click.option(
+    "--quiet", is_flag=True, expose_value=False, callback=_set_quiet, help="Show no progress."
+)
+fields = together(
+    click.option(
+        "-k", "--key", "keys", multiple=True, metavar="PATTERN", help="A field, group or glob. Repeats."
+    ),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Fields to leave out. Repeats."),
+)
+layout = together(
+    click.option(
+        "--layout", metavar="NAME", shell_complete=_layout_names, help="Override the detected layout."
+    ),
+    click.option(
+        "--episode-ends",
+        metavar="RULE",
+        help="Override where episodes end: flag fields, ends:FIELD, starts:FIELD, ids:FIELD, every:N, jump or "
+        "none, joined by +.",
+    ),
+)
+episodes = together(
+    click.option("--episodes", metavar="RANGES", help="Only these, as in 0:100,120 (ends are exclusive)."),
+    click.option("--split", metavar="NAME", help="Only the episodes in robomimic's mask/NAME."),
+)
+workers = together(
+    click.option("--workers", type=int, metavar="N", help="Threads in each process. [default: its cores]"),
+    click.option(
+        "--no-mpi", "comm", is_flag=True, callback=_team, help="Run alone, even under mpirun or srun."
+    ),
+)
+long_running = together(
+    workers,
+    click.option("--memory", metavar="SIZE", help="Working buffers in each process. [default: 512MiB]"),
+    quiet,
+)
+"""Gives `workers`, `comm` and `memory`."""
+
+
+def output(what: str, metavar: str) -> Callable[[F], F]:
+    """Gives `output` and `force`."""
+    return together(
+        click.option("-o", "--output", required=True, type=PATH, metavar=metavar, help=what), force
+    )

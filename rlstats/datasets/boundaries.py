@@ -1,0 +1,151 @@
+"""Rules that split a run of steps into episodes. docs/datasets.md lists them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.datasets.roles import role_by_name, twin_of
+from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.storage.base import Array, Store
+
+Rows = NDArray[np.int64]
+_READ_BYTES = 16 << 20
+_JUMP = 1e-6
+
+
+class Term(NamedTuple):
+    kind: str
+    argument: str
+
+
+def parse_rule(rule: str) -> list[Term]:
+    terms = []
+    for word in re.split(r"\s*[+,|]\s*", rule.strip()):
+        kind, colon, argument = word.partition(":")
+        if kind == "every" and not (argument.isdecimal() and int(argument)):
+            raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
+        if colon and kind in ("starts", "ends", "ids", "every"):
+            terms.append(Term(kind, argument))
+        elif word != "none":
+            terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
+    return terms
+
+
+def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Rows:
+    """The exclusive ends that the data marks after `rows`, a piece of a part of `steps` rows."""
+    found = [np.empty(0, np.int64)]
+    for kind, key in parse_rule(rule):
+        if kind == "ends":
+            ends = _stored_ends(store, _array(store, fields, key), steps)
+            found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
+        elif kind == "jump":
+            found.append(_jumps(store, fields, range(rows.start, min(rows.stop, steps - 1))))
+        elif kind == "flag":
+            found.append(
+                np.flatnonzero(_column(store, fields, key, steps, rows.start, rows.stop)) + rows.start + 1
+            )
+        elif kind != "every":
+            values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps))
+            begins = values[1:] if kind == "starts" else values[1:] != values[:-1]
+            found.append(np.flatnonzero(begins) + rows.start + 1)
+    return _distinct(np.concatenate(found))
+
+
+def close_episodes(marked: Rows, rule: str, steps: int) -> tuple[Rows, bool]:
+    """All ends of a part, and whether its last episode is finished. An unfinished one is kept."""
+    terms = parse_rule(rule)
+    finished = (len(marked) > 0 and marked[-1] == steps) or not {kind for kind, _ in terms} & {
+        "flag",
+        "every",
+        "ends",
+    }
+    ends = _distinct(np.append(marked, steps)) if steps else marked
+    for limit in (int(argument) for kind, argument in terms if kind == "every" and steps):
+        # A step limit counts from the end before, as the environment does.
+        starts = np.append(0, ends[:-1])
+        cuts = [np.arange(a + limit, b, limit) for a, b in zip(starts, ends, strict=True) if b - a > limit]
+        finished = finished or (steps - starts[-1]) % limit == 0
+        ends = _distinct(np.concatenate([ends, *cuts]))
+    return ends, bool(finished)
+
+
+def _distinct(rows: Rows) -> Rows:
+    rows = np.sort(rows)
+    return rows[np.diff(rows, prepend=-1) > 0]
+
+
+def _array(store: Store, fields: Mapping[str, Array], key: str) -> Array:
+    if key not in fields:
+        raise RlstatsError(f"{store.path}: --episode-ends names no field: {key!r}. {suggest(key, fields)}")
+    array = fields[key]
+    if array.spec.problem:
+        raise store.fault(array, array.spec.problem)
+    if not array.spec.numeric or not array.spec.shape or math.prod(array.spec.shape[1:]) != 1:
+        raise store.fault(
+            array, "it is not one number a row, so it cannot end episodes. Pass another --episode-ends."
+        )
+    return array
+
+
+def _column(
+    store: Store, fields: Mapping[str, Array], key: str, steps: int, start: int, stop: int
+) -> NDArray[Any]:
+    array = _array(store, fields, key)
+    if array.spec.shape[0] != steps:
+        raise store.fault(
+            array,
+            f"it has {array.spec.shape[0]:,} rows for {steps:,} steps, so it cannot end episodes. Repair the file, "
+            "or pass another --episode-ends (`none` for one episode).",
+        )
+    values = store.read(array, start, stop).ravel()
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        row = start + int(np.isnan(values).argmax())
+        raise store.fault(
+            array, f"row {row} is NaN, so the episode's end is unknown. Pass another --episode-ends."
+        )
+    return values
+
+
+def _stored_ends(store: Store, array: Array, steps: int) -> Rows:
+    stored = store.read_whole(array).ravel()
+    last = stored[-1] if len(stored) else 0
+    if (
+        not np.all(stored == np.floor(stored))
+        or np.any(np.diff(stored.astype(np.int64), prepend=0) < 0)
+        or last > steps
+    ):
+        raise store.fault(
+            array,
+            f"these are not ascending ends within {steps:,} steps (the last is {last}). Repair the store, or pass "
+            "--episode-ends none.",
+        )
+    return stored.astype(np.int64)
+
+
+def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Rows:
+    """Where the next observation is not the observation of the following row."""
+    observations = [name for name in fields if role_by_name(name) == "observation"]
+    twins = [
+        (name, twin_of(name, observations)) for name in fields if role_by_name(name) == "next_observation"
+    ]
+    pairs = [(fields[a], fields[b]) for a, b in twins if b and fields[a].spec.shape == fields[b].spec.shape]
+    if not pairs:
+        raise RlstatsError(f"{store.path}: --episode-ends jump needs next observations. Pass another rule.")
+    found = [np.empty(0, np.int64)]
+    for following, current in pairs:
+        step = max(1, _READ_BYTES // (8 * max(1, math.prod(current.spec.shape[1:]))))
+        for start in rows[::step]:
+            stop = min(start + step, rows.stop)
+            gap = store.read(following, start, stop).astype(np.float64) - store.read(
+                current, start + 1, stop + 1
+            )
+            found.append(
+                np.flatnonzero(np.linalg.norm(gap.reshape(len(gap), -1), axis=1) > _JUMP) + start + 1
+            )
+    return np.concatenate(found)

@@ -1,0 +1,52 @@
+"""Layouts that hold all episodes end to end in each array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.roles import END_FLAGS, START_FLAGS, role_by_name
+from rlstats.storage.base import Array, Store
+
+
+def _flag_rule(fields: Mapping[str, Array]) -> str:
+    ends = [name for name in fields if name.lower() in END_FLAGS]
+    starts = [f"starts:{name}" for name in fields if name.lower() in START_FLAGS]
+    return "+".join(sorted(ends) or starts) or "none"
+
+
+def _is_d4rl(store: Store, names: list[str]) -> bool:
+    roles = {role_by_name(name) for name in names}
+    flags = [name for name in names if name.lower() in END_FLAGS | START_FLAGS]
+    if not roles & {"observation", "action", "reward"} or not (
+        flags or roles >= {"observation", "action", "reward"}
+    ):
+        return False
+    # Arrays shaped (episode, step, ...) have the same names, but a row of theirs is no step.
+    scalars = flags or [name for name in names if role_by_name(name) == "reward"]
+    specs = [array.spec for name in scalars for array in store.arrays(name)]
+    return all(spec.problem or (spec.shape and math.prod(spec.shape[1:]) == 1) for spec in specs)
+
+
+D4RL = Layout("d4rl", _is_d4rl, rule=_flag_rule, static=("metadata/", "virtual/"))
+
+
+def _replay_role(name: str) -> str | None:
+    if name.lower() in ("timestamp", "timestamps", "stage"):
+        return "info"
+    return role_by_name(name) or ("action" if "action" in name.lower() else "observation")
+
+
+# Of diffusion-policy and UMI.
+REPLAY_BUFFER = Layout(
+    "replay-buffer",
+    lambda store, names: "data" in names and "episode_ends" in store.members("meta"),
+    lambda store: [Part("", ("data", "meta"))],
+    lambda part, path: path.removeprefix("data/"),
+    rule=lambda fields: "ends:meta/episode_ends",
+    static=("meta/",),
+    role=_replay_role,
+)
+
+PLAIN = Layout("plain", lambda store, names: True, boundary="none known", stepped=False)

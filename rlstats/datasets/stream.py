@@ -1,0 +1,173 @@
+"""The rows of one field over the chosen episodes, as one long array, and the blocks that it is read in."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.datasets.boundaries import Rows
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.fields import Field
+from rlstats.errors import RlstatsError
+from rlstats.storage.base import PIECE_BYTES, WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
+from rlstats.storage.scratch import borrow
+
+# Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
+# These numbers shape the merge tree: changing one changes the last bits of results.
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 2 << 20, 64 << 20, 512
+# Pieces smaller than this are gathered and reduced together.
+SMALL_BYTES = 128 << 10
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of one array, which begin at row `position` of the stream."""
+
+    store: Store
+    array: Array
+    start: int
+    stop: int
+    position: int
+
+
+class Place(NamedTuple):
+    file: str
+    path: str
+    """Of the array within the file."""
+    episode: int
+    step: int
+    row: int
+    """Within the array."""
+
+
+class Stream:
+    """Holds every stored row of the chosen episodes, a final observation included. Safe under threads."""
+
+    def __init__(self, dataset: Dataset, field: Field, chosen: Rows | None = None) -> None:
+        if field.problem:
+            raise RlstatsError(field.problem)
+        if chosen is not None and not field.per_step:
+            raise RlstatsError(
+                f"{dataset.name}: {field.name} is not per step, so episodes cannot be chosen from it. Leave it out."
+            )
+        self.dataset, self.field = dataset, field
+        table = dataset.episodes
+        array_of_part = np.full(len(dataset.part_names), -1)
+        array_of_part[field.parts] = np.arange(len(field.parts))
+        episodes = np.arange(len(table)) if chosen is None else chosen
+        self.episodes: Rows = episodes[array_of_part[table.part[episodes]] >= 0]
+        """The chosen episodes that have this field."""
+        self._arrays = array_of_part[table.part[self.episodes]]
+        stored = field.lengths[self._arrays]
+        self._starts = np.minimum(table.start[self.episodes], stored)
+        # A part's last episode takes all that remains, so that no stored row is ever dropped.
+        is_last = np.diff(table.part, append=-1)[self.episodes] != 0
+        stops = np.where(is_last, stored, np.minimum(self._starts + table.length[self.episodes], stored))
+        self.bounds: Rows = np.append(0, np.cumsum(stops - self._starts))
+        """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
+        self.rows = int(self.bounds[-1])
+        self.nbytes = self.rows * field.row_bytes
+        # A span is a run of episodes that lie end to end in one array.
+        joined = (np.diff(self._arrays, prepend=-1) == 0) & (self._starts == np.roll(stops, 1))
+        self._spans = np.flatnonzero(~joined)
+        self._span_bounds = np.append(self.bounds[self._spans], self.rows)
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        if not 0 <= start <= stop <= self.rows:
+            raise IndexError(f"rows {start}:{stop} are outside {self.field.name}")
+        first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
+        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1].tolist()
+        numbers = self._arrays[spans]
+        sources = self.dataset.part_sources[self.field.parts[numbers]].tolist()
+        for i, (number, origin) in enumerate(
+            zip(numbers.tolist(), self._starts[spans].tolist(), strict=True)
+        ):
+            low, high, shift = max(start, edges[i]), min(stop, edges[i + 1]), origin - edges[i]
+            if low < high:
+                yield Piece(
+                    self.dataset.store(sources[i]), self.field.arrays[number], low + shift, high + shift, low
+                )
+
+    def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Rows in C order, in the field's dtype or that of `out`."""
+        out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
+        for store, array, low, high, position in self.pieces(start, stop):
+            store.read_into(array, low, out[position - start : position - start + high - low])
+        return out
+
+    def tiles(self, start: int, stop: int) -> Iterator[Tile]:
+        """The same rows without the cost of arranging them: boxes in their stored shape and dtype."""
+        field = self.field
+        corner, capacity = (0,) * len(field.row_shape), max(1, (PIECE_BYTES + SMALL_BYTES) // field.row_bytes)
+        with borrow() as scratch:
+            first, held, gathered = start, 0, np.empty(0)
+            for store, array, low, high, position in self.pieces(start, stop):
+                small = (high - low) * field.row_bytes < SMALL_BYTES
+                if held and (not small or held + high - low > capacity):
+                    yield Tile((first, *corner), gathered[:held])
+                    held = 0
+                if not small:
+                    for (top, *rest), values in store.tiles(array, low, high):
+                        yield Tile((top - low + position, *rest), values)
+                    continue
+                if not held:
+                    first, gathered = (
+                        position,
+                        scratch.array("gathered", (capacity, *field.row_shape), field.dtype),
+                    )
+                store.read_into(array, low, gathered[held : held + high - low])
+                held += high - low
+            if held:
+                yield Tile((first, *corner), gathered[:held])
+
+    def locate(self, row: int) -> Place:
+        i = int(self.bounds.searchsorted(row, "right")) - 1
+        number, step = self._arrays[i], row - int(self.bounds[i])
+        source = self.dataset.sources[self.dataset.part_sources[self.field.parts[number]]]
+        path = self.field.arrays[number].path
+        return Place(str(source.path), path, int(self.episodes[i]), step, int(self._starts[i]) + step)
+
+    def describe(self, row: int) -> str:
+        """Where a row is, for a message."""
+        place = self.locate(row)
+        episode = f"{self.dataset.describe_episode(place.episode)}, " if self.dataset.has_episodes else ""
+        step = f" (step {place.step})" if place.step != place.row else ""
+        return f"{place.file}: {self.field.name}: {episode}row {place.row}{step}"
+
+    @functools.cached_property
+    def cuts(self) -> Rows:
+        """Block i is rows `cuts[i]` to `cuts[i + 1]`. Cuts follow stored chunks and depend on the data alone."""
+        if not self.rows:
+            return np.zeros(1, np.int64)
+        size = min(max(self.nbytes // BLOCKS_WANTED, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+        wanted = np.arange(0, self.rows, max(1, size // self.field.row_bytes))
+        span = self._span_bounds.searchsorted(wanted, "right") - 1
+        episode, edge = self._spans[span], self._span_bounds[span]
+        numbers, which = np.unique(self._arrays[episode], return_inverse=True)
+        specs = [self.field.arrays[number].spec for number in numbers.tolist()]
+        height = np.array([(s.chunks or piece_shape(s.shape, s.dtype.itemsize))[0] for s in specs])[which]
+        cuts = np.maximum(wanted - (wanted - edge + self._starts[episode]) % height, edge)
+        return np.append(cuts[np.diff(cuts, prepend=-1) > 0], self.rows)
+
+    @property
+    def costs(self) -> Rows:
+        """The bytes of each block."""
+        return np.diff(self.cuts) * self.field.row_bytes
+
+    def episode_cuts(self, rows_wanted: int) -> Rows:
+        """Blocks of whole episodes, as indices into `episodes` and `bounds`. A long episode is one block."""
+        cuts = self.bounds[:-1].searchsorted(np.arange(0, max(self.rows, 1), max(1, rows_wanted)))
+        cuts = np.append(cuts, len(self.episodes))
+        return cuts[np.diff(cuts, prepend=-1) > 0]
+
+    @functools.cached_property
+    def bytes_to_read(self) -> int:
+        """The memory that one worker needs for `tiles`, with room to convert a tile to float64."""
+        specs = {id(array.spec): array.spec for array in self.field.arrays}.values()
+        shapes = [s.chunks or piece_shape(s.shape, s.dtype.itemsize) for s in specs if s.shape]
+        largest = max(map(math.prod, shapes), default=0)
+        return WIDE_PIECE_BYTES // 4 + largest * (2 * self.field.dtype.itemsize + 8)

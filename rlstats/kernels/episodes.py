@@ -1,0 +1,38 @@
+"""Loops that must stop at the end of an episode."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.kernels.compiler import kernel
+
+Floats = NDArray[np.float64]
+Rows = NDArray[np.int64]
+
+
+@kernel
+def run_returns(rewards: Floats, ends: Rows, gamma: float, carry: Floats, returns: Floats) -> None:
+    """Overwrite each reward with the running return R <- gamma * R + r, and sum those before each of `ends`.
+
+    `carry` holds both sums of the episode under way, from one call to the next.
+    """
+    running, total, start = carry[0], carry[1], 0
+    for episode in range(ends.shape[0] + 1):
+        stop = ends[episode] if episode < ends.shape[0] else rewards.shape[0]
+        for row in range(np.uint64(start), np.uint64(stop)):
+            total += rewards[row]
+            running = gamma * running + rewards[row]
+            rewards[row] = running
+        if episode < ends.shape[0]:
+            returns[episode] = total
+            running, total, start = 0.0, 0.0, stop
+    carry[0], carry[1] = running, total
+
+
+@kernel
+def action_chunks(actions: Floats, starts: Rows, lasts: Rows, bases: Floats, out: Floats) -> None:
+    """out[i, h] = actions[starts[i] + h] - bases[i], repeating row `lasts[i]` past it."""
+    for i in range(out.shape[0]):
+        for h in range(out.shape[1]):
+            row = np.uint64(min(starts[i] + h, lasts[i]))
+            for column in range(out.shape[2]):
+                out[i, h, column] = actions[row, column] - bases[i, column]

@@ -1,0 +1,107 @@
+"""The options that shape the numbers of a fit. They are stored as the statistics' `selection`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from rlstats.errors import UsageError
+from rlstats.stats.ewma import Decay
+
+DEFAULT_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
+# These say which data was taken. All the others must agree before statistics can be merged.
+CHOICE_OF_DATA = ("keys", "exclude", "layout", "episode_ends", "episodes", "split")
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    keys: list[str] | None = None
+    exclude: list[str] | None = None
+    layout: str | None = None
+    episode_ends: str | None = None
+    episodes: str | None = None
+    split: str | None = None
+    per: str | None = None
+    row_axes: int = 1
+    nonfinite: str = "error"
+    quantiles: list[float] | None = None
+    ewma: float | None = None
+    ewma_batch: int = 1
+    ewma_per_element: bool = False
+    gamma: float = 0.99
+    horizon: int | None = None
+    delta_from: str | None = None
+    delta_columns: str | None = None
+    tail: str = "repeat"
+    transform: str | None = None
+
+    def __post_init__(self) -> None:
+        chunked = self.horizon is not None or self.delta_from is not None
+        rules = {
+            "--per is element, channel or field": self.per in (None, "element", "channel", "field"),
+            "--row-axes must be at least 1": self.row_axes >= 1,
+            "--nonfinite is error or skip": self.nonfinite in ("error", "skip"),
+            "a quantile lies between 0 and 1, as in -q 0.99": all(0 <= q <= 1 for q in self.quantiles or ()),
+            "--ewma must be at least 0 and below 1": self.ewma is None or 0 <= self.ewma < 1,
+            "--ewma-batch must be at least 1": self.ewma_batch >= 1,
+            "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
+            or (self.ewma_batch == 1 and not self.ewma_per_element),
+            "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
+            "--horizon must be at least 1": self.horizon is None or self.horizon >= 1,
+            "--tail is repeat or drop": self.tail in ("repeat", "drop"),
+            "--tail needs --horizon": self.tail == "repeat" or self.horizon is not None,
+            "--delta-columns needs --delta-from": self.delta_columns is None or self.delta_from is not None,
+            "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
+            or (self.row_axes == 1 and not self.transform),
+            "--ewma follows stored rows, so it does not go with --horizon, --delta-from or a transform": (
+                self.ewma is None or not (chunked or self.transform)
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UsageError(f"{rule}.")
+
+    @property
+    def decay(self) -> Decay | None:
+        return None if self.ewma is None else Decay(self.ewma, self.ewma_batch, self.ewma_per_element)
+
+    def to_selection(self) -> dict[str, Any]:
+        """Without what does not apply."""
+        unused = ["ewma_batch", "ewma_per_element"] * (self.ewma is None) + ["tail"] * (self.horizon is None)
+        return {
+            name: value for name, value in asdict(self).items() if value is not None and name not in unused
+        }
+
+
+DEFAULTS = {option.name: option.default for option in fields(FitOptions)}
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    """Between two selections, as `--flag a against b`."""
+    pairs = {name: [side.get(name, DEFAULTS.get(name)) for side in (one, other)] for name in names}
+    return [
+        f"--{name.replace('_', '-')} {_shown(a)} against {_shown(b)}"
+        for name, (a, b) in pairs.items()
+        if a != b
+    ]
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else str(value)
+
+
+def quantile_levels(quantiles: bool | float | Iterable[float] | None) -> list[float] | None:
+    if quantiles is None or isinstance(quantiles, bool):
+        return list(DEFAULT_LEVELS) if quantiles else None
+    return sorted({float(q) for q in (quantiles if isinstance(quantiles, Iterable) else [quantiles])}) or None
+
+
+def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:
+    match = re.fullmatch(
+        r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", shard if isinstance(shard, str) else "/".join(map(str, shard))
+    )
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--shard is I/N with I from 0 to N-1, as in 0/8, not {shard}.")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,99 @@
+"""`rlstats.inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlstats.datasets.dataset import Dataset, Paths, open_dataset
+from rlstats.datasets.fields import Field
+from rlstats.datasets.selection import Patterns, Verdict, apply_verdict, as_list, fit_verdict, matching
+from rlstats.errors import some
+from rlstats.parallel.job import start_job
+
+
+@dataclass(frozen=True)
+class FieldReport:
+    role: str
+    kind: str
+    rows: int
+    shape: tuple[int, ...]
+    """Of one row."""
+    dtype: str
+    storage: str
+    extra_rows: int
+    """1 if each episode stores its final observation too."""
+    fit: bool
+    fit_reason: str
+    apply: bool
+    apply_reason: str
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    layout: str
+    format: str
+    files: int
+    episodes: int
+    """0 in the plain layout, which knows none."""
+    unfinished_episodes: int
+    steps: int
+    boundary: str
+    fields: Mapping[str, FieldReport]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def inspect(
+    datasets: Paths,
+    *,
+    keys: Patterns = None,
+    exclude: Patterns = None,
+    layout: str | None = None,
+    episode_ends: str | None = None,
+    workers: int | None = None,
+    comm: Any = None,
+) -> Inspection:
+    """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads no more than the flags."""
+    with (
+        start_job(workers, None, comm) as job,
+        open_dataset(datasets, job, layout=layout, episode_ends=episode_ends, fingerprints=False) as dataset,
+    ):
+        named, excluded = _matched(dataset, keys), _matched(dataset, exclude)
+
+        def verdict(field: Field, default: Callable[[Field], Verdict]) -> Verdict:
+            if field.name in excluded or (default is apply_verdict and field.twin in excluded):
+                return False, "excluded"
+            if not named or field.kind in ("encoded", "other"):
+                return default(field)
+            if default is apply_verdict and field.twin in named:
+                return True, f"with the statistics of {field.twin}"
+            return field.name in named, "named" if field.name in named else "not named"
+
+        return Inspection(
+            dataset.layout.name,
+            some(sorted({source.format for source in dataset.sources})),
+            len(dataset.sources),
+            len(dataset.episodes) * dataset.has_episodes,
+            int((~dataset.episodes.finished).sum()),
+            dataset.steps,
+            dataset.boundary,
+            {
+                name: _report(f, verdict(f, fit_verdict), verdict(f, apply_verdict))
+                for name, f in dataset.fields.items()
+            },
+        )
+
+
+def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
+    return {field.name for pattern in as_list(patterns) for field in matching(dataset, pattern)}
+
+
+def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:
+    storages = list(dict.fromkeys(array.spec.storage for array in field.arrays))
+    storage = storages[0] + " (varies)" * (len(storages) > 1)
+    facts = (field.role, field.kind, field.rows, field.row_shape, field.dtype.name, storage, field.extra_rows)
+    return FieldReport(*facts, *fit, *apply, field.problem)

@@ -1,0 +1,72 @@
+"""What a user should hear about the fields that a command reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.fields import Field
+from rlstats.errors import log, some
+from rlstats.parallel.job import Job, share_of
+
+
+def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
+    for field in dataset.fields.values():
+        if field.problem and field.kind == "other":
+            log.warning("passed over %s", field.problem)
+    for field in fields:
+        for caution in sorted({array.spec.caution for array in field.arrays} - {None}):  # type: ignore[type-var]
+            log.warning("%s: %s: %s", dataset.name, field.name, caution)
+        if field.per_step and dataset.layout.stepped:
+            _warn_about_lengths(dataset, field)
+    seen = {}
+    for source in dataset.sources:
+        earlier = seen.setdefault(
+            source.fingerprint.digest if source.fingerprint else source.path, source.path
+        )
+        if earlier != source.path:
+            log.warning("%s looks like a copy of %s; both are counted", source.path, earlier)
+
+
+def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
+    due = dataset.part_steps[field.parts] + field.extra_rows
+    odd = np.flatnonzero(field.lengths != due)
+    if len(odd):
+        cases = [
+            f"{_name(dataset, field.parts[i])} has {field.lengths[i]:,} rows, not {due[i]:,}" for i in odd[:3]
+        ]
+        more = f", and {len(odd) - 3:,} more" if len(odd) > 3 else ""
+        log.warning("%s: %s%s. Every stored row is counted.", field.name, "; ".join(cases), more)
+    if len(field.parts) < len(dataset.part_names):
+        lacking = np.setdiff1d(np.arange(len(dataset.part_names)), field.parts)
+        log.warning("%s is missing from %s", field.name, some((_name(dataset, part) for part in lacking), 3))
+
+
+def _name(dataset: Dataset, part: int) -> str:
+    path, name = dataset.sources[dataset.part_sources[part]].path, dataset.part_names[part]
+    return f"{name} of {path}" if name else str(path)
+
+
+def count_absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> dict[str, int]:
+    """For each field that has any. Every rank must call this."""
+    own = np.zeros(len(fields), np.int64)
+    for number, field in enumerate(fields):
+        sources = dataset.part_sources[field.parts].tolist()
+        for i in share_of(field.lengths, job.team.rank, job.team.size):
+            # An address that is a number is that of unchunked data, all there.
+            if type(field.arrays[i].address) is not int:
+                own[number] += dataset.store(sources[i]).absent_chunks(field.arrays[i])
+                job.team.poll()
+    totals = np.sum(job.team.all_gather(own), axis=0).tolist()
+    absent = {field.name: total for field, total in zip(fields, totals, strict=True) if total}
+    for name, total in absent.items():
+        log.warning(
+            "%s: %s chunk%s absent and read as the fill value. Writers leave out chunks that hold nothing else, "
+            "but lost ones look the same.",
+            name,
+            f"{total:,}",
+            " is" if total == 1 else "s are",
+        )
+    return absent

@@ -1,0 +1,166 @@
+"""Exact quantiles in bounded memory.
+
+A sample gives each column some thousands of splitters. A pass counts the values at and between them, which
+fixes their exact ranks, and keeps the few values near each quantile. A rank that was not caught lies in one
+known gap, which the next pass either keeps whole or splits a thousandfold. The sample only decides how many
+passes it takes, never the answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.kernels.moments import Floats
+from rlstats.kernels.ranks import Counts
+from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
+from rlstats.stats.tallies import MAX_SPLITTERS
+
+SAMPLE_SIZE = 1 << 16
+_SPLITTERS = 2700
+_SUBDIVISIONS = 1024
+# How many standard errors of the sample's rank to keep on each side of a quantile.
+_MARGIN = 4.2
+
+
+class ColumnResult(NamedTuple):
+    quantiles: list[float]
+    ranks: Ranks
+
+
+class DataChangedError(Exception):
+    """Two passes did not see the same values."""
+
+
+def from_sorted(values: NDArray[Any], levels: Sequence[float]) -> ColumnResult:
+    """When the whole column was held."""
+    step = max(1, int(len(values) * FRESH_GAP))
+    points = _distinct(np.append(values[::step], values[-1:]))
+    ranks = Ranks(
+        points.astype(np.float64) + 0.0, values.searchsorted(points), values.searchsorted(points, "right")
+    )
+    return _result(ranks, {rank: float(values[rank]) for rank in _targets(len(values), levels)}, levels)
+
+
+def from_histogram(counts: Counts, signed: bool, levels: Sequence[float]) -> ColumnResult:
+    counts = np.roll(counts, 128) if signed else counts
+    seen = np.flatnonzero(counts)
+    at_most = np.cumsum(counts[seen])
+    ranks = Ranks(seen - (128.0 if signed else 0.0), at_most - counts[seen], at_most)
+    return _result(ranks, {rank: ranks.value_at(rank) for rank in _targets(ranks.count, levels)}, levels)
+
+
+class Search:
+    """The state of one column between passes."""
+
+    def __init__(
+        self, sample: NDArray[Any], count: int, extremes: tuple[float, float], levels: Sequence[float]
+    ) -> None:
+        self._count, self._levels, self._single = count, levels, sample.dtype == np.float32
+        self._known: dict[int, float] = {}
+        self._ranks: Ranks | None = None
+        self.splitters = _distinct(np.append(sample[:: max(1, len(sample) // _SPLITTERS)], extremes)) + 0.0
+        self.keep = np.zeros(len(self.splitters), bool)
+        """For each splitter, whether the next pass keeps the values between it and the one before."""
+        below, at_most = (
+            sample.searchsorted(self.splitters.astype(sample.dtype)),
+            sample.searchsorted(self.splitters.astype(sample.dtype), "right"),
+        )
+        after_previous = np.append(0, at_most[:-1])
+        for level in levels:
+            margin = _MARGIN * np.sqrt(len(sample) * level * (1 - level)) + 8
+            self.keep |= (below >= level * len(sample) - margin) & (
+                after_previous <= level * len(sample) + margin
+            )
+        self.keep[0] = False
+        self.cost = int((below - after_previous)[self.keep].sum() * count / max(len(sample), 1))
+        """How many values `keep` asks for: a guess before the first pass, and exact after it."""
+
+    @property
+    def done(self) -> bool:
+        return self._ranks is not None and not self.keep.any()
+
+    def keep_nothing(self) -> None:
+        """There is no room for `keep`, so narrow its gaps instead."""
+        if self._ranks is not None:
+            gaps = np.flatnonzero(self.keep)
+            parts = max(2, min(_SUBDIVISIONS, (MAX_SPLITTERS - len(self.splitters)) // (8 * len(gaps))))
+            inner = [
+                _between(self.splitters[gap - 1], self.splitters[gap], parts, self._single) for gap in gaps
+            ]
+            self.splitters = _distinct(np.concatenate([self.splitters, *inner]))
+        self.keep, self.cost = np.zeros(len(self.splitters), bool), 0
+
+    def learn(self, slots: Counts, found: NDArray[Any] | None) -> None:
+        """Take a pass's counts, and the values that it kept unless it ran out of room."""
+        between, equal = slots[0::2].copy(), slots[1::2]
+        between[0] = 0  # Only what is not finite lies outside the extremes.
+        at_most = np.cumsum(between + equal)
+        if at_most[-1] != self._count or not equal[0] or not equal[-1]:
+            raise DataChangedError
+        ranks = Ranks(self.splitters, at_most - equal, at_most)
+        kept = np.where(self.keep & (found is not None), between, 0)
+        values, kept_before = np.sort(found) if found is not None else np.empty(0), np.cumsum(kept) - kept
+        self.keep = np.zeros(len(between), bool)
+        for rank in _targets(self._count, self._levels) - set(self._known):
+            k = int(at_most.searchsorted(rank, "right"))
+            if rank >= ranks.below[k]:
+                self._known[rank] = float(self.splitters[k])
+            elif kept[k]:
+                self._known[rank] = float(values[kept_before[k] + rank - at_most[k - 1]])
+            else:
+                self.keep[k] = True
+        # The summary that is stored for merges needs narrow gaps everywhere.
+        too_wide = between > 1.5 * FRESH_GAP * self._count
+        inner = [
+            _ranks_within(values[kept_before[k] :][: kept[k]], at_most[k - 1])
+            for k in np.flatnonzero(too_wide & (kept > 0))
+        ]
+        self.keep |= too_wide & (kept == 0)
+        self.cost = int(between[self.keep].sum())
+        self._ranks = Ranks(*(np.sort(np.concatenate(part)) for part in zip(ranks, *inner, strict=True)))
+        self.keep |= too_wide & self.keep.any()
+
+    def result(self) -> ColumnResult:
+        assert self._ranks is not None
+        return _result(self._ranks, self._known, self._levels)
+
+
+def _ranks_within(values: NDArray[Any], before: int) -> Ranks:
+    points = _distinct(values)
+    return Ranks(
+        points.astype(np.float64),
+        before + values.searchsorted(points),
+        before + values.searchsorted(points, "right"),
+    )
+
+
+def _targets(count: int, levels: Sequence[float]) -> set[int]:
+    return {rank for level in levels for rank in neighbours(level, count)[:2]} if count else set()
+
+
+def _result(ranks: Ranks, known: dict[int, float], levels: Sequence[float]) -> ColumnResult:
+    if not ranks.count:
+        return ColumnResult([np.nan] * len(levels), ranks)
+    around = [neighbours(level, ranks.count) for level in levels]
+    return ColumnResult(
+        [interpolate(known[a], known[b], share) for a, b, share in around], ranks.thinned(FRESH_GAP)
+    )
+
+
+def _distinct(values: NDArray[Any]) -> NDArray[Any]:
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
+
+
+def _between(low: float, high: float, parts: int, single: bool) -> Floats:
+    """Evenly spaced among the floats themselves, so that any gap closes within a few passes."""
+    floats, integers = (np.float32, np.int32) if single else (np.float64, np.int64)
+    first, last = (int(np.sign(end)) * int(floats(abs(end)).view(integers)) for end in (low, high))
+    keys = np.array([first + (last - first) * i // parts for i in range(1, parts)], integers)
+    inner = (np.sign(keys) * np.abs(keys).view(floats)).astype(np.float64)
+    # A column of mixed widths can hide values between two neighbouring float32s.
+    return inner if not single or last - first > 1 else _between(low, high, parts, False)

@@ -1,0 +1,189 @@
+"""What one pass over the data gathers for quantiles. Each worker fills a tally of its own, and they add up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.kernels.moments import Floats
+from rlstats.kernels.ranks import Counts, count_between, count_bytes
+from rlstats.stats.moments import as_kernel_input
+from rlstats.stats.reduction import Table
+
+CELLS = 8192
+MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.
+_VALUES_AT_ONCE = 1 << 19
+
+
+class Tally(Protocol):
+    def add(self, table: Table, seed: int) -> None:
+        """`seed` identifies the table, whichever worker gets it."""
+
+    def merge(self, other: Self) -> None: ...
+
+
+@dataclass
+class Allowance:
+    """The bytes that the workers of one process may still hold on to."""
+
+    left: float
+
+    def grants(self, size: int) -> bool:
+        self.left -= size
+        return self.left >= 0
+
+
+class Sample:
+    """A share of each column's values, at random; all of them if `rate` is 1."""
+
+    def __init__(self, columns: range, rate: float, allowance: Allowance) -> None:
+        self.columns, self.rate, self._allowance = columns, rate, allowance
+        self.overflowed = False
+        self._groups: dict[bytes, list[NDArray[Any]]] = {}
+
+    def add(self, table: Table, seed: int) -> None:
+        values, columns = table
+        inside = (columns >= self.columns.start) & (columns < self.columns.stop)
+        if self.rate < 1:
+            # One row from each stretch: as even as a stride, but blind to any period in the data.
+            jitter = _uniform(seed, int(len(values) * self.rate) + 2)
+            rows = ((np.arange(len(jitter) - 1) + jitter[1:]) / self.rate).astype(np.int64)
+            values = values[rows[rows < len(values)]]
+        if not inside.all():
+            values, columns = values[:, inside], columns[inside]
+        self.overflowed |= not self._allowance.grants(values.nbytes)
+        if values.size and not self.overflowed:
+            self._groups.setdefault(columns.tobytes(), []).append(values.T.copy())
+
+    def merge(self, other: Sample) -> None:
+        self.overflowed |= other.overflowed
+        for key, pieces in other._groups.items():
+            self._groups.setdefault(key, []).extend(pieces)
+
+    def by_column(self) -> Iterator[NDArray[Any]]:
+        """Each column's finite values, sorted. It empties the sample."""
+        rows: dict[int, list[NDArray[Any]]] = {column: [] for column in self.columns}
+        while self._groups:
+            key, pieces = self._groups.popitem()
+            for column, row in zip(
+                np.frombuffer(key, np.int64).tolist(), np.concatenate(pieces, axis=1), strict=True
+            ):
+                rows[column].append(row)
+        for column in self.columns:
+            values = as_kernel_input(np.concatenate(rows.pop(column) or [np.empty(0)]))
+            values.sort()
+            finite = slice(values.searchsorted(-np.inf, "right"), values.searchsorted(np.inf))
+            yield (
+                values[finite]
+                if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all()
+                else values
+            )
+
+
+def _uniform(seed: int, count: int) -> Floats:
+    """SplitMix64. A generator of NumPy's takes longer to seed than a table takes to scan."""
+    state = (np.arange(count, dtype=np.uint64) + np.uint64((seed << 20) % 2**63)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return (state >> np.uint64(11)) / 2.0**53
+
+
+class ByteHistogram:
+    """How often each of the 256 values occurs, which is all there is to know about an 8-bit column."""
+
+    def __init__(self, columns: range) -> None:
+        self.columns = columns
+        self.counts: Counts = np.zeros((len(columns), 256), np.int64)
+
+    def add(self, table: Table, seed: int) -> None:
+        places = np.where(table.columns < self.columns.stop, table.columns - self.columns.start, -1)
+        count_bytes(np.ascontiguousarray(table.values).view(np.uint8), places, self.counts)
+
+    def merge(self, other: ByteHistogram) -> None:
+        self.counts += other.counts
+
+
+class Splitters:
+    """Ascending values for some columns, laid out for `count_between`, and the gaps whose values are wanted."""
+
+    def __init__(self, width: int, requests: Sequence[tuple[int, Floats, NDArray[np.bool_]]]) -> None:
+        """A request is a column, its splitters, and for each whether to keep the values just below it."""
+        self.places = np.full(width, -1, np.int64)
+        self.grids, self.layout = np.zeros((len(requests), 2)), np.zeros((len(requests), 2), np.int64)
+        self.first_in_cell = np.zeros((len(requests), CELLS), np.uint16)
+        values, wanted, begin = [], [], 0
+        for place, (column, own, keep) in enumerate(requests):
+            # The extremes may be glitches, so the grid spans the splitters next to them.
+            low, high = own[min(1, len(own) - 1)], own[max(-2, -len(own))]
+            with np.errstate(all="ignore"):
+                scale = np.nan_to_num((CELLS - 2) / (high - low), posinf=0.0) if high > low else 0.0
+                cells = np.clip(np.nan_to_num((own - low) * scale), 0, CELLS - 1).astype(np.int64)
+            in_cell = np.bincount(cells, minlength=CELLS)
+            reach = 1 << (int(in_cell.max()).bit_length() - 1)
+            self.places[column], self.grids[place], self.layout[place] = place, (low, scale), (begin, reach)
+            self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
+            values.append(np.append(own, np.full(2 * reach, np.inf)))
+            wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
+            wanted[-1][: 2 * len(own) : 2] = keep
+            begin += len(values[-1])
+        self.values, self.wanted = np.concatenate(values), np.concatenate(wanted)
+
+
+class RankCounts:
+    """How many values lie at and between splitters, and the values themselves in the gaps that are wanted."""
+
+    def __init__(self, splitters: Splitters, allowance: Allowance) -> None:
+        self._splitters, self._allowance = splitters, allowance
+        self.counts: Counts = np.zeros(len(splitters.wanted), np.int64)
+        self.overflowed = False
+        self._found: list[tuple[NDArray[np.int64], Counts, NDArray[Any]]] = []
+        self._buffer: NDArray[Any] = np.empty(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("counts", "overflowed", "_found")}
+
+    def add(self, table: Table, seed: int) -> None:
+        plan = self._splitters
+        places = plan.places[table.columns]
+        used, step = places >= 0, max(256, _VALUES_AT_ONCE // len(places))
+        for start in range(0, len(table.values) if used.any() else 0, step):
+            values = as_kernel_input(table.values[start : start + step])
+            if self._buffer.dtype != values.dtype or len(self._buffer) <= values.size:
+                self._buffer = np.empty(values.size + 1, values.dtype)
+            ends = np.empty(len(places), np.int64)
+            layout = (plan.grids, plan.layout, plan.first_in_cell, plan.values, plan.wanted)
+            count_between(values, places, *layout, self.counts, self._buffer, ends)
+            found = self._buffer[: ends[-1]]
+            if len(found):
+                sizes = np.diff(ends, prepend=0)
+                self.overflowed |= not self._allowance.grants(found.nbytes)
+                if not self.overflowed:
+                    self._found.append((places[sizes > 0], sizes[sizes > 0], found.copy()))
+
+    def merge(self, other: RankCounts) -> None:
+        self.counts += other.counts
+        self.overflowed |= other.overflowed
+        self._found += other._found
+
+    def found_by_place(self, places: int) -> list[NDArray[Any]]:
+        """The values kept for each place, unsorted. It empties the tally."""
+        totals = np.zeros(places, np.int64)
+        for own, sizes, _ in self._found:
+            totals[own] += sizes
+        cursors = np.cumsum(totals) - totals
+        values = np.empty(
+            totals.sum(), np.result_type(np.uint8, *{found.dtype for _, _, found in self._found})
+        )
+        while self._found:
+            own, sizes, found = self._found.pop()
+            values[np.repeat(cursors[own] - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(found))] = (
+                found
+            )
+            cursors[own] += sizes
+        return np.split(values, cursors[:-1])

@@ -1,0 +1,206 @@
+"""The protocol that every back end meets, and the walk over tiles that they share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError
+from rlstats.storage.scratch import Scratch, borrow
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+# Reading and reducing a piece this large stays inside the processor's cache.
+PIECE_BYTES = 512 << 10
+# Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
+WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
+MAX_CHUNK_BYTES = 2 << 30
+MAX_DEPTH = 64
+
+
+class Spec(NamedTuple):
+    """What an array is and how it is stored. Equal arrays share one."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    """As stored, byte order included; `object` for anything without a NumPy equivalent."""
+    chunks: Shape | None = None
+    storage: str = "contiguous"
+    problem: str | None = None
+    """Why the values cannot be read, and the remedy."""
+    caution: str | None = None
+    """What a reader of the values should be told."""
+    image_codec: bool = False
+    decoding: Hashable = None
+    """The back end's recipe for the fast path."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+    @property
+    def grid(self) -> Shape:
+        """The number of chunks along each axis."""
+        return tuple(-(-n // c) for n, c in zip(self.shape, self.chunks or self.shape, strict=True))
+
+
+class Array(NamedTuple):
+    """A light, picklable handle. Its store reads it."""
+
+    path: str
+    spec: Spec
+    address: Any = None
+    """Where the back end found the bytes, to save looking again."""
+
+
+class Tile(NamedTuple):
+    """A box of an array, in the shape that it is stored in. The memory is reused for the next tile."""
+
+    origin: Shape
+    values: NDArray[Any]
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(at, at + n) for at, n in zip(self.origin, self.values.shape, strict=True))
+
+
+class Store(ABC):
+    """A read-only tree of arrays, safe under threads. Paths have no leading slash; the root is ""."""
+
+    format: str
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.linked_files: set[str] = set()
+        """Other files that hold data of the arrays listed so far."""
+
+    @abstractmethod
+    def members(self, group: str = "") -> list[str]:
+        """The names in a group, sorted; none if there is no such group."""
+
+    @abstractmethod
+    def arrays(self, path: str = "") -> list[Array]:
+        """The array at `path`, or every array below it. A broken link is an array with a problem."""
+
+    @abstractmethod
+    def attributes(self, path: str = "") -> dict[str, Any]: ...
+
+    @abstractmethod
+    def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        """One whole chunk cropped to the array, or one run of unchunked storage. May return `scratch`."""
+
+    def read_whole(self, array: Array) -> NDArray[Any]:
+        """A small array of any kind: a scalar, strings, a table of episode ends."""
+        return self.read(array, 0, array.spec.shape[0])
+
+    def absent_chunks(self, array: Array) -> int:
+        """How many chunks are not stored, and so read as the fill value."""
+        return 0
+
+    def tile_shape(self, array: Array) -> Shape:
+        return array.spec.chunks or piece_shape(array.spec.shape, array.spec.dtype.itemsize)
+
+    def files(self) -> list[str]:
+        """The files that hold this store, not counting `linked_files`."""
+        return [str(self.path)]
+
+    def close(self) -> None:  # noqa: B027
+        """Release locks now instead of with the last reference. No other thread may be reading."""
+
+    def tiles(self, array: Array, start: int, stop: int) -> Iterator[Tile]:
+        """Cover rows `start` to `stop`, in a fixed order, one band of chunks after another."""
+        spec = self._readable(array)
+        if start >= stop or not spec.nbytes:
+            return
+        height, *sides = self.tile_shape(array)
+        bands = range(start - start % height if spec.chunks else start, stop, height)
+        across = [
+            [slice(at, min(at + side, n)) for at in range(0, n, side)]
+            for n, side in zip(spec.shape[1:], sides, strict=True)
+        ]
+        with borrow() as scratch:
+            for top in bands:
+                band = slice(top, min(top + height, spec.shape[0] if spec.chunks else stop))
+                first = max(top, start)
+                for rest in itertools.product(*across):
+                    values = self.read_box(array, (band, *rest), scratch)
+                    yield Tile((first, *(side.start for side in rest)), values[first - top : stop - top])
+
+    def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
+        """Fill `out` with the rows from `start`, converting to its dtype."""
+        for tile in self.tiles(array, start, start + len(out)):
+            top = tile.origin[0] - start
+            out[(slice(top, top + len(tile.values)), *tile.box[1:])] = tile.values
+
+    def read(self, array: Array, start: int, stop: int) -> NDArray[Any]:
+        """Rows `start` to `stop` as a new array in native byte order."""
+        spec = self._readable(array)
+        if not 0 <= start <= stop <= spec.shape[0]:
+            raise IndexError(f"rows {start}:{stop} are outside {array.path}")
+        out = np.empty((stop - start, *spec.shape[1:]), spec.dtype.newbyteorder("="))
+        self.read_into(array, start, out)
+        return out
+
+    def _readable(self, array: Array) -> Spec:
+        if array.spec.problem:
+            raise self.fault(array, array.spec.problem)
+        return array.spec
+
+    def fault(self, array: Array, cause: str) -> RlstatsError:
+        return RlstatsError(f"{self.path}: {array.path or 'data'}: {cause}")
+
+    def damaged(self, array: Array, box: Box, cause: object) -> RlstatsError:
+        rows = f"rows {box[0].start} to {box[0].stop - 1}" if box else "its value"
+        return self.fault(array, f"{rows} cannot be read ({cause}). Restore the file from a good copy.")
+
+
+def piece_shape(shape: Shape, itemsize: int) -> Shape:
+    """A run of consecutive bytes: whole rows if they are of an ordinary size, otherwise part of one."""
+    row = math.prod(shape[1:]) * itemsize
+    if row > WIDE_PIECE_BYTES:
+        return (1, *piece_shape(shape[1:], itemsize))
+    rows = PIECE_BYTES // max(row, 1)
+    if len(shape) < 3:
+        rows = max(rows, min(WIDE_PIECE_ROWS, WIDE_PIECE_BYTES // max(row, 1)))
+    return (max(rows, 1), *shape[1:])
+
+
+def oversized_chunk(chunks: Shape, dtype: np.dtype[Any]) -> str | None:
+    size = math.prod(chunks) * dtype.itemsize
+    if size <= MAX_CHUNK_BYTES:
+        return None
+    return f"one chunk decodes to {size / 2**30:,.1f} GiB, and the limit is 2 GiB. Rechunk the array."
+
+
+class OpenFile:
+    """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+def read_exactly(descriptor: int, offset: int, out: Any) -> None:
+    """Fill a contiguous buffer from a file. Unlike a memory map, a file cut short raises EOFError."""
+    got = os.preadv(descriptor, [out], offset)
+    if got < out.nbytes:
+        rest = memoryview(out).cast("B")
+        while got < len(rest):
+            more = os.preadv(descriptor, [rest[got:]], offset + got)
+            if not more:
+                raise EOFError("the file ends early: it is truncated, or was changed while being read")
+            got += more

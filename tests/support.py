@@ -1,0 +1,39 @@
+"""Run the real command, alone or under the real mpiexec."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SAMPLE_DATA = ROOT / "sample_data"
+BIN = Path(sys.executable).parent
+# Open MPI needs these as root and beyond the number of cores. MPICH ignores them.
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+}
+
+
+def command_line(*arguments, ranks=None):
+    launcher = [BIN / "mpiexec", "-n", ranks] if ranks else []
+    return [str(word) for word in (*launcher, BIN / "rlstats", *arguments)]
+
+
+def run(words, *, status=0, env=None, timeout=120, **options):
+    """`status=None` accepts any."""
+    environment = {**os.environ, **MPI_ENVIRONMENT, **(env or {})}
+    words = [str(word) for word in words]
+    result = subprocess.run(
+        words, capture_output=True, text=True, env=environment, timeout=timeout, **options
+    )
+    assert status in (None, result.returncode), f"{words} gave {result.returncode}:\n{result.stderr}"
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def rlstats_command(*arguments, ranks=None, **options):
+    return run(command_line(*arguments, ranks=ranks), **options)
