@@ -19,6 +19,7 @@ from rlstats.sampling.tree import (
     as_rows,
     check_count,
     check_number,
+    distinct,
     leaves_for,
 )
 
@@ -103,7 +104,7 @@ class PrioritizedReplayBuffer:
         """Remove these rows and no others."""
         with self._lock:
             slots, held = self._slots(as_rows(rows))
-            slots = np.unique(slots[held])
+            slots = distinct(slots[held])
             self._tree.assign(slots, np.zeros(len(slots)))
             self._row_in[slots] = -1
             self._count -= len(slots)

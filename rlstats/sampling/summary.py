@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.kernels.trees import Floats, Ints
 from rlstats.sampling.tree import Tree
@@ -31,8 +32,9 @@ def summarize(tree: Tree, episode_ends: Ints, dataset_ends: Ints, beta: float) -
         squares += float(np.square(block).sum())
         drawable += int(np.count_nonzero(leaves))
         largest = max(largest, float(leaves.max()))
-        add_by_segment(by_episode, episode_ends, start, block)
-        add_by_segment(by_dataset, dataset_ends, start, block)
+        for totals, ends in ((by_episode, episode_ends), (by_dataset, dataset_ends)):
+            first, sums = segment_sums(ends, start, block)
+            totals[first : first + len(sums)] += sums
     lengths = np.diff(episode_ends, prepend=0)
     heaviest = [e for e in np.argsort(-by_episode, kind="stable")[:_HEAVIEST].tolist() if by_episode[e]]
     return {
@@ -48,11 +50,19 @@ def summarize(tree: Tree, episode_ends: Ints, dataset_ends: Ints, beta: float) -
     }
 
 
-def add_by_segment(totals: Floats, ends: Ints, start: int, values: Floats) -> None:
-    """Add the values of the rows from `start` to the totals of the segments that they fall in."""
+def segment_sums(ends: Ints, start: int, values: Floats) -> tuple[int, Floats]:
+    """For the rows from `start`: the first segment that they touch, and their sum in it and each next one."""
     first, counts = segments_in(ends, start, start + len(values))
-    filled = np.flatnonzero(counts)
-    totals[first + filled] += np.add.reduceat(values, (np.cumsum(counts) - counts)[filled])
+    sums, filled = np.zeros(len(counts)), counts > 0
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums[filled] = np.add.reduceat(values, (np.cumsum(counts) - counts)[filled])
+    return first, sums
+
+
+def spread(by_segment: NDArray[Any], ends: Ints, rows: range) -> NDArray[Any]:
+    """For each row, the entry of its segment."""
+    first, counts = segments_in(ends, rows.start, rows.stop)
+    return np.repeat(by_segment[first : first + len(counts)], counts)
 
 
 def segments_in(ends: Ints, start: int, stop: int) -> tuple[int, Ints]:

@@ -41,12 +41,16 @@ def parents_of(sums: Floats, minima: Floats) -> tuple[Floats, Floats]:
 def leaves_for(priorities: Floats, alpha: float) -> Floats:
     """priority ** alpha, but zero stays zero at alpha 0 too."""
     if alpha == 0:
-        return (priorities > 0).astype(np.float64)
-    leaves = np.empty(len(priorities))
-    if alpha <= 1:
-        return np.power(priorities, alpha, out=leaves)
-    with np.errstate(over="ignore"):  # The infinity is refused where it would be stored.
-        return np.power(priorities, alpha, out=leaves)
+        return np.array(priorities > 0, np.float64)
+    with np.errstate(over="ignore"):  # An infinity is refused where it would be stored.
+        leaves: Floats = priorities**alpha
+    return leaves
+
+
+def distinct(rows: Ints) -> Ints:
+    """In order. np.unique hashes, which is many times slower."""
+    ascending = np.sort(rows)
+    return ascending.compress(np.diff(ascending, prepend=-1) != 0)
 
 
 def as_rows(rows: ArrayLike) -> Ints:
@@ -156,12 +160,15 @@ class Tree:
 
     def draw(self, n: int, generator: np.random.Generator) -> tuple[Ints, Floats]:
         """`n` stratified rows in random order, and their leaves."""
-        if self.total == 0:
-            raise RlstatsError(f"no row of {self.label} has a positive priority. Give some rows one first.")
+        self.require_mass()
         rows, table = np.empty(n, np.int64), np.empty((3, n))
         generator.random(out=table[:2])
         self._check(self._draw(rows, table))
         return rows, table[2]
+
+    def require_mass(self) -> None:
+        if self.total == 0:
+            raise RlstatsError(f"no row of {self.label} has a positive priority. Give some rows one first.")
 
     def assign(self, rows: Ints, values: Floats) -> None:
         """Set all of these leaves or, on an error, none. Of a repeated row the last value counts."""
