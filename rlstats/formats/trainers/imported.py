@@ -1,0 +1,47 @@
+"""What the readers of trainers' files share. Damage raises ValueError, KeyError or TypeError."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlstats.formats.field_json import Json, field_from_json, numbers, whole
+from rlstats.stats.field import FieldStats
+
+
+@dataclass
+class Imported:
+    fields: list[FieldStats]
+    formulas: dict[str, dict[str, Any]]
+    """For each field, the `preset` and parts that give the trainer's numbers, in its default mode."""
+    episodes: int | None = None
+
+
+def read_field(
+    name: str, entry: Mapping[str, Any], role: str | None, count: Any = None, **details: Any
+) -> FieldStats:
+    """A field from the statistics that `entry` has: mean, std, min, max, and quantiles such as q01 or p99."""
+    known: Json = {key: entry[key] for key in ("mean", "std", "min", "max") if entry.get(key) is not None}
+    quantiles = {
+        str(int(key[1:]) / 100): values
+        for key, values in entry.items()
+        if re.fullmatch(r"[pq]\d\d", key) and values is not None
+    }
+    if not known:
+        raise ValueError(f"{name!r} has no mean, std, min or max")
+    shape = numbers(next(iter(known.values())), f"a statistic of {name!r}").shape
+    known |= {"quantiles": quantiles, "role": role, **details}
+    if known.get("per", "element") == "element":
+        known["row_shape"] = list(shape)
+    if count is not None:
+        if not whole(count, f"the count of {name!r}"):
+            raise ValueError(f"the count of {name!r} is 0")
+        known |= {"rows": count, "count": np.full(shape, count).tolist()}
+    try:
+        return field_from_json(name, known, {})
+    except ValueError as error:
+        raise ValueError(f"{name!r}: {error}") from None

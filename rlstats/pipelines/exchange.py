@@ -1,0 +1,128 @@
+"""export and import: between the statistics file and the files of trainers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.formats import jsonfile
+from rlstats.formats.stats import DAMAGE, Stats, as_stats
+from rlstats.formats.trainers import READABLE, trainer_format
+from rlstats.formats.trainers.export import Export, is_transparent
+from rlstats.formats.trainers.fields import Source, assemble, pieces, remembered_columns
+from rlstats.formats.trainers.imported import Imported
+from rlstats.storage.staging import PathLike, check_target, write_file
+
+
+def export_stats(
+    stats: Stats | PathLike,
+    output: PathLike,
+    *,
+    to: str,
+    fields: Mapping[str, Source] | None = None,
+    actions: str | None = None,
+    name: str | None = None,
+    base: PathLike | None = None,
+    force: bool = False,
+    **formula: Any,
+) -> dict[str, str]:
+    """Write the file that a trainer loads, and return where each of its entries came from.
+
+    `fields` maps the trainer's names to a field, its columns ("state[0:7]") or a list of those to join.
+    `actions` is "absolute" or "delta": what the model sees. `name` is the dataset's key for OpenVLA and Octo.
+    `base` is a LeRobot stats.json whose other entries are kept. `formula` is `preset` and its parts, each one
+    value or a mapping from field patterns to values.
+    """
+    writer = trainer_format(to)
+    for option, value in {"actions": actions, "name": name, "base": base}.items():
+        if value is not None and option not in writer.OPTIONS:
+            raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
+    inputs = [] if isinstance(stats, Stats) else [stats]
+    stats = as_stats(stats)
+    inputs += [source.path for source in stats.sources]
+    check_target(output, force=force, inputs=inputs)
+    if "actions" in writer.OPTIONS:
+        _check_actions(stats, actions)
+    if any(field.quantile_rank_error is not None for field in stats.values()):
+        log.warning(
+            "the quantiles in %s are approximate. One `rlstats fit` of all the data is exact", stats.label
+        )
+    given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
+    export = Export(stats, to, Path(output), fields or {}, given, actions, name, Path(base) if base else None)
+    write_file(output, writer.write(export), force=force, inputs=inputs)
+    return export.written
+
+
+def _check_actions(stats: Stats, actions: str | None) -> None:
+    if actions not in (None, "absolute", "delta"):
+        raise UsageError(f"--actions must be absolute or delta, not {actions!r}.")
+    reference = stats.selection.get("delta_from")
+    if reference and actions != "delta":
+        raise RlstatsError(
+            f"the actions in {stats.label} are deltas from {reference!r}. If the trainer normalizes those "
+            "deltas, pass --actions delta. If not, run `rlstats fit` again without --delta-from."
+        )
+    if actions == "delta" and not reference and is_transparent(stats):
+        raise RlstatsError(
+            f"the actions in {stats.label} are as stored, not deltas. Run `rlstats fit` again with --horizon "
+            "H --delta-from STATE --delta-columns COLUMNS. If the dataset itself stores deltas, and the "
+            "trainer subtracts nothing, pass --actions absolute."
+        )
+
+
+def import_stats(
+    file: PathLike,
+    output: PathLike | None = None,
+    *,
+    trainer: str,
+    fields: Mapping[str, Source] | None = None,
+    name: str | None = None,
+    force: bool = False,
+) -> Stats:
+    """Read a trainer's JSON file as statistics, and save them if there is an `output`.
+
+    What the file lacks stays absent. `fields` maps your dataset's names to the trainer's, or to their columns
+    ("state[0:14]"). `name` chooses one dataset of an OpenVLA or Octo mixture. The trainer's own
+    transform is `stats.normalizer(key, **stats.origin["formulas"][key])`.
+    """
+    reader = trainer_format(trainer)
+    if trainer not in READABLE:
+        cause = "is a pickle, which can run code when it is read" if trainer == "act" else "is only written"
+        raise UsageError(f"the format {trainer} {cause}. rlstats imports {', '.join(READABLE)}.")
+    if name is not None and "name" not in reader.OPTIONS:
+        raise UsageError(f"--name means nothing to the format {trainer}. Leave it out.")
+    document = jsonfile.read(file)
+    try:
+        found: Imported = reader.read(document, name)
+        if not found.fields:
+            raise ValueError("it holds none")
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    except DAMAGE as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise RlstatsError(
+            f"cannot read {file} as {trainer} statistics ({cause}). Check the path and --from."
+        ) from None
+    stats = _renamed(found, fields or {}, trainer, str(file))
+    if output is not None:
+        write_file(output, stats.to_json().encode(), force=force, inputs=[file])
+    return stats
+
+
+def _renamed(found: Imported, asked: Mapping[str, Source], trainer: str, label: str) -> Stats:
+    theirs = Stats(
+        {field.name: field for field in found.fields}, origin={"formulas": found.formulas}, label=label
+    )
+    placed = {field for source in asked.values() for field, _ in pieces(theirs, source)}
+    sources = {name: name for name in theirs if name not in placed} | dict(asked)
+    fields = {name: assemble(theirs, name, source) for name, source in sources.items()}
+    formulas = {}
+    for name, source in sources.items():
+        formula = found.formulas[pieces(theirs, source)[0][0]] | {
+            "columns": remembered_columns(theirs, source)
+        }
+        formulas[name] = {part: value for part, value in formula.items() if value is not None}
+    episodes = {} if found.episodes is None else {"episodes": found.episodes}
+    return Stats(fields, origin={"imported_from": trainer, "formulas": formulas} | episodes, label=label)
