@@ -12,12 +12,16 @@ from typing import Any
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.storage.base import MAX_DEPTH, Store
 
-_BACK_ENDS = {"hdf5": ("hdf5", "Hdf5Store"), "zarr": ("zarr_store", "ZarrStore")}
+_BACK_ENDS = {
+    "hdf5": ("hdf5", "Hdf5Store"),
+    "zarr": ("zarr_store", "ZarrStore"),
+    "npz": ("npz", "NpzStore"),
+}
 _NODE_FILES = {"zarr.json", ".zarray", ".zgroup"}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Content decides what a file is. But one that is named like data and is not must not be passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".he5", ".hdf", ".zarr", ".zarr.zip", ".npz", ".parquet")
-KNOWN_FORMATS = "HDF5 or Zarr"
+KNOWN_FORMATS = "HDF5, Zarr or .npz"
 
 
 def natural_key(name: str) -> tuple[Any, ...]:
@@ -103,4 +107,7 @@ def _archive_kind(path: Path) -> str | None:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
     except zipfile.BadZipFile as error:
         raise RlstatsError(f"{path} is a truncated or damaged zip ({error}). Copy it again.") from error
-    return "zarr" if names & _NODE_FILES else None
+    if names & _NODE_FILES:
+        return "zarr"
+    arrays = [name.endswith(".npy") for name in names if name]
+    return "npz" if any(arrays) and (all(arrays) or path.suffix.lower() == ".npz") else None
