@@ -65,7 +65,13 @@ class DenormalizeAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):  # 
     ) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, stats=stats, key=key, preset=preset, **parts)
         gym.ActionWrapper.__init__(self, _single(env))
-        self._plan = _Plan(env.action_space, "action", as_stats(stats), key, preset, parts)
+        stats = as_stats(stats)
+        if reference := stats.selection.get("delta_from"):
+            raise RlstatsError(
+                f"the actions in {stats.label} are deltas from {reference!r}, which the environment does not "
+                "take. Map them back with stats.normalizer(...).inverse and add the state yourself."
+            )
+        self._plan = _Plan(env.action_space, "action", stats, key, preset, parts)
         self.action_space = self._plan.normalized_space
 
     def action(self, action: Any) -> Any:

@@ -127,11 +127,9 @@ class RunningStats(Tracker):
             self._changed()
 
     def _combined(self) -> Moments:
-        earlier = [part for part in (self._restored, self._shared) if np.count_nonzero(part.count)]
-        if not earlier:
-            return self._fresh
         # In the order of `state_dict`, so that a restored copy has the very same bits.
-        return _merged([earlier[0], self._fresh, *earlier[1:]])
+        parts = [part for part in (self._restored, self._fresh, self._shared) if np.count_nonzero(part.count)]
+        return _merged(parts) if len(parts) > 1 else parts[0] if parts else self._fresh
 
     def _absorb(self, batch: Moments) -> None:
         with self.lock:

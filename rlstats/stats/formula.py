@@ -50,7 +50,7 @@ class Formula:
         return self.eps if self.eps_mode == "floor" else 0.0
 
     def parts(self) -> list[str]:
-        """The parts that can change this formula's result."""
+        """The parts that may be overridden. Switching off a step that it lacks anyway is allowed."""
         return [*_BASES[self.basis], "multiply", "add", "clip"]
 
     def override(self, **parts: Any) -> Formula:
@@ -118,9 +118,9 @@ _BASES = {
     "ewma": ("center", *_SPREAD, "constant"),
     "range": ("center", *_SPREAD, "target_range", "constant"),
     "quantiles": ("center", *_SPREAD, "quantile_range", "target_range", "constant"),
-    "return-range": _SPREAD,
-    "return-std": (*_SPREAD, *_VARIANCE),
-    "none": (),
+    "return-range": ("center", *_SPREAD),
+    "return-std": ("center", *_SPREAD, *_VARIANCE),
+    "none": ("center", "scale"),
 }
 
 

@@ -8,8 +8,9 @@ from click.shell_completion import ShellComplete
 
 import rlstats
 from rlstats_cli.main import cli, run
+from support import SAMPLE_DATA
 
-PENDULUM = Path(__file__).parents[2] / "sample_data" / "pendulum.hdf5"
+PENDULUM = SAMPLE_DATA / "pendulum.hdf5"
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import copy
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlstats import RlstatsError
 from rlstats.online.ewma import EwmaStats
 from rlstats.online.running import RunningStats
 from rlstats.torch import EwmaNormalizer, RunningNormalizer
+from support import BIN, MPI_ENVIRONMENT
 
 DATA = np.random.default_rng(0).normal([0, 10_000, 0.7], [1, 1, 0], (6, 4, 5, 3)).astype(np.float32)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -66,6 +68,14 @@ def test_a_checkpoint_resumes_and_half_precision_spoils_nothing(make, device):
     torch.testing.assert_close([fresh(second), twin(second)], [expected, expected])
 
 
+def test_a_compiled_model_still_learns():
+    module = RunningNormalizer(3)
+    compiled, plain = torch.compile(module, backend="eager"), RunningNormalizer(3)
+    for batch in torch.tensor(DATA[:3]):
+        torch.testing.assert_close(compiled(batch), plain(batch))
+    assert module.count == 60
+
+
 def test_bytes_clips_and_a_start_from_a_fit():
     pixels = torch.tensor([0, 200] * 500, dtype=torch.uint8)
     module = RunningNormalizer.from_stats(stats_of({"x": pixels[:100].numpy()}), "x", clip=0.75)
@@ -92,11 +102,11 @@ def test_bad_input_is_refused_and_changes_nothing(make):
 def test_two_processes_sync(transport, tmp_path):
     script = [sys.executable, Path(__file__).with_name("torch_ranks.py"), transport, tmp_path / "meet"]
     if transport == "mpi":
-        mpiexec = [Path(sys.executable).with_name("mpiexec"), "--allow-run-as-root", "--oversubscribe"]
-        commands = [[*mpiexec, "-n", "2", *script]]
+        commands = [[BIN / "mpiexec", "-n", "2", *script]]
     else:
         commands = [[*script, rank] for rank in "01"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    env = os.environ | MPI_ENVIRONMENT
+    processes = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=env) for words in commands]
     try:
         assert "".join(process.communicate(timeout=240)[0] for process in processes).count("agreed") == 2
     finally:
