@@ -89,7 +89,7 @@ def _mean_and_std(field: FieldStats, formula: Formula) -> tuple[Floats, Floats]:
 def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
     """Shift and divisor of a plain mean-and-std formula, quickly enough to follow every step of a rollout.
 
-    They equal those of `derive_normalizer`. A column without values is left as it is.
+    They equal those of `derive_normalizer` up to rounding. A column without values is left as it is.
     """
     mean, var = adjusted(moments.count, moments.mean, moments.m2, formula)
     spread = np.sqrt(var)

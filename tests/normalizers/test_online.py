@@ -149,7 +149,7 @@ def test_online_and_offline_normalize_alike(preset, parts):
     offline, probe = stats_of({"x": DATA}).normalizer("x", preset, **parts), DATA + 0.02
     np.testing.assert_allclose(running.normalize(probe), offline(probe), rtol=1e-9, atol=1e-10)
     np.testing.assert_allclose(running.denormalize(probe), offline.inverse(probe), rtol=1e-9)
-    assert (running.normalizer()(probe) == running.normalize(probe)).all()
+    np.testing.assert_allclose(running.normalizer()(probe), running.normalize(probe), rtol=2e-15)
 
 
 def test_the_gymnasium_preset_follows_gymnasium_at_every_step():
