@@ -26,6 +26,7 @@ CHANGES_NAME = re.compile(r"changes-\d+\.npy")
 REAL, WHOLE, CHANGE = np.dtype("<f8"), np.dtype("<i8"), np.dtype([("row", "<i8"), ("leaf", "<f8")])
 # A multiple of 64, so that each node's eight children share a cache line.
 PREAMBLE_BYTES = 128
+_PAGE_BYTES = 4096
 # Without it Linux refuses a private map that is larger than memory. Python names it from 3.13 on.
 _KNOWN_LINUX = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _KNOWN_LINUX else 0)
@@ -58,10 +59,26 @@ class ArrayFile:
 
     def write(self, start: int, values: NDArray[Any]) -> None:
         """Threads and ranks may write runs that do not overlap."""
-        content = np.ascontiguousarray(values, self.dtype).view(np.uint8).data
+        self._write_runs([(start, values)])
+
+    def write_pages(self, whole: NDArray[Any], positions: NDArray[np.int64]) -> None:
+        """Copy the pages that hold these ascending positions from the array's new content.
+
+        Stores through a map would be simpler, but Linux then writes back up to 2 MB for each.
+        """
+        each, skipped = _PAGE_BYTES // self.dtype.itemsize, PREAMBLE_BYTES // self.dtype.itemsize
+        pages = (positions + skipped) // each
+        gaps = np.flatnonzero(np.diff(pages) > 1)
+        starts = np.maximum(pages[np.append(0, gaps + 1)] * each - skipped, 0).tolist()
+        stops = ((pages[np.append(gaps, -1)] + 1) * each - skipped).tolist()
+        self._write_runs([(start, whole[start:stop]) for start, stop in zip(starts, stops, strict=True)])
+
+    def _write_runs(self, runs: list[tuple[int, NDArray[Any]]]) -> None:
         descriptor = os.open(self.path, os.O_WRONLY)
         try:
-            _write_all(descriptor, content, PREAMBLE_BYTES + start * self.dtype.itemsize)
+            for start, values in runs:
+                content = np.ascontiguousarray(values, self.dtype).view(np.uint8).data
+                _write_all(descriptor, content, PREAMBLE_BYTES + start * self.dtype.itemsize)
         finally:
             os.close(descriptor)
 
@@ -76,12 +93,10 @@ class ArrayFile:
         """`access` is one of mmap's: read, write through to the file, or copy on write."""
         with open(self.path, "r+b" if access == mmap.ACCESS_WRITE else "rb", buffering=0) as file:
             self._check(file.fileno())
-            if access == mmap.ACCESS_WRITE and os.fstat(file.fileno()).st_blocks * 512 < self.nbytes:
-                _allocate(file.fileno(), self.nbytes)  # A copy may have turned runs of zeros into holes.
             if access == mmap.ACCESS_COPY:
                 pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
             else:
-                pages = mmap.mmap(file.fileno(), 0, access=access)  # type: ignore[arg-type,unused-ignore]
+                pages = mmap.mmap(file.fileno(), 0, access=access)
         return pages, np.frombuffer(pages, self.dtype, self.length, PREAMBLE_BYTES)
 
     def _check(self, descriptor: int) -> None:

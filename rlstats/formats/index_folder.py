@@ -136,21 +136,19 @@ class IndexFolder:
     def _load(self, writable: bool) -> None:
         episodes = ArrayFile(self.path / arrays.EPISODES, arrays.WHOLE, self.header.episodes)
         self._unchecked_ends = episodes.map(mmap.ACCESS_READ)[1]
-        self.tree = self._map(mmap.ACCESS_COPY if writable or self.header.pending else mmap.ACCESS_READ)[1]
+        self.tree = self._map(mmap.ACCESS_COPY if writable or self.header.pending else mmap.ACCESS_READ)
         self._mapped = True
 
-    def _map(self, access: int) -> tuple[list[mmap.mmap], Tree]:
+    def _map(self, access: int) -> Tree:
         """The trees as committed: the files, with the pending changes replayed."""
         header = self.header
-        maps, (leaves, sums, minima) = zip(
-            *(file.map(access) for file in arrays.tree_files(self.path, header.rows)), strict=True
-        )
+        leaves, sums, minima = (file.map(access)[1] for file in arrays.tree_files(self.path, header.rows))
         tree = Tree(header.rows, leaves, sums, minima, self.label)
         if header.pending:
             tree.replay(*self._read_changes(header.pending))
         if (tree.total, tree.smallest) != (header.total, header.smallest):
             raise damage(self.name, f"the roots of its trees differ from those in {NAME}")
-        return list(maps), tree
+        return tree
 
     def _read_changes(self, pending: tuple[Changes, ...]) -> tuple[Ints, Floats]:
         parts = []
@@ -211,15 +209,22 @@ class IndexFolder:
             alone = locks.without_readers(self.path)
             if alone:
                 flush_one(self.path)  # The commit may be that of a run that was killed before this step.
-                for pages in self._map(mmap.ACCESS_WRITE)[0]:
-                    pages.flush()
+                self._write_trees(distinct(self._read_changes(self.header.pending)[0]))
                 self._commit(replace(self.header, pending=()))
         finally:
             if alone:
                 alone.release()
             self._reader = locks.as_reader(self.path)
         if alone and self._mapped:
-            self.tree = self._map(mmap.ACCESS_COPY)[1]  # Gives back the pages that were copied on write.
+            self.tree = self._map(mmap.ACCESS_COPY)  # Gives back the pages that were copied on write.
+
+    def _write_trees(self, rows: Ints) -> None:
+        """Everything in this writer's trees is committed by now, so they are what the files should hold."""
+        tree, nodes = self.tree, self.tree.ancestors(rows)
+        contents = (tree.leaves, rows), (tree.sums, nodes), (tree.minima, nodes)
+        for file, (whole, changed) in zip(arrays.tree_files(self.path, tree.size), contents, strict=True):
+            file.write_pages(whole, changed)
+            flush_one(file.path)
 
     def _sweep(self) -> None:
         """Delete the files of changes that are folded or merged, or that a killed save never committed."""

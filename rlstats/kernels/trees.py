@@ -123,23 +123,27 @@ def draw(leaves: Floats, sums: Floats, starts: Ints, scratch: Floats, rows: Ints
 
 
 @kernel
-def vet(leaves: Floats, sums: Floats, starts: Ints, scratch: Floats, rows: Ints) -> int:
+def vet(leaves: Floats, sums: Floats, minima: Floats, starts: Ints, scratch: Floats, rows: Ints) -> int:
     """Refuse barred rows, and damage on their paths, which recomputing the parents would cover up."""
     touch(leaves, 0, rows, 0, scratch)
     touch(sums, 0, rows, 3, scratch)
+    touch(minima, 0, rows, 3, scratch)
     for i in range(rows.shape[0]):
-        if group_sum(leaves, rows[i] & -FAN) != sums[np.uint64(rows[i] >> 3)]:
+        first, parent = rows[i] & -FAN, np.uint64(rows[i] >> 3)
+        if group_sum(leaves, first) != sums[parent] or group_minimum(leaves, first) != minima[parent]:
             return DAMAGED
         if np.float64(leaves[np.uint64(rows[i])]).view(np.int64) < 0:
             return i
     for level in range(1, starts.shape[0] - 1):
         below, start, shift = starts[level - 1], starts[level], 3 * level + 3
-        size = starts[level + 1] - start
-        if size > rows.shape[0]:
+        parents = (start - below) // FAN
+        if parents > rows.shape[0]:
             touch(sums, start, rows, shift, scratch)
-        for i in range(min(rows.shape[0], (start - below) // FAN)):
-            node = rows[i] >> shift if (start - below) // FAN > rows.shape[0] else i
-            if group_sum(sums, below + node * FAN) != sums[np.uint64(start + node)]:
+            touch(minima, start, rows, shift, scratch)
+        for i in range(min(rows.shape[0], parents)):
+            node = rows[i] >> shift if parents > rows.shape[0] else i
+            first, parent = below + node * FAN, np.uint64(start + node)
+            if group_sum(sums, first) != sums[parent] or group_minimum(minima, first) != minima[parent]:
                 return DAMAGED
     return DONE
 
@@ -151,7 +155,6 @@ def store(
     """Set leaves, the last of a repeated row winning, and recompute their ancestors."""
     for first in range(0, rows.shape[0], TILE):
         tile = rows[first : first + TILE]
-        touch(minima, 0, tile, 3, scratch)
         for i in range(tile.shape[0]):
             leaves[np.uint64(tile[i])] = values[np.uint64(first + i)]
         for i in range(tile.shape[0]):
@@ -161,8 +164,6 @@ def store(
         for level in range(1, starts.shape[0] - 1):
             below, start, shift = starts[level - 1], starts[level], 3 * level + 3
             parents = (start - below) // FAN
-            if parents > tile.shape[0]:
-                touch(minima, start, tile, shift, scratch)
             # Near the root a level has fewer nodes than the tile has rows, so all of it is recomputed.
             for i in range(min(tile.shape[0], parents)):
                 node = tile[i] >> shift if parents > tile.shape[0] else i
@@ -186,7 +187,7 @@ def assign(
         if not 0 <= rows[i] < size:
             return i
     for first in range(0, rows.shape[0], TILE):
-        verdict = vet(leaves, sums, starts, scratch, rows[first : first + TILE])
+        verdict = vet(leaves, sums, minima, starts, scratch, rows[first : first + TILE])
         if verdict != DONE:
             return verdict if verdict == DAMAGED else first + verdict
     store(leaves, sums, minima, starts, scratch, rows, values)

@@ -71,7 +71,7 @@ def build_index(
         target = _Target(output, force, [*paths, *([Path(scheme.file).expanduser()] if scheme.file else [])])
         job.team.on_root(target.check)
         with open_dataset(paths, job, layout=layout, episode_ends=episode_ends) as dataset:
-            target.inputs.extend(dataset.input_paths())
+            target.protect(dataset)
             chosen, owners = select_episodes(dataset, episodes, split), _owners(dataset, paths)
             selected = index_rows.as_mask(chosen, len(owners)) & (
                 True if shares is None else shares[owners] > 0
@@ -115,6 +115,13 @@ class _Target:
 
     def check(self) -> None:
         check_target(self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index)
+
+    def protect(self, dataset: Dataset) -> None:
+        self.inputs.extend(dataset.input_paths())
+        home = Path(os.path.abspath(self.path)).parent.resolve()
+        for source in dataset.sources:
+            if source.path.is_dir() and home.is_relative_to(source.path.resolve()):
+                raise RlstatsError(f"{self.path} lies inside the input {source.path}. Choose another output.")
 
     @contextlib.contextmanager
     def staged(self, job: Job) -> Iterator[Stage]:

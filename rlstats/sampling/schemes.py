@@ -87,7 +87,7 @@ def of_returns(scheme: Scheme, returns: Floats, first_observations: Floats | Non
         if np.ptp(advantages) <= 1e-9:
             log.warning(
                 "the first observations predict all %d returns exactly, which leaves no advantage, so the "
-                "index is uniform; rw does not need more episodes than observation columns",
+                "index is uniform; use rw, or fewer observation columns with -k",
                 len(returns),
             )
             return np.ones(len(returns))

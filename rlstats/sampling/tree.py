@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,9 @@ def leaves_for(priorities: Floats, alpha: float) -> Floats:
     """priority ** alpha, but zero stays zero at alpha 0 too."""
     if alpha == 0:
         return np.array(priorities > 0, np.float64)
-    with np.errstate(over="ignore"):  # An infinity is refused where it would be stored.
-        leaves: Floats = priorities**alpha
-    return leaves
+    # An infinity is refused where it would be stored.
+    with np.errstate(over="ignore") if alpha > 1 else contextlib.nullcontext():
+        return priorities**alpha
 
 
 def distinct(rows: Ints) -> Ints:
@@ -64,21 +65,27 @@ def as_rows(rows: ArrayLike) -> Ints:
 def as_priorities(priorities: ArrayLike, rows: Ints) -> Floats:
     """A new array of one valid priority a row. A single number stands for all rows."""
     array = np.asarray(_detached(priorities))
-    array = np.broadcast_to(array, rows.shape) if array.ndim == 0 else _as_vector(array, "priorities")
+    array = np.full(len(rows), array) if array.ndim == 0 else _as_vector(array, "priorities")
     if array.dtype.kind not in "biuf":
         raise RlstatsError(f"priorities must be real numbers, not {array.dtype}. Convert them first.")
     if len(array) != len(rows):
         raise RlstatsError(f"there are {len(rows):,} rows but {len(array):,} priorities. Give one a row.")
-    values = np.add(array, 0.0, dtype=np.float64)  # Adding zero clears the sign of -0.0, which means BARRED.
+    values = array.astype(np.float64)
+    values += 0.0  # Clears the sign of -0.0, which means BARRED.
     # As unsigned integers, negative numbers and NaN lie above infinity: one comparison finds all three.
     bits, infinity = values.view(np.uint64), 0x7FF << 52
-    if len(bits) and bits.max() >= infinity:
+    if _largest(bits) >= infinity:
         at = int(np.argmax(bits >= infinity))
         remedy = "Pass absolute TD errors." if values[at] < 0 else "Look for a diverged loss."
         raise RlstatsError(
             f"the priority of row {rows[at]} is {values[at]}, but must be finite and not negative. {remedy}"
         )
     return values
+
+
+def _largest(values: NDArray[Any]) -> Any:
+    """On a batch this takes a fifth of the time of `max`."""
+    return values.item(values.argmax()) if len(values) else 0
 
 
 def _detached(values: Any) -> Any:
@@ -166,6 +173,14 @@ class Tree:
         self._check(self._draw(rows, table))
         return rows, table[2]
 
+    def ancestors(self, rows: Ints) -> Ints:
+        """The places in `sums` and `minima` of every node above these rows, in order."""
+        places = []
+        for start in self.starts[:-1]:
+            rows = distinct(rows // FAN)
+            places.append(start + rows)
+        return np.concatenate(places)
+
     def require_mass(self) -> None:
         if self.total == 0:
             raise RlstatsError(f"no row of {self.label} has a positive priority. Give some rows one first.")
@@ -174,7 +189,7 @@ class Tree:
         """Set all of these leaves or, on an error, none. Of a repeated row the last value counts."""
         if len(rows) != len(values):
             raise ValueError("one value a row is needed")
-        if len(rows) and not values.max() <= LARGEST_LEAF:
+        if not _largest(values) <= LARGEST_LEAF:
             raise RlstatsError(
                 f"a priority comes to {values.max():g} after alpha, which is too large to be summed. Scale "
                 "the priorities down, or look for a diverged loss."
@@ -196,7 +211,7 @@ class Tree:
         self._store(rows, values)
 
     def check_rows(self, rows: Ints) -> None:
-        if len(rows) and rows.view(np.uint64).max() >= self.size:
+        if _largest(rows.view(np.uint64)) >= self.size:
             row = rows[np.argmax(rows.view(np.uint64) >= self.size)]
             raise RlstatsError(
                 f"there is no row {row} in {self.label}, whose rows are 0 to {self.size - 1}. Check that "

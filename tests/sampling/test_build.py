@@ -242,6 +242,14 @@ def test_refusals(by, options, error, cause):
     assert sorted(os.listdir()) == ["flat.h5", "scores.npy"]
 
 
+def test_nothing_is_written_into_a_store():
+    zarr.create_array("scores.zarr", data=np.ones(3))
+    before = sorted(os.listdir("scores.zarr"))
+    with pytest.raises(RlstatsError, match="inside the input"):
+        build_index("scores.zarr", "scores.zarr/index", "field:data")
+    assert sorted(os.listdir("scores.zarr")) == before
+
+
 def test_files_of_scores_that_cannot_be_used():
     np.save("pickled.npy", np.array([{}] * ROWS))
     np.save("short.npy", np.ones(3))

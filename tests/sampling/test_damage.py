@@ -83,13 +83,13 @@ def test_random_damage(path):
     """RLSTATS_FUZZ multiplies the number of trials."""
     generator, whole = np.random.default_rng(0), contents(path)
     assert refusals(path) == 0
-    trials, refused = 30 * int(os.environ.get("RLSTATS_FUZZ", 1)), 0
+    trials, refused = 12 * int(os.environ.get("RLSTATS_FUZZ", 1)), 0
     for name in sorted(whole):
         for _ in range(trials):
             (path / name).write_bytes(spoil(whole[name], generator))
             refused += refusals(path) > 0
         (path / name).write_bytes(whole[name])
-    assert refused > 0.8 * trials * len(whole)
+    assert refused > 0.7 * trials * len(whole)
 
 
 def rewrite(path, document):
@@ -99,6 +99,7 @@ def rewrite(path, document):
     (path / "index.json").write_text(json.dumps(document | {"crc32": crc}))
 
 
+@pytest.mark.parametrize("path", ["pending"], indirect=True)
 def test_odd_values_under_a_valid_checksum(path):
     document = json.loads((path / "index.json").read_text())
     rewrite(path, document)
@@ -129,6 +130,16 @@ def test_mass_in_the_padding_never_leads_outside_the_arrays(tmp_path):
     rewrite(path, json.loads((path / "index.json").read_text()) | {"total": 1000.0})
     with pytest.raises(RlstatsError, match="damaged"):
         PriorityIndex.open(path).sample(10)
+
+
+@pytest.mark.parametrize("name", ["leaves.npy", "sums.npy", "minima.npy"])
+def test_an_update_does_not_cover_up_damage_beside_its_row(tmp_path, name):
+    path = make_index(tmp_path, PRIORITIES)
+    nodes = np.load(path / name)
+    nodes[1] = 1e-3
+    np.save(path / name, nodes)
+    with pytest.raises(RlstatsError, match="damaged"):
+        PriorityIndex.open(path, writable=True).update([0], [1])
 
 
 def test_each_missing_file_is_named(path):

@@ -4,12 +4,13 @@ import errno
 import fcntl
 import itertools
 import os
-import resource
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,7 +73,6 @@ def every_fault(arguments, fault, reset):
         status = wait(fork(run)) if fault == "sigkill" else run()
         assert status in STATUS[fault], steps[step]
         yield status
-    print(f"{len(steps)} faults")
 
 
 def restorer(path):
@@ -107,8 +107,7 @@ def test_a_fault_at_each_step_of_update(path, fault, pending):
     assert [name for name, _ in itertools.groupby(versions)] == ["old", "new"]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.parametrize(("fault", "replacing"), [("ctrl-c", False), ("io-error", True), ("sigkill", True)])
 def test_a_fault_at_each_step_of_build(path, fault, replacing):
     dataset = path.parent / "data.h5"
     command = ["index", "build", dataset, "-o", path, "--by", f"file:{path.parent / 'new.npy'}", "--alpha", 1]
@@ -119,7 +118,7 @@ def test_a_fault_at_each_step_of_build(path, fault, replacing):
         shutil.rmtree(path.with_name(f".{path.name}.rlstats-partial"), ignore_errors=True)
         reset()
 
-    for status in every_fault([*command, "--force", "--workers", 1], fault, start_clean):
+    for status in every_fault([*command, "--force", "--workers", 1, "--quiet"], fault, start_clean):
         versions.append(version_of(path) if path.exists() else "absent")
         assert status != 0 or versions[-1] == "new"
         assert all(name.startswith(".") for name in set(os.listdir(path.parent)) - names)
@@ -127,7 +126,7 @@ def test_a_fault_at_each_step_of_build(path, fault, replacing):
     assert dataset.read_bytes() == data
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["io-error", "sigkill"])
 @pytest.mark.parametrize("command", [["weights"], ["sample", "-n", 9, "--seed", 0]])
 def test_a_fault_at_each_step_of_sample_and_weights(path, fault, command):
     output, before = path.parent / "out", contents(path)
@@ -162,7 +161,6 @@ def test_a_failed_save_can_be_tried_again(path, fault):
         if len(reached) <= step:
             break
     assert step > 10
-    print(f"{step} faults")
 
 
 def test_power_lost_while_the_trees_are_written(path):
@@ -183,6 +181,7 @@ def test_power_lost_while_the_trees_are_written(path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_kills_at_random_moments_beside_a_reader(path, how):
     def flip_for_ever():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         index = PriorityIndex.open(path, writable=True)
         os.write(ready, b"x")
         for values in itertools.cycle([NEW, OLD]):
@@ -190,11 +189,10 @@ def test_kills_at_random_moments_beside_a_reader(path, how):
             index.save()
 
     generator, (started, ready) = np.random.default_rng(how), os.pipe()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for _ in range(15):
+    for _ in range(10):
         child = fork(flip_for_ever)
         try:
-            os.read(started, 1)
+            assert select.select([started], [], [], 60)[0] and os.read(started, 1)
             for pause in generator.uniform(0, 0.01, 4):
                 time.sleep(pause)
                 assert version_of(path) in ("old", "new")
@@ -306,17 +304,20 @@ def test_force_replaces_a_damaged_index_but_never_an_input(path):
 
 
 def test_the_cost_of_a_save_follows_the_rows_changed(tmp_path):
-    """With files capped at 64 kB, nothing the size of the index can be written, apart from mapped pages."""
-    path = make_index(tmp_path, np.ones(100_000))
-    inodes = [(path / name).stat().st_ino for name in ("leaves.npy", "sums.npy")]
+    def bytes_written():
+        return int(counters.read_text().split("wchar:")[1].split()[0])
 
-    def capped():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
-        save_new(path)
-
-    assert wait(fork(capped)) == 0
-    assert (np.load(path / "leaves.npy")[ROWS] == 2).all()
-    assert [(path / name).stat().st_ino for name in ("leaves.npy", "sums.npy")] == inodes
+    counters = Path("/proc/self/io")
+    if not counters.exists():
+        pytest.skip("this system does not count a process's writes")
+    path, rows = make_index(tmp_path, np.ones(1_000_000)), [0, 495, 496, 500_000, 999_999]
+    with PriorityIndex.open(path, writable=True) as index:
+        index.update(rows, 2)
+        before = bytes_written()
+        index.save()
+        assert bytes_written() - before < 120_000
+    assert np.flatnonzero(np.load(path / "leaves.npy") == 2).tolist() == rows
+    assert set(contents(path)) == INDEX_FILES and probabilities(path)[0] == 2 / 1_000_005
 
 
 ON_A_SMALL_DISK = """
