@@ -16,12 +16,14 @@ _BACK_ENDS = {
     "hdf5": ("hdf5", "Hdf5Store"),
     "zarr": ("zarr_store", "ZarrStore"),
     "npz": ("npz", "NpzStore"),
+    "lerobot": ("lerobot", "LeRobotStore"),
+    "minari": ("minari_tables", "MinariTableStore"),
 }
 _NODE_FILES = {"zarr.json", ".zarray", ".zgroup"}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Content decides what a file is. But one that is named like data and is not must not be passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".he5", ".hdf", ".zarr", ".zarr.zip", ".npz", ".parquet")
-KNOWN_FORMATS = "HDF5, Zarr or .npz"
+KNOWN_FORMATS = "HDF5, Zarr, .npz, LeRobot or Minari"
 
 
 def natural_key(name: str) -> tuple[Any, ...]:
@@ -38,7 +40,7 @@ def open_store(path: Path, kind: str) -> Store:
 
 
 def candidates(path: Path) -> list[Path]:
-    """What may be a store at or below `path`, in natural order. It lists folders and opens no file."""
+    """What may be a store at or below `path`, in natural order. It opens no file of data."""
     with io_errors(f"read {path}"):
         path.stat()
         return list(_walk(path, ())) if path.is_dir() else [path]
@@ -59,7 +61,21 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _folder_kind(folder: Path, names: set[str]) -> str | None:
-    return "zarr" if names & _NODE_FILES else None
+    if names & _NODE_FILES:
+        return "zarr"
+    if "meta" in names and _is_lerobot(folder):
+        return "lerobot"
+    episode = min((name for name in names if name.isdecimal()), default=None)
+    if episode and any((folder / episode / f"part-0.{suffix}").exists() for suffix in ("arrow", "parquet")):
+        return "minari"
+    return None
+
+
+def _is_lerobot(folder: Path) -> bool:
+    info = folder / "meta" / "info.json"
+    if (folder / "data" / "chunk-000").is_dir() and any(folder.glob("data/chunk-000/*.parquet")):
+        return True
+    return info.is_file() and b'"codebase_version"' in info.read_bytes() and b".parquet" in info.read_bytes()
 
 
 def kind_of(path: Path, *, required: bool) -> str | None:
@@ -75,10 +91,20 @@ def kind_of(path: Path, *, required: bool) -> str | None:
         if kind or not required:
             return kind
         empty = path.is_file() and not path.stat().st_size
+        if path.is_file() and _is_table(path):
+            raise RlstatsError(
+                f"{path} is a table, which is read only as part of a dataset. Name the folder that holds "
+                "meta/info.json (LeRobot) or data/metadata.json (Minari), or move the file elsewhere."
+            )
     raise RlstatsError(
         f"{path} is {'empty' if empty else f'not {KNOWN_FORMATS} data'}. Check the path; if it is right, the "
         "file is damaged: restore it, or move it out of the dataset."
     )
+
+
+def _is_table(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6).startswith((b"PAR1", b"ARROW1"))
 
 
 def _file_kind(path: Path) -> str | None:

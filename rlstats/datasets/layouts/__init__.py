@@ -6,12 +6,13 @@ from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.layouts.d3rlpy import D3RLPY, D3RLPY_V1
 from rlstats.datasets.layouts.flat import D4RL, PLAIN, REPLAY_BUFFER
 from rlstats.datasets.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
+from rlstats.datasets.layouts.lerobot import LEROBOT
 from rlstats.errors import UsageError, suggest
 from rlstats.storage.base import Store
 
 LAYOUTS = {
     layout.name: layout
-    for layout in (REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, D4RL, PLAIN)
+    for layout in (REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, LEROBOT, D4RL, PLAIN)
 }
 
 

@@ -1,0 +1,170 @@
+"""From an Arrow column to rows of NumPy values. A null or a ragged list is refused, never filled."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import import_extra
+from rlstats.storage.base import Shape, Spec
+
+pa: Any = import_extra("pyarrow", "parquet", "reading LeRobot and Minari's arrow and parquet formats")
+
+# Marked as h5py marks them, so that every back end describes such rows alike.
+BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
+TEXT = np.dtype(object, metadata={"vlen": str})
+ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
+
+
+class Column(NamedTuple):
+    names: tuple[str, ...]
+    """The column, then the member within each struct."""
+    row_shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+
+class BadRowError(ValueError):
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def _plain(kind: Any) -> Any:
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def nesting(kind: Any) -> tuple[tuple[int | None, ...], np.dtype[Any] | None]:
+    """The length of each level of lists, where the type fixes it; and the dtype inside, if NumPy has one."""
+    lengths: list[int | None] = []
+    while _is_list(kind := _plain(kind)):
+        lengths.append(getattr(kind, "list_size", None))
+        kind = kind.value_type
+    dtype: np.dtype[Any] | None = None
+    if pa.types.is_boolean(kind):
+        dtype = np.dtype(bool)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+        dtype = np.dtype(f"{letter}{kind.bit_width // 8}")
+    elif not lengths and kind in (pa.binary(), pa.large_binary()):
+        dtype = BYTES
+    elif not lengths and kind in (pa.string(), pa.large_string()):
+        dtype = TEXT
+    return tuple(lengths), dtype
+
+
+def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | None, storage: str) -> Spec:
+    """`declared` is the shape of a row according to the dataset. Lists of no fixed length need one."""
+    lengths, dtype = nesting(kind)
+    fixed = tuple(n for n in lengths if n is not None)
+    if dtype is None or (declared is None and fixed != lengths):
+        problem = f"its type, {kind}, has no fixed rows of numbers. Leave it out with --exclude."
+        return Spec((rows,), np.dtype(object), storage=storage, problem=problem)
+    shape = fixed if declared is None or dtype.hasobject else declared
+    spec = Spec((rows, *shape), dtype, storage=storage, decoding=Column(names, shape, dtype))
+    if fixed == lengths and math.prod(fixed) != math.prod(shape):
+        problem = f"its rows are {fixed}, but the dataset's metadata says {shape}. Correct the metadata."
+        return spec._replace(problem=problem)
+    return spec
+
+
+def first_row_shape(values: Any) -> Shape | None:
+    try:
+        return np.shape(values[0].as_py()) if len(values) and values[0].is_valid else None
+    except ValueError:
+        return None
+
+
+def member(batch: Any, names: tuple[str, ...]) -> Any:
+    """Raises KeyError if a record batch lacks it."""
+    values = batch.column(names[0])
+    for name in names[1:]:
+        if not isinstance(values, pa.StructArray) or values.type.get_field_index(name) < 0:
+            raise KeyError(name)
+        _refuse_nulls(values, 1)
+        values = values.field(name)
+    return values
+
+
+def to_rows(values: Any, column: Column) -> NDArray[Any]:
+    """The result may share the memory of `values`."""
+    lengths, dtype = nesting(values.type)
+    if dtype is None or not np.can_cast(dtype, column.dtype) or dtype.metadata != column.dtype.metadata:
+        raise BadRowError(0, f"is of type {values.type}, where the dataset began with {column.dtype}")
+    rows, shape, size = len(values), column.row_shape, math.prod(column.row_shape)
+    if not rows:
+        return np.empty((0, *shape), column.dtype)
+    # A row may be stored flat, or as one level of lists for each axis.
+    due = shape if len(lengths) == len(shape) else (size, *[1] * len(lengths))[: len(lengths)]
+    if math.prod(due) != size:
+        raise BadRowError(0, f"has 1 value where {size:,} are due")
+    each = 1
+    for length in due:
+        values = _items(_unwrapped(values), length, each)
+        each *= length
+    values = _unwrapped(values)
+    _refuse_nulls(values, each)
+    if dtype.hasobject:
+        return _objects(values.to_pylist(), column.dtype)
+    flat: NDArray[Any] = _numbers(values, dtype)
+    return flat.astype(column.dtype, copy=False).reshape(rows, *shape)
+
+
+def _unwrapped(values: Any) -> Any:
+    if isinstance(values, pa.ExtensionArray):
+        return values.storage
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def _items(lists: Any, length: int, lists_a_row: int) -> Any:
+    """The items of lists that must all have this length."""
+    _refuse_nulls(lists, lists_a_row)
+    if isinstance(lists, pa.FixedSizeListArray):
+        first, found = lists.offset * length, np.array([lists.type.list_size])
+    else:
+        offsets = _numbers(lists.offsets, np.dtype(f"i{lists.offsets.type.bit_width // 8}"))
+        first, found = int(offsets[0]), np.diff(offsets)
+    if (found != length).any():
+        at = int((found != length).argmax())
+        raise BadRowError(at // lists_a_row, f"has a list of {found[at]:,} values where {length:,} are due")
+    return lists.values.slice(first, len(lists) * length)
+
+
+def _numbers(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """From the buffer, since pyarrow's own conversion imports pandas wherever that is installed."""
+    start, count = values.offset, len(values)
+    if not count:
+        return np.empty(0, dtype)
+    if dtype.kind == "b":
+        return _bits(values.buffers()[1], start, count)
+    return np.frombuffer(values.buffers()[1], dtype, count, start * dtype.itemsize)
+
+
+def _bits(buffer: Any, start: int, count: int) -> NDArray[np.bool_]:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=start + count, bitorder="little")
+    return bits[start:].view(np.bool_)
+
+
+def _refuse_nulls(values: Any, items_a_row: int) -> None:
+    if values.null_count:
+        valid = _bits(values.buffers()[0], values.offset, len(values))
+        raise BadRowError(int(valid.argmin()) // items_a_row, "has a null")
+
+
+def _objects(items: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    rows = np.empty(len(items), dtype)
+    for row, item in enumerate(items):
+        rows[row] = item if isinstance(item, str) else np.frombuffer(item, np.uint8)
+    return rows
