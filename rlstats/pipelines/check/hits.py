@@ -1,0 +1,173 @@
+"""A bounded record of offending values. Merges give the same record in any order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.datasets.boundaries import Rows
+from rlstats.datasets.stream import Stream
+from rlstats.kernels.moments import Floats
+from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
+from rlstats.pipelines.check.report import (
+    MAX_LISTED,
+    Finding,
+    Place,
+    column_at,
+    columns_at,
+    in_columns,
+    listing,
+)
+from rlstats.stats.moments import as_kernel_input
+from rlstats.stats.reduction import Shape, Table
+
+
+class Hit(NamedTuple):
+    """Sorts the worst first, and of equals the earliest."""
+
+    rank: float
+    row: int
+    column: int
+    episode: int
+    value: float
+
+
+class Rowed(NamedTuple):
+    """A table that knows its place in a stream."""
+
+    table: Table
+    top: int
+    per_row: int
+    """How many of the table's rows one row of the stream makes: more than 1 where axes are pooled."""
+
+
+def frame_of(
+    width: int, low: Any, high: Any, shift: Any = 0.0, divisor: Any = 1.0, offset: Any = 0.0
+) -> Floats:
+    """The bounds that `find_strays` takes."""
+    return np.array(
+        [np.broadcast_to(part, width) for part in (shift, divisor, offset, low, high)], np.float64
+    )
+
+
+def scaled(values: Any, frame: Floats) -> Floats:
+    with np.errstate(all="ignore"):
+        result: Floats = (values - frame[SHIFT]) / frame[DIVISOR] + frame[OFFSET]
+    return result
+
+
+def strays(values: Any, frame: Floats) -> NDArray[np.bool_]:
+    result = scaled(values, frame)
+    outside: NDArray[np.bool_] = (result < frame[LOW]) | (result > frame[HIGH])
+    outside &= abs(values) < np.float64(LARGEST)
+    return outside
+
+
+def crosses(extremes: Floats, frame: Floats) -> NDArray[np.bool_]:
+    """Which columns, given their minima and maxima, have a value out of bounds."""
+    ends = scaled(extremes, frame)
+    crossed: NDArray[np.bool_] = ((ends < frame[LOW]) | (ends > frame[HIGH])).any(axis=0)
+    crossed &= extremes[0] <= extremes[1]
+    return crossed
+
+
+@dataclass
+class Hits:
+    counts: Rows | None = None
+    """Below and above the bounds, in each column."""
+    episodes: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    worst: list[Hit] = field(default_factory=list)
+    """One for each of the worst episodes."""
+    every: list[Hit] = field(default_factory=list)
+    """All of them, as long as they are few."""
+    total: int = 0
+
+    def __bool__(self) -> bool:
+        return self.total > 0
+
+    def add_marked(self, stream: Stream, rowed: Rowed, marked: NDArray[np.bool_], width: int) -> None:
+        if marked.any():
+            self.add_strays(stream, rowed, frame_of(len(rowed.table.columns), 0, 0), width, marked)
+
+    def add_strays(self, stream: Stream, rowed: Rowed, frame: Floats, width: int, judged: Any = None) -> None:
+        """`frame` is for the table's columns, and bounds its values, or else those of `judged`."""
+        (values, columns), top, per_row = rowed
+        judged = as_kernel_input(values if judged is None else judged)
+        counts, frame = np.zeros((2, len(columns)), np.int64), np.ascontiguousarray(frame)
+        excess, where = np.empty(len(values)), np.empty(len(values), np.int64)
+        total = find_strays(judged, frame, counts, excess, where)
+        if not total:
+            return
+        lines = np.flatnonzero(excess)
+        owners = stream.episodes[stream.bounds.searchsorted(top + lines // per_row, "right") - 1]
+
+        def hit(i: int, place: int, rank: float) -> Hit:
+            row = top + int(lines[i]) // per_row
+            return Hit(rank, row, int(columns[place]), int(owners[i]), float(values[lines[i], place]))
+
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        peaks, stops = np.maximum.reduceat(excess[lines], starts), np.append(starts[1:], len(lines))
+        found = Hits(np.zeros((2, width), np.int64), owners[starts], total=total)
+        assert found.counts is not None
+        found.counts[:, columns] = counts
+        for run in np.argsort(-peaks, kind="stable")[:MAX_LISTED].tolist():
+            i = int(starts[run] + excess[lines[starts[run] : stops[run]]].argmax())
+            found.worst.append(hit(i, where[lines[i]], -float(peaks[run])))
+        if total <= MAX_LISTED:
+            found.every = [hit(i, place, 0.0) for i, place in np.argwhere(strays(judged[lines], frame))]
+        self.merge(found)
+
+    def merge(self, other: Hits) -> Hits:
+        if other.counts is None:
+            return self
+        self.counts = other.counts if self.counts is None else self.counts + other.counts
+        self.total += other.total
+        both = np.sort(np.concatenate([self.episodes, other.episodes]), kind="stable")
+        self.episodes = both[np.diff(both, prepend=-1) > 0]
+        by_episode = {hit.episode: hit for hit in sorted(self.worst + other.worst, reverse=True)}
+        self.worst = sorted(by_episode.values())[:MAX_LISTED]
+        self.every = sorted(self.every + other.every) if self.total <= MAX_LISTED else []
+        return self
+
+    @property
+    def columns(self) -> list[int]:
+        return [] if self.counts is None else np.flatnonzero(self.counts.any(axis=0)).tolist()
+
+    def whereabouts(self, stream: Stream, shape: Shape) -> str:
+        """` in columns 1, 2 of episodes 3, 4`."""
+        columns = in_columns(self.columns, shape)
+        if not stream.dataset.has_episodes:
+            return columns
+        episodes = listing("episode", [hit.episode for hit in self.worst], len(self.episodes))
+        return f"{columns} {'of' if columns else 'in'} {episodes}"
+
+    def finding(
+        self, stream: Stream, shape: Shape, severity: str, kind: str, message: str, remedy: str
+    ) -> Finding:
+        first = [(hit.row, hit.column) for hit in self.worst[:1]]
+        hits = sorted(self.every, key=lambda hit: (hit.row, hit.column) not in first) or self.worst
+        places = tuple(place_of(stream, hit.row, hit.column, shape, hit.value) for hit in hits)
+        episodes = episodes_of(stream, (hit.episode for hit in self.worst))
+        columns = columns_at(self.columns, shape)
+        return Finding(
+            severity, kind, stream.field.name, message, remedy, self.total, columns, episodes, places
+        )
+
+
+def episodes_of(stream: Stream, episodes: Iterable[int]) -> tuple[int, ...]:
+    """In the plain layout files pass for episodes, which users are not to see."""
+    return tuple(episodes)[:MAX_LISTED] if stream.dataset.has_episodes and stream.field.per_step else ()
+
+
+def place_of(
+    stream: Stream, row: int, column: int = 0, shape: Shape = (), value: float | None = None
+) -> Place:
+    found, stepped = stream.locate(row), stream.dataset.has_episodes and stream.field.per_step
+    stored = value if value is None or math.isfinite(value) else str(value).replace("nan", "NaN")
+    episode, step = (found.episode, found.step) if stepped else (None, None)
+    return Place(found.file, episode, step, found.row, column_at(column, shape), stored, found.path or None)

@@ -1,0 +1,95 @@
+"""Open what can be opened. A file that will not is a finding, and no reason to leave the others unchecked."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from rlstats.datasets.dataset import Dataset, assemble, open_dataset
+from rlstats.datasets.survey import Options, Survey, survey
+from rlstats.errors import RlstatsError
+from rlstats.parallel.job import Costs, Job
+from rlstats.pipelines.check.report import FAULT, Finding, Place
+from rlstats.storage.discovery import candidates, kind_of
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _SurveyError(RlstatsError):
+    """Raised on every rank at the same point, so that all can carry on together."""
+
+
+class _UnanimousJob(Job):
+    """An error that only one rank meets would end the whole team. Here errors travel as results."""
+
+    def map(self, phase: str, costs: Costs, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
+        return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), bytes_each=bytes_each))
+
+    def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:
+        return _unless_failed(super().map_in_processes(functools.partial(_attempt, work), items, least_each))
+
+
+def _attempt(work: Callable[[Any], Any], item: Any) -> Any:
+    try:
+        return work(item)
+    except RlstatsError as error:
+        return _SurveyError(str(error))
+
+
+def _unless_failed(results: list[Any]) -> list[Any]:
+    for result in results:
+        if isinstance(result, _SurveyError):
+            raise result
+    return results
+
+
+class _Outcome(NamedTuple):
+    surveys: list[Survey]
+    finding: Finding | None = None
+
+
+def open_despite_damage(
+    paths: Sequence[Path], job: Job, layout: str | None, episode_ends: str | None, whole: bool
+) -> tuple[Dataset, list[Finding]]:
+    """`whole` gives up at the first damage, for a caller that needs episodes to keep their numbers."""
+    try:
+        careful = _UnanimousJob(job.team, job.workers, job.memory)
+        return open_dataset(paths, careful, layout=layout, episode_ends=episode_ends), []
+    except _SurveyError as error:
+        first = RlstatsError(str(error))
+    if whole:
+        raise first
+    listed = job.team.on_root(lambda: [(found, found in paths) for p in paths for found in candidates(p)])
+    outcomes = job.map_in_processes(functools.partial(_survey_alone, layout, episode_ends), listed, 200)
+    surveys = [found for outcome in outcomes for found in outcome.surveys]
+    linked = {os.path.realpath(path) for found in surveys for path in found.source.linked_files}
+    surveys = [s for s in surveys if s.source.path in paths or os.path.realpath(s.source.path) not in linked]
+    if not surveys:
+        raise first
+    return assemble(surveys), [outcome.finding for outcome in outcomes if outcome.finding]
+
+
+def _survey_alone(layout: str | None, episode_ends: str | None, candidate: tuple[Path, bool]) -> _Outcome:
+    path, was_named = candidate
+
+    def under(rule: str | None) -> list[Survey]:
+        surveys = survey([path], Options(layout, rule), Job()) if kind_of(path, required=was_named) else []
+        if surveys:
+            assemble(surveys).close()
+        return surveys
+
+    try:
+        return _Outcome(under(episode_ends))
+    except RlstatsError as error:
+        cause, place = str(error), (Place(str(path)),)
+    if episode_ends is None:
+        without_ends = _attempt(under, "none")
+        if not isinstance(without_ends, _SurveyError):
+            remedy = "Until then the file counts as one episode, and next observations are not compared."
+            return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
+    remedy = "The other files were checked, and their episodes numbered, without it."
+    return _Outcome([], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place))

@@ -1,0 +1,105 @@
+"""Read a field to its end, past chunks that fail and values that no sum can hold."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rlstats.datasets.boundaries import Rows
+from rlstats.datasets.stream import Stream
+from rlstats.errors import RlstatsError
+from rlstats.kernels.strays import LARGEST
+from rlstats.pipelines.check.hits import Hits, Rowed
+from rlstats.pipelines.check.report import MAX_LISTED
+from rlstats.pipelines.feeds import StoredFeed
+from rlstats.pipelines.fit_options import FitOptions
+from rlstats.stats.reduction import Table
+from rlstats.storage.base import Tile
+
+
+class Gap(NamedTuple):
+    """Rows of a stream that cannot be read."""
+
+    start: int
+    stop: int
+    cause: str
+
+
+@dataclass
+class Damage:
+    nonfinite: Hits = field(default_factory=Hits)
+    enormous: Hits = field(default_factory=Hits)
+    gaps: list[Gap] = field(default_factory=list)
+    """The first few."""
+    lost_rows: int = 0
+
+    def merge(self, other: Damage) -> None:
+        self.nonfinite.merge(other.nonfinite)
+        self.enormous.merge(other.enormous)
+        self.gaps = (self.gaps + other.gaps)[:MAX_LISTED]
+        self.lost_rows += other.lost_rows
+
+
+class CheckedFeed(StoredFeed):
+    """Blocks that the first pass found `damaged` are read with care from then on."""
+
+    def __init__(self, stream: Stream, options: FitOptions) -> None:
+        super().__init__(stream, options)
+        self.cuts: Rows = stream.cuts
+        self.damaged: frozenset[int] = frozenset()
+        # A field that is pooled whole has no columns to name, whatever the shape of its statistic.
+        self.column_shape = self.reduction.kept
+
+    def follow(self, other: CheckedFeed) -> None:
+        """Take the blocks of a field with the same rows, so that the two can be read side by side."""
+        self.cuts, self.costs = other.cuts, np.diff(other.cuts) * self.stream.field.row_bytes
+
+    def span(self, block: int) -> tuple[int, int]:
+        return int(self.cuts[block]), int(self.cuts[block + 1])
+
+    def tables(self, block: int) -> Iterator[Table]:
+        return (rowed.table for rowed in self.rowed(block))
+
+    def rowed(self, block: int) -> Iterator[Rowed]:
+        if block in self.damaged:
+            return self.salvaged(block, Damage())
+        return map(self.as_rowed, self.stream.tiles(*self.span(block)))
+
+    def as_rowed(self, tile: Tile) -> Rowed:
+        table = self.reduction.table(*tile)
+        return Rowed(table, tile.origin[0], len(table.values) // len(tile.values))
+
+    def salvaged(self, block: int, damage: Damage) -> Iterator[Rowed]:
+        """What can be read of a block, with NaN for what is enormous. What is wrong goes into `damage`."""
+        for rowed in map(self.as_rowed, self._readable_tiles(block, damage)):
+            values, width = rowed.table.values, self.reduction.width
+            if values.dtype.kind == "f":
+                finite = np.isfinite(values)
+                damage.nonfinite.add_marked(self.stream, rowed, ~finite, width)
+                if values.itemsize >= 8 and (enormous := finite & (abs(values) >= LARGEST)).any():
+                    damage.enormous.add_marked(self.stream, rowed, enormous, width)
+                    rowed = rowed._replace(
+                        table=Table(np.where(enormous, np.nan, values), rowed.table.columns)
+                    )
+            yield rowed
+
+    def _readable_tiles(self, block: int, damage: Damage) -> Iterator[Tile]:
+        """One band of chunks at a time, so that a bad chunk costs its own rows only."""
+        for store, array, low, high, position in self.stream.pieces(*self.span(block)):
+            height = (array.spec.chunks or store.tile_shape(array))[0]
+            edges = [low, *range(low - low % height + height, high, height), high]
+            for start, stop in itertools.pairwise(edges):
+                first = position + start - low
+                try:
+                    tiles = [Tile(at, values.copy()) for at, values in store.tiles(array, start, stop)]
+                except RlstatsError as error:
+                    damage.merge(
+                        Damage(gaps=[Gap(first, first + stop - start, str(error))], lost_rows=stop - start)
+                    )
+                    continue
+                for (top, *rest), values in tiles:
+                    yield Tile((first + top - start, *rest), values)
