@@ -22,7 +22,7 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(PEERS)/bin/mypy
 	$(BIN)/lint-imports
 
-test-peers: $(PEERS)/.installed $(OLD_ZARR)/.installed
+test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed
 	$(PEERS)/bin/pytest tests/peers --no-skips
 
 bench: $(PEERS)/.installed
@@ -41,10 +41,11 @@ $(VENV)/.test-tools: $(VENV)/.installed tests/requirements/test.txt
 	touch $@
 
 # Apart from the main environment: the peers are large, and two MPI libraries cannot share one.
-$(PEERS)/.installed: pyproject.toml tests/requirements/peers.txt
+$(PEERS)/.installed: pyproject.toml $(wildcard tests/requirements/peers*.txt)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
 	$(PEERS)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]' -r tests/requirements/peers.txt
+	$(PEERS)/bin/python -m pip install --quiet --no-deps -r tests/requirements/peers-no-deps.txt
 	touch $@
 
 # What diffusion-policy and UMI read their replay buffers with.

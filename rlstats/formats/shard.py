@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +55,7 @@ class Shard:
             "total": self.total,
             "plan": self.plan,
             "shares": shares,
+            "checksum": _checksum(shares),
             "partial": partial,
         }
 
@@ -61,12 +64,18 @@ class Shard:
         index, total = whole(entry["index"], "index"), whole(entry["total"], "total")
         if index >= total:
             raise ValueError(f"there is no shard {index} of {total}")
+        if entry["checksum"] != _checksum(entry["shares"]):
+            raise ValueError("its checksum fails")
         shares = [
             Share({**share["recipe"]}, whole(share["blocks"], "blocks"), dict(map(_root, share["roots"])))
             for share in entry["shares"]
         ]
         partial = {name: field_from_json(name, *pair) for name, pair in entry["partial"].items()}
         return cls(index, total, str(entry["plan"]), shares, partial)
+
+
+def _checksum(shares: list[Json]) -> str:
+    return hashlib.sha256(json.dumps(shares, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _root(entry: list[Any]) -> tuple[tuple[int, int], Moments]:

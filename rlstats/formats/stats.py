@@ -86,6 +86,8 @@ class Stats(Mapping[str, FieldStats]):
         """The transform of one field. Keyword arguments such as `clip` and `eps` override the preset's parts."""
         from rlstats.stats.presets import build_normalizer
 
+        # An imported file may say which columns its trainer leaves alone.
+        parts.setdefault("columns", self.origin.get("formulas", {}).get(key, {}).get("columns"))
         return build_normalizer(self[key], preset, episodes=self.episodes, **parts)
 
     def to_json(self) -> str:
@@ -99,7 +101,10 @@ class Stats(Mapping[str, FieldStats]):
         document |= {"selection": self.selection, "origin": self.origin, "sources": sources, "state": state}
         if self.shard:
             document["shard"] = self.shard.to_json()
-        return jsonfile.dumps(document) + "\n"
+        try:
+            return jsonfile.dumps(document) + "\n"
+        except ValueError:
+            raise RlstatsError(f"a value in {self.label} overflows float64. Run the fit again.") from None
 
     @classmethod
     def from_json(cls, text: str | bytes, label: str = "the statistics") -> Stats:

@@ -116,20 +116,19 @@ def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int6
         fold = max(1, min(LANES // width, (rows - row) // UNROLL))
         fold -= fold % (32 if fold >= 32 else 8 if fold >= 8 else 1)
         depth = min(DEPTH, (rows - row) // fold)
-        per_row = 1.0 / depth
         for first in range(0, width, LANES):
             strip = min(LANES, width - first)
             sweep(x, row * width + first, fold * width, depth, fold * strip, sums, ends)
             for c in range(strip):
-                origin = sums[c] + sums[LANES + c] * per_row
+                origin = np.float64(sums[c])
                 low, high, offsets, m2 = ends[c], ends[LANES + c], 0.0, 0.0
                 for f in range(fold):
                     j = c + f * strip
-                    offsets += (sums[j] - origin) + sums[LANES + j] * per_row
-                offset = offsets / fold
+                    offsets += (sums[j] - origin) * depth + sums[LANES + j]
+                offset = offsets / (fold * depth)
                 for f in range(fold):
                     j = c + f * strip
-                    step = sums[LANES + j] * per_row
+                    step = sums[LANES + j] / depth
                     apart = ((sums[j] - origin) + step) - offset
                     m2 += (sums[2 * LANES + j] - sums[LANES + j] * step) + apart * apart * depth
                     low = ends[j] if ends[j] < low else low

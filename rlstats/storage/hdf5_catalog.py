@@ -22,8 +22,17 @@ MAX_REVISITS = 10_000
 _DECODERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
 _FILTER_NAMES = {
     **_DECODERS,
-    1: "gzip", 4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2", 32000: "lzf", 32004: "lz4",
-    32008: "bitshuffle", 32013: "zfp", 32019: "jpeg", 32026: "blosc2",
+    1: "gzip",
+    4: "szip",
+    5: "n-bit",
+    6: "scale-offset",
+    307: "bzip2",
+    32000: "lzf",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    32019: "jpeg",
+    32026: "blosc2",
 }
 _OPAQUE = np.dtype(object)
 H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)
@@ -105,7 +114,8 @@ class Catalog:
                 path, self._specs.get(key) or self._specs.setdefault(key, Spec(shape, element.dtype)), offset
             )
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
-        spec = self._specs.setdefault(spec, spec)
+        # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the type is part of the key.
+        spec = self._specs.setdefault((spec, code), spec)
         few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
         return Array(path, spec, chunk_table(dataset, spec).tobytes() if few else None)
 

@@ -1,0 +1,216 @@
+"""What people use today, each written with care, and the floor. One runs per process and prints JSON.
+
+Usage: python -m benchmarks.peers NAME PATH [--channels]
+The time printed is that of the scan alone: from opening the data to the answer, after the imports.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+CORES = len(os.sched_getaffinity(0))
+KEY = "observations"
+LEVELS = [0.01, 0.1, 0.5, 0.9, 0.99]
+Work = Callable[[], dict[str, Any]]
+
+
+def opener(path: str) -> Callable[[], Any]:
+    if os.path.isdir(path):
+        import zarr
+
+        return lambda: zarr.open_array(f"{path}/{KEY}", mode="r")
+    import h5py
+
+    return lambda: h5py.File(path, "r")[KEY]
+
+
+def four_statistics(x: Any) -> dict[str, Any]:
+    """Summed in float64: in float32 the answers are wrong from the third digit at these sizes."""
+    axes = tuple(range(x.ndim - 1))
+    return {
+        "mean": x.mean(axes, dtype="f8"),
+        "std": x.std(axes, dtype="f8"),
+        "min": x.min(axes),
+        "max": x.max(axes),
+    }
+
+
+class RunningMeanStd:
+    """The chunked loop of Gymnasium and Stable-Baselines3, with extremes."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.m2, self.min, self.max = 0, 0.0, 0.0, np.inf, -np.inf
+
+    def update(self, x: Any) -> RunningMeanStd:
+        # A column a row: NumPy reduces along long contiguous rows many times faster than down narrow ones.
+        columns = x.reshape(-1, x.shape[-1]).T
+        columns = columns.astype("f8", order="C" if len(columns) < 64 else "F")
+        batch = RunningMeanStd()
+        batch.count, batch.mean, batch.min, batch.max = (
+            columns.shape[1],
+            columns.mean(1),
+            columns.min(1),
+            columns.max(1),
+        )
+        columns -= batch.mean[:, None]
+        batch.m2 = np.einsum("ij,ij->i", columns, columns)
+        return self.merge(batch)
+
+    def merge(self, other: RunningMeanStd) -> RunningMeanStd:
+        delta, total = other.mean - self.mean, self.count + other.count
+        self.m2 = self.m2 + other.m2 + delta**2 * self.count * other.count / total
+        self.mean, self.count = self.mean + delta * other.count / total, total
+        self.min, self.max = np.minimum(self.min, other.min), np.maximum(self.max, other.max)
+        return self
+
+    def answer(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": np.sqrt(self.m2 / self.count), "min": self.min, "max": self.max}
+
+
+def block_rows(array: Any, size: float) -> int:
+    height = (getattr(array, "shards", None) or array.chunks or (1,))[0]
+    return height * max(1, int(size / (height * np.prod(array.shape[1:]) * array.dtype.itemsize)))
+
+
+def numpy_load_all(path: str) -> Work:
+    open_array = opener(path)
+    return lambda: four_statistics(open_array()[...])
+
+
+def numpy_script(path: str) -> Work:
+    """The three lines in every offline-RL repository, float32 sums and all."""
+    open_array = opener(path)
+
+    def work() -> dict[str, Any]:
+        x = open_array()[...]
+        return {"mean": x.mean(0), "std": x.std(0)}
+
+    return work
+
+
+def numpy_quantiles(path: str) -> Work:
+    open_array = opener(path)
+    return lambda: {"quantiles": np.quantile(open_array()[...], LEVELS, axis=0, overwrite_input=True)}
+
+
+def chunked_loop(path: str) -> Work:
+    open_array = opener(path)
+
+    def work() -> dict[str, Any]:
+        array, running = open_array(), RunningMeanStd()
+        step = block_rows(array, 8e6 if os.path.isdir(path) else 2e6)
+        for start in range(0, array.shape[0], step):
+            running.update(array[start : start + step])
+        return running.answer()
+
+    return work
+
+
+def dask_array(path: str) -> Work:
+    import dask
+    import dask.array
+
+    open_array = opener(path)
+
+    def work() -> dict[str, Any]:
+        array = open_array()
+        x = dask.array.from_array(array, chunks=(block_rows(array, 16e6), *array.shape[1:]))
+        return dask.compute(four_statistics(x), num_workers=CORES)[0]
+
+    return work
+
+
+def tensorstore_loop(path: str) -> Work:
+    """It decodes the next blocks on its own threads while NumPy reduces this one."""
+    import tensorstore
+
+    def work() -> dict[str, Any]:
+        driver = "zarr3" if os.path.exists(f"{path}/zarr.json") else "zarr"
+        array = tensorstore.open(
+            {"driver": driver, "kvstore": f"file://{os.path.abspath(path)}/{KEY}"}
+        ).result()
+        step, rows, running = array.chunk_layout.read_chunk.shape[0], array.shape[0], RunningMeanStd()
+        reading = []
+        for start in range(0, rows, step):
+            reading.append(array[start : min(start + step, rows)].read())
+            if len(reading) > 2 * CORES:
+                running.update(reading.pop(0).result())
+        for block in reading:
+            running.update(block.result())
+        return running.answer()
+
+    return work
+
+
+def episode_loop(path: str) -> Work:
+    import h5py
+
+    def work() -> dict[str, Any]:
+        parts: dict[str, list[Any]] = {"obs": [], "actions": [], "rewards": []}
+        with h5py.File(path, "r") as file:
+            for demo in file["data"].values():
+                for name, arrays in parts.items():
+                    arrays.append(demo[name][()])
+        joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        return [four_statistics(x.reshape(len(x), -1)) for x in joined.values()][0]  # noqa: RUF015
+
+    return work
+
+
+def rlstats_scan(path: str) -> Work:
+    import rlstats
+    import rlstats.pipelines.fit
+
+    import_back_end(path)
+
+    def work() -> dict[str, Any]:
+        stats = rlstats.fit(path, keys=KEY if "--channels" in sys.argv else None)
+        return dict(stats.get(KEY, stats.get("obs")).values)
+
+    return work
+
+
+def floor(path: str) -> Work:
+    """Read and decode the same bytes on the same cores, with no arithmetic."""
+    from rlstats.datasets.dataset import open_dataset
+    from rlstats.datasets.stream import Stream
+    from rlstats.parallel.job import Job
+
+    import_back_end(path)
+
+    def work() -> dict[str, Any]:
+        job = Job(workers=CORES)
+        dataset = open_dataset(path, job, fingerprints=False)
+        for field in dataset.fields.values():
+            stream = Stream(dataset, field)
+            job.run(
+                "", stream.costs, lambda i, s=stream: sum(1 for _ in s.tiles(*s.cuts[i : i + 2].tolist()))
+            )
+        return {}
+
+    return work
+
+
+def import_back_end(path: str) -> None:
+    for module in (
+        ("rlstats.storage.zarr_store", "numcodecs") if os.path.isdir(path) else ("rlstats.storage.hdf5",)
+    ):
+        __import__(module)
+
+
+if __name__ == "__main__":
+    prepared = globals()[sys.argv[1]](sys.argv[2])
+    began = time.perf_counter()
+    answer = prepared()
+    print(
+        json.dumps(
+            {"seconds": time.perf_counter() - began} | {k: np.asarray(v).tolist() for k, v in answer.items()}
+        )
+    )

@@ -1,0 +1,235 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from builders import make_episodes, write_hdf5
+from rlstats import RlstatsError
+from support import SAMPLE_DATA, command_line, rlstats_command, run
+
+RANDOM = np.random.default_rng(0)
+
+
+def fit_array(tmp_path, values, storage=None, **options):
+    return rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": values}, **(storage or {})), keys="x", **options)[
+        "x"
+    ]
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (2,)}, {"chunks": (3,), "compression": "gzip"}])
+def test_no_row_is_skipped(tmp_path, storage):
+    field = fit_array(tmp_path, [0, 10, 0, 10], storage)
+    assert (field.count, field.mean, field.std) == (4, 5, 5)
+
+
+def test_accuracy_across_many_blocks(tmp_path):
+    rows = 900_000
+    values = np.stack([1.7e9 + np.arange(rows) * 1e-6, RANDOM.normal(size=rows), np.full(rows, 0.7)], axis=1)
+    values[0, 1] = 1e12
+    field, columns = fit_array(tmp_path, values), values.T.astype(np.longdouble, order="C")
+    deviations = columns - np.median(values, axis=0)[:, None]
+    assert np.all(abs(field.mean - columns.mean(1)) <= 1e-12 * (abs(columns.mean(1)) + deviations.std(1)))
+    np.testing.assert_allclose(field.std, deviations.std(1).astype(float), rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (3, 7, 2, 2)}])
+@pytest.mark.parametrize(
+    ("options", "axes", "shape"),
+    [
+        ({}, (0,), (700, 4, 5)),
+        ({"per": "channel"}, (0, 1, 2), (5,)),
+        ({"per": "field"}, (0, 1, 2, 3), ()),
+        ({"row_axes": 2}, (0, 1), (4, 5)),
+        ({"row_axes": 4}, (0, 1, 2, 3), ()),
+    ],
+)
+def test_axes(tmp_path, storage, options, axes, shape):
+    values = RANDOM.normal(size=(6, 700, 4, 5))
+    field = fit_array(tmp_path, values, storage, **({"per": "element"} | options))
+    assert field.mean.shape == field.count.shape == shape
+    assert field.rows == np.prod(values.shape[: options.get("row_axes", 1)])
+    np.testing.assert_allclose(field.std, values.std(axes), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "kept"),
+    [
+        ((40, 32, 48, 3), (0, 1, 2), (3,)),
+        ((40, 3, 32, 48), (0, 2, 3), (3, 1, 1)),
+        ((40, 32, 48), (0, 1, 2), (1,)),
+    ],
+)
+def test_images_are_per_channel(tmp_path, shape, axes, kept):
+    values = RANDOM.integers(0, 256, shape, np.uint8)
+    field = fit_array(tmp_path, values)
+    assert (field.per, field.shape) == ("channel", kept)
+    np.testing.assert_allclose(field.std.ravel(), values.std(axes), rtol=1e-12)
+
+
+def test_nonfinite_is_located_or_skipped(tmp_path):
+    paths = [
+        write_hdf5(tmp_path / "a.h5", {"x": [[1.0], [3.0]]}),
+        write_hdf5(tmp_path / "b.h5", {"x": [[np.nan], [5.0]]}),
+    ]
+    with pytest.raises(RlstatsError, match=r"b\.h5: x: row 0, column 0 is NaN.*--nonfinite skip"):
+        rlstats.fit(paths)
+    field = rlstats.fit(paths, nonfinite="skip")["x"]
+    assert (field.count, field.mean, field.min, field.max, field.skipped) == (3, 3, 1, 5, 1)
+
+
+def test_the_first_nonfinite_value_is_named_with_its_episode(tmp_path):
+    episodes = make_episodes([30_000, 40_000])
+    episodes[1]["observations"][[5, 9], [2, 0]] = -np.inf, np.nan
+    path = builders.write_d4rl(tmp_path / "x.h5", episodes, compression="gzip")
+    with pytest.raises(
+        RlstatsError, match=r"observations: episode 1, row 30005 \(step 5\), column 2 is -inf"
+    ):
+        rlstats.fit(path)
+
+
+def test_a_column_without_values_is_null_in_the_file(tmp_path):
+    stats = rlstats.fit(
+        write_hdf5(tmp_path / "x.h5", {"x": [[1, np.nan], [3, np.nan]]}), nonfinite="skip", quantiles=[0.5]
+    )
+    entry = json.loads(stats.to_json(), parse_constant=pytest.fail)["fields"]["x"]
+    assert (entry["count"], entry["mean"], entry["quantiles"]) == ([2, 0], [2, None], {"0.5": [2, None]})
+    assert rlstats.Stats.from_json(stats.to_json()).to_json() == stats.to_json()
+
+
+def test_overflow_is_an_error(tmp_path):
+    with pytest.raises(RlstatsError, match="does not fit float64"):
+        fit_array(tmp_path, [1e200, -1e200])
+
+
+def test_files_of_different_dtypes(tmp_path):
+    paths = [
+        write_hdf5(tmp_path / "a.h5", {"x": np.array([1, 2], "u1")}),
+        write_hdf5(tmp_path / "b.h5", {"x": [0.25]}),
+    ]
+    assert rlstats.fit(paths)["x"].mean == 3.25 / 3
+
+
+def test_keys(tmp_path):
+    path = builders.write_robomimic(tmp_path / "x.h5", make_episodes())
+    assert list(rlstats.fit(path, keys="obs", exclude="*image")) == ["obs/eef_pos"]
+    assert list(rlstats.fit(path, keys=["*/eef_*", "/dones"])) == ["dones", "next_obs/eef_pos", "obs/eef_pos"]
+
+
+def test_episode_statistics(tmp_path):
+    episodes = make_episodes([3, 700_000, 1, 1, 200_000, 5])
+    stats = rlstats.fit(builders.write_d4rl(tmp_path / "x.h5", episodes), keys="actions", gamma=0.9)
+    returns, running = [], []
+    for episode in episodes:
+        returns.append(episode["rewards"].astype(float).sum())
+        carried = 0.0
+        running += [carried := 0.9 * carried + reward for reward in episode["rewards"].tolist()]
+    assert (stats.episodes["length"].min, stats.episodes["length"].max) == (1, 700_000)
+    for name, values in (("return", returns), ("discounted_return", running)):
+        field = stats.episodes[name]
+        np.testing.assert_allclose(
+            [field.min, field.max, field.std], [min(values), max(values), np.std(values)], rtol=1e-10
+        )
+
+
+def test_bad_rewards_do_not_stop_a_fit_of_other_fields(tmp_path, caplog):
+    episodes = make_episodes()
+    episodes[3]["rewards"][0] = np.nan
+    assert list(rlstats.fit(builders.write_d4rl(tmp_path / "x.h5", episodes), keys="actions").episodes) == [
+        "length"
+    ]
+    assert "returns are not recorded" in caplog.text
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    builders.write_d4rl("good.h5", make_episodes())
+    builders.write_d4rl("wide.h5", make_episodes(width=4))
+    builders.write_robomimic("demos.h5", make_episodes())
+    write_hdf5("nan.h5", {"x": [1.0, np.nan]})
+    write_hdf5("no-steps.h5", {"observations": np.ones((0, 3)), "terminals": np.ones(0)})
+    with h5py.File("no-demos.h5", "w") as file:
+        file.create_group("data")
+    (tmp_path / "cut.h5").write_bytes((tmp_path / "good.h5").read_bytes()[:-50])
+    (tmp_path / "empty.h5").touch()
+    (tmp_path / "folder").mkdir()
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("missing.h5", 1, "cannot read missing.h5: No such file"),
+        ("cut.h5", 1, "cut.h5 is truncated"),
+        ("empty.h5", 1, "empty.h5 is empty"),
+        ("folder", 1, "folder holds no"),
+        ("no-demos.h5", 1, "no-demos.h5 holds no episodes"),
+        ("no-steps.h5", 1, "no-steps.h5 holds no episodes"),
+        ("good.h5 wide.h5", 1, "wide.h5: observations: its rows are float32 (4,), but"),
+        ("good.h5 demos.h5", 1, "has the robomimic layout"),
+        ("good.h5 ./good.h5", 1, "would count twice"),
+        ("nan.h5", 1, "nan.h5: x: row 1 is NaN"),
+        ("good.h5 -k observation", 1, "Did you mean observations"),
+        ("good.h5 --exclude nothing*", 1, "matches 'nothing*'"),
+        ("good.h5 --episodes 3:13", 1, "no episode 12"),
+        ("good.h5 --episodes 3-5", 2, "such as 0:100,120"),
+        ("good.h5 --row-axes 2", 1, "too few for --row-axes"),
+        ("good.h5 --layout nope", 2, "no layout 'nope'"),
+        ("good.h5 --memory lots", 2, "such as 512MiB"),
+        ("good.h5 -q 99", 2, "between 0 and 1"),
+        ("good.h5 --shard 2/2", 2, "from 0 to N-1"),
+        ("good.h5 --frobnicate", 2, "No such option"),
+        ("good.h5 -o wide.h5", 1, "already exists. Pass --force"),
+        ("good.h5 -o good.h5 --force", 1, "An input is never replaced"),
+        ("good.h5 -o nowhere/s.json", 1, "there is no folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(inputs, words, status, message):
+    before = {path: path.is_file() and path.read_bytes() for path in inputs.iterdir()}
+    result = rlstats_command("fit", "-o", "s.json", "--quiet", *words.split(), status=status)
+    assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
+    assert {path: path.is_file() and path.read_bytes() for path in inputs.iterdir()} == before
+
+
+def test_output_streams(tmp_path):
+    result = rlstats_command("fit", SAMPLE_DATA / "pendulum.zarr", "-o", tmp_path / "s.json", "--json")
+    assert result.stdout == (tmp_path / "s.json").read_text()
+    assert "fit: 192 kB in" in result.stderr and "\x1b" not in result.stderr
+
+
+def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
+    terminal, child_end = pty.openpty()
+    words = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json")
+    # An empty cache makes the run long enough to be worth a bar.
+    environment = os.environ | {"TERM": "xterm", "RLSTATS_CACHE_DIR": str(tmp_path / "cache")}
+    with subprocess.Popen(words, stderr=child_end, stdout=subprocess.DEVNULL, env=environment) as child:
+        os.close(child_end)
+        shown = b""
+        try:
+            while piece := os.read(terminal, 4096):
+                shown += piece
+        except OSError:
+            os.close(terminal)
+    assert child.returncode == 0
+    assert all(part.encode() in shown for part in ("compiling kernels", "━", "kB", ":--"))
+
+
+@pytest.mark.parametrize(
+    ("words", "unwanted"),
+    [
+        (["--help"], "numpy rich"),
+        (["fit", "--help"], "numpy rich"),
+        (["fit", "-o", "s.json", "--force", str(SAMPLE_DATA / "pendulum.zarr")], "numba zarr h5py mpi4py"),
+    ],
+)
+def test_heavy_packages_are_not_imported(tmp_path, words, unwanted):
+    script = f"import sys; from rlstats_cli.main import run; assert not run({words}); print(*sys.modules)"
+    loaded = [run([sys.executable, "-c", script], cwd=tmp_path).stdout.split() for _ in range(2)][1]
+    assert not set(unwanted.split()) & set(loaded)

@@ -1,0 +1,133 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rlstats
+from builders import make_episodes, write_d4rl
+from rlstats import RlstatsError, Stats
+from support import ROOT
+
+GOLDEN = ROOT / "tests/golden"
+# `make fuzz` raises this, and then lets the examples differ from run to run.
+EXAMPLES = int(os.environ.get("RLSTATS_FUZZ_EXAMPLES", 0))
+fuzzed = settings(max_examples=EXAMPLES or 300, derandomize=not EXAMPLES, deadline=None, database=None)
+JUNK = st.sampled_from(
+    [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        2,
+        63,
+        2**40,
+        2**70,
+        0.5,
+        1e308,
+        "",
+        "x",
+        [],
+        {},
+        [[]],
+        [1, [2]],
+        [1.0] * 9,
+        {"a": 1},
+    ]
+)
+
+
+def test_version_1_files_open_whole():
+    """The golden files hold x = 0, 1, ..., 9 beside its double, in episodes of 4 and 6 steps of reward 1."""
+    for stats in (
+        Stats.load(GOLDEN / "stats-v1.json"),
+        rlstats.merge(sorted(GOLDEN.glob("shard-v1-*.json"))),
+    ):
+        field = stats["observations"]
+        assert (field.rows, field.mean.tolist(), field.var.tolist()) == (10, [4.5, 9], [8.25, 33])
+        assert field.quantiles[0.5].tolist() == field.distribution.quantile(0.5).tolist() == [4.5, 9]
+        assert field.ewma.mean[0] == pytest.approx(np.average(range(10), weights=2 ** np.arange(10)))
+        assert (stats.episodes["return"].min, stats.episodes["return"].max) == (4, 6)
+    assert json.loads(Stats.load(GOLDEN / "stats-v1.json").to_json()) == json.loads(
+        (GOLDEN / "stats-v1.json").read_text()
+    )
+
+
+def test_floats_read_back_bit_for_bit(tmp_path):
+    stats = rlstats.fit(
+        write_d4rl(tmp_path / "x.h5", make_episodes()), quantiles=True, output=tmp_path / "s.json"
+    )
+    loaded = Stats.load(tmp_path / "s.json")
+    assert all(
+        loaded[name].values[key].tobytes() == values.tobytes()
+        for name in stats
+        for key, values in stats[name].values.items()
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_a_windows_editor(tmp_path, encoding):
+    (tmp_path / "s.json").write_text((GOLDEN / "stats-v1.json").read_text(), encoding, newline="\r\n")
+    assert Stats.load(tmp_path / "s.json").to_json() == Stats.load(GOLDEN / "stats-v1.json").to_json()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2, and this rlstats reads up to version 1. Upgrade"),
+        ('"rlstats-stats"', '"other"', "is not an rlstats-stats file"),
+        ("[4.5, 9.0]", "[NaN, 9.0]", "a value is missing"),
+        ("[4.5, 9.0]", '["4.5", 9.0]', "not a rectangular array of numbers"),
+        ("[4.5, 9.0]", "[4.5]", "differ in shape"),
+        ("[8.25, 33.0]", "[8.25, 3.0]", "std is not the square root of var"),
+        ('"rewards"', '"observations"', "appears twice"),
+        ('"fields": {', '"fields": ' + "[" * 100_000, "not valid JSON"),
+    ],
+    ids=range(8),
+)
+def test_damage_is_named(tmp_path, old, new, message):
+    (tmp_path / "s.json").write_text((GOLDEN / "stats-v1.json").read_text().replace(old, new, 1))
+    with pytest.raises(RlstatsError, match=message):
+        Stats.load(tmp_path / "s.json")
+
+
+def use(text, name):
+    """Everything that is done with a file must work, or raise the one error type."""
+    try:
+        stats = Stats.from_json(text)
+        if name.startswith("shard"):
+            stats = rlstats.merge([stats, GOLDEN / "shard-v1-1.json"])
+        stats.to_json()
+        other = Stats.load(GOLDEN / "stats-v1.json")
+        rlstats.merge([stats, Stats(other.fields, other.episodes, other.selection)]).to_json()
+        stats.normalizer("observations", "quantile")(np.ones((3, 2)))
+    except RlstatsError as error:
+        assert str(error)
+
+
+NAMES = st.sampled_from(["stats-v1.json", "shard-v1-0.json"])
+
+
+@fuzzed
+@given(NAMES, st.randoms(use_true_random=True), JUNK, st.booleans())
+def test_any_value_replaced_or_removed(name, chance, junk, remove):
+    document = json.loads((GOLDEN / name).read_text())
+    places, pending = [], [document]
+    for holder in pending:
+        keys = list(holder) if isinstance(holder, dict) else range(len(holder))
+        places += [(holder, key) for key in keys]
+        pending += [holder[key] for key in keys if isinstance(holder[key], dict | list)]
+    holder, key = chance.choice(places)
+    holder.pop(key) if remove else holder.__setitem__(key, junk)
+    use(json.dumps(document), name)
+
+
+@fuzzed
+@given(NAMES, st.randoms(use_true_random=True))
+def test_any_byte_changed(name, chance):
+    content = bytearray((GOLDEN / name).read_bytes())
+    content[chance.randrange(len(content))] = chance.choice(b'0123456789-eA+/"[]{},\xff')
+    use(bytes(content), name)

@@ -1,0 +1,99 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+import rlstats
+from builders import write_hdf5
+from parallel.mpi_cases import *  # noqa: F403
+from rlstats.parallel.launch import detect
+from support import BIN, SAMPLE_DATA, command_line, rlstats_command, run
+
+
+@pytest.mark.parametrize(
+    ("environment", "size"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "1", "SLURM_STEP_NUM_TASKS": "1"}, 4),
+        ({"PMI_SIZE": "3", "PMI_RANK": "1"}, 3),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "1"}, 8),
+        ({"PMIX_RANK": "1"}, None),
+    ],
+)
+def test_launchers(environment, size):
+    assert detect(environment)[1:] == (1, size)
+
+
+def test_a_batch_script_is_no_launch():
+    assert detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
+
+
+def test_a_missing_mpi4py_gives_the_install_line(tmp_path):
+    script = "import sys; sys.modules['mpi4py'] = None; from rlstats_cli.main import main; main()"
+    words = [BIN / "mpiexec", "-n", 2, sys.executable, "-c", script, "inspect", SAMPLE_DATA / "pendulum.hdf5"]
+    assert run(words, status=1).stderr.count("pip install mpi4py") == 1
+
+
+def test_a_cold_a_damaged_and_an_unwritable_kernel_cache(tmp_path):
+    path, cache = write_hdf5(tmp_path / "x.h5", {"x": [0.0, 0, 0, 10]}), tmp_path / "cache"
+
+    def variance(folder, ranks=None):
+        words = ["fit", path, "-o", tmp_path / "s.json", "--force"]
+        rlstats_command(*words, ranks=ranks, env={"RLSTATS_CACHE_DIR": str(folder)})
+        return rlstats.Stats.load(tmp_path / "s.json")["x"].var
+
+    assert variance(cache, ranks=3) == 18.75
+    entry = next(cache.glob("merge_states*"))
+    whole = entry.stat().st_size
+    os.truncate(entry, whole // 2)
+    assert variance(cache) == 18.75 and entry.stat().st_size > whole // 2
+    assert variance(path / "a file is no folder") == 18.75
+
+
+@pytest.fixture
+def two_hosts():
+    names = [f"rlstats-{os.getpid()}-{side}" for side in "ab"]
+    if (
+        not shutil.which("ip")
+        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
+    ):
+        pytest.skip("network namespaces cannot be made here: that takes root and iproute2")
+    try:
+        run(["ip", "netns", "add", names[1]])
+        run(["ip", "-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1]])
+        for number, name in enumerate(names, 1):
+            run(["ip", "-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "wire"])
+            for device in ("wire", "lo"):
+                run(["ip", "-n", name, "link", "set", device, "up"])
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline and any(
+            "state UP" not in run(["ip", "-n", name, "link", "show", "wire"]).stdout for name in names
+        ):
+            time.sleep(0.1)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_across_two_hosts(two_hosts, tmp_path):
+    # It stands in for ssh: enter the namespace that has the address, and take that for the host's name.
+    shell = tmp_path / "enter"
+    shell.write_text(
+        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
+        f'[ "$host" = 192.0.2.1 ] && space={two_hosts[0]} || space={two_hosts[1]}\n'
+        'exec ip netns exec "$space" unshare --uts sh -c "hostname $host; $*"\n'
+    )
+    shell.chmod(0o755)
+    launcher = [BIN / "mpiexec", "-launcher", "ssh", "-launcher-exec", shell, "-iface", "wire"]
+    launcher += ["-hosts", "192.0.2.1,192.0.2.2", "-n", 2]
+    words = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "--quantiles", "-o", tmp_path / "s.json")
+    over_tcp = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"}
+    run(["ip", "netns", "exec", two_hosts[0], *launcher, *words], env=over_tcp, timeout=30)
+    assert (tmp_path / "s.json").read_text() == rlstats.fit(
+        SAMPLE_DATA / "pendulum.hdf5", quantiles=True
+    ).to_json()
+    sent = run(["ip", "netns", "exec", two_hosts[1], "cat", "/sys/class/net/wire/statistics/tx_bytes"]).stdout
+    assert int(sent) > 30_000  # The second rank's share of the values went over the wire.

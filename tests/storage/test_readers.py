@@ -1,0 +1,147 @@
+"""The fast readers against the libraries' own reads."""
+
+import shutil
+import warnings
+
+import h5py
+import hdf5plugin
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from zarr import codecs
+
+import rlstats
+from rlstats.storage.discovery import kind_of, open_store
+
+seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
+
+
+@st.composite
+def chunked_arrays(draw):
+    """Values, a chunk shape, the box that gets written, and the rows that get read."""
+    shape = (draw(st.integers(1, 40)), *draw(st.lists(st.integers(1, 7), max_size=2)))
+    chunks = tuple(draw(st.integers(max(1, n // 5), n)) for n in shape)
+    written = tuple(slice(draw(st.sampled_from([0, 0, n // 2])), n) for n in shape)
+    start = draw(st.integers(0, shape[0]))
+    values = np.random.default_rng(sum(shape)).integers(0, 120, shape).astype(draw(st.sampled_from(DTYPES)))
+    return values, chunks, written, (start, draw(st.integers(start, shape[0])))
+
+
+def assert_reads_like(path, expected, rows):
+    store = open_store(path, kind_of(path, required=True))
+    (array,) = store.arrays()
+    assert np.array_equal(store.read(array, *rows), expected[slice(*rows)])
+    store.close()
+    stats = rlstats.fit(path, keys="*", workers=1)
+    (field,) = stats.values()
+    np.testing.assert_allclose(field.mean, expected.astype(float).mean(0), rtol=1e-13, atol=1e-14)
+    np.testing.assert_allclose(field.var, expected.astype(float).var(0), rtol=1e-12, atol=1e-25)
+    return stats
+
+
+HDF5_FILTERS = [
+    {"chunks": None},
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    {"shuffle": True},
+    {"fletcher32": True},
+    {"compression": "lzf", "shuffle": True},
+    dict(hdf5plugin.Blosc()),
+    dict(hdf5plugin.Zstd()),
+    dict(hdf5plugin.LZ4()),
+]
+
+
+@seeded
+@given(
+    chunked_arrays(),
+    st.sampled_from(HDF5_FILTERS),
+    st.sampled_from(["earliest", "latest"]),
+    st.sampled_from([0, 0, 512]),
+)
+def test_hdf5(tmp_path_factory, case, options, version, user_block):
+    values, chunks, written, rows = case
+    path = tmp_path_factory.mktemp("hdf5") / "data.h5"
+    with h5py.File(path, "w", libver=version, userblock_size=user_block) as file:
+        array = file.create_dataset(
+            "x", values.shape, values.dtype, fillvalue=1, **{"chunks": chunks} | options
+        )
+        array[written] = values[written]
+    with h5py.File(path) as file:
+        expected = file["x"][:]
+        absent = len(list(file["x"].iter_chunks())) - file["x"].id.get_num_chunks() if file["x"].chunks else 0
+    assert assert_reads_like(path, expected, rows).origin.get("absent_chunks", {"x": 0}) == {"x": absent}
+
+
+V2 = [None, numcodecs.Blosc("lz4"), numcodecs.Blosc("zstd", shuffle=2), numcodecs.Zstd(), numcodecs.Zlib()]
+V2 += [numcodecs.GZip(), numcodecs.LZ4(), numcodecs.BZ2()]
+V3 = [
+    [],
+    [codecs.ZstdCodec()],
+    [codecs.ZstdCodec(checksum=True)],
+    [codecs.BloscCodec()],
+    [codecs.GzipCodec()],
+]
+V3 += [[codecs.GzipCodec(), codecs.Crc32cCodec()], [codecs.Crc32cCodec(), codecs.ZstdCodec()]]
+
+
+@seeded
+@given(chunked_arrays(), st.data())
+def test_zarr(tmp_path_factory, case, data):
+    values, chunks, written, rows = case
+    pick = lambda choices: data.draw(st.sampled_from(choices))  # noqa: E731
+    options = {"chunk_key_encoding": {"name": "v2", "separator": pick("./")}}
+    if pick([2, 3]) == 2:
+        options |= {"zarr_format": 2, "compressors": pick(V2), "order": pick("CF")}
+    else:
+        options["chunk_key_encoding"]["name"] = pick(["v2", "default"])
+        options |= {"compressors": pick(V3), "serializer": codecs.BytesCodec(endian=pick(["little", "big"]))}
+        options["filters"] = pick(
+            [[], [codecs.TransposeCodec(order=np.roll(range(values.ndim), 1).tolist())]]
+        )
+        if pick([False, True]):
+            options["shards"] = {
+                "shape": tuple(2 * n for n in chunks),
+                "index_location": pick(["start", "end"]),
+            }
+    path = tmp_path_factory.mktemp("zarr") / "data.zarr"
+    with warnings.catch_warnings(action="ignore"):
+        array = zarr.create_array(
+            path, shape=values.shape, dtype=values.dtype, chunks=chunks, fill_value=1, **options
+        )
+    array[written] = values[written]
+    expected = array[:]
+    if pick([False, False, True]):
+        path = type(path)(shutil.make_archive(str(path), "zip", path.parent, path.name))
+    assert_reads_like(path, expected, rows)
+
+
+@pytest.mark.parametrize("chunks", [(1, 9), (3, 2), (3000, 1), (2500, 9), None])
+def test_many_chunks_and_several_blocks(tmp_path, chunks):
+    values = np.random.default_rng(0).normal(size=(70_001 if chunks is None or chunks[0] > 3 else 3001, 9))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=chunks, compression="gzip" if chunks else None)
+    assert_reads_like(tmp_path / "x.h5", values, (7, len(values) - 3))
+
+
+def test_a_row_too_large_for_one_piece(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2, 400_000, 3))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = values
+    field = rlstats.fit(tmp_path / "x.h5", row_axes=2)["x"]
+    assert field.rows == 800_000
+    np.testing.assert_allclose(field.std, values.reshape(-1, 3).std(0), rtol=1e-12)
+
+
+def test_a_chunk_that_skipped_its_filter(tmp_path):
+    values = np.arange(8.0)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        array = file.create_dataset("x", data=values, chunks=(4,), compression="gzip")
+        array.id.write_direct_chunk((0,), values[:4].tobytes(), filter_mask=1)
+    assert_reads_like(tmp_path / "x.h5", values, (0, 8))
