@@ -1,0 +1,5 @@
+"""`rlstats.apply`."""
+
+from rlstats.pipelines.apply.run import apply
+
+__all__ = ["apply"]

@@ -1,0 +1,106 @@
+"""What a copy says about itself: its record, and the layout's metadata that the changes would make false."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.errors import RlstatsError, log
+from rlstats.formats import jsonfile
+from rlstats.pipelines.apply import minari
+from rlstats.pipelines.apply.changes import Change
+from rlstats.pipelines.apply.placement import Placement
+from rlstats.pipelines.apply.returns import ReturnsToGo
+from rlstats.pipelines.apply.values import Producer
+from rlstats.pipelines.provenance import ATTRIBUTE, Json, Record
+from rlstats.storage.scratch import Scratch
+from rlstats.storage.writers.base import Edits
+
+
+class Metadata:
+    def __init__(
+        self,
+        dataset: Dataset,
+        records: Sequence[Record],
+        changes: Sequence[Change],
+        returns: ReturnsToGo | None,
+        producer: Callable[[int, Scratch], Producer],
+    ) -> None:
+        self._dataset, self._records, self._changes, self.producer = dataset, records, changes, producer
+        self._is_minari = dataset.layout.name.startswith("minari")
+        self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
+        self.added = {returns.name: returns.to_json()} if returns else {}
+        changed = {change.field.name for change in changes}
+        for name in sorted(
+            {n for record in records for n, how in record.added.items() if how.get("from") in changed}
+        ):
+            log.warning(
+                "%s is copied as it is, and no longer matches the rewards that it was made from", name
+            )
+
+    def edits(self, source: int) -> Edits:
+        """The attributes to set in the copy of a source."""
+        store, old = self._dataset.store(source), self._records[source]
+        entries = self.entries
+        edits: dict[str, dict[str, Any]] = {"": {}}
+        if self._is_minari:
+            root = store.attributes()  # Before version 0.5 the metadata was here.
+            edits[""] = minari.updated_metadata(root, self._changes, old.fields)
+            described = root | self._sidecar(source)
+            formers = {
+                change.field.name: minari.former_metadata(described, change) for change in self._changes
+            }
+            entries = {name: entry | {"minari": formers[name]} for name, entry in entries.items()}
+            edits |= self._reward_attributes(source)
+        undone = {change.field.name for change in self._changes if change.inverse}
+        kept = {name: entry for name, entry in old.fields.items() if name not in undone}
+        edits[""][ATTRIBUTE] = Record(kept | entries, {**old.added, **self.added}).to_json()
+        return edits
+
+    def _reward_attributes(self, source: int) -> dict[str, Json]:
+        store, produce, edits = self._dataset.store(source), self.producer(source, Scratch()), {}
+        for field in (change.field for change in self._changes if change.field.role == "reward"):
+            for array, owner in zip(
+                field.arrays, self._dataset.part_sources[field.parts].tolist(), strict=True
+            ):
+                if owner == source:
+                    rewards = functools.partial(produce.rewards, field.name, array, 0, array.spec.shape[0])
+                    edits |= minari.reward_attributes(store, array, rewards)
+        return edits
+
+    def _sidecar_path(self, source: int) -> Path:
+        path = self._dataset.sources[source].path
+        is_tables = self._dataset.sources[source].kind == "minari"
+        return (path if is_tables else path.parent) / minari.METADATA_FILE
+
+    def _sidecar(self, source: int) -> Json:
+        path = self._sidecar_path(source)
+        document = jsonfile.read(path) if path.is_file() else {}
+        if not isinstance(document, dict):
+            raise RlstatsError(f"{path} is not Minari's metadata. Restore it from a good copy.")
+        return document
+
+    def rewritten_files(self, placement: Placement) -> dict[Path, bytes]:
+        """By their place, the new contents of those other files that cannot be copied as they are."""
+        places, contents = {file: place for place, file in placement.files.items()}, {}
+        for source in range(len(self._dataset.sources)) if self._is_minari else ():
+            if (path := self._sidecar_path(source)) in places:
+                document = self._sidecar(source)
+                edits = minari.updated_metadata(document, self._changes, self._records[source].fields)
+                for key in (key for key, value in edits.items() if value is None):
+                    log.warning(
+                        "%s: %s is left out: it does not hold for shifted or clipped rewards", path, key
+                    )
+                if (
+                    self._dataset.sources[source].kind == "minari"
+                    and placement.stores[source].format == "hdf5"
+                ):
+                    edits["data_format"] = "hdf5"
+                if edits:
+                    kept = {k: v for k, v in (document | edits).items() if edits.get(k, True) is not None}
+                    contents[places[path]] = json.dumps(kept).encode()
+        return contents

@@ -1,0 +1,146 @@
+"""Take the writers through their steps, as numbered items that depend on neither workers nor ranks."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.parallel.job import Job
+from rlstats.pipelines.apply.journal import Journal
+from rlstats.pipelines.apply.values import Producer
+from rlstats.storage.scratch import Scratch, borrow
+from rlstats.storage.writers.base import Edits, Output, Run, Writer
+from rlstats.storage.writers.files import COPY_BYTES, Copy, copy_bytes
+
+T = TypeVar("T")
+MIN_BATCH_BYTES, MAX_BATCH_BYTES, BATCHES_WANTED = 4 << 20, 64 << 20, 256
+# What it costs to handle an array or a file at all, as so many bytes.
+_OVERHEAD_BYTES = 32 << 10
+
+
+class Batch(NamedTuple):
+    source: int
+    number: int
+    runs: list[Run]
+    size: int
+
+
+class Outcome(NamedTuple):
+    clipped: collections.Counter[str]
+    notes: list[str]
+
+
+def write_all(
+    dataset: Dataset,
+    writers: Sequence[Writer],
+    other_files: Sequence[Copy],
+    producer: Callable[[int, Scratch], Producer],
+    edits: Callable[[int], Edits],
+    journal: Journal,
+    job: Job,
+) -> Outcome:
+    total = sum(output.nbytes for writer in writers for output in writer.outputs)
+    size = min(max(total // BATCHES_WANTED, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+    clipped = collections.Counter[str]()
+
+    def write(step: str, batches: list[Batch]) -> None:
+        def work(item: int) -> dict[str, int]:
+            source, number, runs, _ = batches[item]
+            with borrow() as scratch:
+                produce = producer(source, scratch)
+                writers[source].write(number, runs, produce, journal.unflushed)
+            return +produce.clipped
+
+        memory = max(
+            (_memory(writers[b.source].outputs[run.output]) for b in batches for run in b.runs), default=0
+        )
+        for counts in journal.run(step, "normalizing", [b.size for b in batches], work, bytes_each=memory):
+            clipped.update(counts)
+
+    early, late = (
+        [b for i, w in enumerate(writers) for b in _batches(i, w, when, size)] for when in (False, True)
+    )
+    spools = collections.Counter(batch.source for batch in early)
+    _copy(dataset, writers, other_files, journal)
+    write("early", early)
+    if any(writer.edits_copies for writer in writers):
+        journal.mark("assembling")
+    notes = journal.run(
+        "assemble",
+        "assembling" if any(writer.assembly_bytes for writer in writers) else "",
+        [writer.assembly_bytes or _OVERHEAD_BYTES for writer in writers],
+        lambda i: writers[i].assemble(dataset.store(i), spools[i], edits(i), journal.unflushed),
+        bytes_each=2 * COPY_BYTES,
+    )
+    if late:
+        places = job.map("", np.ones(len(writers), np.int64), lambda i: writers[i].locate(dataset.store(i)))
+        for writer, own in zip(writers, places, strict=True):
+            writer.places = own
+        write("late", late)
+    told = zip(dataset.sources, writers, notes, strict=True)
+    return Outcome(
+        clipped, [f"{s.path}: {note}" for s, writer, own in told for note in (*writer.notes, *own)]
+    )
+
+
+def _copy(dataset: Dataset, writers: Sequence[Writer], other_files: Sequence[Copy], journal: Journal) -> None:
+    owners = [*((source, writer.copies) for source, writer in enumerate(writers)), (-1, other_files)]
+    items = [
+        (source, group)
+        for source, copies in owners
+        for group in _grouped(((copy, max(copy.size, _OVERHEAD_BYTES)) for copy in copies), COPY_BYTES)
+    ]
+
+    def work(item: int) -> None:
+        source, copies = items[item]
+        for copy in copies:
+            if source < 0:
+                copy_bytes(copy, journal.unflushed)
+            else:
+                writers[source].copy(dataset.store(source), copy, journal.unflushed)
+
+    # A file whose assembly may have been cut short is in no known state.
+    assembled, begun = journal.done.get("assemble", {}), journal.is_marked("assembling")
+    spoilt = {i for i, writer in enumerate(writers) if begun and writer.edits_copies and i not in assembled}
+    again = {item for item, (source, _) in enumerate(items) if source in spoilt}
+    costs = [sum(copy.size for copy in copies) for _, copies in items]
+    journal.run("copy", "copying" if sum(costs) else "", costs, work, again=again)
+
+
+def _batches(source: int, writer: Writer, late: bool, size: int) -> Iterator[Batch]:
+    def runs() -> Iterator[tuple[tuple[Run, int], int]]:
+        for index, output in enumerate(writer.outputs):
+            if output.late == late and (count := output.units):
+                each = output.nbytes / count
+                step = max(1, int(size // max(each, _OVERHEAD_BYTES / 8)))
+                for start in range(0, count, step):
+                    units = range(start, min(start + step, count))
+                    cost = int(each * len(units))
+                    yield (Run(index, units), cost), max(cost, _OVERHEAD_BYTES)
+
+    for number, group in enumerate(_grouped(runs(), size)):
+        yield Batch(source, number, [run for run, _ in group], sum(cost for _, cost in group))
+
+
+def _grouped(weighed: Iterable[tuple[T, int]], most: int) -> Iterator[list[T]]:
+    group: list[T] = []
+    held = 0
+    for item, weight in weighed:
+        if group and held + weight > most:
+            yield group
+            group, held = [], 0
+        group.append(item)
+        held += weight
+    if group:
+        yield group
+
+
+def _memory(output: Output) -> int:
+    """A chunk as read, in float64, as written and as encoded, with room to spare."""
+    chunk = getattr(output.recipe, "chunks", None) or output.unit
+    return 32 * max(math.prod(chunk), math.prod(output.array.like.spec.chunks or ()))

@@ -1,0 +1,210 @@
+"""The values of the new arrays, a box at a time."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.errors import RlstatsError
+from rlstats.kernels.normalize import normalize
+from rlstats.pipelines.apply.changes import Change
+from rlstats.pipelines.apply.returns import ReturnsToGo
+from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.scratch import Scratch
+from rlstats.storage.writers.base import NewArray
+
+# For a smaller field NumPy is done before a kernel is loaded. Both give the same bits.
+_KERNEL_FROM_BYTES = 8 << 20
+_KERNEL_TYPES = {np.dtype(name) for name in ("float32", "float64", "uint8", "uint16", "int32", "int64")}
+_LANES = 256
+
+
+class Transform:
+    """A change, applied to boxes. Safe under threads."""
+
+    def __init__(self, change: Change, allow_nonfinite: bool) -> None:
+        self.change, self._allow_nonfinite = change, allow_nonfinite
+        self._is_large = change.field.rows * change.field.row_bytes >= _KERNEL_FROM_BYTES
+        self._tables: dict[Any, NDArray[np.float64]] = {}
+        normalizer = change.normalizer
+        # Adding -0.0 changes nothing, where adding 0.0 would change -0.0.
+        offset = normalizer.offset if normalizer.offset.any() else np.full(normalizer.shape, -0.0)
+        parts = np.array([normalizer.shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
+        self._parts = parts.reshape(
+            5, *(1,) * (len(change.field.row_shape) - len(normalizer.shape)), *normalizer.shape
+        )
+
+    def __call__(
+        self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
+    ) -> tuple[NDArray[Any], int]:
+        """The new values, and how many of them a clip has touched. Raises `BadValue`."""
+        fast = (
+            self._is_large and values.dtype in _KERNEL_TYPES and dtype.kind == "f" and dtype in _KERNEL_TYPES
+        )
+        if fast and not self.change.inverse:
+            out = scratch.array("normalized", values.shape, dtype)
+            clipped = normalize(np.ascontiguousarray(values).reshape(-1), self._table(box), out.reshape(-1))
+            if clipped >= 0:
+                return out, clipped
+        return self._carefully(values, box, dtype, scratch)
+
+    def _columns(self, box: Box) -> NDArray[np.float64]:
+        sides = zip(box[1:], self._parts.shape[1:], strict=True)
+        return self._parts[(slice(None), *(side if n > 1 else slice(None) for side, n in sides))]
+
+    def _table(self, box: Box) -> NDArray[np.float64]:
+        """The numbers along a flat box, for as long as it takes them to repeat."""
+        varying = next((axis for axis, n in enumerate(self._parts.shape) if axis and n > 1), len(box))
+        key = tuple([(side.start, side.stop) for side in box[varying:]])
+        table = self._tables.get(key)
+        if table is None:
+            period = (*(1,) * (varying - 1), *(stop - start for start, stop in key))
+            table = np.broadcast_to(self._columns(box), (5, *period)).reshape(5, -1)
+            table = np.ascontiguousarray(np.tile(table, -(-_LANES // table.shape[1])))
+            if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
+                self._tables = {}
+            self._tables[key] = table
+        return table
+
+    @np.errstate(all="ignore")
+    def _carefully(
+        self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
+    ) -> tuple[NDArray[Any], int]:
+        shift, divisor, offset, low, high = self._columns(box)
+        result, clipped = scratch.array("wide", values.shape, np.dtype(np.float64)), 0
+        result[...] = values
+        if self.change.inverse:
+            if self.change.normalizer.clips:
+                at_bound = (values <= low.astype(values.dtype)) | (values >= high.astype(values.dtype))
+                clipped = int(np.count_nonzero(at_bound & (low < high) & np.isfinite(values)))
+            if self.change.normalizer.offset.any():
+                result -= offset
+            result *= divisor
+            result += shift
+        else:
+            result -= shift
+            result /= divisor
+            result += offset
+            if self.change.normalizer.clips:
+                clipped = int(np.count_nonzero((result < low) | (result > high)))
+                np.copyto(result, low, where=result < low)
+                np.copyto(result, high, where=result > high)
+        if not self.change.normalizer.mask.all() and self.change.inverse:
+            np.copyto(result, values, where=(shift == 0) & (divisor == 1) & (offset == 0))
+        out = result.astype(dtype) if dtype.kind == "f" else _rounded(result, dtype)
+        sound = np.isfinite(out if dtype.kind == "f" else result)
+        given = np.isfinite(values)
+        if not (sound.all() and given.all()):
+            bad = given & ~sound if self._allow_nonfinite and dtype.kind == "f" else ~(given & sound)
+            if bad.any():
+                index = np.unravel_index(bad.argmax(), bad.shape)
+                raise BadValue(
+                    [side.start + int(i) for side, i in zip(box, index, strict=True)], values[index], dtype
+                )
+        return out, clipped
+
+
+def _rounded(result: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    top = float(high) if float(high) <= high else np.nextafter(float(high), 0)
+    rounded: NDArray[Any] = np.clip(np.rint(result), low, top).astype(dtype)
+    return rounded
+
+
+class BadValue(Exception):
+    def __init__(self, index: list[int], value: Any, dtype: np.dtype[Any]) -> None:
+        self.index, self.value, self.dtype = index, float(value), dtype
+
+    def explain(self, store: Store, array: Array, field: str, episode: str) -> RlstatsError:
+        row, *columns = self.index
+        place = f"{episode}row {row}" + (f", column {','.join(map(str, columns))}" if columns else "")
+        if math.isfinite(self.value):
+            cause = (
+                f"{self.value:g} gives a result too large for {self.dtype}. Pass a wider --dtype, or --clip."
+            )
+        else:
+            name = "NaN" if math.isnan(self.value) else f"{'-' * (self.value < 0)}infinity"
+            cause = (
+                f"the value is {name}. Repair the data, or pass --nonfinite skip to let such values through."
+            )
+        return RlstatsError(f"{store.path}: {field}: {place}: {cause}")
+
+
+class Producer:
+    """Makes the boxes of one source's new arrays, on one thread."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        source: int,
+        transforms: Mapping[str, Transform],
+        returns: ReturnsToGo | None,
+        scratch: Scratch,
+    ) -> None:
+        self._dataset, self._source, self._store = dataset, source, dataset.store(source)
+        self._transforms, self._returns, self._scratch = transforms, returns, scratch
+        self._band: tuple[str, int, NDArray[Any]] = ("", 0, np.empty(0))
+        self.clipped = collections.Counter[str]()
+        """By field."""
+
+    def __call__(self, new: NewArray, box: Box) -> NDArray[Any]:
+        if new.path != new.like.path:
+            assert self._returns
+            return self._returns.values(self._source, new, box[0], self.rewards)
+        if not new.maker:
+            return self._read(new.like, box)
+        values, clipped = self._changed(new.label, new.like, box, new.dtype)
+        self.clipped[new.label] += clipped
+        return values
+
+    def rewards(self, field: str, array: Array, start: int, stop: int) -> NDArray[Any]:
+        """Whole rows, as the copy will hold them."""
+        if field not in self._transforms:
+            return self._store.read(array, start, stop)
+        box = (slice(start, stop), *(slice(0, n) for n in array.spec.shape[1:]))
+        dtype = self._transforms[field].change.dtype_of(array.spec.dtype)
+        return self._changed(field, array, box, dtype, self._store.read(array, start, stop))[0]
+
+    def _changed(
+        self, field: str, array: Array, box: Box, dtype: np.dtype[Any], values: NDArray[Any] | None = None
+    ) -> tuple[NDArray[Any], int]:
+        try:
+            return self._transforms[field](
+                self._read(array, box) if values is None else values, box, dtype, self._scratch
+            )
+        except BadValue as bad:
+            raise bad.explain(self._store, array, field, self._episode(field, array, bad.index[0])) from None
+
+    def _episode(self, name: str, array: Array, row: int) -> str:
+        dataset, field = self._dataset, self._dataset.fields[name]
+        if not (dataset.has_episodes and field.per_step):
+            return ""
+        pairs = zip(field.parts.tolist(), field.arrays, strict=True)
+        part = next(p for p, a in pairs if a.path == array.path and dataset.part_sources[p] == self._source)
+        begun = np.flatnonzero((dataset.episodes.part == part) & (dataset.episodes.start <= row))
+        return f"{dataset.describe_episode(int(begun[-1]))}, " if len(begun) else ""
+
+    def _read(self, array: Array, box: Box) -> NDArray[Any]:
+        store, spec, rows = self._store, array.spec, box[0]
+        tile = store.tile_shape(array)
+        if all(
+            s.start % n == 0 and s.stop == min(s.start + n, end)
+            for s, n, end in zip(box, tile, spec.shape, strict=True)
+        ):
+            return store.read_box(array, box, self._scratch)
+        if store.format == "hdf5" and not spec.chunks:
+            return store.read_box(array, box, self._scratch)  # Any box of it here is one run of bytes.
+        # The copy is cut up in another way than the input, so keep what was decoded for the next boxes.
+        path, top, band = self._band
+        if path != array.path or not top <= rows.start <= rows.stop <= top + len(band):
+            height = tile[0] if spec.chunks else 1
+            top = rows.start - rows.start % height
+            band = store.read(array, top, min(-(-rows.stop // height) * height, spec.shape[0]))
+            self._band = (array.path, top, band)
+        return band[(slice(rows.start - top, rows.stop - top), *box[1:])]
