@@ -5,7 +5,7 @@ OLD_ZARR := .venv-zarr2
 BIN := $(VENV)/bin
 EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot
 
-.PHONY: demo test lint test-peers bench clean
+.PHONY: demo test lint test-peers fuzz bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -24,6 +24,9 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 
 test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed
 	$(PEERS)/bin/pytest tests/peers --no-skips
+
+fuzz: $(VENV)/.test-tools
+	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/fit/test_stats_file.py tests/sampling/test_damage.py
 
 bench: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 from collections.abc import Callable
@@ -131,11 +130,7 @@ def check_answers(heats: Runs, output: Path, loose: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"from: {', '.join(CASES)}")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of the data")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__, cases=list(CASES))
     for name in arguments.cases:
         report(measure_case(name, arguments.scale, arguments.rounds))
 

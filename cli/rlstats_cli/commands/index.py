@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from rlstats_cli import console, options
+from rlstats_cli.completion import complete_scheme
 from rlstats_cli.progress import progress_display
 
 _index = click.argument("index", type=options.PATH)
@@ -42,6 +43,7 @@ def command() -> None:
 @options.output("The index folder to write.", "INDEX")
 @click.option(
     "--by",
+    shell_complete=complete_scheme,
     required=True,
     metavar="SCHEME",
     help="field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top.",

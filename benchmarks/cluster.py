@@ -1,0 +1,129 @@
+"""Two MPI ranks against one, and the plan for a synthetic 10 TB in 100,000 files on 1,024 ranks."""
+
+from __future__ import annotations
+
+import json
+import math
+import pickle
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.datasets import WIDTH, rows_for, write_hdf5
+from benchmarks.harness import (
+    BIN,
+    data_folder,
+    in_turn,
+    median,
+    parse_arguments,
+    python,
+    ratio,
+    report,
+    timed,
+    warm,
+)
+
+RANKS = 1024
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+}
+
+
+def scan_on_this_rank(path: str) -> None:
+    from mpi4py import MPI
+
+    import rlstats.pipelines.fit
+    import rlstats.storage.hdf5
+
+    MPI.COMM_WORLD.Barrier()
+    seconds, stats = timed(lambda: rlstats.fit(path, workers=1, comm=MPI.COMM_WORLD))
+    if MPI.COMM_WORLD.rank == 0:
+        print(json.dumps({"seconds": seconds, "stats": stats.to_json()}))
+
+
+def two_ranks(scale: float, rounds: int) -> None:
+    with data_folder() as folder:
+        path = write_hdf5(folder / "x.h5", (rows_for(2e9 * scale), WIDTH), compression="gzip")
+        commands = {str(n): [BIN / "mpiexec", "-n", n, *python("cluster", "rank", path)] for n in (1, 2)}
+        harness.measure(commands["1"], OPEN_MPI)
+        runs = in_turn(commands, rounds, lambda _: warm(path), OPEN_MPI)
+    assert runs["1"][0].report["stats"] == runs["2"][0].report["stats"]
+    scan = lambda run: run.report["seconds"]  # noqa: E731
+    report(
+        {
+            "case": "two ranks",
+            "one_rank_s": median(runs["1"], scan),
+            "scan_ratio": ratio(runs["1"], runs["2"], scan),
+        }
+    )
+
+
+def synthetic_surveys(files: int) -> list:
+    """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
+    from rlstats.datasets.survey import PartSurvey, Source, Survey
+    from rlstats.storage.base import Array, Spec
+    from rlstats.storage.fingerprints import Fingerprint
+
+    widths = {"action": 14, "observations/qpos": 376, "observations/qvel": 14}
+    sizes = np.random.default_rng(0).lognormal(0, 1.2, files)
+    lengths = np.maximum(sizes / sizes.sum() * files * 1e8 / (4 * sum(widths.values())), 1).astype(int)
+    surveys = []
+    for number, steps in enumerate(lengths.tolist()):
+        specs = {
+            name: Spec((steps, w), np.dtype("f4"), (min(steps, 4096), w), "gzip")
+            for name, w in widths.items()
+        }
+        part = PartSurvey("", tuple(widths), tuple(Array(*pair) for pair in specs.items()), steps)
+        mark = Fingerprint(steps, f"{number:032x}", True, f"{number:012x}:{number:012x}")
+        surveys.append(
+            Survey(Source(Path(f"/data/episode_{number}.hdf5"), "hdf5", "hdf5", "act", mark), [part], [])
+        )
+    return surveys
+
+
+def plan_for_a_cluster(scale: float) -> None:
+    from rlstats.datasets.dataset import assemble
+    from rlstats.parallel.tree import MergeTree
+    from rlstats.pipelines.fit_options import FitOptions
+    from rlstats.pipelines.fit_plan import plan_work
+    from rlstats.pipelines.scan import Plan
+    from rlstats.stats.moments import Moments
+
+    broadcast = pickle.dumps(synthetic_surveys(max(2, int(100_000 * scale))))
+    seconds, plan = timed(
+        lambda: Plan.of(plan_work(assemble(pickle.loads(broadcast)), None, FitOptions(), None, 1).sums, None)
+    )
+    peak, loads, gathered = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, [], 0
+    for rank in range(RANKS):
+        share = plan.shard(rank, RANKS)
+        loads.append(int(share.costs.sum()))
+        for owner, one in enumerate(plan.sums):
+            tree = MergeTree(len(one.costs), lambda left, right: left)
+            for block in share.blocks_of(owner).tolist():
+                tree.add(block, None)
+            gathered += len(
+                pickle.dumps({key: Moments(math.prod(one.recipe["shape"])) for key in tree.roots})
+            )
+    figures = {
+        "terabytes": sum(loads) / 1e12,
+        "blocks": len(plan.costs),
+        "planning_s": seconds,
+        "peak_mb": peak,
+    }
+    figures |= {"imbalance_percent": 100 * (max(loads) / np.mean(loads) - 1)}
+    report({"case": "plan"} | figures | {"listing_mb": len(broadcast) / 1e6, "gathered_mb": gathered / 1e6})
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["rank"]:
+        scan_on_this_rank(sys.argv[2])
+    else:
+        arguments = parse_arguments(__doc__)
+        plan_for_a_cluster(arguments.scale)
+        two_ranks(arguments.scale, arguments.rounds)

@@ -1,0 +1,37 @@
+"""Each benchmark checks its answers against its peers', so a tiny run is a test, and keeps it from rotting."""
+
+import sys
+
+import pytest
+
+from support import ROOT, run
+
+ONE_ROUND = ["--rounds", 1]
+OPTIONS = {
+    "startup": ONE_ROUND,
+    "fit": [
+        "contiguous",
+        "gzip",
+        "zarr2-lz4",
+        "zarr3-sharded",
+        "episodes",
+        "images",
+        "d4rl-size",
+        *ONE_ROUND,
+    ],
+    "quantiles": ONE_ROUND,
+    "apply": ONE_ROUND,
+    "check": ONE_ROUND,
+    "cluster": ONE_ROUND,
+    "growth": [],
+    "sampling": [],
+    "online": [],
+    "lerobot": [],
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_it_runs_and_its_answers_agree(name, tmp_path):
+    words = [sys.executable, "-m", f"benchmarks.{name}", *OPTIONS[name], "--scale", 0.003]
+    assert run(words, cwd=ROOT, env={"RLSTATS_BENCH_DIR": str(tmp_path)}, timeout=600).stdout
+    assert not list(tmp_path.iterdir())
