@@ -18,6 +18,7 @@ from benchmarks.harness import (
     data_folder,
     in_turn,
     median,
+    parse_arguments,
     peak_mb,
     python,
     ratio,
