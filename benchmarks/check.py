@@ -30,11 +30,11 @@ def _d4rl(path: Path, rows: int, *, glitches: bool = False, **options: Any) -> P
 
 # name: how to write it at a scale, and further options of check
 CASES: dict[str, tuple[Callable[[Path, float], Path], list[str]]] = {
-    "contiguous": (lambda path, scale: _d4rl(path, int(4e6 * scale)), []),
-    "glitches": (lambda path, scale: _d4rl(path, int(4e6 * scale), glitches=True), []),
-    "quantile preset": (lambda path, scale: _d4rl(path, int(4e6 * scale)), ["--preset", "openvla"]),
-    "gzip": (lambda path, scale: _d4rl(path, int(1e6 * scale), compression=1), []),
-    "episodes": (lambda path, scale: datasets.write_episodes(path, max(2, int(3000 * scale))), []),
+    "contiguous": (lambda path, scale: _d4rl(path, int(2e6 * scale)), []),
+    "glitches": (lambda path, scale: _d4rl(path, int(2e6 * scale), glitches=True), []),
+    "quantile preset": (lambda path, scale: _d4rl(path, int(2e6 * scale)), ["--preset", "openvla"]),
+    "gzip": (lambda path, scale: _d4rl(path, int(8e5 * scale), compression=1), []),
+    "episodes": (lambda path, scale: datasets.write_episodes(path, max(2, int(2000 * scale))), []),
 }
 
 

@@ -35,7 +35,9 @@ def awkward(random, rows):
 
 
 def expect(report, kind, marked, owners):
-    found = [finding for finding in report.findings if finding.kind == kind]
+    found = [
+        finding for finding in report.findings if (finding.kind, finding.field) == (kind, "observations")
+    ]
     assert len(found) == marked.any(), kind
     for finding in found:
         assert finding.count == marked.sum()
@@ -54,6 +56,8 @@ def test_outliers_match_their_definitions(tmp_path, small_blocks, monkeypatch, s
     path = write_hdf5(tmp_path / "d.h5", {"terminals": ends})
     with h5py.File(path, "a") as file:
         file.create_dataset("observations", data=table, chunks=[None, (37, 1), (64, 3)][seed % 3])
+        if seed % 5 < 2:
+            file["next_observations"] = np.nan_to_num(np.roll(table, -1, axis=0), nan=0.5)
     if seed % 4 == 0:
         monkeypatch.setattr(passes, "_EXTREMES", 0)
     preset = ["zscore", "openpi-quantile"][seed % 2]

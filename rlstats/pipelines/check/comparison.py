@@ -183,9 +183,12 @@ class Match:
         varies = own.min < own.max
         standard = (abs(own.mean) < 0.1) & (abs(own.std - 1) < 0.1)
         stretched = (abs(own.min + 1) < 0.01) & (abs(own.max - 1) < 0.01)
-        # Actions that the environment bounds to [-1, 1] were not stretched, and their statistics show it.
-        beyond = (abs(self._stats.centre) > 1) | (self._stats.spread > 2) | (self.misfit > 1)
-        return bool(varies.any() and (standard[varies].all() or (stretched[varies].all() and beyond.any())))
+        centre, spread = self._stats
+        # Noise may be standard, and actions within [-1, 1], by nature. Then their statistics are too.
+        were_standard = (abs(centre) < 0.25) & (abs(spread - 1) < 0.25)
+        were_bounded = (abs(centre) <= 1) & (spread <= 2) & (self.misfit <= 1)
+        signs = ((standard, were_standard), (stretched, were_bounded))
+        return any(now[varies].all() and not before[varies.ravel()].all() for now, before in signs)
 
     def _moved(self, suspect: NDArray[np.intp]) -> dict[int, int]:
         """Columns that fit each other's statistics far better than their own, as a closed exchange."""

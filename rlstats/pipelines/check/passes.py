@@ -20,7 +20,6 @@ from rlstats.pipelines.check.reading import CheckedFeed, Damage
 from rlstats.pipelines.check.twins import Continuity
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import Table
-from rlstats.storage.base import Tile
 
 T = TypeVar("T")
 
@@ -102,7 +101,11 @@ def _fold(phase: str, folds: Sequence[_Fold[T]], job: Job) -> list[T]:
 
 def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, Profile]:
     """A group is one field, or an observation and its next observation."""
-    profiles = {}
+    profiles, room = {}, job.memory // 4
+    # Twins take twice the decoding already, so a compressed observation is not decoded again if it fits.
+    for feed in (feeds[0] for feeds in groups if len(feeds) > 1):
+        if feed.per == "element" and feed.stream.field.arrays[0].spec.chunks and feed.stream.nbytes <= room:
+            feed.kept, room = {}, room - feed.stream.nbytes
     for feeds, results in zip(groups, _fold("check", [_profiling(g) for g in groups], job), strict=True):
         for feed, profile in zip(feeds, results, strict=True):
             feed.damaged, profiles[feed.name] = frozenset(profile.damaged), profile
@@ -128,13 +131,15 @@ def _profile_twins(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
     except RlstatsError:
         return [_profile(feed, block) for feed in feeds]
     profiles = [_profile(feed, block, held) for feed, held in zip(feeds, arrays, strict=True)]
+    if feeds[0].kept is not None:
+        feeds[0].kept[block] = arrays[0]
     profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
     return profiles
 
 
 def _profile(feed: CheckedFeed, block: int, held: NDArray[Any] | None = None) -> Profile:
     width = feed.reduction.width
-    tables = feed.tables(block) if held is None else _tables_of(feed, held)
+    tables = feed.tables(block) if held is None else (rowed.table for rowed in feed.rowed_from(block, held))
     profile = _if_sound(tables, width)
     if profile is None:
         profile = Profile.empty(width)
@@ -145,13 +150,6 @@ def _profile(feed: CheckedFeed, block: int, held: NDArray[Any] | None = None) ->
     if 2 * width * len(feed.costs) <= _EXTREMES:
         profile.extremes.append(np.array([profile.moments.min, profile.moments.max]))
     return profile
-
-
-def _tables_of(feed: CheckedFeed, held: NDArray[Any]) -> Iterable[Table]:
-    step = max(1, (1 << 20) // feed.stream.field.row_bytes)
-    return (
-        feed.as_rowed(Tile((0,) * held.ndim, held[at : at + step])).table for at in range(0, len(held), step)
-    )
 
 
 def _if_sound(tables: Iterable[Table], width: int) -> Profile | None:

@@ -83,7 +83,7 @@ def make_plan(dataset: Dataset, chosen: Rows | None, request: Request) -> Plan:
     if not plan.fields:
         raise RlstatsError(f"{dataset.name}: no field is left to check. Exclude fewer.")
     for one in plan.fields:
-        if _is_read(one, bool(named), chosen, plan):
+        if _is_read(one, bool(named), chosen, dataset.layout.static, plan):
             _add_feed(plan, Stream(dataset, one, chosen), request)
     plan.scaled = _seen_by_a_network(plan.feeds, named, request.formula, dataset)
     if request.stats is not None:
@@ -113,8 +113,12 @@ def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
     return {found.name for pattern in as_list(patterns) for found in matching(dataset, pattern)}
 
 
-def _is_read(one: Field, named: bool, chosen: Rows | None, plan: Plan) -> bool:
-    if one.problem or not one.rows or not (one.per_step or (named and chosen is None)):
+def _is_read(one: Field, named: bool, chosen: Rows | None, static: tuple[str, ...], plan: Plan) -> bool:
+    if one.problem or not one.rows:
+        return False
+    if not (one.per_step or (named and chosen is None)):
+        if one.kind == "numeric" and not one.name.startswith(static):
+            plan.skip(one.name, "values not read: not per step")
         return False
     if one.kind in ("encoded", "other"):
         plan.skip(one.name, f"values not read: {'encoded bytes' if one.kind == 'encoded' else 'not numbers'}")

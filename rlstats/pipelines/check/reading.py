@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.datasets.boundaries import Rows
 from rlstats.datasets.stream import Stream
@@ -51,6 +52,8 @@ class CheckedFeed(StoredFeed):
         super().__init__(stream, options)
         self.cuts: Rows = stream.cuts
         self.damaged: frozenset[int] = frozenset()
+        self.kept: dict[int, NDArray[Any]] | None = None
+        """Blocks that need not be decoded again, if this field is to keep any."""
         # A field that is pooled whole has no columns to name, whatever the shape of its statistic.
         self.column_shape = self.reduction.kept
 
@@ -67,7 +70,15 @@ class CheckedFeed(StoredFeed):
     def rowed(self, block: int) -> Iterator[Rowed]:
         if block in self.damaged:
             return self.salvaged(block, Damage())
+        if self.kept and block in self.kept:
+            return self.rowed_from(block, self.kept[block])
         return map(self.as_rowed, self.stream.tiles(*self.span(block)))
+
+    def rowed_from(self, block: int, held: NDArray[Any]) -> Iterator[Rowed]:
+        """A block that is in memory, in pieces that fit the processor's cache."""
+        step, corner = max(1, (1 << 20) // self.stream.field.row_bytes), (0,) * (held.ndim - 1)
+        for at in range(0, len(held), step):
+            yield self.as_rowed(Tile((self.span(block)[0] + at, *corner), held[at : at + step]))
 
     def as_rowed(self, tile: Tile) -> Rowed:
         table = self.reduction.table(*tile)
