@@ -88,7 +88,7 @@ def synthetic_surveys(files: int) -> list:
 
 
 def plan_for_a_cluster(scale: float) -> None:
-    from rlstats.datasets.dataset import assemble
+    from rlstats.datasets.dataset import assemble, collector_paused
     from rlstats.parallel.tree import MergeTree
     from rlstats.pipelines.fit_options import FitOptions
     from rlstats.pipelines.fit_plan import plan_work
@@ -96,9 +96,13 @@ def plan_for_a_cluster(scale: float) -> None:
     from rlstats.stats.moments import Moments
 
     broadcast = pickle.dumps(synthetic_surveys(max(2, int(100_000 * scale))))
-    seconds, plan = timed(
-        lambda: Plan.of(plan_work(assemble(pickle.loads(broadcast)), None, FitOptions(), None, 1).sums, None)
-    )
+
+    def make_plan() -> Plan:
+        with collector_paused():
+            dataset = assemble(pickle.loads(broadcast))
+        return Plan.of(plan_work(dataset, None, FitOptions(), None, 1).sums, None)
+
+    seconds, plan = timed(make_plan)
     peak, loads, gathered = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, [], 0
     for rank in range(RANKS):
         share = plan.shard(rank, RANKS)

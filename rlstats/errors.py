@@ -37,7 +37,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known names that are closest to a wrong one."""
     from difflib import get_close_matches
 
-    names = list(known)
+    name, names = str(name), list(known)
     stem = name.strip("*?/").lower()
     near = get_close_matches(name, names, n=5) + [n for n in names if stem and stem in n.lower()]
     if near:

@@ -63,6 +63,9 @@ class Stats(Mapping[str, FieldStats]):
             )
         return self.fields[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.complete().fields
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.fields)
 

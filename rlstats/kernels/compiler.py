@@ -102,7 +102,7 @@ def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
                 raise TypeError("kernels take numbers, not 0-d arrays")
             try:
                 # Twice as fast as `arg.ctypes`, but refuses read-only, empty and strided arrays.
-                words.append(ctypes.addressof(ctypes.c_char.from_buffer(arg)))
+                words.append(ctypes.addressof(ctypes.c_char.from_buffer(arg)))  # type: ignore[arg-type]
             except (TypeError, ValueError):
                 if not arg.flags.c_contiguous:
                     raise TypeError("kernels take C-contiguous arrays") from None

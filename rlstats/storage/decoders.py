@@ -62,7 +62,7 @@ def _blosc(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
     from numcodecs import blosc
 
     # Blosc trusts its header, and would read past the end of a truncated chunk.
-    decoded, _, stored = struct.unpack_from("<III", data, 4)
+    decoded, _, stored = struct.unpack_from("<III", data.data, 4)
     _expect(decoded, size)
     if stored > len(data):
         _expect(len(data), stored)
@@ -74,7 +74,7 @@ def _blosc(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
 def _lz4(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
     from numcodecs import lz4
 
-    _expect(struct.unpack_from("<I", data)[0], size)
+    _expect(struct.unpack_from("<I", data.data)[0], size)
     out = scratch.bytes("decoded", size)
     lz4.decompress(data, out)
     return out
@@ -95,7 +95,7 @@ def _zstd(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
 
 def _zstd_content_size(data: Bytes) -> int | None:
     """The size that the first frame's header declares (RFC 8878, 3.1.1.1)."""
-    magic, flags = struct.unpack_from("<IB", data)
+    magic, flags = struct.unpack_from("<IB", data.data)
     single_segment = flags >> 5 & 1
     width = (single_segment, 2, 4, 8)[flags >> 6]
     if magic != 0xFD2FB528 or not width:

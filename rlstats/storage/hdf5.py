@@ -100,6 +100,8 @@ class Hdf5Store(Store):
         except RlstatsError:
             raise
         except (*H5_ERRORS, SystemError) as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
+                raise error.__cause__ from None
             raise RlstatsError(f"{self.path} is damaged ({error}). Restore it from a good copy.") from error
 
     def attributes(self, path: str = "") -> dict[str, Any]:
@@ -214,7 +216,9 @@ class Hdf5Store(Store):
         try:
             dataset = self._dataset(array)
             # The axes of an array-typed element cannot be sliced in the file.
-            return np.asarray(dataset[box[: dataset.ndim]])[(..., *box[dataset.ndim :])]
+            within: Any = (..., *box[dataset.ndim :])
+            values: NDArray[Any] = np.asarray(dataset[box[: dataset.ndim]])[within]
+            return values
         except RlstatsError:
             raise
         except (*H5_ERRORS, TypeError) as error:

@@ -64,9 +64,19 @@ class FolderKeys(Keys):
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         try:
             with os.scandir(f"{self.root}/{folder}") as found:
-                yield from ((entry.name, entry.is_dir()) for entry in found if not is_litter(entry.name))
+                for entry in found:
+                    if entry.is_symlink():
+                        self._check_link(Path(entry.path))
+                    if not is_litter(entry.name):
+                        yield entry.name, entry.is_dir()
         except (FileNotFoundError, NotADirectoryError):
             return
+
+    def _check_link(self, link: Path) -> None:
+        if not link.exists() and not is_litter(link.name):
+            raise RlstatsError(f"{link} is a dangling link. Restore its target, or remove it.")
+        if link.is_dir() and any(link.samefile(above) for above in link.absolute().parents):
+            raise RlstatsError(f"{link} links back to a folder above it. Remove the link.")
 
     def size(self, key: str) -> int | None:
         try:

@@ -83,16 +83,11 @@ class ZarrStore(Store):
         metadata = self.array_metadata(path)
         if metadata is not None:
             return [Array(path, self._describe(path, metadata))]
-        if path.count("/") >= MAX_DEPTH or self._links_upward(path):
+        if path.count("/") >= MAX_DEPTH:
             raise RlstatsError(
-                f"{self.path}: {path[:80]}: groups nest deeper than {MAX_DEPTH}, or a link leads back up. Remove "
-                "the link, or flatten the store."
+                f"{self.path}: {path[:80]}: groups nest deeper than {MAX_DEPTH}. Flatten the store."
             )
         return [array for name in self.members(path) for array in self.arrays(join(path, name))]
-
-    def _links_upward(self, path: str) -> bool:
-        folder = self.path / path
-        return bool(path) and folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
     def _describe(self, path: str, metadata: Json) -> Spec:
         try:
@@ -176,7 +171,7 @@ class ZarrStore(Store):
                 ]
                 if recipe.sharding and all(inside):
                     try:
-                        offsets = self._shard_index(key, spec, Scratch())[(*map(slice, inside), 0)]
+                        offsets = self._shard_index(key, spec, Scratch())[..., 0][tuple(map(slice, inside))]
                     except decoders.DECODING_ERRORS as error:
                         raise self.damaged(array, (), f"{key}: {error}") from error
                     stored += int(np.count_nonzero(offsets != _NOT_STORED))
@@ -202,7 +197,8 @@ class ZarrStore(Store):
                 data = decoders.decode(
                     self.keys.read(key, start, size, scratch), recipe.steps, due, 1, scratch
                 )
-                return _arrange(data, spec, recipe.axes)[(*map(slice, shape), ...)]
+                chunk = _arrange(data, spec, recipe.axes)
+                return chunk if chunk.shape == shape else chunk[tuple(map(slice, shape))]
         except decoders.DECODING_ERRORS as error:
             if self._is_lfs_pointer(key):
                 raise self.fault(array, f"{key} is a Git LFS pointer. Run `git lfs pull`.") from None

@@ -103,13 +103,15 @@ def write_minari_tables(root, episodes, data_format):
         metadata = {"id": number, "total_steps": len(episode["actions"])}
         write(root / f"data/{number}/metadata.json", json.dumps(metadata))
         write_table(root / f"data/{number}/part-0.{data_format}", pa.table(columns))
-    spaces = {
-        f"{name}_space": json.dumps({"type": "Box", "shape": episodes[0][f"{name}s"].shape[1:]})
-        for name in ("observation", "action")
-    }
+    spaces = {f"{name}_space": box(episodes[0][f"{name}s"].shape[1:]) for name in ("observation", "action")}
     totals = {"total_episodes": len(episodes), "total_steps": sum(len(e["actions"]) for e in episodes)}
     write(root / "data/metadata.json", json.dumps({"data_format": data_format} | spaces | totals))
     return root
+
+
+def box(shape):
+    bounds = {"low": np.full(shape, -np.inf).tolist(), "high": np.full(shape, np.inf).tolist()}
+    return json.dumps({"type": "Box", "dtype": "float32", "shape": shape} | bounds)
 
 
 def write_table(path, table):

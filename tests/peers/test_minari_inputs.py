@@ -128,3 +128,17 @@ def test_an_episode_of_several_record_batches(data_format):
     np.testing.assert_allclose(stats["observations"].mean, observations.mean(0, dtype=np.float64), rtol=1e-12)
     np.testing.assert_array_equal(stats["actions"].min, actions.min(0))
     assert (stats["rewards"].rows, stats["rewards"].min) == (steps, 1)
+
+
+def test_minari_loads_the_normalized_copy(data_format, tmp_path):
+    episodes = [nested_episode(number, steps) for number, steps in enumerate([5, 2, 9])]
+    folder = create("tables", episodes, data_format, OBSERVATIONS, ACTIONS).parent
+    stats = rlstats.fit(folder)
+    rlstats.apply(folder, stats, tmp_path / "copy-v0", format="hdf5")
+    speed = stats["observations/arm/speed"]
+    for copied, episode in zip(minari.load_dataset("copy-v0"), episodes, strict=True):
+        due = (episode.observations["arm"]["speed"] - speed.mean) / speed.std
+        np.testing.assert_allclose(copied.observations["arm"]["speed"], due)
+        np.testing.assert_array_equal(copied.actions[0], episode.actions[0])
+        assert copied.observations["mission"] == episode.observations["mission"]
+        assert copied.observations["camera"].shape == episode.observations["camera"].shape

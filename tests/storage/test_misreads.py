@@ -83,6 +83,11 @@ def test_a_dangling_link_in_an_episode_is_an_error(tmp_path, name):
     refused(tmp_path / "x.h5", f"{name}: it is a dangling link to / in gone.h5")
 
 
+def test_a_dangling_link_in_a_zarr_store(tmp_path):
+    (write_zarr(tmp_path / "x.zarr", {"x": VALUES}) / "y").symlink_to(tmp_path / "gone")
+    refused(tmp_path / "x.zarr", "y is a dangling link")
+
+
 def test_short_external_storage(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=VALUES, external=[(str(tmp_path / "raw"), 0, VALUES.nbytes)])
@@ -253,7 +258,9 @@ def exploding_links(path):
 
 
 def zarr_loop(path):
-    (write_zarr(path, {"group/x": VALUES}) / "group/back").symlink_to(path)
+    write_zarr(path, {"a/x": VALUES, "b/x": VALUES})
+    for link, target in {"a/one": "b", "a/two": "b", "b/one": "a", "b/two": "a"}.items():
+        (path / link).symlink_to(path / target)
 
 
 def folder_loop(path):
@@ -274,7 +281,7 @@ def too_wide(path):
     [
         (nested, "deeper than 64"),
         (exploding_links, "more than 10,000 times"),
-        (zarr_loop, "link"),
+        (zarr_loop, "links back"),
         (folder_loop, "links back"),
         (huge_chunk, "the limit is 2 GiB"),
         (too_wide, "the limit is 1,048,576"),
