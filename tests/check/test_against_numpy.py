@@ -55,7 +55,8 @@ def test_outliers_match_their_definitions(tmp_path, small_blocks, monkeypatch, s
     table, ends = awkward(random, rows), np.append(random.random(rows - 1) < 0.04, True)
     path = write_hdf5(tmp_path / "d.h5", {"terminals": ends})
     with h5py.File(path, "a") as file:
-        file.create_dataset("observations", data=table, chunks=[None, (37, 1), (64, 3)][seed % 3])
+        storage = {"chunks": (37 * (seed % 3), 2 * (seed % 3) - 1), "compression": 1} if seed % 3 else {}
+        file.create_dataset("observations", data=table, **storage)
         if seed % 5 < 2:
             file["next_observations"] = np.nan_to_num(np.roll(table, -1, axis=0), nan=0.5)
     if seed % 4 == 0:
@@ -80,11 +81,11 @@ def test_next_observations_across_the_seams_of_blocks(tmp_path, small_blocks):
     walk, ends = random.normal(size=(1001, 4)), np.append(random.random(999) < 0.1, True)
     changed = random.random((1000, 4)) < 0.2
     arrays = {"observations": walk[:-1], "next_observations": walk[1:] + changed, "terminals": ends}
-    report = rlstats.check(write_hdf5(tmp_path / "d.h5", arrays, chunks=True), workers=2)
+    report = rlstats.check(write_hdf5(tmp_path / "d.h5", arrays), workers=2)
     broken = changed.any(axis=1) & ~ends
     assert f"{broken.sum()} of {(~ends).sum()} rows" in report.findings[0].message
     arrays = {name: values.reshape(1000, -1) for name, values in arrays.items()}
-    report = rlstats.check(write_hdf5(tmp_path / "e.h5", arrays, chunks=(8, 1)), workers=2)
+    report = rlstats.check(write_hdf5(tmp_path / "e.h5", arrays, chunks=(8, 1), compression=1), workers=2)
     assert f"{broken.sum()} of {(~ends).sum()} rows" in report.findings[0].message
 
 

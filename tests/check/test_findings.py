@@ -303,3 +303,11 @@ def test_public_datasets(public_data, name):
     report = rlstats.check(path, stats=rlstats.fit(path))
     assert (report.faults, kinds(report)) == (0, PUBLIC[name])
     assert kinds(rlstats.check(path)) == PUBLIC[name]
+
+
+def test_statistics_of_a_subset_fit_public_data(public_data):
+    for name in ("minari-door-human-v2", "d3rlpy-cartpole.h5", "gail-pendulum.npz"):
+        path = public_data / "datasets" / name
+        count = rlstats.inspect(path).episodes
+        stats = rlstats.fit(path, episodes=[number for number in range(count) if number % 5])
+        assert rlstats.check(path, episodes=range(0, count, 5), stats=stats).faults == 0
