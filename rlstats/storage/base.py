@@ -111,6 +111,20 @@ class Store(ABC):
         """How many chunks are not stored, and so read as the fill value."""
         return 0
 
+    def absent_rows(self, array: Array) -> Iterator[int]:
+        """The first row of each band of chunks that lacks one. It asks after every chunk, so count first."""
+        spec = array.spec
+        if spec.chunks is None:
+            yield from [0] * self.absent_chunks(array)
+            return
+        tops, *across = (range(0, n, side) for n, side in zip(spec.shape, spec.chunks, strict=True))
+        for top in tops:
+            if any(self._lacks_chunk(array, (top, *rest)) for rest in itertools.product(*across)):
+                yield top
+
+    def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
+        return False
+
     def tile_shape(self, array: Array) -> Shape:
         return array.spec.chunks or piece_shape(array.spec.shape, array.spec.dtype.itemsize)
 

@@ -36,8 +36,8 @@ _REMEMBERED = 64
 
 def open_hdf5(path: Path) -> h5py.File:
     try:
-        # No chunk cache: each chunk is read once, and a cache for each open dataset adds up.
-        return h5py.File(path, "r", rdcc_nbytes=0)
+        # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
+        return h5py.File(path, "r", rdcc_nbytes=256 << 10)
     except OSError as error:
         text = str(error)
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
@@ -125,6 +125,11 @@ class Hdf5Store(Store):
             return int(spec.storage == "contiguous" and not self._dataset(array).id.get_storage_size())
         stored = len(self.chunk_table(array)) if array.address else self._dataset(array).id.get_num_chunks()
         return max(0, math.prod(spec.grid) - int(stored))
+
+    def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
+        spec, stored = array.spec, self.chunk_table(array)[:, 0]
+        number = np.ravel_multi_index(tuple(np.floor_divide(origin, spec.chunks or ())), spec.grid)
+        return number not in stored[stored.searchsorted(number) :][:1]
 
     def tile_shape(self, array: Array) -> Shape:
         spec = array.spec

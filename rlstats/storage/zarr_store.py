@@ -179,6 +179,14 @@ class ZarrStore(Store):
                     stored += math.prod(inside)
         return math.prod(grid) - stored
 
+    def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
+        recipe, box = _recipe(array.spec), tuple(slice(at, at + 1) for at in origin)
+        key = recipe.key(tuple(at // n for at, n in zip(origin, recipe.file_shape, strict=True)))
+        try:
+            return self._locate(join(array.path, key), array.spec, box, Scratch())[1] is None
+        except decoders.DECODING_ERRORS:
+            return False  # It is there, and damaged.
+
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         spec, recipe = array.spec, _recipe(array.spec)
         assert spec.chunks is not None

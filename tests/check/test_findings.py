@@ -182,6 +182,22 @@ def test_zarr_chunks_that_are_absent_or_cut(tmp_path):
     assert only(report, "unreadable-chunks").places[0].row == 30
 
 
+@pytest.mark.parametrize("kind", ["hdf5", "zarr", "sharded"])
+def test_absent_chunks_are_placed(tmp_path, flat, kind):
+    values, path = flat.pop("actions"), tmp_path / "data"
+    layout = {"shape": values.shape, "dtype": "f4", "chunks": (50, 1)}
+    if kind == "hdf5":
+        with h5py.File(write_hdf5(path, flat), "a") as file:
+            array = file.create_dataset("actions", **layout)
+            array[:250], array[300:], array[250:300, 0] = values[:250], values[300:], values[250:300, 0]
+    else:
+        values[250:300, 1] = 0
+        root = zarr.open_group(write_zarr(path, flat, zarr_format=3))
+        root.create_array("actions", **layout, shards=(500, 2) if kind == "sharded" else None)[:] = values
+    found = only(rlstats.check(path), "absent-chunks", "actions")
+    assert (found.count, spots(found)) == (1, [(2, 50, 250, None, None)])
+
+
 def test_what_the_storage_layer_knows(tmp_path, flat):
     path = write_hdf5(tmp_path / "d.h5", flat)
     with h5py.File(path, "a") as file:

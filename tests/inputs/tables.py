@@ -119,7 +119,7 @@ def write_table(path, table):
         pq.write_table(table, path)
     else:
         with pa.ipc.new_file(path, table.schema) as writer:
-            writer.write_table(table, max_chunksize=4)
+            writer.write_table(table, max_chunksize=max(4, len(table) // 3))
 
 
 def write(path, text):

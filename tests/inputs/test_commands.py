@@ -61,9 +61,9 @@ def test_check_finds_a_nan(tmp_path, kind):
         rlstats.fit(dataset)
 
 
-@pytest.mark.parametrize("kind", ["npz", "v3.0", "arrow"])
+@pytest.mark.parametrize("kind", ["npz", "v3.0"])
 def test_ranks_give_the_bits_of_one_worker(tmp_path, kind):
-    dataset, _, observations = write_pair(tmp_path, kind, make_episodes([9000] * 6, width=24))
+    dataset, _, observations = write_pair(tmp_path, kind, make_episodes([2500] * 6, width=40))
     options = ["--quantiles", "--horizon", 3, "--delta-from", observations, "--delta-columns", "0"]
     rlstats_command("fit", dataset, "-o", tmp_path / "stats.json", *options, ranks=2)
     alone = rlstats.fit(

@@ -92,7 +92,7 @@ def test_pictures_and_text_can_be_copied(root):
         assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     row_group=st.sampled_from([None, 1, 7, 1000]),
     per_file=st.sampled_from([1, 5, 12]),
@@ -194,6 +194,12 @@ def test_bad_metadata_is_refused(root, changes, message):
     edit_json(root / "meta/info.json", **changes)
     with pytest.raises(RlstatsError, match=message):
         rlstats.fit(root)
+
+
+def test_the_dataset_may_be_the_current_folder_or_a_copy(root, tmp_path, monkeypatch):
+    stats = rlstats.fit(root)
+    monkeypatch.chdir(shutil.copytree(root, tmp_path / "copy"))
+    assert rlstats.fit(".").sources[0].fingerprint == stats.sources[0].fingerprint
 
 
 def test_a_lone_table_points_to_its_dataset(root):

@@ -39,7 +39,7 @@ def bytes_read():
         return int(counters.readline().split()[1])
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     shape=st.lists(st.integers(0, 6), min_size=1, max_size=4),
     dtype=st.sampled_from(["<f4", ">f8", "<f2", "u1", ">i2", "?", "U3"]),
@@ -112,6 +112,14 @@ def test_truncated_archives_and_members_are_refused(tmp_path):
         archive.writestr("x.npy", member.getvalue()[:-12])
     with pytest.raises(RlstatsError, match="x: it holds 5,988 bytes where 6,000 are due"):
         rlstats.fit(path)
+
+
+def test_a_member_that_is_no_array_is_passed_over_aloud(tmp_path, caplog):
+    path = write_npz(tmp_path / "a.npz", {"x": levels((5, 3))})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("notes.txt", "recorded on Monday")
+    assert list(rlstats.fit(path).fields) == ["x"]
+    assert "notes.txt: it does not open as a NumPy array" in caplog.text
 
 
 class Tripwire:

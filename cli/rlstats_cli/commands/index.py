@@ -119,7 +119,12 @@ def build(as_json: bool, **arguments: Any) -> None:
 @_dataset
 @options.as_json
 def show(index: str, as_json: bool, **settings: Any) -> None:
-    """Check a whole index, and show its effective sample size, weights and heaviest episodes."""
+    """Check a whole index, and show its effective sample size, weights and heaviest episodes.
+
+    \b
+    Example:
+      rlstats index show hopper.index
+    """
     from rlstats.pipelines.index import PriorityIndex
 
     with PriorityIndex.open(index, **settings) as opened:
@@ -147,7 +152,12 @@ def show(index: str, as_json: bool, **settings: Any) -> None:
 @options.quiet
 @options.as_json
 def sample(index: str, seed: int | None, as_json: bool, **arguments: Any) -> None:
-    """Draw N rows with replacement: one from each of N equal slices of the probability, in random order."""
+    """Draw N rows with replacement: one from each of N equal slices of the probability, in random order.
+
+    \b
+    Example:
+      rlstats index sample hopper.index -n 256 --seed 0 -o draws.npz
+    """
     from rlstats.pipelines.index_files import write_draws
 
     seed = secrets.randbits(32) if seed is None else seed
@@ -174,7 +184,12 @@ def sample(index: str, seed: int | None, as_json: bool, **arguments: Any) -> Non
 @options.quiet
 @options.as_json
 def update(index: str, as_json: bool, **arguments: Any) -> None:
-    """Change priorities: all of them or, if anything fails, none. Of a repeated row the last counts."""
+    """Change priorities: all of them or, if anything fails, none. Of a repeated row the last counts.
+
+    \b
+    Example:
+      rlstats index update hopper.index --rows rows.npy --priorities errors.npy
+    """
     from rlstats.pipelines.index_files import update_from_files
 
     count = update_from_files(index, **arguments)
@@ -188,7 +203,12 @@ def update(index: str, as_json: bool, **arguments: Any) -> None:
 @options.quiet
 @options.as_json
 def weights(index: str, as_json: bool, **arguments: Any) -> None:
-    """Write the chance of each row, for np.random.choice or a weighted sampler of your own."""
+    """Write the chance of each row, for np.random.choice or a weighted sampler of your own.
+
+    \b
+    Example:
+      rlstats index weights hopper.index -o probabilities.npy
+    """
     from rlstats.pipelines.index_files import write_probabilities
 
     rows, output = write_probabilities(index, **arguments), arguments["output"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,8 +13,10 @@ from rlstats.datasets.boundaries import Rows
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import END_FLAGS
+from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job, share_of
+from rlstats.pipelines.check.hits import place_of
 from rlstats.pipelines.check.report import FAULT, MAX_LISTED, WARNING, Finding, Place, counted, listing
 
 # An array of unknown purpose whose length is this close to the number of steps was meant to be per step.
@@ -137,10 +141,24 @@ class Structure:
                     "Writers leave out chunks that hold nothing else, but lost ones look the same. Compare "
                     "with the original if the store was copied or its writer was interrupted."
                 )
+                places = job.team.on_root(functools.partial(self._absent_places, field, list(absent)))
+                episodes = tuple(dict.fromkeys(p.episode for p in places if p.episode is not None))
                 findings.append(
-                    self._in_arrays(WARNING, "absent-chunks", field, list(absent), message, remedy, total)
+                    Finding(
+                        WARNING, "absent-chunks", field.name, message, remedy, total, (), episodes, places
+                    )
                 )
         return findings
+
+    def _absent_places(self, field: Field, numbers: Sequence[int]) -> tuple[Place, ...]:
+        whole = Stream(self._dataset, field)
+        starts = np.cumsum(field.lengths) - field.lengths
+        rows = (
+            int(starts[i]) + row
+            for i in numbers
+            for row in self._dataset.store_of_part(field.parts[i]).absent_rows(field.arrays[i])
+        )
+        return tuple(place_of(whole, row) for row in itertools.islice(rows, MAX_LISTED))
 
     def _count_absent(self, field: Field, job: Job) -> dict[int, int]:
         absent = {}
@@ -177,7 +195,6 @@ class Structure:
         numbers: Sequence[int],
         message: str,
         remedy: str,
-        count: int | None = None,
         rows: Rows | None = None,
     ) -> Finding:
         places = tuple(
@@ -185,7 +202,7 @@ class Structure:
             for i in numbers[:MAX_LISTED]
         )
         episodes = tuple(place.episode for place in places if place.episode is not None)
-        count = count or max(1, len(numbers))
+        count = max(1, len(numbers))
         return Finding(severity, kind, field.name, message, remedy, count, (), episodes, places)
 
     def _place(self, part: int, path: str, row: int | None = None) -> Place:
