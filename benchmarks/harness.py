@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
@@ -84,6 +85,16 @@ def in_turn(
     return runs
 
 
+def warm(path: Path) -> None:
+    """Read it, since the system may have dropped some of it from the page cache meanwhile."""
+    buffer = bytearray(1 << 20)
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
+
+
 def median(runs: Sequence[Run], seconds: Callable[[Run], float] = lambda run: run.seconds) -> float:
     return statistics.median(map(seconds, runs))
 
@@ -115,3 +126,25 @@ def data_folder() -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder)
+
+
+def parse_arguments(
+    description: str | None, rounds: int = 3, cases: Sequence[str] = ()
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    if cases:
+        parser.add_argument("cases", nargs="*", default=cases, help=f"from: {', '.join(cases)}")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of the data")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser.parse_args()
+
+
+def report(figures: Mapping[str, Any]) -> None:
+    """One line of JSON, to three digits."""
+
+    def rounded(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: rounded(item) for key, item in value.items()}
+        return float(f"{value:.3g}") if isinstance(value, float) else value
+
+    print(json.dumps(rounded(figures)), flush=True)

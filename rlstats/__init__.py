@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
-    "EwmaStats": "stats.ewma_online",
+    "EwmaStats": "online.ewma",
     "FieldStats": "stats.field",
     "Normalizer": "stats.normalizer",
-    "ObservationFilter": "stats.filters",
+    "ObservationFilter": "online.filters",
     "PrioritizedReplayBuffer": "sampling.buffer",
     "PriorityIndex": "pipelines.index",
     "RlstatsError": "errors",
-    "RunningStats": "stats.running",
+    "RunningStats": "online.running",
     "Stats": "formats.stats",
     "apply": "pipelines.apply",
     "build_index": "pipelines.index_build",
@@ -25,6 +25,7 @@ _HOMES = {
     "fit": "pipelines.fit",
     "import_stats": "pipelines.exchange",
     "inspect": "pipelines.inspect",
+    "load_into": "online.loaders",
     "merge": "pipelines.merge",
 }
 
@@ -45,12 +46,17 @@ __all__ = [
     "fit",
     "import_stats",
     "inspect",
+    "load_into",
     "merge",
 ]
 
 if TYPE_CHECKING:
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
+    from rlstats.online.ewma import EwmaStats
+    from rlstats.online.filters import ObservationFilter
+    from rlstats.online.loaders import load_into
+    from rlstats.online.running import RunningStats
     from rlstats.pipelines.apply import apply
     from rlstats.pipelines.check import check
     from rlstats.pipelines.exchange import export_stats, import_stats
@@ -60,11 +66,8 @@ if TYPE_CHECKING:
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.merge import merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer
-    from rlstats.stats.ewma_online import EwmaStats
     from rlstats.stats.field import FieldStats
-    from rlstats.stats.filters import ObservationFilter
     from rlstats.stats.normalizer import Normalizer
-    from rlstats.stats.running import RunningStats
 else:
 
     def __getattr__(name):

@@ -1,4 +1,4 @@
-"""What is released stays. A name, argument, default or flag may be added to the snapshot, never taken from it.
+"""What is released stays. A name, argument or flag may be added to the snapshot, never taken from it.
 
 To add, run: python tests/test_public_surface.py
 """

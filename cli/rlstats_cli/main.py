@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -78,8 +79,12 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def main() -> NoReturn:
     # NumPy's BLAS would start a spinning thread for each core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and no garbage, so look for it rarely, and not at all on the way out.
+    gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -116,8 +121,8 @@ def _require_same_arguments(team: Team, arguments: Sequence[str]) -> None:
     first = team.broadcast(list(arguments))
     if first != list(arguments):
         raise UsageError(
-            f"the ranks were given different arguments: `{' '.join(arguments)}` against `{' '.join(first)}`. To run "
-            "each process on its own, pass --no-mpi."
+            f"the ranks were given different arguments: `{' '.join(arguments)}` against "
+            f"`{' '.join(first)}`. To run each process on its own, pass --no-mpi."
         )
     team.barrier()
 

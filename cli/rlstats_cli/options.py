@@ -58,8 +58,8 @@ layout = together(
     click.option(
         "--episode-ends",
         metavar="RULE",
-        help="Override where episodes end: flag fields, ends:FIELD, starts:FIELD, ids:FIELD, every:N, jump or "
-        "none, joined by +.",
+        help="Override where episodes end: flag fields, ends:FIELD, starts:FIELD, ids:FIELD, every:N, "
+        "jump or none, joined by +.",
     ),
 )
 episodes = together(

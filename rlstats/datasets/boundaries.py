@@ -100,8 +100,8 @@ def _column(
     if array.spec.shape[0] != steps:
         raise store.fault(
             array,
-            f"it has {array.spec.shape[0]:,} rows for {steps:,} steps, so it cannot end episodes. Repair the file, "
-            "or pass another --episode-ends (`none` for one episode).",
+            f"it has {array.spec.shape[0]:,} rows for {steps:,} steps, so it cannot end episodes. Repair "
+            "the file, or pass another --episode-ends (`none` for one episode).",
         )
     values = store.read(array, start, stop).ravel()
     if values.dtype.kind == "f" and np.isnan(values).any():
@@ -122,8 +122,8 @@ def _stored_ends(store: Store, array: Array, steps: int) -> Rows:
     ):
         raise store.fault(
             array,
-            f"these are not ascending ends within {steps:,} steps (the last is {last}). Repair the store, or pass "
-            "--episode-ends none.",
+            f"these are not ascending ends within {steps:,} steps (the last is {last}). Repair the store, "
+            "or pass --episode-ends none.",
         )
     return stored.astype(np.int64)
 

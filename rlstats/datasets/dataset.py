@@ -117,7 +117,7 @@ class Dataset:
 
     def input_paths(self) -> list[PathLike]:
         """Everything that an output must not replace."""
-        return [path for source in self.sources for path in (source.path, *source.linked_files)]
+        return [path for source in self.sources for path in (str(source.path), *source.linked_files)]
 
     def close(self) -> None:
         while self._stores:
@@ -150,7 +150,7 @@ def open_dataset(
         layouts.named(layout)
     if episode_ends:
         parse_rule(episode_ends)
-    with _collector_paused():
+    with collector_paused():
         return assemble(survey(as_paths(datasets), Options(layout, episode_ends, fingerprints), job or Job()))
 
 
@@ -160,13 +160,13 @@ def assemble(surveys: Sequence[Survey]) -> Dataset:
     for source, parts, _ in surveys:
         if not any(part.arrays and (part.steps or source.layout == "plain") for part in parts):
             raise RlstatsError(
-                f"{source.path} holds no episodes (read as the {source.layout} layout). Check the file, or name "
-                "its layout with --layout."
+                f"{source.path} holds no episodes (read as the {source.layout} layout). Check the file, or "
+                "name its layout with --layout."
             )
         if source.layout != first.layout:
             raise RlstatsError(
-                f"{source.path} has the {source.layout} layout, but {first.path} has the {first.layout} layout. "
-                "Treat them separately, or read all in one way with --layout."
+                f"{source.path} has the {source.layout} layout, but {first.path} has the {first.layout} "
+                "layout. Treat them separately, or read all in one way with --layout."
             )
         identity = source.fingerprint.stamp if source.fingerprint else os.path.realpath(source.path)
         earlier = seen.setdefault(identity, source.path)
@@ -187,7 +187,7 @@ def _episodes(parts: Sequence[PartSurvey], steps: Rows) -> Episodes:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A million new handles would set off one full collection after another, and none is garbage."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -90,7 +90,7 @@ def _field(
     spec = arrays[model].spec
     surplus = lengths - steps[parts]
     extra_rows = int(not layout.rule and layout.stepped and 2 * np.count_nonzero(surplus == 1) >= len(parts))
-    aligned = 2 * np.count_nonzero(surplus == extra_rows) >= len(parts)
+    aligned = 2 * int(np.count_nonzero(surplus == extra_rows)) >= len(parts)
     problem = None
     for i in firsts:
         other = arrays[i].spec
@@ -132,7 +132,7 @@ def _role(layout: Layout, name: str, spec: Spec, aligned: bool) -> str:
 
 def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:
     spec = array.spec
-    if (spec.dtype.metadata or {}).get("vlen") == np.uint8:
+    if spec.dtype.metadata and spec.dtype.metadata.get("vlen") == np.uint8:
         return "encoded"
     if not spec.numeric or not spec.shape or not math.prod(spec.shape[1:]):
         return "other"

@@ -115,7 +115,8 @@ def select_episodes(
             if span.start < 0 or max(span.stop, span.start + 1) > count:
                 raise RlstatsError(
                     f"{dataset.name} has {count:,} episodes, numbered from 0, so there is no episode "
-                    f"{span.start if span.start < 0 else max(span.stop - 1, span.start)}. Choose within 0:{count}."
+                    f"{span.start if span.start < 0 else max(span.stop - 1, span.start)}. Choose within "
+                    f"0:{count}."
                 )
             named[span.start : span.stop] = True
         chosen &= named

@@ -52,7 +52,8 @@ class Stream:
             raise RlstatsError(field.problem)
         if chosen is not None and not field.per_step:
             raise RlstatsError(
-                f"{dataset.name}: {field.name} is not per step, so episodes cannot be chosen from it. Leave it out."
+                f"{dataset.name}: {field.name} is not per step, so episodes cannot be chosen from it. Leave "
+                "it out."
             )
         self.dataset, self.field = dataset, field
         table = dataset.episodes
@@ -140,7 +141,7 @@ class Stream:
 
     @functools.cached_property
     def cuts(self) -> Rows:
-        """Block i is rows `cuts[i]` to `cuts[i + 1]`. Cuts follow stored chunks and depend on the data alone."""
+        """Block i is rows `cuts[i]` to `cuts[i + 1]`. Cuts follow stored chunks, and nothing else."""
         if not self.rows:
             return np.zeros(1, np.int64)
         size = min(max(self.nbytes // BLOCKS_WANTED, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)

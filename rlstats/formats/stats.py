@@ -86,7 +86,7 @@ class Stats(Mapping[str, FieldStats]):
         return self
 
     def normalizer(self, key: str, preset: str = "zscore", **parts: Any) -> Normalizer:
-        """The transform of one field. Keyword arguments such as `clip` and `eps` override the preset's parts."""
+        """The transform of one field. Keywords such as `clip` and `eps` override the preset's parts."""
         from rlstats.stats.presets import build_normalizer
 
         # An imported file may say which columns its trainer leaves alone.

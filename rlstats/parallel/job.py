@@ -52,8 +52,8 @@ class Job:
         """Call `work(i)` for each item, on some thread of some rank. `costs` are bytes.
 
         A rank takes a run of consecutive items of about equal cost, unless it is told which are `mine`.
-        `bytes_each` is the memory that one call needs. `tick` runs on this thread now and then. If calls fail,
-        the error of the earliest is raised. The root returns when all ranks are done; the others do not wait.
+        `bytes_each` is the memory that one call needs. `tick` runs on this thread now and then. If calls
+        fail, the earliest error is raised. The root returns when all ranks are done, the others at once.
         """
         self._phase += 1
         items = share_of(costs, self.team.rank, self.team.size) if mine is None else mine

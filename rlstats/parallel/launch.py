@@ -55,9 +55,10 @@ def join(launch: Launch) -> Team:
     if launch.rank >= size or launch.size not in (None, size):
         vendor, version = mpi.get_vendor()
         raise RlstatsError(
-            f"the launcher does not match the MPI library: {launch.variable}={os.environ[launch.variable]}, but "
-            f"{vendor} {'.'.join(map(str, version))} sees {size} process(es), so each would write the same "
-            f"output. Use that library's own mpirun, or srun with --mpi=pmi2 or --mpi=pmix. {_OFF_SWITCH}"
+            f"the launcher does not match the MPI library: {launch.variable}={os.environ[launch.variable]}, "
+            f"but {vendor} {'.'.join(map(str, version))} sees {size} process(es), so each would write the "
+            "same output. Use that library's own mpirun, or srun with --mpi=pmi2 or --mpi=pmix. "
+            f"{_OFF_SWITCH}"
         )
     return MpiTeam(mpi.COMM_WORLD)
 

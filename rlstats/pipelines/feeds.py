@@ -37,8 +37,8 @@ class Feed(ABC):
         """`shape` is what follows the first axis."""
         if len(shape) < options.row_axes - 1:
             raise RlstatsError(
-                f"{name} has {len(shape) + 1} axes, too few for --row-axes {options.row_axes}. Leave it out with "
-                f"--exclude {name}."
+                f"{name} has {len(shape) + 1} axes, too few for --row-axes {options.row_axes}. Leave it out "
+                f"with --exclude {name}."
             )
         self.name, self.dtype, self.role = name, dtype, role
         self.row_shape = row = shape[options.row_axes - 1 :]
@@ -47,8 +47,8 @@ class Feed(ABC):
         self.reduction: Reduction = reduction_for(self.per, options.row_axes, row, channel)
         if self.reduction.width > MAX_WIDTH:
             raise RlstatsError(
-                f"{name} would get {self.reduction.width:,} statistics, one for each position of a row, and the "
-                f"limit is {MAX_WIDTH:,}. Use --per channel or --row-axes, or --exclude {name}."
+                f"{name} would get {self.reduction.width:,} statistics, one for each position of a row, and "
+                f"the limit is {MAX_WIDTH:,}. Use --per channel or --row-axes, or --exclude {name}."
             )
 
     @abstractmethod
@@ -85,7 +85,7 @@ def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:
         finite = np.isfinite(values)
         if not finite.all():
             at = np.unravel_index(finite.argmin(), values.shape)
-            found.append((np.add(origin, at).tolist(), values[at]))
+            found.append((np.add(origin, at).tolist(), float(values[at])))
     if not found:
         return None
     (row, *column), value = min(found, key=lambda entry: entry[0])

@@ -66,8 +66,8 @@ def fit(
 ) -> Stats:
     """Stream one or more datasets and return their statistics. The options are those of `rlstats fit`.
 
-    `transform` takes one episode as a dict of the selected fields, and returns the arrays to fit instead. It is
-    called from worker threads, and more than once an episode, so it must be a pure function.
+    `transform` takes one episode as a dict of the selected fields, and returns the arrays to fit instead.
+    It is called from worker threads, and more than once an episode, so it must be a pure function.
     `output` also saves the result, with checkpoints on the way for `resume`.
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same result.
     `progress(phase, done, total)` is told of the bytes read.
@@ -118,7 +118,9 @@ def fit(
         parts = [] if earlier is None else [earlier]
         if dataset:
             parts.append(
-                _fit_dataset(dataset, options, transform, share, stage and stage.scratch, resume, job)
+                _fit_dataset(
+                    dataset, options, transform, share, stage.scratch if stage else None, resume, job
+                )
             )
         stats = job.team.on_root(lambda: combine(parts))
         if stage and job.team.is_root:

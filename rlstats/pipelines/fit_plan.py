@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rlstats.datasets.boundaries import Rows
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
-from rlstats.datasets.selection import fit_verdict, select_fields
+from rlstats.datasets.selection import fit_verdict, matching, select_fields
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
 from rlstats.pipelines import sums
@@ -43,7 +43,10 @@ def plan_work(
     if dataset.has_episodes and options.row_axes == 1:
         lengths = dataset.episodes.length
         all_sums.append(sums.length_sum(lengths if chosen is None else lengths[chosen]))
-        rewards = [field for field in dataset.with_role("reward") if _is_scalar(field)]
+        excluded = [field for pattern in options.exclude or () for field in matching(dataset, pattern)]
+        rewards = [
+            field for field in dataset.with_role("reward") if _is_scalar(field) and field not in excluded
+        ]
         if len(rewards) == 1 and (stream := Stream(dataset, rewards[0], chosen)).rows:
             all_sums.append(sums.returns_sum(stream, options.gamma, skip))
     return Work([stream.field for stream in streams], feeds, all_sums, watchers)
@@ -88,7 +91,7 @@ def _feeds(
         actions = others
     if not actions or (states and len(actions) > 1):
         raise RlstatsError(
-            f"{dataset.name}: action chunks need one action field, and the fit has {len(actions)}. Choose it with "
-            f"-k, from: {some(stream.field.name for stream in others)}."
+            f"{dataset.name}: action chunks need one action field, and the fit has {len(actions)}. Choose "
+            f"it with -k, from: {some(stream.field.name for stream in others)}."
         )
     return [ActionChunkFeed(s, states, options) if s in actions else StoredFeed(s, options) for s in streams]

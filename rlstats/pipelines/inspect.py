@@ -57,7 +57,7 @@ def inspect(
     workers: int | None = None,
     comm: Any = None,
 ) -> Inspection:
-    """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads no more than the flags."""
+    """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads only flags."""
     with (
         start_job(workers, None, comm) as job,
         open_dataset(datasets, job, layout=layout, episode_ends=episode_ends, fingerprints=False) as dataset,

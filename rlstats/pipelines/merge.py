@@ -79,8 +79,9 @@ def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]
         )
         reasons += [f"{total} shards against {_shard(other).total}"] * (total != _shard(other).total)
         raise RlstatsError(
-            f"{group[0].label} is a shard of another plan than {other.label} ({'; '.join(reasons) or 'other data'}). "
-            "Run all shards on the same files with the same options."
+            f"{group[0].label} is a shard of another plan than {other.label} "
+            f"({'; '.join(reasons) or 'other data'}). Run all shards on the same files with the same "
+            "options."
         )
     missing = [f"{i}/{total}" for i in itertools.islice((i for i in range(total) if i not in labels), 8)]
     count = total - len(labels)
@@ -157,8 +158,8 @@ def _check_alike(first: Stats, other: Stats) -> None:
         ours, theirs = first[name], other[name]
         if (ours.shape, ours.per) != (theirs.shape, theirs.per):
             raise RlstatsError(
-                f"{both} differ in the shape of {name}: {theirs.shape} per {theirs.per} against {ours.shape} per "
-                f"{ours.per}. Keep them apart, or fit both with --exclude {name}."
+                f"{both} differ in the shape of {name}: {theirs.shape} per {theirs.per} against "
+                f"{ours.shape} per {ours.per}. Keep them apart, or fit both with --exclude {name}."
             )
         for part in (first, other):
             if lacking := [statistic for statistic in STATISTICS if not part[name].has(statistic)]:
@@ -191,8 +192,9 @@ def _check_disjoint(parts: Sequence[Stats]) -> None:
                 if _overlap(source.episodes, earlier.episodes):
                     alias = f" (as {earlier.path})" if earlier.path != source.path else ""
                     raise RlstatsError(
-                        f"{source.path} would count twice: it is in {part.label} and in {other.label}{alias}. Leave "
-                        "one out, or add only new files with `rlstats fit --update`."
+                        f"{source.path} would count twice: it is in {part.label} and in "
+                        f"{other.label}{alias}. Leave one out, or add only new files with `rlstats fit "
+                        "--update`."
                     )
         for source in part.sources:
             counted.setdefault(source.fingerprint, []).append((part, source))

@@ -21,7 +21,7 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
             log.warning("%s: %s: %s", dataset.name, field.name, caution)
         if field.per_step and dataset.layout.stepped:
             _warn_about_lengths(dataset, field)
-    seen = {}
+    seen: dict[object, object] = {}
     for source in dataset.sources:
         earlier = seen.setdefault(
             source.fingerprint.digest if source.fingerprint else source.path, source.path
@@ -63,8 +63,8 @@ def count_absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> 
     absent = {field.name: total for field, total in zip(fields, totals, strict=True) if total}
     for name, total in absent.items():
         log.warning(
-            "%s: %s chunk%s absent and read as the fill value. Writers leave out chunks that hold nothing else, "
-            "but lost ones look the same.",
+            "%s: %s chunk%s absent and read as the fill value. Writers leave out chunks that hold nothing "
+            "else, but lost ones look the same.",
             name,
             f"{total:,}",
             " is" if total == 1 else "s are",

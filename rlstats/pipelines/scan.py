@@ -55,7 +55,7 @@ class Plan:
         return Plan(self.sums, self.owners[part], self.blocks[part], self.costs[part], self.digest)
 
     def blocks_of(self, owner: int) -> Rows:
-        return self.blocks[self.owners == owner]
+        return np.compress(self.owners == owner, self.blocks)
 
 
 class Scan:

@@ -69,8 +69,8 @@ def field_sum(feed: Feed, skip: bool, watchers: dict[str, Watcher]) -> Sum:
 
 def too_large(name: str) -> RlstatsError:
     return RlstatsError(
-        f"{name} has values beyond about 1e150, whose variance does not fit float64. Repair the data, or leave "
-        f"the field out with --exclude {name}."
+        f"{name} has values beyond about 1e150, whose variance does not fit float64. Repair the data, or "
+        f"leave the field out with --exclude {name}."
     )
 
 

@@ -29,8 +29,8 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
     stated = {name: value for name, value in given.to_selection().items() if value != DEFAULTS[name]}
     if conflicts := differences(stated, earlier.selection, {*stated, "transform"}):
         raise RlstatsError(
-            f"the options differ from those of {earlier.label}: {'; '.join(conflicts)}. Leave them out, and the "
-            "earlier ones apply."
+            f"the options differ from those of {earlier.label}: {'; '.join(conflicts)}. Leave them out, and "
+            "the earlier ones apply."
         )
     try:
         return FitOptions(**earlier.selection)
@@ -82,8 +82,8 @@ def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Sourc
                 raise _changed(source, record, earlier)
             if not os.path.exists(record.path):
                 raise RlstatsError(
-                    f"{source.path} may be {record.path}, which {earlier.label} counted, moved and changed. If it "
-                    "is, fit afresh. If it is new data, fit it alone and merge."
+                    f"{source.path} may be {record.path}, which {earlier.label} counted, moved and changed. "
+                    "If it is, fit afresh. If it is new data, fit it alone and merge."
                 )
 
 

@@ -1,8 +1,8 @@
 """A compact, mergeable summary of each column's distribution, with a guaranteed error in rank.
 
 It is a list of values from the data with bounds on their ranks, as in Greenwald and Khanna's summary. Merging
-adds the bounds, so the share of values that may lie between two neighbours never grows; a quantile is off by at
-most half of that share, however many merges went before.
+adds the bounds, so the share of values that may lie between two neighbours never grows; a quantile is off
+by at most half of that share, however many merges went before.
 """
 
 from __future__ import annotations

@@ -112,6 +112,7 @@ class FieldStats:
         if level not in self.quantiles:
             how = "--quantiles" if level in (0.01, 0.1, 0.5, 0.9, 0.99) else f"-q {level}"
             raise RlstatsError(
-                f"the statistics of {self.name!r} have no {level} quantile. Run `rlstats fit` again with {how}."
+                f"the statistics of {self.name!r} have no {level} quantile. Run `rlstats fit` again with "
+                f"{how}."
             )
         return self.quantiles[level]

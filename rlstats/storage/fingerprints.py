@@ -19,7 +19,7 @@ class Fingerprint(NamedTuple):
     sampled: bool
     """Whether some bytes were left out of the digest."""
     stamp: str
-    """Inodes, a colon, then sizes and times. It changes when a file is written, replaced, added or removed."""
+    """Inodes, a colon, then sizes and times. Writing, replacing, adding or removing a file changes it."""
 
 
 def stamp(files: Sequence[str]) -> str:

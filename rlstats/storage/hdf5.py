@@ -46,8 +46,8 @@ def open_hdf5(path: Path) -> h5py.File:
             cause = "is truncated: it is shorter than its header says. Download or copy it again."
         elif "already open for write" in text:
             cause = (
-                "is marked as open for writing. If its writer has crashed, run `h5clear -s` on a copy, and check "
-                "that the data is complete."
+                "is marked as open for writing. If its writer has crashed, run `h5clear -s` on a copy, and "
+                "check that the data is complete."
             )
         elif error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             cause = "is on a file system without locks. Set HDF5_USE_FILE_LOCKING=FALSE."

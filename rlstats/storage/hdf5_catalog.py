@@ -95,8 +95,9 @@ class Catalog:
         self._visited.add(identity)
         if len(above) > MAX_DEPTH or self._revisits > MAX_REVISITS:
             raise RlstatsError(
-                f"{self.file.filename}: {path[:80]}: groups nest deeper than {MAX_DEPTH}, or links lead to the "
-                f"same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need to a plainer file."
+                f"{self.file.filename}: {path[:80]}: groups nest deeper than {MAX_DEPTH}, or links lead to "
+                f"the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need to a "
+                "plainer file."
             )
         return any(hash(ancestor) == identity for ancestor in above)
 
@@ -114,7 +115,7 @@ class Catalog:
                 path, self._specs.get(key) or self._specs.setdefault(key, Spec(shape, element.dtype)), offset
             )
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
-        # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the type is part of the key.
+        # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
         spec = self._specs.setdefault((spec, code), spec)
         few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
         return Array(path, spec, chunk_table(dataset, spec).tobytes() if few else None)
@@ -179,8 +180,8 @@ class Catalog:
             due -= needed
             if needed and not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
                 return (
-                    f"its data is in {path}, which is missing or too short. Restore it, or run from its folder: "
-                    "HDF5 looks in the current one."
+                    f"its data is in {path}, which is missing or too short. Restore it, or run from its "
+                    "folder: HDF5 looks in the current one."
                 )
             if needed:
                 self.linked_files.add(os.path.abspath(path))

@@ -1,4 +1,4 @@
-"""Buffers that each thread reuses. Fresh memory costs a page fault every 4 kB, which is more than reading it."""
+"""Buffers that each thread reuses. Fresh memory costs a page fault every 4 kB, more than filling it."""
 
 from __future__ import annotations
 

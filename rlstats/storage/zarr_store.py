@@ -106,7 +106,7 @@ class ZarrStore(Store):
         return spec
 
     def _describe_v2(self, path: str, metadata: Json) -> Spec:
-        """Old nested stores do not declare their separator, and zarr then reads nothing but the fill value."""
+        """Old nested stores do not declare their separator, and zarr then reads only the fill value."""
         declared = metadata.get("dimension_separator")
         first = next((entry for entry in self.keys.entries(path) if entry[0][0].isdigit()), None)
         found = None if first is None or len(metadata["shape"]) < 2 else "/" if first[1] else "."

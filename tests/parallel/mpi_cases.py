@@ -64,7 +64,8 @@ stats = rlstats.fit({str(SAMPLE_DATA / "pendulum.hdf5")!r}, comm=pairs)
 try:
     rlstats.fit("missing.h5", comm=pairs)
 except rlstats.RlstatsError as error:
-    open(f"{{MPI.COMM_WORLD.rank}}.txt", "w").write(f"{{stats['actions'].rows}} {{'missing.h5' in str(error)}}")
+    with open(f"{{MPI.COMM_WORLD.rank}}.txt", "w") as file:
+        file.write(f"{{stats['actions'].rows}} {{'missing.h5' in str(error)}}")
 """
     run([BIN / "mpiexec", "-n", 3, sys.executable, "-c", script], cwd=tmp_path)
     assert [(tmp_path / f"{rank}.txt").read_text() for rank in range(3)] == ["8000 True"] * 3
@@ -173,7 +174,13 @@ def naps(pid):
 
 
 def test_ranks_share_out_the_cores(tmp_path):
-    script = "from rlstats.parallel import launch; team = launch.join(launch.detect()); cores = team.all_gather(team.cores())\nif team.is_root: print(*cores)"
+    script = """
+from rlstats.parallel import launch
+team = launch.join(launch.detect())
+cores = team.all_gather(team.cores())
+if team.is_root:
+    print(*cores)
+"""
     cores = [int(n) for n in run([BIN / "mpiexec", "-n", 2, sys.executable, "-c", script]).stdout.split()]
     assert len(cores) == 2 and min(cores) >= 1 and sum(cores) <= max(2, len(os.sched_getaffinity(0)))
 

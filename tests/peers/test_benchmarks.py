@@ -1,4 +1,4 @@
-"""Each benchmark checks its answers against its peers', so a tiny run is a test, and keeps it from rotting."""
+"""Each benchmark checks its answers against its peers', so a tiny run is a test."""
 
 import sys
 

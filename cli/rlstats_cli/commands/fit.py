@@ -71,6 +71,10 @@ def command(
       rlstats fit hopper.hdf5 -o stats.json
       rlstats fit demos/ -k 'obs/*' -k actions --quantiles -o stats.json
     """
+    from rlstats.pipelines.fit_options import DEFAULT_LEVELS
+
     with progress_display() as progress:
-        stats = rlstats.fit(datasets, quantiles=levels or quantiles, progress=progress, **rest)
+        stats = rlstats.fit(
+            datasets, quantiles=DEFAULT_LEVELS * quantiles + levels, progress=progress, **rest
+        )
     report_stats(stats, rest["output"], as_json)
