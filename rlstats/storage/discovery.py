@@ -131,7 +131,7 @@ def _archive_kind(path: Path) -> str | None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise RlstatsError(f"{path} is a truncated or damaged zip ({error}). Copy it again.") from error
     if names & _NODE_FILES:
         return "zarr"

@@ -40,7 +40,7 @@ class LeRobotStore(TableStore):
         table, rows = self._table(0), self._starts[-1]
         specs = {field.name: self._describe(field, rows) for field in table.outline()[0]}
         for name, feature in self._info.features.items():
-            if name not in specs and feature.dtype not in ("video", "image"):
+            if name not in specs and feature.dtype.startswith(("float", "int", "uint", "bool")):
                 problem = (
                     f"meta/info.json lists it, but {table.path} has no such column. Correct the metadata."
                 )
@@ -52,7 +52,7 @@ class LeRobotStore(TableStore):
         kind, feature = field.type, self._info.features.get(field.name)
         if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A picture and its file name.
             return describe((field.name, "bytes"), kind.field("bytes").type, rows, None, "columnar")
-        declared = feature.shape if feature else None
+        declared = feature.shape if feature and feature.shape else None
         if declared == (1,) and not nesting(kind)[0]:
             declared = ()
         return describe((field.name,), kind, rows, declared, "columnar")

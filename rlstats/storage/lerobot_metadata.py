@@ -92,7 +92,7 @@ def _one_file_an_episode(root: Path, info: Info) -> Contents:
         f"{root}/{info.data_path.format(episode_chunk=number // info.chunk_size, episode_index=number)}"
         for number, _ in listed
     ]
-    present = parquet_files(root / "data")
+    present = _parquet_files(f"{root}/data")
     _refuse_missing(root, files, present)
     if unlisted := sorted(set(present) - set(files)):
         raise disagreement(
@@ -104,11 +104,11 @@ def _one_file_an_episode(root: Path, info: Info) -> Contents:
 
 def _shared_files(root: Path, info: Info, owner: Hashable) -> Contents:
     """Like LeRobot's loader, this takes the data files in order, wherever meta/ says that an episode is."""
-    tables = [ParquetFile(path, owner) for path in parquet_files(root / "meta" / "episodes")]
+    tables = [ParquetFile(path, owner) for path in _parquet_files(f"{root}/meta/episodes")]
     if not tables:
         raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
     ids, lengths = _numbers(tables, "episode_index"), _numbers(tables, "length")
-    files = parquet_files(root / "data")
+    files = _parquet_files(f"{root}/data")
     rows = [ParquetFile(path, owner).outline()[1] for path in files]
     if sum(rows) != lengths.sum() or (lengths < 0).any():
         places = zip(_numbers(tables, "data/chunk_index"), _numbers(tables, "data/file_index"), strict=True)
@@ -132,16 +132,16 @@ def _numbers(tables: list[ParquetFile], name: str) -> Numbers:
     return np.concatenate(parts)
 
 
-def parquet_files(folder: Path) -> list[str]:
+def _parquet_files(folder: str) -> list[str]:
     found = []
-    with os.scandir(folder) if folder.is_dir() else contextlib.nullcontext(()) as listing:
+    with os.scandir(folder) if os.path.isdir(folder) else contextlib.nullcontext(()) as listing:
         for entry in sorted(listing, key=lambda entry: natural_key(entry.name)):
             if entry.name.startswith("."):
                 continue
             if entry.name.endswith(".parquet"):
                 found.append(entry.path)
             elif entry.is_dir():
-                found += parquet_files(Path(entry.path))
+                found += _parquet_files(entry.path)
     return found
 
 

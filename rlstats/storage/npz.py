@@ -42,12 +42,12 @@ class NpzStore(Store):
         self._members: dict[str, Member] = {}
         try:
             self._archive = zipfile.ZipFile(path)
-        except zipfile.BadZipFile as error:
+        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
             raise RlstatsError(f"{path} is a truncated or damaged zip ({error}). Copy it again.") from error
         self._infos = {
             info.filename.removesuffix(".npy").strip("/"): info
             for info in self._archive.infolist()
-            if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
+            if not info.is_dir() and not info.filename.startswith("__MACOSX/")
         }
         self._groups: dict[str, set[str]] = {}
         for name in self._infos:
