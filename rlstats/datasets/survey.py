@@ -106,10 +106,14 @@ def _outline(options: Options, candidate: tuple[Path, bool]) -> Survey | None:
 
 
 def _list_large_stores(surveys: list[Survey], options: Options, job: Job) -> list[Survey]:
+    # Few batches, since each opens its store anew and learns its kinds of array again.
+    size = max(
+        PARTS_AT_ONCE, min(5 * PARTS_AT_ONCE, sum(len(s.postponed) for s in surveys) // (4 * job.team.size))
+    )
     batches = [
-        (index, found.source, found.postponed[start : start + PARTS_AT_ONCE // 2])
+        (index, found.source, found.postponed[start : start + size])
         for index, found in enumerate(surveys)
-        for start in range(0, len(found.postponed), PARTS_AT_ONCE // 2)
+        for start in range(0, len(found.postponed), size)
     ]
     results = job.map_in_processes(functools.partial(_survey_batch, options), batches, 2) if batches else []
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):

@@ -30,9 +30,12 @@ def run_returns(rewards: Floats, ends: Rows, gamma: float, carry: Floats, return
 
 @kernel
 def action_chunks(actions: Floats, starts: Rows, lasts: Rows, bases: Floats, out: Floats) -> None:
-    """out[i, h] = actions[starts[i] + h] - bases[i], repeating row `lasts[i]` past it."""
+    """For one column: out[i, h] = actions[starts[i] + h] - bases[i], repeating row `lasts[i]` past it."""
+    horizon = np.uint64(out.shape[1])
     for i in range(out.shape[0]):
-        for h in range(out.shape[1]):
-            row = np.uint64(min(starts[i] + h, lasts[i]))
-            for column in range(out.shape[2]):
-                out[i, h, column] = actions[row, column] - bases[i, column]
+        start, base = np.uint64(starts[i]), bases[i]
+        within = min(horizon, np.uint64(lasts[i] - starts[i] + 1))
+        for h in range(within):
+            out[i, h] = actions[start + h] - base
+        for h in range(within, horizon):
+            out[i, h] = actions[np.uint64(lasts[i])] - base

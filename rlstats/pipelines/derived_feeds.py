@@ -37,8 +37,8 @@ class ActionChunkFeed(Feed):
         self.rows = int(np.maximum(lengths - self._drop * (self._horizon - 1), 0).sum()) * self._horizon
         if not self.rows:
             raise RlstatsError(
-                f"{actions.dataset.name}: no episode has the {self._horizon} steps of --horizon. Shorten it, or "
-                "pass --tail repeat."
+                f"{actions.dataset.name}: no episode has the {self._horizon} steps of --horizon. Shorten "
+                "it, or pass --tail repeat."
             )
         self._chunk_bytes = 8 * self._width * self._horizon
         step = max(1, min(_CHUNK_BLOCK_BYTES // self._chunk_bytes, _EPISODE_BLOCK_BYTES // (8 * self._width)))
@@ -68,12 +68,15 @@ class ActionChunkFeed(Feed):
         if self._states:
             states = _read(self._states, int(state_rows[0]), int(state_rows[-1]) + 1)
             bases[:, self._deltas] = states[state_rows - state_rows[0]][:, self._deltas]
-        rows, lasts, step = rows - start, lasts - start, max(1, _TABLE_BYTES // self._chunk_bytes)
-        buffer = np.empty((min(step, len(rows)), self._horizon, self._width))
-        for at in range(0, len(rows), step):
-            part, chunks = slice(at, at + step), buffer[: len(rows) - at]
-            action_chunks(actions, rows[part], lasts[part], bases[part], chunks)
-            yield self.reduction.table((0,) * (1 + len(self.row_shape)), chunks.reshape(-1, *self.row_shape))
+        rows, lasts, step = rows - start, lasts - start, max(1, _TABLE_BYTES // (8 * self._horizon))
+        buffer, ones = np.empty((min(step, len(rows)), self._horizon)), (1,) * len(self.row_shape)
+        # A column at a time: its chunks are runs of one array, and its quantile tables stay in the cache.
+        columns = zip(np.ndindex(self.row_shape), actions.T.copy(), bases.T.copy(), strict=True)
+        for position, column, base in columns:
+            for at in range(0, len(rows), step):
+                part, chunks = slice(at, at + step), buffer[: len(rows) - at]
+                action_chunks(column, rows[part], lasts[part], base[part], chunks)
+                yield self.reduction.table((0, *position), chunks.reshape(-1, *ones))
 
     def find_nonfinite(self, block: int) -> str | None:
         rows, lasts, state_rows = self._windows(block)
@@ -118,8 +121,8 @@ class TransformedEpisodes:
         for stream in streams:
             if not np.array_equal(stream.episodes, self.lead.episodes):
                 raise RlstatsError(
-                    f"{stream.dataset.name}: {stream.field.name} and {self.lead.field.name} are not in the same "
-                    "episodes. Give the transform only fields that every episode has, with `keys`."
+                    f"{stream.dataset.name}: {stream.field.name} and {self.lead.field.name} are not in the "
+                    "same episodes. Give the transform only fields that every episode has, with `keys`."
                 )
         self.cuts = self.lead.episode_cuts(_EPISODE_BLOCK_BYTES // self.lead.field.row_bytes)
         self.example: dict[str, NDArray[Any]] = {}
@@ -160,7 +163,7 @@ class TransformFeed(Feed):
     def __init__(self, name: str, episodes: TransformedEpisodes, options: FitOptions) -> None:
         example, stored = episodes.example[name], episodes.lead.dataset.fields.get(name)
         # Episodes may differ in dtype, and float64 holds them all.
-        super().__init__(name, example.shape[1:], _FLOAT64, stored and stored.role, False, options)
+        super().__init__(name, example.shape[1:], _FLOAT64, stored.role if stored else None, False, options)
         self._episodes, self.rows, bounds = episodes, None, episodes.lead.bounds
         self.costs = np.diff(bounds[episodes.cuts]) * max(1, 8 * example.size // max(int(bounds[1]), 1))
         self.bytes_each = 3 * int(self.costs.max()) + episodes.lead.bytes_to_read
@@ -175,5 +178,6 @@ class TransformFeed(Feed):
         for i, result in enumerate(self._episodes.block(block)):
             for row, *column in np.argwhere(~np.isfinite(result[self.name]))[:1].tolist():
                 where = self._episodes.describe(self._episodes.cuts[block] + i)
-                return f"{where}: the transform's {self.name}, row {row}{describe_value(column, result[self.name][(row, *column)])}"
+                value = describe_value(column, result[self.name][(row, *column)])
+                return f"{where}: the transform's {self.name}, row {row}{value}"
         return None

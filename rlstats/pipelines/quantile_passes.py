@@ -62,8 +62,8 @@ class QuantileFinder:
         self._width = feed.reduction.width
         if self._width > MAX_WIDTH:
             raise RlstatsError(
-                f"{feed.name} has {self._width:,} columns, and quantiles are limited to {MAX_WIDTH:,}. Use --per "
-                f"channel, or --exclude {feed.name}."
+                f"{feed.name} has {self._width:,} columns, and quantiles are limited to {MAX_WIDTH:,}. Use "
+                f"--per channel, or --exclude {feed.name}."
             )
         # Ranks may differ in their threads, and must agree on the batches.
         self._threads = max(job.team.all_gather(job.threads(feed.bytes_each)))
@@ -115,12 +115,14 @@ class QuantileFinder:
                 done = columns.stop
         except DataChangedError:
             raise RlstatsError(
-                f"{field.name} gave other values on a second pass. Leave the data alone during a fit, and keep "
-                "a transform free of randomness."
+                f"{field.name} gave other values on a second pass. Leave the data alone during a fit, and "
+                "keep a transform free of randomness."
             ) from None
         if not self._job.team.is_root:
             return field
-        table = np.array([result.quantiles for result in results]).T.reshape(-1, *field.shape)
+        table = [
+            row.reshape(field.shape) for row in np.array([result.quantiles for result in results]).T.copy()
+        ]
         distribution = Distribution([result.ranks for result in results])
         return replace(
             field, quantiles=dict(zip(self._levels, table, strict=True)), distribution=distribution
@@ -162,7 +164,7 @@ class QuantileFinder:
             left -= search.cost
             if left < 0:
                 search.keep_nothing()
-        requests = [(column, search.splitters, search.keep) for column, search in searches.items()]
+        requests = [(column, s.splitters, s.keep, s.counted) for column, s in searches.items()]
         splitters = self._job.team.broadcast(Splitters(self._width, requests) if requests else None)
         if splitters is None:
             return False

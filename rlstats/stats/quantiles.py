@@ -20,7 +20,7 @@ from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
 from rlstats.stats.tallies import MAX_SPLITTERS
 
 SAMPLE_SIZE = 1 << 16
-_SPLITTERS = 2700
+_SPLITTERS = 2048
 _SUBDIVISIONS = 1024
 # How many standard errors of the sample's rank to keep on each side of a quantile.
 _MARGIN = 4.2
@@ -49,7 +49,7 @@ def from_histogram(counts: Counts, signed: bool, levels: Sequence[float]) -> Col
     counts = np.roll(counts, 128) if signed else counts
     seen = np.flatnonzero(counts)
     at_most = np.cumsum(counts[seen])
-    ranks = Ranks(seen - (128.0 if signed else 0.0), at_most - counts[seen], at_most)
+    ranks = Ranks((seen - 128 * signed).astype(np.float64), at_most - counts[seen], at_most)
     return _result(ranks, {rank: ranks.value_at(rank) for rank in _targets(ranks.count, levels)}, levels)
 
 
@@ -62,6 +62,7 @@ class Search:
         self._count, self._levels, self._single = count, levels, sample.dtype == np.float32
         self._known: dict[int, float] = {}
         self._ranks: Ranks | None = None
+        self._slots: Counts | None = None
         self.splitters = _distinct(np.append(sample[:: max(1, len(sample) // _SPLITTERS)], extremes)) + 0.0
         self.keep = np.zeros(len(self.splitters), bool)
         """For each splitter, whether the next pass keeps the values between it and the one before."""
@@ -83,6 +84,11 @@ class Search:
     def done(self) -> bool:
         return self._ranks is not None and not self.keep.any()
 
+    @property
+    def counted(self) -> bool:
+        """Whether the counts at these splitters are known, so that a pass need only fetch what is kept."""
+        return self._slots is not None
+
     def keep_nothing(self) -> None:
         """There is no room for `keep`, so narrow its gaps instead."""
         if self._ranks is not None:
@@ -92,11 +98,15 @@ class Search:
                 _between(self.splitters[gap - 1], self.splitters[gap], parts, self._single) for gap in gaps
             ]
             self.splitters = _distinct(np.concatenate([self.splitters, *inner]))
-        self.keep, self.cost = np.zeros(len(self.splitters), bool), 0
+        self.keep, self.cost, self._slots = np.zeros(len(self.splitters), bool), 0, None
 
     def learn(self, slots: Counts, found: NDArray[Any] | None) -> None:
         """Take a pass's counts, and the values that it kept unless it ran out of room."""
-        between, equal = slots[0::2].copy(), slots[1::2]
+        if self._slots is None:
+            self._slots = slots
+        elif not np.array_equal(slots[0::2][self.keep], self._slots[0::2][self.keep]):
+            raise DataChangedError
+        between, equal = self._slots[0::2].copy(), self._slots[1::2]
         between[0] = 0  # Only what is not finite lies outside the extremes.
         at_most = np.cumsum(between + equal)
         if at_most[-1] != self._count or not equal[0] or not equal[-1]:

@@ -16,7 +16,7 @@ class Table(NamedTuple):
     values: NDArray[Any]
     """(rows, len(columns))"""
     columns: NDArray[np.int64]
-    """Each one's flat position in the statistic."""
+    """Each one's flat position in the statistic, ascending."""
 
 
 class Reduction(NamedTuple):

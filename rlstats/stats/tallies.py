@@ -1,7 +1,8 @@
-"""What one pass over the data gathers for quantiles. Each worker fills a tally of its own, and they add up."""
+"""What one pass over the data gathers for quantiles. Each worker fills its own tally, and they add up."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -10,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.kernels.moments import Floats
-from rlstats.kernels.ranks import Counts, count_between, count_bytes
+from rlstats.kernels.ranks import PASSED_OVER, Counts, count_between, count_bytes, deal_out
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
 
 CELLS = 8192
 MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.
-_VALUES_AT_ONCE = 1 << 19
+_JITTERS = 16381
+_VALUES_AT_ONCE, _RUN = 1 << 19, 512
 
 
 class Tally(Protocol):
@@ -47,13 +49,10 @@ class Sample:
 
     def add(self, table: Table, seed: int) -> None:
         values, columns = table
-        inside = (columns >= self.columns.start) & (columns < self.columns.stop)
         if self.rate < 1:
-            # One row from each stretch: as even as a stride, but blind to any period in the data.
-            jitter = _uniform(seed, int(len(values) * self.rate) + 2)
-            rows = ((np.arange(len(jitter) - 1) + jitter[1:]) / self.rate).astype(np.int64)
-            values = values[rows[rows < len(values)]]
-        if not inside.all():
+            values = values.take(_one_from_each_stretch(len(values), self.rate, seed), axis=0)
+        if columns[0] < self.columns.start or columns[-1] >= self.columns.stop:
+            inside = (columns >= self.columns.start) & (columns < self.columns.stop)
             values, columns = values[:, inside], columns[inside]
         self.overflowed |= not self._allowance.grants(values.nbytes)
         if values.size and not self.overflowed:
@@ -84,14 +83,22 @@ class Sample:
             )
 
 
-def _uniform(seed: int, count: int) -> Floats:
-    """SplitMix64. A generator of NumPy's takes longer to seed than a table takes to scan."""
-    state = (np.arange(count, dtype=np.uint64) + np.uint64((seed << 20) % 2**63)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+def _one_from_each_stretch(rows: int, rate: float, seed: int) -> NDArray[np.int64]:
+    """As even as a stride, but blind to any period in the data."""
+    count = int(rows * rate) + 1
+    start = seed * 7919 % _JITTERS
+    positions = _jittered(1 << (count + _JITTERS).bit_length())[start : start + count] - start
+    chosen = (positions / rate).astype(np.int64)
+    return chosen[chosen < rows]
+
+
+@functools.cache
+def _jittered(count: int) -> Floats:
+    """i plus a fraction from SplitMix64. Importing NumPy's generators takes as long as scanning 200 MB."""
+    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    return (state >> np.uint64(11)) / 2.0**53
+    return np.arange(count) + (state >> np.uint64(40)) / 2.0**24
 
 
 class ByteHistogram:
@@ -110,15 +117,16 @@ class ByteHistogram:
 
 
 class Splitters:
-    """Ascending values for some columns, laid out for `count_between`, and the gaps whose values are wanted."""
+    """Ascending values for some columns, laid out for `count_between`, and the gaps to keep."""
 
-    def __init__(self, width: int, requests: Sequence[tuple[int, Floats, NDArray[np.bool_]]]) -> None:
-        """A request is a column, its splitters, and for each whether to keep the values just below it."""
+    def __init__(self, width: int, requests: Sequence[tuple[int, Floats, NDArray[np.bool_], bool]]) -> None:
+        """A request is a column, its splitters, for each whether to keep the values just below it, and
+        whether the counts are known already, so that only those values matter."""
         self.places = np.full(width, -1, np.int64)
         self.grids, self.layout = np.zeros((len(requests), 2)), np.zeros((len(requests), 2), np.int64)
         self.first_in_cell = np.zeros((len(requests), CELLS), np.uint16)
         values, wanted, begin = [], [], 0
-        for place, (column, own, keep) in enumerate(requests):
+        for place, (column, own, keep, counted) in enumerate(requests):
             # The extremes may be glitches, so the grid spans the splitters next to them.
             low, high = own[min(1, len(own) - 1)], own[max(-2, -len(own))]
             with np.errstate(all="ignore"):
@@ -128,6 +136,11 @@ class Splitters:
             reach = 1 << (int(in_cell.max()).bit_length() - 1)
             self.places[column], self.grids[place], self.layout[place] = place, (low, scale), (begin, reach)
             self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
+            if counted:
+                passed_over = np.ones(CELLS, bool)
+                for gap in np.flatnonzero(keep).tolist():
+                    passed_over[cells[gap - 1] : cells[gap] + 1] = False
+                self.first_in_cell[place, passed_over] = PASSED_OVER
             values.append(np.append(own, np.full(2 * reach, np.inf)))
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
             wanted[-1][: 2 * len(own) : 2] = keep
@@ -144,6 +157,7 @@ class RankCounts:
         self.overflowed = False
         self._found: list[tuple[NDArray[np.int64], Counts, NDArray[Any]]] = []
         self._buffer: NDArray[Any] = np.empty(0)
+        self._scratch = np.empty(_RUN), np.empty(_RUN, np.uint32)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("counts", "overflowed", "_found")}
@@ -158,7 +172,7 @@ class RankCounts:
                 self._buffer = np.empty(values.size + 1, values.dtype)
             ends = np.empty(len(places), np.int64)
             layout = (plan.grids, plan.layout, plan.first_in_cell, plan.values, plan.wanted)
-            count_between(values, places, *layout, self.counts, self._buffer, ends)
+            count_between(values, places, *layout, self.counts, self._buffer, ends, *self._scratch)
             found = self._buffer[: ends[-1]]
             if len(found):
                 sizes = np.diff(ends, prepend=0)
@@ -182,8 +196,5 @@ class RankCounts:
         )
         while self._found:
             own, sizes, found = self._found.pop()
-            values[np.repeat(cursors[own] - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(found))] = (
-                found
-            )
-            cursors[own] += sizes
+            deal_out(found.astype(values.dtype, copy=False), own, sizes, cursors, values)
         return np.split(values, cursors[:-1])

@@ -18,15 +18,9 @@ from numpy.typing import NDArray
 from rlstats.errors import RlstatsError, explain_os_error
 from rlstats.storage import decoders
 from rlstats.storage.base import PIECE_BYTES, Array, Box, OpenFile, Shape, Store, read_exactly
-from rlstats.storage.hdf5_catalog import (
-    FEW_CHUNKS,
-    H5_ERRORS,
-    Catalog,
-    chunk_table,
-    decode,
-    encode,
-    load_plugins,
-)
+from rlstats.storage.hdf5_catalog import FEW_CHUNKS, Catalog, chunk_table, decode, encode
+from rlstats.storage.hdf5_filters import load_plugins
+from rlstats.storage.hdf5_sources import H5_ERRORS
 from rlstats.storage.scratch import Scratch
 
 # Below this size the library, which loops over chunks in C, beats a call from Python for each.
@@ -37,7 +31,7 @@ _REMEMBERED = 64
 def open_hdf5(path: Path) -> h5py.File:
     try:
         # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
-        return h5py.File(path, "r", rdcc_nbytes=256 << 10)
+        file = h5py.File(path, "r", rdcc_nbytes=256 << 10)
     except OSError as error:
         text = str(error)
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
@@ -56,6 +50,10 @@ def open_hdf5(path: Path) -> h5py.File:
         else:
             cause = f"does not open as HDF5 ({text}). Restore it from a good copy."
         raise RlstatsError(f"{path} {cause}") from error
+    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
+        # HDF5 shares the writer's handle within a process, but its buffered changes are not in the file yet.
+        raise RlstatsError(f"{path} is open for writing in this program. Close it first.")
+    return file
 
 
 class Hdf5Store(Store):

@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
+from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5t, h5z
+from h5py import h5d, h5g, h5l, h5o, h5t
+from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.storage import decoders
 from rlstats.storage.base import MAX_DEPTH, Array, Shape, Spec, oversized_chunk
+from rlstats.storage.hdf5_filters import JPEG, filter_ids, pipeline
+from rlstats.storage.hdf5_headers import Chunk, Headers, Links, Stored
+from rlstats.storage.hdf5_sources import H5_ERRORS, check_external, check_virtual, unmapped
 
 # Fewer chunks than this are located while the dataset is open anyway, so a scan need not open it again.
 FEW_CHUNKS = 64
 MAX_REVISITS = 10_000
-_DECODERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
-_FILTER_NAMES = {
-    **_DECODERS,
-    1: "gzip",
-    4: "szip",
-    5: "n-bit",
-    6: "scale-offset",
-    307: "bzip2",
-    32000: "lzf",
-    32004: "lz4",
-    32008: "bitshuffle",
-    32013: "zfp",
-    32019: "jpeg",
-    32026: "blosc2",
-}
 _OPAQUE = np.dtype(object)
-H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)
 
 
 class _Element(NamedTuple):
@@ -46,60 +34,111 @@ class _Element(NamedTuple):
     """Whether the stored bytes are exactly NumPy's."""
 
 
+class _Link(NamedTuple):
+    """A way to an object: from an open group, and by its header's address if that is in this file."""
+
+    path: str
+    parent: Any
+    name: bytes
+    address: int | None
+
+    def below(self, name: bytes, address: int | None, opened: Any = None) -> _Link:
+        path = f"{self.path}/{decode(name)}" if self.path else decode(name)
+        if opened is not None:
+            return _Link(path, opened, name, address)
+        return _Link(path, self.parent, b"%s/%s" % (self.name, name), address)
+
+
 class Catalog:
     def __init__(self, file: h5py.File, linked_files: set[str]) -> None:
         self.file, self.linked_files = file, linked_files
         self._home = file.id.fileno
         self._raw_access = not file.userblock_size  # Some HDF5 versions report offsets short by the block.
+        usual = self._raw_access and file.id.get_create_plist().get_sizes() == (8, 8)
+        self._headers = Headers(Path(file.filename)) if usual else None
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
+        self._kinds: dict[Hashable, Spec] = {}
+        self._containers: dict[bytes, Any] = {}
 
     def arrays(self, path: str) -> list[Array]:
-        found: list[Array] = []
-        self._visited: set[int] = set()
+        self._found: list[Array] = []
+        self._visited: set[Hashable] = set()
         self._revisits = 0
-        self._visit(self.file.id, encode(path) or b"/", path, None, (), found)
-        return found
+        self._visit(self._link_to(path), ())
+        return self._found
 
-    def _visit(
-        self,
-        parent: Any,
-        name: bytes,
-        path: str,
-        local: bool | None,
-        above: tuple[Any, ...],
-        found: list[Array],
-    ) -> None:
-        """`local` says whether the object is in this file, if that is known."""
+    def _link_to(self, path: str) -> _Link:
+        container, _, name = encode(path).rpartition(b"/")
+        with contextlib.suppress(*H5_ERRORS):
+            if container not in self._containers:
+                group = h5g.open(self.file.id, container or b"/")
+                self._containers = {container: group if group.fileno == self._home else None}
+            if name and (group := self._containers[container]) is not None:
+                link = group.links.get_info(name)
+                return _Link(path, group, name, link.u if link.type == h5l.TYPE_HARD else None)
+        return _Link(path, self.file.id, encode(path) or b"/", None)
+
+    def _visit(self, link: _Link, above: tuple[Hashable, ...]) -> None:
+        header = self._headers.read(link.address) if self._headers and link.address is not None else None
+        if isinstance(header, Links):
+            self._enter(link, link.address, above, header.members, None)
+        elif header and (spec := self._kinds.get(header.kind)) and (address := self._address(header, spec)):
+            self._found.append(Array(link.path, spec, address))
+        else:
+            self._ask_library(link, above, header)
+
+    def _address(self, header: Stored, spec: Spec) -> int | bytes | None:
+        if spec.chunks is None:
+            return header.data
+        chunks = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
+        return None if chunks is None else _as_table(chunks, spec).tobytes()
+
+    def _ask_library(self, link: _Link, above: tuple[Hashable, ...], header: Stored | None) -> None:
         try:
-            node = h5o.open(parent, name)
+            node = h5o.open(link.parent, link.name)
         except H5_ERRORS as error:
-            found.append(Array(path, _unreachable(parent, name, error)))
+            self._found.append(Array(link.path, _unreachable(link.parent, link.name, error)))
             return
-        if local is None:
-            local = node.fileno == self._home
-            if not local:
-                self.linked_files.add(os.path.abspath(os.fsdecode(h5py.h5f.get_name(node))))
+        status = h5g.get_objinfo(node) if link.address is None else None
+        local = status is None or status.fileno == self._home
+        if not local:
+            self.linked_files.add(os.path.abspath(os.fsdecode(h5py.h5f.get_name(node))))
         if isinstance(node, h5d.DatasetID):
-            found.append(self._describe(node, path, local and self._raw_access))
-        elif isinstance(node, h5g.GroupID) and not (above and self._is_loop(node, path, above)):
-            links: list[tuple[bytes, bool]] = []
-            node.links.iterate(lambda name, info: links.append((name, info.type == h5l.TYPE_HARD)), info=True)
-            for child, hard in links:
-                below = f"{path}/{decode(child)}" if path else decode(child)
-                self._visit(node, child, below, local if hard else None, (*above, node), found)
+            array = self._describe(node, link.path, local and self._raw_access)
+            self._found.append(array)
+            # The shortcut is trusted for a kind of dataset only once it has agreed with the library.
+            if header and array.address and array.address == self._address(header, array.spec):
+                self._kinds[header.kind] = array.spec
+        elif isinstance(node, h5g.GroupID):
+            members: list[tuple[bytes, int | None]] = []
 
-    def _is_loop(self, group: Any, path: str, above: tuple[Any, ...]) -> bool:
-        identity = hash(group)
-        self._revisits += identity in self._visited
-        self._visited.add(identity)
+            def note(name: bytes, info: Any) -> None:
+                members.append((name, info.u if local and info.type == h5l.TYPE_HARD else None))
+
+            node.links.iterate(note, info=True)
+            identity = link.address if status is None else status.objno[0] if local else hash(node)
+            self._enter(link, identity, above, members, node)
+
+    def _enter(
+        self,
+        link: _Link,
+        group: Hashable,
+        above: tuple[Hashable, ...],
+        members: list[tuple[bytes, int | None]],
+        opened: Any,
+    ) -> None:
+        self._revisits += group in self._visited
+        self._visited.add(group)
         if len(above) > MAX_DEPTH or self._revisits > MAX_REVISITS:
             raise RlstatsError(
-                f"{self.file.filename}: {path[:80]}: groups nest deeper than {MAX_DEPTH}, or links lead to "
-                f"the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need to a "
-                "plainer file."
+                f"{self.file.filename}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
+                f"lead to the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need "
+                "to a plainer file."
             )
-        return any(hash(ancestor) == identity for ancestor in above)
+        if group not in above:  # A link back up adds nothing.
+            for name, address in members:
+                self._visit(link.below(name, address, opened), (*above, group))
 
     def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:
         shape, kind = dataset.shape, dataset.get_type()
@@ -126,8 +165,8 @@ class Catalog:
         shape += element.hidden_axes
         if layout == h5d.CHUNKED:
             chunks = properties.get_chunk() + element.hidden_axes
-            filters = tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
-            storage, missing, encoding = _pipeline(chunks, filters)
+            filters = filter_ids(properties)
+            storage, missing, encoding = pipeline(chunks, filters)
             problem = missing or oversized_chunk(chunks, dtype)
             return Spec(
                 shape,
@@ -136,73 +175,38 @@ class Catalog:
                 storage,
                 problem,
                 None,
-                32019 in filters,
+                JPEG in filters,
                 encoding if raw_access else None,
             )
         if layout == h5d.VIRTUAL:
             whole = h5py.Dataset(dataset)
-            problem = self._check_virtual(whole, 0)
-            return Spec(shape, dtype, None, "virtual", problem, None if problem else _unmapped(whole))
+            problem = check_virtual(whole, self.linked_files)
+            return Spec(shape, dtype, None, "virtual", problem, None if problem else unmapped(whole))
         if properties.get_external_count():
-            return Spec(shape, dtype, None, "external files", self._check_external(h5py.Dataset(dataset)))
+            return Spec(
+                shape, dtype, None, "external files", check_external(h5py.Dataset(dataset), self.linked_files)
+            )
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
 
-    def _check_virtual(self, dataset: h5py.Dataset, depth: int) -> str | None:
-        """HDF5 reads a missing source as the fill value without a word, so open every one first."""
-        if depth > 8:
-            return "its virtual sources refer to each other in a loop. Rebuild the virtual dataset."
-        home = dataset.file.filename
-        for file_name, name in sorted({(s.file_name, s.dset_name) for s in dataset.virtual_sources()}):
-            file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
-            path = home if file_name == "." else _find_virtual_source(file_name, home)
-            if path is None:
-                return f"its virtual source {file_name} is missing. Put that file beside {home}."
-            if file_name != ".":
-                self.linked_files.add(os.path.abspath(path))
-            try:
-                with h5py.File(path, "r") as file:
-                    source = file[name]
-                    problem = self._check_virtual(source, depth + 1) if source.is_virtual else None
-                    filters = source.id.get_create_plist()
-                    ids = tuple(filters.get_filter(i)[0] for i in range(filters.get_nfilters()))
-                    if problem := problem or _pipeline((), ids)[1]:
-                        return problem
-            except (*H5_ERRORS, AttributeError) as error:
-                return f"its virtual source {name} in {path} does not open ({error}). Restore that file."
-        return None
 
-    def _check_external(self, dataset: h5py.Dataset) -> str | None:
-        """HDF5 reads zeros past the end of an external file."""
-        due = dataset.size * dataset.id.get_type().get_size()
-        prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
-        for name, offset, size in dataset.external:
-            path, needed = os.path.join(prefix, name), min(size, due)
-            due -= needed
-            if needed and not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
-                return (
-                    f"its data is in {path}, which is missing or too short. Restore it, or run from its "
-                    "folder: HDF5 looks in the current one."
-                )
-            if needed:
-                self.linked_files.add(os.path.abspath(path))
-        return None
-
-
-def chunk_table(dataset: Any, spec: Spec) -> np.ndarray[Any, np.dtype[np.int64]]:
+def chunk_table(dataset: Any, spec: Spec) -> NDArray[np.int64]:
     """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
-    assert spec.chunks
-    grid, rows = spec.grid, []
+    chunks: list[Chunk] = []
+    dataset.chunk_iter(chunks.append)
+    return _as_table(chunks, spec)
 
-    def note(chunk: Any) -> None:
+
+def _as_table(chunks: list[Chunk], spec: Spec) -> NDArray[np.int64]:
+    sides, rows = list(zip(spec.chunks or (), spec.grid, strict=True)), []
+    for origin, mask, offset, size in chunks:
         number = 0
-        for at, side, count in zip(chunk.chunk_offset, spec.chunks or (), grid, strict=True):
+        for at, (side, count) in zip(origin, sides, strict=True):
             if at // side >= count:
-                return
+                break
             number = number * count + at // side
-        rows.append((number, chunk.byte_offset, chunk.size, chunk.filter_mask))
-
-    dataset.chunk_iter(note)
-    return np.array(sorted(rows), np.int64).reshape(-1, 4)
+        else:
+            rows.append((number, offset, size, mask))
+    return np.array(sorted(rows), np.uint64).view(np.int64).reshape(-1, 4)
 
 
 def _element(kind: Any) -> _Element:
@@ -217,25 +221,6 @@ def _element(kind: Any) -> _Element:
     return _Element(np.dtype(base.str), dtype.shape, plain)
 
 
-@functools.lru_cache(maxsize=4096)
-def _pipeline(chunks: Shape, filters: tuple[int, ...]) -> tuple[str, str | None, tuple[str, ...] | None]:
-    """A description, what is missing to read it, and the fast path's steps if it knows them all."""
-    names = [_FILTER_NAMES.get(code, f"filter {code}") for code in filters]
-    if not all(map(h5z.filter_avail, filters)):
-        load_plugins()
-    missing = [name for name, code in zip(names, filters, strict=True) if not h5z.filter_avail(code)]
-    remedy = "Install it with: pip install hdf5plugin"
-    problem = f"it needs the HDF5 filter {missing[0]}, which is not installed. {remedy}" if missing else None
-    steps = tuple(_DECODERS.get(code, "") for code in filters)
-    storage = ", ".join([f"chunks {'x'.join(map(str, chunks))}", *names])
-    return storage, problem, steps if decoders.is_supported(steps) else None
-
-
-def load_plugins() -> None:
-    with contextlib.suppress(ImportError):
-        import hdf5plugin  # noqa: F401
-
-
 def _unreachable(parent: Any, name: bytes, error: Exception) -> Spec:
     problem = f"it does not open ({error}). Restore the file from a good copy."
     with contextlib.suppress(*H5_ERRORS, TypeError):
@@ -243,29 +228,6 @@ def _unreachable(parent: Any, name: bytes, error: Exception) -> Spec:
         place = " in ".join(map(decode, target[::-1])) if isinstance(target, tuple) else decode(target)
         problem = f"it is a dangling link to {place}. Restore the target, or remove the link."
     return Spec((), _OPAQUE, storage="broken link", problem=problem)
-
-
-def _find_virtual_source(name: str, home: str) -> str | None:
-    """Look where HDF5 does, in its order."""
-    folder = os.path.dirname(os.path.abspath(home))
-    prefixes = [p.replace("${ORIGIN}", folder) for p in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if p]
-    short = os.path.basename(name) if os.path.isabs(name) else name
-    places = [name] if os.path.isabs(name) else []
-    places += [
-        os.path.join(place, short)
-        for place in (*prefixes, folder, "", os.path.dirname(os.path.realpath(home)))
-    ]
-    return next(filter(os.path.isfile, places), None)
-
-
-def _unmapped(dataset: h5py.Dataset) -> str | None:
-    try:
-        mapped = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
-    except H5_ERRORS:  # An unlimited selection has no size.
-        return None
-    if not 0 <= mapped < dataset.size:
-        return None
-    return f"{dataset.size - mapped:,} of its values have no virtual source and read as {dataset.fillvalue}"
 
 
 def encode(path: str) -> bytes:

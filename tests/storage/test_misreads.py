@@ -143,6 +143,13 @@ def test_locked_file(tmp_path):
     assert "locked by a program that is writing it" in result.stderr
 
 
+def test_a_file_with_unflushed_changes_in_the_same_program(tmp_path):
+    with h5py.File(write_hdf5(tmp_path / "x.h5", {"x": VALUES}), "a") as file:
+        array = file["x"]
+        array[0, 0] = 99
+        refused(tmp_path / "x.h5", "open for writing in this program")
+
+
 def test_missing_hdf5_filter_names_the_package_and_spares_other_fields(tmp_path):
     with h5py.File(write_hdf5(tmp_path / "x.h5", {"x": VALUES}, **hdf5plugin.LZ4()), "a") as file:
         file["y"] = VALUES

@@ -1,5 +1,6 @@
 """The fast readers against the libraries' own reads."""
 
+import random
 import shutil
 import warnings
 
@@ -128,6 +129,38 @@ def test_many_chunks_and_several_blocks(tmp_path, chunks):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=chunks, compression="gzip" if chunks else None)
     assert_reads_like(tmp_path / "x.h5", values, (7, len(values) - 3))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_many_small_objects_that_differ_in_one_way_or_in_none(tmp_path, seed):
+    chance = random.Random(seed)
+    with h5py.File(tmp_path / "x.h5", "w", libver=chance.choice(["earliest"] * 3 + ["latest"])) as file:
+        file["type"] = np.dtype("<i4")
+        groups, paths = [file], []
+        for number in range(250):
+            parent = chance.choice(groups[-3:] + groups[:1])
+            if chance.random() < 0.1:
+                groups.append(parent.create_group(f"g{number}", track_order=chance.random() < 0.3))
+            values = np.arange(12 * chance.choice([1, 1, 9])).reshape(-1, chance.choice([2, 2, 3])) + number
+            options = chance.choice([{}, {}, {"chunks": (2, 2)}, {"chunks": (3, 1), "compression": "gzip"}])
+            dtype = chance.choice(["<f4", "<f4", ">f4", "<i4", file["type"]])
+            array = parent.create_dataset(
+                f"é{number}", values.shape, dtype, fillvalue=chance.choice([0, 0, 7]), **options
+            )
+            written = chance.choice([len(values)] * 4 + [0, 2])
+            array[:written] = values[:written]
+            array.attrs.update({f"note{i}": "x" * 40 for i in range(chance.choice([0, 0, 9]))})
+            paths.append(array.name[1:])
+            if chance.random() < 0.1:
+                parent[f"link{number}"] = chance.choice([array, h5py.SoftLink(f"/{chance.choice(paths)}")])
+                paths.append(f"{parent.name}/link{number}".lstrip("/"))
+    store = open_store(tmp_path / "x.h5", "hdf5")
+    arrays = [array for name in store.members() for array in store.arrays(name)]
+    assert sorted(array.path for array in arrays) == sorted(paths)
+    with h5py.File(tmp_path / "x.h5") as file:
+        for array in arrays:
+            assert array.spec.dtype == file[array.path].dtype
+            assert np.array_equal(store.read(array, 0, array.spec.shape[0]), file[array.path][:])
 
 
 def test_a_row_too_large_for_one_piece(tmp_path):
