@@ -19,7 +19,7 @@ from rlstats.storage.scratch import borrow
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
 # These numbers shape the merge tree: changing one changes the last bits of results.
-MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 2 << 20, 64 << 20, 512
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 4 << 20, 64 << 20, 256
 # Pieces smaller than this are gathered and reduced together.
 SMALL_BYTES = 128 << 10
 

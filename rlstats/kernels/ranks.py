@@ -80,11 +80,13 @@ def count_between(
             while step:
                 for j in range(left):
                     k = np.uint64(ks[j])
-                    ks[j] = k + step * np.uint64(splitters[k + step - one] < values[j])
+                    ks[j] = k + step * np.uint64(splitters[k + step] <= values[j])
                 step >>= one
             for j in range(left):
                 k = np.uint64(ks[j])
-                slot = k + k + np.uint64(splitters[k] == values[j])
+                ks[j] = k + k + np.uint64(splitters[k] <= values[j]) + np.uint64(splitters[k] < values[j])
+            for j in range(left):
+                slot = ks[j]
                 counts[slot] += 1
                 if wanted[slot]:
                     found[held] = values[j]

@@ -20,7 +20,8 @@ from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
 from rlstats.stats.tallies import MAX_SPLITTERS
 
 SAMPLE_SIZE = 1 << 16
-_SPLITTERS = 2048
+# Few enough that a bell curve has at most one in each cell of the grid, which then needs no search.
+_SPLITTERS = 1536
 _SUBDIVISIONS = 1024
 # How many standard errors of the sample's rank to keep on each side of a quantile.
 _MARGIN = 4.2

@@ -15,7 +15,7 @@ from rlstats.kernels.ranks import PASSED_OVER, Counts, count_between, count_byte
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
 
-CELLS = 8192
+CELLS = 16384
 MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.
 _JITTERS = 16381
 _VALUES_AT_ONCE, _RUN = 1 << 19, 512
@@ -127,13 +127,15 @@ class Splitters:
         self.first_in_cell = np.zeros((len(requests), CELLS), np.uint16)
         values, wanted, begin = [], [], 0
         for place, (column, own, keep, counted) in enumerate(requests):
-            # The extremes may be glitches, so the grid spans the splitters next to them.
+            # The extremes may be glitches, so the grid spans the splitters next to them and a little more.
             low, high = own[min(1, len(own) - 1)], own[max(-2, -len(own))]
             with np.errstate(all="ignore"):
-                scale = np.nan_to_num((CELLS - 2) / (high - low), posinf=0.0) if high > low else 0.0
+                spare = (high - low) * 2 / CELLS
+                low, high = low - spare, high + spare
+                scale = np.nan_to_num(CELLS / (high - low), posinf=0.0) if high > low else 0.0
                 cells = np.clip(np.nan_to_num((own - low) * scale), 0, CELLS - 1).astype(np.int64)
             in_cell = np.bincount(cells, minlength=CELLS)
-            reach = 1 << (int(in_cell.max()).bit_length() - 1)
+            reach = (1 << (int(in_cell.max()) - 1).bit_length()) // 2
             self.places[column], self.grids[place], self.layout[place] = place, (low, scale), (begin, reach)
             self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
             if counted:
@@ -141,7 +143,7 @@ class Splitters:
                 for gap in np.flatnonzero(keep).tolist():
                     passed_over[cells[gap - 1] : cells[gap] + 1] = False
                 self.first_in_cell[place, passed_over] = PASSED_OVER
-            values.append(np.append(own, np.full(2 * reach, np.inf)))
+            values.append(np.append(own, np.full(2 * reach + 1, np.inf)))
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
             wanted[-1][: 2 * len(own) : 2] = keep
             begin += len(values[-1])

@@ -20,8 +20,9 @@ from rlstats.storage.scratch import Scratch, borrow
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
-# Reading and reducing a piece this large stays inside the processor's cache.
-PIECE_BYTES = 512 << 10
+# A piece this large stays in the processor's last cache. At a quarter of it, the interpreter's work for each
+# piece was a third of a scan.
+PIECE_BYTES = 2 << 20
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30

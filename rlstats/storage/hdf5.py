@@ -133,7 +133,7 @@ class Hdf5Store(Store):
         spec = array.spec
         if spec.chunks and self._has_tiny_chunks(array):
             band = spec.chunks[0] * math.prod(spec.shape[1:]) * spec.dtype.itemsize
-            if band <= 64 * PIECE_BYTES:
+            if band <= 16 * PIECE_BYTES:
                 return (spec.chunks[0] * max(1, PIECE_BYTES // band), *spec.shape[1:])
         return super().tile_shape(array)
 
