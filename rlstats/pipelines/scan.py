@@ -108,7 +108,7 @@ class Scan:
         return Shard(*self._shard, self.plan.digest, shares, {})
 
     def _save(self, name: str) -> None:
-        if self._folder:
+        if self._folder and any(tree.roots for tree in self.trees):
             draft = self._folder / f"{name}.draft"
             draft.write_text(Stats({}, shard=self.as_shard()).to_json())
             flush_one(draft)

@@ -169,7 +169,7 @@ import time
 from rlstats.pipelines.feeds import StoredFeed
 from rlstats_cli.main import main
 tables = StoredFeed.tables
-StoredFeed.tables = lambda feed, block: time.sleep(0.3) or tables(feed, block)
+StoredFeed.tables = lambda feed, block: time.sleep(0.3 if block < 13 else 3) or tables(feed, block)
 main()
 """
 
