@@ -1,10 +1,12 @@
 """What reaches the user: one error type, and notices through the `rlstats` logger."""
 
 import logging
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 log = logging.getLogger("rlstats")
 
@@ -19,6 +21,14 @@ class UsageError(RlstatsError):
     """Options that make no sense, whatever the data."""
 
     exit_status = 2
+
+
+def whole_number(value: Any, name: str) -> int:
+    """An argument as a plain int, which NumPy's integers are not: JSON cannot hold them."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"`{name}` takes a whole number, not {value!r}.") from None
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

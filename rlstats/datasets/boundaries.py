@@ -28,13 +28,18 @@ def parse_rule(rule: str) -> list[Term]:
     terms = []
     for word in re.split(r"\s*[+,|]\s*", rule.strip()):
         kind, colon, argument = word.partition(":")
-        if kind == "every" and not (argument.isdecimal() and int(argument)):
+        if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
         if colon and kind in ("starts", "ends", "ids", "every"):
             terms.append(Term(kind, argument))
         elif word != "none":
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
     return terms
+
+
+def tables_of_ends(rule: str | None) -> set[str]:
+    """The fields that a rule reads as one row an episode."""
+    return {argument for kind, argument in parse_rule(rule or "none") if kind == "ends"}
 
 
 def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Rows:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlstats.datasets import roles
-from rlstats.datasets.boundaries import Rows
+from rlstats.datasets.boundaries import Rows, tables_of_ends
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.survey import PartSurvey
 from rlstats.errors import RlstatsError
@@ -72,6 +72,8 @@ def build_fields(
         order = np.argsort(members[name][0], kind="stable")
         in_order = [members[name][1][i] for i in order.tolist()]
         fields[name] = _field(layout, name, in_order, np.array(members[name][0])[order], steps, store_of_part)
+    for name in {name for rule in {part.rule for part in parts} for name in tables_of_ends(rule)} & {*fields}:
+        fields[name] = replace(fields[name], role="metadata")
     return _with_twins(fields)
 
 
@@ -156,13 +158,14 @@ def _with_twins(fields: dict[str, Field]) -> dict[str, Field]:
             fields[name] = replace(fields[name], role="info")
             observations.remove(name)
     for name, field in fields.items():
-        if field.role == "next_observation":
-            twin = roles.twin_of(name, [other for other in observations if _same_family(name, other, fields)])
-            fields[name] = replace(field, twin=twin)
+        if field.role != "next_observation":
+            continue
+        own = fields.get(roles.without_next(name))
+        if own and own.role == "info":
+            # `next_states` goes the way of `states`.
+            fields[name] = replace(field, role="info")
+        else:
+            # Under another name, only equal rows make a twin.
+            others = [other for other in observations if fields[other].row_shape == field.row_shape]
+            fields[name] = replace(field, twin=roles.twin_of(name, [own.name] if own else others))
     return fields
-
-
-def _same_family(name: str, other: str, fields: dict[str, Field]) -> bool:
-    """`next_states` belongs to `states` where that exists, even if it is not an observation."""
-    own = name.lower().removeprefix("next_")
-    return own not in fields or own == other

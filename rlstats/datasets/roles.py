@@ -30,10 +30,14 @@ def role_by_name(name: str) -> str | None:
     return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
 
 
+def without_next(name: str) -> str:
+    first, slash, rest = name.partition("/")
+    return re.sub("(?i)^next[_.]?|_next$", "", first) + slash + rest
+
+
 def twin_of(name: str, observations: list[str]) -> str | None:
     """The observation field that a next-observation field repeats one step later."""
-    first, slash, rest = name.partition("/")
-    own = re.sub("(?i)^next[_.]?|_next$", "", first) + slash + rest
+    own, rest = without_next(name), name.partition("/")[2]
     alike = [other for other in observations if other.partition("/")[2] == rest]
     return own if own in alike else alike[0] if len(alike) == 1 else None
 
@@ -48,6 +52,7 @@ def is_image(name: str, spec: Spec) -> bool:
         return spec.image_codec or ((is_bytes or named) and min(height, width) >= 16)
     has_channels = bool({row[-1], row[-3]} & {1, 3, 4})
     large = min(height, width) >= 16
+    named = named and min(height, width) > 4  # Not a stack of camera matrices or poses.
     return (
         spec.image_codec or (has_channels and (is_bytes or named or large)) or (large and (is_bytes or named))
     )

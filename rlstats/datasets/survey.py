@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.datasets import layouts
-from rlstats.datasets.boundaries import Rows, close_episodes, marked_ends
+from rlstats.datasets.boundaries import Rows, close_episodes, marked_ends, tables_of_ends
 from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.roles import role_by_name
 from rlstats.errors import RlstatsError, io_errors, log, some
@@ -139,7 +139,7 @@ def _survey_part(store: Store, layout: Layout, options: Options, part: Part) -> 
         raise store.fault(arrays[0], arrays[0].spec.problem)
     names = _shared(tuple([layout.field_name(part.name, array.path) for array in arrays]))
     rule = options.rule or (layout.rule and layout.rule(dict(zip(names, arrays, strict=True))))
-    surveyed = PartSurvey(part.name, names, arrays, _count_steps(layout.name, names, arrays), rule)
+    surveyed = PartSurvey(part.name, names, arrays, _count_steps(layout.name, rule, names, arrays), rule)
     if rule is None or surveyed.steps > STEPS_AT_ONCE:
         return surveyed
     return _closed(
@@ -153,9 +153,9 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _count_steps(layout: str, names: tuple[str, ...], arrays: tuple[Array, ...]) -> int:
+def _count_steps(layout: str, rule: str | None, names: tuple[str, ...], arrays: tuple[Array, ...]) -> int:
     """Observations may have a row more than there are steps, so they are asked last."""
-    for witnesses in _witnesses(layout, names):
+    for witnesses in _witnesses(layout, rule, names):
         lengths = [arrays[i].spec.shape[0] for i in witnesses if arrays[i].spec.shape]
         if lengths and lengths.count(lengths[0]) == len(lengths):
             return lengths[0]
@@ -165,8 +165,9 @@ def _count_steps(layout: str, names: tuple[str, ...], arrays: tuple[Array, ...])
 
 
 @functools.lru_cache(maxsize=256)
-def _witnesses(layout: str, names: tuple[str, ...]) -> tuple[list[int], list[int]]:
-    stepped = [i for i, name in enumerate(names) if not name.startswith(layouts.named(layout).static)]
+def _witnesses(layout: str, rule: str | None, names: tuple[str, ...]) -> tuple[list[int], list[int]]:
+    static, tables = layouts.named(layout).static, tables_of_ends(rule)
+    stepped = [i for i, name in enumerate(names) if not name.startswith(static) and name not in tables]
     return [i for i in stepped if role_by_name(names[i]) in ("action", "reward", "flag")], stepped
 
 

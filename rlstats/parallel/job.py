@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.errors import UsageError
+from rlstats.errors import UsageError, whole_number
 from rlstats.parallel.team import Team
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ def start_job(
         team = own_team = MpiTeam(comm)
     try:
         with team.guard():
-            if workers is not None and workers < 1:
+            if workers is not None and whole_number(workers, "workers") < 1:
                 raise UsageError(f"--workers must be at least 1, not {workers}.")
             yield Job(
                 team,

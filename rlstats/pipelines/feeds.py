@@ -66,7 +66,7 @@ class StoredFeed(Feed):
     def __init__(self, stream: Stream, options: FitOptions) -> None:
         field = stream.field
         rows_within = field.row_shape[: options.row_axes - 1]
-        image = field.kind == "image" and len(field.row_shape) - len(rows_within) >= 2
+        image = field.kind == "image"
         super().__init__(field.name, field.row_shape, field.dtype, field.role, image, options)
         self.stream, self.costs, self.bytes_each = stream, stream.costs, stream.bytes_to_read
         self.rows = stream.rows * math.prod(rows_within)

@@ -14,7 +14,7 @@ import numpy as np
 from rlstats.datasets.boundaries import Rows
 from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
 from rlstats.datasets.selection import Patterns, as_list, format_ranges, select_episodes
-from rlstats.errors import RlstatsError, UsageError
+from rlstats.errors import RlstatsError, UsageError, whole_number
 from rlstats.formats.stats import SourceRecord, Stats, as_stats
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.pipelines.derived_feeds import Transform
@@ -81,14 +81,14 @@ def fit(
             episodes=_as_ranges(episodes, "episodes"),
             split=split,
             per=per,
-            row_axes=row_axes,
+            row_axes=whole_number(row_axes, "row_axes"),
             nonfinite=nonfinite,
             quantiles=quantile_levels(quantiles),
             ewma=None if ewma is None else float(ewma),
-            ewma_batch=ewma_batch,
-            ewma_per_element=ewma_per_element,
+            ewma_batch=whole_number(ewma_batch, "ewma_batch"),
+            ewma_per_element=bool(ewma_per_element),
             gamma=float(gamma),
-            horizon=horizon,
+            horizon=None if horizon is None else whole_number(horizon, "horizon"),
             delta_from=delta_from,
             delta_columns=_as_ranges(delta_columns, "delta_columns"),
             tail=tail,
@@ -131,7 +131,7 @@ def fit(
 def _as_ranges(choice: str | Iterable[int] | None, name: str) -> str | None:
     if choice is None or isinstance(choice, str):
         return choice
-    numbers = np.array(list(choice))
+    numbers = np.array(list(choice) if isinstance(choice, Iterable) else [choice])
     if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or numbers.min() < 0:
         raise UsageError(f"`{name}` takes one or more numbers from 0, or text such as '0:6,7'.")
     return format_ranges(np.unique(numbers))

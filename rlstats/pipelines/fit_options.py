@@ -7,10 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from rlstats.errors import UsageError
 from rlstats.stats.ewma import Decay
 
 DEFAULT_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
+# One column of one chunk is always held whole.
+MAX_HORIZON = 1_000_000
 # These say which data was taken. All the others must agree before statistics can be merged.
 CHOICE_OF_DATA = ("keys", "exclude", "layout", "episode_ends", "episodes", "split")
 
@@ -48,8 +52,10 @@ class FitOptions:
             "--ewma-batch must be at least 1": self.ewma_batch >= 1,
             "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
             or (self.ewma_batch == 1 and not self.ewma_per_element),
+            "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
             "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
             "--horizon must be at least 1": self.horizon is None or self.horizon >= 1,
+            f"--horizon is limited to {MAX_HORIZON:,}": (self.horizon or 0) <= MAX_HORIZON,
             "--tail is repeat or drop": self.tail in ("repeat", "drop"),
             "--tail needs --horizon": self.tail == "repeat" or self.horizon is not None,
             "--delta-columns needs --delta-from": self.delta_columns is None or self.delta_from is not None,
@@ -93,15 +99,16 @@ def _shown(value: object) -> str:
 
 
 def quantile_levels(quantiles: bool | float | Iterable[float] | None) -> list[float] | None:
-    if quantiles is None or isinstance(quantiles, bool):
+    if quantiles is None or isinstance(quantiles, bool | np.bool_):
         return list(DEFAULT_LEVELS) if quantiles else None
-    return sorted({float(q) for q in (quantiles if isinstance(quantiles, Iterable) else [quantiles])}) or None
+    levels = quantiles if isinstance(quantiles, Iterable) and not isinstance(quantiles, str) else [quantiles]
+    # By way of its text, a float32 0.01 is the level 0.01 that presets look up.
+    return sorted({float(str(q) if isinstance(q, np.floating) else q) for q in levels}) or None
 
 
 def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:
-    match = re.fullmatch(
-        r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", shard if isinstance(shard, str) else "/".join(map(str, shard))
-    )
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    match = re.fullmatch(r"\s*([0-9]{1,15})\s*/\s*([0-9]{1,15})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(f"--shard is I/N with I from 0 to N-1, as in 0/8, not {shard}.")
     return int(match[1]), int(match[2])

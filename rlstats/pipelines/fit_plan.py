@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rlstats.datasets.boundaries import Rows
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
+from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching, select_fields
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
@@ -56,13 +58,25 @@ def _is_scalar(field: Field) -> bool:
     return field.kind == "numeric" and not field.problem and math.prod(field.row_shape) == 1
 
 
+def _seen(field: Field, row_axes: int) -> Field:
+    """Keypoints shaped (episode, step, 21, 3) look like pictures until the steps are taken for rows."""
+    if field.kind != "image" or row_axes == 1:
+        return field
+    spec = field.arrays[0].spec._replace(shape=(1, *field.row_shape[row_axes - 1 :]), dtype=field.dtype)
+    return field if is_image(field.name, spec) else replace(field, kind="numeric")
+
+
 def _streams(dataset: Dataset, chosen: Rows | None, options: FitOptions) -> list[Stream]:
-    fields = select_fields(dataset, options.keys, options.exclude, lambda field: fit_verdict(field)[0])
-    streams = [Stream(dataset, field, chosen) for field in fields]
-    for stream in streams:
-        if options.keys and not stream.rows:
+    axes = options.row_axes
+    fields = select_fields(dataset, options.keys, options.exclude, lambda f: fit_verdict(_seen(f, axes))[0])
+    streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
+    has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
+    for pattern in options.keys or ():
+        # A glob passes over what is empty, as long as it finds something that is not.
+        names = [field.name for field in matching(dataset, pattern) if field.name in has_rows]
+        if names and not any(has_rows[name] for name in names):
             raise RlstatsError(
-                f"{dataset.name}: {stream.field.name} has no rows here. Choose other fields or episodes."
+                f"{dataset.name}: {names[0]} has no rows here. Choose other fields or episodes."
             )
     if not any(stream.rows for stream in streams):
         reasons = some(f"{name} ({fit_verdict(field)[1]})" for name, field in dataset.fields.items())
@@ -85,7 +99,8 @@ def _feeds(
     if options.delta_from:
         name = dataset.field(options.delta_from).name
         states = Stream(dataset, select_fields(dataset, name, None, bool)[0], chosen)
-    others = [stream for stream in streams if stream.field.name != options.delta_from]
+    # A field that is fitted alone may be taken relative to itself, as UMI's poses are.
+    others = [stream for stream in streams if stream.field.name != options.delta_from] or list(streams)
     actions = [stream for stream in others if stream.field.role == "action"]
     if not actions and options.keys and len(others) == 1:
         actions = others

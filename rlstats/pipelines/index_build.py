@@ -25,6 +25,7 @@ from rlstats.pipelines.index import PriorityIndex
 from rlstats.pipelines.index_leaves import Mixture, write_leaves
 from rlstats.pipelines.index_priorities import Plan
 from rlstats.pipelines.index_rows import NUMBERINGS, Numbering
+from rlstats.pipelines.notices import warn_about_boundaries
 from rlstats.pipelines.output import staged_together
 from rlstats.sampling import sampler
 from rlstats.sampling.schemes import BY_RETURN, Scheme
@@ -72,6 +73,8 @@ def build_index(
         job.team.on_root(target.check)
         with open_dataset(paths, job, layout=layout, episode_ends=episode_ends) as dataset:
             target.protect(dataset)
+            if scheme.kind in BY_RETURN or window:
+                warn_about_boundaries(dataset)
             chosen, owners = select_episodes(dataset, episodes, split), _owners(dataset, paths)
             selected = index_rows.as_mask(chosen, len(owners)) & (
                 True if shares is None else shares[owners] > 0

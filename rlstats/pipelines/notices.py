@@ -19,8 +19,9 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in fields:
         for caution in sorted({array.spec.caution for array in field.arrays} - {None}):  # type: ignore[type-var]
             log.warning("%s: %s: %s", dataset.name, field.name, caution)
-        if field.per_step and dataset.layout.stepped:
+        if field.per_step and dataset.has_episodes:
             _warn_about_lengths(dataset, field)
+    warn_about_boundaries(dataset)
     seen: dict[object, object] = {}
     for source in dataset.sources:
         earlier = seen.setdefault(
@@ -28,6 +29,19 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
         )
         if earlier != source.path:
             log.warning("%s looks like a copy of %s; both are counted", source.path, earlier)
+
+
+def warn_about_boundaries(dataset: Dataset) -> None:
+    """In antmaze `terminals` is set on every step near the goal, and each would pass for an episode."""
+    single, count = int(np.count_nonzero(dataset.episodes.length == 1)), len(dataset.episodes)
+    if dataset.boundary == "terminals+timeouts" and count < 2 * single < 2 * count:
+        log.warning(
+            "%s: %s of %s episodes have one step, since end flags are set on consecutive rows. If "
+            "`terminals` marks success, as in antmaze, pass --episode-ends timeouts.",
+            dataset.name,
+            f"{single:,}",
+            f"{count:,}",
+        )
 
 
 def _warn_about_lengths(dataset: Dataset, field: Field) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,6 +48,7 @@ def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, j
     new = [found for found in surveys if _digest(found.source) not in counted]
     known = [found.source for found in surveys if _digest(found.source) in counted]
     _refuse_changed(earlier, known, [found.source for found in new])
+    _warn_about_copies(earlier, known)
     log.info("%s of %s files are already counted", f"{len(known):,}", f"{len(surveys):,}")
     return assemble(new) if new else None
 
@@ -54,6 +56,20 @@ def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, j
 def _digest(source: Source) -> str:
     assert source.fingerprint
     return source.fingerprint.digest
+
+
+def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
+    """A whole fit would count a copy beside its original, so leaving it out must not go unsaid."""
+    places = collections.Counter(record.fingerprint for record in earlier.sources)
+    paths = {record.path for record in earlier.sources}
+    for source in sorted(known, key=lambda source: os.path.abspath(source.path) not in paths):
+        places[_digest(source)] -= 1
+        if places[_digest(source)] < 0:
+            log.warning(
+                "%s looks like a copy of a file that is counted, and is left out. If it is new data, fit the "
+                "whole dataset afresh.",
+                source.path,
+            )
 
 
 def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Source]) -> None:

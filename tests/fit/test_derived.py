@@ -126,3 +126,9 @@ def test_quantiles_of_a_transform_whose_size_cannot_be_foreseen(tmp_path):
     assert field.quantiles[0.9] == np.quantile(
         np.concatenate([pairwise(e)["gap"] for e in episodes]).astype(float), 0.9
     )
+
+
+def test_a_field_relative_to_itself(tmp_path):
+    path = builders.write_zarr(tmp_path / "x", {"data/pose": [[1.0], [2.0], [6.0]], "meta/episode_ends": [3]})
+    field = rlstats.fit(path, keys="pose", horizon=2, delta_from="pose", tail="drop")["pose"]
+    assert (field.rows, field.mean, field.max) == (4, np.mean([0, 1, 0, 4]), 4)

@@ -233,3 +233,47 @@ def test_heavy_packages_are_not_imported(tmp_path, words, unwanted):
     script = f"import sys; from rlstats_cli.main import run; assert not run({words}); print(*sys.modules)"
     loaded = [run([sys.executable, "-c", script], cwd=tmp_path).stdout.split() for _ in range(2)][1]
     assert not set(unwanted.split()) & set(loaded)
+
+
+def test_numpy_scalars_serve_as_arguments(tmp_path):
+    path = builders.write_d4rl(tmp_path / "x.h5", make_episodes())
+    for options in (
+        {"horizon": 3, "row_axes": 1, "quantiles": True, "workers": 2},
+        {"ewma": 0.5, "ewma_batch": 4, "ewma_per_element": True},
+    ):
+        scalars = {name: np.array(value)[()] for name, value in options.items()}
+        assert rlstats.fit(path, **scalars).to_json() == rlstats.fit(path, **options).to_json()
+    assert list(rlstats.fit(path, quantiles=np.float32([0.01, 0.99]))["actions"].quantiles) == [0.01, 0.99]
+    assert rlstats.fit(path, episodes=np.int64(2))["actions"].rows == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"horizon": 2.5}, "whole number"),
+        ({"workers": 1.5}, "whole number"),
+        ({"horizon": 10**30}, "limited to"),
+        ({"ewma": 0.9, "ewma_batch": 10**30}, "below"),
+        ({"episode_ends": f"every:{10**30}"}, "number of steps"),
+        ({"episodes": slice(3)}, "0:6,7"),
+        ({"shard": 3}, "I/N"),
+    ],
+)
+def test_impossible_arguments(options, message):
+    with pytest.raises(RlstatsError, match=message) as caught:
+        rlstats.fit(SAMPLE_DATA / "pendulum.hdf5", **options)
+    assert caught.value.exit_status == 2
+
+
+def test_row_axes_decide_what_is_an_image(tmp_path):
+    keypoints, pixels = RANDOM.normal(size=(2, 30, 21, 3)), np.zeros((2, 30, 16, 16, 3), np.uint8)
+    stats = rlstats.fit(write_hdf5(tmp_path / "x.h5", {"hand": keypoints, "view": pixels}), row_axes=2)
+    assert list(stats) == ["hand"]
+    np.testing.assert_allclose(stats["hand"].std, keypoints.std((0, 1)))
+
+
+def test_a_glob_passes_over_empty_fields(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", {"full": [1.0, 3.0], "empty": np.zeros(0)})
+    assert {name: field.mean for name, field in rlstats.fit(path, keys="*").items()} == {"full": 2}
+    with pytest.raises(RlstatsError, match="empty has no rows"):
+        rlstats.fit(path, keys=["full", "empty"])

@@ -188,3 +188,40 @@ def test_inspect_json(tmp_path):
     assert (report["layout"], report["episodes"], report["steps"]) == ("minari", 12, 57)
     field = report["fields"]["observations"]
     assert (field["rows"], field["shape"], field["dtype"]) == (69, [3], "float32")
+
+
+@pytest.mark.parametrize("name", ["obs_next", "next.obs", "nextobs", "next_observations"])
+def test_every_spelling_of_a_next_observation_is_a_twin(tmp_path, name):
+    path = write_hdf5(tmp_path / "x.h5", {"obs": np.ones((4, 3)), name: np.ones((4, 3))})
+    assert rlstats.inspect(path).fields[name].apply_reason == "with the statistics of obs"
+    assert list(rlstats.fit(path)) == ["obs"]
+
+
+def test_next_states_are_left_alone_with_the_simulators_states(tmp_path):
+    arrays = flat_arrays(EPISODES)
+    states = {"states": arrays["observations"], "next_states": arrays["next_observations"]}
+    fields = rlstats.inspect(write_hdf5(tmp_path / "x.h5", arrays | states)).fields
+    assert [name for name, field in fields.items() if field.apply] == ["next_observations", "observations"]
+
+
+def test_camera_matrices_are_not_images(tmp_path):
+    arrays = {"camera_extrinsics": np.ones((5, 2, 4, 4)), "depth": np.ones((5, 8, 8, 1))}
+    assert list(rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays))) == ["camera_extrinsics"]
+
+
+def test_a_table_of_ends_in_a_plain_file_is_not_per_step(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", {"x": np.arange(9.0), "stops": [4, 9]})
+    stats = rlstats.fit(path, episode_ends="ends:stops", episodes=[1])
+    assert {name: field.mean for name, field in stats.items()} == {"x": 6}
+
+
+def test_antmaze_terminals_are_pointed_out(tmp_path, caplog):
+    rows = np.arange(100)
+    near_goal = rows % 50 >= 40
+    arrays = {"rewards": near_goal * 1.0, "terminals": near_goal, "timeouts": rows % 50 == 49}
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    assert rlstats.fit(path, episode_ends="timeouts").episodes["return"].mean == 10
+    assert not caplog.text
+    rlstats.fit(path)
+    rlstats.build_index(path, tmp_path / "index", by="return")
+    assert caplog.text.count("18 of 20 episodes have one step") == 2

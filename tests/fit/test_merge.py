@@ -178,3 +178,10 @@ def test_update_refuses_other_options(tmp_path):
     earlier = fit_values(tmp_path / "a.h5", np.ones((3, 2)))
     with pytest.raises(RlstatsError, match="--per field against unset"):
         fit_values(tmp_path / "b.h5", np.ones((4, 2)), update=earlier, per="field")
+
+
+def test_update_names_a_copy_that_it_leaves_out(tmp_path, caplog):
+    earlier = fit_values(tmp_path / "b.h5", [1.0, 3.0])
+    shutil.copy(tmp_path / "b.h5", tmp_path / "a.h5")
+    assert rlstats.fit(tmp_path, update=earlier)["x"].count == 2
+    assert "a.h5 looks like a copy" in caplog.text
