@@ -58,6 +58,8 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
         residual = None  # The mean was edited, and what is visible wins.
     if "count" in values:
         values["count"] = values["count"].astype(np.int64)
+    if entry.get("per") not in (None, "element", "channel", "field"):
+        raise ValueError(f"per is {entry['per']!r}, not element, channel or field")
     error = entry.get("quantile_rank_error")
     return FieldStats(
         name,

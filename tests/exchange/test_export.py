@@ -9,9 +9,10 @@ import pickletools
 import numpy as np
 import pytest
 
+from builders import write_hdf5
 from exchange.robot import ACTIONS, GRIPPER, POSITION, REWARDS, STATE, assert_same, described, flat, nested
 from normalizers.fitted import fitted, stats_of
-from rlstats import RlstatsError, Stats, export_stats
+from rlstats import RlstatsError, Stats, export_stats, fit
 from rlstats.formats.stats import SourceRecord
 
 LEROBOT = ("min", "max", "mean", "std", "q01", "q10", "q50", "q90", "q99")
@@ -73,6 +74,15 @@ def test_lerobot_pools_the_image_statistics_of_version_2_episodes(exported, tmp_
     lines = [{"stats": {"top": described(e, *MOMENTS) | {"count": [len(e) // 5]}}} for e in episodes]
     stats = lerobot_dataset(tmp_path / "set", **{"episodes_stats.jsonl": "\n".join(map(json.dumps, lines))})
     assert_same(exported(stats, "lerobot")["top"], CAMERA)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "high"), [("depth", (4, 16, 16, 1), 3), ("map", (4, 16, 16, 3), 900)]
+)
+def test_lerobot_scales_colours_only(exported, tmp_path, name, shape, high):
+    values = np.random.default_rng(0).uniform(0, high, shape)
+    stats = fit(write_hdf5(tmp_path / "x.h5", {name: values}), keys=name)
+    np.testing.assert_allclose(np.ravel(exported(stats, "lerobot")[name]["mean"]), values.mean((0, 1, 2)))
 
 
 def test_openpi_with_joined_and_reordered_fields(exported):

@@ -131,3 +131,9 @@ def test_any_byte_changed(name, chance):
     content = bytearray((GOLDEN / name).read_bytes())
     content[chance.randrange(len(content))] = chance.choice(b'0123456789-eA+/"[]{},\xff')
     use(bytes(content), name)
+
+
+def test_an_unknown_per_is_damage():
+    document = {"format": "rlstats-stats", "version": 1, "fields": {"x": {"mean": [0.0], "per": "Element"}}}
+    with pytest.raises(RlstatsError, match="per is 'Element'"):
+        Stats.from_json(json.dumps(document))

@@ -57,11 +57,17 @@ def _entry(field: FieldStats) -> Json:
                 f"LeRobot keeps image statistics per channel, and those of {field.name!r} are per "
                 f"{field.per}. Run `rlstats fit` again without --per."
             )
-        white = 255.0 if field.dtype == "uint8" or field.max.max() > 1 else 1.0
+        white = _white(field)
         entry: Json = {name: array.reshape(-1, 1, 1) / white for name, array in arrays.items()}
     else:
         entry = {name: np.broadcast_to(array, row_shape(field) or (1,)) for name, array in arrays.items()}
     return entry if field.rows is None else entry | {"count": [field.rows]}
+
+
+def _white(field: FieldStats) -> float:
+    """Colours run from 0 to 1 in LeRobot. Depths and coordinates keep their units."""
+    is_colour = field.max.size in (3, 4) and field.min.min() >= 0 and 1 < field.max.max() <= 255
+    return 255.0 if field.dtype == "uint8" or is_colour else 1.0
 
 
 def _existing(export: Export) -> Json:
