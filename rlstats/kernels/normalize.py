@@ -14,7 +14,7 @@ SHIFT, DIVISOR, OFFSET, LOW, HIGH = range(5)
 def normalize(values: NDArray[Any], table: NDArray[np.float64], out: NDArray[Any]) -> int:
     """Return how many values were clipped, or -1 if a value or a result is not finite.
 
-    The arrays are flat. The columns of `table` repeat along them, and it is long enough for the loop to vectorize.
+    The arrays are flat. The columns of `table` repeat along them, and are enough for the loop to vectorize.
     """
     clipped, broken, lanes = 0, False, table.shape[1]
     for start in range(0, values.shape[0], lanes):
@@ -33,7 +33,7 @@ def normalize(values: NDArray[Any], table: NDArray[np.float64], out: NDArray[Any
 
 @kernel
 def returns_to_go(rewards: NDArray[np.float64], lasts: NDArray[np.bool_], gamma: float, carry: float) -> None:
-    """Overwrite each reward with G <- r + gamma * G, backwards. `carry` is the G of the row after the last."""
+    """Overwrite each reward with G <- r + gamma * G, backwards. `carry` is the G after the last row."""
     for row in range(rewards.shape[0] - 1, -1, -1):
         carry = rewards[row] if lasts[row] else rewards[row] + gamma * carry
         rewards[row] = carry

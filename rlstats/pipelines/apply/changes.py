@@ -21,9 +21,10 @@ from rlstats.formats.stats import Stats
 from rlstats.pipelines.provenance import Json, Record
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
-from rlstats.stats.presets import EVERY_FIELD, assign_presets, matches
+from rlstats.stats.presets import EVERY_FIELD, PRESETS, assign_presets, matches
 
 _NUMBERS = ("shift", "divisor", "offset", "low", "high", "mask")
+_REWARD_BASES = ("none", "return-range", "return-std")
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +68,8 @@ def plan_changes(dataset: Dataset, records: Sequence[Record], request: Request) 
         return _recorded(dataset, records, request)
     if request.stats is None:
         raise RlstatsError(
-            f"{dataset.name} holds no record of a normalization to undo. Pass the --stats and the preset that "
-            "were used."
+            f"{dataset.name} holds no record of a normalization to undo. Pass the --stats and the "
+            "preset that were used."
         )
     changes = _from_stats(dataset, request.stats, request)
     if request.inverse:
@@ -94,45 +95,61 @@ def _with_twins(dataset: Dataset, fields: Sequence[Field], exclude: Patterns) ->
     return chosen
 
 
-def _from_stats(dataset: Dataset, stats: Stats, request: Request) -> list[Change]:
-    def owner(field: Field) -> str:
-        return field.twin if field.twin and field.twin in stats.fields else field.name
+def _owner(field: Field, stats: Stats) -> str:
+    """The name under which a field's statistics are."""
+    return field.twin if field.twin and field.twin in stats.fields else field.name
 
-    # Giving a field a preset of its own is asking for it.
-    presets = request.formula.get("preset")
-    patterns = [p for p in presets if p != EVERY_FIELD] if isinstance(presets, Mapping) else []
+
+def _chosen(dataset: Dataset, stats: Stats, request: Request) -> list[Field]:
+    preset = request.formula.get("preset")
+    # Giving a field a preset of its own is asking for it, and so is a preset that is made for rewards.
+    patterns = [p for p in preset if p != EVERY_FIELD] if isinstance(preset, Mapping) else []
+    usual = preset.get(EVERY_FIELD) if isinstance(preset, Mapping) else preset
+    for_rewards = usual in PRESETS and PRESETS[str(usual)].formula.basis in _REWARD_BASES
 
     def is_default(field: Field) -> bool:
         named = field.kind in ("numeric", "image") and any(matches(field.name, p) for p in patterns)
-        return named or (apply_verdict(field)[0] and owner(field) in stats.fields)
+        suits = field.role == "reward" if for_rewards else apply_verdict(field)[0]
+        return named or (suits and _owner(field, stats) in stats.fields)
 
     fields = _with_twins(
         dataset, select_fields(dataset, request.keys, request.exclude, is_default), request.exclude
     )
     if not fields:
-        both = [name for name in dataset.fields if name in stats]
+        both = [name for name in dataset.fields if name in stats.fields]
         raise RlstatsError(
-            f"{dataset.name} has no floating-point observation that {stats.label} covers. "
+            f"{dataset.name} has no {'reward' if for_rewards else 'floating-point observation'} that "
+            f"{stats.label} covers. "
             + (f"Name the fields with -k; both have: {some(both)}." if both else _unrelated(dataset, stats))
         )
-    for field in fields:
-        if owner(field) not in stats:
+    lacking = [field.name for field in fields if _owner(field, stats) not in stats.fields]
+    # A glob or a group passes over what was not fitted, such as images, as long as something was.
+    by_name = {pattern.strip("/") for pattern in (*as_list(request.keys), *patterns)}
+    for name in lacking:
+        if name in by_name or len(lacking) == len(fields):
             raise RlstatsError(
-                f"{dataset.name}: {field.name} has no statistics in {stats.label}. Fit with -k {field.name}, or "
-                f"leave it out with --exclude. {suggest(field.name, stats)}"
+                f"{dataset.name}: {name} has no statistics in {stats.label}. Fit with -k {name}, or leave it "
+                f"out. {suggest(name, stats)}"
             )
+    if lacking:
+        log.warning("%s: copied unchanged, for want of statistics", some(lacking))
+    return [field for field in fields if field.name not in lacking]
+
+
+def _from_stats(dataset: Dataset, stats: Stats, request: Request) -> list[Change]:
+    fields = _chosen(dataset, stats, request)
     names = {field.name for field in fields}
-    _warn_of_the_rest(dataset, names, request)
+    _warn_of_the_rest(dataset, stats, names, request)
     leaders = {f.name: f.twin if f.twin and f.twin in names else f.name for f in fields}
     choices = assign_presets(dict.fromkeys(leaders.values()), **request.formula)
     changes = []
     for field in fields:
         preset, parts = choices[leaders[field.name]]
-        _check_suits(dataset, field, stats[owner(field)], stats)
-        normalizer = stats.normalizer(owner(field), preset, **parts)
+        _check_suits(dataset, field, stats[_owner(field, stats)], stats)
+        normalizer = stats.normalizer(_owner(field, stats), preset, **parts)
         if math.prod(normalizer.shape) == 1:
             normalizer = _as_scalar(normalizer)
-        statistics = _statistics(stats[owner(field)])
+        statistics = _statistics(stats[_owner(field, stats)])
         changes.append(Change(field, normalizer, request.inverse, request.dtype, statistics))
     return changes
 
@@ -143,9 +160,9 @@ def _unrelated(dataset: Dataset, stats: Stats) -> str:
     )
 
 
-def _warn_of_the_rest(dataset: Dataset, names: set[str], request: Request) -> None:
+def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: Request) -> None:
     rest = [f for f in dataset.fields.values() if f.name not in names]
-    uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin]
+    uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin and f.name not in stats.fields]
     if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
         log.warning("%s: copied unchanged, for want of statistics", some(uncovered))
     for field in dataset.fields.values():
@@ -217,8 +234,8 @@ def _recorded(dataset: Dataset, records: Sequence[Record], request: Request) -> 
             if entry is None or entry != entries[field.name]:
                 how = "is not normalized" if entry is None else "was not normalized as in the other files"
                 raise RlstatsError(
-                    f"{dataset.sources[source].path}: {field.name} {how}, so --inverse would give wrong numbers. "
-                    "Leave it out, or restore each file on its own."
+                    f"{dataset.sources[source].path}: {field.name} {how}, so --inverse would give wrong "
+                    "numbers. Leave it out, or restore each file on its own."
                 )
         changes.append(_from_entry(dataset, field, entries[field.name], request.dtype))
     if request.stats is not None:
@@ -239,8 +256,8 @@ def _from_entry(dataset: Dataset, field: Field, entry: Json, dtype: np.dtype[Any
         return Change(field, normalizer, True, former if dtype is None else dtype, {**entry["statistics"]})
     except (KeyError, TypeError, ValueError, SyntaxError) as error:
         raise RlstatsError(
-            f"{dataset.name}: {field.name}: the record of its normalization is damaged ({error}). Restore the "
-            "file from a good copy."
+            f"{dataset.name}: {field.name}: the record of its normalization is damaged ({error}). Restore "
+            "the file from a good copy."
         ) from None
 
 
@@ -262,7 +279,7 @@ def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, req
             )
         if not same:
             raise RlstatsError(
-                f"{dataset.name}: {change.field.name} was normalized with other statistics or another formula "
-                f"({change.normalizer.preset}: {change.normalizer.formula}). Pass --inverse alone, which uses the "
-                "copy's own record."
+                f"{dataset.name}: {change.field.name} was normalized with other statistics or another "
+                f"formula ({change.normalizer.preset}: {change.normalizer.formula}). Pass --inverse alone, "
+                "which uses the copy's own record."
             )

@@ -34,28 +34,41 @@ class Journal:
         self.done: Results = job.team.on_root(lambda: self._begin(identity))
 
     def _begin(self, identity: dict[str, str]) -> Results:
+        done = self._read(identity)
+        if done is not None:
+            log.info("resuming: %s items of work are done", f"{sum(map(len, done.values())):,}")
+            return done
+        self._plan.unlink(missing_ok=True)
+        for folder in (self._stage.scratch, self._stage.output.parent):
+            remove(folder)
+            folder.mkdir()
+        write_whole(self._plan, json.dumps(identity).encode(), self.unflushed)
+        self.unflushed.flush(self._stage.folder)
+        return {}
+
+    def _read(self, identity: dict[str, str]) -> Results | None:
+        """None if there is nothing to build on."""
         try:
             earlier = {**json.loads(self._plan.read_bytes())}
         except (FileNotFoundError, ValueError, TypeError):
-            for folder in (self._stage.scratch, self._stage.output.parent):
-                remove(folder)
-                folder.mkdir()
-            write_whole(self._plan, json.dumps(identity).encode(), self.unflushed)
-            self.unflushed.flush(self._stage.folder)
-            return {}
+            return None
         if changed := [name for name, digest in identity.items() if earlier.get(name) != digest]:
             raise RlstatsError(
-                f"cannot resume {self._stage.target}: the {' and the '.join(changed)} changed since the run that "
-                "was interrupted. Repeat that run exactly, or leave out --resume to start again."
+                f"cannot resume {self._stage.target}: the {' and the '.join(changed)} changed since the run "
+                "that was interrupted. Repeat that run exactly, or leave out --resume to start again."
             )
         done: Results = {}
-        for path in sorted(self._stage.scratch.glob("done-*")):
-            for line in path.read_bytes().splitlines():
-                # A line that a kill has cut short fails its checksum.
-                if line[:8] == _checksum(line[9:]):
-                    for step, item, result in json.loads(line[9:]):
-                        done.setdefault(step, {})[item] = result
-        log.info("resuming: %s items of work are done", f"{sum(map(len, done.values())):,}")
+        lines = (
+            line for path in self._stage.scratch.glob("done-*") for line in path.read_bytes().splitlines()
+        )
+        # A line that a kill has cut short fails its checksum.
+        for entries, files in (json.loads(line[9:]) for line in lines if line[:8] == _checksum(line[9:])):
+            # Clusters purge old files from their scratch disks, and a lost chunk would read as zeros.
+            if not all(os.path.exists(f"{self._stage.folder}{file}") for file in files):
+                log.warning("some of the work in %s has been deleted; starting again", self._stage.folder)
+                return None
+            for step, item, result in entries:
+                done.setdefault(step, {})[item] = result
         return done
 
     def run(
@@ -68,7 +81,7 @@ class Journal:
         bytes_each: int = 0,
         again: Collection[int] = (),
     ) -> list[Any]:
-        """Do the items that are not done, and those to be done `again`. Returns every item's result, as JSON."""
+        """Do the items that are not done, and those to be done `again`. Returns all results, as JSON."""
         results = {item: result for item, result in self.done.get(step, {}).items() if item not in again}
         left = [item for item in range(len(costs)) if item not in results]
         own: dict[int, Any] = {}
@@ -102,8 +115,8 @@ class Journal:
             return
         # A flush that fails does so once, and must not be taken for a success when it is tried again.
         size, self._size = self._size, -1
-        self.unflushed.flush(self._stage.folder)
-        line = json.dumps(self._pending[:count]).encode()
+        files = [path[len(str(self._stage.folder)) :] for path in self.unflushed.flush(self._stage.folder)]
+        line = json.dumps([self._pending[:count], files]).encode()
         with opened(self._file, Unflushed()) as descriptor:
             end = write_at(descriptor, size, _checksum(line) + b" " + line + b"\n")
             os.fsync(descriptor)

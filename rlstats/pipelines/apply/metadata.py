@@ -62,7 +62,8 @@ class Metadata:
         return edits
 
     def _reward_attributes(self, source: int) -> dict[str, Json]:
-        store, produce, edits = self._dataset.store(source), self.producer(source, Scratch()), {}
+        store, produce = self._dataset.store(source), self.producer(source, Scratch())
+        edits: dict[str, Json] = {}
         for field in (change.field for change in self._changes if change.field.role == "reward"):
             for array, owner in zip(
                 field.arrays, self._dataset.part_sources[field.parts].tolist(), strict=True

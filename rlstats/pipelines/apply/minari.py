@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,14 +52,11 @@ def updated_metadata(
         elif key in _SPACES:
             text = edits.get(_SPACES[key], metadata.get(_SPACES[key]))
             if isinstance(text, str):
-                restored = (
-                    json.loads(former["space"])
-                    if "space" in former and change.dtype == np.dtype(recorded[change.field.name]["dtype"])
-                    else None
+                restores = "space" in former and change.dtype == np.dtype(
+                    recorded[change.field.name]["dtype"]
                 )
-                edits[_SPACES[key]] = _edited(
-                    text, path, lambda space, c=change, r=restored: r or _box(space, c)
-                )  # type: ignore[misc]
+                edit = functools.partial(_box, change=change, former=former["space"] if restores else None)
+                edits[_SPACES[key]] = _edited(text, path, edit)
             elif not path and "env_spec" in metadata:
                 # The loader would ask the environment, whose space is that of the raw values.
                 edits[_SPACES[key]] = json.dumps(_box({}, change))
@@ -91,13 +89,15 @@ def _edited(text: str, path: str, edit: Callable[[Json], Json]) -> str:
         return json.dumps(descend(json.loads(text), path.split("/") if path else []))
     except (ValueError, LookupError, TypeError) as error:
         raise RlstatsError(
-            f"the Minari metadata declares a space that does not fit {path or 'the data'} ({error!r}), so its "
-            f"bounds cannot be brought up to date. Repair {METADATA_FILE}."
+            f"the Minari metadata declares a space that does not fit {path or 'the data'} ({error!r}), so "
+            f"its bounds cannot be brought up to date. Repair {METADATA_FILE}."
         ) from None
 
 
-def _box(space: Json, change: Change) -> Json:
+def _box(space: Json, change: Change, former: str | None = None) -> Json:
     """The space of the new values. The map is monotonic, so the old bounds lead to the new ones."""
+    if former:
+        return {**json.loads(former)}
     shape, dtype = change.field.row_shape, change.dtype_of(change.field.dtype)
     low: Any = -np.inf
     high: Any = np.inf

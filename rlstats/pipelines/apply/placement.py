@@ -123,9 +123,9 @@ def _format(source: Source, asked: str | None) -> str:
         # Format 2 is what every version of zarr reads.
         return "zarr3" if source.format == "zarr3" else "zarr2"
     if asked is None and source.format not in _WRITABLE:
-        raise UsageError(
-            f"{source.path} is {source.format}, which rlstats reads but does not write. Pass --format hdf5 or "
-            "--format zarr."
+        raise RlstatsError(
+            f"{source.path} is {source.format}, which rlstats reads but does not write. Pass --format hdf5 "
+            "or --format zarr."
         )
     return asked or source.format
 
@@ -160,13 +160,13 @@ def _note_tables(placement: Placement, dataset: Dataset) -> None:
     for source in dataset.sources:
         if source.kind == "lerobot":
             placement.notes.append(
-                f"{source.path}: only the columns and meta/info.json are converted, not the videos or the rest "
-                "of meta/."
+                f"{source.path}: only the columns and meta/info.json are converted, not the videos or the "
+                "rest of meta/."
             )
 
 
 def _contents(folder: Path, stores: set[Path], *, hidden: bool, depth: int = 0) -> Iterator[Path]:
-    """Files, and the folders that are not looked into: empty ones, Zarr stores and, unless asked, hidden ones."""
+    """Files and empty folders. With `hidden` a Zarr store counts as one entry; without, a hidden folder."""
     for name in sorted(os.listdir(folder)):
         entry = folder / name
         if entry in stores or is_litter(name):

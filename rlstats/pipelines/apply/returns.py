@@ -33,9 +33,10 @@ class ReturnsToGo:
             f for f in dataset.with_role("reward") if f.kind == "numeric" and math.prod(f.row_shape) == 1
         ]
         if len(found) != 1:
+            has = f"are several: {some(field.name for field in found)}" if found else "is none"
             raise RlstatsError(
                 f"{dataset.name}: --returns-to-go needs one reward field of one number a step, and there "
-                f"{f'are several: {some(f.name for f in found)}' if found else 'is none'}. Leave the option out."
+                f"{has}. Leave the option out."
             )
         self.dataset, self.rewards, self.gamma = dataset, found[0], gamma
         if self.rewards.problem:

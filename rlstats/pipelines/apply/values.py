@@ -33,9 +33,11 @@ class Transform:
         self._is_large = change.field.rows * change.field.row_bytes >= _KERNEL_FROM_BYTES
         self._tables: dict[Any, NDArray[np.float64]] = {}
         normalizer = change.normalizer
-        # Adding -0.0 changes nothing, where adding 0.0 would change -0.0.
-        offset = normalizer.offset if normalizer.offset.any() else np.full(normalizer.shape, -0.0)
-        parts = np.array([normalizer.shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
+        # Only 0.0 is neutral to subtract and only -0.0 to add: otherwise a -0.0 would lose its sign.
+        shift_zero, offset_zero = (-0.0, 0.0) if change.inverse else (0.0, -0.0)
+        shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
+        offset = np.where(normalizer.mask & normalizer.offset.any(), normalizer.offset, offset_zero)
+        parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
         self._parts = parts.reshape(
             5, *(1,) * (len(change.field.row_shape) - len(normalizer.shape)), *normalizer.shape
         )
@@ -83,8 +85,7 @@ class Transform:
             if self.change.normalizer.clips:
                 at_bound = (values <= low.astype(values.dtype)) | (values >= high.astype(values.dtype))
                 clipped = int(np.count_nonzero(at_bound & (low < high) & np.isfinite(values)))
-            if self.change.normalizer.offset.any():
-                result -= offset
+            result -= offset
             result *= divisor
             result += shift
         else:
@@ -95,8 +96,6 @@ class Transform:
                 clipped = int(np.count_nonzero((result < low) | (result > high)))
                 np.copyto(result, low, where=result < low)
                 np.copyto(result, high, where=result > high)
-        if not self.change.normalizer.mask.all() and self.change.inverse:
-            np.copyto(result, values, where=(shift == 0) & (divisor == 1) & (offset == 0))
         out = result.astype(dtype) if dtype.kind == "f" else _rounded(result, dtype)
         sound = np.isfinite(out if dtype.kind == "f" else result)
         given = np.isfinite(values)

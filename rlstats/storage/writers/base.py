@@ -46,7 +46,7 @@ class NewArray(NamedTuple):
     """The array that it replaces or, at another path, is made from. It has that one's shape."""
     dtype: np.dtype[Any]
     maker: str = ""
-    """The caller's name for how the values are made. Equal names make equal values; none makes the stored ones."""
+    """A name for how the values are made. Equal names make equal values, and none the stored ones."""
     label: str = ""
     """For the caller's own use."""
 

@@ -17,7 +17,12 @@ from rlstats.storage.staging import PathLike, flush_one
 COPY_BYTES = 32 << 20
 _BUFFER_BYTES = 1 << 20
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_LEAST_EARLY_FLUSH_BYTES = 256 << 10
+_MOST_SINGLE_FLUSHES = 1000
+# Linux has these, and Python offers neither.
+_sync_file_range, _syncfs = (
+    getattr(ctypes.CDLL(None, use_errno=True), name, None) for name in ("sync_file_range", "syncfs")
+)
 
 
 class Copy(NamedTuple):
@@ -46,10 +51,12 @@ class Unflushed:
         with self._lock:
             self._paths.add(os.fspath(path))
 
-    def flush(self, below: Path) -> None:
-        """Also the folders that name them, as far up as `below`."""
+    def flush(self, below: Path) -> set[str]:
+        """Also the folders that name them, as far up as `below`. Returns the files."""
         with self._lock:
             paths, self._paths = self._paths, set()
+        if len(paths) > _MOST_SINGLE_FLUSHES and _flush_file_system(below):
+            return paths
         folders: set[str] = set()
         for path in sorted(paths):
             flush_one(path)
@@ -57,6 +64,21 @@ class Unflushed:
                 folders.add(path)
         for folder in folders:
             flush_one(folder)
+        return paths
+
+
+def _flush_file_system(folder: Path) -> bool:
+    """One wait for the disk instead of one for each file. False where the system cannot do it."""
+    if _syncfs is None:
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        code = ctypes.get_errno() if _syncfs(descriptor) else 0
+    finally:
+        os.close(descriptor)
+    if code not in (0, errno.ENOSYS, errno.EPERM):
+        raise OSError(code, os.strerror(code))
+    return not code
 
 
 @contextlib.contextmanager
@@ -89,8 +111,8 @@ def write_whole(path: PathLike, content: Any, unflushed: Unflushed) -> None:
 
 
 def start_flush(descriptor: int, start: int, stop: int) -> None:
-    """Let the disk work while the next block is computed. The real flush comes later, and reports any error."""
-    if _sync_file_range and stop > start:
+    """Let the disk work while the next block is computed. The real flush reports any error."""
+    if _sync_file_range and stop - start >= _LEAST_EARLY_FLUSH_BYTES:
         _sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), 2)
 
 
@@ -113,7 +135,7 @@ def copy_bytes(copy: Copy, unflushed: Unflushed) -> None:
 
 
 def _move(source: int, target: int, at: int, size: int) -> int:
-    """Within the kernel where it can, which on some file systems shares the blocks instead of copying them."""
+    """Within the kernel where it can, which on some file systems shares the blocks and copies nothing."""
     if hasattr(os, "copy_file_range"):
         try:
             if moved := os.copy_file_range(source, target, size, at, at):

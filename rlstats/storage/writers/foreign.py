@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.storage.base import Array, Shape, Spec, Store, piece_shape
-from rlstats.storage.writers.base import Edits, NewArray, Order, ancestors, clipped_to
+from rlstats.storage.writers.base import NewArray, Order, ancestors, clipped_to
 
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
 _LEAST_CHUNK_BYTES = 16 << 10
 _EMPTY_GROUP_DEPTH = 4
+SLAB_ROWS = 128
 
 
 class Foreign:
@@ -39,9 +41,15 @@ class Foreign:
                 self.arrays.append(NewArray(array.path, array, spec.dtype.newbyteorder("=")))
             else:
                 self.others.append(array)
+        first_names: dict[Any, str] = {}
+        for array in everything if store.format == "hdf5" else ():
+            if array.address and (first := first_names.setdefault(array.address, array.path)) != array.path:
+                self.notes.append(f"{array.path} was a link to {first}, and is now a copy of its own.")
         paths = {array.path for array in everything}
         groups = {group for path in paths | ordered for group in ancestors(path)}
-        self.groups = sorted(groups.union(*(self._empty_groups(store, g, groups | paths) for g in groups)))
+        seen = groups | paths
+        empty = [path for group in sorted(groups) for path in self._empty_groups(store, group, seen)]
+        self.groups = sorted([*groups, *empty])
 
     def _empty_groups(self, store: Store, group: str, seen: set[str], depth: int = 0) -> Iterator[str]:
         for name in store.members(group):
@@ -55,13 +63,6 @@ class Foreign:
                 yield from self._empty_groups(store, path, seen, depth + 1)
 
 
-def attributes_of(store: Store, path: str, edits: Edits) -> dict[str, Any]:
-    merged = {**store.attributes(path), **edits.get(path, {})}
-    return {
-        name: value for name, value in merged.items() if value is not None or name not in edits.get(path, {})
-    }
-
-
 def is_compressed(spec: Spec) -> bool:
     return bool(_COMPRESSED.search(spec.storage))
 
@@ -73,24 +74,54 @@ def chunks_for(spec: Spec, dtype: np.dtype[Any]) -> Shape:
     return clipped_to(piece_shape(spec.shape, dtype.itemsize), spec.shape)
 
 
-def as_text(values: NDArray[Any]) -> NDArray[np.object_] | None:
-    """The values as Python strings, if all are text."""
+class Slab(NamedTuple):
+    """Some rows of one of the `others`."""
+
+    rows: Any
+    kind: str
+    """text (the values are strings), bytes (they are strings of bytes, pictures as a rule), or plain."""
+    values: NDArray[Any]
+
+
+def slabs(store: Store, array: Array) -> Iterator[Slab]:
+    """At least one. Encoded pictures can outweigh all else, so they come a few at a time."""
+    spec = array.spec
+    if (
+        spec.dtype.kind == "O"
+        and spec.shape
+        and spec.shape[0] > SLAB_ROWS
+        and not store.format.startswith("zarr")
+    ):
+        spans = [slice(at, min(at + SLAB_ROWS, spec.shape[0])) for at in range(0, spec.shape[0], SLAB_ROWS)]
+        parts: Iterable[tuple[Any, NDArray[Any]]] = ((s, store.read(array, s.start, s.stop)) for s in spans)
+    else:
+        parts = [(..., store.read_whole(array))]
+    kinds = set()
+    for rows, values in parts:
+        # A lone string of variable length arrives as one of fixed length.
+        slab = Slab(
+            rows,
+            *_sorted_out(
+                values.astype(object) if spec.dtype.kind == "O" and values.dtype.kind == "S" else values
+            ),
+        )
+        kinds.add(slab.kind)
+        if len(kinds) > 1:
+            raise store.fault(array, "it mixes text with other values, so it cannot be converted. Repair it.")
+        yield slab
+
+
+def _sorted_out(values: NDArray[Any]) -> tuple[str, NDArray[Any]]:
     if values.dtype.kind not in "OUT":
-        return None
+        return "plain", values
     cells = values.ravel().tolist()
-    try:
-        cells = [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
-    except UnicodeDecodeError:
-        return None
-    return object_array(cells, values.shape) if all(isinstance(cell, str) for cell in cells) else None
-
-
-def as_bytes(values: NDArray[Any]) -> list[bytes] | None:
-    """The values as strings of bytes, if that is what all are: encoded pictures, as a rule."""
-    cells = values.ravel().tolist() if values.dtype.kind == "O" else [None]
+    with contextlib.suppress(UnicodeDecodeError):
+        texts = [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
+        if all(isinstance(text, str) and "\0" not in text for text in texts):
+            return "text", object_array(texts, values.shape)
     if all(isinstance(cell, bytes) or getattr(cell, "dtype", None) == np.uint8 for cell in cells):
-        return [bytes(cell) for cell in cells]
-    return None
+        return "bytes", object_array([bytes(cell) for cell in cells], values.shape)
+    return "plain", values
 
 
 def object_array(cells: list[Any], shape: Shape) -> NDArray[np.object_]:

@@ -11,7 +11,8 @@ import numpy as np
 from h5py import h5a, h5r, h5t
 from numpy.typing import NDArray
 
-from rlstats.storage.hdf5_catalog import H5_ERRORS, decode, encode
+from rlstats.storage.hdf5_catalog import decode, encode
+from rlstats.storage.hdf5_sources import H5_ERRORS
 
 UNCOPYABLE = (*H5_ERRORS, TypeError)
 
@@ -79,7 +80,7 @@ class Copier:
 
 
 def _read(attribute: Any) -> tuple[NDArray[Any], Any]:
-    """The values and their type in memory. Without pointers in them they stay raw bytes, whatever the type."""
+    """The values and their type in memory. Without pointers in them they stay raw bytes."""
     kind = attribute.get_type()
     try:
         has_pointers = attribute.dtype.hasobject
@@ -110,8 +111,6 @@ def _redirected(values: NDArray[Any], redirect: Callable[[Any], Any]) -> NDArray
 def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
     """Set values of any origin. What HDF5 has no type for, such as a dictionary, becomes JSON text."""
     for name, value in values.items():
-        if name in node.attrs:
-            del node.attrs[name]
         try:
             if isinstance(value, list) and len({type(cell) for cell in np.array(value, object).ravel()}) > 1:
                 value = (

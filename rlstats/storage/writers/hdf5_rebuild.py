@@ -1,7 +1,7 @@
-"""Build an HDF5 file anew from another, or from a store of another format, with room for the new arrays.
+"""Build an HDF5 file anew from another, with room for the new arrays.
 
-Every path that is not replaced reads as it did. So a link survives where both its ends get the same values, and
-is otherwise replaced by what it led to. Nothing in the new file leads to another file.
+Every path that is not replaced reads as it did. So a link survives where both its ends get the same values,
+and is otherwise replaced by what it led to. Nothing in the new file leads to another file.
 """
 
 from __future__ import annotations
@@ -12,14 +12,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import h5py
-import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5p
 
-from rlstats.storage.base import Store
-from rlstats.storage.hdf5_catalog import H5_ERRORS, decode, encode
-from rlstats.storage.writers import foreign
+from rlstats.storage.hdf5_catalog import decode, encode
+from rlstats.storage.hdf5_sources import H5_ERRORS
 from rlstats.storage.writers.base import Output, ancestors
-from rlstats.storage.writers.hdf5_attributes import Copier, set_attributes
+from rlstats.storage.writers.hdf5_attributes import Copier
 from rlstats.storage.writers.hdf5_slots import create
 
 Changes = tuple[tuple[str, str], ...]
@@ -153,33 +151,3 @@ def copy_creation_order(group: Any, properties: Any) -> None:
 def add_array(old: h5py.File, new: h5py.File, output: Output) -> None:
     model = h5o.open(old.id, encode(output.array.like.path))
     create(new.id, encode(output.array.path), output.shape, output.recipe, model)
-
-
-def convert(store: Store, contents: foreign.Foreign, new: h5py.File, outputs: Sequence[Output]) -> list[str]:
-    notes = []
-    for path in contents.groups:
-        set_attributes(new.require_group(encode(path)) if path else new, store.attributes(path))
-    for output in outputs:
-        array = output.array
-        dataset = create(new.id, encode(array.path or "data"), output.shape, output.recipe)
-        if array.path == array.like.path:
-            set_attributes(h5py.Dataset(dataset) if array.path else new, store.attributes(array.path))
-    for other in contents.others:
-        values = store.read_whole(other)
-        if (texts := foreign.as_text(values)) is not None:
-            values = texts.astype(h5py.string_dtype())
-        elif (blobs := foreign.as_bytes(values)) is not None:
-            rows = [np.frombuffer(blob, np.uint8) for blob in blobs]
-            values = foreign.object_array(rows, values.shape).astype(h5py.vlen_dtype(np.uint8))
-        try:
-            kind = h5py.h5t.py_create(values.dtype, logical=True)
-        except TypeError:
-            notes.append(f"{other.path} is left out: HDF5 has no type for {values.dtype}.")
-            continue
-        dataset = new.create_dataset(encode(other.path or "data"), values.shape, h5py.Datatype(kind).dtype)
-        if values.size:
-            dataset.id.write(
-                h5py.h5s.ALL, h5py.h5s.ALL, np.array(values, order="C"), h5py.h5t.py_create(values.dtype)
-            )
-        set_attributes(dataset, store.attributes(other.path))
-    return notes

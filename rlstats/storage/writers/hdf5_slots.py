@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rlstats.errors import import_extra
 from rlstats.storage.base import Shape, Spec
-from rlstats.storage.hdf5_catalog import load_plugins
+from rlstats.storage.hdf5_filters import load_plugins
 from rlstats.storage.writers.base import Compression
 from rlstats.storage.writers.foreign import chunks_for
 

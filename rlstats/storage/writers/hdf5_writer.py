@@ -1,7 +1,7 @@
 """Write an HDF5 file from many threads and ranks, with a library that allows one writer.
 
-The library only lays out the structure, in `assemble`. Unfiltered values then go straight to their offsets in the
-file. Filtered chunks are encoded beforehand into spool files, which `assemble` takes in.
+The library only lays out the structure, in `assemble`. Unfiltered values then go straight to their offsets
+in the file. Filtered chunks are encoded beforehand into spool files, which `assemble` takes in.
 
 Where the structure can stay as it is, the file is cloned: its bytes are copied, but for those to be replaced.
 That is the fastest way, and keeps everything. Otherwise it is rebuilt.
@@ -27,7 +27,8 @@ from numpy.typing import NDArray
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Array, Store, piece_shape
 from rlstats.storage.hdf5 import Hdf5Store
-from rlstats.storage.hdf5_catalog import H5_ERRORS, chunk_table, encode
+from rlstats.storage.hdf5_catalog import chunk_table, encode
+from rlstats.storage.hdf5_sources import H5_ERRORS
 from rlstats.storage.writers import hdf5_rebuild, hdf5_slots
 from rlstats.storage.writers.base import (
     BEST_RATIO,
@@ -45,9 +46,10 @@ from rlstats.storage.writers.base import (
 from rlstats.storage.writers.files import Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.writers.foreign import Foreign, chunks_for, is_compressed
 from rlstats.storage.writers.hdf5_attributes import set_attributes
+from rlstats.storage.writers.hdf5_conversion import BARE_ARRAY, convert
 from rlstats.storage.writers.hdf5_slots import Slot
 
-# A chunk that is encoded again may not fit its old place. A clone is made only if that wastes at most this share.
+# A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
 _LEAST_SKIP_BYTES = 256 << 10
 _ELSEWHERE = ("virtual", "external files")
@@ -179,9 +181,9 @@ class Hdf5Writer(Writer):
             self._take_in_spools(file, batches)
             for path, values in edits.items():
                 node = file[encode(path)] if path else file
-                set_attributes(node, values)
-                for name in (name for name, value in values.items() if value is None):
+                for name in values.keys() & node.attrs.keys():
                     del node.attrs[name]
+                set_attributes(node, {name: value for name, value in values.items() if value is not None})
         with opened(self.destination, unflushed) as descriptor:
             if isinstance(store, Hdf5Store) and store.file.userblock_size and not self._is_clone:
                 with open(store.path, "rb") as old:
@@ -206,7 +208,7 @@ class Hdf5Writer(Writer):
 
     def _lay_out(self, store: Store, file: h5py.File) -> list[str]:
         if self._contents:
-            return hdf5_rebuild.convert(store, self._contents, file, self.outputs)
+            return convert(store, self._contents, file, self.outputs)
         assert isinstance(store, Hdf5Store)
         if not self._is_clone:
             return hdf5_rebuild.Rebuild(store.file, file, self.outputs, self._known).run()
@@ -223,8 +225,15 @@ class Hdf5Writer(Writer):
                     index, number, mask, size = _HEADER.unpack(header)
                     output, data = self.outputs[index], spool.read(size)
                     if dataset is None or index != current:
-                        current, dataset = index, _open(file, output.array.path or "data")
-                    dataset.write_direct_chunk([side.start for side in output.box(number)], data, mask)
+                        current, dataset = index, _open(file, output.array.path or BARE_ARRAY)
+                    origin = [side.start for side in output.box(number)]
+                    if self._is_clone and size - math.prod(output.unit) * output.array.dtype.itemsize in (
+                        0,
+                        4,
+                    ):
+                        # HDF5 keeps the old mask for a chunk of the old size, so give it another size first.
+                        dataset.write_direct_chunk(origin, b"\0")
+                    dataset.write_direct_chunk(origin, data, mask)
                     taken += len(data) == size
         if taken != sum(output.units for output in self.outputs if not output.late):
             raise RlstatsError(
@@ -245,7 +254,7 @@ class Hdf5Writer(Writer):
                     places[index] = store.chunk_table(like)[:, 1] if like.spec.chunks else like.address
                     continue
                 file = file or stack.enter_context(h5py.File(self.destination, "r", locking=False))
-                dataset, chunks = _open(file, output.array.path or "data"), output.recipe.chunks
+                dataset, chunks = _open(file, output.array.path or BARE_ARRAY), output.recipe.chunks
                 spec = like.spec._replace(chunks=chunks)
                 places[index] = chunk_table(dataset, spec)[:, 1] if chunks else dataset.get_offset()
         return places

@@ -76,7 +76,7 @@ def changed_metadata(
 def _changed_codecs(
     codecs: list[Any], dtype: np.dtype[Any], how: Compression | None, dropped: list[str]
 ) -> Any:
-    kept = []
+    kept: list[Json] = []
     for name, options in map(_named, codecs):
         if name == "sharding_indexed":
             inner = [codec for codec in options["codecs"] if _named(codec)[0] != name]
@@ -106,6 +106,7 @@ def _named(codec: Any) -> tuple[str, Json]:
 
 
 def _resized(options: Json, dtype: np.dtype[Any]) -> Json:
+    """A shuffle by whole elements of the old dtype might not divide a chunk of the new one."""
     return options | {key: dtype.itemsize for key in ("typesize", "elementsize") if key in options}
 
 

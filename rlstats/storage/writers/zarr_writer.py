@@ -8,7 +8,8 @@ import math
 import os
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.scratch import borrow
 from rlstats.storage.writers import foreign, zarr_encoding
+from rlstats.storage.writers import zarr_documents as documents
 from rlstats.storage.writers.base import (
     BEST_RATIO,
     Compression,
@@ -46,7 +48,6 @@ from rlstats.storage.zarr_keys import METADATA_FILES, FolderKeys, ZipKeys, is_li
 from rlstats.storage.zarr_metadata import Json
 from rlstats.storage.zarr_store import ZarrStore
 
-_CONSOLIDATED = ".zmetadata"
 _CRC32C = '[{"id": "crc32c"}]'
 _NAME_BYTES = 255
 
@@ -83,7 +84,9 @@ class ZarrWriter(Writer):
             owner = next((group for group in ancestors(key) if group in stored), None)
             if owner is not None:
                 stored[owner] += size
-            if key != _CONSOLIDATED and (owner not in replaced or key == join(owner or "", ".zattrs")):
+            if not key.endswith(documents.CONSOLIDATED) and (
+                owner not in replaced or key == join(owner or "", ".zattrs")
+            ):
                 self._kept[key] = size
         self.needed = sum(self._kept.values())
         for new in order.arrays:
@@ -99,7 +102,7 @@ class ZarrWriter(Writer):
                 )
             self._add(new, metadata, stored[new.like.path])
         for key, size in () if self._zipped else self._kept.items():
-            if key.rpartition("/")[2] in METADATA_FILES:
+            if _is_document(key):
                 continue
             target = f"{self._root}/{key}"
             is_folder = isinstance(store.keys, FolderKeys)
@@ -112,7 +115,11 @@ class ZarrWriter(Writer):
     def _plan_conversion(self, store: Store, order: Order) -> None:
         contents = self._contents = foreign.Foreign(store, order)
         self.notes += contents.notes
-        for path in (*contents.groups, *(array.path for array in (*contents.arrays, *contents.others))):
+        for path in (
+            *contents.groups,
+            *(a.path for a in contents.arrays),
+            *(a.path for a in contents.others),
+        ):
             _check_names(store, path)
         total = sum(new.like.spec.nbytes for new in contents.arrays)
         ratio = min(1.0, sum(map(os.path.getsize, store.files())) / max(total, 1))
@@ -131,8 +138,10 @@ class ZarrWriter(Writer):
             super().copy(store, copy, unflushed)
             return
         with opened(copy.target, unflushed) as descriptor:
-            _pour(store, copy.source, copy.size, lambda at, data: write_at(descriptor, at, data))
-            start_flush(descriptor, 0, copy.size)
+            at = 0
+            for piece in _pieces(store, copy.source, copy.size):
+                at = write_at(descriptor, at, piece)
+            start_flush(descriptor, 0, at)
 
     def write(self, batch: int, runs: Sequence[Run], produce: Produce, unflushed: Unflushed) -> None:
         for index, units in runs:
@@ -151,92 +160,50 @@ class ZarrWriter(Writer):
     def assemble(self, store: Store, batches: int, edits: Edits, unflushed: Unflushed) -> list[str]:
         notes: list[str] = []
         if self._contents:
-            documents = self._converted_documents(store, self._contents, edits, notes, unflushed)
+            found = documents.converted(store, self._contents, self._metadata, self._version, edits, notes)
+            for array in self._contents.others:
+                attributes = documents.as_json(store.attributes(array.path), array.path, notes)
+                if not _convert_other(store, array, Path(self._root, array.path), self._version, attributes):
+                    notes.append(f"{array.path} is left out: Zarr has no type for its values.")
+                for key in FolderKeys(Path(self._root)).below(array.path):
+                    unflushed.add(f"{self._root}/{key}")
         else:
             assert isinstance(store, ZarrStore)
-            documents = self._copied_documents(store, edits)
-        for key, document in documents.items():
+            kept = {
+                key: b"".join(map(bytes, _pieces(store, key, size)))
+                for key, size in self._kept.items()
+                if _is_document(key)
+            }
+            found = documents.copied(store, kept, self._metadata, edits)
+        for key, document in found.items():
             content = document if isinstance(document, bytes) else json.dumps(document, indent=2).encode()
             write_whole(f"{self._root}/{key}", content, unflushed)
         if self._zipped:
             self._write_zip(store, unflushed)
         return notes
 
-    def _node(self, path: str, metadata: Json | None, attributes: Json | None) -> dict[str, Json]:
-        """The documents of an array, or without metadata of a group. Without attributes, those stay."""
-        if self._version == 3:
-            document = metadata or {"zarr_format": 3, "node_type": "group"}
-            return {
-                join(path, "zarr.json"): document | ({} if attributes is None else {"attributes": attributes})
-            }
-        name = ".zarray" if metadata and "shape" in metadata else ".zgroup"
-        documents = {join(path, name): metadata or {"zarr_format": 2}}
-        return documents | ({} if attributes is None else {join(path, ".zattrs"): attributes})
-
-    def _copied_documents(self, store: ZarrStore, edits: Edits) -> dict[str, Any]:
-        documents: dict[str, Any] = {}
-        for key, size in self._kept.items():
-            if key.rpartition("/")[2] in METADATA_FILES:
-                documents[key] = content = bytearray()
-                _pour(store, key, size, lambda at, data, content=content: content.extend(data))  # type: ignore[misc]
-                documents[key] = bytes(content)
-        for path in sorted({*self._metadata, *edits}):
-            metadata = (
-                self._metadata.get(path) or store.array_metadata(path) or store.document(path, "zarr.json")
-            )
-            documents |= self._node(
-                path, metadata, foreign.attributes_of(store, path, edits) if path in edits else None
-            )
-        _consolidate(store, documents)
-        return documents
-
-    def _converted_documents(
-        self, store: Store, contents: foreign.Foreign, edits: Edits, notes: list[str], unflushed: Unflushed
-    ) -> dict[str, Any]:
-        def attributes(path: str) -> Json:
-            return _as_json(foreign.attributes_of(store, path, edits), path, notes)
-
-        documents: dict[str, Any] = {}
-        for path in contents.groups:
-            documents |= self._node(path, None, attributes(path))
-        for new in contents.arrays:
-            own = attributes(new.path) if new.path == new.like.path else {}
-            documents |= self._node(new.path, self._metadata[new.path], own)
-        for array in contents.others:
-            try:
-                files = _other_array(store, array, self._version, attributes(array.path))
-            except RlstatsError:
-                raise
-            except (ValueError, TypeError):
-                notes.append(f"{array.path} is left out: Zarr has no type for its values.")
-            else:
-                documents |= {join(array.path, key): content for key, content in files.items()}
-        return documents
-
     def _write_zip(self, store: Store, unflushed: Unflushed) -> None:
         """Stored, not deflated, as zarr's own are: the chunks are compressed already."""
-        new = FolderKeys(self.scratch)
-        own = set(new.below(""))
+        own = ZarrStore(self.scratch)
+        sources: dict[str, tuple[Any, int]] = {key: (store, size) for key, size in self._kept.items()}
+        sources |= {key: (own, own.keys.size(key) or 0) for key in own.keys.below("")}
         folder = store.keys.root if isinstance(store, ZarrStore) and isinstance(store.keys, ZipKeys) else ""
         self.destination.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(self.destination, "w") as archive:
-            for key in sorted(own | self._kept.keys()):
+            for key, (source, size) in sorted(sources.items()):
                 entry = zipfile.ZipInfo(join(folder, key))
-                entry.external_attr = 0o644 << 16
-                entry.file_size = (new.size(key) or 0) if key in own else self._kept[key]
+                entry.external_attr, entry.file_size = 0o644 << 16, size
                 with archive.open(entry, "w") as member:
-                    if key in own:
-                        with open(self.scratch / key, "rb") as file:
-                            while data := file.read(COPY_BYTES):
-                                member.write(data)
-                    else:
-                        assert isinstance(store, ZarrStore)
-                        _pour(store, key, entry.file_size, lambda at, data, to=member: to.write(data))  # type: ignore[misc]
+                    member.writelines(_pieces(source, key, size))
         unflushed.add(self.destination)
 
 
-def _pour(store: ZarrStore, key: str, size: int, into: Any) -> None:
-    """Hand the bytes of a key to `into(offset, bytes)`."""
+def _is_document(key: str) -> bool:
+    return key.rpartition("/")[2] in METADATA_FILES
+
+
+def _pieces(store: ZarrStore, key: str, size: int) -> Iterator[memoryview]:
+    """The bytes of a key. Each piece is valid until the next."""
     with borrow() as scratch:
         for at in range(0, size, COPY_BYTES):
             try:
@@ -245,7 +212,7 @@ def _pour(store: ZarrStore, key: str, size: int, into: Any) -> None:
                 raise RlstatsError(
                     f"{store.path}: {key} cannot be read ({error}). Restore it from a good copy."
                 ) from error
-            into(at, data.data)
+            yield data.data
 
 
 def _write_shard(descriptor: int, output: Output, box: Box, produce: Produce) -> int:
@@ -267,75 +234,37 @@ def _write_shard(descriptor: int, output: Output, box: Box, produce: Produce) ->
     return max(at, write_at(descriptor, 0 if sharding.index_first else at, checked))
 
 
-def _consolidate(store: ZarrStore, documents: dict[str, Any]) -> None:
-    """Readers trust consolidated metadata over the real one, so the input's is replaced, never copied."""
-
-    def parsed(key: str) -> Any:
-        if isinstance(documents[key], bytes):
-            return store.document(*key.rpartition("/")[::2])
-        return documents[key]
-
-    if store.keys.size(_CONSOLIDATED) is not None and store.format == "zarr2":
-        listed = {key: parsed(key) for key in sorted(documents)}
-        documents[_CONSOLIDATED] = {"zarr_consolidated_format": 1, "metadata": listed}
-    nodes = {key.rpartition("/")[0]: parsed(key) for key in sorted(documents) if key.endswith("zarr.json")}
-    for path, node in nodes.items():
-        if node.get("consolidated_metadata"):
-            below = {
-                other[len(join(path, "")) :]: {k: v for k, v in entry.items() if k != "consolidated_metadata"}
-                for other, entry in nodes.items()
-                if other != path and other.startswith(join(path, ""))
-            }
-            inline = {"kind": "inline", "must_understand": False, "metadata": below}
-            documents[join(path, "zarr.json")] = node | {"consolidated_metadata": inline}
-
-
 def _check_names(store: Store, path: str) -> None:
-    """A name from a file becomes that of a folder, and must not lead out of the store or pass for metadata."""
+    """A name from a file becomes a folder's, and must not lead out of the store or pass for metadata."""
     for name in path.split("/") if path else ():
-        reserved = name in ("", ".", "..", _CONSOLIDATED, *METADATA_FILES) or is_litter(name)
+        reserved = name in ("", ".", "..", documents.CONSOLIDATED, *METADATA_FILES) or is_litter(name)
         if reserved or "\0" in name or "\\" in name or len(os.fsencode(name)) > _NAME_BYTES:
             raise RlstatsError(
-                f"{store.path}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or write HDF5."
+                f"{store.path}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or "
+                "write HDF5."
             )
 
 
-def _as_json(attributes: dict[str, Any], path: str, notes: list[str]) -> Json:
-    def plain(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return value.decode()
-        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.longdouble):
-            return value.tolist()
-        raise TypeError
-
-    kept = {}
-    for name, value in attributes.items():
-        try:
-            kept[name] = json.loads(json.dumps(value, default=plain))
-        except (TypeError, ValueError):
-            notes.append(f"the attribute {name} of /{path} is left out: JSON has no type for it.")
-    return kept
-
-
-def _other_array(store: Store, array: Array, version: Any, attributes: Json) -> dict[str, bytes]:
-    """The files of a scalar, or of an array of text, bytes or records, as zarr itself writes them."""
+def _convert_other(store: Store, array: Array, folder: Path, version: Any, attributes: Json) -> bool:
+    """A scalar, or an array of text, bytes or records. zarr itself writes these, if it can."""
     import zarr
+    from zarr.dtype import VariableLengthBytes
 
-    values = store.read_whole(array)
-    dtype: Any = values.dtype
-    if (texts := foreign.as_text(values)) is not None:
-        values, dtype = texts, str
-    elif (blobs := foreign.as_bytes(values)) is not None:
-        values, dtype = foreign.object_array(blobs, values.shape), "variable_length_bytes"
-    elif values.dtype.hasobject:
-        raise TypeError
-    elif not values.dtype.names:
-        dtype = values.dtype.str
-    files: dict[str, Any] = {}
+    new = None
     # zarr warns of every type that its format 3 has yet to specify.
     with warnings.catch_warnings(action="ignore"):
-        new = zarr.create_array(
-            files, shape=values.shape, dtype=dtype, zarr_format=version, attributes=attributes
-        )
-        new[...] = values
-    return {key: content.to_bytes() for key, content in files.items()}
+        for rows, kind, values in foreign.slabs(store, array):
+            if new is None:
+                plain = values.dtype if values.dtype.names else values.dtype.str
+                dtype: Any = {"text": str, "bytes": VariableLengthBytes(), "plain": plain}[kind]
+                shape = values.shape if rows is ... else array.spec.shape
+                options: Json = {"zarr_format": version, "attributes": attributes, "overwrite": True}
+                options["chunks"] = "auto" if rows is ... else values.shape
+                if kind == "plain" and values.dtype.hasobject:
+                    return False
+                try:
+                    new = zarr.create_array(folder, shape=shape, dtype=dtype, **options)
+                except (ValueError, TypeError):
+                    return False
+            new[rows] = values
+    return True

@@ -1,0 +1,148 @@
+"""Fill the stage with the copy."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlstats import __version__
+from rlstats.datasets.dataset import Dataset
+from rlstats.errors import RlstatsError, io_errors, log
+from rlstats.parallel.job import Job
+from rlstats.pipelines.apply import steps
+from rlstats.pipelines.apply.changes import Change
+from rlstats.pipelines.apply.journal import Journal
+from rlstats.pipelines.apply.metadata import Metadata
+from rlstats.pipelines.apply.placement import Placement
+from rlstats.pipelines.apply.returns import ReturnsToGo
+from rlstats.pipelines.notices import count_absent_chunks
+from rlstats.stats.normalizer import output_dtype
+from rlstats.storage.base import Array
+from rlstats.storage.staging import Stage
+from rlstats.storage.writers.base import Compression, NewArray, Order, Writer
+from rlstats.storage.writers.files import copies_of, write_whole
+
+
+@dataclass(frozen=True)
+class Plan:
+    dataset: Dataset
+    changes: Sequence[Change]
+    returns: ReturnsToGo | None
+    metadata: Metadata
+    placement: Placement
+    compression: Compression | None
+    allow_nonfinite: bool
+
+
+def write_copy(plan: Plan, stage: Stage, job: Job) -> steps.Outcome:
+    dataset, placement, home, team = plan.dataset, plan.placement, stage.output.parent, job.team
+    states = team.on_root(lambda: _states(placement.files.values()))
+    journal = Journal(stage, _identity(plan, states), job)
+    rewritten = plan.metadata.rewritten_files(placement)
+    others = [
+        copy
+        for (place, file), (size, _) in zip(placement.files.items(), states, strict=True)
+        if place not in rewritten
+        for copy in copies_of(str(file), str(home / place), 0, size)
+    ]
+    try:
+        writers = _plan_writers(plan, stage, job)
+        needed = sum(writer.needed for writer in writers) + sum(copy.size for copy in others)
+        team.on_root(lambda: stage.require_space(needed - _used(stage.folder)))
+        _warn_about_reading(plan, job)
+        outcome = steps.write_all(
+            dataset, writers, others, plan.metadata.producer, plan.metadata.edits, journal, job
+        )
+    except RlstatsError:
+        if team.size == 1:
+            dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
+        raise
+    dataset.verify_unchanged(job)
+    if team.is_root:
+        if _states(placement.files.values()) != states:
+            raise RlstatsError(f"a file beside {dataset.name} changed while it was being copied. Run again.")
+        for place, content in rewritten.items():
+            write_whole(home / place, content, journal.unflushed)
+        for place in placement.folders:
+            (home / place).mkdir(parents=True, exist_ok=True)
+    journal.close()
+    return outcome
+
+
+def _identity(plan: Plan, other_files: object) -> dict[str, str]:
+    """What must be the same for a run to be resumed, by the words that a refusal uses."""
+    dataset, metadata = plan.dataset, plan.metadata
+    marks = [source.fingerprint for source in dataset.sources if source.fingerprint]
+    options = [(change.field.name, change.maker) for change in plan.changes], metadata.entries, metadata.added
+    storage = plan.compression, plan.placement.stores, list(plan.placement.files)
+    return {
+        "input": _digest([[(mark.digest, mark.sampled and mark.stamp) for mark in marks], other_files]),
+        "statistics or options": _digest(
+            [options, storage, plan.allow_nonfinite, dataset.layout.name, dataset.boundary]
+        ),
+        "version of rlstats": __version__,
+    }
+
+
+def _warn_about_reading(plan: Plan, job: Job) -> None:
+    fields = [change.field for change in plan.changes]
+    for field in fields:
+        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
+            log.warning("%s: %s: %s", plan.dataset.name, field.name, caution)
+    count_absent_chunks(plan.dataset, fields, job)
+
+
+def _plan_writers(plan: Plan, stage: Stage, job: Job) -> list[Writer]:
+    dataset, changes = plan.dataset, {change.field.name: change for change in plan.changes}
+    known: list[list[Array]] = [[] for _ in dataset.sources]
+    new: list[list[NewArray]] = [[] for _ in dataset.sources]
+    for field in dataset.fields.values():
+        change = changes.get(field.name)
+        for array, source in zip(field.arrays, dataset.part_sources[field.parts].tolist(), strict=True):
+            known[source].append(array)
+            # An episode without rows may hold an array of any shape or type.
+            if change and array.spec.numeric and array.spec.shape:
+                dtype = change.dtype_of(array.spec.dtype)
+                new[source].append(NewArray(array.path, array, dtype, change.maker, field.name))
+    if plan.returns:
+        scaled = changes.get(plan.returns.rewards.name)
+        for source, added in plan.returns.arrays(scaled.dtype_of if scaled else output_dtype):
+            new[source].append(added)
+
+    def writer(source: int) -> Writer:
+        path, kind, zipped = plan.placement.stores[source]
+        folders = stage.output.parent / path, stage.scratch / str(source)
+        order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
+        if kind == "hdf5":
+            from rlstats.storage.writers.hdf5_writer import Hdf5Writer
+
+            return Hdf5Writer(dataset.store(source), order)
+        from rlstats.storage.writers.zarr_writer import ZarrWriter
+
+        return ZarrWriter(dataset.store(source), order)
+
+    return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer)
+
+
+def _states(files: Iterable[Path]) -> list[tuple[int, int]]:
+    states = []
+    for file in files:
+        with io_errors(f"read {file}"):
+            status = file.stat()
+        states.append((status.st_size, status.st_mtime_ns))
+    return states
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+
+
+def _used(folder: Path) -> int:
+    """By the work of an earlier run."""
+    return sum(os.lstat(f"{at}/{name}").st_blocks * 512 for at, _, names in os.walk(folder) for name in names)

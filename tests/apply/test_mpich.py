@@ -1,0 +1,1 @@
+from apply.ranks import *  # noqa: F403
