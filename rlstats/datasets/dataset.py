@@ -6,9 +6,10 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,7 +132,11 @@ class Dataset:
 
 
 def as_paths(datasets: Paths) -> list[Path]:
-    paths = [datasets] if isinstance(datasets, str | os.PathLike) else list(datasets)
+    # An open file or a dict of arrays is a mapping, whose keys would pass for paths.
+    several = isinstance(datasets, Iterable) and not isinstance(datasets, str | bytes | Mapping)
+    paths: list[Any] = list(cast("Iterable[Any]", datasets)) if several else [datasets]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UsageError(f"datasets are named by their paths, not given as {type(datasets).__name__}.")
     if not paths or not all(os.fspath(path) for path in paths):
         raise UsageError("no dataset was named. Give a file, a Zarr store or a folder of them.")
     return [Path(path).expanduser() for path in paths]

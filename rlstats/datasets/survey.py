@@ -60,6 +60,7 @@ class Source:
     layout: str
     fingerprint: Fingerprint | None
     linked_files: tuple[str, ...] = ()
+    strays: tuple[str, ...] = ()
 
 
 class Survey(NamedTuple):
@@ -78,6 +79,8 @@ def survey(paths: Sequence[Path], options: Options, job: Job) -> list[Survey]:
             raise RlstatsError(f"{path} holds no {KNOWN_FORMATS} data, and so no episodes. Check the path.")
     surveys = _list_large_stores([outline for outline in outlines if outline], options, job)
     surveys = _without_linked(surveys, set(paths))
+    if strays := [f"{name} of {found.source.path}" for found in surveys for name in found.source.strays]:
+        log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(surveys, job)
     return [found._replace(source=_with_linked_fingerprint(found.source)) for found in surveys]
 
@@ -101,7 +104,8 @@ def _outline(options: Options, candidate: tuple[Path, bool]) -> Survey | None:
         parts = layout.parts(store)
         now = parts if len(parts) <= PARTS_AT_ONCE else []
         surveyed = [_survey_part(store, layout, options, part) for part in now]
-        source = Source(path, kind, store.format, layout.name, mark, tuple(sorted(store.linked_files)))
+        linked, strays = tuple(sorted(store.linked_files)), tuple(layout.strays(store))
+        source = Source(path, kind, store.format, layout.name, mark, linked, strays)
     return Survey(source, surveyed, parts[len(now) :])
 
 

@@ -145,9 +145,14 @@ class TransformedEpisodes:
         return [self._checked(result, first + i) for i, result in enumerate(results)]
 
     def _checked(self, result: object, index: int) -> dict[str, NDArray[Any]]:
-        arrays = {str(k): np.array(v) for k, v in result.items()} if isinstance(result, Mapping) else {}
+        try:
+            arrays = {str(k): np.array(v) for k, v in result.items()} if isinstance(result, Mapping) else {}
+        except ValueError:  # Ragged lists.
+            arrays = {}
         shapes = {name: array.shape[1:] for name, array in arrays.items()}
-        if not arrays or any(not array.ndim or array.dtype.kind not in "biuf" for array in arrays.values()):
+        if not arrays or not all(
+            a.ndim and all(a.shape[1:]) and a.dtype.kind in "biuf" for a in arrays.values()
+        ):
             problem = "did not return a dict of numeric arrays with rows"
         elif self.example and shapes != (first := {name: a.shape[1:] for name, a in self.example.items()}):
             problem = f"returned rows of {shapes}, but {first} for the first episode"

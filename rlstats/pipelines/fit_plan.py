@@ -42,6 +42,7 @@ def plan_work(
     watchers: dict[str, sums.Watcher] = {}
     all_sums = [sums.field_sum(feed, skip, watchers) for feed in feeds]
     all_sums += [sums.ewma_sum(feed, decay) for feed in feeds if decay and isinstance(feed, StoredFeed)]
+    all_sums += [sums.rows_sum(feed) for feed in feeds if skip and feed.rows is None]
     if dataset.has_episodes and options.row_axes == 1:
         lengths = dataset.episodes.length
         all_sums.append(sums.length_sum(lengths if chosen is None else lengths[chosen]))

@@ -189,7 +189,7 @@ def _check_disjoint(parts: Sequence[Stats]) -> None:
             raise RlstatsError(f"{part.label} would count twice. Name it once.")
         for source in part.sources:
             for other, earlier in counted.get(source.fingerprint, ()):
-                if _overlap(source.episodes, earlier.episodes):
+                if _numbered_differently(part, other) or _overlap(source.episodes, earlier.episodes):
                     alias = f" (as {earlier.path})" if earlier.path != source.path else ""
                     raise RlstatsError(
                         f"{source.path} would count twice: it is in {part.label} and in "
@@ -198,6 +198,12 @@ def _check_disjoint(parts: Sequence[Stats]) -> None:
                     )
         for source in part.sources:
             counted.setdefault(source.fingerprint, []).append((part, source))
+
+
+def _numbered_differently(one: Stats, other: Stats) -> bool:
+    """Episodes that were cut by different rules may share rows, whatever their numbers."""
+    rules = [(part.origin.get("layout"), part.selection.get("episode_ends")) for part in (one, other)]
+    return rules[0] != rules[1]
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -22,10 +22,12 @@ def finish(sums: Iterable[tuple[Mapping[str, Any], Moments]]) -> tuple[Section, 
     """The statistics of the fields, and those of the episodes."""
     fields: Section = {}
     episodes: Section = {}
-    for recipe, moments in sums:
+    sums = list(sums)
+    rows = {recipe["name"]: int(moments.count[0]) for recipe, moments in sums if recipe["kind"] == "rows"}
+    for recipe, moments in (one for one in sums if one[0]["kind"] != "rows"):
         kind, shape = recipe["kind"], tuple(recipe["shape"])
         if kind == "field":
-            fields[recipe["name"]] = _field(recipe, moments)
+            fields[recipe["name"]] = _field(recipe, moments, rows.get(recipe["name"], recipe["rows"]))
         elif kind == "ewma":
             moving = moving_stats(Decay(*recipe["decay"]), shape, moments)
             fields[recipe["name"]] = replace(fields[recipe["name"]], ewma=moving)
@@ -43,15 +45,15 @@ def finish(sums: Iterable[tuple[Mapping[str, Any], Moments]]) -> tuple[Section, 
     return fields, episodes
 
 
-def _field(recipe: Mapping[str, Any], moments: Moments) -> FieldStats:
+def _field(recipe: Mapping[str, Any], moments: Moments, rows: int | None) -> FieldStats:
     name, shape, row_shape = recipe["name"], tuple(recipe["shape"]), tuple(recipe["row_shape"])
     if not np.isfinite(moments.m2).all():
         raise too_large(name)
     if not moments.count.any():
         raise RlstatsError(f"{name} has no finite value. Leave it out with --exclude {name}.")
-    per_row = math.prod(row_shape) // moments.width
-    rows = -(-int(moments.count.max()) // per_row) if recipe["rows"] is None else recipe["rows"]
-    skipped = rows * math.prod(row_shape) - int(moments.count.astype(np.int64).sum())
+    counted = int(moments.count.astype(np.int64).sum())
+    rows = counted // math.prod(row_shape) if rows is None else rows
+    skipped = rows * math.prod(row_shape) - counted
     if skipped:
         log.warning("%s: left out %s NaN or infinite value%s", name, f"{skipped:,}", "s" * (skipped != 1))
     if not moments.count.all():

@@ -67,6 +67,18 @@ def field_sum(feed: Feed, skip: bool, watchers: dict[str, Watcher]) -> Sum:
     return Sum(recipe, feed.costs, summarize, feed.bytes_each + 1024 * feed.reduction.width)
 
 
+def rows_sum(feed: Feed) -> Sum:
+    """For a feed that does not know its rows. Once values are left out, no column's count tells them."""
+
+    def summarize(block: int) -> Moments:
+        moments = Moments(1)
+        values = sum(table.values.size for table in feed.tables(block))
+        moments.count[0] = values // math.prod(feed.row_shape)
+        return moments
+
+    return Sum({"kind": "rows", "name": feed.name, "shape": []}, feed.costs, summarize, feed.bytes_each)
+
+
 def too_large(name: str) -> RlstatsError:
     return RlstatsError(
         f"{name} has values beyond about 1e150, whose variance does not fit float64. Repair the data, or "

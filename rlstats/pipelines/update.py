@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlstats.datasets.dataset import Dataset, assemble
 from rlstats.datasets.survey import Options, Source, survey
-from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.pipelines.fit_options import DEFAULTS, FitOptions, differences
@@ -49,6 +49,7 @@ def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, j
     known = [found.source for found in surveys if _digest(found.source) in counted]
     _refuse_changed(earlier, known, [found.source for found in new])
     _warn_about_copies(earlier, known)
+    _warn_about_subsets(earlier, known)
     log.info("%s of %s files are already counted", f"{len(known):,}", f"{len(surveys):,}")
     return assemble(new) if new else None
 
@@ -70,6 +71,18 @@ def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
                 "whole dataset afresh.",
                 source.path,
             )
+
+
+def _warn_about_subsets(earlier: Stats, known: Sequence[Source]) -> None:
+    """A merge of unlike selections keeps none of them, and only its sources tell what was left out."""
+    present = {_digest(source) for source in known}
+    partial = [
+        f"{r.episodes} of {r.path}" for r in earlier.sources if r.episodes and r.fingerprint in present
+    ]
+    if partial and not earlier.selection.get("split"):
+        log.warning(
+            "%s counted episodes %s. --update adds no others from there", earlier.label, some(partial, 3)
+        )
 
 
 def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Source]) -> None:

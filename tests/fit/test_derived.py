@@ -132,3 +132,17 @@ def test_a_field_relative_to_itself(tmp_path):
     path = builders.write_zarr(tmp_path / "x", {"data/pose": [[1.0], [2.0], [6.0]], "meta/episode_ends": [3]})
     field = rlstats.fit(path, keys="pose", horizon=2, delta_from="pose", tail="drop")["pose"]
     assert (field.rows, field.mean, field.max) == (4, np.mean([0, 1, 0, 4]), 4)
+
+
+def test_values_left_out_of_a_transform_are_counted(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", {"x": [[1.0, np.nan], [np.nan, 2.0], [3.0, 4.0]]})
+    options = {"transform": dict, "nonfinite": "skip"}
+    shards = [rlstats.fit(path, shard=(i, 2), **options).to_json() for i in range(2)]
+    for stats in (rlstats.fit(path, **options), rlstats.merge(map(rlstats.Stats.from_json, shards))):
+        assert (stats["x"].rows, stats["x"].skipped, stats["x"].mean.tolist()) == (3, 2, [2, 3])
+
+
+@pytest.mark.parametrize("result", [[[1], [1, 2]], np.zeros((3, 0))])
+def test_a_transform_without_columns(tmp_path, result):
+    with pytest.raises(RlstatsError, match="numeric arrays with rows"):
+        rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": [1.0]}), transform=lambda episode: {"y": result})

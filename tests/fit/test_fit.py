@@ -277,3 +277,9 @@ def test_a_glob_passes_over_empty_fields(tmp_path):
     assert {name: field.mean for name, field in rlstats.fit(path, keys="*").items()} == {"full": 2}
     with pytest.raises(RlstatsError, match="empty has no rows"):
         rlstats.fit(path, keys=["full", "empty"])
+
+
+@pytest.mark.parametrize("datasets", [None, np.ones((2, 2)), {"observations": np.ones(2)}])
+def test_datasets_are_paths(datasets):
+    with pytest.raises(RlstatsError, match="named by their paths"):
+        rlstats.fit(datasets)

@@ -225,3 +225,14 @@ def test_antmaze_terminals_are_pointed_out(tmp_path, caplog):
     rlstats.fit(path)
     rlstats.build_index(path, tmp_path / "index", by="return")
     assert caplog.text.count("18 of 20 episodes have one step") == 2
+
+
+def test_a_scalar_named_like_a_flag_ends_no_episode(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", flat_arrays(EPISODES) | {"timeout": 1000})
+    assert lengths(path)[0] == LENGTHS
+
+
+def test_a_demo_with_another_name_is_pointed_out(tmp_path, caplog):
+    arrays = {"data/demo_0/actions": [1.0, 3.0], "data/demo_0_retry/actions": [9.0]}
+    assert rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays))["actions"].mean == 2
+    assert "data/demo_0_retry of" in caplog.text

@@ -185,3 +185,17 @@ def test_update_names_a_copy_that_it_leaves_out(tmp_path, caplog):
     shutil.copy(tmp_path / "b.h5", tmp_path / "a.h5")
     assert rlstats.fit(tmp_path, update=earlier)["x"].count == 2
     assert "a.h5 looks like a copy" in caplog.text
+
+
+def test_subsets_cut_by_different_rules_would_count_twice(tmp_path):
+    path = builders.write_d4rl(tmp_path / "x.h5", make_episodes())
+    parts = [rlstats.fit(path, episodes="0:2", episode_ends="every:20"), rlstats.fit(path, episodes="2:")]
+    with pytest.raises(RlstatsError, match="count twice"):
+        rlstats.merge(parts)
+
+
+def test_update_names_a_file_that_is_counted_in_part(tmp_path, caplog):
+    a, b = (builders.write_d4rl(tmp_path / f"{seed}.h5", make_episodes(seed=seed)) for seed in range(2))
+    merged = rlstats.merge([rlstats.fit(a, episodes="0:2"), rlstats.fit(b)])
+    assert rlstats.fit(tmp_path, update=merged)["actions"].rows == 8 + 57
+    assert f"episodes 0:2 of {a}" in caplog.text

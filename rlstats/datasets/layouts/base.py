@@ -44,6 +44,8 @@ class Layout:
     """Where the layout knows better than the usual names."""
     stepped: bool = True
     """False if arrays need not have equal lengths."""
+    strays: Callable[[Store], list[str]] = lambda store: []
+    """What lies among the episodes, and is not named like one."""
 
 
 def numbered_groups(store: Store, container: str, prefix: str) -> list[Part]:

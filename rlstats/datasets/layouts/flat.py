@@ -10,15 +10,22 @@ from rlstats.datasets.roles import END_FLAGS, START_FLAGS, role_by_name
 from rlstats.storage.base import Array, Store
 
 
+def _is_setting(array: Array) -> bool:
+    """A scalar, such as `timeout = 1000`, is no flag."""
+    return not array.spec.shape and not array.spec.problem
+
+
 def _flag_rule(fields: Mapping[str, Array]) -> str:
-    ends = [name for name in fields if name.lower() in END_FLAGS]
-    starts = [f"starts:{name}" for name in fields if name.lower() in START_FLAGS]
+    names = [name for name, array in fields.items() if not _is_setting(array)]
+    ends = [name for name in names if name.lower() in END_FLAGS]
+    starts = [f"starts:{name}" for name in names if name.lower() in START_FLAGS]
     return "+".join(sorted(ends) or starts) or "none"
 
 
 def _is_d4rl(store: Store, names: list[str]) -> bool:
     roles = {role_by_name(name) for name in names}
     flags = [name for name in names if name.lower() in END_FLAGS | START_FLAGS]
+    flags = [name for name in flags if not any(map(_is_setting, store.arrays(name)))]
     if not roles & {"observation", "action", "reward"} or not (
         flags or roles >= {"observation", "action", "reward"}
     ):

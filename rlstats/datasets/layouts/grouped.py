@@ -37,6 +37,7 @@ ROBOMIMIC = Layout(
     boundary="one group each (data/demo_N)",
     static=("initial_state/",),
     role=lambda name: "info" if name.partition("/")[0] == "states" else None,
+    strays=lambda store: [f"data/{name}" for name in store.members("data") if not is_numbered(name, "demo_")],
 )
 
 ACT = Layout(
