@@ -28,6 +28,8 @@ from rlstats.storage.fingerprints import Fingerprint, fingerprint
 PARTS_AT_ONCE = 1000
 STEPS_AT_ONCE = 1 << 22
 _FILES_FOR_A_PROCESS = 200
+# A shape costs a file nothing to declare, and a plan grows with it.
+MAX_ARRAY_BYTES = 10**14
 
 
 class Options(NamedTuple):
@@ -141,6 +143,13 @@ def _survey_part(store: Store, layout: Layout, options: Options, part: Part) -> 
     arrays = tuple([array for path in part.paths for array in store.arrays(path)])
     if part.name and len(arrays) == 1 and arrays[0].path == part.name and arrays[0].spec.problem:
         raise store.fault(arrays[0], arrays[0].spec.problem)
+    for array in arrays:
+        if array.spec.nbytes > MAX_ARRAY_BYTES:
+            raise store.fault(
+                array,
+                f"its shape {array.spec.shape} is beyond the limit of 100 TB for one array. Check its "
+                "metadata, or split it among several files.",
+            )
     names = _shared(tuple([layout.field_name(part.name, array.path) for array in arrays]))
     rule = options.rule or (layout.rule and layout.rule(dict(zip(names, arrays, strict=True))))
     surveyed = PartSurvey(part.name, names, arrays, _count_steps(layout.name, rule, names, arrays), rule)

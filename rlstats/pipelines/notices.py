@@ -34,6 +34,8 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
 def warn_about_boundaries(dataset: Dataset) -> None:
     """In antmaze `terminals` is set on every step near the goal, and each would pass for an episode."""
     single, count = int(np.count_nonzero(dataset.episodes.length == 1)), len(dataset.episodes)
+    if dataset.boundary == "none":
+        log.info("%s: no flag ends episodes, so each file is one. See --episode-ends.", dataset.name)
     if dataset.boundary == "terminals+timeouts" and count < 2 * single < 2 * count:
         log.warning(
             "%s: %s of %s episodes have one step, since end flags are set on consecutive rows. If "

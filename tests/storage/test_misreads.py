@@ -279,6 +279,10 @@ def huge_chunk(path):
     zarr.create_array(path, shape=(10**10,), chunks=(10**10,), dtype="f4")
 
 
+def too_long(path):
+    zarr.create_array(path, shape=(10**15,), chunks=(10**6,), dtype="f4")
+
+
 def too_wide(path):
     zarr.create_array(path, shape=(3, 10**9), chunks=(1, 10**6), dtype="f4")
 
@@ -291,6 +295,7 @@ def too_wide(path):
         (zarr_loop, "links back"),
         (folder_loop, "links back"),
         (huge_chunk, "the limit is 2 GiB"),
+        (too_long, "the limit of 100 TB"),
         (too_wide, "the limit is 1,048,576"),
     ],
 )
