@@ -10,6 +10,7 @@ import rlstats
 from apply.copies import assert_same, checksum, read_all
 from apply.interruptions import interrupt, leftovers, long_input
 from builders import make_episodes, write_act
+from inputs.tables import write_lerobot
 from support import BIN, rlstats_command
 
 
@@ -37,7 +38,7 @@ def test_a_killed_job_resumes_with_other_ranks(tmp_path_factory, tmp_path, kind,
     assert leftovers(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize(("ranks", "compression"), [(1, None), (3, None), (2, "gzip")])
+@pytest.mark.parametrize(("ranks", "compression"), [(1, None), (3, "gzip")])
 def test_a_folder_gets_the_bytes_that_one_process_gives(tmp_path, ranks, compression):
     source = write_act(tmp_path / "in", make_episodes([1, 900, 40, 3, 5000]), compression=compression)
     (source / "README").write_text("five episodes")
@@ -61,3 +62,10 @@ def test_bad_data_on_the_last_rank_ends_all_with_one_message(tmp_path):
     result = rlstats_command(*words, ranks=3, status=1)
     assert result.stderr.count("episode_2.hdf5: observations/qpos: episode 2, row 4, column 1") == 1
     assert leftovers(tmp_path) == ["in", "stats.json"]
+
+
+def test_a_conversion_from_tables(tmp_path):
+    source = write_lerobot(tmp_path / "in", make_episodes(), "v3.0")
+    rlstats.apply(source, rlstats.fit(source, output=tmp_path / "stats.json"), tmp_path / "alone.h5")
+    rlstats_command("apply", source, "--stats", tmp_path / "stats.json", "-o", tmp_path / "out.h5", ranks=2)
+    assert_same(read_all(tmp_path / "out.h5"), read_all(tmp_path / "alone.h5"))

@@ -251,3 +251,16 @@ def test_a_name_never_steers_a_write(tmp_path, name):
     with pytest.raises(rlstats.RlstatsError, match="cannot be a name in Zarr"):
         normalize(source, tmp_path / "out.zarr", "obs")
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("compression", ["lzf", "gzip"])
+def test_chunks_that_start_or_stop_being_compressible(tmp_path, compression):
+    """lzf stores a chunk that it cannot shrink as it is, and marks it so."""
+    raw = np.concatenate([noise(64), np.full(64, 50, "f4"), noise(64) + 1e4])
+    source = write_hdf5(tmp_path / "in.h5", {"obs": raw}, chunks=(64,), compression=compression)
+    with h5py.File(source, "a") as file:
+        file["ballast"] = BALLAST
+    stats, _ = normalize(source, tmp_path / "out.h5", "obs", clip=1)
+    np.testing.assert_array_equal(
+        read_all(tmp_path / "out.h5")["obs"], zscored(raw, stats["obs"]).clip(-1, 1)
+    )

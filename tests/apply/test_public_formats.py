@@ -2,6 +2,7 @@
 
 import re
 
+import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
 import pytest
@@ -89,3 +90,30 @@ def test_legacy_chunk_keys_come_out_readable(tmp_path, public_data):
     due, _ = copy_of(folder / "nested.zarr", tmp_path / "declared")
     copy_of(folder / "nested_legacy.zarr", tmp_path / "legacy")
     assert_same(read_all(tmp_path / "legacy"), due)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "compound_datasets",
+        "test_scalar_empty_datasets",
+        "test_string_datasets",
+        "test_vlen_datasets",
+        "test_userblock",
+    ],
+)
+def test_arrays_of_other_things_survive_beside_numbers(tmp_path, public_data, kind):
+    source = tmp_path / "in.h5"
+    source.write_bytes((public_data / f"formats/hdf5-jhdf/{kind}_latest.hdf5").read_bytes())
+    with h5py.File(source, "a") as file:
+        file["obs"] = np.float32([1, 3])
+    due, notes = copy_of(source, tmp_path / "out.h5", dtype="float64")
+    assert_same(read_all(tmp_path / "out.h5"), due)
+    assert not notes
+    due, notes = copy_of(source, tmp_path / "out.zarr")
+    left_out = {name for name in due if any(f"{name} is left out" in note for note in notes)}
+    found = read_all(tmp_path / "out.zarr")
+    assert found.keys() == due.keys() - left_out
+    assert all(
+        np.array_equal(values, due[name]) for name, values in found.items() if values.dtype.kind not in "OT"
+    )

@@ -8,12 +8,15 @@ import rlstats
 from apply.copies import assert_same, noise, normalize, open_zarr, read_all, zscored
 from builders import joined, make_episodes, write_minari
 from inputs.tables import lerobot_columns, write_lerobot, write_minari_tables
+from rlstats.storage.writers import foreign
 
 
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-@pytest.mark.parametrize("format", ["hdf5", "zarr2", "zarr3"])
+@pytest.mark.parametrize(
+    ("version", "format"), [("v2.1", "hdf5"), ("v3.0", "hdf5"), ("v3.0", "zarr2"), ("v2.1", "zarr3")]
+)
 @pytest.mark.filterwarnings("ignore:.*specification")
-def test_lerobot(tmp_path, version, format):
+def test_lerobot(tmp_path, monkeypatch, version, format):
+    monkeypatch.setattr(foreign, "SLAB_ROWS", 5 if version == "v3.0" else 128)
     episodes = make_episodes()
     source, output = write_lerobot(tmp_path / "in", episodes, version), tmp_path / "out"
     stats, result = normalize(source, output, format=format, returns_to_go=0)

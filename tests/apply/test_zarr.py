@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 import numcodecs
 import numpy as np
@@ -113,7 +114,6 @@ def test_between_the_two_formats(tmp_path):
 
 
 def test_a_damaged_member_of_a_zip_is_not_copied_in_silence(tmp_path):
-    import zipfile
 
     folder = write_zarr(tmp_path / "in", {"obs": noise(5), "x": np.full(64, 65, np.uint8)}, compressors=None)
     stats = rlstats.fit(folder)
@@ -124,3 +124,11 @@ def test_a_damaged_member_of_a_zip_is_not_copied_in_silence(tmp_path):
     (tmp_path / "in.zip").write_bytes((tmp_path / "in.zip").read_bytes().replace(b"A" * 64, b"B" * 64))
     with pytest.raises(rlstats.RlstatsError, match=r"x/0 cannot be read \(its checksum"):
         rlstats.apply(tmp_path / "in.zip", stats, tmp_path / "out.zip")
+
+
+def test_a_store_of_very_many_files(tmp_path):
+    source = write_zarr(tmp_path / "in", {"obs": noise(3)}, chunks=(1,))
+    for number in range(1100):
+        (source / f"note-{number}.txt").write_text(str(number))
+    normalize(source, tmp_path / "out")
+    assert checksum(tmp_path / "out").items() >= {(k, v) for k, v in checksum(source).items() if "note" in k}

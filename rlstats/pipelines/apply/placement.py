@@ -94,7 +94,9 @@ def place(dataset: Dataset, given: Path, output: Path, asked: str | None) -> Pla
         for entry in _contents(given, {source.path for source in dataset.sources}, hidden=False):
             target = name / entry.relative_to(given)
             if os.path.realpath(entry) in linked:
-                placement.notes.append(f"{entry} is left out: its data is now in the file that linked to it.")
+                placement.notes.append(
+                    f"{entry} is left out: what another file linked to in it is now in that file."
+                )
             elif entry.is_file():
                 placement.files[target] = entry
             elif entry.is_dir() and not any(entry.iterdir()):

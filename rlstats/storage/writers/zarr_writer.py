@@ -260,7 +260,9 @@ def _convert_other(store: Store, array: Array, folder: Path, version: Any, attri
                 shape = values.shape if rows is ... else array.spec.shape
                 options: Json = {"zarr_format": version, "attributes": attributes, "overwrite": True}
                 options["chunks"] = "auto" if rows is ... else values.shape
-                if kind == "plain" and values.dtype.hasobject:
+                # zarr writes nested records, and then cannot list the group that holds them.
+                is_nested = any(values.dtype[name].kind == "V" for name in values.dtype.names or ())
+                if kind == "plain" and (values.dtype.hasobject or is_nested):
                     return False
                 try:
                     new = zarr.create_array(folder, shape=shape, dtype=dtype, **options)
