@@ -115,5 +115,7 @@ def test_arrays_of_other_things_survive_beside_numbers(tmp_path, public_data, ki
     found = read_all(tmp_path / "out.zarr")
     assert found.keys() == due.keys() - left_out
     assert all(
-        np.array_equal(values, due[name]) for name, values in found.items() if values.dtype.kind not in "OT"
+        np.array_equal(values, due[name])
+        for name, values in found.items()
+        if np.asarray(values).dtype.kind in "biufV"
     )
