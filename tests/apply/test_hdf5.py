@@ -264,3 +264,17 @@ def test_chunks_that_start_or_stop_being_compressible(tmp_path, compression):
     np.testing.assert_array_equal(
         read_all(tmp_path / "out.h5")["obs"], zscored(raw, stats["obs"]).clip(-1, 1)
     )
+
+
+@pytest.mark.parametrize("decimals", [-1, 0, 1, 2, 6])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_gzip_is_about_as_small_as_the_library_s(tmp_path, decimals, shuffle):
+    storage = {"compression": "gzip", "shuffle": shuffle, "chunks": (30_000,)}
+    source = write_hdf5(tmp_path / "in.h5", {"obs": noise(60_000).round(decimals)}, **storage)
+    stats, _ = normalize(source, tmp_path / "out.h5")
+    plain = write_hdf5(
+        tmp_path / "plain.h5", {"obs": zscored(read_all(source)["obs"], stats["obs"])}, **storage
+    )
+    assert_same(read_all(tmp_path / "out.h5"), read_all(plain))
+    with h5py.File(tmp_path / "out.h5") as ours, h5py.File(plain) as theirs:
+        assert ours["obs"].id.get_storage_size() <= 1.05 * theirs["obs"].id.get_storage_size()

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import deflate
 import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t, h5z
@@ -18,6 +17,7 @@ from rlstats.errors import import_extra
 from rlstats.storage.base import Shape, Spec
 from rlstats.storage.hdf5_filters import load_plugins
 from rlstats.storage.writers.base import Compression
+from rlstats.storage.writers.deflating import deflated
 from rlstats.storage.writers.foreign import chunks_for
 
 GZIP, SHUFFLE, FLETCHER32, SZIP, LZF = 1, 2, 3, 4, 32000
@@ -99,13 +99,13 @@ def encoder(slot: Slot) -> Encoder:
 
 
 def _encode(filters: tuple[Filter, ...], chunk: NDArray[Any]) -> tuple[int, Any]:
-    """Outside h5py's lock, and with libdeflate, which is about three times as fast as zlib."""
+    """The usual filters, outside h5py's lock."""
     data: Any = chunk.reshape(-1).view(np.uint8)
     for code, _, options in filters:
         if code == SHUFFLE:
             data = np.ascontiguousarray(data.reshape(-1, chunk.itemsize).T).reshape(-1)
         elif code == GZIP:
-            data = deflate.zlib_compress(data, options[0])
+            data = deflated("zlib", data, options[0])
         else:
             import numcodecs
 

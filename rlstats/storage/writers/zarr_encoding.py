@@ -7,13 +7,13 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import deflate
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import UsageError
 from rlstats.storage.base import Shape, Spec
 from rlstats.storage.writers.base import Compression
+from rlstats.storage.writers.deflating import deflated
 from rlstats.storage.zarr_metadata import Json, Recipe, spec_from_v2, spec_from_v3
 
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
@@ -182,8 +182,8 @@ def steps(codecs: str) -> list[Callable[[Any], Any]]:
 
 def _step(options: Json) -> Callable[[Any], Any]:
     if options["id"] in ("gzip", "zlib"):
-        compress, level = getattr(deflate, f"{options['id']}_compress"), options.get("level", 1)
-        return lambda data: compress(np.frombuffer(data, np.uint8), level if level >= 0 else 6)
+        level = options.get("level", 1)
+        return functools.partial(deflated, options["id"], level=level if level >= 0 else 6)
     import numcodecs
 
     encode: Callable[[Any], Any] = numcodecs.get_codec(options).encode
