@@ -136,6 +136,8 @@ def _moving_from_json(entry: Json) -> MovingStats:
     if np.any(var < 0) or not np.all(weight >= 0) or np.any((weight > 0) & np.isnan(mean + var)):
         raise ValueError("its moving statistics are negative or missing")
     beta, batch = _share(entry["beta"], "ewma beta"), whole(entry["batch"], "ewma batch")
+    if not batch:
+        raise ValueError("its ewma batch is 0")
     return MovingStats(beta, batch, bool(entry["per_element"]), weight, mean, var)
 
 

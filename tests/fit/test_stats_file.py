@@ -83,10 +83,11 @@ def test_a_file_saved_by_a_windows_editor(tmp_path, encoding):
         ("[4.5, 9.0]", '["4.5", 9.0]', "not a rectangular array of numbers"),
         ("[4.5, 9.0]", "[4.5]", "differ in shape"),
         ("[8.25, 33.0]", "[8.25, 3.0]", "std is not the square root of var"),
+        ('"batch": 1', '"batch": 0', "ewma batch is 0"),
         ('"rewards"', '"observations"', "appears twice"),
         ('"fields": {', '"fields": ' + "[" * 100_000, "not valid JSON"),
     ],
-    ids=range(8),
+    ids=lambda text: text[:24],
 )
 def test_damage_is_named(tmp_path, old, new, message):
     (tmp_path / "s.json").write_text((GOLDEN / "stats-v1.json").read_text().replace(old, new, 1))
