@@ -110,9 +110,7 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
 
 def length_sum(lengths: Rows) -> Sum:
     def summarize(block: int) -> Moments:
-        moments = Moments(1)
-        moments.add(lengths)
-        return moments
+        return Moments.of(lengths.astype(np.float64))
 
     return Sum(
         {"kind": "length", "shape": [], "episodes": len(lengths)}, np.array([lengths.nbytes]), summarize
@@ -135,7 +133,8 @@ def returns_sum(rewards: Stream, gamma: float, skip: bool) -> Sum:
             ends = bounds[1 + closed : bounds.searchsorted(stop, "right")] - start
             returns, closed = np.empty(len(ends)), closed + len(ends)
             run_returns(values, ends, gamma, carry, returns)
-            if not (moments.add(returns, _RETURN) and moments.add(values, _DISCOUNTED)):
+            moments.merge(Moments.of(returns), _RETURN).merge(Moments.of(values), _DISCOUNTED)
+            if not np.isfinite(moments.m2).all():
                 return Moments(2)  # Nobody asked for these, so it is no error. The short count tells.
         return moments
 

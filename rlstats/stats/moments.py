@@ -36,6 +36,19 @@ class Moments:
         moments.state[:] = state
         return moments
 
+    @classmethod
+    def of(cls, values: Floats) -> Moments:
+        """Of one column, in two passes of NumPy. For a sideline this spares compiling a float64 kernel."""
+        moments = cls(1)
+        if len(values):
+            with np.errstate(all="ignore"):
+                mean = values.mean()
+                apart = values - mean
+                residual = apart.mean()
+                m2 = np.maximum(np.einsum("i,i", apart, apart) - residual**2 * len(values), 0.0)
+            moments.state[:, 0] = len(values), mean, residual, m2, values.min(), values.max()
+        return moments
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Moments.from_state, (self.state,)
 

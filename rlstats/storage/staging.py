@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from rlstats.errors import RlstatsError, io_errors
 PathLike = str | os.PathLike[str]
 SUFFIX = ".rlstats-partial"
 _NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
+_MOST_SINGLE_FLUSHES = 1000
 
 
 @dataclass(frozen=True)
@@ -216,11 +218,26 @@ def remove(path: Path) -> None:
 
 def flush(folder: Path) -> None:
     """Put every file under `folder` on the disk."""
-    for parent, _, names in os.walk(folder, topdown=False):
-        for name in names:
-            if not os.path.islink(os.path.join(parent, name)):
-                flush_one(os.path.join(parent, name))
-        flush_one(parent)
+    walk = os.walk(folder, topdown=False)
+    paths = [os.path.join(parent, name) for parent, _, names in walk for name in (*names, "")]
+    if not flushed_at_once(folder, len(paths)):
+        for path in itertools.filterfalse(os.path.islink, paths):
+            flush_one(path)
+
+
+def flushed_at_once(folder: Path, files: int) -> bool:
+    """For many files, wait once for their whole file system. False for few, or where that cannot be done."""
+    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+    if files <= _MOST_SINGLE_FLUSHES or syncfs is None:
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        code = ctypes.get_errno() if syncfs(descriptor) else 0
+    finally:
+        os.close(descriptor)
+    if code not in (0, errno.ENOSYS, errno.EPERM):
+        raise OSError(code, os.strerror(code))
+    return not code
 
 
 def flush_one(path: PathLike) -> None:

@@ -1,4 +1,4 @@
-"""gzip and zlib through libdeflate, which releases the GIL and is a few times as fast as zlib."""
+"""gzip and zlib through libdeflate and ISA-L, which release the GIL and far outrun zlib."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import deflate
 import numpy as np
+from isal import isal_zlib
 
 _PROBES, _PROBE_BYTES, _NOISE_RATIO = 4, 1024, 0.85
 
@@ -13,9 +14,9 @@ _PROBES, _PROBE_BYTES, _NOISE_RATIO = 4, 1024, 0.85
 def deflated(container: str, content: Any, level: int) -> bytes:
     """`container` is gzip or zlib."""
     data = np.frombuffer(content, np.uint8)
-    # Noisy floats hold few repeats. Level 1 then gives the size of the usual levels, half again as fast.
-    if 1 < level <= 6 and _is_noise(data):
-        level = 1
+    # Noisy floats hold few repeats. ISA-L then gives the size of the usual levels, three times as fast.
+    if 1 <= level <= 6 and _is_noise(data):
+        return isal_zlib.compress(data.data, 1, 31 if container == "gzip" else 15)
     encoded: bytes = getattr(deflate, f"{container}_compress")(data, level)
     return encoded
 

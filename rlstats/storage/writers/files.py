@@ -12,17 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.storage.staging import PathLike, flush_one
+from rlstats.storage.staging import PathLike, flush_one, flushed_at_once
 
 COPY_BYTES = 32 << 20
 _BUFFER_BYTES = 1 << 20
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
 _LEAST_EARLY_FLUSH_BYTES = 256 << 10
-_MOST_SINGLE_FLUSHES = 1000
-# Linux has these, and Python offers neither.
-_sync_file_range, _syncfs = (
-    getattr(ctypes.CDLL(None, use_errno=True), name, None) for name in ("sync_file_range", "syncfs")
-)
+# Linux has it, and Python does not offer it.
+_sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range", None)
 
 
 class Copy(NamedTuple):
@@ -55,7 +52,7 @@ class Unflushed:
         """Also the folders that name them, as far up as `below`. Returns the files."""
         with self._lock:
             paths, self._paths = self._paths, set()
-        if len(paths) > _MOST_SINGLE_FLUSHES and _flush_file_system(below):
+        if flushed_at_once(below, len(paths)):
             return paths
         folders: set[str] = set()
         for path in sorted(paths):
@@ -65,20 +62,6 @@ class Unflushed:
         for folder in folders:
             flush_one(folder)
         return paths
-
-
-def _flush_file_system(folder: Path) -> bool:
-    """One wait for the disk instead of one for each file. False where the system cannot do it."""
-    if _syncfs is None:
-        return False
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        code = ctypes.get_errno() if _syncfs(descriptor) else 0
-    finally:
-        os.close(descriptor)
-    if code not in (0, errno.ENOSYS, errno.EPERM):
-        raise OSError(code, os.strerror(code))
-    return not code
 
 
 @contextlib.contextmanager
