@@ -66,6 +66,8 @@ def _blosc(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
     _expect(decoded, size)
     if stored > len(data):
         _expect(len(data), stored)
+    if data[0] == 2 and data[2] & 2:  # Version 2 marks what would not shrink, and stores it as it is.
+        return data[16:stored]
     out = scratch.bytes("decoded", size)
     blosc.decompress(data, out)
     return out
