@@ -76,13 +76,10 @@ def test_ranks_give_the_bits_of_one_worker(tmp_path, kind):
 
 @pytest.mark.parametrize("target", ["hdf5", "zarr"])
 @pytest.mark.parametrize("kind", EVERY_INPUT)
-def test_a_normalized_copy_has_the_same_fields_and_episodes(tmp_path, caplog, kind, target):
+def test_a_normalized_copy_has_the_same_fields_and_episodes(tmp_path, kind, target):
     dataset, _, observations = write_pair(tmp_path, kind)
     rlstats.apply(dataset, rlstats.fit(dataset), tmp_path / "copy", keys=observations, format=target)
     (outline, before), (outline_of_copy, after) = contents(dataset), contents(tmp_path / "copy")
-    if target == "zarr" and "observation.images.wrist" in before:
-        assert "observation.images.wrist is left out" in caplog.text
-        del before["observation.images.wrist"], outline[2]["observation.images.wrist"]
     assert outline_of_copy == outline
     values = before.pop(observations).astype(np.float64)
     np.testing.assert_allclose(after[observations], (values - values.mean(0)) / values.std(0), atol=1e-6)
