@@ -48,9 +48,9 @@ def table(
     )
 
 
-def store(size: float, zarr_format: int, **options: Any) -> Callable[[Path, float], Path]:
+def store(size: float, zarr_format: int, shuffle: int = 0, **options: Any) -> Callable[[Path, float], Path]:
     if zarr_format == 2:
-        options["compressors"] = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+        options["compressors"] = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": shuffle}
     return lambda path, scale: write_zarr(path, (rows_for(size * scale), WIDTH), zarr_format, **options)
 
 
@@ -58,6 +58,8 @@ CASES = {
     "contiguous": Case(table(4 * GB), HDF5_PEERS),
     "gzip": Case(table(GB, compression="gzip"), HDF5_PEERS),
     "zarr2-lz4": Case(store(4 * GB, 2), ZARR_PEERS),
+    # Unshuffled noise does not shrink, so Blosc stores it as it is. Shuffled noise has to be decoded.
+    "zarr2-shuffled": Case(store(4 * GB, 2, shuffle=1), ZARR_PEERS),
     "zarr3-zstd": Case(store(4 * GB, 3), ZARR_PEERS),
     "zarr3-sharded": Case(store(4 * GB, 3, shards=(480_000, WIDTH)), ZARR_PEERS),
     "episodes": Case(
