@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.storage.scratch import Scratch, borrow
+from rlstats.storage.scratch import PAGE_BYTES, Scratch, borrow, copies_slowly
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -209,8 +209,23 @@ class OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-def read_exactly(descriptor: int, offset: int, out: Any) -> None:
-    """Fill a contiguous buffer from a file. Unlike a memory map, a file cut short raises EOFError."""
+def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
+    """Fill a contiguous array from a file. Unlike a memory map, a file cut short raises EOFError."""
+    if out.nbytes < 16 * PAGE_BYTES or not copies_slowly(offset, out.ctypes.data):
+        _fill(descriptor, offset, out)
+        return
+    # Two quick copies, by way of memory that lies half a page from both ends.
+    target = np.frombuffer(out.data, np.uint8)  # Never a copy: it refuses a strided array.
+    with borrow() as scratch:
+        detour = scratch.bytes("detour", PIECE_BYTES + PAGE_BYTES)
+        detour = detour[(offset + PAGE_BYTES // 2 - detour.ctypes.data) % PAGE_BYTES :]
+        for at in range(0, len(target), PIECE_BYTES):
+            piece = detour[: min(PIECE_BYTES, len(target) - at)]
+            _fill(descriptor, offset + at, piece)
+            target[at : at + len(piece)] = piece
+
+
+def _fill(descriptor: int, offset: int, out: Any) -> None:
     got = os.preadv(descriptor, [out], offset)
     if got < out.nbytes:
         rest = memoryview(out).cast("B")

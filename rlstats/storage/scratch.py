@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+PAGE_BYTES = 4096
 _KEEP_BYTES = 64 << 20
+# Far from where files and malloc's large blocks begin in a page: see `copies_slowly`.
+_PLACE_IN_PAGE = 1024
 _spare = threading.local()
 
 
@@ -23,11 +26,17 @@ class Scratch:
         """Uninitialized memory, valid until `name` is asked for again."""
         buffer = self.buffers.get(name)
         if buffer is None or len(buffer) < size:
-            buffer = self.buffers[name] = np.empty(size + size // 8, np.uint8)
+            buffer = np.empty(size + size // 8 + PAGE_BYTES, np.uint8)
+            buffer = self.buffers[name] = buffer[(_PLACE_IN_PAGE - buffer.ctypes.data) % PAGE_BYTES :]
         return buffer[:size]
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.ndarray(shape, dtype, self.bytes(name, math.prod(shape) * dtype.itemsize))
+
+
+def copies_slowly(source: int, target: int) -> bool:
+    """Between such addresses, AMD's Zen 3 copies at a tenth of its speed, also from the page cache."""
+    return 0 < (target - source) % PAGE_BYTES < 32
 
 
 @contextmanager
