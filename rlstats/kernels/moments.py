@@ -68,9 +68,8 @@ def merge_states(state: Floats, other: Floats, columns: NDArray[np.int64]) -> No
 @kernel
 def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, ends: Table) -> None:
     """Per lane: its first value, the sums of deviations from that and of their squares, and its extremes."""
-    summed = (
-        sums.dtype.type
-    )  # Without these casts numba would widen bytes to 64 bits, at a third of the speed.
+    # Without these casts numba would widen bytes to 64 bits, at a third of the speed.
+    summed = sums.dtype.type
     # Unsigned indices spare numba's wrap-around of negative ones, which would stop vectorization.
     for j in range(lanes):
         sums[j] = ends[j] = ends[LANES + j] = x[np.uint64(at + j)]
@@ -79,18 +78,23 @@ def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, e
         for j in range(lanes):
             shift, value = sums[j], x[np.uint64(at + j)]
             s1 = summed(value - shift)
-            s2, low, high = summed(s1 * s1), value, value
+            s2 = summed(s1 * s1)
             for r in range(1, UNROLL):
                 value = x[np.uint64(at + r * stride + j)]
                 deviation = summed(value - shift)
                 s1 = summed(s1 + deviation)
                 s2 = summed(s2 + summed(deviation * deviation))
-                low = low if low < value else value
-                high = high if high > value else value
             sums[LANES + j] += s1
             sums[2 * LANES + j] += s2
-            ends[j] = low if low < ends[j] else ends[j]
-            ends[LANES + j] = high if high > ends[LANES + j] else ends[LANES + j]
+        # Apart from the wider sums, the extremes fill whole vectors. They start from the stored ones, since a
+        # comparison at the end would compile to a masked store, which is slow on AMD.
+        for j in range(lanes):
+            low, high = ends[j], ends[LANES + j]
+            for r in range(UNROLL):
+                value = x[np.uint64(at + r * stride + j)]
+                low = low if low < value else value
+                high = high if high > value else value
+            ends[j], ends[LANES + j] = low, high
         at += UNROLL * stride
     for _ in range(depth % UNROLL):
         for j in range(lanes):
