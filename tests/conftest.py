@@ -1,9 +1,16 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 PUBLIC_DATA = Path(os.environ.get("RLSTATS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
