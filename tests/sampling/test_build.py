@@ -42,7 +42,7 @@ FORMULAS = [
     ("field:score", {"alpha": 2, "epsilon": 0.5}, (SCORES + 0.5) ** 2, 0.4),
     ("file:scores.npy", {}, SCORES**0.6, 0.4),
     ("rank:score", {}, rankdata(-SCORES) ** -0.6, 0.4),
-    ("rank:rewards", {"alpha": 1}, 1 / rankdata(-REWARDS), 0.4),
+    ("rank:rewards", {"alpha": 1}, 1 / rankdata(-REWARDS.astype(float)), 0.4),
     ("rank:file:scores.npy", {}, rankdata(-SCORES) ** -0.6, 0.4),
     ("reward", {}, (unit(REWARDS) + 0.01) ** 0.6, 0.4),
     ("reward:score", {"epsilon": 0}, unit(SCORES) ** 0.6, 0.4),
