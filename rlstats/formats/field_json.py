@@ -133,8 +133,10 @@ def _text(entry: Json, key: str) -> str | None:
 
 def _moving_from_json(entry: Json) -> MovingStats:
     weight, mean, var = (numbers(entry[key], f"ewma {key}") for key in ("weight", "mean", "var"))
-    if np.any(var < 0) or not np.all(weight >= 0) or np.any((weight > 0) & np.isnan(mean + var)):
-        raise ValueError("its moving statistics are negative or missing")
+    with np.errstate(over="ignore", invalid="ignore"):
+        mergeable = np.isfinite(mean) & np.isfinite(var * weight)
+    if np.any(var < 0) or not np.all(weight >= 0) or np.any((weight > 0) & ~mergeable):
+        raise ValueError("its moving statistics are negative, missing or too large")
     beta, batch = _share(entry["beta"], "ewma beta"), whole(entry["batch"], "ewma batch")
     if not batch:
         raise ValueError("its ewma batch is 0")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
-from builders import make_episodes, write_d4rl
+from builders import make_episodes, write_d4rl, write_hdf5
 from rlstats import RlstatsError, Stats
 from support import ROOT
 
@@ -138,3 +138,13 @@ def test_an_unknown_per_is_damage():
     document = {"format": "rlstats-stats", "version": 1, "fields": {"x": {"mean": [0.0], "per": "Element"}}}
     with pytest.raises(RlstatsError, match="per is 'Element'"):
         Stats.from_json(json.dumps(document))
+
+
+def test_a_moving_variance_too_large_to_merge_is_refused(tmp_path):
+    path = tmp_path / "stats.json"
+    rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": [[1.0], [2.0]]}), ewma=0.9, output=path)
+    document = json.loads(path.read_text())
+    document["fields"]["x"]["ewma"] |= {"weight": [1e200], "var": [1e200]}
+    path.write_text(json.dumps(document))
+    with pytest.raises(rlstats.RlstatsError, match="too large"):
+        rlstats.Stats.load(path)
