@@ -13,7 +13,7 @@ import numpy as np
 import rlstats
 from benchmarks import datasets, harness
 from benchmarks.apply_peers import FIELD
-from rlstats.storage.staging import remove
+from rlstats.files.staging import remove
 
 IMAGE = (96, 96, 3)
 

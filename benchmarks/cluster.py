@@ -38,8 +38,8 @@ OPEN_MPI = {
 def scan_on_this_rank(path: str) -> None:
     from mpi4py import MPI
 
-    import rlstats.pipelines.fit
-    import rlstats.storage.hdf5
+    import rlstats.pipelines.fit.run
+    import rlstats.storage.hdf5.store
 
     MPI.COMM_WORLD.Barrier()
     seconds, stats = timed(lambda: rlstats.fit(path, workers=1, comm=MPI.COMM_WORLD))
@@ -68,7 +68,7 @@ def synthetic_surveys(files: int) -> list:
     """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
     from rlstats.datasets.survey import PartSurvey, Source, Survey
     from rlstats.storage.base import Array, Spec
-    from rlstats.storage.fingerprints import Fingerprint
+    from rlstats.files.fingerprints import Fingerprint
 
     widths = {"action": 14, "observations/qpos": 376, "observations/qvel": 14}
     sizes = np.random.default_rng(0).lognormal(0, 1.2, files)
@@ -90,9 +90,9 @@ def synthetic_surveys(files: int) -> list:
 def plan_for_a_cluster(scale: float) -> None:
     from rlstats.datasets.dataset import assemble, collector_paused
     from rlstats.parallel.tree import MergeTree
-    from rlstats.pipelines.fit_options import FitOptions
-    from rlstats.pipelines.fit_plan import plan_work
-    from rlstats.pipelines.scan import Plan
+    from rlstats.pipelines.fit.options import FitOptions
+    from rlstats.pipelines.fit.plan import plan_work
+    from rlstats.scan.run import Plan
     from rlstats.stats.moments import Moments
 
     broadcast = pickle.dumps(synthetic_surveys(max(2, int(100_000 * scale))))

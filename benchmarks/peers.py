@@ -166,7 +166,7 @@ def episode_loop(path: str) -> Work:
 
 def rlstats_scan(path: str) -> Work:
     import rlstats
-    import rlstats.pipelines.fit
+    import rlstats.pipelines.fit.run
 
     import_back_end(path)
 
@@ -200,7 +200,7 @@ def floor(path: str) -> Work:
 
 def import_back_end(path: str) -> None:
     for module in (
-        ("rlstats.storage.zarr_store", "numcodecs") if os.path.isdir(path) else ("rlstats.storage.hdf5",)
+        ("rlstats.storage.zarr.store", "numcodecs") if os.path.isdir(path) else ("rlstats.storage.hdf5.store",)
     ):
         __import__(module)
 

@@ -14,15 +14,15 @@ _HOMES = {
     "Normalizer": "stats.normalizer",
     "ObservationFilter": "online.filters",
     "PrioritizedReplayBuffer": "sampling.buffer",
-    "PriorityIndex": "pipelines.index",
+    "PriorityIndex": "index.priority_index",
     "RlstatsError": "errors",
     "RunningStats": "online.running",
     "Stats": "formats.stats",
     "apply": "pipelines.apply",
-    "build_index": "pipelines.index_build",
+    "build_index": "index.build",
     "check": "pipelines.check",
     "export_stats": "pipelines.exchange",
-    "fit": "pipelines.fit",
+    "fit": "pipelines.fit.run",
     "import_stats": "pipelines.exchange",
     "inspect": "pipelines.inspect",
     "load_into": "online.loaders",
@@ -60,9 +60,9 @@ if TYPE_CHECKING:
     from rlstats.pipelines.apply import apply
     from rlstats.pipelines.check import check
     from rlstats.pipelines.exchange import export_stats, import_stats
-    from rlstats.pipelines.fit import fit
-    from rlstats.pipelines.index import PriorityIndex
-    from rlstats.pipelines.index_build import build_index
+    from rlstats.pipelines.fit.run import fit
+    from rlstats.index.priority_index import PriorityIndex
+    from rlstats.index.build import build_index
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.merge import merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer

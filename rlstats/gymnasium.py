@@ -9,12 +9,12 @@ import numpy as np
 
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.formats.trainers.fields import remembered_columns
+from rlstats.trainers.fields import remembered_columns
 from rlstats.online.spaces import Key, field_for_box, field_for_path
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import DEFAULT_PRESET, assign_presets, build_normalizer
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 if TYPE_CHECKING:
     import gymnasium as gym

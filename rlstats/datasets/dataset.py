@@ -22,8 +22,8 @@ from rlstats.errors import RlstatsError, UsageError, some, suggest
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Store
 from rlstats.storage.discovery import open_store
-from rlstats.storage.fingerprints import stamp
-from rlstats.storage.staging import PathLike
+from rlstats.files.fingerprints import stamp
+from rlstats.files.staging import PathLike
 
 Paths = PathLike | Iterable[PathLike]
 _OPEN_STORES = 64

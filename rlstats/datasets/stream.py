@@ -15,7 +15,7 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import PIECE_BYTES, WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
-from rlstats.storage.scratch import borrow
+from rlstats.files.scratch import borrow
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
 # These numbers shape the merge tree: changing one changes the last bits of results.

@@ -22,7 +22,7 @@ from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import KNOWN_FORMATS, candidates, kind_of, open_store
-from rlstats.storage.fingerprints import Fingerprint, fingerprint
+from rlstats.files.fingerprints import Fingerprint, fingerprint
 
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000

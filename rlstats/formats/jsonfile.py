@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 MAX_BYTES = 1 << 30
 

@@ -12,7 +12,7 @@ from rlstats.formats import jsonfile
 from rlstats.formats.field_json import Json, field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
 from rlstats.stats.field import FieldStats
-from rlstats.storage.staging import PathLike, write_file
+from rlstats.files.staging import PathLike, write_file
 
 if TYPE_CHECKING:
     from rlstats.stats.normalizer import Normalizer

@@ -19,7 +19,7 @@ from rlstats.kernels.moments import COUNT, M2, MEAN
 from rlstats.online.tracker import Gather, Shape, Tracker, not_finite, online_shape
 from rlstats.stats.coefficients import moving_stats
 from rlstats.stats.moments import PARTS, Moments
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 DEFAULT_BETA = 0.99999
 

@@ -12,7 +12,7 @@ from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats
 from rlstats.online.running import RunningStats
 from rlstats.online.tracker import Shape
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 _NAMES = ("MeanStdFilter", "ConcurrentMeanStdFilter", "NoFilter")
 

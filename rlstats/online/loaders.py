@@ -14,7 +14,7 @@ from rlstats.online.spaces import Key, field_for_box, field_for_path
 from rlstats.stats.coefficients import adjusted
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import PRESETS
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 Env = TypeVar("Env")
 # Both libraries start from the same prior.

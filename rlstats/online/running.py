@@ -17,7 +17,7 @@ from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import DEFAULT_PRESET, build_normalizer
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 
 class RunningStats(Tracker):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rlstats.errors import RlstatsError, some
 from rlstats.formats.stats import Stats
-from rlstats.formats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
+from rlstats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
 from rlstats.stats.field import FieldStats
 
 Key = str | Mapping[str, str] | None

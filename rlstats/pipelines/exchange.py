@@ -9,11 +9,11 @@ from typing import Any
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import DAMAGE, Stats, as_stats
-from rlstats.formats.trainers import READABLE, trainer_format
-from rlstats.formats.trainers.export import Export, is_transparent
-from rlstats.formats.trainers.fields import Source, assemble, pieces, remembered_columns
-from rlstats.formats.trainers.imported import Imported
-from rlstats.storage.staging import PathLike, check_target, write_file
+from rlstats.trainers import READABLE, trainer_format
+from rlstats.trainers.export import Export, is_transparent
+from rlstats.trainers.fields import Source, assemble, pieces, remembered_columns
+from rlstats.trainers.imported import Imported
+from rlstats.files.staging import PathLike, check_target, write_file
 
 
 def export_stats(

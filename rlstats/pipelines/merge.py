@@ -17,14 +17,14 @@ from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, SourceRecord, Stats
 from rlstats.parallel.tree import MergeTree
-from rlstats.pipelines.fit_options import CHOICE_OF_DATA, differences
-from rlstats.pipelines.results import finish
-from rlstats.pipelines.sums import too_large
+from rlstats.pipelines.fit.options import CHOICE_OF_DATA, differences
+from rlstats.scan.results import finish
+from rlstats.scan.sums import too_large
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions
 from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.moments import Moments
-from rlstats.storage.staging import PathLike, write_file
+from rlstats.files.staging import PathLike, write_file
 
 _SAME_OPTIONS = "Fit them with the same options."
 

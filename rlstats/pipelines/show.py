@@ -10,7 +10,7 @@ from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.formats import picture
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.stats.presets import matches
-from rlstats.storage.staging import PathLike, check_target, write_file
+from rlstats.files.staging import PathLike, check_target, write_file
 
 
 def load_fields(path: PathLike, keys: Sequence[str], exclude: Sequence[str]) -> Stats:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.storage.scratch import PAGE_BYTES, Scratch, borrow, copies_slowly
+from rlstats.files.scratch import PAGE_BYTES, Scratch, borrow, copies_slowly
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]

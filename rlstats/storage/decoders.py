@@ -10,7 +10,7 @@ import deflate
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.storage.scratch import Scratch
+from rlstats.files.scratch import Scratch
 
 Bytes = NDArray[np.uint8]
 # The encoded bytes, the decoded size, the size of an element, and memory to decode into.

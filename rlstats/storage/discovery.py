@@ -13,11 +13,11 @@ from rlstats.errors import RlstatsError, io_errors
 from rlstats.storage.base import MAX_DEPTH, Store
 
 _BACK_ENDS = {
-    "hdf5": ("hdf5", "Hdf5Store"),
-    "zarr": ("zarr_store", "ZarrStore"),
+    "hdf5": ("hdf5.store", "Hdf5Store"),
+    "zarr": ("zarr.store", "ZarrStore"),
     "npz": ("npz", "NpzStore"),
-    "lerobot": ("lerobot", "LeRobotStore"),
-    "minari": ("minari_tables", "MinariTableStore"),
+    "lerobot": ("tables.lerobot", "LeRobotStore"),
+    "minari": ("tables.minari", "MinariTableStore"),
 }
 _NODE_FILES = {"zarr.json", ".zarray", ".zgroup"}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"

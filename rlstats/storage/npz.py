@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import PIECE_BYTES, Array, Box, OpenFile, Shape, Spec, Store, piece_shape
-from rlstats.storage.scratch import Scratch
-from rlstats.storage.zip_members import Member, open_member
+from rlstats.files.scratch import Scratch
+from rlstats.files.zip_members import Member, open_member
 
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}

@@ -23,7 +23,7 @@ from rlstats.online.tracker import PRESET_CLIP, Gather, Shape, Tracker, mpi_gath
 from rlstats.stats.formula import NO_CLIP, check_part
 from rlstats.stats.moments import Moments
 from rlstats.stats.presets import DEFAULT_PRESET
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 T = TypeVar("T", bound=Tracker)
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.pipelines.index import PriorityIndex
+from rlstats.index.priority_index import PriorityIndex
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Draws
 from rlstats.sampling.tree import check_count

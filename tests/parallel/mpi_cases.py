@@ -90,7 +90,7 @@ def test_a_usage_mistake_on_one_rank_or_on_all(tmp_path):
 # Rank 1 meets its fate inside its first block, while rank 0 has an hour of work before it.
 _FATE = """
 import os, signal, sys, time
-from rlstats.pipelines.feeds import StoredFeed
+from rlstats.scan.feeds import StoredFeed
 from rlstats_cli.main import main
 tables = StoredFeed.tables
 def slowed(feed, block):

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rlstats
-from apply.copies import noise, normalize, zscored
+from pipelines.apply.copies import noise, normalize, zscored
 from builders import joined, make_episodes, write_d4rl, write_replay_buffer
 from support import ROOT, run
 

@@ -1,1 +1,1 @@
-from apply.ranks import *  # noqa: F403
+from pipelines.apply.ranks import *  # noqa: F403

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rlstats
-from sampling.support import make_index
+from index.support import make_index
 
 ROWS, EPSILON = 300, 1e-4
 GENERATOR = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rlstats
-from rlstats.storage.minari_tables import MinariTableStore
+from rlstats.storage.tables.minari import MinariTableStore
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),

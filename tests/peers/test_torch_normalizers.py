@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from normalizers.fitted import stats_of
+from stats.fitted import stats_of
 from rlstats import RlstatsError
 from rlstats.online.ewma import EwmaStats
 from rlstats.online.running import RunningStats

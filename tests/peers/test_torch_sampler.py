@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import rlstats
 from rlstats.torch import PrioritizedBatchSampler
-from sampling.support import make_index
+from index.support import make_index
 
 PRIORITIES = np.arange(200) % 10
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import rlstats
-from rlstats.formats.trainers import WRITABLE
+from rlstats.trainers import WRITABLE
 from rlstats_cli import console, options
 from rlstats_cli.field_option import field_option
 from rlstats_cli.preset_options import preset_options

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import rlstats
-from rlstats.formats.trainers import READABLE
+from rlstats.trainers import READABLE
 from rlstats.stats.formula import flag
 from rlstats_cli import console, options
 from rlstats_cli.field_option import field_option

@@ -104,7 +104,7 @@ def build(as_json: bool, **arguments: Any) -> None:
       rlstats index build hopper.hdf5 -o hopper.index --by rw --numbering d4rl
       rlstats index build sim/ real/ -o mix.index --by uniform --window 16 --dataset-weights 1,1
     """
-    from rlstats.pipelines.index_build import build_index
+    from rlstats.index.build import build_index
 
     with progress_display() as progress:
         index = build_index(progress=progress, **arguments)
@@ -125,7 +125,7 @@ def show(index: str, as_json: bool, **settings: Any) -> None:
     Example:
       rlstats index show hopper.index
     """
-    from rlstats.pipelines.index import PriorityIndex
+    from rlstats.index.priority_index import PriorityIndex
 
     with PriorityIndex.open(index, **settings) as opened:
         _report(opened.summary(), as_json, heading=index)
@@ -158,7 +158,7 @@ def sample(index: str, seed: int | None, as_json: bool, **arguments: Any) -> Non
     Example:
       rlstats index sample hopper.index -n 256 --seed 0 -o draws.npz
     """
-    from rlstats.pipelines.index_files import write_draws
+    from rlstats.index.array_files import write_draws
 
     seed = secrets.randbits(32) if seed is None else seed
     draws = write_draws(index, seed=seed, **arguments)
@@ -190,7 +190,7 @@ def update(index: str, as_json: bool, **arguments: Any) -> None:
     Example:
       rlstats index update hopper.index --rows rows.npy --priorities errors.npy
     """
-    from rlstats.pipelines.index_files import update_from_files
+    from rlstats.index.array_files import update_from_files
 
     count = update_from_files(index, **arguments)
     _say(f"Updated {index}: {count:,} priorities", {"index": index, "updates": count}, as_json)
@@ -209,7 +209,7 @@ def weights(index: str, as_json: bool, **arguments: Any) -> None:
     Example:
       rlstats index weights hopper.index -o probabilities.npy
     """
-    from rlstats.pipelines.index_files import write_probabilities
+    from rlstats.index.array_files import write_probabilities
 
     rows, output = write_probabilities(index, **arguments), arguments["output"]
     _say(f"Wrote {output}: the probabilities of {rows:,} rows", {"output": output, "rows": rows}, as_json)

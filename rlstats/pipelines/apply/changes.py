@@ -18,7 +18,7 @@ from rlstats.datasets.selection import Patterns, apply_verdict, as_list, matchin
 from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
-from rlstats.pipelines.provenance import Json, Record
+from rlstats.datasets.provenance import Json, Record
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import EVERY_FIELD, PRESETS, assign_presets, matches

@@ -14,8 +14,8 @@ import numpy as np
 
 from rlstats.errors import RlstatsError, log
 from rlstats.parallel.job import Job
-from rlstats.storage.staging import Stage, flush_one, remove
-from rlstats.storage.writers.files import Unflushed, opened, write_at, write_whole
+from rlstats.files.staging import Stage, flush_one, remove
+from rlstats.files.writes import Unflushed, opened, write_at, write_whole
 
 CHECKPOINT_SECONDS = 1.0
 Results = dict[str, dict[int, Any]]

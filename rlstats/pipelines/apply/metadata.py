@@ -16,9 +16,9 @@ from rlstats.pipelines.apply.changes import Change
 from rlstats.pipelines.apply.placement import Placement
 from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.pipelines.apply.values import Producer
-from rlstats.pipelines.provenance import ATTRIBUTE, Json, Record
-from rlstats.storage.scratch import Scratch
-from rlstats.storage.writers.base import Edits
+from rlstats.datasets.provenance import ATTRIBUTE, Json, Record
+from rlstats.files.scratch import Scratch
+from rlstats.storage.writing.base import Edits
 
 
 class Metadata:

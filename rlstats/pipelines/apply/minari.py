@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
 from rlstats.pipelines.apply.changes import Change
-from rlstats.pipelines.provenance import Json
+from rlstats.datasets.provenance import Json
 from rlstats.storage.base import Array, Store
 
 METADATA_FILE = "metadata.json"

@@ -13,11 +13,11 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.survey import Source
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
 from rlstats.pipelines.apply.minari import METADATA_FILE
-from rlstats.pipelines.provenance import ATTRIBUTE
+from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.storage.base import MAX_DEPTH
 from rlstats.storage.discovery import kind_of, open_store
-from rlstats.storage.staging import PathLike
-from rlstats.storage.zarr_keys import NODE_FILES, is_litter
+from rlstats.files.staging import PathLike
+from rlstats.storage.zarr.keys import NODE_FILES, is_litter
 
 FORMATS = ("hdf5", "zarr", "zarr2", "zarr3")
 _WRITABLE = ("hdf5", "zarr2", "zarr3")

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
-from rlstats.pipelines.provenance import Json
+from rlstats.datasets.provenance import Json
 from rlstats.storage.base import Array
-from rlstats.storage.writers.base import NewArray
+from rlstats.storage.writing.base import NewArray
 
 NAME = "returns_to_go"
 # Within a long episode the sum is remembered at every so many rows, so that no block reads far ahead twice.

@@ -23,11 +23,11 @@ from rlstats.pipelines.apply.result import Applied, report
 from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.pipelines.apply.values import Producer, Transform
 from rlstats.pipelines.apply.writing import Plan, write_copy
-from rlstats.pipelines.output import staged_together
-from rlstats.pipelines.provenance import read_records
-from rlstats.storage.scratch import Scratch
-from rlstats.storage.staging import PathLike, check_target
-from rlstats.storage.writers.base import Compression
+from rlstats.parallel.output import staged_together
+from rlstats.datasets.provenance import read_records
+from rlstats.files.scratch import Scratch
+from rlstats.files.staging import PathLike, check_target
+from rlstats.storage.writing.base import Compression
 
 
 def apply(

@@ -16,8 +16,8 @@ from rlstats.kernels.normalize import normalize
 from rlstats.pipelines.apply.changes import Change
 from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.scratch import Scratch
-from rlstats.storage.writers.base import NewArray
+from rlstats.files.scratch import Scratch
+from rlstats.storage.writing.base import NewArray
 
 # For a smaller field NumPy is done before a kernel is loaded. Both give the same bits.
 _KERNEL_FROM_BYTES = 8 << 20

@@ -21,12 +21,12 @@ from rlstats.pipelines.apply.journal import Journal
 from rlstats.pipelines.apply.metadata import Metadata
 from rlstats.pipelines.apply.placement import Placement
 from rlstats.pipelines.apply.returns import ReturnsToGo
-from rlstats.pipelines.notices import count_absent_chunks
+from rlstats.datasets.notices import count_absent_chunks
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
-from rlstats.storage.staging import Stage
-from rlstats.storage.writers.base import Compression, NewArray, Order, Writer
-from rlstats.storage.writers.files import copies_of, write_whole
+from rlstats.files.staging import Stage
+from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
+from rlstats.files.writes import copies_of, write_whole
 
 
 @dataclass(frozen=True)
@@ -120,10 +120,10 @@ def _plan_writers(plan: Plan, stage: Stage, job: Job) -> list[Writer]:
         folders = stage.output.parent / path, stage.scratch / str(source)
         order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
         if kind == "hdf5":
-            from rlstats.storage.writers.hdf5_writer import Hdf5Writer
+            from rlstats.storage.hdf5.writer import Hdf5Writer
 
             return Hdf5Writer(dataset.store(source), order)
-        from rlstats.storage.writers.zarr_writer import ZarrWriter
+        from rlstats.storage.zarr.writer import ZarrWriter
 
         return ZarrWriter(dataset.store(source), order)
 

@@ -18,7 +18,7 @@ from rlstats.formats.stats import Stats
 from rlstats.pipelines.check.comparison import basis_of
 from rlstats.pipelines.check.reading import CheckedFeed
 from rlstats.pipelines.check.report import FAULT, WARNING, Finding
-from rlstats.pipelines.fit_options import FitOptions
+from rlstats.pipelines.fit.options import FitOptions
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, matches, preset_formula
 

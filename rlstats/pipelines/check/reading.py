@@ -16,8 +16,8 @@ from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
 from rlstats.pipelines.check.hits import Hits, Rowed
 from rlstats.pipelines.check.report import MAX_LISTED
-from rlstats.pipelines.feeds import StoredFeed
-from rlstats.pipelines.fit_options import FitOptions
+from rlstats.scan.feeds import StoredFeed
+from rlstats.pipelines.fit.options import FitOptions
 from rlstats.stats.reduction import Table
 from rlstats.storage.base import Tile
 

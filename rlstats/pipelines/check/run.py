@@ -24,13 +24,13 @@ from rlstats.pipelines.check.plan import Plan, Request, make_plan, plain_choice
 from rlstats.pipelines.check.reading import CheckedFeed
 from rlstats.pipelines.check.report import FAULT, WARNING, CheckReport, Comparison, Finding, most_telling
 from rlstats.pipelines.check.structure import Structure
-from rlstats.pipelines.fit_options import FitOptions
-from rlstats.pipelines.provenance import normalized_fields
-from rlstats.pipelines.quantile_passes import QuantileFinder
+from rlstats.pipelines.fit.options import FitOptions
+from rlstats.datasets.provenance import normalized_fields
+from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import build_normalizer, preset_formula
-from rlstats.storage.staging import PathLike
+from rlstats.files.staging import PathLike
 
 
 def check(

@@ -1,0 +1,1 @@
+"""`PriorityIndex`, its build and its folder."""

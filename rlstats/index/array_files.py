@@ -1,0 +1,88 @@
+"""`index sample`, `weights` and `update`: an index used from the shell, through .npy and .npz files."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rlstats.errors import RlstatsError
+from rlstats.index.arrays import REAL, ArrayFile
+from rlstats.index.inputs import NumberFile
+from rlstats.index.priority_index import Datasets, PriorityIndex
+from rlstats.sampling.sampler import Correction, Draws
+from rlstats.sampling.summary import probability_blocks
+from rlstats.sampling.tree import check_count
+from rlstats.files.staging import PathLike, Stage, staged
+
+
+def write_draws(
+    path: PathLike,
+    output: PathLike,
+    n: int,
+    *,
+    seed: int,
+    beta: float | None = None,
+    correction: Correction = "global",
+    dataset: Datasets | None = None,
+    force: bool = False,
+) -> Draws:
+    check_count("-n", n)
+    with (
+        PriorityIndex.open(path, seed=seed, beta=beta, correction=correction, dataset=dataset) as index,
+        _beside(index, output, force) as stage,
+    ):
+        stage.require_space(32 * n)
+        draws = index.sample(n)
+        episodes, steps = index.locate(draws.rows)
+        with stage.output.open("wb") as file:
+            np.savez(file, rows=draws.rows, episodes=episodes, steps=steps, weights=draws.weights)
+    return draws
+
+
+def write_probabilities(
+    path: PathLike, output: PathLike, *, dataset: Datasets | None = None, force: bool = False
+) -> int:
+    """Returns the number of rows."""
+    with PriorityIndex.open(path, dataset=dataset) as index, _beside(index, output, force) as stage:
+        tree, file = index._folder.tree, ArrayFile(stage.output, REAL, len(index))
+        tree.require_mass()
+        stage.require_space(file.nbytes)
+        tree.verify()
+        file.create()
+        for start, block in probability_blocks(tree):
+            file.write(start, block)
+        return len(index)
+
+
+def update_from_files(
+    path: PathLike, rows: PathLike, priorities: PathLike, *, dataset: Datasets | None = None
+) -> int:
+    """Returns the number of updates."""
+    numbers, values = NumberFile(rows).read(), NumberFile(priorities).read()
+    with PriorityIndex.open(path, writable=True, dataset=dataset) as index:
+        try:
+            index.update(numbers, values)
+        except RlstatsError as error:
+            raise RlstatsError(f"{rows} and {priorities} were not applied: {error}") from None
+        index.save()
+    return len(numbers)
+
+
+@contextlib.contextmanager
+def _beside(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
+    """An output that may replace neither the index nor its dataset, nor land inside them."""
+    folder, named = index._folder, index._dataset
+    inputs = [folder.path, *folder.dataset_paths()]
+    if named is not None:
+        from rlstats.datasets.dataset import as_paths
+
+        inputs += as_paths(named)
+    place = Path(output).absolute().parent.resolve()
+    for source in inputs:
+        if place.is_relative_to(source.resolve()) and (source == folder.path or Path(output).exists()):
+            raise RlstatsError(f"{output} lies inside the input {source}. Choose another output.")
+    with staged(output, force=force, inputs=inputs) as stage:
+        yield stage

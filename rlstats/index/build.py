@@ -1,0 +1,232 @@
+"""`index build`: scores or rewards, in blocks, to priorities, to trees on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.selection import EpisodeChoice, Patterns, as_list, format_ranges, select_episodes
+from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
+from rlstats.index import locks as index_locks
+from rlstats.index.arrays import EPISODES, is_index
+from rlstats.index.header import Part, Source
+from rlstats.index.writer import IndexWriter
+from rlstats.kernels.trees import Floats, Ints
+from rlstats.parallel.job import Job, Progress, start_job
+from rlstats.index import priorities as index_priorities
+from rlstats.index import rows as index_rows
+from rlstats.index.priority_index import PriorityIndex
+from rlstats.index.leaves import Mixture, write_leaves
+from rlstats.index.priorities import Plan
+from rlstats.index.rows import NUMBERINGS, Numbering
+from rlstats.datasets.notices import warn_about_boundaries
+from rlstats.parallel.output import staged_together
+from rlstats.sampling import sampler
+from rlstats.sampling.schemes import BY_RETURN, Scheme
+from rlstats.sampling.tree import check_count, check_number
+from rlstats.files.staging import PathLike, Stage, check_target, flush
+
+
+def build_index(
+    datasets: Paths,
+    output: PathLike,
+    by: str,
+    *,
+    alpha: float | None = None,
+    epsilon: float | None = None,
+    temperature: float | None = None,
+    top: float | None = None,
+    window: int | None = None,
+    dataset_weights: Sequence[float] | None = None,
+    numbering: str = "file",
+    keys: Patterns = None,
+    exclude: Patterns = None,
+    episodes: EpisodeChoice = None,
+    split: str | None = None,
+    layout: str | None = None,
+    episode_ends: str | None = None,
+    force: bool = False,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    comm: Any = None,
+    progress: Progress | None = None,
+) -> PriorityIndex:
+    """Write an index in which a row's chance follows (priority + epsilon) ** alpha, and open it to read.
+
+    `by` is field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top. `window` admits only
+    rows that start so many steps of one episode. `dataset_weights` are the datasets' shares of the draws.
+    `numbering="d4rl"` numbers rows as `qlearning_dataset` does. `keys` and `exclude` choose the observations
+    that aw uses. Rows outside `episodes` or `split` keep their numbers and are never drawn.
+    """
+    with start_job(workers, memory, comm, progress) as job:
+        scheme, paths = Scheme.parse(by, alpha, epsilon, temperature, top), as_paths(datasets)
+        keys, exclude = as_list(keys), as_list(exclude)
+        shares = _checked_shares(dataset_weights, len(paths))
+        _check_options(scheme, window, numbering, keys + exclude)
+        target = _Target(output, force, [*paths, *([Path(scheme.file).expanduser()] if scheme.file else [])])
+        job.team.on_root(target.check)
+        with open_dataset(paths, job, layout=layout, episode_ends=episode_ends) as dataset:
+            target.protect(dataset)
+            if scheme.kind in BY_RETURN or window:
+                warn_about_boundaries(dataset)
+            chosen, owners = select_episodes(dataset, episodes, split), _owners(dataset, paths)
+            selected = index_rows.as_mask(chosen, len(owners)) & (
+                True if shares is None else shares[owners] > 0
+            )
+            steps = index_rows.step_counts(dataset, scheme.key)
+            lengths = index_rows.qlearning_lengths(dataset, job) if numbering == "d4rl" else steps
+            rows = Numbering(lengths, selected)
+            _check_window(dataset, rows, window or 1, job)
+            mixture = Mixture(paths, rows.ends_of_groups(owners, len(paths)), shares)
+            choices = _given(
+                window=window and int(window),
+                episodes=None if chosen is None else format_ranges(chosen),
+                split=split,
+                keys=keys or None,
+                exclude=exclude or None,
+                dataset_weights=None if shares is None else shares.tolist(),
+            )
+            reading = _given(
+                layout=dataset.layout.name,
+                episode_ends=episode_ends,
+                numbering=numbering,
+                rows_of=None if dataset.has_episodes else scheme.key,
+            )
+            settings = {
+                "epsilon": sampler.EPSILON if epsilon is None else scheme.epsilon,
+                # Correction would undo the rebalancing that these are for.
+                "beta": 0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
+                "scheme": scheme.record() | choices,
+                "reading": reading,
+            }
+            plan = Plan(dataset, steps, rows, window or 1, job, keys, exclude)
+            _write(target, plan, scheme, mixture, settings)
+    return PriorityIndex.open(output)
+
+
+@dataclass(frozen=True)
+class _Target:
+    path: PathLike
+    force: bool
+    inputs: list[PathLike]
+
+    def check(self) -> None:
+        check_target(self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index)
+
+    def protect(self, dataset: Dataset) -> None:
+        self.inputs.extend(dataset.input_paths())
+        home = Path(os.path.abspath(self.path)).parent.resolve()
+        for source in dataset.sources:
+            if source.path.is_dir() and home.is_relative_to(source.path.resolve()):
+                raise RlstatsError(f"{self.path} lies inside the input {source.path}. Choose another output.")
+
+    @contextlib.contextmanager
+    def staged(self, job: Job) -> Iterator[Stage]:
+        with io_errors(f"write {self.path}"), contextlib.ExitStack() as held:
+            if job.team.is_root and (Path(self.path) / EPISODES).is_file():
+                # The index that this one replaces must not be in use by a writer.
+                held.callback(index_locks.as_writer(Path(self.path)).release)
+            yield held.enter_context(
+                staged_together(
+                    job, self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index
+                )
+            )
+
+
+def _write(target: _Target, plan: Plan, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]) -> None:
+    team, rows = plan.job.team, plan.numbering
+    column = index_priorities.column_for(scheme, plan)
+    plan = replace(plan, chunk_rows=column.chunk_rows if column else 1)
+    with target.staged(plan.job) as stage:
+        writer = IndexWriter(stage.output, rows.ends)
+        if team.is_root:
+            stage.require_space(writer.nbytes + (8 * rows.rows if scheme.kind == "rank" else 0))
+        team.on_root(writer.create)
+        priorities = index_priorities.prepare(scheme, column, plan, stage.scratch)
+        scales = write_leaves(writer, plan, priorities, scheme, mixture)
+        del priorities  # It may map a scratch file, which NFS could then not remove.
+        if team.size > 1:
+            flush(stage.output)  # The root's flush does not reach the caches of other machines.
+        plan.dataset.verify_unchanged(plan.job)
+        if team.is_root:
+            parts = map(Part, _recorded(mixture.paths, target.path), mixture.ends.tolist(), scales.tolist())
+            writer.finish(
+                alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings
+            )
+
+
+def sources_of(dataset: Dataset) -> tuple[Source, ...]:
+    marks = [(source.path.name, source.fingerprint) for source in dataset.sources]
+    return tuple(Source(name, mark.size, mark.digest) for name, mark in marks if mark)
+
+
+def _check_options(scheme: Scheme, window: int | None, numbering: str, keys: Patterns) -> None:
+    if window is not None:
+        check_count("--window", window)
+    if numbering not in NUMBERINGS:
+        raise UsageError(f"there is no numbering {numbering!r}. {suggest(numbering, NUMBERINGS)}")
+    if as_list(keys) and scheme.kind != "aw":
+        raise UsageError(
+            "-k and --exclude choose the observations of the scheme aw. The field of any other goes after a "
+            "colon, as in field:KEY or return:KEY."
+        )
+
+
+def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | None:
+    if weights is None:
+        return None
+    shares = np.array([check_number("each of --dataset-weights", w, high=1e300) for w in weights])
+    if len(shares) != count or not shares.any():
+        raise UsageError(
+            f"--dataset-weights needs one number for each of the {count} datasets named (a folder is one), "
+            f"not all zero, but got {shares.tolist()}."
+        )
+    shares /= shares.sum()
+    return shares
+
+
+def _owners(dataset: Dataset, paths: list[Path]) -> Ints:
+    """For each episode, the DATASET argument that it came from."""
+    owner, owners = 0, []
+    for source in dataset.sources:
+        while not source.path.is_relative_to(paths[owner]):
+            owner += 1
+        owners.append(owner)
+    return np.array(owners, np.int64)[dataset.part_sources[dataset.episodes.part]]
+
+
+def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> None:
+    lengths = rows.lengths[rows.selected]
+    if not lengths.any():
+        raise RlstatsError(f"no rows of {dataset.name} are left to draw. Widen the selection.")
+    if lengths.max() < window:
+        raise RlstatsError(
+            f"no episode of {dataset.name} holds a window of {window:,} steps: the longest selected has "
+            f"{lengths.max():,}. Use a shorter --window."
+        )
+    if window > 1 and job.team.is_root:
+        if not dataset.has_episodes:
+            log.warning("%s has no known episodes, so windows stop only at the ends of files", dataset.name)
+        if short := np.count_nonzero(lengths < window):
+            log.warning(
+                "%d of %d episodes are shorter than the window, and are never drawn", short, len(lengths)
+            )
+
+
+def _recorded(paths: list[Path], output: PathLike) -> list[str]:
+    """Relative where the dataset lies under the index's folder, so that the two can be moved together."""
+    home = Path(os.path.abspath(output)).parent.resolve()
+    places = [Path(os.path.abspath(path)) for path in paths]
+    places = [place.parent.resolve() / place.name for place in places]
+    return [str(place.relative_to(home) if place.is_relative_to(home) else place) for place in places]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,262 @@
+"""`PriorityIndex`: draw from an index on disk, and change its priorities."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rlstats.errors import RlstatsError, log
+from rlstats.index.folder import IndexFolder
+from rlstats.kernels.trees import Floats, Ints
+from rlstats.sampling import sampler, summary
+from rlstats.sampling.sampler import Correction, Draws, Seed, Stream, Weighting
+from rlstats.sampling.tree import as_priorities, as_rows, leaves_for
+from rlstats.files.staging import PathLike
+
+if TYPE_CHECKING:
+    from rlstats.formats.stats import Stats
+    from rlstats.index.reader import RowReader
+
+Datasets = PathLike | Sequence[PathLike]
+
+
+class PriorityIndex:
+    """Prioritized sampling of a dataset's rows. Get one from `PriorityIndex.open`; threads may share it.
+
+    It shows the priorities as they were when it was opened, plus its own updates.
+    """
+
+    def __init__(self, folder: IndexFolder, stream: Stream, dataset: Datasets | None = None) -> None:
+        self._open_folder: IndexFolder | None = folder
+        self._stream, self._dataset, self._label = stream, dataset, folder.label
+        self._lock = threading.RLock()
+        self._dataset_ends = np.array([part.end for part in folder.header.datasets], np.int64)
+        scales = np.array([part.scale for part in folder.header.datasets])
+        self._scales = scales if np.any(scales != 1) else None
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        *,
+        seed: Seed = None,
+        writable: bool = False,
+        dataset: Datasets | None = None,
+        beta: float | None = None,
+        anneal: int | None = None,
+        correction: Correction = "global",
+    ) -> PriorityIndex:
+        """Map an index, which takes no longer for a large one.
+
+        `seed` fixes the draws. `dataset` is refused unless the index was built from it.
+        `beta` starts at 0.4, or at 0 (no correction) for the schemes that rebalance on purpose, and reaches 1
+        after `anneal` calls of `sample`: by default 100,000, or never from a beta of 0. `anneal=0` holds it.
+        `correction` scales weights so that 1 is the largest of all rows ("global") or of the batch ("batch");
+        with "none" they are all 1.
+        """
+        generator = sampler.generator_for(seed)
+        folder = IndexFolder(path, writable=writable)
+        try:
+            weighting = Weighting.checked(folder.header.beta if beta is None else beta, anneal, correction)
+            if dataset is not None:
+                from rlstats.index.reader import Origin
+
+                Origin.of(folder, dataset).open().close()
+        except BaseException:
+            folder.close()
+            raise
+        return cls(folder, Stream(weighting, generator), dataset)
+
+    def __len__(self) -> int:
+        return self._folder.header.rows
+
+    def __repr__(self) -> str:
+        if self._open_folder is None:
+            return "PriorityIndex(closed)"
+        return f"PriorityIndex({str(self._folder.name)!r}, {len(self):,} rows)"
+
+    def __enter__(self) -> PriorityIndex:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def beta(self) -> float:
+        """The exponent that the next batch will be weighted with."""
+        return self._stream.beta
+
+    def sample(self, n: int, beta: float | None = None) -> Draws:
+        """Draw one row from each of `n` equal slices of the probability. `beta` overrides the schedule."""
+        with self._lock:
+            return Draws(*self._stream.next(self._folder.tree, n, beta))
+
+    def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
+        """Give rows the priority + epsilon: all of them, or on an error none. Of repeats the last counts."""
+        header, numbers = self._folder.header, as_rows(rows)
+        values = as_priorities(priorities, numbers)
+        values += header.epsilon
+        leaves = leaves_for(values, header.alpha)
+        if self._scales is not None:
+            leaves *= self._scales[np.searchsorted(self._dataset_ends[:-1], numbers, "right")]
+        with self._lock:
+            self._folder.assign(numbers, leaves)
+
+    def delete(self, rows: ArrayLike) -> None:
+        """Never draw these rows, unless an update gives them a priority again. No row is renumbered."""
+        with self._lock:
+            numbers = self._rows(rows)
+            numbers = numbers[~np.signbit(self._folder.tree.leaves[numbers])]
+            self._folder.assign(numbers, np.zeros(len(numbers)))
+
+    def save(self) -> None:
+        """Put all updates on the disk. A kill at any moment leaves all of them there, or none."""
+        with self._lock:
+            self._folder.save()
+
+    def close(self) -> None:
+        """Let the next writer in. Updates that were not saved are dropped."""
+        with self._lock:
+            folder, self._open_folder = self._open_folder, None
+            if folder is not None:
+                if folder.has_unsaved_changes:
+                    log.warning("%s was closed without save(), so its last updates are dropped", self._label)
+                folder.close()
+
+    def probabilities(self, rows: ArrayLike | None = None) -> Floats:
+        """The chance of each row, or of the rows named, in a single draw."""
+        with self._lock:
+            tree = self._folder.tree
+            if rows is None:
+                tree.verify()
+                return summary.as_probabilities(tree.leaves[: tree.size], tree)
+            numbers = self._rows(rows)
+            tree.verify_rows(numbers)
+            return summary.as_probabilities(tree.leaves[numbers], tree)
+
+    def locate(self, rows: ArrayLike) -> tuple[Ints, Ints]:
+        """The episode of each row, and the step within it, both from 0."""
+        numbers, ends = self._rows(rows), self._folder.episode_ends()
+        episodes = np.searchsorted(ends, numbers, "right")
+        return episodes, numbers - _starts(ends, episodes)
+
+    def rows_at(self, episodes: ArrayLike, steps: ArrayLike) -> Ints:
+        """The inverse of `locate`. One episode may go with many steps, or one step with many episodes."""
+        ends, chosen, offsets = self._folder.episode_ends(), as_rows(episodes), as_rows(steps)
+        if len(chosen) != len(offsets) and 1 not in (len(chosen), len(offsets)):
+            raise RlstatsError(f"there are {len(chosen)} episodes but {len(offsets)} steps. Pair them up.")
+        chosen, offsets = np.broadcast_arrays(chosen, offsets)
+        known = np.clip(chosen, 0, len(ends) - 1)
+        starts = _starts(ends, known)
+        absent = (known != chosen) | (offsets < 0) | (offsets >= ends[known] - starts)
+        if absent.any():
+            raise RlstatsError(
+                f"{self._label} has no step {offsets[absent][0]} in episode {chosen[absent][0]}. Both count "
+                f"from 0, and it has {len(ends):,} episodes."
+            )
+        return starts + offsets
+
+    def reader(
+        self,
+        keys: str | Sequence[str] | None = None,
+        *,
+        stats: Stats | PathLike | None = None,
+        normalize: str | Sequence[str] | None = None,
+        memory: int | str | None = None,
+        **formula: Any,
+    ) -> RowReader:
+        """Fetch rows from the dataset: `reader[draws.rows]` is a dict of arrays, one row a draw.
+
+        `keys` are names or globs. With `stats`, the fields in `normalize` (by default the observations) go
+        through the `preset` and parts given, by default zscore. If the index has a window of H, each array
+        has a second axis of H steps. Fields that fit in `memory` (512 MiB) are read now and kept.
+        """
+        from rlstats.index.reader import Origin, RowReader
+
+        return RowReader(Origin.of(self._folder, self._dataset), keys, stats, normalize, formula, memory)
+
+    def summary(self) -> dict[str, Any]:
+        """What `rlstats index show` prints. It reads, and so checks, the whole index."""
+        with self._lock:
+            folder = self._folder
+            header, ends = folder.header, folder.episode_ends()
+            folder.tree.verify()
+            beta = 0.0 if self._stream.weighting.correction == "none" else self.beta
+            figures = summary.summarize(folder.tree, ends, self._dataset_ends, beta)
+        sizes, shares = np.diff(self._dataset_ends, prepend=0).tolist(), figures.pop("dataset_shares")
+        return {
+            "rows": header.rows,
+            "episodes": header.episodes,
+            "scheme": dict(header.scheme),
+            "reading": dict(header.reading),
+            "alpha": header.alpha,
+            "epsilon": header.epsilon,
+            "beta": beta,
+            **figures,
+            "datasets": [
+                {"path": str(path), "rows": size, "share": share}
+                for path, size, share in zip(folder.dataset_paths(), sizes, shares, strict=True)
+            ],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the stream of draws, as plain values that suit JSON. Priorities go by `save`."""
+        with self._lock:
+            return {"rows": len(self), "total": self._folder.tree.total, **self._stream.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the very draws and weights that would have followed `state`."""
+        stream = Stream.from_state(state)
+        with self._lock:
+            if state.get("rows") != len(self):
+                raise RlstatsError(
+                    f"this state is of an index of {state.get('rows')} rows, and {self._label} has "
+                    f"{len(self)}. Load it into the index that it came from."
+                )
+            if state.get("total") != self._folder.tree.total:
+                log.warning(
+                    "the priorities of %s are not those that this state was taken with, so the draws will "
+                    "differ; call save() whenever you take a state",
+                    self._label,
+                )
+            self._stream = stream
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a read-only index at the same place in the stream."""
+        if self._folder.has_unsaved_changes:
+            raise RlstatsError(
+                f"{self._label} has updates that a copy would not see. Call save() first, or give workers "
+                "only index.reader()."
+            )
+        return _reopen, (self._folder.path, self._dataset, self.state_dict())
+
+    @property
+    def _folder(self) -> IndexFolder:
+        if self._open_folder is None:
+            raise RlstatsError(f"{self._label} is closed. Open it again.")
+        return self._open_folder
+
+    def _sample_as(self, n: int, seed: Seed, batches: int) -> Draws:
+        """A batch of another stream, which is `batches` into the schedule of beta."""
+        stream = Stream(self._stream.weighting, sampler.generator_for(seed), batches)
+        with self._lock:
+            return Draws(*stream.next(self._folder.tree, n, None))
+
+    def _rows(self, rows: ArrayLike) -> Ints:
+        numbers = as_rows(rows)
+        self._folder.tree.check_rows(numbers)
+        return numbers
+
+
+def _starts(ends: Ints, episodes: Ints) -> Ints:
+    return np.where(episodes > 0, ends[episodes - 1], 0)
+
+
+def _reopen(path: PathLike, dataset: Datasets | None, state: Mapping[str, Any]) -> PriorityIndex:
+    index = PriorityIndex(IndexFolder(path), Stream.from_state(state), dataset)
+    index.load_state_dict(state)
+    return index

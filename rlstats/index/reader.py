@@ -1,0 +1,263 @@
+"""The dataset behind an index: proof that it is the same one, and its rows as batches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.fields import CORE_ROLES, Field
+from rlstats.datasets.selection import Patterns, apply_verdict, as_list, select_episodes, select_fields
+from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.index.folder import IndexFolder
+from rlstats.index.header import Header
+from rlstats.formats.stats import Stats, as_stats
+from rlstats.kernels.trees import Ints
+from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
+from rlstats.index import rows as index_rows
+from rlstats.index.build import sources_of
+from rlstats.sampling.tree import as_rows
+from rlstats.stats.normalizer import Normalizer
+from rlstats.stats.presets import assign_presets
+from rlstats.files.staging import PathLike
+
+Batch = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What an index knows of its dataset, and where to look for it."""
+
+    label: str
+    header: Header
+    ends: Ints
+    paths: list[Path]
+
+    @classmethod
+    def of(cls, folder: IndexFolder, datasets: Paths | None) -> Origin:
+        paths = folder.dataset_paths() if datasets is None else [p.absolute() for p in as_paths(datasets)]
+        for path in paths if datasets is None else ():
+            if not path.exists():
+                raise RlstatsError(
+                    f"{folder.label} was built from {path}, which is not there. Say where it is now, with "
+                    "PriorityIndex.open(..., dataset=PATH)."
+                )
+        return cls(folder.label, folder.header, np.array(folder.episode_ends()), paths)
+
+    def open(self) -> Dataset:
+        """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
+        reading, remedy = self.header.reading, "Use the dataset that it was built from, or build it again."
+        try:
+            dataset = open_dataset(
+                self.paths, layout=reading.get("layout"), episode_ends=reading.get("episode_ends")
+            )
+        except RlstatsError as error:
+            raise RlstatsError(
+                f"{self.label} does not fit this dataset. {remedy} The cause: {error}"
+            ) from None
+        try:
+            cause = self._difference(dataset)
+            if cause:
+                raise RlstatsError(f"{self.label} was not built from {dataset.name}: {cause}. {remedy}")
+        except BaseException:
+            dataset.close()
+            raise
+        return dataset
+
+    def _difference(self, dataset: Dataset) -> str | None:
+        found, recorded = sources_of(dataset), self.header.sources
+        if len(found) != len(recorded):
+            return f"it has {len(found):,} files or stores in place of {len(recorded):,}"
+        for now, then in zip(found, recorded, strict=True):
+            if (now.size, now.fingerprint) != (then.size, then.fingerprint):
+                return f"the content of {now.name} is not that of {then.name} at the time of the build"
+        steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
+        if len(steps) != len(lengths) or not np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
+            return "its episodes have other lengths"
+        return None
+
+    def steps(self, dataset: Dataset) -> Ints:
+        return index_rows.step_counts(dataset, self.header.reading.get("rows_of"))
+
+    @property
+    def is_qlearning(self) -> bool:
+        return self.header.reading.get("numbering") == "d4rl"
+
+
+class _Entry(NamedTuple):
+    """One array of a batch."""
+
+    field: Field
+    ahead: int = 0
+    """1 for a next observation that is the following row of the observations."""
+
+
+class RowReader:
+    """A dataset's rows by the numbers of an index. Get one from `PriorityIndex.reader`.
+
+    It is also a map-style dataset for torch's DataLoader, with any kind of worker.
+    """
+
+    def __init__(
+        self,
+        origin: Origin,
+        keys: Patterns,
+        stats: Stats | PathLike | None,
+        normalize: Patterns,
+        formula: Mapping[str, Any],
+        memory: int | str | None,
+    ) -> None:
+        if stats is None and (as_list(normalize) or formula):
+            raise UsageError(f"{', '.join(formula) or 'normalize'} has no meaning without stats. Pass them.")
+        fitted = None if stats is None else as_stats(stats)
+        self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory
+        self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
+        self._window: int | None = origin.header.scheme.get("window")
+        self._starts = np.append(0, origin.ends[:-1])
+        self._steps = origin.steps(self._dataset)
+        chosen = select_episodes(self._dataset, origin.header.scheme.get("episodes"))
+        self._selected = index_rows.as_mask(chosen, len(self._steps))
+        self._entries = self._choose(as_list(keys))
+        self._normalizers = (
+            {} if fitted is None else self._normalizers_for(fitted, as_list(normalize), formula)
+        )
+        self._held = self._load(DEFAULT_MEMORY if memory is None else parse_size(memory))
+
+    def __len__(self) -> int:
+        return self._origin.header.rows
+
+    def __repr__(self) -> str:
+        return f"RowReader({', '.join(self._entries)} of {self._dataset.name})"
+
+    def __getitem__(self, rows: ArrayLike) -> Batch:
+        """A batch for several rows; for a single number, that row without the batch's axis."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self._dataset.close()  # Files inherited through a fork share their positions with the parent.
+        episodes, steps = self._locate(as_rows(rows))
+        shape: tuple[int, ...] = (len(steps),) if np.ndim(rows) else ()
+        if self._window:
+            shape, steps = (*shape, self._window), (steps[:, None] + np.arange(self._window)).ravel()
+            episodes = np.repeat(episodes, self._window)
+        batch = {}
+        for name, (field, ahead) in self._entries.items():
+            if field.name in self._held:
+                held, starts = self._held[field.name]
+                values = held.take(starts[episodes] + steps + ahead, axis=0)
+            else:
+                values = index_rows.gather(self._dataset, field, episodes, steps + ahead)
+            if name in self._normalizers:
+                values = self._normalizers[name](values)
+            batch[name] = values.reshape((*shape, *field.row_shape))
+        return batch
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Batch]:
+        """What DataLoader asks for: one read for the batch, split up for its collate function."""
+        batch = self[rows]
+        return [{name: values[i] for name, values in batch.items()} for i in range(len(rows))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, self._arguments
+
+    def close(self) -> None:
+        """Release the dataset's files. A later read opens them again."""
+        self._dataset.close()
+
+    def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        ends = self._origin.ends
+        episodes = np.minimum(np.searchsorted(ends, rows, "right"), len(ends) - 1)
+        absent = (rows < 0) | (rows >= len(self))
+        if absent.any():
+            raise _NoSuchRow(
+                f"there is no row {rows[absent][0]} in {self._origin.label}, whose rows are 0 to "
+                f"{len(self) - 1}. Use the rows that it draws."
+            )
+        refused = (rows + (self._window or 1) > ends[episodes]) | ~self._selected[episodes]
+        if refused.any():
+            raise RlstatsError(
+                f"row {rows[refused][0]} is outside the episodes or windows that {self._origin.label} was "
+                "built for. Use the rows that it draws."
+            )
+        return episodes, rows - self._starts[episodes]
+
+    def _choose(self, keys: list[str]) -> dict[str, _Entry]:
+        dataset = self._dataset
+        twinned = {field.twin for field in dataset.fields.values()}
+        following = {
+            f"next_{field.name}": _Entry(field, 1)
+            for field in dataset.with_role("observation")
+            if (field.extra_rows or self._origin.is_qlearning)
+            and field.name not in twinned
+            and self._suits(field)
+        }
+        stored = [key for key in keys if not any(_matches(name, key) for name in following)]
+        stored += [key for key in keys if any(_matches(name, key) for name in dataset.fields)]
+        fields = select_fields(dataset, stored, None, lambda field: not keys and self._suits(field))
+        entries = {field.name: _Entry(field) for field in fields}
+        for name, entry in following.items():
+            if not keys or any(_matches(name, key) for key in keys):
+                entries.setdefault(name, entry)
+        if not entries:
+            raise RlstatsError(
+                f"{dataset.name} has no observations, actions or rewards. Name fields in keys."
+            )
+        return entries
+
+    def _suits(self, field: Field) -> bool:
+        if field.kind not in ("numeric", "image"):
+            return False
+        if self._dataset.has_episodes:
+            return field.role in (*CORE_ROLES, "flag")
+        return np.array_equal(field.lengths, self._steps)
+
+    def _normalizers_for(
+        self, stats: Stats, wanted: list[str], formula: Mapping[str, Any]
+    ) -> dict[str, Normalizer]:
+        """A next observation goes with its observation, and takes the very same numbers."""
+        keys = {name: field.twin or field.name for name, (field, _) in self._entries.items()}
+        for pattern in wanted:
+            if not any(_matches(name, pattern) for name in [*keys, *keys.values()]):
+                raise RlstatsError(f"no field of the batch matches {pattern!r}. {suggest(pattern, keys)}")
+        if wanted:
+            named = {
+                key for name, key in keys.items() for p in wanted if _matches(name, p) or _matches(key, p)
+            }
+        else:
+            named = {keys[name] for name, (field, _) in self._entries.items() if apply_verdict(field)[0]}
+            named &= set(stats)
+        if not named:
+            raise RlstatsError(
+                f"{stats.label} cover no floating-point observation of the batch. Name fields in normalize."
+            )
+        choices = assign_presets(sorted(named), **formula)
+        made = {key: stats.normalizer(key, choice.preset, **choice.parts) for key, choice in choices.items()}
+        return {name: made[key] for name, key in keys.items() if key in made}
+
+    def _load(self, memory: int) -> dict[str, tuple[NDArray[Any], Ints]]:
+        """Keep the fields that fit, smallest first: one random batch can touch every chunk of a file."""
+        held = {}
+        for field in sorted(
+            {entry.field for entry in self._entries.values()}, key=lambda f: (f.row_bytes, f.name)
+        ):
+            stream, starts = index_rows.stream_of_steps(self._dataset, field, self._steps, self._selected)
+            if stream.nbytes <= memory:
+                held[field.name], memory = (stream.read(0, stream.rows), starts), memory - stream.nbytes
+        self._dataset.verify_unchanged(Job())
+        self._dataset.close()
+        return held
+
+
+class _NoSuchRow(RlstatsError, IndexError):
+    """An IndexError too, since that is what ends a plain loop over the reader."""
+
+
+def _matches(name: str, pattern: str) -> bool:
+    wanted = pattern.strip("/")
+    return name == wanted or name.startswith(f"{wanted}/") or fnmatchcase(name, wanted)

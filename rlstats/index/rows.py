@@ -1,0 +1,221 @@
+"""Which step of the dataset each row of an index is, and columns of numbers in that order."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.fields import Field
+from rlstats.datasets.stream import Stream
+from rlstats.errors import RlstatsError, some
+from rlstats.index.inputs import NumberFile
+from rlstats.index.writer import BLOCK_MULTIPLE
+from rlstats.kernels.trees import Floats, Ints
+from rlstats.parallel.job import Job
+from rlstats.sampling.summary import segments_in, spread
+
+Mask = NDArray[np.bool_]
+NUMBERINGS = ("file", "d4rl")
+_TIMEOUTS = ("timeouts", "timeout", "truncations", "truncated")
+# Blocks grow to hold a stored chunk, or each of them would decode it again.
+_LEAST_BLOCK, _MOST_BLOCK = 1 << 18, 1 << 24
+# Reading this much between two rows costs less than a second read.
+_NEAR_BYTES = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """Episode e has `lengths[e]` rows, which are its first steps."""
+
+    lengths: Ints
+    selected: Mask
+
+    @functools.cached_property
+    def ends(self) -> Ints:
+        return np.cumsum(self.lengths)
+
+    @functools.cached_property
+    def starts(self) -> Ints:
+        return self.ends - self.lengths
+
+    @property
+    def rows(self) -> int:
+        return int(self.ends[-1])
+
+    def ends_of_groups(self, groups: Ints, count: int) -> Ints:
+        """One past the last row of each group, given each episode's group in ascending order."""
+        return np.append(0, self.ends)[np.searchsorted(groups, np.arange(count), "right")]
+
+    def barred(self, rows: range, window: int) -> Mask:
+        """The rows that are not selected, or that start no whole window."""
+        first, counts = segments_in(self.ends, rows.start, rows.stop)
+        episodes = slice(first, first + len(counts))
+        admitted = np.where(self.selected[episodes], self.lengths[episodes] - window + 1, 0)
+        here = np.clip(admitted - np.maximum(rows.start - self.starts[episodes], 0), 0, counts)
+        return np.repeat(np.tile([False, True], len(counts)), np.stack([here, counts - here], 1).ravel())
+
+    def blocks(self, chunk_rows: int = 1) -> list[range]:
+        size = min(max(_LEAST_BLOCK, math.ceil(chunk_rows / BLOCK_MULTIPLE) * BLOCK_MULTIPLE), _MOST_BLOCK)
+        return [range(start, min(start + size, self.rows)) for start in range(0, self.rows, size)]
+
+
+def as_mask(chosen: Ints | None, count: int) -> Mask:
+    mask = np.full(count, chosen is None)
+    mask[[] if chosen is None else chosen] = True
+    return mask
+
+
+def costs_of(blocks: list[range]) -> Ints:
+    return np.array([8 * len(block) for block in blocks], np.int64)
+
+
+def bytes_to_work_on(blocks: list[range]) -> int:
+    return 64 * len(blocks[0])
+
+
+def step_counts(dataset: Dataset, key: str | None) -> Ints:
+    """Where no episodes are known, arrays may differ in length, and the field named decides."""
+    if dataset.has_episodes or key is None:
+        return dataset.episodes.length
+    field, lengths = dataset.field(key), np.zeros(len(dataset.episodes), np.int64)
+    lengths[field.parts] = field.lengths
+    return lengths
+
+
+def stream_of_steps(dataset: Dataset, field: Field, steps: Ints, needed: Mask) -> tuple[Stream, Ints]:
+    """The field over the episodes needed, and where each starts in it. It must have a row for every step."""
+    stream = Stream(dataset, field, None if needed.all() else np.flatnonzero(needed))
+    starts, stored = np.zeros(len(steps), np.int64), np.zeros(len(steps), np.int64)
+    starts[stream.episodes], stored[stream.episodes] = stream.bounds[:-1], np.diff(stream.bounds)
+    wrong = np.flatnonzero(needed & ((stored < steps) | (stored > steps + field.extra_rows)))
+    if len(wrong):
+        episode = int(wrong[0])
+        path = dataset.sources[dataset.part_sources[dataset.episodes.part[episode]]].path
+        raise RlstatsError(
+            f"{path}: {field.name}: {dataset.describe_episode(episode)} has {stored[episode]:,} rows for "
+            f"{steps[episode]:,} steps. Choose a field with one row a step, or leave the episode out with "
+            "--episodes."
+        )
+    return stream, starts
+
+
+def gather(dataset: Dataset, field: Field, episodes: Ints, steps: Ints) -> NDArray[Any]:
+    """Scattered rows, in the order asked for. Each stored chunk that they touch is decoded once."""
+    parts, rows = dataset.episodes.part[episodes], dataset.episodes.start[episodes] + steps
+    out, order = np.empty((len(rows), *field.row_shape), field.dtype), np.lexsort((rows, parts))
+    for in_part in _runs(order, parts[order]):
+        part = int(parts[in_part[0]])
+        store, array = dataset.store_of_part(part), field.arrays[int(field.parts.searchsorted(part))]
+        height = array.spec.chunks[0] if array.spec.chunks else max(1, _NEAR_BYTES // field.row_bytes)
+        for near in _runs(in_part, rows[in_part] // height):
+            first, last = int(rows[near[0]]), int(rows[near[-1]])
+            out[near] = store.read(array, first, last + 1)[rows[near] - first]
+    return out
+
+
+def _runs(items: Ints, labels: Ints) -> list[Ints]:
+    return np.split(items, np.flatnonzero(np.diff(labels)) + 1) if len(items) else []
+
+
+class FieldColumn:
+    """A field of one number a step."""
+
+    def __init__(self, dataset: Dataset, field: Field, steps: Ints, numbering: Numbering) -> None:
+        if not field.problem and (field.kind != "numeric" or math.prod(field.row_shape) != 1):
+            raise RlstatsError(
+                f"{dataset.name}: {field.name} has rows of {field.dtype} {field.row_shape}, not one number a "
+                "step. Choose another field, or work the scores out yourself and pass file:scores.npy."
+            )
+        self._stream, starts = stream_of_steps(dataset, field, steps, numbering.selected)
+        self._numbering, self._shifts = numbering, starts - numbering.starts
+        self._aligned = bool(numbering.selected.all() and not self._shifts.any())
+        self.chunk_rows = max(array.spec.chunks[0] if array.spec.chunks else 1 for array in field.arrays)
+
+    def read(self, rows: range) -> Floats:
+        """Zero in episodes that are not selected, which are not read."""
+        if self._aligned:
+            return self._read(rows.start, rows.stop)
+        values, selected = np.zeros(len(rows)), spread(self._numbering.selected, self._numbering.ends, rows)
+        positions = self._positions(rows)[selected]
+        if len(positions):
+            values[selected] = self._read(int(positions[0]), int(positions[-1]) + 1)[positions - positions[0]]
+        return values
+
+    def describe(self, row: int) -> str:
+        return self._stream.describe(int(self._positions(range(row, row + 1))[0]))
+
+    def _positions(self, rows: range) -> Ints:
+        shifts: Ints = spread(self._shifts, self._numbering.ends, rows)
+        return np.arange(rows.start, rows.stop) + shifts
+
+    def _read(self, start: int, stop: int) -> Floats:
+        return self._stream.read(start, stop, np.empty((stop - start, *self._stream.field.row_shape))).ravel()
+
+
+class FileColumn:
+    """An outside array of scores, in the index's numbering."""
+
+    chunk_rows = 1
+
+    def __init__(self, path: Path, numbering: Numbering, steps: Ints) -> None:
+        self.file = NumberFile(path)
+        if len(self.file) != numbering.rows:
+            other = "--numbering file" if len(self.file) == steps.sum() else "--numbering d4rl"
+            raise RlstatsError(
+                f"{path} holds {len(self.file):,} scores, but the index has {numbering.rows:,} rows. Give "
+                f"one for every row, selected or not, or see whether they follow {other}."
+            )
+
+    def read(self, rows: range) -> Floats:
+        return self.file.read(rows.start, rows.stop).astype(np.float64, copy=False)
+
+    def describe(self, row: int) -> str:
+        return f"{self.file.path}: row {row}"
+
+
+def qlearning_lengths(dataset: Dataset, job: Job) -> Ints:
+    """D4RL's `qlearning_dataset` leaves out each row with a timeout, and the last row of the file."""
+    names = [name for name in dataset.fields if name.lower() in _TIMEOUTS]
+    if dataset.layout.name != "d4rl" or len(names) != 1:
+        raise RlstatsError(
+            f"{dataset.name}: --numbering d4rl needs the d4rl layout and one field of timeouts, since "
+            "without that D4RL goes by a step limit that is not in the file. Add the field."
+        )
+    table = dataset.episodes
+    every_step = Numbering(table.length, np.ones(len(table), bool))
+    column = FieldColumn(dataset, dataset.fields[names[0]], table.length, every_step)
+    blocks = every_step.blocks(column.chunk_rows)
+
+    def timeouts_in(block: int) -> Ints:
+        return np.flatnonzero(column.read(blocks[block])) + blocks[block].start
+
+    rows = np.concatenate(job.map("", costs_of(blocks), timeouts_in, bytes_each=bytes_to_work_on(blocks)))
+    episodes = np.searchsorted(every_step.ends, rows, "right")
+    inside = rows[rows != every_step.ends[episodes] - 1]
+    if len(inside):
+        raise RlstatsError(
+            f"{column.describe(int(inside[0]))} is a timeout inside an episode, which --numbering d4rl would "
+            f"leave a gap in. Add {names[0]} to --episode-ends."
+        )
+    dropped = np.diff(table.part, append=-1) != 0
+    dropped[episodes] = True
+    lengths: Ints = np.maximum(table.length - dropped, 0)
+    return lengths
+
+
+def scored_field(dataset: Dataset, key: str | None, kind: str) -> Field:
+    """The field that a scheme names, or else the rewards."""
+    found = [dataset.field(key)] if key else dataset.with_role("reward")
+    if len(found) != 1:
+        cause = f"could have its rewards in {some(f.name for f in found)}" if found else "has no rewards"
+        raise RlstatsError(
+            f"{dataset.name} {cause}. Name the field, as in {kind}:KEY, or use another scheme."
+        )
+    return found[0]

@@ -1,0 +1,20 @@
+"""Staging for a job of several ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from rlstats.errors import io_errors
+from rlstats.parallel.job import Job
+from rlstats.files.staging import PathLike, Stage, staged
+
+
+@contextlib.contextmanager
+def staged_together(job: Job, target: PathLike, **options: Any) -> Iterator[Stage]:
+    """`staged`, held by the root and shared with all. It is published once every rank has left the block."""
+    with contextlib.ExitStack() as stack:
+        stage = job.team.on_root(lambda: stack.enter_context(staged(target, **options)))
+        with job.team.guard(), io_errors(f"write {target}"):
+            yield stage

@@ -1,0 +1,138 @@
+"""`fit --update`: tell the files that are already counted from those that are new, or changed."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlstats.datasets.dataset import Dataset, assemble
+from rlstats.datasets.survey import Options, Source, survey
+from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.formats.stats import SourceRecord, Stats
+from rlstats.parallel.job import Job
+from rlstats.pipelines.fit.options import DEFAULTS, FitOptions, differences
+
+_REFIT = "Its old rows cannot be taken out again, so fit the whole dataset afresh."
+
+
+def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
+    """The earlier fit's options carry over. Any that are given must agree with them."""
+    if not earlier.sources:
+        raise RlstatsError(
+            f"{earlier.label} does not say which files it counted. Fit the new ones, then merge."
+        )
+    if given.episodes or earlier.selection.get("episodes"):
+        raise UsageError(
+            "--update does not go with --episodes, whose numbers new files would shift. Use merge."
+        )
+    stated = {name: value for name, value in given.to_selection().items() if value != DEFAULTS[name]}
+    if conflicts := differences(stated, earlier.selection, {*stated, "transform"}):
+        raise RlstatsError(
+            f"the options differ from those of {earlier.label}: {'; '.join(conflicts)}. Leave them out, and "
+            "the earlier ones apply."
+        )
+    try:
+        return FitOptions(**earlier.selection)
+    except (TypeError, UsageError) as error:
+        raise RlstatsError(
+            f"{earlier.label} has options that this rlstats cannot follow ({error}). Fit afresh."
+        ) from None
+
+
+def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, job: Job) -> Dataset | None:
+    """The new files as a dataset, if there are any. The others are only fingerprinted."""
+    counted = {record.fingerprint: record for record in earlier.sources}
+    surveys = survey(paths, Options(options.layout, options.episode_ends, True, frozenset(counted)), job)
+    new = [found for found in surveys if _digest(found.source) not in counted]
+    known = [found.source for found in surveys if _digest(found.source) in counted]
+    _refuse_changed(earlier, known, [found.source for found in new])
+    _warn_about_copies(earlier, known)
+    _warn_about_subsets(earlier, known)
+    log.info("%s of %s files are already counted", f"{len(known):,}", f"{len(surveys):,}")
+    return assemble(new) if new else None
+
+
+def _digest(source: Source) -> str:
+    assert source.fingerprint
+    return source.fingerprint.digest
+
+
+def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
+    """A whole fit would count a copy beside its original, so leaving it out must not go unsaid."""
+    places = collections.Counter(record.fingerprint for record in earlier.sources)
+    paths = {record.path for record in earlier.sources}
+    for source in sorted(known, key=lambda source: os.path.abspath(source.path) not in paths):
+        places[_digest(source)] -= 1
+        if places[_digest(source)] < 0:
+            log.warning(
+                "%s looks like a copy of a file that is counted, and is left out. If it is new data, fit the "
+                "whole dataset afresh.",
+                source.path,
+            )
+
+
+def _warn_about_subsets(earlier: Stats, known: Sequence[Source]) -> None:
+    """A merge of unlike selections keeps none of them, and only its sources tell what was left out."""
+    present = {_digest(source) for source in known}
+    partial = [
+        f"{r.episodes} of {r.path}" for r in earlier.sources if r.episodes and r.fingerprint in present
+    ]
+    if partial and not earlier.selection.get("split"):
+        log.warning(
+            "%s counted episodes %s. --update adds no others from there", earlier.label, some(partial, 3)
+        )
+
+
+def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Source]) -> None:
+    by_digest = {record.fingerprint: record for record in earlier.sources}
+    by_path = {record.path: record for record in earlier.sources}
+    # Where the counted files' folders are now.
+    moves = {
+        (os.path.dirname(by_digest[_digest(s)].path), os.path.dirname(os.path.abspath(s.path))) for s in known
+    }
+    for source in known:
+        record = by_path.get(os.path.abspath(source.path))
+        if record and record.fingerprint != _digest(source):
+            raise _changed(source, record, earlier)
+        _refuse_rewritten(source, by_digest[_digest(source)], earlier)
+    present = {_digest(source) for source in known}
+    unseen: dict[str, list[SourceRecord]] = {}
+    for record in earlier.sources:
+        if record.fingerprint not in present:
+            unseen.setdefault(os.path.basename(record.path), []).append(record)
+    for source in new:
+        path = os.path.abspath(source.path)
+        if path in by_path:
+            raise _changed(source, by_path[path], earlier)
+        for record in unseen.get(source.path.name, ()):
+            if (os.path.dirname(record.path), os.path.dirname(path)) in moves:
+                raise _changed(source, record, earlier)
+            if not os.path.exists(record.path):
+                raise RlstatsError(
+                    f"{source.path} may be {record.path}, which {earlier.label} counted, moved and changed. "
+                    "If it is, fit afresh. If it is new data, fit it alone and merge."
+                )
+
+
+def _refuse_rewritten(source: Source, record: SourceRecord, earlier: Stats) -> None:
+    """A sampled fingerprint can miss a small edit, but the same inode with a new time gives it away."""
+    assert source.fingerprint
+    stamp = source.fingerprint.stamp
+    in_place = (
+        record.path == os.path.abspath(source.path) and record.identity.split(":")[0] == stamp.split(":")[0]
+    )
+    if in_place and record.identity != stamp:
+        raise RlstatsError(
+            f"{source.path} has changed since {earlier.label} counted it: it was written to. {_REFIT}"
+        )
+
+
+def _changed(source: Source, record: SourceRecord, earlier: Stats) -> RlstatsError:
+    assert source.fingerprint
+    size = source.fingerprint.size
+    reason = (
+        "its content differs" if size == record.size else f"it had {record.size:,} bytes and has {size:,}"
+    )
+    return RlstatsError(f"{source.path} has changed since {earlier.label} counted it: {reason}. {_REFIT}")

@@ -1,0 +1,1 @@
+"""Folds over numbered blocks of a dataset."""

@@ -1,0 +1,187 @@
+"""Drive the passes that exact quantiles need. The first rides along with the scan for the moments."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rlstats.datasets.boundaries import Rows
+from rlstats.errors import RlstatsError
+from rlstats.parallel.job import Job
+from rlstats.scan.feeds import Feed
+from rlstats.scan.sums import table_seed
+from rlstats.stats import quantiles
+from rlstats.stats.distribution import Distribution
+from rlstats.stats.field import FieldStats
+from rlstats.stats.moments import Moments, kernel_dtype
+from rlstats.stats.quantiles import SAMPLE_SIZE, ColumnResult, DataChangedError, Search
+from rlstats.stats.reduction import Table
+from rlstats.stats.tallies import Allowance, ByteHistogram, RankCounts, Sample, Splitters, Tally
+
+T = TypeVar("T", bound=Tally)
+MAX_WIDTH = 1 << 16
+# Up to here, holding and sorting a column is quicker than a second pass over it.
+_HELD_VALUES = 8 * SAMPLE_SIZE
+_SEARCH_BYTES, _COUNTS_BYTES = 200_000, 48_000
+
+
+class Tallies(Generic[T]):
+    """A tally for each worker thread."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._by_thread: dict[int, T] = {}
+
+    def add(self, table: Table, seed: int) -> None:
+        thread = threading.get_ident()
+        if thread not in self._by_thread:
+            self._by_thread[thread] = self._make()
+        self._by_thread[thread].add(table, seed)
+
+    def total(self, job: Job) -> T:
+        """Of all threads and, on the root, of all ranks."""
+        total = self._by_thread.popitem()[1] if self._by_thread else self._make()
+        while self._by_thread:
+            total.merge(self._by_thread.popitem()[1])
+        for other in job.team.collect(None if job.team.is_root else total):
+            if other is not None:
+                total.merge(other)
+        return total
+
+
+class QuantileFinder:
+    """For some blocks of one feed. Columns go in batches, as many as fit in memory."""
+
+    def __init__(self, feed: Feed, blocks: Rows, levels: Sequence[float], job: Job) -> None:
+        self._feed, self._blocks, self._levels, self._job = feed, blocks, levels, job
+        self._width = feed.reduction.width
+        if self._width > MAX_WIDTH:
+            raise RlstatsError(
+                f"{feed.name} has {self._width:,} columns, and quantiles are limited to {MAX_WIDTH:,}. Use "
+                f"--per channel, or --exclude {feed.name}."
+            )
+        # Ranks may differ in their threads, and must agree on the batches.
+        self._threads = max(job.team.all_gather(job.threads(feed.bytes_each)))
+        self._size_up(int(feed.costs[blocks].sum()) // (feed.dtype.itemsize * self._width))
+        self._first: Tallies[Any] | None = None
+
+    def _size_up(self, count: int) -> None:
+        """Choose how to look at columns of about `count` values."""
+        itemsize, room = self._feed.dtype.itemsize, self._job.memory // 2
+        self._bytewise = itemsize == 1
+        # Values that are held exist twice for a moment, while they are put in order.
+        held = 2 * max(count, 1) * itemsize
+        sampled = 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES + _COUNTS_BYTES * self._threads
+        whole = held <= sampled or (count <= _HELD_VALUES and held * self._width <= room)
+        self._rate = 1.0 if whole else SAMPLE_SIZE / count
+        per_column = 2048 * (self._threads + 1) if self._bytewise else held if whole else sampled
+        self._batch = max(1, min(self._width, room // per_column))
+        self.first_bytes = self._batch * per_column
+
+    def ride_along(self) -> Callable[[Table, int], None]:
+        """A watcher for the scan, which saves the first pass."""
+        self._first = self._first_look(range(self._batch))
+        return self._first.add
+
+    def _first_look(self, columns: range) -> Tallies[Any]:
+        if self._bytewise:
+            return Tallies(lambda: ByteHistogram(columns))
+        allowance = Allowance(max(self.first_bytes, 1 << 20))
+        return Tallies(lambda: Sample(columns, self._rate, allowance))
+
+    def add_to(self, field: FieldStats, moments: Moments) -> FieldStats:
+        """Every rank must call this, with the moments of the same blocks. The root gets the quantiles."""
+        results: list[ColumnResult] = []
+        done = 0
+        try:
+            while done < self._width:
+                columns = range(done, min(done + self._batch, self._width))
+                tallies, self._first = self._first or self._pass(self._first_look(columns)), None
+                first = tallies.total(self._job)
+                if not self._bytewise and self._job.team.broadcast(first.overflowed):
+                    self._size_up(
+                        max(
+                            int(moments.count.max()),
+                            2 * int(SAMPLE_SIZE / self._rate) if self._rate < 1 else 0,
+                        )
+                    )
+                    continue
+                results += self._resolve(first, moments)
+                done = columns.stop
+        except DataChangedError:
+            raise RlstatsError(
+                f"{field.name} gave other values on a second pass. Leave the data alone during a fit, and "
+                "keep a transform free of randomness."
+            ) from None
+        if not self._job.team.is_root:
+            return field
+        table = [
+            row.reshape(field.shape) for row in np.array([result.quantiles for result in results]).T.copy()
+        ]
+        distribution = Distribution([result.ranks for result in results])
+        return replace(
+            field, quantiles=dict(zip(self._levels, table, strict=True)), distribution=distribution
+        )
+
+    def _resolve(self, first: Sample | ByteHistogram, moments: Moments) -> list[ColumnResult]:
+        root, levels = self._job.team.is_root, self._levels
+        if isinstance(first, ByteHistogram):
+            return [
+                quantiles.from_histogram(row, self._feed.dtype.kind == "i", levels)
+                for row in first.counts
+                if root
+            ]
+        results: dict[int, ColumnResult] = {}
+        searches: dict[int, Search] = {}
+        for column, values in zip(first.columns, first.by_column() if root else (), strict=False):
+            count, extremes = int(moments.count[column]), (moments.min[column], moments.max[column])
+            if first.rate == 1 or not count:
+                if len(values) != count:
+                    raise DataChangedError
+                results[column] = quantiles.from_sorted(values, levels)
+            else:
+                searches[column] = Search(
+                    values.astype(kernel_dtype(self._feed.dtype), copy=False), count, extremes, levels
+                )
+        while self._narrow({column: search for column, search in searches.items() if not search.done}):
+            pass
+        results |= {column: search.result() for column, search in searches.items()}
+        return [results[column] for column in sorted(results)]
+
+    def _narrow(self, searches: dict[int, Search]) -> bool:
+        """One more pass, if the root has searches left."""
+        itemsize = kernel_dtype(self._feed.dtype).itemsize
+        left = room = self._job.memory // (4 * itemsize)
+        if sum(search.cost for search in searches.values()) > room:
+            # Another pass follows in any case, so keep only what costs little.
+            left //= 4
+        for search in sorted(searches.values(), key=lambda search: search.cost):
+            left -= search.cost
+            if left < 0:
+                search.keep_nothing()
+        requests = [(column, s.splitters, s.keep, s.counted) for column, s in searches.items()]
+        splitters = self._job.team.broadcast(Splitters(self._width, requests) if requests else None)
+        if splitters is None:
+            return False
+        allowance = Allowance(math.ceil(1.5 * room * itemsize))
+        counted = self._pass(Tallies(lambda: RankCounts(splitters, allowance))).total(self._job)
+        found = counted.found_by_place(len(searches)) if searches and not counted.overflowed else None
+        for place, search in enumerate(searches.values()):
+            slots = counted.counts[2 * splitters.layout[place, 0] :][: 2 * len(search.splitters)]
+            search.learn(slots, found[place] if found else None)
+        return True
+
+    def _pass(self, tallies: Tallies[T]) -> Tallies[T]:
+        def work(item: int) -> None:
+            block = int(self._blocks[item])
+            for number, table in enumerate(self._feed.tables(block)):
+                tallies.add(table, table_seed(block, number))
+
+        costs = self._feed.costs[self._blocks]
+        self._job.run(f"quantiles of {self._feed.name}", costs, work, bytes_each=2 * self._feed.bytes_each)
+        return tallies

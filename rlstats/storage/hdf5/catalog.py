@@ -1,0 +1,238 @@
+"""Describe the arrays of an HDF5 file, through h5py's low-level calls, which are several times cheaper."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5o, h5t
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError
+from rlstats.storage.base import MAX_DEPTH, Array, Shape, Spec, oversized_chunk
+from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
+from rlstats.storage.hdf5.headers import Chunk, Headers, Links, Stored
+from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped
+
+# Fewer chunks than this are located while the dataset is open anyway, so a scan need not open it again.
+FEW_CHUNKS = 64
+MAX_REVISITS = 10_000
+_OPAQUE = np.dtype(object)
+
+
+class _Element(NamedTuple):
+    dtype: np.dtype[Any]
+    hidden_axes: Shape
+    """The axes of an array-typed element."""
+    plain: bool
+    """Whether the stored bytes are exactly NumPy's."""
+
+
+class _Link(NamedTuple):
+    """A way to an object: from an open group, and by its header's address if that is in this file."""
+
+    path: str
+    parent: Any
+    name: bytes
+    address: int | None
+
+    def below(self, name: bytes, address: int | None, opened: Any = None) -> _Link:
+        path = f"{self.path}/{decode(name)}" if self.path else decode(name)
+        if opened is not None:
+            return _Link(path, opened, name, address)
+        return _Link(path, self.parent, b"%s/%s" % (self.name, name), address)
+
+
+class Catalog:
+    def __init__(self, file: h5py.File, linked_files: set[str]) -> None:
+        self.file, self.linked_files = file, linked_files
+        self._home = file.id.fileno
+        self._raw_access = not file.userblock_size  # Some HDF5 versions report offsets short by the block.
+        usual = self._raw_access and file.id.get_create_plist().get_sizes() == (8, 8)
+        self._headers = Headers(Path(file.filename)) if usual else None
+        self._elements: dict[bytes, _Element] = {}
+        self._specs: dict[Any, Spec] = {}
+        self._kinds: dict[Hashable, Spec] = {}
+        self._containers: dict[bytes, Any] = {}
+
+    def arrays(self, path: str) -> list[Array]:
+        self._found: list[Array] = []
+        self._visited: set[Hashable] = set()
+        self._revisits = 0
+        self._visit(self._link_to(path), ())
+        return self._found
+
+    def _link_to(self, path: str) -> _Link:
+        container, _, name = encode(path).rpartition(b"/")
+        with contextlib.suppress(*H5_ERRORS):
+            if container not in self._containers:
+                group = h5g.open(self.file.id, container or b"/")
+                self._containers = {container: group if group.fileno == self._home else None}
+            if name and (group := self._containers[container]) is not None:
+                link = group.links.get_info(name)
+                return _Link(path, group, name, link.u if link.type == h5l.TYPE_HARD else None)
+        return _Link(path, self.file.id, encode(path) or b"/", None)
+
+    def _visit(self, link: _Link, above: tuple[Hashable, ...]) -> None:
+        header = self._headers.read(link.address) if self._headers and link.address is not None else None
+        if isinstance(header, Links):
+            self._enter(link, link.address, above, header.members, None)
+        elif header and (spec := self._kinds.get(header.kind)) and (address := self._address(header, spec)):
+            self._found.append(Array(link.path, spec, address))
+        else:
+            self._ask_library(link, above, header)
+
+    def _address(self, header: Stored, spec: Spec) -> int | bytes | None:
+        if spec.chunks is None:
+            return header.data
+        chunks = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
+        return None if chunks is None else _as_table(chunks, spec).tobytes()
+
+    def _ask_library(self, link: _Link, above: tuple[Hashable, ...], header: Stored | None) -> None:
+        try:
+            node = h5o.open(link.parent, link.name)
+        except H5_ERRORS as error:
+            self._found.append(Array(link.path, _unreachable(link.parent, link.name, error)))
+            return
+        status = h5g.get_objinfo(node) if link.address is None else None
+        local = status is None or status.fileno == self._home
+        if not local:
+            self.linked_files.add(os.path.abspath(os.fsdecode(h5py.h5f.get_name(node))))
+        if isinstance(node, h5d.DatasetID):
+            array = self._describe(node, link.path, local and self._raw_access)
+            self._found.append(array)
+            # The shortcut is trusted for a kind of dataset only once it has agreed with the library.
+            if header and array.address and array.address == self._address(header, array.spec):
+                self._kinds[header.kind] = array.spec
+        elif isinstance(node, h5g.GroupID):
+            members: list[tuple[bytes, int | None]] = []
+
+            def note(name: bytes, info: Any) -> None:
+                members.append((name, info.u if local and info.type == h5l.TYPE_HARD else None))
+
+            node.links.iterate(note, info=True)
+            identity = link.address if status is None else status.objno[0] if local else hash(node)
+            self._enter(link, identity, above, members, node)
+
+    def _enter(
+        self,
+        link: _Link,
+        group: Hashable,
+        above: tuple[Hashable, ...],
+        members: list[tuple[bytes, int | None]],
+        opened: Any,
+    ) -> None:
+        self._revisits += group in self._visited
+        self._visited.add(group)
+        if len(above) > MAX_DEPTH or self._revisits > MAX_REVISITS:
+            raise RlstatsError(
+                f"{self.file.filename}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
+                f"lead to the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need "
+                "to a plainer file."
+            )
+        if group not in above:  # A link back up adds nothing.
+            for name, address in members:
+                self._visit(link.below(name, address, opened), (*above, group))
+
+    def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:
+        shape, kind = dataset.shape, dataset.get_type()
+        if shape is None:
+            return Array(path, Spec((), _OPAQUE, storage="no dataspace"))
+        code = kind.encode()
+        element = self._elements.get(code) or self._elements.setdefault(code, _element(kind))
+        raw_access = raw_access and element.plain
+        offset = dataset.get_offset() if raw_access else None
+        if offset is not None and dataset.get_storage_size() == math.prod(shape) * element.dtype.itemsize:
+            key = (shape, code)
+            return Array(
+                path, self._specs.get(key) or self._specs.setdefault(key, Spec(shape, element.dtype)), offset
+            )
+        spec = self._stored_otherwise(dataset, shape, element, raw_access)
+        # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
+        spec = self._specs.setdefault((spec, code), spec)
+        few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
+        return Array(path, spec, chunk_table(dataset, spec).tobytes() if few else None)
+
+    def _stored_otherwise(self, dataset: Any, shape: Shape, element: _Element, raw_access: bool) -> Spec:
+        properties = dataset.get_create_plist()
+        layout, dtype = properties.get_layout(), element.dtype
+        shape += element.hidden_axes
+        if layout == h5d.CHUNKED:
+            chunks = properties.get_chunk() + element.hidden_axes
+            filters = filter_ids(properties)
+            storage, missing, encoding = pipeline(chunks, filters)
+            problem = missing or oversized_chunk(chunks, dtype)
+            return Spec(
+                shape,
+                dtype,
+                chunks,
+                storage,
+                problem,
+                None,
+                JPEG in filters,
+                encoding if raw_access else None,
+            )
+        if layout == h5d.VIRTUAL:
+            whole = h5py.Dataset(dataset)
+            problem = check_virtual(whole, self.linked_files)
+            return Spec(shape, dtype, None, "virtual", problem, None if problem else unmapped(whole))
+        if properties.get_external_count():
+            return Spec(
+                shape, dtype, None, "external files", check_external(h5py.Dataset(dataset), self.linked_files)
+            )
+        return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
+
+
+def chunk_table(dataset: Any, spec: Spec) -> NDArray[np.int64]:
+    """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
+    chunks: list[Chunk] = []
+    dataset.chunk_iter(chunks.append)
+    return _as_table(chunks, spec)
+
+
+def _as_table(chunks: list[Chunk], spec: Spec) -> NDArray[np.int64]:
+    sides, rows = list(zip(spec.chunks or (), spec.grid, strict=True)), []
+    for origin, mask, offset, size in chunks:
+        number = 0
+        for at, (side, count) in zip(origin, sides, strict=True):
+            if at // side >= count:
+                break
+            number = number * count + at // side
+        else:
+            rows.append((number, offset, size, mask))
+    return np.array(sorted(rows), np.uint64).view(np.int64).reshape(-1, 4)
+
+
+def _element(kind: Any) -> _Element:
+    try:
+        dtype = kind.dtype
+    except (TypeError, ValueError):
+        return _Element(_OPAQUE, (), False)
+    base = dtype.base
+    if base.kind not in "biuf":
+        return _Element(base, dtype.shape, False)
+    plain = not dtype.shape and base.itemsize <= 8 and kind == h5t.py_create(dtype, logical=True)
+    return _Element(np.dtype(base.str), dtype.shape, plain)
+
+
+def _unreachable(parent: Any, name: bytes, error: Exception) -> Spec:
+    problem = f"it does not open ({error}). Restore the file from a good copy."
+    with contextlib.suppress(*H5_ERRORS, TypeError):
+        target = parent.links.get_val(name)
+        place = " in ".join(map(decode, target[::-1])) if isinstance(target, tuple) else decode(target)
+        problem = f"it is a dangling link to {place}. Restore the target, or remove the link."
+    return Spec((), _OPAQUE, storage="broken link", problem=problem)
+
+
+def encode(path: str) -> bytes:
+    return path.encode("utf-8", "surrogateescape")
+
+
+def decode(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")

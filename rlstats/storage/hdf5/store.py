@@ -1,0 +1,262 @@
+"""HDF5 files. h5py says where the bytes are; reading and decoding them happens outside its global lock."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, explain_os_error
+from rlstats.storage import decoders
+from rlstats.storage.base import PIECE_BYTES, Array, Box, OpenFile, Shape, Store, read_exactly
+from rlstats.storage.hdf5.catalog import FEW_CHUNKS, Catalog, chunk_table, decode, encode
+from rlstats.storage.hdf5.filters import load_plugins
+from rlstats.storage.hdf5.sources import H5_ERRORS
+from rlstats.files.scratch import Scratch
+
+# Below this size the library, which loops over chunks in C, beats a call from Python for each.
+TINY_CHUNK_BYTES = 8 << 10
+_REMEMBERED = 64
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    try:
+        # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
+        file = h5py.File(path, "r", rdcc_nbytes=256 << 10)
+    except OSError as error:
+        text = str(error)
+        if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
+            cause = "is locked by a program that is writing it. Wait until that has closed the file."
+        elif "truncated file" in text:
+            cause = "is truncated: it is shorter than its header says. Download or copy it again."
+        elif "already open for write" in text:
+            cause = (
+                "is marked as open for writing. If its writer has crashed, run `h5clear -s` on a copy, and "
+                "check that the data is complete."
+            )
+        elif error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            cause = "is on a file system without locks. Set HDF5_USE_FILE_LOCKING=FALSE."
+        elif error.errno in (errno.EACCES, errno.ENOENT):
+            cause = f"does not open: {explain_os_error(OSError(error.errno, os.strerror(error.errno)))}"
+        else:
+            cause = f"does not open as HDF5 ({text}). Restore it from a good copy."
+        raise RlstatsError(f"{path} {cause}") from error
+    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
+        # HDF5 shares the writer's handle within a process, but its buffered changes are not in the file yet.
+        raise RlstatsError(f"{path} is open for writing in this program. Close it first.")
+    return file
+
+
+class Hdf5Store(Store):
+    format = "hdf5"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._lock = threading.RLock()
+        self._file: h5py.File | None = None
+        self._catalog: Catalog | None = None
+        self._raw: OpenFile | None = None
+        self._datasets: dict[str, h5py.Dataset] = {}
+        self._tables: dict[str, NDArray[np.int64]] = {}
+
+    @property
+    def file(self) -> h5py.File:
+        with self._lock:
+            if self._file is None:
+                self._file = open_hdf5(self.path)
+            return self._file
+
+    def members(self, group: str = "") -> list[str]:
+        names: list[bytes] = []
+        try:
+            node = h5py.h5o.open(self.file.id, encode(group) or b"/")
+        except KeyError:
+            return []
+        if isinstance(node, h5py.h5g.GroupID):
+            with self._structure():
+                node.links.iterate(names.append)
+        return sorted(map(decode, names))
+
+    def arrays(self, path: str = "") -> list[Array]:
+        with self._lock, self._structure():
+            self._catalog = self._catalog or Catalog(self.file, self.linked_files)
+            return self._catalog.arrays(path)
+
+    @contextlib.contextmanager
+    def _structure(self) -> Iterator[None]:
+        try:
+            yield
+        except RlstatsError:
+            raise
+        except (*H5_ERRORS, SystemError) as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
+                raise error.__cause__ from None
+            raise RlstatsError(f"{self.path} is damaged ({error}). Restore it from a good copy.") from error
+
+    def attributes(self, path: str = "") -> dict[str, Any]:
+        found = {}
+        with self._structure():
+            attributes = self.file[encode(path) or b"/"].attrs
+            for name in attributes:
+                with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
+                    found[name] = attributes[name]
+        return found
+
+    def read_whole(self, array: Array) -> NDArray[Any]:
+        self._readable(array)
+        return self._library_read(array, ())
+
+    def absent_chunks(self, array: Array) -> int:
+        spec = array.spec
+        if isinstance(array.address, int) or not spec.nbytes:
+            return 0
+        if spec.chunks is None:
+            return int(spec.storage == "contiguous" and not self._dataset(array).id.get_storage_size())
+        stored = len(self.chunk_table(array)) if array.address else self._dataset(array).id.get_num_chunks()
+        return max(0, math.prod(spec.grid) - int(stored))
+
+    def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
+        spec, stored = array.spec, self.chunk_table(array)[:, 0]
+        number = np.ravel_multi_index(tuple(np.floor_divide(origin, spec.chunks or ())), spec.grid)
+        return number not in stored[stored.searchsorted(number) :][:1]
+
+    def tile_shape(self, array: Array) -> Shape:
+        spec = array.spec
+        if spec.chunks and self._has_tiny_chunks(array):
+            band = spec.chunks[0] * math.prod(spec.shape[1:]) * spec.dtype.itemsize
+            if band <= 16 * PIECE_BYTES:
+                return (spec.chunks[0] * max(1, PIECE_BYTES // band), *spec.shape[1:])
+        return super().tile_shape(array)
+
+    def _has_tiny_chunks(self, array: Array) -> bool:
+        spec = array.spec
+        tiny = math.prod(spec.chunks or ()) * spec.dtype.itemsize < TINY_CHUNK_BYTES
+        return tiny and array.address is None and math.prod(spec.grid) > FEW_CHUNKS
+
+    def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
+        spec = array.spec
+        if type(array.address) is int and out.dtype == spec.dtype and out.flags.c_contiguous and out.size:
+            try:
+                read_exactly(self._descriptor(), array.address + start * (out.nbytes // len(out)), out)
+            except (OSError, EOFError) as error:
+                raise self.damaged(array, (slice(start, start + len(out)),), error) from error
+        else:
+            super().read_into(array, start, out)
+
+    def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        spec = array.spec
+        try:
+            if type(array.address) is int:
+                out = scratch.array("stored", tuple([side.stop - side.start for side in box]), spec.dtype)
+                first = 0
+                for side, n in zip(box, spec.shape, strict=True):
+                    first = first * n + side.start
+                read_exactly(self._descriptor(), array.address + first * out.itemsize, out)
+                return out
+            if spec.decoding is not None and not self._has_tiny_chunks(array):
+                return self._read_chunk(array, box, scratch)
+        except decoders.ChecksumError:
+            pass  # Early versions of HDF5 wrote the sum in another byte order. The library knows both.
+        except RlstatsError:
+            raise
+        except decoders.DECODING_ERRORS as error:
+            raise self.damaged(array, box, error) from error
+        return self._library_read(array, box)
+
+    def _read_chunk(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        spec, table = array.spec, self.chunk_table(array)
+        assert spec.chunks and isinstance(spec.decoding, tuple)
+        number = 0
+        for side, length, n in zip(box, spec.chunks, spec.shape, strict=True):
+            number = number * -(-n // length) + side.start // length
+        row = (
+            number if number < len(table) and table[number, 0] == number else table[:, 0].searchsorted(number)
+        )
+        if row == len(table) or table[row, 0] != number:
+            return self._library_read(array, box)
+        _, offset, size, skipped = table[row].tolist()
+        due = math.prod(spec.chunks) * spec.dtype.itemsize
+        if not 0 < size <= 2 * due + 4096:
+            raise ValueError(f"a chunk of {due:,} bytes is recorded as {size:,}")
+        stored = scratch.bytes("stored", size)
+        read_exactly(self._descriptor(), offset, stored)
+        steps = [step for i, step in enumerate(spec.decoding) if not skipped >> i & 1]
+        if (
+            size == due
+            and steps
+            and any(side.stop - side.start < n for side, n in zip(box, spec.chunks, strict=True))
+        ):
+            return self._library_read(array, box)  # A file may store its edge chunks unfiltered, unmarked.
+        values = np.ndarray(
+            spec.chunks, spec.dtype, decoders.decode(stored, steps, due, spec.dtype.itemsize, scratch)
+        )
+        return values[tuple([slice(side.stop - side.start) for side in box])]
+
+    def chunk_table(self, array: Array) -> NDArray[np.int64]:
+        """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
+        if isinstance(array.address, bytes):
+            return np.frombuffer(array.address, np.int64).reshape(-1, 4)
+        table = self._tables.get(array.path)
+        if table is None:
+            with self._lock, self._structure():
+                table = self._tables.get(array.path)
+                if table is None:
+                    table = _remember(
+                        self._tables, array.path, chunk_table(self._dataset(array).id, array.spec)
+                    )
+        return table
+
+    def _library_read(self, array: Array, box: Box) -> NDArray[Any]:
+        try:
+            dataset = self._dataset(array)
+            # The axes of an array-typed element cannot be sliced in the file.
+            within: Any = (..., *box[dataset.ndim :])
+            values: NDArray[Any] = np.asarray(dataset[box[: dataset.ndim]])[within]
+            return values
+        except RlstatsError:
+            raise
+        except (*H5_ERRORS, TypeError) as error:
+            raise self.damaged(array, box, error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._datasets.clear()
+            self._catalog, file, self._file = None, self._file, None
+            if file is not None:
+                file.close()
+
+    def _dataset(self, array: Array) -> h5py.Dataset:
+        with self._lock:
+            if array.path not in self._datasets:
+                load_plugins_for(array)
+                _remember(self._datasets, array.path, self.file[encode(array.path)])
+            return self._datasets[array.path]
+
+    def _descriptor(self) -> int:
+        if self._raw is None:
+            with self._lock:
+                self._raw = self._raw or OpenFile(self.path)
+        return self._raw.descriptor
+
+
+def load_plugins_for(array: Array) -> None:
+    """Another process may have listed the array, in which case this one has not loaded its filters."""
+    built_in = {"gzip", "shuffle", "fletcher32", "lzf", "contiguous", "compact"}
+    if any(part not in built_in and not part.startswith("chunks") for part in array.spec.storage.split(", ")):
+        load_plugins()
+
+
+def _remember(cache: dict[str, Any], key: str, value: Any) -> Any:
+    if len(cache) >= _REMEMBERED:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value

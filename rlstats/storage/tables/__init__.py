@@ -1,0 +1,1 @@
+"""Read parquet and Arrow tables: LeRobot's and Minari's."""

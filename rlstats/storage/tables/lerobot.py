@@ -1,0 +1,100 @@
+"""A LeRobot dataset (v2 or v3) as one array for each column, running through all of its parquet files.
+
+Videos are no part of the tree, and are never opened.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.storage.tables.columns import Column, describe, nesting, pa
+from rlstats.storage.base import Array, Spec
+from rlstats.storage.tables.lerobot_metadata import read_contents, read_info
+from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
+from rlstats.storage.tables.table_files import ParquetFile
+
+
+class LeRobotStore(TableStore):
+    format = "parquet"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._info = read_info(path)
+        self._contents = contents = read_contents(path, self._info, self.owner)
+        self._starts = [0, *itertools.accumulate(contents.file_rows)]
+
+    def _table(self, number: int) -> ParquetFile:
+        return ParquetFile(self._contents.files[number], self.owner, self._contents.file_rows[number])
+
+    @functools.cached_property
+    def _arrays(self) -> list[Array]:
+        """As the first file has them. Each other file is held to that when it is read."""
+        table, rows = self._table(0), self._starts[-1]
+        specs = {field.name: self._describe(field, rows) for field in table.outline()[0]}
+        for name, feature in self._info.features.items():
+            if name not in specs and feature.dtype.startswith(("float", "int", "uint", "bool")):
+                problem = (
+                    f"meta/info.json lists it, but {table.path} has no such column. Correct the metadata."
+                )
+                specs[name] = Spec((rows,), np.dtype(object), storage="missing", problem=problem)
+        # pandas may store its own index, which is no feature.
+        return [Array(name, specs[name]) for name in sorted(specs) if not name.startswith("__index_level_")]
+
+    def _describe(self, field: Any, rows: int) -> Spec:
+        kind, feature = field.type, self._info.features.get(field.name)
+        if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A picture and its file name.
+            return describe((field.name, "bytes"), kind.field("bytes").type, rows, None, "columnar")
+        declared = feature.shape if feature and feature.shape else None
+        if declared == (1,) and not nesting(kind)[0]:
+            declared = ()
+        return describe((field.name,), kind, rows, declared, "columnar")
+
+    def members(self, group: str = "") -> list[str]:
+        return names_in(group, self._arrays)
+
+    def arrays(self, path: str = "") -> list[Array]:
+        return [array for array in self._arrays if is_within(array.path, path)]
+
+    def attributes(self, path: str = "") -> dict[str, Any]:
+        """The root has the text of meta/info.json, which holds the frame rate and the names of the joints."""
+        if path:
+            return {}
+        with metadata_json(self.path / "meta" / "info.json") as info:
+            return {"lerobot_info": json.dumps(info)}
+
+    def files(self) -> list[str]:
+        """Not meta/, which is checked against the data, and where an export of statistics goes."""
+        return self._contents.files
+
+    def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
+        stop = start + len(out)
+        for number in range(
+            bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        ):
+            first, last = self._starts[number : number + 2]
+            low, high = max(start, first), min(stop, last)
+            table, part = self._table(number), out[low - start : high - start]
+            table.read(column, low - first, part, last - first)
+            if array.path == "episode_index" and low < high:
+                self._check_episodes(table, part.ravel(), low, first)
+
+    def _check_episodes(self, table: ParquetFile, found: NDArray[Any], start: int, file_start: int) -> None:
+        ids, ends = self._contents.episode_ids, self._contents.episode_ends
+        first, last = ends.searchsorted([start, start + len(found) - 1], "right")
+        counts = np.diff(np.minimum(ends[first : last + 1], start + len(found)), prepend=start)
+        due = np.repeat(ids[first : last + 1], counts)
+        if (found != due).any():
+            at = int((found != due).argmax())
+            raise disagreement(
+                table.path,
+                f"episode_index {found[at]} in row {start + at - file_start}",
+                f"the list of episodes in meta/ has episode {due[at]} there",
+            )

@@ -1,0 +1,157 @@
+"""What a LeRobot dataset's meta/ folder says: its features, its episodes, and the files that hold them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, some
+from rlstats.storage.tables.columns import Column
+from rlstats.storage.base import Shape
+from rlstats.storage.discovery import natural_key
+from rlstats.storage.tables.store import disagreement, metadata_json, metadata_text
+from rlstats.storage.tables.table_files import ParquetFile
+
+Numbers = NDArray[np.int64]
+
+
+class Feature(NamedTuple):
+    dtype: str
+    """NumPy's name, or image, video, string, ..."""
+    shape: Shape
+
+
+class Info(NamedTuple):
+    version: int
+    features: dict[str, Feature]
+    episodes: int
+    frames: int
+    data_path: str
+    """A template."""
+    chunk_size: int
+
+
+class Contents(NamedTuple):
+    episode_ids: Numbers
+    episode_ends: Numbers
+    files: list[str]
+    file_rows: list[int]
+
+
+def read_info(root: Path) -> Info:
+    path = root / "meta" / "info.json"
+    with metadata_json(path) as info:
+        version = int(info["codebase_version"].lstrip("v").partition(".")[0])
+        if version not in (2, 3):
+            remedy = "Convert it with LeRobot's own scripts." if version < 2 else "Upgrade rlstats."
+            raise RlstatsError(
+                f"{path} is of format {info['codebase_version']}, and rlstats reads v2 and v3. {remedy}"
+            )
+        features = {
+            name: Feature(str(feature["dtype"]), tuple(map(int, feature.get("shape") or ())))
+            for name, feature in info["features"].items()
+        }
+        totals = int(info["total_episodes"]), int(info["total_frames"])
+        numbers = ("episode_chunk", "episode_index") if version == 2 else ("chunk_index", "file_index")
+        info["data_path"].format(**dict.fromkeys(numbers, 0))  # A bad template is damage to this file.
+        return Info(version, features, *totals, info["data_path"], max(1, int(info.get("chunks_size", 1000))))
+
+
+def read_contents(root: Path, info: Info, owner: Hashable) -> Contents:
+    if not info.episodes:
+        raise RlstatsError(f"{root} holds no episodes, according to its meta/info.json. Check the path.")
+    contents = _one_file_an_episode(root, info) if info.version == 2 else _shared_files(root, info, owner)
+    for found, said, what in (
+        (len(contents.episode_ids), info.episodes, "episodes"),
+        (int(contents.episode_ends[-1]) if len(contents.episode_ends) else 0, info.frames, "frames"),
+    ):
+        if found != said:
+            raise disagreement(
+                root, f"{found:,} {what} in its list of episodes", f"meta/info.json says {said:,}"
+            )
+    ids = contents.episode_ids
+    if len(twice := ids[1:][ids[1:] == ids[:-1]]):
+        raise RlstatsError(f"{root} lists episode {twice[0]} twice in meta/. Correct the list of episodes.")
+    return contents
+
+
+def _one_file_an_episode(root: Path, info: Info) -> Contents:
+    with metadata_text(root / "meta" / "episodes.jsonl") as text:
+        entries = [json.loads(line) for line in text.split("\n") if line.strip()]
+        listed = sorted((int(entry["episode_index"]), int(entry["length"])) for entry in entries)
+        if any(length < 0 for _, length in listed):
+            raise ValueError("a length is negative")
+    files = [
+        f"{root}/{info.data_path.format(episode_chunk=number // info.chunk_size, episode_index=number)}"
+        for number, _ in listed
+    ]
+    present = _parquet_files(f"{root}/data")
+    _refuse_missing(root, files, present)
+    if unlisted := sorted(set(present) - set(files)):
+        raise disagreement(
+            root, some(_relative(root, unlisted), 3), "meta/episodes.jsonl has no such episode"
+        )
+    ids, lengths = np.array(listed, np.int64).reshape(-1, 2).T
+    return Contents(ids, np.cumsum(lengths), files, lengths.tolist())
+
+
+def _shared_files(root: Path, info: Info, owner: Hashable) -> Contents:
+    """Like LeRobot's loader, this takes the data files in order, wherever meta/ says that an episode is."""
+    tables = [ParquetFile(path, owner) for path in _parquet_files(f"{root}/meta/episodes")]
+    if not tables:
+        raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
+    ids, lengths = _numbers(tables, "episode_index"), _numbers(tables, "length")
+    files = _parquet_files(f"{root}/data")
+    rows = [ParquetFile(path, owner).outline()[1] for path in files]
+    if sum(rows) != lengths.sum() or (lengths < 0).any():
+        places = zip(_numbers(tables, "data/chunk_index"), _numbers(tables, "data/file_index"), strict=True)
+        named = [f"{root}/{info.data_path.format(chunk_index=c, file_index=f)}" for c, f in set(places)]
+        _refuse_missing(root, named, files)
+        raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
+    order = np.argsort(ids, kind="stable")
+    return Contents(ids[order], np.cumsum(lengths[order]), files, rows)
+
+
+def _numbers(tables: list[ParquetFile], name: str) -> Numbers:
+    parts = []
+    for table in tables:
+        schema, rows = table.outline()
+        if name not in schema.names:
+            raise RlstatsError(f"{table.path} is damaged (it lacks {name!r}). Restore it from a good copy.")
+        values = np.empty(rows, np.int64)
+        # pandas turns integers into floats when it joins tables with gaps.
+        table.read(Column((name,), (), np.dtype(np.float64)), 0, values, rows)
+        parts.append(values)
+    return np.concatenate(parts)
+
+
+def _parquet_files(folder: str) -> list[str]:
+    found = []
+    with os.scandir(folder) if os.path.isdir(folder) else contextlib.nullcontext(()) as listing:
+        for entry in sorted(listing, key=lambda entry: natural_key(entry.name)):
+            if entry.name.startswith("."):
+                continue
+            if entry.name.endswith(".parquet"):
+                found.append(entry.path)
+            elif entry.is_dir():
+                found += _parquet_files(entry.path)
+    return found
+
+
+def _refuse_missing(root: Path, named: list[str], present: list[str]) -> None:
+    if missing := sorted(path for path in set(named) - set(present) if not os.path.exists(path)):
+        raise RlstatsError(
+            f"{root} lacks {some(_relative(root, missing), 3)}, which its metadata lists. Download all "
+            "of data/ again; videos are not needed."
+        )
+
+
+def _relative(root: Path, paths: list[str]) -> list[str]:
+    return [path.removeprefix(f"{root}/") for path in paths]

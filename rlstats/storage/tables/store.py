@@ -1,0 +1,89 @@
+"""What the stores share that are a folder of tables with JSON beside them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.storage.tables.columns import Column
+from rlstats.storage.base import Array, Box, Shape, Store
+from rlstats.files.cache import DECODED
+from rlstats.files.scratch import Scratch
+from rlstats.storage.tables.table_files import OBJECT_ROWS
+
+
+class TableStore(Store):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.owner = object()
+        """Stands for this store in the cache, without keeping it alive."""
+
+    @abstractmethod
+    def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None: ...
+
+    def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
+        column = self._readable(array).decoding
+        assert isinstance(column, Column)
+        if out.size:
+            self.read_column(array, column, start, out)
+
+    def tile_shape(self, array: Array) -> Shape:
+        """Always whole rows, as they are decoded."""
+        height = OBJECT_ROWS if array.spec.dtype.hasobject else super().tile_shape(array)[0]
+        return (height, *array.spec.shape[1:])
+
+    def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        spec, rows = array.spec, box[0]
+        if spec.dtype.hasobject:
+            return self.read(array, rows.start, rows.stop)
+        out = scratch.array("stored", (rows.stop - rows.start, *spec.shape[1:]), spec.dtype)
+        self.read_into(array, rows.start, out)
+        return out[(slice(None), *box[1:])]
+
+    def close(self) -> None:
+        DECODED.forget(self.owner)
+
+
+def is_within(path: str, group: str) -> bool:
+    return not group or path == group or path.startswith(f"{group}/")
+
+
+def names_in(group: str, arrays: Iterable[Array]) -> list[str]:
+    below = [array.path[len(group) :].lstrip("/") for array in arrays if is_within(array.path, group)]
+    return sorted({path.partition("/")[0] for path in below if path})
+
+
+@contextlib.contextmanager
+def metadata_text(path: Path) -> Iterator[str]:
+    """Whatever goes wrong in making sense of the text is reported as damage to this file."""
+    with io_errors(f"read {path}"):
+        data = path.read_bytes()
+    if data.startswith(b"version https://git-lfs"):
+        raise RlstatsError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    try:
+        yield data.decode()
+    except RlstatsError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise RlstatsError(f"{path} is damaged ({cause}). Restore it from a good copy.") from None
+
+
+@contextlib.contextmanager
+def metadata_json(path: Path) -> Iterator[dict[str, Any]]:
+    with metadata_text(path) as text:
+        yield {**json.loads(text)}
+
+
+def disagreement(where: object, found: str, said: str) -> RlstatsError:
+    return RlstatsError(
+        f"{where} has {found}, but {said}. Download the dataset again, or correct its metadata. If it is "
+        "being recorded, wait until that is done."
+    )

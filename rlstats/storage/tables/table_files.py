@@ -1,0 +1,252 @@
+"""Parquet and Arrow files, read one column at a time in bounded memory. Other columns are not touched."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError
+from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
+from rlstats.files.cache import DECODED
+
+BATCH_BYTES = 1 << 20
+# Rows of pictures or text have no size that is known beforehand.
+OBJECT_ROWS = 32
+_BUFFER_BYTES, _CURSOR_BYTES, _FOOTER_GROWTH = 256 << 10, 6 << 20, 8
+# So that threads that want the same batch do not each decode it.
+_LOCKS = [threading.Lock() for _ in range(251)]
+
+
+class Footer(NamedTuple):
+    metadata: Any
+    starts: list[int]
+    """The first row of each row group, and the number of rows."""
+
+
+class TableFile(ABC):
+    """A light handle, safe under threads. What it has decoded is remembered in the name of `owner`."""
+
+    def __init__(self, path: str, owner: Hashable) -> None:
+        self.path, self._owner = path, owner
+
+    @abstractmethod
+    def outline(self) -> tuple[Any, int]:
+        """The schema and the number of rows."""
+
+    @abstractmethod
+    def first_rows(self, names: tuple[str, ...]) -> Any:
+        """Some of a column, as Arrow has it."""
+
+    @abstractmethod
+    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+        """Rows `start` to `stop` in runs, not to be written to. Rows from `rows` on are padding."""
+
+    def read(self, column: Column, start: int, out: NDArray[Any], rows: int) -> None:
+        done = 0
+        with self.faults("/".join(column.names)):
+            for run in self.runs(column, start, start + len(out), rows):
+                out[done : done + len(run)] = run
+                done += len(run)
+            if done != len(out):
+                raise OSError("it has fewer rows than it says")
+
+    @contextlib.contextmanager
+    def faults(self, field: str = "") -> Iterator[None]:
+        where = f"{self.path}: {field}" if field else self.path
+        try:
+            yield
+        except BadRowError as error:
+            raise RlstatsError(
+                f"{where}: row {error.row} {error}. Repair the file, or leave the field out with --exclude."
+            ) from None
+        except KeyError:
+            raise RlstatsError(
+                f"{where}: this file lacks the column. Repair it, or leave the field out with --exclude."
+            ) from None
+        except ARROW_ERRORS as error:
+            raise RlstatsError(f"{where} {_diagnosis(self.path, error)}") from error
+
+
+def _diagnosis(path: str, error: Exception) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            head = file.read(23)
+    except FileNotFoundError:
+        return "is missing. Download or copy the dataset again."
+    except OSError as failure:
+        return f"does not open: {failure.strerror}. Check the permissions and the disk."
+    if head == b"version https://git-lfs":
+        return "is a Git LFS pointer, not the data. Run `git lfs pull`."
+    cause = " ".join(str(error).split()).rstrip(".")
+    return f"is truncated, damaged or still being written ({cause}). Restore it from a good copy."
+
+
+def _converted(batch: Any, column: Column, first: int, rows: int) -> NDArray[Any]:
+    """A record batch that begins at row `first` of its file."""
+    try:
+        return to_rows(member(batch.slice(0, max(rows - first, 0)), column.names), column)
+    except BadRowError as error:
+        raise BadRowError(first + error.row, str(error)) from None
+
+
+class ArrowFile(TableFile):
+    """Mapped for the length of a read, which is the only way to take a few rows from a large record batch."""
+
+    def _batches(self) -> Iterator[Any]:
+        with pa.memory_map(self.path) as source:
+            reader = pa.ipc.open_file(source)
+            for number in range(reader.num_record_batches):
+                yield reader.get_batch(number)
+
+    def outline(self) -> tuple[Any, int]:
+        with self.faults(), pa.memory_map(self.path) as source:
+            reader = pa.ipc.open_file(source)
+            return reader.schema, sum(reader.get_batch(i).num_rows for i in range(reader.num_record_batches))
+
+    def first_rows(self, names: tuple[str, ...]) -> Any:
+        with self.faults("/".join(names)):
+            values = member(next(self._batches()), names)
+            values.validate(full=True)
+            return values
+
+    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+        first = 0
+        for batch in self._batches():
+            low, high = max(start, first), min(stop, first + batch.num_rows)
+            if low < high:
+                # Arrow trusts a file's offsets, and would follow damaged ones out of the map.
+                wanted = batch.select([column.names[0]])
+                wanted.validate()
+                wanted = wanted.slice(low - first, high - low)
+                wanted.validate(full=True)
+                yield _converted(wanted, column, low, rows)
+            first += batch.num_rows
+            if first >= stop:
+                return
+
+
+class ParquetFile(TableFile):
+    """Decodes in batches. Small row groups are taken together, and a large one is streamed."""
+
+    def __init__(self, path: str, owner: Hashable, rows: int | None = None) -> None:
+        """`rows` is how many the dataset's metadata says that it has."""
+        super().__init__(path, owner)
+        self._rows = rows
+
+    def _open(self) -> tuple[Any, Footer]:
+        from pyarrow import parquet
+
+        footer = DECODED.get((self._owner, self.path))
+        file = parquet.ParquetFile(
+            pa.OSFile(self.path),
+            metadata=footer and footer.metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        if footer is None:
+            metadata = file.metadata
+            sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+            footer = Footer(metadata, [0, *itertools.accumulate(sizes)])
+            if self._rows not in (None, footer.starts[-1]):
+                raise RlstatsError(
+                    f"{self.path} has {footer.starts[-1]:,} rows, but the dataset's metadata says "
+                    f"{self._rows:,}. Download the dataset again, or correct its metadata."
+                )
+            DECODED.put((self._owner, self.path), footer, _FOOTER_GROWTH * metadata.serialized_size)
+        return file, footer
+
+    def outline(self) -> tuple[Any, int]:
+        with self.faults():
+            file, footer = self._open()
+            return file.schema_arrow, footer.starts[-1]
+
+    def first_rows(self, names: tuple[str, ...]) -> Any:
+        with self.faults("/".join(names)):
+            batches = self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False)
+            return member(next(batches), names)
+
+    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+        height = OBJECT_ROWS if column.dtype.hasobject else max(1, BATCH_BYTES // max(column.row_bytes, 1))
+        edges = self._stretches(height, rows)
+        while start < min(stop, edges[-1]):
+            number = bisect.bisect_right(edges, start) - 1
+            stretch = range(edges[number], edges[number + 1])
+            first = start - (start - stretch.start) % height
+            values = self._batch(column, stretch, first, height, rows)[start - first : stop - first]
+            if not len(values):
+                return
+            yield values
+            start += len(values)
+
+    def _stretches(self, height: int, rows: int) -> list[int]:
+        """The rows at which decoding may begin: those of row groups, but no closer than a batch needs."""
+        if rows <= height:
+            return [0, rows]
+        key = (self._owner, self.path, height)
+        edges: list[int] | None = DECODED.get(key)
+        if edges is None:
+            edges, starts = [0], self._open()[1].starts
+            for first, following in itertools.pairwise(starts):
+                if first > edges[-1] and following - edges[-1] > height:
+                    edges.append(first)
+            edges.append(starts[-1])
+            DECODED.put(key, edges, 40 * len(edges))
+        return edges
+
+    def _batch(self, column: Column, stretch: range, wanted: int, height: int, rows: int) -> NDArray[Any]:
+        key = (self._owner, self.path, column.names)
+        values: NDArray[Any] | None = DECODED.get((*key, wanted))
+        if values is None:
+            with _LOCKS[hash((*key, stretch.start)) % len(_LOCKS)]:
+                values = DECODED.get((*key, wanted))
+                if values is None:
+                    values = self._decode_up_to(column, stretch, wanted, height, rows)
+        return values
+
+    def _decode_up_to(
+        self, column: Column, stretch: range, wanted: int, height: int, rows: int
+    ) -> NDArray[Any]:
+        """A row group decodes only from its start, so this carries on where some earlier read has stopped."""
+        key = (self._owner, self.path, column.names)
+        for first in range(wanted, stretch.start - 1, -height):
+            cursor: Iterator[NDArray[Any]] | None = DECODED.take((*key, first, "cursor"))
+            if cursor is not None:
+                break
+        cursor = cursor or self._cursor(column, stretch, height, rows)
+        for at, values in zip(range(first, wanted + 1, height), cursor, strict=False):
+            DECODED.put((*key, at), values, _size(values))
+            if at == wanted:
+                if at + height < stretch.stop:
+                    DECODED.put((*key, at + height, "cursor"), cursor, _CURSOR_BYTES)
+                return values
+        raise OSError("it has fewer rows than it says")
+
+    def _cursor(self, column: Column, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
+        """Batches of exactly `height` rows, but for the last. pyarrow may cut its own shorter."""
+        file, (_, starts) = self._open()
+        groups = range(bisect.bisect_left(starts, stretch.start), bisect.bisect_left(starts, stretch.stop))
+        held: list[NDArray[Any]] = []
+        given = first = stretch.start
+        for batch in file.iter_batches(height, groups, [".".join(column.names)], use_threads=False):
+            held.append(_converted(batch, column, first, rows))
+            first += batch.num_rows
+            while held and (first - given >= height or first >= stretch.stop):
+                joined = held[0] if len(held) == 1 else np.concatenate(held)
+                held, given = [joined[height:]] if len(joined) > height else [], given + height
+                yield joined[:height]
+
+
+def _size(values: NDArray[Any]) -> int:
+    if values.dtype.hasobject:
+        return sum(len(row) + 128 for row in values)
+    return values.nbytes

@@ -1,0 +1,128 @@
+"""A store of another format, seen through the storage protocol alone, as something to be written anew."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.storage.base import Array, Shape, Spec, Store, piece_shape
+from rlstats.storage.writing.base import NewArray, Order, ancestors, clipped_to
+
+_COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
+_LEAST_CHUNK_BYTES = 16 << 10
+_EMPTY_GROUP_DEPTH = 4
+SLAB_ROWS = 128
+
+
+class Foreign:
+    """Sorts the contents into groups, arrays of rows of numbers, which are streamed, and `others`."""
+
+    def __init__(self, store: Store, order: Order) -> None:
+        ordered = {new.path for new in order.arrays}
+        self.arrays: list[NewArray] = list(order.arrays)
+        self.others: list[Array] = []
+        self.notes: list[str] = []
+        everything = store.arrays()
+        for array in everything:
+            spec = array.spec
+            if array.path in ordered:
+                continue
+            if spec.problem and spec.numeric:
+                raise store.fault(array, spec.problem)
+            if spec.problem or spec.storage == "no dataspace":
+                self.notes.append(f"{array.path} is left out: {spec.problem or 'it has no shape or values.'}")
+            elif spec.numeric and spec.shape and spec.dtype.itemsize <= 8:
+                self.arrays.append(NewArray(array.path, array, spec.dtype.newbyteorder("=")))
+            else:
+                self.others.append(array)
+        first_names: dict[Any, str] = {}
+        for array in everything if store.format == "hdf5" else ():
+            if array.address and (first := first_names.setdefault(array.address, array.path)) != array.path:
+                self.notes.append(f"{array.path} was a link to {first}, and is now a copy of its own.")
+        paths = {array.path for array in everything}
+        groups = {group for path in paths | ordered for group in ancestors(path)}
+        seen = groups | paths
+        empty = [path for group in sorted(groups) for path in self._empty_groups(store, group, seen)]
+        self.groups = sorted([*groups, *empty])
+
+    def _empty_groups(self, store: Store, group: str, seen: set[str], depth: int = 0) -> Iterator[str]:
+        for name in store.members(group):
+            path = f"{group}/{name}" if group else name
+            if path in seen:
+                continue
+            if depth > _EMPTY_GROUP_DEPTH or store.arrays(path):
+                self.notes.append(f"{path} is left out: it is a link to a group above it.")
+            else:
+                yield path
+                yield from self._empty_groups(store, path, seen, depth + 1)
+
+
+def is_compressed(spec: Spec) -> bool:
+    return bool(_COMPRESSED.search(spec.storage))
+
+
+def chunks_for(spec: Spec, dtype: np.dtype[Any]) -> Shape:
+    """The stored chunks, unless they are so small that a file for each would hurt."""
+    if spec.chunks and math.prod(spec.chunks) * dtype.itemsize >= _LEAST_CHUNK_BYTES:
+        return clipped_to(spec.chunks, spec.shape)
+    return clipped_to(piece_shape(spec.shape, dtype.itemsize), spec.shape)
+
+
+class Slab(NamedTuple):
+    """Some rows of one of the `others`."""
+
+    rows: Any
+    kind: str
+    """text (the values are strings), bytes (they are strings of bytes, pictures as a rule), or plain."""
+    values: NDArray[Any]
+
+
+def slabs(store: Store, array: Array) -> Iterator[Slab]:
+    """At least one. Encoded pictures can outweigh all else, so they come a few at a time."""
+    spec = array.spec
+    if (
+        spec.dtype.kind == "O"
+        and spec.shape
+        and spec.shape[0] > SLAB_ROWS
+        and not store.format.startswith("zarr")
+    ):
+        spans = [slice(at, min(at + SLAB_ROWS, spec.shape[0])) for at in range(0, spec.shape[0], SLAB_ROWS)]
+        parts: Iterable[tuple[Any, NDArray[Any]]] = ((s, store.read(array, s.start, s.stop)) for s in spans)
+    else:
+        parts = [(..., store.read_whole(array))]
+    kinds = set()
+    for rows, values in parts:
+        # A lone string of variable length arrives as one of fixed length.
+        slab = Slab(
+            rows,
+            *_sorted_out(
+                values.astype(object) if spec.dtype.kind == "O" and values.dtype.kind == "S" else values
+            ),
+        )
+        kinds.add(slab.kind)
+        if len(kinds) > 1:
+            raise store.fault(array, "it mixes text with other values, so it cannot be converted. Repair it.")
+        yield slab
+
+
+def _sorted_out(values: NDArray[Any]) -> tuple[str, NDArray[Any]]:
+    if values.dtype.kind not in "OUT":
+        return "plain", values
+    cells = values.ravel().tolist()
+    with contextlib.suppress(UnicodeDecodeError):
+        texts = [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
+        if all(isinstance(text, str) and "\0" not in text for text in texts):
+            return "text", object_array(texts, values.shape)
+    if all(isinstance(cell, bytes) or getattr(cell, "dtype", None) == np.uint8 for cell in cells):
+        return "bytes", object_array([bytes(cell) for cell in cells], values.shape)
+    return "plain", values
+
+
+def object_array(cells: list[Any], shape: Shape) -> NDArray[np.object_]:
+    return np.fromiter(cells, object, len(cells)).reshape(shape)

@@ -1,0 +1,1 @@
+"""Read and write Zarr 2 and 3 stores."""

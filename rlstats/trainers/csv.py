@@ -1,0 +1,37 @@
+"""A table with one line for each column of each field."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Iterator
+
+from rlstats.trainers.export import Export
+from rlstats.stats.field import STATISTICS, FieldStats
+
+OPTIONS = ()
+
+
+def write(export: Export) -> bytes:
+    fields = export.renamed({name: name for name in export.stats})
+    export.refuse_formula(fields)
+    levels = sorted({level for field in fields.values() for level in field.quantiles})
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["field", "column", *STATISTICS, *(f"q{level}" for level in levels)])
+    for field in fields.values():
+        table.writerows(_lines(field, levels))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _lines(field: FieldStats, levels: list[float]) -> Iterator[list[object]]:
+    arrays = [*map(field.values.get, STATISTICS), *map(field.quantiles.get, levels)]
+    columns = [[math.nan] * math.prod(field.shape) if a is None else a.ravel().tolist() for a in arrays]
+    for column, values in enumerate(zip(*columns, strict=True)):
+        yield [_as_text(field.name), column, *("" if math.isnan(value) else value for value in values)]
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{name}" if name[:1].isspace() or name.startswith(("=", "+", "-", "@", "'")) else name

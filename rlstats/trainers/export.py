@@ -1,0 +1,193 @@
+"""One export: what the user asked for, and the steps that the formats share."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.errors import RlstatsError, UsageError, log, suggest
+from rlstats.formats import jsonfile
+from rlstats.formats.stats import Stats
+from rlstats.trainers.fields import (
+    Source,
+    assemble,
+    main_field,
+    no_main_field,
+    pieces,
+    remembered_columns,
+    row_shape,
+)
+from rlstats.stats.field import FieldStats
+from rlstats.stats.formula import flag
+from rlstats.stats.normalizer import Floats, Normalizer
+from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, matches
+
+Fields = Mapping[str, FieldStats]
+
+
+@dataclass
+class Export:
+    stats: Stats
+    to: str
+    output: Path
+    asked: Mapping[str, Source]
+    """The user's own mapping from the trainer's names to fields."""
+    formula: Mapping[str, Any]
+    """`preset` and its parts, as `assign_presets` takes them."""
+    actions: str | None = None
+    name: str | None = None
+    base: Path | None = None
+    written: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Where each entry of the file came from, for the report."""
+    _sources: dict[str, Source] = dataclasses.field(default_factory=dict)
+
+    def take(self, name: str, source: Source) -> FieldStats:
+        parts = pieces(self.stats, source)
+        field = assemble(self.stats, name, source)
+        self._sources[name] = source
+        self.written[name] = " + ".join(
+            origin + (f"[{columns}]" if columns else "") for origin, columns in parts
+        )
+        return field
+
+    def slots(self, roles: Mapping[str, str], optional: tuple[str, ...] = ()) -> dict[str, FieldStats]:
+        """Fill a format's fixed names, each with the user's choice or the field that has its role."""
+        for name in self.asked.keys() - roles.keys():
+            raise UsageError(f"the format {self.to} has no entry {name!r}. {suggest(name, roles)}")
+        fields = {}
+        for name, role in roles.items():
+            source = self.asked.get(name, main_field(self.stats, role))
+            if source is not None:
+                fields[name] = self.take(name, source)
+            elif name not in optional:
+                raise no_main_field(
+                    self.stats,
+                    role,
+                    f"Say which is {self.to}'s {name}: --field {name}=FIELD, or FIELD+FIELD.",
+                )
+        return fields
+
+    def renamed(self, defaults: Mapping[str, str]) -> dict[str, FieldStats]:
+        """Fill a format that takes any names: the defaults, less the fields placed elsewhere."""
+        placed = {field for source in self.asked.values() for field, _ in pieces(self.stats, source)}
+        sources = {name: field for name, field in defaults.items() if field not in placed} | dict(self.asked)
+        return {name: self.take(name, source) for name, source in sources.items()}
+
+    def normalizers(self, fields: Fields, defaults: Mapping[str, str]) -> dict[str, Normalizer]:
+        """Each entry's transform. A pattern may name the entry or the field that it came from."""
+        formula = {part: self._by_entry(value) for part, value in self.formula.items()}
+        presets = formula.pop("preset", {})
+        presets = presets if isinstance(presets, Mapping) else {EVERY_FIELD: presets}
+        if EVERY_FIELD not in presets:
+            presets = {glob.escape(name): defaults[name] for name in fields} | dict(presets)
+        result = {}
+        for name, (preset, parts) in assign_presets(fields, presets, **formula).items():
+            parts = {"columns": remembered_columns(self.stats, self._sources[name])} | parts
+            result[name] = build_normalizer(fields[name], preset, episodes=self.stats.episodes, **parts)
+            self.written[name] += f", as {result[name].formula}"
+        return result
+
+    def _by_entry(self, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        aliases = {
+            name: [name, *(field for field, _ in pieces(self.stats, source))]
+            for name, source in self._sources.items()
+        }
+        result: dict[str, Any] = {}
+        for pattern, choice in value.items():
+            hits = [
+                glob.escape(name)
+                for name, texts in aliases.items()
+                if pattern != EVERY_FIELD and any(matches(text, pattern) for text in texts)
+            ]
+            result |= dict.fromkeys(hits or [pattern], choice)
+        return result
+
+    def refuse_formula(self, fields: Fields, allow: tuple[str, ...] = ()) -> None:
+        """For files of raw statistics. One of the trainer's own presets only checks that it would work."""
+        presets = self.formula.get("preset", {})
+        presets = list(presets.values()) if isinstance(presets, Mapping) else [presets]
+        refused = [flag(part) for part in self.formula if part not in ("preset", *allow)]
+        refused += [f"--preset {preset}" for preset in presets if str(preset).partition("-")[0] != self.to]
+        if refused:
+            raise UsageError(
+                f"{refused[0]} cannot go into the format {self.to}, which holds plain statistics and no "
+                "formula. Leave it out, or use --to npz."
+            )
+        if presets:
+            chosen = assign_presets(fields, self._by_entry(self.formula["preset"]), default=self.to)
+            for name, field in fields.items():
+                build_normalizer(field, chosen[name].preset)
+
+    def columns(self, fields: Fields) -> dict[str, Any]:
+        """The column selections of a format with masks. One without a pattern is that of the first entry."""
+        first = next(iter(fields))
+        given = self.formula.get("columns", {})
+        given = dict(self._by_entry(given)) if isinstance(given, Mapping) else {EVERY_FIELD: given}
+        if EVERY_FIELD in given:
+            given = {first: given.pop(EVERY_FIELD)} | given
+        remembered = {name: remembered_columns(self.stats, self._sources[name]) for name in fields}
+        chosen = assign_presets(fields, columns=given)
+        found = {name: chosen[name].parts.get("columns", remembered[name]) for name in fields}
+        return {name: columns for name, columns in found.items() if columns is not None}
+
+    def shift_and_scale(self, normalizer: Normalizer, field: FieldStats) -> tuple[Floats, Floats]:
+        """For a trainer that computes (x - shift) / scale and nothing else."""
+        if normalizer.clips:
+            raise UsageError(
+                f"the format {self.to} has no clip, but the formula of {field.name!r} has one. Pass --clip "
+                "none."
+            )
+        shape = row_shape(field) or (1,)
+        return np.broadcast_to(folded_shift(normalizer), shape), np.broadcast_to(normalizer.divisor, shape)
+
+
+def is_transparent(stats: Stats) -> bool:
+    """Whether the selection tells all that was done to the rows. If not, the user's word is all there is."""
+    return "imported_from" not in stats.origin and not stats.selection.get("transform")
+
+
+def folded_shift(normalizer: Normalizer) -> Floats:
+    """The shift that makes the offset unnecessary, at the price of one rounding."""
+    return np.asarray(normalizer.shift - normalizer.offset * normalizer.divisor)
+
+
+def statistic(field: FieldStats, key: str | float) -> NDArray[Any]:
+    """A statistic by name or a quantile by level, with a value in every column."""
+    values: NDArray[Any] = getattr(field, key) if isinstance(key, str) else field.quantile(key)
+    if np.isnan(values).any():
+        raise RlstatsError(
+            f"{field.name!r} has a column without any finite value, which a trainer cannot normalize. Repair "
+            "the data, or leave the column out with --field NAME=FIELD[COLUMNS]."
+        )
+    return values
+
+
+def vector(field: FieldStats, key: str | float) -> NDArray[Any]:
+    """A statistic with one value for each column of a flat row."""
+    shape = row_shape(field) or (1,)
+    if len(shape) > 1:
+        raise RlstatsError(
+            f"{field.name!r} has rows of shape {shape}, and this format holds vectors. If the trainer "
+            f"flattens them, say so with --field '{field.name}=FIELD[:]'."
+        )
+    return np.broadcast_to(statistic(field, key), shape)
+
+
+def json_bytes(document: Mapping[str, Any]) -> bytes:
+    return (jsonfile.dumps(document) + "\n").encode()
+
+
+def warn_without_quantiles(fields: Fields, consequence: str) -> None:
+    if any(not {0.01, 0.99} <= field.quantiles.keys() for field in fields.values()):
+        log.warning(
+            "the statistics have no quantiles, so %s. `rlstats fit --quantiles` adds them", consequence
+        )

@@ -1,0 +1,36 @@
+"""OpenVLA's dataset_statistics.json: one record under each dataset's name, with q01, q99 and a mask."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from rlstats.errors import UsageError
+from rlstats.formats.field_json import Json
+from rlstats.trainers.export import Export, json_bytes
+from rlstats.trainers.imported import Imported
+from rlstats.trainers.octo_record import read_record, write_record
+
+OPTIONS = ("actions", "name")
+
+
+def write(export: Export) -> bytes:
+    record = write_record(export, {"q01": 0.01, "q99": 0.99})
+    width = len(record["action"]["mean"])
+    if "mask" not in record["action"]:
+        raise UsageError(
+            "OpenVLA leaves the gripper unnormalized, and the statistics cannot tell which column that is. "
+            f"Name the action columns to normalize: --columns 0:{width - 1 or 1} if the gripper is the last, "
+            f"or --columns 0:{width} for all."
+        )
+    # Its training code looks proprio up even where there is none, and stores zeros then.
+    record.setdefault("proprio", {key: np.zeros(width) for key in record["action"] if key != "mask"})
+    sources = export.stats.sources
+    name = export.name or (Path(sources[0].path).stem if len(sources) == 1 else "dataset")
+    export.written = {f"{name}/{entry}": source for entry, source in export.written.items()}
+    return json_bytes({name: record})
+
+
+def read(document: Json, name: str | None) -> Imported:
+    return read_record(document, name, "openvla")

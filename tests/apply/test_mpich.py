@@ -1,1 +1,0 @@
-from apply.ranks import *  # noqa: F403

@@ -1,0 +1,48 @@
+"""Reads that go round a slow alignment give the same bytes as those that do not."""
+
+import numpy as np
+import pytest
+
+from rlstats.storage.base import PIECE_BYTES, OpenFile, read_exactly
+from rlstats.files.scratch import PAGE_BYTES, Scratch, copies_slowly
+
+CONTENT = np.random.default_rng(0).integers(0, 256, 2 * PIECE_BYTES + 9000, np.uint8)
+
+
+@pytest.fixture
+def file(tmp_path):
+    CONTENT.tofile(tmp_path / "bytes")
+    return OpenFile(tmp_path / "bytes")
+
+
+def placed(size, place):
+    memory = np.zeros(size + PAGE_BYTES, np.uint8)
+    return memory[(place - memory.ctypes.data) % PAGE_BYTES :][:size]
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "?"])
+@pytest.mark.parametrize("size", [400, PIECE_BYTES, 2 * PIECE_BYTES + 400])
+@pytest.mark.parametrize(("offset", "place"), [(0, 0), (0, 16), (4090, 8), (2049, 2080), (2048, 2080)])
+def test_any_alignment_reads_the_files_bytes(file, offset, place, size, dtype):
+    out = placed(size, place).view(dtype).reshape(-1, 4)
+    read_exactly(file.descriptor, offset, out)
+    assert out.tobytes() == CONTENT[offset : offset + size].tobytes()
+
+
+@pytest.mark.parametrize("place", [0, 16])
+def test_a_short_file_is_an_error_at_any_alignment(file, place):
+    with pytest.raises(EOFError, match="truncated"):
+        read_exactly(file.descriptor, 0, placed(len(CONTENT) + 1, place))
+
+
+@pytest.mark.parametrize("place", [0, 16])
+def test_a_strided_array_is_refused_not_left_unfilled(file, place):
+    with pytest.raises((BufferError, ValueError), match="contiguous"):
+        read_exactly(file.descriptor, 0, placed(PIECE_BYTES, place).reshape(-1, 4)[:, :2])
+
+
+@pytest.mark.parametrize("size", [10, 200_000, PIECE_BYTES])
+def test_scratch_memory_needs_no_detour_for_a_chunk_file_or_a_first_hdf5_array(size):
+    buffer = Scratch().bytes("stored", size)
+    assert len(buffer) == size
+    assert not any(copies_slowly(offset, buffer.ctypes.data) for offset in (0, 2048))

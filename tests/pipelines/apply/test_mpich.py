@@ -1,0 +1,1 @@
+from pipelines.apply.ranks import *  # noqa: F403

@@ -1,0 +1,65 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from pipelines.apply.copies import assert_same, noise, normalize, open_zarr, read_all, zscored
+from builders import joined, make_episodes, write_minari
+from storage.tables.builders import lerobot_columns, write_lerobot, write_minari_tables
+from rlstats.storage.writing import conversion as foreign
+
+
+@pytest.mark.parametrize(
+    ("version", "format"), [("v2.1", "hdf5"), ("v3.0", "hdf5"), ("v3.0", "zarr2"), ("v2.1", "zarr3")]
+)
+@pytest.mark.filterwarnings("ignore:.*specification")
+def test_lerobot(tmp_path, monkeypatch, version, format):
+    monkeypatch.setattr(foreign, "SLAB_ROWS", 5 if version == "v3.0" else 128)
+    episodes = make_episodes()
+    source, output = write_lerobot(tmp_path / "in", episodes, version), tmp_path / "out"
+    stats, result = normalize(source, output, format=format, returns_to_go=0)
+    columns, found = lerobot_columns(episodes), read_all(output)
+    due = {name: joined(columns, name) for name in columns[0]}
+    due |= {name: zscored(due[name], stats[name]) for name in ("observation.state", "observation.pose")}
+    assert bytes(found.pop("observation.images.wrist")[7]) == b"\x89PNG777777777"
+    assert set(found.pop("note").tolist()) in ({"é"}, {"é".encode()})
+    assert_same(found, due | {"returns_to_go": due["next.reward"]})
+    assert (rlstats.inspect(output).layout, rlstats.inspect(output).episodes) == ("lerobot", len(episodes))
+    assert "not the videos" in result.notes[0]
+    root = h5py.File(output) if format == "hdf5" else open_zarr(output)
+    assert json.loads(root.attrs["lerobot_info"])["fps"] == 30
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_minari_tables_become_minari_hdf5(tmp_path, data_format):
+    source = write_minari_tables(tmp_path / "in", make_episodes(), data_format)
+    normalize(write_minari(tmp_path / "twin", make_episodes()), tmp_path / "due")
+    normalize(source, tmp_path / "out", format="hdf5")
+    assert_same(read_all(tmp_path / "out"), read_all(tmp_path / "due"))
+    assert json.loads((tmp_path / "out/data/metadata.json").read_text())["data_format"] == "hdf5"
+    normalize(source, tmp_path / "one.hdf5")
+    assert_same(read_all(tmp_path / "one.hdf5"), read_all(tmp_path / "due/data/main_data.hdf5"))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("name", ["out.h5", "out.zarr"])
+def test_npz(tmp_path, save, name):
+    arrays = {
+        "observations": noise(300_000, 5).round(),
+        "columns": np.asfortranarray(noise(70, 3)),
+        "seed": np.int64(3),
+    }
+    save(tmp_path / "in.npz", **arrays, pickled=np.array([{}], object))
+    stats, result = normalize(tmp_path / "in.npz", tmp_path / name, workers=2)
+    due = arrays | {"observations": zscored(arrays["observations"], stats["observations"])}
+    assert_same(read_all(tmp_path / name), due)
+    assert "pickled is left out" in result.notes[0]
+
+
+def test_a_member_s_name_never_steers_a_write(tmp_path):
+    np.savez(tmp_path / "in.npz", **{"observations": noise(3), "../../../x": noise(3)})
+    with pytest.raises(rlstats.RlstatsError, match=r"cannot be a name in Zarr|unsafe name"):
+        normalize(tmp_path / "in.npz", tmp_path / "out.zarr")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.npz"]

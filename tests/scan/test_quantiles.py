@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+
+import rlstats
+from builders import write_hdf5
+from rlstats.scan import quantile_passes
+from rlstats.stats import quantiles
+
+LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]
+
+
+def awkward_columns(rows, dtype):
+    random = np.random.default_rng(rows)
+    normal = random.normal(size=rows)
+    columns = [
+        normal,
+        1000 + normal * (1e-3 if dtype == "f4" else 1e-11),
+        np.where(np.arange(rows) == rows // 3, 1e9, normal),
+        np.where(normal > 0.3, 1.0, -1.0),
+        random.standard_cauchy(rows) ** 3,
+        np.exp(normal * 12),
+        np.full(rows, 0.7),
+        np.arange(rows),
+        np.where(normal > 2, normal, np.where(normal > 0, 0.0, -0.0)),
+        np.arange(rows) % 8,
+    ]
+    return np.stack(columns, axis=1).astype(dtype)
+
+
+def check(path, values, **options):
+    """Returns how many passes it took."""
+    passes = []
+    stats = rlstats.fit(
+        path,
+        keys="x",
+        quantiles=LEVELS,
+        progress=lambda _, done, total: passes.append(done == total),
+        **options,
+    )
+    expected = np.nanquantile(np.where(np.isfinite(values), values.astype(float), np.nan), LEVELS, axis=0)
+    assert np.array_equal([stats["x"].quantiles[level] for level in LEVELS], expected)
+    assert stats["x"].quantile_rank_error is None
+    return sum(passes)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("storage", [{}, {"chunks": (50_000, 3)}])
+def test_awkward_columns_take_two_passes_at_most(tmp_path, dtype, storage):
+    values = awkward_columns(540_000, dtype)
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, **storage), values) == 2
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("memory", ["1MB", "4MB"])
+def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monkeypatch, dtype, memory):
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 8)
+    monkeypatch.setattr(quantile_passes, "_HELD_VALUES", 8)
+    monkeypatch.setattr(quantiles, "_MARGIN", 0)
+    values = awkward_columns(120_000, dtype)
+    values[::7, 0], values[5, 2] = np.nan, -np.inf
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values, memory=memory, nonfinite="skip") > 2
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", ">f4", "f8"])
+@pytest.mark.parametrize("rows", [1, 2, 1001, 530_000])
+def test_every_dtype(tmp_path, dtype, rows):
+    values = np.frombuffer(np.random.default_rng(0).bytes(rows * np.dtype(dtype).itemsize), dtype)
+    if values.dtype.kind in "fb":
+        values = np.random.default_rng(0).normal(size=rows).clip(0, None).astype(dtype)
+    passes = check(write_hdf5(tmp_path / "x.h5", {"x": values}), values)
+    assert passes == (2 if rows > 1001 and values.itemsize > 1 else 1)
+
+
+def test_images_take_one_pass(tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (300, 48, 48, 3), np.uint8) // np.uint8([1, 2, 50])
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values.reshape(-1, 3)) == 1
+
+
+def test_wide_fields_go_in_batches(tmp_path):
+    values = np.random.default_rng(0).normal(size=(300, 700)).astype("f4")
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(64, 100)), values, memory="1MB") == 4
+
+
+def rank_error(values, field):
+    worst = 0.0
+    for level, estimates in field.quantiles.items():
+        for column, estimate in zip(values.T, estimates, strict=True):
+            position = level * (len(column) - 1)
+            worst = max(
+                worst, (column < estimate).sum() - 1 - position, position - (column <= estimate).sum()
+            )
+    return worst / len(values)
+
+
+def test_repeated_merges_stay_within_their_rank_error_and_stay_small(tmp_path):
+    random, merged, parts = np.random.default_rng(0), None, []
+    for number in range(30):
+        parts.append(
+            awkward_columns(int(random.integers(500, 9000)), "f8") * random.uniform(0.5, 2) + number % 5
+        )
+        stats = rlstats.fit(
+            write_hdf5(tmp_path / f"{number}.h5", {"x": parts[-1]}), quantiles=np.linspace(0, 1, 41)
+        )
+        merged = (
+            stats if merged is None else rlstats.Stats.from_json(rlstats.merge([merged, stats]).to_json())
+        )
+    assert merged["x"].quantile_rank_error == 0.001
+    assert 0 < rank_error(np.concatenate(parts), merged["x"]) <= 0.001
+    assert max(len(column.values) for column in merged["x"].distribution.columns) < 4000
+
+
+def test_shards_give_approximate_quantiles(tmp_path):
+    values = awkward_columns(600_000, "f4")[:, [0, 3, 7]]
+    path = write_hdf5(tmp_path / "x.h5", {"x": values})
+    merged = rlstats.merge([rlstats.fit(path, quantiles=True, shard=(i, 7)) for i in range(7)])
+    assert rank_error(values, merged["x"]) <= 0.001
+    assert '"quantiles_approximate": true' in merged.to_json()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [([10] * 900, [50] * 100, {0.01: 10, 0.99: 50}), ([0] * 99 + [1], [2], {0.01: 0, 0.99: 1})],
+)
+def test_quantiles_are_never_averaged(tmp_path, first, second, expected):
+    parts = [
+        rlstats.fit(write_hdf5(tmp_path / f"{len(x)}.h5", {"x": x}), quantiles=list(expected))
+        for x in (first, second)
+    ]
+    for order in (parts, parts[::-1]):
+        assert rlstats.merge(order)["x"].quantiles == expected
+
+
+def test_histogram_of_a_distribution(tmp_path):
+    values = awkward_columns(50_000, "f8")[:, [0, 3]]
+    columns = rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": values}), quantiles=True)[
+        "x"
+    ].distribution.columns
+    for ranks, column in zip(columns, values.T, strict=True):
+        counts, edges = np.histogram(column, 10)
+        assert abs(ranks.histogram(edges) - counts).max() <= 0.002 * len(column)

@@ -1,0 +1,226 @@
+"""LeRobot datasets, against the arrays that they were written from."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rlstats
+from builders import joined, make_episodes
+from storage.tables.builders import BOOKKEEPING, edit_column, edit_json, lerobot_columns, write_lerobot
+from rlstats.errors import RlstatsError
+from rlstats.storage.tables import table_files as tables
+from rlstats.files.cache import DECODED
+from rlstats.storage.tables.lerobot import LeRobotStore
+
+EPISODES = make_episodes()
+COLUMNS = lerobot_columns(EPISODES)
+FITTED = {"observation.state", "observation.pose", "action", "next.reward", *BOOKKEEPING}
+
+
+@pytest.fixture(params=["v2.1", "v3.0"])
+def root(request, tmp_path):
+    return write_lerobot(tmp_path / "robot", EPISODES, request.param)
+
+
+def data_files(root):
+    return sorted(root.glob("data/*/*.parquet"))
+
+
+def test_inspect(root):
+    found = rlstats.inspect(root)
+    assert (found.layout, found.format, found.episodes, found.steps) == ("lerobot", "parquet", 12, 57)
+    assert {name for name, field in found.fields.items() if field.fit} == FITTED
+    assert {name for name, f in found.fields.items() if f.apply} == {"observation.state", "observation.pose"}
+    assert {found.fields[name].role for name in BOOKKEEPING} == {"info"}
+    assert [found.fields[name].role for name in ("action", "next.reward", "next.done")] == [
+        "action",
+        "reward",
+        "flag",
+    ]
+    assert found.fields["observation.images.wrist"].kind == "encoded"
+    assert (found.fields["observation.pose"].shape, found.fields["index"].shape) == ((2, 3), ())
+
+
+def test_fit(root):
+    stats = rlstats.fit(root, quantiles=True, episodes="1:11")
+    assert set(stats.fields) == FITTED
+    for name in FITTED:
+        values = joined(COLUMNS[1:11], name).astype(np.float64)
+        np.testing.assert_allclose(stats[name].mean, values.mean(0), rtol=1e-12)
+        np.testing.assert_allclose(stats[name].quantiles[0.9], np.quantile(values, 0.9, axis=0), rtol=1e-12)
+
+
+def test_action_chunks_stay_inside_their_episodes(root):
+    stats = rlstats.fit(root, keys="action", horizon=4, delta_from="observation.state", delta_columns=[0, 1])
+    chunks = [
+        one["action"][min(t + h, len(one["action"]) - 1)].astype(np.float64) - one["observation.state"][t, :2]
+        for one in COLUMNS
+        for t in range(len(one["action"]))
+        for h in range(4)
+    ]
+    np.testing.assert_allclose(stats["action"].std, np.std(chunks, axis=0), rtol=1e-12)
+
+
+def test_pictures_are_not_read(root):
+    before = rlstats.fit(root)
+    for path in data_files(root):
+        data, metadata = bytearray(path.read_bytes()), pq.read_metadata(path)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        for chunk in (group.column(i) for group in groups for i in range(group.num_columns)):
+            if "wrist" in chunk.path_in_schema:
+                start, size = chunk.dictionary_page_offset, chunk.total_compressed_size
+                data[start : start + size] = b"\xff" * size
+        path.write_bytes(data)
+        with pytest.raises((OSError, pa.ArrowException)):
+            pq.read_table(path)
+    assert json.loads(rlstats.fit(root).to_json())["fields"] == json.loads(before.to_json())["fields"]
+
+
+def test_pictures_and_text_can_be_copied(root):
+    with closing(LeRobotStore(root)) as store:
+        pictures = store.read(store.arrays("observation.images.wrist")[0], 4, 57)
+        assert [row.tobytes() for row in pictures] == [b"\x89PNG" + b"%d" % n * 9 for n in range(4, 57)]
+        assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(
+    row_group=st.sampled_from([None, 1, 7, 1000]),
+    per_file=st.sampled_from([1, 5, 12]),
+    batch_bytes=st.sampled_from([8, 60, 200]),
+    capacity=st.sampled_from([1, 20 << 20]),
+    spans=st.lists(st.tuples(st.integers(0, 57), st.integers(0, 57)).map(sorted), min_size=3, max_size=6),
+)
+def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_bytes, capacity, spans):
+    root = tmp_path_factory.mktemp("robot")
+    write_lerobot(root, EPISODES, "v3.0", per_file=per_file, row_group=row_group, pictures=False)
+    with pytest.MonkeyPatch.context() as patch, closing(LeRobotStore(root)) as store:
+        patch.setattr(tables, "BATCH_BYTES", batch_bytes)
+        patch.setattr(DECODED, "capacity", capacity)
+        for start, stop in spans:
+            for name in ("observation.pose", "action", "next.done", "episode_index"):
+                found = store.read(store.arrays(name)[0], start, stop)
+                np.testing.assert_array_equal(found, joined(COLUMNS, name)[start:stop], strict=True)
+
+
+def test_a_large_row_group_is_streamed(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 9, (100_000, 128)).astype(np.float32)
+    pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(values.ravel(), 128)}), tmp_path / "a")
+    monkeypatch.setattr(DECODED, "capacity", 16 << 20)
+    table, out = tables.ParquetFile(str(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
+    before, peak = pa.total_allocated_bytes(), 0
+    for start in range(0, len(values), len(out)):
+        table.read(tables.Column(("x",), (128,), out.dtype), start, out, len(values))
+        assert np.array_equal(out, values[start : start + len(out)])
+        peak = max(peak, pa.total_allocated_bytes() - before)
+    assert peak < values.nbytes / 2
+
+
+def with_row(row, value):
+    return lambda rows: [*rows[:row], value, *rows[row + 1 :]]
+
+
+FLOATS = pa.list_(pa.float32())
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind", "message"),
+    [
+        ("timestamp", with_row(2, None), pa.float32(), "timestamp: row 2 has a null"),
+        ("action", with_row(1, None), FLOATS, "action: row 1 has a null"),
+        ("action", with_row(2, [1, None]), pa.list_(pa.float32(), 2), "action: row 2 has a null"),
+        ("action", lambda rows: [[1], [1, 2, 3], *rows[2:]], FLOATS, "row 0 has a list of 1 values where 2"),
+        ("observation.pose", with_row(1, [[1, 2], [3, 4, 5, 6]]), None, "row 1 has a list of 2 values"),
+        ("action", lambda rows: [1] * len(rows), pa.float32(), "has 1 value where 2 are due"),
+        ("action", list, pa.list_(pa.float64()), "where the dataset began with float32"),
+        ("action", lambda rows: None, None, "action: this file lacks the column"),
+        ("episode_index", with_row(2, 0), None, "episode_index 0 in row 2, but the list of episodes"),
+        ("episode_index", with_row(2, None), None, "episode_index: row 2 has a null"),
+    ],
+)
+def test_bad_columns_are_refused(root, name, change, kind, message):
+    path = data_files(root)[1]
+    edit_column(path, name, change, kind)
+    with pytest.raises(RlstatsError, match=f"{path.name}.*{message}"):
+        rlstats.fit(root)
+    if name != "episode_index":
+        assert name not in rlstats.fit(root, exclude=name).fields
+
+
+def drop_last_row(path):
+    pq.write_table(pq.read_table(path)[:-1], path)
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: path.unlink(), "lacks data/chunk-000/.*1.parquet"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "1.parquet.* is truncated"),
+        (lambda path: path.write_bytes(b""), "1.parquet.* is truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/"), "1.parquet.*git lfs pull"),
+        (drop_last_row, "has 2 rows, but .* says 3|56 frames in data/, but .* lists 57"),
+        (lambda path: shutil.copy(path, path.with_name("copy.parquet")), "copy.parquet, but|frames in data/"),
+    ],
+)
+def test_bad_files_are_refused(root, harm, message):
+    harm(data_files(root)[1])
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.fit(root)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"total_episodes": 13}, "12 episodes in its list of episodes, but meta/info.json says 13"),
+        ({"total_frames": 50}, "57 frames in its list of episodes, but meta/info.json says 50"),
+        ({"total_episodes": 0}, "holds no episodes"),
+        ({"codebase_version": "v4.0"}, "Upgrade rlstats"),
+        ({"codebase_version": "v1.6"}, "Convert it"),
+        ({"features": None}, "info.json is damaged"),
+        ({"features": {"action": {"dtype": "float32", "shape": [3]}}}, r"metadata says \(3,\)"),
+        ({"features": {"action.grip": {"dtype": "float32", "shape": [3]}}}, "has no such column"),
+    ],
+)
+def test_bad_metadata_is_refused(root, changes, message):
+    edit_json(root / "meta/info.json", **changes)
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.fit(root)
+
+
+def test_the_dataset_may_be_the_current_folder_or_a_copy(root, tmp_path, monkeypatch):
+    stats = rlstats.fit(root)
+    monkeypatch.chdir(shutil.copytree(root, tmp_path / "copy"))
+    assert rlstats.fit(".").sources[0].fingerprint == stats.sources[0].fingerprint
+
+
+def test_a_lone_table_points_to_its_dataset(root):
+    with pytest.raises(RlstatsError, match=r"Name the folder that holds meta/info\.json"):
+        rlstats.inspect(root / "data")
+
+
+def test_update_sees_the_data_and_nothing_else(root, tmp_path):
+    stats = rlstats.fit(root)
+    (root / "meta/stats.json").write_text("{}")
+    shutil.rmtree(root / "videos")
+    write_lerobot(tmp_path / "other", make_episodes([6, 2], seed=1), "v3.0")
+    assert rlstats.fit([root, tmp_path / "other"], update=stats)["action"].rows == 57 + 8
+    edit_column(data_files(root)[1], "next.reward", with_row(0, 9), pa.float32())
+    with pytest.raises(RlstatsError, match="has changed"):
+        rlstats.fit(root, update=stats)
+
+
+def test_without_pyarrow_the_install_line_is_given(tmp_path):
+    root = write_lerobot(tmp_path, EPISODES, "v3.0")
+    script = "import sys; sys.modules['pyarrow'] = None; from rlstats_cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, "inspect", root], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "pip install pyarrow" in " ".join(result.stderr.split())

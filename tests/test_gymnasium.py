@@ -1,0 +1,132 @@
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+
+from stats.fitted import fitted, stats_of
+from rlstats import RlstatsError
+from rlstats.gymnasium import DenormalizeAction, NormalizeObservation
+from rlstats.online.loaders import load_into
+
+RNG = np.random.default_rng(0)
+OBSERVATIONS, ACTIONS = RNG.normal(0.2, 0.5, (100, 3)), RNG.uniform(-1, 1.5, (100, 1))
+RETURNS = RNG.normal(-50, 20, 100)
+STATS = stats_of(
+    {"observations": OBSERVATIONS, "actions": ACTIONS}, episodes={"discounted_return": fitted(RETURNS)}
+)
+
+
+def pendulum():
+    return gym.make("Pendulum-v1")
+
+
+def test_a_policy_sees_and_acts_in_the_datasets_units(tmp_path):
+    STATS.save(tmp_path / "stats.json")
+    raw, wrapped = pendulum(), NormalizeObservation(pendulum(), tmp_path / "stats.json", preset="td3bc")
+    wrapped = DenormalizeAction(wrapped, tmp_path / "stats.json", preset="minmax")
+    raw.reset(seed=1), wrapped.reset(seed=1)
+    for action in np.linspace(-1, 1, 9, dtype=np.float32)[:, None]:
+        seen, reward, *_ = wrapped.step(action)
+        original, expected, *_ = raw.step(np.float32(ACTIONS.min() + (action + 1) / 2 * np.ptp(ACTIONS)))
+        np.testing.assert_allclose(
+            seen, (original - OBSERVATIONS.mean(0)) / (OBSERVATIONS.std(0) + 1e-3), 1e-4
+        )
+        assert reward == pytest.approx(expected) and seen.dtype == np.float32
+        assert seen in wrapped.observation_space and action in wrapped.action_space
+    assert wrapped.action(np.float32([100])) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_gymnasium_accepts_the_wrappers_and_rebuilds_them_from_the_spec():
+    env = DenormalizeAction(NormalizeObservation(pendulum(), STATS, clip=1), STATS)
+    check_env(env, skip_render_check=True)
+    assert (gym.make(env.spec).reset(seed=3)[0] == env.reset(seed=3)[0]).all()
+    assert env.observation_space == spaces.Box(-1, 1, (3,))
+
+
+class Nested(gym.Env):
+    widest = np.finfo(np.float32).max
+    observation_space = spaces.Dict(
+        arm=spaces.Tuple([spaces.Box(-widest, widest, (3,)), spaces.Discrete(4)]),
+        goal=spaces.Box(-np.inf, np.inf, (1,), np.float64),
+        pixels=spaces.Box(0, 255, (2,), np.uint8),
+    )
+    action_space = spaces.Discrete(2)
+
+
+def test_nested_observations_are_matched_by_path(caplog):
+    stats = stats_of({"observations/arm/_index_0": OBSERVATIONS, "other": ACTIONS})
+    raw = {"arm": (np.float32([1, 2, 3]), 2), "goal": np.array([0.5]), "pixels": np.uint8([1, 2])}
+    env = NormalizeObservation(Nested(), stats)
+    seen = env.observation(raw)
+    np.testing.assert_allclose(seen["arm"][0], ([1, 2, 3] - OBSERVATIONS.mean(0)) / OBSERVATIONS.std(0), 1e-6)
+    assert (seen["arm"][1], seen["goal"]) == (2, 0.5) and seen["pixels"] is raw["pixels"]
+    assert seen in env.observation_space and "no statistics for the observation goal" in caplog.text
+    mapped = NormalizeObservation(Nested(), stats, {"goal": "other"}).observation(raw)
+    assert mapped["goal"] == pytest.approx((0.5 - ACTIONS.mean()) / ACTIONS.std())
+    assert mapped["arm"][0] is raw["arm"][0]
+
+
+def test_a_flat_observation_can_be_joined_from_fields():
+    stats = stats_of({"obs/angle": OBSERVATIONS[:, :2], "obs/speed": OBSERVATIONS[:, 2]})
+    with pytest.raises(RlstatsError, match="several observation fields"):
+        NormalizeObservation(pendulum(), stats)
+    joined = NormalizeObservation(pendulum(), stats, "obs/angle+obs/speed")
+    np.testing.assert_allclose(
+        joined.reset(seed=0)[0], NormalizeObservation(pendulum(), STATS).reset(seed=0)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: NormalizeObservation(gym.make("CartPole-v1"), STATS), r"shape \(3,\).*shape \(4,\)"),
+        (lambda: NormalizeObservation(pendulum(), stats_of({"obs": RETURNS})), "one number a step"),
+        (lambda: DenormalizeAction(gym.make("CartPole-v1"), STATS), "only a Box"),
+        (lambda: DenormalizeAction(pendulum(), stats_of({}, selection={"delta_from": "x"})), "are deltas"),
+        (lambda: NormalizeObservation(Nested(), STATS), "no field of"),
+        (lambda: NormalizeObservation(Nested(), STATS, {"gaol": "actions"}), "no Box gaol"),
+        (lambda: NormalizeObservation(gym.make_vec("Pendulum-v1"), STATS), "wrap each"),
+        (lambda: load_into(pendulum(), STATS), "no wrapper that normalizes"),
+    ],
+)
+def test_a_mismatch_is_refused(build, message):
+    with pytest.raises(RlstatsError, match=message):
+        build()
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_gymnasiums_own_wrappers_take_a_fit_as_if_they_had_seen_it(vector):
+    wrappers = gym.wrappers.vector if vector else gym.wrappers
+
+    def make():
+        env = gym.make_vec("Pendulum-v1", 2) if vector else pendulum()
+        return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+
+    loaded, taught = load_into(make(), STATS), make()
+    taught.env.obs_rms.update(OBSERVATIONS), taught.return_rms.update(RETURNS)
+    loaded.reset(seed=0), taught.reset(seed=0)
+    action = np.ones(loaded.action_space.shape, np.float32)
+    for ours, theirs in zip(loaded.step(action)[:2], taught.step(action)[:2], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+    assert loaded.env.obs_rms.count == pytest.approx(taught.env.obs_rms.count, rel=1e-12)
+
+
+def test_another_discount_is_refused_and_nothing_is_loaded():
+    env = gym.wrappers.NormalizeObservation(gym.wrappers.NormalizeReward(pendulum(), gamma=0.9))
+    with pytest.raises(RlstatsError, match=r"--gamma 0\.9"):
+        load_into(env, STATS)
+    assert not env.obs_rms.mean.any()
+
+
+@pytest.mark.parametrize("extra", ["gymnasium", "torch"])
+def test_a_missing_extra_gives_the_install_line(extra):
+    code = f"import sys; sys.modules[{extra!r}] = None; import rlstats.{extra}"
+    assert (
+        f"pip install {extra}"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

@@ -1,0 +1,188 @@
+"""Files in each trainer's shape, written here without rlstats, must give that trainer's numbers."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from trainers.robot import ACTIONS, REWARDS, STATE, assert_same, described
+from rlstats import RlstatsError, Stats, export_stats, import_stats
+from rlstats.trainers import READABLE
+
+MOMENTS = ("mean", "std", "min", "max")
+MASK = [True, True, True, False]
+MEAN, STD, LOW, HIGH = (np.array(values) for values in described(STATE, *MOMENTS).values())
+OPENVLA = {
+    "action": described(ACTIONS, *MOMENTS, "q01", "q99") | {"mask": MASK},
+    "proprio": described(ACTIONS * 0, *MOMENTS, "q01", "q99"),
+    "num_transitions": 120,
+    "num_trajectories": 4,
+}
+FILES = {
+    "lerobot": {
+        "observation.state": described(STATE, *MOMENTS, "q01", "q99") | {"count": [120]},
+        "observation.images.top": described(STATE[:, :3, None, None] / 3, *MOMENTS) | {"count": [7]},
+        "next.done": {"min": [False], "max": [True], "mean": [0.5], "std": [0.5], "count": [120]},
+    },
+    "openpi": {
+        "norm_stats": {
+            "state": described(STATE, "mean", "std", "q01", "q99"),
+            "actions": described(ACTIONS, "mean", "std") | {"q01": None, "q99": None},
+        }
+    },
+    "openvla": {"kitchen": OPENVLA},
+    "octo": {
+        "action": described(ACTIONS, *MOMENTS, "p01", "p99") | {"mask": MASK},
+        "num_transitions": 120,
+        "num_trajectories": 4,
+    },
+    "robomimic": {
+        "obs_normalization_stats": {"pos": {"offset": [[1.0, 2.0]], "scale": [[0.5, 0.001]]}},
+        "action_normalization_stats": {"actions": {"offset": [[3.0]], "scale": [[0.25]]}},
+    },
+    "d3rlpy": {
+        "config": {
+            "type": "cql",
+            "params": {
+                "observation_scaler": {
+                    "type": "standard",
+                    "params": described(STATE, "mean", "std") | {"eps": 0.1},
+                },
+                "action_scaler": {"type": "none", "params": {}},
+                "reward_scaler": {
+                    "type": "min_max",
+                    "params": {"minimum": -1, "maximum": 3, "multiplier": 5},
+                },
+            },
+        }
+    },
+}
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def read(trainer, document=None, **options):
+        (tmp_path / "theirs").write_text(json.dumps(FILES[trainer] if document is None else document))
+        import_stats(tmp_path / "theirs", tmp_path / "ours", trainer=trainer, force=True, **options)
+        return Stats.load(tmp_path / "ours")
+
+    return read
+
+
+def openvla_action(x):
+    low, high = np.quantile(ACTIONS, [0.01, 0.99], axis=0)
+    masked = np.where(MASK, np.clip(2 * (x - low) / (high - low + 1e-8) - 1, -1, 1), x)
+    return np.where(np.ptp(ACTIONS, axis=0) == 0, 0, masked)
+
+
+IMAGES = np.random.default_rng(0).random((2, 3, 4, 5))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "key", "x", "expected"),
+    [
+        ("lerobot", "observation.state", STATE, (STATE - MEAN) / (STD + 1e-8)),
+        (
+            "lerobot",
+            "observation.images.top",
+            IMAGES,
+            (IMAGES - MEAN[:3, None, None] / 3) / (STD[:3, None, None] / 3 + 1e-8),
+        ),
+        ("openpi", "state", STATE, (STATE - MEAN) / (STD + 1e-6)),
+        ("openvla", "action", ACTIONS, openvla_action(ACTIONS)),
+        (
+            "octo",
+            "action",
+            ACTIONS,
+            np.where(MASK, (ACTIONS - ACTIONS.mean(0)) / (ACTIONS.std(0) + 1e-8), ACTIONS),
+        ),
+        ("robomimic", "obs/pos", [2.0, 3.0], [2, 1000]),
+        ("robomimic", "actions", [4.0], [4]),
+        ("d3rlpy", "observations", STATE, (STATE - MEAN) / (STD + 0.1)),
+        ("d3rlpy", "rewards", REWARDS, 5 * (REWARDS + 1) / 4),
+    ],
+)
+def test_imported_statistics_give_the_trainers_numbers(imported, trainer, key, x, expected):
+    stats = imported(trainer)
+    np.testing.assert_allclose(
+        stats.normalizer(key, **stats.origin["formulas"][key])(x), expected, 1e-12, 1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("trainer", "options"), [("openpi", {"actions": "delta"}), ("openvla", {"name": "kitchen"}), ("octo", {})]
+)
+def test_a_round_trip_gives_the_file_back(imported, tmp_path, trainer, options):
+    export_stats(imported(trainer), tmp_path / "again", to=trainer, **options)
+    assert_same(json.loads((tmp_path / "again").read_text()), FILES[trainer])
+
+
+def test_what_the_file_lacks_stays_absent(imported):
+    stats = imported("openpi")
+    assert not any(map(stats["state"].has, ("count", "min", "max"))) and stats["state"].rows is None
+    for preset, missing in [
+        ("act", "no count"),
+        ("minmax", "no min"),
+        ("openpi-quantile", "no 0.01 quantile"),
+    ]:
+        with pytest.raises(RlstatsError, match=missing):
+            stats.normalizer("actions", preset)
+    assert list(imported("openvla")) == ["action"]
+
+
+def test_fields_are_renamed_and_cut_with_their_mask(imported):
+    stats = imported("openpi", fields={"obs/arm": "state[0:3]", "obs/hand": "state[3]"})
+    assert {name: field.shape for name, field in stats.items()} == {
+        "actions": (4,),
+        "obs/arm": (3,),
+        "obs/hand": (1,),
+    }
+    assert (stats["obs/arm"].std == STD[:3]).all() and stats["obs/hand"].role == "observation"
+    formulas = imported("openvla", fields={"actions": "action[1:]"}).origin["formulas"]
+    assert formulas == {"actions": {"preset": "openvla", "columns": "0:2"}}
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda datasets: datasets, lambda datasets: {"norm_stats": datasets, "n": 1}]
+)
+def test_a_mixture_needs_a_name(imported, wrap):
+    document = wrap({"kitchen": OPENVLA, "garden": OPENVLA | {"num_transitions": 9}})
+    assert imported("openvla", document, name="garden")["action"].rows == 9
+    with pytest.raises(RlstatsError, match="--name: kitchen, garden"):
+        imported("openvla", document)
+    with pytest.raises(RlstatsError, match="Did you mean garden"):
+        imported("openvla", document, name="gardn")
+
+
+@pytest.mark.parametrize("trainer", READABLE)
+def test_other_files_are_refused(imported, tmp_path, trainer):
+    foreign = [
+        document
+        for name, document in FILES.items()
+        if name != trainer and {name, trainer} != {"octo", "openvla"}
+    ]
+    for document in [[], {}, 3, "text", {"norm_stats": {}}, *foreign]:
+        with pytest.raises(RlstatsError, match=f"as {trainer} statistics"):
+            imported(trainer, document)
+    assert not (tmp_path / "ours").exists()
+
+
+@pytest.mark.parametrize(
+    "std", [[-1, 1], [1], [1, None], [1, "1"], [1, float("nan")], [1, float("inf")], [[1], 1]]
+)
+def test_impossible_numbers_are_refused(imported, std):
+    with pytest.raises(RlstatsError, match="'state'"):
+        imported("openpi", {"norm_stats": {"state": {"mean": [0, 0], "std": std}}})
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (tmp_path / "stats.pkl").write_bytes(pickle.dumps(Trap()))
+    for trainer, message in [("act", "is a pickle"), ("robomimic", "not valid JSON")]:
+        with pytest.raises(RlstatsError, match=message):
+            import_stats(tmp_path / "stats.pkl", trainer=trainer)
+    assert not (tmp_path / "ran").exists()
