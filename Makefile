@@ -26,7 +26,7 @@ test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed
 	$(PEERS)/bin/pytest tests/peers --no-skips
 
 fuzz: $(VENV)/.test-tools
-	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/fit/test_stats_file.py tests/sampling/test_damage.py
+	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/formats/test_stats_file.py tests/index/test_damage.py
 
 bench: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)

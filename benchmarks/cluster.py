@@ -67,8 +67,8 @@ def two_ranks(scale: float, rounds: int) -> None:
 def synthetic_surveys(files: int) -> list:
     """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
     from rlstats.datasets.survey import PartSurvey, Source, Survey
-    from rlstats.storage.base import Array, Spec
     from rlstats.files.fingerprints import Fingerprint
+    from rlstats.storage.base import Array, Spec
 
     widths = {"action": 14, "observations/qpos": 376, "observations/qvel": 14}
     sizes = np.random.default_rng(0).lognormal(0, 1.2, files)
@@ -92,15 +92,15 @@ def plan_for_a_cluster(scale: float) -> None:
     from rlstats.parallel.tree import MergeTree
     from rlstats.pipelines.fit.options import FitOptions
     from rlstats.pipelines.fit.plan import plan_work
-    from rlstats.scan.run import Plan
+    from rlstats.scan.run import BlockOrder
     from rlstats.stats.moments import Moments
 
     broadcast = pickle.dumps(synthetic_surveys(max(2, int(100_000 * scale))))
 
-    def make_plan() -> Plan:
+    def make_plan() -> BlockOrder:
         with collector_paused():
             dataset = assemble(pickle.loads(broadcast))
-        return Plan.of(plan_work(dataset, None, FitOptions(), None, 1).sums, None)
+        return BlockOrder.of(plan_work(dataset, None, FitOptions(), None, 1).sums, None)
 
     seconds, plan = timed(make_plan)
     peak, loads, gathered = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, [], 0

@@ -11,8 +11,9 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
+
 WIDTH = 17
-Shape = tuple[int, ...]
 
 
 def rows_for(size: float, row: Shape = (WIDTH,), dtype: str = "float32") -> int:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+
+from rlstats.aliases import Floats
 
 LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
-Floats = NDArray[np.float32]
 
 
 def episodes(root: Path) -> Iterator[tuple[Floats, Floats]]:

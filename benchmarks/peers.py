@@ -200,7 +200,9 @@ def floor(path: str) -> Work:
 
 def import_back_end(path: str) -> None:
     for module in (
-        ("rlstats.storage.zarr.store", "numcodecs") if os.path.isdir(path) else ("rlstats.storage.hdf5.store",)
+        ("rlstats.storage.zarr.store", "numcodecs")
+        if os.path.isdir(path)
+        else ("rlstats.storage.hdf5.store",)
     ):
         __import__(module)
 

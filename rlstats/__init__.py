@@ -53,6 +53,8 @@ __all__ = [
 if TYPE_CHECKING:
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
+    from rlstats.index.build import build_index
+    from rlstats.index.priority_index import PriorityIndex
     from rlstats.online.ewma import EwmaStats
     from rlstats.online.filters import ObservationFilter
     from rlstats.online.loaders import load_into
@@ -61,8 +63,6 @@ if TYPE_CHECKING:
     from rlstats.pipelines.check import check
     from rlstats.pipelines.exchange import export_stats, import_stats
     from rlstats.pipelines.fit.run import fit
-    from rlstats.index.priority_index import PriorityIndex
-    from rlstats.index.build import build_index
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.merge import merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer

@@ -7,10 +7,10 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
-from stats.fitted import fitted, stats_of
 from rlstats import RlstatsError
 from rlstats.gymnasium import DenormalizeAction, NormalizeObservation
 from rlstats.online.loaders import load_into
+from stats.fitted import fitted, stats_of
 
 RNG = np.random.default_rng(0)
 OBSERVATIONS, ACTIONS = RNG.normal(0.2, 0.5, (100, 3)), RNG.uniform(-1, 1.5, (100, 1))

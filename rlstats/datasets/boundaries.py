@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Ints
 from rlstats.datasets.roles import role_by_name, twin_of
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Store
 
-Rows = NDArray[np.int64]
 _READ_BYTES = 16 << 20
 _JUMP = 1e-6
 
@@ -42,7 +42,7 @@ def tables_of_ends(rule: str | None) -> set[str]:
     return {argument for kind, argument in parse_rule(rule or "none") if kind == "ends"}
 
 
-def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Rows:
+def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Ints:
     """The exclusive ends that the data marks after `rows`, a piece of a part of `steps` rows."""
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
@@ -62,7 +62,7 @@ def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int
     return _distinct(np.concatenate(found))
 
 
-def close_episodes(marked: Rows, rule: str, steps: int) -> tuple[Rows, bool]:
+def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
     """All ends of a part, and whether its last episode is finished. An unfinished one is kept."""
     terms = parse_rule(rule)
     finished = (len(marked) > 0 and marked[-1] == steps) or not {kind for kind, _ in terms} & {
@@ -80,7 +80,7 @@ def close_episodes(marked: Rows, rule: str, steps: int) -> tuple[Rows, bool]:
     return ends, bool(finished)
 
 
-def _distinct(rows: Rows) -> Rows:
+def _distinct(rows: Ints) -> Ints:
     rows = np.sort(rows)
     return rows[np.diff(rows, prepend=-1) > 0]
 
@@ -117,7 +117,7 @@ def _column(
     return values
 
 
-def _stored_ends(store: Store, array: Array, steps: int) -> Rows:
+def _stored_ends(store: Store, array: Array, steps: int) -> Ints:
     stored = store.read_whole(array).ravel()
     last = stored[-1] if len(stored) else 0
     if (
@@ -133,7 +133,7 @@ def _stored_ends(store: Store, array: Array, steps: int) -> Rows:
     return stored.astype(np.int64)
 
 
-def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Rows:
+def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Ints:
     """Where the next observation is not the observation of the following row."""
     observations = [name for name in fields if role_by_name(name) == "observation"]
     twins = [

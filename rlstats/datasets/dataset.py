@@ -14,16 +14,16 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Ints, PathLike
 from rlstats.datasets import layouts
-from rlstats.datasets.boundaries import Rows, parse_rule
+from rlstats.datasets.boundaries import parse_rule
 from rlstats.datasets.fields import Field, build_fields
 from rlstats.datasets.survey import Options, PartSurvey, Source, Survey, survey
 from rlstats.errors import RlstatsError, UsageError, some, suggest
+from rlstats.files.fingerprints import stamp
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Store
 from rlstats.storage.discovery import open_store
-from rlstats.files.fingerprints import stamp
-from rlstats.files.staging import PathLike
 
 Paths = PathLike | Iterable[PathLike]
 _OPEN_STORES = 64
@@ -33,10 +33,10 @@ _OPEN_STORES = 64
 class Episodes:
     """One entry an episode, in the dataset's order."""
 
-    part: Rows
-    start: Rows
+    part: Ints
+    start: Ints
     """Its first row within the arrays of its part."""
-    length: Rows
+    length: Ints
     """In steps."""
     finished: NDArray[np.bool_]
 
@@ -57,8 +57,8 @@ class Dataset:
         self._lock = threading.Lock()
         parts = [part for found in surveys for part in found.parts]
         self.part_names = [part.name for part in parts]
-        self.part_sources: Rows = np.repeat(np.arange(len(surveys)), [len(found.parts) for found in surveys])
-        self.part_steps: Rows = np.array([part.steps for part in parts], np.int64)
+        self.part_sources: Ints = np.repeat(np.arange(len(surveys)), [len(found.parts) for found in surveys])
+        self.part_steps: Ints = np.array([part.steps for part in parts], np.int64)
         self.episodes = _episodes(parts, self.part_steps)
         rules = sorted({part.rule for part in parts if part.rule})
         self.boundary = some(rules) or self.layout.boundary
@@ -180,7 +180,7 @@ def assemble(surveys: Sequence[Survey]) -> Dataset:
     return Dataset(surveys)
 
 
-def _episodes(parts: Sequence[PartSurvey], steps: Rows) -> Episodes:
+def _episodes(parts: Sequence[PartSurvey], steps: Ints) -> Episodes:
     counts = np.array([1 if part.ends is None else len(part.ends) for part in parts], np.int64)
     part = np.repeat(np.arange(len(parts)), counts)
     stop, finished = steps[part], np.ones(len(part), bool)

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Ints, Shape
 from rlstats.datasets import roles
-from rlstats.datasets.boundaries import Rows, tables_of_ends
+from rlstats.datasets.boundaries import tables_of_ends
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.survey import PartSurvey
 from rlstats.errors import RlstatsError
-from rlstats.storage.base import Array, Shape, Spec, Store
+from rlstats.storage.base import Array, Spec, Store
 from rlstats.storage.discovery import natural_key
 
 CORE_ROLES = ("observation", "next_observation", "action", "reward")
@@ -31,9 +32,9 @@ class Field:
     dtype: np.dtype[Any]
     """In native byte order, and wide enough for all of its arrays."""
     arrays: list[Array]
-    parts: Rows
+    parts: Ints
     """For each array, the number of its part."""
-    lengths: Rows
+    lengths: Ints
     """For each array, its rows."""
     extra_rows: int = 0
     """1 if episodes store the final observation too (T+1 rows for T steps)."""
@@ -56,7 +57,7 @@ class Field:
 
 
 def build_fields(
-    layout: Layout, parts: Sequence[PartSurvey], steps: Rows, store_of_part: Callable[[int], Store]
+    layout: Layout, parts: Sequence[PartSurvey], steps: Ints, store_of_part: Callable[[int], Store]
 ) -> dict[str, Field]:
     members: dict[str, tuple[list[int], list[Array]]] = {}
     alike: dict[tuple[str, ...], list[int]] = {}
@@ -81,8 +82,8 @@ def _field(
     layout: Layout,
     name: str,
     arrays: list[Array],
-    parts: Rows,
-    steps: Rows,
+    parts: Ints,
+    steps: Ints,
     store_of_part: Callable[[int], Store],
 ) -> Field:
     lengths = np.array([array.spec.shape[0] if array.spec.shape else 0 for array in arrays], np.int64)

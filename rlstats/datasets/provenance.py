@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError
 from rlstats.formats.jsonfile import check_header
@@ -16,7 +16,6 @@ from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Store
 
 ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 1
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import CORE_ROLES, Field
 from rlstats.errors import RlstatsError, UsageError, some, suggest
@@ -95,7 +95,7 @@ def select_fields(
 
 def select_episodes(
     dataset: Dataset, episodes: EpisodeChoice = None, split: str | None = None
-) -> Rows | None:
+) -> Ints | None:
     """The ascending numbers of the chosen episodes, or None for all."""
     if episodes is None and split is None:
         return None
@@ -137,7 +137,7 @@ def parse_ranges(text: str, count: int, option: str = "--episodes") -> list[rang
     return spans
 
 
-def format_ranges(numbers: Rows) -> str:
+def format_ranges(numbers: Ints) -> str:
     """The inverse of `parse_ranges`, for ascending numbers."""
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     return ",".join(f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs if len(run))

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.errors import RlstatsError
-from rlstats.storage.base import PIECE_BYTES, WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
-from rlstats.files.scratch import borrow
+from rlstats.files.scratch import PIECE_BYTES, borrow
+from rlstats.storage.base import WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
 # These numbers shape the merge tree: changing one changes the last bits of results.
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     position: int
 
 
-class Place(NamedTuple):
+class RowAddress(NamedTuple):
     file: str
     path: str
     """Of the array within the file."""
@@ -47,7 +47,7 @@ class Place(NamedTuple):
 class Stream:
     """Holds every stored row of the chosen episodes, a final observation included. Safe under threads."""
 
-    def __init__(self, dataset: Dataset, field: Field, chosen: Rows | None = None) -> None:
+    def __init__(self, dataset: Dataset, field: Field, chosen: Ints | None = None) -> None:
         if field.problem:
             raise RlstatsError(field.problem)
         if chosen is not None and not field.per_step:
@@ -60,7 +60,7 @@ class Stream:
         array_of_part = np.full(len(dataset.part_names), -1)
         array_of_part[field.parts] = np.arange(len(field.parts))
         episodes = np.arange(len(table)) if chosen is None else chosen
-        self.episodes: Rows = episodes[array_of_part[table.part[episodes]] >= 0]
+        self.episodes: Ints = episodes[array_of_part[table.part[episodes]] >= 0]
         """The chosen episodes that have this field."""
         self._arrays = array_of_part[table.part[self.episodes]]
         stored = field.lengths[self._arrays]
@@ -68,7 +68,7 @@ class Stream:
         # A part's last episode takes all that remains, so that no stored row is ever dropped.
         is_last = np.diff(table.part, append=-1)[self.episodes] != 0
         stops = np.where(is_last, stored, np.minimum(self._starts + table.length[self.episodes], stored))
-        self.bounds: Rows = np.append(0, np.cumsum(stops - self._starts))
+        self.bounds: Ints = np.append(0, np.cumsum(stops - self._starts))
         """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
         self.rows = int(self.bounds[-1])
         self.nbytes = self.rows * field.row_bytes
@@ -125,12 +125,12 @@ class Stream:
             if held:
                 yield Tile((first, *corner), gathered[:held])
 
-    def locate(self, row: int) -> Place:
+    def locate(self, row: int) -> RowAddress:
         i = int(self.bounds.searchsorted(row, "right")) - 1
         number, step = self._arrays[i], row - int(self.bounds[i])
         source = self.dataset.sources[self.dataset.part_sources[self.field.parts[number]]]
         path = self.field.arrays[number].path
-        return Place(str(source.path), path, int(self.episodes[i]), step, int(self._starts[i]) + step)
+        return RowAddress(str(source.path), path, int(self.episodes[i]), step, int(self._starts[i]) + step)
 
     def describe(self, row: int) -> str:
         """Where a row is, for a message."""
@@ -140,7 +140,7 @@ class Stream:
         return f"{place.file}: {self.field.name}: {episode}row {place.row}{step}"
 
     @functools.cached_property
-    def cuts(self) -> Rows:
+    def cuts(self) -> Ints:
         """Block i is rows `cuts[i]` to `cuts[i + 1]`. Cuts follow stored chunks, and nothing else."""
         if not self.rows:
             return np.zeros(1, np.int64)
@@ -155,11 +155,11 @@ class Stream:
         return np.append(cuts[np.diff(cuts, prepend=-1) > 0], self.rows)
 
     @property
-    def costs(self) -> Rows:
+    def costs(self) -> Ints:
         """The bytes of each block."""
         return np.diff(self.cuts) * self.field.row_bytes
 
-    def episode_cuts(self, rows_wanted: int) -> Rows:
+    def episode_cuts(self, rows_wanted: int) -> Ints:
         """Blocks of whole episodes, as indices into `episodes` and `bounds`. A long episode is one block."""
         cuts = self.bounds[:-1].searchsorted(np.arange(0, max(self.rows, 1), max(1, rows_wanted)))
         cuts = np.append(cuts, len(self.episodes))

@@ -14,15 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlstats.aliases import Ints
 from rlstats.datasets import layouts
-from rlstats.datasets.boundaries import Rows, close_episodes, marked_ends, tables_of_ends
+from rlstats.datasets.boundaries import close_episodes, marked_ends, tables_of_ends
 from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.roles import role_by_name
 from rlstats.errors import RlstatsError, io_errors, log, some
+from rlstats.files.fingerprints import Fingerprint, fingerprint
 from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import KNOWN_FORMATS, candidates, kind_of, open_store
-from rlstats.files.fingerprints import Fingerprint, fingerprint
 
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000
@@ -46,7 +47,7 @@ class PartSurvey(NamedTuple):
     arrays: tuple[Array, ...]
     steps: int
     rule: str | None = None
-    ends: Rows | None = None
+    ends: Ints | None = None
     """None if the part is one episode."""
     finished: bool = True
 
@@ -188,7 +189,7 @@ def fields_of(part: PartSurvey) -> Mapping[str, Array]:
     return dict(zip(part.fields, part.arrays, strict=True))
 
 
-def _closed(part: PartSurvey, marked: Rows) -> PartSurvey:
+def _closed(part: PartSurvey, marked: Ints) -> PartSurvey:
     ends, finished = close_episodes(marked, part.rule or "none", part.steps)
     return part._replace(ends=ends, finished=finished)
 
@@ -203,7 +204,7 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
     def store_of(path: Path, kind: str) -> Store:
         return open_store(path, kind)
 
-    def find(piece: int) -> Rows:
+    def find(piece: int) -> Ints:
         number, start = pieces[piece]
         found, index = long[number]
         part, store = found.parts[index], store_of(found.source.path, found.source.kind)

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# A piece this large stays in the processor's last cache. At a quarter of it, the interpreter's work for each
+# piece was a third of a scan.
+PIECE_BYTES = 2 << 20
 PAGE_BYTES = 4096
 _KEEP_BYTES = 64 << 20
 # Far from where files and malloc's large blocks begin in a page: see `copies_slowly`.

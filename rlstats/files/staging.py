@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
 
-PathLike = str | os.PathLike[str]
 SUFFIX = ".rlstats-partial"
 _NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
 _MOST_SINGLE_FLUSHES = 1000

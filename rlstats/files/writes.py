@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.staging import PathLike, flush_one, flushed_at_once
+from rlstats.files.staging import flush_one, flushed_at_once
 
 COPY_BYTES = 32 << 20
 _BUFFER_BYTES = 1 << 20

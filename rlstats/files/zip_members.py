@@ -22,12 +22,12 @@ from typing import IO, Any
 
 import deflate
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Bytes
 from rlstats.errors import io_errors
-from rlstats.storage.base import PIECE_BYTES, OpenFile, read_exactly
+from rlstats.files.local import OpenFile, read_exactly
+from rlstats.files.scratch import PIECE_BYTES
 
-Bytes = NDArray[np.uint8]
 # A bookmark holds an inflater's state, about 100 kB. The recent ones are where reads have stopped.
 _BOOKMARKS, _RECENT_BOOKMARKS, _LEAST_SPACING = 128, 64, 2 << 20
 _INPUT_BYTES = 64 << 10

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Json
 from rlstats.formats.jsonfile import pack, unpack
 from rlstats.stats.distribution import Distribution, Ranks
 from rlstats.stats.field import STATISTICS, FieldStats, MovingStats
-
-Json = dict[str, Any]
 
 
 def field_to_json(field: FieldStats) -> tuple[Json, Json]:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.staging import PathLike
 
 MAX_BYTES = 1 << 30
 

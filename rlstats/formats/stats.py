@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, suggest
+from rlstats.files.staging import write_file
 from rlstats.formats import jsonfile
-from rlstats.formats.field_json import Json, field_from_json, field_to_json, whole
+from rlstats.formats.field_json import field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
 from rlstats.stats.field import FieldStats
-from rlstats.files.staging import PathLike, write_file
 
 if TYPE_CHECKING:
     from rlstats.stats.normalizer import Normalizer

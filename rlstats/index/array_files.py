@@ -8,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError
+from rlstats.files.staging import Stage, staged
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.inputs import NumberFile
 from rlstats.index.priority_index import Datasets, PriorityIndex
 from rlstats.sampling.sampler import Correction, Draws
 from rlstats.sampling.summary import probability_blocks
 from rlstats.sampling.tree import check_count
-from rlstats.files.staging import PathLike, Stage, staged
 
 
 def write_draws(

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.index import header as index_header
+from rlstats.files.local import read_exactly
 from rlstats.formats import jsonfile
+from rlstats.index import header as index_header
 from rlstats.sampling.tree import level_starts, padded
-from rlstats.storage.base import read_exactly
 
 LEAVES, SUMS, MINIMA, EPISODES = "leaves.npy", "sums.npy", "minima.npy", "episode_ends.npy"
 NEXT_HEADER = ".index.json.rlstats-partial"

@@ -11,27 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.selection import EpisodeChoice, Patterns, as_list, format_ranges, select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
+from rlstats.files.staging import Stage, check_target, flush
 from rlstats.index import locks as index_locks
-from rlstats.index.arrays import EPISODES, is_index
-from rlstats.index.header import Part, Source
-from rlstats.index.writer import IndexWriter
-from rlstats.kernels.trees import Floats, Ints
-from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.index import priorities as index_priorities
 from rlstats.index import rows as index_rows
-from rlstats.index.priority_index import PriorityIndex
+from rlstats.index.arrays import EPISODES, is_index
+from rlstats.index.header import DatasetEntry, FileEntry
 from rlstats.index.leaves import Mixture, write_leaves
-from rlstats.index.priorities import Plan
+from rlstats.index.priorities import IndexBuild
+from rlstats.index.priority_index import PriorityIndex
 from rlstats.index.rows import NUMBERINGS, Numbering
-from rlstats.datasets.notices import warn_about_boundaries
+from rlstats.index.writer import IndexWriter
+from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
 from rlstats.sampling import sampler
 from rlstats.sampling.schemes import BY_RETURN, Scheme
 from rlstats.sampling.tree import check_count, check_number
-from rlstats.files.staging import PathLike, Stage, check_target, flush
 
 
 def build_index(
@@ -106,7 +106,7 @@ def build_index(
                 "scheme": scheme.record() | choices,
                 "reading": reading,
             }
-            plan = Plan(dataset, steps, rows, window or 1, job, keys, exclude)
+            plan = IndexBuild(dataset, steps, rows, window or 1, job, keys, exclude)
             _write(target, plan, scheme, mixture, settings)
     return PriorityIndex.open(output)
 
@@ -140,7 +140,9 @@ class _Target:
             )
 
 
-def _write(target: _Target, plan: Plan, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]) -> None:
+def _write(
+    target: _Target, plan: IndexBuild, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]
+) -> None:
     team, rows = plan.job.team, plan.numbering
     column = index_priorities.column_for(scheme, plan)
     plan = replace(plan, chunk_rows=column.chunk_rows if column else 1)
@@ -156,15 +158,17 @@ def _write(target: _Target, plan: Plan, scheme: Scheme, mixture: Mixture, settin
             flush(stage.output)  # The root's flush does not reach the caches of other machines.
         plan.dataset.verify_unchanged(plan.job)
         if team.is_root:
-            parts = map(Part, _recorded(mixture.paths, target.path), mixture.ends.tolist(), scales.tolist())
+            parts = map(
+                DatasetEntry, _recorded(mixture.paths, target.path), mixture.ends.tolist(), scales.tolist()
+            )
             writer.finish(
                 alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings
             )
 
 
-def sources_of(dataset: Dataset) -> tuple[Source, ...]:
+def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
     marks = [(source.path.name, source.fingerprint) for source in dataset.sources]
-    return tuple(Source(name, mark.size, mark.digest) for name, mark in marks if mark)
+    return tuple(FileEntry(name, mark.size, mark.digest) for name, mark in marks if mark)
 
 
 def _check_options(scheme: Scheme, window: int | None, numbering: str, keys: Patterns) -> None:

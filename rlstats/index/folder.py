@@ -17,14 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
+from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
-from rlstats.index import arrays
-from rlstats.index import locks
+from rlstats.files.staging import flush_one
+from rlstats.index import arrays, locks
 from rlstats.index.arrays import ArrayFile
 from rlstats.index.header import NAME, Changes, Header, damage, read_header
-from rlstats.kernels.trees import Floats, Ints
 from rlstats.sampling.tree import Tree, distinct
-from rlstats.files.staging import PathLike, flush_one
 
 # Trees up to this size move into memory once a writer is busy. Copying a page on its first write costs ten
 # times as much as copying it in bulk.

@@ -15,7 +15,7 @@ from rlstats.formats import jsonfile
 FORMAT, VERSION, NAME = "rlstats-index", 1, "index.json"
 
 
-class Part(NamedTuple):
+class DatasetEntry(NamedTuple):
     """One DATASET argument of the build."""
 
     path: str
@@ -26,7 +26,7 @@ class Part(NamedTuple):
     """The factor on its leaves that gave it its share of the draws."""
 
 
-class Source(NamedTuple):
+class FileEntry(NamedTuple):
     """One file or store."""
 
     name: str
@@ -60,8 +60,8 @@ class Header:
     """The options that gave the first priorities."""
     reading: dict[str, str]
     """The options that decided which row is which."""
-    datasets: tuple[Part, ...]
-    sources: tuple[Source, ...]
+    datasets: tuple[DatasetEntry, ...]
+    sources: tuple[FileEntry, ...]
     total: float
     smallest: float
     """The smallest positive leaf; infinite if there is none."""
@@ -115,10 +115,11 @@ def _parse(document: dict[str, Any]) -> Header:
         scheme={**document["scheme"], "by": _text(document["scheme"], "by")},
         reading={key: _text(document["reading"], key) for key in document["reading"]},
         datasets=tuple(
-            Part(_text(d, "path"), _whole(d, "end"), _real(d, "scale")) for d in document["datasets"]
+            DatasetEntry(_text(d, "path"), _whole(d, "end"), _real(d, "scale")) for d in document["datasets"]
         ),
         sources=tuple(
-            Source(_text(s, "name"), _whole(s, "size"), _text(s, "fingerprint")) for s in document["sources"]
+            FileEntry(_text(s, "name"), _whole(s, "size"), _text(s, "fingerprint"))
+            for s in document["sources"]
         ),
         total=_real(document, "total"),
         smallest=math.inf if document["smallest"] is None else _real(document, "smallest"),

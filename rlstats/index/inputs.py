@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.storage.base import OpenFile, read_exactly
 from rlstats.files.fingerprints import stamp
-from rlstats.files.staging import PathLike
+from rlstats.files.local import OpenFile, read_exactly
 
 _REMEDY = "Save one number a row with np.save."
 

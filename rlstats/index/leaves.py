@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.errors import RlstatsError
+from rlstats.index.priorities import IndexBuild, Priorities
 from rlstats.index.writer import IndexWriter
-from rlstats.kernels.trees import Floats, Ints
-from rlstats.index.priorities import Plan, Priorities
-from rlstats.index.rows import Mask
 from rlstats.sampling.schemes import Scheme
 from rlstats.sampling.summary import segment_sums, spread
 from rlstats.sampling.tree import BARRED, LARGEST_LEAF, leaves_for
@@ -28,11 +27,11 @@ class Mixture(NamedTuple):
 
 
 def write_leaves(
-    writer: IndexWriter, plan: Plan, priorities: Priorities, scheme: Scheme, mixture: Mixture
+    writer: IndexWriter, plan: IndexBuild, priorities: Priorities, scheme: Scheme, mixture: Mixture
 ) -> Floats:
     """Returns the factor on each dataset's leaves."""
 
-    def write(rows: range, barred: Mask) -> tuple[int, Floats]:
+    def write(rows: range, barred: Flags) -> tuple[int, Floats]:
         leaves = _leaves(priorities(rows, barred), rows, barred, scheme)
         if mixture.shares is None:
             writer.write_block(rows.start, leaves)
@@ -40,7 +39,7 @@ def write_leaves(
             writer.leaves.write(rows.start, leaves)
         return segment_sums(mixture.ends, rows.start, leaves)
 
-    def rescale(rows: range, _: Mask) -> None:
+    def rescale(rows: range, _: Flags) -> None:
         leaves = writer.leaves.read(rows.start, rows.stop)
         writer.write_block(rows.start, leaves * spread(scales, mixture.ends, rows))
 
@@ -58,7 +57,7 @@ def write_leaves(
     return scales
 
 
-def _leaves(priorities: Floats, rows: range, barred: Mask, scheme: Scheme) -> Floats:
+def _leaves(priorities: Floats, rows: range, barred: Flags, scheme: Scheme) -> Floats:
     priorities += scheme.epsilon  # Even a zero is added: it turns a score of -0.0, as in BARRED, into 0.0.
     leaves = leaves_for(priorities, scheme.alpha)
     leaves[barred] = BARRED

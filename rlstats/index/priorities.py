@@ -10,28 +10,28 @@ from typing import TypeVar
 
 import numpy as np
 
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
+from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import Patterns, select_fields
 from rlstats.errors import RlstatsError, log
-from rlstats.index.arrays import REAL, ArrayFile
-from rlstats.kernels.trees import Floats, Ints
-from rlstats.parallel.job import Job
 from rlstats.index import rows as index_rows
-from rlstats.index.rows import FieldColumn, FileColumn, Mask, Numbering
-from rlstats.datasets.notices import count_absent_chunks
+from rlstats.index.arrays import REAL, ArrayFile
+from rlstats.index.rows import FieldColumn, FileColumn, Numbering
+from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
 from rlstats.sampling.summary import segment_sums, spread
 
 R = TypeVar("R")
 Column = FieldColumn | FileColumn
-Priorities = Callable[[range, Mask], Floats]
+Priorities = Callable[[range, Flags], Floats]
 """A new array for a block of rows, given which are barred. Barred rows get any valid priority."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class IndexBuild:
     dataset: Dataset
     steps: Ints
     """Of each episode. The numbering may leave out the last."""
@@ -43,7 +43,7 @@ class Plan:
     chunk_rows: int = 1
     """Of the field that is read."""
 
-    def each_block(self, phase: str, work: Callable[[range, Mask], R]) -> list[R]:
+    def each_block(self, phase: str, work: Callable[[range, Flags], R]) -> list[R]:
         blocks = self.numbering.blocks(self.chunk_rows)
 
         def one(number: int) -> R:
@@ -53,7 +53,7 @@ class Plan:
         return self.job.map(phase, costs, one, bytes_each=size)
 
 
-def column_for(scheme: Scheme, plan: Plan) -> Column | None:
+def column_for(scheme: Scheme, plan: IndexBuild) -> Column | None:
     """What a scheme reads for each row, if it does."""
     if scheme.file:
         return FileColumn(Path(scheme.file).expanduser(), plan.numbering, plan.steps)
@@ -62,21 +62,21 @@ def column_for(scheme: Scheme, plan: Plan) -> Column | None:
     return None
 
 
-def _field_column(scheme: Scheme, plan: Plan) -> FieldColumn:
+def _field_column(scheme: Scheme, plan: IndexBuild) -> FieldColumn:
     field = index_rows.scored_field(plan.dataset, scheme.key, scheme.kind)
     column = FieldColumn(plan.dataset, field, plan.steps, plan.numbering)
     _give_notices(plan, [field])
     return column
 
 
-def _give_notices(plan: Plan, fields: list[Field]) -> None:
+def _give_notices(plan: IndexBuild, fields: list[Field]) -> None:
     for field in fields:
         for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
             log.warning("%s: %s: %s", plan.dataset.name, field.name, caution)
     count_absent_chunks(plan.dataset, fields, plan.job)
 
 
-def prepare(scheme: Scheme, column: Column | None, plan: Plan, scratch: Path) -> Priorities:
+def prepare(scheme: Scheme, column: Column | None, plan: IndexBuild, scratch: Path) -> Priorities:
     if scheme.kind in schemes.BY_RETURN:
         by_episode = _by_return(scheme, plan)
         return lambda rows, _: spread(by_episode, plan.numbering.ends, rows)
@@ -89,7 +89,7 @@ def prepare(scheme: Scheme, column: Column | None, plan: Plan, scratch: Path) ->
     return lambda rows, barred: _read(column, rows, barred, signed=False)
 
 
-def _read(column: Column, rows: range, barred: Mask, *, signed: bool = True) -> Floats:
+def _read(column: Column, rows: range, barred: Flags, *, signed: bool = True) -> Floats:
     values = column.read(rows)
     values[barred] = 0
     lowest = -np.finfo(np.float64).max if signed else 0.0
@@ -106,8 +106,8 @@ def _read(column: Column, rows: range, barred: Mask, *, signed: bool = True) -> 
     return values
 
 
-def _by_reward(column: Column, plan: Plan) -> Priorities:
-    def extremes(rows: range, barred: Mask) -> tuple[float, float]:
+def _by_reward(column: Column, plan: IndexBuild) -> Priorities:
+    def extremes(rows: range, barred: Flags) -> tuple[float, float]:
         values = _read(column, rows, barred)[~barred]
         return values.min(initial=np.inf), values.max(initial=-np.inf)
 
@@ -118,11 +118,11 @@ def _by_reward(column: Column, plan: Plan) -> Priorities:
     return lambda rows, barred: schemes.unit_range(np.where(barred, low, column.read(rows)), low, high)
 
 
-def _by_rank(column: Column, plan: Plan, scratch: Path) -> Priorities:
+def _by_rank(column: Column, plan: IndexBuild, scratch: Path) -> Priorities:
     """The scores are sorted in a mapped file, so memory does not limit their number."""
     file = ArrayFile(scratch / "sorted.npy", REAL, plan.numbering.rows)
 
-    def copy(rows: range, barred: Mask) -> None:
+    def copy(rows: range, barred: Flags) -> None:
         # At the bottom, barred rows take no rank from the others.
         file.write(rows.start, np.where(barred, -np.inf, _read(column, rows, barred)))
 
@@ -139,7 +139,7 @@ def _by_rank(column: Column, plan: Plan, scratch: Path) -> Priorities:
     return lambda rows, barred: schemes.of_ranks(np.where(barred, -np.inf, column.read(rows)), ascending)
 
 
-def _by_return(scheme: Scheme, plan: Plan) -> Floats:
+def _by_return(scheme: Scheme, plan: IndexBuild) -> Floats:
     dataset, counted = plan.dataset, plan.numbering.selected & (plan.steps > 0)
     if not dataset.has_episodes:
         raise RlstatsError(
@@ -152,14 +152,14 @@ def _by_return(scheme: Scheme, plan: Plan) -> Floats:
     return priorities
 
 
-def _returns(scheme: Scheme, plan: Plan) -> Floats:
+def _returns(scheme: Scheme, plan: IndexBuild) -> Floats:
     """Over every step, whatever the numbering and the window leave out."""
     every_step = Numbering(plan.steps, plan.numbering.selected)
     whole = replace(plan, numbering=every_step, window=1)
     column = _field_column(scheme, whole)
     whole = replace(whole, chunk_rows=column.chunk_rows)
 
-    def add_up(rows: range, barred: Mask) -> tuple[int, Floats]:
+    def add_up(rows: range, barred: Flags) -> tuple[int, Floats]:
         return segment_sums(every_step.ends, rows.start, _read(column, rows, barred))
 
     returns = np.zeros(len(plan.steps))
@@ -171,7 +171,7 @@ def _returns(scheme: Scheme, plan: Plan) -> Floats:
     return returns
 
 
-def _first_observations(plan: Plan, counted: Mask) -> Floats:
+def _first_observations(plan: IndexBuild, counted: Flags) -> Floats:
     dataset = plan.dataset
     fields = select_fields(
         dataset, plan.keys, plan.exclude, lambda f: f.role == "observation" and f.kind == "numeric"

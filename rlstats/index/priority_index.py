@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, log
 from rlstats.index.folder import IndexFolder
-from rlstats.kernels.trees import Floats, Ints
 from rlstats.sampling import sampler, summary
-from rlstats.sampling.sampler import Correction, Draws, Seed, Stream, Weighting
+from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
 from rlstats.sampling.tree import as_priorities, as_rows, leaves_for
-from rlstats.files.staging import PathLike
 
 if TYPE_CHECKING:
     from rlstats.formats.stats import Stats
@@ -30,7 +29,7 @@ class PriorityIndex:
     It shows the priorities as they were when it was opened, plus its own updates.
     """
 
-    def __init__(self, folder: IndexFolder, stream: Stream, dataset: Datasets | None = None) -> None:
+    def __init__(self, folder: IndexFolder, stream: DrawSequence, dataset: Datasets | None = None) -> None:
         self._open_folder: IndexFolder | None = folder
         self._stream, self._dataset, self._label = stream, dataset, folder.label
         self._lock = threading.RLock()
@@ -63,13 +62,13 @@ class PriorityIndex:
         try:
             weighting = Weighting.checked(folder.header.beta if beta is None else beta, anneal, correction)
             if dataset is not None:
-                from rlstats.index.reader import Origin
+                from rlstats.index.reader import IndexedDataset
 
-                Origin.of(folder, dataset).open().close()
+                IndexedDataset.of(folder, dataset).open().close()
         except BaseException:
             folder.close()
             raise
-        return cls(folder, Stream(weighting, generator), dataset)
+        return cls(folder, DrawSequence(weighting, generator), dataset)
 
     def __len__(self) -> int:
         return self._folder.header.rows
@@ -175,9 +174,11 @@ class PriorityIndex:
         through the `preset` and parts given, by default zscore. If the index has a window of H, each array
         has a second axis of H steps. Fields that fit in `memory` (512 MiB) are read now and kept.
         """
-        from rlstats.index.reader import Origin, RowReader
+        from rlstats.index.reader import IndexedDataset, RowReader
 
-        return RowReader(Origin.of(self._folder, self._dataset), keys, stats, normalize, formula, memory)
+        return RowReader(
+            IndexedDataset.of(self._folder, self._dataset), keys, stats, normalize, formula, memory
+        )
 
     def summary(self) -> dict[str, Any]:
         """What `rlstats index show` prints. It reads, and so checks, the whole index."""
@@ -210,7 +211,7 @@ class PriorityIndex:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the very draws and weights that would have followed `state`."""
-        stream = Stream.from_state(state)
+        stream = DrawSequence.from_state(state)
         with self._lock:
             if state.get("rows") != len(self):
                 raise RlstatsError(
@@ -242,7 +243,7 @@ class PriorityIndex:
 
     def _sample_as(self, n: int, seed: Seed, batches: int) -> Draws:
         """A batch of another stream, which is `batches` into the schedule of beta."""
-        stream = Stream(self._stream.weighting, sampler.generator_for(seed), batches)
+        stream = DrawSequence(self._stream.weighting, sampler.generator_for(seed), batches)
         with self._lock:
             return Draws(*stream.next(self._folder.tree, n, None))
 
@@ -257,6 +258,6 @@ def _starts(ends: Ints, episodes: Ints) -> Ints:
 
 
 def _reopen(path: PathLike, dataset: Datasets | None, state: Mapping[str, Any]) -> PriorityIndex:
-    index = PriorityIndex(IndexFolder(path), Stream.from_state(state), dataset)
+    index = PriorityIndex(IndexFolder(path), DrawSequence.from_state(state), dataset)
     index.load_state_dict(state)
     return index

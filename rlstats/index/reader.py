@@ -12,27 +12,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import Ints, PathLike
 from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
 from rlstats.datasets.fields import CORE_ROLES, Field
 from rlstats.datasets.selection import Patterns, apply_verdict, as_list, select_episodes, select_fields
 from rlstats.errors import RlstatsError, UsageError, suggest
-from rlstats.index.folder import IndexFolder
-from rlstats.index.header import Header
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.kernels.trees import Ints
-from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.index import rows as index_rows
 from rlstats.index.build import sources_of
+from rlstats.index.folder import IndexFolder
+from rlstats.index.header import Header
+from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import assign_presets
-from rlstats.files.staging import PathLike
 
 Batch = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class IndexedDataset:
     """What an index knows of its dataset, and where to look for it."""
 
     label: str
@@ -41,7 +40,7 @@ class Origin:
     paths: list[Path]
 
     @classmethod
-    def of(cls, folder: IndexFolder, datasets: Paths | None) -> Origin:
+    def of(cls, folder: IndexFolder, datasets: Paths | None) -> IndexedDataset:
         paths = folder.dataset_paths() if datasets is None else [p.absolute() for p in as_paths(datasets)]
         for path in paths if datasets is None else ():
             if not path.exists():
@@ -107,7 +106,7 @@ class RowReader:
 
     def __init__(
         self,
-        origin: Origin,
+        origin: IndexedDataset,
         keys: Patterns,
         stats: Stats | PathLike | None,
         normalize: Patterns,

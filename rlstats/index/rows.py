@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
 from rlstats.index.inputs import NumberFile
 from rlstats.index.writer import BLOCK_MULTIPLE
-from rlstats.kernels.trees import Floats, Ints
 from rlstats.parallel.job import Job
 from rlstats.sampling.summary import segments_in, spread
 
-Mask = NDArray[np.bool_]
 NUMBERINGS = ("file", "d4rl")
 _TIMEOUTS = ("timeouts", "timeout", "truncations", "truncated")
 # Blocks grow to hold a stored chunk, or each of them would decode it again.
@@ -35,7 +34,7 @@ class Numbering:
     """Episode e has `lengths[e]` rows, which are its first steps."""
 
     lengths: Ints
-    selected: Mask
+    selected: Flags
 
     @functools.cached_property
     def ends(self) -> Ints:
@@ -53,7 +52,7 @@ class Numbering:
         """One past the last row of each group, given each episode's group in ascending order."""
         return np.append(0, self.ends)[np.searchsorted(groups, np.arange(count), "right")]
 
-    def barred(self, rows: range, window: int) -> Mask:
+    def barred(self, rows: range, window: int) -> Flags:
         """The rows that are not selected, or that start no whole window."""
         first, counts = segments_in(self.ends, rows.start, rows.stop)
         episodes = slice(first, first + len(counts))
@@ -66,7 +65,7 @@ class Numbering:
         return [range(start, min(start + size, self.rows)) for start in range(0, self.rows, size)]
 
 
-def as_mask(chosen: Ints | None, count: int) -> Mask:
+def as_mask(chosen: Ints | None, count: int) -> Flags:
     mask = np.full(count, chosen is None)
     mask[[] if chosen is None else chosen] = True
     return mask
@@ -89,7 +88,7 @@ def step_counts(dataset: Dataset, key: str | None) -> Ints:
     return lengths
 
 
-def stream_of_steps(dataset: Dataset, field: Field, steps: Ints, needed: Mask) -> tuple[Stream, Ints]:
+def stream_of_steps(dataset: Dataset, field: Field, steps: Ints, needed: Flags) -> tuple[Stream, Ints]:
     """The field over the episodes needed, and where each starts in it. It must have a row for every step."""
     stream = Stream(dataset, field, None if needed.all() else np.flatnonzero(needed))
     starts, stored = np.zeros(len(steps), np.int64), np.zeros(len(steps), np.int64)

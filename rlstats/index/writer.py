@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Floats, Ints
 from rlstats.index import arrays
 from rlstats.index.header import NAME, Header
-from rlstats.kernels.trees import FAN, Floats, Ints
+from rlstats.kernels.trees import FAN
 from rlstats.sampling.tree import BARRED, level_starts, padded, parents_of
 
 # A block writes this many levels above its own leaves. What is left for the end is 1/512 of the rows.

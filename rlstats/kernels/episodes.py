@@ -1,16 +1,13 @@
 """Loops that must stop at the end of an episode."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
-
-Floats = NDArray[np.float64]
-Rows = NDArray[np.int64]
 
 
 @kernel
-def run_returns(rewards: Floats, ends: Rows, gamma: float, carry: Floats, returns: Floats) -> None:
+def run_returns(rewards: Floats, ends: Ints, gamma: float, carry: Floats, returns: Floats) -> None:
     """Overwrite each reward with the running return R <- gamma * R + r, and sum those before each of `ends`.
 
     `carry` holds both sums of the episode under way, from one call to the next.
@@ -29,7 +26,7 @@ def run_returns(rewards: Floats, ends: Rows, gamma: float, carry: Floats, return
 
 
 @kernel
-def action_chunks(actions: Floats, starts: Rows, lasts: Rows, bases: Floats, out: Floats) -> None:
+def action_chunks(actions: Floats, starts: Ints, lasts: Ints, bases: Floats, out: Floats) -> None:
     """For one column: out[i, h] = actions[starts[i] + h] - bases[i], repeating row `lasts[i]` past it."""
     horizon = np.uint64(out.shape[1])
     for i in range(out.shape[0]):

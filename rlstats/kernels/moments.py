@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats
 from rlstats.kernels.compiler import kernel
 
-Floats = NDArray[np.float64]
 Table = NDArray[Any]
 
 COUNT, MEAN, RESIDUAL, M2, MIN, MAX = range(6)

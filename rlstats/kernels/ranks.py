@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
 
-Counts = NDArray[np.int64]
-Floats = NDArray[np.float64]
 PASSED_OVER = 0xFFFF
 
 
 @kernel
-def thin_out(below: Counts, at_most: Counts, widest_gap: int, kept: Counts) -> int:
+def thin_out(below: Ints, at_most: Ints, widest_gap: int, kept: Ints) -> int:
     """List in `kept` the fewest points, ends included, that leave at most `widest_gap` values between."""
     count, last = 1, below.shape[0] - 1
     kept[0] = 0
@@ -25,7 +24,7 @@ def thin_out(below: Counts, at_most: Counts, widest_gap: int, kept: Counts) -> i
 
 
 @kernel
-def count_bytes(x: NDArray[np.uint8], places: Counts, counts: Counts) -> None:
+def count_bytes(x: NDArray[np.uint8], places: Ints, counts: Ints) -> None:
     """Add column i of `x` to the 256 counts in row `places[i]`, unless that is negative."""
     for row in range(x.shape[0]):
         for i in range(x.shape[1]):
@@ -36,15 +35,15 @@ def count_bytes(x: NDArray[np.uint8], places: Counts, counts: Counts) -> None:
 @kernel
 def count_between(
     x: NDArray[Any],
-    places: Counts,
+    places: Ints,
     grids: Floats,
-    layout: Counts,
+    layout: Ints,
     first_in_cell: NDArray[np.uint16],
     splitters: Floats,
     wanted: NDArray[np.uint8],
-    counts: Counts,
+    counts: Ints,
     found: NDArray[Any],
-    found_ends: Counts,
+    found_ends: Ints,
     values: Floats,
     ks: NDArray[np.uint32],
 ) -> None:
@@ -95,7 +94,7 @@ def count_between(
 
 
 @kernel
-def deal_out(found: NDArray[Any], places: Counts, sizes: Counts, cursors: Counts, out: NDArray[Any]) -> None:
+def deal_out(found: NDArray[Any], places: Ints, sizes: Ints, cursors: Ints, out: NDArray[Any]) -> None:
     """Copy the i-th run of `found`, `sizes[i]` long, to `out` at `places[i]`'s cursor, and advance it."""
     source = np.uint64(0)
     for i in range(places.shape[0]):

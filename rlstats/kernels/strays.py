@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
-
-Floats = NDArray[np.float64]
-Counts = NDArray[np.int64]
 
 SHIFT, DIVISOR, OFFSET, LOW, HIGH = range(5)
 # Beyond this, a sum of squares may not fit float64.
@@ -16,7 +14,7 @@ LARGEST = 1e145
 
 
 @kernel
-def find_strays(x: NDArray[Any], frame: Floats, counts: Counts, excess: Floats, where: Counts) -> int:
+def find_strays(x: NDArray[Any], frame: Floats, counts: Ints, excess: Floats, where: Ints) -> int:
     """Count the values whose (x - shift) / divisor + offset is below low (counts[0]) or above high ([1]).
 
     `frame` has those five numbers for each column. Each row's `excess` becomes the farthest that it strays,
@@ -41,7 +39,7 @@ def find_strays(x: NDArray[Any], frame: Floats, counts: Counts, excess: Floats, 
 
 
 @kernel
-def vote(x: NDArray[Any], step: int, columns: Counts, leaders: Floats, leads: Counts) -> None:
+def vote(x: NDArray[Any], step: int, columns: Ints, leaders: Floats, leads: Ints) -> None:
     """Boyer and Moore's majority vote, over every `step`-th row. A majority ends as the leader."""
     for row in range(0, x.shape[0], step):
         for i in range(x.shape[1]):

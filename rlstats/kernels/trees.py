@@ -9,12 +9,9 @@ The arrays may come from a damaged file, so no value read from them is trusted a
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
-
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
 
 FAN = 8
 # A batch moves one level at a time, in tiles whose nodes stay in the first-level cache.

@@ -13,13 +13,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.moments import COUNT, M2, MEAN
-from rlstats.online.tracker import Gather, Shape, Tracker, not_finite, online_shape
+from rlstats.online.tracker import Gather, ShapeLike, Tracker, not_finite, online_shape
 from rlstats.stats.coefficients import moving_stats
 from rlstats.stats.moments import PARTS, Moments
-from rlstats.files.staging import PathLike
 
 DEFAULT_BETA = 0.99999
 
@@ -37,7 +37,7 @@ class EwmaStats(Tracker):
 
     def __init__(
         self,
-        shape: Shape = (),
+        shape: ShapeLike = (),
         beta: float = DEFAULT_BETA,
         *,
         per_element: bool = False,

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats
 from rlstats.online.running import RunningStats
-from rlstats.online.tracker import Shape
-from rlstats.files.staging import PathLike
+from rlstats.online.tracker import ShapeLike
 
 _NAMES = ("MeanStdFilter", "ConcurrentMeanStdFilter", "NoFilter")
 
@@ -29,7 +29,12 @@ class ObservationFilter:
     """
 
     def __init__(
-        self, shape: Shape, demean: bool = True, destd: bool = True, clip: float | None = 10.0, **parts: Any
+        self,
+        shape: ShapeLike,
+        demean: bool = True,
+        destd: bool = True,
+        clip: float | None = 10.0,
+        **parts: Any,
     ) -> None:
         self.lock = threading.RLock()
         """Held during every call."""
@@ -40,7 +45,7 @@ class ObservationFilter:
         """What was seen here, and has not been passed on."""
 
     @staticmethod
-    def from_name(name: str, shape: Shape) -> ObservationFilter:
+    def from_name(name: str, shape: ShapeLike) -> ObservationFilter:
         """RLlib's `get_filter`, whose filters do not clip. All lock, so two of the names are one."""
         if name not in _NAMES:
             raise UsageError(f"there is no filter {name!r}. {suggest(str(name), _NAMES)}")

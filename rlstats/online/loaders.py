@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.online.running import starting_moments
@@ -14,7 +15,6 @@ from rlstats.online.spaces import Key, field_for_box, field_for_path
 from rlstats.stats.coefficients import adjusted
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import PRESETS
-from rlstats.files.staging import PathLike
 
 Env = TypeVar("Env")
 # Both libraries start from the same prior.

@@ -9,15 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.kernels.moments import Floats
-from rlstats.online.tracker import Gather, Shape, Tracker, not_finite, online_shape
+from rlstats.online.tracker import Gather, ShapeLike, Tracker, not_finite, online_shape
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import DEFAULT_PRESET, build_normalizer
-from rlstats.files.staging import PathLike
 
 
 class RunningStats(Tracker):
@@ -31,7 +30,7 @@ class RunningStats(Tracker):
     (2, [2.0, 10.0], [1.0, 0.0])
     """
 
-    def __init__(self, shape: Shape = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:
+    def __init__(self, shape: ShapeLike = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:
         super().__init__(shape, preset, parts)
         if self._formula.basis == "ewma":
             raise UsageError("the preset ewma needs moving statistics. Use EwmaStats.")

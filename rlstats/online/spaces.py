@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from rlstats.errors import RlstatsError, some
 from rlstats.formats.stats import Stats
-from rlstats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
 from rlstats.stats.field import FieldStats
+from rlstats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
 
 Key = str | Mapping[str, str] | None
 """A field; for a Dict space, the group that holds its fields, or a mapping from its paths to fields."""

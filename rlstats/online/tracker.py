@@ -12,8 +12,9 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL, Floats
+from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL
 from rlstats.stats.coefficients import standardize
 from rlstats.stats.field import FieldStats
 from rlstats.stats.formula import NO_CLIP, check_part
@@ -21,7 +22,7 @@ from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.normalizer import narrowed, output_dtype, real_array
 from rlstats.stats.presets import preset_formula
 
-Shape = SupportsIndex | Iterable[SupportsIndex]
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 Gather = Callable[[Floats], Floats]
 """Takes one flat array on every process, and returns them all on each, stacked in rank order."""
 
@@ -30,7 +31,7 @@ _NAME = "the batch"
 
 
 class Tracker(ABC):
-    def __init__(self, shape: Shape, preset: str, parts: Mapping[str, Any]) -> None:
+    def __init__(self, shape: ShapeLike, preset: str, parts: Mapping[str, Any]) -> None:
         self.shape = _as_shape(shape)
         self.lock = threading.RLock()
         """Held during every call. Hold it yourself to make several calls one step."""
@@ -216,7 +217,7 @@ def mpi_gather(comm: Any) -> Gather:
     return gather
 
 
-def _as_shape(shape: Shape) -> tuple[int, ...]:
+def _as_shape(shape: ShapeLike) -> tuple[int, ...]:
     try:
         lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         if all(length > 0 for length in lengths):

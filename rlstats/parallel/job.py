@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Ints
 from rlstats.errors import UsageError, whole_number
 from rlstats.parallel.team import Team
 
@@ -20,7 +20,6 @@ R = TypeVar("R")
 
 Progress = Callable[[str, int, int], None]
 """Called on the calling thread with a phase's name, the bytes done and the bytes in all."""
-Costs = NDArray[np.int64]
 
 DEFAULT_MEMORY = 512 << 20
 _TICK_SECONDS = 0.05
@@ -42,7 +41,7 @@ class Job:
     def run(
         self,
         phase: str,
-        costs: Costs,
+        costs: Ints,
         work: Callable[[int], object],
         *,
         bytes_each: int = 0,
@@ -74,7 +73,7 @@ class Job:
         if self.progress and self.team.is_root and phase:
             self.progress(phase, total, total)
 
-    def map(self, phase: str, costs: Costs, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
+    def map(self, phase: str, costs: Ints, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
         """Like `run`, and every rank gets all the results, in order. Keep them small."""
         results: dict[int, R] = {}
         self.run(phase, costs, lambda i: results.__setitem__(i, work(i)), bytes_each=bytes_each)
@@ -91,7 +90,7 @@ class Job:
         return [result for part in self.team.all_gather(results) for result in part]
 
 
-def share_of(costs: Costs, index: int, count: int) -> range:
+def share_of(costs: Ints, index: int, count: int) -> range:
     """The `index`-th of `count` runs of about equal cost. An item goes where its middle falls."""
     weights = np.maximum(costs, 1)
     middles = np.cumsum(weights) - weights / 2
@@ -101,7 +100,7 @@ def share_of(costs: Costs, index: int, count: int) -> range:
 
 
 class _Pool:
-    def __init__(self, items: Sequence[int], costs: Costs, work: Callable[[int], object]) -> None:
+    def __init__(self, items: Sequence[int], costs: Ints, work: Callable[[int], object]) -> None:
         self._items, self._costs, self._work = enumerate(items), costs, work
         self._lock = threading.Lock()
         self._errors: dict[int, BaseException] = {}

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from rlstats.aliases import PathLike
 from rlstats.errors import io_errors
+from rlstats.files.staging import Stage, staged
 from rlstats.parallel.job import Job
-from rlstats.files.staging import PathLike, Stage, staged
 
 
 @contextlib.contextmanager

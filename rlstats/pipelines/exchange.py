@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.files.staging import check_target, write_file
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import DAMAGE, Stats, as_stats
 from rlstats.trainers import READABLE, trainer_format
 from rlstats.trainers.export import Export, is_transparent
-from rlstats.trainers.fields import Source, assemble, pieces, remembered_columns
+from rlstats.trainers.fields import FieldNames, assemble, pieces, remembered_columns
 from rlstats.trainers.imported import Imported
-from rlstats.files.staging import PathLike, check_target, write_file
 
 
 def export_stats(
@@ -21,7 +22,7 @@ def export_stats(
     output: PathLike,
     *,
     to: str,
-    fields: Mapping[str, Source] | None = None,
+    fields: Mapping[str, FieldNames] | None = None,
     actions: str | None = None,
     name: str | None = None,
     base: PathLike | None = None,
@@ -77,7 +78,7 @@ def import_stats(
     output: PathLike | None = None,
     *,
     trainer: str,
-    fields: Mapping[str, Source] | None = None,
+    fields: Mapping[str, FieldNames] | None = None,
     name: str | None = None,
     force: bool = False,
 ) -> Stats:
@@ -111,7 +112,7 @@ def import_stats(
     return stats
 
 
-def _renamed(found: Imported, asked: Mapping[str, Source], trainer: str, label: str) -> Stats:
+def _renamed(found: Imported, asked: Mapping[str, FieldNames], trainer: str, label: str) -> Stats:
     theirs = Stats(
         {field.name: field for field in found.fields}, origin={"formulas": found.formulas}, label=label
     )

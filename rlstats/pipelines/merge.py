@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import PathLike
 from rlstats.datasets.selection import parse_ranges
 from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.files.staging import write_file
 from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, SourceRecord, Stats
 from rlstats.parallel.tree import MergeTree
@@ -24,7 +26,6 @@ from rlstats.stats.distribution import RANK_ERROR, merge_distributions
 from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.moments import Moments
-from rlstats.files.staging import PathLike, write_file
 
 _SAME_OPTIONS = "Fit them with the same options."
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, log, suggest
+from rlstats.files.staging import check_target, write_file
 from rlstats.formats import picture
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.stats.presets import matches
-from rlstats.files.staging import PathLike, check_target, write_file
 
 
 def load_fields(path: PathLike, keys: Sequence[str], exclude: Sequence[str]) -> Stats:

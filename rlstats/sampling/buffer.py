@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError
-from rlstats.kernels.trees import Floats, Ints
 from rlstats.sampling import columns, sampler
-from rlstats.sampling.sampler import Correction, Draws, Seed, Stream, Weighting
+from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
 from rlstats.sampling.tree import (
     Tree,
     as_priorities,
@@ -52,7 +52,7 @@ class PrioritizedReplayBuffer:
     ) -> None:
         self._capacity = check_count("capacity", capacity)
         self._alpha, self._epsilon = check_number("alpha", alpha), check_number("epsilon", epsilon)
-        self._stream = Stream(Weighting.checked(beta, anneal, correction), sampler.generator_for(seed))
+        self._stream = DrawSequence(Weighting.checked(beta, anneal, correction), sampler.generator_for(seed))
         self._lock = threading.RLock()
         self._pushed = 0
         self.clear()
@@ -135,7 +135,7 @@ class PrioritizedReplayBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Become the buffer that gave `state`, settings included, and go on with the same draws."""
-        stream = Stream.from_state(state)
+        stream = DrawSequence.from_state(state)
         try:
             capacity, pushed = check_count("capacity", state["capacity"]), state["pushed"]
             alpha, epsilon, largest = (check_number(k, state[k]) for k in ("alpha", "epsilon", "largest"))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError, some
-from rlstats.kernels.trees import Ints
 
 # Items that are not mappings are kept whole, as objects under the key None.
 Columns = dict[str | None, NDArray[Any]]

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.kernels.trees import Floats, Ints
 from rlstats.sampling.tree import Tree, check_count, check_number
 
 ALPHA, BETA, EPSILON, ANNEAL = 0.6, 0.4, 1e-5, 100_000
@@ -74,7 +74,7 @@ def generator_for(seed: Seed) -> np.random.Generator:
 
 
 @dataclass
-class Stream:
+class DrawSequence:
     """A position in a reproducible sequence of batches."""
 
     weighting: Weighting
@@ -97,7 +97,7 @@ class Stream:
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Stream:
+    def from_state(cls, state: Mapping[str, Any]) -> DrawSequence:
         try:
             generator = generator_for(0)
             generator.bit_generator.state = state["random"]

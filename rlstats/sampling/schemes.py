@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Floats
 from rlstats.errors import UsageError, log, suggest
-from rlstats.kernels.trees import Floats
 from rlstats.sampling import sampler
 from rlstats.sampling.tree import check_number
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.trees import Floats, Ints
+from rlstats.aliases import Floats, Ints
 from rlstats.sampling.tree import Tree
 
 _BLOCK, _HEAVIEST = 1 << 18, 10

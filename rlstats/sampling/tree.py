@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.kernels import trees
-from rlstats.kernels.trees import FAN, Floats, Ints
+from rlstats.kernels.trees import FAN
 
 # The leaf of a row that no update may bring into play. It sums like any zero, and costs no extra memory.
 BARRED = -0.0

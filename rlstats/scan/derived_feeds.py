@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Floats, Ints
 from rlstats.datasets.selection import parse_ranges
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.kernels.episodes import Floats, action_chunks
-from rlstats.scan.feeds import Feed, describe_value, first_nonfinite
+from rlstats.kernels.episodes import action_chunks
 from rlstats.pipelines.fit.options import FitOptions
+from rlstats.scan.feeds import Feed, describe_value, first_nonfinite
 from rlstats.stats.reduction import Table
 
 Transform = Callable[[dict[str, NDArray[Any]]], Mapping[str, ArrayLike]]
@@ -46,7 +46,7 @@ class ActionChunkFeed(Feed):
         self.costs = np.diff(self._cuts) * self._chunk_bytes
         self.bytes_each = actions.bytes_to_read + 6 * _EPISODE_BLOCK_BYTES
 
-    def _windows(self, block: int) -> tuple[Rows, Rows, Rows]:
+    def _windows(self, block: int) -> tuple[Ints, Ints, Ints]:
         """Of each chunk: its first row, its episode's last row, and the row of its state."""
         bounds, rows = self._actions.bounds, np.arange(*self._cuts[block : block + 2])
         episode = bounds.searchsorted(rows, "right") - 1
@@ -56,7 +56,7 @@ class ActionChunkFeed(Feed):
         state_rows = self._states.bounds[episode] + rows - bounds[episode] if self._states else rows
         return rows, bounds[episode + 1] - 1, state_rows
 
-    def _reach(self, rows: Rows, lasts: Rows) -> tuple[int, int]:
+    def _reach(self, rows: Ints, lasts: Ints) -> tuple[int, int]:
         return int(rows[0]), int(min(rows[-1] + self._horizon, lasts[-1] + 1))
 
     def tables(self, block: int) -> Iterator[Table]:

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Ints, Shape
 from rlstats.datasets import roles
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.parallel.job import Costs
 from rlstats.pipelines.fit.options import FitOptions
-from rlstats.stats.reduction import Reduction, Shape, Table, reduction_for
+from rlstats.stats.reduction import Reduction, Table, reduction_for
 
 MAX_WIDTH = 1 << 20
 
 
 class Feed(ABC):
-    costs: Costs
+    costs: Ints
     """The bytes of values in each block."""
     rows: int | None
     bytes_each: int

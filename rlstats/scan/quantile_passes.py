@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
@@ -57,7 +57,7 @@ class Tallies(Generic[T]):
 class QuantileFinder:
     """For some blocks of one feed. Columns go in batches, as many as fit in memory."""
 
-    def __init__(self, feed: Feed, blocks: Rows, levels: Sequence[float], job: Job) -> None:
+    def __init__(self, feed: Feed, blocks: Ints, levels: Sequence[float], job: Job) -> None:
         self._feed, self._blocks, self._levels, self._job = feed, blocks, levels, job
         self._width = feed.reduction.width
         if self._width > MAX_WIDTH:

@@ -14,32 +14,32 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError, log
+from rlstats.files.staging import flush_one
 from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import Stats
-from rlstats.parallel.job import Costs, Job, share_of
+from rlstats.parallel.job import Job, share_of
 from rlstats.parallel.tree import MergeTree
 from rlstats.scan.sums import Sum
 from rlstats.stats.moments import Moments
-from rlstats.files.staging import flush_one
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class BlockOrder:
     """The blocks of all sums in one order, in which any run holds consecutive blocks of each sum.
 
     The sums advance side by side, so the fields of one file are read at about the same time, by one rank.
     """
 
     sums: Sequence[Sum]
-    owners: Rows
-    blocks: Rows
-    costs: Costs
+    owners: Ints
+    blocks: Ints
+    costs: Ints
     digest: str
 
     @classmethod
-    def of(cls, sums: Sequence[Sum], identity: object) -> Plan:
+    def of(cls, sums: Sequence[Sum], identity: object) -> BlockOrder:
         weights = [np.maximum(one.costs, 1) for one in sums]
         progress = np.concatenate([(np.cumsum(weight) - weight / 2) / weight.sum() for weight in weights])
         order = np.argsort(progress, kind="stable")
@@ -49,17 +49,17 @@ class Plan:
         described = json.dumps([identity, [one.recipe for one in sums]], sort_keys=True).encode()
         return cls(sums, owners, blocks, costs, hashlib.sha256(described + costs.tobytes()).hexdigest()[:32])
 
-    def shard(self, index: int, total: int) -> Plan:
+    def shard(self, index: int, total: int) -> BlockOrder:
         own = share_of(self.costs, index, total)
         part = slice(own.start, own.stop)
-        return Plan(self.sums, self.owners[part], self.blocks[part], self.costs[part], self.digest)
+        return BlockOrder(self.sums, self.owners[part], self.blocks[part], self.costs[part], self.digest)
 
-    def blocks_of(self, owner: int) -> Rows:
+    def blocks_of(self, owner: int) -> Ints:
         return np.compress(self.owners == owner, self.blocks)
 
 
 class Scan:
-    def __init__(self, plan: Plan, shard: tuple[int, int], checkpoints: Path | None) -> None:
+    def __init__(self, plan: BlockOrder, shard: tuple[int, int], checkpoints: Path | None) -> None:
         self.plan, self._shard, self._folder = plan, shard, checkpoints
         self.trees = [MergeTree(len(one.costs), Moments.merge) for one in plan.sums]
         self._lock = threading.Lock()

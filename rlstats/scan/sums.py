@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.kernels.episodes import run_returns
-from rlstats.parallel.job import Costs
 from rlstats.scan.feeds import Feed, StoredFeed
 from rlstats.stats.ewma import Decay, weighted_moments
 from rlstats.stats.moments import Moments
@@ -30,7 +29,7 @@ _RETURN, _DISCOUNTED = np.array([0]), np.array([1])
 class Sum:
     recipe: dict[str, Any]
     """Plain JSON: all that `results.finish` needs, so that shards can be merged without the data."""
-    costs: Costs
+    costs: Ints
     summarize: Callable[[int], Moments]
     bytes_each: int = 0
 
@@ -108,7 +107,7 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
     )
 
 
-def length_sum(lengths: Rows) -> Sum:
+def length_sum(lengths: Ints) -> Sum:
     def summarize(block: int) -> Moments:
         return Moments.of(lengths.astype(np.float64))
 

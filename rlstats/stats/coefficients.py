@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Flags, Floats
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.stats.field import FieldStats, MovingStats
 from rlstats.stats.formula import Formula
 from rlstats.stats.moments import Moments
-from rlstats.stats.normalizer import Floats, Normalizer
-
-Flags = NDArray[np.bool_]
+from rlstats.stats.normalizer import Normalizer
 
 
 def derive_normalizer(

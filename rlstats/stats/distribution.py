@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.kernels.moments import Floats
-from rlstats.kernels.ranks import Counts, thin_out
+from rlstats.aliases import Floats, Ints
+from rlstats.kernels.ranks import thin_out
 
 RANK_ERROR = 0.001
 # A fresh summary is twice as fine as it need be. The slack is what lets a merged one shed points.
@@ -26,9 +26,9 @@ class Ranks(NamedTuple):
     """One column: ascending `values`, from its minimum to its maximum."""
 
     values: Floats
-    below: Counts
+    below: Ints
     """No more than this many of the data are less than the value."""
-    at_most: Counts
+    at_most: Ints
     """At least this many of the data are less than or equal to the value."""
 
     @property

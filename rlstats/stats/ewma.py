@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL, Floats
+from rlstats.aliases import Floats
+from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL
 from rlstats.stats.field import MovingStats
 from rlstats.stats.moments import Moments
 

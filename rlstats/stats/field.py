@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError
-from rlstats.kernels.moments import RESIDUAL, Floats
+from rlstats.kernels.moments import RESIDUAL
 from rlstats.stats.distribution import Distribution
 from rlstats.stats.moments import Moments
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats
 from rlstats.kernels import moments as kernels
-from rlstats.kernels.moments import COUNT, LANES, M2, MAX, MEAN, MIN, RESIDUAL, Floats
+from rlstats.kernels.moments import COUNT, LANES, M2, MAX, MEAN, MIN, RESIDUAL
 
 PARTS = ("count", "mean", "mean_residual", "m2", "min", "max")
 _KERNEL_DTYPES = {np.dtype(name) for name in ("uint8", "float32", "float64")}

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError
-
-Floats = NDArray[np.float64]
 
 _NEUTRAL = {"shift": 0.0, "divisor": 1.0, "offset": 0.0, "low": -np.inf, "high": np.inf}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.moments import Floats
+from rlstats.aliases import Floats
 from rlstats.stats.field import FieldStats
 
 

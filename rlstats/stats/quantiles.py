@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.moments import Floats
-from rlstats.kernels.ranks import Counts
+from rlstats.aliases import Floats, Ints
 from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
 from rlstats.stats.tallies import MAX_SPLITTERS
 
@@ -46,7 +45,7 @@ def from_sorted(values: NDArray[Any], levels: Sequence[float]) -> ColumnResult:
     return _result(ranks, {rank: float(values[rank]) for rank in _targets(len(values), levels)}, levels)
 
 
-def from_histogram(counts: Counts, signed: bool, levels: Sequence[float]) -> ColumnResult:
+def from_histogram(counts: Ints, signed: bool, levels: Sequence[float]) -> ColumnResult:
     counts = np.roll(counts, 128) if signed else counts
     seen = np.flatnonzero(counts)
     at_most = np.cumsum(counts[seen])
@@ -63,7 +62,7 @@ class Search:
         self._count, self._levels, self._single = count, levels, sample.dtype == np.float32
         self._known: dict[int, float] = {}
         self._ranks: Ranks | None = None
-        self._slots: Counts | None = None
+        self._slots: Ints | None = None
         self.splitters = _distinct(np.append(sample[:: max(1, len(sample) // _SPLITTERS)], extremes)) + 0.0
         self.keep = np.zeros(len(self.splitters), bool)
         """For each splitter, whether the next pass keeps the values between it and the one before."""
@@ -101,7 +100,7 @@ class Search:
             self.splitters = _distinct(np.concatenate([self.splitters, *inner]))
         self.keep, self.cost, self._slots = np.zeros(len(self.splitters), bool), 0, None
 
-    def learn(self, slots: Counts, found: NDArray[Any] | None) -> None:
+    def learn(self, slots: Ints, found: NDArray[Any] | None) -> None:
         """Take a pass's counts, and the values that it kept unless it ran out of room."""
         if self._slots is None:
             self._slots = slots

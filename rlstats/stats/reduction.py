@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Shape = tuple[int, ...]
+from rlstats.aliases import Shape
 
 
 class Table(NamedTuple):

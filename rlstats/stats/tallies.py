@@ -10,8 +10,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.moments import Floats
-from rlstats.kernels.ranks import PASSED_OVER, Counts, count_between, count_bytes, deal_out
+from rlstats.aliases import Floats, Ints
+from rlstats.kernels.ranks import PASSED_OVER, count_between, count_bytes, deal_out
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
 
@@ -106,7 +106,7 @@ class ByteHistogram:
 
     def __init__(self, columns: range) -> None:
         self.columns = columns
-        self.counts: Counts = np.zeros((len(columns), 256), np.int64)
+        self.counts: Ints = np.zeros((len(columns), 256), np.int64)
 
     def add(self, table: Table, seed: int) -> None:
         places = np.where(table.columns < self.columns.stop, table.columns - self.columns.start, -1)
@@ -155,9 +155,9 @@ class RankCounts:
 
     def __init__(self, splitters: Splitters, allowance: Allowance) -> None:
         self._splitters, self._allowance = splitters, allowance
-        self.counts: Counts = np.zeros(len(splitters.wanted), np.int64)
+        self.counts: Ints = np.zeros(len(splitters.wanted), np.int64)
         self.overflowed = False
-        self._found: list[tuple[NDArray[np.int64], Counts, NDArray[Any]]] = []
+        self._found: list[tuple[NDArray[np.int64], Ints, NDArray[Any]]] = []
         self._buffer: NDArray[Any] = np.empty(0)
         self._scratch = np.empty(_RUN), np.empty(_RUN, np.uint32)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -14,19 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.scratch import PAGE_BYTES, Scratch, borrow, copies_slowly
+from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
 
-Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
-# A piece this large stays in the processor's last cache. At a quarter of it, the interpreter's work for each
-# piece was a third of a scan.
-PIECE_BYTES = 2 << 20
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
-MAX_DEPTH = 64
 
 
 class Spec(NamedTuple):
@@ -199,38 +193,3 @@ def oversized_chunk(chunks: Shape, dtype: np.dtype[Any]) -> str | None:
     if size <= MAX_CHUNK_BYTES:
         return None
     return f"one chunk decodes to {size / 2**30:,.1f} GiB, and the limit is 2 GiB. Rechunk the array."
-
-
-class OpenFile:
-    """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-
-def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
-    """Fill a contiguous array from a file. Unlike a memory map, a file cut short raises EOFError."""
-    if out.nbytes < 16 * PAGE_BYTES or not copies_slowly(offset, out.ctypes.data):
-        _fill(descriptor, offset, out)
-        return
-    # Two quick copies, by way of memory that lies half a page from both ends.
-    target = np.frombuffer(out.data, np.uint8)  # Never a copy: it refuses a strided array.
-    with borrow() as scratch:
-        detour = scratch.bytes("detour", PIECE_BYTES + PAGE_BYTES)
-        detour = detour[(offset + PAGE_BYTES // 2 - detour.ctypes.data) % PAGE_BYTES :]
-        for at in range(0, len(target), PIECE_BYTES):
-            piece = detour[: min(PIECE_BYTES, len(target) - at)]
-            _fill(descriptor, offset + at, piece)
-            target[at : at + len(piece)] = piece
-
-
-def _fill(descriptor: int, offset: int, out: Any) -> None:
-    got = os.preadv(descriptor, [out], offset)
-    if got < out.nbytes:
-        rest = memoryview(out).cast("B")
-        while got < len(rest):
-            more = os.preadv(descriptor, [rest[got:]], offset + got)
-            if not more:
-                raise EOFError("the file ends early: it is truncated, or was changed while being read")
-            got += more

@@ -8,11 +8,10 @@ from typing import Any
 
 import deflate
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Bytes
 from rlstats.files.scratch import Scratch
 
-Bytes = NDArray[np.uint8]
 # The encoded bytes, the decoded size, the size of an element, and memory to decode into.
 Decoder = Callable[[Bytes, int, int, Scratch], Bytes]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.storage.base import MAX_DEPTH, Store
+from rlstats.files.location import MAX_DEPTH
+from rlstats.storage.base import Store
 
 _BACK_ENDS = {
     "hdf5": ("hdf5.store", "Hdf5Store"),

@@ -15,10 +15,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.storage.base import PIECE_BYTES, Array, Box, OpenFile, Shape, Spec, Store, piece_shape
-from rlstats.files.scratch import Scratch
+from rlstats.files.local import OpenFile
+from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.files.zip_members import Member, open_member
+from rlstats.storage.base import Array, Box, Spec, Store, piece_shape
 
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}

@@ -14,16 +14,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
-from rlstats.kernels.moments import Floats
 from rlstats.online.ewma import DEFAULT_BETA, EwmaStats
 from rlstats.online.running import RunningStats
-from rlstats.online.tracker import PRESET_CLIP, Gather, Shape, Tracker, mpi_gather, not_finite
+from rlstats.online.tracker import PRESET_CLIP, Gather, ShapeLike, Tracker, mpi_gather, not_finite
 from rlstats.stats.formula import NO_CLIP, check_part
 from rlstats.stats.moments import Moments
 from rlstats.stats.presets import DEFAULT_PRESET
-from rlstats.files.staging import PathLike
 
 T = TypeVar("T", bound=Tracker)
 
@@ -144,7 +143,7 @@ class RunningNormalizer(_Module[RunningStats]):
     count: torch.Tensor
     _amount = "count"
 
-    def __init__(self, shape: Shape = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:
+    def __init__(self, shape: ShapeLike = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:
         super().__init__(RunningStats(shape, preset=preset, **parts))
 
     @classmethod
@@ -161,7 +160,7 @@ class EwmaNormalizer(_Module[EwmaStats]):
 
     def __init__(
         self,
-        shape: Shape = (),
+        shape: ShapeLike = (),
         beta: float = DEFAULT_BETA,
         *,
         per_element: bool = False,

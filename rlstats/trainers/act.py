@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Floats
+from rlstats.stats.normalizer import narrowed
 from rlstats.trainers.export import Export, vector
-from rlstats.stats.normalizer import Floats, narrowed
 
 OPTIONS = ("actions",)
 

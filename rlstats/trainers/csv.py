@@ -7,8 +7,8 @@ import io
 import math
 from collections.abc import Iterator
 
-from rlstats.trainers.export import Export
 from rlstats.stats.field import STATISTICS, FieldStats
+from rlstats.trainers.export import Export
 
 OPTIONS = ()
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rlstats.aliases import Floats, Json
 from rlstats.errors import UsageError, log
-from rlstats.formats.field_json import Json
+from rlstats.stats.field import FieldStats
+from rlstats.stats.formula import check_part
+from rlstats.stats.normalizer import Normalizer
+from rlstats.stats.presets import EVERY_FIELD, PRESETS, matches
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.fields import main_field
 from rlstats.trainers.imported import Imported, read_field
-from rlstats.stats.field import FieldStats
-from rlstats.stats.formula import check_part
-from rlstats.stats.normalizer import Floats, Normalizer
-from rlstats.stats.presets import EVERY_FIELD, PRESETS, matches
 
 OPTIONS = ("actions",)
 _ROLES = {"observations": "observation", "actions": "action", "rewards": "reward"}

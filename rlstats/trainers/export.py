@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
+from rlstats.stats.field import FieldStats
+from rlstats.stats.formula import flag
+from rlstats.stats.normalizer import Normalizer
+from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, matches
 from rlstats.trainers.fields import (
-    Source,
+    FieldNames,
     assemble,
     main_field,
     no_main_field,
@@ -24,10 +29,6 @@ from rlstats.trainers.fields import (
     remembered_columns,
     row_shape,
 )
-from rlstats.stats.field import FieldStats
-from rlstats.stats.formula import flag
-from rlstats.stats.normalizer import Floats, Normalizer
-from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, matches
 
 Fields = Mapping[str, FieldStats]
 
@@ -37,7 +38,7 @@ class Export:
     stats: Stats
     to: str
     output: Path
-    asked: Mapping[str, Source]
+    asked: Mapping[str, FieldNames]
     """The user's own mapping from the trainer's names to fields."""
     formula: Mapping[str, Any]
     """`preset` and its parts, as `assign_presets` takes them."""
@@ -46,9 +47,9 @@ class Export:
     base: Path | None = None
     written: dict[str, str] = dataclasses.field(default_factory=dict)
     """Where each entry of the file came from, for the report."""
-    _sources: dict[str, Source] = dataclasses.field(default_factory=dict)
+    _sources: dict[str, FieldNames] = dataclasses.field(default_factory=dict)
 
-    def take(self, name: str, source: Source) -> FieldStats:
+    def take(self, name: str, source: FieldNames) -> FieldStats:
         parts = pieces(self.stats, source)
         field = assemble(self.stats, name, source)
         self._sources[name] = source

@@ -15,7 +15,7 @@ from rlstats.formats.stats import Stats
 from rlstats.stats.coefficients import column_mask
 from rlstats.stats.field import FieldStats
 
-Source = str | Sequence[str]
+FieldNames = str | Sequence[str]
 """A field, some of its columns as in `state[0:7]`, or several of those: a list, or joined by `+`."""
 
 # Best first. They settle a choice among several fields, and stand in where the layout gave no roles.
@@ -54,7 +54,7 @@ def no_main_field(stats: Stats, role: str, remedy: str) -> RlstatsError:
     return RlstatsError(f"there {'are' if names else 'is'} {found} in {stats.label}. {remedy}")
 
 
-def pieces(stats: Stats, source: Source) -> list[tuple[str, str | None]]:
+def pieces(stats: Stats, source: FieldNames) -> list[tuple[str, str | None]]:
     """(field, columns) for each part of a source. A name that exists is never taken apart."""
     words = ([source] if source in stats else source.split("+")) if isinstance(source, str) else source
     if not words:
@@ -63,7 +63,7 @@ def pieces(stats: Stats, source: Source) -> list[tuple[str, str | None]]:
     return [(match[1], match[2]) if match else (word, None) for word, match in zip(words, found, strict=True)]
 
 
-def assemble(stats: Stats, name: str, source: Source) -> FieldStats:
+def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
     """The field that `source` describes, under a new name. Joined or cut fields come out flat."""
     parts = [(stats[field], columns) for field, columns in pieces(stats, source)]
     first = parts[0][0]
@@ -113,7 +113,7 @@ def mask_as_text(mask: NDArray[np.bool_]) -> str:
     return ",".join(f"{start}:{stop}" for start, stop in edges)
 
 
-def remembered_columns(stats: Stats, source: Source) -> str | None:
+def remembered_columns(stats: Stats, source: FieldNames) -> str | None:
     """The columns of `source` that the checkpoint behind imported statistics normalizes, if not all."""
     formulas, masks = stats.origin.get("formulas"), []
     if not formulas:

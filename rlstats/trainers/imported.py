@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.formats.field_json import Json, field_from_json, numbers, whole
+from rlstats.aliases import Json
+from rlstats.formats.field_json import field_from_json, numbers, whole
 from rlstats.stats.field import FieldStats
 
 

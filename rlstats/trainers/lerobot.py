@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, io_errors, log
 from rlstats.formats import jsonfile
-from rlstats.formats.field_json import Json, numbers
+from rlstats.formats.field_json import numbers
 from rlstats.formats.stats import DAMAGE, Stats
+from rlstats.stats.field import FieldStats
 from rlstats.trainers.export import Export, json_bytes, statistic, warn_without_quantiles
 from rlstats.trainers.fields import is_image, main_field, row_shape
 from rlstats.trainers.imported import Imported, read_field
-from rlstats.stats.field import FieldStats
 
 OPTIONS = ("actions", "base")
 _LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}

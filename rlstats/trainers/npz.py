@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.trainers.export import Export, folded_shift
 from rlstats.stats.presets import DEFAULT_PRESET
+from rlstats.trainers.export import Export, folded_shift
 
 OPTIONS = ()
 

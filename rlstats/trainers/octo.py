@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rlstats.formats.field_json import Json
+from rlstats.aliases import Json
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.imported import Imported
 from rlstats.trainers.octo_record import read_record, write_record

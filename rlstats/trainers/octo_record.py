@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import UsageError, log, some, suggest
-from rlstats.formats.field_json import Json, whole
+from rlstats.formats.field_json import whole
+from rlstats.stats.coefficients import column_mask
 from rlstats.trainers.export import Export, vector
 from rlstats.trainers.fields import mask_as_text, row_shape, with_role
 from rlstats.trainers.imported import Imported, read_field
-from rlstats.stats.coefficients import column_mask
 
 _ROLES = {"action": "action", "proprio": "observation"}
 

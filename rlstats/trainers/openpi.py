@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log
-from rlstats.formats.field_json import Json
+from rlstats.stats.field import FieldStats
 from rlstats.trainers.export import Export, is_transparent, json_bytes, vector, warn_without_quantiles
 from rlstats.trainers.imported import Imported, read_field
-from rlstats.stats.field import FieldStats
 
 OPTIONS = ("actions",)
 _ROLES = {"state": "observation", "actions": "action"}

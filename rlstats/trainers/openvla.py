@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import UsageError
-from rlstats.formats.field_json import Json
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.imported import Imported
 from rlstats.trainers.octo_record import read_record, write_record

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
-from rlstats.formats.field_json import Json, numbers
+from rlstats.formats.field_json import numbers
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.fields import is_image, no_main_field, with_role
 from rlstats.trainers.imported import Imported, read_field

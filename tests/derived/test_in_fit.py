@@ -7,8 +7,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
-from rlstats.scan import derived_feeds
-from rlstats.scan import sums
+from rlstats.scan import derived_feeds, sums
 
 
 def naive_ewma(rows, beta, batch, per_element):

@@ -12,8 +12,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from rlstats.index.priority_index import PriorityIndex
 from rlstats.index.build import build_index
+from rlstats.index.priority_index import PriorityIndex
 from rlstats_cli.main import run
 
 

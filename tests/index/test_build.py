@@ -9,10 +9,10 @@ import pytest
 import zarr
 from scipy.stats import rankdata
 
-from rlstats.errors import RlstatsError, UsageError
-from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.build import build_index
 from index.support import contents, normalized, write_d4rl, write_episodes
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.index.build import build_index
+from rlstats.index.priority_index import PriorityIndex
 
 GENERATOR = np.random.default_rng(0)
 LENGTHS = GENERATOR.integers(1, 9, 30)

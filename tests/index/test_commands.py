@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlstats.index.priority_index import PriorityIndex
 from index.support import cli, contents, normalized, write_d4rl
+from rlstats.index.priority_index import PriorityIndex
 
 SCORES = np.array([1.0, 0, 4, 1, 2])
 

@@ -8,9 +8,9 @@ import zlib
 import numpy as np
 import pytest
 
+from index.support import contents, make_index, normalized
 from rlstats.errors import RlstatsError
 from rlstats.index.priority_index import PriorityIndex
-from index.support import contents, make_index, normalized
 
 ROWS = 700
 PRIORITIES = np.arange(ROWS) % 11

@@ -15,9 +15,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlstats.errors import RlstatsError
-from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.build import build_index
 from index.support import (
     FAULTS,
     cli,
@@ -29,6 +26,9 @@ from index.support import (
     probabilities,
     wait,
 )
+from rlstats.errors import RlstatsError
+from rlstats.index.build import build_index
+from rlstats.index.priority_index import PriorityIndex
 
 OLD = np.arange(1.0, 5001)
 ROWS = np.arange(0, 5000, 7)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from index.support import contents, make_index, normalized, probabilities
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.index.priority_index import PriorityIndex
-from index.support import contents, make_index, normalized, probabilities
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "index-v1"
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.errors import RlstatsError
-from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.build import build_index
 from index.support import write_d4rl, write_episodes
+from rlstats.errors import RlstatsError
+from rlstats.index.build import build_index
+from rlstats.index.priority_index import PriorityIndex
 
 LENGTHS = [700, 1, 1299]
 OBSERVATIONS = np.random.default_rng(0).normal(5, 3, (2000, 70))  # More than the least memory, 1 MB.

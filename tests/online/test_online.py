@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from stats.fitted import fitted, stats_of
 from rlstats import FieldStats, RlstatsError, Stats
 from rlstats.online.ewma import EwmaStats
 from rlstats.online.filters import ObservationFilter
 from rlstats.online.running import RunningStats
 from rlstats.stats.field import MovingStats
 from rlstats.stats.presets import PRESETS
+from stats.fitted import fitted, stats_of
 
 DATA = np.random.default_rng(0).normal([0, 50, 0.75], [1, 0.01, 0], (240, 3))
 BATCHES = np.split(DATA, [1, 1, 7, 100, 101])

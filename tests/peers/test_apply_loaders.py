@@ -12,8 +12,8 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rlstats
-from pipelines.apply.copies import noise, normalize, zscored
 from builders import joined, make_episodes, write_d4rl, write_replay_buffer
+from pipelines.apply.copies import noise, normalize, zscored
 from support import ROOT, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

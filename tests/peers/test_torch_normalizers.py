@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from stats.fitted import stats_of
 from rlstats import RlstatsError
 from rlstats.online.ewma import EwmaStats
 from rlstats.online.running import RunningStats
 from rlstats.torch import EwmaNormalizer, RunningNormalizer
+from stats.fitted import stats_of
 from support import BIN, MPI_ENVIRONMENT
 
 DATA = np.random.default_rng(0).normal([0, 10_000, 0.7], [1, 1, 0], (6, 4, 5, 3)).astype(np.float32)

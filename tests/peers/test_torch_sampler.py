@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import rlstats
-from rlstats.torch import PrioritizedBatchSampler
 from index.support import make_index
+from rlstats.torch import PrioritizedBatchSampler
 
 PRIORITIES = np.arange(200) % 10
 

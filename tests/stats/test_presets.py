@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from stats.fitted import fitted
 from rlstats import Normalizer, RlstatsError
 from rlstats.errors import UsageError
 from rlstats.stats.field import MovingStats
 from rlstats.stats.presets import PRESETS, assign_presets, build_normalizer
+from stats.fitted import fitted
 
 RNG = np.random.default_rng(0)
 ROWS = 300

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from builders import write_hdf5
-from trainers.robot import ACTIONS, GRIPPER, POSITION, REWARDS, STATE, assert_same, described, flat, nested
-from stats.fitted import fitted, stats_of
 from rlstats import RlstatsError, Stats, export_stats, fit
 from rlstats.formats.stats import SourceRecord
+from stats.fitted import fitted, stats_of
+from trainers.robot import ACTIONS, GRIPPER, POSITION, REWARDS, STATE, assert_same, described, flat, nested
 
 LEROBOT = ("min", "max", "mean", "std", "q01", "q10", "q50", "q90", "q99")
 OPENPI = ("mean", "std", "q01", "q99")

@@ -6,9 +6,9 @@ import pickle
 import numpy as np
 import pytest
 
-from trainers.robot import ACTIONS, REWARDS, STATE, assert_same, described
 from rlstats import RlstatsError, Stats, export_stats, import_stats
 from rlstats.trainers import READABLE
+from trainers.robot import ACTIONS, REWARDS, STATE, assert_same, described
 
 MOMENTS = ("mean", "std", "min", "max")
 MASK = [True, True, True, False]

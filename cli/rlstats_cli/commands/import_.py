@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 import rlstats
-from rlstats.trainers import READABLE
 from rlstats.stats.formula import flag
+from rlstats.trainers import READABLE
 from rlstats_cli import console, options
 from rlstats_cli.field_option import field_option
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
+from rlstats.datasets.provenance import Record
 from rlstats.datasets.selection import Patterns, apply_verdict, as_list, matching, select_fields
 from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
-from rlstats.datasets.provenance import Json, Record
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import EVERY_FIELD, PRESETS, assign_presets, matches
@@ -53,7 +54,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Request:
+class ChangeRequest:
     stats: Stats | None
     keys: Patterns
     exclude: Patterns
@@ -63,7 +64,7 @@ class Request:
     inverse: bool
 
 
-def plan_changes(dataset: Dataset, records: Sequence[Record], request: Request) -> list[Change]:
+def plan_changes(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
     if request.inverse and any(record.fields for record in records):
         return _recorded(dataset, records, request)
     if request.stats is None:
@@ -100,7 +101,7 @@ def _owner(field: Field, stats: Stats) -> str:
     return field.twin if field.twin and field.twin in stats.fields else field.name
 
 
-def _chosen(dataset: Dataset, stats: Stats, request: Request) -> list[Field]:
+def _chosen(dataset: Dataset, stats: Stats, request: ChangeRequest) -> list[Field]:
     preset = request.formula.get("preset")
     # Giving a field a preset of its own is asking for it, and so is a preset that is made for rewards.
     patterns = [p for p in preset if p != EVERY_FIELD] if isinstance(preset, Mapping) else []
@@ -136,7 +137,7 @@ def _chosen(dataset: Dataset, stats: Stats, request: Request) -> list[Field]:
     return [field for field in fields if field.name not in lacking]
 
 
-def _from_stats(dataset: Dataset, stats: Stats, request: Request) -> list[Change]:
+def _from_stats(dataset: Dataset, stats: Stats, request: ChangeRequest) -> list[Change]:
     fields = _chosen(dataset, stats, request)
     names = {field.name for field in fields}
     _warn_of_the_rest(dataset, stats, names, request)
@@ -160,7 +161,7 @@ def _unrelated(dataset: Dataset, stats: Stats) -> str:
     )
 
 
-def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: Request) -> None:
+def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: ChangeRequest) -> None:
     rest = [f for f in dataset.fields.values() if f.name not in names]
     uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin and f.name not in stats.fields]
     if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
@@ -217,7 +218,7 @@ def _statistics(entry: FieldStats) -> Json:
     return plain
 
 
-def _recorded(dataset: Dataset, records: Sequence[Record], request: Request) -> list[Change]:
+def _recorded(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
     """What the copy says of itself decides. Statistics and a formula, if given, have to agree with it."""
     entries = {name: entry for record in records for name, entry in record.fields.items()}
     selected = select_fields(dataset, request.keys, request.exclude, lambda field: field.name in entries)
@@ -261,7 +262,7 @@ def _from_entry(dataset: Dataset, field: Field, entry: Json, dtype: np.dtype[Any
         ) from None
 
 
-def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, request: Request) -> None:
+def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, request: ChangeRequest) -> None:
     owners = {change.normalizer.name for change in changes}
     choices = assign_presets(sorted(owners), **request.formula)
     for change in changes:

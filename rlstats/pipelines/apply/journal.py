@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from rlstats.errors import RlstatsError, log
-from rlstats.parallel.job import Job
 from rlstats.files.staging import Stage, flush_one, remove
 from rlstats.files.writes import Unflushed, opened, write_at, write_whole
+from rlstats.parallel.job import Job
 
 CHECKPOINT_SECONDS = 1.0
 Results = dict[str, dict[int, Any]]

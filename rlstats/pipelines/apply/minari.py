@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
 from rlstats.pipelines.apply.changes import Change
-from rlstats.datasets.provenance import Json
 from rlstats.storage.base import Array, Store
 
 METADATA_FILE = "metadata.json"

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from rlstats.aliases import PathLike
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.datasets.survey import Source
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
+from rlstats.files.location import MAX_DEPTH
 from rlstats.pipelines.apply.minari import METADATA_FILE
-from rlstats.datasets.provenance import ATTRIBUTE
-from rlstats.storage.base import MAX_DEPTH
 from rlstats.storage.discovery import kind_of, open_store
-from rlstats.files.staging import PathLike
 from rlstats.storage.zarr.keys import NODE_FILES, is_litter
 
 FORMATS = ("hdf5", "zarr", "zarr2", "zarr3")
@@ -24,7 +24,7 @@ _WRITABLE = ("hdf5", "zarr2", "zarr3")
 _SUFFIXES = {"hdf5": (".hdf5", ".h5"), "zarr": (".zarr.zip", ".zarr")}
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     path: Path
     """Relative to the folder that the output is in."""
     format: str
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Placement:
-    stores: list[Place]
+    stores: list[Destination]
     files: dict[Path, Path] = field(default_factory=dict)
     """For the place of each file that is no store, that file."""
     folders: list[Path] = field(default_factory=list)
@@ -79,7 +79,7 @@ def place(dataset: Dataset, given: Path, output: Path, asked: str | None) -> Pla
         zipped = ending.endswith(".zip") or (
             source.format == kind and given.is_file() and not ending.endswith(".zarr")
         )
-        placement = Placement([Place(name, kind, zipped and kind != "hdf5")])
+        placement = Placement([Destination(name, kind, zipped and kind != "hdf5")])
         if source.path == given:
             _add_sidecars(placement, dataset, given, output)
         elif rest := [str(entry) for entry in _contents(given, {source.path}, hidden=False)]:
@@ -132,15 +132,15 @@ def _format(source: Source, asked: str | None) -> str:
     return asked or source.format
 
 
-def _within(source: Source, path: Path, asked: str | None) -> Place:
+def _within(source: Source, path: Path, asked: str | None) -> Destination:
     kind = _format(source, asked)
     if kind[:4] == source.format[:4]:
-        return Place(path, kind, kind != "hdf5" and source.path.is_file())
+        return Destination(path, kind, kind != "hdf5" and source.path.is_file())
     if source.kind == "minari":
         path /= "main_data"  # Where Minari looks for HDF5.
     ends = (*_SUFFIXES["hdf5"], *_SUFFIXES["zarr"], ".npz")
     stem = next((path.name[: -len(end)] for end in ends if path.name.lower().endswith(end)), path.name)
-    return Place(path.with_name(stem + _SUFFIXES[kind.rstrip("23")][kind != "hdf5"]), kind, False)
+    return Destination(path.with_name(stem + _SUFFIXES[kind.rstrip("23")][kind != "hdf5"]), kind, False)
 
 
 def _add_sidecars(placement: Placement, dataset: Dataset, given: Path, output: Path) -> None:

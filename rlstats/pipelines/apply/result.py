@@ -9,7 +9,7 @@ from typing import Any
 
 from rlstats.errors import log, some
 from rlstats.pipelines.apply import steps
-from rlstats.pipelines.apply.writing import Plan
+from rlstats.pipelines.apply.writing import CopyTask
 
 _MOST_NOTES = 10
 
@@ -37,7 +37,7 @@ class Applied:
         return asdict(self)
 
 
-def report(target: Path, plan: Plan, outcome: steps.Outcome, inverse: bool) -> Applied:
+def report(target: Path, plan: CopyTask, outcome: steps.Outcome, inverse: bool) -> Applied:
     fields, notes = {}, [*plan.placement.notes, *outcome.notes]
     for change in plan.changes:
         name, normalizer, dtype = change.field.name, change.normalizer, change.dtype_of(change.field.dtype)

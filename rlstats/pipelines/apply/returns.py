@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
-from rlstats.datasets.provenance import Json
 from rlstats.storage.base import Array
 from rlstats.storage.writing.base import NewArray
 

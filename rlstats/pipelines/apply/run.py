@@ -11,22 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from rlstats.aliases import PathLike
 from rlstats.datasets.dataset import as_paths, open_dataset
+from rlstats.datasets.provenance import read_records
 from rlstats.datasets.selection import Patterns, as_list
 from rlstats.errors import UsageError, log
+from rlstats.files.scratch import Scratch
+from rlstats.files.staging import check_target
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
-from rlstats.pipelines.apply.changes import Request, plan_changes
+from rlstats.parallel.output import staged_together
+from rlstats.pipelines.apply.changes import ChangeRequest, plan_changes
 from rlstats.pipelines.apply.metadata import Metadata
 from rlstats.pipelines.apply.placement import Placement, check_format, place, refuse_inside
 from rlstats.pipelines.apply.result import Applied, report
 from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.pipelines.apply.values import Producer, Transform
-from rlstats.pipelines.apply.writing import Plan, write_copy
-from rlstats.parallel.output import staged_together
-from rlstats.datasets.provenance import read_records
-from rlstats.files.scratch import Scratch
-from rlstats.files.staging import PathLike, check_target
+from rlstats.pipelines.apply.writing import CopyTask, write_copy
 from rlstats.storage.writing.base import Compression
 
 
@@ -73,7 +74,7 @@ def apply(
         loaded = None if stats is None else as_stats(stats)
         data = stack.enter_context(open_dataset(given, job, layout=layout, episode_ends=episode_ends))
         records = read_records(data, job)
-        request = Request(loaded, as_list(keys), as_list(exclude), formula, wanted, inverse)
+        request = ChangeRequest(loaded, as_list(keys), as_list(exclude), formula, wanted, inverse)
         changes = plan_changes(data, records, request) if loaded is not None or inverse else []
         returns = None if returns_to_go is None else ReturnsToGo(data, float(returns_to_go))
         usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
@@ -98,7 +99,7 @@ def apply(
                 keep_on=(BaseException,) if resume else (KeyboardInterrupt,),
             )
         )
-        plan = Plan(data, changes, returns, metadata, placement, how or None, skip)
+        plan = CopyTask(data, changes, returns, metadata, placement, how or None, skip)
         try:
             outcome = write_copy(plan, stage, job)
         except KeyboardInterrupt:

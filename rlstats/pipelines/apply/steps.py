@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rlstats.datasets.dataset import Dataset
+from rlstats.files.scratch import Scratch, borrow
+from rlstats.files.writes import COPY_BYTES, Copy, copy_bytes
 from rlstats.parallel.job import Job
 from rlstats.pipelines.apply.journal import Journal
 from rlstats.pipelines.apply.values import Producer
-from rlstats.files.scratch import Scratch, borrow
 from rlstats.storage.writing.base import Edits, Output, Run, Writer
-from rlstats.files.writes import COPY_BYTES, Copy, copy_bytes
 
 T = TypeVar("T")
 MIN_BATCH_BYTES, MAX_BATCH_BYTES, BATCHES_WANTED = 4 << 20, 64 << 20, 256

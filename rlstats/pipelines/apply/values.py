@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError
+from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
 from rlstats.pipelines.apply.changes import Change
 from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.storage.base import Array, Box, Store
-from rlstats.files.scratch import Scratch
 from rlstats.storage.writing.base import NewArray
 
 # For a smaller field NumPy is done before a kernel is loaded. Both give the same bits.

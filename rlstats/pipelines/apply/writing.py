@@ -13,7 +13,10 @@ import numpy as np
 
 from rlstats import __version__
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.notices import count_absent_chunks
 from rlstats.errors import RlstatsError, io_errors, log
+from rlstats.files.staging import Stage
+from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.pipelines.apply import steps
 from rlstats.pipelines.apply.changes import Change
@@ -21,16 +24,13 @@ from rlstats.pipelines.apply.journal import Journal
 from rlstats.pipelines.apply.metadata import Metadata
 from rlstats.pipelines.apply.placement import Placement
 from rlstats.pipelines.apply.returns import ReturnsToGo
-from rlstats.datasets.notices import count_absent_chunks
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
-from rlstats.files.staging import Stage
 from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
-from rlstats.files.writes import copies_of, write_whole
 
 
 @dataclass(frozen=True)
-class Plan:
+class CopyTask:
     dataset: Dataset
     changes: Sequence[Change]
     returns: ReturnsToGo | None
@@ -40,7 +40,7 @@ class Plan:
     allow_nonfinite: bool
 
 
-def write_copy(plan: Plan, stage: Stage, job: Job) -> steps.Outcome:
+def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
     dataset, placement, home, team = plan.dataset, plan.placement, stage.output.parent, job.team
     states = team.on_root(lambda: _states(placement.files.values()))
     journal = Journal(stage, _identity(plan, states), job)
@@ -75,7 +75,7 @@ def write_copy(plan: Plan, stage: Stage, job: Job) -> steps.Outcome:
     return outcome
 
 
-def _identity(plan: Plan, other_files: object) -> dict[str, str]:
+def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
     """What must be the same for a run to be resumed, by the words that a refusal uses."""
     dataset, metadata = plan.dataset, plan.metadata
     marks = [source.fingerprint for source in dataset.sources if source.fingerprint]
@@ -90,7 +90,7 @@ def _identity(plan: Plan, other_files: object) -> dict[str, str]:
     }
 
 
-def _warn_about_reading(plan: Plan, job: Job) -> None:
+def _warn_about_reading(plan: CopyTask, job: Job) -> None:
     fields = [change.field for change in plan.changes]
     for field in fields:
         for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
@@ -98,7 +98,7 @@ def _warn_about_reading(plan: Plan, job: Job) -> None:
     count_absent_chunks(plan.dataset, fields, job)
 
 
-def _plan_writers(plan: Plan, stage: Stage, job: Job) -> list[Writer]:
+def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
     dataset, changes = plan.dataset, {change.field.name: change for change in plan.changes}
     known: list[list[Array]] = [[] for _ in dataset.sources]
     new: list[list[NewArray]] = [[] for _ in dataset.sources]

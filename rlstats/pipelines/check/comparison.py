@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats
 from rlstats.errors import UsageError
-from rlstats.kernels.moments import Floats
 from rlstats.pipelines.check.hits import Hits
 from rlstats.pipelines.check.reading import CheckedFeed
 from rlstats.pipelines.check.report import (

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Floats, Ints, Shape
 from rlstats.datasets.stream import Stream
-from rlstats.kernels.moments import Floats
 from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
 from rlstats.pipelines.check.report import (
     MAX_LISTED,
@@ -24,7 +23,7 @@ from rlstats.pipelines.check.report import (
     listing,
 )
 from rlstats.stats.moments import as_kernel_input
-from rlstats.stats.reduction import Shape, Table
+from rlstats.stats.reduction import Table
 
 
 class Hit(NamedTuple):
@@ -37,7 +36,7 @@ class Hit(NamedTuple):
     value: float
 
 
-class Rowed(NamedTuple):
+class PlacedTable(NamedTuple):
     """A table that knows its place in a stream."""
 
     table: Table
@@ -78,9 +77,9 @@ def crosses(extremes: Floats, frame: Floats) -> NDArray[np.bool_]:
 
 @dataclass
 class Hits:
-    counts: Rows | None = None
+    counts: Ints | None = None
     """Below and above the bounds, in each column."""
-    episodes: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    episodes: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     worst: list[Hit] = field(default_factory=list)
     """One for each of the worst episodes."""
     every: list[Hit] = field(default_factory=list)
@@ -90,11 +89,13 @@ class Hits:
     def __bool__(self) -> bool:
         return self.total > 0
 
-    def add_marked(self, stream: Stream, rowed: Rowed, marked: NDArray[np.bool_], width: int) -> None:
+    def add_marked(self, stream: Stream, rowed: PlacedTable, marked: NDArray[np.bool_], width: int) -> None:
         if marked.any():
             self.add_strays(stream, rowed, frame_of(len(rowed.table.columns), 0, 0), width, marked)
 
-    def add_strays(self, stream: Stream, rowed: Rowed, frame: Floats, width: int, judged: Any = None) -> None:
+    def add_strays(
+        self, stream: Stream, rowed: PlacedTable, frame: Floats, width: int, judged: Any = None
+    ) -> None:
         """`frame` is for the table's columns, and bounds its values, or else those of `judged`."""
         (values, columns), top, per_row = rowed
         judged = as_kernel_input(values if judged is None else judged)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, assemble, open_dataset
 from rlstats.datasets.survey import Options, Survey, survey
 from rlstats.errors import RlstatsError
-from rlstats.parallel.job import Costs, Job
+from rlstats.parallel.job import Job
 from rlstats.pipelines.check.report import FAULT, Finding, Place
 from rlstats.storage.discovery import candidates, kind_of
 
@@ -26,7 +27,7 @@ class _SurveyError(RlstatsError):
 class _UnanimousJob(Job):
     """An error that only one rank meets would end the whole team. Here errors travel as results."""
 
-    def map(self, phase: str, costs: Costs, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
+    def map(self, phase: str, costs: Ints, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
         return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), bytes_each=bytes_each))
 
     def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:

@@ -10,12 +10,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError
-from rlstats.kernels.moments import Floats
 from rlstats.kernels.strays import LARGEST, vote
-from rlstats.parallel.job import Costs, Job
+from rlstats.parallel.job import Job
 from rlstats.parallel.tree import MergeTree
-from rlstats.pipelines.check.hits import Hits, Rowed, crosses
+from rlstats.pipelines.check.hits import Hits, PlacedTable, crosses
 from rlstats.pipelines.check.reading import CheckedFeed, Damage
 from rlstats.pipelines.check.twins import Continuity
 from rlstats.stats.moments import Moments, as_kernel_input
@@ -66,7 +66,7 @@ class Profile:
 
 
 class _Fold(NamedTuple, Generic[T]):
-    costs: Costs
+    costs: Ints
     summarize: Callable[[int], T]
     merge: Callable[[T, T], T]
     bytes_each: int
@@ -165,14 +165,14 @@ def _if_sound(tables: Iterable[Table], width: int) -> Profile | None:
     return profile if max(-profile.moments.min.min(), profile.moments.max.max()) < LARGEST else None
 
 
-class Search(NamedTuple):
+class OutlierSearch(NamedTuple):
     feed: CheckedFeed
     profile: Profile
     frames: Mapping[str, Floats]
     """Named bounds, each of which gets its `Hits`."""
 
 
-def second_look(searches: Sequence[Search], job: Job) -> list[dict[str, Hits]]:
+def second_look(searches: Sequence[OutlierSearch], job: Job) -> list[dict[str, Hits]]:
     """Read again only the blocks whose extremes cross a bound."""
     folds = [_searching(search) for search in searches]
     results = iter(_fold("outliers", [fold for fold in folds if len(fold.costs)], job))
@@ -182,7 +182,7 @@ def second_look(searches: Sequence[Search], job: Job) -> list[dict[str, Hits]]:
     ]
 
 
-def _searching(search: Search) -> _Fold[dict[str, Hits]]:
+def _searching(search: OutlierSearch) -> _Fold[dict[str, Hits]]:
     feed, profile, frames = search
     whole = np.array([profile.moments.min, profile.moments.max])
 
@@ -208,7 +208,7 @@ def _searching(search: Search) -> _Fold[dict[str, Hits]]:
     return _Fold(feed.costs[blocks], summarize, merge, 3 * feed.bytes_each)
 
 
-def _narrowed(rowed: Rowed, wanted: NDArray[np.bool_]) -> Rowed | None:
+def _narrowed(rowed: PlacedTable, wanted: NDArray[np.bool_]) -> PlacedTable | None:
     values, columns = rowed.table
     inside = wanted[columns]
     if 2 * np.count_nonzero(inside) > len(inside):

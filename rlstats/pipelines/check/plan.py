@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.selection import Patterns, as_list, matching
@@ -26,7 +26,7 @@ _NOT_FROM_VALUES = {"ewma": "moving statistics", "return-range": "returns", "ret
 _PRESET_FOR = {"mean and std": "zscore", "min and max": "minmax", "quantiles": "quantile"}
 
 
-class Request(NamedTuple):
+class CheckRequest(NamedTuple):
     keys: Patterns
     exclude: Patterns
     per: str | None
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 @dataclass
-class Plan:
+class CheckScope:
     fields: list[Field]
     """Those whose structure is checked."""
     feeds: dict[str, CheckedFeed] = field(default_factory=dict)
@@ -75,11 +75,11 @@ def _same_rows(one: Stream, other: Stream) -> bool:
     )
 
 
-def make_plan(dataset: Dataset, chosen: Rows | None, request: Request) -> Plan:
+def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> CheckScope:
     named, excluded = _matched(dataset, request.keys), _matched(dataset, request.exclude)
     wanted = (named or set(dataset.fields)) - excluded
     wanted |= {f.name for f in dataset.fields.values() if f.twin in named & wanted} - excluded
-    plan = Plan([f for f in dataset.fields.values() if f.name in wanted])
+    plan = CheckScope([f for f in dataset.fields.values() if f.name in wanted])
     if not plan.fields:
         raise RlstatsError(f"{dataset.name}: no field is left to check. Exclude fewer.")
     for one in plan.fields:
@@ -113,7 +113,7 @@ def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
     return {found.name for pattern in as_list(patterns) for found in matching(dataset, pattern)}
 
 
-def _is_read(one: Field, named: bool, chosen: Rows | None, static: tuple[str, ...], plan: Plan) -> bool:
+def _is_read(one: Field, named: bool, chosen: Ints | None, static: tuple[str, ...], plan: CheckScope) -> bool:
     if one.problem or not one.rows:
         return False
     if not (one.per_step or (named and chosen is None)):
@@ -127,7 +127,7 @@ def _is_read(one: Field, named: bool, chosen: Rows | None, static: tuple[str, ..
     return one.name not in plan.skipped
 
 
-def _add_feed(plan: Plan, stream: Stream, request: Request) -> None:
+def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     own, stats = stream.field, request.stats
     given = stats.fields.get(own.twin or own.name) if stats else None
     row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if stats and given else 1)
@@ -139,7 +139,7 @@ def _add_feed(plan: Plan, stream: Stream, request: Request) -> None:
         plan.findings.append(Finding(WARNING, "unchecked", own.name, "its values were not read.", str(error)))
 
 
-def _pair_with_stats(plan: Plan, dataset: Dataset, stats: Stats, named: bool) -> None:
+def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bool) -> None:
     absent = [name for name in stats if name not in dataset.fields]
     if absent and (not named or len(absent) == len(stats)):
         severity = FAULT if len(absent) == len(stats) else WARNING
@@ -182,7 +182,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [n for n in shape if n != 1]
 
 
-def _choose_presets(plan: Plan, request: Request) -> None:
+def _choose_presets(plan: CheckScope, request: CheckRequest) -> None:
     """A next observation without statistics of its own takes the normalizer of its observation."""
     names = [
         name

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
-from rlstats.pipelines.check.hits import Hits, Rowed
+from rlstats.pipelines.check.hits import Hits, PlacedTable
 from rlstats.pipelines.check.report import MAX_LISTED
-from rlstats.scan.feeds import StoredFeed
 from rlstats.pipelines.fit.options import FitOptions
+from rlstats.scan.feeds import StoredFeed
 from rlstats.stats.reduction import Table
 from rlstats.storage.base import Tile
 
@@ -50,7 +50,7 @@ class CheckedFeed(StoredFeed):
 
     def __init__(self, stream: Stream, options: FitOptions) -> None:
         super().__init__(stream, options)
-        self.cuts: Rows = stream.cuts
+        self.cuts: Ints = stream.cuts
         self.damaged: frozenset[int] = frozenset()
         self.kept: dict[int, NDArray[Any]] | None = None
         """Blocks that need not be decoded again, if this field is to keep any."""
@@ -67,24 +67,24 @@ class CheckedFeed(StoredFeed):
     def tables(self, block: int) -> Iterator[Table]:
         return (rowed.table for rowed in self.rowed(block))
 
-    def rowed(self, block: int) -> Iterator[Rowed]:
+    def rowed(self, block: int) -> Iterator[PlacedTable]:
         if block in self.damaged:
             return self.salvaged(block, Damage())
         if self.kept and block in self.kept:
             return self.rowed_from(block, self.kept[block])
         return map(self.as_rowed, self.stream.tiles(*self.span(block)))
 
-    def rowed_from(self, block: int, held: NDArray[Any]) -> Iterator[Rowed]:
+    def rowed_from(self, block: int, held: NDArray[Any]) -> Iterator[PlacedTable]:
         """A block that is in memory, in pieces that fit the processor's cache."""
         step, corner = max(1, (1 << 20) // self.stream.field.row_bytes), (0,) * (held.ndim - 1)
         for at in range(0, len(held), step):
             yield self.as_rowed(Tile((self.span(block)[0] + at, *corner), held[at : at + step]))
 
-    def as_rowed(self, tile: Tile) -> Rowed:
+    def as_rowed(self, tile: Tile) -> PlacedTable:
         table = self.reduction.table(*tile)
-        return Rowed(table, tile.origin[0], len(table.values) // len(tile.values))
+        return PlacedTable(table, tile.origin[0], len(table.values) // len(tile.values))
 
-    def salvaged(self, block: int, damage: Damage) -> Iterator[Rowed]:
+    def salvaged(self, block: int, damage: Damage) -> Iterator[PlacedTable]:
         """What can be read of a block, with NaN for what is enormous. What is wrong goes into `damage`."""
         for rowed in map(self.as_rowed, self._readable_tiles(block, damage)):
             values, width = rowed.table.values, self.reduction.width

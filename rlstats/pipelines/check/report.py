@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.stats.reduction import Shape
+from rlstats.aliases import Shape
 
 MAX_FINDINGS, MAX_LISTED, MAX_COMPARED = 100, 20, 512
 FAULT, WARNING = "fault", "warning"

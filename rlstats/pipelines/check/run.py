@@ -8,29 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.dataset import Paths, as_paths
+from rlstats.datasets.provenance import normalized_fields
 from rlstats.datasets.selection import Patterns, select_episodes
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.kernels.moments import Floats
 from rlstats.kernels.strays import HIGH, LOW
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.pipelines.check import values
 from rlstats.pipelines.check.comparison import Limits, Match, basis_of
 from rlstats.pipelines.check.hits import Hits
 from rlstats.pipelines.check.opening import open_despite_damage
-from rlstats.pipelines.check.passes import Profile, Search, first_pass, second_look
-from rlstats.pipelines.check.plan import Plan, Request, make_plan, plain_choice
+from rlstats.pipelines.check.passes import OutlierSearch, Profile, first_pass, second_look
+from rlstats.pipelines.check.plan import CheckRequest, CheckScope, make_plan, plain_choice
 from rlstats.pipelines.check.reading import CheckedFeed
 from rlstats.pipelines.check.report import FAULT, WARNING, CheckReport, Comparison, Finding, most_telling
 from rlstats.pipelines.check.structure import Structure
 from rlstats.pipelines.fit.options import FitOptions
-from rlstats.datasets.provenance import normalized_fields
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import build_normalizer, preset_formula
-from rlstats.files.staging import PathLike
 
 
 def check(
@@ -69,7 +68,7 @@ def check(
         dataset, findings = open_despite_damage(as_paths(datasets), job, layout, episode_ends, whole=subset)
         with dataset:
             chosen = select_episodes(dataset, episodes, split)
-            plan = make_plan(dataset, chosen, Request(keys, exclude, per, row_axes, given, formula))
+            plan = make_plan(dataset, chosen, CheckRequest(keys, exclude, per, row_axes, given, formula))
             groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
             structure = Structure(dataset, chosen)
             findings += [finding for one in plan.fields for finding in structure.of_field(one)]
@@ -108,7 +107,7 @@ class _Subject:
 
 
 def _examine(
-    plan: Plan, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
+    plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
 ) -> dict[str, _Subject]:
     subjects = {name: _subject(plan, feed, profiles[name], stats, job) for name, feed in plan.feeds.items()}
     for name, subject in subjects.items():
@@ -140,12 +139,14 @@ def _examine(
 
 
 def _look_again(subjects: list[_Subject], job: Job) -> None:
-    found = second_look([Search(one.feed, one.profile, one.frames) for one in subjects], job)
+    found = second_look([OutlierSearch(one.feed, one.profile, one.frames) for one in subjects], job)
     for subject, hits in zip(subjects, found, strict=True):
         subject.hits |= hits
 
 
-def _subject(plan: Plan, feed: CheckedFeed, profile: Profile, stats: Stats | None, job: Job) -> _Subject:
+def _subject(
+    plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats | None, job: Job
+) -> _Subject:
     name, moments = feed.name, profile.moments
     own = FieldStats.from_moments(name, feed.reduction.shape, moments, per=feed.per, row_shape=feed.row_shape)
     if name not in plan.choices or not moments.count.any():
@@ -180,7 +181,7 @@ def _with_quantiles(
 
 
 def _judge(
-    plan: Plan,
+    plan: CheckScope,
     subjects: Mapping[str, _Subject],
     limits: Limits,
     marked: set[str],

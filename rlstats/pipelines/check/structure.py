@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import END_FLAGS
@@ -26,7 +26,7 @@ _NEARLY = 0.1
 class Structure:
     """The parts of a dataset that hold the chosen episodes."""
 
-    def __init__(self, dataset: Dataset, chosen: Rows | None) -> None:
+    def __init__(self, dataset: Dataset, chosen: Ints | None) -> None:
         self._dataset = dataset
         self._episodes = np.arange(len(dataset.episodes)) if chosen is None else chosen
         self._parts = dataset.episodes.part[self._episodes]
@@ -195,7 +195,7 @@ class Structure:
         numbers: Sequence[int],
         message: str,
         remedy: str,
-        rows: Rows | None = None,
+        rows: Ints | None = None,
     ) -> Finding:
         places = tuple(
             self._place(field.parts[i], field.arrays[i].path, None if rows is None else int(rows[i]))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.datasets.stream import Stream
-from rlstats.pipelines.check.hits import Hits, Rowed
+from rlstats.pipelines.check.hits import Hits, PlacedTable
 from rlstats.stats.reduction import Table
 
 _TOLERANCE = 1e-6
@@ -65,4 +65,4 @@ class Continuity:
                 differs &= (gap > _TOLERANCE + relative * abs(found.astype(np.float64))) & np.isfinite(gap)
         width = found.shape[1]
         self.broken_rows += int(np.count_nonzero(differs.any(axis=1)))
-        self.hits.add_marked(stream, Rowed(Table(promised, np.arange(width)), top, 1), differs, width)
+        self.hits.add_marked(stream, PlacedTable(Table(promised, np.arange(width)), top, 1), differs, width)

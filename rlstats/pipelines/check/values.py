@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rlstats.kernels.moments import Floats
+from rlstats.aliases import Flags, Floats
 from rlstats.kernels.strays import HIGH, LARGEST, LOW
 from rlstats.pipelines.check.hits import Hits, crosses, episodes_of, frame_of, place_of, scaled
 from rlstats.pipelines.check.passes import Profile
@@ -25,7 +24,6 @@ from rlstats.pipelines.check.report import (
 from rlstats.stats.distribution import neighbours
 from rlstats.stats.normalizer import Normalizer
 
-Flags = NDArray[np.bool_]
 # About eight steps of a float32, and the size of the epsilons that trainers add to a spread.
 NEARLY_CONSTANT = 1e-6
 

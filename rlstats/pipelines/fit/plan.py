@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching, select_fields
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
+from rlstats.pipelines.fit.options import FitOptions
 from rlstats.scan import sums
 from rlstats.scan.derived_feeds import ActionChunkFeed, Transform, TransformedEpisodes, TransformFeed
 from rlstats.scan.feeds import Feed, StoredFeed
-from rlstats.pipelines.fit.options import FitOptions
 
 
 class Work(NamedTuple):
@@ -30,7 +30,7 @@ class Work(NamedTuple):
 
 
 def plan_work(
-    dataset: Dataset, chosen: Rows | None, options: FitOptions, transform: Transform | None, workers: int
+    dataset: Dataset, chosen: Ints | None, options: FitOptions, transform: Transform | None, workers: int
 ) -> Work:
     streams = _streams(dataset, chosen, options)
     if transform:
@@ -67,7 +67,7 @@ def _seen(field: Field, row_axes: int) -> Field:
     return field if is_image(field.name, spec) else replace(field, kind="numeric")
 
 
-def _streams(dataset: Dataset, chosen: Rows | None, options: FitOptions) -> list[Stream]:
+def _streams(dataset: Dataset, chosen: Ints | None, options: FitOptions) -> list[Stream]:
     axes = options.row_axes
     fields = select_fields(dataset, options.keys, options.exclude, lambda f: fit_verdict(_seen(f, axes))[0])
     streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
@@ -88,7 +88,7 @@ def _streams(dataset: Dataset, chosen: Rows | None, options: FitOptions) -> list
 
 
 def _feeds(
-    dataset: Dataset, streams: Sequence[Stream], chosen: Rows | None, options: FitOptions
+    dataset: Dataset, streams: Sequence[Stream], chosen: Ints | None, options: FitOptions
 ) -> list[Feed]:
     if options.horizon is None and options.delta_from is None:
         return [StoredFeed(stream, options) for stream in streams]

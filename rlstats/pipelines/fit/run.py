@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.datasets.boundaries import Rows
+from rlstats.aliases import Ints, PathLike
 from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.notices import count_absent_chunks, warn_about
 from rlstats.datasets.selection import Patterns, as_list, format_ranges, select_episodes
 from rlstats.errors import RlstatsError, UsageError, whole_number
+from rlstats.files.staging import check_target
 from rlstats.formats.stats import SourceRecord, Stats, as_stats
 from rlstats.parallel.job import Job, Progress, start_job
-from rlstats.scan.derived_feeds import Transform
+from rlstats.parallel.output import staged_together
 from rlstats.pipelines.fit.options import FitOptions, parse_shard, quantile_levels
 from rlstats.pipelines.fit.plan import Work, plan_work
+from rlstats.pipelines.fit.update import inherited_options, open_uncounted
 from rlstats.pipelines.merge import combine
-from rlstats.datasets.notices import count_absent_chunks, warn_about
-from rlstats.parallel.output import staged_together
+from rlstats.scan.derived_feeds import Transform
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.scan.results import finish
-from rlstats.scan.run import Plan, Scan
-from rlstats.pipelines.fit.update import inherited_options, open_uncounted
+from rlstats.scan.run import BlockOrder, Scan
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
-from rlstats.files.staging import PathLike, check_target
 
 
 def fit(
@@ -151,7 +151,7 @@ def _fit_dataset(
     work = plan_work(dataset, chosen, options, transform, job.workers)
     warn_about(dataset, work.fields)
     sources = _records(dataset, chosen)
-    plan = Plan.of(work.sums, [options.to_selection(), [source.fingerprint for source in sources]])
+    plan = BlockOrder.of(work.sums, [options.to_selection(), [source.fingerprint for source in sources]])
     scan = Scan(plan.shard(*share) if share else plan, share or (0, 1), checkpoints)
     if resume:
         scan.resume(job)
@@ -211,7 +211,7 @@ def _quantile_finders(work: Work, scan: Scan, levels: Sequence[float], job: Job)
     return finders
 
 
-def _records(dataset: Dataset, chosen: Rows | None) -> tuple[SourceRecord, ...]:
+def _records(dataset: Dataset, chosen: Ints | None) -> tuple[SourceRecord, ...]:
     bounds = (
         dataset.part_sources[dataset.episodes.part].searchsorted(np.arange(len(dataset.sources) + 1)).tolist()
     )

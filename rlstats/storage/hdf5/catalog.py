@@ -14,8 +14,10 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5t
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.storage.base import MAX_DEPTH, Array, Shape, Spec, oversized_chunk
+from rlstats.files.location import MAX_DEPTH
+from rlstats.storage.base import Array, Spec, oversized_chunk
 from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
 from rlstats.storage.hdf5.headers import Chunk, Headers, Links, Stored
 from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped

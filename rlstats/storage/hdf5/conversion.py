@@ -8,17 +8,17 @@ import h5py
 import numpy as np
 
 from rlstats.storage.base import Array, Store
-from rlstats.storage.hdf5.catalog import encode
-from rlstats.storage.writing.base import Output
-from rlstats.storage.writing.conversion import Foreign, object_array, slabs
 from rlstats.storage.hdf5.attributes import set_attributes
+from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.slots import create
+from rlstats.storage.writing.base import Output
+from rlstats.storage.writing.conversion import Conversion, object_array, slabs
 
 BARE_ARRAY = "data"
 """The name for a store that is one array. Its attributes go to the root."""
 
 
-def convert(store: Store, contents: Foreign, file: h5py.File, outputs: Sequence[Output]) -> list[str]:
+def convert(store: Store, contents: Conversion, file: h5py.File, outputs: Sequence[Output]) -> list[str]:
     for path in contents.groups:
         set_attributes(file.require_group(encode(path)) if path else file, store.attributes(path))
     for output in outputs:

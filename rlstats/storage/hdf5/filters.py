@@ -8,8 +8,8 @@ from typing import Any
 
 from h5py import h5z
 
+from rlstats.aliases import Shape
 from rlstats.storage import decoders
-from rlstats.storage.base import Shape
 
 JPEG = 32019
 _DECODERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}

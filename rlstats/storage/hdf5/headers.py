@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import NamedTuple
 
-from rlstats.storage.base import OpenFile
+from rlstats.files.local import OpenFile
 
 _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 8, 16, 17
 # Padding, attributes, comments and times say nothing about the values.

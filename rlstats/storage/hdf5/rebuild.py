@@ -14,11 +14,11 @@ from typing import Any
 import h5py
 from h5py import h5d, h5g, h5l, h5o, h5p
 
+from rlstats.storage.hdf5.attributes import Copier
 from rlstats.storage.hdf5.catalog import decode, encode
+from rlstats.storage.hdf5.slots import create
 from rlstats.storage.hdf5.sources import H5_ERRORS
 from rlstats.storage.writing.base import Output, ancestors
-from rlstats.storage.hdf5.attributes import Copier
-from rlstats.storage.hdf5.slots import create
 
 Changes = tuple[tuple[str, str], ...]
 

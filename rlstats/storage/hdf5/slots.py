@@ -13,12 +13,13 @@ import numpy as np
 from h5py import h5d, h5p, h5s, h5t, h5z
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import import_extra
-from rlstats.storage.base import Shape, Spec
+from rlstats.storage.base import Spec
 from rlstats.storage.hdf5.filters import load_plugins
 from rlstats.storage.writing.base import Compression
-from rlstats.storage.writing.deflating import deflated
 from rlstats.storage.writing.conversion import chunks_for
+from rlstats.storage.writing.deflating import deflated
 
 GZIP, SHUFFLE, FLETCHER32, SZIP, LZF = 1, 2, 3, 4, 32000
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026

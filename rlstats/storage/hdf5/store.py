@@ -15,13 +15,15 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError, explain_os_error
+from rlstats.files.local import OpenFile, read_exactly
+from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.storage import decoders
-from rlstats.storage.base import PIECE_BYTES, Array, Box, OpenFile, Shape, Store, read_exactly
+from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.hdf5.catalog import FEW_CHUNKS, Catalog, chunk_table, decode, encode
 from rlstats.storage.hdf5.filters import load_plugins
 from rlstats.storage.hdf5.sources import H5_ERRORS
-from rlstats.files.scratch import Scratch
 
 # Below this size the library, which loops over chunks in C, beats a call from Python for each.
 TINY_CHUNK_BYTES = 8 << 10

@@ -25,12 +25,16 @@ from h5py import h5f, h5o, h5p
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
+from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.base import Array, Store, piece_shape
-from rlstats.storage.hdf5.store import Hdf5Store
-from rlstats.storage.hdf5.catalog import chunk_table, encode
-from rlstats.storage.hdf5.sources import H5_ERRORS
 from rlstats.storage.hdf5 import rebuild as hdf5_rebuild
 from rlstats.storage.hdf5 import slots as hdf5_slots
+from rlstats.storage.hdf5.attributes import set_attributes
+from rlstats.storage.hdf5.catalog import chunk_table, encode
+from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
+from rlstats.storage.hdf5.slots import Slot
+from rlstats.storage.hdf5.sources import H5_ERRORS
+from rlstats.storage.hdf5.store import Hdf5Store
 from rlstats.storage.writing.base import (
     BEST_RATIO,
     Compression,
@@ -44,11 +48,7 @@ from rlstats.storage.writing.base import (
     ancestors,
     padded,
 )
-from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
-from rlstats.storage.writing.conversion import Foreign, chunks_for, is_compressed
-from rlstats.storage.hdf5.attributes import set_attributes
-from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
-from rlstats.storage.hdf5.slots import Slot
+from rlstats.storage.writing.conversion import Conversion, chunks_for, is_compressed
 
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
@@ -63,7 +63,7 @@ class Hdf5Writer(Writer):
     def __init__(self, store: Store, order: Order) -> None:
         super().__init__(order)
         self._size = sum(map(os.path.getsize, store.files()))
-        self._contents: Foreign | None = None
+        self._contents: Conversion | None = None
         self._known: list[str] = []
         self._is_clone = False
         if isinstance(store, Hdf5Store):
@@ -73,7 +73,7 @@ class Hdf5Writer(Writer):
         self.assembly_bytes = 0 if self._is_clone else self._size
 
     def _plan_conversion(self, store: Store, order: Order) -> None:
-        self._contents = Foreign(store, order)
+        self._contents = Conversion(store, order)
         self.notes += self._contents.notes
         for new in self._contents.arrays:
             spec = new.like.spec

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import import_extra
-from rlstats.storage.base import Shape, Spec
+from rlstats.storage.base import Spec
 
 pa: Any = import_extra("pyarrow", "parquet", "reading LeRobot and Minari's arrow and parquet formats")
 

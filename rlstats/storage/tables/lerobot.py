@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.storage.tables.columns import Column, describe, nesting, pa
 from rlstats.storage.base import Array, Spec
+from rlstats.storage.tables.columns import Column, describe, nesting, pa
 from rlstats.storage.tables.lerobot_metadata import read_contents, read_info
 from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
 from rlstats.storage.tables.table_files import ParquetFile

@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError, some
-from rlstats.storage.tables.columns import Column
-from rlstats.storage.base import Shape
 from rlstats.storage.discovery import natural_key
+from rlstats.storage.tables.columns import Column
 from rlstats.storage.tables.store import disagreement, metadata_json, metadata_text
 from rlstats.storage.tables.table_files import ParquetFile
-
-Numbers = NDArray[np.int64]
 
 
 class Feature(NamedTuple):
@@ -39,8 +36,8 @@ class Info(NamedTuple):
 
 
 class Contents(NamedTuple):
-    episode_ids: Numbers
-    episode_ends: Numbers
+    episode_ids: Ints
+    episode_ends: Ints
     files: list[str]
     file_rows: list[int]
 
@@ -119,7 +116,7 @@ def _shared_files(root: Path, info: Info, owner: Hashable) -> Contents:
     return Contents(ids[order], np.cumsum(lengths[order]), files, rows)
 
 
-def _numbers(tables: list[ParquetFile], name: str) -> Numbers:
+def _numbers(tables: list[ParquetFile], name: str) -> Ints:
     parts = []
     for table in tables:
         schema, rows = table.outline()

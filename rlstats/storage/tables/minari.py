@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
+from rlstats.storage.base import Array, Spec
 from rlstats.storage.tables.columns import Column, describe, first_row_shape, nesting, pa
-from rlstats.storage.base import Array, Shape, Spec
 from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
 from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.storage.tables.columns import Column
-from rlstats.storage.base import Array, Box, Shape, Store
 from rlstats.files.cache import DECODED
 from rlstats.files.scratch import Scratch
+from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.tables.columns import Column
 from rlstats.storage.tables.table_files import OBJECT_ROWS
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
 from rlstats.files.cache import DECODED
+from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
 
 BATCH_BYTES = 1 << 20
 # Rows of pictures or text have no size that is known beforehand.

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import UsageError
-from rlstats.storage.base import Array, Box, Shape, Store
 from rlstats.files.writes import Copy, Unflushed, copy_bytes
+from rlstats.storage.base import Array, Box, Store
 
 _LEVELS = {"none": range(0), "gzip": range(1, 10), "lzf": range(0), "lz4": range(1, 10), "zstd": range(1, 23)}
 # No codec shrinks by more, to speak of. It bounds the estimate for arrays that are mostly absent chunks.

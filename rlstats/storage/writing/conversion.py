@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.storage.base import Array, Shape, Spec, Store, piece_shape
+from rlstats.aliases import Shape
+from rlstats.storage.base import Array, Spec, Store, piece_shape
 from rlstats.storage.writing.base import NewArray, Order, ancestors, clipped_to
 
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
@@ -20,7 +21,7 @@ _EMPTY_GROUP_DEPTH = 4
 SLAB_ROWS = 128
 
 
-class Foreign:
+class Conversion:
     """Sorts the contents into groups, arrays of rows of numbers, which are streamed, and `others`."""
 
     def __init__(self, store: Store, order: Order) -> None:

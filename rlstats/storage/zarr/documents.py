@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.storage.base import Store
 from rlstats.storage.writing.base import Edits
-from rlstats.storage.writing.conversion import Foreign
+from rlstats.storage.writing.conversion import Conversion
 from rlstats.storage.zarr.keys import join
-from rlstats.storage.zarr.metadata import Json
 from rlstats.storage.zarr.store import ZarrStore
 
 CONSOLIDATED = ".zmetadata"
@@ -32,7 +32,12 @@ def copied(
 
 
 def converted(
-    store: Store, contents: Foreign, arrays: Mapping[str, Json], version: int, edits: Edits, notes: list[str]
+    store: Store,
+    contents: Conversion,
+    arrays: Mapping[str, Json],
+    version: int,
+    edits: Edits,
+    notes: list[str],
 ) -> dict[str, Any]:
     documents: dict[str, Any] = {}
     added = {new.path for new in contents.arrays if new.path != new.like.path}

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Json, Shape
 from rlstats.errors import UsageError
-from rlstats.storage.base import Shape, Spec
+from rlstats.storage.base import Spec
 from rlstats.storage.writing.base import Compression
 from rlstats.storage.writing.deflating import deflated
-from rlstats.storage.zarr.metadata import Json, Recipe, spec_from_v2, spec_from_v3
+from rlstats.storage.zarr.metadata import Recipe, spec_from_v2, spec_from_v3
 
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 # Any other codec may round, or be tied to the dtype and range that the values had before.

@@ -14,9 +14,10 @@ from typing import Any
 import deflate
 import numpy as np
 
+from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError
-from rlstats.storage.base import MAX_DEPTH, OpenFile, read_exactly
-from rlstats.storage.decoders import Bytes
+from rlstats.files.local import OpenFile, read_exactly
+from rlstats.files.location import MAX_DEPTH
 from rlstats.files.scratch import Scratch
 
 NODE_FILES = ("zarr.json", ".zarray", ".zgroup")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlstats.aliases import Json, Shape
 from rlstats.storage import decoders
-from rlstats.storage.base import Shape, Spec, oversized_chunk
+from rlstats.storage.base import Spec, oversized_chunk
 
-Json = dict[str, Any]
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _IMAGE_CODEC = re.compile(r"jpe?g|jxl|png|webp|avif|heif|gif|qoi")
 _OBJECT_CODECS = {"pickle", "msgpack", "msgpack2", "json", "json2"}

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Bytes, Json, Shape
 from rlstats.errors import RlstatsError
-from rlstats.storage import decoders
-from rlstats.storage.base import MAX_DEPTH, Array, Box, Shape, Spec, Store
+from rlstats.files.location import MAX_DEPTH
 from rlstats.files.scratch import Scratch
+from rlstats.storage import decoders
+from rlstats.storage.base import Array, Box, Spec, Store
 from rlstats.storage.zarr.keys import METADATA_FILES, NODE_FILES, FolderKeys, Keys, ZipKeys, join
 from rlstats.storage.zarr.metadata import (
-    Json,
     Recipe,
     missing_codec,
     register_image_codecs,
@@ -280,7 +281,7 @@ def _recipe(spec: Spec) -> Recipe:
     return spec.decoding
 
 
-def _arrange(data: decoders.Bytes, spec: Spec, axes: Shape | None) -> NDArray[Any]:
+def _arrange(data: Bytes, spec: Spec, axes: Shape | None) -> NDArray[Any]:
     assert spec.chunks is not None
     if axes is None:
         return np.ndarray(spec.chunks, spec.dtype, data)

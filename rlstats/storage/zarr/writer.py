@@ -14,13 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
+from rlstats.files.scratch import borrow
+from rlstats.files.writes import (
+    COPY_BYTES,
+    Copy,
+    Unflushed,
+    copies_of,
+    opened,
+    start_flush,
+    write_at,
+    write_whole,
+)
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
-from rlstats.files.scratch import borrow
-from rlstats.storage.writing import conversion as foreign
-from rlstats.storage.zarr import encoding as zarr_encoding
-from rlstats.storage.zarr import documents
+from rlstats.storage.writing import conversion
 from rlstats.storage.writing.base import (
     BEST_RATIO,
     Compression,
@@ -34,19 +43,10 @@ from rlstats.storage.writing.base import (
     ancestors,
     padded,
 )
-from rlstats.files.writes import (
-    COPY_BYTES,
-    Copy,
-    Unflushed,
-    copies_of,
-    opened,
-    start_flush,
-    write_at,
-    write_whole,
-)
+from rlstats.storage.zarr import documents
+from rlstats.storage.zarr import encoding as zarr_encoding
 from rlstats.storage.zarr.encoding import Encoding
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, ZipKeys, is_litter, join
-from rlstats.storage.zarr.metadata import Json
 from rlstats.storage.zarr.store import ZarrStore
 
 _CRC32C = '[{"id": "crc32c"}]'
@@ -62,7 +62,7 @@ class ZarrWriter(Writer):
         self._metadata: dict[str, Json] = {}
         self._kept: dict[str, int] = {}
         """The keys that stay as they are, with their sizes."""
-        self._contents: foreign.Foreign | None = None
+        self._contents: conversion.Conversion | None = None
         if isinstance(store, ZarrStore) and store.format == order.format:
             self._plan_copy(store, order)
         else:
@@ -114,7 +114,7 @@ class ZarrWriter(Writer):
             )
 
     def _plan_conversion(self, store: Store, order: Order) -> None:
-        contents = self._contents = foreign.Foreign(store, order)
+        contents = self._contents = conversion.Conversion(store, order)
         self.notes += contents.notes
         for path in (
             *contents.groups,
@@ -127,9 +127,11 @@ class ZarrWriter(Writer):
         for new in contents.arrays:
             spec = new.like.spec
             usual = (
-                zarr_encoding.DEFAULTS[self._version] if foreign.is_compressed(spec) else Compression("none")
+                zarr_encoding.DEFAULTS[self._version]
+                if conversion.is_compressed(spec)
+                else Compression("none")
             )
-            chunks, how = foreign.chunks_for(spec, new.dtype), order.compression or usual
+            chunks, how = conversion.chunks_for(spec, new.dtype), order.compression or usual
             metadata = zarr_encoding.new_metadata(self._version, spec.shape, chunks, new.dtype, how)
             self._add(new, metadata, int(spec.nbytes * ratio))
 
@@ -254,7 +256,7 @@ def _convert_other(store: Store, array: Array, folder: Path, version: Any, attri
     new = None
     # zarr warns of every type that its format 3 has yet to specify.
     with warnings.catch_warnings(action="ignore"):
-        for rows, kind, values in foreign.slabs(store, array):
+        for rows, kind, values in conversion.slabs(store, array):
             if new is None:
                 plain = values.dtype if values.dtype.names else values.dtype.str
                 dtype: Any = {"text": str, "bytes": VariableLengthBytes(), "plain": plain}[kind]

@@ -13,8 +13,8 @@ import numpy as np
 import zarr
 
 import rlstats
-from pipelines.apply.copies import noise, read_all
 from builders import write_hdf5, write_zarr
+from pipelines.apply.copies import noise, read_all
 from support import MPI_ENVIRONMENT
 
 # With slow boxes and frequent checkpoints, so that a small input will do.

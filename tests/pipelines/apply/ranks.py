@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rlstats
+from builders import make_episodes, write_act
 from pipelines.apply.copies import assert_same, checksum, read_all
 from pipelines.apply.interruptions import interrupt, leftovers, long_input
-from builders import make_episodes, write_act
 from storage.tables.builders import write_lerobot
 from support import BIN, rlstats_command
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
-from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all, zscored
 from builders import make_episodes, write_hdf5, write_robomimic
+from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all, zscored
 
 FILTERS = [
     {},

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rlstats
-from pipelines.apply.copies import assert_same, checksum, normalize, open_zarr, read_all, zscored
 from builders import LAYOUTS, make_episodes, write_d4rl, write_maniskill, write_minari, write_replay_buffer
+from pipelines.apply.copies import assert_same, checksum, normalize, open_zarr, read_all, zscored
 from support import SAMPLE_DATA, rlstats_command
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import rlstats
-from pipelines.apply.copies import assert_same, noise, normalize, read_all, zscored
 from builders import LAYOUTS, flat_arrays, make_episodes, write_d4rl, write_hdf5, write_zarr
+from pipelines.apply.copies import assert_same, noise, normalize, read_all, zscored
 from rlstats import RlstatsError
 from rlstats.pipelines.apply import returns, values
 from support import ROOT

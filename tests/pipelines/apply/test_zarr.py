@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from zarr import codecs
 
 import rlstats
-from pipelines.apply.copies import assert_same, checksum, noise, normalize, open_zarr, read_all, zscored
 from builders import make_episodes, write_replay_buffer, write_zarr
+from pipelines.apply.copies import assert_same, checksum, noise, normalize, open_zarr, read_all, zscored
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NESTED = {"name": "v2", "separator": "/"}

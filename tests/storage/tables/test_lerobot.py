@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 import rlstats
 from builders import joined, make_episodes
-from storage.tables.builders import BOOKKEEPING, edit_column, edit_json, lerobot_columns, write_lerobot
 from rlstats.errors import RlstatsError
-from rlstats.storage.tables import table_files as tables
 from rlstats.files.cache import DECODED
+from rlstats.storage.tables import table_files as tables
 from rlstats.storage.tables.lerobot import LeRobotStore
+from storage.tables.builders import BOOKKEEPING, edit_column, edit_json, lerobot_columns, write_lerobot
 
 EPISODES = make_episodes()
 COLUMNS = lerobot_columns(EPISODES)

@@ -9,8 +9,8 @@ import pytest
 
 import rlstats
 from builders import joined, make_episodes, write_minari
-from storage.tables.builders import edit_json, write_minari_tables, write_table
 from rlstats.errors import RlstatsError
+from storage.tables.builders import edit_json, write_minari_tables, write_table
 
 EPISODES = make_episodes()
 

@@ -1,0 +1,15 @@
+"""Types that every layer speaks of."""
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Bytes = NDArray[np.uint8]
+Shape = tuple[int, ...]
+Json = dict[str, Any]
+PathLike = str | os.PathLike[str]

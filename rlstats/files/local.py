@@ -1,0 +1,113 @@
+"""Files and folders of this machine."""
+
+from __future__ import annotations
+
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import PathLike
+from rlstats.files.location import Blob, Entry, FileState, Location
+from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
+
+
+@dataclass(frozen=True, slots=True)
+class LocalPath(Location):
+    # Text, since a Zarr store makes one for each chunk and `Path` costs more than a small read.
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def local(self) -> Path:
+        return Path(self.text)
+
+    @property
+    def parent(self) -> LocalPath:
+        return LocalPath(str(self.local.parent))
+
+    def child(self, name: str) -> LocalPath:
+        return LocalPath(name if self.text == "." else f"{self.text.rstrip('/')}/{name}") if name else self
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.text)
+
+    def entries(self) -> Iterator[Entry]:
+        try:
+            with os.scandir(self.text) as listing:
+                yield from (Entry(entry.name, entry.is_dir()) for entry in listing)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+
+    def stat(self) -> FileState | None:
+        try:
+            status = os.stat(self.text)
+        except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(self.text):
+                raise OSError(f"{self} is a dangling link") from None
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return FileState(status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def open(self) -> OpenFile:
+        return OpenFile(self.text)
+
+    def absolute(self) -> LocalPath:
+        return LocalPath(os.path.abspath(self.text))
+
+    def resolved(self) -> LocalPath:
+        return LocalPath(os.path.realpath(self.text))
+
+
+class OpenFile(Blob):
+    """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def read_into(self, offset: int, out: NDArray[Any]) -> None:
+        read_exactly(self.descriptor, offset, out)
+
+    def as_file(self) -> IO[bytes]:
+        return open(self._path, "rb")
+
+
+def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
+    """Fill a contiguous array from a file. Unlike a memory map, a file cut short raises EOFError."""
+    if out.nbytes < 16 * PAGE_BYTES or not copies_slowly(offset, out.ctypes.data):
+        _fill(descriptor, offset, out)
+        return
+    # Two quick copies, by way of memory that lies half a page from both ends.
+    target = np.frombuffer(out.data, np.uint8)  # Never a copy: it refuses a strided array.
+    with borrow() as scratch:
+        detour = scratch.bytes("detour", PIECE_BYTES + PAGE_BYTES)
+        detour = detour[(offset + PAGE_BYTES // 2 - detour.ctypes.data) % PAGE_BYTES :]
+        for at in range(0, len(target), PIECE_BYTES):
+            piece = detour[: min(PIECE_BYTES, len(target) - at)]
+            _fill(descriptor, offset + at, piece)
+            target[at : at + len(piece)] = piece
+
+
+def _fill(descriptor: int, offset: int, out: Any) -> None:
+    got = os.preadv(descriptor, [out], offset)
+    if got < out.nbytes:
+        rest = memoryview(out).cast("B")
+        while got < len(rest):
+            more = os.preadv(descriptor, [rest[got:]], offset + got)
+            if not more:
+                raise EOFError("the file ends early: it is truncated, or was changed while being read")
+            got += more

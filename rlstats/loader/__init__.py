@@ -1,0 +1,1 @@
+"""Batches of scattered rows."""
