@@ -87,7 +87,9 @@ def _distinct(rows: Ints) -> Ints:
 
 def _array(store: Store, fields: Mapping[str, Array], key: str) -> Array:
     if key not in fields:
-        raise RlstatsError(f"{store.path}: --episode-ends names no field: {key!r}. {suggest(key, fields)}")
+        raise RlstatsError(
+            f"{store.location}: --episode-ends names no field: {key!r}. {suggest(key, fields)}"
+        )
     array = fields[key]
     if array.spec.problem:
         raise store.fault(array, array.spec.problem)
@@ -141,7 +143,9 @@ def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Ints:
     ]
     pairs = [(fields[a], fields[b]) for a, b in twins if b and fields[a].spec.shape == fields[b].spec.shape]
     if not pairs:
-        raise RlstatsError(f"{store.path}: --episode-ends jump needs next observations. Pass another rule.")
+        raise RlstatsError(
+            f"{store.location}: --episode-ends jump needs next observations. Pass another rule."
+        )
     found = [np.empty(0, np.int64)]
     for following, current in pairs:
         step = max(1, _READ_BYTES // (8 * max(1, math.prod(current.spec.shape[1:]))))

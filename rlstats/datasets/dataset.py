@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints, PathLike
+from rlstats.aliases import Ints
 from rlstats.datasets import layouts
 from rlstats.datasets.boundaries import parse_rule
 from rlstats.datasets.fields import Field, build_fields
-from rlstats.datasets.survey import Options, PartSurvey, Source, Survey, survey
-from rlstats.errors import RlstatsError, UsageError, some, suggest
+from rlstats.datasets.survey import PartSurvey, Source, Survey, SurveyOptions, survey
+from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import stamp
+from rlstats.files.location import Location
+from rlstats.files.places import Paths, locate_datasets
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Store
-from rlstats.storage.discovery import open_store
+from rlstats.storage.registry import open_store
 
-Paths = PathLike | Iterable[PathLike]
 _OPEN_STORES = 64
 
 
@@ -53,7 +53,7 @@ class Dataset:
     def __init__(self, surveys: Sequence[Survey]) -> None:
         self.sources: list[Source] = [found.source for found in surveys]
         self.layout = layouts.named(self.sources[0].layout)
-        self._stores: dict[int, Store] = {}
+        self._stores: cachetools.LRUCache[int, Store] = cachetools.LRUCache(_OPEN_STORES)
         self._lock = threading.Lock()
         parts = [part for found in surveys for part in found.parts]
         self.part_names = [part.name for part in parts]
@@ -68,7 +68,7 @@ class Dataset:
     @property
     def name(self) -> str:
         """For messages."""
-        return some([source.path for source in self.sources], 2)
+        return some([source.location for source in self.sources], 2)
 
     @property
     def steps(self) -> int:
@@ -84,12 +84,11 @@ class Dataset:
 
     def store(self, source: int) -> Store:
         """Opened on demand. Only the latest few stay open, whatever the number of files."""
-        store = self._stores.get(source)
+        with self._lock:
+            store = self._stores.get(source)
         if store is None:
-            store = open_store(self.sources[source].path, self.sources[source].kind)
+            store = open_store(self.sources[source].location, self.sources[source].kind)
             with self._lock:
-                if len(self._stores) >= _OPEN_STORES:
-                    del self._stores[next(iter(self._stores))]
                 store = self._stores.setdefault(source, store)
         return store
 
@@ -112,13 +111,13 @@ class Dataset:
                 same = False
             if not same:
                 raise RlstatsError(
-                    f"{source.path} changed while it was being read. Run again when its writer is done."
+                    f"{source.location} changed while it was being read. Run again when its writer is done."
                 )
         job.team.barrier()
 
-    def input_paths(self) -> list[PathLike]:
+    def input_paths(self) -> list[Location]:
         """Everything that an output must not replace."""
-        return [path for source in self.sources for path in (str(source.path), *source.linked_files)]
+        return [path for source in self.sources for path in (source.location, *source.linked_files)]
 
     def close(self) -> None:
         while self._stores:
@@ -131,15 +130,8 @@ class Dataset:
         self.close()
 
 
-def as_paths(datasets: Paths) -> list[Path]:
-    # An open file or a dict of arrays is a mapping, whose keys would pass for paths.
-    several = isinstance(datasets, Iterable) and not isinstance(datasets, str | bytes | Mapping)
-    paths: list[Any] = list(cast("Iterable[Any]", datasets)) if several else [datasets]
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise UsageError(f"datasets are named by their paths, not given as {type(datasets).__name__}.")
-    if not paths or not all(os.fspath(path) for path in paths):
-        raise UsageError("no dataset was named. Give a file, a Zarr store or a folder of them.")
-    return [Path(path).expanduser() for path in paths]
+def as_paths(datasets: Paths) -> list[Any]:  # TRANSITIONAL: use places.locate_datasets
+    return [location.local or location for location in locate_datasets(datasets)]
 
 
 def open_dataset(
@@ -156,27 +148,31 @@ def open_dataset(
     if episode_ends:
         parse_rule(episode_ends)
     with collector_paused():
-        return assemble(survey(as_paths(datasets), Options(layout, episode_ends, fingerprints), job or Job()))
+        return assemble(
+            survey(locate_datasets(datasets), SurveyOptions(layout, episode_ends, fingerprints), job or Job())
+        )
 
 
 def assemble(surveys: Sequence[Survey]) -> Dataset:
     first = surveys[0].source
-    seen: dict[str, Path] = {}
+    seen: dict[object, Location] = {}
     for source, parts, _ in surveys:
         if not any(part.arrays and (part.steps or source.layout == "plain") for part in parts):
             raise RlstatsError(
-                f"{source.path} holds no episodes (read as the {source.layout} layout). Check the file, or "
-                "name its layout with --layout."
+                f"{source.location} holds no episodes (read as the {source.layout} layout). Check the "
+                "file, or name its layout with --layout."
             )
         if source.layout != first.layout:
             raise RlstatsError(
-                f"{source.path} has the {source.layout} layout, but {first.path} has the {first.layout} "
-                "layout. Treat them separately, or read all in one way with --layout."
+                f"{source.location} has the {source.layout} layout, but {first.location} has the "
+                f"{first.layout} layout. Treat them separately, or read all in one way with --layout."
             )
-        identity = source.fingerprint.stamp if source.fingerprint else os.path.realpath(source.path)
-        earlier = seen.setdefault(identity, source.path)
-        if earlier is not source.path and os.path.samefile(earlier, source.path):
-            raise RlstatsError(f"{source.path} is {earlier} again, and would count twice. Name it once.")
+        identity = source.fingerprint.stamp if source.fingerprint else source.location.resolved()
+        earlier = seen.setdefault(identity, source.location)
+        if earlier is not source.location and earlier.is_same(source.location):
+            raise RlstatsError(
+                f"{source.location} is {earlier} again, and would count twice. Name it once.",
+            )
     return Dataset(surveys)
 
 

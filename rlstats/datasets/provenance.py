@@ -36,7 +36,7 @@ def read_record(store: Store) -> Record:
     stored = store.attributes().get(ATTRIBUTE)
     if stored is None:
         return Record()
-    label = f"the attribute {ATTRIBUTE!r} of {store.path}"
+    label = f"the attribute {ATTRIBUTE!r} of {store.location}"
     try:
         document = json.loads(stored) if isinstance(stored, str | bytes) else stored
         check_header(document, label, FORMAT, VERSION)

@@ -6,8 +6,7 @@ import collections
 import contextlib
 import functools
 import hashlib
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,9 +20,12 @@ from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.roles import role_by_name
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
+from rlstats.files.location import Location
+from rlstats.files.places import locate
 from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
-from rlstats.storage.discovery import KNOWN_FORMATS, candidates, kind_of, open_store
+from rlstats.storage.discovery import candidates, kind_of
+from rlstats.storage.registry import known_formats, open_store
 
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000
@@ -33,7 +35,7 @@ _FILES_FOR_A_PROCESS = 200
 MAX_ARRAY_BYTES = 10**14
 
 
-class Options(NamedTuple):
+class SurveyOptions(NamedTuple):
     layout: str | None = None
     rule: str | None = None
     fingerprints: bool = True
@@ -56,14 +58,29 @@ class PartSurvey(NamedTuple):
 class Source:
     """One file or store of a dataset."""
 
-    path: Path
+    location: Location
+    argument: int
+    """Which of the datasets that the user named it belongs to."""
     kind: str
-    """The back end that opens it."""
+    """Its row of the registry."""
     format: str
     layout: str
     fingerprint: Fingerprint | None
-    linked_files: tuple[str, ...] = ()
+    linked_files: tuple[Location, ...] = ()
     strays: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:  # TRANSITIONAL: use location
+        return self.location.local or self.location  # type: ignore[return-value]
+
+
+Options = SurveyOptions  # TRANSITIONAL
+
+
+class Candidate(NamedTuple):
+    location: Location
+    argument: int
+    was_named: bool
 
 
 class Survey(NamedTuple):
@@ -72,47 +89,59 @@ class Survey(NamedTuple):
     postponed: list[Part]
 
 
-def survey(paths: Sequence[Path], options: Options, job: Job) -> list[Survey]:
-    listed = job.team.on_root(
-        lambda: [(found, found == path) for path in paths for found in candidates(path)]
+def list_candidates(datasets: Sequence[Location], job: Job) -> list[Candidate]:
+    return job.team.on_root(
+        lambda: [
+            Candidate(found, argument, found == named)
+            for argument, named in enumerate(datasets)
+            for found in candidates(named)
+        ]
     )
+
+
+def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> list[Survey]:
+    datasets = [locate(path) for path in datasets]  # TRANSITIONAL
+    listed = list_candidates(datasets, job)
     outlines = job.map_in_processes(functools.partial(_outline, options), listed, _FILES_FOR_A_PROCESS)
-    for path in paths:
-        if path.is_dir() and not any(o and o.source.path.is_relative_to(path) for o in outlines):
-            raise RlstatsError(f"{path} holds no {KNOWN_FORMATS} data, and so no episodes. Check the path.")
+    with_data = {outline.source.argument for outline in outlines if outline}
+    for argument, named in enumerate(datasets):
+        if argument not in with_data:
+            raise RlstatsError(
+                f"{named} holds no {known_formats()} data, and so no episodes. Check the path."
+            )
     surveys = _list_large_stores([outline for outline in outlines if outline], options, job)
-    surveys = _without_linked(surveys, set(paths))
-    if strays := [f"{name} of {found.source.path}" for found in surveys for name in found.source.strays]:
+    surveys = without_linked(surveys, set(datasets))
+    if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(surveys, job)
     return [found._replace(source=_with_linked_fingerprint(found.source)) for found in surveys]
 
 
 @contextlib.contextmanager
-def _opened(path: Path, kind: str) -> Iterator[Store]:
+def _opened(path: Location, kind: str) -> Iterator[Store]:
     with io_errors(f"read {path}"), contextlib.closing(open_store(path, kind)) as store:
         yield store
 
 
-def _outline(options: Options, candidate: tuple[Path, bool]) -> Survey | None:
-    path, was_named = candidate
+def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
+    path, argument, was_named = candidate
     kind = kind_of(path, required=was_named)
     if kind is None:
         return None
     with _opened(path, kind) as store:
-        mark = fingerprint(store.files(), str(path)) if options.fingerprints else None
+        mark = fingerprint(store.files(), path) if options.fingerprints else None
         if mark and mark.digest in options.known:
-            return Survey(Source(path, kind, store.format, "", mark), [], [])
+            return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
         layout = layouts.named(options.layout) if options.layout else layouts.detect(store)
         parts = layout.parts(store)
         now = parts if len(parts) <= PARTS_AT_ONCE else []
         surveyed = [_survey_part(store, layout, options, part) for part in now]
-        linked, strays = tuple(sorted(store.linked_files)), tuple(layout.strays(store))
-        source = Source(path, kind, store.format, layout.name, mark, linked, strays)
+        linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
+        source = Source(path, argument, kind, store.format, layout.name, mark, linked, strays)
     return Survey(source, surveyed, parts[len(now) :])
 
 
-def _list_large_stores(surveys: list[Survey], options: Options, job: Job) -> list[Survey]:
+def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) -> list[Survey]:
     # Few batches, since each opens its store anew and learns its kinds of array again.
     size = max(
         PARTS_AT_ONCE, min(5 * PARTS_AT_ONCE, sum(len(s.postponed) for s in surveys) // (4 * job.team.size))
@@ -126,21 +155,21 @@ def _list_large_stores(surveys: list[Survey], options: Options, job: Job) -> lis
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):
         source, earlier, _ = surveys[index]
         earlier += parts
-        linked_files = tuple(sorted(linked.union(source.linked_files)))
+        linked_files = _in_order([*linked, *source.linked_files])
         surveys[index] = Survey(replace(source, linked_files=linked_files), earlier, [])
     return surveys
 
 
 def _survey_batch(
-    options: Options, batch: tuple[int, Source, list[Part]]
-) -> tuple[list[PartSurvey], set[str]]:
+    options: SurveyOptions, batch: tuple[int, Source, list[Part]]
+) -> tuple[list[PartSurvey], set[Location]]:
     _, source, parts = batch
-    with _opened(source.path, source.kind) as store:
+    with _opened(source.location, source.kind) as store:
         layout = layouts.named(source.layout)
         return [_survey_part(store, layout, options, part) for part in parts], store.linked_files
 
 
-def _survey_part(store: Store, layout: Layout, options: Options, part: Part) -> PartSurvey:
+def _survey_part(store: Store, layout: Layout, options: SurveyOptions, part: Part) -> PartSurvey:
     arrays = tuple([array for path in part.paths for array in store.arrays(path)])
     if part.name and len(arrays) == 1 and arrays[0].path == part.name and arrays[0].spec.problem:
         raise store.fault(arrays[0], arrays[0].spec.problem)
@@ -201,13 +230,13 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
     ]
 
     @functools.lru_cache(maxsize=8)
-    def store_of(path: Path, kind: str) -> Store:
+    def store_of(path: Location, kind: str) -> Store:
         return open_store(path, kind)
 
     def find(piece: int) -> Ints:
         number, start = pieces[piece]
         found, index = long[number]
-        part, store = found.parts[index], store_of(found.source.path, found.source.kind)
+        part, store = found.parts[index], store_of(found.source.location, found.source.kind)
         rows = range(start, min(start + STEPS_AT_ONCE, part.steps))
         return marked_ends(store, fields_of(part), part.rule or "none", part.steps, rows)
 
@@ -222,24 +251,28 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
         found.parts[index] = _closed(found.parts[index], np.concatenate(marks[number]))
 
 
-def _without_linked(surveys: list[Survey], named: set[Path]) -> list[Survey]:
+def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
+    return tuple(sorted({locate(file) for file in files}, key=str))  # TRANSITIONAL locate
+
+
+def without_linked(surveys: list[Survey], named: set[Location]) -> list[Survey]:
     """A folder may hold a virtual dataset beside its sources. Counting both would count every row twice."""
-    linked = {os.path.realpath(path) for found in surveys for path in found.source.linked_files}
+    linked = {path.resolved() for found in surveys for path in found.source.linked_files}
     if not linked:
         return surveys
-    passed = {s.source.path for s in surveys if os.path.realpath(s.source.path) in linked} - named
+    passed = {s.source.location for s in surveys if s.source.location.resolved() in linked} - named
     if len(passed) == len(surveys):
         return surveys
     if passed:
-        log.warning("%s: read only through the file that links there", some(sorted(passed)))
-    return [found for found in surveys if found.source.path not in passed]
+        log.warning("%s: read only through the file that links there", some(sorted(passed, key=str)))
+    return [found for found in surveys if found.source.location not in passed]
 
 
 def _with_linked_fingerprint(source: Source) -> Source:
     if not source.linked_files or not source.fingerprint:
         return source
-    with io_errors(f"read the files that {source.path} links to"):
-        own, linked = source.fingerprint, fingerprint(source.linked_files, "\0")
+    with io_errors(f"read the files that {source.location} links to"):
+        own, linked = source.fingerprint, fingerprint(source.linked_files)
     digest = hashlib.sha256(f"{own.digest}{linked.digest}".encode()).hexdigest()[:32]
     both = Fingerprint(
         own.size + linked.size, digest, own.sampled or linked.sampled, f"{own.stamp}:{linked.stamp}"

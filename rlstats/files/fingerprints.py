@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import hashlib
 import itertools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from rlstats.files.location import FileState, Location
+from rlstats.files.places import locate
 
 _WHOLE_BYTES, _WINDOWS, _WINDOW_BYTES = 1 << 20, 64, 16 << 10
 
@@ -22,30 +24,38 @@ class Fingerprint(NamedTuple):
     """Inodes, a colon, then sizes and times. Writing, replacing, adding or removing a file changes it."""
 
 
-def stamp(files: Sequence[str]) -> str:
-    return _stamp([os.stat(path) for path in files])
+def stamp(files: Sequence[Location]) -> str:
+    files = [locate(file) for file in files]  # TRANSITIONAL
+    return _stamp([file.state() for file in files])
 
 
-def _stamp(statuses: list[os.stat_result]) -> str:
-    inodes = [status.st_ino for status in statuses[:1]]
-    states = [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
-    return ":".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (inodes, states))
+def _stamp(states: list[FileState]) -> str:
+    identities = [state.identity for state in states[:1]]
+    versions = [(state.identity, state.size, state.version) for state in states]
+    return ":".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (identities, versions))
 
 
-def fingerprint(files: Sequence[str], root: str) -> Fingerprint:
+def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fingerprint:
     """Hash the files' sizes, their names below `root`, and their bytes: all up to 1 MiB, else 64 samples."""
-    statuses = [os.stat(path) for path in files]
-    starts = [0, *itertools.accumulate(status.st_size for status in statuses)]
-    names = [path[len(root) :] if path.startswith(f"{root}/") else "" for path in files]
-    digest, total = hashlib.sha256(ascii((names, starts)).encode()), starts[-1]
-    sampled = total > _WHOLE_BYTES
-    windows = [(index, 0) for index in range(len(files))]
-    if sampled:
-        spots = [(total - _WINDOW_BYTES) * i // (_WINDOWS - 1) for i in range(_WINDOWS)]
-        holders = [bisect.bisect_right(starts, spot) - 1 for spot in spots]
-        windows = [(index, spot - starts[index]) for index, spot in zip(holders, spots, strict=True)]
-    for index, group in itertools.groupby(windows, key=lambda window: window[0]):
-        with open(files[index], "rb", buffering=0) as file:
-            for _, offset in group:
-                digest.update(os.pread(file.fileno(), _WINDOW_BYTES if sampled else total, offset))
-    return Fingerprint(total, digest.hexdigest()[:32], sampled, _stamp(statuses))
+    files = [locate(file) for file in files]  # TRANSITIONAL
+    states = [file.state() for file in files]
+    starts = [0, *itertools.accumulate(state.size for state in states)]
+    names = [f"/{path}" if root and (path := file.path_below(root)) else "" for file in files]
+    digest = hashlib.sha256(ascii((names, starts)).encode())
+    sampled = starts[-1] > _WHOLE_BYTES
+    windows = _samples(starts) if sampled else {i: [range(state.size)] for i, state in enumerate(states)}
+    for index, spans in windows.items():
+        for data in files[index].open().read_ranges(spans):
+            digest.update(data.data)
+    return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states))
+
+
+def _samples(starts: list[int]) -> dict[int, list[range]]:
+    """Evenly spaced through files that lie end to end, by file. Each stops where its file does."""
+    windows: dict[int, list[range]] = {}
+    for number in range(_WINDOWS):
+        spot = (starts[-1] - _WINDOW_BYTES) * number // (_WINDOWS - 1)
+        index = bisect.bisect_right(starts, spot) - 1
+        stop = min(spot + _WINDOW_BYTES, starts[index + 1])
+        windows.setdefault(index, []).append(range(spot - starts[index], stop - starts[index]))
+    return windows

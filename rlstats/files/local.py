@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import weakref
@@ -24,6 +25,9 @@ class LocalPath(Location):
     text: str
 
     def __str__(self) -> str:
+        return self.text
+
+    def __fspath__(self) -> str:
         return self.text
 
     @property
@@ -52,14 +56,20 @@ class LocalPath(Location):
             status = os.stat(self.text)
         except (FileNotFoundError, NotADirectoryError):
             if os.path.islink(self.text):
-                raise OSError(f"{self} is a dangling link") from None
+                raise FileNotFoundError(errno.ENOENT, f"{self} is a dangling link") from None
             return None
         if not stat.S_ISREG(status.st_mode):
             return None
         return FileState(status.st_size, status.st_mtime_ns, status.st_ino)
 
+    def as_file(self) -> IO[bytes]:
+        return open(self.text, "rb")  # Just once, since it may be a pipe.
+
     def open(self) -> OpenFile:
         return OpenFile(self.text)
+
+    def is_same(self, other: Location) -> bool:
+        return isinstance(other, LocalPath) and os.path.samefile(self, other)
 
     def absolute(self) -> LocalPath:
         return LocalPath(os.path.abspath(self.text))
@@ -72,7 +82,8 @@ class OpenFile(Blob):
     """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
 
     def __init__(self, path: PathLike) -> None:
-        self._path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        # Without O_NONBLOCK a named pipe would wait for a writer.
+        self._path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor)
 
     @property

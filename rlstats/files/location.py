@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -92,6 +93,11 @@ class Location(ABC):
     @abstractmethod
     def open(self) -> Blob: ...
 
+    def path_below(self, folder: Location) -> str | None:
+        """What `folder.child` takes to get here, going by the names alone."""
+        text, prefix = str(self), str(folder.child("*")).removesuffix("*")
+        return text[len(prefix) :] if self != folder and text.startswith(prefix) else None
+
     def absolute(self) -> Location:
         """As it is recorded, to be found again from another working folder."""
         return self
@@ -100,6 +106,20 @@ class Location(ABC):
         """Without links, so that two routes to one place are equal."""
         return self
 
+    def is_same(self, other: Location) -> bool:
+        """Whether two places that exist are one."""
+        return self == other
+
+    def state(self) -> FileState:
+        """Of a file that has to be there."""
+        state = self.stat()
+        if state is None:
+            raise FileNotFoundError(errno.ENOENT, f"{self} is missing")
+        return state
+
+    def as_file(self) -> IO[bytes]:
+        return self.open().as_file()
+
     def read_bytes(self) -> bytes:
-        with self.open().as_file() as file:
+        with self.as_file() as file:
             return file.read()

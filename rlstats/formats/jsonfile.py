@@ -7,16 +7,14 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rlstats.aliases import PathLike
-from rlstats.errors import RlstatsError, io_errors
-
-MAX_BYTES = 1 << 30
+from rlstats.errors import RlstatsError
+from rlstats.files.documents import MAX_BYTES, read_json
 
 
 def dumps(value: Any, depth: int = 0) -> str:
@@ -44,29 +42,7 @@ def _plain(value: Any) -> Any:
     return array.tolist()
 
 
-def read(path: PathLike) -> Any:
-    """Parse a JSON file in any Unicode encoding, with or without a byte-order mark."""
-    with io_errors(f"read {path}"), Path(path).open("rb") as file:
-        if Path(path).stat().st_size > MAX_BYTES:
-            raise RlstatsError(f"{path} is larger than 1 GiB, the limit for a JSON file. Check the path.")
-        content = file.read(MAX_BYTES)
-    if content.startswith(b"version https://git-lfs"):
-        raise RlstatsError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise RlstatsError(
-            f"{path} is not valid JSON ({error}). Check the path, or restore the file."
-        ) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise ValueError(f"the key {key!r} appears twice")
-        result[key] = value
-    return result
+read = read_json  # TRANSITIONAL
 
 
 def check_header(document: Any, name: PathLike, expected: str, newest: int) -> None:

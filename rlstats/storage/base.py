@@ -6,7 +6,6 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
+from rlstats.files.places import locate
 from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
 
 Box = tuple[slice, ...]
@@ -78,9 +79,10 @@ class Store(ABC):
 
     format: str
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.linked_files: set[str] = set()
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.location, self.path = locate(location), location  # TRANSITIONAL
+        self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
 
     @abstractmethod
@@ -123,9 +125,9 @@ class Store(ABC):
     def tile_shape(self, array: Array) -> Shape:
         return array.spec.chunks or piece_shape(array.spec.shape, array.spec.dtype.itemsize)
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         """The files that hold this store, not counting `linked_files`."""
-        return [str(self.path)]
+        return [self.location]
 
     def close(self) -> None:  # noqa: B027
         """Release locks now instead of with the last reference. No other thread may be reading."""
@@ -170,7 +172,7 @@ class Store(ABC):
         return array.spec
 
     def fault(self, array: Array, cause: str) -> RlstatsError:
-        return RlstatsError(f"{self.path}: {array.path or 'data'}: {cause}")
+        return RlstatsError(f"{self.location}: {array.path or 'data'}: {cause}")
 
     def damaged(self, array: Array, box: Box, cause: object) -> RlstatsError:
         rows = f"rows {box[0].start} to {box[0].stop - 1}" if box else "its value"

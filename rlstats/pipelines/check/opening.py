@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, assemble, open_dataset
-from rlstats.datasets.survey import Options, Survey, survey
+from rlstats.datasets.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
+from rlstats.files.places import locate_datasets
 from rlstats.parallel.job import Job
 from rlstats.pipelines.check.report import FAULT, Finding, Place
-from rlstats.storage.discovery import candidates, kind_of
+from rlstats.storage.discovery import kind_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,7 +54,7 @@ class _Outcome(NamedTuple):
 
 
 def open_despite_damage(
-    paths: Sequence[Path], job: Job, layout: str | None, episode_ends: str | None, whole: bool
+    paths: Sequence[Location], job: Job, layout: str | None, episode_ends: str | None, whole: bool
 ) -> tuple[Dataset, list[Finding]]:
     """`whole` gives up at the first damage, for a caller that needs episodes to keep their numbers."""
     try:
@@ -64,21 +64,22 @@ def open_despite_damage(
         first = RlstatsError(str(error))
     if whole:
         raise first
-    listed = job.team.on_root(lambda: [(found, found in paths) for p in paths for found in candidates(p)])
+    paths = locate_datasets(paths)  # TRANSITIONAL
+    listed = list_candidates(paths, job)
     outcomes = job.map_in_processes(functools.partial(_survey_alone, layout, episode_ends), listed, 200)
-    surveys = [found for outcome in outcomes for found in outcome.surveys]
-    linked = {os.path.realpath(path) for found in surveys for path in found.source.linked_files}
-    surveys = [s for s in surveys if s.source.path in paths or os.path.realpath(s.source.path) not in linked]
+    surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
     if not surveys:
         raise first
     return assemble(surveys), [outcome.finding for outcome in outcomes if outcome.finding]
 
 
-def _survey_alone(layout: str | None, episode_ends: str | None, candidate: tuple[Path, bool]) -> _Outcome:
-    path, was_named = candidate
+def _survey_alone(layout: str | None, episode_ends: str | None, candidate: Candidate) -> _Outcome:
+    path, _, was_named = candidate
 
     def under(rule: str | None) -> list[Survey]:
-        surveys = survey([path], Options(layout, rule), Job()) if kind_of(path, required=was_named) else []
+        surveys = (
+            survey([path], SurveyOptions(layout, rule), Job()) if kind_of(path, required=was_named) else []
+        )
         if surveys:
             assemble(surveys).close()
         return surveys

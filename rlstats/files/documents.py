@@ -1,0 +1,53 @@
+"""Small files that are read whole, and the stand-ins that Git LFS leaves for any file."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from rlstats.aliases import Json, PathLike
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.location import Location
+from rlstats.files.places import locate
+
+MAX_BYTES = 1 << 30
+LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(head: bytes, name: object) -> None:
+    """`head` is the start of a file."""
+    if head.startswith(LFS_POINTER):
+        raise RlstatsError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_document(path: PathLike | Location) -> bytes:
+    with io_errors(f"read {path}"):
+        location = locate(path)
+        if (state := location.stat()) and state.size > MAX_BYTES:
+            raise RlstatsError(f"{path} is larger than 1 GiB, the limit for a JSON file. Check the path.")
+        with location.as_file() as file:
+            content = file.read(MAX_BYTES)
+    refuse_lfs_pointer(content, path)
+    return content
+
+
+def read_json(path: PathLike | Location) -> Any:
+    return parse_json(read_document(path), path)
+
+
+def parse_json(content: bytes, name: object) -> Any:
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise RlstatsError(
+            f"{name} is not valid JSON ({error}). Check the path, or restore the file."
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    result: Json = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice")
+        result[key] = value
+    return result

@@ -1,0 +1,80 @@
+"""Every file format, one row each. Free of NumPy and the back ends, so that `--help` can list them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
+
+from rlstats.errors import io_errors
+from rlstats.storage import signatures
+from rlstats.storage.signatures import Specimen
+
+if TYPE_CHECKING:
+    from rlstats.files.location import Location
+    from rlstats.storage.base import Store
+
+
+class Format(NamedTuple):
+    name: str
+    title: str
+    suffixes: tuple[str, ...]
+    """Content decides what a file is. But one that is named like data and is not must not be passed over."""
+    sniff: Callable[[Specimen], bool]
+    reader: str
+    """The `Store`, as `module:class`. It is imported on first use."""
+    writer: str | None = None
+    """Likewise the `Writer`, unless the format is only read."""
+
+
+FORMATS = {
+    row.name: row
+    for row in (
+        Format(
+            "hdf5",
+            "HDF5",
+            (".hdf5", ".h5", ".he5", ".hdf"),
+            signatures.is_hdf5,
+            "rlstats.storage.hdf5.store:Hdf5Store",
+            "rlstats.storage.hdf5.writer:Hdf5Writer",
+        ),
+        Format(
+            "zarr",
+            "Zarr",
+            (".zarr", ".zarr.zip"),
+            signatures.is_zarr,
+            "rlstats.storage.zarr.store:ZarrStore",
+            "rlstats.storage.zarr.writer:ZarrWriter",
+        ),
+        Format("npz", ".npz", (".npz",), signatures.is_npz, "rlstats.storage.npz:NpzStore"),
+        Format(
+            "lerobot",
+            "LeRobot",
+            (".parquet",),
+            signatures.is_lerobot,
+            "rlstats.storage.tables.lerobot:LeRobotStore",
+        ),
+        Format(
+            "minari",
+            "Minari",
+            (),
+            signatures.is_minari_tables,
+            "rlstats.storage.tables.minari:MinariTableStore",
+        ),
+    )
+}
+
+
+def known_formats() -> str:
+    *others, last = (row.title for row in FORMATS.values())
+    return f"{', '.join(others)} or {last}"
+
+
+def recognize(specimen: Specimen) -> str | None:
+    return next((row.name for row in FORMATS.values() if row.sniff(specimen)), None)
+
+
+def open_store(location: Location, kind: str) -> Store:
+    with io_errors(f"read {location}"):
+        store: Store = resolve_name(FORMATS[kind].reader)(location.local or location)  # TRANSITIONAL
+    return store

@@ -1,0 +1,63 @@
+"""How each format is known by its content, without its library."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rlstats.files.location import Blob, Location
+
+ZARR_NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class Specimen(NamedTuple):
+    """What has been seen of a file or a folder."""
+
+    location: Location
+    names: Set[str] = frozenset()
+    """In the folder, or of all the members of a zip archive, without their folders."""
+    blob: Blob | None = None
+    """None for a folder."""
+    head: bytes = b""
+
+
+def is_hdf5(specimen: Specimen) -> bool:
+    blob = specimen.blob
+    if blob is None or specimen.names:
+        return False
+    if specimen.head.startswith(_HDF5_SIGNATURE):
+        return True
+    # A user block moves the signature to 512 bytes, or to a power of two beyond.
+    spans = [range(1 << power, (1 << power) + len(_HDF5_SIGNATURE)) for power in range(9, 30)]
+    found = blob.read_ranges([span for span in spans if span.stop <= blob.size])
+    return any(data.tobytes() == _HDF5_SIGNATURE for data in found)
+
+
+def is_zarr(specimen: Specimen) -> bool:
+    return not specimen.names.isdisjoint(ZARR_NODE_FILES)
+
+
+def is_npz(specimen: Specimen) -> bool:
+    if specimen.blob is None:
+        return False
+    arrays = [name.endswith(".npy") for name in specimen.names]
+    return any(arrays) and (all(arrays) or specimen.location.name.lower().endswith(".npz"))
+
+
+def is_lerobot(specimen: Specimen) -> bool:
+    if specimen.blob or "meta" not in specimen.names:
+        return False
+    if any(entry.name.endswith(".parquet") for entry in specimen.location.child("data/chunk-000").entries()):
+        return True
+    info = specimen.location.child("meta/info.json")
+    content = info.read_bytes() if info.stat() else b""
+    return b'"codebase_version"' in content and b".parquet" in content
+
+
+def is_minari_tables(specimen: Specimen) -> bool:
+    episode = min((name for name in specimen.names if name.isdecimal()), default=None)
+    if specimen.blob or episode is None:
+        return False
+    return any(specimen.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
