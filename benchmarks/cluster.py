@@ -90,8 +90,8 @@ def synthetic_surveys(files: int) -> list:
 def plan_for_a_cluster(scale: float) -> None:
     from rlstats.datasets.dataset import assemble, collector_paused
     from rlstats.parallel.tree import MergeTree
-    from rlstats.pipelines.fit.options import FitOptions
     from rlstats.pipelines.fit.plan import plan_work
+    from rlstats.scan.options import FitOptions
     from rlstats.scan.run import BlockOrder
     from rlstats.stats.moments import Moments
 

@@ -10,11 +10,11 @@ import numpy as np
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.online.spaces import Key, field_for_box, field_for_path
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import DEFAULT_PRESET, assign_presets, build_normalizer
 from rlstats.trainers.fields import remembered_columns
+from rlstats.trainers.spaces import Key, field_for_box, field_for_path
 
 if TYPE_CHECKING:
     import gymnasium as gym

@@ -8,7 +8,7 @@ from rlstats_cli import console
 from rlstats_cli.wording import UNKNOWN, column_text, counted, number, paragraph
 
 if TYPE_CHECKING:
-    from rlstats.pipelines.check.report import CheckReport, Comparison, Finding, Place
+    from rlstats.diagnosis.report import CheckReport, Comparison, Finding, Place
 
 _PLACES, _COLUMNS, _SKIPPED = 3, 12, 4
 _STYLES = {"fault": "1;31", "warning": "1;33"}

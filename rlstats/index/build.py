@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, Ints, PathLike
-from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.selection import EpisodeChoice, Patterns, as_list, format_ranges, select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
+from rlstats.files.places import Paths
 from rlstats.files.staging import Stage, check_target, flush
 from rlstats.index import locks as index_locks
 from rlstats.index import priorities as index_priorities

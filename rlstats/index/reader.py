@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Ints, PathLike
-from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.fields import CORE_ROLES, Field
 from rlstats.datasets.selection import Patterns, apply_verdict, as_list, select_episodes, select_fields
 from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.files.places import Paths
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index import rows as index_rows
 from rlstats.index.build import sources_of

@@ -11,10 +11,10 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.online.running import starting_moments
-from rlstats.online.spaces import Key, field_for_box, field_for_path
 from rlstats.stats.coefficients import adjusted
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import PRESETS
+from rlstats.trainers.spaces import Key, field_for_box, field_for_path
 
 Env = TypeVar("Env")
 # Both libraries start from the same prior.

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlstats.datasets.dataset import Dataset, Paths, open_dataset
+from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.selection import Patterns, Verdict, apply_verdict, as_list, fit_verdict, matching
 from rlstats.errors import some
+from rlstats.files.places import Paths
 from rlstats.parallel.job import start_job
 
 

@@ -19,7 +19,7 @@ from rlstats.files.staging import write_file
 from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, SourceRecord, Stats
 from rlstats.parallel.tree import MergeTree
-from rlstats.pipelines.fit.options import CHOICE_OF_DATA, differences
+from rlstats.scan.options import CHOICE_OF_DATA, differences
 from rlstats.scan.results import finish
 from rlstats.scan.sums import too_large
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions

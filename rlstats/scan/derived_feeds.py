@@ -15,8 +15,8 @@ from rlstats.datasets.selection import parse_ranges
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.kernels.episodes import action_chunks
-from rlstats.pipelines.fit.options import FitOptions
 from rlstats.scan.feeds import Feed, describe_value, first_nonfinite
+from rlstats.scan.options import FitOptions
 from rlstats.stats.reduction import Table
 
 Transform = Callable[[dict[str, NDArray[Any]]], Mapping[str, ArrayLike]]

@@ -13,7 +13,7 @@ from rlstats.aliases import Ints, Shape
 from rlstats.datasets import roles
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.pipelines.fit.options import FitOptions
+from rlstats.scan.options import FitOptions
 from rlstats.stats.reduction import Reduction, Table, reduction_for
 
 MAX_WIDTH = 1 << 20

@@ -71,7 +71,7 @@ def command(
       rlstats fit hopper.hdf5 -o stats.json
       rlstats fit demos/ -k 'obs/*' -k actions --quantiles -o stats.json
     """
-    from rlstats.pipelines.fit.options import DEFAULT_LEVELS
+    from rlstats.scan.options import DEFAULT_LEVELS
 
     with progress_display() as progress:
         stats = rlstats.fit(

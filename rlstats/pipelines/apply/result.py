@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rlstats.copying import steps
+from rlstats.copying.writing import CopyTask
 from rlstats.errors import log, some
-from rlstats.pipelines.apply import steps
-from rlstats.pipelines.apply.writing import CopyTask
 
 _MOST_NOTES = 10
 

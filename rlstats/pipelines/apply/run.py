@@ -12,6 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rlstats.aliases import PathLike
+from rlstats.copying.changes import ChangeRequest, plan_changes
+from rlstats.copying.metadata import Metadata
+from rlstats.copying.placement import Placement, check_format, place, refuse_inside
+from rlstats.copying.returns import ReturnsToGo
+from rlstats.copying.values import Producer, Transform
+from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.dataset import as_paths, open_dataset
 from rlstats.datasets.provenance import read_records
 from rlstats.datasets.selection import Patterns, as_list
@@ -21,13 +27,7 @@ from rlstats.files.staging import check_target
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
 from rlstats.parallel.output import staged_together
-from rlstats.pipelines.apply.changes import ChangeRequest, plan_changes
-from rlstats.pipelines.apply.metadata import Metadata
-from rlstats.pipelines.apply.placement import Placement, check_format, place, refuse_inside
 from rlstats.pipelines.apply.result import Applied, report
-from rlstats.pipelines.apply.returns import ReturnsToGo
-from rlstats.pipelines.apply.values import Producer, Transform
-from rlstats.pipelines.apply.writing import CopyTask, write_copy
 from rlstats.storage.writing.base import Compression
 
 

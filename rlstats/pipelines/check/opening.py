@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, assemble, open_dataset
 from rlstats.datasets.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
+from rlstats.diagnosis.report import FAULT, Finding, Place
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.files.places import locate_datasets
 from rlstats.parallel.job import Job
-from rlstats.pipelines.check.report import FAULT, Finding, Place
 from rlstats.storage.discovery import kind_of
 
 T = TypeVar("T")

@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, PathLike
-from rlstats.datasets.dataset import Paths, as_paths
+from rlstats.datasets.dataset import as_paths
 from rlstats.datasets.provenance import normalized_fields
 from rlstats.datasets.selection import Patterns, select_episodes
+from rlstats.diagnosis import values
+from rlstats.diagnosis.comparison import Limits, Match, basis_of
+from rlstats.diagnosis.hits import Hits
+from rlstats.diagnosis.passes import OutlierSearch, Profile, first_pass, second_look
+from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.report import FAULT, WARNING, CheckReport, Comparison, Finding, most_telling
+from rlstats.diagnosis.scope import CheckRequest, CheckScope, make_plan, plain_choice
+from rlstats.diagnosis.structure import Structure
 from rlstats.errors import RlstatsError, UsageError
+from rlstats.files.places import Paths
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.strays import HIGH, LOW
 from rlstats.parallel.job import Job, Progress, start_job
-from rlstats.pipelines.check import values
-from rlstats.pipelines.check.comparison import Limits, Match, basis_of
-from rlstats.pipelines.check.hits import Hits
 from rlstats.pipelines.check.opening import open_despite_damage
-from rlstats.pipelines.check.passes import OutlierSearch, Profile, first_pass, second_look
-from rlstats.pipelines.check.plan import CheckRequest, CheckScope, make_plan, plain_choice
-from rlstats.pipelines.check.reading import CheckedFeed
-from rlstats.pipelines.check.report import FAULT, WARNING, CheckReport, Comparison, Finding, most_telling
-from rlstats.pipelines.check.structure import Structure
-from rlstats.pipelines.fit.options import FitOptions
+from rlstats.scan.options import FitOptions
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer

@@ -14,10 +14,10 @@ from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching, select_fields
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
-from rlstats.pipelines.fit.options import FitOptions
 from rlstats.scan import sums
 from rlstats.scan.derived_feeds import ActionChunkFeed, Transform, TransformedEpisodes, TransformFeed
 from rlstats.scan.feeds import Feed, StoredFeed
+from rlstats.scan.options import FitOptions
 
 
 class Work(NamedTuple):

@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Ints, PathLike
-from rlstats.datasets.dataset import Dataset, Paths, as_paths, open_dataset
+from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import count_absent_chunks, warn_about
 from rlstats.datasets.selection import Patterns, as_list, format_ranges, select_episodes
 from rlstats.errors import RlstatsError, UsageError, whole_number
+from rlstats.files.places import Paths
 from rlstats.files.staging import check_target
 from rlstats.formats.stats import SourceRecord, Stats, as_stats
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
-from rlstats.pipelines.fit.options import FitOptions, parse_shard, quantile_levels
 from rlstats.pipelines.fit.plan import Work, plan_work
 from rlstats.pipelines.fit.update import inherited_options, open_uncounted
 from rlstats.pipelines.merge import combine
 from rlstats.scan.derived_feeds import Transform
+from rlstats.scan.options import FitOptions, parse_shard, quantile_levels
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.scan.results import finish
 from rlstats.scan.run import BlockOrder, Scan

@@ -12,7 +12,7 @@ from rlstats.datasets.survey import Options, Source, survey
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
-from rlstats.pipelines.fit.options import DEFAULTS, FitOptions, differences
+from rlstats.scan.options import DEFAULTS, FitOptions, differences
 
 _REFIT = "Its old rows cannot be taken out again, so fit the whole dataset afresh."
 

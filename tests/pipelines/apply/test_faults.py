@@ -16,8 +16,8 @@ from builders import make_episodes, write_act, write_d4rl, write_hdf5, write_rep
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all
 from pipelines.apply.interruptions import interrupt, leftovers, long_input
 from rlstats import RlstatsError
+from rlstats.copying import steps
 from rlstats.files import staging
-from rlstats.pipelines.apply import steps
 from rlstats.storage.hdf5 import writer as hdf5_writer
 from support import rlstats_command, run
 

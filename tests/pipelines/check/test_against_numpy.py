@@ -9,7 +9,7 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats.datasets import stream
-from rlstats.pipelines.check import passes
+from rlstats.diagnosis import passes
 from support import rlstats_command
 
 

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from rlstats.aliases import Json
+from rlstats.copying import minari
+from rlstats.copying.changes import Change
+from rlstats.copying.placement import Placement
+from rlstats.copying.returns import ReturnsToGo
+from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.provenance import ATTRIBUTE, Record
 from rlstats.errors import RlstatsError, log
 from rlstats.files.scratch import Scratch
 from rlstats.formats import jsonfile
-from rlstats.pipelines.apply import minari
-from rlstats.pipelines.apply.changes import Change
-from rlstats.pipelines.apply.placement import Placement
-from rlstats.pipelines.apply.returns import ReturnsToGo
-from rlstats.pipelines.apply.values import Producer
 from rlstats.storage.writing.base import Edits
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlstats.aliases import PathLike
+from rlstats.copying.minari import METADATA_FILE
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.datasets.survey import Source
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
 from rlstats.files.location import MAX_DEPTH
-from rlstats.pipelines.apply.minari import METADATA_FILE
 from rlstats.storage.discovery import kind_of, open_store
 from rlstats.storage.zarr.keys import NODE_FILES, is_litter
 

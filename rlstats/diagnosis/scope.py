@@ -13,12 +13,12 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.selection import Patterns, as_list, matching
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.comparison import basis_of
+from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.report import FAULT, WARNING, Finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
-from rlstats.pipelines.check.comparison import basis_of
-from rlstats.pipelines.check.reading import CheckedFeed
-from rlstats.pipelines.check.report import FAULT, WARNING, Finding
-from rlstats.pipelines.fit.options import FitOptions
+from rlstats.scan.options import FitOptions
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, matches, preset_formula
 

@@ -8,11 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from rlstats.aliases import Flags, Floats
-from rlstats.kernels.strays import HIGH, LARGEST, LOW
-from rlstats.pipelines.check.hits import Hits, crosses, episodes_of, frame_of, place_of, scaled
-from rlstats.pipelines.check.passes import Profile
-from rlstats.pipelines.check.reading import CheckedFeed
-from rlstats.pipelines.check.report import (
+from rlstats.diagnosis.hits import Hits, crosses, episodes_of, frame_of, place_of, scaled
+from rlstats.diagnosis.passes import Profile
+from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.report import (
     FAULT,
     MAX_LISTED,
     WARNING,
@@ -21,6 +20,7 @@ from rlstats.pipelines.check.report import (
     counted,
     in_columns,
 )
+from rlstats.kernels.strays import HIGH, LARGEST, LOW
 from rlstats.stats.distribution import neighbours
 from rlstats.stats.normalizer import Normalizer
 

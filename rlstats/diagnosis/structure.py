@@ -14,10 +14,10 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import END_FLAGS
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.hits import place_of
+from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place, counted, listing
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job, share_of
-from rlstats.pipelines.check.hits import place_of
-from rlstats.pipelines.check.report import FAULT, MAX_LISTED, WARNING, Finding, Place, counted, listing
 
 # An array of unknown purpose whose length is this close to the number of steps was meant to be per step.
 _NEARLY = 0.1

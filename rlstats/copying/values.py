@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.copying.changes import Change
+from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
-from rlstats.pipelines.apply.changes import Change
-from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.writing.base import NewArray
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.datasets.stream import Stream
-from rlstats.pipelines.check.hits import Hits, PlacedTable
+from rlstats.diagnosis.hits import Hits, PlacedTable
 from rlstats.stats.reduction import Table
 
 _TOLERANCE = 1e-6

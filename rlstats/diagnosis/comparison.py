@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats
-from rlstats.errors import UsageError
-from rlstats.pipelines.check.hits import Hits
-from rlstats.pipelines.check.reading import CheckedFeed
-from rlstats.pipelines.check.report import (
+from rlstats.diagnosis.hits import Hits
+from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.report import (
     FAULT,
     MAX_COMPARED,
     WARNING,
@@ -24,7 +23,8 @@ from rlstats.pipelines.check.report import (
     columns_at,
     in_columns,
 )
-from rlstats.pipelines.check.values import NEARLY_CONSTANT
+from rlstats.diagnosis.values import NEARLY_CONSTANT
+from rlstats.errors import UsageError
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
 

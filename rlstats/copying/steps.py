@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from rlstats.copying.journal import Journal
+from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
 from rlstats.files.scratch import Scratch, borrow
 from rlstats.files.writes import COPY_BYTES, Copy, copy_bytes
 from rlstats.parallel.job import Job
-from rlstats.pipelines.apply.journal import Journal
-from rlstats.pipelines.apply.values import Producer
 from rlstats.storage.writing.base import Edits, Output, Run, Writer
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints, Shape
 from rlstats.datasets.stream import Stream
-from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
-from rlstats.pipelines.check.report import (
+from rlstats.diagnosis.report import (
     MAX_LISTED,
     Finding,
     Place,
@@ -22,6 +21,7 @@ from rlstats.pipelines.check.report import (
     in_columns,
     listing,
 )
+from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.hits import Hits, PlacedTable
+from rlstats.diagnosis.report import MAX_LISTED
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
-from rlstats.pipelines.check.hits import Hits, PlacedTable
-from rlstats.pipelines.check.report import MAX_LISTED
-from rlstats.pipelines.fit.options import FitOptions
 from rlstats.scan.feeds import StoredFeed
+from rlstats.scan.options import FitOptions
 from rlstats.stats.reduction import Table
 from rlstats.storage.base import Tile
 

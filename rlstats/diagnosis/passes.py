@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
+from rlstats.diagnosis.hits import Hits, PlacedTable, crosses
+from rlstats.diagnosis.reading import CheckedFeed, Damage
+from rlstats.diagnosis.twins import Continuity
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST, vote
 from rlstats.parallel.job import Job
 from rlstats.parallel.tree import MergeTree
-from rlstats.pipelines.check.hits import Hits, PlacedTable, crosses
-from rlstats.pipelines.check.reading import CheckedFeed, Damage
-from rlstats.pipelines.check.twins import Continuity
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import Table
 

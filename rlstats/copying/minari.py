@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Json
+from rlstats.copying.changes import Change
 from rlstats.errors import RlstatsError
-from rlstats.pipelines.apply.changes import Change
 from rlstats.storage.base import Array, Store
 
 METADATA_FILE = "metadata.json"

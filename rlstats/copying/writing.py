@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from rlstats import __version__
+from rlstats.copying import steps
+from rlstats.copying.changes import Change
+from rlstats.copying.journal import Journal
+from rlstats.copying.metadata import Metadata
+from rlstats.copying.placement import Placement
+from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import count_absent_chunks
 from rlstats.errors import RlstatsError, io_errors, log
 from rlstats.files.staging import Stage
 from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
-from rlstats.pipelines.apply import steps
-from rlstats.pipelines.apply.changes import Change
-from rlstats.pipelines.apply.journal import Journal
-from rlstats.pipelines.apply.metadata import Metadata
-from rlstats.pipelines.apply.placement import Placement
-from rlstats.pipelines.apply.returns import ReturnsToGo
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
 from rlstats.storage.writing.base import Compression, NewArray, Order, Writer

@@ -1,0 +1,1 @@
+"""How `apply` makes a copy: what changes, where it goes, and the resumable steps that write it."""

@@ -1,0 +1,1 @@
+"""What `check` looks for, and the findings that it makes of it."""

@@ -1,0 +1,128 @@
+"""What a check returns. Its size is bounded, however bad the data is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from rlstats.aliases import Shape
+
+MAX_FINDINGS, MAX_LISTED, MAX_COMPARED = 100, 20, 512
+FAULT, WARNING = "fault", "warning"
+
+Column = int | tuple[int, ...]
+"""A position in a row: a number, or a tuple where a row has several axes."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where something was found. What does not apply is None."""
+
+    file: str
+    episode: int | None = None
+    step: int | None = None
+    """Within the episode."""
+    row: int | None = None
+    """Within the stored array."""
+    column: Column | None = None
+    value: float | str | None = None
+    """As stored. "NaN", "inf" and "-inf" are text, since JSON has no such numbers."""
+    path: str | None = None
+    """Of the array, or of the episode's group, within the file."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: str
+    """fault or warning."""
+    kind: str
+    """docs/checking.md lists the kinds, and what `count` counts in each."""
+    field: str | None
+    message: str
+    remedy: str
+    count: int = 1
+    columns: tuple[Column, ...] = ()
+    episodes: tuple[int, ...] = ()
+    places: tuple[Place, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A field against given statistics, one entry a column. None stands for what cannot be known."""
+
+    preset: str
+    basis: str
+    """What stands for centre and spread: "mean and std", "min and max" or "quantiles"."""
+    columns: tuple[Column | None, ...]
+    shift: tuple[float | None, ...]
+    """The data's centre less that of the statistics, in normalized units."""
+    ratio: tuple[float | None, ...]
+    """The data's spread over that of the statistics."""
+    clipped: tuple[float | None, ...]
+    """The share of values that the preset would clip."""
+    misfit: tuple[float, ...]
+    """Shift or ratio, whichever is worse, as a share of its threshold. Above 1 it is a fault."""
+    omitted_columns: int
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    faults: int
+    warnings: int
+    findings: tuple[Finding, ...]
+    """Faults first. At most `MAX_FINDINGS`, while `faults` and `warnings` count all."""
+    comparisons: Mapping[str, Comparison]
+    checked: tuple[str, ...]
+    """The fields whose values were read."""
+    skipped: Mapping[str, str]
+    """What was not done for a field, and why."""
+    episodes: int
+    steps: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def most_telling(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Faults first. If there are too many, kinds take turns, so that a flood of one hides no other."""
+    seen: dict[str, int] = {}
+    turns = []
+    for number, finding in enumerate(findings):
+        seen[finding.kind] = seen.get(finding.kind, 0) + 1
+        turns.append((seen[finding.kind], finding.severity != FAULT, number))
+    kept = sorted(turn[1:] for turn in sorted(turns)[:MAX_FINDINGS])
+    return tuple(findings[number] for _, number in kept)
+
+
+def column_at(flat: int, shape: Shape) -> Column | None:
+    if len(shape) < 2:
+        return int(flat) if shape else None
+    return tuple(int(i) for i in np.unravel_index(flat, shape))
+
+
+def columns_at(flat: Iterable[int], shape: Shape) -> tuple[Column, ...]:
+    named = (column_at(number, shape) for number in list(flat)[:MAX_LISTED])
+    return tuple(column for column in named if column is not None)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(noun: str, items: Sequence[object], total: int, most: int = 6) -> str:
+    """`column 3`, `columns 1, 2`, or `columns 1, 2 and 7 more`."""
+    rest = f" and {total - min(most, len(items)):,} more" if total > min(most, len(items)) else ""
+    return f"{noun}{'s' * (total != 1)} {', '.join(map(str, items[:most]))}{rest}"
+
+
+def in_columns(flat: Sequence[int], shape: Shape) -> str:
+    """` in columns 1, 2`, or nothing where the field has only the one."""
+    width = int(np.prod(shape))
+    if width == 1:
+        return ""
+    if len(flat) == width:
+        return f" in all {width:,} columns"
+    return f" in {listing('column', columns_at(flat, shape), len(flat))}"
