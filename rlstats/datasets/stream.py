@@ -22,6 +22,8 @@ from rlstats.storage.base import WIDE_PIECE_BYTES, Array, Store, Tile, piece_sha
 MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 4 << 20, 64 << 20, 256
 # Pieces smaller than this are gathered and reduced together.
 SMALL_BYTES = 128 << 10
+# Reading this much between two rows costs less than a second read.
+_NEAR_BYTES = 64 << 10
 
 
 class Piece(NamedTuple):
@@ -100,6 +102,20 @@ class Stream:
             store.read_into(array, low, out[position - start : position - start + high - low])
         return out
 
+    def take(self, rows: Ints) -> NDArray[Any]:
+        """Scattered rows, in the order asked for. Each stored chunk that they touch is decoded once."""
+        out, order = np.empty((len(rows), *self.field.row_shape), self.field.dtype), np.argsort(rows)
+        spans = self._span_bounds.searchsorted(rows[order], "right") - 1
+        for in_span, span in _runs(order, spans):
+            first = self._spans[span]
+            chunks = self.field.arrays[self._arrays[first]].spec.chunks
+            height = chunks[0] if chunks else max(1, _NEAR_BYTES // self.field.row_bytes)
+            stored = rows[in_span] - self.bounds[first] + self._starts[first]
+            for near, _ in _runs(in_span, stored // height):
+                low, high = int(rows[near[0]]), int(rows[near[-1]])
+                out[near] = self.read(low, high + 1)[rows[near] - low]
+        return out
+
     def tiles(self, start: int, stop: int) -> Iterator[Tile]:
         """The same rows without the cost of arranging them: boxes in their stored shape and dtype."""
         field = self.field
@@ -172,3 +188,9 @@ class Stream:
         shapes = [s.chunks or piece_shape(s.shape, s.dtype.itemsize) for s in specs if s.shape]
         largest = max(map(math.prod, shapes), default=0)
         return WIDE_PIECE_BYTES // 4 + largest * (2 * self.field.dtype.itemsize + 8)
+
+
+def _runs(items: Ints, labels: Ints) -> Iterator[tuple[Ints, int]]:
+    """Each run of items with one label."""
+    firsts = np.flatnonzero(np.diff(labels, prepend=-1))
+    return zip(np.split(items, firsts[1:]), labels[firsts].tolist(), strict=False)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from rlstats.errors import RlstatsError
 from rlstats.files.local import read_exactly
 from rlstats.formats import jsonfile
-from rlstats.index import header as index_header
+from rlstats.index.header import FORMAT, NAME, damage
 from rlstats.sampling.tree import level_starts, padded
 
 LEAVES, SUMS, MINIMA, EPISODES = "leaves.npy", "sums.npy", "minima.npy", "episode_ends.npy"
@@ -106,9 +106,9 @@ class ArrayFile:
             raise RlstatsError(f"{self.path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
         if size != self.nbytes:
             cause = f"{self.path.name} has {size:,} bytes in place of {self.nbytes:,}"
-            raise index_header.damage(self.path.parent, cause)
+            raise damage(self.path.parent, cause)
         if found != self.preamble:
-            raise index_header.damage(self.path.parent, f"{self.path.name} has the wrong .npy header")
+            raise damage(self.path.parent, f"{self.path.name} has the wrong .npy header")
 
 
 def tree_files(folder: Path, rows: int) -> tuple[ArrayFile, ArrayFile, ArrayFile]:
@@ -124,13 +124,13 @@ def is_index(folder: Path) -> bool:
     """Whether the folder is an index, even a damaged one, and holds nothing of anyone else's."""
     arrays = {LEAVES, SUMS, MINIMA, EPISODES}
     names = {entry.name for entry in folder.iterdir()}
-    for name in names - arrays - {index_header.NAME, NEXT_HEADER, ".DS_Store"}:
+    for name in names - arrays - {NAME, NEXT_HEADER, ".DS_Store"}:
         if not name.startswith("._") and not CHANGES_NAME.fullmatch(name):
             return False
     if any((folder / name).is_dir() for name in names):
         return False
     try:
-        return arrays <= names or jsonfile.read(folder / index_header.NAME)["format"] == index_header.FORMAT
+        return arrays <= names or jsonfile.read(folder / NAME)["format"] == FORMAT
     except (RlstatsError, KeyError, TypeError):
         return False
 

@@ -11,22 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.aliases import Floats, Ints, PathLike
+from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.selection import EpisodeChoice, Patterns, as_list, format_ranges, select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.places import Paths
 from rlstats.files.staging import Stage, check_target, flush
-from rlstats.index import locks as index_locks
-from rlstats.index import priorities as index_priorities
-from rlstats.index import rows as index_rows
 from rlstats.index.arrays import EPISODES, is_index
-from rlstats.index.header import DatasetEntry, FileEntry
+from rlstats.index.header import DatasetEntry
 from rlstats.index.leaves import Mixture, write_leaves
-from rlstats.index.priorities import IndexBuild
+from rlstats.index.locks import as_writer
+from rlstats.index.origin import sources_of
+from rlstats.index.priorities import IndexBuild, column_for, prepare
 from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.rows import NUMBERINGS, Numbering
+from rlstats.index.rows import NUMBERINGS, Numbering, as_mask, qlearning_lengths, step_counts
 from rlstats.index.writer import IndexWriter
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
@@ -77,15 +76,15 @@ def build_index(
             target.protect(dataset)
             if scheme.kind in BY_RETURN or window:
                 warn_about_boundaries(dataset)
-            chosen, owners = select_episodes(dataset, episodes, split), _owners(dataset, paths)
-            selected = index_rows.as_mask(chosen, len(owners)) & (
-                True if shares is None else shares[owners] > 0
-            )
-            steps = index_rows.step_counts(dataset, scheme.key)
-            lengths = index_rows.qlearning_lengths(dataset, job) if numbering == "d4rl" else steps
-            rows = Numbering(lengths, selected)
+            chosen = select_episodes(dataset, episodes, split)
+            arguments = np.array([source.argument for source in dataset.sources])
+            owners = arguments[dataset.part_sources[dataset.episodes.part]]
+            selected = as_mask(chosen, len(owners)) & (True if shares is None else shares[owners] > 0)
+            steps = step_counts(dataset, scheme.key)
+            lengths = qlearning_lengths(dataset, job) if numbering == "d4rl" else steps
+            rows = Numbering(np.cumsum(lengths), selected)
             _check_window(dataset, rows, window or 1, job)
-            mixture = Mixture(paths, rows.ends_of_groups(owners, len(paths)), shares)
+            mixture = Mixture(paths, rows.groups(owners, len(paths)), shares)
             choices = _given(
                 window=window and int(window),
                 episodes=None if chosen is None else format_ranges(chosen),
@@ -133,7 +132,7 @@ class _Target:
         with io_errors(f"write {self.path}"), contextlib.ExitStack() as held:
             if job.team.is_root and (Path(self.path) / EPISODES).is_file():
                 # The index that this one replaces must not be in use by a writer.
-                held.callback(index_locks.as_writer(Path(self.path)).release)
+                held.callback(as_writer(Path(self.path)).release)
             yield held.enter_context(
                 staged_together(
                     job, self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index
@@ -145,14 +144,14 @@ def _write(
     target: _Target, plan: IndexBuild, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]
 ) -> None:
     team, rows = plan.job.team, plan.numbering
-    column = index_priorities.column_for(scheme, plan)
+    column = column_for(scheme, plan)
     plan = replace(plan, chunk_rows=column.chunk_rows if column else 1)
     with target.staged(plan.job) as stage:
         writer = IndexWriter(stage.output, rows.ends)
         if team.is_root:
             stage.require_space(writer.nbytes + (8 * rows.rows if scheme.kind == "rank" else 0))
         team.on_root(writer.create)
-        priorities = index_priorities.prepare(scheme, column, plan, stage.scratch)
+        priorities = prepare(scheme, column, plan, stage.scratch)
         scales = write_leaves(writer, plan, priorities, scheme, mixture)
         del priorities  # It may map a scratch file, which NFS could then not remove.
         if team.size > 1:
@@ -160,16 +159,14 @@ def _write(
         plan.dataset.verify_unchanged(plan.job)
         if team.is_root:
             parts = map(
-                DatasetEntry, _recorded(mixture.paths, target.path), mixture.ends.tolist(), scales.tolist()
+                DatasetEntry,
+                _recorded(mixture.paths, target.path),
+                mixture.rows.ends.tolist(),
+                scales.tolist(),
             )
             writer.finish(
                 alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings
             )
-
-
-def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
-    marks = [(source.path.name, source.fingerprint) for source in dataset.sources]
-    return tuple(FileEntry(name, mark.size, mark.digest) for name, mark in marks if mark)
 
 
 def _check_options(scheme: Scheme, window: int | None, numbering: str, keys: Patterns) -> None:
@@ -195,16 +192,6 @@ def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | Non
         )
     shares /= shares.sum()
     return shares
-
-
-def _owners(dataset: Dataset, paths: list[Path]) -> Ints:
-    """For each episode, the DATASET argument that it came from."""
-    owner, owners = 0, []
-    for source in dataset.sources:
-        while not source.path.is_relative_to(paths[owner]):
-            owner += 1
-        owners.append(owner)
-    return np.array(owners, np.int64)[dataset.part_sources[dataset.episodes.part]]
 
 
 def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> None:

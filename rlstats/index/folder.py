@@ -24,6 +24,7 @@ from rlstats.index import arrays, locks
 from rlstats.index.arrays import ArrayFile
 from rlstats.index.header import NAME, Changes, Header, damage, read_header
 from rlstats.sampling.tree import Tree, distinct
+from rlstats.segments import Segments
 
 # Trees up to this size move into memory once a writer is busy. Copying a page on its first write costs ten
 # times as much as copying it in bulk.
@@ -45,7 +46,7 @@ class IndexFolder:
         self._owner = os.getpid()
         with io_errors(f"open {self.label}" + (" for writing" if writable else "")):
             self._open(writable)
-        self._ends: Ints | None = None
+        self._episodes: Segments | None = None
         self._unsaved = _ChangedRows(self.header.rows)
 
     @property
@@ -55,15 +56,15 @@ class IndexFolder:
     def dataset_paths(self) -> list[Path]:
         return [self.path.parent / part.path for part in self.header.datasets]
 
-    def episode_ends(self) -> Ints:
+    def episodes(self) -> Segments:
         """Checked on first use, so that opening stays instant with any number of episodes."""
-        if self._ends is None:
+        if self._episodes is None:
             ends = self._unchecked_ends
             sound = zlib.crc32(ends.data) == self.header.episodes_crc32 and ends[-1] == self.header.rows
             if not sound or ends[0] < 0 or np.any(ends[1:] < ends[:-1]):
                 raise damage(self.name, f"{arrays.EPISODES} fails its checksum")
-            self._ends = ends
-        return self._ends
+            self._episodes = Segments(ends)
+        return self._episodes
 
     def assign(self, rows: Ints, leaves: Floats) -> None:
         self._require_writer()

@@ -7,21 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Flags, Floats, Ints
+from rlstats.aliases import Flags, Floats
 from rlstats.errors import RlstatsError
 from rlstats.index.priorities import IndexBuild, Priorities
 from rlstats.index.writer import IndexWriter
 from rlstats.sampling.schemes import Scheme
-from rlstats.sampling.summary import segment_sums, spread
 from rlstats.sampling.tree import BARRED, LARGEST_LEAF, leaves_for
+from rlstats.segments import Segments
 
 
 class Mixture(NamedTuple):
     """The DATASET arguments."""
 
     paths: list[Path]
-    ends: Ints
-    """One past the last row of each."""
+    rows: Segments
     shares: Floats | None
     """Of the draws. Without them, all rows compete alike."""
 
@@ -31,21 +30,21 @@ def write_leaves(
 ) -> Floats:
     """Returns the factor on each dataset's leaves."""
 
-    def write(rows: range, barred: Flags) -> tuple[int, Floats]:
+    def write(rows: range, barred: Flags) -> tuple[slice, Floats]:
         leaves = _leaves(priorities(rows, barred), rows, barred, scheme)
         if mixture.shares is None:
             writer.write_block(rows.start, leaves)
         else:
             writer.leaves.write(rows.start, leaves)
-        return segment_sums(mixture.ends, rows.start, leaves)
+        return mixture.rows.sums(rows.start, leaves)
 
     def rescale(rows: range, _: Flags) -> None:
         leaves = writer.leaves.read(rows.start, rows.stop)
-        writer.write_block(rows.start, leaves * spread(scales, mixture.ends, rows))
+        writer.write_block(rows.start, leaves * mixture.rows.spread(scales, rows))
 
-    totals, scales = np.zeros(len(mixture.ends)), np.ones(len(mixture.ends))
-    for first, sums in plan.each_block("Writing priorities", write):
-        totals[first : first + len(sums)] += sums
+    totals, scales = np.zeros(len(mixture.rows)), np.ones(len(mixture.rows))
+    for datasets, sums in plan.each_block("Writing priorities", write):
+        totals[datasets] += sums
     if not totals.any():
         raise _nothing_to_draw(plan.dataset.name, scheme)
     if mixture.shares is not None:

@@ -15,14 +15,21 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import Patterns, select_fields
+from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, log
-from rlstats.index import rows as index_rows
 from rlstats.index.arrays import REAL, ArrayFile
-from rlstats.index.rows import FieldColumn, FileColumn, Numbering
+from rlstats.index.rows import (
+    FieldColumn,
+    FileColumn,
+    Numbering,
+    bytes_to_work_on,
+    costs_of,
+    scored_field,
+    stream_of_steps,
+)
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
-from rlstats.sampling.summary import segment_sums, spread
 
 R = TypeVar("R")
 Column = FieldColumn | FileColumn
@@ -49,7 +56,7 @@ class IndexBuild:
         def one(number: int) -> R:
             return work(blocks[number], self.numbering.barred(blocks[number], self.window))
 
-        costs, size = index_rows.costs_of(blocks), index_rows.bytes_to_work_on(blocks)
+        costs, size = costs_of(blocks), bytes_to_work_on(blocks)
         return self.job.map(phase, costs, one, bytes_each=size)
 
 
@@ -63,7 +70,7 @@ def column_for(scheme: Scheme, plan: IndexBuild) -> Column | None:
 
 
 def _field_column(scheme: Scheme, plan: IndexBuild) -> FieldColumn:
-    field = index_rows.scored_field(plan.dataset, scheme.key, scheme.kind)
+    field = scored_field(plan.dataset, scheme.key, scheme.kind)
     column = FieldColumn(plan.dataset, field, plan.steps, plan.numbering)
     _give_notices(plan, [field])
     return column
@@ -79,7 +86,7 @@ def _give_notices(plan: IndexBuild, fields: list[Field]) -> None:
 def prepare(scheme: Scheme, column: Column | None, plan: IndexBuild, scratch: Path) -> Priorities:
     if scheme.kind in schemes.BY_RETURN:
         by_episode = _by_return(scheme, plan)
-        return lambda rows, _: spread(by_episode, plan.numbering.ends, rows)
+        return lambda rows, _: plan.numbering.spread(by_episode, rows)
     if column is None:
         return lambda rows, _: np.ones(len(rows))
     if scheme.kind == "reward":
@@ -154,17 +161,17 @@ def _by_return(scheme: Scheme, plan: IndexBuild) -> Floats:
 
 def _returns(scheme: Scheme, plan: IndexBuild) -> Floats:
     """Over every step, whatever the numbering and the window leave out."""
-    every_step = Numbering(plan.steps, plan.numbering.selected)
+    every_step = Numbering(np.cumsum(plan.steps), plan.numbering.selected)
     whole = replace(plan, numbering=every_step, window=1)
     column = _field_column(scheme, whole)
     whole = replace(whole, chunk_rows=column.chunk_rows)
 
-    def add_up(rows: range, barred: Flags) -> tuple[int, Floats]:
-        return segment_sums(every_step.ends, rows.start, _read(column, rows, barred))
+    def add_up(rows: range, barred: Flags) -> tuple[slice, Floats]:
+        return every_step.sums(rows.start, _read(column, rows, barred))
 
     returns = np.zeros(len(plan.steps))
-    for first, sums in whole.each_block("Reading rewards", add_up):
-        returns[first : first + len(sums)] += sums
+    for episodes, sums in whole.each_block("Reading rewards", add_up):
+        returns[episodes] += sums
     if not np.abs(returns).max() < 1e300:
         episode = plan.dataset.describe_episode(int(np.argmin(np.abs(returns) < 1e300)))
         raise RlstatsError(f"{plan.dataset.name}: the return of {episode} overflows. Check its rewards.")
@@ -185,11 +192,10 @@ def _first_observations(plan: IndexBuild, counted: Flags) -> Floats:
     batches = np.array_split(episodes, -(-len(episodes) // 256))
     tables = []
     for field in fields:
-        stream, starts = index_rows.stream_of_steps(dataset, field, plan.steps, counted)
+        stream, starts = stream_of_steps(dataset, field, plan.steps, counted)
 
-        def read(batch: int, field: Field = field) -> Floats:
-            chosen = batches[batch]
-            return index_rows.gather(dataset, field, chosen, np.zeros_like(chosen)).reshape(len(chosen), -1)
+        def read(batch: int, stream: Stream = stream, starts: Ints = starts) -> Floats:
+            return stream.take(starts[batches[batch]]).reshape(len(batches[batch]), -1)
 
         costs = np.array([len(batch) * field.row_bytes for batch in batches], np.int64)
         parts = plan.job.map("Reading first observations", costs, read, bytes_each=stream.bytes_to_read)

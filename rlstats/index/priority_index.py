@@ -15,6 +15,7 @@ from rlstats.index.folder import IndexFolder
 from rlstats.sampling import sampler, summary
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
 from rlstats.sampling.tree import as_priorities, as_rows, leaves_for
+from rlstats.segments import Segments
 
 if TYPE_CHECKING:
     from rlstats.formats.stats import Stats
@@ -33,7 +34,7 @@ class PriorityIndex:
         self._open_folder: IndexFolder | None = folder
         self._stream, self._dataset, self._label = stream, dataset, folder.label
         self._lock = threading.RLock()
-        self._dataset_ends = np.array([part.end for part in folder.header.datasets], np.int64)
+        self._datasets = Segments(np.array([part.end for part in folder.header.datasets], np.int64))
         scales = np.array([part.scale for part in folder.header.datasets])
         self._scales = scales if np.any(scales != 1) else None
 
@@ -62,7 +63,7 @@ class PriorityIndex:
         try:
             weighting = Weighting.checked(folder.header.beta if beta is None else beta, anneal, correction)
             if dataset is not None:
-                from rlstats.index.reader import IndexedDataset
+                from rlstats.index.origin import IndexedDataset
 
                 IndexedDataset.of(folder, dataset).open().close()
         except BaseException:
@@ -101,7 +102,7 @@ class PriorityIndex:
         values += header.epsilon
         leaves = leaves_for(values, header.alpha)
         if self._scales is not None:
-            leaves *= self._scales[np.searchsorted(self._dataset_ends[:-1], numbers, "right")]
+            leaves *= self._scales[self._datasets.holding(numbers)]
         with self._lock:
             self._folder.assign(numbers, leaves)
 
@@ -139,25 +140,23 @@ class PriorityIndex:
 
     def locate(self, rows: ArrayLike) -> tuple[Ints, Ints]:
         """The episode of each row, and the step within it, both from 0."""
-        numbers, ends = self._rows(rows), self._folder.episode_ends()
-        episodes = np.searchsorted(ends, numbers, "right")
-        return episodes, numbers - _starts(ends, episodes)
+        return self._folder.episodes().locate(self._rows(rows))
 
     def rows_at(self, episodes: ArrayLike, steps: ArrayLike) -> Ints:
         """The inverse of `locate`. One episode may go with many steps, or one step with many episodes."""
-        ends, chosen, offsets = self._folder.episode_ends(), as_rows(episodes), as_rows(steps)
+        table, chosen, offsets = self._folder.episodes(), as_rows(episodes), as_rows(steps)
         if len(chosen) != len(offsets) and 1 not in (len(chosen), len(offsets)):
             raise RlstatsError(f"there are {len(chosen)} episodes but {len(offsets)} steps. Pair them up.")
         chosen, offsets = np.broadcast_arrays(chosen, offsets)
-        known = np.clip(chosen, 0, len(ends) - 1)
-        starts = _starts(ends, known)
-        absent = (known != chosen) | (offsets < 0) | (offsets >= ends[known] - starts)
+        known = np.clip(chosen, 0, len(table) - 1)
+        rows = table.rows_at(known, offsets)
+        absent = (known != chosen) | (offsets < 0) | (rows < 0) | (rows >= table.ends[known])
         if absent.any():
             raise RlstatsError(
                 f"{self._label} has no step {offsets[absent][0]} in episode {chosen[absent][0]}. Both count "
-                f"from 0, and it has {len(ends):,} episodes."
+                f"from 0, and it has {len(table):,} episodes."
             )
-        return starts + offsets
+        return rows
 
     def reader(
         self,
@@ -174,7 +173,8 @@ class PriorityIndex:
         through the `preset` and parts given, by default zscore. If the index has a window of H, each array
         has a second axis of H steps. Fields that fit in `memory` (512 MiB) are read now and kept.
         """
-        from rlstats.index.reader import IndexedDataset, RowReader
+        from rlstats.index.origin import IndexedDataset
+        from rlstats.index.reader import RowReader
 
         return RowReader(
             IndexedDataset.of(self._folder, self._dataset), keys, stats, normalize, formula, memory
@@ -184,11 +184,11 @@ class PriorityIndex:
         """What `rlstats index show` prints. It reads, and so checks, the whole index."""
         with self._lock:
             folder = self._folder
-            header, ends = folder.header, folder.episode_ends()
+            header, episodes = folder.header, folder.episodes()
             folder.tree.verify()
             beta = 0.0 if self._stream.weighting.correction == "none" else self.beta
-            figures = summary.summarize(folder.tree, ends, self._dataset_ends, beta)
-        sizes, shares = np.diff(self._dataset_ends, prepend=0).tolist(), figures.pop("dataset_shares")
+            figures = summary.summarize(folder.tree, episodes, self._datasets, beta)
+        sizes, shares = self._datasets.lengths.tolist(), figures.pop("dataset_shares")
         return {
             "rows": header.rows,
             "episodes": header.episodes,
@@ -251,10 +251,6 @@ class PriorityIndex:
         numbers = as_rows(rows)
         self._folder.tree.check_rows(numbers)
         return numbers
-
-
-def _starts(ends: Ints, episodes: Ints) -> Ints:
-    return np.where(episodes > 0, ends[episodes - 1], 0)
 
 
 def _reopen(path: PathLike, dataset: Datasets | None, state: Mapping[str, Any]) -> PriorityIndex:

@@ -1,94 +1,28 @@
-"""The dataset behind an index: proof that it is the same one, and its rows as batches."""
+"""The rows of the dataset behind an index, as batches."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Ints, PathLike
-from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.fields import CORE_ROLES, Field
 from rlstats.datasets.selection import Patterns, apply_verdict, as_list, select_episodes, select_fields
 from rlstats.errors import RlstatsError, UsageError, suggest
-from rlstats.files.places import Paths
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.index import rows as index_rows
-from rlstats.index.build import sources_of
-from rlstats.index.folder import IndexFolder
-from rlstats.index.header import Header
+from rlstats.index.origin import IndexedDataset
+from rlstats.index.rows import as_mask, stream_of_steps
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import assign_presets
 
 Batch = dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class IndexedDataset:
-    """What an index knows of its dataset, and where to look for it."""
-
-    label: str
-    header: Header
-    ends: Ints
-    paths: list[Path]
-
-    @classmethod
-    def of(cls, folder: IndexFolder, datasets: Paths | None) -> IndexedDataset:
-        paths = folder.dataset_paths() if datasets is None else [p.absolute() for p in as_paths(datasets)]
-        for path in paths if datasets is None else ():
-            if not path.exists():
-                raise RlstatsError(
-                    f"{folder.label} was built from {path}, which is not there. Say where it is now, with "
-                    "PriorityIndex.open(..., dataset=PATH)."
-                )
-        return cls(folder.label, folder.header, np.array(folder.episode_ends()), paths)
-
-    def open(self) -> Dataset:
-        """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
-        reading, remedy = self.header.reading, "Use the dataset that it was built from, or build it again."
-        try:
-            dataset = open_dataset(
-                self.paths, layout=reading.get("layout"), episode_ends=reading.get("episode_ends")
-            )
-        except RlstatsError as error:
-            raise RlstatsError(
-                f"{self.label} does not fit this dataset. {remedy} The cause: {error}"
-            ) from None
-        try:
-            cause = self._difference(dataset)
-            if cause:
-                raise RlstatsError(f"{self.label} was not built from {dataset.name}: {cause}. {remedy}")
-        except BaseException:
-            dataset.close()
-            raise
-        return dataset
-
-    def _difference(self, dataset: Dataset) -> str | None:
-        found, recorded = sources_of(dataset), self.header.sources
-        if len(found) != len(recorded):
-            return f"it has {len(found):,} files or stores in place of {len(recorded):,}"
-        for now, then in zip(found, recorded, strict=True):
-            if (now.size, now.fingerprint) != (then.size, then.fingerprint):
-                return f"the content of {now.name} is not that of {then.name} at the time of the build"
-        steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
-        if len(steps) != len(lengths) or not np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
-            return "its episodes have other lengths"
-        return None
-
-    def steps(self, dataset: Dataset) -> Ints:
-        return index_rows.step_counts(dataset, self.header.reading.get("rows_of"))
-
-    @property
-    def is_qlearning(self) -> bool:
-        return self.header.reading.get("numbering") == "d4rl"
 
 
 class _Entry(NamedTuple):
@@ -123,7 +57,7 @@ class RowReader:
         self._starts = np.append(0, origin.ends[:-1])
         self._steps = origin.steps(self._dataset)
         chosen = select_episodes(self._dataset, origin.header.scheme.get("episodes"))
-        self._selected = index_rows.as_mask(chosen, len(self._steps))
+        self._selected = as_mask(chosen, len(self._steps))
         self._entries = self._choose(as_list(keys))
         self._normalizers = (
             {} if fitted is None else self._normalizers_for(fitted, as_list(normalize), formula)
@@ -152,7 +86,8 @@ class RowReader:
                 held, starts = self._held[field.name]
                 values = held.take(starts[episodes] + steps + ahead, axis=0)
             else:
-                values = index_rows.gather(self._dataset, field, episodes, steps + ahead)
+                stream, starts = stream_of_steps(self._dataset, field, self._steps, self._selected)
+                values = stream.take(starts[episodes] + steps + ahead)
             if name in self._normalizers:
                 values = self._normalizers[name](values)
             batch[name] = values.reshape((*shape, *field.row_shape))
@@ -246,7 +181,7 @@ class RowReader:
         for field in sorted(
             {entry.field for entry in self._entries.values()}, key=lambda f: (f.row_bytes, f.name)
         ):
-            stream, starts = index_rows.stream_of_steps(self._dataset, field, self._steps, self._selected)
+            stream, starts = stream_of_steps(self._dataset, field, self._steps, self._selected)
             if stream.nbytes <= memory:
                 held[field.name], memory = (stream.read(0, stream.rows), starts), memory - stream.nbytes
         self._dataset.verify_unchanged(Job())

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
@@ -19,43 +16,27 @@ from rlstats.errors import RlstatsError, some
 from rlstats.index.inputs import NumberFile
 from rlstats.index.writer import BLOCK_MULTIPLE
 from rlstats.parallel.job import Job
-from rlstats.sampling.summary import segments_in, spread
+from rlstats.segments import Segments
 
 NUMBERINGS = ("file", "d4rl")
 _TIMEOUTS = ("timeouts", "timeout", "truncations", "truncated")
 # Blocks grow to hold a stored chunk, or each of them would decode it again.
 _LEAST_BLOCK, _MOST_BLOCK = 1 << 18, 1 << 24
-# Reading this much between two rows costs less than a second read.
-_NEAR_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, eq=False)
-class Numbering:
-    """Episode e has `lengths[e]` rows, which are its first steps."""
+class Numbering(Segments):
+    """The rows of each episode, which are its first steps."""
 
-    lengths: Ints
     selected: Flags
 
-    @functools.cached_property
-    def ends(self) -> Ints:
-        return np.cumsum(self.lengths)
-
-    @functools.cached_property
-    def starts(self) -> Ints:
-        return self.ends - self.lengths
-
-    @property
-    def rows(self) -> int:
-        return int(self.ends[-1])
-
-    def ends_of_groups(self, groups: Ints, count: int) -> Ints:
-        """One past the last row of each group, given each episode's group in ascending order."""
-        return np.append(0, self.ends)[np.searchsorted(groups, np.arange(count), "right")]
+    def groups(self, groups: Ints, count: int) -> Segments:
+        """The rows of each group, given each episode's group in ascending order."""
+        return Segments(np.append(0, self.ends)[np.searchsorted(groups, np.arange(count), "right")])
 
     def barred(self, rows: range, window: int) -> Flags:
         """The rows that are not selected, or that start no whole window."""
-        first, counts = segments_in(self.ends, rows.start, rows.stop)
-        episodes = slice(first, first + len(counts))
+        episodes, counts = self.touched(rows)
         admitted = np.where(self.selected[episodes], self.lengths[episodes] - window + 1, 0)
         here = np.clip(admitted - np.maximum(rows.start - self.starts[episodes], 0), 0, counts)
         return np.repeat(np.tile([False, True], len(counts)), np.stack([here, counts - here], 1).ravel())
@@ -96,31 +77,13 @@ def stream_of_steps(dataset: Dataset, field: Field, steps: Ints, needed: Flags) 
     wrong = np.flatnonzero(needed & ((stored < steps) | (stored > steps + field.extra_rows)))
     if len(wrong):
         episode = int(wrong[0])
-        path = dataset.sources[dataset.part_sources[dataset.episodes.part[episode]]].path
+        path = dataset.sources[dataset.part_sources[dataset.episodes.part[episode]]].location
         raise RlstatsError(
             f"{path}: {field.name}: {dataset.describe_episode(episode)} has {stored[episode]:,} rows for "
             f"{steps[episode]:,} steps. Choose a field with one row a step, or leave the episode out with "
             "--episodes."
         )
     return stream, starts
-
-
-def gather(dataset: Dataset, field: Field, episodes: Ints, steps: Ints) -> NDArray[Any]:
-    """Scattered rows, in the order asked for. Each stored chunk that they touch is decoded once."""
-    parts, rows = dataset.episodes.part[episodes], dataset.episodes.start[episodes] + steps
-    out, order = np.empty((len(rows), *field.row_shape), field.dtype), np.lexsort((rows, parts))
-    for in_part in _runs(order, parts[order]):
-        part = int(parts[in_part[0]])
-        store, array = dataset.store_of_part(part), field.arrays[int(field.parts.searchsorted(part))]
-        height = array.spec.chunks[0] if array.spec.chunks else max(1, _NEAR_BYTES // field.row_bytes)
-        for near in _runs(in_part, rows[in_part] // height):
-            first, last = int(rows[near[0]]), int(rows[near[-1]])
-            out[near] = store.read(array, first, last + 1)[rows[near] - first]
-    return out
-
-
-def _runs(items: Ints, labels: Ints) -> list[Ints]:
-    return np.split(items, np.flatnonzero(np.diff(labels)) + 1) if len(items) else []
 
 
 class FieldColumn:
@@ -141,7 +104,7 @@ class FieldColumn:
         """Zero in episodes that are not selected, which are not read."""
         if self._aligned:
             return self._read(rows.start, rows.stop)
-        values, selected = np.zeros(len(rows)), spread(self._numbering.selected, self._numbering.ends, rows)
+        values, selected = np.zeros(len(rows)), self._numbering.spread(self._numbering.selected, rows)
         positions = self._positions(rows)[selected]
         if len(positions):
             values[selected] = self._read(int(positions[0]), int(positions[-1]) + 1)[positions - positions[0]]
@@ -151,7 +114,7 @@ class FieldColumn:
         return self._stream.describe(int(self._positions(range(row, row + 1))[0]))
 
     def _positions(self, rows: range) -> Ints:
-        shifts: Ints = spread(self._shifts, self._numbering.ends, rows)
+        shifts: Ints = self._numbering.spread(self._shifts, rows)
         return np.arange(rows.start, rows.stop) + shifts
 
     def _read(self, start: int, stop: int) -> Floats:
@@ -188,7 +151,7 @@ def qlearning_lengths(dataset: Dataset, job: Job) -> Ints:
             "without that D4RL goes by a step limit that is not in the file. Add the field."
         )
     table = dataset.episodes
-    every_step = Numbering(table.length, np.ones(len(table), bool))
+    every_step = Numbering(np.cumsum(table.length), np.ones(len(table), bool))
     column = FieldColumn(dataset, dataset.fields[names[0]], table.length, every_step)
     blocks = every_step.blocks(column.chunk_rows)
 
@@ -196,7 +159,7 @@ def qlearning_lengths(dataset: Dataset, job: Job) -> Ints:
         return np.flatnonzero(column.read(blocks[block])) + blocks[block].start
 
     rows = np.concatenate(job.map("", costs_of(blocks), timeouts_in, bytes_each=bytes_to_work_on(blocks)))
-    episodes = np.searchsorted(every_step.ends, rows, "right")
+    episodes = every_step.holding(rows)
     inside = rows[rows != every_step.ends[episodes] - 1]
     if len(inside):
         raise RlstatsError(

@@ -1,6 +1,6 @@
 """Released pickles name this module."""
 
-from rlstats.index.reader import IndexedDataset as Origin
+from rlstats.index.origin import IndexedDataset as Origin
 from rlstats.index.reader import RowReader
 
 __all__ = ["Origin", "RowReader"]

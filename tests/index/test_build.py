@@ -275,3 +275,12 @@ def test_published_returns_of_a_minari_dataset(public_data):
         index.probabilities(), normalized(np.repeat(unit(returns), lengths)), rtol=1e-6
     )
     assert np.array_equal(index.reader()[index.rows_at(10, lengths[10] - 1)]["next_observations"], [last])
+
+
+def test_a_dataset_of_weight_zero_is_never_drawn_however_its_path_is_spelled(tmp_path, monkeypatch):
+    for name in ("sim", "real"):
+        (tmp_path / name).mkdir()
+        write_d4rl(tmp_path / name / "data.h5", [2, 2])
+    monkeypatch.chdir(tmp_path / "sim")
+    index = build_index([".", "../real"], tmp_path / "index", "uniform", dataset_weights=[1, 0])
+    assert index.probabilities().tolist() == [0.25] * 4 + [0] * 4

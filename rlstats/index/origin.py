@@ -1,0 +1,81 @@
+"""The dataset behind an index, and proof that it is the same one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlstats.aliases import Ints
+from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
+from rlstats.errors import RlstatsError
+from rlstats.files.places import Paths
+from rlstats.index.folder import IndexFolder
+from rlstats.index.header import FileEntry, Header
+from rlstats.index.rows import step_counts
+
+
+@dataclass(frozen=True, eq=False)
+class IndexedDataset:
+    """What an index knows of its dataset, and where to look for it."""
+
+    label: str
+    header: Header
+    ends: Ints
+    paths: list[Path]
+
+    @classmethod
+    def of(cls, folder: IndexFolder, datasets: Paths | None) -> IndexedDataset:
+        paths = folder.dataset_paths() if datasets is None else [p.absolute() for p in as_paths(datasets)]
+        for path in paths if datasets is None else ():
+            if not path.exists():
+                raise RlstatsError(
+                    f"{folder.label} was built from {path}, which is not there. Say where it is now, with "
+                    "PriorityIndex.open(..., dataset=PATH)."
+                )
+        return cls(folder.label, folder.header, np.array(folder.episodes().ends), paths)
+
+    def open(self) -> Dataset:
+        """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
+        reading, remedy = self.header.reading, "Use the dataset that it was built from, or build it again."
+        try:
+            dataset = open_dataset(
+                self.paths, layout=reading.get("layout"), episode_ends=reading.get("episode_ends")
+            )
+        except RlstatsError as error:
+            raise RlstatsError(
+                f"{self.label} does not fit this dataset. {remedy} The cause: {error}"
+            ) from None
+        try:
+            cause = self._difference(dataset)
+            if cause:
+                raise RlstatsError(f"{self.label} was not built from {dataset.name}: {cause}. {remedy}")
+        except BaseException:
+            dataset.close()
+            raise
+        return dataset
+
+    def _difference(self, dataset: Dataset) -> str | None:
+        found, recorded = sources_of(dataset), self.header.sources
+        if len(found) != len(recorded):
+            return f"it has {len(found):,} files or stores in place of {len(recorded):,}"
+        for now, then in zip(found, recorded, strict=True):
+            if (now.size, now.fingerprint) != (then.size, then.fingerprint):
+                return f"the content of {now.name} is not that of {then.name} at the time of the build"
+        steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
+        if len(steps) != len(lengths) or not np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
+            return "its episodes have other lengths"
+        return None
+
+    def steps(self, dataset: Dataset) -> Ints:
+        return step_counts(dataset, self.header.reading.get("rows_of"))
+
+    @property
+    def is_qlearning(self) -> bool:
+        return self.header.reading.get("numbering") == "d4rl"
+
+
+def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
+    marks = [(source.location.name, source.fingerprint) for source in dataset.sources]
+    return tuple(FileEntry(name, mark.size, mark.digest) for name, mark in marks if mark)
