@@ -5,6 +5,7 @@ To add, run: python tests/test_public_surface.py
 
 import inspect
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 
@@ -39,6 +40,19 @@ def python_surface(module, names):
                     yield f"{label}.{member}"
 
 
+def returned_surface():
+    """Nobody imports these classes, but programs use their members."""
+    from rlstats.diagnosis.report import CheckReport, Finding
+    from rlstats.index.reader import RowReader
+    from rlstats.pipelines.apply.result import Applied
+    from rlstats.pipelines.inspect import Inspection
+    from rlstats.sampling.sampler import Draws
+
+    classes = {cls.__name__: cls for cls in (Applied, CheckReport, Draws, Finding, Inspection, RowReader)}
+    lines = python_surface(SimpleNamespace(__name__="returned", **classes), classes)
+    return [line for line in lines if ".__init__" not in line]
+
+
 def flags(words, command):
     yield words
     for option in command.params:
@@ -57,7 +71,13 @@ def surface():
 
     names = [*(f"layout {name}" for name in LAYOUTS), *(f"preset {name}" for name in PRESETS)]
     wrappers = python_surface(rlstats.gymnasium, rlstats.gymnasium.__all__)
-    return {*python_surface(rlstats, rlstats.__all__), *wrappers, *flags("rlstats", cli), *names}
+    return {
+        *python_surface(rlstats, rlstats.__all__),
+        *wrappers,
+        *returned_surface(),
+        *flags("rlstats", cli),
+        *names,
+    }
 
 
 def test_nothing_released_is_gone():
