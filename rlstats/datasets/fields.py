@@ -135,7 +135,7 @@ def _role(layout: Layout, name: str, spec: Spec, aligned: bool) -> str:
 
 def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:
     spec = array.spec
-    if "vlen-bytes" in spec.storage or (spec.dtype.metadata and spec.dtype.metadata.get("vlen") == np.uint8):
+    if spec.content == "bytes":
         return "encoded"
     if not spec.numeric or not spec.shape or not math.prod(spec.shape[1:]):
         return "other"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
+
+import cachetools
 
 Key = tuple[Hashable, ...]
 """Its first item is the owner."""
@@ -15,35 +16,27 @@ class Cache:
     """Forgets what was used least recently. Safe under threads."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
-        self._held = 0
+        # An entry beyond the capacity is held alone.
+        self.entries: cachetools.LRUCache[Key, tuple[Any, int]] = cachetools.LRUCache(
+            capacity, lambda entry: min(entry[1] + _ENTRY_BYTES, capacity)
+        )
         self._lock = threading.RLock()
 
     def get(self, key: Key) -> Any:
         with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            return self.entries.get(key, (None, 0))[0]
 
     def take(self, key: Key) -> Any:
         with self._lock:
-            value, size = self._entries.pop(key, (None, 0))
-            self._held -= size
-            return value
+            return self.entries.pop(key, (None, 0))[0]
 
     def put(self, key: Key, value: Any, size: int) -> None:
         with self._lock:
-            self.take(key)
-            self._entries[key] = value, size + _ENTRY_BYTES
-            self._held += size + _ENTRY_BYTES
-            while self._held > self.capacity and len(self._entries) > 1:
-                self.take(next(iter(self._entries)))
+            self.entries[key] = value, size
 
     def forget(self, owner: Hashable) -> None:
         with self._lock:
-            for key in [key for key in self._entries if key[0] is owner]:
+            for key in [key for key in self.entries if key[0] is owner]:
                 self.take(key)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from typing import Any
 
@@ -35,7 +36,14 @@ def read_json(path: PathLike | Location) -> Any:
     return parse_json(read_document(path), path)
 
 
+def read_json_lines(path: PathLike | Location) -> list[Any]:
+    lines = read_document(path).removeprefix(codecs.BOM_UTF8).splitlines()
+    return [parse_json(line, path) for line in lines if line.strip()]
+
+
 def parse_json(content: bytes, name: object) -> Any:
+    """With or without a byte-order mark."""
+    refuse_lfs_pointer(content, name)
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

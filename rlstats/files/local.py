@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import PathLike
+from rlstats.errors import RlstatsError
 from rlstats.files.location import Blob, Entry, FileState, Location
 from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
 
@@ -51,6 +53,14 @@ class LocalPath(Location):
         except (FileNotFoundError, NotADirectoryError):
             return
 
+    def sound_entries(self, is_litter: Callable[[str], bool]) -> Iterator[Entry]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.text) as listing:
+            for entry in listing:
+                if not is_litter(entry.name):
+                    if entry.is_symlink():
+                        _check_link(Path(entry.path))
+                    yield Entry(entry.name, entry.is_dir())
+
     def stat(self) -> FileState | None:
         try:
             status = os.stat(self.text)
@@ -78,6 +88,13 @@ class LocalPath(Location):
         return LocalPath(os.path.realpath(self.text))
 
 
+def _check_link(link: Path) -> None:
+    if not link.exists():
+        raise RlstatsError(f"{link} is a dangling link. Restore its target, or remove it.")
+    if link.is_dir() and any(link.samefile(above) for above in link.absolute().parents):
+        raise RlstatsError(f"{link} links back to a folder above it. Remove the link.")
+
+
 class OpenFile(Blob):
     """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
 
@@ -92,6 +109,9 @@ class OpenFile(Blob):
 
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
         read_exactly(self.descriptor, offset, out)
+
+    def read_up_to(self, offset: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, offset)
 
     def as_file(self) -> IO[bytes]:
         return open(self._path, "rb")

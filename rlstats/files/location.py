@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -50,6 +50,11 @@ class Blob(ABC):
         out = np.empty(size, np.uint8)
         self.read_into(offset, out)
         return out
+
+    def read_up_to(self, offset: int, size: int) -> bytes:
+        """Fewer bytes where the file ends."""
+        size = min(size, self.size - offset)
+        return self.read(offset, size).tobytes() if size > 0 else b""
 
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
         """In the order given. A distant place may ask for them all at once."""
@@ -97,6 +102,10 @@ class Location(ABC):
         """What `folder.child` takes to get here, going by the names alone."""
         text, prefix = str(self), str(folder.child("*")).removesuffix("*")
         return text[len(prefix) :] if self != folder and text.startswith(prefix) else None
+
+    def sound_entries(self, is_litter: Callable[[str], bool]) -> Iterator[Entry]:
+        """Without the litter. A link that leads nowhere, or in a circle, is refused."""
+        return (entry for entry in self.entries() if not is_litter(entry.name))
 
     def absolute(self) -> Location:
         """As it is recorded, to be found again from another working folder."""

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.local import OpenFile
+from rlstats.files.location import Blob, Location
+from rlstats.files.places import locate
 from rlstats.files.staging import flush_one, flushed_at_once
 
 COPY_BYTES = 32 << 20
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 8 << 20
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
 _LEAST_EARLY_FLUSH_BYTES = 256 << 10
 # Linux has it, and Python does not offer it.
@@ -26,16 +29,16 @@ _sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range",
 class Copy(NamedTuple):
     """Bytes that have the same offset in both files."""
 
-    source: str
+    source: Location
     target: str
     start: int
     size: int
 
 
-def copies_of(source: str, target: str, start: int, stop: int) -> list[Copy]:
+def copies_of(source: PathLike | Location, target: str, start: int, stop: int) -> list[Copy]:
     """At least one, so that an empty file is made too."""
     starts = range(start, max(stop, start + 1), COPY_BYTES)
-    return [Copy(source, target, at, min(COPY_BYTES, stop - at)) for at in starts]
+    return [Copy(locate(source), target, at, min(COPY_BYTES, stop - at)) for at in starts]
 
 
 class Unflushed:
@@ -102,29 +105,29 @@ def start_flush(descriptor: int, start: int, stop: int) -> None:
 
 def copy_bytes(copy: Copy, unflushed: Unflushed) -> None:
     with io_errors(f"read {copy.source}"):
-        source = os.open(copy.source, os.O_RDONLY)
-    try:
-        with opened(copy.target, unflushed) as target:
-            at, stop = copy.start, copy.start + copy.size
-            while at < stop:
-                moved = _move(source, target, at, stop - at)
-                if not moved:
-                    raise RlstatsError(
-                        f"{copy.source} changed while it was being read. Run again when its writer is done."
-                    )
-                at += moved
-            start_flush(target, copy.start, stop)
-    finally:
-        os.close(source)
+        source = copy.source.open()
+    with opened(copy.target, unflushed) as target:
+        at, stop = copy.start, copy.start + copy.size
+        while at < stop:
+            moved = _moved_by_kernel(source, target, at, stop - at)
+            if not moved:
+                with io_errors(f"read {copy.source}"):
+                    piece = source.read_up_to(at, min(stop - at, _BUFFER_BYTES))
+                moved = write_at(target, at, piece) - at
+            if not moved:
+                raise RlstatsError(
+                    f"{copy.source} changed while it was being read. Run again when its writer is done."
+                )
+            at += moved
+        start_flush(target, copy.start, stop)
 
 
-def _move(source: int, target: int, at: int, size: int) -> int:
-    """Within the kernel where it can, which on some file systems shares the blocks and copies nothing."""
-    if hasattr(os, "copy_file_range"):
+def _moved_by_kernel(source: Blob, target: int, at: int, size: int) -> int:
+    """On some file systems that shares the blocks and copies nothing."""
+    if isinstance(source, OpenFile) and hasattr(os, "copy_file_range"):
         try:
-            if moved := os.copy_file_range(source, target, size, at, at):
-                return moved
+            return os.copy_file_range(source.descriptor, target, size, at, at)
         except OSError as error:
             if error.errno not in _NO_KERNEL_COPY:
                 raise
-    return write_at(target, at, os.pread(source, min(size, _BUFFER_BYTES), at)) - at
+    return 0

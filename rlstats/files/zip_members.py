@@ -8,7 +8,6 @@ side.
 from __future__ import annotations
 
 import bisect
-import os
 import struct
 import tempfile
 import threading
@@ -17,15 +16,15 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import deflate
 import numpy as np
 
 from rlstats.aliases import Bytes
-from rlstats.errors import io_errors
-from rlstats.files.local import OpenFile, read_exactly
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.local import read_exactly
+from rlstats.files.location import Blob, Location
 from rlstats.files.scratch import PIECE_BYTES
 
 # A bookmark holds an inflater's state, about 100 kB. The recent ones are where reads have stopped.
@@ -33,10 +32,27 @@ _BOOKMARKS, _RECENT_BOOKMARKS, _LEAST_SPACING = 128, 64, 2 << 20
 _INPUT_BYTES = 64 << 10
 
 
+def open_archive(location: Location, blob: Blob) -> zipfile.ZipFile:
+    file = blob.as_file()
+    try:
+        archive = zipfile.ZipFile(file)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        file.close()
+        raise RlstatsError(f"{location} is a truncated or damaged zip ({error}). Copy it again.") from error
+    weakref.finalize(archive, file.close)
+    return archive
+
+
+def data_offset(file: Blob, info: zipfile.ZipInfo) -> int:
+    """After the member's own header, whose name and extras may differ in length from the listed ones."""
+    lengths: tuple[int, int] = struct.unpack("<HH", file.read(info.header_offset + 26, 4).data)
+    return info.header_offset + 30 + sum(lengths)
+
+
 class Member(ABC):
     """Safe under threads. Damage raises ValueError, EOFError, or what zlib and zipfile raise."""
 
-    def __init__(self, path: Path, file: OpenFile, info: zipfile.ZipInfo) -> None:
+    def __init__(self, path: Location, file: Blob, info: zipfile.ZipInfo) -> None:
         self._path, self._file, self._info = path, file, info
         self._lock = threading.Lock()
         self._start = 0
@@ -50,9 +66,7 @@ class Member(ABC):
         self._read(offset, out)
 
     def _verify(self) -> None:
-        header = np.empty(30, np.uint8)
-        read_exactly(self._file.descriptor, self._info.header_offset, header)
-        self._start = self._info.header_offset + 30 + sum(struct.unpack("<HH", header[26:].tobytes()))
+        self._start = data_offset(self._file, self._info)
         checksum = size = 0
         for piece in self._first_pass():
             checksum, size = deflate.crc32(piece, checksum), size + len(piece)
@@ -74,7 +88,7 @@ class StoredMember(Member):
             yield buffer[: size - offset]
 
     def _read(self, offset: int, out: Bytes) -> None:
-        read_exactly(self._file.descriptor, self._start + offset, out)
+        self._file.read_into(self._start + offset, out)
 
 
 class UnpackedMember(Member):
@@ -85,7 +99,11 @@ class UnpackedMember(Member):
         with io_errors(action):
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._copy.close)
-        with zipfile.ZipFile(self._path) as archive, archive.open(self._info) as packed:
+        with (
+            self._file.as_file() as file,
+            zipfile.ZipFile(file) as archive,
+            archive.open(self._info) as packed,
+        ):
             while piece := _next_piece(packed):
                 with io_errors(action):
                     self._copy.write(piece)
@@ -112,11 +130,11 @@ class _Cursor:
     def copy(self) -> _Cursor:
         return _Cursor(self.inflater.copy(), self.source, self.position)
 
-    def advance(self, descriptor: int, stop: int) -> Iterator[bytes]:
+    def advance(self, file: Blob, stop: int) -> Iterator[bytes]:
         while self.position < stop:
             packed = self.inflater.unconsumed_tail
             if not packed:
-                packed = os.pread(descriptor, _INPUT_BYTES, self.source)
+                packed = file.read_up_to(self.source, _INPUT_BYTES)
                 self.source += len(packed)
             piece = self.inflater.decompress(packed, min(stop - self.position, PIECE_BYTES))
             if not piece and (self.inflater.eof or not packed):
@@ -133,13 +151,13 @@ class DeflatedMember(Member):
         self._recent: list[_Cursor] = []
         while cursor.position < size:
             self._bookmarks.append(cursor.copy())
-            yield from cursor.advance(self._file.descriptor, min(cursor.position + spacing, size))
+            yield from cursor.advance(self._file, min(cursor.position + spacing, size))
 
     def _read(self, offset: int, out: Bytes) -> None:
         cursor = self._cursor_before(offset)
-        for _ in cursor.advance(self._file.descriptor, offset):
+        for _ in cursor.advance(self._file, offset):
             pass
-        for piece in cursor.advance(self._file.descriptor, offset + len(out)):
+        for piece in cursor.advance(self._file, offset + len(out)):
             stop = cursor.position - offset
             out[stop - len(piece) : stop] = np.frombuffer(piece, np.uint8)
         with self._lock:
@@ -159,7 +177,7 @@ def _position(cursor: _Cursor) -> int:
     return cursor.position
 
 
-def open_member(path: Path, file: OpenFile, info: zipfile.ZipInfo, *, scattered: bool) -> Member:
+def open_member(path: Location, file: Blob, info: zipfile.ZipInfo, *, scattered: bool) -> Member:
     """`scattered` says that reads will not run forward."""
     if info.compress_type == zipfile.ZIP_STORED:
         return StoredMember(path, file, info)

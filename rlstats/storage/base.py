@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
-from rlstats.files.places import locate
 from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
 
 Box = tuple[slice, ...]
-
+Content = Literal["values", "text", "bytes", "nothing"]
+"""Text and bytes are strings of any length. An array that holds nothing has not even a shape."""
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
@@ -32,6 +32,7 @@ class Spec(NamedTuple):
     """As stored, byte order included; `object` for anything without a NumPy equivalent."""
     chunks: Shape | None = None
     storage: str = "contiguous"
+    """For display alone."""
     problem: str | None = None
     """Why the values cannot be read, and the remedy."""
     caution: str | None = None
@@ -39,6 +40,11 @@ class Spec(NamedTuple):
     image_codec: bool = False
     decoding: Hashable = None
     """The back end's recipe for the fast path."""
+    content: Content = "values"
+    codecs: tuple[str, ...] = ()
+    """The names of its filters and compressors, in the order of writing."""
+    elsewhere: bool = False
+    """Whether its values lie in other arrays or files, as those of a virtual dataset do."""
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +87,7 @@ class Store(ABC):
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.location, self.path = locate(location), location  # TRANSITIONAL
+        self.path: Any = location.local or location  # TRANSITIONAL
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
 
@@ -128,6 +134,9 @@ class Store(ABC):
     def files(self) -> list[Location]:
         """The files that hold this store, not counting `linked_files`."""
         return [self.location]
+
+    def stored_bytes(self) -> int:
+        return sum(file.state().size for file in self.files())
 
     def close(self) -> None:  # noqa: B027
         """Release locks now instead of with the last reference. No other thread may be reading."""

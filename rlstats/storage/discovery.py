@@ -91,10 +91,6 @@ def _examine_file(location: Location) -> Specimen:
 
 
 def _archived_names(location: Location, blob: Blob) -> set[str]:
-    import zipfile
+    from rlstats.files.zip_members import open_archive
 
-    try:
-        with blob.as_file() as file, zipfile.ZipFile(file) as archive:
-            return {name.rpartition("/")[2] for name in archive.namelist()} - {""}
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise RlstatsError(f"{location} is a truncated or damaged zip ({error}). Copy it again.") from error
+    return {name.rpartition("/")[2] for name in open_archive(location, blob).namelist()} - {""}

@@ -8,7 +8,6 @@ import threading
 import warnings
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,9 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.local import OpenFile
+from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
-from rlstats.files.zip_members import Member, open_member
+from rlstats.files.zip_members import Member, open_archive, open_member
 from rlstats.storage.base import Array, Box, Spec, Store, piece_shape
 
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -37,15 +36,12 @@ class _Arrangement(NamedTuple):
 class NpzStore(Store):
     format = "npz"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._file = OpenFile(path)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._file = location.open()
         self._lock = threading.Lock()
         self._members: dict[str, Member] = {}
-        try:
-            self._archive = zipfile.ZipFile(path)
-        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-            raise RlstatsError(f"{path} is a truncated or damaged zip ({error}). Copy it again.") from error
+        self._archive = open_archive(location, self._file)
         self._infos = {
             info.filename.removesuffix(".npy").strip("/"): info
             for info in self._archive.infolist()
@@ -79,7 +75,10 @@ class NpzStore(Store):
             return Spec(shape, np.dtype(object), storage="pickled", problem=problem)
         fortran = fortran and sum(n > 1 for n in shape) > 1
         storage = _METHODS.get(info.compress_type, "compressed") + ", Fortran order" * fortran
-        spec = Spec(shape, dtype, storage=storage, decoding=_Arrangement(header_bytes, fortran))
+        codecs = ("deflate",) if info.compress_type == zipfile.ZIP_DEFLATED else ()
+        spec = Spec(
+            shape, dtype, storage=storage, decoding=_Arrangement(header_bytes, fortran), codecs=codecs
+        )
         held = info.file_size - header_bytes
         if held != spec.nbytes or min(shape, default=0) < 0:
             problem = (
@@ -134,7 +133,7 @@ class NpzStore(Store):
         with self._lock:
             if array.path not in self._members:
                 info, scattered = self._infos[array.path], _arrangement(array.spec).fortran
-                self._members[array.path] = open_member(self.path, self._file, info, scattered=scattered)
+                self._members[array.path] = open_member(self.location, self._file, info, scattered=scattered)
             return self._members[array.path]
 
     def close(self) -> None:

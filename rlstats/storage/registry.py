@@ -76,5 +76,5 @@ def recognize(specimen: Specimen) -> str | None:
 
 def open_store(location: Location, kind: str) -> Store:
     with io_errors(f"read {location}"):
-        store: Store = resolve_name(FORMATS[kind].reader)(location.local or location)  # TRANSITIONAL
+        store: Store = resolve_name(FORMATS[kind].reader)(location)
     return store

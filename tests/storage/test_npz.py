@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import rlstats
 from builders import flat_arrays, make_episodes
 from rlstats.errors import RlstatsError
+from rlstats.files.places import locate
 from rlstats.storage.npz import NpzStore
 from support import rlstats_command
 
@@ -51,7 +52,7 @@ def test_any_rows_read_back(tmp_path_factory, shape, dtype, order, method, data)
     values = np.asarray(levels(shape, dtype), order=order)
     path = write_npz(tmp_path_factory.mktemp("npz") / "a.npz", {"group/x": values, "scalar": 2.5}, method)
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, shape[0])] * 2)))
-    with closing(NpzStore(path)) as store:
+    with closing(NpzStore(locate(path))) as store:
         array, scalar = store.arrays()
         assert (store.members(), store.members("group")) == (["group", "scalar"], ["x"])
         np.testing.assert_array_equal(store.read(array, start, stop), values[start:stop])
@@ -69,7 +70,7 @@ def test_large_members_give_the_same_bits_on_any_workers(tmp_path, method, shape
     assert json.loads(one.to_json())["fields"] == json.loads(many.to_json())["fields"]
     np.testing.assert_allclose(one["x"].mean, values.mean(0, dtype=np.float64), rtol=1e-12)
     np.testing.assert_allclose(one["x"].var, values.var(0, dtype=np.float64), rtol=1e-10)
-    with closing(NpzStore(path)) as store:
+    with closing(NpzStore(locate(path))) as store:
         for start in (len(values) - 50, len(values) // 2, 3, len(values) // 2 + 60):
             found = store.read(store.arrays()[0], start, start + 50)
             np.testing.assert_array_equal(found, values[start : start + 50])
@@ -79,7 +80,7 @@ def test_large_members_give_the_same_bits_on_any_workers(tmp_path, method, shape
 def test_a_deflated_member_is_neither_held_whole_nor_inflated_over_and_over(tmp_path):
     values = levels((2_000_000, 4))
     path = write_npz(tmp_path / "a.npz", {"x": values})
-    with closing(NpzStore(path)) as store:
+    with closing(NpzStore(locate(path))) as store:
         (array,), before = store.arrays(), bytes_read()
         tracemalloc.start()
         for start in range(1_750_000, -1, -250_000):  # The worst order for a stream.

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -16,8 +15,9 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.location import MAX_DEPTH
-from rlstats.storage.base import Array, Spec, oversized_chunk
+from rlstats.files.local import LocalPath
+from rlstats.files.location import MAX_DEPTH, Blob, Location
+from rlstats.storage.base import Array, Content, Spec, oversized_chunk
 from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
 from rlstats.storage.hdf5.headers import Chunk, Headers, Links, Stored
 from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped
@@ -26,6 +26,8 @@ from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtua
 FEW_CHUNKS = 64
 MAX_REVISITS = 10_000
 _OPAQUE = np.dtype(object)
+_OUT_OF_REACH = "it refers to other arrays or files, which HDF5 follows only on a local disk. Download them."
+_LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_REACH)
 
 
 class _Element(NamedTuple):
@@ -52,12 +54,13 @@ class _Link(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, file: h5py.File, linked_files: set[str]) -> None:
-        self.file, self.linked_files = file, linked_files
+    def __init__(self, location: Location, file: h5py.File, blob: Blob, linked_files: set[Location]) -> None:
+        self.location, self.file, self.linked_files = location, file, linked_files
+        self._is_distant = location.local is None
         self._home = file.id.fileno
         self._raw_access = not file.userblock_size  # Some HDF5 versions report offsets short by the block.
         usual = self._raw_access and file.id.get_create_plist().get_sizes() == (8, 8)
-        self._headers = Headers(Path(file.filename)) if usual else None
+        self._headers = Headers(blob) if usual else None
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
         self._kinds: dict[Hashable, Spec] = {}
@@ -100,12 +103,15 @@ class Catalog:
         try:
             node = h5o.open(link.parent, link.name)
         except H5_ERRORS as error:
-            self._found.append(Array(link.path, _unreachable(link.parent, link.name, error)))
+            self._found.append(Array(link.path, _unreachable(link, error, self._is_distant)))
             return
         status = h5g.get_objinfo(node) if link.address is None else None
         local = status is None or status.fileno == self._home
         if not local:
-            self.linked_files.add(os.path.abspath(os.fsdecode(h5py.h5f.get_name(node))))
+            if self._is_distant:  # The library has opened this very file again, under the other's name.
+                self._found.append(Array(link.path, _LINK_OUT_OF_REACH))
+                return
+            self.linked_files.add(LocalPath(os.fsdecode(h5py.h5f.get_name(node))).absolute())
         if isinstance(node, h5d.DatasetID):
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)
@@ -134,7 +140,7 @@ class Catalog:
         self._visited.add(group)
         if len(above) > MAX_DEPTH or self._revisits > MAX_REVISITS:
             raise RlstatsError(
-                f"{self.file.filename}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
+                f"{self.location}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
                 f"lead to the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need "
                 "to a plainer file."
             )
@@ -145,7 +151,7 @@ class Catalog:
     def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:
         shape, kind = dataset.shape, dataset.get_type()
         if shape is None:
-            return Array(path, Spec((), _OPAQUE, storage="no dataspace"))
+            return Array(path, Spec((), _OPAQUE, storage="no dataspace", content="nothing"))
         code = kind.encode()
         element = self._elements.get(code) or self._elements.setdefault(code, _element(kind))
         raw_access = raw_access and element.plain
@@ -156,6 +162,7 @@ class Catalog:
                 path, self._specs.get(key) or self._specs.setdefault(key, Spec(shape, element.dtype)), offset
             )
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
+        spec = spec._replace(content=_content(spec.dtype))
         # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
         spec = self._specs.setdefault((spec, code), spec)
         few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
@@ -168,26 +175,18 @@ class Catalog:
         if layout == h5d.CHUNKED:
             chunks = properties.get_chunk() + element.hidden_axes
             filters = filter_ids(properties)
-            storage, missing, encoding = pipeline(chunks, filters)
-            problem = missing or oversized_chunk(chunks, dtype)
-            return Spec(
-                shape,
-                dtype,
-                chunks,
-                storage,
-                problem,
-                None,
-                JPEG in filters,
-                encoding if raw_access else None,
+            codecs, storage, missing, steps = pipeline(chunks, filters)
+            spec = Spec(
+                shape, dtype, chunks, storage, missing or oversized_chunk(chunks, dtype), codecs=codecs
             )
-        if layout == h5d.VIRTUAL:
-            whole = h5py.Dataset(dataset)
-            problem = check_virtual(whole, self.linked_files)
-            return Spec(shape, dtype, None, "virtual", problem, None if problem else unmapped(whole))
-        if properties.get_external_count():
-            return Spec(
-                shape, dtype, None, "external files", check_external(h5py.Dataset(dataset), self.linked_files)
-            )
+            return spec._replace(image_codec=JPEG in filters, decoding=steps if raw_access else None)
+        if layout == h5d.VIRTUAL or properties.get_external_count():
+            whole, is_virtual = h5py.Dataset(dataset), layout == h5d.VIRTUAL
+            check = check_virtual if is_virtual else check_external
+            problem = _OUT_OF_REACH if self._is_distant else check(whole, self.linked_files)
+            caution = unmapped(whole) if is_virtual and not problem else None
+            storage = "virtual" if is_virtual else "external files"
+            return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
 
 
@@ -223,10 +222,20 @@ def _element(kind: Any) -> _Element:
     return _Element(np.dtype(base.str), dtype.shape, plain)
 
 
-def _unreachable(parent: Any, name: bytes, error: Exception) -> Spec:
+def _content(dtype: np.dtype[Any]) -> Content:
+    if dtype.kind != "O":
+        return "values"
+    if h5py.check_string_dtype(dtype):
+        return "text"
+    return "bytes" if h5py.check_vlen_dtype(dtype) == np.uint8 else "values"
+
+
+def _unreachable(link: _Link, error: Exception, is_distant: bool) -> Spec:
     problem = f"it does not open ({error}). Restore the file from a good copy."
     with contextlib.suppress(*H5_ERRORS, TypeError):
-        target = parent.links.get_val(name)
+        target = link.parent.links.get_val(link.name)
+        if is_distant and isinstance(target, tuple):
+            return _LINK_OUT_OF_REACH
         place = " in ".join(map(decode, target[::-1])) if isinstance(target, tuple) else decode(target)
         problem = f"it is a dangling link to {place}. Restore the target, or remove the link."
     return Spec((), _OPAQUE, storage="broken link", problem=problem)

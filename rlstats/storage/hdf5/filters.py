@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5py import h5z
 
@@ -29,13 +29,20 @@ _FILTER_NAMES = {
 }
 
 
+class Pipeline(NamedTuple):
+    codecs: tuple[str, ...]
+    description: str
+    problem: str | None
+    steps: tuple[str, ...] | None
+    """The fast path's, if it knows them all."""
+
+
 def filter_ids(properties: Any) -> tuple[int, ...]:
     return tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
 
 
 @functools.lru_cache(maxsize=4096)
-def pipeline(chunks: Shape, filters: tuple[int, ...]) -> tuple[str, str | None, tuple[str, ...] | None]:
-    """A description, what is missing to read it, and the fast path's steps if it knows them all."""
+def pipeline(chunks: Shape, filters: tuple[int, ...]) -> Pipeline:
     names = [_FILTER_NAMES.get(code, f"filter {code}") for code in filters]
     if not all(map(h5z.filter_avail, filters)):
         load_plugins()
@@ -44,7 +51,7 @@ def pipeline(chunks: Shape, filters: tuple[int, ...]) -> tuple[str, str | None, 
     problem = f"it needs the HDF5 filter {missing[0]}, which is not installed. {remedy}" if missing else None
     steps = tuple(_DECODERS.get(code, "") for code in filters)
     storage = ", ".join([f"chunks {'x'.join(map(str, chunks))}", *names])
-    return storage, problem, steps if decoders.is_supported(steps) else None
+    return Pipeline(tuple(names), storage, problem, steps if decoders.is_supported(steps) else None)
 
 
 def load_plugins() -> None:

@@ -8,13 +8,11 @@ and is left to the library.
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Hashable
-from pathlib import Path
 from typing import NamedTuple
 
-from rlstats.files.local import OpenFile
+from rlstats.files.location import Blob
 
 _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 8, 16, 17
 # Padding, attributes, comments and times say nothing about the values.
@@ -48,8 +46,8 @@ class Chunk(NamedTuple):
 class Headers:
     """For a file with 8-byte addresses and no user block."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = OpenFile(path)
+    def __init__(self, file: Blob) -> None:
+        self._read = file.read_up_to
 
     def read(self, address: int) -> Links | Stored | None:
         try:
@@ -80,14 +78,14 @@ class Headers:
             return None
 
     def _bytes(self, address: int, size: int) -> bytes:
-        content = os.pread(self._file.descriptor, min(size, _MAX_READ), address)
+        content = self._read(address, min(size, _MAX_READ))
         if len(content) != size:
             raise ValueError
         return content
 
     def _messages(self, address: int) -> dict[int, bytes]:
         """By type: the flags, three bytes of padding, then the content."""
-        start = os.pread(self._file.descriptor, 320, address)
+        start = self._read(address, 320)
         version, remaining, size = _PREFIX.unpack_from(start)
         if version != 1:
             raise ValueError

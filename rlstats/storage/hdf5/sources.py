@@ -6,12 +6,14 @@ import os
 
 import h5py
 
+from rlstats.files.local import LocalPath
+from rlstats.files.location import Location
 from rlstats.storage.hdf5.filters import filter_ids, pipeline
 
 H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)
 
 
-def check_virtual(dataset: h5py.Dataset, linked_files: set[str], depth: int = 0) -> str | None:
+def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int = 0) -> str | None:
     """HDF5 reads a missing source as the fill value without a word, so open every one first."""
     if depth > 8:
         return "its virtual sources refer to each other in a loop. Rebuild the virtual dataset."
@@ -22,20 +24,20 @@ def check_virtual(dataset: h5py.Dataset, linked_files: set[str], depth: int = 0)
         if path is None:
             return f"its virtual source {file_name} is missing. Put that file beside {home}."
         if file_name != ".":
-            linked_files.add(os.path.abspath(path))
+            linked_files.add(LocalPath(path).absolute())
         try:
             with h5py.File(path, "r") as file:
                 source = file[name]
                 problem = check_virtual(source, linked_files, depth + 1) if source.is_virtual else None
                 ids = filter_ids(source.id.get_create_plist())
-                if problem := problem or pipeline((), ids)[1]:
+                if problem := problem or pipeline((), ids).problem:
                     return problem
         except (*H5_ERRORS, AttributeError) as error:
             return f"its virtual source {name} in {path} does not open ({error}). Restore that file."
     return None
 
 
-def check_external(dataset: h5py.Dataset, linked_files: set[str]) -> str | None:
+def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | None:
     """HDF5 reads zeros past the end of an external file."""
     due = dataset.size * dataset.id.get_type().get_size()
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
@@ -48,7 +50,7 @@ def check_external(dataset: h5py.Dataset, linked_files: set[str]) -> str | None:
                 "folder: HDF5 looks in the current one."
             )
         if needed:
-            linked_files.add(os.path.abspath(path))
+            linked_files.add(LocalPath(path).absolute())
     return None
 
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
+import functools
 import math
 import os
 import threading
+import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import cachetools
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError, explain_os_error
-from rlstats.files.local import OpenFile, read_exactly
+from rlstats.files.location import Blob, Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
@@ -28,12 +31,19 @@ from rlstats.storage.hdf5.sources import H5_ERRORS
 # Below this size the library, which loops over chunks in C, beats a call from Python for each.
 TINY_CHUNK_BYTES = 8 << 10
 _REMEMBERED = 64
+_READ_THROUGH_PYTHON: weakref.WeakSet[h5py.File] = weakref.WeakSet()
 
 
-def open_hdf5(path: Path) -> h5py.File:
+@atexit.register
+def _close_all() -> None:
+    for file in list(_READ_THROUGH_PYTHON):
+        file.close()
+
+
+def open_hdf5(path: Location) -> h5py.File:
     try:
         # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
-        file = h5py.File(path, "r", rdcc_nbytes=256 << 10)
+        file = h5py.File(path.local or path.as_file(), "r", rdcc_nbytes=256 << 10)
     except OSError as error:
         text = str(error)
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
@@ -55,26 +65,32 @@ def open_hdf5(path: Path) -> h5py.File:
     if file.id.get_intent() & h5py.h5f.ACC_RDWR:
         # HDF5 shares the writer's handle within a process, but its buffered changes are not in the file yet.
         raise RlstatsError(f"{path} is open for writing in this program. Close it first.")
+    if path.local is None:
+        # A Python file that is still open when the interpreter ends would crash the library.
+        _READ_THROUGH_PYTHON.add(file)
     return file
 
 
 class Hdf5Store(Store):
     format = "hdf5"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         self._lock = threading.RLock()
         self._file: h5py.File | None = None
         self._catalog: Catalog | None = None
-        self._raw: OpenFile | None = None
-        self._datasets: dict[str, h5py.Dataset] = {}
-        self._tables: dict[str, NDArray[np.int64]] = {}
+        self._datasets: cachetools.LRUCache[str, h5py.Dataset] = cachetools.LRUCache(_REMEMBERED)
+        self._tables: cachetools.LRUCache[str, NDArray[np.int64]] = cachetools.LRUCache(_REMEMBERED)
+
+    @functools.cached_property
+    def blob(self) -> Blob:
+        return self.location.open()
 
     @property
     def file(self) -> h5py.File:
         with self._lock:
             if self._file is None:
-                self._file = open_hdf5(self.path)
+                self._file = open_hdf5(self.location)
             return self._file
 
     def members(self, group: str = "") -> list[str]:
@@ -90,7 +106,7 @@ class Hdf5Store(Store):
 
     def arrays(self, path: str = "") -> list[Array]:
         with self._lock, self._structure():
-            self._catalog = self._catalog or Catalog(self.file, self.linked_files)
+            self._catalog = self._catalog or Catalog(self.location, self.file, self.blob, self.linked_files)
             return self._catalog.arrays(path)
 
     @contextlib.contextmanager
@@ -102,7 +118,9 @@ class Hdf5Store(Store):
         except (*H5_ERRORS, SystemError) as error:
             if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
                 raise error.__cause__ from None
-            raise RlstatsError(f"{self.path} is damaged ({error}). Restore it from a good copy.") from error
+            raise RlstatsError(
+                f"{self.location} is damaged ({error}). Restore it from a good copy."
+            ) from error
 
     def attributes(self, path: str = "") -> dict[str, Any]:
         found = {}
@@ -122,7 +140,7 @@ class Hdf5Store(Store):
         if isinstance(array.address, int) or not spec.nbytes:
             return 0
         if spec.chunks is None:
-            return int(spec.storage == "contiguous" and not self._dataset(array).id.get_storage_size())
+            return int(not spec.elsewhere and not self._dataset(array).id.get_storage_size())
         stored = len(self.chunk_table(array)) if array.address else self._dataset(array).id.get_num_chunks()
         return max(0, math.prod(spec.grid) - int(stored))
 
@@ -148,7 +166,7 @@ class Hdf5Store(Store):
         spec = array.spec
         if type(array.address) is int and out.dtype == spec.dtype and out.flags.c_contiguous and out.size:
             try:
-                read_exactly(self._descriptor(), array.address + start * (out.nbytes // len(out)), out)
+                self.blob.read_into(array.address + start * (out.nbytes // len(out)), out)
             except (OSError, EOFError) as error:
                 raise self.damaged(array, (slice(start, start + len(out)),), error) from error
         else:
@@ -162,7 +180,7 @@ class Hdf5Store(Store):
                 first = 0
                 for side, n in zip(box, spec.shape, strict=True):
                     first = first * n + side.start
-                read_exactly(self._descriptor(), array.address + first * out.itemsize, out)
+                self.blob.read_into(array.address + first * out.itemsize, out)
                 return out
             if spec.decoding is not None and not self._has_tiny_chunks(array):
                 return self._read_chunk(array, box, scratch)
@@ -190,7 +208,7 @@ class Hdf5Store(Store):
         if not 0 < size <= 2 * due + 4096:
             raise ValueError(f"a chunk of {due:,} bytes is recorded as {size:,}")
         stored = scratch.bytes("stored", size)
-        read_exactly(self._descriptor(), offset, stored)
+        self.blob.read_into(offset, stored)
         steps = [step for i, step in enumerate(spec.decoding) if not skipped >> i & 1]
         if (
             size == due
@@ -207,15 +225,11 @@ class Hdf5Store(Store):
         """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
         if isinstance(array.address, bytes):
             return np.frombuffer(array.address, np.int64).reshape(-1, 4)
-        table = self._tables.get(array.path)
-        if table is None:
-            with self._lock, self._structure():
-                table = self._tables.get(array.path)
-                if table is None:
-                    table = _remember(
-                        self._tables, array.path, chunk_table(self._dataset(array).id, array.spec)
-                    )
-        return table
+        with self._lock:
+            if array.path not in self._tables:
+                with self._structure():
+                    self._tables[array.path] = chunk_table(self._dataset(array).id, array.spec)
+            return self._tables[array.path]
 
     def _library_read(self, array: Array, box: Box) -> NDArray[Any]:
         try:
@@ -240,25 +254,11 @@ class Hdf5Store(Store):
         with self._lock:
             if array.path not in self._datasets:
                 load_plugins_for(array)
-                _remember(self._datasets, array.path, self.file[encode(array.path)])
+                self._datasets[array.path] = self.file[encode(array.path)]
             return self._datasets[array.path]
-
-    def _descriptor(self) -> int:
-        if self._raw is None:
-            with self._lock:
-                self._raw = self._raw or OpenFile(self.path)
-        return self._raw.descriptor
 
 
 def load_plugins_for(array: Array) -> None:
     """Another process may have listed the array, in which case this one has not loaded its filters."""
-    built_in = {"gzip", "shuffle", "fletcher32", "lzf", "contiguous", "compact"}
-    if any(part not in built_in and not part.startswith("chunks") for part in array.spec.storage.split(", ")):
+    if not {"gzip", "shuffle", "fletcher32", "lzf"}.issuperset(array.spec.codecs):
         load_plugins()
-
-
-def _remember(cache: dict[str, Any], key: str, value: Any) -> Any:
-    if len(cache) >= _REMEMBERED:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value

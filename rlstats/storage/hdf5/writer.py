@@ -53,7 +53,6 @@ from rlstats.storage.writing.conversion import Conversion, chunks_for, is_compre
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
 _LEAST_SKIP_BYTES = 256 << 10
-_ELSEWHERE = ("virtual", "external files")
 _REUSABLE = {hdf5_slots.GZIP, hdf5_slots.SHUFFLE, hdf5_slots.FLETCHER32, hdf5_slots.LZF}
 # Before each chunk in a spool: its output, its number, its filter mask and its size.
 _HEADER = struct.Struct("<4Q")
@@ -62,7 +61,7 @@ _HEADER = struct.Struct("<4Q")
 class Hdf5Writer(Writer):
     def __init__(self, store: Store, order: Order) -> None:
         super().__init__(order)
-        self._size = sum(map(os.path.getsize, store.files()))
+        self._size = store.stored_bytes()
         self._contents: Conversion | None = None
         self._known: list[str] = []
         self._is_clone = False
@@ -99,7 +98,7 @@ class Hdf5Writer(Writer):
         self.needed = max(self._size - freed, 0) + 2 * encoded + sum(o.nbytes for o in self.outputs if o.late)
         self._is_clone = self.edits_copies = (
             not store.linked_files
-            and not any(array.spec.storage in _ELSEWHERE for array in everything)
+            and not any(array.spec.elsewhere for array in everything)
             and sum(n for o, n in zip(self.outputs, stored, strict=True) if not o.late)
             <= _MOST_WASTE * self._size
             and all(_fits_its_place(store, output) for output in replaced)
@@ -110,7 +109,7 @@ class Hdf5Writer(Writer):
             return
         at = 0
         for start, stop in [*_extents(store, replaced), (self._size, self._size)]:
-            self.copies += copies_of(str(store.path), str(self.destination), at, start) if at < start else []
+            self.copies += copies_of(store.location, str(self.destination), at, start) if at < start else []
             at = stop
 
     def _stored_elsewhere(self, store: Store, everything: list[Array], order: Order) -> Iterator[NewArray]:
@@ -118,7 +117,7 @@ class Hdf5Writer(Writer):
         ordered = {new.path for new in order.arrays}
         for array in everything:
             spec = array.spec
-            if spec.storage in _ELSEWHERE:
+            if spec.elsewhere:
                 if spec.problem:
                     raise store.fault(array, spec.problem)
                 self.notes.append(
@@ -187,8 +186,7 @@ class Hdf5Writer(Writer):
                 set_attributes(node, {name: value for name, value in values.items() if value is not None})
         with opened(self.destination, unflushed) as descriptor:
             if isinstance(store, Hdf5Store) and store.file.userblock_size and not self._is_clone:
-                with open(store.path, "rb") as old:
-                    write_at(descriptor, 0, old.read(store.file.userblock_size))
+                write_at(descriptor, 0, store.blob.read(0, store.file.userblock_size))
         return notes
 
     def _open_output(self, store: Store) -> h5py.File:
@@ -354,5 +352,5 @@ def _reported(store: Store) -> Iterator[None]:
         if code in errno.errorcode:
             raise OSError(code, os.strerror(code or 0)) from error
         raise RlstatsError(
-            f"{store.path} cannot be copied as HDF5 ({error}). If it is damaged, restore it from a good copy."
+            f"{store.location} cannot be copied as HDF5 ({error}). If it is damaged, restore it."
         ) from error

@@ -75,6 +75,8 @@ def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | Non
         return Spec((rows,), np.dtype(object), storage=storage, problem=problem)
     shape = fixed if declared is None or dtype.hasobject else declared
     spec = Spec((rows, *shape), dtype, storage=storage, decoding=Column(names, shape, dtype))
+    if dtype.hasobject:
+        spec = spec._replace(content="bytes" if dtype is BYTES else "text")
     if fixed == lengths and math.prod(fixed) != math.prod(shape):
         problem = f"its rows are {fixed}, but the dataset's metadata says {shape}. Correct the metadata."
         return spec._replace(problem=problem)

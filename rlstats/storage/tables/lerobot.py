@@ -9,12 +9,12 @@ import bisect
 import functools
 import itertools
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.files.location import Location
 from rlstats.storage.base import Array, Spec
 from rlstats.storage.tables.columns import Column, describe, nesting, pa
 from rlstats.storage.tables.lerobot_metadata import read_contents, read_info
@@ -25,10 +25,10 @@ from rlstats.storage.tables.table_files import ParquetFile
 class LeRobotStore(TableStore):
     format = "parquet"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._info = read_info(path)
-        self._contents = contents = read_contents(path, self._info, self.owner)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._info = read_info(location)
+        self._contents = contents = read_contents(location, self._info, self.owner)
         self._starts = [0, *itertools.accumulate(contents.file_rows)]
 
     def _table(self, number: int) -> ParquetFile:
@@ -67,10 +67,10 @@ class LeRobotStore(TableStore):
         """The root has the text of meta/info.json, which holds the frame rate and the names of the joints."""
         if path:
             return {}
-        with metadata_json(self.path / "meta" / "info.json") as info:
+        with metadata_json(self.location.child("meta/info.json")) as info:
             return {"lerobot_info": json.dumps(info)}
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         """Not meta/, which is checked against the data, and where an export of statistics goes."""
         return self._contents.files
 

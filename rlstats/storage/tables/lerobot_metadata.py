@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 from collections.abc import Hashable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError, some
+from rlstats.files.documents import read_json_lines
+from rlstats.files.location import Location
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.tables.columns import Column
-from rlstats.storage.tables.store import disagreement, metadata_json, metadata_text
+from rlstats.storage.tables.store import disagreement, interpreting, metadata_json
 from rlstats.storage.tables.table_files import ParquetFile
 
 
@@ -38,12 +36,12 @@ class Info(NamedTuple):
 class Contents(NamedTuple):
     episode_ids: Ints
     episode_ends: Ints
-    files: list[str]
+    files: list[Location]
     file_rows: list[int]
 
 
-def read_info(root: Path) -> Info:
-    path = root / "meta" / "info.json"
+def read_info(root: Location) -> Info:
+    path = root.child("meta/info.json")
     with metadata_json(path) as info:
         version = int(info["codebase_version"].lstrip("v").partition(".")[0])
         if version not in (2, 3):
@@ -61,7 +59,7 @@ def read_info(root: Path) -> Info:
         return Info(version, features, *totals, info["data_path"], max(1, int(info.get("chunks_size", 1000))))
 
 
-def read_contents(root: Path, info: Info, owner: Hashable) -> Contents:
+def read_contents(root: Location, info: Info, owner: Hashable) -> Contents:
     if not info.episodes:
         raise RlstatsError(f"{root} holds no episodes, according to its meta/info.json. Check the path.")
     contents = _one_file_an_episode(root, info) if info.version == 2 else _shared_files(root, info, owner)
@@ -79,19 +77,20 @@ def read_contents(root: Path, info: Info, owner: Hashable) -> Contents:
     return contents
 
 
-def _one_file_an_episode(root: Path, info: Info) -> Contents:
-    with metadata_text(root / "meta" / "episodes.jsonl") as text:
-        entries = [json.loads(line) for line in text.split("\n") if line.strip()]
+def _one_file_an_episode(root: Location, info: Info) -> Contents:
+    path = root.child("meta/episodes.jsonl")
+    with interpreting(path):
+        entries = read_json_lines(path)
         listed = sorted((int(entry["episode_index"]), int(entry["length"])) for entry in entries)
         if any(length < 0 for _, length in listed):
             raise ValueError("a length is negative")
     files = [
-        f"{root}/{info.data_path.format(episode_chunk=number // info.chunk_size, episode_index=number)}"
+        root.child(info.data_path.format(episode_chunk=number // info.chunk_size, episode_index=number))
         for number, _ in listed
     ]
-    present = _parquet_files(f"{root}/data")
+    present = _parquet_files(root.child("data"))
     _refuse_missing(root, files, present)
-    if unlisted := sorted(set(present) - set(files)):
+    if unlisted := sorted(set(present) - set(files), key=str):
         raise disagreement(
             root, some(_relative(root, unlisted), 3), "meta/episodes.jsonl has no such episode"
         )
@@ -99,17 +98,17 @@ def _one_file_an_episode(root: Path, info: Info) -> Contents:
     return Contents(ids, np.cumsum(lengths), files, lengths.tolist())
 
 
-def _shared_files(root: Path, info: Info, owner: Hashable) -> Contents:
+def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     """Like LeRobot's loader, this takes the data files in order, wherever meta/ says that an episode is."""
-    tables = [ParquetFile(path, owner) for path in _parquet_files(f"{root}/meta/episodes")]
+    tables = [ParquetFile(path, owner) for path in _parquet_files(root.child("meta/episodes"))]
     if not tables:
         raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
     ids, lengths = _numbers(tables, "episode_index"), _numbers(tables, "length")
-    files = _parquet_files(f"{root}/data")
+    files = _parquet_files(root.child("data"))
     rows = [ParquetFile(path, owner).outline()[1] for path in files]
     if sum(rows) != lengths.sum() or (lengths < 0).any():
         places = zip(_numbers(tables, "data/chunk_index"), _numbers(tables, "data/file_index"), strict=True)
-        named = [f"{root}/{info.data_path.format(chunk_index=c, file_index=f)}" for c, f in set(places)]
+        named = [root.child(info.data_path.format(chunk_index=c, file_index=f)) for c, f in set(places)]
         _refuse_missing(root, named, files)
         raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
     order = np.argsort(ids, kind="stable")
@@ -129,26 +128,25 @@ def _numbers(tables: list[ParquetFile], name: str) -> Ints:
     return np.concatenate(parts)
 
 
-def _parquet_files(folder: str) -> list[str]:
+def _parquet_files(folder: Location) -> list[Location]:
     found = []
-    with os.scandir(folder) if os.path.isdir(folder) else contextlib.nullcontext(()) as listing:
-        for entry in sorted(listing, key=lambda entry: natural_key(entry.name)):
-            if entry.name.startswith("."):
-                continue
-            if entry.name.endswith(".parquet"):
-                found.append(entry.path)
-            elif entry.is_dir():
-                found += _parquet_files(entry.path)
+    for name, is_folder in sorted(folder.entries(), key=lambda entry: natural_key(entry.name)):
+        if name.startswith("."):
+            continue
+        if name.endswith(".parquet"):
+            found.append(folder.child(name))
+        elif is_folder:
+            found += _parquet_files(folder.child(name))
     return found
 
 
-def _refuse_missing(root: Path, named: list[str], present: list[str]) -> None:
-    if missing := sorted(path for path in set(named) - set(present) if not os.path.exists(path)):
+def _refuse_missing(root: Location, named: list[Location], present: list[Location]) -> None:
+    if missing := sorted((path for path in set(named) - set(present) if not path.stat()), key=str):
         raise RlstatsError(
             f"{root} lacks {some(_relative(root, missing), 3)}, which its metadata lists. Download all "
             "of data/ again; videos are not needed."
         )
 
 
-def _relative(root: Path, paths: list[str]) -> list[str]:
-    return [path.removeprefix(f"{root}/") for path in paths]
+def _relative(root: Location, paths: list[Location]) -> list[str]:
+    return [path.path_below(root) or str(path) for path in paths]

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
 from rlstats.storage.base import Array, Spec
 from rlstats.storage.tables.columns import Column, describe, first_row_shape, nesting, pa
 from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
@@ -30,10 +29,10 @@ Space = Shape | dict[str, "Space"] | list["Space"] | None
 class MinariTableStore(TableStore):
     """Its path is the dataset's data/ folder."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         self._specs: dict[Spec, Spec] = {}
-        with metadata_json(path / "metadata.json") as metadata:
+        with metadata_json(location.child("metadata.json")) as metadata:
             self.format = metadata["data_format"]
             if self.format not in ("arrow", "parquet"):
                 raise ValueError(f"its data_format is {self.format!r}, but the episodes are tables")
@@ -44,8 +43,8 @@ class MinariTableStore(TableStore):
                 if metadata.get(f"{name}_space")
             }
 
-    def _file(self, episode: int) -> str:
-        return f"{self.path}/{episode}/part-0.{self.format}"
+    def _file(self, episode: int) -> Location:
+        return self.location.child(f"{episode}/part-0.{self.format}")
 
     def _table(self, episode: int) -> TableFile:
         return (ArrowFile if self.format == "arrow" else ParquetFile)(self._file(episode), self.owner)
@@ -56,20 +55,20 @@ class MinariTableStore(TableStore):
         return int(number) if number != name and number.isdecimal() and int(number) < self._episodes else None
 
     def _steps_of(self, episode: int) -> int:
-        with metadata_json(self.path / str(episode) / "metadata.json") as metadata:
+        with metadata_json(self.location.child(f"{episode}/metadata.json")) as metadata:
             return int(metadata["total_steps"])
 
     @functools.cached_property
     def _groups(self) -> list[str]:
         """Listing the root is when the totals are checked, since that takes a look at every episode."""
-        folders = {name for name in os.listdir(self.path) if name.isdecimal()}
+        folders = {name for name, _ in self.location.entries() if name.isdecimal()}
         if len(folders) != self._episodes:
             raise disagreement(
-                self.path, f"{len(folders):,} episodes", f"metadata.json says {self._episodes:,}"
+                self.location, f"{len(folders):,} episodes", f"metadata.json says {self._episodes:,}"
             )
         steps = sum(map(self._steps_of, range(self._episodes)))
         if steps != self._steps:
-            raise disagreement(self.path, f"{steps:,} steps", f"metadata.json says {self._steps:,}")
+            raise disagreement(self.location, f"{steps:,} steps", f"metadata.json says {self._steps:,}")
         return sorted(f"episode_{episode}" for episode in range(self._episodes))
 
     def members(self, group: str = "") -> list[str]:
@@ -103,14 +102,14 @@ class MinariTableStore(TableStore):
         episode = self._episode_of(path)
         if episode is None or "/" in path:
             return {}
-        with metadata_json(self.path / str(episode) / "metadata.json") as metadata:
+        with metadata_json(self.location.child(f"{episode}/metadata.json")) as metadata:
             return dict(_flattened(metadata))
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         files = [self._file(episode) for episode in range(self._episodes)]
-        if missing := next((file for file in files if not os.path.exists(file)), None):
+        if missing := next((file for file in files if not file.stat()), None):
             raise RlstatsError(f"{missing} is missing. Download or copy the dataset again.")
-        return files or [f"{self.path}/metadata.json"]
+        return files or [self.location.child("metadata.json")]
 
     def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
         episode = self._episode_of(array.path)

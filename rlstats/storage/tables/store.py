@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
-from rlstats.errors import RlstatsError, io_errors
+from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
+from rlstats.files.documents import read_json
+from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.tables.columns import Column
@@ -21,8 +21,8 @@ from rlstats.storage.tables.table_files import OBJECT_ROWS
 
 
 class TableStore(Store):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         self.owner = object()
         """Stands for this store in the cache, without keeping it alive."""
 
@@ -62,14 +62,10 @@ def names_in(group: str, arrays: Iterable[Array]) -> list[str]:
 
 
 @contextlib.contextmanager
-def metadata_text(path: Path) -> Iterator[str]:
-    """Whatever goes wrong in making sense of the text is reported as damage to this file."""
-    with io_errors(f"read {path}"):
-        data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise RlstatsError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+def interpreting(path: Location) -> Iterator[None]:
+    """Whatever goes wrong in making sense of a document is reported as damage to its file."""
     try:
-        yield data.decode()
+        yield
     except RlstatsError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -78,9 +74,9 @@ def metadata_text(path: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def metadata_json(path: Path) -> Iterator[dict[str, Any]]:
-    with metadata_text(path) as text:
-        yield {**json.loads(text)}
+def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
+    with interpreting(path):
+        yield {**read_json(path)}
 
 
 def disagreement(where: object, found: str, said: str) -> RlstatsError:

@@ -7,8 +7,7 @@ import contextlib
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,9 @@ from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
+from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
+from rlstats.files.local import LocalPath
+from rlstats.files.location import Location
 from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
 
 BATCH_BYTES = 1 << 20
@@ -35,8 +37,16 @@ class Footer(NamedTuple):
 class TableFile(ABC):
     """A light handle, safe under threads. What it has decoded is remembered in the name of `owner`."""
 
-    def __init__(self, path: str, owner: Hashable) -> None:
+    def __init__(self, path: Location, owner: Hashable) -> None:
         self.path, self._owner = path, owner
+
+    def _source(self, open_local: Callable[[str], Any]) -> Any:
+        """Arrow's own files are read without the GIL."""
+        return (
+            open_local(str(self.path))
+            if isinstance(self.path, LocalPath)
+            else pa.PythonFile(self.path.as_file(), "r")
+        )
 
     @abstractmethod
     def outline(self) -> tuple[Any, int]:
@@ -76,16 +86,14 @@ class TableFile(ABC):
             raise RlstatsError(f"{where} {_diagnosis(self.path, error)}") from error
 
 
-def _diagnosis(path: str, error: Exception) -> str:
+def _diagnosis(path: Location, error: Exception) -> str:
     try:
-        with Path(path).open("rb") as file:
-            head = file.read(23)
+        with path.as_file() as file:
+            refuse_lfs_pointer(file.read(len(LFS_POINTER)), path)
     except FileNotFoundError:
         return "is missing. Download or copy the dataset again."
     except OSError as failure:
-        return f"does not open: {failure.strerror}. Check the permissions and the disk."
-    if head == b"version https://git-lfs":
-        return "is a Git LFS pointer, not the data. Run `git lfs pull`."
+        return f"does not open: {failure.strerror or failure}. Check the permissions and the disk."
     cause = " ".join(str(error).split()).rstrip(".")
     return f"is truncated, damaged or still being written ({cause}). Restore it from a good copy."
 
@@ -102,13 +110,13 @@ class ArrowFile(TableFile):
     """Mapped for the length of a read, which is the only way to take a few rows from a large record batch."""
 
     def _batches(self) -> Iterator[Any]:
-        with pa.memory_map(self.path) as source:
+        with self._source(pa.memory_map) as source:
             reader = pa.ipc.open_file(source)
             for number in range(reader.num_record_batches):
                 yield reader.get_batch(number)
 
     def outline(self) -> tuple[Any, int]:
-        with self.faults(), pa.memory_map(self.path) as source:
+        with self.faults(), self._source(pa.memory_map) as source:
             reader = pa.ipc.open_file(source)
             return reader.schema, sum(reader.get_batch(i).num_rows for i in range(reader.num_record_batches))
 
@@ -137,7 +145,7 @@ class ArrowFile(TableFile):
 class ParquetFile(TableFile):
     """Decodes in batches. Small row groups are taken together, and a large one is streamed."""
 
-    def __init__(self, path: str, owner: Hashable, rows: int | None = None) -> None:
+    def __init__(self, path: Location, owner: Hashable, rows: int | None = None) -> None:
         """`rows` is how many the dataset's metadata says that it has."""
         super().__init__(path, owner)
         self._rows = rows
@@ -147,7 +155,7 @@ class ParquetFile(TableFile):
 
         footer = DECODED.get((self._owner, self.path))
         file = parquet.ParquetFile(
-            pa.OSFile(self.path),
+            self._source(pa.OSFile),
             metadata=footer and footer.metadata,
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,

@@ -36,7 +36,7 @@ class Conversion:
                 continue
             if spec.problem and spec.numeric:
                 raise store.fault(array, spec.problem)
-            if spec.problem or spec.storage == "no dataspace":
+            if spec.problem or spec.content == "nothing":
                 self.notes.append(f"{array.path} is left out: {spec.problem or 'it has no shape or values.'}")
             elif spec.numeric and spec.shape and spec.dtype.itemsize <= 8:
                 self.arrays.append(NewArray(array.path, array, spec.dtype.newbyteorder("=")))
@@ -65,7 +65,7 @@ class Conversion:
 
 
 def is_compressed(spec: Spec) -> bool:
-    return bool(_COMPRESSED.search(spec.storage))
+    return any(map(_COMPRESSED.search, spec.codecs))
 
 
 def chunks_for(spec: Spec, dtype: np.dtype[Any]) -> Shape:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-import struct
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import deflate
 import numpy as np
 
 from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError
-from rlstats.files.local import OpenFile, read_exactly
-from rlstats.files.location import MAX_DEPTH
+from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
+from rlstats.files.zip_members import data_offset, open_archive
+from rlstats.storage.signatures import ZARR_NODE_FILES
 
-NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
-METADATA_FILES = (*NODE_FILES, ".zattrs")
+NODE_FILES = ZARR_NODE_FILES  # TRANSITIONAL
+METADATA_FILES = (*ZARR_NODE_FILES, ".zattrs")
 
 
 def is_litter(name: str) -> bool:
@@ -45,10 +43,6 @@ class Keys(ABC):
     @abstractmethod
     def read(self, key: str, start: int, size: int, scratch: Scratch) -> Bytes: ...
 
-    @abstractmethod
-    def library_store(self) -> tuple[Any, str]:
-        """The same files as zarr's own store, and the path of the root in it."""
-
     def below(self, folder: str, depth: int = 0) -> Iterator[str]:
         """The keys of all files under a folder."""
         for name, is_folder in self.entries(folder):
@@ -59,63 +53,33 @@ class Keys(ABC):
 
 
 class FolderKeys(Keys):
-    def __init__(self, root: Path) -> None:
-        self.root = str(root)
+    def __init__(self, root: Location) -> None:
+        self.root = root
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
-        try:
-            with os.scandir(f"{self.root}/{folder}") as found:
-                for entry in found:
-                    if entry.is_symlink():
-                        self._check_link(Path(entry.path))
-                    if not is_litter(entry.name):
-                        yield entry.name, entry.is_dir()
-        except (FileNotFoundError, NotADirectoryError):
-            return
-
-    def _check_link(self, link: Path) -> None:
-        if not link.exists() and not is_litter(link.name):
-            raise RlstatsError(f"{link} is a dangling link. Restore its target, or remove it.")
-        if link.is_dir() and any(link.samefile(above) for above in link.absolute().parents):
-            raise RlstatsError(f"{link} links back to a folder above it. Remove the link.")
+        return self.root.child(folder).sound_entries(is_litter)
 
     def size(self, key: str) -> int | None:
-        try:
-            return os.stat(f"{self.root}/{key}").st_size
-        except (FileNotFoundError, NotADirectoryError):
-            if os.path.islink(f"{self.root}/{key}"):
-                raise OSError(f"{key} is a dangling link") from None
-            return None
+        state = self.root.child(key).stat()
+        return None if state is None else state.size
 
     def read(self, key: str, start: int, size: int, scratch: Scratch) -> Bytes:
         out = scratch.bytes("stored", size)
-        descriptor = os.open(f"{self.root}/{key}", os.O_RDONLY)
-        try:
-            read_exactly(descriptor, start, out)
-        finally:
-            os.close(descriptor)
+        self.root.child(key).open().read_into(start, out)
         return out
-
-    def library_store(self) -> tuple[Any, str]:
-        from zarr.storage import LocalStore
-
-        return LocalStore(self.root, read_only=True), ""
 
 
 class ZipKeys(Keys):
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, OpenFile(path)
-        try:
-            self._archive = zipfile.ZipFile(path)
-        except zipfile.BadZipFile as error:
-            raise RlstatsError(f"{path} is a truncated or damaged zip ({error}). Copy it again.") from error
+    def __init__(self, path: Location) -> None:
+        self._file = path.open()
+        self._archive = open_archive(path, self._file)
         # A rewritten key appears twice, and the later entry counts.
         members = {
             member.filename: member
             for member in self._archive.infolist()
             if not member.is_dir() and not any(map(is_litter, member.filename.split("/")))
         }
-        roots = [name.rpartition("/")[0] for name in members if name.rpartition("/")[2] in NODE_FILES]
+        roots = [name.rpartition("/")[0] for name in members if name.rpartition("/")[2] in ZARR_NODE_FILES]
         self.root = os.path.commonpath([root.lstrip("/") for root in roots]) if roots else ""
         """The folder that was zipped, if any."""
         prefix = join(self.root, "")
@@ -145,18 +109,11 @@ class ZipKeys(Keys):
                     return np.frombuffer(file.read(size), np.uint8)
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise ValueError(str(error)) from error
-        header = os.pread(self._file.descriptor, 30, member.header_offset)
         out = scratch.bytes("stored", size)
-        skipped = member.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
-        read_exactly(self._file.descriptor, skipped + start, out)
+        self._file.read_into(data_offset(self._file, member) + start, out)
         if size == member.file_size and deflate.crc32(out) != member.CRC:
             raise ValueError("its checksum in the zip fails")
         return out
-
-    def library_store(self) -> tuple[Any, str]:
-        from zarr.storage import ZipStore
-
-        return ZipStore(self.path, mode="r"), self.root
 
 
 def join(folder: str, name: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Json, Shape
 from rlstats.storage import decoders
-from rlstats.storage.base import Spec, oversized_chunk
+from rlstats.storage.base import Content, Spec, oversized_chunk
 
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _IMAGE_CODEC = re.compile(r"jpe?g|jxl|png|webp|avif|heif|gif|qoi")
@@ -116,13 +116,19 @@ def _spec(
     if any(name.removeprefix("numcodecs.") in _OBJECT_CODECS for name in names):
         dtype, problem = _OPAQUE, "it holds serialized Python objects, which are never loaded. Leave it out."
     storage = ", ".join([f"chunks {'x'.join(map(str, chunks))}", *labels])
-    return Spec(shape, dtype, chunks, storage, problem, None, any(map(_IMAGE_CODEC.search, names)), recipe)
+    content: Content = "text" if "vlen-utf8" in names else "bytes" if "vlen-bytes" in names else "values"
+    image_codec = any(map(_IMAGE_CODEC.search, names))
+    return Spec(shape, dtype, chunks, storage, problem, None, image_codec, recipe, content, names)
+
+
+def needs_image_codecs(spec: Spec) -> bool:
+    return spec.image_codec or any("imagecodecs" in name for name in spec.codecs)
 
 
 def missing_codec(error: Exception, spec: Spec) -> str:
     """Say which package to install, for an array that the library would not open."""
-    package = next((package for name, package in _PACKAGES.items() if name in spec.storage), None)
-    package = "imagecodecs" if "imagecodecs" in spec.storage or spec.image_codec else package
+    package = next((p for name, p in _PACKAGES.items() if any(name in codec for codec in spec.codecs)), None)
+    package = "imagecodecs" if needs_image_codecs(spec) else package
     remedy = f"Install it with: pip install {package}" if package else "Install its package, or a newer zarr."
     return f"zarr lacks a codec that it needs ({spec.storage}: {str(error)[:120]}). {remedy}"
 

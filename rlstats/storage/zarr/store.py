@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import re
 import threading
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,28 +14,33 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Bytes, Json, Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.location import MAX_DEPTH
+from rlstats.files.cache import Cache
+from rlstats.files.documents import LFS_POINTER, parse_json, refuse_lfs_pointer
+from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Spec, Store
-from rlstats.storage.zarr.keys import METADATA_FILES, NODE_FILES, FolderKeys, Keys, ZipKeys, join
+from rlstats.storage.signatures import ZARR_NODE_FILES
+from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, Keys, ZipKeys, join
 from rlstats.storage.zarr.metadata import (
     Recipe,
     missing_codec,
+    needs_image_codecs,
     register_image_codecs,
     spec_from_v2,
     spec_from_v3,
 )
 
 MAX_METADATA_BYTES = 256 << 20
+_INDEX_BYTES = 16 << 20
 _NOT_STORED = 2**64 - 1
 _CHUNK_KEY = re.compile(r"c?[0-9./]*")
 
 
 class ZarrStore(Store):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.keys: Keys = FolderKeys(path) if path.is_dir() else ZipKeys(path)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self.keys: Keys = FolderKeys(location) if location.is_folder() else ZipKeys(location)
         tops = ["", *(name for name, is_folder in self.keys.entries("") if is_folder)]
         is_v3 = any(
             self.keys.size(join(top, "zarr.json")) is not None
@@ -46,10 +49,10 @@ class ZarrStore(Store):
         self.format = "zarr3" if is_v3 else "zarr2"
         self._lock = threading.Lock()
         self._opened: dict[str, Any] = {}
-        self._indices: dict[str, NDArray[np.uint64]] = {}
+        self._indices = Cache(_INDEX_BYTES)
 
     def _is_node(self, path: str) -> bool:
-        return any(self.keys.size(join(path, name)) is not None for name in NODE_FILES)
+        return any(self.keys.size(join(path, name)) is not None for name in ZARR_NODE_FILES)
 
     def document(self, path: str, name: str) -> Json | None:
         """A node's metadata file. Consolidated copies are never consulted, since they go stale."""
@@ -61,13 +64,11 @@ class ZarrStore(Store):
             if size > MAX_METADATA_BYTES:
                 raise ValueError("it is larger than 256 MiB")
             content = self.keys.read(key, 0, size, Scratch()).tobytes()
-            if content.startswith(b"version https://git-lfs"):
-                raise RlstatsError(f"{self.path}: {key} is a Git LFS pointer. Run `git lfs pull`.")
-            return {**json.loads(content)}
+            return {**parse_json(content, f"{self.location}: {key}")}
         except RlstatsError:
             raise
         except (*decoders.DECODING_ERRORS, TypeError) as error:
-            raise RlstatsError(f"{self.path}: {key} is unreadable ({error}). Restore it.") from error
+            raise RlstatsError(f"{self.location}: {key} is unreadable ({error}). Restore it.") from error
 
     def array_metadata(self, path: str) -> Json | None:
         if self.format == "zarr2":
@@ -86,7 +87,7 @@ class ZarrStore(Store):
             return [Array(path, self._describe(path, metadata))]
         if path.count("/") >= MAX_DEPTH:
             raise RlstatsError(
-                f"{self.path}: {path[:80]}: groups nest deeper than {MAX_DEPTH}. Flatten the store."
+                f"{self.location}: {path[:80]}: groups nest deeper than {MAX_DEPTH}. Flatten the store."
             )
         return [array for name in self.members(path) for array in self.arrays(join(path, name))]
 
@@ -144,11 +145,11 @@ class ZarrStore(Store):
             return self.document(path, ".zattrs") or {}
         return {**((self.document(path, "zarr.json") or {}).get("attributes") or {})}
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         if isinstance(self.keys, ZipKeys):
             return super().files()
         keys = [k for k in self.keys.below("") if _is_store_file(k.rpartition("/")[2])]
-        return [f"{self.path}/{key}" for key in sorted(keys)]
+        return [self.location.child(key) for key in sorted(keys)]
 
     def read_whole(self, array: Array) -> NDArray[Any]:
         spec = self._readable(array)
@@ -209,21 +210,20 @@ class ZarrStore(Store):
                 chunk = _arrange(data, spec, recipe.axes)
                 return chunk if chunk.shape == shape else chunk[tuple(map(slice, shape))]
         except decoders.DECODING_ERRORS as error:
-            if self._is_lfs_pointer(key):
-                raise self.fault(array, f"{key} is a Git LFS pointer. Run `git lfs pull`.") from None
+            refuse_lfs_pointer(self._head(key), f"{self.location}: {key}")
             raise self.damaged(array, box, f"{key}: {error}") from error
         return self._library_read(array, box)
 
-    def _is_lfs_pointer(self, key: str) -> bool:
+    def _head(self, key: str) -> bytes:
         try:
-            return self.keys.read(key, 0, 23, Scratch()).tobytes() == b"version https://git-lfs"
+            return self.keys.read(key, 0, len(LFS_POINTER), Scratch()).tobytes()
         except (*decoders.DECODING_ERRORS, KeyError):
-            return False
+            return b""
 
     def _locate(self, key: str, spec: Spec, box: Box, scratch: Scratch) -> tuple[int, int | None]:
         """The offset and size of a chunk in its file. The size is None for a chunk that is not stored."""
         sharding = _recipe(spec).sharding
-        if not (sharding and key in self._indices):
+        if not (sharding and self._indices.get((key,)) is not None):
             size = self.keys.size(key)
             if size == 0:
                 raise ValueError("the file is empty")
@@ -237,7 +237,8 @@ class ZarrStore(Store):
         return start, None if start == size == _NOT_STORED else size
 
     def _shard_index(self, key: str, spec: Spec, scratch: Scratch) -> NDArray[np.uint64]:
-        index, sharding = self._indices.get(key), _recipe(spec).sharding
+        index: NDArray[np.uint64] | None = self._indices.get((key,))
+        sharding = _recipe(spec).sharding
         assert spec.chunks and sharding
         if index is None:
             grid = [outer // inner for outer, inner in zip(sharding.shape, spec.chunks, strict=True)]
@@ -251,9 +252,7 @@ class ZarrStore(Store):
             present = index[(index != _NOT_STORED).any(axis=-1)]
             if np.any(present > size) or np.any(present.sum(axis=-1) > size):
                 raise ValueError("the shard's index points outside it")
-            if len(self._indices) > 256:
-                self._indices = {}
-            self._indices[key] = index
+            self._indices.put((key,), index, index.nbytes)
         return index
 
     def _library_read(self, array: Array, box: Box) -> NDArray[Any]:
@@ -265,14 +264,11 @@ class ZarrStore(Store):
     def _open(self, array: Array) -> Any:
         with self._lock, warnings.catch_warnings(action="ignore"):
             if array.path not in self._opened:
-                import zarr
+                from rlstats.storage.zarr.library import open_array
 
-                if array.spec.image_codec or "imagecodecs" in array.spec.storage:
+                if needs_image_codecs(array.spec):
                     register_image_codecs()
-                store, root = self.keys.library_store()
-                path = join(root, array.path).rstrip("/")
-                version: Any = int(self.format[-1])
-                self._opened[array.path] = zarr.open_array(store, path=path, mode="r", zarr_format=version)
+                self._opened[array.path] = open_array(self.keys, array.path, int(self.format[-1]))
             return self._opened[array.path]
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
+from rlstats.files.local import LocalPath
 from rlstats.files.scratch import borrow
 from rlstats.files.writes import (
     COPY_BYTES,
@@ -105,12 +106,10 @@ class ZarrWriter(Writer):
         for key, size in () if self._zipped else self._kept.items():
             if _is_document(key):
                 continue
-            target = f"{self._root}/{key}"
+            source, target = store.location.child(key), f"{self._root}/{key}"
             is_folder = isinstance(store.keys, FolderKeys)
             self.copies += (
-                copies_of(f"{store.path}/{key}", target, 0, size)
-                if is_folder
-                else [Copy(key, target, 0, size)]
+                copies_of(source, target, 0, size) if is_folder else [Copy(source, target, 0, size)]
             )
 
     def _plan_conversion(self, store: Store, order: Order) -> None:
@@ -123,7 +122,7 @@ class ZarrWriter(Writer):
         ):
             _check_names(store, path)
         total = sum(new.like.spec.nbytes for new in contents.arrays)
-        ratio = min(1.0, sum(map(os.path.getsize, store.files())) / max(total, 1))
+        ratio = min(1.0, store.stored_bytes() / max(total, 1))
         for new in contents.arrays:
             spec = new.like.spec
             usual = (
@@ -142,7 +141,7 @@ class ZarrWriter(Writer):
             return
         with opened(copy.target, unflushed) as descriptor:
             at = 0
-            for piece in _pieces(store, copy.source, copy.size):
+            for piece in _pieces(store, copy.target.removeprefix(f"{self._root}/"), copy.size):
                 at = write_at(descriptor, at, piece)
             start_flush(descriptor, 0, at)
 
@@ -168,7 +167,7 @@ class ZarrWriter(Writer):
                 attributes = documents.as_json(store.attributes(array.path), array.path, notes)
                 if not _convert_other(store, array, Path(self._root, array.path), self._version, attributes):
                     notes.append(f"{array.path} is left out: Zarr has no type for its values.")
-                for key in FolderKeys(Path(self._root)).below(array.path):
+                for key in FolderKeys(LocalPath(self._root)).below(array.path):
                     unflushed.add(f"{self._root}/{key}")
         else:
             assert isinstance(store, ZarrStore)
@@ -187,7 +186,7 @@ class ZarrWriter(Writer):
 
     def _write_zip(self, store: Store, unflushed: Unflushed) -> None:
         """Stored, not deflated, as zarr's own are: the chunks are compressed already."""
-        own = ZarrStore(self.scratch)
+        own = ZarrStore(LocalPath(self._root))
         sources: dict[str, tuple[Any, int]] = {key: (store, size) for key, size in self._kept.items()}
         sources |= {key: (own, own.keys.size(key) or 0) for key in own.keys.below("")}
         folder = store.keys.root if isinstance(store, ZarrStore) and isinstance(store.keys, ZipKeys) else ""
@@ -213,7 +212,7 @@ def _pieces(store: ZarrStore, key: str, size: int) -> Iterator[memoryview]:
                 data = store.keys.read(key, at, min(COPY_BYTES, size - at), scratch)
             except decoders.DECODING_ERRORS as error:
                 raise RlstatsError(
-                    f"{store.path}: {key} cannot be read ({error}). Restore it from a good copy."
+                    f"{store.location}: {key} cannot be read ({error}). Restore it from a good copy."
                 ) from error
             yield data.data
 
@@ -243,7 +242,7 @@ def _check_names(store: Store, path: str) -> None:
         reserved = name in ("", ".", "..", documents.CONSOLIDATED, *METADATA_FILES) or is_litter(name)
         if reserved or "\0" in name or "\\" in name or len(os.fsencode(name)) > _NAME_BYTES:
             raise RlstatsError(
-                f"{store.path}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or "
+                f"{store.location}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or "
                 "write HDF5."
             )
 

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 import rlstats
 from builders import joined, make_episodes
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import DECODED
+from rlstats.files.cache import DECODED, Cache
+from rlstats.files.places import locate
 from rlstats.storage.tables import table_files as tables
 from rlstats.storage.tables.lerobot import LeRobotStore
 from storage.tables.builders import BOOKKEEPING, edit_column, edit_json, lerobot_columns, write_lerobot
@@ -86,7 +87,7 @@ def test_pictures_are_not_read(root):
 
 
 def test_pictures_and_text_can_be_copied(root):
-    with closing(LeRobotStore(root)) as store:
+    with closing(LeRobotStore(locate(root))) as store:
         pictures = store.read(store.arrays("observation.images.wrist")[0], 4, 57)
         assert [row.tobytes() for row in pictures] == [b"\x89PNG" + b"%d" % n * 9 for n in range(4, 57)]
         assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
@@ -103,9 +104,9 @@ def test_pictures_and_text_can_be_copied(root):
 def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_bytes, capacity, spans):
     root = tmp_path_factory.mktemp("robot")
     write_lerobot(root, EPISODES, "v3.0", per_file=per_file, row_group=row_group, pictures=False)
-    with pytest.MonkeyPatch.context() as patch, closing(LeRobotStore(root)) as store:
+    with pytest.MonkeyPatch.context() as patch, closing(LeRobotStore(locate(root))) as store:
         patch.setattr(tables, "BATCH_BYTES", batch_bytes)
-        patch.setattr(DECODED, "capacity", capacity)
+        patch.setattr(DECODED, "entries", Cache(capacity).entries)
         for start, stop in spans:
             for name in ("observation.pose", "action", "next.done", "episode_index"):
                 found = store.read(store.arrays(name)[0], start, stop)
@@ -115,8 +116,8 @@ def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_byte
 def test_a_large_row_group_is_streamed(tmp_path, monkeypatch):
     values = np.random.default_rng(0).integers(0, 9, (100_000, 128)).astype(np.float32)
     pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(values.ravel(), 128)}), tmp_path / "a")
-    monkeypatch.setattr(DECODED, "capacity", 16 << 20)
-    table, out = tables.ParquetFile(str(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
+    monkeypatch.setattr(DECODED, "entries", Cache(16 << 20).entries)
+    table, out = tables.ParquetFile(locate(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
     before, peak = pa.total_allocated_bytes(), 0
     for start in range(0, len(values), len(out)):
         table.read(tables.Column(("x",), (128,), out.dtype), start, out, len(values))

@@ -57,7 +57,7 @@ def with_a_null_reward(path):
         (lambda root: table_of(root, 2).write_text("version https://git-lfs.github.com/"), "git lfs pull"),
         (lambda root: shutil.copy(table_of(root, 1), table_of(root, 2)), "4 rows, but the 8 steps"),
         (lambda root: edit_json(root / "data/metadata.json", total_steps=5), "57 steps, but .* says 5"),
-        (lambda root: cut(root / "data/metadata.json"), "metadata.json is damaged"),
+        (lambda root: cut(root / "data/metadata.json"), "metadata.json is (damaged|not valid)"),
         (lambda root: (root / "data/metadata.json").unlink(), "cannot read .*metadata.json"),
         (lambda root: with_a_null_reward(table_of(root, 2)), "rewards: row 5 has a null"),
     ],
