@@ -86,3 +86,7 @@ def explain_os_error(error: OSError) -> str:
     }
     remedy = remedies.get(error.errno or 0, "Check the disk and try again.")
     return f"{error.strerror or error}. {remedy}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

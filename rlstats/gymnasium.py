@@ -10,10 +10,11 @@ import numpy as np
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.pairing import Target, normalizers_for
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
-from rlstats.stats.presets import DEFAULT_PRESET, assign_presets, build_normalizer
-from rlstats.trainers.fields import remembered_columns
+from rlstats.stats.presets import DEFAULT_PRESET
+from rlstats.trainers.fields import assembled
 from rlstats.trainers.spaces import Key, field_for_box, field_for_path
 
 if TYPE_CHECKING:
@@ -100,12 +101,10 @@ class _Plan:
     ) -> None:
         self.space = space
         fields = _fields(space, role, stats, key)
-        choices = assign_presets([field.name for field in fields.values()], preset, **parts)
-        self.normalizers = {}
-        for path, field in fields.items():
-            name, own = choices[field.name]
-            own = {"columns": remembered_columns(stats, field.name)} | own
-            self.normalizers[path] = build_normalizer(field, name, episodes=stats.episodes, **own)
+        own, boxes = assembled(stats, {field.name: field.name for field in fields.values()}), _boxes(space)
+        targets = [Target(field.name, boxes[path].shape, in_batches=True) for path, field in fields.items()]
+        paired = normalizers_for(own, targets, {"preset": preset, **parts}, f"the environment's {role}")
+        self.normalizers = {path: paired[field.name] for path, field in fields.items()}
         self.normalized_space = self._normalized(space, "")
 
     def map(self, value: Any, change: Callable[[Any, Normalizer, gym.spaces.Box], Any]) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rlstats.errors import counted
 from rlstats_cli import console
-from rlstats_cli.wording import UNKNOWN, column_text, counted, number, paragraph
+from rlstats_cli.wording import UNKNOWN, column_text, number, paragraph
 
 if TYPE_CHECKING:
     from rlstats.diagnosis.report import CheckReport, Comparison, Finding, Place

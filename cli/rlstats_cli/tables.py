@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlstats.errors import counted
 from rlstats.stats.outline import column_label, constant_columns, histogram, level_name
 from rlstats_cli import console
-from rlstats_cli.wording import UNKNOWN, counted, number, paragraph
+from rlstats_cli.wording import UNKNOWN, number, paragraph
 
 if TYPE_CHECKING:
     from rlstats import FieldStats, Stats

@@ -41,8 +41,8 @@ class Placement:
 
     def may_replace(self, folder: Path) -> bool:
         """A Zarr store, or a folder that holds nothing but files of the same names and earlier copies."""
-        if _is_zarr(folder):
-            return True
+        if not folder.is_dir() or _is_zarr(folder):
+            return folder.is_dir()
         own = {Path(*path.parts[1:]) for path in (*self.files, *(place.path for place in self.stores))}
         entries = list(_contents(folder, set(), hidden=True))
         stores = [entry for entry in entries if _kind(entry)]
@@ -55,16 +55,6 @@ class Placement:
 def check_format(name: str | None) -> None:
     if name not in (None, *FORMATS):
         raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {name!r}.")
-
-
-def refuse_inside(output: Path, source: Path) -> None:
-    """An output within its input would change that dataset, and be read as part of it."""
-    with io_errors(f"write {output}"):
-        inside = source.is_dir() and any(
-            above.exists() and above.samefile(source) for above in (output.parent.resolve() / "_").parents
-        )
-    if inside:
-        raise RlstatsError(f"{output} is inside the input {source}. Choose an output outside it.")
 
 
 def place(dataset: Dataset, given: Path, output: Path, asked: str | None) -> Placement:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sized
 
 import numpy as np
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import CORE_ROLES, Field
-from rlstats.errors import RlstatsError, UsageError, some, suggest
+from rlstats.errors import RlstatsError, counted, some, suggest
+from rlstats.files.documents import read_document
+from rlstats.selectors import (
+    Numbers,
+    OutOfRange,
+    Patterns,
+    as_list,
+    as_text,
+    listed_in,
+    matching_names,
+    parse_ranges,
+)
 
-Patterns = str | Iterable[str] | None
-EpisodeChoice = str | Iterable[int] | None
 Verdict = tuple[bool, str]
 
 _UNSUITED = {"encoded": "encoded bytes", "other": "not rows of numbers"}
@@ -48,23 +55,8 @@ def apply_verdict(field: Field) -> Verdict:
     return True, f"with the statistics of {field.twin}" if field.twin else "an observation"
 
 
-def as_list(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
-
-
-def matching(dataset: Dataset, pattern: str) -> list[Field]:
-    """By name, by the name of a group, or by glob. Matching nothing is an error."""
-    wanted = pattern.strip("/")
-    if wanted in dataset.fields:
-        return [dataset.fields[wanted]]
-    found = [
-        f for n, f in dataset.fields.items() if n.startswith(f"{wanted}/") or fnmatch.fnmatchcase(n, wanted)
-    ]
-    if not found:
-        raise RlstatsError(
-            f"no field of {dataset.name} matches {pattern!r}. {suggest(wanted, dataset.fields)}"
-        )
-    return found
+def matching(dataset: Dataset, patterns: Patterns) -> list[Field]:
+    return [dataset.fields[name] for name in matching_names(dataset.fields, patterns, dataset.name)]
 
 
 def select_fields(
@@ -72,7 +64,7 @@ def select_fields(
 ) -> list[Field]:
     """Readable fields of numbers, in the dataset's order. Without `keys`, those that `default` accepts."""
     chosen = set() if as_list(keys) else {name for name, field in dataset.fields.items() if default(field)}
-    excluded = {field.name for pattern in as_list(exclude) for field in matching(dataset, pattern)}
+    excluded = {field.name for field in matching(dataset, exclude)}
     for pattern in as_list(keys):
         found = matching(dataset, pattern)
         # A glob passes over what cannot be normalized, as long as it finds something that can.
@@ -94,53 +86,50 @@ def select_fields(
 
 
 def select_episodes(
-    dataset: Dataset, episodes: EpisodeChoice = None, split: str | None = None
+    dataset: Dataset, episodes: Numbers = None, split: str | None = None, exclude: Numbers = None
 ) -> Ints | None:
-    """The ascending numbers of the chosen episodes, or None for all."""
-    if episodes is None and split is None:
+    """The ascending positions of the chosen episodes, or None for all."""
+    if episodes is None and split is None and exclude is None:
         return None
     if not dataset.has_episodes:
         raise RlstatsError(
             f"{dataset.name} has no episodes to choose from. Say where they end with --episode-ends."
         )
-    count = len(dataset.episodes)
-    chosen = np.ones(count, bool) if split is None else _in_split(dataset, split)
+    chosen = np.ones(len(dataset.episodes), bool) if split is None else _in_split(dataset, split)
     if episodes is not None:
-        named = np.zeros(count, bool)
-        for span in (
-            parse_ranges(episodes, count)
-            if isinstance(episodes, str)
-            else (range(e, e + 1) for e in episodes)
-        ):
-            if span.start < 0 or max(span.stop, span.start + 1) > count:
-                raise RlstatsError(
-                    f"{dataset.name} has {count:,} episodes, numbered from 0, so there is no episode "
-                    f"{span.start if span.start < 0 else max(span.stop - 1, span.start)}. Choose within "
-                    f"0:{count}."
-                )
-            named[span.start : span.stop] = True
-        chosen &= named
+        chosen &= _named(dataset, episodes, "--episodes")
+    if exclude is not None and (text := episodes_text(exclude, "--exclude-episodes")):
+        chosen &= ~_named(dataset, text, "--exclude-episodes")
     if not chosen.any():
         raise RlstatsError(f"no episodes of {dataset.name} are selected. Widen --episodes or --split.")
     return np.flatnonzero(chosen)
 
 
-def parse_ranges(text: str, count: int, option: str = "--episodes") -> list[range]:
-    """`0:100,120`, with exclusive ends. An open end is `count`."""
-    spans = []
-    for word in text.split(","):
-        match = re.fullmatch(r"\s*(?:([0-9]+)|([0-9]*)\s*:\s*([0-9]*))\s*", word)
-        if not match or (match[2] and match[3] and int(match[2]) > int(match[3])):
-            raise UsageError(f"{option} takes numbers and ranges such as 0:100,120, not {text!r}.")
-        first = int(match[1] or match[2] or 0)
-        spans.append(range(first, first + 1 if match[1] else int(match[3] or count)))
-    return spans
+def episodes_text(choice: Numbers, option: str) -> str | None:
+    """As it is recorded: `@FILE` gives way to what the file lists."""
+    if option == "--exclude-episodes" and isinstance(choice, Sized) and not len(choice):
+        return ""
+    text = as_text(choice, option)
+    if not (text and text.startswith("@")):
+        return text
+    try:
+        return listed_in(read_document(text[1:]).decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise RlstatsError(f"{text[1:]} is not UTF-8 text. Save the list of episodes as that.") from None
 
 
-def format_ranges(numbers: Ints) -> str:
-    """The inverse of `parse_ranges`, for ascending numbers."""
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return ",".join(f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs if len(run))
+def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
+    count = len(dataset.episodes)
+    named = np.zeros(count, bool)
+    try:
+        for span in parse_ranges(episodes_text(choice, option) or "", count, option):
+            named[span.start : span.stop] = True
+    except OutOfRange as error:
+        raise RlstatsError(
+            f"{dataset.name} has {counted(count, 'episode')}, numbered from 0, so there is no episode "
+            f"{error.args[0]}. Choose within 0:{count}."
+        ) from None
+    return named
 
 
 def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
@@ -155,7 +144,7 @@ def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dt
         store = dataset.store(source)
         if split not in store.members("mask"):
             raise RlstatsError(
-                f"{store.path} has no split mask/{split}. {suggest(split, store.members('mask'))}"
+                f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"
             )
         listed = [
             name
@@ -165,7 +154,8 @@ def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dt
         names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
         if unknown := [name for name in names if (source, name) not in numbers]:
             raise RlstatsError(
-                f"{store.path}: mask/{split} lists {some(unknown)}, which the file lacks. Repair the mask."
+                f"{store.location}: mask/{split} lists {some(unknown)}, which the file lacks. Repair "
+                f"the mask."
             )
         chosen[[numbers[source, name] for name in names]] = True
     return chosen[dataset.episodes.part]

@@ -108,10 +108,6 @@ def columns_at(flat: Iterable[int], shape: Shape) -> tuple[Column, ...]:
     return tuple(column for column in named if column is not None)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def listing(noun: str, items: Sequence[object], total: int, most: int = 6) -> str:
     """`column 3`, `columns 1, 2`, or `columns 1, 2 and 7 more`."""
     rest = f" and {total - min(most, len(items)):,} more" if total > min(most, len(items)) else ""

@@ -11,16 +11,18 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
-from rlstats.datasets.selection import Patterns, as_list, matching
+from rlstats.datasets.selection import matching
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import FAULT, WARNING, Finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
+from rlstats.pairing import Mismatch, Target, mismatch, owner_of
 from rlstats.scan.options import FitOptions
+from rlstats.selectors import Patterns, matches
 from rlstats.stats.field import FieldStats
-from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, matches, preset_formula
+from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, preset_formula
 
 _NOT_FROM_VALUES = {"ewma": "moving statistics", "return-range": "returns", "return-std": "returns"}
 _PRESET_FOR = {"mean and std": "zscore", "min and max": "minmax", "quantiles": "quantile"}
@@ -110,7 +112,7 @@ def _seen_by_a_network(
 
 
 def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
-    return {found.name for pattern in as_list(patterns) for found in matching(dataset, pattern)}
+    return {found.name for found in matching(dataset, patterns)}
 
 
 def _is_read(one: Field, named: bool, chosen: Ints | None, static: tuple[str, ...], plan: CheckScope) -> bool:
@@ -148,16 +150,16 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
         plan.findings.append(Finding(severity, "stats-missing", None, message, remedy, len(absent)))
     for name, feed in plan.feeds.items():
         twin = feed.stream.field.twin
-        given = stats.fields.get(name) or (
-            stats.fields.get(twin) if twin and twin not in plan.feeds else None
-        )
+        owner = owner_of(stats, name, twin)
+        given = stats.fields.get(owner) if owner == name or owner not in plan.feeds else None
+        unfit = mismatch(stats, Target(name, feed.row_shape, twin))
         if given is None:
             if name in plan.scaled and twin not in plan.feeds:
                 plan.skip(name, "not compared: it has no statistics, and was scaled by its own")
-        elif reason := _incomparable(feed, given, stats):
+        elif reason := _incomparable(feed, given, unfit):
             remedy = "Compare with statistics that `rlstats fit` took over the stored values."
             plan.findings.append(Finding(WARNING, "unchecked", name, f"not compared: {reason}.", remedy))
-        elif _squeezed(given.shape) != _squeezed(feed.reduction.shape):
+        elif unfit or _squeezed(given.shape) != _squeezed(feed.reduction.shape):
             message = f"the statistics have shape {given.shape}, but the data's have {feed.reduction.shape}."
             remedy = "They come from other data, or were padded for a model. Fit again on this data."
             plan.findings.append(Finding(FAULT, "stats-shape", name, message, remedy))
@@ -165,14 +167,9 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
             plan.given[name] = given
 
 
-def _incomparable(feed: CheckedFeed, given: FieldStats, stats: Stats) -> str | None:
-    if stats.selection.get("transform"):
-        return "its statistics are of transformed values"
-    chunked = stats.selection.get("horizon") or stats.selection.get("delta_from")
-    if chunked and feed.name != stats.selection.get("delta_from"):
-        others = [one for name, one in stats.items() if name != stats.selection.get("delta_from")]
-        if given.role == "action" or len(others) == 1:
-            return "its statistics are of action chunks"
+def _incomparable(feed: CheckedFeed, given: FieldStats, unfit: Mismatch | None) -> str | None:
+    if unfit and unfit.kind == "derived":
+        return unfit.cause
     if feed.stream.field.kind == "image" and given.dtype is None:
         return "imported statistics of an image do not say how its values were scaled"
     return None if basis_of(given) else "its statistics have no mean and std, range or quantiles"

@@ -15,8 +15,8 @@ from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import END_FLAGS
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.hits import place_of
-from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place, counted, listing
-from rlstats.errors import RlstatsError
+from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place, listing
+from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job, share_of
 
 # An array of unknown purpose whose length is this close to the number of steps was meant to be per step.

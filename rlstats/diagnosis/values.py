@@ -11,15 +11,8 @@ from rlstats.aliases import Flags, Floats
 from rlstats.diagnosis.hits import Hits, crosses, episodes_of, frame_of, place_of, scaled
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import (
-    FAULT,
-    MAX_LISTED,
-    WARNING,
-    Finding,
-    columns_at,
-    counted,
-    in_columns,
-)
+from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, columns_at, in_columns
+from rlstats.errors import counted
 from rlstats.kernels.strays import HIGH, LARGEST, LOW
 from rlstats.stats.distribution import neighbours
 from rlstats.stats.normalizer import Normalizer

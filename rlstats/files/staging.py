@@ -10,16 +10,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import fcntl
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.locks import UNSUPPORTED, Lock, warn_unless_enforced
 
 SUFFIX = ".rlstats-partial"
 _NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
@@ -52,25 +52,23 @@ class Stage:
 
 @contextlib.contextmanager
 def staged(
-    target: PathLike,
+    target: Path,
+    check: Callable[[Path], None],
     *,
-    force: bool = False,
-    inputs: Iterable[PathLike] = (),
-    replaceable_folder: Callable[[Path], bool] | None = None,
+    force: bool,
     resume: bool = False,
     keep_on: tuple[type[BaseException], ...] = (),
 ) -> Iterator[Stage]:
-    """Publish `stage.output` as `target` if the block ends without an error.
+    """Publish `stage.output` as `target` if the block ends without an error. Use it through `GuardedOutput`.
 
-    `force` replaces a file, or a folder that `replaceable_folder` vouches for, but never one of `inputs` or
-    anything that holds one. `resume` keeps what an earlier run left. Errors of a kind in `keep_on` leave the
-    work for a later run to resume, if there is anything in `stage.scratch`.
+    `check` refuses a place that may not be written. `resume` keeps what an earlier run left. Errors of a kind
+    in `keep_on` leave the work for a later run to resume, if there is anything in `stage.scratch`.
     """
-    name = Path(os.path.abspath(target))
-    protected = list(inputs)
-    check_target(name, force=force, inputs=protected, replaceable_folder=replaceable_folder)
-    stage = Stage(name, name.with_name(f".{name.name[:200]}{SUFFIX}"))
-    with io_errors(f"write {target}"), _locked(stage):
+    check(target)
+    stage = Stage(target, target.with_name(f".{target.name[:200]}{SUFFIX}"))
+    with io_errors(f"write {target}"), contextlib.ExitStack() as stack:
+        lock = _lock(stage)
+        stack.callback(lock.release)
         _restore_displaced(stage)
         for part in (stage.output.parent, stage.scratch):
             if not resume:
@@ -80,89 +78,44 @@ def staged(
             yield stage
             members = sorted(stage.output.parent.iterdir(), key=lambda member: member == stage.output)
             for member in members:
-                final = name.with_name(member.name)
-                check_target(final, force=force, inputs=protected, replaceable_folder=replaceable_folder)
+                check(target.with_name(member.name))
             flush(stage.output.parent)
             # After an exchange `new` holds the old output, which no checkpoint may vouch for.
             remove(stage.scratch)
             for member in members:
-                _publish(member, name.with_name(member.name), stage, force)
-            flush_one(name.parent)
+                _publish(member, target.with_name(member.name), stage, force)
+            flush_one(target.parent)
         except BaseException as error:
             if not (isinstance(error, keep_on) and _has_checkpoint(stage)):
                 _restore_displaced(stage)
-                _discard(stage)
+                _discard(stage, lock)
             raise
-        _discard(stage)
+        _discard(stage, lock)
 
 
-def write_file(target: PathLike, content: bytes, *, force: bool, inputs: Iterable[PathLike] = ()) -> None:
-    with staged(target, force=force, inputs=inputs) as stage:
-        stage.output.write_bytes(content)
-
-
-def check_target(
-    target: PathLike,
-    *,
-    force: bool,
-    inputs: Iterable[PathLike] = (),
-    replaceable_folder: Callable[[Path], bool] | None = None,
-) -> None:
-    """Refuse an output that may not be written. Cheap, so call it before long work."""
-    path = Path(os.path.abspath(target))
-    with io_errors(f"write {target}"):
-        if not path.parent.is_dir():
-            raise RlstatsError(f"cannot write {target}: there is no folder {path.parent}. Create it first.")
-        if not os.path.lexists(path):
-            return
-        for source in inputs:
-            if path.exists() and _holds(path, Path(source)):
-                raise RlstatsError(
-                    f"{target} is, or holds, the input {source}. An input is never replaced: choose another "
-                    "output."
-                )
-        if not force:
-            raise RlstatsError(
-                f"{target} already exists. Pass --force to replace it, or choose another output."
-            )
-        if path.is_dir():
-            if any(path.iterdir()) and not (replaceable_folder and replaceable_folder(path)):
-                raise RlstatsError(
-                    f"{target} is a folder that holds something other than this kind of output, so --force "
-                    "does not delete it. Remove it yourself, or choose another output."
-                )
-        elif path.exists() and not path.is_file():
-            raise RlstatsError(f"{target} is a device or pipe, not a file. Choose another output.")
-
-
-def _holds(outer: Path, inner: Path) -> bool:
-    routes = {inner.resolve(), Path(os.path.abspath(inner))}
-    return any(p.exists() and outer.samefile(p) for route in routes for p in (route, *route.parents))
-
-
-@contextlib.contextmanager
-def _locked(stage: Stage) -> Iterator[None]:
+def _lock(stage: Stage) -> Lock:
     if stage.folder.is_symlink():
         raise RlstatsError(f"{stage.folder} is a link, where rlstats keeps unfinished work. Remove it.")
-    stage.folder.mkdir(exist_ok=True)
-    path = stage.folder / "lock"
-    with open(path, "a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The holder may have finished, and removed this file, between our open and our lock.
-            alone = os.path.samestat(os.fstat(lock.fileno()), path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            alone = False
-        except OSError as error:
-            # Some cluster file systems are mounted without locks.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            alone = True
-        if not alone:
-            raise RlstatsError(
-                f"another run is writing {stage.target}. Wait for it, or choose another output."
-            )
-        yield
+    stage.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(BlockingIOError, FileNotFoundError):
+        (stage.folder / "lock").touch()
+        lock = Lock(stage.folder / "lock", exclusive=True, inherited=False)
+        # The holder may have finished, and removed this file, between our open and our lock.
+        if lock.is_current():
+            warn_unless_enforced(lock, stage.target)
+            return lock
+    raise RlstatsError(f"another run is writing {stage.target}. Wait for it, or choose another output.")
+
+
+def _discard(stage: Stage, lock: Lock) -> None:
+    with contextlib.suppress(OSError):
+        for part in (stage.scratch, stage.output.parent, stage.folder / "old"):
+            remove(part)
+        # On NFS and FUSE a file that is unlinked while open lingers, and its folder with it.
+        lock.release()
+        if os.listdir(stage.folder) == ["lock"]:  # Or else another run has begun here.
+            (stage.folder / "lock").unlink()
+            stage.folder.rmdir()
 
 
 def _publish(source: Path, target: Path, stage: Stage, force: bool) -> None:
@@ -192,21 +145,13 @@ def _rename_with(source: Path, target: Path, flag: int) -> bool:
     if function(_CURRENT_FOLDER, os.fsencode(source), _CURRENT_FOLDER, os.fsencode(target), flag) == 0:
         return True
     code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+    if code in UNSUPPORTED:
         return False
     raise OSError(code, os.strerror(code), str(target))
 
 
 def _has_checkpoint(stage: Stage) -> bool:
     return stage.scratch.is_dir() and any(stage.scratch.iterdir())
-
-
-def _discard(stage: Stage) -> None:
-    with contextlib.suppress(OSError):
-        # The lock goes last: once it is gone, another run may start here.
-        for part in (stage.scratch, stage.output.parent, stage.folder / "old", stage.folder / "lock"):
-            remove(part)
-        stage.folder.rmdir()
 
 
 def remove(path: Path) -> None:
@@ -235,7 +180,7 @@ def flushed_at_once(folder: Path, files: int) -> bool:
         code = ctypes.get_errno() if syncfs(descriptor) else 0
     finally:
         os.close(descriptor)
-    if code not in (0, errno.ENOSYS, errno.EPERM):
+    if code not in (0, errno.EPERM, *UNSUPPORTED):
         raise OSError(code, os.strerror(code))
     return not code
 
@@ -245,7 +190,7 @@ def flush_one(path: PathLike) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+        if error.errno not in UNSUPPORTED:  # Some file systems cannot flush a folder.
             raise
     finally:
         os.close(descriptor)

@@ -6,6 +6,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from rlstats.stats.outline import column_label, constant_columns, histogram, lev
 
 FORMATS = ("png", "svg")
 MAX_FIELDS = 24
+_MAKER = "rlstats"
 _HISTOGRAMS_UP_TO, _BINS, _ACROSS, _MAX_BARS = 20, 43, 5, 800
 _PANEL_INCHES = (2.2, 1.9)
 _INK, _ALERT = "#333333", "#c0392b"
@@ -62,9 +64,14 @@ def draw(fields: Sequence[FieldStats], kind: str) -> bytes:
                 "Histograms span minimum to maximum. Solid line: mean. Dashed: lowest and highest quantile."
             )
             figure.supxlabel(caption if across > 2 else caption.replace(". S", ".\nS"), size=8, color=_INK)
-        metadata = {"Date": None, "Creator": None} if kind == "svg" else {"Software": None}
+        metadata = {"Date": None, "Creator": _MAKER} if kind == "svg" else {"Software": _MAKER}
         figure.savefig(picture, format=kind, dpi=110, metadata=metadata)
     return picture.getvalue()
+
+
+def is_own(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower().lstrip(".") in FORMATS and _MAKER.encode() in file.read(1024)
 
 
 def _title(name: str, most: int) -> str:

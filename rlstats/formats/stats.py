@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, suggest
-from rlstats.files.staging import write_file
+from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
 from rlstats.stats.field import FieldStats
+from rlstats.storage.guard import GuardedOutput
 
 if TYPE_CHECKING:
     from rlstats.stats.normalizer import Normalizer
@@ -120,7 +122,7 @@ class Stats(Mapping[str, FieldStats]):
 
     def save(self, path: PathLike, *, force: bool = True) -> None:
         """Write the file whole or not at all. It never replaces a dataset that it was fitted on."""
-        write_file(path, self.to_json().encode(), force=force, inputs=[s.path for s in self.sources])
+        stats_output(path, input_paths(self), force).write(self.to_json().encode())
 
     @classmethod
     def load(cls, path: PathLike) -> Stats:
@@ -130,6 +132,22 @@ class Stats(Mapping[str, FieldStats]):
 def as_stats(stats: Stats | PathLike) -> Stats:
     """Complete statistics, from an object or a file."""
     return (stats if isinstance(stats, Stats) else Stats.load(stats)).complete()
+
+
+def input_paths(stats: Stats) -> list[str]:
+    """The data that no output made from these statistics may harm."""
+    return [source.path for source in stats.sources]
+
+
+def stats_output(path: PathLike, inputs: Sequence[PathLike | Location], force: bool) -> GuardedOutput:
+    return GuardedOutput(path, inputs, force, _is_stats_file)
+
+
+def _is_stats_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f'"{FORMAT}"'.encode() in file.read(256)
 
 
 def _from_document(document: Any, label: str) -> Stats:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError
-from rlstats.files.staging import Stage, staged
+from rlstats.files.staging import Stage
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.inputs import NumberFile
 from rlstats.index.priority_index import Datasets, PriorityIndex
 from rlstats.sampling.sampler import Correction, Draws
 from rlstats.sampling.summary import probability_blocks
 from rlstats.sampling.tree import check_count
+from rlstats.storage.guard import GuardedOutput, has_suffix
 
 
 def write_draws(
@@ -81,9 +81,6 @@ def _beside(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Sta
         from rlstats.datasets.dataset import as_paths
 
         inputs += as_paths(named)
-    place = Path(output).absolute().parent.resolve()
-    for source in inputs:
-        if place.is_relative_to(source.resolve()) and (source == folder.path or Path(output).exists()):
-            raise RlstatsError(f"{output} lies inside the input {source}. Choose another output.")
-    with staged(output, force=force, inputs=inputs) as stage:
+    is_earlier = has_suffix(".npz", ".npy")
+    with GuardedOutput(output, inputs, force, is_earlier, sealed=[folder.path]).staged() as stage:
         yield stage

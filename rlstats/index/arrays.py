@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import os
 import platform
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
 from rlstats.files.local import read_exactly
+from rlstats.files.locks import UNSUPPORTED
 from rlstats.formats import jsonfile
 from rlstats.index.header import FORMAT, NAME, damage
 from rlstats.sampling.tree import level_starts, padded
@@ -122,6 +122,8 @@ def tree_files(folder: Path, rows: int) -> tuple[ArrayFile, ArrayFile, ArrayFile
 
 def is_index(folder: Path) -> bool:
     """Whether the folder is an index, even a damaged one, and holds nothing of anyone else's."""
+    if not folder.is_dir():
+        return False
     arrays = {LEAVES, SUMS, MINIMA, EPISODES}
     names = {entry.name for entry in folder.iterdir()}
     for name in names - arrays - {NAME, NEXT_HEADER, ".DS_Store"}:
@@ -140,7 +142,7 @@ def _allocate(descriptor: int, size: int) -> None:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(descriptor, 0, size)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
+        if error.errno not in UNSUPPORTED:
             raise
     if os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,14 @@ import numpy as np
 from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
-from rlstats.datasets.selection import EpisodeChoice, Patterns, as_list, format_ranges, select_episodes
+from rlstats.datasets.selection import select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.places import Paths
 from rlstats.files.staging import Stage, check_target, flush
+from rlstats.files.staging import Stage, flush
+from rlstats.index import locks as index_locks
+from rlstats.index import priorities as index_priorities
+from rlstats.index import rows as index_rows
 from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
 from rlstats.index.leaves import Mixture, write_leaves
@@ -32,6 +36,8 @@ from rlstats.parallel.output import staged_together
 from rlstats.sampling import sampler
 from rlstats.sampling.schemes import BY_RETURN, Scheme
 from rlstats.sampling.tree import check_count, check_number
+from rlstats.selectors import Numbers, Patterns, as_list, format_ranges
+from rlstats.storage.guard import GuardedOutput
 
 
 def build_index(
@@ -48,7 +54,7 @@ def build_index(
     numbering: str = "file",
     keys: Patterns = None,
     exclude: Patterns = None,
-    episodes: EpisodeChoice = None,
+    episodes: Numbers = None,
     split: str | None = None,
     layout: str | None = None,
     episode_ends: str | None = None,
@@ -70,10 +76,12 @@ def build_index(
         keys, exclude = as_list(keys), as_list(exclude)
         shares = _checked_shares(dataset_weights, len(paths))
         _check_options(scheme, window, numbering, keys + exclude)
-        target = _Target(output, force, [*paths, *([Path(scheme.file).expanduser()] if scheme.file else [])])
+        target = GuardedOutput(output, [*paths, *filter(None, [scheme.file])], force, is_index)
         job.team.on_root(target.check)
         with open_dataset(paths, job, layout=layout, episode_ends=episode_ends) as dataset:
-            target.protect(dataset)
+            stores = dataset.input_paths()
+            target = replace(target, inputs=[*target.inputs, *stores], sealed=stores)
+            job.team.on_root(target.check)
             if scheme.kind in BY_RETURN or window:
                 warn_about_boundaries(dataset)
             chosen = select_episodes(dataset, episodes, split)
@@ -111,42 +119,22 @@ def build_index(
     return PriorityIndex.open(output)
 
 
-@dataclass(frozen=True)
-class _Target:
-    path: PathLike
-    force: bool
-    inputs: list[PathLike]
-
-    def check(self) -> None:
-        check_target(self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index)
-
-    def protect(self, dataset: Dataset) -> None:
-        self.inputs.extend(dataset.input_paths())
-        home = Path(os.path.abspath(self.path)).parent.resolve()
-        for source in dataset.sources:
-            if source.path.is_dir() and home.is_relative_to(source.path.resolve()):
-                raise RlstatsError(f"{self.path} lies inside the input {source.path}. Choose another output.")
-
-    @contextlib.contextmanager
-    def staged(self, job: Job) -> Iterator[Stage]:
-        with io_errors(f"write {self.path}"), contextlib.ExitStack() as held:
-            if job.team.is_root and (Path(self.path) / EPISODES).is_file():
-                # The index that this one replaces must not be in use by a writer.
-                held.callback(as_writer(Path(self.path)).release)
-            yield held.enter_context(
-                staged_together(
-                    job, self.path, force=self.force, inputs=self.inputs, replaceable_folder=is_index
-                )
-            )
+@contextlib.contextmanager
+def _staged(target: GuardedOutput, job: Job) -> Iterator[Stage]:
+    with io_errors(f"write {target.path}"), contextlib.ExitStack() as held:
+        if job.team.is_root and (target.local / EPISODES).is_file():
+            # The index that this one replaces must not be in use by a writer.
+            held.callback(as_writer(target.local).release)
+        yield held.enter_context(staged_together(job, target))
 
 
 def _write(
-    target: _Target, plan: IndexBuild, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]
+    target: GuardedOutput, plan: IndexBuild, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]
 ) -> None:
     team, rows = plan.job.team, plan.numbering
     column = column_for(scheme, plan)
     plan = replace(plan, chunk_rows=column.chunk_rows if column else 1)
-    with target.staged(plan.job) as stage:
+    with _staged(target, plan.job) as stage:
         writer = IndexWriter(stage.output, rows.ends)
         if team.is_root:
             stage.require_space(writer.nbytes + (8 * rows.rows if scheme.kind == "rank" else 0))
@@ -159,10 +147,7 @@ def _write(
         plan.dataset.verify_unchanged(plan.job)
         if team.is_root:
             parts = map(
-                DatasetEntry,
-                _recorded(mixture.paths, target.path),
-                mixture.rows.ends.tolist(),
-                scales.tolist(),
+                DatasetEntry, _recorded(mixture.paths, target.local), mixture.rows.ends.tolist(), scales.tolist()
             )
             writer.finish(
                 alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings

@@ -19,6 +19,8 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
+from rlstats.files.locks import Lock
+from rlstats.files.places import local_path
 from rlstats.files.staging import flush_one
 from rlstats.index import arrays, locks
 from rlstats.index.arrays import ArrayFile
@@ -38,11 +40,11 @@ class IndexFolder:
     _mapped: bool
 
     def __init__(self, path: PathLike, *, writable: bool = False) -> None:
-        self.name = Path(path)
+        self.name = local_path(path)
         self.label = f"the index {self.name}"
         read_header(self.name)
         self.path = self.name.resolve()
-        self._writer: locks.Lock | None = None
+        self._writer: Lock | None = None
         self._owner = os.getpid()
         with io_errors(f"open {self.label}" + (" for writing" if writable else "")):
             self._open(writable)

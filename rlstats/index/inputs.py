@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
@@ -14,6 +13,7 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
 from rlstats.files.local import OpenFile, read_exactly
+from rlstats.files.places import local_path
 
 _REMEDY = "Save one number a row with np.save."
 
@@ -22,7 +22,7 @@ class NumberFile:
     """One number a row, read in runs. It is not mapped, since a map of a file that is cut short kills."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+        self.path = local_path(path)
         with io_errors(f"read {path}"), self.path.open("rb") as file:
             self._stamp = stamp([str(path)])
             if file.read(23) == b"version https://git-lfs":

@@ -16,6 +16,7 @@ from rlstats.datasets.fields import Field
 from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import Patterns, select_fields
 from rlstats.datasets.stream import Stream
+from rlstats.datasets.selection import select_fields
 from rlstats.errors import RlstatsError, log
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.rows import (
@@ -30,6 +31,8 @@ from rlstats.index.rows import (
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
+from rlstats.sampling.summary import segment_sums, spread
+from rlstats.selectors import Patterns
 
 R = TypeVar("R")
 Column = FieldColumn | FileColumn

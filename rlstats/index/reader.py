@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +14,22 @@ from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Ints, PathLike
 from rlstats.datasets.fields import CORE_ROLES, Field
-from rlstats.datasets.selection import Patterns, apply_verdict, as_list, select_episodes, select_fields
+from rlstats.datasets.normalized import target_of
+from rlstats.datasets.provenance import normalized_fields
+from rlstats.datasets.selection import apply_verdict, select_episodes, select_fields
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
 from rlstats.index.rows import as_mask, stream_of_steps
+from rlstats.index import rows as index_rows
+from rlstats.index.build import sources_of
+from rlstats.index.folder import IndexFolder
+from rlstats.index.header import Header
+from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
+from rlstats.selectors import Patterns, as_list, matches
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import assign_presets
 
 Batch = dict[str, NDArray[Any]]
 
@@ -132,12 +141,12 @@ class RowReader:
             and field.name not in twinned
             and self._suits(field)
         }
-        stored = [key for key in keys if not any(_matches(name, key) for name in following)]
-        stored += [key for key in keys if any(_matches(name, key) for name in dataset.fields)]
+        stored = [key for key in keys if not any(matches(name, key) for name in following)]
+        stored += [key for key in keys if any(matches(name, key) for name in dataset.fields)]
         fields = select_fields(dataset, stored, None, lambda field: not keys and self._suits(field))
         entries = {field.name: _Entry(field) for field in fields}
         for name, entry in following.items():
-            if not keys or any(_matches(name, key) for key in keys):
+            if not keys or any(matches(name, key) for key in keys):
                 entries.setdefault(name, entry)
         if not entries:
             raise RlstatsError(
@@ -158,12 +167,10 @@ class RowReader:
         """A next observation goes with its observation, and takes the very same numbers."""
         keys = {name: field.twin or field.name for name, (field, _) in self._entries.items()}
         for pattern in wanted:
-            if not any(_matches(name, pattern) for name in [*keys, *keys.values()]):
+            if not any(matches(name, pattern) for name in [*keys, *keys.values()]):
                 raise RlstatsError(f"no field of the batch matches {pattern!r}. {suggest(pattern, keys)}")
         if wanted:
-            named = {
-                key for name, key in keys.items() for p in wanted if _matches(name, p) or _matches(key, p)
-            }
+            named = {key for name, key in keys.items() for p in wanted if matches(name, p) or matches(key, p)}
         else:
             named = {keys[name] for name, (field, _) in self._entries.items() if apply_verdict(field)[0]}
             named &= set(stats)
@@ -171,9 +178,15 @@ class RowReader:
             raise RlstatsError(
                 f"{stats.label} cover no floating-point observation of the batch. Name fields in normalize."
             )
-        choices = assign_presets(sorted(named), **formula)
-        made = {key: stats.normalizer(key, choice.preset, **choice.parts) for key, choice in choices.items()}
-        return {name: made[key] for name, key in keys.items() if key in made}
+        marked = normalized_fields(self._dataset)
+        targets = [
+            target_of(field, marked, in_batches=True)._replace(
+                name=name, twin=field.name if ahead else field.twin
+            )
+            for name, (field, ahead) in self._entries.items()
+            if keys[name] in named
+        ]
+        return normalizers_for(stats, targets, formula, self._dataset.name)
 
     def _load(self, memory: int) -> dict[str, tuple[NDArray[Any], Ints]]:
         """Keep the fields that fit, smallest first: one random batch can touch every chunk of a file."""
@@ -191,8 +204,3 @@ class RowReader:
 
 class _NoSuchRow(RlstatsError, IndexError):
     """An IndexError too, since that is what ends a plain loop over the reader."""
-
-
-def _matches(name: str, pattern: str) -> bool:
-    wanted = pattern.strip("/")
-    return name == wanted or name.startswith(f"{wanted}/") or fnmatchcase(name, wanted)

@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from rlstats.aliases import PathLike
 from rlstats.errors import io_errors
-from rlstats.files.staging import Stage, staged
+from rlstats.files.staging import Stage
 from rlstats.parallel.job import Job
+from rlstats.storage.guard import GuardedOutput
 
 
 @contextlib.contextmanager
-def staged_together(job: Job, target: PathLike, **options: Any) -> Iterator[Stage]:
-    """`staged`, held by the root and shared with all. It is published once every rank has left the block."""
+def staged_together(job: Job, target: GuardedOutput, **options: Any) -> Iterator[Stage]:
+    """The stage, held by the root and shared with all. It is published once every rank has left the block."""
     with contextlib.ExitStack() as stack:
-        stage = job.team.on_root(lambda: stack.enter_context(staged(target, **options)))
-        with job.team.guard(), io_errors(f"write {target}"):
+        stage = job.team.on_root(lambda: stack.enter_context(target.staged(**options)))
+        with job.team.guard(), io_errors(f"write {target.path}"):
             yield stage

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, log
-from rlstats.files.staging import check_target, write_file
+from rlstats.files.documents import read_json
+from rlstats.files.places import local_path
 from rlstats.formats import jsonfile
-from rlstats.formats.stats import DAMAGE, Stats, as_stats
+from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, stats_output
+from rlstats.storage.guard import GuardedOutput, has_suffix
 from rlstats.trainers import READABLE, trainer_format
 from rlstats.trainers.export import Export, is_transparent
 from rlstats.trainers.fields import FieldNames, assemble, pieces, remembered_columns
@@ -40,10 +43,9 @@ def export_stats(
     for option, value in {"actions": actions, "name": name, "base": base}.items():
         if value is not None and option not in writer.OPTIONS:
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
-    inputs = [] if isinstance(stats, Stats) else [stats]
-    stats = as_stats(stats)
-    inputs += [source.path for source in stats.sources]
-    check_target(output, force=force, inputs=inputs)
+    files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats)
+    target = GuardedOutput(output, [*files, *input_paths(stats)], force, functools.partial(_is_export, to))
+    target.check()
     if "actions" in writer.OPTIONS:
         _check_actions(stats, actions)
     if any(field.quantile_rank_error is not None for field in stats.values()):
@@ -51,9 +53,22 @@ def export_stats(
             "the quantiles in %s are approximate. One `rlstats fit` of all the data is exact", stats.label
         )
     given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
-    export = Export(stats, to, Path(output), fields or {}, given, actions, name, Path(base) if base else None)
-    write_file(output, writer.write(export), force=force, inputs=inputs)
+    export = Export(
+        stats, to, target.local, fields or {}, given, actions, name, local_path(base) if base else None
+    )
+    target.write(writer.write(export))
     return export.written
+
+
+def _is_export(to: str, path: Path) -> bool:
+    if to not in READABLE:
+        return has_suffix(".pkl" if to == "act" else f".{to}")(path)
+    try:
+        return bool(trainer_format(to).read(read_json(path), None).fields)
+    except UsageError:  # It holds several datasets.
+        return True
+    except DAMAGE:
+        return False
 
 
 def _check_actions(stats: Stats, actions: str | None) -> None:
@@ -108,7 +123,7 @@ def import_stats(
         ) from None
     stats = _renamed(found, fields or {}, trainer, str(file))
     if output is not None:
-        write_file(output, stats.to_json().encode(), force=force, inputs=[file])
+        stats_output(output, [file], force).write(stats.to_json().encode())
     return stats
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.fields import Field
-from rlstats.datasets.selection import Patterns, Verdict, apply_verdict, as_list, fit_verdict, matching
+from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.errors import some
 from rlstats.files.places import Paths
 from rlstats.parallel.job import start_job
+from rlstats.selectors import Patterns, as_list
 
 
 @dataclass(frozen=True)

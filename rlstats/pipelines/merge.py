@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import PathLike
-from rlstats.datasets.selection import parse_ranges
 from rlstats.errors import RlstatsError, UsageError, log, some
-from rlstats.files.staging import write_file
 from rlstats.formats.shard import Shard
-from rlstats.formats.stats import DAMAGE, SourceRecord, Stats
+from rlstats.formats.stats import DAMAGE, SourceRecord, Stats, input_paths, stats_output
 from rlstats.parallel.tree import MergeTree
 from rlstats.scan.options import CHOICE_OF_DATA, differences
 from rlstats.scan.results import finish
 from rlstats.scan.sums import too_large
+from rlstats.selectors import parse_ranges
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions
 from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
@@ -43,9 +42,7 @@ def merge(stats: Iterable[Stats | PathLike], *, output: PathLike | None = None, 
     merged = combine(_with_shards_joined(parts))
     if output is not None:
         files = [item for item in items if not isinstance(item, Stats)]
-        write_file(
-            output, merged.to_json().encode(), force=force, inputs=[*files, *(s.path for s in merged.sources)]
-        )
+        stats_output(output, [*files, *input_paths(merged)], force).write(merged.to_json().encode())
     return merged
 
 

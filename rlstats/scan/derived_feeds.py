@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.selection import parse_ranges
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.kernels.episodes import action_chunks
 from rlstats.scan.feeds import Feed, describe_value, first_nonfinite
 from rlstats.scan.options import FitOptions
+from rlstats.selectors import select_columns
 from rlstats.stats.reduction import Table
 
 Transform = Callable[[dict[str, NDArray[Any]]], Mapping[str, ArrayLike]]
@@ -105,12 +105,12 @@ def _delta_columns(actions: Stream, states: Stream, choice: str | None) -> list[
         raise RlstatsError(
             f"{names} have {widths[0]} and {widths[1]} columns. Say which pair up with --delta-columns."
         )
-    spans = parse_ranges(choice or ":", widths[0], "--delta-columns")
-    if not any(spans) or max(span.stop for span in spans) > min(widths):
+    columns = select_columns(choice or ":", widths[0], actions.field.name, "--delta-columns")
+    if max(columns) >= widths[1]:
         raise RlstatsError(
             f"{names} have {widths[0]} and {widths[1]} columns. Keep --delta-columns within 0:{min(widths)}."
         )
-    return sorted({column for span in spans for column in span})
+    return sorted(columns)
 
 
 class TransformedEpisodes:

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats
 from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.selectors import select_columns
 from rlstats.stats.field import FieldStats, MovingStats
 from rlstats.stats.formula import Formula
 from rlstats.stats.moments import Moments
@@ -178,37 +179,5 @@ def column_mask(field: FieldStats, columns: Any) -> Flags:
         row = field.shape if field.per == "element" else field.row_shape or field.shape
         width, after = row[-1] if row else 1, 0
     mask = np.zeros(width, bool)
-    try:
-        for index in _indices(columns, width):
-            mask[index] = True
-    except (ValueError, TypeError):
-        raise UsageError(
-            f"--columns must be column numbers and ranges from 0, as in 0:6,8, not {columns!r}."
-        ) from None
-    except IndexError:
-        raise RlstatsError(
-            f"--columns {columns} does not fit {field.name!r}, which has {width} column{'s' * (width != 1)}. "
-            "Columns count from 0. To select for one field only, write --columns PATTERN=COLUMNS."
-        ) from None
+    mask[select_columns(columns, width, field.name)] = True
     return mask.reshape((width,) + (1,) * after) if field.shape or width > 1 else mask.reshape(())
-
-
-def _indices(columns: Any, width: int) -> list[Any]:
-    if isinstance(columns, str):
-        return [_span(word, width) if ":" in word else int(word) for word in columns.split(",")]
-    if isinstance(columns, slice):
-        return [columns]
-    array = np.asarray(columns)
-    if array.dtype.kind not in "biu" or array.ndim > 1 or not array.size:
-        raise ValueError
-    return [array]
-
-
-def _span(word: str, width: int) -> slice:
-    start, stop = (int(end) if end.strip() else None for end in word.split(":"))
-    # A slice would shorten itself to fit, and hide the mistake.
-    if not (-width <= (start or 0) < width and -width <= (stop or 0) <= width):
-        raise IndexError
-    if not range(width)[start:stop]:
-        raise ValueError
-    return slice(start, stop)

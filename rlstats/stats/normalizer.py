@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError
 
+NUMBERS = ("shift", "divisor", "offset", "low", "high", "mask")
 _NEUTRAL = {"shift": 0.0, "divisor": 1.0, "offset": 0.0, "low": -np.inf, "high": np.inf}
 
 

@@ -6,10 +6,10 @@ Importing this needs no NumPy.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.errors import UsageError, some, suggest
+from rlstats.selectors import matches
 from rlstats.stats.formula import Formula, check_part, flag
 
 if TYPE_CHECKING:
@@ -151,7 +151,3 @@ def for_each_field(names: list[str], option: str, value: Any) -> dict[str, Any]:
             )
         result |= dict.fromkeys(matched, patterns[pattern])
     return result
-
-
-def matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")

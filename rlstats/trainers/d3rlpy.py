@@ -8,10 +8,11 @@ import numpy as np
 
 from rlstats.aliases import Floats, Json
 from rlstats.errors import UsageError, log
+from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.formula import check_part
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import EVERY_FIELD, PRESETS, matches
+from rlstats.stats.presets import EVERY_FIELD, PRESETS
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.fields import main_field
 from rlstats.trainers.imported import Imported, read_field

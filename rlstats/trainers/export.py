@@ -16,13 +16,16 @@ from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
+from rlstats.pairing import Target, normalizers_for
+from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.formula import flag
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, matches
+from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer
 from rlstats.trainers.fields import (
     FieldNames,
     assemble,
+    assembled,
     main_field,
     no_main_field,
     pieces,
@@ -88,11 +91,11 @@ class Export:
         presets = presets if isinstance(presets, Mapping) else {EVERY_FIELD: presets}
         if EVERY_FIELD not in presets:
             presets = {glob.escape(name): defaults[name] for name in fields} | dict(presets)
-        result = {}
-        for name, (preset, parts) in assign_presets(fields, presets, **formula).items():
-            parts = {"columns": remembered_columns(self.stats, self._sources[name])} | parts
-            result[name] = build_normalizer(fields[name], preset, episodes=self.stats.episodes, **parts)
-            self.written[name] += f", as {result[name].formula}"
+        own = assembled(self.stats, {name: self._sources[name] for name in fields})
+        targets = [Target(name, row_shape(field), in_batches=True) for name, field in fields.items()]
+        result = normalizers_for(own, targets, formula | {"preset": presets}, self.stats.label)
+        for name, normalizer in result.items():
+            self.written[name] += f", as {normalizer.formula}"
         return result
 
     def _by_entry(self, value: Any) -> Any:

@@ -97,6 +97,13 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
     )
 
 
+def assembled(stats: Stats, sources: Mapping[str, FieldNames]) -> Stats:
+    """Statistics of the fields that `sources` describe. Their trainer's masks follow the columns."""
+    fields = {name: assemble(stats, name, source) for name, source in sources.items()}
+    formulas = {name: {"columns": remembered_columns(stats, source)} for name, source in sources.items()}
+    return Stats(fields, stats.episodes, origin={"formulas": formulas}, label=stats.label)
+
+
 def _require_ascending(field: FieldStats, columns: str | None) -> None:
     """A mask has no order, so `[3,0]` would quietly come out as `[0,3]`."""
     words = columns.split(",") if columns else []

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from rlstats.errors import RlstatsError, some
 from rlstats.formats.stats import Stats
+from rlstats.pairing import Target, mismatch
 from rlstats.stats.field import FieldStats
 from rlstats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
 
@@ -42,17 +43,10 @@ def field_for_path(stats: Stats, key: Key, role: str, path: str, shape: tuple[in
 
 
 def check_fit(field: FieldStats, shape: tuple[int, ...], role: str) -> FieldStats:
-    own, tail = field.shape, shape[max(0, len(shape) - len(field.shape)) :]
-    pooled = field.per != "element" and len(own) == len(tail)
-    # Leading axes, such as those of stacked frames, share the statistics.
-    if own and own != tail and not (pooled and all(n in (1, m) for n, m in zip(own, tail, strict=True))):
+    if mismatch(Stats({field.name: field}), Target(field.name, shape, in_batches=True)):
         raise RlstatsError(
-            f"the statistics of {field.name!r} have shape {own}, and the environment's {role} has shape "
+            f"the statistics of {field.name!r} have shape {field.shape}, and the environment's {role} "
+            f"has shape "
             f"{shape}. Check that the dataset came from this environment, or choose another field with key=."
-        )
-    if not own and field.per == "element" and any(length > 1 for length in shape):
-        raise RlstatsError(
-            f"{field.name!r} is one number a step, and the environment's {role} has shape {shape}. Choose "
-            "another field with key=."
         )
     return field

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,21 @@ from numpy.typing import DTypeLike
 from rlstats.aliases import PathLike
 from rlstats.copying.changes import ChangeRequest, plan_changes
 from rlstats.copying.metadata import Metadata
-from rlstats.copying.placement import Placement, check_format, place, refuse_inside
+from rlstats.copying.placement import check_format, place
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.dataset import as_paths, open_dataset
 from rlstats.datasets.provenance import read_records
-from rlstats.datasets.selection import Patterns, as_list
 from rlstats.errors import UsageError, log
+from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
-from rlstats.files.staging import check_target
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
 from rlstats.parallel.output import staged_together
 from rlstats.pipelines.apply.result import Applied, report
+from rlstats.selectors import Patterns, as_list
+from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writing.base import Compression
 
 
@@ -68,9 +68,15 @@ def apply(
         _check_usage(stats, inverse, returns_to_go, nonfinite, bool(formula or as_list(keys) or dtype))
         check_format(format)
         how, wanted = compression and Compression.parse(compression), _float_dtype(dtype)
-        given, target = _one_path(dataset), Path(os.path.abspath(os.path.expanduser(output)))
-        inputs: list[PathLike] = [given, *([] if stats is None or isinstance(stats, Stats) else [stats])]
-        job.team.on_root(lambda: _check_early(target, given, inputs, force))
+        given = _one_path(dataset)
+        inputs: list[PathLike | Location] = [
+            given,
+            *([] if stats is None or isinstance(stats, Stats) else [stats]),
+        ]
+        # Which folders may be replaced is known only once the dataset is open.
+        guard = GuardedOutput(output, inputs, force, Path.is_dir, sealed=inputs)
+        job.team.on_root(guard.check)
+        target = guard.local
         loaded = None if stats is None else as_stats(stats)
         data = stack.enter_context(open_dataset(given, job, layout=layout, episode_ends=episode_ends))
         records = read_records(data, job)
@@ -87,18 +93,11 @@ def apply(
         metadata = Metadata(data, records, changes, returns, producer)
         placement = job.team.on_root(lambda: place(data, given, target, format))
         inputs += [*data.input_paths(), *placement.files.values()]
-        job.team.on_root(lambda: _check_sidecars(placement, target, inputs, force))
-        stage = stack.enter_context(
-            staged_together(
-                job,
-                target,
-                force=force,
-                inputs=inputs,
-                replaceable_folder=placement.may_replace,
-                resume=resume,
-                keep_on=(BaseException,) if resume else (KeyboardInterrupt,),
-            )
-        )
+        guard = GuardedOutput(output, inputs, force, placement.may_replace, sealed=inputs)
+        sidecars = [target.with_name(path.name) for path in placement.files if len(path.parts) == 1]
+        job.team.on_root(lambda: list(map(guard.check, sidecars)))
+        keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
+        stage = stack.enter_context(staged_together(job, guard, resume=resume, keep_on=keep_on))
         plan = CopyTask(data, changes, returns, metadata, placement, how or None, skip)
         try:
             outcome = write_copy(plan, stage, job)
@@ -131,16 +130,3 @@ def _one_path(dataset: PathLike) -> Path:
     if len(paths) > 1:
         raise UsageError("apply takes one dataset. Name the folder that holds the files, or apply to each.")
     return paths[0]
-
-
-def _check_early(target: Path, given: Path, inputs: list[PathLike], force: bool) -> None:
-    """What can be refused before the dataset is opened."""
-    check_target(target, force=force, inputs=inputs, replaceable_folder=lambda folder: True)
-    refuse_inside(target, given)
-
-
-def _check_sidecars(placement: Placement, target: Path, inputs: list[PathLike], force: bool) -> None:
-    for sidecar in (path for path in placement.files if len(path.parts) == 1):
-        check_target(target.with_name(sidecar.name), force=force, inputs=inputs)
-    for source in inputs:
-        refuse_inside(target, Path(source))

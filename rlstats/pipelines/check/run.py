@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.dataset import as_paths
 from rlstats.datasets.provenance import normalized_fields
-from rlstats.datasets.selection import Patterns, select_episodes
+from rlstats.datasets.selection import select_episodes
 from rlstats.diagnosis import values
 from rlstats.diagnosis.comparison import Limits, Match, basis_of
 from rlstats.diagnosis.hits import Hits
@@ -28,6 +28,7 @@ from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.pipelines.check.opening import open_despite_damage
 from rlstats.scan.options import FitOptions
 from rlstats.scan.quantile_passes import QuantileFinder
+from rlstats.selectors import Numbers, Patterns
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import build_normalizer, preset_formula
@@ -41,7 +42,7 @@ def check(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
-    episodes: str | Iterable[int] | None = None,
+    episodes: Numbers = None,
     split: str | None = None,
     per: str | None = None,
     row_axes: int | None = None,
@@ -159,7 +160,8 @@ def _subject(
     elif not given and formula.basis == "quantiles":
         own = _with_quantiles(own, feed, profile, list(formula.quantile_range), job)
     try:
-        normalizer = build_normalizer(given or own, preset, episodes=stats.episodes if stats else {}, **parts)
+        known = stats if stats and given else Stats({name: own}, stats.episodes if stats else {})
+        normalizer = known.normalizer((given or own).name, preset, **parts)
     except RlstatsError as error:
         if isinstance(error, UsageError) or not given:
             raise

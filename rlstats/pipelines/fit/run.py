@@ -14,11 +14,11 @@ import numpy as np
 from rlstats.aliases import Ints, PathLike
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import count_absent_chunks, warn_about
-from rlstats.datasets.selection import Patterns, as_list, format_ranges, select_episodes
+from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.errors import RlstatsError, UsageError, whole_number
+from rlstats.files.location import Location
 from rlstats.files.places import Paths
-from rlstats.files.staging import check_target
-from rlstats.formats.stats import SourceRecord, Stats, as_stats
+from rlstats.formats.stats import SourceRecord, Stats, as_stats, input_paths, stats_output
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
 from rlstats.pipelines.fit.plan import Work, plan_work
@@ -29,6 +29,7 @@ from rlstats.scan.options import FitOptions, parse_shard, quantile_levels
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.scan.results import finish
 from rlstats.scan.run import BlockOrder, Scan
+from rlstats.selectors import Numbers, Patterns, as_list, as_text, format_ranges
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
 
@@ -40,7 +41,7 @@ def fit(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
-    episodes: str | Iterable[int] | None = None,
+    episodes: Numbers = None,
     split: str | None = None,
     per: str | None = None,
     row_axes: int = 1,
@@ -52,7 +53,7 @@ def fit(
     gamma: float = 0.99,
     horizon: int | None = None,
     delta_from: str | None = None,
-    delta_columns: str | Iterable[int] | None = None,
+    delta_columns: Numbers = None,
     tail: str = "repeat",
     transform: Transform | None = None,
     shard: str | tuple[int, int] | None = None,
@@ -79,7 +80,7 @@ def fit(
             exclude=as_list(exclude) or None,
             layout=layout,
             episode_ends=episode_ends,
-            episodes=_as_ranges(episodes, "episodes"),
+            episodes=episodes_text(episodes, "--episodes"),
             split=split,
             per=per,
             row_axes=whole_number(row_axes, "row_axes"),
@@ -91,7 +92,7 @@ def fit(
             gamma=float(gamma),
             horizon=None if horizon is None else whole_number(horizon, "horizon"),
             delta_from=delta_from,
-            delta_columns=_as_ranges(delta_columns, "delta_columns"),
+            delta_columns=as_text(delta_columns, "--delta-columns"),
             tail=tail,
             transform=transform and getattr(transform, "__qualname__", type(transform).__name__),
         )
@@ -101,20 +102,22 @@ def fit(
         if share and update is not None:
             raise UsageError("--shard does not go with --update. Fit the new files in shards, then merge.")
         if output is not None:
-            job.team.on_root(lambda: check_target(output, force=force, inputs=paths))
+            job.team.on_root(stats_output(output, paths, force).check)
         earlier, dataset = None if update is None else as_stats(update), None
         if earlier is None:
             dataset = open_dataset(paths, job, layout=layout, episode_ends=episode_ends)
         else:
             options = inherited_options(earlier, options)
             dataset = open_uncounted(paths, earlier, options, job)
-        inputs: list[PathLike] = [*paths, *(s.path for s in (() if earlier is None else earlier.sources))]
+        inputs: list[PathLike | Location] = [*paths, *(() if earlier is None else input_paths(earlier))]
         if dataset:
             inputs += stack.enter_context(dataset).input_paths()
         stage = None
         if output is not None:
             keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
-            staging = staged_together(job, output, force=force, inputs=inputs, resume=resume, keep_on=keep_on)
+            staging = staged_together(
+                job, stats_output(output, inputs, force), resume=resume, keep_on=keep_on
+            )
             stage = stack.enter_context(staging)
         parts = [] if earlier is None else [earlier]
         if dataset:
@@ -127,15 +130,6 @@ def fit(
         if stage and job.team.is_root:
             stage.output.write_text(stats.to_json())
         return stats
-
-
-def _as_ranges(choice: str | Iterable[int] | None, name: str) -> str | None:
-    if choice is None or isinstance(choice, str):
-        return choice
-    numbers = np.array(list(choice) if isinstance(choice, Iterable) else [choice])
-    if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or numbers.min() < 0:
-        raise UsageError(f"`{name}` takes one or more numbers from 0, or text such as '0:6,7'.")
-    return format_ranges(np.unique(numbers))
 
 
 def _fit_dataset(

@@ -18,6 +18,7 @@ from pipelines.apply.interruptions import interrupt, leftovers, long_input
 from rlstats import RlstatsError
 from rlstats.copying import steps
 from rlstats.files import staging
+from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.hdf5 import writer as hdf5_writer
 from support import rlstats_command, run
 
@@ -248,7 +249,7 @@ def test_a_store_cannot_be_written_into_itself(tmp_path):
 
 def test_two_runs_aimed_at_one_output(tmp_path):
     source = write_hdf5(tmp_path / "in.h5", {"obs": noise(3)})
-    with staging.staged(tmp_path / "out") as stage:
+    with GuardedOutput(tmp_path / "out", [], False, bool).staged() as stage:
         with pytest.raises(RlstatsError, match="another run is writing"):
             normalize(source, tmp_path / "out", resume=True)
         stage.output.write_text("the first")

@@ -18,6 +18,7 @@ import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
 from rlstats.files import staging
+from rlstats.storage.guard import GuardedOutput
 from support import BIN, MPI_ENVIRONMENT, rlstats_command, run
 
 STEPS = [(os, name) for name in ("fsync", "rename", "replace", "mkdir")]
@@ -109,7 +110,7 @@ def test_replacing_a_folder_never_loses_both(tmp_path, monkeypatch, atomic_excha
         monkeypatch.setattr(staging, "_rename_with", lambda *arguments: False)
 
     def write(text):
-        with staging.staged(tmp_path / "out", force=True, replaceable_folder=bool) as stage:
+        with GuardedOutput(tmp_path / "out", [], True, bool).staged() as stage:
             stage.output.mkdir()
             for name in "ab":
                 (stage.output / name).write_text(text)
@@ -141,7 +142,7 @@ def test_force_spares_folders_inputs_and_their_aliases(tmp_path):
 
 def test_two_runs_aimed_at_one_output(tmp_path):
     data = write_hdf5(tmp_path / "x.h5", {"x": [1.0]})
-    with staging.staged(tmp_path / "s.json") as stage:
+    with GuardedOutput(tmp_path / "s.json", [], False, bool).staged() as stage:
         assert (
             "another run is writing"
             in rlstats_command("fit", data, "-o", tmp_path / "s.json", status=1).stderr

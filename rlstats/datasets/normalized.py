@@ -1,0 +1,75 @@
+"""Which fields of a dataset `apply` and the loaders normalize."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.fields import Field
+from rlstats.datasets.selection import apply_verdict, matching, select_fields
+from rlstats.errors import RlstatsError, log, some
+from rlstats.formats.stats import Stats
+from rlstats.pairing import Target, is_for_rewards, owner_of, singled_out
+from rlstats.selectors import Patterns, as_list, matches
+
+
+def with_twins(dataset: Dataset, fields: Sequence[Field], exclude: Patterns) -> list[Field]:
+    """An observation and its next observation change together, unless one is excluded by name."""
+    names = {field.name for field in fields}
+    excluded = {field.name for field in matching(dataset, exclude)}
+    names |= {f.name for f in dataset.fields.values() if f.twin in names and f.name not in excluded}
+    chosen = [f for f in dataset.fields.values() if f.name in names and f.twin not in excluded]
+    for field in chosen:
+        if field.problem:
+            raise RlstatsError(field.problem)
+    return chosen
+
+
+def _unrelated(dataset: Dataset, stats: Stats) -> str:
+    return (
+        f"It has {some(dataset.fields)}, and they have {some(stats)}. Fit this dataset, then choose with -k."
+    )
+
+
+def fields_to_normalize(
+    dataset: Dataset,
+    stats: Stats,
+    formula: Mapping[str, Any],
+    keys: Patterns = None,
+    exclude: Patterns = None,
+) -> list[Field]:
+    """Without `keys`: the floating-point observations that `stats` cover, and fields with a preset of their
+    own.
+    """
+    patterns, for_rewards = singled_out(formula), is_for_rewards(formula)
+
+    def is_covered(field: Field) -> bool:
+        return owner_of(stats, field.name, field.twin) in stats.fields
+
+    def is_default(field: Field) -> bool:
+        named = field.kind in ("numeric", "image") and any(matches(field.name, p) for p in patterns)
+        return named or (
+            (field.role == "reward" if for_rewards else apply_verdict(field)[0]) and is_covered(field)
+        )
+
+    fields = with_twins(dataset, select_fields(dataset, keys, exclude, is_default), exclude)
+    if not fields:
+        both = [name for name in dataset.fields if name in stats.fields]
+        raise RlstatsError(
+            f"{dataset.name} has no {'reward' if for_rewards else 'floating-point observation'} that "
+            f"{stats.label} covers. "
+            + (f"Name the fields with -k; both have: {some(both)}." if both else _unrelated(dataset, stats))
+        )
+    # A glob or a group passes over what was not fitted, such as images, as long as something was.
+    by_name = {pattern.strip("/") for pattern in (*as_list(keys), *patterns)}
+    lacking = [field.name for field in fields if not is_covered(field) and field.name not in by_name]
+    if lacking and len(lacking) < len(fields):
+        log.warning("%s: copied unchanged, for want of statistics", some(lacking))
+        return [field for field in fields if field.name not in lacking]
+    return fields
+
+
+def target_of(field: Field, normalized: Collection[str] = (), *, in_batches: bool = False) -> Target:
+    """`normalized` are the fields that the dataset records as such."""
+    return Target(field.name, field.row_shape, field.twin, None, field.name in normalized, in_batches)

@@ -1,0 +1,156 @@
+"""Which normalizer each field gets. `apply`, `check`, loaders, wrappers and exports all ask here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rlstats.aliases import Json, Shape
+from rlstats.errors import RlstatsError, suggest
+from rlstats.formats.stats import Stats
+from rlstats.selectors import matches
+from rlstats.stats.field import FieldStats
+from rlstats.stats.normalizer import NUMBERS, Normalizer
+from rlstats.stats.presets import EVERY_FIELD, PRESETS, Choice, assign_presets
+
+# The options of a fit that change the values of a field, and those that only repeat or skip its rows.
+_CHANGING = ("transform", "delta_from", "delta_columns", "relative_pose", "per_step")
+_REPEATING = ("horizon", "stride")
+_REWARD_BASES = ("none", "return-range", "return-std")
+
+
+class Target(NamedTuple):
+    """Values that are to be normalized."""
+
+    name: str
+    row_shape: Shape
+    twin: str | None = None
+    """The observation whose numbers a next observation takes."""
+    derivation: Json | None = None
+    """As `derivation_of` gives it, if the values are not the stored ones."""
+    already_normalized: bool = False
+    in_batches: bool = False
+    """A model's input may stack rows along leading axes, and take its actions in chunks."""
+
+
+class Mismatch(NamedTuple):
+    """Why some statistics do not describe a target. `check` reports it, and all others raise it."""
+
+    kind: str
+    """missing, derived, shape or normalized."""
+    cause: str
+    remedy: str
+
+
+def owner_of(stats: Stats, name: str, twin: str | None) -> str:
+    """The name under which a field's statistics are."""
+    return twin if twin and twin in stats.fields else name
+
+
+def derivation_of(stats: Stats, name: str) -> Json:
+    """The options of the fit that made this field's values from the stored ones."""
+    selection = stats.selection
+    options = {key: selection[key] for key in (*_CHANGING, *_REPEATING) if selection.get(key)}
+    if "transform" in options:
+        return options
+    others = [other for other in stats if other != selection.get("delta_from")] or list(stats)
+    actions = [other for other in others if stats[other].role == "action"]
+    return options if name in (actions or others) else {}
+
+
+def mismatch(stats: Stats, target: Target) -> Mismatch | None:
+    name, owner = target.name, owner_of(stats, target.name, target.twin)
+    if owner not in stats.fields:
+        remedy = f"Fit with -k {name}, or leave it out. {suggest(name, stats)}"
+        return Mismatch("missing", f"it has no statistics in {stats.label}", remedy)
+    fitted, given = derivation_of(stats, owner), target.derivation or {}
+    if any(fitted.get(key) != given.get(key) for key in _CHANGING + _REPEATING * (not target.in_batches)):
+        made = "a transform" if "transform" in fitted else "--horizon or --delta-from"
+        cause = f"{stats.label} was fitted with {made}, so it does not describe the stored values"
+        if given:
+            cause = f"{stats.label} was fitted with other options for action chunks ({fitted or 'none'})"
+        return Mismatch("derived", cause, "Fit again without that, or export the statistics to the trainer.")
+    if not _suits(stats[owner], target, stats.selection.get("row_axes", 1)):
+        cause = (
+            f"its rows have shape {target.row_shape}, but its statistics in {stats.label} have "
+            f"shape {stats[owner].shape}"
+        )
+        return Mismatch("shape", cause, "Fit them on this dataset, or on one of the same task.")
+    if target.already_normalized:
+        return Mismatch(
+            "normalized",
+            "it is normalized already, and doing so again would give wrong numbers",
+            "Use the original, choose other fields, or undo it with `rlstats apply --inverse`.",
+        )
+    return None
+
+
+def _suits(entry: FieldStats, target: Target, row_axes: Any) -> bool:
+    row, own = target.row_shape, entry.shape
+    tail = row[max(len(row) - len(own), 0) :]
+    if entry.per != "element":
+        return math.prod(own) == 1 or (
+            len(tail) == len(own) and all(n in (1, m) for n, m in zip(own, tail, strict=True))
+        )
+    if own and own == tail and (target.in_batches or entry.row_shape is None):
+        return True
+    return (
+        own == row
+        or math.prod(own) == math.prod(row) == 1
+        or (isinstance(row_axes, int) and own == row[row_axes - 1 :])
+    )
+
+
+def pair(
+    stats: Stats, targets: Sequence[Target], formula: Mapping[str, Any]
+) -> dict[str, Normalizer | Mismatch]:
+    """`formula` is `preset` and its parts, as `assign_presets` takes them. Twins get the very same
+    numbers.
+    """
+    leaders = {target.name: target.twin or target.name for target in targets}
+    named = {pattern for value in formula.values() if isinstance(value, Mapping) for pattern in value}
+    for target in targets:
+        # A twin that stands alone may be given its formula under either name.
+        if target.twin not in leaders and not any(
+            matches(leaders[target.name], p) for p in named - {EVERY_FIELD}
+        ):
+            leaders[target.name] = target.name
+    choices = assign_presets(dict.fromkeys(leaders.values()), **formula)
+    return {t.name: mismatch(stats, t) or _normalizer(stats, t, choices[leaders[t.name]]) for t in targets}
+
+
+def normalizers_for(
+    stats: Stats, targets: Sequence[Target], formula: Mapping[str, Any], where: object
+) -> dict[str, Normalizer]:
+    """`pair`, raising the first mismatch. `where` names the data."""
+    normalizers = {}
+    for name, paired in pair(stats, targets, formula).items():
+        if isinstance(paired, Mismatch):
+            raise RlstatsError(f"{where}: {name}: {paired.cause}. {paired.remedy}")
+        normalizers[name] = paired
+    return normalizers
+
+
+def _normalizer(stats: Stats, target: Target, choice: Choice) -> Normalizer:
+    normalizer = stats.normalizer(owner_of(stats, target.name, target.twin), choice.preset, **choice.parts)
+    if math.prod(normalizer.shape) != 1 or (target.in_batches and normalizer.shape == target.row_shape):
+        return normalizer
+    # Rewards are stored as (N,) or as (N, 1), and one number serves both.
+    numbers = {part: getattr(normalizer, part).reshape(()) for part in NUMBERS}
+    return Normalizer(
+        **numbers, **{key: getattr(normalizer, key) for key in ("name", "preset", "formula", "pooled")}
+    )
+
+
+def singled_out(formula: Mapping[str, Any]) -> list[str]:
+    """The patterns that have a preset of their own, which is asking for those fields."""
+    preset = formula.get("preset")
+    return [pattern for pattern in preset if pattern != EVERY_FIELD] if isinstance(preset, Mapping) else []
+
+
+def is_for_rewards(formula: Mapping[str, Any]) -> bool:
+    """Whether the preset for all fields is one that is made for rewards, and so asks for those alone."""
+    preset = formula.get("preset")
+    usual = preset.get(EVERY_FIELD) if isinstance(preset, Mapping) else preset
+    return usual in PRESETS and PRESETS[str(usual)].formula.basis in _REWARD_BASES

@@ -1,0 +1,165 @@
+"""How users name fields, episodes and columns. Every option of a kind takes the same spellings.
+
+Free of NumPy, so that `--help` can load the presets.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from rlstats.errors import RlstatsError, UsageError, counted, suggest
+
+Patterns = str | Iterable[str] | None
+Numbers = str | int | slice | Iterable[int] | None
+"""Text such as `0:100,120,-1`, a number, a slice, numbers, or one boolean for each item."""
+
+_SPAN = re.compile(r"\s*(?:([-+]?[0-9]+)|([-+]?[0-9]+)?\s*:\s*([-+]?[0-9]+)?)\s*")
+_MASK = re.compile(r"(.*) of ([0-9]+)")
+
+
+class OutOfRange(IndexError):
+    """Its argument is the number that does not exist. The caller knows what is counted, and says so."""
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    words: list[Any] = [] if patterns is None else list(patterns) if several else [patterns]
+    if not all(isinstance(word, str) for word in words):
+        raise UsageError(f"fields are named by text, or by a list of texts, not by {patterns!r}.")
+    return words
+
+
+def matches(name: str, pattern: str) -> bool:
+    """By the name itself, by the name of a group, or by glob."""
+    wanted = pattern.strip("/")
+    return name in (pattern, wanted) or name.startswith(f"{wanted}/") or fnmatch.fnmatchcase(name, wanted)
+
+
+def matching_names(names: Collection[str], patterns: Patterns, owner: object) -> list[str]:
+    """A pattern that is a name means that name alone. One that matches nothing is an error."""
+    found: list[str] = []
+    for pattern in as_list(patterns):
+        wanted = pattern.strip("/")
+        hits = [wanted] if wanted in names else [name for name in names if matches(name, pattern)]
+        if not hits:
+            raise RlstatsError(f"no field of {owner} matches {pattern!r}. {suggest(wanted, names)}")
+        found += hits
+    return list(dict.fromkeys(found))
+
+
+def as_text(choice: Any, option: str) -> str | None:
+    """Any `Numbers` as text that JSON can hold. A mask keeps its length, as in `0:3,5 of 10`."""
+    if choice is None or isinstance(choice, str):
+        return choice
+    if isinstance(choice, slice) and choice.step in (None, 1):
+        return ":".join("" if end is None else str(end) for end in (choice.start, choice.stop))
+    plain = choice.tolist() if hasattr(choice, "tolist") else choice
+    items = [getattr(n, "item", lambda n=n: n)() for n in (plain if isinstance(plain, Iterable) else [plain])]
+    kinds = set(map(type, items))
+    if kinds == {bool} and isinstance(plain, Iterable):
+        return f"{format_ranges(i for i, chosen in enumerate(items) if chosen) or '0:0'} of {len(items)}"
+    if kinds == {int}:
+        return ",".join(
+            filter(None, [format_ranges(n for n in items if n >= 0), *(str(n) for n in items if n < 0)])
+        )
+    if kinds == {str}:
+        return ",".join(items)
+    raise UsageError(
+        f"{option} takes one or more whole numbers, a boolean for each, or text such as '0:6,7', not "
+        f"{str(choice)[:60]}."
+    )
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """In ascending order, as `parse_ranges` reads them."""
+    ascending = sorted({int(number) for number in numbers})
+    runs = (
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(ascending), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+def parse_ranges(text: str, count: int, option: str = "--episodes") -> list[range]:
+    """`0:100,120`: ends are exclusive, and negative numbers count from the end. Raises `OutOfRange`."""
+    if mask := _MASK.fullmatch(text):
+        if int(mask[2]) != count:
+            raise UsageError(f"{option} has {mask[2]} booleans for {count:,} items. Give one for each.")
+        text = mask[1]
+    spans = []
+    for word in text.split(","):
+        match = _SPAN.fullmatch(word)
+        if not match:
+            raise UsageError(f"{option} takes numbers and ranges such as 0:100,120, not {text!r}.")
+        first = int(match[1] or match[2] or 0)
+        stop = (first + 1 or count) if match[1] else int(match[3] or count)
+        if match[3] and 0 <= stop < first:
+            raise UsageError(f"{option} takes ascending ranges such as 0:100,120, not {text!r}.")
+        # A slice would shorten itself to fit, and hide the mistake.
+        if not -count <= first < count:
+            raise OutOfRange(first)
+        if not -count <= stop <= count:
+            raise OutOfRange(stop - (stop > 0))
+        spans.append(range(count)[first:stop])
+    return spans
+
+
+def listed_in(content: str) -> str:
+    """The ranges in a file: one or more on a line, or a JSON list. Comments follow `#`."""
+    lines = (re.sub(r"\s*:\s*", ":", line.partition("#")[0]) for line in content.splitlines())
+    return ",".join(word for line in lines for word in re.findall(r"[^\s,;\[\]\"]+", line))
+
+
+def select_columns(
+    choice: Any,
+    width: int,
+    owner: str,
+    option: str = "--columns",
+    *,
+    names: Sequence[str] | None = None,
+    groups: Mapping[str, Sequence[int]] | None = None,
+) -> list[int]:
+    """The columns in the order given: by number, range, name, glob or group. `!` before one leaves it out."""
+    if isinstance(choice, slice) and choice.step not in (None, 1):
+        choice = range(width)[choice]
+    text, known = as_text(choice, option) or "", [*(names or ()), *(groups or ())]
+
+    def columns_of(word: str) -> list[int]:
+        if _SPAN.fullmatch(word) or _MASK.fullmatch(word) or not known:
+            return [column for span in parse_ranges(word, width, option) for column in span]
+        found = [i for i, name in enumerate(names or ()) if name == word] or list(
+            (groups or {}).get(word, ())
+        )
+        found = found or [
+            i for i, name in enumerate(names or ()) if fnmatch.fnmatchcase(name.lower(), word.lower())
+        ]
+        if not found:
+            raise RlstatsError(f"{option}: no column of {owner!r} is named {word!r}. {suggest(word, known)}")
+        return found
+
+    words = [text] if text in known or _MASK.fullmatch(text) else [word.strip() for word in text.split(",")]
+    if not known and any(re.search("[A-Za-z*]", word) for word in words) and not _MASK.fullmatch(text):
+        raise UsageError(
+            f"{option} must be column numbers and ranges from 0, as in 0:6,8, not {text!r}: the columns of "
+            f"{owner!r} have no names."
+        )
+    try:
+        taken = [columns_of(word) for word in words if word[:1] != "!"] or [list(range(width))]
+        left_out = {column for word in words if word[:1] == "!" for column in columns_of(word[1:])}
+    except OutOfRange:
+        raise RlstatsError(
+            f"{option} {text} does not fit {owner!r}, which has {counted(width, 'column')}. Columns "
+            f"count from 0."
+            + " To select for one field only, write --columns PATTERN=COLUMNS."
+            * (option == "--columns")
+        ) from None
+    columns = [column for column in dict.fromkeys(itertools.chain(*taken)) if column not in left_out]
+    if not columns or not all(taken):
+        raise UsageError(
+            f"{option} {text} selects no column of {owner!r}. Ranges end before their second number."
+        )
+    return columns

@@ -1,0 +1,135 @@
+"""The one guard that every writer passes through. It decides what an output may replace, and where it may go.
+
+An input, and whatever holds one, is never replaced. Inside an input or any other store, only an earlier
+output of the same kind is, and nothing is added that would be read as data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlstats.aliases import PathLike
+from rlstats.errors import RlstatsError, UsageError, io_errors
+from rlstats.files.location import Location
+from rlstats.files.places import local_path, locate
+from rlstats.files.staging import Stage, staged
+from rlstats.storage.registry import FORMATS, recognize
+from rlstats.storage.sidecars import is_sidecar
+from rlstats.storage.signatures import Specimen
+
+_ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-9]+(\.[0-9]+)*")
+
+
+@dataclass(frozen=True)
+class GuardedOutput:
+    path: PathLike
+    inputs: Sequence[PathLike | Location]
+    force: bool
+    is_earlier: Callable[[Path], bool]
+    """Whether a file or folder that exists is an output of this kind."""
+    sealed: Sequence[PathLike | Location] = ()
+    """Inputs that may not get even a new file."""
+
+    @property
+    def local(self) -> Path:
+        if not isinstance(self.path, str | os.PathLike):
+            raise UsageError(f"an output is named by its path, not given as {type(self.path).__name__}.")
+        return Path(os.path.abspath(local_path(self.path)))
+
+    def write(self, content: bytes) -> None:
+        """Whole or not at all."""
+        with self.staged() as stage:
+            stage.output.write_bytes(content)
+
+    def staged(
+        self, *, resume: bool = False, keep_on: tuple[type[BaseException], ...] = ()
+    ) -> contextlib.AbstractContextManager[Stage]:
+        return staged(self.local, self.check, force=self.force, resume=resume, keep_on=keep_on)
+
+    def check(self, beside: Path | None = None) -> None:
+        """Refuse the output, or a file published `beside` it. Cheap, so call it before long work."""
+        path = beside or self.local
+        name = self.path if path == self.local else path
+        with io_errors(f"write {name}"):
+            if cause := self._harm(path) or self._obstacle(path):
+                raise RlstatsError(f"{name} {cause}")
+
+    def _harm(self, path: Path) -> str | None:
+        above = {_identity(folder): folder for folder in _route(path.parent) if folder.exists()}
+        for source in _local(self.sealed):
+            if source.is_dir() and _identity(source) in above:
+                return f"lies inside the input {source}. Choose an output outside it."
+        own, inputs = _identity(path), _local(self.inputs)
+        for source in inputs if own else ():
+            if own in map(_identity, _route(source) if path.is_dir() else [source]):
+                return f"is, or holds, the input {source}. An input is never replaced: choose another output."
+        home = next((source for source in inputs if source.is_dir() and _identity(source) in above), None)
+        replaces, is_zarr_file = os.path.lexists(path) and not path.is_dir(), _ZARR_FILE.fullmatch(path.name)
+        stores = {folder: _format_of(folder) for folder in above.values() if home or replaces or is_zarr_file}
+        store, kind = next(((folder, kind) for folder, kind in stores.items() if kind), (None, None))
+        owner = store or home or (replaces and is_sidecar(path) and "the HDF5 file beside it")
+        if owner and replaces and not (path.is_file() and self.is_earlier(path)):
+            return (
+                f"belongs to an input or dataset, {owner}, and is no earlier output of this kind, so it "
+                f"is never "
+                "replaced. Choose another output."
+            )
+        suffixes = tuple(
+            end for row in ([FORMATS[kind]] if kind else FORMATS.values()) for end in row.suffixes
+        )
+        if (home and path.name.lower().endswith(suffixes)) or (kind == "zarr" and is_zarr_file):
+            return f"lies inside the input {owner}, and would be read as part of it. Choose another output."
+        return None
+
+    def _obstacle(self, path: Path) -> str | None:
+        if not os.path.lexists(path):
+            nearest = next(folder for folder in path.parents if os.path.lexists(folder))
+            return None if nearest.is_dir() else f"cannot be written: {nearest} is no folder. Check the path."
+        if not self.force:
+            return "already exists. Pass --force to replace it, or choose another output."
+        if path.is_dir() and any(path.iterdir()) and not self.is_earlier(path):
+            return (
+                "is a folder that holds something other than this kind of output, so --force does not delete "
+                "it. Remove it yourself, or choose another output."
+            )
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            return "is a device or pipe, not a file. Choose another output."
+        return None
+
+
+def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
+    """An `is_earlier` for files of a type that no store holds."""
+    return lambda path: path.is_file() and path.suffix.lower() in suffixes
+
+
+def _local(places: Iterable[PathLike | Location]) -> list[Path]:
+    return [path for place in dict.fromkeys(places) if (path := locate(place).local)]
+
+
+def _route(path: Path) -> list[Path]:
+    """The place and the folders above it, both as it is named and with its links followed."""
+    return [
+        place
+        for way in (Path(os.path.realpath(path)), Path(os.path.abspath(path)))
+        for place in (way, *way.parents)
+    ]
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _format_of(folder: Path) -> str | None:
+    try:
+        return recognize(Specimen(locate(folder), set(os.listdir(folder))))
+    except OSError:  # It is yet to be made, or may be passed through but not listed.
+        return None
