@@ -58,8 +58,21 @@ layout = together(
     click.option(
         "--episode-ends",
         metavar="RULE",
-        help="Override where episodes end: flag fields, ends:FIELD, starts:FIELD, ids:FIELD, every:N, "
-        "jump or none, joined by +.",
+        help="Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
+        "starts:FIELD, restarts:FIELD, ids:FIELD, every:N, jump or none, joined by +.",
+    ),
+    click.option(
+        "--episode-pattern",
+        metavar="PATTERN",
+        help="How paths name episodes and fields, as in 'run{episode}/{field}' or '{field}_{episode}'.",
+    ),
+    click.option(
+        "--role",
+        "roles",
+        multiple=True,
+        metavar="PATTERN=ROLE",
+        help="Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
+        "info or metadata. Repeats.",
     ),
 )
 episodes = together(

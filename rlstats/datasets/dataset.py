@@ -17,6 +17,7 @@ from rlstats.aliases import Ints
 from rlstats.datasets import layouts
 from rlstats.datasets.boundaries import parse_rule
 from rlstats.datasets.fields import Field, build_fields
+from rlstats.datasets.reading import Reading
 from rlstats.datasets.survey import PartSurvey, Source, Survey, SurveyOptions, survey
 from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import stamp
@@ -137,20 +138,18 @@ def as_paths(datasets: Paths) -> list[Any]:  # TRANSITIONAL: use places.locate_d
 def open_dataset(
     datasets: Paths,
     job: Job | None = None,
+    reading: Reading | None = None,
     *,
-    layout: str | None = None,
-    episode_ends: str | None = None,
     fingerprints: bool = True,
 ) -> Dataset:
     """Every rank of the job must call this. Each gets the whole dataset."""
-    if layout:
-        layouts.named(layout)
-    if episode_ends:
-        parse_rule(episode_ends)
+    reading = reading or Reading()
+    if reading.layout:
+        layouts.named(reading.layout)
+    if reading.episode_ends:
+        parse_rule(reading.episode_ends)
     with collector_paused():
-        return assemble(
-            survey(locate_datasets(datasets), SurveyOptions(layout, episode_ends, fingerprints), job or Job())
-        )
+        return assemble(survey(locate_datasets(datasets), SurveyOptions(reading, fingerprints), job or Job()))
 
 
 def assemble(surveys: Sequence[Survey]) -> Dataset:

@@ -26,6 +26,10 @@ class Reading:
     keys: tuple[str, ...] = ()
     """The fields that the command was asked for. Naming a stored array is asking for it as it is stored."""
 
+    row_axes: int = 1
+    strict: bool = True
+    """False lets lengths that nothing explains pass, for a caller that reports them itself."""
+
     @classmethod
     def of(
         cls,

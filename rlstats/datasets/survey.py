@@ -17,6 +17,7 @@ from rlstats.aliases import Ints
 from rlstats.datasets import layouts
 from rlstats.datasets.boundaries import close_episodes, marked_ends, tables_of_ends
 from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.reading import Reading
 from rlstats.datasets.roles import role_by_name
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
@@ -36,8 +37,7 @@ MAX_ARRAY_BYTES = 10**14
 
 
 class SurveyOptions(NamedTuple):
-    layout: str | None = None
-    rule: str | None = None
+    reading: Reading
     fingerprints: bool = True
     known: frozenset[str] = frozenset()
     """Digests of stores that need not be looked into."""
@@ -72,9 +72,6 @@ class Source:
     @property
     def path(self) -> Path:  # TRANSITIONAL: use location
         return self.location.local or self.location  # type: ignore[return-value]
-
-
-Options = SurveyOptions  # TRANSITIONAL
 
 
 class Candidate(NamedTuple):
@@ -132,7 +129,7 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
         mark = fingerprint(store.files(), path) if options.fingerprints else None
         if mark and mark.digest in options.known:
             return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
-        layout = layouts.named(options.layout) if options.layout else layouts.detect(store)
+        layout = layouts.named(options.reading.layout) if options.reading.layout else layouts.detect(store)
         parts = layout.parts(store)
         now = parts if len(parts) <= PARTS_AT_ONCE else []
         surveyed = [_survey_part(store, layout, options, part) for part in now]
@@ -181,7 +178,9 @@ def _survey_part(store: Store, layout: Layout, options: SurveyOptions, part: Par
                 "metadata, or split it among several files.",
             )
     names = _shared(tuple([layout.field_name(part.name, array.path) for array in arrays]))
-    rule = options.rule or (layout.rule and layout.rule(dict(zip(names, arrays, strict=True))))
+    rule = options.reading.episode_ends or (
+        layout.rule and layout.rule(dict(zip(names, arrays, strict=True)))
+    )
     surveyed = PartSurvey(part.name, names, arrays, _count_steps(layout.name, rule, names, arrays), rule)
     if rule is None or surveyed.steps > STEPS_AT_ONCE:
         return surveyed

@@ -14,6 +14,7 @@ import numpy as np
 from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
+from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.places import Paths
@@ -58,6 +59,8 @@ def build_index(
     split: str | None = None,
     layout: str | None = None,
     episode_ends: str | None = None,
+    episode_pattern: str | None = None,
+    roles: Roles = None,
     force: bool = False,
     workers: int | None = None,
     memory: int | str | None = None,
@@ -78,7 +81,8 @@ def build_index(
         _check_options(scheme, window, numbering, keys + exclude)
         target = GuardedOutput(output, [*paths, *filter(None, [scheme.file])], force, is_index)
         job.team.on_root(target.check)
-        with open_dataset(paths, job, layout=layout, episode_ends=episode_ends) as dataset:
+        said = Reading.of(layout, episode_ends, episode_pattern, roles, [*keys, *filter(None, [scheme.key])])
+        with open_dataset(paths, job, said) as dataset:
             stores = dataset.input_paths()
             target = replace(target, inputs=[*target.inputs, *stores], sealed=stores)
             job.team.on_root(target.check)
@@ -101,9 +105,7 @@ def build_index(
                 exclude=exclude or None,
                 dataset_weights=None if shares is None else shares.tolist(),
             )
-            reading = _given(
-                layout=dataset.layout.name,
-                episode_ends=episode_ends,
+            reading = replace(said, layout=dataset.layout.name).record() | _given(
                 numbering=numbering,
                 rows_of=None if dataset.has_episodes else scheme.key,
             )

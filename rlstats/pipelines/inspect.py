@@ -8,11 +8,12 @@ from typing import Any
 
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.fields import Field
+from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.errors import some
 from rlstats.files.places import Paths
 from rlstats.parallel.job import start_job
-from rlstats.selectors import Patterns, as_list
+from rlstats.selectors import Patterns
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,17 @@ def inspect(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
+    episode_pattern: str | None = None,
+    roles: Roles = None,
     workers: int | None = None,
     comm: Any = None,
 ) -> Inspection:
     """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads only flags."""
     with (
         start_job(workers, None, comm) as job,
-        open_dataset(datasets, job, layout=layout, episode_ends=episode_ends, fingerprints=False) as dataset,
+        open_dataset(
+            datasets, job, Reading.of(layout, episode_ends, episode_pattern, roles, keys), fingerprints=False
+        ) as dataset,
     ):
         named, excluded = _matched(dataset, keys), _matched(dataset, exclude)
 
@@ -91,7 +96,7 @@ def inspect(
 
 
 def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
-    return {field.name for pattern in as_list(patterns) for field in matching(dataset, pattern)}
+    return {field.name for field in matching(dataset, patterns)}
 
 
 def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from rlstats.datasets.reading import Reading
 from rlstats.errors import UsageError
 from rlstats.stats.ewma import Decay
 
@@ -16,7 +17,16 @@ DEFAULT_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
 # One column of one chunk is always held whole.
 MAX_HORIZON = 1_000_000
 # These say which data was taken. All the others must agree before statistics can be merged.
-CHOICE_OF_DATA = ("keys", "exclude", "layout", "episode_ends", "episodes", "split")
+CHOICE_OF_DATA = (
+    "keys",
+    "exclude",
+    "layout",
+    "episode_ends",
+    "episode_pattern",
+    "roles",
+    "episodes",
+    "split",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class FitOptions:
     exclude: list[str] | None = None
     layout: str | None = None
     episode_ends: str | None = None
+    episode_pattern: str | None = None
+    roles: str | None = None
     episodes: str | None = None
     split: str | None = None
     per: str | None = None
@@ -68,6 +80,11 @@ class FitOptions:
         for rule, holds in rules.items():
             if not holds:
                 raise UsageError(f"{rule}.")
+
+    @property
+    def reading(self) -> Reading:
+        """Row axes that the user gives take the place of an inferred axis of episodes."""
+        return replace(Reading.from_record(vars(self)), keys=tuple(self.keys or ()), row_axes=self.row_axes)
 
     @property
     def decay(self) -> Decay | None:

@@ -11,6 +11,7 @@ from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_hdf5
 from rlstats import RlstatsError
 from rlstats.datasets import survey
 from rlstats.datasets.dataset import open_dataset
+from rlstats.datasets.reading import Reading
 from support import rlstats_command
 
 EPISODES = make_episodes()
@@ -18,7 +19,7 @@ LENGTHS = [len(episode["actions"]) for episode in EPISODES]
 
 
 def lengths(path, **options):
-    with open_dataset(path, **options) as dataset:
+    with open_dataset(path, reading=Reading.of(**options)) as dataset:
         return dataset.episodes.length.tolist(), dataset.episodes.finished.tolist()
 
 

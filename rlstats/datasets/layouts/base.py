@@ -42,6 +42,8 @@ class Layout:
     """Prefixes of the fields that are never per step, whatever their length."""
     role: Callable[[str], str | None] = lambda name: None
     """Where the layout knows better than the usual names."""
+    inferred: bool = False
+    """Whether it is told by its structure, and not by its owner's names."""
     stepped: bool = True
     """False if arrays need not have equal lengths."""
     strays: Callable[[Store], list[str]] = lambda store: []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.dataset import as_paths, open_dataset
+from rlstats.datasets.normalized import open_as_fitted
 from rlstats.datasets.provenance import read_records
+from rlstats.datasets.reading import Reading, Roles
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
@@ -40,6 +43,8 @@ def apply(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
+    episode_pattern: str | None = None,
+    roles: Roles = None,
     preset: str | Mapping[str, str] | None = None,
     inverse: bool = False,
     returns_to_go: float | None = None,
@@ -78,7 +83,10 @@ def apply(
         job.team.on_root(guard.check)
         target = guard.local
         loaded = None if stats is None else as_stats(stats)
-        data = stack.enter_context(open_dataset(given, job, layout=layout, episode_ends=episode_ends))
+        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
+        data = stack.enter_context(
+            open_as_fitted(functools.partial(open_dataset, given, job), reading, loaded)
+        )
         records = read_records(data, job)
         request = ChangeRequest(loaded, as_list(keys), as_list(exclude), formula, wanted, inverse)
         changes = plan_changes(data, records, request) if loaded is not None or inverse else []

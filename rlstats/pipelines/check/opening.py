@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, assemble, open_dataset
+from rlstats.datasets.normalized import open_as_fitted
+from rlstats.datasets.reading import Reading
 from rlstats.datasets.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
 from rlstats.diagnosis.report import FAULT, Finding, Place
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
-from rlstats.files.places import locate_datasets
+from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
 from rlstats.storage.discovery import kind_of
 
@@ -54,41 +57,55 @@ class _Outcome(NamedTuple):
 
 
 def open_despite_damage(
-    paths: Sequence[Location], job: Job, layout: str | None, episode_ends: str | None, whole: bool
+    paths: Sequence[Location], job: Job, reading: Reading, stats: Stats | None, whole: bool
 ) -> tuple[Dataset, list[Finding]]:
     """`whole` gives up at the first damage, for a caller that needs episodes to keep their numbers."""
+    findings: dict[Dataset, list[Finding]] = {}
+
+    def opener(tried: Reading) -> Dataset:
+        dataset, findings[dataset] = _open(paths, job, replace(tried, strict=False), whole)
+        return dataset
+
+    dataset = open_as_fitted(opener, reading, stats)
+    return dataset, findings[dataset]
+
+
+def _open(
+    paths: Sequence[Location], job: Job, reading: Reading, whole: bool
+) -> tuple[Dataset, list[Finding]]:
     try:
         careful = _UnanimousJob(job.team, job.workers, job.memory)
-        return open_dataset(paths, careful, layout=layout, episode_ends=episode_ends), []
+        return open_dataset(paths, careful, reading), []
     except _SurveyError as error:
         first = RlstatsError(str(error))
     if whole:
         raise first
-    paths = locate_datasets(paths)  # TRANSITIONAL
     listed = list_candidates(paths, job)
-    outcomes = job.map_in_processes(functools.partial(_survey_alone, layout, episode_ends), listed, 200)
+    outcomes = job.map_in_processes(functools.partial(_survey_alone, reading), listed, 200)
     surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
     if not surveys:
         raise first
     return assemble(surveys), [outcome.finding for outcome in outcomes if outcome.finding]
 
 
-def _survey_alone(layout: str | None, episode_ends: str | None, candidate: Candidate) -> _Outcome:
+def _survey_alone(reading: Reading, candidate: Candidate) -> _Outcome:
     path, _, was_named = candidate
 
     def under(rule: str | None) -> list[Survey]:
         surveys = (
-            survey([path], SurveyOptions(layout, rule), Job()) if kind_of(path, required=was_named) else []
+            survey([path], SurveyOptions(replace(reading, episode_ends=rule)), Job())
+            if kind_of(path, required=was_named)
+            else []
         )
         if surveys:
             assemble(surveys).close()
         return surveys
 
     try:
-        return _Outcome(under(episode_ends))
+        return _Outcome(under(reading.episode_ends))
     except RlstatsError as error:
         cause, place = str(error), (Place(str(path)),)
-    if episode_ends is None:
+    if reading.episode_ends is None:
         without_ends = _attempt(under, "none")
         if not isinstance(without_ends, _SurveyError):
             remedy = "Until then the file counts as one episode, and next observations are not compared."

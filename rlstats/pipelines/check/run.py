@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, PathLike
-from rlstats.datasets.dataset import as_paths
 from rlstats.datasets.provenance import normalized_fields
+from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.diagnosis import values
 from rlstats.diagnosis.comparison import Limits, Match, basis_of
@@ -21,7 +21,7 @@ from rlstats.diagnosis.report import FAULT, WARNING, CheckReport, Comparison, Fi
 from rlstats.diagnosis.scope import CheckRequest, CheckScope, make_plan, plain_choice
 from rlstats.diagnosis.structure import Structure
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.files.places import Paths
+from rlstats.files.places import Paths, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.strays import HIGH, LOW
 from rlstats.parallel.job import Job, Progress, start_job
@@ -42,6 +42,8 @@ def check(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
+    episode_pattern: str | None = None,
+    roles: Roles = None,
     episodes: Numbers = None,
     split: str | None = None,
     per: str | None = None,
@@ -67,7 +69,8 @@ def check(
         FitOptions(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
         given = None if stats is None else job.team.on_root(lambda: as_stats(stats))
         subset = episodes is not None or split is not None
-        dataset, findings = open_despite_damage(as_paths(datasets), job, layout, episode_ends, whole=subset)
+        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
+        dataset, findings = open_despite_damage(locate_datasets(datasets), job, reading, given, whole=subset)
         with dataset:
             chosen = select_episodes(dataset, episodes, split)
             plan = make_plan(dataset, chosen, CheckRequest(keys, exclude, per, row_axes, given, formula))

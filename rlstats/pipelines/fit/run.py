@@ -14,6 +14,7 @@ import numpy as np
 from rlstats.aliases import Ints, PathLike
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import count_absent_chunks, warn_about
+from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.errors import RlstatsError, UsageError, whole_number
 from rlstats.files.location import Location
@@ -41,6 +42,8 @@ def fit(
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
+    episode_pattern: str | None = None,
+    roles: Roles = None,
     episodes: Numbers = None,
     split: str | None = None,
     per: str | None = None,
@@ -78,8 +81,7 @@ def fit(
         options = FitOptions(
             keys=as_list(keys) or None,
             exclude=as_list(exclude) or None,
-            layout=layout,
-            episode_ends=episode_ends,
+            **Reading.of(layout, episode_ends, episode_pattern, roles).record(),  # type: ignore[arg-type]
             episodes=episodes_text(episodes, "--episodes"),
             split=split,
             per=per,
@@ -105,7 +107,7 @@ def fit(
             job.team.on_root(stats_output(output, paths, force).check)
         earlier, dataset = None if update is None else as_stats(update), None
         if earlier is None:
-            dataset = open_dataset(paths, job, layout=layout, episode_ends=episode_ends)
+            dataset = open_dataset(paths, job, options.reading)
         else:
             options = inherited_options(earlier, options)
             dataset = open_uncounted(paths, earlier, options, job)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlstats.datasets.dataset import Dataset, assemble
-from rlstats.datasets.survey import Options, Source, survey
+from rlstats.datasets.survey import Source, SurveyOptions, survey
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
@@ -44,7 +44,7 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
 def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, job: Job) -> Dataset | None:
     """The new files as a dataset, if there are any. The others are only fingerprinted."""
     counted = {record.fingerprint: record for record in earlier.sources}
-    surveys = survey(paths, Options(options.layout, options.episode_ends, True, frozenset(counted)), job)
+    surveys = survey(paths, SurveyOptions(options.reading, True, frozenset(counted)), job)
     new = [found for found in surveys if _digest(found.source) not in counted]
     known = [found.source for found in surveys if _digest(found.source) in counted]
     _refuse_changed(earlier, known, [found.source for found in new])

@@ -20,7 +20,7 @@ from support import MPI_ENVIRONMENT
 # With slow boxes and frequent checkpoints, so that a small input will do.
 SLOWED = """
 import time
-from rlstats.pipelines.apply import journal, values
+from rlstats.copying import journal, values
 from rlstats_cli.main import main
 journal.CHECKPOINT_SECONDS, produce = 0.0, values.Producer.__call__
 values.Producer.__call__ = lambda *arguments: time.sleep(0.03) or produce(*arguments)

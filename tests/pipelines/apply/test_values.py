@@ -9,7 +9,7 @@ import rlstats
 from builders import LAYOUTS, flat_arrays, make_episodes, write_d4rl, write_hdf5, write_zarr
 from pipelines.apply.copies import assert_same, noise, normalize, read_all, zscored
 from rlstats import RlstatsError
-from rlstats.pipelines.apply import returns, values
+from rlstats.copying import returns, values
 from support import ROOT
 
 
