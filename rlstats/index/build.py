@@ -18,11 +18,7 @@ from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.places import Paths
-from rlstats.files.staging import Stage, check_target, flush
 from rlstats.files.staging import Stage, flush
-from rlstats.index import locks as index_locks
-from rlstats.index import priorities as index_priorities
-from rlstats.index import rows as index_rows
 from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
 from rlstats.index.leaves import Mixture, write_leaves
@@ -149,7 +145,10 @@ def _write(
         plan.dataset.verify_unchanged(plan.job)
         if team.is_root:
             parts = map(
-                DatasetEntry, _recorded(mixture.paths, target.local), mixture.rows.ends.tolist(), scales.tolist()
+                DatasetEntry,
+                _recorded(mixture.paths, target.local),
+                mixture.rows.ends.tolist(),
+                scales.tolist(),
             )
             writer.finish(
                 alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings

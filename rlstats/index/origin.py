@@ -9,6 +9,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
+from rlstats.datasets.reading import Reading
 from rlstats.errors import RlstatsError
 from rlstats.files.places import Paths
 from rlstats.index.folder import IndexFolder
@@ -40,9 +41,7 @@ class IndexedDataset:
         """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
         reading, remedy = self.header.reading, "Use the dataset that it was built from, or build it again."
         try:
-            dataset = open_dataset(
-                self.paths, layout=reading.get("layout"), episode_ends=reading.get("episode_ends")
-            )
+            dataset = open_dataset(self.paths, reading=Reading.from_record(reading))
         except RlstatsError as error:
             raise RlstatsError(
                 f"{self.label} does not fit this dataset. {remedy} The cause: {error}"

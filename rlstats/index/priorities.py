@@ -14,9 +14,8 @@ from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.notices import count_absent_chunks
-from rlstats.datasets.selection import Patterns, select_fields
-from rlstats.datasets.stream import Stream
 from rlstats.datasets.selection import select_fields
+from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, log
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.rows import (
@@ -31,7 +30,6 @@ from rlstats.index.rows import (
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
-from rlstats.sampling.summary import segment_sums, spread
 from rlstats.selectors import Patterns
 
 R = TypeVar("R")

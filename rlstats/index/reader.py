@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +18,6 @@ from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
 from rlstats.index.rows import as_mask, stream_of_steps
-from rlstats.index import rows as index_rows
-from rlstats.index.build import sources_of
-from rlstats.index.folder import IndexFolder
-from rlstats.index.header import Header
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
