@@ -85,7 +85,7 @@ def test_a_flat_observation_can_be_joined_from_fields():
     ("build", "message"),
     [
         (lambda: NormalizeObservation(gym.make("CartPole-v1"), STATS), r"shape \(3,\).*shape \(4,\)"),
-        (lambda: NormalizeObservation(pendulum(), stats_of({"obs": RETURNS})), "one number a step"),
+        (lambda: NormalizeObservation(pendulum(), stats_of({"obs": RETURNS})), "have shape \\(\\)"),
         (lambda: DenormalizeAction(gym.make("CartPole-v1"), STATS), "only a Box"),
         (lambda: DenormalizeAction(pendulum(), stats_of({}, selection={"delta_from": "x"})), "are deltas"),
         (lambda: NormalizeObservation(Nested(), STATS), "no field of"),

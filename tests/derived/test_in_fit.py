@@ -89,7 +89,7 @@ def test_action_chunks(tmp_path, monkeypatch, layout, tail, columns):
     ("options", "message"),
     [
         ({"horizon": 2, "delta_from": "observations"}, "2 and 3 columns. Say which pair up"),
-        ({"horizon": 2, "delta_from": "observations", "delta_columns": "0:3"}, "within 0:2"),
+        ({"horizon": 2, "delta_from": "observations", "delta_columns": "0:3"}, "has 2 columns"),
         ({"horizon": 50, "tail": "drop"}, "no episode has the 50 steps"),
         ({"horizon": 2, "delta_from": "state"}, "no field 'state'"),
         ({"delta_columns": "0"}, "needs --delta-from"),

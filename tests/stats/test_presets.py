@@ -236,8 +236,8 @@ def test_the_input_is_left_alone_and_overflow_is_refused():
         ("zscore", {"target_range": (0, 1)}, "no effect on the preset zscore"),
         ("minmax", {"ddof": 1}, "no effect on the preset minmax"),
         ("zscore", {"columns": "0:7"}, "has 6 columns"),
-        ("zscore", {"columns": [True, False]}, "has 6 columns"),
-        ("zscore", {"columns": "3:1"}, "--columns must be"),
+        ("zscore", {"columns": [True, False]}, "2 booleans for 6"),
+        ("zscore", {"columns": "3:1"}, "ascending ranges"),
         ("quantile", {"quantile_range": (0.02, 0.98)}, "-q 0.02"),
     ],
 )

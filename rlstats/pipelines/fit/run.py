@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -220,5 +219,7 @@ def _records(dataset: Dataset, chosen: Ints | None) -> tuple[SourceRecord, ...]:
             own = chosen[chosen.searchsorted(first) : chosen.searchsorted(last)] - first
             episodes = "" if len(own) == last - first else format_ranges(own) or "0:0"
         identity = mark.stamp if mark.sampled else ""
-        records.append(SourceRecord(os.path.abspath(source.path), mark.size, mark.digest, identity, episodes))
+        records.append(
+            SourceRecord(str(source.location.absolute()), mark.size, mark.digest, identity, episodes)
+        )
     return tuple(records)

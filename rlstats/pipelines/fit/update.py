@@ -63,13 +63,13 @@ def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
     """A whole fit would count a copy beside its original, so leaving it out must not go unsaid."""
     places = collections.Counter(record.fingerprint for record in earlier.sources)
     paths = {record.path for record in earlier.sources}
-    for source in sorted(known, key=lambda source: os.path.abspath(source.path) not in paths):
+    for source in sorted(known, key=lambda source: str(source.location.absolute()) not in paths):
         places[_digest(source)] -= 1
         if places[_digest(source)] < 0:
             log.warning(
                 "%s looks like a copy of a file that is counted, and is left out. If it is new data, fit the "
                 "whole dataset afresh.",
-                source.path,
+                source.location,
             )
 
 
@@ -90,10 +90,11 @@ def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Sourc
     by_path = {record.path: record for record in earlier.sources}
     # Where the counted files' folders are now.
     moves = {
-        (os.path.dirname(by_digest[_digest(s)].path), os.path.dirname(os.path.abspath(s.path))) for s in known
+        (os.path.dirname(by_digest[_digest(s)].path), os.path.dirname(str(s.location.absolute())))
+        for s in known
     }
     for source in known:
-        record = by_path.get(os.path.abspath(source.path))
+        record = by_path.get(str(source.location.absolute()))
         if record and record.fingerprint != _digest(source):
             raise _changed(source, record, earlier)
         _refuse_rewritten(source, by_digest[_digest(source)], earlier)
@@ -103,15 +104,16 @@ def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Sourc
         if record.fingerprint not in present:
             unseen.setdefault(os.path.basename(record.path), []).append(record)
     for source in new:
-        path = os.path.abspath(source.path)
+        path = str(source.location.absolute())
         if path in by_path:
             raise _changed(source, by_path[path], earlier)
-        for record in unseen.get(source.path.name, ()):
+        for record in unseen.get(source.location.name, ()):
             if (os.path.dirname(record.path), os.path.dirname(path)) in moves:
                 raise _changed(source, record, earlier)
             if not os.path.exists(record.path):
                 raise RlstatsError(
-                    f"{source.path} may be {record.path}, which {earlier.label} counted, moved and changed. "
+                    f"{source.location} may be {record.path}, which {earlier.label} counted, moved and "
+                    f"changed. "
                     "If it is, fit afresh. If it is new data, fit it alone and merge."
                 )
 
@@ -121,11 +123,12 @@ def _refuse_rewritten(source: Source, record: SourceRecord, earlier: Stats) -> N
     assert source.fingerprint
     stamp = source.fingerprint.stamp
     in_place = (
-        record.path == os.path.abspath(source.path) and record.identity.split(":")[0] == stamp.split(":")[0]
+        record.path == str(source.location.absolute())
+        and record.identity.split(":")[0] == stamp.split(":")[0]
     )
     if in_place and record.identity != stamp:
         raise RlstatsError(
-            f"{source.path} has changed since {earlier.label} counted it: it was written to. {_REFIT}"
+            f"{source.location} has changed since {earlier.label} counted it: it was written to. {_REFIT}"
         )
 
 
@@ -135,4 +138,4 @@ def _changed(source: Source, record: SourceRecord, earlier: Stats) -> RlstatsErr
     reason = (
         "its content differs" if size == record.size else f"it had {record.size:,} bytes and has {size:,}"
     )
-    return RlstatsError(f"{source.path} has changed since {earlier.label} counted it: {reason}. {_REFIT}")
+    return RlstatsError(f"{source.location} has changed since {earlier.label} counted it: {reason}. {_REFIT}")

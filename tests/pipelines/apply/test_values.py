@@ -107,7 +107,7 @@ def test_overflow_is_an_error(tmp_path, monkeypatch, dtype, far):
     ("fit", "options", "message"),
     [
         ({}, {"keys": "observatoins"}, "matches 'observatoins'. Did you mean observations"),
-        ({}, {"keys": "terminals"}, "terminals has no statistics"),
+        ({}, {"keys": "terminals"}, "terminals: it has no statistics"),
         ({"keys": "actions"}, {}, "Name the fields with -k; both have: actions"),
         ({}, {"exclude": "*"}, "Name the fields with -k"),
         ({"horizon": 2}, {"keys": "actions"}, "fitted with --horizon"),

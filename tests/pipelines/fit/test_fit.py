@@ -188,7 +188,7 @@ def inputs(tmp_path, monkeypatch):
         ("good.h5 --frobnicate", 2, "No such option"),
         ("good.h5 -o wide.h5", 1, "already exists. Pass --force"),
         ("good.h5 -o good.h5 --force", 1, "An input is never replaced"),
-        ("good.h5 -o nowhere/s.json", 1, "there is no folder"),
+        ("good.h5 -o good.h5/s.json", 1, "is no folder"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(inputs, words, status, message):
