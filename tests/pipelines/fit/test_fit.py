@@ -255,7 +255,7 @@ def test_numpy_scalars_serve_as_arguments(tmp_path):
         ({"horizon": 10**30}, "limited to"),
         ({"ewma": 0.9, "ewma_batch": 10**30}, "below"),
         ({"episode_ends": f"every:{10**30}"}, "number of steps"),
-        ({"episodes": slice(3)}, "0:6,7"),
+        ({"episodes": [0.5]}, "0:6,7"),
         ({"shard": 3}, "I/N"),
     ],
 )
