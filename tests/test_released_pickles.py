@@ -25,7 +25,7 @@ def test_a_shard():
     )
 
 
-@pytest.mark.parametrize(("name", "mean"), [("RunningStats", [3, 30]), ("EwmaStats", [4, 40])])
+@pytest.mark.parametrize(("name", "mean"), [("RunningStats", [3, 30]), ("EwmaStats", [26 / 7, 260 / 7])])
 def test_live_statistics(name, mean):
     tracker = unpickled(name)
     tracker.update([[5, 50]])

@@ -21,7 +21,9 @@ def test_the_surface_is_the_released_one():
     assert surface() == set(SNAPSHOT.read_text().splitlines())
 
 
-@pytest.mark.parametrize(("name", "mean"), [("RunningNormalizer", [3, 30]), ("EwmaNormalizer", [4, 40])])
+@pytest.mark.parametrize(
+    ("name", "mean"), [("RunningNormalizer", [3, 30]), ("EwmaNormalizer", [26 / 7, 260 / 7])]
+)
 def test_pickled_modules(name, mean):
     module = unpickled(name)
     module.update(torch.tensor([[5.0, 50.0]]))
