@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from rlstats.aliases import Json, PathLike
@@ -59,3 +61,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
             raise ValueError(f"the key {key!r} appears twice")
         result[key] = value
     return result
+
+
+@contextlib.contextmanager
+def interpreting(path: Location) -> Iterator[None]:
+    """Whatever goes wrong in making sense of a document is reported as damage to its file."""
+    try:
+        yield
+    except RlstatsError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise RlstatsError(f"{path} is damaged ({cause}). Restore it from a good copy.") from None
+
+
+@contextlib.contextmanager
+def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
+    with interpreting(path):
+        yield {**read_json(path)}

@@ -15,13 +15,18 @@ from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
+from rlstats.storage.footage import Footage
 
 Box = tuple[slice, ...]
-Content = Literal["values", "text", "bytes", "nothing"]
+Content = Literal["values", "text", "bytes", "video", "nothing"]
 """Text and bytes are strings of any length. An array that holds nothing has not even a shape."""
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
+
+# Marked as h5py marks them, so that every back end describes such rows alike.
+BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
+TEXT = np.dtype(object, metadata={"vlen": str})
 
 
 class Spec(NamedTuple):
@@ -135,6 +140,14 @@ class Store(ABC):
         """The files that hold this store, not counting `linked_files`."""
         return [self.location]
 
+    def footage(self, array: Array) -> Footage:
+        """Of an array whose content is video."""
+        raise NotImplementedError
+
+    def listing_bytes(self, path: str) -> int:
+        """About how much must be read to list a group's arrays, if that is more than their headers."""
+        return 0
+
     def stored_bytes(self) -> int:
         return sum(file.state().size for file in self.files())
 
@@ -176,8 +189,8 @@ class Store(ABC):
         return out
 
     def _readable(self, array: Array) -> Spec:
-        if array.spec.problem:
-            raise self.fault(array, array.spec.problem)
+        if array.spec.problem or array.spec.content == "video":
+            raise self.fault(array, array.spec.problem or "it is a video. Choose another field.")
         return array.spec
 
     def fault(self, array: Array, cause: str) -> RlstatsError:
@@ -204,3 +217,7 @@ def oversized_chunk(chunks: Shape, dtype: np.dtype[Any]) -> str | None:
     if size <= MAX_CHUNK_BYTES:
         return None
     return f"one chunk decodes to {size / 2**30:,.1f} GiB, and the limit is 2 GiB. Rechunk the array."
+
+
+def is_within(path: str, group: str) -> bool:
+    return not group or path == group or path.startswith(f"{group}/")

@@ -63,6 +63,11 @@ def kind_of(location: Location, *, required: bool) -> str | None:
         kind = recognize(specimen)
     if kind or not required:
         return kind
+    if ".tfrecord" in name:
+        raise RlstatsError(
+            f"{location} is a shard, which is read only as part of a dataset. Name the folder that holds "
+            "dataset_info.json."
+        )
     if specimen.head.startswith((b"PAR1", b"ARROW1")):
         raise RlstatsError(
             f"{location} is a table, which is read only as part of a dataset. Name the folder that holds "

@@ -61,6 +61,7 @@ FORMATS = {
             signatures.is_minari_tables,
             "rlstats.storage.tables.minari:MinariTableStore",
         ),
+        Format("rlds", "RLDS", (), signatures.is_tfds, "rlstats.storage.rlds.store:RldsStore"),
     )
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Set
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,3 +62,18 @@ def is_minari_tables(specimen: Specimen) -> bool:
     if specimen.blob or episode is None:
         return False
     return any(specimen.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
+
+
+def is_tfds(specimen: Specimen) -> bool:
+    """Also one that lacks a document, or a folder of several versions, so that the reader can say so."""
+    if specimen.blob:
+        return False
+    documents = len({"dataset_info.json", "features.json"} & {*specimen.names})
+    if documents == 1:
+        return any(".tfrecord" in name for name in specimen.names)
+    return documents == 2 or len(tfds_versions(specimen.location, specimen.names)) > 1
+
+
+def tfds_versions(folder: Location, names: Set[str]) -> list[str]:
+    numbered = sorted(name for name in names if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name))
+    return [name for name in numbered if folder.child(f"{name}/features.json").stat()]

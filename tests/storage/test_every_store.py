@@ -17,10 +17,12 @@ from rlstats.files.places import locate
 from rlstats.storage import registry
 from rlstats.storage.base import Array, Spec, Store
 from rlstats.storage.discovery import candidates, kind_of
+from storage.rlds.writer import write_rlds
 from storage.tables.builders import write_lerobot, write_minari_tables
 
 EPISODES = builders.make_episodes()
 FLAT = builders.flat_arrays(EPISODES)
+RECORDS = [{"steps/action": one["actions"], "steps/reward": one["rewards"]} for one in EPISODES]
 
 
 def zipped(folder):
@@ -50,6 +52,7 @@ WRITERS = {
     "lerobot3": lambda at: write_lerobot(at / "d", EPISODES, "v3.0"),
     "minari arrow": lambda at: write_minari_tables(at / "d", EPISODES, "arrow"),
     "minari parquet": lambda at: write_minari_tables(at / "d", EPISODES, "parquet"),
+    "rlds": lambda at: write_rlds(at / "d", {"train": [RECORDS[:3], RECORDS[3:]]}),
 }
 
 

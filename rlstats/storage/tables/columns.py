@@ -10,13 +10,10 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import import_extra
-from rlstats.storage.base import Spec
+from rlstats.storage.base import BYTES, TEXT, Spec
 
 pa: Any = import_extra("pyarrow", "parquet", "reading LeRobot and Minari's arrow and parquet formats")
 
-# Marked as h5py marks them, so that every back end describes such rows alike.
-BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
-TEXT = np.dtype(object, metadata={"vlen": str})
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 

@@ -1,6 +1,6 @@
 """A LeRobot dataset (v2 or v3) as one array for each column, running through all of its parquet files.
 
-Videos are no part of the tree, and are never opened.
+A video is an array that cannot be read; `footage` says where its frames are.
 """
 
 from __future__ import annotations
@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.storage.base import Array, Spec
+from rlstats.storage.base import Array, Spec, is_within
+from rlstats.storage.footage import Footage
 from rlstats.storage.tables.columns import Column, describe, nesting, pa
 from rlstats.storage.tables.lerobot_metadata import read_contents, read_info
-from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
+from rlstats.storage.tables.lerobot_videos import read_footage
+from rlstats.storage.tables.store import TableStore, disagreement, names_in
 from rlstats.storage.tables.table_files import ParquetFile
 
 
@@ -40,7 +43,9 @@ class LeRobotStore(TableStore):
         table, rows = self._table(0), self._starts[-1]
         specs = {field.name: self._describe(field, rows) for field in table.outline()[0]}
         for name, feature in self._info.features.items():
-            if name not in specs and feature.dtype.startswith(("float", "int", "uint", "bool")):
+            if feature.dtype == "video":  # The oldest datasets have a column that points at its frames.
+                specs[name] = Spec((rows,), np.dtype(object), storage="video", content="video")
+            elif name not in specs and feature.dtype.startswith(("float", "int", "uint", "bool")):
                 problem = (
                     f"meta/info.json lists it, but {table.path} has no such column. Correct the metadata."
                 )
@@ -69,6 +74,9 @@ class LeRobotStore(TableStore):
             return {}
         with metadata_json(self.location.child("meta/info.json")) as info:
             return {"lerobot_info": json.dumps(info)}
+
+    def footage(self, array: Array) -> Footage:
+        return read_footage(self.location, self._info, self._contents, array.path, self.owner)
 
     def files(self) -> list[Location]:
         """Not meta/, which is checked against the data, and where an export of statistics goes."""

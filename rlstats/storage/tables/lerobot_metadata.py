@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError, some
-from rlstats.files.documents import read_json_lines
+from rlstats.files.documents import interpreting, metadata_json, read_json_lines
 from rlstats.files.location import Location
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.tables.columns import Column
-from rlstats.storage.tables.store import disagreement, interpreting, metadata_json
+from rlstats.storage.tables.store import disagreement
 from rlstats.storage.tables.table_files import ParquetFile
 
 
@@ -100,14 +101,14 @@ def _one_file_an_episode(root: Location, info: Info) -> Contents:
 
 def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     """Like LeRobot's loader, this takes the data files in order, wherever meta/ says that an episode is."""
-    tables = [ParquetFile(path, owner) for path in _parquet_files(root.child("meta/episodes"))]
-    if not tables:
-        raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
-    ids, lengths = _numbers(tables, "episode_index"), _numbers(tables, "length")
+    tables = episode_tables(root, owner)
+    ids, lengths = listed_numbers(tables, "episode_index"), listed_numbers(tables, "length")
     files = _parquet_files(root.child("data"))
     rows = [ParquetFile(path, owner).outline()[1] for path in files]
     if sum(rows) != lengths.sum() or (lengths < 0).any():
-        places = zip(_numbers(tables, "data/chunk_index"), _numbers(tables, "data/file_index"), strict=True)
+        places = zip(
+            listed_numbers(tables, "data/chunk_index"), listed_numbers(tables, "data/file_index"), strict=True
+        )
         named = [root.child(info.data_path.format(chunk_index=c, file_index=f)) for c, f in set(places)]
         _refuse_missing(root, named, files)
         raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
@@ -115,13 +116,20 @@ def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     return Contents(ids[order], np.cumsum(lengths[order]), files, rows)
 
 
-def _numbers(tables: list[ParquetFile], name: str) -> Ints:
+def episode_tables(root: Location, owner: Hashable) -> list[ParquetFile]:
+    tables = [ParquetFile(path, owner) for path in _parquet_files(root.child("meta/episodes"))]
+    if not tables:
+        raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
+    return tables
+
+
+def listed_numbers(tables: list[ParquetFile], name: str, dtype: type = np.int64) -> NDArray[Any]:
     parts = []
     for table in tables:
         schema, rows = table.outline()
         if name not in schema.names:
             raise RlstatsError(f"{table.path} is damaged (it lacks {name!r}). Restore it from a good copy.")
-        values = np.empty(rows, np.int64)
+        values: NDArray[Any] = np.empty(rows, dtype)
         # pandas turns integers into floats when it joins tables with gaps.
         table.read(Column((name,), (), np.dtype(np.float64)), 0, values, rows)
         parts.append(values)

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.storage.base import Array, Spec
+from rlstats.storage.base import Array, Spec, is_within
 from rlstats.storage.tables.columns import Column, describe, first_row_shape, nesting, pa
-from rlstats.storage.tables.store import TableStore, disagreement, is_within, metadata_json, names_in
+from rlstats.storage.tables.store import TableStore, disagreement, names_in
 from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")

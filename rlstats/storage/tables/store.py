@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,10 +11,9 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
-from rlstats.files.documents import read_json
 from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
-from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.base import Array, Box, Store, is_within
 from rlstats.storage.tables.columns import Column
 from rlstats.storage.tables.table_files import OBJECT_ROWS
 
@@ -52,31 +50,9 @@ class TableStore(Store):
         DECODED.forget(self.owner)
 
 
-def is_within(path: str, group: str) -> bool:
-    return not group or path == group or path.startswith(f"{group}/")
-
-
 def names_in(group: str, arrays: Iterable[Array]) -> list[str]:
     below = [array.path[len(group) :].lstrip("/") for array in arrays if is_within(array.path, group)]
     return sorted({path.partition("/")[0] for path in below if path})
-
-
-@contextlib.contextmanager
-def interpreting(path: Location) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a document is reported as damage to its file."""
-    try:
-        yield
-    except RlstatsError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise RlstatsError(f"{path} is damaged ({cause}). Restore it from a good copy.") from None
-
-
-@contextlib.contextmanager
-def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
-    with interpreting(path):
-        yield {**read_json(path)}
 
 
 def disagreement(where: object, found: str, said: str) -> RlstatsError:

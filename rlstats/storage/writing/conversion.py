@@ -32,7 +32,7 @@ class Conversion:
         everything = store.arrays()
         for array in everything:
             spec = array.spec
-            if array.path in ordered:
+            if array.path in ordered or spec.content == "video":
                 continue
             if spec.problem and spec.numeric:
                 raise store.fault(array, spec.problem)

@@ -32,9 +32,10 @@ def write_pair(folder, kind, episodes=EPISODES):
 
 def contents(path):
     with open_dataset(path) as dataset:
-        streams = {name: Stream(dataset, field) for name, field in dataset.fields.items()}
+        fields = {name: field for name, field in dataset.fields.items() if name != "observation.images.top"}
+        streams = {name: Stream(dataset, field) for name, field in fields.items()}
         arrays = {name: stream.read(0, stream.rows) for name, stream in streams.items()}
-        roles = {name: (field.role, field.kind) for name, field in dataset.fields.items()}
+        roles = {name: (field.role, field.kind) for name, field in fields.items()}
         return (dataset.layout.name, dataset.episodes.length.tolist(), roles), arrays
 
 

@@ -1,0 +1,79 @@
+"""RLDS, whether in its own TFRecord files or copied to HDF5 or Zarr."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+
+from rlstats.datasets.layouts.base import Layout, Part, numbered_groups
+from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.storage.base import Store
+
+_BOUND = r"(-?[0-9][0-9_]*(?:\.[0-9]+(?=%))?)(%|shard)?"
+_SLICE = re.compile(rf"([\w-]+)(?:\[(?:{_BOUND})?(:)?(?:{_BOUND})?\])?")
+
+
+def _episodes(store: Store) -> list[Part]:
+    return [
+        part._replace(cost=store.listing_bytes(part.name)) for part in numbered_groups(store, "", "episode_")
+    ]
+
+
+def shard_lengths(store: Store) -> dict[str, list[int]]:
+    """For each split, in the order of the episodes."""
+    return dict(json.loads(store.attributes().get("rlds_splits", "{}")))
+
+
+def _in_split(store: Store, split: str) -> list[str]:
+    """As TFDS reads `train`, `all`, `train[:95%]`, `train[10:20]+val` and `train[0shard]`."""
+    splits = shard_lengths(store)
+    ends = list(itertools.accumulate(map(sum, splits.values()), initial=0))
+    spans = dict(zip(splits, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
+    chosen: list[int] = []
+    for term in "".join(split.split()).split("+"):
+        name = term.partition("[")[0]
+        if term != "all" and name not in splits:
+            raise RlstatsError(f"{store.location} has no split {name!r}. {suggest(name, splits)}")
+        chosen += range(ends[-1]) if term == "all" else spans[name][_sliced(term, splits[name])]
+    if len(set(chosen)) < len(chosen):
+        raise UsageError(
+            f"--split {split} takes some episodes twice, and rlstats counts each once. Narrow it."
+        )
+    return [f"episode_{number}" for number in chosen]
+
+
+def _sliced(term: str, shards: list[int]) -> slice:
+    match, count = _SLICE.fullmatch(term), sum(shards)
+    if match and term == match[1]:
+        return slice(None)
+    if not match or not (match[4] or (match[3] == "shard" and not match[5])):
+        raise UsageError(f"--split takes TFDS's names and slices, as in 'train[:95%]+val', not {term!r}.")
+    unit, bounds = (
+        match[3] or match[6],
+        [bound and float(bound.replace("_", "")) for bound in match.group(2, 5)],
+    )
+    if not match[4]:
+        bounds[1] = bounds[0] + 1 or None
+    limit = {"%": 100, "shard": len(shards), None: count}[unit]
+    if any(abs(bound or 0) > limit for bound in bounds):
+        raise RlstatsError(
+            f"--split {term} reaches beyond {count:,} episodes in {len(shards):,} shards. Narrow it."
+        )
+    if unit == "shard":
+        return slice(*(None if bound is None else sum(shards[: int(bound)]) for bound in bounds))
+    return slice(
+        *(None if bound is None else round(bound * count / 100 if unit else bound) for bound in bounds)
+    )
+
+
+RLDS = Layout(
+    "rlds",
+    lambda store, names: "episode_0" in names and "rlds_splits" in store.attributes(),
+    _episodes,
+    boundary="one record each",
+    static=("episode_metadata/",),
+    # The items of a feature that varies in size from step to step.
+    role=lambda name: "metadata" if name.rpartition("/")[2].startswith("ragged_") else None,
+    split=_in_split,
+)

@@ -1,0 +1,24 @@
+"""Where the frames of an array that is stored as video lie. Nothing here decodes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rlstats.aliases import Floats, Ints
+from rlstats.files.location import Location
+
+
+class Clip(NamedTuple):
+    """The frames of one episode: those of a file from `start` to `stop` seconds."""
+
+    location: Location
+    start: float
+    stop: float
+
+
+class Footage(NamedTuple):
+    clips: list[Clip]
+    ends: Ints
+    """For each clip, the row of the array at which it ends."""
+    depths: Floats | None = None
+    """Of a depth camera: the distance that each 12-bit code stands for."""

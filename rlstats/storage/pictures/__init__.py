@@ -1,0 +1,1 @@
+"""Decoders of cameras' frames. They need the extra `video`."""
