@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 log = logging.getLogger("rlstats")
+MEMORY_REMEDY = "Lower --memory or --workers, or give the job more memory (see `ulimit -v`)."
 
 
 class RlstatsError(ValueError):
@@ -83,6 +84,7 @@ def explain_os_error(error: OSError) -> str:
         errno.ENOENT: "Check the path.",
         errno.ENOTDIR: "Check the path.",
         errno.EISDIR: "Name a file.",
+        errno.ENOMEM: MEMORY_REMEDY,
     }
     remedy = remedies.get(error.errno or 0, "Check the disk and try again.")
     return f"{error.strerror or error}. {remedy}"

@@ -15,7 +15,7 @@ from typing import NoReturn
 import click
 
 import rlstats
-from rlstats.errors import RlstatsError, UsageError, explain_os_error
+from rlstats.errors import MEMORY_REMEDY, RlstatsError, UsageError, explain_os_error, log
 from rlstats.parallel import launch
 from rlstats.parallel.team import Team
 from rlstats_cli import console
@@ -31,7 +31,7 @@ COMMANDS = {
     "import": "Read a trainer's statistics file.",
     "index": "Build and use an index for prioritized sampling.",
 }
-# Under a launcher all ranks run these. Any other command runs on the first rank alone.
+# Under a launcher all ranks run these. Any other command runs on the first rank, without MPI.
 SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["index", "build"])
 
 
@@ -89,23 +89,42 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     started = None if "--no-mpi" in arguments else launch.detect()
+    if started and started.rank == 0 and launch.is_interactive():
+        started = None
+    shares = any(list(arguments[: len(words)]) == words for words in SHARED)
+    shares &= not {"-h", "--help"} & set(arguments)
     with console.attached(speaks=not started or started.rank == 0, launched=bool(started)):
         try:
             if not started:
+                return _dispatch(arguments, None)
+            if not shares or launch.is_interactive():
+                return _on_first_rank(started, arguments)
+            if launch.is_spent():
+                log.warning("MPI starts only once in a launch, so rank 0 works alone. Launch each command.")
+                return _on_first_rank(started, arguments)
+            if launch.is_deserted():
+                console.state.speaks = True
+                log.warning("another rank has ended without running this command, so it runs alone")
                 return _dispatch(arguments, None)
             # MPI starts before anything can fail: a rank that left without it would hang the others.
             team = _join(started)
             with team.guard():
                 _require_same_arguments(team, arguments)
-                shared = any(list(arguments[: len(words)]) == words for words in SHARED)
-                runs = team.is_root or (shared and not {"-h", "--help"} & set(arguments))
-                return team.broadcast(_dispatch(arguments, team) if runs else 0)
+                return team.broadcast(_dispatch(arguments, team))
         except RlstatsError as error:
             console.error(str(error))
             return error.exit_status
         except KeyboardInterrupt as interrupt:
             console.error("interrupted")
             return int(getattr(interrupt, "exit_status", 130))
+
+
+def _on_first_rank(started: launch.Launch, arguments: Sequence[str]) -> int:
+    if started.rank == 0:
+        return _dispatch(arguments, None)
+    console.state.speaks = True
+    log.info("rank %d leaves this command to rank 0. To run it here, set RLSTATS_MPI=0.", started.rank)
+    return 0
 
 
 def _join(started: launch.Launch) -> Team:
@@ -146,5 +165,5 @@ def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
     except OSError as error:
         raise RlstatsError(f"{error.filename or 'I/O failed'}: {explain_os_error(error)}") from error
     except MemoryError as error:
-        raise RlstatsError("out of memory. Lower --memory or --workers.") from error
+        raise RlstatsError(f"out of memory. {MEMORY_REMEDY}") from error
     return status if isinstance(status, int) else 0

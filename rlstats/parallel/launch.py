@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import stat
+import sys
+import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from rlstats.errors import RlstatsError, import_extra
@@ -16,6 +22,8 @@ _LAUNCHERS = (
     ("PMI_SIZE", "PMI_RANK"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 )
+_DAEMONS = ("hydra_pmi_proxy", "prte", "orted", "mpirun", "mpiexec", "slurmstepd")
+_ROLL_CALL_SECONDS, _REMINDER_SECONDS = 2.0, 10
 _OFF_SWITCH = "To run each process on its own, pass --no-mpi or set RLSTATS_MPI=0."
 
 
@@ -29,6 +37,8 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
     """None unless this process may be one of several."""
     if environment.get("RLSTATS_MPI", "").lower() in ("0", "off", "no", "false"):
         return None
+    if "PMI_FD" in environment and not _is_socket(environment["PMI_FD"]):
+        return None  # A rank ran this as a child of its own, and kept the line to the launcher.
     for size_name, rank_name in _LAUNCHERS:
         size, rank = environment.get(size_name, ""), environment.get(rank_name, "")
         if size.isdecimal():
@@ -39,12 +49,81 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
     return Launch("PMIX_RANK", int(rank), None) if rank.isdecimal() else None
 
 
+def _is_socket(descriptor: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+def is_interactive() -> bool:
+    """In the shell of `srun --pty`, whose other tasks never see what is typed."""
+    if "SLURM_PTY_PORT" not in os.environ or {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & set(os.environ):
+        return False
+    # A further srun from that shell hands the variable on, to tasks that have no terminal.
+    with contextlib.suppress(OSError), open(os.ctermid()):
+        return True
+    return _local_daemon() is None
+
+
+def is_spent() -> bool:
+    """MPICH's launcher and Slurm's PMI-2 hang up on a rank once it has run one MPI program."""
+    if "PMI_FD" not in os.environ:
+        return False
+    line = select.poll()
+    line.register(int(os.environ["PMI_FD"]), select.POLLIN)
+    return bool(line.poll(0))
+
+
+def is_deserted() -> bool:
+    """Whether a rank on this host has ended already, so that MPI would wait for it for ever."""
+    expected = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
+    count = int(expected) if expected else len(os.environ.get("SLURM_GTIDS", "").split(","))
+    daemon, deadline = _local_daemon(), time.monotonic() + _ROLL_CALL_SECONDS
+    # The launcher may still be starting them.
+    while daemon and 0 < _count_children(daemon) < count:
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def _local_daemon() -> Path | None:
+    """The launcher's process on this host, in /proc: the nearest ancestor that is one by name."""
+    process = Path("/proc", str(os.getppid()))
+    with contextlib.suppress(OSError):
+        while not (process / "comm").read_text().startswith(_DAEMONS):
+            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
+        return process
+    return None
+
+
+def _count_children(process: Path) -> int:
+    with contextlib.suppress(OSError):
+        children = [pid for file in process.glob("task/*/children") for pid in file.read_text().split()]
+        # A rank that has ended and is yet to be reaped has no command line.
+        return sum(bool(Path("/proc", pid, "cmdline").read_bytes()) for pid in children)
+    return 0
+
+
+@contextlib.contextmanager
+def _reminder(text: str) -> Iterator[None]:
+    """Print `text` if the block takes long. MPI holds the interpreter while it starts, so a child does it."""
+    import subprocess
+
+    script = f"import select, sys; select.select([0], [], [], {_REMINDER_SECONDS})[0] or print(sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-IS", "-c", script, text], stdin=subprocess.PIPE, stdout=2):
+        yield
+
+
 def join(launch: Launch) -> Team:
     """Start MPI, and make sure that it sees the job that the launcher started."""
     from rlstats.parallel.mpi import MpiTeam
 
+    waiting = f"warning: still waiting for the other ranks to run this command too. {_OFF_SWITCH}"
+    reminder = contextlib.nullcontext() if launch.rank else _reminder(waiting)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with reminder, warnings.catch_warnings(action="ignore"):
             mpi = import_extra("mpi4py.MPI", "mpi", f"Running under a launcher ({launch.variable} is set)")
     except RuntimeError as error:
         raise RlstatsError(

@@ -55,6 +55,24 @@ def test_more_ranks_than_blocks_and_commands_for_one_rank(tmp_path):
     assert merged.stdout.count("Wrote") == 1
 
 
+def in_script(script, folder):
+    """Two ranks of a shell, in which `fit` and `$RANK` are defined."""
+    start = f'fit() {{ rlstats fit "{SAMPLE_DATA}/pendulum.hdf5" "$@"; }}; RANK=${{PMI_RANK:-$PMIX_RANK}}\n'
+    words = [BIN / "mpiexec", "-n", 2, "sh", "-c", start + script]
+    return run(words, cwd=folder, env={"PATH": f"{BIN}:{os.environ['PATH']}"}, timeout=60)
+
+
+def test_several_commands_in_one_launch(tmp_path):
+    result = in_script("fit -o s.json && rlstats merge s.json -o m.json && fit -o t.json", tmp_path)
+    assert result.stdout.count("Wrote") == 3 and "rank 1 leaves this command to rank 0" in result.stderr
+    assert (tmp_path / "s.json").read_text() == (tmp_path / "t.json").read_text()
+
+
+def test_commands_on_the_first_rank_alone(tmp_path):
+    result = in_script("[ $RANK != 0 ] || { fit -o s.json && rlstats show s.json; }", tmp_path)
+    assert result.stdout.count("observations") >= 2 and result.stderr.count("so it runs alone") == 1
+
+
 def test_the_library_takes_a_communicator(tmp_path):
     script = f"""
 from mpi4py import MPI

@@ -30,6 +30,24 @@ def test_a_batch_script_is_no_launch():
     assert detect({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
 
 
+def test_the_child_of_a_rank_is_no_rank():
+    assert detect({"PMI_SIZE": "3", "PMI_RANK": "1", "PMI_FD": "999"}) is None
+
+
+def test_an_interactive_slurm_shell_runs_alone(tmp_path):
+    shell = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    result = rlstats_command("fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json", env=shell)
+    assert "Wrote" in result.stdout and "rank" not in result.stderr
+
+
+def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
+    fit = "from rlstats_cli import main; main.launch._REMINDER_SECONDS = 0.1; main.main()"
+    late = '[ $PMI_RANK = 0 ] || until [ -s said ]; do sleep 0.1; done; "$@" 2>> said'
+    words = [sys.executable, "-c", fit, "inspect", SAMPLE_DATA / "pendulum.hdf5"]
+    run([BIN / "mpiexec", "-n", 2, "sh", "-c", late, "-", *words], cwd=tmp_path, timeout=60)
+    assert "still waiting for the other ranks" in (tmp_path / "said").read_text()
+
+
 def test_a_missing_mpi4py_gives_the_install_line(tmp_path):
     script = "import sys; sys.modules['mpi4py'] = None; from rlstats_cli.main import main; main()"
     words = [BIN / "mpiexec", "-n", 2, sys.executable, "-c", script, "inspect", SAMPLE_DATA / "pendulum.hdf5"]

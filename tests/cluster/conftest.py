@@ -1,0 +1,77 @@
+"""A real Slurm of one node, on loopback, with its state in a temporary folder."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SlurmdParameters=config_overrides
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+ReturnToService=2
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd.log
+NodeName={host} NodeAddr=127.0.0.1 CPUs=4
+PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def slurm(tmp_path_factory):
+    daemons = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd")]
+    if not all(daemons) or not shutil.which("srun") or os.getuid():
+        pytest.skip("this takes root, and Debian's slurmctld, slurmd and slurm-client")
+    host = socket.gethostname().partition(".")[0]
+    # The daemons take orders from anyone, and srun listens on every interface.
+    if host != "localhost":
+        pytest.skip("run `make test-cluster`, which makes a network that has only loopback")
+    folder = tmp_path_factory.mktemp("slurm")
+    for name in ("state", "spool"):
+        (folder / name).mkdir()
+    ports = free_port(), free_port()
+    text = CONFIGURATION.format(host=host, user=getpass.getuser(), folder=folder, ports=ports)
+    (folder / "slurm.conf").write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        running = [subprocess.Popen([daemon, "-D"], **quiet) for daemon in daemons]
+        try:
+            deadline = time.monotonic() + 30
+            while b"idle" not in subprocess.run(["sinfo", "-ho%T"], capture_output=True).stdout:
+                assert time.monotonic() < deadline, [log.read_text() for log in folder.glob("*.log")]
+                time.sleep(0.2)
+            yield
+        finally:
+            subprocess.run(["scancel", "--signal=KILL", "--full", "--me"], **quiet)
+            for daemon in running:
+                daemon.terminate()
+                daemon.wait(30)
