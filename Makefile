@@ -5,7 +5,7 @@ OLD_ZARR := .venv-zarr2
 BIN := $(VENV)/bin
 EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot
 
-.PHONY: demo test lint test-peers fuzz bench clean
+.PHONY: demo test lint test-peers test-cluster fuzz bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -24,6 +24,9 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 
 test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed
 	$(PEERS)/bin/pytest tests/peers --no-skips
+
+test-cluster: $(VENV)/.test-tools
+	tests/cluster/run $(BIN)/pytest tests/cluster
 
 fuzz: $(VENV)/.test-tools
 	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/formats/test_stats_file.py tests/index/test_damage.py

@@ -2,8 +2,8 @@
 
 Importing numba and waking its cache costs about 0.7 s, which is more than scanning 4 GB. So the machine code
 is kept in a cache of our own, loaded through llvmlite and called through ctypes, which releases the GIL.
-Entries are checksummed and renamed into place, so racing ranks and damaged files are harmless.
-
+Entries are checksummed and renamed into place, so racing ranks and damaged files are harmless. That leans on
+options that numba keeps private: should they fail, the kernel runs under plain `njit`, to the same bits.
 A kernel takes C-contiguous native arrays, ints and floats, and returns None, an int or a float. It cannot
 allocate or raise, and nothing checks its indices. It may call other kernels of its own module only, because
 the cache is keyed on that module's source.
@@ -18,7 +18,7 @@ import hashlib
 import os
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -33,37 +33,44 @@ R = TypeVar("R")
 Signature = tuple[tuple[Any, int], ...]
 
 _OPTIONS = {"error_model": "numpy"}
+_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS: dict[str, Any] = {"int64": ctypes.c_int64, "float64": ctypes.c_double, "void": None}
 _RESULTS = {"None": "void", "int": "int64", "float": "float64"}
 _lock = threading.RLock()
 _keep_alive: list[object] = []
 
 
+class _AllocatesError(TypeError):
+    """A mistake in a kernel, which no fallback should hide."""
+
+
 class Kernel(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         self.python = function
-        self._entries: dict[Signature, Callable[..., R]] = {}
+        self._entries: dict[Signature, Callable[..., R] | None] = {}
+        self._dispatchers: dict[bool, Any] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         signature, words = _marshal(args)
-        return (self._entries.get(signature) or self._entry(signature))(*words)
+        entry = self._entries.get(signature) or self._entry(signature)
+        return entry(*words) if entry else self._plainly(*args)
 
     def bind(self, *leading: Any) -> Callable[..., R]:
         """Fix the first arguments. Each array costs about a microsecond to pass; these cost it once."""
         fixed_signature, fixed_words = _marshal(leading)
-        entries: dict[Signature, Callable[..., R]] = {}
+        entries: dict[Signature, Callable[..., R] | None] = {}
 
-        def call(*args: Any, _owners: object = leading) -> R:
+        def call(*args: Any) -> R:
             signature, words = _marshal(args)
             entry = entries.get(signature)
             if entry is None:
                 entry = entries[signature] = self._entry(fixed_signature + signature)
-            return entry(*fixed_words, *words)
+            return entry(*fixed_words, *words) if entry else self._plainly(*leading, *args)
 
         return call
 
-    def _entry(self, signature: Signature) -> Callable[..., R]:
+    def _entry(self, signature: Signature) -> Callable[..., R] | None:
         with _lock:
             if signature not in self._entries:
                 result = self.python.__annotations__["return"]
@@ -72,21 +79,40 @@ class Kernel(Generic[P, R]):
                 prototype = ctypes.CFUNCTYPE(
                     _SCALARS[result], *(_SCALARS.get(word, ctypes.c_void_p) for word in words)
                 )
-                self._entries[signature] = prototype(_address(self, signature, result))
+                try:
+                    self._entries[signature] = prototype(_address(self, signature, result))
+                except (MemoryError, _AllocatesError):
+                    raise
+                except Exception as error:
+                    log.debug("cannot cache %s", self.python.__name__, exc_info=error)
+                    _announce_fallback()
+                    self._entries[signature] = None
             return self._entries[signature]
 
-    @functools.cached_property
-    def jitted(self) -> Any:
-        """The numba dispatcher, seeing the kernels that it calls as dispatchers too."""
+    def _plainly(self, *args: Any) -> R:
         import numba
 
-        function: Any = self.python
-        scope = dict(function.__globals__)
-        for name in function.__code__.co_names:
-            if isinstance(scope.get(name), Kernel):
-                scope[name] = scope[name].jitted
-        twin = types.FunctionType(function.__code__, scope, function.__name__)
-        return numba.njit(twin, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+        with _jit_enabled():
+            dispatcher = self.dispatcher(bare=False)
+            # As wide as the C function would take them.
+            args = tuple(a if isinstance(a, np.ndarray) else _marshal([a])[1][0] for a in args)
+            dispatcher.compile(tuple(map(numba.typeof, args)))
+        result: R = dispatcher(*args)
+        return result
+
+    def dispatcher(self, bare: bool) -> Any:
+        """Numba's, seeing the kernels that it calls as dispatchers too. Python cannot call a `bare` one."""
+        import numba
+
+        if bare not in self._dispatchers:
+            function: Any = self.python
+            scope = dict(function.__globals__)
+            for name in function.__code__.co_names:
+                if isinstance(scope.get(name), Kernel):
+                    scope[name] = scope[name].dispatcher(bare)
+            twin = types.FunctionType(function.__code__, scope, function.__name__)
+            self._dispatchers[bare] = numba.njit(twin, **_OPTIONS, **(_BARE if bare else {"nogil": True}))
+        return self._dispatchers[bare]
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
@@ -125,6 +151,27 @@ def _words(dtype: Any, ndim: int) -> list[str]:
     return [f"*{dtype.name}", *["int64"] * ndim] if ndim else [dtype]
 
 
+@contextlib.contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging one's own code. Interpreted, a scan would take days."""
+    from numba import config
+
+    with _lock:
+        disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = disabled
+
+
+def _numba_settings() -> list[tuple[str, str]]:
+    """Those that may change the machine code, as NUMBA_OPT does."""
+    harmless = ("NUMBA_CACHE_DIR", "NUMBA_DISABLE_JIT", "NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER")
+    return sorted(
+        item for item in os.environ.items() if item[0].startswith("NUMBA_") and item[0] not in harmless
+    )
+
+
 def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int:
     from llvmlite import binding
 
@@ -135,7 +182,8 @@ def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int
     entry = stored[32:]
     if hashlib.sha256(entry).digest() != stored[:32]:
         _announce_compilation()
-        compiled = _compile(target, signature, result)
+        with _jit_enabled():
+            compiled = _compile(target, signature, result)
         module = _standalone(compiled.inspect_llvm())
         entry = compiled.native_name.encode() + b"\n" + _machine().emit_object(module)
         _store(path, hashlib.sha256(entry).digest() + entry)
@@ -161,7 +209,7 @@ def _compile(target: Kernel[Any, Any], signature: Signature, result: str) -> Any
         for word in _words(dtype, ndim):
             scalar = numba.from_dtype(np.dtype(word.lstrip("*")))
             c_types.append(numba.types.CPointer(scalar) if word.startswith("*") else scalar)
-    scope = {"carray": numba.carray, "target": target.jitted, "__name__": __name__}
+    scope = {"carray": numba.carray, "target": target.dispatcher(bare=True), "__name__": __name__}
     exec(f"def entry({', '.join(names)}): return target({', '.join(arguments)})", scope)
     return numba.cfunc(getattr(numba.types, result)(*c_types), **_OPTIONS)(scope["entry"])
 
@@ -173,7 +221,7 @@ def _standalone(assembly: str) -> Any:
     module = binding.parse_assembly(assembly)
     ties = [f.name for f in module.functions if f.is_declaration and f.name.startswith(("numba_", "NRT_"))]
     if any("alloc" in name.lower() for name in ties):
-        raise TypeError("kernels cannot allocate: pass scratch arrays in")
+        raise _AllocatesError("kernels cannot allocate: pass scratch arrays in")
     traps = "".join(f"define void @{name}() {{ call void @llvm.trap() unreachable }}\n" for name in ties)
     module.link_in(binding.parse_assembly(f"declare void @llvm.trap()\n{traps}"))
     return module
@@ -203,7 +251,7 @@ def _cache_path(target: Kernel[Any, Any], signature: Signature) -> Path:
     import llvmlite
 
     function = target.python
-    key = hashlib.sha256(repr((signature, _processor(), llvmlite.__version__)).encode())
+    key = hashlib.sha256(repr((signature, _processor(), llvmlite.__version__, _numba_settings())).encode())
     for source in (__file__, function.__code__.co_filename):
         key.update(Path(source).read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -226,3 +274,8 @@ def _store(path: Path, content: bytes) -> None:
 @functools.cache
 def _announce_compilation() -> None:
     log.info("compiling kernels for this processor; later runs load them from the cache")
+
+
+@functools.cache
+def _announce_fallback() -> None:
+    log.warning("this numba's kernels cannot be cached, so each run compiles its own. Upgrade rlstats.")

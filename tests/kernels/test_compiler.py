@@ -1,0 +1,46 @@
+import sys
+
+import numpy as np
+import pytest
+
+from rlstats.kernels import compiler, moments
+from support import run
+
+# Prints the sum of 0 to 9, and whether numba had to be imported for it.
+SCRIPT = """
+import sys
+import numpy as np
+from rlstats.kernels.episodes import run_returns
+total = np.empty(1)
+run_returns(np.arange(10.0), np.array([10]), 0.5, np.zeros(2), total)
+print(total[0], "numba" in sys.modules)
+"""
+
+
+def test_numba_s_settings_neither_break_a_run_nor_spoil_later_ones(tmp_path):
+    def outcome(**settings):
+        return run([sys.executable, "-c", SCRIPT], env=settings | {"RLSTATS_CACHE_DIR": str(tmp_path)}).stdout
+
+    assert outcome(NUMBA_OPT="0") == "45.0 True\n"
+    assert outcome(NUMBA_DISABLE_JIT="1") == "45.0 True\n"
+    assert outcome() == "45.0 False\n"
+
+
+def test_plain_njit_takes_over_when_the_private_options_fail(tmp_path, monkeypatch, caplog):
+    expected, state = np.zeros((2, 6, 1))
+    updates = [(0, 3.0, 1e9, 1e-9, 2.0), (np.int32(0), np.float32(5), 0.1, 0.0, 7.0)]
+    for update in updates:
+        moments.absorb(expected, *update)
+    monkeypatch.setenv("RLSTATS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_BARE", {"an_option_that_has_gone": True})
+    fresh = compiler.Kernel(moments.absorb.python)
+    fresh(state, *updates[0])
+    fresh.bind(state)(*updates[1])
+    assert state[0] == 8 and state.tobytes() == expected.tobytes()
+    assert caplog.text.count("cannot be cached") == 1 and not list(tmp_path.iterdir())
+
+
+def test_what_a_kernel_cannot_take():
+    for wrong in (np.zeros((6, 4))[:, ::2], np.zeros((6, 1), ">f8"), np.zeros((6, 1), "f2")):
+        with pytest.raises(TypeError, match="kernels"):
+            moments.widen(wrong, 0, 0.0, 1.0)
