@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 log = logging.getLogger("rlstats")
-MEMORY_REMEDY = "Lower --memory or --workers, or give the job more memory (see `ulimit -v`)."
 
 
 class RlstatsError(ValueError):
@@ -69,6 +68,8 @@ def io_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if lacks_memory(error):
+            raise MemoryError from error
         raise RlstatsError(f"cannot {action}: {explain_os_error(error)}") from error
 
 
@@ -84,7 +85,6 @@ def explain_os_error(error: OSError) -> str:
         errno.ENOENT: "Check the path.",
         errno.ENOTDIR: "Check the path.",
         errno.EISDIR: "Name a file.",
-        errno.ENOMEM: MEMORY_REMEDY,
     }
     remedy = remedies.get(error.errno or 0, "Check the disk and try again.")
     return f"{error.strerror or error}. {remedy}"
@@ -92,3 +92,15 @@ def explain_os_error(error: OSError) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def lacks_memory(error: BaseException | None) -> bool:
+    """Whether that is the root cause. The loader, threads and C libraries each have their words for it."""
+    signs = ("cannot allocate memory", "failed to map segment", "can't start new thread", "allocation failed")
+    for _ in range(20):  # Causes can run in a circle.
+        if error is None:
+            break
+        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -15,7 +15,7 @@ from typing import NoReturn
 import click
 
 import rlstats
-from rlstats.errors import MEMORY_REMEDY, RlstatsError, UsageError, explain_os_error, log
+from rlstats.errors import RlstatsError, UsageError, explain_os_error, lacks_memory, log
 from rlstats.parallel import launch
 from rlstats.parallel.team import Team
 from rlstats_cli import console
@@ -162,8 +162,12 @@ def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        raise RlstatsError(f"{error.filename or 'I/O failed'}: {explain_os_error(error)}") from error
-    except MemoryError as error:
-        raise RlstatsError(f"out of memory. {MEMORY_REMEDY}") from error
+    except Exception as error:
+        if lacks_memory(error):
+            raise RlstatsError(
+                "out of memory. Lower --memory or --workers, or give the job more (see also `ulimit -v`)."
+            ) from error
+        if isinstance(error, OSError):
+            raise RlstatsError(f"{error.filename or 'I/O failed'}: {explain_os_error(error)}") from error
+        raise
     return status if isinstance(status, int) else 0

@@ -24,7 +24,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from rlstats.errors import log
+from rlstats.errors import lacks_memory, log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +36,8 @@ _OPTIONS = {"error_model": "numpy"}
 _BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS: dict[str, Any] = {"int64": ctypes.c_int64, "float64": ctypes.c_double, "void": None}
 _RESULTS = {"None": "void", "int": "int64", "float": "float64"}
+# About a quarter of a second of a kernel's work for the interpreter, where compiling takes seconds.
+_INTERPRETED_VALUES = 100_000
 _lock = threading.RLock()
 _keep_alive: list[object] = []
 
@@ -45,16 +47,16 @@ class _AllocatesError(TypeError):
 
 
 class Kernel(Generic[P, R]):
-    def __init__(self, function: Callable[P, R]) -> None:
-        self.python = function
-        self._entries: dict[Signature, Callable[..., R] | None] = {}
-        self._dispatchers: dict[bool, Any] = {}
+    def __init__(self, function: Callable[P, R], interpreted_values: int = 0) -> None:
+        self.python, self._interpreted_values = function, interpreted_values
+        self._entries: dict[Signature, Callable[..., R]] = {}
+        self._twins: dict[Callable[[Any], Any], Any] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         signature, words = _marshal(args)
-        entry = self._entries.get(signature) or self._entry(signature)
-        return entry(*words) if entry else self._plainly(*args)
+        entry = self._entries.get(signature)
+        return entry(*words) if entry else self._call_without_entry(args)
 
     def bind(self, *leading: Any) -> Callable[..., R]:
         """Fix the first arguments. Each array costs about a microsecond to pass; these cost it once."""
@@ -65,58 +67,96 @@ class Kernel(Generic[P, R]):
             signature, words = _marshal(args)
             entry = entries.get(signature)
             if entry is None:
-                entry = entries[signature] = self._entry(fixed_signature + signature)
-            return entry(*fixed_words, *words) if entry else self._plainly(*leading, *args)
+                entry = entries[signature] = self._entries.get(fixed_signature + signature)
+            return entry(*fixed_words, *words) if entry else self._call_without_entry(leading + args)
 
         return call
 
-    def _entry(self, signature: Signature) -> Callable[..., R] | None:
+    def _call_without_entry(self, args: Sequence[Any]) -> R:
+        signature, words = _marshal(args)
+        c_types = [_SCALARS.get(word, ctypes.c_void_p) for part in signature for word in _words(*part)]
+        # As wide as the C function would take them.
+        args = [arg if isinstance(arg, np.ndarray) else _marshal([arg])[1][0] for arg in args]
         with _lock:
-            if signature not in self._entries:
-                result = self.python.__annotations__["return"]
-                result = _RESULTS[getattr(result, "__name__", str(result))]
-                words = [word for dtype, ndim in signature for word in _words(dtype, ndim)]
-                prototype = ctypes.CFUNCTYPE(
-                    _SCALARS[result], *(_SCALARS.get(word, ctypes.c_void_p) for word in words)
-                )
-                try:
-                    self._entries[signature] = prototype(_address(self, signature, result))
-                except (MemoryError, _AllocatesError):
-                    raise
-                except Exception as error:
-                    log.debug("cannot cache %s", self.python.__name__, exc_info=error)
-                    _announce_fallback()
-                    self._entries[signature] = None
-            return self._entries[signature]
+            self._interpreted_values -= max(1, *map(np.size, args))
+            function: Callable[..., R]
+            if signature in self._entries:
+                function, args = self._entries[signature], words
+            elif self._interpreted_values >= 0 and not _cache_path(self, signature).exists():
+                with np.errstate(all="ignore"):
+                    result: R = self.twin(_as_it_is)(*args)
+                return result
+            elif address := self._address(signature):
+                prototype = ctypes.CFUNCTYPE(_SCALARS[self.result], *c_types)
+                self._entries[signature] = prototype(address)
+                function, args = self._entries[signature], words
+            else:
+                function = _plainly_compiled(self, args)
+        return function(*args)
 
-    def _plainly(self, *args: Any) -> R:
-        import numba
+    def _address(self, signature: Signature) -> int | None:
+        if _plain_njit in self._twins:
+            return None
+        try:
+            return _address(self, signature)
+        except Exception as error:
+            if lacks_memory(error) or isinstance(error, _AllocatesError):
+                raise
+            log.debug("cannot cache %s", self.python.__name__, exc_info=error)
+            _announce_fallback()
+            return None
 
-        with _jit_enabled():
-            dispatcher = self.dispatcher(bare=False)
-            # As wide as the C function would take them.
-            args = tuple(a if isinstance(a, np.ndarray) else _marshal([a])[1][0] for a in args)
-            dispatcher.compile(tuple(map(numba.typeof, args)))
-        result: R = dispatcher(*args)
-        return result
+    @property
+    def result(self) -> str:
+        annotation = self.python.__annotations__["return"]
+        return _RESULTS[getattr(annotation, "__name__", str(annotation))]
 
-    def dispatcher(self, bare: bool) -> Any:
-        """Numba's, seeing the kernels that it calls as dispatchers too. Python cannot call a `bare` one."""
-        import numba
-
-        if bare not in self._dispatchers:
+    def twin(self, decorate: Callable[[Any], Any]) -> Any:
+        """The function, decorated, and seeing the kernels that it calls decorated likewise."""
+        if decorate not in self._twins:
             function: Any = self.python
             scope = dict(function.__globals__)
             for name in function.__code__.co_names:
                 if isinstance(scope.get(name), Kernel):
-                    scope[name] = scope[name].dispatcher(bare)
-            twin = types.FunctionType(function.__code__, scope, function.__name__)
-            self._dispatchers[bare] = numba.njit(twin, **_OPTIONS, **(_BARE if bare else {"nogil": True}))
-        return self._dispatchers[bare]
+                    scope[name] = scope[name].twin(decorate)
+            self._twins[decorate] = decorate(types.FunctionType(function.__code__, scope, function.__name__))
+        return self._twins[decorate]
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
     return Kernel(function)
+
+
+def interpretable_kernel(function: Callable[P, R]) -> Kernel[P, R]:
+    """For a loop that gives the same bits as plain Python, which a small job then need not wait to
+    compile.
+    """
+    return Kernel(function, _INTERPRETED_VALUES)
+
+
+def _as_it_is(function: Any) -> Any:
+    return function
+
+
+def _bare_njit(function: Any) -> Any:
+    """Python cannot call the result."""
+    import numba
+
+    return numba.njit(function, **_BARE, **_OPTIONS)
+
+
+def _plain_njit(function: Any) -> Any:
+    import numba
+
+    return numba.njit(function, nogil=True, **_OPTIONS)
+
+
+def _plainly_compiled(target: Kernel[Any, Any], args: Sequence[Any]) -> Any:
+    import numba
+
+    with _jit_enabled():
+        target.twin(_plain_njit).compile(tuple(map(numba.typeof, args)))
+    return target.twin(_plain_njit)
 
 
 def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
@@ -172,7 +212,7 @@ def _numba_settings() -> list[tuple[str, str]]:
     )
 
 
-def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int:
+def _address(target: Kernel[Any, Any], signature: Signature) -> int:
     from llvmlite import binding
 
     path = _cache_path(target, signature)
@@ -183,7 +223,7 @@ def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int
     if hashlib.sha256(entry).digest() != stored[:32]:
         _announce_compilation()
         with _jit_enabled():
-            compiled = _compile(target, signature, result)
+            compiled = _compile(target, signature)
         module = _standalone(compiled.inspect_llvm())
         entry = compiled.native_name.encode() + b"\n" + _machine().emit_object(module)
         _store(path, hashlib.sha256(entry).digest() + entry)
@@ -195,7 +235,7 @@ def _address(target: Kernel[Any, Any], signature: Signature, result: str) -> int
     return int(engine.get_function_address(symbol.decode()))
 
 
-def _compile(target: Kernel[Any, Any], signature: Signature, result: str) -> Any:
+def _compile(target: Kernel[Any, Any], signature: Signature) -> Any:
     """Wrap the kernel in a C function that rebuilds each array from its pointer and shape."""
     import numba
 
@@ -209,9 +249,9 @@ def _compile(target: Kernel[Any, Any], signature: Signature, result: str) -> Any
         for word in _words(dtype, ndim):
             scalar = numba.from_dtype(np.dtype(word.lstrip("*")))
             c_types.append(numba.types.CPointer(scalar) if word.startswith("*") else scalar)
-    scope = {"carray": numba.carray, "target": target.dispatcher(bare=True), "__name__": __name__}
+    scope = {"carray": numba.carray, "target": target.twin(_bare_njit), "__name__": __name__}
     exec(f"def entry({', '.join(names)}): return target({', '.join(arguments)})", scope)
-    return numba.cfunc(getattr(numba.types, result)(*c_types), **_OPTIONS)(scope["entry"])
+    return numba.cfunc(getattr(numba.types, target.result)(*c_types), **_OPTIONS)(scope["entry"])
 
 
 def _standalone(assembly: str) -> Any:
@@ -247,16 +287,21 @@ def _processor() -> tuple[str, str]:
         return binding.get_host_cpu_name(), ""
 
 
-def _cache_path(target: Kernel[Any, Any], signature: Signature) -> Path:
+@functools.cache
+def _cache_name(target: Kernel[Any, Any], signature: Signature) -> str:
     import llvmlite
 
     function = target.python
     key = hashlib.sha256(repr((signature, _processor(), llvmlite.__version__, _numba_settings())).encode())
     for source in (__file__, function.__code__.co_filename):
         key.update(Path(source).read_bytes())
+    return f"{function.__name__}-{key.hexdigest()[:24]}.kernel"
+
+
+def _cache_path(target: Kernel[Any, Any], signature: Signature) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("RLSTATS_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR") or f"{home}/rlstats"
-    return Path(folder, f"{function.__name__}-{key.hexdigest()[:24]}.kernel")
+    return Path(folder, _cache_name(target, signature))
 
 
 def _store(path: Path, content: bytes) -> None:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.kernels.compiler import kernel
+from rlstats.kernels.compiler import interpretable_kernel, kernel
 
 
-@kernel
+@interpretable_kernel
 def run_returns(rewards: Floats, ends: Ints, gamma: float, carry: Floats, returns: Floats) -> None:
     """Overwrite each reward with the running return R <- gamma * R + r, and sum those before each of `ends`.
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats
-from rlstats.kernels.compiler import kernel
+from rlstats.kernels.compiler import interpretable_kernel, kernel
 
 Table = NDArray[Any]
 
@@ -56,7 +56,7 @@ def widen(state: Floats, column: int, low: float, high: float) -> None:
         state[MAX, column] = high + 0.0
 
 
-@kernel
+@interpretable_kernel
 def merge_states(state: Floats, other: Floats, columns: NDArray[np.int64]) -> None:
     """Merge column i of `other` into column `columns[i]` of `state`."""
     for i in range(columns.shape[0]):
@@ -107,7 +107,7 @@ def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, e
         at += stride
 
 
-@kernel
+@interpretable_kernel
 def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int64], x: Table) -> int:
     """Add the flat table `x`, whose column i is column `columns[i]` of `state`.
 

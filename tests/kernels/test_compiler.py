@@ -3,8 +3,10 @@ import sys
 import numpy as np
 import pytest
 
-from rlstats.kernels import compiler, moments
-from support import run
+import rlstats
+from builders import write_hdf5
+from rlstats.kernels import compiler, episodes, moments
+from support import SAMPLE_DATA, command_line, rlstats_command, run
 
 # Prints the sum of 0 to 9, and whether numba had to be imported for it.
 SCRIPT = """
@@ -12,7 +14,7 @@ import sys
 import numpy as np
 from rlstats.kernels.episodes import run_returns
 total = np.empty(1)
-run_returns(np.arange(10.0), np.array([10]), 0.5, np.zeros(2), total)
+run_returns(np.append(np.arange(10.0), np.zeros(10**6)), np.array([10]), 0.5, np.zeros(2), total)
 print(total[0], "numba" in sys.modules)
 """
 
@@ -44,3 +46,23 @@ def test_what_a_kernel_cannot_take():
     for wrong in (np.zeros((6, 4))[:, ::2], np.zeros((6, 1), ">f8"), np.zeros((6, 1), "f2")):
         with pytest.raises(TypeError, match="kernels"):
             moments.widen(wrong, 0, 0.0, 1.0)
+
+
+def test_a_small_first_fit_compiles_nothing_and_has_the_same_bits(tmp_path, monkeypatch):
+    noise = np.random.default_rng(0).normal(size=(1203, 3))
+    arrays = {"single": noise.astype("f4"), "far": noise + 1e12, "bytes": (noise * 99 % 256).astype("u1")}
+    path = write_hdf5(tmp_path / "x.h5", arrays | {"rewards": noise[:, 0], "terminals": noise[:, 1] > 2})
+    rlstats_command(
+        "fit", path, "-o", tmp_path / "s.json", env={"RLSTATS_CACHE_DIR": str(tmp_path / "cache")}
+    )
+    assert not (tmp_path / "cache").exists()
+    for loop in (moments.accumulate, moments.merge_states, episodes.run_returns):
+        monkeypatch.setattr(loop, "_interpreted_values", 0)
+    assert (tmp_path / "s.json").read_text() == rlstats.fit(path).to_json()
+
+
+@pytest.mark.parametrize("megabytes", [200, 290])
+def test_running_out_of_memory_is_called_that(tmp_path, megabytes):
+    fit = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json")
+    result = run(["sh", "-c", f'ulimit -v {megabytes}000; exec "$@"', "-", *fit], status=1)
+    assert result.stderr.startswith("error: out of memory") and not list(tmp_path.iterdir())

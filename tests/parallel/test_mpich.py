@@ -7,7 +7,6 @@ import time
 import pytest
 
 import rlstats
-from builders import write_hdf5
 from parallel.mpi_cases import *  # noqa: F403
 from rlstats.parallel.launch import detect
 from support import BIN, SAMPLE_DATA, command_line, rlstats_command, run
@@ -55,19 +54,19 @@ def test_a_missing_mpi4py_gives_the_install_line(tmp_path):
 
 
 def test_a_cold_a_damaged_and_an_unwritable_kernel_cache(tmp_path):
-    path, cache = write_hdf5(tmp_path / "x.h5", {"x": [0.0, 0, 0, 10]}), tmp_path / "cache"
+    script = "import numpy as np; from rlstats.kernels.moments import *; s = np.zeros((6, 1))\n"
+    script += "widen(s, 0, -1.0, 7.0); assert s[MAX] == 7"
 
-    def variance(folder, ranks=None):
-        words = ["fit", path, "-o", tmp_path / "s.json", "--force"]
-        rlstats_command(*words, ranks=ranks, env={"RLSTATS_CACHE_DIR": str(folder)})
-        return rlstats.Stats.load(tmp_path / "s.json")["x"].var
+    def use(folder, *launcher):
+        run([*launcher, sys.executable, "-c", script], env={"RLSTATS_CACHE_DIR": str(folder)})
 
-    assert variance(cache, ranks=3) == 18.75
-    entry = next(cache.glob("merge_states*"))
+    use(tmp_path, BIN / "mpiexec", "-n", 2)
+    (entry,) = tmp_path.iterdir()
     whole = entry.stat().st_size
     os.truncate(entry, whole // 2)
-    assert variance(cache) == 18.75 and entry.stat().st_size > whole // 2
-    assert variance(path / "a file is no folder") == 18.75
+    use(tmp_path)
+    assert entry.stat().st_size > whole // 2
+    use(entry / "a file is no folder")
 
 
 @pytest.fixture
