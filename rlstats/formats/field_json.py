@@ -19,6 +19,7 @@ def field_to_json(field: FieldStats) -> tuple[Json, Json]:
     """The entry under `fields`, and the one under `state` that only merges and plots need."""
     entry: Json = {"rows": field.rows, "row_shape": field.row_shape, "dtype": field.dtype}
     entry |= {"per": field.per, "role": field.role, "skipped": field.skipped or None}
+    entry |= {"names": field.names, "per_step": field.per_step or None, "derivation": field.derivation}
     entry |= {key: field.values.get(key) for key in STATISTICS}
     if field.quantiles:
         entry["quantiles"] = {repr(float(level)): field.quantiles[level] for level in sorted(field.quantiles)}
@@ -29,6 +30,8 @@ def field_to_json(field: FieldStats) -> tuple[Json, Json]:
     state: Json = {"mean_residual": field.mean_residual}
     if field.distribution:
         state["distribution"] = _distribution_to_json(field.distribution)
+    if field.stored:
+        entry["stored"], state["stored"] = field_to_json(field.stored)
     return _known(entry), _known(state)
 
 
@@ -59,7 +62,9 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
         values["count"] = values["count"].astype(np.int64)
     if entry.get("per") not in (None, "element", "channel", "field"):
         raise ValueError(f"per is {entry['per']!r}, not element, channel or field")
-    error = entry.get("quantile_rank_error")
+    error, per_step = entry.get("quantile_rank_error"), entry.get("per_step", False)
+    if type(per_step) is not bool or (per_step and not shape):
+        raise ValueError("per_step is not true or false, or there is no axis of steps")
     return FieldStats(
         name,
         shape,
@@ -77,7 +82,17 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
         else None,
         ewma=ewma,
         mean_residual=None if residual is None else np.nan_to_num(residual),
+        names=_names(entry["names"], math.prod(shape[per_step:])) if "names" in entry else None,
+        per_step=per_step,
+        derivation={**entry["derivation"]} if "derivation" in entry else None,
+        stored=field_from_json(name, entry["stored"], state.get("stored", {})) if "stored" in entry else None,
     )
+
+
+def _names(names: Any, width: int) -> tuple[str, ...]:
+    if not isinstance(names, list) or len(names) != width or not all(isinstance(n, str) for n in names):
+        raise ValueError("its names are not one text for each column")
+    return tuple(names)
 
 
 def _check_values(values: dict[str, NDArray[Any]], quantiles: list[NDArray[Any]]) -> None:

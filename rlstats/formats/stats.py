@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
-from rlstats.errors import RlstatsError, suggest
 from rlstats.files.location import Location
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rlstats.aliases import Json, PathLike
+from rlstats.errors import RlstatsError, some, suggest
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
@@ -20,7 +24,9 @@ from rlstats.storage.guard import GuardedOutput
 if TYPE_CHECKING:
     from rlstats.stats.normalizer import Normalizer
 
-FORMAT, VERSION = "rlstats-stats", 1
+FORMAT, VERSION = "rlstats-stats", 2
+# A reader of version 1 would misread what these options make. Files without them stay version 1.
+_SINCE_VERSION_2 = {"weights", "per_step", "stride", "relative_pose", "state_columns"}
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError, RecursionError)
 
 
@@ -35,6 +41,10 @@ class SourceRecord(NamedTuple):
     """Inode and modification time, where the fingerprint only samples the content."""
     episodes: str = ""
     """The episodes counted, as in `0:100,120`, unless that was all of them."""
+    group: str = ""
+    """The group that it belongs to, where datasets are groups."""
+    extent: str = ""
+    """What tells this source again after it has grown: see `scan.growth.Extent`."""
 
 
 class MissingFieldError(RlstatsError, KeyError):
@@ -58,11 +68,18 @@ class Stats(Mapping[str, FieldStats]):
     """Set, in place of `fields`, on one share of a fit that is yet to be merged."""
     label: str = "the statistics"
     """What messages call this object: its file, if it has one."""
+    groups: Mapping[str, Stats] = field(default_factory=dict)
+    """The fields and episodes of each group, from `--group-by`. `group` gives one with its provenance."""
+
+    def __setstate__(self, state: Json) -> None:
+        vars(self).update({"groups": {}} | state)  # Older pickles have no groups.
 
     def __getitem__(self, name: str) -> FieldStats:
         if name not in self.complete().fields:
+            holders = [group for group, own in self.groups.items() if name in own]
+            hint = f"Only its groups have it. Choose one with --group: {some(holders)}." if holders else ""
             raise MissingFieldError(
-                f"there is no field {name!r} in {self.label}. {suggest(name, self.fields)}"
+                f"there is no field {name!r} in {self.label}. {hint or suggest(name, self.fields)}"
             )
         return self.fields[name]
 
@@ -88,6 +105,26 @@ class Stats(Mapping[str, FieldStats]):
             )
         return self
 
+    def group(self, name: str | int | None) -> Stats:
+        """One group, as statistics of their own. None gives the whole."""
+        if name is None:
+            return self
+        name = str(name)
+        if not self.complete().groups:
+            raise RlstatsError(f"{self.label} has no groups. Fit with --group-by, or leave out --group.")
+        if name not in self.groups:
+            raise RlstatsError(f"there is no group {name!r} in {self.label}. {suggest(name, self.groups)}")
+        selection = {
+            key: value for key, value in self.selection.items() if key not in ("weights", "group_by")
+        }
+        return replace(
+            self.groups[name],
+            selection=selection | {"group": name},
+            sources=tuple(source for source in self.sources if source.group in ("", name)),
+            origin=self.origin,
+            label=f"{self.label} (group {name})",
+        )
+
     def normalizer(self, key: str, preset: str = "zscore", **parts: Any) -> Normalizer:
         """The transform of one field. Keywords such as `clip` and `eps` override the preset's parts."""
         from rlstats.stats.presets import build_normalizer
@@ -97,12 +134,13 @@ class Stats(Mapping[str, FieldStats]):
         return build_normalizer(self[key], preset, episodes=self.episodes, **parts)
 
     def to_json(self) -> str:
-        document: Json = {"format": FORMAT, "version": VERSION}
-        state: Json = {}
-        for section, entries in (("fields", self.fields), ("episodes", self.episodes)):
-            pairs = {name: field_to_json(entry) for name, entry in entries.items()}
-            document[section] = {name: pair[0] for name, pair in pairs.items()}
-            state[section] = {name: pair[1] for name, pair in pairs.items()}
+        document: Json = {"format": FORMAT, "version": self._version()}
+        sections, state = _sections_to_json(self)
+        document |= sections
+        if self.groups:
+            pairs = {name: _sections_to_json(group) for name, group in self.groups.items()}
+            document["groups"] = {name: pair[0] for name, pair in pairs.items()}
+            state["groups"] = {name: pair[1] for name, pair in pairs.items()}
         sources = [{k: v for k, v in source._asdict().items() if v != ""} for source in self.sources]
         document |= {"selection": self.selection, "origin": self.origin, "sources": sources, "state": state}
         if self.shard:
@@ -111,6 +149,14 @@ class Stats(Mapping[str, FieldStats]):
             return jsonfile.dumps(document) + "\n"
         except ValueError:
             raise RlstatsError(f"a value in {self.label} overflows float64. Run the fit again.") from None
+
+    def _version(self) -> int:
+        newer = (
+            _SINCE_VERSION_2 & self.selection.keys()
+            or any(entry.per_step for entry in self.fields.values())
+            or (self.shard and "group_by" in self.selection)
+        )
+        return VERSION if newer else 1
 
     @classmethod
     def from_json(cls, text: str | bytes, label: str = "the statistics") -> Stats:
@@ -154,14 +200,12 @@ def _from_document(document: Any, label: str) -> Stats:
     jsonfile.check_header(document, label, FORMAT, VERSION)
     where = "fields"
     try:
-        sections: dict[str, dict[str, FieldStats]] = {"fields": {}, "episodes": {}}
-        for section, entries in sections.items():
-            for name, entry in (
-                document[section] if section == "fields" else document.get(section, {})
-            ).items():
-                where = f"{section}: {name!r}"
-                state = document.get("state", {}).get(section, {}).get(name, {})
-                entries[name] = field_from_json(name, entry, state)
+        state, groups = document.get("state", {}), {}
+        whole_set = _sections_from_json(document, state)
+        where = "groups"
+        for name, entry in document.get("groups", {}).items():
+            where = f"group {name!r}"
+            groups[name] = _sections_from_json(entry, state.get("groups", {}).get(name, {}))
         where = "sources"
         sources = tuple(_source_from_json(source) for source in document.get("sources", []))
         where = "shard"
@@ -171,15 +215,40 @@ def _from_document(document: Any, label: str) -> Stats:
         json.dumps([selection, origin], allow_nan=False)
     except DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        where = ": ".join(dict.fromkeys([where, *getattr(error, "__notes__", ())]))
         raise RlstatsError(
             f"{label} is damaged ({where}: {cause}). Restore it, or run the fit again."
         ) from None
-    return Stats(sections["fields"], sections["episodes"], selection, sources, origin, shard, label)
+    return Stats(whole_set.fields, whole_set.episodes, selection, sources, origin, shard, label, groups)
+
+
+def _sections_to_json(stats: Stats) -> tuple[Json, Json]:
+    """What is visible, and the state that goes with it."""
+    visible: Json = {}
+    state: Json = {}
+    for section, entries in (("fields", stats.fields), ("episodes", stats.episodes)):
+        pairs = {name: field_to_json(entry) for name, entry in entries.items()}
+        visible[section] = {name: pair[0] for name, pair in pairs.items()}
+        state[section] = {name: pair[1] for name, pair in pairs.items()}
+    return visible, state
+
+
+def _sections_from_json(visible: Json, state: Json) -> Stats:
+    sections: dict[str, dict[str, FieldStats]] = {"fields": {}, "episodes": {}}
+    for section, entries in sections.items():
+        for name, entry in (visible[section] if section == "fields" else visible.get(section, {})).items():
+            try:
+                entries[name] = field_from_json(name, entry, state.get(section, {}).get(name, {}))
+            except DAMAGE as error:
+                error.add_note(section)
+                error.add_note(repr(name))
+                raise
+    return Stats(sections["fields"], sections["episodes"])
 
 
 def _source_from_json(entry: Json) -> SourceRecord:
     texts = {key: entry[key] for key in ("path", "fingerprint")}
-    texts |= {key: entry.get(key, "") for key in ("identity", "episodes")}
+    texts |= {key: entry.get(key, "") for key in ("identity", "episodes", "group", "extent")}
     if not all(isinstance(text, str) and "\0" not in text for text in texts.values()):
         raise ValueError("a path or fingerprint is not text")
     return SourceRecord(size=whole(entry["size"], "size"), **texts)

@@ -57,6 +57,14 @@ class FieldStats:
     ewma: MovingStats | None = field(default=None, repr=False)
     mean_residual: Floats | None = field(default=None, repr=False)
     """What rounding took from the mean; merges need it far from zero."""
+    names: tuple[str, ...] | None = None
+    """Of the columns of one step, in C order, where the dataset names them."""
+    per_step: bool = False
+    """Whether the first axis counts the steps of an action chunk."""
+    derivation: Mapping[str, Any] | None = field(default=None, repr=False)
+    """How the values were made from stored ones, as `ActionChunks.record` writes it."""
+    stored: FieldStats | None = field(default=None, repr=False)
+    """Beside statistics for each step: those of the field as it is stored."""
 
     @classmethod
     def from_moments(cls, name: str, shape: tuple[int, ...], moments: Moments, **details: Any) -> FieldStats:

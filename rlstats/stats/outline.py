@@ -22,6 +22,11 @@ def column_label(field: FieldStats, flat: int) -> str:
     return ",".join(map(str, np.unravel_index(flat, shape))) if shape else ""
 
 
+def column_name(field: FieldStats, flat: int) -> str:
+    """The dataset's name for a column, at any step of a chunk. Empty if it has none."""
+    return field.names[flat % len(field.names)] if field.names else ""
+
+
 def level_name(level: float) -> str:
     return f"q{f'{100 * level:.10g}'.zfill(2)}"
 

@@ -77,7 +77,7 @@ def test_a_file_saved_by_a_windows_editor(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2, and this rlstats reads up to version 1. Upgrade"),
+        ('"version": 1', '"version": 3', "version 3, and this rlstats reads up to version 2. Upgrade"),
         ('"rlstats-stats"', '"other"', "is not an rlstats-stats file"),
         ("[4.5, 9.0]", "[NaN, 9.0]", "a value is missing"),
         ("[4.5, 9.0]", '["4.5", 9.0]', "not a rectangular array of numbers"),
