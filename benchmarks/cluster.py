@@ -89,25 +89,28 @@ def synthetic_surveys(files: int) -> list:
 
 def plan_for_a_cluster(scale: float) -> None:
     from rlstats.datasets.dataset import assemble, collector_paused
+    from rlstats.parallel.job import Job
     from rlstats.parallel.tree import MergeTree
-    from rlstats.pipelines.fit.plan import plan_work
+    from rlstats.scan.folds import BlockOrder
     from rlstats.scan.options import FitOptions
-    from rlstats.scan.run import BlockOrder
+    from rlstats.scan.plan import plan_work
     from rlstats.stats.moments import Moments
 
     broadcast = pickle.dumps(synthetic_surveys(max(2, int(100_000 * scale))))
 
-    def make_plan() -> BlockOrder:
+    def make_plan() -> tuple[list, BlockOrder]:
         with collector_paused():
             dataset = assemble(pickle.loads(broadcast))
-        return BlockOrder.of(plan_work(dataset, None, FitOptions(), None, 1).sums, None)
+        return (sums := plan_work(dataset, None, FitOptions(), Job()).sums), BlockOrder.of(
+            [one.fold for one in sums]
+        )
 
-    seconds, plan = timed(make_plan)
+    seconds, (sums, plan) = timed(make_plan)
     peak, loads, gathered = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, [], 0
     for rank in range(RANKS):
         share = plan.shard(rank, RANKS)
         loads.append(int(share.costs.sum()))
-        for owner, one in enumerate(plan.sums):
+        for owner, one in enumerate(sums):
             tree = MergeTree(len(one.costs), lambda left, right: left)
             for block in share.blocks_of(owner).tolist():
                 tree.add(block, None)

@@ -15,7 +15,7 @@ from rlstats.stats.normalizer import NUMBERS, Normalizer
 from rlstats.stats.presets import EVERY_FIELD, PRESETS, Choice, assign_presets
 
 # The options of a fit that change the values of a field, and those that only repeat or skip its rows.
-_CHANGING = ("transform", "delta_from", "delta_columns", "relative_pose", "per_step")
+_CHANGING = ("transform", "delta_from", "delta_columns", "state_columns", "relative_pose", "per_step")
 _REPEATING = ("horizon", "stride")
 _REWARD_BASES = ("none", "return-range", "return-std")
 

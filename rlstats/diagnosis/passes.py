@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Floats
 from rlstats.diagnosis.hits import Hits, PlacedTable, crosses
 from rlstats.diagnosis.reading import CheckedFeed, Damage
 from rlstats.diagnosis.twins import Continuity
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST, vote
 from rlstats.parallel.job import Job
-from rlstats.parallel.tree import MergeTree
+from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import Table
-
-T = TypeVar("T")
 
 # A value that fills 98% of a column has most of the votes even if all the other 2% fall on the voting rows.
 _VOTING_STEP = 8
@@ -65,40 +62,6 @@ class Profile:
         return self
 
 
-class _Fold(NamedTuple, Generic[T]):
-    costs: Ints
-    summarize: Callable[[int], T]
-    merge: Callable[[T, T], T]
-    bytes_each: int
-
-
-def _fold(phase: str, folds: Sequence[_Fold[T]], job: Job) -> list[T]:
-    """Merge each one's blocks in a fixed tree, so that no result depends on workers or ranks."""
-    if not folds:
-        return []
-    # Side by side, so that the fields of one file are read at about the same time.
-    items = sorted(
-        ((block + 0.5) / len(fold.costs), owner, block)
-        for owner, fold in enumerate(folds)
-        for block in range(len(fold.costs))
-    )
-    trees, lock = [MergeTree(len(fold.costs), fold.merge) for fold in folds], threading.Lock()
-
-    def work(item: int) -> None:
-        _, owner, block = items[item]
-        summary = folds[owner].summarize(block)
-        with lock:
-            trees[owner].add(block, summary)
-
-    costs = np.array([folds[owner].costs[block] for _, owner, block in items])
-    job.run(phase, costs, work, bytes_each=max(fold.bytes_each for fold in folds))
-    for theirs in job.team.collect([] if job.team.is_root else [tree.roots for tree in trees]):
-        for tree, roots in zip(trees, theirs, strict=False):
-            for (level, position), summary in roots.items():
-                tree.add(position, summary, level)
-    return job.team.on_root(lambda: [tree.root for tree in trees])
-
-
 def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, Profile]:
     """A group is one field, or an observation and its next observation."""
     profiles, room = {}, job.memory // 4
@@ -106,13 +69,13 @@ def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, P
     for feed in (feeds[0] for feeds in groups if len(feeds) > 1):
         if feed.per == "element" and feed.stream.field.arrays[0].spec.chunks and feed.stream.nbytes <= room:
             feed.kept, room = {}, room - feed.stream.nbytes
-    for feeds, results in zip(groups, _fold("check", [_profiling(g) for g in groups], job), strict=True):
+    for feeds, results in zip(groups, run_folds("check", [_profiling(g) for g in groups], job), strict=True):
         for feed, profile in zip(feeds, results, strict=True):
             feed.damaged, profiles[feed.name] = frozenset(profile.damaged), profile
     return profiles
 
 
-def _profiling(feeds: Sequence[CheckedFeed]) -> _Fold[list[Profile]]:
+def _profiling(feeds: Sequence[CheckedFeed]) -> Fold[list[Profile]]:
     def summarize(block: int) -> list[Profile]:
         return _profile_twins(feeds, block) if len(feeds) > 1 else [_profile(feeds[0], block)]
 
@@ -121,7 +84,7 @@ def _profiling(feeds: Sequence[CheckedFeed]) -> _Fold[list[Profile]]:
 
     costs = np.sum([feed.costs for feed in feeds], axis=0)
     held = int(costs.max()) * (len(feeds) > 1)
-    return _Fold(costs, summarize, merge, held + sum(f.bytes_each + 1024 * f.reduction.width for f in feeds))
+    return Fold(costs, summarize, merge, held + sum(f.bytes_each + 1024 * f.reduction.width for f in feeds))
 
 
 def _profile_twins(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
@@ -175,14 +138,14 @@ class OutlierSearch(NamedTuple):
 def second_look(searches: Sequence[OutlierSearch], job: Job) -> list[dict[str, Hits]]:
     """Read again only the blocks whose extremes cross a bound."""
     folds = [_searching(search) for search in searches]
-    results = iter(_fold("outliers", [fold for fold in folds if len(fold.costs)], job))
+    results = iter(run_folds("outliers", [fold for fold in folds if len(fold.costs)], job))
     return [
         {name: Hits() for name in search.frames} | (next(results) if len(fold.costs) else {})
         for search, fold in zip(searches, folds, strict=True)
     ]
 
 
-def _searching(search: OutlierSearch) -> _Fold[dict[str, Hits]]:
+def _searching(search: OutlierSearch) -> Fold[dict[str, Hits]]:
     feed, profile, frames = search
     whole = np.array([profile.moments.min, profile.moments.max])
 
@@ -205,7 +168,7 @@ def _searching(search: OutlierSearch) -> _Fold[dict[str, Hits]]:
     def merge(left: dict[str, Hits], right: dict[str, Hits]) -> dict[str, Hits]:
         return {name: hits.merge(right[name]) for name, hits in left.items()}
 
-    return _Fold(feed.costs[blocks], summarize, merge, 3 * feed.bytes_each)
+    return Fold(feed.costs[blocks], summarize, merge, 3 * feed.bytes_each)
 
 
 def _narrowed(rowed: PlacedTable, wanted: NDArray[np.bool_]) -> PlacedTable | None:

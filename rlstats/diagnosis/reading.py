@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.hits import Hits, PlacedTable
 from rlstats.diagnosis.report import MAX_LISTED
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
 from rlstats.scan.feeds import StoredFeed
-from rlstats.scan.options import FitOptions
+from rlstats.scan.options import Pooling
 from rlstats.stats.reduction import Table
 from rlstats.storage.base import Tile
 
@@ -48,9 +47,8 @@ class Damage:
 class CheckedFeed(StoredFeed):
     """Blocks that the first pass found `damaged` are read with care from then on."""
 
-    def __init__(self, stream: Stream, options: FitOptions) -> None:
-        super().__init__(stream, options)
-        self.cuts: Ints = stream.cuts
+    def __init__(self, stream: Stream, pooling: Pooling) -> None:
+        super().__init__(stream, pooling)
         self.damaged: frozenset[int] = frozenset()
         self.kept: dict[int, NDArray[Any]] | None = None
         """Blocks that need not be decoded again, if this field is to keep any."""
@@ -60,9 +58,6 @@ class CheckedFeed(StoredFeed):
     def follow(self, other: CheckedFeed) -> None:
         """Take the blocks of a field with the same rows, so that the two can be read side by side."""
         self.cuts, self.costs = other.cuts, np.diff(other.cuts) * self.stream.field.row_bytes
-
-    def span(self, block: int) -> tuple[int, int]:
-        return int(self.cuts[block]), int(self.cuts[block + 1])
 
     def tables(self, block: int) -> Iterator[Table]:
         return (rowed.table for rowed in self.rowed(block))

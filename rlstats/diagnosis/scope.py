@@ -19,7 +19,7 @@ from rlstats.diagnosis.report import FAULT, WARNING, Finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Mismatch, Target, mismatch, owner_of
-from rlstats.scan.options import FitOptions
+from rlstats.scan.options import Pooling
 from rlstats.selectors import Patterns, matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, preset_formula
@@ -133,10 +133,10 @@ def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     own, stats = stream.field, request.stats
     given = stats.fields.get(own.twin or own.name) if stats else None
     row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if stats and given else 1)
-    options = FitOptions(per=request.per or (given.per if given else None), row_axes=row_axes)
+    pooling = Pooling(per=request.per or (given.per if given else None), row_axes=row_axes)
     try:
         if stream.rows:
-            plan.feeds[own.name] = CheckedFeed(stream, options)
+            plan.feeds[own.name] = CheckedFeed(stream, pooling)
     except RlstatsError as error:
         plan.findings.append(Finding(WARNING, "unchecked", own.name, "its values were not read.", str(error)))
 

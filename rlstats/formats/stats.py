@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
-from rlstats.files.location import Location
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, some, suggest
+from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
@@ -30,6 +26,18 @@ _SINCE_VERSION_2 = {"weights", "per_step", "stride", "relative_pose", "state_col
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError, RecursionError)
 
 
+class Extent(NamedTuple):
+    """What tells a source again after it has grown."""
+
+    episodes: int
+    witness: str = ""
+    opening: str = ""
+    """Digests of the first rows of the field `witness`."""
+    files: int = 0
+    closing: str = ""
+    """Where episodes can be appended: a digest that those which were there must keep."""
+
+
 class SourceRecord(NamedTuple):
     """A file or store that was counted."""
 
@@ -43,8 +51,7 @@ class SourceRecord(NamedTuple):
     """The episodes counted, as in `0:100,120`, unless that was all of them."""
     group: str = ""
     """The group that it belongs to, where datasets are groups."""
-    extent: str = ""
-    """What tells this source again after it has grown: see `scan.growth.Extent`."""
+    extent: Extent | None = None
 
 
 class MissingFieldError(RlstatsError, KeyError):
@@ -141,7 +148,7 @@ class Stats(Mapping[str, FieldStats]):
             pairs = {name: _sections_to_json(group) for name, group in self.groups.items()}
             document["groups"] = {name: pair[0] for name, pair in pairs.items()}
             state["groups"] = {name: pair[1] for name, pair in pairs.items()}
-        sources = [{k: v for k, v in source._asdict().items() if v != ""} for source in self.sources]
+        sources = [_said(source) for source in self.sources]
         document |= {"selection": self.selection, "origin": self.origin, "sources": sources, "state": state}
         if self.shard:
             document["shard"] = self.shard.to_json()
@@ -248,7 +255,19 @@ def _sections_from_json(visible: Json, state: Json) -> Stats:
 
 def _source_from_json(entry: Json) -> SourceRecord:
     texts = {key: entry[key] for key in ("path", "fingerprint")}
-    texts |= {key: entry.get(key, "") for key in ("identity", "episodes", "group", "extent")}
+    texts |= {key: entry.get(key, "") for key in ("identity", "episodes", "group")}
     if not all(isinstance(text, str) and "\0" not in text for text in texts.values()):
         raise ValueError("a path or fingerprint is not text")
-    return SourceRecord(size=whole(entry["size"], "size"), **texts)
+    extent = Extent(**entry["extent"]) if "extent" in entry else None
+    if extent and list(map(type, extent)) != [int, str, str, int, str]:
+        raise ValueError("an extent is of the wrong types")
+    return SourceRecord(size=whole(entry["size"], "size"), extent=extent, **texts)
+
+
+def _said(record: SourceRecord | Extent) -> Json:
+    """Without what is left at its default."""
+    return {
+        key: _said(value) if isinstance(value, Extent) else value
+        for key, value in record._asdict().items()
+        if value != record._field_defaults.get(key)
+    }

@@ -26,13 +26,23 @@ def run_returns(rewards: Floats, ends: Ints, gamma: float, carry: Floats, return
 
 
 @kernel
-def action_chunks(actions: Floats, starts: Ints, lasts: Ints, bases: Floats, out: Floats) -> None:
-    """For one column: out[i, h] = actions[starts[i] + h] - bases[i], repeating row `lasts[i]` past it."""
+def action_chunks(
+    actions: Floats, starts: Ints, lasts: Ints, bases: Floats, stride: int, out: Floats
+) -> None:
+    """For one column: out[i, h] = actions[starts[i] + h * stride] - bases[i], repeating row `lasts[i]` past
+    it.
+    """
     horizon = np.uint64(out.shape[1])
     for i in range(out.shape[0]):
         start, base = np.uint64(starts[i]), bases[i]
-        within = min(horizon, np.uint64(lasts[i] - starts[i] + 1))
-        for h in range(within):
-            out[i, h] = actions[start + h] - base
+        # Apart, so that consecutive steps are loaded as vectors.
+        if stride == 1:
+            within = min(horizon, np.uint64(lasts[i] - starts[i] + 1))
+            for h in range(within):
+                out[i, h] = actions[start + h] - base
+        else:
+            within = min(horizon, np.uint64((lasts[i] - starts[i]) // stride + 1))
+            for h in range(within):
+                out[i, h] = actions[start + h * np.uint64(stride)] - base
         for h in range(within, horizon):
             out[i, h] = actions[np.uint64(lasts[i])] - base

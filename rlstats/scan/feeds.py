@@ -13,8 +13,10 @@ from rlstats.aliases import Ints, Shape
 from rlstats.datasets import roles
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.scan.options import FitOptions
+from rlstats.scan.groups import Grouping
+from rlstats.scan.options import Pooling
 from rlstats.stats.reduction import Reduction, Table, reduction_for
+from rlstats.stats.runs import Runs
 
 MAX_WIDTH = 1 << 20
 
@@ -24,6 +26,7 @@ class Feed(ABC):
     """The bytes of values in each block."""
     rows: int | None
     bytes_each: int
+    per_step = False
 
     def __init__(
         self,
@@ -32,19 +35,19 @@ class Feed(ABC):
         dtype: np.dtype[Any],
         role: str | None,
         image: bool,
-        options: FitOptions,
+        pooling: Pooling,
     ) -> None:
         """`shape` is what follows the first axis."""
-        if len(shape) < options.row_axes - 1:
+        if len(shape) < pooling.row_axes - 1:
             raise RlstatsError(
-                f"{name} has {len(shape) + 1} axes, too few for --row-axes {options.row_axes}. Leave it out "
+                f"{name} has {len(shape) + 1} axes, too few for --row-axes {pooling.row_axes}. Leave it out "
                 f"with --exclude {name}."
             )
         self.name, self.dtype, self.role = name, dtype, role
-        self.row_shape = row = shape[options.row_axes - 1 :]
-        self.per = options.per or ("channel" if image else "element")
+        self.row_shape = row = shape[pooling.row_axes - 1 :]
+        self.per = pooling.per or ("channel" if image else "element")
         channel = roles.channel_axis(row) if image else len(row) - 1 if row else None
-        self.reduction: Reduction = reduction_for(self.per, options.row_axes, row, channel)
+        self.reduction: Reduction = reduction_for(self.per, pooling.row_axes, row, channel)
         if self.reduction.width > MAX_WIDTH:
             raise RlstatsError(
                 f"{name} would get {self.reduction.width:,} statistics, one for each position of a row, and "
@@ -56,27 +59,77 @@ class Feed(ABC):
         """Each is valid until the next."""
 
     @abstractmethod
+    def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
+        """The very same tables, each with the groups of its rows."""
+
+    @abstractmethod
     def find_nonfinite(self, block: int) -> str | None:
         """Where the block's first NaN or infinity is, and which it is."""
 
 
-class StoredFeed(Feed):
-    """A field as it is stored."""
+class RowFeed(Feed):
+    """A feed whose values each come from one row of a stream. Block i is rows `cuts[i]` to `cuts[i + 1]`."""
 
-    def __init__(self, stream: Stream, options: FitOptions) -> None:
-        field = stream.field
-        rows_within = field.row_shape[: options.row_axes - 1]
-        image = field.kind == "image"
-        super().__init__(field.name, field.row_shape, field.dtype, field.role, image, options)
-        self.stream, self.costs, self.bytes_each = stream, stream.costs, stream.bytes_to_read
-        self.rows = stream.rows * math.prod(rows_within)
+    stream: Stream
+    cuts: Ints
+
+    def span(self, block: int) -> tuple[int, int]:
+        return int(self.cuts[block]), int(self.cuts[block + 1])
+
+    @abstractmethod
+    def placed(self, block: int) -> Iterator[tuple[Table, range | Ints]]:
+        """Each table with the ascending rows that it was made from, as many of its own from each."""
 
     def tables(self, block: int) -> Iterator[Table]:
-        for origin, values in self.stream.tiles(*self.stream.cuts[block : block + 2].tolist()):
-            yield self.reduction.table(origin, values)
+        return (table for table, _ in self.placed(block))
+
+    def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
+        runs = grouping.runs(self.stream, *self.span(block))
+        runs = runs._replace(ends=runs.ends + self.cuts[block])
+        return ((table, runs.over(rows, table)) for table, rows in self.placed(block))
+
+
+class StoredFeed(RowFeed):
+    """A field as it is stored."""
+
+    def __init__(self, stream: Stream, pooling: Pooling) -> None:
+        field = stream.field
+        super().__init__(field.name, field.row_shape, field.dtype, field.role, field.kind == "image", pooling)
+        self.stream, self.cuts, self.costs, self.bytes_each = (
+            stream,
+            stream.cuts,
+            stream.costs,
+            stream.bytes_to_read,
+        )
+        self.rows = stream.rows * math.prod(field.row_shape[: pooling.row_axes - 1])
+
+    def placed(self, block: int) -> Iterator[tuple[Table, range]]:
+        for origin, values in self.stream.tiles(*self.span(block)):
+            yield self.reduction.table(origin, values), range(origin[0], origin[0] + len(values))
 
     def find_nonfinite(self, block: int) -> str | None:
-        return first_nonfinite(self.stream, *self.stream.cuts[block : block + 2].tolist())
+        return first_nonfinite(self.stream, *self.span(block))
+
+
+class GroupsFeed(Feed):
+    """The groups of another feed side by side, as one wide statistic. Quantile passes need know no more."""
+
+    def __init__(self, feed: Feed, grouping: Grouping) -> None:
+        shape = (len(grouping.names), *feed.reduction.shape)
+        super().__init__(feed.name, shape, feed.dtype, feed.role, False, Pooling())
+        self._feed, self._grouping = feed, grouping
+        self.costs, self.rows, self.bytes_each = feed.costs, None, feed.bytes_each
+
+    def tables(self, block: int) -> Iterator[Table]:
+        for table, runs in self._feed.grouped(block, self._grouping):
+            table, runs = runs.gathered(table)
+            yield from runs.split(table, self._feed.reduction.width)
+
+    def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
+        return self._feed.grouped(block, grouping)
+
+    def find_nonfinite(self, block: int) -> str | None:
+        return self._feed.find_nonfinite(block)
 
 
 def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:

@@ -46,7 +46,7 @@ class Grouping:
     """With `labels`: the label of each group, ascending."""
 
     def runs(self, stream: Stream, start: int, stop: int) -> Runs:
-        """Of rows `start` to `stop`, counted from `start`."""
+        """Of rows `start` to `stop`, with ends that count from `start`."""
         first, last = stream.bounds.searchsorted([start + 1, stop]).tolist()
         episodes, bounds = stream.episodes[first - 1 : last], stream.bounds[first - 1 : last + 1]
         lengths, groups = np.diff(bounds.clip(start, stop)), self.of_episode[episodes]
@@ -67,7 +67,7 @@ class Grouping:
         return Runs(ends, self.values.searchsorted(labels))
 
 
-def dataset_names(arguments: Sequence[Location]) -> list[str]:
+def _dataset_names(arguments: Sequence[Location]) -> list[str]:
     """Their stems. Equal stems take on the folders above them, or else their suffixes, until they differ."""
     paths = [PurePosixPath(str(argument.absolute())) for argument in arguments]
 
@@ -92,11 +92,18 @@ def arguments_of_episodes(dataset: Dataset) -> Ints:
     return arguments[dataset.part_sources[dataset.episodes.part]]
 
 
-def by_dataset(dataset: Dataset, names: Sequence[str]) -> Grouping:
-    return Grouping(list(names), arguments_of_episodes(dataset))
+def find_groups(
+    dataset: Dataset, chosen: Ints | None, by: str, arguments: Sequence[Location], job: Job
+) -> Grouping:
+    """`by` is dataset, episode, or a field. A field of one of those two names is written /NAME."""
+    if by == "dataset":
+        return Grouping(_dataset_names(arguments), arguments_of_episodes(dataset))
+    if by == "episode":
+        return _by_episode(dataset, chosen)
+    return _by_field(dataset, dataset.field(by.strip("/")), chosen, job)
 
 
-def by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
+def _by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
     if not dataset.has_episodes:
         raise RlstatsError(
             f"{dataset.name} has no episodes to group by. Say where they end with --episode-ends."
@@ -108,7 +115,7 @@ def by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
     return Grouping(list(map(str, chosen.tolist())), groups)
 
 
-def by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> Grouping:
+def _by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> Grouping:
     """It reads the field once, to learn its values. Every rank must call this."""
     texts = None
     if field.kind == "numeric" and field.per_step:

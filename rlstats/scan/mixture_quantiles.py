@@ -80,21 +80,17 @@ def _bracket(parts: Sequence[Ranks], weights: Sequence[float], level: float) -> 
 
 
 class MixtureSearch:
-    def __init__(self, feed: Feed, grouping: Grouping, job: Job) -> None:
+    def __init__(
+        self, feed: Feed, grouping: Grouping, weights: Sequence[float], levels: Sequence[float], job: Job
+    ) -> None:
         self._feed, self._grouping, self._job = feed, grouping, job
+        self._weights, self._levels, self._parts = weights, levels, len(weights)
         # Kept values are in float64, and exist twice while they are put in order.
         self._room = job.memory // 32
 
-    def exact(
-        self, mixture: FieldStats, parts: Sequence[FieldStats | None], weights: Sequence[float]
-    ) -> FieldStats:
+    def exact(self, mixture: FieldStats, parts: Sequence[FieldStats | None]) -> FieldStats:
         """`parts` has one entry for each group. Every rank must call this; the root gets the result."""
-        team, levels, width = (
-            self._job.team,
-            list(self._job.team.broadcast(list(mixture.quantiles))),
-            self._feed.reduction.width,
-        )
-        self._parts = len(parts)
+        team, levels, weights, width = self._job.team, self._levels, self._weights, self._feed.reduction.width
         brackets: dict[tuple[int, int], _Bracket] = {}
         nothing = Ranks(np.empty(0), *np.empty((2, 0), np.int64))
         for column in range(width if team.is_root else 0):
@@ -103,7 +99,6 @@ class MixtureSearch:
                 for part, weight in zip(parts, weights, strict=True)
             ]
             brackets |= {(column, i): _bracket(ranks, weights, level) for i, level in enumerate(levels)}
-        self._counted = [bool(weight) for weight in weights]
         while self._step({key: one for key, one in brackets.items() if one.within}, (width, len(levels))):
             pass
         if not team.is_root:
@@ -170,7 +165,7 @@ class MixtureSearch:
                 )
                 counts, ends = np.empty((2, *lows.shape), np.int64)
                 for values, (part, *_) in runs.split(table._replace(columns=np.zeros(1, np.int64)), 1):
-                    for top in range(0, len(values) * self._counted[part], step):
+                    for top in range(0, len(values) if self._weights[part] else 0, step):
                         turned = as_kernel_input(values[top : top + step].T)
                         found = np.empty(turned.size * levels + 1)
                         sift(turned, lows, highs, counts, found, ends)

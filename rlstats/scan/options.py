@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from rlstats.datasets.reading import Reading
+from rlstats.derived.chunk_options import ChunkOptions, require
 from rlstats.errors import UsageError
 from rlstats.stats.ewma import Decay
+from rlstats.stats.mixture import shares_of
 
 DEFAULT_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
-# One column of one chunk is always held whole.
-MAX_HORIZON = 1_000_000
 # These say which data was taken. All the others must agree before statistics can be merged.
 CHOICE_OF_DATA = (
     "keys",
@@ -25,12 +25,31 @@ CHOICE_OF_DATA = (
     "episode_pattern",
     "roles",
     "episodes",
+    "exclude_episodes",
     "split",
 )
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """Which values of a field share a statistic."""
+
+    per: str | None = None
+    row_axes: int = 1
+
+    def __post_init__(self) -> None:
+        require(
+            {
+                "--per is element, channel or field": self.per in (None, "element", "channel", "field"),
+                "--row-axes must be at least 1": self.row_axes >= 1,
+            }
+        )
+
+
+@dataclass(frozen=True)
 class FitOptions:
+    """Flat, as it is stored. Each part of a fit takes its own record from here."""
+
     keys: list[str] | None = None
     exclude: list[str] | None = None
     layout: str | None = None
@@ -52,34 +71,55 @@ class FitOptions:
     delta_columns: str | None = None
     tail: str = "repeat"
     transform: str | None = None
+    exclude_episodes: str | None = None
+    stride: int | None = None
+    per_step: bool | None = None
+    state_columns: str | None = None
+    relative_pose: list[str] | None = None
+    group_by: str | None = None
+    weights: list[float] | None = None
 
     def __post_init__(self) -> None:
-        chunked = self.horizon is not None or self.delta_from is not None
-        rules = {
-            "--per is element, channel or field": self.per in (None, "element", "channel", "field"),
-            "--row-axes must be at least 1": self.row_axes >= 1,
-            "--nonfinite is error or skip": self.nonfinite in ("error", "skip"),
-            "a quantile lies between 0 and 1, as in -q 0.99": all(0 <= q <= 1 for q in self.quantiles or ()),
-            "--ewma must be at least 0 and below 1": self.ewma is None or 0 <= self.ewma < 1,
-            "--ewma-batch must be at least 1": self.ewma_batch >= 1,
-            "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
-            or (self.ewma_batch == 1 and not self.ewma_per_element),
-            "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
-            "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
-            "--horizon must be at least 1": self.horizon is None or self.horizon >= 1,
-            f"--horizon is limited to {MAX_HORIZON:,}": (self.horizon or 0) <= MAX_HORIZON,
-            "--tail is repeat or drop": self.tail in ("repeat", "drop"),
-            "--tail needs --horizon": self.tail == "repeat" or self.horizon is not None,
-            "--delta-columns needs --delta-from": self.delta_columns is None or self.delta_from is not None,
-            "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
-            or (self.row_axes == 1 and not self.transform),
-            "--ewma follows stored rows, so it does not go with --horizon, --delta-from or a transform": (
-                self.ewma is None or not (chunked or self.transform)
-            ),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UsageError(f"{rule}.")
+        pooling, chunked = self.pooling, bool(self.chunking)
+        require(
+            {
+                "--nonfinite is error or skip": self.nonfinite in ("error", "skip"),
+                "a quantile lies between 0 and 1, as in -q 0.99": all(
+                    0 <= q <= 1 for q in self.quantiles or ()
+                ),
+                "--ewma must be at least 0 and below 1": self.ewma is None or 0 <= self.ewma < 1,
+                "--ewma-batch must be at least 1": self.ewma_batch >= 1,
+                "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
+                or (self.ewma_batch == 1 and not self.ewma_per_element),
+                "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
+                "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
+                "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
+                or (pooling.row_axes == 1 and not self.transform),
+                "--per-step is for each element, so it does not go with --per": not self.per_step
+                or pooling.per in (None, "element"),
+                "--ewma follows stored rows, so it does not go with --horizon, --delta-from or a transform": (
+                    self.ewma is None or not (chunked or self.transform)
+                ),
+                "--ewma follows all rows in their order, so it does not go with --group-by or --weights": (
+                    self.ewma is None or not (self.group_by or self.weights)
+                ),
+                "--group-by takes dataset, episode or the name of a field": self.group_by is None
+                or (isinstance(self.group_by, str) and bool(self.group_by)),
+                "--weights are shares of datasets, so they go with no other --group-by than dataset": (
+                    not self.weights or self.group_by in (None, "dataset")
+                ),
+            }
+        )
+
+    @property
+    def pooling(self) -> Pooling:
+        return Pooling(self.per, self.row_axes)
+
+    @property
+    def chunking(self) -> ChunkOptions:
+        return ChunkOptions.from_record(
+            {name: value for name, value in vars(self).items() if value is not None}
+        )
 
     @property
     def reading(self) -> Reading:
@@ -93,9 +133,8 @@ class FitOptions:
     def to_selection(self) -> dict[str, Any]:
         """Without what does not apply."""
         unused = ["ewma_batch", "ewma_per_element"] * (self.ewma is None) + ["tail"] * (self.horizon is None)
-        return {
-            name: value for name, value in asdict(self).items() if value is not None and name not in unused
-        }
+        said = asdict(self) | {"weights": self.weights and list(map(float, shares_of(self.weights)))}
+        return {name: value for name, value in said.items() if value is not None and name not in unused}
 
 
 DEFAULTS = {option.name: option.default for option in fields(FitOptions)}

@@ -2,67 +2,160 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, log, some
-from rlstats.scan.sums import too_large
+from rlstats.formats.stats import Stats
+from rlstats.scan.combining import Section, pool, pool_episodes
+from rlstats.scan.sums import sizes_of, too_large
+from rlstats.stats.distribution import Distribution
 from rlstats.stats.ewma import Decay, moving_stats
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
+from rlstats.stats.runs import GroupedMoments
 
-Section = dict[str, FieldStats]
+# What a recipe says beside its numbers. Shards fit together with or without these.
+NOTES = ("names", "group_names", "derivation")
+GroupWeights = Mapping[str, float]
 
 
-def finish(sums: Iterable[tuple[Mapping[str, Any], Moments]]) -> tuple[Section, Section]:
-    """The statistics of the fields, and those of the episodes."""
-    fields: Section = {}
-    episodes: Section = {}
+def ranked_key(recipe: Json, of_groups: bool) -> str:
+    """Tells apart the quantiles of one field: of the whole, of its groups, and as it is stored."""
+    marks = [recipe.get("group"), recipe.get("stored", False), of_groups]
+    return json.dumps([recipe["name"], *marks]) if any(marks) else str(recipe["name"])
+
+
+def group_weights(recipes: Iterable[Json], weights: Sequence[float] | None) -> GroupWeights | None:
+    """With weights, the groups of every sum are the datasets, in their order."""
+    names = next((recipe["groups"] for recipe in recipes if "groups" in recipe), None)
+    return dict(zip(names, weights, strict=True)) if weights and names else None
+
+
+def finish(
+    sums: Iterable[tuple[Json, Moments]],
+    ranked: Mapping[str, FieldStats],
+    weights: GroupWeights | None = None,
+) -> Stats:
+    """The fields, episodes and groups. `ranked` holds the quantiles, by `ranked_key`."""
+    # The whole goes by the name None.
+    fields: dict[str | None, Section] = {None: {}}
+    episodes: dict[str | None, Section] = {None: {}}
     sums = list(sums)
-    rows = {recipe["name"]: int(moments.count[0]) for recipe, moments in sums if recipe["kind"] == "rows"}
-    for recipe, moments in (one for one in sums if one[0]["kind"] != "rows"):
-        kind, shape = recipe["kind"], tuple(recipe["shape"])
+    rows = {(r["name"], r.get("group")): int(moments.count[0]) for r, moments in sums if r["kind"] == "rows"}
+    for recipe, moments in sums:
+        total, kind, name = GroupedMoments(*sizes_of(recipe), moments), recipe["kind"], recipe.get("name", "")
         if kind == "field":
-            fields[recipe["name"]] = _field(recipe, moments, rows.get(recipe["name"], recipe["rows"]))
+            recipe = recipe | {"rows": rows.get((name, recipe.get("group")), recipe["rows"])}
+            for group, entry in _fields(recipe, total, ranked, weights):
+                own = fields.setdefault(group, {})
+                own[name] = replace(own[name], stored=entry) if recipe.get("stored") else entry
         elif kind == "ewma":
-            moving = moving_stats(Decay(*recipe["decay"]), shape, moments)
-            fields[recipe["name"]] = replace(fields[recipe["name"]], ewma=moving)
-        elif kind == "length":
-            episodes["length"] = FieldStats.from_moments("length", shape, moments, rows=recipe["episodes"])
-        elif moments.count.tolist() == [recipe["episodes"], recipe["rows"]] and np.isfinite(moments.m2).all():
-            for column, name in enumerate(("return", "discounted_return")):
-                own = Moments.from_state(moments.state[:, column : column + 1])
-                episodes[name] = FieldStats.from_moments(name, (), own, rows=int(own.count[0]))
-        else:
-            log.warning(
-                "%s is not finite everywhere, so returns are not recorded. `rlstats check` says where.",
-                recipe["name"],
-            )
-    return fields, episodes
+            moving = moving_stats(Decay(*recipe["decay"]), tuple(recipe["shape"]), moments)
+            fields[None][name] = replace(fields[None][name], ewma=moving)
+        elif kind != "rows":
+            for group, entry in _episodes(recipe, total, weights):
+                episodes.setdefault(group, {})[entry.name] = entry
+    order = dict.fromkeys([*(name for recipe, _ in sums for name in recipe.get("groups", ())), *fields])
+    groups = {
+        name: Stats(fields[name], episodes.get(name, {}))
+        for name in order
+        if name is not None and name in fields
+    }
+    return Stats(fields[None], episodes[None], groups=groups)
 
 
-def _field(recipe: Mapping[str, Any], moments: Moments, rows: int | None) -> FieldStats:
-    name, shape, row_shape = recipe["name"], tuple(recipe["shape"]), tuple(recipe["row_shape"])
-    if not np.isfinite(moments.m2).all():
+def _fields(
+    recipe: Json, total: GroupedMoments, ranked: Mapping[str, FieldStats], weights: GroupWeights | None
+) -> Iterator[tuple[str | None, FieldStats]]:
+    name, size = recipe["name"], math.prod(recipe["row_shape"])
+    if not np.isfinite(total.moments.m2).all():
         raise too_large(name)
-    if not moments.count.any():
-        raise RlstatsError(f"{name} has no finite value. Leave it out with --exclude {name}.")
-    counted = int(moments.count.astype(np.int64).sum())
+    whole = _ranked(_field(recipe, total.whole(), recipe["rows"]), ranked.get(ranked_key(recipe, False)))
+    _report_gaps(whole)
+    groups, all_ranked = {}, ranked.get(ranked_key(recipe, True))
+    for number, group in enumerate(recipe.get("groups", ())):
+        moments = total.of_groups(number, number + 1)
+        if moments.count.any():
+            entry = _field(recipe, moments, int(total.seen[number]) // size or None)
+            names = recipe.get("group_names", {}).get(group)
+            groups[group] = _ranked(
+                replace(entry, names=tuple(names)) if names else entry, all_ranked, number
+            )
+    if weights and groups:
+        if not any(weights[group] for group in groups):
+            raise RlstatsError(f"{name} is only in datasets of weight 0. Leave it out with --exclude {name}.")
+        whole = replace(pool(list(groups.values()), [weights[group] for group in groups]), names=whole.names)
+    yield recipe.get("group"), whole
+    yield from groups.items()
+
+
+def _field(recipe: Json, moments: Moments, rows: int | None) -> FieldStats:
+    row_shape, counted = tuple(recipe["row_shape"]), int(moments.count.astype(np.int64).sum())
     rows = counted // math.prod(row_shape) if rows is None else rows
-    skipped = rows * math.prod(row_shape) - counted
+    return FieldStats.from_moments(
+        recipe["name"],
+        tuple(recipe["shape"]),
+        moments,
+        rows=rows,
+        row_shape=row_shape,
+        skipped=rows * math.prod(row_shape) - counted,
+        names=tuple(recipe["names"]) if recipe.get("names") else None,
+        **{key: recipe[key] for key in ("dtype", "per", "role", "per_step", "derivation") if key in recipe},
+    )
+
+
+def _report_gaps(field: FieldStats) -> None:
+    name, skipped = field.name, field.skipped
+    if not field.count.any():
+        raise RlstatsError(f"{name} has no finite value. Leave it out with --exclude {name}.")
     if skipped:
         log.warning("%s: left out %s NaN or infinite value%s", name, f"{skipped:,}", "s" * (skipped != 1))
-    if not moments.count.all():
-        log.warning(
-            "%s: no finite value, and so no statistics, in column %s",
-            name,
-            some(np.flatnonzero(moments.count == 0)),
-        )
-    details = {key: recipe[key] for key in ("dtype", "per", "role")}
-    return FieldStats.from_moments(
-        name, shape, moments, rows=rows, row_shape=row_shape, skipped=skipped, **details
+    if not field.count.all():
+        empty = some(np.flatnonzero(field.count == 0))
+        log.warning("%s: no finite value, and so no statistics, in column %s", name, empty)
+
+
+def _ranked(field: FieldStats, ranked: FieldStats | None, group: int = 0) -> FieldStats:
+    """With its own part of the quantiles of several groups."""
+    if ranked is None or ranked.distribution is None:
+        return field
+    own = slice(group * field.count.size, (group + 1) * field.count.size)
+    return replace(
+        field,
+        quantiles={level: row.ravel()[own].reshape(field.shape) for level, row in ranked.quantiles.items()},
+        quantile_rank_error=ranked.quantile_rank_error,
+        distribution=Distribution(ranked.distribution.columns[own]),
     )
+
+
+def _episodes(
+    recipe: Json, total: GroupedMoments, weights: GroupWeights | None
+) -> Iterator[tuple[str | None, FieldStats]]:
+    if recipe["kind"] == "returns" and not (
+        total.whole().count.tolist() == [recipe["episodes"], recipe["rows"]]
+        and np.isfinite(total.moments.m2).all()
+    ):
+        log.warning(
+            "%s is not finite everywhere, so returns are not recorded. `rlstats check` says where.",
+            recipe["name"],
+        )
+        return
+    for column, name in enumerate(
+        ("length",) if recipe["kind"] == "length" else ("return", "discounted_return")
+    ):
+        entries: dict[str | None, FieldStats] = {}
+        for slot, group in enumerate([None, *recipe.get("groups", ())]):
+            own = Moments.from_state(total.moments.state[:, [slot * total.width + column]])
+            if group is None or own.count[0]:
+                entries[group] = FieldStats.from_moments(name, (), own, rows=int(own.count[0]))
+        if weights:
+            del entries[None]
+            if any(shares := [weights[str(group)] for group in entries]):
+                entries[None] = pool_episodes(list(entries.values()), shares)
+        yield from entries.items()

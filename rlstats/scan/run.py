@@ -5,84 +5,49 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError, log
 from rlstats.files.staging import flush_one
 from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import Stats
-from rlstats.parallel.job import Job, share_of
-from rlstats.parallel.tree import MergeTree
-from rlstats.scan.sums import Sum
+from rlstats.parallel.job import Job
+from rlstats.scan.folds import BlockOrder, Folding
+from rlstats.scan.results import NOTES
+from rlstats.scan.sums import Sum, sizes_of
 from rlstats.stats.moments import Moments
-
-
-@dataclass(frozen=True, eq=False)
-class BlockOrder:
-    """The blocks of all sums in one order, in which any run holds consecutive blocks of each sum.
-
-    The sums advance side by side, so the fields of one file are read at about the same time, by one rank.
-    """
-
-    sums: Sequence[Sum]
-    owners: Ints
-    blocks: Ints
-    costs: Ints
-    digest: str
-
-    @classmethod
-    def of(cls, sums: Sequence[Sum], identity: object) -> BlockOrder:
-        weights = [np.maximum(one.costs, 1) for one in sums]
-        progress = np.concatenate([(np.cumsum(weight) - weight / 2) / weight.sum() for weight in weights])
-        order = np.argsort(progress, kind="stable")
-        owners = np.repeat(np.arange(len(sums)), [len(one.costs) for one in sums])[order]
-        blocks = np.concatenate([np.arange(len(one.costs)) for one in sums])[order]
-        costs = np.concatenate([one.costs for one in sums]).astype(np.int64)[order]
-        described = json.dumps([identity, [one.recipe for one in sums]], sort_keys=True).encode()
-        return cls(sums, owners, blocks, costs, hashlib.sha256(described + costs.tobytes()).hexdigest()[:32])
-
-    def shard(self, index: int, total: int) -> BlockOrder:
-        own = share_of(self.costs, index, total)
-        part = slice(own.start, own.stop)
-        return BlockOrder(self.sums, self.owners[part], self.blocks[part], self.costs[part], self.digest)
-
-    def blocks_of(self, owner: int) -> Ints:
-        return np.compress(self.owners == owner, self.blocks)
+from rlstats.stats.runs import GroupedMoments
 
 
 class Scan:
-    def __init__(self, plan: BlockOrder, shard: tuple[int, int], checkpoints: Path | None) -> None:
-        self.plan, self._shard, self._folder = plan, shard, checkpoints
-        self.trees = [MergeTree(len(one.costs), Moments.merge) for one in plan.sums]
-        self._lock = threading.Lock()
-        self._to_do = np.arange(len(plan.costs))
-        self.resumed = False
+    def __init__(
+        self, sums: Sequence[Sum], identity: object, shard: tuple[int, int], checkpoints: Path | None
+    ) -> None:
+        """`identity` is what, beside the sums, shards and checkpoints must agree on."""
+        self._sums, self._shard, self._folder = sums, shard, checkpoints
+        folds = [one.fold for one in sums]
+        order, self._folding = BlockOrder.of(folds), Folding(folds)
+        recipes = [{key: value for key, value in one.recipe.items() if key not in NOTES} for one in sums]
+        described = json.dumps([identity, recipes], sort_keys=True).encode()
+        self._digest = hashlib.sha256(described + order.costs.tobytes()).hexdigest()[:32]
+        self.order = self._to_do = order.shard(*shard)
+        self.trees, self.resumed = self._folding.trees, False
 
     def resume(self, job: Job) -> None:
         done = job.team.on_root(self._load_checkpoints)
-        self._to_do, self.resumed = np.flatnonzero(~done), bool(done.any())
+        self._to_do, self.resumed = self.order.only(~done), bool(done.any())
         if self.resumed:
             log.info("resuming: %s of %s blocks are done", f"{done.sum():,}", f"{len(done):,}")
 
     def run(self, job: Job) -> None:
         """Afterwards the root's trees hold everything."""
-        plan, items = self.plan, self._to_do
         interval = float(os.environ.get("RLSTATS_CHECKPOINT_SECONDS", 30))
         saved_at = time.monotonic()
-
-        def work(item: int) -> None:
-            owner, block = int(plan.owners[items[item]]), int(plan.blocks[items[item]])
-            moments = plan.sums[owner].summarize(block)
-            with self._lock:
-                self.trees[owner].add(block, moments)
 
         def tick() -> None:
             nonlocal saved_at
@@ -90,22 +55,21 @@ class Scan:
                 self._save(f"rank-{job.team.rank}")
                 saved_at = time.monotonic()
 
-        job.run(
-            "fit", plan.costs[items], work, bytes_each=max(one.bytes_each for one in plan.sums), tick=tick
-        )
-        own = [] if job.team.is_root else [tree.roots for tree in self.trees]
-        for theirs in job.team.collect(own):
-            for tree, roots in zip(self.trees, theirs, strict=False):
-                for (level, position), moments in roots.items():
-                    tree.add(position, moments, level)
+        self._folding.run("fit", self._to_do, job, tick)
+
+    def totals(self) -> list[Moments]:
+        """A whole fit has one root for each sum. A shard has several, whose total only its quantiles need."""
+        totals = [Moments(GroupedMoments.columns(*sizes_of(one.recipe))) for one in self._sums]
+        for total, tree in zip(totals, self.trees, strict=True):
+            for root in tree.roots.values():
+                total.merge(root)
+        return totals
 
     def as_shard(self) -> Shard:
-        with self._lock:
+        with self._folding.lock:
             roots = [{key: tree.roots[key].copy() for key in sorted(tree.roots)} for tree in self.trees]
-        shares = [
-            Share(one.recipe, len(one.costs), own) for one, own in zip(self.plan.sums, roots, strict=True)
-        ]
-        return Shard(*self._shard, self.plan.digest, shares, {})
+        shares = [Share(one.recipe, len(one.costs), own) for one, own in zip(self._sums, roots, strict=True)]
+        return Shard(*self._shard, self._digest, shares, {})
 
     def _save(self, name: str) -> None:
         if self._folder and any(tree.roots for tree in self.trees):
@@ -117,14 +81,14 @@ class Scan:
     def _load_checkpoints(self) -> NDArray[np.bool_]:
         saved = [Stats.load(path).shard for path in self._folder.glob("*.checkpoint")] if self._folder else []
         if any(
-            not shard or (shard.plan, shard.index, shard.total) != (self.plan.digest, *self._shard)
+            not shard or (shard.plan, shard.index, shard.total) != (self._digest, *self._shard)
             for shard in saved
         ):
             raise RlstatsError(
                 "cannot resume: the data or the options are not those of the run that was interrupted. Run "
                 "without --resume to start afresh."
             )
-        done = np.zeros(len(self.plan.costs), bool)
+        done = np.zeros(len(self.order.costs), bool)
         for owner, tree in enumerate(self.trees):
             roots: Roots = {
                 key: root for shard in saved if shard for key, root in shard.shares[owner].roots.items()
@@ -135,7 +99,7 @@ class Scan:
                 if not covered[tree.span(level, position)].any():
                     covered[tree.span(level, position)] = True
                     tree.add(position, moments, level)
-            done[self.plan.owners == owner] = covered[self.plan.blocks_of(owner)]
+            done[self.order.owners == owner] = covered[self.order.blocks_of(owner)]
         if saved:
             self._save("resumed")  # Before any rank writes over its old checkpoint.
         return done

@@ -6,55 +6,94 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Ints, Json
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.kernels.episodes import run_returns
-from rlstats.scan.feeds import Feed, StoredFeed
+from rlstats.scan.feeds import MAX_WIDTH, Feed, StoredFeed
+from rlstats.scan.folds import Fold
+from rlstats.scan.groups import Grouping
 from rlstats.stats.ewma import Decay, weighted_moments
 from rlstats.stats.moments import Moments
 from rlstats.stats.reduction import Table
+from rlstats.stats.runs import GroupedMoments, Runs
 
 Watcher = Callable[[Table, int], None]
 _EWMA_VALUES = 1 << 19
 _REWARD_ROWS, _REWARD_BLOCK_ROWS = 1 << 16, 1 << 19
-_RETURN, _DISCOUNTED = np.array([0]), np.array([1])
+_FIRST, _SECOND = np.array([0]), np.array([1])
 
 
 @dataclass(frozen=True, eq=False)
 class Sum:
-    recipe: dict[str, Any]
-    """Plain JSON: all that `results.finish` needs, so that shards can be merged without the data."""
+    recipe: Json
+    """All that `results.finish` needs, so that shards can be merged without the data."""
     costs: Ints
     summarize: Callable[[int], Moments]
     bytes_each: int = 0
+
+    @property
+    def fold(self) -> Fold[Moments]:
+        return Fold(self.costs, self.summarize, Moments.merge, self.bytes_each)
+
+
+@dataclass
+class Watchers:
+    """Each, once it is set, sees every table of a field in passing."""
+
+    whole: Watcher | None = None
+    groups: Watcher | None = None
+
+
+def sizes_of(recipe: Json) -> tuple[int, int]:
+    """The width of a sum's statistic, and the number of its groups."""
+    return math.prod(recipe["shape"]), len(recipe.get("groups", ()))
+
+
+def _with_groups(recipe: Json, grouping: Grouping | None) -> Json:
+    return recipe | {"groups": grouping.names} if grouping else recipe
 
 
 def table_seed(block: int, number: int) -> int:
     return block * 4099 + number
 
 
-def field_sum(feed: Feed, skip: bool, watchers: dict[str, Watcher]) -> Sum:
-    """`watchers` may come to hold one for this field, which then sees each table in passing."""
+def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | None = None) -> Sum:
+    """With groups, the whole has the very bits that it has without."""
+    width, groups = feed.reduction.width, len(grouping.names) if grouping else 0
+    if width * groups > MAX_WIDTH:
+        raise RlstatsError(
+            f"{feed.name} would get {width:,} statistics in each of {groups:,} groups, and the limit is "
+            f"{MAX_WIDTH:,} in all. Choose fewer episodes, or --exclude {feed.name}."
+        )
+    skips = skip and feed.dtype.kind == "f"
 
     def summarize(block: int) -> Moments:
-        moments, watcher = Moments(feed.reduction.width), watchers.get(feed.name)
-        add = moments.add_finite if skip and feed.dtype.kind == "f" else moments.add
-        for number, table in enumerate(feed.tables(block)):
-            if not add(*table):
+        total, seeds = GroupedMoments(width, groups), itertools.count(table_seed(block, 0))
+        add = total.moments.add_finite if skips else total.moments.add
+        tables = (
+            feed.grouped(block, grouping) if grouping else zip(feed.tables(block), itertools.repeat(None))
+        )
+        for table, runs in tables:
+            sound = add(*table)
+            if sound and watchers.whole:
+                watchers.whole(table, next(seeds))
+            if sound and runs:
+                table, runs = runs.gathered(table)
+                sound = total.add_runs(table, runs, skips)
+                for run in runs.split(table, width) if watchers.groups else ():
+                    watchers.groups(run, next(seeds))  # type: ignore[misc]
+            if not sound:
                 place = None if skip else feed.find_nonfinite(block)
                 if place is None:
                     raise too_large(feed.name)
                 raise RlstatsError(
                     f"{place}. Repair the data, or leave such values out with --nonfinite skip."
                 )
-            if watcher:
-                watcher(table, table_seed(block, number))
-        return moments
+        return total.moments
 
     recipe = {"kind": "field", "name": feed.name, "shape": list(feed.reduction.shape), "rows": feed.rows}
     recipe |= {
@@ -63,7 +102,9 @@ def field_sum(feed: Feed, skip: bool, watchers: dict[str, Watcher]) -> Sum:
         "per": feed.per,
         "role": feed.role,
     }
-    return Sum(recipe, feed.costs, summarize, feed.bytes_each + 1024 * feed.reduction.width)
+    recipe |= {"per_step": True} if feed.per_step else {}
+    held = 1024 * width + 256 * width * groups
+    return Sum(_with_groups(recipe, grouping), feed.costs, summarize, feed.bytes_each + held)
 
 
 def rows_sum(feed: Feed) -> Sum:
@@ -107,22 +148,30 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
     )
 
 
-def length_sum(lengths: Ints) -> Sum:
+def length_sum(lengths: Ints, chosen: Ints | None, grouping: Grouping | None = None) -> Sum:
+    """Each episode must be of one group."""
+    episodes = slice(None) if chosen is None else chosen
+    own = lengths[episodes].astype(np.float64)
+
     def summarize(block: int) -> Moments:
-        return Moments.of(lengths.astype(np.float64))
+        if not grouping:
+            return Moments.of(own)
+        total = GroupedMoments(1, len(grouping.names))
+        total.moments.merge(Moments.of(own), _FIRST)
+        total.add_runs(Table(own[:, None], _FIRST), Runs.of(grouping.of_episode[episodes]))
+        return total.moments
 
-    return Sum(
-        {"kind": "length", "shape": [], "episodes": len(lengths)}, np.array([lengths.nbytes]), summarize
-    )
+    recipe = {"kind": "length", "shape": [], "episodes": len(own)}
+    return Sum(_with_groups(recipe, grouping), np.array([own.nbytes]), summarize)
 
 
-def returns_sum(rewards: Stream, gamma: float, skip: bool) -> Sum:
+def returns_sum(rewards: Stream, gamma: float, skip: bool, grouping: Grouping | None = None) -> Sum:
     """Column 0 is each episode's return; column 1 is the running discounted return at each step."""
-    cuts = rewards.episode_cuts(_REWARD_BLOCK_ROWS)
+    cuts, groups = rewards.episode_cuts(_REWARD_BLOCK_ROWS), len(grouping.names) if grouping else 0
 
     def summarize(block: int) -> Moments:
         bounds = rewards.bounds[cuts[block] : cuts[block + 1] + 1]
-        moments, carry, closed = Moments(2), np.zeros(2), 0
+        total, carry, closed = GroupedMoments(2, groups), np.zeros(2), 0
         first, last = int(bounds[0]), int(bounds[-1])
         step = _REWARD_BLOCK_ROWS * 2 if rewards.field.arrays[0].spec.chunks else _REWARD_ROWS
         for start, stop in itertools.pairwise([first, *range(first + step, last, step), last]):
@@ -132,10 +181,15 @@ def returns_sum(rewards: Stream, gamma: float, skip: bool) -> Sum:
             ends = bounds[1 + closed : bounds.searchsorted(stop, "right")] - start
             returns, closed = np.empty(len(ends)), closed + len(ends)
             run_returns(values, ends, gamma, carry, returns)
-            moments.merge(Moments.of(returns), _RETURN).merge(Moments.of(values), _DISCOUNTED)
-            if not np.isfinite(moments.m2).all():
-                return Moments(2)  # Nobody asked for these, so it is no error. The short count tells.
-        return moments
+            total.moments.merge(Moments.of(returns), _FIRST).merge(Moments.of(values), _SECOND)
+            if not np.isfinite(total.moments.m2).all():
+                # Nobody asked for these, so it is no error. The short count tells.
+                return GroupedMoments(2, groups).moments
+            if grouping:
+                ended = rewards.episodes[cuts[block] + closed - len(ends) :][: len(ends)]
+                total.add_runs(Table(returns[:, None], _FIRST), Runs.of(grouping.of_episode[ended]))
+                total.add_runs(Table(values[:, None], _SECOND), grouping.runs(rewards, start, stop))
+        return total.moments
 
     recipe = {
         "kind": "returns",
@@ -145,4 +199,6 @@ def returns_sum(rewards: Stream, gamma: float, skip: bool) -> Sum:
         "rows": rewards.rows,
     }
     costs = np.diff(rewards.bounds[cuts]) * rewards.field.row_bytes
-    return Sum(recipe, costs, summarize, rewards.bytes_to_read + 32 * _REWARD_BLOCK_ROWS)
+    return Sum(
+        _with_groups(recipe, grouping), costs, summarize, rewards.bytes_to_read + 32 * _REWARD_BLOCK_ROWS
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.kernels.moments import LANES
+from rlstats.kernels.moments import LANES, accumulate_runs
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import Table
 

@@ -7,7 +7,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
-from rlstats.scan import derived_feeds, sums
+from rlstats.scan import chunk_feed, sums
 
 
 def naive_ewma(rows, beta, batch, per_element):
@@ -72,8 +72,8 @@ def naive_chunks(episodes, horizon, columns, tail):
 @pytest.mark.parametrize("tail", ["repeat", "drop"])
 @pytest.mark.parametrize("columns", [[], [0], [0, 1]])
 def test_action_chunks(tmp_path, monkeypatch, layout, tail, columns):
-    monkeypatch.setattr(derived_feeds, "_CHUNK_BLOCK_BYTES", 5 * 64)
-    monkeypatch.setattr(derived_feeds, "_TABLE_BYTES", 2 * 64)
+    monkeypatch.setattr(chunk_feed, "_CHUNK_BLOCK_BYTES", 5 * 64)
+    monkeypatch.setattr(chunk_feed, "_TABLE_BYTES", 2 * 64)
     episodes = make_episodes()
     deltas = {"delta_from": "observations", "delta_columns": columns} if columns else {}
     path = builders.LAYOUTS[layout][0](tmp_path / "data", episodes)

@@ -26,7 +26,7 @@ from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.strays import HIGH, LOW
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.pipelines.check.opening import open_despite_damage
-from rlstats.scan.options import FitOptions
+from rlstats.scan.options import Pooling
 from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.selectors import Numbers, Patterns
 from rlstats.stats.field import FieldStats
@@ -66,7 +66,7 @@ def check(
     """
     with start_job(workers, memory, comm, progress) as job:
         limits = Limits(max_value, max_shift, max_ratio, max_clipped)
-        FitOptions(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
+        Pooling(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
         given = None if stats is None else job.team.on_root(lambda: as_stats(stats))
         subset = episodes is not None or split is not None
         reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)

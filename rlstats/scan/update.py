@@ -1,20 +1,33 @@
-"""`fit --update`: tell the files that are already counted from those that are new, or changed."""
+"""`fit --update`: tell the files that are already counted from those that are new, grown or changed."""
 
 from __future__ import annotations
 
 import collections
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
+
+from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, assemble
 from rlstats.datasets.survey import Source, SurveyOptions, survey
 from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.files.location import Location
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
+from rlstats.scan.combining import combine
+from rlstats.scan.growth import episodes_by_source, episodes_counted, has_only_grown
 from rlstats.scan.options import DEFAULTS, FitOptions, differences
+from rlstats.selectors import format_ranges
 
 _REFIT = "Its old rows cannot be taken out again, so fit the whole dataset afresh."
+_NOT_WITH_UPDATE = {
+    "episodes": "whose numbers new files would shift. Use merge",
+    "exclude_episodes": "whose numbers new files would shift. Use merge",
+    "weights": "since a mixture has no true counts. Update each dataset's own fit, then merge those",
+}
 
 
 def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
@@ -23,10 +36,9 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
         raise RlstatsError(
             f"{earlier.label} does not say which files it counted. Fit the new ones, then merge."
         )
-    if given.episodes or earlier.selection.get("episodes"):
-        raise UsageError(
-            "--update does not go with --episodes, whose numbers new files would shift. Use merge."
-        )
+    for option, why in _NOT_WITH_UPDATE.items():
+        if getattr(given, option) or earlier.selection.get(option):
+            raise UsageError(f"--update does not go with --{option.replace('_', '-')}, {why}.")
     stated = {name: value for name, value in given.to_selection().items() if value != DEFAULTS[name]}
     if conflicts := differences(stated, earlier.selection, {*stated, "transform"}):
         raise RlstatsError(
@@ -41,17 +53,76 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
         ) from None
 
 
-def open_uncounted(paths: Sequence[Path], earlier: Stats, options: FitOptions, job: Job) -> Dataset | None:
-    """The new files as a dataset, if there are any. The others are only fingerprinted."""
+class Uncounted(NamedTuple):
+    dataset: Dataset
+    """The files that are new, or have grown."""
+    grown: dict[int, SourceRecord]
+    """For each of its sources that has grown, the record of what it was."""
+
+    def new_episodes(self, chosen: Ints | None) -> Ints | None:
+        """Those of `chosen` that are not counted yet."""
+        if not self.grown:
+            return chosen
+        wanted = np.zeros(len(self.dataset.episodes), bool)
+        wanted[slice(None) if chosen is None else chosen] = True
+        for source, record in self.grown.items():
+            assert record.extent
+            old = episodes_by_source(self.dataset)[source][: record.extent.episodes]
+            counted = record.episodes or format_ranges(range(len(old)))
+            if (format_ranges(np.flatnonzero(wanted[old])) or "0:0") != counted:
+                raise RlstatsError(
+                    f"episodes {counted} of {record.path} were counted, but others of that time are selected "
+                    "now. Fit the whole dataset afresh."
+                )
+            wanted[old] = False
+        return np.flatnonzero(wanted)
+
+    def added_to(self, earlier: Stats, new: Stats, chosen: Ints | None) -> Stats:
+        """A source that has grown keeps one record, as in a whole fit."""
+        total, sources = combine([earlier, new]), list(new.sources)
+        for source in self.grown:
+            own = episodes_by_source(self.dataset)[source]
+            sources[source] = sources[source]._replace(episodes=episodes_counted(own, chosen))
+        return replace(
+            total, sources=(*(s for s in earlier.sources if s not in self.grown.values()), *sources)
+        )
+
+
+def open_uncounted(
+    paths: Sequence[Location], earlier: Stats, options: FitOptions, job: Job
+) -> Uncounted | None:
+    """None if there is nothing new. Files that are counted are only fingerprinted."""
     counted = {record.fingerprint: record for record in earlier.sources}
     surveys = survey(paths, SurveyOptions(options.reading, True, frozenset(counted)), job)
     new = [found for found in surveys if _digest(found.source) not in counted]
     known = [found.source for found in surveys if _digest(found.source) in counted]
-    _refuse_changed(earlier, known, [found.source for found in new])
+    dataset = assemble(new) if new else None
+    grown = job.team.on_root(lambda: _grown(dataset, earlier, known)) if dataset else {}
+    _refuse_changed(earlier, known, [found.source for i, found in enumerate(new) if i not in grown])
     _warn_about_copies(earlier, known)
     _warn_about_subsets(earlier, known)
     log.info("%s of %s files are already counted", f"{len(known):,}", f"{len(surveys):,}")
-    return assemble(new) if new else None
+    return Uncounted(dataset, grown) if dataset else None
+
+
+def _grown(dataset: Dataset, earlier: Stats, known: Sequence[Source]) -> dict[int, SourceRecord]:
+    present, grown = set(map(_digest, known)), dict[int, SourceRecord]()
+    for record in earlier.sources:
+        if record.fingerprint not in present and (extent := record.extent) and extent.closing:
+            for number, source in enumerate(dataset.sources):
+                if number not in grown and has_only_grown(dataset, number, extent):
+                    log.info(
+                        "%s has grown: its first %s episodes are counted",
+                        source.location,
+                        f"{extent.episodes:,}",
+                    )
+                    grown[number] = record
+                    break
+    return grown
+
+
+def _path(source: Source) -> str:
+    return str(source.location.absolute())
 
 
 def _digest(source: Source) -> str:

@@ -1,0 +1,154 @@
+"""The feed of what a model really predicts: chunks of future actions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlstats.aliases import Floats, Ints
+from rlstats.datasets.selection import select_fields
+from rlstats.datasets.stream import Stream
+from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.derived.chunks import ActionChunks, Pose
+from rlstats.derived.poses import POSE_FORMATS
+from rlstats.errors import RlstatsError
+from rlstats.kernels.episodes import action_chunks
+from rlstats.scan.feeds import RowFeed, first_nonfinite
+from rlstats.scan.options import Pooling
+from rlstats.selectors import format_ranges
+from rlstats.stats.reduction import Table
+
+_TABLE_BYTES, _CHUNK_BLOCK_BYTES, _STORED_BLOCK_BYTES = 2 << 20, 128 << 20, 4 << 20
+# A pose takes dozens of temporary arrays, which are to stay in the cache.
+_POSES_AT_ONCE = 1 << 14
+
+
+class ActionChunkFeed(RowFeed):
+    """What `ActionChunks` gives at every step, a column at a time and without arranging windows."""
+
+    def __init__(
+        self, actions: Stream, states: Stream | None, chunks: ActionChunks, per_step: bool, pooling: Pooling
+    ) -> None:
+        field, horizon = actions.field, chunks.horizon
+        shape = (horizon, *field.row_shape) if per_step else field.row_shape
+        super().__init__(field.name, shape, np.dtype(np.float64), field.role, False, pooling)
+        self.stream, self._states, self.chunks, self.per_step = actions, states, chunks, per_step
+        self._width, self._last_offset = math.prod(field.row_shape), chunks.offsets[-1]
+        unused = self._last_offset if chunks.tail == "drop" else 0
+        self.rows = int(np.maximum(np.diff(actions.bounds) - unused, 0).sum()) * (1 if per_step else horizon)
+        if not self.rows:
+            raise RlstatsError(
+                f"{actions.dataset.name}: no episode has the {self._last_offset + 1} steps of "
+                f"--horizon. Shorten "
+                "it, or pass --tail repeat."
+            )
+        chunk_bytes = 8 * self._width * horizon
+        step = max(1, min(_CHUNK_BLOCK_BYTES // chunk_bytes, _STORED_BLOCK_BYTES // (8 * self._width)))
+        self.cuts = np.append(np.arange(0, actions.rows, step), actions.rows)
+        self.costs = np.diff(self.cuts) * chunk_bytes
+        self.bytes_each = actions.bytes_to_read + 6 * _STORED_BLOCK_BYTES
+
+    @classmethod
+    def of(
+        cls, actions: Stream, chosen: Ints | None, options: ChunkOptions, pooling: Pooling
+    ) -> ActionChunkFeed:
+        dataset, states = actions.dataset, None
+        if options.delta_from:
+            name = dataset.field(options.delta_from).name
+            states = Stream(dataset, select_fields(dataset, name, None, bool)[0], chosen)
+            aligned = np.array_equal(actions.episodes, states.episodes)
+            if not aligned or not np.isin(np.diff(states.bounds) - np.diff(actions.bounds), (0, 1)).all():
+                raise RlstatsError(
+                    f"{dataset.name}: {actions.field.name} and {name} do not have a row each for every step. "
+                    "Run `rlstats check` to see where."
+                )
+        return cls(
+            actions, states, ActionChunks.of(dataset, actions.field, options), options.per_step, pooling
+        )
+
+    def _windows(self, block: int) -> tuple[Ints, Ints, Ints]:
+        """Of each chunk: its first row, its episode's last row, and the row of its state."""
+        bounds, rows = self.stream.bounds, np.arange(*self.span(block))
+        episode = bounds.searchsorted(rows, "right") - 1
+        if self.chunks.tail == "drop":
+            whole = rows + self._last_offset < bounds[episode + 1]
+            rows, episode = rows[whole], episode[whole]
+        state_rows = self._states.bounds[episode] + rows - bounds[episode] if self._states else rows
+        return rows, bounds[episode + 1] - 1, state_rows
+
+    def _reach(self, rows: Ints, lasts: Ints) -> tuple[int, int]:
+        return int(rows[0]), int(min(rows[-1] + self._last_offset, lasts[-1])) + 1
+
+    def placed(self, block: int) -> Iterator[tuple[Table, Ints]]:
+        rows, lasts, state_rows = self._windows(block)
+        if not len(rows):
+            return
+        start, stop = self._reach(rows, lasts)
+        actions, states = _columns(self.stream, start, stop), np.empty((0, len(rows)))
+        if self._states:
+            states = _columns(self._states, int(state_rows[0]), int(state_rows[-1]) + 1)
+            states = states.take(state_rows - state_rows[0], axis=1)
+        windows = actions, states, rows - start, lasts - start
+        pieces = [self._subtracted(*windows), *(self._posed(pose, *windows) for pose in self.chunks.poses)]
+        for column, part, values in itertools.chain(*pieces):
+            yield self._table(column, values), rows[part]
+
+    def _subtracted(
+        self, actions: Floats, states: Floats, rows: Ints, lasts: Ints
+    ) -> Iterator[tuple[int, slice, Floats]]:
+        """A column at a time: its chunks are runs of one array, and its quantile tables stay in the cache."""
+        horizon, deltas, nothing = self.chunks.horizon, dict(self.chunks.deltas), np.zeros(len(rows))
+        step = max(1, _TABLE_BYTES // (8 * horizon))
+        buffer = np.empty((min(step, len(rows)), horizon))
+        for column in sorted({*range(self._width)}.difference(*(pose.columns for pose in self.chunks.poses))):
+            base = states[deltas[column]] if column in deltas else nothing
+            for at in range(0, len(rows), step):
+                part, values = slice(at, at + step), buffer[: len(rows) - at]
+                action_chunks(
+                    actions[column], rows[part], lasts[part], base[part], self.chunks.stride, values
+                )
+                yield column, part, values
+
+    def _posed(
+        self, pose: Pose, actions: Floats, states: Floats, rows: Ints, lasts: Ints
+    ) -> Iterator[tuple[int, slice, Floats]]:
+        form, offsets = POSE_FORMATS[pose.format], np.array(self.chunks.offsets)
+        poses, frames = form.decode(actions[pose.columns]), form.decode(states[pose.state_columns])
+        step = max(1, _POSES_AT_ONCE // len(offsets))
+        for part in (slice(at, at + step) for at in range(0, len(rows), step)):
+            window = np.minimum(rows[part, None] + offsets, lasts[part, None])
+            relative = form.relative(poses.take(window, axis=1), frames[:, part, None])
+            yield from ((column, part, values) for column, values in zip(pose.columns, relative, strict=True))
+
+    def _table(self, column: int, values: Floats) -> Table:
+        if self.per_step:
+            return Table(values, column + self._width * np.arange(self.chunks.horizon))
+        position = map(int, np.unravel_index(column, self.row_shape))
+        return self.reduction.table((0, *position), values.reshape(-1, *(1,) * len(self.row_shape)))
+
+    def find_nonfinite(self, block: int) -> str | None:
+        rows, lasts, state_rows = self._windows(block)
+        reads = [(self.stream, self._reach(rows, lasts), [pose.columns for pose in self.chunks.poses])]
+        if self._states:
+            span = int(state_rows[0]), int(state_rows[-1]) + 1
+            reads.append((self._states, span, [pose.state_columns for pose in self.chunks.poses]))
+        for stream, span, posed in reads:
+            if place := first_nonfinite(stream, *span):
+                return place
+            for pose, columns in zip(self.chunks.poses, posed, strict=True):
+                decoded = POSE_FORMATS[pose.format].decode(_columns(stream, *span)[columns])
+                for row in np.flatnonzero(~np.isfinite(decoded).all(axis=0))[:1].tolist():
+                    return (
+                        f"{stream.describe(span[0] + row)}, columns {format_ranges(columns[3:])} "
+                        f"hold no rotation"
+                    )
+        return None
+
+
+def _columns(stream: Stream, start: int, stop: int) -> Floats:
+    """Shaped (columns, rows)."""
+    rows = stream.read(start, stop, np.empty((stop - start, *stream.field.row_shape)))
+    return rows.reshape(stop - start, -1).T.copy()

@@ -1,0 +1,195 @@
+"""Combine the finished statistics of different data: by their true counts, or as a mixture."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlstats.errors import RlstatsError, log, some
+from rlstats.formats.stats import Stats
+from rlstats.scan.options import CHOICE_OF_DATA, differences
+from rlstats.scan.overlap import refuse_overlap
+from rlstats.scan.sums import too_large
+from rlstats.stats.distribution import RANK_ERROR, merge_distributions
+from rlstats.stats.ewma import in_succession
+from rlstats.stats.field import STATISTICS, FieldStats
+from rlstats.stats.mixture import mixed, shares_of
+from rlstats.stats.moments import Moments
+from rlstats.stats.naming import misordered, pooled_names
+
+_SAME_OPTIONS = "Fit them with the same options."
+Section = dict[str, FieldStats]
+
+
+def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> Stats:
+    """Of whole results."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    for part in parts:
+        _check_options(first, part, weights)
+    names = _poolable(parts) if first.selection.get("group_by") == "dataset" else list(first)
+    for other in parts[1:]:
+        _check_alike(first, other, names)
+    refuse_overlap(parts)
+    selection = _common([part.selection for part in parts])
+    if weights:
+        selection["weights"] = list(map(float, shares_of(weights)))
+    sources = tuple(source for part in parts for source in part.sources)
+    fields, episodes = _sections(parts, names, weights)
+    return Stats(fields, episodes, selection, sources, _origin(parts), groups=_groups(parts))
+
+
+def _sections(
+    parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None
+) -> tuple[Section, Section]:
+    fields = {}
+    for name in names:
+        labels = pooled_names(name, {part.label: part[name].names for part in parts})
+        fields[name] = replace(pool([part[name] for part in parts], weights), names=labels)
+    shared = [name for name in parts[0].episodes if all(name in part.episodes for part in parts)]
+    if lost := {name for part in parts for name in part.episodes} - set(shared):
+        log.warning("not all inputs record the episodes' %s, so the result does not", some(sorted(lost)))
+    return fields, {name: pool_episodes([part.episodes[name] for part in parts], weights) for name in shared}
+
+
+def _poolable(parts: Sequence[Stats]) -> list[str]:
+    """Where datasets are groups, a field that they do not share alike stays in the groups."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    alike = [
+        name
+        for name in names
+        if all(name in part and part[name].shape == parts[0][name].shape for part in parts)
+        and not misordered(name, {part.label: part[name].names for part in parts})
+    ]
+    if apart := [name for name in names if name not in alike]:
+        log.info("%s: not alike in all datasets, and so kept for each group alone", some(apart))
+    return alike
+
+
+def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
+    holders: dict[str, list[Stats]] = {}
+    for part in parts:
+        for name, group in part.groups.items():
+            holders.setdefault(name, []).append(replace(group, label=f"{part.label} (group {name})"))
+    shared = {name: groups for name, groups in holders.items() if len(groups) > 1}
+    if shared and parts[0].selection.get("group_by") == "episode":
+        raise RlstatsError(
+            f"{' and '.join(g.label for g in next(iter(shared.values()))[:2])} are different episodes of one "
+            "number. Fit the datasets together, which numbers them all."
+        )
+    if shared and parts[0].selection.get("group_by") == "dataset":
+        log.info("datasets of one name are one group: %s", some(shared))
+    for name, groups in shared.items():
+        for other in groups[1:]:
+            _check_alike(groups[0], other, list(groups[0]))
+        holders[name] = [Stats(*_sections(groups, list(groups[0]), None))]
+    return {name: groups[0] for name, groups in holders.items()}
+
+
+def _common(notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in notes[0].items() if all(other.get(key) == value for other in notes)}
+
+
+def _origin(parts: Sequence[Stats]) -> dict[str, Any]:
+    absent: collections.Counter[str] = collections.Counter()
+    for part in parts:
+        absent.update(part.origin.get("absent_chunks", {}))
+    return _common([part.origin for part in parts]) | ({"absent_chunks": dict(absent)} if absent else {})
+
+
+def _check_options(first: Stats, other: Stats, weights: Sequence[float] | None) -> None:
+    if "weights" in other.selection and not weights:
+        raise RlstatsError(
+            f"{other.label} is a mixture, which has no true count to merge by. Give each input its "
+            f"share with "
+            "--weights."
+        )
+    if weights and any(field.ewma for field in other.values()):
+        raise RlstatsError(
+            f"{other.label} has moving statistics, which a mixture cannot. Fit without --ewma."
+        )
+    shaping = sorted({*first.selection, *other.selection} - {*CHOICE_OF_DATA, "weights", "group"})
+    if conflicts := differences(other.selection, first.selection, shaping):
+        raise RlstatsError(
+            f"{other.label} and {first.label} were fitted with unequal options: {'; '.join(conflicts)}. "
+            f"{_SAME_OPTIONS}"
+        )
+
+
+def _check_alike(first: Stats, other: Stats, names: Sequence[str]) -> None:
+    both = f"{other.label} and {first.label}"
+    for name in sorted({*names} & {*other}):
+        ours, theirs = first[name], other[name]
+        if (ours.shape, ours.per) != (theirs.shape, theirs.per):
+            raise RlstatsError(
+                f"{both} differ in the shape of {name}: {theirs.shape} per {theirs.per} against "
+                f"{ours.shape} per {ours.per}. Fit both with --group-by dataset, or with --exclude {name}."
+            )
+        for part in (first, other):
+            if lacking := [statistic for statistic in STATISTICS if not part[name].has(statistic)]:
+                raise RlstatsError(
+                    f"{part.label} has no {some(lacking)} for {name}, which a merge needs. Fit its data."
+                )
+            if part[name].quantiles and not part[name].distribution:
+                raise RlstatsError(
+                    f"{part.label} has quantiles of {name} but no distribution to merge. Fit its data."
+                )
+        if (set(ours.quantiles), ours.ewma is None) != (set(theirs.quantiles), theirs.ewma is None):
+            raise RlstatsError(
+                f"{both} differ in the quantiles or moving statistics of {name}. {_SAME_OPTIONS}"
+            )
+    if first.selection.get("group_by") != "dataset" and (lopsided := sorted({*first} ^ {*other})):
+        raise RlstatsError(
+            f"of {both}, only one has {some(lopsided)}. Fit both with the same -k or --exclude."
+        )
+
+
+def pool_episodes(parts: Sequence[FieldStats], weights: Sequence[float] | None) -> FieldStats:
+    """Training draws steps, so the weights reach only what is measured at each step."""
+    if weights and parts[0].name != "discounted_return":
+        return pool([part for part, weight in zip(parts, weights, strict=True) if weight])
+    return pool(parts, weights)
+
+
+def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) -> FieldStats:
+    if weights:
+        parts = [part for part, weight in zip(parts, weights, strict=True) if weight]
+        weights = [weight for weight in weights if weight]
+    first, total = parts[0], Moments(math.prod(parts[0].shape))
+    # In an order of their own, so that the order of the arguments cannot reach the last bits.
+    for moments in sorted((part.moments() for part in parts), key=lambda moments: moments.state.tobytes()):
+        total.merge(moments)
+    if not np.isfinite(total.m2).all():
+        raise too_large(first.name)
+    described = ("row_shape", "dtype", "role", "names", "per_step", "derivation")
+    details = _common([{key: getattr(part, key) for key in described} for part in parts])
+    rows = None if any(part.rows is None for part in parts) else sum(part.rows or 0 for part in parts)
+    moving = [(part.ewma, part.rows or 0) for part in parts if part.ewma]
+    stored = [part.stored for part in parts if part.stored]
+    pooled = replace(
+        FieldStats.from_moments(first.name, first.shape, total, rows=rows, per=first.per, **details),
+        skipped=sum(part.skipped for part in parts),
+        ewma=in_succession(moving) if moving else None,
+        stored=pool(stored, weights) if len(stored) == len(parts) else None,
+    )
+    if weights:
+        return mixed(pooled, parts, weights)
+    return with_quantiles(pooled, parts) if first.quantiles else pooled
+
+
+def with_quantiles(field: FieldStats, parts: Sequence[FieldStats]) -> FieldStats:
+    """Those of all `parts` together, which are exact only if there is one."""
+    if len(parts) == 1:
+        error, distribution = parts[0].quantile_rank_error, parts[0].distribution
+        return replace(
+            field, quantiles=parts[0].quantiles, quantile_rank_error=error, distribution=distribution
+        )
+    distribution = merge_distributions([part.distribution for part in parts if part.distribution])
+    quantiles = {level: distribution.quantile(level).reshape(field.shape) for level in parts[0].quantiles}
+    return replace(field, quantiles=quantiles, quantile_rank_error=RANK_ERROR, distribution=distribution)

@@ -1,0 +1,154 @@
+"""The statistics of one dataset: plan, scan, quantile passes, and the record of what was counted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rlstats.aliases import Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.notices import count_absent_chunks, warn_about
+from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
+from rlstats.formats.stats import SourceRecord, Stats
+from rlstats.parallel.job import Job
+from rlstats.scan.feeds import Feed, GroupsFeed
+from rlstats.scan.groups import Grouping, find_groups
+from rlstats.scan.growth import episodes_by_source, episodes_counted, extents_of
+from rlstats.scan.mixture_quantiles import MixtureSearch
+from rlstats.scan.options import FitOptions
+from rlstats.scan.plan import Work, plan_work
+from rlstats.scan.quantile_passes import QuantileFinder
+from rlstats.scan.results import finish, group_weights, ranked_key
+from rlstats.scan.run import Scan
+from rlstats.scan.sums import sizes_of, too_large
+from rlstats.scan.transform_feed import Transform
+from rlstats.stats.field import FieldStats
+from rlstats.stats.runs import GroupedMoments
+
+
+@dataclass(frozen=True)
+class FitTask:
+    arguments: Sequence[Location]
+    """The datasets, as the user named them."""
+    options: FitOptions
+    transform: Transform | None = None
+    shard: tuple[int, int] | None = None
+    checkpoints: Path | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """The quantiles of one sum: those of the whole, or those of all its groups."""
+
+    owner: int
+    of_groups: bool
+    feed: Feed
+    finder: QuantileFinder
+
+
+def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> Stats:
+    """Every rank must call this. The result is whole on the root only."""
+    options, selection = task.options, task.options.to_selection()
+    by = options.group_by or ("dataset" if options.weights else None)
+    grouping = find_groups(dataset, chosen, by, task.arguments, job) if by else None
+    work = plan_work(dataset, chosen, options, job, grouping, task.transform)
+    warn_about(dataset, work.fields)
+    sources = _records(dataset, chosen, grouping if options.group_by == "dataset" else None)
+    scan = Scan(
+        work.sums, [selection, [s.fingerprint for s in sources]], task.shard or (0, 1), task.checkpoints
+    )
+    if task.resume:
+        scan.resume(job)
+    rankings = _rankings(work, scan, options, job)
+    try:
+        scan.run(job)
+        absent = count_absent_chunks(dataset, work.fields, job)
+        stats = _finished(work, scan, rankings, task, job)
+        extents = job.team.on_root(lambda: extents_of(dataset, work.fields))
+    except RlstatsError:
+        if job.team.size == 1:
+            dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
+        raise
+    dataset.verify_unchanged(job)
+    return replace(
+        stats,
+        groups=stats.groups if options.group_by else {},
+        selection=selection,
+        sources=tuple(
+            source._replace(extent=extent) for source, extent in zip(sources, extents, strict=True)
+        ),
+        origin={"layout": dataset.layout.name} | ({"absent_chunks": absent} if absent else {}),
+        label=f"the fit of {dataset.name}",
+    )
+
+
+def _finished(work: Work, scan: Scan, rankings: Sequence[_Ranking], task: FitTask, job: Job) -> Stats:
+    totals, recipes = job.team.on_root(scan.totals), [one.recipe for one in work.sums]
+    ranked = {}
+    for one in rankings:
+        total = GroupedMoments(*sizes_of(recipes[one.owner]), totals[one.owner])
+        moments = total.of_groups() if one.of_groups else total.whole()
+        if not np.isfinite(moments.m2).all():
+            raise too_large(one.feed.name)
+        field = FieldStats.from_moments(one.feed.name, one.feed.reduction.shape, moments)
+        ranked[ranked_key(recipes[one.owner], one.of_groups)] = one.finder.add_to(field, moments)
+    if task.shard:
+        return Stats({}, shard=replace(scan.as_shard(), partial=ranked))
+    shares = task.options.to_selection().get("weights")
+    stats = finish(zip(recipes, totals, strict=True), ranked, group_weights(recipes, shares))
+    return _with_exact_mixtures(stats, work, task.options, job)
+
+
+def _rankings(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Ranking]:
+    """As many as there is room for take their first look during the scan."""
+    if not options.quantiles:
+        return []
+    owners = list(enumerate(work.measured))
+    # A mixture's quantiles are found from those of its groups.
+    wanted = [(owner, False, one.feed) for owner, one in owners if not (options.weights and one.grouping)]
+    wanted += [(owner, True, GroupsFeed(one.feed, one.grouping)) for owner, one in owners if one.grouping]
+    rankings, room = [], job.memory // 2
+    for owner, of_groups, feed in wanted:
+        finder = QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job)
+        rankings.append(_Ranking(owner, of_groups, feed, finder))
+        if not scan.resumed and finder.first_bytes <= room:
+            room -= finder.first_bytes
+            setattr(work.measured[owner].watchers, "groups" if of_groups else "whole", finder.ride_along())
+    return rankings
+
+
+def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job) -> Stats:
+    if not (options.weights and options.quantiles):
+        return stats
+    fields = dict(stats.fields)
+    for feed, grouping, recipe, _ in work.measured:
+        if grouping:
+            search, name = MixtureSearch(feed, grouping, options.weights, options.quantiles, job), feed.name
+            parts = [stats.groups[g].fields.get(name) if g in stats.groups else None for g in grouping.names]
+            if (stored := fields[name].stored) and recipe.get("stored"):
+                fields[name] = replace(
+                    fields[name], stored=search.exact(stored, [p and p.stored for p in parts])
+                )
+            else:
+                fields[name] = search.exact(fields[name], parts)
+    return replace(stats, fields=fields)
+
+
+def _records(dataset: Dataset, chosen: Ints | None, datasets: Grouping | None) -> list[SourceRecord]:
+    records = []
+    for source, own in zip(dataset.sources, episodes_by_source(dataset), strict=True):
+        mark, episodes = source.fingerprint, episodes_counted(own, chosen)
+        assert mark
+        identity, group = (
+            mark.stamp if mark.sampled else "",
+            datasets.names[source.argument] if datasets else "",
+        )
+        records.append(
+            SourceRecord(str(source.location.absolute()), mark.size, mark.digest, identity, episodes, group)
+        )
+    return records

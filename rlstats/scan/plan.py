@@ -1,0 +1,215 @@
+"""From a dataset and the options to the sums of a fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rlstats.aliases import Ints, Json
+from rlstats.datasets.column_names import names_by_source
+from rlstats.datasets.dataset import Dataset, open_dataset
+from rlstats.datasets.fields import Field
+from rlstats.datasets.roles import is_image
+from rlstats.datasets.selection import fit_verdict, matching, select_fields
+from rlstats.datasets.stream import Stream
+from rlstats.derived.chunks import chunked_fields
+from rlstats.errors import RlstatsError, log, some
+from rlstats.parallel.job import Job
+from rlstats.scan import sums
+from rlstats.scan.chunk_feed import ActionChunkFeed
+from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
+from rlstats.scan.groups import Grouping, arguments_of_episodes
+from rlstats.scan.options import FitOptions
+from rlstats.scan.transform_feed import Transform, TransformedEpisodes, TransformFeed
+from rlstats.stats.naming import misordered, pooled_names
+
+
+class Measured(NamedTuple):
+    feed: Feed
+    grouping: Grouping | None
+    recipe: Json
+    watchers: sums.Watchers
+
+
+class Work(NamedTuple):
+    fields: list[Field]
+    """Those that are read."""
+    measured: list[Measured]
+    sums: list[sums.Sum]
+    """The first are those of `measured`, in the same order."""
+
+
+class _Scope(NamedTuple):
+    """Fields that are fitted over the same episodes: of all datasets, or of one whose fields are unlike the
+    others'.
+    """
+
+    dataset: Dataset
+    chosen: Ints | None
+    streams: list[Stream]
+    group: str | None = None
+
+
+def plan_work(
+    dataset: Dataset,
+    chosen: Ints | None,
+    options: FitOptions,
+    job: Job,
+    grouping: Grouping | None = None,
+    transform: Transform | None = None,
+) -> Work:
+    apart = _unlike_fields(dataset, options) if options.group_by == "dataset" and not transform else []
+    scopes = [_Scope(dataset, chosen, _streams(dataset, chosen, options, apart))]
+    actions: list[str] = []
+    if options.chunking:
+        fields = [stream.field for stream in scopes[0].streams] + [dataset.fields[name] for name in apart]
+        actions = [
+            field.name for field in chunked_fields(dataset, fields, options.chunking, bool(options.keys))
+        ]
+        if options.group_by == "dataset" and options.delta_from in _unlike_fields(
+            dataset, FitOptions(keys=["*"])
+        ):
+            apart = list(dict.fromkeys(apart + actions))
+            scopes = [scopes[0]._replace(streams=[s for s in scopes[0].streams if s.field.name not in apart])]
+    if apart and grouping:
+        log.info("%s: not alike in all datasets, and so fitted for each group alone", some(apart))
+        scopes += _each_dataset(dataset, chosen, apart, options, grouping.names, job)
+    skip, decay = options.nonfinite == "skip", options.decay
+    work = Work([stream.field for stream in scopes[0].streams], [], [])
+    for scope in scopes:
+        own = grouping if scope.group is None else None
+        for feed, marks in _feeds(scope, actions, options, transform, job):
+            one = sums.field_sum(feed, skip, watchers := sums.Watchers(), own)
+            one.recipe.update(
+                marks | _names(feed, options, own) | ({"group": scope.group} if scope.group else {})
+            )
+            work.measured.append(Measured(feed, own, one.recipe, watchers))
+            work.sums.append(one)
+    feeds = [one.feed for one in work.measured]
+    work.sums.extend(sums.ewma_sum(feed, decay) for feed in feeds if decay and isinstance(feed, StoredFeed))
+    work.sums.extend(sums.rows_sum(feed) for feed in feeds if skip and feed.rows is None)
+    if dataset.has_episodes and options.row_axes == 1:
+        # An episode whose steps are of several groups has a length and a return in none.
+        whole_episodes = None if grouping and grouping.labels else grouping
+        work.sums.append(sums.length_sum(dataset.episodes.length, chosen, whole_episodes))
+        excluded = matching(dataset, options.exclude)
+        rewards = [
+            field for field in dataset.with_role("reward") if _is_scalar(field) and field not in excluded
+        ]
+        if len(rewards) == 1 and (stream := Stream(dataset, rewards[0], chosen)).rows:
+            work.sums.append(sums.returns_sum(stream, options.gamma, skip, whole_episodes))
+    return work
+
+
+def _unlike_fields(dataset: Dataset, options: FitOptions) -> list[str]:
+    """Those that are asked for, but whose shapes or names forbid pooling the datasets."""
+    asked = matching(dataset, options.keys) if options.keys else dataset.fields.values()
+    excluded = matching(dataset, options.exclude)
+    return [
+        field.name
+        for field in asked
+        if field.kind in ("numeric", "image")
+        and field not in excluded
+        and (options.keys or fit_verdict(replace(field, problem=None))[0])
+        and (field.problem or misordered(field.name, names_by_source(dataset, field)))
+    ]
+
+
+def _each_dataset(
+    dataset: Dataset,
+    chosen: Ints | None,
+    names: Sequence[str],
+    options: FitOptions,
+    groups: Sequence[str],
+    job: Job,
+) -> Iterator[_Scope]:
+    arguments = arguments_of_episodes(dataset)
+    for argument in np.unique(arguments if chosen is None else arguments[chosen]).tolist():
+        locations = [source.location for source in dataset.sources if source.argument == argument]
+        alone = open_dataset(locations, job, options.reading, fingerprints=False)
+        own = (
+            None
+            if chosen is None
+            else chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
+        )
+        streams = [
+            Stream(alone, _seen(alone.fields[name], options.row_axes), own)
+            for name in names
+            if name in alone.fields
+        ]
+        yield _Scope(alone, own, [stream for stream in streams if stream.rows], groups[argument])
+
+
+def _is_scalar(field: Field) -> bool:
+    return field.kind == "numeric" and not field.problem and math.prod(field.row_shape) == 1
+
+
+def _seen(field: Field, row_axes: int) -> Field:
+    """Keypoints shaped (episode, step, 21, 3) look like pictures until the steps are taken for rows."""
+    if field.kind != "image" or row_axes == 1:
+        return field
+    spec = field.arrays[0].spec._replace(shape=(1, *field.row_shape[row_axes - 1 :]), dtype=field.dtype)
+    return field if is_image(field.name, spec) else replace(field, kind="numeric")
+
+
+def _streams(dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[str]) -> list[Stream]:
+    axes = options.row_axes
+    exclude = [*(options.exclude or ()), *apart]
+    fields = select_fields(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0])
+    streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
+    has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
+    for pattern in options.keys or ():
+        # A glob passes over what is empty, as long as it finds something that is not.
+        names = [field.name for field in matching(dataset, pattern) if field.name in has_rows]
+        if names and not any(has_rows[name] for name in names):
+            raise RlstatsError(
+                f"{dataset.name}: {names[0]} has no rows here. Choose other fields or episodes."
+            )
+    if not apart and not any(stream.rows for stream in streams):
+        reasons = some(f"{name} ({fit_verdict(field)[1]})" for name, field in dataset.fields.items())
+        raise RlstatsError(
+            f"{dataset.name}: no field is left to fit. Name some with -k; there are: {reasons}."
+        )
+    return [stream for stream in streams if stream.rows]
+
+
+def _feeds(
+    scope: _Scope, actions: Sequence[str], options: FitOptions, transform: Transform | None, job: Job
+) -> Iterator[tuple[Feed, Json]]:
+    """Each with what its recipe has to say beyond the feed's shape."""
+    if transform:
+        episodes = TransformedEpisodes(scope.streams, transform, job.workers)
+        yield from ((TransformFeed(name, episodes, options.pooling), {}) for name in episodes.example)
+        return
+    for stream in scope.streams:
+        if stream.field.name not in actions:
+            yield StoredFeed(stream, options.pooling), {}
+            continue
+        feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
+        yield feed, {"derivation": feed.chunks.record()}
+        if options.per_step:  # A trainer that normalizes some columns step by step takes the rest as stored.
+            yield StoredFeed(stream, options.pooling), {"stored": True}
+
+
+def _names(feed: Feed, options: FitOptions, grouping: Grouping | None) -> Json:
+    if not isinstance(feed, RowFeed):
+        return {}
+    dataset, field = feed.stream.dataset, feed.stream.field
+    found = names_by_source(dataset, field)
+    if math.prod(feed.reduction.shape[feed.per_step :]) != math.prod(field.row_shape) or not any(
+        found.values()
+    ):
+        return {}
+    notes: Json = {"names": pooled_names(field.name, found)}
+    if grouping and options.group_by == "dataset" and not notes["names"]:
+        owners = [grouping.names[source.argument] for source in dataset.sources]
+        by_group = {
+            owner: {own for o, own in zip(owners, found.values(), strict=True) if o == owner}
+            for owner in owners
+        }
+        notes["group_names"] = {owner: own.pop() for owner, own in by_group.items() if len(own) == 1}
+    return notes

@@ -1,0 +1,99 @@
+"""Finish a fit from its shards."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlstats.errors import RlstatsError, some
+from rlstats.formats.shard import Shard
+from rlstats.formats.stats import DAMAGE, Stats
+from rlstats.parallel.tree import MergeTree
+from rlstats.scan.combining import with_quantiles
+from rlstats.scan.options import differences
+from rlstats.scan.results import finish, group_weights
+from rlstats.scan.sums import sizes_of
+from rlstats.stats.moments import Moments
+from rlstats.stats.runs import GroupedMoments
+
+
+def with_shards_joined(parts: Sequence[Stats]) -> list[Stats]:
+    groups: dict[object, list[Stats]] = {}
+    for number, part in enumerate(parts):
+        groups.setdefault((part.shard.plan, part.shard.total) if part.shard else number, []).append(part)
+    plans = sorted((group for group in groups.values() if group[0].shard), key=len)
+    for group in plans:
+        _check_shards(group, [other for other in plans if other is not group])
+    return [_join(group) if group[0].shard else group[0] for group in groups.values()]
+
+
+def _shard(part: Stats) -> Shard:
+    assert part.shard
+    return part.shard
+
+
+def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]) -> None:
+    total, labels = _shard(group[0]).total, collections.defaultdict(list)
+    for part in group:
+        labels[_shard(part).index].append(part.label)
+    for index, repeats in labels.items():
+        if len(repeats) > 1:
+            raise RlstatsError(f"shard {index}/{total} is repeated: {some(repeats)}. Name each shard once.")
+    if len(labels) == total:
+        return
+    if other_plans:
+        other = other_plans[-1][0]
+        reasons = differences(
+            group[0].selection, other.selection, sorted({*group[0].selection, *other.selection})
+        )
+        reasons += [f"{total} shards against {_shard(other).total}"] * (total != _shard(other).total)
+        raise RlstatsError(
+            f"{group[0].label} is a shard of another plan than {other.label} "
+            f"({'; '.join(reasons) or 'other data'}). Run all shards on the same files with the same "
+            "options."
+        )
+    missing = [f"{i}/{total}" for i in itertools.islice((i for i in range(total) if i not in labels), 8)]
+    count = total - len(labels)
+    raise RlstatsError(
+        f"{count:,} of {total:,} shards {'is' if count == 1 else 'are'} missing: {', '.join(missing)}"
+        f"{', ...' * (count > 8)}. Run `rlstats fit --shard` for each, and name them all."
+    )
+
+
+def _join(group: Sequence[Stats]) -> Stats:
+    group = sorted(group, key=lambda part: _shard(part).index)
+    shards, label = [_shard(part) for part in group], some((part.label for part in group), 2)
+    try:
+        sums = []
+        for shares in zip(*(shard.shares for shard in shards), strict=True):
+            tree, covered = MergeTree(shares[0].blocks, Moments.merge), 0
+            for share in shares:
+                for (level, position), moments in share.roots.items():
+                    covered += len(range(tree.leaves)[tree.span(level, position)])
+                    tree.add(position, moments.copy(), level)
+            if (
+                not tree.complete
+                or covered != tree.leaves
+                or tree.root.width != GroupedMoments.columns(*sizes_of(shares[0].recipe))
+            ):
+                raise ValueError("their blocks do not add up to the whole")
+            # Shards of an older release lack the notes.
+            recipe = {key: value for share in shares for key, value in share.recipe.items()}
+            sums.append((recipe, Moments(tree.root.width).merge(tree.root)))
+        ranked = {
+            key: with_quantiles(one, [shard.partial[key] for shard in shards])
+            for key, one in shards[0].partial.items()
+        }
+        whole = finish(
+            sums, ranked, group_weights([recipe for recipe, _ in sums], group[0].selection.get("weights"))
+        )
+    except RlstatsError:
+        raise
+    except DAMAGE as error:
+        raise RlstatsError(f"the shards {label} are damaged ({error}). Run them again.") from None
+    groups = whole.groups if "group_by" in group[0].selection else {}
+    return replace(
+        group[0], fields=whole.fields, episodes=whole.episodes, groups=groups, shard=None, label=label
+    )
