@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.kernels.compiler import interpretable_kernel, kernel
 from rlstats.aliases import Floats, Ints
+from rlstats.kernels.compiler import interpretable_kernel, kernel
 
 Table = NDArray[Any]
 
