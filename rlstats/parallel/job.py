@@ -13,6 +13,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.errors import UsageError, whole_number
+from rlstats.files.stopping import STOP
 from rlstats.parallel.team import Team
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class _Pool:
         self._stopping = False
         self._busy = 0
         self.done = 0
-        self.finished = threading.Event()
+        self.finished, self._abandoned = threading.Event(), threading.Event()
 
     @contextlib.contextmanager
     def running(self, count: int) -> Iterator[None]:
@@ -121,6 +122,7 @@ class _Pool:
             yield
         finally:
             self._stopping = True
+            self._abandoned.set()
             for thread in threads:
                 if thread.ident is not None:
                     thread.join()
@@ -128,6 +130,7 @@ class _Pool:
             raise self._errors[min(self._errors)]
 
     def _serve(self) -> None:
+        STOP.set(self._abandoned)
         cost = 0
         while True:
             with self._lock:

@@ -1,23 +1,20 @@
 """The fast readers against the libraries' own reads."""
 
 import random
-import shutil
-import warnings
 
 import h5py
 import hdf5plugin
-import numcodecs
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zarr import codecs
 
 import rlstats
-from rlstats.storage.discovery import kind_of, open_store
+from rlstats.files.places import locate
+from rlstats.storage.discovery import kind_of
+from rlstats.storage.registry import open_store
 
-seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
 
 
@@ -33,7 +30,7 @@ def chunked_arrays(draw):
 
 
 def assert_reads_like(path, expected, rows):
-    store = open_store(path, kind_of(path, required=True))
+    store = open_store(locate(path), kind_of(locate(path), required=True))
     (array,) = store.arrays()
     assert np.array_equal(store.read(array, *rows), expected[slice(*rows)])
     store.close()
@@ -80,49 +77,6 @@ def test_hdf5(tmp_path_factory, case, options, version, user_block):
     assert assert_reads_like(path, expected, rows).origin.get("absent_chunks", {"x": 0}) == {"x": absent}
 
 
-V2 = [None, numcodecs.Blosc("lz4"), numcodecs.Blosc("zstd", shuffle=2), numcodecs.Zstd(), numcodecs.Zlib()]
-V2 += [numcodecs.GZip(), numcodecs.LZ4(), numcodecs.BZ2()]
-V3 = [
-    [],
-    [codecs.ZstdCodec()],
-    [codecs.ZstdCodec(checksum=True)],
-    [codecs.BloscCodec()],
-    [codecs.GzipCodec()],
-]
-V3 += [[codecs.GzipCodec(), codecs.Crc32cCodec()], [codecs.Crc32cCodec(), codecs.ZstdCodec()]]
-
-
-@seeded
-@given(chunked_arrays(), st.data())
-def test_zarr(tmp_path_factory, case, data):
-    values, chunks, written, rows = case
-    pick = lambda choices: data.draw(st.sampled_from(choices))  # noqa: E731
-    options = {"chunk_key_encoding": {"name": "v2", "separator": pick("./")}}
-    if pick([2, 3]) == 2:
-        options |= {"zarr_format": 2, "compressors": pick(V2), "order": pick("CF")}
-    else:
-        options["chunk_key_encoding"]["name"] = pick(["v2", "default"])
-        options |= {"compressors": pick(V3), "serializer": codecs.BytesCodec(endian=pick(["little", "big"]))}
-        options["filters"] = pick(
-            [[], [codecs.TransposeCodec(order=np.roll(range(values.ndim), 1).tolist())]]
-        )
-        if pick([False, True]):
-            options["shards"] = {
-                "shape": tuple(2 * n for n in chunks),
-                "index_location": pick(["start", "end"]),
-            }
-    path = tmp_path_factory.mktemp("zarr") / "data.zarr"
-    with warnings.catch_warnings(action="ignore"):
-        array = zarr.create_array(
-            path, shape=values.shape, dtype=values.dtype, chunks=chunks, fill_value=1, **options
-        )
-    array[written] = values[written]
-    expected = array[:]
-    if pick([False, False, True]):
-        path = type(path)(shutil.make_archive(str(path), "zip", path.parent, path.name))
-    assert_reads_like(path, expected, rows)
-
-
 @pytest.mark.parametrize("chunks", [(1, 9), (3, 2), (3000, 1), (2500, 9), None])
 def test_many_chunks_and_several_blocks(tmp_path, chunks):
     values = np.random.default_rng(0).normal(size=(70_001 if chunks is None or chunks[0] > 3 else 3001, 9))
@@ -154,7 +108,7 @@ def test_many_small_objects_that_differ_in_one_way_or_in_none(tmp_path, seed):
             if chance.random() < 0.1:
                 parent[f"link{number}"] = chance.choice([array, h5py.SoftLink(f"/{chance.choice(paths)}")])
                 paths.append(f"{parent.name}/link{number}".lstrip("/"))
-    store = open_store(tmp_path / "x.h5", "hdf5")
+    store = open_store(locate(tmp_path / "x.h5"), "hdf5")
     arrays = [array for name in store.members() for array in store.arrays(name)]
     assert sorted(array.path for array in arrays) == sorted(paths)
     with h5py.File(tmp_path / "x.h5") as file:

@@ -11,19 +11,18 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5t
-from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.local import LocalPath
 from rlstats.files.location import MAX_DEPTH, Blob, Location
 from rlstats.storage.base import Array, Content, Spec, oversized_chunk
+from rlstats.storage.hdf5.chunks import FEW_CHUNKS, chunk_table, is_listed_rightly
 from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
-from rlstats.storage.hdf5.headers import Chunk, Headers, Links, Stored
+from rlstats.storage.hdf5.headers import Headers, Links, Stored
 from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped
+from rlstats.storage.hollow import refuse_hollow
 
-# Fewer chunks than this are located while the dataset is open anyway, so a scan need not open it again.
-FEW_CHUNKS = 64
 MAX_REVISITS = 10_000
 _OPAQUE = np.dtype(object)
 _OUT_OF_REACH = "it refers to other arrays or files, which HDF5 follows only on a local disk. Download them."
@@ -97,7 +96,7 @@ class Catalog:
         if spec.chunks is None:
             return header.data
         chunks = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
-        return None if chunks is None else _as_table(chunks, spec).tobytes()
+        return None if chunks is None else chunk_table(lambda note: [*map(note, chunks)], spec).tobytes()
 
     def _ask_library(self, link: _Link, above: tuple[Hashable, ...], header: Stored | None) -> None:
         try:
@@ -163,10 +162,14 @@ class Catalog:
             )
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
         spec = spec._replace(content=_content(spec.dtype))
+        if spec.chunks:
+            spec = refuse_hollow(spec, math.prod(spec.grid), lambda _: dataset.get_num_chunks())
+        elif spec.nbytes and not spec.elsewhere:
+            spec = refuse_hollow(spec, 1, lambda _: dataset.get_storage_size())
         # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
         spec = self._specs.setdefault((spec, code), spec)
         few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
-        return Array(path, spec, chunk_table(dataset, spec).tobytes() if few else None)
+        return Array(path, spec, chunk_table(dataset.chunk_iter, spec).tobytes() if few else None)
 
     def _stored_otherwise(self, dataset: Any, shape: Shape, element: _Element, raw_access: bool) -> Spec:
         properties = dataset.get_create_plist()
@@ -179,7 +182,10 @@ class Catalog:
             spec = Spec(
                 shape, dtype, chunks, storage, missing or oversized_chunk(chunks, dtype), codecs=codecs
             )
-            return spec._replace(image_codec=JPEG in filters, decoding=steps if raw_access else None)
+            return spec._replace(
+                image_codec=JPEG in filters,
+                decoding=steps if raw_access and is_listed_rightly(dataset) else None,
+            )
         if layout == h5d.VIRTUAL or properties.get_external_count():
             whole, is_virtual = h5py.Dataset(dataset), layout == h5d.VIRTUAL
             check = check_virtual if is_virtual else check_external
@@ -188,26 +194,6 @@ class Catalog:
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
-
-
-def chunk_table(dataset: Any, spec: Spec) -> NDArray[np.int64]:
-    """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
-    chunks: list[Chunk] = []
-    dataset.chunk_iter(chunks.append)
-    return _as_table(chunks, spec)
-
-
-def _as_table(chunks: list[Chunk], spec: Spec) -> NDArray[np.int64]:
-    sides, rows = list(zip(spec.chunks or (), spec.grid, strict=True)), []
-    for origin, mask, offset, size in chunks:
-        number = 0
-        for at, (side, count) in zip(origin, sides, strict=True):
-            if at // side >= count:
-                break
-            number = number * count + at // side
-        else:
-            rows.append((number, offset, size, mask))
-    return np.array(sorted(rows), np.uint64).view(np.int64).reshape(-1, 4)
 
 
 def _element(kind: Any) -> _Element:

@@ -9,6 +9,7 @@ import h5py
 from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
 from rlstats.storage.hdf5.filters import filter_ids, pipeline
+from rlstats.storage.hdf5.opening import open_hdf5
 
 H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)
 
@@ -26,7 +27,7 @@ def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int
         if file_name != ".":
             linked_files.add(LocalPath(path).absolute())
         try:
-            with h5py.File(path, "r") as file:
+            with open_hdf5(LocalPath(path)) as file:
                 source = file[name]
                 problem = check_virtual(source, linked_files, depth + 1) if source.is_virtual else None
                 ids = filter_ids(source.id.get_create_plist())

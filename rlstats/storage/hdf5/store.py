@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import errno
 import functools
 import math
-import os
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,56 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
-from rlstats.errors import RlstatsError, explain_os_error
+from rlstats.errors import RlstatsError
 from rlstats.files.location import Blob, Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
+from rlstats.files.stopping import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.hdf5.catalog import FEW_CHUNKS, Catalog, chunk_table, decode, encode
+from rlstats.storage.hdf5.catalog import Catalog, decode, encode
+from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks, is_listed_rightly, portions
 from rlstats.storage.hdf5.filters import load_plugins
+from rlstats.storage.hdf5.opening import open_hdf5
 from rlstats.storage.hdf5.sources import H5_ERRORS
 
-# Below this size the library, which loops over chunks in C, beats a call from Python for each.
-TINY_CHUNK_BYTES = 8 << 10
 _REMEMBERED = 64
-_READ_THROUGH_PYTHON: weakref.WeakSet[h5py.File] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    for file in list(_READ_THROUGH_PYTHON):
-        file.close()
-
-
-def open_hdf5(path: Location) -> h5py.File:
-    try:
-        # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
-        file = h5py.File(path.local or path.as_file(), "r", rdcc_nbytes=256 << 10)
-    except OSError as error:
-        text = str(error)
-        if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
-            cause = "is locked by a program that is writing it. Wait until that has closed the file."
-        elif "truncated file" in text:
-            cause = "is truncated: it is shorter than its header says. Download or copy it again."
-        elif "already open for write" in text:
-            cause = (
-                "is marked as open for writing. If its writer has crashed, run `h5clear -s` on a copy, and "
-                "check that the data is complete."
-            )
-        elif error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            cause = "is on a file system without locks. Set HDF5_USE_FILE_LOCKING=FALSE."
-        elif error.errno in (errno.EACCES, errno.ENOENT):
-            cause = f"does not open: {explain_os_error(OSError(error.errno, os.strerror(error.errno)))}"
-        else:
-            cause = f"does not open as HDF5 ({text}). Restore it from a good copy."
-        raise RlstatsError(f"{path} {cause}") from error
-    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
-        # HDF5 shares the writer's handle within a process, but its buffered changes are not in the file yet.
-        raise RlstatsError(f"{path} is open for writing in this program. Close it first.")
-    if path.local is None:
-        # A Python file that is still open when the interpreter ends would crash the library.
-        _READ_THROUGH_PYTHON.add(file)
-    return file
 
 
 class Hdf5Store(Store):
@@ -132,7 +91,9 @@ class Hdf5Store(Store):
         return found
 
     def read_whole(self, array: Array) -> NDArray[Any]:
-        self._readable(array)
+        spec = self._readable(array)
+        if has_tiny_chunks(spec):
+            return self._read_in_portions(array, tuple(slice(0, n) for n in spec.shape))
         return self._library_read(array, ())
 
     def absent_chunks(self, array: Array) -> int:
@@ -144,6 +105,14 @@ class Hdf5Store(Store):
         stored = len(self.chunk_table(array)) if array.address else self._dataset(array).id.get_num_chunks()
         return max(0, math.prod(spec.grid) - int(stored))
 
+    def can_locate(self, array: Array) -> bool:
+        """Whether `chunk_table` can be trusted for this array, and for a new one that can grow as it can."""
+        spec = array.spec
+        return not spec.chunks or spec.decoding is not None or is_listed_rightly(self._dataset(array).id)
+
+    def absent_rows(self, array: Array) -> Iterator[int]:
+        return super().absent_rows(array) if self.can_locate(array) else iter(())
+
     def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
         spec, stored = array.spec, self.chunk_table(array)[:, 0]
         number = np.ravel_multi_index(tuple(np.floor_divide(origin, spec.chunks or ())), spec.grid)
@@ -151,16 +120,11 @@ class Hdf5Store(Store):
 
     def tile_shape(self, array: Array) -> Shape:
         spec = array.spec
-        if spec.chunks and self._has_tiny_chunks(array):
+        if spec.chunks and has_tiny_chunks(spec):
             band = spec.chunks[0] * math.prod(spec.shape[1:]) * spec.dtype.itemsize
             if band <= 16 * PIECE_BYTES:
                 return (spec.chunks[0] * max(1, PIECE_BYTES // band), *spec.shape[1:])
         return super().tile_shape(array)
-
-    def _has_tiny_chunks(self, array: Array) -> bool:
-        spec = array.spec
-        tiny = math.prod(spec.chunks or ()) * spec.dtype.itemsize < TINY_CHUNK_BYTES
-        return tiny and array.address is None and math.prod(spec.grid) > FEW_CHUNKS
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         spec = array.spec
@@ -173,6 +137,7 @@ class Hdf5Store(Store):
             super().read_into(array, start, out)
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        stop_if_asked()
         spec = array.spec
         try:
             if type(array.address) is int:
@@ -182,7 +147,7 @@ class Hdf5Store(Store):
                     first = first * n + side.start
                 self.blob.read_into(array.address + first * out.itemsize, out)
                 return out
-            if spec.decoding is not None and not self._has_tiny_chunks(array):
+            if spec.decoding is not None and not has_tiny_chunks(spec):
                 return self._read_chunk(array, box, scratch)
         except decoders.ChecksumError:
             pass  # Early versions of HDF5 wrote the sum in another byte order. The library knows both.
@@ -190,7 +155,17 @@ class Hdf5Store(Store):
             raise
         except decoders.DECODING_ERRORS as error:
             raise self.damaged(array, box, error) from error
-        return self._library_read(array, box)
+        return (self._read_in_portions if has_tiny_chunks(spec) else self._library_read)(array, box)
+
+    def _read_in_portions(self, array: Array, box: Box) -> NDArray[Any]:
+        out = np.empty([side.stop - side.start for side in box], array.spec.dtype)
+        for portion in portions(box, array.spec.chunks or ()):
+            stop_if_asked()
+            within = tuple(
+                slice(p.start - b.start, p.stop - b.start) for p, b in zip(portion, box, strict=True)
+            )
+            out[within] = self._library_read(array, portion)
+        return out
 
     def _read_chunk(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         spec, table = array.spec, self.chunk_table(array)
@@ -228,7 +203,7 @@ class Hdf5Store(Store):
         with self._lock:
             if array.path not in self._tables:
                 with self._structure():
-                    self._tables[array.path] = chunk_table(self._dataset(array).id, array.spec)
+                    self._tables[array.path] = chunk_table(self._dataset(array).id.chunk_iter, array.spec)
             return self._tables[array.path]
 
     def _library_read(self, array: Array, box: Box) -> NDArray[Any]:

@@ -30,7 +30,8 @@ from rlstats.storage.base import Array, Store, piece_shape
 from rlstats.storage.hdf5 import rebuild as hdf5_rebuild
 from rlstats.storage.hdf5 import slots as hdf5_slots
 from rlstats.storage.hdf5.attributes import set_attributes
-from rlstats.storage.hdf5.catalog import chunk_table, encode
+from rlstats.storage.hdf5.catalog import encode
+from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks
 from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
 from rlstats.storage.hdf5.slots import Slot
 from rlstats.storage.hdf5.sources import H5_ERRORS
@@ -53,6 +54,8 @@ from rlstats.storage.writing.conversion import Conversion, chunks_for, is_compre
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
 _LEAST_SKIP_BYTES = 256 << 10
+# A logger that appends a step at a time leaves millions, and each costs as much as 50 kB of values.
+_MOST_TINY_CHUNKS = 1 << 15
 _REUSABLE = {hdf5_slots.GZIP, hdf5_slots.SHUFFLE, hdf5_slots.FLETCHER32, hdf5_slots.LZF}
 # Before each chunk in a spool: its output, its number, its filter mask and its size.
 _HEADER = struct.Struct("<4Q")
@@ -101,11 +104,14 @@ class Hdf5Writer(Writer):
             and not any(array.spec.elsewhere for array in everything)
             and sum(n for o, n in zip(self.outputs, stored, strict=True) if not o.late)
             <= _MOST_WASTE * self._size
+            and all(store.can_locate(output.array.like) for output in self.outputs)
             and all(_fits_its_place(store, output) for output in replaced)
             and not _has_aliases(store, replaced, everything)
         )
         if not self._is_clone:
             self._known = [array.path for array in order.known]
+            for new in _slow_to_copy(store, everything, {new.path for new in arrays}):
+                self.outputs.append(_output(new, self._slot(store, new, None)))
             return
         at = 0
         for start, stop in [*_extents(store, replaced), (self._size, self._size)]:
@@ -129,15 +135,19 @@ class Hdf5Writer(Writer):
     def _slot(self, store: Hdf5Store, new: NewArray, how: Compression | None) -> Slot:
         spec = new.like.spec
         dtype = spec.dtype if spec.dtype.newbyteorder("=") == new.dtype else new.dtype
+        chunks = spec.chunks
+        if has_tiny_chunks(spec, _MOST_TINY_CHUNKS):
+            chunks = chunks_for(spec, dtype)
+            self.notes.append(f"{new.path} is now stored in larger chunks: it had {math.prod(spec.grid):,}.")
         if how:
-            return hdf5_slots.compressed_slot(spec, dtype, spec.chunks, how)
-        if spec.chunks is None or spec.decoding == ():
-            return Slot(dtype, spec.chunks)
+            return hdf5_slots.compressed_slot(spec, dtype, chunks, how)
+        if not spec.codecs:
+            return Slot(dtype, chunks)
         filters = hdf5_slots.stored_filters(_open(store.file, new.like.path))
         if hdf5_slots.is_lossless(filters):
-            return Slot(dtype, spec.chunks, filters)
+            return Slot(dtype, chunks, filters)
         self.notes.append(f"{new.path} is now stored with gzip: its filter ({spec.storage}) could round it.")
-        return hdf5_slots.compressed_slot(spec, dtype, spec.chunks, Compression("gzip"))
+        return hdf5_slots.compressed_slot(spec, dtype, chunks, Compression("gzip"))
 
     def write(self, batch: int, runs: Sequence[Run], produce: Produce, unflushed: Unflushed) -> None:
         if self.outputs[runs[0].output].late:
@@ -255,7 +265,9 @@ class Hdf5Writer(Writer):
                 file = file or stack.enter_context(h5py.File(self.destination, "r", locking=False))
                 dataset, chunks = _open(file, output.array.path or BARE_ARRAY), output.recipe.chunks
                 spec = like.spec._replace(chunks=chunks)
-                places[index] = chunk_table(dataset, spec)[:, 1] if chunks else dataset.get_offset()
+                places[index] = (
+                    chunk_table(dataset.chunk_iter, spec)[:, 1] if chunks else dataset.get_offset()
+                )
         return places
 
 
@@ -287,6 +299,18 @@ def _stored_bytes(store: Hdf5Store, array: Array) -> int:
     if array.address is not None:
         return int(store.chunk_table(array)[:, 2].sum())
     return int(_open(store.file, array.path).get_storage_size())
+
+
+def _slow_to_copy(store: Hdf5Store, everything: Sequence[Array], taken: set[str]) -> Iterator[NewArray]:
+    """The library would copy each of these in one call, deaf to signals and with its whole index in
+    memory.
+    """
+    for array in everything:
+        spec = array.spec
+        if array.path not in taken and spec.decoding is not None and has_tiny_chunks(spec, _MOST_TINY_CHUNKS):
+            is_enum = h5py.check_enum_dtype(_open(store.file, array.path).dtype)
+            if not (spec.problem or is_enum or store.absent_chunks(array)):
+                yield NewArray(array.path, array, spec.dtype.newbyteorder("="))
 
 
 def _fits_its_place(store: Hdf5Store, output: Output) -> bool:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
-from rlstats.storage.base import Array, Spec, Store, piece_shape
+from rlstats.storage.base import Array, Content, Spec, Store, piece_shape
 from rlstats.storage.writing.base import NewArray, Order, ancestors, clipped_to
 
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
@@ -79,50 +78,43 @@ class Slab(NamedTuple):
     """Some rows of one of the `others`."""
 
     rows: Any
-    kind: str
-    """text (the values are strings), bytes (they are strings of bytes, pictures as a rule), or plain."""
+    kind: Content
     values: NDArray[Any]
 
 
 def slabs(store: Store, array: Array) -> Iterator[Slab]:
-    """At least one. Encoded pictures can outweigh all else, so they come a few at a time."""
+    """At least one, all of one kind. Encoded pictures can outweigh all else, so they come a few at a time."""
+    kind: Content = "text" if array.spec.dtype.kind == "U" else array.spec.content
+    # Nothing makes an HDF5 string keep to its encoding, and Zarr and HDF5 end a text at a zero byte.
+    if kind == "text" and not all(_is_text(cell) for _, part in _parts(store, array) for cell in part.flat):
+        kind = "bytes"
+    for rows, values in _parts(store, array):
+        cells = values.ravel().tolist() if kind != "values" else []
+        if kind == "text":
+            values = object_array([c.decode() if isinstance(c, bytes) else c for c in cells], values.shape)
+        elif kind == "bytes":
+            values = object_array(
+                [c.encode() if isinstance(c, str) else bytes(c) for c in cells], values.shape
+            )
+        yield Slab(rows, kind, values)
+
+
+def _parts(store: Store, array: Array) -> Iterator[tuple[Any, NDArray[Any]]]:
     spec = array.spec
-    if (
-        spec.dtype.kind == "O"
-        and spec.shape
-        and spec.shape[0] > SLAB_ROWS
-        and not store.format.startswith("zarr")
-    ):
-        spans = [slice(at, min(at + SLAB_ROWS, spec.shape[0])) for at in range(0, spec.shape[0], SLAB_ROWS)]
-        parts: Iterable[tuple[Any, NDArray[Any]]] = ((s, store.read(array, s.start, s.stop)) for s in spans)
-    else:
-        parts = [(..., store.read_whole(array))]
-    kinds = set()
-    for rows, values in parts:
-        # A lone string of variable length arrives as one of fixed length.
-        slab = Slab(
-            rows,
-            *_sorted_out(
-                values.astype(object) if spec.dtype.kind == "O" and values.dtype.kind == "S" else values
-            ),
-        )
-        kinds.add(slab.kind)
-        if len(kinds) > 1:
-            raise store.fault(array, "it mixes text with other values, so it cannot be converted. Repair it.")
-        yield slab
+    rows = spec.shape[0] if spec.shape else 0
+    if spec.dtype.kind != "O" or rows <= SLAB_ROWS or store.format.startswith("zarr"):
+        yield ..., store.read_whole(array)
+        return
+    for at in range(0, rows, SLAB_ROWS):
+        stop = min(at + SLAB_ROWS, rows)
+        yield slice(at, stop), store.read(array, at, stop)
 
 
-def _sorted_out(values: NDArray[Any]) -> tuple[str, NDArray[Any]]:
-    if values.dtype.kind not in "OUT":
-        return "plain", values
-    cells = values.ravel().tolist()
-    with contextlib.suppress(UnicodeDecodeError):
-        texts = [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
-        if all(isinstance(text, str) and "\0" not in text for text in texts):
-            return "text", object_array(texts, values.shape)
-    if all(isinstance(cell, bytes) or getattr(cell, "dtype", None) == np.uint8 for cell in cells):
-        return "bytes", object_array([bytes(cell) for cell in cells], values.shape)
-    return "plain", values
+def _is_text(cell: str | bytes) -> bool:
+    try:
+        return "\0" not in (cell.decode() if isinstance(cell, bytes) else cell)
+    except UnicodeDecodeError:
+        return False
 
 
 def object_array(cells: list[Any], shape: Shape) -> NDArray[np.object_]:

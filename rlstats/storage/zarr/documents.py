@@ -12,6 +12,7 @@ from rlstats.aliases import Json
 from rlstats.storage.base import Store
 from rlstats.storage.writing.base import Edits
 from rlstats.storage.writing.conversion import Conversion
+from rlstats.storage.zarr.encoding import Encoding
 from rlstats.storage.zarr.keys import join
 from rlstats.storage.zarr.store import ZarrStore
 
@@ -23,10 +24,21 @@ def copied(
 ) -> dict[str, Any]:
     """`arrays` has the metadata of the new arrays."""
     documents: dict[str, Any] = {**kept}
+    # zarr's migration leaves the metadata of both versions, and older readers go on using theirs.
+    is_migrated = store.format == "zarr3" and any(store.document("", name) for name in (".zgroup", ".zarray"))
     for path in sorted({*arrays, *edits}):
         metadata = arrays.get(path) or store.array_metadata(path) or store.document(path, "zarr.json")
         attributes = _edited(store, path, edits) if path in edits else None
         documents |= _node(int(store.format[-1]), path, metadata, attributes)
+        if is_migrated:
+            if metadata is None or metadata["node_type"] == "group":
+                documents |= _node(2, path, None, attributes)
+            elif older := (
+                Encoding.of(metadata).as_version_2(metadata)
+                if path in arrays
+                else store.document(path, ".zarray")
+            ):
+                documents |= _node(2, path, older, attributes)
     _consolidate(store, documents)
     return documents
 
@@ -76,7 +88,11 @@ def _consolidate(store: ZarrStore, documents: dict[str, Any]) -> None:
     keys = sorted(documents)
     for prefix in (key.removesuffix(".zgroup") for key in keys if key.endswith(".zgroup")):
         if store.keys.size(prefix + CONSOLIDATED) is not None:
-            listed = {key.removeprefix(prefix): parsed(key) for key in keys if key.startswith(prefix)}
+            listed = {
+                key.removeprefix(prefix): parsed(key)
+                for key in keys
+                if key.startswith(prefix) and not key.endswith("zarr.json")
+            }
             documents[prefix + CONSOLIDATED] = {"zarr_consolidated_format": 1, "metadata": listed}
     nodes = {key.rpartition("/")[0]: parsed(key) for key in sorted(documents) if key.endswith("zarr.json")}
     for path, node in nodes.items():

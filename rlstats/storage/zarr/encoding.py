@@ -53,7 +53,7 @@ def changed_metadata(
     """The old metadata for other values, and the names of the codecs that could not be trusted with them."""
     assert isinstance(spec.decoding, Recipe)
     new, dropped = {**old}, list[str]()
-    retyped = spec.dtype.newbyteorder("=") != dtype
+    retyped = spec.dtype.newbyteorder("=") != dtype or spec.decoding.bfloat16
     if retyped:
         new["fill_value"] = _zero(dtype)
     if old["zarr_format"] == 3:
@@ -167,6 +167,22 @@ class Encoding(NamedTuple):
         for step in steps(self.codecs):
             data = step(data)
         return data
+
+    def as_version_2(self, metadata: Json) -> Json | None:
+        """A .zarray for the same files, if Zarr 2 can describe them."""
+        recipe, codecs = self.recipe, json.loads(self.codecs)
+        forward = tuple(range(len(self.chunks)))
+        if recipe.prefix or recipe.sharding or recipe.axes not in (None, forward, forward[::-1]):
+            return None
+        # Older releases of numcodecs do not know zstd's checksum, and a reader need not be told of it.
+        codecs = [{key: value for key, value in codec.items() if key != "checksum"} for codec in codecs]
+        return new_metadata(2, metadata["shape"], self.chunks, self.dtype, Compression("none")) | {
+            "order": "C" if recipe.axes in (None, forward) else "F",
+            "dimension_separator": recipe.separator,
+            "fill_value": metadata["fill_value"],
+            "filters": codecs[:-1] or None,
+            "compressor": codecs[-1] if codecs else None,
+        }
 
 
 def _as_numcodecs(name: str, options: Json) -> Json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 import threading
@@ -18,8 +19,10 @@ from rlstats.files.cache import Cache
 from rlstats.files.documents import LFS_POINTER, parse_json, refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
+from rlstats.files.stopping import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Spec, Store
+from rlstats.storage.hollow import refuse_hollow
 from rlstats.storage.signatures import ZARR_NODE_FILES
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, Keys, ZipKeys, join
 from rlstats.storage.zarr.metadata import (
@@ -29,6 +32,7 @@ from rlstats.storage.zarr.metadata import (
     register_image_codecs,
     spec_from_v2,
     spec_from_v3,
+    unknown_extension,
 )
 
 MAX_METADATA_BYTES = 256 << 20
@@ -74,7 +78,11 @@ class ZarrStore(Store):
         if self.format == "zarr2":
             return self.document(path, ".zarray")
         metadata = self.document(path, "zarr.json")
-        return metadata if metadata and metadata.get("node_type") == "array" else None
+        if metadata and metadata.get("node_type") != "array":
+            if problem := unknown_extension(metadata):
+                raise RlstatsError(f"{self.location}: /{path}: {problem}")
+            return None
+        return metadata or None
 
     def members(self, group: str = "") -> list[str]:
         if self.array_metadata(group) is not None:
@@ -102,6 +110,14 @@ class ZarrStore(Store):
                 self._open(Array(path, spec))
             except Exception as error:  # Each codec package fails in its own way.
                 spec = spec._replace(problem=missing_codec(error, spec))
+        if spec.chunks:
+            files = math.prod(
+                -(-n // side) for n, side in zip(spec.shape, _recipe(spec).file_shape, strict=True)
+            )
+            keys = (
+                key for key in self.keys.below(path) if _CHUNK_KEY.fullmatch(key[len(path) :].lstrip("/"))
+            )
+            spec = refuse_hollow(spec, files, lambda most: sum(1 for _ in itertools.islice(keys, most)))
         listed = self._consolidated
         if listed is not None and listed.get(path) != list(spec.shape):
             spec = spec._replace(caution="the store's consolidated metadata is stale, and was ignored")
@@ -190,13 +206,14 @@ class ZarrStore(Store):
             return False  # It is there, and damaged.
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        stop_if_asked()
         spec, recipe = array.spec, _recipe(array.spec)
         assert spec.chunks is not None
         shape = tuple([side.stop - side.start for side in box])
         key = join(
             array.path, recipe.key(tuple([s.start // n for s, n in zip(box, recipe.file_shape, strict=True)]))
         )
-        due = math.prod(spec.chunks) * spec.dtype.itemsize
+        due = math.prod(spec.chunks) * (2 if recipe.bfloat16 else spec.dtype.itemsize)
         try:
             start, size = self._locate(key, spec, box, scratch)
             if size is None:
@@ -207,6 +224,9 @@ class ZarrStore(Store):
                 data = decoders.decode(
                     self.keys.read(key, start, size, scratch), recipe.steps, due, 1, scratch
                 )
+                if recipe.bfloat16:
+                    order = spec.dtype.str[0]
+                    data = (data.view(f"{order}u2").astype("u4") << 16).astype(f"{order}u4").view(np.uint8)
                 chunk = _arrange(data, spec, recipe.axes)
                 return chunk if chunk.shape == shape else chunk[tuple(map(slice, shape))]
         except decoders.DECODING_ERRORS as error:

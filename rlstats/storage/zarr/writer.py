@@ -18,6 +18,7 @@ from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
 from rlstats.files.local import LocalPath
 from rlstats.files.scratch import borrow
+from rlstats.files.stopping import stop_if_asked
 from rlstats.files.writes import (
     COPY_BYTES,
     Copy,
@@ -229,6 +230,7 @@ def _write_shard(descriptor: int, output: Output, box: Box, produce: Produce) ->
         for side, n in zip(box, encoding.chunks, strict=True)
     ]
     for place, inner in zip(np.ndindex(*map(len, sides)), itertools.product(*sides), strict=True):
+        stop_if_asked()
         chunk = padded(produce(output.array, inner), encoding.chunks, encoding.dtype)
         start, at = at, write_at(descriptor, at, encoding.encode(chunk))
         index[place] = start, at - start
@@ -258,13 +260,13 @@ def _convert_other(store: Store, array: Array, folder: Path, version: Any, attri
         for rows, kind, values in conversion.slabs(store, array):
             if new is None:
                 plain = values.dtype if values.dtype.names else values.dtype.str
-                dtype: Any = {"text": str, "bytes": VariableLengthBytes(), "plain": plain}[kind]
+                dtype: Any = {"text": str, "bytes": VariableLengthBytes(), "values": plain}[kind]
                 shape = values.shape if rows is ... else array.spec.shape
                 options: Json = {"zarr_format": version, "attributes": attributes, "overwrite": True}
                 options["chunks"] = "auto" if rows is ... else values.shape
                 # zarr writes nested records, and then cannot list the group that holds them.
                 is_nested = any(values.dtype[name].kind == "V" for name in values.dtype.names or ())
-                if kind == "plain" and (values.dtype.hasobject or is_nested):
+                if kind == "values" and (values.dtype.hasobject or is_nested):
                     return False
                 try:
                     new = zarr.create_array(folder, shape=shape, dtype=dtype, **options)
