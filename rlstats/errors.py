@@ -31,12 +31,14 @@ def whole_number(value: Any, name: str) -> int:
         raise UsageError(f"`{name}` takes a whole number, not {value!r}.") from None
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+def import_extra(module: str, extra: str, purpose: str, package: str = "") -> ModuleType:
+    """Import an optional dependency, or say how to install it. `package` is its name for pip, if that
+    differs.
+    """
     try:
         return import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise RlstatsError(
             f"{purpose} needs {package}, which did not import ({error}). Install it with: pip install "
             f"{package}  (or, in the rlstats checkout: pip install '.[{extra}]')"

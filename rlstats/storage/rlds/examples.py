@@ -1,29 +1,24 @@
-"""`tf.Example`, declared so that each feature can be found, and later parsed, on its own."""
+"""`tf.Example`. Protobuf parses each feature; only finding them is done here.
+
+Protobuf tells no offsets, and copies all that it parses. Nearly all of a record is pictures, and copying
+them took four fifths of the time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from rlstats.aliases import Bytes
 from rlstats.errors import import_extra
 
 _protobuf: Any = {
-    name: import_extra(f"google.protobuf.{name}", "rlds", "reading RLDS")
+    name: import_extra(f"google.protobuf.{name}", "rlds", "reading RLDS", package="protobuf")
     for name in ("descriptor_pb2", "message", "message_factory", "text_format")
 }
 
-# On the wire a message, and a packed list of floats, are strings of bytes. Declared as such they stay
-# unparsed, and floats go straight to NumPy.
+# A packed list of floats is a string of bytes on the wire. Declared as one, it goes straight to NumPy.
 _DECLARATION = """
-name: "rlstats_example.proto" package: "rlstats" syntax: "proto3"
-message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
-message_type { name: "Features" field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
-message_type {
-  name: "Entry"
-  field { name: "key" number: 1 type: TYPE_STRING }
-  field { name: "feature" number: 2 type: TYPE_BYTES }
-}
+name: "rlstats_feature.proto" package: "rlstats" syntax: "proto3"
 message_type {
   name: "Feature" oneof_decl { name: "kind" }
   field { name: "bytes" number: 1 type_name: "Strings" oneof_index: 0 }
@@ -33,39 +28,59 @@ message_type {
 message_type { name: "Strings" field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
 message_type { name: "Integers" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
 """
-_MESSAGES = _protobuf["message_factory"].GetMessages(
+_FEATURE = _protobuf["message_factory"].GetMessages(
     [_protobuf["text_format"].Parse(_DECLARATION, _protobuf["descriptor_pb2"].FileDescriptorProto())]
-)
+)["rlstats.Feature"]
+_KINDS = {field.number: field.name for field in _FEATURE.DESCRIPTOR.fields}
+_NOT_AN_EXAMPLE = "it is no tf.Example"
 
 
-def features_in(payload: Bytes) -> Iterator[tuple[str, int, bytes]]:
-    """Each feature's key, its offset in the payload, and its bytes. Raises ValueError."""
-    end = next((frame for frame in range(2, 7) if _framed(len(payload) - frame) == len(payload)), 0)
-    for entry in _parsed("Example", payload.data).features.entries:
-        feature = entry.feature
-        end += _framed(_framed(len(entry.key.encode())) + _framed(len(feature)))
-        yield entry.key, end - len(feature), feature
-    if end != len(payload):
-        raise ValueError("it is not laid out as TensorFlow writes it")
+def features_in(payload: memoryview) -> dict[str, slice]:
+    """Where each feature lies in the payload. Like the others here, it raises ValueError."""
+    found = {}
+    for _, features in _members(payload, slice(0, len(payload))):
+        for _, entry in _members(payload, features):
+            members = dict(_members(payload, entry))
+            found[str(payload[members.get(1, slice(0))], "utf-8")] = members.get(2, slice(0, 0))
+    return found
 
 
-def listed_values(feature: bytes | memoryview, kind: str) -> Any:
-    """The feature's list, which must be one of `bytes`, (packed) `floats` or `integers`. Raises
-    ValueError.
-    """
-    message = _parsed("Feature", feature)
-    if (found := message.WhichOneof("kind")) not in (kind, None):
-        raise ValueError(f"it holds {found} where features.json calls for {kind}")
+def listed_values(feature: memoryview, kind: str) -> Any:
+    """The feature's list, which must be one of `bytes`, `floats` (packed into strings) or `integers`."""
+    try:
+        message = _FEATURE.FromString(feature)
+    except _protobuf["message"].DecodeError:
+        raise ValueError(_NOT_AN_EXAMPLE) from None
+    _expect(kind, message.WhichOneof("kind"))
     return getattr(message, kind).value
 
 
-def _parsed(name: str, data: bytes | memoryview) -> Any:
-    try:
-        return _MESSAGES[f"rlstats.{name}"].FromString(data)
-    except _protobuf["message"].DecodeError:
-        raise ValueError("it is no tf.Example") from None
+def string_sizes(feature: memoryview, kind: str) -> list[int]:
+    """The lengths of what `listed_values` would give, for `bytes` or `floats`."""
+    sizes = []
+    for number, listed in _members(feature, slice(0, len(feature))):
+        _expect(kind, _KINDS.get(number))
+        sizes += [string.stop - string.start for _, string in _members(feature, listed)]
+    return sizes
 
 
-def _framed(size: int) -> int:
-    """With its tag and its length, which takes a byte for every seven bits."""
-    return 1 + max(1, -(-size.bit_length() // 7)) + size
+def _expect(kind: str, found: str | None) -> None:
+    if found not in (kind, None):
+        raise ValueError(f"it holds {found} where features.json calls for {kind}")
+
+
+def _members(data: memoryview, message: slice) -> Iterator[tuple[int, slice]]:
+    """Each field's number and place, in a message whose fields are all a tag, a length and some bytes."""
+    at, end = message.start, message.stop
+    while at < end:
+        tag, size = data[at], 0
+        for place, byte in enumerate(data[at + 1 : at + 6]):
+            size |= (byte & 0x7F) << 7 * place
+            if byte < 0x80:
+                break
+        else:
+            raise ValueError(_NOT_AN_EXAMPLE)
+        at += 2 + place + size
+        if tag & 0x87 != 2 or at > end:
+            raise ValueError(_NOT_AN_EXAMPLE)
+        yield tag >> 3, slice(at - size, at)

@@ -11,6 +11,7 @@ from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError
 from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
 from rlstats.files.location import Location
+from rlstats.files.scratch import Scratch
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
@@ -29,17 +30,18 @@ class RecordFile:
         self.location, self.blob, self._count = location, location.open(), count
         self._size, self._starts, self._lock = self.blob.size, [0], threading.Lock()
 
-    def read(self, number: int) -> tuple[int, Bytes]:
+    def read(self, number: int, scratch: Scratch) -> tuple[int, memoryview]:
         """Where a record's payload lies, and the payload, verified."""
         with self._lock:
             while len(self._starts) < number + 2:
                 self._starts.append(self._end_of(len(self._starts) - 1))
         start, stop = self._starts[number] + _HEADER.size, self._starts[number + 1]
-        data = self.blob.read(start, stop - start)
+        data = scratch.bytes("record", stop - start)
+        self.blob.read_into(start, data)
         payload = data[: -_CHECKSUM.size]
         if (masked_checksum(payload),) != _CHECKSUM.unpack(data[-_CHECKSUM.size :].data):
             raise self.fault(f"is damaged: record {number} fails its checksum")
-        return start, payload
+        return start, payload.data
 
     def _end_of(self, number: int) -> int:
         start = self._starts[number]

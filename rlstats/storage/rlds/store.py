@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
+from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
 from rlstats.files.location import Location
-from rlstats.files.scratch import Scratch
+from rlstats.files.scratch import Scratch, borrow
 from rlstats.storage.base import Array, Box, Spec, Store, is_within
 from rlstats.storage.rlds import values
 from rlstats.storage.rlds.examples import features_in
@@ -88,22 +89,23 @@ class RldsStore(Store):
 
     def _list(self, episode: str, leaves: list[Leaf]) -> list[Array]:
         shard, number = self._place(episode)
-        file, wanted = self._file(shard), dict[str, list[Leaf]]()
-        for leaf in leaves:
-            wanted.setdefault(leaf.key, []).append(leaf)
-        start, payload = file.read(number)
-        found = {}
-        try:
-            for key, offset, feature in features_in(payload):
-                for leaf in wanted.get(key, ()):
-                    found[leaf.path] = _describe(leaf, feature), (start + offset) * _SIZES + len(feature)
-        except ValueError as error:
-            raise file.fault(f"has no episode in record {number}: {error}") from None
-        return [
-            Array(f"{episode}/{leaf.path}", *(found.get(leaf.path) or (_describe(leaf, None),)))
-            for leaf in leaves
-            if leaf.path in found or not leaf.optional
-        ]
+        file, arrays = self._file(shard), []
+        with borrow() as scratch:
+            try:
+                start, payload = file.read(number, scratch)
+                places = features_in(payload)
+            except RlstatsError:
+                raise
+            except (ValueError, EOFError) as error:
+                raise file.fault(f"has no episode in record {number}: {error}") from None
+            for leaf in leaves:
+                path, place = f"{episode}/{leaf.path}", places.get(leaf.key)
+                if place:
+                    address = (start + place.start) * _SIZES + place.stop - place.start
+                    arrays.append(Array(path, _describe(leaf, payload[place]), address))
+                elif not leaf.optional:
+                    arrays.append(Array(path, _describe(leaf, None)))
+        return arrays
 
     def read_whole(self, array: Array) -> NDArray[Any]:
         return self._decoded(array).copy()
@@ -132,7 +134,7 @@ class RldsStore(Store):
         return result
 
 
-def _describe(leaf: Leaf, feature: bytes | None) -> Spec:
+def _describe(leaf: Leaf, feature: memoryview | None) -> Spec:
     if leaf.encoding == "unknown":
         cause = f"it is a {leaf.dtype}, which only its own Python class decodes"
     elif feature is None:

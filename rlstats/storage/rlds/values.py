@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from typing import Any
@@ -11,32 +12,36 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.storage.base import BYTES, MAX_CHUNK_BYTES, TEXT
-from rlstats.storage.rlds.examples import listed_values
+from rlstats.storage.rlds.examples import listed_values, string_sizes
 from rlstats.storage.rlds.features import Leaf
 
 
+@functools.cache
 def dtype_of(leaf: Leaf) -> np.dtype[Any]:
     if leaf.encoding == "picture" or leaf.dtype == "string":
         return BYTES if leaf.encoding == "picture" else TEXT
     return np.dtype("int64" if leaf.lengths else "float32" if leaf.dtype == "bfloat16" else leaf.dtype)
 
 
-def shape_of(leaf: Leaf, feature: bytes) -> Shape:
+def shape_of(leaf: Leaf, feature: memoryview) -> Shape:
     """With as little decoding as will tell."""
-    items = _items(leaf, feature)
+    kind = _list_kind(leaf)
+    if kind == "integers":
+        return _shaped(leaf, len(listed_values(feature, kind)))
+    sizes = string_sizes(feature, kind)
+    if kind == "floats":
+        return _shaped(leaf, sum(sizes) // 4)
     if leaf.lengths:
-        return (len(items),)
-    if _list_kind(leaf) == "floats":
-        return _shaped(leaf, sum(map(len, items)) // 4)
+        return (len(sizes),)
     if leaf.encoding not in ("bytes", "zlib"):
-        return _shaped(leaf, len(items))
+        return _shaped(leaf, len(sizes))
     if leaf.item_size is None:
-        return _shaped(leaf, sum(_unpacked(leaf, item).size for item in items))
-    return _shaped(leaf, len(items) * leaf.item_size)
+        return _shaped(leaf, sum(_unpacked(leaf, item).size for item in listed_values(feature, kind)))
+    return _shaped(leaf, len(sizes) * leaf.item_size)
 
 
 def decode(leaf: Leaf, feature: memoryview) -> NDArray[Any]:
-    items, dtype = _items(leaf, feature), dtype_of(leaf)
+    items, dtype = listed_values(feature, _list_kind(leaf)), dtype_of(leaf)
     if leaf.lengths:
         return np.array([_shaped(leaf, _unpacked(leaf, item).size)[0] for item in items], dtype)
     values: NDArray[Any]
@@ -55,10 +60,6 @@ def decode(leaf: Leaf, feature: memoryview) -> NDArray[Any]:
 def _list_kind(leaf: Leaf) -> str:
     kind = dtype_of(leaf).kind
     return "bytes" if kind == "O" or leaf.encoding != "none" else "floats" if kind == "f" else "integers"
-
-
-def _items(leaf: Leaf, feature: bytes | memoryview) -> Any:
-    return listed_values(feature, _list_kind(leaf))
 
 
 def _shaped(leaf: Leaf, count: int) -> Shape:

@@ -1,0 +1,146 @@
+"""The frames of a camera, whether they are stored as video, as encoded pictures or as plain arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlstats.aliases import Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.fields import Field
+from rlstats.datasets.roles import looks_encoded
+from rlstats.datasets.stream import Piece, Stream
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.cache import DECODED
+from rlstats.storage.footage import Clip, Footage
+from rlstats.storage.pictures.frames import BadFrameError, Frame
+
+if TYPE_CHECKING:
+    from rlstats.storage.pictures.video import Timeline, Video
+
+COMPRESSED_KINDS = ("encoded", "video")
+CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
+_STILLS_AT_ONCE = 32
+_PLAIN_BYTES_AT_ONCE = 8 << 20
+
+
+class CameraError(RlstatsError):
+    """Frames that cannot be had."""
+
+    def __init__(self, place: str, cause: str = "") -> None:
+        remedy = "Restore the file, or leave the episode out with --exclude-episodes."
+        super().__init__(f"{place} {cause}. {remedy}" if cause else place)
+        self.finding = f"{place} {cause}"
+
+
+class Camera:
+    """Every `stride`-th frame of each episode of a stream, from its first. Safe under threads."""
+
+    def __init__(self, stream: Stream, stride: int = 1) -> None:
+        self.stream, self.stride = stream, stride
+        self._footage = functools.lru_cache(maxsize=16)(lambda store, array: store.footage(array))
+
+    def rows(self, start: int, stop: int) -> range:
+        """The chosen ones among rows of the stream that lie in one episode."""
+        first = int(self.stream.bounds[self.stream.bounds.searchsorted(start, "right") - 1])
+        return range(start + (first - start) % self.stride, stop, self.stride)
+
+    def frames(self, start: int, stop: int) -> Iterator[tuple[int, Frame]]:
+        """Each of `rows(start, stop)` with its frame."""
+        rows, kind = self.rows(start, stop), self.stream.field.kind
+        for piece in self.stream.pieces(start, stop) if rows else ():
+            shift = piece.start - piece.position
+            own = np.array([row for row in rows if piece.start <= row + shift < piece.stop], np.int64)
+            with io_errors(f"read {self.stream.field.name} of {piece.store.location}"):
+                frames = (
+                    self._filmed(piece, own + shift) if kind == "video" else self._stored(piece, own + shift)
+                )
+                yield from zip(own.tolist(), frames, strict=True)
+
+    def surplus(self, start: int, stop: int) -> int:
+        """How many more frames its video has than the episode of these rows; negative if fewer."""
+        total = 0
+        for piece in self.stream.pieces(start, stop) if self.stream.field.kind == "video" else ():
+            for clip, span in _clips(self._footage(piece.store, piece.array), piece):
+                with self._opened(clip, piece) as (_, timeline):
+                    total += len(timeline.frames) - len(span)
+        return total
+
+    def _stored(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
+        store, array, field = piece.store, piece.array, self.stream.field
+        if field.kind == "image":
+            for _, values in _cells(piece, rows, max(1, _PLAIN_BYTES_AT_ONCE // field.row_bytes)):
+                yield values
+            return
+        from rlstats.storage.pictures.stills import decode_still
+
+        floats = store.attributes(array.path).get("pixel_type") == "float32"
+        for row, cell in _cells(piece, rows, _STILLS_AT_ONCE):
+            try:
+                # A row holds several pictures where a step has a sequence of them.
+                if getattr(cell, "dtype", None) == object:
+                    yield np.stack([decode_still(bytes(one), floats=floats) for one in cell.flat])
+                else:
+                    yield decode_still(bytes(cell), floats=floats)
+            except BadFrameError as error:
+                raise CameraError(
+                    self.stream.describe(row - piece.start + piece.position), str(error)
+                ) from None
+
+    def _filmed(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
+        footage = self._footage(piece.store, piece.array)
+        depths = footage.depths
+        for clip, span in _clips(footage, piece):
+            with self._opened(clip, piece) as (video, timeline):
+                if len(timeline.frames) < len(span):
+                    raise BadFrameError(f"has {len(timeline.frames):,} frames for {len(span):,} steps")
+                for frame in video.frames(
+                    timeline, [row - span.start for row in rows.tolist() if row in span]
+                ):
+                    yield (
+                        depths.take(frame, mode="clip")
+                        if depths is not None and frame.itemsize > 1
+                        else frame
+                    )
+
+    @contextlib.contextmanager
+    def _opened(self, clip: Clip, piece: Piece) -> Iterator[tuple[Video, Timeline]]:
+        from rlstats.storage.pictures.video import open_video
+
+        try:
+            with open_video(clip.location) as video:
+                timeline = DECODED.get((self, clip)) or video.timeline(clip.start, clip.stop)
+                DECODED.put((self, clip), timeline, 64 * len(timeline.frames))
+                yield video, timeline
+        except BadFrameError as error:
+            episode = self.stream.dataset.describe_episode(self.stream.locate(piece.position).episode)
+            raise CameraError(f"{self.stream.field.name}: {episode}: {clip.location}", str(error)) from None
+
+
+def _clips(footage: Footage, piece: Piece) -> Iterator[tuple[Clip, range]]:
+    """Those that a piece touches, each with all its rows."""
+    first, last = footage.ends.searchsorted([piece.start, piece.stop - 1], "right").tolist()
+    for number in range(first, last + 1):
+        span = range(footage.ends[number - 1] if number else 0, footage.ends[number])
+        yield from [(footage.clips[number], span)] * bool(span)
+
+
+def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
+    """Rows that lie near each other are read together."""
+    for _, near in itertools.groupby(rows.tolist(), lambda row: row // at_once):
+        wanted = list(near)
+        values = piece.store.read(piece.array, wanted[0], wanted[-1] + 1)
+        yield from ((row, values[row - wanted[0]]) for row in wanted)
+
+
+def holds_pictures(dataset: Dataset, field: Field) -> bool:
+    """Strings of bytes may be anything, so the first is looked at."""
+    if field.kind != "encoded" or field.problem or not field.rows:
+        return field.kind in CAMERA_KINDS and bool(field.rows)
+    first = next(iter(Stream(dataset, field).read(0, 1)))
+    return looks_encoded(bytes(first.flat[0] if getattr(first, "dtype", None) == object else first))
