@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS := .venv-peers
 OLD_ZARR := .venv-zarr2
+TFDS := .venv-tfds
 BIN := $(VENV)/bin
-EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot
+EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot,rlds,video
 
 .PHONY: demo test lint test-peers test-cluster fuzz bench clean
 
@@ -22,7 +23,7 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(PEERS)/bin/mypy
 	$(BIN)/lint-imports
 
-test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed
+test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/pytest tests/peers --no-skips
 
 test-cluster: $(VENV)/.test-tools
@@ -31,11 +32,11 @@ test-cluster: $(VENV)/.test-tools
 fuzz: $(VENV)/.test-tools
 	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/formats/test_stats_file.py tests/index/test_damage.py
 
-bench: $(PEERS)/.installed
+bench: $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) demo dist benchmarks/data
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) demo dist benchmarks/data
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -58,4 +59,10 @@ $(PEERS)/.installed: pyproject.toml $(wildcard tests/requirements/peers*.txt)
 $(OLD_ZARR)/.installed:
 	$(PYTHON) -m venv $(OLD_ZARR)
 	$(OLD_ZARR)/bin/python -m pip install --quiet 'zarr<3' 'numcodecs<0.16'
+	touch $@
+
+# The owner of the RLDS files. TensorFlow has pins of its own.
+$(TFDS)/.installed: tests/requirements/tfds.txt
+	test -x $(TFDS)/bin/python || $(PYTHON) -m venv $(TFDS)
+	$(TFDS)/bin/python -m pip install --quiet -r $<
 	touch $@

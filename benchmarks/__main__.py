@@ -8,7 +8,19 @@ import sys
 
 from benchmarks.harness import ROOT
 
-USUAL = ("startup", "fit", "quantiles", "apply", "check", "cluster", "sampling", "online", "lerobot")
+USUAL = (
+    "startup",
+    "fit",
+    "quantiles",
+    "apply",
+    "check",
+    "cluster",
+    "sampling",
+    "online",
+    "lerobot",
+    "rlds",
+    "cameras",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(

@@ -82,11 +82,7 @@ class Camera:
         floats = store.attributes(array.path).get("pixel_type") == "float32"
         for row, cell in _cells(piece, rows, _STILLS_AT_ONCE):
             try:
-                # A row holds several pictures where a step has a sequence of them.
-                if getattr(cell, "dtype", None) == object:
-                    yield np.stack([decode_still(bytes(one), floats=floats) for one in cell.flat])
-                else:
-                    yield decode_still(bytes(cell), floats=floats)
+                yield decode_still(bytes(cell), floats=floats)
             except BadFrameError as error:
                 raise CameraError(
                     self.stream.describe(row - piece.start + piece.position), str(error)
@@ -138,9 +134,10 @@ def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
         yield from ((row, values[row - wanted[0]]) for row in wanted)
 
 
-def holds_pictures(dataset: Dataset, field: Field) -> bool:
-    """Strings of bytes may be anything, so the first is looked at."""
-    if field.kind != "encoded" or field.problem or not field.rows:
-        return field.kind in CAMERA_KINDS and bool(field.rows)
-    first = next(iter(Stream(dataset, field).read(0, 1)))
-    return looks_encoded(bytes(first.flat[0] if getattr(first, "dtype", None) == object else first))
+def is_camera(dataset: Dataset, field: Field) -> bool:
+    """With one frame a row. Strings of bytes may be anything, so the first is looked at."""
+    if field.kind not in CAMERA_KINDS or not field.rows:
+        return False
+    if field.kind != "encoded" or field.problem or field.dtype.kind != "O":
+        return True
+    return not field.row_shape and looks_encoded(bytes(Stream(dataset, field).read(0, 1)[0]))

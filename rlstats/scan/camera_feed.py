@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlstats.datasets.cameras import Camera, CameraError
-from rlstats.scan.feeds import describe_value
+from rlstats.scan.feeds import RowFeed, describe_value
+from rlstats.scan.options import Pooling
 from rlstats.stats.reduction import Table
 from rlstats.storage.pictures.frames import Frame
 

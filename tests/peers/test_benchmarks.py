@@ -27,6 +27,8 @@ OPTIONS = {
     "sampling": [],
     "online": [],
     "lerobot": [],
+    "rlds": ONE_ROUND,
+    "cameras": ONE_ROUND,
 }
 
 
