@@ -69,6 +69,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """An episode that deserves a look."""
+
+    episode: int
+    reasons: tuple[str, ...]
+    """The weightiest first: nonfinite, duplicated, range, jumping, frozen, saturated or idle."""
+    details: tuple[str, ...]
+    """A phrase for each reason."""
+
+
+@dataclass(frozen=True)
 class CheckReport:
     faults: int
     warnings: int
