@@ -11,7 +11,7 @@ from rlstats_cli.wording import UNKNOWN, column_text, number, paragraph
 if TYPE_CHECKING:
     from rlstats.diagnosis.report import CheckReport, Comparison, Finding, Place
 
-_PLACES, _COLUMNS, _SKIPPED = 3, 12, 4
+_PLACES, _COLUMNS, _SKIPPED, _SUSPECTS = 3, 12, 4, 8
 _STYLES = {"fault": "1;31", "warning": "1;33"}
 
 
@@ -24,6 +24,7 @@ def render_report(report: CheckReport) -> None:
         advised.add(finding.remedy)
     if omitted := report.faults + report.warnings - len(report.findings):
         console.echo(f"{counted(omitted, 'more finding')} not shown. Choose fields with -k to see them.\n")
+    _suspects(report)
     by_reason: dict[str, list[str]] = {}
     for name, reason in report.skipped.items():
         by_reason.setdefault(reason, []).append(name)
@@ -36,6 +37,17 @@ def render_report(report: CheckReport) -> None:
     verdict = f"{counted(report.faults, 'fault')}, {counted(report.warnings, 'warning')}"
     style = "1;31" if report.faults else "1;33" if report.warnings else "1;32"
     console.echo(f"{console.styled(verdict, style)} in {counted(len(report.checked), 'field')}{extent}")
+
+
+def _suspects(report: CheckReport) -> None:
+    if not (total := len(report.suspects) + report.omitted_suspects):
+        return
+    title = f"{counted(total, 'episode')} deserve{'s' * (total == 1)} a look"
+    console.echo(console.styled(title + f", the worst {_SUSPECTS}" * (total > _SUSPECTS), "1"))
+    for suspect in report.suspects[:_SUSPECTS]:
+        reasons = "; ".join(map(": ".join, zip(suspect.reasons, suspect.details, strict=True)))
+        console.echo("\n".join(paragraph(reasons, f"  {suspect.episode:>5}  ", " " * 9)))
+    console.echo("  -> --suspects FILE lists them, and --exclude-episodes @FILE leaves them out.\n")
 
 
 def _finding(finding: Finding, with_remedy: bool) -> None:

@@ -19,9 +19,6 @@ from rlstats.diagnosis.report import (
     WARNING,
     Comparison,
     Finding,
-    column_at,
-    columns_at,
-    in_columns,
 )
 from rlstats.diagnosis.values import NEARLY_CONSTANT
 from rlstats.errors import UsageError
@@ -98,7 +95,7 @@ class Match:
     def __init__(
         self, feed: CheckedFeed, own: FieldStats, given: FieldStats, normalizer: Normalizer, limits: Limits
     ) -> None:
-        self._name, self._shape, self._limits = feed.name, feed.column_shape, limits
+        self._name, self._columns, self._limits = feed.name, feed.columns, limits
         self._own, self._preset, self._basis = own, normalizer.preset, basis_of(given) or ""
         self._data, self._stats = data, stats = _summary(own, given), _summary(given, given)
         unit, used = normalizer.divisor.ravel(), normalizer.mask.ravel()
@@ -126,19 +123,19 @@ class Match:
             tuple(x if math.isfinite(x) else None for x in part[kept].tolist())
             for part in (self.shift, self.ratio, clipped)
         )
-        columns = tuple(column_at(column, self._shape) for column in kept)
+        columns = tuple(self._columns.at(column) for column in kept)
         misfit, omitted = tuple(self.misfit[kept].tolist()), len(self.misfit) - len(kept)
         return Comparison(self._preset, self._basis, columns, shift, ratio, shares, misfit, omitted)
 
     def findings(self, clipped: Floats, marked_normalized: bool) -> Iterator[Finding]:
         yield from self._mismatch(marked_normalized)
         if woken := np.flatnonzero(self._woken & (self.misfit <= 1)).tolist():
-            message = f"constant in the statistics but not in the data{in_columns(woken, self._shape)}."
+            message = f"constant in the statistics but not in the data{self._columns.phrase(woken)}."
             remedy = "A model trained with them has never seen it move. Fit again, with this data included."
             yield self._finding(WARNING, "stats-constant", woken, message, remedy)
         if cut := np.flatnonzero(clipped > self._limits.max_clipped).tolist():
             share = f"{'up to ' * (len(cut) > 1)}{clipped[cut].max():.1%}"
-            message = f"{self._preset} would clip {share} of the values{in_columns(cut, self._shape)}."
+            message = f"{self._preset} would clip {share} of the values{self._columns.phrase(cut)}."
             remedy = "What is clipped is lost. Fit on this data, widen --clip, or raise --max-clipped."
             yield self._finding(FAULT, "stats-clipped", cut, message, remedy)
 
@@ -159,20 +156,18 @@ class Match:
             )
         elif moved := self._moved(suspect):
             columns = sorted({*columns, *moved})
-            pairs = [
-                f"{column_at(i, self._shape)} fits {column_at(j, self._shape)}" for i, j in moved.items()
-            ]
+            pairs = [f"{self._columns.label(i)} fits {self._columns.label(j)}" for i, j in moved.items()]
             cause = f" Columns look swapped: data column {', '.join(pairs[:6])} of the statistics."
             remedy = "Put the columns of the data and of the statistics in the same order."
         elif columns:
             cause = self._other_units(gross)
         if columns:
-            message = f"the statistics do not fit{in_columns(columns, self._shape)}: {self._worst()}.{cause}"
+            message = f"the statistics do not fit{self._columns.phrase(columns)}: {self._worst()}.{cause}"
             yield self._finding(FAULT, "stats-mismatch", columns, message, remedy)
 
     def _worst(self) -> str:
         worst = int(self.misfit.argmax())
-        subject = f"column {column_at(worst, self._shape)}" if len(self.misfit) > 1 else "the data"
+        subject = f"column {self._columns.label(worst)}" if len(self.misfit) > 1 else "the data"
         ratio = self.ratio[worst]
         spread = f"has {ratio:.3g} times the spread" if math.isfinite(ratio) else "should be constant"
         return f"{subject} is off by {self.shift[worst]:.3g} normalized units and {spread}"
@@ -218,5 +213,5 @@ class Match:
 
     def _finding(self, severity: str, kind: str, columns: list[int], message: str, remedy: str) -> Finding:
         return Finding(
-            severity, kind, self._name, message, remedy, len(columns), columns_at(columns, self._shape)
+            severity, kind, self._name, message, remedy, len(columns), self._columns.listed(columns)
         )

@@ -13,7 +13,6 @@ from rlstats.aliases import Floats, Ints
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import column_at
 from rlstats.diagnosis.values import NEARLY_CONSTANT
 from rlstats.kernels.conduct import ACTIVE, AT_LIMIT, HIGHEST, LOWEST, digest_rows, follow_episodes
 
@@ -127,7 +126,7 @@ class EpisodeGauge:
         feed = self._feeds[number]
         if feed.reduction.width == 1:
             return feed.name
-        return f"{feed.name} column {column_at(column - self._edges[number], feed.column_shape)}"
+        return f"{feed.name} column {feed.columns.label(column - self._edges[number])}"
 
 
 def _steps_of(stream: Stream, start: int, shifts: Ints) -> NDArray[Any]:

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints, Shape
+from rlstats.aliases import Floats, Ints
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.report import (
     MAX_LISTED,
+    ColumnLabels,
     Finding,
     Place,
-    column_at,
-    columns_at,
-    in_columns,
     listing,
 )
 from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
+from rlstats.sampling.columns import Columns
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
+
+_UNNAMED = ColumnLabels()
 
 
 class Hit(NamedTuple):
@@ -45,7 +46,7 @@ class PlacedTable(NamedTuple):
     """How many of the table's rows one row of the stream makes: more than 1 where axes are pooled."""
 
 
-def frame_of(
+def bounds_of(
     width: int, low: Any, high: Any, shift: Any = 0.0, divisor: Any = 1.0, offset: Any = 0.0
 ) -> Floats:
     """The bounds that `find_strays` takes."""
@@ -54,23 +55,23 @@ def frame_of(
     )
 
 
-def scaled(values: Any, frame: Floats) -> Floats:
+def scaled(values: Any, bounds: Floats) -> Floats:
     with np.errstate(all="ignore"):
-        result: Floats = (values - frame[SHIFT]) / frame[DIVISOR] + frame[OFFSET]
+        result: Floats = (values - bounds[SHIFT]) / bounds[DIVISOR] + bounds[OFFSET]
     return result
 
 
-def strays(values: Any, frame: Floats) -> NDArray[np.bool_]:
-    result = scaled(values, frame)
-    outside: NDArray[np.bool_] = (result < frame[LOW]) | (result > frame[HIGH])
+def strays(values: Any, bounds: Floats) -> NDArray[np.bool_]:
+    result = scaled(values, bounds)
+    outside: NDArray[np.bool_] = (result < bounds[LOW]) | (result > bounds[HIGH])
     outside &= abs(values) < np.float64(LARGEST)
     return outside
 
 
-def crosses(extremes: Floats, frame: Floats) -> NDArray[np.bool_]:
+def crosses(extremes: Floats, bounds: Floats) -> NDArray[np.bool_]:
     """Which columns, given their minima and maxima, have a value out of bounds."""
-    ends = scaled(extremes, frame)
-    crossed: NDArray[np.bool_] = ((ends < frame[LOW]) | (ends > frame[HIGH])).any(axis=0)
+    ends = scaled(extremes, bounds)
+    crossed: NDArray[np.bool_] = ((ends < bounds[LOW]) | (ends > bounds[HIGH])).any(axis=0)
     crossed &= extremes[0] <= extremes[1]
     return crossed
 
@@ -91,17 +92,17 @@ class Hits:
 
     def add_marked(self, stream: Stream, rowed: PlacedTable, marked: NDArray[np.bool_], width: int) -> None:
         if marked.any():
-            self.add_strays(stream, rowed, frame_of(len(rowed.table.columns), 0, 0), width, marked)
+            self.add_strays(stream, rowed, bounds_of(len(rowed.table.columns), 0, 0), width, marked)
 
     def add_strays(
-        self, stream: Stream, rowed: PlacedTable, frame: Floats, width: int, judged: Any = None
+        self, stream: Stream, rowed: PlacedTable, bounds: Floats, width: int, judged: Any = None
     ) -> None:
-        """`frame` is for the table's columns, and bounds its values, or else those of `judged`."""
+        """`bounds` are for the table's columns, and limit its values, or else those of `judged`."""
         (values, columns), top, per_row = rowed
         judged = as_kernel_input(values if judged is None else judged)
-        counts, frame = np.zeros((2, len(columns)), np.int64), np.ascontiguousarray(frame)
+        counts, bounds = np.zeros((2, len(columns)), np.int64), np.ascontiguousarray(bounds)
         excess, where = np.empty(len(values)), np.empty(len(values), np.int64)
-        total = find_strays(judged, frame, counts, excess, where)
+        total = find_strays(judged, bounds, counts, excess, where)
         if not total:
             return
         lines = np.flatnonzero(excess)
@@ -120,7 +121,7 @@ class Hits:
             i = int(starts[run] + excess[lines[starts[run] : stops[run]]].argmax())
             found.worst.append(hit(i, where[lines[i]], -float(peaks[run])))
         if total <= MAX_LISTED:
-            found.every = [hit(i, place, 0.0) for i, place in np.argwhere(strays(judged[lines], frame))]
+            found.every = [hit(i, place, 0.0) for i, place in np.argwhere(strays(judged[lines], bounds))]
         self.merge(found)
 
     def merge(self, other: Hits) -> Hits:
@@ -139,22 +140,22 @@ class Hits:
     def columns(self) -> list[int]:
         return [] if self.counts is None else np.flatnonzero(self.counts.any(axis=0)).tolist()
 
-    def whereabouts(self, stream: Stream, shape: Shape) -> str:
+    def whereabouts(self, stream: Stream, labels: ColumnLabels) -> str:
         """` in columns 1, 2 of episodes 3, 4`."""
-        columns = in_columns(self.columns, shape)
+        columns = labels.phrase(self.columns)
         if not stream.dataset.has_episodes:
             return columns
         episodes = listing("episode", [hit.episode for hit in self.worst], len(self.episodes))
         return f"{columns} {'of' if columns else 'in'} {episodes}"
 
     def finding(
-        self, stream: Stream, shape: Shape, severity: str, kind: str, message: str, remedy: str
+        self, stream: Stream, labels: Columns, severity: str, kind: str, message: str, remedy: str
     ) -> Finding:
         first = [(hit.row, hit.column) for hit in self.worst[:1]]
         hits = sorted(self.every, key=lambda hit: (hit.row, hit.column) not in first) or self.worst
-        places = tuple(place_of(stream, hit.row, hit.column, shape, hit.value) for hit in hits)
+        places = tuple(place_of(stream, hit.row, hit.column, labels, hit.value) for hit in hits)
         episodes = episodes_of(stream, (hit.episode for hit in self.worst))
-        columns = columns_at(self.columns, shape)
+        columns = labels.listed(self.columns)
         return Finding(
             severity, kind, stream.field.name, message, remedy, self.total, columns, episodes, places
         )
@@ -166,9 +167,9 @@ def episodes_of(stream: Stream, episodes: Iterable[int]) -> tuple[int, ...]:
 
 
 def place_of(
-    stream: Stream, row: int, column: int = 0, shape: Shape = (), value: float | None = None
+    stream: Stream, row: int, column: int = 0, labels: ColumnLabels = _UNNAMED, value: float | None = None
 ) -> Place:
     found, stepped = stream.locate(row), stream.dataset.has_episodes and stream.field.per_step
     stored = value if value is None or math.isfinite(value) else str(value).replace("nan", "NaN")
     episode, step = (found.episode, found.step) if stepped else (None, None)
-    return Place(found.file, episode, step, found.row, column_at(column, shape), stored, found.path or None)
+    return Place(found.file, episode, step, found.row, labels.at(column), stored, found.path or None)

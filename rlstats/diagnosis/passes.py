@@ -131,7 +131,7 @@ def _if_sound(tables: Iterable[Table], width: int) -> Profile | None:
 class OutlierSearch(NamedTuple):
     feed: CheckedFeed
     profile: Profile
-    frames: Mapping[str, Floats]
+    named_bounds: Mapping[str, Floats]
     """Named bounds, each of which gets its `Hits`."""
 
 
@@ -140,29 +140,29 @@ def second_look(searches: Sequence[OutlierSearch], job: Job) -> list[dict[str, H
     folds = [_searching(search) for search in searches]
     results = iter(run_folds("outliers", [fold for fold in folds if len(fold.costs)], job))
     return [
-        {name: Hits() for name in search.frames} | (next(results) if len(fold.costs) else {})
+        {name: Hits() for name in search.named_bounds} | (next(results) if len(fold.costs) else {})
         for search, fold in zip(searches, folds, strict=True)
     ]
 
 
 def _searching(search: OutlierSearch) -> Fold[dict[str, Hits]]:
-    feed, profile, frames = search
+    feed, profile, named_bounds = search
     whole = np.array([profile.moments.min, profile.moments.max])
 
     def suspects(block: int) -> dict[str, NDArray[np.bool_]]:
         extremes = profile.extremes[block] if profile.extremes else whole
-        crossed = {name: crosses(extremes, frame) for name, frame in frames.items()}
+        crossed = {name: crosses(extremes, bounds) for name, bounds in named_bounds.items()}
         return {name: columns for name, columns in crossed.items() if columns.any()}
 
     blocks = [block for block in range(len(feed.costs)) if suspects(block)]
 
     def summarize(item: int) -> dict[str, Hits]:
-        wanted, found = suspects(blocks[item]), {name: Hits() for name in frames}
+        wanted, found = suspects(blocks[item]), {name: Hits() for name in named_bounds}
         for rowed in feed.rowed(blocks[item]):
             for name, columns in wanted.items():
                 if own := _narrowed(rowed, columns):
-                    frame = frames[name][:, own.table.columns]
-                    found[name].add_strays(feed.stream, own, frame, feed.reduction.width)
+                    bounds = named_bounds[name][:, own.table.columns]
+                    found[name].add_strays(feed.stream, own, bounds, feed.reduction.width)
         return found
 
     def merge(left: dict[str, Hits], right: dict[str, Hits]) -> dict[str, Hits]:

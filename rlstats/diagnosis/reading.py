@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.hits import Hits, PlacedTable
-from rlstats.diagnosis.report import MAX_LISTED
+from rlstats.diagnosis.report import MAX_LISTED, ColumnLabels
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
 from rlstats.scan.feeds import StoredFeed
@@ -53,7 +53,7 @@ class CheckedFeed(StoredFeed):
         self.kept: dict[int, NDArray[Any]] | None = None
         """Blocks that need not be decoded again, if this field is to keep any."""
         # A field that is pooled whole has no columns to name, whatever the shape of its statistic.
-        self.column_shape = self.reduction.kept
+        self.columns = ColumnLabels(self.reduction.kept)
 
     def follow(self, other: CheckedFeed) -> None:
         """Take the blocks of a field with the same rows, so that the two can be read side by side."""

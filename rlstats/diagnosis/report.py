@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Shape
 
-MAX_FINDINGS, MAX_LISTED, MAX_COMPARED = 100, 20, 512
+MAX_FINDINGS, MAX_LISTED, MAX_COMPARED, MAX_SUSPECTS = 100, 20, 512, 1000
 FAULT, WARNING = "fault", "warning"
 
 Column = int | tuple[int, ...]
@@ -66,6 +67,10 @@ class Comparison:
     misfit: tuple[float, ...]
     """Shift or ratio, whichever is worse, as a share of its threshold. Above 1 it is a fault."""
     omitted_columns: int
+    outside: tuple[float | None, ...] = ()
+    """The share of values outside the outermost quantiles of the statistics, if they have any."""
+    names: tuple[str, ...] = ()
+    """Of the columns, where the dataset names them."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,9 @@ class CheckReport:
     """What was not done for a field, and why."""
     episodes: int
     steps: int
+    suspects: tuple[Suspect, ...] = ()
+    """Worst first. At most `MAX_SUSPECTS`."""
+    omitted_suspects: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -108,28 +116,40 @@ def most_telling(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     return tuple(findings[number] for _, number in kept)
 
 
-def column_at(flat: int, shape: Shape) -> Column | None:
-    if len(shape) < 2:
-        return int(flat) if shape else None
-    return tuple(int(i) for i in np.unravel_index(flat, shape))
-
-
-def columns_at(flat: Iterable[int], shape: Shape) -> tuple[Column, ...]:
-    named = (column_at(number, shape) for number in list(flat)[:MAX_LISTED])
-    return tuple(column for column in named if column is not None)
-
-
 def listing(noun: str, items: Sequence[object], total: int, most: int = 6) -> str:
     """`column 3`, `columns 1, 2`, or `columns 1, 2 and 7 more`."""
     rest = f" and {total - min(most, len(items)):,} more" if total > min(most, len(items)) else ""
     return f"{noun}{'s' * (total != 1)} {', '.join(map(str, items[:most]))}{rest}"
 
 
-def in_columns(flat: Sequence[int], shape: Shape) -> str:
-    """` in columns 1, 2`, or nothing where the field has only the one."""
-    width = int(np.prod(shape))
-    if width == 1:
-        return ""
-    if len(flat) == width:
-        return f" in all {width:,} columns"
-    return f" in {listing('column', columns_at(flat, shape), len(flat))}"
+class ColumnLabels(NamedTuple):
+    """What a report calls the columns of a field, given their flat positions."""
+
+    shape: Shape = ()
+    names: tuple[str, ...] | None = None
+    """Of one step, where the dataset names them."""
+
+    def at(self, flat: int) -> Column | None:
+        if len(self.shape) < 2:
+            return int(flat) if self.shape else None
+        return tuple(int(i) for i in np.unravel_index(flat, self.shape))
+
+    def name(self, flat: int) -> str:
+        return self.names[flat % len(self.names)] if self.names else ""
+
+    def label(self, flat: int) -> str:
+        """`5`, or `5 (gripper)`."""
+        return f"{self.at(flat)} ({self.name(flat)})" if self.names else str(self.at(flat))
+
+    def listed(self, flat: Iterable[int]) -> tuple[Column, ...]:
+        named = map(self.at, list(flat)[:MAX_LISTED])
+        return tuple(column for column in named if column is not None)
+
+    def phrase(self, flat: Sequence[int]) -> str:
+        """` in columns 1, 2`, or nothing where the field has only the one."""
+        width = math.prod(self.shape)
+        if width == 1:
+            return ""
+        if len(flat) == width:
+            return f" in all {width:,} columns"
+        return f" in {listing('column', [self.label(i) for i in flat[:MAX_LISTED]], len(flat))}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,12 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.diagnosis.conduct import Conduct, EpisodeGauge, comparable_feeds
-from rlstats.diagnosis.passes import Profile, _Fold, _fold
+from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import MAX_LISTED, WARNING, Finding, Suspect
 from rlstats.kernels.conduct import ACTIVE, AT_LIMIT, CHANGES, HIGHEST, IDLE, JUMP, LONGEST_RUN, LOWEST, PAUSE
 from rlstats.parallel.job import Job
+from rlstats.scan.folds import Fold, run_folds
 
 # What is usual is taken from some episodes, evenly spaced, and from no fewer than `_PEERS`.
 _PEERS, _SAMPLE_BYTES, _SAMPLE_LEAST, _SAMPLE_MOST = 5, 8 << 20, 16, 128
@@ -23,6 +26,7 @@ _IDLE_EPISODE, _IDLE_DATASET = 0.2, 0.1
 _LONG_PART, _LONE_FREEZE = 0.25, 50
 _UNUSUAL = 5.0
 
+_HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
 _WORDING = {
     "nonfinite": "{column} holds NaN, infinite or enormous values",
     "duplicated": "the same steps as episode {other}",
@@ -207,8 +211,8 @@ class Lineup:
         gauge, blocks = self._gauge, self._gauge.blocks()
         usual = _usual(gauge, job)
         costs = np.add.reduceat(gauge.lengths, [block.start for block in blocks]) * gauge.step_bytes
-        fold = _Fold(costs, lambda i: _tally(gauge, blocks[i], usual), _Tally.merge, gauge.bytes_each)
-        (tally,) = _fold("episodes", [fold], job)
+        fold = Fold(costs, lambda i: _tally(gauge, blocks[i], usual), _Tally.merge, gauge.bytes_each)
+        (tally,) = run_folds("episodes", [fold], job)
         signs = np.concatenate(tally.signs)
         if (share := tally.idle_steps / max(gauge.lengths.sum(), 1)) >= _IDLE_DATASET:
             idle = signs[signs["reason"] == REASONS.index("idle")]
@@ -233,6 +237,11 @@ class Lineup:
             for episode in self.episodes[:count].tolist()
         )
 
+    def as_list(self) -> bytes:
+        """All of them, as `--exclude-episodes @FILE` reads them."""
+        lines = (f"{one.episode}  # {', '.join(one.reasons)}\n" for one in self.worst(len(self.episodes)))
+        return _HEADING + "".join(lines).encode()
+
     def _suspect(self, episode: int, signs: Signs) -> Suspect:
         details = {}
         for _, number, _, amount, subject in sorted(signs.tolist(), key=lambda sign: -sign[2]):
@@ -241,3 +250,8 @@ class Lineup:
                 column = self._feeds[subject].name if reason == "nonfinite" else self._gauge.describe(subject)
             details[reason] = _WORDING[reason].format(column=column, amount=amount, other=subject)
         return Suspect(episode, tuple(details), tuple(details.values()))
+
+
+def is_suspect_list(path: Path) -> bool:
+    with path.open("rb") if path.is_file() else io.BytesIO() as file:
+        return file.read(len(_HEADING)) == _HEADING

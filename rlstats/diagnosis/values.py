@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from rlstats.aliases import Flags, Floats
-from rlstats.diagnosis.hits import Hits, crosses, episodes_of, frame_of, place_of, scaled
+from rlstats.diagnosis.hits import Hits, bounds_of, crosses, episodes_of, place_of, scaled
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, columns_at, in_columns
+from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, ColumnLabels, Finding
 from rlstats.errors import counted
 from rlstats.kernels.strays import HIGH, LARGEST, LOW
 from rlstats.stats.distribution import neighbours
@@ -22,7 +22,7 @@ NEARLY_CONSTANT = 1e-6
 
 
 def damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
-    stream, shape, damage = feed.stream, feed.column_shape, profile.damage
+    stream, labels, damage = feed.stream, feed.columns, profile.damage
     if damage.gaps:
         spans = (stream.bounds.searchsorted([gap.start, gap.stop - 1], "right") - 1 for gap in damage.gaps)
         episodes = [
@@ -39,25 +39,29 @@ def damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
             places=tuple(place_of(stream, gap.start) for gap in damage.gaps),
         )
     if hits := damage.nonfinite:
-        message = f"{counted(hits.total, 'NaN or infinite value')}{hits.whereabouts(stream, shape)}."
+        message = f"{counted(hits.total, 'NaN or infinite value')}{hits.whereabouts(stream, labels)}."
         remedy = (
             "One is enough to make a loss NaN. Repair them or drop those episodes; `fit --nonfinite skip` "
             "only keeps them out of the statistics."
         )
-        yield hits.finding(stream, shape, FAULT, "nonfinite", message, remedy)
+        yield hits.finding(stream, labels, FAULT, "nonfinite", message, remedy)
     if hits := damage.enormous:
-        message = f"{counted(hits.total, 'value')} beyond {LARGEST:g}{hits.whereabouts(stream, shape)}."
+        message = f"{counted(hits.total, 'value')} beyond {LARGEST:g}{hits.whereabouts(stream, labels)}."
         remedy = "They are infinite in float32, and overflow a variance. Repair them, or drop those episodes."
-        yield hits.finding(stream, shape, FAULT, "overflow", message, remedy)
+        yield hits.finding(stream, labels, FAULT, "overflow", message, remedy)
 
 
 def continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
-    stream, run, shape = feed.stream, profile.continuity, feed.stream.field.row_shape
+    stream, run, labels = (
+        feed.stream,
+        profile.continuity,
+        ColumnLabels(feed.stream.field.row_shape, feed.columns.names),
+    )
     if not run.hits:
         return
     message = (
         f"{run.broken_rows:,} of {counted(run.compared_rows, 'row')} unlike the following row of "
-        f"{stream.field.twin}{run.hits.whereabouts(stream, shape)}."
+        f"{stream.field.twin}{run.hits.whereabouts(stream, labels)}."
     )
     remedy = (
         "The two fields were shuffled, shifted or normalized apart. Loaders that take the following row for "
@@ -66,7 +70,7 @@ def continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding
         else "Episodes probably end there without a flag. Set the flags, or pass --episode-ends jump; "
         "otherwise returns and sequences run across those ends."
     )
-    finding = run.hits.finding(stream, shape, WARNING, "next-observation", message, remedy)
+    finding = run.hits.finding(stream, labels, WARNING, "next-observation", message, remedy)
     yield replace(finding, count=run.broken_rows)
 
 
@@ -83,7 +87,7 @@ def nearly_constant_columns(feed: CheckedFeed, profile: Profile) -> Flags:
 
 
 def constant_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
-    moments, shape = profile.moments, feed.column_shape
+    moments, labels = profile.moments, feed.columns
     if columns := np.flatnonzero(constant_columns(profile)).tolist():
         values = set(moments.min[columns].tolist())
         value = f" at {min(values):.6g}" * (len(values) == 1)
@@ -91,21 +95,19 @@ def constant_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
             "It carries no information, and a trainer that divides by its std or range gets NaN or noise. "
             "Drop it, or look for a dead sensor. The presets of rlstats keep it finite."
         )
-        message = f"constant{value}{in_columns(columns, shape)}."
-        yield Finding(
-            WARNING, "constant", feed.name, message, remedy, len(columns), columns_at(columns, shape)
-        )
+        message = f"constant{value}{labels.phrase(columns)}."
+        yield Finding(WARNING, "constant", feed.name, message, remedy, len(columns), labels.listed(columns))
     if columns := np.flatnonzero(nearly_constant_columns(feed, profile)).tolist():
         first = columns[0]
         message = (
-            f"nearly constant{in_columns(columns, shape)}: {'the first has ' * (len(columns) > 1)}std "
+            f"nearly constant{labels.phrase(columns)}: {'the first has ' * (len(columns) > 1)}std "
             f"{np.sqrt(moments.var[first]):.3g} about {moments.mean[first]:.6g}."
         )
         remedy = (
             "Normalizing blows rounding noise up to the size of a signal. Drop it, leave it out of "
             "--columns, or set a --floor under the spread."
         )
-        named = columns_at(columns, shape)
+        named = labels.listed(columns)
         yield Finding(WARNING, "nearly-constant", feed.name, message, remedy, len(columns), named)
 
 
@@ -115,11 +117,11 @@ def flat_reward_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Findin
     if constant_columns(profile).all() and (not value.any() or lengths.min() == lengths.max()):
         message = f"constant at {value[0]:.6g}, so that every episode has the same return."
         remedy = "Nothing can be learnt or prioritized by it. Relabel it, unless you train without rewards."
-        columns = columns_at(range(len(value)), feed.column_shape)
+        columns = feed.columns.listed(range(len(value)))
         yield Finding(WARNING, "constant", feed.name, message, remedy, len(value), columns)
 
 
-def majority_frame(feed: CheckedFeed, profile: Profile) -> Floats:
+def majority_bounds(feed: CheckedFeed, profile: Profile) -> Floats:
     """Bounds around the one value that may fill a column from q01 to q99. Only counting tells if it does."""
     moments = profile.moments
     unusable = profile.damage.nonfinite.counts
@@ -127,13 +129,13 @@ def majority_frame(feed: CheckedFeed, profile: Profile) -> Floats:
     possible = (profile.leads >= profile.voters - 2 * others) & np.isfinite(profile.leaders)
     possible &= (moments.min < moments.max) & ~nearly_constant_columns(feed, profile)
     low, high = (np.where(possible, profile.leaders, bound) for bound in (-np.inf, np.inf))
-    return frame_of(moments.width, low, high)
+    return bounds_of(moments.width, low, high)
 
 
-def with_equal_quantiles(frame: Floats, profile: Profile, hits: Hits) -> Floats:
-    """The frame again, open but for the columns where the counts prove that q01 equals q99."""
-    frame = frame.copy()
-    proven = np.zeros(frame.shape[1], bool)
+def with_equal_quantiles(bounds: Floats, profile: Profile, hits: Hits) -> Floats:
+    """The bounds again, open but for the columns where the counts prove that q01 equals q99."""
+    bounds = bounds.copy()
+    proven = np.zeros(bounds.shape[1], bool)
     for column in hits.columns:
         assert hits.counts is not None
         count, (below, above) = int(profile.moments.count[column]), hits.counts[:, column]
@@ -141,53 +143,58 @@ def with_equal_quantiles(frame: Floats, profile: Profile, hits: Hits) -> Floats:
         proven[column] = (
             below <= neighbours(0.01, count)[0] and (upper if fraction else lower) < count - above
         )
-    frame[LOW, ~proven], frame[HIGH, ~proven] = -np.inf, np.inf
-    return frame
+    bounds[LOW, ~proven], bounds[HIGH, ~proven] = -np.inf, np.inf
+    return bounds
 
 
 def equal_quantile_findings(feed: CheckedFeed, hits: Hits) -> Iterator[Finding]:
     if hits:
-        stream, shape = feed.stream, feed.column_shape
+        stream, labels = feed.stream, feed.columns
         message = f"q01 equals q99, yet {hits.total:,} value{' differs' if hits.total == 1 else 's differ'}"
         remedy = (
             "Quantile scaling, as in openpi or OpenVLA, divides these by an epsilon or clips them. Repair "
             "glitches; for rare events, use minmax or leave the column out of --columns."
         )
         yield hits.finding(
-            stream, shape, WARNING, "equal-quantiles", f"{message}{hits.whereabouts(stream, shape)}.", remedy
+            stream,
+            labels,
+            WARNING,
+            "equal-quantiles",
+            f"{message}{hits.whereabouts(stream, labels)}.",
+            remedy,
         )
 
 
-def normalized_frame(normalizer: Normalizer, low: Floats, high: Floats) -> Floats:
+def normalized_bounds(normalizer: Normalizer, low: Floats, high: Floats) -> Floats:
     """Bounds in normalized units, on the columns that the normalizer changes."""
     mask = normalizer.mask.ravel()
-    bounds = (np.where(mask, low, -np.inf), np.where(mask, high, np.inf))
+    ends = (np.where(mask, low, -np.inf), np.where(mask, high, np.inf))
     parts = (part.ravel() for part in (normalizer.shift, normalizer.divisor, normalizer.offset))
-    return frame_of(mask.size, *bounds, *parts)
+    return bounds_of(mask.size, *ends, *parts)
 
 
-def huge_frame(normalizer: Normalizer, limit: float) -> Floats:
+def huge_bounds(normalizer: Normalizer, limit: float) -> Floats:
     """What a clip brings back within the limit is not huge."""
     low = np.where(normalizer.low.ravel() < -limit, -limit, -np.inf)
-    return normalized_frame(normalizer, low, np.where(normalizer.high.ravel() > limit, limit, np.inf))
+    return normalized_bounds(normalizer, low, np.where(normalizer.high.ravel() > limit, limit, np.inf))
 
 
-def leave_to_twin(frame: Floats, twin: Profile) -> None:
+def leave_to_twin(bounds: Floats, twin: Profile) -> None:
     """Next observations repeat the observations, so open the bounds of the columns reported for those."""
-    reported = crosses(np.array([twin.moments.min, twin.moments.max]), frame)
-    frame[LOW, reported], frame[HIGH, reported] = -np.inf, np.inf
+    reported = crosses(np.array([twin.moments.min, twin.moments.max]), bounds)
+    bounds[LOW, reported], bounds[HIGH, reported] = -np.inf, np.inf
 
 
 def huge_findings(feed: CheckedFeed, normalizer: Normalizer, limit: float, hits: Hits) -> Iterator[Finding]:
     if hits:
-        stream, shape, worst = feed.stream, feed.column_shape, hits.worst[0]
-        result = scaled(worst.value, huge_frame(normalizer, limit)[:, worst.column])
+        stream, labels, worst = feed.stream, feed.columns, hits.worst[0]
+        result = scaled(worst.value, huge_bounds(normalizer, limit)[:, worst.column])
         result = np.clip(result, normalizer.low.ravel()[worst.column], normalizer.high.ravel()[worst.column])
         message = (
             f"{counted(hits.total, 'value')} beyond ±{limit:g} under {normalizer.preset}"
-            f"{hits.whereabouts(stream, shape)}. The worst, {worst.value:.6g}, becomes {result:.4g}."
+            f"{hits.whereabouts(stream, labels)}. The worst, {worst.value:.6g}, becomes {result:.4g}."
         )
         remedy = (
             "They will dominate their batches. Look for glitches there; if they are real, consider --clip."
         )
-        yield hits.finding(stream, shape, WARNING, "huge", message, remedy)
+        yield hits.finding(stream, labels, WARNING, "huge", message, remedy)

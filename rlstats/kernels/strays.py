@@ -14,10 +14,10 @@ LARGEST = 1e145
 
 
 @kernel
-def find_strays(x: NDArray[Any], frame: Floats, counts: Ints, excess: Floats, where: Ints) -> int:
+def find_strays(x: NDArray[Any], bounds: Floats, counts: Ints, excess: Floats, where: Ints) -> int:
     """Count the values whose (x - shift) / divisor + offset is below low (counts[0]) or above high ([1]).
 
-    `frame` has those five numbers for each column. Each row's `excess` becomes the farthest that it strays,
+    `bounds` has those five numbers for each column. Each row's `excess` becomes the farthest that it strays,
     or 0, and `where` that column. NaN and what is beyond `LARGEST` never stray. Returns the number of strays.
     """
     total = 0
@@ -26,8 +26,8 @@ def find_strays(x: NDArray[Any], frame: Floats, counts: Ints, excess: Floats, wh
         for i in range(x.shape[1]):
             value = np.float64(x[row, i])
             # The very steps of a normalizer, so that a value which lands on a bound is not taken to cross it.
-            scaled = (value - frame[SHIFT, i]) / frame[DIVISOR, i] + frame[OFFSET, i]
-            under, over = frame[LOW, i] - scaled, scaled - frame[HIGH, i]
+            scaled = (value - bounds[SHIFT, i]) / bounds[DIVISOR, i] + bounds[OFFSET, i]
+            under, over = bounds[LOW, i] - scaled, scaled - bounds[HIGH, i]
             beyond = under if under > over else over
             if beyond > 0.0 and abs(value) < LARGEST:
                 counts[0 if under > over else 1, i] += 1

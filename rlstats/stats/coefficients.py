@@ -31,7 +31,12 @@ def derive_normalizer(
     if formula.constant == "unit":
         flat = flat | constant | (spread == 0)
     zeroed = constant & (formula.constant == "zero")
-    if formula.center and formula.constant != "formula" and field.has("min"):
+    mask = column_mask(field, columns)
+    if formula.constant == "close":
+        zeroed = mask & np.isclose(shift + spread, shift)
+    elif formula.constant == "keep":
+        flat, shift = flat | constant, np.where(constant, 0.0, shift)
+    elif formula.center and formula.constant != "formula" and field.has("min"):
         shift = np.where(constant, field.min, shift)
     if formula.maps_a_range and formula.center and formula.scale:
         offset = np.where(flat, sum(formula.target_range) / 2, offset)
@@ -43,7 +48,7 @@ def derive_normalizer(
         low=np.where(zeroed, 0.0, formula.clip[0]),
         high=np.where(zeroed, 0.0, formula.clip[1]),
         # OpenVLA, whose rule this is, zeroes a constant column even outside its mask.
-        mask=(column_mask(field, columns) | zeroed) & _counted(field),
+        mask=(mask | zeroed) & _counted(field),
         pooled=field.per != "element",
         name=field.name,
         preset=preset,

@@ -14,7 +14,7 @@ Pair = tuple[float, float]
 
 NO_CLIP: Pair = (-math.inf, math.inf)
 EPS_MODES = ("add", "root", "floor", "threshold", "if-zero")
-CONSTANT_RULES = ("unit", "zero", "formula")
+CONSTANT_RULES = ("unit", "zero", "close", "keep", "formula")
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,10 @@ class Formula:
             remarks.append(f"a spread of 0 counts as {_short(self.eps)}")
         if self.constant == "zero":
             remarks.append("a constant column is always 0")
+        if self.constant == "close":
+            remarks.append("always 0 where the ends of the range are close")
+        if self.constant == "keep":
+            remarks.append("a constant column is not shifted or scaled")
         return remarks
 
 

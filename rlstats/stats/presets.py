@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlstats.errors import UsageError, some, suggest
+from rlstats.errors import UsageError, log, some, suggest
 from rlstats.selectors import matches
 from rlstats.stats.formula import Formula, check_part, flag
 
@@ -30,6 +30,7 @@ _RUNNING: dict[str, Any] = {"prior_count": 1e-4, "eps": 1e-8, "eps_mode": "root"
 _DEAD_BAND: dict[str, Any] = {"eps": 1e-4, "eps_mode": "threshold"}
 _LEROBOT: dict[str, Any] = {"eps": 1e-8, "eps_mode": "if-zero"}
 _OPENVLA: dict[str, Any] = {"eps": 1e-8, "clip": _ONE, "constant": "zero"}
+_GROOT: dict[str, Any] = {"clip": _ONE, "constant": "close"}
 
 PRESETS: Mapping[str, Preset] = {
     "zscore": Preset("the default", Formula(constant="unit")),
@@ -39,7 +40,7 @@ PRESETS: Mapping[str, Preset] = {
     "her": Preset(
         "Hindsight Experience Replay", Formula(prior_count=1, prior_var=0, eps=1e-2, eps_mode="floor")
     ),
-    "rllib": Preset("RLlib MeanStdFilter", Formula(ddof=1, eps=1e-8, clip=_TEN)),
+    "rllib": Preset("RLlib MeanStdFilter up to Ray 1.9", Formula(ddof=1, eps=1e-8, clip=_TEN)),
     "ewma": Preset("VPT NormalizeEwma", Formula("ewma", eps=0.1, eps_mode="floor")),
     "sb3": Preset("Stable-Baselines3 VecNormalize", Formula(clip=_TEN, **_RUNNING)),
     "gymnasium": Preset("Gymnasium NormalizeObservation", Formula(**_RUNNING)),
@@ -68,10 +69,23 @@ PRESETS: Mapping[str, Preset] = {
     "openvla-normal": Preset("OpenVLA NORMAL", Formula(eps=1e-8)),
     "octo": Preset("Octo NORMAL", Formula(eps=1e-8)),
     "octo-bounds": Preset("Octo BOUNDS", Formula("quantiles", eps=1e-8, clip=_ONE)),
+    "groot": Preset("GR00T, fine-tuning", Formula("quantiles", **_GROOT)),
+    "groot-minmax": Preset("GR00T, min/max and relative actions", Formula("range", **_GROOT)),
+    "groot-meanstd": Preset("GR00T, mean/std", Formula(constant="keep")),
     "affine": Preset("rewards: only --multiply, --add and --clip", Formula("none")),
     "iql": Preset("rewards: IQL, locomotion", Formula("return-range", multiply=1000)),
     "iql-antmaze": Preset("rewards: IQL, antmaze", Formula("none", add=-1)),
     "sb3-reward": Preset("rewards: Stable-Baselines3", Formula("return-std", clip=_TEN, **_RUNNING)),
+}
+PARTS_FOR_ROLE: Mapping[tuple[str, str | None], Mapping[str, Any]] = {
+    ("d3rlpy-minmax", "reward"): {"target_range": (0.0, 1.0)},
+    ("groot-meanstd", "action"): {"clip": _ONE},
+}
+"""Where a tool's formula depends on what the field is."""
+# These tools have another formula altogether for such a field.
+_MEANT_FOR_ROLE: Mapping[tuple[str, str | None], str] = {
+    ("sb3", "reward"): "sb3-reward",
+    ("gymnasium", "reward"): "sb3-reward with --clip none",
 }
 
 
@@ -101,6 +115,12 @@ def build_normalizer(
     """The transform of one field. `episodes` holds the return statistics that reward presets divide by."""
     from rlstats.stats.coefficients import derive_normalizer
 
+    if meant := _MEANT_FOR_ROLE.get((preset, field.role)):
+        log.warning(
+            "%s is that tool's formula for observations. For %r it uses %s", preset, field.name, meant
+        )
+    usual = PARTS_FOR_ROLE.get((preset, field.role), {})
+    parts = {**usual, **{name: value for name, value in parts.items() if value is not None or name == "clip"}}
     return derive_normalizer(field, preset, preset_formula(preset, **parts), episodes or {}, columns)
 
 

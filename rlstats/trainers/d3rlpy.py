@@ -32,6 +32,9 @@ def write(export: Export) -> bytes:
         # d3rlpy's one action scaler is min_max, and any shift and scale can be written as that.
         if name == "actions" or (name == "observations" and PRESETS[normalizer.preset].formula.maps_a_range):
             kind, params = "min_max", _bounds(fields[name], shift, scale)
+        elif normalizer.preset == "d3rlpy-minmax":
+            # Unlike the others, its scaler for rewards maps onto [0, 1].
+            kind, params = "min_max", {"minimum": shift, "maximum": shift + scale}
         else:
             kind, params = "standard", _standard(fields[name], normalizer, shift, scale)
         if name == "rewards":

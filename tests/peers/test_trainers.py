@@ -105,7 +105,7 @@ def test_gymnasium_preset(stats, preset):
         (preprocessing.MinMaxObservationScaler(), "observations", "d3rlpy-minmax", {}),
         (preprocessing.MinMaxActionScaler(), "actions", "d3rlpy-minmax", {}),
         (preprocessing.StandardRewardScaler(multiplier=3), "rewards", "d3rlpy", {"multiply": 3}),
-        (preprocessing.MinMaxRewardScaler(), "rewards", "d3rlpy-minmax", {"target_range": (0, 1)}),
+        (preprocessing.MinMaxRewardScaler(), "rewards", "d3rlpy-minmax", {}),
         (preprocessing.ReturnBasedRewardScaler(multiplier=1000), "rewards", "iql", {}),
         (preprocessing.ConstantShiftRewardScaler(-1), "rewards", "iql-antmaze", {}),
     ],
@@ -124,6 +124,7 @@ def test_d3rlpy_presets(stats, scaler, key, preset, parts):
     "presets",
     [
         {"observations": "d3rlpy", "actions": "d3rlpy-minmax", "rewards": "d3rlpy"},
+        {"observations": "d3rlpy-minmax", "actions": "d3rlpy-minmax", "rewards": "d3rlpy-minmax"},
         {"observations": "minmax", "actions": "zscore", "rewards": "iql"},
         {"observations": "act", "actions": "quantile", "rewards": "minmax"},
     ],

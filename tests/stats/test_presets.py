@@ -65,6 +65,11 @@ def bounded(x, low, high):
     return np.clip(2 * (x - low) / (high - low + 1e-8) - 1, -1, 1)
 
 
+def groot(x, low, high):
+    close = np.isclose(high, low)
+    return np.where(close, 0, np.clip(2 * (x - low) / np.where(close, 1, high - low) - 1, -1, 1))
+
+
 REFERENCES = {
     "zscore": lambda x: (x - MEAN) / np.where(LOW == HIGH, 1, STD),
     "minmax": lambda x: onto_unit(x, LOW, HIGH, LOW == HIGH),
@@ -96,6 +101,9 @@ REFERENCES = {
     "openvla-normal": lambda x: (x - MEAN) / (STD + 1e-8),
     "octo": lambda x: (x - MEAN) / (STD + 1e-8),
     "octo-bounds": lambda x: bounded(x, Q01, Q99),
+    "groot": lambda x: groot(x, Q01, Q99),
+    "groot-minmax": lambda x: groot(x, LOW, HIGH),
+    "groot-meanstd": lambda x: np.where(LOW == HIGH, x, (x - MEAN) / np.where(LOW == HIGH, 1, STD)),
     "affine": lambda x: x,
     "iql": lambda x: x / (RETURNS.max() - RETURNS.min()) * 1000,
     "iql-antmaze": lambda x: x - 1,
@@ -116,7 +124,8 @@ def test_a_preset_is_its_tools_formula(preset):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_inverse_restores_what_was_not_clipped(preset):
     norm = normalizer(preset, clip=None)
-    np.testing.assert_allclose(norm.inverse(norm(DATA)), DATA, rtol=1e-12, atol=1e-13)
+    kept = (norm.low < norm.high) | (LOW == HIGH)
+    np.testing.assert_allclose(norm.inverse(norm(DATA))[:, kept], DATA[:, kept], rtol=1e-12, atol=1e-13)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -277,3 +286,18 @@ def test_each_field_gets_its_own_choice():
 def test_the_command_line_options_load_without_numpy():
     code = "import sys, rlstats_cli.preset_options; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_preset_follows_its_tool_for_the_role_of_the_field(caplog):
+    rewards, actions = fitted([1.0, 2, 5], role="reward"), fitted([1.0, 2, 5], role="action")
+    assert build_normalizer(rewards, "d3rlpy-minmax")([1.0, 2, 5]).tolist() == [0, 0.25, 1]
+    assert build_normalizer(actions, "d3rlpy-minmax")([1.0, 2, 5]).tolist() == [-1, -0.5, 1]
+    assert build_normalizer(rewards, "d3rlpy-minmax", target_range="-1,1")([1.0]).tolist() == [-1]
+    assert (
+        build_normalizer(actions, "groot-meanstd")([50.0])
+        == 1
+        < build_normalizer(rewards, "groot-meanstd")([50.0])
+    )
+    assert not caplog.text
+    build_normalizer(rewards, "sb3")
+    assert "sb3-reward" in caplog.text

@@ -22,6 +22,13 @@ def _threshold(name: str, metavar: str, text: str) -> Callable[[options.F], opti
 @options.datasets
 @click.option("--stats", type=options.PATH, metavar="STATS.json", help="Also ask whether these fit the data.")
 @click.option("--strict", is_flag=True, help="Exit with status 3 on warnings too.")
+@click.option(
+    "--suspects",
+    type=options.PATH,
+    metavar="FILE",
+    help="List the episodes that deserve a look, for --exclude-episodes @FILE.",
+)
+@options.force
 @options.fields
 @options.layout
 @options.episodes

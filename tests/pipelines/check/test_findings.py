@@ -51,10 +51,10 @@ def test_clean_data_has_no_findings(tmp_path, layout):
 
 
 @pytest.mark.parametrize("name", ["pendulum.hdf5", "pendulum.zarr"])
-def test_sample_data_is_clean_and_read_once(name):
+def test_sample_data_is_clean_and_needs_no_search_for_outliers(name):
     phases = set()
     assert rlstats.check(SAMPLE_DATA / name, progress=lambda phase, *_: phases.add(phase)).findings == ()
-    assert phases == {"check"}
+    assert phases == {"check", "episodes"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
