@@ -206,7 +206,8 @@ def test_output_streams(tmp_path):
 
 def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
     terminal, child_end = pty.openpty()
-    words = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json")
+    path = write_hdf5(tmp_path / "x.h5", {"x": np.arange(120_000.0, dtype="f4")})
+    words = command_line("fit", path, "-o", tmp_path / "s.json")
     # An empty cache makes the run long enough to be worth a bar.
     environment = os.environ | {"TERM": "xterm", "RLSTATS_CACHE_DIR": str(tmp_path / "cache")}
     with subprocess.Popen(words, stderr=child_end, stdout=subprocess.DEVNULL, env=environment) as child:
