@@ -79,6 +79,17 @@ episodes = together(
     click.option("--episodes", metavar="RANGES", help="Only these, as in 0:100,120 (ends are exclusive)."),
     click.option("--split", metavar="NAME", help="Only the episodes in robomimic's mask/NAME."),
 )
+
+images = together(
+    click.option("--images", is_flag=True, help="Decode cameras too: videos, and JPEG or PNG frames."),
+    click.option(
+        "--image-stride",
+        type=int,
+        default=1,
+        metavar="N",
+        help="Take every Nth frame of each episode. [default: 1]",
+    ),
+)
 workers = together(
     click.option("--workers", type=int, metavar="N", help="Threads in each process. [default: its cores]"),
     click.option(

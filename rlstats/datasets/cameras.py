@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import looks_encoded
+from rlstats.datasets.selection import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
-from rlstats.errors import RlstatsError, io_errors
+from rlstats.errors import RlstatsError, io_errors, log
 from rlstats.files.cache import DECODED
+from rlstats.selectors import Patterns, as_list
 from rlstats.storage.footage import Clip, Footage
 from rlstats.storage.pictures.frames import BadFrameError, Frame
 
@@ -141,3 +143,44 @@ def is_camera(dataset: Dataset, field: Field) -> bool:
     if field.kind != "encoded" or field.problem or field.dtype.kind != "O":
         return True
     return not field.row_shape and looks_encoded(bytes(Stream(dataset, field).read(0, 1)[0]))
+
+
+def chosen_cameras(dataset: Dataset, keys: Patterns, exclude: Patterns, images: bool) -> list[Field]:
+    """Those to decode. With `images`: all that the keys match, or all if they match none.
+
+    Without, a pattern chooses compressed cameras only if it matches no numbers, since decoding is slow.
+    """
+    asked: list[Field] = []
+    for pattern in as_list(keys):
+        found = matching(dataset, pattern)
+        if images or not _has_numbers(found):
+            asked += [field for field in found if is_camera(dataset, field)]
+    if images and not asked:
+        asked = [field for field in dataset.fields.values() if field.per_step and is_camera(dataset, field)]
+        if not asked:
+            log.warning("%s has no cameras for --images", dataset.name)
+    excluded = matching(dataset, exclude)
+    return [field for field in dataset.fields.values() if field in asked and field not in excluded]
+
+
+def with_cameras(
+    dataset: Dataset,
+    keys: Patterns,
+    exclude: Patterns,
+    default: Callable[[Field], bool],
+    cameras: list[Field],
+) -> list[Field]:
+    """What `select_fields` gives, and the cameras. A key may match nothing else."""
+    others = [
+        pattern
+        for pattern in as_list(keys)
+        if _has_numbers(found := matching(dataset, pattern))
+        or not any(is_camera(dataset, one) for one in found)
+    ]
+    fields = select_fields(dataset, others, exclude, default) if others or not keys else []
+    wanted = {*fields, *cameras} - {*matching(dataset, exclude)}
+    return [field for field in dataset.fields.values() if field in wanted]
+
+
+def _has_numbers(fields: list[Field]) -> bool:
+    return any(field.kind in ("numeric", "image") for field in fields)

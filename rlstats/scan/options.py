@@ -27,6 +27,7 @@ CHOICE_OF_DATA = (
     "episodes",
     "exclude_episodes",
     "split",
+    "images",
 )
 
 
@@ -78,6 +79,8 @@ class FitOptions:
     relative_pose: list[str] | None = None
     group_by: str | None = None
     weights: list[float] | None = None
+    images: bool | None = None
+    image_stride: int | None = None
 
     def __post_init__(self) -> None:
         pooling, chunked = self.pooling, bool(self.chunking)
@@ -92,6 +95,8 @@ class FitOptions:
                 "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
                 or (self.ewma_batch == 1 and not self.ewma_per_element),
                 "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
+                "--image-stride must be at least 1": self.image_stride is None
+                or 1 <= self.image_stride < 2**62,
                 "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
                 "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
                 or (pooling.row_axes == 1 and not self.transform),

@@ -10,16 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints, Json
+from rlstats.datasets.cameras import CAMERA_KINDS, COMPRESSED_KINDS, Camera, chosen_cameras, with_cameras
 from rlstats.datasets.column_names import names_by_source
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.fields import Field
 from rlstats.datasets.roles import is_image
-from rlstats.datasets.selection import fit_verdict, matching, select_fields
+from rlstats.datasets.selection import fit_verdict, matching
 from rlstats.datasets.stream import Stream
 from rlstats.derived.chunks import chunked_fields
-from rlstats.errors import RlstatsError, log, some
+from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.parallel.job import Job
 from rlstats.scan import sums
+from rlstats.scan.camera_feed import CameraFeed
 from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
 from rlstats.scan.groups import Grouping, arguments_of_episodes
@@ -63,10 +65,15 @@ def plan_work(
     transform: Transform | None = None,
 ) -> Work:
     apart = _unlike_fields(dataset, options) if options.group_by == "dataset" and not transform else []
-    scopes = [_Scope(dataset, chosen, _streams(dataset, chosen, options, apart))]
+    cameras = chosen_cameras(
+        dataset, options.keys, options.exclude, bool(options.images or options.image_stride)
+    )
+    scopes = [_Scope(dataset, chosen, _streams(dataset, chosen, options, apart, cameras))]
     actions: list[str] = []
     if options.chunking:
-        fields = [stream.field for stream in scopes[0].streams] + [dataset.fields[name] for name in apart]
+        fields = [s.field for s in scopes[0].streams if s.field not in cameras] + [
+            dataset.fields[name] for name in apart
+        ]
         actions = [
             field.name for field in chunked_fields(dataset, fields, options.chunking, bool(options.keys))
         ]
@@ -156,10 +163,12 @@ def _seen(field: Field, row_axes: int) -> Field:
     return field if is_image(field.name, spec) else replace(field, kind="numeric")
 
 
-def _streams(dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[str]) -> list[Stream]:
+def _streams(
+    dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[str], cameras: list[Field]
+) -> list[Stream]:
     axes = options.row_axes
     exclude = [*(options.exclude or ()), *apart]
-    fields = select_fields(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0])
+    fields = with_cameras(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0], cameras)
     streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
     has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
     for pattern in options.keys or ():
@@ -181,13 +190,27 @@ def _feeds(
     scope: _Scope, actions: Sequence[str], options: FitOptions, transform: Transform | None, job: Job
 ) -> Iterator[tuple[Feed, Json]]:
     """Each with what its recipe has to say beyond the feed's shape."""
+    stride = options.image_stride or 1
+    kinds = CAMERA_KINDS if stride > 1 else COMPRESSED_KINDS
+    decoded = [stream for stream in scope.streams if stream.field.kind in kinds]
+    if decoded and (transform or options.row_axes > 1 or options.decay):
+        raise UsageError(
+            f"{decoded[0].field.name} is read frame by frame, which does not go with --ewma, --row-axes or a "
+            "transform. Fit it separately."
+        )
     if transform:
         episodes = TransformedEpisodes(scope.streams, transform, job.workers)
         yield from ((TransformFeed(name, episodes, options.pooling), {}) for name in episodes.example)
         return
     for stream in scope.streams:
         if stream.field.name not in actions:
-            yield StoredFeed(stream, options.pooling), {}
+            pooling = options.pooling
+            yield (
+                CameraFeed(Camera(stream, stride), pooling)
+                if stream in decoded
+                else StoredFeed(stream, pooling),
+                {},
+            )
             continue
         feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
         yield feed, {"derivation": feed.chunks.record()}

@@ -52,6 +52,7 @@ from rlstats_cli.summary import report_stats
     default="repeat",
     help="Past an episode's end, repeat its last action or drop the chunk. [default: repeat]",
 )
+@options.images
 @click.option("--shard", metavar="I/N", help="Do share I of N (from 0), for `rlstats merge` to finish.")
 @click.option(
     "--update", type=options.PATH, metavar="STATS.json", help="Add the files that this has not counted."

@@ -55,6 +55,8 @@ def fit(
     delta_columns: Numbers | Iterable[str] = None,
     relative_pose: Poses = None,
     tail: str = "repeat",
+    images: bool = False,
+    image_stride: int = 1,
     transform: Transform | None = None,
     shard: str | tuple[int, int] | None = None,
     update: Stats | PathLike | None = None,
@@ -93,6 +95,8 @@ def fit(
             gamma=float(gamma),
             group_by=group_by,
             weights=parse_weights(weights),
+            images=bool(images) or None,
+            image_stride=None if image_stride == 1 else whole_number(image_stride, "image_stride"),
             **chunking.record(),
             transform=transform and getattr(transform, "__qualname__", type(transform).__name__),
         )
