@@ -119,6 +119,12 @@ class Store(ABC):
         """How many chunks are not stored, and so read as the fill value."""
         return 0
 
+    def contradictions(self) -> list[str]:
+        """Where metadata that rlstats does not go by, but the owner's loader does, is at odds with the
+        data.
+        """
+        return []
+
     def absent_rows(self, array: Array) -> Iterator[int]:
         """The first row of each band of chunks that lacks one. It asks after every chunk, so count first."""
         spec = array.spec

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class Column(NamedTuple):
     """The column, then the member within each struct."""
     row_shape: Shape
     dtype: np.dtype[Any]
+    as_json: bool = False
+    """Whether each row is given as text, since NumPy has no type for it."""
 
     @property
     def row_bytes(self) -> int:
@@ -100,6 +103,10 @@ def member(batch: Any, names: tuple[str, ...]) -> Any:
 
 def to_rows(values: Any, column: Column) -> NDArray[Any]:
     """The result may share the memory of `values`."""
+    if column.as_json:
+        return _objects(
+            [json.dumps(row, ensure_ascii=False, default=str) for row in values.to_pylist()], TEXT
+        )
     lengths, dtype = nesting(values.type)
     if dtype is None or not np.can_cast(dtype, column.dtype) or dtype.metadata != column.dtype.metadata:
         raise BadRowError(0, f"is of type {values.type}, where the dataset began with {column.dtype}")

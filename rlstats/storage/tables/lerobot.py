@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Ints
 from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.storage.base import Array, Spec, is_within
+from rlstats.storage.base import TEXT, Array, Spec, is_within
 from rlstats.storage.footage import Footage
 from rlstats.storage.tables.columns import Column, describe, nesting, pa
-from rlstats.storage.tables.lerobot_metadata import read_contents, read_info
+from rlstats.storage.tables.lerobot_metadata import contradictions, lacking, read_contents, read_info
 from rlstats.storage.tables.lerobot_videos import read_footage
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
 from rlstats.storage.tables.table_files import ParquetFile
@@ -40,12 +41,12 @@ class LeRobotStore(TableStore):
     @functools.cached_property
     def _arrays(self) -> list[Array]:
         """As the first file has them. Each other file is held to that when it is read."""
-        table, rows = self._table(0), self._starts[-1]
+        table, rows = self._table(self._contents.files.index(self.files()[0])), self._starts[-1]
         specs = {field.name: self._describe(field, rows) for field in table.outline()[0]}
         for name, feature in self._info.features.items():
             if feature.dtype == "video":  # The oldest datasets have a column that points at its frames.
                 specs[name] = Spec((rows,), np.dtype(object), storage="video", content="video")
-            elif name not in specs and feature.dtype.startswith(("float", "int", "uint", "bool")):
+            elif name not in specs and feature.numeric:
                 problem = (
                     f"meta/info.json lists it, but {table.path} has no such column. Correct the metadata."
                 )
@@ -57,6 +58,9 @@ class LeRobotStore(TableStore):
         kind, feature = field.type, self._info.features.get(field.name)
         if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A picture and its file name.
             return describe((field.name, "bytes"), kind.field("bytes").type, rows, None, "columnar")
+        if feature and not feature.numeric and nesting(kind)[1] is None:  # Annotations, as a rule.
+            column = Column((field.name,), (), TEXT, as_json=True)
+            return Spec((rows,), TEXT, storage="columnar", decoding=column, content="text")
         declared = feature.shape if feature and feature.shape else None
         if declared == (1,) and not nesting(kind)[0]:
             declared = ()
@@ -80,7 +84,10 @@ class LeRobotStore(TableStore):
 
     def files(self) -> list[Location]:
         """Not meta/, which is checked against the data, and where an export of statistics goes."""
-        return self._contents.files
+        return [file for file in self._contents.files if file not in self._contents.absent]
+
+    def contradictions(self) -> list[str]:
+        return contradictions(self.location, self._contents, self.owner) if self._info.version >= 3 else []
 
     def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
         stop = start + len(out)
@@ -90,15 +97,26 @@ class LeRobotStore(TableStore):
             first, last = self._starts[number : number + 2]
             low, high = max(start, first), min(stop, last)
             table, part = self._table(number), out[low - start : high - start]
-            table.read(column, low - first, part, last - first)
-            if array.path == "episode_index" and low < high:
-                self._check_episodes(table, part.ravel(), low, first)
+            if low >= high:
+                continue
+            if table.path not in self._contents.absent:
+                table.read(column, low - first, part, last - first)
+                if array.path == "episode_index":
+                    self._check_episodes(table, part.ravel(), low, first)
+            elif array.path == "episode_index":
+                part.flat = self._listed_episodes(low, high)
+            else:
+                raise lacking(self.location, table.path)
+
+    def _listed_episodes(self, start: int, stop: int) -> Ints:
+        """Of each row, according to meta/."""
+        ids, ends = self._contents.episode_ids, self._contents.episode_ends
+        first, last = ends.searchsorted([start, stop - 1], "right")
+        counts = np.diff(np.minimum(ends[first : last + 1], stop), prepend=start)
+        return np.repeat(ids[first : last + 1], counts)
 
     def _check_episodes(self, table: ParquetFile, found: NDArray[Any], start: int, file_start: int) -> None:
-        ids, ends = self._contents.episode_ids, self._contents.episode_ends
-        first, last = ends.searchsorted([start, start + len(found) - 1], "right")
-        counts = np.diff(np.minimum(ends[first : last + 1], start + len(found)), prepend=start)
-        due = np.repeat(ids[first : last + 1], counts)
+        due = self._listed_episodes(start, start + len(found))
         if (found != due).any():
             at = int((found != due).argmax())
             raise disagreement(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
-from rlstats.errors import RlstatsError, some
+from rlstats.errors import RlstatsError, counted, some
 from rlstats.files.documents import interpreting, metadata_json, read_json_lines
 from rlstats.files.location import Location
 from rlstats.storage.discovery import natural_key
@@ -22,6 +23,10 @@ class Feature(NamedTuple):
     dtype: str
     """NumPy's name, or image, video, string, ..."""
     shape: Shape
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype.startswith(("float", "int", "uint", "bool"))
 
 
 class Info(NamedTuple):
@@ -39,6 +44,8 @@ class Contents(NamedTuple):
     episode_ends: Ints
     files: list[Location]
     file_rows: list[int]
+    absent: frozenset[Location] = frozenset()
+    """Files that were not downloaded. That is a fault only for whoever reads their rows."""
 
 
 def read_info(root: Location) -> Info:
@@ -90,13 +97,13 @@ def _one_file_an_episode(root: Location, info: Info) -> Contents:
         for number, _ in listed
     ]
     present = _parquet_files(root.child("data"))
-    _refuse_missing(root, files, present)
+    absent = _absent(root, info, files, present)
     if unlisted := sorted(set(present) - set(files), key=str):
         raise disagreement(
             root, some(_relative(root, unlisted), 3), "meta/episodes.jsonl has no such episode"
         )
     ids, lengths = np.array(listed, np.int64).reshape(-1, 2).T
-    return Contents(ids, np.cumsum(lengths), files, lengths.tolist())
+    return Contents(ids, np.cumsum(lengths), files, lengths.tolist(), absent)
 
 
 def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
@@ -105,15 +112,46 @@ def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     ids, lengths = listed_numbers(tables, "episode_index"), listed_numbers(tables, "length")
     files = _parquet_files(root.child("data"))
     rows = [ParquetFile(path, owner).outline()[1] for path in files]
-    if sum(rows) != lengths.sum() or (lengths < 0).any():
-        places = zip(
-            listed_numbers(tables, "data/chunk_index"), listed_numbers(tables, "data/file_index"), strict=True
-        )
-        named = [root.child(info.data_path.format(chunk_index=c, file_index=f)) for c, f in set(places)]
-        _refuse_missing(root, named, files)
-        raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
     order = np.argsort(ids, kind="stable")
-    return Contents(ids[order], np.cumsum(lengths[order]), files, rows)
+    contents = Contents(ids[order], np.cumsum(lengths[order]), files, rows)
+    if (lengths >= 0).all():
+        if sum(rows) == lengths.sum():
+            return contents
+        # Only the metadata can tell which rows the missing files hold.
+        chunks, numbers = (
+            listed_numbers(tables, f"data/{name}_index")[order].tolist() for name in ("chunk", "file")
+        )
+        runs = itertools.groupby(
+            zip(chunks, numbers, lengths[order].tolist(), strict=True), lambda row: row[:2]
+        )
+        due = [
+            (
+                root.child(info.data_path.format(chunk_index=chunk, file_index=number)),
+                sum(row[2] for row in run),
+            )
+            for (chunk, number), run in runs
+        ]
+        named = [file for file, _ in due]
+        absent = _absent(root, info, named, files)
+        if absent and len(set(named)) == len(named) and set(zip(files, rows, strict=True)) <= set(due):
+            return contents._replace(files=named, file_rows=[count for _, count in due], absent=absent)
+    raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
+
+
+def contradictions(root: Location, contents: Contents, owner: Hashable) -> list[str]:
+    """LeRobot 3 cuts windows at each episode's first and last row, as meta/episodes/ gives them."""
+    tables, ends, found = episode_tables(root, owner), contents.episode_ends, []
+    order = np.argsort(listed_numbers(tables, "episode_index"), kind="stable")
+    for name, due in (("dataset_from_index", np.append(0, ends[:-1])), ("dataset_to_index", ends)):
+        if name in tables[0].outline()[0].names:
+            said = listed_numbers(tables, name)[order]
+            if len(wrong := np.flatnonzero(said != due)):
+                found.append(
+                    f"{root}: meta/episodes/ gives episode {contents.episode_ids[wrong[0]]} the {name} "
+                    f"{said[wrong[0]]}, but by episode_index it is {due[wrong[0]]}. It is wrong for "
+                    f"{counted(len(wrong), 'episode')}."
+                )
+    return found
 
 
 def episode_tables(root: Location, owner: Hashable) -> list[ParquetFile]:
@@ -148,12 +186,25 @@ def _parquet_files(folder: Location) -> list[Location]:
     return found
 
 
-def _refuse_missing(root: Location, named: list[Location], present: list[Location]) -> None:
-    if missing := sorted((path for path in set(named) - set(present) if not path.stat()), key=str):
-        raise RlstatsError(
-            f"{root} lacks {some(_relative(root, missing), 3)}, which its metadata lists. Download all "
-            "of data/ again; videos are not needed."
-        )
+def _absent(
+    root: Location, info: Info, named: list[Location], present: list[Location]
+) -> frozenset[Location]:
+    absent = frozenset(path for path in set(named) - set(present) if not path.stat())
+    if named and absent == set(named):
+        if present:
+            raise RlstatsError(
+                f"{root} holds {some(_relative(root, present), 1)}, but the data_path in meta/info.json, "
+                f"{info.data_path!r}, names none of its files. Correct data_path."
+            )
+        raise lacking(root, named[0])
+    return absent
+
+
+def lacking(root: Location, file: Location) -> RlstatsError:
+    return RlstatsError(
+        f"{root} lacks {_relative(root, [file])[0]}, which its metadata lists. Download all of data/ (videos "
+        "are not needed), or name only episodes that are there with --episodes."
+    )
 
 
 def _relative(root: Location, paths: list[Location]) -> list[str]:

@@ -71,6 +71,8 @@ def write_lerobot(root, episodes, version, *, per_file=5, row_group=None, pictur
         for number, entry in enumerate(listed):
             chunk, file = divmod(number // per_file, 2)
             entry |= {"data/chunk_index": chunk, "data/file_index": file}
+            first = int(columns[number]["index"][0]) if entry["length"] else 0
+            entry |= {"dataset_from_index": first, "dataset_to_index": first + entry["length"]}
         files = {}
         for entry, table in zip(listed, tables, strict=True):
             path = template.format(chunk_index=entry["data/chunk_index"], file_index=entry["data/file_index"])

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import rlstats
 from builders import joined, make_episodes
+from pipelines.apply.copies import read_all
 from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED, Cache
 from rlstats.files.places import locate
@@ -225,3 +226,47 @@ def test_without_pyarrow_the_install_line_is_given(tmp_path):
     result = subprocess.run([sys.executable, "-c", script, "inspect", root], capture_output=True, text=True)
     assert result.returncode == 1
     assert "pip install pyarrow" in " ".join(result.stderr.split())
+
+
+def test_a_download_of_some_episodes(root):
+    chosen = "5:10"
+    due = json.loads(rlstats.fit(root, episodes=chosen).to_json())["fields"]
+    for file in data_files(root):
+        if not set(pq.read_table(file)["episode_index"].to_pylist()) <= set(range(5, 10)):
+            file.unlink()
+    assert json.loads(rlstats.fit(root, episodes=chosen).to_json())["fields"] == due
+    assert rlstats.check(root, episodes=chosen).faults == 0
+    with pytest.raises(RlstatsError, match=r"lacks data/chunk-000/.*--episodes"):
+        rlstats.fit(root, episodes="4:10")
+    shutil.rmtree(root / "data")
+    with pytest.raises(RlstatsError, match="lacks data/chunk-000/"):
+        rlstats.fit(root, episodes=chosen)
+
+
+def test_a_wrong_data_path_is_named(tmp_path):
+    root = write_lerobot(tmp_path, EPISODES, "v2.1")
+    edit_json(root / "meta/info.json", data_path="data/{episode_index}.parquet")
+    with pytest.raises(RlstatsError, match=r"holds data/chunk-000/episode_000000.parquet.*Correct data_path"):
+        rlstats.fit(root)
+
+
+def test_annotations_are_no_fault_and_are_copied(root, tmp_path):
+    said = [{"role": "user", "content": "süß", "timestamp": 0.5, "tool_calls": None}]
+    for file in data_files(root):
+        table = pq.read_table(file)
+        pq.write_table(table.append_column("language_persistent", pa.array([said] * len(table))), file)
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    edit_json(
+        root / "meta/info.json",
+        features=features | {"language_persistent": {"dtype": "language", "shape": [1]}},
+    )
+    assert rlstats.check(root).faults == 0
+    rlstats.apply(root, rlstats.fit(root), tmp_path / "copy.h5", format="hdf5")
+    assert list(map(json.loads, read_all(tmp_path / "copy.h5")["language_persistent"])) == [said] * 57
+
+
+def test_metadata_as_an_editor_on_windows_saves_it(root):
+    due = rlstats.fit(root).to_json()
+    for file in (root / "meta").glob("*.json*"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert rlstats.fit(root).to_json() == due
