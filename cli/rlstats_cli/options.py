@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from rlstats_cli import console
-
-F = TypeVar("F", bound=Callable[..., Any])
+from rlstats_cli.sections import F as F
+from rlstats_cli.sections import SectionedCommand
+from rlstats_cli.sections import section as section
 
 # Existence is the library's business: a missing file is bad data (status 1), not wrong usage.
 PATH = click.Path(readable=False)
@@ -39,19 +40,25 @@ def _team(context: click.Context, parameter: click.Parameter, value: bool) -> ob
     return context.obj
 
 
+def command(function: Callable[..., Any]) -> click.Command:
+    return click.command(cls=SectionedCommand)(function)
+
+
 datasets = click.argument("datasets", nargs=-1, required=True, type=PATH)
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet = click.option(
     "--quiet", is_flag=True, expose_value=False, callback=_set_quiet, help="Show no progress."
 )
-fields = together(
+fields = section(
+    "Choosing data",
     click.option(
         "-k", "--key", "keys", multiple=True, metavar="PATTERN", help="A field, group or glob. Repeats."
     ),
     click.option("--exclude", multiple=True, metavar="PATTERN", help="Fields to leave out. Repeats."),
 )
-layout = together(
+layout = section(
+    "Reading the dataset",
     click.option(
         "--layout", metavar="NAME", shell_complete=_layout_names, help="Override the detected layout."
     ),
@@ -75,12 +82,14 @@ layout = together(
         "info or metadata. Repeats.",
     ),
 )
-episodes = together(
+episodes = section(
+    "Choosing data",
     click.option("--episodes", metavar="RANGES", help="Only these, as in 0:100,120 (ends are exclusive)."),
-    click.option("--split", metavar="NAME", help="Only the episodes in robomimic's mask/NAME."),
+    click.option(
+        "--split", metavar="NAME", help="Only this split of robomimic, LeRobot or RLDS data."
+    ),
 )
-
-images = together(
+images = section("Choosing data",
     click.option("--images", is_flag=True, help="Decode cameras too: videos, and JPEG or PNG frames."),
     click.option(
         "--image-stride",
@@ -90,13 +99,52 @@ images = together(
         help="Take every Nth frame of each episode. [default: 1]",
     ),
 )
-workers = together(
+exclude_episodes = section(
+    "Choosing data",
+    click.option("--exclude-episodes", metavar="RANGES|@FILE", help="Leave these out. A file lists them."),
+)
+group = click.option("--group", metavar="NAME", help="Use this group's statistics, from `fit --group-by`.")
+weights = click.option(
+    "--weights", metavar="W,...", help="Each dataset's share of the mixture, whatever its size, as in 3,1."
+)
+chunks = section(
+    "Action chunks",
+    click.option("--horizon", type=int, metavar="H", help="Take the actions as chunks of H steps."),
+    click.option("--stride", type=int, default=1, metavar="N", help="Every Nth step. [default: 1]"),
+    click.option("--per-step", is_flag=True, help="A statistic for each step of the chunk, shaped (H, D)."),
+    click.option(
+        "--tail",
+        type=click.Choice(["repeat", "drop"]),
+        default="repeat",
+        help="Past an episode's end, repeat its last action or drop the chunk. [default: repeat]",
+    ),
+    click.option(
+        "--delta-from",
+        metavar="FIELD",
+        help="Subtract this field, or columns of it (state[7:14]), as it is at the chunk's first step.",
+    ),
+    click.option(
+        "--delta-columns",
+        metavar="COLUMNS",
+        help="On these only: 0:6,7:13 or '!*gripper*', or ACTION@STATE as in 0:6@7:13. [default: all]",
+    ),
+    click.option(
+        "--relative-pose",
+        multiple=True,
+        metavar="COLUMNS=FORMAT",
+        help="These columns are a pose, to be put in the state's frame: xyz-rotvec, xyz-rot6d, xyz-euler, "
+        "xyz-xyzw or xyz-wxyz. Repeats.",
+    ),
+)
+workers = section(
+    "Running",
     click.option("--workers", type=int, metavar="N", help="Threads in each process. [default: its cores]"),
     click.option(
         "--no-mpi", "comm", is_flag=True, callback=_team, help="Run alone, even under mpirun or srun."
     ),
 )
-long_running = together(
+long_running = section(
+    "Running",
     workers,
     click.option("--memory", metavar="SIZE", help="Working buffers in each process. [default: 512MiB]"),
     quiet,

@@ -11,6 +11,7 @@ from click.shell_completion import CompletionItem
 
 from rlstats.stats.formula import CONSTANT_RULES, EPS_MODES
 from rlstats.stats.presets import EVERY_FIELD, PRESETS
+from rlstats_cli.sections import section
 
 _PARTS = {
     "columns": ("LIST", "Change only these columns, as in 0:6,8 (ends exclusive)."),
@@ -59,9 +60,7 @@ def preset_options(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         *(click.option(f"--no-{name}", is_flag=True, help=text) for name, text in _SWITCHES.items()),
     ]
-    decorated: Callable[..., Any] = gathered
-    for option in reversed(options):
-        decorated = option(decorated)
+    decorated: Callable[..., Any] = options[0](section("Parts of the formula", *options[1:])(gathered))
     return decorated
 
 

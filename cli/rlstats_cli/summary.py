@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rlstats_cli import console
+from rlstats_cli.groups import list_groups
 
 if TYPE_CHECKING:
     from rlstats import Stats
@@ -21,7 +22,10 @@ def report_stats(stats: Stats, output: str, as_json: bool) -> None:
         [name, f"{field.rows or 0:,}", console.shape_text(field.shape), _span(field.mean), _span(field.std)]
         for name, field in stats.items()
     ]
-    console.table(["field", "rows", "shape", "mean", "std"], rows, "<>")
+    if rows:
+        console.table(["field", "rows", "shape", "mean", "std"], rows, "<>")
+    if stats.groups:
+        list_groups(stats)
     console.echo(f"Wrote {console.printable(output)}")
 
 

@@ -12,6 +12,8 @@ import numpy as np
 from rlstats.errors import counted
 from rlstats.stats.outline import column_label, constant_columns, histogram, level_name
 from rlstats_cli import console
+from rlstats_cli.columns import Columns, aligned, label_columns
+from rlstats_cli.groups import render_groups
 from rlstats_cli.wording import UNKNOWN, number, paragraph
 
 if TYPE_CHECKING:
@@ -22,8 +24,6 @@ _FEWEST_BINS, _MOST_BINS = 10, 24
 _BLOCKS, _ASCII = "▁▂▃▄▅▆▇█", ".:-=+*#@"
 _EPISODES = {"length": "length", "return": "return", "discounted_return": "running return"}
 
-Columns = dict[str, list[str]]
-
 
 def render_stats(stats: Stats, everything: bool) -> None:
     _say(_heading(stats), "1")
@@ -32,7 +32,7 @@ def render_stats(stats: Stats, everything: bool) -> None:
         console.echo()
         hidden |= field.quantiles.keys() - set(_field(field, everything))
     _episodes(stats)
-    notes = []
+    notes = render_groups(stats, everything)
     if hidden:
         names = ", ".join(map(level_name, sorted(hidden)))
         notes.append(f"Left out where there was no room: {names}. Pass --all to see them.")
@@ -57,10 +57,30 @@ def _heading(stats: Stats) -> str:
     if trainer := stats.origin.get("imported_from"):
         return f"{text}, imported from {trainer}"
     layout = f" ({stats.origin['layout']})" if stats.origin.get("layout") else ""
-    shaping = ("episodes", "split", "horizon", "delta_from", "transform")
-    chosen = [f"{key.replace('_', '-')} {stats.selection[key]}" for key in shaping if key in stats.selection]
+    shaping = (
+        "group_by",
+        "weights",
+        "episodes",
+        "split",
+        "horizon",
+        "stride",
+        "delta_from",
+        "relative_pose",
+        "transform",
+    )
+    chosen = [
+        f"{key.replace('_', '-')} {_worded(stats.selection[key])}"
+        for key in shaping
+        if key in stats.selection
+    ]
     origin = f" from {counted(len(stats.sources), 'source')}{layout}" * bool(stats.sources)
     return ", ".join([text + origin, *chosen])
+
+
+def _worded(option: Any) -> str:
+    if isinstance(option, list):
+        return " ".join(map(_worded, option))
+    return f"{option:.3g}" if isinstance(option, float) else str(option)
 
 
 def _field(field: FieldStats, everything: bool) -> list[float]:
@@ -68,15 +88,19 @@ def _field(field: FieldStats, everything: bool) -> list[float]:
     width, constant = math.prod(field.shape), constant_columns(field)
     shown = list(range(width))
     if width > _WHOLE_UP_TO and not everything:
-        shown = shown[:_HEAD] + shown[-_TAIL:]
+        # Of a chunk, its first step and its last.
+        head, tail = (
+            [width // field.shape[0]] * 2 if field.per_step and field.shape[0] > 2 else (_HEAD, _TAIL)
+        )
+        shown = shown[:head] + shown[-tail:]
     _say(f"{field.name}  {_facts(field)}", "1")
     levels, digits = _most_that_fits(field, shown, everything)
-    lines = _lines(_columns(field, shown, levels, digits))
+    lines = aligned(_columns(field, shown, levels, digits))
     bins = min(_MOST_BINS, max(_FEWEST_BINS, console.width() - len(lines[0]) - 2))
     console.echo(console.styled(lines[0] + "  histogram" * bool(field.distribution), "2"))
     for row, (column, line) in enumerate(zip(shown, lines[1:], strict=True)):
-        if row == _HEAD and len(shown) < width:
-            _say(_elision(field, width - len(shown)), "2")
+        if row and column > shown[row - 1] + 1:
+            _say(_elision(field, slice(row, column)), "2")
         if constant[column]:
             console.echo(console.styled(f"{line}  constant", "33"))
         else:
@@ -97,6 +121,7 @@ def _facts(field: FieldStats) -> str:
     facts = [] if field.rows is None else [counted(field.rows, "row")]
     shape = field.shape if field.row_shape is None else field.row_shape
     facts += filter(None, [f"{'shape ' * bool(shape)}{console.shape_text(shape)}", field.dtype])
+    facts += ["for each step"] * field.per_step
     facts += {"element": [], "field": ["pooled"]}.get(field.per, [f"per {field.per}"])
     if field.has("count") and not _counts_differ(field) and field.count.flat[0] != field.rows:
         facts.append(f"count {field.count.flat[0]:,}")
@@ -115,7 +140,7 @@ def _most_that_fits(field: FieldStats, shown: Sequence[int], everything: bool) -
     ends = sorted({*levels[:1], *levels[-1:]})
     middle = sorted({*ends, *(level for level in levels if level == 0.5)})
     for kept, digits in ((levels, 4), (middle, 4), (middle, 3), (ends, 3)):
-        if len(_lines(_columns(field, shown, kept, digits))[0]) <= room:
+        if len(aligned(_columns(field, shown, kept, digits))[0]) <= room:
             return kept, digits
     return [], 3
 
@@ -124,21 +149,13 @@ def _columns(field: FieldStats, shown: Sequence[int], levels: Sequence[float], d
     arrays: dict[str, Any] = {key: field.values.get(key) for key in ("mean", "std", "min")}
     arrays |= {level_name(level): field.quantiles[level] for level in sorted(levels)}
     arrays["max"] = field.values.get("max")
-    columns = {"ch" if field.per == "channel" else "col": [column_label(field, i) for i in shown]}
+    columns = label_columns(field, shown)
     if _counts_differ(field):
         columns["count"] = [f"{count:,}" for count in field.count.ravel()[shown].tolist()]
     for key, array in arrays.items():
         if array is not None:
             columns[key] = [number(value, digits) for value in array.ravel()[shown].tolist()]
     return columns
-
-
-def _lines(columns: Columns) -> list[str]:
-    padded = []
-    for key, cells in columns.items():
-        size = max(map(len, [key, *cells]))
-        padded.append([cell.rjust(size) for cell in (key, *cells)])
-    return ["  ".join(row) for row in zip(*padded, strict=True)]
 
 
 def _sparkline(field: FieldStats, column: int, bins: int) -> str:
@@ -152,13 +169,13 @@ def _sparkline(field: FieldStats, column: int, bins: int) -> str:
     return "".join(f" {marks}"[height] for height in heights)
 
 
-def _elision(field: FieldStats, count: int) -> str:
+def _elision(field: FieldStats, left_out: slice) -> str:
     spans = []
     for key in ("mean", "std"):
-        hidden = field.values[key].ravel()[_HEAD:-_TAIL] if field.has(key) else np.empty(0)
+        hidden = field.values[key].ravel()[left_out] if field.has(key) else np.empty(0)
         if len(known := hidden[~np.isnan(hidden)]):
             spans.append(f", {key} {number(known.min(), 3)} to {number(known.max(), 3)}")
-    return f"... {count:,} more (see --all){''.join(spans)}"
+    return f"... {left_out.stop - left_out.start:,} more (see --all){''.join(spans)}"
 
 
 def _runs(field: FieldStats, columns: Any, most: int = 24) -> str:

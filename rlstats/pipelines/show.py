@@ -14,14 +14,18 @@ from rlstats.selectors import matching_names
 from rlstats.storage.guard import GuardedOutput
 
 
-def load_fields(path: PathLike, keys: Sequence[str], exclude: Sequence[str]) -> Stats:
-    stats = as_stats(path)
+def load_fields(
+    path: PathLike, keys: Sequence[str], exclude: Sequence[str], group: str | None = None
+) -> Stats:
+    stats = as_stats(path).group(group)
+    known = dict.fromkeys(name for one in (stats, *stats.groups.values()) for name in one)
+    named, excluded = (set(matching_names(known, patterns, stats.label)) for patterns in (keys, exclude))
+    kept = (named or set(known)) - excluded
 
-    named, excluded = (
-        set(matching_names(stats.fields, patterns, stats.label)) for patterns in (keys, exclude)
-    )
-    kept = (named or set(stats)) - excluded
-    return replace(stats, fields={name: field for name, field in stats.items() if name in kept})
+    def narrowed(one: Stats) -> Stats:
+        return replace(one, fields={name: field for name, field in one.items() if name in kept})
+
+    return replace(narrowed(stats), groups={name: narrowed(one) for name, one in stats.groups.items()})
 
 
 def write_picture(stats: Stats, output: PathLike, *, source: PathLike, force: bool) -> None:
@@ -29,7 +33,7 @@ def write_picture(stats: Stats, output: PathLike, *, source: PathLike, force: bo
     if kind not in picture.FORMATS:
         raise UsageError(f"--plot writes a .png or .svg file, not {output}.")
     if not stats:
-        raise RlstatsError(f"no field of {stats.label} is left to draw. Exclude fewer.")
+        raise RlstatsError(f"no field of {stats.label} is left to draw. Exclude fewer, or pick a --group.")
     target = GuardedOutput(output, [source, *input_paths(stats)], force, picture.is_own)
     target.check()
     if len(stats) > picture.MAX_FIELDS:

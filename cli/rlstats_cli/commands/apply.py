@@ -10,9 +10,10 @@ from rlstats_cli.preset_options import preset_options
 from rlstats_cli.progress import progress_display
 
 
-@click.command()
+@options.command
 @click.argument("dataset", type=options.PATH)
 @click.option("--stats", type=options.PATH, metavar="STATS.json", help="The statistics, from `rlstats fit`.")
+@options.group
 @options.output("The copy to write.", "OUT")
 @options.fields
 @options.layout

@@ -11,7 +11,7 @@ from rlstats_cli.field_option import field_option
 from rlstats_cli.preset_options import preset_options
 
 
-@click.command()
+@options.command
 @click.argument("stats", type=options.PATH, metavar="STATS.json")
 @click.option("--to", required=True, type=click.Choice(WRITABLE), help="The trainer or file type.")
 @options.output("The file to write.", "FILE")

@@ -12,7 +12,7 @@ from rlstats_cli import console, options
 from rlstats_cli.field_option import field_option
 
 
-@click.command()
+@options.command
 @click.argument("file", type=options.PATH)
 @click.option(
     "--from",

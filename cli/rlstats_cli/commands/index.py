@@ -8,6 +8,7 @@ import click
 from rlstats_cli import console, options
 from rlstats_cli.completion import complete_scheme
 from rlstats_cli.progress import progress_display
+from rlstats_cli.sections import SectionedCommand
 
 _index = click.argument("index", type=options.PATH)
 _dataset = click.option(
@@ -38,7 +39,7 @@ def command() -> None:
     """
 
 
-@command.command(short_help="Give every step of a dataset a priority.")
+@command.command(cls=SectionedCommand, short_help="Give every step of a dataset a priority.")
 @options.datasets
 @options.output("The index folder to write.", "INDEX")
 @click.option(
@@ -113,7 +114,7 @@ def build(as_json: bool, **arguments: Any) -> None:
             _report(index.summary(), as_json, heading=f"Wrote {arguments['output']}")
 
 
-@command.command(short_help="Show how uneven the priorities are.")
+@command.command(cls=SectionedCommand, short_help="Show how uneven the priorities are.")
 @_index
 @click.option("--beta", type=float, metavar="B", help="Give the range of weights at this exponent.")
 @_dataset
@@ -131,7 +132,7 @@ def show(index: str, as_json: bool, **settings: Any) -> None:
         _report(opened.summary(), as_json, heading=index)
 
 
-@command.command(short_help="Draw rows, with importance weights.")
+@command.command(cls=SectionedCommand, short_help="Draw rows, with importance weights.")
 @_index
 @click.option("-n", type=int, required=True, metavar="N", help="The number of draws.")
 @click.option("--seed", type=int, metavar="S", help="Fixes the draws. [default: a new one, which is printed]")
@@ -170,7 +171,7 @@ def sample(index: str, seed: int | None, as_json: bool, **arguments: Any) -> Non
     )
 
 
-@command.command(short_help="Change the priorities of some rows.")
+@command.command(cls=SectionedCommand, short_help="Change the priorities of some rows.")
 @_index
 @click.option("--rows", required=True, type=options.PATH, metavar="ROWS.npy", help="Row numbers.")
 @click.option(
@@ -196,7 +197,7 @@ def update(index: str, as_json: bool, **arguments: Any) -> None:
     _say(f"Updated {index}: {count:,} priorities", {"index": index, "updates": count}, as_json)
 
 
-@command.command(short_help="Write every row's probability as a plain array.")
+@command.command(cls=SectionedCommand, short_help="Write every row's probability as a plain array.")
 @_index
 @options.output("The file to write: float64, summing to 1.", "PROBABILITIES.npy")
 @_dataset

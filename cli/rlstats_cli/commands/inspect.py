@@ -2,8 +2,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import click
-
 import rlstats
 from rlstats_cli import console, options
 
@@ -11,7 +9,7 @@ if TYPE_CHECKING:
     from rlstats.pipelines.inspect import FieldReport, Inspection
 
 
-@click.command()
+@options.command
 @options.datasets
 @options.fields
 @options.layout

@@ -39,6 +39,7 @@ def apply(
     stats: Stats | PathLike | None,
     output: PathLike,
     *,
+    group: str | None = None,
     keys: Patterns = None,
     exclude: Patterns = None,
     layout: str | None = None,
@@ -71,6 +72,8 @@ def apply(
     with start_job(workers, memory, comm, progress) as job, contextlib.ExitStack() as stack:
         formula = parts | ({} if preset is None else {"preset": preset})
         _check_usage(stats, inverse, returns_to_go, nonfinite, bool(formula or as_list(keys) or dtype))
+        if group is not None and stats is None:
+            raise UsageError("--group picks from --stats. Give both, or neither.")
         check_format(format)
         how, wanted = compression and Compression.parse(compression), _float_dtype(dtype)
         given = _one_path(dataset)
@@ -82,7 +85,7 @@ def apply(
         guard = GuardedOutput(output, inputs, force, Path.is_dir, sealed=inputs)
         job.team.on_root(guard.check)
         target = guard.local
-        loaded = None if stats is None else as_stats(stats)
+        loaded = None if stats is None else as_stats(stats).group(group)
         reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
         data = stack.enter_context(
             open_as_fitted(functools.partial(open_dataset, given, job), reading, loaded)
