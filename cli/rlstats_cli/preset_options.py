@@ -14,7 +14,7 @@ from rlstats.stats.presets import EVERY_FIELD, PRESETS
 from rlstats_cli.sections import section
 
 _PARTS = {
-    "columns": ("LIST", "Change only these columns, as in 0:6,8 (ends exclusive)."),
+    "columns": ("LIST", "Change only these columns, as in 0:6,8 (ends exclusive) or '!*gripper*'."),
     "clip": ("BOUND", "Clip the result to ±BOUND or to LOW,HIGH; none switches the clip off."),
     "eps": ("NUMBER", "Epsilon, which keeps the spread away from 0."),
     "eps_mode": ("MODE", f"Where epsilon goes: {', '.join(EPS_MODES)}."),

@@ -43,7 +43,7 @@ class SectionedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for option in self.get_params(ctx):
-            if record := option.get_help_record(ctx):
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
                 sections.setdefault(_TITLE_OF.get(option, TITLES[0]), []).append(record)
         for title in sorted(sections, key=lambda title: TITLES.index(title) if title in TITLES else 0.5):
             with formatter.section(title):

@@ -19,7 +19,8 @@ def field_to_json(field: FieldStats) -> tuple[Json, Json]:
     """The entry under `fields`, and the one under `state` that only merges and plots need."""
     entry: Json = {"rows": field.rows, "row_shape": field.row_shape, "dtype": field.dtype}
     entry |= {"per": field.per, "role": field.role, "skipped": field.skipped or None}
-    entry |= {"names": field.names, "per_step": field.per_step or None, "derivation": field.derivation}
+    entry |= {"names": field.names, "column_groups": field.column_groups}
+    entry |= {"per_step": field.per_step or None, "derivation": field.derivation}
     entry |= {key: field.values.get(key) for key in STATISTICS}
     if field.quantiles:
         entry["quantiles"] = {repr(float(level)): field.quantiles[level] for level in sorted(field.quantiles)}
@@ -83,10 +84,17 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
         ewma=ewma,
         mean_residual=None if residual is None else np.nan_to_num(residual),
         names=_names(entry["names"], math.prod(shape[per_step:])) if "names" in entry else None,
+        column_groups=_column_groups(entry.get("column_groups", {}), math.prod(shape[per_step:])) or None,
         per_step=per_step,
         derivation={**entry["derivation"]} if "derivation" in entry else None,
         stored=field_from_json(name, entry["stored"], state.get("stored", {})) if "stored" in entry else None,
     )
+
+
+def _column_groups(groups: Json, width: int) -> dict[str, list[int]]:
+    if any(whole(column, "a column") >= width for columns in groups.values() for column in columns):
+        raise ValueError("a group of columns reaches beyond them")
+    return {name: list(columns) for name, columns in groups.items()}
 
 
 def _names(names: Any, width: int) -> tuple[str, ...]:

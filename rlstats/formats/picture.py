@@ -13,7 +13,7 @@ import numpy as np
 
 from rlstats.errors import import_extra
 from rlstats.stats.field import FieldStats
-from rlstats.stats.outline import column_label, constant_columns, histogram, level_name
+from rlstats.stats.outline import column_label, column_name, constant_columns, histogram, level_name
 
 FORMATS = ("png", "svg")
 MAX_FIELDS = 24
@@ -82,7 +82,9 @@ def _title(name: str, most: int) -> str:
 def _histogram(axes: Any, field: FieldStats, column: int, colour: str) -> None:
     assert field.distribution
     ranks = field.distribution.columns[column]
-    label = f"[{column_label(field, column)}]" * (math.prod(field.shape) > 1)
+    label = f"[{(not field.per_step and column_name(field, column)) or column_label(field, column)}]" * (
+        math.prod(field.shape) > 1
+    )
     axes.set_title(_title(field.name + label, 28))
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)

@@ -167,7 +167,7 @@ def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) ->
         total.merge(moments)
     if not np.isfinite(total.m2).all():
         raise too_large(first.name)
-    described = ("row_shape", "dtype", "role", "names", "per_step", "derivation")
+    described = ("row_shape", "dtype", "role", "names", "column_groups", "per_step", "derivation")
     details = _common([{key: getattr(part, key) for key in described} for part in parts])
     rows = None if any(part.rows is None for part in parts) else sum(part.rows or 0 for part in parts)
     moving = [(part.ewma, part.rows or 0) for part in parts if part.ewma]

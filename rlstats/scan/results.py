@@ -21,7 +21,7 @@ from rlstats.stats.moments import Moments
 from rlstats.stats.runs import GroupedMoments
 
 # What a recipe says beside its numbers. Shards fit together with or without these.
-NOTES = ("names", "group_names", "derivation")
+NOTES = ("names", "column_groups", "group_names", "derivation")
 GroupWeights = Mapping[str, float]
 
 
@@ -106,7 +106,11 @@ def _field(recipe: Json, moments: Moments, rows: int | None) -> FieldStats:
         row_shape=row_shape,
         skipped=rows * math.prod(row_shape) - counted,
         names=tuple(recipe["names"]) if recipe.get("names") else None,
-        **{key: recipe[key] for key in ("dtype", "per", "role", "per_step", "derivation") if key in recipe},
+        **{
+            key: recipe[key]
+            for key in ("dtype", "per", "role", "per_step", "derivation", "column_groups")
+            if key in recipe
+        },
     )
 
 

@@ -173,7 +173,7 @@ def _counted(field: FieldStats) -> Flags:
 def column_mask(field: FieldStats, columns: Any) -> Flags:
     """Which positions `columns` selects along the channel axis of statistics per channel, else the last axis.
 
-    It takes text such as "0:6,8" (ends exclusive), a slice, column numbers, or one boolean per column.
+    It takes text such as "0:6,8" (ends exclusive), a slice, column numbers, names, or one boolean per column.
     """
     if columns is None:
         return np.ones(field.shape, bool)
@@ -184,5 +184,6 @@ def column_mask(field: FieldStats, columns: Any) -> Flags:
         row = field.shape if field.per == "element" else field.row_shape or field.shape
         width, after = row[-1] if row else 1, 0
     mask = np.zeros(width, bool)
-    mask[select_columns(columns, width, field.name)] = True
+    names = field.names if len(field.names or ()) == width else None
+    mask[select_columns(columns, width, field.name, names=names, groups=field.column_groups)] = True
     return mask.reshape((width,) + (1,) * after) if field.shape or width > 1 else mask.reshape(())

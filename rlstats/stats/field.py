@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,8 @@ class FieldStats:
     """What rounding took from the mean; merges need it far from zero."""
     names: tuple[str, ...] | None = None
     """Of the columns of one step, in C order, where the dataset names them."""
+    column_groups: Mapping[str, Sequence[int]] | None = field(default=None, repr=False)
+    """Names for several columns at once, from GR00T's modality.json."""
     per_step: bool = False
     """Whether the first axis counts the steps of an action chunk."""
     derivation: Mapping[str, Any] | None = field(default=None, repr=False)
