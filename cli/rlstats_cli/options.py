@@ -85,11 +85,10 @@ layout = section(
 episodes = section(
     "Choosing data",
     click.option("--episodes", metavar="RANGES", help="Only these, as in 0:100,120 (ends are exclusive)."),
-    click.option(
-        "--split", metavar="NAME", help="Only this split of robomimic, LeRobot or RLDS data."
-    ),
+    click.option("--split", metavar="NAME", help="Only this split of robomimic, LeRobot or RLDS data."),
 )
-images = section("Choosing data",
+images = section(
+    "Choosing data",
     click.option("--images", is_flag=True, help="Decode cameras too: videos, and JPEG or PNG frames."),
     click.option(
         "--image-stride",
