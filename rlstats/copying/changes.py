@@ -13,7 +13,7 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.normalized import fields_to_normalize, target_of, with_twins
 from rlstats.datasets.provenance import Record
 from rlstats.datasets.selection import apply_verdict, select_fields

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.views import is_view
 from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
 from rlstats.storage.base import Array
@@ -41,6 +42,11 @@ class ReturnsToGo:
         self.dataset, self.rewards, self.gamma = dataset, found[0], gamma
         if self.rewards.problem:
             raise RlstatsError(self.rewards.problem)
+        if is_view(self.rewards.arrays[0]):
+            raise RlstatsError(
+                f"{dataset.name}: --returns-to-go cannot add a field to the {dataset.layout.name} "
+                f"layout. Ask rlstats.Loader for the key {NAME}."
+            )
         self._last_name = self.rewards.name.rpartition("/")[2]
         self.name = self._renamed(self.rewards.name)
         if self.name in dataset.fields:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.views import is_view
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
@@ -37,10 +38,7 @@ class Transform:
         shift_zero, offset_zero = (-0.0, 0.0) if change.inverse else (0.0, -0.0)
         shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
         offset = np.where(normalizer.mask & normalizer.offset.any(), normalizer.offset, offset_zero)
-        parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
-        self._parts = parts.reshape(
-            5, *(1,) * (len(change.field.row_shape) - len(normalizer.shape)), *normalizer.shape
-        )
+        self._parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
 
     def __call__(
         self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
@@ -56,17 +54,22 @@ class Transform:
                 return out, clipped
         return self._carefully(values, box, dtype, scratch)
 
+    def _aligned(self, box: Box) -> NDArray[np.float64]:
+        """The statistics line up with the last axes, however many of the stored ones count rows."""
+        return self._parts.reshape(5, *(1,) * (len(box) + 1 - self._parts.ndim), *self._parts.shape[1:])
+
     def _columns(self, box: Box) -> NDArray[np.float64]:
-        sides = zip(box[1:], self._parts.shape[1:], strict=True)
-        return self._parts[(slice(None), *(side if n > 1 else slice(None) for side, n in sides))]
+        parts = self._aligned(box)
+        sides = zip(box, parts.shape[1:], strict=True)
+        return parts[(slice(None), *(side if n > 1 else slice(None) for side, n in sides))]
 
     def _table(self, box: Box) -> NDArray[np.float64]:
         """The numbers along a flat box, for as long as it takes them to repeat."""
-        varying = next((axis for axis, n in enumerate(self._parts.shape) if axis and n > 1), len(box))
+        varying = next((axis for axis, n in enumerate(self._aligned(box).shape[1:]) if n > 1), len(box))
         key = tuple([(side.start, side.stop) for side in box[varying:]])
         table = self._tables.get(key)
         if table is None:
-            period = (*(1,) * (varying - 1), *(stop - start for start, stop in key))
+            period = (*(1,) * varying, *(stop - start for start, stop in key))
             table = np.broadcast_to(self._columns(box), (5, *period)).reshape(5, -1)
             table = np.ascontiguousarray(np.tile(table, -(-_LANES // table.shape[1])))
             if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
@@ -132,7 +135,7 @@ class BadValue(Exception):
             cause = (
                 f"the value is {name}. Repair the data, or pass --nonfinite skip to let such values through."
             )
-        return RlstatsError(f"{store.path}: {field}: {place}: {cause}")
+        return RlstatsError(f"{store.location}: {field}: {place}: {cause}")
 
 
 class Producer:
@@ -182,11 +185,12 @@ class Producer:
 
     def _episode(self, name: str, array: Array, row: int) -> str:
         dataset, field = self._dataset, self._dataset.fields[name]
-        if not (dataset.has_episodes and field.per_step):
+        if not (dataset.has_episodes and field.per_step) or is_view(field.arrays[0]):
             return ""
         pairs = zip(field.parts.tolist(), field.arrays, strict=True)
         part = next(p for p, a in pairs if a.path == array.path and dataset.part_sources[p] == self._source)
-        begun = np.flatnonzero((dataset.episodes.part == part) & (dataset.episodes.start <= row))
+        own = np.flatnonzero(dataset.episodes.part == part)
+        begun = own[dataset.episodes.start[own] + field.extra_rows * np.arange(len(own)) <= row]
         return f"{dataset.describe_episode(int(begun[-1]))}, " if len(begun) else ""
 
     def _read(self, array: Array, box: Box) -> NDArray[Any]:

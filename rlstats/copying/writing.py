@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -20,12 +21,14 @@ from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import count_absent_chunks
+from rlstats.datasets.views import is_view
 from rlstats.errors import RlstatsError, io_errors, log
 from rlstats.files.staging import Stage
 from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
+from rlstats.storage.registry import FORMATS, family_of
 from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
 
 
@@ -82,7 +85,7 @@ def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
     options = [(change.field.name, change.maker) for change in plan.changes], metadata.entries, metadata.added
     storage = plan.compression, plan.placement.stores, list(plan.placement.files)
     return {
-        "input": _digest([[(mark.digest, mark.sampled and mark.stamp) for mark in marks], other_files]),
+        "input": _digest([[(mark.digest, mark.sampled and mark.dates) for mark in marks], other_files]),
         "statistics or options": _digest(
             [options, storage, plan.allow_nonfinite, dataset.layout.name, dataset.boundary]
         ),
@@ -104,8 +107,13 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
     new: list[list[NewArray]] = [[] for _ in dataset.sources]
     for field in dataset.fields.values():
         change = changes.get(field.name)
-        for array, source in zip(field.arrays, dataset.part_sources[field.parts].tolist(), strict=True):
+        for source, array in dataset.stored_arrays(field):
             known[source].append(array)
+            if change and is_view(field.arrays[0]) and not array.spec.shape:
+                raise RlstatsError(
+                    f"{dataset.name}: {field.name} is stored as single numbers, which are only copied. "
+                    f"Leave it out."
+                )
             # An episode without rows may hold an array of any shape or type.
             if change and array.spec.numeric and array.spec.shape:
                 dtype = change.dtype_of(array.spec.dtype)
@@ -119,13 +127,8 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
         path, kind, zipped = plan.placement.stores[source]
         folders = stage.output.parent / path, stage.scratch / str(source)
         order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
-        if kind == "hdf5":
-            from rlstats.storage.hdf5.writer import Hdf5Writer
-
-            return Hdf5Writer(dataset.store(source), order)
-        from rlstats.storage.zarr.writer import ZarrWriter
-
-        return ZarrWriter(dataset.store(source), order)
+        made: Writer = resolve_name(str(FORMATS[family_of(kind)].writer))(dataset.store(source), order)
+        return made
 
     return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer)
 

@@ -17,6 +17,7 @@ from rlstats.storage.base import Array, Store
 
 _READ_BYTES = 16 << 20
 _JUMP = 1e-6
+TABLES = ("ends", "lasts", "offsets", "lengths")
 
 
 class Term(NamedTuple):
@@ -30,7 +31,7 @@ def parse_rule(rule: str) -> list[Term]:
         kind, colon, argument = word.partition(":")
         if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
-        if colon and kind in ("starts", "ends", "ids", "every"):
+        if colon and kind in (*TABLES, "starts", "restarts", "ids", "every"):
             terms.append(Term(kind, argument))
         elif word != "none":
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
@@ -39,15 +40,15 @@ def parse_rule(rule: str) -> list[Term]:
 
 def tables_of_ends(rule: str | None) -> set[str]:
     """The fields that a rule reads as one row an episode."""
-    return {argument for kind, argument in parse_rule(rule or "none") if kind == "ends"}
+    return {argument for kind, argument in parse_rule(rule or "none") if kind in TABLES}
 
 
 def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Ints:
     """The exclusive ends that the data marks after `rows`, a piece of a part of `steps` rows."""
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
-        if kind == "ends":
-            ends = _stored_ends(store, _array(store, fields, key), steps)
+        if kind in TABLES:
+            ends = _stored_ends(store, _array(store, fields, key), kind, steps)
             found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
         elif kind == "jump":
             found.append(_jumps(store, fields, range(rows.start, min(rows.stop, steps - 1))))
@@ -57,7 +58,7 @@ def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int
             )
         elif kind != "every":
             values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps))
-            begins = values[1:] if kind == "starts" else values[1:] != values[:-1]
+            begins = values[1:] != values[:-1] if kind == "ids" else (values[1:] != 0) == (kind == "starts")
             found.append(np.flatnonzero(begins) + rows.start + 1)
     return _distinct(np.concatenate(found))
 
@@ -69,6 +70,8 @@ def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
         "flag",
         "every",
         "ends",
+        "lasts",
+        "lengths",
     }
     ends = _distinct(np.append(marked, steps)) if steps else marked
     for limit in (int(argument) for kind, argument in terms if kind == "every" and steps):
@@ -119,20 +122,46 @@ def _column(
     return values
 
 
-def _stored_ends(store: Store, array: Array, steps: int) -> Ints:
-    stored = store.read_whole(array).ravel()
-    last = stored[-1] if len(stored) else 0
+def ends_listed(table: NDArray[Any], kind: str) -> Ints:
+    """The exclusive ends that a table of this kind stands for."""
+    numbers = table.ravel().astype(np.int64)
+    return np.cumsum(numbers) if kind == "lengths" else numbers + (kind == "lasts")
+
+
+def _stored_ends(store: Store, array: Array, kind: str, steps: int) -> Ints:
+    stored = store.read_whole(array)
+    with np.errstate(invalid="ignore"):
+        ends = ends_listed(stored, kind)
+    last = ends[-1] if len(ends) else 0
     if (
-        not np.all(stored == np.floor(stored))
-        or np.any(np.diff(stored.astype(np.int64), prepend=0) < 0)
+        np.any(stored != np.floor(stored))
+        or np.any(np.diff(ends, prepend=0) < 0)
         or last > steps
+        or (kind == "lengths" and last < steps)
     ):
-        raise store.fault(
-            array,
-            f"these are not ascending ends within {steps:,} steps (the last is {last}). Repair the store, "
-            "or pass --episode-ends none.",
+        cause = (
+            f"these lengths do not add up to the {steps:,} steps (their sum is {last})"
+            if kind == "lengths"
+            else f"these are not ascending {kind} within {steps:,} steps (the last is {last})"
         )
-    return stored.astype(np.int64)
+        raise store.fault(array, f"{cause}. Repair the store, or pass --episode-ends none.")
+    return ends
+
+
+def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int | None:
+    """By the rule's own fields, for a part whose other names tell nothing."""
+    lengths = {array.spec.shape[0] for array in fields.values() if array.spec.shape}
+    for kind, key in parse_rule(rule):
+        if key in fields and kind != "offsets":
+            array = _array(store, fields, key)
+            steps = (
+                int(ends_listed(store.read_whole(array), kind).max(initial=0))
+                if kind in TABLES
+                else array.spec.shape[0]
+            )
+            if steps in lengths:
+                return steps
+    return None
 
 
 def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Ints:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location

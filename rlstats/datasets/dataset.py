@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cachetools
@@ -15,16 +16,25 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets import layouts
+from rlstats.datasets.arrangement import arranged
+from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.boundaries import parse_rule
-from rlstats.datasets.fields import Field, build_fields
+from rlstats.datasets.casting import assumptions_about
+from rlstats.datasets.field import Field
+from rlstats.datasets.fields import build_fields
+from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.layouts.step_files import STEP_FILES
 from rlstats.datasets.reading import Reading
+from rlstats.datasets.roles import GivenRoles
 from rlstats.datasets.survey import PartSurvey, Source, Survey, SurveyOptions, survey
+from rlstats.datasets.views import ViewStore, is_view
 from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import stamp
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, locate_datasets
 from rlstats.parallel.job import Job, share_of
-from rlstats.storage.base import Store
+from rlstats.selectors import matching_names
+from rlstats.storage.base import Array, Store
 from rlstats.storage.registry import open_store
 
 _OPEN_STORES = 64
@@ -40,6 +50,8 @@ class Episodes:
     length: Ints
     """In steps."""
     finished: NDArray[np.bool_]
+    numbers: Ints
+    """What users call it: its owner's number where the layout has one, and else its position."""
 
     def __len__(self) -> int:
         return len(self.length)
@@ -51,9 +63,9 @@ class Dataset:
     In the plain layout each file passes for one episode, and `has_episodes` is False.
     """
 
-    def __init__(self, surveys: Sequence[Survey]) -> None:
+    def __init__(self, surveys: Sequence[Survey], roles: GivenRoles = ()) -> None:
         self.sources: list[Source] = [found.source for found in surveys]
-        self.layout = layouts.named(self.sources[0].layout)
+        self.layout = layouts.named(self.sources[0].layout, self.sources[0].guess.pattern)
         self._stores: cachetools.LRUCache[int, Store] = cachetools.LRUCache(_OPEN_STORES)
         self._lock = threading.Lock()
         parts = [part for found in surveys for part in found.parts]
@@ -64,7 +76,43 @@ class Dataset:
         rules = sorted({part.rule for part in parts if part.rule})
         self.boundary = some(rules) or self.layout.boundary
         self.has_episodes = self.layout.stepped or bool(rules)
-        self.fields: dict[str, Field] = build_fields(self.layout, parts, self.part_steps, self.store_of_part)
+        self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(parts))
+        self.fields: dict[str, Field] = build_fields(
+            self.layout, parts, self.part_episodes, roles, self.store_of_part
+        )
+        matching_names(self.fields, [pattern for pattern, _ in roles], self.name)
+        if (
+            self.layout.numbered_by in self.fields
+            and len(parts) == 1
+            and self.boundary == f"ids:{self.layout.numbered_by}"
+        ):
+            self.episodes = replace(
+                self.episodes, numbers=self._owners_numbers(self.fields[str(self.layout.numbered_by)])
+            )
+
+    def _owners_numbers(self, field: Field) -> Ints:
+        def numbers(rows: Ints) -> list[int]:
+            return [int(self.store(0).read(field.arrays[0], row, row + 1).item()) for row in rows.tolist()]
+
+        if numbers(self.episodes.start[[0, -1]]) == [0, len(self.episodes) - 1]:
+            return self.episodes.numbers
+        own = np.array(numbers(self.episodes.start))
+        return own if np.all(np.diff(own, prepend=-1) > 0) else self.episodes.numbers
+
+    @functools.cached_property
+    def assumptions(self) -> list[Assumption]:
+        """Each once, whichever file it is about."""
+        about_files = [one for source in self.sources for one in source.guess.assumptions]
+        return list(dict.fromkeys([*about_files, *assumptions_about(self.fields.values())]))
+
+    def due_rows(self, field: Field) -> Ints:
+        """For each of a per-step field's arrays."""
+        return (self.part_steps + field.extra_rows * self.part_episodes)[field.parts]
+
+    def stored_arrays(self, field: Field) -> Iterator[tuple[int, Array]]:
+        """With the source of each. They differ from `field.arrays` where those are views."""
+        for source, array in zip(self.part_sources[field.parts].tolist(), field.arrays, strict=True):
+            yield from array.address.stored() if is_view(array) else [(source, array)]
 
     @property
     def name(self) -> str:
@@ -94,11 +142,16 @@ class Dataset:
         return store
 
     def store_of_part(self, part: int) -> Store:
-        return self.store(int(self.part_sources[part]))
+        """What reads the arrays of this part's fields."""
+        source = int(self.part_sources[part])
+        return (
+            ViewStore(self.store, source) if self.layout in (EPISODE_AXIS, STEP_FILES) else self.store(source)
+        )
 
     def describe_episode(self, episode: int) -> str:
         name = self.part_names[self.episodes.part[episode]]
-        return f"episode {episode}" + (f" ({name})" if name and name != f"episode {episode}" else "")
+        own = f"episode {self.episodes.numbers[episode]}"
+        return own + (f" ({name})" if name and name != own else "")
 
     def verify_unchanged(self, job: Job) -> None:
         """Call after reading: a file that is cut short or rewritten meanwhile can read as zeros, silently."""
@@ -144,16 +197,17 @@ def open_dataset(
 ) -> Dataset:
     """Every rank of the job must call this. Each gets the whole dataset."""
     reading = reading or Reading()
-    if reading.layout:
-        layouts.named(reading.layout)
+    if reading.layout or reading.episode_pattern:
+        layouts.named(reading.layout or "numbered", reading.episode_pattern)
     if reading.episode_ends:
         parse_rule(reading.episode_ends)
     with collector_paused():
-        return assemble(survey(locate_datasets(datasets), SurveyOptions(reading, fingerprints), job or Job()))
+        return assemble(
+            survey(locate_datasets(datasets), SurveyOptions(reading, fingerprints), job or Job()), reading
+        )
 
 
-def assemble(surveys: Sequence[Survey]) -> Dataset:
-    first = surveys[0].source
+def assemble(surveys: Sequence[Survey], reading: Reading) -> Dataset:
     seen: dict[object, Location] = {}
     for source, parts, _ in surveys:
         if not any(part.arrays and (part.steps or source.layout == "plain") for part in parts):
@@ -161,18 +215,21 @@ def assemble(surveys: Sequence[Survey]) -> Dataset:
                 f"{source.location} holds no episodes (read as the {source.layout} layout). Check the "
                 "file, or name its layout with --layout."
             )
-        if source.layout != first.layout:
-            raise RlstatsError(
-                f"{source.location} has the {source.layout} layout, but {first.location} has the "
-                f"{first.layout} layout. Treat them separately, or read all in one way with --layout."
-            )
         identity = source.fingerprint.stamp if source.fingerprint else source.location.resolved()
         earlier = seen.setdefault(identity, source.location)
         if earlier is not source.location and earlier.is_same(source.location):
             raise RlstatsError(
                 f"{source.location} is {earlier} again, and would count twice. Name it once.",
             )
-    return Dataset(surveys)
+    surveys = arranged(surveys, reading)
+    first = surveys[0].source
+    for source, _, _ in surveys:
+        if source.layout != first.layout:
+            raise RlstatsError(
+                f"{source.location} has the {source.layout} layout, but {first.location} has the "
+                f"{first.layout} layout. Treat them separately, or read all in one way with --layout."
+            )
+    return Dataset(surveys, reading.roles)
 
 
 def _episodes(parts: Sequence[PartSurvey], steps: Ints) -> Episodes:
@@ -183,7 +240,7 @@ def _episodes(parts: Sequence[PartSurvey], steps: Ints) -> Episodes:
         if found.ends is not None and len(found.ends):
             stop[last - len(found.ends) : last], finished[last - 1] = found.ends, found.finished
     start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
-    return Episodes(part, start, stop - start, finished)
+    return Episodes(part, start, stop - start, finished, np.arange(len(part)))
 
 
 @contextlib.contextmanager

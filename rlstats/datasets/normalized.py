@@ -6,13 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
+from rlstats.datasets.provenance import Record, read_record
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.selection import apply_verdict, matching, select_fields
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, is_for_rewards, mismatch, owner_of, singled_out
+from rlstats.parallel.job import Job, share_of
 from rlstats.selectors import Patterns, as_list, matches
 
 
@@ -112,3 +116,17 @@ def open_as_fitted(opener: Callable[[Reading], Dataset], given: Reading, stats: 
     if not opened:
         raise failures[given]
     return max(opened, key=lambda pair: pair[0])[1]
+
+
+def read_records(dataset: Dataset, job: Job | None = None) -> list[Record]:
+    """One for each source. With a job, every rank must call this, and they share the reading."""
+    team, own = (job or Job()).team, list[Record]()
+    for source in share_of(np.ones(len(dataset.sources), np.int64), team.rank, team.size):
+        record = read_record(dataset.store(source))
+        own.append(own[-1] if own and own[-1] == record else record)
+    return [record for part in team.all_gather(own) for record in part]
+
+
+def normalized_fields(dataset: Dataset, job: Job | None = None) -> set[str]:
+    """The fields that `apply` has normalized in any file of the dataset."""
+    return {name for record in read_records(dataset, job) for name in record.fields}

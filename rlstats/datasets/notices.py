@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.errors import log, some
 from rlstats.parallel.job import Job, share_of
 
 
 def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in dataset.fields.values():
-        if field.problem and field.kind == "other":
+        if field.problem and (field.kind == "other" or field.optional):
             log.warning("passed over %s", field.problem)
+        elif (
+            field.kind == "other"
+            and field.per_step
+            and field.dtype.kind in "cVO"
+            and field.arrays[0].spec.content == "values"
+        ):
+            log.warning(
+                "passed over %s of %s: its type, %s, is not one of plain numbers",
+                field.name,
+                dataset.name,
+                field.dtype,
+            )
     for field in fields:
         for caution in sorted({array.spec.caution for array in field.arrays} - {None}):  # type: ignore[type-var]
             log.warning("%s: %s: %s", dataset.name, field.name, caution)
@@ -25,14 +38,19 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     seen: dict[object, object] = {}
     for source in dataset.sources:
         earlier = seen.setdefault(
-            source.fingerprint.digest if source.fingerprint else source.path, source.path
+            source.fingerprint.digest if source.fingerprint else source.location, source.location
         )
-        if earlier != source.path:
-            log.warning("%s looks like a copy of %s; both are counted", source.path, earlier)
+        if earlier != source.location:
+            log.warning("%s looks like a copy of %s; both are counted", source.location, earlier)
 
 
 def warn_about_boundaries(dataset: Dataset) -> None:
-    """In antmaze `terminals` is set on every step near the goal, and each would pass for an episode."""
+    """What was assumed. Also, in antmaze `terminals` is set on every step near the goal, and each would pass
+    for an episode.
+    """
+    for text, weight in dataset.assumptions:
+        if weight != "detail":
+            log.log(logging.INFO if weight == "matters" else logging.WARNING, "%s: %s.", dataset.name, text)
     single, count = int(np.count_nonzero(dataset.episodes.length == 1)), len(dataset.episodes)
     if dataset.boundary == "none":
         log.info("%s: no flag ends episodes, so each file is one. See --episode-ends.", dataset.name)
@@ -47,7 +65,7 @@ def warn_about_boundaries(dataset: Dataset) -> None:
 
 
 def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
-    due = dataset.part_steps[field.parts] + field.extra_rows
+    due = dataset.due_rows(field)
     odd = np.flatnonzero(field.lengths != due)
     if len(odd):
         cases = [
@@ -61,7 +79,7 @@ def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
 
 
 def _name(dataset: Dataset, part: int) -> str:
-    path, name = dataset.sources[dataset.part_sources[part]].path, dataset.part_names[part]
+    path, name = dataset.sources[dataset.part_sources[part]].location, dataset.part_names[part]
     return f"{name} of {path}" if name else str(path)
 
 
@@ -69,11 +87,11 @@ def count_absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> 
     """For each field that has any. Every rank must call this."""
     own = np.zeros(len(fields), np.int64)
     for number, field in enumerate(fields):
-        sources = dataset.part_sources[field.parts].tolist()
+        parts = field.parts.tolist()
         for i in share_of(field.lengths, job.team.rank, job.team.size):
             # An address that is a number is that of unchunked data, all there.
             if type(field.arrays[i].address) is not int:
-                own[number] += dataset.store(sources[i]).absent_chunks(field.arrays[i])
+                own[number] += dataset.store_of_part(parts[i]).absent_chunks(field.arrays[i])
                 job.team.poll()
     totals = np.sum(job.team.all_gather(own), axis=0).tolist()
     absent = {field.name: total for field, total in zip(fields, totals, strict=True) if total}

@@ -5,20 +5,47 @@ from __future__ import annotations
 import functools
 import re
 
+from rlstats.selectors import matches
 from rlstats.storage.base import Spec
 
-END_FLAGS = {
-    *("terminals", "terminal", "terminations", "terminated", "dones", "done", "is_terminal", "is_last"),
-    *("timeouts", "timeout", "truncations", "truncated", "episode_terminals"),
+_SIGNALS = {
+    "terminal": ("terminals", "terminal", "terminations", "terminated", "is_terminal"),
+    "timeout": ("timeouts", "timeout", "truncations", "truncated"),
+    "done": ("dones", "done"),
+    "last": ("is_last", "episode_terminals"),
+    "start": ("episode_starts", "is_first"),
 }
-START_FLAGS = {"episode_starts", "is_first"}
+START_FLAGS = set(_SIGNALS["start"])
+END_FLAGS = {name for names in _SIGNALS.values() for name in names} - START_FLAGS
+CORE_ROLES = ("observation", "next_observation", "action", "reward")
+GivenRoles = tuple[tuple[str, str], ...]
+
+# Parts of names, which count only where the usual names settle nothing.
+_HINTS = {
+    "episode": "episodes?|epis?|eps|demos?|demonstrations?|trajs?|trajector(y|ies)|runs?|rollouts?|trials?"
+    "|seqs?|sequences?|paths?|games?|takes?|recordings?",
+    "channel": "agents?|players?|robots?|arms?|hands?|cams?|cameras?|views?|sensors?|joints?"
+    "|layers?|fc|arr|objects?",
+    "observation": "obs|observations?|states?|qpos|qvel|proprio",
+    "action": "actions?|acts?",
+    "reward": "rewards?|rews?",
+    "terminal": "terminals?|terminations?|terminateds?|dones?",
+    "timeout": "timeouts?|truncations?|truncateds?|outs",
+    "end": "ends?|lasts?|stops?|finals?",
+    "start": "starts?|firsts?|begins?|resets?|offsets?|ptrs?|indptr|indices|splits?|bounds|boundaries",
+    "length": "lens?|lengths?|sizes?|counts?|durations?|steps",
+    "mask": "masks?|valids?|filled",
+    "bookkeeping": "intrinsics?|extrinsics?|cam2world|world2cam|calib|calibration|distortion"
+    "|times?|timestamps?|stamps?|ids?|idx|index",
+    "logged": "log|discounts?|infos?|stats|logprobs?|values?",
+}
 _OBSERVATION = "observations?|obs|states?"
 _PATTERNS = {
     "next_observation": rf"next[_.]?({_OBSERVATION})|({_OBSERVATION})_next",
-    "observation": rf"({_OBSERVATION})(_[0-9]+)?|observation\..*",
-    "action": r"actions?|acts?|action\..*",
+    "observation": rf"({_OBSERVATION})(_[0-9]+)?|(observations?|obs)\..*",
+    "action": r"actions?|acts?|actions?\..*",
     "reward": r"(next\.)?(rewards?|rews?)",
-    "flag": rf"(next\.)?({'|'.join(END_FLAGS | START_FLAGS)}|success|fail)",
+    "flag": rf"(next\.)?({'|'.join(END_FLAGS | START_FLAGS)}|success|fail|step_type)",
 }
 _IMAGE_NAME = re.compile(r"image|img|rgb|depth|pixel|segment|cam|frame")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
@@ -28,6 +55,34 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 def role_by_name(name: str) -> str | None:
     first = name.partition("/")[0].lower()
     return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def hints_in(name: str) -> frozenset[str]:
+    """What the words of a name suggest: `robot_obs`, `EpisodeLengths`, `demo12`."""
+    words = re.findall("[a-z]+2[a-z]+|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return frozenset(
+        hint for hint, known in _HINTS.items() if any(re.fullmatch(known, word) for word in words)
+    )
+
+
+def given_role(name: str, given: GivenRoles) -> str | None:
+    """As the user spells it."""
+    return next((role for pattern, role in reversed(given) if matches(name, pattern)), None)
+
+
+def role_of(name: str, given: GivenRoles) -> str | None:
+    role = given_role(name, given)
+    return "flag" if role in _SIGNALS else role.replace("-", "_") if role else role_by_name(name)
+
+
+def signal_of(name: str, given: GivenRoles = ()) -> str | None:
+    """What a flag marks: terminal, timeout, done (terminal unless it is a timeout), last or start."""
+    if role := given_role(name, given):
+        return role if role in _SIGNALS else None
+    return next(
+        (signal for signal, names in _SIGNALS.items() if name.lower().removeprefix("next.") in names), None
+    )
 
 
 def without_next(name: str) -> str:

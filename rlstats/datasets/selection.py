@@ -8,8 +8,9 @@ import numpy as np
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import CORE_ROLES, Field
-from rlstats.errors import RlstatsError, counted, some, suggest
+from rlstats.datasets.field import Field
+from rlstats.datasets.roles import CORE_ROLES
+from rlstats.errors import RlstatsError, counted, some
 from rlstats.files.documents import read_document
 from rlstats.selectors import (
     Numbers,
@@ -17,6 +18,7 @@ from rlstats.selectors import (
     Patterns,
     as_list,
     as_text,
+    format_ranges,
     listed_in,
     matching_names,
     parse_ranges,
@@ -33,6 +35,8 @@ def fit_verdict(field: Field) -> Verdict:
         return field.role in CORE_ROLES, "unreadable"
     if field.kind in _UNSUITED:
         return False, _UNSUITED[field.kind]
+    if field.optional:
+        return False, "its rows differ between files"
     if not field.rows:
         return False, "no rows"
     if not field.per_step:
@@ -119,17 +123,45 @@ def episodes_text(choice: Numbers, option: str) -> str | None:
 
 
 def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
-    count = len(dataset.episodes)
-    named = np.zeros(count, bool)
-    try:
-        for span in parse_ranges(episodes_text(choice, option) or "", count, option):
-            named[span.start : span.stop] = True
-    except OutOfRange as error:
+    """Where an owner's numbers have gaps, they and the positions both serve, as long as they cannot be
+    confused.
+    """
+    text, numbers = episodes_text(choice, option) or "", dataset.episodes.numbers
+    way, _, rest = text.partition("=") if "=" in text else ("", "", text)
+    ways = {"numbers": numbers, "positions": np.arange(len(numbers))}
+    found, failure = {}, None
+    for name in [way] if way in ways else ways:
+        try:
+            spans = parse_ranges(
+                rest if way in ways else text,
+                int(ways[name][-1]) + 1 if " of " not in text else len(numbers),
+                option,
+            )
+        except OutOfRange as error:
+            failure = failure or error.args[0]
+            continue
+        known = ways["positions" if " of " in text else name]
+        found[name] = np.zeros(len(numbers), bool)
+        for span in spans:
+            first, last = known.searchsorted([span.start, span.stop])
+            found[name][first:last] = True
+            if span and (first == last or (known[last - 1] < span[-1] < len(numbers) and not way)):
+                failure = span[-1]
+                del found[name]
+                break
+    if not found:
+        has = f"numbered from 0, so there is no episode {failure}. Choose within 0:{len(numbers)}"
+        if numbers[-1] >= len(numbers):
+            has = f"but no episode {failure}. Choose among {format_ranges(numbers)[:200]}"
+        raise RlstatsError(f"{dataset.name} has {counted(len(numbers), 'episode')}, {has}.")
+    if len(found) > 1 and not np.array_equal(*found.values()):
         raise RlstatsError(
-            f"{dataset.name} has {counted(count, 'episode')}, numbered from 0, so there is no episode "
-            f"{error.args[0]}. Choose within 0:{count}."
-        ) from None
-    return named
+            f"{dataset.name} numbers its episodes {format_ranges(numbers)[:200]}, so {option} "
+            f"{text[:200]} is "
+            f"ambiguous. Write numbers={text[:200]} for those numbers, or positions={text[:200]} to "
+            f"count from 0."
+        )
+    return next(iter(found.values()))
 
 
 def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
@@ -142,19 +174,10 @@ def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dt
     chosen = np.zeros(len(dataset.part_names), bool)
     for source in range(len(dataset.sources)):
         store = dataset.store(source)
-        if split not in store.members("mask"):
-            raise RlstatsError(
-                f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"
-            )
-        listed = [
-            name
-            for array in store.arrays(f"mask/{split}")
-            for name in store.read_whole(array).ravel().tolist()
-        ]
-        names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
+        names = dataset.layout.split(store, split)
         if unknown := [name for name in names if (source, name) not in numbers]:
             raise RlstatsError(
-                f"{store.location}: mask/{split} lists {some(unknown)}, which the file lacks. Repair "
+                f"{store.location}: the split {split} lists {some(unknown)}, which the file lacks. Repair "
                 f"the mask."
             )
         chosen[[numbers[source, name] for name in names]] = True

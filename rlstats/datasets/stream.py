@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import PIECE_BYTES, borrow
 from rlstats.storage.base import WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
@@ -66,10 +66,14 @@ class Stream:
         """The chosen episodes that have this field."""
         self._arrays = array_of_part[table.part[self.episodes]]
         stored = field.lengths[self._arrays]
-        self._starts = np.minimum(table.start[self.episodes], stored)
+        # Final observations lie between the episodes of a part.
+        earlier = self.episodes - table.part.searchsorted(table.part[self.episodes])
+        self._starts = np.minimum(table.start[self.episodes] + field.extra_rows * earlier, stored)
         # A part's last episode takes all that remains, so that no stored row is ever dropped.
         is_last = np.diff(table.part, append=-1)[self.episodes] != 0
-        stops = np.where(is_last, stored, np.minimum(self._starts + table.length[self.episodes], stored))
+        stops = np.where(
+            is_last, stored, np.minimum(self._starts + table.length[self.episodes] + field.extra_rows, stored)
+        )
         self.bounds: Ints = np.append(0, np.cumsum(stops - self._starts))
         """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
         self.rows = int(self.bounds[-1])
@@ -85,14 +89,18 @@ class Stream:
         first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
         spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1].tolist()
         numbers = self._arrays[spans]
-        sources = self.dataset.part_sources[self.field.parts[numbers]].tolist()
+        parts = self.field.parts[numbers].tolist()
         for i, (number, origin) in enumerate(
             zip(numbers.tolist(), self._starts[spans].tolist(), strict=True)
         ):
             low, high, shift = max(start, edges[i]), min(stop, edges[i + 1]), origin - edges[i]
             if low < high:
                 yield Piece(
-                    self.dataset.store(sources[i]), self.field.arrays[number], low + shift, high + shift, low
+                    self.dataset.store_of_part(parts[i]),
+                    self.field.arrays[number],
+                    low + shift,
+                    high + shift,
+                    low,
                 )
 
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -146,7 +154,9 @@ class Stream:
         number, step = self._arrays[i], row - int(self.bounds[i])
         source = self.dataset.sources[self.dataset.part_sources[self.field.parts[number]]]
         path = self.field.arrays[number].path
-        return RowAddress(str(source.path), path, int(self.episodes[i]), step, int(self._starts[i]) + step)
+        return RowAddress(
+            str(source.location), path, int(self.episodes[i]), step, int(self._starts[i]) + step
+        )
 
     def describe(self, row: int) -> str:
         """Where a row is, for a message."""

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +16,17 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets import layouts
-from rlstats.datasets.boundaries import close_episodes, marked_ends, tables_of_ends
+from rlstats.datasets.assumptions import Guess
+from rlstats.datasets.boundaries import close_episodes, marked_ends, steps_implied, tables_of_ends
+from rlstats.datasets.evidence import usual_length
 from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.layouts.step_files import STEP_FILES
 from rlstats.datasets.reading import Reading
-from rlstats.datasets.roles import role_by_name
+from rlstats.datasets.roles import GivenRoles, role_of
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
 from rlstats.files.location import Location
-from rlstats.files.places import locate
 from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
@@ -31,6 +35,7 @@ from rlstats.storage.registry import known_formats, open_store
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000
 STEPS_AT_ONCE = 1 << 22
+_BYTES_AT_ONCE = 64 << 20
 _FILES_FOR_A_PROCESS = 200
 # A shape costs a file nothing to declare, and a plan grows with it.
 MAX_ARRAY_BYTES = 10**14
@@ -68,6 +73,8 @@ class Source:
     fingerprint: Fingerprint | None
     linked_files: tuple[Location, ...] = ()
     strays: tuple[str, ...] = ()
+    guess: Guess = Guess("")  # noqa: RUF009
+    """What was inferred about it."""
 
     @property
     def path(self) -> Path:  # TRANSITIONAL: use location
@@ -97,7 +104,6 @@ def list_candidates(datasets: Sequence[Location], job: Job) -> list[Candidate]:
 
 
 def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> list[Survey]:
-    datasets = [locate(path) for path in datasets]  # TRANSITIONAL
     listed = list_candidates(datasets, job)
     outlines = job.map_in_processes(functools.partial(_outline, options), listed, _FILES_FOR_A_PROCESS)
     with_data = {outline.source.argument for outline in outlines if outline}
@@ -106,6 +112,14 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
             raise RlstatsError(
                 f"{named} holds no {known_formats()} data, and so no episodes. Check the path."
             )
+    patterns = {outline.source.guess.pattern for outline in outlines if outline and outline.source.layout}
+    if len(patterns) == 2 and None in patterns and not options.reading.layout:
+        # A file with a single episode shows no pattern of its own.
+        reading = replace(options.reading, episode_pattern=max(patterns, key=bool))
+        if all(
+            outline.source.layout in (*layouts.GENERIC, "numbered", "") for outline in outlines if outline
+        ):
+            return survey(datasets, options._replace(reading=reading), job)
     surveys = _list_large_stores([outline for outline in outlines if outline], options, job)
     surveys = without_linked(surveys, set(datasets))
     if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
@@ -129,12 +143,16 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
         mark = fingerprint(store.files(), path) if options.fingerprints else None
         if mark and mark.digest in options.known:
             return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
-        layout = layouts.named(options.reading.layout) if options.reading.layout else layouts.detect(store)
+        guess = layouts.detect(store, options.reading)
+        layout = layouts.named(guess.layout, guess.pattern)
         parts = layout.parts(store)
-        now = parts if len(parts) <= PARTS_AT_ONCE else []
-        surveyed = [_survey_part(store, layout, options, part) for part in now]
+        now = parts if len(_batches(parts, PARTS_AT_ONCE)) < 2 else []
+        listed = [_list_part(store, layout, part) for part in now]
+        if len(listed) == 1:
+            guess = layouts.refine(store, fields_of(listed[0]), guess, options.reading)
+        surveyed = [_split_part(store, guess, options.reading, part) for part in listed]
         linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
-        source = Source(path, argument, kind, store.format, layout.name, mark, linked, strays)
+        source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess)
     return Survey(source, surveyed, parts[len(now) :])
 
 
@@ -144,9 +162,9 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
         PARTS_AT_ONCE, min(5 * PARTS_AT_ONCE, sum(len(s.postponed) for s in surveys) // (4 * job.team.size))
     )
     batches = [
-        (index, found.source, found.postponed[start : start + size])
+        (index, found.source, batch)
         for index, found in enumerate(surveys)
-        for start in range(0, len(found.postponed), size)
+        for batch in _batches(found.postponed, size)
     ]
     results = job.map_in_processes(functools.partial(_survey_batch, options), batches, 2) if batches else []
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):
@@ -162,11 +180,14 @@ def _survey_batch(
 ) -> tuple[list[PartSurvey], set[Location]]:
     _, source, parts = batch
     with _opened(source.location, source.kind) as store:
-        layout = layouts.named(source.layout)
-        return [_survey_part(store, layout, options, part) for part in parts], store.linked_files
+        layout = layouts.named(source.layout, source.guess.pattern)
+        listed = [_list_part(store, layout, part) for part in parts]
+        return [
+            _split_part(store, source.guess, options.reading, part) for part in listed
+        ], store.linked_files
 
 
-def _survey_part(store: Store, layout: Layout, options: SurveyOptions, part: Part) -> PartSurvey:
+def _list_part(store: Store, layout: Layout, part: Part) -> PartSurvey:
     arrays = tuple([array for path in part.paths for array in store.arrays(path)])
     if part.name and len(arrays) == 1 and arrays[0].path == part.name and arrays[0].spec.problem:
         raise store.fault(arrays[0], arrays[0].spec.problem)
@@ -178,15 +199,30 @@ def _survey_part(store: Store, layout: Layout, options: SurveyOptions, part: Par
                 "metadata, or split it among several files.",
             )
     names = _shared(tuple([layout.field_name(part.name, array.path) for array in arrays]))
-    rule = options.reading.episode_ends or (
-        layout.rule and layout.rule(dict(zip(names, arrays, strict=True)))
-    )
-    surveyed = PartSurvey(part.name, names, arrays, _count_steps(layout.name, rule, names, arrays), rule)
-    if rule is None or surveyed.steps > STEPS_AT_ONCE:
-        return surveyed
-    return _closed(
-        surveyed, marked_ends(store, fields_of(surveyed), rule, surveyed.steps, range(surveyed.steps))
-    )
+    return PartSurvey(part.name, names, arrays, 0)
+
+
+def _split_part(store: Store, guess: Guess, reading: Reading, part: PartSurvey) -> PartSurvey:
+    layout, rule = layouts.named(guess.layout), reading.episode_ends or guess.rule
+    if layout in (EPISODE_AXIS, STEP_FILES) or any(one.weight == "ambiguous" for one in guess.assumptions):
+        return part._replace(steps=1)  # Its steps are known only once the dataset is assembled.
+    rule = rule or (layout.rule and layout.rule(fields_of(part)))
+    steps = guess.steps or _count_steps(store, layout, rule, reading.roles, part)
+    part = part._replace(steps=steps, rule=rule)
+    if rule is None or steps > STEPS_AT_ONCE:
+        return part
+    if any(one.weight == "unclear" for one in guess.assumptions) and reading.strict and not reading.keys:
+        return part._replace(rule=None)
+    return _closed(part, marked_ends(store, fields_of(part), rule, steps, range(steps)))
+
+
+def _batches(parts: list[Part], most: int) -> list[list[Part]]:
+    weights = itertools.accumulate(max(1.0, most * part.cost / _BYTES_AT_ONCE) for part in parts)
+    numbered = zip(weights, parts, strict=True)
+    return [
+        [part for _, part in run]
+        for _, run in itertools.groupby(numbered, lambda pair: (pair[0] - 1) // most)
+    ]
 
 
 @functools.lru_cache(maxsize=256)
@@ -195,22 +231,28 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _count_steps(layout: str, rule: str | None, names: tuple[str, ...], arrays: tuple[Array, ...]) -> int:
+def _count_steps(store: Store, layout: Layout, rule: str | None, given: GivenRoles, part: PartSurvey) -> int:
     """Observations may have a row more than there are steps, so they are asked last."""
-    for witnesses in _witnesses(layout, rule, names):
-        lengths = [arrays[i].spec.shape[0] for i in witnesses if arrays[i].spec.shape]
-        if lengths and lengths.count(lengths[0]) == len(lengths):
-            return lengths[0]
-        if lengths:
-            return collections.Counter(sorted(lengths, key=lambda n: n or np.inf)).most_common(1)[0][0]
-    return 0
+    stepping, others = (
+        [part.arrays[i].spec.shape[0] for i in witnesses if part.arrays[i].spec.shape]
+        for witnesses in _witnesses(layout.name, rule, given, part.fields)
+    )
+    if stepping:
+        return stepping[0] if stepping.count(stepping[0]) == len(stepping) else usual_length(stepping)
+    if rule and (steps := steps_implied(store, fields_of(part), rule)):
+        return steps
+    if layout.inferred and others:
+        return max(others) - (max(others) - 1 in others)
+    return usual_length(others or [0])
 
 
 @functools.lru_cache(maxsize=256)
-def _witnesses(layout: str, rule: str | None, names: tuple[str, ...]) -> tuple[list[int], list[int]]:
+def _witnesses(
+    layout: str, rule: str | None, given: GivenRoles, names: tuple[str, ...]
+) -> tuple[list[int], list[int]]:
     static, tables = layouts.named(layout).static, tables_of_ends(rule)
     stepped = [i for i, name in enumerate(names) if not name.startswith(static) and name not in tables]
-    return [i for i in stepped if role_by_name(names[i]) in ("action", "reward", "flag")], stepped
+    return [i for i in stepped if role_of(names[i], given) in ("action", "reward", "flag")], stepped
 
 
 def fields_of(part: PartSurvey) -> Mapping[str, Array]:
@@ -251,7 +293,7 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
 
 
 def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
-    return tuple(sorted({locate(file) for file in files}, key=str))  # TRANSITIONAL locate
+    return tuple(sorted(set(files), key=str))
 
 
 def without_linked(surveys: list[Survey], named: set[Location]) -> list[Survey]:
@@ -274,6 +316,10 @@ def _with_linked_fingerprint(source: Source) -> Source:
         own, linked = source.fingerprint, fingerprint(source.linked_files)
     digest = hashlib.sha256(f"{own.digest}{linked.digest}".encode()).hexdigest()[:32]
     both = Fingerprint(
-        own.size + linked.size, digest, own.sampled or linked.sampled, f"{own.stamp}:{linked.stamp}"
+        own.size + linked.size,
+        digest,
+        own.sampled or linked.sampled,
+        f"{own.stamp}:{linked.stamp}",
+        own.dates + linked.dates,
     )
     return replace(source, fingerprint=both)

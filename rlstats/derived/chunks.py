@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Json
 from rlstats.datasets.column_names import ColumnNames, column_names
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.poses import POSE_FORMATS
 from rlstats.errors import RlstatsError, UsageError, log, some

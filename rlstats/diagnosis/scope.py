@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.selection import matching
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import basis_of

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.roles import END_FLAGS
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.hits import place_of
@@ -38,7 +38,9 @@ class Structure:
         if field.problem:
             broken = [i for i, array in enumerate(field.arrays) if array.spec.problem]
             remedy = "None of this field's values were checked."
-            yield self._in_arrays(FAULT, "unreadable-field", field, broken, field.problem, remedy)
+            yield self._in_arrays(
+                WARNING if field.optional else FAULT, "unreadable-field", field, broken, field.problem, remedy
+            )
         for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
             affected = [i for i, array in enumerate(field.arrays) if array.spec.caution == caution]
             remedy = "Put that right in the store: a trainer's loader may read other values than you expect."
@@ -57,7 +59,8 @@ class Structure:
         counts_steps = field.role in ("action", "reward") or field.name.lower() in END_FLAGS
         extra = 0 if counts_steps else field.extra_rows
         steps = self._dataset.part_steps[field.parts]
-        differs = (field.lengths != steps + extra) & self._wanted[field.parts]
+        due = self._dataset.due_rows(field) if extra else steps
+        differs = (field.lengths != due) & self._wanted[field.parts]
         odd = [i for i in np.flatnonzero(differs).tolist() if not field.arrays[i].spec.problem]
         if not odd:
             return
@@ -71,7 +74,7 @@ class Structure:
         remedy = (
             "Rows will be paired with the wrong steps. Cut the fields to one length, or drop those episodes."
         )
-        rows = np.minimum(field.lengths, steps + extra)
+        rows = np.minimum(field.lengths, due)
         yield self._in_arrays(FAULT, "length", field, odd, message, remedy, rows=rows)
 
     def _missing(self, field: Field) -> Iterator[Finding]:

@@ -22,6 +22,8 @@ class Fingerprint(NamedTuple):
     """Whether some bytes were left out of the digest."""
     stamp: str
     """Inodes, a colon, then sizes and times. Writing, replacing, adding or removing a file changes it."""
+    dates: str = ""
+    """Of the sizes and times alone, which a careful copy keeps."""
 
 
 def stamp(files: Sequence[Location]) -> str:
@@ -37,7 +39,6 @@ def _stamp(states: list[FileState]) -> str:
 
 def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fingerprint:
     """Hash the files' sizes, their names below `root`, and their bytes: all up to 1 MiB, else 64 samples."""
-    files = [locate(file) for file in files]  # TRANSITIONAL
     states = [file.state() for file in files]
     starts = [0, *itertools.accumulate(state.size for state in states)]
     names = [f"/{path}" if root and (path := file.path_below(root)) else "" for file in files]
@@ -47,7 +48,8 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
     for index, spans in windows.items():
         for data in files[index].open().read_ranges(spans):
             digest.update(data.data)
-    return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states))
+    dates = hashlib.sha256(repr([(state.size, state.version) for state in states]).encode()).hexdigest()[:12]
+    return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states), dates)
 
 
 def _samples(starts: list[int]) -> dict[int, list[range]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import select_fields
 from rlstats.datasets.stream import Stream

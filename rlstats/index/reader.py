@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Ints, PathLike
-from rlstats.datasets.fields import CORE_ROLES, Field
-from rlstats.datasets.normalized import target_of
-from rlstats.datasets.provenance import normalized_fields
+from rlstats.datasets.field import Field
+from rlstats.datasets.normalized import normalized_fields, target_of
+from rlstats.datasets.roles import CORE_ROLES
 from rlstats.datasets.selection import apply_verdict, select_episodes, select_fields
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats, as_stats
@@ -58,7 +58,8 @@ class RowReader:
         self._window: int | None = origin.header.scheme.get("window")
         self._starts = np.append(0, origin.ends[:-1])
         self._steps = origin.steps(self._dataset)
-        chosen = select_episodes(self._dataset, origin.header.scheme.get("episodes"))
+        positions = origin.header.scheme.get("episodes")
+        chosen = select_episodes(self._dataset, positions and f"positions={positions}")
         self._selected = as_mask(chosen, len(self._steps))
         self._entries = self._choose(as_list(keys))
         self._normalizers = (

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, some
 from rlstats.index.inputs import NumberFile

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlstats.datasets.dataset import Dataset, open_dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.errors import some
@@ -45,6 +45,8 @@ class Inspection:
     steps: int
     boundary: str
     fields: Mapping[str, FieldReport]
+    assumptions: tuple[str, ...] = ()
+    """The evidence for this reading, and what is in doubt."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,6 +94,7 @@ def inspect(
                 name: _report(f, verdict(f, fit_verdict), verdict(f, apply_verdict))
                 for name, f in dataset.fields.items()
             },
+            tuple(one.text for one in dataset.assumptions),
         )
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location

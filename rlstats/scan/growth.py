@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.fields import CORE_ROLES, Field
+from rlstats.datasets.field import Field
+from rlstats.datasets.roles import CORE_ROLES
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import fingerprint

@@ -13,7 +13,7 @@ from rlstats.aliases import Ints, Json
 from rlstats.datasets.cameras import CAMERA_KINDS, COMPRESSED_KINDS, Camera, chosen_cameras, with_cameras
 from rlstats.datasets.column_names import names_by_source
 from rlstats.datasets.dataset import Dataset, open_dataset
-from rlstats.datasets.fields import Field
+from rlstats.datasets.field import Field
 from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching
 from rlstats.datasets.stream import Stream

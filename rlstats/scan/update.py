@@ -96,7 +96,7 @@ def open_uncounted(
     surveys = survey(paths, SurveyOptions(options.reading, True, frozenset(counted)), job)
     new = [found for found in surveys if _digest(found.source) not in counted]
     known = [found.source for found in surveys if _digest(found.source) in counted]
-    dataset = assemble(new) if new else None
+    dataset = assemble(new, options.reading) if new else None
     grown = job.team.on_root(lambda: _grown(dataset, earlier, known)) if dataset else {}
     _refuse_changed(earlier, known, [found.source for i, found in enumerate(new) if i not in grown])
     _warn_about_copies(earlier, known)

@@ -79,3 +79,8 @@ def open_store(location: Location, kind: str) -> Store:
     with io_errors(f"read {location}"):
         store: Store = resolve_name(FORMATS[kind].reader)(location)
     return store
+
+
+def family_of(version: str) -> str:
+    """The row of a store's format: `zarr` for `zarr2`."""
+    return version if version in FORMATS else version.rstrip("0123456789")

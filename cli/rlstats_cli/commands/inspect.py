@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import rlstats
 from rlstats_cli import console, options
+from rlstats_cli.wording import paragraph
 
 if TYPE_CHECKING:
     from rlstats.pipelines.inspect import FieldReport, Inspection
@@ -37,7 +38,10 @@ def _render(report: Inspection) -> None:
     if report.episodes:
         unfinished = f" ({report.unfinished_episodes:,} unfinished)" if report.unfinished_episodes else ""
         console.echo(f"Episodes  {report.episodes:,}{unfinished}, {report.steps:,} steps")
-    console.echo(f"Boundary  {console.printable(report.boundary)}\n")
+    console.echo(f"Boundary  {console.printable(report.boundary)}")
+    for assumption in report.assumptions:
+        console.echo("\n".join(paragraph(assumption, "Assumed   ", " " * 10)))
+    console.echo()
     fields = report.fields.items()
     facts = [
         [

@@ -1,27 +1,99 @@
-"""The layouts that are detected, most specific first."""
+"""Every layout, and how a store's is told: by its owner's names first, and else by its structure."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlstats.datasets.assumptions import Assumption, Guess
+from rlstats.datasets.evidence import guess_flat
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.layouts.d3rlpy import D3RLPY, D3RLPY_V1
-from rlstats.datasets.layouts.flat import D4RL, PLAIN, REPLAY_BUFFER
+from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, guess_axis
+from rlstats.datasets.layouts.flat import D4RL, FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.datasets.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
 from rlstats.datasets.layouts.lerobot import LEROBOT
+from rlstats.datasets.layouts.patterns import EpisodePattern, numbered
+from rlstats.datasets.layouts.rlds import RLDS
+from rlstats.datasets.layouts.siblings import guess_pattern, names_stored_arrays
+from rlstats.datasets.layouts.step_files import STEP_FILES
+from rlstats.datasets.provenance import read_record
+from rlstats.datasets.reading import Reading
 from rlstats.errors import UsageError, suggest
-from rlstats.storage.base import Store
+from rlstats.storage.base import Array, Store
 
+# In the order in which they are tried.
 LAYOUTS = {
     layout.name: layout
-    for layout in (REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, LEROBOT, D4RL, PLAIN)
+    for layout in (
+        *(RLDS, REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, LEROBOT, D4RL, PLAIN),
+        *(FLAT, numbered("{episode}/{field}"), EPISODE_AXIS, STEP_FILES),
+    )
 }
+# These say little of a store, so its structure gets a say.
+GENERIC = (D4RL.name, PLAIN.name)
 
 
-def detect(store: Store) -> Layout:
-    names = store.members()
-    return next(layout for layout in LAYOUTS.values() if layout.matches(store, names))
-
-
-def named(name: str) -> Layout:
+def named(name: str, pattern: str | None = None) -> Layout:
     if name not in LAYOUTS:
         raise UsageError(f"there is no layout {name!r}. {suggest(name, LAYOUTS)}")
-    return LAYOUTS[name]
+    if pattern and name != "numbered":
+        raise UsageError(f"--episode-pattern takes the place of --layout {name}. Pass one of them.")
+    return numbered(pattern) if pattern else LAYOUTS[name]
+
+
+def detect(store: Store, reading: Reading) -> Guess:
+    """As far as names and shapes tell. `refine` goes on once the arrays are listed."""
+    if reading.episode_pattern or reading.layout not in (None, "numbered"):
+        return Guess(reading.layout or "numbered", reading.episode_pattern)
+    names = store.members()
+    name = reading.layout or next(layout.name for layout in LAYOUTS.values() if layout.matches(store, names))
+    guess = guess_pattern(store, reading.roles) if name in (*GENERIC, "numbered") else None
+    if not guess or not guess.pattern:
+        return Guess(name, assumptions=guess.assumptions if guess else ())
+    if not reading.layout and names_stored_arrays(
+        store, guess.pattern, [*reading.keys, *read_record(store).fields]
+    ):
+        return Guess(name, assumptions=(_as_stored(f"--episode-pattern '{guess.pattern}'"),))
+    return guess
+
+
+def refine(store: Store, fields: Mapping[str, Array], guess: Guess, reading: Reading) -> Guess:
+    """For a store that is one part."""
+    if (
+        reading.layout not in (None, FLAT.name)
+        or guess.layout not in (*GENERIC, FLAT.name)
+        or reading.row_axes > 1
+    ):
+        return guess
+    axis = None if reading.layout else guess_axis(store, fields, reading.roles)
+    if axis and not axis.assumptions and _wanted_as_stored(store, fields, reading):
+        axis = Guess(PLAIN.name, assumptions=(_as_stored("--layout episode-axis"),))
+    if axis and not axis.assumptions:
+        return axis
+    found = (
+        Guess(guess.layout)
+        if reading.episode_ends or (axis and guess.layout == PLAIN.name)
+        else guess_flat(store, fields, reading.roles, guess.layout)
+    )
+    return found._replace(
+        assumptions=guess.assumptions + (axis.assumptions if axis else ()) + found.assumptions
+    )
+
+
+def _wanted_as_stored(store: Store, fields: Mapping[str, Array], reading: Reading) -> bool:
+    """By a key, or by a copy that was normalized with a statistic for each step."""
+    recorded = {
+        name: entry.get("statistics", {}).get("mean") for name, entry in read_record(store).fields.items()
+    }
+    return any(key.strip("/") in fields for key in reading.keys) or any(
+        name in fields and np.shape(mean) == fields[name].spec.shape[1:] for name, mean in recorded.items()
+    )
+
+
+def _as_stored(option: str) -> Assumption:
+    return Assumption(
+        f"arrays that are named by their stored paths are read as stored. To read episodes, pass {option}",
+        "doubt",
+    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Store
 
 
@@ -16,6 +16,25 @@ class Part(NamedTuple):
     name: str
     paths: tuple[str, ...]
     """Groups or arrays in the store."""
+    cost: int = 0
+    """The bytes that listing it reads, if that is more than its metadata."""
+
+
+def never(store: Store, names: list[str]) -> bool:
+    """For a layout that is inferred, and so has no names to be known by."""
+    return False
+
+
+def listed_in_mask(store: Store, split: str) -> list[str]:
+    """As robomimic keeps its splits."""
+    if split not in store.members("mask"):
+        raise RlstatsError(
+            f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"
+        )
+    listed = [
+        name for array in store.arrays(f"mask/{split}") for name in store.read_whole(array).ravel().tolist()
+    ]
+    return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
 
 
 def whole_store(store: Store) -> list[Part]:
@@ -48,15 +67,7 @@ class Layout:
     """False if arrays need not have equal lengths."""
     strays: Callable[[Store], list[str]] = lambda store: []
     """What lies among the episodes, and is not named like one."""
-
-
-def numbered_groups(store: Store, container: str, prefix: str) -> list[Part]:
-    """`demo_2` comes before `demo_10`, as in the owners' loaders and unlike in h5py's listing."""
-    names = [name for name in store.members(container) if is_numbered(name, prefix)]
-    names.sort(key=lambda name: int(name[len(prefix) :]))
-    paths = [f"{container}/{name}" if container else name for name in names]
-    return [Part(path, (path,)) for path in paths]
-
-
-def is_numbered(name: str, prefix: str) -> bool:
-    return re.fullmatch(f"(?i){prefix}[0-9]+", name) is not None
+    split: Callable[[Store, str], list[str]] = listed_in_mask
+    """The names of the parts in a split, without their container."""
+    numbered_by: str | None = None
+    """The field that holds the owner's number for each episode."""

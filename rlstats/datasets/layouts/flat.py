@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
-from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.evidence import D4RL_STATIC, flag_rule
+from rlstats.datasets.layouts.base import Layout, Part, never
 from rlstats.datasets.roles import END_FLAGS, START_FLAGS, role_by_name
 from rlstats.storage.base import Array, Store
 
@@ -13,13 +13,6 @@ from rlstats.storage.base import Array, Store
 def _is_setting(array: Array) -> bool:
     """A scalar, such as `timeout = 1000`, is no flag."""
     return not array.spec.shape and not array.spec.problem
-
-
-def _flag_rule(fields: Mapping[str, Array]) -> str:
-    names = [name for name, array in fields.items() if not _is_setting(array)]
-    ends = [name for name in names if name.lower() in END_FLAGS]
-    starts = [f"starts:{name}" for name in names if name.lower() in START_FLAGS]
-    return "+".join(sorted(ends) or starts) or "none"
 
 
 def _is_d4rl(store: Store, names: list[str]) -> bool:
@@ -36,7 +29,9 @@ def _is_d4rl(store: Store, names: list[str]) -> bool:
     return all(spec.problem or (spec.shape and math.prod(spec.shape[1:]) == 1) for spec in specs)
 
 
-D4RL = Layout("d4rl", _is_d4rl, rule=_flag_rule, static=("metadata/", "virtual/"))
+D4RL = Layout("d4rl", _is_d4rl, rule=flag_rule, static=D4RL_STATIC)
+# Its rule comes from the evidence in each file.
+FLAT = Layout("flat", never, boundary="one file each", static=D4RL_STATIC, inferred=True)
 
 
 def _replay_role(name: str) -> str | None:

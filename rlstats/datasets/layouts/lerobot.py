@@ -10,6 +10,7 @@ from rlstats.datasets.layouts.base import Layout
 # Not `next.done`, which many datasets lack and some set on several rows of an episode.
 LEROBOT = Layout(
     "lerobot",
-    lambda store, names: "episode_index" in names and "frame_index" in names,
+    lambda store, names: "episode_index" in names and not {"frame_index", "timestamp"}.isdisjoint(names),
     rule=lambda fields: "ids:episode_index",
+    numbered_by="episode_index",
 )

@@ -6,7 +6,8 @@ import itertools
 import json
 import re
 
-from rlstats.datasets.layouts.base import Layout, Part, numbered_groups
+from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.layouts.patterns import EpisodePattern
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Store
 
@@ -16,7 +17,8 @@ _SLICE = re.compile(rf"([\w-]+)(?:\[(?:{_BOUND})?(:)?(?:{_BOUND})?\])?")
 
 def _episodes(store: Store) -> list[Part]:
     return [
-        part._replace(cost=store.listing_bytes(part.name)) for part in numbered_groups(store, "", "episode_")
+        part._replace(cost=store.listing_bytes(part.name))
+        for part in EpisodePattern("episode_{episode}").parts(store)
     ]
 
 

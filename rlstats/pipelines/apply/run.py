@@ -19,8 +19,7 @@ from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.dataset import as_paths, open_dataset
-from rlstats.datasets.normalized import open_as_fitted
-from rlstats.datasets.provenance import read_records
+from rlstats.datasets.normalized import open_as_fitted, read_records
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location

@@ -85,7 +85,7 @@ def _open(
     surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
     if not surveys:
         raise first
-    return assemble(surveys), [outcome.finding for outcome in outcomes if outcome.finding]
+    return assemble(surveys, reading), [outcome.finding for outcome in outcomes if outcome.finding]
 
 
 def _survey_alone(reading: Reading, candidate: Candidate) -> _Outcome:
@@ -98,7 +98,7 @@ def _survey_alone(reading: Reading, candidate: Candidate) -> _Outcome:
             else []
         )
         if surveys:
-            assemble(surveys).close()
+            assemble(surveys, reading).close()
         return surveys
 
     try:

@@ -1,0 +1,113 @@
+"""Paths that name an episode and a field, as `run{episode}/{field}` and `{field}_{episode}` do."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from rlstats.datasets.layouts.base import Layout, Part, never, path_within
+from rlstats.errors import UsageError
+from rlstats.storage.base import Store
+from rlstats.storage.discovery import natural_key
+
+DIGITS, ANY_NUMBER = "[0-9]+", "[0-9][^/]*?"
+_DEEPEST_FIELD = 4
+
+
+class EpisodePattern:
+    def __init__(self, text: str, number: str = ANY_NUMBER) -> None:
+        """`number` is what `{episode}` stands for, unless it is a whole name."""
+        self.text, head = text, text.strip("/").removesuffix("/{field}")
+        pieces = re.split(r"(\{episode\}|\{field\})", head)
+        if (
+            text.count("{episode}") != 1
+            or text.count("{field}") > 1
+            or re.search("[{}]", "".join(pieces[::2]))
+        ):
+            raise UsageError(
+                f"--episode-pattern needs {{episode}} once and {{field}} at most once, as in "
+                f"'run{{episode}}/{{field}}', not {text!r}."
+            )
+        self._is_whole_name = "{episode}" in head.split("/")
+        self._container, self._is_one_group = pieces[0].rpartition("/")[0], "{field}" not in head
+        self._depth = head.count("/") + _DEEPEST_FIELD * ("{field}" in head.partition("{episode}")[0])
+        whole_name = "[^/]+" if self._is_one_group else "[^/]*[0-9][^/]*"
+        holes = {
+            "{episode}": f"(?P<episode>{whole_name if self._is_whole_name else number})",
+            "{field}": "(?P<field>[^/]+)" if head.endswith("{field}") else "(?P<field>.+)",
+        }
+        expression = "".join(holes.get(piece) or re.escape(piece) for piece in pieces)
+        self._whole, self._start = (
+            re.compile(expression, re.I),
+            re.compile(f"{expression}(?:/(?P<rest>.+))?", re.I),
+        )
+
+    def read(self, path: str) -> tuple[str, str] | None:
+        """The episode and the field of an array."""
+        match = self._start.fullmatch(path)
+        if not match:
+            return None
+        return match["episode"], "/".join(
+            filter(None, [match.groupdict().get("field"), match["rest"]])
+        ) or "data"
+
+    def field_name(self, part: str, path: str) -> str:
+        return path_within(part, path) if self._is_one_group else (self.read(path) or (part, path))[1]
+
+    def parts(self, store: Store) -> list[Part]:
+        """`demo_2` comes before `demo_10`, as in the owners' loaders and unlike in h5py's listing."""
+        paths = self._sorted_out(store)[0]
+        numbers = sorted(paths, key=int if all(map(str.isdecimal, paths)) else natural_key)  # type: ignore[arg-type]
+        if self._is_one_group:
+            return [Part(path, (path,)) for number in numbers for path in paths[number]]
+        return [Part(f"episode {number}", tuple(paths[number])) for number in numbers]
+
+    def strays(self, store: Store) -> list[str]:
+        return self._sorted_out(store)[1]
+
+    def _sorted_out(self, store: Store) -> tuple[dict[str, list[str]], list[str]]:
+        paths: dict[str, list[str]] = {}
+        strays: list[str] = []
+
+        def visit(group: str, names: list[str]) -> None:
+            for path in (f"{group}/{name}" if group else name for name in names):
+                if match := self._whole.fullmatch(path):
+                    paths.setdefault(match["episode"], []).append(path)
+                elif path.count("/") < self._depth and (inner := store.members(path)):
+                    visit(path, inner)
+                else:
+                    strays.append(path)
+
+        visit(self._container, store.members(self._container))
+        unnumbered = [name for name in paths if not re.search("[0-9]", name)]
+        for name in unnumbered if 2 * len(unnumbered) < len(paths) else ():
+            strays += paths.pop(name)
+        return paths, strays
+
+    def has_groups(self, store: Store, names: list[str]) -> bool:
+        """Whether an episode of this name is there, and is a group."""
+        if self._container:
+            names = [f"{self._container}/{name}" for name in store.members(self._container)]
+        first = next(filter(self._whole.fullmatch, names), None)
+        return first is not None and [a.path for a in store.arrays(first) if not a.spec.problem] != [first]
+
+
+def grouped(name: str, group: str, **traits: Any) -> Layout:
+    """A layout with one numbered group for each episode."""
+    pattern = EpisodePattern(f"{group}{{episode}}/{{field}}", DIGITS)
+    return Layout(name, pattern.has_groups, pattern.parts, boundary=f"one group each ({group}N)", **traits)
+
+
+@functools.lru_cache(maxsize=64)
+def numbered(text: str) -> Layout:
+    pattern = EpisodePattern(text)
+    return Layout(
+        "numbered",
+        never,
+        pattern.parts,
+        pattern.field_name,
+        boundary=f"by name ({text})",
+        inferred=True,
+        strays=pattern.strays,
+    )
