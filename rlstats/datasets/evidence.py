@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.boundaries import TABLES, ends_listed, marked_ends, parse_rule
+from rlstats.datasets.boundaries import TABLES, ends_listed, marked_ends, parse_rule, tables_of_ends
 from rlstats.datasets.roles import CORE_ROLES, GivenRoles, given_role, hints_in, role_of, signal_of
 from rlstats.errors import some
 from rlstats.storage.base import Array, Store
@@ -54,9 +54,9 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
     """`fallback` is the layout that the names alone suggest. It stays if the evidence adds nothing."""
     evidence = _Evidence(store, fields, given)
     by_name = flag_rule(evidence.per_step, given)
-    splits = [
-        split for split in dict.fromkeys(evidence.proposals(by_name)) if not evidence.unexplained(split)
-    ]
+    proposed = dict.fromkeys(evidence.proposals(by_name))
+    tables = {name for split in proposed for name in tables_of_ends(split.rule)}
+    splits = [split for split in proposed if tables.issuperset(evidence.unexplained(split))]
     usual = Split(by_name, evidence.steps, True)
     unexplained = evidence.unexplained(usual)
     if by_name != "none" and not unexplained:

@@ -14,7 +14,7 @@ from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, guess_axis
 from rlstats.datasets.layouts.flat import D4RL, FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.datasets.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
 from rlstats.datasets.layouts.lerobot import LEROBOT
-from rlstats.datasets.layouts.patterns import EpisodePattern, numbered
+from rlstats.datasets.layouts.patterns import numbered
 from rlstats.datasets.layouts.rlds import RLDS
 from rlstats.datasets.layouts.siblings import guess_pattern, names_stored_arrays
 from rlstats.datasets.layouts.step_files import STEP_FILES

@@ -6,10 +6,6 @@ import os
 from typing import Any
 
 from rlstats.aliases import PathLike
-from rlstats.datasets.provenance import normalized_fields
-import numpy as np
-
-from rlstats.aliases import Floats, PathLike
 from rlstats.datasets.normalized import normalized_fields
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
