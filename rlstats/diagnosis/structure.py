@@ -132,6 +132,19 @@ class Structure:
             remedy = "Its episodes count twice. Remove it, unless you mean that."
             yield Finding(WARNING, "copy", None, message, remedy, len(pairs), places=places)
 
+    def contradictions(self, job: Job) -> list[Finding]:
+        """Every rank must call this."""
+        dataset = self._dataset
+        found = job.map(
+            "", np.ones(len(dataset.sources), np.int64), lambda i: dataset.store(i).contradictions()
+        )
+        remedy = "The dataset's own loader will take the wrong rows. Correct the metadata."
+        return [
+            Finding(FAULT, "metadata", None, message, remedy, places=(Place(str(source.location)),))
+            for source, messages in zip(dataset.sources, found, strict=True)
+            for message in messages
+        ]
+
     def absent_chunks(self, fields: Sequence[Field], job: Job) -> list[Finding]:
         """Every rank must call this."""
         own = [self._count_absent(field, job) for field in fields]
