@@ -17,18 +17,21 @@ from rlstats.datasets.layouts import GENERIC
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, unfold
 from rlstats.datasets.layouts.flat import FLAT, PLAIN
+from rlstats.datasets.layouts.rlds import BEFORE_LAST, FIRST_ROWS, RLDS
 from rlstats.datasets.layouts.step_files import STEP_FILES, File, are_episodes, are_steps, stack
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.survey import PartSurvey, Survey, fields_of
-from rlstats.datasets.views import ViewStore
-from rlstats.errors import RlstatsError
-from rlstats.storage.base import Store
+from rlstats.datasets.views import Cropped, ViewStore
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.storage.base import Array, Store
 from rlstats.storage.registry import open_store
 
 
 def arranged(surveys: Sequence[Survey], reading: Reading) -> list[Survey]:
     """With one layout for all, and with views where the steps are not the stored rows."""
     kinds = {found.source.layout for found in surveys}
+    if reading.episode_ends == BEFORE_LAST:
+        return [_before_last(number, found) for number, found in enumerate(surveys)]
     if kinds == {EPISODE_AXIS.name}:
         return [_unfolded(number, found, reading) for number, found in enumerate(surveys)]
     if (
@@ -102,3 +105,26 @@ def _cut(store: Store, part: PartSurvey, rule: str | None) -> PartSurvey:
         return part
     marked = np.union1d(part.ends, marked_ends(store, fields_of(part), rule, part.steps, range(part.steps)))
     return part._replace(rule=rule, ends=close_episodes(marked, rule, part.steps)[0])
+
+
+def _before_last(number: int, found: Survey) -> Survey:
+    """Each episode's last step becomes what RLDS defines it as: the final observation, and no transition."""
+    if found.source.layout != RLDS.name:
+        raise UsageError(
+            f"--episode-ends {BEFORE_LAST} is for RLDS, which {found.source.location} is not. Leave it out."
+        )
+    shorter = functools.cache(
+        lambda spec: spec._replace(shape=(spec.shape[0] - 1, *spec.shape[1:]), chunks=None)
+    )
+
+    def cropped(name: str, array: Array) -> Array:
+        first, spec = FIRST_ROWS.get(name.partition("/")[0]), array.spec
+        if first is None or spec.problem or not spec.shape[0]:
+            return array
+        return Array(array.path, shorter(spec), Cropped(number, array, first))
+
+    parts = [
+        part._replace(arrays=tuple(map(cropped, part.fields, part.arrays)), steps=max(part.steps - 1, 0))
+        for part in found.parts
+    ]
+    return found._replace(parts=parts)

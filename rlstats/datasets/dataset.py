@@ -23,9 +23,9 @@ from rlstats.datasets.casting import assumptions_about
 from rlstats.datasets.field import Field
 from rlstats.datasets.fields import build_fields
 from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.layouts.rlds import BEFORE_LAST
 from rlstats.datasets.layouts.step_files import STEP_FILES
 from rlstats.datasets.reading import Reading
-from rlstats.datasets.roles import GivenRoles
 from rlstats.datasets.survey import PartSurvey, Source, Survey, SurveyOptions, survey
 from rlstats.datasets.views import ViewStore, is_view
 from rlstats.errors import RlstatsError, some, suggest
@@ -63,12 +63,14 @@ class Dataset:
     In the plain layout each file passes for one episode, and `has_episodes` is False.
     """
 
-    def __init__(self, surveys: Sequence[Survey], roles: GivenRoles = ()) -> None:
+    def __init__(self, surveys: Sequence[Survey], reading: Reading) -> None:
+        roles = reading.roles
         self.sources: list[Source] = [found.source for found in surveys]
         self.layout = layouts.named(self.sources[0].layout, self.sources[0].guess.pattern)
         self._stores: cachetools.LRUCache[int, Store] = cachetools.LRUCache(_OPEN_STORES)
         self._lock = threading.Lock()
         parts = [part for found in surveys for part in found.parts]
+        self._has_views = self.layout in (EPISODE_AXIS, STEP_FILES) or reading.episode_ends == BEFORE_LAST
         self.part_names = [part.name for part in parts]
         self.part_sources: Ints = np.repeat(np.arange(len(surveys)), [len(found.parts) for found in surveys])
         self.part_steps: Ints = np.array([part.steps for part in parts], np.int64)
@@ -144,9 +146,7 @@ class Dataset:
     def store_of_part(self, part: int) -> Store:
         """What reads the arrays of this part's fields."""
         source = int(self.part_sources[part])
-        return (
-            ViewStore(self.store, source) if self.layout in (EPISODE_AXIS, STEP_FILES) else self.store(source)
-        )
+        return ViewStore(self.store, source) if self._has_views else self.store(source)
 
     def describe_episode(self, episode: int) -> str:
         name = self.part_names[self.episodes.part[episode]]
@@ -229,7 +229,7 @@ def assemble(surveys: Sequence[Survey], reading: Reading) -> Dataset:
                 f"{source.location} has the {source.layout} layout, but {first.location} has the "
                 f"{first.layout} layout. Treat them separately, or read all in one way with --layout."
             )
-    return Dataset(surveys, reading.roles)
+    return Dataset(surveys, reading)
 
 
 def _episodes(parts: Sequence[PartSurvey], steps: Ints) -> Episodes:

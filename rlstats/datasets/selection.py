@@ -26,7 +26,7 @@ from rlstats.selectors import (
 
 Verdict = tuple[bool, str]
 
-_UNSUITED = {"encoded": "encoded bytes", "other": "not rows of numbers"}
+_UNSUITED = {"encoded": "encoded bytes", "video": "a video", "other": "not rows of numbers"}
 
 
 def fit_verdict(field: Field) -> Verdict:

@@ -21,6 +21,7 @@ from rlstats.datasets.boundaries import close_episodes, marked_ends, steps_impli
 from rlstats.datasets.evidence import usual_length
 from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.layouts.rlds import BEFORE_LAST
 from rlstats.datasets.layouts.step_files import STEP_FILES
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.roles import GivenRoles, role_of
@@ -145,6 +146,7 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
             return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
         guess = layouts.detect(store, options.reading)
         layout = layouts.named(guess.layout, guess.pattern)
+        guess = guess._replace(assumptions=(*guess.assumptions, *layout.conventions(store, options.reading)))
         parts = layout.parts(store)
         now = parts if len(_batches(parts, PARTS_AT_ONCE)) < 2 else []
         listed = [_list_part(store, layout, part) for part in now]
@@ -204,6 +206,7 @@ def _list_part(store: Store, layout: Layout, part: Part) -> PartSurvey:
 
 def _split_part(store: Store, guess: Guess, reading: Reading, part: PartSurvey) -> PartSurvey:
     layout, rule = layouts.named(guess.layout), reading.episode_ends or guess.rule
+    rule = None if rule == BEFORE_LAST else rule  # That takes views, which `arranged` makes.
     if layout in (EPISODE_AXIS, STEP_FILES) or any(one.weight == "ambiguous" for one in guess.assumptions):
         return part._replace(steps=1)  # Its steps are known only once the dataset is assembled.
     rule = rule or (layout.rule and layout.rule(fields_of(part)))

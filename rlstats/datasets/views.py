@@ -1,6 +1,4 @@
-"""Arrays whose rows are not the stored ones: an axis of episodes laid end to end, or files stacked as
-rows.
-"""
+"""Arrays whose rows are not the stored ones: some of them, episodes laid end to end, or stacked files."""
 
 from __future__ import annotations
 
@@ -51,8 +49,23 @@ class Stacked:
             out[row] = stores(source).read_whole(array)
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Cropped:
+    """The address of a view of an array's rows from `first` on."""
+
+    source: int
+    array: Array
+    first: int
+
+    def stored(self) -> list[tuple[int, Array]]:
+        return [(self.source, self.array)]
+
+    def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
+        stores(self.source).read_into(self.array, self.first + start, out)
+
+
 def is_view(array: Array) -> bool:
-    return isinstance(array.address, Unfolded | Stacked)
+    return isinstance(array.address, Unfolded | Stacked | Cropped)
 
 
 class ViewStore(Store):
@@ -71,6 +84,12 @@ class ViewStore(Store):
 
     def attributes(self, path: str = "") -> dict[str, Any]:
         return self._own.attributes(path)
+
+    def read_whole(self, array: Array) -> NDArray[Any]:
+        return super().read_whole(array) if is_view(array) else self._own.read_whole(array)
+
+    def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
+        (super().read_into if is_view(array) else self._own.read_into)(array, start, out)
 
     def tile_shape(self, array: Array) -> Shape:
         if not is_view(array):

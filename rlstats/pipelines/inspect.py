@@ -76,7 +76,7 @@ def inspect(
         def verdict(field: Field, default: Callable[[Field], Verdict]) -> Verdict:
             if field.name in excluded or (default is apply_verdict and field.twin in excluded):
                 return False, "excluded"
-            if not named or field.kind in ("encoded", "other"):
+            if not named or field.kind in ("encoded", "video", "other"):
                 return default(field)
             if default is apply_verdict and field.twin in named:
                 return True, f"with the statistics of {field.twin}"

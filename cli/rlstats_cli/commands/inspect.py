@@ -65,7 +65,7 @@ def _render(report: Inspection) -> None:
 
 
 def _role(field: FieldReport) -> str:
-    return field.role.replace("_", " ") + f" ({field.kind})" * (field.kind in ("image", "encoded"))
+    return field.role.replace("_", " ") + f" ({field.kind})" * (field.kind in ("image", "encoded", "video"))
 
 
 def _verdict(taken: bool, reason: str) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rlstats.datasets.assumptions import Assumption
+from rlstats.datasets.reading import Reading
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Store
 
@@ -69,5 +71,7 @@ class Layout:
     """What lies among the episodes, and is not named like one."""
     split: Callable[[Store, str], list[str]] = listed_in_mask
     """The names of the parts in a split, without their container."""
+    conventions: Callable[[Store, Reading], Iterable[Assumption]] = lambda store, reading: ()
+    """What it counts that a user might not expect."""
     numbered_by: str | None = None
     """The field that holds the owner's number for each episode."""

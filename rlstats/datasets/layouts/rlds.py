@@ -5,11 +5,22 @@ from __future__ import annotations
 import itertools
 import json
 import re
+from collections.abc import Iterator
 
+from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.layouts.patterns import EpisodePattern
-from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.datasets.reading import Reading
+from rlstats.errors import RlstatsError, UsageError, some, suggest
+from rlstats.files.documents import interpreting
 from rlstats.storage.base import Store
+
+BEFORE_LAST = "before-last"
+"""The rule for --episode-ends that leaves out the last step's action, reward and discount."""
+FIRST_ROWS = {"action": 0, "reward": 0, "discount": 0, "is_first": 0, "is_last": 1, "is_terminal": 1}
+"""Under that rule, where a field's rows begin. RLDS puts an end flag on the step that a transition leads
+to.
+"""
 
 _BOUND = r"(-?[0-9][0-9_]*(?:\.[0-9]+(?=%))?)(%|shard)?"
 _SLICE = re.compile(rf"([\w-]+)(?:\[(?:{_BOUND})?(:)?(?:{_BOUND})?\])?")
@@ -22,14 +33,28 @@ def _episodes(store: Store) -> list[Part]:
     ]
 
 
-def shard_lengths(store: Store) -> dict[str, list[int]]:
+def _shard_lengths(store: Store) -> dict[str, list[int]]:
     """For each split, in the order of the episodes."""
-    return dict(json.loads(store.attributes().get("rlds_splits", "{}")))
+    with interpreting(store.location):
+        listed = json.loads(store.attributes().get("rlds_splits", "{}"))
+        return {name: list(map(int, lengths)) for name, lengths in listed.items()}
+
+
+def _conventions(store: Store, reading: Reading) -> Iterator[Assumption]:
+    if len(splits := _shard_lengths(store)) > 1:
+        yield Assumption(
+            f"the splits {some(splits)} all count unless --split chooses, as in Octo and OpenVLA"
+        )
+    if reading.episode_ends != BEFORE_LAST:
+        yield Assumption(
+            "each episode's last action and reward count, as in Octo and OpenVLA, though RLDS gives them no "
+            f"meaning. --episode-ends {BEFORE_LAST} leaves them out"
+        )
 
 
 def _in_split(store: Store, split: str) -> list[str]:
     """As TFDS reads `train`, `all`, `train[:95%]`, `train[10:20]+val` and `train[0shard]`."""
-    splits = shard_lengths(store)
+    splits = _shard_lengths(store)
     ends = list(itertools.accumulate(map(sum, splits.values()), initial=0))
     spans = dict(zip(splits, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
     chosen: list[int] = []
@@ -49,24 +74,24 @@ def _sliced(term: str, shards: list[int]) -> slice:
     match, count = _SLICE.fullmatch(term), sum(shards)
     if match and term == match[1]:
         return slice(None)
-    if not match or not (match[4] or (match[3] == "shard" and not match[5])):
+    units = set(match.group(3, 6)) - {None} if match else set()
+    if not match or len(units) > 1 or not (match[4] or (match[3] == "shard" and not match[5])):
         raise UsageError(f"--split takes TFDS's names and slices, as in 'train[:95%]+val', not {term!r}.")
-    unit, bounds = (
-        match[3] or match[6],
-        [bound and float(bound.replace("_", "")) for bound in match.group(2, 5)],
-    )
-    if not match[4]:
-        bounds[1] = bounds[0] + 1 or None
-    limit = {"%": 100, "shard": len(shards), None: count}[unit]
-    if any(abs(bound or 0) > limit for bound in bounds):
+    start, stop = (None if bound is None else float(bound.replace("_", "")) for bound in match.group(2, 5))
+    unit = min(units, default="")
+    if not match[4]:  # One shard.
+        stop = (start or 0) + 1 or None
+    if max(abs(start or 0), abs(stop or 0)) > {"%": 100, "shard": len(shards), "": count}[unit]:
         raise RlstatsError(
             f"--split {term} reaches beyond {count:,} episodes in {len(shards):,} shards. Narrow it."
         )
-    if unit == "shard":
-        return slice(*(None if bound is None else sum(shards[: int(bound)]) for bound in bounds))
-    return slice(
-        *(None if bound is None else round(bound * count / 100 if unit else bound) for bound in bounds)
-    )
+
+    def position(bound: float | None) -> int | None:
+        if bound is None:
+            return None
+        return sum(shards[: int(bound)]) if unit == "shard" else round(bound * count / 100 if unit else bound)
+
+    return slice(position(start), position(stop))
 
 
 RLDS = Layout(
@@ -78,4 +103,5 @@ RLDS = Layout(
     # The items of a feature that varies in size from step to step.
     role=lambda name: "metadata" if name.rpartition("/")[2].startswith("ragged_") else None,
     split=_in_split,
+    conventions=_conventions,
 )

@@ -65,5 +65,5 @@ def _shards(root: Location, dataset: str, split: Json) -> list[TfdsShard]:
             NUM_SHARDS=count,
             SHARD_X_OF_Y=f"{index}-of-{count}",
         )
-        shards += [TfdsShard(root.child(name), length, each)] * bool(length)
+        shards.append(TfdsShard(root.child(name), length, each))
     return shards
