@@ -25,7 +25,7 @@ from benchmarks.harness import (
     report,
     rlstats,
     warm,
-)
+)from benchmarks.peers import COMPARED
 
 GB = 1e9
 HDF5_PEERS = ("numpy_load_all", "chunked_loop", "dask_array")
@@ -38,8 +38,7 @@ class Case(NamedTuple):
     """Given a path and a scale."""
     peers: tuple[str, ...]
     cold: bool = False
-
-
+    key: str | None = None
 def table(
     size: float, width: int = WIDTH, dtype: str = "float32", **options: Any
 ) -> Callable[[Path, float], Path]:
@@ -54,6 +53,17 @@ def store(size: float, zarr_format: int, shuffle: int = 0, **options: Any) -> Ca
     return lambda path, scale: write_zarr(path, (rows_for(size * scale), WIDTH), zarr_format, **options)
 
 
+def episodes(path: Path, scale: float) -> Path:
+    return datasets.write_episodes(path, max(2, int(20_000 * scale)))
+
+
+def lerobot(path: Path, scale: float) -> Path:
+    from benchmarks.lerobot import FRAMES, write_dataset
+
+    write_dataset(path, max(2, int(FRAMES * scale)), "v3.0")
+    return path
+
+
 CASES = {
     "contiguous": Case(table(4 * GB), HDF5_PEERS),
     "gzip": Case(table(GB, compression="gzip"), HDF5_PEERS),
@@ -62,13 +72,17 @@ CASES = {
     "zarr2-shuffled": Case(store(4 * GB, 2, shuffle=1), ZARR_PEERS),
     "zarr3-zstd": Case(store(4 * GB, 3), ZARR_PEERS),
     "zarr3-sharded": Case(store(4 * GB, 3, shards=(480_000, WIDTH)), ZARR_PEERS),
-    "episodes": Case(
-        lambda path, scale: datasets.write_episodes(path, max(2, int(20_000 * scale))), ("episode_loop",)
+    "episodes": Case(episodes, ("episode_loop",)),
+    "episodes-one-key": Case(episodes, ("episode_loop",), key="obs"),
+    "small-files": Case(
+        lambda path, scale: datasets.write_episode_files(path, max(2, int(20_000 * scale))), ("file_loop",)
     ),
+    "parquet": Case(lerobot, ("polars_query",)),
     # Loading these whole would take eight times their size in float64.
     "images": Case(
         lambda path, scale: write_hdf5(path, (rows_for(4 * GB * scale, IMAGE, "uint8"), *IMAGE), "uint8"),
         HDF5_PEERS[1:],
+        key="observations",
     ),
     "d4rl-size": Case(
         lambda path, scale: datasets.write_d4rl(path, int(1e6 * scale), compression="gzip"), ("numpy_script",)
@@ -94,15 +108,15 @@ def measure_case(name: str, scale: float, rounds: int) -> dict[str, Any]:
     case = CASES[name]
     with data_folder() as folder:
         path, output = case.write(folder / "data", scale), folder / "stats.json"
-        keys = ["-k", "observations"] * (name == "images")
+        keys = ["-k", case.key] if case.key else []
         ours = {
             "whole": rlstats("fit", path, *keys, "-o", output, "--force"),
-            "scan": python("peers", "rlstats_scan", path, *["--channels"] * bool(keys)),
+            "scan": python("peers", "rlstats_scan", path, *keys),
             "floor": python("peers", "floor", path),
         }
         before_each = lambda _: forget(path) if case.cold else warm(path)  # noqa: E731
         # Every peer runs once, which also warms the caches. The best by each clock goes on to the rounds.
-        peers = {peer: python("peers", peer, path) for peer in case.peers}
+        peers = {peer: python("peers", peer, path, *keys) for peer in case.peers}
         heats = in_turn({"whole": ours["whole"]} | peers, 1, before_each)
         check_answers(heats, output, loose="numpy_script" in peers)
         best_whole = min(peers, key=lambda peer: heats[peer][0].seconds)
@@ -124,7 +138,7 @@ def measure_case(name: str, scale: float, rounds: int) -> dict[str, Any]:
 
 def check_answers(heats: Runs, output: Path, loose: bool) -> None:
     fields = json.loads(output.read_text())["fields"]
-    ours = fields.get("observations") or fields["obs"]
+    ours = next(fields[key] for key in COMPARED if key in fields)
     for peer in set(heats) - {"whole"}:
         for key in set(heats[peer][0].report) - {"seconds"}:
             np.testing.assert_allclose(

@@ -1,6 +1,6 @@
 """What people use today, each written with care, and the floor. One runs per process and prints JSON.
 
-Usage: python -m benchmarks.peers NAME PATH [--channels]
+Usage: python -m benchmarks.peers NAME PATH [-k KEY]
 The time printed is that of the scan alone: from opening the data to the answer, after the imports.
 """
 
@@ -17,8 +17,14 @@ import numpy as np
 
 CORES = len(os.sched_getaffinity(0))
 KEY = "observations"
+COMPARED = (KEY, "obs", "observations/qpos", "observation.state")
+"""Whichever of these a dataset has, its statistics are printed."""
 LEVELS = [0.01, 0.1, 0.5, 0.9, 0.99]
 Work = Callable[[], dict[str, Any]]
+
+
+def chosen_key() -> str | None:
+    return sys.argv[-1] if "-k" in sys.argv else None
 
 
 def opener(path: str) -> Callable[[], Any]:
@@ -153,7 +159,7 @@ def episode_loop(path: str) -> Work:
     import h5py
 
     def work() -> dict[str, Any]:
-        parts: dict[str, list[Any]] = {"obs": [], "actions": [], "rewards": []}
+        parts: dict[str, list[Any]] = {key: [] for key in ([chosen_key()] if chosen_key() else ["obs", "actions", "rewards"])}
         with h5py.File(path, "r") as file:
             for demo in file["data"].values():
                 for name, arrays in parts.items():
@@ -164,47 +170,66 @@ def episode_loop(path: str) -> Work:
     return work
 
 
+def file_loop(path: str) -> Work:
+    """As ACT's `get_norm_stats` does."""
+    import h5py
+
+    def work() -> dict[str, Any]:
+        parts: dict[str, list[Any]] = {"observations/qpos": [], "observations/qvel": [], "action": []}
+        for name in os.listdir(path):
+            with h5py.File(f"{path}/{name}", "r") as file:
+                for key, arrays in parts.items():
+                    arrays.append(file[key][()])
+        return [four_statistics(np.concatenate(arrays)) for arrays in parts.values()][0]  # noqa: RUF015
+
+    return work
+
+
+def polars_query(path: str) -> Work:
+    """One lazy query for all columns, on all cores."""
+    import polars
+
+    def work() -> dict[str, Any]:
+        frame, wanted = polars.scan_parquet(f"{path}/data/*/*.parquet"), {}
+        for name, kind in frame.collect_schema().items():
+            column = polars.col(name)
+            columns = [column.arr.get(i) for i in range(kind.size)] if kind == polars.Array else [column]
+            for i, x in enumerate(one.cast(polars.Float64) for one in columns):
+                four = {"mean": x.mean(), "std": x.std(ddof=0), "min": x.min(), "max": x.max()}
+                wanted |= {f"{name} {key} {i}": value for key, value in four.items()}
+        row = frame.select(**wanted).collect(engine="streaming").row(0, named=True)
+        return {
+            key: [value for name, value in row.items() if name.startswith(f"observation.state {key} ")]
+            for key in ("mean", "std", "min", "max")
+        }
+
+    return work
+
+
 def rlstats_scan(path: str) -> Work:
     import rlstats
     import rlstats.pipelines.fit.run
 
-    import_back_end(path)
-
+    modules = ["rlstats.storage.hdf5.store", "rlstats.storage.zarr.store", "numcodecs"]
+    for module in modules + ["rlstats.storage.tables.lerobot", "pyarrow.parquet"] * is_lerobot(path):
+        __import__(module)
     def work() -> dict[str, Any]:
-        stats = rlstats.fit(path, keys=KEY if "--channels" in sys.argv else None)
-        return dict(stats.get(KEY, stats.get("obs")).values)
+        stats = rlstats.fit(path, keys=chosen_key())
+        return dict(next(stats[key] for key in COMPARED if key in stats).values)
 
     return work
 
 
 def floor(path: str) -> Work:
-    """Read and decode the same bytes on the same cores, with no arithmetic."""
-    from rlstats.datasets.dataset import open_dataset
-    from rlstats.datasets.stream import Stream
-    from rlstats.parallel.job import Job
+    from benchmarks.floor import read_all
 
-    import_back_end(path)
-
-    def work() -> dict[str, Any]:
-        job = Job(workers=CORES)
-        dataset = open_dataset(path, job, fingerprints=False)
-        for field in dataset.fields.values():
-            stream = Stream(dataset, field)
-            job.run(
-                "", stream.costs, lambda i, s=stream: sum(1 for _ in s.tiles(*s.cuts[i : i + 2].tolist()))
-            )
-        return {}
-
-    return work
+    if is_lerobot(path):
+        __import__("pyarrow.parquet")
+    return lambda: read_all(Path(path)) or {}
 
 
-def import_back_end(path: str) -> None:
-    for module in (
-        ("rlstats.storage.zarr.store", "numcodecs")
-        if os.path.isdir(path)
-        else ("rlstats.storage.hdf5.store",)
-    ):
-        __import__(module)
+def is_lerobot(path: str) -> bool:
+    return os.path.exists(f"{path}/meta/info.json")
 
 
 if __name__ == "__main__":
