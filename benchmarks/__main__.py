@@ -13,6 +13,7 @@ USUAL = (
     "fit",
     "quantiles",
     "apply",
+    "small_files",
     "check",
     "cluster",
     "sampling",

@@ -25,7 +25,8 @@ from benchmarks.harness import (
     report,
     rlstats,
     warm,
-)from benchmarks.peers import COMPARED
+)
+from benchmarks.peers import COMPARED
 
 GB = 1e9
 HDF5_PEERS = ("numpy_load_all", "chunked_loop", "dask_array")
@@ -39,6 +40,8 @@ class Case(NamedTuple):
     peers: tuple[str, ...]
     cold: bool = False
     key: str | None = None
+
+
 def table(
     size: float, width: int = WIDTH, dtype: str = "float32", **options: Any
 ) -> Callable[[Path, float], Path]:

@@ -43,7 +43,9 @@ def read(path: Path, spans: list[tuple[int, int]], decode: Callable[[Any], objec
 def whole_file(path: Path) -> Iterator[Task]:
     size = path.stat().st_size
     for start in range(0, size, 8 * PIECE):
-        yield read(path, [(at, min(PIECE, size - at)) for at in range(start, min(start + 8 * PIECE, size), PIECE)])
+        yield read(
+            path, [(at, min(PIECE, size - at)) for at in range(start, min(start + 8 * PIECE, size), PIECE)]
+        )
 
 
 def hdf5_tasks(path: Path) -> Iterator[Task]:

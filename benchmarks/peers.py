@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -159,7 +160,9 @@ def episode_loop(path: str) -> Work:
     import h5py
 
     def work() -> dict[str, Any]:
-        parts: dict[str, list[Any]] = {key: [] for key in ([chosen_key()] if chosen_key() else ["obs", "actions", "rewards"])}
+        parts: dict[str, list[Any]] = {
+            key: [] for key in ([chosen_key()] if chosen_key() else ["obs", "actions", "rewards"])
+        }
         with h5py.File(path, "r") as file:
             for demo in file["data"].values():
                 for name, arrays in parts.items():
@@ -213,6 +216,7 @@ def rlstats_scan(path: str) -> Work:
     modules = ["rlstats.storage.hdf5.store", "rlstats.storage.zarr.store", "numcodecs"]
     for module in modules + ["rlstats.storage.tables.lerobot", "pyarrow.parquet"] * is_lerobot(path):
         __import__(module)
+
     def work() -> dict[str, Any]:
         stats = rlstats.fit(path, keys=chosen_key())
         return dict(next(stats[key] for key in COMPARED if key in stats).values)

@@ -47,7 +47,9 @@ def main() -> None:
             for key in (*KEYS, "action"):
                 np.testing.assert_allclose(ours[key], theirs[key], atol=1e-5)
     seconds = {f"{side}_s": harness.median(own) for side, own in runs.items()}
-    harness.report({"case": "apply-small-files", **seconds, "ratio": harness.ratio(runs["loop"], runs["rlstats"])})
+    harness.report(
+        {"case": "apply-small-files", **seconds, "ratio": harness.ratio(runs["loop"], runs["rlstats"])}
+    )
 
 
 if __name__ == "__main__":
