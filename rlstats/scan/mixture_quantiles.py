@@ -79,14 +79,18 @@ def _bracket(parts: Sequence[Ranks], weights: Sequence[float], level: float) -> 
     return bracket
 
 
+def _room(job: Job) -> int:
+    """How many values may be kept. They are in float64, and exist twice while they are put in order."""
+    return job.memory // 32
+
+
 class MixtureSearch:
     def __init__(
         self, feed: Feed, grouping: Grouping, weights: Sequence[float], levels: Sequence[float], job: Job
     ) -> None:
         self._feed, self._grouping, self._job = feed, grouping, job
         self._weights, self._levels, self._parts = weights, levels, len(weights)
-        # Kept values are in float64, and exist twice while they are put in order.
-        self._room = job.memory // 32
+        self._room = _room(job)
 
     def exact(self, mixture: FieldStats, parts: Sequence[FieldStats | None]) -> FieldStats:
         """`parts` has one entry for each group. Every rank must call this; the root gets the result."""

@@ -1,0 +1,111 @@
+"""A dataset that has grown is never counted twice, and sound merges still go through."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from builders import joined, make_episodes, write_hdf5
+from rlstats import RlstatsError, Stats
+from robots import assert_describes, write_robot
+
+EPISODES = make_episodes()
+WRITERS = {
+    "hdf5": builders.write_d4rl,
+    "zarr": builders.write_replay_buffer,
+    "minari": builders.write_minari,
+    "folder": builders.write_act,
+    "npz": lambda path, episodes: np.savez(path.open("wb"), **builders.flat_arrays(episodes)) or path,
+    "lerobot 2": write_robot,
+    "lerobot 3": lambda path, episodes, **info: write_robot(path, episodes, "v3.0", **info),
+}
+
+
+def rewritten(write, path, episodes, **options):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    return write(path, episodes, **options)
+
+
+def saved(path, **options):
+    return Stats.from_json(rlstats.fit(path, **options).to_json())
+
+
+def as_released(stats):
+    document = json.loads(stats.to_json())
+    for source in document["sources"]:
+        del source["extent"]
+    return Stats.from_json(json.dumps(document))
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize("moved", [False, True])
+def test_merge_refuses_a_dataset_that_has_grown(tmp_path, write, moved):
+    before = saved(write(tmp_path / "data", EPISODES[:7]))
+    path = rewritten(write, tmp_path / ("elsewhere" if moved else "data"), EPISODES)
+    for parts in ([before, saved(path)], [saved(path, episodes="6:"), before]):
+        with pytest.raises(RlstatsError, match="would count twice"):
+            rlstats.merge(parts)
+    assert rlstats.merge([before, saved(path, episodes="7:")]).episodes["length"].rows == len(EPISODES)
+
+
+def test_files_of_the_first_release_go_by_their_paths(tmp_path):
+    before = as_released(saved(builders.write_d4rl(tmp_path / "x.h5", EPISODES[:7])))
+    path = builders.write_d4rl(tmp_path / "x.h5", EPISODES)
+    with pytest.raises(RlstatsError, match="has grown"):
+        rlstats.merge([before, saved(path)])
+    assert rlstats.merge([before, saved(path, episodes="7:")])["actions"].rows == 57
+
+
+@pytest.mark.parametrize("write", [builders.write_d4rl, builders.write_act])
+def test_a_path_that_is_used_again_for_other_data(tmp_path, caplog, write):
+    fits = [saved(rewritten(write, tmp_path / "scratch", make_episodes(seed=seed))) for seed in range(2)]
+    assert rlstats.merge(fits).episodes["length"].rows == 24
+    assert "held other data at each fit" in caplog.text
+
+
+@pytest.mark.parametrize("opening", [np.zeros((300, 8)), np.random.default_rng(9).normal(size=(300, 8))])
+def test_runs_that_only_begin_alike_may_merge(tmp_path, opening):
+    tails = [np.random.default_rng(seed).normal(0, 3, (500, 8)) for seed in range(2)]
+    fits = [
+        saved(write_hdf5(tmp_path / f"{i}.h5", {"x": np.r_[opening, tail]})) for i, tail in enumerate(tails)
+    ]
+    assert rlstats.merge(fits)["x"].rows == 1600
+
+
+@pytest.mark.parametrize("write", [WRITERS["lerobot 2"], WRITERS["lerobot 3"]], ids=["v2", "v3"])
+def test_update_adds_only_the_new_episodes(tmp_path, write):
+    stats = saved(write(tmp_path / "data", EPISODES[:3]), group_by="episode", keys="action")
+    for count, folder in ((7, "data"), (7, "data"), (12, "moved")):
+        totals = [0]
+        path, rows = rewritten(write, tmp_path / folder, EPISODES[:count]), stats["action"].rows
+        stats = saved(path, update=stats, progress=lambda _, done, total, seen=totals: seen.append(total))
+        assert_describes(stats["action"], joined(EPISODES[:count], "actions"))
+        assert max(totals) <= (stats["action"].rows - rows) * 12 + 8 * count
+    assert list(stats.groups) == list(map(str, range(12)))
+    assert stats.sources == rlstats.fit(path, keys="action").sources
+
+
+@pytest.mark.parametrize("write", [WRITERS["lerobot 2"], WRITERS["lerobot 3"]], ids=["v2", "v3"])
+@pytest.mark.parametrize("change", ["first edited", "last edited", "one removed"])
+def test_update_refuses_growth_beside_a_change(tmp_path, write, change):
+    stats, episodes = saved(write(tmp_path / "data", EPISODES[:7])), list(EPISODES)
+    at = 6 if change == "last edited" else 1
+    episodes[at : at + 1] = [episodes[at] | {"actions": -episodes[at]["actions"]}] * (change != "one removed")
+    with pytest.raises(RlstatsError, match="has changed since"):
+        rlstats.fit(rewritten(write, tmp_path / "data", episodes), update=stats)
+
+
+def test_splits_of_lerobot_and_their_growth(tmp_path):
+    path = write_robot(tmp_path / "data", EPISODES[:7], splits={"val": "0:2", "train": "2:7"})
+    stats = saved(path, split="train")
+    assert_describes(stats["action"], joined(EPISODES[2:7], "actions"))
+    with pytest.raises(RlstatsError, match="no split 'test'. Choose from: val, train"):
+        rlstats.fit(path, split="test")
+    rewritten(write_robot, path, EPISODES, splits={"val": "0:2", "train": "2:11"})
+    assert_describes(rlstats.fit(path, update=stats)["action"], joined(EPISODES[2:11], "actions"))
+    rewritten(write_robot, path, EPISODES, splits={"train": "3:12"})
+    with pytest.raises(RlstatsError, match="others of that time are selected"):
+        rlstats.fit(path, update=stats)
