@@ -52,8 +52,11 @@ def derivation_of(stats: Stats, name: str) -> Json:
     """The options of the fit that made this field's values from the stored ones."""
     selection = stats.selection
     options = {key: selection[key] for key in (*_CHANGING, *_REPEATING) if selection.get(key)}
-    if "transform" in options:
+    if not options or "transform" in options:
         return options
+    if any(entry.derivation for one in (stats, *stats.groups.values()) for entry in one.values()):
+        return options if name in stats and stats[name].derivation else {}
+    # The first release did not record which field it took in chunks.
     others = [other for other in stats if other != selection.get("delta_from")] or list(stats)
     actions = [other for other in others if stats[other].role == "action"]
     return options if name in (actions or others) else {}

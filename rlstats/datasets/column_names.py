@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
+from rlstats.datasets.layouts.lerobot import stored_info
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location
@@ -36,26 +34,12 @@ def column_names(dataset: Dataset, field: Field) -> ColumnNames:
 def names_by_source(dataset: Dataset, field: Field) -> dict[str, Names]:
     found: dict[str, Names] = {}
     for source in _described(dataset):
-        feature = lerobot_info(dataset, source).get("features", {}).get(field.name, {})
+        feature = stored_info(dataset.store(source)).get("features", {}).get(field.name, {})
         names = _flattened(feature.get("names"))
         # A picture's names are those of its axes.
         fits = len(names) == math.prod(field.row_shape) and all(isinstance(name, str) for name in names)
         found[str(dataset.sources[source].location)] = tuple(names) if fits and names else None
     return found
-
-
-def lerobot_info(dataset: Dataset, source: int) -> Json:
-    """meta/info.json, which copies in other formats carry too. Empty if there is none."""
-    text = dataset.store(source).attributes().get("lerobot_info")
-    return _parsed(text) if isinstance(text, str | bytes) else {}
-
-
-@functools.lru_cache(maxsize=64)
-def _parsed(text: str | bytes) -> Json:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        return {}
 
 
 def _described(dataset: Dataset) -> range:

@@ -10,6 +10,7 @@ from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.roles import CORE_ROLES
+from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, counted, some
 from rlstats.files.documents import read_document
 from rlstats.selectors import (
@@ -164,7 +165,19 @@ def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
     return next(iter(found.values()))
 
 
-def _in_split(dataset: Dataset, split: str) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+def _in_numbered_split(dataset: Dataset, split: str, numbered_by: Field) -> Flags:
+    stream, chosen = Stream(dataset, numbered_by), np.zeros(len(dataset.episodes), bool)
+    numbers, sources = stream.take(stream.bounds[:-1]).ravel(), dataset.part_sources[dataset.episodes.part]
+    for source in range(len(dataset.sources)):
+        for span in dataset.layout.split(dataset.store(source), split):
+            first, stop = map(int, span.split(":"))
+            chosen |= (sources == source) & (numbers >= first) & (numbers < stop)
+    return chosen
+
+
+def _in_split(dataset: Dataset, split: str) -> Flags:
+    if dataset.layout.numbered_by:
+        return _in_numbered_split(dataset, split, dataset.field(dataset.layout.numbered_by))
     numbers = {
         (source, name.rpartition("/")[2]): part
         for part, (source, name) in enumerate(

@@ -112,7 +112,7 @@ def _by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
     _refuse_too_many(len(chosen), "episode")
     groups = np.zeros(len(dataset.episodes), np.int64)
     groups[chosen] = np.arange(len(chosen))
-    return Grouping(list(map(str, chosen.tolist())), groups)
+    return Grouping(list(map(str, dataset.episodes.numbers[chosen].tolist())), groups)
 
 
 def _by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> Grouping:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.cameras import CAMERA_KINDS, COMPRESSED_KINDS, Camera, chosen_cameras, with_cameras
-from rlstats.datasets.column_names import names_by_source
+from rlstats.datasets.column_names import column_names, names_by_source
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.roles import is_image
@@ -27,7 +27,7 @@ from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
 from rlstats.scan.groups import Grouping, arguments_of_episodes
 from rlstats.scan.options import FitOptions
 from rlstats.scan.transform_feed import Transform, TransformedEpisodes, TransformFeed
-from rlstats.stats.naming import misordered, pooled_names
+from rlstats.stats.naming import Names, misordered, pooled_names
 
 
 class Measured(NamedTuple):
@@ -46,9 +46,7 @@ class Work(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """Fields that are fitted over the same episodes: of all datasets, or of one whose fields are unlike the
-    others'.
-    """
+    """Fields that are fitted together: over all datasets, or over the one that is `group`."""
 
     dataset: Dataset
     chosen: Ints | None
@@ -64,27 +62,23 @@ def plan_work(
     grouping: Grouping | None = None,
     transform: Transform | None = None,
 ) -> Work:
-    apart = _unlike_fields(dataset, options) if options.group_by == "dataset" and not transform else []
     cameras = chosen_cameras(
         dataset, options.keys, options.exclude, bool(options.images or options.image_stride)
     )
-    scopes = [_Scope(dataset, chosen, _streams(dataset, chosen, options, apart, cameras))]
-    actions: list[str] = []
+    unlike = _unlike_fields(dataset) if options.group_by == "dataset" and not transform else []
+    apart = _asked_for(dataset, unlike, options, cameras)
+    streams, actions = _streams(dataset, chosen, options, apart, cameras), list[str]()
     if options.chunking:
-        fields = [s.field for s in scopes[0].streams if s.field not in cameras] + [
-            dataset.fields[name] for name in apart
-        ]
-        actions = [
-            field.name for field in chunked_fields(dataset, fields, options.chunking, bool(options.keys))
-        ]
-        if options.group_by == "dataset" and options.delta_from in _unlike_fields(
-            dataset, FitOptions(keys=["*"])
-        ):
-            apart = list(dict.fromkeys(apart + actions))
-            scopes = [scopes[0]._replace(streams=[s for s in scopes[0].streams if s.field.name not in apart])]
+        fields = [field for field in (*(stream.field for stream in streams), *apart) if field not in cameras]
+        chunked = chunked_fields(dataset, fields, options.chunking, bool(options.keys))
+        actions = [field.name for field in chunked]
+        if any(field.name == options.delta_from for field in unlike):
+            apart += [field for field in chunked if field not in apart]
+    scopes = [_Scope(dataset, chosen, [stream for stream in streams if stream.field not in apart])]
     if apart and grouping:
-        log.info("%s: not alike in all datasets, and so fitted for each group alone", some(apart))
-        scopes += _each_dataset(dataset, chosen, apart, options, grouping.names, job)
+        names = [field.name for field in apart]
+        log.info("%s: not alike in all datasets, and so fitted for each group alone", some(names))
+        scopes += _each_dataset(dataset, chosen, names, options, grouping.names, job)
     skip, decay = options.nonfinite == "skip", options.decay
     work = Work([stream.field for stream in scopes[0].streams], [], [])
     for scope in scopes:
@@ -112,18 +106,27 @@ def plan_work(
     return work
 
 
-def _unlike_fields(dataset: Dataset, options: FitOptions) -> list[str]:
-    """Those that are asked for, but whose shapes or names forbid pooling the datasets."""
-    asked = matching(dataset, options.keys) if options.keys else dataset.fields.values()
-    excluded = matching(dataset, options.exclude)
+def _unlike_fields(dataset: Dataset) -> list[Field]:
+    """Those whose shapes or names forbid pooling the datasets."""
     return [
-        field.name
-        for field in asked
-        if field.kind in ("numeric", "image")
-        and field not in excluded
-        and (options.keys or fit_verdict(replace(field, problem=None))[0])
-        and (field.problem or misordered(field.name, names_by_source(dataset, field)))
+        field
+        for field in dataset.fields.values()
+        if field.uneven or misordered(field.name, names_by_source(dataset, field))
     ]
+
+
+def _asked_for(
+    dataset: Dataset, fields: Sequence[Field], options: FitOptions, cameras: list[Field]
+) -> list[Field]:
+    """Those of `fields` that the fit would take if they were alike."""
+    named, excluded = matching(dataset, options.keys), matching(dataset, options.exclude)
+
+    def is_taken(field: Field) -> bool:
+        if named:
+            return field in named and field.kind in ("numeric", "image")
+        return fit_verdict(replace(field, problem=None, uneven=False))[0]
+
+    return [field for field in fields if field not in excluded and (field in cameras or is_taken(field))]
 
 
 def _each_dataset(
@@ -138,11 +141,11 @@ def _each_dataset(
     for argument in np.unique(arguments if chosen is None else arguments[chosen]).tolist():
         locations = [source.location for source in dataset.sources if source.argument == argument]
         alone = open_dataset(locations, job, options.reading, fingerprints=False)
-        own = (
-            None
-            if chosen is None
-            else chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
-        )
+        if len(alone.episodes) != np.count_nonzero(arguments == argument):
+            raise RlstatsError(f"{alone.name} has other episodes when it is read alone. Name its --layout.")
+        own = chosen
+        if chosen is not None:
+            own = chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
         streams = [
             Stream(alone, _seen(alone.fields[name], options.row_axes), own)
             for name in names
@@ -164,10 +167,10 @@ def _seen(field: Field, row_axes: int) -> Field:
 
 
 def _streams(
-    dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[str], cameras: list[Field]
+    dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[Field], cameras: list[Field]
 ) -> list[Stream]:
     axes = options.row_axes
-    exclude = [*(options.exclude or ()), *apart]
+    exclude = [*(options.exclude or ()), *(field.name for field in apart)]
     fields = with_cameras(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0], cameras)
     streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
     has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
@@ -203,36 +206,31 @@ def _feeds(
         yield from ((TransformFeed(name, episodes, options.pooling), {}) for name in episodes.example)
         return
     for stream in scope.streams:
-        if stream.field.name not in actions:
-            pooling = options.pooling
-            yield (
-                CameraFeed(Camera(stream, stride), pooling)
-                if stream in decoded
-                else StoredFeed(stream, pooling),
-                {},
-            )
-            continue
-        feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
-        yield feed, {"derivation": feed.chunks.record()}
-        if options.per_step:  # A trainer that normalizes some columns step by step takes the rest as stored.
-            yield StoredFeed(stream, options.pooling), {"stored": True}
+        if stream in decoded:
+            yield CameraFeed(Camera(stream, stride), options.pooling), {}
+        elif stream.field.name not in actions:
+            yield StoredFeed(stream, options.pooling), {}
+        else:
+            feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
+            yield feed, {"derivation": feed.chunks.record()}
+            if (
+                options.per_step
+            ):  # GR00T normalizes some columns step by step, and the rest as they are stored.
+                yield StoredFeed(stream, options.pooling), {"stored": True}
 
 
 def _names(feed: Feed, options: FitOptions, grouping: Grouping | None) -> Json:
     if not isinstance(feed, RowFeed):
         return {}
     dataset, field = feed.stream.dataset, feed.stream.field
-    found = names_by_source(dataset, field)
-    if math.prod(feed.reduction.shape[feed.per_step :]) != math.prod(field.row_shape) or not any(
-        found.values()
-    ):
+    if math.prod(feed.reduction.shape[feed.per_step :]) != math.prod(field.row_shape):
         return {}
+    found = names_by_source(dataset, field)
     notes: Json = {"names": pooled_names(field.name, found)}
+    notes["column_groups"] = {name: list(span) for name, span in column_names(dataset, field).groups.items()}
     if grouping and options.group_by == "dataset" and not notes["names"]:
-        owners = [grouping.names[source.argument] for source in dataset.sources]
-        by_group = {
-            owner: {own for o, own in zip(owners, found.values(), strict=True) if o == owner}
-            for owner in owners
-        }
-        notes["group_names"] = {owner: own.pop() for owner, own in by_group.items() if len(own) == 1}
-    return notes
+        by_group: dict[str, set[Names]] = {}
+        for source, names in zip(dataset.sources, found.values(), strict=False):
+            by_group.setdefault(grouping.names[source.argument], set()).add(names)
+        notes["group_names"] = {group: own.pop() for group, own in by_group.items() if len(own) == 1}
+    return {key: note for key, note in notes.items() if note}

@@ -54,7 +54,10 @@ def finish(
             recipe = recipe | {"rows": rows.get((name, recipe.get("group")), recipe["rows"])}
             for group, entry in _fields(recipe, total, ranked, weights):
                 own = fields.setdefault(group, {})
-                own[name] = replace(own[name], stored=entry) if recipe.get("stored") else entry
+                if not recipe.get("stored"):
+                    own[name] = entry
+                elif name in own:  # A group may be too short for any chunk.
+                    own[name] = replace(own[name], stored=entry)
         elif kind == "ewma":
             moving = moving_stats(Decay(*recipe["decay"]), tuple(recipe["shape"]), moments)
             fields[None][name] = replace(fields[None][name], ewma=moving)
@@ -65,7 +68,7 @@ def finish(
     groups = {
         name: Stats(fields[name], episodes.get(name, {}))
         for name in order
-        if name is not None and name in fields
+        if name is not None and fields.get(name)
     }
     return Stats(fields[None], episodes[None], groups=groups)
 

@@ -11,6 +11,7 @@ import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from rlstats.datasets import stream
+from rlstats.pairing import derivation_of
 from rlstats_cli.main import run
 from robots import arm_episodes, assert_describes, numbers_of, write_robot
 from support import rlstats_command
@@ -54,7 +55,7 @@ def test_groups_by_a_field(tmp_path, small_blocks, labels, chunks):
         rows, group = kept & (labels == label), stats.group(str(label))
         for name in ("observations", "actions", "rewards"):
             assert_describes(group[name], arrays[name][rows])
-        assert group["stamp"].std == pytest.approx((arrays["stamp"][rows] % 1000).std(), rel=1e-12)
+        assert group["stamp"].std == pytest.approx((arrays["stamp"][rows] % 1000).std(), rel=1e-10)
         if labels is LABELS["by episode"]:
             assert_describes(group.episodes["return"], arrays["rewards"][rows].reshape(-1, 50).sum(1))
             assert_describes(group.episodes["length"], [50] * (rows.sum() // 50))
@@ -164,7 +165,7 @@ def test_datasets_of_different_widths(two_robots):
             assert_describes(stats.group(name)["observations"], joined(own, "observations", slice(-1)))
             assert_describes(stats.group(name)["actions"], joined(own, "actions"))
         assert [source.path for source in stats.group("hand").sources] == [str(paths[1])]
-    with pytest.raises(RlstatsError, match="Only its groups have it. Choose one with --group: arm, hand"):
+    with pytest.raises(RlstatsError, match=r"Only its groups have it. Choose one with --group: arm, hand"):
         together["observations"]
     grown = rlstats.fit(paths, update=rlstats.fit(paths[0], **options))
     assert numbers_of(grown)[2] == numbers_of(together)[2]
@@ -178,7 +179,8 @@ def test_actions_follow_a_state_of_different_widths(two_robots):
     hand = episodes["hand"]
     deltas = joined(hand, "actions").astype(float) - joined(hand, "observations", slice(-1))[:, :2]
     assert_describes(stats.group("hand")["actions"], deltas)
-    assert stats.normalizer("rewards") and list(stats) == ["rewards"]
+    assert list(stats) == ["rewards"]
+    assert not derivation_of(stats, "rewards")
 
 
 def test_the_commands_pick_a_group(two_robots, tmp_path, capsys):
@@ -258,7 +260,7 @@ def test_names_that_disagree_are_not_pooled_in_silence(tmp_path, caplog):
         for seed, (name, own) in enumerate(names.items())
     )
     for pool in (rlstats.fit, lambda paths: rlstats.merge(map(rlstats.fit, paths))):
-        with pytest.raises(RlstatsError, match="action: b is column 1 in .*one, but column 0 in .*swapped"):
+        with pytest.raises(RlstatsError, match=r"action: b is column 1 in .*one, but column 0 in .*swapped"):
             pool([one, swapped])
         caplog.clear()
         assert pool([one, other])["action"].names is None

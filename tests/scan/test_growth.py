@@ -102,7 +102,7 @@ def test_splits_of_lerobot_and_their_growth(tmp_path):
     path = write_robot(tmp_path / "data", EPISODES[:7], splits={"val": "0:2", "train": "2:7"})
     stats = saved(path, split="train")
     assert_describes(stats["action"], joined(EPISODES[2:7], "actions"))
-    with pytest.raises(RlstatsError, match="no split 'test'. Choose from: val, train"):
+    with pytest.raises(RlstatsError, match=r"no split 'test'. Choose from: val, train"):
         rlstats.fit(path, split="test")
     rewritten(write_robot, path, EPISODES, splits={"val": "0:2", "train": "2:11"})
     assert_describes(rlstats.fit(path, update=stats)["action"], joined(EPISODES[2:11], "actions"))

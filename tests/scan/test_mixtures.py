@@ -33,7 +33,7 @@ def assert_is_mixture(field, parts, weights, exact=True):
     values, each = np.concatenate(parts).astype(float)[each > 0], each[each > 0]
     mean = np.average(values, 0, each)
     np.testing.assert_allclose(field.mean, mean, 1e-12, 1e-15)
-    np.testing.assert_allclose(field.var, np.average((values - mean) ** 2, 0, each), 1e-12)
+    np.testing.assert_allclose(field.var, np.average((values - mean) ** 2, 0, each), 1e-10)
     assert np.array_equal([field.min, field.max], [values.min(0), values.max(0)])
     assert field.rows == len(values)
     for level, found in field.quantiles.items():

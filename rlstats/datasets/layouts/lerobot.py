@@ -5,12 +5,50 @@ Its bookkeeping (`index`, `timestamp`, ...) has the role info: fitted, as LeRobo
 
 from __future__ import annotations
 
+import functools
+import json
+import re
+
+from rlstats.aliases import Json
 from rlstats.datasets.layouts.base import Layout
+from rlstats.errors import RlstatsError, suggest
+from rlstats.storage.base import Store
+
+
+def stored_info(store: Store) -> Json:
+    """meta/info.json, which copies in other formats carry too. Empty if there is none."""
+    text = store.attributes().get("lerobot_info")
+    return _parsed(text) if isinstance(text, str | bytes) else {}
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str | bytes) -> Json:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        return {}
+
+
+def _split(store: Store, name: str) -> list[str]:
+    splits = stored_info(store).get("splits")
+    splits = splits if isinstance(splits, dict) else {}
+    if name not in splits:
+        raise RlstatsError(f"{store.location} has no split {name!r}. {suggest(name, splits)}")
+    if not re.fullmatch(
+        r"[0-9]{1,15}:[0-9]{1,15}(,[0-9]{1,15}:[0-9]{1,15})*", ranges := str(splits[name]).replace(" ", "")
+    ):
+        raise RlstatsError(
+            f"{store.location}: the split {name} is {splits[name]!r}, not a range of episodes such as 0:50. "
+            "Correct meta/info.json."
+        )
+    return ranges.split(",")
+
 
 # Not `next.done`, which many datasets lack and some set on several rows of an episode.
 LEROBOT = Layout(
     "lerobot",
     lambda store, names: "episode_index" in names and not {"frame_index", "timestamp"}.isdisjoint(names),
     rule=lambda fields: "ids:episode_index",
+    split=_split,
     numbered_by="episode_index",
 )
