@@ -106,3 +106,11 @@ def lacks_memory(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def printable(text: object, *, lines: bool = False) -> str:
+    """Names come from files, so control characters are shown instead of being obeyed."""
+    kept = "\n" if lines else ""
+    return "".join(
+        c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in str(text)
+    )

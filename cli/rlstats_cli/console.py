@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from rlstats.errors import log
+from rlstats.errors import printable as printable
 
 
 @dataclass
@@ -24,14 +25,6 @@ class State:
 
 
 state = State()
-
-
-def printable(text: object, *, lines: bool = False) -> str:
-    """Names come from files, so control characters are shown instead of being obeyed."""
-    kept = "\n" if lines else ""
-    return "".join(
-        c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in str(text)
-    )
 
 
 def is_terminal(stream: TextIO) -> bool:

@@ -75,22 +75,26 @@ def _place(place: Place, with_file: bool) -> str:
 
 
 def _comparison(name: str, found: Comparison) -> None:
-    worst = sorted(range(len(found.columns)), key=lambda i: -found.misfit[i] - (found.clipped[i] or 0))
-    total = len(found.columns) + found.omitted_columns
+    outside = found.outside or (None,) * len(found.columns)
+    worst = sorted(
+        range(len(found.columns)),
+        key=lambda i: -found.misfit[i] - (found.clipped[i] or 0) - (outside[i] or 0),
+    )
+    shown, total = sorted(worst[:_COLUMNS]), len(found.columns) + found.omitted_columns
     extent = f"; the {_COLUMNS} worst of {total:,} columns" * (total > _COLUMNS)
     title = f"{name} against the statistics ({found.preset}, by {found.basis}{extent})"
     console.echo("\n".join(console.styled(line, "1") for line in paragraph(title)))
-    rows = [
-        [
-            column_text(found.columns[i]) or UNKNOWN,
-            _fixed(found.shift[i], "+.2f"),
-            _fixed(found.ratio[i], ".2f"),
-            _fixed(found.clipped[i], ".1%"),
-            "!" * (found.misfit[i] > 1),
-        ]
-        for i in sorted(worst[:_COLUMNS])
-    ]
-    console.table(["column", "mean shift", "spread ratio", "clipped", ""], rows, ">>>>")
+    table = {"column": [column_text(found.columns[i]) or UNKNOWN for i in shown]}
+    if found.names:
+        table["name"] = [found.names[i] for i in shown]
+    table["mean shift"] = [_fixed(found.shift[i], "+.2f") for i in shown]
+    table["spread ratio"] = [_fixed(found.ratio[i], ".2f") for i in shown]
+    for heading, shares in {"clipped": found.clipped, "outside": outside}.items():
+        if any(share is not None for share in shares):
+            table[heading] = [_fixed(shares[i], ".1%") for i in shown]
+    table[""] = ["!" * (found.misfit[i] > 1) for i in shown]
+    align = "".join("<" if heading == "name" else ">" for heading in table)
+    console.table(list(table), zip(*table.values(), strict=True), align)
     console.echo()
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import textwrap
+from collections.abc import Mapping
 
 from rlstats_cli import console
 
@@ -44,3 +46,13 @@ def paragraph(text: str, first: str = "", rest: str = "  ") -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def echo_pairs(pairs: Mapping[str, str], most: int = 40) -> None:
+    """Each name with its text beside it, wrapped to the terminal."""
+    shown = {console.printable(name): text for name, text in itertools.islice(pairs.items(), most)}
+    indent = min(max(map(len, shown), default=0), 36) + 2
+    for name, text in shown.items():
+        console.echo("\n".join(paragraph(text, f"{name}  ".ljust(indent), " " * indent)))
+    if len(pairs) > most:
+        console.echo(f"and {len(pairs) - most:,} more")

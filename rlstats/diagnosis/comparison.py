@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class Limits:
     max_clipped: float
 
     def __post_init__(self) -> None:
+        if not all(isinstance(limit, numbers.Real) for limit in vars(self).values()):
+            raise UsageError(f"the thresholds of a check are numbers, unlike those in {vars(self)}.")
         rules = {
             "--max-value must be above 0": self.max_value > 0,
             "--max-shift must be above 0": self.max_shift > 0,
@@ -117,15 +120,24 @@ class Match:
         shares: Floats = (0 if hits.counts is None else hits.counts.sum(axis=0)) / np.maximum(counts, 1)
         return shares
 
-    def table(self, clipped: Floats) -> Comparison:
+    def table(self, clipped: Floats, outside: Floats | None) -> Comparison:
         kept = np.sort(np.argsort(-self.misfit, kind="stable")[:MAX_COMPARED])
-        shift, ratio, shares = (
-            tuple(x if math.isfinite(x) else None for x in part[kept].tolist())
-            for part in (self.shift, self.ratio, clipped)
+
+        def listed(part: Floats | None) -> tuple[float | None, ...]:
+            return () if part is None else tuple(x if math.isfinite(x) else None for x in part[kept].tolist())
+
+        return Comparison(
+            self._preset,
+            self._basis,
+            tuple(map(self._columns.at, kept)),
+            listed(self.shift),
+            listed(self.ratio),
+            listed(clipped),
+            tuple(self.misfit[kept].tolist()),
+            len(self.misfit) - len(kept),
+            listed(outside),
+            tuple(map(self._columns.name, kept)) if self._columns.names else (),
         )
-        columns = tuple(self._columns.at(column) for column in kept)
-        misfit, omitted = tuple(self.misfit[kept].tolist()), len(self.misfit) - len(kept)
-        return Comparison(self._preset, self._basis, columns, shift, ratio, shares, misfit, omitted)
 
     def findings(self, clipped: Floats, marked_normalized: bool) -> Iterator[Finding]:
         yield from self._mismatch(marked_normalized)

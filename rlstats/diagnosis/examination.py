@@ -11,10 +11,11 @@ from rlstats.aliases import Floats
 from rlstats.diagnosis import values
 from rlstats.diagnosis.comparison import Limits, Match, basis_of
 from rlstats.diagnosis.hits import Hits
-from rlstats.diagnosis.passes import OutlierSearch, Profile, second_look
+from rlstats.diagnosis.passes import OutlierSearch, Profile, first_pass, second_look
 from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import WARNING, Comparison, Finding
+from rlstats.diagnosis.report import FAULT, WARNING, Comparison, Finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
+from rlstats.diagnosis.stored_quantiles import QuantileMatch
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
 from rlstats.kernels.strays import HIGH, LOW
@@ -40,7 +41,9 @@ class Subject:
 def examine(
     plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
 ) -> dict[str, Subject]:
-    subjects = {name: _subject(plan, feed, profiles[name], stats, job) for name, feed in plan.feeds.items()}
+    seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job)}
+    feeds = plan.feeds | plan.chunked
+    subjects = {name: _subject(plan, feed, seen[name], stats, job) for name, feed in feeds.items()}
     for name, subject in subjects.items():
         twin = subjects.get(subject.feed.stream.field.twin or "")
         if twin and not subject.normalizer and twin.own.shape == subject.own.shape:
@@ -78,14 +81,21 @@ def _look_again(subjects: list[Subject], job: Job) -> None:
 def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats | None, job: Job) -> Subject:
     name, moments = feed.name, profile.moments
     own = FieldStats.from_moments(
-        name, feed.reduction.shape, moments, per=feed.per, role=feed.role, row_shape=feed.row_shape
+        name,
+        feed.reduction.shape,
+        moments,
+        per=feed.per,
+        role=feed.role,
+        row_shape=feed.row_shape,
+        names=feed.columns.names,
+        per_step=feed.per_step,
     )
     if name not in plan.choices or not moments.count.any():
         return Subject(feed, profile, own)
     (preset, parts), given = plan.choices[name], plan.given.get(name)
     formula = preset_formula(preset, **{part: value for part, value in parts.items() if part != "columns"})
-    if given and basis_of(given) == "quantiles":
-        own = _with_quantiles(own, feed, profile, [min(given.quantiles), max(given.quantiles)], job)
+    if given and len(given.quantiles) > 1 and (name in plan.scaled or basis_of(given) == "quantiles"):
+        own = _with_quantiles(own, feed, profile, sorted(given.quantiles), job)
     elif not given and formula.basis == "quantiles":
         own = _with_quantiles(own, feed, profile, list(formula.quantile_range), job)
     try:
@@ -109,12 +119,14 @@ def _with_quantiles(
     own: FieldStats, feed: CheckedFeed, profile: Profile, levels: list[float], job: Job
 ) -> FieldStats:
     found = QuantileFinder(feed, np.arange(len(feed.costs)), levels, job).add_to(own, profile.moments)
-    return replace(own, quantiles=job.team.broadcast(found.quantiles))
+    return job.team.broadcast(found)
 
 
 def judge(
     plan: CheckScope,
+    profiles: Mapping[str, Profile],
     subjects: Mapping[str, Subject],
+    stats: Stats | None,
     limits: Limits,
     marked: set[str],
     tables: dict[str, Comparison],
@@ -122,16 +134,14 @@ def judge(
     """It also fills `tables`."""
     for name, subject in subjects.items():
         feed, profile, normalizer, hits = subject.feed, subject.profile, subject.normalizer, subject.hits
-        yield from values.damage_findings(feed, profile)
+        yield from values.damage_findings(plan.feeds[name], profiles[name])
+        # Sound values can still be no rotation.
+        if name in plan.chunked and not any(one.damaged for one in profiles.values()):
+            yield from values.damage_findings(feed, profile)
         yield from values.continuity_findings(feed, profile)
-        if normalizer and name in plan.given:
-            match = Match(feed, subject.own, plan.given[name], normalizer, limits)
-            clipped = match.clipped(hits.get("clipped"))
-            tables[name] = match.table(clipped)
-            # Clocks, counters and the like differ between datasets by their nature, and no network sees them.
-            matters = name in plan.scaled or feed.role == "reward"
-            for finding in match.findings(clipped, name in marked):
-                yield finding if matters else replace(finding, severity=WARNING)
+        if stats and normalizer and name in plan.given:
+            tables[name], findings = _compare(plan, subject, normalizer, stats, limits, name in marked)
+            yield from findings
         if feed.role == "reward":
             yield from values.flat_reward_findings(feed, profile)
         elif "majority" in hits:
@@ -140,3 +150,31 @@ def judge(
             yield from values.equal_quantile_findings(feed, hits["majority"])
         if normalizer and "huge" in hits:
             yield from values.huge_findings(feed, normalizer, limits.max_value, hits["huge"])
+
+
+def _compare(
+    plan: CheckScope, subject: Subject, normalizer: Normalizer, stats: Stats, limits: Limits, marked: bool
+) -> tuple[Comparison, list[Finding]]:
+    feed, name = subject.feed, subject.feed.name
+    match = Match(feed, subject.own, plan.given[name], normalizer, limits)
+    clipped, outside = match.clipped(subject.hits.get("clipped")), None
+    findings = list(match.findings(clipped, marked))
+    mismatched = any(finding.kind == "stats-mismatch" for finding in findings)
+    if subject.own.distribution and name in plan.scaled:
+        quantiles = QuantileMatch(
+            subject.own, plan.given[name], normalizer.mask.ravel(), "weights" in stats.selection
+        )
+        outside = quantiles.outside
+        # Other faults of the statistics explain what lies outside their quantiles.
+        if not any(finding.severity == FAULT for finding in findings):
+            # Under a preset that clips, --max-clipped says how much of other data may lie outside.
+            findings += (
+                quantiles.findings(name, feed.columns) if quantiles.same_data or not normalizer.clips else []
+            )
+    if mismatched and feed.role == "action" and name not in plan.chunked and "imported_from" in stats.origin:
+        advice = " If the trainer subtracts the state from its actions, pass --horizon H --delta-from STATE."
+        findings[0] = replace(findings[0], remedy=findings[0].remedy + advice)
+    # Clocks, counters and the like differ between datasets by their nature, and no network sees them.
+    if name not in plan.scaled and feed.role != "reward":
+        findings = [replace(finding, severity=WARNING) for finding in findings]
+    return match.table(clipped, outside), findings

@@ -44,6 +44,11 @@ class PlacedTable(NamedTuple):
     top: int
     per_row: int
     """How many of the table's rows one row of the stream makes: more than 1 where axes are pooled."""
+    rows: Ints | None = None
+    """The stream's rows, counted from `top`, if they do not simply follow one another."""
+
+    def rows_at(self, lines: Ints) -> Ints:
+        return self.top + (lines // self.per_row if self.rows is None else self.rows[lines // self.per_row])
 
 
 def bounds_of(
@@ -98,7 +103,7 @@ class Hits:
         self, stream: Stream, rowed: PlacedTable, bounds: Floats, width: int, judged: Any = None
     ) -> None:
         """`bounds` are for the table's columns, and limit its values, or else those of `judged`."""
-        (values, columns), top, per_row = rowed
+        values, columns = rowed.table
         judged = as_kernel_input(values if judged is None else judged)
         counts, bounds = np.zeros((2, len(columns)), np.int64), np.ascontiguousarray(bounds)
         excess, where = np.empty(len(values)), np.empty(len(values), np.int64)
@@ -106,11 +111,13 @@ class Hits:
         if not total:
             return
         lines = np.flatnonzero(excess)
-        owners = stream.episodes[stream.bounds.searchsorted(top + lines // per_row, "right") - 1]
+        rows = rowed.rows_at(lines)
+        owners = stream.episodes[stream.bounds.searchsorted(rows, "right") - 1]
 
         def hit(i: int, place: int, rank: float) -> Hit:
-            row = top + int(lines[i]) // per_row
-            return Hit(rank, row, int(columns[place]), int(owners[i]), float(values[lines[i], place]))
+            return Hit(
+                rank, int(rows[i]), int(columns[place]), int(owners[i]), float(values[lines[i], place])
+            )
 
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
         peaks, stops = np.maximum.reduceat(excess[lines], starts), np.append(starts[1:], len(lines))

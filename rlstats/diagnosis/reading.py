@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,8 +16,10 @@ from rlstats.diagnosis.hits import Hits, PlacedTable
 from rlstats.diagnosis.report import MAX_LISTED, ColumnLabels
 from rlstats.errors import RlstatsError
 from rlstats.kernels.strays import LARGEST
+from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.feeds import StoredFeed
 from rlstats.scan.options import Pooling
+from rlstats.stats.naming import Names
 from rlstats.stats.reduction import Table
 from rlstats.storage.base import Tile
 
@@ -47,13 +50,15 @@ class Damage:
 class CheckedFeed(StoredFeed):
     """Blocks that the first pass found `damaged` are read with care from then on."""
 
-    def __init__(self, stream: Stream, pooling: Pooling) -> None:
+    def __init__(self, stream: Stream, pooling: Pooling, names: Names = None) -> None:
         super().__init__(stream, pooling)
         self.damaged: frozenset[int] = frozenset()
         self.kept: dict[int, NDArray[Any]] | None = None
         """Blocks that need not be decoded again, if this field is to keep any."""
         # A field that is pooled whole has no columns to name, whatever the shape of its statistic.
-        self.columns = ColumnLabels(self.reduction.kept)
+        self.columns = ColumnLabels(
+            self.reduction.kept, names if len(names or ()) == self.reduction.width > 1 else None
+        )
 
     def follow(self, other: CheckedFeed) -> None:
         """Take the blocks of a field with the same rows, so that the two can be read side by side."""
@@ -67,7 +72,13 @@ class CheckedFeed(StoredFeed):
             return self.salvaged(block, Damage())
         if self.kept and block in self.kept:
             return self.rowed_from(block, self.kept[block])
+        return self._sound(block)
+
+    def _sound(self, block: int) -> Iterator[PlacedTable]:
         return map(self.as_rowed, self.stream.tiles(*self.span(block)))
+
+    def _readable(self, block: int, damage: Damage) -> Iterator[PlacedTable]:
+        return map(self.as_rowed, self._readable_tiles(block, damage))
 
     def rowed_from(self, block: int, held: NDArray[Any]) -> Iterator[PlacedTable]:
         """A block that is in memory, in pieces that fit the processor's cache."""
@@ -81,7 +92,7 @@ class CheckedFeed(StoredFeed):
 
     def salvaged(self, block: int, damage: Damage) -> Iterator[PlacedTable]:
         """What can be read of a block, with NaN for what is enormous. What is wrong goes into `damage`."""
-        for rowed in map(self.as_rowed, self._readable_tiles(block, damage)):
+        for rowed in self._readable(block, damage):
             values, width = rowed.table.values, self.reduction.width
             if values.dtype.kind == "f":
                 finite = np.isfinite(values)
@@ -109,3 +120,23 @@ class CheckedFeed(StoredFeed):
                     continue
                 for (top, *rest), values in tiles:
                     yield Tile((first + top - start, *rest), values)
+
+
+class CheckedChunks(CheckedFeed):
+    """The action chunks that a model sees. A value's place is the step at which its chunk begins."""
+
+    def __init__(self, chunks: ActionChunkFeed, pooling: Pooling, names: Names) -> None:
+        super().__init__(chunks.stream, pooling)
+        self._chunks, self.reduction, self.row_shape = chunks, chunks.reduction, chunks.row_shape
+        self.dtype, self.rows, self.per_step = chunks.dtype, chunks.rows, chunks.per_step
+        self.cuts, self.costs, self.bytes_each = chunks.cuts, chunks.costs, chunks.bytes_each
+        self.columns = ColumnLabels(self.reduction.kept, names)
+
+    def _sound(self, block: int) -> Iterator[PlacedTable]:
+        for table, rows in self._chunks.placed(block):
+            yield PlacedTable(table, 0, len(table.values) // len(rows), rows)
+
+    def _readable(self, block: int, damage: Damage) -> Iterator[PlacedTable]:
+        # What cannot be read is reported for the stored fields.
+        with contextlib.suppress(RlstatsError):
+            yield from self._sound(block)

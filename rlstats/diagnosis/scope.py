@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Ints
+from rlstats.datasets.column_names import names_by_source
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.selection import matching
 from rlstats.datasets.stream import Stream
+from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.derived.chunks import ActionChunks, chunked_fields
 from rlstats.diagnosis.comparison import basis_of
-from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
 from rlstats.diagnosis.report import FAULT, WARNING, Finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Mismatch, Target, mismatch, owner_of
+from rlstats.pairing import Mismatch, Target, derivation_of, mismatch, owner_of
+from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.options import Pooling
 from rlstats.selectors import Patterns, matches
 from rlstats.stats.field import FieldStats
+from rlstats.stats.naming import Names, pooled_names
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, preset_formula
 
 _NOT_FROM_VALUES = {"ewma": "moving statistics", "return-range": "returns", "return-std": "returns"}
@@ -36,6 +41,7 @@ class CheckRequest(NamedTuple):
     stats: Stats | None
     formula: Mapping[str, Any]
     """The preset and its parts."""
+    chunks: ChunkOptions
 
 
 @dataclass
@@ -44,6 +50,8 @@ class CheckScope:
     """Those whose structure is checked."""
     feeds: dict[str, CheckedFeed] = field(default_factory=dict)
     """Those whose values are read."""
+    chunked: dict[str, CheckedFeed] = field(default_factory=dict)
+    """Of the actions among them, what a model sees."""
     scaled: set[str] = field(default_factory=set)
     """Those that a network will see, so that their scale matters."""
     given: dict[str, FieldStats] = field(default_factory=dict)
@@ -87,7 +95,8 @@ def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> C
     for one in plan.fields:
         if _is_read(one, bool(named), chosen, dataset.layout.static, plan):
             _add_feed(plan, Stream(dataset, one, chosen), request)
-    plan.scaled = _seen_by_a_network(plan.feeds, named, request.formula, dataset)
+    _add_chunks(plan, dataset, chosen, request, bool(named))
+    plan.scaled = _seen_by_a_network(plan.feeds, named, request.formula, dataset) | {*plan.chunked}
     if request.stats is not None:
         _pair_with_stats(plan, dataset, request.stats, bool(named))
     _choose_presets(plan, request)
@@ -134,11 +143,46 @@ def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     given = stats.fields.get(own.twin or own.name) if stats else None
     row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if stats and given else 1)
     pooling = Pooling(per=request.per or (given.per if given else None), row_axes=row_axes)
+    names = None
+    try:
+        names = pooled_names(own.name, names_by_source(stream.dataset, own), warn=False)
+    except RlstatsError as error:
+        remedy = "A model would take one joint for another. Put the datasets' columns in one order."
+        plan.findings.append(Finding(FAULT, "column-order", own.name, str(error), remedy))
     try:
         if stream.rows:
-            plan.feeds[own.name] = CheckedFeed(stream, pooling)
+            plan.feeds[own.name] = CheckedFeed(stream, pooling, names)
     except RlstatsError as error:
         plan.findings.append(Finding(WARNING, "unchecked", own.name, "its values were not read.", str(error)))
+
+
+def _add_chunks(
+    plan: CheckScope, dataset: Dataset, chosen: Ints | None, request: CheckRequest, named: bool
+) -> None:
+    """As the options describe them, or else as the statistics were fitted."""
+    options, stats = request.chunks, request.stats or Stats({})
+    fields = [feed.stream.field for feed in plan.feeds.values()]
+    if options:
+        fields = chunked_fields(dataset, fields, options, named)
+        for action in fields:
+            ActionChunks.of(dataset, action, options)  # Wrong options are an error, and no finding.
+    elif options := ChunkOptions.from_record(stats.selection):
+        fields = [one for one in fields if one.name in stats and derivation_of(stats, one.name)]
+    for name in [one.name for one in fields if options]:
+        stored, given = plan.feeds[name], stats.fields.get(name)
+        per_step = options.per_step or bool(given and given.per_step and options.horizon)
+        try:
+            chunks = ActionChunkFeed.of(
+                stored.stream, chosen, replace(options, per_step=per_step), Pooling(stored.per)
+            )
+            plan.chunked[name] = CheckedChunks(chunks, Pooling(stored.per), stored.columns.names)
+        except RlstatsError as error:
+            plan.findings.append(Finding(WARNING, "unchecked", name, "its chunks were not made.", str(error)))
+
+
+def _misplaced(ours: Names, theirs: Names) -> list[str]:
+    pairs = zip(ours or (), theirs or (), strict=False)
+    return [name for name, other in pairs if name != other and name in (theirs or ())]
 
 
 def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bool) -> None:
@@ -148,11 +192,13 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
         message = f"{stats.label} has statistics for {some(absent)}, which the data lacks."
         remedy = f"Check that they belong to this data, whose fields are {some(dataset.fields)}."
         plan.findings.append(Finding(severity, "stats-missing", None, message, remedy, len(absent)))
-    for name, feed in plan.feeds.items():
+    for name, feed in (plan.feeds | plan.chunked).items():
         twin = feed.stream.field.twin
         owner = owner_of(stats, name, twin)
         given = stats.fields.get(owner) if owner == name or owner not in plan.feeds else None
-        unfit = mismatch(stats, Target(name, feed.row_shape, twin))
+        # Whatever made the statistics of chunks, their numbers show whether they fit the chunks asked for.
+        made = derivation_of(stats, owner) if given and name in plan.chunked else {}
+        unfit = mismatch(stats, Target(name, feed.row_shape, twin, None if "transform" in made else made))
         if given is None:
             if name in plan.scaled and twin not in plan.feeds:
                 plan.skip(name, "not compared: it has no statistics, and was scaled by its own")
@@ -162,9 +208,18 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
         elif unfit or _squeezed(given.shape) != _squeezed(feed.reduction.shape):
             message = f"the statistics have shape {given.shape}, but the data's have {feed.reduction.shape}."
             remedy = "They come from other data, or were padded for a model. Fit again on this data."
+            if given.per_step and name not in plan.chunked:
+                remedy = (
+                    f"They are of action chunks. Pass --horizon {given.shape[0]}, and --delta-from "
+                    f"for deltas."
+                )
             plan.findings.append(Finding(FAULT, "stats-shape", name, message, remedy))
         else:
             plan.given[name] = given
+            if crossed := _misplaced(feed.columns.names, given.names):
+                message = f"the data and the statistics have {some(crossed)} in different columns."
+                remedy = "Put the columns of the data and of the statistics in the same order."
+                plan.findings.append(Finding(FAULT, "column-order", name, message, remedy, len(crossed)))
 
 
 def _incomparable(feed: CheckedFeed, given: FieldStats, unfit: Mismatch | None) -> str | None:

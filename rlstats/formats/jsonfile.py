@@ -24,11 +24,11 @@ def dumps(value: Any, depth: int = 0) -> str:
         items = [f"{json.dumps(str(key))}: {dumps(item, depth + 1)}" for key, item in value.items()]
         return "{" + inner + f",{inner}".join(items) + inner[:-1] + "}"
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        return "[" + inner + f",{inner}".join(_compact(item) for item in value) + inner[:-1] + "]"
-    return _compact(value)
+        return "[" + inner + f",{inner}".join(compact(item) for item in value) + inner[:-1] + "]"
+    return compact(value)
 
 
-def _compact(value: Any) -> str:
+def compact(value: Any) -> str:
     return json.dumps(value, allow_nan=False, default=_plain)
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.files.documents import read_json
-from rlstats.files.places import local_path
-from rlstats.formats import jsonfile
+from rlstats.files.places import locate
 from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, stats_output
+from rlstats.selectors import Patterns, as_list
 from rlstats.storage.guard import GuardedOutput, has_suffix
-from rlstats.trainers import READABLE, trainer_format
+from rlstats.trainers import READABLE, lerobot, trainer_format
 from rlstats.trainers.export import Export, is_transparent
 from rlstats.trainers.fields import FieldNames, assemble, pieces, remembered_columns
 from rlstats.trainers.imported import Imported
@@ -29,34 +30,52 @@ def export_stats(
     actions: str | None = None,
     name: str | None = None,
     base: PathLike | None = None,
+    group: str | int | None = None,
+    state_keys: Patterns = None,
     force: bool = False,
     **formula: Any,
 ) -> dict[str, str]:
     """Write the file that a trainer loads, and return where each of its entries came from.
 
     `fields` maps the trainer's names to a field, its columns ("state[0:7]") or a list of those to join.
-    `actions` is "absolute" or "delta": what the model sees. `name` is the dataset's key for OpenVLA and Octo.
+    `actions` is "absolute" or "delta": what the model sees. `name` is the dataset's key for OpenVLA and Octo,
+    or GR00T's embodiment tag. `state_keys` are the action groups whose GR00T config sets `state_key`.
     `base` is a LeRobot stats.json whose other entries are kept. `formula` is `preset` and its parts, each one
     value or a mapping from field patterns to values.
     """
     writer = trainer_format(to)
-    for option, value in {"actions": actions, "name": name, "base": base}.items():
+    for option, value in {
+        "actions": actions,
+        "name": name,
+        "base": base,
+        "state-key": state_keys or None,
+    }.items():
         if value is not None and option not in writer.OPTIONS:
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
-    files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats)
-    target = GuardedOutput(output, [*files, *input_paths(stats)], force, functools.partial(_is_export, to))
+    files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(group)
+    inputs = [*files, *input_paths(stats)]
+    target = GuardedOutput(output, inputs, force, functools.partial(_is_export, to))
+    if to == "groot":
+        target = replace(target, path=writer.main_file(target.local))
     target.check()
-    if "actions" in writer.OPTIONS:
+    # GR00T's files hold both kinds of action.
+    if "actions" in writer.OPTIONS and (actions or to != "groot"):
         _check_actions(stats, actions)
     if any(field.quantile_rank_error is not None for field in stats.values()):
         log.warning(
             "the quantiles in %s are approximate. One `rlstats fit` of all the data is exact", stats.label
         )
     given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
+    kept = locate(base) if base else None
     export = Export(
-        stats, to, target.local, fields or {}, given, actions, name, local_path(base) if base else None
+        stats, to, target.local, _renames(fields), given, actions, name, kept, as_list(state_keys)
     )
-    target.write(writer.write(export))
+    outputs = {target.local: writer.write(export)}
+    outputs |= {target.local.with_name(file): content for file, content in export.beside.items()}
+    for path in outputs:
+        target.check(path)
+    for path, content in outputs.items():
+        replace(target, path=path).write(content)
     return export.written
 
 
@@ -64,11 +83,23 @@ def _is_export(to: str, path: Path) -> bool:
     if to not in READABLE:
         return has_suffix(".pkl" if to == "act" else f".{to}")(path)
     try:
-        return bool(trainer_format(to).read(read_json(path), None).fields)
+        return bool(trainer_format(to).read(_document(to, path), None).fields)
     except UsageError:  # It holds several datasets.
         return True
     except DAMAGE:
         return False
+
+
+def _document(trainer: str, file: PathLike) -> Any:
+    return lerobot.load(locate(file)) if trainer == "lerobot" else read_json(file)
+
+
+def _renames(fields: Any) -> Mapping[str, FieldNames]:
+    if not isinstance(fields, Mapping | None):
+        raise UsageError(f'`fields` is a mapping such as {{"state": "obs/pos+obs/grip"}}, not {fields!r}.')
+    for source in (fields or {}).values():
+        as_list(source)
+    return fields or {}
 
 
 def _check_actions(stats: Stats, actions: str | None) -> None:
@@ -109,7 +140,7 @@ def import_stats(
         raise UsageError(f"the format {trainer} {cause}. rlstats imports {', '.join(READABLE)}.")
     if name is not None and "name" not in reader.OPTIONS:
         raise UsageError(f"--name means nothing to the format {trainer}. Leave it out.")
-    document = jsonfile.read(file)
+    document = _document(trainer, file)
     try:
         found: Imported = reader.read(document, name)
         if not found.fields:
@@ -121,7 +152,7 @@ def import_stats(
         raise RlstatsError(
             f"cannot read {file} as {trainer} statistics ({cause}). Check the path and --from."
         ) from None
-    stats = _renamed(found, fields or {}, trainer, str(file))
+    stats = _renamed(found, _renames(fields), trainer, str(file))
     if output is not None:
         stats_output(output, [file], force).write(stats.to_json().encode())
     return stats

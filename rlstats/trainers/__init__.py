@@ -5,7 +5,7 @@ from types import ModuleType
 
 from rlstats.errors import UsageError, suggest
 
-READABLE = ("lerobot", "openpi", "openvla", "octo", "robomimic", "d3rlpy")
+READABLE = ("lerobot", "openpi", "groot", "openvla", "octo", "robomimic", "d3rlpy")
 WRITABLE = (*READABLE, "act", "npz", "csv")
 
 

@@ -7,7 +7,9 @@ import io
 import math
 from collections.abc import Iterator
 
+from rlstats.errors import printable
 from rlstats.stats.field import STATISTICS, FieldStats
+from rlstats.stats.outline import column_name
 from rlstats.trainers.export import Export
 
 OPTIONS = ()
@@ -19,10 +21,12 @@ def write(export: Export) -> bytes:
     levels = sorted({level for field in fields.values() for level in field.quantiles})
     text = io.StringIO()
     table = csv.writer(text)
-    table.writerow(["field", "column", *STATISTICS, *(f"q{level}" for level in levels)])
+    named = any(field.names for field in fields.values())
+    table.writerow(["field", "column", *STATISTICS, *(f"q{level}" for level in levels), *["name"] * named])
     for field in fields.values():
-        table.writerows(_lines(field, levels))
-    return text.getvalue().encode(errors="backslashreplace")
+        for column, line in enumerate(_lines(field, levels)):
+            table.writerow(line + [_as_text(column_name(field, column))] * named)
+    return text.getvalue().encode()
 
 
 def _lines(field: FieldStats, levels: list[float]) -> Iterator[list[object]]:
@@ -34,4 +38,6 @@ def _lines(field: FieldStats, levels: list[float]) -> Iterator[list[object]]:
 
 def _as_text(name: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{name}" if name[:1].isspace() or name.startswith(("=", "+", "-", "@", "'")) else name
+    risky = name[:1].isspace() or name.startswith(("=", "+", "-", "@", "'"))
+    # CSV quotes tabs and line breaks, and a terminal takes no orders from them.
+    return "'" * risky + "\t".join(printable(part, lines=True) for part in name.split("\t"))

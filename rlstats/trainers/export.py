@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import glob
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, UsageError, log, suggest
+from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, normalizers_for
@@ -47,15 +48,18 @@ class Export:
     """`preset` and its parts, as `assign_presets` takes them."""
     actions: str | None = None
     name: str | None = None
-    base: Path | None = None
+    base: Location | None = None
+    state_keys: Sequence[str] = ()
+    beside: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    """Further files for the folder of the output, by name."""
     written: dict[str, str] = dataclasses.field(default_factory=dict)
     """Where each entry of the file came from, for the report."""
-    _sources: dict[str, FieldNames] = dataclasses.field(default_factory=dict)
+    sources: dict[str, FieldNames] = dataclasses.field(default_factory=dict)
 
     def take(self, name: str, source: FieldNames) -> FieldStats:
         parts = pieces(self.stats, source)
         field = assemble(self.stats, name, source)
-        self._sources[name] = source
+        self.sources[name] = source
         self.written[name] = " + ".join(
             origin + (f"[{columns}]" if columns else "") for origin, columns in parts
         )
@@ -91,7 +95,7 @@ class Export:
         presets = presets if isinstance(presets, Mapping) else {EVERY_FIELD: presets}
         if EVERY_FIELD not in presets:
             presets = {glob.escape(name): defaults[name] for name in fields} | dict(presets)
-        own = assembled(self.stats, {name: self._sources[name] for name in fields})
+        own = assembled(self.stats, {name: self.sources[name] for name in fields})
         targets = [Target(name, row_shape(field), in_batches=True) for name, field in fields.items()]
         result = normalizers_for(own, targets, formula | {"preset": presets}, self.stats.label)
         for name, normalizer in result.items():
@@ -103,7 +107,7 @@ class Export:
             return value
         aliases = {
             name: [name, *(field for field, _ in pieces(self.stats, source))]
-            for name, source in self._sources.items()
+            for name, source in self.sources.items()
         }
         result: dict[str, Any] = {}
         for pattern, choice in value.items():
@@ -138,13 +142,14 @@ class Export:
         given = dict(self._by_entry(given)) if isinstance(given, Mapping) else {EVERY_FIELD: given}
         if EVERY_FIELD in given:
             given = {first: given.pop(EVERY_FIELD)} | given
-        remembered = {name: remembered_columns(self.stats, self._sources[name]) for name in fields}
+        remembered = {name: remembered_columns(self.stats, self.sources[name]) for name in fields}
         chosen = assign_presets(fields, columns=given)
         found = {name: chosen[name].parts.get("columns", remembered[name]) for name in fields}
         return {name: columns for name, columns in found.items() if columns is not None}
 
     def shift_and_scale(self, normalizer: Normalizer, field: FieldStats) -> tuple[Floats, Floats]:
         """For a trainer that computes (x - shift) / scale and nothing else."""
+        _refuse_steps(field)
         if normalizer.clips:
             raise UsageError(
                 f"the format {self.to} has no clip, but the formula of {field.name!r} has one. Pass --clip "
@@ -177,6 +182,7 @@ def statistic(field: FieldStats, key: str | float) -> NDArray[Any]:
 
 def vector(field: FieldStats, key: str | float) -> NDArray[Any]:
     """A statistic with one value for each column of a flat row."""
+    _refuse_steps(field)
     shape = row_shape(field) or (1,)
     if len(shape) > 1:
         raise RlstatsError(
@@ -194,4 +200,12 @@ def warn_without_quantiles(fields: Fields, consequence: str) -> None:
     if any(not {0.01, 0.99} <= field.quantiles.keys() for field in fields.values()):
         log.warning(
             "the statistics have no quantiles, so %s. `rlstats fit --quantiles` adds them", consequence
+        )
+
+
+def _refuse_steps(field: FieldStats) -> None:
+    if field.per_step:
+        raise RlstatsError(
+            f"{field.name!r} has statistics for each step of a chunk, which this format cannot hold. Run "
+            "`rlstats fit` again without --per-step."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.errors import RlstatsError, UsageError, some
+from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.stats.coefficients import column_mask
+from rlstats.stats.distribution import Distribution, merge_distributions
 from rlstats.stats.field import FieldStats
+from rlstats.stats.moments import Moments
+from rlstats.stats.outline import column_name
 
 FieldNames = str | Sequence[str]
 """A field, some of its columns as in `state[0:7]`, or several of those: a list, or joined by `+`."""
@@ -69,6 +73,10 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
     first = parts[0][0]
     if len(parts) == 1 and parts[0][1] is None:
         return dataclasses.replace(first, name=name)
+    steps = {field.shape[: field.per_step] for field, _ in parts}
+    if len(steps) > 1:
+        raise UsageError(f"the pieces of {name} differ in the steps of their chunks. Join only like fields.")
+    lead = steps.pop()
     masks = [np.broadcast_to(column_mask(field, columns), row_shape(field)) for field, columns in parts]
     for field, columns in parts:
         _require_ascending(field, columns)
@@ -76,13 +84,22 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
     def join(tables: Sequence[Mapping[Any, NDArray[Any]]]) -> dict[Any, NDArray[Any]]:
         return {
             key: np.concatenate(
-                [np.broadcast_to(t[key], m.shape)[m] for t, m in zip(tables, masks, strict=True)]
+                [
+                    np.broadcast_to(t[key], m.shape)[m].reshape(*lead, -1)
+                    for t, m in zip(tables, masks, strict=True)
+                ],
+                axis=-1,
             )
             for key in tables[0]
             if all(key in table for table in tables)
         }
 
-    shape = (sum(int(mask.sum()) for mask in masks),)
+    shape = (*lead, sum(int(mask.sum()) for mask in masks) // math.prod(lead))
+    names = [
+        column_name(field, column)
+        for (field, _), mask in zip(parts, masks, strict=True)
+        for column in np.flatnonzero(mask[0] if lead else mask).tolist()
+    ]
     errors = [field.quantile_rank_error for field, _ in parts if field.quantile_rank_error is not None]
     return FieldStats(
         name,
@@ -94,6 +111,8 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
         role=first.role,
         quantiles=join([field.quantiles for field, _ in parts]),
         quantile_rank_error=max(errors, default=None),
+        names=tuple(names) if all(names) else None,
+        per_step=bool(lead),
     )
 
 
@@ -104,9 +123,40 @@ def assembled(stats: Stats, sources: Mapping[str, FieldNames]) -> Stats:
     return Stats(fields, stats.episodes, origin={"formulas": formulas}, label=stats.label)
 
 
+def along_last_axis(field: FieldStats) -> FieldStats:
+    """Pooled over the other axes of a row, as LeRobot and GR00T take a feature that has several."""
+    row = row_shape(field)
+    if len(row) < 2:
+        return field
+    width, details = (
+        row[-1],
+        {"rows": field.rows, "row_shape": row[-1:], "dtype": field.dtype, "role": field.role},
+    )
+    if math.prod(field.shape[:-1]) == 1:
+        values, levels = (
+            {key: np.broadcast_to(a.ravel(), width) for key, a in one.items()}
+            for one in (field.values, field.quantiles)
+        )
+        return FieldStats(field.name, (width,), values, quantiles=levels, **details)
+    pooled, starts = Moments(width), range(0, math.prod(row), width)
+    state = field.moments().state
+    for start in starts:
+        pooled.merge(Moments.from_state(state[:, start : start + width]))
+    quantiles = {}
+    if field.distribution:
+        merged = merge_distributions(
+            [Distribution(field.distribution.columns[i : i + width]) for i in starts]
+        )
+        quantiles = {level: merged.quantile(level) for level in field.quantiles}
+        log.warning(
+            "the quantiles of %s are pooled approximately. `rlstats fit --per channel` is exact", field.name
+        )
+    return FieldStats.from_moments(field.name, (width,), pooled, quantiles=quantiles, **details)
+
+
 def _require_ascending(field: FieldStats, columns: str | None) -> None:
     """A mask has no order, so `[3,0]` would quietly come out as `[0,3]`."""
-    words = columns.split(",") if columns else []
+    words = [word for word in (columns or "").split(",") if word and "!" not in word]
     chosen = [i for word in words for i in np.flatnonzero(column_mask(field, word)).tolist()]
     if chosen != sorted(set(chosen)):
         raise UsageError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
+from rlstats.errors import UsageError, some, suggest
 from rlstats.formats.field_json import field_from_json, numbers, whole
 from rlstats.stats.field import FieldStats
 
@@ -46,3 +47,12 @@ def read_field(
         return field_from_json(name, known, {})
     except ValueError as error:
         raise ValueError(f"{name!r}: {error}") from None
+
+
+def chosen_record(records: Mapping[str, Json], name: str | None, noun: str) -> Json:
+    """The one that `--name` asks for, or the only one."""
+    if name is None and len(records) > 1:
+        raise UsageError(f"the file holds several {noun}s. Choose one with --name: {some(records, 64)}.")
+    if name is not None and name not in records:
+        raise UsageError(f"the file has no {noun} {name!r}. {suggest(name, records)}")
+    return next(iter(records.values())) if name is None else records[name]

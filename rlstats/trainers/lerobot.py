@@ -1,36 +1,87 @@
-"""LeRobot's meta/stats.json: {feature: {min, max, mean, std, count, q01, ...}}."""
+"""LeRobot's meta/stats.json: {feature: {min, max, mean, std, count, q01, ...}}.
+
+Version 2.1 has meta/episodes_stats.jsonl instead, with such a document for each episode.
+"""
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.errors import RlstatsError, io_errors, log
+from rlstats.errors import RlstatsError, counted, log
+from rlstats.files.documents import read_json, read_json_lines
+from rlstats.files.location import Location
 from rlstats.formats import jsonfile
-from rlstats.formats.field_json import numbers
-from rlstats.formats.stats import DAMAGE, Stats
+from rlstats.formats.field_json import whole
+from rlstats.formats.stats import Stats
 from rlstats.stats.field import FieldStats
 from rlstats.trainers.export import Export, json_bytes, statistic, warn_without_quantiles
-from rlstats.trainers.fields import is_image, main_field, row_shape
-from rlstats.trainers.imported import Imported, read_field
+from rlstats.trainers.fields import along_last_axis, assemble, is_image, main_field, row_shape
+from rlstats.trainers.imported import Imported
+from rlstats.trainers.meta_folder import (
+    FINGERPRINTS,
+    checked_entry,
+    entries_of,
+    holds,
+    meta_folders,
+    read_feature,
+    reading,
+)
 
 OPTIONS = ("actions", "base")
-_LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_WHOLE, _BY_EPISODE = "stats.json", "episodes_stats.jsonl"
+_WHAT = "LeRobot statistics"
 
 
 def write(export: Export) -> bytes:
+    if export.output.suffix == ".jsonl":
+        return _write_episodes(export)
     kept = _existing(export)
     fields = export.renamed(_features(export.stats, kept))
     export.refuse_formula(fields)
     warn_without_quantiles(
         fields, "policies that normalize by quantiles, such as pi0.5, will refuse this file"
     )
-    export.written |= {name: "kept from the dataset" for name in kept if name not in fields}
-    return json_bytes(kept | {name: _entry(field) for name, field in fields.items()})
+    export.written |= {name: "kept from the dataset" for name in entries_of(kept) if name not in fields}
+    entries = {
+        name: _entry(field if is_image(field) or field.per_step else along_last_axis(field), quantiles=True)
+        for name, field in fields.items()
+    }
+    return json_bytes(kept | entries)
+
+
+def _write_episodes(export: Export) -> bytes:
+    stats = export.stats
+    if stats.selection.get("group_by") != "episode" or len(stats.sources) > 1:
+        raise RlstatsError(
+            f"{export.output.name} has a line for each episode of one dataset, which {stats.label} has not. "
+            "Run `rlstats fit` on that dataset with --group-by episode."
+        )
+    file = export.base or next(
+        (meta.child(_BY_EPISODE) for meta in _folders(export) if holds(meta, _BY_EPISODE)), None
+    )
+    lines = _by_episode(file) if file else {}
+    export.refuse_formula(export.renamed(_features(stats, next(iter(lines.values()), {}))))
+    for name, group in stats.groups.items():
+        # Where episodes are missing from a dataset, its own numbers are the ones that LeRobot goes by.
+        number = int(group["episode_index"].min.item()) if "episode_index" in group else int(name)
+        fields = {feature: assemble(group, feature, source) for feature, source in export.sources.items()}
+        lines[number] = lines.get(number, {}) | {
+            key: _entry(one, quantiles=False) for key, one in fields.items()
+        }
+    export.written |= {
+        name: "kept from the dataset"
+        for line in lines.values()
+        for name in line
+        if name not in export.sources
+    }
+    if kept := len(lines) - len(stats.groups):
+        log.warning("%s that the fit left out kept their lines from %s", counted(kept, "episode"), file)
+    return "".join(
+        jsonfile.compact({"episode_index": number, "stats": lines[number]}) + "\n" for number in sorted(lines)
+    ).encode()
 
 
 def _features(stats: Stats, existing: Json) -> dict[str, str]:
@@ -48,9 +99,10 @@ def _is_lerobot(origin: object) -> bool:
     return str(origin).startswith("lerobot")
 
 
-def _entry(field: FieldStats) -> Json:
+def _entry(field: FieldStats, quantiles: bool) -> Json:
     keys: dict[str, str | float] = {key: key for key in ("min", "max", "mean", "std")}
-    keys |= {key: level for key, level in _LEVELS.items() if level in field.quantiles}
+    percents = {f"q{n:02d}": n / 100 for n in range(100 * quantiles)}
+    keys |= {key: level for key, level in percents.items() if level in field.quantiles}
     arrays = {name: statistic(field, key) for name, key in keys.items()}
     if is_image(field):
         if field.per != "channel":
@@ -71,64 +123,73 @@ def _white(field: FieldStats) -> float:
     return 255.0 if field.dtype == "uint8" or is_colour else 1.0
 
 
+def _folders(export: Export) -> list[Location]:
+    folders = meta_folders(export)
+    if not all(folders) and _is_lerobot(export.stats.origin.get("layout")):
+        raise RlstatsError(
+            f"the LeRobot dataset of {export.stats.label} is no longer where it was fitted, so its image "
+            "statistics cannot be kept. Pass its meta/stats.json as --base."
+        )
+    return [folder for folder in folders if folder]
+
+
 def _existing(export: Export) -> Json:
     """The dataset's own statistics. Those of its videos cannot be had in any other way."""
-    if export.base:
-        files = [export.base]
-    else:
-        folders = [_meta_folder(Path(source.path)) for source in export.stats.sources]
-        if (export.output.parent / "info.json").is_file():
-            folders = [export.output.parent]
-        elif not all(folders) and _is_lerobot(export.stats.origin.get("layout")):
-            raise RlstatsError(
-                f"the LeRobot dataset of {export.stats.label} is no longer where it was fitted, so its image "
-                "statistics cannot be kept. Pass its meta/stats.json as --base."
-            )
-        files = [_statistics_file(folder) for folder in dict.fromkeys(folders) if folder]
-    documents = [
-        document for file in files if file == export.base or file.exists() for document in _load(file)
-    ]
-    try:
-        features = dict.fromkeys(feature for document in documents for feature in document)
-        return {name: _pooled([d[name] for d in documents if name in d]) for name in features}
-    except DAMAGE as error:
-        raise RlstatsError(
-            f"{', '.join(map(str, files))} does not hold LeRobot statistics ({error}). Restore it, or pass "
-            "another file as --base."
-        ) from None
+    files = (
+        [export.base]
+        if export.base
+        else [file for meta in _folders(export) for file in _statistics_file(meta)]
+    )
+    with reading(", ".join(map(str, files)), _WHAT):
+        documents = [load(file) for file in files]
+        # GR00T's fingerprints describe the features, and not the numbers, so they still hold.
+        marks = {key: one[key] for one in documents[:1] for key in one.keys() & {FINGERPRINTS}}
+        return _pooled_documents([entries_of(document) for document in documents]) | marks
 
 
-def _meta_folder(source: Path) -> Path | None:
-    # A source is the dataset's folder or one of its data/chunk-NNN/ files.
-    folders = [parent / "meta" for parent in [source, *source.parents][:4]]
-    return next((folder for folder in folders if (folder / "info.json").is_file()), None)
-
-
-def _statistics_file(meta: Path) -> Path:
-    by_episode = meta / "episodes_stats.jsonl"
-    if by_episode.exists():
-        log.warning("LeRobot's loader for version 2.1 datasets reads %s, and not stats.json", by_episode)
-    if not by_episode.exists() and not (meta / "stats.json").exists():
+def _statistics_file(meta: Location) -> list[Location]:
+    if holds(meta, _BY_EPISODE):
+        log.warning(
+            "LeRobot's loader for version 2.1 datasets reads %s, and not stats.json. To write that file, fit "
+            "with --group-by episode and name it in -o",
+            meta.child(_BY_EPISODE),
+        )
+    files = [meta.child(name) for name in (_WHOLE, _BY_EPISODE) if holds(meta, name)]
+    if not files:
         log.warning("%s has no stats.json, so the export has no statistics for its videos", meta)
-    return by_episode if by_episode.exists() and not (meta / "stats.json").exists() else meta / "stats.json"
+    return files[:1]
 
 
-def _load(path: Path) -> list[Any]:
-    if path.suffix != ".jsonl":
-        return [jsonfile.read(path)]
-    with io_errors(f"read {path}"), path.open("rb") as lines:
-        try:
-            return [json.loads(line)["stats"] for line in lines if line.strip()]
-        except DAMAGE as error:
-            raise RlstatsError(f"{path} is damaged ({error}). Restore it.") from None
+def load(file: Location) -> Any:
+    """Either file, as one document."""
+    if not file.name.endswith(".jsonl"):
+        return read_json(file)
+    with reading(file, _WHAT):
+        return _pooled_documents(list(_by_episode(file).values()))
+
+
+def _by_episode(file: Location) -> dict[int, Json]:
+    with reading(file, f"{_WHAT} for each episode"):
+        return {
+            whole(line.get("episode_index", position), "episode_index"): {
+                name: checked_entry(one) for name, one in line["stats"].items()
+            }
+            for position, line in enumerate(read_json_lines(file))
+        }
+
+
+def _pooled_documents(documents: list[Json]) -> Json:
+    features = dict.fromkeys(feature for document in documents for feature in document)
+    return {name: _pooled([one[name] for one in documents if name in one]) for name in features}
 
 
 def _pooled(entries: list[Json]) -> Json:
     """Several episodes' or datasets' entries as one. Quantiles cannot be pooled, and are left out."""
     if len(entries) == 1:
-        return {key: _checked(values, key) for key, values in entries[0].items()}
+        return checked_entry(entries[0])
     low, high, mean, std, count = (
-        numbers([entry[key] for entry in entries], key) for key in ("min", "max", "mean", "std", "count")
+        np.array([checked_entry(entry)[key] for entry in entries], np.float64)
+        for key in ("min", "max", "mean", "std", "count")
     )
     total = np.average(mean, axis=0, weights=count.ravel())
     var = np.average(std**2 + (mean - total) ** 2, axis=0, weights=count.ravel())
@@ -141,24 +202,6 @@ def _pooled(entries: list[Json]) -> Json:
     }
 
 
-def _checked(values: Any, key: str) -> Any:
-    if not np.isfinite(np.array(values, np.float64)).all():
-        raise ValueError(f"a {key} is not finite")
-    return values
-
-
 def read(document: Json, name: str | None) -> Imported:
-    fields = [_field(feature, entry) for feature, entry in document.items()]
+    fields = [read_feature(feature, entry) for feature, entry in entries_of(document).items()]
     return Imported(fields, {field.name: {"preset": "lerobot"} for field in fields})
-
-
-def _field(feature: str, entry: Json) -> FieldStats:
-    # The extremes of a flag are stored as true and false.
-    entry = {key: np.array(values, np.float64).tolist() for key, values in entry.items()}
-    if np.shape(entry["mean"])[1:] == (1, 1):
-        # Its count is of sampled frames, which is not the count of the pixels.
-        return read_field(feature, entry, "observation", per="channel")
-    role = "observation" if feature.startswith("observation.") else "action" if feature == "action" else None
-    return read_field(
-        feature, entry, role, int(np.array(entry["count"]).item()) if "count" in entry else None
-    )

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.errors import UsageError, log, some, suggest
+from rlstats.errors import log, some
 from rlstats.formats.field_json import whole
 from rlstats.stats.coefficients import column_mask
 from rlstats.trainers.export import Export, vector
 from rlstats.trainers.fields import mask_as_text, row_shape, with_role
-from rlstats.trainers.imported import Imported, read_field
+from rlstats.trainers.imported import Imported, chosen_record, read_field
 
 _ROLES = {"action": "action", "proprio": "observation"}
 
@@ -68,9 +68,4 @@ def _one_dataset(document: Json, name: str | None) -> Json:
         isinstance(record, dict) and "action" in record for record in datasets.values()
     ):
         raise KeyError("action")
-    if name is None and len(datasets) > 1:
-        raise UsageError(f"the file holds several datasets. Choose one with --name: {some(datasets, 64)}.")
-    if name is not None and name not in datasets:
-        raise UsageError(f"the file has no dataset {name!r}. {suggest(name, datasets)}")
-    record: Json = next(iter(datasets.values())) if name is None else datasets[name]
-    return record
+    return chosen_record(datasets, name, "dataset")

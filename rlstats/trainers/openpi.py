@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.stats.field import FieldStats
-from rlstats.trainers.export import Export, is_transparent, json_bytes, vector, warn_without_quantiles
+from rlstats.trainers.export import (
+    Export,
+    is_transparent,
+    json_bytes,
+    statistic,
+    vector,
+    warn_without_quantiles,
+)
 from rlstats.trainers.imported import Imported, read_field
 
 OPTIONS = ("actions",)
@@ -43,10 +52,15 @@ def _check_chunks(export: Export) -> None:
 
 def _entry(field: FieldStats) -> Json:
     levels = {"q01": 0.01, "q99": 0.99}
-    quantiles = {key: vector(field, p) if p in field.quantiles else None for key, p in levels.items()}
-    return {"mean": vector(field, "mean"), "std": vector(field, "std")} | quantiles
+    # openpi broadcasts over a chunk, so statistics for each step work as they are.
+    values = statistic if field.per_step else vector
+    quantiles = {key: values(field, p) if p in field.quantiles else None for key, p in levels.items()}
+    return {"mean": values(field, "mean"), "std": values(field, "std")} | quantiles
 
 
 def read(document: Json, name: str | None) -> Imported:
-    fields = [read_field(key, entry, _ROLES.get(key)) for key, entry in document["norm_stats"].items()]
+    fields = [
+        read_field(key, entry, _ROLES.get(key), per_step=key == "actions" and np.ndim(entry.get("mean")) == 2)
+        for key, entry in document["norm_stats"].items()
+    ]
     return Imported(fields, {field.name: {"preset": "openpi"} for field in fields})

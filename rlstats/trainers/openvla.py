@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,22 @@ OPTIONS = ("actions", "name")
 
 
 def write(export: Export) -> bytes:
+    stats = export.stats
+    if stats.groups and not export.name:
+        parts = {
+            name: replace(export, stats=stats.group(name), written={}, sources={}) for name in stats.groups
+        }
+    else:
+        usual = Path(stats.sources[0].path).stem if len(stats.sources) == 1 else "dataset"
+        parts = {export.name or stats.selection.get("group") or usual: export}
+    document = {name: _record(part) for name, part in parts.items()}
+    export.written = {
+        f"{name}/{entry}": source for name, part in parts.items() for entry, source in part.written.items()
+    }
+    return json_bytes(document)
+
+
+def _record(export: Export) -> Json:
     record = write_record(export, {"q01": 0.01, "q99": 0.99})
     width = len(record["action"]["mean"])
     if "mask" not in record["action"]:
@@ -26,10 +43,7 @@ def write(export: Export) -> bytes:
         )
     # Its training code looks proprio up even where there is none, and stores zeros then.
     record.setdefault("proprio", {key: np.zeros(width) for key in record["action"] if key != "mask"})
-    sources = export.stats.sources
-    name = export.name or (Path(sources[0].path).stem if len(sources) == 1 else "dataset")
-    export.written = {f"{name}/{entry}": source for entry, source in export.written.items()}
-    return json_bytes({name: record})
+    return record
 
 
 def read(document: Json, name: str | None) -> Imported:

@@ -17,14 +17,22 @@ _EPS = 1e-3
 
 
 def write(export: Export) -> bytes:
-    stats = export.stats
-    names = {name.removeprefix("obs/"): name for name in with_role(stats, "observation")}
-    fields = export.renamed(names | {name: name for name in with_role(stats, "action")})
+    stats, document = export.stats, dict[str, Json]({_OBSERVATIONS: {}, _ACTIONS: {}})
+    acted = with_role(stats, "action")
+    # The two sections may share a key, so such an observation goes by its full name until it is written.
+    keys = {name: name.removeprefix("obs/") for name in with_role(stats, "observation")}
+    taken = {*acted, *(name for name in keys if not name.startswith("obs/"))}
+    observed = {name if key in taken else key: name for name, key in keys.items()}
+    fields = export.renamed(observed | {name: name for name in acted})
     if not fields:
         raise no_main_field(stats, "observation", "Name the keys with --field KEY=FIELD.")
-    actions = {name for name, field in fields.items() if field.role == "action" or name.startswith("action")}
+    actions = {
+        name
+        for name, field in fields.items()
+        if field.role == "action"
+        or (name.startswith("action") and observed.get(name) != export.sources[name])
+    }
     defaults = {name: "robomimic-minmax" if name in actions else "robomimic" for name in fields}
-    document: Json = {_OBSERVATIONS: {}, _ACTIONS: {}}
     for name, normalizer in export.normalizers(fields, defaults).items():
         if is_image(fields[name]):
             raise RlstatsError(
@@ -34,9 +42,14 @@ def write(export: Export) -> bytes:
         offset, scale = (values[None] for values in export.shift_and_scale(normalizer, fields[name]))
         if name in actions:
             document[_ACTIONS][name] = {"offset": offset, "scale": scale}
-        else:
-            # Up to version 0.4 the same numbers were called mean and std.
-            document[_OBSERVATIONS][name] = {"offset": offset, "scale": scale, "mean": offset, "std": scale}
+            continue
+        key = keys.get(name, name)
+        if key in document[_OBSERVATIONS]:
+            raise RlstatsError(
+                f"two observations would have the key {key!r}. Rename one with --field KEY=FIELD."
+            )
+        # Up to version 0.4 the same numbers were called mean and std.
+        document[_OBSERVATIONS][key] = {"offset": offset, "scale": scale, "mean": offset, "std": scale}
     return json_bytes({key: section or None for key, section in document.items()})
 
 

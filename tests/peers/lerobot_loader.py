@@ -6,6 +6,7 @@ is why this runs in a process of its own.
 """
 
 import importlib
+import json
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -33,8 +34,8 @@ def main(folder):
     importlib.import_module("pyarrow.dataset")  # First, or it would take the stand-in for pandas.
     sys.meta_path.append(StandIns())
     from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
-    from lerobot.datasets.compute_stats import aggregate_stats
-    from lerobot.datasets.utils import load_stats
+    from lerobot.datasets.compute_stats import aggregate_stats, compute_episode_stats
+    from lerobot.datasets.utils import cast_stats_to_numpy, load_stats
     from lerobot.processor import NormalizerProcessorStep, TransitionKey
 
     stats = load_stats(folder)
@@ -50,6 +51,11 @@ def main(folder):
         result = step({TransitionKey.OBSERVATION: batch, TransitionKey.ACTION: action})
         outputs = result[TransitionKey.OBSERVATION] | {"action": result[TransitionKey.ACTION]}
         results |= {f"{mode} {key}": values.numpy() for key, values in outputs.items()}
+    lines = (folder / "meta/episodes_stats.jsonl").read_text().splitlines()
+    pooled = aggregate_stats([cast_stats_to_numpy(json.loads(line)["stats"]) for line in lines])
+    results |= {f"pooled {key}": values for key, values in pooled["action"].items()}
+    grid = compute_episode_stats({"grid": np.load(folder / "grid.npy")}, {"grid": {"dtype": "float64"}})
+    results |= {f"grid {key}": values for key, values in grid["grid"].items()}
     np.savez(folder / "results.npz", **results)
 
 

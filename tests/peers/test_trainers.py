@@ -171,6 +171,9 @@ def test_lerobot_loads_an_export_and_normalizes_like_the_presets(stats, tmp_path
     rlstats.export_stats(stats, tmp_path / "meta/stats.json", to="lerobot", base=tmp_path / "old.json")
     batch = {"observation.state": PROBE, "observation.images.top": np.ones((1, 3, 2, 2)), "action": ACTIONS}
     np.savez(tmp_path / "batch.npz", **batch)
+    by_episode = rlstats.fit(stats.sources[0].path, group_by="episode")
+    rlstats.export_stats(by_episode, tmp_path / "meta/episodes_stats.jsonl", to="lerobot")
+    np.save(tmp_path / "grid.npy", OBSERVATIONS.reshape(-1, 4, 3))
     subprocess.run([sys.executable, Path(__file__).with_name("lerobot_loader.py"), tmp_path], check=True)
     results = np.load(tmp_path / "results.npz")
     modes = {"MEAN_STD": "", "MIN_MAX": "-minmax", "QUANTILES": "-quantile", "QUANTILE10": "-quantile10"}
@@ -179,3 +182,10 @@ def test_lerobot_loads_an_export_and_normalizes_like_the_presets(stats, tmp_path
             expected = stats.normalizer(key, f"lerobot{suffix}")(batch[feature])
             np.testing.assert_allclose(results[f"{mode} {feature}"], expected, rtol=1e-9, atol=1e-10)
     np.testing.assert_allclose(results["MEAN_STD observation.images.top"], 2)
+    with h5py.File(tmp_path / "grid.hdf5", "w") as file:
+        file["grid"] = OBSERVATIONS.reshape(-1, 4, 3)
+    rlstats.export_stats(rlstats.fit(tmp_path / "grid.hdf5"), tmp_path / "grid.json", to="lerobot")
+    for key, values in json.loads((tmp_path / "grid.json").read_text())["grid"].items():
+        np.testing.assert_allclose(values, results[f"grid {key}"], atol=1e-9, strict=True)
+        whole = len(ACTIONS) if key == "count" else getattr(ACTIONS, key)(0)
+        np.testing.assert_allclose(results[f"pooled {key}"], whole, rtol=1e-12)

@@ -160,7 +160,7 @@ def test_other_files_are_refused(imported, tmp_path, trainer):
     foreign = [
         document
         for name, document in FILES.items()
-        if name != trainer and {name, trainer} != {"octo", "openvla"}
+        if name != trainer and {name, trainer} not in ({"octo", "openvla"}, {"lerobot", "groot"})
     ]
     for document in [[], {}, 3, "text", {"norm_stats": {}}, *foreign]:
         with pytest.raises(RlstatsError, match=f"as {trainer} statistics"):

@@ -18,10 +18,10 @@ def _threshold(name: str, metavar: str, text: str) -> Callable[[options.F], opti
     return click.option(f"--max-{name}", type=float, metavar=metavar, help=text)
 
 
-@click.command()
+@options.command
 @options.datasets
 @click.option("--stats", type=options.PATH, metavar="STATS.json", help="Also ask whether these fit the data.")
-@click.option("--strict", is_flag=True, help="Exit with status 3 on warnings too.")
+@options.group
 @click.option(
     "--suspects",
     type=options.PATH,
@@ -29,34 +29,46 @@ def _threshold(name: str, metavar: str, text: str) -> Callable[[options.F], opti
     help="List the episodes that deserve a look, for --exclude-episodes @FILE.",
 )
 @options.force
-@options.fields
-@options.layout
-@options.episodes
-@click.option(
-    "--per",
-    type=click.Choice(["element", "channel", "field"]),
-    help="What counts as a column, as in fit. [default: as in the statistics, or in fit]",
-)
-@click.option("--row-axes", type=int, metavar="N", help="The first N axes are all rows. [default: likewise]")
-@_threshold("value", "UNITS", "Warn of normalized values beyond this. [default: 10]")
-@_threshold("shift", "UNITS", "With --stats, a mean this far off is a fault. [default: 3]")
-@_threshold("ratio", "FACTOR", "With --stats, a spread this much wider or narrower is a fault. [default: 5]")
-@_threshold("clipped", "SHARE", "With --stats, clipping more of a column is a fault. [default: 0.2]")
-@preset_options
-@options.long_running
+@click.option("--strict", is_flag=True, help="Exit with status 3 on warnings too.")
 @options.as_json
+@preset_options
+@options.fields
+@options.episodes
+@options.exclude_episodes
+@options.section(
+    "Statistics",
+    click.option(
+        "--per",
+        type=click.Choice(["element", "channel", "field"]),
+        help="What counts as a column, as in fit. [default: as in the statistics, or in fit]",
+    ),
+    click.option(
+        "--row-axes", type=int, metavar="N", help="The first N axes are all rows. [default: likewise]"
+    ),
+    _threshold("value", "UNITS", "Warn of normalized values beyond this. [default: 10]"),
+    _threshold("shift", "UNITS", "With --stats, a mean this far off is a fault. [default: 3]"),
+    _threshold(
+        "ratio", "FACTOR", "With --stats, a spread this much wider or narrower is a fault. [default: 5]"
+    ),
+    _threshold("clipped", "SHARE", "With --stats, clipping more of a column is a fault. [default: 0.2]"),
+)
+@options.chunks
+@options.layout
+@options.long_running
 def command(
     datasets: tuple[str, ...], strict: bool, as_json: bool, formula: dict[str, Any], **rest: Any
 ) -> int:
-    """List what will go wrong in training, with the place and the remedy.
+    """List what will go wrong in training, and the episodes that deserve a look.
 
     Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
-    outliers, give 0. The values of images are read only if -k names them.
+    outliers, give 0. Actions are judged as the model sees them: in chunks, if the options or the statistics
+    say so. The values of images are read only if -k names them.
 
     \b
-    Example:
+    Examples:
       rlstats check hopper.hdf5
-      rlstats check new-demos/ --stats stats.json --preset openvla --json
+      rlstats check demos/ --suspects suspects.txt
+      rlstats check new-demos/ --stats stats.json --preset openvla
     """
     given = {name: value for name, value in rest.items() if value is not None}
     with progress_display() as progress:

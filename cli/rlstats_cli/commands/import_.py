@@ -10,6 +10,7 @@ from rlstats.stats.formula import flag
 from rlstats.trainers import READABLE
 from rlstats_cli import console, options
 from rlstats_cli.field_option import field_option
+from rlstats_cli.wording import echo_pairs
 
 
 @options.command
@@ -19,37 +20,39 @@ from rlstats_cli.field_option import field_option
     "trainer",
     required=True,
     type=click.Choice(READABLE),
-    help="Whose JSON file it is. Pickles, such as ACT's, are never read.",
+    metavar="FORMAT",
+    help=f"One of: {', '.join(READABLE)}. Pickles, such as ACT's, are never read.",
 )
 @options.output("The statistics file to write.", "STATS.json")
 @field_option("Give your dataset's field NAME the statistics of one of the file's fields")
-@click.option("--name", metavar="NAME", help="Which dataset of an OpenVLA or Octo mixture.")
+@click.option(
+    "--name", metavar="NAME", help="Which dataset of an OpenVLA or Octo file, or embodiment of GR00T's."
+)
 @options.quiet
 @options.as_json
 def command(file: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Read a trainer's statistics file, so that apply and check use a checkpoint's own numbers.
 
     \b
-    Example:
-      rlstats import norm_stats.json --from openpi --field 'observation.state=state[0:14]' -o stats.json
+    Examples:
+      rlstats import demos/meta/stats.json --from lerobot -o stats.json
+      rlstats import norm_stats.json --from openpi -o stats.json \\
+          --field 'observation.state=state[0:14]' --field 'action=actions[0:14]'
     """
     stats = rlstats.import_stats(file, output, **arguments)
     if as_json:
         console.echo(stats.to_json().rstrip())
-        return
-    rows = [
-        [
-            name,
-            console.shape_text(field.shape),
-            " ".join(
-                [*(key for key in field.values if key != "var"), *["quantiles"] * bool(field.quantiles)]
-            ),
-            _flags(name, stats.origin["formulas"][name]),
-        ]
-        for name, field in stats.items()
-    ]
-    console.table(["field", "shape", "holds", "the trainer's default formula"], rows)
-    console.echo(f"Wrote {console.printable(output)}")
+    elif not console.state.quiet:
+        echo_pairs({name: _description(field) for name, field in stats.items()})
+        console.echo("\nThe trainer's default formula:")
+        for name, formula in stats.origin["formulas"].items():
+            console.echo(f"  {console.printable(_flags(name, formula))}")
+        console.echo(f"Wrote {console.printable(output)}")
+
+
+def _description(field: rlstats.FieldStats) -> str:
+    held = [*(key for key in field.values if key != "var"), *["quantiles"] * bool(field.quantiles)]
+    return f"{console.shape_text(field.shape)}: {' '.join(held)}"
 
 
 def _flags(field: str, formula: dict[str, Any]) -> str:

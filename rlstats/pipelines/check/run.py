@@ -9,6 +9,7 @@ from rlstats.aliases import PathLike
 from rlstats.datasets.normalized import normalized_fields
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
+from rlstats.derived.chunk_options import ChunkOptions, Poses, require
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.conduct import comparable_feeds
 from rlstats.diagnosis.examination import examine, judge
@@ -37,6 +38,7 @@ def check(
     datasets: Paths,
     *,
     stats: Stats | PathLike | None = None,
+    group: str | int | None = None,
     keys: Patterns = None,
     exclude: Patterns = None,
     layout: str | None = None,
@@ -48,6 +50,13 @@ def check(
     split: str | None = None,
     per: str | None = None,
     row_axes: int | None = None,
+    horizon: int | None = None,
+    stride: int = 1,
+    per_step: bool = False,
+    tail: str = "repeat",
+    delta_from: str | None = None,
+    delta_columns: Any = None,
+    relative_pose: Poses = None,
     suspects: PathLike | None = None,
     force: bool = False,
     max_value: float = 10.0,
@@ -63,6 +72,8 @@ def check(
     """List what will go wrong in training. The options are those of `rlstats check`.
 
     Bad values raise nothing: look at `faults`, `warnings` and `findings`. Data that will not open does.
+    Action chunks are made as the options from `horizon` to `relative_pose` say, or else as `stats` were
+    fitted.
     `suspects` is a file for the episodes that deserve a look, which `exclude_episodes="@FILE"` reads.
     `formula` is `preset` and its parts, each one value or a mapping from field patterns to values.
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same report.
@@ -70,7 +81,9 @@ def check(
     with start_job(workers, memory, comm, progress) as job:
         limits = Limits(max_value, max_shift, max_ratio, max_clipped)
         Pooling(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
-        given = None if stats is None else job.team.on_root(lambda: as_stats(stats))
+        chunks = ChunkOptions.of(horizon, stride, per_step, tail, delta_from, delta_columns, relative_pose)
+        require({"--group needs --stats": group is None or stats is not None})
+        given = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(group))
         subset = any(choice is not None for choice in (episodes, split, exclude_episodes))
         reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
         dataset, findings = open_despite_damage(locate_datasets(datasets), job, reading, given, whole=subset)
@@ -80,7 +93,9 @@ def check(
             if listed:
                 job.team.on_root(listed.check)
             chosen = select_episodes(dataset, episodes, split, exclude_episodes)
-            plan = make_plan(dataset, chosen, CheckRequest(keys, exclude, per, row_axes, given, formula))
+            plan = make_plan(
+                dataset, chosen, CheckRequest(keys, exclude, per, row_axes, given, formula, chunks)
+            )
             groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
             structure = Structure(dataset, chosen)
             findings += [finding for one in plan.fields for finding in structure.of_field(one)]
@@ -89,7 +104,7 @@ def check(
             comparisons: dict[str, Comparison] = {}
             findings += plan.findings
             marked = normalized_fields(dataset, job) if plan.given else set()
-            findings += judge(plan, subjects, limits, marked, comparisons)
+            findings += judge(plan, profiles, subjects, given, limits, marked, comparisons)
             lineup = Lineup(feeds, profiles, job)
             findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
             stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]

@@ -164,8 +164,9 @@ def test_statistics_decide_what_a_column_is(tmp_path, options):
     np.testing.assert_allclose(report.comparisons["x"].ratio, 1)
 
 
-def test_statistics_of_action_chunks_are_not_compared_with_steps():
+def test_statistics_of_a_transform_are_not_compared_with_stored_values():
     path = SAMPLE_DATA / "pendulum.hdf5"
-    report = rlstats.check(path, stats=rlstats.fit(path, horizon=4))
-    assert [(f.kind, f.field) for f in report.findings] == [("unchecked", "actions")]
-    assert "observations" in report.comparisons
+    stats = rlstats.fit(path, keys="actions", transform=lambda episode: {"actions": episode["actions"] * 99})
+    assert [(f.kind, f.field) for f in rlstats.check(path, stats=stats).findings] == [
+        ("unchecked", "actions")
+    ]
