@@ -126,7 +126,7 @@ def _recorded(dataset: Dataset, records: Sequence[Record], request: ChangeReques
             if entry is None or entry != entries[field.name]:
                 how = "is not normalized" if entry is None else "was not normalized as in the other files"
                 raise RlstatsError(
-                    f"{dataset.sources[source].path}: {field.name} {how}, so --inverse would give wrong "
+                    f"{dataset.sources[source].location}: {field.name} {how}, so --inverse would give wrong "
                     "numbers. Leave it out, or restore each file on its own."
                 )
         changes.append(_from_entry(dataset, field, entries[field.name], request.dtype))

@@ -15,10 +15,12 @@ from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.layouts.grouped import MINARI
 from rlstats.datasets.provenance import ATTRIBUTE, Record
 from rlstats.errors import RlstatsError, log
+from rlstats.files.documents import read_json
 from rlstats.files.scratch import Scratch
-from rlstats.formats import jsonfile
+from rlstats.storage.sidecars import minari_sidecar
 from rlstats.storage.writing.base import Edits
 
 
@@ -32,7 +34,7 @@ class Metadata:
         producer: Callable[[int, Scratch], Producer],
     ) -> None:
         self._dataset, self._records, self._changes, self.producer = dataset, records, changes, producer
-        self._is_minari = dataset.layout.name.startswith("minari")
+        self._is_minari = dataset.layout is MINARI
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
         changed = {change.field.name for change in changes}
@@ -74,35 +76,27 @@ class Metadata:
                     edits |= minari.reward_attributes(store, array, rewards)
         return edits
 
-    def _sidecar_path(self, source: int) -> Path:
-        path = self._dataset.sources[source].path
-        is_tables = self._dataset.sources[source].kind == "minari"
-        return (path if is_tables else path.parent) / minari.METADATA_FILE
-
     def _sidecar(self, source: int) -> Json:
-        path = self._sidecar_path(source)
-        document = jsonfile.read(path) if path.is_file() else {}
+        file = minari_sidecar(self._dataset.sources[source].location)
+        document = read_json(file) if file.stat() else {}
         if not isinstance(document, dict):
-            raise RlstatsError(f"{path} is not Minari's metadata. Restore it from a good copy.")
+            raise RlstatsError(f"{file} is not Minari's metadata. Restore it from a good copy.")
         return document
 
     def rewritten_files(self, placement: Placement) -> dict[Path, bytes]:
         """By their place, the new contents of those other files that cannot be copied as they are."""
         places, contents = {file: place for place, file in placement.files.items()}, {}
-        for source in range(len(self._dataset.sources)) if self._is_minari else ():
-            if (path := self._sidecar_path(source)) in places:
-                document = self._sidecar(source)
-                edits = minari.updated_metadata(document, self._changes, self._records[source].fields)
-                for key in (key for key, value in edits.items() if value is None):
-                    log.warning(
-                        "%s: %s is left out: it does not hold for shifted or clipped rewards", path, key
-                    )
-                if (
-                    self._dataset.sources[source].kind == "minari"
-                    and placement.stores[source].format == "hdf5"
-                ):
-                    edits["data_format"] = "hdf5"
-                if edits:
-                    kept = {k: v for k, v in (document | edits).items() if edits.get(k, True) is not None}
-                    contents[places[path]] = json.dumps(kept).encode()
+        for number, source in enumerate(self._dataset.sources) if self._is_minari else ():
+            if (file := minari_sidecar(source.location)) not in places:
+                continue
+            document = self._sidecar(number)
+            edits = minari.updated_metadata(document, self._changes, self._records[number].fields)
+            for key in (key for key, value in edits.items() if value is None):
+                log.warning("%s: %s is left out: it does not hold for shifted or clipped rewards", file, key)
+            edits |= minari.new_identity(
+                document, file, placement.output.parent / places[file], placement.stores[number].path
+            )
+            if edits:
+                kept = {k: v for k, v in (document | edits).items() if edits.get(k, True) is not None}
+                contents[places[file]] = json.dumps(kept).encode()
         return contents

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,12 @@ from numpy.typing import NDArray
 from rlstats.aliases import Json
 from rlstats.copying.changes import Change
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
+from rlstats.files.places import local_path
 from rlstats.storage.base import Array, Store
+from rlstats.storage.sidecars import MINARI_DATA, MINARI_METADATA
 
-METADATA_FILE = "metadata.json"
+_DATASET_ID = re.compile(r"[-\w/]+-v[0-9]+")
 _SPACES = {"observations": "observation_space", "actions": "action_space"}
 _SCORES = ("ref_min_score", "ref_max_score")
 _SUMMARIES: dict[str, Callable[..., Any]] = {
@@ -63,6 +69,30 @@ def updated_metadata(
     return edits
 
 
+def new_identity(metadata: Mapping[str, Any], old: Location, new: Path, store: Path) -> Json:
+    """Minari lists a dataset only if its id is its path below Minari's folder. `old` and `new` hold the
+    metadata.
+    """
+    edits = (
+        {"data_format": "hdf5"}
+        if store.name == MINARI_DATA and metadata.get("data_format", "hdf5") != "hdf5"
+        else {}
+    )
+    former, folder = metadata.get("dataset_id"), new.parent.parent
+    if not isinstance(former, str):
+        return edits
+    homes = [
+        os.environ.get("MINARI_DATASETS_PATH"),
+        "~/.minari/datasets",
+        str(old.parent.parent.absolute()).removesuffix(former),
+    ]
+    roots = [Path(os.path.abspath(local_path(home))) for home in homes if home]
+    name = next(
+        (folder.relative_to(root).as_posix() for root in roots if root in folder.parents), folder.name
+    )
+    return edits | ({"dataset_id": name} if _DATASET_ID.fullmatch(name) else {})
+
+
 def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float | np.number) and bool(np.isfinite(value))
 
@@ -90,7 +120,7 @@ def _edited(text: str, path: str, edit: Callable[[Json], Json]) -> str:
     except (ValueError, LookupError, TypeError) as error:
         raise RlstatsError(
             f"the Minari metadata declares a space that does not fit {path or 'the data'} ({error!r}), so "
-            f"its bounds cannot be brought up to date. Repair {METADATA_FILE}."
+            f"its bounds cannot be brought up to date. Repair {MINARI_METADATA}."
         ) from None
 
 

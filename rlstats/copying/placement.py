@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import filecmp
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rlstats.aliases import PathLike
-from rlstats.copying.minari import METADATA_FILE
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.datasets.survey import Source
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
-from rlstats.files.location import MAX_DEPTH
-from rlstats.storage.discovery import kind_of, open_store
-from rlstats.storage.zarr.keys import NODE_FILES, is_litter
-
-FORMATS = ("hdf5", "zarr", "zarr2", "zarr3")
-_WRITABLE = ("hdf5", "zarr2", "zarr3")
-_SUFFIXES = {"hdf5": (".hdf5", ".h5"), "zarr": (".zarr.zip", ".zarr")}
+from rlstats.files.location import MAX_DEPTH, Location
+from rlstats.files.places import locate
+from rlstats.storage.discovery import is_file, kind_of
+from rlstats.storage.registry import FORMATS, Format, open_store, writable, writable_names
+from rlstats.storage.sidecars import MINARI_DATA
+from rlstats.storage.zarr.keys import is_litter
 
 
 class Destination(NamedTuple):
@@ -33,162 +31,180 @@ class Destination(NamedTuple):
 
 @dataclass
 class Placement:
+    output: Path
     stores: list[Destination]
-    files: dict[Path, Path] = field(default_factory=dict)
+    files: dict[Path, Location] = dataclasses.field(default_factory=dict)
     """For the place of each file that is no store, that file."""
-    folders: list[Path] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    folders: list[Path] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
-    def may_replace(self, folder: Path) -> bool:
-        """A Zarr store, or a folder that holds nothing but files of the same names and earlier copies."""
-        if not folder.is_dir() or _is_zarr(folder):
-            return folder.is_dir()
+    def may_replace(self, path: Path) -> bool:
+        """A store that rlstats writes, or a folder of nothing but files of the same names and earlier
+        copies.
+        """
+        folder = locate(path)
+        if not folder.is_folder() or _is_writable_store(folder):
+            return folder.is_folder()
         own = {Path(*path.parts[1:]) for path in (*self.files, *(place.path for place in self.stores))}
-        entries = list(_contents(folder, set(), hidden=True))
+        entries = list(_contents(folder, set(), _is_writable_store))
         stores = [entry for entry in entries if _kind(entry)]
         return bool(stores) and all(
-            entry.relative_to(folder) in own or (_is_copy(entry) if entry in stores else entry.is_dir())
+            _below(entry, folder) in own or (_is_copy(entry) if entry in stores else entry.is_folder())
             for entry in entries
         )
 
 
 def check_format(name: str | None) -> None:
-    if name not in (None, *FORMATS):
-        raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {name!r}.")
+    if name is not None and not writable(name):
+        raise UsageError(f"--format is one of {', '.join(writable_names())}, not {name!r}.")
 
 
-def place(dataset: Dataset, given: Path, output: Path, asked: str | None) -> Placement:
-    name = Path(output.name)
-    source, family = dataset.sources[0], _family(output)
-    implied = family if family != _family(given) else None
+def place(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
+    source, named = dataset.sources[0], _named_format(output.name)
+    implied = named if named != _named_format(given.name) else None
     # A folder around one store, as Minari's is, converts to a store if the output is named like one.
-    unwrapped = len(dataset.sources) == 1 and implied and not source.format.startswith((asked or implied)[:4])
-    if source.path == given or unwrapped:
-        kind = _format(source, asked or implied)
-        ending = output.name.lower()
-        zipped = ending.endswith(".zip") or (
-            source.format == kind and given.is_file() and not ending.endswith(".zarr")
-        )
-        placement = Placement([Destination(name, kind, zipped and kind != "hdf5")])
-        if source.path == given:
-            _add_sidecars(placement, dataset, given, output)
-        elif rest := [str(entry) for entry in _contents(given, {source.path}, hidden=False)]:
-            placement.notes.append(f"left out, since the output is one store and no folder: {some(rest)}.")
-        _note_tables(placement, dataset)
-        return placement
-    placement = Placement(
-        [_within(source, name / source.path.relative_to(given), asked) for source in dataset.sources]
+    unwrapped = (
+        len(dataset.sources) == 1 and implied and writable(asked or implied) != writable(source.format)
     )
-    linked = {os.path.realpath(path) for source in dataset.sources for path in source.linked_files}
     with io_errors(f"read {given}"):
-        for entry in _contents(given, {source.path for source in dataset.sources}, hidden=False):
-            target = name / entry.relative_to(given)
-            if os.path.realpath(entry) in linked:
-                placement.notes.append(
-                    f"{entry} is left out: what another file linked to in it is now in that file."
-                )
-            elif entry.is_file():
-                placement.files[target] = entry
-            elif entry.is_dir() and not any(entry.iterdir()):
-                placement.folders.append(target)
-            else:
-                placement.notes.append(
-                    f"{entry} is left out: it is a hidden folder, a dangling link or a device."
-                )
-    for source, store in zip(dataset.sources, placement.stores, strict=True):
-        if source.kind == "minari":
-            placement.files[store.path.with_name(METADATA_FILE)] = source.path / METADATA_FILE
-    _note_tables(placement, dataset)
-    taken = [*placement.files, *(store.path for store in placement.stores)]
-    if len(set(taken)) < len(taken):
-        twice = sorted({str(path) for path in taken if taken.count(path) > 1})
+        if source.location == given or unwrapped:
+            placement = _as_one_store(dataset, given, output, asked or implied)
+        else:
+            placement = _as_folder(dataset, given, output, asked)
+    placement.notes += [
+        f"{s.location}: {lack}." for s in dataset.sources if (lack := FORMATS[s.kind].left_out)
+    ]
+    return placement
+
+
+def _as_one_store(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
+    source, name = dataset.sources[0], output.name.lower()
+    row, version = _format(source, asked)
+    stays_packed = source.format == version and not given.is_folder() and not name.endswith(row.suffixes[0])
+    zipped = bool(row.zipped and (name.endswith(row.zipped) or stays_packed))
+    placement = Placement(output, [Destination(Path(output.name), version, zipped)])
+    if source.location != given:
+        if rest := list(_contents(given, {source.location}, _is_hidden)):
+            placement.notes.append(f"left out, since the output is one store and no folder: {some(rest)}.")
+    elif (
+        dataset.layout.sidecar and not given.is_folder() and (sidecar := dataset.layout.sidecar(given)).stat()
+    ):
+        target = Path(str(dataset.layout.sidecar(locate(output))))
+        if target.name == sidecar.name and output.name != given.name:
+            placement.notes.append(
+                f"{sidecar} is left out. For a copy that its owner loads, name the dataset's folder."
+            )
+        # An equal one is there already after a run that was killed between its two renames.
+        elif not (
+            target.is_file() and target.read_bytes() == sidecar.read_bytes() and target.name != sidecar.name
+        ):
+            placement.files[Path(target.name)] = sidecar
+    return placement
+
+
+def _as_folder(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
+    name, sources = Path(output.name), dataset.sources
+    placement = Placement(
+        output, [_within(dataset, s, name / _below(s.location, given), asked) for s in sources]
+    )
+    linked = {file.resolved() for source in sources for file in source.linked_files}
+    for entry in _contents(given, {source.location for source in sources}, _is_hidden):
+        target = name / _below(entry, given)
+        if linked and entry.resolved() in linked:
+            placement.notes.append(
+                f"{entry} is left out: what another file linked to in it is now in that file."
+            )
+        elif is_file(entry):
+            placement.files[target] = entry
+        elif entry.is_folder() and not any(entry.entries()):
+            placement.folders.append(target)
+        else:
+            placement.notes.append(
+                f"{entry} is left out: it is a hidden folder, a dangling link or a device."
+            )
+    for source, store in zip(sources, placement.stores, strict=True):
+        if sidecar := _sidecar_inside(dataset, source):
+            placement.files[store.path.with_name(sidecar.name)] = sidecar
+    taken = collections.Counter([*placement.files, *(store.path for store in placement.stores)])
+    if twice := sorted(str(path) for path, count in taken.items() if count > 1):
         raise RlstatsError(f"two files of {given} would both become {some(twice)}. Rename one of them.")
     return placement
 
 
-def _family(path: Path) -> str | None:
-    return next((name for name, ends in _SUFFIXES.items() if path.name.lower().endswith(ends)), None)
+def _sidecar_inside(dataset: Dataset, source: Source) -> Location | None:
+    """Minari's tables are a folder with their metadata in it. A copy takes their place in that folder."""
+    sidecar = dataset.layout.sidecar and dataset.layout.sidecar(source.location)
+    return sidecar if sidecar and sidecar.parent == source.location and sidecar.stat() else None
 
 
-def _format(source: Source, asked: str | None) -> str:
-    if asked == "zarr":
-        # Format 2 is what every version of zarr reads.
-        return "zarr3" if source.format == "zarr3" else "zarr2"
-    if asked is None and source.format not in _WRITABLE:
+def _named_format(name: str) -> str | None:
+    return next(
+        (row.name for row in FORMATS.values() if row.writer and name.lower().endswith(row.suffixes)), None
+    )
+
+
+def _format(source: Source, asked: str | None) -> tuple[Format, str]:
+    row = writable(asked or source.format)
+    if row is None:
+        choices = " or ".join(f"--format {row.name}" for row in FORMATS.values() if row.writer)
         raise RlstatsError(
-            f"{source.path} is {source.format}, which rlstats reads but does not write. Pass --format hdf5 "
-            "or --format zarr."
+            f"{source.location} is {source.format}, which rlstats reads but does not write. Pass {choices}."
         )
-    return asked or source.format
+    return row, next(
+        (name for name in (asked, source.format, *row.versions) if name in row.versions), None
+    ) or row.name
 
 
-def _within(source: Source, path: Path, asked: str | None) -> Destination:
-    kind = _format(source, asked)
-    if kind[:4] == source.format[:4]:
-        return Destination(path, kind, kind != "hdf5" and source.path.is_file())
-    if source.kind == "minari":
-        path /= "main_data"  # Where Minari looks for HDF5.
-    ends = (*_SUFFIXES["hdf5"], *_SUFFIXES["zarr"], ".npz")
-    stem = next((path.name[: -len(end)] for end in ends if path.name.lower().endswith(end)), path.name)
-    return Destination(path.with_name(stem + _SUFFIXES[kind.rstrip("23")][kind != "hdf5"]), kind, False)
+def _within(dataset: Dataset, source: Source, path: Path, asked: str | None) -> Destination:
+    row, version = _format(source, asked)
+    if row.name == source.kind:
+        return Destination(path, version, bool(row.zipped) and not source.location.is_folder())
+    name = path.name
+    if _sidecar_inside(dataset, source):
+        path, name = path / MINARI_DATA, MINARI_DATA
+    stem = next(
+        (name[: -len(end)] for one in FORMATS.values() for end in one.suffixes if name.lower().endswith(end)),
+        name,
+    )
+    return Destination(path.with_name(stem + row.suffixes[0]), version, False)
 
 
-def _add_sidecars(placement: Placement, dataset: Dataset, given: Path, output: Path) -> None:
-    if dataset.layout.name == "maniskill" and (sidecar := given.with_suffix(".json")).is_file():
-        target = output.with_suffix(".json")
-        # An equal one is there already after a run that was killed between its two renames.
-        if not (target.is_file() and filecmp.cmp(sidecar, target, shallow=False)):
-            placement.files[Path(target.name)] = sidecar
-    if dataset.layout.name == "minari" and (sidecar := given.with_name(METADATA_FILE)).is_file():
-        if output.name == given.name:
-            placement.files[Path(METADATA_FILE)] = sidecar
-        else:
-            placement.notes.append(
-                f"{sidecar} is left out. For a copy that Minari loads, name the dataset's folder."
-            )
-
-
-def _note_tables(placement: Placement, dataset: Dataset) -> None:
-    for source in dataset.sources:
-        if source.kind == "lerobot":
-            placement.notes.append(
-                f"{source.path}: only the columns and meta/info.json are converted, not the videos or the "
-                "rest of meta/."
-            )
-
-
-def _contents(folder: Path, stores: set[Path], *, hidden: bool, depth: int = 0) -> Iterator[Path]:
-    """Files and empty folders. With `hidden` a Zarr store counts as one entry; without, a hidden folder."""
-    for name in sorted(os.listdir(folder)):
-        entry = folder / name
+def _contents(
+    folder: Location, stores: set[Location], is_closed: Callable[[Location], bool], depth: int = 0
+) -> Iterator[Location]:
+    """Files, and folders that are empty or count as one entry."""
+    for name, is_folder in sorted(folder.entries()):
+        entry = folder.child(name)
         if entry in stores or is_litter(name):
             continue
-        closed = (
-            not entry.is_dir() or depth > MAX_DEPTH or (_is_zarr(entry) if hidden else name.startswith("."))
-        )
-        if closed or not any(entry.iterdir()):
+        if not is_folder or depth > MAX_DEPTH or is_closed(entry) or not any(entry.entries()):
             yield entry
         else:
-            yield from _contents(entry, stores, hidden=hidden, depth=depth + 1)
+            yield from _contents(entry, stores, is_closed, depth + 1)
 
 
-def _is_zarr(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in NODE_FILES)
+def _below(entry: Location, folder: Location) -> Path:
+    return Path(entry.path_below(folder) or "")
 
 
-def _kind(path: Path) -> str | None:
+def _is_hidden(folder: Location) -> bool:
+    return folder.name.startswith(".")
+
+
+def _is_writable_store(folder: Location) -> bool:
+    return bool(writable(_kind(folder) or ""))
+
+
+def _kind(entry: Location) -> str | None:
     try:
-        return kind_of(path, required=False)
+        return kind_of(entry, required=False)
     except RlstatsError:
         return None
 
 
-def _is_copy(path: PathLike) -> bool:
+def _is_copy(entry: Location) -> bool:
     try:
-        store = open_store(Path(path), _kind(Path(path)) or "")
-        try:
+        with contextlib.closing(open_store(entry, _kind(entry) or "")) as store:
             return ATTRIBUTE in store.attributes()
-        finally:
-            store.close()
     except RlstatsError:
         return False

@@ -84,7 +84,7 @@ def write_all(
         write("late", late)
     told = zip(dataset.sources, writers, notes, strict=True)
     return Outcome(
-        clipped, [f"{s.path}: {note}" for s, writer, own in told for note in (*writer.notes, *own)]
+        clipped, [f"{s.location}: {note}" for s, writer, own in told for note in (*writer.notes, *own)]
     )
 
 

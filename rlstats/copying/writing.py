@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -20,15 +20,16 @@ from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.notices import count_absent_chunks
+from rlstats.datasets.notices import count_absent_chunks, warn_about_assumptions, warn_about_storage
 from rlstats.datasets.views import is_view
-from rlstats.errors import RlstatsError, io_errors, log
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.location import Location
 from rlstats.files.staging import Stage
 from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
-from rlstats.storage.registry import FORMATS, family_of
+from rlstats.storage.registry import writable
 from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
 
 
@@ -52,7 +53,7 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
         copy
         for (place, file), (size, _) in zip(placement.files.items(), states, strict=True)
         if place not in rewritten
-        for copy in copies_of(str(file), str(home / place), 0, size)
+        for copy in copies_of(file, str(home / place), 0, size)
     ]
     try:
         writers = _plan_writers(plan, stage, job)
@@ -95,9 +96,8 @@ def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
 
 def _warn_about_reading(plan: CopyTask, job: Job) -> None:
     fields = [change.field for change in plan.changes]
-    for field in fields:
-        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
-            log.warning("%s: %s: %s", plan.dataset.name, field.name, caution)
+    warn_about_storage(plan.dataset, fields)
+    warn_about_assumptions(plan.dataset)
     count_absent_chunks(plan.dataset, fields, job)
 
 
@@ -127,18 +127,19 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
         path, kind, zipped = plan.placement.stores[source]
         folders = stage.output.parent / path, stage.scratch / str(source)
         order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
-        made: Writer = resolve_name(str(FORMATS[family_of(kind)].writer))(dataset.store(source), order)
+        row = writable(kind)
+        assert row and row.writer
+        made: Writer = resolve_name(row.writer)(dataset.store(source), order)
         return made
 
     return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer)
 
 
-def _states(files: Iterable[Path]) -> list[tuple[int, int]]:
+def _states(files: Iterable[Location]) -> list[tuple[int, Hashable]]:
     states = []
     for file in files:
         with io_errors(f"read {file}"):
-            status = file.stat()
-        states.append((status.st_size, status.st_mtime_ns))
+            states.append(file.state()[:2])
     return states
 
 

@@ -29,9 +29,8 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
                 dataset.name,
                 field.dtype,
             )
+    warn_about_storage(dataset, fields)
     for field in fields:
-        for caution in sorted({array.spec.caution for array in field.arrays} - {None}):  # type: ignore[type-var]
-            log.warning("%s: %s: %s", dataset.name, field.name, caution)
         if field.per_step and dataset.has_episodes:
             _warn_about_lengths(dataset, field)
     warn_about_boundaries(dataset)
@@ -44,13 +43,21 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
             log.warning("%s looks like a copy of %s; both are counted", source.location, earlier)
 
 
-def warn_about_boundaries(dataset: Dataset) -> None:
-    """What was assumed. Also, in antmaze `terminals` is set on every step near the goal, and each would pass
-    for an episode.
-    """
+def warn_about_storage(dataset: Dataset, fields: Sequence[Field]) -> None:
+    for field in fields:
+        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
+            log.warning("%s: %s: %s", dataset.name, field.name, caution)
+
+
+def warn_about_assumptions(dataset: Dataset) -> None:
     for text, weight in dataset.assumptions:
         if weight != "detail":
             log.log(logging.INFO if weight == "matters" else logging.WARNING, "%s: %s.", dataset.name, text)
+
+
+def warn_about_boundaries(dataset: Dataset) -> None:
+    """In antmaze `terminals` is set on every step near the goal, and each would pass for an episode."""
+    warn_about_assumptions(dataset)
     single, count = int(np.count_nonzero(dataset.episodes.length == 1)), len(dataset.episodes)
     if dataset.boundary == "none":
         log.info("%s: no flag ends episodes, so each file is one. See --episode-ends.", dataset.name)

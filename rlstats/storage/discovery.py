@@ -9,8 +9,6 @@ from typing import Any
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Blob, Location
-from rlstats.files.places import locate
-from rlstats.storage import registry
 from rlstats.storage.registry import FORMATS, known_formats, recognize
 from rlstats.storage.signatures import Specimen
 
@@ -25,13 +23,8 @@ def natural_key(name: str) -> tuple[Any, ...]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
-def open_store(path: Any, kind: str) -> Any:  # TRANSITIONAL: use registry.open_store
-    return registry.open_store(locate(path), kind)
-
-
 def candidates(location: Location) -> list[Location]:
     """What may be a store at or below `location`, in natural order. It opens no file of data."""
-    location = locate(location)  # TRANSITIONAL
     with io_errors(f"read {location}"):
         return list(_walk(location, ())) if location.is_folder() else [location]
 
@@ -51,13 +44,12 @@ def _walk(folder: Location, above: tuple[Location, ...]) -> Iterator[Location]:
 
 def kind_of(location: Location, *, required: bool) -> str | None:
     """The name of a candidate's format, or None for a file that is plainly something else."""
-    location = locate(location)  # TRANSITIONAL
     name = location.name.lower()
     required = required or any(name.endswith(row.suffixes) for row in FORMATS.values())
     with io_errors(f"read {location}"):
         if location.is_folder():
             return recognize(Specimen(location, dict(location.entries()).keys()))
-        if not required and not _is_file(location):
+        if not required and not is_file(location):
             return None
         specimen = _examine_file(location)
         kind = recognize(specimen)
@@ -79,7 +71,7 @@ def kind_of(location: Location, *, required: bool) -> str | None:
     )
 
 
-def _is_file(location: Location) -> bool:
+def is_file(location: Location) -> bool:
     try:
         return location.stat() is not None
     except FileNotFoundError:  # A dangling link.

@@ -25,6 +25,12 @@ class Format(NamedTuple):
     """The `Store`, as `module:class`. It is imported on first use."""
     writer: str | None = None
     """Likewise the `Writer`, unless the format is only read."""
+    versions: tuple[str, ...] = ()
+    """What a store's `format` may be in place of the name. A conversion takes the first."""
+    zipped: str | None = None
+    """The suffix of a store that is packed in one file, if it is a folder otherwise."""
+    left_out: str | None = None
+    """What a copy in another format lacks."""
 
 
 FORMATS = {
@@ -45,6 +51,8 @@ FORMATS = {
             signatures.is_zarr,
             "rlstats.storage.zarr.store:ZarrStore",
             "rlstats.storage.zarr.writer:ZarrWriter",
+            ("zarr2", "zarr3"),  # Every version of zarr reads format 2.
+            ".zip",
         ),
         Format("npz", ".npz", (".npz",), signatures.is_npz, "rlstats.storage.npz:NpzStore"),
         Format(
@@ -53,6 +61,7 @@ FORMATS = {
             (".parquet",),
             signatures.is_lerobot,
             "rlstats.storage.tables.lerobot:LeRobotStore",
+            left_out="only the columns and meta/info.json are converted, not the videos or the rest of meta/",
         ),
         Format(
             "minari",
@@ -81,6 +90,10 @@ def open_store(location: Location, kind: str) -> Store:
     return store
 
 
-def family_of(version: str) -> str:
-    """The row of a store's format: `zarr` for `zarr2`."""
-    return version if version in FORMATS else version.rstrip("0123456789")
+def writable_names() -> list[str]:
+    return [name for row in FORMATS.values() if row.writer for name in (row.name, *row.versions)]
+
+
+def writable(name: str) -> Format | None:
+    """The row that writes a format or a version of one."""
+    return next((row for row in FORMATS.values() if row.writer and name in (row.name, *row.versions)), None)

@@ -57,6 +57,7 @@ def test_minari_loads_and_appends_to_a_copy(tmp_path, monkeypatch, data_format):
     keys = ["observations/arm", "observations/pair", "rewards"]
     stats, _ = normalize(tmp_path / "raw-v0", tmp_path / "copy-v0", keys, format="hdf5", returns_to_go=1)
     new = minari.load_dataset("copy-v0")
+    assert list(minari.list_local_datasets()) == ["copy-v0", "raw-v0"]
     assert (new.total_episodes, new.total_steps) == (old.total_episodes, old.total_steps)
     for before, after in zip(old, new, strict=True):
         np.testing.assert_array_equal(
@@ -76,10 +77,11 @@ def test_minari_loads_a_copy_of_a_published_dataset(tmp_path, monkeypatch, publi
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     normalize(
         public_data / "datasets/minari-door-human-v2",
-        tmp_path / "door-v0",
+        tmp_path / "mine/door-v0",
         ["observations", "actions", "rewards"],
     )
-    new = minari.load_dataset("door-v0")
+    new = minari.load_dataset("mine/door-v0")
+    assert (list(minari.list_local_datasets()), new.id) == (["mine/door-v0"], "mine/door-v0")
     assert np.concatenate([one.observations for one in new]).mean(axis=0) == pytest.approx(0, abs=1e-9)
     assert new[0].actions[0] in new.action_space
     assert new.action_space.high.max() > 1

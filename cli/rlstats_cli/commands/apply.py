@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import rlstats
+from rlstats.storage.registry import writable_names
 from rlstats_cli import console, options
 from rlstats_cli.preset_options import preset_options
 from rlstats_cli.progress import progress_display
@@ -34,7 +35,7 @@ from rlstats_cli.progress import progress_display
 )
 @click.option(
     "--format",
-    type=click.Choice(["hdf5", "zarr", "zarr2", "zarr3"]),
+    type=click.Choice(writable_names()),
     help="Convert to this. [default: the input's, unless OUT has the other's suffix]",
 )
 @click.option(

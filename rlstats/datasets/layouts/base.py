@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.reading import Reading
 from rlstats.errors import RlstatsError, suggest
+from rlstats.files.location import Location
 from rlstats.storage.base import Array, Store
 
 
@@ -73,5 +74,7 @@ class Layout:
     """The names of the parts in a split, without their container."""
     conventions: Callable[[Store, Reading], Iterable[Assumption]] = lambda store, reading: ()
     """What it counts that a user might not expect."""
+    sidecar: Callable[[Location], Location] | None = None
+    """Given a store, the file beside it that its owner keeps metadata in."""
     numbered_by: str | None = None
     """The field that holds the owner's number for each episode."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.layouts.patterns import DIGITS, EpisodePattern, grouped
+from rlstats.storage.sidecars import maniskill_sidecar, minari_sidecar
 
-MINARI = grouped("minari", "episode_")
+MINARI = grouped("minari", "episode_", sidecar=minari_sidecar)
 
-MANISKILL = grouped("maniskill", "traj_")
+MANISKILL = grouped("maniskill", "traj_", sidecar=maniskill_sidecar)
 
 # Also LIBERO and Isaac Lab. Their `dones` mark success, not the end, and `states` is the simulator's.
 ROBOMIMIC = grouped(

@@ -18,11 +18,12 @@ from rlstats.copying.placement import check_format, place
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
-from rlstats.datasets.dataset import as_paths, open_dataset
+from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.normalized import open_as_fitted, read_records
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location
+from rlstats.files.places import locate_datasets
 from rlstats.files.scratch import Scratch
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
@@ -135,8 +136,8 @@ def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
     raise UsageError(f"--dtype is float16, float32 or float64, not {dtype!r}.")
 
 
-def _one_path(dataset: PathLike) -> Path:
-    paths = as_paths(dataset)
+def _one_path(dataset: PathLike) -> Location:
+    paths = locate_datasets(dataset)
     if len(paths) > 1:
         raise UsageError("apply takes one dataset. Name the folder that holds the files, or apply to each.")
     return paths[0]

@@ -18,7 +18,6 @@ from rlstats.files.scratch import Scratch
 from rlstats.files.zip_members import data_offset, open_archive
 from rlstats.storage.signatures import ZARR_NODE_FILES
 
-NODE_FILES = ZARR_NODE_FILES  # TRANSITIONAL
 METADATA_FILES = (*ZARR_NODE_FILES, ".zattrs")
 
 

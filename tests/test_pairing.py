@@ -1,0 +1,65 @@
+"""Whoever normalizes gives a field the same numbers, or refuses for the same reason."""
+
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from rlstats import RlstatsError
+
+EPISODES = builders.make_episodes([4, 6, 5], width=2)
+
+
+def apply(path, stats, key, folder):
+    rlstats.apply(path, stats, folder / "out.h5", keys=key)
+
+
+def reader(path, stats, key, folder):
+    with rlstats.build_index(path, folder / "index", "uniform") as index:
+        index.reader(stats=stats, normalize=key)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return builders.write_d4rl(tmp_path / "d.h5", EPISODES)
+
+
+@pytest.mark.parametrize("use", [apply, reader])
+def test_a_normalized_copy_is_not_normalized_again(path, tmp_path, use):
+    stats = rlstats.fit(path)
+    rlstats.apply(path, stats, tmp_path / "copy.h5")
+    with pytest.raises(RlstatsError, match="normalized already"):
+        use(tmp_path / "copy.h5", stats, "observations", tmp_path)
+
+
+@pytest.mark.parametrize("use", [apply, reader])
+def test_deltas_do_not_describe_absolute_actions(path, tmp_path, use):
+    with pytest.raises(RlstatsError, match="does not describe the stored values"):
+        use(path, rlstats.fit(path, horizon=2, delta_from="observations"), "actions", tmp_path)
+
+
+@pytest.mark.parametrize("use", [apply, reader])
+@pytest.mark.parametrize("shape", [(9,), (9, 1)])
+def test_one_column_is_not_spread_over_several(path, tmp_path, use, shape):
+    narrow = builders.write_hdf5(tmp_path / "narrow.h5", {"observations": np.arange(9.0).reshape(shape)})
+    with pytest.raises(RlstatsError, match=r"rows have shape \(2,\)"):
+        use(path, rlstats.fit(narrow), "observations", tmp_path)
+
+
+def test_chunks_without_deltas_serve_a_reader(path, tmp_path):
+    stats = rlstats.fit(path, horizon=3)
+    with rlstats.build_index(path, tmp_path / "index", "uniform") as index:
+        batch = index.reader(stats=stats, normalize="actions")[[0, 1]]
+    np.testing.assert_array_equal(batch["actions"], stats.normalizer("actions")(EPISODES[0]["actions"][:2]))
+
+
+def test_check_honours_an_imported_mask(path, tmp_path):
+    rlstats.export_stats(rlstats.fit(path, quantiles=True), tmp_path / "vla.json", to="openvla", columns="0")
+    stats = rlstats.import_stats(tmp_path / "vla.json", trainer="openvla", fields={"actions": "action"})
+    arrays = builders.flat_arrays(EPISODES)
+    arrays["actions"][:, 1] += 100
+    report = rlstats.check(
+        builders.write_hdf5(tmp_path / "shifted.h5", arrays), stats=stats, preset="openvla", keys="actions"
+    )
+    assert report.comparisons["actions"].shift[1] is None
+    assert not [finding for finding in report.findings if finding.kind == "stats-mismatch"]

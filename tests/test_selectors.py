@@ -1,0 +1,78 @@
+"""Sibling options take the same spellings."""
+
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from rlstats import RlstatsError
+from rlstats.selectors import select_columns
+
+EPISODES = builders.make_episodes([4, 6, 5], width=2)
+NAMES = ["left_elbow", "left_Gripper", "right_elbow", "right_gripper"]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return builders.write_d4rl(tmp_path_factory.mktemp("selectors") / "d.h5", EPISODES)
+
+
+@pytest.mark.parametrize(
+    ("choice", "steps"),
+    [
+        (2, 5),
+        (np.int64(2), 5),
+        (":-1", 10),
+        (slice(1, None), 11),
+        ([-1, 0], 9),
+        (np.array([True, False, True]), 9),
+    ],
+)
+def test_episodes(path, tmp_path, choice, steps):
+    assert rlstats.fit(path, episodes=choice)["actions"].rows == steps
+    assert rlstats.fit(path, exclude_episodes=choice)["actions"].rows == 15 - steps
+    assert rlstats.check(path, episodes=choice).steps == steps
+    with rlstats.build_index(path, tmp_path / "index", "uniform", episodes=choice) as index:
+        assert np.count_nonzero(index.probabilities()) == steps
+
+
+@pytest.mark.parametrize("choice", [[True, False], [True] * 4, 3, "-4", "0:4", [0.5], True])
+def test_episodes_that_are_not_there(path, choice):
+    with pytest.raises(RlstatsError, match="episode"):
+        rlstats.fit(path, episodes=choice)
+
+
+@pytest.mark.parametrize("content", ["0\n2\n", "\ufeff0 # idle\r\n\r\n2 \r\n", "[0, 2]", "0 : 1; 2"])
+def test_a_list_of_episodes_as_people_save_it(path, tmp_path, content):
+    (tmp_path / "list.txt").write_text(content, newline="")
+    assert rlstats.fit(path, exclude_episodes=f"@{tmp_path}/list.txt")["actions"].rows == 6
+
+
+def test_a_key_may_begin_with_a_slash(path, tmp_path):
+    stats = rlstats.fit(path, keys="/observations")
+    copy = rlstats.apply(path, stats, tmp_path / "copy.h5", preset={"/observations": "minmax"})
+    assert copy.fields["next_observations"].preset == "minmax"
+
+
+@pytest.mark.parametrize("choice", [":-1", 0, [True, False], "!1", slice(1)])
+def test_columns(path, choice):
+    assert rlstats.fit(path).normalizer("actions", columns=choice).mask.tolist() == [True, False]
+    deltas = rlstats.fit(path, delta_from="observations", delta_columns=choice)["actions"]
+    actions, states = (
+        builders.joined(EPISODES, "actions"),
+        builders.joined(EPISODES, "observations", slice(-1)),
+    )
+    np.testing.assert_allclose(deltas.mean, (actions - states * [1, 0]).mean(0), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("choice", "columns"),
+    [("!*gripper*", [0, 2]), ("right_*, 0", [2, 3, 0]), ("left_*,!left_elbow", [1]), ("arm", [0, 1])],
+)
+def test_columns_by_name(choice, columns):
+    assert select_columns(choice, 4, "action", names=NAMES, groups={"arm": range(2)}) == columns
+
+
+def test_a_name_that_no_column_has():
+    with pytest.raises(RlstatsError, match="Did you mean left_elbow"):
+        select_columns("left_elbo", 4, "action", names=NAMES)
