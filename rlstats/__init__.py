@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "EwmaStats": "online.ewma",
     "FieldStats": "stats.field",
+    "Goals": "loader.goals",
+    "Loader": "pipelines.load",
     "Normalizer": "stats.normalizer",
     "ObservationFilter": "online.filters",
     "PrioritizedReplayBuffer": "sampling.buffer",
@@ -27,11 +29,14 @@ _HOMES = {
     "inspect": "pipelines.inspect",
     "load_into": "online.loaders",
     "merge": "pipelines.merge",
+    "mix": "loader.mixture",
 }
 
 __all__ = [
     "EwmaStats",
     "FieldStats",
+    "Goals",
+    "Loader",
     "Normalizer",
     "ObservationFilter",
     "PrioritizedReplayBuffer",
@@ -48,6 +53,7 @@ __all__ = [
     "inspect",
     "load_into",
     "merge",
+    "mix",
 ]
 
 if TYPE_CHECKING:
@@ -55,6 +61,8 @@ if TYPE_CHECKING:
     from rlstats.formats.stats import Stats
     from rlstats.index.build import build_index
     from rlstats.index.priority_index import PriorityIndex
+    from rlstats.loader.goals import Goals
+    from rlstats.loader.mixture import mix
     from rlstats.online.ewma import EwmaStats
     from rlstats.online.filters import ObservationFilter
     from rlstats.online.loaders import load_into
@@ -64,6 +72,7 @@ if TYPE_CHECKING:
     from rlstats.pipelines.exchange import export_stats, import_stats
     from rlstats.pipelines.fit.run import fit
     from rlstats.pipelines.inspect import inspect
+    from rlstats.pipelines.load import Loader
     from rlstats.pipelines.merge import merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer
     from rlstats.stats.field import FieldStats

@@ -40,3 +40,11 @@ def public_data():
     if not PUBLIC_DATA.is_dir():
         pytest.skip("the public datasets are absent: point RLSTATS_TEST_DATA at them")
     return PUBLIC_DATA
+
+
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    """Moves only the decoded tables: RLSTATS_CACHE_DIR would have the kernels compiled again too."""
+    home = tmp_path / "cache" / "decoded"
+    monkeypatch.setattr("rlstats.loader.cache.cache_home", lambda: home)
+    return home

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 
-from support import BIN, ROOT, SAMPLE_DATA, run
+from support import BIN, ROOT, SAMPLE_DATA, own_cache, run
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 _BLOCK = re.compile(r"(<!-- peers -->\n+)?```(sh|python)\n(.*?)```", re.DOTALL)
@@ -31,6 +31,9 @@ def run_page(page, folder, with_peers):
     run(
         [sys.executable, "page.py"],
         cwd=folder,
-        env={"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
+        env={
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            **(own_cache(folder / "cache") if "Loader(" in "".join(script) else {}),
+        },
         timeout=300,
     )

@@ -37,3 +37,13 @@ def run(words, *, status=0, env=None, timeout=120, **options):
 
 def rlstats_command(*arguments, ranks=None, **options):
     return run(command_line(*arguments, ranks=ranks), **options)
+
+
+def own_cache(folder):
+    """The environment for decoded caches under `folder`, with the kernels that are compiled already."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlstats")
+    compiled = Path(os.environ.get("RLSTATS_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR") or usual)
+    folder.mkdir()
+    for kernel in compiled.glob("*.kernel"):
+        (folder / kernel.name).symlink_to(kernel)
+    return {"RLSTATS_CACHE_DIR": str(folder)}

@@ -30,6 +30,7 @@ COMMANDS = {
     "export": "Write the statistics file that a trainer loads.",
     "import": "Read a trainer's statistics file.",
     "index": "Build and use an index for prioritized sampling.",
+    "cache": "List or clear the loader's decoded copies of datasets.",
 }
 # Under a launcher all ranks run these. Any other command runs on the first rank, without MPI.
 SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["index", "build"])

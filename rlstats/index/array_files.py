@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
+from rlstats.files.places import locate_datasets
 from rlstats.files.staging import Stage
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.inputs import NumberFile
@@ -53,7 +56,7 @@ def write_probabilities(
         stage.require_space(file.nbytes)
         tree.verify()
         file.create()
-        for start, block in probability_blocks(tree):
+        for start, block in probability_blocks(index._chances()):
             file.write(start, block)
         return len(index)
 
@@ -76,11 +79,9 @@ def update_from_files(
 def _beside(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
     """An output that may replace neither the index nor its dataset, nor land inside them."""
     folder, named = index._folder, index._dataset
-    inputs = [folder.path, *folder.dataset_paths()]
+    inputs: list[Path | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:
-        from rlstats.datasets.dataset import as_paths
-
-        inputs += as_paths(named)
+        inputs += locate_datasets(named)
     is_earlier = has_suffix(".npz", ".npy")
     with GuardedOutput(output, inputs, force, is_earlier, sealed=[folder.path]).staged() as stage:
         yield stage

@@ -15,8 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
+from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.local import read_exactly
 from rlstats.files.locks import UNSUPPORTED
+from rlstats.files.writes import write_at
 from rlstats.formats import jsonfile
 from rlstats.index.header import FORMAT, NAME, damage
 from rlstats.sampling.tree import level_starts, padded
@@ -54,7 +56,7 @@ class ArrayFile:
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             _allocate(descriptor, self.nbytes)
-            _write_all(descriptor, self.preamble, 0)
+            write_at(descriptor, 0, self.preamble)
         finally:
             os.close(descriptor)
 
@@ -79,7 +81,7 @@ class ArrayFile:
         try:
             for start, values in runs:
                 content = np.ascontiguousarray(values, self.dtype).view(np.uint8).data
-                _write_all(descriptor, content, PREAMBLE_BYTES + start * self.dtype.itemsize)
+                write_at(descriptor, PREAMBLE_BYTES + start * self.dtype.itemsize, content)
         finally:
             os.close(descriptor)
 
@@ -102,8 +104,7 @@ class ArrayFile:
 
     def _check(self, descriptor: int) -> None:
         found, size = os.pread(descriptor, PREAMBLE_BYTES, 0), os.fstat(descriptor).st_size
-        if found.startswith(b"version https://git-lfs"):
-            raise RlstatsError(f"{self.path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        refuse_lfs_pointer(found, self.path)
         if size != self.nbytes:
             cause = f"{self.path.name} has {size:,} bytes in place of {self.nbytes:,}"
             raise damage(self.path.parent, cause)
@@ -146,9 +147,3 @@ def _allocate(descriptor: int, size: int) -> None:
             raise
     if os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)
-
-
-def _write_all(descriptor: int, content: bytes | memoryview, offset: int) -> None:
-    done = 0
-    while done < len(content):
-        done += os.pwrite(descriptor, content[done:], offset + done)

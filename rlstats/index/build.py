@@ -16,17 +16,18 @@ from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.places import Paths
 from rlstats.files.staging import Stage, flush
 from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
-from rlstats.index.leaves import Mixture, write_leaves
+from rlstats.index.leaves import DatasetShares, write_leaves
 from rlstats.index.locks import as_writer
 from rlstats.index.origin import sources_of
 from rlstats.index.priorities import IndexBuild, column_for, prepare
 from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.rows import NUMBERINGS, Numbering, as_mask, qlearning_lengths, step_counts
+from rlstats.index.rows import NUMBERINGS, Numbering, qlearning_lengths
 from rlstats.index.writer import IndexWriter
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
@@ -49,9 +50,11 @@ def build_index(
     window: int | None = None,
     dataset_weights: Sequence[float] | None = None,
     numbering: str = "file",
+    nonfinite: str = "error",
     keys: Patterns = None,
     exclude: Patterns = None,
     episodes: Numbers = None,
+    exclude_episodes: Numbers = None,
     split: str | None = None,
     layout: str | None = None,
     episode_ends: str | None = None,
@@ -68,13 +71,14 @@ def build_index(
     `by` is field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top. `window` admits only
     rows that start so many steps of one episode. `dataset_weights` are the datasets' shares of the draws.
     `numbering="d4rl"` numbers rows as `qlearning_dataset` does. `keys` and `exclude` choose the observations
-    that aw uses. Rows outside `episodes` or `split` keep their numbers and are never drawn.
+    that aw uses. Rows outside `episodes` or `split` keep their numbers and are never drawn, and nor,
+    with `nonfinite="skip"`, are those whose score is NaN or infinite. Such a reward adds nothing to a return.
     """
     with start_job(workers, memory, comm, progress) as job:
         scheme, paths = Scheme.parse(by, alpha, epsilon, temperature, top), as_paths(datasets)
         keys, exclude = as_list(keys), as_list(exclude)
         shares = _checked_shares(dataset_weights, len(paths))
-        _check_options(scheme, window, numbering, keys + exclude)
+        _check_options(scheme, window, numbering, nonfinite, keys + exclude)
         target = GuardedOutput(output, [*paths, *filter(None, [scheme.file])], force, is_index)
         job.team.on_root(target.check)
         said = Reading.of(layout, episode_ends, episode_pattern, roles, [*keys, *filter(None, [scheme.key])])
@@ -84,7 +88,7 @@ def build_index(
             job.team.on_root(target.check)
             if scheme.kind in BY_RETURN or window:
                 warn_about_boundaries(dataset)
-            chosen = select_episodes(dataset, episodes, split)
+            chosen = select_episodes(dataset, episodes, split, exclude_episodes)
             arguments = np.array([source.argument for source in dataset.sources])
             owners = arguments[dataset.part_sources[dataset.episodes.part]]
             selected = as_mask(chosen, len(owners)) & (True if shares is None else shares[owners] > 0)
@@ -92,11 +96,12 @@ def build_index(
             lengths = qlearning_lengths(dataset, job) if numbering == "d4rl" else steps
             rows = Numbering(np.cumsum(lengths), selected)
             _check_window(dataset, rows, window or 1, job)
-            mixture = Mixture(paths, rows.groups(owners, len(paths)), shares)
+            mixture = DatasetShares(paths, rows.groups(owners, len(paths)), shares)
             choices = _given(
                 window=window and int(window),
                 episodes=None if chosen is None else format_ranges(chosen),
                 split=split,
+                nonfinite=None if nonfinite == "error" else nonfinite,
                 keys=keys or None,
                 exclude=exclude or None,
                 dataset_weights=None if shares is None else shares.tolist(),
@@ -112,7 +117,7 @@ def build_index(
                 "scheme": scheme.record() | choices,
                 "reading": reading,
             }
-            plan = IndexBuild(dataset, steps, rows, window or 1, job, keys, exclude)
+            plan = IndexBuild(dataset, steps, rows, window or 1, job, keys, exclude, nonfinite == "skip")
             _write(target, plan, scheme, mixture, settings)
     return PriorityIndex.open(output)
 
@@ -127,7 +132,7 @@ def _staged(target: GuardedOutput, job: Job) -> Iterator[Stage]:
 
 
 def _write(
-    target: GuardedOutput, plan: IndexBuild, scheme: Scheme, mixture: Mixture, settings: dict[str, Any]
+    target: GuardedOutput, plan: IndexBuild, scheme: Scheme, mixture: DatasetShares, settings: dict[str, Any]
 ) -> None:
     team, rows = plan.job.team, plan.numbering
     column = column_for(scheme, plan)
@@ -155,7 +160,11 @@ def _write(
             )
 
 
-def _check_options(scheme: Scheme, window: int | None, numbering: str, keys: Patterns) -> None:
+def _check_options(
+    scheme: Scheme, window: int | None, numbering: str, nonfinite: str, keys: Patterns
+) -> None:
+    if nonfinite not in ("error", "skip"):
+        raise UsageError(f"--nonfinite is error or skip, not {nonfinite!r}.")
     if window is not None:
         check_count("--window", window)
     if numbering not in NUMBERINGS:

@@ -132,6 +132,9 @@ def _parse(document: dict[str, Any]) -> Header:
     ends = [part.end for part in header.datasets]
     if ends != sorted(ends) or ends[-1:] != [header.rows]:
         raise ValueError("its datasets do not add up to its rows")
+    shares = dict(enumerate(header.scheme.get("dataset_weights", [1] * len(ends))))
+    if len([_real(shares, number) for number in shares]) != len(ends):
+        raise ValueError("its dataset weights are not one for each dataset")
     if any(changes.revision > header.revision for changes in header.pending):
         raise ValueError("it lists changes from a later revision")
     return header
@@ -144,7 +147,7 @@ def _whole(entry: dict[str, Any], key: str, least: int = 0) -> int:
     return value
 
 
-def _real(entry: dict[str, Any], key: str, most: float = math.inf) -> float:
+def _real(entry: dict[Any, Any], key: object, most: float = math.inf) -> float:
     value = entry[key]
     if type(value) not in (int, float) or not 0 <= value <= most:
         raise ValueError(f"{key} is {value!r}")

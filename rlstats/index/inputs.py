@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.fingerprints import stamp
 from rlstats.files.local import OpenFile, read_exactly
 from rlstats.files.places import local_path
@@ -25,8 +26,7 @@ class NumberFile:
         self.path = local_path(path)
         with io_errors(f"read {path}"), self.path.open("rb") as file:
             self._stamp = stamp([str(path)])
-            if file.read(23) == b"version https://git-lfs":
-                raise RlstatsError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+            refuse_lfs_pointer(file.read(64), path)
             file.seek(0)
             try:
                 formats = np.lib.format

@@ -16,7 +16,7 @@ from rlstats.sampling.tree import BARRED, LARGEST_LEAF, leaves_for
 from rlstats.segments import Segments
 
 
-class Mixture(NamedTuple):
+class DatasetShares(NamedTuple):
     """The DATASET arguments."""
 
     paths: list[Path]
@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
 
 
 def write_leaves(
-    writer: IndexWriter, plan: IndexBuild, priorities: Priorities, scheme: Scheme, mixture: Mixture
+    writer: IndexWriter, plan: IndexBuild, priorities: Priorities, scheme: Scheme, mixture: DatasetShares
 ) -> Floats:
     """Returns the factor on each dataset's leaves."""
 

@@ -10,11 +10,13 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
 from rlstats.datasets.reading import Reading
+from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.errors import RlstatsError
 from rlstats.files.places import Paths
 from rlstats.index.folder import IndexFolder
 from rlstats.index.header import FileEntry, Header
-from rlstats.index.rows import step_counts
+from rlstats.loader.columns import Slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,12 @@ class IndexedDataset:
 
     def steps(self, dataset: Dataset) -> Ints:
         return step_counts(dataset, self.header.reading.get("rows_of"))
+
+    def slots(self, dataset: Dataset) -> Slots:
+        """Of the episodes that the index was built for."""
+        steps, positions = self.steps(dataset), self.header.scheme.get("episodes")
+        chosen = select_episodes(dataset, positions and f"positions={positions}")
+        return Slots.of(dataset, steps, as_mask(chosen, len(steps)))
 
     @property
     def is_qlearning(self) -> bool:

@@ -15,18 +15,11 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import select_fields
+from rlstats.datasets.steps import stream_of_steps
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, log
 from rlstats.index.arrays import REAL, ArrayFile
-from rlstats.index.rows import (
-    FieldColumn,
-    FileColumn,
-    Numbering,
-    bytes_to_work_on,
-    costs_of,
-    scored_field,
-    stream_of_steps,
-)
+from rlstats.index.rows import FieldColumn, FileColumn, Numbering, bytes_to_work_on, costs_of, scored_field
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
@@ -48,6 +41,7 @@ class IndexBuild:
     job: Job
     keys: Patterns
     exclude: Patterns
+    skip_nonfinite: bool
     chunk_rows: int = 1
     """Of the field that is read."""
 
@@ -94,11 +88,14 @@ def prepare(scheme: Scheme, column: Column | None, plan: IndexBuild, scratch: Pa
         return _by_reward(column, plan)
     if scheme.kind == "rank":
         return _by_rank(column, plan, scratch)
-    return lambda rows, barred: _read(column, rows, barred, signed=False)
+    return lambda rows, barred: _read(plan, column, rows, barred, signed=False)
 
 
-def _read(column: Column, rows: range, barred: Flags, *, signed: bool = True) -> Floats:
+def _read(plan: IndexBuild, column: Column, rows: range, barred: Flags, *, signed: bool = True) -> Floats:
+    """Rows that are skipped are added to `barred`."""
     values = column.read(rows)
+    if plan.skip_nonfinite:
+        barred |= ~np.isfinite(values)
     values[barred] = 0
     lowest = -np.finfo(np.float64).max if signed else 0.0
     if not (values.min() >= lowest and values.max() < np.inf):
@@ -107,8 +104,8 @@ def _read(column: Column, rows: range, barred: Flags, *, signed: bool = True) ->
             "but a priority cannot be negative. Take absolute values of TD errors, shift advantages to start "
             "at 0, or use a scheme that takes any sign: rank:KEY, rank:file:PATH.npy or reward:KEY."
             if np.isfinite(values[at])
-            else "which gives no priority. Replace it (a score of 0 is never drawn), or leave its episode "
-            "out with --episodes."
+            else "which gives no priority. Replace it (a score of 0 is never drawn), pass over such rows "
+            "with --nonfinite skip, or leave its episode out with --episodes."
         )
         raise RlstatsError(f"{column.describe(rows.start + at)} is {values[at]:g}, {remedy}")
     return values
@@ -116,14 +113,16 @@ def _read(column: Column, rows: range, barred: Flags, *, signed: bool = True) ->
 
 def _by_reward(column: Column, plan: IndexBuild) -> Priorities:
     def extremes(rows: range, barred: Flags) -> tuple[float, float]:
-        values = _read(column, rows, barred)[~barred]
+        values = _read(plan, column, rows, barred)[~barred]
         return values.min(initial=np.inf), values.max(initial=-np.inf)
 
     lows, highs = zip(*plan.each_block("Reading rewards", extremes), strict=True)
     low, high = min(lows), max(highs)
     if low == high and plan.job.team.is_root:
         log.warning("every reward is %g, so the index is uniform", low)
-    return lambda rows, barred: schemes.unit_range(np.where(barred, low, column.read(rows)), low, high)
+    return lambda rows, barred: schemes.unit_range(
+        np.where(barred, low, _read(plan, column, rows, barred)), low, high
+    )
 
 
 def _by_rank(column: Column, plan: IndexBuild, scratch: Path) -> Priorities:
@@ -132,7 +131,7 @@ def _by_rank(column: Column, plan: IndexBuild, scratch: Path) -> Priorities:
 
     def copy(rows: range, barred: Flags) -> None:
         # At the bottom, barred rows take no rank from the others.
-        file.write(rows.start, np.where(barred, -np.inf, _read(column, rows, barred)))
+        file.write(rows.start, np.where(barred, -np.inf, _read(plan, column, rows, barred)))
 
     def sort() -> None:
         pages, scores = file.map(mmap.ACCESS_WRITE)
@@ -144,7 +143,9 @@ def _by_rank(column: Column, plan: IndexBuild, scratch: Path) -> Priorities:
     plan.each_block("Reading scores", copy)
     plan.job.team.on_root(sort)
     ascending = file.map(mmap.ACCESS_READ)[1]
-    return lambda rows, barred: schemes.of_ranks(np.where(barred, -np.inf, column.read(rows)), ascending)
+    return lambda rows, barred: schemes.of_ranks(
+        np.where(barred, -np.inf, _read(plan, column, rows, barred)), ascending
+    )
 
 
 def _by_return(scheme: Scheme, plan: IndexBuild) -> Floats:
@@ -168,7 +169,7 @@ def _returns(scheme: Scheme, plan: IndexBuild) -> Floats:
     whole = replace(whole, chunk_rows=column.chunk_rows)
 
     def add_up(rows: range, barred: Flags) -> tuple[slice, Floats]:
-        return every_step.sums(rows.start, _read(column, rows, barred))
+        return every_step.sums(rows.start, _read(plan, column, rows, barred))
 
     returns = np.zeros(len(plan.steps))
     for episodes, sums in whole.each_block("Reading rewards", add_up):

@@ -14,11 +14,13 @@ from rlstats.errors import RlstatsError, log
 from rlstats.index.folder import IndexFolder
 from rlstats.sampling import sampler, summary
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
-from rlstats.sampling.tree import as_priorities, as_rows, leaves_for
+from rlstats.sampling.shares import with_shares
+from rlstats.sampling.tree import Chances, Uniforms, as_priorities, as_rows, leaves_for
 from rlstats.segments import Segments
 
 if TYPE_CHECKING:
     from rlstats.formats.stats import Stats
+    from rlstats.index.origin import IndexedDataset
     from rlstats.index.reader import RowReader
 
 Datasets = PathLike | Sequence[PathLike]
@@ -37,6 +39,8 @@ class PriorityIndex:
         self._datasets = Segments(np.array([part.end for part in folder.header.datasets], np.int64))
         scales = np.array([part.scale for part in folder.header.datasets])
         self._scales = scales if np.any(scales != 1) else None
+        shares = folder.header.scheme.get("dataset_weights")
+        self._shares = None if shares is None else np.array(shares, np.float64)
 
     @classmethod
     def open(
@@ -93,7 +97,7 @@ class PriorityIndex:
     def sample(self, n: int, beta: float | None = None) -> Draws:
         """Draw one row from each of `n` equal slices of the probability. `beta` overrides the schedule."""
         with self._lock:
-            return Draws(*self._stream.next(self._folder.tree, n, beta))
+            return Draws(*self._stream.next(self._chances(), n, beta))
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
         """Give rows the priority + epsilon: all of them, or on an error none. Of repeats the last counts."""
@@ -130,13 +134,13 @@ class PriorityIndex:
     def probabilities(self, rows: ArrayLike | None = None) -> Floats:
         """The chance of each row, or of the rows named, in a single draw."""
         with self._lock:
-            tree = self._folder.tree
+            tree, chances = self._folder.tree, self._chances()
             if rows is None:
                 tree.verify()
-                return summary.as_probabilities(tree.leaves[: tree.size], tree)
+                return summary.as_probabilities(chances.leaves_at(range(tree.size)), chances)
             numbers = self._rows(rows)
             tree.verify_rows(numbers)
-            return summary.as_probabilities(tree.leaves[numbers], tree)
+            return summary.as_probabilities(chances.leaves_at(numbers), chances)
 
     def locate(self, rows: ArrayLike) -> tuple[Ints, Ints]:
         """The episode of each row, and the step within it, both from 0."""
@@ -171,14 +175,12 @@ class PriorityIndex:
 
         `keys` are names or globs. With `stats`, the fields in `normalize` (by default the observations) go
         through the `preset` and parts given, by default zscore. If the index has a window of H, each array
-        has a second axis of H steps. Fields that fit in `memory` (512 MiB) are read now and kept.
+        has a second axis of H steps. Fields that fit in `memory` (512 MiB) are kept there, and the others
+        in the loader's cache on disk.
         """
-        from rlstats.index.origin import IndexedDataset
         from rlstats.index.reader import RowReader
 
-        return RowReader(
-            IndexedDataset.of(self._folder, self._dataset), keys, stats, normalize, formula, memory
-        )
+        return RowReader(self._indexed(), keys, stats, normalize, formula, memory)
 
     def summary(self) -> dict[str, Any]:
         """What `rlstats index show` prints. It reads, and so checks, the whole index."""
@@ -187,7 +189,7 @@ class PriorityIndex:
             header, episodes = folder.header, folder.episodes()
             folder.tree.verify()
             beta = 0.0 if self._stream.weighting.correction == "none" else self.beta
-            figures = summary.summarize(folder.tree, episodes, self._datasets, beta)
+            figures = summary.summarize(self._chances(), episodes, self._datasets, beta)
         sizes, shares = self._datasets.lengths.tolist(), figures.pop("dataset_shares")
         return {
             "rows": header.rows,
@@ -241,11 +243,22 @@ class PriorityIndex:
             raise RlstatsError(f"{self._label} is closed. Open it again.")
         return self._open_folder
 
-    def _sample_as(self, n: int, seed: Seed, batches: int) -> Draws:
+    def _sample_as(self, n: int, random: Uniforms, batches: int) -> Draws:
         """A batch of another stream, which is `batches` into the schedule of beta."""
-        stream = DrawSequence(self._stream.weighting, sampler.generator_for(seed), batches)
+        weighting = self._stream.weighting
         with self._lock:
-            return Draws(*stream.next(self._folder.tree, n, None))
+            return Draws(
+                *sampler.draw(self._chances(), n, random, weighting.beta_after(batches), weighting.correction)
+            )
+
+    def _chances(self) -> Chances:
+        tree = self._folder.tree
+        return tree if self._shares is None else with_shares(tree, self._datasets, self._shares)
+
+    def _indexed(self) -> IndexedDataset:
+        from rlstats.index.origin import IndexedDataset
+
+        return IndexedDataset.of(self._folder, self._dataset)
 
     def _rows(self, rows: ArrayLike) -> Ints:
         numbers = as_rows(rows)

@@ -9,22 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rlstats.aliases import Ints, PathLike
+from rlstats.aliases import Batch, Ints, PathLike
 from rlstats.datasets.field import Field
 from rlstats.datasets.normalized import normalized_fields, target_of
-from rlstats.datasets.roles import CORE_ROLES
-from rlstats.datasets.selection import apply_verdict, select_episodes, select_fields
-from rlstats.errors import RlstatsError, UsageError, suggest
+from rlstats.datasets.selection import apply_verdict, select_fields
+from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
-from rlstats.index.rows import as_mask, stream_of_steps
+from rlstats.loader.cache import NoRoom
+from rlstats.loader.columns import Column, StoredColumn
+from rlstats.loader.request import is_usual
+from rlstats.loader.tables import Cells, Table, cached
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
+from rlstats.segments import Segments
 from rlstats.selectors import Patterns, as_list, matches
 from rlstats.stats.normalizer import Normalizer
-
-Batch = dict[str, NDArray[Any]]
 
 
 class _Entry(NamedTuple):
@@ -56,15 +57,16 @@ class RowReader:
         self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory
         self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
-        self._starts = np.append(0, origin.ends[:-1])
-        self._steps = origin.steps(self._dataset)
-        positions = origin.header.scheme.get("episodes")
-        chosen = select_episodes(self._dataset, positions and f"positions={positions}")
-        self._selected = as_mask(chosen, len(self._steps))
+        self._rows, self._slots = Segments(origin.ends), origin.slots(self._dataset)
+        self._steps = self._slots.steps
+        self._among_chosen = np.full(len(self._steps), -1)
+        self._among_chosen[self._slots.chosen] = np.arange(len(self._slots))
         self._entries = self._choose(as_list(keys))
         self._normalizers = (
             {} if fitted is None else self._normalizers_for(fitted, as_list(normalize), formula)
         )
+        fields = {entry.field for entry in self._entries.values()}
+        self._columns = {field.name: StoredColumn(self._slots, field) for field in fields}
         self._held = self._load(DEFAULT_MEMORY if memory is None else parse_size(memory))
 
     def __len__(self) -> int:
@@ -85,12 +87,11 @@ class RowReader:
             episodes = np.repeat(episodes, self._window)
         batch = {}
         for name, (field, ahead) in self._entries.items():
-            if field.name in self._held:
-                held, starts = self._held[field.name]
-                values = held.take(starts[episodes] + steps + ahead, axis=0)
+            column = self._columns[field.name]
+            if column in self._held:
+                values = self._held[column].take(self._slots.starts[episodes] + steps + ahead, axis=0)
             else:
-                stream, starts = stream_of_steps(self._dataset, field, self._steps, self._selected)
-                values = stream.take(starts[episodes] + steps + ahead)
+                values = column.take(episodes, steps + ahead)
             if name in self._normalizers:
                 values = self._normalizers[name](values)
             batch[name] = values.reshape((*shape, *field.row_shape))
@@ -109,21 +110,23 @@ class RowReader:
         self._dataset.close()
 
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        ends = self._origin.ends
-        episodes = np.minimum(np.searchsorted(ends, rows, "right"), len(ends) - 1)
+        """The episode of each, counted among the chosen ones, and its step."""
+        episodes, steps = self._rows.locate(rows)
         absent = (rows < 0) | (rows >= len(self))
         if absent.any():
             raise _NoSuchRow(
                 f"there is no row {rows[absent][0]} in {self._origin.label}, whose rows are 0 to "
                 f"{len(self) - 1}. Use the rows that it draws."
             )
-        refused = (rows + (self._window or 1) > ends[episodes]) | ~self._selected[episodes]
+        refused = (rows + (self._window or 1) > self._rows.ends[episodes]) | (
+            self._among_chosen[episodes] < 0
+        )
         if refused.any():
             raise RlstatsError(
                 f"row {rows[refused][0]} is outside the episodes or windows that {self._origin.label} was "
                 "built for. Use the rows that it draws."
             )
-        return episodes, rows - self._starts[episodes]
+        return self._among_chosen[episodes], steps
 
     def _choose(self, keys: list[str]) -> dict[str, _Entry]:
         dataset = self._dataset
@@ -133,11 +136,13 @@ class RowReader:
             for field in dataset.with_role("observation")
             if (field.extra_rows or self._origin.is_qlearning)
             and field.name not in twinned
-            and self._suits(field)
+            and is_usual(field, dataset, self._steps)
         }
         stored = [key for key in keys if not any(matches(name, key) for name in following)]
         stored += [key for key in keys if any(matches(name, key) for name in dataset.fields)]
-        fields = select_fields(dataset, stored, None, lambda field: not keys and self._suits(field))
+        fields = select_fields(
+            dataset, stored, None, lambda field: not keys and is_usual(field, dataset, self._steps)
+        )
         entries = {field.name: _Entry(field) for field in fields}
         for name, entry in following.items():
             if not keys or any(matches(name, key) for key in keys):
@@ -147,13 +152,6 @@ class RowReader:
                 f"{dataset.name} has no observations, actions or rewards. Name fields in keys."
             )
         return entries
-
-    def _suits(self, field: Field) -> bool:
-        if field.kind not in ("numeric", "image"):
-            return False
-        if self._dataset.has_episodes:
-            return field.role in (*CORE_ROLES, "flag")
-        return np.array_equal(field.lengths, self._steps)
 
     def _normalizers_for(
         self, stats: Stats, wanted: list[str], formula: Mapping[str, Any]
@@ -182,18 +180,25 @@ class RowReader:
         ]
         return normalizers_for(stats, targets, formula, self._dataset.name)
 
-    def _load(self, memory: int) -> dict[str, tuple[NDArray[Any], Ints]]:
-        """Keep the fields that fit, smallest first: one random batch can touch every chunk of a file."""
-        held = {}
-        for field in sorted(
-            {entry.field for entry in self._entries.values()}, key=lambda f: (f.row_bytes, f.name)
-        ):
-            stream, starts = stream_of_steps(self._dataset, field, self._steps, self._selected)
-            if stream.nbytes <= memory:
-                held[field.name], memory = (stream.read(0, stream.rows), starts), memory - stream.nbytes
+    def _load(self, memory: int) -> dict[Column, NDArray[Any]]:
+        """One random batch can touch every chunk of a file. So fields are decoded once: into memory while
+        they fit, smallest first, and otherwise into the loader's cache.
+        """
+        cells: dict[Column, Cells] = {}
+        large = []
+        for column in sorted(self._columns.values(), key=lambda column: (column.row_bytes, column.name)):
+            table = Table(self._slots, [column])
+            if table.nbytes <= memory:
+                cells, memory = cells | table.in_memory(), memory - table.nbytes
+            else:
+                large.append(table)
+        try:
+            cells |= cached(self._dataset, self._origin.paths, large) if large else {}
+        except NoRoom as error:
+            log.warning("each batch is decoded anew, which is slow, since %s", error)
         self._dataset.verify_unchanged(Job())
         self._dataset.close()
-        return held
+        return {column: own.values for column, own in cells.items()}
 
 
 class _NoSuchRow(RlstatsError, IndexError):

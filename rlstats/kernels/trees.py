@@ -189,3 +189,25 @@ def assign(
             return verdict if verdict == DAMAGED else first + verdict
     store(leaves, sums, minima, starts, scratch, rows, values)
     return DONE
+
+
+@kernel
+def summarize_segments(
+    leaves: Floats, sums: Floats, minima: Floats, starts: Ints, ends: Ints, out: Floats
+) -> None:
+    """The sum and the smallest positive leaf of each run of rows, from the nodes that cover it."""
+    for segment in range(ends.shape[0]):
+        low, high, level = ends[segment - 1] if segment else 0, ends[segment], -1
+        total, least = 0.0, np.inf
+        while low < high:
+            if low % FAN == 0 and high % FAN == 0:
+                low, high, level = low // FAN, high // FAN, level + 1
+                continue
+            if low % FAN:
+                node, low = low, low + 1
+            else:
+                node = high = high - 1
+            mass = leaves[node] if level < 0 else sums[starts[level] + node]
+            if mass > 0:
+                total, least = total + mass, min(least, mass if level < 0 else minima[starts[level] + node])
+        out[0, segment], out[1, segment] = total, least

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.sampling.tree import Tree, check_count, check_number
+from rlstats.sampling.tree import Chances, Uniforms, check_count, check_number
 
 ALPHA, BETA, EPSILON, ANNEAL = 0.6, 0.4, 1e-5, 100_000
 
@@ -54,7 +54,7 @@ class Weighting:
 
 
 def draw(
-    tree: Tree, n: int, generator: np.random.Generator, beta: float, correction: Correction
+    tree: Chances, n: int, generator: Uniforms, beta: float, correction: Correction
 ) -> tuple[Ints, Floats, Floats]:
     """Rows, their importance weights and their probabilities."""
     n, beta = check_count("the number of draws", n), check_number("beta", beta, high=1)
@@ -85,7 +85,7 @@ class DrawSequence:
     def beta(self) -> float:
         return self.weighting.beta_after(self.batches)
 
-    def next(self, tree: Tree, n: int, beta: float | None) -> tuple[Ints, Floats, Floats]:
+    def next(self, tree: Chances, n: int, beta: float | None) -> tuple[Ints, Floats, Floats]:
         drawn = draw(tree, n, self.generator, self.beta if beta is None else beta, self.weighting.correction)
         self.batches += 1
         return drawn

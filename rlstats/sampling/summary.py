@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats
-from rlstats.sampling.tree import Tree
+from rlstats.sampling.tree import Chances
 from rlstats.segments import Segments
 
 _BLOCK, _HEAVIEST = 1 << 18, 10
 
 
-def probability_blocks(tree: Tree) -> Iterator[tuple[int, Floats]]:
+def probability_blocks(tree: Chances) -> Iterator[tuple[int, Floats]]:
     """Each run of rows' start and probabilities; zeros if nothing can be drawn."""
     for start in range(0, tree.size, _BLOCK):
-        yield start, as_probabilities(tree.leaves[start : min(start + _BLOCK, tree.size)], tree)
+        yield start, as_probabilities(tree.leaves_at(range(start, min(start + _BLOCK, tree.size))), tree)
 
 
-def as_probabilities(leaves: Floats, tree: Tree) -> Floats:
+def as_probabilities(leaves: Floats, tree: Chances) -> Floats:
     return np.abs(leaves) / (tree.total or 1.0)  # A barred row's zero is negative.
 
 
-def summarize(tree: Tree, episodes: Segments, datasets: Segments, beta: float) -> dict[str, Any]:
+def summarize(tree: Chances, episodes: Segments, datasets: Segments, beta: float) -> dict[str, Any]:
     squares, drawable, largest = 0.0, 0, 0.0
     by_episode, by_dataset = np.zeros(len(episodes)), np.zeros(len(datasets))
     for start, block in probability_blocks(tree):
-        leaves = tree.leaves[start : start + len(block)]
+        leaves = tree.leaves_at(range(start, start + len(block)))
         squares += float(np.square(block).sum())
         drawable += int(np.count_nonzero(leaves))
         largest = max(largest, float(leaves.max()))

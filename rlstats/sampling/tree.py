@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +17,29 @@ from rlstats.kernels.trees import FAN
 BARRED = -0.0
 # No number of such leaves that fits on a disk overflows their sum.
 LARGEST_LEAF = 1e290
+
+
+class Uniforms(Protocol):
+    """As a NumPy generator gives them."""
+
+    def random(self, *, out: Floats) -> object: ...
+
+
+class Chances(Protocol):
+    """A row's chance is its leaf over the total."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def total(self) -> float: ...
+
+    @property
+    def smallest(self) -> float: ...
+
+    def leaves_at(self, rows: Ints | range) -> Floats: ...
+
+    def draw(self, n: int, generator: Uniforms) -> tuple[Ints, Floats]: ...
 
 
 def padded(count: int) -> int:
@@ -159,6 +182,9 @@ class Tree:
         """The smallest positive leaf, or infinity."""
         return float(self.minima[self._root])
 
+    def leaves_at(self, rows: Ints | range) -> Floats:
+        return self.leaves[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
+
     def find(self, masses: ArrayLike) -> Ints:
         """For each mass in [0, total), the first row at which the running sum of leaves exceeds it."""
         table = np.tile(np.asarray(masses, np.float64), (3, 1))
@@ -166,7 +192,7 @@ class Tree:
         self._check(self._descend(rows, table))
         return rows
 
-    def draw(self, n: int, generator: np.random.Generator) -> tuple[Ints, Floats]:
+    def draw(self, n: int, generator: Uniforms) -> tuple[Ints, Floats]:
         """`n` stratified rows in random order, and their leaves."""
         self.require_mass()
         rows, table = np.empty(n, np.int64), np.empty((3, n))

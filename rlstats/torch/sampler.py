@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.index.priority_index import PriorityIndex
+from rlstats.loader.workers import batches_taken, calling_iterator
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Draws
 from rlstats.sampling.tree import check_count
@@ -26,6 +27,9 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
     torch.distributed or torchrun. An epoch has `batches` batches: by default as many as make all ranks
     together draw the index's number of rows. Each pass is a new epoch. Beta follows the index's schedule.
     """
+
+    _consumer: tuple[dict[str, Any], int] | None = None
+    """The iterator of the DataLoader in a plain loop, and the batches before its pass."""
 
     def __init__(
         self,
@@ -45,13 +49,18 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         self._next = self._reached = 0, 0  # As (epoch, batch): where a pass would start; where training is.
         self._in_flight: deque[tuple[Draws, tuple[int, int]]] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reached": self._seen(), "_consumer": None}
+
     def __len__(self) -> int:
         return self._batches
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, so nothing happens before the first batch: DataLoader makes spare iterators.
         (epoch, first), in_flight = self._next, self._in_flight
-        self._next = epoch + 1, 0
+        self._next, iterator = (epoch + 1, 0), calling_iterator()
+        is_plain = iterator is not None and iterator["_index_sampler"] is self and in_flight is None
+        self._consumer = (iterator, epoch * self._batches + first) if iterator and is_plain else None
         for batch in range(first, self._batches):
             draws, after = self._draw(epoch, batch), divmod(epoch * self._batches + batch + 1, self._batches)
             if in_flight is None:
@@ -79,10 +88,12 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         """Choose the next pass. The epoch that a loaded state is in goes on from where it stopped."""
         if check_count("epoch", epoch, 0) != self._next[0]:
             self._next = self._reached = int(epoch), 0
+            self._consumer = None
 
     def state_dict(self) -> dict[str, int]:
-        """The place after the last batch that `with_draws` gave, or else that was drawn."""
-        return {"seed": self._seed, "epoch": self._reached[0], "batch": self._reached[1], **self._shape()}
+        """The place after the last batch that the loop has seen, however far ahead the workers are."""
+        epoch, batch = self._seen()
+        return {"seed": self._seed, "epoch": epoch, "batch": batch, **self._shape()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         try:
@@ -93,13 +104,21 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         if shape != self._shape():
             raise RlstatsError(f"this state is of a sampler with {shape}, not {self._shape()}. Use the same.")
         self._seed, self._next, self._reached = seed, (epoch, batch), (epoch, batch)
+        self._consumer = None
+
+    def _seen(self) -> tuple[int, int]:
+        if self._consumer is None:
+            return self._reached
+        return divmod(self._consumer[1] + batches_taken(self._consumer[0]), self._batches)
 
     def _shape(self) -> dict[str, int]:
         return {"rows": len(self._index), "batch_size": self._batch_size, "batches": self._batches}
 
     def _draw(self, epoch: int, batch: int) -> Draws:
         seed = np.random.SeedSequence(self._seed, spawn_key=(self._rank, epoch, batch))
-        return self._index._sample_as(self._batch_size, seed, epoch * self._batches + batch)
+        return self._index._sample_as(
+            self._batch_size, sampler.generator_for(seed), epoch * self._batches + batch
+        )
 
 
 def _place() -> tuple[int, int]:

@@ -284,3 +284,20 @@ def test_a_dataset_of_weight_zero_is_never_drawn_however_its_path_is_spelled(tmp
     monkeypatch.chdir(tmp_path / "sim")
     index = build_index([".", "../real"], tmp_path / "index", "uniform", dataset_weights=[1, 0])
     assert index.probabilities().tolist() == [0.25] * 4 + [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("by", "expected"),
+    [
+        ("field:rewards", [0, 1, 0, 3, 2]),
+        ("reward", [0, 0, 0, 2, 1]),
+        ("rank:rewards", [0, 2, 0, 6, 3]),
+        ("return", [0, 0, 1, 1, 1]),
+    ],
+)
+def test_scores_that_are_not_finite_can_be_skipped(by, expected, tmp_path):
+    data = write_d4rl(tmp_path / "data.h5", [2, 3], rewards=np.array([np.nan, 1, np.nan, 3, 2]))
+    with pytest.raises(RlstatsError, match="--nonfinite skip"):
+        build_index(data, tmp_path / "index", by)
+    index = build_index(data, tmp_path / "index", by, alpha=1, epsilon=0, nonfinite="skip")
+    np.testing.assert_allclose(index.probabilities(), np.divide(expected, sum(expected)))

@@ -80,9 +80,16 @@ def command() -> None:
     default="file",
     help="Number every step, or as D4RL's qlearning_dataset does. [default: file]",
 )
+@click.option(
+    "--nonfinite",
+    type=click.Choice(["error", "skip"]),
+    default="error",
+    help="Stop at a score that is NaN or infinite, or pass over its row. [default: error]",
+)
 @options.fields
 @options.layout
 @options.episodes
+@options.exclude_episodes
 @options.long_running
 @options.as_json
 def build(as_json: bool, **arguments: Any) -> None:

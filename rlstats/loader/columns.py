@@ -1,0 +1,140 @@
+"""What a table holds for each slot: a stored field, or something that is worked out from stored fields."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Flags, Ints, Shape
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.field import Field
+from rlstats.datasets.steps import as_mask, stream_of_steps
+from rlstats.errors import RlstatsError
+from rlstats.kernels.normalize import returns_to_go
+from rlstats.segments import Segments
+from rlstats.stats.bulk import BulkNormalizer
+from rlstats.stats.normalizer import NUMBERS, Normalizer, output_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Slots(Segments):
+    """The chosen episodes, each with a slot for every step and one more for its final observation."""
+
+    dataset: Dataset
+    steps: Ints
+    """Of every episode of the dataset."""
+    chosen: Ints
+
+    @classmethod
+    def of(cls, dataset: Dataset, steps: Ints, selected: Flags) -> Slots:
+        chosen = np.flatnonzero(selected & (steps > 0))
+        if not len(chosen):
+            raise RlstatsError(f"the chosen episodes of {dataset.name} have no steps. Widen the selection.")
+        return cls(np.cumsum(steps[chosen] + 1), dataset, steps, chosen)
+
+    def of_run(self, slots: range) -> tuple[Ints, Ints]:
+        """The episode of each, counted among the chosen ones, and its step."""
+        touched, counts = self.touched(slots)
+        episodes = np.repeat(np.arange(touched.start, touched.stop), counts)
+        return episodes, np.arange(slots.start, slots.stop) - self.starts[episodes]
+
+
+class Column(ABC):
+    name: str
+    row_shape: Shape
+    dtype: np.dtype[Any]
+    recipe: tuple[Any, ...]
+    """Over the same slots, equal recipes give equal bytes."""
+    backwards = False
+    """Whether runs must be read one at a time, from the last to the first."""
+    bytes_to_read = 0
+
+    @abstractmethod
+    def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
+        """The values of a run of slots, as `Slots.of_run` describes it."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+
+class StoredColumn(Column):
+    """Slot s holds the field's row s + `shift`, or else the nearest one of its episode.
+
+    A next observation has a shift of -1, and so lies where the observation of that moment does. With an
+    `opening`, that column fills its first slots.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        field: Field,
+        shift: int = 0,
+        normalizer: Normalizer | None = None,
+        opening: StoredColumn | None = None,
+    ) -> None:
+        self.name, self.row_shape, self.shift, self._opening = field.name, field.row_shape, shift, opening
+        self.dtype = output_dtype(field.dtype) if normalizer else field.dtype
+        self._normalize = normalizer and BulkNormalizer(normalizer, field.row_shape)
+        needed = as_mask(slots.chosen, len(slots.steps))
+        self._stream, starts = stream_of_steps(slots.dataset, field, slots.steps, needed)
+        self._starts, self.bytes_to_read = starts[slots.chosen], self._stream.bytes_to_read
+        self.lengths = np.diff(self._stream.bounds)
+        """The rows that are stored of each episode."""
+        numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
+        self.recipe = (
+            (field.name, field.dtype.str, field.row_shape, shift, opening and opening.recipe),
+            digest_of([array.path for array in field.arrays], self.lengths, *numbers),
+        )
+
+    def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
+        rows = self._rows(episodes, steps)
+        values = self._finished(self._stream.read(int(rows[0]), int(rows[-1]) + 1)).take(rows - rows[0], 0)
+        if self._opening:
+            first = steps == 0
+            values[first] = self._opening.take(episodes[first], steps[first])
+        return values
+
+    def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
+        """Scattered slots, straight from the dataset."""
+        return self._finished(self._stream.take(self._rows(episodes, steps)))
+
+    def _rows(self, episodes: Ints, steps: Ints) -> Ints:
+        return self._starts[episodes] + np.clip(steps + self.shift, 0, self.lengths[episodes] - 1)
+
+    def _finished(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._normalize(values) if self._normalize else values
+
+
+class ReturnsColumn(Column):
+    """Each step's discounted sum of the rewards of its episode's first `steps`, with the bits of `apply`."""
+
+    name, backwards = "returns_to_go", True
+
+    def __init__(self, rewards: StoredColumn, steps: Ints, gamma: float) -> None:
+        self._rewards, self._steps, self._gamma, self._carry = rewards, steps, gamma, 0.0
+        self.row_shape, self.dtype = rewards.row_shape, np.promote_types(rewards.dtype, np.float32)
+        self.recipe = self.name, rewards.recipe, gamma, digest_of(steps)
+
+    def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
+        sums, over = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps
+        sums[over <= 0] = 0
+        returns_to_go(sums.reshape(-1), over <= 1, self._gamma, self._carry)
+        self._carry = sums.item(0)
+        return sums.astype(self.dtype)
+
+
+def digest_of(*parts: object) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(ascii(part.shape).encode() + part.tobytes())
+        else:
+            digest.update(ascii(part).encode())
+    return digest.hexdigest()[:24]

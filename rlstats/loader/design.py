@@ -1,0 +1,156 @@
+"""From a request to the columns that must be cached, and the views of them that make up a batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlstats.aliases import Flags, Ints
+from rlstats.datasets.field import Field
+from rlstats.errors import RlstatsError, UsageError
+from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
+from rlstats.loader.columns import Column, ReturnsColumn, Slots, StoredColumn
+from rlstats.loader.endings import ends_with_an_observation, led_here
+from rlstats.loader.gathering import View
+from rlstats.loader.normalizing import LateStep, plan_normalization
+from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
+from rlstats.loader.tables import Table
+from rlstats.stats.bulk import BulkNormalizer
+
+# A wider row gets a table of its own, which loaders of any other keys and statistics share.
+_WIDE_ROW_BYTES = 2048
+# Up to this size a field is cached normalized: dividing takes longer than all the rest of a batch. A larger
+# one waits for the disk anyway, and must not be kept again for each preset.
+_PRENORMALIZED_BYTES = 1 << 30
+
+
+class BatchDesign:
+    def __init__(self, slots: Slots, request: BatchRequest) -> None:
+        self._slots, self._request, dataset = slots, request, slots.dataset
+        self.views: list[tuple[View, Column]] = []
+        self.late: list[LateStep] = []
+        self.summed: list[str] = []
+        """The rewards that are gathered as a window of the n steps."""
+        self._columns: dict[tuple[str, bool], StoredColumn] = {}
+        self.final_row = bool(request.n_step) and ends_with_an_observation(slots)
+        self.steps: Ints = slots.steps[slots.chosen] - self.final_row
+        """Of each chosen episode."""
+        self.has_final: Flags = np.ones(len(slots), bool)
+        """Whether an episode's last step has all its next observations."""
+        fields, returns_of, windows = choose_contents(dataset, slots.steps, request)
+        observations = [field for field in fields if field.role == "observation"]
+        twins = {f.twin: f for f in dataset.fields.values() if request.n_step and f.twin}
+        read = [
+            *fields,
+            *(twins[f.name] for f in observations if f.name in twins),
+            *filter(None, [returns_of]),
+        ]
+        self._normalizers, chunks, self.windows = plan_normalization(dataset, read, windows, request)
+        self._chunks = {one.action: one for one in chunks}
+        for field in fields:
+            self._add_field(field)
+        if returns_of:
+            self.views.append(
+                (
+                    self._view(RETURNS, RETURNS),
+                    ReturnsColumn(self._column(returns_of), self.steps, request.gamma),
+                )
+            )
+        for field in observations if request.n_step else ():
+            self._add_next(field, twins.get(field.name))
+        for number, name in enumerate(request.goals):
+            self._add_goal(name, GOAL_LINES + 4 * number, observations)
+
+    def tables(self) -> list[Table]:
+        """Single rows are quickest from one table, and windows from a table each, in which they are runs."""
+        columns = list(dict.fromkeys(column for _, column in self.views))
+        apart = {
+            column
+            for view, column in self.views
+            if (view.offsets and view.mask) or column.row_bytes > _WIDE_ROW_BYTES or column.backwards
+        }
+        # A next observation lies in the following slot, so put first it adjoins the rest of its step.
+        order = {column: -column.row_bytes for column in columns} | {
+            column: -math.inf for view, column in self.views if view.at == NEXT or view.ahead
+        }
+        packed = sorted((column for column in columns if column not in apart), key=order.__getitem__)
+        groups = [packed, *([column] for column in columns if column in apart)]
+        return [Table(self._slots, group) for group in groups if group]
+
+    def _add_field(self, field: Field) -> None:
+        view, n_step = self._view(field.name, field.name), self._request.n_step
+        if field.role == "reward" and n_step > 1:
+            if view.offsets:
+                raise UsageError(
+                    f"with n_step={n_step}, {field.name} is the sum over those steps, and cannot be a window "
+                    "too. Leave out one or the other."
+                )
+            offsets = tuple(range(min(n_step, int(self.steps.max()) or 1)))
+            view = View(field.name, SLOT, offsets, SLOT, NEXT, -1, zero_pad=True, mask=False)
+            self.summed.append(field.name)
+        self._add(view._replace(ahead=int(bool(field.twin))), field)
+
+    def _add_next(self, field: Field, twin: Field | None) -> None:
+        """The same window as the observation's, around the step that the transition arrives at."""
+        if twin and twin.problem:
+            raise RlstatsError(twin.problem)
+        if not (twin or self.final_row):
+            self.has_final &= self._column(field).lengths > self.steps
+        beyond = int(bool(twin or self.final_row or field.extra_rows))
+        self._add(
+            self._view(f"next_{field.name}", field.name)._replace(at=NEXT, beyond=beyond), twin or field
+        )
+
+    def _add_goal(self, name: str, lines: int, observations: Sequence[Field]) -> None:
+        if not observations:
+            raise RlstatsError(
+                f"{self._slots.dataset.name}: the goal {name!r} is an observation, and the batch has none. "
+                "Add one to keys, or name it, as in roles={'qpos': 'observation'}."
+            )
+        for field in observations:
+            view = self._view(name if len(observations) == 1 else f"{name}/{field.name}", field.name)
+            self._add(view._replace(at=lines + SLOT, low=lines + START, high=lines + LAST), field)
+
+    def _view(self, name: str, like: str) -> View:
+        return View(name, offsets=self.windows.get(like), zero_pad=self._request.pad == "zero")
+
+    def _add(self, view: View, field: Field) -> None:
+        self.views.append((view, self._column(field)))
+        if field.name not in self._normalizers or self._is_prenormalized(field):
+            return
+        normalizer, chunks = self._normalizers[field.name], self._chunks.get(field.name)
+        row_shape = ((len(view.offsets),) if chunks and view.offsets else ()) + field.row_shape
+        zero_outside = view.mask_name if view.zero_pad else None
+        step = LateStep(
+            view.name, BulkNormalizer(normalizer, row_shape), zero_outside, chunks, bool(view.offsets)
+        )
+        self.late.append(step)
+        if chunks and chunks.state:
+            state = self._slots.dataset.field(chunks.state)
+            self.views.append(
+                (View(step.state_name, ahead=int(bool(state.twin))), self._column(state, raw=True))
+            )
+
+    def _is_prenormalized(self, field: Field) -> bool:
+        """A reward always is, since sums are taken of normalized rewards."""
+        if field.name not in self._normalizers or field.name in self._chunks:
+            return False
+        is_small = (
+            field.row_bytes <= _WIDE_ROW_BYTES and self._slots.rows * field.row_bytes <= _PRENORMALIZED_BYTES
+        )
+        return is_small or field.role == "reward"
+
+    def _column(self, field: Field, raw: bool = False) -> StoredColumn:
+        normalized = self._is_prenormalized(field) and not raw
+        if (field.name, normalized) not in self._columns:
+            normalizer = self._normalizers[field.name] if normalized else None
+            shift = -1 if field.twin else int(self.final_row and led_here(self._slots, field))
+            opening = None
+            if field.twin and self._request.n_step and min(self.windows.get(field.twin, (0,))) < 0:
+                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.twin], 0, normalizer)
+            self._columns[field.name, normalized] = StoredColumn(
+                self._slots, field, shift, normalizer, opening
+            )
+        return self._columns[field.name, normalized]

@@ -1,0 +1,116 @@
+"""Batches of one design, from cached tables. It holds no open dataset, and no place in any sequence."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+
+import numpy as np
+
+from rlstats.aliases import Batch, Flags, Floats, Ints
+from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.files.places import Paths
+from rlstats.kernels import batches
+from rlstats.loader.columns import Slots
+from rlstats.loader.design import BatchDesign
+from rlstats.loader.endings import TerminalsColumn
+from rlstats.loader.gathering import Gatherer, View
+from rlstats.loader.picking import Reach, StepPicker
+from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
+from rlstats.loader.tables import Cells, Table, cached
+from rlstats.parallel.job import Progress
+from rlstats.segments import Segments
+from rlstats.stats.bulk import aligned_empty
+from rlstats.stats.normalizer import output_dtype
+
+
+class BatchMaker:
+    """`rows` numbers the steps of all episodes, and `share` is the rank and the number of ranks."""
+
+    def __init__(
+        self,
+        slots: Slots,
+        rows: Segments,
+        paths: Paths,
+        request: BatchRequest,
+        share: tuple[int, int],
+        progress: Progress | None,
+    ) -> None:
+        dataset, design = slots.dataset, BatchDesign(slots, request)
+        if not dataset.has_episodes and (request.n_step or design.windows or request.goals):
+            log.warning(
+                "%s has no known episodes, so windows and transitions stop only at the ends of files",
+                dataset.name,
+            )
+        self._late, self._summed = design.late, design.summed
+        self._row_lines = {"rows": batches.ROW} | {
+            f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
+        }
+        self.names = _names(design, [*self._row_lines, *([TERMINALS, DISCOUNTS] if request.n_step else [])])
+        ending = TerminalsColumn(slots, design.final_row) if request.n_step else None
+        cells = cached(
+            dataset, paths, design.tables() + ([Table(slots, [ending])] if ending else []), progress
+        )
+        terminals = cells[ending].values if ending else np.zeros(1, bool)
+        n_step = min(request.n_step, max(int(design.steps.max()), 1))
+        reach = _reach(slots, design, terminals, request)
+        self.picker = StepPicker(slots, rows, reach, terminals, list(request.goals.values()), n_step, share)
+        if not self.picker.places:
+            raise RlstatsError(
+                f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
+                "too few for these windows or for a next observation. Shorten the steps, or pass pad='edge'."
+            )
+        self._powers = request.gamma ** np.arange(n_step + 1.0)
+        views = [(view, cells[column]) for view, column in design.views]
+        self._gather = Gatherer(views + (_outcomes(self._powers) if n_step else []))
+
+    def __call__(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:
+        """As the kernel `pick` chooses them. Empty if one of the `rows` that are GIVEN cannot be drawn."""
+        picks = np.empty(self.picker.lines * n, np.int64)
+        if rows is not None:
+            picks[:n] = rows
+        if self.picker.pick(picks, n, mode, key, position) == batches.REFUSED:
+            return {}
+        batch = self._gather(picks, n)
+        for name, line in self._row_lines.items():
+            batch[name] = picks[line * n : (line + 1) * n].copy()
+        for step in self._late:
+            step(batch)
+        for name in self._summed:
+            window = batch[name]
+            batch[name] = aligned_empty((n, *window.shape[2:]), output_dtype(window.dtype))
+            batch[name][...] = np.einsum("bn...,n->b...", window.astype(np.float64), self._powers[:-1])
+        return batch
+
+
+def _names(design: BatchDesign, added: list[str]) -> list[str]:
+    hidden = {step.state_name for step in design.late}
+    names = [
+        name
+        for view, _ in design.views
+        for name in (view.name, view.mask_name)
+        if name and name not in hidden
+    ]
+    if twice := [name for name, count in collections.Counter(names + added).items() if count > 1]:
+        raise UsageError(
+            f"a batch would have two arrays named {some(twice)}. Exclude the field, or rename the goal."
+        )
+    return names + added
+
+
+def _reach(slots: Slots, design: BatchDesign, terminals: Flags, request: BatchRequest) -> Reach:
+    steps = transitions = design.steps
+    if request.n_step:
+        is_known = design.has_final | terminals[slots.starts + np.maximum(steps - 1, 0)]
+        transitions = np.maximum(steps - ~is_known, 0)
+    offsets = [0, *itertools.chain(*design.windows.values())] if request.pad == "drop" else [0]
+    return Reach(
+        steps, transitions, np.full_like(steps, -min(offsets)), np.minimum(transitions, steps - max(offsets))
+    )
+
+
+def _outcomes(powers: Floats) -> list[tuple[View, Cells]]:
+    """A table with a slot for each number of steps taken. Slot 0 stands for a termination."""
+    terminals = np.arange(len(powers)) == 0
+    tables = {TERMINALS: terminals, DISCOUNTS: np.where(terminals, 0, powers).astype(np.float32)}
+    return [(View(name, batches.OUTCOME), Cells.over(table)) for name, table in tables.items()]

@@ -1,0 +1,100 @@
+"""Which fields of a batch are normalized, and the steps that are left until a batch has been gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rlstats.aliases import Batch
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.field import Field
+from rlstats.datasets.normalized import fields_to_normalize, normalized_fields, target_of
+from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.derived.chunks import ActionChunks
+from rlstats.errors import RlstatsError
+from rlstats.loader.request import BatchRequest, Offsets
+from rlstats.pairing import derivation_of, normalizers_for
+from rlstats.stats.bulk import BulkNormalizer
+from rlstats.stats.normalizer import Normalizer, output_dtype
+
+
+class Normalization(NamedTuple):
+    normalizers: dict[str, Normalizer]
+    """By stored field."""
+    chunks: list[ActionChunks]
+    """The actions whose statistics are of deltas, or of each step of a chunk."""
+    windows: dict[str, Offsets]
+    """The user's, and those that the chunks need."""
+
+
+def plan_normalization(
+    dataset: Dataset, read: Sequence[Field], windows: Mapping[str, Offsets], request: BatchRequest
+) -> Normalization:
+    """Of the fields that are `read`, those that `apply` would change."""
+    stats, windows = request.stats, dict(windows)
+    if stats is None:
+        return Normalization({}, [], windows)
+    names = {field.name for field in read}
+    changed = [f for f in fields_to_normalize(dataset, stats, request.formula) if f.name in names]
+    if not changed:
+        raise RlstatsError(
+            f"{stats.label} covers no floating-point observation of the batch. Give a field its own preset, "
+            "as in preset={'actions': 'minmax'}, or leave stats out."
+        )
+    options, marked, targets, chunks = (
+        ChunkOptions.from_record(stats.selection),
+        normalized_fields(dataset),
+        [],
+        [],
+    )
+    for field in changed:
+        target, derivation = target_of(field, marked, in_batches=True), derivation_of(stats, field.name)
+        if derivation and "transform" not in derivation and (options.delta_from or options.per_step):
+            chunks.append(ActionChunks.of(dataset, field, options))
+            _require_window(windows, chunks[-1], options, stats.label)
+            steps = (chunks[-1].horizon,) * options.per_step
+            target = target._replace(derivation=derivation, row_shape=steps + field.row_shape)
+        targets.append(target)
+    return Normalization(normalizers_for(stats, targets, request.formula, dataset.name), chunks, windows)
+
+
+def _require_window(
+    windows: dict[str, Offsets], chunks: ActionChunks, options: ChunkOptions, label: str
+) -> None:
+    fitted = tuple(chunks.offsets)
+    given = (
+        windows.setdefault(chunks.action, fitted) if options.horizon else windows.get(chunks.action, fitted)
+    )
+    if given != fitted:
+        raise RlstatsError(
+            f"{label} describes chunks of {chunks.action} at the steps {chunks.offsets}. Ask for those, or "
+            "fit again with the --horizon and --stride that you want."
+        )
+
+
+class LateStep(NamedTuple):
+    """Normalizes one array of a gathered batch."""
+
+    name: str
+    normalize: BulkNormalizer
+    zero_outside: str | None = None
+    """The mask of a window whose padding is to stay zero."""
+    chunks: ActionChunks | None = None
+    is_window: bool = False
+
+    @property
+    def state_name(self) -> str:
+        """Under which the stored state of the step is gathered."""
+        return f"\0{self.name}"
+
+    def __call__(self, batch: Batch) -> None:
+        values = batch[self.name]
+        dtype = output_dtype(values.dtype)
+        if self.chunks and self.chunks.state:
+            windows = {self.name: values if self.is_window else values[:, None]}
+            # A field that is relative to itself has offset 0 first in its own window.
+            windows.setdefault(self.chunks.state, batch.pop(self.state_name)[:, None])
+            values = self.chunks(windows)[self.name].reshape(values.shape)
+        batch[self.name] = self.normalize(values, dtype)
+        if self.zero_outside:
+            batch[self.name][~batch[self.zero_outside]] = 0

@@ -1,0 +1,138 @@
+"""What the user asks of each batch, and which fields of a dataset that takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstats.aliases import Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.field import Field
+from rlstats.datasets.roles import CORE_ROLES
+from rlstats.datasets.selection import select_fields
+from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
+from rlstats.formats.stats import Stats
+from rlstats.loader.goals import Goals
+from rlstats.pairing import singled_out
+from rlstats.sampling.tree import check_number
+from rlstats.selectors import matches, matching_names
+from rlstats.stats.formula import Formula
+from rlstats.stats.presets import DEFAULT_PRESET
+
+RETURNS, TERMINALS, DISCOUNTS = "returns_to_go", "terminals", "discounts"
+PADS = ("edge", "zero", "drop")
+MAX_WINDOW = 1_000_000
+Offsets = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    keys: tuple[str, ...]
+    exclude: tuple[str, ...]
+    stats: Stats | None
+    formula: Mapping[str, Any]
+    """The preset and its parts."""
+    n_step: int
+    """0 asks for no transitions."""
+    gamma: float
+    windows: Mapping[str, Offsets]
+    """By pattern."""
+    pad: str
+    goals: Mapping[str, Goals]
+
+    def __post_init__(self) -> None:
+        check_number("gamma", self.gamma, high=1)
+        if self.pad not in PADS:
+            raise UsageError(f"there is no pad {self.pad!r}. {suggest(self.pad, PADS)}")
+        for name, goal in self.goals.items():
+            if not isinstance(name, str) or not isinstance(goal, Goals):
+                raise UsageError(f"goals maps names to rlstats.Goals(...), not {name!r} to {goal!r}.")
+
+
+def checked_formula(stats: object, preset: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
+    for part in parts.keys() - {"columns"}:
+        if part not in {option.name for option in dataclasses.fields(Formula)}:
+            raise UsageError(f"there is no option {part!r}, nor such a part of a preset. Check its spelling.")
+    if stats is None and (parts or preset not in (None, DEFAULT_PRESET)):
+        raise UsageError(f"{some(parts) or 'preset'} has no meaning without stats. Pass them.")
+    return {"preset": preset, **parts}
+
+
+def checked_windows(steps: Mapping[str, Iterable[int]] | None) -> dict[str, Offsets]:
+    example = "as in steps={'actions': range(16)}"
+    if not isinstance(steps, Mapping | None):
+        raise UsageError(f"steps maps fields to offsets from the step that is drawn, {example}.")
+    windows = {}
+    for pattern, offsets in (steps or {}).items():
+        listed = itertools.islice(offsets, MAX_WINDOW + 1) if isinstance(offsets, Iterable) else ()
+        own = tuple(whole_number(offset, "steps") for offset in listed)
+        if not own or max(len(own), *map(abs, own)) > MAX_WINDOW:
+            raise UsageError(
+                f"the steps of {pattern!r} must be one or more offsets within {MAX_WINDOW:,} of 0, {example}."
+            )
+        windows[pattern] = own
+    return windows
+
+
+def is_usual(field: Field, dataset: Dataset, steps: Ints) -> bool:
+    """Whether a batch has the field when no key is named."""
+    if field.kind not in ("numeric", "image"):
+        return False
+    if dataset.has_episodes:
+        return field.role in (*CORE_ROLES, "flag")
+    return np.array_equal(field.lengths, steps)
+
+
+class Contents(NamedTuple):
+    fields: list[Field]
+    """Those that appear under their own names."""
+    returns_of: Field | None
+    windows: dict[str, Offsets]
+    """By name."""
+
+
+def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Contents:
+    """A field that is given a window or a preset is in the batch, whatever the keys."""
+    made = [] if RETURNS in dataset.fields else [RETURNS]
+    following = {f"next_{f.name}": f.name for f in dataset.with_role("observation") if request.n_step}
+    given = [*made, *([TERMINALS, DISCOUNTS] if request.n_step else []), "rows"]
+    keys = [following.get(key.strip("/"), key) for key in request.keys if key not in given]
+    fields = select_fields(
+        dataset, keys, request.exclude, lambda field: not request.keys and is_usual(field, dataset, steps)
+    )
+    for pattern in (*request.windows, *singled_out(request.formula)):
+        if pattern not in made and not any(matches(field.name, pattern) for field in fields):
+            fields += select_fields(dataset, pattern, None, lambda _: False)
+    if request.n_step:
+        # The next observation comes with its observation, from the end of the n steps.
+        names = {field.twin or field.name for field in fields} - {TERMINALS, DISCOUNTS}
+        fields = [field for name, field in dataset.fields.items() if name in names]
+    wants_returns = any(name in (*request.keys, *request.windows) for name in made)
+    if not fields and not wants_returns:
+        raise RlstatsError(f"{dataset.name} has no observations, actions or rewards. Name fields in keys.")
+    if unaligned := [field.name for field in fields if not field.per_step]:
+        raise RlstatsError(
+            f"{dataset.name}: {some(unaligned)} has no row for each step. Leave it out of keys."
+        )
+    shown = [field.name for field in fields] + made * wants_returns
+    windows = {}
+    for pattern, offsets in request.windows.items():
+        windows |= dict.fromkeys(matching_names(shown, pattern, "the batch"), offsets)
+    return Contents(fields, _reward(dataset) if wants_returns else None, windows)
+
+
+def _reward(dataset: Dataset) -> Field:
+    found = [f for f in dataset.with_role("reward") if f.kind == "numeric" and math.prod(f.row_shape) == 1]
+    if len(found) != 1:
+        has = f"are several: {some(field.name for field in found)}" if found else "is none"
+        raise RlstatsError(
+            f"{dataset.name}: {RETURNS} needs one reward field of one number a step, and there {has}. Name "
+            "it, as in roles={'score': 'reward'}."
+        )
+    return found[0]

@@ -1,0 +1,189 @@
+"""`rlstats.Loader`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from rlstats.aliases import Batch, PathLike
+from rlstats.datasets.dataset import open_dataset
+from rlstats.datasets.normalized import open_as_fitted
+from rlstats.datasets.reading import Reading, Roles
+from rlstats.datasets.selection import episodes_text, select_episodes
+from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.errors import UsageError
+from rlstats.files.location import Location
+from rlstats.files.places import Paths, locate_datasets
+from rlstats.formats.stats import Stats, as_stats
+from rlstats.index.priority_index import PriorityIndex
+from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
+from rlstats.loader.columns import Slots
+from rlstats.loader.goals import Goals
+from rlstats.loader.maker import BatchMaker
+from rlstats.loader.order import EpochOrder
+from rlstats.loader.prioritized import prioritized_batch
+from rlstats.loader.request import BatchRequest, checked_formula, checked_windows
+from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.parallel.job import Progress
+from rlstats.sampling.tree import check_count
+from rlstats.segments import Segments
+from rlstats.selectors import Numbers, Patterns, as_list, matches
+
+
+class Loader(BatchSequence):
+    """Batches for a training loop, as dicts of NumPy arrays. docs/loading.md has the details.
+
+    `source` is datasets, as for `fit`, or a `PriorityIndex`. `stats` normalize what `apply` would, by
+    `preset` and its parts; a dict of presets names other fields. `n_step` asks for transitions. `steps` gives
+    fields windows, as offsets from the step drawn, and `pad` is edge, zero or drop. A loop over the loader is
+    one epoch, of which this `rank` gets its share. The data is decoded once, into a cache on disk.
+    """
+
+    def __init__(
+        self,
+        source: Paths | PriorityIndex,
+        batch_size: int = 256,
+        keys: Patterns = None,
+        *,
+        stats: Stats | PathLike | None = None,
+        preset: str | Mapping[str, str] = "zscore",
+        n_step: int | None = None,
+        gamma: float = 0.99,
+        steps: Mapping[str, Iterable[int]] | None = None,
+        pad: str = "edge",
+        goals: Mapping[str, Goals] | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        exclude: Patterns = None,
+        episodes: Numbers = None,
+        exclude_episodes: Numbers = None,
+        split: str | None = None,
+        layout: str | None = None,
+        episode_ends: str | None = None,
+        episode_pattern: str | None = None,
+        roles: Roles = None,
+        progress: Progress | None = None,
+        **parts: Any,
+    ) -> None:
+        request = BatchRequest(
+            tuple(as_list(keys)),
+            tuple(as_list(exclude)),
+            None if stats is None else as_stats(stats),
+            checked_formula(stats, preset, parts),
+            0 if n_step is None else check_count("n_step", n_step),
+            gamma,
+            checked_windows(steps),
+            pad,
+            dict(goals or {}),
+        )
+        order = EpochOrder(batch_size, shuffle, drop_last, rank, world_size)
+        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
+        choice = (
+            episodes_text(episodes, "--episodes"),
+            split,
+            episodes_text(exclude_episodes, "--exclude-episodes"),
+        )
+        self._open(_Supply.checked(source, reading, choice, order), request, order, seed, progress)
+
+    def _open(
+        self,
+        supply: _Supply,
+        request: BatchRequest,
+        order: EpochOrder,
+        seed: int,
+        progress: Progress | None = None,
+    ) -> None:
+        super().__init__(order.batch_size, seed)
+        self._supply, self._request, self._order = supply, request, order
+        with supply.opened(request.stats) as (slots, rows, paths):
+            self._name = slots.dataset.name
+            self._maker = BatchMaker(slots, rows, paths, request, (order.rank, order.ranks), progress)
+        self._places = self._maker.picker.places
+        self._index = supply.source if isinstance(supply.source, PriorityIndex) else None
+        self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
+        self._rows_an_epoch = -(-self._places // order.ranks)
+
+    def __len__(self) -> int:
+        return self._order.batches(self._places)
+
+    def __repr__(self) -> str:
+        return f"Loader({self._places:,} steps of {self._name}: {', '.join(self._maker.names)})"
+
+    def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
+        """Give rows new priorities in the index, which must be writable. Its `save` keeps them."""
+        if self._index is None:
+            raise UsageError("this loader draws uniformly. For priorities, make it from a PriorityIndex.")
+        self._index.update(rows, priorities)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._supply, self._request, self._order), self.__getstate__()
+
+    def _batch(self, epoch: int, number: int) -> Batch:
+        if self._index is not None:
+            return self._sample(
+                self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number
+            )
+        places = self._order.places(self._places, number)
+        mode = SHUFFLED if self._order.shuffle else IN_ORDER
+        return self._maker(len(places), mode, random_key(self._seed, "epoch", epoch), places.start)
+
+    def _sample(self, n: int, key: int, number: int) -> Batch:
+        key = random_key(key, self._order.rank)
+        if self._index is None:
+            return self._maker(n, RANDOM, key, number)
+        return prioritized_batch(self._maker, self._index._sample_as, n, key, number)
+
+    def _shape(self) -> dict[str, Any]:
+        order = {key: value for key, value in vars(self._order).items() if key != "rank"}
+        return {"rows": self._places, "prioritized": self._prioritized, **order}
+
+
+class _Supply(NamedTuple):
+    source: list[Location] | PriorityIndex
+    reading: Reading
+    choice: tuple[str | None, str | None, str | None]
+    """The episodes, the split, and the episodes to leave out."""
+
+    @classmethod
+    def checked(
+        cls, source: Paths | PriorityIndex, reading: Reading, choice: Any, order: EpochOrder
+    ) -> _Supply:
+        if not isinstance(source, PriorityIndex):
+            return cls([location.absolute() for location in locate_datasets(source)], reading, choice)
+        if reading.record() or any(part is not None for part in choice) or not order.shuffle:
+            raise UsageError(
+                "an index draws at random, from the episodes and the layout that it was built with. Give "
+                "such options to build_index, or load the dataset itself."
+            )
+        return cls(source, reading, choice)
+
+    @contextlib.contextmanager
+    def opened(self, stats: Stats | None) -> Iterator[tuple[Slots, Segments, Paths]]:
+        """The chosen episodes, the numbering of all rows, and where the data is."""
+        if isinstance(self.source, PriorityIndex):
+            indexed = self.source._indexed()
+            with indexed.open() as dataset:
+                yield indexed.slots(dataset), Segments(indexed.ends), indexed.paths
+            return
+        paths = self.source
+        with open_as_fitted(
+            lambda reading: open_dataset(paths, None, reading), self.reading, stats
+        ) as dataset:
+            named = [
+                f.name for f in dataset.fields.values() if any(matches(f.name, k) for k in self.reading.keys)
+            ]
+            steps = step_counts(dataset, next(iter(named), None))
+            selected = as_mask(select_episodes(dataset, *self.choice), len(steps))
+            yield Slots.of(dataset, steps, selected), Segments.of_lengths(steps), paths
+
+
+def _reopened(supply: _Supply, request: BatchRequest, order: EpochOrder) -> Loader:
+    loader = Loader.__new__(Loader)
+    loader._open(supply, request, order, 0)
+    return loader

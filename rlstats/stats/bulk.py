@@ -1,0 +1,60 @@
+"""A normalizer for large batches: one pass, with the same bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Floats, Shape
+from rlstats.kernels.normalize import normalize
+from rlstats.stats.normalizer import Normalizer, output_dtype
+
+KERNEL_TYPES = {np.dtype(name) for name in ("float32", "float64", "uint8", "uint16", "int32", "int64")}
+# For less, NumPy is done before a kernel is loaded.
+_KERNEL_FROM_VALUES, _LANES = 1 << 16, 256
+
+
+def kernel_parts(normalizer: Normalizer, axes: int, inverse: bool = False) -> Floats:
+    """The five numbers of each position, as the kernel takes them, with an axis for each of a row's."""
+    # Only 0.0 is neutral to subtract and only -0.0 to add: otherwise a -0.0 would lose its sign.
+    shift_zero, offset_zero = (-0.0, 0.0) if inverse else (0.0, -0.0)
+    shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
+    offset = np.where(normalizer.mask & normalizer.offset.any(), normalizer.offset, offset_zero)
+    parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
+    return parts.reshape(5, *(1,) * (axes - len(normalizer.shape)), *normalizer.shape)
+
+
+def kernel_table(parts: Floats, period: Shape) -> Floats:
+    """The numbers along flat values, which repeat after a box of shape `period`."""
+    table = np.broadcast_to(parts, (5, *period)).reshape(5, -1)
+    return np.ascontiguousarray(np.tile(table, -(-_LANES // table.shape[1])))
+
+
+class BulkNormalizer:
+    def __init__(self, normalizer: Normalizer, row_shape: Shape) -> None:
+        self.normalizer, self._row_shape = normalizer, row_shape
+
+    @functools.cached_property
+    def _table(self) -> Floats:
+        parts = kernel_parts(self.normalizer, len(self._row_shape))
+        same = sum(math.prod(parts.shape[1 : axis + 2]) == 1 for axis in range(len(self._row_shape)))
+        return kernel_table(parts, (1,) * same + self._row_shape[same:])
+
+    def __call__(self, values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+        """The last axes of `values` are those of a row."""
+        dtype = output_dtype(values.dtype) if dtype is None else dtype
+        if values.size >= _KERNEL_FROM_VALUES and {values.dtype, dtype} <= KERNEL_TYPES:
+            out = aligned_empty(values.shape, dtype)
+            if normalize(np.ascontiguousarray(values).reshape(-1), self._table, out.reshape(-1)) >= 0:
+                return out
+        return self.normalizer(values, dtype)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """JAX copies an array that does not begin a cache line."""
+    spare = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % 64)

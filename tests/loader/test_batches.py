@@ -1,0 +1,218 @@
+"""What a batch holds, against naive references."""
+
+import numpy as np
+import pytest
+
+import rlstats
+from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_d4rl, write_hdf5, write_minari
+from loader.naive import epoch, examples, stacked, window
+from rlstats import Goals, Loader, RlstatsError
+from rlstats.loader import design, tables
+
+EPISODES = make_episodes()
+LENGTHS = np.array([len(episode["actions"]) for episode in EPISODES])
+ENDS = np.cumsum(LENGTHS)
+ALL, NONE, EVEN = [True] * 12, [False] * 12, [True, False] * 6
+# layout: which episodes its writer terminates, and whether it keeps their last next observation
+ENDINGS = {
+    "d4rl": (EVEN, True),
+    "minari": (ALL, True),
+    "maniskill": (ALL, True),
+    "d3rlpy": (ALL, False),
+    "d3rlpy-v1": (ALL, False),
+    "act": (NONE, False),
+    "replay-buffer": (NONE, False),
+}
+
+
+def assert_same(found, expected, names=None):
+    for name in names or expected:
+        values = found[name].reshape(expected[name].shape)
+        assert values.dtype == expected[name].dtype, name
+        np.testing.assert_allclose(values, expected[name], rtol=1e-6 * (name == "rewards"), err_msg=name)
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.parametrize("layout", ENDINGS)
+def test_transitions_in_every_layout(layout, n_step):
+    write, key, _ = LAYOUTS[layout]
+    found = epoch(Loader(write("data", EPISODES), 16, n_step=n_step, gamma=0.9))
+    found |= {"observations": found[key], "next_observations": found[f"next_{key}"]}
+    expected = stacked(examples(EPISODES, *ENDINGS[layout], n_step, 0.9))
+    assert_same(found, expected, expected.keys() - ({"actions", "rewards"} if "action" in found else set()))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_windows_pads_and_n_steps_together(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr(tables, "_BLOCK_SLOTS", int(random.integers(1, 40)))
+    episodes = make_episodes([12, *random.integers(1, 14, 11)], seed)
+    steps = {
+        "observations": range(-seed % 4 - 3, 1),
+        "actions": [range(4), [2, -1, 0], range(0, 6, 2)][seed // 4],
+    }
+    options = {
+        "n_step": [None, 1, 2, 50][seed % 4],
+        "steps": steps,
+        "pad": ["edge", "zero", "drop"][seed % 3],
+    }
+    write_d4rl("twins.h5", episodes), write_minari("finals", episodes)
+    arrays = {name: values for name, values in flat_arrays(episodes).items() if name != "next_observations"}
+    write_hdf5("bare.h5", arrays, compression="gzip", chunks=True)
+    for path, endings in {"twins.h5": (EVEN, True), "finals": (ALL, True), "bare.h5": (EVEN, False)}.items():
+        assert_same(epoch(Loader(path, 7, **options)), stacked(examples(episodes, *endings, **options)))
+
+
+def test_a_termination_inside_an_episode_stops_the_sum():
+    arrays = flat_arrays(make_episodes([6])) | {"rewards": np.ones(6), "terminals": np.arange(6) == 2}
+    write_hdf5("maze.h5", arrays | {"timeouts": np.arange(6) == 5})
+    found = epoch(Loader("maze.h5", n_step=4, gamma=0.5, episode_ends="timeouts"))
+    assert found["rewards"].tolist() == [1.75, 1.5, 1, 1.75, 1.5, 1]
+    assert found["discounts"].tolist() == [0, 0, 0, 0.125, 0.25, 0.5]
+    assert np.array_equal(found["next_observations"], arrays["next_observations"][[2, 2, 2, 5, 5, 5]])
+
+
+def test_done_at_a_timeout_is_no_termination():
+    arrays = flat_arrays(EPISODES)
+    terminals = arrays.pop("terminals")
+    write_hdf5("data.h5", arrays | {"dones": terminals | arrays["timeouts"]})
+    assert np.array_equal(epoch(Loader("data.h5", n_step=1))["terminals"], terminals)
+
+
+@pytest.mark.parametrize("style", ["rlds", "dreamer-v2", "dreamer-v3", "v-d4rl", "td-mpc2"])
+def test_a_last_row_that_is_only_an_observation(style):
+    def rows(episode, ended):
+        def blank(name, first):
+            parts = [episode[name], (np.nan if style == "td-mpc2" else 0) * episode[name][:1]]
+            return np.concatenate(parts[::-1] if first else parts)
+
+        step = np.arange(len(episode["observations"]))
+        first, last = step == 0, step == step[-1]
+        flags = {"is_first": first, "is_last": last, "is_terminal": last & ended}
+        if style == "v-d4rl":
+            flags = {"step_type": 1 - first + last, "discount": 1.0 - (last & ended)}
+        if style == "td-mpc2":
+            flags = {"terminated": last & ended, "truncated": last & (not ended)}
+        actions = blank("actions", style not in ("rlds", "dreamer-v3"))
+        return {**episode, "actions": actions, "rewards": blank("rewards", style != "rlds"), **flags}
+
+    write_hdf5("data.h5", stacked(map(rows, EPISODES, EVEN), np.concatenate))
+    found = epoch(Loader("data.h5", n_step=2))
+    expected = stacked(examples(EPISODES, EVEN, True, 2))
+    expected["rows"] += np.repeat(np.arange(12), LENGTHS)
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["cached normalized", "normalized in the batch"])
+@pytest.mark.parametrize("preset", ["td3bc", {"*": "sb3", "actions": "minmax", "rewards": "iql"}])
+def test_the_very_numbers_of_apply(preset, late, monkeypatch):
+    monkeypatch.setattr(design, "_PRENORMALIZED_BYTES", 0 if late else 1 << 30)
+    monkeypatch.setattr(tables, "_BLOCK_SLOTS", 5)
+    stats = rlstats.fit(write_d4rl("data.h5", EPISODES))
+    rlstats.apply("data.h5", stats=stats, output="copy.h5", preset=preset, returns_to_go=0.9)
+    options = {"keys": ["observations", "actions", "rewards", "returns_to_go"], "n_step": 3, "gamma": 0.9}
+    options |= {"steps": {"observations": range(-2, 1), "returns_to_go": range(3)}, "pad": "zero"}
+    found, expected = (
+        epoch(Loader("data.h5", stats=stats, preset=preset, **options)),
+        epoch(Loader("copy.h5", **options)),
+    )
+    assert {k: v.tobytes() for k, v in found.items()} == {k: v.tobytes() for k, v in expected.items()}
+    with pytest.raises(RlstatsError, match="normalized already"):
+        Loader("copy.h5", stats=stats)
+
+
+def test_images_are_left_alone_unless_named():
+    pixels = np.random.default_rng(0).integers(0, 256, (ENDS[-1], 84, 84, 3), np.uint8)
+    write_hdf5("data.h5", flat_arrays(EPISODES) | {"obs/camera": pixels}, compression="lzf")
+    stats = rlstats.fit("data.h5", keys=["obs/camera", "observations"])
+    assert np.array_equal(epoch(Loader("data.h5", stats=stats))["obs/camera"], pixels)
+    batch = Loader("data.h5", 64, stats=stats, preset={"obs/camera": "zscore"}).sample()
+    assert np.array_equal(batch["obs/camera"], stats.normalizer("obs/camera")(pixels[batch["rows"]]))
+    assert all(batch[name].ctypes.data % 64 == 0 for name in ("obs/camera", "observations", "rewards"))
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+def test_statistics_of_deltas_give_deltas(per_step):
+    write_d4rl("data.h5", EPISODES)
+    stats = rlstats.fit(
+        "data.h5", horizon=3, delta_from="observations", delta_columns="0:2", per_step=per_step
+    )
+    found = epoch(Loader("data.h5", stats=stats, preset={"actions": "zscore"}))
+    deltas = np.array(
+        [
+            window(one["actions"], t, range(3), "edge")[0] - one["observations"][t, :2].astype(float)
+            for one in EPISODES
+            for t in range(len(one["actions"]))
+        ]
+    )
+    axes = 0 if per_step else (0, 1)
+    np.testing.assert_allclose(found["actions"], (deltas - deltas.mean(axes)) / deltas.std(axes), atol=1e-6)
+    assert found["actions"].dtype == np.float32 and all(name.isprintable() for name in found)
+    with pytest.raises(RlstatsError, match=r"range\(0, 3\)"):
+        Loader("data.h5", stats=stats, preset={"actions": "zscore"}, steps={"actions": range(8)})
+
+
+def test_goals_have_their_chances_and_stay_in_their_episode():
+    write_d4rl("data.h5", episodes := make_episodes([40, 10]))
+    goals = {"mixed": Goals(0.2, 0.5, 0.3, geometric=0.8), "later": Goals(future=1)}
+    batch = Loader("data.h5", goals=goals, steps={"observations": [-1, 0]}).sample(200_000)
+    stacks = stacked(examples(episodes, [0, 0], True, steps={"observations": [-1, 0]}))["observations"]
+    for name in goals:
+        assert np.array_equal(batch[name], stacks[batch[f"{name}_rows"]])
+    assert np.all(
+        (batch["later_rows"] >= batch["rows"]) & ((batch["later_rows"] < 40) == (batch["rows"] < 40))
+    )
+    expected = {"mixed": np.full(50, 0.3 / 50), "later": np.zeros(50)}
+    expected["mixed"][35:40] += [0.2, *(0.5 * np.array([0.2, 0.16, 0.128, 0.512]))]
+    expected["later"][36:40] = np.array([1, 2, 2, 1]) / 6
+    for name, chances in expected.items():
+        drawn = batch[f"{name}_rows"][batch["rows"] == 35]
+        np.testing.assert_allclose(np.bincount(drawn, minlength=50) / len(drawn), chances, atol=0.025)
+
+
+def test_chosen_episodes_keep_their_row_numbers():
+    found = epoch(Loader(write_minari("data", EPISODES), keys="actions", episodes="1:4", exclude_episodes=2))
+    assert found.keys() == {"rows", "actions"} and found["rows"].tolist() == [5, 6, 7, 16]
+    assert np.array_equal(found["actions"], joined(EPISODES, "actions")[found["rows"]])
+
+
+def test_a_batch_is_the_caller_s():
+    loader = Loader(write_d4rl("data.h5", EPISODES), 100, shuffle=False)
+    (first,), (second,) = loader, loader
+    for values in first.values():
+        values[...] = 0
+    for batch in (second, *loader):
+        assert np.array_equal(batch["actions"], joined(EPISODES, "actions"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"keys": "action"}, "Did you mean actions"),
+        ({"keys": "metadata/policy/weight"}, "no row for each step"),
+        ({"steps": {"actions": 16}}, r"range\(16\)"),
+        ({"steps": {"actions": range(10**12)}}, "within 1,000,000"),
+        ({"steps": {"actions": range(10)}, "pad": "drop"}, "longest episode has 9"),
+        ({"steps": {"rewards": range(2)}, "n_step": 2}, "cannot be a window"),
+        ({"pad": "zeros"}, "Did you mean zero"),
+        ({"preset": "minmax"}, "without stats"),
+        ({"shufle": False}, "no option 'shufle'"),
+        ({"n_step": 0}, "at least 1"),
+        ({"gamma": 1.5}, "between 0 and 1"),
+        ({"rank": 2, "world_size": 2}, "below world_size"),
+        ({"goals": {"actions": Goals(current=1)}}, "two arrays named actions"),
+        ({"goals": {"goal": Goals(current=1)}, "keys": "actions"}, "the batch has none"),
+    ],
+)
+def test_refusals(options, cause):
+    with pytest.raises(RlstatsError, match=cause):
+        Loader(write_d4rl("data.h5", EPISODES), **options)
+
+
+def test_public_datasets(public_data):
+    for name in ("d3rlpy-cartpole.h5", "maniskill", "minari-door-human-v2", "soccer-expert.hdf5"):
+        found = epoch(Loader(public_data / "datasets" / name, 4096, n_step=1))
+        following = next(key for key in found if key.startswith("next_"))
+        same = (found[following][:-1] == found[following[5:]][1:]).reshape(len(found["rows"]) - 1, -1).all(1)
+        assert (~same).sum() < rlstats.inspect(public_data / "datasets" / name).episodes
+        assert same.mean() > 0.8 and found["terminals"].mean() < 0.5
