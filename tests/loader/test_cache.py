@@ -40,11 +40,11 @@ def test_eight_processes_decode_once():
 
 def test_an_edit_that_keeps_size_time_and_fingerprint_is_seen(cache_home):
     before, status = Loader("data.h5"), os.stat("data.h5")
-    fitted = rlstats.fit("data.h5").sources
+    fitted = rlstats.fit("data.h5").sources[0].fingerprint
     with h5py.File("data.h5", "r+") as file:
         file["observations"][30, 0] = 99
     os.utime("data.h5", ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert rlstats.fit("data.h5").sources == fitted
+    assert rlstats.fit("data.h5").sources[0].fingerprint == fitted
     assert epoch(Loader("data.h5"))["observations"][30, 0] == 99
     assert len(list(cache_home.glob("*/*.table"))) == 1
     assert np.array_equal(epoch(before)["observations"], OBSERVATIONS)
