@@ -16,7 +16,7 @@ import zarr
 from zarr.metadata.migrate_v3 import migrate_v2_to_v3
 
 import rlstats
-from builders import write_hdf5, write_zarr
+from builders import make_episodes, write_hdf5, write_minari, write_zarr
 from pipelines.apply.copies import assert_same, noise, normalize, read_all, zscored
 from rlstats import RlstatsError
 from rlstats.storage.hdf5.chunks import portions
@@ -167,3 +167,16 @@ def test_hdf5_on_a_file_system_without_locks(tmp_path):
     result = rlstats_command("inspect", *paths, "--json", env={"LD_PRELOAD": str(tmp_path / "deny.so")})
     assert json.loads(result.stdout)["fields"]["x"]["rows"] == 24
     assert result.stderr.count("has no locks") == 1
+
+
+def test_minaris_jpeg_rows_are_no_fault(tmp_path):
+    """Minari stores an episode's pictures as ragged rows only if their lengths differ."""
+    episodes = make_episodes([3, 3, 3])
+    with h5py.File(write_minari(tmp_path, episodes) / "data/main_data.hdf5", "a") as file:
+        for group, sizes in zip(file.values(), ([40] * 4, [40, 41, 42, 43], [50] * 4), strict=True):
+            rows = [np.frombuffer(b"\xff\xd8\xff".ljust(size), np.uint8) for size in sizes]
+            del group["observations"]
+            kind = h5py.vlen_dtype(np.uint8) if len(set(sizes)) > 1 else None
+            group.create_dataset("observations", data=rows, dtype=kind, chunks=True)
+    report = rlstats.check(tmp_path)
+    assert report.faults == 0 and "encoded" in report.skipped["observations"]
