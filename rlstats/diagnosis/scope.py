@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
+from rlstats.datasets.cameras import COMPRESSED_KINDS
 from rlstats.datasets.column_names import names_by_source
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
@@ -131,8 +132,13 @@ def _is_read(one: Field, named: bool, chosen: Ints | None, static: tuple[str, ..
         if one.kind == "numeric" and not one.name.startswith(static):
             plan.skip(one.name, "values not read: not per step")
         return False
-    if one.kind in ("encoded", "other"):
-        plan.skip(one.name, f"values not read: {'encoded bytes' if one.kind == 'encoded' else 'not numbers'}")
+    if one.kind in COMPRESSED_KINDS:
+        plan.skip(
+            one.name,
+            f"values not read: {'a video' if one.kind == 'video' else 'encoded bytes'} (see --images)",
+        )
+    elif one.kind == "other":
+        plan.skip(one.name, "values not read: not numbers")
     elif one.kind == "image" and not named:
         plan.skip(one.name, "values not read: an image (name it with -k)")
     return one.name not in plan.skipped

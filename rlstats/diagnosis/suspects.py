@@ -34,6 +34,7 @@ _WORDING = {
     "jumping": "{column} changes by {amount:.3g} in one step",
     "frozen": "{column} does not change for {amount:.0f} steps",
     "saturated": "{column} is at its limit for {amount:.0%} of the steps",
+    "camera": "{column} is missing, miscounted, black or frozen",
     "idle": "{amount:.0%} of the steps are pauses",
 }
 REASONS = tuple(_WORDING)
@@ -188,11 +189,18 @@ def _range_setters(gauge: EpisodeGauge, tally: _Tally) -> Signs:
 class Lineup:
     """The episodes that deserve a look, worst first."""
 
-    def __init__(self, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile], job: Job) -> None:
-        """Every rank must call this."""
-        self._feeds, self.findings = feeds, list[Finding]()
+    def __init__(
+        self,
+        feeds: Sequence[CheckedFeed],
+        profiles: Mapping[str, Profile],
+        cameras: Mapping[str, Ints],
+        job: Job,
+    ) -> None:
+        """Every rank must call this. `cameras` has the episodes in which each is in trouble."""
+        self._names, self.findings = [*cameras, *(feed.name for feed in feeds)], list[Finding]()
         signs = [np.empty(0, _SIGN)]
-        for number, feed in enumerate(feeds):
+        signs += [_signs("camera", own, 1.0, 0.0, number) for number, own in enumerate(cameras.values())]
+        for number, feed in enumerate(feeds, len(cameras)):
             if feed.stream.dataset.has_episodes and feed.stream.field.per_step:
                 damage = profiles[feed.name].damage
                 hits = (damage.nonfinite, damage.enormous)
@@ -247,7 +255,11 @@ class Lineup:
         for _, number, _, amount, subject in sorted(signs.tolist(), key=lambda sign: -sign[2]):
             reason, column = REASONS[number], ""
             if "{column}" in _WORDING[reason]:
-                column = self._feeds[subject].name if reason == "nonfinite" else self._gauge.describe(subject)
+                column = (
+                    self._names[subject]
+                    if reason in ("nonfinite", "camera")
+                    else self._gauge.describe(subject)
+                )
             details[reason] = _WORDING[reason].format(column=column, amount=amount, other=subject)
         return Suspect(episode, tuple(details), tuple(details.values()))
 

@@ -5,6 +5,7 @@ Version 2.1 has meta/episodes_stats.jsonl instead, with such a document for each
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -166,6 +167,17 @@ def load(file: Location) -> Any:
         return read_json(file)
     with reading(file, _WHAT):
         return _pooled_documents(list(_by_episode(file).values()))
+
+
+def stored_features(meta: Location, names: Iterable[str]) -> list[Stats]:
+    """What each of a dataset's own files says of these features."""
+    stored = []
+    for file in (meta.child(name) for name in (_WHOLE, _BY_EPISODE) if holds(meta, name)):
+        with reading(file, _WHAT):
+            entries = load(file)
+            fields = {name: read_feature(name, entries[name]) for name in names if name in entries}
+        stored.append(Stats(fields, label=str(file)))
+    return stored
 
 
 def _by_episode(file: Location) -> dict[int, Json]:

@@ -4,6 +4,7 @@ import io
 import json
 
 import av
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -86,3 +87,16 @@ def write_filmed(root, films, version="v2.1", codec="h264", **details):
             row |= {f"videos/{TOP}/{name}": value for name, value in place.items()}
         pq.write_table(pa.Table.from_pylist(rows), listed)
     return root
+
+
+def padded(files):
+    return np.stack([np.frombuffer(file.ljust(max(map(len, files)) + 9, b"\0"), np.uint8) for file in files])
+
+
+def in_aloha(root, episodes, arrange=padded):
+    root.mkdir()
+    for number, files in enumerate(episodes):
+        with h5py.File(root / f"episode_{number}.hdf5", "w") as file:
+            file["action"] = file["observations/qpos"] = np.ones((len(files), 2))
+            file["observations/images/top"] = arrange(files)
+    return "observations/images/top"

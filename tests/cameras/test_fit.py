@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import rlstats
-from cameras.footage import TOP, read_video, scene, still, video_of, write_filmed, write_video
+from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, write_filmed, write_video
 from memory_location import in_memory
 from rlstats.pipelines.exchange import export_stats
 from rlstats.scan import camera_feed
@@ -117,19 +117,6 @@ def test_depth_video_keeps_its_units(tmp_path, unit, scale):
     entry = json.loads((tmp_path / "stats.json").read_text())[TOP]
     for key in ("mean", "std", "max"):
         np.testing.assert_allclose(entry[key], [[[getattr(metres, key)() * scale]]], 1e-3, strict=True)
-
-
-def padded(files):
-    return np.stack([np.frombuffer(file.ljust(max(map(len, files)) + 9, b"\0"), np.uint8) for file in files])
-
-
-def in_aloha(root, episodes, arrange=padded):
-    root.mkdir()
-    for number, files in enumerate(episodes):
-        with h5py.File(root / f"episode_{number}.hdf5", "w") as file:
-            file["action"] = file["observations/qpos"] = np.ones((len(files), 2))
-            file["observations/images/top"] = arrange(files)
-    return "observations/images/top"
 
 
 def in_vlen_rows(root, episodes):

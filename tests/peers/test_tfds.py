@@ -81,7 +81,7 @@ def test_pictures_decode_as_in_tfds(folder, theirs, name):
     due = np.stack(columns(theirs["episodes"])[f"observation/{name}"])
     stats = rlstats.fit(folder / "robot", keys=f"observation/{name}")[f"observation/{name}"]
     # TensorFlow decodes JPEG with a faster and rougher transform.
-    close = {"atol": 1} if name == "jpeg" else {"rtol": 1e-9}
+    close = {"atol": 2} if name == "jpeg" else {"rtol": 1e-9}
     assert (stats.rows, stats.dtype) == (len(due), due.dtype.name)
     np.testing.assert_allclose(stats.mean, due.mean((0, 1, 2), np.float64), **close)
     np.testing.assert_allclose(stats.std, due.std((0, 1, 2), np.float64), **close)

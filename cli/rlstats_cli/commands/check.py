@@ -33,6 +33,7 @@ def _threshold(name: str, metavar: str, text: str) -> Callable[[options.F], opti
 @options.as_json
 @preset_options
 @options.fields
+@options.images
 @options.episodes
 @options.exclude_episodes
 @options.section(
@@ -62,7 +63,7 @@ def command(
 
     Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
     outliers, give 0. Actions are judged as the model sees them: in chunks, if the options or the statistics
-    say so. The values of images are read only if -k names them.
+    say so. Cameras are read only with --images, or if -k names them.
 
     \b
     Examples:

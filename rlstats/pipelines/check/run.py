@@ -6,10 +6,12 @@ import os
 from typing import Any
 
 from rlstats.aliases import PathLike
+from rlstats.datasets.cameras import chosen_cameras
 from rlstats.datasets.normalized import normalized_fields
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.derived.chunk_options import ChunkOptions, Poses, require
+from rlstats.diagnosis.cameras import CameraCheck
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.conduct import comparable_feeds
 from rlstats.diagnosis.examination import examine, judge
@@ -25,6 +27,7 @@ from rlstats.diagnosis.resets import reset_findings
 from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
 from rlstats.diagnosis.suspects import Lineup, is_suspect_list
+from rlstats.errors import whole_number
 from rlstats.files.places import Paths, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
@@ -57,6 +60,8 @@ def check(
     delta_from: str | None = None,
     delta_columns: Any = None,
     relative_pose: Poses = None,
+    images: bool = False,
+    image_stride: int = 1,
     suspects: PathLike | None = None,
     force: bool = False,
     max_value: float = 10.0,
@@ -82,6 +87,9 @@ def check(
         limits = Limits(max_value, max_shift, max_ratio, max_clipped)
         Pooling(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
         chunks = ChunkOptions.of(horizon, stride, per_step, tail, delta_from, delta_columns, relative_pose)
+        require(
+            {"--image-stride must be at least 1": 1 <= whole_number(image_stride, "image_stride") < 2**62}
+        )
         require({"--group needs --stats": group is None or stats is not None})
         given = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(group))
         subset = any(choice is not None for choice in (episodes, split, exclude_episodes))
@@ -105,10 +113,14 @@ def check(
             findings += plan.findings
             marked = normalized_fields(dataset, job) if plan.given else set()
             findings += judge(plan, profiles, subjects, given, limits, marked, comparisons)
-            lineup = Lineup(feeds, profiles, job)
+            decoded = chosen_cameras(dataset, keys, exclude, images or image_stride > 1)
+            cameras = CameraCheck(dataset, decoded, chosen, image_stride, job)
+            findings += cameras.findings(given, limits)
+            lineup = Lineup(feeds, profiles, cameras.troubled(), job)
             findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
             stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
             findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
+            findings += structure.contradictions(job)
             findings = structure.changes(job) + findings
             if listed:
                 job.team.on_root(lambda: listed.write(lineup.as_list()))
@@ -119,8 +131,8 @@ def check(
                 len(findings) - faults,
                 most_telling(findings),
                 comparisons,
-                tuple(plan.feeds),
-                plan.skipped,
+                tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
+                {name: why for name, why in plan.skipped.items() if name not in cameras.names},
                 len(lengths) * dataset.has_episodes,
                 int(lengths.sum()) * dataset.has_episodes,
                 lineup.worst(MAX_SUSPECTS),

@@ -112,10 +112,8 @@ def test_an_index_and_a_loader(root, tmp_path):
 @pytest.mark.parametrize("ends", [None, "before-last"])
 def test_transitions_end_where_rlds_says(root, ends):
     (batch,) = rlstats.Loader(root, keys="observation/state", n_step=1, shuffle=False, episode_ends=ends)
-    stored = slice(-1) if ends else slice(None)
-    np.testing.assert_array_equal(batch["observation/state"], joined("observation/state", rows=stored))
-    flags = joined("is_terminal", rows=slice(1, None) if ends else stored)
-    np.testing.assert_array_equal(batch["terminals"], flags)
+    np.testing.assert_array_equal(batch["observation/state"], joined("observation/state", rows=slice(-1)))
+    np.testing.assert_array_equal(batch["terminals"], joined("is_terminal", rows=slice(1, None)))
 
 
 def test_ranks_share_the_records(root, tmp_path):
