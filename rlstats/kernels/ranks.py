@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
 
-PASSED_OVER = 0xFFFF
-
 
 @kernel
 def thin_out(below: Ints, at_most: Ints, widest_gap: int, kept: Ints) -> int:
@@ -35,6 +33,9 @@ def count_bytes(x: NDArray[np.uint8], places: Ints, counts: Ints) -> None:
 @kernel
 def count_between(
     x: NDArray[Any],
+    repeats: Ints,
+    picks: NDArray[np.uint32],
+    sizes: Ints,
     places: Ints,
     grids: Floats,
     layout: Ints,
@@ -42,55 +43,50 @@ def count_between(
     splitters: Floats,
     wanted: NDArray[np.uint8],
     counts: Ints,
-    found: NDArray[Any],
-    found_ends: Ints,
+    found: NDArray[np.uint32],
     values: Floats,
     ks: NDArray[np.uint32],
 ) -> None:
-    """Count each value of column i against the splitters of place `places[i]`, unless that is negative.
+    """Count the `sizes[i]` values of flat `x` at `picks[i]` against the splitters of place `places[i]`.
 
-    Slot 2k counts the values just below splitter k, and slot 2k + 1 those equal to it. Values in `wanted`
-    slots are also copied to `found`, where column i's end at `found_ends[i]`. A grid (origin, cells per unit)
-    gives the first candidate, and values in cells marked `PASSED_OVER` are ignored. `layout` holds where a
-    place's splitters begin and how far the search must then reach.
+    Slot 2k counts the values just below splitter k, and slot 2k + 1 those equal to it. The picks in `wanted`
+    slots go to `found`, one column after another, and `sizes` then says how many. A grid (origin, cells per
+    unit) gives the first candidate. `layout` holds where a place's splitters begin and how far the search
+    must then reach. `repeats` is empty, or as long as `x`.
 
     A run of values takes each step together, in the scratch arrays `values` and `ks`. That is three times as
     fast as a value at a time, whose loads each wait for the one before.
     """
     held, last_cell, one = np.uint64(0), first_in_cell.shape[1] - 1.0, np.uint64(1)
-    for i in range(x.shape[1]):
-        place = np.uint64(places[i])
-        for top in range(0, x.shape[0] if places[i] >= 0 else 0, values.shape[0]):
+    for i in range(sizes.shape[0]):
+        place, before = np.uint64(places[i]), held
+        for top in range(0, sizes[i], values.shape[0]):
             origin, scale = grids[place, 0], grids[place, 1]
             begin, step = np.uint64(layout[place, 0]), np.uint64(layout[place, 1])
-            size, first = np.uint64(min(values.shape[0], x.shape[0] - top)), np.uint64(top)
+            size, first = np.uint64(min(values.shape[0], sizes[i] - top)), np.uint64(top)
             for j in range(size):
-                values[j] = x[first + j, i]
+                values[j] = x[picks[i, first + j]]
             for j in range(size):
                 cell = (values[j] - origin) * scale
                 cell = cell if cell > 0.0 else 0.0
                 ks[j] = np.int32(cell if cell < last_cell else last_cell)
-            left = np.uint64(0)
             for j in range(size):
-                k = np.uint64(first_in_cell[place, ks[j]])
-                if k != PASSED_OVER:
-                    values[left], ks[left] = values[j], begin + k
-                    left += one
+                ks[j] = begin + first_in_cell[place, ks[j]]
             while step:
-                for j in range(left):
+                for j in range(size):
                     k = np.uint64(ks[j])
                     ks[j] = k + step * np.uint64(splitters[k + step] <= values[j])
                 step >>= one
-            for j in range(left):
+            for j in range(size):
                 k = np.uint64(ks[j])
                 ks[j] = k + k + np.uint64(splitters[k] <= values[j]) + np.uint64(splitters[k] < values[j])
-            for j in range(left):
-                slot = ks[j]
-                counts[slot] += 1
+            for j in range(size):
+                slot, pick = ks[j], picks[i, first + j]
+                counts[slot] += repeats[pick] if repeats.shape[0] else 1
                 if wanted[slot]:
-                    found[held] = values[j]
+                    found[held] = pick
                     held += one
-        found_ends[i] = held
+        sizes[i] = held - before
 
 
 @kernel

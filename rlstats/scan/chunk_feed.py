@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,21 @@ from rlstats.kernels.episodes import action_chunks
 from rlstats.scan.feeds import RowFeed, first_nonfinite
 from rlstats.scan.options import Pooling
 from rlstats.selectors import format_ranges
-from rlstats.stats.reduction import Table
+from rlstats.stats.reduction import CountedRows, RepeatingTable, Table
 
 _TABLE_BYTES, _CHUNK_BLOCK_BYTES, _STORED_BLOCK_BYTES = 2 << 20, 128 << 20, 4 << 20
 # A pose takes dozens of temporary arrays, which are to stay in the cache.
 _POSES_AT_ONCE = 1 << 14
+
+
+class _Windows(NamedTuple):
+    actions: Floats
+    """(columns, rows)"""
+    states: Floats
+    """(columns, chunks)"""
+    starts: Ints
+    lasts: Ints
+    """For each chunk, the row of `actions` that ends its episode."""
 
 
 class ActionChunkFeed(RowFeed):
@@ -83,27 +93,70 @@ class ActionChunkFeed(RowFeed):
         return int(rows[0]), int(min(rows[-1] + self._last_offset, lasts[-1])) + 1
 
     def placed(self, block: int) -> Iterator[tuple[Table, Ints]]:
+        if not (loaded := self._load(block)):
+            return
+        rows, windows = loaded
+        repeated = self._repeated(windows)
+        for column, part, values in self._expanded(windows):
+            table = self._table(column, values)
+            if column in repeated:
+                table = RepeatingTable(*table)
+                table.counted = (
+                    CountedRows(table.values[:0], table.columns) if part.start else repeated[column]
+                )
+            yield table, rows[part]
+
+    def counted_rows(self, block: int) -> Iterator[CountedRows]:
+        if loaded := self._load(block):
+            repeated = self._repeated(loaded[1])
+            yield from repeated.values()
+            for column, _, values in self._expanded(loaded[1], leaving_out=repeated):
+                yield CountedRows(*self._table(column, values))
+
+    def _load(self, block: int) -> tuple[Ints, _Windows] | None:
+        """The first row of each chunk of a block, if it has any, and what the chunks are made of."""
         rows, lasts, state_rows = self._windows(block)
         if not len(rows):
-            return
+            return None
         start, stop = self._reach(rows, lasts)
         actions, states = _columns(self.stream, start, stop), np.empty((0, len(rows)))
         if self._states:
             states = _columns(self._states, int(state_rows[0]), int(state_rows[-1]) + 1)
-            states = states.take(state_rows - state_rows[0], axis=1)
-        windows = actions, states, rows - start, lasts - start
-        pieces = [self._subtracted(*windows), *(self._posed(pose, *windows) for pose in self.chunks.poses)]
-        for column, part, values in itertools.chain(*pieces):
-            yield self._table(column, values), rows[part]
+            states = (
+                states if states.shape[1] == len(rows) else states.take(state_rows - state_rows[0], axis=1)
+            )
+        return rows, _Windows(actions, states, rows - start, lasts - start)
+
+    def _repeated(self, windows: _Windows) -> dict[int, CountedRows]:
+        """The columns whose chunks only repeat stored values, with how often they take each."""
+        changed = {*dict(self.chunks.deltas)}.union(*(pose.columns for pose in self.chunks.poses))
+        if self.per_step or self.chunks.horizon == 1 or len(changed) == self._width:
+            return {}
+        repeats = _times_taken(windows, self.chunks.horizon, self.chunks.stride)
+        taken = slice(None) if repeats.all() else repeats > 0
+        return {
+            column: CountedRows(*self._table(column, windows.actions[column, taken]), repeats[taken])
+            for column in range(self._width)
+            if column not in changed
+        }
+
+    def _expanded(
+        self, windows: _Windows, leaving_out: Iterable[int] = ()
+    ) -> Iterator[tuple[int, slice, Floats]]:
+        poses = self.chunks.poses
+        plain = {*range(self._width)}.difference(leaving_out, *(pose.columns for pose in poses))
+        yield from self._subtracted(sorted(plain), *windows)
+        for pose in poses:
+            yield from self._posed(pose, *windows)
 
     def _subtracted(
-        self, actions: Floats, states: Floats, rows: Ints, lasts: Ints
+        self, columns: list[int], actions: Floats, states: Floats, rows: Ints, lasts: Ints
     ) -> Iterator[tuple[int, slice, Floats]]:
         """A column at a time: its chunks are runs of one array, and its quantile tables stay in the cache."""
         horizon, deltas, nothing = self.chunks.horizon, dict(self.chunks.deltas), np.zeros(len(rows))
         step = max(1, _TABLE_BYTES // (8 * horizon))
         buffer = np.empty((min(step, len(rows)), horizon))
-        for column in sorted({*range(self._width)}.difference(*(pose.columns for pose in self.chunks.poses))):
+        for column in columns:
             base = states[deltas[column]] if column in deltas else nothing
             for at in range(0, len(rows), step):
                 part, values = slice(at, at + step), buffer[: len(rows) - at]
@@ -152,3 +205,17 @@ def _columns(stream: Stream, start: int, stop: int) -> Floats:
     """Shaped (columns, rows)."""
     rows = stream.read(start, stop, np.empty((stop - start, *stream.field.row_shape)))
     return rows.reshape(stop - start, -1).T.copy()
+
+
+def _times_taken(windows: _Windows, horizon: int, stride: int) -> Ints:
+    """For each row of the actions, how often the chunks hold it."""
+    actions, _, starts, lasts = windows
+    rows = actions.shape[1]
+    within, stride = np.minimum(horizon, (lasts - starts) // stride + 1), min(stride, rows)
+    # A chunk raises the count at its first row and lowers it past its last, among rows a stride apart.
+    size = (rows // stride + 2) * stride
+    steps = np.bincount(starts, minlength=size) - np.bincount(starts + within * stride, minlength=size)
+    times: Ints = steps.reshape(-1, stride).cumsum(axis=0).ravel()[:rows]
+    short = within < horizon
+    np.add.at(times, lasts[short], horizon - within[short])
+    return times

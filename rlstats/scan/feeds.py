@@ -15,7 +15,7 @@ from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
-from rlstats.stats.reduction import Reduction, Table, reduction_for
+from rlstats.stats.reduction import CountedRows, Reduction, Table, reduction_for
 from rlstats.stats.runs import Runs
 
 MAX_WIDTH = 1 << 20
@@ -57,6 +57,10 @@ class Feed(ABC):
     @abstractmethod
     def tables(self, block: int) -> Iterator[Table]:
         """Each is valid until the next."""
+
+    def counted_rows(self, block: int) -> Iterator[CountedRows]:
+        """The same values in any order, with repeats perhaps listed once."""
+        return (CountedRows(*table) for table in self.tables(block))
 
     @abstractmethod
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:

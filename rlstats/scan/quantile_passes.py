@@ -12,22 +12,22 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError
+from rlstats.kernels.cells import CELLS
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
-from rlstats.scan.sums import table_seed
+from rlstats.scan.sums import Watcher, table_seed
 from rlstats.stats import quantiles
 from rlstats.stats.distribution import Distribution
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments, kernel_dtype
 from rlstats.stats.quantiles import SAMPLE_SIZE, ColumnResult, DataChangedError, Search
-from rlstats.stats.reduction import Table
 from rlstats.stats.tallies import Allowance, ByteHistogram, RankCounts, Sample, Splitters, Tally
 
 T = TypeVar("T", bound=Tally)
 MAX_WIDTH = 1 << 16
 # Up to here, holding and sorting a column is quicker than a second pass over it.
 _HELD_VALUES = 8 * SAMPLE_SIZE
-_SEARCH_BYTES, _COUNTS_BYTES = 200_000, 48_000
+_SEARCH_BYTES, _HISTOGRAM_BYTES = 250_000, 8 * CELLS
 
 
 class Tallies(Generic[T]):
@@ -37,11 +37,11 @@ class Tallies(Generic[T]):
         self._make = make
         self._by_thread: dict[int, T] = {}
 
-    def add(self, table: Table, seed: int) -> None:
+    def own(self) -> T:
         thread = threading.get_ident()
         if thread not in self._by_thread:
             self._by_thread[thread] = self._make()
-        self._by_thread[thread].add(table, seed)
+        return self._by_thread[thread]
 
     def total(self, job: Job) -> T:
         """Of all threads and, on the root, of all ranks."""
@@ -59,7 +59,7 @@ class QuantileFinder:
 
     def __init__(self, feed: Feed, blocks: Ints, levels: Sequence[float], job: Job) -> None:
         self._feed, self._blocks, self._levels, self._job = feed, blocks, levels, job
-        self._width = feed.reduction.width
+        self._width, self._dtype = feed.reduction.width, kernel_dtype(feed.dtype)
         if self._width > MAX_WIDTH:
             raise RlstatsError(
                 f"{feed.name} has {self._width:,} columns, and quantiles are limited to {MAX_WIDTH:,}. Use "
@@ -76,23 +76,24 @@ class QuantileFinder:
         self._bytewise = itemsize == 1
         # Values that are held exist twice for a moment, while they are put in order.
         held = 2 * max(count, 1) * itemsize
-        sampled = 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES + _COUNTS_BYTES * self._threads
+        sampled = 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES
         whole = held <= sampled or (count <= _HELD_VALUES and held * self._width <= room)
         self._rate = 1.0 if whole else SAMPLE_SIZE / count
         per_column = 2048 * (self._threads + 1) if self._bytewise else held if whole else sampled
+        per_column += 0 if whole or self._bytewise else _HISTOGRAM_BYTES * self._threads
         self._batch = max(1, min(self._width, room // per_column))
         self.first_bytes = self._batch * per_column
 
-    def ride_along(self) -> Callable[[Table, int], None]:
+    def ride_along(self) -> Watcher:
         """A watcher for the scan, which saves the first pass."""
-        self._first = self._first_look(range(self._batch))
-        return self._first.add
+        first = self._first = self._first_look(range(self._batch))
+        return lambda table, seed, seen: first.own().add(table, seed, seen)
 
     def _first_look(self, columns: range) -> Tallies[Any]:
         if self._bytewise:
             return Tallies(lambda: ByteHistogram(columns))
         allowance = Allowance(max(self.first_bytes, 1 << 20))
-        return Tallies(lambda: Sample(columns, self._rate, allowance))
+        return Tallies(lambda: Sample(columns, self._rate, self._dtype, allowance))
 
     def add_to(self, field: FieldStats, moments: Moments) -> FieldStats:
         """Every rank must call this, with the moments of the same blocks. The root gets the quantiles."""
@@ -101,7 +102,7 @@ class QuantileFinder:
         try:
             while done < self._width:
                 columns = range(done, min(done + self._batch, self._width))
-                tallies, self._first = self._first or self._pass(self._first_look(columns)), None
+                tallies, self._first = self._first or self._look_now(columns, moments), None
                 first = tallies.total(self._job)
                 if not self._bytewise and self._job.team.broadcast(first.overflowed):
                     self._size_up(
@@ -140,22 +141,30 @@ class QuantileFinder:
         searches: dict[int, Search] = {}
         for column, values in zip(first.columns, first.by_column() if root else (), strict=False):
             count, extremes = int(moments.count[column]), (moments.min[column], moments.max[column])
-            if first.rate == 1 or not count:
+            if not first.histograms or not count:
                 if len(values) != count:
                     raise DataChangedError
                 results[column] = quantiles.from_sorted(values, levels)
             else:
+                place = column - first.columns.start
+                grid, counts = first.histograms.grid(place), first.histograms.counts[place]
+                counts[[0, -1]] = 0
+                if counts.sum() != count:
+                    raise DataChangedError
                 searches[column] = Search(
-                    values.astype(kernel_dtype(self._feed.dtype), copy=False), count, extremes, levels
+                    values.astype(self._dtype, copy=False), grid, counts, extremes, levels
                 )
-        while self._narrow({column: search for column, search in searches.items() if not search.done}):
+        first.histograms = None
+        while self._narrow(
+            first.columns, {column: search for column, search in searches.items() if not search.done}
+        ):
             pass
         results |= {column: search.result() for column, search in searches.items()}
         return [results[column] for column in sorted(results)]
 
-    def _narrow(self, searches: dict[int, Search]) -> bool:
+    def _narrow(self, columns: range, searches: dict[int, Search]) -> bool:
         """One more pass, if the root has searches left."""
-        itemsize = kernel_dtype(self._feed.dtype).itemsize
+        itemsize = self._dtype.itemsize
         left = room = self._job.memory // (4 * itemsize)
         if sum(search.cost for search in searches.values()) > room:
             # Another pass follows in any case, so keep only what costs little.
@@ -164,24 +173,36 @@ class QuantileFinder:
             left -= search.cost
             if left < 0:
                 search.keep_nothing()
-        requests = [(column, s.splitters, s.keep, s.counted) for column, s in searches.items()]
-        splitters = self._job.team.broadcast(Splitters(self._width, requests) if requests else None)
+        requests = [search.request(column) for column, search in searches.items()]
+        splitters = self._job.team.broadcast(Splitters(columns, requests) if requests else None)
         if splitters is None:
             return False
         allowance = Allowance(math.ceil(1.5 * room * itemsize))
-        counted = self._pass(Tallies(lambda: RankCounts(splitters, allowance))).total(self._job)
+        tallies = Tallies(lambda: RankCounts(splitters, self._dtype, allowance))
+
+        def count(block: int) -> None:
+            for rows in self._feed.counted_rows(block):
+                tallies.own().add(rows)
+
+        self._pass(count)
+        counted = tallies.total(self._job)
         found = counted.found_by_place(len(searches)) if searches and not counted.overflowed else None
         for place, search in enumerate(searches.values()):
             slots = counted.counts[2 * splitters.layout[place, 0] :][: 2 * len(search.splitters)]
             search.learn(slots, found[place] if found else None)
         return True
 
-    def _pass(self, tallies: Tallies[T]) -> Tallies[T]:
-        def work(item: int) -> None:
-            block = int(self._blocks[item])
-            for number, table in enumerate(self._feed.tables(block)):
-                tallies.add(table, table_seed(block, number))
+    def _look_now(self, columns: range, moments: Moments) -> Tallies[Any]:
+        tallies = self._first_look(columns)
 
-        costs = self._feed.costs[self._blocks]
-        self._job.run(f"quantiles of {self._feed.name}", costs, work, bytes_each=2 * self._feed.bytes_each)
+        def look(block: int) -> None:
+            for number, table in enumerate(self._feed.tables(block)):
+                tallies.own().add(table, table_seed(block, number), moments)
+
+        self._pass(look)
         return tallies
+
+    def _pass(self, work: Callable[[int], None]) -> None:
+        feed, blocks = self._feed, self._blocks.tolist()
+        phase, costs = f"quantiles of {feed.name}", feed.costs[self._blocks]
+        self._job.run(phase, costs, lambda item: work(blocks[item]), bytes_each=2 * feed.bytes_each)

@@ -21,7 +21,8 @@ from rlstats.stats.moments import Moments
 from rlstats.stats.reduction import Table
 from rlstats.stats.runs import GroupedMoments, Runs
 
-Watcher = Callable[[Table, int], None]
+Watcher = Callable[[Table, int, Moments | None], None]
+"""Given a table, its seed and, where they are at hand, moments that have counted it."""
 _EWMA_VALUES = 1 << 19
 _REWARD_ROWS, _REWARD_BLOCK_ROWS = 1 << 16, 1 << 19
 _FIRST, _SECOND = np.array([0]), np.array([1])
@@ -80,12 +81,12 @@ def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | N
         for table, runs in tables:
             sound = add(*table)
             if sound and watchers.whole:
-                watchers.whole(table, next(seeds))
+                watchers.whole(table, next(seeds), total.moments)
             if sound and runs:
                 table, runs = runs.gathered(table)
                 sound = total.add_runs(table, runs, skips)
                 for run in runs.split(table, width) if watchers.groups else ():
-                    watchers.groups(run, next(seeds))  # type: ignore[misc]
+                    watchers.groups(run, next(seeds), None)  # type: ignore[misc]
             if not sound:
                 place = None if skip else feed.find_nonfinite(block)
                 if place is None:

@@ -1,27 +1,31 @@
 """Exact quantiles in bounded memory.
 
-A sample gives each column some thousands of splitters. A pass counts the values at and between them, which
-fixes their exact ranks, and keeps the few values near each quantile. A rank that was not caught lies in one
-known gap, which the next pass either keeps whole or splits a thousandfold. The sample only decides how many
-passes it takes, never the answer.
+A histogram, gathered with the moments, says which cell each wanted rank lies in. A second pass looks only at
+the values in those cells, and in cells too crowded to describe the distribution. A sample gives splitters
+among them. The pass counts the values at and between these, which fixes their exact ranks, and keeps the few
+near each quantile. A rank that was not caught lies in one known gap, which the next pass either keeps whole
+or splits a thousandfold. The sample only decides how many passes it takes, never the answer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Flags, Floats, Ints
+from rlstats.kernels.cells import CELLS
 from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
-from rlstats.stats.tallies import MAX_SPLITTERS
+from rlstats.stats.histograms import Grid
+from rlstats.stats.tallies import MAX_SPLITTERS, Request
 
 SAMPLE_SIZE = 1 << 16
-# Few enough that a bell curve has at most one in each cell of the grid, which then needs no search.
+# Few enough that a bell curve has at most one in each cell of the look-up, which then needs no search.
 _SPLITTERS = 1536
 _SUBDIVISIONS = 1024
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 # How many standard errors of the sample's rank to keep on each side of a quantile.
 _MARGIN = 4.2
 
@@ -57,37 +61,59 @@ class Search:
     """The state of one column between passes."""
 
     def __init__(
-        self, sample: NDArray[Any], count: int, extremes: tuple[float, float], levels: Sequence[float]
+        self,
+        sample: NDArray[Any],
+        grid: Grid,
+        counts: Ints,
+        extremes: tuple[float, float],
+        levels: Sequence[float],
     ) -> None:
-        self._count, self._levels, self._single = count, levels, sample.dtype == np.float32
+        """`counts` are those of the column's histogram, without what lies outside it."""
+        self._grid, self._levels, self._single = grid, levels, sample.dtype == np.float32
+        self._cells = np.flatnonzero(counts)
+        counts, total = counts[self._cells], int(counts.sum())
+        self._before = np.cumsum(counts) - counts
+        # The summary that is stored for merges needs narrow gaps everywhere.
+        self._widest_gap = 1.5 * FRESH_GAP * total
+        self._crowded = counts > self._widest_gap
+        ranks = np.array(sorted(_targets(total, levels)))
+        holders = self._before.searchsorted(ranks, "right") - 1
+        marked = self._crowded.copy()
+        marked[[0, -1, *holders]] = True
+        self._marked = np.zeros(CELLS, bool)
+        self._marked[self._cells[marked]] = True
+        # From here on, ranks are those among the marked values.
+        self._passed_over, self._count = np.cumsum(counts * ~marked), int(counts[marked].sum())
+        self._wanted = dict(zip(ranks.tolist(), (ranks - self._passed_over[holders]).tolist(), strict=True))
         self._known: dict[int, float] = {}
         self._ranks: Ranks | None = None
         self._slots: Ints | None = None
-        self.splitters = _distinct(np.append(sample[:: max(1, len(sample) // _SPLITTERS)], extremes)) + 0.0
+        step = max(1, len(sample) // _SPLITTERS)
+        sample = sample[self._marked[grid.cells_of(sample).clip(0, CELLS - 1)]]
+        self.splitters = _distinct(np.append(sample[::step], extremes)) + 0.0
         self.keep = np.zeros(len(self.splitters), bool)
         """For each splitter, whether the next pass keeps the values between it and the one before."""
-        below, at_most = (
-            sample.searchsorted(self.splitters.astype(sample.dtype)),
-            sample.searchsorted(self.splitters.astype(sample.dtype), "right"),
-        )
+        below, at_most = (sample.searchsorted(self.splitters.astype(sample.dtype), side) for side in _SIDES)
         after_previous = np.append(0, at_most[:-1])
-        for level in levels:
-            margin = _MARGIN * np.sqrt(len(sample) * level * (1 - level)) + 8
-            self.keep |= (below >= level * len(sample) - margin) & (
-                after_previous <= level * len(sample) + margin
-            )
+        for share in (rank / self._count for rank in self._wanted.values()):
+            middle, margin = share * len(sample), _MARGIN * np.sqrt(len(sample) * share * (1 - share)) + 8
+            self.keep |= (below >= middle - margin) & (after_previous <= middle + margin)
         self.keep[0] = False
-        self.cost = int((below - after_previous)[self.keep].sum() * count / max(len(sample), 1))
+        self.cost = int(((below - after_previous)[self.keep].sum() + 1) * self._count / (len(sample) + 1))
         """How many values `keep` asks for: a guess before the first pass, and exact after it."""
 
     @property
     def done(self) -> bool:
         return self._ranks is not None and not self.keep.any()
 
-    @property
-    def counted(self) -> bool:
-        """Whether the counts at these splitters are known, so that a pass need only fetch what is kept."""
-        return self._slots is not None
+    def request(self, column: int) -> Request:
+        marked = self._marked
+        if self._slots is not None:
+            # The counts at these splitters are known, so the pass need only fetch what is kept.
+            cells, marked = self._grid.cells_of(self.splitters), np.zeros(CELLS, bool)
+            for gap in np.flatnonzero(self.keep).tolist():
+                marked[cells[gap - 1] : cells[gap] + 1] = True
+        return Request(column, self._grid, marked & self._marked, self.splitters, self.keep)
 
     def keep_nothing(self) -> None:
         """There is no room for `keep`, so narrow its gaps instead."""
@@ -106,8 +132,7 @@ class Search:
             self._slots = slots
         elif not np.array_equal(slots[0::2][self.keep], self._slots[0::2][self.keep]):
             raise DataChangedError
-        between, equal = self._slots[0::2].copy(), self._slots[1::2]
-        between[0] = 0  # Only what is not finite lies outside the extremes.
+        between, equal = self._slots[0::2], self._slots[1::2]
         at_most = np.cumsum(between + equal)
         if at_most[-1] != self._count or not equal[0] or not equal[-1]:
             raise DataChangedError
@@ -115,7 +140,7 @@ class Search:
         kept = np.where(self.keep & (found is not None), between, 0)
         values, kept_before = np.sort(found) if found is not None else np.empty(0), np.cumsum(kept) - kept
         self.keep = np.zeros(len(between), bool)
-        for rank in _targets(self._count, self._levels) - set(self._known):
+        for rank in set(self._wanted.values()) - set(self._known):
             k = int(at_most.searchsorted(rank, "right"))
             if rank >= ranks.below[k]:
                 self._known[rank] = float(self.splitters[k])
@@ -123,8 +148,7 @@ class Search:
                 self._known[rank] = float(values[kept_before[k] + rank - at_most[k - 1]])
             else:
                 self.keep[k] = True
-        # The summary that is stored for merges needs narrow gaps everywhere.
-        too_wide = between > 1.5 * FRESH_GAP * self._count
+        too_wide = (between > self._widest_gap) & self._touches_a_crowd()
         inner = [
             _ranks_within(values[kept_before[k] :][: kept[k]], at_most[k - 1])
             for k in np.flatnonzero(too_wide & (kept > 0))
@@ -134,9 +158,27 @@ class Search:
         self._ranks = Ranks(*(np.sort(np.concatenate(part)) for part in zip(ranks, *inner, strict=True)))
         self.keep |= too_wide & self.keep.any()
 
+    def _holders(self, values: Floats) -> Ints:
+        """For each value, the number of the last occupied cell that begins at or below it."""
+        return self._cells.searchsorted(self._grid.cells_of(values), "right") - 1
+
+    def _touches_a_crowd(self) -> Flags:
+        """For each splitter, whether the gap below it reaches into a crowded cell."""
+        holders, crowds = self._holders(self.splitters), np.append(0, np.cumsum(self._crowded))
+        return np.append(False, crowds[holders[1:] + 1] > crowds[holders[:-1]])
+
     def result(self) -> ColumnResult:
+        """The distribution has the extremes, the edges of the cells, and what was learnt in crowded ones."""
         assert self._ranks is not None
-        return _result(self._ranks, self._known, self._levels)
+        values, below, at_most = self._ranks
+        holders = self._holders(values)
+        own = self._crowded[holders] & (self._cells[holders] == self._grid.cells_of(values))
+        own[[0, -1]] = True
+        shift, edges = self._passed_over[holders[own]], self._grid.edges_of(self._cells[1:])
+        points, first = np.unique(np.append(values[own], edges), return_index=True)
+        bounds = (np.append(ranks[own] + shift, self._before[1:])[first] for ranks in (below, at_most))
+        known = {rank: self._known[marked_rank] for rank, marked_rank in self._wanted.items()}
+        return _result(Ranks(points + 0.0, *bounds), known, self._levels)
 
 
 def _ranks_within(values: NDArray[Any], before: int) -> Ranks:
@@ -171,6 +213,5 @@ def _between(low: float, high: float, parts: int, single: bool) -> Floats:
     floats, integers = (np.float32, np.int32) if single else (np.float64, np.int64)
     first, last = (int(np.sign(end)) * int(floats(abs(end)).view(integers)) for end in (low, high))
     keys = np.array([first + (last - first) * i // parts for i in range(1, parts)], integers)
-    inner = (np.sign(keys) * np.abs(keys).view(floats)).astype(np.float64)
-    # A column of mixed widths can hide values between two neighbouring float32s.
-    return inner if not single or last - first > 1 else _between(low, high, parts, False)
+    inner: Floats = (np.sign(keys) * np.abs(keys).view(floats)).astype(np.float64)
+    return inner

@@ -19,6 +19,21 @@ class Table(NamedTuple):
     """Each one's flat position in the statistic, ascending."""
 
 
+class CountedRows(NamedTuple):
+    """A table for those who only count its values."""
+
+    values: NDArray[Any]
+    columns: NDArray[np.int64]
+    repeats: NDArray[np.int64] = np.empty(0, np.int64)
+    """How often each value of the flattened table counts; once, if this is empty."""
+
+
+class RepeatingTable(Table):
+    """One of several tables that together repeat a few rows, which their `counted` together list once."""
+
+    counted: CountedRows
+
+
 class Reduction(NamedTuple):
     """Keeps the consecutive axes from `first` on, whose sizes are `kept`, and pools all others."""
 

@@ -5,26 +5,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints
-from rlstats.kernels.ranks import PASSED_OVER, count_between, count_bytes, deal_out
-from rlstats.stats.moments import as_kernel_input
-from rlstats.stats.reduction import Table
+from rlstats.aliases import Flags, Floats, Ints
+from rlstats.kernels.cells import CELLS
+from rlstats.kernels.ranks import count_between, count_bytes, deal_out
+from rlstats.stats.histograms import Grid, Histograms, Placer, slices_of
+from rlstats.stats.moments import Moments, as_kernel_input
+from rlstats.stats.reduction import CountedRows, Table
 
-CELLS = 16384
+_LOOKUP_CELLS = 16384
 MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.
 _JITTERS = 16381
-_VALUES_AT_ONCE, _RUN = 1 << 19, 512
+_RUN = 512
 
 
 class Tally(Protocol):
-    def add(self, table: Table, seed: int) -> None:
-        """`seed` identifies the table, whichever worker gets it."""
-
     def merge(self, other: Self) -> None: ...
 
 
@@ -40,14 +39,20 @@ class Allowance:
 
 
 class Sample:
-    """A share of each column's values, at random; all of them if `rate` is 1."""
+    """A share of each column's values, at random, and its histogram; or all of them if `rate` is 1."""
 
-    def __init__(self, columns: range, rate: float, allowance: Allowance) -> None:
+    def __init__(self, columns: range, rate: float, dtype: np.dtype[Any], allowance: Allowance) -> None:
+        self.histograms = Histograms(columns, dtype) if rate < 1 else None
         self.columns, self.rate, self._allowance = columns, rate, allowance
         self.overflowed = False
         self._groups: dict[bytes, list[NDArray[Any]]] = {}
 
-    def add(self, table: Table, seed: int) -> None:
+    def add(self, table: Table, seed: int, seen: Moments | None = None) -> None:
+        """`seed` identifies the table, whichever worker gets it. `seen` has counted it."""
+        if self.histograms and (counted := getattr(table, "counted", None)):
+            self.histograms.add(counted)
+        elif self.histograms:
+            self.histograms.add(CountedRows(*table), seen)
         values, columns = table
         if self.rate < 1:
             values = values.take(_one_from_each_stretch(len(values), self.rate, seed), axis=0)
@@ -59,6 +64,8 @@ class Sample:
             self._groups.setdefault(columns.tobytes(), []).append(values.T.copy())
 
     def merge(self, other: Sample) -> None:
+        if self.histograms and other.histograms:
+            self.histograms.merge(other.histograms)
         self.overflowed |= other.overflowed
         for key, pieces in other._groups.items():
             self._groups.setdefault(key, []).extend(pieces)
@@ -108,7 +115,7 @@ class ByteHistogram:
         self.columns = columns
         self.counts: Ints = np.zeros((len(columns), 256), np.int64)
 
-    def add(self, table: Table, seed: int) -> None:
+    def add(self, table: Table, seed: int, seen: Moments | None = None) -> None:
         places = np.where(table.columns < self.columns.stop, table.columns - self.columns.start, -1)
         count_bytes(np.ascontiguousarray(table.values).view(np.uint8), places, self.counts)
 
@@ -116,33 +123,42 @@ class ByteHistogram:
         self.counts += other.counts
 
 
-class Splitters:
-    """Ascending values for some columns, laid out for `count_between`, and the gaps to keep."""
+class Request(NamedTuple):
+    """What a pass is to find out about one column."""
 
-    def __init__(self, width: int, requests: Sequence[tuple[int, Floats, NDArray[np.bool_], bool]]) -> None:
-        """A request is a column, its splitters, for each whether to keep the values just below it, and
-        whether the counts are known already, so that only those values matter."""
-        self.places = np.full(width, -1, np.int64)
+    column: int
+    grid: Grid
+    marked: Flags
+    """The cells of the grid whose values matter."""
+    splitters: Floats
+    keep: Flags
+    """For each splitter, whether to keep the values just below it."""
+
+
+class Splitters:
+    """The requests for some of a batch's `columns`, laid out for the kernels."""
+
+    def __init__(self, columns: range, requests: Sequence[Request]) -> None:
+        self.columns, self.places = columns, np.zeros(len(columns), np.int64)
+        self.cell_grids, self.marked = [Grid(0, 0)] * len(columns), np.zeros((len(columns), CELLS), np.uint8)
         self.grids, self.layout = np.zeros((len(requests), 2)), np.zeros((len(requests), 2), np.int64)
-        self.first_in_cell = np.zeros((len(requests), CELLS), np.uint16)
+        lookups = _LOOKUP_CELLS if max(len(request.splitters) for request in requests) > 64 else 256
+        self.first_in_cell = np.zeros((len(requests), lookups), np.uint16)
         values, wanted, begin = [], [], 0
-        for place, (column, own, keep, counted) in enumerate(requests):
-            # The extremes may be glitches, so the grid spans the splitters next to them and a little more.
+        for place, (column, grid, marked, own, keep) in enumerate(requests):
+            at = column - columns.start
+            self.places[at], self.cell_grids[at], self.marked[at] = place, grid, marked
+            # The extremes may be glitches, so the look-up spans the splitters next to them and a little more.
             low, high = own[min(1, len(own) - 1)], own[max(-2, -len(own))]
             with np.errstate(all="ignore"):
-                spare = (high - low) * 2 / CELLS
+                spare = (high - low) * 2 / lookups
                 low, high = low - spare, high + spare
-                scale = np.nan_to_num(CELLS / (high - low), posinf=0.0) if high > low else 0.0
-                cells = np.clip(np.nan_to_num((own - low) * scale), 0, CELLS - 1).astype(np.int64)
-            in_cell = np.bincount(cells, minlength=CELLS)
+                scale = np.nan_to_num(lookups / (high - low), posinf=0.0) if high > low else 0.0
+                cells = np.clip(np.nan_to_num((own - low) * scale), 0, lookups - 1).astype(np.int64)
+            in_cell = np.bincount(cells, minlength=lookups)
             reach = (1 << (int(in_cell.max()) - 1).bit_length()) // 2
-            self.places[column], self.grids[place], self.layout[place] = place, (low, scale), (begin, reach)
+            self.grids[place], self.layout[place] = (low, scale), (begin, reach)
             self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
-            if counted:
-                passed_over = np.ones(CELLS, bool)
-                for gap in np.flatnonzero(keep).tolist():
-                    passed_over[cells[gap - 1] : cells[gap] + 1] = False
-                self.first_in_cell[place, passed_over] = PASSED_OVER
             values.append(np.append(own, np.full(2 * reach + 1, np.inf)))
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
             wanted[-1][: 2 * len(own) : 2] = keep
@@ -151,36 +167,39 @@ class Splitters:
 
 
 class RankCounts:
-    """How many values lie at and between splitters, and the values themselves in the gaps that are wanted."""
+    """How many marked values lie at and between splitters, and the values themselves in the wanted gaps."""
 
-    def __init__(self, splitters: Splitters, allowance: Allowance) -> None:
-        self._splitters, self._allowance = splitters, allowance
+    def __init__(self, splitters: Splitters, dtype: np.dtype[Any], allowance: Allowance) -> None:
+        self._splitters, self._dtype, self._allowance = splitters, dtype, allowance
+        self._placer = Placer(splitters.cell_grids, dtype)
         self.counts: Ints = np.zeros(len(splitters.wanted), np.int64)
         self.overflowed = False
         self._found: list[tuple[NDArray[np.int64], Ints, NDArray[Any]]] = []
-        self._buffer: NDArray[Any] = np.empty(0)
+        self._picks = np.empty((2, 0), np.uint32)
         self._scratch = np.empty(_RUN), np.empty(_RUN, np.uint32)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("counts", "overflowed", "_found")}
 
-    def add(self, table: Table, seed: int) -> None:
+    def add(self, rows: CountedRows) -> None:
         plan = self._splitters
-        places = plan.places[table.columns]
-        used, step = places >= 0, max(256, _VALUES_AT_ONCE // len(places))
-        for start in range(0, len(table.values) if used.any() else 0, step):
-            values = as_kernel_input(table.values[start : start + step])
-            if self._buffer.dtype != values.dtype or len(self._buffer) <= values.size:
-                self._buffer = np.empty(values.size + 1, values.dtype)
-            ends = np.empty(len(places), np.int64)
-            layout = (plan.grids, plan.layout, plan.first_in_cell, plan.values, plan.wanted)
-            count_between(values, places, *layout, self.counts, self._buffer, ends, *self._scratch)
-            found = self._buffer[: ends[-1]]
-            if len(found):
-                sizes = np.diff(ends, prepend=0)
-                self.overflowed |= not self._allowance.grants(found.nbytes)
-                if not self.overflowed:
-                    self._found.append((places[sizes > 0], sizes[sizes > 0], found.copy()))
+        layout = (plan.grids, plan.layout, plan.first_in_cell, plan.values, plan.wanted)
+        for part in slices_of(rows, plan.columns, self._dtype):
+            flat, places = part.values.ravel(), plan.places[part.columns]
+            if self._picks.shape[1] < len(flat):
+                self._picks = np.empty((2, len(flat)), np.uint32)
+            picks, found = self._picks[0, : len(flat)].reshape(len(places), -1), self._picks[1]
+            sizes = self._placer.pick(part, plan.marked, picks)
+            count_between(
+                flat, part.repeats, picks, sizes, places, *layout, self.counts, found, *self._scratch
+            )
+            found, used = found[: sizes.sum()], np.flatnonzero(sizes)
+            sizes, times = sizes[used], part.repeats[found] if len(part.repeats) else 1
+            if len(part.repeats) and len(found):
+                sizes = np.add.reduceat(times, sizes.cumsum() - sizes)
+            self.overflowed |= not self._allowance.grants(int(sizes.sum()) * flat.itemsize)
+            if len(found) and not self.overflowed:
+                self._found.append((places[used], sizes, flat[found].repeat(times)))
 
     def merge(self, other: RankCounts) -> None:
         self.counts += other.counts
@@ -193,10 +212,8 @@ class RankCounts:
         for own, sizes, _ in self._found:
             totals[own] += sizes
         cursors = np.cumsum(totals) - totals
-        values = np.empty(
-            totals.sum(), np.result_type(np.uint8, *{found.dtype for _, _, found in self._found})
-        )
+        values = np.empty(totals.sum(), self._dtype)
         while self._found:
             own, sizes, found = self._found.pop()
-            deal_out(found.astype(values.dtype, copy=False), own, sizes, cursors, values)
+            deal_out(found, own, sizes, cursors, values)
         return np.split(values, cursors[:-1])

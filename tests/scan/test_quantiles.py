@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.scan import quantile_passes
+from rlstats.scan import chunk_feed, quantile_passes
 from rlstats.stats import quantiles
 
 LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]
@@ -138,3 +140,62 @@ def test_histogram_of_a_distribution(tmp_path):
     for ranks, column in zip(columns, values.T, strict=True):
         counts, edges = np.histogram(column, 10)
         assert abs(ranks.histogram(edges) - counts).max() <= 0.002 * len(column)
+
+
+def assert_sound(ranks, column):
+    """The bounds hold, and leave no wide gap."""
+    column = np.sort(column[np.isfinite(column)].astype(float))
+    assert ranks.values[[0, -1]].tolist() == column[[0, -1]].tolist() and ranks.count == len(column)
+    assert (column.searchsorted(ranks.values) <= ranks.below).all()
+    assert (column.searchsorted(ranks.values, "right") >= ranks.at_most).all()
+    assert (ranks.below[1:] - ranks.at_most[:-1] <= 0.0015 * len(column)).all()
+
+
+@pytest.fixture
+def small_samples(monkeypatch):
+    """So that small data takes the way of large."""
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2000)
+    monkeypatch.setattr(quantile_passes, "_HELD_VALUES", 8)
+    monkeypatch.setattr(quantile_passes, "_SEARCH_BYTES", 0)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_samples, dtype):
+    random, rows, limits = np.random.default_rng(0), 40_000, np.finfo(dtype)
+    normal = random.normal(size=rows)
+    more = [
+        -(np.arange(rows) ** 1.5),
+        np.where(normal > 0, normal * 1e9, -limits.smallest_subnormal),
+        normal * limits.smallest_normal,
+        np.where(normal > 2.5, np.nan, normal.clip(-1, 1)),
+        np.rint(normal * 900),
+        np.full(rows, limits.max),
+    ]
+    values = np.hstack([awkward_columns(rows, dtype), *[np.stack(more, axis=1).astype(dtype)] * 5])
+    path = write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(3001, 37))
+    check(path, values, nonfinite="skip")
+    one, many = (rlstats.fit(path, quantiles=True, nonfinite="skip", workers=n) for n in (1, 3))
+    assert one.to_json() == many.to_json()
+    for ranks, column in zip(
+        rlstats.Stats.from_json(one.to_json())["x"].distribution.columns, values.T, strict=True
+    ):
+        assert_sound(ranks, column)
+
+
+@pytest.mark.parametrize(("stride", "tail"), [(1, "repeat"), (3, "repeat"), (2, "drop"), (9000, "repeat")])
+def test_chunks_that_repeat_rows_count_each_as_often_as_they_hold_it(
+    tmp_path, small_samples, monkeypatch, stride, tail
+):
+    monkeypatch.setattr(chunk_feed, "_STORED_BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(chunk_feed, "_TABLE_BYTES", 30_000)
+    actions, ends = awkward_columns(5000, "f4")[:, [0, 3, 4]], [0, 1, 8, 2100, 2130, 5000]
+    path = write_hdf5(
+        tmp_path / "x.h5", {"actions": actions, "terminals": np.isin(np.arange(5000) + 1, ends)}
+    )
+    steps = [(np.arange(a, b)[:, None] + np.arange(12) * stride, b - 1) for a, b in itertools.pairwise(ends)]
+    taken = [np.minimum(rows, last)[(rows[:, -1] <= last) | (tail == "repeat")] for rows, last in steps]
+    chunks = actions[np.concatenate(taken).ravel()].astype(float)
+    found = rlstats.fit(path, quantiles=LEVELS, horizon=12, stride=stride, tail=tail)["actions"]
+    assert np.array_equal(list(found.quantiles.values()), np.quantile(chunks, LEVELS, axis=0))
+    for ranks, column in zip(found.distribution.columns, chunks.T, strict=True):
+        assert_sound(ranks, column)
