@@ -12,12 +12,22 @@ if TYPE_CHECKING:
     from rlstats.diagnosis.report import CheckReport, Comparison, Finding, Place
 
 _PLACES, _COLUMNS, _SKIPPED, _SUSPECTS = 3, 12, 4, 8
+# A field of one number that is within this share of the thresholds gets no table.
+_CLOSE = 0.1
 _STYLES = {"fault": "1;31", "warning": "1;33"}
 
 
 def render_report(report: CheckReport) -> None:
+    single = [
+        name
+        for name, one in report.comparisons.items()
+        if one.columns == (None,) and one.misfit[0] < _CLOSE and not any(one.clipped + one.outside)
+    ]
     for name, comparison in report.comparisons.items():
-        _comparison(name, comparison)
+        if name not in single:
+            _comparison(name, comparison)
+    if single:
+        console.echo("\n".join(paragraph(f"Close to their statistics: {', '.join(single)}")) + "\n")
     advised: set[str] = set()
     for finding in report.findings:
         _finding(finding, finding.remedy not in advised)

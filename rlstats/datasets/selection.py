@@ -134,7 +134,7 @@ def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
     for name in [way] if way in ways else ways:
         try:
             spans = parse_ranges(
-                rest if way in ways else text,
+                rest.lstrip(",") if way in ways else text,
                 int(ways[name][-1]) + 1 if " of " not in text else len(numbers),
                 option,
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,20 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.hits import numbers_of
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.values import NEARLY_CONSTANT
-from rlstats.kernels.conduct import ACTIVE, AT_LIMIT, HIGHEST, LOWEST, digest_rows, follow_episodes
+from rlstats.kernels.conduct import (
+    ACTIVE,
+    AT_LIMIT,
+    FLOOR,
+    HIGHEST,
+    LOWEST,
+    TOLERANCE,
+    digest_rows,
+    follow_episodes,
+)
 
 _ROLES = ("action", "observation", "reward")
 _WIDEST = 4096
@@ -42,7 +53,7 @@ def comparable_feeds(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profil
         return (
             stream.dataset.has_episodes
             and field.kind == "numeric"
-            and feed.reduction.width == np.prod(field.row_shape) <= _WIDEST
+            and feed.reduction.width == math.prod(field.row_shape) <= _WIDEST
             and not profiles[feed.name].damage.gaps
             and bool(np.all(surplus >= 0))
         )
@@ -54,32 +65,35 @@ def comparable_feeds(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profil
 
 
 class EpisodeGauge:
-    """Episodes are counted by their position in `episodes`, and columns run through the fields in turn."""
+    """Episodes are counted by their position among the numbers in `episodes`, and columns run through the
+    fields in turn.
+    """
 
     def __init__(self, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]) -> None:
         self._feeds, lead = feeds, feeds[0].stream
-        self.episodes = lead.episodes
-        self.lengths: Ints = lead.dataset.episodes.length[self.episodes]
+        self.episodes = numbers_of(lead, slice(None))
+        self.lengths: Ints = lead.dataset.episodes.length[lead.episodes]
         self._bounds = np.append(0, np.cumsum(self.lengths))
         widths = [feed.reduction.width for feed in feeds]
         self._edges = np.cumsum([0, *widths])
-        self.field_of: Ints = np.repeat(np.arange(len(feeds)), widths)
-        roles = np.array([feed.role for feed in feeds])[self.field_of]
+        self._field_of: Ints = np.repeat(np.arange(len(feeds)), widths)
+        roles = np.array([feed.role for feed in feeds])[self._field_of]
         self.actions, self.width = int(np.sum(roles == "action")), int(np.sum(roles != "reward"))
         low, high = (
             np.concatenate([getattr(profiles[feed.name].moments, end) for feed in feeds])
             for end in ("min", "max")
         )
         span = np.maximum(high - low, 0)
-        is_float = np.array([feed.dtype.kind == "f" for feed in feeds])[self.field_of]
+        is_float = np.array([feed.dtype.kind == "f" for feed in feeds])[self._field_of]
         varies = span > NEARLY_CONSTANT * np.maximum(abs(high), 1)
         self.continuous = (is_float & varies)[: self.width]
         """The columns whose sizes and steps mean something."""
-        self.can_idle = bool(self.continuous[: self.actions].any())
         # While the reward changes, holding still is the task.
         self._known = np.array([low, high, np.where(roles == "reward", 0, _STILL * span)])
-        self._known[-1, : self.actions] -= 0 if self.can_idle else np.inf
-        self._known[0, ~is_float] = np.inf
+        if not self.continuous[: self.actions].any():
+            # Discrete actions repeat by their nature, so none is ever taken to stand still.
+            self._known[TOLERANCE, : self.actions] = -np.inf
+        self._known[FLOOR, ~is_float] = np.inf
         self._dtype = np.result_type(np.float32, *(feed.dtype for feed in feeds if feed.role != "reward"))
         words = self.width * self._dtype.itemsize // 4
         self._weights = np.random.default_rng(0).integers(1 << 64, size=words, dtype=np.uint64) | np.uint64(1)
@@ -122,7 +136,7 @@ class EpisodeGauge:
             yield rows[: count + 1], owners[: count + 1]
 
     def describe(self, column: int) -> str:
-        number = self.field_of[column]
+        number = int(self._field_of[column])
         feed = self._feeds[number]
         if feed.reduction.width == 1:
             return feed.name

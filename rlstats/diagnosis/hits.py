@@ -20,7 +20,6 @@ from rlstats.diagnosis.report import (
     listing,
 )
 from rlstats.kernels.strays import DIVISOR, HIGH, LARGEST, LOW, OFFSET, SHIFT, find_strays
-from rlstats.sampling.columns import Columns
 from rlstats.stats.moments import as_kernel_input
 from rlstats.stats.reduction import Table
 
@@ -112,7 +111,7 @@ class Hits:
             return
         lines = np.flatnonzero(excess)
         rows = rowed.rows_at(lines)
-        owners = stream.episodes[stream.bounds.searchsorted(rows, "right") - 1]
+        owners = numbers_of(stream, stream.bounds.searchsorted(rows, "right") - 1)
 
         def hit(i: int, place: int, rank: float) -> Hit:
             return Hit(
@@ -156,7 +155,7 @@ class Hits:
         return f"{columns} {'of' if columns else 'in'} {episodes}"
 
     def finding(
-        self, stream: Stream, labels: Columns, severity: str, kind: str, message: str, remedy: str
+        self, stream: Stream, labels: ColumnLabels, severity: str, kind: str, message: str, remedy: str
     ) -> Finding:
         first = [(hit.row, hit.column) for hit in self.worst[:1]]
         hits = sorted(self.every, key=lambda hit: (hit.row, hit.column) not in first) or self.worst
@@ -166,6 +165,11 @@ class Hits:
         return Finding(
             severity, kind, stream.field.name, message, remedy, self.total, columns, episodes, places
         )
+
+
+def numbers_of(stream: Stream, which: Ints | slice) -> Ints:
+    """What users call some of a stream's episodes."""
+    return stream.dataset.episodes.numbers[stream.episodes[which]]
 
 
 def episodes_of(stream: Stream, episodes: Iterable[int]) -> tuple[int, ...]:
@@ -178,5 +182,7 @@ def place_of(
 ) -> Place:
     found, stepped = stream.locate(row), stream.dataset.has_episodes and stream.field.per_step
     stored = value if value is None or math.isfinite(value) else str(value).replace("nan", "NaN")
-    episode, step = (found.episode, found.step) if stepped else (None, None)
+    episode, step = (
+        (int(stream.dataset.episodes.numbers[found.episode]), found.step) if stepped else (None, None)
+    )
     return Place(found.file, episode, step, found.row, labels.at(column), stored, found.path or None)

@@ -40,7 +40,7 @@ class Finding:
     severity: str
     """fault or warning."""
     kind: str
-    """docs/checking.md lists the kinds, and what `count` counts in each."""
+    """docs/reference/findings.md lists the kinds, and what `count` counts in each."""
     field: str | None
     message: str
     remedy: str

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.diagnosis.hits import place_of
+from rlstats.diagnosis.hits import numbers_of, place_of
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, Finding
@@ -47,7 +47,7 @@ def reset_findings(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]
                 "one row; if they mark first steps, pass --episode-ends starts:FIELD, and if last "
                 "steps, FIELD.",
                 len(leaps),
-                episodes=tuple(episodes[leaps[:MAX_LISTED]].tolist()),
+                episodes=tuple(numbers_of(stream, leaps[:MAX_LISTED]).tolist()),
                 places=tuple(
                     place_of(stream, int(row) + offset) for row in stream.bounds[leaps[:MAX_LISTED]]
                 ),

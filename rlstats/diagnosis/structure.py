@@ -27,7 +27,7 @@ class Structure:
     """The parts of a dataset that hold the chosen episodes."""
 
     def __init__(self, dataset: Dataset, chosen: Ints | None) -> None:
-        self._dataset = dataset
+        self._dataset, self._numbers = dataset, dataset.episodes.numbers
         self._episodes = np.arange(len(dataset.episodes)) if chosen is None else chosen
         self._parts = dataset.episodes.part[self._episodes]
         self._wanted = np.zeros(len(dataset.part_names), bool)
@@ -83,7 +83,7 @@ class Structure:
         parts = np.flatnonzero(lacking).tolist()
         if parts:
             episodes = self._episodes[lacking[self._parts]]
-            shown = tuple(episodes[:MAX_LISTED].tolist())
+            shown = tuple(self._numbers[episodes[:MAX_LISTED]].tolist())
             yield Finding(
                 FAULT,
                 "missing-field",
@@ -102,7 +102,8 @@ class Structure:
             return
         shown = open_ended[:MAX_LISTED]
         what = (
-            f"the last {counted(table.length[shown[0]], 'step')} (episode {shown[0]}) have no end"
+            f"the last {counted(table.length[shown[0]], 'step')} (episode {self._numbers[shown[0]]}) "
+            f"have no end"
             if len(open_ended) == 1
             else f"{len(open_ended):,} files stop within an episode"
         )
@@ -114,15 +115,17 @@ class Structure:
             "Its return is partial, and loaders differ on keeping it. Mark its end, leave it out with "
             "--episodes, or add a step limit, as in --episode-ends terminals+every:1000.",
             len(open_ended),
-            episodes=tuple(shown),
-            places=tuple(Place(self._file(table.part[e]), e, 0, int(table.start[e])) for e in shown),
+            episodes=tuple(self._numbers[shown].tolist()),
+            places=tuple(
+                Place(self._file(table.part[e]), int(self._numbers[e]), 0, int(table.start[e])) for e in shown
+            ),
         )
 
     def copies(self) -> Iterator[Finding]:
         seen: dict[str, str] = {}
         pairs = []
         for source in self._dataset.sources:
-            path = str(source.path)
+            path = str(source.location)
             earlier = seen.setdefault(source.fingerprint.digest if source.fingerprint else path, path)
             pairs += [(path, earlier)] * (earlier != path)
         if pairs:
@@ -222,14 +225,20 @@ class Structure:
         return Finding(severity, kind, field.name, message, remedy, count, (), episodes, places)
 
     def _place(self, part: int, path: str, row: int | None = None) -> Place:
-        return Place(self._file(part), self._sole_episode(part), row=row, path=path or None)
+        episode = self._sole_episode(part)
+        return Place(
+            self._file(part),
+            None if episode is None else int(self._numbers[episode]),
+            row=row,
+            path=path or None,
+        )
 
     def _sole_episode(self, part: int) -> int | None:
         first, after = self._first_episodes[part : part + 2].tolist()
         return first if self._dataset.has_episodes and after == first + 1 else None
 
     def _file(self, part: int) -> str:
-        return str(self._dataset.sources[self._dataset.part_sources[part]].path)
+        return str(self._dataset.sources[self._dataset.part_sources[part]].location)
 
     def _name(self, part: int) -> str:
         episode = self._sole_episode(part)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
+from rlstats.datasets.dataset import Dataset
 from rlstats.diagnosis.conduct import Conduct, EpisodeGauge, comparable_feeds
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
@@ -144,6 +145,7 @@ def _standing_out(conduct: Conduct, episodes: Ints, lengths: Ints, usual: _Usual
     active = np.maximum(conduct.counts[:, ACTIVE], 1)[:, None]
     jumps, at_limit = conduct.columns[:, JUMP], conduct.columns[:, AT_LIMIT]
     still = _stillness(conduct.columns, active)
+    shares = at_limit / active
     frozen = (still > usual.still * active) & (still > 2 * PAUSE)
     # For a while, one coordinate alone may stay as it is, as in a straight corridor.
     frozen &= (still >= _LONE_FREEZE) | (frozen.sum(axis=1, keepdims=True) > 1)
@@ -151,10 +153,7 @@ def _standing_out(conduct: Conduct, episodes: Ints, lengths: Ints, usual: _Usual
         rules: dict[str, tuple[Flags, Floats, Floats]] = {
             "jumping": ((jumps > usual.jump) & (jumps < np.inf), 1 - usual.jump / jumps / 2, jumps),
             "frozen": (frozen, still / active, still),
-            "saturated": (
-                (at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE),
-                *[at_limit / active] * 2,
-            ),
+            "saturated": ((at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE), shares, shares),
         }
     for reason, (beyond, weights, amounts) in rules.items():
         rows = np.flatnonzero(beyond.any(axis=1))
@@ -245,10 +244,12 @@ class Lineup:
             for episode in self.episodes[:count].tolist()
         )
 
-    def as_list(self) -> bytes:
+    def as_list(self, dataset: Dataset) -> bytes:
         """All of them, as `--exclude-episodes @FILE` reads them."""
         lines = (f"{one.episode}  # {', '.join(one.reasons)}\n" for one in self.worst(len(self.episodes)))
-        return _HEADING + "".join(lines).encode()
+        # Where the dataset's numbers have gaps, they could be taken for positions.
+        gaps = len(self.episodes) and dataset.episodes.numbers[-1] >= len(dataset.episodes)
+        return _HEADING + "".join(["numbers=\n" * bool(gaps), *lines]).encode()
 
     def _suspect(self, episode: int, signs: Signs) -> Suspect:
         details = {}

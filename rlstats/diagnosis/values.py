@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlstats.aliases import Flags, Floats
-from rlstats.diagnosis.hits import Hits, bounds_of, crosses, episodes_of, place_of, scaled
+from rlstats.diagnosis.hits import Hits, bounds_of, crosses, episodes_of, numbers_of, place_of, scaled
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, ColumnLabels, Finding
@@ -26,7 +26,9 @@ def damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
     if damage.gaps:
         spans = (stream.bounds.searchsorted([gap.start, gap.stop - 1], "right") - 1 for gap in damage.gaps)
         episodes = [
-            e for first, last in spans for e in stream.episodes[first : last + 1][:MAX_LISTED].tolist()
+            e
+            for first, last in spans
+            for e in numbers_of(stream, slice(first, last + 1))[:MAX_LISTED].tolist()
         ]
         yield Finding(
             FAULT,

@@ -19,7 +19,7 @@ CONSTANT_RULES = ("unit", "zero", "close", "keep", "formula")
 
 @dataclass(frozen=True)
 class Formula:
-    """How statistics turn into a shift and a divisor. docs/presets.md explains each part."""
+    """How statistics turn into a shift and a divisor. docs/reference/presets.md explains each part."""
 
     basis: str = "std"
     """Which statistics give the centre and the spread: a key of `_BASES`."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.stats.coefficients import column_mask
@@ -128,18 +129,13 @@ def along_last_axis(field: FieldStats) -> FieldStats:
     row = row_shape(field)
     if len(row) < 2:
         return field
-    width, details = (
-        row[-1],
-        {"rows": field.rows, "row_shape": row[-1:], "dtype": field.dtype, "role": field.role},
-    )
+    width = row[-1]
+    details: Json = {"rows": field.rows, "row_shape": (width,), "dtype": field.dtype, "role": field.role}
     if math.prod(field.shape[:-1]) == 1:
-        values, levels = (
-            {key: np.broadcast_to(a.ravel(), width) for key, a in one.items()}
-            for one in (field.values, field.quantiles)
-        )
+        values = {key: np.broadcast_to(array.ravel(), width) for key, array in field.values.items()}
+        levels = {key: np.broadcast_to(array.ravel(), width) for key, array in field.quantiles.items()}
         return FieldStats(field.name, (width,), values, quantiles=levels, **details)
-    pooled, starts = Moments(width), range(0, math.prod(row), width)
-    state = field.moments().state
+    pooled, starts, state = Moments(width), range(0, math.prod(field.shape), width), field.moments().state
     for start in starts:
         pooled.merge(Moments.from_state(state[:, start : start + width]))
     quantiles = {}

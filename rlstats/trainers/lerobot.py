@@ -66,8 +66,7 @@ def _write_episodes(export: Export) -> bytes:
     lines = _by_episode(file) if file else {}
     export.refuse_formula(export.renamed(_features(stats, next(iter(lines.values()), {}))))
     for name, group in stats.groups.items():
-        # Where episodes are missing from a dataset, its own numbers are the ones that LeRobot goes by.
-        number = int(group["episode_index"].min.item()) if "episode_index" in group else int(name)
+        number = int(name)
         fields = {feature: assemble(group, feature, source) for feature, source in export.sources.items()}
         lines[number] = lines.get(number, {}) | {
             key: _entry(one, quantiles=False) for key, one in fields.items()

@@ -1,4 +1,4 @@
-"""The table in docs/presets.md comes from the code. Run this file to bring it up to date."""
+"""The table in docs/reference/presets.md comes from the code. Run this file to bring it up to date."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from rlstats.stats.formula import Formula, flag
 from rlstats.stats.presets import PRESETS
 
-PAGE = Path(__file__).parents[2] / "docs" / "presets.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/presets.md"
 
 
 def current_page():

@@ -37,11 +37,12 @@ def write_arm(root, episodes, names=NAMES):
     features = {name: {"dtype": x.dtype.name, "shape": x.shape[1:] or [1]} for name, x in episodes[0].items()}
     features["action"]["names"], features["observation.state"]["names"] = names, [names[i] for i in ORDER]
     template = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+    numbered = {int(episode["episode_index"][0]): episode for episode in episodes}
     listed = [
-        {"episode_index": n, "tasks": ["pick"], "length": len(e["action"])} for n, e in enumerate(episodes)
+        {"episode_index": n, "tasks": ["pick"], "length": len(e["action"])} for n, e in numbered.items()
     ]
     (root / "data/chunk-000").mkdir(parents=True)
-    for number, episode in enumerate(episodes):
+    for number, episode in numbered.items():
         columns = {name: pa.array(x.tolist(), _arrow_type(x)) for name, x in episode.items()}
         write_table(root / template.format(episode_chunk=0, episode_index=number), pa.table(columns))
     info = {"codebase_version": "v2.1", "chunks_size": 1000, "data_path": template, "features": features}
@@ -50,7 +51,7 @@ def write_arm(root, episodes, names=NAMES):
     modality = {
         key: {n: {"start": a, "end": b} for n, (a, b) in spans.items()} for key, spans in groups.items()
     }
-    old = [{"episode_index": n, "stats": {"observation.images.top": CAMERA}} for n in range(len(episodes))]
+    old = [{"episode_index": n, "stats": {"observation.images.top": CAMERA}} for n in numbered]
     for name, lines in {
         "info.json": [info],
         "modality.json": [modality],

@@ -45,7 +45,10 @@ def command(file: str, output: str, as_json: bool, **arguments: Any) -> None:
     elif not console.state.quiet:
         echo_pairs({name: _description(field) for name, field in stats.items()})
         console.echo("\nThe trainer's default formula:")
-        for name, formula in stats.origin["formulas"].items():
+        formulas = stats.origin["formulas"]
+        if len(formulas) > 1 and len(set(map(repr, formulas.values()))) == 1:
+            formulas = {"": next(iter(formulas.values()))}
+        for name, formula in formulas.items():
             console.echo(f"  {console.printable(_flags(name, formula))}")
         console.echo(f"Wrote {console.printable(output)}")
 
@@ -56,4 +59,6 @@ def _description(field: rlstats.FieldStats) -> str:
 
 
 def _flags(field: str, formula: dict[str, Any]) -> str:
-    return shlex.join(word for part, value in formula.items() for word in (flag(part), f"{field}={value}"))
+    return shlex.join(
+        word for part, value in formula.items() for word in (flag(part), f"{field}={value}".removeprefix("="))
+    )

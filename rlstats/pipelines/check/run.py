@@ -123,7 +123,7 @@ def check(
             findings += structure.contradictions(job)
             findings = structure.changes(job) + findings
             if listed:
-                job.team.on_root(lambda: listed.write(lineup.as_list()))
+                job.team.on_root(lambda: listed.write(lineup.as_list(dataset)))
             faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
             lengths = lengths if chosen is None else lengths[chosen]
             return CheckReport(

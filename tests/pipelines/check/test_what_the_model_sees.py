@@ -1,6 +1,7 @@
 """Action chunks, stored quantiles, groups and the names of columns."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -99,3 +100,25 @@ def test_stored_quantiles_are_held_to_the_data(tmp_path, levels, moved, expected
     assert all(finding.columns == (0, 1) for finding in report.findings)
     outside = ((values < low) | (values > high)).mean(0)
     np.testing.assert_allclose(report.comparisons["observations"].outside, outside, atol=0.003)
+
+
+def test_episodes_go_by_the_datasets_own_numbers(tmp_path):
+    episodes = arm.make_episodes()
+    for episode, number in zip(episodes, (0, 2, 5, 7), strict=True):
+        episode["episode_index"][:] = number
+    episodes[1]["action"][9, 6] = np.nan
+    dataset, listed = arm.write_arm(tmp_path / "arm", episodes), tmp_path / "suspects.txt"
+    report = rlstats.check(dataset, suspects=listed)
+    (finding,) = report.findings
+    assert (finding.episodes, finding.places[0].episode, report.suspects[0].episode) == ((2,), 2, 2)
+    assert rlstats.check(dataset, exclude_episodes=f"@{listed}").steps == 40 + 5 + 48
+    rlstats.export_stats(
+        rlstats.fit(dataset, group_by="episode", nonfinite="skip"), tmp_path / "lines.jsonl", to="lerobot"
+    )
+    lines = map(json.loads, (tmp_path / "lines.jsonl").read_text().splitlines())
+    assert {line["episode_index"]: line["stats"]["action"]["count"] for line in lines} == {
+        0: [40],
+        2: [55],
+        5: [5],
+        7: [48],
+    }
