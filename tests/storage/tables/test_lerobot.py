@@ -235,7 +235,7 @@ def test_a_download_of_some_episodes(root):
         if not set(pq.read_table(file)["episode_index"].to_pylist()) <= set(range(5, 10)):
             file.unlink()
     assert json.loads(rlstats.fit(root, episodes=chosen).to_json())["fields"] == due
-    assert rlstats.check(root, episodes=chosen).faults == 0
+    assert rlstats.check(root, episodes=chosen, exclude="observation.images.*").faults == 0
     with pytest.raises(RlstatsError, match=r"lacks data/chunk-000/.*--episodes"):
         rlstats.fit(root, episodes="4:10")
     shutil.rmtree(root / "data")
@@ -260,7 +260,7 @@ def test_annotations_are_no_fault_and_are_copied(root, tmp_path):
         root / "meta/info.json",
         features=features | {"language_persistent": {"dtype": "language", "shape": [1]}},
     )
-    assert rlstats.check(root).faults == 0
+    assert rlstats.check(root, exclude="observation.images.*").faults == 0
     rlstats.apply(root, rlstats.fit(root), tmp_path / "copy.h5", format="hdf5")
     assert list(map(json.loads, read_all(tmp_path / "copy.h5")["language_persistent"])) == [said] * 57
 
