@@ -46,7 +46,7 @@ def command(file: str, output: str, as_json: bool, **arguments: Any) -> None:
         echo_pairs({name: _description(field) for name, field in stats.items()})
         console.echo("\nThe trainer's default formula:")
         formulas = stats.origin["formulas"]
-        if len(formulas) > 1 and len(set(map(repr, formulas.values()))) == 1:
+        if len(formulas) > 3 and len(set(map(repr, formulas.values()))) == 1:
             formulas = {"": next(iter(formulas.values()))}
         for name, formula in formulas.items():
             console.echo(f"  {console.printable(_flags(name, formula))}")
