@@ -19,17 +19,19 @@ from rlstats.files.documents import MAX_BYTES, read_json
 
 def dumps(value: Any, depth: int = 0) -> str:
     """One key a line, and each list of numbers on one line."""
+    if isinstance(value, np.ndarray):
+        # Most of a file with many groups. Python writes finite numbers just as JSON does, in half the time.
+        text = repr(value.tolist()) if value.dtype.kind in "iuf" else "n"
+        return compact(value) if "n" in text else text
+    if isinstance(value, str | int | float):
+        return compact(value)
     inner = "\n" + " " * (depth + 1)
     if isinstance(value, Mapping) and value:
-        items = [f"{json.dumps(str(key))}: {dumps(item, depth + 1)}" for key, item in value.items()]
+        items = [f"{compact(str(key))}: {dumps(item, depth + 1)}" for key, item in value.items()]
         return "{" + inner + f",{inner}".join(items) + inner[:-1] + "}"
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         return "[" + inner + f",{inner}".join(compact(item) for item in value) + inner[:-1] + "]"
     return compact(value)
-
-
-def compact(value: Any) -> str:
-    return json.dumps(value, allow_nan=False, default=_plain)
 
 
 def _plain(value: Any) -> Any:
@@ -40,6 +42,9 @@ def _plain(value: Any) -> Any:
     if array.dtype.kind == "f" and np.isnan(array).any():
         return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]
     return array.tolist()
+
+
+compact = json.JSONEncoder(allow_nan=False, default=_plain).encode
 
 
 read = read_json  # TRANSITIONAL

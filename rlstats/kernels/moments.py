@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Floats
 from rlstats.kernels.compiler import interpretable_kernel, kernel
 
 Table = NDArray[Any]
@@ -143,22 +143,4 @@ def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int6
                 absorb(state, column, np.float64(fold * depth), origin, offset, m2 if m2 > 0.0 else 0.0)
                 widen(state, column, np.float64(low), np.float64(high))
         row += fold * depth
-    return 1
-
-
-@kernel
-def accumulate_runs(
-    state: Floats, sums: Table, ends: Table, moved: Ints, columns: Ints, x: Table, stops: Ints, shifts: Ints
-) -> int:
-    """Like `accumulate`, but the run of rows that ends at `stops[i]` goes to `columns + shifts[i]`.
-
-    `moved` is scratch, as long as `columns`.
-    """
-    width, start = columns.shape[0], 0
-    for run in range(stops.shape[0]):
-        for i in range(width):
-            moved[i] = columns[i] + shifts[run]
-        if not accumulate(state, sums, ends, moved, x[start * width : stops[run] * width]):
-            return 0
-        start = stops[run]
     return 1

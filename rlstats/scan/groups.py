@@ -60,11 +60,21 @@ class Grouping:
                 f"each for "
                 f"every step, so its rows have no groups. Leave it out with --exclude {stream.field.name}."
             )
-        rows = np.arange(start, stop) + np.repeat(begins - bounds[:-1], lengths)
-        rows = np.minimum(rows, np.repeat(ends - 1, lengths))
-        labels = self.labels.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+        if np.array_equal(begins, bounds[:-1]) and np.array_equal(ends, bounds[1:]):
+            labels = self.labels.read(start, stop)
+        else:
+            rows = np.arange(start, stop) + np.repeat(begins - bounds[:-1], lengths)
+            rows = np.minimum(rows, np.repeat(ends - 1, lengths))
+            labels = self.labels.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
         ends, labels = Runs.of(labels)
-        return Runs(ends, self.values.searchsorted(labels))
+        return Runs(ends, _places(self.values, labels))
+
+
+def _places(values: NDArray[Any], labels: NDArray[Any]) -> Ints:
+    """Of labels among the ascending `values`. Consecutive integers, the usual case, need no search."""
+    if values.dtype.kind == "i" and int(values[-1]) - int(values[0]) == len(values) - 1:
+        return np.subtract(labels, values[0], dtype=np.int64)
+    return values.searchsorted(labels)
 
 
 def _dataset_names(arguments: Sequence[Location]) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlstats.aliases import Json
+from rlstats.aliases import Json, Shape
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.scan.combining import Section, pool, pool_episodes
@@ -79,17 +79,17 @@ def _fields(
     name, size = recipe["name"], math.prod(recipe["row_shape"])
     if not np.isfinite(total.moments.m2).all():
         raise too_large(name)
-    whole = _ranked(_field(recipe, total.whole(), recipe["rows"]), ranked.get(ranked_key(recipe, False)))
+    whole = _field(recipe, total.whole(), recipe["rows"])
+    whole = replace(whole, **_ranks(ranked.get(ranked_key(recipe, False)), whole.shape))
     _report_gaps(whole)
     groups, all_ranked = {}, ranked.get(ranked_key(recipe, True))
-    for number, group in enumerate(recipe.get("groups", ())):
-        moments = total.of_groups(number, number + 1)
-        if moments.count.any():
-            entry = _field(recipe, moments, int(total.seen[number]) // size or None)
-            names = recipe.get("group_names", {}).get(group)
-            groups[group] = _ranked(
-                replace(entry, names=tuple(names)) if names else entry, all_ranked, number
-            )
+    for number, entry in _split(whole, total.of_groups(), total.groups):
+        group, counted = recipe["groups"][number], int(entry["values"]["count"].sum())
+        rows = (int(total.seen[number]) or counted) // size
+        entry |= {"rows": rows, "skipped": rows * size - counted} | _ranks(all_ranked, whole.shape, number)
+        if names := recipe.get("group_names", {}).get(group):
+            entry["names"] = tuple(names)
+        groups[group] = FieldStats(**vars(whole) | entry)
     if weights and groups:
         if not any(weights[group] for group in groups):
             raise RlstatsError(f"{name} is only in datasets of weight 0. Leave it out with --exclude {name}.")
@@ -128,17 +128,25 @@ def _report_gaps(field: FieldStats) -> None:
         log.warning("%s: no finite value, and so no statistics, in column %s", name, empty)
 
 
-def _ranked(field: FieldStats, ranked: FieldStats | None, group: int = 0) -> FieldStats:
-    """With its own part of the quantiles of several groups."""
+def _split(whole: FieldStats, moments: Moments, groups: int) -> Iterator[tuple[int, Json]]:
+    """For each group that has values: its number, and the members of `FieldStats` that hold its moments."""
+    together = FieldStats.from_moments(whole.name, (groups, *whole.shape), moments)
+    assert together.mean_residual is not None
+    for number in np.flatnonzero(moments.count.reshape(groups, whole.count.size).any(axis=1)).tolist():
+        values = {key: array[number, ...] for key, array in together.values.items()}
+        yield number, {"values": values, "mean_residual": together.mean_residual[number, ...]}
+
+
+def _ranks(ranked: FieldStats | None, shape: Shape, group: int = 0) -> Json:
+    """The members of `FieldStats` that hold one group's part of some quantiles."""
     if ranked is None or ranked.distribution is None:
-        return field
-    own = slice(group * field.count.size, (group + 1) * field.count.size)
-    return replace(
-        field,
-        quantiles={level: row.ravel()[own].reshape(field.shape) for level, row in ranked.quantiles.items()},
-        quantile_rank_error=ranked.quantile_rank_error,
-        distribution=Distribution(ranked.distribution.columns[own]),
-    )
+        return {"quantiles": {}, "quantile_rank_error": None, "distribution": None}
+    own = slice(group * math.prod(shape), (group + 1) * math.prod(shape))
+    return {
+        "quantiles": {level: row.ravel()[own].reshape(shape) for level, row in ranked.quantiles.items()},
+        "quantile_rank_error": ranked.quantile_rank_error,
+        "distribution": Distribution(ranked.distribution.columns[own]),
+    }
 
 
 def _episodes(
@@ -156,11 +164,14 @@ def _episodes(
     for column, name in enumerate(
         ("length",) if recipe["kind"] == "length" else ("return", "discounted_return")
     ):
-        entries: dict[str | None, FieldStats] = {}
-        for slot, group in enumerate([None, *recipe.get("groups", ())]):
-            own = Moments.from_state(total.moments.state[:, [slot * total.width + column]])
-            if group is None or own.count[0]:
-                entries[group] = FieldStats.from_moments(name, (), own, rows=int(own.count[0]))
+        own = Moments.from_state(total.whole().state[:, [column]])
+        whole = FieldStats.from_moments(name, (), own, rows=int(own.count[0]))
+        entries: dict[str | None, FieldStats] = {None: whole}
+        of_groups = Moments.from_state(total.of_groups().state[:, column :: total.width])
+        for number, entry in _split(whole, of_groups, total.groups):
+            entries[recipe["groups"][number]] = FieldStats(
+                name, (), rows=int(of_groups.count[number]), **entry
+            )
         if weights:
             del entries[None]
             if any(shares := [weights[str(group)] for group in entries]):

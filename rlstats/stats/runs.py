@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.kernels.moments import LANES, accumulate_runs
-from rlstats.stats.moments import Moments, as_kernel_input
+from rlstats.kernels.moments import M2, merge_states
+from rlstats.kernels.runs import PIECE_ROWS, RUN_LANES, summarize_runs
+from rlstats.stats.moments import PARTS, Moments, as_kernel_input
 from rlstats.stats.reduction import Table
 
-# A run costs about as much to begin as this many values cost to move.
-_SHORT_RUN = 2048
+# In values. A short run costs more to begin than to move, and a long one is worth a call of its own.
+_SHORT_RUN, _LONG_RUN = 64, 1 << 16
 
 
 class Runs(NamedTuple):
@@ -29,6 +30,12 @@ class Runs(NamedTuple):
         lasts = np.flatnonzero(np.append(groups[1:] != groups[:-1], True)[: len(groups)])
         return cls(lasts + 1 if lengths is None else np.cumsum(lengths)[lasts], groups[lasts])
 
+    @property
+    def lengths(self) -> Ints:
+        lengths = self.ends.copy()
+        lengths[1:] -= self.ends[:-1]
+        return lengths
+
     def over(self, rows: range | Ints, table: Table) -> Runs:
         """For a table that was made from these ascending rows, as many of its rows from each."""
         first, last = self.ends.searchsorted([rows[0], rows[-1]], "right").tolist()
@@ -36,11 +43,11 @@ class Runs(NamedTuple):
         own = np.minimum(ends - rows[0], len(rows)) if isinstance(rows, range) else rows.searchsorted(ends)
         return Runs(own * (len(table.values) // len(rows)), self.groups[first : last + 1])
 
-    def gathered(self, table: Table) -> tuple[Table, Runs]:
+    def gathered(self, table: Table, short: int = _SHORT_RUN) -> tuple[Table, Runs]:
         """With the rows sorted by group, if runs are so short and so many that this saves time."""
-        if table.values.size >= _SHORT_RUN * len(self.ends) or len(self.ends) < 8:
+        if table.values.size >= short * len(self.ends) or len(self.ends) < 8:
             return table, self
-        lengths, low = np.diff(self.ends, prepend=0), self.groups.min()
+        lengths, low = self.lengths, self.groups.min()
         sizes = np.bincount(self.groups - low, lengths).astype(np.int64)
         present = np.flatnonzero(sizes)
         if 2 * len(present) > len(lengths):
@@ -77,21 +84,22 @@ class GroupedMoments:
     def add_runs(self, table: Table, runs: Runs, skip: bool = False) -> bool:
         """To the groups alone. Like `Moments.add`, or with `skip` like `add_finite`."""
         values, columns = table.values, table.columns + self.width
+        lengths = runs.lengths
         if skip:
-            np.add.at(self.seen, runs.groups, np.diff(runs.ends, prepend=0) * len(columns))
-        wide = values.itemsize == 8 and values.dtype.kind in "iu" and abs(values.astype(float)).max() >= 2**53
-        if wide or (skip and not np.isfinite(values).all()):
-            return all(
-                self.moments.add_finite(*run) for run in runs.split(Table(values, columns), self.width)
+            np.add.at(self.seen, runs.groups, lengths * len(columns))
+        is_short = values.size < _LONG_RUN * len(lengths) and len(columns) <= RUN_LANES
+        if is_short and _is_plain(values, skip):
+            values, size = (
+                as_kernel_input(values).ravel(),
+                int((-(-lengths // PIECE_ROWS)).sum()) * len(columns),
             )
-        values = as_kernel_input(values).ravel()
-        sums = np.empty(3 * LANES, np.int32 if values.itemsize == 1 else np.float64)
-        scratch = sums, np.empty(2 * LANES, values.dtype), np.empty_like(columns)
-        return bool(
-            accumulate_runs(
-                self.moments.state, *scratch, columns, values, runs.ends, runs.groups * self.width
-            )
-        )
+            state, places = np.empty((len(PARTS), size)), np.empty(size, np.int64)
+            scratch = np.empty(3 * RUN_LANES), np.empty(2 * RUN_LANES, values.dtype)
+            summarize_runs(values, columns, runs.ends, runs.groups * self.width, *scratch, state, places)
+            merge_states(self.moments.state, state, places)
+            return bool(np.isfinite(state[M2]).all())
+        add = self.moments.add_finite if skip else self.moments.add
+        return all(add(*run) for run in runs.split(Table(values, columns), self.width))
 
     @property
     def seen(self) -> NDArray[np.float64]:
@@ -101,6 +109,12 @@ class GroupedMoments:
     def whole(self) -> Moments:
         return Moments.from_state(self.moments.state[:, : self.width])
 
-    def of_groups(self, first: int = 0, stop: int | None = None) -> Moments:
-        stop = self.groups if stop is None else stop
-        return Moments.from_state(self.moments.state[:, self.width * (first + 1) : self.width * (stop + 1)])
+    def of_groups(self) -> Moments:
+        return Moments.from_state(self.moments.state[:, self.width : self.width * (self.groups + 1)])
+
+
+def _is_plain(values: NDArray[Any], skip: bool) -> bool:
+    """Whether all values count, and float64 holds them exactly."""
+    if values.dtype.kind == "f":
+        return not skip or bool(np.isfinite(values).all())
+    return values.itemsize < 8 or not values.size or max(-int(values.min()), int(values.max())) < 2**53
