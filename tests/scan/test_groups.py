@@ -159,7 +159,8 @@ def test_datasets_of_different_widths(two_robots):
     paths, episodes = two_robots
     options = {"group_by": "dataset", "quantiles": LEVELS}
     together = rlstats.fit(paths, **options)
-    for stats in (together, rlstats.merge([rlstats.fit(path, **options) for path in paths])):
+    alone = [rlstats.fit(path, **options) for path in paths]
+    for stats in (together, rlstats.merge(alone), rlstats.fit(paths, update=alone[0])):
         assert list(stats) == ["actions", "rewards"]
         for name, own in episodes.items():
             assert_describes(stats.group(name)["observations"], joined(own, "observations", slice(-1)))
@@ -167,8 +168,6 @@ def test_datasets_of_different_widths(two_robots):
         assert [source.path for source in stats.group("hand").sources] == [str(paths[1])]
     with pytest.raises(RlstatsError, match=r"Only its groups have it. Choose one with --group: arm, hand"):
         together["observations"]
-    grown = rlstats.fit(paths, update=rlstats.fit(paths[0], **options))
-    assert numbers_of(grown)[2] == numbers_of(together)[2]
 
 
 def test_actions_follow_a_state_of_different_widths(two_robots):
