@@ -74,7 +74,7 @@ def test_videos_are_opened_only_when_asked_for(recorded):
     ("spoil", "cause"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:2000]), "cut short or damaged"),
-        (lambda path: write_video(path, FILMS[1][:20]), "has 20 frames for 23 steps"),
+        (lambda path: write_video(path, FILMS[1][:22]), "has 22 frames for 23 steps"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda path: path.write_text("ffconcat version 1.0\nfile 0.mp4\n"), "cut short or damaged"),
         (

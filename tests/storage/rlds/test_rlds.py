@@ -65,7 +65,7 @@ def test_the_last_step_can_be_left_out(root, tmp_path):
 
 @pytest.mark.parametrize(
     ("split", "due"),
-    [("val", [6, 7]), ("all", range(8)), ("train[:50%] + val[-1:]", [0, 1, 2, 7]), ("train[2shard]", [4, 5])],
+    [("val", [6, 7]), ("all", range(8)), ("train[:45%] + val[-1:]", [0, 1, 2, 7]), ("train[2shard]", [4, 5])],
 )
 def test_splits(root, split, due):
     stats = rlstats.fit(root, split=split)
@@ -193,3 +193,12 @@ def test_features_as_tfds_once_described_them(root):
     features = old("FeaturesDict", {"steps": old("Dataset", {"feature": step, "length": None})})
     (root / "features.json").write_text(json.dumps(features))
     np.testing.assert_allclose(rlstats.fit(root)["action"].mean, joined("action").mean(0), 1e-12)
+
+
+def test_only_an_optional_feature_may_be_absent(tmp_path):
+    lacking = {key: value for key, value in EPISODES[1].items() if key != "steps/observation/clock"}
+    root = write_rlds(tmp_path / "d", {"train": [[EPISODES[0], lacking]]})
+    with pytest.raises(rlstats.RlstatsError, match=r"episode_1/observation/clock: .* the record lacks it"):
+        rlstats.fit(root)
+    retyped(root, '"zlib"', '"zlib", "optional": true')
+    assert rlstats.fit(root)["observation/clock"].rows == 5
