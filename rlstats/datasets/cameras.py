@@ -45,6 +45,7 @@ class Camera:
 
     def __init__(self, stream: Stream, stride: int = 1) -> None:
         self.stream, self.stride = stream, stride
+        self._owner = object()  # In the cache it stands for the camera, without keeping its dataset alive.
         self._footage = functools.lru_cache(maxsize=16)(lambda store, array: store.footage(array))
 
     def rows(self, start: int, stop: int) -> range:
@@ -112,8 +113,8 @@ class Camera:
 
         try:
             with open_video(clip.location) as video:
-                timeline = DECODED.get((self, clip)) or video.timeline(clip.start, clip.stop)
-                DECODED.put((self, clip), timeline, 64 * len(timeline.frames))
+                timeline = DECODED.get((self._owner, clip)) or video.timeline(clip.start, clip.stop)
+                DECODED.put((self._owner, clip), timeline, 64 * len(timeline.frames))
                 yield video, timeline
         except BadFrameError as error:
             episode = self.stream.dataset.describe_episode(self.stream.locate(piece.position).episode)
