@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import errno
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -29,6 +30,8 @@ class FileState(NamedTuple):
     """Writing or replacing the file changes it."""
     identity: Hashable
     """Equal for two names of one file."""
+    tag: str = ""
+    """What a distant place knows the content by. It stands in for bytes that would have to be fetched."""
 
 
 class Blob(ABC):
@@ -59,6 +62,45 @@ class Blob(ABC):
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
         """In the order given. A distant place may ask for them all at once."""
         return (self.read(span.start, len(span)) for span in ranges)
+
+    def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
+        """These will be read soon, from the first to the last. A distant place starts to fetch them."""
+
+    def has(self, span: range) -> bool:
+        """Whether a read would not have to wait. If it would, the bytes are sent for."""
+        return True
+
+
+class BlobReader(io.RawIOBase):
+    """Unbuffered, so it asks for no more than its user does."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob, self._offset = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        offset += (0, self._offset, self.blob.size)[whence]
+        if offset < 0:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        self._offset = offset
+        return offset
+
+    def read(self, size: int | None = -1) -> bytes:
+        content = self.blob.read_up_to(self._offset, self.blob.size if size is None or size < 0 else size)
+        self._offset += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(0, self.blob.size - self._offset)]
+        if len(out):
+            self.blob.read_into(self._offset, out)
+        self._offset += len(out)
+        return len(out)
 
 
 class Location(ABC):
@@ -125,6 +167,19 @@ class Location(ABC):
         if state is None:
             raise FileNotFoundError(errno.ENOENT, f"{self} is missing")
         return state
+
+    def states(self, files: Sequence[Location]) -> list[FileState]:
+        """Of files that lie where this does. A distant place may ask after them all at once."""
+        return [file.state() for file in files]
+
+    def allow(self, memory: int) -> None:  # noqa: B027
+        """Tell a distant place of the job's memory, which bounds the requests in flight."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """A distant place answers from what it first saw. This makes it look again."""
+
+    def raise_failure(self) -> None:  # noqa: B027
+        """Raise for a failed transfer, which a library may have taken for damage or absence."""
 
     def as_file(self) -> IO[bytes]:
         return self.open().as_file()

@@ -1,0 +1,61 @@
+"""What went wrong with a request, in our own words. A client's text may repeat a signed URL or a header."""
+
+from __future__ import annotations
+
+import re
+
+from rlstats.errors import RlstatsError
+
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
+_LATER = "Try again later."
+_NETWORK = "Check the address, the network and any proxy."
+_CAUSES = {
+    "non-partial response": "its server ignores byte ranges. Download it, or use a server that honours them.",
+    "redirect without location": "its bucket lies in another region. Set AWS_REGION.",
+    "content-length header missing": "its server does not tell its size. Download it.",
+    "account must be specified": "no storage account is named. Set AZURE_STORAGE_ACCOUNT_NAME.",
+    "offline mode": "HF_HUB_OFFLINE is set. Unset it.",
+    "certificate": "its server's certificate is not trusted. Check the address, or set SSL_CERT_FILE.",
+    "body error": f"the answer kept breaking off. {_LATER}",
+    "timed out": f"the server kept timing out. {_NETWORK}",
+    "timedout": f"the server kept timing out. {_NETWORK}",
+    "refused": f"the connection was refused. {_NETWORK}",
+    "dns error": f"its host was not found. {_NETWORK}",
+    "reset": f"the connection kept being reset. {_NETWORK}",
+    "incompletemessage": f"the connection kept being reset. {_NETWORK}",
+    "disconnected": f"the connection kept being reset. {_NETWORK}",
+}
+_NO_CREDENTIALS = re.compile(r"credential|token request|metadata\.google|169\.254\.", re.IGNORECASE)
+CHANGED = "changed while it was being read. Run again when its writer is done."
+
+
+class TransferError(RlstatsError):
+    """Bytes did not arrive, which says nothing about the data."""
+
+
+def status_of(error: BaseException) -> int | None:
+    if (response := getattr(error, "response", None)) is not None:
+        return getattr(response, "status_code", None)
+    match = _STATUS.search(str(error))
+    return int(match[1]) if match else None
+
+
+def cause_of(error: BaseException, access: str) -> str:
+    """With its remedy. `access` says how to be let in."""
+    text, status = f"{type(error).__name__}: {error}", status_of(error)
+    if _NO_CREDENTIALS.search(text.partition("status code")[0].partition(" http")[0]) and not status:
+        return f"no credentials were found. {access}"
+    if status is None:
+        known = (cause for sign, cause in _CAUSES.items() if sign in text.lower())
+        return next(known, f"the request failed ({type(error).__name__}). {_NETWORK} {access}")
+    answer = " ".join([f"HTTP {status}", *_CODE.findall(text)[:1]])
+    if status in (401, 403):
+        return f"access is denied ({answer}). {access}"
+    if status == 404:
+        return f"it was not found ({answer}). Check the URL."
+    if status == 429 or "SlowDown" in answer:
+        return f"the server kept throttling requests ({answer}). {_LATER}"
+    if status >= 500:
+        return f"the server kept failing ({answer}). {_LATER}"
+    return f"the server refused the request ({answer}). Check the URL, the endpoint and the region."
