@@ -3,8 +3,9 @@ VENV ?= .venv
 PEERS := .venv-peers
 OLD_ZARR := .venv-zarr2
 TFDS := .venv-tfds
+WEED := .seaweedfs/bin/weed
 BIN := $(VENV)/bin
-EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot,rlds,video
+EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot,remote,rlds,video
 
 .PHONY: demo test lint test-peers test-cluster fuzz bench clean
 
@@ -13,8 +14,7 @@ demo: $(VENV)/.installed
 	$(BIN)/rlstats inspect sample_data/pendulum.hdf5
 	$(BIN)/rlstats fit sample_data/pendulum.hdf5 -o demo/stats.json --quantiles --force
 	$(BIN)/rlstats apply sample_data/pendulum.hdf5 --stats demo/stats.json -o demo/pendulum.hdf5 --force
-
-test: $(VENV)/.test-tools
+test: $(VENV)/.test-tools $(WEED)
 	$(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.test-tools $(PEERS)/.installed
@@ -23,7 +23,7 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(PEERS)/bin/mypy
 	$(BIN)/lint-imports
 
-test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed
+test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED)
 	$(PEERS)/bin/pytest tests/peers --no-skips
 
 test-cluster: $(VENV)/.test-tools
@@ -32,11 +32,11 @@ test-cluster: $(VENV)/.test-tools
 fuzz: $(VENV)/.test-tools
 	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/formats/test_stats_file.py tests/index/test_damage.py
 
-bench: $(PEERS)/.installed $(TFDS)/.installed
+bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) demo dist benchmarks/data
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) .seaweedfs demo dist benchmarks/data
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -66,3 +66,7 @@ $(TFDS)/.installed: tests/requirements/tfds.txt
 	test -x $(TFDS)/bin/python || $(PYTHON) -m venv $(TFDS)
 	$(TFDS)/bin/python -m pip install --quiet -r $<
 	touch $@
+
+# A real S3 server. The tests that need it are skipped without it.
+$(WEED):
+	-micromamba create --yes --quiet --prefix ./.seaweedfs --override-channels -c conda-forge seaweedfs

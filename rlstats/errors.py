@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,12 +10,31 @@ from types import ModuleType
 from typing import Any
 
 log = logging.getLogger("rlstats")
+_LOGIN = r"(?<=://)[^\s/?#]*@"
+_QUERY = r"(://[^\s?]*)\?[^\s=]*=\S*?(?=[.,:;)'\"]*(?:\s|$))"
+
+
+def without_secrets(text: str) -> str:
+    """A URL loses its login and its query, which may be a signature."""
+    return re.sub(_QUERY, r"\1", re.sub(_LOGIN, "", text)) if "://" in text else text
+
+
+def _keep_secrets(record: logging.LogRecord) -> bool:
+    if (safe := without_secrets(text := record.getMessage())) != text:
+        record.msg, record.args = safe, ()
+    return True
+
+
+log.addFilter(_keep_secrets)
 
 
 class RlstatsError(ValueError):
     """Bad data or failed I/O. The message names the file, the field, the cause and the remedy."""
 
     exit_status = 1
+
+    def __init__(self, *words: object) -> None:
+        super().__init__(*(without_secrets(word) if isinstance(word, str) else word for word in words))
 
 
 class UsageError(RlstatsError):

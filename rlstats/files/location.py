@@ -66,6 +66,12 @@ class Blob(ABC):
     def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
         """These will be read soon, from the first to the last. A distant place starts to fetch them."""
 
+    def prefetch_whole(self) -> bool:
+        """For a file of which most is read, in no order. Whether all of it is on its way, and will be
+        kept.
+        """
+        return False
+
     def has(self, span: range) -> bool:
         """Whether a read would not have to wait. If it would, the bytes are sent for."""
         return True

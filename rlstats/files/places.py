@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,8 +18,36 @@ from rlstats.files.location import Location
 Paths = PathLike | Location | Iterable[PathLike | Location]
 
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+# What `pathlib.Path` makes of one.
+_FLATTENED_URL = re.compile(r"(s3|gs|az|hf|https?):/[^/]")
+_ANONYMOUS = ContextVar("anonymous", default=False)
+
+
+def is_url(path: object) -> bool:
+    return (
+        path.local is None if isinstance(path, Location) else isinstance(path, str) and bool(_URL.match(path))
+    )
+
+
 def locate(path: PathLike | Location) -> Location:
-    return path if isinstance(path, Location) else LocalPath(str(local_path(path)))
+    if isinstance(path, Location):
+        return path
+    if not is_url(path):
+        return LocalPath(str(local_path(path)))
+    from rlstats.files.remote.location import locate_url
+
+    return locate_url(str(path), _ANONYMOUS.get())
+
+
+@contextlib.contextmanager
+def anonymously(anonymous: bool = True) -> Iterator[None]:
+    """URLs that are located within are sent no credentials, then or later."""
+    token = _ANONYMOUS.set(bool(anonymous) or _ANONYMOUS.get())
+    try:
+        yield
+    finally:
+        _ANONYMOUS.reset(token)
 
 
 def locate_datasets(datasets: Paths) -> list[Location]:
@@ -32,4 +63,16 @@ def locate_datasets(datasets: Paths) -> list[Location]:
 
 def local_path(path: PathLike) -> Path:
     """For what can only lie on this machine, as an index does."""
+    if is_url(path):
+        raise UsageError(
+            f"{path} is a URL, where a local path is needed. Normalized copies and indices lie on this "
+            "machine: name a path here, and copy it afterwards."
+        )
+    if (flattened := _FLATTENED_URL.match(str(path))) and not os.path.lexists(f"{flattened[1]}:"):
+        raise UsageError(f"a path begins with {flattened[1]}:/. Write a URL with two slashes, and as text.")
     return Path(os.path.expanduser(path))
+
+
+def cache_folder(purpose: str) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlstats")
+    return Path(os.environ.get("RLSTATS_CACHE_DIR") or usual, purpose).expanduser().absolute()

@@ -29,7 +29,7 @@ from rlstats.files.scratch import PIECE_BYTES
 
 # A bookmark holds an inflater's state, about 100 kB. The recent ones are where reads have stopped.
 _BOOKMARKS, _RECENT_BOOKMARKS, _LEAST_SPACING = 128, 64, 2 << 20
-_INPUT_BYTES = 64 << 10
+_INPUT_BYTES, _USUAL_EXTRA_BYTES = 64 << 10, 64
 
 
 def open_archive(location: Location, blob: Blob) -> zipfile.ZipFile:
@@ -49,6 +49,13 @@ def data_offset(file: Blob, info: zipfile.ZipInfo) -> int:
     return info.header_offset + 30 + sum(lengths)
 
 
+def stored_range(info: zipfile.ZipInfo, span: range) -> range:
+    """Roughly where some of a member lies, without reading its header. It is for prefetching."""
+    header = 30 + len(info.filename) + _USUAL_EXTRA_BYTES
+    start = span.start if info.compress_type == zipfile.ZIP_STORED else 0
+    return range(info.header_offset + start, info.header_offset + header + min(span.stop, info.compress_size))
+
+
 class Member(ABC):
     """Safe under threads. Damage raises ValueError, EOFError, or what zlib and zipfile raise."""
 
@@ -66,6 +73,7 @@ class Member(ABC):
         self._read(offset, out)
 
     def _verify(self) -> None:
+        self._file.prefetch([stored_range(self._info, range(self._info.compress_size))])
         self._start = data_offset(self._file, self._info)
         checksum = size = 0
         for piece in self._first_pass():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.errors import UsageError, whole_number
+from rlstats.files.location import Location
 from rlstats.files.stopping import STOP
+from rlstats.files.waiting import WAITING_THREADS, side_by_side
 from rlstats.parallel.team import Team
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ Progress = Callable[[str, int, int], None]
 
 DEFAULT_MEMORY = 512 << 20
 _TICK_SECONDS = 0.05
+_WAITERS = 8
 
 
 @dataclass
@@ -33,11 +36,24 @@ class Job:
     memory: int = DEFAULT_MEMORY
     """The working buffers that this process may hold, in bytes."""
     progress: Progress | None = None
+    is_distant: bool = False
+    """Threads then mostly wait for bytes, so each worker has several."""
     _phase: int = 0
+
+    def reach(self, places: Iterable[Location]) -> None:
+        """Suit the work to where its data lies."""
+        for place in places:
+            place.allow(self.memory)
+            self.is_distant |= place.local is None
 
     def threads(self, bytes_each: int) -> int:
         """How many workers fit in memory; always one."""
-        return max(1, min(self.workers, self.memory // max(bytes_each, 1)))
+        workers = (
+            max(self.workers, min(_WAITERS * self.workers, WAITING_THREADS))
+            if self.is_distant
+            else self.workers
+        )
+        return max(1, min(workers, self.memory // max(bytes_each, 1)))
 
     def run(
         self,
@@ -87,7 +103,10 @@ class Job:
         rank, size = self.team.rank, self.team.size
         own = items[len(items) * rank // size : len(items) * (rank + 1) // size]
         count = max(1, min(self.threads(64 << 20), len(own) // least_each))
-        results = map_in_processes(work, own, count, self.team.poll)
+        if self.is_distant:  # Another process would not share what has been fetched.
+            results = side_by_side(work, own, self.threads(16 << 20))
+        else:
+            results = map_in_processes(work, own, count, self.team.poll)
         return [result for part in self.team.all_gather(results) for result in part]
 
 

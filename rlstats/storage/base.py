@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ Content = Literal["values", "text", "bytes", "video", "nothing"]
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
-
+_AHEAD_BYTES = 32 << 20
 # Marked as h5py marks them, so that every back end describes such rows alike.
 BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
 TEXT = np.dtype(object, metadata={"vlen": str})
@@ -74,6 +74,10 @@ class Array(NamedTuple):
     """Where the back end found the bytes, to save looking again."""
 
 
+Run = tuple[Array, int, int]
+"""Rows of an array, from the first number to the second."""
+
+
 class Tile(NamedTuple):
     """A box of an array, in the shape that it is stored in. The memory is reused for the next tile."""
 
@@ -89,9 +93,11 @@ class Store(ABC):
     """A read-only tree of arrays, safe under threads. Paths have no leading slash; the root is ""."""
 
     format: str
+    expects_most = False
+    """Whether most of its numbers are going to be read, which may decide how they are fetched."""
 
     def __init__(self, location: Location) -> None:
-        self.location = location
+        self.location, self.is_distant = location, location.local is None
         self.path: Any = location.local or location  # TRANSITIONAL
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
@@ -154,6 +160,12 @@ class Store(ABC):
         """About how much must be read to list a group's arrays, if that is more than their headers."""
         return 0
 
+    def scout(self, paths: Sequence[str]) -> None:  # noqa: B027
+        """Tell a distant store that the arrays at and below these paths will be listed."""
+
+    def prefetch(self, runs: Sequence[Run]) -> None:  # noqa: B027
+        """Tell a distant store that these rows will be read, so that it can send for them all at once."""
+
     def stored_bytes(self) -> int:
         return sum(file.state().size for file in self.files())
 
@@ -171,8 +183,11 @@ class Store(ABC):
             [slice(at, min(at + side, n)) for at in range(0, n, side)]
             for n, side in zip(spec.shape[1:], sides, strict=True)
         ]
+        stride = max(1, _AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if self.is_distant else 0
         with borrow() as scratch:
-            for top in bands:
+            for number, top in enumerate(bands):
+                if stride and not number % stride:
+                    self.prefetch([(array, max(top, start), min(top + 2 * stride * height, stop))])
                 band = slice(top, min(top + height, spec.shape[0] if spec.chunks else stop))
                 first = max(top, start)
                 for rest in itertools.product(*across):
@@ -200,6 +215,7 @@ class Store(ABC):
         return array.spec
 
     def fault(self, array: Array, cause: str) -> RlstatsError:
+        self.location.raise_failure()
         return RlstatsError(f"{self.location}: {array.path or 'data'}: {cause}")
 
     def damaged(self, array: Array, box: Box, cause: object) -> RlstatsError:

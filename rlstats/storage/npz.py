@@ -8,6 +8,7 @@ import threading
 import warnings
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
-from rlstats.files.zip_members import Member, open_archive, open_member
-from rlstats.storage.base import Array, Box, Spec, Store, piece_shape
+from rlstats.files.zip_members import Member, open_archive, open_member, stored_range
+from rlstats.storage.base import Array, Box, Run, Spec, Store, piece_shape
 
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
@@ -55,6 +56,18 @@ class NpzStore(Store):
 
     def members(self, group: str = "") -> list[str]:
         return sorted(self._groups.get(group, ()))
+
+    def scout(self, paths: Sequence[str]) -> None:
+        below = [*paths]
+        for path in below:
+            below += [f"{path}/{name}".lstrip("/") for name in self._groups.get(path, ())]
+        infos = [self._infos[path] for path in below if path in self._infos]
+        self._file.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        """Whole members, since each is checked whole before its first read."""
+        infos = [self._infos[array.path] for array, _, _ in runs if array.path not in self._members]
+        self._file.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
 
     def arrays(self, path: str = "") -> list[Array]:
         own = [Array(path, self._describe(self._infos[path]))] if path in self._infos else []

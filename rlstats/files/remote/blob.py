@@ -58,6 +58,7 @@ class RemoteBlob(Blob):
         self._extents: list[_Extent] = []
         """In order, and disjoint."""
         self._lock = threading.Lock()
+        self._is_whole = state.size <= SMALL_FILE_BYTES
 
     @property
     def size(self) -> int:
@@ -69,6 +70,15 @@ class RemoteBlob(Blob):
     def prefetch(self, ranges: Iterable[range]) -> None:
         refuse_forked(self._site.url(self._key))
         self._start([extent for span in _merged(ranges) for extent in self._cover(span, 0)])
+
+    def prefetch_whole(self) -> bool:
+        if not self._is_whole and self.size <= self._spool.capacity // 2:
+            with self._lock:
+                # Fetching the scraps again is cheaper than a request for each gap between them.
+                self._extents = [one for one in self._extents if one.stop - one.start > SMALL_FILE_BYTES]
+            self._is_whole = True
+            self._start(self._cover(range(self.size), 0), self.size)
+        return self._is_whole
 
     def has(self, span: range) -> bool:
         self._start(extents := self._cover(span, PAGE_BYTES))
@@ -130,9 +140,9 @@ class RemoteBlob(Blob):
         finally:
             extent.pending.release()
 
-    def _start(self, extents: Iterable[_Extent]) -> None:
+    def _start(self, extents: Iterable[_Extent], room: int = 0) -> None:
         """The rest start when a reader draws near."""
-        room = self._ahead
+        room = room or self._ahead
         for extent in extents:
             if room <= 0:
                 return

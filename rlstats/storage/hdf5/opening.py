@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import weakref
+from typing import Any
 
 import h5py
 
@@ -23,9 +24,9 @@ def _close_all() -> None:
         file.close()
 
 
-def open_hdf5(path: Location) -> h5py.File:
+def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
     try:
-        file = _open(path)
+        file = _open(path.local or reader or path.as_file())
     except OSError as error:
         text = str(error)
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
@@ -51,9 +52,9 @@ def open_hdf5(path: Location) -> h5py.File:
     return file
 
 
-def _open(path: Location) -> h5py.File:
+def _open(source: Any) -> h5py.File:
     # Each open dataset gets such a cache, so it is small. Without one, tiny chunks are read by the value.
-    opener = functools.partial(h5py.File, path.local or path.as_file(), "r", rdcc_nbytes=256 << 10)
+    opener = functools.partial(h5py.File, source, "r", rdcc_nbytes=256 << 10)
     try:
         return opener()
     except OSError as error:

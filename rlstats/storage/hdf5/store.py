@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cachetools
@@ -20,11 +20,12 @@ from rlstats.files.location import Blob, Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.files.stopping import stop_if_asked
 from rlstats.storage import decoders
-from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.hdf5.catalog import Catalog, decode, encode
 from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks, is_listed_rightly, portions
 from rlstats.storage.hdf5.filters import load_plugins
 from rlstats.storage.hdf5.opening import open_hdf5
+from rlstats.storage.hdf5.scouting import DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ, IndexFollower, scout
 from rlstats.storage.hdf5.sources import H5_ERRORS
 
 _REMEMBERED = 64
@@ -49,8 +50,33 @@ class Hdf5Store(Store):
     def file(self) -> h5py.File:
         with self._lock:
             if self._file is None:
-                self._file = open_hdf5(self.location)
+                self._file = open_hdf5(self.location, self._distant_reader() if self.is_distant else None)
             return self._file
+
+    def _distant_reader(self) -> IndexFollower:
+        dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if self.expects_most else DENSE_BYTES
+        scout(self.blob, [b""], dense_bytes)
+        return IndexFollower(self.blob, dense_bytes)
+
+    def scout(self, paths: Sequence[str]) -> None:
+        scout(self.blob, map(encode, paths))
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        self.blob.prefetch(span for run in runs for span in self._stored_ranges(*run))
+
+    def _stored_ranges(self, array: Array, start: int, stop: int) -> list[range]:
+        spec = array.spec
+        if type(array.address) is int:
+            row_bytes = spec.nbytes // spec.shape[0]
+            return [range(array.address + start * row_bytes, array.address + stop * row_bytes)]
+        if spec.chunks is None or spec.problem:
+            return []
+        if array.address is None and array.path not in self._tables:
+            scout(self.blob, [encode(array.path)], chunks=True)
+        table, across = self.chunk_table(array), math.prod(spec.grid[1:])
+        bands = start // spec.chunks[0], -(-stop // spec.chunks[0])
+        first, last = table[:, 0].searchsorted([band * across for band in bands])
+        return [range(offset, offset + size) for offset, size in table[first:last, 1:3].tolist()]
 
     def members(self, group: str = "") -> list[str]:
         names: list[bytes] = []
@@ -88,6 +114,7 @@ class Hdf5Store(Store):
             for name in attributes:
                 with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
                     found[name] = attributes[name]
+        self.location.raise_failure()
         return found
 
     def read_whole(self, array: Array) -> NDArray[Any]:

@@ -6,7 +6,7 @@ import os
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import deflate
 import numpy as np
@@ -15,7 +15,7 @@ from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
-from rlstats.files.zip_members import data_offset, open_archive
+from rlstats.files.zip_members import data_offset, open_archive, stored_range
 from rlstats.storage.signatures import ZARR_NODE_FILES
 
 METADATA_FILES = (*ZARR_NODE_FILES, ".zattrs")
@@ -42,6 +42,10 @@ class Keys(ABC):
     @abstractmethod
     def read(self, key: str, start: int, size: int, scratch: Scratch) -> Bytes: ...
 
+    @abstractmethod
+    def prefetch(self, wanted: Mapping[str, Sequence[range]]) -> None:
+        """Ranges of distant files. They may reach beyond the end, and the files need not exist."""
+
     def below(self, folder: str, depth: int = 0) -> Iterator[str]:
         """The keys of all files under a folder."""
         for name, is_folder in self.entries(folder):
@@ -66,6 +70,11 @@ class FolderKeys(Keys):
         out = scratch.bytes("stored", size)
         self.root.child(key).open().read_into(start, out)
         return out
+
+    def prefetch(self, wanted: Mapping[str, Sequence[range]]) -> None:
+        for key, spans in wanted.items():
+            if (file := self.root.child(key)).stat():
+                file.open().prefetch(spans)
 
 
 class ZipKeys(Keys):
@@ -113,6 +122,10 @@ class ZipKeys(Keys):
         if size == member.file_size and deflate.crc32(out) != member.CRC:
             raise ValueError("its checksum in the zip fails")
         return out
+
+    def prefetch(self, wanted: Mapping[str, Sequence[range]]) -> None:
+        known = [(self.members[key], spans) for key, spans in wanted.items() if key in self.members]
+        self._file.prefetch(stored_range(member, span) for member, spans in known for span in spans)
 
 
 def join(folder: str, name: str) -> str:

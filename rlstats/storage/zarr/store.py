@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import re
 import threading
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
 from rlstats.files.stopping import stop_if_asked
 from rlstats.storage import decoders
-from rlstats.storage.base import Array, Box, Spec, Store
+from rlstats.storage.base import Array, Box, Run, Spec, Store
 from rlstats.storage.hollow import refuse_hollow
 from rlstats.storage.signatures import ZARR_NODE_FILES
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, Keys, ZipKeys, join
@@ -37,6 +39,7 @@ from rlstats.storage.zarr.metadata import (
 
 MAX_METADATA_BYTES = 256 << 20
 _INDEX_BYTES = 16 << 20
+_WHOLE = range(MAX_METADATA_BYTES)
 _NOT_STORED = 2**64 - 1
 _CHUNK_KEY = re.compile(r"c?[0-9./]*")
 
@@ -87,7 +90,27 @@ class ZarrStore(Store):
     def members(self, group: str = "") -> list[str]:
         if self.array_metadata(group) is not None:
             return []
-        return sorted(name for name, is_folder in self.keys.entries(group) if is_folder)
+        names = sorted(name for name, is_folder in self.keys.entries(group) if is_folder)
+        if self.is_distant:
+            document = ".zarray" if self.format == "zarr2" else "zarr.json"
+            self.keys.prefetch({join(group, f"{name}/{document}"): [_WHOLE] for name in names})
+        return names
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        wanted: dict[str, list[range]] = {}
+        for array, start, stop in runs:
+            spec, recipe = array.spec, _recipe(array.spec)
+            assert spec.chunks is not None
+            tops = range(start - start % spec.chunks[0], stop, spec.chunks[0])
+            across = (range(0, n, side) for n, side in zip(spec.shape[1:], spec.chunks[1:], strict=True))
+            for origin in itertools.product(tops, *across):
+                index = tuple([at // n for at, n in zip(origin, recipe.file_shape, strict=True)])
+                key, box = join(array.path, recipe.key(index)), tuple([slice(at, at + 1) for at in origin])
+                with contextlib.suppress(*decoders.DECODING_ERRORS):  # The read will tell.
+                    offset, size = self._locate(key, spec, box, Scratch())
+                    wanted.setdefault(key, []).append(range(offset, offset + (size or 0)))
+                self.location.raise_failure()
+        self.keys.prefetch(wanted)
 
     def arrays(self, path: str = "") -> list[Array]:
         metadata = self.array_metadata(path)

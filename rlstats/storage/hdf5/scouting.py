@@ -1,0 +1,152 @@
+"""HDF5 asks for its metadata a few hundred bytes at a time, and waits for each under a global lock.
+
+For a distant file, that would be a round trip an object. So a scout first tries all objects, with a reader
+that sends for missing bytes and fails instead of waiting. All this only fetches: no result depends on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5o
+
+from rlstats.files.location import Blob, BlobReader
+from rlstats.storage.hdf5.chunks import FEW_CHUNKS
+
+# Where each member of a large group accounts for fewer of the file's bytes, it is fetched whole.
+DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ = 12 << 10, 96 << 10
+_LARGE_GROUP, _MOST_TRIES, _MOST_OBJECTS, _DEEPEST = 64, 12, 100_000, 8
+_NODE_HEAD, _SYMBOL_NODE_BYTES, _MEMBERS_A_NODE, _CHUNK_FANOUT = 24, 328, 5, 64
+# Newer indices: the inner blocks of a fractal heap, a version 2 B-tree and an extensible array.
+_INNER_BLOCKS = (b"FHIB", b"BTIN", b"EAIB", b"EASB")
+_LINK_TREES = (b"BTHD\0\5", b"BTHD\0\6")
+_BLOCK_BYTES = 4 << 10
+
+
+class IndexFollower(BlobReader):
+    """When the library reads a node of an index, this sends for the nodes below it."""
+
+    def __init__(self, blob: Blob, dense_bytes: int = DENSE_BYTES) -> None:
+        super().__init__(blob)
+        self._dense_bytes, self._followed = dense_bytes, set[int]()
+
+    def readinto(self, buffer: Any) -> int:
+        offset, count = self.tell(), super().readinto(buffer)
+        head = bytes(memoryview(buffer)[:6])
+        if head.startswith((b"TREE", *_INNER_BLOCKS, *_LINK_TREES)) and offset not in self._followed:
+            with contextlib.suppress(struct.error, EOFError, IndexError):  # Values can look like a node.
+                self._follow(offset, bytes(memoryview(buffer)[: min(count, 1 << 16)]))
+        return count
+
+    def _follow(self, offset: int, node: bytes) -> None:
+        self._followed.add(offset)
+        if node.startswith(b"TREE"):
+            self._follow_tree(node)
+        elif node.startswith(_LINK_TREES):
+            self._note_group(struct.unpack_from("<Q", node, 26)[0])
+        elif len(node) > 8:
+            # Whatever looks like an address. A wrong guess costs one small request.
+            numbers = np.ndarray(len(node) - 7, "<u8", node, strides=(1,))
+            addresses = numbers[(numbers > 1024) & (numbers < self.blob.size)][:256].tolist()
+            self.blob.prefetch(range(at, at + _BLOCK_BYTES) for at in addresses)
+
+    def _follow_tree(self, root: bytes) -> None:
+        is_group, nodes = root[4] == 0, [root]
+        key = 8 if is_group else (len(root) - _NODE_HEAD - 8 * _CHUNK_FANOUT) // (_CHUNK_FANOUT + 1)
+        for _ in range(min(root[5], _DEEPEST) if key > 0 else 0):
+            below = [at for at in _children(nodes, key) if at not in self._followed][:_MOST_OBJECTS]
+            self._followed.update(below)
+            nodes = [
+                node.tobytes() for node in self.blob.read_ranges(range(at, at + len(root)) for at in below)
+            ]
+        if is_group:
+            leaves = _children(nodes, key)
+            self._note_group(len(leaves) * _MEMBERS_A_NODE)
+            self.blob.prefetch(range(at, at + _SYMBOL_NODE_BYTES) for at in leaves)
+
+    def _note_group(self, members: int) -> None:
+        if members > _LARGE_GROUP and self.blob.size <= members * self._dense_bytes:
+            self.blob.prefetch_whole()
+
+
+def _children(nodes: Iterable[bytes], key: int) -> list[int]:
+    return [
+        struct.unpack_from("<Q", node, _NODE_HEAD + key + i * (key + 8))[0]
+        for node in nodes
+        if node.startswith(b"TREE")
+        for i in range(struct.unpack_from("<H", node, 6)[0])
+    ]
+
+
+class _Impatient(IndexFollower):
+    missed: range | None = None
+
+    def readinto(self, buffer: Any) -> int:
+        span = range(self.tell(), min(self.tell() + len(buffer), self.blob.size))
+        if not self.blob.has(span):
+            self.missed = span
+            raise BlockingIOError
+        return super().readinto(buffer)
+
+
+class _Errand(NamedTuple):
+    parent: Any
+    """None for the file's root."""
+    name: bytes
+    depth: int = 0
+    tries: int = 0
+
+
+def scout(
+    blob: Blob, paths: Iterable[bytes], dense_bytes: int = DENSE_BYTES, *, chunks: bool = False
+) -> None:
+    """Fetch the headers at and below `paths`, but for members of large groups. `chunks` adds chunk
+    indices.
+    """
+    reader, file = _Impatient(blob, dense_bytes), None
+    errands, room = [_Errand(None, path or b"/") for path in paths], _MOST_OBJECTS
+    try:
+        while errands:
+            postponed, missed = [], []
+            while errands and room:
+                errand, reader.missed = errands.pop(), None
+                try:
+                    file = file or h5py.File(reader, "r")
+                    errands += _visit(errand._replace(parent=errand.parent or file.id), chunks)
+                    room -= 1
+                except Exception as error:  # Damage is for the real read to report.
+                    if isinstance(error.__cause__, KeyboardInterrupt):
+                        raise error.__cause__ from None
+                    if reader.missed and errand.tries < _MOST_TRIES:
+                        postponed.append(errand._replace(tries=errand.tries + 1))
+                        missed.append(reader.missed)
+            for span in missed:
+                blob.read(span.stop - 1, 1)
+            errands = postponed if room else []
+    finally:
+        if file is not None:
+            file.close()
+
+
+def _visit(errand: _Errand, chunks: bool) -> list[_Errand]:
+    node = h5o.open(errand.parent, errand.name)
+    if (
+        isinstance(node, h5d.DatasetID)
+        and (properties := node.get_create_plist()).get_layout() == h5d.CHUNKED
+    ):
+        grid = (-(-n // side) for n, side in zip(node.shape, properties.get_chunk(), strict=True))
+        if chunks or math.prod(grid) <= FEW_CHUNKS:
+            node.get_num_chunks()
+    if not isinstance(node, h5g.GroupID) or errand.depth > _DEEPEST:
+        return []
+    names: list[bytes] = []
+    node.links.iterate(
+        lambda name, link: names.append(name) if link.type == h5l.TYPE_HARD else None, info=True
+    )
+    return [_Errand(node, name, errand.depth + 1) for name in names] if len(names) <= _LARGE_GROUP else []
