@@ -47,7 +47,6 @@ def sealed_environment(home, endpoint):
         "HF_HOME": f"{home}/hub",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_UPDATE_CHECK": "1",
-        "RLSTATS_CACHE_DIR": f"{home}/cache",
     }
 
 

@@ -35,6 +35,13 @@ def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) 
     console.state.quiet = quiet
 
 
+def _set_anonymous(context: click.Context, parameter: click.Parameter, anonymous: bool) -> None:
+    if anonymous:
+        from rlstats.files.places import anonymously
+
+        context.with_resource(anonymously())
+
+
 def _team(context: click.Context, parameter: click.Parameter, value: bool) -> object:
     """`main` has acted on the flag already, and left the ranks' team, if any, in the context."""
     return context.obj
@@ -49,6 +56,13 @@ force = click.option("--force", is_flag=True, help="Replace an existing output."
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet = click.option(
     "--quiet", is_flag=True, expose_value=False, callback=_set_quiet, help="Show no progress."
+)
+anonymous = click.option(
+    "--anonymous",
+    is_flag=True,
+    expose_value=False,
+    callback=_set_anonymous,
+    help="Send no credentials to URLs.",
 )
 fields = section(
     "Choosing data",
@@ -81,6 +95,7 @@ layout = section(
         help="Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
         "info or metadata. Repeats.",
     ),
+    anonymous,
 )
 episodes = section(
     "Choosing data",

@@ -32,6 +32,7 @@ from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import stamp
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, locate_datasets
+from rlstats.files.waiting import WAITING_THREADS, side_by_side
 from rlstats.parallel.job import Job, share_of
 from rlstats.selectors import matching_names
 from rlstats.storage.base import Array, Store
@@ -69,6 +70,7 @@ class Dataset:
         self.layout = layouts.named(self.sources[0].layout, self.sources[0].guess.pattern)
         self._stores: cachetools.LRUCache[int, Store] = cachetools.LRUCache(_OPEN_STORES)
         self._lock = threading.Lock()
+        self.is_distant = any(source.location.local is None for source in self.sources)
         parts = [part for found in surveys for part in found.parts]
         self._has_views = self.layout in (EPISODE_AXIS, STEP_FILES) or reading.episode_ends == BEFORE_LAST
         self.part_names = [part.name for part in parts]
@@ -155,19 +157,26 @@ class Dataset:
 
     def verify_unchanged(self, job: Job) -> None:
         """Call after reading: a file that is cut short or rewritten meanwhile can read as zeros, silently."""
-        for index in share_of(np.ones(len(self.sources), np.int64), job.team.rank, job.team.size):
-            source = self.sources[index]
-            assert source.fingerprint
-            try:
-                groups = [self.store(index).files(), *([source.linked_files] if source.linked_files else [])]
-                same = ":".join(map(stamp, groups)) == source.fingerprint.stamp
-            except (OSError, RlstatsError):
-                same = False
-            if not same:
-                raise RlstatsError(
-                    f"{source.location} changed while it was being read. Run again when its writer is done."
-                )
+        for source in self.sources if self.is_distant else ():
+            source.location.raise_failure()
+            source.location.refresh()
+        own = share_of(np.ones(len(self.sources), np.int64), job.team.rank, job.team.size)
+        side_by_side(self._verify_source, own, WAITING_THREADS if self.is_distant else 1)
         job.team.barrier()
+
+    def _verify_source(self, index: int) -> None:
+        source = self.sources[index]
+        assert source.fingerprint
+        try:
+            groups = [self.store(index).files(), *([source.linked_files] if source.linked_files else [])]
+            same = ":".join(map(stamp, groups)) == source.fingerprint.stamp
+        except (OSError, RlstatsError):
+            source.location.raise_failure()
+            same = False
+        if not same:
+            raise RlstatsError(
+                f"{source.location} changed while it was being read. Run again when its writer is done."
+            )
 
     def input_paths(self) -> list[Location]:
         """Everything that an output must not replace."""

@@ -14,8 +14,10 @@ from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, borrow
-from rlstats.storage.base import WIDE_PIECE_BYTES, Array, Store, Tile, piece_shape
+from rlstats.files.waiting import side_by_side
+from rlstats.storage.base import AHEAD_BYTES, WIDE_PIECE_BYTES, Array, Run, Store, Tile, piece_shape
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
 # These numbers shape the merge tree: changing one changes the last bits of results.
@@ -24,6 +26,7 @@ MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 4 << 20, 64 << 20, 256
 SMALL_BYTES = 128 << 10
 # Reading this much between two rows costs less than a second read.
 _NEAR_BYTES = 64 << 10
+_STORES_AHEAD = 16
 
 
 class Piece(NamedTuple):
@@ -103,10 +106,38 @@ class Stream:
                     low,
                 )
 
+    def _fetched_pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        """Distant ones are sent for in batches, one batch ahead of the reader."""
+        pieces, ready = self.pieces(start, stop), list[Piece]()
+        if not self.dataset.is_distant:
+            yield from pieces
+            return
+        while batch := self._send_for(pieces):
+            yield from ready
+            ready = batch
+        yield from ready
+
+    def _send_for(self, pieces: Iterator[Piece]) -> list[Piece]:
+        batch: list[Piece] = []
+        runs: dict[Location, tuple[Store, list[Run]]] = {}
+        room = max(1, AHEAD_BYTES // max(self.field.row_bytes, 1))
+        for piece in pieces:
+            store, array, start, stop, _ = piece
+            batch.append(piece)
+            if store.is_distant:
+                runs.setdefault(store.location, (store, []))[1].append(
+                    (array, start, min(stop, start + room))
+                )
+            room -= stop - start
+            if room <= 0 or len(runs) == _STORES_AHEAD:
+                break
+        side_by_side(lambda own: own[0].prefetch(own[1]), list(runs.values()))
+        return batch
+
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Rows in C order, in the field's dtype or that of `out`."""
         out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
-        for store, array, low, high, position in self.pieces(start, stop):
+        for store, array, low, high, position in self._fetched_pieces(start, stop):
             store.read_into(array, low, out[position - start : position - start + high - low])
         return out
 
@@ -130,7 +161,7 @@ class Stream:
         corner, capacity = (0,) * len(field.row_shape), max(1, (PIECE_BYTES + SMALL_BYTES) // field.row_bytes)
         with borrow() as scratch:
             first, held, gathered = start, 0, np.empty(0)
-            for store, array, low, high, position in self.pieces(start, stop):
+            for store, array, low, high, position in self._fetched_pieces(start, stop):
                 small = (high - low) * field.row_bytes < SMALL_BYTES
                 if held and (not small or held + high - low > capacity):
                     yield Tile((first, *corner), gathered[:held])

@@ -25,9 +25,11 @@ from rlstats.datasets.layouts.rlds import BEFORE_LAST
 from rlstats.datasets.layouts.step_files import STEP_FILES
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.roles import GivenRoles, role_of
+from rlstats.datasets.scouting import fetch_whole_if_wanted
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
 from rlstats.files.location import Location
+from rlstats.files.waiting import side_by_side, threads_for
 from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
@@ -95,16 +97,19 @@ class Survey(NamedTuple):
 
 
 def list_candidates(datasets: Sequence[Location], job: Job) -> list[Candidate]:
-    return job.team.on_root(
-        lambda: [
+    def list_all() -> list[Candidate]:
+        below = side_by_side(candidates, datasets, threads_for(*datasets))
+        return [
             Candidate(found, argument, found == named)
             for argument, named in enumerate(datasets)
-            for found in candidates(named)
+            for found in below[argument]
         ]
-    )
+
+    return job.team.on_root(list_all)
 
 
 def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> list[Survey]:
+    job.reach(datasets)
     listed = list_candidates(datasets, job)
     outlines = job.map_in_processes(functools.partial(_outline, options), listed, _FILES_FOR_A_PROCESS)
     with_data = {outline.source.argument for outline in outlines if outline}
@@ -132,7 +137,10 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
 @contextlib.contextmanager
 def _opened(path: Location, kind: str) -> Iterator[Store]:
     with io_errors(f"read {path}"), contextlib.closing(open_store(path, kind)) as store:
-        yield store
+        try:
+            yield store
+        finally:
+            path.raise_failure()
 
 
 def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
@@ -144,12 +152,15 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
         mark = fingerprint(store.files(), path) if options.fingerprints else None
         if mark and mark.digest in options.known:
             return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
+        store.expects_most = options.fingerprints and not options.reading.keys
         guess = layouts.detect(store, options.reading)
         layout = layouts.named(guess.layout, guess.pattern)
         guess = guess._replace(assumptions=(*guess.assumptions, *layout.conventions(store, options.reading)))
         parts = layout.parts(store)
+        if store.is_distant and options.fingerprints:
+            fetch_whole_if_wanted(store, layout, parts, options.reading.keys)
         now = parts if len(_batches(parts, PARTS_AT_ONCE)) < 2 else []
-        listed = [_list_part(store, layout, part) for part in now]
+        listed = _list_parts(store, layout, now)
         if len(listed) == 1:
             guess = layouts.refine(store, fields_of(listed[0]), guess, options.reading)
         surveyed = [_split_part(store, guess, options.reading, part) for part in listed]
@@ -183,10 +194,16 @@ def _survey_batch(
     _, source, parts = batch
     with _opened(source.location, source.kind) as store:
         layout = layouts.named(source.layout, source.guess.pattern)
-        listed = [_list_part(store, layout, part) for part in parts]
+        listed = _list_parts(store, layout, parts)
         return [
             _split_part(store, source.guess, options.reading, part) for part in listed
         ], store.linked_files
+
+
+def _list_parts(store: Store, layout: Layout, parts: list[Part]) -> list[PartSurvey]:
+    if store.is_distant:
+        store.scout([path for part in parts for path in part.paths])
+    return [_list_part(store, layout, part) for part in parts]
 
 
 def _list_part(store: Store, layout: Layout, part: Part) -> PartSurvey:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.files.scratch import Scratch
 from rlstats.segments import Segments
-from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.base import Array, Box, Run, Store
 
 Stores = Callable[[int], Store]
 
@@ -90,6 +90,14 @@ class ViewStore(Store):
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         (super().read_into if is_view(array) else self._own.read_into)(array, start, out)
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        own = [run for run in runs if not is_view(run[0])]
+        for array, start, stop in runs:
+            if isinstance(array.address, Unfolded):
+                touched, _ = array.address.episodes.touched(range(start, stop))
+                own.append((array.address.array, touched.start, touched.stop))
+        self._own.prefetch(own)
 
     def tile_shape(self, array: Array) -> Shape:
         if not is_view(array):

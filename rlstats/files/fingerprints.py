@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlstats.files.location import FileState, Location
-from rlstats.files.places import locate
 
 _WHOLE_BYTES, _WINDOWS, _WINDOW_BYTES = 1 << 20, 64, 16 << 10
 
@@ -17,7 +16,7 @@ _WHOLE_BYTES, _WINDOWS, _WINDOW_BYTES = 1 << 20, 64, 16 << 10
 class Fingerprint(NamedTuple):
     size: int
     digest: str
-    """Of the content, so it survives a copy or a move."""
+    """Of the content, so it survives a copy or a move, unless that is from one kind of place to another."""
     sampled: bool
     """Whether some bytes were left out of the digest."""
     stamp: str
@@ -27,8 +26,11 @@ class Fingerprint(NamedTuple):
 
 
 def stamp(files: Sequence[Location]) -> str:
-    files = [locate(file) for file in files]  # TRANSITIONAL
-    return _stamp([file.state() for file in files])
+    return _stamp(_states(files))
+
+
+def _states(files: Sequence[Location]) -> list[FileState]:
+    return files[0].states(files) if files else []
 
 
 def _stamp(states: list[FileState]) -> str:
@@ -38,13 +40,18 @@ def _stamp(states: list[FileState]) -> str:
 
 
 def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fingerprint:
-    """Hash the files' sizes, their names below `root`, and their bytes: all up to 1 MiB, else 64 samples."""
-    states = [file.state() for file in files]
+    """Hash the files' sizes, their names below `root`, and their bytes: all up to 1 MiB, else 64 samples.
+
+    For distant files, their tags take the place of the bytes.
+    """
+    states = _states(files)
     starts = [0, *itertools.accumulate(state.size for state in states)]
     names = [f"/{path}" if root and (path := file.path_below(root)) else "" for file in files]
     digest = hashlib.sha256(ascii((names, starts)).encode())
-    sampled = starts[-1] > _WHOLE_BYTES
-    windows = _samples(starts) if sampled else {i: [range(state.size)] for i, state in enumerate(states)}
+    digest.update("".join(state.tag for state in states).encode())
+    untagged = {i: [range(state.size)] for i, state in enumerate(states) if not state.tag}
+    sampled = bool(untagged) and starts[-1] > _WHOLE_BYTES
+    windows = _samples(starts) if sampled else untagged
     for index, spans in windows.items():
         for data in files[index].open().read_ranges(spans):
             digest.update(data.data)

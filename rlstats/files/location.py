@@ -37,6 +37,9 @@ class FileState(NamedTuple):
 class Blob(ABC):
     """An open file. Safe under threads, and closed with its last reference."""
 
+    is_whole = False
+    """Whether all of a distant file has been sent for."""
+
     @property
     @abstractmethod
     def size(self) -> int: ...
@@ -66,11 +69,8 @@ class Blob(ABC):
     def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
         """These will be read soon, from the first to the last. A distant place starts to fetch them."""
 
-    def prefetch_whole(self) -> bool:
-        """For a file of which most is read, in no order. Whether all of it is on its way, and will be
-        kept.
-        """
-        return False
+    def prefetch_whole(self) -> None:  # noqa: B027
+        """For a file of which most is read, in no order. It is fetched only if all of it can be kept."""
 
     def has(self, span: range) -> bool:
         """Whether a read would not have to wait. If it would, the bytes are sent for."""
@@ -186,6 +186,15 @@ class Location(ABC):
 
     def raise_failure(self) -> None:  # noqa: B027
         """Raise for a failed transfer, which a library may have taken for damage or absence."""
+
+    @property
+    def is_bucket(self) -> bool:
+        """Whether `publish` can write here. Local outputs are staged instead."""
+        return False
+
+    def publish(self, content: bytes, replace: bool) -> None:
+        """Whole or not at all. Use it through `GuardedOutput`."""
+        raise NotImplementedError
 
     def as_file(self) -> IO[bytes]:
         return self.open().as_file()

@@ -76,3 +76,8 @@ def local_path(path: PathLike) -> Path:
 def cache_folder(purpose: str) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlstats")
     return Path(os.environ.get("RLSTATS_CACHE_DIR") or usual, purpose).expanduser().absolute()
+
+
+def unpinned(recorded: str) -> str:
+    """Without its revision: a file of the Hub is the same place at every commit."""
+    return re.sub("^(hf://datasets/[^/]+/[^/@]+)@[^/]+", r"\1", recorded)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
-from rlstats.errors import RlstatsError, some, suggest
+from rlstats.errors import RlstatsError, some, suggest, without_secrets
 from rlstats.files.location import Location
+from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json, whole
 from rlstats.formats.shard import Shard
@@ -178,8 +179,9 @@ class Stats(Mapping[str, FieldStats]):
         stats_output(path, input_paths(self), force).write(self.to_json().encode())
 
     @classmethod
-    def load(cls, path: PathLike) -> Stats:
-        return _from_document(jsonfile.read(path), str(path))
+    def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
+        with anonymously(anonymous):
+            return _from_document(jsonfile.read(path), without_secrets(str(path)))
 
 
 def as_stats(stats: Stats | PathLike) -> Stats:

@@ -11,7 +11,7 @@ from rlstats.datasets.field import Field
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.errors import some
-from rlstats.files.places import Paths
+from rlstats.files.places import Paths, anonymously
 from rlstats.parallel.job import start_job
 from rlstats.selectors import Patterns
 
@@ -61,11 +61,13 @@ def inspect(
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
     roles: Roles = None,
+    anonymous: bool = False,
     workers: int | None = None,
     comm: Any = None,
 ) -> Inspection:
     """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads only flags."""
     with (
+        anonymously(anonymous),
         start_job(workers, None, comm) as job,
         open_dataset(
             datasets, job, Reading.of(layout, episode_ends, episode_pattern, roles, keys), fingerprints=False

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rlstats.aliases import PathLike
 from rlstats.errors import UsageError
+from rlstats.files.places import anonymously
 from rlstats.formats.stats import Stats, input_paths, stats_output
 from rlstats.scan.combining import combine
 from rlstats.scan.shards import with_shards_joined
@@ -20,6 +21,7 @@ def merge(
     weights: Weights = None,
     output: PathLike | None = None,
     force: bool = False,
+    anonymous: bool = False,
 ) -> Stats:
     """Combine shards, whole results or both, by true counts, and save the result if `output` is given.
 
@@ -30,7 +32,7 @@ def merge(
     if not items:
         raise UsageError("there is nothing to merge. Name one or more statistics files.")
     shares = parse_weights(weights)
-    parts = [item if isinstance(item, Stats) else Stats.load(item) for item in items]
+    parts = [item if isinstance(item, Stats) else Stats.load(item, anonymous=anonymous) for item in items]
     parts = [p if p.label != Stats.label else replace(p, label=f"input {i + 1}") for i, p in enumerate(parts)]
     parts = with_shards_joined(parts)
     if shares:
@@ -38,5 +40,6 @@ def merge(
     merged = combine(parts, shares)
     if output is not None:
         files = [item for item in items if not isinstance(item, Stats)]
-        stats_output(output, [*files, *input_paths(merged)], force).write(merged.to_json().encode())
+        with anonymously(anonymous):
+            stats_output(output, [*files, *input_paths(merged)], force).write(merged.to_json().encode())
     return merged

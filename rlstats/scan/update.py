@@ -15,6 +15,7 @@ from rlstats.datasets.dataset import Dataset, assemble
 from rlstats.datasets.survey import Source, SurveyOptions, survey
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.location import Location
+from rlstats.files.places import is_url, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
@@ -122,7 +123,7 @@ def _grown(dataset: Dataset, earlier: Stats, known: Sequence[Source]) -> dict[in
 
 
 def _path(source: Source) -> str:
-    return str(source.location.absolute())
+    return unpinned(str(source.location.absolute()))
 
 
 def _digest(source: Source) -> str:
@@ -133,8 +134,8 @@ def _digest(source: Source) -> str:
 def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
     """A whole fit would count a copy beside its original, so leaving it out must not go unsaid."""
     places = collections.Counter(record.fingerprint for record in earlier.sources)
-    paths = {record.path for record in earlier.sources}
-    for source in sorted(known, key=lambda source: str(source.location.absolute()) not in paths):
+    paths = {unpinned(record.path) for record in earlier.sources}
+    for source in sorted(known, key=lambda source: _path(source) not in paths):
         places[_digest(source)] -= 1
         if places[_digest(source)] < 0:
             log.warning(
@@ -158,14 +159,13 @@ def _warn_about_subsets(earlier: Stats, known: Sequence[Source]) -> None:
 
 def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Source]) -> None:
     by_digest = {record.fingerprint: record for record in earlier.sources}
-    by_path = {record.path: record for record in earlier.sources}
+    by_path = {unpinned(record.path): record for record in earlier.sources}
     # Where the counted files' folders are now.
     moves = {
-        (os.path.dirname(by_digest[_digest(s)].path), os.path.dirname(str(s.location.absolute())))
-        for s in known
+        (os.path.dirname(unpinned(by_digest[_digest(s)].path)), os.path.dirname(_path(s))) for s in known
     }
     for source in known:
-        record = by_path.get(str(source.location.absolute()))
+        record = by_path.get(_path(source))
         if record and record.fingerprint != _digest(source):
             raise _changed(source, record, earlier)
         _refuse_rewritten(source, by_digest[_digest(source)], earlier)
@@ -173,14 +173,19 @@ def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Sourc
     unseen: dict[str, list[SourceRecord]] = {}
     for record in earlier.sources:
         if record.fingerprint not in present:
-            unseen.setdefault(os.path.basename(record.path), []).append(record)
+            unseen.setdefault(os.path.basename(unpinned(record.path)), []).append(record)
     for source in new:
-        path = str(source.location.absolute())
+        path = _path(source)
         if path in by_path:
             raise _changed(source, by_path[path], earlier)
-        for record in unseen.get(source.location.name, ()):
-            if (os.path.dirname(record.path), os.path.dirname(path)) in moves:
+        for record in unseen.get(os.path.basename(path), ()):
+            if (os.path.dirname(unpinned(record.path)), os.path.dirname(path)) in moves:
                 raise _changed(source, record, earlier)
+            if is_url(path) or is_url(record.path):  # Their fingerprints may differ for the same bytes.
+                raise RlstatsError(
+                    f"{source.location} may be a copy of {record.path}, which {earlier.label} counted. If it "
+                    "is, name that place instead, or fit afresh. If it is new data, fit it alone and merge."
+                )
             if not os.path.exists(record.path):
                 raise RlstatsError(
                     f"{source.location} may be {record.path}, which {earlier.label} counted, moved and "
@@ -193,10 +198,7 @@ def _refuse_rewritten(source: Source, record: SourceRecord, earlier: Stats) -> N
     """A sampled fingerprint can miss a small edit, but the same inode with a new time gives it away."""
     assert source.fingerprint
     stamp = source.fingerprint.stamp
-    in_place = (
-        record.path == str(source.location.absolute())
-        and record.identity.split(":")[0] == stamp.split(":")[0]
-    )
+    in_place = record.path == _path(source) and record.identity.split(":")[0] == stamp.split(":")[0]
     if in_place and record.identity != stamp:
         raise RlstatsError(
             f"{source.location} has changed since {earlier.label} counted it: it was written to. {_REFIT}"

@@ -23,7 +23,7 @@ Content = Literal["values", "text", "bytes", "video", "nothing"]
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
-_AHEAD_BYTES = 32 << 20
+AHEAD_BYTES = 32 << 20
 # Marked as h5py marks them, so that every back end describes such rows alike.
 BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
 TEXT = np.dtype(object, metadata={"vlen": str})
@@ -183,7 +183,9 @@ class Store(ABC):
             [slice(at, min(at + side, n)) for at in range(0, n, side)]
             for n, side in zip(spec.shape[1:], sides, strict=True)
         ]
-        stride = max(1, _AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if self.is_distant else 0
+        # A single chunk gains nothing from being sent for.
+        fetches = self.is_distant and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
+        stride = max(1, AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if fetches else 0
         with borrow() as scratch:
             for number, top in enumerate(bands):
                 if stride and not number % stride:

@@ -7,16 +7,18 @@ output of the same kind is, and nothing is added that would be read as data.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, io_errors
+from rlstats.files.documents import MAX_BYTES
 from rlstats.files.location import Location
-from rlstats.files.places import local_path, locate
+from rlstats.files.places import cache_folder, is_url, local_path, locate
 from rlstats.files.staging import Stage, staged
 from rlstats.storage.registry import FORMATS, recognize
 from rlstats.storage.sidecars import is_sidecar
@@ -49,15 +51,77 @@ class GuardedOutput:
     def staged(
         self, *, resume: bool = False, keep_on: tuple[type[BaseException], ...] = ()
     ) -> contextlib.AbstractContextManager[Stage]:
+        if is_url(self.path):
+            return self._staged_for_bucket(resume, keep_on)
         return staged(self.local, self.check, force=self.force, resume=resume, keep_on=keep_on)
 
     def check(self, beside: Path | None = None) -> None:
         """Refuse the output, or a file published `beside` it. Cheap, so call it before long work."""
+        if is_url(self.path):
+            self._check_object(locate(self.path))
+            return
         path = beside or self.local
         name = self.path if path == self.local else path
         with io_errors(f"write {name}"):
             if cause := self._harm(path) or self._obstacle(path):
                 raise RlstatsError(f"{name} {cause}")
+
+    @property
+    def nearby(self) -> Path:
+        """Where the work is done. For a URL that is in the cache, where a later run finds its checkpoints."""
+        if not is_url(self.path):
+            return self.local
+        place = locate(self.path)
+        return cache_folder("outputs") / hashlib.sha256(str(place).encode()).hexdigest()[:24] / place.name
+
+    @contextlib.contextmanager
+    def _staged_for_bucket(self, resume: bool, keep_on: tuple[type[BaseException], ...]) -> Iterator[Stage]:
+        self.check()
+        try:
+            with staged(self.nearby, lambda _: None, force=True, resume=resume, keep_on=keep_on) as stage:
+                yield stage
+                members = sorted(stage.output.parent.iterdir(), key=lambda member: member == stage.output)
+                places = [locate(self.path).parent.child(member.name) for member in members]
+                for place in places:
+                    self._check_object(place)
+                for member, place in zip(members, places, strict=True):
+                    place.publish(member.read_bytes(), replace=self.force)
+                    member.unlink()
+        finally:
+            with contextlib.suppress(OSError):
+                self.nearby.parent.rmdir()
+
+    def _check_object(self, place: Location) -> None:
+        """What lies around an object may not be listed, so --force replaces only an earlier output."""
+        if not place.is_bucket:
+            raise UsageError(f"{place} can only be read. Write to a local path, s3://, gs:// or az://.")
+        inputs = [locate(one) for one in dict.fromkeys(self.inputs) if str(one).startswith(str(place)[:5])]
+        home = next((source for source in inputs if place.path_below(source)), None)
+        suffixes = tuple(end for row in FORMATS.values() for end in row.suffixes)
+        if place in inputs:
+            cause = "is an input. An input is never replaced: choose another output."
+        elif home and (place.name.lower().endswith(suffixes) or _ZARR_FILE.fullmatch(place.name)):
+            cause = f"lies inside the input {home}, and would be read as part of it. Choose another output."
+        elif str(self.path).endswith("/") or place == place.parent or place.is_folder():
+            cause = "is a folder. Name a file in it."
+        elif (state := place.stat()) is None:
+            return
+        elif not self.force:
+            cause = "already exists. Pass --force to replace it, or choose another output."
+        elif state.size > MAX_BYTES or not self._is_earlier_object(place):
+            cause = (
+                "is no earlier output of this kind, so --force does not replace it. Choose another output."
+            )
+        else:
+            return
+        raise RlstatsError(f"{place} {cause}")
+
+    def _is_earlier_object(self, place: Location) -> bool:
+        import tempfile
+
+        with io_errors(f"read {place}"), tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, place.name)).write_bytes(place.read_bytes())
+            return self.is_earlier(copy)
 
     def _harm(self, path: Path) -> str | None:
         above = {_identity(folder): folder for folder in _route(path.parent) if folder.exists()}
@@ -108,7 +172,7 @@ def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
 
 
 def _local(places: Iterable[PathLike | Location]) -> list[Path]:
-    return [path for place in dict.fromkeys(places) if (path := locate(place).local)]
+    return [path for place in dict.fromkeys(places) if not is_url(place) and (path := locate(place).local)]
 
 
 def _route(path: Path) -> list[Path]:

@@ -54,6 +54,7 @@ from rlstats_cli.wording import echo_pairs
     ),
 )
 @preset_options
+@options.anonymous
 def command(stats: str, output: str, formula: dict[str, Any], as_json: bool, **arguments: Any) -> None:
     """Write the statistics file that a trainer loads.
 

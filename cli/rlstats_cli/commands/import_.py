@@ -30,6 +30,7 @@ from rlstats_cli.wording import echo_pairs
 )
 @options.quiet
 @options.as_json
+@options.anonymous
 def command(file: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Read a trainer's statistics file, so that apply and check use a checkpoint's own numbers.
 

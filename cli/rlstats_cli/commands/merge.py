@@ -13,6 +13,7 @@ from rlstats_cli.summary import report_stats
 @options.weights
 @options.quiet
 @options.as_json
+@options.anonymous
 def command(files: tuple[str, ...], output: str, weights: str | None, force: bool, as_json: bool) -> None:
     """Combine the shards of one fit, or the statistics of different datasets, by true counts or --weights.
 

@@ -14,6 +14,7 @@ from rlstats_cli import console, options
 @options.force
 @options.quiet
 @options.as_json
+@options.anonymous
 def command(
     path: str,
     group: str | None,

@@ -58,7 +58,6 @@ class RemoteBlob(Blob):
         self._extents: list[_Extent] = []
         """In order, and disjoint."""
         self._lock = threading.Lock()
-        self._is_whole = state.size <= SMALL_FILE_BYTES
 
     @property
     def size(self) -> int:
@@ -71,14 +70,13 @@ class RemoteBlob(Blob):
         refuse_forked(self._site.url(self._key))
         self._start([extent for span in _merged(ranges) for extent in self._cover(span, 0)])
 
-    def prefetch_whole(self) -> bool:
-        if not self._is_whole and self.size <= self._spool.capacity // 2:
+    def prefetch_whole(self) -> None:
+        if not self.is_whole and self.size <= self._spool.capacity // 2:
             with self._lock:
                 # Fetching the scraps again is cheaper than a request for each gap between them.
                 self._extents = [one for one in self._extents if one.stop - one.start > SMALL_FILE_BYTES]
-            self._is_whole = True
+            self.is_whole = True
             self._start(self._cover(range(self.size), 0), self.size)
-        return self._is_whole
 
     def has(self, span: range) -> bool:
         self._start(extents := self._cover(span, PAGE_BYTES))
@@ -176,6 +174,7 @@ class RemoteBlob(Blob):
         with self._lock:
             at = bisect.bisect_left(self._extents, extent.start, key=_start_of)
             if self._extents[at : at + 1] == [extent]:
+                self.is_whole = False
                 del self._extents[at]
 
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rlstats.errors import RlstatsError, UsageError, import_extra
+from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.location import FileState
 from rlstats.files.remote.faults import CHANGED, TransferError, cause_of, status_of
 from rlstats.files.remote.transfers import Transfers, refuse_forked, setting
@@ -162,7 +162,7 @@ class Site(ABC):
         self.ask("read", key, request)
 
     def put(self, key: str, content: bytes, replace: bool) -> None:
-        raise UsageError(f"{self.url(key)} can only be read. Write to a local path, s3://, gs:// or az://.")
+        raise NotImplementedError
 
     def stat(self, key: str) -> FileState | None:
         files = self._known.files

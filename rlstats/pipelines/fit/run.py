@@ -14,7 +14,7 @@ from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.derived.chunk_options import ChunkOptions, Poses
 from rlstats.errors import UsageError, whole_number
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, locate_datasets
+from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats, input_paths, stats_output
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
@@ -63,6 +63,7 @@ def fit(
     output: PathLike | None = None,
     force: bool = False,
     resume: bool = False,
+    anonymous: bool = False,
     workers: int | None = None,
     memory: int | str | None = None,
     comm: Any = None,
@@ -76,7 +77,7 @@ def fit(
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same result.
     `progress(phase, done, total)` is told of the bytes read.
     """
-    with start_job(workers, memory, comm, progress) as job:
+    with start_job(workers, memory, comm, progress) as job, anonymously(anonymous):
         chunking = ChunkOptions.of(horizon, stride, per_step, tail, delta_from, delta_columns, relative_pose)
         options = FitOptions(
             keys=as_list(keys) or None,

@@ -55,14 +55,17 @@ class Hdf5Store(Store):
 
     def _distant_reader(self) -> IndexFollower:
         dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if self.expects_most else DENSE_BYTES
-        scout(self.blob, [b""], dense_bytes)
+        if not self.blob.is_whole:
+            scout(self.blob, [b""], dense_bytes)
         return IndexFollower(self.blob, dense_bytes)
 
     def scout(self, paths: Sequence[str]) -> None:
-        scout(self.blob, map(encode, paths))
+        if not self.blob.is_whole:
+            scout(self.blob, map(encode, paths))
 
     def prefetch(self, runs: Sequence[Run]) -> None:
-        self.blob.prefetch(span for run in runs for span in self._stored_ranges(*run))
+        if not self.blob.is_whole:
+            self.blob.prefetch(span for run in runs for span in self._stored_ranges(*run))
 
     def _stored_ranges(self, array: Array, start: int, stop: int) -> list[range]:
         spec = array.spec

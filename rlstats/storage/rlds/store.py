@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
 from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch, borrow
-from rlstats.storage.base import Array, Box, Spec, Store, is_within
+from rlstats.storage.base import Array, Box, Run, Spec, Store, is_within
 from rlstats.storage.rlds import values
 from rlstats.storage.rlds.examples import features_in
 from rlstats.storage.rlds.features import Leaf
@@ -67,6 +68,17 @@ class RldsStore(Store):
 
     def files(self) -> list[Location]:
         return [shard.location for shard in self._shards]
+
+    def scout(self, paths: Sequence[str]) -> None:
+        """A record is found through the headers before it, so its shard is read from the start."""
+        for shard in dict.fromkeys(self._place(path)[0] for path in paths if self._leaves_at(path)):
+            blob = self._file(shard).blob
+            blob.prefetch([range(blob.size)])
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        for shard, own in itertools.groupby(runs, lambda run: self._place(run[0].path)[0]):
+            places = (divmod(array.address, _SIZES) for array, _, _ in own if array.address)
+            self._file(shard).blob.prefetch(range(offset, offset + size) for offset, size in places)
 
     def listing_bytes(self, path: str) -> int:
         return self._shards[self._place(path)[0]].episode_bytes

@@ -9,6 +9,7 @@ import bisect
 import functools
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,13 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.storage.base import TEXT, Array, Spec, is_within
+from rlstats.storage.base import TEXT, Array, Run, Spec, is_within
 from rlstats.storage.footage import Footage
 from rlstats.storage.tables.columns import Column, describe, nesting, pa
 from rlstats.storage.tables.lerobot_metadata import contradictions, lacking, read_contents, read_info
 from rlstats.storage.tables.lerobot_videos import read_footage
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
-from rlstats.storage.tables.table_files import ParquetFile
+from rlstats.storage.tables.table_files import ParquetFile, prefetch_columns
 
 
 class LeRobotStore(TableStore):
@@ -89,8 +90,22 @@ class LeRobotStore(TableStore):
     def contradictions(self) -> list[str]:
         return contradictions(self.location, self._contents, self.owner) if self._info.version >= 3 else []
 
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        wanted = [
+            (self._table(number), array.spec.decoding, max(0, start - first), stop - first)
+            for array, start, stop in runs
+            for number in range(
+                bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+            )
+            for first in [self._starts[number]]
+            if self._contents.files[number] not in self._contents.absent
+        ]
+        prefetch_columns(wanted)
+
     def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
         stop = start + len(out)
+        if self.is_distant:
+            self.prefetch([(array, start, stop)])
         for number in range(
             bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
         ):

@@ -13,6 +13,7 @@ from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError, counted, some
 from rlstats.files.documents import interpreting, metadata_json, read_json_lines
 from rlstats.files.location import Location
+from rlstats.files.waiting import side_by_side, threads_for
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.tables.columns import Column
 from rlstats.storage.tables.store import disagreement
@@ -111,7 +112,7 @@ def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     tables = episode_tables(root, owner)
     ids, lengths = listed_numbers(tables, "episode_index"), listed_numbers(tables, "length")
     files = _parquet_files(root.child("data"))
-    rows = [ParquetFile(path, owner).outline()[1] for path in files]
+    rows = side_by_side(lambda path: ParquetFile(path, owner).outline()[1], files, threads_for(root))
     order = np.argsort(ids, kind="stable")
     contents = Contents(ids[order], np.cumsum(lengths[order]), files, rows)
     if (lengths >= 0).all():

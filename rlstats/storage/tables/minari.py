@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.storage.base import Array, Spec, is_within
+from rlstats.files.waiting import side_by_side, threads_for
+from rlstats.storage.base import Array, Run, Spec, is_within
 from rlstats.storage.tables.columns import Column, describe, first_row_shape, nesting, pa
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
-from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile
+from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile, prefetch_columns
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 Space = Shape | dict[str, "Space"] | list["Space"] | None
@@ -67,7 +68,7 @@ class MinariTableStore(TableStore):
             raise disagreement(
                 self.location, f"{len(folders):,} episodes", f"metadata.json says {self._episodes:,}"
             )
-        steps = sum(map(self._steps_of, range(self._episodes)))
+        steps = sum(side_by_side(self._steps_of, range(self._episodes), threads_for(self.location)))
         if steps != self._steps:
             raise disagreement(self.location, f"{steps:,} steps", f"metadata.json says {self._steps:,}")
         return sorted(f"episode_{episode}" for episode in range(self._episodes))
@@ -111,6 +112,18 @@ class MinariTableStore(TableStore):
         if missing := next((file for file in files if not file.stat()), None):
             raise RlstatsError(f"{missing} is missing. Download or copy the dataset again.")
         return files or [self.location.child("metadata.json")]
+
+    def scout(self, paths: Sequence[str]) -> None:
+        side_by_side(self.arrays, paths)
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        prefetch_columns(
+            [
+                (self._table(episode), array.spec.decoding, start, stop)
+                for array, start, stop in runs
+                if (episode := self._episode_of(array.path)) is not None
+            ]
+        )
 
     def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
         episode = self._episode_of(array.path)

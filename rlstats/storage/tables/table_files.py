@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from rlstats.files.cache import DECODED
 from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
 from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
+from rlstats.files.waiting import side_by_side
 from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
 
 BATCH_BYTES = 1 << 20
@@ -60,6 +61,10 @@ class TableFile(ABC):
     def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         """Rows `start` to `stop` in runs, not to be written to. Rows from `rows` on are padding."""
 
+    def prefetch(self, column: Column, start: int, stop: int) -> None:
+        """Send for these rows of a distant file."""
+        self.path.open().prefetch([range(self.path.state().size)])
+
     def read(self, column: Column, start: int, out: NDArray[Any], rows: int) -> None:
         done = 0
         with self.faults("/".join(column.names)):
@@ -83,6 +88,7 @@ class TableFile(ABC):
                 f"{where}: this file lacks the column. Repair it, or leave the field out with --exclude."
             ) from None
         except ARROW_ERRORS as error:
+            self.path.raise_failure()
             raise RlstatsError(f"{where} {_diagnosis(self.path, error)}") from error
 
 
@@ -196,6 +202,23 @@ class ParquetFile(TableFile):
             yield values
             start += len(values)
 
+    def prefetch(self, column: Column, start: int, stop: int) -> None:
+        with self.faults():
+            metadata, starts = DECODED.get((self._owner, self.path)) or self._open()[1]
+        groups = range(
+            bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, min(stop, starts[-1]))
+        )
+        self._send_for(column, metadata, groups)
+
+    def _send_for(self, column: Column, metadata: Any, groups: range) -> None:
+        name, schema, spans = ".".join(column.names), metadata.schema, []
+        for leaf in range(metadata.num_columns):
+            if f"{schema.column(leaf).path}.".startswith(f"{name}."):
+                for chunk in (metadata.row_group(group).column(leaf) for group in groups):
+                    first = chunk.dictionary_page_offset or chunk.data_page_offset
+                    spans.append(range(first, first + chunk.total_compressed_size))
+        self.path.open().prefetch(spans)
+
     def _stretches(self, height: int, rows: int) -> list[int]:
         """The rows at which decoding may begin: those of row groups, but no closer than a batch needs."""
         if rows <= height:
@@ -241,8 +264,10 @@ class ParquetFile(TableFile):
 
     def _cursor(self, column: Column, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
         """Batches of exactly `height` rows, but for the last. pyarrow may cut its own shorter."""
-        file, (_, starts) = self._open()
+        file, (metadata, starts) = self._open()
         groups = range(bisect.bisect_left(starts, stretch.start), bisect.bisect_left(starts, stretch.stop))
+        if self.path.local is None:
+            self._send_for(column, metadata, groups)
         held: list[NDArray[Any]] = []
         given = first = stretch.start
         for batch in file.iter_batches(height, groups, [".".join(column.names)], use_threads=False):
@@ -258,3 +283,8 @@ def _size(values: NDArray[Any]) -> int:
     if values.dtype.hasobject:
         return sum(len(row) + 128 for row in values)
     return values.nbytes
+
+
+def prefetch_columns(wanted: Sequence[tuple[TableFile, Any, int, int]]) -> None:
+    """Rows of columns of distant files, each of which has a footer to wait for."""
+    side_by_side(lambda one: one[0].prefetch(*one[1:]), [one for one in wanted if isinstance(one[1], Column)])

@@ -22,6 +22,7 @@ from rlstats.files.documents import LFS_POINTER, parse_json, refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.scratch import Scratch
 from rlstats.files.stopping import stop_if_asked
+from rlstats.files.waiting import side_by_side
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Run, Spec, Store
 from rlstats.storage.hollow import refuse_hollow
@@ -95,6 +96,9 @@ class ZarrStore(Store):
             document = ".zarray" if self.format == "zarr2" else "zarr.json"
             self.keys.prefetch({join(group, f"{name}/{document}"): [_WHOLE] for name in names})
         return names
+
+    def scout(self, paths: Sequence[str]) -> None:
+        side_by_side(self.arrays, paths)
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         wanted: dict[str, list[range]] = {}

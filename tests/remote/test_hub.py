@@ -1,0 +1,70 @@
+"""The Hub's real client, against a stand-in that pages its listings and redirects its files."""
+
+import pytest
+
+import rlstats
+import servers
+from remote.answers import fields, small_file
+from storage.tables.builders import write_lerobot
+from storage.test_every_store import EPISODES, WRITERS
+
+URL = "hf://datasets/lab/robot"
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_lerobot_without_its_videos(version, hub, tmp_path):
+    path = write_lerobot(tmp_path / "d", EPISODES, version)
+    (path / "videos").mkdir(exist_ok=True)
+    (path / "videos" / "0.mp4").write_bytes(bytes(1000))
+    commit = hub.upstream.commit(path)
+    assert fields(URL) == fields(path)
+    assert not any("mp4" in request.path for request in hub.requests)
+    assert [source.path for source in rlstats.fit(URL).sources] == [f"{URL}@{commit}"]
+
+
+def test_a_revision_and_a_path(hub, tmp_path):
+    path = WRITERS["minari parquet"](tmp_path)
+    commit = hub.upstream.commit(tmp_path, "refs/pr/1")
+    for revision in ("refs/pr/1", "refs%2Fpr%2F1", commit):
+        assert fields(f"{URL}@{revision}/d") == fields(path)
+    with pytest.raises(rlstats.RlstatsError, match="no branch, tag or commit 'v9'"):
+        rlstats.fit(f"{URL}@v9")
+    with pytest.raises(rlstats.RlstatsError, match="No such file"):
+        rlstats.fit(f"{URL}@{commit}/absent")
+
+
+def test_a_branch_that_moves_during_a_run_and_an_update_after_it(hub, tmp_path):
+    old, new, edited = (tmp_path / name for name in ("old", "new", "edited"))
+    for folder, seeds in ((old, [0]), (new, [0, 1]), (edited, [2])):
+        folder.mkdir()
+        for number, seed in enumerate(seeds):
+            small_file(folder / f"{number}.h5", seed)
+    hub.upstream.commit(old)
+    hub.fault = lambda request: "/tree/" in request.path and hub.upstream.commit(new) and None
+    earlier = rlstats.fit(URL)
+    assert earlier["x"].rows == 50_000
+    assert fields(URL, update=earlier) == fields(new, update=rlstats.fit(old))
+    hub.fault = lambda request: None
+    hub.upstream.commit(edited)
+    with pytest.raises(rlstats.RlstatsError, match="has changed since"):
+        rlstats.fit(URL, update=earlier)
+
+
+def test_the_token_opens_a_private_dataset_and_stays_with_the_hub(hub, tmp_path):
+    path, hub.upstream.private = small_file(tmp_path / "d.h5"), True
+    hub.upstream.commit(tmp_path)
+    with servers.Proxy(hub.upstream) as storage:
+        hub.upstream.storage = storage.url
+        assert fields(f"{URL}/d.h5") == fields(path)
+    assert storage.requests and servers.TOKEN not in str(storage.requests)
+    with pytest.raises(rlstats.RlstatsError, match=r"access is denied.*hf auth login"):
+        rlstats.fit(URL, anonymous=True)
+
+
+def test_a_failed_page_of_a_listing_is_no_end_of_it(hub, tmp_path):
+    hub.upstream.commit(WRITERS["hdf5 files"](tmp_path))
+    for number in range(6):
+        (tmp_path / "d" / f"{number}.txt").touch()
+    hub.fault = lambda request: 403 if "cursor" in request.path else None
+    with pytest.raises(rlstats.RlstatsError, match=r"cannot list .* access is denied"):
+        rlstats.fit(URL)
