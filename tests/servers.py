@@ -108,7 +108,7 @@ def s3_server(folder):
         process.kill()
         process.wait()
         for number in (master, volume, filer, port):
-            for left in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+            for left in Path("/tmp").glob(f"seaweedfs-*-[123]{number % 10000:04}.sock"):
                 left.unlink()
 
 
@@ -166,12 +166,13 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
     def send_file(self, path):
         content = path.read_bytes()
-        tag = f'"{path.stat().st_mtime_ns:x}"'
+        status = path.stat()
+        marks = {"ETag": f'"{status.st_mtime_ns:x}"', "Last_Modified": self.date_time_string(status.st_mtime)}
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return self.answer(200, content, ETag=tag)
+            return self.answer(200, content, **marks)
         first, last = int(wanted[1]), min(int(wanted[2]), len(content) - 1)
         extent = f"bytes {first}-{last}/{len(content)}"
-        return self.answer(206, content[first : last + 1], ETag=tag, Content_Range=extent)
+        return self.answer(206, content[first : last + 1], Content_Range=extent, **marks)
 
 
 @dataclass
@@ -209,7 +210,7 @@ class _Forwarding(_Handler):
         self.server.requests.append(request)
         time.sleep(self.server.delay)
         fault = self.server.fault(request)
-        if isinstance(fault, int):
+        if type(fault) is int:
             # As S3 does, it repeats what it was sent.
             return self.answer(fault, f"<Error>{self.path} {request.headers}</Error>".encode())
         if fault == "reset":

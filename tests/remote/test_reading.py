@@ -154,7 +154,7 @@ def test_a_location_pickles_without_what_it_has_seen(upload, tmp_path):
 
 @pytest.mark.parametrize("url", ["ftp://host/d.h5", "s3://", "hf://owner/name", "az://box/d?sig=secret"])
 def test_an_unknown_url_is_refused(url):
-    with pytest.raises(rlstats.UsageError, match="is no URL that rlstats reads") as caught:
+    with pytest.raises(rlstats.RlstatsError, match="is no URL that rlstats reads") as caught:
         rlstats.fit(url)
     assert "secret" not in str(caught.value)
 

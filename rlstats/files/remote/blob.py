@@ -79,7 +79,9 @@ class RemoteBlob(Blob):
             self._start(self._cover(range(self.size), 0), self.size)
 
     def has(self, span: range) -> bool:
-        self._start(extents := self._cover(span, PAGE_BYTES))
+        self._start(
+            extents := self._cover(range(span.start - span.start % PAGE_BYTES, span.stop), 2 * PAGE_BYTES)
+        )
         return all(extent.position is not None for extent in extents)
 
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:

@@ -11,7 +11,7 @@ _CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
 _LATER = "Try again later."
 _NETWORK = "Check the address, the network and any proxy."
 _CAUSES = {
-    "non-partial response": "its server ignores byte ranges. Download it, or use a server that honours them.",
+    "notsupportederror": "its server ignores byte ranges. Download it, or use a server that honours them.",
     "redirect without location": "its bucket lies in another region. Set AWS_REGION.",
     "content-length header missing": "its server does not tell its size. Download it.",
     "account must be specified": "no storage account is named. Set AZURE_STORAGE_ACCOUNT_NAME.",
@@ -48,7 +48,7 @@ def cause_of(error: BaseException, access: str) -> str:
         return f"no credentials were found. {access}"
     if status is None:
         known = (cause for sign, cause in _CAUSES.items() if sign in text.lower())
-        return next(known, f"the request failed ({type(error).__name__}). {_NETWORK} {access}")
+        return next(known, f"the request failed ({_gist(error)}). {_NETWORK}")
     answer = " ".join([f"HTTP {status}", *_CODE.findall(text)[:1]])
     if status in (401, 403):
         return f"access is denied ({answer}). {access}"
@@ -59,3 +59,9 @@ def cause_of(error: BaseException, access: str) -> str:
     if status >= 500:
         return f"the server kept failing ({answer}). {_LATER}"
     return f"the server refused the request ({answer}). Check the URL, the endpoint and the region."
+
+
+def _gist(error: BaseException) -> str:
+    """Of obstore's own words, those outside URLs and quotes. Other clients may show a header unquoted."""
+    words = str(error).partition("\n")[0] if type(error).__name__ == "GenericError" else type(error).__name__
+    return " ".join(re.sub(r"""\S+://\S+|["'`].*""", "", words).split())[:200]

@@ -57,7 +57,7 @@ class WebSite(Site):
         except FileNotFoundError:
             return None
         except Exception as error:
-            if self.address.signed and "non-partial response" in str(error):
+            if self.address.signed and type(error).__name__ == "NotSupportedError":
                 response = client.get(path, options={"head": True})
             elif "Content-Length" in str(error) and self._page(key) is not None:
                 return None  # A page that is made on the spot has no length.

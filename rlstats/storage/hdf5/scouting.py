@@ -145,8 +145,13 @@ def _visit(errand: _Errand, chunks: bool) -> list[_Errand]:
             node.get_num_chunks()
     if not isinstance(node, h5g.GroupID) or errand.depth > _DEEPEST:
         return []
-    names: list[bytes] = []
-    node.links.iterate(
-        lambda name, link: names.append(name) if link.type == h5l.TYPE_HARD else None, info=True
-    )
-    return [_Errand(node, name, errand.depth + 1) for name in names] if len(names) <= _LARGE_GROUP else []
+    links: list[tuple[int, bytes]] = []
+
+    def note(name: bytes, link: Any) -> None:
+        if link.type == h5l.TYPE_HARD:
+            links.append((link.u, name))
+
+    node.links.iterate(note, info=True)
+    # They are taken from the end, and what is fetched for one header may hold the next.
+    below = [_Errand(node, name, errand.depth + 1) for _, name in sorted(links, reverse=True)]
+    return below if len(below) <= _LARGE_GROUP else []
