@@ -17,6 +17,7 @@ USUAL = (
     "check",
     "cluster",
     "sampling",
+    "loader",
     "online",
     "lerobot",
     "rlds",

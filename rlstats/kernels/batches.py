@@ -22,13 +22,16 @@ ROW_SHIFT, PLACE_SHIFT, PLACES, N_STEP, RANK, RANKS = range(6)
 ROW, SLOT, START, LAST, NEXT, OUTCOME, GOAL_LINES = range(7)
 # The columns of `goals`: two cumulative probabilities, and the log of the geometric parameter or else 0.
 CURRENT, FUTURE, LOG_GEOMETRIC = range(3)
-# The columns of `views`. AT, LOW and HIGH name lines. TARGET and MASK count the bytes of a buffer.
+# The columns of `views`. AT, LOW and HIGH name lines. TARGET and MASK count the bytes of a buffer. WANTED
+# bytes
+# from WANTED_AT are asked for ahead of their use, which may be for the views that follow too.
 SOURCE, STRIDE, SIZE, AT, LOW, HIGH, BEYOND, OFFSETS, COUNT, IS_RUN, ZERO_PAD, TARGET, MASK = range(13)
+WANTED_AT, WANTED = 13, 14
 IN_ORDER, SHUFFLED, RANDOM, GIVEN = range(4)
 REFUSED = -1
 CACHE_LINE = 64
-# So many cache lines are asked for ahead of their use. A long row's later ones are left to the processor.
-_LINES_AHEAD, _LINES_A_ROW = 48, 24
+# Draws are gathered so many at a time, which keeps their rows in the cache from one view to the next.
+_TILE = 64
 
 
 @kernel
@@ -59,43 +62,52 @@ def permute(places: Ints, count: int, key: int) -> None:
     bits = 2
     while 1 << 2 * bits < count:
         bits += 1
-    mask, height = (1 << bits) - 1, max(((count - 1) >> bits) + 1, 4)
-    for i in range(places.shape[0]):
-        places[i] = feistel(places[i], bits, mask, height, key)
+    height = max(((count - 1) >> bits) + 1, 4)
+    feistel(places, bits, height, key)
     for i in range(places.shape[0]):
         while places[i] >= count:
-            places[i] = feistel(places[i], bits, mask, height, key)
+            feistel(places[i : i + 1], bits, height, key)
 
 
 @kernel
-def feistel(number: int, bits: int, mask: int, height: int, key: int) -> int:
-    high, low = number >> bits, number & mask
-    for turn in range(0, 6, 2):
-        low ^= scramble(key, 8 * high + turn) & mask
-        high += (scramble(key, 8 * low + turn + 1) >> 32) * height >> 31
-        high -= height * (high >= height)
-    return high << bits | low
+def stir(word: int) -> int:
+    """A hash of the low 32 bits, whose multiplications the processor does for many numbers at once."""
+    word = (word & 0xFFFFFFFF) * 0x21F0AAAD & 0xFFFFFFFF
+    word = (word ^ word >> 15) * 0x735A2D97 & 0xFFFFFFFF
+    return word ^ word >> 15
 
 
 @kernel
-def episode_of(episodes: Ints, guides: Ints, settings: Ints, numbering: int, number: int) -> int:
+def feistel(numbers: Ints, bits: int, height: int, key: int) -> None:
+    """Permute the numbers below `height` << `bits`."""
+    mask = (1 << bits) - 1
+    for turn in range(3):
+        first, second = scramble(key, 2 * turn), scramble(key, 2 * turn + 1)
+        for i in range(numbers.shape[0]):
+            high = numbers[i] >> bits
+            low = (numbers[i] ^ stir(high ^ first)) & mask
+            high += stir(low ^ second) * (height & 0x7FFFFFFF) >> 32
+            numbers[i] = (high - height if high >= height else high) << bits | low
+
+
+@kernel
+def episode_of(episodes: Ints, guide: Ints, shift: int, numbering: int, number: int) -> int:
     """`numbering` is ROW_END or PLACE_END."""
-    episode: int = guides[numbering, np.uint64(number >> settings[numbering])]
-    episode += episodes[np.uint64(episode), numbering] <= number
-    while episodes[np.uint64(episode), numbering] <= number:
+    episode: int = guide[np.uint64(number >> shift)]
+    episode += episodes[np.uint64(episode), np.uint64(numbering)] <= number
+    while episodes[np.uint64(episode), np.uint64(numbering)] <= number:
         episode += 1
     return episode
 
 
 @kernel
-def note(picks: Ints, n: int, at: int, episodes: Ints, episode: int, step: int) -> None:
+def note(picks: Ints, n: int, at: int, episode: Ints, step: int) -> None:
     """Write the first four lines for one draw or goal."""
-    own = np.uint64(episode)
-    first = episodes[own, FIRST_SLOT]
-    picks[np.uint64(at + ROW * n)] = episodes[own, FIRST_ROW] + step
-    picks[np.uint64(at + SLOT * n)] = first + step
-    picks[np.uint64(at + START * n)] = first
-    picks[np.uint64(at + LAST * n)] = first + episodes[own, STEPS] - 1
+    row, slot, steps = episode[FIRST_ROW], episode[FIRST_SLOT], episode[STEPS]
+    picks[np.uint64(at + ROW * n)] = row + step
+    picks[np.uint64(at + SLOT * n)] = slot + step
+    picks[np.uint64(at + START * n)] = slot
+    picks[np.uint64(at + LAST * n)] = slot + steps - 1
 
 
 @kernel
@@ -106,63 +118,59 @@ def future_step(step: int, last: int, log_geometric: float, chance: float) -> in
 
 
 @kernel
-def choose(
-    episodes: Ints, guides: Ints, settings: Ints, goals: Floats, picks: Ints, n: int, mode: int, key: int
-) -> int:
-    """From the rows or places in the first line of `picks`. NEXT gets the slot that the steps may reach."""
-    numbering = ROW_END if mode == GIVEN else PLACE_END
+def choose(episodes: Ints, guides: Ints, settings: Ints, picks: Ints, n: int, numbering: int) -> int:
+    """From the rows or places in the first line of `picks`. Until `advance`, NEXT is as far as the steps may
+    reach and OUTCOME is the episode.
+    """
+    guide, shift, n_step = guides[numbering], settings[numbering], settings[N_STEP]
     for i in range(n):
-        episode = episode_of(episodes, guides, settings, numbering, picks[i])
+        episode = episode_of(episodes, guide, shift, numbering, picks[i])
         own = episodes[np.uint64(episode)]
-        step = picks[i] - own[FIRST_ROW] if mode == GIVEN else picks[i] - own[PLACE_END] + own[STOP_DRAWN]
+        step = picks[i] - (own[FIRST_ROW] if numbering == ROW_END else own[PLACE_END] - own[STOP_DRAWN])
         if not own[FIRST_DRAWN] <= step < own[STOP_DRAWN]:
             return REFUSED
-        note(picks, n, i, episodes, episode, step)
-        picks[np.uint64(NEXT * n + i)] = own[FIRST_SLOT] + min(step + settings[N_STEP], own[REACH])
-        for goal in range(goals.shape[0]):
-            counter, chosen, at = n + 2 * (goal * n + i), episode, step
-            kind, chance = uniform(key, counter), uniform(key, counter + 1)
-            if kind >= goals[goal, FUTURE]:
-                place = min(int(chance * settings[PLACES]), settings[PLACES] - 1)
-                chosen = episode_of(episodes, guides, settings, PLACE_END, place)
-                at = place - episodes[chosen, PLACE_END] + episodes[chosen, STOP_DRAWN]
-            elif kind >= goals[goal, CURRENT]:
-                at = future_step(step, own[STOP_DRAWN] - 1, goals[goal, LOG_GEOMETRIC], chance)
-            note(picks, n, (GOAL_LINES + 4 * goal) * n + i, episodes, chosen, at)
+        picks[np.uint64(NEXT * n + i)] = own[FIRST_SLOT] + min(step + n_step, own[REACH])
+        picks[np.uint64(OUTCOME * n + i)] = episode
+        note(picks, n, i, own, step)
     return 0
+
+
+@kernel
+def choose_goals(
+    episodes: Ints,
+    guides: Ints,
+    settings: Ints,
+    goal: Floats,
+    picks: Ints,
+    n: int,
+    line: int,
+    key: int,
+    position: int,
+) -> None:
+    for i in range(n):
+        own = episodes[picks[OUTCOME * n + i]]
+        step = picks[ROW * n + i] - own[FIRST_ROW]
+        kind, chance = uniform(key, 2 * (position + i)), uniform(key, 2 * (position + i) + 1)
+        if kind >= goal[FUTURE]:
+            place = min(int(chance * settings[PLACES]), settings[PLACES] - 1)
+            own = episodes[episode_of(episodes, guides[PLACE_END], settings[PLACE_SHIFT], PLACE_END, place)]
+            step = place - own[PLACE_END] + own[STOP_DRAWN]
+        elif kind >= goal[CURRENT]:
+            step = future_step(step, own[STOP_DRAWN] - 1, goal[LOG_GEOMETRIC], chance)
+        note(picks, n, line * n + i, own, step)
 
 
 @kernel
 def advance(terminals: Flags, picks: Ints, n: int) -> None:
     """Stop NEXT after the first termination. OUTCOME is the number of steps taken, or 0 if there is one."""
+    slots, stops, outcomes = picks[SLOT * n :], picks[NEXT * n :], picks[OUTCOME * n :]
     for i in range(n):
-        prefetch(np.int64(terminals.ctypes.data) + picks[np.uint64(SLOT * n + i)])
+        prefetch(np.int64(terminals.ctypes.data) + slots[i])
     for i in range(n):
-        slot, stop = picks[np.uint64(SLOT * n + i)], picks[np.uint64(NEXT * n + i)]
-        outcome = stop - slot
-        for at in range(slot, stop):
-            if terminals[np.uint64(at)]:
-                picks[np.uint64(NEXT * n + i)], outcome = at + 1, 0
-                break
-        picks[np.uint64(OUTCOME * n + i)] = outcome
-
-
-@kernel
-def ask_for(address: int, size: int) -> None:
-    for line in range(address & -CACHE_LINE, address + size, CACHE_LINE):
-        prefetch(line)
-
-
-@kernel
-def copy_rows(source: int, stride: int, size: int, slots: Ints, target: int) -> None:
-    for i in range(slots.shape[0]):
-        # Of a size that is known when compiling, a copy is one instruction and no call.
-        if size == 1:
-            copy(target + i, source + slots[i] * stride, 1)
-        elif size == 4:
-            copy(target + 4 * i, source + slots[i] * stride, 4)
-        else:
-            copy(target + size * i, source + slots[i] * stride, size)
+        at, stop = slots[i], stops[i]
+        while at + 1 < stop and not terminals[np.uint64(at)]:
+            at += 1
+        stops[i], outcomes[i] = at + 1, 0 if terminals[np.uint64(at)] else at + 1 - slots[i]
 
 
 @kernel
@@ -185,26 +193,49 @@ def copy_window(view: Ints, offsets: Ints, slot: int, low: int, high: int, targe
 
 
 @kernel
+def ask_for(address: int, stride: int, size: int, slots: Ints) -> None:
+    for i in range(slots.shape[0]):
+        first = address + slots[i] * stride
+        # As many requests for each row, wherever it starts in a line: that keeps the loop predictable.
+        for offset in range(0, size - 1, CACHE_LINE):
+            prefetch(first + offset)
+        prefetch(first + size - 1)
+
+
+@kernel
+def copy_rows(source: int, stride: int, size: int, slots: Ints, target: int) -> None:
+    """Of a size that is known when compiling, a copy is an instruction or two, and no call."""
+    if size == 1:
+        for i in range(slots.shape[0]):
+            copy(target + i, source + slots[i] * stride, 1)
+    elif size == 4:
+        for i in range(slots.shape[0]):
+            copy(target + 4 * i, source + slots[i] * stride, 4)
+    else:
+        for i in range(slots.shape[0]):
+            copy(target + size * i, source + slots[i] * stride, size)
+
+
+@kernel
 def gather(views: Ints, offsets: Ints, picks: Ints, n: int, buffer: int) -> None:
     """A view with no COUNT is one row a draw. Any other is a window, padded outside LOW to HIGH + BEYOND."""
-    for number in range(views.shape[0]):
-        view = views[number]
-        source, stride, size, count = view[SOURCE], view[STRIDE], view[SIZE], view[COUNT]
-        slots, own = picks[view[AT] * n : (view[AT] + 1) * n], offsets[view[OFFSETS] :]
-        first = source + (own[0] * stride if count else 0)
-        wanted = min(size * (count if view[IS_RUN] else 1), _LINES_A_ROW * CACHE_LINE)
-        ahead, target = max(_LINES_AHEAD * CACHE_LINE // (wanted + CACHE_LINE), 2), buffer + view[TARGET]
-        for i in range(-ahead, n):
-            if i + ahead < n:
-                ask_for(first + slots[np.uint64(i + ahead)] * stride, wanted)
-            if i < 0:
+    for start in range(0, n, _TILE):
+        stop = min(start + _TILE, n)
+        for view in views:
+            if view[WANTED]:
+                ask_for(view[WANTED_AT], view[STRIDE], view[WANTED], picks[view[AT] * n :][start:stop])
+        for view in views:
+            slots, size, count = picks[view[AT] * n :], view[SIZE], view[COUNT]
+            target = buffer + view[TARGET]
+            if not count:
+                copy_rows(view[SOURCE], view[STRIDE], size, slots[start:stop], target + start * size)
                 continue
-            if count:
+            for i in range(start, stop):
                 low, high = picks[view[LOW] * n + i], picks[view[HIGH] * n + i] + view[BEYOND]
                 mask = buffer + view[MASK] + i * count if view[MASK] >= 0 else 0
-                copy_window(view, own, slots[i], low, high, target + i * count * size, mask)
-            else:
-                copy_rows(source, stride, size, slots[i : i + 1], target + i * size)
+                copy_window(
+                    view, offsets[view[OFFSETS] :], slots[i], low, high, target + i * count * size, mask
+                )
 
 
 @kernel
@@ -220,20 +251,26 @@ def pick(
     key: int,
     position: int,
 ) -> int:
-    """Fill `picks`, or refuse a row that is GIVEN in its first line. An epoch's places start at
-    `position`.
-    """
-    own, places = scramble(key, position), settings[PLACES]
+    """Fill `picks` with the draws from number `position` on, or refuse a row GIVEN in its first line."""
+    own, places, rank, ranks = (
+        scramble(key, settings[RANK]),
+        settings[PLACES],
+        settings[RANK],
+        settings[RANKS],
+    )
     if mode == RANDOM:
         for i in range(n):
-            picks[i] = min(int(uniform(own, i) * places), places - 1)
+            picks[i] = min(int(uniform(own, position + i) * places), places - 1)
     elif mode != GIVEN:
         for i in range(n):
-            picks[i] = (position + i) * settings[RANKS] + settings[RANK]
+            picks[i] = (position + i) * ranks + rank
         if mode == SHUFFLED:
             permute(picks[:n], places, key)
-    if choose(episodes, guides, settings, goals, picks, n, mode, scramble(own, settings[RANK])) == REFUSED:
+    if choose(episodes, guides, settings, picks, n, ROW_END if mode == GIVEN else PLACE_END) == REFUSED:
         return REFUSED
+    for goal in range(goals.shape[0]):
+        line = GOAL_LINES + 4 * goal
+        choose_goals(episodes, guides, settings, goals[goal], picks, n, line, scramble(own, -line), position)
     if settings[N_STEP]:
         advance(terminals, picks, n)
     return 0

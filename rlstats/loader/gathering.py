@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import mmap
 import resource
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ _SHARED_BYTES = 1 << 20
 # Tables that together are smaller soon lie in memory, helped by the system's reading around each fault.
 _READ_AHEAD_FROM_BYTES, _READ_AHEAD_ROW_BYTES = 1 << 30, 1 << 20
 _MOST_SIZES = 64
+# The processor itself fetches the rest of a longer run.
+_MOST_WANTED_BYTES = 1536
 
 
 class View(NamedTuple):
@@ -55,8 +59,14 @@ class Gatherer:
     def __init__(self, views: Sequence[tuple[View, Cells]]) -> None:
         self._views = views
         self._parcels = functools.lru_cache(_MOST_SIZES)(functools.partial(_parcels, views))
-        mapped = {id(cells.pages): cells.table.nbytes for _, cells in views if cells.pages}
-        self._may_wait, self._blocks_read = sum(mapped.values()) > _READ_AHEAD_FROM_BYTES, -1
+        self.row_bytes = sum(cells.size * len(view.offsets or (0,)) for view, cells in views)
+        mapped = {cells.pages for _, cells in views if cells.pages}
+        size, self._blocks_read = sum(map(len, mapped)), -1
+        self._may_wait = size > _READ_AHEAD_FROM_BYTES
+        for pages in mapped if sys.platform == "linux" and not self._may_wait else ():
+            # Rows that have left memory come back in huge pages, which are quicker to reach at random.
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
 
     def __call__(self, picks: Ints, n: int) -> Batch:
         if self._may_wait:
@@ -110,7 +120,7 @@ def _parcel(views: Sequence[tuple[View, Cells]], n: int) -> _Parcel:
         used += -(-math.prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return arrays[-1][-1]
 
-    table, offsets = [], []
+    table, offsets, wanted = [], [], _wanted(views)
     for view, cells in views:
         own, stride = view.offsets or (), cells.table.shape[1]
         axes = (n, len(own)) if own else (n,)
@@ -121,8 +131,23 @@ def _parcel(views: Sequence[tuple[View, Cells]], n: int) -> _Parcel:
                 *(view.at, view.low, view.high, view.beyond, len(offsets), len(own), is_run, view.zero_pad),
                 place(view.name, axes + cells.row_shape, cells.dtype),
                 place(view.mask_name, axes, np.dtype(bool)) if view.mask_name else -1,
+                *wanted.get(view.name, (0, 0)),
             ]
         )
         offsets += own
     fill = batches.gather_aligned.bind(np.array(table, np.int64), np.array([*offsets, 0], np.int64), n)
     return _Parcel((used + CACHE_LINE) // 8, fill, arrays)
+
+
+def _wanted(views: Sequence[tuple[View, Cells]]) -> dict[str, tuple[int, int]]:
+    """The bytes to prefetch for slot 0, as an address and a size. One view asks for all that share its
+    rows.
+    """
+    spans: dict[tuple[int, int], tuple[str, int, int]] = {}
+    for view, cells in views:
+        if cells.pages:
+            offsets, stride, origin = view.offsets or (0,), cells.table.shape[1], cells.table.ctypes.data
+            low, high = (origin + cells.offset + (view.ahead + end(offsets)) * stride for end in (min, max))
+            name, first, last = spans.get((origin, view.at), (view.name, low, high))
+            spans[origin, view.at] = name, min(first, low), max(last, high + cells.size)
+    return {name: (low, min(high - low, _MOST_WANTED_BYTES)) for name, low, high in spans.values()}

@@ -23,6 +23,8 @@ from rlstats.segments import Segments
 from rlstats.stats.bulk import aligned_empty
 from rlstats.stats.normalizer import output_dtype
 
+_AHEAD_BYTES = 512 << 10
+
 
 class BatchMaker:
     """`rows` numbers the steps of all episodes, and `share` is the rank and the number of ranks."""
@@ -60,9 +62,26 @@ class BatchMaker:
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
                 "too few for these windows or for a next observation. Shorten the steps, or pass pad='edge'."
             )
+        self._ready: dict[tuple[int, int, int, int], Batch] = {}
         self._powers = request.gamma ** np.arange(n_step + 1.0)
         views = [(view, cells[column]) for view, column in design.views]
         self._gather = Gatherer(views + (_outcomes(self._powers) if n_step else []))
+
+    def in_turn(self, n: int, mode: int, key: int, position: int, available: int) -> Batch:
+        """The same as a call, for a caller that is likely to go on through the `available` draws from here.
+
+        Small batches are made several at a time, since the interpreter's part would outlast the copying.
+        """
+        if batch := self._ready.pop((n, mode, key, position), None):
+            return batch
+        count = min(_AHEAD_BYTES // (n * (self._gather.row_bytes + 8 * self.picker.lines)), available // n)
+        if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays are to start a cache line.
+            return self(n, mode, key, position)
+        block = self(count * n, mode, key, position)
+        parts = zip(*(values.reshape(count, n, *values.shape[1:]) for values in block.values()), strict=True)
+        first, *later = (dict(zip(block, part, strict=True)) for part in parts)
+        self._ready = {(n, mode, key, position + i * n): batch for i, batch in enumerate(later, 1)}
+        return first
 
     def __call__(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:
         """As the kernel `pick` chooses them. Empty if one of the `rows` that are GIVEN cannot be drawn."""

@@ -32,7 +32,7 @@ def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, numbe
     """An index may draw a step that has no next observation or no whole window. Another takes its place."""
     draws = draw(n, CountedRandom(key, number), number)
     rows, weights = draws.rows, draws.weights
-    batch = maker(n, batches.GIVEN, key ^ 1, number, rows)
+    batch = maker(n, batches.GIVEN, key ^ 1, number * n, rows)
     if not batch:
         refused = np.flatnonzero(~maker.picker.admits(rows))
         for attempt in range(_MOST_TRIES):
@@ -51,6 +51,6 @@ def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, numbe
                 f"the index draws hardly any step but those without a next observation or a whole window, "
                 f"such as row {rows[refused[0]]}. Delete those rows from it, or build it with --window."
             )
-        batch = maker(n, batches.GIVEN, key ^ 1, number, rows)
+        batch = maker(n, batches.GIVEN, key ^ 1, number * n, rows)
     batch["weights"] = weights.astype(np.float32)
     return batch

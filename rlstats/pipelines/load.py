@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -131,12 +132,16 @@ class Loader(BatchSequence):
             )
         places = self._order.places(self._places, number)
         mode = SHUFFLED if self._order.shuffle else IN_ORDER
-        return self._maker(len(places), mode, random_key(self._seed, "epoch", epoch), places.start)
+        # Workers share out an epoch batch by batch, so each would waste most of what it made ahead.
+        available = 0 if self._worker() else self._places // self._order.ranks - places.start
+        return self._maker.in_turn(
+            len(places), mode, random_key(self._seed, "epoch", epoch), places.start, available
+        )
 
     def _sample(self, n: int, key: int, number: int) -> Batch:
-        key = random_key(key, self._order.rank)
+        key = random_key(key, self._order.rank, n)
         if self._index is None:
-            return self._maker(n, RANDOM, key, number)
+            return self._maker.in_turn(n, RANDOM, key, number * n, sys.maxsize)
         return prioritized_batch(self._maker, self._index._sample_as, n, key, number)
 
     def _shape(self) -> dict[str, Any]:

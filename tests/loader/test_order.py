@@ -156,3 +156,17 @@ def test_a_live_buffer_beside_offline_data():
     assert np.array_equal(live["discounts"], 0.5 * (live["rows"] == 0)) and live["actions"].shape == (32, 1)
     mixture.update(batch["rows"], batch["rows"] == 1, batch["source"])
     assert set(mixture.sample()["rows"][1::2]) == {1}
+
+
+def test_batches_that_are_made_ahead_are_the_same(monkeypatch):
+    write_d4rl("data.h5", [300, 1, 500])
+
+    def run():
+        loader = Loader("data.h5", 64, n_step=2, goals={"goal": Goals(0.2, 0.5, 0.3)}, rank=1, world_size=2)
+        batches = [*loader, *(loader.sample(n) for n in (64, 64, 128, 64)), *loader]
+        assert all(batch["terminals"].ctypes.data % 64 == 0 for batch in batches)
+        return [{name: values.tolist() for name, values in batch.items()} for batch in batches]
+
+    ahead = run()
+    monkeypatch.setattr("rlstats.loader.maker._AHEAD_BYTES", 0)
+    assert run() == ahead

@@ -28,6 +28,7 @@ OPTIONS = {
     "cluster": ONE_ROUND,
     "growth": [],
     "sampling": [],
+    "loader": ["large", "hopper", "images", *ONE_ROUND],
     "online": [],
     "lerobot": [],
     "rlds": ONE_ROUND,
