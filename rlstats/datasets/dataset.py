@@ -8,7 +8,6 @@ import gc
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cachetools
 import numpy as np
@@ -191,10 +190,6 @@ class Dataset:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def as_paths(datasets: Paths) -> list[Any]:  # TRANSITIONAL: use places.locate_datasets
-    return [location.local or location for location in locate_datasets(datasets)]
 
 
 def open_dataset(

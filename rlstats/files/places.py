@@ -50,6 +50,10 @@ def anonymously(anonymous: bool = True) -> Iterator[None]:
         _ANONYMOUS.reset(token)
 
 
+def is_anonymous() -> bool:
+    return _ANONYMOUS.get()
+
+
 def locate_datasets(datasets: Paths) -> list[Location]:
     # An open file or a dict of arrays is a mapping, whose keys would pass for paths.
     several = isinstance(datasets, Iterable) and not isinstance(datasets, str | bytes | Mapping)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -79,7 +78,7 @@ def update_from_files(
 def _beside(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
     """An output that may replace neither the index nor its dataset, nor land inside them."""
     folder, named = index._folder, index._dataset
-    inputs: list[Path | Location] = [folder.path, *folder.dataset_paths()]
+    inputs: list[PathLike | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:
         inputs += locate_datasets(named)
     is_earlier = has_suffix(".npz", ".npy")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, PathLike
-from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
+from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
-from rlstats.files.places import Paths
+from rlstats.files.location import Location
+from rlstats.files.places import Paths, anonymously, is_anonymous, local_path, locate_datasets
 from rlstats.files.staging import Stage, flush
 from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
@@ -61,6 +61,7 @@ def build_index(
     episode_pattern: str | None = None,
     roles: Roles = None,
     force: bool = False,
+    anonymous: bool = False,
     workers: int | None = None,
     memory: int | str | None = None,
     comm: Any = None,
@@ -74,12 +75,12 @@ def build_index(
     that aw uses. Rows outside `episodes` or `split` keep their numbers and are never drawn, and nor,
     with `nonfinite="skip"`, are those whose score is NaN or infinite. Such a reward adds nothing to a return.
     """
-    with start_job(workers, memory, comm, progress) as job:
-        scheme, paths = Scheme.parse(by, alpha, epsilon, temperature, top), as_paths(datasets)
+    with start_job(workers, memory, comm, progress) as job, anonymously(anonymous):
+        scheme, paths = Scheme.parse(by, alpha, epsilon, temperature, top), locate_datasets(datasets)
         keys, exclude = as_list(keys), as_list(exclude)
         shares = _checked_shares(dataset_weights, len(paths))
         _check_options(scheme, window, numbering, nonfinite, keys + exclude)
-        target = GuardedOutput(output, [*paths, *filter(None, [scheme.file])], force, is_index)
+        target = GuardedOutput(local_path(output), [*paths, *filter(None, [scheme.file])], force, is_index)
         job.team.on_root(target.check)
         said = Reading.of(layout, episode_ends, episode_pattern, roles, [*keys, *filter(None, [scheme.key])])
         with open_dataset(paths, job, said) as dataset:
@@ -108,6 +109,7 @@ def build_index(
             )
             reading = replace(said, layout=dataset.layout.name).record() | _given(
                 numbering=numbering,
+                credentials="none" if is_anonymous() and dataset.is_distant else None,
                 rows_of=None if dataset.has_episodes else scheme.key,
             )
             settings = {
@@ -207,12 +209,12 @@ def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> N
             )
 
 
-def _recorded(paths: list[Path], output: PathLike) -> list[str]:
+def _recorded(datasets: list[Location], output: Path) -> Iterator[str]:
     """Relative where the dataset lies under the index's folder, so that the two can be moved together."""
-    home = Path(os.path.abspath(output)).parent.resolve()
-    places = [Path(os.path.abspath(path)) for path in paths]
-    places = [place.parent.resolve() / place.name for place in places]
-    return [str(place.relative_to(home) if place.is_relative_to(home) else place) for place in places]
+    home = output.parent.resolve()
+    for dataset in (dataset.absolute() for dataset in datasets):
+        place = dataset.local and dataset.local.parent.resolve() / dataset.name
+        yield str(place.relative_to(home) if place and place.is_relative_to(home) else place or dataset)
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import numpy as np
 from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
 from rlstats.files.locks import Lock
-from rlstats.files.places import local_path
+from rlstats.files.places import is_url, local_path
 from rlstats.files.staging import flush_one
 from rlstats.index import arrays, locks
 from rlstats.index.arrays import ArrayFile
@@ -55,8 +55,8 @@ class IndexFolder:
     def has_unsaved_changes(self) -> bool:
         return bool(self._unsaved.updates)
 
-    def dataset_paths(self) -> list[Path]:
-        return [self.path.parent / part.path for part in self.header.datasets]
+    def dataset_paths(self) -> list[Path | str]:
+        return [p.path if is_url(p.path) else self.path.parent / p.path for p in self.header.datasets]
 
     def episodes(self) -> Segments:
         """Checked on first use, so that opening stays instant with any number of episodes."""

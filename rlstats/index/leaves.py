@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Flags, Floats
 from rlstats.errors import RlstatsError
+from rlstats.files.location import Location
 from rlstats.index.priorities import IndexBuild, Priorities
 from rlstats.index.writer import IndexWriter
 from rlstats.sampling.schemes import Scheme
@@ -19,7 +19,7 @@ from rlstats.segments import Segments
 class DatasetShares(NamedTuple):
     """The DATASET arguments."""
 
-    paths: list[Path]
+    paths: list[Location]
     rows: Segments
     shares: Floats | None
     """Of the draws. Without them, all rows compete alike."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, as_paths, open_dataset
+from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.errors import RlstatsError
-from rlstats.files.places import Paths
+from rlstats.files.location import Location
+from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.index.folder import IndexFolder
 from rlstats.index.header import FileEntry, Header
 from rlstats.loader.columns import Slots
@@ -26,13 +26,15 @@ class IndexedDataset:
     label: str
     header: Header
     ends: Ints
-    paths: list[Path]
+    paths: list[Location]
 
     @classmethod
     def of(cls, folder: IndexFolder, datasets: Paths | None) -> IndexedDataset:
-        paths = folder.dataset_paths() if datasets is None else [p.absolute() for p in as_paths(datasets)]
+        with anonymously(folder.header.reading.get("credentials") == "none"):
+            named = locate_datasets(folder.dataset_paths() if datasets is None else datasets)
+        paths = [location.absolute() for location in named]
         for path in paths if datasets is None else ():
-            if not path.exists():
+            if path.local and not path.local.exists():
                 raise RlstatsError(
                     f"{folder.label} was built from {path}, which is not there. Say where it is now, with "
                     "PriorityIndex.open(..., dataset=PATH)."

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.locks import Lock
+from rlstats.files.places import cache_folder
 from rlstats.files.staging import flush_one
 
 _ABOUT, _LOCK, _TABLE, _PARTIAL = "about.json", "lock", ".table", ".partial"
@@ -42,8 +43,7 @@ class CacheEntry(NamedTuple):
 
 
 def cache_home() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlstats")
-    return Path(os.environ.get("RLSTATS_CACHE_DIR") or usual, "decoded").expanduser().absolute()
+    return cache_folder("decoded")
 
 
 class CacheFolder:

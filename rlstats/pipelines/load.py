@@ -17,7 +17,7 @@ from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.errors import UsageError
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, locate_datasets
+from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
@@ -69,13 +69,16 @@ class Loader(BatchSequence):
         episode_ends: str | None = None,
         episode_pattern: str | None = None,
         roles: Roles = None,
+        anonymous: bool = False,
         progress: Progress | None = None,
         **parts: Any,
     ) -> None:
+        with anonymously(anonymous):
+            loaded = None if stats is None else as_stats(stats)
         request = BatchRequest(
             tuple(as_list(keys)),
             tuple(as_list(exclude)),
-            None if stats is None else as_stats(stats),
+            loaded,
             checked_formula(stats, preset, parts),
             0 if n_step is None else check_count("n_step", n_step),
             gamma,
@@ -90,7 +93,8 @@ class Loader(BatchSequence):
             split,
             episodes_text(exclude_episodes, "--exclude-episodes"),
         )
-        self._open(_Supply.checked(source, reading, choice, order), request, order, seed, progress)
+        with anonymously(anonymous):
+            self._open(_Supply.checked(source, reading, choice, order), request, order, seed, progress)
 
     def _open(
         self,

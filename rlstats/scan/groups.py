@@ -17,6 +17,7 @@ from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
+from rlstats.files.places import unpinned
 from rlstats.parallel.job import Job
 from rlstats.stats.runs import Runs
 from rlstats.storage.discovery import natural_key
@@ -79,7 +80,9 @@ def _places(values: NDArray[Any], labels: NDArray[Any]) -> Ints:
 
 def _dataset_names(arguments: Sequence[Location]) -> list[str]:
     """Their stems. Equal stems take on the folders above them, or else their suffixes, until they differ."""
-    paths = [PurePosixPath(str(argument.absolute())) for argument in arguments]
+    texts = [str(argument.absolute()) for argument in arguments]
+    bare = list(map(unpinned, texts))
+    paths = list(map(PurePosixPath, bare if len(set(bare)) == len(bare) else texts))
 
     def ways(path: PurePosixPath) -> Iterator[str]:
         stem = PurePosixPath(

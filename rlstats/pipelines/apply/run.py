@@ -23,7 +23,7 @@ from rlstats.datasets.normalized import open_as_fitted, read_records
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location
-from rlstats.files.places import locate_datasets
+from rlstats.files.places import anonymously, locate_datasets
 from rlstats.files.scratch import Scratch
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
@@ -55,6 +55,7 @@ def apply(
     compression: str | None = None,
     force: bool = False,
     resume: bool = False,
+    anonymous: bool = False,
     workers: int | None = None,
     memory: int | str | None = None,
     comm: Any = None,
@@ -69,7 +70,11 @@ def apply(
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same result.
     `progress(phase, done, total)` is told of the bytes written.
     """
-    with start_job(workers, memory, comm, progress) as job, contextlib.ExitStack() as stack:
+    with (
+        start_job(workers, memory, comm, progress) as job,
+        anonymously(anonymous),
+        contextlib.ExitStack() as stack,
+    ):
         formula = parts | ({} if preset is None else {"preset": preset})
         _check_usage(stats, inverse, returns_to_go, nonfinite, bool(formula or as_list(keys) or dtype))
         if group is not None and stats is None:
@@ -83,8 +88,8 @@ def apply(
         ]
         # Which folders may be replaced is known only once the dataset is open.
         guard = GuardedOutput(output, inputs, force, Path.is_dir, sealed=inputs)
-        job.team.on_root(guard.check)
         target = guard.local
+        job.team.on_root(guard.check)
         loaded = None if stats is None else as_stats(stats).group(group)
         reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
         data = stack.enter_context(

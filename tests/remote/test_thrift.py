@@ -1,0 +1,116 @@
+"""Only what is needed is fetched, once, in few round trips and bounded room."""
+
+import threading
+import time
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import builders
+import rlstats
+from remote.answers import fields, noise
+from rlstats.files.places import locate
+from rlstats.files.remote import transfers
+from rlstats.files.remote.spool import Spool
+from rlstats.files.waiting import side_by_side
+from storage.test_every_store import WRITERS, zipped
+
+ARRAYS = {"x": noise(200_000, 2), "y": noise(200_000, 4, seed=1)}
+FLAT = {
+    "hdf5": lambda at: builders.write_hdf5(at / "d.h5", ARRAYS),
+    "hdf5 chunks": lambda at: builders.write_hdf5(at / "d.h5", ARRAYS, chunks=(500, 2)),
+    "zarr": lambda at: builders.write_zarr(at / "d.zarr", ARRAYS, chunks=(50_000, 2)),
+    "shards": lambda at: builders.write_zarr(at / "d.zarr", ARRAYS, 3, chunks=(5000, 2), shards=(100_000, 2)),
+    "zip": lambda at: zipped(builders.write_zarr(at / "d.zarr", ARRAYS, chunks=(50_000, 2))),
+    "npz": lambda at: np.savez(at / "d.npz", **ARRAYS) or at / "d.npz",
+}
+
+
+class Rounds:
+    """Counts round trips that follow one another."""
+
+    def __init__(self):
+        self.count, self.widest, self._waiting, self._lock = 0, 0, 0, threading.Lock()
+
+    def __call__(self, request):
+        with self._lock:
+            self.count += not self._waiting
+            self._waiting += 1
+            self.widest = max(self.widest, self._waiting)
+        time.sleep(0.03)
+        with self._lock:
+            self._waiting -= 1
+
+
+@pytest.mark.parametrize("kind", FLAT)
+def test_one_field_is_fetched_once_in_few_requests(kind, upload, proxy, tmp_path):
+    path, options = FLAT[kind](tmp_path), {"keys": "x", "quantiles": True, "memory": "2MB"}
+    assert fields(upload(path), **options) == fields(path, **options)
+    assert proxy.fetched() < 1.2 * ARRAYS["x"].nbytes and len(proxy.requests) < 30
+
+
+def episodes_file(path, count, image_bytes=0, **options):
+    with h5py.File(path, "w", **options) as file:
+        for number in range(count):
+            group = file.create_group(f"episode_{number}", track_order=options.get("track_order"))
+            group["observations"], group["actions"] = noise(100, 40, seed=number), noise(100, 8, seed=number)
+            if image_bytes:
+                group["image"] = np.zeros((100, 32, image_bytes // 9600, 3), "u1")
+    return path
+
+
+@pytest.mark.parametrize("options", [{}, {"libver": "latest", "track_order": True}])
+def test_small_episodes_between_images(options, upload, proxy, tmp_path):
+    path, proxy.fault = episodes_file(tmp_path / "d.h5", 100, 200_000, **options), Rounds()
+    assert fields(upload(path)) == fields(path)
+    assert proxy.fetched() < 3 * 100 * 100 * 48 * 4
+    assert proxy.fault.count < 60
+
+
+def test_a_file_of_small_episodes_comes_whole_unless_few_fields_are_chosen(upload, proxy, tmp_path):
+    url = upload(path := episodes_file(tmp_path / "d.h5", 200))
+    assert fields(url) == fields(path) and len(proxy.requests) < 20
+    proxy.requests.clear()
+    assert fields(url, keys="actions") == fields(path, keys="actions")
+    assert proxy.fetched() < 0.7 * path.stat().st_size
+
+
+def test_one_column_of_a_table(upload, proxy, tmp_path):
+    path = WRITERS["lerobot3"](tmp_path)
+    for file in path.glob("data/*/*.parquet"):
+        table, bulk = parquet.read_table(file), np.random.default_rng(0).bytes
+        parquet.write_table(
+            table.append_column("bulk", pa.array([bulk(50_000) for _ in table["action"]])), file
+        )
+    assert fields(upload(path), keys="action") == fields(path, keys="action")
+    assert proxy.fetched() < 0.25 * sum(file.stat().st_size for file in path.glob("data/*/*"))
+
+
+def test_memory_bounds_the_requests_in_flight(upload, proxy, tmp_path):
+    url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(4000, 2)}, chunks=(100, 2)))
+    widest = []
+    for memory in ("32MiB", None):
+        proxy.fault = Rounds()
+        rlstats.fit(url, memory=memory)
+        widest.append(proxy.fault.widest)
+    assert widest[0] <= 4 < widest[1]
+
+
+def test_reads_are_right_while_a_small_spool_is_written_over(web, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.files.remote.blob.EXTENT_BYTES", 30_000)
+    monkeypatch.setattr("rlstats.files.remote.spool._LEAST_BYTES", 0)
+    monkeypatch.setattr(transfers, "Spool", lambda _: Spool(100_000))
+    monkeypatch.setattr(transfers, "_shared", lambda: None)
+    (tmp_path / "bytes").write_bytes(content := np.random.default_rng(0).bytes(400_000))
+    blob = locate(f"{web.url}/bytes").open()
+
+    def reads_rightly(seed):
+        for start, size in np.random.default_rng(seed).integers(0, [400_000, 70_000], (15, 2)).tolist():
+            blob.prefetch([range(start + size, start + 2 * size)])
+            assert blob.read_up_to(start, size) == content[start : start + size]
+
+    side_by_side(reads_rightly, range(4))
+    assert web.fetched() > 2 * len(content)
