@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlstats.errors import import_extra
 from rlstats.files.documents import LFS_POINTER
-from rlstats.files.location import Location
+from rlstats.files.location import BlobReader, Location
 from rlstats.storage.pictures.frames import MAX_PIXELS, BadFrameError, Frame, refuse_enormous
 
 av: Any = import_extra("av", "video", "decoding videos")
@@ -21,6 +21,7 @@ _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
 _DECODING = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode", "threads": "1"}
 # Frames are stored out of order, but by no more than this many.
 _REORDERING = 16
+_WINDOW_BYTES = 1 << 20
 
 
 class Timeline(NamedTuple):
@@ -28,6 +29,15 @@ class Timeline(NamedTuple):
 
     frames: list[int]
     keyframes: list[int]
+
+
+class _ReadingAhead(BlobReader):
+    """FFmpeg asks for a few kB at a time, and from a distant file each would be a request."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell() - self.tell() % _WINDOW_BYTES
+        self.blob.prefetch([range(start, start + 3 * _WINDOW_BYTES)])
+        return super().read(size)
 
 
 class Video:
@@ -87,7 +97,7 @@ def open_video(location: Location) -> Iterator[Video]:
     """Every fault of the file, now or later, is a `BadFrameError`."""
     if location.stat() is None:
         raise BadFrameError("is missing")
-    with location.as_file() as file:
+    with _ReadingAhead(location.open()) as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise BadFrameError("is a Git LFS pointer (run `git lfs pull`)")
         file.seek(0)
