@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.hits import numbers_of
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
@@ -24,7 +23,8 @@ from rlstats.kernels.conduct import (
     LOWEST,
     TOLERANCE,
     digest_rows,
-    follow_episodes,
+    follow_columns,
+    mark_pauses,
 )
 
 _ROLES = ("action", "observation", "reward")
@@ -53,7 +53,7 @@ def comparable_feeds(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profil
         return (
             stream.dataset.has_episodes
             and field.kind == "numeric"
-            and feed.reduction.width == math.prod(field.row_shape) <= _WIDEST
+            and feed.reduction.width == math.prod(field.row_shape)
             and not profiles[feed.name].damage.gaps
             and bool(np.all(surplus >= 0))
         )
@@ -61,6 +61,8 @@ def comparable_feeds(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profil
     found = [feed for role in _ROLES for feed in feeds if feed.role == role and suits(feed)]
     most = max((feed.stream.episodes for feed in found), key=len, default=())
     found = [feed for feed in found if np.array_equal(feed.stream.episodes, most)]
+    while sum(feed.reduction.width for feed in found) > _WIDEST:
+        found.remove(max(found, key=lambda feed: feed.reduction.width))
     return found if any(feed.role != "reward" for feed in found) else []
 
 
@@ -94,7 +96,8 @@ class EpisodeGauge:
             # Discrete actions repeat by their nature, so none is ever taken to stand still.
             self._known[TOLERANCE, : self.actions] = -np.inf
         self._known[FLOOR, ~is_float] = np.inf
-        self._dtype = np.result_type(np.float32, *(feed.dtype for feed in feeds if feed.role != "reward"))
+        narrow = all(np.can_cast(feed.dtype, np.float32) for feed in feeds if feed.role != "reward")
+        self._dtype = np.dtype(np.float32 if narrow else np.float64)
         words = self.width * self._dtype.itemsize // 4
         self._weights = np.random.default_rng(0).integers(1 << 64, size=words, dtype=np.uint64) | np.uint64(1)
         self.step_bytes = len(roles) * self._dtype.itemsize
@@ -114,7 +117,9 @@ class EpisodeGauge:
             columns, np.zeros((len(block), ACTIVE + 1), np.int64), np.zeros(len(block), np.uint64)
         )
         for rows, owners in self._windows(block):
-            follow_episodes(rows, owners, self.actions, self.width, self._known, columns, found.counts)
+            active = np.zeros(len(rows))
+            mark_pauses(rows, owners, self.actions, self.width, self._known, active, found.counts)
+            follow_columns(rows, owners, active, self._known, columns)
             digest_rows(rows[1:].view(np.uint32), owners[1:], self._weights, found.digests)
         return found
 
@@ -122,7 +127,8 @@ class EpisodeGauge:
         """Steps and their episodes within the block. Each window begins with the end of the one before."""
         bounds = self._bounds[block.start : block.stop + 1]
         height = min(2 * self._window, int(bounds[-1] - bounds[0]))
-        rows, owners = np.zeros((height + 1, self._edges[-1]), self._dtype), np.full(height + 1, -1)
+        rows, owners = np.empty((height + 1, self._edges[-1]), self._dtype), np.full(height + 1, -1)
+        rows[-1] = 0
         for start in range(bounds[0], bounds[-1], max(height, 1)):
             count = min(height, int(bounds[-1]) - start)
             rows[0], owners[0] = rows[-1], owners[-1]
@@ -130,7 +136,7 @@ class EpisodeGauge:
             owners[1 : count + 1] = own
             for feed, edge in zip(self._feeds, self._edges, strict=False):
                 shifts = feed.stream.bounds[block.start : block.stop] - bounds[:-1]
-                values = _steps_of(feed.stream, start, shifts[own])
+                values = _steps_of(feed, start, shifts[own])
                 with np.errstate(over="ignore"):
                     rows[1 : count + 1, edge : edge + values.shape[1]] = values
             yield rows[: count + 1], owners[: count + 1]
@@ -143,8 +149,8 @@ class EpisodeGauge:
         return f"{feed.name} column {feed.columns.label(column - self._edges[number])}"
 
 
-def _steps_of(stream: Stream, start: int, shifts: Ints) -> NDArray[Any]:
+def _steps_of(feed: CheckedFeed, start: int, shifts: Ints) -> NDArray[Any]:
     """Steps from `start` on, as a table. Final observations put each `shifts` rows further on."""
-    values = stream.read(start + int(shifts[0]), start + len(shifts) + int(shifts[-1]))
+    values = feed.read(start + int(shifts[0]), start + len(shifts) + int(shifts[-1]))
     values = values.reshape(len(values), -1)
     return values if len(values) == len(shifts) else values[np.arange(len(shifts)) + shifts - shifts[0]]

@@ -41,7 +41,7 @@ class Subject:
 def examine(
     plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
 ) -> dict[str, Subject]:
-    seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job)}
+    seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job, keep=False)}
     feeds = plan.feeds | plan.chunked
     subjects = {name: _subject(plan, feed, seen[name], stats, job) for name, feed in feeds.items()}
     for name, subject in subjects.items():

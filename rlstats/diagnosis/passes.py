@@ -62,11 +62,11 @@ class Profile:
         return self
 
 
-def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, Profile]:
+def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job, keep: bool = True) -> dict[str, Profile]:
     """A group is one field, or an observation and its next observation."""
-    profiles, room = {}, job.memory // 4
-    # Twins take twice the decoding already, so a compressed observation is not decoded again if it fits.
-    for feed in (feeds[0] for feeds in groups if len(feeds) > 1):
+    profiles, room = {}, job.memory // 4 * keep
+    # Observations and actions are looked at again, so compressed ones stay decoded as long as they fit.
+    for feed in (feeds[0] for feeds in groups if feeds[0].role in ("observation", "action")):
         if feed.per == "element" and feed.stream.field.arrays[0].spec.chunks and feed.stream.nbytes <= room:
             feed.kept, room = {}, room - feed.stream.nbytes
     for feeds, results in zip(groups, run_folds("check", [_profiling(g) for g in groups], job), strict=True):
@@ -76,18 +76,20 @@ def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, P
 
 
 def _profiling(feeds: Sequence[CheckedFeed]) -> Fold[list[Profile]]:
+    whole = len(feeds) > 1 or feeds[0].kept is not None
+
     def summarize(block: int) -> list[Profile]:
-        return _profile_twins(feeds, block) if len(feeds) > 1 else [_profile(feeds[0], block)]
+        return _profile_whole(feeds, block) if whole else [_profile(feeds[0], block)]
 
     def merge(left: list[Profile], right: list[Profile]) -> list[Profile]:
         return [a.merge(feed, b) for feed, a, b in zip(feeds, left, right, strict=True)]
 
     costs = np.sum([feed.costs for feed in feeds], axis=0)
-    held = int(costs.max()) * (len(feeds) > 1)
+    held = int(costs.max()) * whole
     return Fold(costs, summarize, merge, held + sum(f.bytes_each + 1024 * f.reduction.width for f in feeds))
 
 
-def _profile_twins(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
+def _profile_whole(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
     start, stop = feeds[0].span(block)
     try:
         arrays = [feed.stream.read(start, stop) for feed in feeds]
@@ -96,7 +98,8 @@ def _profile_twins(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
     profiles = [_profile(feed, block, held) for feed, held in zip(feeds, arrays, strict=True)]
     if feeds[0].kept is not None:
         feeds[0].kept[block] = arrays[0]
-    profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
+    if len(feeds) > 1:
+        profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
     return profiles
 
 

@@ -80,6 +80,15 @@ class CheckedFeed(StoredFeed):
     def _readable(self, block: int, damage: Damage) -> Iterator[PlacedTable]:
         return map(self.as_rowed, self._readable_tiles(block, damage))
 
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows of the stream, from the kept blocks if those have them."""
+        blocks = range(int(self.cuts.searchsorted(start, "right")) - 1, int(self.cuts.searchsorted(stop)))
+        if not (self.kept and all(block in self.kept for block in blocks)):
+            return self.stream.read(start, stop)
+        return np.concatenate(
+            [self.kept[b][max(start - self.cuts[b], 0) : stop - self.cuts[b]] for b in blocks]
+        )
+
     def rowed_from(self, block: int, held: NDArray[Any]) -> Iterator[PlacedTable]:
         """A block that is in memory, in pieces that fit the processor's cache."""
         step, corner = max(1, (1 << 20) // self.stream.field.row_bytes), (0,) * (held.ndim - 1)

@@ -56,7 +56,7 @@ def reset_findings(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]
 
 def _squared_steps(feed: CheckedFeed, profile: Profile, seams: Ints) -> Floats:
     """From each row about a seam to the next, in standard deviations."""
-    rows = [feed.stream.read(row - _REACH, row + _REACH) for row in feed.stream.bounds[seams].tolist()]
+    rows = [feed.read(row - _REACH, row + _REACH) for row in feed.stream.bounds[seams].tolist()]
     values = np.array(rows, np.float64).reshape(len(seams), 2 * _REACH, -1)
     with np.errstate(all="ignore"):
         squares = np.diff(values, axis=1) ** 2 / profile.moments.var

@@ -1,4 +1,4 @@
-"""One loop that measures how each episode moves."""
+"""Loops that measure how each episode moves."""
 
 from __future__ import annotations
 
@@ -20,34 +20,34 @@ IDLE, IDLE_RUN, ACTIVE = range(3)
 PAUSE = 7
 # In tolerances.
 _STOP = 30.0
+_ROWS_AT_ONCE = 128
 
 
 @kernel
-def follow_episodes(
-    x: NDArray[Any], owners: Ints, actions: int, observed: int, known: Floats, columns: Floats, counts: Ints
+def mark_pauses(
+    x: NDArray[Any], owners: Ints, actions: int, observed: int, known: Floats, active: Floats, counts: Ints
 ) -> None:
-    """Add rows 1 and on of `x` to the measures of their `owners`. Row 0 is the one before them.
+    """Set `active` to 0 or 1 for rows 1 and on of `x`, and count them for their `owners`.
 
-    The columns of `x` are `actions` actions, observations up to `observed`, and then rewards.
+    Row 0 is the one before them. The columns are `actions` actions, observations up to `observed`, then
+    rewards.
     """
     for row in range(1, x.shape[0]):
         e = owners[row]
         if owners[row - 1] != e:
-            for i in range(observed):
-                value = np.float64(x[row, i])
-                if value == value:
-                    columns[e, LOWEST, i] = columns[e, HIGHEST, i] = value
             continue
-        changed, moved, inside = 0, 0, 0
+        changed, moved, inside = False, False, False
         for i in range(actions):
             value = np.float64(x[row, i])
             step = abs(value - np.float64(x[row - 1, i]))
-            changed += step != 0.0
-            moved += not step <= known[TOLERANCE, i]
-            inside += (known[FLOOR, i] < value) & (value < known[CEILING, i])
+            changed |= step != 0.0
+            moved |= not step <= known[TOLERANCE, i]
+            inside |= (known[FLOOR, i] < value) & (value < known[CEILING, i])
+            if changed and moved:
+                break
         # A command that is held at its limits is full effort, and a lone column repeats by chance.
-        idle = changed == 0 and inside > 0 and actions > 1
-        if not idle and moved == 0:
+        idle = not changed and inside and actions > 1
+        if not idle and not moved:
             stirred = 0
             for i in range(actions, x.shape[1]):
                 if not abs(np.float64(x[row, i]) - np.float64(x[row - 1, i])) <= known[TOLERANCE, i]:
@@ -55,28 +55,44 @@ def follow_episodes(
             idle = 2 * stirred < max(observed - actions, 1)
         run = counts[e, IDLE_RUN] + 1 if idle else 0
         counts[e, IDLE_RUN] = run
-        counts[e, IDLE] += PAUSE if run == PAUSE else run > PAUSE
-        active = 0.0 if idle else 1.0
-        counts[e, ACTIVE] += not idle
-        for i in range(observed):
-            value = np.float64(x[row, i])
-            step = abs(value - np.float64(x[row - 1, i]))
-            margin = _STOP * known[TOLERANCE, i]
+        counts[e, IDLE] += PAUSE if run == PAUSE else int(run > PAUSE)
+        counts[e, ACTIVE] += 0 if idle else 1
+        active[row] = 0.0 if idle else 1.0
+
+
+@kernel
+def follow_columns(x: NDArray[Any], owners: Ints, active: Floats, known: Floats, columns: Floats) -> None:
+    """Add rows 1 and on of `x` to the measures of their `owners`."""
+    start = 1
+    while start < x.shape[0]:
+        # A column at a time keeps its measures in registers, and a few rows at a time keep `x` in the cache.
+        e, stop = owners[start], start + 1
+        while stop < min(x.shape[0], start + _ROWS_AT_ONCE) and owners[stop] == e:
+            stop += 1
+        first = start + 1 if owners[start - 1] != e else start
+        for i in range(columns.shape[2]):
+            floor, ceiling, margin = known[FLOOR, i], known[CEILING, i], _STOP * known[TOLERANCE, i]
             low, high, jump = columns[e, LOWEST, i], columns[e, HIGHEST, i], columns[e, JUMP, i]
-            columns[e, LOWEST, i] = value if value < low else low
-            columns[e, HIGHEST, i] = value if value > high else high
-            columns[e, JUMP, i] = step if step > jump else jump
-            columns[e, CHANGES, i] += active if step != 0.0 else 0.0
-            # At the end of its range, a body rests against a stop.
-            free = (known[FLOOR, i] + margin < value) & (value < known[CEILING, i] - margin)
-            still = columns[e, RUN, i] + active if (step == 0.0) & free else 0.0
-            longest = columns[e, LONGEST_RUN, i]
-            columns[e, RUN, i] = still
-            columns[e, LONGEST_RUN, i] = still if still > longest else longest
-        for i in range(actions):
-            value = np.float64(x[row, i])
-            at_limit = (value == known[FLOOR, i]) | (value == known[CEILING, i])
-            columns[e, AT_LIMIT, i] += active if at_limit else 0.0
+            changes, run = columns[e, CHANGES, i], columns[e, RUN, i]
+            longest, at_limit = columns[e, LONGEST_RUN, i], columns[e, AT_LIMIT, i]
+            value = np.float64(x[first - 1, i])
+            low, high = value if value < low else low, value if value > high else high
+            for row in range(np.uint64(first), np.uint64(stop)):
+                before, value = value, np.float64(x[row, np.uint64(i)])
+                low, high = value if value < low else low, value if value > high else high
+                if value == before:
+                    # At the end of its range, a body rests against a stop.
+                    run = run + active[row] if floor + margin < value < ceiling - margin else 0.0
+                    longest = max(longest, run)
+                else:
+                    jump = abs(value - before) if abs(value - before) > jump else jump
+                    changes, run = changes + active[row], 0.0
+                if (value == floor) | (value == ceiling):
+                    at_limit += active[row]
+            columns[e, LOWEST, i], columns[e, HIGHEST, i], columns[e, JUMP, i] = low, high, jump
+            columns[e, CHANGES, i], columns[e, RUN, i] = changes, run
+            columns[e, LONGEST_RUN, i], columns[e, AT_LIMIT, i] = longest, at_limit
+        start = stop
 
 
 @kernel

@@ -97,8 +97,8 @@ def _document(trainer: str, file: PathLike) -> Any:
 def _renames(fields: Any) -> Mapping[str, FieldNames]:
     if not isinstance(fields, Mapping | None):
         raise UsageError(f'`fields` is a mapping such as {{"state": "obs/pos+obs/grip"}}, not {fields!r}.')
-    for source in (fields or {}).values():
-        as_list(source)
+    for name, source in (fields or {}).items():
+        as_list([name, *as_list(source)])
     return fields or {}
 
 

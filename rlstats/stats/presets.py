@@ -91,7 +91,7 @@ _MEANT_FOR_ROLE: Mapping[tuple[str, str | None], str] = {
 
 def preset_formula(preset: str, **parts: Any) -> Formula:
     """A preset's formula with some parts replaced. A part that it would ignore is an error."""
-    if preset not in PRESETS:
+    if not isinstance(preset, str) or preset not in PRESETS:
         raise UsageError(f"there is no preset {preset!r}. {suggest(str(preset), PRESETS)}")
     base = PRESETS[preset].formula
     formula = base.override(**parts)

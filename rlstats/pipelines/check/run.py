@@ -85,7 +85,9 @@ def check(
     """
     with start_job(workers, memory, comm, progress) as job:
         limits = Limits(max_value, max_shift, max_ratio, max_clipped)
-        Pooling(per=per, row_axes=1 if row_axes is None else row_axes)  # Refuses what a fit would.
+        Pooling(
+            per=per, row_axes=1 if row_axes is None else whole_number(row_axes, "row_axes")
+        )  # Refuses what a fit would.
         chunks = ChunkOptions.of(horizon, stride, per_step, tail, delta_from, delta_columns, relative_pose)
         require(
             {"--image-stride must be at least 1": 1 <= whole_number(image_stride, "image_stride") < 2**62}
