@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 COMPRESSED_KINDS = ("encoded", "video")
 CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
-_STILLS_AT_ONCE = 32
+_STILLS_AT_ONCE, _ROWS_SAMPLED = 32, 8
+_TIFF = b"II*\0"
 _PLAIN_BYTES_AT_ONCE = 8 << 20
 
 
@@ -55,15 +56,15 @@ class Camera:
 
     def frames(self, start: int, stop: int) -> Iterator[tuple[int, Frame]]:
         """Each of `rows(start, stop)` with its frame."""
-        rows, kind = self.rows(start, stop), self.stream.field.kind
+        rows, read = (
+            self.rows(start, stop),
+            self._filmed if self.stream.field.kind == "video" else self._stored,
+        )
         for piece in self.stream.pieces(start, stop) if rows else ():
             shift = piece.start - piece.position
             own = np.array([row for row in rows if piece.start <= row + shift < piece.stop], np.int64)
             with io_errors(f"read {self.stream.field.name} of {piece.store.location}"):
-                frames = (
-                    self._filmed(piece, own + shift) if kind == "video" else self._stored(piece, own + shift)
-                )
-                yield from zip(own.tolist(), frames, strict=True)
+                yield from zip(own.tolist(), read(piece, own + shift), strict=True)
 
     def surplus(self, start: int, stop: int) -> int:
         """How many more frames its video has than the episode of these rows; negative if fewer."""
@@ -93,19 +94,12 @@ class Camera:
 
     def _filmed(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
         footage = self._footage(piece.store, piece.array)
-        depths = footage.depths
         for clip, span in _clips(footage, piece):
             with self._opened(clip, piece) as (video, timeline):
                 if len(timeline.frames) < len(span):
                     raise BadFrameError(f"has {len(timeline.frames):,} frames for {len(span):,} steps")
-                for frame in video.frames(
-                    timeline, [row - span.start for row in rows.tolist() if row in span]
-                ):
-                    yield (
-                        depths.take(frame, mode="clip")
-                        if depths is not None and frame.itemsize > 1
-                        else frame
-                    )
+                numbers = [row - span.start for row in rows.tolist() if row in span]
+                yield from map(footage.in_units, video.frames(timeline, numbers))
 
     @contextlib.contextmanager
     def _opened(self, clip: Clip, piece: Piece) -> Iterator[tuple[Video, Timeline]]:
@@ -138,12 +132,20 @@ def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
 
 
 def is_camera(dataset: Dataset, field: Field) -> bool:
-    """With one frame a row. Strings of bytes may be anything, so the first is looked at."""
-    if field.kind not in CAMERA_KINDS or not field.rows:
+    """With one frame a row. Strings of bytes may be anything, so some are looked at."""
+    if field.kind not in CAMERA_KINDS or not field.rows or (field.dtype.kind == "O" and field.row_shape):
         return False
-    if field.kind != "encoded" or field.problem or field.dtype.kind != "O":
+    if field.kind != "encoded" or field.dtype.kind != "O":
         return True
-    return not field.row_shape and looks_encoded(bytes(Stream(dataset, field).read(0, 1)[0]))
+    try:
+        stream, rows = (
+            Stream(dataset, field),
+            np.linspace(0, field.rows - 1, _ROWS_SAMPLED, dtype=int).tolist(),
+        )
+        cells = (bytes(stream.read(row, row + 1)[0]) for row in rows)
+        return any(looks_encoded(cell) or cell.startswith(_TIFF) for cell in cells)
+    except RlstatsError:
+        return True  # Whoever reads its frames will say so.
 
 
 def chosen_cameras(dataset: Dataset, keys: Patterns, exclude: Patterns, images: bool) -> list[Field]:

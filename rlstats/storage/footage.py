@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
 from rlstats.files.location import Location
@@ -22,3 +24,6 @@ class Footage(NamedTuple):
     """For each clip, the row of the array at which it ends."""
     depths: Floats | None = None
     """Of a depth camera: the distance that each 12-bit code stands for."""
+
+    def in_units(self, frame: NDArray[Any]) -> NDArray[Any]:
+        return frame if self.depths is None or frame.itemsize == 1 else self.depths.take(frame, mode="clip")

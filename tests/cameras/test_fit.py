@@ -202,3 +202,17 @@ def test_a_bad_picture_is_named(tmp_path, kind, spoil, cause):
     name = in_aloha(tmp_path / "d", [files, [*files[:2], spoil(files[2])]])
     with pytest.raises(rlstats.RlstatsError, match=f"episode_1.hdf5: .* row 2 {cause}"):
         rlstats.fit(tmp_path / "d", keys=name)
+
+
+def test_tiff_depth_and_bytes_that_are_no_pictures(tmp_path):
+    depths = np.random.default_rng(0).random((3, 16, 24), np.float32)
+    name = in_parquet(tmp_path / "depth", [[still(depth, "tiff") for depth in depths]])
+    assert_describes(rlstats.fit(tmp_path / "depth", images=True)[name], [depths[..., None]])
+    name = in_vlen_rows(tmp_path / "blobs", [[b"no picture"] * 3])
+    assert name not in rlstats.fit(tmp_path / "blobs", images=True)
+
+
+def test_a_bad_first_picture_does_not_hide_its_camera(tmp_path):
+    in_vlen_rows(tmp_path / "d", [[b"lost", still(FILMS[0][0], "png")]])
+    with pytest.raises(rlstats.RlstatsError, match="row 0 is neither JPEG nor PNG"):
+        rlstats.fit(tmp_path / "d", images=True)
