@@ -207,7 +207,7 @@ def test_a_bad_picture_is_named(tmp_path, kind, spoil, cause):
 def test_tiff_depth_and_bytes_that_are_no_pictures(tmp_path):
     depths = np.random.default_rng(0).random((3, 16, 24), np.float32)
     name = in_parquet(tmp_path / "depth", [[still(depth, "tiff") for depth in depths]])
-    assert_describes(rlstats.fit(tmp_path / "depth", images=True)[name], [depths[..., None]])
+    assert_describes(rlstats.fit(tmp_path / "depth", keys=name)[name], [depths[..., None]])
     name = in_vlen_rows(tmp_path / "blobs", [[b"no picture"] * 3])
     assert name not in rlstats.fit(tmp_path / "blobs", images=True)
 
