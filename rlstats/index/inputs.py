@@ -14,7 +14,7 @@ from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.fingerprints import stamp
 from rlstats.files.local import OpenFile, read_exactly
-from rlstats.files.places import local_path
+from rlstats.files.places import local_path, locate
 
 _REMEDY = "Save one number a row with np.save."
 
@@ -25,7 +25,7 @@ class NumberFile:
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path)
         with io_errors(f"read {path}"), self.path.open("rb") as file:
-            self._stamp = stamp([str(path)])
+            self._stamp = stamp([locate(path)])
             refuse_lfs_pointer(file.read(64), path)
             file.seek(0)
             try:
@@ -50,7 +50,7 @@ class NumberFile:
             try:
                 offset = self._offset + start * self.dtype.itemsize
                 read_exactly(self._file.descriptor, offset, values.view(np.uint8))
-                if stamp([str(self.path)]) == self._stamp:
+                if stamp([locate(self.path)]) == self._stamp:
                     return values
             except EOFError:
                 pass
