@@ -7,7 +7,11 @@ import sys
 
 from support import BIN, ROOT, SAMPLE_DATA, own_cache, run
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")),
+]
 _BLOCK = re.compile(r"(<!-- peers -->\n+)?```(sh|python)\n(.*?)```", re.DOTALL)
 
 

@@ -17,5 +17,5 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"({page})" not in (ROOT / "README.md").read_text()] == []
+def test_the_guides_stay_short():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/guides/*.md")) <= 8000

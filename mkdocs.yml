@@ -1,0 +1,61 @@
+site_name: rlstats
+site_dir: site
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, mkdocs-click]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: null
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: true
+            members_order: source
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Guides:
+      - guides/datasets.md
+      - guides/fitting.md
+      - guides/checking.md
+      - guides/applying.md
+      - guides/loading.md
+      - guides/sampling.md
+      - guides/robots.md
+      - guides/cameras.md
+      - guides/rlds.md
+      - guides/trainers.md
+      - guides/online.md
+      - guides/remote.md
+      - guides/clusters.md
+  - Reference:
+      - reference/commands.md
+      - reference/python.md
+      - reference/presets.md
+      - reference/layouts.md
+      - reference/inputs.md
+      - reference/remote.md
+      - reference/rlds.md
+      - reference/cameras.md
+      - reference/fitting.md
+      - reference/findings.md
+      - reference/copies.md
+      - reference/loader.md
+      - reference/sampling.md
+      - reference/trainers.md
+      - reference/online.md
+      - reference/clusters.md
+      - reference/formats.md
+      - reference/guarantees.md
+      - reference/performance.md
+      - reference/architecture.md
+  - releases.md
