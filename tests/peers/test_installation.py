@@ -1,40 +1,72 @@
-"""Installed outside the checkout with no extra, as a user would."""
+"""Installed outside the checkout, as a user would."""
 
 import json
+import re
 import sys
+import tomllib
 
 import h5py
 import numpy as np
-import pytest
 
+from builders import make_episodes
+from storage.tables.builders import write_lerobot
 from support import ROOT, SAMPLE_DATA, run
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = re.findall(r"\w+", PROJECT["optional-dependencies"]["all"][0])[1:]
 
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installed")
+
+def install(folder, *requirements):
     run([sys.executable, "-m", "venv", folder / "venv"])
-    return folder / "venv/bin"
+    run([folder / "venv/bin/pip", "install", "--no-compile", *requirements], timeout=900)
+    return lambda program, *words, **options: run(
+        [folder / "venv/bin" / program, *words], cwd=folder, **options
+    )
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_main_job(environment, tmp_path, origin):
-    source = f"git+file://{ROOT}"
-    if origin == "wheel":
-        run([environment / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], timeout=600)
-        (source,) = tmp_path.glob("*.whl")
-    run([environment / "pip", "uninstall", "--yes", "rlstats"])
-    run([environment / "pip", "install", source], timeout=900)
-
-    def rlstats(*words, **options):
-        return run([environment / "rlstats", *words], cwd=tmp_path, **options)
-
-    data = SAMPLE_DATA / "pendulum.hdf5"
-    assert json.loads(rlstats("inspect", data, "--json").stdout)["episodes"] == 40
-    rlstats("fit", data, "--quantiles", "-o", "stats.json")
-    rlstats("apply", data, "--stats", "stats.json", "-o", "copy.hdf5")
-    with h5py.File(tmp_path / "copy.hdf5") as file:
+def do_the_main_job(installed, folder):
+    for name in ("pendulum.zarr", "pendulum.hdf5"):
+        data = SAMPLE_DATA / name
+        assert json.loads(installed("rlstats", "inspect", data, "--json").stdout)["episodes"] > 1
+        installed("rlstats", "fit", data, "--quantiles", "-o", "stats.json", "--force")
+        installed("rlstats", "apply", data, "--stats", "stats.json", "-o", name)
+    with h5py.File(folder / "pendulum.hdf5") as file:
         np.testing.assert_allclose(file["observations"][:].astype(float).std(0), 1, rtol=1e-6)
-    assert "pip install matplotlib" in rlstats("show", "stats.json", "--plot", "x.png", status=1).stderr
+    load = (
+        "import rlstats; print(rlstats.Loader('pendulum.hdf5', n_step=1).sample()['next_observations'].shape)"
+    )
+    assert installed("python", "-c", load).stdout == "(256, 3)\n"
+
+
+def test_the_core_from_a_git_url(tmp_path):
+    installed = install(tmp_path, f"git+file://{ROOT}")
+    do_the_main_job(installed, tmp_path)
+    assert (
+        "pip install matplotlib"
+        in installed("rlstats", "show", "stats.json", "--plot", "x.png", status=1).stderr
+    )
     typed = "import importlib.resources as r; print((r.files('rlstats') / 'py.typed').is_file())"
-    assert run([environment / "python", "-c", typed], cwd=tmp_path).stdout == "True\n"
+    assert installed("python", "-c", typed).stdout == "True\n"
+
+
+def test_all_extras_from_a_wheel_at_the_lowest_versions(tmp_path):
+    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], timeout=600)
+    (wheel,) = tmp_path.glob("*.whl")
+    declared = [
+        *PROJECT["dependencies"],
+        *(one for extra in EXTRAS for one in PROJECT["optional-dependencies"][extra]),
+    ]
+    installed = install(tmp_path, f"{wheel}[all]", *{one.replace(">=", "==") for one in declared})
+    do_the_main_job(installed, tmp_path)
+    installed("rlstats", "show", "stats.json", "--plot", "x.png")
+    robot = write_lerobot(tmp_path / "robot", make_episodes(), "v3.0")
+    assert (
+        json.loads(installed("rlstats", "fit", robot, "-o", "robot.json", "--json").stdout)["fields"][
+            "action"
+        ]["rows"]
+        == 57
+    )
+
+
+def test_all_is_every_extra_but_torch():
+    assert {*EXTRAS, "torch", "all"} == set(PROJECT["optional-dependencies"])
