@@ -4,6 +4,7 @@ them.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import reprlib
@@ -18,7 +19,10 @@ R = TypeVar("R")
 
 
 def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not getattr(value, "shape", ())
+    """Or its text, as YAML gives 1e-3."""
+    with contextlib.suppress(TypeError, ValueError):
+        return not getattr(value, "shape", ()) and isinstance(float(value), float)
+    return False
 
 
 def _are_numbers(value: Any) -> bool:
@@ -66,7 +70,7 @@ _KINDS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("a dict", lambda value: isinstance(value, Mapping), "steps goals"),
     ("a path", _is_place, "output file base suspects"),
     ("statistics, or the path of their file", _is_stats, "stats update"),
-    ("a function", callable, "transform progress"),
+    ("a function", lambda value: callable(value) or value is False, "transform progress"),
     ("an mpi4py communicator", lambda value: hasattr(value, "Idup") or hasattr(value, "all_gather"), "comm"),
 ]
 _BY_KEYWORD = {name: (kind, holds) for kind, holds, names in _KINDS for name in names.split()}
@@ -85,6 +89,10 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
             check_argument(name, value)
+        texts = [name for name, value in kwargs.items() if isinstance(value, str) and name in _BY_KEYWORD]
+        kwargs.update(
+            {name: float(str(kwargs[name])) for name in texts if _BY_KEYWORD[name][1] is _is_number}
+        )
         return function(*args, **kwargs)
 
     return checked

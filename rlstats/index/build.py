@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.reading import Reading, Roles
@@ -38,6 +39,7 @@ from rlstats.selectors import Numbers, Patterns, as_list, format_ranges
 from rlstats.storage.guard import GuardedOutput
 
 
+@checks_arguments
 def build_index(
     datasets: Paths,
     output: PathLike,

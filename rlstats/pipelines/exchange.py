@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlstats.aliases import PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.files.documents import read_json
 from rlstats.files.places import locate
@@ -21,6 +22,7 @@ from rlstats.trainers.fields import FieldNames, assemble, pieces, remembered_col
 from rlstats.trainers.imported import Imported
 
 
+@checks_arguments
 def export_stats(
     stats: Stats | PathLike,
     output: PathLike,
@@ -119,6 +121,7 @@ def _check_actions(stats: Stats, actions: str | None) -> None:
         )
 
 
+@checks_arguments
 def import_stats(
     file: PathLike,
     output: PathLike | None = None,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import Dataset, open_dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.reading import Reading, Roles
@@ -52,6 +53,7 @@ class Inspection:
         return asdict(self)
 
 
+@checks_arguments
 def inspect(
     datasets: Paths,
     *,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.normalized import open_as_fitted
 from rlstats.datasets.reading import Reading, Roles
@@ -43,6 +44,7 @@ class Loader(BatchSequence):
     one epoch, of which this `rank` gets its share. The data is decoded once, into a cache on disk.
     """
 
+    @checks_arguments
     def __init__(
         self,
         source: Paths | PriorityIndex,

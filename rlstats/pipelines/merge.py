@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlstats.aliases import PathLike
+from rlstats.arguments import check_argument
 from rlstats.errors import UsageError
 from rlstats.files.places import anonymously
 from rlstats.formats.stats import Stats, input_paths, stats_output
@@ -28,7 +28,9 @@ def merge(
     With `weights`, each whole result has that share of a mixture instead, whatever its size.
     The order matters only to moving statistics. Merged quantiles are approximate, and say so.
     """
-    items = [stats] if isinstance(stats, Stats | str | os.PathLike) else list(stats)
+    items = [stats] if isinstance(stats, Mapping | str) or not isinstance(stats, Iterable) else list(stats)
+    for item in items:
+        check_argument("stats", item)
     if not items:
         raise UsageError("there is nothing to merge. Name one or more statistics files.")
     shares = parse_weights(weights)

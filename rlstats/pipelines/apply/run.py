@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rlstats.aliases import PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.copying.changes import ChangeRequest, plan_changes
 from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import check_format, place
@@ -34,6 +35,7 @@ from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writing.base import Compression
 
 
+@checks_arguments
 def apply(
     dataset: PathLike,
     stats: Stats | PathLike | None,

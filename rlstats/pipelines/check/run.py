@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from rlstats.aliases import PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.datasets.cameras import chosen_cameras
 from rlstats.datasets.normalized import normalized_fields
 from rlstats.datasets.reading import Reading, Roles
@@ -37,6 +38,7 @@ from rlstats.selectors import Numbers, Patterns
 from rlstats.storage.guard import GuardedOutput
 
 
+@checks_arguments
 def check(
     datasets: Paths,
     *,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlstats.aliases import PathLike
+from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import episodes_text, select_episodes
@@ -26,6 +27,7 @@ from rlstats.selectors import Numbers, Patterns, as_list
 from rlstats.stats.mixture import Weights, parse_weights, require_one_each
 
 
+@checks_arguments
 def fit(
     datasets: Paths,
     *,
