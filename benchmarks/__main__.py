@@ -12,6 +12,7 @@ USUAL = (
     "startup",
     "fit",
     "quantiles",
+    "groups",
     "apply",
     "small_files",
     "check",

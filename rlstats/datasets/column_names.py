@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.layouts.lerobot import stored_info
+from rlstats.datasets.layouts.lerobot import LEROBOT, stored_info
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location
@@ -22,10 +24,19 @@ class ColumnNames(NamedTuple):
     groups: Mapping[str, Sequence[int]]
 
 
+class _Description(NamedTuple):
+    root: Location
+    info: Json
+    modality: Any
+
+
+_DESCRIPTIONS: WeakKeyDictionary[Dataset, list[_Description]] = WeakKeyDictionary()
+
+
 def column_names(dataset: Dataset, field: Field) -> ColumnNames:
     """What all of the dataset's sources agree on. Names in another order are an error."""
     names = pooled_names(field.name, names_by_source(dataset, field), warn=False)
-    described = [_groups(dataset.sources[source].location, field) for source in _described(dataset)]
+    described = [_groups(one, field) for one in _descriptions(dataset)]
     first = next((groups for groups in described if groups), {})
     shared = {name: span for name, span in first.items() if all(o.get(name) == span for o in described if o)}
     return ColumnNames(names, shared)
@@ -33,17 +44,29 @@ def column_names(dataset: Dataset, field: Field) -> ColumnNames:
 
 def names_by_source(dataset: Dataset, field: Field) -> dict[str, Names]:
     found: dict[str, Names] = {}
-    for source in _described(dataset):
-        feature = stored_info(dataset.store(source)).get("features", {}).get(field.name, {})
+    for one in _descriptions(dataset):
+        feature = one.info.get("features", {}).get(field.name, {})
         names = _flattened(feature.get("names"))
         # A picture's names are those of its axes.
         fits = len(names) == math.prod(field.row_shape) and all(isinstance(name, str) for name in names)
-        found[str(dataset.sources[source].location)] = tuple(names) if fits and names else None
+        found[str(one.root)] = tuple(names) if fits and names else None
     return found
 
 
-def _described(dataset: Dataset) -> range:
-    return range(len(dataset.sources) if dataset.layout.name == "lerobot" else 0)
+def _descriptions(dataset: Dataset) -> list[_Description]:
+    """One for each source, or none. They are read once, since every field asks and they may lie far away."""
+    if dataset not in _DESCRIPTIONS:
+        _DESCRIPTIONS[dataset] = [
+            _Description(source.location, stored_info(dataset.store(number)), _modality(source.location))
+            for number, source in enumerate(dataset.sources if dataset.layout is LEROBOT else ())
+        ]
+    return _DESCRIPTIONS[dataset]
+
+
+def _modality(root: Location) -> Any:
+    path = root.child("meta/modality.json")
+    with io_errors(f"read {path}"):
+        return read_json(path) if root.is_folder() and path.stat() else {}
 
 
 def _flattened(names: Any) -> list[Any]:
@@ -56,18 +79,15 @@ def _flattened(names: Any) -> list[Any]:
     return [] if names is None else [names]
 
 
-def _groups(root: Location, field: Field) -> dict[str, range]:
-    path = root.child("meta/modality.json")
-    with io_errors(f"read {path}"):
-        if not root.is_folder() or not path.stat():
-            return {}
-    document = read_json(path)
+def _groups(described: _Description, field: Field) -> dict[str, range]:
     try:
         return {
             name: range(math.prod(field.row_shape))[group["start"] : group["end"]]
             for modality, usual in _MODALITIES.items()
-            for name, group in document.get(modality, {}).items()
+            for name, group in described.modality.get(modality, {}).items()
             if (group.get("original_key") or usual) == field.name
         }
     except (AttributeError, KeyError, TypeError) as error:
-        raise RlstatsError(f"{path} is damaged ({error!r}). Restore it from a good copy.") from None
+        raise RlstatsError(
+            f"meta/modality.json of {described.root} is damaged ({error!r}). Restore it from a good copy."
+        ) from None

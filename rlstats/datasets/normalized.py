@@ -59,6 +59,13 @@ def fields_to_normalize(
             (field.role == "reward" if for_rewards else apply_verdict(field)[0]) and is_covered(field)
         )
 
+    for field in select_fields(dataset, keys, exclude, lambda f: apply_verdict(f)[0]) if stats.groups else ():
+        if not is_covered(field) and any(field.name in group for group in stats.groups.values()):
+            raise RlstatsError(
+                f"only the groups of {stats.label} have statistics for {field.name}. Choose one with "
+                f"--group: "
+                f"{some(stats.groups)}."
+            )
     fields = with_twins(dataset, select_fields(dataset, keys, exclude, is_default), exclude)
     if not fields:
         both = [name for name in dataset.fields if name in stats.fields]

@@ -87,7 +87,8 @@ class ChunkOptions:
     def from_record(cls, record: Mapping[str, Any]) -> ChunkOptions:
         """From a fit's `selection`, whose other entries are passed over."""
         own = {option.name: record[option.name] for option in fields(cls) if option.name in record}
-        return cls(**own | {"relative_pose": tuple(own.get("relative_pose", ()))})
+        own["relative_pose"] = tuple(own.get("relative_pose", ()))
+        return cls(**own)
 
     def record(self) -> Json:
         """Without what does not apply."""

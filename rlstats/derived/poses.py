@@ -48,7 +48,8 @@ class PoseFormat(NamedTuple):
 
 
 def _length(vectors: Floats) -> Floats:
-    return np.sqrt(np.square(vectors).sum(axis=0))
+    length: Floats = np.sqrt(np.square(vectors).sum(axis=0))
+    return length
 
 
 def _unit(vectors: Floats) -> Floats:

@@ -74,7 +74,7 @@ class Grouping:
 def _places(values: NDArray[Any], labels: NDArray[Any]) -> Ints:
     """Of labels among the ascending `values`. Consecutive integers, the usual case, need no search."""
     if values.dtype.kind == "i" and int(values[-1]) - int(values[0]) == len(values) - 1:
-        return np.subtract(labels, values[0], dtype=np.int64)
+        return labels.astype(np.int64, copy=False) - int(values[0])
     return values.searchsorted(labels)
 
 
@@ -162,7 +162,7 @@ def _by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> 
         groups[episodes] = np.where(seen[episodes] & (groups[episodes] != found), _MIXED, found)
         seen[episodes] = True
     names = [str(value) if texts is None else texts[value] for value in values]
-    return Grouping(names, groups, *([labels, values] if groups.min() == _MIXED else []))
+    return Grouping(names, groups, labels, values) if groups.min() == _MIXED else Grouping(names, groups)
 
 
 def _look_at(labels: StepLabels, block: int) -> tuple[NDArray[Any], Ints, NDArray[Any], Flags]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -41,10 +41,10 @@ class _Bracket:
     within: int
     """At most so many values lie strictly between."""
     level: Fraction
-    each: list[Fraction]
-    """The weight of one value of each part."""
+    each: list[int]
+    """The weight of one value of each part, in the units of `level`."""
 
-    def reached(self, counts: Sequence[int]) -> bool:
+    def reached(self, counts: Iterable[int]) -> bool:
         """Whether so many of each part's smallest values reach the level."""
         weight = sum(int(count) * each for count, each in zip(counts, self.each, strict=True))
         return weight >= self.level and weight > 0
@@ -59,22 +59,24 @@ class _Bracket:
 def _bracket(parts: Sequence[Ranks], weights: Sequence[float], level: float) -> _Bracket:
     shares = shares_of(weight * bool(part.count) for part, weight in zip(parts, weights, strict=True))
     each = [share / max(part.count, 1) for part, share in zip(parts, shares, strict=True)]
-    bracket = _Bracket(math.nan, math.nan, 0, Fraction(str(level)), each)
+    whole = math.lcm(*(weight.denominator for weight in each))
+    bracket = _Bracket(math.nan, math.nan, 0, Fraction(str(level)) * whole, [int(w * whole) for w in each])
+    padded = [(p.values, np.append(0, p.at_most), np.append(p.below, p.count)) for p in parts]
     points = np.unique(np.concatenate([part.values for part in parts]))
 
     def fewest(i: int) -> list[int]:
         """Of each part's values, at least so many are at most point i."""
-        return [int(np.append(0, p.at_most)[p.values.searchsorted(points[i], "right")]) for p in parts]
+        return [int(at_most[values.searchsorted(points[i], "right")]) for values, at_most, _ in padded]
 
     def most(i: int) -> list[int]:
-        return [int(np.append(p.below, p.count)[p.values.searchsorted(points[i], "right")]) for p in parts]
+        return [int(below[values.searchsorted(points[i], "right")]) for values, _, below in padded]
 
     if len(points):
         high, low = bracket.first_reaching(len(points), fewest), bracket.first_reaching(len(points), most) - 1
         bracket.settle(float(points[high]))
         if high:
             bracket.low = float(points[low]) if low >= 0 else math.nextafter(points[0], -math.inf)
-            before = sum(int(np.append(p.below, p.count)[p.values.searchsorted(bracket.high)]) for p in parts)
+            before = sum(int(below[values.searchsorted(bracket.high)]) for values, _, below in padded)
             bracket.within = before - (sum(fewest(low)) if low >= 0 else 0)
     return bracket
 
@@ -137,12 +139,12 @@ class MixtureSearch:
                 held.append(found if own is None or not held else held.pop() + found)
 
         below = self._pass(bounds, take)
-        for their_below, theirs in self._job.team.collect(
-            (0, {}) if self._job.team.is_root else (below, seen)
+        for their_below, theirs in filter(
+            None, self._job.team.collect(None if self._job.team.is_root else (below, seen))
         ):
             below += their_below
-            for key, pieces in theirs.items():
-                seen.setdefault(key, []).extend(pieces)
+            for place, held in theirs.items():
+                seen.setdefault(place, []).extend(held)
         for key, one in open_ones.items():
             pieces = [seen.pop((part, *key), []) for part in range(self._parts)]
             if one.reached(below[:, *key]):
@@ -210,4 +212,5 @@ def _spread(low: float, high: float, cells: int) -> Floats:
     """
     first, last = (int(np.sign(end)) * int(np.float64(abs(end)).view(np.int64)) for end in (low, high))
     keys = np.unique([last - (last - first) * i // cells for i in range(cells)])
-    return np.sign(keys) * np.abs(keys).view(np.float64)
+    edges: Floats = np.sign(keys) * np.abs(keys).view(np.float64)
+    return edges

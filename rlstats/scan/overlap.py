@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.errors import RlstatsError, log, some
+from rlstats.files.places import unpinned
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.scan.growth import begin_alike, opening_mark
 from rlstats.selectors import parse_ranges
@@ -19,6 +20,11 @@ _ENDLESS = 2**62
 class _Counted(NamedTuple):
     part: Stats
     source: SourceRecord
+
+    @property
+    def place(self) -> str:
+        """Without the revision that a hub's address is pinned to."""
+        return unpinned(self.source.path)
 
     @property
     def total(self) -> int:
@@ -45,12 +51,12 @@ def refuse_overlap(parts: Sequence[Stats]) -> None:
     reused = {
         (id(one.part), id(other.part)): one.source.path
         for one, other in pairs
-        if one.source.path == other.source.path and _one_grew(one, other) is False
+        if one.place == other.place and _one_grew(one, other) is False
     }
     for one, other in pairs:
         grew = _one_grew(one, other)
         if grew is None:
-            grew = one.source.path == other.source.path and (id(one.part), id(other.part)) not in reused
+            grew = one.place == other.place and (id(one.part), id(other.part)) not in reused
         if grew and _share_episodes(one, other):
             raise _twice(one, other)
     if reused:
@@ -68,7 +74,7 @@ def _suspects(parts: Sequence[Stats]) -> Iterator[tuple[_Counted, _Counted]]:
         marked = [
             (mark, _Counted(part, source))
             for source in part.sources
-            for mark in (source.fingerprint, source.path, opening_mark(source.extent))
+            for mark in (source.fingerprint, unpinned(source.path), opening_mark(source.extent))
             if mark
         ]
         yield from ((one, other) for mark, one in marked for other in earlier.get(mark, ()))
@@ -81,7 +87,7 @@ def _one_grew(one: _Counted, other: _Counted) -> bool | None:
     if one.source.fingerprint == other.source.fingerprint:
         return True
     alike = begin_alike(one.source.extent, other.source.extent)
-    if alike and one.is_all and other.is_all and one.source.path != other.source.path:
+    if alike and one.is_all and other.is_all and one.place != other.place:
         # Runs from one seed begin alike too, but only a dataset that grew covers all of its former range.
         return _covers(one.part, other.part) or _covers(other.part, one.part)
     return alike

@@ -24,6 +24,8 @@ from rlstats.scan.options import DEFAULTS, FitOptions, differences
 from rlstats.selectors import format_ranges
 
 _REFIT = "Its old rows cannot be taken out again, so fit the whole dataset afresh."
+# A few new files alone might be taken for another layout than all the files were.
+_GUESSED_LAYOUTS = ("plain", "d4rl", "step-files", "episode-axis")
 _NOT_WITH_UPDATE = {
     "episodes": "whose numbers new files would shift. Use merge",
     "exclude_episodes": "whose numbers new files would shift. Use merge",
@@ -94,10 +96,13 @@ def open_uncounted(
 ) -> Uncounted | None:
     """None if there is nothing new. Files that are counted are only fingerprinted."""
     counted = {record.fingerprint: record for record in earlier.sources}
-    surveys = survey(paths, SurveyOptions(options.reading, True, frozenset(counted)), job)
+    reading, layout = options.reading, earlier.origin.get("layout")
+    if layout in _GUESSED_LAYOUTS and not (reading.layout or reading.episode_pattern):
+        reading = replace(reading, layout=layout)
+    surveys = survey(paths, SurveyOptions(reading, True, frozenset(counted)), job)
     new = [found for found in surveys if _digest(found.source) not in counted]
     known = [found.source for found in surveys if _digest(found.source) in counted]
-    dataset = assemble(new, options.reading) if new else None
+    dataset = assemble(new, reading) if new else None
     grown = job.team.on_root(lambda: _grown(dataset, earlier, known)) if dataset else {}
     _refuse_changed(earlier, known, [found.source for i, found in enumerate(new) if i not in grown])
     _warn_about_copies(earlier, known)

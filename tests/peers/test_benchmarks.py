@@ -22,6 +22,7 @@ OPTIONS = {
         *ONE_ROUND,
     ],
     "quantiles": ONE_ROUND,
+    "groups": ["short-episodes", *ONE_ROUND],
     "apply": ONE_ROUND,
     "small_files": ONE_ROUND,
     "check": ONE_ROUND,

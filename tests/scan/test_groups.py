@@ -190,7 +190,8 @@ def test_the_commands_pick_a_group(two_robots, tmp_path, capsys):
     values = joined(episodes["hand"], "observations", slice(-1)).astype(float)
     with h5py.File(copy) as file:
         np.testing.assert_allclose(file["observations"], (values - values.mean(0)) / values.std(0), atol=1e-6)
-    capsys.readouterr()
+    assert run(["apply", str(paths[1]), "--stats", saved, "-o", copy, "--force"]) == 1
+    assert "Choose one with --group: arm, hand" in capsys.readouterr().err
     assert run(["show", saved, "-k", "observations"]) == 0
     last = f"4 {values.mean(0)[4]:.3g} ({values.std(0)[4]:.3g})"
     assert {"col arm hand", last} <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
