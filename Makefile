@@ -30,7 +30,8 @@ test-cluster: $(VENV)/.test-tools
 	tests/cluster/run $(BIN)/pytest tests/cluster
 
 fuzz: $(VENV)/.test-tools
-	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 $(BIN)/pytest -n auto tests/formats/test_stats_file.py tests/index/test_damage.py
+	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 RLSTATS_FUZZ_FILES=600 $(BIN)/pytest -n auto \
+		tests/formats/test_stats_file.py tests/index/test_damage.py tests/storage/test_whole_space.py
 
 bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)

@@ -39,6 +39,28 @@ class Piece(NamedTuple):
     position: int
 
 
+class _Gatherer:
+    """Lays pieces end to end, and gives each store all of its own at once."""
+
+    def __init__(self, out: NDArray[Any]) -> None:
+        self._out, self._runs, self._filled, self.rows = out, list[Run](), 0, 0
+        self._store: Store | None = None
+
+    def add(self, piece: Piece) -> None:
+        if piece.store is not self._store:
+            self.take()
+            self._store = piece.store
+        self._runs.append(piece[1:4])
+        self.rows += piece.stop - piece.start
+
+    def take(self) -> NDArray[Any]:
+        """All rows so far."""
+        if self._store and self._runs:
+            self._store.read_runs(self._runs, self._out[self._filled : self.rows])
+        self._runs, self._filled = [], self.rows
+        return self._out[: self.rows]
+
+
 class RowAddress(NamedTuple):
     file: str
     path: str
@@ -90,21 +112,19 @@ class Stream:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start}:{stop} are outside {self.field.name}")
         first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
-        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1].tolist()
+        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1]
         numbers = self._arrays[spans]
-        parts = self.field.parts[numbers].tolist()
-        for i, (number, origin) in enumerate(
-            zip(numbers.tolist(), self._starts[spans].tolist(), strict=True)
-        ):
-            low, high, shift = max(start, edges[i]), min(stop, edges[i + 1]), origin - edges[i]
-            if low < high:
-                yield Piece(
-                    self.dataset.store_of_part(parts[i]),
-                    self.field.arrays[number],
-                    low + shift,
-                    high + shift,
-                    low,
-                )
+        parts = self.field.parts[numbers]
+        low = np.maximum(edges[:-1], start)
+        high, shift = np.minimum(edges[1:], stop), self._starts[spans] - edges[:-1]
+        table = np.stack(
+            [numbers, parts, self.dataset.part_sources[parts], low + shift, high + shift, low], 1
+        )
+        arrays, current = self.field.arrays, -1
+        for number, part, source, first, last, position in table[low < high].tolist():
+            if source != current:
+                store, current = self.dataset.store_of_part(part), source
+            yield Piece(store, arrays[number], first, last, position)
 
     def _fetched_pieces(self, start: int, stop: int) -> Iterator[Piece]:
         """Distant ones are sent for in batches, one batch ahead of the reader."""
@@ -137,8 +157,10 @@ class Stream:
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Rows in C order, in the field's dtype or that of `out`."""
         out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
-        for store, array, low, high, position in self._fetched_pieces(start, stop):
-            store.read_into(array, low, out[position - start : position - start + high - low])
+        gatherer = _Gatherer(out)
+        for piece in self._fetched_pieces(start, stop):
+            gatherer.add(piece)
+        gatherer.take()
         return out
 
     def take(self, rows: Ints) -> NDArray[Any]:
@@ -158,27 +180,26 @@ class Stream:
     def tiles(self, start: int, stop: int) -> Iterator[Tile]:
         """The same rows without the cost of arranging them: boxes in their stored shape and dtype."""
         field = self.field
-        corner, capacity = (0,) * len(field.row_shape), max(1, (PIECE_BYTES + SMALL_BYTES) // field.row_bytes)
+        row_bytes, corner = field.row_bytes, (0,) * len(field.row_shape)
+        capacity = max(1, (PIECE_BYTES + SMALL_BYTES) // row_bytes)
         with borrow() as scratch:
-            first, held, gathered = start, 0, np.empty(0)
-            for store, array, low, high, position in self._fetched_pieces(start, stop):
-                small = (high - low) * field.row_bytes < SMALL_BYTES
-                if held and (not small or held + high - low > capacity):
-                    yield Tile((first, *corner), gathered[:held])
-                    held = 0
+            first, gatherer = start, None
+            for piece in self._fetched_pieces(start, stop):
+                store, array, low, high, position = piece
+                small = (high - low) * row_bytes < SMALL_BYTES
+                if gatherer and (not small or gatherer.rows + high - low > capacity):
+                    yield Tile((first, *corner), gatherer.take())
+                    gatherer = None
                 if not small:
                     for (top, *rest), values in store.tiles(array, low, high):
                         yield Tile((top - low + position, *rest), values)
                     continue
-                if not held:
-                    first, gathered = (
-                        position,
-                        scratch.array("gathered", (capacity, *field.row_shape), field.dtype),
-                    )
-                store.read_into(array, low, gathered[held : held + high - low])
-                held += high - low
-            if held:
-                yield Tile((first, *corner), gathered[:held])
+                if not gatherer:
+                    room = scratch.array("gathered", (capacity, *field.row_shape), field.dtype)
+                    first, gatherer = position, _Gatherer(room)
+                gatherer.add(piece)
+            if gatherer:
+                yield Tile((first, *corner), gatherer.take())
 
     def locate(self, row: int) -> RowAddress:
         i = int(self.bounds.searchsorted(row, "right")) - 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,10 +16,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import PathLike
+from rlstats.aliases import Bytes, PathLike
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Blob, Entry, FileState, Location
 from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
+
+# Copying this much costs about as much as another call.
+_GAP_BYTES, _MOST_PARTS = 32 << 10, 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,10 @@ class LocalPath(Location):
     @property
     def local(self) -> Path:
         return Path(self.text)
+
+    @property
+    def name(self) -> str:
+        return "" if self.text == "." else self.text.rstrip("/").rpartition("/")[2]
 
     @property
     def parent(self) -> LocalPath:
@@ -112,6 +120,28 @@ class OpenFile(Blob):
 
     def read_up_to(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)
+
+    def read_joined(self, spans: Sequence[tuple[int, int]], out: Bytes) -> None:
+        """In the file's order. Neighbours take one call, which drops what lies between them."""
+        target, dropped = out.data, memoryview(bytearray(_GAP_BYTES))
+        places = itertools.accumulate((size for _, size in spans), initial=0)
+        parts: list[memoryview] = []
+        start = end = 0
+        for (offset, size), at in sorted(zip(spans, places, strict=False)):
+            if parts and 0 <= offset - end <= _GAP_BYTES and len(parts) < _MOST_PARTS:
+                parts.append(dropped[: offset - end])
+            else:
+                self._scatter(parts, start, end)
+                parts, start = [], offset
+            parts.append(target[at : at + size])
+            end = offset + size
+        self._scatter(parts, start, end)
+
+    def _scatter(self, parts: list[memoryview], start: int, end: int) -> None:
+        if parts and os.preadv(self.descriptor, parts, start) < end - start:
+            for part in parts:
+                _fill(self.descriptor, start, part)
+                start += len(part)
 
     def as_file(self) -> IO[bytes]:
         return open(self._path, "rb")

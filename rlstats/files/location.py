@@ -62,6 +62,13 @@ class Blob(ABC):
         size = min(size, self.size - offset)
         return self.read(offset, size).tobytes() if size > 0 else b""
 
+    def read_joined(self, spans: Sequence[tuple[int, int]], out: Bytes) -> None:
+        """Fill `out` with the bytes at each offset and of each size, end to end."""
+        at = 0
+        for offset, size in spans:
+            self.read_into(offset, out[at : at + size])
+            at += size
+
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
         """In the order given. A distant place may ask for them all at once."""
         return (self.read(span.start, len(span)) for span in ranges)

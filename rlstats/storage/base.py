@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
 from rlstats.storage.footage import Footage
@@ -97,8 +98,7 @@ class Store(ABC):
     """Whether most of its numbers are going to be read, which may decide how they are fetched."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self.is_distant = location, location.local is None
-        self.path: Any = location.local or location  # TRANSITIONAL
+        self.location, self.is_distant = location, not isinstance(location, LocalPath)
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
 
@@ -201,6 +201,13 @@ class Store(ABC):
         for tile in self.tiles(array, start, start + len(out)):
             top = tile.origin[0] - start
             out[(slice(top, top + len(tile.values)), *tile.box[1:])] = tile.values
+
+    def read_runs(self, runs: Sequence[Run], out: NDArray[Any]) -> None:
+        """Fill `out` with runs of like rows, end to end."""
+        at = 0
+        for array, start, stop in runs:
+            self.read_into(array, start, out[at : at + stop - start])
+            at += stop - start
 
     def read(self, array: Array, start: int, stop: int) -> NDArray[Any]:
         """Rows `start` to `stop` as a new array in native byte order."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
@@ -84,9 +85,12 @@ def recognize(specimen: Specimen) -> str | None:
     return next((row.name for row in FORMATS.values() if row.sniff(specimen)), None)
 
 
+_imported = functools.cache(resolve_name)
+
+
 def open_store(location: Location, kind: str) -> Store:
     with io_errors(f"read {location}"):
-        store: Store = resolve_name(FORMATS[kind].reader)(location)
+        store: Store = _imported(FORMATS[kind].reader)(location)
     return store
 
 

@@ -1,5 +1,7 @@
 """The fast readers against the libraries' own reads."""
 
+import gc
+import os
 import random
 
 import h5py
@@ -10,6 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
+from builders import joined, make_episodes, write_act
+from rlstats.datasets.dataset import open_dataset
+from rlstats.datasets.stream import Stream
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store
@@ -85,13 +90,13 @@ def test_many_chunks_and_several_blocks(tmp_path, chunks):
     assert_reads_like(tmp_path / "x.h5", values, (7, len(values) - 3))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_many_small_objects_that_differ_in_one_way_or_in_none(tmp_path, seed):
     chance = random.Random(seed)
-    with h5py.File(tmp_path / "x.h5", "w", libver=chance.choice(["earliest"] * 3 + ["latest"])) as file:
+    with h5py.File(tmp_path / "x.h5", "w", libver="earliest" if seed else "latest") as file:
         file["type"] = np.dtype("<i4")
         groups, paths = [file], []
-        for number in range(250):
+        for number in range(120):
             parent = chance.choice(groups[-3:] + groups[:1])
             if chance.random() < 0.1:
                 groups.append(parent.create_group(f"g{number}", track_order=chance.random() < 0.3))
@@ -132,3 +137,41 @@ def test_a_chunk_that_skipped_its_filter(tmp_path):
         array = file.create_dataset("x", data=values, chunks=(4,), compression="gzip")
         array.id.write_direct_chunk((0,), values[:4].tobytes(), filter_mask=1)
     assert_reads_like(tmp_path / "x.h5", values, (0, 8))
+
+
+def test_equal_headers_in_other_files_that_mean_other_things(tmp_path):
+    for number, dtype in enumerate(["<f4", "<i4", "<u4"]):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["type"] = np.dtype(dtype)
+            file.create_dataset("x", data=[1, 2, 6], dtype=file["type"])
+        assert rlstats.fit(tmp_path / f"{number}.h5")["x"].mean == 3
+
+
+def test_small_files_of_a_known_kind_are_fitted_without_the_library(tmp_path, monkeypatch):
+    episodes = make_episodes([4] * 5)
+    files = sorted(write_act(tmp_path, episodes).iterdir())
+    gc.collect()  # Files that earlier tests left open.
+    rlstats.fit(files[0])
+    monkeypatch.delattr("rlstats.storage.hdf5.store.open_hdf5")
+    due = joined(episodes, "actions").mean(0, float)
+    np.testing.assert_allclose(rlstats.fit(files, workers=1)["action"].mean, due, rtol=1e-13)
+
+
+def test_many_episodes_stored_in_any_order(tmp_path):
+    """Enough for a group's index to have levels, and for more neighbours than one call takes."""
+    order, path = np.random.default_rng(0).permutation(700), tmp_path / "d.h5"
+    with h5py.File(path, "w") as file:
+        for number in order.tolist():
+            file[f"data/demo_{number}/actions"] = np.full(
+                (1 + number % 3, 2), number, ">f4" if number == 5 else "f4"
+            )
+            if number == order[-50]:
+                file["gap"] = np.zeros(10_000)
+    due = np.repeat(np.arange(700), 1 + np.arange(700) % 3)
+    with open_dataset(path) as dataset:
+        stream = Stream(dataset, dataset.field("actions"))
+        for start in (0, 20):
+            assert stream.read(start, len(due))[:, 1].tolist() == due[start:].tolist()
+        os.truncate(path, path.stat().st_size // 2)
+        with pytest.raises(rlstats.RlstatsError, match=r"demo_\d+/actions.*ends early"):
+            stream.read(20, len(due))

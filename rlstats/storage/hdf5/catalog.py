@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
 import math
 import os
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5t
+from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.local import LocalPath
+from rlstats.files.local import LocalPath, OpenFile
 from rlstats.files.location import MAX_DEPTH, Blob, Location
 from rlstats.storage.base import Array, Content, Spec, oversized_chunk
 from rlstats.storage.hdf5.chunks import FEW_CHUNKS, chunk_table, is_listed_rightly
 from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
-from rlstats.storage.hdf5.headers import Headers, Links, Stored
+from rlstats.storage.hdf5.headers import MAX_REMEMBERED, Headers, Links, Stored
 from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped
 from rlstats.storage.hollow import refuse_hollow
 
 MAX_REVISITS = 10_000
+_GROUPS_KEPT = 16
+_KINDS: dict[bytes, Spec] = {}
+"""What the library has said of each kind of header, in whichever file."""
 _OPAQUE = np.dtype(object)
 _OUT_OF_REACH = "it refers to other arrays or files, which HDF5 follows only on a local disk. Download them."
 _LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_REACH)
@@ -42,55 +47,115 @@ class _Link(NamedTuple):
 
     path: str
     parent: Any
+    """None for the root."""
     name: bytes
     address: int | None
 
-    def below(self, name: bytes, address: int | None, opened: Any = None) -> _Link:
-        path = f"{self.path}/{decode(name)}" if self.path else decode(name)
-        if opened is not None:
-            return _Link(path, opened, name, address)
-        return _Link(path, self.parent, b"%s/%s" % (self.name, name), address)
+
+class Opened(Protocol):
+    location: Location
+    linked_files: set[Location]
+
+    @property
+    def blob(self) -> Blob: ...
+
+    @property
+    def file(self) -> h5py.File:
+        """Opened on first use."""
 
 
 class Catalog:
-    def __init__(self, location: Location, file: h5py.File, blob: Blob, linked_files: set[Location]) -> None:
-        self.location, self.file, self.linked_files = location, file, linked_files
-        self._is_distant = location.local is None
-        self._home = file.id.fileno
-        self._raw_access = not file.userblock_size  # Some HDF5 versions report offsets short by the block.
-        usual = self._raw_access and file.id.get_create_plist().get_sizes() == (8, 8)
-        self._headers = Headers(blob) if usual else None
+    """Opening a file costs the library more than reading a small one, so it is asked only when needed."""
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened, self.location, self.linked_files = opened, opened.location, opened.linked_files
+        self._is_distant = not isinstance(opened.blob, OpenFile)
+        headers = Headers(opened.blob)
+        self._root = headers.root() if _has_no_writer(opened.blob) else None
+        # Some HDF5 versions report offsets short by the user block.
+        self._raw_access = self.is_classic or not opened.file.userblock_size
+        usual = self.is_classic or (
+            self._raw_access and opened.file.id.get_create_plist().get_sizes() == (8, 8)
+        )
+        self._headers = headers if usual else None
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
-        self._kinds: dict[Hashable, Spec] = {}
         self._containers: dict[bytes, Any] = {}
+        self._groups: dict[bytes, tuple[Links, dict[bytes, int | None]] | None] = {}
+
+    @property
+    def is_classic(self) -> bool:
+        return self._root is not None
+
+    @functools.cached_property
+    def _home(self) -> Any:
+        return self._opened.file.id.fileno
+
+    def links(self, path: bytes) -> tuple[Links, dict[bytes, int | None]] | None:
+        """A group and its members' addresses, if the shortcut reaches it."""
+        if path not in self._groups:
+            address = self._address_of(path)
+            header = self._header(address)
+            if len(self._groups) > _GROUPS_KEPT:  # The first are those that hold the others.
+                self._groups.popitem()
+            self._groups[path] = (header, dict(header.members)) if isinstance(header, Links) else None
+        return self._groups[path]
+
+    def _address_of(self, path: bytes) -> int | None:
+        container, _, name = path.rpartition(b"/")
+        if not path or path.count(b"/") > MAX_DEPTH:
+            return None if path else self._root
+        group = self.links(container)
+        return group[1].get(name) if group else None
+
+    def names(self, path: bytes) -> list[bytes] | None:
+        """In a group, if the shortcut can tell."""
+        if group := self.links(path):
+            return list(group[1])
+        container, _, name = path.rpartition(b"/")
+        above = self.links(container) if name not in (b"", b".") else None
+        return [] if above and name not in above[1] else None
 
     def arrays(self, path: str) -> list[Array]:
         self._found: list[Array] = []
         self._visited: set[Hashable] = set()
         self._revisits = 0
-        self._visit(self._link_to(path), ())
+        link = self._link_to(path)
+        header = self._header(link.address)
+        if not self._take_known(path, header):
+            self._visit(link, (), header)
         return self._found
 
     def _link_to(self, path: str) -> _Link:
-        container, _, name = encode(path).rpartition(b"/")
+        encoded = encode(path)
+        if (address := self._address_of(encoded)) is not None:
+            return _Link(path, None, encoded or b"/", address)
+        file, (container, _, name) = self._opened.file, encoded.rpartition(b"/")
         with contextlib.suppress(*H5_ERRORS):
             if container not in self._containers:
-                group = h5g.open(self.file.id, container or b"/")
+                group = h5g.open(file.id, container or b"/")
                 self._containers = {container: group if group.fileno == self._home else None}
             if name and (group := self._containers[container]) is not None:
                 link = group.links.get_info(name)
                 return _Link(path, group, name, link.u if link.type == h5l.TYPE_HARD else None)
-        return _Link(path, self.file.id, encode(path) or b"/", None)
+        return _Link(path, None, encoded or b"/", None)
 
-    def _visit(self, link: _Link, above: tuple[Hashable, ...]) -> None:
-        header = self._headers.read(link.address) if self._headers and link.address is not None else None
+    def _header(self, address: int | None) -> Links | Stored | None:
+        return self._headers.read(address) if self._headers and address is not None else None
+
+    def _take_known(self, path: str, header: Links | Stored | None) -> bool:
+        if type(header) is Stored and (spec := _KINDS.get(header.kind)):
+            address = header.data if spec.chunks is None else self._address(header, spec)
+            if address:
+                self._found.append(Array(path, spec, address))
+                return True
+        return False
+
+    def _visit(self, link: _Link, above: tuple[Hashable, ...], header: Links | Stored | None) -> None:
         if isinstance(header, Links):
             self._enter(link, link.address, above, header.members, None)
-        elif header and (spec := self._kinds.get(header.kind)) and (address := self._address(header, spec)):
-            self._found.append(Array(link.path, spec, address))
         else:
-            self._ask_library(link, above, header)
+            self._ask_library(link._replace(parent=link.parent or self._opened.file.id), above, header)
 
     def _address(self, header: Stored, spec: Spec) -> int | bytes | None:
         if spec.chunks is None:
@@ -110,13 +175,15 @@ class Catalog:
             if self._is_distant:  # The library has opened this very file again, under the other's name.
                 self._found.append(Array(link.path, _LINK_OUT_OF_REACH))
                 return
-            self.linked_files.add(LocalPath(os.fsdecode(h5py.h5f.get_name(node))).absolute())
+            self.linked_files.add(LocalPath(os.fsdecode(h5f.get_name(node))).absolute())
         if isinstance(node, h5d.DatasetID):
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)
             # The shortcut is trusted for a kind of dataset only once it has agreed with the library.
             if header and array.address and array.address == self._address(header, array.spec):
-                self._kinds[header.kind] = array.spec
+                if len(_KINDS) >= MAX_REMEMBERED:
+                    _KINDS.clear()
+                _KINDS[header.kind] = array.spec
         elif isinstance(node, h5g.GroupID):
             members: list[tuple[bytes, int | None]] = []
 
@@ -144,8 +211,12 @@ class Catalog:
                 "to a plainer file."
             )
         if group not in above:  # A link back up adds nothing.
+            prefix = link.path and f"{link.path}/"
             for name, address in members:
-                self._visit(link.below(name, address, opened), (*above, group))
+                path, header = prefix + decode(name), self._header(address)
+                if not self._take_known(path, header):
+                    way = (link.parent, b"%s/%s" % (link.name, name)) if opened is None else (opened, name)
+                    self._visit(_Link(path, *way, address), (*above, group), header)
 
     def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:
         shape, kind = dataset.shape, dataset.get_type()
@@ -194,6 +265,18 @@ class Catalog:
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
+
+
+def _has_no_writer(blob: Blob) -> bool:
+    """By the tests that the library makes when it opens a file. If in doubt, it is left to make them."""
+    if not isinstance(blob, OpenFile):
+        return False
+    try:
+        fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
+        return not h5f.get_obj_count(types=h5f.OBJ_FILE)  # This program may be writing it without a lock.
+    except H5_ERRORS:
+        return False
 
 
 def _element(kind: Any) -> _Element:

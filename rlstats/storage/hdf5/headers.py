@@ -9,29 +9,38 @@ and is left to the library.
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from rlstats.files.location import Blob
 
-_LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 8, 16, 17
+_LAYOUT, _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE = 8, 12, 16, 17
 # Padding, attributes, comments and times say nothing about the values.
-_IRRELEVANT = {0, 12, 13, 14, 18}
+_IRRELEVANT = {0, _ATTRIBUTE, 13, 14, 18}
 _CONTIGUOUS, _CHUNKED = b"\x03\x01", b"\x03\x02"
-_SOFT_LINK, _UNDEFINED = 2, 2**64 - 1
-_MAX_READ = 1 << 16
+_SOFT_LINK, _SHARED, _UNDEFINED = 2, 2, 2**64 - 1
+_MAX_READ, _MAX_MEMBERS, MAX_REMEMBERED = 64 << 20, 4_000_000, 1 << 14
+# h5py puts a small group's header, index and names side by side, and this takes them in one read.
+_WINDOW = 1536
+_SUPERBLOCK = struct.Struct("<9s4x2s9xQ8xQQ8xQ")
 _PREFIX, _MESSAGE = struct.Struct("<BxHxxxxI"), struct.Struct("<HHB")
 _NODE, _SYMBOL, _PAIR = struct.Struct("<4sBBH"), struct.Struct("<QQI20x"), struct.Struct("<QQ")
+_HEAP, _ADDRESS = struct.Struct("<4s4xQ8xQ"), struct.Struct("<Q")
+_FAILURES = (KeyError, ValueError, OverflowError, OSError, struct.error)
+# Most headers are an earlier one but for an address. By how they begin, where that address has been found;
+# and by all their other bytes, what they say.
+_ADDRESS_PLACES: dict[bytes, tuple[int, ...]] = {}
+_SEEN: dict[tuple[bytes, bytes], bytes] = {}
 
 
 class Links(NamedTuple):
     members: list[tuple[bytes, int | None]]
     """Each name, and its header's address unless it is a soft link."""
+    has_attributes: bool
 
 
 class Stored(NamedTuple):
-    kind: Hashable
-    """Equal for datasets of one shape, type, fill value, layout and pipeline."""
+    kind: bytes
+    """Equal, in any file, for datasets of one shape, type, fill value, layout and pipeline."""
     data: int
     """The address of the values, or of the index of the chunks."""
 
@@ -44,25 +53,32 @@ class Chunk(NamedTuple):
 
 
 class Headers:
-    """For a file with 8-byte addresses and no user block."""
+    """For a file with 8-byte addresses and no user block. For one thread at a time."""
 
     def __init__(self, file: Blob) -> None:
-        self._read = file.read_up_to
+        self._file, self._window, self._window_at = file, b"", 0
+
+    def root(self) -> int | None:
+        """The root's address, if the file is a whole one of the classic kind."""
+        try:
+            start, sizes, base, end, driver, root = _SUPERBLOCK.unpack(self._bytes(0, _SUPERBLOCK.size))
+        except _FAILURES:
+            return None
+        is_classic = (start, sizes, base, driver) == (b"\x89HDF\r\n\x1a\n\0", b"\x08\x08", 0, _UNDEFINED)
+        return root if is_classic and end <= self._file.size else None
 
     def read(self, address: int) -> Links | Stored | None:
         try:
-            messages = self._messages(address)
-            table, layout = messages.get(_SYMBOL_TABLE), messages.pop(_LAYOUT, b"")
-            if table and len(messages) == 1:
-                return self._links(*_PAIR.unpack_from(table, 4))
-            at = {_CONTIGUOUS: 6, _CHUNKED: 7}[layout[4:6]]
-            data = int.from_bytes(layout[at : at + 8], "little")
-            return (
-                None
-                if data == _UNDEFINED
-                else Stored((*messages.items(), layout[:at], layout[at + 8 :]), data)
-            )
-        except (KeyError, ValueError, OverflowError, OSError, struct.error):
+            version, count, size = _PREFIX.unpack_from(self._bytes(address, 16))
+            if version != 1:
+                return None
+            header = self._bytes(address, 16 + size)
+            for at in _ADDRESS_PLACES.get(header[:24], ()):
+                if kind := _SEEN.get((header[:at], header[at + 8 :])):
+                    data = int.from_bytes(header[at : at + 8], "little")
+                    return None if data == _UNDEFINED else Stored(kind, data)
+            return self._parse(header, count)
+        except _FAILURES:
             return None
 
     def chunks(self, address: int, axes: int) -> list[Chunk] | None:
@@ -74,49 +90,82 @@ class Headers:
                 return None
             entries = entry.iter_unpack(self._bytes(address + 24, count * entry.size))
             return [Chunk(tuple(origin), mask, offset, size) for size, mask, *origin, offset in entries]
-        except (ValueError, OverflowError, OSError):
+        except _FAILURES:
             return None
 
     def _bytes(self, address: int, size: int) -> bytes:
-        content = self._read(address, min(size, _MAX_READ))
-        if len(content) != size:
-            raise ValueError
-        return content
+        at = address - self._window_at
+        if at < 0 or at + size > len(self._window):
+            self._window = self._file.read_up_to(address, max(min(size, _MAX_READ), _WINDOW))
+            self._window_at, at = address, 0
+            if len(self._window) < size:
+                raise ValueError
+        return self._window[at : at + size]
 
-    def _messages(self, address: int) -> dict[int, bytes]:
-        """By type: the flags, three bytes of padding, then the content."""
-        start = self._read(address, 320)
-        version, remaining, size = _PREFIX.unpack_from(start)
-        if version != 1:
-            raise ValueError
-        blocks = [start[16 : 16 + size] if 16 + size <= len(start) else self._bytes(address + 16, size)]
-        messages: dict[int, bytes] = {}
+    def _parse(self, header: bytes, remaining: int) -> Links | Stored | None:
+        blocks, layout_at, has_attributes = [header[16:]], 0, False
+        messages: dict[int, bytes] = {}  # By type: the flags, three bytes of padding, then the content.
         for block in blocks:
             at = 0
             while at < len(block):
-                kind, size, _ = _MESSAGE.unpack_from(block, at)
+                kind, size, flags = _MESSAGE.unpack_from(block, at)
                 remaining -= 1
                 if remaining < 0 or kind in messages or at + 8 + size > len(block):
-                    raise ValueError
+                    return None
                 if kind == _CONTINUATION:
                     blocks.append(self._bytes(*_PAIR.unpack_from(block, at + 8)))
-                elif kind not in _IRRELEVANT:
+                elif kind in _IRRELEVANT:
+                    has_attributes |= kind == _ATTRIBUTE
+                elif flags & _SHARED:  # It is an address, which means something else in another file.
+                    return None
+                else:
                     messages[kind] = block[at + 4 : at + 8 + size]
+                    layout_at = 16 + at + 4 if kind == _LAYOUT else layout_at
                 at += 8 + size
         if remaining:
-            raise ValueError
-        return messages
+            return None
+        if _SYMBOL_TABLE in messages and len(messages) == 1:
+            return Links(self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), has_attributes)
+        layout = messages.pop(_LAYOUT)
+        at = {_CONTIGUOUS: 6, _CHUNKED: 7}[layout[4:6]]
+        described = repr((messages, layout[:at], layout[at + 8 :])).encode()
+        data = _ADDRESS.unpack_from(layout, at)[0]
+        if len(blocks) == 1:
+            _remember(header, layout_at + at, described)
+        return None if data == _UNDEFINED else Stored(described, data)
 
-    def _links(self, tree: int, heap: int) -> Links:
-        signature, size, names_at = struct.unpack("<4s4xQ8xQ", self._bytes(heap, 32))
-        node = self._bytes(tree, _NODE.size)
-        if signature != b"HEAP" or node[:6] != b"TREE\0\0":
+    def _members(self, tree: int, heap: int) -> list[tuple[bytes, int | None]]:
+        leaves = self._leaves(tree)
+        signature, size, names_at = _HEAP.unpack(self._bytes(heap, _HEAP.size))
+        if signature != b"HEAP":
             raise ValueError
-        names, members = self._bytes(names_at, size), []
-        for _, leaf in _PAIR.iter_unpack(self._bytes(tree + 24, 16 * _NODE.unpack(node)[3])):
+        names, members = self._bytes(names_at, size), list[tuple[bytes, int | None]]()
+        for leaf in leaves:
             signature, version, _, count = _NODE.unpack(self._bytes(leaf, _NODE.size))
-            if (signature, version) != (b"SNOD", 1):
+            if signature != b"SNOD" or version != 1 or len(members) > _MAX_MEMBERS:
                 raise ValueError
             for name, header, cached in _SYMBOL.iter_unpack(self._bytes(leaf + 8, count * _SYMBOL.size)):
                 members.append((names[name : names.index(0, name)], None if cached == _SOFT_LINK else header))
-        return Links(members)
+        return members
+
+    def _leaves(self, tree: int) -> list[int]:
+        nodes, level = [tree], None
+        while level != 0:
+            above, due, nodes = nodes, level and level - 1, []
+            for node in above:
+                signature, kind, level, count = _NODE.unpack(self._bytes(node, _NODE.size))
+                if signature != b"TREE" or kind or due not in (None, level) or len(nodes) > _MAX_MEMBERS:
+                    raise ValueError
+                nodes += [child for _, child in _PAIR.iter_unpack(self._bytes(node + 24, 16 * count))]
+            if not nodes:
+                break
+        return nodes
+
+
+def _remember(header: bytes, at: int, kind: bytes) -> None:
+    if len(_SEEN) >= MAX_REMEMBERED:
+        _SEEN.clear()
+        _ADDRESS_PLACES.clear()
+    if len(header) <= _WINDOW:
+        _ADDRESS_PLACES[header[:24]] = tuple({at, *_ADDRESS_PLACES.get(header[:24], ())})
+        _SEEN[header[:at], header[at + 8 :]] = kind

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -81,21 +82,31 @@ class Hdf5Store(Store):
         first, last = table[:, 0].searchsorted([band * across for band in bands])
         return [range(offset, offset + size) for offset, size in table[first:last, 1:3].tolist()]
 
+    @property
+    def catalog(self) -> Catalog:
+        with self._lock:
+            if self._catalog is None:
+                # Without a cycle of references, a store that is dropped closes its file at once.
+                self._catalog = Catalog(weakref.proxy(self))
+            return self._catalog
+
     def members(self, group: str = "") -> list[str]:
-        names: list[bytes] = []
-        try:
-            node = h5py.h5o.open(self.file.id, encode(group) or b"/")
-        except KeyError:
-            return []
-        if isinstance(node, h5py.h5g.GroupID):
-            with self._structure():
-                node.links.iterate(names.append)
+        with self._lock, self._structure():
+            names = self.catalog.names(encode(group))
+        if names is None:
+            names = []
+            try:
+                node = h5py.h5o.open(self.file.id, encode(group) or b"/")
+            except KeyError:
+                return []
+            if isinstance(node, h5py.h5g.GroupID):
+                with self._structure():
+                    node.links.iterate(names.append)
         return sorted(map(decode, names))
 
     def arrays(self, path: str = "") -> list[Array]:
         with self._lock, self._structure():
-            self._catalog = self._catalog or Catalog(self.location, self.file, self.blob, self.linked_files)
-            return self._catalog.arrays(path)
+            return self.catalog.arrays(path)
 
     @contextlib.contextmanager
     def _structure(self) -> Iterator[None]:
@@ -111,8 +122,10 @@ class Hdf5Store(Store):
             ) from error
 
     def attributes(self, path: str = "") -> dict[str, Any]:
-        found = {}
-        with self._structure():
+        found: dict[str, Any] = {}
+        with self._lock, self._structure():
+            if (group := self.catalog.links(encode(path))) and not group[0].has_attributes:
+                return {}
             attributes = self.file[encode(path) or b"/"].attrs
             for name in attributes:
                 with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
@@ -165,6 +178,19 @@ class Hdf5Store(Store):
                 raise self.damaged(array, (slice(start, start + len(out)),), error) from error
         else:
             super().read_into(array, start, out)
+
+    def read_runs(self, runs: Sequence[Run], out: NDArray[Any]) -> None:
+        dtype, row_bytes = out.dtype, out.nbytes // len(out)
+        spans = [
+            (array.address + start * row_bytes, (stop - start) * row_bytes)
+            for array, start, stop in runs
+            if type(array.address) is int and array.spec.dtype == dtype
+        ]
+        if len(spans) == len(runs) > 1 and out.flags.c_contiguous and out.size:
+            with contextlib.suppress(OSError, EOFError):  # One by one, they tell which array is damaged.
+                self.blob.read_joined(spans, out.reshape(-1).view(np.uint8))
+                return
+        super().read_runs(runs, out)
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         stop_if_asked()

@@ -195,7 +195,7 @@ class Hdf5Writer(Writer):
                     del node.attrs[name]
                 set_attributes(node, {name: value for name, value in values.items() if value is not None})
         with opened(self.destination, unflushed) as descriptor:
-            if isinstance(store, Hdf5Store) and store.file.userblock_size and not self._is_clone:
+            if isinstance(store, Hdf5Store) and not self._is_clone and store.file.userblock_size:
                 write_at(descriptor, 0, store.blob.read(0, store.file.userblock_size))
         return notes
 
@@ -204,7 +204,9 @@ class Hdf5Writer(Writer):
         access.set_fclose_degree(h5f.CLOSE_STRONG)
         access.set_file_locking(False, True)  # The stage has a lock of its own.
         access.set_cache(0, 0, 0, 0.0)
-        is_old = isinstance(store, Hdf5Store) and store.file.id.get_create_plist().get_version()[0] < 2
+        is_old = isinstance(store, Hdf5Store) and (
+            store.catalog.is_classic or store.file.id.get_create_plist().get_version()[0] < 2
+        )
         # The oldest format that will do, so that whatever read the input reads the copy.
         access.set_libver_bounds(h5f.LIBVER_EARLIEST if is_old else h5f.LIBVER_V18, h5f.LIBVER_LATEST)
         name = os.fsencode(self.destination)

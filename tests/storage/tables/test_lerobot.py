@@ -270,3 +270,14 @@ def test_metadata_as_an_editor_on_windows_saves_it(root):
     for file in (root / "meta").glob("*.json*"):
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     assert rlstats.fit(root).to_json() == due
+
+
+@pytest.mark.parametrize("name", ["dataset_from_index", "dataset_to_index"])
+def test_row_ranges_that_contradict_the_episodes_are_a_fault(tmp_path, name):
+    root = write_lerobot(tmp_path, EPISODES, "v3.0")
+    assert rlstats.check(root, keys="action").faults == 0
+    edit_column(root / "meta/episodes/chunk-000/file-000.parquet", name, with_row(3, 2))
+    (finding,) = [
+        finding for finding in rlstats.check(root, keys="action").findings if finding.severity == "fault"
+    ]
+    assert f"episode 3 the {name} 2," in finding.message
