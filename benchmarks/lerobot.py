@@ -1,5 +1,6 @@
-"""Action-chunk statistics of a LeRobot dataset, with deltas and exact quantiles, against a NumPy script.
+"""Action-chunk statistics of a LeRobot dataset, with exact quantiles.
 
+With deltas they are set against a NumPy script, and without against a horizon of 1.
     python -m benchmarks.lerobot [--scale S] [--rounds R] [--version v2.1]
 
 At full size the script needs about 12 GB of memory.
@@ -24,7 +25,6 @@ FRAMES, WIDTH, HORIZON = 3_800_000, 14, 50
 # Two arms of six joints. Their grippers, columns 6 and 13, stay absolute.
 DELTAS = "0,1,2,3,4,5,7,8,9,10,11,12"
 EPISODE_STEPS, EPISODES_A_FILE = (400, 1100), 750
-TARGET_SPEEDUP, TARGET_MB = 5, 768
 _TEMPLATES = {
     "v2.1": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "v3.0": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -105,12 +105,18 @@ def run(scale: float, rounds: int, version: str = "v3.0") -> harness.Runs:
     with harness.data_folder() as folder:
         root, output = folder / "robot", folder / "stats.json"
         write_dataset(root, max(HORIZON, int(FRAMES * scale)), version)
-        fit = ["fit", root, "-o", output, "--force", "--quiet", "--quantiles", "--horizon", HORIZON]
-        fit += ["-k", "observation.state", "-k", "action", "--delta-from", "observation.state"]
-        ours = harness.rlstats(*fit, "--delta-columns", DELTAS)
-        harness.measure(ours)  # Compiles the kernels, which an installation does once.
+        fit = ["fit", root, "-o", output, "--force", "--quiet", "--quantiles"]
+        fit += ["-k", "observation.state", "-k", "action", "--horizon"]
+        ours = {
+            "horizon_1": harness.rlstats(*fit, 1),
+            "no_deltas": harness.rlstats(*fit, HORIZON),
+            "deltas": harness.rlstats(
+                *fit, HORIZON, "--delta-from", "observation.state", "--delta-columns", DELTAS
+            ),
+        }
+        harness.measure(ours["deltas"])  # Compiles the kernels, which an installation does once.
         runs = harness.in_turn(
-            {"rlstats": ours, "numpy": harness.python("lerobot_numpy", root, HORIZON, DELTAS)}, rounds
+            ours | {"numpy": harness.python("lerobot_numpy", root, HORIZON, DELTAS)}, rounds
         )
         check_answers(json.loads(output.read_text())["fields"], runs["numpy"][-1].report)
     return runs
@@ -123,18 +129,15 @@ def main() -> None:
     parser.add_argument("--version", choices=list(_TEMPLATES), default="v3.0")
     options = parser.parse_args()
     runs = run(options.scale, options.rounds, options.version)
-    print(
-        f"LeRobot {options.version}, {int(FRAMES * options.scale):,} frames, horizon {HORIZON}: same answers"
+    harness.report(
+        {
+            "case": f"lerobot-{options.version}",
+            "whole_s": {name: harness.median(own) for name, own in runs.items()},
+            "peak_mb": {name: harness.peak_mb(own) for name, own in runs.items()},
+            "deltas_ratio": harness.ratio(runs["numpy"], runs["deltas"]),
+            "no_deltas_over_horizon_1": harness.ratio(runs["no_deltas"], runs["horizon_1"]),
+        }
     )
-    for name, own in runs.items():
-        print(f"  {name:8} {harness.median(own):8.2f} s {harness.peak_mb(own):8,.0f} MB")
-    speedup, peak = harness.ratio(runs["numpy"], runs["rlstats"]), harness.peak_mb(runs["rlstats"])
-    for figure, target, met in (
-        (f"{speedup:.1f}x as fast", f"{TARGET_SPEEDUP}x", speedup >= TARGET_SPEEDUP),
-        (f"{peak:,.0f} MB", f"under {TARGET_MB} MB", peak < TARGET_MB),
-    ):
-        verdict = f" (target {target}: {'met' if met else 'MISSED'})" if options.scale == 1 else ""
-        print(f"  {figure}{verdict}")
 
 
 if __name__ == "__main__":

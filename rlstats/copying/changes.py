@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,14 @@ from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.normalized import fields_to_normalize, target_of, with_twins
-from rlstats.datasets.provenance import Record
+from rlstats.datasets.provenance import Record, recorded
 from rlstats.datasets.selection import apply_verdict, select_fields
 from rlstats.errors import RlstatsError, UsageError, log, some
-from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
 from rlstats.pairing import normalizers_for
 from rlstats.selectors import Patterns, as_list
 from rlstats.stats.field import FieldStats
-from rlstats.stats.normalizer import NUMBERS, Normalizer, output_dtype
+from rlstats.stats.normalizer import NUMBERS, Normalizer, as_lists, output_dtype, parts_of
 from rlstats.stats.presets import assign_presets
 
 
@@ -48,8 +46,8 @@ class Change:
         return digest.hexdigest()[:24]
 
     def to_json(self) -> Json:
-        entry = {"dtype": self.field.dtype.name, "normalizer": self.normalizer.to_json()}
-        return entry | {"statistics": self.statistics}
+        entry = {"dtype": self.field.dtype.name, "normalizer": recorded(parts_of(self.normalizer))}
+        return entry | {"statistics": recorded(self.statistics)}
 
 
 @dataclass(frozen=True)
@@ -105,8 +103,7 @@ def _statistics(entry: FieldStats) -> Json:
     values: Json = {key: entry.values[key] for key in ("mean", "std", "min", "max") if entry.has(key)}
     if entry.quantiles:
         values["quantiles"] = {repr(float(level)): row for level, row in sorted(entry.quantiles.items())}
-    plain: Json = json.loads(jsonfile.dumps({"rows": entry.rows} | values))
-    return plain
+    return {"rows": entry.rows} | values
 
 
 def _recorded(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
@@ -159,7 +156,7 @@ def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, req
     for change in changes:
         name = change.normalizer.name
         same = name in stats and all(
-            value == change.statistics.get(key)
+            (value if key == "rows" else as_lists(np.asarray(value))) == change.statistics.get(key)
             for key, value in _statistics(stats[name]).items()
             if key != "quantiles"
         )

@@ -71,7 +71,8 @@ class Transform:
         if table is None:
             period = (*(1,) * varying, *(stop - start for start, stop in key))
             table = np.broadcast_to(self._columns(box), (5, *period)).reshape(5, -1)
-            table = np.ascontiguousarray(np.tile(table, -(-_LANES // table.shape[1])))
+            table = np.tile(table, -(-_LANES // table.shape[1])) if table.shape[1] < _LANES else table
+            table = np.ascontiguousarray(table)
             if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
                 self._tables = {}
             self._tables[key] = table

@@ -5,13 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
-from rlstats.formats.jsonfile import check_header
+from rlstats.formats.jsonfile import check_header, pack, unpack
+from rlstats.stats.normalizer import as_lists
 from rlstats.storage.base import Store
 
-ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 1
+ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 2
+# As lists of numbers, larger arrays would take many times their size in memory. Packing them needs version 2.
+PACKED_FROM = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,39 @@ class Record:
         """None if there is nothing to record."""
         if not (self.fields or self.added):
             return None
-        return {"format": FORMAT, "version": VERSION, "fields": {**self.fields}, "added": {**self.added}}
+        version = VERSION if _has_packed(self.fields) else 1
+        return {"format": FORMAT, "version": version, "fields": {**self.fields}, "added": {**self.added}}
+
+
+def recorded(entry: Any) -> Any:
+    """With its arrays as the record holds them."""
+    if isinstance(entry, Mapping):
+        return {key: recorded(value) for key, value in entry.items()}
+    if not isinstance(entry, np.ndarray | np.generic):
+        return entry
+    if entry.size < PACKED_FROM:
+        return as_lists(np.asarray(entry))
+    return {
+        "packed": pack(np.asarray(entry), entry.dtype),
+        "dtype": entry.dtype.name,
+        "shape": list(entry.shape),
+    }
+
+
+def _has_packed(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and (_is_packed(entry) or any(map(_has_packed, entry.values())))
+
+
+def _is_packed(entry: Mapping[str, Any]) -> bool:
+    return isinstance(entry.get("packed"), str)
+
+
+def _unpacked(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return entry
+    if _is_packed(entry):
+        return as_lists(unpack(entry["packed"], entry["dtype"], tuple(entry["shape"])))
+    return {key: _unpacked(value) for key, value in entry.items()}
 
 
 def read_record(store: Store) -> Record:
@@ -37,7 +75,8 @@ def read_record(store: Store) -> Record:
         document = json.loads(stored) if isinstance(stored, str | bytes) else stored
         check_header(document, label, FORMAT, VERSION)
         fields, added = (
-            {name: {**entry} for name, entry in document[key].items()} for key in ("fields", "added")
+            {name: {**_unpacked(entry)} for name, entry in document[key].items()}
+            for key in ("fields", "added")
         )
         json.dumps([fields, added], allow_nan=False)
     except RlstatsError:

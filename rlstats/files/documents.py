@@ -35,7 +35,15 @@ def read_document(path: PathLike | Location) -> bytes:
 
 
 def read_json(path: PathLike | Location) -> Any:
-    return parse_json(read_document(path), path)
+    return parse_json(_decoded(read_document(path)), path)
+
+
+def _decoded(content: bytes) -> str | bytes:
+    """Apart from the parsing, so that the bytes of a large file are gone before its numbers are made."""
+    try:
+        return content.decode(json.detect_encoding(content), "surrogatepass")
+    except UnicodeError:
+        return content  # The parser says what is wrong.
 
 
 def read_json_lines(path: PathLike | Location) -> list[Any]:
@@ -43,9 +51,10 @@ def read_json_lines(path: PathLike | Location) -> list[Any]:
     return [parse_json(line, path) for line in lines if line.strip()]
 
 
-def parse_json(content: bytes, name: object) -> Any:
-    """With or without a byte-order mark."""
-    refuse_lfs_pointer(content, name)
+def parse_json(content: bytes | str, name: object) -> Any:
+    """With or without a byte-order mark, if it is bytes."""
+    if isinstance(content, bytes):
+        refuse_lfs_pointer(content, name)
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

@@ -19,8 +19,11 @@ class MergeTree(Generic[T]):
         self.height = max(leaves - 1, 0).bit_length()
         self.roots: dict[tuple[int, int], T] = {}
 
-    def add(self, position: int, value: T, level: int = 0) -> None:
-        """Add a leaf, or the root of the subtree over leaves `position << level` onward."""
+    def add(self, position: int, value: T, level: int = 0) -> T:
+        """Add a leaf, or the root of the subtree over leaves `position << level` onward.
+
+        Returns the root that now holds it.
+        """
         while level < self.height:
             sibling = position ^ 1
             if (level, sibling) in self.roots:
@@ -30,6 +33,7 @@ class MergeTree(Generic[T]):
                 break
             level, position = level + 1, position >> 1
         self.roots[level, position] = value
+        return value
 
     def span(self, level: int, position: int) -> slice:
         """The leaves under a node."""

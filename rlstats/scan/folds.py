@@ -26,6 +26,9 @@ class Fold(Generic[T]):
     """`merge(left, right)` may reuse `left`."""
     bytes_each: int = 0
     """The memory that one call of `summarize` needs."""
+    held_bytes: int = 0
+    set_aside: Callable[[T], None] | None = None
+    """Frees the `held_bytes` of a summary that waits for its sibling, where those would not fit in memory."""
 
 
 class BlockOrder(NamedTuple):
@@ -70,9 +73,12 @@ class Folding(Generic[T]):
 
         def work(item: int) -> None:
             owner, block = int(order.owners[item]), int(order.blocks[item])
-            summary = self._folds[owner].summarize(block)
+            fold, tree = self._folds[owner], self.trees[owner]
+            summary = fold.summarize(block)
             with self.lock:
-                self.trees[owner].add(block, summary)
+                summary = tree.add(block, summary)
+                if fold.set_aside and fold.held_bytes * tree.height > job.memory // 2:
+                    fold.set_aside(summary)
 
         job.run(phase, order.costs, work, bytes_each=max(fold.bytes_each for fold in self._folds), tick=tick)
         for theirs in job.team.collect([] if job.team.is_root else [tree.roots for tree in self.trees]):

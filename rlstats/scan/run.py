@@ -16,7 +16,7 @@ from rlstats.errors import RlstatsError, log
 from rlstats.files.staging import flush_one
 from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import Stats
-from rlstats.parallel.job import Job
+from rlstats.parallel.job import DEFAULT_MEMORY, Job
 from rlstats.scan.folds import BlockOrder, Folding
 from rlstats.scan.results import NOTES
 from rlstats.scan.sums import Sum, sizes_of
@@ -47,13 +47,21 @@ class Scan:
     def run(self, job: Job) -> None:
         """Afterwards the root's trees hold everything."""
         interval = float(os.environ.get("RLSTATS_CHECKPOINT_SECONDS", 30))
-        saved_at = time.monotonic()
+        saved_at, skipped = time.monotonic(), False
 
         def tick() -> None:
-            nonlocal saved_at
-            if time.monotonic() - saved_at >= interval:
+            nonlocal saved_at, skipped
+            if not self._folder or time.monotonic() - saved_at < interval:
+                return
+            with self._folding.lock:
+                held = sum(root.state.nbytes for tree in self.trees for root in tree.roots.values())
+            # On its way into text, a checkpoint exists about four times.
+            if 4 * held <= max(job.memory, DEFAULT_MEMORY):
                 self._save(f"rank-{job.team.rank}")
-                saved_at = time.monotonic()
+            elif not skipped:
+                skipped = True
+                log.warning("some checkpoints are too large to save: raise --memory to keep them all")
+            saved_at = time.monotonic()
 
         self._folding.run("fit", self._to_do, job, tick)
 

@@ -17,7 +17,7 @@ from rlstats.scan.feeds import MAX_WIDTH, Feed, StoredFeed
 from rlstats.scan.folds import Fold
 from rlstats.scan.groups import Grouping
 from rlstats.stats.ewma import Decay, weighted_moments
-from rlstats.stats.moments import Moments
+from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.reduction import Table
 from rlstats.stats.runs import GroupedMoments, Runs
 
@@ -38,7 +38,8 @@ class Sum:
 
     @property
     def fold(self) -> Fold[Moments]:
-        return Fold(self.costs, self.summarize, Moments.merge, self.bytes_each)
+        held = 8 * len(PARTS) * GroupedMoments.columns(*sizes_of(self.recipe))
+        return Fold(self.costs, self.summarize, Moments.merge, self.bytes_each, held, Moments.set_aside)
 
 
 @dataclass

@@ -82,7 +82,7 @@ def slices_of(rows: CountedRows, columns: range, dtype: np.dtype[Any]) -> Iterat
     repeats = rows.repeats.reshape(-1, len(rows.columns))[:, first:last]
     step = max(1, _VALUES_AT_ONCE // max(len(places), 1))
     for top in range(0, len(rows.values) if len(places) else 0, step):
-        values = np.require(rows.values[top : top + step, first:last], dtype, "CA")
+        values = np.require(rows.values[top : top + step, first:last], dtype, ["C", "A"])
         yield CountedRows(values, places, repeats[top : top + step].ravel())
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ class Moments:
     def __init__(self, width: int) -> None:
         self.state: Floats = np.zeros((len(PARTS), width))
         self.state[MIN], self.state[MAX] = np.inf, -np.inf
-        self._all_columns = np.arange(width, dtype=np.int64)
+        self._all_columns = _numbered(width)
         self._adders: dict[np.dtype[Any], Any] = {}
 
     @classmethod
@@ -55,6 +57,18 @@ class Moments:
 
     def copy(self) -> Moments:
         return Moments.from_state(self.state)
+
+    def set_aside(self) -> None:
+        """Move the state to a temporary file, from which it is paged in when it is next used."""
+        import tempfile
+
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+            file.write(self.state.data)
+            file.flush()
+            self.state, self._adders = (
+                np.asarray(np.memmap(file, np.float64, "r+", shape=self.state.shape)),
+                {},
+            )
 
     @property
     def width(self) -> int:
@@ -158,6 +172,12 @@ class Moments:
         self.state[COUNT] *= factor
         self.state[M2] *= factor
         return self
+
+
+@functools.lru_cache(maxsize=64)
+def _numbered(width: int) -> NDArray[np.int64]:
+    """Shared, so never written to."""
+    return np.arange(width, dtype=np.int64)
 
 
 def kernel_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

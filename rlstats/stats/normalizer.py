@@ -115,13 +115,7 @@ class Normalizer:
 
     def to_json(self) -> dict[str, Any]:
         """The formula in words and in numbers, as strict JSON: a missing bound is null."""
-        record: dict[str, Any] = {key: getattr(self, key) for key in ("name", "preset", "formula", "pooled")}
-        for part in _NEUTRAL:
-            array = getattr(self, part)
-            cells = array.astype(object)
-            cells[np.isinf(array)] = None
-            record[part] = cells.tolist()
-        return record | {"mask": self.mask.tolist()}
+        return {key: as_lists(v) if isinstance(v, np.ndarray) else v for key, v in parts_of(self).items()}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Normalizer:
@@ -136,6 +130,20 @@ class Normalizer:
             raise RlstatsError(
                 f"the record of a normalizer is damaged ({error}). Restore the file that holds it."
             ) from None
+
+
+def parts_of(normalizer: Normalizer) -> dict[str, Any]:
+    """The members of its JSON, with the arrays still arrays."""
+    return {
+        key: getattr(normalizer, key) for key in ("name", "preset", "formula", "pooled", *_NEUTRAL, "mask")
+    }
+
+
+def as_lists(array: NDArray[Any]) -> Any:
+    """For strict JSON: what is not finite stands for "none", and becomes null."""
+    cells = array.astype(object)
+    cells[~np.isfinite(array)] = None
+    return cells.tolist()
 
 
 def output_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
