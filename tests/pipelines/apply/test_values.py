@@ -199,7 +199,7 @@ def test_the_golden_record_is_understood_and_damage_is_named(tmp_path):
     with h5py.File(golden) as file:
         text = file.attrs["rlstats"]
     for old, new, message in [
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
         ('"fields"', '"fiends"', "damaged"),
         ('"divisor": [10.0, 1.0]', '"divisor": [10.0, 0.0]', "damaged"),
         ('"dtype": "float32"', '"dtype": "O"', "damaged"),
