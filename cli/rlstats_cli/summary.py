@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rlstats_cli import console
-from rlstats_cli.groups import list_groups
 
 if TYPE_CHECKING:
     from rlstats import Stats
@@ -25,6 +24,8 @@ def report_stats(stats: Stats, output: str, as_json: bool) -> None:
     if rows:
         console.table(["field", "rows", "shape", "mean", "std"], rows, "<>")
     if stats.groups:
+        from rlstats_cli.groups import list_groups
+
         list_groups(stats)
     console.echo(f"Wrote {console.printable(output)}")
 

@@ -6,7 +6,7 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,31 @@ from rlstats.errors import RlstatsError
 from rlstats.files.documents import MAX_BYTES, read_json
 
 
-def dumps(value: Any, depth: int = 0) -> str:
+def dumps(value: Any) -> str:
     """One key a line, and each list of numbers on one line."""
-    if isinstance(value, np.ndarray):
-        # Most of a file with many groups. Python writes finite numbers just as JSON does, in half the time.
-        text = repr(value.tolist()) if value.dtype.kind in "iuf" else "n"
-        return compact(value) if "n" in text else text
-    if isinstance(value, str | int | float):
-        return compact(value)
+    return "".join(pieces(value))
+
+
+def pieces(value: Any, depth: int = 0) -> Iterator[str]:
+    """The text of `dumps`, which is never held whole."""
     inner = "\n" + " " * (depth + 1)
     if isinstance(value, Mapping) and value:
-        items = [f"{compact(str(key))}: {dumps(item, depth + 1)}" for key, item in value.items()]
-        return "{" + inner + f",{inner}".join(items) + inner[:-1] + "}"
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        return "[" + inner + f",{inner}".join(compact(item) for item in value) + inner[:-1] + "]"
-    return compact(value)
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{',' if number else '{'}{inner}{compact(str(key))}: "
+            yield from pieces(item, depth + 1)
+        yield inner[:-1] + "}"
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        yield "[" + inner + f",{inner}".join(compact(item) for item in value) + inner[:-1] + "]"
+    else:
+        yield _on_one_line(value)
+
+
+def _on_one_line(value: Any) -> str:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf":
+        return compact(value)
+    # Most of a file with many groups. Python writes finite numbers just as JSON does, in half the time.
+    text = repr(value.tolist())
+    return compact(value) if "n" in text else text
 
 
 def _plain(value: Any) -> Any:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rlstats.parallel.launch import without_launcher
+
+if TYPE_CHECKING:
+    import subprocess
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,6 +53,7 @@ def map_in_processes(
 
 
 def _start(stack: contextlib.ExitStack, work: object, share: object) -> subprocess.Popen[bytes] | None:
+    import subprocess
     import tempfile
 
     try:
@@ -74,6 +77,8 @@ def _start(stack: contextlib.ExitStack, work: object, share: object) -> subproce
 
 
 def _answer(child: subprocess.Popen[bytes], between: Callable[[], object]) -> bytes | None:
+    import subprocess
+
     while True:
         try:
             output = child.communicate(timeout=0.2)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,16 +19,17 @@ from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed, GroupsFeed
 from rlstats.scan.groups import Grouping, find_groups
 from rlstats.scan.growth import episodes_by_source, episodes_counted, extents_of
-from rlstats.scan.mixture_quantiles import MixtureSearch
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import Work, plan_work
-from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.scan.results import finish, group_weights, ranked_key
 from rlstats.scan.run import Scan
 from rlstats.scan.sums import sizes_of, too_large
 from rlstats.scan.transform_feed import Transform
 from rlstats.stats.field import FieldStats
 from rlstats.stats.runs import GroupedMoments
+
+if TYPE_CHECKING:
+    from rlstats.scan.quantile_passes import QuantileFinder
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _rankings(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Ra
     """As many as there is room for take their first look during the scan."""
     if not options.quantiles:
         return []
+    from rlstats.scan.quantile_passes import QuantileFinder
+
     owners = list(enumerate(work.measured))
     # A mixture's quantiles are found from those of its groups.
     wanted = [(owner, False, one.feed) for owner, one in owners if not (options.weights and one.grouping)]
@@ -125,6 +129,8 @@ def _rankings(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Ra
 def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job) -> Stats:
     if not (options.weights and options.quantiles):
         return stats
+    from rlstats.scan.mixture_quantiles import MixtureSearch
+
     fields = dict(stats.fields)
     for feed, grouping, recipe, _ in work.measured:
         if grouping:

@@ -17,12 +17,10 @@ from rlstats.datasets.field import Field
 from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching
 from rlstats.datasets.stream import Stream
-from rlstats.derived.chunks import chunked_fields
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.parallel.job import Job
 from rlstats.scan import sums
 from rlstats.scan.camera_feed import CameraFeed
-from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
 from rlstats.scan.groups import Grouping, arguments_of_episodes
 from rlstats.scan.options import FitOptions
@@ -69,6 +67,8 @@ def plan_work(
     apart = _asked_for(dataset, unlike, options, cameras)
     streams, actions = _streams(dataset, chosen, options, apart, cameras), list[str]()
     if options.chunking:
+        from rlstats.derived.chunks import chunked_fields
+
         fields = [field for field in (*(stream.field for stream in streams), *apart) if field not in cameras]
         chunked = chunked_fields(dataset, fields, options.chunking, bool(options.keys))
         actions = [field.name for field in chunked]
@@ -211,6 +211,8 @@ def _feeds(
         elif stream.field.name not in actions:
             yield StoredFeed(stream, options.pooling), {}
         else:
+            from rlstats.scan.chunk_feed import ActionChunkFeed
+
             feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
             yield feed, {"derivation": feed.chunks.record()}
             if (

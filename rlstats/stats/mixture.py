@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fractions import Fraction
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from rlstats.errors import UsageError
 from rlstats.stats.distribution import RANK_ERROR, Distribution, Ranks, merge_distributions
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 Weights = str | Iterable[float] | None
 # A mixture's distribution counts in units of one part in this many.
@@ -43,6 +46,8 @@ def shares_of(weights: Iterable[float]) -> list[Fraction]:
     """Exact, and as they were typed: 0.1 is a tenth. On the edge between two parts, rounding would pick a
     side.
     """
+    from fractions import Fraction
+
     exact = [Fraction(str(weight)) for weight in weights]
     return [weight / (sum(exact) or 1) for weight in exact]
 

@@ -107,7 +107,7 @@ class GroupedMoments:
         return self.moments.count[self.width * (self.groups + 1) :]
 
     def whole(self) -> Moments:
-        return Moments.from_state(self.moments.state[:, : self.width])
+        return Moments.from_state(self.moments.state[:, : self.width]) if self.groups else self.moments
 
     def of_groups(self) -> Moments:
         return Moments.from_state(self.moments.state[:, self.width : self.width * (self.groups + 1)])
