@@ -142,6 +142,9 @@ class Stats(Mapping[str, FieldStats]):
         return build_normalizer(self[key], preset, episodes=self.episodes, **parts)
 
     def to_json(self) -> str:
+        return "".join(self._json_pieces())
+
+    def _json_pieces(self) -> Iterator[str]:
         document: Json = {"format": FORMAT, "version": self._version()}
         sections, state = _sections_to_json(self)
         document |= sections
@@ -154,7 +157,8 @@ class Stats(Mapping[str, FieldStats]):
         if self.shard:
             document["shard"] = self.shard.to_json()
         try:
-            return jsonfile.dumps(document) + "\n"
+            yield from jsonfile.pieces(document)
+            yield "\n"
         except ValueError:
             raise RlstatsError(f"a value in {self.label} overflows float64. Run the fit again.") from None
 
@@ -176,7 +180,8 @@ class Stats(Mapping[str, FieldStats]):
 
     def save(self, path: PathLike, *, force: bool = True) -> None:
         """Write the file whole or not at all. It never replaces a dataset that it was fitted on."""
-        stats_output(path, input_paths(self), force).write(self.to_json().encode())
+        with stats_output(path, input_paths(self), force).staged() as stage:
+            write_stats(self, stage.output)
 
     @classmethod
     def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
@@ -187,6 +192,12 @@ class Stats(Mapping[str, FieldStats]):
 def as_stats(stats: Stats | PathLike) -> Stats:
     """Complete statistics, from an object or a file."""
     return (stats if isinstance(stats, Stats) else Stats.load(stats)).complete()
+
+
+def write_stats(stats: Stats, staged: Path) -> None:
+    """A piece at a time, since the text of wide statistics is larger than they are."""
+    with staged.open("w") as file:
+        file.writelines(stats._json_pieces())
 
 
 def input_paths(stats: Stats) -> list[str]:

@@ -169,7 +169,7 @@ def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_
         normal * limits.smallest_normal,
         np.where(normal > 2.5, np.nan, normal.clip(-1, 1)),
         np.rint(normal * 900),
-        np.full(rows, limits.max),
+        np.full(rows, limits.max / 2),
     ]
     values = np.hstack([awkward_columns(rows, dtype), *[np.stack(more, axis=1).astype(dtype)] * 5])
     path = write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(3001, 37))

@@ -16,7 +16,7 @@ from rlstats.derived.chunk_options import ChunkOptions, Poses
 from rlstats.errors import UsageError, whole_number
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
-from rlstats.formats.stats import Stats, as_stats, input_paths, stats_output
+from rlstats.formats.stats import Stats, as_stats, input_paths, stats_output, write_stats
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
 from rlstats.scan.measure import FitTask, measure
@@ -137,7 +137,7 @@ def _run(
             task = replace(task, checkpoints=stage.scratch)
         stats = _count(new, earlier, task, job)
         if stage and job.team.is_root:
-            stage.output.write_text(stats.to_json())
+            write_stats(stats, stage.output)
         return stats
 
 
