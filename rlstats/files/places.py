@@ -67,6 +67,8 @@ def locate_datasets(datasets: Paths) -> list[Location]:
 
 def local_path(path: PathLike) -> Path:
     """For what can only lie on this machine, as an index does."""
+    if not isinstance(path, str | os.PathLike) and not is_url(path):
+        raise UsageError(f"a file is named by its path, not given as {type(path).__name__}.")
     if is_url(path):
         raise UsageError(
             f"{path} is a URL, where a local path is needed. Normalized copies and indices lie on this "

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, some, suggest, without_secrets
+from rlstats.files.documents import read_json
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
@@ -186,7 +187,7 @@ class Stats(Mapping[str, FieldStats]):
     @classmethod
     def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
         with anonymously(anonymous):
-            return _from_document(jsonfile.read(path), without_secrets(str(path)))
+            return _from_document(read_json(path), without_secrets(str(path)))
 
 
 def as_stats(stats: Stats | PathLike) -> Stats:

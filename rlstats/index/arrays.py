@@ -15,11 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.files.documents import refuse_lfs_pointer
+from rlstats.files.documents import read_json, refuse_lfs_pointer
 from rlstats.files.local import read_exactly
 from rlstats.files.locks import UNSUPPORTED
 from rlstats.files.writes import write_at
-from rlstats.formats import jsonfile
 from rlstats.index.header import FORMAT, NAME, damage
 from rlstats.sampling.tree import level_starts, padded
 
@@ -133,7 +132,7 @@ def is_index(folder: Path) -> bool:
     if any((folder / name).is_dir() for name in names):
         return False
     try:
-        return arrays <= names or jsonfile.read(folder / NAME)["format"] == FORMAT
+        return arrays <= names or read_json(folder / NAME)["format"] == FORMAT
     except (RlstatsError, KeyError, TypeError):
         return False
 

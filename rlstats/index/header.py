@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.documents import read_json
 from rlstats.formats import jsonfile
 
 FORMAT, VERSION, NAME = "rlstats-index", 1, "index.json"
@@ -84,7 +85,7 @@ def read_header(folder: Path) -> Header:
                 f"{folder} is not an index: an index is a folder that holds {NAME}. Check the path, or make "
                 "one with `rlstats index build`."
             )
-    document = jsonfile.read(folder / NAME)
+    document = read_json(folder / NAME)
     jsonfile.check_header(document, folder / NAME, FORMAT, VERSION)
     try:
         if document.pop("crc32") != _checksum(document):

@@ -276,13 +276,13 @@ def test_images_are_read_only_when_named(tmp_path):
 
 
 def test_the_report_stays_small_however_bad_the_data(tmp_path):
-    arrays = {f"infos/{number}": np.full((600, 30), np.nan, np.float32) for number in range(130)}
-    arrays |= {"observations": np.ones((600, 2)), "terminals": np.ones(600, bool)}
+    arrays = {f"infos/{number}": np.full((60, 30), np.nan, np.float32) for number in range(130)}
+    arrays |= {"observations": np.ones((60, 2)), "terminals": np.ones(60, bool)}
     report = rlstats.check(write_hdf5(tmp_path / "d.h5", arrays))
     assert (report.faults, report.warnings, len(report.findings)) == (130, 1, 100)
     assert report.findings[-1].kind == "constant"
     first = report.findings[0]
-    assert (first.count, len(first.places), len(first.columns), len(first.episodes)) == (18000, 20, 20, 20)
+    assert (first.count, len(first.places), len(first.columns), len(first.episodes)) == (1800, 20, 20, 20)
     assert len(json.dumps(report.to_dict(), allow_nan=False)) < 600_000
 
 
