@@ -26,7 +26,8 @@ _PEERS, _SAMPLE_BYTES, _SAMPLE_LEAST, _SAMPLE_MOST = 5, 8 << 20, 16, 128
 _IDLE_EPISODE, _IDLE_DATASET = 0.2, 0.1
 _LONG_PART, _LONE_FREEZE = 0.25, 50
 _UNUSUAL = 5.0
-
+# A jump is this many of the usual largest steps, and this share of the usual range.
+_JUMPS = ((_UNUSUAL, 1.0), (12.0, 0.1))
 _HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
 _WORDING = {
     "nonfinite": "{column} holds NaN, infinite or enormous values",
@@ -88,7 +89,7 @@ def _usual(gauge: EpisodeGauge, job: Job) -> _Usual:
     is_action = np.arange(gauge.width) < gauge.actions
     lively = -upper(-columns[:, CHANGES] / active) > 0
     limits = (
-        (jump > 0, np.maximum(_UNUSUAL * jump, span)),
+        (jump > 0, np.minimum(*(np.maximum(steps * jump, share * span) for steps, share in _JUMPS))),
         (
             lively & ~is_action,
             np.maximum(_UNUSUAL * upper(_stillness(columns, active) / active, 0.9), _LONG_PART),
@@ -179,7 +180,8 @@ def _range_setters(gauge: EpisodeGauge, tally: _Tally) -> Signs:
     with np.errstate(all="ignore"):
         rest = second + opposite
         stretch = np.where((rest > 0) & gauge.continuous, first.sum(axis=0) / rest, 0)
-    side, column = np.nonzero(stretch > 2)
+    # Among a few episodes, one often has a range of its own by chance.
+    side, column = np.nonzero(stretch > (2 if len(gauge.episodes) >= 2 * _PEERS else 4))
     return _signs(
         "range", holders[side, column], 1 - 1 / stretch[side, column], stretch[side, column], column
     )

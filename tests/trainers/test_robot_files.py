@@ -179,3 +179,9 @@ def test_robomimic_keeps_observations_that_are_named_like_actions(tmp_path):
     observed, acted = loaded(tmp_path / "out.json").values()
     assert (list(observed), list(acted)) == (["actions", "action_mask"], ["actions"])
     np.testing.assert_allclose(observed["actions"]["offset"], [STATE.mean(0)])
+
+
+def test_groot_is_not_given_one_datasets_fingerprints_for_several(dataset, tmp_path):
+    stats = fit([dataset, arm.write_arm(tmp_path / "other", arm.make_episodes((9, 8)))], quantiles=True)
+    with pytest.raises(RlstatsError, match="belong to one dataset"):
+        export_stats(stats, tmp_path / "out", to="groot")

@@ -110,3 +110,23 @@ def test_flags_that_are_a_row_out_of_step(tmp_path, shift, side):
 def test_sound_datasets_have_no_suspects(public_data):
     for path in [*(public_data / "datasets").iterdir(), SAMPLE_DATA / "pendulum.hdf5"]:
         assert rlstats.check(path).suspects == (), path
+
+
+@pytest.mark.parametrize(("steps", "found"), [(6, []), (7, [(1, ("idle",)), (3, ("duplicated",))])])
+def test_seven_steps_make_a_pause_or_a_duplicate(tmp_path, steps, found):
+    episodes = [
+        {key: x[:n] for key, x in e.items()} for e, n in zip(smooth_episodes(), (90, 20, steps), strict=False)
+    ]
+    pause(episodes[1], steps)
+    report = rlstats.check(write_flat(tmp_path / "d.h5", [*episodes, episodes[2]]))
+    assert sorted((one.episode, one.reasons) for one in report.suspects) == found
+
+
+def test_a_small_jump_stands_out_of_slow_motion(tmp_path):
+    time = np.arange(400)[:, None] / 100
+    episodes = [
+        {"observations": np.sin(time + n + [0, 1]), "actions": np.cos(time + n + [0, 1])} for n in range(9)
+    ]
+    episodes[4]["actions"][200:, 1] -= 0.3
+    (suspect,) = rlstats.check(write_flat(tmp_path / "d.h5", episodes)).suspects
+    assert (suspect.episode, suspect.reasons) == (4, ("jumping",))
