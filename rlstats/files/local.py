@@ -23,6 +23,7 @@ from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
 
 # Copying this much costs about as much as another call.
 _GAP_BYTES, _MOST_PARTS = 32 << 10, 1000
+_SCAN_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,9 @@ class OpenFile(Blob):
         return os.fstat(self.descriptor).st_size
 
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
+        if out.nbytes >= _SCAN_BYTES and hasattr(os, "posix_fadvise"):
+            # This doubles the kernel's read-ahead. Naming the very bytes to come was slower.
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         read_exactly(self.descriptor, offset, out)
 
     def read_up_to(self, offset: int, size: int) -> bytes:
