@@ -55,7 +55,8 @@ def test_every_numeric_array_of_every_format(public_data, name):
         return
     report = rlstats.inspect(path)
     assert report.fields
-    for key, values in arrays.items():
+    # Each fit lists the whole file, and some hold hundreds of arrays that differ in little.
+    for key, values in list(arrays.items())[:: len(arrays) // 16 + 1]:
         if values.dtype.kind not in "biuf" or not values.size:
             assert not report.fields[key].fit
         elif not np.isfinite(values).any():

@@ -113,7 +113,7 @@ def scout(
     errands, room = [_Errand(None, path or b"/") for path in paths], _MOST_OBJECTS
     try:
         while errands:
-            postponed, missed = [], []
+            postponed, missed = list[_Errand](), list[range]()
             while errands and room:
                 errand, reader.missed = errands.pop(), None
                 try:

@@ -119,7 +119,7 @@ class LeRobotStore(TableStore):
                 if array.path == "episode_index":
                     self._check_episodes(table, part.ravel(), low, first)
             elif array.path == "episode_index":
-                part.flat = self._listed_episodes(low, high)
+                part[...] = self._listed_episodes(low, high).reshape(part.shape)
             else:
                 raise lacking(self.location, table.path)
 

@@ -59,4 +59,4 @@ class _KeysForZarr(LibraryStore):
     def _unsupported(self, *arguments: Any) -> Any:
         raise NotImplementedError("only the keys of one array are read")
 
-    set = delete = list = list_prefix = list_dir = _unsupported
+    set = delete = list = list_prefix = list_dir = _unsupported  # type: ignore[assignment]

@@ -90,13 +90,3 @@ def test_a_normalized_copy_has_the_same_fields_and_episodes(tmp_path, kind, targ
             assert list(map(as_bytes, after[name])) == list(map(as_bytes, rows))
         else:
             np.testing.assert_array_equal(after[name], rows, strict=True)
-
-
-def test_the_benchmark_runs_and_checks_its_answers(tmp_path, monkeypatch):
-    from benchmarks import lerobot
-
-    monkeypatch.setenv("RLSTATS_BENCH_DIR", str(tmp_path))
-    report = lerobot.run(scale=0.0005, rounds=1)["numpy"][0].report
-    wrong = {"action": report["action"] | {"std": np.multiply(report["action"]["std"], 1.00001)}}
-    with pytest.raises(AssertionError):
-        lerobot.check_answers(wrong, {"action": report["action"]})

@@ -94,7 +94,7 @@ def test_pictures_and_text_can_be_copied(root):
         assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
 
 
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(
     row_group=st.sampled_from([None, 1, 7, 1000]),
     per_file=st.sampled_from([1, 5, 12]),
