@@ -10,8 +10,9 @@ from support import SAMPLE_DATA, command_line, rlstats_command, run
 
 # Prints the sum of 0 to 9, and whether numba had to be imported for it.
 SCRIPT = """
-import sys
+import logging, sys
 import numpy as np
+logging.basicConfig(stream=sys.stdout, format="%(message).9s", level=logging.INFO)
 from rlstats.kernels.episodes import run_returns
 total = np.empty(1)
 run_returns(np.append(np.arange(10.0), np.zeros(10**6)), np.array([10]), 0.5, np.zeros(2), total)
@@ -23,8 +24,8 @@ def test_numba_s_settings_neither_break_a_run_nor_spoil_later_ones(tmp_path):
     def outcome(**settings):
         return run([sys.executable, "-c", SCRIPT], env=settings | {"RLSTATS_CACHE_DIR": str(tmp_path)}).stdout
 
-    assert outcome(NUMBA_OPT="0") == "45.0 True\n"
-    assert outcome(NUMBA_DISABLE_JIT="1") == "45.0 True\n"
+    assert outcome(NUMBA_OPT="0") == "compiling\n45.0 True\n"
+    assert outcome(NUMBA_DISABLE_JIT="1") == "compiling\n45.0 True\n"
     assert outcome() == "45.0 False\n"
 
 

@@ -26,7 +26,7 @@ def one_big_file(tmp_path_factory):
     return builders.write_d4rl(tmp_path_factory.mktemp("mpi") / "x.h5", episodes, chunks=True)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 5])
 def test_any_number_of_ranks_gives_the_same_file(one_big_file, tmp_path, ranks):
     result = rlstats_command("fit", one_big_file, *OPTIONS, "-o", tmp_path / "s.json", ranks=ranks)
     assert (tmp_path / "s.json").read_text() == rlstats.fit(

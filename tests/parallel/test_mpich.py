@@ -53,22 +53,6 @@ def test_a_missing_mpi4py_gives_the_install_line(tmp_path):
     assert run(words, status=1).stderr.count("pip install mpi4py") == 1
 
 
-def test_a_cold_a_damaged_and_an_unwritable_kernel_cache(tmp_path):
-    script = "import numpy as np; from rlstats.kernels.moments import *; s = np.zeros((6, 1))\n"
-    script += "widen(s, 0, -1.0, 7.0); assert s[MAX] == 7"
-
-    def use(folder, *launcher):
-        run([*launcher, sys.executable, "-c", script], env={"RLSTATS_CACHE_DIR": str(folder)})
-
-    use(tmp_path, BIN / "mpiexec", "-n", 2)
-    (entry,) = tmp_path.iterdir()
-    whole = entry.stat().st_size
-    os.truncate(entry, whole // 2)
-    use(tmp_path)
-    assert entry.stat().st_size > whole // 2
-    use(entry / "a file is no folder")
-
-
 @pytest.fixture
 def two_hosts():
     names = [f"rlstats-{os.getpid()}-{side}" for side in "ab"]

@@ -6,7 +6,9 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats.scan import chunk_feed, quantile_passes
+from rlstats.scan.feeds import StoredFeed
 from rlstats.stats import quantiles
+from rlstats.stats.reduction import CountedRows
 
 LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]
 
@@ -199,3 +201,14 @@ def test_chunks_that_repeat_rows_count_each_as_often_as_they_hold_it(
     assert np.array_equal(list(found.quantiles.values()), np.quantile(chunks, LEVELS, axis=0))
     for ranks, column in zip(found.distribution.columns, chunks.T, strict=True):
         assert_sound(ranks, column)
+
+
+@pytest.mark.parametrize("change", [lambda x: x + 1e-3, lambda x: np.where(abs(x) < 0.3, 0.4, x)])
+def test_values_that_differ_on_the_second_pass_are_refused(tmp_path, small_samples, monkeypatch, change):
+    def changed(feed, block):
+        return (CountedRows(change(values), columns) for values, columns in feed.tables(block))
+
+    monkeypatch.setattr(StoredFeed, "counted_rows", changed)
+    path = write_hdf5(tmp_path / "x.h5", {"x": np.random.default_rng(0).normal(size=20_000)})
+    with pytest.raises(rlstats.RlstatsError, match="other values on a second pass"):
+        rlstats.fit(path, quantiles=True)

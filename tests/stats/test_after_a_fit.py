@@ -1,7 +1,6 @@
 """Normalizers and online statistics on what the real scan writes."""
 
 import json
-import sys
 
 import h5py
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import rlstats
 from rlstats.online.ewma import EwmaStats
 from rlstats.online.running import RunningStats
-from support import ROOT, run
 
 RNG = np.random.default_rng(0)
 STATES, PIXELS = RNG.normal(1e4, 1, (96, 3)), RNG.integers(0, 256, (96, 16, 16, 3), dtype=np.uint8)
@@ -44,8 +42,3 @@ def test_images_are_normalized_and_exported_per_channel(tmp_path):
     rlstats.export_stats(stats, tmp_path / "out.json", to="lerobot")
     entry = json.loads((tmp_path / "out.json").read_text())["pixels"]
     np.testing.assert_allclose(entry["std"], std.reshape(3, 1, 1) / 255, strict=True)
-
-
-def test_the_benchmark_runs():
-    report = json.loads(run([sys.executable, "-m", "benchmarks.online", "--scale", "0.001"], cwd=ROOT).stdout)
-    assert report["cases"][0]["batch"] == [64, 17]

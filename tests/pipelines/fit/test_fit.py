@@ -12,7 +12,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
-from support import SAMPLE_DATA, command_line, rlstats_command, run
+from support import SAMPLE_DATA, rlstats_command, run
 
 RANDOM = np.random.default_rng(0)
 
@@ -204,12 +204,21 @@ def test_output_streams(tmp_path):
     assert "fit: 192 kB in" in result.stderr and "\x1b" not in result.stderr
 
 
+# Long enough to be worth a bar.
+SLOWED = """
+import time
+from rlstats.scan.feeds import StoredFeed
+from rlstats_cli.main import main
+tables = StoredFeed.tables
+StoredFeed.tables = lambda feed, block: time.sleep(0.7) or tables(feed, block)
+main()
+"""
+
+
 def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
     terminal, child_end = pty.openpty()
-    path = write_hdf5(tmp_path / "x.h5", {"x": np.arange(120_000.0, dtype="f4")})
-    words = command_line("fit", path, "-o", tmp_path / "s.json")
-    # An empty cache makes the run long enough to be worth a bar.
-    environment = os.environ | {"TERM": "xterm", "RLSTATS_CACHE_DIR": str(tmp_path / "cache")}
+    words = [sys.executable, "-c", SLOWED, "fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json"]
+    environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(words, stderr=child_end, stdout=subprocess.DEVNULL, env=environment) as child:
         os.close(child_end)
         shown = b""
@@ -219,7 +228,7 @@ def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
         except OSError:
             os.close(terminal)
     assert child.returncode == 0
-    assert all(part.encode() in shown for part in ("compiling kernels", "━", "kB", ":--"))
+    assert all(part.encode() in shown for part in ("━", "kB", ":--"))
 
 
 @pytest.mark.parametrize(

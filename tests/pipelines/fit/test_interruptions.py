@@ -42,6 +42,11 @@ def fail_at(patch, count, fail):
 
     for owner, name in STEPS:
         patch.setattr(owner, name, guarded(name, getattr(owner, name)))
+    # Statistics are written in pieces.
+    pieces, midway = rlstats.Stats._json_pieces, guarded("piece", str)
+    patch.setattr(
+        rlstats.Stats, "_json_pieces", lambda s: (midway(p) if i == 9 else p for i, p in enumerate(pieces(s)))
+    )
     return reached
 
 
