@@ -165,14 +165,14 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             self.wfile.write(body)
 
     def send_file(self, path):
-        content = path.read_bytes()
         status = path.stat()
         marks = {"ETag": f'"{status.st_mtime_ns:x}"', "Last_Modified": self.date_time_string(status.st_mtime)}
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return self.answer(200, content, **marks)
-        first, last = int(wanted[1]), min(int(wanted[2]), len(content) - 1)
-        extent = f"bytes {first}-{last}/{len(content)}"
-        return self.answer(206, content[first : last + 1], Content_Range=extent, **marks)
+            return self.answer(200, path.read_bytes(), **marks)
+        first, last = int(wanted[1]), min(int(wanted[2]), status.st_size - 1)
+        with path.open("rb") as file:
+            content = os.pread(file.fileno(), last + 1 - first, first)
+        return self.answer(206, content, Content_Range=f"bytes {first}-{last}/{status.st_size}", **marks)
 
 
 @dataclass

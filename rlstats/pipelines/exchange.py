@@ -58,7 +58,7 @@ def export_stats(
     inputs = [*files, *input_paths(stats)]
     target = GuardedOutput(output, inputs, force, functools.partial(_is_export, to))
     if to == "groot":
-        target = replace(target, path=writer.main_file(target.local))
+        target = replace(target, path=writer.main_file(target.place))
     target.check()
     # GR00T's files hold both kinds of action.
     if "actions" in writer.OPTIONS and (actions or to != "groot"):
@@ -70,14 +70,16 @@ def export_stats(
     given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
     kept = locate(base) if base else None
     export = Export(
-        stats, to, target.local, _renames(fields), given, actions, name, kept, as_list(state_keys)
+        stats, to, target.place, _renames(fields), given, actions, name, kept, as_list(state_keys)
     )
-    outputs = {target.local: writer.write(export)}
-    outputs |= {target.local.with_name(file): content for file, content in export.beside.items()}
-    for path in outputs:
-        target.check(path)
-    for path, content in outputs.items():
-        replace(target, path=path).write(content)
+    outputs = [(target, writer.write(export))]
+    outputs += [
+        (replace(target, path=target.place.parent.child(name)), text) for name, text in export.beside.items()
+    ]
+    for file, _ in outputs:
+        file.check()
+    for file, content in outputs:
+        file.write(content)
     return export.written
 
 

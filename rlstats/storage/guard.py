@@ -29,7 +29,7 @@ _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-
 
 @dataclass(frozen=True)
 class GuardedOutput:
-    path: PathLike
+    path: PathLike | Location
     inputs: Sequence[PathLike | Location]
     force: bool
     is_earlier: Callable[[Path], bool]
@@ -39,9 +39,15 @@ class GuardedOutput:
 
     @property
     def local(self) -> Path:
-        if not isinstance(self.path, str | os.PathLike):
+        if not isinstance(self.path, str | os.PathLike | Location):
             raise UsageError(f"an output is named by its path, not given as {type(self.path).__name__}.")
-        return Path(os.path.abspath(local_path(self.path)))
+        return Path(
+            os.path.abspath(local_path(str(self.path) if isinstance(self.path, Location) else self.path))
+        )
+
+    @property
+    def place(self) -> Location:
+        return locate(self.path if is_url(self.path) else self.local)
 
     def write(self, content: bytes) -> None:
         """Whole or not at all."""
@@ -58,7 +64,7 @@ class GuardedOutput:
     def check(self, beside: Path | None = None) -> None:
         """Refuse the output, or a file published `beside` it. Cheap, so call it before long work."""
         if is_url(self.path):
-            self._check_object(locate(self.path))
+            self._check_object(self.place)
             return
         path = beside or self.local
         name = self.path if path == self.local else path
@@ -67,21 +73,19 @@ class GuardedOutput:
                 raise RlstatsError(f"{name} {cause}")
 
     @property
-    def nearby(self) -> Path:
-        """Where the work is done. For a URL that is in the cache, where a later run finds its checkpoints."""
-        if not is_url(self.path):
-            return self.local
-        place = locate(self.path)
+    def _nearby(self) -> Path:
+        """The work for a bucket is done in the cache, where a later run finds its checkpoints."""
+        place = self.place
         return cache_folder("outputs") / hashlib.sha256(str(place).encode()).hexdigest()[:24] / place.name
 
     @contextlib.contextmanager
     def _staged_for_bucket(self, resume: bool, keep_on: tuple[type[BaseException], ...]) -> Iterator[Stage]:
         self.check()
         try:
-            with staged(self.nearby, lambda _: None, force=True, resume=resume, keep_on=keep_on) as stage:
+            with staged(self._nearby, lambda _: None, force=True, resume=resume, keep_on=keep_on) as stage:
                 yield stage
                 members = sorted(stage.output.parent.iterdir(), key=lambda member: member == stage.output)
-                places = [locate(self.path).parent.child(member.name) for member in members]
+                places = [self.place.parent.child(member.name) for member in members]
                 for place in places:
                     self._check_object(place)
                 for member, place in zip(members, places, strict=True):
@@ -89,7 +93,7 @@ class GuardedOutput:
                     member.unlink()
         finally:
             with contextlib.suppress(OSError):
-                self.nearby.parent.rmdir()
+                self._nearby.parent.rmdir()
 
     def _check_object(self, place: Location) -> None:
         """What lies around an object may not be listed, so --force replaces only an earlier output."""

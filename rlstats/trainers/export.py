@@ -6,7 +6,6 @@ import dataclasses
 import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ Fields = Mapping[str, FieldStats]
 class Export:
     stats: Stats
     to: str
-    output: Path
+    output: Location
     asked: Mapping[str, FieldNames]
     """The user's own mapping from the trainer's names to fields."""
     formula: Mapping[str, Any]

@@ -7,7 +7,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location
-from rlstats.files.places import locate
 from rlstats.pairing import derivation_of
 from rlstats.stats.field import FieldStats
 from rlstats.trainers.export import Export, json_bytes, statistic
@@ -46,11 +45,11 @@ _DROID = "oxe_droid_relative_eef_relative_joint"
 _FIT_AGAIN = "Run `rlstats fit` again with --quantiles --horizon H --per-step --tail drop --delta-from STATE"
 
 
-def main_file(output: Path) -> Path:
+def main_file(output: Location) -> Location:
     """The output may be a file, a dataset, or any other folder."""
-    if output.suffix and not output.is_dir():
+    if PurePosixPath(output.name).suffix and not output.is_folder():
         return output
-    return (output / "meta" if holds(locate(output / "meta"), "info.json") else output) / _ABSOLUTE
+    return (output.child("meta") if holds(output.child("meta"), "info.json") else output).child(_ABSOLUTE)
 
 
 def write(export: Export) -> bytes:

@@ -37,7 +37,7 @@ _WHAT = "LeRobot statistics"
 
 
 def write(export: Export) -> bytes:
-    if export.output.suffix == ".jsonl":
+    if export.output.name.endswith(".jsonl"):
         return _write_episodes(export)
     kept = _existing(export)
     fields = export.renamed(_features(export.stats, kept))

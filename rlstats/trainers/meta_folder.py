@@ -22,7 +22,7 @@ FINGERPRINTS = "__fingerprints__"
 
 def meta_folders(export: Export) -> list[Location | None]:
     """The one that the output lies in, or else each source's. None for a source that has none."""
-    beside = locate(export.output.parent)
+    beside = export.output.parent
     if holds(beside, "info.json"):
         return [beside]
     folders = (locate(source.path).child("meta") for source in export.stats.sources)

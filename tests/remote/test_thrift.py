@@ -1,6 +1,5 @@
 """Only what is needed is fetched, once, in few round trips and bounded room."""
 
-import threading
 import time
 
 import h5py
@@ -14,6 +13,7 @@ import rlstats
 from remote.answers import fields, noise
 from rlstats.files.places import locate
 from rlstats.files.remote import transfers
+from rlstats.files.remote.blob import RemoteBlob
 from rlstats.files.remote.spool import Spool
 from rlstats.files.waiting import side_by_side
 from storage.test_every_store import WRITERS, zipped
@@ -29,20 +29,17 @@ FLAT = {
 }
 
 
-class Rounds:
-    """Counts round trips that follow one another."""
+class Crowd:
+    """Holds each request up a little, and notes the most that were there at once."""
 
     def __init__(self):
-        self.count, self.widest, self._waiting, self._lock = 0, 0, 0, threading.Lock()
+        self.widest, self._waiting = 0, []
 
     def __call__(self, request):
-        with self._lock:
-            self.count += not self._waiting
-            self._waiting += 1
-            self.widest = max(self.widest, self._waiting)
-        time.sleep(0.03)
-        with self._lock:
-            self._waiting -= 1
+        self._waiting.append(request)
+        self.widest = max(self.widest, len(self._waiting))
+        time.sleep(0.1 if request.path.endswith(".0") else 0)
+        self._waiting.pop()
 
 
 @pytest.mark.parametrize("kind", FLAT)
@@ -63,19 +60,25 @@ def episodes_file(path, count, image_bytes=0, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"libver": "latest", "track_order": True}])
-def test_small_episodes_between_images(options, upload, proxy, tmp_path):
-    path, proxy.fault = episodes_file(tmp_path / "d.h5", 100, 200_000, **options), Rounds()
-    assert fields(upload(path)) == fields(path)
-    assert proxy.fetched() < 3 * 100 * 100 * 48 * 4
-    assert proxy.fault.count < 60
+def test_small_episodes_between_images(options, web, tmp_path, monkeypatch):
+    path, waits = episodes_file(tmp_path / "d.h5", 70, 120_000, **options), []
+
+    def noting_waits(blob, offset, out, read_into=RemoteBlob.read_into):
+        waits.append(not any(e.start <= offset < e.stop and e.started for e in list(blob._extents)))
+        read_into(blob, offset, out)
+
+    monkeypatch.setattr(RemoteBlob, "read_into", noting_waits)
+    assert fields(f"{web.url}/d.h5") == fields(path)
+    assert web.fetched() < 1.5 * 70 * 100 * 48 * 4 and len(web.requests) < 5 * 70
+    assert sum(waits) < 10  # Reads that had not been sent for, each of which costs a round trip.
 
 
-def test_a_file_of_small_episodes_comes_whole_unless_few_fields_are_chosen(upload, proxy, tmp_path):
-    url = upload(path := episodes_file(tmp_path / "d.h5", 200))
-    assert fields(url) == fields(path) and len(proxy.requests) < 20
-    proxy.requests.clear()
+def test_a_file_of_small_episodes_comes_whole_unless_few_fields_are_chosen(web, tmp_path):
+    url, path = f"{web.url}/d.h5", episodes_file(tmp_path / "d.h5", 100)
+    assert fields(url) == fields(path) and len(web.requests) < 20
+    web.requests.clear()
     assert fields(url, keys="actions") == fields(path, keys="actions")
-    assert proxy.fetched() < 0.7 * path.stat().st_size
+    assert web.fetched() < 0.7 * path.stat().st_size
 
 
 def test_one_column_of_a_table(upload, proxy, tmp_path):
@@ -90,10 +93,10 @@ def test_one_column_of_a_table(upload, proxy, tmp_path):
 
 
 def test_memory_bounds_the_requests_in_flight(upload, proxy, tmp_path):
-    url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(4000, 2)}, chunks=(100, 2)))
+    url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(1200, 2)}, chunks=(100, 2)))
     widest = []
     for memory in ("32MiB", None):
-        proxy.fault = Rounds()
+        proxy.fault = Crowd()
         rlstats.fit(url, memory=memory)
         widest.append(proxy.fault.widest)
     assert widest[0] <= 4 < widest[1]

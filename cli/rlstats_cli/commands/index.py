@@ -11,7 +11,7 @@ from rlstats_cli.progress import progress_display
 from rlstats_cli.sections import SectionedCommand
 
 _index = click.argument("index", type=options.PATH)
-_dataset = click.option(
+_named_dataset = click.option(
     "--dataset",
     multiple=True,
     type=options.PATH,
@@ -19,6 +19,7 @@ _dataset = click.option(
     callback=lambda context, parameter, paths: paths or None,
     help="Refuse unless the index was built from this. Repeats.",
 )
+_dataset = options.together(_named_dataset, options.anonymous)
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:

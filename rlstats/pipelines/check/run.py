@@ -29,7 +29,7 @@ from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
 from rlstats.diagnosis.suspects import Lineup, is_suspect_list
 from rlstats.errors import whole_number
-from rlstats.files.places import Paths, locate_datasets
+from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
 from rlstats.pipelines.check.opening import open_despite_damage
@@ -70,6 +70,7 @@ def check(
     max_shift: float = 3.0,
     max_ratio: float = 5.0,
     max_clipped: float = 0.2,
+    anonymous: bool = False,
     workers: int | None = None,
     memory: int | str | None = None,
     comm: Any = None,
@@ -85,7 +86,7 @@ def check(
     `formula` is `preset` and its parts, each one value or a mapping from field patterns to values.
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same report.
     """
-    with start_job(workers, memory, comm, progress) as job:
+    with start_job(workers, memory, comm, progress) as job, anonymously(anonymous):
         limits = Limits(max_value, max_shift, max_ratio, max_clipped)
         Pooling(
             per=per, row_axes=1 if row_axes is None else whole_number(row_axes, "row_axes")
