@@ -22,6 +22,7 @@ USUAL = (
     "online",
     "lerobot",
     "rlds",
+    "remote",
     "cameras",
 )
 

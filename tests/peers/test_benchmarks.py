@@ -33,6 +33,7 @@ OPTIONS = {
     "online": [],
     "lerobot": [],
     "rlds": ONE_ROUND,
+    "remote": ONE_ROUND,
     "cameras": ONE_ROUND,
 }
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 import os
-import queue
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,9 +22,8 @@ class Transfers:
 
     def __init__(self) -> None:
         self.spool = Spool(setting("RLSTATS_SPOOL_MB", 0) * 1_000_000)
-        self._waiting: queue.PriorityQueue[tuple[bool, int, Callable[[], None]]] = queue.PriorityQueue()
-        self._order = itertools.count()
-        self._lock = threading.Lock()
+        self._waiting: collections.deque[Callable[[], None]] = collections.deque()
+        self._arrived, self._idle = threading.Condition(), 0
         self._threads, self._limit = 0, MOST_REQUESTS
 
     @staticmethod
@@ -41,25 +39,29 @@ class Transfers:
 
     def start(self, work: Callable[[], None], is_awaited: bool = False) -> None:
         """On a daemon thread: an executor would hold up a failed command until all that it asked for came."""
-        with self._lock:
-            self._waiting.put((not is_awaited, next(self._order), work))
-            if self._threads < self._limit:
+        with self._arrived:
+            (self._waiting.appendleft if is_awaited else self._waiting.append)(work)
+            self._arrived.notify()
+            if self._idle < len(self._waiting) and self._threads < self._limit:
                 self._threads += 1
                 threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
-        while True:
-            with self._lock:
-                if self._threads > self._limit:
-                    self._threads -= 1
-                    return
-            try:
-                self._waiting.get(timeout=_IDLE_SECONDS)[2]()
-            except queue.Empty:
-                with self._lock:
-                    if self._waiting.empty():
-                        self._threads -= 1
-                        return
+        while work := self._next():
+            work()
+
+    def _next(self) -> Callable[[], None] | None:
+        """None when this thread is to end."""
+        with self._arrived:
+            self._idle += 1
+            self._arrived.wait_for(lambda: self._waiting, _IDLE_SECONDS)
+            self._idle -= 1
+            if self._waiting and self._threads <= self._limit:
+                return self._waiting.popleft()
+            self._threads -= 1
+            if self._waiting:
+                self._arrived.notify()
+            return None
 
 
 _SHARING = threading.Lock()
