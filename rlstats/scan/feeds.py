@@ -126,8 +126,7 @@ class GroupsFeed(Feed):
 
     def tables(self, block: int) -> Iterator[Table]:
         for table, runs in self._feed.grouped(block, self._grouping):
-            table, runs = runs.gathered(table)
-            yield from runs.split(table, self._feed.reduction.width)
+            yield from runs.side_by_side(table, self._feed.reduction.width)
 
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
         return self._feed.grouped(block, grouping)

@@ -12,7 +12,7 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import count_absent_chunks, warn_about
-from rlstats.errors import RlstatsError
+from rlstats.errors import RlstatsError, some
 from rlstats.files.location import Location
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
@@ -58,6 +58,13 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
     options, selection = task.options, task.options.to_selection()
     by = options.group_by or ("dataset" if options.weights else None)
     grouping = find_groups(dataset, chosen, by, task.arguments, job) if by else None
+    if grouping and options.weights and chosen is not None:
+        drawn = set(grouping.of_episode[chosen].tolist())
+        if unused := [name for i, name in enumerate(grouping.names) if options.weights[i] and i not in drawn]:
+            raise RlstatsError(
+                f"no episode of {some(unused)} is selected, so it cannot have its share of --weights. "
+                f"Select some, or give it 0."
+            )
     work = plan_work(dataset, chosen, options, job, grouping, task.transform)
     warn_about(dataset, work.fields)
     sources = _records(dataset, chosen, grouping if options.group_by == "dataset" else None)

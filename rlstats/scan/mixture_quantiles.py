@@ -170,7 +170,7 @@ class MixtureSearch:
                     max(64, _VALUES_AT_ONCE // len(table.columns)),
                 )
                 counts, ends = np.empty((2, *lows.shape), np.int64)
-                for values, (part, *_) in runs.split(table._replace(columns=np.zeros(1, np.int64)), 1):
+                for part, values in runs.cut(table.values):
                     for top in range(0, len(values) if self._weights[part] else 0, step):
                         turned = as_kernel_input(values[top : top + step].T)
                         found = np.empty(turned.size * levels + 1)
@@ -180,7 +180,7 @@ class MixtureSearch:
                         flat = np.append(0, ends)
                         for i in np.flatnonzero(np.diff(flat)).tolist():
                             take(
-                                int(part),
+                                part,
                                 int(table.columns[i // levels]),
                                 i % levels,
                                 found[flat[i] : flat[i + 1]],

@@ -74,6 +74,12 @@ def plan_work(
         actions = [field.name for field in chunked]
         if any(field.name == options.delta_from for field in unlike):
             apart += [field for field in chunked if field not in apart]
+    for stream in streams if options.group_by not in (None, "dataset") else ():
+        if not stream.field.per_step:
+            name = stream.field.name
+            raise RlstatsError(
+                f"{dataset.name}: {name} is not per step, so its rows have no groups. Leave it out."
+            )
     scopes = [_Scope(dataset, chosen, [stream for stream in streams if stream.field not in apart])]
     if apart and grouping:
         names = [field.name for field in apart]

@@ -64,7 +64,6 @@ def table_seed(block: int, number: int) -> int:
 
 
 def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | None = None) -> Sum:
-    """With groups, the whole has the very bits that it has without."""
     width, groups = feed.reduction.width, len(grouping.names) if grouping else 0
     if width * groups > MAX_WIDTH:
         raise RlstatsError(
@@ -75,26 +74,22 @@ def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | N
 
     def summarize(block: int) -> Moments:
         total, seeds = GroupedMoments(width, groups), itertools.count(table_seed(block, 0))
-        add = total.moments.add_finite if skips else total.moments.add
         tables = (
             feed.grouped(block, grouping) if grouping else zip(feed.tables(block), itertools.repeat(None))
         )
         for table, runs in tables:
-            sound = add(*table)
-            if sound and watchers.whole:
-                watchers.whole(table, next(seeds), total.moments)
-            if sound and runs:
-                table, runs = runs.gathered(table)
-                sound = total.add_runs(table, runs, skips)
-                for run in runs.split(table, width) if watchers.groups else ():
-                    watchers.groups(run, next(seeds), None)  # type: ignore[misc]
-            if not sound:
+            if not total.add(table, runs, skips):
                 place = None if skip else feed.find_nonfinite(block)
                 if place is None:
                     raise too_large(feed.name)
                 raise RlstatsError(
                     f"{place}. Repair the data, or leave such values out with --nonfinite skip."
                 )
+            if watchers.whole:
+                watchers.whole(table, next(seeds), total.moments)
+            if watchers.groups and runs:
+                for run in runs.side_by_side(table, width):
+                    watchers.groups(run, next(seeds), None)
         return total.moments
 
     recipe = {"kind": "field", "name": feed.name, "shape": list(feed.reduction.shape), "rows": feed.rows}
@@ -159,8 +154,7 @@ def length_sum(lengths: Ints, chosen: Ints | None, grouping: Grouping | None = N
         if not grouping:
             return Moments.of(own)
         total = GroupedMoments(1, len(grouping.names))
-        total.moments.merge(Moments.of(own), _FIRST)
-        total.add_runs(Table(own[:, None], _FIRST), Runs.of(grouping.of_episode[episodes]))
+        total.add(Table(own[:, None], _FIRST), Runs.of(grouping.of_episode[episodes]))
         return total.moments
 
     recipe = {"kind": "length", "shape": [], "episodes": len(own)}
@@ -183,14 +177,16 @@ def returns_sum(rewards: Stream, gamma: float, skip: bool, grouping: Grouping | 
             ends = bounds[1 + closed : bounds.searchsorted(stop, "right")] - start
             returns, closed = np.empty(len(ends)), closed + len(ends)
             run_returns(values, ends, gamma, carry, returns)
-            total.moments.merge(Moments.of(returns), _FIRST).merge(Moments.of(values), _SECOND)
-            if not np.isfinite(total.moments.m2).all():
-                # Nobody asked for these, so it is no error. The short count tells.
-                return GroupedMoments(2, groups).moments
             if grouping:
                 ended = rewards.episodes[cuts[block] + closed - len(ends) :][: len(ends)]
-                total.add_runs(Table(returns[:, None], _FIRST), Runs.of(grouping.of_episode[ended]))
-                total.add_runs(Table(values[:, None], _SECOND), grouping.runs(rewards, start, stop))
+                sound = total.add(Table(returns[:, None], _FIRST), Runs.of(grouping.of_episode[ended]))
+                sound &= total.add(Table(values[:, None], _SECOND), grouping.runs(rewards, start, stop))
+            else:
+                total.moments.merge(Moments.of(returns), _FIRST).merge(Moments.of(values), _SECOND)
+                sound = bool(np.isfinite(total.moments.m2).all())
+            if not sound:
+                # Nobody asked for these, so it is no error. The short count tells.
+                return GroupedMoments(2, groups).moments
         return total.moments
 
     recipe = {

@@ -43,8 +43,8 @@ class Runs(NamedTuple):
         own = np.minimum(ends - rows[0], len(rows)) if isinstance(rows, range) else rows.searchsorted(ends)
         return Runs(own * (len(table.values) // len(rows)), self.groups[first : last + 1])
 
-    def gathered(self, table: Table, short: int = _SHORT_RUN) -> tuple[Table, Runs]:
-        """With the rows sorted by group, if runs are so short and so many that this saves time."""
+    def gathered(self, table: Table, short: int) -> tuple[Table, Runs]:
+        """With the rows sorted by group, if runs have under `short` values and that spares half of them."""
         if table.values.size >= short * len(self.ends) or len(self.ends) < 8:
             return table, self
         lengths, low = self.lengths, self.groups.min()
@@ -57,20 +57,24 @@ class Runs(NamedTuple):
         values = table.values.take(keys.argsort(kind="stable"), axis=0)
         return Table(values, table.columns), Runs(np.cumsum(sizes[present]), present + low)
 
-    def split(self, table: Table, width: int) -> Iterator[Table]:
-        """Each run, as part of a statistic in which group g has the `width` columns from g * width."""
+    def cut(self, values: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+        """The group and the rows of each run."""
         start = 0
         for stop, group in zip(self.ends.tolist(), self.groups.tolist(), strict=True):
             if stop > start:
-                yield Table(table.values[start:stop], table.columns + group * width)
+                yield group, values[start:stop]
             start = stop
+
+    def side_by_side(self, table: Table, width: int) -> Iterator[Table]:
+        """The table as parts of a statistic in which group g has the `width` columns from g * width."""
+        table, runs = self.gathered(table, _LONG_RUN // 4)
+        return (Table(rows, table.columns + group * width) for group, rows in runs.cut(table.values))
 
 
 class GroupedMoments:
     """One `Moments` that holds, side by side: the whole, each group, and a count of each group's values.
 
-    To merge trees, shards and checkpoints it is no different from a wide field. Without groups it is the
-    whole.
+    To merge trees, shards and checkpoints it is no different from a wide field.
     """
 
     def __init__(self, width: int, groups: int, moments: Moments | None = None) -> None:
@@ -81,25 +85,39 @@ class GroupedMoments:
     def columns(width: int, groups: int) -> int:
         return width + groups * (width + 1)
 
-    def add_runs(self, table: Table, runs: Runs, skip: bool = False) -> bool:
-        """To the groups alone. Like `Moments.add`, or with `skip` like `add_finite`."""
-        values, columns = table.values, table.columns + self.width
-        lengths = runs.lengths
+    def add(self, table: Table, runs: Runs | None, skip: bool = False) -> bool:
+        """Like `Moments.add`, or with `skip` like `add_finite`. The whole is summed from the runs: one
+        sweep.
+        """
+        add = Moments.add_finite if skip else Moments.add
+        if runs is None:
+            return add(self.moments, *table)
+        table, runs = runs.gathered(table, _SHORT_RUN)
+        values, columns = table
         if skip:
-            np.add.at(self.seen, runs.groups, lengths * len(columns))
-        is_short = values.size < _LONG_RUN * len(lengths) and len(columns) <= RUN_LANES
-        if is_short and _is_plain(values, skip):
-            values, size = (
-                as_kernel_input(values).ravel(),
-                int((-(-lengths // PIECE_ROWS)).sum()) * len(columns),
-            )
-            state, places = np.empty((len(PARTS), size)), np.empty(size, np.int64)
-            scratch = np.empty(3 * RUN_LANES), np.empty(2 * RUN_LANES, values.dtype)
-            summarize_runs(values, columns, runs.ends, runs.groups * self.width, *scratch, state, places)
-            merge_states(self.moments.state, state, places)
-            return bool(np.isfinite(state[M2]).all())
-        add = self.moments.add_finite if skip else self.moments.add
-        return all(add(*run) for run in runs.split(Table(values, columns), self.width))
+            np.add.at(self.seen, runs.groups, runs.lengths * len(columns))
+        if values.size < _LONG_RUN * len(runs.ends) and len(columns) <= RUN_LANES and _is_plain(values, skip):
+            return self._add_short_runs(table, runs)
+        for group, rows in runs.cut(values):
+            own = Moments(len(columns))
+            if not add(own, rows):
+                return False
+            self.moments.merge(own, columns).merge(own, columns + self.width * (group + 1))
+        return True
+
+    def _add_short_runs(self, table: Table, runs: Runs) -> bool:
+        values, columns = as_kernel_input(table.values).ravel(), table.columns
+        pieces = int((-(-runs.lengths // PIECE_ROWS)).sum())
+        state, places = (
+            np.empty((len(PARTS), pieces * len(columns))),
+            np.empty(pieces * len(columns), np.int64),
+        )
+        scratch = np.empty(3 * RUN_LANES), np.empty(2 * RUN_LANES, values.dtype)
+        summarize_runs(values, columns, runs.ends, (runs.groups + 1) * self.width, *scratch, state, places)
+        merge_states(self.moments.state, state, places)
+        places.reshape(pieces, len(columns))[:] = columns
+        merge_states(self.moments.state, state, places)
+        return bool(np.isfinite(state[M2]).all())
 
     @property
     def seen(self) -> NDArray[np.float64]:

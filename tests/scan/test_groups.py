@@ -61,7 +61,9 @@ def test_groups_by_a_field(tmp_path, small_blocks, labels, chunks):
             assert_describes(group.episodes["length"], [50] * (rows.sum() // 50))
         else:
             assert not group.episodes
-    assert numbers_of(stats)[:2] == numbers_of(rlstats.fit(path, **options))[:2]
+    for name in ("observations", "actions", "rewards"):
+        assert_describes(stats[name], arrays[name][kept])
+    assert_describes(stats.episodes["return"], arrays["rewards"][kept].reshape(-1, 50).sum(1))
 
 
 def test_the_bits_do_not_depend_on_who_does_the_work(tmp_path, small_blocks):
@@ -211,6 +213,7 @@ def test_datasets_of_one_name_are_not_pooled(tmp_path):
     ("options", "message"),
     [
         ({"group_by": "observations"}, "does not hold one number or text"),
+        ({"group_by": "episode", "keys": "scale"}, "scale is not per step"),
         ({"group_by": "tusk"}, "Did you mean task"),
         ({"group_by": "gaps", "keys": "actions"}, "gaps holds NaN"),
         ({"group_by": "task", "ewma": 0.9}, "does not go with --group-by"),
@@ -219,7 +222,11 @@ def test_datasets_of_one_name_are_not_pooled(tmp_path):
     ],
 )
 def test_refusals(tmp_path, options, message):
-    arrays = builders.flat_arrays(make_episodes([2, 2])) | {"task": [0, 1, 1, 1], "gaps": [0, np.nan, 1, 1]}
+    arrays = builders.flat_arrays(make_episodes([2, 2])) | {
+        "task": [0, 1, 1, 1],
+        "gaps": [0, np.nan, 1, 1],
+        "scale": [2.0] * 3,
+    }
     with pytest.raises(RlstatsError, match=message):
         rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays), **options)
 

@@ -123,3 +123,11 @@ def test_a_mixture_has_no_true_count_to_merge_by(tmp_path):
     with pytest.raises(RlstatsError, match="does not go with --weights"):
         rlstats.fit(paths, update=mixture)
     assert rlstats.merge([mixture, last], weights=[2, 1])["x"].mean == pytest.approx(4)
+
+
+def test_a_dataset_without_chosen_episodes_cannot_have_a_share(tmp_path):
+    paths = [
+        builders.write_d4rl(tmp_path / f"{name}.h5", make_episodes([3, 4], len(name))) for name in ("a", "bb")
+    ]
+    with pytest.raises(RlstatsError, match="no episode of bb is selected"):
+        rlstats.fit(paths, weights=[1, 1], episodes="0:2")
