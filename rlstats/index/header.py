@@ -1,4 +1,6 @@
-"""`index.json`, whose replacement is the one step that commits a change. docs/sampling.md describes it."""
+"""`index.json`, whose replacement is the one step that commits a change. docs/reference/sampling.md describes
+it.
+"""
 
 from __future__ import annotations
 

@@ -94,7 +94,7 @@ def feistel(numbers: Ints, bits: int, height: int, key: int) -> None:
 def episode_of(episodes: Ints, guide: Ints, shift: int, numbering: int, number: int) -> int:
     """`numbering` is ROW_END or PLACE_END."""
     episode: int = guide[np.uint64(number >> shift)]
-    episode += episodes[np.uint64(episode), np.uint64(numbering)] <= number
+    episode += int(episodes[np.uint64(episode), np.uint64(numbering)] <= number)
     while episodes[np.uint64(episode), np.uint64(numbering)] <= number:
         episode += 1
     return episode
@@ -279,7 +279,7 @@ def pick(
 @kernel
 def gather_aligned(views: Ints, offsets: Ints, n: int, picks: Ints, buffer: Ints) -> int:
     """`gather`, from the first whole cache line of a buffer. Returns how many bytes come before that."""
-    address = np.int64(buffer.ctypes.data)
-    skipped: int = -address & (CACHE_LINE - 1)
+    address: int = np.int64(buffer.ctypes.data)  # type: ignore[assignment]
+    skipped = -address & (CACHE_LINE - 1)
     gather(views, offsets, picks, n, address + skipped)
     return skipped

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints, Shape
+from rlstats.datasets.cameras import COMPRESSED_KINDS
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.steps import as_mask, stream_of_steps
 from rlstats.errors import RlstatsError
 from rlstats.kernels.normalize import returns_to_go
+from rlstats.loader.frames import DecodedFrames
 from rlstats.segments import Segments
 from rlstats.stats.bulk import BulkNormalizer
 from rlstats.stats.normalizer import NUMBERS, Normalizer, output_dtype
@@ -79,23 +81,26 @@ class StoredColumn(Column):
         normalizer: Normalizer | None = None,
         opening: StoredColumn | None = None,
     ) -> None:
-        self.name, self.row_shape, self.shift, self._opening = field.name, field.row_shape, shift, opening
-        self.dtype = output_dtype(field.dtype) if normalizer else field.dtype
-        self._normalize = normalizer and BulkNormalizer(normalizer, field.row_shape)
         needed = as_mask(slots.chosen, len(slots.steps))
-        self._stream, starts = stream_of_steps(slots.dataset, field, slots.steps, needed)
-        self._starts, self.bytes_to_read = starts[slots.chosen], self._stream.bytes_to_read
-        self.lengths = np.diff(self._stream.bounds)
-        """The rows that are stored of each episode."""
+        stream, starts = stream_of_steps(slots.dataset, field, slots.steps, needed)
+        frames = DecodedFrames(stream) if field.kind in COMPRESSED_KINDS else None
+        self._source, self._starts, self._opening = frames or stream, starts[slots.chosen], opening
+        self.field, self.lengths = self._source.field, np.diff(stream.bounds)
+        """The field as it is read, and the rows that are stored of each episode."""
+        self.name, self.row_shape, self._shift = field.name, self.field.row_shape, shift
+        self.dtype = output_dtype(self.field.dtype) if normalizer else self.field.dtype
+        self._normalize = normalizer and BulkNormalizer(normalizer, self.row_shape)
+        self.bytes_to_read = stream.bytes_to_read
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
+        stored = [array.path for array in field.arrays], frames and frames.versions(), self.lengths
         self.recipe = (
-            (field.name, field.dtype.str, field.row_shape, shift, opening and opening.recipe),
-            digest_of([array.path for array in field.arrays], self.lengths, *numbers),
+            (self.name, self.dtype.str, self.row_shape, shift, opening and opening.recipe),
+            digest_of(*stored, *numbers),
         )
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         rows = self._rows(episodes, steps)
-        values = self._finished(self._stream.read(int(rows[0]), int(rows[-1]) + 1)).take(rows - rows[0], 0)
+        values = self._finished(self._source.read(int(rows[0]), int(rows[-1]) + 1)).take(rows - rows[0], 0)
         if self._opening:
             first = steps == 0
             values[first] = self._opening.take(episodes[first], steps[first])
@@ -103,10 +108,11 @@ class StoredColumn(Column):
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         """Scattered slots, straight from the dataset."""
-        return self._finished(self._stream.take(self._rows(episodes, steps)))
+        return self._finished(self._source.take(self._rows(episodes, steps)))
 
     def _rows(self, episodes: Ints, steps: Ints) -> Ints:
-        return self._starts[episodes] + np.clip(steps + self.shift, 0, self.lengths[episodes] - 1)
+        rows: Ints = self._starts[episodes] + np.clip(steps + self._shift, 0, self.lengths[episodes] - 1)
+        return rows
 
     def _finished(self, values: NDArray[Any]) -> NDArray[Any]:
         return self._normalize(values) if self._normalize else values

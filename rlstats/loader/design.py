@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlstats.aliases import Flags, Ints
+from rlstats.datasets.cameras import COMPRESSED_KINDS
 from rlstats.datasets.field import Field
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
@@ -47,6 +48,7 @@ class BatchDesign:
             *(twins[f.name] for f in observations if f.name in twins),
             *filter(None, [returns_of]),
         ]
+        read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
         self._normalizers, chunks, self.windows = plan_normalization(dataset, read, windows, request)
         self._chunks = {one.action: one for one in chunks}
         for field in fields:
@@ -117,11 +119,12 @@ class BatchDesign:
         return View(name, offsets=self.windows.get(like), zero_pad=self._request.pad == "zero")
 
     def _add(self, view: View, field: Field) -> None:
-        self.views.append((view, self._column(field)))
+        column = self._column(field)
+        self.views.append((view, column))
         if field.name not in self._normalizers or self._is_prenormalized(field):
             return
         normalizer, chunks = self._normalizers[field.name], self._chunks.get(field.name)
-        row_shape = ((len(view.offsets),) if chunks and view.offsets else ()) + field.row_shape
+        row_shape = ((len(view.offsets),) if chunks and view.offsets else ()) + column.row_shape
         zero_outside = view.mask_name if view.zero_pad else None
         step = LateStep(
             view.name, BulkNormalizer(normalizer, row_shape), zero_outside, chunks, bool(view.offsets)
@@ -135,7 +138,11 @@ class BatchDesign:
 
     def _is_prenormalized(self, field: Field) -> bool:
         """A reward always is, since sums are taken of normalized rewards."""
-        if field.name not in self._normalizers or field.name in self._chunks:
+        if (
+            field.name not in self._normalizers
+            or field.name in self._chunks
+            or field.kind in COMPRESSED_KINDS
+        ):
             return False
         is_small = (
             field.row_bytes <= _WIDE_ROW_BYTES and self._slots.rows * field.row_bytes <= _PRENORMALIZED_BYTES

@@ -120,7 +120,8 @@ def _parcel(views: Sequence[tuple[View, Cells]], n: int) -> _Parcel:
         used += -(-math.prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return arrays[-1][-1]
 
-    table, offsets, wanted = [], [], _wanted(views)
+    table, wanted = [], _wanted(views)
+    offsets: list[int] = []
     for view, cells in views:
         own, stride = view.offsets or (), cells.table.shape[1]
         axes = (n, len(own)) if own else (n,)

@@ -23,7 +23,7 @@ from rlstats.segments import Segments
 from rlstats.stats.bulk import aligned_empty
 from rlstats.stats.normalizer import output_dtype
 
-_AHEAD_BYTES = 512 << 10
+_AHEAD_BYTES, _MOST_STREAMS = 512 << 10, 3
 
 
 class BatchMaker:
@@ -80,7 +80,9 @@ class BatchMaker:
         block = self(count * n, mode, key, position)
         parts = zip(*(values.reshape(count, n, *values.shape[1:]) for values in block.values()), strict=True)
         first, *later = (dict(zip(block, part, strict=True)) for part in parts)
-        self._ready = {(n, mode, key, position + i * n): batch for i, batch in enumerate(later, 1)}
+        if len(self._ready) > _MOST_STREAMS * count:
+            self._ready = {}
+        self._ready |= {(n, mode, key, position + i * n): batch for i, batch in enumerate(later, 1)}
         return first
 
     def __call__(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:

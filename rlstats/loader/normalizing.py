@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from rlstats.aliases import Batch
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.normalized import fields_to_normalize, normalized_fields, target_of
+from rlstats.datasets.selection import apply_verdict
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks
 from rlstats.errors import RlstatsError
 from rlstats.loader.request import BatchRequest, Offsets
-from rlstats.pairing import derivation_of, normalizers_for
+from rlstats.pairing import derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.stats.bulk import BulkNormalizer
 from rlstats.stats.normalizer import Normalizer, output_dtype
 
@@ -34,11 +36,11 @@ def plan_normalization(
     stats, windows = request.stats, dict(windows)
     if stats is None:
         return Normalization({}, [], windows)
-    names = {field.name for field in read}
-    changed = [f for f in fields_to_normalize(dataset, stats, request.formula) if f.name in names]
-    if not changed:
+    formula, within = request.formula, copy.copy(dataset)
+    within.fields = {field.name: field for field in read}
+    if not (singled_out(formula) or is_for_rewards(formula) or any(apply_verdict(f)[0] for f in read)):
         raise RlstatsError(
-            f"{stats.label} covers no floating-point observation of the batch. Give a field its own preset, "
+            f"the batch has no floating-point observation for {stats.label}. Give a field its own preset, "
             "as in preset={'actions': 'minmax'}, or leave stats out."
         )
     options, marked, targets, chunks = (
@@ -47,7 +49,7 @@ def plan_normalization(
         [],
         [],
     )
-    for field in changed:
+    for field in fields_to_normalize(within, stats, formula):
         target, derivation = target_of(field, marked, in_batches=True), derivation_of(stats, field.name)
         if derivation and "transform" not in derivation and (options.delta_from or options.per_step):
             chunks.append(ActionChunks.of(dataset, field, options))
@@ -55,7 +57,7 @@ def plan_normalization(
             steps = (chunks[-1].horizon,) * options.per_step
             target = target._replace(derivation=derivation, row_shape=steps + field.row_shape)
         targets.append(target)
-    return Normalization(normalizers_for(stats, targets, request.formula, dataset.name), chunks, windows)
+    return Normalization(normalizers_for(stats, targets, formula, dataset.name), chunks, windows)
 
 
 def _require_window(

@@ -5,23 +5,23 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Ints
+from rlstats.datasets.cameras import chosen_cameras, with_cameras
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.roles import CORE_ROLES
-from rlstats.datasets.selection import select_fields
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.formats.stats import Stats
 from rlstats.loader.goals import Goals
 from rlstats.pairing import singled_out
 from rlstats.sampling.tree import check_number
-from rlstats.selectors import matches, matching_names
+from rlstats.selectors import Patterns, matches, matching_names
 from rlstats.stats.formula import Formula
 from rlstats.stats.presets import DEFAULT_PRESET
 
@@ -103,12 +103,12 @@ def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Con
     following = {f"next_{f.name}": f.name for f in dataset.with_role("observation") if request.n_step}
     given = [*made, *([TERMINALS, DISCOUNTS] if request.n_step else []), "rows"]
     keys = [following.get(key.strip("/"), key) for key in request.keys if key not in given]
-    fields = select_fields(
-        dataset, keys, request.exclude, lambda field: not request.keys and is_usual(field, dataset, steps)
+    fields = _selected(
+        dataset, keys, request.exclude, lambda f: not request.keys and is_usual(f, dataset, steps)
     )
     for pattern in (*request.windows, *singled_out(request.formula)):
         if pattern not in made and not any(matches(field.name, pattern) for field in fields):
-            fields += select_fields(dataset, pattern, None, lambda _: False)
+            fields += _selected(dataset, [pattern], (), lambda _: False)
     if request.n_step:
         # The next observation comes with its observation, from the end of the n steps.
         names = {field.twin or field.name for field in fields} - {TERMINALS, DISCOUNTS}
@@ -121,10 +121,17 @@ def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Con
             f"{dataset.name}: {some(unaligned)} has no row for each step. Leave it out of keys."
         )
     shown = [field.name for field in fields] + made * wants_returns
-    windows = {}
+    windows: dict[str, Offsets] = {}
     for pattern, offsets in request.windows.items():
         windows |= dict.fromkeys(matching_names(shown, pattern, "the batch"), offsets)
     return Contents(fields, _reward(dataset) if wants_returns else None, windows)
+
+
+def _selected(
+    dataset: Dataset, keys: list[str], exclude: Patterns, default: Callable[[Field], bool]
+) -> list[Field]:
+    """As `fit` chooses them: a compressed camera is decoded only if a key asks for it."""
+    return with_cameras(dataset, keys, exclude, default, chosen_cameras(dataset, keys, exclude, False))
 
 
 def _reward(dataset: Dataset) -> Field:

@@ -75,6 +75,8 @@ class BatchSequence(ABC):
         epoch, first = self._ledger.start_of(passes) if self._ledger else self._next
         self._move((epoch + 1, 0), (epoch, first))
         count = len(self)
+        if not count:
+            log.warning("%r has too few rows for a batch. Lower batch_size, or leave out drop_last.", self)
         for number in range(first, count):
             batch = self._batch(epoch, number)
             self._reached = (epoch, number + 1) if number + 1 < count else (epoch + 1, 0)

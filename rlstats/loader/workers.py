@@ -37,7 +37,8 @@ def calling_iterator(depth: int = 32) -> dict[str, Any] | None:
         if frame.f_globals is vars(data.dataloader) and "_num_yielded" in getattr(
             frame.f_locals.get("self"), "__dict__", ()
         ):
-            return vars(frame.f_locals["self"])
+            attributes: dict[str, Any] = vars(frame.f_locals["self"])
+            return attributes
         frame = frame.f_back
     return None
 

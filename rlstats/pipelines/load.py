@@ -36,12 +36,16 @@ from rlstats.selectors import Numbers, Patterns, as_list, matches
 
 
 class Loader(BatchSequence):
-    """Batches for a training loop, as dicts of NumPy arrays. docs/loading.md has the details.
+    """Batches for a training loop, as dicts of NumPy arrays. A loop over it is one epoch.
 
-    `source` is datasets, as for `fit`, or a `PriorityIndex`. `stats` normalize what `apply` would, by
-    `preset` and its parts; a dict of presets names other fields. `n_step` asks for transitions. `steps` gives
-    fields windows, as offsets from the step drawn, and `pad` is edge, zero or drop. A loop over the loader is
-    one epoch, of which this `rank` gets its share. The data is decoded once, into a cache on disk.
+    `source` is datasets, as for `fit`, or a `PriorityIndex`. `keys` and `exclude` choose fields: by default
+    observations, actions, rewards and flags. `stats` normalize what `apply` would, by `preset` and its parts;
+    a dict of presets names other fields. `n_step` asks for transitions, discounted by `gamma`. `steps` gives
+    fields windows, as offsets from the step drawn, and `pad` is edge, zero or drop. `goals` maps names to
+    `Goals`. Each `rank` of `world_size` gets its own share of an epoch, if all have the same `seed`.
+
+    The data is decoded once, into a cache on disk. `progress` gets a phase, the bytes done and the bytes in
+    all; by default long work is reported on stderr. The other options are those of `fit`.
     """
 
     @checks_arguments

@@ -1,4 +1,4 @@
-"""Rules that turn scores, rewards and returns into priorities. docs/sampling.md gives their formulas."""
+"""Rules that turn scores, rewards and returns into priorities. See docs/reference/sampling.md."""
 
 from __future__ import annotations
 

@@ -1,0 +1,53 @@
+"""A camera that is stored as video or as encoded pictures, read like a field of images."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Ints
+from rlstats.datasets.cameras import Camera, CameraError
+from rlstats.datasets.stream import Stream
+from rlstats.errors import io_errors
+from rlstats.files.location import FileState
+
+
+class DecodedFrames:
+    """It has the `read` and `take` of the stream that it decodes."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._camera = stream, Camera(stream)
+        _, first = next(self._camera.frames(0, 1))
+        self.field = replace(stream.field, kind="image", row_shape=first.shape, dtype=first.dtype)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        out, bounds = np.empty((stop - start, *self.field.row_shape), self.field.dtype), self._stream.bounds
+        cuts = [
+            start,
+            *bounds[bounds.searchsorted(start, "right") : bounds.searchsorted(stop)].tolist(),
+            stop,
+        ]
+        for low, high in itertools.pairwise(cuts):
+            for row, frame in self._camera.frames(low, high):
+                if (frame.shape, frame.dtype) != (out.shape[1:], out.dtype):
+                    cause = (
+                        f"is {frame.dtype} {frame.shape}, but the first frame is {out.dtype} {out.shape[1:]}"
+                    )
+                    raise CameraError(self._stream.describe(row), cause)
+                out[row - start] = frame
+        return out
+
+    def take(self, rows: Ints) -> NDArray[Any]:
+        return np.concatenate([self.read(0, 0), *(self.read(row, row + 1) for row in rows.tolist())])
+
+    def versions(self) -> list[FileState | None]:
+        """Of the video files, which the dataset's fingerprint leaves out."""
+        pieces = self._stream.pieces(0, self._stream.rows) if self._stream.field.kind == "video" else ()
+        arrays = {id(piece.array): piece for piece in pieces}.values()
+        files = dict.fromkeys(clip.location for one in arrays for clip in one.store.footage(one.array).clips)
+        with io_errors(f"read the videos of {self._stream.dataset.name}"):
+            return [file.stat() for file in files]
