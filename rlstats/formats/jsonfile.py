@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError
-from rlstats.files.documents import MAX_BYTES, read_json
+from rlstats.files.documents import MAX_BYTES
 
 
 def dumps(value: Any) -> str:
@@ -55,9 +55,6 @@ def _plain(value: Any) -> Any:
 
 
 compact = json.JSONEncoder(allow_nan=False, default=_plain).encode
-
-
-read = read_json  # TRANSITIONAL
 
 
 def check_header(document: Any, name: PathLike, expected: str, newest: int) -> None:
