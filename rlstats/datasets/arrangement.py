@@ -10,18 +10,29 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlstats.aliases import Ints
 from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.boundaries import close_episodes, marked_ends
-from rlstats.datasets.evidence import flag_rule
 from rlstats.datasets.layouts import GENERIC
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, unfold
 from rlstats.datasets.layouts.flat import FLAT, PLAIN
 from rlstats.datasets.layouts.rlds import BEFORE_LAST, FIRST_ROWS, RLDS
-from rlstats.datasets.layouts.step_files import STEP_FILES, File, are_episodes, are_steps, stack
+from rlstats.datasets.layouts.step_files import (
+    STEP_FILES,
+    File,
+    are_steps,
+    ends_by_numbering,
+    is_one_step,
+    stack,
+    step_groups,
+    steps_of_episodes,
+)
+from rlstats.datasets.markers import flag_rule, rule_within
 from rlstats.datasets.reading import Reading
+from rlstats.datasets.roles import likely_role
 from rlstats.datasets.survey import PartSurvey, Survey, fields_of
-from rlstats.datasets.views import Cropped, ViewStore
+from rlstats.datasets.views import Cropped, ViewStore, is_view
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.storage.base import Array, Store
 from rlstats.storage.registry import open_store
@@ -30,34 +41,79 @@ from rlstats.storage.registry import open_store
 def arranged(surveys: Sequence[Survey], reading: Reading) -> list[Survey]:
     """With one layout for all, and with views where the steps are not the stored rows."""
     kinds = {found.source.layout for found in surveys}
-    if reading.episode_ends == BEFORE_LAST:
-        return [_before_last(number, found) for number, found in enumerate(surveys)]
     if kinds == {EPISODE_AXIS.name}:
         return [_unfolded(number, found, reading) for number, found in enumerate(surveys)]
-    if (
-        kinds <= {*GENERIC, FLAT.name, STEP_FILES.name}
-        and reading.layout in (None, STEP_FILES.name)
-        and reading.row_axes == 1
-    ):
-        files = [(number, s.source.location, fields_of(s.parts[0])) for number, s in enumerate(surveys)]
-        if reading.layout or are_steps(files, reading.roles):
-            return _stacked(surveys, files, reading)
-        if kinds == {PLAIN.name} and not reading.episode_ends and are_episodes(files, reading.roles):
-            said = Assumption("each file is one episode, since its arrays agree in length")
-            lengths = (
-                min(a.spec.shape[0] for a in found.parts[0].arrays if a.spec.shape) for found in surveys
-            )
-            return [
-                _as(found, FLAT, [found.parts[0]._replace(steps=steps)], said)
-                for found, steps in zip(surveys, lengths, strict=True)
-            ]
-        if FLAT.name in kinds:
-            surveys = [_as(found, FLAT, found.parts, *found.source.guess.assumptions) for found in surveys]
+    if reading.layout in (None, STEP_FILES.name) and reading.row_axes == 1:
+        if _has_a_group_a_step(surveys[0], reading):
+            return [_with_stacked_groups(number, found, reading) for number, found in enumerate(surveys)]
+        if kinds <= {*GENERIC, FLAT.name, STEP_FILES.name}:
+            surveys = _as_steps_or_episodes(surveys, kinds, reading)
     for source, _, _ in surveys:
-        for text, weight in source.guess.assumptions:
-            if weight == "ambiguous" or (weight == "unclear" and reading.strict and not reading.keys):
-                raise RlstatsError(f"{source.location}: {text}.")
+        for assumption in source.guess.assumptions:
+            if assumption.stops(reading):
+                raise RlstatsError(f"{source.location}: {assumption.text}.")
     return list(surveys)
+
+
+def _as_steps_or_episodes(surveys: Sequence[Survey], kinds: set[str], reading: Reading) -> Sequence[Survey]:
+    files = [(number, s.source.location, fields_of(s.parts[0])) for number, s in enumerate(surveys)]
+    if reading.layout or are_steps(files, reading.roles):
+        return _stacked(surveys, files, reading)
+    uncut = not reading.episode_ends and not any(found.parts[0].rule for found in surveys)
+    if PLAIN.name in kinds and uncut and (steps := steps_of_episodes(files, reading.roles)):
+        said = Assumption("each file is one episode, since its arrays agree in length")
+        return [
+            _as(found, FLAT, [found.parts[0]._replace(steps=count)], said)
+            for found, count in zip(surveys, steps, strict=True)
+        ]
+    if FLAT.name in kinds:
+        return [_as(found, FLAT, found.parts, *found.source.guess.assumptions) for found in surveys]
+    if len(files) == 1 and kinds == {PLAIN.name} and _is_a_lone_step(files[0], reading):
+        doubt = "its arrays share no axis of time. If the file is a single step, pass --layout step-files"
+        return [_as(surveys[0], PLAIN, surveys[0].parts, Assumption(doubt, "doubt"))]
+    return surveys
+
+
+def _is_a_lone_step(file: File, reading: Reading) -> bool:
+    roles = {likely_role(name, reading.roles) for name in file[2]}
+    return {"observation", "action"} <= roles and is_one_step(file[2], reading.roles)
+
+
+def _has_a_group_a_step(found: Survey, reading: Reading) -> bool:
+    """Unless a key names an array of some step."""
+    fields = fields_of(found.parts[0])
+    steps = step_groups((0, found.source.location, fields))
+    acts = bool(steps) and any(likely_role(name, reading.roles) == "action" for name in steps[0][2])
+    return (
+        acts and are_steps(steps, reading.roles) and not any(key.strip("/") in fields for key in reading.keys)
+    )
+
+
+def _with_stacked_groups(number: int, found: Survey, reading: Reading) -> Survey:
+    source, parts = found.source, []
+    with contextlib.closing(open_store(source.location, source.kind)) as store:
+        for part in found.parts:
+            steps = step_groups((number, source.location, fields_of(part)))
+            if not steps:
+                raise RlstatsError(
+                    f"{source.location}: {part.name or 'it'} has no group for each step, as the first "
+                    f"episode "
+                    "has. Repair the file, or pass --layout plain."
+                )
+            views = ViewStore(lambda _: store, number)
+            parts.append(_of_steps(views, part.name, steps, np.array([len(steps)]), reading))
+    said = (
+        "each numbered group is one step, since its arrays share no axis of time. --layout plain "
+        "reads them as rows"
+    )
+    return _as(found, STEP_FILES, parts, Assumption(said))
+
+
+def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, reading: Reading) -> PartSurvey:
+    views = stack(steps)
+    part = PartSurvey(name, tuple(views), tuple(views.values()), len(steps), ends=ends)
+    flags = flag_rule(views, reading.roles)
+    return _cut(store, part, reading.episode_ends or (None if flags == "none" else flags))
 
 
 def _as(found: Survey, layout: Layout, parts: list[PartSurvey], *assumptions: Assumption) -> Survey:
@@ -70,9 +126,22 @@ def _unfolded(number: int, found: Survey, reading: Reading) -> Survey:
     with contextlib.closing(open_store(source.location, source.kind)) as store:
         arrays, ends, said = unfold(store, number, fields_of(part), reading.roles)
         part = PartSurvey("", part.fields, tuple(arrays), int(ends[-1]), ends=ends)
-        return _as(
-            found, EPISODE_AXIS, [_cut(ViewStore(lambda _: store, number), part, reading.episode_ends)], said
+        views = ViewStore(lambda _: store, number)
+        part = (
+            _cut(views, part, reading.episode_ends)
+            if reading.episode_ends
+            else _cut_logs(views, part, reading)
         )
+    return _as(found, EPISODE_AXIS, [part], said)
+
+
+def _cut_logs(store: Store, part: PartSurvey, reading: Reading) -> PartSurvey:
+    """The first axis may count environments, each with a run of episodes."""
+    have_finals = any(is_view(array) and array.spec.shape[0] > part.steps for array in part.arrays)
+    rule = None if have_finals else rule_within(store, fields_of(part), reading.roles)
+    cut = _cut(store, part, rule)
+    assert cut.ends is not None and part.ends is not None
+    return cut if len(cut.ends) > len(part.ends) else part
 
 
 def _stacked(surveys: Sequence[Survey], files: Sequence[File], reading: Reading) -> list[Survey]:
@@ -86,16 +155,8 @@ def _stacked(surveys: Sequence[Survey], files: Sequence[File], reading: Reading)
     parts, folders = {}, len({found.source.argument for found in surveys}) < len(surveys)
     for _, run in itertools.groupby(files, lambda file: surveys[file[0]].source.argument if folders else 0):
         own = list(run)
-        views, ends = stack(own)
-        part = PartSurvey("", tuple(views), tuple(views.values()), len(own), ends=ends)
-        flags = flag_rule(views, reading.roles)
-        parts[own[0][0]] = [
-            _cut(
-                ViewStore(stores, own[0][0]),
-                part,
-                reading.episode_ends or (None if flags == "none" else flags),
-            )
-        ]
+        first = own[0][0]
+        parts[first] = [_of_steps(ViewStore(stores, first), "", own, ends_by_numbering(own), reading)]
     return [_as(found, STEP_FILES, parts.get(number, []), said) for number, found in enumerate(surveys)]
 
 

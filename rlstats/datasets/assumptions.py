@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from rlstats.datasets.reading import Reading
+
 
 class Assumption(NamedTuple):
     text: str
@@ -12,6 +14,11 @@ class Assumption(NamedTuple):
 
     What is unclear stops a command that needs all fields to agree, and what is ambiguous stops any.
     """
+
+    def stops(self, reading: Reading) -> bool:
+        return self.weight == "ambiguous" or (
+            self.weight == "unclear" and reading.strict and not reading.keys
+        )
 
 
 class Guess(NamedTuple):
@@ -22,3 +29,5 @@ class Guess(NamedTuple):
     rule: str | None = None
     steps: int | None = None
     assumptions: tuple[Assumption, ...] = ()
+    lone_pattern: str | None = None
+    """The pattern that its names fit as a single episode, which only other files can confirm."""

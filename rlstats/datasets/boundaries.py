@@ -1,10 +1,10 @@
-"""Rules that split a run of steps into episodes. docs/datasets.md lists them."""
+"""Rules that split a run of steps into episodes. docs/layouts.md lists them."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,19 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.datasets.roles import role_by_name, twin_of
 from rlstats.errors import RlstatsError, UsageError, suggest
-from rlstats.storage.base import Array, Store
+from rlstats.storage.base import Array, Spec, Store
 
 _READ_BYTES = 16 << 20
 _JUMP = 1e-6
 TABLES = ("ends", "lasts", "offsets", "lengths")
+# These mark the last episode's end too, unless it is unfinished.
+_CLOSING = {"flag", "zeros", "every", "ends", "lasts", "lengths"}
+# Whether a row begins an episode, from the value before and its own.
+_BEGINS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
+    "starts": lambda before, own: own != 0,
+    "restarts": lambda before, own: (own == 0) | (own < before),
+    "ids": lambda before, own: own != before,
+}
 
 
 class Term(NamedTuple):
@@ -31,7 +39,7 @@ def parse_rule(rule: str) -> list[Term]:
         kind, colon, argument = word.partition(":")
         if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
-        if colon and kind in (*TABLES, "starts", "restarts", "ids", "every"):
+        if colon and kind in (*TABLES, *_BEGINS, "zeros", "every"):
             terms.append(Term(kind, argument))
         elif word != "none":
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
@@ -48,31 +56,23 @@ def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
         if kind in TABLES:
-            ends = _stored_ends(store, _array(store, fields, key), kind, steps)
+            ends = _stored_ends(store, _array(store, fields, key, kind), kind, steps)
             found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
         elif kind == "jump":
             found.append(_jumps(store, fields, range(rows.start, min(rows.stop, steps - 1))))
-        elif kind == "flag":
-            found.append(
-                np.flatnonzero(_column(store, fields, key, steps, rows.start, rows.stop)) + rows.start + 1
-            )
+        elif kind in ("flag", "zeros"):
+            is_set = _column(store, fields, key, steps, rows.start, rows.stop) != 0
+            found.append(np.flatnonzero(is_set if kind == "flag" else ~is_set) + rows.start + 1)
         elif kind != "every":
             values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps))
-            begins = values[1:] != values[:-1] if kind == "ids" else (values[1:] != 0) == (kind == "starts")
-            found.append(np.flatnonzero(begins) + rows.start + 1)
+            found.append(np.flatnonzero(_BEGINS[kind](values[:-1], values[1:])) + rows.start + 1)
     return _distinct(np.concatenate(found))
 
 
 def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
     """All ends of a part, and whether its last episode is finished. An unfinished one is kept."""
     terms = parse_rule(rule)
-    finished = (len(marked) > 0 and marked[-1] == steps) or not {kind for kind, _ in terms} & {
-        "flag",
-        "every",
-        "ends",
-        "lasts",
-        "lengths",
-    }
+    finished = (len(marked) > 0 and marked[-1] == steps) or _CLOSING.isdisjoint(kind for kind, _ in terms)
     ends = _distinct(np.append(marked, steps)) if steps else marked
     for limit in (int(argument) for kind, argument in terms if kind == "every" and steps):
         # A step limit counts from the end before, as the environment does.
@@ -88,14 +88,16 @@ def _distinct(rows: Ints) -> Ints:
     return rows[np.diff(rows, prepend=-1) > 0]
 
 
-def _array(store: Store, fields: Mapping[str, Array], key: str) -> Array:
+def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "flag") -> Array:
     if key not in fields:
         raise RlstatsError(
             f"{store.location}: --episode-ends names no field: {key!r}. {suggest(key, fields)}"
         )
     array = fields[key]
     if array.spec.problem:
-        raise store.fault(array, array.spec.problem)
+        raise store.fault(array, f"{array.spec.problem} To do without it, pass --episode-ends none.")
+    if kind == "offsets" and is_table_of_bounds(array.spec):
+        return array
     if not array.spec.numeric or not array.spec.shape or math.prod(array.spec.shape[1:]) != 1:
         raise store.fault(
             array, "it is not one number a row, so it cannot end episodes. Pass another --episode-ends."
@@ -122,9 +124,14 @@ def _column(
     return values
 
 
+def is_table_of_bounds(spec: Spec) -> bool:
+    """Each episode's first row, and its last or the one after."""
+    return spec.shape[1:] == (2,) and spec.dtype.kind in "iu" and not spec.problem
+
+
 def ends_listed(table: NDArray[Any], kind: str) -> Ints:
     """The exclusive ends that a table of this kind stands for."""
-    numbers = table.ravel().astype(np.int64)
+    numbers = (table[:, 0] if table.shape[1:] == (2,) else table.ravel()).astype(np.int64)
     return np.cumsum(numbers) if kind == "lengths" else numbers + (kind == "lasts")
 
 

@@ -1,6 +1,4 @@
-"""Give each field its role: by the user's word, by the usual names, and where those are silent by its
-rows.
-"""
+"""Give each field its role: by the user's word, by the usual names, and else by its words and rows."""
 
 from __future__ import annotations
 
@@ -8,15 +6,19 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
+from rlstats.aliases import Ints
 from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.boundaries import TABLES
 from rlstats.datasets.field import Field
 from rlstats.datasets.layouts.base import Layout
 from rlstats.datasets.roles import (
-    CORE_ROLES,
     GivenRoles,
     given_role,
+    hinted_role,
     hints_in,
+    likely_role,
     role_by_name,
     role_of,
     signal_of,
@@ -25,37 +27,48 @@ from rlstats.datasets.roles import (
 )
 from rlstats.errors import some
 
+_NO_SIGNAL = {"bookkeeping", "logged", "mask", "episode"}
+
 
 def with_roles(
-    fields: Mapping[str, Field], layout: Layout, markers: Mapping[str, str], given: GivenRoles
+    fields: Mapping[str, Field], layout: Layout, markers: Mapping[str, str], given: GivenRoles, episodes: Ints
 ) -> dict[str, Field]:
-    """The fields come as info or metadata, by their lengths. `markers` end episodes, each in its kind of
-    way.
+    """The fields come as info or metadata, by their lengths.
+
+    `markers` end episodes, each in its kind of way, and `episodes` counts those of each part.
     """
-    cast = {name: _by_name(field, layout, markers.get(name), given) for name, field in fields.items()}
+    cast = {}
+    for name, field in fields.items():
+        marks, signal = markers.get(name), signal_of(name, given)
+        if given_role(name, given):
+            role = str(role_of(name, given))
+        else:
+            role = _usual_role(field, layout, marks, episodes)
+        if marks == "flag" and layout.inferred:
+            signal = signal or min(hints_in(name) & {"terminal", "timeout"}, default=None)
+        cast[name] = replace(field, role=role, signal=None if marks in TABLES else signal)
     free = [name for name in cast if not given_role(name, given)]
     _demote(cast, fields, free)
-    if layout.stepped:
-        _promote(cast, [name for name in free if name not in markers and not layout.role(name)], layout)
+    open_names = [name for name in free if name not in markers and not layout.role(name)]
+    _promote(cast, open_names if layout.stepped else _beside_actions(cast, open_names), layout)
     return _with_twins(cast, free)
 
 
-def _by_name(field: Field, layout: Layout, marks: str | None, given: GivenRoles) -> Field:
-    name, spec = field.name, field.arrays[0].spec
-    signal = signal_of(name, given)
-    role = role_of(name, given) if given_role(name, given) else layout.role(name) or role_by_name(name)
-    one_each = field.role == "metadata" and role == "flag" and layout.inferred
-    if given_role(name, given):
-        pass
-    elif name.startswith(layout.static) or marks in TABLES or not (spec.shape or spec.problem) or one_each:
-        role = "metadata"
-    elif marks in ("flag", "starts") and layout.inferred:
-        role = "flag"
-        signal = signal or min(hints_in(name) & {"terminal", "timeout"}, default=None)
-    elif role not in (*CORE_ROLES, "flag"):
-        is_flag = field.per_step and spec.dtype.kind == "b" and layout.stepped and not layout.inferred
-        role = (role or ("flag" if is_flag else "info")) if field.per_step else "metadata"
-    return replace(field, role=role or "info", signal=None if marks in TABLES else signal)
+def _usual_role(field: Field, layout: Layout, marks: str | None, episodes: Ints) -> str:
+    spec, role = field.arrays[0].spec, layout.role(field.name) or role_by_name(field.name)
+    is_setting = not spec.shape and not spec.problem
+    if is_setting or marks in TABLES or field.name.startswith(layout.static):
+        return "metadata"
+    if not field.per_step:
+        # A field with one of these names was meant to be per step, and `check` has to say so.
+        one_each = np.array_equal(field.lengths, episodes[field.parts])
+        is_outcome = (role == "flag" and (one_each or layout.inferred)) or (
+            role == "reward" and one_each and layout.inferred
+        )
+        return role if role and role != "info" and not is_outcome else "metadata"
+    if layout.inferred:
+        return "flag" if marks in ("flag", "zeros", "starts") else role or "info"
+    return role or ("flag" if spec.dtype.kind == "b" and layout.stepped else "info")
 
 
 def _demote(cast: dict[str, Field], by_length: Mapping[str, Field], free: list[str]) -> None:
@@ -86,40 +99,40 @@ def _has_own_length(field: Field, cast: Mapping[str, Field], observed: list[str]
     return fixed or 2 * field.rows < max(cast[name].rows for name in observed)
 
 
+def _beside_actions(cast: Mapping[str, Field], names: list[str]) -> list[str]:
+    """Without episodes, only as many rows as the actions have show that a field is per step."""
+    steps = {field.rows for name, field in cast.items() if likely_role(name, ()) == "action"}
+    return [name for name in names if cast[name].rows in steps]
+
+
 def _promote(cast: dict[str, Field], free: list[str], layout: Layout) -> None:
     """Fill the roles that no usual name has taken."""
     taken = {field.role for field in cast.values()}
     # Dreamer and its like keep each observation under the environment's own name.
     marks_firsts = "is_first" in cast or "step_type" in cast
     for name in free:
-        field, hints = cast[name], hints_in(name)
-        if (
-            field.role != "info"
-            or field.kind == "other"
-            or hints & {"bookkeeping", "logged", "mask", "episode"}
-        ):
+        field, role = cast[name], hinted_role(name)
+        if field.role != "info" or field.kind == "other" or hints_in(name) & _NO_SIGNAL:
             continue
-        wanted = [role for role in ("reward", "action", "observation") if role in hints][:1]
-        if wanted and wanted[0] not in taken and (wanted != ["reward"] or math.prod(field.row_shape) == 1):
-            cast[name] = replace(field, role=wanted[0], remark=f"has the role {wanted[0]} by its name")
-        elif (
-            not wanted
-            and "observation" not in taken
-            and (marks_firsts or (field.extra_rows and (layout.inferred or layout.rule)))
-        ):
-            why = "has a final row" if field.extra_rows else "lies beside the flags of a time step"
-            cast[name] = replace(
-                field, role="observation", remark=f"is taken for an observation, since it {why}"
+        if role == "reward" and math.prod(field.row_shape) != 1:
+            continue
+        if role:
+            remark = f"has the role {role} by its name"
+        elif field.extra_rows and (layout.inferred or layout.rule):
+            role, remark = "observation", "is taken for an observation, since it has a final row"
+        elif marks_firsts:
+            role, remark = (
+                "observation",
+                "is taken for an observation, since it lies beside the flags of a time step",
             )
+        else:
+            continue
+        if role not in taken:
+            cast[name] = replace(field, role=role, remark=remark)
+    promoted = {name: cast[name] for name in free if cast[name].role == "observation" and cast[name].remark}
     for name in free:
-        own = cast.get(without_next(name))
-        if (
-            own
-            and own.name != name
-            and own.role == "observation"
-            and own.remark
-            and own.row_shape == cast[name].row_shape
-        ):
+        own = promoted.get(without_next(name))
+        if own and own.name != name and own.row_shape == cast[name].row_shape:
             cast[name] = replace(cast[name], role="next_observation", remark=None)
 
 
@@ -142,12 +155,12 @@ def _with_twins(cast: dict[str, Field], free: list[str]) -> dict[str, Field]:
 def assumptions_about(fields: Iterable[Field]) -> Iterator[Assumption]:
     remarks: dict[str, list[str]] = {}
     for field in fields:
-        final = (
-            field.extra_rows and field.per_step and "has one more row in each episode: its final observation"
-        )
-        unread = (
-            not field.per_step and field.kind == "numeric" and "has no row for each step, so it is not fitted"
-        )
-        if remark := field.remark or final or unread:
+        if remark := field.remark or _remark_on_rows(field):
             remarks.setdefault(remark, []).append(field.name)
     return (Assumption(f"{some(names, 4)}: {remark}", "detail") for remark, names in remarks.items())
+
+
+def _remark_on_rows(field: Field) -> str | None:
+    if field.per_step:
+        return "has one more row in each episode: its final observation" if field.extra_rows else None
+    return "has no row for each step, so it is not fitted" if field.kind == "numeric" else None

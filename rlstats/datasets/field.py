@@ -54,7 +54,9 @@ class Field:
 
     @property
     def optional(self) -> bool:
-        """Whether the others can be used without it, as a simulator's state that differs from task to
-        task.
+        """Whether it cannot be read though nothing is damaged, and the others can be used without it.
+
+        So are a simulator's state that differs from task to task, and pickled `infos`.
         """
-        return self.uneven and self.role in ("info", "metadata")
+        pickled = self.arrays[0].spec.storage == "pickled"
+        return (self.uneven or pickled) and self.role in ("info", "metadata")

@@ -51,7 +51,7 @@ def build_fields(
         for rule in {part.rule for part in parts}
         for term in parse_rule(rule or "none")
     }
-    return with_roles(fields, layout, markers, given)
+    return with_roles(fields, layout, markers, given, episodes)
 
 
 def _field(

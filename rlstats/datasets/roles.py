@@ -22,23 +22,28 @@ GivenRoles = tuple[tuple[str, str], ...]
 
 # Parts of names, which count only where the usual names settle nothing.
 _HINTS = {
-    "episode": "episodes?|epis?|eps|demos?|demonstrations?|trajs?|trajector(y|ies)|runs?|rollouts?|trials?"
+    "episode": "episodes?|epi?s?|demos?|demonstrations?|trajs?|trajector(y|ies)|runs?|rollouts?|trials?"
     "|seqs?|sequences?|paths?|games?|takes?|recordings?",
     "channel": "agents?|players?|robots?|arms?|hands?|cams?|cameras?|views?|sensors?|joints?"
-    "|layers?|fc|arr|objects?",
+    "|layers?|fc|arr|objects?|left|right",
     "observation": "obs|observations?|states?|qpos|qvel|proprio",
-    "action": "actions?|acts?",
+    "action": "actions?|acts?|acs",
     "reward": "rewards?|rews?",
     "terminal": "terminals?|terminations?|terminateds?|dones?",
-    "timeout": "timeouts?|truncations?|truncateds?|outs",
+    "timeout": "timeouts?|truncations?|truncateds?|time outs?",
+    "negation": "not|non|notdones?|nonterminals?",
     "end": "ends?|lasts?|stops?|finals?",
     "start": "starts?|firsts?|begins?|resets?|offsets?|ptrs?|indptr|indices|splits?|bounds|boundaries",
     "length": "lens?|lengths?|sizes?|counts?|durations?|steps",
+    "clock": "t|steps?|timesteps?|frames?",
     "mask": "masks?|valids?|filled",
+    "filler": "is|flags?|points?|idxs?|index|ids?|num|n|time",
+    # `sim_time` and `object_id` are bookkeeping; `time_left` and `index_finger` are not.
     "bookkeeping": "intrinsics?|extrinsics?|cam2world|world2cam|calib|calibration|distortion"
-    "|times?|timestamps?|stamps?|ids?|idx|index",
-    "logged": "log|discounts?|infos?|stats|logprobs?|values?",
+    "|cam(era)? (matrix|params?)|timestamps?|stamps?|(times?|ids?|idx|index)( [mnu]?s| sec)?$",
+    "logged": "log|discounts?|infos?|stats|logprobs?|values?|mean|std|scale",
 }
+_OF_BOUNDARIES = {"end", "start", "length", "clock", "filler"}
 _OBSERVATION = "observations?|obs|states?"
 _PATTERNS = {
     "next_observation": rf"next[_.]?({_OBSERVATION})|({_OBSERVATION})_next",
@@ -57,13 +62,29 @@ def role_by_name(name: str) -> str | None:
     return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
 
 
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+2[a-z]+|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
 @functools.lru_cache(maxsize=4096)
 def hints_in(name: str) -> frozenset[str]:
     """What the words of a name suggest: `robot_obs`, `EpisodeLengths`, `demo12`."""
-    words = re.findall("[a-z]+2[a-z]+|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return frozenset(
-        hint for hint, known in _HINTS.items() if any(re.fullmatch(known, word) for word in words)
-    )
+    text = " ".join(_words(name))
+    return frozenset(hint for hint, known in _HINTS.items() if re.search(rf"\b({known})\b", text))
+
+
+def speaks_of_episodes(name: str) -> bool:
+    """`demo_sizes` and `start_idx` do. `image_size` and `last_action` speak of something else."""
+    own = name.rpartition("/")[2]
+    return "episode" in hints_in(name) or all(hints_in(word) & _OF_BOUNDARIES for word in _words(own))
+
+
+def hinted_role(name: str) -> str | None:
+    """By the words of an unusual name, as `expert_actions`."""
+    hints = hints_in(name)
+    if hints & {"bookkeeping", "logged", "mask"}:
+        return None
+    return next((role for role in ("reward", "action", "observation") if role in hints), None)
 
 
 def given_role(name: str, given: GivenRoles) -> str | None:
@@ -74,6 +95,11 @@ def given_role(name: str, given: GivenRoles) -> str | None:
 def role_of(name: str, given: GivenRoles) -> str | None:
     role = given_role(name, given)
     return "flag" if role in _SIGNALS else role.replace("-", "_") if role else role_by_name(name)
+
+
+def likely_role(name: str, given: GivenRoles) -> str | None:
+    """Good enough for evidence, though not for changing a field."""
+    return role_of(name, given) or hinted_role(name)
 
 
 def signal_of(name: str, given: GivenRoles = ()) -> str | None:

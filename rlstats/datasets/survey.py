@@ -18,7 +18,7 @@ from rlstats.aliases import Ints
 from rlstats.datasets import layouts
 from rlstats.datasets.assumptions import Guess
 from rlstats.datasets.boundaries import close_episodes, marked_ends, steps_implied, tables_of_ends
-from rlstats.datasets.evidence import usual_length
+from rlstats.datasets.flat_arrays import usual_length
 from rlstats.datasets.layouts.base import Layout, Part
 from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
 from rlstats.datasets.layouts.rlds import BEFORE_LAST

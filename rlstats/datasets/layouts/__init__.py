@@ -49,36 +49,34 @@ def detect(store: Store, reading: Reading) -> Guess:
         return Guess(reading.layout or "numbered", reading.episode_pattern)
     names = store.members()
     name = reading.layout or next(layout.name for layout in LAYOUTS.values() if layout.matches(store, names))
-    guess = guess_pattern(store, reading.roles) if name in (*GENERIC, "numbered") else None
-    if not guess or not guess.pattern:
-        return Guess(name, assumptions=guess.assumptions if guess else ())
-    if not reading.layout and names_stored_arrays(
-        store, guess.pattern, [*reading.keys, *read_record(store).fields]
-    ):
+    if name not in (*GENERIC, "numbered"):
+        return Guess(name)
+    guess = guess_pattern(store, reading.roles)
+    if not guess.pattern:
+        return guess._replace(layout=name)
+    wanted = [] if reading.layout else [*reading.keys, *read_record(store).fields]
+    if names_stored_arrays(store, guess.pattern, wanted):
         return Guess(name, assumptions=(_as_stored(f"--episode-pattern '{guess.pattern}'"),))
     return guess
 
 
 def refine(store: Store, fields: Mapping[str, Array], guess: Guess, reading: Reading) -> Guess:
     """For a store that is one part."""
-    if (
-        reading.layout not in (None, FLAT.name)
-        or guess.layout not in (*GENERIC, FLAT.name)
-        or reading.row_axes > 1
-    ):
+    is_open = reading.layout in (None, FLAT.name) and guess.layout in (*GENERIC, FLAT.name)
+    if not is_open or reading.row_axes > 1:
         return guess
     axis = None if reading.layout else guess_axis(store, fields, reading.roles)
-    if axis and not axis.assumptions and _wanted_as_stored(store, fields, reading):
-        axis = Guess(PLAIN.name, assumptions=(_as_stored("--layout episode-axis"),))
-    if axis and not axis.assumptions:
-        return axis
-    found = (
-        Guess(guess.layout)
-        if reading.episode_ends or (axis and guess.layout == PLAIN.name)
-        else guess_flat(store, fields, reading.roles, guess.layout)
-    )
+    doubts = axis.assumptions if axis else ()
+    if axis and axis.layout == EPISODE_AXIS.name:
+        if not _wanted_as_stored(store, fields, reading):
+            return axis
+        doubts = (_as_stored("--layout episode-axis"),)
+    if reading.episode_ends or (doubts and guess.layout == PLAIN.name):
+        found = Guess(guess.layout)
+    else:
+        found = guess_flat(store, fields, reading.roles, guess.layout)
     return found._replace(
-        assumptions=guess.assumptions + (axis.assumptions if axis else ()) + found.assumptions
+        assumptions=guess.assumptions + doubts + found.assumptions, lone_pattern=guess.lone_pattern
     )
 
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Flags, Ints
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.evidence import D4RL_STATIC
+from rlstats.datasets.flat_arrays import D4RL_STATIC, distances, is_column, rows_to_sample
 from rlstats.datasets.layouts.base import Layout, never
-from rlstats.datasets.roles import GivenRoles, hints_in, role_by_name, role_of, signal_of
+from rlstats.datasets.roles import (
+    GivenRoles,
+    hints_in,
+    is_image,
+    likely_role,
+    role_of,
+    signal_of,
+    speaks_of_episodes,
+)
 from rlstats.datasets.views import Unfolded
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
@@ -23,115 +30,38 @@ EPISODE_AXIS = Layout("episode-axis", never, boundary="the first axis", static=D
 
 # With a second axis this short, rows of several agents or stacked frames are as likely.
 _SHORT = 8
-_SAMPLED_BYTES = 32 << 20
+_SAMPLED_EPISODES = 256
+_DOUBT = Assumption(
+    "the first axis alone was taken for steps, though the second could count steps too. If the arrays are "
+    "shaped (episode, step, ...), pass --layout episode-axis; to pool both axes, pass --row-axes 2",
+    "doubt",
+)
 
 
 def guess_axis(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> Guess | None:
     """None if nothing speaks for it. A guess of the plain layout has its doubts."""
-    folded, steps = _per_step(fields, given)
-    roles = {name: role_of(name, given) for name in fields}
-    unfolded = {roles[name] for name in fields if name not in folded and fields[name].spec.shape}
-    scalars = [
-        name
-        for name, array in folded.items()
-        if math.prod(array.spec.shape[2:]) == 1 and roles[name] != "observation"
-    ]
-    vectors = [
-        name for name, array in folded.items() if len(array.spec.shape) > 2 and array.spec.dtype.kind == "f"
-    ]
-    named = {roles[name] for name in scalars} & {"reward", "flag"}
-    chunked = any(roles[name] == "action" for name in vectors)
-    if (
-        steps < 2
-        or len(folded) < 2
-        or unfolded & {"observation", "action"}
-        or not (named or chunked or (scalars and vectors))
-    ):
+    folded = _Folded(store, fields, given)
+    if folded.steps < 2 or folded.other_roles & {"observation", "action"}:
         return None
-    has_finals = any(array.spec.shape[1] > steps for array in folded.values())
-    along_time = _axis_of_time(store, folded, [name for name in scalars if signal_of(name, given)], vectors)
-    if not has_finals and along_time == 0 and not named:
-        return None
-    count = next(iter(folded.values())).spec.shape[0]
-    is_long = steps > _SHORT or (bool(named) and count <= _SHORT * steps)
-    likely = bool(named or chunked) and is_long and not unfolded & {"reward", "flag"}
-    if has_finals or along_time == 1 or (along_time is None and likely):
-        return Guess("episode-axis")
-    doubt = (
-        "the first axis alone was taken for steps, though the arrays share their second too. If they "
-        "are shaped "
-        "(episode, step, ...), pass --layout episode-axis; to pool both axes, pass --row-axes 2"
-    )
-    return Guess("plain", assumptions=(Assumption(doubt, "doubt"),))
-
-
-def _per_step(fields: Mapping[str, Array], given: GivenRoles) -> tuple[dict[str, Array], int]:
-    """The arrays that agree in their first two axes, but for a final observation, and the steps that they
-    hold.
-    """
-    shapes = {
-        name: array.spec.shape[:2]
-        for name, array in fields.items()
-        if len(array.spec.shape) > 1
-        and not array.spec.problem
-        and role_of(name, given) != "metadata"
-        and not name.startswith(D4RL_STATIC)
-    }
-    stepping = [shape for name, shape in shapes.items() if role_of(name, given) in ("action", "reward")]
-    largest = max(shapes, key=lambda name: fields[name].spec.nbytes, default=None)
-    count, steps = stepping[0] if stepping else shapes[largest] if largest else (0, 0)
-    steps -= not stepping and (count, steps - 1) in shapes.values()
-    # Observations of 3 columns and actions of 2 are no episodes of two steps.
-    return {
-        name: fields[name]
-        for name, shape in shapes.items()
-        if shape == (count, steps)
-        or (shape == (count, steps + 1) and (len(fields[name].spec.shape) > 2 or steps > _SHORT))
-    }, steps
-
-
-def _axis_of_time(
-    store: Store, folded: Mapping[str, Array], flags: list[str], vectors: list[str]
-) -> int | None:
-    """Flags close an episode on its last step, and a state changes less from step to step than between
-    episodes.
-    """
-    for name in flags:
-        marks = _sample(store, folded[name]).reshape(-1, folded[name].spec.shape[1]) != 0
-        if marks[:, -1].any() and not marks[:, 0].any():
-            return 1
-        if marks.any() and not marks.all() and (marks == marks[:, :1]).all():
-            return 0
-    if not vectors:
-        return None
-    observed = next((name for name in vectors if role_by_name(name) == "observation"), vectors[0])
-    values = _sample(store, folded[observed]).astype(np.float64)
-    if len(values) < 2:
-        return None
-    across, along = (
-        np.median(abs(np.nan_to_num(np.diff(values, axis=axis))).sum(axis=-1)) for axis in (0, 1)
-    )
-    return 1 if 2 * along < across else 0 if 2 * across < along else None
-
-
-def _sample(store: Store, array: Array) -> NDArray[Any]:
-    count = array.spec.shape[0]
-    return store.read(array, 0, min(count, 256, max(1, _SAMPLED_BYTES * count // max(array.spec.nbytes, 1))))
+    is_folded = folded.judge_several() if len(folded.arrays) > 1 else folded.judge_one()
+    if is_folded is None:
+        return Guess("plain", assumptions=(_DOUBT,))
+    return Guess(EPISODE_AXIS.name) if is_folded else None
 
 
 def unfold(
     store: Store, source: int, fields: Mapping[str, Array], given: GivenRoles
 ) -> tuple[list[Array], Ints, Assumption]:
     """The arrays, with views for those that are per step; where the episodes end; and what was assumed."""
-    folded, steps = _per_step(fields, given)
-    if not folded:
+    folded = _Folded(store, fields, given)
+    if not folded.arrays:
         raise RlstatsError(
             f"{store.location} has no arrays shaped (episode, step, ...). Pass another --layout."
         )
-    count = next(iter(folded.values())).spec.shape[0]
-    lengths, reason = _lengths(store, fields, folded, count, steps, given)
-    views = dict(fields)
-    for name, array in folded.items():
+    steps, views = folded.steps, dict(fields)
+    padded = (found for found in folded.unpadded_lengths() if _cuts_short(found[0], steps))
+    lengths, less = next(padded, (np.full(folded.count, steps), ""))
+    for name, array in folded.arrays.items():
         spec, stored = array.spec, array.spec.shape[1]
         rows = Segments.of_lengths(lengths + stored - steps)
         height = (spec.chunks or piece_shape(spec.shape, spec.dtype.itemsize))[0] * stored
@@ -140,52 +70,174 @@ def unfold(
             array.path, spec._replace(shape=shape, chunks=chunks), Unfolded(source, array, rows)
         )
     said = (
-        f"the first axis counts episodes and the second their {steps:,} steps{reason}. --layout "
-        f"plain takes an episode for a row"
+        f"the first axis counts episodes and the second their {steps:,} steps{less}. --layout plain takes an "
+        "episode for a row"
     )
     return list(views.values()), np.cumsum(lengths), Assumption(said)
 
 
-def _lengths(
-    store: Store,
-    fields: Mapping[str, Array],
-    folded: Mapping[str, Array],
-    count: int,
-    steps: int,
-    given: GivenRoles,
-) -> tuple[Ints, str]:
-    """Short episodes are padded. A table, a mask, or an end flag with blank actions after it says from
-    where.
-    """
-    actions = next((array for name, array in folded.items() if role_of(name, given) == "action"), None)
-    for name, array in fields.items():
-        spec, hints = array.spec, hints_in(name)
-        if spec.problem or not spec.numeric or math.prod(spec.shape[2 if name in folded else 1 :]) != 1:
-            continue
-        if name not in folded and spec.shape[:1] == (count,) and "length" in hints:
-            lengths = store.read_whole(array).ravel().astype(np.int64)
-        elif (
-            name in folded
-            and spec.shape[1] == steps
-            and ("mask" in hints or signal_of(name, given) in ("terminal", "done", "last"))
-        ):
-            marks = store.read_whole(array).reshape(count, steps) != 0
-            if "mask" in hints:
-                lengths = marks.sum(axis=1)
-                holds = (marks == (np.arange(steps) < lengths[:, None])).all() and marks[:, -1].any()
-            else:
-                lengths = np.where(marks.any(axis=1), marks.argmax(axis=1) + 1, steps)
+def _cuts_short(lengths: Ints, steps: int) -> bool:
+    return bool(0 <= lengths.min() < steps and 0 < lengths.max() <= steps)
+
+
+class _Folded:
+    """The arrays that agree in their first two axes, but for a final observation."""
+
+    def __init__(self, store: Store, fields: Mapping[str, Array], given: GivenRoles) -> None:
+        self._store, self._fields, self._given = store, fields, given
+        self._roles = {name: likely_role(name, given) for name in fields}
+        shapes = {
+            name: spec.shape
+            for name, (_, spec, _) in fields.items()
+            if len(spec.shape) > 1 and not spec.problem
+            if self._roles[name] != "metadata" and not name.startswith(D4RL_STATIC)
+        }
+        leads = {name: shape[:2] for name, shape in shapes.items()}
+        stepping = [name for name in shapes if role_of(name, given) in ("action", "reward")]
+        model = (
+            stepping[0] if stepping else max(shapes, key=lambda name: fields[name].spec.nbytes, default="")
+        )
+        count, steps = leads.get(model, (0, 0))
+        if not stepping and (count, steps - 1) in leads.values():
+            steps -= 1
+        self.count, self.steps = count, steps
+        # Observations of 3 columns and actions of 2 are no episodes of two steps.
+        self._finals = [
+            name
+            for name in shapes
+            if leads[name] == (count, steps + 1) and (len(shapes[name]) > 2 or steps > _SHORT)
+        ]
+        self.arrays = {
+            name: fields[name] for name in shapes if leads[name] == (count, steps) or name in self._finals
+        }
+        self.other_roles = {
+            role_of(name, given) for name in fields.keys() - self.arrays if fields[name].spec.shape
+        }
+        self._scalars = [
+            name
+            for name, array in self.arrays.items()
+            if is_column(array.spec, 2) and self._roles[name] != "observation"
+        ]
+        self._vectors = [
+            name
+            for name, array in self.arrays.items()
+            if len(array.spec.shape) > 2
+            and array.spec.dtype.kind == "f"
+            and array.spec.nbytes
+            and name not in self._scalars
+        ]
+
+    def judge_one(self) -> bool | None:
+        """Whether a lone array holds episodes, or None if that is open. It could as well hold scans or
+        clouds.
+        """
+        if not self._vectors or self.steps <= _SHORT:
+            return False
+        (name,) = self._vectors
+        spec, named = self.arrays[name].spec, "episode" in hints_in(name)
+        if is_image(name, spec) or not (named or self.steps > self.count):
+            return False
+        axis = self._axis_of_time()
+        if named and axis != 0:
+            return True if axis == 1 else None
+        return None if axis == 1 else False
+
+    def judge_several(self) -> bool | None:
+        """Whether they hold episodes, or None if that is open."""
+        scored = any(role_of(name, self._given) in ("reward", "flag") for name in self._scalars)
+        acts = bool(self._vectors) and any(map(self._is_an_action_a_step, self.arrays))
+        if not (scored or acts or (self._scalars and self._vectors)):
+            return False
+        axis = self._axis_of_time()
+        if self._finals or axis == 1:
+            return True
+        if axis == 0:
+            return None if scored else False
+        is_long = self.steps > _SHORT or (scored and self.count <= _SHORT * self.steps)
+        scored_by_row = self.other_roles & {"reward", "flag"}
+        return True if (scored or acts) and is_long and not scored_by_row else None
+
+    def _is_an_action_a_step(self, name: str) -> bool:
+        """Floats with two axes are more likely one action a row."""
+        spec = self.arrays[name].spec
+        return self._roles[name] == "action" and (len(spec.shape) > 2 or spec.dtype.kind in "iu")
+
+    def _sample(self, name: str) -> NDArray[Any]:
+        """The first episodes, as (episode, step, column)."""
+        array = self.arrays[name]
+        return self._read(name, 0, min(_SAMPLED_EPISODES, rows_to_sample(array.spec)))
+
+    def _read(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        values = self._store.read(self.arrays[name], start, stop)
+        return values.reshape(*values.shape[:2], -1)
+
+    def _named(self, role: str, among: list[str]) -> str | None:
+        return next((name for name in among if self._roles[name] == role), None)
+
+    def _axis_of_time(self) -> int | None:
+        """Flags close an episode on its last step, and a state changes less from step to step than between
+        episodes.
+        """
+        for name in self._scalars:
+            if signal_of(name, self._given):
+                marks = self._sample(name)[..., 0] != 0
+                if marks[:, -1].any() and not marks[:, 0].any():
+                    return 1
+                if marks.any() and not marks.all() and (marks == marks[:, :1]).all():
+                    return 0
+        if not self._vectors or self.count < 2:
+            return None
+        values = self._sample(self._named("observation", self._vectors) or self._vectors[0])
+        if len(values) < 2:
+            return None
+        across = np.median(distances(values[:-1], values[1:]))
+        along = np.median(distances(values[:, :-1], values[:, 1:]))
+        slides = along > 0 and not np.median(distances(values[:-1, 1:], values[1:, :-1]))
+        if slides or 2 * across < along:  # Windows that overlap are rows, however smooth.
+            return 0
+        return 1 if 2 * along < across else None
+
+    def unpadded_lengths(self) -> Iterator[tuple[Ints, str]]:
+        """Short episodes are padded. Here is what may say from where, the best witness first."""
+        for name, array in self._fields.items():
+            is_table = name not in self.arrays and is_column(array.spec) and array.spec.shape[0] == self.count
+            if is_table and "length" in hints_in(name) and speaks_of_episodes(name):
+                yield self._store.read_whole(array).ravel().astype(np.int64), _less(name)
+        columns = [name for name in self._scalars if name not in self._finals]
+        for name in (name for name in columns if "mask" in hints_in(name)):
+            marks = self._read(name, 0, self.count)[..., 0] != 0
+            lengths = marks.sum(axis=1)
+            # A mask that clears last steps only is the opposite of `dones`.
+            if (marks == (np.arange(self.steps) < lengths[:, None])).all() and lengths.min() < self.steps - 1:
+                yield lengths, _less(name)
+        actions = self._named("action", list(self.arrays))
+        for name in columns:
+            if actions and signal_of(name, self._given) in ("terminal", "done", "last"):
+                marks = self._read(name, 0, self.count)[..., 0] != 0
+                lengths = np.where(marks.any(axis=1), marks.argmax(axis=1) + 1, self.steps)
                 shortest = int(lengths.argmin())
-                holds = (
-                    actions
-                    and not np.nan_to_num(
-                        store.read(actions, shortest, shortest + 1)[0, lengths[shortest] :]
-                    ).any()
-                )
-            if not holds:
-                continue
-        else:
-            continue
-        if 1 <= lengths.min() < steps and lengths.max() <= steps:
-            return lengths, f", less the padding that {name} marks"
-    return np.full(count, steps), ""
+                if self._blank([actions], shortest, shortest + 1)[0, lengths[shortest] :].all():
+                    yield lengths, _less(name)
+        if observations := self._named("observation", self._vectors):
+            yield from self._lengths_before_blanks([observations, *filter(None, [actions])])
+
+    def _lengths_before_blanks(self, names: list[str]) -> Iterator[tuple[Ints, str]]:
+        """All episodes are read only if some of the first are padded."""
+        batch, lengths = rows_to_sample(self.arrays[names[0]].spec), []
+        for start in range(0, self.count, batch):
+            blank = self._blank(names, start, min(start + batch, self.count))
+            if not start and not blank[:, -1].any():
+                return
+            lengths.append(self.steps - np.cumprod(blank[:, ::-1], axis=1).sum(axis=1))
+        yield np.concatenate(lengths), f", less the last ones where {' and '.join(names)} are all 0 or NaN"
+
+    def _blank(self, names: list[str], start: int, stop: int) -> Flags:
+        """For each step of these episodes. A final observation counts for the step that leads to it."""
+        filled = [
+            np.nan_to_num(self._read(name, start, stop)[:, -self.steps :]).any(axis=2) for name in names
+        ]
+        return np.asarray(~np.any(filled, axis=0))
+
+
+def _less(name: str) -> str:
+    return f", less the padding that {name} marks"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from rlstats.datasets.evidence import D4RL_STATIC, flag_rule
+from rlstats.datasets.flat_arrays import D4RL_STATIC
 from rlstats.datasets.layouts.base import Layout, Part, never
+from rlstats.datasets.markers import flag_rule
 from rlstats.datasets.roles import END_FLAGS, START_FLAGS, role_by_name
 from rlstats.storage.base import Array, Store
 

@@ -17,40 +17,42 @@ _DEEPEST_FIELD = 4
 
 class EpisodePattern:
     def __init__(self, text: str, number: str = ANY_NUMBER) -> None:
-        """`number` is what `{episode}` stands for, unless it is a whole name."""
+        """`number` is what `{episode}` stands for, unless it is a whole name. `*` is part of any one name."""
         self.text, head = text, text.strip("/").removesuffix("/{field}")
-        pieces = re.split(r"(\{episode\}|\{field\})", head)
-        if (
-            text.count("{episode}") != 1
-            or text.count("{field}") > 1
-            or re.search("[{}]", "".join(pieces[::2]))
-        ):
+        pieces = re.split(r"(\{episode\}|\{field\}|\*)", head)
+        has_other_braces = re.search("[{}]", "".join(pieces[::2]))
+        if text.count("{episode}") != 1 or text.count("{field}") > 1 or has_other_braces:
             raise UsageError(
                 f"--episode-pattern needs {{episode}} once and {{field}} at most once, as in "
                 f"'run{{episode}}/{{field}}', not {text!r}."
             )
-        self._is_whole_name = "{episode}" in head.split("/")
         self._container, self._is_one_group = pieces[0].rpartition("/")[0], "{field}" not in head
         self._depth = head.count("/") + _DEEPEST_FIELD * ("{field}" in head.partition("{episode}")[0])
-        whole_name = "[^/]+" if self._is_one_group else "[^/]*[0-9][^/]*"
+        if "{episode}" in head.split("/"):
+            number = "[^/]+" if self._is_one_group else "[^/]*[0-9][^/]*"
         holes = {
-            "{episode}": f"(?P<episode>{whole_name if self._is_whole_name else number})",
+            "{episode}": f"(?P<episode>{number})",
             "{field}": "(?P<field>[^/]+)" if head.endswith("{field}") else "(?P<field>.+)",
         }
-        expression = "".join(holes.get(piece) or re.escape(piece) for piece in pieces)
-        self._whole, self._start = (
-            re.compile(expression, re.I),
-            re.compile(f"{expression}(?:/(?P<rest>.+))?", re.I),
+        stars = {i: f"star{i}" for i, piece in enumerate(pieces) if piece == "*"}
+        expression = "".join(
+            f"(?P<{stars[i]}>[^/]*)" if i in stars else holes.get(piece) or re.escape(piece)
+            for i, piece in enumerate(pieces)
         )
+        self._naming = [*stars.values(), "episode"]
+        self._whole = re.compile(expression, re.I)
+        self._start = re.compile(f"{expression}(?:/(?P<rest>.+))?", re.I)
+
+    def _episode(self, match: re.Match[str]) -> str:
+        return "/".join(map(match.group, self._naming))
 
     def read(self, path: str) -> tuple[str, str] | None:
         """The episode and the field of an array."""
         match = self._start.fullmatch(path)
         if not match:
             return None
-        return match["episode"], "/".join(
-            filter(None, [match.groupdict().get("field"), match["rest"]])
-        ) or "data"
+        field = "/".join(filter(None, [match.groupdict().get("field"), match["rest"]]))
+        return self._episode(match), field or "data"
 
     def field_name(self, part: str, path: str) -> str:
         return path_within(part, path) if self._is_one_group else (self.read(path) or (part, path))[1]
@@ -73,7 +75,7 @@ class EpisodePattern:
         def visit(group: str, names: list[str]) -> None:
             for path in (f"{group}/{name}" if group else name for name in names):
                 if match := self._whole.fullmatch(path):
-                    paths.setdefault(match["episode"], []).append(path)
+                    paths.setdefault(self._episode(match), []).append(path)
                 elif path.count("/") < self._depth and (inner := store.members(path)):
                     visit(path, inner)
                 else:

@@ -4,58 +4,146 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.boundaries import marked_ends, parse_rule
-from rlstats.datasets.evidence import flag_rule
 from rlstats.datasets.layouts.patterns import EpisodePattern
-from rlstats.datasets.roles import CORE_ROLES, GivenRoles, hints_in, role_of
+from rlstats.datasets.layouts.step_files import is_one_step
+from rlstats.datasets.markers import rule_within
+from rlstats.datasets.roles import CORE_ROLES, GivenRoles, hints_in, likely_role, role_of
 from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 
-_SAMPLED, _DEEPEST, _MOST_PATHS = 12, 6, 2000
-_FLAG_ROWS = 1 << 16
-
-Episodes = dict[str, dict[str, Array]]
+_SAMPLED, _DEEPEST, _MOST_PATHS, _MOST_PATTERNS = 12, 6, 2000, 200
+_DIGIT = re.compile("[0-9]")
 
 
-def guess_pattern(store: Store, given: GivenRoles) -> Guess | None:
-    """None if there are no such siblings. A guess of the plain layout has its doubts."""
+def guess_pattern(store: Store, given: GivenRoles) -> Guess:
+    """A guess of the plain layout may have its doubts."""
     paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
     proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
-    if not proposed:
-        return None
-    arrays = [array for path in paths for array in store.arrays(path) if not array.spec.problem]
-    found = []
-    for text in itertools.islice(proposed, 200):
-        pattern, episodes = EpisodePattern(text), Episodes()
+    arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
+    found = [_Siblings(text, arrays, given) for text in itertools.islice(proposed, _MOST_PATTERNS)]
+    found = sorted((one for one in found if one.could_be_episodes()), key=_Siblings.merit, reverse=True)
+    best = next((one for one in found if one.repeat_one_schema()), None)
+    if best and not best.lie_beside_steps(arrays):
+        return best.judged(store)
+    if doubt := _about_unnumbered_groups(paths, given):
+        return Guess("plain", assumptions=(doubt,))
+    lone = next((one.text for one in found if one.are_one_episode()), None)
+    return Guess("plain", lone_pattern=None if best else lone)
+
+
+class _Siblings:
+    """The sampled arrays that fit a pattern."""
+
+    def __init__(self, text: str, arrays: Sequence[Array], given: GivenRoles) -> None:
+        self.text, self._given = text, given
+        self._episodes: dict[str, dict[str, Array]] = {}
+        pattern = EpisodePattern(text)
         for array in arrays:
-            if (read := pattern.read(array.path)) and re.search("[0-9]", read[0]):
-                episodes.setdefault(read[0], {})[read[1]] = array
-        if _repeats_one_schema(episodes):
-            names = {name for fields in episodes.values() for name in fields}
-            found.append(
-                (
-                    (
-                        sum(map(len, episodes.values())),
-                        -len(names),
-                        "episode" in hints_in(_literal(text)),
-                        len(text) * (len(names) > 1 or text.endswith("/{field}")),
-                    ),
-                    text,
-                    episodes,
-                )
+            if (read := pattern.read(array.path)) and _DIGIT.search(read[0]):
+                self._episodes.setdefault(read[0], {})[read[1]] = array
+        self._paths = {array.path for fields in self._episodes.values() for array in fields.values()}
+        self._lengths = [
+            {name: array.spec.shape[0] for name, array in fields.items() if array.spec.shape}
+            for fields in self._episodes.values()
+        ]
+        self._names = {name for own in self._lengths for name in own}
+        self._longest = {max(own.values(), default=0) for own in self._lengths}
+        numbered_name = next(name for name in text.split("/") if "{episode}" in name)
+        self._hints = hints_in(re.sub(r"\{\w+\}", " ", numbered_name))
+
+    def merit(self) -> tuple[int, ...]:
+        """Most arrays in fewest fields, and then the most telling pattern. A lone field keeps its name."""
+        has_fields = len(self._names) > 1 or self.text.endswith("/{field}")
+        return (
+            len(self._paths),
+            -len(self._names),
+            -self.text.count("*"),
+            "episode" in self._hints,
+            len(self.text) if has_fields else 0,
+        )
+
+    def could_be_episodes(self) -> bool:
+        """Not if they are steps, nor if a `*` stands for cameras or fields."""
+        starred = {hint for name in self._episodes for hint in hints_in(name.rpartition("/")[0])}
+        if not self._episodes or starred & {"channel", "observation", "action", "reward"}:
+            return False
+        if "*" in self.text and not self._tell_of_steps():
+            return False
+        are_alike = all(own == self._lengths[0] for own in self._lengths)
+        first = next(iter(self._episodes.values()))
+        return "episode" in self._hints or not (are_alike and is_one_step(first, self._given))
+
+    def repeat_one_schema(self) -> bool:
+        counts = collections.Counter(
+            (name, array.spec.shape[1:])
+            for fields in self._episodes.values()
+            for name, array in fields.items()
+            if array.spec.shape
+        )
+        shared = {name for (name, _), count in counts.items() if count > max(1, len(self._episodes) / 2)}
+        return 2 * len(shared) > len(self._names)
+
+    def are_one_episode(self) -> bool:
+        return len(self._episodes) == 1 and len(self._names) > 1 and self._tell_of_steps()
+
+    def lie_beside_steps(self, arrays: Sequence[Array]) -> bool:
+        """Cameras and agents lie beside arrays as long as they are, and episodes do not."""
+        beside = {
+            path: spec.shape[0]
+            for path, spec, _ in arrays
+            if spec.shape and path not in self._paths and not _DIGIT.search(path)
+        }
+        return any(
+            role_of(path, self._given) in CORE_ROLES or self._longest == {length}
+            for path, length in beside.items()
+            if length != len(self._episodes)
+        )
+
+    def _tell_of_steps(self) -> bool:
+        roles = {likely_role(name, self._given) for name in self._names}
+        return "episode" in self._hints or bool(roles & {"action", "reward"})
+
+    def judged(self, store: Store) -> Guess:
+        lone_field, vary = len(self._names) == 1, len(self._longest) > 1
+        hints = self._hints | hints_in(min(self._names)) if lone_field else self._hints
+        have_finals = all(max(own.values(), default=0) - 1 in own.values() for own in self._lengths)
+        likely = (
+            vary and len(self._episodes) > 2 if lone_field else vary or have_finals or self._tell_of_steps()
+        )
+        if "episode" in hints or (likely and "channel" not in hints):
+            why = "repeat one schema" + ", at different lengths" * vary
+            said = (
+                f"names that fit {self.text!r} are episodes, since they {why}. --layout plain reads "
+                f"each as a field"
             )
-    guesses = (
-        _judge(store, text, episodes, arrays, given)
-        for _, text, episodes in sorted(found, key=lambda entry: entry[0], reverse=True)
+            rule = rule_within(store, next(iter(self._episodes.values())), self._given)
+            return Guess("numbered", self.text, rule, None, (Assumption(said),))
+        if vary or not (lone_field or "channel" in hints):
+            return Guess("plain", assumptions=(_read_as_fields(self.text),))
+        return Guess("plain")
+
+
+def _read_as_fields(pattern: str) -> Assumption:
+    return Assumption(
+        f"names that fit {pattern!r} were read as fields of their own. If they are episodes, pass "
+        f"--episode-pattern '{pattern}'",
+        "doubt",
     )
-    return next(guesses, None)
+
+
+def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Assumption | None:
+    """Groups that each have their actions may as well be tasks or splits, so only their owner can tell."""
+    acting = [path.rpartition("/") for path in paths]
+    groups = {group for group, _, name in acting if group and role_of(name, given) == "action"}
+    containers = {group[: group.rfind("/") + 1] for group in groups}
+    are_parts = any(hints_in(group) & {"channel", "observation", "action", "logged"} for group in groups)
+    if len(groups) < 2 or len(containers) > 1 or are_parts:
+        return None
+    return _read_as_fields(f"{min(containers)}{{episode}}/{{field}}")
 
 
 def names_stored_arrays(store: Store, text: str, keys: Sequence[str]) -> bool:
@@ -87,93 +175,28 @@ def _sampled_paths(store: Store, group: str) -> Iterator[str]:
 
 
 def _patterns_for(path: str) -> Iterator[str]:
-    if "{" in path or "}" in path:
-        return
-    for number in re.finditer("[0-9]+", path):
+    """Any number in a path may be the episode's."""
+    for number in () if re.search("[{}*]", path) else re.finditer("[0-9]+", path):
         before, after = path[: number.start()], path[number.end() :]
-        folder, slash, _ = before.rpartition("/")
-        tail, inside, _ = after.partition("/")
-        if inside:
-            yield from (f"{before}{{episode}}/{{field}}", f"{folder}{slash}{{episode}}/{{field}}")
-        if re.match(r"[\W_]*[^\W\d_]", tail):
-            yield f"{before}{{episode}}{re.split('[^-_. ]', tail)[0]}{{field}}"
-        if not inside:
+        tail, is_group, _ = after.partition("/")
+        if is_group:
+            yield from _patterns_of_groups(before)
+        else:
             yield f"{before}{{episode}}{tail}"
+        if separator := re.match(r"[-_. ]*(?=[^\W\d_])", tail):
+            yield f"{before}{{episode}}{separator[0]}{{field}}"
         # The field comes first. The number may follow a separator, or a word of its own.
-        for lead in {
-            re.sub(f".*?({ending})$", r"\1", before) for ending in ("[-_./ ]*", "[-_./ ][^-_./ ]+[-_./ ]*")
-        } - {before}:
-            field = before.removesuffix(lead)
-            for top in {"", field.rpartition("/")[0] + "/" * ("/" in field)}:
-                yield f"{top}{{field}}{lead}{{episode}}{tail}"
+        for ending in ("[-_./ ]*$", "[-_./ ][^-_./ ]+[-_./ ]*$"):
+            if (lead := re.search(ending, before)) and lead.start():
+                folder = before[: before.rfind("/", 0, lead.start()) + 1]
+                yield f"{{field}}{lead[0]}{{episode}}{tail}"
+                yield f"{folder}{{field}}{lead[0]}{{episode}}{tail}"
 
 
-def _literal(text: str) -> str:
-    """The words beside the number."""
-    return re.sub(r"\{\w+\}", " ", next(name for name in text.split("/") if "{episode}" in name))
-
-
-def _repeats_one_schema(episodes: Episodes) -> bool:
-    schemas = [
-        {(name, array.spec.shape[1:]) for name, array in fields.items() if array.spec.shape}
-        for fields in episodes.values()
-    ]
-    counts = collections.Counter(entry for schema in schemas for entry in schema)
-    shared = {name for (name, _), count in counts.items() if count > max(1, len(schemas) / 2)}
-    return 2 * len(shared) > len({name for name, _ in counts})
-
-
-def _judge(
-    store: Store, text: str, episodes: Episodes, arrays: list[Array], given: GivenRoles
-) -> Guess | None:
-    lengths = [
-        {name: a.spec.shape[0] for name, a in fields.items() if a.spec.shape} for fields in episodes.values()
-    ]
-    longest = {max(own.values(), default=0) for own in lengths}
-    inside = {array.path for fields in episodes.values() for array in fields.values()}
-    for path, spec, _ in arrays:
-        # Cameras and agents lie beside arrays as long as they are, and episodes do not.
-        beside = (
-            path not in inside
-            and spec.shape
-            and spec.shape[0] != len(episodes)
-            and not re.search("[0-9]", path)
-        )
-        if beside and (role_of(path, given) in CORE_ROLES or longest == {spec.shape[0]}):
-            return None
-    names = {name for own in lengths for name in own}
-    roles = {
-        role_of(name, given) or next(iter(hints_in(name) & {"action", "reward"}), None) for name in names
-    }
-    hints = hints_in(_literal(text)) | (hints_in(min(names)) if len(names) == 1 else set())
-    has_finals = all(max(own.values(), default=0) - 1 in own.values() for own in lengths)
-    if len(names) == 1:
-        sure = "episode" in hints or (len(longest) > 1 and len(episodes) > 2 and "channel" not in hints)
-    else:
-        sure = "episode" in hints or (
-            "channel" not in hints and (len(longest) > 1 or has_finals or bool(roles & {"action", "reward"}))
-        )
-    if not sure:
-        doubt = (
-            f"names that fit {text!r} were read as fields of their own. If they are episodes, pass "
-            f"--episode-pattern '{text}'"
-        )
-        return Guess("plain", assumptions=(Assumption(doubt, "doubt"),) * (len(names) > 1))
-    why = "repeat one schema" + ", at different lengths" * (len(longest) > 1)
-    said = f"names that fit {text!r} are episodes, since they {why}. --layout plain reads each as a field"
-    return Guess(
-        "numbered", text, _inner_rule(store, next(iter(episodes.values())), given), None, (Assumption(said),)
-    )
-
-
-def _inner_rule(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> str | None:
-    """A sibling may be a worker's whole log. Its flags then stand alone, where those of success stay set."""
-    rule = flag_rule(fields, given)
-    flags = [fields[term.argument] for term in parse_rule(rule)]
-    if len({flag.spec.shape[0] for flag in flags}) != 1 or not all(
-        f.spec.numeric and math.prod(f.spec.shape[1:]) == 1 for f in flags
-    ):
-        return None
-    steps = flags[0].spec.shape[0]
-    ends = marked_ends(store, fields, rule, steps, range(min(steps, _FLAG_ROWS)))
-    return rule if len(ends) > 1 and np.diff(ends).min() > 1 else None
+def _patterns_of_groups(before: str) -> Iterator[str]:
+    """The groups above may be tasks or splits, each with its episodes."""
+    *folders, word = before.split("/")
+    for kept in range(len(folders), -1, -1):
+        above = [*folders[:kept], *"*" * (len(folders) - kept)]
+        yield "/".join([*above, f"{word}{{episode}}", "{field}"])
+        yield "/".join([*above, "{episode}", "{field}"])
