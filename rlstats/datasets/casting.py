@@ -100,9 +100,12 @@ def _has_own_length(field: Field, cast: Mapping[str, Field], observed: list[str]
 
 
 def _beside_actions(cast: Mapping[str, Field], names: list[str]) -> list[str]:
-    """Without episodes, only as many rows as the actions have show that a field is per step."""
-    steps = {field.rows for name, field in cast.items() if likely_role(name, ()) == "action"}
-    return [name for name in names if cast[name].rows in steps]
+    """Without episodes, only as many rows as the actions have show that a field is per step.
+
+    Several fields of actions may be several datasets, which are not to be normalized each in its own way.
+    """
+    steps = [field.rows for name, field in cast.items() if likely_role(name, ()) == "action"]
+    return [name for name in names if [cast[name].rows] == steps]
 
 
 def _promote(cast: dict[str, Field], free: list[str], layout: Layout) -> None:

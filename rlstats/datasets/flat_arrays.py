@@ -36,11 +36,12 @@ def rows_to_sample(spec: Spec) -> int:
     return max(1, min(spec.shape[0], _SAMPLED_BYTES * spec.shape[0] // max(spec.nbytes, 1)))
 
 
-def distances(before: NDArray[Any], after: NDArray[Any]) -> NDArray[Any]:
-    """Between vectors along the last axis. What is not finite counts for nothing."""
+def typical_distance(before: NDArray[Any], after: NDArray[Any]) -> float:
+    """The median, between vectors along the last axis. NaN if none are finite."""
     with np.errstate(invalid="ignore", over="ignore"):
-        gaps = np.nan_to_num(after.astype(np.float64) - before, posinf=0, neginf=0)
-        return np.asarray(abs(gaps).sum(axis=-1))
+        distances = abs(after.astype(np.float64) - before).sum(axis=-1)
+    finite = distances[np.isfinite(distances)]
+    return float(np.median(finite)) if len(finite) else math.nan
 
 
 class FlatArrays:
@@ -123,13 +124,10 @@ class FlatArrays:
         values = self._sampled_state
         if values is None or self.steps + len(self.ends(rule)) in self.lengths.values():
             return False
-        moves = distances(values[:-1], values[1:])
         at_end = np.isin(np.arange(1, len(values)), list(self.ends(rule)))
-        if at_end.all() or not at_end.any():
-            return False
-        within, across = np.median(moves[~at_end]), np.median(moves[at_end])
-        far_apart = np.median(distances(values, np.roll(values, len(values) // 2, axis=0)))
-        return bool(not within or (2 * within < far_apart and across < 2 * within))
+        within, across = (typical_distance(values[:-1][rows], values[1:][rows]) for rows in (~at_end, at_end))
+        far_apart = typical_distance(values, np.roll(values, len(values) // 2, axis=0))
+        return within == 0 or (2 * within < far_apart and across < 2 * within)
 
     @functools.cached_property
     def _sampled_state(self) -> NDArray[Any] | None:

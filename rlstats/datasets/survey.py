@@ -118,20 +118,28 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
             raise RlstatsError(
                 f"{named} holds no {known_formats()} data, and so no episodes. Check the path."
             )
-    patterns = {outline.source.guess.pattern for outline in outlines if outline and outline.source.layout}
-    if len(patterns) == 2 and None in patterns and not options.reading.layout:
-        # A file with a single episode shows no pattern of its own.
-        reading = replace(options.reading, episode_pattern=max(patterns, key=bool))
-        if all(
-            outline.source.layout in (*layouts.GENERIC, "numbered", "") for outline in outlines if outline
-        ):
-            return survey(datasets, options._replace(reading=reading), job)
+    if pattern := _shared_pattern([one for one in outlines if one and one.source.layout], options.reading):
+        return survey(
+            datasets, options._replace(reading=replace(options.reading, episode_pattern=pattern)), job
+        )
     surveys = _list_large_stores([outline for outline in outlines if outline], options, job)
     surveys = without_linked(surveys, set(datasets))
     if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(surveys, job)
     return [found._replace(source=_with_linked_fingerprint(found.source)) for found in surveys]
+
+
+def _shared_pattern(outlines: Sequence[Survey], reading: Reading) -> str | None:
+    """A file with a single episode is read by a pattern if other files show it too."""
+    guesses = [outline.source.guess for outline in outlines]
+    unpatterned = [guess for guess in guesses if not guess.pattern]
+    if reading.layout or not unpatterned or any(guess.layout not in layouts.GENERIC for guess in unpatterned):
+        return None
+    patterns = {guess.pattern for guess in guesses if guess.pattern}
+    if not patterns and len({outline.parts[0].fields for outline in outlines}) > 1:
+        patterns = {guess.lone_pattern or "" for guess in guesses}
+    return patterns.pop() if len(patterns) == 1 else None
 
 
 @contextlib.contextmanager
@@ -231,7 +239,7 @@ def _split_part(store: Store, guess: Guess, reading: Reading, part: PartSurvey) 
     part = part._replace(steps=steps, rule=rule)
     if rule is None or steps > STEPS_AT_ONCE:
         return part
-    if any(one.weight == "unclear" for one in guess.assumptions) and reading.strict and not reading.keys:
+    if any(one.stops(reading) for one in guess.assumptions):
         return part._replace(rule=None)
     return _closed(part, marked_ends(store, fields_of(part), rule, steps, range(steps)))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rlstats.aliases import Ints
+from rlstats.datasets.boundaries import tables_of_ends
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.roles import END_FLAGS
@@ -52,6 +53,8 @@ class Structure:
     def _is_per_step(self, field: Field) -> bool:
         if field.per_step or field.name.startswith(self._dataset.layout.static):
             return field.per_step
+        if field.name in tables_of_ends(self._dataset.boundary):
+            return False
         steps = self._dataset.part_steps[field.parts]
         return bool(np.all((field.lengths > 0) & (abs(field.lengths - steps) <= _NEARLY * steps)))
 

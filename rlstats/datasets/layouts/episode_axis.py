@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.flat_arrays import D4RL_STATIC, distances, is_column, rows_to_sample
+from rlstats.datasets.flat_arrays import D4RL_STATIC, is_column, rows_to_sample, typical_distance
 from rlstats.datasets.layouts.base import Layout, never
 from rlstats.datasets.roles import (
     GivenRoles,
@@ -190,9 +190,9 @@ class _Folded:
         values = self._sample(self._named("observation", self._vectors) or self._vectors[0])
         if len(values) < 2:
             return None
-        across = np.median(distances(values[:-1], values[1:]))
-        along = np.median(distances(values[:, :-1], values[:, 1:]))
-        slides = along > 0 and not np.median(distances(values[:-1, 1:], values[1:, :-1]))
+        across = typical_distance(values[:-1], values[1:])
+        along = typical_distance(values[:, :-1], values[:, 1:])
+        slides = along > 0 and typical_distance(values[:-1, 1:], values[1:, :-1]) == 0
         if slides or 2 * across < along:  # Windows that overlap are rows, however smooth.
             return 0
         return 1 if 2 * along < across else None
