@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,8 +48,6 @@ class Limits:
     max_clipped: float
 
     def __post_init__(self) -> None:
-        if not all(isinstance(limit, numbers.Real) for limit in vars(self).values()):
-            raise UsageError(f"the thresholds of a check are numbers, unlike those in {vars(self)}.")
         rules = {
             "--max-value must be above 0": self.max_value > 0,
             "--max-shift must be above 0": self.max_shift > 0,

@@ -51,7 +51,7 @@ def test_chunks_names_and_suspects_from_the_command_line(tmp_path, check):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"stats": {}}, {"row_axes": "2"}, {"max_value": "9"}, {"preset": ["dt"]}, {"group": "a"}]
+    "wrong", [{"stats": {}}, {"row_axes": "2"}, {"max_value": "many"}, {"preset": ["dt"]}, {"group": "a"}]
 )
 def test_wrong_arguments_from_python_are_explained(wrong):
     with pytest.raises(UsageError):
