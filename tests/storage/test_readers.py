@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
-from builders import joined, make_episodes, write_act
+from builders import joined, make_episodes, write_act, write_hdf5
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.stream import Stream
 from rlstats.files.places import locate
@@ -175,3 +175,21 @@ def test_many_episodes_stored_in_any_order(tmp_path):
         os.truncate(path, path.stat().st_size // 2)
         with pytest.raises(rlstats.RlstatsError, match=r"demo_\d+/actions.*ends early"):
             stream.read(20, len(due))
+
+
+def test_joined_reads_that_overlap(tmp_path):
+    """As episodes do that are links to one array."""
+    content = np.random.default_rng(0).bytes(100_000)
+    (tmp_path / "bytes").write_bytes(content)
+    spans, out = [(50, 10), (0, 20), (50, 10), (55, 10)], np.empty(50, np.uint8)
+    locate(tmp_path / "bytes").open().read_joined(spans, out)
+    assert out.tobytes() == b"".join(content[at : at + size] for at, size in spans)
+
+
+def test_a_file_of_a_known_kind_that_is_cut_within_its_values(tmp_path):
+    path = write_hdf5(tmp_path / "d.h5", {"x": np.arange(1000.0)})
+    gc.collect()
+    rlstats.inspect(path)
+    os.truncate(path, path.stat().st_size - 8)
+    with pytest.raises(rlstats.RlstatsError, match="is truncated: it is shorter than its header"):
+        rlstats.inspect(path)
