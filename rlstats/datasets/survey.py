@@ -38,7 +38,7 @@ from rlstats.storage.registry import known_formats, open_store
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000
 STEPS_AT_ONCE = 1 << 22
-_BYTES_AT_ONCE = 64 << 20
+_BYTES_AT_ONCE, _ROUND_BATCHES = 64 << 20, 256
 _FILES_FOR_A_PROCESS = 200
 # A shape costs a file nothing to declare, and a plan grows with it.
 MAX_ARRAY_BYTES = 10**14
@@ -187,7 +187,18 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
         for index, found in enumerate(surveys)
         for batch in _batches(found.postponed, size)
     ]
-    results = job.map_in_processes(functools.partial(_survey_batch, options), batches, 2) if batches else []
+    results = []
+    # Listing RLDS reads all of it. Processes report nothing until they end, so they go in rounds.
+    costs, stride = [sum(part.cost for part in batch[2]) for batch in batches], _ROUND_BATCHES * job.team.size
+    tell = job.progress if job.team.is_root and any(costs) else None
+    for first in range(0, len(batches), stride):
+        if tell:
+            tell("verify", sum(costs[:first]), sum(costs))
+        results += job.map_in_processes(
+            functools.partial(_survey_batch, options), batches[first : first + stride], 2
+        )
+    if tell:
+        tell("verify", sum(costs), sum(costs))
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):
         source, earlier, _ = surveys[index]
         earlier += parts

@@ -116,14 +116,15 @@ def test_transitions_end_where_rlds_says(root, ends):
     np.testing.assert_array_equal(batch["terminals"], joined("is_terminal", rows=slice(1, None)))
 
 
-def test_ranks_share_the_records(root, tmp_path):
+def test_large_records_are_shared_out_with_progress(root, tmp_path, monkeypatch):
     info = json.loads((root / "dataset_info.json").read_text())
     edit_json(root / "dataset_info.json", splits=[split | {"numBytes": 2**30} for split in info["splits"]])
     rlstats_command("fit", root, "-o", tmp_path / "s.json", ranks=2)
-    assert (
-        json.loads((tmp_path / "s.json").read_text())["fields"]
-        == json.loads(rlstats.fit(root).to_json())["fields"]
-    )
+    monkeypatch.setattr("rlstats.datasets.survey._ROUND_BATCHES", 3)
+    told = []
+    alone = rlstats.fit(root, workers=1, progress=lambda *report: told.append(report))
+    assert json.loads((tmp_path / "s.json").read_text())["fields"] == json.loads(alone.to_json())["fields"]
+    assert [round(done / 2**28) for phase, done, _ in told if phase == "verify"] == [0, 2, 4, 8]
 
 
 def flipped(data, at):
