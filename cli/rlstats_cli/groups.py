@@ -48,12 +48,13 @@ def render_groups(stats: Stats, everything: bool) -> list[str]:
     for name in dict.fromkeys(name for group in shown.values() for name in group):
         console.echo()
         console.echo(console.styled(f"{console.printable(name)}  mean (std) by group", "1"))
-        _compare({label: group[name] for label, group in shown.items() if name in group}, everything)
+        fields = {label: group[name] for label, group in shown.items() if name in group}
+        _compare(fields, everything, one_band=len(shown) < len(stats.groups))
     more = "Pass --all for every group, or" if len(shown) < len(stats.groups) else "Pass"
     return [f"{more} --group NAME for the ranges and quantiles of one."]
 
 
-def _compare(fields: Mapping[str, FieldStats], everything: bool) -> None:
+def _compare(fields: Mapping[str, FieldStats], everything: bool, one_band: bool) -> None:
     """As many groups in a band as fit the terminal."""
     widest = max(fields.values(), key=lambda field: math.prod(field.shape))
     width = math.prod(widest.shape)
@@ -68,7 +69,7 @@ def _compare(fields: Mapping[str, FieldStats], everything: bool) -> None:
         if bands[-1] and len(aligned(labels | bands[-1] | own)[0]) > console.width():
             bands.append({})
         bands[-1] |= own
-    for band in bands:
+    for band in bands[: 1 if one_band else None]:
         heading, *lines = aligned(labels | band)
         console.echo("\n".join([console.styled(heading, "2"), *map(str.rstrip, lines)]))
     if len(shown) < width:

@@ -174,7 +174,8 @@ class _Pairing:
         if self._options.state_columns and len(self._view) == len(chosen):
             return [pair for pair in zip(chosen, self._view, strict=True) if pair[0] not in posed]
         namesakes = self._namesakes(own)
-        if text is None or any(letter.isalpha() or letter == "*" for letter in ours):
+        named = any(letter.isalpha() or letter == "*" for letter in ours)
+        if text is None or named:
             if len(namesakes) == len(own):
                 return list(namesakes.items())
             if any(self._view[column : column + 1] != [other] for column, other in namesakes.items()):
@@ -196,6 +197,15 @@ class _Pairing:
                 self._action.name,
                 some(crossed),
                 self._state.name,
+            )
+        elif named and not namesakes and self._state.known.names and self._action.width != len(self._view):
+            log.warning(
+                "%s, and those of %s %s have no namesakes, so they pair up by number. If that is wrong, "
+                "write "
+                "ACTION@STATE.",
+                self._widths,
+                option,
+                text,
             )
         return [(column, self._view[column]) for column in own]
 

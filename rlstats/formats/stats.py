@@ -1,4 +1,4 @@
-"""The statistics file. docs/formats.md describes it."""
+"""The statistics file. docs/reference/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def merge(
     parts = [p if p.label != Stats.label else replace(p, label=f"input {i + 1}") for i, p in enumerate(parts)]
     parts = with_shards_joined(parts)
     if shares:
-        require_one_each(shares, len(parts), "whole fits (the shards of one fit are one)")
+        require_one_each(shares, len(parts), "whole fit")
     merged = combine(parts, shares)
     if output is not None:
         files = [item for item in items if not isinstance(item, Stats)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlstats.aliases import Floats
-from rlstats.errors import UsageError
+from rlstats.errors import UsageError, counted
 from rlstats.stats.distribution import RANK_ERROR, Distribution, Ranks, merge_distributions
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
@@ -38,7 +38,9 @@ def parse_weights(weights: Weights) -> list[float] | None:
 def require_one_each(weights: Sequence[float], count: int, what: str) -> None:
     if len(weights) != count:
         raise UsageError(
-            f"--weights has {len(weights)} for {count} {what}. Give one for each, in their order."
+            f"--weights has {counted(len(weights), 'number')} for {counted(count, what)}. Give one for "
+            f"each, in "
+            "their order."
         )
 
 

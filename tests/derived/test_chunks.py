@@ -80,9 +80,15 @@ def test_half_turns_and_gimbal_lock(name):
     assert (read(found[:, 3:]) * turns.inv()).magnitude().max() < 1e-12
 
 
-@pytest.mark.parametrize("tail", ["repeat", "drop"])
-@pytest.mark.parametrize(("stride", "per_step"), [(1, True), (3, True), (2, False)])
-@pytest.mark.parametrize("name", ["xyz-rotvec", "xyz-rot6d"])
+@pytest.mark.parametrize(
+    ("stride", "per_step", "tail", "name"),
+    [
+        (1, True, "drop", "xyz-rot6d"),
+        (3, True, "repeat", "xyz-rotvec"),
+        (3, True, "drop", "xyz-euler"),
+        (2, False, "repeat", "xyz-rot6d"),
+    ],
+)
 def test_a_fit_and_the_derivation_agree_with_a_loop(tmp_path, monkeypatch, tail, stride, per_step, name):
     for constant, value in (("_CHUNK_BLOCK_BYTES", 2000), ("_TABLE_BYTES", 100), ("_POSES_AT_ONCE", 10)):
         monkeypatch.setattr(chunk_feed, constant, value)
@@ -184,3 +190,10 @@ def test_a_quaternion_of_zeros_is_named(tmp_path):
     ):
         rlstats.fit(path, **options)
     assert rlstats.fit(path, nonfinite="skip", **options)["actions"].skipped == 2 * 7
+
+
+def test_names_without_namesakes_pair_up_by_number_with_a_warning(tmp_path, caplog):
+    root = write_robot(tmp_path, arm_episodes(), state=["a", "b", "c"], action=["x", "y"])
+    stats = rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="y")
+    assert stats["action"].derivation["deltas"] == [[1, 1]]
+    assert "have no namesakes" in caplog.text

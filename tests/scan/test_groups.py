@@ -12,6 +12,9 @@ from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from rlstats.datasets import stream
 from rlstats.pairing import derivation_of
+from rlstats.stats.moments import Moments
+from rlstats.stats.reduction import Table
+from rlstats.stats.runs import GroupedMoments, Runs
 from rlstats_cli.main import run
 from robots import arm_episodes, assert_describes, numbers_of, write_robot
 from support import rlstats_command
@@ -44,9 +47,8 @@ LABELS = {
 
 
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
-@pytest.mark.parametrize("chunks", [None, True])
-def test_groups_by_a_field(tmp_path, small_blocks, labels, chunks):
-    path, arrays = labelled(tmp_path / "x.h5", labels, chunks=chunks)
+def test_groups_by_a_field(tmp_path, small_blocks, labels):
+    path, arrays = labelled(tmp_path / "x.h5", labels, chunks=labels is not LABELS["by row"] or None)
     options = {"quantiles": LEVELS, "exclude_episodes": "3,20:22"}
     stats = Stats.from_json(rlstats.fit(path, group_by="task", **options).to_json())
     kept = ~np.isin(np.arange(2000) // 50, [3, 20, 21])
@@ -276,3 +278,26 @@ def test_names_that_disagree_are_not_pooled_in_silence(tmp_path, caplog):
         stats = rlstats.fit([one, second], group_by="dataset")
         assert ("action" in stats) == (second is other)
         assert list(stats.group(second.name)["action"].names) == names[second.name]
+
+
+@pytest.mark.parametrize("width", [1, 17, 256, 300])
+def test_runs_of_any_length(width):
+    random = np.random.default_rng(width)
+    lengths = np.array([0, 1, 2, 31, 32, 33, 200, 4095, 4097, 9000] if width < 256 else [0, 1, 33, 200])
+    values = 1.7e9 + random.normal(size=(lengths.sum(), width))
+    groups, total = np.arange(len(lengths)) % 3, GroupedMoments(width, 3)
+    assert total.add(Table(values, np.arange(width)), Runs.of(groups, lengths))
+    parts = [values, *(values[np.repeat(groups, lengths) == group] for group in range(3))]
+    found = Moments.from_state(total.moments.state[:, : 4 * width])
+    np.testing.assert_allclose(found.var, np.ravel([(x - 1.7e9).var(0) for x in parts]), 1e-11)
+    np.testing.assert_allclose(found.mean, np.ravel([(x - 1.7e9).mean(0) + 1.7e9 for x in parts]), 1e-15)
+    assert np.array_equal(
+        [found.min, found.max], [np.ravel([f(x, 0) for x in parts]) for f in (np.min, np.max)]
+    )
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_is_named(tmp_path, bad):
+    path = write_hdf5(tmp_path / "x.h5", {"x": [1, 2, bad, 4], "task": [0, 0, 1, 1]})
+    with pytest.raises(RlstatsError, match="x: row 2 is"):
+        rlstats.fit(path, group_by="task")

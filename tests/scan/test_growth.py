@@ -41,14 +41,20 @@ def as_released(stats):
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
-@pytest.mark.parametrize("moved", [False, True])
-def test_merge_refuses_a_dataset_that_has_grown(tmp_path, write, moved):
+def test_merge_refuses_a_dataset_that_has_grown(tmp_path, write):
     before = saved(write(tmp_path / "data", EPISODES[:7]))
-    path = rewritten(write, tmp_path / ("elsewhere" if moved else "data"), EPISODES)
-    for parts in ([before, saved(path)], [saved(path, episodes="6:"), before]):
+    path = rewritten(write, tmp_path / "data", EPISODES)
+    grown, moved = saved(path), path.rename(tmp_path / "elsewhere")
+    for parts in ([before, grown], [saved(moved, episodes="6:"), before]):
         with pytest.raises(RlstatsError, match="would count twice"):
             rlstats.merge(parts)
-    assert rlstats.merge([before, saved(path, episodes="7:")]).episodes["length"].rows == len(EPISODES)
+    assert rlstats.merge([before, saved(moved, episodes="7:")]).episodes["length"].rows == len(EPISODES)
+
+
+def test_a_grown_copy_in_another_format_is_known(tmp_path):
+    before = saved(builders.write_zarr(tmp_path / "x.zarr", builders.flat_arrays(EPISODES[:7])))
+    with pytest.raises(RlstatsError, match="has grown"):
+        rlstats.merge([before, saved(builders.write_d4rl(tmp_path / "x.h5", EPISODES))])
 
 
 def test_files_of_the_first_release_go_by_their_paths(tmp_path):

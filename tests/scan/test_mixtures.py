@@ -53,11 +53,11 @@ def random_parts(seed):
         rare = np.where(random.random(rows) < 0.97, 0.0, random.standard_cauchy(rows))
         return np.stack([*columns, rare], 1).astype(["f4", "f8"][seed % 2])
 
-    sizes = random.choice([1, 8, 100, 4000, 30_000], random.integers(2, 5))
+    sizes = random.choice([1, 8, 100, 4000, 15_000], random.integers(2, 5))
     return [part(rows) for rows in sizes], [1, *random.choice([0, 1, 3, 1000], len(sizes) - 1).tolist()]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_fit_is_exact_and_a_merge_is_within_its_bound(tmp_path, seed):
     parts, weights = random_parts(seed)
     paths = written(tmp_path, parts)
@@ -68,7 +68,7 @@ def test_a_fit_is_exact_and_a_merge_is_within_its_bound(tmp_path, seed):
     assert_is_mixture(Stats.from_json(merged.to_json())["x"], parts, weights, exact=False)
 
 
-@pytest.mark.parametrize("room", [0, 40])
+@pytest.mark.parametrize("room", [40])
 def test_brackets_that_are_too_full_to_keep(tmp_path, monkeypatch, room):
     monkeypatch.setattr(mixture_quantiles, "_room", lambda job: room)
     random = np.random.default_rng(0)

@@ -73,6 +73,8 @@ def fit(
 ) -> Stats:
     """Stream one or more datasets and return their statistics. The options are those of `rlstats fit`.
 
+    `group_by` is "dataset", "episode" or a field: see `Stats.groups` and `Stats.group`.
+    `weights` has each dataset's share of a mixture. `relative_pose` maps columns to formats of poses.
     `transform` takes one episode as a dict of the selected fields, and returns the arrays to fit instead.
     It is called from worker threads, and more than once an episode, so it must be a pure function.
     `output` also saves the result, with checkpoints on the way for `resume`.
@@ -116,7 +118,7 @@ def _run(
     if task.shard and update is not None:
         raise UsageError("--shard does not go with --update. Fit the new files in shards, then merge.")
     if task.options.weights:
-        require_one_each(task.options.weights, len(task.arguments), "datasets")
+        require_one_each(task.options.weights, len(task.arguments), "dataset")
     if output is not None:
         job.team.on_root(stats_output(output, task.arguments, force).check)
     earlier, inputs = None if update is None else as_stats(update), list[PathLike | Location](task.arguments)
