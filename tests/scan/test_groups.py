@@ -301,3 +301,9 @@ def test_a_value_that_is_not_finite_is_named(tmp_path, bad):
     path = write_hdf5(tmp_path / "x.h5", {"x": [1, 2, bad, 4], "task": [0, 0, 1, 1]})
     with pytest.raises(RlstatsError, match="x: row 2 is"):
         rlstats.fit(path, group_by="task")
+
+
+def test_a_label_that_changes_just_where_a_block_ends(tmp_path, small_blocks):
+    x = np.arange(1024.0)
+    path = write_hdf5(tmp_path / "x.h5", {"x": x, "task": np.repeat([0, 1], 512)}, chunks=(512,))
+    assert_describes(rlstats.fit(path, group_by="task").group(0)["x"], x[:512])

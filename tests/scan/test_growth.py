@@ -11,6 +11,7 @@ import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from robots import assert_describes, write_robot
+from storage.tables.builders import edit_column
 
 EPISODES = make_episodes()
 WRITERS = {
@@ -114,4 +115,12 @@ def test_splits_of_lerobot_and_their_growth(tmp_path):
     assert_describes(rlstats.fit(path, update=stats)["action"], joined(EPISODES[2:11], "actions"))
     rewritten(write_robot, path, EPISODES, splits={"train": "3:12"})
     with pytest.raises(RlstatsError, match="others of that time are selected"):
+        rlstats.fit(path, update=stats)
+
+
+def test_update_refuses_an_edit_without_growth(tmp_path):
+    path = write_robot(tmp_path, EPISODES[:3], "v3.0")
+    stats = saved(path)
+    edit_column(path / "data/chunk-000/file-000.parquet", "task_index", lambda tasks: [7] * len(tasks))
+    with pytest.raises(RlstatsError, match="has changed since"):
         rlstats.fit(path, update=stats)
