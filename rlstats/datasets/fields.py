@@ -87,7 +87,7 @@ def _field(
             cause = other.problem or (
                 f"its rows are {other.dtype} {other.shape[1:]}, but those of {arrays[model].path or name} in "
                 f"{store_of_part(parts[model]).location} are {spec.dtype} {spec.shape[1:]}. Treat the files "
-                f"separately, or leave the field out with --exclude {name}."
+                f"separately (`fit --group-by dataset` does), or leave the field out with --exclude {name}."
             )
             problem, uneven = str(store_of_part(parts[i]).fault(arrays[i], cause)), not other.problem
             break
