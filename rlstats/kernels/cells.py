@@ -19,9 +19,9 @@ Words = NDArray[np.uint32]
 
 # The first and the last cell of a grid take what lies outside it, and what is not finite.
 CELLS = 16384
-LANES = 256
+LANES = 512
 # The rows of two scratch arrays, each LANES long: `reals`, of the dtype of the values, and `words`.
-SCALE, ORIGIN = range(2)
+SCALE, ORIGIN, BOUNDS = range(3)
 CELL, GRID, COLUMN, OFFSET = range(4)
 # Wider rows go in strips, whose counts stay in the cache.
 _WIDEST, _STRIP = 32, 16
@@ -29,26 +29,34 @@ _UNROLL = 8
 
 
 @kernel
-def lay_lanes(x: Reals, first: int, places: Ints, grids: Reals, reals: Reals, words: Words) -> int:
-    """Prepare for the strip of columns from `first` on. Returns its width."""
-    width = x.shape[1]
-    strip = width if width <= _WIDEST else _STRIP if first + _STRIP < width else width - first
-    lane = 0
-    for row in range(LANES // strip):
+def strip_from(first: int, width: int) -> int:
+    return width if width <= _WIDEST else _STRIP if first + _STRIP < width else width - first
+
+
+@kernel
+def lay_lanes(
+    x: Reals, first: int, strip: int, places: Ints, grids: Reals, reals: Reals, words: Words
+) -> int:
+    """Prepare for the strip of columns from `first` on. Returns how many rows the lanes hold."""
+    width, lane, fold = x.shape[1], 0, LANES // strip // _UNROLL * _UNROLL
+    reals[BOUNDS, 0], reals[BOUNDS, 1] = 0, CELLS - 1
+    for row in range(fold):
         for column in range(first, first + strip):
             place = places[column]
             reals[SCALE, lane], reals[ORIGIN, lane] = grids[SCALE, place], grids[ORIGIN, place]
             words[GRID, lane], words[COLUMN, lane] = place * CELLS, column
             words[OFFSET, lane] = row * width + column
             lane += 1
-    return strip
+    return fold
 
 
 @kernel
-def locate(x: Reals, top: int, first: int, strip: int, reals: Reals, words: Words) -> int:
-    """Find the cells of as many rows from `top` on as the lanes hold. Returns the lanes that they fill."""
-    real, width = x.dtype.type, x.shape[1]
-    rows = LANES // strip if top + LANES // strip < x.shape[0] else x.shape[0] - top
+def locate(x: Reals, top: int, fold: int, first: int, strip: int, reals: Reals, words: Words) -> int:
+    """Find the cells of a strip in `fold` rows from `top` on. Returns the lanes that they fill."""
+    width = x.shape[1]
+    rows = fold if top + fold < x.shape[0] else x.shape[0] - top
+    # Not constants, or the compiler would trade two quick instructions below for five.
+    low, high = reals[BOUNDS, 0], reals[BOUNDS, 1]
     runs, length = (1, rows * strip) if strip == width else (rows, strip)
     for run in range(runs):
         source, lanes = np.uint64((top + run) * width + first), np.uint64(run * strip)
@@ -57,24 +65,25 @@ def locate(x: Reals, top: int, first: int, strip: int, reals: Reals, words: Word
             scaled = value * reals[SCALE, lane]
             # A tiny negative value lies below zero even if the product underflows.
             cell = np.floor(scaled if scaled != 0 else value) - reals[ORIGIN, lane]
-            cell = cell if cell > 0 else real(0)
-            cell = cell if cell < CELLS - 1 else real(CELLS - 1)
+            cell = cell if cell > low else low
+            cell = cell if cell < high else high
             words[CELL, lane] = words[GRID, lane] + np.int32(cell)
     return rows * strip
 
 
 @kernel
 def count_cells(
-    x: Reals, repeats: Ints, places: Ints, grids: Reals, reals: Reals, words: Words, counts: Ints
+    x: Reals, repeats: Ints, places: Ints, grids: Reals, reals: Reals, words: Words, counts: NDArray[Any]
 ) -> None:
     """Add column i of `x` to grid `places[i]` of the flat `counts`. `repeats` is empty, or as long as flat
     `x`.
     """
     first = 0
     while first < x.shape[1]:
-        strip = lay_lanes(x, first, places, grids, reals, words)
-        for top in range(0, x.shape[0], LANES // strip):
-            size, done = locate(x, top, first, strip, reals, words), 0
+        strip = strip_from(first, x.shape[1])
+        fold = lay_lanes(x, first, strip, places, grids, reals, words)
+        for top in range(0, x.shape[0], fold):
+            size, done = locate(x, top, fold, first, strip, reals, words), 0
             if repeats.shape[0] == 0:
                 done = size - size % _UNROLL
                 for lane in range(0, done, _UNROLL):
@@ -100,9 +109,10 @@ def pick_from_cells(
     """Append to `picks[i]`, which holds `sizes[i]`, where in flat `x` column i falls in `marked` cells."""
     first = 0
     while first < x.shape[1]:
-        strip = lay_lanes(x, first, places, grids, reals, words)
-        for top in range(0, x.shape[0], LANES // strip):
-            size = locate(x, top, first, strip, reals, words)
+        strip = strip_from(first, x.shape[1])
+        fold = lay_lanes(x, first, strip, places, grids, reals, words)
+        for top in range(0, x.shape[0], fold):
+            size = locate(x, top, fold, first, strip, reals, words)
             for start in range(0, size, _UNROLL):
                 # Lanes past the end hold cells from before, which cost a second look at most.
                 hit = 0

@@ -145,6 +145,8 @@ class QuantileFinder:
                 if len(values) != count:
                     raise DataChangedError
                 results[column] = quantiles.from_sorted(values, levels)
+            elif extremes[0] == extremes[1]:
+                results[column] = quantiles.from_constant(extremes[0], count, levels)
             else:
                 place = column - first.columns.start
                 grid, counts = first.histograms.grid(place), first.histograms.counts[place]

@@ -20,7 +20,7 @@ from rlstats.stats.reduction import CountedRows
 
 # A grid starts at a multiple of this, so that a falling minimum seldom moves it.
 _ALIGNMENT = 1024
-_VALUES_AT_ONCE = 1 << 19
+_VALUES_AT_ONCE, _NARROW_COUNTS = 1 << 19, 1 << 32
 
 
 class Grid(NamedTuple):
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
 
 def _numbers(values: Floats, exponents: Any) -> Ints:
     with np.errstate(under="ignore"):
-        scaled = np.ldexp(values, -exponents)
+        scaled = values * np.ldexp(1.0, -exponents)
     return np.floor(np.where(scaled != 0, scaled, values)).astype(np.int64)
 
 
@@ -59,9 +59,9 @@ class Placer:
     def __init__(self, grids: Sequence[Grid] | Ints, dtype: np.dtype[Any]) -> None:
         exponents, origins = np.transpose(grids)
         self._grids = np.array([np.ldexp(1.0, -exponents.astype(np.int32)), origins], dtype)
-        self._scratch = np.empty((2, LANES), dtype), np.zeros((4, LANES), np.uint32)
+        self._scratch = np.empty((3, LANES), dtype), np.zeros((4, LANES), np.uint32)
 
-    def count(self, rows: CountedRows, counts: Ints) -> None:
+    def count(self, rows: CountedRows, counts: NDArray[Any]) -> None:
         kernels.count_cells(
             rows.values, rows.repeats, rows.columns, self._grids, *self._scratch, counts.ravel()
         )
@@ -90,7 +90,9 @@ class Histograms:
     def __init__(self, columns: range, dtype: np.dtype[Any]) -> None:
         """`dtype` is float32 or float64."""
         self.columns, self._dtype = columns, dtype
-        self.counts: Ints = np.zeros((len(columns), CELLS), np.int64)
+        # Narrow for as long as they cannot overflow, which halves the misses of the cache.
+        self.counts: NDArray[Any] = np.zeros((len(columns), CELLS), np.uint32)
+        self._most = 0
         self._low, self._high = np.full(len(columns), np.inf), np.full(len(columns), -np.inf)
         self._grids = np.zeros((len(columns), 2), np.int64)
         self._placer = Placer(self._grids, dtype)
@@ -109,12 +111,19 @@ class Histograms:
                 self._cover(part.columns, seen.min[columns], seen.max[columns])
             else:
                 self._cover(part.columns, *_extremes(part.values))
+            self._expect(int(part.repeats.sum()) or len(part.values))
             self._placer.count(part, self.counts)
 
     def merge(self, other: Histograms) -> None:
+        self._expect(other._most)
         self._cover(np.arange(len(self.columns)), other._low, other._high)
         for place, counts in enumerate(other.counts):
             self._pour(place, counts, other.grid(place))
+
+    def _expect(self, more: int) -> None:
+        self._most += more
+        if self._most >= _NARROW_COUNTS:
+            self.counts = self.counts.astype(np.int64, copy=False)
 
     def _cover(self, places: Ints, low: Floats, high: Floats) -> None:
         wider = (low < self._low[places]) | (high > self._high[places])
@@ -136,7 +145,7 @@ class Histograms:
         grid, cells = self.grid(place), np.flatnonzero(counts[1:-1]) + 1
         if len(cells):
             joined = ((cells + finer.origin) >> min(grid.exponent - finer.exponent, 63)) - grid.origin
-            np.add.at(self.counts[place], joined, counts[cells].astype(np.int64))
+            np.add.at(self.counts[place], joined, counts[cells].astype(self.counts.dtype))
 
 
 def _extremes(values: NDArray[Any]) -> tuple[Floats, Floats]:

@@ -49,6 +49,10 @@ def from_sorted(values: NDArray[Any], levels: Sequence[float]) -> ColumnResult:
     return _result(ranks, {rank: float(values[rank]) for rank in _targets(len(values), levels)}, levels)
 
 
+def from_constant(value: float, count: int, levels: Sequence[float]) -> ColumnResult:
+    return ColumnResult([value] * len(levels), Ranks(np.array([value]), np.array([0]), np.array([count])))
+
+
 def from_histogram(counts: Ints, signed: bool, levels: Sequence[float]) -> ColumnResult:
     counts = np.roll(counts, 128) if signed else counts
     seen = np.flatnonzero(counts)
@@ -71,7 +75,7 @@ class Search:
         """`counts` are those of the column's histogram, without what lies outside it."""
         self._grid, self._levels, self._single = grid, levels, sample.dtype == np.float32
         self._cells = np.flatnonzero(counts)
-        counts, total = counts[self._cells], int(counts.sum())
+        counts, total = counts[self._cells].astype(np.int64), int(counts.sum())
         self._before = np.cumsum(counts) - counts
         # The summary that is stored for merges needs narrow gaps everywhere.
         self._widest_gap = 1.5 * FRESH_GAP * total
@@ -80,7 +84,9 @@ class Search:
         holders = self._before.searchsorted(ranks, "right") - 1
         marked = self._crowded.copy()
         marked[[0, -1, *holders]] = True
-        self._marked = np.zeros(CELLS, bool)
+        # Picking out more than this costs more than it saves.
+        self._marked = np.full(CELLS, counts[marked].sum() > 0.4 * total)
+        marked |= self._marked[0]
         self._marked[self._cells[marked]] = True
         # From here on, ranks are those among the marked values.
         self._passed_over, self._count = np.cumsum(counts * ~marked), int(counts[marked].sum())
@@ -132,7 +138,8 @@ class Search:
             self._slots = slots
         elif not np.array_equal(slots[0::2][self.keep], self._slots[0::2][self.keep]):
             raise DataChangedError
-        between, equal = self._slots[0::2], self._slots[1::2]
+        between, equal = self._slots[0::2].copy(), self._slots[1::2]
+        between[0] = 0  # Only what is not finite lies outside the extremes.
         at_most = np.cumsum(between + equal)
         if at_most[-1] != self._count or not equal[0] or not equal[-1]:
             raise DataChangedError

@@ -163,6 +163,9 @@ class Splitters:
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
             wanted[-1][: 2 * len(own) : 2] = keep
             begin += len(values[-1])
+        self.wholly_marked = self.marked.all(axis=1)
+        """These columns need no picking."""
+        self.marked[self.wholly_marked] = 0
         self.values, self.wanted = np.concatenate(values), np.concatenate(wanted)
 
 
@@ -189,7 +192,10 @@ class RankCounts:
             if self._picks.shape[1] < len(flat):
                 self._picks = np.empty((2, len(flat)), np.uint32)
             picks, found = self._picks[0, : len(flat)].reshape(len(places), -1), self._picks[1]
-            sizes = self._placer.pick(part, plan.marked, picks)
+            whole = plan.wholly_marked[part.columns]
+            sizes = np.zeros_like(places) if whole.all() else self._placer.pick(part, plan.marked, picks)
+            for i in np.flatnonzero(whole).tolist():
+                picks[i], sizes[i] = np.arange(i, len(flat), len(places), np.uint32), len(part.values)
             count_between(
                 flat, part.repeats, picks, sizes, places, *layout, self.counts, found, *self._scratch
             )

@@ -7,7 +7,7 @@ import rlstats
 from builders import write_hdf5
 from rlstats.scan import chunk_feed, quantile_passes
 from rlstats.scan.feeds import StoredFeed
-from rlstats.stats import quantiles
+from rlstats.stats import histograms, quantiles
 from rlstats.stats.reduction import CountedRows
 
 LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]
@@ -159,6 +159,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2000)
     monkeypatch.setattr(quantile_passes, "_HELD_VALUES", 8)
     monkeypatch.setattr(quantile_passes, "_SEARCH_BYTES", 0)
+    monkeypatch.setattr(histograms, "_NARROW_COUNTS", 30_000)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
