@@ -80,8 +80,8 @@ layout = section(
         "--episode-ends",
         metavar="RULE",
         help="Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
-        "starts:FIELD, restarts:FIELD, ids:FIELD, every:N, jump or none, joined by +; or for RLDS "
-        "before-last.",
+        "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump or none, "
+        "joined by +; or for RLDS before-last.",
     ),
     click.option(
         "--episode-pattern",

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Flags
 from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.views import is_view
+from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.views import Unfolded, is_view
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
@@ -53,6 +55,16 @@ class Transform:
             if clipped >= 0:
                 return out, clipped
         return self._carefully(values, box, dtype, scratch)
+
+    def sparing(
+        self, padding: Flags, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
+    ) -> tuple[NDArray[Any], int]:
+        """Likewise, but padding keeps its values, by which loaders know it."""
+        shift, _, offset, _, _ = self._columns(box)
+        harmless = np.where(padding, offset if self.change.inverse else shift, values)
+        out, clipped = self._carefully(harmless, box, dtype, scratch)
+        np.copyto(out, values, "unsafe", padding)
+        return out, clipped
 
     def _aligned(self, box: Box) -> NDArray[np.float64]:
         """The statistics line up with the last axes, however many of the stored ones count rows."""
@@ -152,6 +164,12 @@ class Producer:
     ) -> None:
         self._dataset, self._source, self._store = dataset, source, dataset.store(source)
         self._transforms, self._returns, self._scratch = transforms, returns, scratch
+        self._unfolded = {
+            name: array.address
+            for name in (transforms if dataset.layout is EPISODE_AXIS else ())
+            for array in dataset.fields[name].arrays
+            if isinstance(array.address, Unfolded) and array.address.source == source
+        }
         self._band: tuple[str, int, NDArray[Any]] = ("", 0, np.empty(0))
         self.clipped = collections.Counter[str]()
         """By field."""
@@ -177,10 +195,12 @@ class Producer:
     def _changed(
         self, field: str, array: Array, box: Box, dtype: np.dtype[Any], values: NDArray[Any] | None = None
     ) -> tuple[NDArray[Any], int]:
+        transform, values = self._transforms[field], self._read(array, box) if values is None else values
+        view = self._unfolded.get(field)
         try:
-            return self._transforms[field](
-                self._read(array, box) if values is None else values, box, dtype, self._scratch
-            )
+            if view and (padding := view.padding(box)).any():
+                return transform.sparing(padding, values, box, dtype, self._scratch)
+            return transform(values, box, dtype, self._scratch)
         except BadValue as bad:
             raise bad.explain(self._store, array, field, self._episode(field, array, bad.index[0])) from None
 

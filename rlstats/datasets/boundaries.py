@@ -1,4 +1,4 @@
-"""Rules that split a run of steps into episodes. docs/layouts.md lists them."""
+"""Rules that split a run of steps into episodes. docs/reference/layouts.md lists them."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Shape
+from rlstats.aliases import Flags, Shape
 from rlstats.files.scratch import Scratch
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Box, Run, Store
@@ -27,6 +27,11 @@ class Unfolded:
 
     def stored(self) -> list[tuple[int, Array]]:
         return [(self.source, self.array)]
+
+    def padding(self, box: Box) -> Flags:
+        """Where a box of the stored array holds no step. It broadcasts to the box."""
+        is_beyond = np.arange(box[1].start, box[1].stop) >= self.episodes.lengths[box[0], None]
+        return is_beyond.reshape(*is_beyond.shape, *(1,) * len(box[2:]))
 
     def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
         touched, _ = self.episodes.touched(range(start, start + len(out)))

@@ -141,15 +141,13 @@ def test_a_doubt_is_told(tmp_path, caplog, arrays, advice):
     assert advice in caplog.text
 
 
-def test_padding_is_neither_counted_nor_changed(tmp_path):
-    arrays = padded(np.nan, [20, 5, 9])
-    path = write_hdf5(tmp_path / "x.h5", arrays)
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_padding_is_neither_counted_nor_changed(tmp_path, fill):
+    path, obs = write_hdf5(tmp_path / "x.h5", padded(fill, [20, 5, 9])), padded(np.nan, [20, 5, 9])["obs"]
     rlstats.apply(path, rlstats.fit(path), tmp_path / "copy.h5")
-    obs = arrays["obs"]
+    expected = np.nan_to_num((obs - np.nanmean(obs, (0, 1))) / np.nanstd(obs, (0, 1)), nan=fill)
     with h5py.File(tmp_path / "copy.h5") as copy:
-        np.testing.assert_allclose(
-            copy["obs"], (obs - np.nanmean(obs, (0, 1))) / np.nanstd(obs, (0, 1)), atol=1e-5
-        )
+        np.testing.assert_allclose(copy["obs"], expected, atol=1e-5)
 
 
 def test_groups_of_steps_are_normalized_together(tmp_path):
@@ -176,6 +174,7 @@ def test_pickles_that_no_model_sees_are_no_fault(tmp_path):
             ["obs/index_finger", "obs/object_id", "obs/sim_time", "obs/time_left"],
             ["obs/index_finger", "obs/time_left"],
         ),
+        (["train/actions", "train/obs", "val/actions", "val/obs"], []),
     ],
 )
 def test_observations_by_the_words_of_their_names(tmp_path, names, normalized):
