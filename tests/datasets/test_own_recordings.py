@@ -74,6 +74,11 @@ STORES = {
     "all masked": (padded(1, [12, 5, 9]) | {"mask": np.arange(20) < [[12], [5], [9]]}, [12, 5, 9]),
     "masked last steps": (padded(1, [20] * 3) | {"masks": np.arange(20) < [[19], [20], [19]]}, [20] * 3),
     "an empty episode": (padded(1, [12, 0, 9]) | {"lengths": [12, 0, 9]}, [12, 0, 9]),
+    "idle after a flag": (
+        padded(0, [20, 5, 9]) | {"obs": noise(3, 20, 4), "dones": np.arange(20) == [[19], [4], [8]]},
+        [20, 5, 9],
+    ),
+    "units beside a state": (grouped({"u0": episode(30), "u1": episode(30)}) | {"state": noise(30, 6)}, None),
     "phases": (episode(30, phase=ROWS // 10), None),
     "turns": (episode(30, player=ROWS % 3), None),
     "contacts": (episode(30, contact=LAST), None),
