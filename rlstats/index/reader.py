@@ -88,10 +88,11 @@ class RowReader:
         batch = {}
         for name, (field, ahead) in self._entries.items():
             column = self._columns[field.name]
+            own, at = self._after(field, episodes, steps) if ahead else (episodes, steps)
             if column in self._held:
-                values = self._held[column].take(self._slots.starts[episodes] + steps + ahead, axis=0)
+                values = self._held[column].take(self._slots.starts[own] + at, axis=0)
             else:
-                values = column.take(episodes, steps + ahead)
+                values = column.take(own, at)
             if name in self._normalizers:
                 values = self._normalizers[name](values)
             batch[name] = values.reshape((*shape, *field.row_shape))
@@ -127,6 +128,13 @@ class RowReader:
                 "built for. Use the rows that it draws."
             )
         return self._among_chosen[episodes], steps
+
+    def _after(self, field: Field, episodes: Ints, steps: Ints) -> tuple[Ints, Ints]:
+        """The following stored row. As in D4RL, that of a terminal step begins the next episode."""
+        crosses = (steps + 1 == self._columns[field.name].lengths[episodes]) & (
+            episodes + 1 < len(self._slots)
+        )
+        return episodes + crosses, np.where(crosses, 0, steps + 1)
 
     def _choose(self, keys: list[str]) -> dict[str, _Entry]:
         dataset = self._dataset

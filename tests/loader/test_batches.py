@@ -191,7 +191,7 @@ def test_a_batch_is_the_caller_s():
         ({"keys": "action"}, "Did you mean actions"),
         ({"keys": "metadata/policy/weight"}, "no row for each step"),
         ({"steps": {"actions": 16}}, r"range\(16\)"),
-        ({"steps": {"actions": range(10**12)}}, "within 1,000,000"),
+        ({"steps": {"actions": [10**12]}}, "within 1,000,000"),
         ({"steps": {"actions": range(10)}, "pad": "drop"}, "longest episode has 9"),
         ({"steps": {"rewards": range(2)}, "n_step": 2}, "cannot be a window"),
         ({"pad": "zeros"}, "Did you mean zero"),

@@ -105,3 +105,9 @@ def test_the_command_lists_and_clears(cache_home, capsys):
     assert os.listdir(cache_home) == ["notes.txt"]
     batch = loader.sample()
     assert np.array_equal(batch["observations"], OBSERVATIONS[batch["rows"]])
+
+
+def test_a_dataset_that_changes_during_the_build_is_not_cached(cache_home):
+    with pytest.raises(RlstatsError, match="changed while"):
+        Loader("data.h5", progress=lambda *_: os.utime("data.h5", ns=(0, 0)))
+    assert not list(cache_home.glob("*/*.table"))

@@ -97,6 +97,10 @@ def test_prioritized_draws_weights_and_updates(tmp_path):
 def test_rows_are_numbered_as_the_index_numbers_them():
     write_d4rl("data.h5", [3, 3, 3], terminal=[1])
     index = rlstats.build_index("data.h5", "index", "uniform", numbering="d4rl", episodes="1:")
+    goals = Loader(index, goals={"goal": Goals(future=0.5, random=0.5)}).sample()
+    assert set(goals["goal_rows"]) == set(range(2, 7)) and np.array_equal(
+        goals["goal"][:, 0], goals["goal_rows"] + 1
+    )
     batch = Loader(index, n_step=1).sample()
     assert set(zip(batch["rows"].tolist(), batch["actions"][:, 0].tolist(), strict=True)) == {
         (r, r + 1) for r in range(2, 7)
