@@ -49,7 +49,8 @@ def kind_of(location: Location, *, required: bool) -> str | None:
     with io_errors(f"read {location}"):
         if location.is_folder():
             return recognize(Specimen(location, dict(location.entries()).keys()))
-        if not required and not is_file(location):
+        is_distant_media = location.local is None and name.endswith(_MEDIA_SUFFIXES)
+        if not required and (is_distant_media or not is_file(location)):
             return None
         specimen = _examine_file(location)
         kind = recognize(specimen)

@@ -12,6 +12,8 @@ import builders
 import rlstats
 import servers
 from remote.answers import fields, noise, small_file
+from rlstats.pipelines.exchange import export_stats
+from rlstats_cli import main
 from storage.test_every_store import WRITERS
 from support import run
 
@@ -126,3 +128,24 @@ def test_a_forked_process_is_refused_and_harms_nothing(web, tmp_path):
     """
     said = run([sys.executable, "-W", "ignore", "-c", script], timeout=60).stdout
     assert "'spawn'" in said and "['x']" in said
+
+
+def test_no_command_prints_or_stores_a_signature(web, tmp_path, capfd):
+    path, out = WRITERS["hdf5"](tmp_path), tmp_path / "out"
+    export_stats(rlstats.fit(path, output=tmp_path / "s.json"), tmp_path / "l.json", to="lerobot")
+    data, stats, theirs = (f"{web.url}/{name}?Signature=hush" for name in ("d.h5", "s.json", "l.json"))
+    for words in (
+        ["inspect", data],
+        ["fit", data, "-o", out / "fit.json"],
+        ["check", data, "--stats", stats],
+        ["show", stats],
+        ["merge", stats, "-o", out / "merge.json"],
+        ["apply", data, "--stats", stats, "-o", out / "d.h5"],
+        ["export", stats, "--to", "csv", "-o", out / "s.csv"],
+        ["import", theirs, "--from", "lerobot", "-o", out / "import.json"],
+        ["index", "build", data, "--by", "uniform", "-o", out / "index"],
+    ):
+        for extra in ([], ["--json", *["--force"] * ("-o" in words)]):
+            assert main.run([*map(str, words), "--anonymous", *extra]) in (0, 3), capfd.readouterr()
+    assert "hush" not in "".join(capfd.readouterr())
+    assert not [file for file in out.rglob("*") if file.is_file() and b"hush" in file.read_bytes()]

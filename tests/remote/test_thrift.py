@@ -117,3 +117,11 @@ def test_reads_are_right_while_a_small_spool_is_written_over(web, tmp_path, monk
 
     side_by_side(reads_rightly, range(4))
     assert web.fetched() > 2 * len(content)
+
+
+def test_a_video_beside_the_data_is_not_touched(hub, tmp_path):
+    path = WRITERS["hdf5 files"](tmp_path)
+    (path / "episode_0.mp4").write_bytes(bytes(100))
+    hub.upstream.commit(path)
+    assert fields("hf://datasets/lab/robot") == fields(path)
+    assert not any("mp4" in request.path for request in hub.requests)

@@ -75,7 +75,10 @@ class WebSite(Site):
         response = client.http_backoff(
             "GET", self._folder_url(key), headers=self._headers, timeout=30, max_retries=retries
         )
-        return None if response.status_code == 404 else str(response.raise_for_status().text)
+        if response.status_code == 404:
+            return None
+        response.raise_for_status()
+        return str(response.text)
 
     def _folder_url(self, key: str) -> str:
         return f"{self.address.base}/{quote(key)}".rstrip("/") + "/"
