@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
-from builders import joined, make_episodes, write_act, write_hdf5
+from builders import joined, make_episodes, write_act
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.stream import Stream
 from rlstats.files.places import locate
@@ -187,7 +187,7 @@ def test_joined_reads_that_overlap(tmp_path):
 
 
 def test_a_file_of_a_known_kind_that_is_cut_within_its_values(tmp_path):
-    path = write_hdf5(tmp_path / "d.h5", {"x": np.arange(1000.0)})
+    path = write_act(tmp_path, make_episodes([2000])) / "episode_0.hdf5"
     gc.collect()
     rlstats.inspect(path)
     os.truncate(path, path.stat().st_size - 8)
