@@ -213,3 +213,9 @@ def test_values_that_differ_on_the_second_pass_are_refused(tmp_path, small_sampl
     path = write_hdf5(tmp_path / "x.h5", {"x": np.random.default_rng(0).normal(size=20_000)})
     with pytest.raises(rlstats.RlstatsError, match="other values on a second pass"):
         rlstats.fit(path, quantiles=True)
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", {"x": np.zeros((2, 65_537), "f4")})
+    with pytest.raises(rlstats.RlstatsError, match="quantiles are limited to 65,536"):
+        rlstats.fit(path, quantiles=True)
