@@ -19,13 +19,12 @@ from rlstats.datasets.views import Unfolded, is_view
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
+from rlstats.stats.bulk import KERNEL_TYPES, kernel_parts, kernel_table
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.writing.base import NewArray
 
 # For a smaller field NumPy is done before a kernel is loaded. Both give the same bits.
 _KERNEL_FROM_BYTES = 8 << 20
-_KERNEL_TYPES = {np.dtype(name) for name in ("float32", "float64", "uint8", "uint16", "int32", "int64")}
-_LANES = 256
 
 
 class Transform:
@@ -35,20 +34,13 @@ class Transform:
         self.change, self._allow_nonfinite = change, allow_nonfinite
         self._is_large = change.field.rows * change.field.row_bytes >= _KERNEL_FROM_BYTES
         self._tables: dict[Any, NDArray[np.float64]] = {}
-        normalizer = change.normalizer
-        # Only 0.0 is neutral to subtract and only -0.0 to add: otherwise a -0.0 would lose its sign.
-        shift_zero, offset_zero = (-0.0, 0.0) if change.inverse else (0.0, -0.0)
-        shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
-        offset = np.where(normalizer.mask & normalizer.offset.any(), normalizer.offset, offset_zero)
-        self._parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
+        self._parts = kernel_parts(change.normalizer, change.inverse)
 
     def __call__(
         self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
     ) -> tuple[NDArray[Any], int]:
         """The new values, and how many of them a clip has touched. Raises `BadValue`."""
-        fast = (
-            self._is_large and values.dtype in _KERNEL_TYPES and dtype.kind == "f" and dtype in _KERNEL_TYPES
-        )
+        fast = self._is_large and values.dtype in KERNEL_TYPES and dtype.kind == "f" and dtype in KERNEL_TYPES
         if fast and not self.change.inverse:
             out = scratch.array("normalized", values.shape, dtype)
             clipped = normalize(np.ascontiguousarray(values).reshape(-1), self._table(box), out.reshape(-1))
@@ -82,8 +74,7 @@ class Transform:
         table = self._tables.get(key)
         if table is None:
             period = (*(1,) * varying, *(stop - start for start, stop in key))
-            table = np.broadcast_to(self._columns(box), (5, *period)).reshape(5, -1)
-            table = np.tile(table, -(-_LANES // table.shape[1])) if table.shape[1] < _LANES else table
+            table = kernel_table(self._columns(box), period)
             table = np.ascontiguousarray(table)
             if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
                 self._tables = {}

@@ -18,20 +18,21 @@ KERNEL_TYPES = {np.dtype(name) for name in ("float32", "float64", "uint8", "uint
 _KERNEL_FROM_VALUES, _LANES = 1 << 16, 256
 
 
-def kernel_parts(normalizer: Normalizer, axes: int, inverse: bool = False) -> Floats:
-    """The five numbers of each position, as the kernel takes them, with an axis for each of a row's."""
+def kernel_parts(normalizer: Normalizer, inverse: bool = False) -> Floats:
+    """The five numbers of each position, as the kernel takes them."""
     # Only 0.0 is neutral to subtract and only -0.0 to add: otherwise a -0.0 would lose its sign.
     shift_zero, offset_zero = (-0.0, 0.0) if inverse else (0.0, -0.0)
     shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
     offset = np.where(normalizer.mask & normalizer.offset.any(), normalizer.offset, offset_zero)
-    parts = np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
-    return parts.reshape(5, *(1,) * (axes - len(normalizer.shape)), *normalizer.shape)
+    return np.array([shift, normalizer.divisor, offset, normalizer.low, normalizer.high])
 
 
 def kernel_table(parts: Floats, period: Shape) -> Floats:
     """The numbers along flat values, which repeat after a box of shape `period`."""
     table = np.broadcast_to(parts, (5, *period)).reshape(5, -1)
-    return np.ascontiguousarray(np.tile(table, -(-_LANES // table.shape[1])))
+    return np.ascontiguousarray(
+        np.tile(table, -(-_LANES // table.shape[1])) if table.shape[1] < _LANES else table
+    )
 
 
 class BulkNormalizer:
@@ -40,7 +41,8 @@ class BulkNormalizer:
 
     @functools.cached_property
     def _table(self) -> Floats:
-        parts = kernel_parts(self.normalizer, len(self._row_shape))
+        own = self.normalizer.shape
+        parts = kernel_parts(self.normalizer).reshape(5, *(1,) * (len(self._row_shape) - len(own)), *own)
         same = sum(math.prod(parts.shape[1 : axis + 2]) == 1 for axis in range(len(self._row_shape)))
         return kernel_table(parts, (1,) * same + self._row_shape[same:])
 
