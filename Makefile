@@ -5,18 +5,22 @@ OLD_ZARR := .venv-zarr2
 TFDS := .venv-tfds
 WEED := .seaweedfs/bin/weed
 BIN := $(VENV)/bin
-EXTRAS := gymnasium,hdf5plugin,mpi,parquet,plot,remote,rlds,video
-
-.PHONY: demo test lint test-peers test-cluster fuzz bench clean
+.PHONY: demo test environments docs lint test-peers test-cluster fuzz bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
 	$(BIN)/rlstats inspect sample_data/pendulum.hdf5
 	$(BIN)/rlstats fit sample_data/pendulum.hdf5 -o demo/stats.json --quantiles --force
 	$(BIN)/rlstats apply sample_data/pendulum.hdf5 --stats demo/stats.json -o demo/pendulum.hdf5 --force
-test: $(VENV)/.test-tools $(WEED)
-	$(BIN)/pytest -n auto --dist worksteal
 
+test: $(VENV)/.test-tools $(WEED)
+	$(BIN)/pytest -n auto --dist worksteal $(TESTS)
+
+# All that the checks need. With -j they install side by side.
+environments: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED)
+
+docs: $(VENV)/.doc-tools
+	$(BIN)/mkdocs build --quiet
 lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +28,7 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(BIN)/lint-imports
 
 test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED)
-	$(PEERS)/bin/pytest tests/peers --no-skips
+	$(PEERS)/bin/pytest -n 2 --dist loadfile tests/peers --no-skips
 
 test-cluster: $(VENV)/.test-tools
 	tests/cluster/run $(BIN)/pytest tests/cluster
@@ -37,7 +41,7 @@ bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) .seaweedfs demo dist benchmarks/data
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) .seaweedfs demo dist site benchmarks/data
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -45,14 +49,18 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.installed tests/requirements/test.txt
-	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' -r tests/requirements/test.txt
+	$(BIN)/python -m pip install --quiet --editable '.[all]' -r tests/requirements/test.txt
+	touch $@
+
+$(VENV)/.doc-tools: $(VENV)/.test-tools tests/requirements/docs.txt
+	$(BIN)/python -m pip install --quiet -r tests/requirements/docs.txt
 	touch $@
 
 # Apart from the main environment: the peers are large, and two MPI libraries cannot share one.
 $(PEERS)/.installed: pyproject.toml $(wildcard tests/requirements/peers*.txt)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
-	$(PEERS)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]' -r tests/requirements/peers.txt
+	$(PEERS)/bin/python -m pip install --quiet --no-compile torch==2.13.0
+	$(PEERS)/bin/python -m pip install --quiet --no-compile --editable '.[all]' -r tests/requirements/peers.txt
 	$(PEERS)/bin/python -m pip install --quiet --no-deps -r tests/requirements/peers-no-deps.txt
 	touch $@
 
@@ -65,7 +73,7 @@ $(OLD_ZARR)/.installed:
 # The owner of the RLDS files. TensorFlow has pins of its own.
 $(TFDS)/.installed: tests/requirements/tfds.txt
 	test -x $(TFDS)/bin/python || $(PYTHON) -m venv $(TFDS)
-	$(TFDS)/bin/python -m pip install --quiet -r $<
+	$(TFDS)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
 # A real S3 server. The tests that need it are skipped without it.

@@ -9,7 +9,6 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -78,10 +77,6 @@ class Source:
     strays: tuple[str, ...] = ()
     guess: Guess = Guess("")  # noqa: RUF009
     """What was inferred about it."""
-
-    @property
-    def path(self) -> Path:  # TRANSITIONAL: use location
-        return self.location.local or self.location  # type: ignore[return-value]
 
 
 class Candidate(NamedTuple):
