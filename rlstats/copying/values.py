@@ -75,7 +75,6 @@ class Transform:
         if table is None:
             period = (*(1,) * varying, *(stop - start for start, stop in key))
             table = kernel_table(self._columns(box), period)
-            table = np.ascontiguousarray(table)
             if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
                 self._tables = {}
             self._tables[key] = table
