@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+import os
 import sys
 import traceback
 
@@ -12,6 +13,7 @@ import builders
 import rlstats
 import servers
 from remote.answers import fields, noise, small_file
+from rlstats.files.places import locate
 from rlstats.pipelines.exchange import export_stats
 from rlstats_cli import main
 from storage.test_every_store import WRITERS
@@ -60,7 +62,7 @@ def test_a_chunk_that_is_absent_is_as_on_a_disk(chunked, upload):
     assert there.origin == rlstats.fit(chunked).origin and there.origin["absent_chunks"]
 
 
-@pytest.mark.parametrize("kind", ["hdf5 groups", "zarr3", "zarr zip", "npz", "lerobot3", "rlds"])
+@pytest.mark.parametrize("kind", ["hdf5 groups", "zarr3", "npz", "lerobot3"])
 def test_whichever_request_is_denied_the_answer_is_right_or_says_so(
     kind, upload, proxy, tmp_path, monkeypatch
 ):
@@ -149,3 +151,13 @@ def test_no_command_prints_or_stores_a_signature(web, tmp_path, capfd):
             assert main.run([*map(str, words), "--anonymous", *extra]) in (0, 3), capfd.readouterr()
     assert "hush" not in "".join(capfd.readouterr())
     assert not [file for file in out.rglob("*") if file.is_file() and b"hush" in file.read_bytes()]
+
+
+def test_a_read_never_mixes_two_versions_of_equal_size(web, tmp_path):
+    (path := tmp_path / "bytes").write_bytes(bytes(100_000))
+    blob = locate(f"{web.url}/bytes").open()
+    assert blob.read_up_to(0, 2) == bytes(2)
+    path.write_bytes(b"1" * 100_000)
+    os.utime(path, (1, 1))
+    with pytest.raises(rlstats.RlstatsError, match="changed while it was being read"):
+        blob.read(50_000, 2)

@@ -173,3 +173,9 @@ def test_local_work_imports_no_client():
     assert not [
         name for name in loaded if name.startswith(("obstore", "hugging", "boto", "rlstats.files.remote"))
     ]
+
+
+@pytest.mark.parametrize("name", ["minari-door-human-v2", "maniskill", "d3rlpy-cartpole.h5"])
+def test_public_files(name, public_data, hub):
+    hub.upstream.commit(public_data / "datasets")
+    assert fields(f"hf://datasets/lab/robot/{name}") == fields(public_data / "datasets" / name)

@@ -1,5 +1,6 @@
 """Only what is needed is fetched, once, in few round trips and bounded room."""
 
+import os
 import time
 
 import h5py
@@ -125,3 +126,20 @@ def test_a_video_beside_the_data_is_not_touched(hub, tmp_path):
     hub.upstream.commit(path)
     assert fields("hf://datasets/lab/robot") == fields(path)
     assert not any("mp4" in request.path for request in hub.requests)
+
+
+def test_the_spool_keeps_its_bounds_and_knows_what_it_has_lost(monkeypatch):
+    monkeypatch.setattr("rlstats.files.remote.spool._LEAST_BYTES", 0)
+    spool, random, kept, lost = Spool(10), np.random.default_rng(0), {}, set()
+    for number in range(200):
+        content = bytes([number] * random.integers(1, 6))
+        position = spool.reserve(len(content), lambda number=number: lost.add(number))
+        spool.write(position, content)
+        kept[number] = position, content
+        for old, (position, content) in list(kept.items())[-12:]:
+            out = np.zeros(len(content), "u1")
+            assert spool.read(position, 0, out) == (old not in lost)
+            assert old in lost or out.tobytes() == content
+            if old in lost:
+                spool.write(position, content)  # As a slow response would.
+    assert os.fstat(spool._file.fileno()).st_size == 10 and len(lost) > 190
