@@ -53,8 +53,7 @@ class Segments:
 
     def rows_at(self, segments: Ints, steps: Ints | int) -> Ints:
         # Without `starts`, which would cost an index with many episodes its instant opening.
-        rows: Ints = np.where(segments > 0, self.ends[segments - 1], 0) + steps
-        return rows
+        return np.asarray(np.where(segments > 0, self.ends[segments - 1], 0) + steps, np.int64)
 
     def touched(self, rows: range) -> tuple[slice, Ints]:
         """The segments that a run of rows touches, and how many of the rows lie in each."""

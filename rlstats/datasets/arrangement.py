@@ -41,6 +41,8 @@ from rlstats.storage.registry import open_store
 def arranged(surveys: Sequence[Survey], reading: Reading) -> list[Survey]:
     """With one layout for all, and with views where the steps are not the stored rows."""
     kinds = {found.source.layout for found in surveys}
+    if reading.episode_ends == BEFORE_LAST:
+        return [_before_last(number, found) for number, found in enumerate(surveys)]
     if kinds == {EPISODE_AXIS.name}:
         return [_unfolded(number, found, reading) for number, found in enumerate(surveys)]
     if reading.layout in (None, STEP_FILES.name) and reading.row_axes == 1:

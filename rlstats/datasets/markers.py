@@ -130,7 +130,9 @@ def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
     if not _are_whole(values):
         return
     if name == "step_type" or _counts_steps(values):
-        yield Split(f"restarts:{name}", "clock" in hints and speaks_of_episodes(name))
+        yield Split(
+            f"restarts:{name}", name == "step_type" or ("clock" in hints and speaks_of_episodes(name))
+        )
     elif (
         "episode" in hints
         and not hints & {"start", "end", "length", "terminal", "reward"}

@@ -155,7 +155,7 @@ def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
         if numbers[-1] >= len(numbers):
             has = f"but no episode {failure}. Choose among {format_ranges(numbers)[:200]}"
         raise RlstatsError(f"{dataset.name} has {counted(len(numbers), 'episode')}, {has}.")
-    if len(found) > 1 and not np.array_equal(*found.values()):
+    if len(found) > 1 and not np.array_equal(found["numbers"], found["positions"]):
         raise RlstatsError(
             f"{dataset.name} numbers its episodes {format_ranges(numbers)[:200]}, so {option} "
             f"{text[:200]} is "

@@ -181,8 +181,7 @@ class Stats(Mapping[str, FieldStats]):
 
     def save(self, path: PathLike, *, force: bool = True) -> None:
         """Write the file whole or not at all. It never replaces a dataset that it was fitted on."""
-        with stats_output(path, input_paths(self), force).staged() as stage:
-            write_stats(self, stage.output)
+        save_stats(self, path, [], force)
 
     @classmethod
     def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
@@ -193,6 +192,11 @@ class Stats(Mapping[str, FieldStats]):
 def as_stats(stats: Stats | PathLike) -> Stats:
     """Complete statistics, from an object or a file."""
     return (stats if isinstance(stats, Stats) else Stats.load(stats)).complete()
+
+
+def save_stats(stats: Stats, path: PathLike, made_from: Sequence[PathLike], force: bool) -> None:
+    with stats_output(path, [*made_from, *input_paths(stats)], force).staged() as stage:
+        write_stats(stats, stage.output)
 
 
 def write_stats(stats: Stats, staged: Path) -> None:

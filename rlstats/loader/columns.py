@@ -100,7 +100,8 @@ class StoredColumn(Column):
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         rows = self._rows(episodes, steps)
-        values = self._finished(self._source.read(int(rows[0]), int(rows[-1]) + 1)).take(rows - rows[0], 0)
+        stored = self._finished(self._source.read(int(rows[0]), int(rows[-1]) + 1))
+        values: NDArray[Any] = stored.take(rows - rows[0], 0)
         if self._opening:
             first = steps == 0
             values[first] = self._opening.take(episodes[first], steps[first])

@@ -13,7 +13,7 @@ from rlstats.arguments import checks_arguments
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.files.documents import read_json
 from rlstats.files.places import locate
-from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, stats_output
+from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, save_stats
 from rlstats.selectors import Patterns, as_list
 from rlstats.storage.guard import GuardedOutput, has_suffix
 from rlstats.trainers import READABLE, lerobot, trainer_format
@@ -159,7 +159,7 @@ def import_stats(
         ) from None
     stats = _renamed(found, _renames(fields), trainer, str(file))
     if output is not None:
-        stats_output(output, [file], force).write(stats.to_json().encode())
+        save_stats(stats, output, [file], force)
     return stats
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.arguments import check_argument
 from rlstats.errors import UsageError
 from rlstats.files.places import anonymously
-from rlstats.formats.stats import Stats, input_paths, stats_output
+from rlstats.formats.stats import Stats, save_stats
 from rlstats.scan.combining import combine
 from rlstats.scan.shards import with_shards_joined
 from rlstats.stats.mixture import Weights, parse_weights, require_one_each
@@ -28,7 +29,9 @@ def merge(
     With `weights`, each whole result has that share of a mixture instead, whatever its size.
     The order matters only to moving statistics. Merged quantiles are approximate, and say so.
     """
-    items = [stats] if isinstance(stats, Mapping | str) or not isinstance(stats, Iterable) else list(stats)
+    items: list[Any] = (
+        [stats] if isinstance(stats, Mapping | str) or not isinstance(stats, Iterable) else list(stats)
+    )
     for item in items:
         check_argument("stats", item)
     if not items:
@@ -43,5 +46,5 @@ def merge(
     if output is not None:
         files = [item for item in items if not isinstance(item, Stats)]
         with anonymously(anonymous):
-            stats_output(output, [*files, *input_paths(merged)], force).write(merged.to_json().encode())
+            save_stats(merged, output, files, force)
     return merged

@@ -105,6 +105,10 @@ def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
         constant = moments.m2 == 0
         flat |= constant
         mean = np.where(constant, moments.mean, mean)
+    elif formula.constant == "keep":
+        constant = moments.m2 == 0
+        flat |= constant
+        mean = np.where(constant, 0.0, mean)
     divisor[flat if formula.scale else ...] = 1.0
     return mean.copy() if formula.center else np.zeros_like(mean), divisor
 

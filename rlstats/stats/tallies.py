@@ -163,7 +163,7 @@ class Splitters:
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
             wanted[-1][: 2 * len(own) : 2] = keep
             begin += len(values[-1])
-        self.wholly_marked = self.marked.all(axis=1)
+        self.wholly_marked = np.asarray(self.marked.all(axis=1))
         """These columns need no picking."""
         self.marked[self.wholly_marked] = 0
         self.values, self.wanted = np.concatenate(values), np.concatenate(wanted)
@@ -191,11 +191,12 @@ class RankCounts:
             flat, places = part.values.ravel(), plan.places[part.columns]
             if self._picks.shape[1] < len(flat):
                 self._picks = np.empty((2, len(flat)), np.uint32)
-            picks, found = self._picks[0, : len(flat)].reshape(len(places), -1), self._picks[1]
+            picks: NDArray[Any] = self._picks[0, : len(flat)].reshape(len(places), -1)
+            found = self._picks[1]
             whole = plan.wholly_marked[part.columns]
             sizes = np.zeros_like(places) if whole.all() else self._placer.pick(part, plan.marked, picks)
             for i in np.flatnonzero(whole).tolist():
-                picks[i], sizes[i] = np.arange(i, len(flat), len(places), np.uint32), len(part.values)
+                picks[i], sizes[i] = np.arange(i, len(flat), len(places), dtype=np.uint32), len(part.values)
             count_between(
                 flat, part.repeats, picks, sizes, places, *layout, self.counts, found, *self._scratch
             )

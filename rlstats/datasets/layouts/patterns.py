@@ -60,7 +60,7 @@ class EpisodePattern:
     def parts(self, store: Store) -> list[Part]:
         """`demo_2` comes before `demo_10`, as in the owners' loaders and unlike in h5py's listing."""
         paths = self._sorted_out(store)[0]
-        numbers = sorted(paths, key=int if all(map(str.isdecimal, paths)) else natural_key)  # type: ignore[arg-type]
+        numbers = sorted(paths, key=int if all(map(str.isdecimal, paths)) else natural_key)
         if self._is_one_group:
             return [Part(path, (path,)) for number in numbers for path in paths[number]]
         return [Part(f"episode {number}", tuple(paths[number])) for number in numbers]
