@@ -7,6 +7,7 @@ import pytest
 import builders
 import rlstats
 
+pytestmark = pytest.mark.usefixtures("cache_home")
 WRONG = [object(), 2.5, "wrong", [[None]], {"a": object()}]
 
 

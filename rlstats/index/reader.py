@@ -19,7 +19,7 @@ from rlstats.index.origin import IndexedDataset
 from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
 from rlstats.loader.request import is_usual
-from rlstats.loader.tables import Cells, Table, cached
+from rlstats.loader.tables import Cells, cached
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
@@ -28,7 +28,7 @@ from rlstats.selectors import Patterns, as_list, matches
 from rlstats.stats.normalizer import Normalizer
 
 
-class _Entry(NamedTuple):
+class _BatchArray(NamedTuple):
     """One array of a batch."""
 
     field: Field
@@ -136,11 +136,11 @@ class RowReader:
         )
         return episodes + crosses, np.where(crosses, 0, steps + 1)
 
-    def _choose(self, keys: list[str]) -> dict[str, _Entry]:
+    def _choose(self, keys: list[str]) -> dict[str, _BatchArray]:
         dataset = self._dataset
         twinned = {field.twin for field in dataset.fields.values()}
         following = {
-            f"next_{field.name}": _Entry(field, 1)
+            f"next_{field.name}": _BatchArray(field, 1)
             for field in dataset.with_role("observation")
             if (field.extra_rows or self._origin.is_qlearning)
             and field.name not in twinned
@@ -151,7 +151,7 @@ class RowReader:
         fields = select_fields(
             dataset, stored, None, lambda field: not keys and is_usual(field, dataset, self._steps)
         )
-        entries = {field.name: _Entry(field) for field in fields}
+        entries = {field.name: _BatchArray(field) for field in fields}
         for name, entry in following.items():
             if not keys or any(matches(name, key) for key in keys):
                 entries.setdefault(name, entry)

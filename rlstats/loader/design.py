@@ -17,7 +17,7 @@ from rlstats.loader.endings import ends_with_an_observation, led_here
 from rlstats.loader.gathering import View
 from rlstats.loader.normalizing import LateStep, plan_normalization
 from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
-from rlstats.loader.tables import Table
+from rlstats.loader.tables import PackedRows
 from rlstats.stats.bulk import BulkNormalizer
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
@@ -65,7 +65,7 @@ class BatchDesign:
         for number, name in enumerate(request.goals):
             self._add_goal(name, GOAL_LINES + 4 * number, observations)
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[PackedRows]:
         """Single rows are quickest from one table, and windows from a table each, in which they are runs."""
         columns = list(dict.fromkeys(column for _, column in self.views))
         apart = {
@@ -79,7 +79,7 @@ class BatchDesign:
         }
         packed = sorted((column for column in columns if column not in apart), key=order.__getitem__)
         groups = [packed, *([column] for column in columns if column in apart)]
-        return [Table(self._slots, group) for group in groups if group]
+        return [PackedRows(self._slots, group) for group in groups if group]
 
     def _add_field(self, field: Field) -> None:
         view, n_step = self._view(field.name, field.name), self._request.n_step

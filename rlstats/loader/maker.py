@@ -17,7 +17,7 @@ from rlstats.loader.endings import TerminalsColumn
 from rlstats.loader.gathering import Gatherer, View
 from rlstats.loader.picking import Reach, StepPicker
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
-from rlstats.loader.tables import Cells, Table, cached
+from rlstats.loader.tables import Cells, PackedRows, cached
 from rlstats.parallel.job import Progress
 from rlstats.segments import Segments
 from rlstats.stats.bulk import aligned_empty
@@ -51,7 +51,7 @@ class BatchMaker:
         self.names = _names(design, [*self._row_lines, *([TERMINALS, DISCOUNTS] if request.n_step else [])])
         ending = TerminalsColumn(slots, design.final_row) if request.n_step else None
         cells = cached(
-            dataset, paths, design.tables() + ([Table(slots, [ending])] if ending else []), progress
+            dataset, paths, design.tables() + ([PackedRows(slots, [ending])] if ending else []), progress
         )
         terminals = cells[ending].values if ending else np.zeros(1, bool)
         n_step = min(request.n_step, max(int(design.steps.max()), 1))

@@ -89,7 +89,7 @@ def is_usual(field: Field, dataset: Dataset, steps: Ints) -> bool:
     return np.array_equal(field.lengths, steps)
 
 
-class Contents(NamedTuple):
+class BatchContents(NamedTuple):
     fields: list[Field]
     """Those that appear under their own names."""
     returns_of: Field | None
@@ -97,7 +97,7 @@ class Contents(NamedTuple):
     """By name."""
 
 
-def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Contents:
+def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> BatchContents:
     """A field that is given a window or a preset is in the batch, whatever the keys."""
     made = [] if RETURNS in dataset.fields else [RETURNS]
     following = {f"next_{f.name}": f.name for f in dataset.with_role("observation") if request.n_step}
@@ -124,7 +124,7 @@ def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Con
     windows: dict[str, Offsets] = {}
     for pattern, offsets in request.windows.items():
         windows |= dict.fromkeys(matching_names(shown, pattern, "the batch"), offsets)
-    return Contents(fields, _reward(dataset) if wants_returns else None, windows)
+    return BatchContents(fields, _reward(dataset) if wants_returns else None, windows)
 
 
 def _selected(

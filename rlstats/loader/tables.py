@@ -56,7 +56,7 @@ class Cells(NamedTuple):
         )
 
 
-class Table:
+class PackedRows:
     def __init__(self, slots: Slots, columns: Sequence[Column]) -> None:
         self._slots, self._columns = slots, columns
         *self._offsets, self._stride = itertools.accumulate((c.row_bytes for c in columns), initial=0)
@@ -102,7 +102,7 @@ class Table:
 
 
 def cached(
-    dataset: Dataset, paths: Paths, tables: Sequence[Table], progress: Progress | None = None
+    dataset: Dataset, paths: Paths, tables: Sequence[PackedRows], progress: Progress | None = None
 ) -> dict[Column, Cells]:
     """Map the tables, and first write those that the cache lacks. Raises `NoRoom`."""
     folder = _folder_for(dataset, paths)
@@ -114,7 +114,7 @@ def cached(
             folder.require_space(sum(table.nbytes for table in missing))
             for table in missing:
                 with folder.new_table(table.recipe) as descriptor:
-                    table.fill(functools.partial(write_at, descriptor), progress or _Lines())
+                    table.fill(functools.partial(write_at, descriptor), progress or _DecodingProgress())
                     dataset.verify_unchanged(Job())
                 found[table] = folder.find(table.recipe, table.nbytes)
     cells: dict[Column, Cells] = {}
@@ -142,7 +142,7 @@ def _change_times(dataset: Dataset, number: int) -> list[int]:
         return [file.local.stat().st_ctime_ns for file in (*files, *source.linked_files) if file.local]
 
 
-class _Lines:
+class _DecodingProgress:
     """Progress on stderr, of work that takes long enough to wonder about."""
 
     def __init__(self) -> None:

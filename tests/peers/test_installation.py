@@ -10,7 +10,7 @@ import numpy as np
 
 from builders import make_episodes
 from storage.tables.builders import write_lerobot
-from support import ROOT, SAMPLE_DATA, run
+from support import ROOT, SAMPLE_DATA, own_cache, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = re.findall(r"\w+", PROJECT["optional-dependencies"]["all"][0])[1:]
@@ -35,7 +35,7 @@ def do_the_main_job(installed, folder):
     load = (
         "import rlstats; print(rlstats.Loader('pendulum.hdf5', n_step=1).sample()['next_observations'].shape)"
     )
-    assert installed("python", "-c", load).stdout == "(256, 3)\n"
+    assert installed("python", "-c", load, env=own_cache(folder / "cache")).stdout == "(256, 3)\n"
 
 
 def test_the_core_from_a_git_url(tmp_path):

@@ -18,7 +18,7 @@ pa: Any = import_extra("pyarrow", "parquet", "reading LeRobot and Minari's arrow
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     names: tuple[str, ...]
     """The column, then the member within each struct."""
     row_shape: Shape
@@ -74,7 +74,7 @@ def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | Non
         problem = f"its type, {kind}, has no fixed rows of numbers. Leave it out with --exclude."
         return Spec((rows,), np.dtype(object), storage=storage, problem=problem)
     shape = fixed if declared is None or dtype.hasobject else declared
-    spec = Spec((rows, *shape), dtype, storage=storage, decoding=Column(names, shape, dtype))
+    spec = Spec((rows, *shape), dtype, storage=storage, decoding=TableColumn(names, shape, dtype))
     if dtype.hasobject:
         spec = spec._replace(content="bytes" if dtype is BYTES else "text")
     if fixed == lengths and math.prod(fixed) != math.prod(shape):
@@ -101,7 +101,7 @@ def member(batch: Any, names: tuple[str, ...]) -> Any:
     return values
 
 
-def to_rows(values: Any, column: Column) -> NDArray[Any]:
+def to_rows(values: Any, column: TableColumn) -> NDArray[Any]:
     """The result may share the memory of `values`."""
     if column.as_json:
         return _objects(

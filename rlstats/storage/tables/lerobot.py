@@ -20,7 +20,7 @@ from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
 from rlstats.storage.base import TEXT, Array, Run, Spec, is_within
 from rlstats.storage.footage import Footage
-from rlstats.storage.tables.columns import Column, describe, nesting, pa
+from rlstats.storage.tables.columns import TableColumn, describe, nesting, pa
 from rlstats.storage.tables.lerobot_metadata import contradictions, lacking, read_contents, read_info
 from rlstats.storage.tables.lerobot_videos import read_footage
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
@@ -60,7 +60,7 @@ class LeRobotStore(TableStore):
         if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A picture and its file name.
             return describe((field.name, "bytes"), kind.field("bytes").type, rows, None, "columnar")
         if feature and not feature.numeric and nesting(kind)[1] is None:  # Annotations, as a rule.
-            column = Column((field.name,), (), TEXT, as_json=True)
+            column = TableColumn((field.name,), (), TEXT, as_json=True)
             return Spec((rows,), TEXT, storage="columnar", decoding=column, content="text")
         declared = feature.shape if feature and feature.shape else None
         if declared == (1,) and not nesting(kind)[0]:
@@ -102,7 +102,7 @@ class LeRobotStore(TableStore):
         ]
         prefetch_columns(wanted)
 
-    def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
+    def read_column(self, array: Array, column: TableColumn, start: int, out: NDArray[Any]) -> None:
         stop = start + len(out)
         if self.is_distant:
             self.prefetch([(array, start, stop)])

@@ -15,7 +15,7 @@ from rlstats.files.documents import interpreting, metadata_json, read_json_lines
 from rlstats.files.location import Location
 from rlstats.files.waiting import side_by_side, threads_for
 from rlstats.storage.discovery import natural_key
-from rlstats.storage.tables.columns import Column
+from rlstats.storage.tables.columns import TableColumn
 from rlstats.storage.tables.store import disagreement
 from rlstats.storage.tables.table_files import ParquetFile
 
@@ -170,7 +170,7 @@ def listed_numbers(tables: list[ParquetFile], name: str, dtype: type = np.int64)
             raise RlstatsError(f"{table.path} is damaged (it lacks {name!r}). Restore it from a good copy.")
         values: NDArray[Any] = np.empty(rows, dtype)
         # pandas turns integers into floats when it joins tables with gaps.
-        table.read(Column((name,), (), np.dtype(np.float64)), 0, values, rows)
+        table.read(TableColumn((name,), (), np.dtype(np.float64)), 0, values, rows)
         parts.append(values)
     return np.concatenate(parts)
 

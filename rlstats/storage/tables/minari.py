@@ -19,7 +19,7 @@ from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
 from rlstats.files.waiting import side_by_side, threads_for
 from rlstats.storage.base import Array, Run, Spec, is_within
-from rlstats.storage.tables.columns import Column, describe, first_row_shape, nesting, pa
+from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
 from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile, prefetch_columns
 
@@ -125,7 +125,7 @@ class MinariTableStore(TableStore):
             ]
         )
 
-    def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None:
+    def read_column(self, array: Array, column: TableColumn, start: int, out: NDArray[Any]) -> None:
         episode = self._episode_of(array.path)
         assert episode is not None
         self._table(episode).read(column, start, out, array.spec.shape[0])

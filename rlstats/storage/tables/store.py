@@ -14,7 +14,7 @@ from rlstats.files.cache import DECODED
 from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
 from rlstats.storage.base import Array, Box, Store, is_within
-from rlstats.storage.tables.columns import Column
+from rlstats.storage.tables.columns import TableColumn
 from rlstats.storage.tables.table_files import OBJECT_ROWS
 
 
@@ -25,11 +25,11 @@ class TableStore(Store):
         """Stands for this store in the cache, without keeping it alive."""
 
     @abstractmethod
-    def read_column(self, array: Array, column: Column, start: int, out: NDArray[Any]) -> None: ...
+    def read_column(self, array: Array, column: TableColumn, start: int, out: NDArray[Any]) -> None: ...
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         column = self._readable(array).decoding
-        assert isinstance(column, Column)
+        assert isinstance(column, TableColumn)
         if out.size:
             self.read_column(array, column, start, out)
 

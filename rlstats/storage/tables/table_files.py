@@ -19,7 +19,7 @@ from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
 from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
 from rlstats.files.waiting import side_by_side
-from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, Column, member, pa, to_rows
+from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, TableColumn, member, pa, to_rows
 
 BATCH_BYTES = 1 << 20
 # Rows of pictures or text have no size that is known beforehand.
@@ -58,14 +58,14 @@ class TableFile(ABC):
         """Some of a column, as Arrow has it."""
 
     @abstractmethod
-    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+    def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         """Rows `start` to `stop` in runs, not to be written to. Rows from `rows` on are padding."""
 
-    def prefetch(self, column: Column, start: int, stop: int) -> None:
+    def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
         """Send for these rows of a distant file."""
         self.path.open().prefetch([range(self.path.state().size)])
 
-    def read(self, column: Column, start: int, out: NDArray[Any], rows: int) -> None:
+    def read(self, column: TableColumn, start: int, out: NDArray[Any], rows: int) -> None:
         done = 0
         with self.faults("/".join(column.names)):
             for run in self.runs(column, start, start + len(out), rows):
@@ -104,7 +104,7 @@ def _diagnosis(path: Location, error: Exception) -> str:
     return f"is truncated, damaged or still being written ({cause}). Restore it from a good copy."
 
 
-def _converted(batch: Any, column: Column, first: int, rows: int) -> NDArray[Any]:
+def _converted(batch: Any, column: TableColumn, first: int, rows: int) -> NDArray[Any]:
     """A record batch that begins at row `first` of its file."""
     try:
         return to_rows(member(batch.slice(0, max(rows - first, 0)), column.names), column)
@@ -132,7 +132,7 @@ class ArrowFile(TableFile):
             values.validate(full=True)
             return values
 
-    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+    def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         first = 0
         for batch in self._batches():
             low, high = max(start, first), min(stop, first + batch.num_rows)
@@ -189,7 +189,7 @@ class ParquetFile(TableFile):
             batches = self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False)
             return member(next(batches), names)
 
-    def runs(self, column: Column, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
+    def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         height = OBJECT_ROWS if column.dtype.hasobject else max(1, BATCH_BYTES // max(column.row_bytes, 1))
         edges = self._stretches(height, rows)
         while start < min(stop, edges[-1]):
@@ -202,7 +202,7 @@ class ParquetFile(TableFile):
             yield values
             start += len(values)
 
-    def prefetch(self, column: Column, start: int, stop: int) -> None:
+    def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
         with self.faults():
             metadata, starts = DECODED.get((self._owner, self.path)) or self._open()[1]
         groups = range(
@@ -210,7 +210,7 @@ class ParquetFile(TableFile):
         )
         self._send_for(column, metadata, groups)
 
-    def _send_for(self, column: Column, metadata: Any, groups: range) -> None:
+    def _send_for(self, column: TableColumn, metadata: Any, groups: range) -> None:
         name, schema, spans = ".".join(column.names), metadata.schema, []
         for leaf in range(metadata.num_columns):
             if f"{schema.column(leaf).path}.".startswith(f"{name}."):
@@ -234,7 +234,9 @@ class ParquetFile(TableFile):
             DECODED.put(key, edges, 40 * len(edges))
         return edges
 
-    def _batch(self, column: Column, stretch: range, wanted: int, height: int, rows: int) -> NDArray[Any]:
+    def _batch(
+        self, column: TableColumn, stretch: range, wanted: int, height: int, rows: int
+    ) -> NDArray[Any]:
         key = (self._owner, self.path, column.names)
         values: NDArray[Any] | None = DECODED.get((*key, wanted))
         if values is None:
@@ -245,7 +247,7 @@ class ParquetFile(TableFile):
         return values
 
     def _decode_up_to(
-        self, column: Column, stretch: range, wanted: int, height: int, rows: int
+        self, column: TableColumn, stretch: range, wanted: int, height: int, rows: int
     ) -> NDArray[Any]:
         """A row group decodes only from its start, so this carries on where some earlier read has stopped."""
         key = (self._owner, self.path, column.names)
@@ -262,7 +264,7 @@ class ParquetFile(TableFile):
                 return values
         raise OSError("it has fewer rows than it says")
 
-    def _cursor(self, column: Column, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
+    def _cursor(self, column: TableColumn, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
         """Batches of exactly `height` rows, but for the last. pyarrow may cut its own shorter."""
         file, (metadata, starts) = self._open()
         groups = range(bisect.bisect_left(starts, stretch.start), bisect.bisect_left(starts, stretch.stop))
@@ -287,4 +289,6 @@ def _size(values: NDArray[Any]) -> int:
 
 def prefetch_columns(wanted: Sequence[tuple[TableFile, Any, int, int]]) -> None:
     """Rows of columns of distant files, each of which has a footer to wait for."""
-    side_by_side(lambda one: one[0].prefetch(*one[1:]), [one for one in wanted if isinstance(one[1], Column)])
+    side_by_side(
+        lambda one: one[0].prefetch(*one[1:]), [one for one in wanted if isinstance(one[1], TableColumn)]
+    )

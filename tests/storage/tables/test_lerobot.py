@@ -121,7 +121,7 @@ def test_a_large_row_group_is_streamed(tmp_path, monkeypatch):
     table, out = tables.ParquetFile(locate(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
     before, peak = pa.total_allocated_bytes(), 0
     for start in range(0, len(values), len(out)):
-        table.read(tables.Column(("x",), (128,), out.dtype), start, out, len(values))
+        table.read(tables.TableColumn(("x",), (128,), out.dtype), start, out, len(values))
         assert np.array_equal(out, values[start : start + len(out)])
         peak = max(peak, pa.total_allocated_bytes() - before)
     assert peak < values.nbytes / 2
