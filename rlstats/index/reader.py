@@ -19,7 +19,7 @@ from rlstats.index.origin import IndexedDataset
 from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
 from rlstats.loader.request import is_usual
-from rlstats.loader.tables import Cells, cached
+from rlstats.loader.tables import Cells, PackedRows, cached
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
@@ -195,7 +195,7 @@ class RowReader:
         cells: dict[Column, Cells] = {}
         large = []
         for column in sorted(self._columns.values(), key=lambda column: (column.row_bytes, column.name)):
-            table = Table(self._slots, [column])
+            table = PackedRows(self._slots, [column])
             if table.nbytes <= memory:
                 cells, memory = cells | table.in_memory(), memory - table.nbytes
             else:

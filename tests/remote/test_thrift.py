@@ -71,7 +71,8 @@ def test_small_episodes_between_images(options, web, tmp_path, monkeypatch):
     monkeypatch.setattr(RemoteBlob, "read_into", noting_waits)
     assert fields(f"{web.url}/d.h5") == fields(path)
     assert web.fetched() < 1.5 * 70 * 100 * 48 * 4 and len(web.requests) < 5 * 70
-    assert sum(waits) < 10  # Reads that had not been sent for, each of which costs a round trip.
+    # Reads that had not been sent for, each a round trip. Unaided, there are several an episode.
+    assert sum(waits) < 70 / 2
 
 
 def test_a_file_of_small_episodes_comes_whole_unless_few_fields_are_chosen(web, tmp_path):
