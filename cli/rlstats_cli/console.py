@@ -7,12 +7,15 @@ import logging
 import os
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 from rlstats.errors import log
 from rlstats.errors import printable as printable
+
+_LEAST_PROSE = 16
 
 
 @dataclass
@@ -69,7 +72,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = 
     """Plain columns, which survive a pipe and never cut a name. `align` has < or > for each column."""
     lines = [list(header), *([printable(cell) for cell in row] for row in rows)]
     sizes = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    # On a terminal, a last column of prose is folded in its place.
+    indent = sum(sizes[:-1]) + 2 * len(sizes[:-1])
+    folds = sys.stdout.isatty() and width() - indent >= _LEAST_PROSE
     for number, line in enumerate(lines):
+        if folds and " " in line[-1]:
+            parts = textwrap.wrap(line[-1], width() - indent, break_long_words=False, break_on_hyphens=False)
+            line[-1] = ("\n" + " " * indent).join(parts)
         cells = zip(line, align.ljust(len(header), "<"), sizes, strict=True)
         text = "  ".join(f"{cell:{side}{size}}" for cell, side, size in cells).rstrip()
         echo(text if number else styled(text, "1"))

@@ -55,7 +55,11 @@ datasets = click.argument("datasets", nargs=-1, required=True, type=PATH)
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet = click.option(
-    "--quiet", is_flag=True, expose_value=False, callback=_set_quiet, help="Show no progress."
+    "--quiet",
+    is_flag=True,
+    expose_value=False,
+    callback=_set_quiet,
+    help="Show no progress, and no report of what was written.",
 )
 anonymous = click.option(
     "--anonymous",

@@ -14,6 +14,8 @@ def report_stats(stats: Stats, output: str, as_json: bool) -> None:
     if as_json:
         console.echo(stats.to_json().rstrip())
         return
+    if console.state.quiet:
+        return
     if stats.shard:
         console.echo(f"Wrote shard {stats.shard.index}/{stats.shard.total} to {console.printable(output)}")
         return

@@ -55,13 +55,15 @@ def command(formula: dict[str, Any], as_json: bool, **rest: Any) -> None:
     \b
     Example:
       rlstats apply hopper.hdf5 --stats stats.json -o hopper-normalized.hdf5
-      rlstats apply hopper.hdf5 --stats stats.json -o out.hdf5 --preset td3bc --preset rewards=iql
+      rlstats apply hopper.hdf5 --stats s.json --preset rewards=iql -o out.hdf5
       rlstats apply hopper-normalized.hdf5 --inverse -o hopper-restored.hdf5
     """
     with progress_display() as progress:
         result = rlstats.apply(progress=progress, **rest, **formula)
     if as_json:
         console.echo_json(result.to_dict())
+        return
+    if console.state.quiet:
         return
     undone = "inverse of " * result.inverse
     rows = [

@@ -87,7 +87,7 @@ def command(
       rlstats fit hopper.hdf5 -o stats.json
       rlstats fit demos/ -k 'obs/*' -k actions --quantiles -o stats.json
       rlstats fit arm/ humanoid/ --group-by dataset -o stats.json
-      rlstats fit arm/ --horizon 50 --delta-from observation.state --delta-columns '!*gripper*' -o s.json
+      rlstats fit arm/ --horizon 50 --delta-from observation.state -o s.json
     """
     from rlstats.scan.options import DEFAULT_LEVELS
 

@@ -105,20 +105,20 @@ def build(as_json: bool, **arguments: Any) -> None:
       reward         the step's reward, scaled to [0, 1]
       return         the episode's return, scaled to [0, 1]
       rw             exp(scaled return / temperature)
-      aw             rw of the return less a linear fit on the first observation (see -k)
+      aw             rw, less a linear fit on the first observation (see -k)
       top            the episodes with the best returns
 
     \b
     Example:
       rlstats index build hopper.hdf5 -o hopper.index --by rw --numbering d4rl
-      rlstats index build sim/ real/ -o mix.index --by uniform --window 16 --dataset-weights 1,1
+      rlstats index build a/ b/ -o ab.index --by uniform --dataset-weights 1,1
     """
     from rlstats.index.build import build_index
 
     with progress_display() as progress:
         index = build_index(progress=progress, **arguments)
     with index:
-        if console.state.speaks:
+        if console.state.speaks and (as_json or not console.state.quiet):
             _report(index.summary(), as_json, heading=f"Wrote {arguments['output']}")
 
 
@@ -143,7 +143,9 @@ def show(index: str, as_json: bool, **settings: Any) -> None:
 @command.command(cls=SectionedCommand, short_help="Draw rows, with importance weights.")
 @_index
 @click.option("-n", type=int, required=True, metavar="N", help="The number of draws.")
-@click.option("--seed", type=int, metavar="S", help="Fixes the draws. [default: a new one, which is printed]")
+@click.option(
+    "--seed", type=int, metavar="S", help="Fixes the draws. [default: a new one, which is reported]"
+)
 @click.option(
     "--beta",
     type=float,
@@ -227,7 +229,7 @@ def weights(index: str, as_json: bool, **arguments: Any) -> None:
 def _say(sentence: str, result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         console.echo_json(result)
-    else:
+    elif not console.state.quiet:
         console.echo(console.printable(sentence))
 
 

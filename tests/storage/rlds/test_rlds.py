@@ -13,6 +13,7 @@ from storage.rlds.writer import Encoded, Pictures, example, record, robot_episod
 from storage.tables.builders import edit_json
 from support import rlstats_command
 
+pytestmark = pytest.mark.usefixtures("cache_home")
 RNG = np.random.default_rng(0)
 EPISODES = [
     robot_episode(
