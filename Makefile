@@ -5,6 +5,8 @@ OLD_ZARR := .venv-zarr2
 TFDS := .venv-tfds
 WEED := .seaweedfs/bin/weed
 BIN := $(VENV)/bin
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test environments docs lint test-peers test-cluster fuzz bench clean
 
 demo: $(VENV)/.installed
@@ -21,6 +23,7 @@ environments: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(T
 
 docs: $(VENV)/.doc-tools
 	$(BIN)/mkdocs build --quiet
+
 lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
