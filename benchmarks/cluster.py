@@ -7,7 +7,6 @@ import math
 import pickle
 import resource
 import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -68,6 +67,7 @@ def synthetic_surveys(files: int) -> list:
     """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
     from rlstats.datasets.survey import PartSurvey, Source, Survey
     from rlstats.files.fingerprints import Fingerprint
+    from rlstats.files.local import LocalPath
     from rlstats.storage.base import Array, Spec
 
     widths = {"action": 14, "observations/qpos": 376, "observations/qvel": 14}
@@ -82,7 +82,9 @@ def synthetic_surveys(files: int) -> list:
         part = PartSurvey("", tuple(widths), tuple(Array(*pair) for pair in specs.items()), steps)
         mark = Fingerprint(steps, f"{number:032x}", True, f"{number:012x}:{number:012x}")
         surveys.append(
-            Survey(Source(Path(f"/data/episode_{number}.hdf5"), "hdf5", "hdf5", "act", mark), [part], [])
+            Survey(
+                Source(LocalPath(f"/data/episode_{number}.hdf5"), 0, "hdf5", "hdf5", "act", mark), [part], []
+            )
         )
     return surveys
 

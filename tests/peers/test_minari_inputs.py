@@ -10,6 +10,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rlstats
+from rlstats.files.local import LocalPath
 from rlstats.storage.tables.minari import MinariTableStore
 
 pytestmark = [
@@ -83,7 +84,10 @@ def test_the_tree_is_that_of_hdf5(data_format, jpeg):
     episodes = [nested_episode(number, steps) for number, steps in enumerate([5, 1, 9])]
     tables = create("tables", episodes, data_format, OBSERVATIONS, ACTIONS, jpeg_encoding=jpeg)
     hdf5 = create("hdf5", episodes, "hdf5", OBSERVATIONS, ACTIONS, jpeg_encoding=jpeg)
-    with closing(MinariTableStore(tables)) as store, h5py.File(hdf5 / "main_data.hdf5") as file:
+    with (
+        closing(MinariTableStore(LocalPath(str(tables)))) as store,
+        h5py.File(hdf5 / "main_data.hdf5") as file,
+    ):
         paths = []
         file.visit(paths.append)
         assert {array.path for array in store.arrays()} == {p for p in paths if hasattr(file[p], "shape")}
