@@ -91,6 +91,7 @@ def synthetic_surveys(files: int) -> list:
 
 def plan_for_a_cluster(scale: float) -> None:
     from rlstats.datasets.dataset import assemble, collector_paused
+    from rlstats.datasets.reading import Reading
     from rlstats.parallel.job import Job
     from rlstats.parallel.tree import MergeTree
     from rlstats.scan.folds import BlockOrder
@@ -102,7 +103,7 @@ def plan_for_a_cluster(scale: float) -> None:
 
     def make_plan() -> tuple[list, BlockOrder]:
         with collector_paused():
-            dataset = assemble(pickle.loads(broadcast))
+            dataset = assemble(pickle.loads(broadcast), Reading())
         return (sums := plan_work(dataset, None, FitOptions(), Job()).sums), BlockOrder.of(
             [one.fold for one in sums]
         )
