@@ -57,5 +57,5 @@ nav:
       - reference/formats.md
       - reference/guarantees.md
       - reference/performance.md
-      - reference/architecture.md
+  - architecture.md
   - releases.md
