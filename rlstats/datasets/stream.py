@@ -111,20 +111,20 @@ class Stream:
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start}:{stop} are outside {self.field.name}")
+        start, stop = int(start), int(stop)
         first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
-        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1]
+        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1].tolist()
         numbers = self._arrays[spans]
         parts = self.field.parts[numbers]
-        low = np.maximum(edges[:-1], start)
-        high, shift = np.minimum(edges[1:], stop), self._starts[spans] - edges[:-1]
-        table = np.stack(
-            [numbers, parts, self.dataset.part_sources[parts], low + shift, high + shift, low], 1
-        )
-        arrays, current = self.field.arrays, -1
-        for number, part, source, first, last, position in table[low < high].tolist():
-            if source != current:
-                store, current = self.dataset.store_of_part(part), source
-            yield Piece(store, arrays[number], first, last, position)
+        # Plain integers: most blocks have one span, and each NumPy call holds the other threads up.
+        columns = (numbers, parts, self.dataset.part_sources[parts], self._starts[spans])
+        current = -1
+        for i, (number, part, source, origin) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+            low, high, shift = max(start, edges[i]), min(stop, edges[i + 1]), origin - edges[i]
+            if low < high:
+                if source != current:
+                    store, current = self.dataset.store_of_part(part), source
+                yield Piece(store, self.field.arrays[number], low + shift, high + shift, low)
 
     def _fetched_pieces(self, start: int, stop: int) -> Iterator[Piece]:
         """Distant ones are sent for in batches, one batch ahead of the reader."""
