@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.errors import lacks_memory, log
 
@@ -33,7 +34,7 @@ R = TypeVar("R")
 Signature = tuple[tuple[Any, int], ...]
 
 _OPTIONS = {"error_model": "numpy"}
-_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "no_rewrites": True}
 _SCALARS: dict[str, Any] = {"int64": ctypes.c_int64, "float64": ctypes.c_double, "void": None}
 _RESULTS = {"None": "void", "int": "int64", "float": "float64"}
 # About a quarter of a second of a kernel's work for the interpreter, where compiling takes seconds.
@@ -166,13 +167,7 @@ def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
         if isinstance(arg, np.ndarray):
             if not arg.ndim:
                 raise TypeError("kernels take numbers, not 0-d arrays")
-            try:
-                # Twice as fast as `arg.ctypes`, but refuses read-only, empty and strided arrays.
-                words.append(ctypes.addressof(ctypes.c_char.from_buffer(arg)))  # type: ignore[arg-type]
-            except (TypeError, ValueError):
-                if not arg.flags.c_contiguous:
-                    raise TypeError("kernels take C-contiguous arrays") from None
-                words.append(arg.ctypes.data)
+            words.append(_address_of(arg))
             words += arg.shape
             signature.append((arg.dtype, arg.ndim))
         elif isinstance(arg, float | np.floating):
@@ -182,6 +177,16 @@ def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
             words.append(arg.__index__())
             signature.append(("int64", 0))
     return tuple(signature), words
+
+
+def _address_of(array: NDArray[Any]) -> int:
+    flags = array.flags
+    if not flags.c_contiguous:
+        raise TypeError("kernels take C-contiguous arrays")
+    if not array.size:
+        return 0
+    # Several times as fast as `array.ctypes`, but it refuses read-only arrays.
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if flags.writeable else array.ctypes.data  # type: ignore[arg-type]
 
 
 def _words(dtype: Any, ndim: int) -> list[str]:

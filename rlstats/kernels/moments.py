@@ -117,11 +117,12 @@ def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int6
     width = columns.shape[0]
     row, rows = 0, x.shape[0] // width
     while row < rows:
-        fold = max(1, min(LANES // width, (rows - row) // UNROLL))
+        # The built-in `min` and `max` would each take numba 50 ms to compile, wherever they stand.
+        fold = np.maximum(1, np.minimum(LANES // width, (rows - row) // UNROLL))
         fold -= fold % (32 if fold >= 32 else 8 if fold >= 8 else 1)
-        depth = min(DEPTH, (rows - row) // fold)
+        depth = np.minimum(DEPTH, (rows - row) // fold)
         for first in range(0, width, LANES):
-            strip = min(LANES, width - first)
+            strip = np.minimum(LANES, width - first)
             sweep(x, row * width + first, fold * width, depth, fold * strip, sums, ends)
             for c in range(strip):
                 origin = np.float64(sums[c])

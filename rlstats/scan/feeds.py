@@ -27,6 +27,8 @@ class Feed(ABC):
     rows: int | None
     bytes_each: int
     per_step = False
+    is_packed = False
+    """Whether reading a value costs more than sorting it."""
 
     def __init__(
         self,
@@ -106,6 +108,7 @@ class StoredFeed(RowFeed):
             stream.bytes_to_read,
         )
         self.rows = stream.rows * math.prod(field.row_shape[: pooling.row_axes - 1])
+        self.is_packed = any(array.spec.chunks or array.spec.codecs for array in field.arrays[:1])
 
     def placed(self, block: int) -> Iterator[tuple[Table, range]]:
         for origin, values in self.stream.tiles(*self.span(block)):

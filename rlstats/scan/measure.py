@@ -123,13 +123,18 @@ def _rankings(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Ra
     # A mixture's quantiles are found from those of its groups.
     wanted = [(owner, False, one.feed) for owner, one in owners if not (options.weights and one.grouping)]
     wanted += [(owner, True, GroupsFeed(one.feed, one.grouping)) for owner, one in owners if one.grouping]
-    rankings, room = [], job.memory // 2
-    for owner, of_groups, feed in wanted:
-        finder = QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job)
-        rankings.append(_Ranking(owner, of_groups, feed, finder))
-        if not scan.resumed and finder.first_bytes <= room:
-            room -= finder.first_bytes
-            setattr(work.measured[owner].watchers, "groups" if of_groups else "whole", finder.ride_along())
+    rankings = [
+        _Ranking(
+            owner, of_groups, feed, QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job)
+        )
+        for owner, of_groups, feed in wanted
+    ]
+    room = job.memory // 2
+    for one in sorted(rankings, key=lambda one: one.finder.first_bytes):
+        if not scan.resumed and one.finder.first_bytes <= room:
+            room -= one.finder.first_bytes
+            watchers = work.measured[one.owner].watchers
+            setattr(watchers, "groups" if one.of_groups else "whole", one.finder.ride_along())
     return rankings
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError
+from rlstats.files.waiting import side_by_side
 from rlstats.kernels.cells import CELLS
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
@@ -21,12 +22,12 @@ from rlstats.stats.distribution import Distribution
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments, kernel_dtype
 from rlstats.stats.quantiles import SAMPLE_SIZE, ColumnResult, DataChangedError, Search
-from rlstats.stats.tallies import Allowance, ByteHistogram, RankCounts, Sample, Splitters, Tally
+from rlstats.stats.tallies import Allowance, ByteHistogram, RankCounts, Sample, Splitters, Tally, in_order
 
 T = TypeVar("T", bound=Tally)
 MAX_WIDTH = 1 << 16
 # Up to here, holding and sorting a column is quicker than a second pass over it.
-_HELD_VALUES = 8 * SAMPLE_SIZE
+_HELD_VALUES, _PACKED_FACTOR = 8 * SAMPLE_SIZE, 8
 _SEARCH_BYTES, _HISTOGRAM_BYTES = 250_000, 8 * CELLS
 
 
@@ -74,10 +75,10 @@ class QuantileFinder:
         """Choose how to look at columns of about `count` values."""
         itemsize, room = self._feed.dtype.itemsize, self._job.memory // 2
         self._bytewise = itemsize == 1
-        # Values that are held exist twice for a moment, while they are put in order.
-        held = 2 * max(count, 1) * itemsize
-        sampled = 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES
-        whole = held <= sampled or (count <= _HELD_VALUES and held * self._width <= room)
+        held, sampled = max(count, 1) * itemsize, 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES
+        most = _HELD_VALUES * (_PACKED_FACTOR if self._feed.is_packed else 1)
+        # A column is copied to be put in order, for which the other half of the memory serves.
+        whole = 2 * held <= sampled or (count <= most and held * max(self._width, 2) <= room)
         self._rate = 1.0 if whole else SAMPLE_SIZE / count
         per_column = 2048 * (self._threads + 1) if self._bytewise else held if whole else sampled
         per_column += 0 if whole or self._bytewise else _HISTOGRAM_BYTES * self._threads
@@ -137,32 +138,33 @@ class QuantileFinder:
                 for row in first.counts
                 if root
             ]
-        results: dict[int, ColumnResult] = {}
-        searches: dict[int, Search] = {}
-        for column, values in zip(first.columns, first.by_column() if root else (), strict=False):
+        pieces = first.take() if root else []
+
+        def begin(place: int) -> ColumnResult | Search:
+            column, values = first.columns[place], in_order(pieces[place])
             count, extremes = int(moments.count[column]), (moments.min[column], moments.max[column])
             if not first.histograms or not count:
                 if len(values) != count:
                     raise DataChangedError
-                results[column] = quantiles.from_sorted(values, levels)
-            elif extremes[0] == extremes[1]:
-                results[column] = quantiles.from_constant(extremes[0], count, levels)
-            else:
-                place = column - first.columns.start
-                grid, counts = first.histograms.grid(place), first.histograms.counts[place]
-                counts[[0, -1]] = 0
-                if counts.sum() != count:
-                    raise DataChangedError
-                searches[column] = Search(
-                    values.astype(self._dtype, copy=False), grid, counts, extremes, levels
-                )
-        first.histograms = None
+                return quantiles.from_sorted(values, levels)
+            if extremes[0] == extremes[1]:
+                return quantiles.from_constant(extremes[0], count, levels)
+            grid, counts = first.histograms.grid(place), first.histograms.counts[place]
+            counts[[0, -1]] = 0
+            if counts.sum() != count:
+                raise DataChangedError
+            return Search(values.astype(self._dtype, copy=False), grid, counts, extremes, levels)
+
+        # Each thread sorts a copy of a column.
+        sorting = self._job.threads(4 * self.first_bytes // self._batch)
+        begun = side_by_side(begin, range(len(pieces)), sorting)
+        first.histograms, pieces = None, []
+        searches = {c: one for c, one in zip(first.columns, begun, strict=False) if isinstance(one, Search)}
         while self._narrow(
             first.columns, {column: search for column, search in searches.items() if not search.done}
         ):
             pass
-        results |= {column: search.result() for column, search in searches.items()}
-        return [results[column] for column in sorted(results)]
+        return [one.result() if isinstance(one, Search) else one for one in begun]
 
     def _narrow(self, columns: range, searches: dict[int, Search]) -> bool:
         """One more pass, if the root has searches left."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -70,24 +70,23 @@ class Sample:
         for key, pieces in other._groups.items():
             self._groups.setdefault(key, []).extend(pieces)
 
-    def by_column(self) -> Iterator[NDArray[Any]]:
-        """Each column's finite values, sorted. It empties the sample."""
-        rows: dict[int, list[NDArray[Any]]] = {column: [] for column in self.columns}
+    def take(self) -> list[list[NDArray[Any]]]:
+        """The pieces of each column. It empties the sample."""
+        rows: list[list[NDArray[Any]]] = [[] for _ in self.columns]
         while self._groups:
             key, pieces = self._groups.popitem()
-            for column, row in zip(
-                np.frombuffer(key, np.int64).tolist(), np.concatenate(pieces, axis=1), strict=True
-            ):
-                rows[column].append(row)
-        for column in self.columns:
-            values = as_kernel_input(np.concatenate(rows.pop(column) or [np.empty(0)]))
-            values.sort()
-            finite = slice(values.searchsorted(-np.inf, "right"), values.searchsorted(np.inf))
-            yield (
-                values[finite]
-                if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all()
-                else values
-            )
+            for i, column in enumerate(np.frombuffer(key, np.int64).tolist()):
+                rows[column - self.columns.start] += [piece[i] for piece in pieces]
+        return rows
+
+
+def in_order(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+    """Their finite values, sorted."""
+    values = as_kernel_input(np.concatenate(pieces or [np.empty(0)]))
+    values.sort()
+    if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all():
+        return values[values.searchsorted(-np.inf, "right") : values.searchsorted(np.inf)]
+    return values
 
 
 def _one_from_each_stretch(rows: int, rate: float, seed: int) -> NDArray[np.int64]:

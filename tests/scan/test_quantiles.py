@@ -48,10 +48,12 @@ def check(path, values, **options):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("storage", [{}, {"chunks": (50_000, 3)}])
-def test_awkward_columns_take_two_passes_at_most(tmp_path, dtype, storage):
+@pytest.mark.parametrize(
+    ("chunks", "memory", "passes"), [(None, "512MB", 2), ((50_000, 3), "512MB", 1), ((50_000, 3), "40MB", 2)]
+)
+def test_awkward_columns_take_two_passes_at_most(tmp_path, dtype, chunks, memory, passes):
     values = awkward_columns(540_000, dtype)
-    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, **storage), values) == 2
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=chunks), values, memory=memory) == passes
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
