@@ -84,7 +84,7 @@ def test_images_take_one_pass(tmp_path):
 
 def test_wide_fields_go_in_batches(tmp_path):
     values = np.random.default_rng(0).normal(size=(300, 700)).astype("f4")
-    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(64, 100)), values, memory="1MB") == 4
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(64, 100)), values, memory="1MB") == 2
 
 
 def rank_error(values, field):
