@@ -3,11 +3,18 @@ VENV ?= .venv
 PEERS := .venv-peers
 OLD_ZARR := .venv-zarr2
 TFDS := .venv-tfds
+NEWEST := .venv-newest
+NEWEST_PYTHON := .python-newest/bin/python
 WEED := .seaweedfs/bin/weed
 BIN := $(VENV)/bin
+# The demo installs with pip, as a user would. The checks use uv, which takes a fraction of the time.
+INSTALL = $(BIN)/uv pip install --quiet --python $(@D)
+CREATE = $(BIN)/uv venv --quiet --allow-existing $(@D) --python
+FROM_CONDA_FORGE := micromamba create --yes --quiet --override-channels -c conda-forge --prefix
+PYTEST := pytest -n auto --dist worksteal
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo test environments docs lint test-peers test-cluster fuzz bench clean
+.PHONY: demo test environments docs lint test-peers test-newest test-cluster fuzz bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -16,10 +23,10 @@ demo: $(VENV)/.installed
 	$(BIN)/rlstats apply sample_data/pendulum.hdf5 --stats demo/stats.json -o demo/pendulum.hdf5 --force
 
 test: $(VENV)/.test-tools $(WEED)
-	$(BIN)/pytest -n auto --dist worksteal $(TESTS)
+	$(BIN)/$(PYTEST) $(TESTS)
 
 # All that the checks need. With -j they install side by side.
-environments: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED)
+environments: $(VENV)/.doc-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED) $(NEWEST_PYTHON)
 
 docs: $(VENV)/.doc-tools
 	$(BIN)/mkdocs build --quiet
@@ -30,9 +37,16 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(PEERS)/bin/mypy
 	$(BIN)/lint-imports
 
-test-peers: $(VENV)/.test-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED)
+test-peers: environments
 	$(PEERS)/bin/pytest -n 2 --dist loadfile tests/peers --no-skips
 
+# Later Pythons get later NumPy, h5py and zarr. These tests are the ones that touch them, and every example.
+test-newest: $(VENV)/.uv $(NEWEST_PYTHON)
+	$(BIN)/uv venv --quiet --clear $(NEWEST) --python $(NEWEST_PYTHON)
+	$(BIN)/uv build --quiet --wheel --clear --python $(NEWEST) --out-dir $(NEWEST)/dist
+	$(BIN)/uv pip install --quiet --python $(NEWEST) "$$(echo $(NEWEST)/dist/*.whl)[all]" -r tests/requirements/test.txt
+	$(NEWEST)/bin/$(PYTEST) tests/storage tests/kernels tests/stats tests/test_docs.py \
+		$(addprefix tests/pipelines/apply/test_,hdf5.py zarr.py values.py)
 test-cluster: $(VENV)/.test-tools
 	tests/cluster/run $(BIN)/pytest tests/cluster
 
@@ -44,41 +58,50 @@ bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) .seaweedfs demo dist site benchmarks/data
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) $(NEWEST) .python-newest .seaweedfs demo dist site benchmarks/data
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test-tools: $(VENV)/.installed tests/requirements/test.txt
-	$(BIN)/python -m pip install --quiet --editable '.[all]' -r tests/requirements/test.txt
+$(VENV)/.uv: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet uv
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.uv tests/requirements/test.txt
+	$(INSTALL) --editable '.[all]' -r tests/requirements/test.txt
 	touch $@
 
 $(VENV)/.doc-tools: $(VENV)/.test-tools tests/requirements/docs.txt
-	$(BIN)/python -m pip install --quiet -r tests/requirements/docs.txt
+	$(INSTALL) -r tests/requirements/docs.txt
 	touch $@
 
 # Apart from the main environment: the peers are large, and two MPI libraries cannot share one.
-$(PEERS)/.installed: pyproject.toml $(wildcard tests/requirements/peers*.txt)
-	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet --no-compile torch==2.13.0
-	$(PEERS)/bin/python -m pip install --quiet --no-compile --editable '.[all]' -r tests/requirements/peers.txt
-	$(PEERS)/bin/python -m pip install --quiet --no-deps -r tests/requirements/peers-no-deps.txt
+# torch comes through pip, whose settings may point at a build without CUDA.
+$(PEERS)/.installed: $(VENV)/.uv $(wildcard tests/requirements/peers*.txt)
+	$(CREATE) $(BIN)/python
+	$(BIN)/python -m pip --python $(PEERS) install --quiet --no-compile --no-deps torch==2.13.0
+	$(INSTALL) torch==2.13.0 --editable '.[all]' -r tests/requirements/peers.txt
+	$(INSTALL) --no-deps -r tests/requirements/peers-no-deps.txt
 	touch $@
 
 # What diffusion-policy and UMI read their replay buffers with.
-$(OLD_ZARR)/.installed:
-	$(PYTHON) -m venv $(OLD_ZARR)
-	$(OLD_ZARR)/bin/python -m pip install --quiet 'zarr<3' 'numcodecs<0.16'
+$(OLD_ZARR)/.installed: | $(VENV)/.uv
+	$(CREATE) $(BIN)/python
+	$(INSTALL) 'zarr<3' 'numcodecs<0.16'
 	touch $@
 
 # The owner of the RLDS files. TensorFlow has pins of its own.
-$(TFDS)/.installed: tests/requirements/tfds.txt
-	test -x $(TFDS)/bin/python || $(PYTHON) -m venv $(TFDS)
-	$(TFDS)/bin/python -m pip install --quiet --no-compile -r $<
+$(TFDS)/.installed: tests/requirements/tfds.txt | $(VENV)/.uv
+	$(CREATE) $(BIN)/python
+	$(INSTALL) -r $<
 	touch $@
 
 # A real S3 server. The tests that need it are skipped without it.
 $(WEED):
-	-micromamba create --yes --quiet --prefix ./.seaweedfs --override-channels -c conda-forge seaweedfs
+	-$(FROM_CONDA_FORGE) ./.seaweedfs seaweedfs
+
+# The newest that numba supports. After the server, since micromamba locks its cache.
+$(NEWEST_PYTHON): | $(WEED)
+	$(FROM_CONDA_FORGE) ./.python-newest python=3.14

@@ -8,6 +8,8 @@ PUBLIC_DATA = Path(os.environ.get("RLSTATS_TEST_DATA", Path(__file__).parents[2]
 
 
 def pytest_configure():
+    # Or NumPy's BLAS starts a spinning thread for each core, in every process that a test starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

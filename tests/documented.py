@@ -39,5 +39,4 @@ def run_page(page, folder, with_peers):
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             **(own_cache(folder / "cache") if "Loader(" in "".join(script) else {}),
         },
-        timeout=300,
     )

@@ -3,6 +3,7 @@ fails.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import http.client
 import http.server
@@ -82,6 +83,9 @@ def s3_server(folder):
         {"name": "anonymous", "actions": ["Read:open", "List:open"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    # One server starts at a time, or two could choose the same free port.
+    turn = os.open(WEED, os.O_RDONLY)
+    fcntl.flock(turn, fcntl.LOCK_EX)
     master, volume, filer, port = _free_ports(4)
     words = (
         f"server -dir=. -ip={HOST} -ip.bind={HOST} -master.telemetry=false -master.peers=none "
@@ -94,10 +98,11 @@ def s3_server(folder):
             [WEED, *words.split()], cwd=folder, stdout=log, stderr=log, env={"HOME": str(folder)}
         )
     try:
-        deadline = time.monotonic() + 120
-        while not _answers(port):
+        deadline = time.monotonic() + 600
+        while not all(map(_answers, (master, volume, filer, port))):
             assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
             time.sleep(0.1)
+        fcntl.flock(turn, fcntl.LOCK_UN)
         server = S3(port)
         client = botocore.session.Session().create_client(
             "s3", "us-east-1", endpoint_url=server.url, aws_access_key_id=KEY, aws_secret_access_key=SECRET
@@ -106,6 +111,7 @@ def s3_server(folder):
             client.create_bucket(Bucket=name)
         yield server
     finally:
+        os.close(turn)
         process.kill()
         process.wait()
         for number in (master, volume, filer, port):

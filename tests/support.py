@@ -1,13 +1,19 @@
-"""Run the real command, alone or under the real mpiexec."""
+"""Run the real command: here, in a process of its own, or under the real mpiexec."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+from rlstats_cli import main
+
 ROOT = Path(__file__).parents[1]
 SAMPLE_DATA = ROOT / "sample_data"
 BIN = Path(sys.executable).parent
+# In seconds. Only a hang takes this long, however loaded the machine is.
+PATIENCE = 600
 # Open MPI needs these as root and beyond the number of cores. MPICH ignores them.
 MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -23,12 +29,12 @@ def command_line(*arguments, ranks=None):
     return [str(word) for word in (*launcher, BIN / "rlstats", *arguments)]
 
 
-def run(words, *, status=0, env=None, timeout=120, **options):
+def run(words, *, status=0, env=None, **options):
     """`status=None` accepts any."""
     environment = {**os.environ, **MPI_ENVIRONMENT, **(env or {})}
     words = [str(word) for word in words]
     result = subprocess.run(
-        words, capture_output=True, text=True, env=environment, timeout=timeout, **options
+        words, capture_output=True, text=True, env=environment, timeout=PATIENCE, **options
     )
     assert status in (None, result.returncode), f"{words} gave {result.returncode}:\n{result.stderr}"
     assert "Traceback" not in result.stderr, result.stderr
@@ -37,6 +43,15 @@ def run(words, *, status=0, env=None, timeout=120, **options):
 
 def rlstats_command(*arguments, ranks=None, **options):
     return run(command_line(*arguments, ranks=ranks), **options)
+
+
+def rlstats_here(*arguments, status=0):
+    """Like `rlstats_command`, for where a process is not the point. That saves half a second."""
+    words, out, err = [str(word) for word in arguments], io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        result = subprocess.CompletedProcess(words, main.run(words), out.getvalue(), err.getvalue())
+    assert result.returncode == status, result
+    return result
 
 
 def own_cache(folder):

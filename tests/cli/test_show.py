@@ -13,7 +13,7 @@ from builders import write_hdf5
 from rlstats.stats.outline import histogram
 from rlstats_cli.main import run
 from rlstats_cli.wording import number
-from support import SAMPLE_DATA, command_line
+from support import PATIENCE, SAMPLE_DATA, command_line
 from support import run as run_process
 
 NASTY = "a$\\frac{$ [red]<b>&\x1b[2J"
@@ -178,7 +178,9 @@ def test_it_starts_light_and_survives_an_ascii_pipe(path):
 def test_colour_on_a_terminal(path, no_color):
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
-    subprocess.run(command_line("show", path, "-k", "actions"), stdout=theirs, env=environment, timeout=60)
+    subprocess.run(
+        command_line("show", path, "-k", "actions"), stdout=theirs, env=environment, timeout=PATIENCE
+    )
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         text = terminal.read(1 << 16).decode()

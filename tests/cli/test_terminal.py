@@ -9,7 +9,7 @@ import pytest
 
 import rlstats
 from rlstats_cli.main import cli, run
-from support import SAMPLE_DATA, command_line
+from support import PATIENCE, SAMPLE_DATA, command_line
 
 DATA = str(SAMPLE_DATA / "pendulum.hdf5")
 
@@ -39,7 +39,9 @@ def test_quiet_writers_say_nothing(words, capsys):
 def test_prose_is_folded_to_the_terminal():
     ours, theirs = pty.openpty()
     words = command_line("apply", DATA, "--stats", "stats.json", "-o", "out.h5")
-    subprocess.run(words, stdout=theirs, env=os.environ | {"COLUMNS": "80", "NO_COLOR": "1"}, timeout=60)
+    subprocess.run(
+        words, stdout=theirs, env=os.environ | {"COLUMNS": "80", "NO_COLOR": "1"}, timeout=PATIENCE
+    )
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         text = terminal.read(1 << 16).decode()

@@ -5,15 +5,15 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 
 import pytest
+
+from pacing import wait_until
+from support import PATIENCE
 
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/none
@@ -28,6 +28,7 @@ CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
+MessageTimeout=60
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -38,11 +39,6 @@ NodeName={host} NodeAddr=127.0.0.1 CPUs=4
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,21 +53,17 @@ def slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     for name in ("state", "spool"):
         (folder / name).mkdir()
-    ports = free_port(), free_port()
-    text = CONFIGURATION.format(host=host, user=getpass.getuser(), folder=folder, ports=ports)
+    text = CONFIGURATION.format(host=host, user=getpass.getuser(), folder=folder)
     (folder / "slurm.conf").write_text(text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         running = [subprocess.Popen([daemon, "-D"], **quiet) for daemon in daemons]
         try:
-            deadline = time.monotonic() + 30
-            while b"idle" not in subprocess.run(["sinfo", "-ho%T"], capture_output=True).stdout:
-                assert time.monotonic() < deadline, [log.read_text() for log in folder.glob("*.log")]
-                time.sleep(0.2)
+            wait_until(lambda: b"idle" in subprocess.run(["sinfo", "-ho%T"], capture_output=True).stdout)
             yield
         finally:
             subprocess.run(["scancel", "--signal=KILL", "--full", "--me"], **quiet)
             for daemon in running:
                 daemon.terminate()
-                daemon.wait(30)
+                daemon.wait(PATIENCE)

@@ -2,14 +2,13 @@ import os
 import pty
 import shlex
 import subprocess
-import sys
-import time
 
 import pytest
 
 import builders
 import rlstats
-from support import BIN, SAMPLE_DATA, command_line, run
+from pacing import stalled_command, wait_until
+from support import BIN, PATIENCE, SAMPLE_DATA, command_line, run
 
 DATA = SAMPLE_DATA / "pendulum.hdf5"
 RLSTATS = shlex.quote(str(BIN / "rlstats"))
@@ -24,13 +23,6 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def expected():
     return rlstats.fit(DATA, quantiles=True).to_json()
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def queue():
@@ -77,7 +69,7 @@ def test_an_interactive_shell_runs_commands_alone_and_can_launch_ranks(tmp_path,
             wait_until(lambda: queue() == ["RUNNING"])
             wait_until(lambda: os.write(ours, b"touch ready\n") and (tmp_path / "ready").exists())
             os.write(ours, typed.encode())
-            shell.wait(60)
+            shell.wait(PATIENCE)
         finally:
             shell.terminate()
             os.close(ours), os.close(theirs)
@@ -86,27 +78,16 @@ def test_an_interactive_shell_runs_commands_alone_and_can_launch_ranks(tmp_path,
     assert "rank" not in (tmp_path / "alone.txt").read_text() + (tmp_path / "shared.txt").read_text()
 
 
-# Slow until it has been pre-empted once.
-SLOWED = """
-import os, time
-from rlstats.datasets.stream import Stream
-from rlstats_cli.main import main
-tiles = Stream.tiles
-def slowed(*arguments, **options):
-    time.sleep(0 if os.environ.get("SLURM_RESTART_COUNT") else 0.5)
-    return tiles(*arguments, **options)
-Stream.tiles = slowed
-main()
-"""
-
-
 def test_a_pre_empted_job_is_requeued_and_resumes_to_the_same_bits(tmp_path):
-    store = builders.zarr.create_array("x.zarr", shape=(200 << 20,), chunks=(1 << 20,), dtype="f4")
+    store = builders.zarr.create_array("x.zarr", shape=(6 << 20,), chunks=(1 << 20,), dtype="f4")
     store[: 3 << 20] = builders.np.random.default_rng(0).normal(size=3 << 20)
-    fit = [sys.executable, "-c", SLOWED, "fit", "x.zarr", "--workers", "1", "--resume", "-o", "s.json"]
-    script = shlex.join(["srun", "-K", "--mpi=pmi2", *fit])
+    srun, fit = ["srun", "-K", "--mpi=pmi2"], ["fit", "x.zarr", "-o", "s.json"]
+    stalled, resumed = (
+        shlex.join(srun + words) for words in (stalled_command("fit", *fit), command_line(*fit, "--resume"))
+    )
+    script = f'if [ "$SLURM_RESTART_COUNT" ]; then {resumed}; else {stalled}; fi'
     submit = ["sbatch", "--parsable", "--requeue", "--exclusive", "-n", 2, "-o", "log.txt", "--wrap", script]
-    job = run(submit, env={"RLSTATS_CHECKPOINT_SECONDS": "0.1"}).stdout.strip()
+    job = run(submit).stdout.strip()
     wait_until(lambda: list(tmp_path.rglob("*.checkpoint")))
     run(["srun", "--partition=urgent", "--exclusive", "true"])
     assert queue()[:1] and not (tmp_path / "s.json").exists()

@@ -12,7 +12,7 @@ from builders import write_hdf5
 from rlstats import RlstatsError
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading
-from support import rlstats_command
+from support import rlstats_here
 
 
 def noise(*shape):
@@ -122,7 +122,7 @@ def test_what_is_said_is_recorded(tmp_path):
         f"{who}/{name}": noise(10, n) for who in ("ann", "bob") for name, n in (("pose", 3), ("push", 2))
     }
     path = write_hdf5(tmp_path / "x.h5", arrays)
-    rlstats_command(
+    rlstats_here(
         "fit",
         path,
         "-o",

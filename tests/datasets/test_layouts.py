@@ -12,7 +12,7 @@ from rlstats import RlstatsError
 from rlstats.datasets import survey
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading
-from support import rlstats_command
+from support import rlstats_here
 
 EPISODES = make_episodes()
 LENGTHS = [len(episode["actions"]) for episode in EPISODES]
@@ -178,13 +178,13 @@ def test_folders_as_people_have_them(tmp_path):
 def test_names_stay_text_in_the_terminal(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", {"[red]a\x1b[2J\nb": [np.nan]})
     for words, status in ((["inspect"], 0), (["fit", "-o", tmp_path / "s.json"], 1)):
-        result = rlstats_command(*words, path, status=status)
+        result = rlstats_here(*words, path, status=status)
         assert r"[red]a\x1b[2J\nb" in result.stdout + result.stderr
 
 
 def test_inspect_json(tmp_path):
     report = json.loads(
-        rlstats_command("inspect", builders.write_minari(tmp_path / "m", EPISODES), "--json").stdout
+        rlstats_here("inspect", builders.write_minari(tmp_path / "m", EPISODES), "--json").stdout
     )
     assert (report["layout"], report["episodes"], report["steps"]) == ("minari", 12, 57)
     field = report["fields"]["observations"]

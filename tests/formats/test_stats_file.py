@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 import rlstats
 from builders import make_episodes, write_d4rl, write_hdf5
+from properties import seeded
 from rlstats import RlstatsError, Stats
 from support import ROOT
 
 GOLDEN = ROOT / "tests/golden"
 # `make fuzz` raises this, and then lets the examples differ from run to run.
 EXAMPLES = int(os.environ.get("RLSTATS_FUZZ_EXAMPLES", 0))
-fuzzed = settings(max_examples=EXAMPLES or 300, derandomize=not EXAMPLES, deadline=None, database=None)
+fuzzed = settings(seeded(EXAMPLES or 300), derandomize=not EXAMPLES)
 JUNK = st.sampled_from(
     [
         None,

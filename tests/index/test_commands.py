@@ -9,6 +9,7 @@ import pytest
 
 from index.support import cli, contents, normalized, write_d4rl
 from rlstats.index.priority_index import PriorityIndex
+from support import PATIENCE
 
 SCORES = np.array([1.0, 0, 4, 1, 2])
 
@@ -117,7 +118,7 @@ def under_mpi(*arguments):
     if not launcher.exists():
         pytest.skip("mpiexec is not installed")
     command = [launcher, "-n", "2", sys.executable, "-m", "rlstats_cli", "index", "build", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
 @pytest.mark.parametrize("scheme", [["rank:score", "--window", "3"], ["aw", "--dataset-weights", "2,1"]])

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from index.support import contents, make_index, normalized, probabilities
+from properties import seeded
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.index.priority_index import PriorityIndex
 
@@ -173,7 +174,7 @@ OPERATION = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@seeded(40)
 @given(size=st.sampled_from([9, 200_000]), operations=st.lists(OPERATION, min_size=4, max_size=16))
 def test_any_sequence_of_operations_matches_an_array(ones, tmp_path_factory, size, operations):
     path = shutil.copytree(ones[size], tmp_path_factory.mktemp("copy") / "index")

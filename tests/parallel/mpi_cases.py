@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,8 @@ import pytest
 import builders
 import rlstats
 from builders import make_episodes, write_hdf5
-from support import BIN, MPI_ENVIRONMENT, SAMPLE_DATA, command_line, rlstats_command, run
+from pacing import wait_until
+from support import BIN, MPI_ENVIRONMENT, PATIENCE, SAMPLE_DATA, command_line, rlstats_command, run
 
 OPTIONS = ["--quantiles", "--ewma", "0.9999"]
 
@@ -59,7 +59,7 @@ def in_script(script, folder):
     """Two ranks of a shell, in which `fit` and `$RANK` are defined."""
     start = f'fit() {{ rlstats fit "{SAMPLE_DATA}/pendulum.hdf5" "$@"; }}; RANK=${{PMI_RANK:-$PMIX_RANK}}\n'
     words = [BIN / "mpiexec", "-n", 2, "sh", "-c", start + script]
-    return run(words, cwd=folder, env={"PATH": f"{BIN}:{os.environ['PATH']}"}, timeout=60)
+    return run(words, cwd=folder, env={"PATH": f"{BIN}:{os.environ['PATH']}"})
 
 
 def test_several_commands_in_one_launch(tmp_path):
@@ -92,7 +92,7 @@ except rlstats.RlstatsError as error:
 @pytest.mark.parametrize("row", [0, 1_499_999])
 def test_an_error_on_one_rank_ends_the_job_with_one_message(tmp_path, row):
     path = write_hdf5(tmp_path / "x.h5", {"x": np.where(np.arange(1_500_000) == row, np.nan, 1)})
-    result = rlstats_command("fit", path, "-o", tmp_path / "s.json", ranks=3, status=1, timeout=60)
+    result = rlstats_command("fit", path, "-o", tmp_path / "s.json", ranks=3, status=1)
     assert result.stderr.count("error: ") == 1 and f"row {row} is NaN" in result.stderr
     assert os.listdir(tmp_path) == ["x.h5"]
 
@@ -100,7 +100,7 @@ def test_an_error_on_one_rank_ends_the_job_with_one_message(tmp_path, row):
 def test_a_usage_mistake_on_one_rank_or_on_all(tmp_path):
     good = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "-o", tmp_path / "s.json")
     for words in (["-n", 1, *good, ":", "-n", 1, *good, "--oops"], ["-n", 3, *good, "--oops"]):
-        result = run([BIN / "mpiexec", *words], status=2, timeout=60)
+        result = run([BIN / "mpiexec", *words], status=2)
         assert result.stderr.count("error: ") == 1 and "--oops" in result.stderr
     assert not os.listdir(tmp_path)
 
@@ -148,26 +148,23 @@ def fated(tmp_path, fate, **environment):
 )
 def test_the_death_of_one_rank_ends_the_job(tmp_path, fate):
     words, environment = fated(tmp_path, fate, SLOW="1")
-    result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode != 0 and result.stderr.count("error: ") == ("KILL" not in fate)
     assert not (tmp_path / "s.json").exists()
 
 
 def test_a_waiting_rank_does_not_spin(tmp_path):
-    hold = f"open({str(tmp_path / 'held')!r}, 'a').close(); time.sleep(60)"
+    hold = f"open({str(tmp_path / 'held')!r}, 'a').close(); signal.pause()"
     words, environment = fated(tmp_path, hold)
     with subprocess.Popen(
         words, env=environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
     ) as job:
         try:
-            while not (tmp_path / "held").exists() and job.poll() is None:
-                time.sleep(0.05)
+            wait_until((tmp_path / "held").exists)
             # Sleeping gives the processor up of its own accord. Spinning only ever has it taken away.
             root = next(pid for pid in descendants(job.pid) if is_rank(pid, 0))
-            deadline, before = time.monotonic() + 30, naps(root)
-            while naps(root) < before + 200 and time.monotonic() < deadline:
-                time.sleep(0.1)
-            assert naps(root) >= before + 200
+            before = naps(root)
+            wait_until(lambda: naps(root) >= before + 200)
         finally:
             for pid in descendants(job.pid):
                 if is_rank(pid, 1):

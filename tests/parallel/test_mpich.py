@@ -2,11 +2,11 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
 import rlstats
+from pacing import wait_until
 from parallel.mpi_cases import *  # noqa: F403
 from rlstats.parallel.launch import detect
 from support import BIN, SAMPLE_DATA, command_line, rlstats_command, run
@@ -43,7 +43,7 @@ def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
     fit = "from rlstats_cli import main; main.launch._REMINDER_SECONDS = 0.1; main.main()"
     late = '[ $PMI_RANK = 0 ] || until [ -s said ]; do sleep 0.1; done; "$@" 2>> said'
     words = [sys.executable, "-c", fit, "inspect", SAMPLE_DATA / "pendulum.hdf5"]
-    run([BIN / "mpiexec", "-n", 2, "sh", "-c", late, "-", *words], cwd=tmp_path, timeout=60)
+    run([BIN / "mpiexec", "-n", 2, "sh", "-c", late, "-", *words], cwd=tmp_path)
     assert "still waiting for the other ranks" in (tmp_path / "said").read_text()
 
 
@@ -68,11 +68,7 @@ def two_hosts():
             run(["ip", "-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "wire"])
             for device in ("wire", "lo"):
                 run(["ip", "-n", name, "link", "set", device, "up"])
-        deadline = time.monotonic() + 20
-        while time.monotonic() < deadline and any(
-            "state UP" not in run(["ip", "-n", name, "link", "show", "wire"]).stdout for name in names
-        ):
-            time.sleep(0.1)
+        wait_until(lambda: all("state UP" in run(["ip", "-n", name, "link"]).stdout for name in names))
         yield names
     finally:
         for name in names:
@@ -92,7 +88,7 @@ def test_across_two_hosts(two_hosts, tmp_path):
     launcher += ["-hosts", "192.0.2.1,192.0.2.2", "-n", 2]
     words = command_line("fit", SAMPLE_DATA / "pendulum.hdf5", "--quantiles", "-o", tmp_path / "s.json")
     over_tcp = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"}
-    run(["ip", "netns", "exec", two_hosts[0], *launcher, *words], env=over_tcp, timeout=30)
+    run(["ip", "netns", "exec", two_hosts[0], *launcher, *words], env=over_tcp)
     assert (tmp_path / "s.json").read_text() == rlstats.fit(
         SAMPLE_DATA / "pendulum.hdf5", quantiles=True
     ).to_json()

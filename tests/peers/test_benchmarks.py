@@ -41,5 +41,5 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_it_runs_and_its_answers_agree(name, tmp_path):
     words = [sys.executable, "-m", f"benchmarks.{name}", *OPTIONS[name], "--scale", 0.003]
-    assert run(words, cwd=ROOT, env={"RLSTATS_BENCH_DIR": str(tmp_path)}, timeout=600).stdout
+    assert run(words, cwd=ROOT, env={"RLSTATS_BENCH_DIR": str(tmp_path)}).stdout
     assert not list(tmp_path.iterdir())

@@ -7,6 +7,7 @@ import tomllib
 
 import h5py
 import numpy as np
+import pytest
 
 from builders import make_episodes
 from storage.tables.builders import write_lerobot
@@ -14,11 +15,19 @@ from support import ROOT, SAMPLE_DATA, own_cache, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = re.findall(r"\w+", PROJECT["optional-dependencies"]["all"][0])[1:]
+UV, NEWEST_PYTHON = ROOT / ".venv/bin/uv", ROOT / ".python-newest/bin/python"
 
 
-def install(folder, *requirements):
-    run([sys.executable, "-m", "venv", folder / "venv"])
-    run([folder / "venv/bin/pip", "install", "--no-compile", *requirements], timeout=900)
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run([UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder, ROOT])
+    return next(folder.glob("*.whl"))
+
+
+def install(folder, *requirements, python=sys.executable):
+    run([UV, "venv", "--python", python, folder / "venv"])
+    run([UV, "pip", "install", "--python", folder / "venv", *requirements])
     return lambda program, *words, **options: run(
         [folder / "venv/bin" / program, *words], cwd=folder, **options
     )
@@ -49,9 +58,12 @@ def test_the_core_from_a_git_url(tmp_path):
     assert installed("python", "-c", typed).stdout == "True\n"
 
 
-def test_all_extras_from_a_wheel_at_the_lowest_versions(tmp_path):
-    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], timeout=600)
-    (wheel,) = tmp_path.glob("*.whl")
+def test_the_core_from_a_wheel_on_the_newest_python(wheel, tmp_path):
+    """`make test-newest` has it with all the extras."""
+    do_the_main_job(install(tmp_path, wheel, python=NEWEST_PYTHON), tmp_path)
+
+
+def test_all_extras_from_a_wheel_at_the_lowest_versions(wheel, tmp_path):
     declared = [
         *PROJECT["dependencies"],
         *(one for extra in EXTRAS for one in PROJECT["optional-dependencies"][extra]),

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     if not TFDS_PYTHON.exists():
         pytest.skip("TensorFlow Datasets is absent: run `make test-peers`")
     path = tmp_path_factory.mktemp("tfds")
-    run([TFDS_PYTHON, ROOT / "tests/peers/tfds_side.py", path], env={"NO_GCE_CHECK": "true"}, timeout=600)
+    run([TFDS_PYTHON, ROOT / "tests/peers/tfds_side.py", path], env={"NO_GCE_CHECK": "true"})
     return path
 
 

@@ -14,7 +14,7 @@ from rlstats.online.ewma import EwmaStats
 from rlstats.online.running import RunningStats
 from rlstats.torch import EwmaNormalizer, RunningNormalizer
 from stats.fitted import stats_of
-from support import BIN, MPI_ENVIRONMENT
+from support import BIN, MPI_ENVIRONMENT, PATIENCE
 
 DATA = np.random.default_rng(0).normal([0, 10_000, 0.7], [1, 1, 0], (6, 4, 5, 3)).astype(np.float32)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -108,7 +108,7 @@ def test_two_processes_sync(transport, tmp_path):
     env = os.environ | MPI_ENVIRONMENT
     processes = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=env) for words in commands]
     try:
-        assert "".join(process.communicate(timeout=240)[0] for process in processes).count("agreed") == 2
+        assert "".join(process.communicate(timeout=PATIENCE)[0] for process in processes).count("agreed") == 2
     finally:
         for process in processes:
             process.kill()

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import rlstats
 from index.support import make_index
 from rlstats.torch import PrioritizedBatchSampler
+from support import PATIENCE
 
 PRIORITIES = np.arange(200) % 10
 
@@ -100,7 +101,7 @@ def test_each_rank_has_its_own_reproducible_stream(path, monkeypatch):
     commands = [[sys.executable, "-c", RANK, path, str(rank)] for rank in range(2)]
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=loopback) for command in commands]
-    streams = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
+    streams = [json.loads(rank.communicate(timeout=PATIENCE)[0].splitlines()[-1]) for rank in ranks]
     index = rlstats.PriorityIndex.open(path)
     assert streams == [list(PrioritizedBatchSampler(index, 25, batches=4, rank=rank)) for rank in range(2)]
     assert len({tuple(batch) for stream in streams for batch in stream}) == 8

@@ -11,7 +11,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
-from support import rlstats_command
+from support import rlstats_here
 
 
 def numbers(stats):
@@ -23,14 +23,17 @@ def fit_values(path, values, **options):
     return rlstats.fit(write_hdf5(path, {"x": values}), **options)
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    episodes = make_episodes([90_000, 7, 250_000, 60_000] * 2, width=9)
-    return builders.write_d4rl(tmp_path_factory.mktemp("large") / "x.h5", episodes, chunks=True)
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """In a dozen blocks."""
+    monkeypatch.setattr("rlstats.datasets.stream.MIN_BLOCK_BYTES", 256 << 10)
+    monkeypatch.setattr("rlstats.scan.transform_feed._EPISODE_BLOCK_BYTES", 256 << 10)
+    episodes = make_episodes([5600, 7, 15_600, 3700] * 2, width=9)
+    return builders.write_d4rl(tmp_path / "x.h5", episodes, chunks=True)
 
 
 def test_the_bits_do_not_depend_on_workers_or_memory(large):
-    settings = [(1, None), (2, None), (5, None), (3, "8MB")]
+    settings = [(1, None), (2, None), (5, None), (3, "500kB")]
     assert (
         len(
             {
@@ -70,16 +73,13 @@ def test_shard_refusals_name_the_culprit(large, tmp_path, monkeypatch):
     }.items():
         assert (
             message
-            in rlstats_command(
-                "merge", *(f"{n}.json" for n in files.split()), "-o", "s.json", status=1
-            ).stderr
+            in rlstats_here("merge", *(f"{n}.json" for n in files.split()), "-o", "s.json", status=1).stderr
         )
     assert not os.path.exists("s.json")
     with pytest.raises(RlstatsError, match="only shard 0/3"):
         Stats.load("0.json").normalizer("observations")
     assert (
-        "only shard 0/3"
-        in rlstats_command("apply", large, "--stats", "0.json", "-o", "out.h5", status=1).stderr
+        "only shard 0/3" in rlstats_here("apply", large, "--stats", "0.json", "-o", "out.h5", status=1).stderr
     )
 
 
@@ -141,7 +141,7 @@ def test_update_counts_each_file_once_wherever_it_moves(tmp_path):
         if value:
             write_hdf5(folder / f"{value}.h5", {"x": [value]})
         folder = shutil.copytree(folder, tmp_path / f"copy-{value}", copy_function=shutil.copyfile)
-        rlstats_command("fit", folder, "--update", saved, "-o", saved, "--force")
+        rlstats_here("fit", folder, "--update", saved, "-o", saved, "--force")
     field = Stats.load(saved)["x"]
     assert (field.count, field.mean, field.var, field.quantiles) == (5, 3, 2, {0.5: 3})
 

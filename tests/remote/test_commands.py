@@ -1,13 +1,13 @@
 """Every command reads a URL, and the small outputs can be written to a bucket."""
 
 import json
-import time
 
 import numpy as np
 import pytest
 
 import builders
 import rlstats
+from pacing import run_with_a_checkpoint_after_each_item
 from remote.answers import fields, small_file
 from rlstats.files.places import locate
 from rlstats.pipelines.exchange import export_stats, import_stats
@@ -93,9 +93,10 @@ def test_an_output_is_whole_or_absent_and_loses_a_race(upload, proxy, s3, tmp_pa
 
 def test_resume_fetches_only_what_is_left(upload, proxy, tmp_path, monkeypatch):
     monkeypatch.setenv("RLSTATS_CHECKPOINT_SECONDS", "0")
+    monkeypatch.setattr("rlstats.parallel.job.Job.run", run_with_a_checkpoint_after_each_item)
     path = builders.write_zarr(tmp_path / "d.zarr", {"x": np.ones((3 << 18, 4), "f4")}, chunks=(1 << 18, 4))
     url = upload(path)
-    proxy.fault = lambda request: time.sleep(1) or 403 if request.path.endswith("x/2.0") else None
+    proxy.fault = lambda request: 403 if request.path.endswith("x/2.0") else None
     with pytest.raises(rlstats.RlstatsError, match="denied"):
         rlstats.fit(url, output=f"{url}.json", resume=True)
     proxy.fault, proxy.requests = lambda request: None, []

@@ -128,7 +128,7 @@ def test_a_forked_process_is_refused_and_harms_nothing(web, tmp_path):
         os.wait()
         print(rlstats.inspect(url).fields.keys())
     """
-    said = run([sys.executable, "-W", "ignore", "-c", script], timeout=60).stdout
+    said = run([sys.executable, "-W", "ignore", "-c", script]).stdout
     assert "'spawn'" in said and "['x']" in said
 
 

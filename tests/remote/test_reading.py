@@ -12,7 +12,7 @@ import servers
 from remote.answers import fields, noise, small_file
 from rlstats.files.places import locate
 from storage.test_every_store import EPISODES, FLAT, WRITERS
-from support import SAMPLE_DATA, rlstats_command, run
+from support import SAMPLE_DATA, rlstats_command, rlstats_here, run
 
 
 @pytest.fixture(scope="module", params=WRITERS)
@@ -121,7 +121,7 @@ def test_update(upload, proxy, tmp_path):
 
 def test_anonymous_sends_no_credentials(upload, proxy, tmp_path):
     path = small_file(tmp_path / "d.h5")
-    rlstats_command("fit", upload(path, "open"), "--anonymous", "-o", tmp_path / "s.json")
+    rlstats_here("fit", upload(path, "open"), "--anonymous", "-o", tmp_path / "s.json")
     assert json.loads((tmp_path / "s.json").read_text())["fields"] == fields(path)
     assert not any("authorization" in request.headers for request in proxy.requests)
     with pytest.raises(rlstats.RlstatsError, match=r"access is denied \(HTTP 403"):

@@ -1,7 +1,7 @@
 """Only what is needed is fetched, once, in few round trips and bounded room."""
 
 import os
-import time
+import threading
 
 import h5py
 import numpy as np
@@ -31,15 +31,16 @@ FLAT = {
 
 
 class Crowd:
-    """Holds each request up a little, and notes the most that were there at once."""
+    """Holds the requests for chunks up until five are there at once, or for `seconds`."""
 
-    def __init__(self):
-        self.widest, self._waiting = 0, []
+    def __init__(self, seconds):
+        self.formed, self._seconds, self._waiting = threading.Event(), seconds, []
 
     def __call__(self, request):
         self._waiting.append(request)
-        self.widest = max(self.widest, len(self._waiting))
-        time.sleep(0.1 if request.path.endswith(".0") else 0)
+        if len(self._waiting) >= 5:
+            self.formed.set()
+        self.formed.wait(self._seconds if request.path.endswith(".0") else 0)
         self._waiting.pop()
 
 
@@ -96,12 +97,10 @@ def test_one_column_of_a_table(upload, proxy, tmp_path):
 
 def test_memory_bounds_the_requests_in_flight(upload, proxy, tmp_path):
     url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(1200, 2)}, chunks=(100, 2)))
-    widest = []
-    for memory in ("32MiB", None):
-        proxy.fault = Crowd()
+    for memory, seconds, is_crowded in (("32MiB", 0.1, False), (None, 20, True)):
+        proxy.fault = Crowd(seconds)
         rlstats.fit(url, memory=memory)
-        widest.append(proxy.fault.widest)
-    assert widest[0] <= 4 < widest[1]
+        assert proxy.fault.formed.is_set() == is_crowded
 
 
 def test_reads_are_right_while_a_small_spool_is_written_over(web, tmp_path, monkeypatch):

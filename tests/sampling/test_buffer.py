@@ -4,9 +4,10 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from properties import seeded
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.sampling import buffer as module
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
@@ -134,7 +135,7 @@ OPERATION = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@seeded(60)
 @given(st.sampled_from([1, 3, 9]), st.sampled_from([0, 0.6, 1]), st.lists(OPERATION, max_size=10))
 def test_any_sequence_of_operations_matches_a_dict(capacity, alpha, operations):
     buffer = PrioritizedReplayBuffer(capacity, alpha=alpha, epsilon=0.25, seed=0)

@@ -2,10 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from properties import seeded
 from rlstats.errors import RlstatsError
 from rlstats.sampling import sampler
 from rlstats.sampling.tree import Tree, as_priorities, as_rows, leaves_for
@@ -61,7 +62,7 @@ def test_updates_leave_the_bits_of_a_fresh_tree():
     assert tree.total == pytest.approx(math.fsum(tree.leaves), rel=1e-15)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@seeded(40)
 @given(st.sampled_from([1, 7, 8, 9, 64, 65, 513, 4097, 40_000]), st.integers(0, 2**32), st.integers(0, 700))
 def test_search_and_update_match_a_flat_array(size, seed, batch):
     generator = np.random.default_rng(seed)

@@ -9,11 +9,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import rlstats
 from builders import flat_arrays, make_episodes
+from properties import seeded
 from rlstats.errors import RlstatsError
 from rlstats.files.places import locate
 from rlstats.storage.npz import NpzStore
@@ -40,7 +41,7 @@ def bytes_read():
         return int(counters.readline().split()[1])
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@seeded(40)
 @given(
     shape=st.lists(st.integers(0, 6), min_size=1, max_size=4),
     dtype=st.sampled_from(["<f4", ">f8", "<f2", "u1", ">i2", "?", "U3"]),

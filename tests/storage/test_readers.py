@@ -8,18 +8,18 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import rlstats
 from builders import joined, make_episodes, write_act
+from properties import seeded
 from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.stream import Stream
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store
 
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
 
 
@@ -61,7 +61,7 @@ HDF5_FILTERS = [
 ]
 
 
-@seeded
+@seeded(40)
 @given(
     chunked_arrays(),
     st.sampled_from(HDF5_FILTERS),

@@ -1,11 +1,9 @@
 """Stores that are valid, and that a reader could get wrong or spend for ever on."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import h5py
@@ -151,11 +149,16 @@ def test_a_signal_ends_a_long_block(tmp_path):
     path = write_zarr(tmp_path / "d.zarr", {"x": np.ones(1, "u1")}, chunks=(1,))
     rlstats.fit(path)
     edit_json(path / "x/.zarray", shape=[4_000_000])
-    timer, began = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)), time.process_time()
-    timer.start()
+    ticks = []
+
+    def interrupt_the_read(*progress):
+        ticks.append(time.process_time())
+        if len(ticks) == 5:
+            signal.raise_signal(signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
-        rlstats.fit(path)
-    assert time.process_time() - began < 2
+        rlstats.fit(path, progress=interrupt_the_read)
+    assert time.process_time() - ticks[-1] < 2
 
 
 def test_hdf5_on_a_file_system_without_locks(tmp_path):

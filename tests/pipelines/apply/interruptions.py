@@ -2,10 +2,6 @@
 
 import contextlib
 import os
-import random
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import h5py
@@ -14,18 +10,8 @@ import zarr
 
 import rlstats
 from builders import write_hdf5, write_zarr
+from pacing import signal_after_progress, stalled_command
 from pipelines.apply.copies import noise, read_all
-from support import MPI_ENVIRONMENT
-
-# With slow boxes and frequent checkpoints, so that a small input will do.
-SLOWED = """
-import time
-from rlstats.copying import journal, values
-from rlstats_cli.main import main
-journal.CHECKPOINT_SECONDS, produce = 0.0, values.Producer.__call__
-values.Producer.__call__ = lambda *arguments: time.sleep(0.03) or produce(*arguments)
-main()
-"""
 
 
 def long_input(folder, kind):
@@ -48,7 +34,7 @@ def long_input(folder, kind):
 
 
 def interrupt(words, number, launcher=(), victim=lambda process: process.pid):
-    """Send a signal at a random moment soon after the run has recorded some normalized values."""
+    """Send a signal once the run has recorded some more normalized values."""
     output = Path(words[-1])
 
     def recorded():
@@ -57,20 +43,9 @@ def interrupt(words, number, launcher=(), victim=lambda process: process.pid):
             return sum(text.count('"late"') + text.count('"early"') for text in journals)
         return 0
 
-    before, deadline = recorded(), time.monotonic() + 60
-    command = [*launcher, sys.executable, "-c", SLOWED, *words, "--resume", "--workers", 1]
-    with subprocess.Popen(
-        list(map(str, command)),
-        env=os.environ | MPI_ENVIRONMENT,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-    ) as process:
-        while recorded() <= before and process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.01)
-        time.sleep(random.Random(number).uniform(0, 0.05))
-        os.kill(victim(process), number)
-        assert b"Traceback" not in process.communicate(timeout=60)[1]
-    return process.returncode
+    return signal_after_progress(
+        [*launcher, *stalled_command("normalizing", *words)], recorded, number, victim
+    )
 
 
 def leftovers(folder):

@@ -20,7 +20,7 @@ from rlstats.copying import steps
 from rlstats.files import staging
 from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.hdf5 import writer as hdf5_writer
-from support import rlstats_command, run
+from support import rlstats_here, run
 
 STEPS = [(os, name) for name in ("pwrite", "copy_file_range", "ftruncate", "fsync", "rename", "replace")]
 # The last is called while the HDF5 library has the file half laid out.
@@ -145,7 +145,7 @@ def test_real_signals_then_resume(long_job, tmp_path):
         assert leftovers(tmp_path) == [".out.rlstats-partial"]
         left.append(sum(path.stat().st_size for path in tmp_path.glob(".out*/scratch/done-*")))
     assert 0 < left[0] < left[1] < left[2]
-    assert "resuming" in rlstats_command(*words, "-o", output, "--resume").stderr
+    assert "resuming" in rlstats_here(*words, "-o", output, "--resume").stderr
     assert_same(read_all(output), due)
     assert leftovers(tmp_path) == ["out"]
 

@@ -4,12 +4,13 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import rlstats
 from builders import make_episodes, write_hdf5, write_robomimic
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all, zscored
+from properties import seeded
 
 FILTERS = [
     {},
@@ -33,7 +34,7 @@ def storage(dataset):
     return dataset.dtype, dataset.chunks, dataset.maxshape, filters
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@seeded(60)
 @given(st.data())
 def test_any_chunks_and_filters_survive(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("chunks")

@@ -6,13 +6,14 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from zarr import codecs
 
 import rlstats
 from builders import make_episodes, write_replay_buffer, write_zarr
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, open_zarr, read_all, zscored
+from properties import seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NESTED = {"name": "v2", "separator": "/"}
@@ -38,7 +39,7 @@ STORAGES = [
 ]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@seeded(40)
 @given(st.data())
 def test_any_chunks_shards_and_codecs_survive(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("chunks")

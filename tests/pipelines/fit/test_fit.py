@@ -12,7 +12,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
-from support import SAMPLE_DATA, rlstats_command, run
+from support import SAMPLE_DATA, rlstats_command, rlstats_here, run
 
 RANDOM = np.random.default_rng(0)
 
@@ -193,7 +193,7 @@ def inputs(tmp_path, monkeypatch):
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(inputs, words, status, message):
     before = {path: path.is_file() and path.read_bytes() for path in inputs.iterdir()}
-    result = rlstats_command("fit", "-o", "s.json", "--quiet", *words.split(), status=status)
+    result = rlstats_here("fit", "-o", "s.json", "--quiet", *words.split(), status=status)
     assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
     assert {path: path.is_file() and path.read_bytes() for path in inputs.iterdir()} == before
 
@@ -204,14 +204,15 @@ def test_output_streams(tmp_path):
     assert "fit: 192 kB in" in result.stderr and "\x1b" not in result.stderr
 
 
-# Long enough to be worth a bar.
+# It lasts until it is worth a bar.
 SLOWED = """
-import time
+import threading
 from rlstats.scan.feeds import StoredFeed
-from rlstats_cli.main import main
-tables = StoredFeed.tables
-StoredFeed.tables = lambda feed, block: time.sleep(0.7) or tables(feed, block)
-main()
+from rlstats_cli import main, progress
+drawn, tables, start = threading.Event(), StoredFeed.tables, progress._start_display
+progress._start_display = lambda: drawn.set() or start()
+StoredFeed.tables = lambda feed, block: drawn.wait(600) and tables(feed, block)
+main.main()
 """
 
 

@@ -3,11 +3,8 @@
 import errno
 import itertools
 import os
-import random
 import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +13,11 @@ import pytest
 import builders
 import rlstats
 from builders import make_episodes, write_hdf5
+from pacing import signal_after_progress, stalled_command
 from rlstats import RlstatsError
 from rlstats.files import staging
 from rlstats.storage.guard import GuardedOutput
-from support import BIN, MPI_ENVIRONMENT, rlstats_command, run
+from support import BIN, rlstats_command, rlstats_here, run
 
 STEPS = [(os, name) for name in ("fsync", "rename", "replace", "mkdir")]
 STEPS += [(Path, "write_text"), (Path, "write_bytes"), (staging, "_rename_with")]
@@ -169,67 +167,36 @@ def test_a_really_full_or_read_only_disk(tmp_path, options, message):
     assert result.stdout == "1\n" and message in result.stderr
 
 
-# The real command with slow blocks, so that there is time to interrupt it.
-_SLOWED = """
-import time
-from rlstats.scan.feeds import StoredFeed
-from rlstats_cli.main import main
-tables = StoredFeed.tables
-StoredFeed.tables = lambda feed, block: time.sleep(0.3 if block < 13 else 3) or tables(feed, block)
-main()
-"""
-
-
 @pytest.fixture(scope="module")
 def long_job(tmp_path_factory):
     path = write_hdf5(
-        tmp_path_factory.mktemp("long") / "x.h5", {"x": np.random.default_rng(0).normal(size=(2_000_000, 4))}
+        tmp_path_factory.mktemp("long") / "x.h5", {"x": np.random.default_rng(0).normal(size=(1_000_000, 4))}
     )
     return path, rlstats.fit(path, quantiles=[0.5]).to_json()
 
 
-def interrupt(path, output, number, delay=0.0, launcher=()):
-    words = [
-        *launcher,
-        sys.executable,
-        "-c",
-        _SLOWED,
-        "fit",
-        path,
-        "-q",
-        0.5,
-        "--workers",
-        1,
-        "--resume",
-        "-o",
-        output,
-    ]
-    environment = os.environ | MPI_ENVIRONMENT | {"RLSTATS_CHECKPOINT_SECONDS": "0.2"}
-    began = time.time()
-    with subprocess.Popen(list(map(str, words)), env=environment, stderr=subprocess.PIPE, text=True) as job:
-        while job.poll() is None and not any(
-            p.stat().st_mtime > began for p in output.parent.glob(".*/scratch/rank-0.checkpoint")
-        ):
-            time.sleep(0.02)
-        time.sleep(delay)
-        job.send_signal(number)
-        assert "Traceback" not in job.communicate()[1]
+def interrupt(path, output, number, launcher=()):
+    def saved():
+        return [file.read_text() for file in output.parent.glob(".*/scratch/rank-0.checkpoint")]
+
+    words = [*launcher, *stalled_command("fit", "fit", path, "-q", 0.5, "-o", output)]
+    status = signal_after_progress(words, saved, number)
     assert not output.exists()
-    return job.returncode
+    return status
 
 
 def test_resume_after_each_kind_of_signal(long_job, tmp_path):
-    (path, expected), output, chance = long_job, tmp_path / "s.json", random.Random(0)
+    (path, expected), output = long_job, tmp_path / "s.json"
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
-        assert interrupt(path, output, number, chance.uniform(0.1, 0.4)) == status
-    assert "cannot resume" in rlstats_command("fit", path, "--resume", "-o", output, status=1).stderr
-    assert "resuming: " in rlstats_command("fit", path, "-q", 0.5, "--resume", "-o", output).stderr
+        assert interrupt(path, output, number) == status
+    assert "cannot resume" in rlstats_here("fit", path, "--resume", "-o", output, status=1).stderr
+    assert "resuming: " in rlstats_here("fit", path, "-q", 0.5, "--resume", "-o", output).stderr
     assert rlstats.Stats.load(output).to_json() == expected and os.listdir(tmp_path) == ["s.json"]
 
 
 def test_resume_with_another_number_of_ranks(long_job, tmp_path):
     (path, expected), output = long_job, tmp_path / "s.json"
-    interrupt(path, output, signal.SIGTERM, 0.3, launcher=[BIN / "mpiexec", "-n", 3])
+    interrupt(path, output, signal.SIGTERM, launcher=[BIN / "mpiexec", "-n", 3])
     assert "resuming: " in rlstats_command("fit", path, "-q", 0.5, "--resume", "-o", output, ranks=2).stderr
     assert output.read_text() == expected
 

@@ -6,6 +6,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
+from pacing import run_with_a_checkpoint_after_each_item
 from rlstats.datasets import provenance, stream
 from rlstats.parallel.job import Job
 from rlstats.scan import run
@@ -26,17 +27,10 @@ def test_sums_that_wait_on_the_disk_give_the_same_bits(wide, monkeypatch):
     assert rlstats.fit(wide[0], memory="1MB").to_json() == expected and moved == [False] * 13
 
 
-def run_with_a_tick_after_each_item(job, phase, costs, work, tick=None, **options):
-    for item in range(len(costs)):
-        work(item)
-        if tick:
-            tick()
-
-
 def test_a_checkpoint_that_would_break_the_memory_is_left_out(wide, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("RLSTATS_CHECKPOINT_SECONDS", "0")
     monkeypatch.setattr(run, "DEFAULT_MEMORY", 0)
-    monkeypatch.setattr(Job, "run", run_with_a_tick_after_each_item)
+    monkeypatch.setattr(Job, "run", run_with_a_checkpoint_after_each_item)
     rlstats.fit(wide[0], memory="1MB", output=tmp_path / "s.json")
     assert caplog.text.count("too large to save") == 1
 

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import rlstats
 from builders import joined, make_episodes
 from pipelines.apply.copies import read_all
+from properties import seeded
 from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED, Cache
 from rlstats.files.places import locate
@@ -94,7 +95,7 @@ def test_pictures_and_text_can_be_copied(root):
         assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
 
 
-@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@seeded(10)
 @given(
     row_group=st.sampled_from([None, 1, 7, 1000]),
     per_file=st.sampled_from([1, 5, 12]),
