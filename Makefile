@@ -38,7 +38,7 @@ lint: $(VENV)/.test-tools $(PEERS)/.installed
 	$(BIN)/lint-imports
 
 test-peers: environments
-	$(PEERS)/bin/pytest -n 2 --dist loadfile tests/peers --no-skips
+	$(PEERS)/bin/pytest -n 2 --dist worksteal tests/peers --no-skips
 
 # Later Pythons get later NumPy, h5py and zarr. These tests are the ones that touch them, and every example.
 test-newest: $(VENV)/.uv $(NEWEST_PYTHON)

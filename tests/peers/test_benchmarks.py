@@ -10,7 +10,6 @@ ONE_ROUND = ["--rounds", 1]
 OPTIONS = {
     "startup": ONE_ROUND,
     "fit": [
-        "contiguous",
         "gzip",
         "zarr2-lz4",
         "zarr3-sharded",

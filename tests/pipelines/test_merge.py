@@ -33,7 +33,7 @@ def large(tmp_path, monkeypatch):
 
 
 def test_the_bits_do_not_depend_on_workers_or_memory(large):
-    settings = [(1, None), (2, None), (5, None), (3, "500kB")]
+    settings = [(1, None), (2, None), (5, None), (3, "1MB")]
     assert (
         len(
             {

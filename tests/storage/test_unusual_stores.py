@@ -149,16 +149,13 @@ def test_a_signal_ends_a_long_block(tmp_path):
     path = write_zarr(tmp_path / "d.zarr", {"x": np.ones(1, "u1")}, chunks=(1,))
     rlstats.fit(path)
     edit_json(path / "x/.zarray", shape=[4_000_000])
-    ticks = []
-
-    def interrupt_the_read(*progress):
-        ticks.append(time.process_time())
-        if len(ticks) == 5:
-            signal.raise_signal(signal.SIGINT)
-
+    # This timer counts processor time, so the load on the machine does not move the moment.
+    signal.signal(signal.SIGPROF, lambda *_: signal.raise_signal(signal.SIGINT))
+    began = time.process_time()
     with pytest.raises(KeyboardInterrupt):
-        rlstats.fit(path, progress=interrupt_the_read)
-    assert time.process_time() - ticks[-1] < 2
+        signal.setitimer(signal.ITIMER_PROF, 0.3)
+        rlstats.fit(path)
+    assert time.process_time() - began < 2
 
 
 def test_hdf5_on_a_file_system_without_locks(tmp_path):
