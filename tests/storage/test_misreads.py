@@ -17,7 +17,7 @@ import zarr
 import rlstats
 from builders import make_episodes, write_d4rl, write_hdf5, write_robomimic, write_zarr
 from rlstats import RlstatsError
-from support import rlstats_command, rlstats_here, run
+from support import rlstats_command, run
 
 VALUES = np.arange(1.0, 41.0).reshape(20, 2)
 
@@ -139,7 +139,7 @@ def test_a_short_gzip_chunk_which_h5py_reads_as_garbage(tmp_path):
 def test_locked_file(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", {"x": VALUES})
     with h5py.File(path, "a"):
-        result = rlstats_here("fit", path, "-o", tmp_path / "s.json", status=1)
+        result = rlstats_command("fit", path, "-o", tmp_path / "s.json", status=1)
     assert "locked by a program that is writing it" in result.stderr
 
 
