@@ -213,7 +213,7 @@ def rlstats_scan(path: str) -> Work:
     import rlstats
     import rlstats.pipelines.fit.run
 
-    modules = ["rlstats.storage.hdf5.store", "rlstats.storage.zarr.store", "numcodecs"]
+    modules = ["rlstats.storage.hdf5.store", "rlstats.storage.zarr.store", "numcodecs", "llvmlite.binding"]
     for module in modules + ["rlstats.storage.tables.lerobot", "pyarrow.parquet"] * is_lerobot(path):
         __import__(module)
 

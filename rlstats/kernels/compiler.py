@@ -59,17 +59,22 @@ class Kernel(Generic[P, R]):
         entry = self._entries.get(signature)
         return entry(*words) if entry else self._call_without_entry(args)
 
-    def bind(self, *leading: Any) -> Callable[..., R]:
-        """Fix the first arguments. Each array costs about a microsecond to pass; these cost it once."""
+    def bind(self, *leading: Any, is_brief: bool = False) -> Callable[..., R]:
+        """Fix the first arguments. Each array costs about a microsecond to pass; these cost it once.
+
+        A brief call keeps the GIL, since getting it back from another thread would take longer than the call.
+        """
         fixed_signature, fixed_words = _marshal(leading)
-        entries: dict[Signature, Callable[..., R] | None] = {}
+        entries: dict[Signature, Callable[..., R]] = {}
 
         def call(*args: Any) -> R:
             signature, words = _marshal(args)
-            entry = entries.get(signature)
-            if entry is None:
-                entry = entries[signature] = self._entries.get(fixed_signature + signature)
-            return entry(*fixed_words, *words) if entry else self._call_without_entry(leading + args)
+            if signature not in entries:
+                entry: Any = self._entries.get(fixed_signature + signature)
+                if entry is None:
+                    return self._call_without_entry(leading + args)
+                entries[signature] = _keeping_the_gil(entry) if is_brief else entry
+            return entries[signature](*fixed_words, *words)
 
         return call
 
@@ -137,6 +142,10 @@ def interpretable_kernel(function: Callable[P, R]) -> Kernel[P, R]:
 
 def _as_it_is(function: Any) -> Any:
     return function
+
+
+def _keeping_the_gil(entry: Any) -> Any:
+    return ctypes.cast(entry, ctypes.PYFUNCTYPE(entry.restype, *entry.argtypes))
 
 
 def _bare_njit(function: Any) -> Any:

@@ -203,8 +203,7 @@ class ActionChunkFeed(RowFeed):
 
 def _columns(stream: Stream, start: int, stop: int) -> Floats:
     """Shaped (columns, rows)."""
-    rows = stream.read(start, stop, np.empty((stop - start, *stream.field.row_shape)))
-    return rows.reshape(stop - start, -1).T.copy()
+    return stream.read(start, stop).reshape(stop - start, -1).T.astype(np.float64, order="C")
 
 
 def _times_taken(windows: _Windows, horizon: int, stride: int) -> Ints:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Ints
 from rlstats.kernels import cells as kernels
 from rlstats.kernels.cells import CELLS, LANES
-from rlstats.stats.moments import Moments
+from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import CountedRows
 
 # A grid starts at a multiple of this, so that a falling minimum seldom moves it.
@@ -77,13 +77,16 @@ class Placer:
 
 def slices_of(rows: CountedRows, columns: range, dtype: np.dtype[Any]) -> Iterator[CountedRows]:
     """The part within `columns`, numbered from its start, in pieces that the kernels take."""
-    first, last = rows.columns.searchsorted([columns.start, columns.stop]).tolist()
-    places = rows.columns[first:last] - columns.start
-    repeats = rows.repeats.reshape(-1, len(rows.columns))[:, first:last]
-    step = max(1, _VALUES_AT_ONCE // max(len(places), 1))
-    for top in range(0, len(rows.values) if len(places) else 0, step):
-        values = np.require(rows.values[top : top + step, first:last], dtype, ["C", "A"])
-        yield CountedRows(values, places, repeats[top : top + step].ravel())
+    values, places, repeats = rows
+    if columns.start or places[-1] >= columns.stop:
+        inside = slice(*places.searchsorted([columns.start, columns.stop]))
+        repeats = repeats.reshape(-1, len(places))[:, inside].ravel()
+        values, places = values[:, inside], places[inside] - columns.start
+    width = len(places)
+    step = max(1, _VALUES_AT_ONCE // max(width, 1))
+    for top in range(0, len(values) if width else 0, step):
+        part = as_kernel_input(values[top : top + step].astype(dtype, copy=False))
+        yield CountedRows(part, places, repeats[top * width : (top + step) * width])
 
 
 class Histograms:
@@ -111,7 +114,7 @@ class Histograms:
                 self._cover(part.columns, seen.min[columns], seen.max[columns])
             else:
                 self._cover(part.columns, *_extremes(part.values))
-            self._expect(int(part.repeats.sum()) or len(part.values))
+            self._expect(int(part.repeats.sum()) if len(part.repeats) else len(part.values))
             self._placer.count(part, self.counts)
 
     def merge(self, other: Histograms) -> None:

@@ -14,6 +14,7 @@ from rlstats.kernels import moments as kernels
 from rlstats.kernels.moments import COUNT, LANES, M2, MAX, MEAN, MIN, RESIDUAL
 
 PARTS = ("count", "mean", "mean_residual", "m2", "min", "max")
+_BRIEF_BYTES = 128 << 10
 _KERNEL_DTYPES = {np.dtype(name) for name in ("uint8", "float32", "float64")}
 
 
@@ -30,7 +31,7 @@ class Moments:
         self.state: Floats = np.zeros((len(PARTS), width))
         self.state[MIN], self.state[MAX] = np.inf, -np.inf
         self._all_columns = _numbered(width)
-        self._adders: dict[np.dtype[Any], Any] = {}
+        self._adders: dict[tuple[np.dtype[Any], bool], Any] = {}
 
     @classmethod
     def from_state(cls, state: Floats) -> Moments:
@@ -117,11 +118,12 @@ class Moments:
         if values.itemsize == 8 and values.dtype.kind in "iu":
             return self._add_wide_integers(values.reshape(-1, len(columns)), columns)
         values = as_kernel_input(values).ravel()
-        adder = self._adders.get(values.dtype)
+        kind = values.dtype, values.nbytes <= _BRIEF_BYTES
+        adder = self._adders.get(kind)
         if adder is None:
             sums = np.empty(3 * LANES, np.int32 if values.itemsize == 1 else np.float64)
             ends = np.empty(2 * LANES, values.dtype)
-            adder = self._adders[values.dtype] = kernels.accumulate.bind(self.state, sums, ends)
+            adder = self._adders[kind] = kernels.accumulate.bind(self.state, sums, ends, is_brief=kind[1])
         return bool(adder(columns, values))
 
     def add_finite(self, values: NDArray[Any], columns: NDArray[np.int64] | None = None) -> bool:

@@ -117,6 +117,12 @@ class Store(ABC):
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         """One whole chunk cropped to the array, or one run of unchunked storage. May return `scratch`."""
 
+    def read_boxes(
+        self, array: Array, boxes: Iterator[Box], scratch: Scratch
+    ) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """Each box with its values, which are valid until the next. A store may read several at once."""
+        return ((box, self.read_box(array, box, scratch)) for box in boxes)
+
     def read_whole(self, array: Array) -> NDArray[Any]:
         """A small array of any kind: a scalar, strings, a table of episode ends."""
         return self.read(array, 0, array.spec.shape[0])
@@ -186,15 +192,18 @@ class Store(ABC):
         # A single chunk gains nothing from being sent for.
         fetches = self.is_distant and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
         stride = max(1, AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if fetches else 0
-        with borrow() as scratch:
+
+        def boxes() -> Iterator[Box]:
             for number, top in enumerate(bands):
                 if stride and not number % stride:
                     self.prefetch([(array, max(top, start), min(top + 2 * stride * height, stop))])
                 band = slice(top, min(top + height, spec.shape[0] if spec.chunks else stop))
-                first = max(top, start)
-                for rest in itertools.product(*across):
-                    values = self.read_box(array, (band, *rest), scratch)
-                    yield Tile((first, *(side.start for side in rest)), values[first - top : stop - top])
+                yield from itertools.product([band], *across)
+
+        with borrow() as scratch:
+            for (band, *rest), values in self.read_boxes(array, boxes(), scratch):
+                top, first = band.start, max(band.start, start)
+                yield Tile((first, *[side.start for side in rest]), values[first - top : stop - top])
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         """Fill `out` with the rows from `start`, converting to its dtype."""
