@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rlstats.aliases import Json
 from rlstats.copying import minari
@@ -21,7 +20,7 @@ from rlstats.errors import RlstatsError, log
 from rlstats.files.documents import read_json
 from rlstats.files.scratch import Scratch
 from rlstats.storage.sidecars import minari_sidecar
-from rlstats.storage.writing.base import Edits
+from rlstats.storage.writing.base import Edits, JsonValue
 
 
 class Metadata:
@@ -35,6 +34,7 @@ class Metadata:
     ) -> None:
         self._dataset, self._records, self._changes, self.producer = dataset, records, changes, producer
         self._is_minari = dataset.layout is MINARI
+        self._latest: tuple[Record, Edits] | None = None
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
         changed = {change.field.name for change in changes}
@@ -47,22 +47,26 @@ class Metadata:
 
     def edits(self, source: int) -> Edits:
         """The attributes to set in the copy of a source."""
-        store, old = self._dataset.store(source), self._records[source]
-        entries = self.entries
-        edits: dict[str, dict[str, Any]] = {"": {}}
-        if self._is_minari:
-            root = store.attributes()  # Before version 0.5 the metadata was here.
-            edits[""] = minari.updated_metadata(root, self._changes, old.fields)
-            described = root | self._sidecar(source)
-            formers = {
-                change.field.name: minari.former_metadata(described, change) for change in self._changes
-            }
-            entries = {name: entry | {"minari": formers[name]} for name, entry in entries.items()}
-            edits |= self._reward_attributes(source)
+        old = self._records[source]
+        if not self._is_minari:
+            latest = self._latest
+            if latest is None or latest[0] is not old:
+                latest = self._latest = old, {"": {ATTRIBUTE: self._record(old, self.entries)}}
+            return latest[1]
+        root = self._dataset.store(source).attributes()  # Before version 0.5 the metadata was here.
+        edits = {"": minari.updated_metadata(root, self._changes, old.fields)}
+        described = root | self._sidecar(source)
+        formers = {change.field.name: minari.former_metadata(described, change) for change in self._changes}
+        entries = {name: entry | {"minari": formers[name]} for name, entry in self.entries.items()}
+        edits |= self._reward_attributes(source)
+        edits[""][ATTRIBUTE] = self._record(old, entries)
+        return edits
+
+    def _record(self, old: Record, entries: Mapping[str, Json]) -> JsonValue | None:
         undone = {change.field.name for change in self._changes if change.inverse}
         kept = {name: entry for name, entry in old.fields.items() if name not in undone}
-        edits[""][ATTRIBUTE] = Record(kept | entries, {**old.added, **self.added}).to_json()
-        return edits
+        document = Record({**kept, **entries}, {**old.added, **self.added}).to_json()
+        return JsonValue(document) if document else None
 
     def _reward_attributes(self, source: int) -> dict[str, Json]:
         store, produce = self._dataset.store(source), self.producer(source, Scratch())

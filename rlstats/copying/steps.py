@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -44,9 +44,36 @@ def write_all(
     journal: Journal,
     job: Job,
 ) -> Outcome:
-    total = sum(output.nbytes for writer in writers for output in writer.outputs)
-    size = min(max(total // BATCHES_WANTED, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
-    clipped = collections.Counter[str]()
+    made = [sum([output.nbytes for output in writer.outputs]) for writer in writers]
+    size = min(max(sum(made) // BATCHES_WANTED, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+    # A store that is no more than a batch is written in one go. Steps would each open and flush it again.
+    weights = [
+        max(own, writer.needed, writer.assembly_bytes) for own, writer in zip(made, writers, strict=True)
+    ]
+    small = [source for source, weight in enumerate(weights) if weight <= MIN_BATCH_BYTES]
+    large = {source: writers[source] for source, weight in enumerate(weights) if weight > MIN_BATCH_BYTES}
+    clipped, notes = collections.Counter[str](), dict[int, list[str]]()
+
+    def write_whole(sources: list[int]) -> tuple[dict[str, int], list[list[str]]]:
+        counts, told = collections.Counter[str](), []
+        with borrow() as scratch:
+            for source in sources:
+                writer, store, produce = writers[source], dataset.store(source), producer(source, scratch)
+                runs = [Run(index, range(output.units)) for index, output in enumerate(writer.outputs)]
+                early, late = (
+                    [run for run in runs if run.units and writer.outputs[run.output].late == when]
+                    for when in (False, True)
+                )
+                for copy in writer.copies:
+                    writer.copy(store, copy, journal.unflushed)
+                if early:
+                    writer.write(0, early, produce, journal.unflushed)
+                told.append(writer.assemble(store, 1 if early else 0, edits(source), journal.unflushed))
+                if late:
+                    writer.places = writer.locate(store)
+                    writer.write(0, late, produce, journal.unflushed)
+                counts.update(produce.clipped)
+        return +counts, told
 
     def write(step: str, batches: list[Batch]) -> None:
         def work(item: int) -> dict[str, int]:
@@ -62,34 +89,58 @@ def write_all(
         for counts in journal.run(step, "normalizing", [b.size for b in batches], work, bytes_each=memory):
             clipped.update(counts)
 
-    early, late = (
-        [b for i, w in enumerate(writers) for b in _batches(i, w, when, size)] for when in (False, True)
+    groups = list(
+        _grouped(((source, max(weights[source], _OVERHEAD_BYTES)) for source in small), MIN_BATCH_BYTES)
     )
-    spools = collections.Counter(batch.source for batch in early)
-    _copy(dataset, writers, other_files, journal)
+    results = journal.run(
+        "whole",
+        "normalizing",
+        [sum(weights[source] for source in group) for group in groups],
+        lambda item: write_whole(groups[item]),
+        bytes_each=max(
+            (_memory(output) for source in small for output in writers[source].outputs), default=0
+        ),
+    )
+    for group, (counts, told) in zip(groups, results, strict=True):
+        clipped.update(counts)
+        notes.update(zip(group, told, strict=True))
+    early, late = (
+        [b for i, w in large.items() for b in _batches(i, w, when, size)] for when in (False, True)
+    )
+    spools, sources = collections.Counter(batch.source for batch in early), list(large)
+    _copy(dataset, large, other_files, journal)
     write("early", early)
-    if any(writer.edits_copies for writer in writers):
+    if any(writer.edits_copies for writer in large.values()):
         journal.mark("assembling")
-    notes = journal.run(
+
+    def assemble(source: int) -> list[str]:
+        return writers[source].assemble(
+            dataset.store(source), spools[source], edits(source), journal.unflushed
+        )
+
+    told = journal.run(
         "assemble",
-        "assembling" if any(writer.assembly_bytes for writer in writers) else "",
-        [writer.assembly_bytes or _OVERHEAD_BYTES for writer in writers],
-        lambda i: writers[i].assemble(dataset.store(i), spools[i], edits(i), journal.unflushed),
+        "assembling" if any(writer.assembly_bytes for writer in large.values()) else "",
+        [writer.assembly_bytes or _OVERHEAD_BYTES for writer in large.values()],
+        lambda item: assemble(sources[item]),
         bytes_each=2 * COPY_BYTES,
     )
+    notes.update(zip(sources, told, strict=True))
     if late:
-        places = job.map("", np.ones(len(writers), np.int64), lambda i: writers[i].locate(dataset.store(i)))
-        for writer, own in zip(writers, places, strict=True):
+        places = job.map(
+            "", np.ones(len(large), np.int64), lambda i: large[sources[i]].locate(dataset.store(sources[i]))
+        )
+        for writer, own in zip(large.values(), places, strict=True):
             writer.places = own
         write("late", late)
-    told = zip(dataset.sources, writers, notes, strict=True)
-    return Outcome(
-        clipped, [f"{s.location}: {note}" for s, writer, own in told for note in (*writer.notes, *own)]
-    )
+    said = [(i, note) for i, writer in enumerate(writers) for note in (*writer.notes, *notes[i])]
+    return Outcome(clipped, [f"{dataset.sources[i].location}: {note}" for i, note in said])
 
 
-def _copy(dataset: Dataset, writers: Sequence[Writer], other_files: Sequence[Copy], journal: Journal) -> None:
-    owners = [*((source, writer.copies) for source, writer in enumerate(writers)), (-1, other_files)]
+def _copy(
+    dataset: Dataset, writers: Mapping[int, Writer], other_files: Sequence[Copy], journal: Journal
+) -> None:
+    owners = [*((source, writer.copies) for source, writer in writers.items()), (-1, other_files)]
     items = [
         (source, group)
         for source, copies in owners
@@ -106,7 +157,11 @@ def _copy(dataset: Dataset, writers: Sequence[Writer], other_files: Sequence[Cop
 
     # A file whose assembly may have been cut short is in no known state.
     assembled, begun = journal.done.get("assemble", {}), journal.is_marked("assembling")
-    spoilt = {i for i, writer in enumerate(writers) if begun and writer.edits_copies and i not in assembled}
+    spoilt = {
+        source
+        for i, (source, writer) in enumerate(writers.items())
+        if begun and writer.edits_copies and i not in assembled
+    }
     again = {item for item, (source, _) in enumerate(items) if source in spoilt}
     costs = [sum(copy.size for copy in copies) for _, copies in items]
     journal.run("copy", "copying" if sum(costs) else "", costs, work, again=again)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 
@@ -29,7 +28,7 @@ from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
-from rlstats.storage.registry import writable
+from rlstats.storage.registry import imported, writable
 from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
 
 
@@ -123,13 +122,15 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
         for source, added in plan.returns.arrays(scaled.dtype_of if scaled else output_dtype):
             new[source].append(added)
 
+    home, scratch = stage.output.parent, stage.scratch
+
     def writer(source: int) -> Writer:
         path, kind, zipped = plan.placement.stores[source]
-        folders = stage.output.parent / path, stage.scratch / str(source)
+        folders = home / path, scratch / str(source)
         order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
         row = writable(kind)
         assert row and row.writer
-        made: Writer = resolve_name(row.writer)(dataset.store(source), order)
+        made: Writer = imported(row.writer)(dataset.store(source), order)
         return made
 
     return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -120,7 +119,7 @@ def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, readin
 
 def _as(found: Survey, layout: Layout, parts: list[PartSurvey], *assumptions: Assumption) -> Survey:
     guess = found.source.guess._replace(layout=layout.name, assumptions=assumptions)
-    return Survey(replace(found.source, layout=layout.name, guess=guess), parts, [])
+    return Survey(found.source._replace(layout=layout.name, guess=guess), parts, [])
 
 
 def _unfolded(number: int, found: Survey, reading: Reading) -> Survey:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -9,7 +10,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
@@ -67,9 +67,9 @@ class Dataset:
         roles = reading.roles
         self.sources: list[Source] = [found.source for found in surveys]
         self.layout = layouts.named(self.sources[0].layout, self.sources[0].guess.pattern)
-        self._stores: cachetools.LRUCache[int, Store] = cachetools.LRUCache(_OPEN_STORES)
+        self._stores = collections.OrderedDict[int, Store]()
         self._lock = threading.Lock()
-        self.is_distant = any(source.location.local is None for source in self.sources)
+        self.is_distant = not all(source.location.is_local for source in self.sources)
         parts = [part for found in surveys for part in found.parts]
         self._has_views = self.layout in (EPISODE_AXIS, STEP_FILES) or reading.episode_ends == BEFORE_LAST
         self.part_names = [part.name for part in parts]
@@ -137,12 +137,14 @@ class Dataset:
     def store(self, source: int) -> Store:
         """Opened on demand. Only the latest few stay open, whatever the number of files."""
         with self._lock:
-            store = self._stores.get(source)
-        if store is None:
-            store = open_store(self.sources[source].location, self.sources[source].kind)
-            with self._lock:
-                store = self._stores.setdefault(source, store)
-        return store
+            if source in self._stores:
+                self._stores.move_to_end(source)
+                return self._stores[source]
+        store = open_store(self.sources[source].location, self.sources[source].kind)
+        with self._lock:
+            if len(self._stores) >= _OPEN_STORES:
+                self._stores.popitem(last=False)
+            return self._stores.setdefault(source, store)
 
     def store_of_part(self, part: int) -> Store:
         """What reads the arrays of this part's fields."""

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +61,7 @@ class PartSurvey(NamedTuple):
     finished: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(NamedTuple):
     """One file or store of a dataset."""
 
     location: Location
@@ -75,7 +74,7 @@ class Source:
     fingerprint: Fingerprint | None
     linked_files: tuple[Location, ...] = ()
     strays: tuple[str, ...] = ()
-    guess: Guess = Guess("")  # noqa: RUF009
+    guess: Guess = Guess("")
     """What was inferred about it."""
 
 
@@ -122,7 +121,7 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
     if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(surveys, job)
-    return [found._replace(source=_with_linked_fingerprint(found.source)) for found in surveys]
+    return [Survey(_with_linked_fingerprint(source), parts, rest) for source, parts, rest in surveys]
 
 
 def _shared_pattern(outlines: Sequence[Survey], reading: Reading) -> str | None:
@@ -198,7 +197,7 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
         source, earlier, _ = surveys[index]
         earlier += parts
         linked_files = _in_order([*linked, *source.linked_files])
-        surveys[index] = Survey(replace(source, linked_files=linked_files), earlier, [])
+        surveys[index] = Survey(source._replace(linked_files=linked_files), earlier, [])
     return surveys
 
 
@@ -356,4 +355,4 @@ def _with_linked_fingerprint(source: Source) -> Source:
         f"{own.stamp}:{linked.stamp}",
         own.dates + linked.dates,
     )
-    return replace(source, fingerprint=both)
+    return source._replace(fingerprint=both)

@@ -7,7 +7,6 @@ import errno
 import itertools
 import os
 import stat
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +29,10 @@ _SCAN_BYTES = 1 << 20
 class LocalPath(Location):
     # Text, since a Zarr store makes one for each chunk and `Path` costs more than a small read.
     text: str
+    is_local = True
+
+    def __reduce__(self) -> tuple[type[LocalPath], tuple[str]]:
+        return LocalPath, (self.text,)
 
     def __str__(self) -> str:
         return self.text
@@ -107,10 +110,15 @@ def _check_link(link: Path) -> None:
 class OpenFile(Blob):
     """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
 
+    descriptor = -1
+
     def __init__(self, path: PathLike) -> None:
         # Without O_NONBLOCK a named pipe would wait for a writer.
         self._path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self.descriptor)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
     @property
     def size(self) -> int:

@@ -128,6 +128,10 @@ class Location(ABC):
         return None
 
     @property
+    def is_local(self) -> bool:
+        return self.local is not None
+
+    @property
     def name(self) -> str:
         return PurePosixPath(str(self)).name
 

@@ -26,7 +26,7 @@ _ANONYMOUS = ContextVar("anonymous", default=False)
 
 def is_url(path: object) -> bool:
     return (
-        path.local is None if isinstance(path, Location) else isinstance(path, str) and bool(_URL.match(path))
+        not path.is_local if isinstance(path, Location) else isinstance(path, str) and bool(_URL.match(path))
     )
 
 

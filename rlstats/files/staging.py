@@ -23,7 +23,7 @@ from rlstats.files.locks import UNSUPPORTED, Lock, warn_unless_enforced
 
 SUFFIX = ".rlstats-partial"
 _NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
-_MOST_SINGLE_FLUSHES = 1000
+_MOST_SINGLE_FLUSHES = 100
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ WAITING_THREADS = 32
 
 
 def threads_for(*places: Location) -> int:
-    return WAITING_THREADS if any(place.local is None for place in places) else 1
+    return 1 if all(place.is_local for place in places) else WAITING_THREADS
 
 
 def side_by_side(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_THREADS) -> list[R]:

@@ -49,7 +49,7 @@ def kind_of(location: Location, *, required: bool) -> str | None:
     with io_errors(f"read {location}"):
         if location.is_folder():
             return recognize(Specimen(location, dict(location.entries()).keys()))
-        is_distant_media = location.local is None and name.endswith(_MEDIA_SUFFIXES)
+        is_distant_media = not location.is_local and name.endswith(_MEDIA_SUFFIXES)
         if not required and (is_distant_media or not is_file(location)):
             return None
         specimen = _examine_file(location)
@@ -81,7 +81,7 @@ def is_file(location: Location) -> bool:
 
 def _examine_file(location: Location) -> Specimen:
     blob = location.open()
-    head = blob.read(0, min(_HEAD_BYTES, blob.size)).tobytes()
+    head = blob.read_up_to(0, _HEAD_BYTES)
     if not location.name.lower().endswith(_MEDIA_SUFFIXES):
         refuse_lfs_pointer(head, location)
     names = _archived_names(location, blob) if head.startswith(b"PK\x03\x04") else set()

@@ -7,10 +7,12 @@ output of the same kind is, and nothing is added that would be read as data.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import stat
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -128,15 +130,14 @@ class GuardedOutput:
             return self.is_earlier(copy)
 
     def _harm(self, path: Path) -> str | None:
-        above = {_identity(folder): folder for folder in _route(path.parent) if folder.exists()}
-        for source in _local(self.sealed):
-            if source.is_dir() and _identity(source) in above:
-                return f"lies inside the input {source}. Choose an output outside it."
-        own, inputs = _identity(path), _local(self.inputs)
-        for source in inputs if own else ():
-            if own in map(_identity, _route(source) if path.is_dir() else [source]):
-                return f"is, or holds, the input {source}. An input is never replaced: choose another output."
-        home = next((source for source in inputs if source.is_dir() and _identity(source) in above), None)
+        above = {_identity(_status(folder)): folder for folder in _route(path.parent) if folder.exists()}
+        sealed = _local(self.sealed)
+        inputs = sealed if self.inputs is self.sealed else _local(self.inputs)
+        if home := _folder_among(sealed, above):
+            return f"lies inside the input {home}. Choose an output outside it."
+        if source := _held_by(path, inputs):
+            return f"is, or holds, the input {source}. An input is never replaced: choose another output."
+        home = _folder_among(inputs, above)
         replaces, is_zarr_file = os.path.lexists(path) and not path.is_dir(), _ZARR_FILE.fullmatch(path.name)
         stores = {folder: _format_of(folder) for folder in above.values() if home or replaces or is_zarr_file}
         store, kind = next(((folder, kind) for folder, kind in stores.items() if kind), (None, None))
@@ -175,8 +176,29 @@ def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
     return lambda path: path.is_file() and path.suffix.lower() in suffixes
 
 
-def _local(places: Iterable[PathLike | Location]) -> list[Path]:
-    return [path for place in dict.fromkeys(places) if not is_url(place) and (path := locate(place).local)]
+def _local(places: Iterable[PathLike | Location]) -> dict[str, os.stat_result | None]:
+    """As text, since there may be a great many, and a `Path` costs more than a look at the file."""
+    return {(path := str(locate(place))): _status(path) for place in places if not is_url(place)}
+
+
+def _folder_among(inputs: Mapping[str, os.stat_result | None], identities: Container[object]) -> str | None:
+    folders = ((path, status) for path, status in inputs.items() if status and stat.S_ISDIR(status.st_mode))
+    return next((path for path, status in folders if _identity(status) in identities), None)
+
+
+def _held_by(path: Path, inputs: Mapping[str, os.stat_result | None]) -> str | None:
+    """The first input that it is, or lies above."""
+    own, is_folder = _identity(_status(path)), path.is_dir()
+    is_on_route = functools.cache(lambda place: own in map(_identity, map(_status, _route(Path(place)))))
+    for source, status in inputs.items() if own else ():
+        if own == _identity(status):
+            return source
+        if is_folder:
+            # Files in one folder share their route, but for those that are links.
+            is_plain = status and stat.S_ISREG(status.st_mode) and not os.path.islink(source)
+            if is_on_route(os.path.dirname(source) if is_plain else source):
+                return source
+    return None
 
 
 def _route(path: Path) -> list[Path]:
@@ -188,12 +210,15 @@ def _route(path: Path) -> list[Path]:
     ]
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _status(path: PathLike) -> os.stat_result | None:
     try:
-        status = path.stat()
+        return os.stat(path)
     except OSError:
         return None
-    return status.st_dev, status.st_ino
+
+
+def _identity(status: os.stat_result | None) -> tuple[int, int] | None:
+    return (status.st_dev, status.st_ino) if status else None
 
 
 def _format_of(folder: Path) -> str | None:

@@ -85,12 +85,12 @@ def recognize(specimen: Specimen) -> str | None:
     return next((row.name for row in FORMATS.values() if row.sniff(specimen)), None)
 
 
-_imported = functools.cache(resolve_name)
+imported = functools.cache(resolve_name)
 
 
 def open_store(location: Location, kind: str) -> Store:
     with io_errors(f"read {location}"):
-        store: Store = _imported(FORMATS[kind].reader)(location)
+        store: Store = imported(FORMATS[kind].reader)(location)
     return store
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.storage.hdf5.catalog import decode, encode
 from rlstats.storage.hdf5.sources import H5_ERRORS
+from rlstats.storage.writing.base import JsonValue
 
 UNCOPYABLE = (*H5_ERRORS, TypeError)
 
@@ -116,6 +117,6 @@ def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
                 value = (
                     np.array(value, np.float64) if np.array(value).dtype.kind == "f" else json.dumps(value)
                 )
-            node.attrs[name] = value
+            node.attrs[name] = value.text if isinstance(value, JsonValue) else value
         except (TypeError, ValueError, OverflowError):
             node.attrs[name] = json.dumps(value)

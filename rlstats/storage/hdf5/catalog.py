@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import math
 import os
@@ -60,6 +59,8 @@ class Opened(Protocol):
     def blob(self) -> Blob: ...
 
     @property
+    def is_quiet(self) -> bool: ...
+    @property
     def file(self) -> h5py.File:
         """Opened on first use."""
 
@@ -71,7 +72,7 @@ class Catalog:
         self._opened, self.location, self.linked_files = opened, opened.location, opened.linked_files
         self._is_distant = not isinstance(opened.blob, OpenFile)
         headers = Headers(opened.blob)
-        self._root = headers.root() if _has_no_writer(opened.blob) else None
+        self._root = headers.root() if opened.is_quiet else None
         # Some HDF5 versions report offsets short by the user block.
         self._raw_access = self.is_classic or not opened.file.userblock_size
         usual = self.is_classic or (
@@ -265,18 +266,6 @@ class Catalog:
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
-
-
-def _has_no_writer(blob: Blob) -> bool:
-    """By the tests that the library makes when it opens a file. If in doubt, it is left to make them."""
-    if not isinstance(blob, OpenFile):
-        return False
-    try:
-        fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
-        return not h5f.get_obj_count(types=h5f.OBJ_FILE)  # This program may be writing it without a lock.
-    except H5_ERRORS:
-        return False
 
 
 def _element(kind: Any) -> _Element:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import errno
+import fcntl
 import functools
 import os
 import weakref
@@ -12,7 +13,8 @@ from typing import Any
 import h5py
 
 from rlstats.errors import RlstatsError, explain_os_error, log
-from rlstats.files.location import Location
+from rlstats.files.local import OpenFile
+from rlstats.files.location import Blob, Location
 from rlstats.files.locks import UNSUPPORTED
 
 _READ_THROUGH_PYTHON: weakref.WeakSet[h5py.File] = weakref.WeakSet()
@@ -63,6 +65,21 @@ def _open(source: Any) -> h5py.File:
         elif "locking flag values don't match" not in str(error):  # This process has it open without a lock.
             raise
     return opener(locking=False)
+
+
+def has_no_writer(blob: Blob) -> bool:
+    """By the tests that the library makes when it opens a file. If in doubt, it is left to make them."""
+    if not isinstance(blob, OpenFile):
+        return False
+    try:
+        fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
+        # This program may be writing it without a lock.
+        return not any(
+            file.get_intent() & h5py.h5f.ACC_RDWR for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
+        )
+    except (OSError, RuntimeError, ValueError):
+        return False
 
 
 @functools.cache

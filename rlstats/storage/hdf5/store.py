@@ -7,8 +7,8 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import cachetools
 import h5py
@@ -25,11 +25,14 @@ from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.hdf5.catalog import Catalog, decode, encode
 from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks, is_listed_rightly, portions
 from rlstats.storage.hdf5.filters import load_plugins
-from rlstats.storage.hdf5.opening import open_hdf5
+from rlstats.storage.hdf5.opening import has_no_writer, open_hdf5
 from rlstats.storage.hdf5.scouting import DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ, IndexFollower, scout
+from rlstats.storage.hdf5.skeleton import Skeleton, known_skeleton, learn_skeleton
 from rlstats.storage.hdf5.sources import H5_ERRORS
 
+T = TypeVar("T")
 _REMEMBERED = 64
+_FAULTS = (*H5_ERRORS, SystemError)
 
 
 class Hdf5Store(Store):
@@ -38,14 +41,39 @@ class Hdf5Store(Store):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self._lock = threading.RLock()
+        self._blob: Blob | None = None
         self._file: h5py.File | None = None
         self._catalog: Catalog | None = None
-        self._datasets: cachetools.LRUCache[str, h5py.Dataset] = cachetools.LRUCache(_REMEMBERED)
-        self._tables: cachetools.LRUCache[str, NDArray[np.int64]] = cachetools.LRUCache(_REMEMBERED)
+        self._is_quiet: bool | None = None
+        self._skeleton: Skeleton | None = None
 
     @functools.cached_property
+    def _datasets(self) -> cachetools.LRUCache[str, h5py.Dataset]:
+        return cachetools.LRUCache(_REMEMBERED)
+
+    @functools.cached_property
+    def _tables(self) -> cachetools.LRUCache[str, NDArray[np.int64]]:
+        return cachetools.LRUCache(_REMEMBERED)
+
+    @property
     def blob(self) -> Blob:
-        return self.location.open()
+        if self._blob is None:  # `cached_property` would have one lock for all stores.
+            with self._lock:
+                self._blob = self._blob or self.location.open()
+        return self._blob
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is a local file that nothing writes to, and so may be read without the library."""
+        if self._is_quiet is None:
+            self._is_quiet = has_no_writer(self.blob)
+            self._skeleton = known_skeleton(self.blob) if self._is_quiet else None
+        return self._is_quiet
+
+    @property
+    def skeleton(self) -> Skeleton | None:
+        """Known once this file, or one like it, has been listed whole."""
+        return self._skeleton if self.is_quiet else None
 
     @property
     def file(self) -> h5py.File:
@@ -91,8 +119,29 @@ class Hdf5Store(Store):
             return self._catalog
 
     def members(self, group: str = "") -> list[str]:
-        with self._lock, self._structure():
-            names = self.catalog.names(encode(group))
+        return list(self._answer(Hdf5Store._members, group))
+
+    def arrays(self, path: str = "") -> list[Array]:
+        return list(self._answer(Hdf5Store._arrays, path))
+
+    def attributes(self, path: str = "") -> dict[str, Any]:
+        return dict(self._answer(Hdf5Store._attributes, path))
+
+    def _answer(self, question: Callable[[Hdf5Store, str], T], path: str) -> T:
+        with self._lock:
+            try:
+                skeleton = self.skeleton
+                if skeleton and (question, path) in skeleton.answers:
+                    return cast("T", skeleton.answers[question, path])
+                answer = question(self, path)
+            except _FAULTS as error:
+                self._blame_structure(error)
+            if self._skeleton:
+                self._skeleton.answers[question, path] = answer
+            return answer
+
+    def _members(self, group: str) -> list[str]:
+        names = self.catalog.names(encode(group))
         if names is None:
             names = []
             try:
@@ -100,38 +149,32 @@ class Hdf5Store(Store):
             except KeyError:
                 return []
             if isinstance(node, h5py.h5g.GroupID):
-                with self._structure():
-                    node.links.iterate(names.append)
+                node.links.iterate(names.append)
         return sorted(map(decode, names))
 
-    def arrays(self, path: str = "") -> list[Array]:
-        with self._lock, self._structure():
-            return self.catalog.arrays(path)
+    def _arrays(self, path: str) -> list[Array]:
+        arrays = self.catalog.arrays(path)
+        if not (path or self._skeleton or self.linked_files) and self._is_quiet:
+            self._skeleton = learn_skeleton(self.blob, arrays)
+        return arrays
 
-    @contextlib.contextmanager
-    def _structure(self) -> Iterator[None]:
-        try:
-            yield
-        except RlstatsError:
-            raise
-        except (*H5_ERRORS, SystemError) as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
-                raise error.__cause__ from None
-            raise RlstatsError(
-                f"{self.location} is damaged ({error}). Restore it from a good copy."
-            ) from error
-
-    def attributes(self, path: str = "") -> dict[str, Any]:
+    def _attributes(self, path: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        with self._lock, self._structure():
-            if (group := self.catalog.links(encode(path))) and not group[0].has_attributes:
-                return {}
-            attributes = self.file[encode(path) or b"/"].attrs
-            for name in attributes:
-                with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
-                    found[name] = attributes[name]
+        if (group := self.catalog.links(encode(path))) and not group[0].has_attributes:
+            return {}
+        attributes = self.file[encode(path) or b"/"].attrs
+        for name in attributes:
+            with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
+                found[name] = attributes[name]
         self.location.raise_failure()
         return found
+
+    def _blame_structure(self, error: Exception) -> NoReturn:
+        if isinstance(error, RlstatsError):
+            raise error
+        if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
+            raise error.__cause__ from None
+        raise RlstatsError(f"{self.location} is damaged ({error}). Restore it from a good copy.") from error
 
     def read_whole(self, array: Array) -> NDArray[Any]:
         spec = self._readable(array)
@@ -258,8 +301,10 @@ class Hdf5Store(Store):
             return np.frombuffer(array.address, np.int64).reshape(-1, 4)
         with self._lock:
             if array.path not in self._tables:
-                with self._structure():
+                try:
                     self._tables[array.path] = chunk_table(self._dataset(array).id.chunk_iter, array.spec)
+                except _FAULTS as error:
+                    self._blame_structure(error)
             return self._tables[array.path]
 
     def _library_read(self, array: Array, box: Box) -> NDArray[Any]:
@@ -276,9 +321,9 @@ class Hdf5Store(Store):
 
     def close(self) -> None:
         with self._lock:
-            self._datasets.clear()
-            self._catalog, file, self._file = None, self._file, None
+            self._catalog, self._is_quiet, file, self._file = None, None, self._file, None
             if file is not None:
+                self._datasets.clear()
                 file.close()
 
     def _dataset(self, array: Array) -> h5py.Dataset:

@@ -25,7 +25,8 @@ from h5py import h5f, h5o, h5p
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
+from rlstats.files.local import OpenFile
+from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.base import Array, Store, piece_shape
 from rlstats.storage.hdf5 import rebuild as hdf5_rebuild
 from rlstats.storage.hdf5 import slots as hdf5_slots
@@ -33,6 +34,7 @@ from rlstats.storage.hdf5.attributes import set_attributes
 from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks
 from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
+from rlstats.storage.hdf5.skeleton import MOST_ARRAYS, Skeleton
 from rlstats.storage.hdf5.slots import Slot
 from rlstats.storage.hdf5.sources import H5_ERRORS
 from rlstats.storage.hdf5.store import Hdf5Store
@@ -87,7 +89,8 @@ class Hdf5Writer(Writer):
         self.needed += 2 * max(min(encoded, self._size), encoded // BEST_RATIO)
 
     def _plan_copy(self, store: Hdf5Store, order: Order) -> None:
-        everything = [*order.known, *_beyond(store, order.known)]
+        is_small = len(order.known) <= MOST_ARRAYS and self._size <= COPY_BYTES
+        everything = store.arrays() if is_small else [*order.known, *_beyond(store, order.known)]
         arrays = [*order.arrays, *self._stored_elsewhere(store, everything, order)]
         self.outputs = [_output(new, self._slot(store, new, order.compression)) for new in arrays]
         replaced = [output for output in self.outputs if output.array.path == output.array.like.path]
@@ -114,7 +117,8 @@ class Hdf5Writer(Writer):
                 self.outputs.append(_output(new, self._slot(store, new, None)))
             return
         at = 0
-        for start, stop in [*_extents(store, replaced), (self._size, self._size)]:
+        skipped = _extents(store, replaced) if self._size > _LEAST_SKIP_BYTES else []
+        for start, stop in [*skipped, (self._size, self._size)]:
             self.copies += copies_of(store.location, str(self.destination), at, start) if at < start else []
             at = stop
 
@@ -184,6 +188,26 @@ class Hdf5Writer(Writer):
             yield start, write_at(descriptor, start, padded(values, slot.chunks or values.shape, slot.dtype))
 
     def assemble(self, store: Store, batches: int, edits: Edits, unflushed: Unflushed) -> list[str]:
+        # The library would do to a clone what it did to that of the last file with the same skeleton.
+        only_edits = (
+            self._is_clone and not batches and all(o.array.path == o.array.like.path for o in self.outputs)
+        )
+        skeleton = store.skeleton if only_edits and isinstance(store, Hdf5Store) else None
+        former, edited = skeleton.answers.get(Hdf5Writer, (None, None)) if skeleton else (None, None)
+        if edited and former is edits:
+            with opened(self.destination, unflushed) as descriptor:
+                os.ftruncate(descriptor, edited.size)
+                for at, bone in edited.bones:
+                    write_at(descriptor, at, bone)
+            return []
+        notes = self._assemble_by_library(store, batches, edits, unflushed)
+        if skeleton:
+            skeleton.answers[Hdf5Writer] = edits, Skeleton.of(OpenFile(self.destination), skeleton.holes)
+        return notes
+
+    def _assemble_by_library(
+        self, store: Store, batches: int, edits: Edits, unflushed: Unflushed
+    ) -> list[str]:
         with opened(self.destination, unflushed, afresh=not self._is_clone) as descriptor:
             os.ftruncate(descriptor, self._size if self._is_clone else 0)
         with _reported(store), contextlib.closing(self._open_output(store)) as file:

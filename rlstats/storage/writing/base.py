@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import math
 import re
 from abc import ABC, abstractmethod
@@ -23,6 +25,14 @@ BEST_RATIO = 1000
 
 Edits = Mapping[str, Mapping[str, Any]]
 """New attribute values by the path of their owner. None removes one."""
+
+
+class JsonValue(dict[str, Any]):
+    """An attribute that many stores get. Where it has to be text, that is made once."""
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(self)
 
 
 class Compression(NamedTuple):
@@ -83,7 +93,7 @@ class Output(NamedTuple):
 
     @property
     def units(self) -> int:
-        return math.prod(-(-n // side) for n, side in zip(self.shape, self.unit, strict=True))
+        return math.prod([-(-n // side) for n, side in zip(self.shape, self.unit, strict=True)])
 
     def box(self, number: int) -> Box:
         sides = []
