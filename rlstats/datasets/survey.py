@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -161,25 +162,23 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
         parts = layout.parts(store)
         if store.is_distant and options.fingerprints:
             fetch_whole_if_wanted(store, layout, parts, options.reading.keys)
-        now = parts if len(_batches(parts, PARTS_AT_ONCE)) < 2 else []
+        is_small = len(parts) < 2 or (len(parts) <= PARTS_AT_ONCE and len(_batches(parts)) < 2)
+        now = parts if is_small else []
         listed = _list_parts(store, layout, now)
         if len(listed) == 1:
             guess = layouts.refine(store, fields_of(listed[0]), guess, options.reading)
-        surveyed = [_split_part(store, guess, options.reading, part) for part in listed]
+        surveyed = _split_parts(store, guess, options.reading, listed)
         linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
         source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess)
     return Survey(source, surveyed, parts[len(now) :])
 
 
 def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) -> list[Survey]:
-    # Few batches, since each opens its store anew and learns its kinds of array again.
-    size = max(
-        PARTS_AT_ONCE, min(5 * PARTS_AT_ONCE, sum(len(s.postponed) for s in surveys) // (4 * job.team.size))
-    )
     batches = [
         (index, found.source, batch)
         for index, found in enumerate(surveys)
-        for batch in _batches(found.postponed, size)
+        if found.postponed
+        for batch in _batches(found.postponed)
     ]
     results = []
     # Listing RLDS reads all of it. Processes report nothing until they end, so they go in rounds.
@@ -188,9 +187,13 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
     for first in range(0, len(batches), stride):
         if tell:
             tell("verify", sum(costs[:first]), sum(costs))
-        results += job.map_in_processes(
-            functools.partial(_survey_batch, options), batches[first : first + stride], 2
-        )
+        held: dict[int, Store] = {}
+        try:
+            work = functools.partial(_survey_batch, options, held)
+            results += job.map_in_processes(work, batches[first : first + stride], 2)
+        finally:
+            for store in held.values():
+                store.close()
     if tell:
         tell("verify", sum(costs), sum(costs))
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):
@@ -202,15 +205,19 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
 
 
 def _survey_batch(
-    options: SurveyOptions, batch: tuple[int, Source, list[Part]]
+    options: SurveyOptions, held: dict[int, Store], batch: tuple[int, Source, list[Part]]
 ) -> tuple[list[PartSurvey], set[Location]]:
-    _, source, parts = batch
-    with _opened(source.location, source.kind) as store:
-        layout = layouts.named(source.layout, source.guess.pattern)
-        listed = _list_parts(store, layout, parts)
-        return [
-            _split_part(store, source.guess, options.reading, part) for part in listed
-        ], store.linked_files
+    """Each thread's store is `held` for its next batch, since opening it means listing its episodes."""
+    (_, source, parts), thread = batch, threading.get_ident()
+    with io_errors(f"read {source.location}"):
+        if thread in held and held[thread].location != source.location:
+            held.pop(thread).close()
+        store = held.get(thread) or held.setdefault(thread, open_store(source.location, source.kind))
+        try:
+            listed = _list_parts(store, layouts.named(source.layout, source.guess.pattern), parts)
+            return _split_parts(store, source.guess, options.reading, listed), store.linked_files
+        finally:
+            source.location.raise_failure()
 
 
 def _list_parts(store: Store, layout: Layout, parts: list[Part]) -> list[PartSurvey]:
@@ -234,22 +241,27 @@ def _list_part(store: Store, layout: Layout, part: Part) -> PartSurvey:
     return PartSurvey(part.name, names, arrays, 0)
 
 
-def _split_part(store: Store, guess: Guess, reading: Reading, part: PartSurvey) -> PartSurvey:
-    layout, rule = layouts.named(guess.layout), reading.episode_ends or guess.rule
-    rule = None if rule == BEFORE_LAST else rule  # That takes views, which `arranged` makes.
+def _split_parts(store: Store, guess: Guess, reading: Reading, parts: list[PartSurvey]) -> list[PartSurvey]:
+    layout, given = layouts.named(guess.layout), reading.episode_ends or guess.rule
+    given = None if given == BEFORE_LAST else given  # That takes views, which `arranged` makes.
     if layout in (EPISODE_AXIS, STEP_FILES) or any(one.weight == "ambiguous" for one in guess.assumptions):
-        return part._replace(steps=1)  # Its steps are known only once the dataset is assembled.
-    rule = rule or (layout.rule and layout.rule(fields_of(part)))
-    steps = guess.steps or _count_steps(store, layout, rule, reading.roles, part)
-    part = part._replace(steps=steps, rule=rule)
-    if rule is None or steps > STEPS_AT_ONCE:
-        return part
-    if any(one.stops(reading) for one in guess.assumptions):
-        return part._replace(rule=None)
-    return _closed(part, marked_ends(store, fields_of(part), rule, steps, range(steps)))
+        return [part._replace(steps=1) for part in parts]  # Known only once the dataset is assembled.
+
+    def split(part: PartSurvey) -> PartSurvey:
+        rule = given or (layout.rule and layout.rule(fields_of(part)))
+        steps = guess.steps or _count_steps(store, layout, rule, reading.roles, part)
+        part = PartSurvey(part.name, part.fields, part.arrays, steps, rule)
+        if rule is None or steps > STEPS_AT_ONCE:
+            return part
+        if any(one.stops(reading) for one in guess.assumptions):
+            return part._replace(rule=None)
+        return _closed(part, marked_ends(store, fields_of(part), rule, steps, range(steps)))
+
+    return list(map(split, parts))
 
 
-def _batches(parts: list[Part], most: int) -> list[list[Part]]:
+def _batches(parts: list[Part]) -> list[list[Part]]:
+    most = PARTS_AT_ONCE
     weights = itertools.accumulate(max(1.0, most * part.cost / _BYTES_AT_ONCE) for part in parts)
     numbered = zip(weights, parts, strict=True)
     return [
@@ -266,14 +278,12 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _count_steps(store: Store, layout: Layout, rule: str | None, given: GivenRoles, part: PartSurvey) -> int:
     """Observations may have a row more than there are steps, so they are asked last."""
-    stepping, others = (
-        [part.arrays[i].spec.shape[0] for i in witnesses if part.arrays[i].spec.shape]
-        for witnesses in _witnesses(layout.name, rule, given, part.fields)
-    )
-    if stepping:
+    first, last = _witnesses(layout.name, rule, given, part.fields)
+    if stepping := [shape[0] for i in first if (shape := part.arrays[i].spec.shape)]:
         return stepping[0] if stepping.count(stepping[0]) == len(stepping) else usual_length(stepping)
     if rule and (steps := steps_implied(store, fields_of(part), rule)):
         return steps
+    others = [shape[0] for i in last if (shape := part.arrays[i].spec.shape)]
     if layout.inferred and others:
         return max(others) - (max(others) - 1 in others)
     return usual_length(others or [0])

@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlstats.parallel.launch import without_launcher
 
@@ -25,46 +25,71 @@ _CHILD = """
 import gc, os, pickle, sys
 gc.disable()
 sys.path[:] = pickle.load(sys.stdin.buffer)
-work, items = pickle.load(sys.stdin.buffer)
-pickle.dump([work(item) for item in items], sys.stdout.buffer, 5)
+work, shares, tickets = pickle.load(sys.stdin.buffer)
+taken = (ticket[0] for ticket in iter(lambda: os.read(tickets, 1), b""))
+pickle.dump({n: [work(item) for item in pickle.loads(shares[n])] for n in taken}, sys.stdout.buffer, 5)
 sys.stdout.flush()
 os._exit(0)
 """
+_MOST_SHARES = 256
 
 
 def map_in_processes(
     work: Callable[[T], R], items: Sequence[T], count: int, between: Callable[[], object]
 ) -> list[R]:
-    """This process takes the first of `count` shares, and calls `between` after each of its items."""
-    shares = [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
-    results: list[R] = []
+    """This process is one of `count`, and calls `between` after each of its items.
+
+    Each takes the next share by reading its number from a pipe, so nobody waits for a child to start.
+    """
+
+    def do(share: Sequence[T]) -> list[R]:
+        return [(work(item), between())[0] for item in share]
+
+    if count < 2:
+        return do(items)
+    total = min(len(items), _MOST_SHARES)
+    shares = [items[len(items) * i // total : len(items) * (i + 1) // total] for i in range(total)]
+    done: dict[int, list[R]] = {}
+    failures: dict[int, Exception] = {}
     with contextlib.ExitStack() as stack:
-        children = [None, *(_start(stack, work, share) for share in shares[1:])]
-        for share, child in zip(shares, children, strict=True):
-            answer = _answer(child, between) if child else None
-            if answer:
-                results += pickle.loads(answer)
-                continue
-            # Also the share of a child that failed: doing it here raises its error in the usual way.
-            for item in share:
-                results.append(work(item))
-                between()
+        tickets, inlet = os.pipe()
+        stack.callback(os.close, tickets)
+        with open(inlet, "wb") as pipe:
+            pipe.write(bytes(range(total)))
+        order = pickle.dumps(sys.path) + pickle.dumps((work, [*map(pickle.dumps, shares)], tickets))
+        children = [_start(stack, order, tickets) for _ in range(count - 1)]
+        while ticket := os.read(tickets, 1):
+            try:
+                done[ticket[0]] = do(shares[ticket[0]])
+            except Exception as error:  # An earlier share may fail too, and its error comes first.
+                failures[ticket[0]] = error
+                os.read(tickets, total)
+        for child in filter(None, children):
+            if any(number not in done for number in range(min(failures, default=total))):
+                done |= _answer(child, between)
+    results: list[R] = []
+    for number, share in enumerate(shares):
+        if number in failures:
+            raise failures[number]
+        # The shares of a child that failed are missing. Doing them here raises its error in the usual way.
+        results += done[number] if number in done else do(share)
     return results
 
 
-def _start(stack: contextlib.ExitStack, work: object, share: object) -> subprocess.Popen[bytes] | None:
+def _start(stack: contextlib.ExitStack, order: bytes, tickets: int) -> subprocess.Popen[bytes] | None:
     import subprocess
     import tempfile
 
     try:
         # Through a file, since a pipe would hold this process up until the child had started.
-        with tempfile.TemporaryFile() as order:
-            order.write(pickle.dumps(sys.path) + pickle.dumps((work, share)))
-            order.seek(0)
+        with tempfile.TemporaryFile() as file:
+            file.write(order)
+            file.seek(0)
             environment = without_launcher(os.environ) | {"OPENBLAS_NUM_THREADS": "1"}
             child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _CHILD],
-                stdin=order,
+                stdin=file,
+                pass_fds=[tickets],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=environment,
@@ -76,7 +101,7 @@ def _start(stack: contextlib.ExitStack, work: object, share: object) -> subproce
     return child
 
 
-def _answer(child: subprocess.Popen[bytes], between: Callable[[], object]) -> bytes | None:
+def _answer(child: subprocess.Popen[bytes], between: Callable[[], object]) -> dict[int, Any]:
     import subprocess
 
     while True:
@@ -85,4 +110,4 @@ def _answer(child: subprocess.Popen[bytes], between: Callable[[], object]) -> by
         except subprocess.TimeoutExpired:
             between()
         else:
-            return None if child.returncode else output
+            return {} if child.returncode else dict(pickle.loads(output))

@@ -48,7 +48,7 @@ def path_within(part: str, path: str) -> str:
     return path[len(part) :].lstrip("/") or "data"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     name: str
     matches: Callable[[Store, list[str]], bool]

@@ -13,6 +13,7 @@ from rlstats.storage.discovery import natural_key
 
 DIGITS, ANY_NUMBER = "[0-9]+", "[0-9][^/]*?"
 _DEEPEST_FIELD = 4
+_DIGIT = re.compile("[0-9]")
 
 
 class EpisodePattern:
@@ -44,7 +45,7 @@ class EpisodePattern:
         self._start = re.compile(f"{expression}(?:/(?P<rest>.+))?", re.I)
 
     def _episode(self, match: re.Match[str]) -> str:
-        return "/".join(map(match.group, self._naming))
+        return "/".join(match.group(*self._naming)) if len(self._naming) > 1 else match["episode"]
 
     def read(self, path: str) -> tuple[str, str] | None:
         """The episode and the field of an array."""
@@ -82,16 +83,16 @@ class EpisodePattern:
                     strays.append(path)
 
         visit(self._container, store.members(self._container))
-        unnumbered = [name for name in paths if not re.search("[0-9]", name)]
+        unnumbered = [name for name in paths if not _DIGIT.search(name)]
         for name in unnumbered if 2 * len(unnumbered) < len(paths) else ():
             strays += paths.pop(name)
         return paths, strays
 
     def has_groups(self, store: Store, names: list[str]) -> bool:
         """Whether an episode of this name is there, and is a group."""
-        if self._container:
-            names = [f"{self._container}/{name}" for name in store.members(self._container)]
-        first = next(filter(self._whole.fullmatch, names), None)
+        container = self._container
+        paths = (f"{container}/{name}" for name in store.members(container)) if container else names
+        first = next(filter(self._whole.fullmatch, paths), None)
         return first is not None and [a.path for a in store.arrays(first) if not a.spec.problem] != [first]
 
 

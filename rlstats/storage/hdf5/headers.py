@@ -11,6 +11,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
+from rlstats.files.local import OpenFile
 from rlstats.files.location import Blob
 
 _LAYOUT, _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE = 8, 12, 16, 17
@@ -21,9 +22,14 @@ _SOFT_LINK, _SHARED, _UNDEFINED = 2, 2, 2**64 - 1
 _MAX_READ, _MAX_MEMBERS, MAX_REMEMBERED = 64 << 20, 4_000_000, 1 << 14
 # h5py puts a small group's header, index and names side by side, and this takes them in one read.
 _WINDOW = 1536
+# In a large file they lie in a few blocks that fill side by side. On a local disk those are kept, in pages.
+_PAGE, _PAGES_KEPT = 4096, 64
+# How the header of a group begins if it says nothing but where its index and its names are.
+_BARE_GROUP = struct.pack("<BxHII4xHH4x", 1, 1, 1, 24, 17, 16)
 _SUPERBLOCK = struct.Struct("<9s4x2s9xQ8xQQ8xQ")
 _PREFIX, _MESSAGE = struct.Struct("<BxHxxxxI"), struct.Struct("<HHB")
 _NODE, _SYMBOL, _PAIR = struct.Struct("<4sBBH"), struct.Struct("<QQI20x"), struct.Struct("<QQ")
+_TREE = struct.Struct("<4sBBH24xQ")
 _HEAP, _ADDRESS = struct.Struct("<4s4xQ8xQ"), struct.Struct("<Q")
 _FAILURES = (KeyError, ValueError, OverflowError, OSError, struct.error)
 # Most headers are an earlier one but for an address. By how they begin, where that address has been found;
@@ -57,6 +63,8 @@ class Headers:
 
     def __init__(self, file: Blob) -> None:
         self._file, self._window, self._window_at = file, b"", 0
+        self._page = _PAGE if isinstance(file, OpenFile) else 1
+        self._pages: dict[int, bytes] = {}
 
     def root(self) -> int | None:
         """The root's address, if the file is a whole one of the classic kind."""
@@ -69,11 +77,17 @@ class Headers:
 
     def read(self, address: int) -> Links | Stored | None:
         try:
-            version, count, size = _PREFIX.unpack_from(self._bytes(address, 16))
+            window, start = self._reach(address, 40)
+            head = window[start : start + 24]
+            if head == _BARE_GROUP:
+                return Links(self._members(*_PAIR.unpack_from(window, start + 24)), False)
+            version, count, size = _PREFIX.unpack_from(head)
             if version != 1:
                 return None
-            header = self._bytes(address, 16 + size)
-            for at in _ADDRESS_PLACES.get(header[:24], ()):
+            header = window[start : start + 16 + size]
+            if len(header) < 16 + size:
+                header = self._bytes(address, 16 + size)
+            for at in _ADDRESS_PLACES.get(head, ()):
                 if kind := _SEEN.get((header[:at], header[at + 8 :])):
                     data = int.from_bytes(header[at : at + 8], "little")
                     return None if data == _UNDEFINED else Stored(kind, data)
@@ -93,14 +107,28 @@ class Headers:
         except _FAILURES:
             return None
 
-    def _bytes(self, address: int, size: int) -> bytes:
+    def _reach(self, address: int, size: int) -> tuple[bytes, int]:
+        """A window that holds these bytes, and where in it they begin."""
         at = address - self._window_at
         if at < 0 or at + size > len(self._window):
-            self._window = self._file.read_up_to(address, max(min(size, _MAX_READ), _WINDOW))
-            self._window_at, at = address, 0
-            if len(self._window) < size:
-                raise ValueError
-        return self._window[at : at + size]
+            at = address % self._page
+            start = self._window_at = address - at
+            self._window = self._pages.get(start, b"")
+            if len(self._window) < at + size:
+                self._window = self._file.read_up_to(
+                    start, self._page - 1 + max(min(size, _MAX_READ), _WINDOW)
+                )
+                if len(self._window) < at + size:
+                    raise ValueError
+                if len(self._pages) >= _PAGES_KEPT:
+                    self._pages.clear()
+                if size <= _WINDOW:
+                    self._pages[start] = self._window
+        return self._window, at
+
+    def _bytes(self, address: int, size: int) -> bytes:
+        window, at = self._reach(address, size)
+        return window[at : at + size]
 
     def _parse(self, header: bytes, remaining: int) -> Links | Stored | None:
         blocks, layout_at, has_attributes = [header[16:]], 0, False
@@ -136,12 +164,13 @@ class Headers:
 
     def _members(self, tree: int, heap: int) -> list[tuple[bytes, int | None]]:
         leaves = self._leaves(tree)
-        signature, size, names_at = _HEAP.unpack(self._bytes(heap, _HEAP.size))
+        signature, size, names_at = _HEAP.unpack_from(*self._reach(heap, _HEAP.size))
         if signature != b"HEAP":
             raise ValueError
-        names, members = self._bytes(names_at, size), list[tuple[bytes, int | None]]()
+        names = self._bytes(names_at, size)
+        members: list[tuple[bytes, int | None]] = []
         for leaf in leaves:
-            signature, version, _, count = _NODE.unpack(self._bytes(leaf, _NODE.size))
+            signature, version, _, count = _NODE.unpack_from(*self._reach(leaf, _NODE.size))
             if signature != b"SNOD" or version != 1 or len(members) > _MAX_MEMBERS:
                 raise ValueError
             for name, header, cached in _SYMBOL.iter_unpack(self._bytes(leaf + 8, count * _SYMBOL.size)):
@@ -149,6 +178,9 @@ class Headers:
         return members
 
     def _leaves(self, tree: int) -> list[int]:
+        signature, kind, height, count, only = _TREE.unpack_from(*self._reach(tree, _TREE.size))
+        if (signature, kind, height, count) == (b"TREE", 0, 0, 1):
+            return [only]
         nodes, level = [tree], None
         while level != 0:
             above, due, nodes = nodes, level and level - 1, []

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 import h5py
+from h5py import h5f
 
 from rlstats.errors import RlstatsError, explain_os_error, log
 from rlstats.files.local import OpenFile
@@ -18,6 +19,7 @@ from rlstats.files.location import Blob, Location
 from rlstats.files.locks import UNSUPPORTED
 
 _READ_THROUGH_PYTHON: weakref.WeakSet[h5py.File] = weakref.WeakSet()
+_OWN: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @atexit.register
@@ -45,13 +47,13 @@ def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
         else:
             cause = f"does not open as HDF5 ({text}). Restore it from a good copy."
         raise RlstatsError(f"{path} {cause}") from error
-    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
+    if file.id.get_intent() & h5f.ACC_RDWR:
         # HDF5 shares the writer's handle within a process, but its buffered changes are not in the file yet.
         raise RlstatsError(f"{path} is open for writing in this program. Close it first.")
     if path.local is None:
         # A Python file that is still open when the interpreter ends would crash the library.
         _READ_THROUGH_PYTHON.add(file)
-    return file
+    return accounted_for(file)
 
 
 def _open(source: Any) -> h5py.File:
@@ -74,12 +76,17 @@ def has_no_writer(blob: Blob) -> bool:
     try:
         fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
-        # This program may be writing it without a lock.
-        return not any(
-            file.get_intent() & h5py.h5f.ACC_RDWR for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
-        )
+        # This program may be writing it without a lock, unless all that it has open is accounted for.
+        own = [file for held in _OWN.valuerefs() if (file := held()) and file.valid]
+        return bool(h5f.get_obj_count(types=h5f.OBJ_FILE) == sum(file.valid for file in own))
     except (OSError, RuntimeError, ValueError):
         return False
+
+
+def accounted_for(file: h5py.File) -> h5py.File:
+    """For a file that is only read, or that no dataset can be."""
+    _OWN[id(file.id)] = file.id
+    return file
 
 
 @functools.cache

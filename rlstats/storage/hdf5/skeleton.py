@@ -25,6 +25,11 @@ class Skeleton:
     bones: list[tuple[int, bytes]]
     """The rest, by offset."""
     answers: dict[Any, Any] = field(default_factory=dict)
+    """To what stores have been asked."""
+    plan: tuple[object, dict[str, Any]] | None = None
+    """The latest order for a copy, and what the writer made of it."""
+    edited: tuple[object, Skeleton | None] = (None, None)
+    """The latest edits to a clone, and its skeleton after them."""
 
     @classmethod
     def of(cls, blob: Blob, holes: list[tuple[int, int]]) -> Skeleton | None:

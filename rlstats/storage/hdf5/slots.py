@@ -17,6 +17,7 @@ from rlstats.aliases import Shape
 from rlstats.errors import import_extra
 from rlstats.storage.base import Spec
 from rlstats.storage.hdf5.filters import load_plugins
+from rlstats.storage.hdf5.opening import accounted_for
 from rlstats.storage.writing.base import Compression
 from rlstats.storage.writing.conversion import chunks_for
 from rlstats.storage.writing.deflating import deflated
@@ -121,6 +122,7 @@ class _LibraryEncoder:
         assert slot.chunks
         self._lock = threading.Lock()
         self._file = h5py.File(os.urandom(16).hex(), "w", driver="core", backing_store=False, rdcc_nbytes=0)
+        accounted_for(self._file)
         self._slot, self._shape = slot, slot.chunks
 
     def __call__(self, chunk: NDArray[Any]) -> tuple[int, bytes]:

@@ -9,7 +9,6 @@ That is the fastest way, and keeps everything. Otherwise it is rebuilt.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import errno
 import math
@@ -20,9 +19,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
-import numpy as np
 from h5py import h5f, h5o, h5p
-from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
 from rlstats.files.local import OpenFile
@@ -33,7 +30,9 @@ from rlstats.storage.hdf5 import slots as hdf5_slots
 from rlstats.storage.hdf5.attributes import set_attributes
 from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks
+from rlstats.storage.hdf5.cloning import LEAST_SKIP_BYTES, fits_its_place, has_aliases, replaced_extents
 from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
+from rlstats.storage.hdf5.opening import accounted_for
 from rlstats.storage.hdf5.skeleton import MOST_ARRAYS, Skeleton
 from rlstats.storage.hdf5.slots import Slot
 from rlstats.storage.hdf5.sources import H5_ERRORS
@@ -55,10 +54,8 @@ from rlstats.storage.writing.conversion import Conversion, chunks_for, is_compre
 
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
-_LEAST_SKIP_BYTES = 256 << 10
 # A logger that appends a step at a time leaves millions, and each costs as much as 50 kB of values.
 _MOST_TINY_CHUNKS = 1 << 15
-_REUSABLE = {hdf5_slots.GZIP, hdf5_slots.SHUFFLE, hdf5_slots.FLETCHER32, hdf5_slots.LZF}
 # Before each chunk in a spool: its output, its number, its filter mask and its size.
 _HEADER = struct.Struct("<4Q")
 
@@ -70,10 +67,18 @@ class Hdf5Writer(Writer):
         self._contents: Conversion | None = None
         self._known: list[str] = []
         self._is_clone = False
-        if isinstance(store, Hdf5Store):
-            self._plan_copy(store, order)
-        else:
+        self._kept: list[tuple[int, int]] = []
+        if not isinstance(store, Hdf5Store):
             self._plan_conversion(store, order)
+        elif (known := store.skeleton) and known.plan and known.plan[0] == order[2:]:
+            vars(self).update(known.plan[1], destination=order.destination, scratch=order.scratch)
+        else:
+            self._plan_copy(store, order)
+            if store.skeleton:
+                store.skeleton.plan = order[2:], dict(vars(self))
+        self.copies = [
+            copy for span in self._kept for copy in copies_of(store.location, str(self.destination), *span)
+        ]
         self.assembly_bytes = 0 if self._is_clone else self._size
 
     def _plan_conversion(self, store: Store, order: Order) -> None:
@@ -108,8 +113,8 @@ class Hdf5Writer(Writer):
             and sum(n for o, n in zip(self.outputs, stored, strict=True) if not o.late)
             <= _MOST_WASTE * self._size
             and all(store.can_locate(output.array.like) for output in self.outputs)
-            and all(_fits_its_place(store, output) for output in replaced)
-            and not _has_aliases(store, replaced, everything)
+            and all(fits_its_place(store, output) for output in replaced)
+            and not has_aliases(store, replaced, everything)
         )
         if not self._is_clone:
             self._known = [array.path for array in order.known]
@@ -117,9 +122,9 @@ class Hdf5Writer(Writer):
                 self.outputs.append(_output(new, self._slot(store, new, None)))
             return
         at = 0
-        skipped = _extents(store, replaced) if self._size > _LEAST_SKIP_BYTES else []
+        skipped = replaced_extents(store, replaced) if self._size > LEAST_SKIP_BYTES else []
         for start, stop in [*skipped, (self._size, self._size)]:
-            self.copies += copies_of(store.location, str(self.destination), at, start) if at < start else []
+            self._kept += [(at, start)] if at < start else []
             at = stop
 
     def _stored_elsewhere(self, store: Store, everything: list[Array], order: Order) -> Iterator[NewArray]:
@@ -193,7 +198,7 @@ class Hdf5Writer(Writer):
             self._is_clone and not batches and all(o.array.path == o.array.like.path for o in self.outputs)
         )
         skeleton = store.skeleton if only_edits and isinstance(store, Hdf5Store) else None
-        former, edited = skeleton.answers.get(Hdf5Writer, (None, None)) if skeleton else (None, None)
+        former, edited = skeleton.edited if skeleton else (None, None)
         if edited and former is edits:
             with opened(self.destination, unflushed) as descriptor:
                 os.ftruncate(descriptor, edited.size)
@@ -202,7 +207,7 @@ class Hdf5Writer(Writer):
             return []
         notes = self._assemble_by_library(store, batches, edits, unflushed)
         if skeleton:
-            skeleton.answers[Hdf5Writer] = edits, Skeleton.of(OpenFile(self.destination), skeleton.holes)
+            skeleton.edited = edits, Skeleton.of(OpenFile(self.destination), skeleton.holes)
         return notes
 
     def _assemble_by_library(
@@ -210,7 +215,7 @@ class Hdf5Writer(Writer):
     ) -> list[str]:
         with opened(self.destination, unflushed, afresh=not self._is_clone) as descriptor:
             os.ftruncate(descriptor, self._size if self._is_clone else 0)
-        with _reported(store), contextlib.closing(self._open_output(store)) as file:
+        with _reported(store), contextlib.closing(accounted_for(self._open_output(store))) as file:
             notes = self._lay_out(store, file)
             self._take_in_spools(file, batches)
             for path, values in edits.items():
@@ -337,56 +342,6 @@ def _slow_to_copy(store: Hdf5Store, everything: Sequence[Array], taken: set[str]
             is_enum = h5py.check_enum_dtype(_open(store.file, array.path).dtype)
             if not (spec.problem or is_enum or store.absent_chunks(array)):
                 yield NewArray(array.path, array, spec.dtype.newbyteorder("="))
-
-
-def _fits_its_place(store: Hdf5Store, output: Output) -> bool:
-    array, slot = output.array.like, output.recipe
-    spec = array.spec
-    if (slot.dtype, slot.chunks) != (spec.dtype, spec.chunks):
-        return False
-    if not spec.chunks:
-        return type(array.address) is int or not spec.nbytes
-    if not slot.filters:
-        return spec.decoding == () and len(store.chunk_table(array)) == output.units
-    dataset = _open(store.file, array.path)
-    if slot.filters != hdf5_slots.stored_filters(dataset) or any(
-        f.code not in _REUSABLE for f in slot.filters
-    ):
-        return False
-    # A file may have been told to leave its edge chunks unfiltered, and nothing else shows that.
-    _, _, sizes, masks = store.chunk_table(array).T
-    all_filtered = not np.any((sizes == math.prod(spec.chunks) * spec.dtype.itemsize) & (masks == 0))
-    is_plain = dataset.get_type() == h5py.h5t.py_create(slot.dtype, logical=True)
-    return all_filtered and is_plain and len(sizes) == output.units
-
-
-def _has_aliases(store: Hdf5Store, replaced: Sequence[Output], everything: Sequence[Array]) -> bool:
-    """Whether an array that is to be replaced has a second name."""
-    specs = {output.array.like.spec for output in replaced}
-
-    def identity(array: Array) -> Any:
-        return array.address or (hash(_open(store.file, array.path)),)
-
-    names = collections.Counter(identity(array) for array in everything if array.spec in specs)
-    return any(names[identity(output.array.like)] > 1 for output in replaced)
-
-
-def _extents(store: Hdf5Store, replaced: Sequence[Output]) -> list[tuple[int, int]]:
-    """The long runs of bytes that need not be copied, in order."""
-    likes = [output.array.like for output in replaced if output.units]
-    parts: list[NDArray[np.int64]] = [store.chunk_table(like)[:, 1:3] for like in likes if like.spec.chunks]
-    whole = [(like.address, like.spec.nbytes) for like in likes if not like.spec.chunks]
-    table = np.concatenate([*parts, np.array(whole, np.int64).reshape(-1, 2)])
-    starts, sizes = table[np.argsort(table[:, 0])].T
-    breaks = np.flatnonzero(starts[1:] != (starts + sizes)[:-1])
-    if not len(starts):
-        return []
-    runs = zip(
-        starts[np.append(0, breaks + 1)].tolist(),
-        (starts + sizes)[np.append(breaks, -1)].tolist(),
-        strict=True,
-    )
-    return [(start, stop) for start, stop in runs if stop - start >= _LEAST_SKIP_BYTES]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,7 +75,8 @@ class Order(NamedTuple):
     """The arrays that the caller knows of, and whose values must not change unasked."""
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True)
+class Output:
     """A new array, cut into units that can be written at the same time."""
 
     array: NewArray
@@ -87,11 +89,11 @@ class Output(NamedTuple):
     def shape(self) -> Shape:
         return self.array.like.spec.shape
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.array.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def units(self) -> int:
         return math.prod([-(-n // side) for n, side in zip(self.shape, self.unit, strict=True)])
 

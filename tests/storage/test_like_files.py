@@ -1,0 +1,89 @@
+"""Files that share a skeleton, or nearly do, against h5py."""
+
+import os
+import random
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from pipelines.apply.copies import assert_same, checksum, noise, read_all, zscored
+from rlstats.files.places import locate
+from rlstats.storage.hdf5 import skeleton
+from rlstats.storage.hdf5.store import Hdf5Store
+
+# Each leaves the file's size as it is.
+VARIANTS = [{}, {"shape": (6, 4)}, {"dtype": ">f4"}, {"dtype": "<i4"}, {"name": "qvel"}, {"seed": 2}]
+
+
+def write(path, number, libver="earliest", shape=(8, 3), dtype="<f4", name="qacc", seed=1):
+    values = np.random.default_rng(number).normal(0, 50, (3, 24))
+    with h5py.File(path, "w", libver=libver) as file:
+        file.attrs["seed"] = seed
+        file["action"], file["observations/qpos"] = values[:2].reshape(2, 8, 3).astype("f4")
+        file[f"infos/{name}"] = values[2].reshape(shape).astype(dtype)
+    return path
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_files_of_one_size_are_each_read_as_h5py_reads_them(tmp_path, libver):
+    order = [variant for variant in random.Random(0).choices(VARIANTS, k=20) for _ in range(2)]
+    paths = [write(tmp_path / f"{n}.h5", n, libver, **variant) for n, variant in enumerate(order)]
+    assert len({path.stat().st_size for path in paths}) == 1
+    skeletons = []
+    for path, variant in zip(paths, order, strict=True):
+        store = Hdf5Store(locate(path))
+        assert store.attributes() == {"seed": variant.get("seed", 1)}
+        assert store.members("infos") == [variant.get("name", "qacc")]
+        found = {array.path: store.read(array, 0, array.spec.shape[0]) for array in store.arrays()}
+        skeletons.append(store.skeleton)
+        store.close()
+        due = read_all(path)
+        assert found.keys() == due.keys()
+        assert all(np.array_equal(found[name], due[name]) for name in due)
+    assert all(one and one is twin for one, twin in zip(skeletons[::2], skeletons[1::2], strict=True))
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_copies_have_the_bytes_that_the_library_gives_them(tmp_path, monkeypatch, libver):
+    (source := tmp_path / "in").mkdir()
+    for number in range(12):
+        write(source / f"{number}.h5", number, libver, seed=number // 4)
+    stats, opened, open_file = rlstats.fit(source), [], h5py.h5f.open
+    with monkeypatch.context() as patch:
+        patch.setattr(h5py.h5f, "open", lambda *a, **k: opened.append(a[0]) or open_file(*a, **k))
+        rlstats.apply(source, stats, tmp_path / "out", workers=1)
+    assert 0 < sum(b"rlstats-partial" in name for name in opened) < 12
+    rlstats.apply(source, stats, tmp_path / "minmax", preset="minmax", keys="action", workers=1)
+    rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True, workers=1)
+    for path in source.iterdir():
+        due = read_all(path)
+        due["observations/qpos"] = zscored(due["observations/qpos"], stats["observations/qpos"])
+        assert_same(read_all(tmp_path / "out" / path.name), due)
+    monkeypatch.setattr(skeleton, "_BY_SIZE", {})
+    monkeypatch.setattr(skeleton, "_MOST_BYTES", 0)
+    rlstats.apply(source, stats, tmp_path / "out2", workers=1)
+    rlstats.apply(source, stats, tmp_path / "minmax2", preset="minmax", keys="action", workers=1)
+    rlstats.apply(tmp_path / "out", None, tmp_path / "back2", inverse=True, workers=1)
+    for name in ("out", "minmax", "back"):
+        for file in os.listdir(source):
+            assert checksum(tmp_path / name / file) == checksum(tmp_path / f"{name}2" / file)
+
+
+def test_a_known_skeleton_does_not_hide_a_writer(tmp_path):
+    rlstats.fit(write(tmp_path / "a.h5", 0))
+    for locking in (True, False):
+        with h5py.File(write(tmp_path / "b.h5", 1), "a", locking=locking):
+            with pytest.raises(rlstats.RlstatsError, match="writing"):
+                rlstats.fit(tmp_path / "b.h5")
+
+
+def test_equal_links_lead_to_each_folders_own_file(tmp_path):
+    for name, rows in (("a", 3), ("b", 5)):
+        (tmp_path / name).mkdir()
+        with h5py.File(tmp_path / name / "far.h5", "w") as file:
+            file["x"] = noise(rows)
+        with h5py.File(tmp_path / name / "near.h5", "w") as file:
+            file["x"] = h5py.ExternalLink("far.h5", "x")
+        assert rlstats.fit(tmp_path / name / "near.h5")["x"].rows == rows
