@@ -73,10 +73,10 @@ def test_copies_have_the_bytes_that_the_library_gives_them(tmp_path, monkeypatch
 
 def test_a_known_skeleton_does_not_hide_a_writer(tmp_path):
     rlstats.fit(write(tmp_path / "a.h5", 0))
-    for locking in (True, False):
-        with h5py.File(write(tmp_path / "b.h5", 1), "a", locking=locking):
-            with pytest.raises(rlstats.RlstatsError, match="writing"):
-                rlstats.fit(tmp_path / "b.h5")
+    for locking in (None, True, False):
+        held = h5py.File(write(tmp_path / f"{locking}.h5", 1), "a", locking=locking)
+        with held, pytest.raises(rlstats.RlstatsError, match="in this program"):
+            rlstats.fit(tmp_path / f"{locking}.h5")
 
 
 def test_equal_links_lead_to_each_folders_own_file(tmp_path):

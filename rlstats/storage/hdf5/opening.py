@@ -42,6 +42,8 @@ def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
                 "is marked as open for writing. If its writer has crashed, run `h5clear -s` on a copy, and "
                 "check that the data is complete."
             )
+        elif "flag values don't match" in text:
+            cause = "is open in this program, with other settings for its lock. Close it first."
         elif error.errno in (errno.EACCES, errno.ENOENT):
             cause = f"does not open: {explain_os_error(OSError(error.errno, os.strerror(error.errno)))}"
         else:
