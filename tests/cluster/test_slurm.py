@@ -85,7 +85,8 @@ def test_a_pre_empted_job_is_requeued_and_resumes_to_the_same_bits(tmp_path):
     stalled, resumed = (
         shlex.join(srun + words) for words in (stalled_command("fit", *fit), command_line(*fit, "--resume"))
     )
-    script = f'if [ "$SLURM_RESTART_COUNT" ]; then {resumed}; else {stalled}; fi'
+    # A step of another number, since MPICH would take up the shared memory that the killed one has left.
+    script = f'if [ "$SLURM_RESTART_COUNT" ]; then srun true; {resumed}; else {stalled}; fi'
     submit = ["sbatch", "--parsable", "--requeue", "--exclusive", "-n", 2, "-o", "log.txt", "--wrap", script]
     job = run(submit).stdout.strip()
     wait_until(lambda: list(tmp_path.rglob("*.checkpoint")))
