@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
 import weakref
@@ -23,6 +24,7 @@ from rlstats.files.stopping import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.hdf5.catalog import Catalog, decode, encode
+from rlstats.storage.hdf5.chunk_reading import chunks_at_once, read_chunks
 from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks, is_listed_rightly, portions
 from rlstats.storage.hdf5.filters import load_plugins
 from rlstats.storage.hdf5.opening import has_no_writer, open_hdf5
@@ -238,23 +240,27 @@ class Hdf5Store(Store):
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         stop_if_asked()
         spec = array.spec
-        try:
-            if type(array.address) is int:
-                out = scratch.array("stored", tuple([side.stop - side.start for side in box]), spec.dtype)
-                first = 0
-                for side, n in zip(box, spec.shape, strict=True):
-                    first = first * n + side.start
+        if type(array.address) is int:
+            out = scratch.array("stored", tuple([side.stop - side.start for side in box]), spec.dtype)
+            first = 0
+            for side, n in zip(box, spec.shape, strict=True):
+                first = first * n + side.start
+            try:
                 self.blob.read_into(array.address + first * out.itemsize, out)
-                return out
-            if spec.decoding is not None and not has_tiny_chunks(spec):
-                return self._read_chunk(array, box, scratch)
-        except decoders.ChecksumError:
-            pass  # Early versions of HDF5 wrote the sum in another byte order. The library knows both.
-        except RlstatsError:
-            raise
-        except decoders.DECODING_ERRORS as error:
-            raise self.damaged(array, box, error) from error
-        return (self._read_in_portions if has_tiny_chunks(spec) else self._library_read)(array, box)
+            except (OSError, EOFError) as error:
+                raise self.damaged(array, box, error) from error
+            return out
+        if has_tiny_chunks(spec):
+            return self._read_in_portions(array, box)
+        if spec.decoding is None:
+            return self._library_read(array, box)
+        return next(self._decoded(array, iter([box]), scratch))[1]
+
+    def read_boxes(
+        self, array: Array, boxes: Iterator[Box], scratch: Scratch
+    ) -> Iterator[tuple[Box, NDArray[Any]]]:
+        is_decoded_here = array.spec.decoding is not None and not has_tiny_chunks(array.spec)
+        return (self._decoded if is_decoded_here else super().read_boxes)(array, boxes, scratch)
 
     def _read_in_portions(self, array: Array, box: Box) -> NDArray[Any]:
         out = np.empty([side.stop - side.start for side in box], array.spec.dtype)
@@ -266,34 +272,25 @@ class Hdf5Store(Store):
             out[within] = self._library_read(array, portion)
         return out
 
-    def _read_chunk(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+    def _decoded(
+        self, array: Array, boxes: Iterator[Box], scratch: Scratch
+    ) -> Iterator[tuple[Box, NDArray[Any]]]:
         spec, table = array.spec, self.chunk_table(array)
-        assert spec.chunks and isinstance(spec.decoding, tuple)
-        number = 0
-        for side, length, n in zip(box, spec.chunks, spec.shape, strict=True):
-            number = number * -(-n // length) + side.start // length
-        row = (
-            number if number < len(table) and table[number, 0] == number else table[:, 0].searchsorted(number)
-        )
-        if row == len(table) or table[row, 0] != number:
-            return self._library_read(array, box)
-        _, offset, size, skipped = table[row].tolist()
-        due = math.prod(spec.chunks) * spec.dtype.itemsize
-        if not 0 < size <= 2 * due + 4096:
-            raise ValueError(f"a chunk of {due:,} bytes is recorded as {size:,}")
-        stored = scratch.bytes("stored", size)
-        self.blob.read_into(offset, stored)
-        steps = [step for i, step in enumerate(spec.decoding) if not skipped >> i & 1]
-        if (
-            size == due
-            and steps
-            and any(side.stop - side.start < n for side, n in zip(box, spec.chunks, strict=True))
-        ):
-            return self._library_read(array, box)  # A file may store its edge chunks unfiltered, unmarked.
-        values = np.ndarray(
-            spec.chunks, spec.dtype, decoders.decode(stored, steps, due, spec.dtype.itemsize, scratch)
-        )
-        return values[tuple([slice(side.stop - side.start) for side in box])]
+        while batch := list(itertools.islice(boxes, chunks_at_once(spec))):
+            box: Box = (
+                slice(batch[0][0].start, batch[-1][0].stop),
+            )  # What is to blame if the reading fails.
+            try:
+                for box, chunk in zip(
+                    batch, read_chunks(self.blob, spec, table, batch, scratch), strict=True
+                ):
+                    stop_if_asked()
+                    values = chunk.values(spec, box, scratch) if chunk else None
+                    yield box, self._library_read(array, box) if values is None else values
+            except RlstatsError:
+                raise
+            except decoders.DECODING_ERRORS as error:
+                raise self.damaged(array, box, error) from error
 
     def chunk_table(self, array: Array) -> NDArray[np.int64]:
         """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
