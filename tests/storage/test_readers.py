@@ -151,8 +151,7 @@ def test_small_files_of_a_known_kind_are_fitted_without_the_library(tmp_path, mo
     episodes = make_episodes([4] * 5)
     files = sorted(write_act(tmp_path, episodes).iterdir())
     # Any open file turns the shortcut off, so those that earlier tests left open must not count.
-    count, left_open = h5py.h5f.get_obj_count, h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
-    monkeypatch.setattr(h5py.h5f, "get_obj_count", lambda types: max(count(types=types) - left_open, 0))
+    monkeypatch.setattr("rlstats.storage.hdf5.store.has_no_writer", lambda blob: True)
     rlstats.fit(files[0])
     monkeypatch.delattr("rlstats.storage.hdf5.store.open_hdf5")
     due = joined(episodes, "actions").mean(0, float)
