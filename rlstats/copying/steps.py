@@ -58,20 +58,12 @@ def write_all(
         counts, told = collections.Counter[str](), []
         with borrow() as scratch:
             for source in sources:
-                writer, store, produce = writers[source], dataset.store(source), producer(source, scratch)
-                runs = [Run(index, range(output.units)) for index, output in enumerate(writer.outputs)]
-                early, late = (
-                    [run for run in runs if run.units and writer.outputs[run.output].late == when]
-                    for when in (False, True)
+                produce = producer(source, scratch)
+                told.append(
+                    writers[source].write_whole(
+                        dataset.store(source), produce, edits(source), journal.unflushed
+                    )
                 )
-                for copy in writer.copies:
-                    writer.copy(store, copy, journal.unflushed)
-                if early:
-                    writer.write(0, early, produce, journal.unflushed)
-                told.append(writer.assemble(store, 1 if early else 0, edits(source), journal.unflushed))
-                if late:
-                    writer.places = writer.locate(store)
-                    writer.write(0, late, produce, journal.unflushed)
                 counts.update(produce.clipped)
         return +counts, told
 

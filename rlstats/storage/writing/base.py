@@ -151,6 +151,19 @@ class Writer(ABC):
 
     places: Any = None
 
+    def write_whole(self, store: Store, produce: Produce, edits: Edits, unflushed: Unflushed) -> list[str]:
+        """All the steps, on this thread. Returns more notes."""
+        runs = [Run(index, range(output.units)) for index, output in enumerate(self.outputs) if output.units]
+        for copy in self.copies:
+            self.copy(store, copy, unflushed)
+        if early := [run for run in runs if not self.outputs[run.output].late]:
+            self.write(0, early, produce, unflushed)
+        notes = self.assemble(store, 1 if early else 0, edits, unflushed)
+        if late := [run for run in runs if self.outputs[run.output].late]:
+            self.places = self.locate(store)
+            self.write(0, late, produce, unflushed)
+        return notes
+
 
 def padded(values: NDArray[Any], shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     """A whole chunk in C order. Neither format can tell a short one from a sound one."""

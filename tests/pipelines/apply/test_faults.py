@@ -88,7 +88,7 @@ INPUTS = {
     "rebuilt": lambda path: write_hdf5(
         path, {"obs": noise(4000), "x": noise(2)}, compression="gzip", chunks=True
     ),
-    "folder": lambda path: write_act(path, make_episodes((2, 3))),
+    "folder": lambda path: write_act(path, make_episodes((2, 2))),
     "shards": lambda path: write_zarr(path, {"obs": noise(4), "x": noise(2)}, 3, chunks=(1,), shards=(2,)),
     "zip": lambda path: shutil.make_archive(
         str(path), "zip", write_zarr(path.with_name("z"), {"obs": noise(4)})
@@ -102,10 +102,16 @@ def contents(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("struck", [struck_by_error, struck_by_kill])
-@pytest.mark.parametrize("kind", INPUTS)
-def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, record_property):
-    monkeypatch.setattr(steps, "MIN_BATCH_BYTES", 8)
+@pytest.mark.parametrize(
+    ("kind", "struck", "in_one_go"),
+    [
+        *itertools.product(INPUTS, [struck_by_error, struck_by_kill], [False]),
+        *itertools.product(["cloned", "folder"], [struck_by_kill], [True]),
+    ],
+)
+def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, in_one_go, record_property):
+    if not in_one_go:
+        monkeypatch.setattr(steps, "MIN_BATCH_BYTES", 8)
     (tmp_path / "there").mkdir()
     source, output = tmp_path / INPUTS[kind](tmp_path / "in"), tmp_path / "there/out"
     before, stats = checksum(source), rlstats.fit(source)
@@ -127,7 +133,7 @@ def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, r
         assert all(name == "out" or name.startswith(".") for name in os.listdir(output.parent))
         write()
         assert (contents(output), os.listdir(output.parent)) == (new, ["out"]), count
-    assert count > 15
+    assert count > (8 if in_one_go else 15)
     assert checksum(source) == before
     record_property("faults", count - 1)
 
