@@ -20,7 +20,7 @@ OPTIONS = {
         "d4rl-size",
         *ONE_ROUND,
     ],
-    "quantiles": ONE_ROUND,
+    "quantiles": ["noise", "d4rl-size", *ONE_ROUND],
     "groups": ["short-episodes", *ONE_ROUND],
     "apply": ONE_ROUND,
     "small_files": ONE_ROUND,
