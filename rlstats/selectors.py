@@ -163,3 +163,8 @@ def select_columns(
             f"{option} {text} selects no column of {owner!r}. Ranges end before their second number."
         )
     return columns
+
+
+def without_version(path: str) -> str:
+    """TFDS keeps a dataset in NAME/1.0.0, and it is known by NAME."""
+    return re.sub(r"/\d+\.\d+\.\d+/?$", "", path)

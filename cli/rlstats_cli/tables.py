@@ -53,7 +53,8 @@ def _say(text: str, style: str | None = None) -> None:
 
 
 def _heading(stats: Stats) -> str:
-    text = f"{stats.label}: {counted(len(stats), 'field')}"
+    names = {*stats}.union(*stats.groups.values())
+    text = f"{stats.label}: {counted(len(names), 'field')}"
     if trainer := stats.origin.get("imported_from"):
         return f"{text}, imported from {trainer}"
     layout = f" ({stats.origin['layout']})" if stats.origin.get("layout") else ""

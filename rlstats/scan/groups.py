@@ -19,6 +19,7 @@ from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
 from rlstats.files.places import unpinned
 from rlstats.parallel.job import Job
+from rlstats.selectors import without_version
 from rlstats.stats.runs import Runs
 from rlstats.storage.discovery import natural_key
 
@@ -81,8 +82,10 @@ def _places(values: NDArray[Any], labels: NDArray[Any]) -> Ints:
 def _dataset_names(arguments: Sequence[Location]) -> list[str]:
     """Their stems. Equal stems take on the folders above them, or else their suffixes, until they differ."""
     texts = [str(argument.absolute()) for argument in arguments]
-    bare = list(map(unpinned, texts))
-    paths = list(map(PurePosixPath, bare if len(set(bare)) == len(bare) else texts))
+    for shorten in (unpinned, without_version):
+        if len(set(shorter := list(map(shorten, texts)))) == len(texts):
+            texts = shorter
+    paths = list(map(PurePosixPath, texts))
 
     def ways(path: PurePosixPath) -> Iterator[str]:
         stem = PurePosixPath(

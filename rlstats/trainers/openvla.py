@@ -10,6 +10,7 @@ import numpy as np
 from rlstats.aliases import Json
 from rlstats.errors import UsageError
 from rlstats.files.places import unpinned
+from rlstats.selectors import without_version
 from rlstats.trainers.export import Export, json_bytes
 from rlstats.trainers.imported import Imported
 from rlstats.trainers.octo_record import read_record, write_record
@@ -24,7 +25,8 @@ def write(export: Export) -> bytes:
             name: replace(export, stats=stats.group(name), written={}, sources={}) for name in stats.groups
         }
     else:
-        usual = Path(unpinned(stats.sources[0].path)).stem if len(stats.sources) == 1 else "dataset"
+        paths = [without_version(unpinned(source.path)) for source in stats.sources]
+        usual = Path(paths[0]).stem if len(paths) == 1 else "dataset"
         parts = {export.name or stats.selection.get("group") or usual: export}
     document = {name: _record(part) for name, part in parts.items()}
     export.written = {

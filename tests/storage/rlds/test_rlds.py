@@ -51,6 +51,17 @@ def test_a_fit_counts_what_octo_counts_and_says_so(root, caplog):
     assert "train, val" in caplog.text and "--episode-ends before-last" in caplog.text
 
 
+def test_a_dataset_is_named_without_its_version(root, tmp_path):
+    other, newer = (
+        write_rlds(tmp_path / name, {"train": [EPISODES[:2]]}) for name in ("arm/0.1.0", "robot/2.0.0")
+    )
+    stats = rlstats.fit(root.parent, keys="action", quantiles=True)
+    rlstats.export_stats(stats, tmp_path / "vla.json", to="openvla", columns=":-1")
+    assert list(json.loads((tmp_path / "vla.json").read_text())) == ["robot"]
+    assert list(rlstats.fit([root, other], keys="action", group_by="dataset").groups) == ["robot", "arm"]
+    assert len(rlstats.fit([root, newer], keys="action", group_by="dataset").groups) == 2
+
+
 def test_the_last_step_can_be_left_out(root, tmp_path):
     stats = rlstats.fit(root, episode_ends="before-last")
     for name, rows in {"action": slice(-1), "reward": slice(-1), "observation/state": slice(None)}.items():
