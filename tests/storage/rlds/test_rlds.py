@@ -55,7 +55,7 @@ def test_a_dataset_is_named_without_its_version(root, tmp_path):
     other, newer = (
         write_rlds(tmp_path / name, {"train": [EPISODES[:2]]}) for name in ("arm/0.1.0", "robot/2.0.0")
     )
-    stats = rlstats.fit(root.parent, keys="action", quantiles=True)
+    stats = rlstats.fit(root, keys="action", quantiles=True)
     rlstats.export_stats(stats, tmp_path / "vla.json", to="openvla", columns=":-1")
     assert list(json.loads((tmp_path / "vla.json").read_text())) == ["robot"]
     assert list(rlstats.fit([root, other], keys="action", group_by="dataset").groups) == ["robot", "arm"]
