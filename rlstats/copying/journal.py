@@ -80,6 +80,7 @@ class Journal:
         *,
         bytes_each: int = 0,
         again: Collection[int] = (),
+        holds_gil: bool = False,
     ) -> list[Any]:
         """Do the items that are not done, and those to be done `again`. Returns all results, as JSON."""
         results = {item: result for item, result in self.done.get(step, {}).items() if item not in again}
@@ -94,7 +95,7 @@ class Journal:
         if left:
             sizes = np.array([costs[item] for item in left], np.int64)
             try:
-                self._job.run(phase, sizes, do, bytes_each=bytes_each, tick=self._tick)
+                self._job.run(phase, sizes, do, bytes_each=bytes_each, tick=self._tick, holds_gil=holds_gil)
             except BaseException:
                 with contextlib.suppress(OSError):
                     self._checkpoint()

@@ -21,6 +21,8 @@ T = TypeVar("T")
 MIN_BATCH_BYTES, MAX_BATCH_BYTES, BATCHES_WANTED = 4 << 20, 64 << 20, 256
 # What it costs to handle an array or a file at all, as so many bytes.
 _OVERHEAD_BYTES = 32 << 10
+# A smaller store costs more in the interpreter than in copying and arithmetic.
+_TINY_BYTES = 256 << 10
 
 
 class Batch(NamedTuple):
@@ -50,22 +52,9 @@ def write_all(
     weights = [
         max(own, writer.needed, writer.assembly_bytes) for own, writer in zip(made, writers, strict=True)
     ]
-    small = [source for source, weight in enumerate(weights) if weight <= MIN_BATCH_BYTES]
+    small = {source: weight for source, weight in enumerate(weights) if weight <= MIN_BATCH_BYTES}
     large = {source: writers[source] for source, weight in enumerate(weights) if weight > MIN_BATCH_BYTES}
-    clipped, notes = collections.Counter[str](), dict[int, list[str]]()
-
-    def write_whole(sources: list[int]) -> tuple[dict[str, int], list[list[str]]]:
-        counts, told = collections.Counter[str](), []
-        with borrow() as scratch:
-            for source in sources:
-                produce = producer(source, scratch)
-                told.append(
-                    writers[source].write_whole(
-                        dataset.store(source), produce, edits(source), journal.unflushed
-                    )
-                )
-                counts.update(produce.clipped)
-        return +counts, told
+    clipped, notes = _write_small(dataset, writers, small, producer, edits, journal)
 
     def write(step: str, batches: list[Batch]) -> None:
         def work(item: int) -> dict[str, int]:
@@ -81,21 +70,6 @@ def write_all(
         for counts in journal.run(step, "normalizing", [b.size for b in batches], work, bytes_each=memory):
             clipped.update(counts)
 
-    groups = list(
-        _grouped(((source, max(weights[source], _OVERHEAD_BYTES)) for source in small), MIN_BATCH_BYTES)
-    )
-    results = journal.run(
-        "whole",
-        "normalizing",
-        [sum(weights[source] for source in group) for group in groups],
-        lambda item: write_whole(groups[item]),
-        bytes_each=max(
-            (_memory(output) for source in small for output in writers[source].outputs), default=0
-        ),
-    )
-    for group, (counts, told) in zip(groups, results, strict=True):
-        clipped.update(counts)
-        notes.update(zip(group, told, strict=True))
     early, late = (
         [b for i, w in large.items() for b in _batches(i, w, when, size)] for when in (False, True)
     )
@@ -127,6 +101,47 @@ def write_all(
         write("late", late)
     said = [(i, note) for i, writer in enumerate(writers) for note in (*writer.notes, *notes[i])]
     return Outcome(clipped, [f"{dataset.sources[i].location}: {note}" for i, note in said])
+
+
+def _write_small(
+    dataset: Dataset,
+    writers: Sequence[Writer],
+    weights: Mapping[int, int],
+    producer: Callable[[int, Scratch], Producer],
+    edits: Callable[[int], Edits],
+    journal: Journal,
+) -> tuple[collections.Counter[str], dict[int, list[str]]]:
+    """The sources in `weights`. Returns how many values were clipped, and the notes on each."""
+    groups = list(
+        _grouped(
+            ((source, max(weight, _OVERHEAD_BYTES)) for source, weight in weights.items()), MIN_BATCH_BYTES
+        )
+    )
+
+    def work(item: int) -> tuple[dict[str, int], list[list[str]]]:
+        counts, told = collections.Counter[str](), []
+        with borrow() as scratch:
+            for source in groups[item]:
+                store, produce = dataset.store(source), producer(source, scratch)
+                told.append(writers[source].write_whole(store, produce, edits(source), journal.unflushed))
+                counts.update(produce.clipped)
+        return +counts, told
+
+    results = journal.run(
+        "whole",
+        "normalizing",
+        [sum(weights[source] for source in group) for group in groups],
+        work,
+        bytes_each=max(
+            (_memory(output) for source in weights for output in writers[source].outputs), default=0
+        ),
+        holds_gil=sum(weights.values()) < _TINY_BYTES * len(weights),
+    )
+    clipped, notes = collections.Counter[str](), dict[int, list[str]]()
+    for group, (counts, told) in zip(groups, results, strict=True):
+        clipped.update(counts)
+        notes.update(zip(group, told, strict=True))
+    return clipped, notes
 
 
 def _copy(

@@ -133,7 +133,7 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
         made: Writer = imported(row.writer)(dataset.store(source), order)
         return made
 
-    return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer)
+    return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer, holds_gil=True)
 
 
 def _states(files: Iterable[Location]) -> list[tuple[int, Hashable]]:

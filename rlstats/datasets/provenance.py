@@ -67,7 +67,7 @@ def _unpacked(entry: Any) -> Any:
 
 
 def read_record(store: Store) -> Record:
-    stored = store.attributes().get(ATTRIBUTE)
+    stored = store.attributes().get(ATTRIBUTE) if store.may_have_attribute(ATTRIBUTE) else None
     if stored is None:
         return Record()
     label = f"the attribute {ATTRIBUTE!r} of {store.location}"

@@ -64,12 +64,14 @@ class Job:
         bytes_each: int = 0,
         tick: Callable[[], None] | None = None,
         mine: Sequence[int] | None = None,
+        holds_gil: bool = False,
     ) -> None:
         """Call `work(i)` for each item, on some thread of some rank. `costs` are bytes.
 
         A rank takes a run of consecutive items of about equal cost, unless it is told which are `mine`.
         `bytes_each` is the memory that one call needs. `tick` runs on this thread now and then. If calls
         fail, the earliest error is raised. The root returns when all ranks are done, the others at once.
+        Work that `holds_gil` between quick system calls gets one thread: two would be slower.
         """
         self._phase += 1
         items = share_of(costs, self.team.rank, self.team.size) if mine is None else mine
@@ -81,7 +83,8 @@ class Job:
                 self.progress(phase, min(done, max(total - 1, 0)), total)
 
         report()
-        with pool.running(min(self.threads(bytes_each), len(items))):
+        threads = 1 if holds_gil and not self.is_distant else self.threads(bytes_each)
+        with pool.running(min(threads, len(items))):
             while not pool.finished.wait(_TICK_SECONDS):
                 report()
                 if tick:
@@ -90,10 +93,24 @@ class Job:
         if self.progress and self.team.is_root and phase:
             self.progress(phase, total, total)
 
-    def map(self, phase: str, costs: Ints, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
+    def map(
+        self,
+        phase: str,
+        costs: Ints,
+        work: Callable[[int], R],
+        *,
+        bytes_each: int = 0,
+        holds_gil: bool = False,
+    ) -> list[R]:
         """Like `run`, and every rank gets all the results, in order. Keep them small."""
         results: dict[int, R] = {}
-        self.run(phase, costs, lambda i: results.__setitem__(i, work(i)), bytes_each=bytes_each)
+        self.run(
+            phase,
+            costs,
+            lambda i: results.__setitem__(i, work(i)),
+            bytes_each=bytes_each,
+            holds_gil=holds_gil,
+        )
         return [part[i] for part in self.team.all_gather(results) for i in sorted(part)]
 
     def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:

@@ -123,6 +123,10 @@ class Store(ABC):
         """Each box with its values, which are valid until the next. A store may read several at once."""
         return ((box, self.read_box(array, box, scratch)) for box in boxes)
 
+    def may_have_attribute(self, name: str) -> bool:
+        """At its root. False only where that is sure, and cheaper to tell than to read them."""
+        return True
+
     def read_whole(self, array: Array) -> NDArray[Any]:
         """A small array of any kind: a scalar, strings, a table of episode ends."""
         return self.read(array, 0, array.spec.shape[0])

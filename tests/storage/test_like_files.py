@@ -17,6 +17,12 @@ from rlstats.storage.hdf5.store import Hdf5Store
 VARIANTS = [{}, {"shape": (6, 4)}, {"dtype": ">f4"}, {"dtype": "<i4"}, {"name": "qvel"}, {"seed": 2}]
 
 
+@pytest.fixture
+def unwritten(monkeypatch):
+    """Files that earlier tests left open would turn the shortcuts off."""
+    monkeypatch.setattr("rlstats.storage.hdf5.store.has_no_writer", lambda blob: True)
+
+
 def write(path, number, libver="earliest", shape=(8, 3), dtype="<f4", name="qacc", seed=1):
     values = np.random.default_rng(number).normal(0, 50, (3, 24))
     with h5py.File(path, "w", libver=libver) as file:
@@ -27,7 +33,7 @@ def write(path, number, libver="earliest", shape=(8, 3), dtype="<f4", name="qacc
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_files_of_one_size_are_each_read_as_h5py_reads_them(tmp_path, libver):
+def test_files_of_one_size_are_each_read_as_h5py_reads_them(tmp_path, unwritten, libver):
     order = [variant for variant in random.Random(0).choices(VARIANTS, k=20) for _ in range(2)]
     paths = [write(tmp_path / f"{n}.h5", n, libver, **variant) for n, variant in enumerate(order)]
     assert len({path.stat().st_size for path in paths}) == 1
@@ -46,7 +52,7 @@ def test_files_of_one_size_are_each_read_as_h5py_reads_them(tmp_path, libver):
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_copies_have_the_bytes_that_the_library_gives_them(tmp_path, monkeypatch, libver):
+def test_copies_have_the_bytes_that_the_library_gives_them(tmp_path, unwritten, monkeypatch, libver):
     (source := tmp_path / "in").mkdir()
     for number in range(12):
         write(source / f"{number}.h5", number, libver, seed=number // 4)
@@ -79,7 +85,7 @@ def test_a_known_skeleton_does_not_hide_a_writer(tmp_path):
             rlstats.fit(tmp_path / f"{locking}.h5")
 
 
-def test_equal_links_lead_to_each_folders_own_file(tmp_path):
+def test_equal_links_lead_to_each_folders_own_file(tmp_path, unwritten):
     for name, rows in (("a", 3), ("b", 5)):
         (tmp_path / name).mkdir()
         with h5py.File(tmp_path / name / "far.h5", "w") as file:
@@ -87,3 +93,40 @@ def test_equal_links_lead_to_each_folders_own_file(tmp_path):
         with h5py.File(tmp_path / name / "near.h5", "w") as file:
             file["x"] = h5py.ExternalLink("far.h5", "x")
         assert rlstats.fit(tmp_path / name / "near.h5")["x"].rows == rows
+
+
+DIFFERENCES = {
+    "attribute": lambda file, n: file["action"].attrs.create("note", f"take {n}"),
+    "scalar": lambda file, n: file.create_dataset("seed", data=n),
+    "text": lambda file, n: file.create_dataset("task", data=[f"task {n}"] * 8, dtype=h5py.string_dtype()),
+    "chunks": lambda file, n: file.create_dataset("observations/qvel", data=noise(8, 3) + n, chunks=(4, 3)),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_what_sets_a_file_apart_is_fitted_and_copied(tmp_path, unwritten, difference):
+    (source := tmp_path / "in").mkdir()
+    for number in range(6):
+        with h5py.File(write(source / f"{number}.h5", number), "a") as file:
+            DIFFERENCES[difference](file, number // 2)
+    stats, dues = rlstats.fit(source), {path.name: read_all(path) for path in source.iterdir()}
+    rlstats.apply(source, stats, tmp_path / "out", workers=1)
+    for key in (key for key in dues["0.h5"] if key.startswith("observations/")):
+        rows = np.concatenate([due[key] for due in dues.values()]).astype(float)
+        np.testing.assert_allclose(stats[key].mean, rows.mean(0), rtol=1e-12)
+        for due in dues.values():
+            due[key] = zscored(due[key], stats[key])
+    for name, due in dues.items():
+        assert_same(read_all(tmp_path / "out" / name), due)
+        with h5py.File(source / name) as old, h5py.File(tmp_path / "out" / name) as new:
+            assert dict(new["action"].attrs) == dict(old["action"].attrs)
+
+
+@pytest.mark.parametrize("others", [0, 1, 40])
+def test_the_record_is_found_among_other_attributes(tmp_path, unwritten, others):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.attrs.update({f"note{n}": np.arange(n) for n in range(others)})
+        file["obs"] = noise(5)
+    rlstats.apply(path, rlstats.fit(path), tmp_path / "b.h5")
+    found = [Hdf5Store(locate(tmp_path / name)).may_have_attribute("rlstats") for name in ("a.h5", "b.h5")]
+    assert found == [False, True]

@@ -30,8 +30,8 @@ class _SurveyError(RlstatsError):
 class _UnanimousJob(Job):
     """An error that only one rank meets would end the whole team. Here errors travel as results."""
 
-    def map(self, phase: str, costs: Ints, work: Callable[[int], R], *, bytes_each: int = 0) -> list[R]:
-        return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), bytes_each=bytes_each))
+    def map(self, phase: str, costs: Ints, work: Callable[[int], R], **options: Any) -> list[R]:
+        return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), **options))
 
     def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:
         return _unless_failed(super().map_in_processes(functools.partial(_attempt, work), items, least_each))

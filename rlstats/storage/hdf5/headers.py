@@ -41,7 +41,8 @@ _SEEN: dict[tuple[bytes, bytes], bytes] = {}
 class Links(NamedTuple):
     members: list[tuple[bytes, int | None]]
     """Each name, and its header's address unless it is a soft link."""
-    has_attributes: bool
+    attributes: bytes
+    """Their messages end to end, each with its name in it."""
 
 
 class Stored(NamedTuple):
@@ -80,7 +81,7 @@ class Headers:
             window, start = self._reach(address, 40)
             head = window[start : start + 24]
             if head == _BARE_GROUP:
-                return Links(self._members(*_PAIR.unpack_from(window, start + 24)), False)
+                return Links(self._members(*_PAIR.unpack_from(window, start + 24)), b"")
             version, count, size = _PREFIX.unpack_from(head)
             if version != 1:
                 return None
@@ -131,7 +132,7 @@ class Headers:
         return window[at : at + size]
 
     def _parse(self, header: bytes, remaining: int) -> Links | Stored | None:
-        blocks, layout_at, has_attributes = [header[16:]], 0, False
+        blocks, layout_at, attributes = [header[16:]], 0, list[bytes]()
         messages: dict[int, bytes] = {}  # By type: the flags, three bytes of padding, then the content.
         for block in blocks:
             at = 0
@@ -143,7 +144,7 @@ class Headers:
                 if kind == _CONTINUATION:
                     blocks.append(self._bytes(*_PAIR.unpack_from(block, at + 8)))
                 elif kind in _IRRELEVANT:
-                    has_attributes |= kind == _ATTRIBUTE
+                    attributes += [block[at : at + 8 + size]] if kind == _ATTRIBUTE else []
                 elif flags & _SHARED:  # It is an address, which means something else in another file.
                     return None
                 else:
@@ -153,7 +154,7 @@ class Headers:
         if remaining:
             return None
         if _SYMBOL_TABLE in messages and len(messages) == 1:
-            return Links(self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), has_attributes)
+            return Links(self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), b"".join(attributes))
         layout = messages.pop(_LAYOUT)
         at = {_CONTIGUOUS: 6, _CHUNKED: 7}[layout[4:6]]
         described = repr((messages, layout[:at], layout[at + 8 :])).encode()

@@ -129,6 +129,13 @@ class Hdf5Store(Store):
     def attributes(self, path: str = "") -> dict[str, Any]:
         return dict(self._answer(Hdf5Store._attributes, path))
 
+    def may_have_attribute(self, name: str) -> bool:
+        return self._answer(Hdf5Store._may_have_attribute, name)
+
+    def _may_have_attribute(self, name: str) -> bool:
+        root = self.catalog.links(b"")
+        return root is None or encode(name) in root[0].attributes
+
     def _answer(self, question: Callable[[Hdf5Store, str], T], path: str) -> T:
         with self._lock:
             try:
@@ -162,7 +169,7 @@ class Hdf5Store(Store):
 
     def _attributes(self, path: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        if (group := self.catalog.links(encode(path))) and not group[0].has_attributes:
+        if (group := self.catalog.links(encode(path))) and not group[0].attributes:
             return {}
         attributes = self.file[encode(path) or b"/"].attrs
         for name in attributes:
