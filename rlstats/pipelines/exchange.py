@@ -10,7 +10,7 @@ from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.errors import RlstatsError, UsageError, log
+from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.documents import read_json
 from rlstats.files.places import locate
 from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, save_stats
@@ -67,6 +67,9 @@ def export_stats(
         log.warning(
             "the quantiles in %s are approximate. One `rlstats fit` of all the data is exact", stats.label
         )
+    apart = sorted(set[str]().union(*stats.groups.values()).difference(stats))
+    if apart and (name or to != "openvla"):  # OpenVLA's file has a key for each group.
+        log.warning("%s: only in the groups, and so left out. Choose one with --group", some(apart))
     given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
     kept = locate(base) if base else None
     export = Export(

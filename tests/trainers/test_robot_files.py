@@ -162,6 +162,18 @@ def test_openvla_gets_a_key_for_each_group(tmp_path):
         assert found[name]["num_trajectories"] == len(values) // 30
 
 
+def test_fields_that_only_groups_have_are_not_left_out_in_silence(tmp_path, caplog):
+    paths = [
+        write_hdf5(tmp_path / f"{n}.h5", {"observations": ACTIONS, "actions": ACTIONS[:, :n]}) for n in (2, 3)
+    ]
+    stats = fit(paths, group_by="dataset")
+    caplog.clear()
+    export_stats(stats, tmp_path / "one.csv", to="csv", group="2")
+    assert not caplog.text
+    export_stats(stats, tmp_path / "all.csv", to="csv")
+    assert "actions: only in the groups" in caplog.text and "--group" in caplog.text
+
+
 def test_csv_has_the_names_of_columns_and_no_terminal_escapes(tmp_path):
     dataset = arm.write_arm(tmp_path / "arm", EPISODES, ["=\x1b[2Jx", *arm.NAMES[1:]])
     fields = {"a\x1b]0;\x07\x9b": "action[0,8]"}
