@@ -92,8 +92,8 @@ def test_a_pre_empted_job_is_requeued_and_resumes_to_the_same_bits(tmp_path):
     wait_until(lambda: list(tmp_path.rglob("*.checkpoint")))
     run(["srun", "--partition=urgent", "--exclusive", "true"])
     assert queue()[:1] and not (tmp_path / "s.json").exists()
-    # Slurm would hold a requeued job back for two minutes.
-    run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+    # Slurm would hold it back for two minutes, and kills one that starts in the second of its pre-emption.
+    run(["scontrol", "update", f"JobId={job}", "StartTime=now+2seconds"])
     wait_until(lambda: not queue())
     assert "resuming: " in (tmp_path / "log.txt").read_text()
     assert (tmp_path / "s.json").read_text() == rlstats.fit("x.zarr").to_json()
