@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Ints, Words
 from rlstats.kernels.compiler import kernel
 
 Reals = NDArray[Any]
-Words = NDArray[np.uint32]
+
 
 # The first and the last cell of a grid take what lies outside it, and what is not finite.
-CELLS = 16384
+# With a power of two, the tied values of all columns would compete for the same few lines of the cache.
+CELLS = 16384 + 16
 LANES = 512
 # The rows of two scratch arrays, each LANES long: `reals`, of the dtype of the values, and `words`.
 SCALE, ORIGIN, BOUNDS = range(3)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Floats, Ints, Words
 from rlstats.kernels.compiler import kernel
 
 
@@ -31,10 +31,23 @@ def count_bytes(x: NDArray[np.uint8], places: Ints, counts: Ints) -> None:
 
 
 @kernel
+def look_up(values: Floats, size: int, middle: float, spread: float, cells: int, out: Words) -> None:
+    """The cells of the first `size` values. They widen away from the middle, so that no tail crowds the rest.
+
+    No step's rounding can put a larger value in an earlier cell.
+    """
+    half = (cells - 1) / 2
+    for j in range(np.uint64(size)):
+        beyond = half * (spread / (abs(values[j] - middle) + spread))
+        cell = beyond if values[j] < middle else 2 * half - beyond
+        out[j] = np.int32(cell if cell > 0.0 else 0.0)
+
+
+@kernel
 def count_between(
     x: NDArray[Any],
     repeats: Ints,
-    picks: NDArray[np.uint32],
+    picks: Words,
     sizes: Ints,
     places: Ints,
     grids: Floats,
@@ -43,33 +56,30 @@ def count_between(
     splitters: Floats,
     wanted: NDArray[np.uint8],
     counts: Ints,
-    found: NDArray[np.uint32],
+    found: Words,
     values: Floats,
-    ks: NDArray[np.uint32],
+    ks: Words,
 ) -> None:
     """Count the `sizes[i]` values of flat `x` at `picks[i]` against the splitters of place `places[i]`.
 
     Slot 2k counts the values just below splitter k, and slot 2k + 1 those equal to it. The picks in `wanted`
-    slots go to `found`, one column after another, and `sizes` then says how many. A grid (origin, cells per
-    unit) gives the first candidate. `layout` holds where a place's splitters begin and how far the search
-    must then reach. `repeats` is empty, or as long as `x`.
+    slots go to `found`, one column after another, and `sizes` then says how many. A look-up gives the
+    first candidate, and `grids` holds its middle and spread. `layout` holds where a place's splitters begin
+    and how far the search must then reach. `repeats` is empty, or as long as `x`.
 
     A run of values takes each step together, in the scratch arrays `values` and `ks`. That is three times as
     fast as a value at a time, whose loads each wait for the one before.
     """
-    held, last_cell, one = np.uint64(0), first_in_cell.shape[1] - 1.0, np.uint64(1)
+    held, one = np.uint64(0), np.uint64(1)
     for i in range(sizes.shape[0]):
         place, before = np.uint64(places[i]), held
         for top in range(0, sizes[i], values.shape[0]):
-            origin, scale = grids[place, 0], grids[place, 1]
+            middle, spread = grids[place, 0], grids[place, 1]
             begin, step = np.uint64(layout[place, 0]), np.uint64(layout[place, 1])
             size, first = np.uint64(min(values.shape[0], sizes[i] - top)), np.uint64(top)
             for j in range(size):
                 values[j] = x[picks[i, first + j]]
-            for j in range(size):
-                cell = (values[j] - origin) * scale
-                cell = cell if cell > 0.0 else 0.0
-                ks[j] = np.int32(cell if cell < last_cell else last_cell)
+            look_up(values, int(size), middle, spread, first_in_cell.shape[1], ks)
             for j in range(size):
                 ks[j] = begin + first_in_cell[place, ks[j]]
             while step:

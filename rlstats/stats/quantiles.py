@@ -22,7 +22,7 @@ from rlstats.stats.histograms import Grid
 from rlstats.stats.tallies import MAX_SPLITTERS, Request
 
 SAMPLE_SIZE = 1 << 16
-# Few enough that a bell curve has at most one in each cell of the look-up, which then needs no search.
+# Few enough that most cells of the look-up have one at most, and need no search.
 _SPLITTERS = 1536
 _SUBDIVISIONS = 1024
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.kernels.cells import CELLS
-from rlstats.kernels.ranks import count_between, count_bytes, deal_out
+from rlstats.kernels.ranks import count_between, count_bytes, deal_out, look_up
 from rlstats.stats.histograms import Grid, Histograms, Placer, slices_of
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import CountedRows, Table
@@ -147,16 +148,12 @@ class Splitters:
         for place, (column, grid, marked, own, keep) in enumerate(requests):
             at = column - columns.start
             self.places[at], self.cell_grids[at], self.marked[at] = place, grid, marked
-            # The extremes may be glitches, so the look-up spans the splitters next to them and a little more.
-            low, high = own[min(1, len(own) - 1)], own[max(-2, -len(own))]
-            with np.errstate(all="ignore"):
-                spare = (high - low) * 2 / lookups
-                low, high = low - spare, high + spare
-                scale = np.nan_to_num(lookups / (high - low), posinf=0.0) if high > low else 0.0
-                cells = np.clip(np.nan_to_num((own - low) * scale), 0, lookups - 1).astype(np.int64)
+            low, middle, high = own[np.arange(1, 4) * len(own) // 4].tolist()
+            spread, cells = max(high / 2 - low / 2, sys.float_info.min), np.empty(len(own), np.uint32)
+            look_up(own, len(own), middle, spread, lookups, cells)
             in_cell = np.bincount(cells, minlength=lookups)
             reach = (1 << (int(in_cell.max()) - 1).bit_length()) // 2
-            self.grids[place], self.layout[place] = (low, scale), (begin, reach)
+            self.grids[place], self.layout[place] = (middle, spread), (begin, reach)
             self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
             values.append(np.append(own, np.full(2 * reach + 1, np.inf)))
             wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
