@@ -27,6 +27,8 @@ def write(path, number, libver="earliest", shape=(8, 3), dtype="<f4", name="qacc
     values = np.random.default_rng(number).normal(0, 50, (3, 24))
     with h5py.File(path, "w", libver=libver) as file:
         file.attrs["seed"] = seed
+        for group in ("observations", "infos"):
+            file.create_group(group)  # Made on the way to an array, it would be stamped with the time.
         file["action"], file["observations/qpos"] = values[:2].reshape(2, 8, 3).astype("f4")
         file[f"infos/{name}"] = values[2].reshape(shape).astype(dtype)
     return path
