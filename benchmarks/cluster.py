@@ -65,7 +65,8 @@ def two_ranks(scale: float, rounds: int) -> None:
 
 def synthetic_surveys(files: int) -> list:
     """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
-    from rlstats.datasets.survey import PartSurvey, Source, Survey
+    from rlstats.datasets.dataset import Source
+    from rlstats.describe.survey import PartSurvey, Survey
     from rlstats.files.fingerprints import Fingerprint
     from rlstats.files.local import LocalPath
     from rlstats.storage.base import Array, Spec
@@ -90,8 +91,8 @@ def synthetic_surveys(files: int) -> list:
 
 
 def plan_for_a_cluster(scale: float) -> None:
-    from rlstats.datasets.dataset import assemble, collector_paused
     from rlstats.datasets.reading import Reading
+    from rlstats.describe.opening import assemble, collector_paused
     from rlstats.parallel.job import Job
     from rlstats.parallel.tree import MergeTree
     from rlstats.scan.folds import BlockOrder

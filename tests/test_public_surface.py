@@ -66,7 +66,7 @@ def flags(words, command):
 
 
 def surface():
-    from rlstats.datasets.layouts import LAYOUTS
+    from rlstats.describe.layouts import LAYOUTS
     from rlstats.stats.presets import PRESETS
 
     names = [*(f"layout {name}" for name in LAYOUTS), *(f"preset {name}" for name in PRESETS)]

@@ -26,7 +26,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def _layout_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    from rlstats.datasets.layouts import LAYOUTS
+    from rlstats.describe.layouts import LAYOUTS
 
     return [name for name in LAYOUTS if name.startswith(begun)]
 

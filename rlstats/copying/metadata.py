@@ -14,8 +14,8 @@ from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.layouts.grouped import MINARI
 from rlstats.datasets.provenance import ATTRIBUTE, Record
+from rlstats.describe.layouts.grouped import MINARI
 from rlstats.errors import RlstatsError, log
 from rlstats.files.documents import read_json
 from rlstats.files.scratch import Scratch

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.dataset import Dataset, Source
 from rlstats.datasets.provenance import ATTRIBUTE
-from rlstats.datasets.survey import Source
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.places import locate

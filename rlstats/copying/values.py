@@ -14,8 +14,8 @@ from rlstats.aliases import Flags
 from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
 from rlstats.datasets.views import Unfolded, is_view
+from rlstats.describe.layouts.episode_axis import EPISODE_AXIS
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize

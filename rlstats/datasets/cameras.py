@@ -12,8 +12,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.roles import looks_encoded
+from rlstats.datasets.field import Field, looks_encoded
 from rlstats.datasets.selection import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
 from rlstats.errors import RlstatsError, io_errors, log

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +12,11 @@ from weakref import WeakKeyDictionary
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.layouts.lerobot import LEROBOT, stored_info
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location
 from rlstats.stats.naming import Names, pooled_names
+from rlstats.storage.base import Store
 
 _MODALITIES = {"state": "observation.state", "action": "action"}
 
@@ -31,6 +33,20 @@ class _Description(NamedTuple):
 
 
 _DESCRIPTIONS: WeakKeyDictionary[Dataset, list[_Description]] = WeakKeyDictionary()
+
+
+def stored_info(store: Store) -> Json:
+    """meta/info.json, which copies in other formats carry too. Empty if there is none."""
+    text = store.attributes().get("lerobot_info")
+    return _parsed(text) if isinstance(text, str | bytes) else {}
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str | bytes) -> Json:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        return {}
 
 
 def column_names(dataset: Dataset, field: Field) -> ColumnNames:
@@ -58,7 +74,7 @@ def _descriptions(dataset: Dataset) -> list[_Description]:
     if dataset not in _DESCRIPTIONS:
         _DESCRIPTIONS[dataset] = [
             _Description(source.location, stored_info(dataset.store(number)), _modality(source.location))
-            for number, source in enumerate(dataset.sources if dataset.layout is LEROBOT else ())
+            for number, source in enumerate(dataset.sources if dataset.layout.name == "lerobot" else ())
         ]
     return _DESCRIPTIONS[dataset]
 

@@ -11,6 +11,13 @@ import numpy as np
 from rlstats.aliases import Ints, Shape
 from rlstats.storage.base import Array
 
+CORE_ROLES = ("observation", "next_observation", "action", "reward")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+def looks_encoded(first_row: bytes) -> bool:
+    return first_row.startswith(_SIGNATURES)
+
 
 @dataclass(frozen=True, eq=False)
 class Field:
@@ -39,6 +46,8 @@ class Field:
     """What a flag marks: see `roles.signal_of`."""
     remark: str | None = None
     """Why it has a role that its name alone would not give it."""
+    channel_order: str = "rgb"
+    """Of a camera: `bgr` if its frames, as stored or decoded, have red and blue swapped."""
 
     @property
     def rows(self) -> int:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,10 @@ import numpy as np
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.provenance import Record, read_record
-from rlstats.datasets.reading import Reading
 from rlstats.datasets.selection import apply_verdict, matching, select_fields
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Target, is_for_rewards, mismatch, owner_of, singled_out
+from rlstats.pairing import Target, is_for_rewards, owner_of, singled_out
 from rlstats.parallel.job import Job, share_of
 from rlstats.selectors import Patterns, as_list, matches
 
@@ -86,43 +84,6 @@ def fields_to_normalize(
 def target_of(field: Field, normalized: Collection[str] = (), *, in_batches: bool = False) -> Target:
     """`normalized` are the fields that the dataset records as such."""
     return Target(field.name, field.row_shape, field.twin, None, field.name in normalized, in_batches)
-
-
-def open_as_fitted(opener: Callable[[Reading], Dataset], given: Reading, stats: Stats | None) -> Dataset:
-    """Read a dataset as the fit read its own, where that suits: statistics also serve data of other
-    layouts.
-    """
-    if stats is None:
-        return opener(given)
-    fitted, layout = Reading.from_record(stats.selection), stats.origin.get("layout")
-    said = given.layout or given.episode_pattern
-    inherited = replace(
-        given,
-        layout=given.layout if said else fitted.layout,
-        episode_pattern=given.episode_pattern if said else fitted.episode_pattern,
-        episode_ends=given.episode_ends or fitted.episode_ends,
-        roles=fitted.roles + given.roles,
-        row_axes=stats.selection.get("row_axes", 1),
-    )
-    # A fit may have taken the arrays as they are stored, as the first release always did.
-    as_stored = [replace(inherited, layout=layout)] if layout in ("plain", "d4rl") and not said else []
-    opened: list[tuple[int, Dataset]] = []
-    failures = {}
-    for reading in dict.fromkeys([inherited, given, *as_stored]):
-        if opened and (
-            opened[-1][0] == len(stats) or (reading in as_stored and not opened[-1][1].layout.inferred)
-        ):
-            break
-        try:
-            dataset = opener(reading)
-        except RlstatsError as error:
-            failures[reading] = error
-            continue
-        unfit = [mismatch(stats, target_of(field)) for name, field in dataset.fields.items() if name in stats]
-        opened.append((sum(not one or one.kind != "shape" for one in unfit), dataset))
-    if not opened:
-        raise failures[given]
-    return max(opened, key=lambda pair: pair[0])[1]
 
 
 def read_records(dataset: Dataset, job: Job | None = None) -> list[Record]:

@@ -8,8 +8,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.roles import CORE_ROLES
+from rlstats.datasets.field import CORE_ROLES, Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, counted, some
 from rlstats.files.documents import read_document

@@ -16,8 +16,8 @@ from rlstats.aliases import Floats, Ints
 from rlstats.datasets.cameras import COMPRESSED_KINDS, Camera, CameraError
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.roles import channel_axis
 from rlstats.datasets.stream import Stream
+from rlstats.describe.roles import channel_axis
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place
 from rlstats.errors import RlstatsError, counted

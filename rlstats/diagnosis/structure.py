@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.boundaries import tables_of_ends
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.roles import END_FLAGS
 from rlstats.datasets.stream import Stream
+from rlstats.describe.boundaries import tables_of_ends
+from rlstats.describe.roles import END_FLAGS
 from rlstats.diagnosis.hits import place_of
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place, listing
 from rlstats.errors import RlstatsError, counted

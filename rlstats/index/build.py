@@ -12,11 +12,12 @@ import numpy as np
 
 from rlstats.aliases import Floats, PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.dataset import Dataset, open_dataset
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, is_anonymous, local_path, locate_datasets

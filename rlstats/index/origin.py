@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, open_dataset
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets

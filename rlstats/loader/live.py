@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Batch
-from rlstats.datasets.roles import role_by_name
+from rlstats.describe.roles import role_by_name
 from rlstats.errors import RlstatsError, some
 from rlstats.formats.stats import Stats
 from rlstats.loader.request import DISCOUNTS, TERMINALS

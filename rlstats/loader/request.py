@@ -14,8 +14,7 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.cameras import chosen_cameras, with_cameras
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.roles import CORE_ROLES
+from rlstats.datasets.field import CORE_ROLES, Field
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.formats.stats import Stats
 from rlstats.loader.goals import Goals

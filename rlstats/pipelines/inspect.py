@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.dataset import Dataset, open_dataset
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import some
 from rlstats.files.places import Paths, anonymously
 from rlstats.parallel.job import start_job

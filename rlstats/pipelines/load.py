@@ -11,11 +11,10 @@ from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.dataset import open_dataset
-from rlstats.datasets.normalized import open_as_fitted
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.errors import UsageError
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Ints, Shape
-from rlstats.datasets import roles
 from rlstats.datasets.stream import Stream
+from rlstats.describe import roles
 from rlstats.errors import RlstatsError
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling

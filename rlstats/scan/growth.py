@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.roles import CORE_ROLES
+from rlstats.datasets.field import CORE_ROLES, Field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import fingerprint

@@ -12,11 +12,12 @@ import numpy as np
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.cameras import CAMERA_KINDS, COMPRESSED_KINDS, Camera, chosen_cameras, with_cameras
 from rlstats.datasets.column_names import column_names, names_by_source
-from rlstats.datasets.dataset import Dataset, open_dataset
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.roles import is_image
 from rlstats.datasets.selection import fit_verdict, matching
 from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
+from rlstats.describe.roles import is_image
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.parallel.job import Job
 from rlstats.scan import sums

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, assemble
-from rlstats.datasets.survey import Source, SurveyOptions, survey
+from rlstats.datasets.dataset import Dataset, Source
+from rlstats.describe.opening import assemble
+from rlstats.describe.survey import SurveyOptions, survey
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.location import Location
 from rlstats.files.places import is_url, unpinned

@@ -7,7 +7,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.datasets.dataset import open_dataset
+from rlstats.describe.opening import open_dataset
 
 USUAL = [("obs", "actions", "rewards"), ("states", "action", "reward"), ("robot_obs", "acts", "rews")]
 

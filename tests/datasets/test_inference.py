@@ -10,8 +10,8 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading
+from rlstats.describe.opening import open_dataset
 from support import rlstats_here
 
 

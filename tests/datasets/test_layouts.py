@@ -9,9 +9,9 @@ import builders
 import rlstats
 from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_hdf5
 from rlstats import RlstatsError
-from rlstats.datasets import survey
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading
+from rlstats.describe import survey
+from rlstats.describe.opening import open_dataset
 from support import rlstats_here
 
 EPISODES = make_episodes()

@@ -6,7 +6,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.datasets.dataset import open_dataset
+from rlstats.describe.opening import open_dataset
 
 ROWS, LENGTHS = np.arange(30), np.array([5, 7, 18])
 ENDS = np.cumsum(LENGTHS)

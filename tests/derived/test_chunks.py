@@ -9,10 +9,10 @@ from scipy.spatial.transform import Rotation
 import builders
 import rlstats
 from rlstats import RlstatsError, Stats
-from rlstats.datasets.dataset import open_dataset
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks
 from rlstats.derived.poses import POSE_FORMATS
+from rlstats.describe.opening import open_dataset
 from rlstats.scan import chunk_feed
 from robots import arm_episodes, assert_describes, write_robot
 

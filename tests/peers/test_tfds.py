@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from support import BIN, ROOT, run
 
 TFDS_PYTHON = BIN.parents[1] / ".venv-tfds/bin/python"

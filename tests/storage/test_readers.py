@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import rlstats
 from builders import joined, make_episodes, write_act
 from properties import seeded
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store

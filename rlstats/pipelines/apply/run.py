@@ -19,9 +19,9 @@ from rlstats.copying.placement import check_format, place
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
-from rlstats.datasets.dataset import open_dataset
-from rlstats.datasets.normalized import open_as_fitted, read_records
+from rlstats.datasets.normalized import read_records
 from rlstats.datasets.reading import Reading, Roles
+from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets

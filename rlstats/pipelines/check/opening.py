@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, assemble, open_dataset
-from rlstats.datasets.normalized import open_as_fitted
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.reading import Reading
-from rlstats.datasets.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
+from rlstats.describe.opening import assemble, open_as_fitted, open_dataset
+from rlstats.describe.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
 from rlstats.diagnosis.report import FAULT, Finding, Place
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location

@@ -9,10 +9,10 @@ from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import episodes_text, select_episodes
 from rlstats.derived.chunk_options import ChunkOptions, Poses
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import UsageError, whole_number
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets

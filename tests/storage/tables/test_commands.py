@@ -7,8 +7,8 @@ import pytest
 
 import rlstats
 from builders import flat_arrays, joined, make_episodes, write_hdf5, write_minari
-from rlstats.datasets.dataset import open_dataset
 from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError
 from storage.tables.builders import lerobot_columns, write_lerobot, write_minari_tables
 from support import rlstats_command

@@ -10,10 +10,10 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.assumptions import Assumption
-from rlstats.datasets.boundaries import TABLES
 from rlstats.datasets.field import Field
-from rlstats.datasets.layouts.base import Layout
-from rlstats.datasets.roles import (
+from rlstats.datasets.layout import Layout
+from rlstats.describe.boundaries import TABLES
+from rlstats.describe.roles import (
     GivenRoles,
     given_role,
     hinted_role,

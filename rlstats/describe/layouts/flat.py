@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from rlstats.datasets.flat_arrays import D4RL_STATIC
-from rlstats.datasets.layouts.base import Layout, Part, never
-from rlstats.datasets.markers import flag_rule
-from rlstats.datasets.roles import END_FLAGS, START_FLAGS, role_by_name
+from rlstats.datasets.layout import Layout, Part, never
+from rlstats.describe.flat_arrays import D4RL_STATIC
+from rlstats.describe.markers import flag_rule
+from rlstats.describe.roles import END_FLAGS, START_FLAGS, role_by_name
 from rlstats.storage.base import Array, Store
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.datasets.boundaries import TABLES, marked_ends, parse_rule
-from rlstats.datasets.roles import CORE_ROLES, GivenRoles, likely_role, role_of, signal_of
+from rlstats.datasets.field import CORE_ROLES
+from rlstats.describe.boundaries import TABLES, marked_ends, parse_rule
+from rlstats.describe.roles import GivenRoles, likely_role, role_of, signal_of
 from rlstats.storage.base import Array, Spec, Store
 
 D4RL_STATIC = ("metadata/", "virtual/")

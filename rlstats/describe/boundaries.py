@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.datasets.roles import role_by_name, twin_of
+from rlstats.describe.roles import role_by_name, twin_of
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 

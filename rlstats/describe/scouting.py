@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rlstats.datasets.layouts.base import Layout, Part
-from rlstats.datasets.roles import is_image
+from rlstats.datasets.layout import Layout, Part
+from rlstats.describe.roles import is_image
 from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 

@@ -11,13 +11,15 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.assumptions import Assumption
-from rlstats.datasets.boundaries import close_episodes, marked_ends
-from rlstats.datasets.layouts import GENERIC
-from rlstats.datasets.layouts.base import Layout
-from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, unfold
-from rlstats.datasets.layouts.flat import FLAT, PLAIN
-from rlstats.datasets.layouts.rlds import BEFORE_LAST, FIRST_ROWS, RLDS
-from rlstats.datasets.layouts.step_files import (
+from rlstats.datasets.layout import Layout
+from rlstats.datasets.reading import Reading
+from rlstats.datasets.views import Cropped, ViewStore, is_view
+from rlstats.describe.boundaries import close_episodes, marked_ends
+from rlstats.describe.layouts import GENERIC
+from rlstats.describe.layouts.episode_axis import EPISODE_AXIS, unfold
+from rlstats.describe.layouts.flat import FLAT, PLAIN
+from rlstats.describe.layouts.rlds import BEFORE_LAST, FIRST_ROWS, RLDS
+from rlstats.describe.layouts.step_files import (
     STEP_FILES,
     File,
     are_steps,
@@ -27,11 +29,9 @@ from rlstats.datasets.layouts.step_files import (
     step_groups,
     steps_of_episodes,
 )
-from rlstats.datasets.markers import flag_rule, rule_within
-from rlstats.datasets.reading import Reading
-from rlstats.datasets.roles import likely_role
-from rlstats.datasets.survey import PartSurvey, Survey, fields_of
-from rlstats.datasets.views import Cropped, ViewStore, is_view
+from rlstats.describe.markers import flag_rule, rule_within
+from rlstats.describe.roles import likely_role
+from rlstats.describe.survey import PartSurvey, Survey, fields_of
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.storage.base import Array, Store
 from rlstats.storage.registry import open_store

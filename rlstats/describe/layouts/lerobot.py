@@ -5,28 +5,12 @@ Its bookkeeping (`index`, `timestamp`, ...) has the role info: fitted, as LeRobo
 
 from __future__ import annotations
 
-import functools
-import json
 import re
 
-from rlstats.aliases import Json
-from rlstats.datasets.layouts.base import Layout
+from rlstats.datasets.column_names import stored_info
+from rlstats.datasets.layout import Layout
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Store
-
-
-def stored_info(store: Store) -> Json:
-    """meta/info.json, which copies in other formats carry too. Empty if there is none."""
-    text = store.attributes().get("lerobot_info")
-    return _parsed(text) if isinstance(text, str | bytes) else {}
-
-
-@functools.lru_cache(maxsize=64)
-def _parsed(text: str | bytes) -> Json:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        return {}
 
 
 def _split(store: Store, name: str) -> list[str]:

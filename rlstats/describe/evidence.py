@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.boundaries import tables_of_ends
-from rlstats.datasets.flat_arrays import FlatArrays
-from rlstats.datasets.markers import Split, flag_rule, is_table, proposed_splits
-from rlstats.datasets.roles import GivenRoles, hints_in
+from rlstats.describe.boundaries import tables_of_ends
+from rlstats.describe.flat_arrays import FlatArrays
+from rlstats.describe.markers import Split, flag_rule, is_table, proposed_splits
+from rlstats.describe.roles import GivenRoles, hints_in
 from rlstats.errors import some
 from rlstats.storage.base import Array, Store
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rlstats.datasets.layouts.base import Layout
-from rlstats.datasets.layouts.patterns import DIGITS, EpisodePattern, grouped
+from rlstats.datasets.layout import Layout
+from rlstats.describe.layouts.patterns import DIGITS, EpisodePattern, grouped
 from rlstats.storage.sidecars import maniskill_sidecar, minari_sidecar
 
 MINARI = grouped("minari", "episode_", sidecar=minari_sidecar)

@@ -15,17 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets import layouts
 from rlstats.datasets.assumptions import Guess
-from rlstats.datasets.boundaries import close_episodes, marked_ends, steps_implied, tables_of_ends
-from rlstats.datasets.flat_arrays import usual_length
-from rlstats.datasets.layouts.base import Layout, Part
-from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS
-from rlstats.datasets.layouts.rlds import BEFORE_LAST
-from rlstats.datasets.layouts.step_files import STEP_FILES
+from rlstats.datasets.dataset import Source
+from rlstats.datasets.layout import Layout, Part
 from rlstats.datasets.reading import Reading
-from rlstats.datasets.roles import GivenRoles, role_of
-from rlstats.datasets.scouting import fetch_whole_if_wanted
+from rlstats.describe import layouts
+from rlstats.describe.boundaries import close_episodes, marked_ends, steps_implied, tables_of_ends
+from rlstats.describe.flat_arrays import usual_length
+from rlstats.describe.layouts.episode_axis import EPISODE_AXIS
+from rlstats.describe.layouts.rlds import BEFORE_LAST
+from rlstats.describe.layouts.step_files import STEP_FILES
+from rlstats.describe.roles import GivenRoles, role_of
+from rlstats.describe.scouting import fetch_whole_if_wanted
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
 from rlstats.files.location import Location
@@ -60,23 +61,6 @@ class PartSurvey(NamedTuple):
     ends: Ints | None = None
     """None if the part is one episode."""
     finished: bool = True
-
-
-class Source(NamedTuple):
-    """One file or store of a dataset."""
-
-    location: Location
-    argument: int
-    """Which of the datasets that the user named it belongs to."""
-    kind: str
-    """Its row of the registry."""
-    format: str
-    layout: str
-    fingerprint: Fingerprint | None
-    linked_files: tuple[Location, ...] = ()
-    strays: tuple[str, ...] = ()
-    guess: Guess = Guess("")
-    """What was inferred about it."""
 
 
 class Candidate(NamedTuple):

@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Any
 
-from rlstats.datasets.layouts.base import Layout, Part, never, path_within
+from rlstats.datasets.layout import Layout, Part, never, path_within
 from rlstats.errors import UsageError
 from rlstats.storage.base import Store
 from rlstats.storage.discovery import natural_key

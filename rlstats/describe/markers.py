@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.datasets.boundaries import ends_listed, is_table_of_bounds, marked_ends, parse_rule
-from rlstats.datasets.flat_arrays import LOOKED_AT, FlatArrays, is_column
-from rlstats.datasets.roles import (
+from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, marked_ends, parse_rule
+from rlstats.describe.flat_arrays import LOOKED_AT, FlatArrays, is_column
+from rlstats.describe.roles import (
     GivenRoles,
     given_role,
     hints_in,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rlstats.datasets.layouts.base import Layout, Part
+from rlstats.datasets.layout import Layout, Part
 from rlstats.storage.base import Store
 
 _NAME = re.compile(r"([a-z_]*[a-z])_([0-9]+)(_[0-9]+)?")

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.evidence import guess_flat
-from rlstats.datasets.layouts.base import Layout
-from rlstats.datasets.layouts.d3rlpy import D3RLPY, D3RLPY_V1
-from rlstats.datasets.layouts.episode_axis import EPISODE_AXIS, guess_axis
-from rlstats.datasets.layouts.flat import D4RL, FLAT, PLAIN, REPLAY_BUFFER
-from rlstats.datasets.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
-from rlstats.datasets.layouts.lerobot import LEROBOT
-from rlstats.datasets.layouts.patterns import numbered
-from rlstats.datasets.layouts.rlds import RLDS
-from rlstats.datasets.layouts.siblings import guess_pattern, names_stored_arrays
-from rlstats.datasets.layouts.step_files import STEP_FILES
+from rlstats.datasets.layout import Layout
 from rlstats.datasets.provenance import read_record
 from rlstats.datasets.reading import Reading
+from rlstats.describe.evidence import guess_flat
+from rlstats.describe.layouts.d3rlpy import D3RLPY, D3RLPY_V1
+from rlstats.describe.layouts.episode_axis import EPISODE_AXIS, guess_axis
+from rlstats.describe.layouts.flat import D4RL, FLAT, PLAIN, REPLAY_BUFFER
+from rlstats.describe.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
+from rlstats.describe.layouts.lerobot import LEROBOT
+from rlstats.describe.layouts.patterns import numbered
+from rlstats.describe.layouts.rlds import RLDS
+from rlstats.describe.layouts.siblings import guess_pattern, names_stored_arrays
+from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.errors import UsageError, suggest
 from rlstats.storage.base import Array, Store
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.flat_arrays import D4RL_STATIC, is_column, rows_to_sample, typical_distance
-from rlstats.datasets.layouts.base import Layout, never
-from rlstats.datasets.roles import (
+from rlstats.datasets.layout import Layout, never
+from rlstats.datasets.views import Unfolded
+from rlstats.describe.flat_arrays import D4RL_STATIC, is_column, rows_to_sample, typical_distance
+from rlstats.describe.roles import (
     GivenRoles,
     hints_in,
     is_image,
@@ -21,7 +22,6 @@ from rlstats.datasets.roles import (
     signal_of,
     speaks_of_episodes,
 )
-from rlstats.datasets.views import Unfolded
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Store, piece_shape

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rlstats.datasets.assumptions import Assumption, Guess
-from rlstats.datasets.layouts.patterns import EpisodePattern
-from rlstats.datasets.layouts.step_files import is_one_step
-from rlstats.datasets.markers import rule_within
-from rlstats.datasets.roles import CORE_ROLES, GivenRoles, hints_in, likely_role, role_of
+from rlstats.datasets.field import CORE_ROLES
+from rlstats.describe.layouts.patterns import EpisodePattern
+from rlstats.describe.layouts.step_files import is_one_step
+from rlstats.describe.markers import rule_within
+from rlstats.describe.roles import GivenRoles, hints_in, likely_role, role_of
 from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets import roles
-from rlstats.datasets.boundaries import parse_rule
-from rlstats.datasets.casting import with_roles
-from rlstats.datasets.field import Field
-from rlstats.datasets.layouts.base import Layout
-from rlstats.datasets.roles import GivenRoles
-from rlstats.datasets.survey import PartSurvey
+from rlstats.datasets.field import Field, looks_encoded
+from rlstats.datasets.layout import Layout
+from rlstats.describe import roles
+from rlstats.describe.boundaries import parse_rule
+from rlstats.describe.casting import with_roles
+from rlstats.describe.roles import GivenRoles
+from rlstats.describe.survey import PartSurvey
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import natural_key
@@ -111,7 +111,7 @@ def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:
     )
     if is_bytes and spec.shape[0] and spec.nbytes >= 32 * spec.shape[0]:
         with contextlib.suppress(RlstatsError):  # Whoever reads the field will say so.
-            if roles.looks_encoded(store().read(array, 0, 1).tobytes()):
+            if looks_encoded(store().read(array, 0, 1).tobytes()):
                 return "encoded"
     if not spec.numeric or not spec.shape or not math.prod(spec.shape[1:]):
         return "other"

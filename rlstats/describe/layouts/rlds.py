@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 
 from rlstats.datasets.assumptions import Assumption
-from rlstats.datasets.layouts.base import Layout, Part
-from rlstats.datasets.layouts.patterns import EpisodePattern
+from rlstats.datasets.layout import Layout, Part
 from rlstats.datasets.reading import Reading
+from rlstats.describe.layouts.patterns import EpisodePattern
 from rlstats.errors import RlstatsError, UsageError, some, suggest
 from rlstats.files.documents import interpreting
 from rlstats.storage.base import Store

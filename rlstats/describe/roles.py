@@ -17,7 +17,6 @@ _SIGNALS = {
 }
 START_FLAGS = set(_SIGNALS["start"])
 END_FLAGS = {name for names in _SIGNALS.values() for name in names} - START_FLAGS
-CORE_ROLES = ("observation", "next_observation", "action", "reward")
 GivenRoles = tuple[tuple[str, str], ...]
 
 # Parts of names, which count only where the usual names settle nothing.
@@ -53,7 +52,6 @@ _PATTERNS = {
     "flag": rf"(next\.)?({'|'.join(END_FLAGS | START_FLAGS)}|success|fail|step_type)",
 }
 _IMAGE_NAME = re.compile(r"image|img|rgb|depth|pixel|segment|cam|frame")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -145,7 +143,3 @@ def channel_axis(row_shape: tuple[int, ...]) -> int | None:
         return None
     first = row_shape[-1] > 4 and row_shape[-3] < row_shape[-1]
     return len(row_shape) - (3 if first else 1)
-
-
-def looks_encoded(first_row: bytes) -> bool:
-    return first_row.startswith(_SIGNATURES)

@@ -1,0 +1,1 @@
+"""Decide what a dataset means. Only this package looks at names or values to do that."""
