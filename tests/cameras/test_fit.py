@@ -13,8 +13,10 @@ from PIL import Image
 import rlstats
 from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, write_filmed, write_video
 from memory_location import in_memory
+from rlstats.files.places import locate
 from rlstats.pipelines.exchange import export_stats
 from rlstats.scan import camera_feed
+from rlstats.storage.tables.lerobot import LeRobotStore
 from storage.rlds.writer import Pictures, robot_episode, write_rlds
 from storage.tables.builders import edit_column, write_lerobot
 from support import rlstats_command
@@ -216,3 +218,13 @@ def test_a_bad_first_picture_does_not_hide_its_camera(tmp_path):
     in_vlen_rows(tmp_path / "d", [[b"lost", still(FILMS[0][0], "png")]])
     with pytest.raises(rlstats.RlstatsError, match="row 0 is neither JPEG nor PNG"):
         rlstats.fit(tmp_path / "d", images=True)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_store_lists_its_videos_and_metadata_but_no_statistics(tmp_path, version):
+    root = write_filmed(tmp_path / "d", FILMS[:3], version)
+    (root / "meta/stats.json").write_text("{}")
+    video_of(root, 0).unlink()
+    due = {file for file in root.glob("[mv]*/**/*") if file.is_file() and "stats" not in file.name}
+    assert video_of(root, 1) in due
+    assert {file.local for file in LeRobotStore(locate(root)).side_files()} == due

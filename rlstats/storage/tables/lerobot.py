@@ -21,7 +21,13 @@ from rlstats.files.location import Location
 from rlstats.storage.base import TEXT, Array, Run, Spec, is_within
 from rlstats.storage.footage import Footage
 from rlstats.storage.tables.columns import TableColumn, describe, nesting, pa
-from rlstats.storage.tables.lerobot_metadata import contradictions, lacking, read_contents, read_info
+from rlstats.storage.tables.lerobot_metadata import (
+    contradictions,
+    lacking,
+    read_contents,
+    read_info,
+    side_files,
+)
 from rlstats.storage.tables.lerobot_videos import read_footage
 from rlstats.storage.tables.store import TableStore, disagreement, names_in
 from rlstats.storage.tables.table_files import ParquetFile, prefetch_columns
@@ -86,6 +92,10 @@ class LeRobotStore(TableStore):
     def files(self) -> list[Location]:
         """Not meta/, which is checked against the data, and where an export of statistics goes."""
         return [file for file in self._contents.files if file not in self._contents.absent]
+
+    def side_files(self) -> list[Location]:
+        """Return the videos and the files of meta/ that shape results, as far as they exist."""
+        return side_files(self.location, self._info)
 
     def contradictions(self) -> list[str]:
         return contradictions(self.location, self._contents, self.owner) if self._info.version >= 3 else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from rlstats.storage.discovery import natural_key
 from rlstats.storage.tables.columns import TableColumn
 from rlstats.storage.tables.store import disagreement
 from rlstats.storage.tables.table_files import ParquetFile
+
+# The files of meta/ that say what the data means. The others hold statistics, which an export replaces.
+_DESCRIBING = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet", "modality.json")
 
 
 class Feature(NamedTuple):
@@ -38,6 +42,8 @@ class Info(NamedTuple):
     data_path: str
     """A template."""
     chunk_size: int
+    video_path: str
+    """A template, or empty."""
 
 
 class Contents(NamedTuple):
@@ -65,7 +71,8 @@ def read_info(root: Location) -> Info:
         totals = int(info["total_episodes"]), int(info["total_frames"])
         numbers = ("episode_chunk", "episode_index") if version == 2 else ("chunk_index", "file_index")
         info["data_path"].format(**dict.fromkeys(numbers, 0))  # A bad template is damage to this file.
-        return Info(version, features, *totals, info["data_path"], max(1, int(info.get("chunks_size", 1000))))
+        chunk_size = max(1, int(info.get("chunks_size", 1000)))
+        return Info(version, features, *totals, info["data_path"], chunk_size, info.get("video_path") or "")
 
 
 def read_contents(root: Location, info: Info, owner: Hashable) -> Contents:
@@ -97,7 +104,7 @@ def _one_file_an_episode(root: Location, info: Info) -> Contents:
         root.child(info.data_path.format(episode_chunk=number // info.chunk_size, episode_index=number))
         for number, _ in listed
     ]
-    present = _parquet_files(root.child("data"))
+    present = _files_below(root.child("data"))
     absent = _absent(root, info, files, present)
     if unlisted := sorted(set(present) - set(files), key=str):
         raise disagreement(
@@ -111,7 +118,7 @@ def _shared_files(root: Location, info: Info, owner: Hashable) -> Contents:
     """Like LeRobot's loader, this takes the data files in order, wherever meta/ says that an episode is."""
     tables = episode_tables(root, owner)
     ids, lengths = listed_numbers(tables, "episode_index"), listed_numbers(tables, "length")
-    files = _parquet_files(root.child("data"))
+    files = _files_below(root.child("data"))
     rows = side_by_side(lambda path: ParquetFile(path, owner).outline()[1], files, threads_for(root))
     order = np.argsort(ids, kind="stable")
     contents = Contents(ids[order], np.cumsum(lengths[order]), files, rows)
@@ -155,8 +162,18 @@ def contradictions(root: Location, contents: Contents, owner: Hashable) -> list[
     return found
 
 
+def side_files(root: Location, info: Info) -> list[Location]:
+    """Return the files beside data/ that shape results, as far as they exist. None is opened."""
+    files = [root.child(f"meta/{name}") for name in _DESCRIBING]
+    files = [file for file in files if file.stat()] + _files_below(root.child("meta/episodes"))
+    if info.video_path and any(feature.dtype == "video" for feature in info.features.values()):
+        folder = info.video_path.partition("{")[0].rpartition("/")[0]
+        files += _files_below(root.child(folder) if folder else root, PurePosixPath(info.video_path).suffix)
+    return files
+
+
 def episode_tables(root: Location, owner: Hashable) -> list[ParquetFile]:
-    tables = [ParquetFile(path, owner) for path in _parquet_files(root.child("meta/episodes"))]
+    tables = [ParquetFile(path, owner) for path in _files_below(root.child("meta/episodes"))]
     if not tables:
         raise RlstatsError(f"{root} has no list of episodes in meta/episodes/. Download the dataset again.")
     return tables
@@ -175,15 +192,15 @@ def listed_numbers(tables: list[ParquetFile], name: str, dtype: type = np.int64)
     return np.concatenate(parts)
 
 
-def _parquet_files(folder: Location) -> list[Location]:
+def _files_below(folder: Location, suffix: str = ".parquet") -> list[Location]:
     found = []
     for name, is_folder in sorted(folder.entries(), key=lambda entry: natural_key(entry.name)):
         if name.startswith("."):
             continue
-        if name.endswith(".parquet"):
+        if name.endswith(suffix):
             found.append(folder.child(name))
         elif is_folder:
-            found += _parquet_files(folder.child(name))
+            found += _files_below(folder.child(name), suffix)
     return found
 
 
