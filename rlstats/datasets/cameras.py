@@ -6,20 +6,20 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field, looks_encoded
 from rlstats.datasets.selection import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
-from rlstats.errors import RlstatsError, io_errors, log
+from rlstats.errors import RlstatsError, counted, io_errors, log
 from rlstats.files.cache import DECODED
 from rlstats.selectors import Patterns, as_list
 from rlstats.storage.footage import Clip, Footage
-from rlstats.storage.pictures.frames import BadFrameError, Frame
+from rlstats.storage.pictures.frames import BadFrameError, Frame, swap_red_and_blue
 
 if TYPE_CHECKING:
     from rlstats.storage.pictures.video import Timeline, Video
@@ -29,6 +29,10 @@ CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
 _STILLS_AT_ONCE, _ROWS_SAMPLED = 32, 8
 _TIFF = b"II*\0"
 _PLAIN_BYTES_AT_ONCE = 8 << 20
+# LeRobot's loader refuses a frame that is further than this from its row's time, in seconds.
+_LEROBOT_TOLERANCE = 1e-4
+# Matroska rounds times to milliseconds.
+_ROUNDING_SECONDS = 1.5e-3
 
 
 class CameraError(RlstatsError):
@@ -40,8 +44,24 @@ class CameraError(RlstatsError):
         self.finding = f"{place} {cause}"
 
 
+class _Match(NamedTuple):
+    """The frames of a clip, and the one that is nearest in time to each of its rows."""
+
+    timeline: Timeline
+    numbers: Ints
+    misfit: str | None
+    """Why the frames do not go with the rows, in words that go on from the video's name."""
+    is_usable: bool
+    """Whether each row has a frame all the same."""
+
+
+def is_read_by_frame(field: Field) -> bool:
+    """Return whether a field's values differ from what is stored, so that only a `Camera` gives them."""
+    return field.kind in COMPRESSED_KINDS or (field.kind == "image" and field.channel_order == "bgr")
+
+
 class Camera:
-    """Every `stride`-th frame of each episode of a stream, from its first. Safe under threads."""
+    """Every `stride`-th frame of each episode of a stream, from its first, in RGB. Safe under threads."""
 
     def __init__(self, stream: Stream, stride: int = 1) -> None:
         self.stream, self.stride = stream, stride
@@ -63,16 +83,20 @@ class Camera:
             shift = piece.start - piece.position
             own = np.array([row for row in rows if piece.start <= row + shift < piece.stop], np.int64)
             with io_errors(f"read {self.stream.field.name} of {piece.store.location}"):
-                yield from zip(own.tolist(), read(piece, own + shift), strict=True)
+                frames = read(piece, own + shift)
+                if self.stream.field.channel_order == "bgr":
+                    frames = map(swap_red_and_blue, frames)
+                yield from zip(own.tolist(), frames, strict=True)
 
-    def surplus(self, start: int, stop: int) -> int:
-        """How many more frames its video has than the episode of these rows; negative if fewer."""
-        total = 0
+    def misfit(self, start: int, stop: int) -> str | None:
+        """Say how a video does not go with the episode of these rows, or return None if it does."""
         for piece in self.stream.pieces(start, stop) if self.stream.field.kind == "video" else ():
-            for clip, span in _clips(self._footage(piece.store, piece.array), piece):
-                with self._opened(clip, piece) as (_, timeline):
-                    total += len(timeline.frames) - len(span)
-        return total
+            footage = self._footage(piece.store, piece.array)
+            for clip, span in _clips(footage, piece):
+                with self._opened(footage, clip, span, piece) as (_, match):
+                    if match.misfit:
+                        return f"its video {match.misfit}"
+        return None
 
     def _stored(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
         store, array, field = piece.store, piece.array, self.stream.field
@@ -94,24 +118,54 @@ class Camera:
     def _filmed(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
         footage = self._footage(piece.store, piece.array)
         for clip, span in _clips(footage, piece):
-            with self._opened(clip, piece) as (video, timeline):
-                if len(timeline.frames) < len(span):
-                    raise BadFrameError(f"has {len(timeline.frames):,} frames for {len(span):,} steps")
-                numbers = [row - span.start for row in rows.tolist() if row in span]
-                yield from map(footage.in_units, video.frames(timeline, numbers))
+            with self._opened(footage, clip, span, piece) as (video, match):
+                if not match.is_usable:
+                    raise BadFrameError(match.misfit)
+                numbers = match.numbers[rows[(rows >= span.start) & (rows < span.stop)] - span.start]
+                yield from map(footage.in_units, video.frames(match.timeline, numbers.tolist()))
 
     @contextlib.contextmanager
-    def _opened(self, clip: Clip, piece: Piece) -> Iterator[tuple[Video, Timeline]]:
+    def _opened(
+        self, footage: Footage, clip: Clip, span: range, piece: Piece
+    ) -> Iterator[tuple[Video, _Match]]:
         from rlstats.storage.pictures.video import open_video
 
         try:
             with open_video(clip.location) as video:
-                timeline = DECODED.get((self._owner, clip)) or video.timeline(clip.start, clip.stop)
-                DECODED.put((self._owner, clip), timeline, 64 * len(timeline.frames))
-                yield video, timeline
+                key = self._owner, clip, span
+                match = DECODED.get(key) or _match(video, clip, footage.timestamps(span), footage.period)
+                DECODED.put(key, match, 64 * len(match.timeline.frames) + match.numbers.nbytes)
+                yield video, match
         except BadFrameError as error:
             episode = self.stream.dataset.describe_episode(self.stream.locate(piece.position).episode)
             raise CameraError(f"{self.stream.field.name}: {episode}: {clip.location}", str(error)) from None
+
+
+def _match(video: Video, clip: Clip, timestamps: Floats, period: float) -> _Match:
+    """Give each row the frame nearest to its time, as LeRobot does. It must be within half a period."""
+    times, half = clip.start + timestamps, period / 2
+    if not np.isfinite(times).all():
+        raise BadFrameError(f"cannot be matched to step {np.isfinite(times).argmin()}, which has no time")
+    # The edges are sums of rounded durations, so each is put a little before its frame.
+    stop, limit = clip.stop - _ROUNDING_SECONDS, clip.limit - _ROUNDING_SECONDS
+    timeline = video.timeline(max(times.min(), clip.start) - half, min(max(stop, times.max() + half), limit))
+    shown = timeline.seconds
+    count = f"has {counted(int((shown < stop).sum()), 'frame')} for {counted(len(times), 'step')}"
+    numbers = ((shown[:-1] + shown[1:]) / 2).searchsorted(times)
+    gaps = abs(shown[numbers] - times) if len(shown) else np.full(len(times), np.inf)
+    if len(lacking := np.flatnonzero(gaps >= half)):
+        misfit = f"{count}, and none near {times[lacking[0]]:.3f} s for step {lacking[0]}"
+        return _Match(timeline, numbers, misfit, False)
+    last = shown[numbers.max()]
+    if last >= stop or ((shown >= last + period - _ROUNDING_SECONDS) & (shown < stop)).any():
+        return _Match(timeline, numbers, count, True)
+    if gaps.max() > _LEROBOT_TOLERANCE:
+        misfit = (
+            f"has its nearest frame {gaps.max():.2g} s from the time of step {gaps.argmax()}, and LeRobot "
+            f"allows {_LEROBOT_TOLERANCE} s"
+        )
+        return _Match(timeline, numbers, misfit, True)
+    return _Match(timeline, numbers, None, True)
 
 
 def _clips(footage: Footage, piece: Piece) -> Iterator[tuple[Clip, range]]:

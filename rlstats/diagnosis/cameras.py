@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.cameras import COMPRESSED_KINDS, Camera, CameraError
+from rlstats.datasets.cameras import Camera, CameraError, is_read_by_frame
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
-from rlstats.describe.roles import channel_axis
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place
 from rlstats.errors import RlstatsError, counted
@@ -25,14 +24,14 @@ from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments
-from rlstats.storage.pictures.frames import Frame
+from rlstats.storage.pictures.frames import Frame, channel_axis
 from rlstats.trainers.lerobot import stored_features
 
 # Frames are compared by the means of squares of this side, in which a codec's noise cancels out.
 _CELL = 8
 # In levels of 255. A frozen picture, once encoded, wanders by up to `_WANDER` in its worst square, and a
-# third
-# of its frames repeat the one before to within `_REPEAT` on average. Other frozen pictures are exactly equal.
+# third of its frames repeat the one before to within `_REPEAT` on average. Other frozen pictures are exactly
+# equal.
 _BLACK, _WANDER, _REPEAT = 8.0, 16.0, 0.25
 # A robot may stand still for a while, so a freeze is at least this many steps and this share of its episode.
 _FREEZE_STEPS, _FREEZE_SHARE = 10, 0.4
@@ -47,8 +46,8 @@ _UNSEEN = ("camera-unreadable", "camera-frames")
 _REMEDIES = {
     "camera-unreadable": "Download or copy the file again, or leave the episodes out with "
     "--exclude-episodes.",
-    "camera-frames": "The frames are out of step with the actions. Encode the video again, or leave the "
-    "episodes out.",
+    "camera-frames": "The frames are out of step with the actions. Correct the timestamps, encode the video "
+    "again, or leave the episodes out.",
     "camera-black": "Check the camera and its lens. Leave the episodes out, or the camera if it is a "
     "placeholder.",
     "camera-frozen": "Unless nothing moved in its view, the camera hung. Leave the episodes out.",
@@ -105,7 +104,7 @@ class CameraCheck:
             name = camera.stream.field.name
             for _, alike in itertools.groupby(sorted(viewing.troubles), lambda trouble: trouble[:2]):
                 yield _finding(camera.stream, list(alike))
-            if camera.stream.field.kind not in COMPRESSED_KINDS:
+            if not is_read_by_frame(camera.stream.field):
                 continue  # Plain arrays are compared as any other numbers are.
             is_whole = self._is_whole and not any(trouble.kind in _UNSEEN for trouble in viewing.troubles)
             pooled: dict[tuple[int, bool], Moments] = {}
@@ -163,12 +162,8 @@ def _view(camera: Camera, number: int) -> _Viewing:
     source = int(stream.dataset.part_sources[stream.dataset.episodes.part[stream.episodes[number]]])
     freezes = _Freezes(stream.field.kind == "video")
     try:
-        if surplus := camera.surplus(start, stop):
-            message = (
-                f"its video has {counted(stop - start + surplus, 'frame')} for "
-                f"{counted(stop - start, 'step')}"
-            )
-            return _Viewing([Trouble("camera-frames", FAULT, start, message)])
+        if misfit := camera.misfit(start, stop):
+            return _Viewing([Trouble("camera-frames", FAULT, start, misfit)])
         for row, stored in camera.frames(start, stop):
             frame = _channels_last(stored) if stream.field.kind == "image" else stored
             is_bytes, cells, width = frame.dtype == np.uint8, _cell_means(frame), frame.shape[-1]

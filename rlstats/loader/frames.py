@@ -22,7 +22,9 @@ class DecodedFrames:
     def __init__(self, stream: Stream) -> None:
         self._stream, self._camera = stream, Camera(stream)
         _, first = next(self._camera.frames(0, 1))
-        self.field = replace(stream.field, kind="image", row_shape=first.shape, dtype=first.dtype)
+        self.field = replace(
+            stream.field, kind="image", row_shape=first.shape, dtype=first.dtype, channel_order="rgb"
+        )
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         out, bounds = np.empty((stop - start, *self.field.row_shape), self.field.dtype), self._stream.bounds
@@ -44,10 +46,10 @@ class DecodedFrames:
     def take(self, rows: Ints) -> NDArray[Any]:
         return np.concatenate([self.read(0, 0), *(self.read(row, row + 1) for row in rows.tolist())])
 
-    def versions(self) -> list[FileState | None]:
-        """Of the video files, which the dataset's fingerprint leaves out."""
+    def versions(self) -> list[FileState | str | None]:
+        """Return what shapes the frames beside the data: the order of channels, and the video files."""
         pieces = self._stream.pieces(0, self._stream.rows) if self._stream.field.kind == "video" else ()
         arrays = {id(piece.array): piece for piece in pieces}.values()
         files = dict.fromkeys(clip.location for one in arrays for clip in one.store.footage(one.array).clips)
         with io_errors(f"read the videos of {self._stream.dataset.name}"):
-            return [file.stat() for file in files]
+            return [self._stream.field.channel_order, *(file.stat() for file in files)]

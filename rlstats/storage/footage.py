@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -11,17 +12,25 @@ from rlstats.files.location import Location
 
 
 class Clip(NamedTuple):
-    """The frames of one episode: those of a file from `start` to `stop` seconds."""
+    """The part of a video file that shows one episode. Times are seconds within the file."""
 
     location: Location
     start: float
+    """The time from which the episode's timestamps count."""
     stop: float
+    """Where the metadata says that the episode ends."""
+    limit: float
+    """Where another episode begins, at or after `stop`. No row may take a frame from there on."""
 
 
 class Footage(NamedTuple):
     clips: list[Clip]
     ends: Ints
     """For each clip, the row of the array at which it ends."""
+    period: float
+    """The seconds from one row to the next."""
+    timestamps: Callable[[range], Floats]
+    """Given all rows of a clip, it returns their seconds since the clip's start."""
     depths: Floats | None = None
     """Of a depth camera: the distance that each 12-bit code stands for."""
 

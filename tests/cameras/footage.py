@@ -2,6 +2,7 @@
 
 import io
 import json
+from fractions import Fraction
 
 import av
 import h5py
@@ -16,6 +17,9 @@ TOP = "observation.images.top"
 CODECS = {
     "h264": ("libx264", {"g": "7", "bf": "2", "preset": "veryfast"}),
     "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
+    "h264-open": ("libx264", {"x264-params": "keyint=10:open-gop=1:b-adapt=0:bframes=3:scenecut=0"}),
+    "h264-refresh": ("libx264", {"x264-params": "keyint=10:intra-refresh=1"}),
+    "hevc-open": ("libx265", {"x265-params": "log-level=none:keyint=10:b-adapt=0"}),
     "depth": ("libx265", {"x265-params": "lossless=1:log-level=0", "preset": "ultrafast"}),
 }
 
@@ -33,15 +37,18 @@ def still(frame, kind):
     return file.getvalue()
 
 
-def write_video(path, frames, codec="h264", **container_options):
+def write_video(path, frames, codec="h264", hidden=0, **container_options):
+    """An edit list hides the first `hidden` frames, as after `ffmpeg -ss T -c copy`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     (name, options), is_depth = CODECS[codec], codec == "depth"
     with av.open(path, "w", options=container_options) as file:
         stream = file.add_stream(name, 30, options)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "gray12le" if is_depth else "yuv420p"
-        for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray12le" if is_depth else "rgb24")))
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "gray12le" if is_depth else "rgb24")
+            frame.pts, frame.time_base = number - hidden, Fraction(1, 30)
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+
+from rlstats.aliases import Shape
 
 Frame = NDArray[Any]
 """Shaped (height, width, channels), in stored units. Colours are in the order RGB."""
@@ -22,3 +25,21 @@ def refuse_enormous(width: int, height: int) -> None:
         raise BadFrameError(
             f"declares {width:,} by {height:,} pixels, and the limit is {MAX_PIXELS:,} a frame"
         )
+
+
+def channel_axis(shape: Shape) -> int | None:
+    """Return the axis of an image's channels, or None for a grey one that has no such axis."""
+    if len(shape) < 3:
+        return None
+    first = shape[-1] > 4 and shape[-3] < shape[-1]
+    return len(shape) - (3 if first else 1)
+
+
+def swap_red_and_blue(image: Frame) -> Frame:
+    """Turn BGR into RGB, also with alpha or in a stack of frames. Grey stays as it is."""
+    if (axis := channel_axis(image.shape)) is None:
+        return image
+    order = np.arange(image.shape[axis])
+    colours = len(order) // 3 * 3
+    order[:colours] = order[:colours].reshape(-1, 3)[:, ::-1].ravel()
+    return image.take(order, axis)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from rlstats.aliases import Floats
 from rlstats.errors import import_extra
 from rlstats.files.documents import LFS_POINTER
 from rlstats.files.location import BlobReader, Location
@@ -17,8 +21,10 @@ av: Any = import_extra("av", "video", "decoding videos")
 
 # A playlist under the name of a video would have FFmpeg open whatever it lists.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
-# By default a decoder paints over damage in silence.
-_DECODING = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode", "threads": "1"}
+_DECODING = {"max_pixels": str(MAX_PIXELS), "threads": "1"}
+# By default a decoder paints over damage in silence. That of H.264 marks such frames, and with this option
+# it would also fail on entering a sound open GOP, whose frames release references that it has never seen.
+_STRICT = {"err_detect": "explode"}
 # Frames are stored out of order, but by no more than this many.
 _REORDERING = 16
 _WINDOW_BYTES = 1 << 20
@@ -29,6 +35,12 @@ class Timeline(NamedTuple):
 
     frames: list[int]
     keyframes: list[int]
+    unit: float
+    """In seconds."""
+
+    @property
+    def seconds(self) -> Floats:
+        return np.array(self.frames, np.float64) * self.unit
 
 
 class _ReadingAhead(BlobReader):
@@ -49,39 +61,68 @@ class Video:
         self._container, self._stream = container, container.streams.video[0]
         decoder = self._stream.codec_context
         refuse_enormous(decoder.width, decoder.height)
-        decoder.options = dict(_DECODING)
+        decoder.options = _DECODING | ({} if decoder.name == "h264" else _STRICT)
         self._converter = av.video.reformatter.VideoReformatter()
 
     def timeline(self, start: float, stop: float) -> Timeline:
-        """Of the frames from `start` to `stop` seconds that the file really holds. Nothing is decoded."""
-        low, high = (seconds / float(self._stream.time_base) for seconds in (start, stop))
-        if low > 0:
-            self._container.seek(math.floor(low), stream=self._stream)
+        """List the frames that the file shows from `start` to `stop` seconds. Nothing is decoded."""
+        unit = float(self._stream.time_base)
+        low, high = float(start) / unit, float(stop) / unit
         frames, keyframes, beyond = [], [], 0
-        for packet in self._container.demux(self._stream):
-            if packet.pts is None or packet.is_corrupt or packet.is_discard:
+        for packet in self._packets_from(math.ceil(low)):
+            if packet.pts is None or packet.is_corrupt:
                 continue
+            # An edit list hides frames, but those that are shown may be decoded from a hidden keyframe.
             keyframes += [packet.pts] * packet.is_keyframe
-            frames += [packet.pts] * (low <= packet.pts < high)
+            frames += [packet.pts] * (low <= packet.pts < high and not packet.is_discard)
             if (beyond := beyond + (packet.pts >= high)) > _REORDERING:
                 break
-        return Timeline(sorted(frames), sorted(keyframes))
+        return Timeline(sorted(frames), sorted(keyframes), unit)
 
     def frames(self, timeline: Timeline, numbers: Iterable[int]) -> Iterator[Frame]:
-        """`numbers` ascend. What lies between two of them is decoded only if no keyframe does."""
+        """Decode the frames of these numbers. Those between two are decoded only if no keyframe is."""
         decoded: Iterator[Any] = iter(())
-        following = None
+        frame, previous = None, 0
         for number in numbers:
             time = timeline.frames[number]
-            keyframe = timeline.keyframes[max(bisect.bisect_right(timeline.keyframes, time) - 1, 0)]
-            if following is None or keyframe > timeline.frames[following]:
-                self._container.seek(keyframe, stream=self._stream)
-                decoded = self._container.decode(self._stream)
-            frame = next((frame for frame in decoded if frame.pts >= time), None)
+            keyframe = timeline.keyframes[bisect.bisect_right(timeline.keyframes, time) - 1]
+            if frame is None or number != previous:
+                if frame is None or number < previous or keyframe > timeline.frames[previous + 1]:
+                    decoded = self._decoded_from(keyframe, time)
+                frame = next((one for one in decoded if one.pts >= time or one.is_corrupt), None)
             if frame is None or frame.pts != time or frame.is_corrupt:
-                raise BadFrameError(f"is damaged at {float(time * self._stream.time_base):.2f} s")
-            following = number + 1
+                raise BadFrameError(f"is damaged at {time * timeline.unit:.2f} s")
+            previous = number
             yield self._pixels(frame)
+
+    def _decoded_from(self, keyframe: int, time: int) -> Iterator[Any]:
+        """Give the frames from a keyframe on, if they begin by `time`.
+
+        With intra refresh a picture is whole only some frames after a keyframe, so the one before is needed.
+        """
+        for start in (keyframe, keyframe - 1):
+            decoded = (frame for packet in self._packets_from(start) for frame in packet.decode())
+            if (first := next(decoded, None)) is not None and first.pts <= time:
+                return itertools.chain([first], decoded)
+        return iter(())
+
+    def _packets_from(self, time: int) -> Iterator[Any]:
+        """Give the packets from a keyframe that is shown no later than `time`, or else from the first one.
+
+        In an open GOP, frames that are shown before a keyframe are stored after it, and depend on the GOP
+        before. So a seek may land too late, and such frames cannot be decoded from where it has landed.
+        """
+        second, back = math.ceil(1 / self._stream.time_base), 0
+        while True:
+            self._container.seek(time - back, stream=self._stream)
+            packets = self._container.demux(self._stream)
+            first = next((one for one in packets if one.is_keyframe and one.pts is not None), None)
+            if (first is not None and first.pts <= time) or time - back < -second:
+                break
+            back = 2 * back or second // 8 + 1
+        if first is None:
+            return iter(())
+        return itertools.chain([first], (one for one in packets if one.pts is None or one.pts >= first.pts))
 
     def _pixels(self, frame: Any) -> Frame:
         """Grey of more than 8 bits is depth, and stays as it is."""

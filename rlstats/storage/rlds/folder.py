@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import NamedTuple
 
 from rlstats.aliases import Json
@@ -31,10 +32,13 @@ def read_folder(root: Location) -> TfdsFolder:
     if "dataset_info.json" not in names and (versions := tfds_versions(root, names)):
         raise RlstatsError(f"{root} holds the versions {some(versions)} of one dataset. Name one of them.")
     with metadata_json(root.child("dataset_info.json")) as info:
-        if (container := info.get("fileFormat") or "tfrecord") != "tfrecord":
+        # Converting in place keeps the first format, and lists the new one as an alternative.
+        container = info.get("fileFormat") or "tfrecord"
+        if "tfrecord" not in (container, *info.get("alternativeFileFormats", ())):
+            folder = shlex.quote(str(root)) if root.is_local else "A_LOCAL_COPY"
             raise RlstatsError(
-                f"{root} is stored as {container}, and rlstats reads RLDS only from TFRecord files. Convert "
-                "it with `tfds convert_format --out_file_format tfrecord`."
+                f"{root} is stored as {container}, and rlstats reads RLDS only from TFRecord files. Add them "
+                f"with `tfds convert_format --dataset_version_dir {folder} --out_file_format tfrecord`."
             )
         splits = {str(split["name"]): _shards(root, info["name"], split) for split in info.get("splits", [])}
     with metadata_json(root.child("features.json")) as features:

@@ -87,7 +87,9 @@ class LeRobotStore(TableStore):
             return {"lerobot_info": json.dumps(info)}
 
     def footage(self, array: Array) -> Footage:
-        return read_footage(self.location, self._info, self._contents, array.path, self.owner)
+        column = self.arrays("timestamp")
+        timestamps = functools.partial(self.read, column[0]) if column else None
+        return read_footage(self.location, self._info, self._contents, array.path, self.owner, timestamps)
 
     def files(self) -> list[Location]:
         """Not meta/, which is checked against the data, and where an export of statistics goes."""

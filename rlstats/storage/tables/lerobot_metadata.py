@@ -64,6 +64,11 @@ def read_info(root: Location) -> Info:
             raise RlstatsError(
                 f"{path} is of format {info['codebase_version']}, and rlstats reads v2 and v3. {remedy}"
             )
+        if (storage := info.get("storage_format") or "lerobot") != "lerobot":
+            raise RlstatsError(
+                f"{root} keeps its frames in the storage format {storage!r}, and rlstats reads LeRobot "
+                "datasets only from parquet files. Name the parquet dataset that it was converted from."
+            )
         features = {
             name: Feature(str(feature["dtype"]), tuple(map(int, feature.get("shape") or ())))
             for name, feature in info["features"].items()
