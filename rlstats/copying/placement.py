@@ -82,8 +82,8 @@ def _as_one_store(dataset: Dataset, given: Location, output: Path, asked: str | 
     stays_packed = source.format == version and not given.is_folder() and not name.endswith(row.suffixes[0])
     zipped = bool(row.zipped and (name.endswith(row.zipped) or stays_packed))
     placement = Placement(output, [Destination(Path(output.name), version, zipped)])
-    if source.location != given:
-        if rest := list(_contents(given, {source.location}, _is_hidden)):
+    if source.location != given or (source.kind == "npy" and given.is_folder()):
+        if rest := list(_contents(given, _data_files(dataset), _is_hidden)):
             placement.notes.append(f"left out, since the output is one store and no folder: {some(rest)}.")
     elif (
         dataset.layout.sidecar and not given.is_folder() and (sidecar := dataset.layout.sidecar(given)).stat()
@@ -107,7 +107,7 @@ def _as_folder(dataset: Dataset, given: Location, output: Path, asked: str | Non
         output, [_within(dataset, s, name / _below(s.location, given), asked) for s in sources]
     )
     linked = {file.resolved() for source in sources for file in source.linked_files}
-    for entry in _contents(given, {source.location for source in sources}, _is_hidden):
+    for entry in _contents(given, _data_files(dataset), _is_hidden):
         target = name / _below(entry, given)
         if linked and entry.resolved() in linked:
             placement.notes.append(
@@ -128,6 +128,17 @@ def _as_folder(dataset: Dataset, given: Location, output: Path, asked: str | Non
     if twice := sorted(str(path) for path, count in taken.items() if count > 1):
         raise RlstatsError(f"two files of {given} would both become {some(twice)}. Rename one of them.")
     return placement
+
+
+def _data_files(dataset: Dataset) -> set[Location]:
+    """Return the stores, or their files where other files may lie among those."""
+    return {
+        place
+        for number, source in enumerate(dataset.sources)
+        for place in (
+            dataset.store(number).files() if source.kind in ("npy", "parquet") else [source.location]
+        )
+    }
 
 
 def _sidecar_inside(dataset: Dataset, source: Source) -> Location | None:
@@ -165,6 +176,7 @@ def _within(dataset: Dataset, source: Source, path: Path, asked: str | None) -> 
         (name[: -len(end)] for one in FORMATS.values() for end in one.suffixes if name.lower().endswith(end)),
         name,
     )
+    stem = stem.removesuffix("*").rstrip("-_.") or "data" if stem.endswith("*") else stem
     return Destination(path.with_name(stem + row.suffixes[0]), version, False)
 
 
@@ -196,9 +208,10 @@ def _is_writable_store(folder: Location) -> bool:
 
 def _kind(entry: Location) -> str | None:
     try:
-        return kind_of(entry, required=False)
+        kind = kind_of(entry, required=False)
     except RlstatsError:
         return None
+    return None if kind and FORMATS[kind].loose else kind
 
 
 def _is_copy(entry: Location) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Blob, Location
 from rlstats.storage.registry import FORMATS, known_formats, recognize
-from rlstats.storage.signatures import Specimen
+from rlstats.storage.signatures import Specimen, is_index
+from rlstats.storage.tables.shards import WILDCARD, Shards, table_of
 
 _HEAD_BYTES = 64
 # A dataset is often cloned without these, and is none the worse for it.
@@ -24,9 +26,29 @@ def natural_key(name: str) -> tuple[Any, ...]:
 
 
 def candidates(location: Location) -> list[Location]:
-    """What may be a store at or below `location`, in natural order. It opens no file of data."""
+    """List what may be a store at or below `location`, in natural order.
+
+    Files of .npy and parquet have many uses, so they are data only in a folder that holds no other data.
+    """
     with io_errors(f"read {location}"):
-        return list(_walk(location, ())) if location.is_folder() else [location]
+        if location.name.endswith(WILDCARD):
+            return [Shards(location.parent, location.name)]
+        if not location.is_folder():
+            return [location]
+        found = list(_walk(location, ()))
+        arrays = [one for one in found if one.name.endswith(".npy")]
+        tables = [one for one in found if one.name.lower().endswith(".parquet") and not one.is_folder()]
+        if not (arrays or tables):
+            return found
+        loose = {*arrays, *tables}
+        others = [one for one in found if one not in loose]
+        if data := next(filter(_is_store, others), None):
+            if tables:
+                raise RlstatsError(
+                    f"{tables[0]} is a table beside other data, {data}. Name the files to read, or move it."
+                )
+            return others
+        return list(dict.fromkeys(map(_whole_table, tables))) or _top_folders(arrays, location)
 
 
 def _walk(folder: Location, above: tuple[Location, ...]) -> Iterator[Location]:
@@ -37,9 +59,34 @@ def _walk(folder: Location, above: tuple[Location, ...]) -> Iterator[Location]:
     if recognize(Specimen(folder, entries.keys())):
         yield folder
         return
-    for name in sorted(entries, key=natural_key):
+    for name in () if is_index(entries.keys()) else sorted(entries, key=natural_key):
         if not name.startswith(".") and name != "__MACOSX":
             yield from _walk(folder.child(name), (*above, real)) if entries[name] else [folder.child(name)]
+
+
+def _is_store(candidate: Location) -> bool:
+    try:
+        return kind_of(candidate, required=False) is not None
+    except RlstatsError:  # It is a damaged one, and whoever opens it will say so.
+        return True
+
+
+def _whole_table(file: Location) -> Location:
+    table = table_of(file.name)
+    return Shards(file.parent, table) if table else file
+
+
+def _top_folders(files: list[Location], root: Location) -> list[Location]:
+    """Return the folders that hold some of the files and lie in no other such folder."""
+    folders = dict.fromkeys(PurePosixPath(file.path_below(root) or "").parent for file in files)
+    tops = [folder for folder in folders if folders.keys().isdisjoint(folder.parents)]
+    return [root.child(str(top)) if top.parts else root for top in tops]
+
+
+def npy_files(folder: Location) -> dict[str, Location]:
+    """Return the .npy files in and below a folder, by their paths without the suffix."""
+    files = (file for file in _walk(folder, ()) if file.name.endswith(".npy"))
+    return {(file.path_below(folder) or "").removesuffix(".npy"): file for file in files}
 
 
 def kind_of(location: Location, *, required: bool) -> str | None:
@@ -48,12 +95,12 @@ def kind_of(location: Location, *, required: bool) -> str | None:
     required = required or any(name.endswith(row.suffixes) for row in FORMATS.values())
     with io_errors(f"read {location}"):
         if location.is_folder():
-            return recognize(Specimen(location, dict(location.entries()).keys()))
+            return recognize(Specimen(location, dict(location.entries()).keys()), loose=True)
         is_distant_media = not location.is_local and name.endswith(_MEDIA_SUFFIXES)
         if not required and (is_distant_media or not is_file(location)):
             return None
         specimen = _examine_file(location)
-        kind = recognize(specimen)
+        kind = recognize(specimen, loose=required)
     if kind or not required:
         return kind
     if ".tfrecord" in name:
@@ -61,10 +108,10 @@ def kind_of(location: Location, *, required: bool) -> str | None:
             f"{location} is a shard, which is read only as part of a dataset. Name the folder that holds "
             "dataset_info.json."
         )
-    if specimen.head.startswith((b"PAR1", b"ARROW1")):
+    if specimen.head.startswith(b"ARROW1"):
         raise RlstatsError(
             f"{location} is a table, which is read only as part of a dataset. Name the folder that holds "
-            "meta/info.json (LeRobot) or data/metadata.json (Minari), or move the file elsewhere."
+            "data/metadata.json (Minari), or save the table as parquet."
         )
     raise RlstatsError(
         f"{location} is {f'not {known_formats()} data' if specimen.head else 'empty'}. Check the path; if it "

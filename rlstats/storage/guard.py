@@ -22,6 +22,7 @@ from rlstats.files.documents import MAX_BYTES
 from rlstats.files.location import Location
 from rlstats.files.places import cache_folder, is_url, local_path, locate
 from rlstats.files.staging import Stage, staged
+from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import FORMATS, recognize
 from rlstats.storage.sidecars import is_sidecar
 from rlstats.storage.signatures import Specimen
@@ -139,6 +140,8 @@ class GuardedOutput:
             return f"is, or holds, the input {source}. An input is never replaced: choose another output."
         home = _folder_among(inputs, above)
         replaces, is_zarr_file = os.path.lexists(path) and not path.is_dir(), _ZARR_FILE.fullmatch(path.name)
+        if home and path.suffix == ".npy" and _is_read_as_npy(locate(home)):
+            return f"lies inside the input {home}, and would be read as part of it. Choose another output."
         stores = {folder: _format_of(folder) for folder in above.values() if home or replaces or is_zarr_file}
         store, kind = next(((folder, kind) for folder, kind in stores.items() if kind), (None, None))
         owner = store or home or (replaces and is_sidecar(path) and "the HDF5 file beside it")
@@ -219,6 +222,10 @@ def _status(path: PathLike) -> os.stat_result | None:
 
 def _identity(status: os.stat_result | None) -> tuple[int, int] | None:
     return (status.st_dev, status.st_ino) if status else None
+
+
+def _is_read_as_npy(folder: Location) -> bool:
+    return any(one.is_folder() and kind_of(one, required=False) == "npy" for one in candidates(folder))
 
 
 def _format_of(folder: Path) -> str | None:

@@ -32,6 +32,8 @@ class Format(NamedTuple):
     """The suffix of a store that is packed in one file, if it is a folder otherwise."""
     left_out: str | None = None
     """What a copy in another format lacks."""
+    loose: bool = False
+    """Whether its files also lie around for other purposes, so that a folder is not known by them."""
 
 
 FORMATS = {
@@ -55,7 +57,7 @@ FORMATS = {
             ("zarr2", "zarr3"),  # Every version of zarr reads format 2.
             ".zip",
         ),
-        Format("npz", ".npz", (".npz",), signatures.is_npz, "rlstats.storage.npz:NpzStore"),
+        Format("npz", ".npz", (".npz",), signatures.is_npz, "rlstats.storage.npy:NpzStore"),
         Format(
             "lerobot",
             "LeRobot",
@@ -72,17 +74,27 @@ FORMATS = {
             "rlstats.storage.tables.minari:MinariTableStore",
         ),
         Format("rlds", "RLDS", (), signatures.is_tfds, "rlstats.storage.rlds.store:RldsStore"),
+        Format(
+            "parquet",
+            "parquet",
+            (".parquet",),
+            signatures.is_parquet,
+            "rlstats.storage.tables.parquet:ParquetStore",
+        ),
+        Format("npy", ".npy", (), signatures.is_npy, "rlstats.storage.npy:NpyStore", loose=True),
+        Format("memory", "", (), signatures.is_in_memory, "rlstats.storage.memory:MemoryStore"),
     )
 }
 
 
 def known_formats() -> str:
-    *others, last = (row.title for row in FORMATS.values())
+    *others, last = (row.title for row in FORMATS.values() if row.title)
     return f"{', '.join(others)} or {last}"
 
 
-def recognize(specimen: Specimen) -> str | None:
-    return next((row.name for row in FORMATS.values() if row.sniff(specimen)), None)
+def recognize(specimen: Specimen, *, loose: bool = False) -> str | None:
+    rows = (row for row in FORMATS.values() if loose or not row.loose)
+    return next((row.name for row in rows if row.sniff(specimen)), None)
 
 
 imported = functools.cache(resolve_name)

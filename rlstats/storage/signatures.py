@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rlstats.files.location import Blob, Location
 
 ZARR_NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
+_INDEX_FILES = frozenset(("index.json", "leaves.npy", "sums.npy", "minima.npy"))
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -47,6 +48,29 @@ def is_npz(specimen: Specimen) -> bool:
     return any(arrays) and (all(arrays) or specimen.location.name.lower().endswith(".npz"))
 
 
+def is_npy(specimen: Specimen) -> bool:
+    if specimen.blob:
+        return specimen.head.startswith(b"\x93NUMPY")
+    return any(name.endswith(".npy") for name in specimen.names) and not is_index(specimen.names)
+
+
+def is_index(names: Set[str]) -> bool:
+    """Tell whether a folder is one that `rlstats index` wrote, even if some of its files are lost."""
+    return len(_INDEX_FILES & names) > 1
+
+
+def is_parquet(specimen: Specimen) -> bool:
+    from rlstats.storage.tables.shards import Shards
+
+    return specimen.head.startswith(b"PAR1") or isinstance(specimen.location, Shards)
+
+
+def is_in_memory(specimen: Specimen) -> bool:
+    from rlstats.storage.memory import MemoryLocation
+
+    return isinstance(specimen.location, MemoryLocation)
+
+
 def is_lerobot(specimen: Specimen) -> bool:
     if specimen.blob or "meta" not in specimen.names:
         return False
@@ -62,6 +86,10 @@ def is_minari_tables(specimen: Specimen) -> bool:
     if specimen.blob or episode is None:
         return False
     return any(specimen.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
+
+
+def is_minari_episode(folder: Location) -> bool:
+    return folder.name.isdecimal() and folder.child("metadata.json").stat() is not None
 
 
 def is_tfds(specimen: Specimen) -> bool:

@@ -18,7 +18,7 @@ from rlstats.storage import registry
 from rlstats.storage.base import Array, Spec, Store
 from rlstats.storage.discovery import candidates, kind_of
 from storage.rlds.writer import write_rlds
-from storage.tables.builders import write_lerobot, write_minari_tables
+from storage.tables.builders import write_lerobot, write_minari_tables, write_parquet, write_shards
 
 EPISODES = builders.make_episodes()
 FLAT = builders.flat_arrays(EPISODES)
@@ -36,6 +36,14 @@ def npz(save, path):
     return path
 
 
+def npy(folder):
+    folder.mkdir()
+    for name, values in FLAT.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        np.save(folder / name, values)
+    return folder
+
+
 WRITERS = {
     "hdf5": lambda at: builders.write_hdf5(at / "d.h5", FLAT),
     "hdf5 gzip": lambda at: builders.write_hdf5(at / "d.h5", FLAT, compression="gzip"),
@@ -48,6 +56,9 @@ WRITERS = {
     "zarr zip": lambda at: zipped(builders.write_zarr(at / "d.zarr", FLAT, compressors=numcodecs.BZ2())),
     "npz": lambda at: npz(np.savez, at / "d.npz"),
     "npz deflated": lambda at: npz(np.savez_compressed, at / "d.npz"),
+    "npy": lambda at: npy(at / "d"),
+    "parquet": lambda at: write_parquet(at / "d.parquet", FLAT),
+    "parquet shards": lambda at: write_shards(at / "d", FLAT, "part-{}.parquet"),
     "lerobot2": lambda at: write_lerobot(at / "d", EPISODES, "v2.1"),
     "lerobot3": lambda at: write_lerobot(at / "d", EPISODES, "v3.0"),
     "minari arrow": lambda at: write_minari_tables(at / "d", EPISODES, "arrow"),

@@ -17,7 +17,7 @@ from builders import flat_arrays, make_episodes
 from properties import seeded
 from rlstats.errors import RlstatsError
 from rlstats.files.places import locate
-from rlstats.storage.npz import NpzStore
+from rlstats.storage.npy import NpzStore
 from support import rlstats_command
 
 METHODS = {"stored": zipfile.ZIP_STORED, "deflated": zipfile.ZIP_DEFLATED, "bzip2": zipfile.ZIP_BZIP2}

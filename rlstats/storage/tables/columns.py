@@ -13,7 +13,9 @@ from rlstats.aliases import Shape
 from rlstats.errors import import_extra
 from rlstats.storage.base import BYTES, TEXT, Spec
 
-pa: Any = import_extra("pyarrow", "parquet", "reading LeRobot and Minari's arrow and parquet formats")
+pa: Any = import_extra(
+    "pyarrow", "parquet", "reading parquet and arrow files, as LeRobot and Minari have them,"
+)
 
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 

@@ -1,5 +1,6 @@
 """LeRobot and Minari datasets, written with pyarrow in the shape that their owners write."""
 
+import itertools
 import json
 
 import numpy as np
@@ -141,3 +142,18 @@ def edit_column(path, name, change, kind=None):
         pq.write_table(table.remove_column(at), path)
     else:
         pq.write_table(table.set_column(at, name, pa.array(values, kind)), path)
+
+
+def write_parquet(path, columns):
+    path.parent.mkdir(exist_ok=True)
+    pq.write_table(pa.table({name: list(values) for name, values in columns.items()}), path)
+    return path
+
+
+def write_shards(folder, columns, name, cuts=(0, 2, 2, 20, None)):
+    """One table, cut in the middle of episodes. One shard is empty."""
+    whole = pa.table({key: list(values) for key, values in columns.items()})
+    folder.mkdir(exist_ok=True)
+    for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        pq.write_table(whole[start:stop], folder / name.format(number))
+    return folder

@@ -205,9 +205,8 @@ def test_the_dataset_may_be_the_current_folder_or_a_copy(root, tmp_path, monkeyp
     assert rlstats.fit(".").sources[0].fingerprint == stats.sources[0].fingerprint
 
 
-def test_a_lone_table_points_to_its_dataset(root):
-    with pytest.raises(RlstatsError, match=r"Name the folder that holds meta/info\.json"):
-        rlstats.inspect(root / "data")
+def test_the_tables_alone_are_read_as_bare_parquet(root):
+    assert rlstats.inspect(root / "data").episodes == rlstats.inspect(root).episodes
 
 
 def test_update_sees_the_data_and_nothing_else(root, tmp_path):

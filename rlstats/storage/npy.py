@@ -1,0 +1,184 @@
+"""NumPy's .npy files: alone, in a folder or in an .npz archive. Python objects are listed, never loaded."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import warnings
+import zipfile
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from rlstats.aliases import Bytes, Shape
+from rlstats.errors import RlstatsError
+from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
+from rlstats.files.location import Location
+from rlstats.files.scratch import PIECE_BYTES, Scratch
+from rlstats.files.waiting import side_by_side
+from rlstats.files.zip_members import Member, open_archive, open_member, stored_range
+from rlstats.storage.base import Array, Box, Run, Spec, piece_shape
+from rlstats.storage.discovery import npy_files
+from rlstats.storage.listed import ListedStore
+
+_DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
+_HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
+# In Fortran order each column of a tile costs a read, so tiles are tall.
+_COLUMN_BYTES = 64 << 10
+
+
+class _Arrangement(NamedTuple):
+    header_bytes: int
+    fortran: bool
+
+
+class _NumpyStore(ListedStore):
+    """Each array is the bytes of one .npy file."""
+
+    @abstractmethod
+    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
+        """Return a function that fills a buffer with the bytes at an offset of the array's file."""
+
+    def tile_shape(self, array: Array) -> Shape:
+        spec = array.spec
+        if not _arrangement(spec).fortran:
+            return super().tile_shape(array)
+        height = max(1, min(spec.shape[0], _COLUMN_BYTES // spec.dtype.itemsize))
+        column_bytes = height * spec.dtype.itemsize
+        if math.prod(spec.shape[1:]) * column_bytes <= 4 * PIECE_BYTES:
+            return (height, *spec.shape[1:])
+        return (height, *piece_shape(spec.shape[1:], column_bytes))
+
+    def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
+        spec, (header_bytes, fortran) = array.spec, _arrangement(array.spec)
+        order = slice(None, None, -1 if fortran else 1)
+        sides = [side.stop - side.start for side in box[order]]
+        data = scratch.bytes("stored", math.prod(sides) * spec.dtype.itemsize)
+        if fortran:
+            columns = itertools.product(*(range(side.start, side.stop) for side in box[:0:-1]))
+            corners = [(*column, box[0].start) for column in columns]
+        else:
+            corners = [tuple(side.start for side in box)]
+        try:
+            read = self._reader(array)
+            for corner, run in zip(corners, data.reshape(len(corners), -1), strict=True):
+                first = 0
+                for at, n in zip(corner, spec.shape[order], strict=True):
+                    first = first * n + at
+                read(header_bytes + first * spec.dtype.itemsize, run)
+        except RlstatsError:
+            raise
+        except _DAMAGE as error:
+            raise self.fault(array, f"it is damaged ({error}). Restore the file from a good copy.") from error
+        values: NDArray[Any] = np.ndarray(sides, spec.dtype, data)
+        return values.T if fortran else values
+
+
+class NpyStore(_NumpyStore):
+    """A folder whose .npy files are the arrays, or one such file, whose array is called `data`."""
+
+    format = "npy"
+
+    def __init__(self, location: Location) -> None:
+        self._files = npy_files(location) if location.is_folder() else {"data": location}
+        super().__init__(location, self._files)
+
+    def files(self) -> list[Location]:
+        return list(self._files.values())
+
+    def scout(self, paths: Sequence[str]) -> None:
+        side_by_side(self._describe, [one for path in paths for one in self._below(path)])
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        for array, start, stop in runs:
+            (header_bytes, fortran), rows = _arrangement(array.spec), array.spec.shape[0]
+            if rows and not fortran:
+                first, last = (header_bytes + row * array.spec.nbytes // rows for row in (start, stop))
+                self._files[array.path].open().prefetch([range(first, last)])
+
+    def _describe(self, path: str) -> Spec:
+        file = self._files[path]
+        blob = file.open()
+        refuse_lfs_pointer(blob.read_up_to(0, len(LFS_POINTER)), file)
+        return _read_header(blob.as_file, blob.size, "contiguous")
+
+    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
+        # A folder may have more files than a process may keep open.
+        return self._files[array.path].open().read_into
+
+
+class NpzStore(_NumpyStore):
+    format = "npz"
+
+    def __init__(self, location: Location) -> None:
+        self._file = location.open()
+        self._lock = threading.Lock()
+        self._members: dict[str, Member] = {}
+        self._archive = open_archive(location, self._file)
+        self._infos = {
+            info.filename.removesuffix(".npy").strip("/"): info
+            for info in self._archive.infolist()
+            if not info.is_dir() and not info.filename.startswith("__MACOSX/")
+        }
+        super().__init__(location, self._infos)
+
+    def scout(self, paths: Sequence[str]) -> None:
+        infos = [self._infos[one] for path in paths for one in self._below(path)]
+        self._file.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        """Whole members, since each is checked whole before its first read."""
+        infos = [self._infos[array.path] for array, _, _ in runs if array.path not in self._members]
+        self._file.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
+
+    def _describe(self, path: str) -> Spec:
+        info = self._infos[path]
+        storage = _METHODS.get(info.compress_type, "compressed")
+        with self._lock:
+            spec = _read_header(lambda: self._archive.open(info), info.file_size, storage)
+        return spec._replace(codecs=("deflate",)) if info.compress_type == zipfile.ZIP_DEFLATED else spec
+
+    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
+        with self._lock:
+            if array.path not in self._members:
+                info, scattered = self._infos[array.path], _arrangement(array.spec).fortran
+                self._members[array.path] = open_member(self.location, self._file, info, scattered=scattered)
+            return self._members[array.path].read
+
+    def close(self) -> None:
+        self._archive.close()
+        self._members.clear()
+
+
+def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Spec:
+    """Describe the array in a .npy file of `size` bytes."""
+    try:
+        with opener() as file, warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = _HEADER_READERS[npy.read_magic(file)[0]](file)
+            header_bytes = file.tell()
+    except Exception as error:  # Each decompressor fails in its own way, and so does NumPy's parser.
+        problem = f"it does not open as a NumPy array ({error}). Restore the file from a good copy."
+        return Spec((), np.dtype(object), storage="damaged", problem=problem)
+    if dtype.hasobject:
+        problem = "it holds pickled Python objects, which are never loaded. Save it as an array of numbers."
+        return Spec(shape, np.dtype(object), storage="pickled", problem=problem)
+    fortran = fortran and sum(n > 1 for n in shape) > 1
+    storage += ", Fortran order" * fortran
+    spec = Spec(shape, dtype, storage=storage, decoding=_Arrangement(header_bytes, fortran))
+    held = size - header_bytes
+    if held != spec.nbytes or min(shape, default=0) < 0:
+        problem = f"it holds {held:,} bytes where {spec.nbytes:,} are due. Restore the file from a good copy."
+        return spec._replace(problem=problem)
+    return spec
+
+
+def _arrangement(spec: Spec) -> _Arrangement:
+    assert isinstance(spec.decoding, _Arrangement)
+    return spec.decoding

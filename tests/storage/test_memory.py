@@ -1,0 +1,125 @@
+"""Arrays in memory, through the ordinary commands."""
+
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from rlstats.storage.memory import in_memory, is_data
+from rlstats.storage.registry import open_store
+
+EPISODES = builders.make_episodes()
+FLAT = builders.flat_arrays(EPISODES)
+STEPS = [
+    [{key: episode[key][step] for key in episode} for step in range(len(episode["actions"]))]
+    for episode in EPISODES
+]
+
+
+def contents(data):
+    store = open_store(in_memory(data), "memory")
+    return {array.path: array.spec.problem or store.read_whole(array).tolist() for array in store.arrays()}
+
+
+def rewards_served(location):
+    return np.concatenate(
+        [batch["rewards"] for batch in rlstats.Loader(location, batch_size=1, shuffle=False)]
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FLAT,
+        {key: values.tolist() for key, values in FLAT.items()},
+        {key: list(values) for key, values in FLAT.items()},
+        {key: np.asfortranarray(values, values.dtype.newbyteorder(">")) for key, values in FLAT.items()},
+        EPISODES,
+        STEPS,
+    ],
+)
+def test_each_form_gives_the_same_episodes(data):
+    assert is_data(data)
+    location = pickle.loads(pickle.dumps(in_memory(data)))
+    np.testing.assert_allclose(rlstats.fit(location)["actions"].mean, FLAT["actions"].mean(0, np.float64))
+    assert rlstats.inspect(location).episodes == len(EPISODES)
+    np.testing.assert_array_equal(rewards_served(location), FLAT["rewards"])
+
+
+def test_values_of_every_kind():
+    found = contents(
+        {
+            "obs": {"pos": [[1, 2], [3, 4]], 7: np.zeros(2, [("x", "i1")])},
+            "info": [{"a": 1, "rare": 2}, {"a": 3}],
+            "cells": np.fromiter([np.ones(2), np.zeros(2)], object),
+            "seed": 3,
+            "task": ["lift", "push"],
+            "ragged": [[1], [2, 3]],
+            "mixed": [1, "2"],
+            "masked": np.ma.array([1, 2], mask=[0, 1]),
+        }
+    )
+    assert "differ in shape" in found.pop("ragged")
+    assert all("holds None" in found.pop(name) for name in ("info/rare", "mixed", "masked"))
+    assert found == {
+        "obs/pos": [[1, 2], [3, 4]],
+        "obs/7/x": [0, 0],
+        "info/a": [1, 3],
+        "cells": [[1, 1], [0, 0]],
+        "seed": 3,
+        "task": ["lift", "push"],
+    }
+
+
+def test_a_ragged_field_is_named():
+    with pytest.raises(rlstats.RlstatsError, match="the data in memory: actions: its rows differ in shape"):
+        rlstats.fit(in_memory({"actions": [[1], [2, 3]], "rewards": [0, 1]}))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (np.ones(3), "of type ndarray"),
+        ("d.h5", "of type str"),
+        ([FLAT, "d.h5"], "episode_1 is of type str"),
+        ([], "is empty"),
+        ({"a/b": [1], "a": {"b": [2]}}, "two fields called 'a/b'"),
+        (STEPS[0], "look like steps"),
+    ],
+)
+def test_what_is_no_dataset_is_refused(data, cause):
+    with pytest.raises(rlstats.RlstatsError, match=cause):
+        in_memory(data)
+
+
+def test_paths_are_no_data(tmp_path):
+    assert not any(map(is_data, ["d.h5", tmp_path, ["a", tmp_path], [], in_memory(FLAT), [in_memory(FLAT)]]))
+
+
+def test_a_change_in_place_is_seen():
+    data = {key: values.copy() for key, values in FLAT.items()}
+    location = in_memory(data)
+    np.testing.assert_array_equal(rewards_served(location), FLAT["rewards"])
+    data["rewards"][20] += 5
+    np.testing.assert_array_equal(rewards_served(location), data["rewards"])
+
+
+def test_two_datasets_stay_apart():
+    first, second = in_memory(FLAT), in_memory(FLAT | {"rewards": FLAT["rewards"] + 1})
+    stats = rlstats.fit([first, second], group_by="dataset")
+    means = sorted(float(stats.group(name)["rewards"].mean) for name in stats.groups)
+    np.testing.assert_allclose(means, FLAT["rewards"].mean() + np.arange(2), atol=1e-6)
+
+
+def test_check_and_apply(tmp_path):
+    location = in_memory([episode | {"task": "lift"} for episode in EPISODES])
+    stats = rlstats.fit(location)
+    assert not rlstats.check(location).faults
+    rlstats.apply(location, stats, tmp_path / "n.h5", keys="actions")
+    with h5py.File(tmp_path / "n.h5") as file:
+        assert file["episode_2/task"][()] == b"lift"
+        due = (EPISODES[2]["actions"] - FLAT["actions"].mean(0)) / FLAT["actions"].std(0)
+        np.testing.assert_allclose(file["episode_2/actions"], due, atol=0.01)
