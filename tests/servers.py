@@ -177,6 +177,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return self.answer(200, path.read_bytes(), **marks)
         first, last = int(wanted[1]), min(int(wanted[2]), status.st_size - 1)
+        if first > last:
+            return self.answer(416, Content_Range=f"bytes */{status.st_size}")
         with path.open("rb") as file:
             content = os.pread(file.fileno(), last + 1 - first, first)
         return self.answer(206, content, Content_Range=f"bytes {first}-{last}/{status.st_size}", **marks)
@@ -191,7 +193,7 @@ class Request:
 
 
 class Proxy(_Server):
-    """`fault(request)` gives None, a status, "reset" or "short". `requests` is the log."""
+    """`fault(request)` gives None, a status, one with headers, "reset" or "short". `requests` is the log."""
 
     def __init__(self, upstream, delay=0.0):
         super().__init__(_Forwarding)
@@ -220,11 +222,15 @@ class _Forwarding(_Handler):
         if type(fault) is int:
             # As S3 does, it repeats what it was sent.
             return self.answer(fault, f"<Error>{self.path} {request.headers}</Error>".encode())
+        if type(fault) is tuple:
+            return self.answer(fault[0], **fault[1])
         if fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
             return None
-        self.onward.request(self.command, self.path, body or None, request.headers)
+        # A client that takes this for its HTTP proxy sends whole URLs.
+        path = re.sub("^http://[^/]+", "", self.path)
+        self.onward.request(self.command, path, body or None, request.headers)
         response = self.onward.getresponse()
         headers = dict(response.getheaders())
         pieces = iter(lambda: response.read(256 << 10), b"")

@@ -1,12 +1,16 @@
-"""The Hub's real client, against a stand-in that pages its listings and redirects its files."""
+"""The Hub, as a stand-in that pages its listings and redirects its files."""
+
+import json
 
 import pytest
 
 import rlstats
 import servers
 from remote.answers import fields, small_file
+from rlstats.files.places import locate
 from storage.tables.builders import write_lerobot
 from storage.test_every_store import EPISODES, WRITERS
+from support import rlstats_command
 
 URL = "hf://datasets/lab/robot"
 
@@ -68,3 +72,45 @@ def test_a_failed_page_of_a_listing_is_no_end_of_it(hub, tmp_path):
     hub.fault = lambda request: 403 if "cursor" in request.path else None
     with pytest.raises(rlstats.RlstatsError, match=r"cannot list .* access is denied"):
         rlstats.fit(URL)
+
+
+def test_a_listing_is_asked_for_and_read_as_by_the_hubs_own_client(hub, tmp_path):
+    from huggingface_hub import HfApi
+
+    write_lerobot(tmp_path / "a b/d", EPISODES, "v2.1")
+    commit = hub.upstream.commit(tmp_path)
+    listed = HfApi(hub.url).list_repo_tree(
+        "lab/robot", "a b/d", recursive=True, revision=commit, repo_type="dataset"
+    )
+    theirs = {item.path: (item.size, item.blob_id) for item in listed if hasattr(item, "size")}
+    asked, hub.requests = [request.path.lower() for request in hub.requests], []
+    ours = locate(f"{URL}@{commit}").site.list_tree("a b/d")
+    assert {key: (state.size, state.version) for key, state in ours} == theirs
+    assert [request.path.lower() for request in hub.requests] == asked and len(asked) > 1
+
+
+@pytest.mark.parametrize("folder", ["", "/arm"])
+def test_lerobot_is_read_at_the_tag_that_it_trains_from(folder, hub, tmp_path):
+    expected = {}
+    for count, (revision, version) in enumerate([("main", "v3.0"), ("v2.1", "v2.1"), ("v3.0", "v3.0")], 1):
+        path = write_lerobot(tmp_path / f"{revision}{folder}", EPISODES[:count], version)
+        commit, expected[revision] = hub.upstream.commit(tmp_path / revision, revision), fields(path)
+        assert fields(URL + folder) == expected[revision]
+        assert str(locate(f"{URL}{folder}/meta/info.json").absolute()).startswith(f"{URL}@{commit}")
+    assert fields(f"{URL}@main{folder}") == expected["main"] != expected["v3.0"]
+
+
+def test_other_data_is_read_at_main_whatever_its_tags(hub, tmp_path):
+    for seed, revision in enumerate(["v3.0", "main"]):
+        (tmp_path / revision).mkdir()
+        path = small_file(tmp_path / revision / "d.h5", seed)
+        hub.upstream.commit(path.parent, revision)
+    assert fields(URL) == fields(f"{URL}/d.h5") == fields(path)
+
+
+def test_offline_mode_stops_the_hub_and_no_other_server(web, tmp_path):
+    path, offline = WRITERS["hdf5 files"](tmp_path), {"HF_HUB_OFFLINE": "1"}
+    assert "HF_HUB_OFFLINE is set" in rlstats_command("inspect", URL, env=offline, status=1).stderr
+    assert not web.requests
+    rlstats_command("fit", f"{web.url}/{path.name}/", "-o", tmp_path / "s.json", env=offline)
+    assert json.loads((tmp_path / "s.json").read_text())["fields"] == fields(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import os
@@ -11,49 +12,69 @@ from typing import Any
 
 from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.location import FileState
-from rlstats.files.remote.site import Address, Site
+from rlstats.files.remote.site import STREAM_BYTES, Address, Download, Meta, Site
 
 _CONNECTING = threading.Lock()
 
 
 class Bucket(Site):
-    is_writable = True
+    is_writable = has_retrying_client = True
 
-    def client_for(self, key: str) -> tuple[Any, str]:
+    def __init__(self, address: Address, visit: str = "") -> None:
+        super().__init__(address, visit)
+        self._stores = import_extra("obstore.store", "remote", f"reading {address.base}")
+
+    @property
+    def client(self) -> Any:
+        """The obstore store, which is made once."""
         with _CONNECTING:
-            return self._client, key
+            return self._client
 
     @functools.cached_property
     def _client(self) -> Any:
-        options = self.options() | ({"skip_signature": True} if self.address.anonymous else {})
+        options: dict[str, Any] = {
+            # The usual limit of 30 seconds a request would cut a slow link off.
+            "client_options": {"allow_http": True, "timeout": "1h", "read_timeout": "30s"},
+            "retry_config": {"max_retries": self.retries.limit},
+        }
+        if self.address.anonymous:
+            options["skip_signature"] = True
         if self.address.base.startswith("s3:"):
             options |= _aws_settings(self.address)
-        return self.stores.from_url(self.address.base, **options)
+        return self._stores.from_url(self.address.base, **options)
+
+    @contextlib.contextmanager
+    def download(self, key: str, span: range | None) -> Iterator[Download]:
+        response = self.client.get(key, options={"range": (span.start, span.stop)} if span else {})
+        yield Download(response.meta, response.stream(STREAM_BYTES))
 
     def look_up(self, key: str) -> FileState | None:
-        return super().look_up(key) if key else None
+        try:
+            return self.state_of(key, self.client.head(key)) if key else None
+        except FileNotFoundError:
+            return None
 
-    def state_of(self, key: str, meta: Any) -> FileState:
+    def state_of(self, key: str, meta: Meta) -> FileState:
         state = super().state_of(key, meta)
         # S3 and GCS tag an object by a hash, which a copy keeps. Azure's tags are times.
         is_hash = meta["e_tag"] and not self.address.base.startswith("az:")
         return state._replace(tag=str(state.version)) if is_hash else state
 
     def list_folder(self, key: str) -> Iterator[tuple[str, FileState | bool]]:
-        found = self.client_for(key)[0].list_with_delimiter(key)
+        found = self.client.list_with_delimiter(key)
         files = (meta for meta in found["objects"] if meta["path"] != key)
         yield from ((meta["path"], self.state_of(meta["path"], meta)) for meta in files)
         yield from ((folder, True) for folder in found["common_prefixes"])
 
     def list_tree(self, key: str) -> Iterator[tuple[str, FileState]]:
-        for page in self.client_for(key)[0].list(key, chunk_size=1000):
+        for page in self.client.list(key, chunk_size=1000):
             yield from ((meta["path"], self.state_of(meta["path"], meta)) for meta in page)
 
     def put(self, key: str, content: bytes, replace: bool) -> None:
         def request() -> bool:
             from obstore.exceptions import AlreadyExistsError
 
-            client, mode = self.client_for(key)[0], "overwrite" if replace else "create"
+            client, mode = self.client, "overwrite" if replace else "create"
             try:
                 client.put(key, content, mode=mode, use_multipart=False)
             except AlreadyExistsError:

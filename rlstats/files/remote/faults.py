@@ -10,23 +10,26 @@ _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
 _LATER = "Try again later."
 _NETWORK = "Check the address, the network and any proxy."
-_CAUSES = {
+_LASTING_CAUSES = {
     "notsupportederror": "its server ignores byte ranges. Download it, or use a server that honours them.",
     "redirect without location": "its bucket lies in another region. Set AWS_REGION.",
-    "content-length header missing": "its server does not tell its size. Download it.",
     "account must be specified": "no storage account is named. Set AZURE_STORAGE_ACCOUNT_NAME.",
-    "offline mode": "HF_HUB_OFFLINE is set. Unset it.",
     "certificate": "its server's certificate is not trusted. Check the address, or set SSL_CERT_FILE.",
+}
+_CAUSES = _LASTING_CAUSES | {
+    "incompleteread": f"the answer kept breaking off. {_LATER}",
     "body error": f"the answer kept breaking off. {_LATER}",
     "timed out": f"the server kept timing out. {_NETWORK}",
     "timedout": f"the server kept timing out. {_NETWORK}",
     "refused": f"the connection was refused. {_NETWORK}",
     "dns error": f"its host was not found. {_NETWORK}",
+    "failed to resolve": f"its host was not found. {_NETWORK}",
     "reset": f"the connection kept being reset. {_NETWORK}",
     "incompletemessage": f"the connection kept being reset. {_NETWORK}",
     "disconnected": f"the connection kept being reset. {_NETWORK}",
 }
 _NO_CREDENTIALS = re.compile(r"credential|token request|metadata\.google|169\.254\.", re.IGNORECASE)
+LONGEST_NAMED_WAIT = 15 * 60
 CHANGED = "changed while it was being read. Run again when its writer is done."
 
 
@@ -34,15 +37,35 @@ class TransferError(RlstatsError):
     """Bytes did not arrive, which says nothing about the data."""
 
 
+class StatusError(Exception):
+    """A web server refused a request, with the Hub's `code` for the cause and the seconds to `wait`."""
+
+    def __init__(self, status: int, code: str, wait: float) -> None:
+        super().__init__(f"status code: {status}")
+        self.code, self.wait = code, wait
+
+
+class UnusableAnswerError(Exception):
+    """Asking again would not help. The message is a cause with its remedy."""
+
+
 def status_of(error: BaseException) -> int | None:
-    if (response := getattr(error, "response", None)) is not None:
-        return getattr(response, "status_code", None)
     match = _STATUS.search(str(error))
     return int(match[1]) if match else None
 
 
+def is_passing(error: BaseException) -> bool:
+    """Return whether the same request may well succeed a moment later."""
+    if status := status_of(error):
+        return status == 408 or status >= 500
+    is_lasting = any(sign in str(error).lower() for sign in _LASTING_CAUSES)
+    return not is_lasting and not isinstance(error, UnusableAnswerError)
+
+
 def cause_of(error: BaseException, access: str) -> str:
     """With its remedy. `access` says how to be let in."""
+    if isinstance(error, UnusableAnswerError):
+        return str(error)
     text, status = f"{type(error).__name__}: {error}", status_of(error)
     if _NO_CREDENTIALS.search(text.partition("status code")[0].partition(" http")[0]) and not status:
         return f"no credentials were found. {access}"
@@ -50,6 +73,8 @@ def cause_of(error: BaseException, access: str) -> str:
         known = (cause for sign, cause in _CAUSES.items() if sign in text.lower())
         return next(known, f"the request failed ({_gist(error)}). {_NETWORK}")
     answer = " ".join([f"HTTP {status}", *_CODE.findall(text)[:1]])
+    if isinstance(error, StatusError) and error.wait > LONGEST_NAMED_WAIT:
+        return f"the server takes no requests for {error.wait / 60:,.0f} minutes ({answer}). Try again then."
     if status in (401, 403):
         return f"access is denied ({answer}). {access}"
     if status == 404:

@@ -1,11 +1,14 @@
 """A dataset on the Hugging Face Hub, pinned to one commit.
 
-The Hub's own client finds the commit and lists. Its reads check neither status nor size, so obstore reads.
+The Hub's own client finds the token. Its reads check neither status nor size, so it makes no request.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import json
 import os
 import re
 import threading
@@ -13,12 +16,16 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
-from rlstats.errors import RlstatsError, import_extra
+from rlstats.errors import RlstatsError, import_extra, log
 from rlstats.files.location import FileState
-from rlstats.files.remote.site import Address, Site
-from rlstats.files.remote.transfers import setting
+from rlstats.files.remote.faults import StatusError, status_of
+from rlstats.files.remote.site import Address, Download, Meta, Site
+from rlstats.files.remote.web_client import WebClient
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_NEXT_PAGE = re.compile(r"""<([^>]+)>\s*;\s*rel="?next""")
+# LeRobot trains from the tag of the newest format that it reads, and not from main.
+_LEROBOT_TAGS, _LEROBOT_FOLDERS = ("v3.0", "v2.1", "v2.0"), ("data", "meta", "videos")
 
 
 class HubRepository(Site):
@@ -26,12 +33,19 @@ class HubRepository(Site):
 
     def __init__(self, address: Address, visit: str = "") -> None:
         super().__init__(address, visit)
-        self._hub = import_extra("huggingface_hub", "remote", f"reading {address.base}")
+        constants, utils = (
+            import_extra(f"huggingface_hub.{name}", "remote", f"reading {address.base}")
+            for name in ("constants", "utils")
+        )
+        if os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
+            raise RlstatsError(
+                f"cannot read {address.base}: HF_HUB_OFFLINE is set. Unset it, or name a downloaded copy."
+            )
         self._name, _, revision = address.base.removeprefix("hf://datasets/").partition("@")
-        self._revision, self._pinning = unquote(address.commit or revision or "main"), threading.Lock()
-        token = False if address.anonymous else None
-        self._api = self._hub.HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token)
-        self._headers = self._hub.utils.build_hf_headers(token=token)
+        self._revision, self._pinning = unquote(address.commit or revision), threading.Lock()
+        self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or constants.ENDPOINT
+        headers = utils.build_hf_headers(token=False if address.anonymous else None)
+        self._client = WebClient(self._endpoint, headers)
 
     @property
     def commit(self) -> str:
@@ -41,21 +55,53 @@ class HubRepository(Site):
             return self._revision
 
     def _find_commit(self) -> str:
-        # `dataset_info` does not retry.
-        response = self._hub.utils.http_backoff(
-            "GET",
-            f"{self._api.endpoint}/api/datasets/{self._name}/revision/{quote(self._revision, safe='')}",
-            params={"expand": "sha"},
-            headers=self._headers,
-            timeout=30,
-            max_retries=setting("RLSTATS_RETRIES", 5),
-        )
-        if response.headers.get("X-Error-Code") == "RevisionNotFound":
+        revision = self._revision or "main"
+        if (commit := self._commit_of(revision)) is None:
             raise RlstatsError(
-                f"hf://datasets/{self._name} has no branch, tag or commit {self._revision!r}. Check the URL."
+                f"hf://datasets/{self._name} has no branch, tag or commit {revision!r}. Check the URL."
             )
-        self._hub.utils.hf_raise_for_status(response)
-        return str(response.json()["sha"])
+        for tag in _LEROBOT_TAGS if not self._revision and self._is_lerobot(commit) else ():
+            if (tagged := self._commit_of(tag)) and (tagged == commit or self._is_lerobot(tagged)):
+                if tagged != commit:
+                    log.info(
+                        "reading the tag %s, as LeRobot does. For the newest commit, name %s@main.",
+                        tag,
+                        self.address.base,
+                    )
+                return tagged
+        return commit
+
+    def _commit_of(self, revision: str) -> str | None:
+        try:
+            return str(self._get_json(self._api(f"revision/{quote(revision, safe='')}?expand=sha"))[0]["sha"])
+        except StatusError as error:
+            if error.code != "RevisionNotFound":
+                raise
+            return None
+
+    def _is_lerobot(self, commit: str) -> bool:
+        """Return whether the URL names a LeRobot dataset, or a part of one."""
+        names = filter(None, self.address.root.split("/"))
+        folder = itertools.takewhile(lambda name: name not in _LEROBOT_FOLDERS, names)
+        try:
+            with self._client.open(self._file_url(commit, "/".join([*folder, "meta/info.json"]))) as response:
+                return b'"codebase_version"' in response.read()
+        except StatusError as error:
+            if status_of(error) != 404:
+                raise
+            return False
+
+    def _api(self, path: str) -> str:
+        return f"{self._endpoint}/api/datasets/{self._name}/{path}"
+
+    def _file_url(self, commit: str, key: str) -> str:
+        return f"{self._endpoint}/datasets/{self._name}/resolve/{commit}/{quote(key)}"
+
+    def _get_json(self, url: str) -> tuple[Any, str | None]:
+        """Return an answer of the API, and the URL of its next page."""
+        with self._client.open(url) as response:
+            link = _NEXT_PAGE.search(response.headers.get("Link", ""))
+            return json.loads(response.read()), link[1] if link else None
 
     def pinned(self) -> Address:
         return self.address._replace(commit=self.commit)
@@ -63,15 +109,10 @@ class HubRepository(Site):
     def recorded_base(self) -> str:
         return f"hf://datasets/{self._name}@{self.commit}"
 
-    @functools.cached_property
-    def _client(self) -> Any:
-        url = f"{self._api.endpoint}/datasets/{self._name}/resolve/{self.commit}"
-        return self.stores.HTTPStore(url, **self.options(**self._headers))
+    def download(self, key: str, span: range | None) -> contextlib.AbstractContextManager[Download]:
+        return self._client.download(self._file_url(self.commit, key), span)
 
-    def client_for(self, key: str) -> tuple[Any, str]:
-        return self._client, key
-
-    def is_as_listed(self, meta: Any, state: FileState) -> bool:
+    def is_as_listed(self, meta: Meta, state: FileState) -> bool:
         """A commit cannot change, and each store behind the Hub has tags of its own."""
         return bool(meta["size"] == state.size)
 
@@ -84,27 +125,27 @@ class HubRepository(Site):
         return listed if isinstance(listed, FileState) else None
 
     def list_folder(self, key: str) -> Iterator[tuple[str, FileState | bool]]:
-        return ((item.path, self._state(item) or True) for item in self._tree(key, recursive=False))
+        return ((item["path"], self._state(item) or True) for item in self._tree(key, recursive=False))
 
     def list_tree(self, key: str) -> Iterator[tuple[str, FileState]]:
-        return (
-            (item.path, state) for item in self._tree(key, recursive=True) if (state := self._state(item))
-        )
+        items = self._tree(key, recursive=True)
+        return ((item["path"], state) for item in items if (state := self._state(item)))
 
     def _tree(self, key: str, recursive: bool) -> Iterator[Any]:
-        items = self._api.list_repo_tree(
-            self._name, key or None, recursive=recursive, revision=self.commit, repo_type="dataset"
-        )
+        path = f"tree/{self.commit}/{quote(key, safe='')}".rstrip("/")
         try:
-            first = next(items)
-        except StopIteration:
+            items, url = self._get_json(self._api(f"{path}?recursive={str(recursive).lower()}&expand=false"))
+        except StatusError as error:
+            if error.code != "EntryNotFound":  # Only on the first page does it mean an absent folder.
+                raise
             return
-        except self._hub.errors.EntryNotFoundError:  # Only on the first page does it mean an absent folder.
-            return
-        yield first
         yield from items
+        while url:
+            # Each page is retried alone, since a long listing may take more than one window of requests.
+            items, url = self.ask("list", key, functools.partial(self._get_json, url))
+            yield from items
 
     def _state(self, item: Any) -> FileState | None:
-        if not isinstance(item, self._hub.hf_api.RepoFile):
+        if item["type"] != "file":
             return None
-        return FileState(item.size, item.blob_id, f"hf://datasets/{self._name}/{item.path}", item.blob_id)
+        return FileState(item["size"], item["oid"], f"hf://datasets/{self._name}/{item['path']}", item["oid"])

@@ -8,20 +8,23 @@ import threading
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rlstats.errors import RlstatsError, import_extra
+from rlstats.errors import RlstatsError
 from rlstats.files.location import FileState
 from rlstats.files.remote.faults import CHANGED, TransferError, cause_of, status_of
-from rlstats.files.remote.transfers import Transfers, refuse_forked, setting
+from rlstats.files.remote.retries import Retries
+from rlstats.files.remote.transfers import Transfers, refuse_forked
 
 if TYPE_CHECKING:
     from rlstats.files.remote.blob import RemoteBlob
 
 T = TypeVar("T")
+Meta = Mapping[str, Any]
+"""A file's `size`, `e_tag` and `last_modified`, as obstore gives them."""
 
-_STREAM_BYTES = 256 << 10
+STREAM_BYTES = 256 << 10
 _OPEN: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
 
 
@@ -39,6 +42,11 @@ class Address(NamedTuple):
     commit: str = ""
 
 
+class Download(NamedTuple):
+    meta: Meta
+    pieces: Iterable[bytes]
+
+
 class Listing(NamedTuple):
     files: dict[str, FileState | None]
     folders: dict[str, dict[str, bool]]
@@ -50,10 +58,11 @@ class Site(ABC):
 
     access = "Check the credentials, or pass --anonymous if it is public."
     is_writable = False
+    has_retrying_client = False
 
     def __init__(self, address: Address, visit: str = "") -> None:
         refuse_forked(address.base)
-        self.stores = import_extra("obstore.store", "remote", f"reading {address.base}")
+        self.retries = Retries(address.base, only_throttling=self.has_retrying_client)
         self.address, self._visit = address, visit or uuid.uuid4().hex
         self.transfers = Transfers.shared()
         self.blobs: weakref.WeakValueDictionary[tuple[str, FileState], RemoteBlob]
@@ -78,8 +87,12 @@ class Site(ABC):
         return f"{self.address.base}/{key}" if key else self.address.base
 
     @abstractmethod
-    def client_for(self, key: str) -> tuple[Any, str]:
-        """An obstore store, and the key's path in it."""
+    def download(self, key: str, span: range | None) -> contextlib.AbstractContextManager[Download]:
+        """Request a span of a file, or all of it."""
+
+    @abstractmethod
+    def look_up(self, key: str) -> FileState | None:
+        """Return None unless the key is a file."""
 
     @abstractmethod
     def list_folder(self, key: str) -> Iterable[tuple[str, FileState | bool]]:
@@ -89,36 +102,21 @@ class Site(ABC):
         """All files below, where that is cheaper than asking folder by folder."""
         return None
 
-    def look_up(self, key: str) -> FileState | None:
-        client, path = self.client_for(key)
-        try:
-            return self.state_of(key, client.head(path))
-        except FileNotFoundError:
-            return None
-
-    def state_of(self, key: str, meta: Any) -> FileState:
+    def state_of(self, key: str, meta: Meta) -> FileState:
         version = self.version_of(meta)
         return FileState(meta["size"], version, self.url(key), f"{self.url(key)} {version}")
 
-    def version_of(self, meta: Any) -> str:
+    def version_of(self, meta: Meta) -> str:
         # Some services quote a tag in a header and not in a listing.
         return str(meta["e_tag"] or meta["last_modified"]).removeprefix("W/").strip('"')
 
-    def is_as_listed(self, meta: Any, state: FileState) -> bool:
+    def is_as_listed(self, meta: Meta, state: FileState) -> bool:
         return (meta["size"], self.version_of(meta)) == (state.size, state.version)
-
-    def options(self, **headers: str) -> dict[str, Any]:
-        """For a client. Its usual limit of 30 seconds a request would cut a slow link off."""
-        limits = {"allow_http": True, "timeout": "1h", "read_timeout": "30s"}
-        return {
-            "client_options": limits | ({"default_headers": headers} if headers else {}),
-            "retry_config": {"max_retries": setting("RLSTATS_RETRIES", 10)},
-        }
 
     def ask(self, action: str, key: str, request: Callable[[], T]) -> T:
         refuse_forked(self.url(key))
         try:
-            return request()
+            return self.retries.run(request)
         except RlstatsError:
             raise
         except Exception as error:  # Each client fails in its own way.
@@ -136,23 +134,26 @@ class Site(ABC):
 
     def fetch(self, key: str, state: FileState, span: range, take: Callable[[int, bytes], None]) -> None:
         """Hand `take` the pieces of a span, each with its offset in the span."""
+        done = 0
 
         def request() -> None:
-            client, path = self.client_for(key)
-            options = {"range": (span.start, span.stop)} if len(span) < state.size else {}
-            done, response = 0, None
+            """Ask for the rest, since an earlier try may have broken off."""
+            nonlocal done
+            rest = span[done:]
             try:
-                response = client.get(path, options=options)
+                with self.download(key, rest if len(rest) < state.size else None) as (meta, pieces):
+                    # Unlike If-Match, this needs nothing of the server.
+                    if not self.is_as_listed(meta, state):
+                        raise TransferError(f"{self.url(key)} {CHANGED}")
+                    for piece in pieces:
+                        if done + len(piece) <= len(span):
+                            take(done, piece)
+                        done += len(piece)
             except Exception as error:
-                if status_of(error) not in (404, 416):
+                if status_of(error) in (404, 416):
+                    raise TransferError(f"{self.url(key)} {CHANGED}") from None
+                if done < len(span):
                     raise
-            # Unlike If-Match, this needs nothing of the server.
-            if response is None or not self.is_as_listed(response.meta, state):
-                raise TransferError(f"{self.url(key)} {CHANGED}")
-            for piece in response.stream(_STREAM_BYTES):
-                if done + len(piece) <= len(span):
-                    take(done, piece)
-                done += len(piece)
             if done != len(span):
                 raise TransferError(
                     f"cannot read {self.url(key)}: {done:,} bytes came where {len(span):,} were asked for. "

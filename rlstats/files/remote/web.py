@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import base64
-import functools
+import contextlib
 import html
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
-from rlstats.errors import RlstatsError, import_extra
+from rlstats.errors import RlstatsError
 from rlstats.files.location import FileState
-from rlstats.files.remote.faults import status_of
-from rlstats.files.remote.site import Site
-from rlstats.files.remote.transfers import setting
+from rlstats.files.remote.faults import StatusError, status_of
+from rlstats.files.remote.site import Address, Download, Site
+from rlstats.files.remote.web_client import WebClient, meta_of
 
 # The pages of Apache, nginx, lighttpd, rclone and Python, which are whole. Others may show only a first page.
 _WHOLE_INDEX = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
@@ -26,59 +25,48 @@ _HIDDEN_GROUP, _HIDDEN_ARRAY = ".zgroup", ".zarray"
 class WebSite(Site):
     access = "Check the URL. A signed one may have expired."
 
-    @functools.cached_property
-    def _headers(self) -> dict[str, str]:
-        login = "" if self.address.anonymous else unquote(self.address.login)
-        return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} if login else {}
+    def __init__(self, address: Address, visit: str = "") -> None:
+        super().__init__(address, visit)
+        login = "" if address.anonymous else unquote(address.login)
+        headers = {"authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} if login else {}
+        self._client = WebClient(address.base, headers)
 
-    @functools.cached_property
-    def _client(self) -> Any:
-        return self.stores.HTTPStore(self.address.base, **self.options(**self._headers))
+    def _file_url(self, key: str) -> str:
+        """A signature covers the path as it was spelled."""
+        is_signed = self.address.signed and key == self.address.root
+        return self.address.base + (self.address.signed if is_signed else f"/{quote(key)}")
 
-    @functools.cached_property
-    def _signed_client(self) -> Any:
-        """A signature covers the path as it was spelled, and so this client has the whole URL."""
-        return self.stores.HTTPStore(self.address.base + self.address.signed, **self.options(**self._headers))
+    def download(self, key: str, span: range | None) -> contextlib.AbstractContextManager[Download]:
+        return self._client.download(self._file_url(key), span)
 
-    def client_for(self, key: str) -> tuple[Any, str]:
-        return (
-            (self._signed_client, "")
-            if self.address.signed and key == self.address.root
-            else (self._client, key)
-        )
-
-    def look_up(self, key: str) -> FileState | None:
+    def look_up(self, key: str, span: range | None = range(1)) -> FileState | None:
+        """Ask for the first byte, since a URL that is signed for GET, or leads to one, refuses HEAD."""
         if self.address.signed and key != self.address.root:
             return None
-        client, path = self.client_for(key)
         try:
-            # A URL that is signed for GET refuses HEAD.
-            response = client.get(path, options={"range": (0, 1)} if self.address.signed else {"head": True})
-        except FileNotFoundError:
-            return None
-        except Exception as error:
-            if self.address.signed and type(error).__name__ == "NotSupportedError":
-                response = client.get(path, options={"head": True})
-            elif "Content-Length" in str(error) and self._page(key) is not None:
-                return None  # A page that is made on the spot has no length.
-            else:
+            with self._client.open(self._file_url(key), span) as response:
+                is_page = response.headers.get("Content-Type", "").startswith("text/html")
+                if is_page and self._page(key) is not None:
+                    return None
+                return self.state_of(key, meta_of(response))
+        except StatusError as error:
+            if status_of(error) == 416 and span:  # An empty file has no first byte.
+                return self.look_up(key, None)
+            if status_of(error) != 404:
                 raise
-        is_page = response.attributes.get("Content-Type", "").startswith("text/html")
-        return None if is_page and self._page(key) is not None else self.state_of(key, response.meta)
+            return None
 
     def _page(self, key: str) -> str | None:
         """None if the key is no folder."""
         if self.address.signed:
             return None
-        client = import_extra("huggingface_hub.utils", "remote", f"listing {self.url(key)}")
-        retries = setting("RLSTATS_RETRIES", 5)
-        response = client.http_backoff(
-            "GET", self._folder_url(key), headers=self._headers, timeout=30, max_retries=retries
-        )
-        if response.status_code == 404:
+        try:
+            with self._client.open(self._folder_url(key)) as response:
+                return str(response.read().decode(errors="replace"))
+        except StatusError as error:
+            if status_of(error) != 404:
+                raise
             return None
-        response.raise_for_status()
-        return str(response.text)
 
     def _folder_url(self, key: str) -> str:
         return f"{self.address.base}/{quote(key)}".rstrip("/") + "/"

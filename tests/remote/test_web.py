@@ -1,0 +1,82 @@
+"""Redirects, faults, proxies and TLS on the way to a web server."""
+
+import collections
+import shutil
+import ssl
+
+import pytest
+
+import rlstats
+import servers
+from remote.answers import fields, small_file
+from rlstats.files.places import locate
+from support import run
+
+
+@pytest.fixture
+def path(tmp_path):
+    return small_file(tmp_path / "d.h5")
+
+
+def test_a_redirect_to_a_url_that_is_signed_for_get(web, path):
+    web.fault = lambda request: None if request.method == "GET" else 403
+    with servers.Proxy(web.upstream) as front:
+        front.fault = lambda request: (302, {"Location": f"{web.url}/d.h5?Signature=dummy"})
+        assert fields(front.url.replace("//", "//user:word@") + "/latest.h5") == fields(path)
+    assert all("authorization" in request.headers for request in front.requests)
+    assert not any("authorization" in request.headers for request in web.requests)
+
+
+def test_redirects_without_end(web):
+    web.fault = lambda request: (307, {"Location": "/again"})
+    with pytest.raises(rlstats.RlstatsError, match="redirects without end"):
+        rlstats.fit(f"{web.url}/d.h5")
+
+
+def test_an_empty_file(web, tmp_path):
+    (tmp_path / "empty").touch()
+    assert locate(f"{web.url}/empty").state().size == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(502, "kept failing"), ("reset", "kept being reset"), ("short", "kept breaking off")]
+)
+def test_a_fault_is_retried_and_then_named(fault, cause, web, path):
+    tries = collections.Counter()
+
+    def first_time(request):
+        tries[last_byte := request.headers.get("Range", "").partition("-")[2]] += 1
+        return fault if tries[last_byte] == 1 else None
+
+    web.fault = first_time
+    assert fields(f"{web.url}/d.h5") == fields(path)
+    web.fault = lambda request: fault
+    with pytest.raises(rlstats.RlstatsError, match=cause):
+        rlstats.fit(f"{web.url}/d.h5")
+
+
+def test_a_proxy_is_used_unless_the_host_is_exempt(web, path, monkeypatch):
+    url = f"{web.upstream.url}/d.h5"
+    monkeypatch.setenv("http_proxy", web.url.replace("//", "//user:word@"))
+    monkeypatch.setenv("no_proxy", servers.HOST)
+    assert fields(url) == fields(path) and not web.requests
+    monkeypatch.setenv("no_proxy", "")
+    assert fields(url) == fields(path)
+    assert {(one.path, one.headers["proxy-authorization"]) for one in web.requests} == {
+        (url, "Basic dXNlcjp3b3Jk")
+    }
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="a certificate takes the openssl command")
+def test_a_certificate_must_be_trusted(path, tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    run([*make.split(), "-subj", "/CN=test", "-addext", f"subjectAltName=IP:{servers.HOST}"], cwd=tmp_path)
+    context, server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), servers.WebServer(tmp_path)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    with server:
+        url = f"https://{servers.HOST}:{server.port}/d.h5"
+        with pytest.raises(rlstats.RlstatsError, match="certificate is not trusted"):
+            rlstats.fit(url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert fields(url) == fields(path)
