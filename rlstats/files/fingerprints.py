@@ -1,16 +1,23 @@
-"""Cheap answers to "is this the same data?" and "did it change while I read it?"."""
+"""The identity of some files.
+
+An equal stamp proves that nothing has changed, and an unequal digest that something has. An equal digest
+proves nothing if it is sampled: it only helps to find data again after a copy or a move.
+"""
 
 from __future__ import annotations
 
 import bisect
 import hashlib
 import itertools
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rlstats.files.local import Times
 from rlstats.files.location import FileState, Location
 
 _WHOLE_BYTES, _WINDOWS, _WINDOW_BYTES = 1 << 20, 64, 16 << 10
+_PIECE_BYTES = 1 << 20
 
 
 class Fingerprint(NamedTuple):
@@ -20,12 +27,21 @@ class Fingerprint(NamedTuple):
     sampled: bool
     """Whether some bytes were left out of the digest."""
     stamp: str
-    """Inodes, a colon, then sizes and times. Writing, replacing, adding or removing a file changes it."""
+    """What `stamp` gives."""
     dates: str = ""
-    """Of the sizes and times alone, which a careful copy keeps."""
+    """Of the sizes and times of modification alone, which a careful copy keeps."""
+
+    @property
+    def proof(self) -> str:
+        """Equal only for equal content. It survives a copy unless the digest is sampled."""
+        return self.stamp if self.sampled else self.digest
 
 
 def stamp(files: Sequence[Location]) -> str:
+    """Return a digest of the first file's inode, a colon, and one of all inodes, sizes and times of change.
+
+    Writing, replacing, adding or removing a file changes it, even if the time of modification is set back.
+    """
     return _stamp(_states(files))
 
 
@@ -55,8 +71,19 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
     for index, spans in windows.items():
         for data in files[index].open().read_ranges(spans):
             digest.update(data.data)
-    dates = hashlib.sha256(repr([(state.size, state.version) for state in states]).encode()).hexdigest()[:12]
+    times = [(s.size, s.version.modified if isinstance(s.version, Times) else s.version) for s in states]
+    dates = hashlib.sha256(repr(times).encode()).hexdigest()[:12]
     return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states), dates)
+
+
+def checksum(files: Sequence[Location]) -> str:
+    """Return the CRC-32 of all bytes of the files, end to end."""
+    total = 0
+    for file in files:
+        with file.as_file() as reader:
+            while piece := reader.read(_PIECE_BYTES):
+                total = zlib.crc32(piece, total)
+    return f"{total:08x}"
 
 
 def _samples(starts: list[int]) -> dict[int, list[range]]:

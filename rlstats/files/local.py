@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,15 @@ from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
 # Copying this much costs about as much as another call.
 _GAP_BYTES, _MOST_PARTS = 32 << 10, 1000
 _SCAN_BYTES = 1 << 20
+
+
+class Times(NamedTuple):
+    """The version of a local file, in nanoseconds."""
+
+    modified: int
+    """A careful copy keeps this, and a program can set it back after an edit."""
+    changed: int
+    """The kernel alone sets this, at every write."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +91,7 @@ class LocalPath(Location):
             return None
         if not stat.S_ISREG(status.st_mode):
             return None
-        return FileState(status.st_size, status.st_mtime_ns, status.st_ino)
+        return FileState(status.st_size, Times(status.st_mtime_ns, status.st_ctime_ns), status.st_ino)
 
     def as_file(self) -> IO[bytes]:
         return open(self.text, "rb")  # Just once, since it may be a pipe.

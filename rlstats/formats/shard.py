@@ -38,6 +38,8 @@ class Shard:
     shares: list[Share]
     partial: dict[str, FieldStats]
     """Statistics of this shard's rows alone, for the sake of their distributions."""
+    content: str = ""
+    """Equal for shards of copies of one dataset. Checkpoints and older shards have none."""
 
     def to_json(self) -> Json:
         shares = [
@@ -55,6 +57,7 @@ class Shard:
             "index": self.index,
             "total": self.total,
             "plan": self.plan,
+            "content": self.content,
             "shares": shares,
             "checksum": _checksum(shares),
             "partial": partial,
@@ -72,7 +75,7 @@ class Shard:
             for share in entry["shares"]
         ]
         partial = {name: field_from_json(name, *pair) for name, pair in entry["partial"].items()}
-        return cls(index, total, str(entry["plan"]), shares, partial)
+        return cls(index, total, str(entry["plan"]), shares, partial, str(entry.get("content", "")))
 
 
 def _checksum(shares: list[Json]) -> str:

@@ -29,7 +29,7 @@ DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowE
 
 
 class Extent(NamedTuple):
-    """What tells a source again after it has grown."""
+    """A source's length and first rows, by which `merge` knows it again after it has grown."""
 
     episodes: int
     witness: str = ""
@@ -37,7 +37,7 @@ class Extent(NamedTuple):
     """Digests of the first rows of the field `witness`."""
     files: int = 0
     closing: str = ""
-    """Where episodes can be appended: a digest that those which were there must keep."""
+    """This and `files` are not used. Older files and pickles hold them."""
 
 
 class SourceRecord(NamedTuple):
@@ -46,9 +46,11 @@ class SourceRecord(NamedTuple):
     path: str
     size: int
     fingerprint: str
-    """Follows the content, so it survives a copy or a move."""
+    """A digest of the content or of samples of it, which finds the source again after a copy or a move."""
     identity: str = ""
-    """Inode and modification time, where the fingerprint only samples the content."""
+    """With the fingerprint, proof that nothing has changed: it stands for the bytes that were not sampled,
+    and for the side files.
+    """
     episodes: str = ""
     """The episodes counted, as in `0:100,120`, unless that was all of them."""
     group: str = ""

@@ -15,7 +15,7 @@ from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import warn_about_boundaries
 from rlstats.datasets.reading import Reading, Roles
-from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.selection import select_episodes, select_fields
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
@@ -26,7 +26,7 @@ from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
 from rlstats.index.leaves import DatasetShares, write_leaves
 from rlstats.index.locks import as_writer
-from rlstats.index.origin import sources_of
+from rlstats.index.origin import checksums_of, episodes_of_split, sources_of
 from rlstats.index.priorities import IndexBuild, column_for, prepare
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.index.rows import NUMBERINGS, Numbering, qlearning_lengths
@@ -121,10 +121,29 @@ def build_index(
                 "beta": 0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
                 "scheme": scheme.record() | choices,
                 "reading": reading,
+                "split_episodes": episodes_of_split(dataset, split),
             }
             plan = IndexBuild(dataset, steps, rows, window or 1, job, keys, exclude, nonfinite == "skip")
+            if any(source.stamp for source in sources_of(dataset)):
+                settings["checksums"] = checksums_of(
+                    dataset, _made_from(plan, scheme, numbering), chosen, job
+                )
             _write(target, plan, scheme, mixture, settings)
     return PriorityIndex.open(output)
+
+
+def _made_from(plan: IndexBuild, scheme: Scheme, numbering: str) -> set[str]:
+    """Return the fields whose values an index depends on.
+
+    The rewards are always among them, since scores from elsewhere are mostly made from those.
+    """
+    dataset, roles = plan.dataset, ("reward", "flag") if numbering == "d4rl" else ("reward",)
+    fields = [field for field in dataset.fields.values() if field.role in roles or field.name == scheme.key]
+    if scheme.kind == "aw":
+        fields += select_fields(
+            dataset, plan.keys, plan.exclude, lambda f: f.role == "observation" and f.kind == "numeric"
+        )
+    return {field.name for field in fields if field.kind == "numeric" and not field.problem}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class FileEntry(NamedTuple):
     name: str
     size: int
     fingerprint: str
+    stamp: str = ""
+    """If the fingerprint only samples the content: what proves that nothing has changed."""
 
 
 class Changes(NamedTuple):
@@ -70,6 +72,13 @@ class Header:
     """The smallest positive leaf; infinite if there is none."""
     revision: int = 0
     pending: tuple[Changes, ...] = ()
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of the values of the fields that the index was made from, where a source has a stamp."""
+    split_episodes: str = ""
+    """The positions of the episodes that its split held."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"checksums": {}, "split_episodes": ""} | state)  # Older pickles lack them.
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
@@ -121,13 +130,15 @@ def _parse(document: dict[str, Any]) -> Header:
             DatasetEntry(_text(d, "path"), _whole(d, "end"), _real(d, "scale")) for d in document["datasets"]
         ),
         sources=tuple(
-            FileEntry(_text(s, "name"), _whole(s, "size"), _text(s, "fingerprint"))
+            FileEntry(_text(s, "name"), _whole(s, "size"), _text(s, "fingerprint"), _text(s, "stamp", ""))
             for s in document["sources"]
         ),
         total=_real(document, "total"),
         smallest=math.inf if document["smallest"] is None else _real(document, "smallest"),
         revision=_whole(document, "revision"),
         pending=tuple(Changes(*(_whole(c, key) for key in Changes._fields)) for c in document["pending"]),
+        checksums={key: _text(document["checksums"], key) for key in document.get("checksums", {})},
+        split_episodes=_text(document, "split_episodes", ""),
     )
     for key, check in (("window", _whole), ("episodes", _text)):
         if key in header.scheme:
@@ -157,8 +168,8 @@ def _real(entry: dict[Any, Any], key: object, most: float = math.inf) -> float:
     return float(value)
 
 
-def _text(entry: dict[str, Any], key: str) -> str:
-    value = entry[key]
+def _text(entry: dict[str, Any], key: str, default: str | None = None) -> str:
+    value = entry[key] if default is None else entry.get(key, default)
     if not isinstance(value, str) or "\0" in value:
         raise ValueError(f"{key} is {value!r}")
     return value

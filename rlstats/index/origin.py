@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from isal import isal_zlib
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.reading import Reading
 from rlstats.datasets.selection import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
-from rlstats.errors import RlstatsError
+from rlstats.errors import RlstatsError, log
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.index.folder import IndexFolder
 from rlstats.index.header import FileEntry, Header
 from rlstats.loader.columns import Slots
+from rlstats.parallel.job import Job
+from rlstats.selectors import format_ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,16 +75,38 @@ class IndexedDataset:
         steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
         if len(steps) != len(lengths) or not np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
             return "its episodes have other lengths"
-        return None
+        split, held = self.header.scheme.get("split"), self.header.split_episodes
+        if held and episodes_of_split(dataset, split) != held:
+            return f"its split {split} now holds other episodes"
+        if all(now.stamp == then.stamp for now, then in zip(found, recorded, strict=True)):
+            return None
+        if not any(then.stamp for then in recorded):
+            log.warning(
+                "%s is an older index, which cannot show that the values of %s are as they were. If they may "
+                "have been edited, build it again.",
+                self.label,
+                dataset.name,
+            )
+        return self._edited_field(dataset)
+
+    def _edited_field(self, dataset: Dataset) -> str | None:
+        """The files were copied, moved or written to, so only the values themselves can tell."""
+        due = self.header.checksums
+        found = checksums_of(dataset, due.keys() & dataset.fields.keys(), self._chosen(dataset), Job())
+        edited = next((name for name in due if found.get(name) != due[name]), None)
+        return edited and f"the values of {edited} have changed since the build"
+
+    def _chosen(self, dataset: Dataset) -> Ints | None:
+        positions = self.header.scheme.get("episodes")
+        return select_episodes(dataset, positions and f"positions={positions}")
 
     def steps(self, dataset: Dataset) -> Ints:
         return step_counts(dataset, self.header.reading.get("rows_of"))
 
     def slots(self, dataset: Dataset) -> Slots:
         """Of the episodes that the index was built for."""
-        steps, positions = self.steps(dataset), self.header.scheme.get("episodes")
-        chosen = select_episodes(dataset, positions and f"positions={positions}")
-        return Slots.of(dataset, steps, as_mask(chosen, len(steps)))
+        steps = self.steps(dataset)
+        return Slots.of(dataset, steps, as_mask(self._chosen(dataset), len(steps)))
 
     @property
     def is_qlearning(self) -> bool:
@@ -88,4 +115,29 @@ class IndexedDataset:
 
 def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
     marks = [(source.location.name, source.fingerprint) for source in dataset.sources]
-    return tuple(FileEntry(name, mark.size, mark.digest) for name, mark in marks if mark)
+    return tuple(
+        FileEntry(name, mark.size, mark.digest, mark.stamp * mark.sampled) for name, mark in marks if mark
+    )
+
+
+def episodes_of_split(dataset: Dataset, split: str | None) -> str:
+    """Return their positions as text, or nothing if there is no split."""
+    chosen = select_episodes(dataset, None, split)
+    return "" if chosen is None else format_ranges(chosen)
+
+
+def checksums_of(dataset: Dataset, names: Iterable[str], chosen: Ints | None, job: Job) -> dict[str, str]:
+    """Return the CRC-32 of each field's values in the chosen episodes. Every rank must call this."""
+    fields = [dataset.fields[name] for name in sorted(names)]
+    return {f.name: _checksum(Stream(dataset, f, chosen if f.per_step else None), job) for f in fields}
+
+
+def _checksum(stream: Stream, job: Job) -> str:
+    def of_block(block: int) -> int:
+        return isal_zlib.crc32(stream.read(*stream.cuts[block : block + 2].tolist()).data)
+
+    total, sizes = 0, stream.costs
+    parts = job.map("Taking checksums", sizes, of_block, bytes_each=int(sizes.max(initial=0)))
+    for part, size in zip(parts, sizes.tolist(), strict=True):
+        total = isal_zlib.crc32_combine(total, part, size)
+    return f"{total:08x}"

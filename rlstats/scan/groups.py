@@ -79,7 +79,7 @@ def _places(values: NDArray[Any], labels: NDArray[Any]) -> Ints:
     return values.searchsorted(labels)
 
 
-def _dataset_names(arguments: Sequence[Location]) -> list[str]:
+def dataset_names(arguments: Sequence[Location]) -> list[str]:
     """Their stems. Equal stems take on the folders above them, or else their suffixes, until they differ."""
     texts = [str(argument.absolute()) for argument in arguments]
     for shorten in (unpinned, without_version):
@@ -96,10 +96,7 @@ def _dataset_names(arguments: Sequence[Location]) -> list[str]:
 
     choices = [list(ways(path)) for path in paths]
     owners = collections.Counter(name for own in choices for name in set(own))
-    names = [next((name for name in own if owners[name] == 1), own[-1]) for own in choices]
-    if longer := [name for name, own in zip(names, choices, strict=True) if name != own[0]]:
-        log.info("datasets of one name are told apart as the groups %s", some(longer))
-    return names
+    return [next((name for name in own if owners[name] == 1), own[-1]) for own in choices]
 
 
 def arguments_of_episodes(dataset: Dataset) -> Ints:
@@ -113,7 +110,11 @@ def find_groups(
 ) -> Grouping:
     """`by` is dataset, episode, or a field. A field of one of those two names is written /NAME."""
     if by == "dataset":
-        return Grouping(_dataset_names(arguments), arguments_of_episodes(dataset))
+        names = dataset_names(arguments)
+        pairs = zip(names, arguments, strict=True)
+        if longer := [name for name, argument in pairs if [name] != dataset_names([argument])]:
+            log.info("datasets of one name are told apart as the groups %s", some(longer))
+        return Grouping(names, arguments_of_episodes(dataset))
     if by == "episode":
         return _by_episode(dataset, chosen)
     return _by_field(dataset, dataset.field(by.strip("/")), chosen, job)

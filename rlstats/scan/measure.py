@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.notices import count_absent_chunks, warn_about
 from rlstats.errors import RlstatsError, some
@@ -17,12 +17,12 @@ from rlstats.files.location import Location
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed, GroupsFeed
-from rlstats.scan.groups import Grouping, find_groups
-from rlstats.scan.growth import episodes_by_source, episodes_counted, extents_of
+from rlstats.scan.groups import dataset_names, find_groups
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import Work, plan_work
 from rlstats.scan.results import finish, group_weights, ranked_key
 from rlstats.scan.run import Scan
+from rlstats.scan.sources import content_of, records_of
 from rlstats.scan.sums import sizes_of, too_large
 from rlstats.scan.transform_feed import Transform
 from rlstats.stats.field import FieldStats
@@ -67,10 +67,9 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
             )
     work = plan_work(dataset, chosen, options, job, grouping, task.transform)
     warn_about(dataset, work.fields)
-    sources = _records(dataset, chosen, grouping if options.group_by == "dataset" else None)
-    scan = Scan(
-        work.sums, [selection, [s.fingerprint for s in sources]], task.shard or (0, 1), task.checkpoints
-    )
+    sources = tuple(identify(dataset, chosen, task, job))
+    heading = Stats({}, selection=selection, sources=sources, origin=origin_of(dataset))
+    scan = Scan(work.sums, heading, task.shard or (0, 1), task.checkpoints)
     if task.resume:
         scan.resume(job)
     rankings = _rankings(work, scan, options, job)
@@ -78,7 +77,9 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
         scan.run(job)
         absent = count_absent_chunks(dataset, work.fields, job)
         stats = _finished(work, scan, rankings, task, job)
-        extents = job.team.on_root(lambda: extents_of(dataset, work.fields))
+        if stats.shard:
+            content = job.team.on_root(lambda: content_of(dataset, options))
+            stats = replace(stats, shard=replace(stats.shard, content=content))
     except RlstatsError:
         if job.team.size == 1:
             dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
@@ -88,12 +89,21 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
         stats,
         groups=stats.groups if options.group_by else {},
         selection=selection,
-        sources=tuple(
-            source._replace(extent=extent) for source, extent in zip(sources, extents, strict=True)
-        ),
-        origin={"layout": dataset.layout.name} | ({"absent_chunks": absent} if absent else {}),
+        sources=sources,
+        origin={**heading.origin} | ({"absent_chunks": absent} if absent else {}),
         label=f"the fit of {dataset.name}",
     )
+
+
+def origin_of(dataset: Dataset) -> Json:
+    """Return how the dataset is read, as JSON gives it back. Results that differ here are not added up."""
+    return {"layout": dataset.layout.name, "description": {}}
+
+
+def identify(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> list[SourceRecord]:
+    """Return the record of each source. Every rank must call this."""
+    groups = dataset_names(task.arguments) if task.options.group_by == "dataset" else None
+    return job.team.on_root(lambda: records_of(dataset, chosen, task.options, groups))
 
 
 def _finished(work: Work, scan: Scan, rankings: Sequence[_Ranking], task: FitTask, job: Job) -> Stats:
@@ -155,18 +165,3 @@ def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job
             else:
                 fields[name] = search.exact(fields[name], parts)
     return replace(stats, fields=fields)
-
-
-def _records(dataset: Dataset, chosen: Ints | None, datasets: Grouping | None) -> list[SourceRecord]:
-    records = []
-    for source, own in zip(dataset.sources, episodes_by_source(dataset), strict=True):
-        mark, episodes = source.fingerprint, episodes_counted(own, chosen)
-        assert mark
-        identity, group = (
-            mark.stamp if mark.sampled else "",
-            datasets.names[source.argument] if datasets else "",
-        )
-        records.append(
-            SourceRecord(str(source.location.absolute()), mark.size, mark.digest, identity, episodes, group)
-        )
-    return records

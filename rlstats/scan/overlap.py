@@ -11,7 +11,7 @@ import numpy as np
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.places import unpinned
 from rlstats.formats.stats import SourceRecord, Stats
-from rlstats.scan.growth import begin_alike, opening_mark
+from rlstats.scan.sources import begin_alike, opening_mark
 from rlstats.selectors import parse_ranges
 
 _ENDLESS = 2**62

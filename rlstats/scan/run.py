@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,11 @@ from rlstats.stats.runs import GroupedMoments
 
 class Scan:
     def __init__(
-        self, sums: Sequence[Sum], identity: object, shard: tuple[int, int], checkpoints: Path | None
+        self, sums: Sequence[Sum], heading: Stats, shard: tuple[int, int], checkpoints: Path | None
     ) -> None:
-        """`identity` is what, beside the sums, shards and checkpoints must agree on."""
-        self._sums, self._shard, self._folder = sums, shard, checkpoints
+        """`heading` has the options, the sources and the origin, on which checkpoints must agree."""
+        self._sums, self._heading, self._shard, self._folder = sums, heading, shard, checkpoints
+        identity = [heading.selection, [source.fingerprint for source in heading.sources]]
         folds = [one.fold for one in sums]
         order, self._folding = BlockOrder.of(folds), Folding(folds)
         recipes = [{key: value for key, value in one.recipe.items() if key not in NOTES} for one in sums]
@@ -82,25 +84,39 @@ class Scan:
     def _save(self, name: str) -> None:
         if self._folder and any(tree.roots for tree in self.trees):
             draft = self._folder / f"{name}.draft"
-            draft.write_text(Stats({}, shard=self.as_shard()).to_json())
+            draft.write_text(replace(self._heading, shard=self.as_shard()).to_json())
             flush_one(draft)
             draft.replace(draft.with_suffix(".checkpoint"))
 
-    def _load_checkpoints(self) -> NDArray[np.bool_]:
-        saved = [Stats.load(path).shard for path in self._folder.glob("*.checkpoint")] if self._folder else []
-        if any(
-            not shard or (shard.plan, shard.index, shard.total) != (self._digest, *self._shard)
-            for shard in saved
+    def _sound_checkpoints(self) -> list[Shard]:
+        """Return the checkpoints if they surely are of this very data. Otherwise remove them."""
+        paths = list(self._folder.glob("*.checkpoint")) if self._folder else []
+        saved, now = [Stats.load(path) for path in paths], self._heading
+        shards = [one.shard for one in saved if one.shard]
+        # Older checkpoints do not record their options.
+        if any(one.selection not in ({}, now.selection) for one in saved) or any(
+            (shard.index, shard.total) != self._shard for shard in shards
         ):
             raise RlstatsError(
-                "cannot resume: the data or the options are not those of the run that was interrupted. Run "
-                "without --resume to start afresh."
+                "cannot resume: the options are not those of the run that was interrupted. Give those, or "
+                "run without --resume to start afresh."
             )
+        if all(shard.plan == self._digest for shard in shards) and all(
+            (one.origin, _counted(one)) == (now.origin, _counted(now)) for one in saved
+        ):
+            return shards
+        log.warning(
+            "counting everything again, since the data may have changed after the run was interrupted"
+        )
+        for path in paths:
+            path.unlink()
+        return []
+
+    def _load_checkpoints(self) -> NDArray[np.bool_]:
+        saved = self._sound_checkpoints()
         done = np.zeros(len(self.order.costs), bool)
         for owner, tree in enumerate(self.trees):
-            roots: Roots = {
-                key: root for shard in saved if shard for key, root in shard.shares[owner].roots.items()
-            }
+            roots: Roots = {key: root for shard in saved for key, root in shard.shares[owner].roots.items()}
             covered = np.zeros(tree.leaves, bool)
             # Checkpoints of several runs may overlap. Subtrees nest, so the largest go first.
             for (level, position), moments in sorted(roots.items(), reverse=True):
@@ -111,3 +127,7 @@ class Scan:
         if saved:
             self._save("resumed")  # Before any rank writes over its old checkpoint.
         return done
+
+
+def _counted(stats: Stats) -> list[tuple[str, str, str]]:
+    return [(source.fingerprint, source.identity, source.episodes) for source in stats.sources]

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlstats.errors import RlstatsError, some
+from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, Stats
 from rlstats.parallel.tree import MergeTree
@@ -42,6 +42,9 @@ def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]
         if len(repeats) > 1:
             raise RlstatsError(f"shard {index}/{total} is repeated: {some(repeats)}. Name each shard once.")
     if len(labels) == total:
+        for part in group[1:]:
+            _check_same_data(group[0], part)
+        _check_files_unchanged(group)
         return
     if other_plans:
         other = other_plans[-1][0]
@@ -59,6 +62,48 @@ def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]
     raise RlstatsError(
         f"{count:,} of {total:,} shards {'is' if count == 1 else 'are'} missing: {', '.join(missing)}"
         f"{', ...' * (count > 8)}. Run `rlstats fit --shard` for each, and name them all."
+    )
+
+
+def _check_same_data(first: Stats, other: Stats) -> None:
+    """An equal plan only says that samples of the data were equal, which proves nothing."""
+    pairs = list(zip(first.sources, other.sources, strict=False))
+    unproven = [(one, two) for one, two in pairs if one.identity != two.identity]
+    content = _shard(first).content
+    if first.origin.get("description") != other.origin.get("description"):
+        cause = "read the data in different ways"
+    elif any(one.episodes != two.episodes for one, two in pairs):
+        cause = "took different episodes for the split"
+    elif not unproven or (content and content == _shard(other).content):
+        return
+    elif not content and all(one.path != two.path for one, two in unproven):
+        log.warning(
+            "%s and %s are older shards of different copies of the data, and cannot show that those were "
+            "equal. If one copy had been edited, run the shards again.",
+            first.label,
+            other.label,
+        )
+        return
+    else:
+        cause = f"saw different versions or copies of {unproven[0][1].path}"
+    raise _unlike(first, other, cause)
+
+
+def _check_files_unchanged(group: Sequence[Stats]) -> None:
+    """Times of modification can be set back, so they do not vouch for a file that has been written to."""
+    seen: dict[tuple[str, str], tuple[str, Stats]] = {}
+    for part in group:
+        for source in part.sources if not _shard(part).content.startswith("bytes") else ():
+            inode = source.identity.partition(":")[0]
+            identity, first = seen.setdefault((source.path, inode), (source.identity, part))
+            if identity != source.identity:
+                raise _unlike(first, part, f"saw different versions of {source.path}")
+
+
+def _unlike(first: Stats, other: Stats, cause: str) -> RlstatsError:
+    return RlstatsError(
+        f"the shards {first.label} and {other.label} {cause}. Run all shards again, on the same files or on "
+        "copies that keep their times (cp -p, rsync -a)."
     )
 
 

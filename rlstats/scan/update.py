@@ -1,30 +1,31 @@
-"""`fit --update`: tell the files that are already counted from those that are new, grown or changed."""
+"""`fit --update`: add the new files to earlier statistics if those still hold, and else count everything."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, Source
-from rlstats.describe.opening import assemble
-from rlstats.describe.survey import SurveyOptions, survey
+from rlstats.aliases import Flags, Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.steps import as_mask
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, log, some
-from rlstats.files.location import Location
-from rlstats.files.places import is_url, unpinned
+from rlstats.files.places import is_url, locate, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
-from rlstats.scan.growth import episodes_by_source, episodes_counted, has_only_grown
+from rlstats.scan.measure import FitTask, identify, measure, origin_of
 from rlstats.scan.options import DEFAULTS, FitOptions, differences
-from rlstats.selectors import format_ranges
+from rlstats.scan.sources import begin_alike, episodes_by_source, opening_mark
+from rlstats.selectors import parse_ranges
 
-_REFIT = "Its old rows cannot be taken out again, so fit the whole dataset afresh."
 # A few new files alone might be taken for another layout than all the files were.
 _GUESSED_LAYOUTS = ("plain", "d4rl", "step-files", "episode-axis")
 _NOT_WITH_UPDATE = {
@@ -57,164 +58,198 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
         ) from None
 
 
-class Uncounted(NamedTuple):
-    dataset: Dataset
-    """The files that are new, or have grown."""
-    grown: dict[int, SourceRecord]
-    """For each of its sources that has grown, the record of what it was."""
+class _Comparison(NamedTuple):
+    """The sources of a dataset as they are now, beside the records of an earlier fit."""
 
-    def new_episodes(self, chosen: Ints | None) -> Ints | None:
-        """Those of `chosen` that are not counted yet."""
-        if not self.grown:
-            return chosen
-        wanted = np.zeros(len(self.dataset.episodes), bool)
-        wanted[slice(None) if chosen is None else chosen] = True
-        for source, record in self.grown.items():
-            assert record.extent
-            old = episodes_by_source(self.dataset)[source][: record.extent.episodes]
-            counted = record.episodes or format_ranges(range(len(old)))
-            if (format_ranges(np.flatnonzero(wanted[old])) or "0:0") != counted:
-                raise RlstatsError(
-                    f"episodes {counted} of {record.path} were counted, but others of that time are selected "
-                    "now. Fit the whole dataset afresh."
-                )
-            wanted[old] = False
-        return np.flatnonzero(wanted)
+    chosen: Ints | None
+    now: list[SourceRecord]
+    then: list[list[SourceRecord]]
+    """The earlier records of each source: none if it is new, and several after a merge of its parts."""
+    absent: list[SourceRecord]
+    """Those of sources that the dataset lacks."""
 
-    def added_to(self, earlier: Stats, new: Stats, chosen: Ints | None) -> Stats:
-        """A source that has grown keeps one record, as in a whole fit."""
-        total, sources = combine([earlier, new]), list(new.sources)
-        for source in self.grown:
-            own = episodes_by_source(self.dataset)[source]
-            sources[source] = sources[source]._replace(episodes=episodes_counted(own, chosen))
-        return replace(
-            total, sources=(*(s for s in earlier.sources if s not in self.grown.values()), *sources)
+
+@contextlib.contextmanager
+def opened_with_counted(earlier: Stats, task: FitTask, job: Job) -> Iterator[tuple[Dataset, FitTask]]:
+    """Open the named datasets, together with the other counted files that are still where they were."""
+    reading, layout = task.options.reading, earlier.origin.get("layout")
+    with open_dataset(task.arguments, job, reading) as named:
+        found = _compare(earlier, named, task, job)
+        # A distant copy has another fingerprint than its local original, which it must not be added to.
+        distant = {_name(record) for record in found.now if is_url(record.path)}
+        paths = dict.fromkeys(record.path for record in found.absent if _name(record) not in distant)
+        others = job.team.on_root(lambda: [locate(path) for path in paths if os.path.exists(path)])
+        is_misread = len(others) < len(paths) and layout in _GUESSED_LAYOUTS and layout != named.layout.name
+        if is_misread and not (reading.layout or reading.episode_pattern):
+            reading = replace(reading, layout=layout)
+        if not others and reading == task.options.reading:
+            yield named, task
+            return
+    task = replace(task, arguments=[*others, *task.arguments])
+    try:
+        dataset = open_dataset(task.arguments, job, reading)
+    except RlstatsError as error:
+        raise RlstatsError(
+            f"the new files cannot be read together with those that {earlier.label} counted. Fit them alone, "
+            f"then merge. The cause: {error}"
+        ) from None
+    with dataset:
+        yield dataset, task
+
+
+def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
+    """Return the statistics of all that `earlier` counted and all of `dataset`. Every rank must call this."""
+    found = _compare(earlier, dataset, task, job)
+    job.team.on_root(lambda: _refuse_lookalikes(earlier, found))
+    wanted = _wanted_episodes(earlier, dataset, found)
+    if doubt := _doubt(earlier, dataset, found):
+        _require_all(earlier, found, doubt)
+        log.warning("counting everything again, since %s", doubt)
+        return measure(dataset, None if wanted.all() else np.flatnonzero(wanted), task, job)
+    if found.absent:
+        gone = some(dict.fromkeys(record.path for record in found.absent), 3)
+        log.warning("%s: not among the files, and still counted. To drop it, fit without --update", gone)
+    sources = list(found.absent)
+    for own, now, then in zip(episodes_by_source(dataset), found.now, found.then, strict=True):
+        sources += [record._replace(path=now.path) for record in then]
+        if then:
+            wanted[own.start : own.stop] = False
+    log.info("%s of %s files are already counted", f"{sum(map(bool, found.then)):,}", f"{len(found.now):,}")
+    earlier = replace(earlier, sources=tuple(sources))
+    if not wanted.any():
+        return earlier
+    part = measure(dataset, None if wanted.all() else np.flatnonzero(wanted), task, job)
+    added = tuple(record for record, then in zip(part.sources, found.then, strict=True) if not then)
+    return job.team.on_root(lambda: combine([earlier, replace(part, sources=added)]))
+
+
+def _compare(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> _Comparison:
+    chosen = select_episodes(dataset, None, task.options.split)
+    now = identify(dataset, chosen, task, job)
+    may_grow = dataset.layout.name == "lerobot"
+    return _Comparison(chosen, now, *job.team.on_root(lambda: _find_again(earlier.sources, now, may_grow)))
+
+
+def _find_again(
+    counted: Sequence[SourceRecord], now: Sequence[SourceRecord], may_grow: bool
+) -> tuple[list[list[SourceRecord]], list[SourceRecord]]:
+    """Return the earlier records of each source, and those left over. None is proven unchanged by this."""
+    then: list[list[SourceRecord]] = [[] for _ in now]
+    left: dict[str, list[SourceRecord]] = {}
+    for record in counted:
+        left.setdefault(_place(record), []).append(record)
+
+    def pair(key: Callable[[SourceRecord], object], key_now: Callable[[SourceRecord], object]) -> None:
+        places = collections.defaultdict(list)
+        for place, records in left.items():
+            places[key(records[0])].append(place)
+        for number, record in enumerate(now):
+            if not then[number] and (own := key_now(record)) and places[own]:
+                then[number] = left.pop(places[own].pop(0))
+
+    pair(_place, _place)
+    pair(lambda old: old.fingerprint, lambda new: new.fingerprint)
+    # A file that was edited in a moved folder is known by its name, and by the files that moved with it.
+    moves = {_folder(new): _folder(old[0]) for new, old in zip(now, then, strict=True) if old}
+    pair(_place, lambda new: os.path.join(moves.get(_folder(new), ""), _name(new)))
+    if may_grow:
+        pair(
+            _place, lambda new: next((place for place in left if _moved_and_grew(left[place][0], new)), None)
         )
+    return then, [record for records in left.values() for record in records]
 
 
-def open_uncounted(
-    paths: Sequence[Location], earlier: Stats, options: FitOptions, job: Job
-) -> Uncounted | None:
-    """None if there is nothing new. Files that are counted are only fingerprinted."""
-    counted = {record.fingerprint: record for record in earlier.sources}
-    reading, layout = options.reading, earlier.origin.get("layout")
-    if layout in _GUESSED_LAYOUTS and not (reading.layout or reading.episode_pattern):
-        reading = replace(reading, layout=layout)
-    surveys = survey(paths, SurveyOptions(reading, True, frozenset(counted)), job)
-    new = [found for found in surveys if _digest(found.source) not in counted]
-    known = [found.source for found in surveys if _digest(found.source) in counted]
-    dataset = assemble(new, reading) if new else None
-    grown = job.team.on_root(lambda: _grown(dataset, earlier, known)) if dataset else {}
-    _refuse_changed(earlier, known, [found.source for i, found in enumerate(new) if i not in grown])
-    _warn_about_copies(earlier, known)
-    _warn_about_subsets(earlier, known)
-    log.info("%s of %s files are already counted", f"{len(known):,}", f"{len(surveys):,}")
-    return Uncounted(dataset, grown) if dataset else None
+def _moved_and_grew(old: SourceRecord, new: SourceRecord) -> bool:
+    if not (old.extent and new.extent and opening_mark(old.extent) and begin_alike(old.extent, new.extent)):
+        return False
+    return new.extent.episodes > old.extent.episodes and not os.path.exists(old.path)
 
 
-def _grown(dataset: Dataset, earlier: Stats, known: Sequence[Source]) -> dict[int, SourceRecord]:
-    present, grown = set(map(_digest, known)), dict[int, SourceRecord]()
-    for record in earlier.sources:
-        if record.fingerprint not in present and (extent := record.extent) and extent.closing:
-            for number, source in enumerate(dataset.sources):
-                if number not in grown and has_only_grown(dataset, number, extent):
-                    log.info(
-                        "%s has grown: its first %s episodes are counted",
-                        source.location,
-                        f"{extent.episodes:,}",
-                    )
-                    grown[number] = record
-                    break
-    return grown
+def _place(record: SourceRecord) -> str:
+    return unpinned(record.path)
 
 
-def _path(source: Source) -> str:
-    return unpinned(str(source.location.absolute()))
+def _folder(record: SourceRecord) -> str:
+    return os.path.dirname(_place(record))
 
 
-def _digest(source: Source) -> str:
-    assert source.fingerprint
-    return source.fingerprint.digest
+def _name(record: SourceRecord) -> str:
+    return os.path.basename(_place(record))
 
 
-def _warn_about_copies(earlier: Stats, known: Sequence[Source]) -> None:
-    """A whole fit would count a copy beside its original, so leaving it out must not go unsaid."""
-    places = collections.Counter(record.fingerprint for record in earlier.sources)
-    paths = {unpinned(record.path) for record in earlier.sources}
-    for source in sorted(known, key=lambda source: _path(source) not in paths):
-        places[_digest(source)] -= 1
-        if places[_digest(source)] < 0:
-            log.warning(
-                "%s looks like a copy of a file that is counted, and is left out. If it is new data, fit the "
-                "whole dataset afresh.",
-                source.location,
+def _refuse_lookalikes(earlier: Stats, found: _Comparison) -> None:
+    """Stop at a new file with the name of a counted one that is not there to be compared with it."""
+    absent = {_name(record): record for record in found.absent}
+    for now, then in zip(found.now, found.then, strict=True):
+        if not then and (old := absent.get(_name(now))):
+            raise RlstatsError(
+                f"{now.path} may be a copy of {old.path}, which {earlier.label} counted. If it is, fit "
+                "without --update. If it is new data, fit it alone and merge."
             )
 
 
-def _warn_about_subsets(earlier: Stats, known: Sequence[Source]) -> None:
+def _is_partial(earlier: Stats, records: Sequence[SourceRecord]) -> bool:
     """A merge of unlike selections keeps none of them, and only its sources tell what was left out."""
-    present = {_digest(source) for source in known}
-    partial = [
-        f"{r.episodes} of {r.path}" for r in earlier.sources if r.episodes and r.fingerprint in present
-    ]
-    if partial and not earlier.selection.get("split"):
+    return bool(records) and all(record.episodes for record in records) and "split" not in earlier.selection
+
+
+def _wanted_episodes(earlier: Stats, dataset: Dataset, found: _Comparison) -> Flags:
+    """Return which episodes of the dataset the result is to describe."""
+    wanted, partial = as_mask(found.chosen, len(dataset.episodes)), []
+    for own, then in zip(episodes_by_source(dataset), found.then, strict=True):
+        if _is_partial(earlier, then):
+            partial += [f"{record.episodes} of {record.path}" for record in then]
+            episodes = wanted[own.start : own.stop]
+            episodes[:] = False
+            for span in parse_ranges(",".join(record.episodes for record in then), 2**62):
+                episodes[span.start : span.stop] = True
+    if partial:
         log.warning(
             "%s counted episodes %s. --update adds no others from there", earlier.label, some(partial, 3)
         )
+    return wanted
 
 
-def _refuse_changed(earlier: Stats, known: Sequence[Source], new: Sequence[Source]) -> None:
-    by_digest = {record.fingerprint: record for record in earlier.sources}
-    by_path = {unpinned(record.path): record for record in earlier.sources}
-    # Where the counted files' folders are now.
-    moves = {
-        (os.path.dirname(unpinned(by_digest[_digest(s)].path)), os.path.dirname(_path(s))) for s in known
-    }
-    for source in known:
-        record = by_path.get(_path(source))
-        if record and record.fingerprint != _digest(source):
-            raise _changed(source, record, earlier)
-        _refuse_rewritten(source, by_digest[_digest(source)], earlier)
-    present = {_digest(source) for source in known}
-    unseen: dict[str, list[SourceRecord]] = {}
-    for record in earlier.sources:
-        if record.fingerprint not in present:
-            unseen.setdefault(os.path.basename(unpinned(record.path)), []).append(record)
-    for source in new:
-        path = _path(source)
-        if path in by_path:
-            raise _changed(source, by_path[path], earlier)
-        for record in unseen.get(os.path.basename(path), ()):
-            if (os.path.dirname(unpinned(record.path)), os.path.dirname(path)) in moves:
-                raise _changed(source, record, earlier)
-            if is_url(path) or is_url(record.path):  # Their fingerprints may differ for the same bytes.
-                raise RlstatsError(
-                    f"{source.location} may be a copy of {record.path}, which {earlier.label} counted. If it "
-                    "is, name that place instead, or fit afresh. If it is new data, fit it alone and merge."
-                )
-            if not os.path.exists(record.path):
-                raise RlstatsError(
-                    f"{source.location} may be {record.path}, which {earlier.label} counted, moved and "
-                    f"changed. "
-                    "If it is, fit afresh. If it is new data, fit it alone and merge."
-                )
+def _doubt(earlier: Stats, dataset: Dataset, found: _Comparison) -> str | None:
+    """Return why the new sources cannot simply be added, or None if the earlier numbers surely hold."""
+    if "description" not in earlier.origin:
+        return f"{earlier.label} does not record how its data was read"
+    if any(earlier.origin.get(key) != value for key, value in origin_of(dataset).items()):
+        return f"the data is now read in another way than for {earlier.label}"
+    counted = {record.fingerprint: record.path for record in earlier.sources}
+    for now, then in zip(found.now, found.then, strict=True):
+        if not then and now.fingerprint in counted:
+            return f"{now.path} looks like a copy of {counted[now.fingerprint]}"
+        for record in then:
+            if record.fingerprint != now.fingerprint:
+                return f"{now.path} has changed"
+            if record.identity != now.identity:
+                return f"{now.path} has been written to, replaced or copied"
+            if record.group != now.group and _place(record) != _place(now):
+                return f"the group {record.group} is now called {now.group}"
+            if record.episodes != now.episodes and not _is_partial(earlier, then):
+                return f"the split now holds other episodes of {now.path}"
+    is_counted = list(map(bool, found.then))
+    if earlier.selection.get("group_by") == "episode" and is_counted != sorted(is_counted, reverse=True):
+        return "the new files change the numbers of the episodes"
+    has_constants = any(name in earlier and not field.per_step for name, field in dataset.fields.items())
+    if has_constants and any(is_counted) and not all(is_counted):
+        return "a fitted field is not per step"
+    return None
 
 
-def _refuse_rewritten(source: Source, record: SourceRecord, earlier: Stats) -> None:
-    """A sampled fingerprint can miss a small edit, but the same inode with a new time gives it away."""
-    assert source.fingerprint
-    stamp = source.fingerprint.stamp
-    in_place = record.path == _path(source) and record.identity.split(":")[0] == stamp.split(":")[0]
-    if in_place and record.identity != stamp:
+def _require_all(earlier: Stats, found: _Comparison, doubt: str) -> None:
+    """Stop unless all that was counted can be counted again, in the groups that it had."""
+    regrouped = [
+        record
+        for now, then in zip(found.now, found.then, strict=True)
+        for record in then
+        if record.group != now.group and _place(record) == _place(now)
+    ]
+    if lacking := found.absent or regrouped:
+        paths = some(dict.fromkeys(record.path for record in lacking), 3)
         raise RlstatsError(
-            f"{source.location} has changed since {earlier.label} counted it: it was written to. {_REFIT}"
+            f"everything must be counted again, since {doubt}. But the datasets named do not hold {paths} "
+            f"as {earlier.label} counted it. Name all of its datasets too. If some are gone, fit without "
+            "--update to describe what is left, or fit the new files alone and merge."
         )
-
-
-def _changed(source: Source, record: SourceRecord, earlier: Stats) -> RlstatsError:
-    assert source.fingerprint
-    size = source.fingerprint.size
-    reason = (
-        "its content differs" if size == record.size else f"it had {record.size:,} bytes and has {size:,}"
-    )
-    return RlstatsError(f"{source.location} has changed since {earlier.label} counted it: {reason}. {_REFIT}")

@@ -162,6 +162,10 @@ class Store(ABC):
         """The files that hold this store, not counting `linked_files`."""
         return [self.location]
 
+    def side_files(self) -> list[Location]:
+        """Return the files beside `files` that shape results too, such as metadata and videos."""
+        return []
+
     def footage(self, array: Array) -> Footage:
         """Of an array whose content is video."""
         raise NotImplementedError

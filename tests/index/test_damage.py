@@ -104,7 +104,7 @@ def test_odd_values_under_a_valid_checksum(path):
     document = json.loads((path / "index.json").read_text())
     rewrite(path, document)
     assert refusals(path) == 0
-    for key in document.keys() - {"crc32"}:
+    for key in document.keys() - {"crc32", "checksums", "split_episodes"}:
         rewrite(path, {name: value for name, value in document.items() if name != key})
         assert refusals(path) == 6
         for value in ODD_VALUES:

@@ -3,7 +3,6 @@ import os
 import random
 import shutil
 
-import h5py
 import numpy as np
 import pytest
 
@@ -157,33 +156,16 @@ def test_update_reads_only_what_is_new(tmp_path, large):
     )
 
 
-@pytest.mark.parametrize(
-    ("rows", "moved", "reason"),
-    [(9, False, "content differs"), (9, True, "content differs"), (2_000_000, False, "written to")],
-)
-def test_update_refuses_a_counted_file_that_changed(tmp_path, rows, moved, reason):
-    folder = tmp_path / "data"
-    folder.mkdir()
-    write_hdf5(folder / "a.h5", {"x": np.ones(rows)})
-    write_hdf5(folder / "b.h5", {"x": np.ones(2)})
-    earlier = rlstats.fit(folder)
-    folder = shutil.copytree(folder, tmp_path / "elsewhere") if moved else folder
-    with h5py.File(folder / "a.h5", "a") as file:
-        file["x"][rows // 128] = 7
-    with pytest.raises(RlstatsError, match=rf"a\.h5 has changed .*{reason}"):
-        rlstats.fit(folder, update=earlier)
-
-
 def test_update_refuses_other_options(tmp_path):
     earlier = fit_values(tmp_path / "a.h5", np.ones((3, 2)))
     with pytest.raises(RlstatsError, match="--per field against unset"):
         fit_values(tmp_path / "b.h5", np.ones((4, 2)), update=earlier, per="field")
 
 
-def test_update_names_a_copy_that_it_leaves_out(tmp_path, caplog):
+def test_update_counts_a_copy_as_a_fresh_fit_does(tmp_path, caplog):
     earlier = fit_values(tmp_path / "b.h5", [1.0, 3.0])
     shutil.copy(tmp_path / "b.h5", tmp_path / "a.h5")
-    assert rlstats.fit(tmp_path, update=earlier)["x"].count == 2
+    assert rlstats.fit(tmp_path, update=earlier)["x"].count == 4
     assert "a.h5 looks like a copy" in caplog.text
 
 
@@ -199,3 +181,5 @@ def test_update_names_a_file_that_is_counted_in_part(tmp_path, caplog):
     merged = rlstats.merge([rlstats.fit(a, episodes="0:2"), rlstats.fit(b)])
     assert rlstats.fit(tmp_path, update=merged)["actions"].rows == 8 + 57
     assert f"episodes 0:2 of {a}" in caplog.text
+    builders.write_d4rl(b, make_episodes([5], seed=3))
+    assert rlstats.fit(tmp_path, update=merged)["actions"].rows == 8 + 5

@@ -50,8 +50,7 @@ def test_a_branch_that_moves_during_a_run_and_an_update_after_it(hub, tmp_path):
     assert fields(URL, update=earlier) == fields(new, update=rlstats.fit(old))
     hub.fault = lambda request: None
     hub.upstream.commit(edited)
-    with pytest.raises(rlstats.RlstatsError, match="has changed since"):
-        rlstats.fit(URL, update=earlier)
+    assert fields(URL, update=earlier) == fields(edited)
 
 
 def test_the_token_opens_a_private_dataset_and_stays_with_the_hub(hub, tmp_path):

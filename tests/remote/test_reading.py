@@ -115,8 +115,7 @@ def test_update(upload, proxy, tmp_path):
     with pytest.raises(rlstats.RlstatsError, match="count twice"):
         rlstats.merge([earlier, local])
     small_file(folder / "1.h5", seed=2)
-    with pytest.raises(rlstats.RlstatsError, match="has changed since"):
-        rlstats.fit(upload(folder), update=earlier)
+    assert fields(upload(folder), update=earlier) == fields(folder)
 
 
 def test_anonymous_sends_no_credentials(upload, proxy, tmp_path):

@@ -11,7 +11,6 @@ import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from robots import assert_describes, write_robot
-from storage.tables.builders import edit_column
 
 EPISODES = make_episodes()
 WRITERS = {
@@ -83,26 +82,24 @@ def test_runs_that_only_begin_alike_may_merge(tmp_path, opening):
 
 
 @pytest.mark.parametrize("write", [WRITERS["lerobot 2"], WRITERS["lerobot 3"]], ids=["v2", "v3"])
-def test_update_adds_only_the_new_episodes(tmp_path, write):
-    stats = saved(write(tmp_path / "data", EPISODES[:3]), group_by="episode", keys="action")
+def test_update_follows_a_dataset_that_grows_and_moves(tmp_path, write):
+    path = write(tmp_path / "data", EPISODES[:3])
+    stats = saved(path, group_by="episode", keys="action")
     for count, folder in ((7, "data"), (7, "data"), (12, "moved")):
-        totals = [0]
-        path, rows = rewritten(write, tmp_path / folder, EPISODES[:count]), stats["action"].rows
-        stats = saved(path, update=stats, progress=lambda _, done, total, seen=totals: seen.append(total))
+        path = rewritten(write, path.rename(tmp_path / folder), EPISODES[:count])
+        stats = saved(path, update=stats)
         assert_describes(stats["action"], joined(EPISODES[:count], "actions"))
-        assert max(totals) <= (stats["action"].rows - rows) * 12 + 8 * count
     assert list(stats.groups) == list(map(str, range(12)))
     assert stats.sources == rlstats.fit(path, keys="action").sources
 
 
 @pytest.mark.parametrize("write", [WRITERS["lerobot 2"], WRITERS["lerobot 3"]], ids=["v2", "v3"])
-@pytest.mark.parametrize("change", ["first edited", "last edited", "one removed"])
-def test_update_refuses_growth_beside_a_change(tmp_path, write, change):
+@pytest.mark.parametrize("change", ["edited", "removed"])
+def test_update_sees_a_change_beside_growth(tmp_path, write, change):
     stats, episodes = saved(write(tmp_path / "data", EPISODES[:7])), list(EPISODES)
-    at = 6 if change == "last edited" else 1
-    episodes[at : at + 1] = [episodes[at] | {"actions": -episodes[at]["actions"]}] * (change != "one removed")
-    with pytest.raises(RlstatsError, match="has changed since"):
-        rlstats.fit(rewritten(write, tmp_path / "data", episodes), update=stats)
+    episodes[3:4] = [episodes[3] | {"actions": -episodes[3]["actions"]}] * (change == "edited")
+    stats = rlstats.fit(rewritten(write, tmp_path / "data", episodes), update=stats)
+    assert_describes(stats["action"], joined(episodes, "actions"))
 
 
 def test_splits_of_lerobot_and_their_growth(tmp_path):
@@ -111,16 +108,6 @@ def test_splits_of_lerobot_and_their_growth(tmp_path):
     assert_describes(stats["action"], joined(EPISODES[2:7], "actions"))
     with pytest.raises(RlstatsError, match=r"no split 'test'. Choose from: val, train"):
         rlstats.fit(path, split="test")
-    rewritten(write_robot, path, EPISODES, splits={"val": "0:2", "train": "2:11"})
-    assert_describes(rlstats.fit(path, update=stats)["action"], joined(EPISODES[2:11], "actions"))
-    rewritten(write_robot, path, EPISODES, splits={"train": "3:12"})
-    with pytest.raises(RlstatsError, match="others of that time are selected"):
-        rlstats.fit(path, update=stats)
-
-
-def test_update_refuses_an_edit_without_growth(tmp_path):
-    path = write_robot(tmp_path, EPISODES[:3], "v3.0")
-    stats = saved(path)
-    edit_column(path / "data/chunk-000/file-000.parquet", "task_index", lambda tasks: [7] * len(tasks))
-    with pytest.raises(RlstatsError, match="has changed since"):
-        rlstats.fit(path, update=stats)
+    for first, stop in ((2, 11), (3, 12)):
+        rewritten(write_robot, path, EPISODES, splits={"train": f"{first}:{stop}"})
+        assert_describes(rlstats.fit(path, update=stats)["action"], joined(EPISODES[first:stop], "actions"))

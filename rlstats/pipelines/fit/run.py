@@ -22,7 +22,7 @@ from rlstats.parallel.output import staged_together
 from rlstats.scan.measure import FitTask, measure
 from rlstats.scan.options import FitOptions, parse_shard, quantile_levels
 from rlstats.scan.transform_feed import Transform
-from rlstats.scan.update import Uncounted, inherited_options, open_uncounted
+from rlstats.scan.update import inherited_options, opened_with_counted, updated
 from rlstats.selectors import Numbers, Patterns, as_list
 from rlstats.stats.mixture import Weights, parse_weights, require_one_each
 
@@ -122,36 +122,26 @@ def _run(
     if output is not None:
         job.team.on_root(stats_output(output, task.arguments, force).check)
     earlier, inputs = None if update is None else as_stats(update), list[PathLike | Location](task.arguments)
-    if earlier is None:
-        new: Uncounted | None = Uncounted(open_dataset(task.arguments, job, task.options.reading), {})
-    else:
-        task = replace(task, options=inherited_options(earlier, task.options))
-        new = open_uncounted(task.arguments, earlier, task.options, job)
-        inputs += input_paths(earlier)
     with contextlib.ExitStack() as stack:
-        if new:
-            inputs += stack.enter_context(new.dataset).input_paths()
+        if earlier is None:
+            dataset = stack.enter_context(open_dataset(task.arguments, job, task.options.reading))
+        else:
+            task = replace(task, options=inherited_options(earlier, task.options))
+            dataset, task = stack.enter_context(opened_with_counted(earlier, task, job))
+            inputs += input_paths(earlier)
+        inputs += dataset.input_paths()
         stage = None
         if output is not None:
             keep_on = (BaseException,) if task.resume else (KeyboardInterrupt,)
             target = stats_output(output, inputs, force)
             stage = stack.enter_context(staged_together(job, target, resume=task.resume, keep_on=keep_on))
             task = replace(task, checkpoints=stage.scratch)
-        stats = _count(new, earlier, task, job)
+        if earlier is None:
+            options = task.options
+            chosen = select_episodes(dataset, options.episodes, options.split, options.exclude_episodes)
+            stats = job.team.broadcast(measure(dataset, chosen, task, job))
+        else:
+            stats = job.team.broadcast(updated(earlier, dataset, task, job))
         if stage and job.team.is_root:
             write_stats(stats, stage.output)
         return stats
-
-
-def _count(new: Uncounted | None, earlier: Stats | None, task: FitTask, job: Job) -> Stats:
-    if new:
-        options = task.options
-        chosen = select_episodes(new.dataset, options.episodes, options.split, options.exclude_episodes)
-        uncounted = new.new_episodes(chosen)
-        if uncounted is None or len(uncounted):
-            stats = measure(new.dataset, uncounted, task, job)
-            return job.team.on_root(
-                lambda: stats if earlier is None else new.added_to(earlier, stats, chosen)
-            )
-    assert earlier is not None
-    return earlier

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -216,8 +217,7 @@ def test_update_sees_the_data_and_nothing_else(root, tmp_path):
     write_lerobot(tmp_path / "other", make_episodes([6, 2], seed=1), "v3.0")
     assert rlstats.fit([root, tmp_path / "other"], update=stats)["action"].rows == 57 + 8
     edit_column(data_files(root)[1], "next.reward", with_row(0, 9), pa.float32())
-    with pytest.raises(RlstatsError, match="has changed"):
-        rlstats.fit(root, update=stats)
+    assert rlstats.fit(root, update=stats)["next.reward"].max == 9
 
 
 def test_without_pyarrow_the_install_line_is_given(tmp_path):
@@ -266,10 +266,10 @@ def test_annotations_are_no_fault_and_are_copied(root, tmp_path):
 
 
 def test_metadata_as_an_editor_on_windows_saves_it(root):
-    due = rlstats.fit(root).to_json()
+    due = replace(rlstats.fit(root), sources=()).to_json()
     for file in (root / "meta").glob("*.json*"):
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    assert rlstats.fit(root).to_json() == due
+    assert replace(rlstats.fit(root), sources=()).to_json() == due
 
 
 @pytest.mark.parametrize("name", ["dataset_from_index", "dataset_to_index"])
