@@ -37,13 +37,6 @@ class Metadata:
         self._latest: tuple[Record, Edits] | None = None
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
-        changed = {change.field.name for change in changes}
-        for name in sorted(
-            {n for record in records for n, how in record.added.items() if how.get("from") in changed}
-        ):
-            log.warning(
-                "%s is copied as it is, and no longer matches the rewards that it was made from", name
-            )
 
     def edits(self, source: int) -> Edits:
         """The attributes to set in the copy of a source."""

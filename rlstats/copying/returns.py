@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Json
+from rlstats.aliases import Flags, Json
+from rlstats.copying.changes import Change
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.provenance import Record
 from rlstats.datasets.views import is_view
 from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
-from rlstats.storage.base import Array
+from rlstats.storage.base import Array, Store
 from rlstats.storage.writing.base import NewArray
 
 NAME = "returns_to_go"
 # Within a long episode the sum is remembered at every so many rows, so that no block reads far ahead twice.
 _STRIDE = 1 << 17
+# What storing a return as float32 may have changed, as a share of it and near zero.
+_ROUNDING, _LEAST_ERROR = 1e-6, 1e-30
 Rewards = Callable[[str, Array, int, int], NDArray[Any]]
 
 
 class ReturnsToGo:
     """Every block gets the bits that one backward pass over its episode gives. Safe under threads."""
 
-    def __init__(self, dataset: Dataset, gamma: float) -> None:
+    def __init__(self, dataset: Dataset, gamma: float, remakes: bool = False, verifies: bool = False) -> None:
+        """`remakes` lets it replace returns that an earlier `apply` added. `verifies` first holds those
+        against the stored rewards, which shows that episodes end where they did then.
+        """
         if not dataset.has_episodes:
             raise RlstatsError(f"{dataset.name} has no episodes for returns to end in. Pass --episode-ends.")
         found = [
@@ -49,15 +56,17 @@ class ReturnsToGo:
             )
         self._last_name = self.rewards.name.rpartition("/")[2]
         self.name = self._renamed(self.rewards.name)
-        if self.name in dataset.fields:
+        self._earlier, self._verifies = dataset.fields.get(self.name), verifies
+        if self._earlier and not (remakes and np.array_equal(self._earlier.lengths, self.rewards.lengths)):
             raise RlstatsError(f"{dataset.name} has {self.name} already. Apply to the original instead.")
         if unfinished := int((~dataset.episodes.finished).sum()):
             log.warning(
                 "%s: in %s unfinished episode(s) the sum stops at the last stored row", NAME, unfinished
             )
         sources = dataset.part_sources[self.rewards.parts].tolist()
-        keys = zip(sources, (array.path for array in self.rewards.arrays), strict=True)
-        self._parts = dict(zip(keys, self.rewards.parts.tolist(), strict=True))
+        keys = zip(sources, (self._renamed(array.path) for array in self.rewards.arrays), strict=True)
+        rewards = zip(self.rewards.parts.tolist(), self.rewards.arrays, strict=True)
+        self._parts = dict(zip(keys, rewards, strict=True))
         self._known: dict[tuple[int, int], float] = {}
         self._lock = threading.Lock()
 
@@ -70,26 +79,33 @@ class ReturnsToGo:
 
     def arrays(self, dtype_of: Callable[[np.dtype[Any]], np.dtype[Any]]) -> Iterator[tuple[int, NewArray]]:
         """With the source of each. `dtype_of` gives the dtype of the copy's rewards from the stored one."""
-        for (source, path), array in zip(self._parts, self.rewards.arrays, strict=True):
+        models = (self._earlier or self.rewards).arrays
+        for ((source, path), (_, array)), like in zip(self._parts.items(), models, strict=True):
             dtype = np.promote_types(dtype_of(array.spec.dtype), np.float32)
-            yield source, NewArray(self._renamed(path), array, dtype, NAME, self.name)
+            yield source, NewArray(path, like, dtype, NAME, self.name)
 
     def values(self, source: int, new: NewArray, rows: slice, read: Rewards) -> NDArray[Any]:
-        part, table = self._parts[source, new.like.path], self.dataset.episodes
+        (part, stored), table = self._parts[source, new.path], self.dataset.episodes
         first, last = table.part.searchsorted([part, part + 1]).tolist()
         starts, total = table.start[first:last], new.like.spec.shape[0]
 
+        def lasts(start: int, stop: int) -> Flags:
+            flags = np.zeros(stop - start, bool)
+            low, high = starts.searchsorted([start, stop], "right").tolist()
+            flags[starts[low:high] - 1 - start] = True
+            return flags
+
+        if self._verifies:
+            self._verify(self.dataset.store(source), new.like, stored, rows, lasts(rows.start, rows.stop))
+
         def sums(start: int, stop: int, carry: float) -> NDArray[np.float64]:
-            rewards = read(self.rewards.name, new.like, start, stop).astype(np.float64).reshape(-1)
+            rewards = read(self.rewards.name, stored, start, stop).astype(np.float64).reshape(-1)
             if not np.isfinite(rewards).all():
                 row = start + int(np.isfinite(rewards).argmin())
                 raise self.dataset.store(source).fault(
-                    new.like, f"row {row} is NaN or infinite, so its episode has no return. Repair the data."
+                    stored, f"row {row} is NaN or infinite, so its episode has no return. Repair the data."
                 )
-            lasts = np.zeros(stop - start, bool)
-            low, high = starts.searchsorted([start, stop], "right").tolist()
-            lasts[starts[low:high] - 1 - start] = True
-            returns_to_go(rewards, lasts, self.gamma, carry)
+            returns_to_go(rewards, lasts(start, stop), self.gamma, carry)
             return rewards
 
         following = int(starts.searchsorted(rows.stop))
@@ -111,3 +127,45 @@ class ReturnsToGo:
                 new.like, f"its returns overflow {new.dtype}. Scale the rewards."
             )
         return out.reshape(-1, *new.like.spec.shape[1:])
+
+    def _verify(self, store: Store, returns: Array, rewards: Array, rows: slice, lasts: Flags) -> None:
+        """Require that each stored return is its stored reward plus the discounted next return."""
+        stored = store.read(returns, rows.start, min(rows.stop + 1, returns.spec.shape[0])).ravel()
+        wide = np.append(stored.astype(np.float64), 0.0)
+        own, following = wide[: len(lasts)], np.where(lasts, 0.0, wide[1 : len(lasts) + 1])
+        error = own - self.gamma * following - store.read(rewards, rows.start, rows.stop).ravel()
+        if (wrong := abs(error) > _ROUNDING * (abs(own) + abs(following)) + _LEAST_ERROR).any():
+            raise store.fault(
+                returns,
+                f"it has to follow the changed rewards, but row {rows.start + int(wrong.argmax())} does not "
+                "match the episodes and rewards as they are read now. Pass the --episode-ends that it was "
+                f"made with, or --returns-to-go {self.gamma:g} to make it anew.",
+            )
+
+
+def plan_returns(
+    dataset: Dataset, records: Sequence[Record], changes: Sequence[Change], gamma: float | None
+) -> ReturnsToGo | None:
+    """Return the returns to write: those asked for, or earlier ones that the changes would leave false.
+
+    Returns that have a normalization of their own stay as they are until that is undone.
+    """
+    earlier = [
+        (name, how) for record in records for name, how in record.added.items() if name in dataset.fields
+    ]
+    if not earlier:
+        return None if gamma is None else ReturnsToGo(dataset, float(gamma))
+    name, how = earlier[0]
+    changed = {change.field.name: change for change in changes}
+    was_normalized = any(name in record.fields for record in records)
+    is_plain = changed[name].inverse if name in changed else not was_normalized
+    if gamma is not None:
+        return ReturnsToGo(dataset, float(gamma), remakes=is_plain)
+    if not is_plain or changed.keys().isdisjoint([name, how.get("from")]):
+        return None
+    if earlier != [(name, how)] * len(records) or not isinstance(how.get("gamma"), int | float):
+        raise RlstatsError(
+            f"{dataset.name}: {name} has to follow the changed rewards, but the files do not record one "
+            "discount for it. Pass --returns-to-go GAMMA, or apply to each file on its own."
+        )
+    return ReturnsToGo(dataset, float(how["gamma"]), remakes=True, verifies=not was_normalized)

@@ -99,8 +99,18 @@ def write_all(
         for writer, own in zip(large.values(), places, strict=True):
             writer.places = own
         write("late", late)
-    said = [(i, note) for i, writer in enumerate(writers) for note in (*writer.notes, *notes[i])]
-    return Outcome(clipped, [f"{dataset.sources[i].location}: {note}" for i, note in said])
+    return Outcome(clipped, notes_of(dataset, writers, notes))
+
+
+def notes_of(
+    dataset: Dataset, writers: Sequence[Writer], later: Mapping[int, list[str]] | None = None
+) -> list[str]:
+    """Return the notes of each writer's plan, and its `later` ones, each with the name of its source."""
+    return [
+        f"{dataset.sources[number].location}: {note}"
+        for number, writer in enumerate(writers)
+        for note in dict.fromkeys([*writer.notes, *(later[number] if later else ())])
+    ]
 
 
 def _write_small(

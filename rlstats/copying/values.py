@@ -165,8 +165,7 @@ class Producer:
         """By field."""
 
     def __call__(self, new: NewArray, box: Box) -> NDArray[Any]:
-        if new.path != new.like.path:
-            assert self._returns
+        if self._returns and new.label == self._returns.name:
             return self._returns.values(self._source, new, box[0], self.rewards)
         if not new.maker:
             return self._read(new.like, box)

@@ -29,7 +29,9 @@ from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.base import Array
 from rlstats.storage.registry import imported, writable
-from rlstats.storage.writing.base import Compression, NewArray, Order, Writer
+from rlstats.storage.writing.base import LEFT_OUT, Compression, NewArray, Order, Writer
+
+_MOST_LOSSES = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class CopyTask:
     placement: Placement
     compression: Compression | None
     allow_nonfinite: bool
+    allow_loss: bool
 
 
 def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
@@ -56,6 +59,7 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
     ]
     try:
         writers = _plan_writers(plan, stage, job)
+        _refuse_losses(plan, steps.notes_of(dataset, writers))
         needed = sum(writer.needed for writer in writers) + sum(copy.size for copy in others)
         team.on_root(lambda: stage.require_space(needed - _used(stage.folder)))
         _warn_about_reading(plan, job)
@@ -67,6 +71,7 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
             dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
         raise
     dataset.verify_unchanged(job)
+    _refuse_losses(plan, outcome.notes)  # Some show only when the library tries to write them.
     if team.is_root:
         if _states(placement.files.values()) != states:
             raise RlstatsError(f"a file beside {dataset.name} changed while it was being copied. Run again.")
@@ -76,6 +81,17 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
             (home / place).mkdir(parents=True, exist_ok=True)
     journal.close()
     return outcome
+
+
+def _refuse_losses(plan: CopyTask, notes: Iterable[str]) -> None:
+    losses = [note for note in notes if LEFT_OUT in note]
+    if losses and not plan.allow_loss:
+        listed = "".join(f"\n  {note.replace(LEFT_OUT, ': ', 1)}" for note in losses[:_MOST_LOSSES])
+        more = f"\n  and {len(losses) - _MOST_LOSSES:,} more" * (len(losses) > _MOST_LOSSES)
+        raise RlstatsError(
+            "the copy cannot hold all of the input. Choose a --format that can, or pass --allow-loss to "
+            f"leave these out:{listed}{more}"
+        )
 
 
 def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
@@ -105,7 +121,7 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
     known: list[list[Array]] = [[] for _ in dataset.sources]
     new: list[list[NewArray]] = [[] for _ in dataset.sources]
     for field in dataset.fields.values():
-        change = changes.get(field.name)
+        change = None if plan.returns and field.name == plan.returns.name else changes.get(field.name)
         for source, array in dataset.stored_arrays(field):
             known[source].append(array)
             if change and is_view(field.arrays[0]) and not array.spec.shape:

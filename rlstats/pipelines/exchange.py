@@ -20,6 +20,7 @@ from rlstats.trainers import READABLE, lerobot, trainer_format
 from rlstats.trainers.export import Export, is_transparent
 from rlstats.trainers.fields import FieldNames, assemble, pieces, remembered_columns
 from rlstats.trainers.imported import Imported
+from rlstats.trainers.meta_folder import is_statistics_file
 
 
 @checks_arguments
@@ -87,6 +88,8 @@ def export_stats(
 
 
 def _is_export(to: str, path: Path) -> bool:
+    if is_statistics_file(locate(path), to):
+        return True
     if to not in READABLE:
         return has_suffix(".pkl" if to == "act" else f".{to}")(path)
     try:

@@ -12,7 +12,7 @@ from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.outline import column_name
 from rlstats.trainers.export import Export
 
-OPTIONS = ()
+OPTIONS = ("actions",)
 
 
 def write(export: Export) -> bytes:
@@ -22,10 +22,15 @@ def write(export: Export) -> bytes:
     text = io.StringIO()
     table = csv.writer(text)
     named = any(field.names for field in fields.values())
-    table.writerow(["field", "column", *STATISTICS, *(f"q{level}" for level in levels), *["name"] * named])
-    for field in fields.values():
+    derivations = {name: export.derivation(name) for name in fields}
+    derived = any(derivations.values())
+    heads = ["field", "column", *STATISTICS, *(f"q{level}" for level in levels)]
+    table.writerow(heads + ["name"] * named + ["derived"] * derived)
+    for name, field in fields.items():
         for column, line in enumerate(_lines(field, levels)):
-            table.writerow(line + [_as_text(column_name(field, column))] * named)
+            table.writerow(
+                line + [_as_text(column_name(field, column))] * named + [derivations[name]] * derived
+            )
     return text.getvalue().encode()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import glob
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Target, normalizers_for
+from rlstats.pairing import Target, derivation_of, normalizers_for
 from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.formula import flag
@@ -63,6 +64,12 @@ class Export:
             origin + (f"[{columns}]" if columns else "") for origin, columns in parts
         )
         return field
+
+    def derivation(self, name: str) -> str:
+        """Return, as JSON, the options that made each field of an entry from the stored values, or ""."""
+        options = {own: derivation_of(self.stats, own) for own, _ in pieces(self.stats, self.sources[name])}
+        derived = {own: made for own, made in options.items() if made}
+        return json.dumps(derived) if derived else ""
 
     def slots(self, roles: Mapping[str, str], optional: tuple[str, ...] = ()) -> dict[str, FieldStats]:
         """Fill a format's fixed names, each with the user's choice or the field that has its role."""

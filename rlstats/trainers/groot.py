@@ -27,8 +27,12 @@ from rlstats.trainers.meta_folder import (
     entries_of,
     holds,
     meta_folders,
+    quantiles_of,
     read_feature,
+    read_statistics,
     reading,
+    takes_fingerprints,
+    with_earlier,
 )
 
 OPTIONS = ("actions", "name", "state-key")
@@ -87,13 +91,14 @@ class _Entry(NamedTuple):
 
 def _updated(export: Export, meta: Location, name: str, entries: Mapping[str, _Entry]) -> Json:
     """The dataset's own file, with these entries in it."""
-    kept = read_json(meta.child(name)) if holds(meta, name) else {}
+    kept = read_statistics(meta.child(name)) if holds(meta, name) else {}
     with reading(meta.child(name), "GR00T's statistics"):
         document = {key: checked_entry(one) for key, one in entries_of(kept).items() if key not in entries}
         fingerprints = {**kept.get(FINGERPRINTS, {})}
     for key, (statistics, recipe) in entries.items():
         text = json.dumps(recipe, sort_keys=True, separators=(",", ":"))
-        document[key], fingerprints[key] = statistics, f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+        fingerprints[key] = f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+        document[key] = with_earlier(statistics, kept.get(key, {}))
     return document | {FINGERPRINTS: fingerprints}
 
 
@@ -115,7 +120,12 @@ def _absolute_document(
                 f"{name} has {width} columns in {export.stats.label}, but the shape {shape} in "
                 f"{meta.child('info.json')}. Fit on that dataset, or correct the file."
             )
-        statistics = {label: np.broadcast_to(statistic(field, key), width) for label, key in _KEYS.items()}
+        # LeRobot reads the same file, and needs the count and its other quantiles.
+        keys = _KEYS | quantiles_of(field)
+        statistics: Json = {
+            label: np.broadcast_to(statistic(field, key), width) for label, key in keys.items()
+        }
+        statistics |= {} if field.rows is None else {"count": [field.rows]}
         entries[name] = _Entry(statistics, {"feature": name, "dtype": dtype, "shape": shape})
         export.written[name] = origins[name]
     if not entries:
@@ -124,6 +134,9 @@ def _absolute_document(
             "dataset, or rename fields with --field FEATURE=FIELD."
         )
     document = _updated(export, meta, _ABSOLUTE, entries)
+    if not takes_fingerprints(meta):
+        log.warning("GR00T reads datasets of version 2 only. Once this one is converted, export again")
+        return entries_of(document)
     if lacking := [name for name in floats if name not in document[FINGERPRINTS]]:
         log.warning("GR00T will read the data again for %s, which the fit left out", some(lacking))
     return document

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, counted, log
-from rlstats.files.documents import read_json, read_json_lines
+from rlstats.files.documents import read_json_lines
 from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import whole
@@ -27,8 +27,12 @@ from rlstats.trainers.meta_folder import (
     entries_of,
     holds,
     meta_folders,
+    quantiles_of,
     read_feature,
+    read_statistics,
     reading,
+    takes_fingerprints,
+    with_earlier,
 )
 
 OPTIONS = ("actions", "base")
@@ -42,14 +46,19 @@ def write(export: Export) -> bytes:
     kept = _existing(export)
     fields = export.renamed(_features(export.stats, kept))
     export.refuse_formula(fields)
-    warn_without_quantiles(
-        fields, "policies that normalize by quantiles, such as pi0.5, will refuse this file"
-    )
     export.written |= {name: "kept from the dataset" for name in entries_of(kept) if name not in fields}
     entries = {
         name: _entry(field if is_image(field) or field.per_step else along_last_axis(field), quantiles=True)
         for name, field in fields.items()
     }
+    with reading(export.base or "the dataset's stats.json", _WHAT):
+        for name in entries_of(kept).keys() - entries.keys():
+            checked_entry(kept[name])
+    entries = {name: with_earlier(entry, kept.get(name, {})) for name, entry in entries.items()}
+    warn_without_quantiles(
+        {name: field for name, field in fields.items() if "q01" not in entries[name]},
+        "policies that normalize by quantiles, such as pi0.5, will refuse this file",
+    )
     return json_bytes(kept | entries)
 
 
@@ -101,8 +110,7 @@ def _is_lerobot(origin: object) -> bool:
 
 def _entry(field: FieldStats, quantiles: bool) -> Json:
     keys: dict[str, str | float] = {key: key for key in ("min", "max", "mean", "std")}
-    percents = {f"q{n:02d}": n / 100 for n in range(100 * quantiles)}
-    keys |= {key: level for key, level in percents.items() if level in field.quantiles}
+    keys |= quantiles_of(field) if quantiles else {}
     arrays = {name: statistic(field, key) for name, key in keys.items()}
     if is_image(field):
         if field.per != "channel":
@@ -142,8 +150,10 @@ def _existing(export: Export) -> Json:
     )
     with reading(", ".join(map(str, files)), _WHAT):
         documents = [load(file) for file in files]
-        # GR00T's fingerprints describe the features, and not the numbers, so they still hold.
-        marks = {key: one[key] for one in documents[:1] for key in one.keys() & {FINGERPRINTS}}
+        # GR00T's fingerprints describe the stored features, and not the numbers, so they still hold.
+        folders = meta_folders(export) if export.actions != "delta" else []
+        is_groots = any(meta and takes_fingerprints(meta) for meta in folders[:1])
+        marks = {key: one[key] for one in documents[:1] for key in one.keys() & {FINGERPRINTS} if is_groots}
         return _pooled_documents([entries_of(document) for document in documents]) | marks
 
 
@@ -163,7 +173,7 @@ def _statistics_file(meta: Location) -> list[Location]:
 def load(file: Location) -> Any:
     """Either file, as one document."""
     if not file.name.endswith(".jsonl"):
-        return read_json(file)
+        return read_statistics(file)
     with reading(file, _WHAT):
         return _pooled_documents(list(_by_episode(file).values()))
 
@@ -197,7 +207,7 @@ def _pooled_documents(documents: list[Json]) -> Json:
 def _pooled(entries: list[Json]) -> Json:
     """Several episodes' or datasets' entries as one. Quantiles cannot be pooled, and are left out."""
     if len(entries) == 1:
-        return checked_entry(entries[0])
+        return entries[0]
     low, high, mean, std, count = (
         np.array([checked_entry(entry)[key] for entry in entries], np.float64)
         for key in ("min", "max", "mean", "std", "count")

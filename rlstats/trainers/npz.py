@@ -10,7 +10,7 @@ import numpy as np
 from rlstats.stats.presets import DEFAULT_PRESET
 from rlstats.trainers.export import Export, folded_shift
 
-OPTIONS = ()
+OPTIONS = ("actions",)
 
 
 def write(export: Export) -> bytes:
@@ -20,6 +20,8 @@ def write(export: Export) -> bytes:
         arrays[f"{name}/shift"] = folded_shift(normalizer)
         arrays[f"{name}/divisor"] = normalizer.divisor
         arrays[f"{name}/clip"] = np.array([normalizer.low, normalizer.high])
+        if derivation := export.derivation(name):
+            arrays[f"{name}/derived"] = np.array(derivation)
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)
     return buffer.getvalue()

@@ -39,7 +39,7 @@ def test_groot_gets_both_files_with_its_fingerprints(dataset):
     marks = absolute.pop("__fingerprints__") | relative.pop("__fingerprints__")
     assert {name: marks[name] for name in FINGERPRINTS} == {k: f"sha256:{v}" for k, v in FINGERPRINTS.items()}
     assert absolute.keys() == {"observation.images.top", "observation.state", "observation.grid", "action"}
-    assert_same(absolute["action"], described(STORED["action"], *SIX))
+    assert_same({key: absolute["action"][key] for key in SIX}, described(STORED["action"], *SIX))
     assert relative.keys() == {"hand", "arm"}
     for group, entry in relative.items():
         expected = described(arm.relative_chunks(EPISODES)[..., slice(*arm.ACTION[group])], *SIX)

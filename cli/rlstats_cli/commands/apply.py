@@ -43,6 +43,9 @@ from rlstats_cli.progress import progress_display
     metavar="NAME[:LEVEL]",
     help="Of the arrays that are written anew: none, gzip, lzf, lz4 or zstd. [default: the input's]",
 )
+@click.option(
+    "--allow-loss", is_flag=True, help="Leave out arrays and attributes that the copy's format cannot hold."
+)
 @click.option("--resume", is_flag=True, help="Carry on from an interrupted run, if there is one.")
 @options.long_running
 @options.as_json

@@ -16,7 +16,7 @@ from rlstats.arguments import checks_arguments
 from rlstats.copying.changes import ChangeRequest, plan_changes
 from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import check_format, place
-from rlstats.copying.returns import ReturnsToGo
+from rlstats.copying.returns import plan_returns
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.normalized import read_records
@@ -55,6 +55,7 @@ def apply(
     dtype: DTypeLike | None = None,
     format: str | None = None,
     compression: str | None = None,
+    allow_loss: bool = False,
     force: bool = False,
     resume: bool = False,
     anonymous: bool = False,
@@ -69,6 +70,7 @@ def apply(
     `stats` may be None for an `inverse` of a copy, and to add `returns_to_go` (a discount) and nothing else.
     `parts`, such as `clip`, `eps` and `columns`, override the preset's. Each of these, and `preset`, is one
     value or a mapping from patterns of fields to values.
+    `allow_loss` leaves out arrays and attributes that the copy cannot hold, which otherwise stop it.
     `comm` is an mpi4py communicator, all of whose ranks make the same call and get the same result.
     `progress(phase, done, total)` is told of the bytes written.
     """
@@ -100,7 +102,7 @@ def apply(
         records = read_records(data, job)
         request = ChangeRequest(loaded, as_list(keys), as_list(exclude), formula, wanted, inverse)
         changes = plan_changes(data, records, request) if loaded is not None or inverse else []
-        returns = None if returns_to_go is None else ReturnsToGo(data, float(returns_to_go))
+        returns = plan_returns(data, records, changes, returns_to_go)
         usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
         skip = (nonfinite or usual) == "skip"
         transforms = {change.field.name: Transform(change, skip) for change in changes}
@@ -116,7 +118,7 @@ def apply(
         job.team.on_root(lambda: list(map(guard.check, sidecars)))
         keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
         stage = stack.enter_context(staged_together(job, guard, resume=resume, keep_on=keep_on))
-        plan = CopyTask(data, changes, returns, metadata, placement, how or None, skip)
+        plan = CopyTask(data, changes, returns, metadata, placement, how or None, skip, allow_loss)
         try:
             outcome = write_copy(plan, stage, job)
         except KeyboardInterrupt:

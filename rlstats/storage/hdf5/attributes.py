@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.storage.hdf5.catalog import decode, encode
 from rlstats.storage.hdf5.sources import H5_ERRORS
-from rlstats.storage.writing.base import JsonValue
+from rlstats.storage.writing.base import LEFT_OUT, JsonValue
 
 UNCOPYABLE = (*H5_ERRORS, TypeError)
 
@@ -70,14 +70,14 @@ class Copier:
                     h5a.open(new, name).write(_redirected(values, redirect), kind)
             except UNCOPYABLE as error:
                 if name is None:
-                    self.notes.append(f"the references in {path} are not kept ({error}).")
+                    self.notes.append(f"each reference in {path}{LEFT_OUT}{error}.")
                 else:
                     self._lose(new, path, name, error)
 
     def _lose(self, owner: Any, path: str, name: bytes, error: Exception) -> None:
         if h5a.exists(owner, name):
             h5a.delete(owner, name)
-        self.notes.append(f"the attribute {decode(name)} of /{path} is left out ({error}).")
+        self.notes.append(f"the attribute {decode(name)} of /{path}{LEFT_OUT}{error}.")
 
 
 def _read(attribute: Any) -> tuple[NDArray[Any], Any]:

@@ -11,7 +11,7 @@ from rlstats.storage.base import Array, Store
 from rlstats.storage.hdf5.attributes import set_attributes
 from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.slots import create
-from rlstats.storage.writing.base import Output
+from rlstats.storage.writing.base import LEFT_OUT, Output
 from rlstats.storage.writing.conversion import Conversion, object_array, slabs
 
 BARE_ARRAY = "data"
@@ -27,7 +27,7 @@ def convert(store: Store, contents: Conversion, file: h5py.File, outputs: Sequen
         if array.path == array.like.path and (attributes := store.attributes(array.path)):
             set_attributes(h5py.Dataset(dataset) if array.path else file, attributes)
     lost = [other for other in contents.others if not _convert_other(store, other, file)]
-    return [f"{other.path} is left out: HDF5 has no type for its values." for other in lost]
+    return [f"{other.path}{LEFT_OUT}HDF5 has no type for its values." for other in lost]
 
 
 def _convert_other(store: Store, array: Array, file: h5py.File) -> bool:

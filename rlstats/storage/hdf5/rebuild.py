@@ -18,7 +18,7 @@ from rlstats.storage.hdf5.attributes import Copier
 from rlstats.storage.hdf5.catalog import decode, encode
 from rlstats.storage.hdf5.slots import create
 from rlstats.storage.hdf5.sources import H5_ERRORS
-from rlstats.storage.writing.base import Output, ancestors
+from rlstats.storage.writing.base import LEFT_OUT, Output, ancestors
 
 Changes = tuple[tuple[str, str], ...]
 
@@ -87,7 +87,7 @@ class Rebuild:
         elif node is None and kind == h5l.TYPE_EXTERNAL:
             new.links.create_external(name, *old.links.get_val(name), lcpl=link)
         elif node is None:
-            self.notes.append(f"{path} is left out: it is a link of a user-defined kind.")
+            self.notes.append(f"{path}{LEFT_OUT}it is a link of a user-defined kind.")
         else:
             if kind == h5l.TYPE_EXTERNAL:
                 # An object is known by its file's number, which lasts only while that file is open.

@@ -173,7 +173,8 @@ class Hdf5Store(Store):
             return {}
         attributes = self.file[encode(path) or b"/"].attrs
         for name in attributes:
-            with contextlib.suppress(*H5_ERRORS, TypeError):  # A type without a NumPy equivalent.
+            found[name] = NotImplemented  # For a type that NumPy lacks, so that a conversion sees its loss.
+            with contextlib.suppress(*H5_ERRORS, TypeError):
                 found[name] = attributes[name]
         self.location.raise_failure()
         return found

@@ -23,6 +23,8 @@ from rlstats.storage.base import Array, Box, Store
 _LEVELS = {"none": range(0), "gzip": range(1, 10), "lzf": range(0), "lz4": range(1, 10), "zstd": range(1, 23)}
 # No codec shrinks by more, to speak of. It bounds the estimate for arrays that are mostly absent chunks.
 BEST_RATIO = 1000
+LEFT_OUT = " is left out: "
+"""Stands between a thing and the reason in each note of a loss, which the user has to allow."""
 
 Edits = Mapping[str, Mapping[str, Any]]
 """New attribute values by the path of their owner. None removes one."""

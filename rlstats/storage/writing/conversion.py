@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.storage.base import Array, Content, Spec, Store, piece_shape
-from rlstats.storage.writing.base import NewArray, Order, ancestors, clipped_to
+from rlstats.storage.writing.base import LEFT_OUT, NewArray, Order, ancestors, clipped_to
 
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
 _LEAST_CHUNK_BYTES = 16 << 10
@@ -36,7 +36,7 @@ class Conversion:
             if spec.problem and spec.numeric:
                 raise store.fault(array, spec.problem)
             if spec.problem or spec.content == "nothing":
-                self.notes.append(f"{array.path} is left out: {spec.problem or 'it has no shape or values.'}")
+                self.notes.append(f"{array.path}{LEFT_OUT}{spec.problem or 'it has no shape or values.'}")
             elif spec.numeric and spec.shape and spec.dtype.itemsize <= 8:
                 self.arrays.append(NewArray(array.path, array, spec.dtype.newbyteorder("=")))
             else:
@@ -57,7 +57,7 @@ class Conversion:
             if path in seen:
                 continue
             if depth > _EMPTY_GROUP_DEPTH or store.arrays(path):
-                self.notes.append(f"{path} is left out: it is a link to a group above it.")
+                self.notes.append(f"{path}{LEFT_OUT}it is a link to a group above it.")
             else:
                 yield path
                 yield from self._empty_groups(store, path, seen, depth + 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.storage.base import Store
-from rlstats.storage.writing.base import Edits
+from rlstats.storage.writing.base import LEFT_OUT, Edits
 from rlstats.storage.writing.conversion import Conversion
 from rlstats.storage.zarr.encoding import Encoding
 from rlstats.storage.zarr.keys import join
@@ -119,5 +119,5 @@ def as_json(attributes: dict[str, Any], path: str, notes: list[str]) -> Json:
         try:
             kept[name] = json.loads(json.dumps(value, default=plain))
         except (TypeError, ValueError):
-            notes.append(f"the attribute {name} of /{path} is left out: JSON has no type for it.")
+            notes.append(f"the attribute {name} of /{path}{LEFT_OUT}JSON has no type for it.")
     return kept

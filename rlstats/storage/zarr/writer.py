@@ -34,6 +34,7 @@ from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.writing import conversion
 from rlstats.storage.writing.base import (
     BEST_RATIO,
+    LEFT_OUT,
     Compression,
     Edits,
     NewArray,
@@ -53,6 +54,7 @@ from rlstats.storage.zarr.store import ZarrStore
 
 _CRC32C = '[{"id": "crc32c"}]'
 _NAME_BYTES = 255
+_NO_TYPE = "Zarr has no type for its values."
 
 
 class ZarrWriter(Writer):
@@ -116,12 +118,18 @@ class ZarrWriter(Writer):
     def _plan_conversion(self, store: Store, order: Order) -> None:
         contents = self._contents = conversion.Conversion(store, order)
         self.notes += contents.notes
+        # Losses are found now, so that a conversion does not stop after hours of work.
+        for array in () if isinstance(store, ZarrStore) else contents.others:
+            if array.spec.content == "values" and _is_unwritable(array.spec.dtype):
+                self.notes.append(f"{array.path}{LEFT_OUT}{_NO_TYPE}")
+        added = {new.path for new in contents.arrays if new.path != new.like.path}
         for path in (
             *contents.groups,
             *(a.path for a in contents.arrays),
             *(a.path for a in contents.others),
         ):
             _check_names(store, path)
+            documents.as_json(store.attributes(path) if path not in added else {}, path, self.notes)
         total = sum(new.like.spec.nbytes for new in contents.arrays)
         ratio = min(1.0, store.stored_bytes() / max(total, 1))
         for new in contents.arrays:
@@ -167,7 +175,7 @@ class ZarrWriter(Writer):
             for array in self._contents.others:
                 attributes = documents.as_json(store.attributes(array.path), array.path, notes)
                 if not _convert_other(store, array, Path(self._root, array.path), self._version, attributes):
-                    notes.append(f"{array.path} is left out: Zarr has no type for its values.")
+                    notes.append(f"{array.path}{LEFT_OUT}{_NO_TYPE}")
                 for key in FolderKeys(LocalPath(self._root)).below(array.path):
                     unflushed.add(f"{self._root}/{key}")
         else:
@@ -249,6 +257,11 @@ def _check_names(store: Store, path: str) -> None:
             )
 
 
+def _is_unwritable(dtype: np.dtype[Any]) -> bool:
+    """zarr writes nested records, but then cannot list the group that holds them."""
+    return dtype.hasobject or any(dtype[name].kind == "V" for name in dtype.names or ())
+
+
 def _convert_other(store: Store, array: Array, folder: Path, version: Any, attributes: Json) -> bool:
     """A scalar, or an array of text, bytes or records. zarr itself writes these, if it can."""
     import zarr
@@ -264,9 +277,7 @@ def _convert_other(store: Store, array: Array, folder: Path, version: Any, attri
                 shape = values.shape if rows is ... else array.spec.shape
                 options: Json = {"zarr_format": version, "attributes": attributes, "overwrite": True}
                 options["chunks"] = "auto" if rows is ... else values.shape
-                # zarr writes nested records, and then cannot list the group that holds them.
-                is_nested = any(values.dtype[name].kind == "V" for name in values.dtype.names or ())
-                if kind == "values" and (values.dtype.hasobject or is_nested):
+                if kind == "values" and _is_unwritable(values.dtype):
                     return False
                 try:
                     new = zarr.create_array(folder, shape=shape, dtype=dtype, **options)

@@ -180,10 +180,13 @@ def test_everything_ornate_survives(tmp_path, libver, options):
 
 
 @pytest.mark.parametrize("format", ["zarr2", "zarr3"])
-def test_a_conversion_says_what_it_leaves_out(tmp_path, format):
-    _, result = normalize(
-        write_ornate(tmp_path / "in.h5", "earliest"), tmp_path / "out", "obs", format=format
-    )
+def test_a_conversion_loses_only_what_it_is_allowed_to(tmp_path, format):
+    source = write_ornate(tmp_path / "in.h5", "earliest")
+    with pytest.raises(rlstats.RlstatsError, match="--allow-loss") as refusal:
+        normalize(source, tmp_path / "out", "obs", format=format)
+    assert all(name in str(refusal.value) for name in ("middle/references", "attribute target of /obs"))
+    assert list(tmp_path.iterdir()) == [source]
+    _, result = normalize(source, tmp_path / "out", "obs", format=format, allow_loss=True)
     for lost in (
         "middle/references",
         "middle/loop",

@@ -50,7 +50,7 @@ def test_hdf5_as_zarr(tmp_path, public_data):
     copied = 0
     for number, source in enumerate(sorted(public_data.glob("formats/hdf5*/*"))):
         try:
-            due, notes = copy_of(source, tmp_path / str(number), format="zarr")
+            due, notes = copy_of(source, tmp_path / str(number), format="zarr", allow_loss=True)
         except RlstatsError as error:
             assert re.search(CAUSES, str(error)), error
             continue
@@ -76,7 +76,7 @@ def test_zarr(tmp_path, public_data, format):
         if source.name == "sharded_array_write_read.zarr":
             source /= "group/array"
         try:
-            due, _ = copy_of(source, output, format=format)
+            due, _ = copy_of(source, output, format=format, allow_loss=True)
         except RlstatsError as error:
             assert re.search(CAUSES, str(error)), error
         else:
@@ -110,7 +110,7 @@ def test_arrays_of_other_things_survive_beside_numbers(tmp_path, public_data, ki
     due, notes = copy_of(source, tmp_path / "out.h5", dtype="float64")
     assert_same(read_all(tmp_path / "out.h5"), due)
     assert not notes
-    due, notes = copy_of(source, tmp_path / "out.zarr")
+    due, notes = copy_of(source, tmp_path / "out.zarr", allow_loss=True)
     left_out = {name for name in due if any(f"{name} is left out" in note for note in notes)}
     found = read_all(tmp_path / "out.zarr")
     assert found.keys() == due.keys() - left_out

@@ -52,7 +52,9 @@ def test_npz(tmp_path, save, name):
         "seed": np.int64(3),
     }
     save(tmp_path / "in.npz", **arrays, pickled=np.array([{}], object))
-    stats, result = normalize(tmp_path / "in.npz", tmp_path / name, workers=2)
+    with pytest.raises(rlstats.RlstatsError, match=r"(?s)--allow-loss.*pickled: it holds pickled"):
+        normalize(tmp_path / "in.npz", tmp_path / name)
+    stats, result = normalize(tmp_path / "in.npz", tmp_path / name, workers=2, allow_loss=True)
     due = arrays | {"observations": zscored(arrays["observations"], stats["observations"])}
     assert_same(read_all(tmp_path / name), due)
     assert "pickled is left out" in result.notes[0]

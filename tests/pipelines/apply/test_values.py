@@ -229,8 +229,49 @@ def test_returns_to_go_lie_beside_the_rewards(tmp_path, layout):
         k.replace("rewards", "returns_to_go"): naive_returns(v, 0.9) for k, v in old.items() if "rewards" in k
     }
     assert_same(read_all(tmp_path / "out"), old | added)
+    rlstats.apply(tmp_path / "out", None, tmp_path / "again", returns_to_go=0)
+    assert_same(
+        read_all(tmp_path / "again"), old | {k: old[k.replace("returns_to_go", "rewards")] for k in added}
+    )
+
+
+def test_the_dataset_s_own_returns_are_never_replaced(tmp_path):
+    arrays = {"rewards": noise(4), "returns_to_go": noise(4), "terminals": np.arange(4) == 3}
     with pytest.raises(RlstatsError, match="has returns_to_go already"):
-        rlstats.apply(tmp_path / "out", None, tmp_path / "again", returns_to_go=1)
+        rlstats.apply(write_hdf5(tmp_path / "in", arrays), None, tmp_path / "out", returns_to_go=1)
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_returns_follow_every_change_of_their_rewards(tmp_path, write):
+    arrays = {"rewards": noise(60) + 5, "terminals": np.arange(60) % 10 == 9}
+    path = write(tmp_path / "in", arrays, chunks=(16,))
+    for number, (keys, options, follows) in enumerate(
+        [
+            ("rewards", {"preset": "iql", "returns_to_go": 0.9}, True),
+            (None, {"inverse": True}, True),
+            ("rewards", {"dtype": "float64"}, True),
+            ("returns_to_go", {}, False),
+            (None, {"inverse": True, "format": "hdf5"}, True),
+        ]
+    ):
+        stats = keys and rlstats.fit(path, keys=keys)
+        path = rlstats.apply(path, stats, tmp_path / str(number), keys=keys, **options).output
+        found = read_all(tmp_path / str(number))
+        due = np.concatenate([naive_returns(part, 0.9) for part in np.split(found["rewards"], 6)])
+        assert np.allclose(found["returns_to_go"], due) == follows
+    np.testing.assert_allclose(found["rewards"], arrays["rewards"], rtol=1e-5)
+
+
+def test_returns_are_not_remade_over_other_episodes(tmp_path):
+    source = write_hdf5(tmp_path / "in", {"rewards": noise(60) + 5, "terminals": np.arange(60) % 10 == 9})
+    normalize(source, tmp_path / "out", keys="rewards", returns_to_go=1, episode_ends="every:20")
+    with pytest.raises(RlstatsError, match="Pass the --episode-ends that it was made with"):
+        rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True)
+    rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True, episode_ends="every:20")
+    found = read_all(tmp_path / "back")
+    np.testing.assert_allclose(
+        found["returns_to_go"][::20], found["rewards"].reshape(3, 20).sum(1), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("write", [write_hdf5, write_zarr])
