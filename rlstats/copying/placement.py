@@ -18,6 +18,7 @@ from rlstats.files.places import locate
 from rlstats.storage.discovery import is_file, kind_of
 from rlstats.storage.registry import FORMATS, Format, open_store, writable, writable_names
 from rlstats.storage.sidecars import MINARI_DATA
+from rlstats.storage.tables.shards import as_table
 from rlstats.storage.zarr.keys import is_litter
 
 
@@ -59,6 +60,7 @@ def check_format(name: str | None) -> None:
 
 
 def place(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
+    given = as_table(given)
     source, named = dataset.sources[0], _named_format(output.name)
     implied = named if named != _named_format(given.name) else None
     # A folder around one store, as Minari's is, converts to a store if the output is named like one.

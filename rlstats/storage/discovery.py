@@ -12,7 +12,7 @@ from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Blob, Location
 from rlstats.storage.registry import FORMATS, known_formats, recognize
 from rlstats.storage.signatures import Specimen, is_index
-from rlstats.storage.tables.shards import WILDCARD, Shards, table_of
+from rlstats.storage.tables.shards import Shards, as_table, table_of
 
 _HEAD_BYTES = 64
 # A dataset is often cloned without these, and is none the worse for it.
@@ -31,9 +31,7 @@ def candidates(location: Location) -> list[Location]:
     Files of .npy and parquet have many uses, so they are data only in a folder that holds no other data.
     """
     with io_errors(f"read {location}"):
-        if location.name.endswith(WILDCARD):
-            return [Shards(location.parent, location.name)]
-        if not location.is_folder():
+        if isinstance(location := as_table(location), Shards) or not location.is_folder():
             return [location]
         found = list(_walk(location, ()))
         arrays = [one for one in found if one.name.endswith(".npy")]

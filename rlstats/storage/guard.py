@@ -26,6 +26,7 @@ from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import FORMATS, recognize
 from rlstats.storage.sidecars import is_sidecar
 from rlstats.storage.signatures import Specimen
+from rlstats.storage.tables.shards import files_behind
 
 _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-9]+(\.[0-9]+)*")
 
@@ -181,7 +182,8 @@ def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
 
 def _local(places: Iterable[PathLike | Location]) -> dict[str, os.stat_result | None]:
     """As text, since there may be a great many, and a `Path` costs more than a look at the file."""
-    return {(path := str(locate(place))): _status(path) for place in places if not is_url(place)}
+    named = (locate(place) for place in places if not is_url(place))
+    return {(path := str(file)): _status(path) for place in named for file in files_behind(place)}
 
 
 def _folder_among(inputs: Mapping[str, os.stat_result | None], identities: Container[object]) -> str | None:

@@ -118,6 +118,15 @@ def test_each_split_is_a_table_and_none_may_lack_a_shard(tmp_path):
         rlstats.fit(tmp_path)
 
 
+def test_a_pattern_is_one_store_whose_shards_are_never_replaced(tmp_path):
+    pattern = write_shards(tmp_path, FLAT, TRAIN) / "train-*.parquet"
+    with pytest.raises(rlstats.RlstatsError, match="An input is never replaced"):
+        rlstats.fit(pattern, output=tmp_path / TRAIN.format(0), force=True)
+    rlstats.apply(pattern, rlstats.fit(pattern), tmp_path / "copy", format="hdf5")
+    with h5py.File(tmp_path / "copy") as file:
+        np.testing.assert_array_equal(file["actions"], FLAT["actions"])
+
+
 def test_the_padding_of_a_minari_table_is_never_a_step(tmp_path):
     write_minari_tables(tmp_path / "d", EPISODES, "parquet")
     with pytest.raises(rlstats.RlstatsError, match="an episode of a Minari dataset"):

@@ -28,6 +28,17 @@ def shards_due(name: str) -> int | None:
     return int(match["total"]) if match and match["total"] else None
 
 
+def as_table(named: Location) -> Location:
+    """Return the shards that a name such as `train-*.parquet` stands for, and any other place as it is."""
+    return Shards(named.parent, named.name) if named.name.endswith(WILDCARD) else named
+
+
+def files_behind(named: Location) -> list[Location]:
+    """Return the files of a table of shards, and any other place by itself."""
+    table = as_table(named)
+    return [named] if table is named else [table.child(entry.name) for entry in table.entries()]
+
+
 @dataclass(frozen=True)
 class Shards(Location):
     """A folder, seen as if it held nothing but the shards of one table."""
