@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlstats.aliases import Json, Shape
@@ -11,8 +12,10 @@ from rlstats.errors import RlstatsError, suggest
 from rlstats.formats.stats import Stats
 from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
+from rlstats.stats.naming import Names, order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer
 from rlstats.stats.presets import EVERY_FIELD, PRESETS, Choice, assign_presets
+from rlstats.stats.reordering import reordered
 
 # The options of a fit that change the values of a field, and those that only repeat or skip its rows.
 _CHANGING = ("transform", "delta_from", "delta_columns", "state_columns", "relative_pose", "per_step")
@@ -46,6 +49,25 @@ class Mismatch(NamedTuple):
 def owner_of(stats: Stats, name: str, twin: str | None) -> str:
     """The name under which a field's statistics are."""
     return twin if twin and twin in stats.fields else name
+
+
+def in_order(stats: Stats, names: Mapping[str, Names]) -> Stats:
+    """Return the statistics, groups included, with the columns of some fields in the order of `names`."""
+    moved = {name for name, field in stats.items() if order_of(field.names, names.get(name))}
+    for name, field in stats.items():
+        state = (field.derivation or {}).get("state")
+        if state and moved & {name, state}:
+            raise RlstatsError(
+                f"{stats.label} describes {name} relative to {state}, by the numbers of their columns, which "
+                "are in another order here. Fit each dataset alone, and use its own statistics."
+            )
+    if not moved:
+        return stats
+    return replace(
+        stats,
+        fields={name: reordered(field, names.get(name)) for name, field in stats.items()},
+        groups={name: in_order(group, names) for name, group in stats.groups.items()},
+    )
 
 
 def derivation_of(stats: Stats, name: str) -> Json:

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.datasets.column_names import names_by_source
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.provenance import Record, read_record
 from rlstats.datasets.selection import apply_verdict, matching, select_fields
+from rlstats.datasets.tasks import read_tasks
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Target, is_for_rewards, owner_of, singled_out
+from rlstats.pairing import Target, in_order, is_for_rewards, owner_of, singled_out
 from rlstats.parallel.job import Job, share_of
 from rlstats.selectors import Patterns, as_list, matches
+from rlstats.stats.naming import Names, matched_names, pooled_names
 
 
 def with_twins(dataset: Dataset, fields: Sequence[Field], exclude: Patterns) -> list[Field]:
@@ -77,8 +80,43 @@ def fields_to_normalize(
     lacking = [field.name for field in fields if not is_covered(field) and field.name not in by_name]
     if lacking and len(lacking) < len(fields):
         log.warning("%s: copied unchanged, for want of statistics", some(lacking))
-        return [field for field in fields if field.name not in lacking]
+        fields = [field for field in fields if field.name not in lacking]
+    if matched_to(dataset, stats, fields) is not stats:
+        raise RlstatsError(
+            f"{dataset.name} and {stats.label} have their columns in different orders. Fit this dataset."
+        )
     return fields
+
+
+def matched_to(dataset: Dataset, stats: Stats, fields: Sequence[Field]) -> Stats:
+    """Return the statistics with the columns of `fields` in the order that the dataset stores them.
+
+    Columns with other names are refused, and so is a group whose number is another task in this dataset.
+    """
+    owners = {owner_of(stats, field.name, field.twin): field for field in fields}
+    # Actions that are relative to a state depend on its order too, whether or not it is normalized.
+    states = [(stats[owner].derivation or {}).get("state") for owner in owners if owner in stats]
+    owners |= {name: field for name, field in dataset.fields.items() if name in owners or name in states}
+    wanted: dict[str, Names] = {}
+    for owner, field in owners.items():
+        found = names_by_source(dataset, field)
+        wanted[owner] = pooled_names(field.name, found)
+        fitted = stats[owner].names if owner in stats else None
+        if len(fitted or ()) == len(wanted[owner] or ()):  # Another width is reported as another shape.
+            matched_names(field.name, {stats.label: fitted} | found)
+    _refuse_another_task(dataset, stats)
+    return in_order(stats, wanted)
+
+
+def _refuse_another_task(dataset: Dataset, stats: Stats) -> None:
+    group = str(stats.selection.get("group"))
+    text = stats.origin.get("tasks", {}).get(group)
+    for source in dataset.sources if text else ():
+        if (own := read_tasks(source.location).get(group, text)) != text:
+            raise RlstatsError(
+                f"task {group} is {own!r} in {source.location}, but {text!r} in {stats.label}. Choose the "
+                "group by the text of the task that you mean."
+            )
 
 
 def target_of(field: Field, normalized: Collection[str] = (), *, in_batches: bool = False) -> Target:

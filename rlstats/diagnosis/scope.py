@@ -27,8 +27,9 @@ from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.options import Pooling
 from rlstats.selectors import Patterns, matches
 from rlstats.stats.field import FieldStats
-from rlstats.stats.naming import Names, pooled_names
+from rlstats.stats.naming import matched_names, order_of, pooled_names
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, preset_formula
+from rlstats.stats.reordering import reordered
 
 _NOT_FROM_VALUES = {"ewma": "moving statistics", "return-range": "returns", "return-std": "returns"}
 _PRESET_FOR = {"mean and std": "zscore", "min and max": "minmax", "quantiles": "quantile"}
@@ -151,9 +152,9 @@ def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     pooling = Pooling(per=request.per or (given.per if given else None), row_axes=row_axes)
     names = None
     try:
-        names = pooled_names(own.name, names_by_source(stream.dataset, own), warn=False)
+        names = pooled_names(own.name, names_by_source(stream.dataset, own))
     except RlstatsError as error:
-        remedy = "A model would take one joint for another. Put the datasets' columns in one order."
+        remedy = "A model would take one joint for another. Give the datasets the same columns, in one order."
         plan.findings.append(Finding(FAULT, "column-order", own.name, str(error), remedy))
     try:
         if stream.rows:
@@ -186,9 +187,20 @@ def _add_chunks(
             plan.findings.append(Finding(WARNING, "unchecked", name, "its chunks were not made.", str(error)))
 
 
-def _misplaced(ours: Names, theirs: Names) -> list[str]:
-    pairs = zip(ours or (), theirs or (), strict=False)
-    return [name for name, other in pairs if name != other and name in (theirs or ())]
+def _by_names(plan: CheckScope, name: str, feed: CheckedFeed, given: FieldStats, label: str) -> FieldStats:
+    """Return the statistics in the order of the data's columns, and report where their names differ."""
+    names = feed.columns.names
+    try:
+        matched_names(name, {label: given.names, str(feed.stream.dataset.sources[0].location): names})
+    except RlstatsError as error:
+        message = "the data and the statistics give the columns different names."
+        plan.findings.append(Finding(FAULT, "column-order", name, message, str(error)))
+    if names and (order := order_of(given.names, names)):
+        crossed = [names[column] for column, other in enumerate(order) if column != other]
+        message = f"the data and the statistics have {some(crossed)} in different columns."
+        remedy = "rlstats matches them by name. For a trainer that goes by position, fit this dataset."
+        plan.findings.append(Finding(WARNING, "column-order", name, message, remedy, len(crossed)))
+    return reordered(given, names)
 
 
 def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bool) -> None:
@@ -221,11 +233,7 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
                 )
             plan.findings.append(Finding(FAULT, "stats-shape", name, message, remedy))
         else:
-            plan.given[name] = given
-            if crossed := _misplaced(feed.columns.names, given.names):
-                message = f"the data and the statistics have {some(crossed)} in different columns."
-                remedy = "Put the columns of the data and of the statistics in the same order."
-                plan.findings.append(Finding(FAULT, "column-order", name, message, remedy, len(crossed)))
+            plan.given[name] = _by_names(plan, name, feed, given, stats.label)
 
 
 def _incomparable(feed: CheckedFeed, given: FieldStats, unfit: Mismatch | None) -> str | None:

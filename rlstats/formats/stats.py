@@ -117,19 +117,23 @@ class Stats(Mapping[str, FieldStats]):
         return self
 
     def group(self, name: str | int | None) -> Stats:
-        """One group, as statistics of their own. None gives the whole."""
+        """One group, as statistics of their own. A task also goes by its text. None gives the whole."""
         if name is None:
             return self
         name = str(name)
         if not self.complete().groups:
             raise RlstatsError(f"{self.label} has no groups. Fit with --group-by, or leave out --group.")
-        if name not in self.groups:
-            raise RlstatsError(f"there is no group {name!r} in {self.label}. {suggest(name, self.groups)}")
+        tasks = self.origin.get("tasks", {})
+        found = [name] if name in self.groups else [key for key in self.groups if tasks.get(key) == name]
+        if len(found) != 1:
+            raise RlstatsError(
+                f"there is no group {name!r} in {self.label}. {suggest(name, found or self.groups)}"
+            )
         selection = {
             key: value for key, value in self.selection.items() if key not in ("weights", "group_by")
         }
         return replace(
-            self.groups[name],
+            self.groups[found[0]],
             selection=selection | {"group": name},
             sources=tuple(source for source in self.sources if source.group in ("", name)),
             origin=self.origin,
@@ -240,6 +244,9 @@ def _from_document(document: Any, label: str) -> Stats:
         where = "selection"
         selection, origin = {**document.get("selection", {})}, {**document.get("origin", {})}
         json.dumps([selection, origin], allow_nan=False)
+        where = "origin"
+        if not all(isinstance(text, str) for text in origin.get("tasks", {}).values()):
+            raise ValueError("a task is not text")
     except DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         where = ": ".join(dict.fromkeys([where, *getattr(error, "__notes__", ())]))

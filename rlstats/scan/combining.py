@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rlstats.datasets.tasks import TASK_FIELD
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
+from rlstats.pairing import in_order
 from rlstats.scan.options import CHOICE_OF_DATA, differences
 from rlstats.scan.overlap import refuse_overlap
 from rlstats.scan.sums import too_large
@@ -20,7 +22,7 @@ from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.mixture import mixed, shares_of
 from rlstats.stats.moments import Moments
-from rlstats.stats.naming import misordered, pooled_names
+from rlstats.stats.naming import Names, agree, matched_names, numbered_alike
 
 _SAME_OPTIONS = "Fit them with the same options."
 Section = dict[str, FieldStats]
@@ -37,6 +39,7 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
     for other in parts[1:]:
         _check_alike(first, other, names)
     refuse_overlap(parts)
+    parts = _with_columns_matched(_with_tasks_matched(parts), names)
     selection = _common([part.selection for part in parts])
     if weights:
         selection["weights"] = list(map(float, shares_of(weights)))
@@ -45,12 +48,63 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
     return Stats(fields, episodes, selection, sources, _origin(parts), groups=_groups(parts))
 
 
+def _column_names(parts: Sequence[Stats], name: str) -> Names:
+    datasets = {part.label: part.sources[0].path if part.sources else "DATASET" for part in parts}
+    return matched_names(name, {part.label: part[name].names for part in parts}, datasets)
+
+
+def _with_columns_matched(parts: Sequence[Stats], names: Sequence[str]) -> list[Stats]:
+    """Return the parts with their columns in the order of the first that names them."""
+    wanted = {name: _column_names(parts, name) for name in names}
+    return [in_order(part, wanted) for part in parts]
+
+
+def _with_tasks_matched(parts: Sequence[Stats]) -> Sequence[Stats]:
+    """Return the parts with their groups named by the tasks' texts, if their numbers do not agree."""
+    if str(parts[0].selection.get("group_by")).strip("/") != TASK_FIELD:
+        return parts
+    tables = [part.origin.get("tasks") for part in parts]
+    if all(tables):
+        return (
+            parts
+            if numbered_alike([part.origin["tasks"] for part in parts])
+            else [_named_by_text(part) for part in parts]
+        )
+    is_one_dataset = len({source.fingerprint for part in parts for source in part.sources}) == 1
+    may_have_texts = any(
+        table or (table is None and part.origin.get("layout") == "lerobot")
+        for part, table in zip(parts, tables, strict=True)
+    )
+    if may_have_texts and not is_one_dataset:
+        lacking = next(part for part, table in zip(parts, tables, strict=True) if not table)
+        raise RlstatsError(
+            f"{lacking.label} does not record the texts of its tasks, so one number may stand for different "
+            "tasks in the others. Fit its data again."
+        )
+    return parts
+
+
+def _named_by_text(part: Stats) -> Stats:
+    holders: dict[str, list[Stats]] = {}
+    for name, group in part.groups.items():
+        holders.setdefault(part.origin["tasks"].get(name, name), []).append(group)
+    groups = {text: _pooled_group(own) for text, own in holders.items()}
+    return replace(part, groups=groups, origin={**part.origin, "tasks": {text: text for text in groups}})
+
+
+def _pooled_group(groups: Sequence[Stats]) -> Stats:
+    names = list(groups[0])
+    for other in groups[1:]:
+        _check_alike(groups[0], other, names)
+    return Stats(*_sections(_with_columns_matched(groups, names), names, None)) if groups[1:] else groups[0]
+
+
 def _sections(
     parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None
 ) -> tuple[Section, Section]:
     fields = {}
     for name in names:
-        labels = pooled_names(name, {part.label: part[name].names for part in parts})
+        labels = _column_names(parts, name)
         fields[name] = replace(pool([part[name] for part in parts], weights), names=labels)
     shared = [name for name in parts[0].episodes if all(name in part.episodes for part in parts)]
     if lost := {name for part in parts for name in part.episodes} - set(shared):
@@ -65,7 +119,7 @@ def _poolable(parts: Sequence[Stats]) -> list[str]:
         name
         for name in names
         if all(name in part and part[name].shape == parts[0][name].shape for part in parts)
-        and not misordered(name, {part.label: part[name].names for part in parts})
+        and agree({part.label: part[name].names for part in parts})
     ]
     if apart := [name for name in names if name not in alike]:
         log.info("%s: not alike in all datasets, and so kept for each group alone", some(apart))
@@ -85,11 +139,7 @@ def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
         )
     if shared and parts[0].selection.get("group_by") == "dataset":
         log.info("datasets of one name are one group: %s", some(shared))
-    for name, groups in shared.items():
-        for other in groups[1:]:
-            _check_alike(groups[0], other, list(groups[0]))
-        holders[name] = [Stats(*_sections(groups, list(groups[0]), None))]
-    return {name: groups[0] for name, groups in holders.items()}
+    return {name: _pooled_group(groups) for name, groups in holders.items()}
 
 
 def _common(notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -100,7 +150,9 @@ def _origin(parts: Sequence[Stats]) -> dict[str, Any]:
     absent: collections.Counter[str] = collections.Counter()
     for part in parts:
         absent.update(part.origin.get("absent_chunks", {}))
-    return _common([part.origin for part in parts]) | ({"absent_chunks": dict(absent)} if absent else {})
+    tasks = {name: text for part in parts for name, text in part.origin.get("tasks", {}).items()}
+    pooled = {"absent_chunks": dict(absent), "tasks": tasks}
+    return _common([part.origin for part in parts]) | {key: notes for key, notes in pooled.items() if notes}
 
 
 def _check_options(first: Stats, other: Stats, weights: Sequence[float] | None) -> None:

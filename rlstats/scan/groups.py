@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -15,11 +15,14 @@ from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
+from rlstats.datasets.tasks import TASK_FIELD, read_tasks
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
 from rlstats.files.places import unpinned
 from rlstats.parallel.job import Job
+from rlstats.scan.sources import rows_by_source
 from rlstats.selectors import without_version
+from rlstats.stats.naming import Tasks, numbered_alike
 from rlstats.stats.runs import Runs
 from rlstats.storage.discovery import natural_key
 
@@ -46,6 +49,8 @@ class Grouping:
     """Where some episodes' steps are of several groups."""
     values: NDArray[Any] | None = None
     """With `labels`: the label of each group, ascending."""
+    tasks: Tasks | None = None
+    """Where the groups are tasks: their texts, if the datasets have any."""
 
     def runs(self, stream: Stream, start: int, stop: int) -> Runs:
         """Of rows `start` to `stop`, with ends that count from `start`."""
@@ -117,7 +122,48 @@ def find_groups(
         return Grouping(names, arguments_of_episodes(dataset))
     if by == "episode":
         return _by_episode(dataset, chosen)
-    return _by_field(dataset, dataset.field(by.strip("/")), chosen, job)
+    field = dataset.field(by.strip("/"))
+    if field.name == TASK_FIELD:
+        return _by_task(dataset, field, chosen, job)
+    return _by_field(dataset, field, chosen, job)
+
+
+def _by_task(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> Grouping:
+    """The groups are named by the tasks' numbers if all datasets agree on those, and else by their texts."""
+    tables = job.team.on_root(lambda: [read_tasks(source.location) for source in dataset.sources])
+    if any(tables) and not all(tables):
+        raise RlstatsError(
+            f"{dataset.sources[tables.index({})].location} does not list its tasks in meta/, so they cannot "
+            "be matched with those of the other datasets. Restore that list, or fit it alone."
+        )
+    if numbered_alike(tables):
+        grouping = _by_field(dataset, field, chosen, job)
+        texts = {number: text for table in tables for number, text in table.items()}
+        return replace(grouping, tasks={name: texts[name] for name in grouping.names if name in texts})
+    log.info("the datasets number their tasks differently, so the groups are named by the tasks' texts")
+    grouping = _by_field(dataset, field, chosen, job, tables)
+    return replace(grouping, tasks={name: name for name in grouping.names})
+
+
+def _task_labels(stream: Stream, tables: Sequence[Tasks]) -> tuple[StepLabels, list[str]]:
+    """Return labels that number the texts of all datasets, and those texts."""
+    texts = list(dict.fromkeys(text for table in tables for text in table.values()))
+    codes, spans = {text: code for code, text in enumerate(texts)}, rows_by_source(stream)
+
+    def read(start: int, stop: int) -> Ints:
+        labels = stream.read(start, stop).ravel().astype(np.int64)
+        for source, table, rows in zip(stream.dataset.sources, tables, spans, strict=True):
+            own = labels[max(rows.start - start, 0) : max(rows.stop - start, 0)]
+            numbers, places = np.unique(own, return_inverse=True)
+            if unlisted := [number for number in numbers if str(number) not in table]:
+                raise RlstatsError(
+                    f"{source.location} has steps of the tasks {some(unlisted)}, which meta/ does not list. "
+                    "Add them there, or fit it alone."
+                )
+            own[:] = np.array([codes[table[str(number)]] for number in numbers], np.int64)[places]
+        return labels
+
+    return StepLabels(stream.field.name, stream.episodes, stream.bounds, stream.cuts, read), texts
 
 
 def _by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
@@ -132,8 +178,13 @@ def _by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
     return Grouping(list(map(str, dataset.episodes.numbers[chosen].tolist())), groups)
 
 
-def _by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> Grouping:
-    """It reads the field once, to learn its values. Every rank must call this."""
+def _by_field(
+    dataset: Dataset, field: Field, chosen: Ints | None, job: Job, tasks: Sequence[Tasks] = ()
+) -> Grouping:
+    """It reads the field once, to learn its values. Every rank must call this.
+
+    With the `tasks` of each source, the values are numbers in those lists.
+    """
     texts = None
     if field.kind == "numeric" and field.per_step:
         if field.row_bytes != field.dtype.itemsize:
@@ -142,6 +193,8 @@ def _by_field(dataset: Dataset, field: Field, chosen: Ints | None, job: Job) -> 
         labels = StepLabels(
             field.name, stream.episodes, stream.bounds, stream.cuts, lambda a, b: stream.read(a, b).ravel()
         )
+        if tasks:
+            labels, texts = _task_labels(stream, tasks)
     else:
         labels, texts = _held_labels(dataset, field, chosen)
     wanted = np.arange(len(dataset.episodes)) if chosen is None else chosen

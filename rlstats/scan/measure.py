@@ -85,12 +85,15 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
             dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
         raise
     dataset.verify_unchanged(job)
+    notes: Json = {"absent_chunks": absent} if absent else {}
+    if grouping and grouping.tasks is not None:
+        notes["tasks"] = grouping.tasks
     return replace(
         stats,
         groups=stats.groups if options.group_by else {},
         selection=selection,
         sources=sources,
-        origin={**heading.origin} | ({"absent_chunks": absent} if absent else {}),
+        origin={**heading.origin, **notes},
         label=f"the fit of {dataset.name}",
     )
 

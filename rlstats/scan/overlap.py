@@ -90,7 +90,20 @@ def _one_grew(one: _Counted, other: _Counted) -> bool | None:
     if alike and one.is_all and other.is_all and one.place != other.place:
         # Runs from one seed begin alike too, but only a dataset that grew covers all of its former range.
         return _covers(one.part, other.part) or _covers(other.part, one.part)
-    return alike
+    # An edit may have changed the first rows of one field, and left the other fields as they were.
+    return True if one.place == other.place and _share_a_field(one.part, other.part) else alike
+
+
+def _share_a_field(one: Stats, other: Stats) -> bool:
+    """Return whether some observation or action that varies has the very same mean and variance in both."""
+    pairs = [(field, other[name]) for name, field in one.items() if name in other]
+    return any(
+        a.role in ("observation", "action")
+        and "float" in str(a.dtype)
+        and a.var.any()
+        and np.array_equal([a.mean, a.var], [b.mean, b.var])
+        for a, b in pairs
+    )
 
 
 def _covers(larger: Stats, smaller: Stats) -> bool:

@@ -25,8 +25,9 @@ from rlstats.scan.camera_feed import CameraFeed
 from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
 from rlstats.scan.groups import Grouping, arguments_of_episodes
 from rlstats.scan.options import FitOptions
+from rlstats.scan.reordered import stream_by_names
 from rlstats.scan.transform_feed import Transform, TransformedEpisodes, TransformFeed
-from rlstats.stats.naming import Names, misordered, pooled_names
+from rlstats.stats.naming import agree, matched_names
 
 
 class Measured(NamedTuple):
@@ -92,9 +93,7 @@ def plan_work(
         own = grouping if scope.group is None else None
         for feed, marks in _feeds(scope, actions, options, transform, job):
             one = sums.field_sum(feed, skip, watchers := sums.Watchers(), own)
-            one.recipe.update(
-                marks | _names(feed, options, own) | ({"group": scope.group} if scope.group else {})
-            )
+            one.recipe.update(marks | _names(feed) | ({"group": scope.group} if scope.group else {}))
             work.measured.append(Measured(feed, own, one.recipe, watchers))
             work.sums.append(one)
     feeds = [one.feed for one in work.measured]
@@ -118,7 +117,7 @@ def _unlike_fields(dataset: Dataset) -> list[Field]:
     return [
         field
         for field in dataset.fields.values()
-        if field.uneven or misordered(field.name, names_by_source(dataset, field))
+        if field.uneven or not agree(names_by_source(dataset, field))
     ]
 
 
@@ -154,7 +153,7 @@ def _each_dataset(
         if chosen is not None:
             own = chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
         streams = [
-            Stream(alone, _seen(alone.fields[name], options.row_axes), own)
+            stream_by_names(alone, _seen(alone.fields[name], options.row_axes), own)
             for name in names
             if name in alone.fields
         ]
@@ -179,7 +178,7 @@ def _streams(
     axes = options.row_axes
     exclude = [*(options.exclude or ()), *(field.name for field in apart)]
     fields = with_cameras(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0], cameras)
-    streams = [Stream(dataset, _seen(field, axes), chosen) for field in fields]
+    streams = [stream_by_names(dataset, _seen(field, axes), chosen) for field in fields]
     has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
     for pattern in options.keys or ():
         # A glob passes over what is empty, as long as it finds something that is not.
@@ -228,18 +227,16 @@ def _feeds(
                 yield StoredFeed(stream, options.pooling), {"stored": True}
 
 
-def _names(feed: Feed, options: FitOptions, grouping: Grouping | None) -> Json:
+def _names(feed: Feed) -> Json:
     if not isinstance(feed, RowFeed):
         return {}
     dataset, field = feed.stream.dataset, feed.stream.field
     if math.prod(feed.reduction.shape[feed.per_step :]) != math.prod(field.row_shape):
         return {}
     found = names_by_source(dataset, field)
-    notes: Json = {"names": pooled_names(field.name, found)}
-    notes["column_groups"] = {name: list(span) for name, span in column_names(dataset, field).groups.items()}
-    if grouping and options.group_by == "dataset" and not notes["names"]:
-        by_group: dict[str, set[Names]] = {}
-        for source, names in zip(dataset.sources, found.values(), strict=False):
-            by_group.setdefault(grouping.names[source.argument], set()).add(names)
-        notes["group_names"] = {group: own.pop() for group, own in by_group.items() if len(own) == 1}
+    groups = column_names(dataset, field).groups if agree(found) else {}
+    notes = {
+        "names": matched_names(field.name, found),
+        "column_groups": {name: list(span) for name, span in groups.items()},
+    }
     return {key: note for key, note in notes.items() if note}

@@ -39,6 +39,12 @@ def episodes_by_source(dataset: Dataset) -> list[range]:
     return [range(first, stop) for first, stop in itertools.pairwise(bounds)]
 
 
+def rows_by_source(stream: Stream) -> list[range]:
+    firsts = [own.start for own in episodes_by_source(stream.dataset)]
+    bounds = [*stream.bounds[stream.episodes.searchsorted(firsts)].tolist(), stream.rows]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
 def records_of(
     dataset: Dataset, chosen: Ints | None, options: FitOptions, groups: Sequence[str] | None
 ) -> list[SourceRecord]:

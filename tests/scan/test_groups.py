@@ -262,24 +262,6 @@ def test_names_reach_the_file_the_tables_and_the_columns(tmp_path, capsys, names
     assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()].count(["1", "b"]) == 1
 
 
-def test_names_that_disagree_are_not_pooled_in_silence(tmp_path, caplog):
-    names = {"one": ["a", "b"], "swapped": ["b", "a"], "other": ["c", "d"]}
-    one, swapped, other = (
-        write_robot(tmp_path / name, arm_episodes(seed=seed), action=own)
-        for seed, (name, own) in enumerate(names.items())
-    )
-    for pool in (rlstats.fit, lambda paths: rlstats.merge(map(rlstats.fit, paths))):
-        with pytest.raises(RlstatsError, match=r"action: b is column 1 in .*one, but column 0 in .*swapped"):
-            pool([one, swapped])
-        caplog.clear()
-        assert pool([one, other])["action"].names is None
-        assert "pooled by position" in caplog.text
-    for second in (swapped, other):
-        stats = rlstats.fit([one, second], group_by="dataset")
-        assert ("action" in stats) == (second is other)
-        assert list(stats.group(second.name)["action"].names) == names[second.name]
-
-
 @pytest.mark.parametrize("width", [1, 17, 256, 300])
 def test_runs_of_any_length(width):
     random = np.random.default_rng(width)

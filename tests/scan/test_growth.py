@@ -72,6 +72,13 @@ def test_a_path_that_is_used_again_for_other_data(tmp_path, caplog, write):
     assert "held other data at each fit" in caplog.text
 
 
+def test_merge_refuses_a_dataset_whose_first_rows_were_edited(tmp_path):
+    edited = [episode | {"observations": episode["observations"] * 2} for episode in EPISODES]
+    fits = [saved(builders.write_d4rl(tmp_path / "x.h5", own)) for own in (EPISODES, edited)]
+    with pytest.raises(RlstatsError, match="would count twice"):
+        rlstats.merge(fits)
+
+
 @pytest.mark.parametrize("opening", [np.zeros((300, 8)), np.random.default_rng(9).normal(size=(300, 8))])
 def test_runs_that_only_begin_alike_may_merge(tmp_path, opening):
     tails = [np.random.default_rng(seed).normal(0, 3, (500, 8)) for seed in range(2)]

@@ -60,11 +60,9 @@ def test_a_nan_is_reported_once_and_not_for_each_chunk(tmp_path):
 def test_columns_in_another_order_are_a_fault(tmp_path):
     one = arm.write_arm(tmp_path / "one", EPISODES)
     other = arm.write_arm(tmp_path / "other", EPISODES[:2], ["y", "x", *arm.NAMES[2:]])
-    for report in (
-        rlstats.check([one, other], keys="action"),
-        rlstats.check(other, keys="action", stats=rlstats.fit(one)),
-    ):
-        assert ("fault", "column-order", "action") in kinds(report)
+    assert ("fault", "column-order", "action") in kinds(rlstats.check([one, other], keys="action"))
+    report = rlstats.check(other, keys="action", stats=rlstats.fit(one))
+    assert ("warning", "column-order", "action") in kinds(report)
 
 
 def test_a_group_is_compared_alone(tmp_path):
