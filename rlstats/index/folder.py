@@ -22,10 +22,12 @@ from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
 from rlstats.files.locks import Lock
 from rlstats.files.places import is_url, local_path
 from rlstats.files.staging import flush_one
+from rlstats.files.writes import write_at
 from rlstats.index import arrays, locks
 from rlstats.index.arrays import ArrayFile
 from rlstats.index.header import NAME, Changes, Header, damage, read_header
-from rlstats.sampling.tree import Tree, distinct
+from rlstats.loader.workers import SharedFile
+from rlstats.sampling.tree import Tree, distinct, padded
 from rlstats.segments import Segments
 
 # Trees up to this size move into memory once a writer is busy. Copying a page on its first write costs ten
@@ -38,6 +40,8 @@ class IndexFolder:
     header: Header
     tree: Tree
     _mapped: bool
+    shared: SharedFile | None = None
+    """Holds the trees, once a writer has shared them with its workers."""
 
     def __init__(self, path: PathLike, *, writable: bool = False) -> None:
         self.name = local_path(path)
@@ -82,6 +86,22 @@ class IndexFolder:
             if self._unsaved.updates == len(rows):  # Nothing has changed after all.
                 self._unsaved = _ChangedRows(self.header.rows)
             raise
+
+    def share(self) -> None:
+        """Move a writer's trees to a file that its workers map too, so that they see each update."""
+        if self._writer and not self.shared and os.getpid() == self._owner:
+            with io_errors(f"share {self.label} with workers, through a file in TMPDIR"):
+                file, at = SharedFile(), 0
+                for array in (self.tree.leaves, self.tree.sums, self.tree.minima):
+                    at = write_at(file.descriptor, at, array)
+                self.attach(file)
+
+    def attach(self, file: SharedFile) -> None:
+        """Use the trees that a writer has shared."""
+        values, rows = np.frombuffer(mmap.mmap(file.descriptor, 0), np.float64), self.header.rows
+        sums, minima = np.split(values[padded(rows) :], 2)
+        self.tree = Tree(rows, values[: padded(rows)], sums, minima, self.label)
+        self.shared, self._mapped = file, False
 
     def save(self) -> None:
         self._require_writer()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, log
 from rlstats.index.folder import IndexFolder
+from rlstats.loader.workers import SharedFile, calling_iterator
 from rlstats.sampling import sampler, summary
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
 from rlstats.sampling.shares import with_shares
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from rlstats.index.reader import RowReader
 
 Datasets = PathLike | Sequence[PathLike]
+_UNSHARED = contextlib.nullcontext()
 
 
 class PriorityIndex:
@@ -96,7 +99,7 @@ class PriorityIndex:
 
     def sample(self, n: int, beta: float | None = None) -> Draws:
         """Draw one row from each of `n` equal slices of the probability. `beta` overrides the schedule."""
-        with self._lock:
+        with self._lock, self._trees_lock():
             return Draws(*self._stream.next(self._chances(), n, beta))
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
@@ -107,12 +110,12 @@ class PriorityIndex:
         leaves = leaves_for(values, header.alpha)
         if self._scales is not None:
             leaves *= self._scales[self._datasets.holding(numbers)]
-        with self._lock:
+        with self._lock, self._trees_lock():
             self._folder.assign(numbers, leaves)
 
     def delete(self, rows: ArrayLike) -> None:
         """Never draw these rows, unless an update gives them a priority again. No row is renumbered."""
-        with self._lock:
+        with self._lock, self._trees_lock():
             numbers = self._rows(rows)
             numbers = numbers[~np.signbit(self._folder.tree.leaves[numbers])]
             self._folder.assign(numbers, np.zeros(len(numbers)))
@@ -133,7 +136,7 @@ class PriorityIndex:
 
     def probabilities(self, rows: ArrayLike | None = None) -> Floats:
         """The chance of each row, or of the rows named, in a single draw."""
-        with self._lock:
+        with self._lock, self._trees_lock():
             tree, chances = self._folder.tree, self._chances()
             if rows is None:
                 tree.verify()
@@ -169,6 +172,7 @@ class PriorityIndex:
         stats: Stats | PathLike | None = None,
         normalize: str | Sequence[str] | None = None,
         memory: int | str | None = None,
+        nonfinite: str | None = None,
         **formula: Any,
     ) -> RowReader:
         """Fetch rows from the dataset: `reader[draws.rows]` is a dict of arrays, one row a draw.
@@ -176,15 +180,15 @@ class PriorityIndex:
         `keys` are names or globs. With `stats`, the fields in `normalize` (by default the observations) go
         through the `preset` and parts given, by default zscore. If the index has a window of H, each array
         has a second axis of H steps. Fields that fit in `memory` (512 MiB) are kept there, and the others
-        in the loader's cache on disk.
+        in the loader's cache on disk. NaN and infinity are refused, unless `nonfinite` is skip.
         """
         from rlstats.index.reader import RowReader
 
-        return RowReader(self._indexed(), keys, stats, normalize, formula, memory)
+        return RowReader(self._indexed(), keys, stats, normalize, formula, memory, nonfinite)
 
     def summary(self) -> dict[str, Any]:
         """What `rlstats index show` prints. It reads, and so checks, the whole index."""
-        with self._lock:
+        with self._lock, self._trees_lock():
             folder = self._folder
             header, episodes = folder.header, folder.episodes()
             folder.tree.verify()
@@ -230,6 +234,10 @@ class PriorityIndex:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a read-only index at the same place in the stream."""
+        if calling_iterator():
+            self._share_with_workers()
+            if self._folder.shared:
+                return _attach, (self._folder.path, self._dataset, self._stream, self._folder.shared)
         if self._folder.has_unsaved_changes:
             raise RlstatsError(
                 f"{self._label} has updates that a copy would not see. Call save() first, or give workers "
@@ -243,10 +251,19 @@ class PriorityIndex:
             raise RlstatsError(f"{self._label} is closed. Open it again.")
         return self._open_folder
 
+    def _share_with_workers(self) -> None:
+        with self._lock:
+            if self._open_folder:
+                self._open_folder.share()
+
+    def _trees_lock(self) -> contextlib.AbstractContextManager[None]:
+        """Keep a worker from drawing in the middle of an update."""
+        return self._folder.shared or _UNSHARED
+
     def _sample_as(self, n: int, random: Uniforms, batches: int) -> Draws:
         """A batch of another stream, which is `batches` into the schedule of beta."""
         weighting = self._stream.weighting
-        with self._lock:
+        with self._lock, self._trees_lock():
             return Draws(
                 *sampler.draw(self._chances(), n, random, weighting.beta_after(batches), weighting.correction)
             )
@@ -264,6 +281,14 @@ class PriorityIndex:
         numbers = as_rows(rows)
         self._folder.tree.check_rows(numbers)
         return numbers
+
+
+def _attach(
+    path: PathLike, dataset: Datasets | None, stream: DrawSequence, trees: SharedFile
+) -> PriorityIndex:
+    folder = IndexFolder(path)
+    folder.attach(trees)
+    return PriorityIndex(folder, stream, dataset)
 
 
 def _reopen(path: PathLike, dataset: Datasets | None, state: Mapping[str, Any]) -> PriorityIndex:

@@ -18,6 +18,7 @@ from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
 from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
+from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
 from rlstats.loader.request import is_usual
 from rlstats.loader.tables import Cells, PackedRows, cached
 from rlstats.pairing import normalizers_for
@@ -36,6 +37,15 @@ class _BatchArray(NamedTuple):
     """1 for a next observation that is the following row of the observations."""
 
 
+class _Held(NamedTuple):
+    """A field that was decoded once."""
+
+    values: NDArray[Any]
+    starts: Ints
+    """Of each chosen episode in `values`."""
+    is_finite: bool
+
+
 class RowReader:
     """A dataset's rows by the numbers of an index. Get one from `PriorityIndex.reader`.
 
@@ -50,11 +60,13 @@ class RowReader:
         normalize: Patterns,
         formula: Mapping[str, Any],
         memory: int | str | None,
+        nonfinite: str | None = None,
     ) -> None:
         if stats is None and (as_list(normalize) or formula):
             raise UsageError(f"{', '.join(formula) or 'normalize'} has no meaning without stats. Pass them.")
         fitted = None if stats is None else as_stats(stats)
-        self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory
+        self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory, nonfinite
+        self._allows_nonfinite = allows_nonfinite(nonfinite, fitted)
         self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
         self._rows, self._slots = Segments(origin.ends), origin.slots(self._dataset)
@@ -80,7 +92,8 @@ class RowReader:
         if self._process != os.getpid():
             self._process = os.getpid()
             self._dataset.close()  # Files inherited through a fork share their positions with the parent.
-        episodes, steps = self._locate(as_rows(rows))
+        numbers = as_rows(rows)
+        episodes, steps = self._locate(numbers)
         shape: tuple[int, ...] = (len(steps),) if np.ndim(rows) else ()
         if self._window:
             shape, steps = (*shape, self._window), (steps[:, None] + np.arange(self._window)).ravel()
@@ -89,10 +102,12 @@ class RowReader:
         for name, (field, ahead) in self._entries.items():
             column = self._columns[field.name]
             own, at = self._after(field, episodes, steps) if ahead else (episodes, steps)
-            if column in self._held:
-                values = self._held[column].take(self._slots.starts[own] + at, axis=0)
+            if held := self._held.get(column):
+                values = held.values.take(held.starts[own] + at, axis=0)
             else:
                 values = column.take(own, at)
+            if not (self._allows_nonfinite or (held and held.is_finite)):
+                refuse_nonfinite({name: values}, [name], lambda i: self._describe(numbers, i))
             if name in self._normalizers:
                 values = self._normalizers[name](values)
             batch[name] = values.reshape((*shape, *field.row_shape))
@@ -109,6 +124,9 @@ class RowReader:
     def close(self) -> None:
         """Release the dataset's files. A later read opens them again."""
         self._dataset.close()
+
+    def _describe(self, rows: Ints, position: int) -> str:
+        return f"{self._dataset.name}: row {rows[position // (self._window or 1)]}"
 
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """The episode of each, counted among the chosen ones, and its step."""
@@ -188,7 +206,7 @@ class RowReader:
         ]
         return normalizers_for(stats, targets, formula, self._dataset.name)
 
-    def _load(self, memory: int) -> dict[Column, NDArray[Any]]:
+    def _load(self, memory: int) -> dict[Column, _Held]:
         """One random batch can touch every chunk of a file. So fields are decoded once: into memory while
         they fit, smallest first, and otherwise into the loader's cache.
         """
@@ -206,7 +224,14 @@ class RowReader:
             log.warning("each batch is decoded anew, which is slow, since %s", error)
         self._dataset.verify_unchanged(Job())
         self._dataset.close()
-        return {column: own.values for column, own in cells.items()}
+        return {
+            column: _Held(
+                own.values,
+                self._slots.first_slots if own.pages else self._slots.starts,
+                not len(own.nonfinite),
+            )
+            for column, own in cells.items()
+        }
 
 
 class _NoSuchRow(RlstatsError, IndexError):

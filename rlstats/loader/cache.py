@@ -1,14 +1,15 @@
 """The decoded tables on disk: a folder for each list of datasets, shared by all processes and runs.
 
 A table is `VERSION-RECIPE.table`. VERSION changes with the datasets' files, and RECIPE with what is taken
-from them, so a name never stands for other bytes. A table gets its name by a rename, once it is whole and
-flushed.
-The folder's lock only spares repeated work.
+from them, so a name never stands for other bytes. It is a sparse file, which gains episodes as selections
+need them. The folder's lock spares repeated work. A table's own shared lock lasts while it is mapped, and
+keeps it from being removed to make room.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import mmap
 import os
@@ -19,14 +20,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rlstats.errors import RlstatsError, io_errors, log, some
+from rlstats.errors import RlstatsError, UsageError, io_errors, log, some
 from rlstats.files.locks import Lock
 from rlstats.files.places import cache_folder
-from rlstats.files.staging import flush_one
+from rlstats.parallel.job import parse_size
 
 _ABOUT, _LOCK, _TABLE, _PARTIAL = "about.json", "lock", ".table", ".partial"
 _FOLDER_NAME = re.compile("[0-9a-f]{24}")
 _POLL_SECONDS = 0.05
+_USUAL_LIMIT, _USUAL_SHARE_OF_DISK = 50 * 10**9, 0.25
 
 
 class NoRoom(RlstatsError):
@@ -46,6 +48,19 @@ def cache_home() -> Path:
     return cache_folder("decoded")
 
 
+def cache_limit() -> int:
+    """Return the bytes beyond which tables that are not in use are removed."""
+    if text := os.environ.get("RLSTATS_CACHE_LIMIT"):
+        try:
+            return parse_size(text)
+        except UsageError:
+            raise UsageError(
+                f"RLSTATS_CACHE_LIMIT must be a size of at least 1MB, such as 20GB, not {text!r}."
+            ) from None
+    nearest = next(folder for folder in (cache_home(), *cache_home().parents) if os.path.exists(folder))
+    return min(_USUAL_LIMIT, int(shutil.disk_usage(nearest).total * _USUAL_SHARE_OF_DISK))
+
+
 class CacheFolder:
     def __init__(self, name: str, version: str, datasets: list[str]) -> None:
         self.path, self._version, self._datasets = cache_home() / name, version, datasets
@@ -55,11 +70,12 @@ class CacheFolder:
             with self._table(recipe).open("rb") as file:
                 if os.fstat(file.fileno()).st_size != size:
                     return None
-                pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+                pages = _mapped(file.fileno())
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         with contextlib.suppress(OSError):  # The cache may be another user's.
             os.utime(self.path / _ABOUT)
+            os.utime(self._table(recipe))
         return pages
 
     @contextlib.contextmanager
@@ -69,9 +85,8 @@ class CacheFolder:
             while not (lock := _try_lock(self.path)):
                 time.sleep(_POLL_SECONDS)
             try:
-                for file in self.path.iterdir():
-                    outdated = file.suffix == _TABLE and not file.name.startswith(self._version)
-                    if outdated or (file.suffix == _PARTIAL and lock.enforced):
+                for file in _tables_in(self.path):
+                    if not file.name.startswith(self._version):
                         file.unlink(missing_ok=True)
                 (self.path / _ABOUT).write_text(json.dumps({"datasets": self._datasets}))
                 yield
@@ -80,22 +95,41 @@ class CacheFolder:
         except OSError as error:
             raise self._no_room(f"cannot be written ({error.strerror or error})") from error
 
-    def require_space(self, needed: int) -> None:
+    def make_room(self, needed: int) -> None:
+        """Remove tables that nobody has open, least recently used first, to fit the limit and the disk."""
+        tables = {file: status for folder in _folders() for file, status in _statuses(folder).items()}
+        idle = sorted(filter(_is_idle, tables), key=lambda file: tables[file].st_mtime_ns)
         free = shutil.disk_usage(self.path).free
-        if free < needed:
-            raise self._no_room(f"needs {needed / 1e6:,.1f} MB, but its disk has {free / 1e6:,.1f} MB free")
+        if (within_reach := free + sum(_bytes(tables[file]) for file in idle)) < needed:
+            raise self._no_room(
+                f"needs {needed / 1e6:,.1f} MB, but its disk has {within_reach / 1e6:,.1f} MB free"
+            )
+        excess = needed - min(free, cache_limit() - sum(map(_bytes, tables.values())))
+        for file in idle if needed else ():
+            with contextlib.suppress(OSError):  # It may be another user's.
+                if excess > 0 and _is_idle(file):
+                    file.unlink()
+                    excess -= _bytes(tables[file])
+                    if not _tables_in(file.parent):
+                        _remove(file.parent, with_tables=False)
 
     @contextlib.contextmanager
-    def new_table(self, recipe: str) -> Iterator[int]:
-        """A descriptor to write to. The table appears if the block ends without an error."""
-        draft = self.path / f"{os.urandom(8).hex()}{_PARTIAL}"
+    def extending(self, recipe: str, size: int) -> Iterator[tuple[int, mmap.mmap]]:
+        """Give a descriptor to write to the table, and its pages. A new one is all zeros."""
+        path = self._table(recipe)
+        is_new = not path.exists() or path.stat().st_size != size
+        if is_new:
+            path.unlink(missing_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            with draft.open("xb", buffering=0) as file:
-                yield file.fileno()
-            flush_one(draft)
-            draft.replace(self._table(recipe))
+            os.ftruncate(descriptor, size)
+            yield descriptor, _mapped(descriptor)
+        except BaseException:
+            if is_new:
+                path.unlink(missing_ok=True)
+            raise
         finally:
-            draft.unlink(missing_ok=True)
+            os.close(descriptor)
 
     def _table(self, recipe: str) -> Path:
         return self.path / f"{self._version}-{recipe}{_TABLE}"
@@ -106,6 +140,21 @@ class CacheFolder:
             "RLSTATS_CACHE_DIR to another folder, free space with `rlstats cache --clear`, or load fewer "
             "keys or episodes."
         )
+
+
+def _mapped(descriptor: int) -> mmap.mmap:
+    """The map keeps a duplicate of the descriptor, and with it the lock."""
+    with contextlib.suppress(OSError):  # The file system may have no locks.
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+def _is_idle(table: Path) -> bool:
+    try:
+        Lock(table, exclusive=True, inherited=False).release()
+    except OSError:
+        return False
+    return True
 
 
 def _try_lock(folder: Path) -> Lock | None:
@@ -121,16 +170,12 @@ def _try_lock(folder: Path) -> Lock | None:
 def list_caches() -> list[CacheEntry]:
     """The most recently used first."""
     entries = []
-    for folder in cache_home().glob("*"):
-        if not _FOLDER_NAME.fullmatch(folder.name) or folder.is_symlink() or not folder.is_dir():
-            continue
-        datasets, used, sizes = [], 0.0, {}
+    for folder in _folders():
+        datasets, used = [], 0.0
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             used = (folder / _ABOUT).stat().st_mtime
             datasets = [str(name) for name in json.loads((folder / _ABOUT).read_bytes())["datasets"]]
-        for file in _tables_in(folder):
-            with contextlib.suppress(FileNotFoundError):
-                sizes[file] = file.stat().st_size
+        sizes = {file: _bytes(status) for file, status in _statuses(folder).items()}
         if sizes or used:
             tables = sum(file.suffix == _TABLE for file in sizes)
             entries.append(CacheEntry(str(folder), datasets, tables, sum(sizes.values()), used))
@@ -141,20 +186,45 @@ def clear_caches() -> list[CacheEntry]:
     """Returns those that were removed. A loader that has one open goes on, as its files stay mapped."""
     removed = []
     for entry in list_caches():
-        folder = Path(entry.path)
-        with io_errors(f"remove {folder}"):
-            if not (lock := _try_lock(folder)):
+        with io_errors(f"remove {entry.path}"):
+            if _remove(Path(entry.path), with_tables=True):
+                removed.append(entry)
+            else:
                 log.warning("the cache of %s is being written, and is kept", some(entry.datasets, 2))
-                continue
-            for file in (*_tables_in(folder), folder / _ABOUT):
-                file.unlink(missing_ok=True)
-            lock.release()
-        with contextlib.suppress(OSError):
-            (folder / _LOCK).unlink()
-            folder.rmdir()
-        removed.append(entry)
     return removed
 
 
+def _remove(folder: Path, with_tables: bool) -> bool:
+    """Return False if someone is building in the folder."""
+    if not (lock := _try_lock(folder)):
+        return False
+    if with_tables or not _tables_in(folder):
+        for file in (*_tables_in(folder), folder / _ABOUT, folder / _LOCK):
+            file.unlink(missing_ok=True)
+    lock.release()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+    return True
+
+
+def _folders() -> list[Path]:
+    named = [folder for folder in cache_home().glob("*") if _FOLDER_NAME.fullmatch(folder.name)]
+    return [folder for folder in named if folder.is_dir() and not folder.is_symlink()]
+
+
 def _tables_in(folder: Path) -> list[Path]:
+    """A build of an earlier release that was killed leaves a partial one."""
     return [*folder.glob(f"*{_TABLE}"), *folder.glob(f"*{_PARTIAL}")]
+
+
+def _statuses(folder: Path) -> dict[Path, os.stat_result]:
+    statuses = {}
+    for file in _tables_in(folder):
+        with contextlib.suppress(FileNotFoundError):
+            statuses[file] = file.stat()
+    return statuses
+
+
+def _bytes(status: os.stat_result) -> int:
+    """The holes of a sparse file take no space."""
+    return min(status.st_size, 512 * status.st_blocks)

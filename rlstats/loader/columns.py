@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from abc import ABC, abstractmethod
@@ -23,6 +24,9 @@ from rlstats.segments import Segments
 from rlstats.stats.bulk import BulkNormalizer
 from rlstats.stats.normalizer import NUMBERS, Normalizer, output_dtype
 
+# A selection that is smaller than this share of its dataset gets tables of its own.
+_LEAST_SHARED = 1 / 16
+
 
 @dataclass(frozen=True, eq=False)
 class Slots(Segments):
@@ -40,6 +44,26 @@ class Slots(Segments):
             raise RlstatsError(f"the chosen episodes of {dataset.name} have no steps. Widen the selection.")
         return cls(np.cumsum(steps[chosen] + 1), dataset, steps, chosen)
 
+    @functools.cached_property
+    def in_table(self) -> Ints:
+        """The episodes that a cached table has room for: as a rule all, so that selections can share it."""
+        is_small = self.rows < _LEAST_SHARED * (self.steps + 1).sum()
+        return self.chosen if is_small else np.arange(len(self.steps))
+
+    @functools.cached_property
+    def table_slots(self) -> Segments:
+        return Segments.of_lengths(self.steps[self.in_table] + 1)
+
+    @functools.cached_property
+    def table_entries(self) -> Ints:
+        """The position of each chosen episode among those of a table."""
+        return self.in_table.searchsorted(self.chosen)
+
+    @functools.cached_property
+    def first_slots(self) -> Ints:
+        """Where each chosen episode starts in a table."""
+        return self.table_slots.starts[self.table_entries]
+
     def of_run(self, slots: range) -> tuple[Ints, Ints]:
         """The episode of each, counted among the chosen ones, and its step."""
         touched, counts = self.touched(slots)
@@ -52,7 +76,7 @@ class Column(ABC):
     row_shape: Shape
     dtype: np.dtype[Any]
     recipe: tuple[Any, ...]
-    """Over the same slots, equal recipes give equal bytes."""
+    """Equal recipes give equal bytes for an episode, whichever other episodes are chosen."""
     backwards = False
     """Whether runs must be read one at a time, from the last to the first."""
     bytes_to_read = 0
@@ -90,9 +114,9 @@ class StoredColumn(Column):
         self.name, self.row_shape, self._shift = field.name, self.field.row_shape, shift
         self.dtype = output_dtype(self.field.dtype) if normalizer else self.field.dtype
         self._normalize = normalizer and BulkNormalizer(normalizer, self.row_shape)
-        self.bytes_to_read = stream.bytes_to_read
+        self.bytes_to_read, self.steps = stream.bytes_to_read, slots.steps[slots.chosen]
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
-        stored = [array.path for array in field.arrays], frames and frames.versions(), self.lengths
+        stored = [array.path for array in field.arrays], frames and frames.versions(), field.lengths
         self.recipe = (
             (self.name, self.dtype.str, self.row_shape, shift, opening and opening.recipe),
             digest_of(*stored, *numbers),
@@ -127,7 +151,7 @@ class ReturnsColumn(Column):
     def __init__(self, rewards: StoredColumn, steps: Ints, gamma: float) -> None:
         self._rewards, self._steps, self._gamma, self._carry = rewards, steps, gamma, 0.0
         self.row_shape, self.dtype = rewards.row_shape, np.promote_types(rewards.dtype, np.float32)
-        self.recipe = self.name, rewards.recipe, gamma, digest_of(steps)
+        self.recipe = self.name, rewards.recipe, gamma, np.unique(rewards.steps - steps).tolist()
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         sums, over = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps

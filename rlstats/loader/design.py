@@ -15,7 +15,7 @@ from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
 from rlstats.loader.columns import Column, ReturnsColumn, Slots, StoredColumn
 from rlstats.loader.endings import ends_with_an_observation, led_here
 from rlstats.loader.gathering import View
-from rlstats.loader.normalizing import LateStep, plan_normalization
+from rlstats.loader.normalizing import LateStep, Recipe, plan_normalization
 from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
 from rlstats.loader.tables import PackedRows
 from rlstats.stats.bulk import BulkNormalizer
@@ -49,11 +49,16 @@ class BatchDesign:
             *filter(None, [returns_of]),
         ]
         read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
-        self._normalizers, chunks, self.windows = plan_normalization(dataset, read, windows, request)
+        self._normalizers, chunks, self.windows, targets = plan_normalization(dataset, read, windows, request)
+        self.recipe = None
+        if request.stats is not None:
+            self.recipe = Recipe(request.stats, request.formula, targets, request.pad == "zero", {})
         self._chunks = {one.action: one for one in chunks}
         for field in fields:
             self._add_field(field)
         if returns_of:
+            if self.recipe and returns_of.name in self._normalizers:
+                self.recipe.fields[RETURNS] = returns_of.name
             self.views.append(
                 (
                     self._view(RETURNS, RETURNS),
@@ -121,6 +126,8 @@ class BatchDesign:
     def _add(self, view: View, field: Field) -> None:
         column = self._column(field)
         self.views.append((view, column))
+        if self.recipe and field.name in self._normalizers:
+            self.recipe.fields[view.name] = field.name
         if field.name not in self._normalizers or self._is_prenormalized(field):
             return
         normalizer, chunks = self._normalizers[field.name], self._chunks.get(field.name)
@@ -144,9 +151,8 @@ class BatchDesign:
             or field.kind in COMPRESSED_KINDS
         ):
             return False
-        is_small = (
-            field.row_bytes <= _WIDE_ROW_BYTES and self._slots.rows * field.row_bytes <= _PRENORMALIZED_BYTES
-        )
+        size = self._slots.table_slots.rows * field.row_bytes
+        is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= _PRENORMALIZED_BYTES
         return is_small or field.role == "reward"
 
     def _column(self, field: Field, raw: bool = False) -> StoredColumn:

@@ -56,12 +56,13 @@ class _Parcel(NamedTuple):
 
 
 class Gatherer:
-    def __init__(self, views: Sequence[tuple[View, Cells]]) -> None:
+    def __init__(self, views: Sequence[tuple[View, Cells]], slots: int) -> None:
+        """`slots` is the number of rows that are in use of each table."""
         self._views = views
         self._parcels = functools.lru_cache(_MOST_SIZES)(functools.partial(_parcels, views))
         self.row_bytes = sum(cells.size * len(view.offsets or (0,)) for view, cells in views)
-        mapped = {cells.pages for _, cells in views if cells.pages}
-        size, self._blocks_read = sum(map(len, mapped)), -1
+        mapped = {cells.pages: cells.table.shape[1] for _, cells in views if cells.pages}
+        size, self._blocks_read = slots * sum(mapped.values()), -1
         self._may_wait = size > _READ_AHEAD_FROM_BYTES
         for pages in mapped if sys.platform == "linux" and not self._may_wait else ():
             # Rows that have left memory come back in huge pages, which are quicker to reach at random.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from rlstats.aliases import Batch, Flags, Floats, Ints
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import Paths
 from rlstats.kernels import batches
-from rlstats.loader.columns import Slots
+from rlstats.loader.columns import Column, Slots, digest_of
 from rlstats.loader.design import BatchDesign
 from rlstats.loader.endings import TerminalsColumn
 from rlstats.loader.gathering import Gatherer, View
+from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
 from rlstats.loader.picking import Reach, StepPicker
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
 from rlstats.loader.tables import Cells, PackedRows, cached
@@ -24,10 +26,11 @@ from rlstats.stats.bulk import aligned_empty
 from rlstats.stats.normalizer import output_dtype
 
 _AHEAD_BYTES, _MOST_STREAMS = 512 << 10, 3
+_MOST_PROBES = 16
 
 
 class BatchMaker:
-    """`rows` numbers the steps of all episodes, and `share` is the rank and the number of ranks."""
+    """`rows` numbers the steps of all episodes."""
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class BatchMaker:
         rows: Segments,
         paths: Paths,
         request: BatchRequest,
-        share: tuple[int, int],
+        drawn_by_index: bool,
         progress: Progress | None,
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
@@ -44,7 +47,8 @@ class BatchMaker:
                 "%s has no known episodes, so windows and transitions stop only at the ends of files",
                 dataset.name,
             )
-        self._late, self._summed = design.late, design.summed
+        self._late, self._summed, self.recipe = design.late, design.summed, design.recipe
+        self._name, self._rows = dataset.name, rows
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
         }
@@ -56,7 +60,7 @@ class BatchMaker:
         terminals = cells[ending].values if ending else np.zeros(1, bool)
         n_step = min(request.n_step, max(int(design.steps.max()), 1))
         reach = _reach(slots, design, terminals, request)
-        self.picker = StepPicker(slots, rows, reach, terminals, list(request.goals.values()), n_step, share)
+        self.picker = StepPicker(slots, rows, reach, terminals, list(request.goals.values()), n_step)
         if not self.picker.places:
             raise RlstatsError(
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
@@ -65,7 +69,43 @@ class BatchMaker:
         self._ready: dict[tuple[int, int, int, int], Batch] = {}
         self._powers = request.gamma ** np.arange(n_step + 1.0)
         views = [(view, cells[column]) for view, column in design.views]
-        self._gather = Gatherer(views + (_outcomes(self._powers) if n_step else []))
+        self._gather = Gatherer(views + (_outcomes(self._powers) if n_step else []), slots.rows)
+        marks = [source.fingerprint for source in dataset.sources]
+        data = digest_of([(mark.size, mark.digest) for mark in marks if mark])
+        self.identity = {"episodes": self.picker.digest, "data": data}
+        self._checked = self._suspects(design, cells, request)
+        if self._checked and not drawn_by_index:
+            self._probe(slots, design, cells)
+
+    def _suspects(
+        self, design: BatchDesign, cells: Mapping[Column, Cells], request: BatchRequest
+    ) -> list[str]:
+        """Return the arrays to check in each batch: those whose chosen episodes hold NaN or infinity."""
+        names = [view.name for view, column in design.views if len(cells[column].nonfinite)]
+        allowed = allows_nonfinite(request.nonfinite, request.stats)
+        if names and allowed and not request.nonfinite:
+            log.warning(
+                "%s: NaN or infinity in %s is let through, since the statistics skipped such values",
+                self._name,
+                some([name.strip("\0") for name in names]),
+            )
+        return [] if allowed else names
+
+    def _probe(self, slots: Slots, design: BatchDesign, cells: Mapping[Column, Cells]) -> None:
+        """Draw some of the steps that hold such values, to stop now and not in the middle of training."""
+        episodes, steps = np.concatenate([cells[column].nonfinite for _, column in design.views]).T
+        episodes = slots.chosen[episodes]
+        rows = (self._rows.starts[episodes] + steps)[steps < self._rows.lengths[episodes]]
+        if len(rows := rows[self.picker.admits(rows)][:_MOST_PROBES]):
+            self(len(rows), batches.GIVEN, 0, 0, rows)
+
+    def _describe(self, row: int) -> str:
+        episodes, steps = self._rows.locate(np.array([row]))
+        return f"{self._name}: row {row} (step {steps[0]} of the episode at position {episodes[0]})"
+
+    def share(self, rank: int, ranks: int) -> None:
+        self.picker.share(rank, ranks)
+        self._ready = {}
 
     def in_turn(self, n: int, mode: int, key: int, position: int, available: int) -> Batch:
         """The same as a call, for a caller that is likely to go on through the `available` draws from here.
@@ -95,6 +135,8 @@ class BatchMaker:
         batch = self._gather(picks, n)
         for name, line in self._row_lines.items():
             batch[name] = picks[line * n : (line + 1) * n].copy()
+        if self._checked:
+            refuse_nonfinite(batch, self._checked, lambda at: self._describe(batch["rows"][at]))
         for step in self._late:
             step(batch)
         for name in self._summed:
@@ -122,7 +164,7 @@ def _names(design: BatchDesign, added: list[str]) -> list[str]:
 def _reach(slots: Slots, design: BatchDesign, terminals: Flags, request: BatchRequest) -> Reach:
     steps = transitions = design.steps
     if request.n_step:
-        is_known = design.has_final | terminals[slots.starts + np.maximum(steps - 1, 0)]
+        is_known = design.has_final | terminals[slots.first_slots + np.maximum(steps - 1, 0)]
         transitions = np.maximum(steps - ~is_known, 0)
     offsets = [0, *itertools.chain(*design.windows.values())] if request.pad == "drop" else [0]
     return Reach(

@@ -15,12 +15,16 @@ from numpy.typing import ArrayLike, NDArray
 from rlstats.aliases import Batch, Ints, PathLike
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.loader.columns import digest_of
 from rlstats.loader.live import LiveItems
+from rlstats.loader.nonfinite import allows_nonfinite
 from rlstats.loader.request import checked_formula
 from rlstats.loader.sequence import BatchSequence, random_key
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
-from rlstats.sampling.tree import as_priorities, as_rows, check_number
+from rlstats.sampling.sampler import bad_state
+from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.stats.bulk import aligned_empty
+from rlstats.stats.presets import DEFAULT_PRESET
 
 MixedSource = BatchSequence | PrioritizedReplayBuffer
 
@@ -32,14 +36,18 @@ def mix(
     seed: int = 0,
     *,
     stats: Stats | PathLike | None = None,
-    preset: str | Mapping[str, str] = "zscore",
+    preset: str | Mapping[str, str] | None = None,
+    normalized: bool = False,
+    nonfinite: str | None = None,
     **parts: Any,
 ) -> MixedLoader:
     """Draw from loaders and live replay buffers together, with replacement. `batch["source"]` tells which.
 
     Each source fills its share of every batch, spread evenly through it. A loader keeps its own options and
-    statistics. `stats`, `preset` and its parts are for the buffers' items, which are otherwise left as they
-    were pushed. A batch has the arrays that all sources have.
+    statistics, and its seed counts with `seed`. A batch has the arrays that all sources have.
+
+    The other options are for the buffers' items. `stats` normalize them as the loaders normalize their own
+    rows, or else by `preset` and its parts. `normalized` says that they were pushed normalized already.
     """
     sources = list(sources) if isinstance(sources, list | tuple) else []
     if not sources or not all(
@@ -58,21 +66,36 @@ def mix(
         raise UsageError(
             "these stats would be for replay buffers, and there is none. Give each loader its own."
         )
-    formula = checked_formula(stats, preset, parts)
-    return MixedLoader(
-        sources,
-        [s / sum(shares) for s in shares],
-        batch_size,
-        seed,
-        LiveItems(None if stats is None else as_stats(stats), formula),
+    if stats is not None and normalized:
+        raise UsageError("stats would normalize the items again that are normalized already. Pass only one.")
+    formula = checked_formula(stats, preset or DEFAULT_PRESET, parts) if preset or parts else None
+    fitted = None if stats is None else as_stats(stats)
+    loaders = [source for source in sources if isinstance(source, BatchSequence)]
+    recipes = [loader._recipe for loader in loaders if loader._recipe]
+    if recipes and len(loaders) < len(sources) and fitted is None and not normalized:
+        raise UsageError(
+            "a loader normalizes its rows, but the replay buffer's would be left as they were pushed. Pass "
+            "stats to mix if they are raw, or normalized=True if you normalize them before pushing."
+        )
+    allowed = allows_nonfinite(nonfinite, fitted) or (
+        nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
     )
+    live = LiveItems(fitted, formula, recipes, allowed)
+    seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
+    return MixedLoader(sources, [s / sum(shares) for s in shares], batch_size, seed, live, seeds)
 
 
 class MixedLoader(BatchSequence):
     """Get one from `rlstats.mix`. An epoch is as long as it takes to expect each row of every loader once."""
 
     def __init__(
-        self, sources: list[MixedSource], shares: list[Fraction], batch_size: int, seed: int, live: LiveItems
+        self,
+        sources: list[MixedSource],
+        shares: list[Fraction],
+        batch_size: int,
+        seed: int,
+        live: LiveItems,
+        seeds: Sequence[int] = (),
     ) -> None:
         super().__init__(batch_size, seed)
         self._sources, self._shares, self._live, self._left_out = sources, shares, live, set[str]()
@@ -80,15 +103,15 @@ class MixedLoader(BatchSequence):
         self._edges = list(itertools.accumulate(shares, initial=Fraction(0)))
         self._gamma = next((s._gamma for s in loaders if s._gamma is not None), None)
         self._prioritized = any(map(_is_prioritized, sources))
-        sizes = [
-            s._rows_an_epoch / w
-            for s, w in zip(sources, shares, strict=True)
-            if w and isinstance(s, BatchSequence)
+        self._seeds = list(seeds) or [0] * len(sources)
+        self._loaders = [
+            (source, share)
+            for source, share in zip(sources, shares, strict=True)
+            if isinstance(source, BatchSequence)
         ]
-        self._rows_an_epoch = math.ceil(max(sizes, default=batch_size))
 
     def __len__(self) -> int:
-        return -(-self._rows_an_epoch // self._batch_size)
+        return -(-self._rows_an_epoch() // self._batch_size)
 
     def __repr__(self) -> str:
         parts = [
@@ -107,10 +130,22 @@ class MixedLoader(BatchSequence):
             if _is_prioritized(owner):
                 cast("Any", owner).update(numbers[owners == number], values[owners == number])
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"seeds": list(self._seeds)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            # A state without seeds is of a release that drew as if they were all 0.
+            seeds = [check_count("seeds", seed, 0) for seed in state.get("seeds", [0] * len(self._sources))]
+        except (AttributeError, TypeError, ValueError) as error:
+            raise bad_state(error) from None
+        super().load_state_dict(state)
+        self._seeds = seeds
+
     def __reduce__(self) -> tuple[Any, ...]:
         return (
             MixedLoader,
-            (self._sources, self._shares, self._batch_size, 0, self._live),
+            (self._sources, self._shares, self._batch_size, 0, self._live, self._seeds),
             self.__getstate__(),
         )
 
@@ -120,6 +155,18 @@ class MixedLoader(BatchSequence):
             "batches": len(self),
             "shares": [float(s) for s in self._shares],
         }
+
+    def _identity(self) -> dict[str, str]:
+        owners = [loader._identity() for loader, _ in self._loaders]
+        return {key: digest_of([owner[key] for owner in owners]) for key in ("episodes", "data")}
+
+    def _rows_an_epoch(self) -> int:
+        sizes = [
+            -(-loader._rows_an_epoch() * share.denominator // share.numerator)
+            for loader, share in self._loaders
+            if share
+        ]
+        return max(sizes, default=self._batch_size)
 
     def _batch(self, epoch: int, number: int) -> Batch:
         return self._sample(self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number)
@@ -143,7 +190,8 @@ class MixedLoader(BatchSequence):
     def _part(self, index: int, n: int, key: int, number: int) -> Batch:
         source = self._sources[index]
         if isinstance(source, BatchSequence):
-            return source._sample(n, random_key(key, index), number)
+            seed = self._seeds[index]
+            return source._sample(n, random_key(key, index, seed) if seed else random_key(key, index), number)
         if self._worker():
             raise UsageError(
                 "a worker has only a copy of the replay buffer, which never grows. Use num_workers=0."

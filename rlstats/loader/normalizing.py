@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlstats.aliases import Batch
 from rlstats.datasets.dataset import Dataset
@@ -14,8 +14,9 @@ from rlstats.datasets.selection import apply_verdict
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks
 from rlstats.errors import RlstatsError
+from rlstats.formats.stats import Stats
 from rlstats.loader.request import BatchRequest, Offsets
-from rlstats.pairing import derivation_of, is_for_rewards, normalizers_for, singled_out
+from rlstats.pairing import Target, derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.stats.bulk import BulkNormalizer
 from rlstats.stats.normalizer import Normalizer, output_dtype
 
@@ -27,6 +28,18 @@ class Normalization(NamedTuple):
     """The actions whose statistics are of deltas, or of each step of a chunk."""
     windows: dict[str, Offsets]
     """The user's, and those that the chunks need."""
+    targets: list[Target]
+
+
+class Recipe(NamedTuple):
+    """How a loader normalizes its batches, for a replay buffer that is mixed with it to follow."""
+
+    stats: Stats
+    formula: Mapping[str, Any]
+    targets: list[Target]
+    zero_pad: bool
+    fields: dict[str, str]
+    """The name of the target behind each normalized array of a batch."""
 
 
 def plan_normalization(
@@ -35,7 +48,7 @@ def plan_normalization(
     """Of the fields that are `read`, those that `apply` would change."""
     stats, windows = request.stats, dict(windows)
     if stats is None:
-        return Normalization({}, [], windows)
+        return Normalization({}, [], windows, [])
     formula, within = request.formula, copy.copy(dataset)
     within.fields = {field.name: field for field in read}
     if not (singled_out(formula) or is_for_rewards(formula) or any(apply_verdict(f)[0] for f in read)):
@@ -57,7 +70,7 @@ def plan_normalization(
             steps = (chunks[-1].horizon,) * options.per_step
             target = target._replace(derivation=derivation, row_shape=steps + field.row_shape)
         targets.append(target)
-    return Normalization(normalizers_for(stats, targets, formula, dataset.name), chunks, windows)
+    return Normalization(normalizers_for(stats, targets, formula, dataset.name), chunks, windows, targets)
 
 
 def _require_window(

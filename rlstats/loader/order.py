@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import dataclass
 
 from rlstats.errors import UsageError
+from rlstats.parallel.launch import detect
 from rlstats.sampling.tree import check_count
+
+
+def group_place() -> tuple[int, int] | None:
+    """Return this process's rank and the number of ranks in torch.distributed, once it has joined a group."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def own_place() -> tuple[int, int]:
+    """Return the same, or else what torchrun, mpirun or srun has put in the environment."""
+    if place := group_place():
+        return place
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and ranks.isdecimal():
+        return int(rank), max(int(ranks), 1)
+    launch = detect()
+    return (launch.rank, launch.size) if launch and launch.size else (0, 1)
 
 
 @dataclass
@@ -17,6 +39,23 @@ class EpochOrder:
     drop_last: bool
     rank: int
     ranks: int
+    is_automatic: bool = False
+    """Whether the rank and the number of ranks are those of whichever process uses the order."""
+
+    @classmethod
+    def of(
+        cls, batch_size: int, shuffle: bool, drop_last: bool, rank: int | None, ranks: int | None
+    ) -> EpochOrder:
+        """Whatever is None comes from the process group or the launcher."""
+        own_rank, own_ranks = (0, 1) if ranks == 1 else own_place()
+        return cls(
+            batch_size,
+            shuffle,
+            drop_last,
+            own_rank if rank is None else rank,
+            own_ranks if ranks is None else ranks,
+            is_automatic=rank is None and ranks is None,
+        )
 
     def __post_init__(self) -> None:
         self.batch_size, self.ranks = (
@@ -34,17 +73,19 @@ class EpochOrder:
             )
 
     def batches(self, count: int) -> int:
-        """The same on every rank, or the others would wait for ever, as long as it has a row for each."""
+        """The same on every rank, or the others would wait for ever."""
         if self.drop_last:
             return count // self.ranks // self.batch_size
-        return min(-(-count // (self.ranks * self.batch_size)), self._own(count))
+        return -(-count // (self.ranks * self.batch_size))
 
     def places(self, count: int, number: int) -> range:
-        """Counted among this rank's own. One that is a row short keeps one back for its last batch."""
-        start, own = number * self.batch_size, self._own(count)
+        """Counted among this rank's own.
+
+        A rank that would have no row for its last batch keeps one back. If batches are of one row, it
+        repeats one.
+        """
+        start, own = number * self.batch_size, max(len(range(self.rank, count, self.ranks)), 1)
         if start + self.batch_size < own or self.drop_last:
             return range(start, start + self.batch_size)
-        return range(min(start, own - 1), own - (number + 1 < self.batches(count)))
-
-    def _own(self, count: int) -> int:
-        return len(range(self.rank, count, self.ranks))
+        keeps_one = self.batch_size > 1 and number + 1 < self.batches(count)
+        return range(min(start, own - 1), own - keeps_one)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Ints
 from rlstats.kernels import batches
-from rlstats.loader.columns import Slots
+from rlstats.loader.columns import Slots, digest_of
 from rlstats.loader.goals import Goals, as_table
 from rlstats.segments import Segments
 
@@ -39,11 +39,10 @@ class StepPicker:
         terminals: Flags,
         goals: Sequence[Goals],
         n_step: int,
-        share: tuple[int, int],
     ) -> None:
         table = np.zeros((len(rows), 8), np.int64)
         for column, values in {
-            batches.FIRST_SLOT: slots.starts,
+            batches.FIRST_SLOT: slots.first_slots,
             batches.STEPS: reach.steps,
             batches.REACH: reach.transitions,
             batches.FIRST_DRAWN: reach.first,
@@ -64,8 +63,15 @@ class StepPicker:
         guides = np.array(
             [n.holding(entries << shift) for n, shift in zip((rows, places), shifts, strict=True)]
         )
-        settings = np.array([*shifts, self.places, n_step, *share], np.int64)
-        self.pick = batches.pick.bind(table, guides, settings, as_table(goals), terminals)
+        self._settings = np.array([*shifts, self.places, n_step, 0, 1], np.int64)
+        self.pick = batches.pick.bind(table, guides, self._settings, as_table(goals), terminals)
+        drawn = places.lengths > 0
+        self.digest = digest_of((rows.starts + self._first)[drawn], places.lengths[drawn])
+        """Of the rows that can be drawn."""
+
+    def share(self, rank: int, ranks: int) -> None:
+        """With fewer places than ranks, the last ranks repeat those of the first."""
+        self._settings[[batches.RANK, batches.RANKS]] = rank % self.places, ranks
 
     def admits(self, rows: Ints) -> Flags:
         episodes, steps = self._rows.locate(rows)

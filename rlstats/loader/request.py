@@ -44,6 +44,7 @@ class BatchRequest:
     """By pattern."""
     pad: str
     goals: Mapping[str, Goals]
+    nonfinite: str | None = None
 
     def __post_init__(self) -> None:
         check_number("gamma", self.gamma, high=1)

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from rlstats.aliases import Batch
 from rlstats.errors import RlstatsError, log
 from rlstats.loader.columns import digest_of
-from rlstats.loader.workers import Ledger, Position, batches_taken, calling_iterator, torch_data
+from rlstats.loader.workers import Ledger, Position, WorkerPlace, batches_taken, calling_iterator, torch_data
 from rlstats.sampling.sampler import bad_state
 from rlstats.sampling.tree import check_count
 
+if TYPE_CHECKING:
+    from rlstats.loader.normalizing import Recipe
+
+T = TypeVar("T")
 _alive: weakref.WeakSet[BatchSequence] = weakref.WeakSet()
+# What a state belongs to. States of earlier releases lack these keys.
+_OWNERS = {"episodes": "other episodes or steps", "data": "other data"}
 
 
 @functools.lru_cache(maxsize=256)
@@ -25,25 +33,83 @@ def random_key(*labels: object) -> int:
     return int(digest_of(*labels)[:15], 16)
 
 
+def check_owner(state: Mapping[str, Any], identity: Mapping[str, str]) -> None:
+    """Refuse a state that was taken on other episodes or other data."""
+    for key, own in identity.items():
+        if state.get(key, own) != own:
+            raise RlstatsError(
+                f"this state was taken on {_OWNERS[key]}, so other batches would follow it. Use the same "
+                f"data and options, or delete the key {key!r} from the state to keep only its place."
+            )
+
+
+class Pass(Generic[T]):
+    """One loop over an epoch. Nothing happens before its first batch, since DataLoaders make spare ones.
+
+    `begin` gives the epoch and the numbers of its batches. The state is for torchdata's StatefulDataLoader:
+    after a last batch the owner is at the next epoch, but a restored loop has yet to end.
+    """
+
+    def __init__(
+        self, owner: Any, begin: Callable[[], tuple[int, range]], make: Callable[[int, int], T]
+    ) -> None:
+        self._owner, self._begin, self._make = owner, begin, make
+        self._numbers: Iterator[int] | None = None
+        self._epoch = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if self._numbers is None:
+            self._epoch, numbers = self._begin()
+            self._numbers = iter(numbers)
+        return self._make(self._epoch, next(self._numbers))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._owner.state_dict()
+        if self._numbers is None:  # After a `break` the owner is still in the epoch before.
+            state["epoch"], state["batch"] = self._owner._upcoming()
+        return {
+            "owner": state,
+            "is_over": self._numbers is not None and not operator.length_hint(self._numbers),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._owner.load_state_dict(state["owner"])
+        self._numbers = iter(()) if state["is_over"] else None
+
+
 class BatchSequence(ABC):
     _prioritized = False
     _gamma: float | None = None
     """Of its transitions, if it makes any."""
-    _rows_an_epoch = 0
+    _recipe: Recipe | None = None
+    """How its batches are normalized, if they are."""
+    _allows_nonfinite = False
 
     def __init__(self, batch_size: int, seed: int) -> None:
         self._batch_size, self._seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
         self._next = self._reached = 0, 0  # Where a loop would start; where training is.
         self._samples, self._process = 0, os.getpid()
+        self._count = 0
+        """The batches of the epoch that was begun last."""
         self._ledger: Ledger | None = None
-        self._consumer: tuple[dict[str, Any], int] | None = None
-        """The iterator of a DataLoader with workers, and the first pass that is its own."""
+        self._team: str | None = None
+        """Of the workers that were started last."""
+        self._place: WorkerPlace | None = None
+        self._consumer: tuple[dict[str, Any], str] | None = None
+        """The iterator of the DataLoader that holds this loader, and its team."""
         self._lock = threading.Lock()
         _alive.add(self)
 
     @abstractmethod
     def __len__(self) -> int:
         """The batches of an epoch."""
+
+    @abstractmethod
+    def _rows_an_epoch(self) -> int:
+        """Return the most rows that one rank gets of an epoch."""
 
     @abstractmethod
     def _batch(self, epoch: int, number: int) -> Batch: ...
@@ -54,7 +120,11 @@ class BatchSequence(ABC):
 
     @abstractmethod
     def _shape(self) -> dict[str, Any]:
-        """What must be equal for a state to lead to the same batches."""
+        """Return the options that must be equal for a state to lead to the same batches."""
+
+    @abstractmethod
+    def _identity(self) -> dict[str, str]:
+        """Return digests of the episodes and of the data, which must be equal too."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
@@ -65,22 +135,9 @@ class BatchSequence(ABC):
 
     def __iter__(self) -> Iterator[Batch]:
         """One epoch. In a DataLoader's worker, that worker's share of it."""
-        if (worker := self._worker()) and self._ledger:
-            epoch, first = self._ledger.join(worker.num_workers, worker.id)
-            return (self._batch(epoch, n) for n in range(first + worker.id, len(self), worker.num_workers))
-        return self._epoch()
-
-    def _epoch(self) -> Iterator[Batch]:
-        passes = self._ledger.passes() if self._ledger else 0
-        epoch, first = self._ledger.start_of(passes) if self._ledger else self._next
-        self._move((epoch + 1, 0), (epoch, first))
-        count = len(self)
-        if not count:
-            log.warning("%r has too few rows for a batch. Lower batch_size, or leave out drop_last.", self)
-        for number in range(first, count):
-            batch = self._batch(epoch, number)
-            self._reached = (epoch, number + 1) if number + 1 < count else (epoch + 1, 0)
-            yield batch
+        if place := self._worker_place():
+            return itertools.starmap(self._batch, place.begin(self._worker(), len(self)))
+        return Pass(self, self._begin, self._step)
 
     def sample(self, batch_size: int | None = None) -> Batch:
         """One batch, with replacement. It leaves the epochs where they are."""
@@ -92,14 +149,17 @@ class BatchSequence(ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop. The epoch that a loaded state is in goes on from where it stopped."""
-        upcoming = self._ledger.start_of(self._ledger.passes()) if self._ledger else self._next
-        if check_count("epoch", epoch, 0) != upcoming[0]:
-            self._move((int(epoch), 0), (int(epoch), 0))
+        epoch = check_count("epoch", epoch, 0)
+        if place := self._worker_place():
+            place.set_epoch(epoch)
+        elif epoch != self._upcoming()[0]:
+            self._move((epoch, 0), (epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop has seen, as plain values that suit JSON."""
-        epoch, batch = self._seen()
-        return {"seed": self._seed, "epoch": epoch, "batch": batch, "samples": self._samples, **self._shape()}
+        place = self._worker_place()
+        position = place.state() if place else dict(zip(("epoch", "batch"), self._seen(), strict=True))
+        return {"seed": self._seed, **position, "samples": self._samples, **self._shape(), **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the very batches that would have followed `state`."""
@@ -112,56 +172,97 @@ class BatchSequence(ABC):
             raise bad_state(error) from None
         if other:
             own = {key: self._shape()[key] for key in other}
+            ranks = f", and world_size={other['ranks']}" if "ranks" in other else ""
             raise RlstatsError(
-                f"this state is of a loader with {other}, not {own}. Use the same data and options."
+                f"this state is of a loader with {other}, not {own}. Use the same data and options{ranks}."
             )
+        check_owner(state, self._identity())
         self._seed, self._samples = seed, samples
-        self._move((epoch, batch), (epoch, batch))
+        if place := self._worker_place():
+            place.move((epoch, batch), state.get("first", batch))
+        else:
+            self._move((epoch, batch), (epoch, batch))
 
     def __getstate__(self) -> dict[str, Any]:
-        _prepare_for_workers()
-        counters = {name: getattr(self, name) for name in ("_seed", "_next", "_reached", "_samples")}
-        if calling_iterator() is not None:
-            return counters | {"_process": self._process, "_ledger": self._ledger}
-        return counters | {"_next": self._seen(), "_reached": self._seen()}
+        counters = {"_seed": self._seed, "_samples": self._samples}
+        if iterator := calling_iterator():
+            self._prepare_for_workers(iterator)
+            return counters | {"_process": self._process, "_ledger": self._ledger, "_team": self._team}
+        return counters | dict.fromkeys(("_next", "_reached"), self._seen())
+
+    def _begin(self) -> tuple[int, range]:
+        (epoch, first), self._count = self._upcoming(), len(self)
+        self._move((epoch + 1, 0), (epoch, first))
+        if not self._count:
+            log.warning("%r has too few rows for a batch. Lower batch_size, or leave out drop_last.", self)
+        return epoch, range(first, self._count)
+
+    def _step(self, epoch: int, number: int) -> Batch:
+        batch = self._batch(epoch, number)
+        self._reached = (epoch, number + 1) if number + 1 < self._count else (epoch + 1, 0)
+        return batch
+
+    def _upcoming(self) -> Position:
+        ledger = self._own_ledger()
+        return ledger.upcoming() if ledger else self._next
 
     def _move(self, upcoming: Position, reached: Position) -> None:
+        if ledger := self._own_ledger():
+            ledger.restart(upcoming)
         self._next, self._reached = upcoming, reached
-        if self._ledger:
-            self._ledger.restart(upcoming)
-            self._consumer = self._consumer and (self._consumer[0], -1)
 
     def _seen(self) -> Position:
-        latest = (
-            max(self._ledger.passes() - 1, self._consumer[1] if self._consumer else -1)
-            if self._ledger
-            else -1
-        )
-        if not self._ledger or latest < 0:
+        ledger = self._own_ledger()
+        if not ledger or not (latest := ledger.latest()):
             return self._reached
-        epoch, first = self._ledger.start_of(latest)
-        if not self._consumer:
+        team, (epoch, first) = latest
+        if self._consumer and self._consumer[1] == team:
+            batch = first + batches_taken(self._consumer[0])
+            return (epoch, batch) if batch < len(self) else (epoch + 1, 0)
+        if not self._consumer or ledger.knows(self._consumer[1]):  # Otherwise its workers are yet to start.
             log.warning(
-                "the DataLoader does not hold this loader itself, so the state is that of the next epoch"
+                "the DataLoader does not hold this loader itself, so the state is that of the next epoch; "
+                "torchdata's StatefulDataLoader can give the exact one"
             )
-            return epoch + 1, 0
-        batch = first + batches_taken(self._consumer[0])
-        return (epoch, batch) if batch < len(self) else (epoch + 1, 0)
+        return epoch + 1, 0
+
+    def _own_ledger(self) -> Ledger | None:
+        """A forked process that is no worker, such as another rank, goes on by itself."""
+        if self._ledger and self._ledger.owner != os.getpid():
+            self._next = self._reached = self._ledger.upcoming()
+            self._ledger = self._consumer = None
+        return self._ledger
 
     def _worker(self) -> Any:
         """torch's description of it. A loader that was made within a worker is that worker's alone."""
         data = torch_data() if self._process != os.getpid() else None
         return data and data.get_worker_info()
 
+    def _worker_place(self) -> WorkerPlace | None:
+        if self._place is None and self._worker():
+            if self._ledger is None or self._team is None:
+                raise RlstatsError(
+                    "this worker cannot agree with the others on their shares of the epoch, since no "
+                    "DataLoader was seen to start it, or TMPDIR cannot be written. Use num_workers=0."
+                )
+            self._place = WorkerPlace(self._ledger, self._team)
+        return self._place
 
-def _prepare_for_workers() -> None:
-    """Called just before a process is forked, or a loader pickled for one."""
-    iterator = calling_iterator() if _alive else None
-    for sequence in list(_alive) if iterator else ():
-        ledger = sequence._ledger = sequence._ledger or Ledger(sequence._next)
-        is_known = sequence._consumer and sequence._consumer[0] is iterator
-        if iterator and iterator["_dataset"] is sequence and not is_known:
-            sequence._consumer = iterator, ledger.passes()
+    def _prepare_for_workers(self, iterator: dict[str, Any]) -> None:
+        """A DataLoader is about to fork a worker, or to pickle this loader for one."""
+        self._ledger = self._own_ledger() or Ledger(self._next)
+        self._team = iterator.setdefault("_rlstats_team", os.urandom(8).hex())
+        if iterator["_dataset"] is self:
+            self._consumer = iterator, iterator["_rlstats_team"]
 
 
-os.register_at_fork(before=_prepare_for_workers)
+def _before_fork() -> None:
+    if _alive and (iterator := calling_iterator()):
+        sequences = [sequence for sequence in _alive if not sequence._worker()]
+        for sequence in sequences:
+            sequence._team = None  # Python only prints an error in this hook, so the worker must notice it.
+        for sequence in sequences:
+            sequence._prepare_for_workers(iterator)
+
+
+os.register_at_fork(before=_before_fork)

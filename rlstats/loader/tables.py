@@ -1,4 +1,8 @@
-"""Columns side by side in the rows of a table, decoded once into the cache or into memory."""
+"""Columns side by side in the rows of a table, decoded once into the cache or into memory.
+
+A table has room for the episodes of `Slots.in_table`, and holds those that some selection has needed. After
+its rows comes a mark for each episode and column: whether it is written, and if it holds NaN or infinity.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +10,32 @@ import functools
 import itertools
 import math
 import mmap
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import rlstats
-from rlstats.aliases import Bytes, Shape
+from rlstats.aliases import Bytes, Flags, Ints, Shape
 from rlstats.datasets.dataset import Dataset
-from rlstats.errors import RlstatsError, io_errors, some
+from rlstats.errors import io_errors, some
 from rlstats.files.places import Paths, locate_datasets
 from rlstats.files.writes import write_at
 from rlstats.loader.cache import CacheFolder
 from rlstats.loader.columns import Column, Slots, digest_of
+from rlstats.loader.nonfinite import nonfinite_rows
 from rlstats.parallel.job import Job, Progress
 from rlstats.parallel.team import Team
 
 # Change it whenever the same recipe would give other bytes.
-_FORMAT = 1
+_FORMAT = 2
+# Any other mark is 1 more than the episode's first step that holds NaN or infinity.
+_UNWRITTEN, _FINITE = 0, np.iinfo(np.int64).max
 _BLOCK_BYTES, _BLOCK_SLOTS, _WORKING_BYTES = 12 << 20, 1 << 17, 128 << 20
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 
@@ -40,6 +49,8 @@ class Cells(NamedTuple):
     row_shape: Shape
     dtype: np.dtype[Any]
     pages: mmap.mmap | None = None
+    nonfinite: Ints = np.zeros((0, 2), np.int64)
+    """The chosen episodes that hold NaN or infinity, each with its first such step."""
 
     @classmethod
     def over(cls, values: NDArray[Any]) -> Cells:
@@ -61,37 +72,96 @@ class PackedRows:
         self._slots, self._columns = slots, columns
         *self._offsets, self._stride = itertools.accumulate((c.row_bytes for c in columns), initial=0)
         self.nbytes = slots.rows * self._stride
+        """Of the chosen episodes."""
+        self._marks_at = -(-slots.table_slots.rows * self._stride // 8) * 8
+        self.file_size = self._marks_at + 8 * len(slots.in_table) * len(columns)
         table = slots.dataset.episodes
-        episodes = slots.chosen, slots.ends, table.part, table.start
+        episodes = slots.in_table, slots.steps, table.part, table.start
         recipes = [column.recipe for column in columns]
         self.recipe = digest_of(_FORMAT, rlstats.__version__, slots.dataset.layout.name, *episodes, recipes)
 
-    def cells(self, pages: mmap.mmap | Bytes) -> dict[Column, Cells]:
-        table = np.frombuffer(pages, np.uint8).reshape(-1, self._stride)
-        mapped = pages if isinstance(pages, mmap.mmap) else None
-        return {
-            column: Cells(table, offset, column.row_shape, column.dtype, mapped)
-            for column, offset in zip(self._columns, self._offsets, strict=True)
-        }
+    def cells(self, pages: mmap.mmap) -> dict[Column, Cells]:
+        rows = np.frombuffer(pages, np.uint8, self._slots.table_slots.rows * self._stride)
+        return self._cells(rows, self._marks(pages)[self._slots.table_entries], pages)
 
     def in_memory(self) -> dict[Column, Cells]:
-        table = np.empty(self.nbytes, np.uint8)
-        self.fill(lambda at, block: np.copyto(table[at : at + len(block)], block), None)
-        return self.cells(table)
+        """The chosen episodes lie end to end, as `Slots` counts them."""
+        table, every = np.empty(self.nbytes, np.uint8), np.ones(len(self._slots), bool)
 
-    def fill(self, write: Callable[[int, Bytes], object], progress: Progress | None) -> None:
-        """`write` gets the offset and bytes of each block, on any thread."""
-        height, count = max(1, min(_BLOCK_BYTES // self._stride, _BLOCK_SLOTS)), self._slots.rows
+        def write(at: int, block: Bytes) -> None:
+            table[at : at + len(block)] = block
+
+        return self._cells(table, self._fill(write, every, self._slots.starts), None)
+
+    def missing(self, pages: mmap.mmap | None) -> Flags:
+        """Return whether the table lacks each of the chosen episodes."""
+        if pages is None:
+            return np.ones(len(self._slots), bool)
+        unwritten: Flags = self._marks(pages)[self._slots.table_entries] == _UNWRITTEN
+        return np.asarray(unwritten.any(axis=1))
+
+    def bytes_missing(self, pages: mmap.mmap | None) -> int:
+        return int(self._slots.lengths[self.missing(pages)].sum()) * self._stride
+
+    def complete(self, descriptor: int, pages: mmap.mmap, progress: Progress) -> None:
+        """Write the missing episodes, and mark them once they are on the disk and known to be true."""
+        missing, write = self.missing(pages), functools.partial(write_at, descriptor)
+        found = self._fill(write, missing, self._slots.first_slots, progress)
+        self._slots.dataset.verify_unchanged(Job())
+        os.fsync(descriptor)
+        marks = self._marks(pages).copy()
+        marks[self._slots.table_entries[missing]] = found[missing]
+        write(self._marks_at, marks)
+
+    def _marks(self, pages: mmap.mmap) -> Ints:
+        return np.frombuffer(pages, np.int64, offset=self._marks_at).reshape(-1, len(self._columns))
+
+    def _cells(self, rows: Bytes, marks: Ints, pages: mmap.mmap | None) -> dict[Column, Cells]:
+        cells, table = {}, rows.reshape(-1, self._stride)
+        for column, offset, own in zip(self._columns, self._offsets, marks.T, strict=True):
+            episodes = np.flatnonzero(own != _FINITE)
+            nonfinite = np.stack([episodes, own[episodes] - 1], axis=1)
+            cells[column] = Cells(table, offset, column.row_shape, column.dtype, pages, nonfinite)
+        return cells
+
+    def _blocks(self, wanted: Flags) -> list[range]:
+        """Cut the slots into runs that begin and end in wanted episodes."""
+        height, slots = max(1, min(_BLOCK_BYTES // self._stride, _BLOCK_SLOTS)), self._slots
+        starts, ends, blocks = slots.starts[wanted], slots.ends[wanted], []
+        for at in range(0, slots.rows, height):
+            first, stop = ends.searchsorted(at, "right"), starts.searchsorted(at + height)
+            if first < stop:
+                blocks.append(range(max(at, starts[first]), min(at + height, ends[stop - 1])))
+        return blocks
+
+    def _fill(
+        self,
+        write: Callable[[int, Bytes], object],
+        wanted: Flags,
+        starts: Ints,
+        progress: Progress | None = None,
+    ) -> Ints:
+        """Write the `wanted` episodes at their `starts`, and return the marks of all chosen ones.
+
+        `write` gets the offset and bytes of each run of slots, on any thread.
+        """
         backwards = any(column.backwards for column in self._columns)
-        blocks = [range(at, min(at + height, count)) for at in range(0, count, height)][
-            :: -1 if backwards else 1
-        ]
+        blocks = self._blocks(wanted)[:: -1 if backwards else 1]
+        marks, lock = np.full((len(self._slots), len(self._columns)), _FINITE), threading.Lock()
 
         def fill_block(number: int) -> None:
             episodes, steps = self._slots.of_run(blocks[number])
-            parts = [Cells.over(column.read(episodes, steps)).table for column in self._columns]
+            values = [column.read(episodes, steps) for column in self._columns]
+            for own, bad in zip(marks.T, map(nonfinite_rows, values), strict=True):
+                with lock:
+                    np.minimum.at(own, episodes[bad], steps[bad] + 1)
+            parts = [Cells.over(own).table for own in values]
             block = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-            write(blocks[number].start * self._stride, block.reshape(-1))
+            places, kept = starts[episodes] + steps, wanted[episodes]
+            cuts = np.flatnonzero((np.diff(places) != 1) | np.diff(kept)) + 1
+            for low, high in itertools.pairwise([0, *cuts.tolist(), len(steps)]):
+                if kept[low]:
+                    write(int(places[low]) * self._stride, block[low:high].reshape(-1))
 
         Job(Team(), 1 if backwards else Team().cores(), _WORKING_BYTES, progress).run(
             f"Decoding {some([column.name for column in self._columns], 3)}",
@@ -99,29 +169,27 @@ class PackedRows:
             fill_block,
             bytes_each=3 * _BLOCK_BYTES + max(column.bytes_to_read for column in self._columns),
         )
+        return marks
 
 
 def cached(
     dataset: Dataset, paths: Paths, tables: Sequence[PackedRows], progress: Progress | None = None
 ) -> dict[Column, Cells]:
-    """Map the tables, and first write those that the cache lacks. Raises `NoRoom`."""
+    """Map the tables, and first write the episodes that the cache lacks. Raises `NoRoom`."""
     folder = _folder_for(dataset, paths)
-    found = {table: folder.find(table.recipe, table.nbytes) for table in tables}
-    if None in found.values():
+    found = {table: folder.find(table.recipe, table.file_size) for table in tables}
+    if any(table.bytes_missing(pages) for table, pages in found.items()):
         with folder.building():
-            found = {table: folder.find(table.recipe, table.nbytes) for table in tables}
-            missing = [table for table in tables if found[table] is None]
-            folder.require_space(sum(table.nbytes for table in missing))
-            for table in missing:
-                with folder.new_table(table.recipe) as descriptor:
-                    table.fill(functools.partial(write_at, descriptor), progress or _DecodingProgress())
-                    dataset.verify_unchanged(Job())
-                found[table] = folder.find(table.recipe, table.nbytes)
+            found = {table: folder.find(table.recipe, table.file_size) for table in tables}
+            folder.make_room(sum(table.bytes_missing(pages) for table, pages in found.items()))
+            for table in tables:
+                if table.bytes_missing(found[table]):
+                    with folder.extending(table.recipe, table.file_size) as (descriptor, pages):
+                        table.complete(descriptor, pages, progress or _DecodingProgress())
+                    found[table] = pages
     cells: dict[Column, Cells] = {}
-    for table, pages in found.items():
-        if pages is None:
-            raise RlstatsError(f"{folder.path} was cleared while it was being written. Try again.")
-        cells |= table.cells(pages)
+    for table in tables:
+        cells |= table.cells(cast("mmap.mmap", found[table]))
     return cells
 
 

@@ -1,84 +1,183 @@
-"""Living inside torch's DataLoader, without importing torch.
+"""Work inside torch's DataLoader, without importing torch.
 
 A DataLoader tells its dataset neither which pass a worker is in, nor how many batches the loop has taken.
-Workers learn the first from a `Ledger`. The second is read from the DataLoader's own iterator.
+Workers agree on the first through a `Ledger`. The second is read from the DataLoader's own iterator.
 """
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import inspect
+import json
 import os
 import sys
 import tempfile
+import threading
 import weakref
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from rlstats.files.writes import write_at
 
 Position = tuple[int, int]
 """An epoch, and a batch of it."""
+_MOST_TEAMS = 32
 
 
 def torch_data() -> Any:
-    """`torch.utils.data`, if the program has imported it."""
+    """Return `torch.utils.data`, if the program has imported it."""
     module = sys.modules.get("torch.utils.data")
     return module if hasattr(module, "IterableDataset") else None
 
 
-def calling_iterator(depth: int = 32) -> dict[str, Any] | None:
-    """The live attributes of the DataLoader iterator among the callers, which outlast a `break`.
+def calling_iterator() -> dict[str, Any] | None:
+    """Return the live attributes of the DataLoader iterator among the callers, which outlast a `break`.
 
     Holding these does not keep the iterator, and with it the workers, alive.
     """
-    data, frame = torch_data(), inspect.currentframe()
-    for _ in range(depth + 2 if data else 0):
-        if frame is None:
-            break
-        if frame.f_globals is vars(data.dataloader) and "_num_yielded" in getattr(
-            frame.f_locals.get("self"), "__dict__", ()
-        ):
-            attributes: dict[str, Any] = vars(frame.f_locals["self"])
-            return attributes
+    data = torch_data()
+    frame = inspect.currentframe() if data else None
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith("torch"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, data.dataloader._BaseDataLoaderIter):
+                attributes: dict[str, Any] = vars(caller)
+                return attributes
         frame = frame.f_back
     return None
 
 
 def batches_taken(iterator: Mapping[str, Any]) -> int:
-    """In its latest pass."""
+    """Return how many batches the loop has taken in the iterator's latest pass."""
     return int(iterator["_num_yielded"])
 
 
+class SharedFile:
+    """A nameless file that workers inherit, whether forked or spawned. `with` locks out everyone else."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            descriptor, name = tempfile.mkstemp(prefix="rlstats-")
+            os.unlink(name)
+        self.descriptor = descriptor
+        self._threads: dict[int, threading.Lock] = {}
+        weakref.finalize(self, os.close, descriptor)
+
+    def __enter__(self) -> None:
+        # A lock for each process, since a fork may copy one that is held.
+        self._threads.setdefault(os.getpid(), threading.Lock()).acquire()
+        try:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
+        except BaseException:
+            self._threads[os.getpid()].release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+        self._threads[os.getpid()].release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import DupFd
+
+        return _inherited, (DupFd(self.descriptor),)
+
+
+def _inherited(duplicate: Any) -> SharedFile:
+    return SharedFile(duplicate.detach())
+
+
 class Ledger:
-    """A file that holds where the first pass starts, and then a line for each pass that a worker began."""
+    """Where the next pass starts, and where the latest pass of each team started.
+
+    A team is the workers that one DataLoader iterator starts. Persistent workers make several passes.
+    """
 
     def __init__(self, start: Position) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="rlstats-", suffix=".passes")
-        os.close(descriptor)
-        self._path = Path(name)
-        weakref.finalize(self, _remove, self._path, os.getpid())
-        self.restart(start)
+        self.owner, self._file = os.getpid(), SharedFile()
+        self._write({"next": start, "latest": None, "teams": {}})
 
     def restart(self, start: Position) -> None:
-        self._path.write_text("{} {}\n".format(*start))
+        with self._record() as record:
+            record.update(next=start, latest=None)
 
-    def passes(self) -> int:
-        return sum(worker == 0 for _, worker in self._lines()[1:])
+    def upcoming(self) -> Position:
+        with self._record() as record:
+            return tuple(record["next"])
 
-    def start_of(self, number: int) -> Position:
-        epoch, batch = self._lines()[0]
-        return (epoch + number, 0) if number else (epoch, batch)
+    def latest(self) -> tuple[str, Position] | None:
+        """Return the team and the start of the latest pass, if there was one since the last restart."""
+        with self._record() as record:
+            team = record["latest"]
+            return team and (team, tuple(record["teams"][team]["start"]))
 
-    def join(self, workers: int, worker: int) -> Position:
-        """Where the pass starts that this worker is beginning."""
-        earlier = self._lines()[1:]
-        with self._path.open("a") as file:
-            file.write(f"{workers} {worker}\n")
-        return self.start_of(sum(who == (worker if team == workers else 0) for team, who in earlier))
+    def knows(self, team: str) -> bool:
+        with self._record() as record:
+            return team in record["teams"]
 
-    def _lines(self) -> list[Position]:
-        return [(int(a), int(b)) for a, b in map(str.split, self._path.read_text().split("\n")[:-1])]
+    def join(self, team: str, number: int, stated: Position | None = None) -> Position:
+        """Return where a team's pass starts. The first worker to ask takes the upcoming position.
+
+        A start that a worker has `stated` overrules that. If several do, the latest one holds.
+        """
+        with self._record() as record:
+            teams, own = record["teams"], record["teams"].get(team)
+            is_new = own is None or own["number"] < number
+            if is_new or (stated and not (own["stated"] and tuple(own["start"]) >= stated)):
+                start = stated or record["next"]
+                teams.pop(team, None)
+                teams[team] = own = {"number": number, "start": start, "stated": bool(stated)}
+                recent = dict(list(teams.items())[-_MOST_TEAMS:])
+                record.update(next=(start[0] + 1, 0), latest=team, teams=recent)
+            return tuple(own["start"])
+
+    @contextlib.contextmanager
+    def _record(self) -> Iterator[dict[str, Any]]:
+        with self._file:
+            text = os.pread(self._file.descriptor, os.fstat(self._file.descriptor).st_size, 0)
+            record = json.loads(text.partition(b"\n")[0])
+            yield record
+            self._write(record)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        write_at(self._file.descriptor, 0, json.dumps(record).encode() + b"\n")
 
 
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        path.unlink(missing_ok=True)
+class WorkerPlace:
+    """Where one worker is. Its position is that of its next batch, less the worker's own number."""
+
+    def __init__(self, ledger: Ledger, team: str) -> None:
+        self._ledger, self._team, self._passes = ledger, team, 0
+        self._wanted: Position | None = None
+        self._position: Position | None = None
+        self._first = 0
+
+    def state(self) -> dict[str, int]:
+        if self._position is None:
+            self._position = self._ledger.join(self._team, self._passes + 1)
+            self._first = self._position[1]
+        return {"epoch": self._position[0], "batch": self._position[1], "first": self._first}
+
+    def move(self, position: Position, first: int) -> None:
+        """Go on from `position`, in a pass that started at the batch `first`."""
+        self._ledger.join(self._team, self._passes + 1, (position[0], first))
+        self._wanted, self._position, self._first = position, position, first
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != (self._wanted or self._ledger.join(self._team, self._passes + 1))[0]:
+            self.move((epoch, 0), 0)
+
+    def begin(self, worker: Any, batches: int) -> Iterator[Position]:
+        """Start a pass at once, and return this worker's batches of it."""
+        self._passes += 1
+        epoch, self._first = self._ledger.join(self._team, self._passes)
+        # A worker's saved state is of the pass before, if it had not yet made a batch of this one.
+        start = self._wanted[1] if self._wanted and self._wanted[0] == epoch else self._first
+        self._wanted, self._position = None, (epoch, start)
+
+        def positions() -> Iterator[Position]:
+            for number in range(start + worker.id, batches, worker.num_workers):
+                self._position = epoch, number - worker.id + worker.num_workers
+                yield epoch, number
+
+        return positions()

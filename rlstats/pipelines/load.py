@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,10 +25,12 @@ from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
 from rlstats.loader.columns import Slots
 from rlstats.loader.goals import Goals
 from rlstats.loader.maker import BatchMaker
-from rlstats.loader.order import EpochOrder
+from rlstats.loader.nonfinite import allows_nonfinite
+from rlstats.loader.order import EpochOrder, group_place, own_place
 from rlstats.loader.prioritized import prioritized_batch
 from rlstats.loader.request import BatchRequest, checked_formula, checked_windows
 from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.loader.workers import calling_iterator
 from rlstats.parallel.job import Progress
 from rlstats.sampling.tree import check_count
 from rlstats.segments import Segments
@@ -41,7 +44,9 @@ class Loader(BatchSequence):
     observations, actions, rewards and flags. `stats` normalize what `apply` would, by `preset` and its parts;
     a dict of presets names other fields. `n_step` asks for transitions, discounted by `gamma`. `steps` gives
     fields windows, as offsets from the step drawn, and `pad` is edge, zero or drop. `goals` maps names to
-    `Goals`. Each `rank` of `world_size` gets its own share of an epoch, if all have the same `seed`.
+    `Goals`. Each `rank` of `world_size` gets its own share of an epoch, if all have the same `seed`. By
+    default they come from torch.distributed or the launcher. NaN and infinity are refused, unless
+    `nonfinite` is skip, or the statistics were fitted so.
 
     The data is decoded once, into a cache on disk. `progress` gets a phase, the bytes done and the bytes in
     all; by default long work is reported on stderr. The other options are those of `fit`.
@@ -64,8 +69,9 @@ class Loader(BatchSequence):
         shuffle: bool = True,
         drop_last: bool = False,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        nonfinite: str | None = None,
         exclude: Patterns = None,
         episodes: Numbers = None,
         exclude_episodes: Numbers = None,
@@ -90,8 +96,9 @@ class Loader(BatchSequence):
             checked_windows(steps),
             pad,
             dict(goals or {}),
+            nonfinite,
         )
-        order = EpochOrder(batch_size, shuffle, drop_last, rank, world_size)
+        order = EpochOrder.of(batch_size, shuffle, drop_last, rank, world_size)
         reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
         choice = (
             episodes_text(episodes, "--episodes"),
@@ -111,19 +118,23 @@ class Loader(BatchSequence):
     ) -> None:
         super().__init__(order.batch_size, seed)
         self._supply, self._request, self._order = supply, request, order
-        with supply.opened(request.stats) as (slots, rows, paths):
-            self._name = slots.dataset.name
-            self._maker = BatchMaker(slots, rows, paths, request, (order.rank, order.ranks), progress)
-        self._places = self._maker.picker.places
         self._index = supply.source if isinstance(supply.source, PriorityIndex) else None
         self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
-        self._rows_an_epoch = -(-self._places // order.ranks)
+        self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
+        with supply.opened(request.stats) as (slots, rows, paths):
+            self._name = slots.dataset.name
+            self._maker = BatchMaker(slots, rows, paths, request, self._prioritized, progress)
+        self._places, self._recipe = self._maker.picker.places, self._maker.recipe
+        self._maker.share(order.rank, order.ranks)
+        self._awaits_group = order.is_automatic
 
     def __len__(self) -> int:
-        return self._order.batches(self._places)
+        return self._settled_order().batches(self._places)
 
     def __repr__(self) -> str:
-        return f"Loader({self._places:,} steps of {self._name}: {', '.join(self._maker.names)})"
+        order = self._settled_order()
+        share = f", rank {order.rank} of {order.ranks}" if order.ranks > 1 else ""
+        return f"Loader({self._places:,} steps of {self._name}{share}: {', '.join(self._maker.names)})"
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
         """Give rows new priorities in the index, which must be writable. Its `save` keeps them."""
@@ -132,7 +143,26 @@ class Loader(BatchSequence):
         self._index.update(rows, priorities)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self._supply, self._request, self._order), self.__getstate__()
+        order = self._settled_order()
+        if calling_iterator():  # A worker is of its parent's rank, whatever its environment says.
+            order = dataclasses.replace(order, is_automatic=False)
+        return _reopened, (self._supply, self._request, order), self.__getstate__()
+
+    def _settled_order(self) -> EpochOrder:
+        """A program may make its loader before it joins a process group."""
+        order = self._order
+        if self._awaits_group and (place := group_place()):
+            (order.rank, order.ranks), self._awaits_group = place, False
+            self._maker.share(*place)
+        return order
+
+    def _rows_an_epoch(self) -> int:
+        return -(-self._places // self._settled_order().ranks)
+
+    def _prepare_for_workers(self, iterator: dict[str, Any]) -> None:
+        if self._index is not None:
+            self._index._share_with_workers()
+        super()._prepare_for_workers(iterator)
 
     def _batch(self, epoch: int, number: int) -> Batch:
         if self._index is not None:
@@ -148,14 +178,17 @@ class Loader(BatchSequence):
         )
 
     def _sample(self, n: int, key: int, number: int) -> Batch:
-        key = random_key(key, self._order.rank, n)
+        key = random_key(key, self._settled_order().rank, n)
         if self._index is None:
             return self._maker.in_turn(n, RANDOM, key, number * n, sys.maxsize)
         return prioritized_batch(self._maker, self._index._sample_as, n, key, number)
 
     def _shape(self) -> dict[str, Any]:
-        order = {key: value for key, value in vars(self._order).items() if key != "rank"}
-        return {"rows": self._places, "prioritized": self._prioritized, **order}
+        order = {key: getattr(self._settled_order(), key) for key in ("batch_size", "shuffle", "drop_last")}
+        return {"rows": self._places, "prioritized": self._prioritized, **order, "ranks": self._order.ranks}
+
+    def _identity(self) -> dict[str, str]:
+        return self._maker.identity
 
 
 class _Supply(NamedTuple):
@@ -198,6 +231,9 @@ class _Supply(NamedTuple):
 
 
 def _reopened(supply: _Supply, request: BatchRequest, order: EpochOrder) -> Loader:
+    if order.is_automatic:
+        rank, ranks = own_place()
+        order = dataclasses.replace(order, rank=rank, ranks=ranks)
     loader = Loader.__new__(Loader)
     loader._open(supply, request, order, 0)
     return loader

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import os
+import functools
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Sampler
 
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.index.priority_index import PriorityIndex
-from rlstats.loader.workers import batches_taken, calling_iterator
+from rlstats.loader.columns import digest_of
+from rlstats.loader.order import group_place, own_place
+from rlstats.loader.sequence import Pass, check_owner
+from rlstats.loader.workers import Position, batches_taken, calling_iterator
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Draws
 from rlstats.sampling.tree import check_count
@@ -24,12 +26,16 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
 
     Rows are drawn in the training process, so workers neither repeat each other nor miss an update. A batch's
     random numbers follow from (seed, rank, epoch, batch) alone. The rank and the number of ranks come from
-    torch.distributed or torchrun. An epoch has `batches` batches: by default as many as make all ranks
+    torch.distributed or the launcher. An epoch has `batches` batches: by default as many as make all ranks
     together draw the index's number of rows. Each pass is a new epoch. Beta follows the index's schedule.
     """
 
     _consumer: tuple[dict[str, Any], int] | None = None
     """The iterator of the DataLoader in a plain loop, and the batches before its pass."""
+    _fetched: tuple[int, int] | None = None
+    """The place after the last batch that was drawn."""
+    _given: tuple[int | None, int | None] | None = None
+    """The rank and the batches as they were passed, while a process group may yet decide on them."""
 
     def __init__(
         self,
@@ -41,33 +47,23 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         rank: int | None = None,
     ) -> None:
         self._index, self._batch_size = index, check_count("batch_size", batch_size)
-        own_rank, ranks = _place()
-        self._seed = check_count("seed", seed, 0)
-        self._rank = check_count("rank", own_rank if rank is None else rank, 0)
-        default = -(-len(index) // (self._batch_size * ranks))
-        self._batches = check_count("batches", default if batches is None else batches)
+        self._seed, self._given = check_count("seed", seed, 0), (rank, batches)
+        self._take_place(*own_place(), rank, batches)
         self._next = self._reached = 0, 0  # As (epoch, batch): where a pass would start; where training is.
         self._in_flight: deque[tuple[Draws, tuple[int, int]]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reached": self._seen(), "_consumer": None}
+        return vars(self) | {"_reached": self._seen(), "_consumer": None, "_fetched": None}
 
     def __len__(self) -> int:
+        # A program may make its sampler before it joins a process group.
+        if self._given and (place := group_place()):
+            self._take_place(*place, *self._given)
+            self._given = None
         return self._batches
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A generator, so nothing happens before the first batch: DataLoader makes spare iterators.
-        (epoch, first), in_flight = self._next, self._in_flight
-        self._next, iterator = (epoch + 1, 0), calling_iterator()
-        is_plain = iterator is not None and iterator["_index_sampler"] is self and in_flight is None
-        self._consumer = (iterator, epoch * self._batches + first) if iterator and is_plain else None
-        for batch in range(first, self._batches):
-            draws, after = self._draw(epoch, batch), divmod(epoch * self._batches + batch + 1, self._batches)
-            if in_flight is None:
-                self._reached = after
-            else:
-                in_flight.append((draws, after))
-            yield draws.rows.tolist()
+        return Pass(self, self._begin, functools.partial(self._step, self._in_flight))
 
     def with_draws(self, loader: DataLoader[Any]) -> Iterator[tuple[Any, Draws]]:
         """One epoch of `loader`, each batch with its rows and weights, however far ahead the workers are."""
@@ -88,14 +84,15 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         """Choose the next pass. The epoch that a loaded state is in goes on from where it stopped."""
         if check_count("epoch", epoch, 0) != self._next[0]:
             self._next = self._reached = int(epoch), 0
-            self._consumer = None
+            self._consumer = self._fetched = None
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop has seen, however far ahead the workers are."""
-        epoch, batch = self._seen()
-        return {"seed": self._seed, "epoch": epoch, "batch": batch, **self._shape()}
+        # A StatefulDataLoader asks as it fetches each batch, and itself keeps the answer for that batch.
+        epoch, batch = (calling_iterator() and self._fetched) or self._seen()
+        return {"seed": self._seed, "epoch": epoch, "batch": batch, **self._shape(), **self._identity()}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
             seed, epoch, batch = (check_count(key, state[key], 0) for key in ("seed", "epoch", "batch"))
             shape = {key: state[key] for key in self._shape()}
@@ -103,8 +100,34 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
             raise sampler.bad_state(error) from None
         if shape != self._shape():
             raise RlstatsError(f"this state is of a sampler with {shape}, not {self._shape()}. Use the same.")
+        check_owner(state, self._identity())
         self._seed, self._next, self._reached = seed, (epoch, batch), (epoch, batch)
-        self._consumer = None
+        self._consumer = self._fetched = None
+
+    def _take_place(self, own_rank: int, ranks: int, rank: int | None, batches: int | None) -> None:
+        self._rank = check_count("rank", own_rank if rank is None else rank, 0)
+        default = -(-len(self._index) // (self._batch_size * ranks))
+        self._batches = check_count("batches", default if batches is None else batches)
+
+    def _upcoming(self) -> Position:
+        return self._next
+
+    def _begin(self) -> tuple[int, range]:
+        (epoch, first), iterator, count = self._next, calling_iterator(), len(self)
+        self._next, self._consumer = (epoch + 1, 0), None
+        if iterator and iterator["_index_sampler"] is self and self._in_flight is None:
+            self._consumer = iterator, epoch * count + first - batches_taken(iterator)
+        return epoch, range(first, count)
+
+    def _step(self, in_flight: deque[tuple[Draws, Position]] | None, epoch: int, batch: int) -> list[int]:
+        draws, after = self._draw(epoch, batch), divmod(epoch * self._batches + batch + 1, self._batches)
+        self._fetched = after
+        if in_flight is None:
+            self._reached = after
+        else:
+            in_flight.append((draws, after))
+        rows: list[int] = draws.rows.tolist()
+        return rows
 
     def _seen(self) -> tuple[int, int]:
         if self._consumer is None:
@@ -112,18 +135,16 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         return divmod(self._consumer[1] + batches_taken(self._consumer[0]), self._batches)
 
     def _shape(self) -> dict[str, int]:
-        return {"rows": len(self._index), "batch_size": self._batch_size, "batches": self._batches}
+        return {"rows": len(self._index), "batch_size": self._batch_size, "batches": len(self)}
+
+    def _identity(self) -> dict[str, str]:
+        header = self._index._folder.header
+        episodes = header.episodes_crc32, header.scheme.get("episodes"), header.scheme.get("window")
+        data = [(source.size, source.fingerprint) for source in header.sources]
+        return {"episodes": digest_of(episodes), "data": digest_of(data)}
 
     def _draw(self, epoch: int, batch: int) -> Draws:
         seed = np.random.SeedSequence(self._seed, spawn_key=(self._rank, epoch, batch))
         return self._index._sample_as(
             self._batch_size, sampler.generator_for(seed), epoch * self._batches + batch
         )
-
-
-def _place() -> tuple[int, int]:
-    """This process's rank and the number of ranks. torchrun's variables serve before the group is made."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), max(int(ranks), 1)) if rank.isdecimal() and ranks.isdecimal() else (0, 1)

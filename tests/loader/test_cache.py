@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 
 import rlstats
+from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
-from loader.naive import epoch
+from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
 from rlstats.loader import gathering
+from rlstats.loader.cache import list_caches
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(3000, 100))
 
@@ -63,8 +66,8 @@ def test_a_build_that_is_killed_or_cut_short_is_done_again(cache_home):
     killed = fork(
         lambda: Loader("data.h5", progress=lambda _, done, total: done == total and os.kill(os.getpid(), 9))
     )
-    assert wait(killed) == -9 and list(cache_home.glob("*/*.partial"))
-    assert decodes() == 1 and not list(cache_home.glob("*/*.partial"))
+    assert wait(killed) == -9 and table.stat().st_size > OBSERVATIONS.nbytes
+    assert decodes() == 1 and list(cache_home.glob("*/*.table")) == [table]
 
 
 def test_space_is_checked_first(monkeypatch, cache_home):
@@ -111,3 +114,62 @@ def test_a_dataset_that_changes_during_the_build_is_not_cached(cache_home):
     with pytest.raises(RlstatsError, match="changed while"):
         Loader("data.h5", progress=lambda *_: os.utime("data.h5", ns=(0, 0)))
     assert not list(cache_home.glob("*/*.table"))
+
+
+@pytest.mark.parametrize("block", [7, 1 << 17])
+def test_selections_fill_in_one_set_of_tables(block, monkeypatch, cache_home):
+    monkeypatch.setattr("rlstats.loader.tables._BLOCK_SLOTS", block)
+    episodes = make_episodes(list(range(8, 20)))
+    write_minari("episodes", episodes)
+    options = {"n_step": 2, "gamma": 0.9, "steps": {"actions": range(3)}}
+    expected = stacked(examples(episodes, [True] * 12, True, **options))
+    rewards = [episode["rewards"].astype(float) for episode in episodes]
+    returns = np.array([own[t:] @ 0.9 ** np.arange(len(own) - t) for own in rewards for t in range(len(own))])
+    owners, decoded = np.repeat(np.arange(12), range(8, 20)), []
+    keys = ["observations", "actions", "rewards", "returns_to_go"]
+
+    def note(*_):
+        decoded[-1] = True
+
+    for chosen in ([3, 4, 9], [0, 4, 5, 11], [0, 3, 11], range(12), [2, 7]):
+        decoded.append(False)
+        loader = Loader("episodes", keys=keys, episodes=chosen, progress=note, **options)
+        found, rows = epoch(loader), np.isin(owners, chosen)
+        for name, values in (expected | {"returns_to_go": returns}).items():
+            np.testing.assert_allclose(found[name].reshape(values[rows].shape), values[rows], 1e-5, 1e-6)
+    assert decoded == [True, True, False, True, False] and len(list(cache_home.glob("*/*.table"))) == 4
+
+
+@pytest.mark.parametrize("chosen", [[5], [5, 7, 8, 20]])
+def test_only_the_chosen_episodes_are_read_and_stored(chosen):
+    frames = np.random.default_rng(0).integers(0, 256, (40, 4, 64, 64, 3), np.uint8)
+    with h5py.File(write_d4rl("cameras.h5", [4] * 40, observations=None), "r+") as file:
+        stored = file.create_dataset(
+            "observations", data=np.concatenate(frames), chunks=frames.shape[1:], compression="gzip"
+        )
+        stored.id.write_direct_chunk((24, 0, 0, 0), b"episode 6 is unreadable")
+    found = epoch(Loader("cameras.h5", episodes=chosen))["observations"]
+    assert np.array_equal(found, np.concatenate(frames[chosen]))
+    assert list_caches()[0].bytes < 2 * found.nbytes
+    with pytest.raises(RlstatsError, match="observations"):
+        Loader("cameras.h5")
+    assert np.array_equal(epoch(Loader("cameras.h5", episodes=chosen))["observations"], found)
+
+
+def test_the_limit_removes_what_was_used_least_recently_and_is_not_open(monkeypatch):
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "8MB")  # A table takes 2.4 MB.
+    for name in "abcde":
+        shutil.copy("data.h5", f"{name}.h5")
+
+    def kept_after(name):
+        Loader(f"{name}.h5")
+        gc.collect()
+        return "".join(sorted(os.path.basename(entry.datasets[0])[0] for entry in list_caches()))
+
+    running = Loader("a.h5")
+    assert [kept_after(name) for name in "bcbde"] == ["ab", "abc", "abc", "abd", "ade"]
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "1MB")
+    assert kept_after("b") == "ab" and np.array_equal(epoch(running)["observations"], OBSERVATIONS)
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "lots")
+    with pytest.raises(RlstatsError, match="RLSTATS_CACHE_LIMIT must be a size"):
+        Loader("c.h5")

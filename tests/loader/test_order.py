@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from scipy.stats import chisquare
 
 import rlstats
 from index.support import make_index, write_d4rl
-from loader.naive import rows_of
+from loader.naive import epoch, rows_of
+from released import GOLDEN
 from rlstats import Goals, Loader, PriorityIndex, RlstatsError
 from rlstats.kernels.batches import permute
 from rlstats.loader.order import EpochOrder
@@ -174,3 +176,93 @@ def test_batches_that_are_made_ahead_are_the_same(monkeypatch):
     ahead = run()
     monkeypatch.setattr("rlstats.loader.maker._AHEAD_BYTES", 0)
     assert run() == ahead
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("RANK", "WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")],
+)
+def test_the_launcher_gives_the_rank(names, monkeypatch):
+    write_d4rl("data.h5", [20, 13])
+    whole, pickled = flat(Loader("data.h5", 4)), pickle.dumps(Loader("data.h5", 4))
+    monkeypatch.setenv(names[1], "3")
+    for rank in range(3):
+        monkeypatch.setenv(names[0], str(rank))
+        assert flat(Loader("data.h5", 4)) == flat(pickle.loads(pickled)) == whole[rank::3]
+        assert flat(Loader("data.h5", 4, world_size=1)) == whole
+
+
+@pytest.mark.parametrize(("rows", "size", "batches"), [(9, 1, 3), (3, 1, 1), (2, 5, 1), (9, 2, 2)])
+def test_a_rank_that_lacks_a_row_still_has_its_batch(rows, size, batches):
+    write_d4rl("data.h5", [rows])
+    epochs = [list(Loader("data.h5", size, rank=rank, world_size=4)) for rank in range(4)]
+    assert [len(own) for own in epochs] == [batches] * 4
+    served = flat(itertools.chain(*epochs))
+    assert set(served) == set(range(rows)) and len(served) == max(rows, 4 * batches)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: rlstats.mix([loader])])
+def test_a_state_belongs_to_its_episodes_and_data(wrap):
+    write_d4rl("data.h5", [10] * 4), write_d4rl("other.h5", [10] * 4, rewards=np.ones(40, np.float32))
+    first = wrap(Loader("data.h5", episodes="0:2", seed=1))
+    state = first.state_dict()
+    moved = wrap(Loader(shutil.copy("data.h5", "moved.h5"), episodes=[0, 1]))
+    moved.load_state_dict(state)
+    assert flat(moved) == flat(first)
+    for path, episodes, key in (("data.h5", "2:4", "episodes"), ("other.h5", "0:2", "data")):
+        with pytest.raises(RlstatsError, match=f"other {key}.*delete the key '{key}'"):
+            wrap(Loader(path, episodes=episodes)).load_state_dict(state)
+        wrap(Loader(path, episodes=episodes)).load_state_dict({k: v for k, v in state.items() if k != key})
+
+
+@pytest.mark.parametrize("kind", ["loader", "mixture"])
+def test_a_released_state_goes_on_with_the_same_batches(kind):
+    golden = json.loads((GOLDEN / "loader-states-v1.json").read_text())[kind]
+    loaders = [Loader(GOLDEN / "index-v1.hdf5", 2, n_step=1, seed=seed) for seed in (1, 2)]
+    loader = loaders[0] if kind == "loader" else rlstats.mix(loaders, [1, 2], 6)
+    loader.load_state_dict(golden["state"])
+    assert rows_of([*loader, *loader, loader.sample()]) == golden["rows"]
+
+
+def test_each_loader_s_seed_counts_in_a_mixture():
+    write_d4rl("data.h5", [500])
+
+    def rows(*seeds):
+        return rlstats.mix([Loader("data.h5", seed=seed) for seed in seeds]).sample()["rows"].tolist()
+
+    assert rows(1, 2) == rows(1, 2) and rows(1, 2)[::2] == rows(1, 3)[::2]
+    assert rows(1, 2)[1::2] != rows(1, 3)[1::2] and rows(1, 1)[::2] != rows(1, 1)[1::2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": "minmax", "clip": 0.5},
+        {"preset": {"observations": "td3bc", "actions": "minmax", "rewards": "iql"}},
+        {"preset": "iql", "goals": {"goal": Goals(current=1)}},
+        {"steps": {"observations": range(-2, 1)}, "pad": "zero", "goals": {"goal": Goals(current=1)}},
+    ],
+)
+def test_a_transition_has_one_value_from_either_source(options):
+    stats = rlstats.fit(write_d4rl("data.h5", [6, 6], terminal=[0, 1], rewards=np.arange(12, dtype="f4")))
+    common = {key: options[key] for key in options.keys() & {"steps", "pad", "goals"}} | {"n_step": 1}
+    buffer = rlstats.PrioritizedReplayBuffer(12, seed=0)
+    buffer.extend(epoch(Loader("data.h5", **common)))
+    offline = Loader("data.h5", stats=stats, **common | options)
+    batch = rlstats.mix([offline, buffer], stats=stats).sample()
+    for name, values in epoch(offline).items():
+        assert np.array_equal(batch[name], values[batch["rows"]]), name
+
+
+def test_a_buffer_that_would_be_on_another_scale_is_refused():
+    stats, buffer = rlstats.fit(write_d4rl("data.h5", [6, 6])), rlstats.PrioritizedReplayBuffer(2)
+    buffer.push({"observations": [1.0, 2.0]})
+    usual, other = (Loader("data.h5", stats=stats, preset=preset) for preset in ("zscore", "minmax"))
+    with pytest.raises(RlstatsError, match="stats to mix if they are raw, or normalized=True"):
+        rlstats.mix([usual, buffer])
+    for loaders, preset in (([usual], "minmax"), ([usual, other], None)):
+        with pytest.raises(RlstatsError, match="observations in different ways"):
+            rlstats.mix([*loaders, buffer], stats=stats, preset=preset).sample()
+    assert rlstats.mix([usual, buffer], normalized=True).sample()["observations"][1].tolist() == [1, 2]
+    batch = rlstats.mix([other, buffer], stats=stats, preset="minmax").sample()
+    assert batch["observations"][1] == pytest.approx([2 / 11 - 1, 2 * 13 / 11 - 1])

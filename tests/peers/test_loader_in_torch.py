@@ -1,17 +1,22 @@
+import copy
 import itertools
+import socket
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rlstats
 from index.support import make_index, write_d4rl
 from loader.naive import rows_of
 from rlstats.torch import PrioritizedBatchSampler
-from support import own_cache, run
+from support import BIN, ROOT, own_cache, run
 
 FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
+PERSISTENT = FORK | {"persistent_workers": True}
 pytestmark = pytest.mark.usefixtures("cache_home")
 
 
@@ -25,7 +30,7 @@ def data(tmp_path):
     [
         {},
         FORK,
-        FORK | {"persistent_workers": True},
+        PERSISTENT,
         {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
     ],
 )
@@ -84,3 +89,93 @@ def test_a_plain_loop_over_the_sampler_resumes_after_the_batches_it_saw(seen, tm
         pass
     resumed.load_state_dict(sampler.state_dict())
     assert [*resumed, *resumed][: 20 - seen] == expected[seen:]
+
+
+def test_ranks_of_torchrun_share_each_epoch(tmp_path):
+    data = write_d4rl(tmp_path / "data.h5", [40, 31])
+    rlstats.build_index(data, tmp_path / "index", "uniform").close()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = own_cache(tmp_path / "own") | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    result = run([*torchrun, ROOT / "tests/peers/loader_ranks.py", data, tmp_path / "index"], env=env)
+    assert result.stdout.count("agreed") == 2
+
+
+class Delegating(IterableDataset):
+    def __init__(self, loader):
+        self.loader, self.state_dict, self.load_state_dict = loader, loader.state_dict, loader.load_state_dict
+
+    def __iter__(self):
+        return (batch | {"augmented": True} for batch in self.loader)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *itertools.product(["loader", "sampler"], [{}, FORK, PERSISTENT]),
+        ("mixture", FORK),
+        ("wrapped", PERSISTENT),
+    ],
+)
+def test_a_stateful_dataloader_resumes_wherever_it_stopped(data, kind, options, tmp_path):
+    index = rlstats.build_index(data, tmp_path / "index", "uniform")
+
+    def source():
+        if kind == "sampler":
+            return PrioritizedBatchSampler(index, 24)
+        loader = rlstats.Loader(data, 24)
+        return rlstats.mix([loader], batch_size=24) if kind == "mixture" else loader
+
+    def make():
+        if kind == "sampler":
+            return StatefulDataLoader(range(70), batch_sampler=source(), **options)
+        dataset = Delegating(source()) if kind == "wrapped" else source()
+        return StatefulDataLoader(dataset, batch_size=None, **options)
+
+    def rows(batches):
+        return [np.asarray(b["rows"] if isinstance(b, dict) else b).tolist() for b in batches]
+
+    alone, running = source(), make()
+    first, second, third, fourth = (rows(alone) for _ in range(4))
+    assert rows(running) == first and first != second
+    batches = iter(running)
+    states = [copy.deepcopy(running.state_dict())]
+    for expected, batch in zip(second, batches, strict=True):
+        assert rows([batch]) == [expected]
+        states.append(copy.deepcopy(running.state_dict()))
+    states.append(running.state_dict())
+    for seen, state in enumerate(states):
+        resumed = make()
+        resumed.load_state_dict(state)
+        wanted = [second[seen:], third] if seen <= len(second) else [third, fourth]
+        assert [rows(resumed), rows(resumed)] == wanted, seen
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_draw_by_the_latest_priorities(context, tmp_path, monkeypatch):
+    monkeypatch.setenv(*own_cache(tmp_path / "spawned").popitem())
+    path = make_index(tmp_path, np.ones(200))
+    with rlstats.PriorityIndex.open(path, writable=True) as index:
+        loader = rlstats.Loader(index, 10)
+        loader.update(np.arange(200), np.arange(200) == 3)
+        batches = DataLoader(loader, batch_size=None, **PERSISTENT | {"multiprocessing_context": context})
+        for before, favourite in ((3, 7), (7, 150)):
+            seen = []
+            for batch in batches:
+                seen.append(set(batch["rows"].tolist()))
+                loader.update(np.arange(200), np.arange(200) == favourite)
+            # Two workers are each two batches ahead. None ever sees half an update.
+            assert seen[0] == {before} and seen[5:] == [{favourite}] * 15
+            assert all(rows in ({before}, {favourite}) for rows in seen)
+        assert rlstats.PriorityIndex.open(path).probabilities([150]) == [1 / 200]
+        index.save()
+    assert rlstats.PriorityIndex.open(path).probabilities([150]) == [1]
+
+
+def test_iterators_that_overlap_or_are_dropped_each_have_a_whole_epoch(data):
+    batches = DataLoader(rlstats.Loader(data, 8), batch_size=None, **FORK)
+    next(iter(batches))
+    epochs = [list(itertools.chain(*rows_of(one))) for one in [iter(batches), iter(batches)]]
+    assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(70))

@@ -5,7 +5,7 @@ import datetime
 import click
 
 from rlstats.errors import counted, some
-from rlstats.loader.cache import cache_home, clear_caches, list_caches
+from rlstats.loader.cache import cache_home, cache_limit, clear_caches, list_caches
 from rlstats_cli import console, options
 from rlstats_cli.progress import size_text
 
@@ -16,6 +16,8 @@ from rlstats_cli.progress import size_text
 def command(clear: bool, as_json: bool) -> None:
     """List the decoded copies of datasets that loaders keep under RLSTATS_CACHE_DIR.
 
+    Beyond RLSTATS_CACHE_LIMIT, a loader removes those that were used least recently.
+
     \b
     Example:
       rlstats cache
@@ -25,7 +27,8 @@ def command(clear: bool, as_json: bool) -> None:
     size = sum(entry.bytes for entry in entries)
     if as_json:
         caches = [entry._asdict() for entry in entries]
-        console.echo_json({"folder": str(cache_home()), "bytes": size, "cleared": clear, "caches": caches})
+        totals = {"folder": str(cache_home()), "bytes": size, "limit": cache_limit()}
+        console.echo_json({**totals, "cleared": clear, "caches": caches})
         return
     if entries:
         rows = [
@@ -38,8 +41,5 @@ def command(clear: bool, as_json: bool) -> None:
         ]
         console.table(["size", "last used", "dataset"], rows, ">")
     summary = f"{counted(len(entries), 'cache')} ({size_text(size)})"
-    console.echo(
-        console.printable(
-            f"Removed {summary} from {cache_home()}" if clear else f"{summary} in {cache_home()}"
-        )
-    )
+    kept = f"{summary} in {cache_home()}, whose limit is {size_text(cache_limit())}"
+    console.echo(console.printable(f"Removed {summary} from {cache_home()}" if clear else kept))
