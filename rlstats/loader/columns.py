@@ -17,7 +17,8 @@ from rlstats.datasets.cameras import COMPRESSED_KINDS
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.steps import as_mask, stream_of_steps
-from rlstats.errors import RlstatsError
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.fingerprints import stamp
 from rlstats.kernels.normalize import returns_to_go
 from rlstats.loader.frames import DecodedFrames
 from rlstats.segments import Segments
@@ -116,7 +117,8 @@ class StoredColumn(Column):
         self._normalize = normalizer and BulkNormalizer(normalizer, self.row_shape)
         self.bytes_to_read, self.steps = stream.bytes_to_read, slots.steps[slots.chosen]
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
-        stored = [array.path for array in field.arrays], frames and frames.versions(), field.lengths
+        videos = _videos_stamp(slots.dataset) if field.kind == "video" else None
+        stored = [array.path for array in field.arrays], frames and field.channel_order, videos, field.lengths
         self.recipe = (
             (self.name, self.dtype.str, self.row_shape, shift, opening and opening.recipe),
             digest_of(*stored, *numbers),
@@ -159,6 +161,12 @@ class ReturnsColumn(Column):
         returns_to_go(sums.reshape(-1), over <= 1, self._gamma, self._carry)
         self._carry = sums.item(0)
         return sums.astype(self.dtype)
+
+
+def _videos_stamp(dataset: Dataset) -> list[str]:
+    """A source's fingerprint leaves its videos out. All of them count, so that selections share a table."""
+    with io_errors(f"read the videos of {dataset.name}"):
+        return [stamp(dataset.store(number).side_files()) for number in range(len(dataset.sources))]
 
 
 def digest_of(*parts: object) -> str:

@@ -52,7 +52,9 @@ class BatchDesign:
         self._normalizers, chunks, self.windows, targets = plan_normalization(dataset, read, windows, request)
         self.recipe = None
         if request.stats is not None:
-            self.recipe = Recipe(request.stats, request.formula, targets, request.pad == "zero", {})
+            self.recipe = Recipe(
+                request.stats, request.formula, targets, request.pad == "zero", self.summed, {}
+            )
         self._chunks = {one.action: one for one in chunks}
         for field in fields:
             self._add_field(field)

@@ -82,13 +82,16 @@ def _as_a_loader(recipe: Recipe, stats: Stats, batch: Batch) -> dict[str, Normal
     """Normalize the arrays that the loader does, by its formulas."""
     own = {name: field for name, field in recipe.fields.items() if name in batch}
     derived = {target.name for target in recipe.targets if target.derivation}
+    normalizers = normalizers_for(stats, recipe.targets, recipe.formula, "the replay buffer")
     for name, field in own.items():
-        if field in derived or name == RETURNS:
+        # An item with a discount may be of several steps, and only a pure scale carries over to their sum.
+        is_sum = name == RETURNS or (name in recipe.summed and DISCOUNTS in batch)
+        one = normalizers[field]
+        if field in derived or (is_sum and (one.clips or one.shift.any() or one.offset.any())):
             raise RlstatsError(
                 f"a loader works out its {name} from other values, which a replay buffer does not hold. Push "
                 "items that are like the loader's batches, and pass normalized=True in place of stats."
             )
-    normalizers = normalizers_for(stats, recipe.targets, recipe.formula, "the replay buffer")
     return {name: normalizers[field] for name, field in own.items()}
 
 

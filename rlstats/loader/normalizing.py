@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
     formula: Mapping[str, Any]
     targets: list[Target]
     zero_pad: bool
+    summed: list[str]
+    """The rewards that are sums over several steps."""
     fields: dict[str, str]
     """The name of the target behind each normalized array of a batch."""
 

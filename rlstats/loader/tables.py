@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 import rlstats
 from rlstats.aliases import Bytes, Flags, Ints, Shape
 from rlstats.datasets.dataset import Dataset
-from rlstats.errors import io_errors, some
+from rlstats.errors import some
 from rlstats.files.places import Paths, locate_datasets
 from rlstats.files.writes import write_at
 from rlstats.loader.cache import CacheFolder
@@ -195,19 +195,9 @@ def cached(
 
 def _folder_for(dataset: Dataset, paths: Paths) -> CacheFolder:
     places = [str(source.location.absolute().resolved()) for source in dataset.sources]
-    marks = [(source.fingerprint, _change_times(dataset, i)) for i, source in enumerate(dataset.sources)]
+    marks = [source.fingerprint for source in dataset.sources]
     named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
     return CacheFolder(digest_of(named), digest_of(places, marks), named)
-
-
-def _change_times(dataset: Dataset, number: int) -> list[int]:
-    """A fingerprint samples a large file, and `cp -p` or rsync can edit one and restore its other time."""
-    source = dataset.sources[number]
-    if not source.location.local:
-        return []
-    files = dataset.store(number).files() if source.location.is_folder() else [source.location]
-    with io_errors(f"read {source.location}"):
-        return [file.local.stat().st_ctime_ns for file in (*files, *source.linked_files) if file.local]
 
 
 class _DecodingProgress:

@@ -27,3 +27,12 @@ def test_pictures_are_normalized_by_channel(tmp_path):
     np.testing.assert_allclose(
         found[name], (frames - frames.mean((0, 1, 2))) / frames.std((0, 1, 2)), atol=1e-5
     )
+
+
+def test_selections_share_frames_and_pass_over_a_broken_video(tmp_path, cache_home):
+    root = write_filmed(tmp_path / "data", [scene(3, seed) for seed in range(4)])
+    video_of(root, 0).write_bytes(b"no video")
+    for chosen in ([1, 2], [2, 3]):
+        frames = np.concatenate([read_video(video_of(root, number)) for number in chosen])
+        assert np.array_equal(epoch(rlstats.Loader(root, keys=TOP, episodes=chosen))[TOP], frames)
+    assert len(list(cache_home.glob("*/*.table"))) == 1

@@ -266,3 +266,17 @@ def test_a_buffer_that_would_be_on_another_scale_is_refused():
     assert rlstats.mix([usual, buffer], normalized=True).sample()["observations"][1].tolist() == [1, 2]
     batch = rlstats.mix([other, buffer], stats=stats, preset="minmax").sample()
     assert batch["observations"][1] == pytest.approx([2 / 11 - 1, 2 * 13 / 11 - 1])
+
+
+def test_a_buffer_s_sums_of_rewards_can_be_scaled_but_not_shifted():
+    stats = rlstats.fit(write_d4rl("data.h5", [6, 6], rewards=np.arange(12, dtype="f4")))
+    options, buffer = {"keys": ["rewards", "returns_to_go"], "n_step": 3}, rlstats.PrioritizedReplayBuffer(12)
+    buffer.extend(epoch(Loader("data.h5", **options)))
+    scaled, shifted = (
+        Loader("data.h5", stats=stats, preset={"rewards": p}, **options) for p in ("iql", "zscore")
+    )
+    batch = rlstats.mix([scaled, buffer], stats=stats).sample()
+    for name in options["keys"]:
+        np.testing.assert_allclose(batch[name], epoch(scaled)[name][batch["rows"]], rtol=1e-6)
+    with pytest.raises(RlstatsError, match="works out its rewards"):
+        rlstats.mix([shifted, buffer], stats=stats).sample()
