@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from typing import NamedTuple
 
 from rlstats.aliases import Json
@@ -35,10 +34,11 @@ def read_folder(root: Location) -> TfdsFolder:
         # Converting in place keeps the first format, and lists the new one as an alternative.
         container = info.get("fileFormat") or "tfrecord"
         if "tfrecord" not in (container, *info.get("alternativeFileFormats", ())):
-            folder = shlex.quote(str(root)) if root.is_local else "A_LOCAL_COPY"
+            # `tfds convert_format` is no remedy: TFDS 4.9 fails to convert array_record and parquet.
             raise RlstatsError(
-                f"{root} is stored as {container}, and rlstats reads RLDS only from TFRecord files. Add them "
-                f"with `tfds convert_format --dataset_version_dir {folder} --out_file_format tfrecord`."
+                f"{root} is stored as {container}, and rlstats reads RLDS only from TFRecord files. Prepare "
+                "it again with `tfds build --file_format tfrecord`, or convert it with the script in "
+                "docs/reference/rlds.md."
             )
         splits = {str(split["name"]): _shards(root, info["name"], split) for split in info.get("splits", [])}
     with metadata_json(root.child("features.json")) as features:

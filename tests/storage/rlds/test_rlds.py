@@ -193,6 +193,11 @@ def test_a_folder_that_disagrees_with_itself_is_refused(root, spoil, cause):
         rlstats.fit(root.parent)
 
 
+def test_tfrecord_files_beside_those_of_another_format(root):
+    edit_json(root / "dataset_info.json", fileFormat="array_record", alternativeFileFormats=["tfrecord"])
+    np.testing.assert_allclose(rlstats.fit(root)["action"].mean, joined("action").mean(0))
+
+
 def test_a_lone_shard_points_at_its_folder(root):
     with pytest.raises(rlstats.RlstatsError, match="Name the folder"):
         rlstats.fit(root / FIRST_SHARD)
