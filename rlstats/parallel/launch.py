@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import select
@@ -14,6 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlstats.errors import RlstatsError, import_extra
+from rlstats.parallel.heartbeat import (
+    HANG_UP,
+    LAST_WORDS_SECONDS,
+    line_to_hydra,
+    never_arrived,
+    timeout_seconds,
+)
 from rlstats.parallel.team import Team
 
 # SLURM_NTASKS is not here: a plain batch script has it too, while running one process.
@@ -106,13 +114,39 @@ def _count_children(process: Path) -> int:
     return 0
 
 
+# MPI holds the interpreter while it starts, so a child keeps the time. Its input ends when the wait does.
+# At the timeout it does for the rank what `heartbeat.give_up` does.
+_TIMEKEEPER = f"""
+import os, select, signal, sys, time
+rank_pid, line, first, reminder, rest, last_words = sys.argv[1:]
+for seconds, text in ((first, reminder), (rest, last_words)):
+    if select.select([0], [], [], float(seconds))[0]:
+        sys.exit()
+    if text:
+        print(text, flush=True)
+try:
+    time.sleep({LAST_WORDS_SECONDS})
+    if line:
+        os.write(int(line), {HANG_UP!r})
+finally:
+    os.kill(int(rank_pid), signal.SIGKILL)
+"""
+
+
 @contextlib.contextmanager
-def _reminder(text: str) -> Iterator[None]:
-    """Print `text` if the block takes long. MPI holds the interpreter while it starts, so a child does it."""
+def _awaiting_ranks(rank: int) -> Iterator[None]:
+    """Say so if the block takes long, and end this process if it takes too long."""
     import subprocess
 
-    script = f"import select, sys; select.select([0], [], [], {_REMINDER_SECONDS})[0] or print(sys.argv[1])"
-    with subprocess.Popen([sys.executable, "-IS", "-c", script, text], stdin=subprocess.PIPE, stdout=2):
+    timeout = timeout_seconds()
+    first = min(_REMINDER_SECONDS, timeout)
+    reminder = f"warning: still waiting for the other ranks to run this command too. {_OFF_SWITCH}"
+    # The first rank speaks for all, unless it is the one that is missing.
+    rest = timeout - first + (_ROLL_CALL_SECONDS if rank else 0)
+    line, last_words = line_to_hydra(), f"error: {never_arrived(timeout)}"
+    words = [os.getpid(), line or "", first, "" if rank else reminder, rest, last_words]
+    command = [sys.executable, "-IS", "-c", _TIMEKEEPER, *map(str, words)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, pass_fds=[line] if line else []):
         yield
 
 
@@ -120,10 +154,8 @@ def join(launch: Launch) -> Team:
     """Start MPI, and make sure that it sees the job that the launcher started."""
     from rlstats.parallel.mpi import MpiTeam
 
-    waiting = f"warning: still waiting for the other ranks to run this command too. {_OFF_SWITCH}"
-    reminder = contextlib.nullcontext() if launch.rank else _reminder(waiting)
     try:
-        with reminder, warnings.catch_warnings(action="ignore"):
+        with _awaiting_ranks(launch.rank), warnings.catch_warnings(action="ignore"):
             mpi = import_extra("mpi4py.MPI", "mpi", f"Running under a launcher ({launch.variable} is set)")
     except RuntimeError as error:
         raise RlstatsError(
@@ -139,7 +171,9 @@ def join(launch: Launch) -> Team:
             "same output. Use that library's own mpirun, or srun with --mpi=pmi2 or --mpi=pmix. "
             f"{_OFF_SWITCH}"
         )
-    return MpiTeam(mpi.COMM_WORLD)
+    team = MpiTeam(mpi.COMM_WORLD)
+    atexit.register(team.close)
+    return team
 
 
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:

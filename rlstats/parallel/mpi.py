@@ -14,11 +14,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rlstats.errors import RlstatsError, log
+from rlstats.errors import RlstatsError
+from rlstats.parallel.heartbeat import Heartbeat, give_up, never_arrived, timeout_seconds
 from rlstats.parallel.team import Team, own_cores
 
 T = TypeVar("T")
-_VALUE, _CONTROL = 1, 2
+_VALUE, _CONTROL, _BEAT = 1, 2, 3
 _PATIENCE_SECONDS = 8.0
 
 
@@ -30,7 +31,11 @@ class MpiTeam(Team):
         # Our own channel, so that no message of the caller's is mistaken for ours.
         self._comm, ready = comm.Idup()
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        _sleep_until(ready.Test)
+        if not _sleep_until(ready.Test, timeout := timeout_seconds()):
+            give_up(never_arrived(timeout))
+        has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        watched = range(1, self.size) if self.is_root else [0]
+        self._heartbeat = Heartbeat(self._comm, _BEAT, watched if has_threads else [])
         self._sending: list[Any] = []
         self._done: dict[int, tuple[int, int]] = {}
         self._reported_at = 0.0
@@ -39,9 +44,13 @@ class MpiTeam(Team):
         self._failure: tuple[str, int] | None = None
         self._ended = False
         host, cores = socket.gethostname(), own_cores()
-        self._neighbours = sum(h == host and bool(c & cores) for h, c in self.all_gather((host, cores)))
+        places = self.all_gather((host, cores))
+        self._neighbours = sum(h == host and bool(c & cores) for h, c in places)
+        self._heartbeat.hosts = [h for h, _ in places]
 
     def close(self) -> None:
+        """Every rank must call this."""
+        self._heartbeat.close()
         self._comm.Free()
 
     def cores(self) -> int:
@@ -88,8 +97,7 @@ class MpiTeam(Team):
                 self._ended = True
                 failure = self._failure or _describe(error, self.rank)
                 if not (self._stop_others(failure) if self.is_root else self._await_stop(failure)):
-                    log.error("%s", failure[0])
-                    self._comm.Abort(failure[1])
+                    give_up(*failure)
             raise
 
     def _stop_others(self, failure: tuple[str, int]) -> bool:

@@ -42,7 +42,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def slurm(tmp_path_factory):
     daemons = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd")]
     if not all(daemons) or not shutil.which("srun") or os.getuid():

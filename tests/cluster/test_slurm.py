@@ -10,6 +10,7 @@ import rlstats
 from pacing import stalled_command, wait_until
 from support import BIN, PATIENCE, SAMPLE_DATA, command_line, run
 
+pytestmark = pytest.mark.usefixtures("slurm")
 DATA = SAMPLE_DATA / "pendulum.hdf5"
 RLSTATS = shlex.quote(str(BIN / "rlstats"))
 FIT = f"{RLSTATS} fit {shlex.quote(str(DATA))} --quantiles"

@@ -207,3 +207,23 @@ def test_a_launcher_that_the_library_does_not_know_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
     rlstats_command(*words, "--no-mpi", env=stale)
     rlstats_command(*words, "--force", env=stale | {"RLSTATS_MPI": "0"})
+
+
+def test_a_busy_rank_is_waited_for_and_one_that_never_calls_is_not(tmp_path):
+    script = f"""
+import os, time
+from mpi4py import MPI
+import rlstats
+from rlstats.parallel.job import start_job
+MPI.COMM_WORLD.Barrier()
+os.environ["RLSTATS_MPI_TIMEOUT"] = "1.5"
+with start_job(comm=MPI.COMM_WORLD) as job:
+    job.team.on_root(lambda: time.sleep(2))
+open("waited", "w").close()
+if MPI.COMM_WORLD.rank:
+    time.sleep(9999)
+rlstats.fit({str(SAMPLE_DATA / "pendulum.hdf5")!r}, comm=MPI.COMM_WORLD)
+"""
+    ended = run([BIN / "mpiexec", "-n", 2, sys.executable, "-c", script], cwd=tmp_path, status=None)
+    assert (tmp_path / "waited").exists() and ended.returncode, ended.stderr
+    assert "not all ranks have arrived after 1.5 seconds" in ended.stderr
