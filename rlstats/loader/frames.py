@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.datasets.cameras import Camera, CameraError
 from rlstats.datasets.stream import Stream
-from rlstats.errors import io_errors
-from rlstats.files.location import FileState
 
 
 class DecodedFrames:
@@ -45,11 +43,3 @@ class DecodedFrames:
 
     def take(self, rows: Ints) -> NDArray[Any]:
         return np.concatenate([self.read(0, 0), *(self.read(row, row + 1) for row in rows.tolist())])
-
-    def versions(self) -> list[FileState | str | None]:
-        """Return what shapes the frames beside the data: the order of channels, and the video files."""
-        pieces = self._stream.pieces(0, self._stream.rows) if self._stream.field.kind == "video" else ()
-        arrays = {id(piece.array): piece for piece in pieces}.values()
-        files = dict.fromkeys(clip.location for one in arrays for clip in one.store.footage(one.array).clips)
-        with io_errors(f"read the videos of {self._stream.dataset.name}"):
-            return [self._stream.field.channel_order, *(file.stat() for file in files)]
