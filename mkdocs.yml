@@ -42,6 +42,7 @@ nav:
       - reference/python.md
       - reference/presets.md
       - reference/layouts.md
+      - reference/descriptions.md
       - reference/inputs.md
       - reference/remote.md
       - reference/rlds.md

@@ -91,8 +91,10 @@ def synthetic_surveys(files: int) -> list:
 
 
 def plan_for_a_cluster(scale: float) -> None:
-    from rlstats.datasets.reading import Reading
+    from rlstats.datasets.description import Description
     from rlstats.describe.opening import assemble, collector_paused
+    from rlstats.describe.survey import SurveyOptions
+    from rlstats.files.local import LocalPath
     from rlstats.parallel.job import Job
     from rlstats.parallel.tree import MergeTree
     from rlstats.scan.folds import BlockOrder
@@ -104,7 +106,7 @@ def plan_for_a_cluster(scale: float) -> None:
 
     def make_plan() -> tuple[list, BlockOrder]:
         with collector_paused():
-            dataset = assemble(pickle.loads(broadcast), Reading())
+            dataset = assemble([LocalPath("/data")], pickle.loads(broadcast), SurveyOptions(Description()))
         return (sums := plan_work(dataset, None, FitOptions(), Job()).sums), BlockOrder.of(
             [one.fold for one in sums]
         )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 _HOMES = {
+    "Dataset": "episodes",
     "EwmaStats": "online.ewma",
     "FieldStats": "stats.field",
     "Goals": "loader.goals",
@@ -30,9 +31,11 @@ _HOMES = {
     "load_into": "online.loaders",
     "merge": "pipelines.merge",
     "mix": "loader.mixture",
+    "open": "episodes",
 }
 
 __all__ = [
+    "Dataset",
     "EwmaStats",
     "FieldStats",
     "Goals",
@@ -54,9 +57,11 @@ __all__ = [
     "load_into",
     "merge",
     "mix",
+    "open",
 ]
 
 if TYPE_CHECKING:
+    from rlstats.episodes import Dataset, open
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
     from rlstats.index.build import build_index

@@ -68,6 +68,11 @@ _KINDS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("a name, or a dict of names", lambda value: _is_text(value) or _texts_by_name(value), "preset"),
     ("a dict of fields by name", _texts_by_name, "fields"),
     ("a dict", lambda value: isinstance(value, Mapping), "steps goals"),
+    (
+        "a path, or a dict",
+        lambda value: _is_place(value) or isinstance(value, Mapping) or hasattr(value, "answers"),
+        "description",
+    ),
     ("a path", _is_place, "output file base suspects"),
     ("statistics, or the path of their file", _is_stats, "stats update"),
     ("a function", lambda value: callable(value) or value is False, "transform progress"),

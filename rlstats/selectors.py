@@ -108,12 +108,6 @@ def parse_ranges(text: str, count: int, option: str = "--episodes") -> list[rang
     return spans
 
 
-def listed_in(content: str) -> str:
-    """The ranges in a file: one or more on a line, or a JSON list. Comments follow `#`."""
-    lines = (re.sub(r"\s*:\s*", ":", line.partition("#")[0]) for line in content.splitlines())
-    return ",".join(word for line in lines for word in re.findall(r"[^\s,;\[\]\"]+", line))
-
-
 def select_columns(
     choice: Any,
     width: int,

@@ -24,6 +24,10 @@ MPI_ENVIRONMENT = {
 }
 
 
+# A description by which absent chunks hold the fill value, as h5py and zarr read them.
+AS_FILLED = {"fields": {"*": {"absent_chunks": "fill"}}}
+
+
 def command_line(*arguments, ranks=None):
     launcher = [BIN / "mpiexec", "-n", ranks] if ranks else []
     return [str(word) for word in (*launcher, BIN / "rlstats", *arguments)]

@@ -50,7 +50,6 @@ def test_an_index_and_its_reader():
 
 
 def test_results():
-    assert unpickled("Inspection").to_dict()["fields"]["observations"]["shape"] == (2,)
     assert unpickled("Applied").to_dict()["fields"]["observations"]["preset"] == "zscore"
     finding = unpickled("CheckReport").to_dict()["findings"][0]
     assert (finding["kind"], finding["places"][0]["row"]) == ("nonfinite", 3)

@@ -56,7 +56,13 @@ def _suspects(report: CheckReport) -> None:
     console.echo(console.styled(title + f", the worst {_SUSPECTS}" * (total > _SUSPECTS), "1"))
     for suspect in report.suspects[:_SUSPECTS]:
         reasons = "; ".join(map(": ".join, zip(suspect.reasons, suspect.details, strict=True)))
-        console.echo("\n".join(paragraph(reasons, f"  {suspect.episode:>5}  ", " " * 9)))
+        console.echo(
+            "\n".join(
+                paragraph(
+                    f"({suspect.name}) " * bool(suspect.name) + reasons, f"  {suspect.episode:>5}  ", " " * 9
+                )
+            )
+        )
     console.echo("  -> --suspects FILE lists them, and --exclude-episodes @FILE leaves them out.\n")
 
 

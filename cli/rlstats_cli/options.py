@@ -78,14 +78,20 @@ fields = section(
 layout = section(
     "Reading the dataset",
     click.option(
+        "--description",
+        type=PATH,
+        metavar="FILE",
+        help="What the dataset means, from `rlstats inspect -o`. [default: DATASET.rlstats.json]",
+    ),
+    click.option(
         "--layout", metavar="NAME", shell_complete=_layout_names, help="Override the detected layout."
     ),
     click.option(
         "--episode-ends",
         metavar="RULE",
         help="Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
-        "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump or none, "
-        "joined by +; or for RLDS before-last.",
+        "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
+        "leaps:FIELD@FACTOR or none, joined by +; or shuffled.",
     ),
     click.option(
         "--episode-pattern",
@@ -98,13 +104,15 @@ layout = section(
         multiple=True,
         metavar="PATTERN=ROLE",
         help="Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
-        "info or metadata. Repeats.",
+        "flag, info or metadata. Repeats.",
     ),
     anonymous,
 )
 episodes = section(
     "Choosing data",
-    click.option("--episodes", metavar="RANGES", help="Only these, as in 0:100,120 (ends are exclusive)."),
+    click.option(
+        "--episodes", metavar="RANGES", help="Only these: 0:100,120 (ends are exclusive), demo_12 or @FILE."
+    ),
     click.option("--split", metavar="NAME", help="Only this split of robomimic, LeRobot or RLDS data."),
 )
 images = section(

@@ -13,7 +13,7 @@ import numpy as np
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import fields_to_normalize, target_of, with_twins
+from rlstats.datasets.normalized import fields_to_normalize, matched_to, target_of, with_twins
 from rlstats.datasets.provenance import Record, recorded
 from rlstats.datasets.selection import apply_verdict, select_fields
 from rlstats.errors import RlstatsError, UsageError, log, some
@@ -79,6 +79,12 @@ def plan_changes(dataset: Dataset, records: Sequence[Record], request: ChangeReq
 
 def _from_stats(dataset: Dataset, stats: Stats, normalized: set[str], request: ChangeRequest) -> list[Change]:
     fields = fields_to_normalize(dataset, stats, request.formula, request.keys, request.exclude)
+    stats = matched_to(dataset, stats, fields)
+    if swapped := [field.name for field in fields if field.channel_order == "bgr"]:
+        raise RlstatsError(
+            f"{some(swapped)}: the frames are stored as BGR, and statistics are of RGB. Leave them out with "
+            "--exclude, and let the loader normalize them."
+        )
     normalizers = normalizers_for(
         stats, [target_of(field, normalized) for field in fields], request.formula, dataset.name
     )
@@ -151,6 +157,7 @@ def _from_entry(dataset: Dataset, field: Field, entry: Json, dtype: np.dtype[Any
 
 
 def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, request: ChangeRequest) -> None:
+    stats = matched_to(dataset, stats, [change.field for change in changes])
     owners = {change.normalizer.name for change in changes}
     choices = assign_presets(sorted(owners), **request.formula)
     for change in changes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlstats.aliases import Json
@@ -14,8 +15,10 @@ from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Description
 from rlstats.datasets.provenance import ATTRIBUTE, Record
 from rlstats.describe.layouts.grouped import MINARI
+from rlstats.describe.saved import shown_about
 from rlstats.errors import RlstatsError, log
 from rlstats.files.documents import read_json
 from rlstats.files.scratch import Scratch
@@ -34,16 +37,20 @@ class Metadata:
     ) -> None:
         self._dataset, self._records, self._changes, self.producer = dataset, records, changes, producer
         self._is_minari = dataset.layout is MINARI
-        self._latest: tuple[Record, Edits] | None = None
+        self._latest: tuple[object, Edits] | None = None
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
 
     def edits(self, source: int) -> Edits:
         """The attributes to set in the copy of a source."""
-        old = self._records[source]
+        old, said = self._records[source], self._dataset.sources[source].said
+        stated = {key: value for key, value in said.answers.items() if old.shown.answers.get(key) != value}
+        old = replace(
+            old, stated=Description(stated), shown=old.shown.over(shown_about(self._dataset, source))
+        )
         if not self._is_minari:
             latest = self._latest
-            if latest is None or latest[0] is not old:
+            if latest is None or latest[0] != old:
                 latest = self._latest = old, {"": {ATTRIBUTE: self._record(old, self.entries)}}
             return latest[1]
         root = self._dataset.store(source).attributes()  # Before version 0.5 the metadata was here.
@@ -58,7 +65,7 @@ class Metadata:
     def _record(self, old: Record, entries: Mapping[str, Json]) -> JsonValue | None:
         undone = {change.field.name for change in self._changes if change.inverse}
         kept = {name: entry for name, entry in old.fields.items() if name not in undone}
-        document = Record({**kept, **entries}, {**old.added, **self.added}).to_json()
+        document = replace(old, fields={**kept, **entries}, added={**old.added, **self.added}).to_json()
         return JsonValue(document) if document else None
 
     def _reward_attributes(self, source: int) -> dict[str, Json]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +14,9 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Json
 from rlstats.copying.changes import Change
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.field import Field
 from rlstats.datasets.provenance import Record
-from rlstats.datasets.views import is_view
+from rlstats.datasets.views import Cropped, is_view
 from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
 from rlstats.storage.base import Array, Store
@@ -35,8 +37,7 @@ class ReturnsToGo:
         """`remakes` lets it replace returns that an earlier `apply` added. `verifies` first holds those
         against the stored rewards, which shows that episodes end where they did then.
         """
-        if not dataset.has_episodes:
-            raise RlstatsError(f"{dataset.name} has no episodes for returns to end in. Pass --episode-ends.")
+        dataset.require_episodes("returns")
         found = [
             f for f in dataset.with_role("reward") if f.kind == "numeric" and math.prod(f.row_shape) == 1
         ]
@@ -49,7 +50,7 @@ class ReturnsToGo:
         self.dataset, self.rewards, self.gamma = dataset, found[0], gamma
         if self.rewards.problem:
             raise RlstatsError(self.rewards.problem)
-        if is_view(self.rewards.arrays[0]):
+        if any(is_view(array) and not isinstance(array.address, Cropped) for array in self.rewards.arrays):
             raise RlstatsError(
                 f"{dataset.name}: --returns-to-go cannot add a field to the {dataset.layout.name} "
                 f"layout. Ask rlstats.Loader for the key {NAME}."
@@ -57,16 +58,18 @@ class ReturnsToGo:
         self._last_name = self.rewards.name.rpartition("/")[2]
         self.name = self._renamed(self.rewards.name)
         self._earlier, self._verifies = dataset.fields.get(self.name), verifies
-        if self._earlier and not (remakes and np.array_equal(self._earlier.lengths, self.rewards.lengths)):
+        if self._earlier and not (
+            remakes and _stored_rows(dataset, self._earlier) == _stored_rows(dataset, self.rewards)
+        ):
             raise RlstatsError(f"{dataset.name} has {self.name} already. Apply to the original instead.")
         if unfinished := int((~dataset.episodes.finished).sum()):
             log.warning(
                 "%s: in %s unfinished episode(s) the sum stops at the last stored row", NAME, unfinished
             )
-        sources = dataset.part_sources[self.rewards.parts].tolist()
-        keys = zip(sources, (self._renamed(array.path) for array in self.rewards.arrays), strict=True)
-        rewards = zip(self.rewards.parts.tolist(), self.rewards.arrays, strict=True)
-        self._parts = dict(zip(keys, rewards, strict=True))
+        self._arrays = {
+            (source, self._renamed(array.path)): (number, array)
+            for number, (source, array) in enumerate(dataset.stored_arrays(self.rewards))
+        }
         self._known: dict[tuple[int, int], float] = {}
         self._lock = threading.Lock()
 
@@ -79,15 +82,30 @@ class ReturnsToGo:
 
     def arrays(self, dtype_of: Callable[[np.dtype[Any]], np.dtype[Any]]) -> Iterator[tuple[int, NewArray]]:
         """With the source of each. `dtype_of` gives the dtype of the copy's rewards from the stored one."""
-        models = (self._earlier or self.rewards).arrays
-        for ((source, path), (_, array)), like in zip(self._parts.items(), models, strict=True):
+        models = (array for _, array in self.dataset.stored_arrays(self._earlier or self.rewards))
+        for ((source, path), (_, array)), like in zip(self._arrays.items(), models, strict=True):
             dtype = np.promote_types(dtype_of(array.spec.dtype), np.float32)
             yield source, NewArray(path, like, dtype, NAME, self.name)
 
     def values(self, source: int, new: NewArray, rows: slice, read: Rewards) -> NDArray[Any]:
-        (part, stored), table = self._parts[source, new.path], self.dataset.episodes
+        (number, stored), table, field = self._arrays[source, new.path], self.dataset.episodes, self.rewards
+        part = int(field.parts[number])
         first, last = table.part.searchsorted([part, part + 1]).tolist()
-        starts, total = table.start[first:last], new.like.spec.shape[0]
+        starts = table.start[first:last] + field.blank_rows * np.arange(last - first)
+        total, store = new.like.spec.shape[0], self.dataset.store(source)
+
+        def of_steps(
+            start: int, stop: int, values: Callable[[int, int], NDArray[Any]]
+        ) -> NDArray[np.float64]:
+            """Return the reward of the step on each of these rows, which is 0 where there is no step."""
+            own, rewards = (
+                slice(start + field.offset, min(stop + field.offset, total)),
+                np.zeros(stop - start),
+            )
+            if own.start < own.stop:
+                is_no_step = self.dataset.is_no_data(field, number, (own,))
+                rewards[: own.stop - own.start] = np.where(is_no_step, 0, values(own.start, own.stop).ravel())
+            return rewards
 
         def lasts(start: int, stop: int) -> Flags:
             flags = np.zeros(stop - start, bool)
@@ -96,13 +114,14 @@ class ReturnsToGo:
             return flags
 
         if self._verifies:
-            self._verify(self.dataset.store(source), new.like, stored, rows, lasts(rows.start, rows.stop))
+            old = of_steps(rows.start, rows.stop, functools.partial(store.read, stored))
+            self._verify(store, new.like, old, rows, lasts(rows.start, rows.stop))
 
         def sums(start: int, stop: int, carry: float) -> NDArray[np.float64]:
-            rewards = read(self.rewards.name, stored, start, stop).astype(np.float64).reshape(-1)
+            rewards = of_steps(start, stop, functools.partial(read, field.name, stored))
             if not np.isfinite(rewards).all():
-                row = start + int(np.isfinite(rewards).argmin())
-                raise self.dataset.store(source).fault(
+                row = start + field.offset + int(np.isfinite(rewards).argmin())
+                raise store.fault(
                     stored, f"row {row} is NaN or infinite, so its episode has no return. Repair the data."
                 )
             returns_to_go(rewards, lasts(start, stop), self.gamma, carry)
@@ -123,17 +142,15 @@ class ReturnsToGo:
         with np.errstate(over="ignore"):
             out = result.astype(new.dtype)
         if not np.isfinite(out).all():
-            raise self.dataset.store(source).fault(
-                new.like, f"its returns overflow {new.dtype}. Scale the rewards."
-            )
+            raise store.fault(new.like, f"its returns overflow {new.dtype}. Scale the rewards.")
         return out.reshape(-1, *new.like.spec.shape[1:])
 
-    def _verify(self, store: Store, returns: Array, rewards: Array, rows: slice, lasts: Flags) -> None:
+    def _verify(self, store: Store, returns: Array, rewards: NDArray[Any], rows: slice, lasts: Flags) -> None:
         """Require that each stored return is its stored reward plus the discounted next return."""
         stored = store.read(returns, rows.start, min(rows.stop + 1, returns.spec.shape[0])).ravel()
         wide = np.append(stored.astype(np.float64), 0.0)
         own, following = wide[: len(lasts)], np.where(lasts, 0.0, wide[1 : len(lasts) + 1])
-        error = own - self.gamma * following - store.read(rewards, rows.start, rows.stop).ravel()
+        error = own - self.gamma * following - rewards
         if (wrong := abs(error) > _ROUNDING * (abs(own) + abs(following)) + _LEAST_ERROR).any():
             raise store.fault(
                 returns,
@@ -141,6 +158,10 @@ class ReturnsToGo:
                 "match the episodes and rewards as they are read now. Pass the --episode-ends that it was "
                 f"made with, or --returns-to-go {self.gamma:g} to make it anew.",
             )
+
+
+def _stored_rows(dataset: Dataset, field: Field) -> list[int]:
+    return [array.spec.shape[0] for _, array in dataset.stored_arrays(field)]
 
 
 def plan_returns(

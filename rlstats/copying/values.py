@@ -14,8 +14,10 @@ from rlstats.aliases import Flags
 from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.views import Unfolded, is_view
-from rlstats.describe.layouts.episode_axis import EPISODE_AXIS
+from rlstats.datasets.field import Field
+from rlstats.datasets.provenance import read_record
+from rlstats.datasets.views import Stacked, Unfolded, is_view
+from rlstats.describe.padding import is_blank
 from rlstats.errors import RlstatsError
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
@@ -154,12 +156,7 @@ class Producer:
     ) -> None:
         self._dataset, self._source, self._store = dataset, source, dataset.store(source)
         self._transforms, self._returns, self._scratch = transforms, returns, scratch
-        self._unfolded = {
-            name: array.address
-            for name in (transforms if dataset.layout is EPISODE_AXIS else ())
-            for array in dataset.fields[name].arrays
-            if isinstance(array.address, Unfolded) and array.address.source == source
-        }
+        self._numbers: dict[str, dict[str, int]] = {}
         self._band: tuple[str, int, NDArray[Any]] = ("", 0, np.empty(0))
         self.clipped = collections.Counter[str]()
         """By field."""
@@ -185,23 +182,52 @@ class Producer:
         self, field: str, array: Array, box: Box, dtype: np.dtype[Any], values: NDArray[Any] | None = None
     ) -> tuple[NDArray[Any], int]:
         transform, values = self._transforms[field], self._read(array, box) if values is None else values
-        view = self._unfolded.get(field)
         try:
-            if view and (padding := view.padding(box)).any():
+            if (padding := self._spared(transform.change, array, box)) is not None and padding.any():
                 return transform.sparing(padding, values, box, dtype, self._scratch)
             return transform(values, box, dtype, self._scratch)
         except BadValue as bad:
             raise bad.explain(self._store, array, field, self._episode(field, array, bad.index[0])) from None
 
+    def _spared(self, change: Change, array: Array, box: Box) -> Flags | None:
+        """Return where a box keeps its values, by which readers know padding and blank rows."""
+        dataset, field = self._dataset, change.field
+        if not (field.blank_rows or dataset.has_views) or isinstance(field.arrays[0].address, Stacked):
+            return None
+        number, source = self._number(field, array), dataset.sources[self._source]
+        own = field.arrays[number]
+        # An older copy spared only the padding of an axis of episodes.
+        is_older = change.inverse and not read_record(self._store).description.answers
+        if (is_older and not isinstance(own.address, Unfolded)) or not (field.blank_rows or is_view(own)):
+            return None
+        spared = dataset.is_no_data(field, number, box)
+        padding = source.guess.facts.get("padding")
+        if spared.any() and (not is_view(own) or (padding and padding[0] == "repeats")):
+            # A row that holds values is normalized with the others, and so still repeats the one before.
+            axes = len(array.spec.shape) - len(field.row_shape)
+            rows = self._store.read(array, box[0].start, box[0].stop)[(slice(None), *box[1:axes])]
+            spared = spared & is_blank(rows.reshape(*rows.shape[:axes], -1)).reshape(spared.shape)
+        return spared
+
+    def _number(self, field: Field, array: Array) -> int:
+        """Return which of a field's arrays a stored one is."""
+        if field.name not in self._numbers:
+            sources = self._dataset.part_sources
+            parts = sources.searchsorted([self._source, self._source + 1])
+            own = range(*field.parts.searchsorted(parts).tolist())
+            self._numbers[field.name] = {field.arrays[number].path: number for number in own}
+        return self._numbers[field.name][array.path]
+
     def _episode(self, name: str, array: Array, row: int) -> str:
         dataset, field = self._dataset, self._dataset.fields[name]
         if not (dataset.has_episodes and field.per_step) or is_view(field.arrays[0]):
             return ""
-        pairs = zip(field.parts.tolist(), field.arrays, strict=True)
-        part = next(p for p, a in pairs if a.path == array.path and dataset.part_sources[p] == self._source)
+        part = field.parts[self._number(field, array)]
         own = np.flatnonzero(dataset.episodes.part == part)
-        begun = own[dataset.episodes.start[own] + field.extra_rows * np.arange(len(own)) <= row]
-        return f"{dataset.describe_episode(int(begun[-1]))}, " if len(begun) else ""
+        begun = own[
+            dataset.episodes.start[own] + (field.extra_rows + field.blank_rows) * np.arange(len(own)) <= row
+        ]
+        return f"{dataset.describe_episode(int(begun[-1]), with_file=False)}, " if len(begun) else ""
 
     def _read(self, array: Array, box: Box) -> NDArray[Any]:
         store, spec, rows = self._store, array.spec, box[0]

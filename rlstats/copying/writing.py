@@ -19,8 +19,9 @@ from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.notices import count_absent_chunks, warn_about_assumptions, warn_about_storage
 from rlstats.datasets.views import is_view
+from rlstats.describe.notices import tell_how_it_is_read, warn_about_storage
+from rlstats.describe.saved import structure_of
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.location import Location
 from rlstats.files.staging import Stage
@@ -62,7 +63,7 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
         _refuse_losses(plan, steps.notes_of(dataset, writers))
         needed = sum(writer.needed for writer in writers) + sum(copy.size for copy in others)
         team.on_root(lambda: stage.require_space(needed - _used(stage.folder)))
-        _warn_about_reading(plan, job)
+        _warn_about_reading(plan)
         outcome = steps.write_all(
             dataset, writers, others, plan.metadata.producer, plan.metadata.edits, journal, job
         )
@@ -103,17 +104,16 @@ def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
     return {
         "input": _digest([[(mark.digest, mark.sampled and mark.dates) for mark in marks], other_files]),
         "statistics or options": _digest(
-            [options, storage, plan.allow_nonfinite, dataset.layout.name, dataset.boundary]
+            [options, storage, plan.allow_nonfinite, dataset.layout.name, structure_of(dataset)]
         ),
         "version of rlstats": __version__,
     }
 
 
-def _warn_about_reading(plan: CopyTask, job: Job) -> None:
+def _warn_about_reading(plan: CopyTask) -> None:
     fields = [change.field for change in plan.changes]
     warn_about_storage(plan.dataset, fields)
-    warn_about_assumptions(plan.dataset)
-    count_absent_chunks(plan.dataset, fields, job)
+    tell_how_it_is_read(plan.dataset)
 
 
 def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:

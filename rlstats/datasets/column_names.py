@@ -26,13 +26,13 @@ class ColumnNames(NamedTuple):
     groups: Mapping[str, Sequence[int]]
 
 
-class _Description(NamedTuple):
+class _Metadata(NamedTuple):
     root: Location
     info: Json
     modality: Any
 
 
-_DESCRIPTIONS: WeakKeyDictionary[Dataset, list[_Description]] = WeakKeyDictionary()
+_METADATA: WeakKeyDictionary[Dataset, list[_Metadata]] = WeakKeyDictionary()
 
 
 def stored_info(store: Store) -> Json:
@@ -51,32 +51,36 @@ def _parsed(text: str | bytes) -> Json:
 
 def column_names(dataset: Dataset, field: Field) -> ColumnNames:
     """What all of the dataset's sources agree on. Names in another order are an error."""
-    names = pooled_names(field.name, names_by_source(dataset, field), warn=False)
-    described = [_groups(one, field) for one in _descriptions(dataset)]
+    names = pooled_names(field.name, names_by_source(dataset, field))
+    described = [_groups(one, field) for one in _metadata(dataset)]
     first = next((groups for groups in described if groups), {})
     shared = {name: span for name, span in first.items() if all(o.get(name) == span for o in described if o)}
     return ColumnNames(names, shared)
 
 
 def names_by_source(dataset: Dataset, field: Field) -> dict[str, Names]:
+    """Return each source's names: those that its description states, or else those in its own metadata."""
     found: dict[str, Names] = {}
-    for one in _descriptions(dataset):
-        feature = one.info.get("features", {}).get(field.name, {})
-        names = _flattened(feature.get("names"))
+    stored = _metadata(dataset)
+    if not stored and not any(source.said.answers for source in dataset.sources):
+        return found
+    for number, source in enumerate(dataset.sources):
+        feature = stored[number].info.get("features", {}).get(field.name, {}) if stored else {}
+        names = source.said.about(field.name, "columns") or _flattened(feature.get("names"))
         # A picture's names are those of its axes.
         fits = len(names) == math.prod(field.row_shape) and all(isinstance(name, str) for name in names)
-        found[str(one.root)] = tuple(names) if fits and names else None
+        found[str(source.location)] = tuple(names) if fits and names else None
     return found
 
 
-def _descriptions(dataset: Dataset) -> list[_Description]:
+def _metadata(dataset: Dataset) -> list[_Metadata]:
     """One for each source, or none. They are read once, since every field asks and they may lie far away."""
-    if dataset not in _DESCRIPTIONS:
-        _DESCRIPTIONS[dataset] = [
-            _Description(source.location, stored_info(dataset.store(number)), _modality(source.location))
+    if dataset not in _METADATA:
+        _METADATA[dataset] = [
+            _Metadata(source.location, stored_info(dataset.store(number)), _modality(source.location))
             for number, source in enumerate(dataset.sources if dataset.layout.name == "lerobot" else ())
         ]
-    return _DESCRIPTIONS[dataset]
+    return _METADATA[dataset]
 
 
 def _modality(root: Location) -> Any:
@@ -95,7 +99,7 @@ def _flattened(names: Any) -> list[Any]:
     return [] if names is None else [names]
 
 
-def _groups(described: _Description, field: Field) -> dict[str, range]:
+def _groups(described: _Metadata, field: Field) -> dict[str, range]:
     try:
         return {
             name: range(math.prod(field.row_shape))[group["start"] : group["end"]]

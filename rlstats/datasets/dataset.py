@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
-from rlstats.datasets.assumptions import Assumption, Guess
+from rlstats.aliases import Flags, Ints
+from rlstats.datasets.description import SHUFFLED, Description, Key
+from rlstats.datasets.facts import Fact, Facts, Guess, OpenQuestion, Question, commands_for
 from rlstats.datasets.field import Field
 from rlstats.datasets.layout import Layout
-from rlstats.datasets.views import ViewStore, is_view
+from rlstats.datasets.views import ViewStore, is_view, stored
 from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import Fingerprint, stamp
 from rlstats.files.location import Location
 from rlstats.files.waiting import WAITING_THREADS, side_by_side
 from rlstats.parallel.job import Job, share_of
-from rlstats.storage.base import Array, Store
+from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.registry import open_store
 
 _OPEN_STORES = 64
@@ -38,7 +39,9 @@ class Episodes:
     """In steps."""
     finished: NDArray[np.bool_]
     numbers: Ints
-    """What users call it: its owner's number where the layout has one, and else its position."""
+    """What users call it: the number of its group, file or id where it has one, and else its position."""
+    numbers_in_names: Ints | None = None
+    """Those of its group or file, where they count from 1 or more and so were not taken for its number."""
 
     def __len__(self) -> int:
         return len(self.length)
@@ -59,15 +62,24 @@ class Source(NamedTuple):
     strays: tuple[str, ...] = ()
     guess: Guess = Guess("")
     """What was inferred about it."""
+    said: Description = Description()
+    """What is stated about it."""
+    normalized: frozenset[str] = frozenset()
+    """The fields that `apply` has normalized in it."""
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
 class Dataset:
     """A part is a set of arrays that share their rows: one episode's group, or a whole flat file.
 
-    In the plain layout each file passes for one episode, and `has_episodes` is False.
+    Where no episodes are known, each file passes for one, and `has_episodes` is False.
     """
 
+    arguments: Sequence[Location]
+    """The datasets as the user named them."""
+    said: Description
+    """What the command itself stated. Each source adds its own description to that."""
     sources: list[Source]
     layout: Layout
     part_names: list[str]
@@ -75,16 +87,66 @@ class Dataset:
     part_steps: Ints
     episodes: Episodes
     boundary: str
-    has_episodes: bool
     has_views: bool
+    facts: Facts
 
     def __post_init__(self) -> None:
         self.fields: dict[str, Field] = {}
-        self.assumptions: list[Assumption] = []
         self.is_distant = not all(source.location.is_local for source in self.sources)
         self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(self.part_names))
         self._stores = collections.OrderedDict[int, Store]()
         self._lock = threading.Lock()
+
+    def answer(self, key: Key) -> Any:
+        """Return the answer of a fact, or None while it is open."""
+        fact = self.facts.get(key)
+        return fact.answer if isinstance(fact, Fact) else None
+
+    @property
+    def has_episodes(self) -> bool:
+        return self.answer("episode_ends") not in (None, SHUFFLED)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it is known how many steps each episode has."""
+        is_open = any(isinstance(one, Question) and one.spoils_rows for one in self.facts.values())
+        return self.has_episodes and not is_open
+
+    def described_apart(self) -> list[tuple[Description, Ints]]:
+        """Return the episodes of each dataset that was named, with what is stated about them.
+
+        Files that each hold a single episode belong together, however they were named.
+        """
+        owners = self.part_sources[self.episodes.part]
+        arguments = np.array([source.argument for source in self.sources])
+        sizes = np.bincount(arguments[owners], minlength=len(self.arguments))
+        groups: dict[tuple[int, str], list[int]] = {}
+        for number, source in enumerate(self.sources):
+            argument = source.argument if sizes[source.argument] > 1 else -1
+            groups.setdefault((argument, repr(source.said.answers)), []).append(number)
+        found = [(self.sources[own[0]].said, np.flatnonzero(np.isin(owners, own))) for own in groups.values()]
+        return [(said, episodes) for said, episodes in found if len(episodes)]
+
+    def ask(self, question: Question, needed_for: str) -> OpenQuestion:
+        commands = commands_for(question.all_choices(), self.arguments, self.said)
+        return OpenQuestion(
+            f"{self.name}: {question.doubt}. That matters for {needed_for}. Say which is right, once, with "
+            "one "
+            "of these (the likeliest first):\n" + "\n".join(f"  {command}" for command in commands)
+        )
+
+    def require(self, key: Key, needed_for: str) -> None:
+        if isinstance(question := self.facts.get(key), Question):
+            raise self.ask(question, needed_for)
+
+    def require_episodes(self, needed_for: str) -> None:
+        for key in ("layout", "episode_ends"):
+            self.require(key, needed_for)
+        if not self.has_episodes:
+            raise RlstatsError(
+                f"{self.name} holds shuffled transitions, so it has no episodes for {needed_for}. Single "
+                "transitions are sound. For more, use the data as it was before shuffling."
+            )
 
     def due_rows(self, field: Field) -> Ints:
         """For each of a per-step field's arrays."""
@@ -93,7 +155,7 @@ class Dataset:
     def stored_arrays(self, field: Field) -> Iterator[tuple[int, Array]]:
         """With the source of each. They differ from `field.arrays` where those are views."""
         for source, array in zip(self.part_sources[field.parts].tolist(), field.arrays, strict=True):
-            yield from array.address.stored() if is_view(array) else [(source, array)]
+            yield from stored(source, array)
 
     @property
     def name(self) -> str:
@@ -129,10 +191,32 @@ class Dataset:
         source = int(self.part_sources[part])
         return ViewStore(self.store, source) if self.has_views else self.store(source)
 
-    def describe_episode(self, episode: int) -> str:
-        name = self.part_names[self.episodes.part[episode]]
-        own = f"episode {self.episodes.numbers[episode]}"
+    def episode_name(self, episode: int, *, with_file: bool = True) -> str:
+        """Return the file and the group that hold an episode. Empty if one flat file holds them all."""
+        part = self.episodes.part[episode]
+        source, file = self.sources[self.part_sources[part]], ""
+        if with_file and len(self.sources) > 1:
+            below = source.location.path_below(self.arguments[0]) if len(self.arguments) == 1 else None
+            file = below or str(source.location)
+        return "/".join(filter(None, [file, self.part_names[part]]))
+
+    def describe_episode(self, episode: int, *, with_file: bool = True) -> str:
+        name, own = (
+            self.episode_name(episode, with_file=with_file),
+            f"episode {self.episodes.numbers[episode]}",
+        )
         return own + (f" ({name})" if name and name != own else "")
+
+    def is_no_data(self, field: Field, number: int, box: Box) -> Flags:
+        """Return where a box of a stored array holds padding or a blank row, to broadcast to the box."""
+        array, part = field.arrays[number], field.parts[number]
+        rows = array.address.rows_of(box) if is_view(array) else np.arange(box[0].start, box[0].stop)
+        is_blank = rows < 0
+        if field.blank_rows:
+            first, stop = self.episodes.part.searchsorted([part, part + 1])
+            starts = self.episodes.start[first:stop] + np.arange(stop - first)
+            is_blank |= np.isin(rows, starts + (0 if field.offset else self.episodes.length[first:stop]))
+        return is_blank.reshape(*rows.shape, *(1,) * (len(box) - rows.ndim))
 
     def verify_unchanged(self, job: Job) -> None:
         """Call after reading: a file that is cut short or rewritten meanwhile can read as zeros, silently."""

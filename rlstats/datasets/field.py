@@ -33,7 +33,7 @@ class Field:
     parts: Ints
     """For each array, the number of its part."""
     lengths: Ints
-    """For each array, its rows."""
+    """For each array, its rows that are data."""
     extra_rows: int = 0
     """1 if each episode stores its final observation too (T+1 rows for T steps)."""
     twin: str | None = None
@@ -48,6 +48,10 @@ class Field:
     """Why it has a role that its name alone would not give it."""
     channel_order: str = "rgb"
     """Of a camera: `bgr` if its frames, as stored or decoded, have red and blue swapped."""
+    blank_rows: int = 0
+    """1 if each episode stores a row that belongs to no step, as the action beside a final observation is."""
+    offset: int = 0
+    """1 if that row is the first, so that each step's value is stored one row late."""
 
     @property
     def rows(self) -> int:

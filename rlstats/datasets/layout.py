@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rlstats.datasets.assumptions import Assumption
-from rlstats.datasets.reading import Reading
 from rlstats.errors import RlstatsError, suggest
 from rlstats.files.location import Location
 from rlstats.storage.base import Array, Store
@@ -72,8 +70,12 @@ class Layout:
     """What lies among the episodes, and is not named like one."""
     split: Callable[[Store, str], list[str]] = listed_in_mask
     """The names of the parts in a split, without their container."""
-    conventions: Callable[[Store, Reading], Iterable[Assumption]] = lambda store, reading: ()
+    remarks: Callable[[Store], Iterable[str]] = lambda store: ()
     """What it counts that a user might not expect."""
+    owner: str = ""
+    """Whose writer defines it. That writer numbers episodes from 0."""
+    holds_only_steps: bool = False
+    """Whether that writer stores one row a step, and means terminations by its flags."""
     sidecar: Callable[[Location], Location] | None = None
     """Given a store, the file beside it that its owner keeps metadata in."""
     numbered_by: str | None = None

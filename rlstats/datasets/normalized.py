@@ -80,11 +80,7 @@ def fields_to_normalize(
     lacking = [field.name for field in fields if not is_covered(field) and field.name not in by_name]
     if lacking and len(lacking) < len(fields):
         log.warning("%s: copied unchanged, for want of statistics", some(lacking))
-        fields = [field for field in fields if field.name not in lacking]
-    if matched_to(dataset, stats, fields) is not stats:
-        raise RlstatsError(
-            f"{dataset.name} and {stats.label} have their columns in different orders. Fit this dataset."
-        )
+        return [field for field in fields if field.name not in lacking]
     return fields
 
 

@@ -1,4 +1,4 @@
-"""The record of what `apply` did, which a copy carries in its root attribute `rlstats`. See docs/apply.md."""
+"""The record of what `apply` did, which a copy carries in its root attribute `rlstats`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
+from rlstats.datasets.description import Description, as_json, from_json
 from rlstats.errors import RlstatsError
 from rlstats.formats.jsonfile import check_header, pack, unpack
 from rlstats.stats.normalizer import as_lists
 from rlstats.storage.base import Store
 
-ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 2
+ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 3
 # As lists of numbers, larger arrays would take many times their size in memory. Packing them needs version 2.
 PACKED_FROM = 1 << 18
 
@@ -26,13 +27,25 @@ class Record:
     """For each normalized field: its normalizer, its statistics and its former dtype."""
     added: Mapping[str, Json] = field(default_factory=dict)
     """For each field that was computed from another: how."""
+    stated: Description = field(default_factory=Description)
+    shown: Description = field(default_factory=Description)
+    """What the original's values showed, which normalized ones may not."""
+
+    @property
+    def description(self) -> Description:
+        return self.stated.over(self.shown)
 
     def to_json(self) -> Json | None:
         """None if there is nothing to record."""
-        if not (self.fields or self.added):
+        changes: Json = {"fields": {**self.fields}, "added": {**self.added}}
+        shown = self.shown if any(changes.values()) else Description()
+        pairs = (("stated", self.stated), ("shown", shown))
+        described = {key: as_json(own.answers) for key, own in pairs if own.answers}
+        if not (described or any(changes.values())):
             return None
-        version = VERSION if _has_packed(self.fields) else 1
-        return {"format": FORMAT, "version": version, "fields": {**self.fields}, "added": {**self.added}}
+        # A release that knows no descriptions would take padding and blank rows for normalized values.
+        version = VERSION if described else 2 if _has_packed(self.fields) else 1
+        return {"format": FORMAT, "version": version, **changes, **described}
 
 
 def recorded(entry: Any) -> Any:
@@ -79,8 +92,9 @@ def read_record(store: Store) -> Record:
             for key in ("fields", "added")
         )
         json.dumps([fields, added], allow_nan=False)
+        stated, shown = (from_json(document.get(key, {}), label) for key in ("stated", "shown"))
     except RlstatsError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise RlstatsError(f"{label} is damaged ({error!r}). Restore the file from a good copy.") from None
-    return Record(fields, added)
+    return Record(fields, added, stated, shown)

@@ -1,27 +1,16 @@
-"""Which fields and episodes a command works on."""
+"""Which fields a command works on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 
-import numpy as np
-
-from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import CORE_ROLES, Field
-from rlstats.datasets.stream import Stream
-from rlstats.errors import RlstatsError, counted, some
-from rlstats.files.documents import read_document
+from rlstats.errors import RlstatsError
 from rlstats.selectors import (
-    Numbers,
-    OutOfRange,
     Patterns,
     as_list,
-    as_text,
-    format_ranges,
-    listed_in,
     matching_names,
-    parse_ranges,
 )
 
 Verdict = tuple[bool, str]
@@ -87,110 +76,3 @@ def select_fields(
         if field.problem:
             raise RlstatsError(field.problem)
     return fields
-
-
-def select_episodes(
-    dataset: Dataset, episodes: Numbers = None, split: str | None = None, exclude: Numbers = None
-) -> Ints | None:
-    """The ascending positions of the chosen episodes, or None for all."""
-    if episodes is None and split is None and exclude is None:
-        return None
-    if not dataset.has_episodes:
-        raise RlstatsError(
-            f"{dataset.name} has no episodes to choose from. Say where they end with --episode-ends."
-        )
-    chosen = np.ones(len(dataset.episodes), bool) if split is None else _in_split(dataset, split)
-    if episodes is not None:
-        chosen &= _named(dataset, episodes, "--episodes")
-    if exclude is not None and (text := episodes_text(exclude, "--exclude-episodes")):
-        chosen &= ~_named(dataset, text, "--exclude-episodes")
-    if not chosen.any():
-        raise RlstatsError(f"no episodes of {dataset.name} are selected. Widen --episodes or --split.")
-    return np.flatnonzero(chosen)
-
-
-def episodes_text(choice: Numbers, option: str) -> str | None:
-    """As it is recorded: `@FILE` gives way to what the file lists."""
-    if option == "--exclude-episodes" and isinstance(choice, Sized) and not len(choice):
-        return ""
-    text = as_text(choice, option)
-    if not (text and text.startswith("@")):
-        return text
-    try:
-        return listed_in(read_document(text[1:]).decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise RlstatsError(f"{text[1:]} is not UTF-8 text. Save the list of episodes as that.") from None
-
-
-def _named(dataset: Dataset, choice: Numbers, option: str) -> Flags:
-    """Where an owner's numbers have gaps, they and the positions both serve, as long as they cannot be
-    confused.
-    """
-    text, numbers = episodes_text(choice, option) or "", dataset.episodes.numbers
-    way, _, rest = text.partition("=") if "=" in text else ("", "", text)
-    ways = {"numbers": numbers, "positions": np.arange(len(numbers))}
-    found, failure = {}, None
-    for name in [way] if way in ways else ways:
-        try:
-            spans = parse_ranges(
-                rest.lstrip(",") if way in ways else text,
-                int(ways[name][-1]) + 1 if " of " not in text else len(numbers),
-                option,
-            )
-        except OutOfRange as error:
-            failure = failure or error.args[0]
-            continue
-        known = ways["positions" if " of " in text else name]
-        found[name] = np.zeros(len(numbers), bool)
-        for span in spans:
-            first, last = known.searchsorted([span.start, span.stop])
-            found[name][first:last] = True
-            if span and (first == last or (known[last - 1] < span[-1] < len(numbers) and not way)):
-                failure = span[-1]
-                del found[name]
-                break
-    if not found:
-        has = f"numbered from 0, so there is no episode {failure}. Choose within 0:{len(numbers)}"
-        if numbers[-1] >= len(numbers):
-            has = f"but no episode {failure}. Choose among {format_ranges(numbers)[:200]}"
-        raise RlstatsError(f"{dataset.name} has {counted(len(numbers), 'episode')}, {has}.")
-    if len(found) > 1 and not np.array_equal(found["numbers"], found["positions"]):
-        raise RlstatsError(
-            f"{dataset.name} numbers its episodes {format_ranges(numbers)[:200]}, so {option} "
-            f"{text[:200]} is "
-            f"ambiguous. Write numbers={text[:200]} for those numbers, or positions={text[:200]} to "
-            f"count from 0."
-        )
-    return next(iter(found.values()))
-
-
-def _in_numbered_split(dataset: Dataset, split: str, numbered_by: Field) -> Flags:
-    stream, chosen = Stream(dataset, numbered_by), np.zeros(len(dataset.episodes), bool)
-    numbers, sources = stream.take(stream.bounds[:-1]).ravel(), dataset.part_sources[dataset.episodes.part]
-    for source in range(len(dataset.sources)):
-        for span in dataset.layout.split(dataset.store(source), split):
-            first, stop = map(int, span.split(":"))
-            chosen |= (sources == source) & (numbers >= first) & (numbers < stop)
-    return chosen
-
-
-def _in_split(dataset: Dataset, split: str) -> Flags:
-    if dataset.layout.numbered_by:
-        return _in_numbered_split(dataset, split, dataset.field(dataset.layout.numbered_by))
-    numbers = {
-        (source, name.rpartition("/")[2]): part
-        for part, (source, name) in enumerate(
-            zip(dataset.part_sources.tolist(), dataset.part_names, strict=True)
-        )
-    }
-    chosen = np.zeros(len(dataset.part_names), bool)
-    for source in range(len(dataset.sources)):
-        store = dataset.store(source)
-        names = dataset.layout.split(store, split)
-        if unknown := [name for name in names if (source, name) not in numbers]:
-            raise RlstatsError(
-                f"{store.location}: the split {split} lists {some(unknown)}, which the file lacks. Repair "
-                f"the mask."
-            )
-        chosen[[numbers[source, name] for name in names]] = True
-    return chosen[dataset.episodes.part]

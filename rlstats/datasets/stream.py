@@ -55,10 +55,20 @@ class _Gatherer:
 
     def take(self) -> NDArray[Any]:
         """All rows so far."""
-        if self._store and self._runs:
-            self._store.read_runs(self._runs, self._out[self._filled : self.rows])
+        runs, out = self._runs, self._out[self._filled : self.rows]
+        if self._store and len(runs) > 1 and all(map(_are_a_row_apart, runs, runs[1:])):
+            # Episode by episode, a chunk that holds many would be decoded once for each.
+            array, first, _ = runs[0]
+            blanks = [stop - first for _, _, stop in runs[:-1]]
+            out[...] = np.delete(self._store.read(array, first, runs[-1][2]), blanks, axis=0)
+        elif self._store and runs:
+            self._store.read_runs(runs, out)
         self._runs, self._filled = [], self.rows
         return self._out[: self.rows]
+
+
+def _are_a_row_apart(run: Run, following: Run) -> bool:
+    return run[0] is following[0] and following[1] == run[2] + 1
 
 
 class RowAddress(NamedTuple):
@@ -72,7 +82,7 @@ class RowAddress(NamedTuple):
 
 
 class Stream:
-    """Holds every stored row of the chosen episodes, a final observation included. Safe under threads."""
+    """Holds every row of data of the chosen episodes, a final observation included. Safe under threads."""
 
     def __init__(self, dataset: Dataset, field: Field, chosen: Ints | None = None) -> None:
         if field.problem:
@@ -90,15 +100,15 @@ class Stream:
         self.episodes: Ints = episodes[array_of_part[table.part[episodes]] >= 0]
         """The chosen episodes that have this field."""
         self._arrays = array_of_part[table.part[self.episodes]]
-        stored = field.lengths[self._arrays]
-        # Final observations lie between the episodes of a part.
-        earlier = self.episodes - table.part.searchsorted(table.part[self.episodes])
-        self._starts = np.minimum(table.start[self.episodes] + field.extra_rows * earlier, stored)
+        parts = table.part[self.episodes]
+        stored = field.lengths[self._arrays] + field.blank_rows * dataset.part_episodes[parts]
+        # Final observations and blank rows lie between the episodes of a part.
+        between = (field.extra_rows + field.blank_rows) * (self.episodes - table.part.searchsorted(parts))
+        self._starts = np.minimum(table.start[self.episodes] + between + field.offset, stored)
         # A part's last episode takes all that remains, so that no stored row is ever dropped.
         is_last = np.diff(table.part, append=-1)[self.episodes] != 0
-        stops = np.where(
-            is_last, stored, np.minimum(self._starts + table.length[self.episodes] + field.extra_rows, stored)
-        )
+        due = self._starts + table.length[self.episodes] + field.extra_rows
+        stops = np.where(is_last, stored - field.blank_rows + field.offset, due).clip(self._starts, stored)
         self.bounds: Ints = np.append(0, np.cumsum(stops - self._starts))
         """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
         self.rows = int(self.bounds[-1])
@@ -213,7 +223,8 @@ class Stream:
     def describe(self, row: int) -> str:
         """Where a row is, for a message."""
         place = self.locate(row)
-        episode = f"{self.dataset.describe_episode(place.episode)}, " if self.dataset.has_episodes else ""
+        own = self.dataset.describe_episode(place.episode, with_file=False)
+        episode = f"{own}, " if self.dataset.has_episodes else ""
         step = f" (step {place.step})" if place.step != place.row else ""
         return f"{place.file}: {self.field.name}: {episode}row {place.row}{step}"
 

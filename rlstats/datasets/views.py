@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Flags, Shape
+from rlstats.aliases import Ints, Shape
 from rlstats.files.scratch import Scratch
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Box, Run, Store
@@ -21,23 +21,44 @@ Stores = Callable[[int], Store]
 class Unfolded:
     """The address of a view of an array shaped (episode, step, ...), without its padding."""
 
-    source: int
     array: Array
     episodes: Segments
+    firsts: Ints
+    """For each episode, the padding that comes before its steps."""
 
-    def stored(self) -> list[tuple[int, Array]]:
-        return [(self.source, self.array)]
+    def rows_of(self, box: Box) -> Ints:
+        """Return the view's row for each place of a box of the stored array, or -1 for padding."""
+        steps = np.arange(box[1].start, box[1].stop) - self.firsts[box[0], None]
+        is_step = (steps >= 0) & (steps < self.episodes.lengths[box[0], None])
+        return np.where(is_step, self.episodes.starts[box[0], None] + steps, -1)
 
-    def padding(self, box: Box) -> Flags:
-        """Where a box of the stored array holds no step. It broadcasts to the box."""
-        is_beyond = np.arange(box[1].start, box[1].stop) >= self.episodes.lengths[box[0], None]
-        return is_beyond.reshape(*is_beyond.shape, *(1,) * len(box[2:]))
-
-    def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
+    def read_into(self, store: Store, start: int, out: NDArray[Any]) -> None:
         touched, _ = self.episodes.touched(range(start, start + len(out)))
-        values = stores(self.source).read(self.array, touched.start, touched.stop)
+        values = store.read(self.array, touched.start, touched.stop)
         episodes, steps = self.episodes.locate(np.arange(start, start + len(out)))
-        out[...] = values[episodes - touched.start, steps]
+        out[...] = values[episodes - touched.start, self.firsts[episodes] + steps]
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed:
+    """The address of a view of an array shaped (step, environment, ...), one environment after another."""
+
+    array: Array
+
+    def rows_of(self, box: Box) -> Ints:
+        steps, environments = np.ogrid[box[0], box[1]]
+        return np.asarray(environments * self.array.spec.shape[0] + steps)
+
+    def read_into(self, store: Store, start: int, out: NDArray[Any]) -> None:
+        steps = self.array.spec.shape[0]
+        (first, top), last = divmod(start, steps), (start + len(out) - 1) // steps
+        span = (top, top + len(out)) if first == last else (0, steps)
+        for tile in store.tiles(self.array, *span):
+            rows, environments, *columns = tile.box
+            for environment in range(max(environments.start, first), min(environments.stop, last + 1)):
+                at = environment * steps + rows.start - start
+                values = tile.values[max(-at, 0) : max(len(out) - at, 0), environment - environments.start]
+                out[(slice(max(at, 0), max(at, 0) + len(values)), *columns)] = values
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,38 +67,42 @@ class Stacked:
 
     rows: list[tuple[int, Array]]
 
-    def stored(self) -> list[tuple[int, Array]]:
-        return self.rows
-
     def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
         for row, (source, array) in enumerate(self.rows[start : start + len(out)]):
             out[row] = stores(source).read_whole(array)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Cropped:
-    """The address of a view of an array's rows from `first` on."""
+    """The address of a view of an array's first rows, without the padding after them."""
 
-    source: int
     array: Array
-    first: int
+    rows: int
 
-    def stored(self) -> list[tuple[int, Array]]:
-        return [(self.source, self.array)]
+    def rows_of(self, box: Box) -> Ints:
+        rows = np.arange(box[0].start, box[0].stop)
+        return np.where(rows < self.rows, rows, -1)
 
-    def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
-        stores(self.source).read_into(self.array, self.first + start, out)
+    def read_into(self, store: Store, start: int, out: NDArray[Any]) -> None:
+        store.read_into(self.array, start, out)
 
 
 def is_view(array: Array) -> bool:
-    return isinstance(array.address, Unfolded | Stacked | Cropped)
+    return isinstance(array.address, Unfolded | Transposed | Stacked | Cropped)
+
+
+def stored(source: int, array: Array) -> list[tuple[int, Array]]:
+    """Return the stored arrays behind an array of a source, which may be a view, each with its own source."""
+    if isinstance(array.address, Stacked):
+        return array.address.rows
+    return [(source, array.address.array if is_view(array) else array)]
 
 
 class ViewStore(Store):
     """Reads views, and hands any other array to the store of its source."""
 
     def __init__(self, stores: Stores, source: int) -> None:
-        self._stores, self._own = stores, stores(source)
+        self._stores, self._source, self._own = stores, source, stores(source)
         super().__init__(self._own.location)
         self.format = self._own.format
 
@@ -102,6 +127,8 @@ class ViewStore(Store):
             if isinstance(array.address, Unfolded):
                 touched, _ = array.address.episodes.touched(range(start, stop))
                 own.append((array.address.array, touched.start, touched.stop))
+            elif isinstance(array.address, Cropped):
+                own.append((array.address.array, start, stop))
         self._own.prefetch(own)
 
     def tile_shape(self, array: Array) -> Shape:
@@ -114,14 +141,10 @@ class ViewStore(Store):
             return self._own.read_box(array, box, scratch)
         spec, rows = array.spec, box[0]
         out = np.empty((rows.stop - rows.start, *spec.shape[1:]), spec.dtype)
-        array.address.read_into(self._stores, rows.start, out)
+        array.address.read_into(
+            self._stores if isinstance(array.address, Stacked) else self._own, rows.start, out
+        )
         return out
 
     def absent_chunks(self, array: Array) -> int:
-        if not is_view(array):
-            return self._own.absent_chunks(array)
-        return sum(
-            self._stores(source).absent_chunks(one)
-            for source, one in array.address.stored()
-            if one.spec.chunks
-        )
+        return sum(self._stores(source).absent_chunks(one) for source, one in stored(self._source, array))

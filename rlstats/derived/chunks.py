@@ -88,10 +88,7 @@ def chunked_fields(
     dataset: Dataset, fields: Sequence[Field], options: ChunkOptions, named: bool
 ) -> list[Field]:
     """Which of the chosen `fields` are the actions. `named` says whether the user chose them."""
-    if not dataset.has_episodes:
-        raise RlstatsError(
-            f"{dataset.name} has no episodes for action chunks to stay in. Pass --episode-ends."
-        )
+    dataset.require_episodes("action chunks")
     # A field that is fitted alone may be taken relative to itself, as UMI's poses are.
     others = [field for field in fields if field.name != options.delta_from] or list(fields)
     actions = [field for field in others if field.role == "action"]

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.assumptions import Assumption
+from rlstats.datasets.description import Description, Key
+from rlstats.datasets.facts import Fact, Question
 from rlstats.datasets.layout import Layout
-from rlstats.datasets.reading import Reading
-from rlstats.datasets.views import Cropped, ViewStore, is_view
-from rlstats.describe.boundaries import close_episodes, marked_ends
+from rlstats.datasets.views import ViewStore
+from rlstats.describe import motion, unfolding
+from rlstats.describe.boundaries import marked_ends, parse_rule
+from rlstats.describe.episode_ends import UNMARKED, proposed_resets
 from rlstats.describe.layouts import GENERIC
-from rlstats.describe.layouts.episode_axis import EPISODE_AXIS, unfold
-from rlstats.describe.layouts.flat import FLAT, PLAIN
-from rlstats.describe.layouts.rlds import BEFORE_LAST, FIRST_ROWS, RLDS
+from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, Folded
+from rlstats.describe.layouts.flat import D4RL, FLAT, PLAIN
 from rlstats.describe.layouts.step_files import (
     STEP_FILES,
     File,
@@ -29,127 +31,124 @@ from rlstats.describe.layouts.step_files import (
     step_groups,
     steps_of_episodes,
 )
-from rlstats.describe.markers import flag_rule, rule_within
-from rlstats.describe.roles import likely_role
-from rlstats.describe.survey import PartSurvey, Survey, fields_of
-from rlstats.errors import RlstatsError, UsageError
-from rlstats.storage.base import Array, Store
+from rlstats.describe.markers import flag_rule, flags_within
+from rlstats.describe.roles import hints_in, likely_role, signal_of
+from rlstats.describe.survey import PartSurvey, Survey, closed, fields_of
+from rlstats.errors import RlstatsError
+from rlstats.storage.base import Store
 from rlstats.storage.registry import open_store
 
+Found = Mapping[Key, Fact | Question]
 
-def arranged(surveys: Sequence[Survey], reading: Reading) -> list[Survey]:
-    """With one layout for all, and with views where the steps are not the stored rows."""
-    kinds = {found.source.layout for found in surveys}
-    if reading.episode_ends == BEFORE_LAST:
-        return [_before_last(number, found) for number, found in enumerate(surveys)]
+
+def arranged(surveys: Sequence[Survey]) -> list[Survey]:
+    """Return the surveys with one layout for all, and with views where the steps are not the stored rows."""
+    kinds, said = {found.source.layout for found in surveys}, surveys[0].source.said
     if kinds == {EPISODE_AXIS.name}:
-        return [_unfolded(number, found, reading) for number, found in enumerate(surveys)]
-    if reading.layout in (None, STEP_FILES.name) and reading.row_axes == 1:
-        if _has_a_group_a_step(surveys[0], reading):
-            return [_with_stacked_groups(number, found, reading) for number, found in enumerate(surveys)]
+        return list(map(_by_episode, surveys))
+    if kinds == {ENVIRONMENT_AXIS.name}:
+        return list(map(_by_environment, surveys))
+    if said.layout in (None, STEP_FILES.name):
+        if _has_a_group_a_step(surveys[0]):
+            return [_with_stacked_groups(number, found) for number, found in enumerate(surveys)]
         if kinds <= {*GENERIC, FLAT.name, STEP_FILES.name}:
-            surveys = _as_steps_or_episodes(surveys, kinds, reading)
-    for source, _, _ in surveys:
-        for assumption in source.guess.assumptions:
-            if assumption.stops(reading):
-                raise RlstatsError(f"{source.location}: {assumption.text}.")
-    return list(surveys)
+            return _as_steps_or_episodes(surveys, kinds, said)
+    return _with_logs_cut(surveys) if kinds == {"numbered"} else list(surveys)
 
 
-def _as_steps_or_episodes(surveys: Sequence[Survey], kinds: set[str], reading: Reading) -> Sequence[Survey]:
+@contextlib.contextmanager
+def _opened(found: Survey) -> Iterator[ViewStore]:
+    with contextlib.closing(open_store(found.source.location, found.source.kind)) as store:
+        yield ViewStore(lambda _: store, 0)
+
+
+def _as(found: Survey, layout: Layout, parts: list[PartSurvey], facts: Found) -> Survey:
+    guess = found.source.guess._replace(layout=layout.name).with_facts(facts)
+    return Survey(found.source._replace(layout=layout.name, guess=guess), parts, [])
+
+
+def _as_steps_or_episodes(surveys: Sequence[Survey], kinds: set[str], said: Description) -> list[Survey]:
     files = [(number, s.source.location, fields_of(s.parts[0])) for number, s in enumerate(surveys)]
-    if reading.layout or are_steps(files, reading.roles):
-        return _stacked(surveys, files, reading)
-    uncut = not reading.episode_ends and not any(found.parts[0].rule for found in surveys)
-    if PLAIN.name in kinds and uncut and (steps := steps_of_episodes(files, reading.roles)):
-        said = Assumption("each file is one episode, since its arrays agree in length")
-        return [
-            _as(found, FLAT, [found.parts[0]._replace(steps=count)], said)
-            for found, count in zip(surveys, steps, strict=True)
+    if said.layout or are_steps(files, said.roles):
+        return _stacked(surveys, files, said)
+    doubts = [found.source.guess.facts.get("episode_ends") for found in surveys]
+    unmarked = [isinstance(one, Question) and one.doubt == UNMARKED for one in doubts]
+    layout = D4RL if kinds == {D4RL.name} else FLAT
+    if all(unmarked) and (steps := _steps_if_episodes(surveys, files, said)):
+        surveys = [
+            s._replace(parts=[s.parts[0]._replace(steps=n)]) for s, n in zip(surveys, steps, strict=True)
         ]
-    if FLAT.name in kinds:
-        return [_as(found, FLAT, found.parts, *found.source.guess.assumptions) for found in surveys]
-    if len(files) == 1 and kinds == {PLAIN.name} and _is_a_lone_step(files[0], reading):
-        doubt = "its arrays share no axis of time. If the file is a single step, pass --layout step-files"
-        return [_as(surveys[0], PLAIN, surveys[0].parts, Assumption(doubt, "doubt"))]
-    return surveys
+    elif all(unmarked) or kinds == {PLAIN.name}:
+        if len(files) == 1 and _is_a_lone_step(files[0], said):
+            doubt = "its arrays share no axis of time, so the file may be a single step"
+            choices = [{"layout": STEP_FILES.name}, {"layout": PLAIN.name}]
+            return [
+                _as(surveys[0], PLAIN, surveys[0].parts, {"layout": Question(doubt, choices, None, True)})
+            ]
+        return list(surveys)
+    elif FLAT.name not in kinds and PLAIN.name in kinds:
+        return list(surveys)
+    one_each: Found = {
+        "episode_ends": Fact("none", "the arrays of each file agree in length, so it is an episode", True)
+    }
+    return [
+        _as(found, layout, found.parts, one_each if is_unmarked else {})
+        for found, is_unmarked in zip(surveys, unmarked, strict=True)
+    ]
 
 
-def _is_a_lone_step(file: File, reading: Reading) -> bool:
-    roles = {likely_role(name, reading.roles) for name in file[2]}
-    return {"observation", "action"} <= roles and is_one_step(file[2], reading.roles)
+def _steps_if_episodes(
+    surveys: Sequence[Survey], files: Sequence[File], said: Description
+) -> list[int] | None:
+    """Return each file's steps, unless the files may each hold several episodes."""
+    name = files[0][1].name
+    is_named_as_one = "episode" in hints_in(name) and re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", name)
+    steps = steps_of_episodes([*files, *files] if is_named_as_one and len(files) == 1 else files, said.roles)
+    with _opened(surveys[0]) as store:
+        proposed = proposed_resets(store, files[0][2], said.roles) if steps and not is_named_as_one else []
+    is_periodic = any(choice["episode_ends"].startswith("every:") for choice in proposed)
+    return None if is_periodic or not steps else steps[: len(files)]
 
 
-def _has_a_group_a_step(found: Survey, reading: Reading) -> bool:
-    """Unless a key names an array of some step."""
-    fields = fields_of(found.parts[0])
-    steps = step_groups((0, found.source.location, fields))
-    acts = bool(steps) and any(likely_role(name, reading.roles) == "action" for name in steps[0][2])
-    return (
-        acts and are_steps(steps, reading.roles) and not any(key.strip("/") in fields for key in reading.keys)
-    )
+def _is_a_lone_step(file: File, said: Description) -> bool:
+    roles = {likely_role(name, said.roles) for name in file[2]}
+    return {"observation", "action"} <= roles and is_one_step(file[2], said.roles)
 
 
-def _with_stacked_groups(number: int, found: Survey, reading: Reading) -> Survey:
+def _has_a_group_a_step(found: Survey) -> bool:
+    roles, steps = found.source.said.roles, step_groups((0, found.source.location, fields_of(found.parts[0])))
+    acts = bool(steps) and any(likely_role(name, roles) == "action" for name in steps[0][2])
+    return acts and are_steps(steps, roles)
+
+
+def _with_stacked_groups(number: int, found: Survey) -> Survey:
     source, parts = found.source, []
-    with contextlib.closing(open_store(source.location, source.kind)) as store:
+    with _opened(found) as store:
         for part in found.parts:
             steps = step_groups((number, source.location, fields_of(part)))
             if not steps:
                 raise RlstatsError(
                     f"{source.location}: {part.name or 'it'} has no group for each step, as the first "
-                    f"episode "
-                    "has. Repair the file, or pass --layout plain."
+                    "episode has. Repair the file, or pass --layout plain."
                 )
-            views = ViewStore(lambda _: store, number)
-            parts.append(_of_steps(views, part.name, steps, np.array([len(steps)]), reading))
-    said = (
-        "each numbered group is one step, since its arrays share no axis of time. --layout plain "
-        "reads them as rows"
-    )
-    return _as(found, STEP_FILES, parts, Assumption(said))
+            parts.append(_of_steps(store, part.name, steps, np.array([len(steps)]), source.said))
+    return _as(found, STEP_FILES, parts, _each_a_step("numbered group"))
 
 
-def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, reading: Reading) -> PartSurvey:
+def _each_a_step(what: str) -> Found:
+    fact = Fact(STEP_FILES.name, f"the arrays of each {what} share no axis of time, so it is one step", True)
+    return {"layout": fact, "episode_ends": Fact("none", "flags, folders and gaps in the numbers end them")}
+
+
+def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, said: Description) -> PartSurvey:
     views = stack(steps)
     part = PartSurvey(name, tuple(views), tuple(views.values()), len(steps), ends=ends)
-    flags = flag_rule(views, reading.roles)
-    return _cut(store, part, reading.episode_ends or (None if flags == "none" else flags))
+    flags = flag_rule(views, said.roles)
+    return _cut(store, part, said.episode_ends or (None if flags == "none" else flags), said)
 
 
-def _as(found: Survey, layout: Layout, parts: list[PartSurvey], *assumptions: Assumption) -> Survey:
-    guess = found.source.guess._replace(layout=layout.name, assumptions=assumptions)
-    return Survey(found.source._replace(layout=layout.name, guess=guess), parts, [])
-
-
-def _unfolded(number: int, found: Survey, reading: Reading) -> Survey:
-    (part,), source = found.parts, found.source
-    with contextlib.closing(open_store(source.location, source.kind)) as store:
-        arrays, ends, said = unfold(store, number, fields_of(part), reading.roles)
-        part = PartSurvey("", part.fields, tuple(arrays), int(ends[-1]), ends=ends)
-        views = ViewStore(lambda _: store, number)
-        part = (
-            _cut(views, part, reading.episode_ends)
-            if reading.episode_ends
-            else _cut_logs(views, part, reading)
-        )
-    return _as(found, EPISODE_AXIS, [part], said)
-
-
-def _cut_logs(store: Store, part: PartSurvey, reading: Reading) -> PartSurvey:
-    """The first axis may count environments, each with a run of episodes."""
-    have_finals = any(is_view(array) and array.spec.shape[0] > part.steps for array in part.arrays)
-    rule = None if have_finals else rule_within(store, fields_of(part), reading.roles)
-    cut = _cut(store, part, rule)
-    assert cut.ends is not None and part.ends is not None
-    return cut if len(cut.ends) > len(part.ends) else part
-
-
-def _stacked(surveys: Sequence[Survey], files: Sequence[File], reading: Reading) -> list[Survey]:
+def _stacked(surveys: Sequence[Survey], files: Sequence[File], said: Description) -> list[Survey]:
     """The steps of a dataset argument are one part, which its first file stands for."""
-    said = Assumption(
-        "each file is one step, since its arrays share no axis of time. --layout plain reads them as rows"
-    )
     stores = functools.lru_cache(maxsize=1)(
         lambda n: open_store(surveys[n].source.location, surveys[n].source.kind)
     )
@@ -157,36 +156,93 @@ def _stacked(surveys: Sequence[Survey], files: Sequence[File], reading: Reading)
     for _, run in itertools.groupby(files, lambda file: surveys[file[0]].source.argument if folders else 0):
         own = list(run)
         first = own[0][0]
-        parts[first] = [_of_steps(ViewStore(stores, first), "", own, ends_by_numbering(own), reading)]
-    return [_as(found, STEP_FILES, parts.get(number, []), said) for number, found in enumerate(surveys)]
+        parts[first] = [_of_steps(ViewStore(stores, first), "", own, ends_by_numbering(own), said)]
+    facts = {**_each_a_step("file"), "padding": Fact("none", "each file is a step")}
+    return [_as(found, STEP_FILES, parts.get(number, []), facts) for number, found in enumerate(surveys)]
 
 
-def _cut(store: Store, part: PartSurvey, rule: str | None) -> PartSurvey:
+def _folded(store: Store, found: Survey) -> Folded:
+    folded = Folded(store, fields_of(found.parts[0]), found.source.said.roles)
+    if not folded.arrays:
+        raise RlstatsError(
+            f"{store.location} has no arrays whose first two axes agree, as the {found.source.layout} layout "
+            "needs. Pass another --layout."
+        )
+    return folded
+
+
+def _by_episode(found: Survey) -> Survey:
+    said = found.source.said
+    with _opened(found) as store:
+        folded = _folded(store, found)
+        views, lengths, padding = unfolding.by_episode(folded, said.answers.get("padding"))
+        ends, numbers = np.cumsum(lengths)[lengths > 0], np.flatnonzero(lengths)
+        part = PartSurvey("", tuple(views), tuple(views.values()), int(ends[-1]), None, ends, (), numbers)
+        # The first axis may count environments, each with a run of episodes.
+        rule = said.episode_ends or (None if folded.finals else flags_within(views, said.roles, part.steps))
+        cut = _cut(store, part, rule, said)
+    assert cut.ends is not None
+    is_cut = said.episode_ends or (len(cut.ends) > len(ends) and _stand_alone(cut))
+    return _as(found, EPISODE_AXIS, [cut if is_cut else part], {"padding": padding})
+
+
+def _by_environment(found: Survey) -> Survey:
+    said = found.source.said
+    with _opened(found) as store:
+        folded = _folded(store, found)
+        views, steps = unfolding.by_environment(folded), folded.count * folded.steps
+        seams = np.arange(1, folded.steps + 1) * folded.count
+        rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
+        marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
+        facts: Found = {}
+        state = motion.state_among(views, steps, said.roles)
+        signals = [signal_of(term.argument, said.roles) for term in parse_rule(rule)]
+        if not said.episode_ends and signals == ["done"] and state and len(marked):
+            before, after = (motion.motion_at(store, views[state], marked - shift) for shift in (1, 0))
+            if before.resets and not after.resets:
+                because = f"the observations start afresh on the rows where {rule} is set, as in CleanRL"
+                rule, facts = f"starts:{rule}", {"episode_ends": Fact(f"starts:{rule}", because, True)}
+        elif (
+            not said.episode_ends
+            and "timeout" not in signals
+            and motion.pairs_of_observations(views, said.roles)
+        ):
+            rule = f"{rule}+jump".removeprefix("none+")
+        part = _cut(store, PartSurvey("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
+        closing = marked_ends(store, views, rule.removesuffix("+jump"), steps, range(steps), said.roles)
+    unfinished = seams if rule.startswith("starts:") else np.setdiff1d(seams, closing)
+    return _as(found, ENVIRONMENT_AXIS, [part._replace(unfinished=tuple(unfinished.tolist()))], facts)
+
+
+def _cut(store: Store, part: PartSurvey, rule: str | None, said: Description) -> PartSurvey:
     """A rule adds ends to those of the structure."""
     if rule is None or part.ends is None:
         return part
-    marked = np.union1d(part.ends, marked_ends(store, fields_of(part), rule, part.steps, range(part.steps)))
-    return part._replace(rule=rule, ends=close_episodes(marked, rule, part.steps)[0])
+    marked = marked_ends(store, fields_of(part), rule, part.steps, range(part.steps), said.roles)
+    cut = closed(store, part._replace(rule=rule), np.union1d(part.ends, marked))
+    assert cut.ends is not None
+    return cut._replace(numbers=part.numbers if len(cut.ends) == len(part.ends) else None)
 
 
-def _before_last(number: int, found: Survey) -> Survey:
-    """Each episode's last step becomes what RLDS defines it as: the final observation, and no transition."""
-    if found.source.layout != RLDS.name:
-        raise UsageError(
-            f"--episode-ends {BEFORE_LAST} is for RLDS, which {found.source.location} is not. Leave it out."
-        )
-    shorter = functools.cache(
-        lambda spec: spec._replace(shape=(spec.shape[0] - 1, *spec.shape[1:]), chunks=None)
+def _stand_alone(part: PartSurvey) -> bool:
+    """A flag of success stays set, which one that ends episodes hardly does."""
+    lengths = np.diff([] if part.ends is None else part.ends, prepend=0)
+    return bool(
+        3 * np.count_nonzero(lengths[1:] == 1) <= len(lengths) and not np.array_equal(lengths[1:], [1])
     )
 
-    def cropped(name: str, array: Array) -> Array:
-        first, spec = FIRST_ROWS.get(name.partition("/")[0]), array.spec
-        if first is None or spec.problem or not spec.shape[0]:
-            return array
-        return Array(array.path, shorter(spec), Cropped(number, array, first))
 
-    parts = [
-        part._replace(arrays=tuple(map(cropped, part.fields, part.arrays)), steps=max(part.steps - 1, 0))
-        for part in found.parts
+def _with_logs_cut(surveys: Sequence[Survey]) -> list[Survey]:
+    """Keep the cuts that flags make within groups only if some group holds a whole log of episodes."""
+    guessed = [part for found in surveys if not found.source.said.episode_ends for part in found.parts]
+    several = [
+        part for part in guessed if part.ends is not None and len(part.ends) - len(part.unfinished) > 1
     ]
-    return found._replace(parts=parts)
+    if several and all(map(_stand_alone, several)):
+        return list(surveys)
+    return [
+        found
+        if found.source.said.episode_ends
+        else found._replace(parts=[PartSurvey(*part[:4]) for part in found.parts])
+        for found in surveys
+    ]

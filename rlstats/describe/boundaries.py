@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.describe.roles import role_by_name, twin_of
+from rlstats.datasets.description import SHUFFLED
+from rlstats.describe import motion
+from rlstats.describe.roles import GivenRoles
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 
-_READ_BYTES = 16 << 20
-_JUMP = 1e-6
 TABLES = ("ends", "lasts", "offsets", "lengths")
 # These mark the last episode's end too, unless it is unfinished.
 _CLOSING = {"flag", "zeros", "every", "ends", "lasts", "lengths"}
@@ -39,9 +39,13 @@ def parse_rule(rule: str) -> list[Term]:
         kind, colon, argument = word.partition(":")
         if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
-        if colon and kind in (*TABLES, *_BEGINS, "zeros", "every"):
+        if kind == "leaps" and not re.fullmatch(r".+@[0-9]*\.?[0-9]+(e-?[0-9]+)?", argument):
+            raise UsageError(
+                f"--episode-ends leaps:FIELD@FACTOR needs a field and a number, not {argument!r}."
+            )
+        if colon and kind in (*TABLES, *_BEGINS, "zeros", "every", "leaps"):
             terms.append(Term(kind, argument))
-        elif word != "none":
+        elif word not in ("none", SHUFFLED):
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
     return terms
 
@@ -51,7 +55,9 @@ def tables_of_ends(rule: str | None) -> set[str]:
     return {argument for kind, argument in parse_rule(rule or "none") if kind in TABLES}
 
 
-def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range) -> Ints:
+def marked_ends(
+    store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range, given: GivenRoles = ()
+) -> Ints:
     """The exclusive ends that the data marks after `rows`, a piece of a part of `steps` rows."""
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
@@ -59,7 +65,12 @@ def marked_ends(store: Store, fields: Mapping[str, Array], rule: str, steps: int
             ends = _stored_ends(store, _array(store, fields, key, kind), kind, steps)
             found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
         elif kind == "jump":
-            found.append(_jumps(store, fields, range(rows.start, min(rows.stop, steps - 1))))
+            ends = _jumps(store, fields, given)
+            found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
+        elif kind == "leaps":
+            name, _, factor = key.rpartition("@")
+            moves = motion.leaps(store, _state(store, fields, name, steps), rows)
+            found += [np.flatnonzero(moved > float(factor)) + start + 1 for start, moved in moves]
         elif kind in ("flag", "zeros"):
             is_set = _column(store, fields, key, steps, rows.start, rows.stop) != 0
             found.append(np.flatnonzero(is_set if kind == "flag" else ~is_set) + rows.start + 1)
@@ -96,7 +107,8 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
     array = fields[key]
     if array.spec.problem:
         raise store.fault(array, f"{array.spec.problem} To do without it, pass --episode-ends none.")
-    if kind == "offsets" and is_table_of_bounds(array.spec):
+    is_one_number = kind in TABLES and array.spec.numeric and not array.spec.shape
+    if is_one_number or (kind == "offsets" and is_table_of_bounds(array.spec)):
         return array
     if not array.spec.numeric or not array.spec.shape or math.prod(array.spec.shape[1:]) != 1:
         raise store.fault(
@@ -159,7 +171,7 @@ def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int |
     """By the rule's own fields, for a part whose other names tell nothing."""
     lengths = {array.spec.shape[0] for array in fields.values() if array.spec.shape}
     for kind, key in parse_rule(rule):
-        if key in fields and kind != "offsets":
+        if key in fields and fields[key].spec.shape and kind != "offsets":
             array = _array(store, fields, key)
             steps = (
                 int(ends_listed(store.read_whole(array), kind).max(initial=0))
@@ -171,26 +183,36 @@ def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int |
     return None
 
 
-def _jumps(store: Store, fields: Mapping[str, Array], rows: range) -> Ints:
-    """Where the next observation is not the observation of the following row."""
-    observations = [name for name in fields if role_by_name(name) == "observation"]
-    twins = [
-        (name, twin_of(name, observations)) for name in fields if role_by_name(name) == "next_observation"
-    ]
-    pairs = [(fields[a], fields[b]) for a, b in twins if b and fields[a].spec.shape == fields[b].spec.shape]
-    if not pairs:
+def _jumps(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> Ints:
+    if not (pairs := motion.pairs_of_observations(fields, given)):
         raise RlstatsError(
             f"{store.location}: --episode-ends jump needs next observations. Pass another rule."
         )
-    found = [np.empty(0, np.int64)]
-    for following, current in pairs:
-        step = max(1, _READ_BYTES // (8 * max(1, math.prod(current.spec.shape[1:]))))
-        for start in rows[::step]:
-            stop = min(start + step, rows.stop)
-            gap = store.read(following, start, stop).astype(np.float64) - store.read(
-                current, start + 1, stop + 1
-            )
-            found.append(
-                np.flatnonzero(np.linalg.norm(gap.reshape(len(gap), -1), axis=1) > _JUMP) + start + 1
-            )
-    return np.concatenate(found)
+    return motion.jumps(store, pairs)
+
+
+def _state(store: Store, fields: Mapping[str, Array], name: str, steps: int) -> Array:
+    if name not in fields or not fields[name].spec.numeric or fields[name].spec.shape[:1] != (steps,):
+        raise RlstatsError(
+            f"{store.location}: --episode-ends leaps: needs a field of numbers with a row for each step, not "
+            f"{name!r}. {suggest(name, fields)}"
+        )
+    return fields[name]
+
+
+def owners_numbers(store: Store, fields: Mapping[str, Array], rule: str, ends: Ints) -> Ints | None:
+    """Return what the data calls each episode, where one field of ids or one table cuts them."""
+    (kind, key), *others = parse_rule(rule) or [Term("", "")]
+    if others or not len(ends):
+        return None
+    if kind in ("ends", "lengths"):  # An empty episode has a number too.
+        listed = ends_listed(store.read_whole(fields[key]), kind)
+        return listed.searchsorted(ends)
+    if kind != "ids":
+        return None
+
+    def ids_at(rows: list[int]) -> Ints:
+        return np.array([store.read(fields[key], row, row + 1).item() for row in rows]).astype(np.int64)
+
+    starts = [0, *ends[:-1].tolist()]
+    return None if ids_at([0, starts[-1]]).tolist() == [0, len(ends) - 1] else ids_at(starts)

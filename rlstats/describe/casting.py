@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.field import Field
 from rlstats.datasets.layout import Layout
 from rlstats.describe.boundaries import TABLES
@@ -112,7 +111,7 @@ def _promote(cast: dict[str, Field], free: list[str], layout: Layout) -> None:
     """Fill the roles that no usual name has taken."""
     taken = {field.role for field in cast.values()}
     # Dreamer and its like keep each observation under the environment's own name.
-    marks_firsts = "is_first" in cast or "step_type" in cast
+    is_a_time_step = not cast.keys().isdisjoint(("is_first", "step_type", "discount"))
     for name in free:
         field, role = cast[name], hinted_role(name)
         if field.role != "info" or field.kind == "other" or hints_in(name) & _NO_SIGNAL:
@@ -123,7 +122,7 @@ def _promote(cast: dict[str, Field], free: list[str], layout: Layout) -> None:
             remark = f"has the role {role} by its name"
         elif field.extra_rows and (layout.inferred or layout.rule):
             role, remark = "observation", "is taken for an observation, since it has a final row"
-        elif marks_firsts:
+        elif is_a_time_step:
             role, remark = (
                 "observation",
                 "is taken for an observation, since it lies beside the flags of a time step",
@@ -155,12 +154,12 @@ def _with_twins(cast: dict[str, Field], free: list[str]) -> dict[str, Field]:
     return cast
 
 
-def assumptions_about(fields: Iterable[Field]) -> Iterator[Assumption]:
+def remarks_about(fields: Iterable[Field]) -> Iterator[str]:
     remarks: dict[str, list[str]] = {}
     for field in fields:
         if remark := field.remark or _remark_on_rows(field):
             remarks.setdefault(remark, []).append(field.name)
-    return (Assumption(f"{some(names, 4)}: {remark}", "detail") for remark, names in remarks.items())
+    return (f"{some(names, 4)}: {remark}" for remark, names in remarks.items())
 
 
 def _remark_on_rows(field: Field) -> str | None:

@@ -11,38 +11,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Ints
 from rlstats.datasets.field import CORE_ROLES
+from rlstats.describe import motion
 from rlstats.describe.boundaries import TABLES, marked_ends, parse_rule
 from rlstats.describe.roles import GivenRoles, likely_role, role_of, signal_of
 from rlstats.storage.base import Array, Spec, Store
 
 D4RL_STATIC = ("metadata/", "virtual/")
-# Per-step markers are compared over this many rows.
-LOOKED_AT = 1 << 20
-_SAMPLED_BYTES = 8 << 20
+_MANY_ROWS = 8
 
 
 def usual_length(lengths: Sequence[int]) -> int:
-    """The commonest. Of several, the shortest that is not so short as to be one value an episode."""
-    counts, longest = collections.Counter(lengths), max(lengths)
+    """Return the commonest. Settings and values of whole episodes are far shorter, and have no vote."""
+    longest = max(lengths)
+    counts = collections.Counter(n for n in lengths if n > 1 or longest < _MANY_ROWS)
     return min(counts, key=lambda n: (-counts[n], 2 * n < longest, n))
 
 
 def is_column(spec: Spec, row_axes: int = 1) -> bool:
     """One readable number a row."""
     return spec.numeric and not spec.problem and bool(spec.shape) and math.prod(spec.shape[row_axes:]) == 1
-
-
-def rows_to_sample(spec: Spec) -> int:
-    return max(1, min(spec.shape[0], _SAMPLED_BYTES * spec.shape[0] // max(spec.nbytes, 1)))
-
-
-def typical_distance(before: NDArray[Any], after: NDArray[Any]) -> float:
-    """The median, between vectors along the last axis. NaN if none are finite."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        distances = abs(after.astype(np.float64) - before).sum(axis=-1)
-    finite = distances[np.isfinite(distances)]
-    return float(np.median(finite)) if len(finite) else math.nan
 
 
 class FlatArrays:
@@ -64,7 +53,13 @@ class FlatArrays:
             if array.spec.problem or 2 * self.lengths.get(name, 0) > self.steps
         }
         """Or meant to be. Whatever is far shorter is a table of episodes."""
-        self.ends = functools.cache(self._ends)
+        self.settings = {
+            name: array
+            for name, array in fields.items()
+            if array.spec.shape in ((), (1,)) and array.spec.numeric and not array.spec.problem
+        }
+        self._all = fields
+        self.marked, self.ends = functools.cache(self._marked), functools.cache(self._ends)
 
     def _lengths_of(self, *roles: str) -> list[int]:
         return [length for name, length in self.lengths.items() if self.roles[name] in roles]
@@ -75,19 +70,28 @@ class FlatArrays:
             return usual_length(self._stepping + [n for n in self._lengths_of("flag") if n in self._stepping])
         longest = max(self.lengths.values(), default=0)
         long = [length for length in self.lengths.values() if 2 * length > longest]
-        return min(self._lengths_of(*CORE_ROLES) or long, default=0)
+        # A goal or a start pose may lie among the observations, and a point cloud beside them.
+        likely = [n for name, n in self.lengths.items() if likely_role(name, self.given) in CORE_ROLES]
+        known = self._lengths_of(*CORE_ROLES) or likely
+        return min([n for n in known if 2 * n > max(known)] or long, default=0)
 
     @property
     def has_final_row(self) -> bool:
         return bool(self._stepping) and self.steps > 1 and self.steps + 1 in self.lengths.values()
 
-    def head(self, name: str, rows: int = LOOKED_AT) -> NDArray[Any]:
-        """The first values of a column."""
-        return self.store.read(self.fields[name], 0, min(self.lengths[name], rows)).ravel()
+    @property
+    def has_extra_rows(self) -> bool:
+        return any(self.lengths[name] != self.steps for name in self.core if name in self.per_step)
 
-    def _ends(self, rule: str, rows: int = LOOKED_AT) -> frozenset[int]:
-        marked = marked_ends(self.store, self.fields, rule, self.steps, range(min(self.steps, rows)))
-        return frozenset([*marked.tolist(), self.steps])
+    def column(self, name: str, rows: int | None = None) -> NDArray[Any]:
+        """Return the first values of a column, or all."""
+        return self.store.read(self.fields[name], 0, min(self.lengths[name], rows or self.steps)).ravel()
+
+    def _marked(self, rule: str) -> Ints:
+        return marked_ends(self.store, self._all, rule, self.steps, range(self.steps), self.given)
+
+    def _ends(self, rule: str) -> frozenset[int]:
+        return frozenset([*self.marked(rule).tolist(), self.steps])
 
     def unexplained(self, rule: str) -> list[str]:
         """The arrays that should have a row a step, and have neither that nor a final observation besides."""
@@ -95,7 +99,7 @@ class FlatArrays:
         markers = {term.argument for term in parse_rule(rule) if term.kind not in TABLES}
         if not odd or not markers.isdisjoint(odd):
             return odd
-        episodes = len(self.ends(rule, self.steps))
+        episodes = len(self.ends(rule))
         return [name for name in odd if not self.is_explained(name, episodes)]
 
     def is_explained(self, name: str, episodes: int) -> bool:
@@ -118,29 +122,16 @@ class FlatArrays:
             if self.lengths[name] != self.steps and not self.fields[name].spec.problem and not is_aside(name)
         ]
 
-    def contradict(self, rule: str) -> bool:
-        """Whether the state shows that these are no episodes: it glides over the ends, or moves only
-        there.
-        """
-        values = self._sampled_state
-        if values is None or self.steps + len(self.ends(rule)) in self.lengths.values():
-            return False
-        at_end = np.isin(np.arange(1, len(values)), list(self.ends(rule)))
-        within, across = (typical_distance(values[:-1][rows], values[1:][rows]) for rows in (~at_end, at_end))
-        far_apart = typical_distance(values, np.roll(values, len(values) // 2, axis=0))
-        return within == 0 or (2 * within < far_apart and across < 2 * within)
+    @functools.cached_property
+    def state(self) -> str | None:
+        return motion.state_among(self.fields, self.steps, self.given)
 
     @functools.cached_property
-    def _sampled_state(self) -> NDArray[Any] | None:
-        floats = [
-            name
-            for name, (_, spec, _) in self.fields.items()
-            if spec.dtype.kind == "f" and spec.shape[0] == self.steps and spec.nbytes and not spec.problem
-        ]
-        if not floats:
-            return None
-        name = max(
-            floats, key=lambda n: (likely_role(n, self.given) == "observation", self.fields[n].spec.nbytes)
-        )
-        rows = rows_to_sample(self.fields[name].spec)
-        return self.store.read(self.fields[name], 0, rows).reshape(rows, -1)
+    def pairs(self) -> list[motion.Pair]:
+        at_steps = {name: array for name, array in self.fields.items() if self.lengths[name] == self.steps}
+        return motion.pairs_of_observations(at_steps, self.given)
+
+    def motion_at(self, ends: frozenset[int]) -> motion.Motion | None:
+        """Return how the state moves over these ends and between them, if there is a state."""
+        rows = np.array(sorted(ends), np.int64)
+        return motion.motion_at(self.store, self.fields[self.state], rows) if self.state else None

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, marked_ends, parse_rule
-from rlstats.describe.flat_arrays import LOOKED_AT, FlatArrays, is_column
+from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, parse_rule
+from rlstats.describe.conventions import BUFFER_SIZES
+from rlstats.describe.flat_arrays import FlatArrays, is_column
 from rlstats.describe.roles import (
     GivenRoles,
     given_role,
@@ -19,10 +20,9 @@ from rlstats.describe.roles import (
     signal_of,
     speaks_of_episodes,
 )
-from rlstats.storage.base import Array, Store
+from rlstats.storage.base import Array
 
-_LONGEST_TABLE = 64 * LOOKED_AT
-_FLAG_ROWS = 1 << 16
+_LONGEST_TABLE = 1 << 26
 _TABLE_HINTS = {
     "lengths": {"length"},
     "offsets": {"start"},
@@ -46,21 +46,19 @@ def flag_rule(fields: Mapping[str, Array], given: GivenRoles = ()) -> str:
         and not name.startswith("next.")
         and (signal := signal_of(name, given))
     }
-    ends = sorted(name for name, signal in signals.items() if signal != "start")
+    # Gym's `done` is set wherever the flag among its infos is.
+    signals = {
+        name: own for name, own in signals.items() if "/" not in name or "done" not in signals.values()
+    }
+    ends = sorted("zeros:" * (own == "alive") + name for name, own in signals.items() if own != "start")
     return "+".join(ends or [f"starts:{name}" for name in signals]) or "none"
 
 
-def rule_within(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> str | None:
-    """What passes for an episode may be a worker's whole log. Its flags then stand alone, where those of
-    success stay set.
-    """
+def flags_within(fields: Mapping[str, Array], given: GivenRoles, steps: int) -> str | None:
+    """Return the rule of a group's flags, which may cut it further: it could be a worker's whole log."""
     rule = flag_rule(fields, given)
     flags = [fields[term.argument].spec for term in parse_rule(rule)]
-    if not all(map(is_column, flags)) or len({flag.shape[0] for flag in flags}) != 1:
-        return None
-    steps = flags[0].shape[0]
-    ends = marked_ends(store, fields, rule, steps, range(min(steps, _FLAG_ROWS)))
-    return rule if len(ends) > 1 and np.diff(ends).min() > 1 else None
+    return rule if flags and all(is_column(flag) and flag.shape[0] == steps for flag in flags) else None
 
 
 def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
@@ -68,6 +66,8 @@ def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
     taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags))}
     for name, (_, spec, _) in arrays.fields.items():
         if name in taken or given_role(name, arrays.given):
+            continue
+        if signal_of(name, arrays.given) == "timeout":
             continue
         has_a_say = by_flags == "none" or hints_in(name) & {"episode", "clock"}
         if is_table(arrays, name):
@@ -81,7 +81,13 @@ def is_table(arrays: FlatArrays, name: str) -> bool:
     spec, named = arrays.fields[name].spec, speaks_of_episodes(name)
     short = name not in arrays.per_step or (named and spec.shape[0] < arrays.steps)
     shaped = is_column(spec) or (named and is_table_of_bounds(spec))
-    return short and shaped and spec.dtype.kind != "b" and 0 < spec.shape[0] <= _LONGEST_TABLE
+    return (
+        short
+        and shaped
+        and spec.dtype.kind != "b"
+        and name not in BUFFER_SIZES
+        and 0 < spec.shape[0] <= _LONGEST_TABLE
+    )
 
 
 def _are_whole(values: NDArray[Any]) -> bool:
@@ -124,11 +130,12 @@ def _are_offsets(arrays: FlatArrays, offsets: Ints, named: bool) -> bool:
 
 
 def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
-    if not _are_whole(arrays.head(name, 64)):  # Most columns of floats end here.
+    if not _are_whole(arrays.column(name, 64)):  # Most columns of floats end here.
         return
-    values, hints = arrays.head(name).astype(np.float64), hints_in(name)
+    values, hints = arrays.column(name), hints_in(name)
     if not _are_whole(values):
         return
+    values = values.astype(np.int8 if values.dtype.kind == "b" else np.int64)
     if name == "step_type" or _counts_steps(values):
         yield Split(
             f"restarts:{name}", name == "step_type" or ("clock" in hints and speaks_of_episodes(name))
@@ -155,9 +162,9 @@ def _counts_steps(values: NDArray[Any]) -> bool:
 
 
 def _are_ids(values: NDArray[Any]) -> bool:
-    """Each value has one run, and the runs are more than single rows."""
-    runs = int(np.count_nonzero(np.diff(values))) + 1
-    return len(np.unique(values)) == runs and 2 * runs <= len(values)
+    """Each value has one run, and the runs are more than single rows. A ring buffer has one at both ends."""
+    runs = values[np.append(0, np.flatnonzero(np.diff(values)) + 1)]
+    return len(np.unique(runs)) >= len(runs) - (runs[0] == runs[-1]) and 2 * len(runs) <= len(values)
 
 
 def _counts_episodes(values: NDArray[Any]) -> bool:
@@ -199,4 +206,4 @@ def _is_named_as_an_end(arrays: FlatArrays, name: str) -> bool:
         other.rpartition("/")[0] == group and likely_role(other, arrays.given) == "action"
         for other in arrays.fields
     )
-    return beside_actions and bool(np.isin(arrays.head(name), (0, 1)).all())
+    return beside_actions and bool(np.isin(arrays.column(name), (0, 1)).all())

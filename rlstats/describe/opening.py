@@ -1,130 +1,268 @@
-"""Open files or stores as one dataset."""
+"""Open files or stores as one dataset, with all that decides which rows it has."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, Episodes
-from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import target_of
-from rlstats.datasets.reading import Reading
+from rlstats.datasets.dataset import Dataset, Source
+from rlstats.datasets.description import SHUFFLED, Description, Key, name_of, path_of
+from rlstats.datasets.facts import Fact, Facts, Question
+from rlstats.datasets.layout import Layout
+from rlstats.datasets.terminations import fields_in
+from rlstats.datasets.views import is_view
 from rlstats.describe import layouts
+from rlstats.describe.alignment import align
 from rlstats.describe.arrangement import arranged
 from rlstats.describe.boundaries import parse_rule
-from rlstats.describe.casting import assumptions_about
+from rlstats.describe.episode_ends import UNMARKED, proposed_resets
 from rlstats.describe.fields import build_fields
-from rlstats.describe.layouts.episode_axis import EPISODE_AXIS
-from rlstats.describe.layouts.rlds import BEFORE_LAST
-from rlstats.describe.layouts.step_files import STEP_FILES
-from rlstats.describe.survey import PartSurvey, Survey, SurveyOptions, survey
-from rlstats.errors import RlstatsError, some
+from rlstats.describe.layouts.episode_axis import FOLDED
+from rlstats.describe.notices import notable_facts
+from rlstats.describe.numbering import episode_table, with_numbers
+from rlstats.describe.saved import blaming, refuse_if_outdated
+from rlstats.describe.survey import Survey, SurveyOptions, fields_of, survey
+from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, locate_datasets
+from rlstats.files.places import locate_datasets
 from rlstats.formats.stats import Stats
-from rlstats.pairing import mismatch
 from rlstats.parallel.job import Job
-from rlstats.selectors import matching_names
+from rlstats.selectors import Patterns, as_list, matching_names
+
+Opener = Callable[[Description], Dataset]
+"""Opens a dataset, given the answers to fall back on."""
 
 
 def open_dataset(
-    datasets: Paths,
+    datasets: object,
     job: Job | None = None,
-    reading: Reading | None = None,
+    said: Description | None = None,
+    fallback: Description | None = None,
     *,
     fingerprints: bool = True,
+    wanted: Patterns = None,
+    renews: bool = False,
 ) -> Dataset:
-    """Every rank of the job must call this. Each gets the whole dataset."""
-    reading = reading or Reading()
-    if reading.layout or reading.episode_pattern:
-        layouts.named(reading.layout or "numbered", reading.episode_pattern)
-    if reading.episode_ends:
-        parse_rule(reading.episode_ends)
+    """Every rank of the job must call this. Each gets the whole dataset. `SurveyOptions` has the keywords."""
+    said, arguments = said or Description(), locate_datasets(datasets)
+    options = SurveyOptions(said, fallback or Description(), fingerprints, tuple(as_list(wanted)), renews)
+    if said.layout or said.episode_pattern:
+        layouts.named(said.layout or "numbered", said.episode_pattern)
+    parse_rule(said.episode_ends or "none")
     with collector_paused():
-        return assemble(
-            survey(locate_datasets(datasets), SurveyOptions(reading, fingerprints), job or Job()), reading
-        )
+        return assemble(arguments, survey(arguments, options, job or Job()), options)
 
 
-def assemble(surveys: Sequence[Survey], reading: Reading) -> Dataset:
+def assemble(arguments: Sequence[Location], surveys: Sequence[Survey], options: SurveyOptions) -> Dataset:
     seen: dict[object, Location] = {}
     for source, parts, _ in surveys:
         if not any(part.arrays and (part.steps or source.layout == "plain") for part in parts):
-            raise RlstatsError(
-                f"{source.location} holds no episodes (read as the {source.layout} layout). Check the "
-                "file, or name its layout with --layout."
-            )
+            with blaming(source.said, source.location):
+                raise RlstatsError(
+                    f"{source.location} holds no episodes (read as the {source.layout} layout). Check the "
+                    "file, or name its layout with --layout."
+                )
         identity = source.fingerprint.stamp if source.fingerprint else source.location.resolved()
-        earlier = seen.setdefault(identity, source.location)
-        if earlier is not source.location and earlier.is_same(source.location):
+        if identity in seen and seen[identity].is_same(source.location):
             raise RlstatsError(
-                f"{source.location} is {earlier} again, and would count twice. Name it once.",
+                f"{source.location} is {seen[identity]} again, and would count twice. Name it once."
             )
-    surveys = arranged(surveys, reading)
+        seen[identity] = source.location
     first = surveys[0].source
-    for source, _, _ in surveys:
-        if source.layout != first.layout:
-            raise RlstatsError(
-                f"{source.location} has the {source.layout} layout, but {first.location} has the "
-                f"{first.layout} layout. Treat them separately, or read all in one way with --layout."
-            )
-    return _dataset(surveys, reading)
+    with blaming(first.said, first.location):
+        dataset = _dataset(arguments, arranged(surveys), options)
+    try:
+        with blaming(first.said, first.location):
+            _with_stated_fields(dataset)
+            align(dataset)
+        if not options.renews:
+            refuse_if_outdated(dataset)
+    except BaseException:
+        dataset.close()
+        raise
+    return dataset
 
 
-def _dataset(surveys: Sequence[Survey], reading: Reading) -> Dataset:
+def _dataset(arguments: Sequence[Location], surveys: Sequence[Survey], options: SurveyOptions) -> Dataset:
     sources, parts = [found.source for found in surveys], [part for found in surveys for part in found.parts]
+    for source in sources:
+        if source.layout != sources[0].layout:
+            raise RlstatsError(
+                f"{source.location} has the {source.layout} layout, but {sources[0].location} has the "
+                f"{sources[0].layout} layout. Treat them separately, or read all in one way with --layout."
+            )
     layout = layouts.named(sources[0].layout, sources[0].guess.pattern)
     steps = np.array([part.steps for part in parts], np.int64)
     rules = sorted({part.rule for part in parts if part.rule})
+    in_effect = {k: v for k, v in options.fallback.answers.items() if sources[0].said.answers.get(k) == v}
     dataset = Dataset(
+        arguments,
+        options.said.over(Description(in_effect)),
         sources,
         layout,
         [part.name for part in parts],
         np.repeat(np.arange(len(surveys)), [len(found.parts) for found in surveys]),
         steps,
-        _episodes(parts, steps),
+        episode_table(parts, steps),
         some(rules) or layout.boundary,
-        layout.stepped or bool(rules),
-        layout in (EPISODE_AXIS, STEP_FILES) or reading.episode_ends == BEFORE_LAST,
+        any(is_view(array) for found in surveys for part in found.parts[:1] for array in part.arrays),
+        _facts(sources, layout, rules),
     )
-    dataset.fields = build_fields(layout, parts, dataset.part_episodes, reading.roles, dataset.store_of_part)
-    matching_names(dataset.fields, [pattern for pattern, _ in reading.roles], dataset.name)
-    if (
-        layout.numbered_by in dataset.fields
-        and len(parts) == 1
-        and dataset.boundary == f"ids:{layout.numbered_by}"
-    ):
-        numbers = _owners_numbers(dataset, dataset.fields[str(layout.numbered_by)])
-        dataset.episodes = replace(dataset.episodes, numbers=numbers)
-    about_files = [one for source in sources for one in source.guess.assumptions]
-    dataset.assumptions = list(dict.fromkeys([*about_files, *assumptions_about(dataset.fields.values())]))
+    roles = tuple(dict.fromkeys(role for source in sources for role in source.said.roles))
+    dataset.fields = build_fields(layout, parts, dataset.part_episodes, roles, dataset.store_of_part)
+    dataset.episodes = with_numbers(dataset, parts)
+    question = dataset.facts["episode_ends"]
+    if isinstance(question, Question):
+        dataset.boundary = "none known"
+        if question.doubt.startswith(UNMARKED):
+            dataset.facts["episode_ends"] = question._replace(
+                propose=lambda: proposed_resets(dataset.store_of_part(0), fields_of(parts[0]), roles)
+            )
     return dataset
 
 
-def _owners_numbers(dataset: Dataset, field: Field) -> Ints:
-    def numbers(rows: Ints) -> list[int]:
-        return [int(dataset.store(0).read(field.arrays[0], row, row + 1).item()) for row in rows.tolist()]
+def _facts(sources: Sequence[Source], layout: Layout, rules: list[str]) -> Facts:
+    """Join what was found in each source. A question about any of them is one about the dataset."""
+    said, found = sources[0].said, dict[Key, list[Fact | Question]]()
+    for source in sources:
+        for key, fact in source.guess.facts.items():
+            found.setdefault(key, []).append(fact)
+    by_names = (
+        "no names or shapes suggest another" if layout.name != "d4rl" else "the names are those of D4RL"
+    )
+    facts: Facts = {"layout": Fact(layout.name, by_names)}
+    if pattern := sources[0].guess.pattern:
+        facts["episode_pattern"] = Fact(pattern, "" if said.episode_pattern else "the names fit it")
+    if rules or layout.stepped:
+        why = (
+            f"that is how the {layout.name} layout ends them"
+            if rules
+            else f"the layout sets them apart: {layout.boundary}"
+        )
+        facts["episode_ends"] = Fact(rules[0] if rules else "none", "" if said.episode_ends else why)
+    else:
+        facts["episode_ends"] = Question(UNMARKED, [{"episode_ends": "none"}])
+    for key, own in found.items():
+        facts[key] = max(own, key=lambda fact: (not isinstance(fact, Fact), fact[-1], fact[0] != "none"))
+    facts["layout"] = (
+        facts["layout"]._replace(answer=layout.name) if isinstance(facts["layout"], Fact) else facts["layout"]
+    )
+    if SHUFFLED in rules:
+        facts["episode_ends"] = next(
+            f for f in (*found.get("episode_ends", ()), Fact(SHUFFLED)) if f[0] == SHUFFLED
+        )
+    return facts
 
-    if numbers(dataset.episodes.start[[0, -1]]) == [0, len(dataset.episodes) - 1]:
-        return dataset.episodes.numbers
-    own = np.array(numbers(dataset.episodes.start))
-    return own if np.all(np.diff(own, prepend=-1) > 0) else dataset.episodes.numbers
+
+def _with_stated_fields(dataset: Dataset) -> None:
+    """Hold what is stated about fields to the data, and set what describes cameras."""
+    for said in {repr(source.said.answers): source.said for source in dataset.sources}.values():
+        for key, value in said.answers.items():
+            if key in ("terminations", "time_limit") and isinstance(value, str):
+                fields_in(dataset, value, name_of(key))
+            for name in () if isinstance(key, str) else _matching(dataset, key):
+                width = math.prod(dataset.fields[name].row_shape)
+                if name_of(key) == "columns" and len(value) != width:
+                    raise RlstatsError(
+                        f"{dataset.name}: {name} has {width:,} columns, but {path_of(key)} names "
+                        f"{len(value):,}. Give one name for each."
+                    )
+    said = dataset.sources[0].said
+    for name, field in dataset.fields.items():
+        if order := said.about(name, "channel_order"):
+            dataset.facts[name, "channel_order"] = Fact(order)
+        elif dataset.layout.name == "act" and field.kind == "encoded":
+            because = "ALOHA's recorder encodes its frames with red and blue exchanged"
+            dataset.facts[name, "channel_order"] = Fact("bgr", because)
+        if order := dataset.answer((name, "channel_order")):
+            dataset.fields[name] = replace(field, channel_order=order)
 
 
-def _episodes(parts: Sequence[PartSurvey], steps: Ints) -> Episodes:
-    counts = np.array([1 if part.ends is None else len(part.ends) for part in parts], np.int64)
-    part = np.repeat(np.arange(len(parts)), counts)
-    stop, finished = steps[part], np.ones(len(part), bool)
-    for last, found in zip(np.cumsum(counts).tolist(), parts, strict=True):
-        if found.ends is not None and len(found.ends):
-            stop[last - len(found.ends) : last], finished[last - 1] = found.ends, found.finished
-    start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
-    return Episodes(part, start, stop - start, finished, np.arange(len(part)))
+def _matching(dataset: Dataset, key: tuple[str, str]) -> list[str]:
+    try:
+        return matching_names(dataset.fields, key[0], dataset.name)
+    except RlstatsError as error:
+        raise RlstatsError(f"{path_of(key)}: {error}") from None
+
+
+def with_row_axes(opener: Opener, fallback: Description, row_axes: int) -> Dataset:
+    """Axes of rows that the user counts are those of the stored arrays, so these are not laid end to end."""
+    dataset = opener(fallback)
+    is_folded = dataset.layout.name in FOLDED or isinstance(dataset.facts["layout"], Question)
+    if row_axes == 1 or not is_folded or dataset.sources[0].said.layout:
+        return dataset
+    dataset.close()
+    if dataset.answer("padding") not in (None, "none"):
+        raise UsageError(
+            f"--row-axes would count the padding of {dataset.name}. Leave it out: the steps of all episodes "
+            "are pooled already."
+        )
+    return opener(Description({"layout": "plain"}).over(fallback))
+
+
+def open_as_fitted(opener: Opener, stats: Stats | None) -> Dataset:
+    """Open a dataset with the answers that its fit was given, for whatever it does not state itself.
+
+    Statistics also serve other data. That takes their roles and pattern if those fit it, and the rest only if
+    its own episodes are unknown.
+    """
+    fitted = Description()
+    if stats is not None:
+        stated = Description.from_record({"description": stats.origin.get("stated")})
+        fitted = Description.from_record(stats.selection).over(stated)
+    if stats is None or not fitted.answers:
+        dataset = opener(fitted)
+        return dataset if stats is None else _as_an_earlier_release_fitted(dataset, opener, stats)
+    counted, own = {source.fingerprint for source in stats.sources}, None
+    try:
+        dataset = opener(fitted)
+    except RlstatsError:
+        return opener(Description())
+    if any(source.fingerprint and source.fingerprint.digest in counted for source in dataset.sources):
+        return dataset
+    names = fitted.only("role", "episode_pattern", "layout")
+    with contextlib.suppress(RlstatsError):
+        own = opener(names) if names != fitted else None
+    if own and own.has_episodes:
+        dataset, own = own, dataset
+    if own:
+        own.close()
+    return dataset
+
+
+def _as_an_earlier_release_fitted(dataset: Dataset, opener: Opener, stats: Stats) -> Dataset:
+    """Say if the statistics predate a corrected reading. Those of stored arrays still get them."""
+    if "description" in stats.origin or "layout" not in stats.origin:
+        return dataset
+    both = [(stats[name], field) for name, field in dataset.fields.items() if name in stats]
+    fits = bool(both) and all(own.row_shape in (None, field.row_shape) for own, field in both)
+    is_open = isinstance(dataset.facts["layout"], Question)
+    is_as_stored = stats.origin["layout"] == "plain" and (is_open or (dataset.layout.inferred and not fits))
+    is_whole = not any(source.episodes for source in stats.sources) and not stats.selection.get("horizon")
+    marks = [source.fingerprint and source.fingerprint.digest for source in dataset.sources]
+    lengths = stats.episodes.get("length")
+    differs = any(own.rows != field.rows for own, field in both) or (
+        lengths and lengths.rows != len(dataset.episodes)
+    )
+    is_outdated = is_as_stored or (
+        differs and is_whole and marks == [one.fingerprint for one in stats.sources]
+    )
+    if is_outdated and (corrected := notable_facts(dataset)):
+        log.warning(
+            "%s was fitted by an earlier release, which read %s otherwise. %s. Fit it again.",
+            stats.label,
+            dataset.name,
+            "; ".join(corrected),
+        )
+    if not is_as_stored:
+        return dataset
+    dataset.close()
+    return opener(Description({"layout": "plain"}))
 
 
 @contextlib.contextmanager
@@ -137,40 +275,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def open_as_fitted(opener: Callable[[Reading], Dataset], given: Reading, stats: Stats | None) -> Dataset:
-    """Read a dataset as the fit read its own, where that suits: statistics also serve data of other
-    layouts.
-    """
-    if stats is None:
-        return opener(given)
-    fitted, layout = Reading.from_record(stats.selection), stats.origin.get("layout")
-    said = given.layout or given.episode_pattern
-    inherited = replace(
-        given,
-        layout=given.layout if said else fitted.layout,
-        episode_pattern=given.episode_pattern if said else fitted.episode_pattern,
-        episode_ends=given.episode_ends or fitted.episode_ends,
-        roles=fitted.roles + given.roles,
-        row_axes=stats.selection.get("row_axes", 1),
-    )
-    # A fit may have taken the arrays as they are stored, as the first release always did.
-    as_stored = [replace(inherited, layout=layout)] if layout in ("plain", "d4rl") and not said else []
-    opened: list[tuple[int, Dataset]] = []
-    failures = {}
-    for reading in dict.fromkeys([inherited, given, *as_stored]):
-        if opened and (
-            opened[-1][0] == len(stats) or (reading in as_stored and not opened[-1][1].layout.inferred)
-        ):
-            break
-        try:
-            dataset = opener(reading)
-        except RlstatsError as error:
-            failures[reading] = error
-            continue
-        unfit = [mismatch(stats, target_of(field)) for name, field in dataset.fields.items() if name in stats]
-        opened.append((sum(not one or one.kind != "shape" for one in unfit), dataset))
-    if not opened:
-        raise failures[given]
-    return max(opened, key=lambda pair: pair[0])[1]

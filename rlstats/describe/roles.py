@@ -5,18 +5,12 @@ from __future__ import annotations
 import functools
 import re
 
+from rlstats.describe.conventions import FLAGS
 from rlstats.selectors import matches
 from rlstats.storage.base import Spec
 
-_SIGNALS = {
-    "terminal": ("terminals", "terminal", "terminations", "terminated", "is_terminal"),
-    "timeout": ("timeouts", "timeout", "truncations", "truncated"),
-    "done": ("dones", "done"),
-    "last": ("is_last", "episode_terminals"),
-    "start": ("episode_starts", "is_first"),
-}
-START_FLAGS = set(_SIGNALS["start"])
-END_FLAGS = {name for names in _SIGNALS.values() for name in names} - START_FLAGS
+START_FLAGS = {name for name, flag in FLAGS.items() if flag.signal == "start"}
+END_FLAGS = FLAGS.keys() - START_FLAGS
 GivenRoles = tuple[tuple[str, str], ...]
 
 # Parts of names, which count only where the usual names settle nothing.
@@ -46,16 +40,18 @@ _OF_BOUNDARIES = {"end", "start", "length", "clock", "filler"}
 _OBSERVATION = "observations?|obs|states?"
 _PATTERNS = {
     "next_observation": rf"next[_.]?({_OBSERVATION})|({_OBSERVATION})_next",
-    "observation": rf"({_OBSERVATION})(_[0-9]+)?|(observations?|obs)\..*",
+    "observation": rf"(current_?)?({_OBSERVATION})(_[0-9]+)?|(observations?|obs)\..*",
     "action": r"actions?|acts?|actions?\..*",
     "reward": r"(next\.)?(rewards?|rews?)",
-    "flag": rf"(next\.)?({'|'.join(END_FLAGS | START_FLAGS)}|success|fail|step_type)",
+    "flag": rf"(next\.)?({'|'.join(map(re.escape, FLAGS))}|success|fail|step_type)",
 }
 _IMAGE_NAME = re.compile(r"image|img|rgb|depth|pixel|segment|cam|frame")
 
 
 @functools.lru_cache(maxsize=4096)
 def role_by_name(name: str) -> str | None:
+    if name.lower().endswith("timelimit.truncated"):
+        return "flag"
     first = name.partition("/")[0].lower()
     return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
 
@@ -92,7 +88,9 @@ def given_role(name: str, given: GivenRoles) -> str | None:
 
 def role_of(name: str, given: GivenRoles) -> str | None:
     role = given_role(name, given)
-    return "flag" if role in _SIGNALS else role.replace("-", "_") if role else role_by_name(name)
+    return (
+        "flag" if role in ("terminal", "timeout") else role.replace("-", "_") if role else role_by_name(name)
+    )
 
 
 def likely_role(name: str, given: GivenRoles) -> str | None:
@@ -101,12 +99,13 @@ def likely_role(name: str, given: GivenRoles) -> str | None:
 
 
 def signal_of(name: str, given: GivenRoles = ()) -> str | None:
-    """What a flag marks: terminal, timeout, done (terminal unless it is a timeout), last or start."""
+    """Return what a flag marks, as `conventions.Flag` names it."""
     if role := given_role(name, given):
-        return role if role in _SIGNALS else None
-    return next(
-        (signal for signal, names in _SIGNALS.items() if name.lower().removeprefix("next.") in names), None
-    )
+        return role if role in ("terminal", "timeout") else None
+    # Gym keeps this one among the infos, which a recorder may nest or flatten.
+    own = "timelimit.truncated" if name.lower().endswith("timelimit.truncated") else name.lower()
+    flag = FLAGS.get(own.removeprefix("next."))
+    return flag.signal if flag else None
 
 
 def without_next(name: str) -> str:
@@ -135,11 +134,3 @@ def is_image(name: str, spec: Spec) -> bool:
     return (
         spec.image_codec or (has_channels and (is_bytes or named or large)) or (large and (is_bytes or named))
     )
-
-
-def channel_axis(row_shape: tuple[int, ...]) -> int | None:
-    """Of an image. None for a grey one, which has no such axis."""
-    if len(row_shape) < 3:
-        return None
-    first = row_shape[-1] > 4 and row_shape[-3] < row_shape[-1]
-    return len(row_shape) - (3 if first else 1)

@@ -9,23 +9,35 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.assumptions import Guess
 from rlstats.datasets.dataset import Source
+from rlstats.datasets.description import Description
+from rlstats.datasets.facts import Guess, Question
+from rlstats.datasets.field import CORE_ROLES
 from rlstats.datasets.layout import Layout, Part
-from rlstats.datasets.reading import Reading
+from rlstats.datasets.provenance import Record, read_record
+from rlstats.datasets.views import ViewStore
 from rlstats.describe import layouts
-from rlstats.describe.boundaries import close_episodes, marked_ends, steps_implied, tables_of_ends
+from rlstats.describe.boundaries import (
+    close_episodes,
+    marked_ends,
+    owners_numbers,
+    steps_implied,
+    tables_of_ends,
+)
+from rlstats.describe.episode_ends import guess_flat
 from rlstats.describe.flat_arrays import usual_length
-from rlstats.describe.layouts.episode_axis import EPISODE_AXIS
-from rlstats.describe.layouts.rlds import BEFORE_LAST
+from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
+from rlstats.describe.layouts.flat import FLAT, PLAIN
 from rlstats.describe.layouts.step_files import STEP_FILES
-from rlstats.describe.roles import GivenRoles, role_of
+from rlstats.describe.markers import flags_within
+from rlstats.describe.padding import without_tail
+from rlstats.describe.roles import GivenRoles, likely_role, role_of
+from rlstats.describe.saved import blaming, descriptions_beside
 from rlstats.describe.scouting import fetch_whole_if_wanted
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
@@ -35,6 +47,7 @@ from rlstats.parallel.job import Job
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import known_formats, open_store
+from rlstats.storage.tables.shards import refuse_loose_shards
 
 # A store with more parts, or a part with more steps, is itself split among the workers.
 PARTS_AT_ONCE = 1000
@@ -46,10 +59,14 @@ MAX_ARRAY_BYTES = 10**14
 
 
 class SurveyOptions(NamedTuple):
-    reading: Reading
+    said: Description
+    fallback: Description = Description()
+    """Answers for whatever neither the command nor the dataset's own description states."""
     fingerprints: bool = True
-    known: frozenset[str] = frozenset()
-    """Digests of stores that need not be looked into."""
+    wanted: tuple[str, ...] = ()
+    """Patterns of the fields that will be read. They decide what is fetched, and never a meaning."""
+    renews: bool = False
+    """Whether its description is being written anew, and so need not fit any more."""
 
 
 class PartSurvey(NamedTuple):
@@ -60,13 +77,18 @@ class PartSurvey(NamedTuple):
     rule: str | None = None
     ends: Ints | None = None
     """None if the part is one episode."""
-    finished: bool = True
+    unfinished: tuple[int, ...] = ()
+    """The ends at which the recording stops within an episode."""
+    numbers: Ints | None = None
+    """What the data calls its episodes, if that may differ from their positions."""
 
 
 class Candidate(NamedTuple):
     location: Location
     argument: int
     was_named: bool
+    saved: Description = Description()
+    """The description that lies beside it, or beside a folder above."""
 
 
 class Survey(NamedTuple):
@@ -75,11 +97,13 @@ class Survey(NamedTuple):
     postponed: list[Part]
 
 
-def list_candidates(datasets: Sequence[Location], job: Job) -> list[Candidate]:
+def list_candidates(datasets: Sequence[Location], said: Description, job: Job) -> list[Candidate]:
     def list_all() -> list[Candidate]:
         below = side_by_side(candidates, datasets, threads_for(*datasets))
+        refuse_loose_shards(datasets)
+        saved = {} if said.is_named else descriptions_beside(datasets, below)
         return [
-            Candidate(found, argument, found == named)
+            Candidate(found, argument, found == named, *([saved[found]] if found in saved else []))
             for argument, named in enumerate(datasets)
             for found in below[argument]
         ]
@@ -89,7 +113,7 @@ def list_candidates(datasets: Sequence[Location], job: Job) -> list[Candidate]:
 
 def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> list[Survey]:
     job.reach(datasets)
-    listed = list_candidates(datasets, job)
+    listed = list_candidates(datasets, options.said, job)
     outlines = job.map_in_processes(functools.partial(_outline, options), listed, _FILES_FOR_A_PROCESS)
     with_data = {outline.source.argument for outline in outlines if outline}
     for argument, named in enumerate(datasets):
@@ -97,11 +121,10 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
             raise RlstatsError(
                 f"{named} holds no {known_formats()} data, and so no episodes. Check the path."
             )
-    if pattern := _shared_pattern([one for one in outlines if one and one.source.layout], options.reading):
-        return survey(
-            datasets, options._replace(reading=replace(options.reading, episode_pattern=pattern)), job
-        )
-    surveys = _list_large_stores([outline for outline in outlines if outline], options, job)
+    if pattern := _shared_pattern([one for one in outlines if one]):
+        shared = Description({"episode_pattern": pattern}).over(options.fallback)
+        return survey(datasets, options._replace(fallback=shared), job)
+    surveys = _list_large_stores([outline for outline in outlines if outline], job)
     surveys = without_linked(surveys, set(datasets))
     if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
@@ -109,11 +132,12 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
     return [Survey(_with_linked_fingerprint(source), parts, rest) for source, parts, rest in surveys]
 
 
-def _shared_pattern(outlines: Sequence[Survey], reading: Reading) -> str | None:
+def _shared_pattern(outlines: Sequence[Survey]) -> str | None:
     """A file with a single episode is read by a pattern if other files show it too."""
     guesses = [outline.source.guess for outline in outlines]
     unpatterned = [guess for guess in guesses if not guess.pattern]
-    if reading.layout or not unpatterned or any(guess.layout not in layouts.GENERIC for guess in unpatterned):
+    is_stated = any(outline.source.said.layout for outline in outlines)
+    if is_stated or not unpatterned or any(guess.layout not in layouts.GENERIC for guess in unpatterned):
         return None
     patterns = {guess.pattern for guess in guesses if guess.pattern}
     if not patterns and len({outline.parts[0].fields for outline in outlines}) > 1:
@@ -131,33 +155,79 @@ def _opened(path: Location, kind: str) -> Iterator[Store]:
 
 
 def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
-    path, argument, was_named = candidate
+    path, argument, was_named, saved = candidate
     kind = kind_of(path, required=was_named)
     if kind is None:
         return None
-    with _opened(path, kind) as store:
+    with blaming(options.said.over(saved), path), _opened(path, kind) as store:
         mark = fingerprint(store.files(), path) if options.fingerprints else None
-        if mark and mark.digest in options.known:
-            return Survey(Source(path, argument, kind, store.format, "", mark), [], [])
-        store.expects_most = options.fingerprints and not options.reading.keys
-        guess = layouts.detect(store, options.reading)
+        store.expects_most = options.fingerprints and not options.wanted
+        record = read_record(store)
+        said = options.said.over(saved).over(record.description).over(options.fallback)
+        if _was_normalized_as_stored(store, record):
+            said = said.over(Description({"layout": PLAIN.name}))
+        guess = layouts.detect(store, said)
         layout = layouts.named(guess.layout, guess.pattern)
-        guess = guess._replace(assumptions=(*guess.assumptions, *layout.conventions(store, options.reading)))
         parts = layout.parts(store)
         if store.is_distant and options.fingerprints:
-            fetch_whole_if_wanted(store, layout, parts, options.reading.keys)
+            fetch_whole_if_wanted(store, layout, parts, options.wanted)
         is_small = len(parts) < 2 or (len(parts) <= PARTS_AT_ONCE and len(_batches(parts)) < 2)
         now = parts if is_small else []
-        listed = _list_parts(store, layout, now)
-        if len(listed) == 1:
-            guess = layouts.refine(store, fields_of(listed[0]), guess, options.reading)
-        surveyed = _split_parts(store, guess, options.reading, listed)
+        listed, reader = _list_parts(store, layout, now), store
+        if len(listed) == 1 and not listed[0].name:
+            guess, listed[0], reader = _by_values(store, listed[0], guess, said)
+        surveyed = _split_parts(reader, guess, said, listed)
         linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
-        source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess)
+        source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess, said)
+        source = source._replace(normalized=frozenset(record.fields), remarks=tuple(layout.remarks(store)))
     return Survey(source, surveyed, parts[len(now) :])
 
 
-def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) -> list[Survey]:
+def _was_normalized_as_stored(store: Store, record: Record) -> bool:
+    """Without a description, only a copy's record shows that its arrays were read as stored."""
+    if not record.fields or record.description.answers:
+        return False
+    name, entry = next(iter(record.fields.items()))
+    array = next((one for one in store.arrays(name) if one.path == name and not one.spec.problem), None)
+    if not array:
+        return False
+    shape = np.shape(entry.get("statistics", {}).get("mean"))
+    has_one_for_each_step = len(shape) > 1 and shape == array.spec.shape[1:]
+    if has_one_for_each_step and guess_axis(store, {one.path: one for one in store.arrays()}, ()):
+        return True
+    return bool(layouts.detect(store, Description()).pattern)
+
+
+def _by_values(
+    store: Store, part: PartSurvey, guess: Guess, said: Description
+) -> tuple[Guess, PartSurvey, Store]:
+    """Go on with a store that is one part. Also return that part without its padding, and what reads it."""
+    fields, is_generic = fields_of(part), guess.layout in (*layouts.GENERIC, FLAT.name)
+    if is_generic and not said.layout and (axis := guess_axis(store, fields, said.roles)):
+        return axis, part, store
+    padding = said.answers.get("padding")
+    if guess.layout in (*FOLDED, STEP_FILES.name) or (said.layout == PLAIN.name and not padding):
+        return guess, part, store
+    # A table or ids vouch for every row, and ALOHA's recorder sizes its arrays before it fills them.
+    if is_generic or padding or guess.layout == "act":
+        kept, verdict = without_tail(store, fields, said.roles, padding)
+        guess = guess.with_facts({"padding": verdict})
+        if kept is not fields:
+            own, fields = store, kept
+            store, part = ViewStore(lambda _: own, 0), part._replace(arrays=tuple(kept.values()))
+    if is_generic and not said.episode_ends and said.layout != PLAIN.name and "layout" not in _open(guess):
+        found = guess_flat(store, fields, said.roles, guess.layout)
+        guess = found._replace(
+            layout=said.layout or found.layout, lone_pattern=guess.lone_pattern
+        ).with_facts(guess.facts)
+    return guess, part, store
+
+
+def _open(guess: Guess) -> list[object]:
+    return [key for key, fact in guess.facts.items() if isinstance(fact, Question)]
+
+
+def _list_large_stores(surveys: list[Survey], job: Job) -> list[Survey]:
     batches = [
         (index, found.source, batch)
         for index, found in enumerate(surveys)
@@ -173,7 +243,7 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
             tell("verify", sum(costs[:first]), sum(costs))
         held: dict[int, Store] = {}
         try:
-            work = functools.partial(_survey_batch, options, held)
+            work = functools.partial(_survey_batch, held)
             results += job.map_in_processes(work, batches[first : first + stride], 2)
         finally:
             for store in held.values():
@@ -189,7 +259,7 @@ def _list_large_stores(surveys: list[Survey], options: SurveyOptions, job: Job) 
 
 
 def _survey_batch(
-    options: SurveyOptions, held: dict[int, Store], batch: tuple[int, Source, list[Part]]
+    held: dict[int, Store], batch: tuple[int, Source, list[Part]]
 ) -> tuple[list[PartSurvey], set[Location]]:
     """Each thread's store is `held` for its next batch, since opening it means listing its episodes."""
     (_, source, parts), thread = batch, threading.get_ident()
@@ -199,7 +269,7 @@ def _survey_batch(
         store = held.get(thread) or held.setdefault(thread, open_store(source.location, source.kind))
         try:
             listed = _list_parts(store, layouts.named(source.layout, source.guess.pattern), parts)
-            return _split_parts(store, source.guess, options.reading, listed), store.linked_files
+            return _split_parts(store, source.guess, source.said, listed), store.linked_files
         finally:
             source.location.raise_failure()
 
@@ -225,21 +295,21 @@ def _list_part(store: Store, layout: Layout, part: Part) -> PartSurvey:
     return PartSurvey(part.name, names, arrays, 0)
 
 
-def _split_parts(store: Store, guess: Guess, reading: Reading, parts: list[PartSurvey]) -> list[PartSurvey]:
-    layout, given = layouts.named(guess.layout), reading.episode_ends or guess.rule
-    given = None if given == BEFORE_LAST else given  # That takes views, which `arranged` makes.
-    if layout in (EPISODE_AXIS, STEP_FILES) or any(one.weight == "ambiguous" for one in guess.assumptions):
+def _split_parts(store: Store, guess: Guess, said: Description, parts: list[PartSurvey]) -> list[PartSurvey]:
+    layout, given = layouts.named(guess.layout), said.episode_ends or guess.rule
+    if layout.name in (*FOLDED, STEP_FILES.name):
         return [part._replace(steps=1) for part in parts]  # Known only once the dataset is assembled.
 
     def split(part: PartSurvey) -> PartSurvey:
         rule = given or (layout.rule and layout.rule(fields_of(part)))
-        steps = guess.steps or _count_steps(store, layout, rule, reading.roles, part)
+        steps = guess.steps or _count_steps(store, layout, rule, said.roles, part)
+        if not rule and layout.name == "numbered":
+            rule = flags_within(fields_of(part), said.roles, steps)
         part = PartSurvey(part.name, part.fields, part.arrays, steps, rule)
-        if rule is None or steps > STEPS_AT_ONCE:
+        is_long = steps > STEPS_AT_ONCE and layout.name != "numbered" and not isinstance(store, ViewStore)
+        if rule is None or is_long:
             return part
-        if any(one.stops(reading) for one in guess.assumptions):
-            return part._replace(rule=None)
-        return _closed(part, marked_ends(store, fields_of(part), rule, steps, range(steps)))
+        return closed(store, part, marked_ends(store, fields_of(part), rule, steps, range(steps), said.roles))
 
     return list(map(split, parts))
 
@@ -279,16 +349,21 @@ def _witnesses(
 ) -> tuple[list[int], list[int]]:
     static, tables = layouts.named(layout).static, tables_of_ends(rule)
     stepped = [i for i, name in enumerate(names) if not name.startswith(static) and name not in tables]
-    return [i for i in stepped if role_of(names[i], given) in ("action", "reward", "flag")], stepped
+    stepping = [i for i in stepped if role_of(names[i], given) in ("action", "reward", "flag")]
+    # A start pose, a goal or a point cloud may lie beside the steps, and has no say in their number.
+    return stepping, [i for i in stepped if likely_role(names[i], given) in CORE_ROLES] or stepped
 
 
 def fields_of(part: PartSurvey) -> Mapping[str, Array]:
     return dict(zip(part.fields, part.arrays, strict=True))
 
 
-def _closed(part: PartSurvey, marked: Ints) -> PartSurvey:
-    ends, finished = close_episodes(marked, part.rule or "none", part.steps)
-    return part._replace(ends=ends, finished=finished)
+def closed(store: Store, part: PartSurvey, marked: Ints) -> PartSurvey:
+    """Return the part with its episodes, from the ends that its rule marks."""
+    rule = part.rule or "none"
+    ends, finished = close_episodes(marked, rule, part.steps)
+    numbers = owners_numbers(store, fields_of(part), rule, ends)
+    return part._replace(ends=ends, unfinished=() if finished else (part.steps,), numbers=numbers)
 
 
 def _split_long_parts(surveys: list[Survey], job: Job) -> None:
@@ -306,17 +381,19 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
         found, index = long[number]
         part, store = found.parts[index], store_of(found.source.location, found.source.kind)
         rows = range(start, min(start + STEPS_AT_ONCE, part.steps))
-        return marked_ends(store, fields_of(part), part.rule or "none", part.steps, rows)
+        return marked_ends(
+            store, fields_of(part), part.rule or "none", part.steps, rows, found.source.said.roles
+        )
 
     marks = collections.defaultdict(list)
     results = (
         job.map("", np.ones(len(pieces), np.int64), find, bytes_each=8 * STEPS_AT_ONCE) if pieces else []
     )
-    store_of.cache_clear()
     for (number, _), result in zip(pieces, results, strict=True):
         marks[number].append(result)
     for number, (found, index) in enumerate(long):
-        found.parts[index] = _closed(found.parts[index], np.concatenate(marks[number]))
+        store = store_of(found.source.location, found.source.kind)
+        found.parts[index] = closed(store, found.parts[index], np.concatenate(marks[number]))
 
 
 def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:

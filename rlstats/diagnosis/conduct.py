@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
+from rlstats.datasets.steps import StepReader
 from rlstats.diagnosis.hits import numbers_of
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
@@ -73,6 +74,7 @@ class EpisodeGauge:
 
     def __init__(self, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]) -> None:
         self._feeds, lead = feeds, feeds[0].stream
+        self._readers, self._positions = [StepReader(feed.stream, feed) for feed in feeds], lead.episodes
         self.episodes = numbers_of(lead, slice(None))
         self.lengths: Ints = lead.dataset.episodes.length[lead.episodes]
         self._bounds = np.append(0, np.cumsum(self.lengths))
@@ -134,9 +136,9 @@ class EpisodeGauge:
             rows[0], owners[0] = rows[-1], owners[-1]
             own = np.repeat(np.arange(len(block)), np.diff(bounds.clip(start, start + count)))
             owners[1 : count + 1] = own
-            for feed, edge in zip(self._feeds, self._edges, strict=False):
-                shifts = feed.stream.bounds[block.start : block.stop] - bounds[:-1]
-                values = _steps_of(feed, start, shifts[own])
+            steps = np.arange(start, start + count) - bounds[own]
+            for reader, edge in zip(self._readers, self._edges, strict=False):
+                values = reader.read(self._positions[block.start + own], steps).reshape(count, -1)
                 with np.errstate(over="ignore"):
                     rows[1 : count + 1, edge : edge + values.shape[1]] = values
             yield rows[: count + 1], owners[: count + 1]
@@ -147,10 +149,3 @@ class EpisodeGauge:
         if feed.reduction.width == 1:
             return feed.name
         return f"{feed.name} column {feed.columns.label(column - self._edges[number])}"
-
-
-def _steps_of(feed: CheckedFeed, start: int, shifts: Ints) -> NDArray[Any]:
-    """Steps from `start` on, as a table. Final observations put each `shifts` rows further on."""
-    values = feed.read(start + int(shifts[0]), start + len(shifts) + int(shifts[-1]))
-    values = values.reshape(len(values), -1)
-    return values if len(values) == len(shifts) else values[np.arange(len(shifts)) + shifts - shifts[0]]

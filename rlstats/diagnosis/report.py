@@ -82,6 +82,8 @@ class Suspect:
     """The weightiest first: nonfinite, duplicated, range, jumping, frozen, saturated or idle."""
     details: tuple[str, ...]
     """A phrase for each reason."""
+    name: str = ""
+    """Its file or group. Empty if one flat file holds all episodes."""
 
 
 @dataclass(frozen=True)

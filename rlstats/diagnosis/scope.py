@@ -138,6 +138,8 @@ def _is_read(one: Field, named: bool, chosen: Ints | None, static: tuple[str, ..
             one.name,
             f"values not read: {'a video' if one.kind == 'video' else 'encoded bytes'} (see --images)",
         )
+    elif one.kind == "image" and one.channel_order == "bgr":
+        plan.skip(one.name, "values not read: an image stored as BGR (see --images)")
     elif one.kind == "other":
         plan.skip(one.name, "values not read: not numbers")
     elif one.kind == "image" and not named:

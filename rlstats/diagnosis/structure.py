@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,14 +10,16 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.facts import Question, commands_for
 from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
-from rlstats.describe.roles import END_FLAGS
+from rlstats.describe.episode_ends import UNMARKED
+from rlstats.describe.needs import about_lost_chunks, absent_chunks
 from rlstats.diagnosis.hits import place_of
 from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place, listing
 from rlstats.errors import RlstatsError, counted
-from rlstats.parallel.job import Job, share_of
+from rlstats.parallel.job import Job
 
 # An array of unknown purpose whose length is this close to the number of steps was meant to be per step.
 _NEARLY = 0.1
@@ -59,7 +60,7 @@ class Structure:
         return bool(np.all((field.lengths > 0) & (abs(field.lengths - steps) <= _NEARLY * steps)))
 
     def _lengths(self, field: Field) -> Iterator[Finding]:
-        counts_steps = field.role in ("action", "reward") or field.name.lower() in END_FLAGS
+        counts_steps = field.role in ("action", "reward") or field.signal not in (None, "start")
         extra = 0 if counts_steps else field.extra_rows
         steps = self._dataset.part_steps[field.parts]
         due = self._dataset.due_rows(field) if extra else steps
@@ -101,14 +102,14 @@ class Structure:
     def unfinished(self) -> Iterator[Finding]:
         table = self._dataset.episodes
         open_ended = self._episodes[~table.finished[self._episodes]].tolist()
-        if not open_ended:
+        if not open_ended or not self._dataset.has_episodes:
             return
         shown = open_ended[:MAX_LISTED]
         what = (
             f"the last {counted(table.length[shown[0]], 'step')} (episode {self._numbers[shown[0]]}) "
             f"have no end"
             if len(open_ended) == 1
-            else f"{len(open_ended):,} files stop within an episode"
+            else f"{len(open_ended):,} recordings stop within an episode"
         )
         yield Finding(
             WARNING,
@@ -153,24 +154,40 @@ class Structure:
 
     def absent_chunks(self, fields: Sequence[Field], job: Job) -> list[Finding]:
         """Every rank must call this."""
-        own = [self._count_absent(field, job) for field in fields]
-        findings = []
-        for field, shares in zip(fields, zip(*job.team.all_gather(own), strict=True), strict=True):
-            absent = {number: count for share in shares for number, count in share.items()}
-            if total := sum(absent.values()):
-                message = f"{counted(total, 'chunk')} not stored, and so read as the fill value."
-                remedy = (
-                    "Writers leave out chunks that hold nothing else, but lost ones look the same. Compare "
-                    "with the original if the store was copied or its writer was interrupted."
-                )
-                places = job.team.on_root(functools.partial(self._absent_places, field, list(absent)))
+        findings, absent = [], absent_chunks(self._dataset, fields, job)
+        for field in fields:
+            own = {i: count for i, count in absent[field.name].items() if self._wanted[field.parts[i]]}
+            ask = functools.partial(about_lost_chunks, self._dataset, field, own, self._episodes)
+            if own and (lost := job.team.on_root(ask)):
+                places = job.team.on_root(functools.partial(self._absent_places, field, list(own)))
                 episodes = tuple(dict.fromkeys(p.episode for p in places if p.episode is not None))
+                message, remedy = f"{lost.doubt}.", self._answers(lost)
                 findings.append(
                     Finding(
-                        WARNING, "absent-chunks", field.name, message, remedy, total, (), episodes, places
+                        FAULT,
+                        "absent-chunks",
+                        field.name,
+                        message,
+                        remedy,
+                        sum(own.values()),
+                        (),
+                        episodes,
+                        places,
                     )
                 )
         return findings
+
+    def questions(self) -> Iterator[Finding]:
+        """Report the doubts that the data raises. Its rows were checked as they are stored."""
+        for key, question in self._dataset.facts.items():
+            if isinstance(question, Question) and question.doubt != UNMARKED:
+                is_damage = key == "episode_ends" and question.spoils_rows
+                severity, kind = (FAULT, "episode-ends") if is_damage else (WARNING, "open-question")
+                yield Finding(severity, kind, None, f"{question.doubt}.", self._answers(question))
+
+    def _answers(self, question: Question) -> str:
+        commands = commands_for(question.all_choices(), self._dataset.arguments, self._dataset.said)
+        return f"Say which is right with: {'; or '.join(commands)}"
 
     def _absent_places(self, field: Field, numbers: Sequence[int]) -> tuple[Place, ...]:
         whole = Stream(self._dataset, field)
@@ -181,18 +198,6 @@ class Structure:
             for row in self._dataset.store_of_part(field.parts[i]).absent_rows(field.arrays[i])
         )
         return tuple(place_of(whole, row) for row in itertools.islice(rows, MAX_LISTED))
-
-    def _count_absent(self, field: Field, job: Job) -> dict[int, int]:
-        absent = {}
-        for i in share_of(field.lengths, job.team.rank, job.team.size):
-            array, part = field.arrays[i], field.parts[i]
-            # An address that is a number is that of unchunked data, all there.
-            if type(array.address) is not int and self._wanted[part]:
-                # If the index of chunks is damaged, reading the values says which rows that costs.
-                with contextlib.suppress(RlstatsError):
-                    absent[i] = self._dataset.store_of_part(part).absent_chunks(array)
-                job.team.poll()
-        return {number: count for number, count in absent.items() if count}
 
     def changes(self, job: Job) -> list[Finding]:
         """Every rank must call this, after all reading."""

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.episode_choice import Marks
 from rlstats.diagnosis.conduct import Conduct, EpisodeGauge, comparable_feeds
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import MAX_LISTED, WARNING, Finding, Suspect
+from rlstats.errors import printable
 from rlstats.kernels.conduct import ACTIVE, AT_LIMIT, CHANGES, HIGHEST, IDLE, JUMP, LONGEST_RUN, LOWEST, PAUSE
 from rlstats.parallel.job import Job
 from rlstats.scan.folds import Fold, run_folds
@@ -192,6 +194,7 @@ class Lineup:
 
     def __init__(
         self,
+        dataset: Dataset,
         feeds: Sequence[CheckedFeed],
         profiles: Mapping[str, Profile],
         cameras: Mapping[str, Ints],
@@ -199,7 +202,7 @@ class Lineup:
     ) -> None:
         """Every rank must call this. `cameras` has the episodes in which each is in trouble."""
         self._names, self.findings = [*cameras, *(feed.name for feed in feeds)], list[Finding]()
-        signs = [np.empty(0, _SIGN)]
+        self._dataset, signs = dataset, [np.empty(0, _SIGN)]
         signs += [_signs("camera", own, 1.0, 0.0, number) for number, own in enumerate(cameras.values())]
         for number, feed in enumerate(feeds, len(cameras)):
             if feed.stream.dataset.has_episodes and feed.stream.field.per_step:
@@ -246,11 +249,15 @@ class Lineup:
             for episode in self.episodes[:count].tolist()
         )
 
-    def as_list(self, dataset: Dataset) -> bytes:
-        """All of them, as `--exclude-episodes @FILE` reads them."""
-        lines = (f"{one.episode}  # {', '.join(one.reasons)}\n" for one in self.worst(len(self.episodes)))
-        # Where the dataset's numbers have gaps, they could be taken for positions.
-        gaps = len(self.episodes) and dataset.episodes.numbers[-1] >= len(dataset.episodes)
+    def as_list(self) -> bytes:
+        """Return all of them, as `--exclude-episodes @FILE` reads them, each with its mark."""
+        numbers, marks, lines = self._dataset.episodes.numbers, Marks(self._dataset), []
+        for one in self.worst(len(self.episodes)):
+            mark = marks.of(int(numbers.searchsorted(one.episode))) + "+" * ("duplicated" in one.reasons)
+            name = f"{printable(one.name)}: " if one.name else ""
+            lines.append(f"{one.episode}  # {name}{', '.join(one.reasons)} [{mark}]\n")
+        # Where the dataset's numbers have gaps, a line that the user adds could be taken for a position.
+        gaps = len(self.episodes) and numbers[-1] >= len(numbers)
         return _HEADING + "".join(["numbers=\n" * bool(gaps), *lines]).encode()
 
     def _suspect(self, episode: int, signs: Signs) -> Suspect:
@@ -264,7 +271,8 @@ class Lineup:
                     else self._gauge.describe(subject)
                 )
             details[reason] = _WORDING[reason].format(column=column, amount=amount, other=subject)
-        return Suspect(episode, tuple(details), tuple(details.values()))
+        name = self._dataset.episode_name(int(self._dataset.episodes.numbers.searchsorted(episode)))
+        return Suspect(episode, tuple(details), tuple(details.values()), name)
 
 
 def is_suspect_list(path: Path) -> bool:

@@ -54,12 +54,14 @@ def is_anonymous() -> bool:
     return _ANONYMOUS.get()
 
 
-def locate_datasets(datasets: Paths) -> list[Location]:
+def locate_datasets(datasets: object) -> list[Location]:
     # An open file or a dict of arrays is a mapping, whose keys would pass for paths.
     several = isinstance(datasets, Iterable) and not isinstance(datasets, str | bytes | Mapping)
     paths: list[Any] = list(cast("Iterable[Any]", datasets)) if several else [datasets]
     if not all(isinstance(path, str | os.PathLike | Location) for path in paths):
-        raise UsageError(f"datasets are named by their paths, not given as {type(datasets).__name__}.")
+        raise UsageError(
+            f"a dataset is a path, a dict of arrays or a list of episodes, not {type(datasets).__name__}."
+        )
     if not paths or "" in paths:
         raise UsageError("no dataset was named. Give a file, a Zarr store or a folder of them.")
     return [locate(path) for path in paths]

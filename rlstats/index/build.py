@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +14,18 @@ import numpy as np
 from rlstats.aliases import Floats, PathLike
 from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.notices import warn_about_boundaries
-from rlstats.datasets.reading import Reading, Roles
-from rlstats.datasets.selection import select_episodes, select_fields
+from rlstats.datasets.description import ByField, Description, DescriptionSource, as_json
+from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.selection import select_fields
 from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.describe.needs import require_rows, require_steps
+from rlstats.describe.notices import tell_how_it_is_read
 from rlstats.describe.opening import open_dataset
+from rlstats.describe.saved import structure_of
+from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, anonymously, is_anonymous, local_path, locate_datasets
+from rlstats.files.places import anonymously, is_anonymous, local_path, locate_datasets
 from rlstats.files.staging import Stage, flush
 from rlstats.index.arrays import EPISODES, is_index
 from rlstats.index.header import DatasetEntry
@@ -40,9 +45,10 @@ from rlstats.selectors import Numbers, Patterns, as_list, format_ranges
 from rlstats.storage.guard import GuardedOutput
 
 
+@takes_datasets
 @checks_arguments
 def build_index(
-    datasets: Paths,
+    datasets: Source,
     output: PathLike,
     by: str,
     *,
@@ -62,7 +68,8 @@ def build_index(
     layout: str | None = None,
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
-    roles: Roles = None,
+    roles: ByField = None,
+    description: DescriptionSource = None,
     force: bool = False,
     anonymous: bool = False,
     workers: int | None = None,
@@ -85,13 +92,17 @@ def build_index(
         _check_options(scheme, window, numbering, nonfinite, keys + exclude)
         target = GuardedOutput(local_path(output), [*paths, *filter(None, [scheme.file])], force, is_index)
         job.team.on_root(target.check)
-        said = Reading.of(layout, episode_ends, episode_pattern, roles, [*keys, *filter(None, [scheme.key])])
-        with open_dataset(paths, job, said) as dataset:
+        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
+        with open_dataset(paths, job, said, wanted=[*keys, *filter(None, [scheme.key])]) as dataset:
             stores = dataset.input_paths()
             target = replace(target, inputs=[*target.inputs, *stores], sealed=stores)
             job.team.on_root(target.check)
-            if scheme.kind in BY_RETURN or window:
-                warn_about_boundaries(dataset)
+            require_rows(dataset, [], None, job, were_named=bool(scheme.key))
+            require_steps(dataset, "numbering its steps")
+            if (window or 1) > 1:
+                dataset.require_episodes("windows")
+            if job.team.is_root:
+                tell_how_it_is_read(dataset)
             chosen = select_episodes(dataset, episodes, split, exclude_episodes)
             arguments = np.array([source.argument for source in dataset.sources])
             owners = arguments[dataset.part_sources[dataset.episodes.part]]
@@ -110,10 +121,13 @@ def build_index(
                 exclude=exclude or None,
                 dataset_weights=None if shares is None else shares.tolist(),
             )
-            reading = replace(said, layout=dataset.layout.name).record() | _given(
+            reading = said.only("episode_ends", "episode_pattern", "role").record() | _given(
+                layout=dataset.layout.name,
+                stated=json.dumps(as_json(dataset.sources[0].said.answers)),
+                shown=json.dumps(structure_of(dataset)),
                 numbering=numbering,
                 credentials="none" if is_anonymous() and dataset.is_distant else None,
-                rows_of=None if dataset.has_episodes else scheme.key,
+                rows_of=None if dataset.has_episodes or dataset.layout.stepped else scheme.key,
             )
             settings = {
                 "epsilon": sampler.EPSILON if epsilon is None else scheme.epsilon,
@@ -222,13 +236,8 @@ def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> N
             f"no episode of {dataset.name} holds a window of {window:,} steps: the longest selected has "
             f"{lengths.max():,}. Use a shorter --window."
         )
-    if window > 1 and job.team.is_root:
-        if not dataset.has_episodes:
-            log.warning("%s has no known episodes, so windows stop only at the ends of files", dataset.name)
-        if short := np.count_nonzero(lengths < window):
-            log.warning(
-                "%d of %d episodes are shorter than the window, and are never drawn", short, len(lengths)
-            )
+    if window > 1 and job.team.is_root and (short := np.count_nonzero(lengths < window)):
+        log.warning("%d of %d episodes are shorter than the window, and are never drawn", short, len(lengths))
 
 
 def _recorded(datasets: list[Location], output: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,11 +11,13 @@ from isal import isal_zlib
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.reading import Reading
-from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.description import FINAL_OBSERVATION, Description
+from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.datasets.stream import Stream
+from rlstats.describe.notices import notable_facts
 from rlstats.describe.opening import open_dataset
+from rlstats.describe.saved import structure_of
 from rlstats.errors import RlstatsError, log
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
@@ -22,6 +25,7 @@ from rlstats.index.folder import IndexFolder
 from rlstats.index.header import FileEntry, Header
 from rlstats.loader.columns import Slots
 from rlstats.parallel.job import Job
+from rlstats.segments import Segments
 from rlstats.selectors import format_ranges
 
 
@@ -49,9 +53,9 @@ class IndexedDataset:
 
     def open(self) -> Dataset:
         """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
-        reading, remedy = self.header.reading, "Use the dataset that it was built from, or build it again."
+        remedy = "Use the dataset that it was built from, or build it again."
         try:
-            dataset = open_dataset(self.paths, reading=Reading.from_record(reading))
+            dataset = open_dataset(self.paths, None, *self._descriptions())
         except RlstatsError as error:
             raise RlstatsError(
                 f"{self.label} does not fit this dataset. {remedy} The cause: {error}"
@@ -65,6 +69,47 @@ class IndexedDataset:
             raise
         return dataset
 
+    def _descriptions(self) -> tuple[Description, Description]:
+        """Return the options of the build, and the answers for what the dataset does not state itself."""
+        reading = self.header.reading
+        if "stated" not in reading:
+            return Description.from_record(reading), Description()
+        options = Description.from_record(reading | {"layout": ""})
+        return options, Description.of(description=json.loads(reading["stated"]))
+
+    def _other_episodes(self, dataset: Dataset) -> str | None:
+        """An index of an earlier release may have read the same bytes in a way that has been corrected."""
+        steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
+        if len(steps) == len(lengths) and np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
+            shown = self.header.reading.get("shown")
+            is_alike = not shown or json.loads(shown).get("fields") == structure_of(dataset).get("fields")
+            return None if is_alike else "its rewards or actions are now described as lying on other rows"
+        if "shown" in self.header.reading:
+            return "its episodes have other lengths"
+        corrected = "; ".join(notable_facts(dataset)) or "Its episodes have other lengths"
+        has_final_rows = dataset.answer("last_row") == FINAL_OBSERVATION and np.array_equal(
+            steps + 1, lengths
+        )
+        has_same_rows = steps.sum() == lengths.sum() and not self.header.scheme.keys() & {
+            "episodes",
+            "window",
+        }
+        if not has_final_rows and not has_same_rows:
+            return f"an earlier release read it in a way that has since been corrected. {corrected}"
+        log.warning(
+            "%s was built by an earlier release, which read %s otherwise. %s. Its rows are still right, "
+            "but its priorities follow the old reading, so build it again.",
+            self.label,
+            dataset.name,
+            corrected,
+        )
+        return None
+
+    def rows(self, dataset: Dataset) -> Segments:
+        """Return the rows of each episode, as the index numbers them."""
+        steps = self.steps(dataset)
+        return Segments.of_lengths(steps) if steps.sum() == self.ends[-1] else Segments(self.ends)
+
     def _difference(self, dataset: Dataset) -> str | None:
         found, recorded = sources_of(dataset), self.header.sources
         if len(found) != len(recorded):
@@ -72,9 +117,8 @@ class IndexedDataset:
         for now, then in zip(found, recorded, strict=True):
             if (now.size, now.fingerprint) != (then.size, then.fingerprint):
                 return f"the content of {now.name} is not that of {then.name} at the time of the build"
-        steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
-        if len(steps) != len(lengths) or not np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
-            return "its episodes have other lengths"
+        if cause := self._other_episodes(dataset):
+            return cause
         split, held = self.header.scheme.get("split"), self.header.split_episodes
         if held and episodes_of_split(dataset, split) != held:
             return f"its split {split} now holds other episodes"

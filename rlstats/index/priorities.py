@@ -13,10 +13,10 @@ import numpy as np
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.notices import count_absent_chunks
 from rlstats.datasets.selection import select_fields
-from rlstats.datasets.steps import stream_of_steps
-from rlstats.datasets.stream import Stream
+from rlstats.datasets.steps import StepReader
+from rlstats.describe.needs import require_rows
+from rlstats.describe.notices import warn_about_storage
 from rlstats.errors import RlstatsError, log
 from rlstats.index.arrays import REAL, ArrayFile
 from rlstats.index.rows import FieldColumn, FileColumn, Numbering, bytes_to_work_on, costs_of, scored_field
@@ -72,10 +72,8 @@ def _field_column(scheme: Scheme, plan: IndexBuild) -> FieldColumn:
 
 
 def _give_notices(plan: IndexBuild, fields: list[Field]) -> None:
-    for field in fields:
-        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
-            log.warning("%s: %s: %s", plan.dataset.name, field.name, caution)
-    count_absent_chunks(plan.dataset, fields, plan.job)
+    warn_about_storage(plan.dataset, fields)
+    require_rows(plan.dataset, fields, np.flatnonzero(plan.numbering.selected), plan.job, were_named=True)
 
 
 def prepare(scheme: Scheme, column: Column | None, plan: IndexBuild, scratch: Path) -> Priorities:
@@ -150,10 +148,7 @@ def _by_rank(column: Column, plan: IndexBuild, scratch: Path) -> Priorities:
 
 def _by_return(scheme: Scheme, plan: IndexBuild) -> Floats:
     dataset, counted = plan.dataset, plan.numbering.selected & (plan.steps > 0)
-    if not dataset.has_episodes:
-        raise RlstatsError(
-            f"{dataset.name} has no episodes, and so no returns. Say where they end with --episode-ends."
-        )
+    dataset.require_episodes("returns")
     returns = _returns(scheme, plan)[counted]
     observations = _first_observations(plan, counted) if scheme.kind == "aw" else None
     priorities = np.zeros(len(counted))
@@ -194,18 +189,19 @@ def _first_observations(plan: IndexBuild, counted: Flags) -> Floats:
     batches = np.array_split(episodes, -(-len(episodes) // 256))
     tables = []
     for field in fields:
-        stream, starts = stream_of_steps(dataset, field, plan.steps, counted)
+        steps = StepReader.of(dataset, field, counted, plan.steps)
 
-        def read(batch: int, stream: Stream = stream, starts: Ints = starts) -> Floats:
-            return stream.take(starts[batches[batch]]).reshape(len(batches[batch]), -1)
+        def read(batch: int, steps: StepReader = steps) -> Floats:
+            return steps.take(batches[batch], 0).reshape(len(batches[batch]), -1)
 
         costs = np.array([len(batch) * field.row_bytes for batch in batches], np.int64)
-        parts = plan.job.map("Reading first observations", costs, read, bytes_each=stream.bytes_to_read)
+        parts = plan.job.map("Reading first observations", costs, read, bytes_each=steps.stream.bytes_to_read)
         tables.append(np.concatenate(parts, dtype=np.float64))
         finite = np.isfinite(tables[-1]).all(axis=1)
         if not finite.all():
             raise RlstatsError(
-                f"{stream.describe(int(starts[episodes[np.argmin(finite)]]))} is not finite, so aw cannot "
-                "predict a return from it. Leave the episode out with --episodes, or the field with -k."
+                f"{steps.stream.describe(int(steps.rows(episodes[~finite], 0)[0]))} is not finite, so aw "
+                "cannot predict a return from it. Leave the episode out with --episodes, or the field with "
+                "-k."
             )
     return np.concatenate(tables, axis=1)

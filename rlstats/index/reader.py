@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Batch, Ints, PathLike
 from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import normalized_fields, target_of
+from rlstats.datasets.normalized import matched_to, normalized_fields, target_of
 from rlstats.datasets.selection import apply_verdict, select_fields
 from rlstats.errors import RlstatsError, UsageError, log, suggest
 from rlstats.formats.stats import Stats, as_stats
@@ -24,7 +24,6 @@ from rlstats.loader.tables import Cells, PackedRows, cached
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
-from rlstats.segments import Segments
 from rlstats.selectors import Patterns, as_list, matches
 from rlstats.stats.normalizer import Normalizer
 
@@ -69,7 +68,7 @@ class RowReader:
         self._allows_nonfinite = allows_nonfinite(nonfinite, fitted)
         self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
-        self._rows, self._slots = Segments(origin.ends), origin.slots(self._dataset)
+        self._rows, self._slots = origin.rows(self._dataset), origin.slots(self._dataset)
         self._steps = self._slots.steps
         self._among_chosen = np.full(len(self._steps), -1)
         self._among_chosen[self._slots.chosen] = np.arange(len(self._slots))
@@ -196,7 +195,8 @@ class RowReader:
             raise RlstatsError(
                 f"{stats.label} cover no floating-point observation of the batch. Name fields in normalize."
             )
-        marked = normalized_fields(self._dataset)
+        fields = [field for name, (field, _) in self._entries.items() if keys[name] in named]
+        stats, marked = matched_to(self._dataset, stats, fields), normalized_fields(self._dataset)
         targets = [
             target_of(field, marked, in_batches=True)._replace(
                 name=name, twin=field.name if ahead else field.twin

@@ -11,7 +11,7 @@ import numpy as np
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.steps import stream_of_steps
+from rlstats.datasets.steps import StepReader
 from rlstats.errors import RlstatsError, some
 from rlstats.index.inputs import NumberFile
 from rlstats.index.writer import BLOCK_MULTIPLE
@@ -19,7 +19,6 @@ from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 
 NUMBERINGS = ("file", "d4rl")
-_TIMEOUTS = ("timeouts", "timeout", "truncations", "truncated")
 # Blocks grow to hold a stored chunk, or each of them would decode it again.
 _LEAST_BLOCK, _MOST_BLOCK = 1 << 18, 1 << 24
 
@@ -63,30 +62,25 @@ class FieldColumn:
                 f"{dataset.name}: {field.name} has rows of {field.dtype} {field.row_shape}, not one number a "
                 "step. Choose another field, or work the scores out yourself and pass file:scores.npy."
             )
-        self._stream, starts = stream_of_steps(dataset, field, steps, numbering.selected)
-        self._numbering, self._shifts = numbering, starts - numbering.starts
-        self._aligned = bool(numbering.selected.all() and not self._shifts.any())
+        self._steps, self._numbering = StepReader.of(dataset, field, numbering.selected, steps), numbering
+        self._is_stream = bool(
+            numbering.selected.all() and np.array_equal(self._steps.lengths, numbering.lengths)
+        )
         self.chunk_rows = max(array.spec.chunks[0] if array.spec.chunks else 1 for array in field.arrays)
 
     def read(self, rows: range) -> Floats:
         """Zero in episodes that are not selected, which are not read."""
-        if self._aligned:
-            return self._read(rows.start, rows.stop)
+        if self._is_stream:
+            return self._steps.stream.read(rows.start, rows.stop).astype(np.float64).ravel()
         values, selected = np.zeros(len(rows)), self._numbering.spread(self._numbering.selected, rows)
-        positions = self._positions(rows)[selected]
-        if len(positions):
-            values[selected] = self._read(int(positions[0]), int(positions[-1]) + 1)[positions - positions[0]]
+        if selected.any():
+            values[selected] = self._steps.read(
+                *self._numbering.locate(np.flatnonzero(selected) + rows.start)
+            ).ravel()
         return values
 
     def describe(self, row: int) -> str:
-        return self._stream.describe(int(self._positions(range(row, row + 1))[0]))
-
-    def _positions(self, rows: range) -> Ints:
-        shifts: Ints = self._numbering.spread(self._shifts, rows)
-        return np.arange(rows.start, rows.stop) + shifts
-
-    def _read(self, start: int, stop: int) -> Floats:
-        return self._stream.read(start, stop, np.empty((stop - start, *self._stream.field.row_shape))).ravel()
+        return self._steps.stream.describe(int(self._steps.rows(*self._numbering.locate(np.array([row])))[0]))
 
 
 class FileColumn:
@@ -112,7 +106,7 @@ class FileColumn:
 
 def qlearning_lengths(dataset: Dataset, job: Job) -> Ints:
     """D4RL's `qlearning_dataset` leaves out each row with a timeout, and the last row of the file."""
-    names = [name for name in dataset.fields if name.lower() in _TIMEOUTS]
+    names = [name for name, field in dataset.fields.items() if field.signal == "timeout" and field.per_step]
     if dataset.layout.name != "d4rl" or len(names) != 1:
         raise RlstatsError(
             f"{dataset.name}: --numbering d4rl needs the d4rl layout and one field of timeouts, since "

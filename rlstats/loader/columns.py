@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints, Shape
-from rlstats.datasets.cameras import COMPRESSED_KINDS
+from rlstats.datasets.cameras import is_read_by_frame
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.steps import as_mask, stream_of_steps
+from rlstats.datasets.steps import StepReader, as_mask
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
 from rlstats.kernels.normalize import returns_to_go
@@ -107,27 +107,27 @@ class StoredColumn(Column):
         opening: StoredColumn | None = None,
     ) -> None:
         needed = as_mask(slots.chosen, len(slots.steps))
-        stream, starts = stream_of_steps(slots.dataset, field, slots.steps, needed)
-        frames = DecodedFrames(stream) if field.kind in COMPRESSED_KINDS else None
-        self._source, self._starts, self._opening = frames or stream, starts[slots.chosen], opening
+        stream = StepReader.of(slots.dataset, field, needed, slots.steps).stream
+        frames = DecodedFrames(stream) if is_read_by_frame(field) else None
+        self._source, self._chosen, self._opening = frames or stream, slots.chosen, opening
+        self._reader = StepReader(stream, frames)
         self.field, self.lengths = self._source.field, np.diff(stream.bounds)
         """The field as it is read, and the rows that are stored of each episode."""
         self.name, self.row_shape, self._shift = field.name, self.field.row_shape, shift
         self.dtype = output_dtype(self.field.dtype) if normalizer else self.field.dtype
         self._normalize = normalizer and BulkNormalizer(normalizer, self.row_shape)
-        self.bytes_to_read, self.steps = stream.bytes_to_read, slots.steps[slots.chosen]
+        self.bytes_to_read = stream.bytes_to_read
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
         videos = _videos_stamp(slots.dataset) if field.kind == "video" else None
         stored = [array.path for array in field.arrays], frames and field.channel_order, videos, field.lengths
         self.recipe = (
             (self.name, self.dtype.str, self.row_shape, shift, opening and opening.recipe),
+            (field.blank_rows, field.offset, slots.dataset.answer("padding")),
             digest_of(*stored, *numbers),
         )
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        rows = self._rows(episodes, steps)
-        stored = self._finished(self._source.read(int(rows[0]), int(rows[-1]) + 1))
-        values: NDArray[Any] = stored.take(rows - rows[0], 0)
+        values = self._finished(self._reader.read(self._chosen[episodes], steps + self._shift))
         if self._opening:
             first = steps == 0
             values[first] = self._opening.take(episodes[first], steps[first])
@@ -135,25 +135,23 @@ class StoredColumn(Column):
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         """Scattered slots, straight from the dataset."""
-        return self._finished(self._source.take(self._rows(episodes, steps)))
-
-    def _rows(self, episodes: Ints, steps: Ints) -> Ints:
-        rows: Ints = self._starts[episodes] + np.clip(steps + self._shift, 0, self.lengths[episodes] - 1)
-        return rows
+        return self._finished(
+            self._source.take(self._reader.rows(self._chosen[episodes], steps + self._shift))
+        )
 
     def _finished(self, values: NDArray[Any]) -> NDArray[Any]:
         return self._normalize(values) if self._normalize else values
 
 
 class ReturnsColumn(Column):
-    """Each step's discounted sum of the rewards of its episode's first `steps`, with the bits of `apply`."""
+    """Each step's discounted sum of the rewards of its episode, with the bits of `apply`."""
 
     name, backwards = "returns_to_go", True
 
     def __init__(self, rewards: StoredColumn, steps: Ints, gamma: float) -> None:
         self._rewards, self._steps, self._gamma, self._carry = rewards, steps, gamma, 0.0
         self.row_shape, self.dtype = rewards.row_shape, np.promote_types(rewards.dtype, np.float32)
-        self.recipe = self.name, rewards.recipe, gamma, np.unique(rewards.steps - steps).tolist()
+        self.recipe = self.name, rewards.recipe, gamma
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         sums, over = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps

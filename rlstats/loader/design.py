@@ -10,14 +10,15 @@ import numpy as np
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.cameras import COMPRESSED_KINDS
 from rlstats.datasets.field import Field
+from rlstats.describe.needs import require_rows, require_steps
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
 from rlstats.loader.columns import Column, ReturnsColumn, Slots, StoredColumn
-from rlstats.loader.endings import ends_with_an_observation, led_here
 from rlstats.loader.gathering import View
 from rlstats.loader.normalizing import LateStep, Recipe, plan_normalization
 from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
 from rlstats.loader.tables import PackedRows
+from rlstats.parallel.job import Job
 from rlstats.stats.bulk import BulkNormalizer
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
@@ -34,12 +35,18 @@ class BatchDesign:
         self.late: list[LateStep] = []
         self.summed: list[str] = []
         """The rewards that are gathered as a window of the n steps."""
+        self.scalars: list[str] = []
+        """The rewards that are stored as a column, and would not broadcast with the discounts as such."""
         self._columns: dict[tuple[str, bool], StoredColumn] = {}
-        self.final_row = bool(request.n_step) and ends_with_an_observation(slots)
-        self.steps: Ints = slots.steps[slots.chosen] - self.final_row
+        self.steps: Ints = slots.steps[slots.chosen]
         """Of each chosen episode."""
-        self.has_final: Flags = np.ones(len(slots), bool)
+        twinned = {field.twin for field in dataset.fields.values()}
+        # Of all observations, so that the keys do not decide which steps are drawn or how far they reach.
+        stores_finals = all(f.extra_rows or f.name in twinned for f in dataset.with_role("observation"))
+        self.has_final: Flags = np.full(len(slots), stores_finals)
         """Whether an episode's last step has all its next observations."""
+        require_rows(dataset, [], None, Job(), were_named=bool(request.keys))
+        require_steps(dataset, "which action belongs to which observation")
         fields, returns_of, windows = choose_contents(dataset, slots.steps, request)
         observations = [field for field in fields if field.role == "observation"]
         twins = {f.twin: f for f in dataset.fields.values() if request.n_step and f.twin}
@@ -48,8 +55,13 @@ class BatchDesign:
             *(twins[f.name] for f in observations if f.name in twins),
             *filter(None, [returns_of]),
         ]
+        require_rows(dataset, read, slots.chosen, Job(), were_named=True)
         read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
         self._normalizers, chunks, self.windows, targets = plan_normalization(dataset, read, windows, request)
+        if request.n_step > 1 or (request.n_step and not (stores_finals and twins)):
+            dataset.require_episodes("transitions" if request.n_step == 1 else "transitions of several steps")
+        if self.windows or request.goals or returns_of:
+            dataset.require_episodes("windows, goals and returns")
         self.recipe = None
         if request.stats is not None:
             self.recipe = Recipe(
@@ -99,15 +111,17 @@ class BatchDesign:
             offsets = tuple(range(min(n_step, int(self.steps.max()) or 1)))
             view = View(field.name, SLOT, offsets, SLOT, NEXT, -1, zero_pad=True, mask=False)
             self.summed.append(field.name)
+        if field.role == "reward" and n_step and field.row_shape == (1,):
+            self.scalars.append(field.name)
         self._add(view._replace(ahead=int(bool(field.twin))), field)
 
     def _add_next(self, field: Field, twin: Field | None) -> None:
         """The same window as the observation's, around the step that the transition arrives at."""
         if twin and twin.problem:
             raise RlstatsError(twin.problem)
-        if not (twin or self.final_row):
+        if field.extra_rows and not twin:
             self.has_final &= self._column(field).lengths > self.steps
-        beyond = int(bool(twin or self.final_row or field.extra_rows))
+        beyond = int(bool(twin or field.extra_rows))
         self._add(
             self._view(f"next_{field.name}", field.name)._replace(at=NEXT, beyond=beyond), twin or field
         )
@@ -161,7 +175,7 @@ class BatchDesign:
         normalized = self._is_prenormalized(field) and not raw
         if (field.name, normalized) not in self._columns:
             normalizer = self._normalizers[field.name] if normalized else None
-            shift = -1 if field.twin else int(self.final_row and led_here(self._slots, field))
+            shift = -1 if field.twin else 0
             opening = None
             if field.twin and self._request.n_step and min(self.windows.get(field.twin, (0,))) < 0:
                 opening = StoredColumn(self._slots, self._slots.dataset.fields[field.twin], 0, normalizer)

@@ -42,18 +42,13 @@ class BatchMaker:
         progress: Progress | None,
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
-        if not dataset.has_episodes and (request.n_step or design.windows or request.goals):
-            log.warning(
-                "%s has no known episodes, so windows and transitions stop only at the ends of files",
-                dataset.name,
-            )
         self._late, self._summed, self.recipe = design.late, design.summed, design.recipe
-        self._name, self._rows = dataset.name, rows
+        self._name, self._rows, self._scalars = dataset.name, rows, design.scalars
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
         }
         self.names = _names(design, [*self._row_lines, *([TERMINALS, DISCOUNTS] if request.n_step else [])])
-        ending = TerminalsColumn(slots, design.final_row) if request.n_step else None
+        ending = TerminalsColumn(slots) if request.n_step else None
         cells = cached(
             dataset, paths, design.tables() + ([PackedRows(slots, [ending])] if ending else []), progress
         )
@@ -143,6 +138,8 @@ class BatchMaker:
             window = batch[name]
             batch[name] = aligned_empty((n, *window.shape[2:]), output_dtype(window.dtype))
             batch[name][...] = np.einsum("bn...,n->b...", window.astype(np.float64), self._powers[:-1])
+        for name in self._scalars:
+            batch[name] = batch[name][..., 0]
         return batch
 
 

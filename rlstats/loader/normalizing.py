@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlstats.aliases import Batch
+from rlstats.datasets.column_names import column_names
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import fields_to_normalize, normalized_fields, target_of
+from rlstats.datasets.normalized import fields_to_normalize, matched_to, normalized_fields, target_of
 from rlstats.datasets.selection import apply_verdict
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks
@@ -48,6 +49,8 @@ def plan_normalization(
     dataset: Dataset, read: Sequence[Field], windows: Mapping[str, Offsets], request: BatchRequest
 ) -> Normalization:
     """Of the fields that are `read`, those that `apply` would change."""
+    for field in read:
+        column_names(dataset, field)  # Datasets whose columns differ cannot share a batch.
     stats, windows = request.stats, dict(windows)
     if stats is None:
         return Normalization({}, [], windows, [])
@@ -64,7 +67,9 @@ def plan_normalization(
         [],
         [],
     )
-    for field in fields_to_normalize(within, stats, formula):
+    fields = fields_to_normalize(within, stats, formula)
+    stats = matched_to(dataset, stats, fields)
+    for field in fields:
         target, derivation = target_of(field, marked, in_batches=True), derivation_of(stats, field.name)
         if derivation and "transform" not in derivation and (options.delta_from or options.per_step):
             chunks.append(ActionChunks.of(dataset, field, options))

@@ -83,8 +83,9 @@ def checked_windows(steps: Mapping[str, Iterable[int]] | None) -> dict[str, Offs
 def is_usual(field: Field, dataset: Dataset, steps: Ints) -> bool:
     """Whether a batch has the field when no key is named."""
     if field.kind not in ("numeric", "image"):
-        return False
-    if dataset.has_episodes:
+        # One that cannot be read is taken too, so that the user hears why.
+        return bool(field.problem) and field.kind == "other" and field.role in CORE_ROLES
+    if dataset.has_episodes or dataset.layout.stepped:
         return field.role in (*CORE_ROLES, "flag")
     return np.array_equal(field.lengths, steps)
 

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import field as default
+from pathlib import Path
+from typing import Any, Unpack
 
+from rlstats.aliases import Json, PathLike
 from rlstats.arguments import checks_arguments
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import FORMAT, Answers, ByField, Description, DescriptionSource, path_of
+from rlstats.datasets.facts import Fact, Facts, Question, commands_for
 from rlstats.datasets.field import Field
-from rlstats.datasets.reading import Reading, Roles
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
+from rlstats.describe import saved
+from rlstats.describe.casting import remarks_about
 from rlstats.describe.opening import open_dataset
-from rlstats.errors import some
-from rlstats.files.places import Paths, anonymously
+from rlstats.describe.summary import all_facts, in_words
+from rlstats.episodes import Source, takes_datasets
+from rlstats.errors import UsageError, some
+from rlstats.files.places import anonymously
+from rlstats.formats import jsonfile
 from rlstats.parallel.job import start_job
 from rlstats.selectors import Patterns
+from rlstats.storage.guard import GuardedOutput
 
 
 @dataclass(frozen=True)
@@ -37,45 +47,74 @@ class FieldReport:
 
 
 @dataclass(frozen=True)
+class OpenFact:
+    """What the data does not settle."""
+
+    key: str
+    doubt: str
+    commands: tuple[str, ...]
+    """Each gives one answer, the likeliest first."""
+
+
+@dataclass(frozen=True)
 class Inspection:
     layout: str
     format: str
     files: int
     episodes: int
-    """0 in the plain layout, which knows none."""
+    """0 where they are unknown."""
     unfinished_episodes: int
     steps: int
     boundary: str
     fields: Mapping[str, FieldReport]
     assumptions: tuple[str, ...] = ()
-    """The evidence for this reading, and what is in doubt."""
+    """What was decided and why, a sentence each."""
+    questions: tuple[OpenFact, ...] = ()
+    description: Json = default(default_factory=dict)
+    """The content of a description file."""
+    saved: tuple[str, ...] = ()
+    """The files that it was written to."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
+@takes_datasets
 @checks_arguments
 def inspect(
-    datasets: Paths,
+    datasets: Source,
     *,
     keys: Patterns = None,
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
-    roles: Roles = None,
+    roles: ByField = None,
+    description: DescriptionSource = None,
+    save: bool = False,
+    output: PathLike | None = None,
+    force: bool = False,
     anonymous: bool = False,
     workers: int | None = None,
     comm: Any = None,
+    **answers: Unpack[Answers],
 ) -> Inspection:
-    """Describe a dataset, and what `fit` and `apply` would do with these keys. It reads only flags."""
+    """Say what a dataset is taken to mean and why, and what `fit` and `apply` would do with these keys.
+
+    The other keywords state what the data does not show: `padding`, `last_row`, `terminations`, `time_limit`
+    and `fps`, and by field `offsets`, `column_names`, `channel_order` and `absent_chunks`. `save` keeps the
+    description beside the dataset, where every command finds it. `output` keeps it elsewhere.
+    """
+    said = Description.of(layout, episode_ends, episode_pattern, roles, description, **answers)
+    renews = save or output is not None
     with (
         anonymously(anonymous),
         start_job(workers, None, comm) as job,
-        open_dataset(
-            datasets, job, Reading.of(layout, episode_ends, episode_pattern, roles, keys), fingerprints=False
-        ) as dataset,
+        open_dataset(datasets, job, said, fingerprints=False, renews=renews) as dataset,
     ):
+        facts = all_facts(dataset)
+        document = saved.document(dataset, facts)
+        files = job.team.on_root(lambda: _save(dataset, document, save, output, force))
         named, excluded = _matched(dataset, keys), _matched(dataset, exclude)
 
         def verdict(field: Field, default: Callable[[Field], Verdict]) -> Verdict:
@@ -99,8 +138,55 @@ def inspect(
                 name: _report(f, verdict(f, fit_verdict), verdict(f, apply_verdict))
                 for name, f in dataset.fields.items()
             },
-            tuple(one.text for one in dataset.assumptions),
+            _sentences(dataset, facts),
+            tuple(
+                OpenFact(
+                    path_of(key),
+                    one.doubt,
+                    tuple(commands_for(one.all_choices(), dataset.arguments, dataset.said)),
+                )
+                for key, one in facts.items()
+                if isinstance(one, Question)
+            ),
+            document,
+            files,
         )
+
+
+def _sentences(dataset: Dataset, facts: Facts) -> tuple[str, ...]:
+    decided = [in_words(key, fact) for key, fact in facts.items() if isinstance(fact, Fact)]
+    remarks = [
+        *(text for source in dataset.sources for text in source.remarks),
+        *remarks_about(dataset.fields.values()),
+    ]
+    return tuple(dict.fromkeys(filter(None, [*decided, *remarks])))
+
+
+def _save(
+    dataset: Dataset, document: Json, save: bool, output: PathLike | None, force: bool
+) -> tuple[str, ...]:
+    """A description that was just read is replaced without `force`, since its answers are in the new one."""
+    if save and not all(argument.local for argument in dataset.arguments):
+        raise UsageError(f"--save writes beside local files only, which {dataset.name} is not. Use -o FILE.")
+    read = {Path(source.said.file).resolve() for source in dataset.sources if source.said.file}
+    outputs = [(output, document)] if output is not None else []
+    for number, argument in enumerate(dataset.arguments) if save else ():
+        is_alone = len(dataset.arguments) == 1
+        said = next((source.said for source in dataset.sources if source.argument == number), dataset.said)
+        outputs.append((str(saved.file_beside(argument)), document if is_alone else saved.stated_alone(said)))
+    guards = [
+        GuardedOutput(path, dataset.input_paths(), force or Path(path).resolve() in read, _is_a_description)
+        for path, _ in outputs
+    ]
+    for guard in guards:
+        guard.check()
+    for guard, (_, content) in zip(guards, outputs, strict=True):
+        guard.write(f"{jsonfile.dumps(content)}\n".encode())
+    return tuple(str(path) for path, _ in outputs)
+
+
+def _is_a_description(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < 1 << 24 and FORMAT.encode() in path.read_bytes()
 
 
 def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.reading import Reading, Roles
-from rlstats.datasets.selection import episodes_text, select_episodes
+from rlstats.datasets.description import ByField, Description, DescriptionSource
+from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_lists import episodes_text
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.opening import open_as_fitted, open_dataset
+from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
@@ -52,10 +55,11 @@ class Loader(BatchSequence):
     all; by default long work is reported on stderr. The other options are those of `fit`.
     """
 
+    @takes_datasets
     @checks_arguments
     def __init__(
         self,
-        source: Paths | PriorityIndex,
+        source: Source | PriorityIndex,
         batch_size: int = 256,
         keys: Patterns = None,
         *,
@@ -79,7 +83,8 @@ class Loader(BatchSequence):
         layout: str | None = None,
         episode_ends: str | None = None,
         episode_pattern: str | None = None,
-        roles: Roles = None,
+        roles: ByField = None,
+        description: DescriptionSource = None,
         anonymous: bool = False,
         progress: Progress | None = None,
         **parts: Any,
@@ -99,14 +104,14 @@ class Loader(BatchSequence):
             nonfinite,
         )
         order = EpochOrder.of(batch_size, shuffle, drop_last, rank, world_size)
-        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
+        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
         choice = (
             episodes_text(episodes, "--episodes"),
             split,
             episodes_text(exclude_episodes, "--exclude-episodes"),
         )
         with anonymously(anonymous):
-            self._open(_Supply.checked(source, reading, choice, order), request, order, seed, progress)
+            self._open(_Supply.checked(source, said, choice, order), request, order, seed, progress)
 
     def _open(
         self,
@@ -121,7 +126,7 @@ class Loader(BatchSequence):
         self._index = supply.source if isinstance(supply.source, PriorityIndex) else None
         self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
         self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
-        with supply.opened(request.stats) as (slots, rows, paths):
+        with supply.opened(request) as (slots, rows, paths):
             self._name = slots.dataset.name
             self._maker = BatchMaker(slots, rows, paths, request, self._prioritized, progress)
         self._places, self._recipe = self._maker.picker.places, self._maker.recipe
@@ -193,38 +198,35 @@ class Loader(BatchSequence):
 
 class _Supply(NamedTuple):
     source: list[Location] | PriorityIndex
-    reading: Reading
+    said: Description
     choice: tuple[str | None, str | None, str | None]
     """The episodes, the split, and the episodes to leave out."""
 
     @classmethod
     def checked(
-        cls, source: Paths | PriorityIndex, reading: Reading, choice: Any, order: EpochOrder
+        cls, source: Source | PriorityIndex, said: Description, choice: Any, order: EpochOrder
     ) -> _Supply:
         if not isinstance(source, PriorityIndex):
-            return cls([location.absolute() for location in locate_datasets(source)], reading, choice)
-        if reading.record() or any(part is not None for part in choice) or not order.shuffle:
+            return cls([location.absolute() for location in locate_datasets(source)], said, choice)
+        if said.answers or any(part is not None for part in choice) or not order.shuffle:
             raise UsageError(
                 "an index draws at random, from the episodes and the layout that it was built with. Give "
                 "such options to build_index, or load the dataset itself."
             )
-        return cls(source, reading, choice)
+        return cls(source, said, choice)
 
     @contextlib.contextmanager
-    def opened(self, stats: Stats | None) -> Iterator[tuple[Slots, Segments, Paths]]:
+    def opened(self, request: BatchRequest) -> Iterator[tuple[Slots, Segments, Paths]]:
         """The chosen episodes, the numbering of all rows, and where the data is."""
         if isinstance(self.source, PriorityIndex):
             indexed = self.source._indexed()
             with indexed.open() as dataset:
-                yield indexed.slots(dataset), Segments(indexed.ends), indexed.paths
+                yield indexed.slots(dataset), indexed.rows(dataset), indexed.paths
             return
         paths = self.source
-        with open_as_fitted(
-            lambda reading: open_dataset(paths, None, reading), self.reading, stats
-        ) as dataset:
-            named = [
-                f.name for f in dataset.fields.values() if any(matches(f.name, k) for k in self.reading.keys)
-            ]
+        opener = functools.partial(open_dataset, paths, None, self.said, wanted=request.keys)
+        with open_as_fitted(opener, request.stats) as dataset:
+            named = [name for name in dataset.fields if any(matches(name, key) for key in request.keys)]
             steps = step_counts(dataset, next(iter(named), None))
             selected = as_mask(select_episodes(dataset, *self.choice), len(steps))
             yield Slots.of(dataset, steps, selected), Segments.of_lengths(steps), paths

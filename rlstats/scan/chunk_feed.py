@@ -10,6 +10,7 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.datasets.selection import select_fields
+from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
 from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks, Pose
@@ -46,6 +47,7 @@ class ActionChunkFeed(RowFeed):
         shape = (horizon, *field.row_shape) if per_step else field.row_shape
         super().__init__(field.name, shape, np.dtype(np.float64), field.role, False, pooling)
         self.stream, self._states, self.chunks, self.per_step = actions, states, chunks, per_step
+        self._state_steps = StepReader(states or actions)
         self._width, self._last_offset = math.prod(field.row_shape), chunks.offsets[-1]
         unused = self._last_offset if chunks.tail == "drop" else 0
         self.rows = int(np.maximum(np.diff(actions.bounds) - unused, 0).sum()) * (1 if per_step else horizon)
@@ -86,7 +88,8 @@ class ActionChunkFeed(RowFeed):
         if self.chunks.tail == "drop":
             whole = rows + self._last_offset < bounds[episode + 1]
             rows, episode = rows[whole], episode[whole]
-        state_rows = self._states.bounds[episode] + rows - bounds[episode] if self._states else rows
+        steps = rows - bounds[episode]
+        state_rows = self._state_steps.rows(self.stream.episodes[episode], steps) if self._states else rows
         return rows, bounds[episode + 1] - 1, state_rows
 
     def _reach(self, rows: Ints, lasts: Ints) -> tuple[int, int]:

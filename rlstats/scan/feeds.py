@@ -11,12 +11,12 @@ import numpy as np
 
 from rlstats.aliases import Ints, Shape
 from rlstats.datasets.stream import Stream
-from rlstats.describe import roles
 from rlstats.errors import RlstatsError
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
 from rlstats.stats.reduction import CountedRows, Reduction, Table, reduction_for
 from rlstats.stats.runs import Runs
+from rlstats.storage.pictures.frames import channel_axis
 
 MAX_WIDTH = 1 << 20
 
@@ -48,7 +48,7 @@ class Feed(ABC):
         self.name, self.dtype, self.role = name, dtype, role
         self.row_shape = row = shape[pooling.row_axes - 1 :]
         self.per = pooling.per or ("channel" if image else "element")
-        channel = roles.channel_axis(row) if image else len(row) - 1 if row else None
+        channel = channel_axis(row) if image else len(row) - 1 if row else None
         self.reduction: Reduction = reduction_for(self.per, pooling.row_axes, row, channel)
         if self.reduction.width > MAX_WIDTH:
             raise RlstatsError(

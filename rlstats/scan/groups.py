@@ -167,10 +167,7 @@ def _task_labels(stream: Stream, tables: Sequence[Tasks]) -> tuple[StepLabels, l
 
 
 def _by_episode(dataset: Dataset, chosen: Ints | None) -> Grouping:
-    if not dataset.has_episodes:
-        raise RlstatsError(
-            f"{dataset.name} has no episodes to group by. Say where they end with --episode-ends."
-        )
+    dataset.require_episodes("grouping by episode")
     chosen = np.arange(len(dataset.episodes)) if chosen is None else chosen
     _refuse_too_many(len(chosen), "episode")
     groups = np.zeros(len(dataset.episodes), np.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from dataclasses import field as default
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,11 @@ import numpy as np
 
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.notices import count_absent_chunks, warn_about
+from rlstats.datasets.description import Description, as_json, name_of
+from rlstats.describe.needs import require_rows
+from rlstats.describe.notices import warn_about
+from rlstats.describe.opening import open_dataset, with_row_axes
+from rlstats.describe.saved import STRUCTURE, structure_of
 from rlstats.errors import RlstatsError, some
 from rlstats.files.location import Location
 from rlstats.formats.stats import SourceRecord, Stats
@@ -41,6 +46,15 @@ class FitTask:
     shard: tuple[int, int] | None = None
     checkpoints: Path | None = None
     resume: bool = False
+    said: Description = default(default_factory=Description)
+
+    def open(self, job: Job, fallback: Description | None = None) -> Dataset:
+        """Every rank must call this."""
+
+        def opener(own: Description) -> Dataset:
+            return open_dataset(self.arguments, job, self.said, own, wanted=self.options.keys)
+
+        return with_row_axes(opener, fallback or Description(), self.options.row_axes)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
                 f"Select some, or give it 0."
             )
     work = plan_work(dataset, chosen, options, job, grouping, task.transform)
+    absent = require_rows(dataset, work.fields, chosen, job, were_named=bool(options.keys))
     warn_about(dataset, work.fields)
     sources = tuple(identify(dataset, chosen, task, job))
     heading = Stats({}, selection=selection, sources=sources, origin=origin_of(dataset))
@@ -75,7 +90,6 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
     rankings = _rankings(work, scan, options, job)
     try:
         scan.run(job)
-        absent = count_absent_chunks(dataset, work.fields, job)
         stats = _finished(work, scan, rankings, task, job)
         if stats.shard:
             content = job.team.on_root(lambda: content_of(dataset, options))
@@ -100,7 +114,9 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
 
 def origin_of(dataset: Dataset) -> Json:
     """Return how the dataset is read, as JSON gives it back. Results that differ here are not added up."""
-    return {"layout": dataset.layout.name, "description": {}}
+    stated = {k: v for k, v in dataset.sources[0].said.answers.items() if name_of(k) in (*STRUCTURE, "role")}
+    origin: Json = {"layout": dataset.layout.name, "description": structure_of(dataset)}
+    return origin | ({"stated": as_json(stated)} if stated else {})
 
 
 def identify(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> list[SourceRecord]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from rlstats.datasets.reading import Reading
+from rlstats.aliases import Json
+from rlstats.datasets.description import Description
 from rlstats.derived.chunk_options import ChunkOptions, require
 from rlstats.errors import UsageError
 from rlstats.stats.ewma import Decay
@@ -24,6 +25,7 @@ CHOICE_OF_DATA = (
     "episode_ends",
     "episode_pattern",
     "roles",
+    "description",
     "episodes",
     "exclude_episodes",
     "split",
@@ -81,6 +83,7 @@ class FitOptions:
     weights: list[float] | None = None
     images: bool | None = None
     image_stride: int | None = None
+    description: Json | None = None
 
     def __post_init__(self) -> None:
         pooling, chunked = self.pooling, bool(self.chunking)
@@ -127,9 +130,8 @@ class FitOptions:
         )
 
     @property
-    def reading(self) -> Reading:
-        """Row axes that the user gives take the place of an inferred axis of episodes."""
-        return replace(Reading.from_record(vars(self)), keys=tuple(self.keys or ()), row_axes=self.row_axes)
+    def said(self) -> Description:
+        return Description.from_record(vars(self))
 
     @property
     def decay(self) -> Decay | None:

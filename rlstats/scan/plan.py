@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints, Json
-from rlstats.datasets.cameras import CAMERA_KINDS, COMPRESSED_KINDS, Camera, chosen_cameras, with_cameras
+from rlstats.datasets.cameras import Camera, chosen_cameras, is_read_by_frame, with_cameras
 from rlstats.datasets.column_names import column_names, names_by_source
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
@@ -99,7 +100,7 @@ def plan_work(
     feeds = [one.feed for one in work.measured]
     work.sums.extend(sums.ewma_sum(feed, decay) for feed in feeds if decay and isinstance(feed, StoredFeed))
     work.sums.extend(sums.rows_sum(feed) for feed in feeds if skip and feed.rows is None)
-    if dataset.has_episodes and options.row_axes == 1:
+    if dataset.has_steps and options.row_axes == 1:
         # An episode whose steps are of several groups has a length and a return in none.
         whole_episodes = None if grouping and grouping.labels else grouping
         work.sums.append(sums.length_sum(dataset.episodes.length, chosen, whole_episodes))
@@ -146,7 +147,7 @@ def _each_dataset(
     arguments = arguments_of_episodes(dataset)
     for argument in np.unique(arguments if chosen is None else arguments[chosen]).tolist():
         locations = [source.location for source in dataset.sources if source.argument == argument]
-        alone = open_dataset(locations, job, options.reading, fingerprints=False)
+        alone = open_dataset(locations, job, dataset.said, fingerprints=False, renews=True)
         if len(alone.episodes) != np.count_nonzero(arguments == argument):
             raise RlstatsError(f"{alone.name} has other episodes when it is read alone. Name its --layout.")
         own = chosen
@@ -179,6 +180,11 @@ def _streams(
     exclude = [*(options.exclude or ()), *(field.name for field in apart)]
     fields = with_cameras(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0], cameras)
     streams = [stream_by_names(dataset, _seen(field, axes), chosen) for field in fields]
+    if unset := [] if options.keys else [stream for stream in streams if _was_never_set(stream)]:
+        log.warning(
+            "%s: nothing but NaN, and so not fitted", ", ".join(stream.field.name for stream in unset)
+        )
+        streams = [stream for stream in streams if stream not in unset]
     has_rows = {stream.field.name: stream.rows > 0 for stream in streams}
     for pattern in options.keys or ():
         # A glob passes over what is empty, as long as it finds something that is not.
@@ -195,13 +201,30 @@ def _streams(
     return [stream for stream in streams if stream.rows]
 
 
+def _was_never_set(stream: Stream) -> bool:
+    """Loggers such as RoboHive's fill the infos that an environment lacks with NaN."""
+    field = stream.field
+    if (
+        field.role != "info"
+        or field.dtype.kind != "f"
+        or not stream.rows
+        or not stream.dataset.with_role("action")
+    ):
+        return False
+    spans = itertools.pairwise([0, 1, *stream.cuts[1:].tolist()])
+    return all(np.isnan(stream.read(start, stop)).all() for start, stop in spans)
+
+
 def _feeds(
     scope: _Scope, actions: Sequence[str], options: FitOptions, transform: Transform | None, job: Job
 ) -> Iterator[tuple[Feed, Json]]:
     """Each with what its recipe has to say beyond the feed's shape."""
     stride = options.image_stride or 1
-    kinds = CAMERA_KINDS if stride > 1 else COMPRESSED_KINDS
-    decoded = [stream for stream in scope.streams if stream.field.kind in kinds]
+    decoded = [
+        stream
+        for stream in scope.streams
+        if is_read_by_frame(stream.field) or (stride > 1 and stream.field.kind == "image")
+    ]
     if decoded and (transform or options.row_axes > 1 or options.decay):
         raise UsageError(
             f"{decoded[0].field.name} is read frame by frame, which does not go with --ewma, --row-axes or a "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -47,6 +48,11 @@ def finish(
     fields: dict[str | None, Section] = {None: {}}
     episodes: dict[str | None, Section] = {None: {}}
     sums = list(sums)
+    empty = [r["name"] for r, moments in sums if r["kind"] == "field" and not moments.count.any()]
+    if empty := list(dict.fromkeys(empty)):
+        options = " ".join(f"--exclude {shlex.quote(name)}" for name in empty)
+        verb, them = ("have", "them") if len(empty) > 1 else ("has", "it")
+        raise RlstatsError(f"{', '.join(empty)} {verb} no finite value. Leave {them} out with {options}.")
     rows = {(r["name"], r.get("group")): int(moments.count[0]) for r, moments in sums if r["kind"] == "rows"}
     for recipe, moments in sums:
         total, kind, name = GroupedMoments(*sizes_of(recipe), moments), recipe["kind"], recipe.get("name", "")
@@ -119,8 +125,6 @@ def _field(recipe: Json, moments: Moments, rows: int | None) -> FieldStats:
 
 def _report_gaps(field: FieldStats) -> None:
     name, skipped = field.name, field.skipped
-    if not field.count.any():
-        raise RlstatsError(f"{name} has no finite value. Leave it out with --exclude {name}.")
     if skipped:
         log.warning("%s: left out %s NaN or infinite value%s", name, f"{skipped:,}", "s" * (skipped != 1))
     if not field.count.all():

@@ -13,9 +13,9 @@ import numpy as np
 
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.description import Description
+from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.steps import as_mask
-from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import is_url, locate, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
@@ -27,7 +27,7 @@ from rlstats.scan.sources import begin_alike, episodes_by_source, opening_mark
 from rlstats.selectors import parse_ranges
 
 # A few new files alone might be taken for another layout than all the files were.
-_GUESSED_LAYOUTS = ("plain", "d4rl", "step-files", "episode-axis")
+_GUESSED_LAYOUTS = ("plain", "d4rl", "step-files", "episode-axis", "environment-axis")
 _NOT_WITH_UPDATE = {
     "episodes": "whose numbers new files would shift. Use merge",
     "exclude_episodes": "whose numbers new files would shift. Use merge",
@@ -72,22 +72,20 @@ class _Comparison(NamedTuple):
 @contextlib.contextmanager
 def opened_with_counted(earlier: Stats, task: FitTask, job: Job) -> Iterator[tuple[Dataset, FitTask]]:
     """Open the named datasets, together with the other counted files that are still where they were."""
-    reading, layout = task.options.reading, earlier.origin.get("layout")
-    with open_dataset(task.arguments, job, reading) as named:
+    layout = earlier.origin.get("layout")
+    with task.open(job) as named:
         found = _compare(earlier, named, task, job)
         # A distant copy has another fingerprint than its local original, which it must not be added to.
         distant = {_name(record) for record in found.now if is_url(record.path)}
         paths = dict.fromkeys(record.path for record in found.absent if _name(record) not in distant)
         others = job.team.on_root(lambda: [locate(path) for path in paths if os.path.exists(path)])
         is_misread = len(others) < len(paths) and layout in _GUESSED_LAYOUTS and layout != named.layout.name
-        if is_misread and not (reading.layout or reading.episode_pattern):
-            reading = replace(reading, layout=layout)
-        if not others and reading == task.options.reading:
+        if not others and not is_misread:
             yield named, task
             return
     task = replace(task, arguments=[*others, *task.arguments])
     try:
-        dataset = open_dataset(task.arguments, job, reading)
+        dataset = task.open(job, Description({"layout": layout} if is_misread else {}))
     except RlstatsError as error:
         raise RlstatsError(
             f"the new files cannot be read together with those that {earlier.label} counted. Fit them alone, "
@@ -214,7 +212,8 @@ def _doubt(earlier: Stats, dataset: Dataset, found: _Comparison) -> str | None:
     """Return why the new sources cannot simply be added, or None if the earlier numbers surely hold."""
     if "description" not in earlier.origin:
         return f"{earlier.label} does not record how its data was read"
-    if any(earlier.origin.get(key) != value for key, value in origin_of(dataset).items()):
+    origin = origin_of(dataset)
+    if any(earlier.origin.get(key) != origin[key] for key in ("layout", "description")):
         return f"the data is now read in another way than for {earlier.label}"
     counted = {record.fingerprint: record.path for record in earlier.sources}
     for now, then in zip(found.now, found.then, strict=True):

@@ -50,7 +50,7 @@ def matched_names(field: str, names: Mapping[str, Names], datasets: Mapping[str,
     return wanted
 
 
-def pooled_names(field: str, names: Mapping[str, Names], *, warn: bool = False) -> Names:
+def pooled_names(field: str, names: Mapping[str, Names]) -> Names:
     """Return the names of datasets whose rows are taken as they are stored, and so must agree in order."""
     wanted = matched_names(field, names)
     for owner, own in names.items():

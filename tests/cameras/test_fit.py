@@ -161,6 +161,8 @@ def test_encoded_pictures(tmp_path, write, kind):
     name = write(tmp_path / "d", episodes)
     assert name not in rlstats.fit(tmp_path / "d")
     frames = [[np.asarray(Image.open(io.BytesIO(file))) for file in files[::2]] for files in episodes[:3]]
+    if write in (in_aloha, in_vlen_rows):  # ALOHA's recorder exchanges red and blue.
+        frames = [[frame[..., ::-1] for frame in film] for film in frames]
     assert_describes(rlstats.fit(tmp_path / "d", keys=name, episodes="0:3", image_stride=2)[name], frames)
 
 

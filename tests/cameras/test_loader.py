@@ -23,7 +23,7 @@ def test_pictures_are_normalized_by_channel(tmp_path):
     name = in_aloha(tmp_path / "data", [[still(frame, "png") for frame in film] for film in films])
     stats = rlstats.fit(tmp_path / "data", keys=name)
     found = epoch(rlstats.Loader(tmp_path / "data", keys=name, stats=stats, preset={name: "zscore"}))
-    frames = np.concatenate(films)
+    frames = np.concatenate(films)[..., ::-1]  # ALOHA's recorder exchanges red and blue.
     np.testing.assert_allclose(
         found[name], (frames - frames.mean((0, 1, 2))) / frames.std((0, 1, 2)), atol=1e-5
     )

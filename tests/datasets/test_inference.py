@@ -10,7 +10,7 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
-from rlstats.datasets.reading import Reading
+from rlstats.datasets.description import Description
 from rlstats.describe.opening import open_dataset
 from support import rlstats_here
 
@@ -29,7 +29,7 @@ JPEG = np.frombuffer(b"\xff\xd8\xff\xe0".ljust(90, b"\1"), np.uint8)
 
 
 def lengths(path, **said):
-    with open_dataset(path, reading=Reading.of(**said)) as dataset:
+    with open_dataset(path, said=Description.of(**said)) as dataset:
         return dataset.episodes.length.tolist() if dataset.has_episodes else None
 
 
@@ -77,37 +77,40 @@ def test_episodes(tmp_path, arrays, expected):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        (
-            FLAT | {"episode_starts": [0, 10, 20], "lengths": [15, 15]},
-            "--episode-ends offsets:episode_starts or --episode-ends lengths:lengths",
-        ),
-        (FLAT | {"episode_starts": [0, 10, 40]}, "episode_starts has 3 rows.*--layout plain"),
+        (FLAT | {"episode_starts": [0, 10, 40]}, "episode_starts has 3 rows(?s:.*)--layout plain"),
         (FLAT | {"observations": noise(37, 2), "terminals": ROWS % 10 == 9}, "observations has 37 rows"),
     ],
 )
-def test_no_reading_or_two(tmp_path, arrays, message):
+def test_lengths_that_nothing_explains(tmp_path, arrays, message):
     path = write_hdf5(tmp_path / "x.h5", arrays)
     with pytest.raises(RlstatsError, match=message):
         rlstats.fit(path)
     assert rlstats.fit(path, layout="plain")["actions"].rows == 30
 
 
-def test_a_sound_released_reading_is_kept_with_a_warning(tmp_path, caplog):
-    path = write_hdf5(tmp_path / "x.h5", FLAT | {"terminals": ROWS % 10 == 9, "episode_lengths": [15, 15]})
-    assert rlstats.fit(path).episodes["length"].max == 10
-    assert "pass --episode-ends lengths:episode_lengths" in caplog.text
+@pytest.mark.parametrize("rival", [{"episode_starts": [0, 10, 20]}, {"terminals": ROWS % 10 == 9}])
+def test_markers_that_disagree_leave_the_episodes_open(tmp_path, rival):
+    path = write_hdf5(tmp_path / "x.h5", FLAT | rival | {"episode_lengths": [15, 15]})
+    assert not rlstats.fit(path).episodes
+    with pytest.raises(RlstatsError, match="--episode-ends lengths:episode_lengths --save"):
+        rlstats.fit(path, episodes=0)
 
 
 @pytest.mark.parametrize(("arrays", "key", "rows"), [(NUMBERED, "states_1", 10), (FOLDED, "observations", 5)])
 def test_stored_arrays_stay_within_reach(tmp_path, arrays, key, rows, caplog):
     path = write_hdf5(tmp_path / "x.h5", arrays)
-    named, plain = rlstats.fit(path, keys=key), rlstats.fit(path, layout="plain")
-    assert named[key].rows == plain[key].rows == rows
-    assert "read as stored" in caplog.text
+    plain = rlstats.fit(path, layout="plain")
+    assert plain[key].rows == rows
     # As the first release wrote them: the layout was not asked for, and only the origin tells it.
     document = json.loads(plain.to_json())
-    del document["selection"]["layout"]
+    del document["selection"]["layout"], document["origin"]["description"], document["origin"]["stated"]
     rlstats.apply(path, rlstats.Stats.from_json(json.dumps(document)), tmp_path / "copy.h5")
+    assert "earlier release" in caplog.text
+    with h5py.File(tmp_path / "copy.h5", "r+") as copy:
+        record = json.loads(copy.attrs["rlstats"])
+        copy.attrs["rlstats"] = json.dumps(
+            {k: v for k, v in record.items() if k != "stated"} | {"version": 1}
+        )
     with h5py.File(tmp_path / "copy.h5") as copy:
         np.testing.assert_allclose(copy[key][()].mean(0), 0, atol=1e-12)
     with pytest.raises(RlstatsError, match="normalized already"):
@@ -224,9 +227,10 @@ def test_a_file_with_one_episode_follows_the_others(tmp_path):
     ("numbers", "choice", "mean"),
     [
         ([0, 1, 5], 5, 5),
-        ([0, 1, 5], 2, 5),
+        ([0, 1, 5], 2, "no episode 2"),
         ([0, 1, 5], "0:2", 0.5),
-        ([0, 1, 5], "0:3", 2),
+        ([0, 1, 5], "0:3", "ambiguous"),
+        ([0, 1, 5], "positions=0:3", 2),
         ([0, 1, 5], "1:6", 3),
         ([0, 1, 5], -1, 5),
         ([0, 1, 5], [False, True, True], 3),

@@ -9,7 +9,7 @@ import builders
 import rlstats
 from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_hdf5
 from rlstats import RlstatsError
-from rlstats.datasets.reading import Reading
+from rlstats.datasets.description import Description
 from rlstats.describe import survey
 from rlstats.describe.opening import open_dataset
 from support import rlstats_here
@@ -19,7 +19,7 @@ LENGTHS = [len(episode["actions"]) for episode in EPISODES]
 
 
 def lengths(path, **options):
-    with open_dataset(path, reading=Reading.of(**options)) as dataset:
+    with open_dataset(path, said=Description.of(**options)) as dataset:
         return dataset.episodes.length.tolist(), dataset.episodes.finished.tolist()
 
 
@@ -68,7 +68,7 @@ def test_split(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "expected", "finished"),
     [
-        (None, [1, 1, 2, 3], False),
+        ("terminals", [1, 1, 2, 3], False),
         ("terminals+cut", [1, 1, 2, 1, 2], False),
         ("every:3", [3, 3, 1], False),
         ("cut+every:2", [2, 2, 1, 2], True),
@@ -216,16 +216,11 @@ def test_a_table_of_ends_in_a_plain_file_is_not_per_step(tmp_path):
     assert {name: field.mean for name, field in stats.items()} == {"x": 6}
 
 
-def test_antmaze_terminals_are_pointed_out(tmp_path, caplog):
+def test_antmaze_terminals_end_no_episodes_even_without_observations(tmp_path):
     rows = np.arange(100)
     near_goal = rows % 50 >= 40
     arrays = {"rewards": near_goal * 1.0, "terminals": near_goal, "timeouts": rows % 50 == 49}
-    path = write_hdf5(tmp_path / "x.h5", arrays)
-    assert rlstats.fit(path, episode_ends="timeouts").episodes["return"].mean == 10
-    assert not caplog.text
-    rlstats.fit(path)
-    rlstats.build_index(path, tmp_path / "index", by="return")
-    assert caplog.text.count("18 of 20 episodes have one step") == 2
+    assert rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays)).episodes["return"].mean == 10
 
 
 def test_a_scalar_named_like_a_flag_ends_no_episode(tmp_path):

@@ -1,5 +1,7 @@
 """Shapes that people's own recording scripts write, beside look-alikes that hold no episodes."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
@@ -73,7 +75,7 @@ STORES = {
     "zero padding": (padded(0, [19, 5, 9]), [19, 5, 9]),
     "all masked": (padded(1, [12, 5, 9]) | {"mask": np.arange(20) < [[12], [5], [9]]}, [12, 5, 9]),
     "masked last steps": (padded(1, [20] * 3) | {"masks": np.arange(20) < [[19], [20], [19]]}, [20] * 3),
-    "an empty episode": (padded(1, [12, 0, 9]) | {"lengths": [12, 0, 9]}, [12, 0, 9]),
+    "an empty episode": (padded(1, [12, 0, 9]) | {"lengths": [12, 0, 9]}, [12, 9]),
     "idle after a flag": (
         padded(0, [20, 5, 9]) | {"obs": noise(3, 20, 4), "dones": np.arange(20) == [[19], [4], [8]]},
         [20, 5, 9],
@@ -132,18 +134,20 @@ def test_a_folder(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "advice"),
+    ("arrays", "answer", "stops_a_mean"),
     [
-        (grouped({"ann": episode(5), "bob": episode(7)}), "--episode-pattern '{episode}/{field}'"),
-        ({"states": walk(3, 40, 8, axis=1)}, "--layout episode-axis"),
-        ({"robot_obs": noise(15), "actions": noise(7)}, "--layout step-files"),
-        (episode(30, episode_lengths=[10, 10, 12]), "episode_lengths is named like a table of episodes"),
+        (grouped({"ann": episode(5), "bob": episode(7)}), "--episode-pattern '{episode}/{field}'", False),
+        ({"states": walk(3, 40, 8, axis=1)}, "--layout episode-axis", True),
+        ({"robot_obs": noise(15), "actions": noise(7)}, "--layout step-files", True),
+        (episode(30, episode_lengths=[10, 10, 12]), "episode_lengths does not fit", False),
     ],
 )
-def test_a_doubt_is_told(tmp_path, caplog, arrays, advice):
-    stats = rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays))
+def test_a_doubt_stops_the_work_that_depends_on_it(tmp_path, arrays, answer, stops_a_mean):
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    with pytest.raises(rlstats.RlstatsError, match=re.escape(answer)):
+        rlstats.fit(path, episodes=None if stops_a_mean else 0)
+    stats = rlstats.fit(path, layout="plain" if stops_a_mean else None)
     assert [stats[name].rows for name in arrays] == list(map(len, arrays.values()))
-    assert advice in caplog.text
 
 
 @pytest.mark.parametrize("fill", [0, np.nan])

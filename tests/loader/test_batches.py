@@ -99,7 +99,6 @@ def test_a_last_row_that_is_only_an_observation(style):
     write_hdf5("data.h5", stacked(map(rows, EPISODES, EVEN), np.concatenate))
     found = epoch(Loader("data.h5", n_step=2))
     expected = stacked(examples(EPISODES, EVEN, True, 2))
-    expected["rows"] += np.repeat(np.arange(12), LENGTHS)
     assert_same(found, expected)
 
 

@@ -269,7 +269,9 @@ def test_a_buffer_that_would_be_on_another_scale_is_refused():
 
 
 def test_a_buffer_s_sums_of_rewards_can_be_scaled_but_not_shifted():
-    stats = rlstats.fit(write_d4rl("data.h5", [6, 6], rewards=np.arange(12, dtype="f4")))
+    stats = rlstats.fit(
+        write_d4rl("data.h5", [6, 6], rewards=np.arange(12, dtype="f4"), next_observations=np.zeros((12, 3)))
+    )
     options, buffer = {"keys": ["rewards", "returns_to_go"], "n_step": 3}, rlstats.PrioritizedReplayBuffer(12)
     buffer.extend(epoch(Loader("data.h5", **options)))
     scaled, shifted = (

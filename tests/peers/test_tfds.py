@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
 from support import BIN, ROOT, run

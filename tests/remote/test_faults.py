@@ -17,7 +17,7 @@ from rlstats.files.places import locate
 from rlstats.pipelines.exchange import export_stats
 from rlstats_cli import main
 from storage.test_every_store import WRITERS
-from support import run
+from support import AS_FILLED, run
 
 NAMES = {
     503: r"kept failing \(HTTP 503",
@@ -51,15 +51,19 @@ def test_a_passing_fault_is_retried(fault, chunked, upload, proxy):
 def test_a_lasting_fault_is_named_and_is_no_absent_chunk(fault, chunked, upload, proxy):
     proxy.fault = lambda request: fault if request.path.endswith("x/2.0") else None
     with pytest.raises(rlstats.RlstatsError, match=rf"d\.zarr/x/2\.0.*{NAMES[fault]}") as caught:
-        rlstats.fit(upload(chunked))
+        rlstats.fit(upload(chunked), description=AS_FILLED)
     assert servers.KEY not in "".join(traceback.format_exception(caught.value))
     assert "Restore" not in str(caught.value)
 
 
 def test_a_chunk_that_is_absent_is_as_on_a_disk(chunked, upload):
     (chunked / "x" / "2.0").unlink()
-    there = rlstats.fit(upload(chunked))
-    assert there.origin == rlstats.fit(chunked).origin and there.origin["absent_chunks"]
+    with pytest.raises(rlstats.RlstatsError, match="--absent-chunks x=fill -o "):
+        rlstats.fit(url := upload(chunked))
+    there = rlstats.fit(url, description=AS_FILLED)
+    assert (
+        there.origin == rlstats.fit(chunked, description=AS_FILLED).origin and there.origin["absent_chunks"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["hdf5 groups", "zarr3", "npz", "lerobot3"])

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -90,6 +91,22 @@ def test_datasets_as_groups_keep_their_own_columns(arms):
     stats = rlstats.fit(arms, group_by="dataset")
     assert "action" not in stats and list(stats.group("b")["action"].names) == SHUFFLED
     assert_describes(stats.group("b")["action"], joined(episodes_of(1), "actions")[:, ORDER])
+
+
+def test_statistics_are_applied_to_each_column_by_its_name(arms, tmp_path):
+    stats, key = rlstats.fit(arms[0]), "observation.state"
+    fitted, given = (joined(episodes_of(seed), "observations", slice(-1)) for seed in range(2))
+    due = ((given - fitted.mean(0, "f8")) / fitted.std(0, "f8"))[:, ORDER]
+    rlstats.apply(arms[1], stats, tmp_path / "out.h5", format="hdf5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        np.testing.assert_allclose(file[key], due, atol=1e-5)
+    rlstats.apply(tmp_path / "out.h5", stats, tmp_path / "back.h5", inverse=True)
+    batch = next(iter(rlstats.Loader(arms[1], batch_size=len(due), stats=stats, shuffle=False)))
+    np.testing.assert_allclose(batch[key], due, atol=1e-5)
+    with rlstats.build_index(arms[1], tmp_path / "index", "uniform") as index:
+        np.testing.assert_allclose(index.reader(stats=stats)[np.arange(len(due))][key], due, atol=1e-5)
+    with pytest.raises(RlstatsError, match="one at a time"):
+        rlstats.Loader(arms, batch_size=4)
 
 
 def test_statistics_are_not_applied_to_columns_with_other_names(arms, tmp_path):

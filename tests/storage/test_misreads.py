@@ -228,12 +228,11 @@ def test_failing_zarr_checksums(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 3}, {"zarr_format": 3, "shards": (10, 2)}])
-def test_absent_zarr_chunks_are_counted(tmp_path, options, caplog):
-    values = np.where(VALUES > 30, VALUES, 0)
+def test_absent_zarr_chunks_are_counted(tmp_path, options):
+    values = np.where(VALUES > 33, VALUES, 0)
     stats = rlstats.fit(write_zarr(tmp_path / "x.zarr", {"x": values}, chunks=(5, 2), **options))
     assert stats["x"].mean.tolist() == values.mean(0).tolist()
     assert stats.origin["absent_chunks"] == {"x": 3}
-    assert "x: 3 chunks are absent" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["", "x/.zarray", "x/0.0"])

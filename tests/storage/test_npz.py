@@ -149,7 +149,7 @@ def test_ogbench_episodes_keep_their_last_stored_row(tmp_path):
     path = tmp_path / "antmaze-navigate-v0.npz"
     np.savez_compressed(path, observations=observations, actions=actions, terminals=terminals, qpos=actions)
     found = rlstats.inspect(path)
-    assert (found.format, found.episodes, found.steps, found.unfinished_episodes) == ("npz", 3, 33, 0)
+    assert (found.format, found.episodes, found.steps, found.unfinished_episodes) == ("npz", 3, 30, 0)
     assert [name for name, field in found.fields.items() if field.apply] == ["observations"]
     stats = rlstats.fit(path, episodes="1")
     np.testing.assert_allclose(stats["observations"].mean, observations[11:22].mean(0, dtype=np.float64))

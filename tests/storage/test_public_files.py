@@ -10,6 +10,7 @@ import zarr
 
 import rlstats
 from conftest import PUBLIC_DATA
+from support import AS_FILLED
 
 FORMATS = sorted(str(path.relative_to(PUBLIC_DATA)) for path in PUBLIC_DATA.glob("formats/*/*")) or [
     "formats"
@@ -63,7 +64,7 @@ def test_every_numeric_array_of_every_format(public_data, name):
             with pytest.raises(rlstats.RlstatsError, match="is NaN"):
                 rlstats.fit(path, keys=key)
         else:
-            field = rlstats.fit(path, keys=key, nonfinite="skip", per="field")[key]
+            field = rlstats.fit(path, keys=key, nonfinite="skip", per="field", description=AS_FILLED)[key]
             finite = values[np.isfinite(values)].astype(float)
             assert (field.count, field.min, field.max) == (finite.size, finite.min(), finite.max())
             np.testing.assert_allclose(

@@ -19,6 +19,7 @@ from rlstats.describe.opening import open_dataset
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store
+from support import AS_FILLED
 
 DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
 
@@ -39,7 +40,7 @@ def assert_reads_like(path, expected, rows):
     (array,) = store.arrays()
     assert np.array_equal(store.read(array, *rows), expected[slice(*rows)])
     store.close()
-    stats = rlstats.fit(path, keys="*", workers=1)
+    stats = rlstats.fit(path, keys="*", workers=1, description=AS_FILLED)
     (field,) = stats.values()
     np.testing.assert_allclose(field.mean, expected.astype(float).mean(0), rtol=1e-13, atol=1e-14)
     np.testing.assert_allclose(field.var, expected.astype(float).var(0), rtol=1e-12, atol=1e-25)

@@ -19,7 +19,7 @@ from pipelines.apply.copies import assert_same, noise, normalize, read_all, zsco
 from rlstats import RlstatsError
 from rlstats.storage.hdf5.chunks import portions
 from storage.tables.builders import edit_json
-from support import rlstats_command
+from support import AS_FILLED, rlstats_command
 
 X = noise(12, 3)
 
@@ -61,7 +61,7 @@ def test_bfloat16(tmp_path, kind):
         edit_json(path / "x" / name, **{key: "bfloat16", "fill_value": 0.1})
         (path / "x" / chunk).unlink()
         due[6:] = 0.10009765625
-    stats, _ = normalize(path, tmp_path / "copy", "x")
+    stats, _ = normalize(path, tmp_path / "copy", "x", description=AS_FILLED)
     np.testing.assert_allclose(stats["x"].mean, due.mean(0, float), rtol=1e-14)
     assert_same(read_all(tmp_path / "copy"), {"x": zscored(due, stats["x"])})
 

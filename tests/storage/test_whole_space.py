@@ -20,6 +20,7 @@ from pipelines.apply.copies import assert_same, read_all, zscored
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store
+from support import AS_FILLED
 
 SEEDS = range(int(os.environ.get("RLSTATS_FUZZ_FILES", 6)))
 DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
@@ -47,14 +48,16 @@ def assert_reads_and_copies(path, due, chance, absent_rows=None):
             assert list(store.absent_rows(array)) == absent_rows[array.path], array
     store.close()
     keys = chance.sample(sorted(due), len(due) // 2 + 1)
-    stats = rlstats.fit(path, keys=keys, layout="plain", workers=1)
+    stats = rlstats.fit(path, keys=keys, layout="plain", workers=1, description=AS_FILLED)
     for name in keys:
         np.testing.assert_allclose(
             stats[name].mean, due[name].astype(float).mean(0), rtol=1e-13, err_msg=name
         )
         due[name] = zscored(due[name], stats[name])
     output, kind = path.with_name("copy"), chance.choice([None, None, "hdf5", "zarr2", "zarr3"])
-    rlstats.apply(path, stats, output, keys=keys, layout="plain", format=kind, workers=1)
+    rlstats.apply(
+        path, stats, output, keys=keys, layout="plain", format=kind, workers=1, description=AS_FILLED
+    )
     assert_same(read_all(output), due)
 
 

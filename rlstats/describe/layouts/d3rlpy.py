@@ -24,9 +24,15 @@ D3RLPY = Layout(
     _episodes,
     lambda part, path: _NAME.sub(r"\1\3", path),
     boundary="the number in each array's name",
+    owner="d3rlpy",
+    holds_only_steps=True,
 )
 
 # Its `terminals` is set on the last two rows of an episode, so it must not take part.
 D3RLPY_V1 = Layout(
-    "d3rlpy-v1", lambda store, names: "episode_terminals" in names, rule=lambda fields: "episode_terminals"
+    "d3rlpy-v1",
+    lambda store, names: "episode_terminals" in names,
+    rule=lambda fields: "episode_terminals",
+    owner="d3rlpy",
+    holds_only_steps=True,
 )

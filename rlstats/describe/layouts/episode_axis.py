@@ -1,4 +1,4 @@
-"""Arrays shaped (episode, step, ...)."""
+"""Arrays shaped (episode, step, ...), or (step, environment, ...) as a vector environment records them."""
 
 from __future__ import annotations
 
@@ -8,83 +8,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Flags, Ints
-from rlstats.datasets.assumptions import Assumption, Guess
+from rlstats.aliases import Flags, Floats
+from rlstats.datasets.facts import Fact, Guess, Question
 from rlstats.datasets.layout import Layout, never
-from rlstats.datasets.views import Unfolded
-from rlstats.describe.flat_arrays import D4RL_STATIC, is_column, rows_to_sample, typical_distance
-from rlstats.describe.roles import (
-    GivenRoles,
-    hints_in,
-    is_image,
-    likely_role,
-    role_of,
-    signal_of,
-    speaks_of_episodes,
-)
-from rlstats.errors import RlstatsError
-from rlstats.segments import Segments
-from rlstats.storage.base import Array, Store, piece_shape
+from rlstats.describe.evidence_cache import remembered
+from rlstats.describe.flat_arrays import D4RL_STATIC, is_column
+from rlstats.describe.motion import block_rows, distances, typical
+from rlstats.describe.padding import is_blank
+from rlstats.describe.roles import GivenRoles, hints_in, is_image, likely_role, role_of, signal_of
+from rlstats.storage.base import Array, Store
 
 EPISODE_AXIS = Layout("episode-axis", never, boundary="the first axis", static=D4RL_STATIC, inferred=True)
+ENVIRONMENT_AXIS = Layout(
+    "environment-axis", never, boundary="each environment's last row", static=D4RL_STATIC, inferred=True
+)
+FOLDED = (EPISODE_AXIS.name, ENVIRONMENT_AXIS.name)
 
 # With a second axis this short, rows of several agents or stacked frames are as likely.
 _SHORT = 8
-_SAMPLED_EPISODES = 256
-_DOUBT = Assumption(
-    "the first axis alone was taken for steps, though the second could count steps too. If the arrays are "
-    "shaped (episode, step, ...), pass --layout episode-axis; to pool both axes, pass --row-axes 2",
-    "doubt",
-)
+_OVERLAPPING = -1
 
 
 def guess_axis(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> Guess | None:
-    """None if nothing speaks for it. A guess of the plain layout has its doubts."""
-    folded = _Folded(store, fields, given)
+    """Return None if nothing suggests that the second axis counts steps or environments."""
+    folded = Folded(store, fields, given)
     if folded.steps < 2 or folded.other_roles & {"observation", "action"}:
         return None
-    is_folded = folded.judge_several() if len(folded.arrays) > 1 else folded.judge_one()
-    if is_folded is None:
-        return Guess("plain", assumptions=(_DOUBT,))
-    return Guess(EPISODE_AXIS.name) if is_folded else None
+    verdict = folded.judge_several() if len(folded.arrays) > 1 else folded.judge_one()
+    if verdict is None:
+        return None
+    return Guess(verdict.answer if isinstance(verdict, Fact) else "plain", facts={"layout": verdict})
 
 
-def unfold(
-    store: Store, source: int, fields: Mapping[str, Array], given: GivenRoles
-) -> tuple[list[Array], Ints, Assumption]:
-    """The arrays, with views for those that are per step; where the episodes end; and what was assumed."""
-    folded = _Folded(store, fields, given)
-    if not folded.arrays:
-        raise RlstatsError(
-            f"{store.location} has no arrays shaped (episode, step, ...). Pass another --layout."
-        )
-    steps, views = folded.steps, dict(fields)
-    padded = (found for found in folded.unpadded_lengths() if _cuts_short(found[0], steps))
-    lengths, less = next(padded, (np.full(folded.count, steps), ""))
-    for name, array in folded.arrays.items():
-        spec, stored = array.spec, array.spec.shape[1]
-        rows = Segments.of_lengths(lengths + stored - steps)
-        height = (spec.chunks or piece_shape(spec.shape, spec.dtype.itemsize))[0] * stored
-        shape, chunks = (rows.rows, *spec.shape[2:]), (height, *spec.shape[2:])
-        views[name] = Array(
-            array.path, spec._replace(shape=shape, chunks=chunks), Unfolded(source, array, rows)
-        )
-    said = (
-        f"the first axis counts episodes and the second their {steps:,} steps{less}. --layout plain takes an "
-        "episode for a row"
-    )
-    return list(views.values()), np.cumsum(lengths), Assumption(said)
+def _episodes_first(because: str) -> Fact:
+    return Fact(EPISODE_AXIS.name, f"the arrays are shaped (episode, step, ...): {because}", True)
 
 
-def _cuts_short(lengths: Ints, steps: int) -> bool:
-    return bool(0 <= lengths.min() < steps and 0 < lengths.max() <= steps)
-
-
-class _Folded:
+class Folded:
     """The arrays that agree in their first two axes, but for a final observation."""
 
     def __init__(self, store: Store, fields: Mapping[str, Array], given: GivenRoles) -> None:
-        self._store, self._fields, self._given = store, fields, given
+        self.store, self.fields, self.given = store, fields, given
         self._roles = {name: likely_role(name, given) for name in fields}
         shapes = {
             name: spec.shape
@@ -102,142 +66,141 @@ class _Folded:
             steps -= 1
         self.count, self.steps = count, steps
         # Observations of 3 columns and actions of 2 are no episodes of two steps.
-        self._finals = [
+        self.finals = [
             name
             for name in shapes
             if leads[name] == (count, steps + 1) and (len(shapes[name]) > 2 or steps > _SHORT)
         ]
         self.arrays = {
-            name: fields[name] for name in shapes if leads[name] == (count, steps) or name in self._finals
+            name: fields[name] for name in shapes if leads[name] == (count, steps) or name in self.finals
         }
         self.other_roles = {
             role_of(name, given) for name in fields.keys() - self.arrays if fields[name].spec.shape
         }
-        self._scalars = [
+        self.scalars = [
             name
             for name, array in self.arrays.items()
             if is_column(array.spec, 2) and self._roles[name] != "observation"
         ]
-        self._vectors = [
+        self.vectors = [
             name
             for name, array in self.arrays.items()
             if len(array.spec.shape) > 2
             and array.spec.dtype.kind == "f"
             and array.spec.nbytes
-            and name not in self._scalars
+            and name not in self.scalars
         ]
 
-    def judge_one(self) -> bool | None:
-        """Whether a lone array holds episodes, or None if that is open. It could as well hold scans or
-        clouds.
-        """
-        if not self._vectors or self.steps <= _SHORT:
-            return False
-        (name,) = self._vectors
+    def judge_one(self) -> Fact | Question | None:
+        """A lone array could as well hold scans or point clouds."""
+        if not self.vectors or self.steps <= _SHORT:
+            return None
+        (name,) = self.vectors
         spec, named = self.arrays[name].spec, "episode" in hints_in(name)
         if is_image(name, spec) or not (named or self.steps > self.count):
-            return False
-        axis = self._axis_of_time()
-        if named and axis != 0:
-            return True if axis == 1 else None
-        return None if axis == 1 else False
+            return None
+        axis = self._smooth_axis()
+        if named and axis == 1:
+            return _episodes_first("its name says so, and it changes least along the second axis")
+        return self._either(EPISODE_AXIS.name) if axis == 1 or (named and axis is None) else None
 
-    def judge_several(self) -> bool | None:
-        """Whether they hold episodes, or None if that is open."""
-        scored = any(role_of(name, self._given) in ("reward", "flag") for name in self._scalars)
-        acts = bool(self._vectors) and any(map(self._is_an_action_a_step, self.arrays))
-        if not (scored or acts or (self._scalars and self._vectors)):
-            return False
-        axis = self._axis_of_time()
-        if self._finals or axis == 1:
-            return True
+    def judge_several(self) -> Fact | Question | None:
+        scored = any(role_of(name, self.given) in ("reward", "flag") for name in self.scalars)
+        acts = bool(self.vectors) and any(map(self._is_an_action_a_step, self.arrays))
+        if not (scored or acts or (self.scalars and self.vectors)):
+            return None
+        marks = self._end_marks()
+        if self.finals:
+            return _episodes_first("each has a final observation")
+        if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
+            return _episodes_first("a flag closes each")
+        axis = self._smooth_axis()
+        if axis == 1:
+            return _episodes_first("the observations change least along the second axis")
+        if axis == _OVERLAPPING:  # Windows that were cut from longer runs are rows.
+            return None
+        ends_early = marks is not None and bool(marks[:, :-1].any())
+        if axis == 0 and ends_early:
+            because = "the observations change least along the first axis, and each environment has its flags"
+            return Fact(
+                ENVIRONMENT_AXIS.name, f"the arrays are shaped (step, environment, ...): {because}", True
+            )
         if axis == 0:
-            return None if scored else False
+            return self._either(ENVIRONMENT_AXIS.name) if scored else None
+        if marks is not None and ends_early and not self._is_padded_after(marks):
+            return self._either(FOLDED[self.count > self.steps])
         is_long = self.steps > _SHORT or (scored and self.count <= _SHORT * self.steps)
-        scored_by_row = self.other_roles & {"reward", "flag"}
-        return True if (scored or acts) and is_long and not scored_by_row else None
+        if (scored or acts) and is_long and not self.other_roles & {"reward", "flag"}:
+            return _episodes_first("actions or rewards have a value for each place along both axes")
+        return self._either("plain")
+
+    def _either(self, likeliest: str) -> Question:
+        doubt = (
+            f"its arrays begin with the axes ({self.count:,}, {self.steps:,}), which may count episodes and "
+            "their steps (episode-axis), steps and environments (environment-axis), or rows and a part of "
+            "each row (plain)"
+        )
+        layouts = dict.fromkeys([likeliest, *FOLDED, "plain"])
+        return Question(doubt, [{"layout": layout} for layout in layouts], spoils_rows=True)
 
     def _is_an_action_a_step(self, name: str) -> bool:
         """Floats with two axes are more likely one action a row."""
         spec = self.arrays[name].spec
         return self._roles[name] == "action" and (len(spec.shape) > 2 or spec.dtype.kind in "iu")
 
-    def _sample(self, name: str) -> NDArray[Any]:
-        """The first episodes, as (episode, step, column)."""
-        array = self.arrays[name]
-        return self._read(name, 0, min(_SAMPLED_EPISODES, rows_to_sample(array.spec)))
-
-    def _read(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        values = self._store.read(self.arrays[name], start, stop)
+    def read(self, name: str, rows: range) -> NDArray[Any]:
+        """Return some of the first axis, shaped (first axis, second axis, column)."""
+        values = self.store.read(self.arrays[name], rows.start, rows.stop)
         return values.reshape(*values.shape[:2], -1)
 
-    def _named(self, role: str, among: list[str]) -> str | None:
+    def blocks(self, name: str) -> Iterator[range]:
+        height = block_rows(self.arrays[name].spec)
+        return (range(top, min(top + height, self.count)) for top in range(0, self.count, height))
+
+    def is_set(self, name: str) -> Flags:
+        return np.asarray(self.read(name, range(self.count))[..., 0] != 0)
+
+    def named(self, role: str, among: list[str]) -> str | None:
         return next((name for name in among if self._roles[name] == role), None)
 
-    def _axis_of_time(self) -> int | None:
-        """Flags close an episode on its last step, and a state changes less from step to step than between
-        episodes.
-        """
-        for name in self._scalars:
-            if signal_of(name, self._given):
-                marks = self._sample(name)[..., 0] != 0
-                if marks[:, -1].any() and not marks[:, 0].any():
-                    return 1
-                if marks.any() and not marks.all() and (marks == marks[:, :1]).all():
-                    return 0
-        if not self._vectors or self.count < 2:
+    @property
+    def end_flags(self) -> list[str]:
+        signals = {name: signal_of(name, self.given) for name in self.scalars if name not in self.finals}
+        return [name for name, signal in signals.items() if signal in ("terminal", "timeout", "done", "last")]
+
+    def _end_marks(self) -> Flags | None:
+        return np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
+
+    def _is_padded_after(self, marks: Flags) -> bool:
+        """Return whether a flag, once set, stays set or is followed by blank actions alone."""
+        after = np.roll(np.logical_or.accumulate(marks, axis=1), 1, axis=1) & (np.arange(self.steps) > 0)
+        actions = self.named("action", list(self.arrays))
+        if marks[after].all() or not actions:
+            return bool(marks[after].all())
+        blocks = self.blocks(actions)
+        return all(is_blank(self.read(actions, rows))[after[rows.start : rows.stop]].all() for rows in blocks)
+
+    def _smooth_axis(self) -> int | None:
+        """Return the axis along which the state changes least, if all the data agrees on one."""
+        if not self.vectors or self.count < 2:
             return None
-        values = self._sample(self._named("observation", self._vectors) or self._vectors[0])
-        if len(values) < 2:
-            return None
-        across = typical_distance(values[:-1], values[1:])
-        along = typical_distance(values[:, :-1], values[:, 1:])
-        slides = along > 0 and typical_distance(values[:-1, 1:], values[1:, :-1]) == 0
-        if slides or 2 * across < along:  # Windows that overlap are rows, however smooth.
-            return 0
-        return 1 if 2 * along < across else None
+        name = self.named("observation", self.vectors) or self.vectors[0]
 
-    def unpadded_lengths(self) -> Iterator[tuple[Ints, str]]:
-        """Short episodes are padded. Here is what may say from where, the best witness first."""
-        for name, array in self._fields.items():
-            is_table = name not in self.arrays and is_column(array.spec) and array.spec.shape[0] == self.count
-            if is_table and "length" in hints_in(name) and speaks_of_episodes(name):
-                yield self._store.read_whole(array).ravel().astype(np.int64), _less(name)
-        columns = [name for name in self._scalars if name not in self._finals]
-        for name in (name for name in columns if "mask" in hints_in(name)):
-            marks = self._read(name, 0, self.count)[..., 0] != 0
-            lengths = marks.sum(axis=1)
-            # A mask that clears last steps only is the opposite of `dones`.
-            if (marks == (np.arange(self.steps) < lengths[:, None])).all() and lengths.min() < self.steps - 1:
-                yield lengths, _less(name)
-        actions = self._named("action", list(self.arrays))
-        for name in columns:
-            if actions and signal_of(name, self._given) in ("terminal", "done", "last"):
-                marks = self._read(name, 0, self.count)[..., 0] != 0
-                lengths = np.where(marks.any(axis=1), marks.argmax(axis=1) + 1, self.steps)
-                shortest = int(lengths.argmin())
-                if self._blank([actions], shortest, shortest + 1)[0, lengths[shortest] :].all():
-                    yield lengths, _less(name)
-        if observations := self._named("observation", self._vectors):
-            yield from self._lengths_before_blanks([observations, *filter(None, [actions])])
+        def find() -> Floats:
+            axes = {_smooth_axis(self.read(name, rows)) for rows in self.blocks(name) if len(rows) > 1}
+            return np.array(list(axes - {None}), np.float64)
 
-    def _lengths_before_blanks(self, names: list[str]) -> Iterator[tuple[Ints, str]]:
-        """All episodes are read only if some of the first are padded."""
-        batch, lengths = rows_to_sample(self.arrays[names[0]].spec), []
-        for start in range(0, self.count, batch):
-            blank = self._blank(names, start, min(start + batch, self.count))
-            if not start and not blank[:, -1].any():
-                return
-            lengths.append(self.steps - np.cumprod(blank[:, ::-1], axis=1).sum(axis=1))
-        yield np.concatenate(lengths), f", less the last ones where {' and '.join(names)} are all 0 or NaN"
-
-    def _blank(self, names: list[str], start: int, stop: int) -> Flags:
-        """For each step of these episodes. A final observation counts for the step that leads to it."""
-        filled = [
-            np.nan_to_num(self._read(name, start, stop)[:, -self.steps :]).any(axis=2) for name in names
-        ]
-        return np.asarray(~np.any(filled, axis=0))
+        axes = remembered(self.store, [self.arrays[name]], "smooth axis", find)
+        return int(axes[0]) if len(axes) == 1 else None
 
 
-def _less(name: str) -> str:
-    return f", less the padding that {name} marks"
+def _smooth_axis(values: NDArray[Any]) -> int | None:
+    # Padding is blank or stands still, and would pass for smooth.
+    is_real = ~is_blank(values)
+    along = distances(values[:, :-1], values[:, 1:])
+    is_real[:, 1:] &= along > 0
+    across = typical(distances(values[:-1], values[1:])[is_real[:-1] & is_real[1:]])
+    along_typical = typical(along[is_real[:, :-1] & is_real[:, 1:]])
+    if along_typical > 0 and typical(distances(values[:-1, 1:], values[1:, :-1])[is_real[:-1, 1:]]) == 0:
+        return _OVERLAPPING
+    return 0 if 2 * across < along_typical else 1 if 2 * along_typical < across else None

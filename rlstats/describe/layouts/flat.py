@@ -6,7 +6,6 @@ import math
 
 from rlstats.datasets.layout import Layout, Part, never
 from rlstats.describe.flat_arrays import D4RL_STATIC
-from rlstats.describe.markers import flag_rule
 from rlstats.describe.roles import END_FLAGS, START_FLAGS, role_by_name
 from rlstats.storage.base import Array, Store
 
@@ -30,7 +29,7 @@ def _is_d4rl(store: Store, names: list[str]) -> bool:
     return all(spec.problem or (spec.shape and math.prod(spec.shape[1:]) == 1) for spec in specs)
 
 
-D4RL = Layout("d4rl", _is_d4rl, rule=flag_rule, static=D4RL_STATIC)
+D4RL = Layout("d4rl", _is_d4rl, boundary="one file each", static=D4RL_STATIC)
 # Its rule comes from the evidence in each file.
 FLAT = Layout("flat", never, boundary="one file each", static=D4RL_STATIC, inferred=True)
 
@@ -50,6 +49,8 @@ REPLAY_BUFFER = Layout(
     rule=lambda fields: "ends:meta/episode_ends",
     static=("meta/",),
     role=_replay_role,
+    owner="diffusion-policy",
+    holds_only_steps=True,
 )
 
 PLAIN = Layout("plain", lambda store, names: True, boundary="none known", stepped=False)

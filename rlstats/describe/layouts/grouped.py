@@ -6,9 +6,9 @@ from rlstats.datasets.layout import Layout
 from rlstats.describe.layouts.patterns import DIGITS, EpisodePattern, grouped
 from rlstats.storage.sidecars import maniskill_sidecar, minari_sidecar
 
-MINARI = grouped("minari", "episode_", sidecar=minari_sidecar)
+MINARI = grouped("minari", "episode_", sidecar=minari_sidecar, owner="Minari")
 
-MANISKILL = grouped("maniskill", "traj_", sidecar=maniskill_sidecar)
+MANISKILL = grouped("maniskill", "traj_", sidecar=maniskill_sidecar, owner="ManiSkill")
 
 # Also LIBERO and Isaac Lab. Their `dones` mark success, not the end, and `states` is the simulator's.
 ROBOMIMIC = grouped(
@@ -17,6 +17,8 @@ ROBOMIMIC = grouped(
     static=("initial_state/",),
     role=lambda name: "info" if name.partition("/")[0] == "states" else None,
     strays=EpisodePattern("data/demo_{episode}", DIGITS).strays,
+    owner="robomimic",
+    holds_only_steps=True,
 )
 
 ACT = Layout(
@@ -25,4 +27,6 @@ ACT = Layout(
     boundary="one file each",
     static=("compress_len",),
     role=lambda name: "action" if name == "base_action" else None,
+    owner="ALOHA",
+    holds_only_steps=True,
 )

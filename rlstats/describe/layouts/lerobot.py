@@ -35,4 +35,6 @@ LEROBOT = Layout(
     rule=lambda fields: "ids:episode_index",
     split=_split,
     numbered_by="episode_index",
+    owner="LeRobot",
+    holds_only_steps=True,
 )

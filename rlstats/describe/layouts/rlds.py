@@ -7,20 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 
-from rlstats.datasets.assumptions import Assumption
 from rlstats.datasets.layout import Layout, Part
-from rlstats.datasets.reading import Reading
 from rlstats.describe.layouts.patterns import EpisodePattern
 from rlstats.errors import RlstatsError, UsageError, some, suggest
 from rlstats.files.documents import interpreting
 from rlstats.storage.base import Store
-
-BEFORE_LAST = "before-last"
-"""The rule for --episode-ends that leaves out the last step's action, reward and discount."""
-FIRST_ROWS = {"action": 0, "reward": 0, "discount": 0, "is_first": 0, "is_last": 1, "is_terminal": 1}
-"""Under that rule, where a field's rows begin. RLDS puts an end flag on the step that a transition leads
-to.
-"""
 
 _BOUND = r"(-?[0-9][0-9_]*(?:\.[0-9]+(?=%))?)(%|shard)?"
 _SLICE = re.compile(rf"([\w-]+)(?:\[(?:{_BOUND})?(:)?(?:{_BOUND})?\])?")
@@ -40,16 +31,9 @@ def _shard_lengths(store: Store) -> dict[str, list[int]]:
         return {name: list(map(int, lengths)) for name, lengths in listed.items()}
 
 
-def _conventions(store: Store, reading: Reading) -> Iterator[Assumption]:
+def _remarks(store: Store) -> Iterator[str]:
     if len(splits := _shard_lengths(store)) > 1:
-        yield Assumption(
-            f"the splits {some(splits)} all count unless --split chooses, as in Octo and OpenVLA"
-        )
-    if reading.episode_ends != BEFORE_LAST:
-        yield Assumption(
-            "each episode's last action and reward count, as in Octo and OpenVLA, though RLDS gives them no "
-            f"meaning. --episode-ends {BEFORE_LAST} leaves them out"
-        )
+        yield f"the splits {some(splits)} all count unless --split chooses, as in Octo and OpenVLA"
 
 
 def _in_split(store: Store, split: str) -> list[str]:
@@ -103,5 +87,6 @@ RLDS = Layout(
     # The items of a feature that varies in size from step to step.
     role=lambda name: "metadata" if name.rpartition("/")[2].startswith("ragged_") else None,
     split=_in_split,
-    conventions=_conventions,
+    remarks=_remarks,
+    owner="RLDS",
 )

@@ -7,13 +7,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from rlstats.datasets.assumptions import Assumption, Guess
+from rlstats.datasets.facts import Fact, Guess, Question
 from rlstats.datasets.field import CORE_ROLES
 from rlstats.describe.layouts.patterns import EpisodePattern
 from rlstats.describe.layouts.step_files import is_one_step
-from rlstats.describe.markers import rule_within
 from rlstats.describe.roles import GivenRoles, hints_in, likely_role, role_of
-from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 
 _SAMPLED, _DEEPEST, _MOST_PATHS, _MOST_PATTERNS = 12, 6, 2000, 200
@@ -21,7 +19,7 @@ _DIGIT = re.compile("[0-9]")
 
 
 def guess_pattern(store: Store, given: GivenRoles) -> Guess:
-    """A guess of the plain layout may have its doubts."""
+    """The first few numbered names propose a pattern, which all names are then held to."""
     paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
     proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
     arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
@@ -29,9 +27,9 @@ def guess_pattern(store: Store, given: GivenRoles) -> Guess:
     found = sorted((one for one in found if one.could_be_episodes()), key=_Siblings.merit, reverse=True)
     best = next((one for one in found if one.repeat_one_schema()), None)
     if best and not best.lie_beside_steps(arrays):
-        return best.judged(store)
+        return best.judged()
     if doubt := _about_unnumbered_groups(paths, given):
-        return Guess("plain", assumptions=(doubt,))
+        return Guess("plain", facts={"layout": doubt})
     lone = next((one.text for one in found if one.are_one_episode()), None)
     return Guess("plain", lone_pattern=None if best else lone)
 
@@ -108,7 +106,7 @@ class _Siblings:
         roles = {likely_role(name, self._given) for name in self._names}
         return "episode" in self._hints or bool(roles & {"action", "reward"})
 
-    def judged(self, store: Store) -> Guess:
+    def judged(self) -> Guess:
         lone_field, vary = len(self._names) == 1, len(self._longest) > 1
         hints = self._hints | hints_in(min(self._names)) if lone_field else self._hints
         have_finals = all(max(own.values(), default=0) - 1 in own.values() for own in self._lengths)
@@ -117,26 +115,20 @@ class _Siblings:
         )
         if "episode" in hints or (likely and "channel" not in hints):
             why = "repeat one schema" + ", at different lengths" * vary
-            said = (
-                f"names that fit {self.text!r} are episodes, since they {why}. --layout plain reads "
-                f"each as a field"
-            )
-            rule = rule_within(store, next(iter(self._episodes.values())), self._given)
-            return Guess("numbered", self.text, rule, None, (Assumption(said),))
+            because = f"the names that fit {self.text!r} {why}, so each is an episode"
+            return Guess("numbered", self.text, facts={"layout": Fact("numbered", because, True)})
         if vary or not (lone_field or "channel" in hints):
-            return Guess("plain", assumptions=(_read_as_fields(self.text),))
+            return Guess("plain", facts={"layout": _read_as_fields(self.text)})
         return Guess("plain")
 
 
-def _read_as_fields(pattern: str) -> Assumption:
-    return Assumption(
-        f"names that fit {pattern!r} were read as fields of their own. If they are episodes, pass "
-        f"--episode-pattern '{pattern}'",
-        "doubt",
-    )
+def _read_as_fields(pattern: str) -> Question:
+    """Meanwhile each array is a field, whose statistics are its own either way."""
+    doubt = f"the names that fit {pattern!r} may be episodes, or fields of their own"
+    return Question(doubt, [{"episode_pattern": pattern}, {"layout": "plain"}])
 
 
-def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Assumption | None:
+def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Question | None:
     """Groups that each have their actions may as well be tasks or splits, so only their owner can tell."""
     acting = [path.rpartition("/") for path in paths]
     groups = {group for group, _, name in acting if group and role_of(name, given) == "action"}
@@ -145,21 +137,6 @@ def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Assumpt
     if len(groups) < 2 or len(containers) > 1 or are_parts:
         return None
     return _read_as_fields(f"{min(containers)}{{episode}}/{{field}}")
-
-
-def names_stored_arrays(store: Store, text: str, keys: Sequence[str]) -> bool:
-    """Whether a key means the arrays of some episode, and no field."""
-    if not keys:
-        return False
-    pattern = EpisodePattern(text)
-    paths = [path for part in pattern.parts(store) for path in part.paths]
-    sampled = [array.path for path in paths[:_SAMPLED] for array in store.arrays(path)]
-    fields = {(pattern.read(path) or ("", path))[1] for path in sampled}
-    return any(
-        any(matches(path, key) or matches(key.strip("/"), path) for path in (*sampled, *paths))
-        for key in keys
-        if not any(matches(field, key) for field in fields)
-    )
 
 
 def _sampled_paths(store: Store, group: str) -> Iterator[str]:

@@ -19,9 +19,11 @@ from rlstats.copying.placement import check_format, place
 from rlstats.copying.returns import plan_returns
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
+from rlstats.datasets.description import ByField, Description, DescriptionSource
 from rlstats.datasets.normalized import read_records
-from rlstats.datasets.reading import Reading, Roles
+from rlstats.describe.needs import require_data, require_rows
 from rlstats.describe.opening import open_as_fitted, open_dataset
+from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, log
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
@@ -35,9 +37,10 @@ from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writing.base import Compression
 
 
+@takes_datasets
 @checks_arguments
 def apply(
-    dataset: PathLike,
+    dataset: Source,
     stats: Stats | PathLike | None,
     output: PathLike,
     *,
@@ -47,7 +50,8 @@ def apply(
     layout: str | None = None,
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
-    roles: Roles = None,
+    roles: ByField = None,
+    description: DescriptionSource = None,
     preset: str | Mapping[str, str] | None = None,
     inverse: bool = False,
     returns_to_go: float | None = None,
@@ -95,14 +99,25 @@ def apply(
         target = guard.local
         job.team.on_root(guard.check)
         loaded = None if stats is None else as_stats(stats).group(group)
-        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
+        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
         data = stack.enter_context(
-            open_as_fitted(functools.partial(open_dataset, given, job), reading, loaded)
+            open_as_fitted(functools.partial(open_dataset, given, job, said, wanted=keys), loaded)
         )
+        require_rows(data, [], None, job, were_named=bool(as_list(keys)))
         records = read_records(data, job)
         request = ChangeRequest(loaded, as_list(keys), as_list(exclude), formula, wanted, inverse)
         changes = plan_changes(data, records, request) if loaded is not None or inverse else []
         returns = plan_returns(data, records, changes, returns_to_go)
+        # A copy would store lost chunks as if they were data, in the fields that it leaves unchanged too.
+        numbers = [field for field in data.fields.values() if field.kind in ("numeric", "image")]
+        require_data(data, numbers, None, job)
+        require_rows(
+            data,
+            [change.field for change in changes] + ([returns.rewards] if returns else []),
+            None,
+            job,
+            were_named=True,
+        )
         usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
         skip = (nonfinite or usual) == "skip"
         transforms = {change.field.name: Transform(change, skip) for change in changes}
@@ -145,7 +160,7 @@ def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
     raise UsageError(f"--dtype is float16, float32 or float64, not {dtype!r}.")
 
 
-def _one_path(dataset: PathLike) -> Location:
+def _one_path(dataset: Source) -> Location:
     paths = locate_datasets(dataset)
     if len(paths) > 1:
         raise UsageError("apply takes one dataset. Name the folder that holds the files, or apply to each.")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.reading import Reading
-from rlstats.describe.opening import assemble, open_as_fitted, open_dataset
+from rlstats.datasets.description import Description
+from rlstats.describe.opening import assemble, open_as_fitted, open_dataset, with_row_axes
 from rlstats.describe.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
 from rlstats.diagnosis.report import FAULT, Finding, Place
 from rlstats.errors import RlstatsError
@@ -57,56 +56,58 @@ class _Outcome(NamedTuple):
 
 
 def open_despite_damage(
-    paths: Sequence[Location], job: Job, reading: Reading, stats: Stats | None, whole: bool
+    paths: Sequence[Location],
+    job: Job,
+    options: SurveyOptions,
+    stats: Stats | None,
+    row_axes: int,
+    whole: bool,
 ) -> tuple[Dataset, list[Finding]]:
     """`whole` gives up at the first damage, for a caller that needs episodes to keep their numbers."""
     findings: dict[Dataset, list[Finding]] = {}
 
-    def opener(tried: Reading) -> Dataset:
-        dataset, findings[dataset] = _open(paths, job, replace(tried, strict=False), whole)
+    def opener(fallback: Description) -> Dataset:
+        dataset, findings[dataset] = _open(paths, job, options._replace(fallback=fallback), whole)
         return dataset
 
-    dataset = open_as_fitted(opener, reading, stats)
+    dataset = open_as_fitted(lambda fallback: with_row_axes(opener, fallback, row_axes), stats)
     return dataset, findings[dataset]
 
 
 def _open(
-    paths: Sequence[Location], job: Job, reading: Reading, whole: bool
+    paths: Sequence[Location], job: Job, options: SurveyOptions, whole: bool
 ) -> tuple[Dataset, list[Finding]]:
     try:
         careful = _UnanimousJob(job.team, job.workers, job.memory)
-        return open_dataset(paths, careful, reading), []
+        return open_dataset(paths, careful, options.said, options.fallback, wanted=options.wanted), []
     except _SurveyError as error:
         first = RlstatsError(str(error))
     if whole:
         raise first
-    listed = list_candidates(paths, job)
-    outcomes = job.map_in_processes(functools.partial(_survey_alone, reading), listed, 200)
+    listed = list_candidates(paths, options.said, job)
+    outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
     surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
     if not surveys:
         raise first
-    return assemble(surveys, reading), [outcome.finding for outcome in outcomes if outcome.finding]
+    return assemble(paths, surveys, options), [outcome.finding for outcome in outcomes if outcome.finding]
 
 
-def _survey_alone(reading: Reading, candidate: Candidate) -> _Outcome:
-    path, _, was_named = candidate
+def _survey_alone(options: SurveyOptions, candidate: Candidate) -> _Outcome:
+    path, argument, was_named, _ = candidate
 
-    def under(rule: str | None) -> list[Survey]:
-        surveys = (
-            survey([path], SurveyOptions(replace(reading, episode_ends=rule)), Job())
-            if kind_of(path, required=was_named)
-            else []
-        )
+    def under(said: Description) -> list[Survey]:
+        own = options._replace(said=said)
+        surveys = survey([path], own, Job()) if kind_of(path, required=was_named) else []
         if surveys:
-            assemble(surveys, reading).close()
-        return surveys
+            assemble([path], surveys, own).close()
+        return [one._replace(source=one.source._replace(argument=argument)) for one in surveys]
 
     try:
-        return _Outcome(under(reading.episode_ends))
+        return _Outcome(under(options.said))
     except RlstatsError as error:
         cause, place = str(error), (Place(str(path)),)
-    if reading.episode_ends is None:
-        without_ends = _attempt(under, "none")
+    if options.said.episode_ends is None:
+        without_ends = _attempt(under, Description({"episode_ends": "none"}).over(options.said))
         if not isinstance(without_ends, _SurveyError):
             remedy = "Until then the file counts as one episode, and next observations are not compared."
             return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))

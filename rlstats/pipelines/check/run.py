@@ -8,10 +8,11 @@ from typing import Any
 from rlstats.aliases import PathLike
 from rlstats.arguments import checks_arguments
 from rlstats.datasets.cameras import chosen_cameras
+from rlstats.datasets.description import ByField, Description, DescriptionSource
+from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.normalized import normalized_fields
-from rlstats.datasets.reading import Reading, Roles
-from rlstats.datasets.selection import select_episodes
 from rlstats.derived.chunk_options import ChunkOptions, Poses, require
+from rlstats.describe.survey import SurveyOptions
 from rlstats.diagnosis.cameras import CameraCheck
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.conduct import comparable_feeds
@@ -28,19 +29,21 @@ from rlstats.diagnosis.resets import reset_findings
 from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
 from rlstats.diagnosis.suspects import Lineup, is_suspect_list
+from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import whole_number
-from rlstats.files.places import Paths, anonymously, locate_datasets
+from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.parallel.job import Progress, start_job
 from rlstats.pipelines.check.opening import open_despite_damage
 from rlstats.scan.options import Pooling
-from rlstats.selectors import Numbers, Patterns
+from rlstats.selectors import Numbers, Patterns, as_list
 from rlstats.storage.guard import GuardedOutput
 
 
+@takes_datasets
 @checks_arguments
 def check(
-    datasets: Paths,
+    datasets: Source,
     *,
     stats: Stats | PathLike | None = None,
     group: str | int | None = None,
@@ -49,7 +52,8 @@ def check(
     layout: str | None = None,
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
-    roles: Roles = None,
+    roles: ByField = None,
+    description: DescriptionSource = None,
     episodes: Numbers = None,
     exclude_episodes: Numbers = None,
     split: str | None = None,
@@ -98,8 +102,12 @@ def check(
         require({"--group needs --stats": group is None or stats is not None})
         given = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(group))
         subset = any(choice is not None for choice in (episodes, split, exclude_episodes))
-        reading = Reading.of(layout, episode_ends, episode_pattern, roles, keys)
-        dataset, findings = open_despite_damage(locate_datasets(datasets), job, reading, given, whole=subset)
+        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
+        options, axes = (
+            SurveyOptions(said, wanted=tuple(as_list(keys))),
+            row_axes or (given.selection.get("row_axes", 1) if given else 1),
+        )
+        dataset, findings = open_despite_damage(locate_datasets(datasets), job, options, given, axes, subset)
         with dataset:
             inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
             listed = None if suspects is None else GuardedOutput(suspects, inputs, force, is_suspect_list)
@@ -121,14 +129,14 @@ def check(
             decoded = chosen_cameras(dataset, keys, exclude, images or image_stride > 1)
             cameras = CameraCheck(dataset, decoded, chosen, image_stride, job)
             findings += cameras.findings(given, limits)
-            lineup = Lineup(feeds, profiles, cameras.troubled(), job)
+            lineup = Lineup(dataset, feeds, profiles, cameras.troubled(), job)
             findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
             stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
             findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
-            findings += structure.contradictions(job)
+            findings += [*structure.contradictions(job), *structure.questions()]
             findings = structure.changes(job) + findings
             if listed:
-                job.team.on_root(lambda: listed.write(lineup.as_list(dataset)))
+                job.team.on_root(lambda: listed.write(lineup.as_list()))
             faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
             lengths = lengths if chosen is None else lengths[chosen]
             return CheckReport(

@@ -9,13 +9,14 @@ from typing import Any
 
 from rlstats.aliases import PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.reading import Reading, Roles
-from rlstats.datasets.selection import episodes_text, select_episodes
+from rlstats.datasets.description import ByField, Description, DescriptionSource
+from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_lists import episodes_text
 from rlstats.derived.chunk_options import ChunkOptions, Poses
-from rlstats.describe.opening import open_dataset
+from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, whole_number
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, anonymously, locate_datasets
+from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats, input_paths, stats_output, write_stats
 from rlstats.parallel.job import Job, Progress, start_job
 from rlstats.parallel.output import staged_together
@@ -27,16 +28,18 @@ from rlstats.selectors import Numbers, Patterns, as_list
 from rlstats.stats.mixture import Weights, parse_weights, require_one_each
 
 
+@takes_datasets
 @checks_arguments
 def fit(
-    datasets: Paths,
+    datasets: Source,
     *,
     keys: Patterns = None,
     exclude: Patterns = None,
     layout: str | None = None,
     episode_ends: str | None = None,
     episode_pattern: str | None = None,
-    roles: Roles = None,
+    roles: ByField = None,
+    description: DescriptionSource = None,
     episodes: Numbers = None,
     exclude_episodes: Numbers = None,
     split: str | None = None,
@@ -83,10 +86,11 @@ def fit(
     """
     with start_job(workers, memory, comm, progress) as job, anonymously(anonymous):
         chunking = ChunkOptions.of(horizon, stride, per_step, tail, delta_from, delta_columns, relative_pose)
+        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
         options = FitOptions(
             keys=as_list(keys) or None,
             exclude=as_list(exclude) or None,
-            **Reading.of(layout, episode_ends, episode_pattern, roles).record(),  # type: ignore[arg-type]
+            **said.record(),
             episodes=episodes_text(episodes, "--episodes"),
             exclude_episodes=episodes_text(exclude_episodes, "--exclude-episodes") or None,
             split=split,
@@ -106,7 +110,7 @@ def fit(
             transform=transform and getattr(transform, "__qualname__", type(transform).__name__),
         )
         share = None if shard is None else parse_shard(shard)
-        task = FitTask(locate_datasets(datasets), options, transform, share, resume=resume)
+        task = FitTask(locate_datasets(datasets), options, transform, share, resume=resume, said=said)
         return _run(task, update, output, force, job)
 
 
@@ -124,9 +128,10 @@ def _run(
     earlier, inputs = None if update is None else as_stats(update), list[PathLike | Location](task.arguments)
     with contextlib.ExitStack() as stack:
         if earlier is None:
-            dataset = stack.enter_context(open_dataset(task.arguments, job, task.options.reading))
+            dataset = stack.enter_context(task.open(job))
         else:
             task = replace(task, options=inherited_options(earlier, task.options))
+            task = replace(task, said=task.said.over(task.options.said))
             dataset, task = stack.enter_context(opened_with_counted(earlier, task, job))
             inputs += input_paths(earlier)
         inputs += dataset.input_paths()

@@ -108,6 +108,9 @@ class Hdf5Store(Store):
         if array.address is None and array.path not in self._tables:
             scout(self.blob, [encode(array.path)], chunks=True)
         table, across = self.chunk_table(array), math.prod(spec.grid[1:])
+        # Tiny chunks are read in whole tiles, which span many of them.
+        height = self.tile_shape(array)[0]
+        start, stop = start - start % height, stop + -stop % height
         bands = start // spec.chunks[0], -(-stop // spec.chunks[0])
         first, last = table[:, 0].searchsorted([band * across for band in bands])
         return [range(offset, offset + size) for offset, size in table[first:last, 1:3].tolist()]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlstats.errors import RlstatsError
 from rlstats.files.location import Blob, Entry, FileState, Location
 
 # As Hugging Face, Arrow, Spark and Dask name them: train-00000-of-00003, part-0, part-00000-UUID, part.0.
@@ -31,6 +33,16 @@ def shards_due(name: str) -> int | None:
 def as_table(named: Location) -> Location:
     """Return the shards that a name such as `train-*.parquet` stands for, and any other place as it is."""
     return Shards(named.parent, named.name) if named.name.endswith(WILDCARD) else named
+
+
+def refuse_loose_shards(named: Sequence[Location]) -> None:
+    """Episodes run on from shard to shard, so reading each as a dataset of its own would cut them."""
+    tables = collections.Counter(one.parent.child(table) for one in named if (table := table_of(one.name)))
+    for whole in (whole for whole, count in tables.items() if count > 1):
+        raise RlstatsError(
+            f"these files are shards of one table. Name their folder, or '{whole}' in quotes, so that "
+            "episodes which span two shards stay whole."
+        )
 
 
 def files_behind(named: Location) -> list[Location]:

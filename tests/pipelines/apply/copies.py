@@ -69,7 +69,7 @@ def zscored(values, stats, dtype=None):
 
 def normalize(source, output, keys=None, **options):
     """Fit, then apply. Returns the statistics and the result."""
-    stats = rlstats.fit(source, keys=keys)
+    stats = rlstats.fit(source, keys=keys, description=options.get("description"))
     return stats, rlstats.apply(source, stats, output, keys=keys, **options)
 
 

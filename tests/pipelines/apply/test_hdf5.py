@@ -11,6 +11,7 @@ import rlstats
 from builders import make_episodes, write_hdf5, write_robomimic
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all, zscored
 from properties import seeded
+from support import AS_FILLED
 
 FILTERS = [
     {},
@@ -54,7 +55,7 @@ def test_any_chunks_and_filters_survive(tmp_path_factory, data):
             *shape
         )[:written]
         file["ballast"] = BALLAST[: data.draw(st.sampled_from([1, None]))]
-    stats, _ = normalize(folder / "in.h5", folder / "out.h5", "obs")
+    stats, _ = normalize(folder / "in.h5", folder / "out.h5", "obs", description=AS_FILLED)
     with h5py.File(folder / "in.h5") as old, h5py.File(folder / "out.h5") as new:
         np.testing.assert_array_equal(new["obs"], zscored(old["obs"][()], stats["obs"]))
         assert storage(new["obs"]) == storage(old["obs"])

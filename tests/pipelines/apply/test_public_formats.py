@@ -10,6 +10,7 @@ import pytest
 import rlstats
 from pipelines.apply.copies import assert_same, read_all, zscored
 from rlstats import RlstatsError
+from support import AS_FILLED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CAUSES = "no field is left to fit|holds no episodes|open for writing|lacks a codec|dangling link"
@@ -21,8 +22,8 @@ def copy_of(source, output, **options):
     keys = [
         name for name, field in fields.items() if field.kind == "numeric" and field.rows and not field.problem
     ]
-    stats = rlstats.fit(source, keys=keys[::2], nonfinite="skip")
-    result = rlstats.apply(source, stats, output, keys=keys[::2], **options)
+    stats = rlstats.fit(source, keys=keys[::2], nonfinite="skip", description=AS_FILLED)
+    result = rlstats.apply(source, stats, output, keys=keys[::2], description=AS_FILLED, **options)
     due = read_all(source)
     for name in stats:
         path = name if name in due else ""

@@ -199,7 +199,7 @@ def test_the_golden_record_is_understood_and_damage_is_named(tmp_path):
     with h5py.File(golden) as file:
         text = file.attrs["rlstats"]
     for old, new, message in [
-        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
+        ('"version": 1', '"version": 4', "version 4.*Upgrade"),
         ('"fields"', '"fiends"', "damaged"),
         ('"divisor": [10.0, 1.0]', '"divisor": [10.0, 0.0]', "damaged"),
         ('"dtype": "float32"', '"dtype": "O"', "damaged"),
@@ -266,8 +266,8 @@ def test_returns_are_not_remade_over_other_episodes(tmp_path):
     source = write_hdf5(tmp_path / "in", {"rewards": noise(60) + 5, "terminals": np.arange(60) % 10 == 9})
     normalize(source, tmp_path / "out", keys="rewards", returns_to_go=1, episode_ends="every:20")
     with pytest.raises(RlstatsError, match="Pass the --episode-ends that it was made with"):
-        rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True)
-    rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True, episode_ends="every:20")
+        rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True, episode_ends="terminals")
+    rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True)
     found = read_all(tmp_path / "back")
     np.testing.assert_allclose(
         found["returns_to_go"][::20], found["rewards"].reshape(3, 20).sum(1), rtol=1e-6

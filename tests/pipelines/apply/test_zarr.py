@@ -14,6 +14,7 @@ import rlstats
 from builders import make_episodes, write_replay_buffer, write_zarr
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, open_zarr, read_all, zscored
 from properties import seeded
+from support import AS_FILLED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NESTED = {"name": "v2", "separator": "/"}
@@ -52,7 +53,7 @@ def test_any_chunks_shards_and_codecs_survive(tmp_path_factory, data):
     written = data.draw(st.sampled_from([1, shape[0]]))
     array[:written] = noise(*shape, dtype=dtype)[:written]
     array.attrs["unit"] = "m"
-    stats, _ = normalize(folder / "in", folder / "out", "data")
+    stats, _ = normalize(folder / "in", folder / "out", "data", description=AS_FILLED)
     new = open_zarr(folder / "out")
     assert_same({"": new[...]}, {"": zscored(array[...], stats["data"])})
     old_metadata, new_metadata = array.metadata.to_dict(), new.metadata.to_dict()

@@ -80,7 +80,7 @@ def test_next_observations_across_the_seams_of_blocks(tmp_path, small_blocks):
     random = np.random.default_rng(0)
     walk, ends = random.normal(size=(1001, 4)), np.append(random.random(999) < 0.1, True)
     changed = random.random((1000, 4)) < 0.2
-    arrays = {"observations": walk[:-1], "next_observations": walk[1:] + changed, "terminals": ends}
+    arrays = {"observations": walk[:-1], "next_observations": walk[1:] + changed, "timeouts": ends}
     report = rlstats.check(write_hdf5(tmp_path / "d.h5", arrays), workers=2)
     broken = changed.any(axis=1) & ~ends
     assert f"{broken.sum()} of {(~ends).sum()} rows" in report.findings[0].message

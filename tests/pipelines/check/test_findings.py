@@ -178,7 +178,7 @@ def test_zarr_chunks_that_are_absent_or_cut(tmp_path):
     (path / "x" / "1.0").unlink()
     (path / "x" / "3.0").write_bytes(b"")
     report = rlstats.check(path)
-    assert (only(report, "absent-chunks").count, only(report, "absent-chunks").severity) == (1, "warning")
+    assert (only(report, "absent-chunks").count, only(report, "absent-chunks").severity) == (1, "fault")
     assert only(report, "unreadable-chunks").places[0].row == 30
 
 

@@ -290,7 +290,7 @@ def test_a_glob_passes_over_empty_fields(tmp_path):
         rlstats.fit(path, keys=["full", "empty"])
 
 
-@pytest.mark.parametrize("datasets", [None, np.ones((2, 2)), {"observations": np.ones(2)}])
-def test_datasets_are_paths(datasets):
-    with pytest.raises(RlstatsError, match="named by their paths"):
+@pytest.mark.parametrize("datasets", [None, np.ones((2, 2))])
+def test_what_is_no_dataset(datasets):
+    with pytest.raises(RlstatsError, match="a dataset is a path"):
         rlstats.fit(datasets)

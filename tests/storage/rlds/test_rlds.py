@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.datasets.selection import select_episodes
+from rlstats.datasets.episode_choice import select_episodes
 from rlstats.describe.opening import open_dataset
 from storage.rlds.writer import Encoded, Pictures, example, record, robot_episode, write_rlds
 from storage.tables.builders import edit_json
@@ -48,7 +48,7 @@ def test_a_fit_counts_what_octo_counts_and_says_so(root, caplog):
         np.testing.assert_allclose(stats[name].quantile(0.99), np.quantile(joined(name), 0.99, 0), 1e-12)
     clock = np.concatenate([episode["steps/observation/clock"].values for episode in EPISODES])
     np.testing.assert_array_equal(stats["observation/clock"].max, clock.max(0))
-    assert "train, val" in caplog.text and "--episode-ends before-last" in caplog.text
+    assert "train, val" in caplog.text
 
 
 def test_a_dataset_is_named_without_its_version(root, tmp_path):
@@ -69,10 +69,7 @@ def test_the_last_step_can_be_left_out(root, tmp_path):
     assert stats.episodes["length"].max == 8
     assert not rlstats.check(root, stats=stats).faults
     rlstats.apply(root, stats=stats, keys="action", output=tmp_path / "copy.h5")
-    assert rlstats.fit(tmp_path / "copy.h5")["action"].rows == len(joined("action"))
-    np.testing.assert_allclose(
-        rlstats.fit(tmp_path / "copy.h5", episode_ends="before-last")["action"].std, 1, 1e-6
-    )
+    np.testing.assert_allclose(rlstats.fit(tmp_path / "copy.h5")["action"].std, 1, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -121,11 +118,13 @@ def test_an_index_and_a_loader(root, tmp_path):
         np.testing.assert_array_equal(batch[name], joined(name)[batch["rows"]])
 
 
-@pytest.mark.parametrize("ends", [None, "before-last"])
-def test_transitions_end_where_rlds_says(root, ends):
+@pytest.mark.parametrize(
+    ("ends", "steps", "flags"), [(None, slice(None), slice(None)), ("before-last", slice(-1), slice(1, None))]
+)
+def test_a_last_row_with_an_action_and_a_reward_is_a_step_unless_said_otherwise(root, ends, steps, flags):
     (batch,) = rlstats.Loader(root, keys="observation/state", n_step=1, shuffle=False, episode_ends=ends)
-    np.testing.assert_array_equal(batch["observation/state"], joined("observation/state", rows=slice(-1)))
-    np.testing.assert_array_equal(batch["terminals"], joined("is_terminal", rows=slice(1, None)))
+    np.testing.assert_array_equal(batch["observation/state"], joined("observation/state", rows=steps))
+    np.testing.assert_array_equal(batch["terminals"], joined("is_terminal", rows=flags))
 
 
 def test_large_records_are_shared_out_with_progress(root, tmp_path, monkeypatch):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.facts import Fact, Question
 from rlstats.datasets.field import Field
+from rlstats.describe.summary import in_words
 from rlstats.errors import log, some
-from rlstats.parallel.job import Job, share_of
 
 
 def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
@@ -33,7 +33,7 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in fields:
         if field.per_step and dataset.has_episodes:
             _warn_about_lengths(dataset, field)
-    warn_about_boundaries(dataset)
+    tell_how_it_is_read(dataset)
     seen: dict[object, object] = {}
     for source in dataset.sources:
         earlier = seen.setdefault(
@@ -49,26 +49,18 @@ def warn_about_storage(dataset: Dataset, fields: Sequence[Field]) -> None:
             log.warning("%s: %s: %s", dataset.name, field.name, caution)
 
 
-def warn_about_assumptions(dataset: Dataset) -> None:
-    for text, weight in dataset.assumptions:
-        if weight != "detail":
-            log.log(logging.INFO if weight == "matters" else logging.WARNING, "%s: %s.", dataset.name, text)
+def notable_facts(dataset: Dataset) -> list[str]:
+    """Return a sentence for each finding that changes the plain reading of the arrays."""
+    facts = [(key, fact) for key, fact in dataset.facts.items() if isinstance(fact, Fact)]
+    return [str(in_words(key, fact)) for key, fact in facts if fact.is_notable and fact.because]
 
 
-def warn_about_boundaries(dataset: Dataset) -> None:
-    """In antmaze `terminals` is set on every step near the goal, and each would pass for an episode."""
-    warn_about_assumptions(dataset)
-    single, count = int(np.count_nonzero(dataset.episodes.length == 1)), len(dataset.episodes)
-    if dataset.boundary == "none":
-        log.info("%s: no flag ends episodes, so each file is one. See --episode-ends.", dataset.name)
-    if dataset.boundary == "terminals+timeouts" and count < 2 * single < 2 * count:
-        log.warning(
-            "%s: %s of %s episodes have one step, since end flags are set on consecutive rows. If "
-            "`terminals` marks success, as in antmaze, pass --episode-ends timeouts.",
-            dataset.name,
-            f"{single:,}",
-            f"{count:,}",
-        )
+def tell_how_it_is_read(dataset: Dataset) -> None:
+    remarks = [text for source in dataset.sources for text in source.remarks]
+    if isinstance(question := dataset.facts["episode_ends"], Question) and dataset.with_role("action"):
+        remarks.append(f"{question.doubt}, so it has no known episodes. See `rlstats inspect`")
+    for text in dict.fromkeys([*notable_facts(dataset), *remarks]):
+        log.info("%s: %s.", dataset.name, text)
 
 
 def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
@@ -88,26 +80,3 @@ def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
 def _name(dataset: Dataset, part: int) -> str:
     path, name = dataset.sources[dataset.part_sources[part]].location, dataset.part_names[part]
     return f"{name} of {path}" if name else str(path)
-
-
-def count_absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> dict[str, int]:
-    """For each field that has any. Every rank must call this."""
-    own = np.zeros(len(fields), np.int64)
-    for number, field in enumerate(fields):
-        parts = field.parts.tolist()
-        for i in share_of(field.lengths, job.team.rank, job.team.size):
-            # An address that is a number is that of unchunked data, all there.
-            if type(field.arrays[i].address) is not int:
-                own[number] += dataset.store_of_part(parts[i]).absent_chunks(field.arrays[i])
-                job.team.poll()
-    totals = np.sum(job.team.all_gather(own), axis=0).tolist()
-    absent = {field.name: total for field, total in zip(fields, totals, strict=True) if total}
-    for name, total in absent.items():
-        log.warning(
-            "%s: %s chunk%s absent and read as the fill value. Writers leave out chunks that hold nothing "
-            "else, but lost ones look the same.",
-            name,
-            f"{total:,}",
-            " is" if total == 1 else "s are",
-        )
-    return absent

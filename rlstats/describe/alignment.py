@@ -1,0 +1,341 @@
+"""What each episode's last row is, and which fields are stored one row late.
+
+Many writers store a row for each observation, the final one too. That leaves one action and one reward of
+each episode blank: the last in RLDS, and the first in Dreamer. The fields are then read without that row, so
+that every command sees T steps and T+1 observations.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rlstats.aliases import Floats, Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description, Key
+from rlstats.datasets.facts import Choice, Fact, Facts, Question
+from rlstats.datasets.field import Field
+from rlstats.datasets.steps import StepReader
+from rlstats.datasets.stream import Stream
+from rlstats.describe.conventions import TIME_STEP_FIELDS, is_ogbench
+from rlstats.describe.evidence_cache import remembered_as
+from rlstats.describe.padding import is_blank
+from rlstats.errors import RlstatsError
+
+FIRST, LAST = 0, 1
+# Blank rows are taken for chance unless that is less likely than this.
+_CHANCE = 1e-4
+_WORTH_KEEPING_EPISODES = 200
+
+
+class Alignment(NamedTuple):
+    last_row: str
+    actions: int = 0
+    rewards: int = 0
+    """Each is 1 if that field is stored one row late."""
+
+
+STEPS, LAST_BLANK = Alignment(STEP), Alignment(FINAL_OBSERVATION)
+REWARDS_LATE, BOTH_LATE = Alignment(FINAL_OBSERVATION, 0, 1), Alignment(FINAL_OBSERVATION, 1, 1)
+
+
+class Verdict(NamedTuple):
+    choices: list[Alignment]
+    """One if it is settled, and else the likeliest first."""
+    because: str
+
+
+def align(dataset: Dataset) -> None:
+    """Decide the facts, and set the episodes and the fields by them."""
+    if not dataset.has_episodes:
+        return
+    verdicts = [(said, _judge(dataset, said, episodes)) for said, episodes in dataset.described_apart()]
+    said, verdict = max(verdicts, key=lambda pair: len(pair[1].choices))
+    if len(verdict.choices) > 1:
+        choices = [_as_choice(dataset, one) for one in verdict.choices]
+        dataset.facts["last_row"] = Question(verdict.because, choices, spoils_rows=True)
+        return
+    if other := next((own for _, own in verdicts if own.choices != verdict.choices), None):
+        raise RlstatsError(
+            f"the datasets {dataset.name} store their steps differently: in one, "
+            f"{verdict.because or 'as stated'}, and in another, {other.because or 'as stated'}. Fit each "
+            "alone and merge the statistics, or give each a Loader and mix those."
+        )
+    (alignment,) = verdict.choices
+    is_final = alignment.last_row == FINAL_OBSERVATION
+    facts: Facts = {"last_row": Fact(alignment.last_row, "" if said.last_row else verdict.because, is_final)}
+    for name, field in dataset.fields.items():
+        stated = said.about(name, "offset")
+        offset = _offset(field, alignment) if is_final else None
+        if field.per_step and field.extra_rows and field.role == "reward" and stated is None:
+            facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
+            offset = fact.answer if isinstance(fact, Fact) else None
+        if stated is not None and field.per_step and (is_final or field.extra_rows):
+            offset, facts[name, "offset"] = stated, Fact(stated)
+        elif stated:
+            raise RlstatsError(
+                f"{dataset.name}: {name} cannot be stored one row late, since it has no more rows than "
+                f"steps. Leave out its offset, or pass --last-row {FINAL_OBSERVATION}."
+            )
+        elif is_final and field.role in ("action", "reward") and offset is not None:
+            facts[name, "offset"] = Fact(
+                offset, f"its {'first' if offset else 'last'} row belongs to no step"
+            )
+        if offset is not None:
+            lengths = np.maximum(field.lengths - dataset.part_episodes[field.parts], 0)
+            dataset.fields[name] = replace(field, lengths=lengths, extra_rows=0, blank_rows=1, offset=offset)
+        elif is_final and field.per_step:
+            dataset.fields[name] = replace(field, extra_rows=1)
+    dataset.facts |= facts
+    if is_final:
+        table = dataset.episodes
+        earlier = np.arange(len(table)) - table.part.searchsorted(table.part)
+        dataset.episodes = replace(table, start=table.start - earlier, length=np.maximum(table.length - 1, 0))
+        dataset.part_steps = np.maximum(dataset.part_steps - dataset.part_episodes, 0)
+
+
+def _offset(field: Field, alignment: Alignment) -> int | None:
+    """Return None for a field that has a value for the final observation too."""
+    if not field.per_step:
+        return None
+    if field.role == "reward" or field.name == "discount":
+        return alignment.rewards
+    if field.role == "flag":  # An end flag lies with the observation that a step leads to.
+        return int(field.signal != "start")
+    return {"action": alignment.actions, "next_observation": 0}.get(field.role)
+
+
+def _as_choice(dataset: Dataset, alignment: Alignment) -> Choice:
+    choice: dict[Key, object] = {"last_row": alignment.last_row}
+    for role, offset in (("action", alignment.actions), ("reward", alignment.rewards)):
+        if alignment != STEPS:
+            choice |= {(field.name, "offset"): offset for field in dataset.with_role(role)}
+    return choice
+
+
+def _of_extra_reward(dataset: Dataset, field: Field) -> Fact | Question:
+    rewards = Blanks(dataset, [field], np.arange(len(dataset.episodes)))
+    first, last = rewards.are_all(FIRST), rewards.are_all(LAST)
+    if first != last or rewards.are_all_blank:
+        return Fact(
+            int(first), f"each episode has a reward too many, and the {'first' if first else 'last'} is blank"
+        )
+    doubt = f"each episode has a row of {field.name} too many, and either its first or its last is no step's"
+    return Question(doubt, [{(field.name, "offset"): offset} for offset in (1, 0)], spoils_rows=True)
+
+
+def _judge(dataset: Dataset, said: Description, episodes: Ints) -> Verdict:
+    if any(field.extra_rows for field in dataset.with_role("observation")):
+        return Verdict([STEPS], "the observations have a row more than the steps")
+    late = {
+        role: [said.about(f.name, "offset") for f in dataset.with_role(role)] for role in ("action", "reward")
+    }
+    if said.last_row == STEP:
+        return Verdict([STEPS], "")
+    shown = _by_names(dataset, episodes) or _by_values(dataset, episodes)
+    if not said.last_row and not any(offset for _, offset in said.by_pattern("offset")):
+        return shown
+    # The user has stated a final observation. The values may still show which fields are late.
+    fitting = [
+        one
+        for one in shown.choices
+        if one != STEPS
+        and {*late["action"]} <= {None, one.actions}
+        and {*late["reward"]} <= {None, one.rewards}
+    ]
+    if fitting:
+        return Verdict(fitting, shown.because)
+    return Verdict([Alignment(FINAL_OBSERVATION, int(any(late["action"])), int(any(late["reward"])))], "")
+
+
+def _by_names(dataset: Dataset, episodes: Ints) -> Verdict | None:
+    fields, table = dataset.fields, dataset.episodes
+    if dataset.with_role("next_observation"):
+        return Verdict([STEPS], "each row has its own next observation")
+    if not fields.keys().isdisjoint(TIME_STEP_FIELDS) and dataset.layout.name != "lerobot":
+        return None
+    is_by_terminals = dataset.answer("episode_ends") == "terminals" and table.finished[episodes].all()
+    if is_by_terminals and is_ogbench(dataset, episodes):
+        return Verdict([LAST_BLANK], "the arrays are OGBench's, whose `terminals` marks the last of T+1 rows")
+    if dataset.layout.holds_only_steps:
+        return Verdict([STEPS], f"{dataset.layout.owner} stores one row a step")
+    is_d4rl = dataset.layout.name == "d4rl" and any(field.signal == "timeout" for field in fields.values())
+    # A fit reads the rewards anyway, so this spares it the actions.
+    if is_d4rl and not any(Blanks(dataset, dataset.with_role("reward"), episodes).opens_blank):
+        return Verdict([STEPS], "D4RL stores one row a step")
+    return None
+
+
+def _by_values(dataset: Dataset, episodes: Ints) -> Verdict:
+    actions, rewards = (Blanks(dataset, dataset.with_role(role), episodes) for role in ("action", "reward"))
+    is_named = not dataset.fields.keys().isdisjoint(TIME_STEP_FIELDS)
+    # RLDS's robots often start at rest, and its specification has nothing late.
+    may_be_late = dataset.layout.name != "rlds"
+    verdicts: list[Verdict | None] = []
+    if actions.show(LAST, is_named):
+        verdicts.append(_with_last_action_blank(actions, rewards, is_named))
+    if may_be_late and actions.show(FIRST, is_named):
+        verdicts.append(_with_first_action_blank(actions, rewards, is_named))
+    if settled := [one for one in verdicts if one and len(one.choices) == 1]:
+        return settled[0]
+    if doubts := [one for one in verdicts if one]:
+        late = [REWARDS_LATE] if rewards.are_all(FIRST) and not rewards.are_all_blank else []
+        choices = [choice for one in doubts for choice in one.choices]
+        return Verdict(list(dict.fromkeys([*choices, *late])), doubts[0].because)
+    return _by_rewards(dataset, actions, rewards, may_be_late and is_named)
+
+
+def _with_last_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) -> Verdict:
+    seen, chance = "each episode's last action is blank", actions.chance(LAST)
+    if rewards.fields and not rewards.are_all(LAST):
+        alignment, seen = REWARDS_LATE, f"{seen}, while its last reward is that of arriving there"
+        is_sure = chance < _CHANCE and (is_named or actions.are_nan(LAST))
+    else:
+        alignment, is_sure = LAST_BLANK, chance * rewards.chance(LAST) < _CHANCE
+    if is_sure:
+        return Verdict([alignment], seen)
+    return Verdict([alignment, STEPS], f"{seen}, so that row may be only a final observation, or a real step")
+
+
+def _with_first_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) -> Verdict | None:
+    is_nan = actions.are_nan(FIRST)
+    if rewards.fields and not rewards.are_all(FIRST) and not is_nan:
+        return None
+    seen, by_rewards = "each episode's first action and reward are blank", rewards.chance(FIRST)
+    if is_nan or (actions.chance(FIRST) * by_rewards < _CHANCE and (is_named or by_rewards < _CHANCE)):
+        return Verdict([BOTH_LATE], f"{seen}, as where Dreamer stores them with the observation they led to")
+    doubt = f"{seen}, so they may be stored one row late, as Dreamer does, or the episodes may start at rest"
+    return Verdict([BOTH_LATE, STEPS] if is_named else [STEPS, BOTH_LATE], doubt)
+
+
+def _by_rewards(dataset: Dataset, actions: Blanks, rewards: Blanks, may_be_late: bool) -> Verdict:
+    """Judge episodes whose actions are real at both ends, or absent."""
+    if rewards.are_nan(FIRST):
+        return Verdict([REWARDS_LATE], "each episode's first reward is NaN")
+    if rewards.are_nan(LAST):
+        return Verdict([LAST_BLANK], "each episode's last reward is NaN")
+    marks_last = not dataset.fields.keys().isdisjoint(("is_last", "step_type"))
+    if marks_last and (rewards.are_all(LAST) or not rewards.fields):
+        if not (actions.fields and (not rewards.fields or rewards.are_all_blank)):
+            return Verdict([LAST_BLANK], "no episode's last row has a reward, as RLDS specifies")
+    elif (
+        may_be_late
+        and rewards.are_all(FIRST)
+        and ("step_type" in dataset.fields or rewards.chance(FIRST) < _CHANCE)
+    ):
+        return Verdict([REWARDS_LATE], "each episode's first reward is blank, as in dm_env and Dreamer")
+    return Verdict([STEPS], "the first and last rows hold real actions")
+
+
+class Blanks:
+    """Which rows of some fields hold nothing but 0 or NaN. One episode can refute; only all can show."""
+
+    def __init__(self, dataset: Dataset, fields: list[Field], episodes: Ints) -> None:
+        table = dataset.episodes
+        self._dataset, self._episodes = dataset, episodes[table.length[episodes] > 0]
+        self.fields = [field for field in fields if field.kind == "numeric" and not field.problem]
+        # A file that is one episode ends there, whether or not a flag says so.
+        self._finished = table.finished | (dataset.part_episodes[table.part] == 1)
+        self.are_all = functools.cache(self._are_all)
+
+    def _are_all(self, edge: int) -> bool:
+        """Return whether the first or last row of every episode is blank. An unfinished one has no last."""
+        episodes = self._at(edge)
+        if not self.fields or not len(episodes) or not self.opens_blank[edge]:
+            return False
+        return bool(self._counts[edge, 0] == len(episodes))
+
+    def _at(self, edge: int) -> Ints:
+        return self._episodes[self._finished[self._episodes]] if edge else self._episodes
+
+    @functools.cached_property
+    def opens_blank(self) -> list[bool]:
+        """Whether the first and the last row of the first episode are blank."""
+        blank, episode = [bool(self.fields)] * 2, self._episodes[:1]
+        for field in self.fields:
+            reader = StepReader(Stream(self._dataset, field, episode))
+            if not reader.stream.rows:
+                return [False, False]
+            try:
+                edges = reader.take(episode.repeat(2), np.array([0, reader.stream.rows]))
+            except RlstatsError:  # It is damaged, which whoever reads it will say.
+                return [False, False]
+            blank = (is_blank(edges.reshape(2, -1)) & blank).tolist()
+        return blank
+
+    @functools.cached_property
+    def _counts(self) -> Floats:
+        """For the first rows, the last, their neighbours and the inner rows: the blank, the NaN and all."""
+        sources = self._dataset.sources
+        if len(self._episodes) < _WORTH_KEEPING_EPISODES or not sources[0].fingerprint:
+            return self._count()
+        subject = (
+            [field.name for field in self.fields],
+            hash(tuple(self._dataset.episodes.length[self._episodes])),
+        )
+        stamps = [source.fingerprint and source.fingerprint.stamp for source in sources]
+        return remembered_as((subject, int(self._episodes[0])), "blank rows", stamps, self._count)
+
+    def _count(self) -> Floats:
+        streams = [Stream(self._dataset, field, self._episodes) for field in self.fields]
+        bounds, counts = streams[0].bounds, np.zeros((5, 3))
+        if any(not np.array_equal(stream.bounds, bounds) for stream in streams):
+            return counts
+        finished = self._finished[streams[0].episodes]
+        for start, stop in zip(streams[0].cuts[:-1].tolist(), streams[0].cuts[1:].tolist(), strict=True):
+            try:
+                values = np.hstack([stream.read(start, stop).reshape(stop - start, -1) for stream in streams])
+            except RlstatsError as error:
+                raise RlstatsError(
+                    f"{error} To go on without it, pass a description that states last_row."
+                ) from None
+            rows = np.arange(start, stop)
+            episode = bounds.searchsorted(rows, "right") - 1
+            before, after = rows - bounds[episode], bounds[episode + 1] - 1 - rows
+            inner = (before > 0) & (after > 0)
+            places = [
+                before == 0,
+                (after == 0) & finished[episode],
+                inner & (before == 1),
+                inner & (after == 1),
+            ]
+            kinds = [is_blank(values), (values != values).all(axis=1), np.ones(len(rows), bool)]
+            counts += [[np.count_nonzero(place & kind) for kind in kinds] for place in (*places, inner)]
+        return counts
+
+    def are_nan(self, edge: int) -> bool:
+        return self.are_all(edge) and bool(self._counts[edge, 1] == self._counts[edge, 2])
+
+    @property
+    def are_all_blank(self) -> bool:
+        return self.are_all(FIRST) and self.are_all(LAST) and bool(self._counts[-1, 0] == self._counts[-1, 2])
+
+    @property
+    def _are_floats(self) -> bool:
+        return any(field.dtype.kind == "f" for field in self.fields)
+
+    def show(self, edge: int, is_named: bool) -> bool:
+        """Return whether blank rows at this edge are worth a thought. Without names, only unique ones are."""
+        if not self.are_all(edge):
+            return False
+        if self.are_nan(edge) or is_named:
+            return True
+        return self._are_floats and not self.are_all_blank and not self._counts[-1, 0]
+
+    def chance(self, edge: int) -> float:
+        """Return how likely it is that real values would all be blank at this edge."""
+        if not self.are_all(edge):
+            return 1.0
+        if self.are_nan(edge):
+            return 0.0
+        # Any whole number may be 0, even if none of the other rows is.
+        unseen = 0 if self._are_floats and self._counts[-1, 2] else 1
+        share = max(
+            (blank + unseen) / (rows + unseen or 1) for blank, _, rows in self._counts[[2 + edge, -1]]
+        )
+        is_sparse = 2 * share > 1 and self.fields[0].role == "reward"
+        return 1.0 if is_sparse else math.pow(share, self._counts[edge, 2])

@@ -1,0 +1,226 @@
+"""Where the episodes of flat arrays end. Names are hints; lengths and values are the evidence.
+
+Every array that could mark ends proposes a split, and one that leaves the length of some per-step array
+unexplained is dropped. Flags are then held against the observations, where the flags leave room for doubt.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlstats.aliases import Ints
+from rlstats.datasets.description import SHUFFLED
+from rlstats.datasets.facts import Choice, Fact, Facts, Guess, Question
+from rlstats.describe import motion
+from rlstats.describe.boundaries import parse_rule, tables_of_ends
+from rlstats.describe.conventions import BUFFER_POINTERS
+from rlstats.describe.flat_arrays import FlatArrays
+from rlstats.describe.markers import Split, flag_rule, is_table, proposed_splits
+from rlstats.describe.roles import GivenRoles, hints_in, signal_of
+from rlstats.errors import RlstatsError, some
+from rlstats.storage.base import Array, Store
+
+UNMARKED = "nothing marks where episodes end"
+# So many equal stretches between timeouts are no accident.
+_MANY_PERIODS = 8
+Verdict = Fact | Question
+
+
+def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fallback: str) -> Guess:
+    """`fallback` is the layout that the names alone suggest. It stays if the evidence adds nothing."""
+    arrays = FlatArrays(store, fields, given)
+    verdict = _by_markers(arrays, fallback)
+    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer) and not arrays.has_extra_rows:
+        with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
+            verdict = _beyond_flags(arrays, verdict)
+    facts: Facts = {"episode_ends": verdict}
+    if isinstance(verdict, Question):
+        return Guess(fallback, None, None, arrays.steps, facts)
+    is_d4rl = fallback == "d4rl" and flag_rule(arrays.per_step, given) == flag_rule(fields)
+    is_d4rl &= not tables_of_ends(verdict.answer) and all(
+        term.kind != "ids" and (not term.argument or signal_of(term.argument))
+        for term in parse_rule(verdict.answer)
+    )
+    return Guess("d4rl" if is_d4rl else "flat", None, verdict.answer, arrays.steps, facts)
+
+
+def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
+    by_flags = flag_rule(arrays.per_step, arrays.given)
+    proposed = list(dict.fromkeys(proposed_splits(arrays, by_flags)))
+    tables = {name for split in proposed for name in tables_of_ends(split.rule)}
+    fitting = [split for split in proposed if tables.issuperset(arrays.unexplained(split.rule))]
+    named = [split.rule for split in fitting if split.named]
+    unexplained = arrays.unexplained(by_flags)
+
+    if by_flags != "none" and not unexplained:
+        # Flags often mark true terminations only, and leave the other ends to a counter or a table.
+        if finer := [rule for rule in named if arrays.ends(rule) > arrays.ends(by_flags)]:
+            return _finest(arrays, finer)
+        if rivals := [rule for rule in named if arrays.ends(rule) != arrays.ends(by_flags)]:
+            goal = _goal_flags(arrays, by_flags, rivals[0])
+            return goal if isinstance(goal, Fact) else _either([*rivals, by_flags])
+        return Fact(by_flags, "these flags have the usual names")
+    if named:
+        return _finest(arrays, named)
+    if unnamed := [split.rule for split in fitting if _is_borne_out(arrays, split, tables)]:
+        return _finest(arrays, unnamed)
+    if unexplained:
+        lengths = some(f"{name} has {arrays.lengths[name]:,} rows" for name in unexplained)
+        doubt = f"{lengths}, which no way of cutting its {arrays.steps:,} steps into episodes explains"
+        return Question(
+            f"{doubt}, so the file may be damaged", [{"layout": "plain"}], None, fallback != "plain"
+        )
+    has_flags_an_episode = fallback == "d4rl" and flag_rule(arrays.fields) != "none"
+    if has_flags_an_episode or arrays.has_final_row:
+        why = "it has one flag for all its steps" if has_flags_an_episode else "it has one final observation"
+        return Fact("none", f"{why}, so the file is one episode", True)
+    if shown := _by_next_observations(arrays, "none", "no flag marks an end"):
+        return shown
+    unfit = [
+        f", and {name} does not fit the {arrays.steps:,} steps" for name in _unfit_tables(arrays, tables)
+    ]
+    choices = [{"episode_ends": rule} for rule in ("none", *(split.rule for split in fitting))]
+    return Question(UNMARKED + "".join(unfit), choices)
+
+
+def _is_borne_out(arrays: FlatArrays, split: Split, tables: set[str]) -> bool:
+    """Where no name tells which arrays are per step, a split has to explain them all."""
+    ends = arrays.ends(split.rule)
+    if not arrays.core and not all(arrays.is_explained(n, len(ends)) for n in arrays.fields.keys() - tables):
+        return False
+    moved = None if arrays.steps + len(ends) in arrays.lengths.values() else arrays.motion_at(ends)
+    return not moved or not (moved.glides or moved.within == 0)
+
+
+def _finest(arrays: FlatArrays, rules: list[str]) -> Verdict:
+    """Take the rule that has the ends of all others."""
+    finest = max(rules, key=lambda rule: len(arrays.ends(rule)))
+    if not all(arrays.ends(rule) <= arrays.ends(finest) for rule in rules):
+        return _either(rules)
+    return Fact(finest, "that accounts for the lengths of all per-step arrays", True)
+
+
+def _either(rules: list[str]) -> Question:
+    doubt = f"{' and '.join(rules)} end its episodes in different places"
+    return Question(doubt, [{"episode_ends": rule} for rule in rules])
+
+
+def _unfit_tables(arrays: FlatArrays, fitting: set[str]) -> list[str]:
+    named = [
+        n for n in arrays.fields if "episode" in hints_in(n) and hints_in(n) & {"start", "end", "length"}
+    ]
+    return [name for name in named if name not in fitting and is_table(arrays, name)]
+
+
+def _is_of_flags(rule: str) -> bool:
+    return {term.kind for term in parse_rule(rule)} in ({"flag"}, {"zeros"}, {"flag", "zeros"})
+
+
+def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
+    """Flags may mark more than ends, as in antmaze, or fewer, where a time limit leaves no mark."""
+    rule = fact.answer
+    signals = {word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in rule.split("+")}
+    limits = "+".join(word for word, signal in signals.items() if signal in ("timeout", "last")) or "none"
+    timed_out = arrays.marked(limits)
+    others = limits if len(timed_out) else "jump" if arrays.pairs else "none"
+    if limits != rule and (goal := _goal_flags(arrays, rule, others)):
+        return goal
+    if _keep_a_limit(arrays.marked(rule), timed_out):
+        return _with_pointer(arrays, fact)
+    shown = _by_next_observations(arrays, rule, "the flags leave out time limits")
+    if len(timed_out):  # The writer marks every end, so any other break is a fault for `check` to find.
+        return shown if isinstance(shown, Fact) and shown.answer == SHUFFLED else _with_pointer(arrays, fact)
+    if shown:
+        return fact if isinstance(shown, Fact) and shown.answer == rule else shown
+    if "done" not in signals.values() and (found := resets_in(arrays, rule)) and "every" in found[0]:
+        doubt = f"{arrays.state} seems to start afresh where {rule} marks no end, as after a time limit"
+        return Question(doubt, [{"episode_ends": own} for own in (*found, rule)])
+    return _with_pointer(arrays, fact)
+
+
+def _keep_a_limit(ends: Ints, timed_out: Ints) -> bool:
+    """Return whether all episodes that timed out are equally long, and none is longer."""
+    lengths = np.diff(ends, prepend=0)
+    limited = lengths[np.isin(ends, timed_out)]
+    # Recorders often count the first or the last episode one step differently.
+    return len(limited) > 0 and bool(limited.min() >= lengths.max() - 1)
+
+
+def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
+    """Judge whether the flags that `rule` has beyond the `others` are set at a goal, and end nothing."""
+    ends = arrays.marked(rule)
+    in_runs = np.count_nonzero(np.diff(ends) == 1) > max(2, len(ends) / 3)
+    if not in_runs and others in ("jump", "none"):
+        return None
+    outer = arrays.marked(others)
+    inner = np.setdiff1d(ends, [*outer.tolist(), arrays.steps])
+    is_periodic = len(outer) > 1 and _keep_a_limit(outer, outer) and not _keep_a_limit(ends, outer)
+    if not len(inner) or not (in_runs or is_periodic):
+        return None
+    moved = arrays.motion_at(frozenset(inner.tolist()))
+    if moved and moved.resets:
+        return None
+    flags = "+".join(word for word in rule.split("+") if word not in others.split("+"))
+    glides = bool(moved and moved.glides)
+    if others != "none" and (glides or (is_periodic and (in_runs or len(outer) >= _MANY_PERIODS))):
+        why = "the observations go on smoothly" if glides else "episodes go on to a fixed length"
+        return Fact(others, f"{flags} is set where {why}, as at the goals of D4RL's antmaze", True)
+    if not in_runs or (not glides and others in ("jump", "none")):
+        return None
+    rules = [*(resets_in(arrays, "none") if others == "none" else ()), others, rule]
+    doubt = f"{flags} may end episodes, or only mark a goal as in D4RL's antmaze"
+    return Question(doubt, [{"episode_ends": own} for own in rules])
+
+
+def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict | None:
+    """None if there are no next observations, or they tell nothing about the order of the rows."""
+    if not arrays.pairs:
+        return None
+    flagged = arrays.ends(rule)
+    breaks, unflagged = len(arrays.ends("jump") - flagged), arrays.steps - len(flagged)
+    with_jumps = "jump" if rule == "none" else f"{rule}+jump"
+    if not breaks:
+        return Fact(rule, "each next observation is the observation of the following row", rule == "none")
+    if 2 * breaks <= unflagged:
+        return Fact(with_jumps, f"{cause}, and {breaks:,} next observations are not the following row", True)
+    if not motion.are_transitions(arrays.store, arrays.pairs[0]):
+        return None
+    count = f"{breaks:,} of {unflagged:,} next observations are not the following row"
+    # So few rows may all be episodes of one step.
+    if 5 * breaks >= 4 * unflagged and breaks >= 16:
+        return Fact(SHUFFLED, count, True)
+    return Question(
+        f"{count}, so the rows may be shuffled", [{"episode_ends": r} for r in (SHUFFLED, with_jumps)]
+    )
+
+
+def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:
+    """In a ring buffer that is full, the newest row lies right before the oldest."""
+    for name in arrays.settings.keys() & {*BUFFER_POINTERS}:
+        row = arrays.store.read_whole(arrays.settings[name]).item()
+        if type(row) is int and 0 < row < arrays.steps and row not in arrays.ends(fact.answer):
+            return Fact(
+                f"{fact.answer}+ends:{name}", f"{name} is where a ring buffer's oldest row lies", True
+            )
+    return fact
+
+
+def resets_in(arrays: FlatArrays, rule: str) -> list[str]:
+    """Return the rules that add to `rule` the resets which the first observations suggest."""
+    if not arrays.state:
+        return []
+    found = motion.suggested_resets(arrays.store, arrays.fields[arrays.state], arrays.marked(rule))
+    terms = [
+        found.period and f"every:{found.period}",
+        found.factor and f"leaps:{arrays.state}@{found.factor}",
+    ]
+    return [f"{rule}+{term}".removeprefix("none+") for term in terms if term]
+
+
+def proposed_resets(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> list[Choice]:
+    with contextlib.suppress(RlstatsError):
+        return [{"episode_ends": rule} for rule in resets_in(FlatArrays(store, fields, given), "none")]
+    return []

@@ -1,0 +1,168 @@
+"""Rows that are no data: the unfilled end of a buffer, and what fills up short episodes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Flags, Floats, Ints
+from rlstats.datasets.facts import Fact, Question
+from rlstats.datasets.views import Cropped
+from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES
+from rlstats.describe.evidence_cache import remembered
+from rlstats.describe.flat_arrays import FlatArrays
+from rlstats.describe.motion import block_rows, table
+from rlstats.describe.roles import GivenRoles, likely_role
+from rlstats.errors import RlstatsError, suggest
+from rlstats.storage.base import Array, Store
+
+NO_PADDING = Fact("none", "the last rows hold data")
+Filler = Callable[[NDArray[Any]], Flags]
+"""From rows shaped (..., step, column) to whether each is padding."""
+
+
+def is_blank(values: NDArray[Any]) -> Flags:
+    """Return which rows, along the last axis, hold nothing but 0 or NaN."""
+    return np.asarray(((values == 0) | (values != values)).all(axis=-1))
+
+
+def filler(rule: str) -> Filler:
+    """Return the test of `zeros`, `repeats` or `value:NUMBER`. A blank row passes all of them."""
+    kind, _, number = rule.partition(":")
+
+    def is_filler(values: NDArray[Any]) -> Flags:
+        fills = is_blank(values)
+        if kind == "repeats":
+            fills[..., 1:] |= (values[..., 1:, :] == values[..., :-1, :]).all(axis=-1)
+        elif kind == "value":
+            fills |= (values == float(number)).all(axis=-1)
+        return fills
+
+    return is_filler
+
+
+def before_filler(fills: Flags) -> Ints:
+    """Return how many steps come before the last run of padding, along the last axis."""
+    return np.asarray(fills.shape[-1] - np.logical_and.accumulate(fills[..., ::-1], axis=-1).sum(axis=-1))
+
+
+def named_array(store: Store, fields: Mapping[str, Array], rule: str) -> Array:
+    name = rule.partition(":")[2]
+    if name not in fields or not fields[name].spec.numeric:
+        raise RlstatsError(
+            f"{store.location}: --padding {rule} names no field of numbers. {suggest(name, fields)}"
+        )
+    return fields[name]
+
+
+def without_tail(
+    store: Store, fields: Mapping[str, Array], given: GivenRoles, stated: str | None
+) -> tuple[Mapping[str, Array], Fact | Question]:
+    """Return flat arrays as views that stop where their rows were never filled, and why."""
+    if stated == "none":
+        return fields, Fact(stated)
+    arrays = FlatArrays(store, fields, given)
+    own = {
+        name: array
+        for name, array in arrays.fields.items()
+        if array.spec.shape[0] in (arrays.steps, arrays.steps + 1)
+    }
+    readable = sorted(
+        (a for a in own.values() if a.spec.numeric and a.spec.nbytes and not a.spec.problem),
+        key=lambda array: array.spec.nbytes,
+    )
+    verdict: Fact | Question = NO_PADDING
+    rows = arrays.steps
+    if stated:
+        rows, verdict = _stated_rows(arrays, fields, readable, stated), Fact(stated)
+    elif readable:
+        with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
+            rows, verdict = _shown_rows(arrays, readable)
+    if rows == arrays.steps:
+        return fields, verdict
+
+    def cropped(array: Array) -> Array:
+        kept = rows + array.spec.shape[0] - arrays.steps
+        return Array(
+            array.path, array.spec._replace(shape=(kept, *array.spec.shape[1:])), Cropped(array, kept)
+        )
+
+    return {name: cropped(array) if name in own else array for name, array in fields.items()}, verdict
+
+
+def _stated_rows(
+    arrays: FlatArrays, fields: Mapping[str, Array], readable: Sequence[Array], rule: str
+) -> int:
+    if rule.partition(":")[0] in ("zeros", "repeats", "value"):
+        return _filled_rows(arrays, readable, rule)
+    values = arrays.store.read_whole(named_array(arrays.store, fields, rule)).ravel()
+    rows = values.sum() if rule.startswith("lengths:") else before_filler(values == 0)
+    if not 0 < rows <= arrays.steps:
+        raise RlstatsError(
+            f"{arrays.store.location}: --padding {rule} gives {rows} of its {arrays.steps:,} rows. Name "
+            "another rule."
+        )
+    return int(rows)
+
+
+def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> int:
+    """Return the steps up to the last that is not padding in some array. Most files take one small read."""
+    store, steps, is_filler = arrays.store, arrays.steps, filler(rule)
+    for array in readable:
+        rows = array.spec.shape[0]
+        if not is_filler(table(store, array, max(rows - 1 - (rule == "repeats"), 0), rows))[-1]:
+            return steps
+
+    def find() -> Floats:
+        filled = 0
+        for array in readable:
+            spare, height = array.spec.shape[0] - steps, block_rows(array.spec)
+            for top in reversed(range(filled // height * height, array.spec.shape[0], height)):
+                first = max(top - 1, 0)
+                if (
+                    kept := first + int(before_filler(is_filler(table(store, array, first, top + height))))
+                ) > top:
+                    filled = max(filled, kept - spare)
+                    break
+        return np.array([float(filled)])
+
+    return int(remembered(store, readable, f"rows before {rule}", find)[0])
+
+
+def _shown_rows(arrays: FlatArrays, readable: Sequence[Array]) -> tuple[int, Fact | Question]:
+    store, steps = arrays.store, arrays.steps
+    counters = {
+        name: value
+        for name, array in arrays.settings.items()
+        if name.lstrip("_") in (*BUFFER_SIZES, *BUFFER_POINTERS)
+        if type(value := store.read_whole(array).item()) is int and 0 < value < steps
+    }
+    states = [a for name, a in arrays.fields.items() if likely_role(name, arrays.given) == "observation"]
+    states = [array for array in states if any(array is other for other in readable)]
+    if not counters and not states:
+        return steps, NO_PADDING
+    filled = _filled_rows(arrays, readable, "zeros")
+    for name, size in counters.items():
+        # A buffer that was made with `np.empty` has anything in its tail, but its size and pointer agree.
+        agrees = name.lstrip("_") in BUFFER_SIZES and sum(size == other for other in counters.values()) > 1
+        if agrees or 0 < filled <= size:
+            return size, Fact(
+                f"lengths:{name}", f"{name} says that {size:,} of {steps:,} rows are filled", True
+            )
+    if filled in (0, steps) or not states:
+        return steps, NO_PADDING
+    tail = f"the last {steps - filled:,} of {steps:,} rows are all 0 or NaN"
+    state = max(states, key=lambda array: array.spec.nbytes)
+    tops = range(0, filled, block_rows(state.spec))
+    blank = np.concatenate([is_blank(table(store, state, top, min(top + tops.step, filled))) for top in tops])
+    if not blank.any() and (state.spec.dtype.kind == "f" or steps - filled > 1):
+        return filled, Fact("zeros", f"{tail}, and no observation before them is", True)
+    longest_run = int(np.diff(np.flatnonzero(np.r_[True, ~blank, True])).max()) - 1
+    if steps - filled <= max(2 * longest_run, 1):
+        return steps, Fact("none", "blank rows occur among the steps too")
+    doubt = f"{tail}, as in a buffer that was never filled, but some observations before them are too"
+    return steps, Question(doubt, [{"padding": "zeros"}, {"padding": "none"}], spoils_rows=True)
