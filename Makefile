@@ -14,7 +14,7 @@ FROM_CONDA_FORGE := micromamba create --yes --quiet --override-channels -c conda
 PYTEST := pytest -n auto --dist worksteal
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo test environments docs lint test-peers test-newest test-cluster fuzz bench clean
+.PHONY: demo test environments docs lint test-peers test-newest test-bounds test-cluster fuzz bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -47,12 +47,18 @@ test-newest: $(VENV)/.uv $(NEWEST_PYTHON)
 	$(BIN)/uv pip install --quiet --python $(NEWEST) "$$(echo $(NEWEST)/dist/*.whl)[all]" -r tests/requirements/test.txt
 	$(NEWEST)/bin/$(PYTEST) tests/storage tests/kernels tests/stats tests/test_docs.py \
 		$(addprefix tests/pipelines/apply/test_,hdf5.py zarr.py values.py)
+
+# A kernel that reads outside its arrays gives no error unless it is compiled to check.
+test-bounds: $(VENV)/.test-tools
+	NUMBA_BOUNDSCHECK=1 RLSTATS_LAW_SEEDS=100:119 $(BIN)/pytest tests/laws
+
 test-cluster: $(VENV)/.test-tools
 	tests/cluster/run $(BIN)/pytest tests/cluster
 
 fuzz: $(VENV)/.test-tools
 	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 RLSTATS_FUZZ_FILES=600 $(BIN)/pytest -n auto \
 		tests/formats/test_stats_file.py tests/index/test_damage.py tests/storage/test_whole_space.py
+	RLSTATS_LAW_SEEDS=1000:4000 $(BIN)/$(PYTEST) tests/laws
 
 bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)

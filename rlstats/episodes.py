@@ -24,9 +24,7 @@ from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, counted, suggest, whole_number
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
-from rlstats.loader.frames import DecodedFrames
 from rlstats.parallel.job import Job
-from rlstats.sampling.tree import check_count
 from rlstats.selectors import Numbers
 from rlstats.storage.memory import in_memory, is_data
 
@@ -131,7 +129,7 @@ class Dataset:
         positions = self._positions if chosen is None else np.intersect1d(self._positions, chosen)
         if hold_out is not None:
             positions = held_out(
-                positions, hold_out, check_count("split_seed", split_seed, 0), split or "train"
+                positions, hold_out, abs(whole_number(split_seed, "split_seed")), split or "train"
             )
         if not len(positions):
             raise RlstatsError(f"none of those episodes is in {self!r}. Widen the selection.")
@@ -170,6 +168,8 @@ class _Files:
         stream = self._streams.get(field.name) or self._streams.setdefault(field.name, Stream(dataset, field))
         start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
         if is_read_by_frame(field) and stop > start and is_camera(dataset, field):
+            from rlstats.loader.frames import DecodedFrames
+
             return DecodedFrames(Stream(dataset, field, np.array([episode]))).read(0, stop - start)
         return stream.read(start, stop)
 

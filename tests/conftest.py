@@ -46,7 +46,10 @@ def public_data():
 
 @pytest.fixture
 def cache_home(tmp_path, monkeypatch):
-    """Moves only the decoded tables: RLSTATS_CACHE_DIR would have the kernels compiled again too."""
+    """Moves the decoded tables and the evidence. RLSTATS_CACHE_DIR would have the kernels compiled again."""
     home = tmp_path / "cache" / "decoded"
     monkeypatch.setattr("rlstats.loader.cache.cache_home", lambda: home)
+    monkeypatch.setattr(
+        "rlstats.describe.evidence_cache.cache_folder", lambda purpose: home.with_name(purpose)
+    )
     return home

@@ -21,10 +21,9 @@ from rlstats.errors import RlstatsError, log, some
 from rlstats.kernels.normalize import returns_to_go
 from rlstats.storage.base import Array, Store
 from rlstats.storage.writing.base import NewArray
+from rlstats.tuning import TUNING
 
 NAME = "returns_to_go"
-# Within a long episode the sum is remembered at every so many rows, so that no block reads far ahead twice.
-_STRIDE = 1 << 17
 # What storing a return as float32 may have changed, as a share of it and near zero.
 _ROUNDING, _LEAST_ERROR = 1e-6, 1e-30
 Rewards = Callable[[str, Array, int, int], NDArray[Any]]
@@ -129,14 +128,20 @@ class ReturnsToGo:
 
         following = int(starts.searchsorted(rows.stop))
         end = min(int(starts[following]), total) if following < len(starts) else total
-        stop, carry = min(-(-rows.stop // _STRIDE) * _STRIDE, end), 0.0
+        stop, carry = min(-(-rows.stop // TUNING.returns_stride) * TUNING.returns_stride, end), 0.0
         if stop < end:
             with self._lock:
-                marks = range(stop, end, _STRIDE)
+                marks = range(stop, end, TUNING.returns_stride)
                 nearest = next((mark for mark in marks if (part, mark) in self._known), end)
-                for mark in reversed(range(stop, nearest, _STRIDE)):
-                    after = self._known[part, mark + _STRIDE] if mark + _STRIDE < end else 0.0
-                    self._known[part, mark] = float(sums(mark, min(mark + _STRIDE, end), after)[0])
+                for mark in reversed(range(stop, nearest, TUNING.returns_stride)):
+                    after = (
+                        self._known[part, mark + TUNING.returns_stride]
+                        if mark + TUNING.returns_stride < end
+                        else 0.0
+                    )
+                    self._known[part, mark] = float(
+                        sums(mark, min(mark + TUNING.returns_stride, end), after)[0]
+                    )
                 carry = self._known[part, stop]
         result = sums(rows.start, stop, carry)[: rows.stop - rows.start]
         with np.errstate(over="ignore"):

@@ -16,9 +16,10 @@ from rlstats.files.scratch import Scratch, borrow
 from rlstats.files.writes import COPY_BYTES, Copy, copy_bytes
 from rlstats.parallel.job import Job
 from rlstats.storage.writing.base import Edits, Output, Run, Writer
+from rlstats.tuning import TUNING
 
 T = TypeVar("T")
-MIN_BATCH_BYTES, MAX_BATCH_BYTES, BATCHES_WANTED = 4 << 20, 64 << 20, 256
+MAX_BATCH_BYTES, BATCHES_WANTED = 64 << 20, 256
 # What it costs to handle an array or a file at all, as so many bytes.
 _OVERHEAD_BYTES = 32 << 10
 # A smaller store costs more in the interpreter than in copying and arithmetic.
@@ -47,13 +48,15 @@ def write_all(
     job: Job,
 ) -> Outcome:
     made = [sum([output.nbytes for output in writer.outputs]) for writer in writers]
-    size = min(max(sum(made) // BATCHES_WANTED, MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+    size = min(max(sum(made) // BATCHES_WANTED, TUNING.least_write_bytes), MAX_BATCH_BYTES)
     # A store that is no more than a batch is written in one go. Steps would each open and flush it again.
     weights = [
         max(own, writer.needed, writer.assembly_bytes) for own, writer in zip(made, writers, strict=True)
     ]
-    small = {source: weight for source, weight in enumerate(weights) if weight <= MIN_BATCH_BYTES}
-    large = {source: writers[source] for source, weight in enumerate(weights) if weight > MIN_BATCH_BYTES}
+    small = {source: weight for source, weight in enumerate(weights) if weight <= TUNING.least_write_bytes}
+    large = {
+        source: writers[source] for source, weight in enumerate(weights) if weight > TUNING.least_write_bytes
+    }
     clipped, notes = _write_small(dataset, writers, small, producer, edits, journal)
 
     def write(step: str, batches: list[Batch]) -> None:
@@ -124,7 +127,8 @@ def _write_small(
     """The sources in `weights`. Returns how many values were clipped, and the notes on each."""
     groups = list(
         _grouped(
-            ((source, max(weight, _OVERHEAD_BYTES)) for source, weight in weights.items()), MIN_BATCH_BYTES
+            ((source, max(weight, _OVERHEAD_BYTES)) for source, weight in weights.items()),
+            TUNING.least_write_bytes,
         )
     )
 

@@ -24,9 +24,7 @@ from rlstats.kernels.normalize import normalize
 from rlstats.stats.bulk import KERNEL_TYPES, kernel_parts, kernel_table
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.writing.base import NewArray
-
-# For a smaller field NumPy is done before a kernel is loaded. Both give the same bits.
-_KERNEL_FROM_BYTES = 8 << 20
+from rlstats.tuning import TUNING
 
 
 class Transform:
@@ -34,7 +32,7 @@ class Transform:
 
     def __init__(self, change: Change, allow_nonfinite: bool) -> None:
         self.change, self._allow_nonfinite = change, allow_nonfinite
-        self._is_large = change.field.rows * change.field.row_bytes >= _KERNEL_FROM_BYTES
+        self._is_large = change.field.rows * change.field.row_bytes >= TUNING.kernel_from_bytes
         self._tables: dict[Any, NDArray[np.float64]] = {}
         self._parts = kernel_parts(change.normalizer, change.inverse)
 

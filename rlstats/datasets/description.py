@@ -166,8 +166,10 @@ class Description:
 
     def over(self, other: Description) -> Description:
         """Return both as one, in which these answers take precedence."""
-        if other == _NOTHING or self == _NOTHING:
-            return self if other == _NOTHING else other
+        if not (other.answers or other.file):
+            return self
+        if not (self.answers or self.file):
+            return other
         ways_to_arrange = {"layout", "episode_pattern"}
         replaced = {*self.answers, *(ways_to_arrange if ways_to_arrange & self.answers.keys() else ())}
         answers = {key: value for key, value in other.answers.items() if key not in replaced} | {
@@ -212,9 +214,6 @@ class Description:
     def last_row(self) -> str | None:
         is_before_last = self.answers.get("episode_ends") == BEFORE_LAST
         return FINAL_OBSERVATION if is_before_last else self.answers.get("last_row")
-
-
-_NOTHING = Description()
 
 
 def name_of(key: Key) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ class Record:
     shown: Description = field(default_factory=Description)
     """What the original's values showed, which normalized ones may not."""
 
-    @property
+    @functools.cached_property
     def description(self) -> Description:
         return self.stated.over(self.shown)
 
@@ -46,6 +47,9 @@ class Record:
         # A release that knows no descriptions would take padding and blank rows for normalized values.
         version = VERSION if described else 2 if _has_packed(self.fields) else 1
         return {"format": FORMAT, "version": version, **changes, **described}
+
+
+_NO_RECORD = Record()
 
 
 def recorded(entry: Any) -> Any:
@@ -82,7 +86,7 @@ def _unpacked(entry: Any) -> Any:
 def read_record(store: Store) -> Record:
     stored = store.attributes().get(ATTRIBUTE) if store.may_have_attribute(ATTRIBUTE) else None
     if stored is None:
-        return Record()
+        return _NO_RECORD
     label = f"the attribute {ATTRIBUTE!r} of {store.location}"
     try:
         document = json.loads(stored) if isinstance(stored, str | bytes) else stored

@@ -18,12 +18,11 @@ from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, borrow
 from rlstats.files.waiting import side_by_side
 from rlstats.storage.base import AHEAD_BYTES, WIDE_PIECE_BYTES, Array, Run, Store, Tile, piece_shape
+from rlstats.tuning import TUNING
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
 # These numbers shape the merge tree: changing one changes the last bits of results.
-MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_WANTED = 4 << 20, 64 << 20, 256
-# Pieces smaller than this are gathered and reduced together.
-SMALL_BYTES = 128 << 10
+MAX_BLOCK_BYTES, BLOCKS_WANTED = 64 << 20, 256
 # Reading this much between two rows costs less than a second read.
 _NEAR_BYTES = 64 << 10
 _STORES_AHEAD = 16
@@ -191,12 +190,12 @@ class Stream:
         """The same rows without the cost of arranging them: boxes in their stored shape and dtype."""
         field = self.field
         row_bytes, corner = field.row_bytes, (0,) * len(field.row_shape)
-        capacity = max(1, (PIECE_BYTES + SMALL_BYTES) // row_bytes)
+        capacity = max(1, (PIECE_BYTES + TUNING.gathered_below_bytes) // row_bytes)
         with borrow() as scratch:
             first, gatherer = start, None
             for piece in self._fetched_pieces(start, stop):
                 store, array, low, high, position = piece
-                small = (high - low) * row_bytes < SMALL_BYTES
+                small = (high - low) * row_bytes < TUNING.gathered_below_bytes
                 if gatherer and (not small or gatherer.rows + high - low > capacity):
                     yield Tile((first, *corner), gatherer.take())
                     gatherer = None
@@ -233,7 +232,7 @@ class Stream:
         """Block i is rows `cuts[i]` to `cuts[i + 1]`. Cuts follow stored chunks, and nothing else."""
         if not self.rows:
             return np.zeros(1, np.int64)
-        size = min(max(self.nbytes // BLOCKS_WANTED, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+        size = min(max(self.nbytes // BLOCKS_WANTED, TUNING.least_block_bytes), MAX_BLOCK_BYTES)
         wanted = np.arange(0, self.rows, max(1, size // self.field.row_bytes))
         span = self._span_bounds.searchsorted(wanted, "right") - 1
         episode, edge = self._spans[span], self._span_bounds[span]

@@ -16,14 +16,12 @@ from rlstats.files.fingerprints import stamp
 from rlstats.files.places import cache_folder
 from rlstats.storage.base import Array, Store
 from rlstats.storage.guard import GuardedOutput
-
-# Less than this is read again sooner than it is looked up.
-_WORTH_KEEPING_BYTES = 16 << 20
+from rlstats.tuning import TUNING
 
 
 def remembered(store: Store, arrays: Sequence[Array], question: str, find: Callable[[], Floats]) -> Floats:
     """Return what `find` gives for these arrays. It is kept until one of the store's files changes."""
-    if sum(array.spec.nbytes for array in arrays) < _WORTH_KEEPING_BYTES:
+    if sum(array.spec.nbytes for array in arrays) < TUNING.evidence_cached_from_bytes:
         return find()
     files = [*store.files(), *sorted(store.linked_files, key=str)]
     return remembered_as([(array.path, array.spec.shape) for array in arrays], question, stamp(files), find)

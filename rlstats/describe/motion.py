@@ -13,8 +13,8 @@ from rlstats.aliases import Floats, Ints
 from rlstats.describe.evidence_cache import remembered
 from rlstats.describe.roles import GivenRoles, is_image, likely_role, role_of, twin_of
 from rlstats.storage.base import Array, Spec, Store
+from rlstats.tuning import TUNING
 
-_BLOCK_BYTES = 8 << 20
 # IQL's tolerance, as the length of the difference.
 _SAME_OBSERVATION = 1e-6
 _FIRST_VALUES, _LONGEST_PERIOD = 1 << 18, 5000
@@ -24,7 +24,10 @@ Pair = tuple[Array, Array]
 
 def block_rows(spec: Spec) -> int:
     """Return how many rows to read at a time, in whole chunks."""
-    rows, height = max(1, _BLOCK_BYTES * spec.shape[0] // max(spec.nbytes, 1)), (spec.chunks or (1,))[0]
+    rows, height = (
+        max(1, TUNING.evidence_block_bytes * spec.shape[0] // max(spec.nbytes, 1)),
+        (spec.chunks or (1,))[0],
+    )
     return max(2, rows // height * height or height)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.facts import Fact, Question
+from rlstats.datasets.field import CORE_ROLES
 from rlstats.datasets.views import Cropped
 from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES
 from rlstats.describe.evidence_cache import remembered
 from rlstats.describe.flat_arrays import FlatArrays
 from rlstats.describe.motion import block_rows, table
-from rlstats.describe.roles import GivenRoles, likely_role
+from rlstats.describe.roles import GivenRoles, likely_role, role_by_name
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Store
 
@@ -63,18 +65,18 @@ def without_tail(
     store: Store, fields: Mapping[str, Array], given: GivenRoles, stated: str | None
 ) -> tuple[Mapping[str, Array], Fact | Question]:
     """Return flat arrays as views that stop where their rows were never filled, and why."""
-    if stated == "none":
-        return fields, Fact(stated)
+    if stated == "none" or (not stated and _ends_with_a_step(store, fields)):
+        return fields, Fact(stated) if stated else NO_PADDING
     arrays = FlatArrays(store, fields, given)
     own = {
         name: array
         for name, array in arrays.fields.items()
         if array.spec.shape[0] in (arrays.steps, arrays.steps + 1)
     }
-    readable = sorted(
-        (a for a in own.values() if a.spec.numeric and a.spec.nbytes and not a.spec.problem),
-        key=lambda array: array.spec.nbytes,
-    )
+    usable = {name: array for name, array in own.items() if _is_readable(array)}
+    # Other arrays may have been made with ones, as masks and priorities are.
+    telling = [array for name, array in usable.items() if likely_role(name, given) in CORE_ROLES]
+    readable = sorted(telling or usable.values(), key=lambda array: array.spec.nbytes)
     verdict: Fact | Question = NO_PADDING
     rows = arrays.steps
     if stated:
@@ -92,6 +94,29 @@ def without_tail(
         )
 
     return {name: cropped(array) if name in own else array for name, array in fields.items()}, verdict
+
+
+def _is_readable(array: Array) -> bool:
+    return bool(array.spec.numeric and array.spec.shape and array.spec.nbytes and not array.spec.problem)
+
+
+def _ends_with_a_step(store: Store, fields: Mapping[str, Array]) -> bool:
+    """Settle most files with one small read, of their last reward or action."""
+    names = _first_to_ask(tuple(fields))
+    array = fields[names[0]] if names else None
+    if not array or not _is_readable(array) or array.spec.shape[0] < 2:
+        return False
+    with contextlib.suppress(RlstatsError):
+        last = store.read(array, array.spec.shape[0] - 1, array.spec.shape[0])
+        return bool(abs(last.astype(np.float64)).max() > 0)
+    return False
+
+
+@functools.lru_cache(maxsize=64)
+def _first_to_ask(names: tuple[str, ...]) -> list[str]:
+    if any(name.lstrip("_") in (*BUFFER_SIZES, *BUFFER_POINTERS) for name in names):
+        return []
+    return [name for role in ("reward", "action") for name in names if role_by_name(name) == role]
 
 
 def _stated_rows(

@@ -48,11 +48,9 @@ from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import known_formats, open_store
 from rlstats.storage.tables.shards import refuse_loose_shards
+from rlstats.tuning import TUNING
 
-# A store with more parts, or a part with more steps, is itself split among the workers.
-PARTS_AT_ONCE = 1000
-STEPS_AT_ONCE = 1 << 22
-_BYTES_AT_ONCE, _ROUND_BATCHES = 64 << 20, 256
+_BYTES_AT_ONCE = 64 << 20
 _FILES_FOR_A_PROCESS = 200
 # A shape costs a file nothing to declare, and a plan grows with it.
 MAX_ARRAY_BYTES = 10**14
@@ -171,7 +169,7 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
         parts = layout.parts(store)
         if store.is_distant and options.fingerprints:
             fetch_whole_if_wanted(store, layout, parts, options.wanted)
-        is_small = len(parts) < 2 or (len(parts) <= PARTS_AT_ONCE and len(_batches(parts)) < 2)
+        is_small = len(parts) < 2 or (len(parts) <= TUNING.listed_parts and len(_batches(parts)) < 2)
         now = parts if is_small else []
         listed, reader = _list_parts(store, layout, now), store
         if len(listed) == 1 and not listed[0].name:
@@ -236,7 +234,10 @@ def _list_large_stores(surveys: list[Survey], job: Job) -> list[Survey]:
     ]
     results = []
     # Listing RLDS reads all of it. Processes report nothing until they end, so they go in rounds.
-    costs, stride = [sum(part.cost for part in batch[2]) for batch in batches], _ROUND_BATCHES * job.team.size
+    costs, stride = (
+        [sum(part.cost for part in batch[2]) for batch in batches],
+        TUNING.listed_batches * job.team.size,
+    )
     tell = job.progress if job.team.is_root and any(costs) else None
     for first in range(0, len(batches), stride):
         if tell:
@@ -306,7 +307,9 @@ def _split_parts(store: Store, guess: Guess, said: Description, parts: list[Part
         if not rule and layout.name == "numbered":
             rule = flags_within(fields_of(part), said.roles, steps)
         part = PartSurvey(part.name, part.fields, part.arrays, steps, rule)
-        is_long = steps > STEPS_AT_ONCE and layout.name != "numbered" and not isinstance(store, ViewStore)
+        is_long = (
+            steps > TUNING.marked_steps and layout.name != "numbered" and not isinstance(store, ViewStore)
+        )
         if rule is None or is_long:
             return part
         return closed(store, part, marked_ends(store, fields_of(part), rule, steps, range(steps), said.roles))
@@ -315,7 +318,7 @@ def _split_parts(store: Store, guess: Guess, said: Description, parts: list[Part
 
 
 def _batches(parts: list[Part]) -> list[list[Part]]:
-    most = PARTS_AT_ONCE
+    most = TUNING.listed_parts
     weights = itertools.accumulate(max(1.0, most * part.cost / _BYTES_AT_ONCE) for part in parts)
     numbered = zip(weights, parts, strict=True)
     return [
@@ -369,7 +372,9 @@ def closed(store: Store, part: PartSurvey, marked: Ints) -> PartSurvey:
 def _split_long_parts(surveys: list[Survey], job: Job) -> None:
     long = [(s, i) for s in surveys for i, part in enumerate(s.parts) if part.rule and part.ends is None]
     pieces = [
-        (n, start) for n, (s, i) in enumerate(long) for start in range(0, s.parts[i].steps, STEPS_AT_ONCE)
+        (n, start)
+        for n, (s, i) in enumerate(long)
+        for start in range(0, s.parts[i].steps, TUNING.marked_steps)
     ]
 
     @functools.lru_cache(maxsize=8)
@@ -380,14 +385,16 @@ def _split_long_parts(surveys: list[Survey], job: Job) -> None:
         number, start = pieces[piece]
         found, index = long[number]
         part, store = found.parts[index], store_of(found.source.location, found.source.kind)
-        rows = range(start, min(start + STEPS_AT_ONCE, part.steps))
+        rows = range(start, min(start + TUNING.marked_steps, part.steps))
         return marked_ends(
             store, fields_of(part), part.rule or "none", part.steps, rows, found.source.said.roles
         )
 
     marks = collections.defaultdict(list)
     results = (
-        job.map("", np.ones(len(pieces), np.int64), find, bytes_each=8 * STEPS_AT_ONCE) if pieces else []
+        job.map("", np.ones(len(pieces), np.int64), find, bytes_each=8 * TUNING.marked_steps)
+        if pieces
+        else []
     )
     for (number, _), result in zip(pieces, results, strict=True):
         marks[number].append(result)

@@ -27,10 +27,10 @@ from rlstats.kernels.conduct import (
     follow_columns,
     mark_pauses,
 )
+from rlstats.tuning import TUNING
 
 _ROLES = ("action", "observation", "reward")
 _WIDEST = 4096
-_WINDOW_BYTES = 4 << 20
 # A change within this share of a column's range is no movement.
 _STILL = 1e-3
 
@@ -103,8 +103,8 @@ class EpisodeGauge:
         words = self.width * self._dtype.itemsize // 4
         self._weights = np.random.default_rng(0).integers(1 << 64, size=words, dtype=np.uint64) | np.uint64(1)
         self.step_bytes = len(roles) * self._dtype.itemsize
-        self._window = max(1, _WINDOW_BYTES // self.step_bytes)
-        self.bytes_each = 8 * _WINDOW_BYTES + max(feed.stream.bytes_to_read for feed in feeds)
+        self._window = max(1, TUNING.episode_window_bytes // self.step_bytes)
+        self.bytes_each = 8 * TUNING.episode_window_bytes + max(feed.stream.bytes_to_read for feed in feeds)
 
     def blocks(self) -> list[range]:
         """Runs of whole episodes, whose steps and measures each take about one window."""

@@ -20,12 +20,10 @@ from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
 from rlstats.loader.tables import PackedRows
 from rlstats.parallel.job import Job
 from rlstats.stats.bulk import BulkNormalizer
+from rlstats.tuning import TUNING
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
 _WIDE_ROW_BYTES = 2048
-# Up to this size a field is cached normalized: dividing takes longer than all the rest of a batch. A larger
-# one waits for the disk anyway, and must not be kept again for each preset.
-_PRENORMALIZED_BYTES = 1 << 30
 
 
 class BatchDesign:
@@ -168,7 +166,7 @@ class BatchDesign:
         ):
             return False
         size = self._slots.table_slots.rows * field.row_bytes
-        is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= _PRENORMALIZED_BYTES
+        is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= TUNING.prenormalized_up_to_bytes
         return is_small or field.role == "reward"
 
     def _column(self, field: Field, raw: bool = False) -> StoredColumn:

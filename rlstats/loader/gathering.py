@@ -17,11 +17,12 @@ from rlstats.aliases import Batch, Ints, Shape
 from rlstats.kernels import batches
 from rlstats.kernels.batches import CACHE_LINE, LAST, SLOT, START
 from rlstats.loader.tables import Cells
+from rlstats.tuning import TUNING
 
 # Arrays up to this size share one allocation. A larger one is freed on its own.
 _SHARED_BYTES = 1 << 20
 # Tables that together are smaller soon lie in memory, helped by the system's reading around each fault.
-_READ_AHEAD_FROM_BYTES, _READ_AHEAD_ROW_BYTES = 1 << 30, 1 << 20
+_READ_AHEAD_ROW_BYTES = 1 << 20
 _MOST_SIZES = 64
 # The processor itself fetches the rest of a longer run.
 _MOST_WANTED_BYTES = 1536
@@ -63,7 +64,7 @@ class Gatherer:
         self.row_bytes = sum(cells.size * len(view.offsets or (0,)) for view, cells in views)
         mapped = {cells.pages: cells.table.shape[1] for _, cells in views if cells.pages}
         size, self._blocks_read = slots * sum(mapped.values()), -1
-        self._may_wait = size > _READ_AHEAD_FROM_BYTES
+        self._may_wait = size > TUNING.read_ahead_from_bytes
         for pages in mapped if sys.platform == "linux" and not self._may_wait else ():
             # Rows that have left memory come back in huge pages, which are quicker to reach at random.
             with contextlib.suppress(OSError):

@@ -24,8 +24,9 @@ from rlstats.parallel.job import Progress
 from rlstats.segments import Segments
 from rlstats.stats.bulk import aligned_empty
 from rlstats.stats.normalizer import output_dtype
+from rlstats.tuning import TUNING
 
-_AHEAD_BYTES, _MOST_STREAMS = 512 << 10, 3
+_MOST_STREAMS = 3
 _MOST_PROBES = 16
 
 
@@ -109,7 +110,10 @@ class BatchMaker:
         """
         if batch := self._ready.pop((n, mode, key, position), None):
             return batch
-        count = min(_AHEAD_BYTES // (n * (self._gather.row_bytes + 8 * self.picker.lines)), available // n)
+        count = min(
+            TUNING.batches_ahead_bytes // (n * (self._gather.row_bytes + 8 * self.picker.lines)),
+            available // n,
+        )
         if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays are to start a cache line.
             return self(n, mode, key, position)
         block = self(count * n, mode, key, position)

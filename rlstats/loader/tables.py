@@ -31,12 +31,13 @@ from rlstats.loader.columns import Column, Slots, digest_of
 from rlstats.loader.nonfinite import nonfinite_rows
 from rlstats.parallel.job import Job, Progress
 from rlstats.parallel.team import Team
+from rlstats.tuning import TUNING
 
 # Change it whenever the same recipe would give other bytes.
 _FORMAT = 2
 # Any other mark is 1 more than the episode's first step that holds NaN or infinity.
 _UNWRITTEN, _FINITE = 0, np.iinfo(np.int64).max
-_BLOCK_BYTES, _BLOCK_SLOTS, _WORKING_BYTES = 12 << 20, 1 << 17, 128 << 20
+_BLOCK_BYTES, _WORKING_BYTES = 12 << 20, 128 << 20
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 
 
@@ -126,7 +127,7 @@ class PackedRows:
 
     def _blocks(self, wanted: Flags) -> list[range]:
         """Cut the slots into runs that begin and end in wanted episodes."""
-        height, slots = max(1, min(_BLOCK_BYTES // self._stride, _BLOCK_SLOTS)), self._slots
+        height, slots = max(1, min(_BLOCK_BYTES // self._stride, TUNING.table_block_slots)), self._slots
         starts, ends, blocks = slots.starts[wanted], slots.ends[wanted], []
         for at in range(0, slots.rows, height):
             first, stop = ends.searchsorted(at, "right"), starts.searchsorted(at + height)

@@ -21,8 +21,8 @@ from rlstats.scan.feeds import RowFeed, first_nonfinite
 from rlstats.scan.options import Pooling
 from rlstats.selectors import format_ranges
 from rlstats.stats.reduction import CountedRows, RepeatingTable, Table
+from rlstats.tuning import TUNING
 
-_TABLE_BYTES, _CHUNK_BLOCK_BYTES, _STORED_BLOCK_BYTES = 2 << 20, 128 << 20, 4 << 20
 # A pose takes dozens of temporary arrays, which are to stay in the cache.
 _POSES_AT_ONCE = 1 << 14
 
@@ -58,10 +58,12 @@ class ActionChunkFeed(RowFeed):
                 "it, or pass --tail repeat."
             )
         chunk_bytes = 8 * self._width * horizon
-        step = max(1, min(_CHUNK_BLOCK_BYTES // chunk_bytes, _STORED_BLOCK_BYTES // (8 * self._width)))
+        step = max(
+            1, min(TUNING.chunk_block_bytes // chunk_bytes, TUNING.chunk_source_bytes // (8 * self._width))
+        )
         self.cuts = np.append(np.arange(0, actions.rows, step), actions.rows)
         self.costs = np.diff(self.cuts) * chunk_bytes
-        self.bytes_each = actions.bytes_to_read + 6 * _STORED_BLOCK_BYTES
+        self.bytes_each = actions.bytes_to_read + 6 * TUNING.chunk_source_bytes
 
     @classmethod
     def of(
@@ -157,7 +159,7 @@ class ActionChunkFeed(RowFeed):
     ) -> Iterator[tuple[int, slice, Floats]]:
         """A column at a time: its chunks are runs of one array, and its quantile tables stay in the cache."""
         horizon, deltas, nothing = self.chunks.horizon, dict(self.chunks.deltas), np.zeros(len(rows))
-        step = max(1, _TABLE_BYTES // (8 * horizon))
+        step = max(1, TUNING.chunk_table_bytes // (8 * horizon))
         buffer = np.empty((min(step, len(rows)), horizon))
         for column in columns:
             base = states[deltas[column]] if column in deltas else nothing

@@ -23,12 +23,13 @@ from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments, kernel_dtype
 from rlstats.stats.quantiles import SAMPLE_SIZE, ColumnResult, DataChangedError, Search
 from rlstats.stats.tallies import Allowance, ByteHistogram, RankCounts, Sample, Splitters, Tally, in_order
+from rlstats.tuning import TUNING
 
 T = TypeVar("T", bound=Tally)
 MAX_WIDTH = 1 << 16
-# Up to here, holding and sorting a column is quicker than a second pass over it.
-_HELD_VALUES, _PACKED_FACTOR = 8 * SAMPLE_SIZE, 8
-_SEARCH_BYTES, _HISTOGRAM_BYTES = 250_000, 8 * CELLS
+# A compressed column is held up to this many times the usual size, since a second pass costs more.
+_PACKED_FACTOR = 8
+_HISTOGRAM_BYTES = 8 * CELLS
 
 
 class Tallies(Generic[T]):
@@ -75,8 +76,8 @@ class QuantileFinder:
         """Choose how to look at columns of about `count` values."""
         itemsize, room = self._feed.dtype.itemsize, self._job.memory // 2
         self._bytewise = itemsize == 1
-        held, sampled = max(count, 1) * itemsize, 2 * SAMPLE_SIZE * itemsize + _SEARCH_BYTES
-        most = _HELD_VALUES * (_PACKED_FACTOR if self._feed.is_packed else 1)
+        held, sampled = max(count, 1) * itemsize, 2 * SAMPLE_SIZE * itemsize + TUNING.quantile_search_bytes
+        most = TUNING.quantile_held_values * (_PACKED_FACTOR if self._feed.is_packed else 1)
         # A column is copied to be put in order, for which the other half of the memory serves.
         whole = 2 * held <= sampled or (count <= most and held * max(self._width, 2) <= room)
         self._rate = 1.0 if whole else SAMPLE_SIZE / count

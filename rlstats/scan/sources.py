@@ -22,6 +22,7 @@ from rlstats.files.location import Location
 from rlstats.formats.stats import Extent, SourceRecord
 from rlstats.scan.options import FitOptions
 from rlstats.selectors import format_ranges
+from rlstats.tuning import TUNING
 
 # The first so many rows get a digest each, so that sources of any two lengths can be compared.
 _RUNGS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
@@ -29,8 +30,6 @@ _SAMPLE_BYTES = 256 << 10
 # A folder that grows keeps most of its files, and their fingerprints tell. So a few openings are enough.
 _OPENINGS_EACH = 4
 _CHEAP_CHUNK_BYTES = 4 << 20
-# Shards are there to share the reading, so none reads more than this for the sake of a checksum.
-CHECKSUM_BYTES = 1 << 30
 
 
 def episodes_by_source(dataset: Dataset) -> list[range]:
@@ -78,13 +77,13 @@ def records_of(
 def content_of(dataset: Dataset, options: FitOptions) -> str:
     """Return a digest on which shards agree if they were fitted on copies of one dataset.
 
-    It covers every byte up to `CHECKSUM_BYTES`. Beyond that it covers the times of modification, which a
-    careful copy keeps and an edit does not, and then it begins with "dates".
+    It covers every byte up to `TUNING.checksum_up_to_bytes`. Beyond that it covers the times of
+    modification, which a careful copy keeps and an edit does not, and then it begins with "dates".
     """
     marks = [_fingerprints(dataset, number, options) for number in range(len(dataset.sources))]
     sampled = [mark for own in marks for mark in own if mark.sampled]
     digest = hashlib.sha256(repr([mark.digest for own in marks for mark in own]).encode())
-    if sum(mark.size for mark in sampled) > CHECKSUM_BYTES:
+    if sum(mark.size for mark in sampled) > TUNING.checksum_up_to_bytes:
         digest.update(repr([mark.dates for mark in sampled]).encode())
         return f"dates {digest.hexdigest()[:32]}"
     for number, source in enumerate(dataset.sources):

@@ -20,10 +20,10 @@ from rlstats.stats.ewma import Decay, weighted_moments
 from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.reduction import Table
 from rlstats.stats.runs import GroupedMoments, Runs
+from rlstats.tuning import TUNING
 
 Watcher = Callable[[Table, int, Moments | None], None]
 """Given a table, its seed and, where they are at hand, moments that have counted it."""
-_EWMA_VALUES = 1 << 19
 _REWARD_ROWS, _REWARD_BLOCK_ROWS = 1 << 16, 1 << 19
 _FIRST, _SECOND = np.array([0]), np.array([1])
 
@@ -126,7 +126,10 @@ def too_large(name: str) -> RlstatsError:
 def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
     """Its blocks are counted in rows and ignore chunks, so the result does not depend on the storage."""
     stream, total = feed.stream, feed.rows or 0
-    rows_within, step = total // stream.rows, max(1, _EWMA_VALUES // math.prod(stream.field.row_shape))
+    rows_within, step = (
+        total // stream.rows,
+        max(1, TUNING.ewma_block_values // math.prod(stream.field.row_shape)),
+    )
     cuts = np.append(np.arange(0, stream.rows, step), stream.rows)
     # Early rows have faded to nothing, and need not be read.
     cuts = cuts[(decay.weights(cuts[1:] * rows_within - 1, total) > 0).argmax() :]
@@ -141,7 +144,10 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
 
     recipe = {"kind": "ewma", "name": feed.name, "shape": list(feed.reduction.shape), "decay": list(decay)}
     return Sum(
-        recipe, np.diff(cuts) * stream.field.row_bytes, summarize, stream.bytes_to_read + 48 * _EWMA_VALUES
+        recipe,
+        np.diff(cuts) * stream.field.row_bytes,
+        summarize,
+        stream.bytes_to_read + 48 * TUNING.ewma_block_values,
     )
 
 

@@ -16,10 +16,10 @@ from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
 from rlstats.stats.reduction import Table
 from rlstats.stats.runs import Runs
+from rlstats.tuning import TUNING
 
 Transform = Callable[[dict[str, NDArray[Any]]], Mapping[str, ArrayLike]]
 _FLOAT64 = np.dtype(np.float64)
-_EPISODE_BLOCK_BYTES = 4 << 20
 
 
 class TransformedEpisodes:
@@ -33,7 +33,7 @@ class TransformedEpisodes:
                     f"{stream.dataset.name}: {stream.field.name} and {self.lead.field.name} are not in the "
                     "same episodes. Give the transform only fields that every episode has, with `keys`."
                 )
-        self.cuts = self.lead.episode_cuts(_EPISODE_BLOCK_BYTES // self.lead.field.row_bytes)
+        self.cuts = self.lead.episode_cuts(TUNING.transform_block_bytes // self.lead.field.row_bytes)
         self.example: dict[str, NDArray[Any]] = {}
         self.example = self._run(0, 1)[0]
         # The feeds of one block run close together, so a few remembered blocks spare most repeats.

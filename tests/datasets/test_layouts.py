@@ -10,8 +10,8 @@ import rlstats
 from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_hdf5
 from rlstats import RlstatsError
 from rlstats.datasets.description import Description
-from rlstats.describe import survey
 from rlstats.describe.opening import open_dataset
+from rlstats.tuning import TUNING
 from support import rlstats_here
 
 EPISODES = make_episodes()
@@ -51,8 +51,8 @@ def test_large_stores_are_listed_by_several_processes(tmp_path, monkeypatch):
         builders.write_d4rl(tmp_path / "b", episodes),
     )
     expected = [rlstats.fit(path).to_json() for path in (grouped, flat)]
-    monkeypatch.setattr(survey, "PARTS_AT_ONCE", 8)
-    monkeypatch.setattr(survey, "STEPS_AT_ONCE", 7)
+    monkeypatch.setattr(TUNING, "listed_parts", 8)
+    monkeypatch.setattr(TUNING, "marked_steps", 7)
     assert [rlstats.fit(path, workers=3).to_json() for path in (grouped, flat)] == expected
     assert lengths(flat, episode_ends="jump")[0] == [2, 3] * 20
 

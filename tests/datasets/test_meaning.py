@@ -10,7 +10,8 @@ import zarr
 import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
-from rlstats.describe import evidence_cache, motion
+from rlstats.describe import motion
+from rlstats.tuning import TUNING
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 
@@ -33,7 +34,7 @@ def epoch(source, **options):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(motion, "_BLOCK_BYTES", 1 << 10)
+    monkeypatch.setattr(TUNING, "evidence_block_bytes", 1 << 10)
 
 
 @pytest.mark.parametrize("flags", [("dones",), ("terminals", "timeouts")])
@@ -253,8 +254,7 @@ def test_a_half_copied_store(tmp_path, chunks, lost):
 
 
 def test_evidence_is_kept_until_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(evidence_cache, "_WORTH_KEEPING_BYTES", 0)
-    monkeypatch.setattr(evidence_cache, "cache_folder", lambda purpose: tmp_path / purpose)
+    monkeypatch.setattr(TUNING, "evidence_cached_from_bytes", 0)
     states = walks(4, 26)
     arrays = {"obs": states[:, :-1].reshape(100, 3), "next_obs": states[:, 1:].reshape(100, 3)}
     path = write_hdf5(tmp_path / "d.h5", arrays)

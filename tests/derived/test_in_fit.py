@@ -7,7 +7,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError
-from rlstats.scan import chunk_feed, sums
+from rlstats.tuning import TUNING
 
 
 def naive_ewma(rows, beta, batch, per_element):
@@ -23,7 +23,7 @@ def naive_ewma(rows, beta, batch, per_element):
 @pytest.mark.parametrize("beta", [0.0, 0.5, 0.99, 0.999999])
 @pytest.mark.parametrize(("batch", "per_element"), [(1, False), (64, False), (64, True), (5000, True)])
 def test_ewma(tmp_path, monkeypatch, beta, batch, per_element):
-    monkeypatch.setattr(sums, "_EWMA_VALUES", 1000)
+    monkeypatch.setattr(TUNING, "ewma_block_values", 1000)
     values = np.random.default_rng(0).normal(5, 2, (301, 10, 3)) + np.arange(301)[:, None, None] / 50
     options = {"ewma": beta, "ewma_batch": batch, "ewma_per_element": per_element, "row_axes": 2}
     whole = rlstats.fit(write_hdf5(tmp_path / "a.h5", {"x": values}), **options)["x"].ewma
@@ -72,8 +72,8 @@ def naive_chunks(episodes, horizon, columns, tail):
 @pytest.mark.parametrize("tail", ["repeat", "drop"])
 @pytest.mark.parametrize("columns", [[], [0], [0, 1]])
 def test_action_chunks(tmp_path, monkeypatch, layout, tail, columns):
-    monkeypatch.setattr(chunk_feed, "_CHUNK_BLOCK_BYTES", 5 * 64)
-    monkeypatch.setattr(chunk_feed, "_TABLE_BYTES", 2 * 64)
+    monkeypatch.setattr(TUNING, "chunk_block_bytes", 5 * 64)
+    monkeypatch.setattr(TUNING, "chunk_table_bytes", 2 * 64)
     episodes = make_episodes()
     deltas = {"delta_from": "observations", "delta_columns": columns} if columns else {}
     path = builders.LAYOUTS[layout][0](tmp_path / "data", episodes)

@@ -12,6 +12,7 @@ import numpy as np
 
 from builders import write_hdf5, write_zarr
 from laws.conventions import CONVENTIONS, ENVIRONMENTS, FILES, FLAT, GROUPS, PADDED, Convention
+from rlstats.tuning import Tuning
 
 FORMATS = ("hdf5", "chunked hdf5", "gzip hdf5", "npz", "zarr")
 
@@ -39,6 +40,12 @@ class Drawn:
     def write(self, folder, form, random):
         paths = [write(Path(folder), name, arrays, form, random) for name, arrays in self.stores.items()]
         return paths[0] if list(self.stores) == ["data"] else Path(folder)
+
+
+def draw_tuning(random):
+    """About half of the block sizes and switches, shrunk so that small data is cut up as large data is."""
+    small = {name: int(random.choice([16, 200, 3000])) for name in vars(Tuning())}
+    return {name: size for name, size in small.items() if random.random() < 0.5}
 
 
 def write(folder, name, arrays, form, random):

@@ -12,7 +12,8 @@ import pytest
 import rlstats
 from laws import model
 from laws.conventions import CONVENTIONS
-from laws.generator import FORMATS, draw
+from laws.generator import FORMATS, draw, draw_tuning
+from rlstats.tuning import TUNING
 from support import rlstats_here
 
 SEEDS = range(*map(int, os.environ.get("RLSTATS_LAW_SEEDS", f"0:{3 * len(CONVENTIONS)}").split(":")))
@@ -70,7 +71,9 @@ class Case:
 
 
 @pytest.fixture(params=SEEDS)
-def case(request, tmp_path, cache_home):
+def case(request, tmp_path, cache_home, monkeypatch):
+    for name, size in draw_tuning(np.random.default_rng([request.param, 2])).items():
+        monkeypatch.setattr(TUNING, name, size)
     return Case(request.param, tmp_path)
 
 

@@ -7,7 +7,7 @@ import rlstats
 from builders import LAYOUTS, flat_arrays, joined, make_episodes, write_d4rl, write_hdf5, write_minari
 from loader.naive import epoch, examples, stacked, window
 from rlstats import Goals, Loader, RlstatsError
-from rlstats.loader import design, tables
+from rlstats.tuning import TUNING
 
 EPISODES = make_episodes()
 LENGTHS = np.array([len(episode["actions"]) for episode in EPISODES])
@@ -45,7 +45,7 @@ def test_transitions_in_every_layout(layout, n_step):
 @pytest.mark.parametrize("seed", range(12))
 def test_windows_pads_and_n_steps_together(seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(tables, "_BLOCK_SLOTS", int(random.integers(1, 40)))
+    monkeypatch.setattr(TUNING, "table_block_slots", int(random.integers(1, 40)))
     episodes = make_episodes([12, *random.integers(1, 14, 11)], seed)
     steps = {
         "observations": range(-seed % 4 - 3, 1),
@@ -105,8 +105,8 @@ def test_a_last_row_that_is_only_an_observation(style):
 @pytest.mark.parametrize("late", [False, True], ids=["cached normalized", "normalized in the batch"])
 @pytest.mark.parametrize("preset", ["td3bc", {"*": "sb3", "actions": "minmax", "rewards": "iql"}])
 def test_the_very_numbers_of_apply(preset, late, monkeypatch):
-    monkeypatch.setattr(design, "_PRENORMALIZED_BYTES", 0 if late else 1 << 30)
-    monkeypatch.setattr(tables, "_BLOCK_SLOTS", 5)
+    monkeypatch.setattr(TUNING, "prenormalized_up_to_bytes", 0 if late else 1 << 30)
+    monkeypatch.setattr(TUNING, "table_block_slots", 5)
     stats = rlstats.fit(write_d4rl("data.h5", EPISODES))
     rlstats.apply("data.h5", stats=stats, output="copy.h5", preset=preset, returns_to_go=0.9)
     options = {"keys": ["observations", "actions", "rewards", "returns_to_go"], "n_step": 3, "gamma": 0.9}

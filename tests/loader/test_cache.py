@@ -12,8 +12,8 @@ from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
 from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
-from rlstats.loader import gathering
 from rlstats.loader.cache import list_caches
+from rlstats.tuning import TUNING
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(3000, 100))
 
@@ -91,7 +91,7 @@ def test_the_reader_caches_what_its_memory_does_not_hold(room, monkeypatch, cach
 def test_reading_ahead_changes_nothing(monkeypatch):
     options = {"n_step": 2, "steps": {"observations": [-2000, 0, 2000], "actions": range(-3, 3)}}
     expected = epoch(Loader("data.h5", 3000, **options))
-    monkeypatch.setattr(gathering, "_READ_AHEAD_FROM_BYTES", 0)
+    monkeypatch.setattr(TUNING, "read_ahead_from_bytes", 0)
     assert all(
         np.array_equal(values, expected[name])
         for name, values in epoch(Loader("data.h5", 3000, **options)).items()
@@ -118,7 +118,7 @@ def test_a_dataset_that_changes_during_the_build_is_not_cached(cache_home):
 
 @pytest.mark.parametrize("block", [7, 1 << 17])
 def test_selections_fill_in_one_set_of_tables(block, monkeypatch, cache_home):
-    monkeypatch.setattr("rlstats.loader.tables._BLOCK_SLOTS", block)
+    monkeypatch.setattr(TUNING, "table_block_slots", block)
     episodes = make_episodes(list(range(8, 20)))
     write_minari("episodes", episodes)
     options = {"n_step": 2, "gamma": 0.9, "steps": {"actions": range(3)}}

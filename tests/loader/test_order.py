@@ -16,6 +16,7 @@ from released import GOLDEN
 from rlstats import Goals, Loader, PriorityIndex, RlstatsError
 from rlstats.kernels.batches import permute
 from rlstats.loader.order import EpochOrder
+from rlstats.tuning import TUNING
 
 
 def flat(batches):
@@ -174,7 +175,7 @@ def test_batches_that_are_made_ahead_are_the_same(monkeypatch):
         return [{name: values.tolist() for name, values in batch.items()} for batch in batches]
 
     ahead = run()
-    monkeypatch.setattr("rlstats.loader.maker._AHEAD_BYTES", 0)
+    monkeypatch.setattr(TUNING, "batches_ahead_bytes", 0)
     assert run() == ahead
 
 

@@ -10,6 +10,7 @@ import builders
 import rlstats
 from builders import make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
+from rlstats.tuning import TUNING
 from support import rlstats_here
 
 
@@ -25,8 +26,8 @@ def fit_values(path, values, **options):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """In a dozen blocks."""
-    monkeypatch.setattr("rlstats.datasets.stream.MIN_BLOCK_BYTES", 256 << 10)
-    monkeypatch.setattr("rlstats.scan.transform_feed._EPISODE_BLOCK_BYTES", 256 << 10)
+    monkeypatch.setattr(TUNING, "least_block_bytes", 256 << 10)
+    monkeypatch.setattr(TUNING, "transform_block_bytes", 256 << 10)
     episodes = make_episodes([5600, 7, 15_600, 3700] * 2, width=9)
     return builders.write_d4rl(tmp_path / "x.h5", episodes, chunks=True)
 

@@ -10,11 +10,11 @@ import builders
 import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
-from rlstats.datasets import stream
 from rlstats.pairing import derivation_of
 from rlstats.stats.moments import Moments
 from rlstats.stats.reduction import Table
 from rlstats.stats.runs import GroupedMoments, Runs
+from rlstats.tuning import TUNING
 from rlstats_cli.main import run
 from robots import arm_episodes, assert_describes, numbers_of, write_robot
 from support import rlstats_command
@@ -24,7 +24,7 @@ LEVELS = [0.01, 0.5]
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(stream, "MIN_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(TUNING, "least_block_bytes", 4096)
 
 
 def labelled(path, labels, **options):

@@ -5,10 +5,11 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.scan import chunk_feed, quantile_passes
+from rlstats.scan import quantile_passes
 from rlstats.scan.feeds import StoredFeed
 from rlstats.stats import histograms, quantiles
 from rlstats.stats.reduction import CountedRows
+from rlstats.tuning import TUNING
 
 LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]
 
@@ -60,7 +61,7 @@ def test_awkward_columns_take_two_passes_at_most(tmp_path, dtype, chunks, memory
 @pytest.mark.parametrize("memory", ["1MB", "4MB"])
 def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monkeypatch, dtype, memory):
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 8)
-    monkeypatch.setattr(quantile_passes, "_HELD_VALUES", 8)
+    monkeypatch.setattr(TUNING, "quantile_held_values", 8)
     monkeypatch.setattr(quantiles, "_MARGIN", 0)
     values = awkward_columns(120_000, dtype)
     values[::7, 0], values[5, 2] = np.nan, -np.inf
@@ -159,8 +160,8 @@ def assert_sound(ranks, column):
 def small_samples(monkeypatch):
     """So that small data takes the way of large."""
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2000)
-    monkeypatch.setattr(quantile_passes, "_HELD_VALUES", 8)
-    monkeypatch.setattr(quantile_passes, "_SEARCH_BYTES", 0)
+    monkeypatch.setattr(TUNING, "quantile_held_values", 8)
+    monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
     monkeypatch.setattr(histograms, "_NARROW_COUNTS", 30_000)
 
 
@@ -191,8 +192,8 @@ def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_
 def test_chunks_that_repeat_rows_count_each_as_often_as_they_hold_it(
     tmp_path, small_samples, monkeypatch, stride, tail
 ):
-    monkeypatch.setattr(chunk_feed, "_STORED_BLOCK_BYTES", 30_000)
-    monkeypatch.setattr(chunk_feed, "_TABLE_BYTES", 30_000)
+    monkeypatch.setattr(TUNING, "chunk_source_bytes", 30_000)
+    monkeypatch.setattr(TUNING, "chunk_table_bytes", 30_000)
     actions, ends = awkward_columns(5000, "f4")[:, [0, 3, 4]], [0, 1, 8, 2100, 2130, 5000]
     path = write_hdf5(
         tmp_path / "x.h5", {"actions": actions, "terminals": np.isin(np.arange(5000) + 1, ends)}

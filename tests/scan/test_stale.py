@@ -17,6 +17,7 @@ from rlstats.files.fingerprints import fingerprint
 from rlstats.files.places import locate
 from rlstats.index.header import read_header
 from rlstats.scan.run import Scan
+from rlstats.tuning import TUNING
 from robots import assert_describes, write_robot
 
 ROWS, UNSAMPLED = 200_000, 2000
@@ -158,7 +159,7 @@ def test_resume_starts_afresh_after_an_edit(tmp_path, monkeypatch, caplog, edit)
 @each_edit
 @pytest.mark.parametrize("checksum_bytes", [0, 1 << 30])
 def test_shards_of_copies_merge_and_shards_across_an_edit_do_not(tmp_path, monkeypatch, edit, checksum_bytes):
-    monkeypatch.setattr("rlstats.scan.sources.CHECKSUM_BYTES", checksum_bytes)
+    monkeypatch.setattr(TUNING, "checksum_up_to_bytes", checksum_bytes)
     path = write_large(tmp_path / "a.h5")
     copy = (shutil.copy if checksum_bytes else shutil.copy2)(path, tmp_path / "b.h5")
     shards = [rlstats.fit(path, shard="0/2"), rlstats.fit(copy, shard="1/2")]

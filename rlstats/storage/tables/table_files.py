@@ -20,8 +20,8 @@ from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
 from rlstats.files.waiting import side_by_side
 from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, TableColumn, member, pa, to_rows
+from rlstats.tuning import TUNING
 
-BATCH_BYTES = 1 << 20
 # Rows of pictures or text have no size that is known beforehand.
 OBJECT_ROWS = 32
 _BUFFER_BYTES, _CURSOR_BYTES, _FOOTER_GROWTH = 256 << 10, 6 << 20, 8
@@ -190,7 +190,11 @@ class ParquetFile(TableFile):
             return member(next(batches), names)
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
-        height = OBJECT_ROWS if column.dtype.hasobject else max(1, BATCH_BYTES // max(column.row_bytes, 1))
+        height = (
+            OBJECT_ROWS
+            if column.dtype.hasobject
+            else max(1, TUNING.parquet_batch_bytes // max(column.row_bytes, 1))
+        )
         edges = self._stretches(height, rows)
         while start < min(stop, edges[-1]):
             number = bisect.bisect_right(edges, start) - 1

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.storage.base import Array, Content, Spec, Store, piece_shape
 from rlstats.storage.writing.base import LEFT_OUT, NewArray, Order, ancestors, clipped_to
+from rlstats.tuning import TUNING
 
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
 _LEAST_CHUNK_BYTES = 16 << 10
 _EMPTY_GROUP_DEPTH = 4
-SLAB_ROWS = 128
 
 
 class Conversion:
@@ -102,11 +102,11 @@ def slabs(store: Store, array: Array) -> Iterator[Slab]:
 def _parts(store: Store, array: Array) -> Iterator[tuple[Any, NDArray[Any]]]:
     spec = array.spec
     rows = spec.shape[0] if spec.shape else 0
-    if spec.dtype.kind != "O" or rows <= SLAB_ROWS or store.format.startswith("zarr"):
+    if spec.dtype.kind != "O" or rows <= TUNING.converted_rows or store.format.startswith("zarr"):
         yield ..., store.read_whole(array)
         return
-    for at in range(0, rows, SLAB_ROWS):
-        stop = min(at + SLAB_ROWS, rows)
+    for at in range(0, rows, TUNING.converted_rows):
+        stop = min(at + TUNING.converted_rows, rows)
         yield slice(at, stop), store.read(array, at, stop)
 
 

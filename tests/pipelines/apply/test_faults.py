@@ -16,10 +16,10 @@ from builders import make_episodes, write_act, write_d4rl, write_hdf5, write_rep
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all
 from pipelines.apply.interruptions import interrupt, leftovers, long_input
 from rlstats import RlstatsError
-from rlstats.copying import steps
 from rlstats.files import staging
 from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.hdf5 import writer as hdf5_writer
+from rlstats.tuning import TUNING
 from support import rlstats_here, run
 
 STEPS = [(os, name) for name in ("pwrite", "copy_file_range", "ftruncate", "fsync", "rename", "replace")]
@@ -111,7 +111,7 @@ def contents(path):
 )
 def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, in_one_go, record_property):
     if not in_one_go:
-        monkeypatch.setattr(steps, "MIN_BATCH_BYTES", 8)
+        monkeypatch.setattr(TUNING, "least_write_bytes", 8)
     (tmp_path / "there").mkdir()
     source, output = tmp_path / INPUTS[kind](tmp_path / "in"), tmp_path / "there/out"
     before, stats = checksum(source), rlstats.fit(source)
@@ -159,7 +159,7 @@ def test_real_signals_then_resume(long_job, tmp_path):
 @pytest.fixture
 def interrupted(tmp_path, monkeypatch):
     """A run that was stopped by Ctrl-C in its last batch."""
-    monkeypatch.setattr(steps, "MIN_BATCH_BYTES", 8)
+    monkeypatch.setattr(TUNING, "least_write_bytes", 8)
     source = write_d4rl(tmp_path / "in.h5", make_episodes())
     stats, batches, write = rlstats.fit(source), [], hdf5_writer.Hdf5Writer.write
 

@@ -7,7 +7,7 @@ import pytest
 import rlstats
 from builders import joined, make_episodes, write_minari
 from pipelines.apply.copies import assert_same, noise, normalize, open_zarr, read_all, zscored
-from rlstats.storage.writing import conversion
+from rlstats.tuning import TUNING
 from storage.tables.builders import lerobot_columns, write_lerobot, write_minari_tables
 
 
@@ -16,7 +16,7 @@ from storage.tables.builders import lerobot_columns, write_lerobot, write_minari
 )
 @pytest.mark.filterwarnings("ignore:.*specification")
 def test_lerobot(tmp_path, monkeypatch, version, format):
-    monkeypatch.setattr(conversion, "SLAB_ROWS", 5 if version == "v3.0" else 128)
+    monkeypatch.setattr(TUNING, "converted_rows", 5 if version == "v3.0" else 128)
     episodes = make_episodes()
     source, output = write_lerobot(tmp_path / "in", episodes, version), tmp_path / "out"
     stats, result = normalize(source, output, format=format, returns_to_go=0)

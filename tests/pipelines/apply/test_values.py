@@ -9,7 +9,7 @@ import rlstats
 from builders import LAYOUTS, flat_arrays, make_episodes, write_d4rl, write_hdf5, write_zarr
 from pipelines.apply.copies import assert_same, noise, normalize, read_all, zscored
 from rlstats import RlstatsError
-from rlstats.copying import returns, values
+from rlstats.tuning import TUNING
 from support import ROOT
 
 
@@ -34,7 +34,7 @@ def test_known_answers(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16", ">f4", "int16", "bool"])
 @pytest.mark.parametrize("kernel_from", [0, 1 << 40])
 def test_the_copy_has_the_bits_of_the_normalizer(tmp_path, monkeypatch, dtype, kernel_from):
-    monkeypatch.setattr(values, "_KERNEL_FROM_BYTES", kernel_from)
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", kernel_from)
     stored = (noise(700, 4, 5).clip(0, 120) * (noise(700, 4, 5, seed=1) > 40)).astype(dtype)
     cases = [
         ("element", {}, None),
@@ -57,7 +57,7 @@ def test_the_copy_has_the_bits_of_the_normalizer(tmp_path, monkeypatch, dtype, k
 
 @pytest.mark.parametrize("shape", [(9, 20, 24, 3), (9, 3, 20, 24)])
 def test_images_per_channel_and_back_to_the_same_bytes(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr(values, "_KERNEL_FROM_BYTES", 0)
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", 0)
     images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     axes = tuple(axis for axis in range(4) if shape[axis] != 3)
     due = (images - images.mean(axes, keepdims=True)) / images.std(axes, keepdims=True)
@@ -76,7 +76,7 @@ def test_row_axes(tmp_path):
 @pytest.mark.parametrize("kernel_from", [0, 1 << 40])
 @pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (-np.inf, "-infinity")])
 def test_nonfinite_values(tmp_path, monkeypatch, kernel_from, bad, word):
-    monkeypatch.setattr(values, "_KERNEL_FROM_BYTES", kernel_from)
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", kernel_from)
     episodes = make_episodes()
     stats = rlstats.fit(write_d4rl(tmp_path / "clean.h5", episodes))
     episodes[2]["observations"][0, 1] = bad
@@ -94,7 +94,7 @@ def test_nonfinite_values(tmp_path, monkeypatch, kernel_from, bad, word):
 
 @pytest.mark.parametrize(("dtype", "far"), [("float16", 1e3), ("float32", 1e37)])
 def test_overflow_is_an_error(tmp_path, monkeypatch, dtype, far):
-    monkeypatch.setattr(values, "_KERNEL_FROM_BYTES", 0)
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", 0)
     stats = rlstats.fit(write_hdf5(tmp_path / "fit.h5", {"obs": [0, 0.001]}))
     source = write_hdf5(tmp_path / "in.h5", {"obs": np.array([0, far], dtype)})
     with pytest.raises(RlstatsError, match=f"row 1: .* too large for {dtype}. Pass a wider --dtype"):
@@ -277,7 +277,7 @@ def test_returns_are_not_remade_over_other_episodes(tmp_path):
 @pytest.mark.parametrize("write", [write_hdf5, write_zarr])
 @pytest.mark.parametrize("stride", [3, 50, 1 << 17])
 def test_returns_to_go_of_scaled_rewards_across_chunks(tmp_path, monkeypatch, write, stride):
-    monkeypatch.setattr(returns, "_STRIDE", stride)
+    monkeypatch.setattr(TUNING, "returns_stride", stride)
     ends, rewards = [1, 2, 16, 17, 150, 160, 300], noise(300, dtype="float64")
     terminals = np.isin(np.arange(1, 301), ends[:-1])
     source = write(tmp_path / "in", {"rewards": rewards, "terminals": terminals}, chunks=(16,))

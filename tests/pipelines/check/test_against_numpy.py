@@ -8,14 +8,14 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.datasets import stream
 from rlstats.diagnosis import passes
+from rlstats.tuning import TUNING
 from support import rlstats_command
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(stream, "MIN_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(TUNING, "least_block_bytes", 1024)
 
 
 def awkward(random, rows):

@@ -5,7 +5,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5, write_minari, write_robomimic
-from rlstats.diagnosis import conduct
+from rlstats.tuning import TUNING
 from support import SAMPLE_DATA
 
 
@@ -69,7 +69,7 @@ def test_each_reason_is_found_and_nothing_else(tmp_path, write):
 def test_windows_and_workers_change_nothing(tmp_path, monkeypatch):
     path = write_minari(tmp_path / "data", planted())
     expected = rlstats.check(path, workers=1)
-    monkeypatch.setattr(conduct, "_WINDOW_BYTES", 700)
+    monkeypatch.setattr(TUNING, "episode_window_bytes", 700)
     assert rlstats.check(path, workers=3) == expected
 
 

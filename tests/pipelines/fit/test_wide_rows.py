@@ -7,16 +7,17 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from pacing import run_with_a_checkpoint_after_each_item
-from rlstats.datasets import provenance, stream
+from rlstats.datasets import provenance
 from rlstats.parallel.job import Job
 from rlstats.scan import run
 from rlstats.stats.moments import Moments
+from rlstats.tuning import TUNING
 
 
 @pytest.fixture
 def wide(tmp_path, monkeypatch):
     """In 13 blocks."""
-    monkeypatch.setattr(stream, "MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr(TUNING, "least_block_bytes", 1)
     values = np.random.default_rng(0).normal(size=(13, 5000)).astype("f4")
     return write_hdf5(tmp_path / "x.h5", {"observations": values}, chunks=(1, 5000)), values
 

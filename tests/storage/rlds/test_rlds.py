@@ -9,6 +9,7 @@ import pytest
 import rlstats
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.describe.opening import open_dataset
+from rlstats.tuning import TUNING
 from storage.rlds.writer import Encoded, Pictures, example, record, robot_episode, write_rlds
 from storage.tables.builders import edit_json
 from support import rlstats_command
@@ -131,7 +132,7 @@ def test_large_records_are_shared_out_with_progress(root, tmp_path, monkeypatch)
     info = json.loads((root / "dataset_info.json").read_text())
     edit_json(root / "dataset_info.json", splits=[split | {"numBytes": 2**30} for split in info["splits"]])
     rlstats_command("fit", root, "-o", tmp_path / "s.json", ranks=2)
-    monkeypatch.setattr("rlstats.describe.survey._ROUND_BATCHES", 3)
+    monkeypatch.setattr(TUNING, "listed_batches", 3)
     told = []
     alone = rlstats.fit(root, workers=1, progress=lambda *report: told.append(report))
     assert json.loads((tmp_path / "s.json").read_text())["fields"] == json.loads(alone.to_json())["fields"]

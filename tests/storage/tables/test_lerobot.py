@@ -23,6 +23,7 @@ from rlstats.files.cache import DECODED, Cache
 from rlstats.files.places import locate
 from rlstats.storage.tables import table_files as tables
 from rlstats.storage.tables.lerobot import LeRobotStore
+from rlstats.tuning import TUNING
 from storage.tables.builders import BOOKKEEPING, edit_column, edit_json, lerobot_columns, write_lerobot
 
 EPISODES = make_episodes()
@@ -108,7 +109,7 @@ def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_byte
     root = tmp_path_factory.mktemp("robot")
     write_lerobot(root, EPISODES, "v3.0", per_file=per_file, row_group=row_group, pictures=False)
     with pytest.MonkeyPatch.context() as patch, closing(LeRobotStore(locate(root))) as store:
-        patch.setattr(tables, "BATCH_BYTES", batch_bytes)
+        patch.setattr(TUNING, "parquet_batch_bytes", batch_bytes)
         patch.setattr(DECODED, "entries", Cache(capacity).entries)
         for start, stop in spans:
             for name in ("observation.pose", "action", "next.done", "episode_index"):
