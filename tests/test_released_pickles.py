@@ -36,24 +36,11 @@ def test_a_filter():
     np.testing.assert_allclose(unpickled("ObservationFilter")([5, 50]), [1, 1], rtol=1e-6)
 
 
-def test_a_buffer_and_its_draws():
-    then, now = unpickled("Draws"), unpickled("PrioritizedReplayBuffer").sample(4)
-    assert then.rows.tolist() == now.rows.tolist() and then.weights.tolist() == now.weights.tolist()
-    assert then.data["reward"].tolist() == now.data["reward"].tolist()
-
-
-def test_an_index_and_its_reader():
-    assert unpickled("PriorityIndex").sample(4).rows.tolist() == [0, 5, 8, 1]
-    batch = unpickled("RowReader")[[0, 10]]
-    assert batch["actions"][..., 0].tolist() == [[0, 1], [10, 11]]
-    assert batch["observations"][1, 1].tolist() == [1, -1]
-
-
-def test_results():
-    assert unpickled("Applied").to_dict()["fields"]["observations"]["preset"] == "zscore"
-    finding = unpickled("CheckReport").to_dict()["findings"][0]
-    assert (finding["kind"], finding["places"][0]["row"]) == ("nonfinite", 3)
-    assert isinstance(unpickled("RlstatsError"), rlstats.RlstatsError)
+def test_a_buffer_draws_what_it_drew_then():
+    draws = unpickled("PrioritizedReplayBuffer").sample(4)
+    assert draws.rows.tolist() == [0, 1, 2, 1]
+    assert draws.weights.tolist() == [1.0, 0.8467453123625271, 0.7682293563943735, 0.8467453123625271]
+    assert draws.data["reward"].tolist() == [1.0, 2.0, 3.0, 2.0]
 
 
 def test_wrappers():

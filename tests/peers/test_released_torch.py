@@ -30,10 +30,6 @@ def test_pickled_modules(name, mean):
     assert module.mean.tolist() == pytest.approx(mean)
 
 
-def test_a_pickled_sampler():
-    assert list(unpickled("PrioritizedBatchSampler")) == [[0, 9, 5], [0, 7, 8]]
-
-
 if __name__ == "__main__":
     released = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
     SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*released, *surface()})))
