@@ -29,7 +29,7 @@ from rlstats.errors import RlstatsError
 FIRST, LAST = 0, 1
 # Blank rows are taken for chance unless that is less likely than this.
 _CHANCE = 1e-4
-_WORTH_KEEPING_EPISODES = 200
+_WORTH_KEEPING_EPISODES, _FEWEST_AGAINST_D4RL = 200, 3
 
 
 class Alignment(NamedTuple):
@@ -164,8 +164,9 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Verdict | None:
     if dataset.layout.holds_only_steps:
         return Verdict([STEPS], f"{dataset.layout.owner} stores one row a step")
     is_d4rl = dataset.layout.name == "d4rl" and any(field.signal == "timeout" for field in fields.values())
-    # A fit reads the rewards anyway, so this spares it the actions.
-    if is_d4rl and not any(Blanks(dataset, dataset.with_role("reward"), episodes).opens_blank):
+    # A fit reads the rewards anyway, so this spares it the actions. One blank row or two outweigh no name.
+    rewards = Blanks(dataset, dataset.with_role("reward"), episodes)
+    if is_d4rl and (len(episodes) < _FEWEST_AGAINST_D4RL or not any(rewards.opens_blank)):
         return Verdict([STEPS], "D4RL stores one row a step")
     return None
 

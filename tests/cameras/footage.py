@@ -20,7 +20,7 @@ CODECS = {
     "h264-open": ("libx264", {"x264-params": "keyint=10:open-gop=1:b-adapt=0:bframes=3:scenecut=0"}),
     "h264-refresh": ("libx264", {"x264-params": "keyint=10:intra-refresh=1"}),
     "hevc-open": ("libx265", {"x265-params": "log-level=none:keyint=10:b-adapt=0"}),
-    "depth": ("libx265", {"x265-params": "lossless=1:log-level=0", "preset": "ultrafast"}),
+    "depth": ("libx265", {"x265-params": "lossless=1:bframes=0:log-level=0", "preset": "ultrafast"}),
 }
 
 
