@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 _HOMES = {
-    "Dataset": "episodes",
-    "EwmaStats": "online.ewma",
-    "FieldStats": "stats.field",
-    "Goals": "loader.goals",
-    "Loader": "pipelines.load",
-    "Normalizer": "stats.normalizer",
-    "ObservationFilter": "online.filters",
-    "PrioritizedReplayBuffer": "sampling.buffer",
-    "PriorityIndex": "index.priority_index",
-    "RlstatsError": "errors",
-    "RunningStats": "online.running",
-    "Stats": "formats.stats",
-    "apply": "pipelines.apply",
-    "build_index": "index.build",
-    "check": "pipelines.check",
-    "export_stats": "pipelines.exchange",
-    "fit": "pipelines.fit.run",
-    "import_stats": "pipelines.exchange",
-    "inspect": "pipelines.inspect",
-    "load_into": "online.loaders",
-    "merge": "pipelines.merge",
-    "mix": "loader.mixture",
-    "open": "episodes",
+    "Dataset": "rlstats.episodes",
+    "EwmaStats": "rlstats.online.ewma",
+    "FieldStats": "rlstats.stats.field",
+    "Goals": "rlstats.loader.goals",
+    "Loader": "rlstats.pipelines.load",
+    "Normalizer": "rlstats.stats.normalizer",
+    "ObservationFilter": "rlstats.online.filters",
+    "PrioritizedReplayBuffer": "rlstats.sampling.buffer",
+    "PriorityIndex": "rlstats.index.priority_index",
+    "RlstatsError": "rlstats.errors",
+    "RunningStats": "rlstats.online.running",
+    "Stats": "rlstats.formats.stats",
+    "apply": "rlstats.pipelines.apply",
+    "build_index": "rlstats.index.build",
+    "check": "rlstats.pipelines.check",
+    "export_stats": "rlstats.pipelines.exchange",
+    "fit": "rlstats.pipelines.fit.run",
+    "import_stats": "rlstats.pipelines.exchange",
+    "inspect": "rlstats.pipelines.inspect",
+    "load_into": "rlstats.online.loaders",
+    "merge": "rlstats.pipelines.exchange",
+    "mix": "rlstats.loader.mixture",
+    "open": "rlstats.episodes",
 }
 
 __all__ = [
@@ -74,11 +74,10 @@ if TYPE_CHECKING:
     from rlstats.online.running import RunningStats
     from rlstats.pipelines.apply import apply
     from rlstats.pipelines.check import check
-    from rlstats.pipelines.exchange import export_stats, import_stats
+    from rlstats.pipelines.exchange import export_stats, import_stats, merge
     from rlstats.pipelines.fit.run import fit
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.load import Loader
-    from rlstats.pipelines.merge import merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer
     from rlstats.stats.field import FieldStats
     from rlstats.stats.normalizer import Normalizer
@@ -89,7 +88,7 @@ else:
             return import_module(f"rlstats.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'rlstats' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"rlstats.{_HOMES[name]}"), name)
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
         return globals()[name]
 
     def __dir__():

@@ -1,103 +1,610 @@
-"""The kind of value that each keyword of the public functions takes. A keyword means the same in all of
-them.
+"""Every option of the public functions and of the commands, each with its help, its check and its default.
+
+A record here is a `TypedDict`, so that type checkers and editors know the keywords. A function takes one as
+`**options: Unpack[Record]` under `takes_options`, and the command line makes its flags from the same record.
+Rules between several options lie with the code that uses them.
+
+This module loads no NumPy, so that `--help` is quick. That is why some types are in quotes.
 """
 
-from __future__ import annotations
-
-import contextlib
+import dataclasses
 import functools
+import inspect
+import operator
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypedDict, TypeVar
 
-from rlstats.errors import UsageError
-from rlstats.files.location import Location
+from rlstats.errors import UsageError, option_name, suggest
+from rlstats.selectors import Numbers, Patterns
+from rlstats.stats.formula import CONSTANT_RULES, EPS_MODES
+from rlstats.stats.presets import PRESETS
+from rlstats.storage.registry import writable_names
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from rlstats.aliases import PathLike
+    from rlstats.datasets.description import ByField, DescriptionSource
+    from rlstats.derived.chunk_options import Poses
+    from rlstats.formats.stats import Stats
+    from rlstats.parallel.job import Progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Each is one value for all fields, or a mapping from patterns of fields to values.
+FieldNumbers = float | Mapping[str, float] | None
+FieldTexts = str | Mapping[str, str] | None
+FieldSwitches = bool | Mapping[str, bool] | None
+GAMMA = 0.99
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kind:
+    """The values that an option takes."""
+
+    wanted: str = "anything"
+    holds: Callable[[Any], object] = lambda value: True
+    """Return whether a value is of this kind. Raising TypeError or ValueError says that it is not."""
+    plain: Callable[[Any], Any] = lambda value: value
+    """Return the value as the library uses it, for example as an int in place of a NumPy integer."""
+    choices: tuple[str, ...] = ()
+
+    def checked(self, name: str, value: Any) -> Any:
+        try:
+            if self.holds(value):
+                return self.plain(value)
+        except (TypeError, ValueError):
+            pass
+        raise UsageError(f"{option_name(name)} takes {self.wanted}, not {reprlib.repr(value)}.")
+
+
+def one_of(*words: str) -> Kind:
+    wanted = f"{', '.join(words[:-1])} or {words[-1]}"
+    return Kind(wanted, lambda value: isinstance(value, str) and value in words, choices=words)
 
 
 def _is_number(value: Any) -> bool:
-    """Or its text, as YAML gives 1e-3."""
-    with contextlib.suppress(TypeError, ValueError):
-        return not getattr(value, "shape", ()) and isinstance(float(value), float)
-    return False
+    """The text of a number counts too, since YAML gives 1e-3 as text."""
+    return not isinstance(value, bool) and not getattr(value, "shape", ()) and isinstance(float(value), float)
 
 
 def _are_numbers(value: Any) -> bool:
-    return isinstance(value, Iterator) or (isinstance(value, Iterable) and all(map(_is_number, value)))
+    return isinstance(value, Iterator) or all(map(_is_number, value))
 
 
-def _is_place(value: Any) -> bool:
+def _are_levels(value: Any) -> bool:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    return isinstance(value, bool) or _are_numbers(value if is_list else [value])
+
+
+def _is_path(value: Any) -> bool:
+    from rlstats.files.location import Location
+
     return isinstance(value, str | os.PathLike | Location)
 
 
-def _is_stats(value: Any) -> bool:
-    return _is_place(value) or hasattr(value, "normalizer")
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _texts_by_name(value: Any) -> bool:
+def _are_names(value: Any) -> bool:
+    """Return whether this is a dict from names to a name, or to a list of names."""
     return isinstance(value, Mapping) and all(
-        _is_text(one) or (isinstance(one, Sequence) and all(map(_is_text, one))) for one in value.values()
+        isinstance(names, Sequence) and all(isinstance(name, str) for name in (key, *names))
+        for key, names in value.items()
     )
 
 
-_KINDS: list[tuple[str, Callable[[Any], bool], str]] = [
-    (
-        "a number",
-        _is_number,
-        "alpha epsilon temperature top gamma ewma returns_to_go max_value max_shift max_ratio max_clipped",
-    ),
-    (
-        "a whole number",
-        lambda value: hasattr(value, "__index__"),
-        "row_axes horizon stride image_stride window batch_size n_step",
-    ),
-    ("a list of numbers", _are_numbers, "dataset_weights"),
-    ("True, or levels from 0 to 1", lambda value: _is_number(value) or _are_numbers(value), "quantiles"),
-    (
-        "text",
-        _is_text,
-        "by split per nonfinite tail delta_from group_by numbering to trainer actions name format",
-    ),
-    ("a name, or a dict of names", lambda value: _is_text(value) or _texts_by_name(value), "preset"),
-    ("a dict of fields by name", _texts_by_name, "fields"),
-    ("a dict", lambda value: isinstance(value, Mapping), "steps goals"),
-    (
-        "a path, or a dict",
-        lambda value: _is_place(value) or isinstance(value, Mapping) or hasattr(value, "answers"),
-        "description",
-    ),
-    ("a path", _is_place, "output file base suspects"),
-    ("statistics, or the path of their file", _is_stats, "stats update"),
-    ("a function", lambda value: callable(value) or value is False, "transform progress"),
-    ("an mpi4py communicator", lambda value: hasattr(value, "Idup") or hasattr(value, "all_gather"), "comm"),
-]
-_BY_KEYWORD = {name: (kind, holds) for kind, holds, names in _KINDS for name in names.split()}
+def _dtype_name(value: Any) -> str:
+    import numpy as np
+
+    return str(np.dtype(value).name)
 
 
-def check_argument(name: str, value: Any) -> None:
-    """Only its kind. Whether the value makes sense is for whoever uses it to say."""
-    if value is not None and name in _BY_KEYWORD and not _BY_KEYWORD[name][1](value):
-        raise UsageError(f"`{name}` takes {_BY_KEYWORD[name][0]}, not {reprlib.repr(value)}.")
+_FLOATS = one_of("float16", "float32", "float64")
+# The code that uses these checks them. On the command line the first is one word, and the others repeat.
+ANY, REPEATED, FOR_FIELDS = Kind(), Kind(), Kind()
+SWITCH = Kind("True or False", plain=bool)
+TEXT = Kind("text", lambda value: isinstance(value, str))
+WHOLE = Kind("a whole number", lambda value: not isinstance(value, bool), operator.index)
+COUNT = Kind("a whole number of at least 1", lambda value: 1 <= value < 2**62, operator.index)
+NUMBER = Kind("a number", _is_number, lambda value: value if type(value) is int else float(value))
+DISCOUNT = Kind("a discount from 0 to 1", lambda value: _is_number(value) and 0 <= float(value) <= 1, float)
+NUMBERS = Kind("a list of numbers", _are_numbers)
+LEVELS = Kind("True, or levels from 0 to 1", _are_levels)
+FLOAT_TYPE = Kind(
+    _FLOATS.wanted, lambda value: _FLOATS.holds(_dtype_name(value)), _dtype_name, _FLOATS.choices
+)
+PRESET = Kind("a name, or a dict of names", lambda value: isinstance(value, str) or _are_names(value))
+RENAMES = Kind('a dict of fields, such as {"state": "obs/pos+obs/grip"}', _are_names)
+DICT = Kind("a dict", lambda value: isinstance(value, Mapping))
+PATH = Kind("a path", _is_path)
+STATS = Kind("statistics, or their file", lambda value: _is_path(value) or hasattr(value, "normalizer"))
+DESCRIPTION = Kind(
+    "a path, or a dict", lambda value: _is_path(value) or DICT.holds(value) or hasattr(value, "answers")
+)
+FUNCTION = Kind("a function", lambda value: callable(value) or value is False)
+COMM = Kind("an mpi4py communicator", lambda value: hasattr(value, "Idup") or hasattr(value, "all_gather"))
+NONFINITE, POOLING = one_of("error", "skip"), one_of("element", "channel", "field")
 
 
-def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Option:
+    help: str
+    metavar: str | None = None
+    """What stands for the value in `--help`."""
+    kind: Kind = ANY
+    default: Any = None
 
-    @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-            check_argument(name, value)
-        texts = [name for name, value in kwargs.items() if isinstance(value, str) and name in _BY_KEYWORD]
-        kwargs.update(
-            {name: float(str(kwargs[name])) for name in texts if _BY_KEYWORD[name][1] is _is_number}
-        )
-        return function(*args, **kwargs)
 
-    return checked
+def _switch(help: str) -> Option:
+    return Option(help, kind=SWITCH, default=False)
+
+
+def _part(help: str, metavar: str = "NUMBER") -> Option:
+    return Option(help, metavar, FOR_FIELDS)
+
+
+class FieldKeywords(TypedDict, total=False):
+    keys: Annotated[Patterns, Option("A field, group or glob.", "PATTERN", REPEATED)]
+    exclude: Annotated[Patterns, Option("Fields to leave out.", "PATTERN", REPEATED)]
+
+
+class EpisodeKeywords(TypedDict, total=False):
+    episodes: Annotated[
+        Numbers, Option("Only these: 0:100,120 (ends exclusive), demo_12 or @FILE.", "RANGES")
+    ]
+    exclude_episodes: Annotated[Numbers, Option("Leave these out. @FILE lists them.", "RANGES")]
+    split: Annotated[str | None, Option("Only this split of robomimic, LeRobot or RLDS data.", "NAME", TEXT)]
+
+
+class CameraKeywords(TypedDict, total=False):
+    images: Annotated[bool, _switch("Decode cameras too: videos, and JPEG or PNG frames.")]
+    image_stride: Annotated[int, Option("Take every Nth frame of each episode.", "N", COUNT, 1)]
+
+
+class ReadingKeywords(TypedDict, total=False):
+    description: Annotated[
+        "DescriptionSource",
+        Option("What the dataset means. By default it is in DATASET.rlstats.json.", "FILE", DESCRIPTION),
+    ]
+    layout: Annotated[str | None, Option("Override the detected layout.", "NAME")]
+    episode_ends: Annotated[
+        str | None,
+        Option(
+            "Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
+            "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
+            "leaps:FIELD@FACTOR or none, joined by +; or shuffled.",
+            "RULE",
+        ),
+    ]
+    episode_pattern: Annotated[
+        str | None, Option("How paths name episodes and fields, as in 'run{episode}/{field}'.", "PATTERN")
+    ]
+    roles: Annotated[
+        "ByField",
+        Option(
+            "Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
+            "flag, info or metadata.",
+            "PATTERN=ROLE",
+            REPEATED,
+        ),
+    ]
+
+
+class MeaningKeywords(TypedDict, total=False):
+    """These go into a description, which is how the other functions get them."""
+
+    last_row: Annotated[
+        str | None,
+        Option(
+            "Whether an episode's last row is a real step, or only the observation that it ended on.",
+            kind=one_of("step", "final-observation"),
+        ),
+    ]
+    offsets: Annotated[
+        "ByField", Option("1 if it is stored one row late, as Dreamer's rewards are.", "FIELD=0|1", REPEATED)
+    ]
+    terminations: Annotated[
+        str | None,
+        Option("Which steps terminate: FIELD, zeros:FIELD, ends (all last steps) or none.", "RULE"),
+    ]
+    time_limit: Annotated[
+        int | str | None,
+        Option(
+            "An episode that ends after so many steps, or by this flag, is cut short.", "STEPS|FIELD|none"
+        ),
+    ]
+    padding: Annotated[
+        str | None,
+        Option(
+            "Rows that are not data: zeros, repeats, value:NUMBER, lengths:FIELD, mask:FIELD, after:FIELD or "
+            "none.",
+            "RULE",
+        ),
+    ]
+    column_names: Annotated["ByField", Option("The names of a field's columns.", "FIELD=A,B,...", REPEATED)]
+    channel_order: Annotated["ByField", Option("The order of a camera's colours.", "FIELD=rgb|bgr", REPEATED)]
+    absent_chunks: Annotated["ByField", Option("They were left out on purpose.", "FIELD=fill", REPEATED)]
+    fps: Annotated[float | None, Option("Steps a second.", "N", NUMBER)]
+
+
+class ChunkKeywords(TypedDict, total=False):
+    horizon: Annotated[int | None, Option("Take the actions as chunks of H steps.", "H", WHOLE)]
+    stride: Annotated[int, Option("Take every Nth step into a chunk.", "N", COUNT, 1)]
+    per_step: Annotated[bool, _switch("A statistic for each step of the chunk, shaped (H, D).")]
+    tail: Annotated[
+        str,
+        Option(
+            "Past an episode's end, repeat its last action or drop the chunk.",
+            kind=one_of("repeat", "drop"),
+            default="repeat",
+        ),
+    ]
+    delta_from: Annotated[
+        str | None,
+        Option(
+            "Subtract this field, or its columns (state[7:14]), at the chunk's first step.", "FIELD", TEXT
+        ),
+    ]
+    delta_columns: Annotated[
+        Numbers | Iterable[str],
+        Option("Only from these: 0:6,7:13 or '!*gripper*', or ACTION@STATE as in 0:6@7:13.", "COLUMNS"),
+    ]
+    relative_pose: Annotated[
+        "Poses",
+        Option(
+            "These columns are a pose, to be put in the state's frame: xyz-rotvec, xyz-rot6d, xyz-euler, "
+            "xyz-xyzw or xyz-wxyz.",
+            "COLUMNS=FORMAT",
+            REPEATED,
+        ),
+    ]
+
+
+class PartKeywords(TypedDict, total=False):
+    """These override parts of the preset's formula."""
+
+    columns: Annotated[Any, _part("Change only these, as in 0:6,8 (ends exclusive) or '!*gripper*'.", "LIST")]
+    # None switches the clip off, so the default has to be something else.
+    clip: Annotated[
+        Any, Option("Clip to ±BOUND or to LOW,HIGH. none switches it off.", "BOUND", FOR_FIELDS, ...)
+    ]
+    eps: Annotated[FieldNumbers, _part("Epsilon, which keeps the spread away from 0.")]
+    eps_mode: Annotated[FieldTexts, _part(f"Where epsilon goes: {', '.join(EPS_MODES)}.", "MODE")]
+    floor: Annotated[FieldNumbers, _part("The smallest spread to divide by.")]
+    ddof: Annotated[FieldNumbers, _part("1 for the sample variance, 0 for the population's.")]
+    prior_count: Annotated[FieldNumbers, _part("The weight, in rows, of a prior with mean 0.")]
+    prior_var: Annotated[FieldNumbers, _part("The variance of that prior.")]
+    target_range: Annotated[Any, _part("What a range or quantile preset maps onto.", "LOW,HIGH")]
+    quantile_range: Annotated[Any, _part("The levels that a quantile preset maps from.", "LOW,HIGH")]
+    constant: Annotated[FieldTexts, _part(f"For a constant column: {', '.join(CONSTANT_RULES)}.", "RULE")]
+    multiply: Annotated[FieldNumbers, _part("Multiply the result by this, before adding and clipping.")]
+    add: Annotated[FieldNumbers, _part("Add this to the result, before clipping.")]
+    center: Annotated[FieldSwitches, Option("Switch centring off, and only scale.")]
+    scale: Annotated[FieldSwitches, Option("Switch scaling off, and only centre.")]
+
+
+class FormulaKeywords(PartKeywords, total=False):
+    preset: Annotated[
+        FieldTexts,
+        Option(
+            f"The formula. It and each part can be given by pattern of fields. One of: {', '.join(PRESETS)}.",
+            "[PATTERN=]NAME",
+            PRESET,
+        ),
+    ]
+
+
+class GroupKeyword(TypedDict, total=False):
+    group: Annotated[str | int | None, Option("Use the statistics of this group of a grouped fit.", "NAME")]
+
+
+class ForceKeyword(TypedDict, total=False):
+    force: Annotated[bool, _switch("Replace an existing output.")]
+
+
+class ResumeKeyword(TypedDict, total=False):
+    resume: Annotated[bool, _switch("Carry on from an interrupted run, if there is one.")]
+
+
+class AnonymousKeyword(TypedDict, total=False):
+    anonymous: Annotated[bool, _switch("Send no credentials to URLs.")]
+
+
+class WorkerKeywords(TypedDict, total=False):
+    workers: Annotated[
+        int | None, Option("Threads in each process. By default, one for each core.", "N", WHOLE)
+    ]
+    comm: Annotated[
+        Any, Option("An mpi4py communicator. All ranks make the call and get the result.", kind=COMM)
+    ]
+
+
+class JobKeywords(WorkerKeywords, total=False):
+    memory: Annotated[
+        int | str | None, Option("Working buffers in each process. By default, 512MiB.", "SIZE")
+    ]
+    progress: Annotated["Progress | None", Option("Gets a phase, the bytes done and in all.", kind=FUNCTION)]
+
+
+class ScanKeywords(FieldKeywords, ReadingKeywords, ForceKeyword, AnonymousKeyword, JobKeywords):
+    """Every function that reads through a whole dataset takes these."""
+
+
+class InspectKeywords(
+    FieldKeywords,
+    ReadingKeywords,
+    MeaningKeywords,
+    ForceKeyword,
+    AnonymousKeyword,
+    WorkerKeywords,
+    total=False,
+):
+    save: Annotated[bool, _switch("Keep the description beside the dataset, where every command finds it.")]
+
+
+class MergeKeywords(ForceKeyword, AnonymousKeyword, total=False):
+    weights: Annotated[
+        str | Iterable[float] | None,
+        Option("Each dataset's share of the mixture, whatever its size, as in 3,1.", "W,..."),
+    ]
+
+
+class StatisticKeywords(TypedDict, total=False):
+    per: Annotated[
+        str | None,
+        Option(
+            "One statistic for each element of a row (the default), each channel (the default for images), "
+            "or the whole field.",
+            kind=POOLING,
+        ),
+    ]
+    row_axes: Annotated[int, Option("The first N axes are all rows.", "N", COUNT, 1)]
+    nonfinite: Annotated[
+        str, Option("Stop at NaN or infinity, or leave them out and count them.", None, NONFINITE, "error")
+    ]
+    ewma: Annotated[float | None, Option("Also the debiased moving mean and variance.", "BETA", DISCOUNT)]
+    ewma_batch: Annotated[int, Option("Rows in one update of those.", "ROWS", WHOLE, 1)]
+    ewma_per_element: Annotated[bool, _switch("Decay by BETA for each row, not for each batch.")]
+    gamma: Annotated[float, Option("The running return's discount.", "G", DISCOUNT, GAMMA)]
+
+
+class PiecewiseKeywords(ResumeKeyword, total=False):
+    shard: Annotated[str | tuple[int, int] | None, Option("Do share I of N (from 0), to merge later.", "I/N")]
+    update: Annotated[
+        "Stats | PathLike | None",
+        Option("Add the files and episodes that these have not counted.", "STATS.json", STATS),
+    ]
+
+
+class FitKeywords(
+    ScanKeywords,
+    EpisodeKeywords,
+    CameraKeywords,
+    StatisticKeywords,
+    ChunkKeywords,
+    PiecewiseKeywords,
+    MergeKeywords,
+    total=False,
+):
+    quantiles: Annotated[
+        bool | Iterable[float],
+        Option("Also the exact 0.01, 0.1, 0.5, 0.9 and 0.99 quantiles.", kind=LEVELS, default=False),
+    ]
+    group_by: Annotated[
+        str | None,
+        Option("Also statistics for each dataset, episode or value.", "dataset|episode|FIELD", TEXT),
+    ]
+    transform: Annotated[
+        Callable[[dict[str, Any]], Mapping[str, Any]] | None,
+        Option("Takes an episode as a dict of arrays, and returns the arrays to fit.", kind=FUNCTION),
+    ]
+
+
+class ThresholdKeywords(TypedDict, total=False):
+    max_value: Annotated[float, Option("Warn of normalized values beyond this.", "UNITS", NUMBER, 10.0)]
+    max_shift: Annotated[
+        float, Option("A mean this far from the statistics is a fault.", "UNITS", NUMBER, 3.0)
+    ]
+    max_ratio: Annotated[float, Option("A spread that differs by this is a fault.", "FACTOR", NUMBER, 5.0)]
+    max_clipped: Annotated[float, Option("Clipping more of a column is a fault.", "SHARE", NUMBER, 0.2)]
+
+
+class PoolingKeywords(TypedDict, total=False):
+    per: Annotated[str | None, Option("What counts as a column. By default, as in the fit.", kind=POOLING)]
+    row_axes: Annotated[
+        int | None, Option("The first N axes are rows. By default, as in the fit.", "N", COUNT)
+    ]
+
+
+class CheckKeywords(
+    ScanKeywords,
+    EpisodeKeywords,
+    CameraKeywords,
+    PoolingKeywords,
+    ChunkKeywords,
+    ThresholdKeywords,
+    FormulaKeywords,
+    GroupKeyword,
+    total=False,
+):
+    stats: Annotated["Stats | PathLike | None", Option("Also ask whether these fit.", "STATS.json", STATS)]
+    suspects: Annotated[
+        "PathLike | None", Option("List the episodes that deserve a look, to exclude as @FILE.", "FILE", PATH)
+    ]
+
+
+class CopyKeywords(TypedDict, total=False):
+    nonfinite: Annotated[
+        str | None,
+        Option("Stop at NaN or infinity, or let them through. By default, as in the fit.", kind=NONFINITE),
+    ]
+    dtype: Annotated[
+        "DTypeLike | None",
+        Option(
+            "Of the changed fields. By default floats keep theirs, and integers get float32.",
+            None,
+            FLOAT_TYPE,
+        ),
+    ]
+    format: Annotated[
+        str | None,
+        Option(
+            "By default the input's, unless the output has another's suffix.", kind=one_of(*writable_names())
+        ),
+    ]
+    compression: Annotated[
+        str | None,
+        Option(
+            "Of the arrays written anew: none, gzip, lzf, lz4 or zstd. By default the input's.",
+            "NAME[:LEVEL]",
+        ),
+    ]
+    allow_loss: Annotated[
+        bool, _switch("Leave out arrays and attributes that the copy's format cannot hold.")
+    ]
+
+
+class ApplyKeywords(ScanKeywords, FormulaKeywords, GroupKeyword, CopyKeywords, ResumeKeyword, total=False):
+    inverse: Annotated[bool, _switch("Undo a normalization. A copy's own record needs no statistics.")]
+    returns_to_go: Annotated[
+        float | None, Option("Add the field returns_to_go, with this discount.", "GAMMA", DISCOUNT)
+    ]
+
+
+class ExportKeywords(FormulaKeywords, GroupKeyword, ForceKeyword, total=False):
+    fields: Annotated[
+        Mapping[str, str | Sequence[str]] | None,
+        Option(
+            "Fill the trainer's entry NAME with a field, its columns (state[0:7]) or several (pos+grip).",
+            "NAME=FIELD",
+            RENAMES,
+        ),
+    ]
+    actions: Annotated[
+        str | None,
+        Option(
+            "Whether the trainer normalizes actions as stored, or less the state. openpi needs this.",
+            kind=one_of("absolute", "delta"),
+        ),
+    ]
+    name: Annotated[
+        str | None, Option("OpenVLA, Octo: the dataset's key. GR00T: the embodiment.", "NAME", TEXT)
+    ]
+    state_keys: Annotated[
+        Patterns, Option("GR00T: an action group whose config sets state_key to its name.", "GROUP", REPEATED)
+    ]
+    base: Annotated[
+        "PathLike | None",
+        Option("LeRobot: the file whose other entries are kept. By default the dataset's own.", "FILE", PATH),
+    ]
+
+
+class ImportKeywords(ForceKeyword, total=False):
+    fields: Annotated[
+        Mapping[str, str | Sequence[str]] | None,
+        Option(
+            "Give your field NAME the statistics of a field of the file, its columns (state[0:7]) or several "
+            "(pos+grip).",
+            "NAME=FIELD",
+            RENAMES,
+        ),
+    ]
+    name: Annotated[str | None, Option("Which dataset (OpenVLA, Octo) or embodiment (GR00T).", "NAME", TEXT)]
+
+
+class IndexKeywords(ScanKeywords, EpisodeKeywords, total=False):
+    alpha: Annotated[
+        float | None,
+        Option("The power of the priority. By default 0.6, but 1 for return, rw, aw and top.", "A", NUMBER),
+    ]
+    epsilon: Annotated[
+        float | None,
+        Option("Added to priorities. By default 0 now (0.01 for reward), and 1e-5 in updates.", "E", NUMBER),
+    ]
+    temperature: Annotated[
+        float | None, Option("Of rw and aw; lower is greedier. By default 0.1.", "T", NUMBER)
+    ]
+    top: Annotated[
+        float | None, Option("The share of episodes that top keeps. By default 0.1.", "SHARE", NUMBER)
+    ]
+    window: Annotated[int | None, Option("Draw only rows that start H steps of one episode.", "H", WHOLE)]
+    dataset_weights: Annotated[
+        Sequence[float] | None, Option("Each dataset's share of the draws, as in 3,1.", "W,...", NUMBERS)
+    ]
+    numbering: Annotated[
+        str,
+        Option(
+            "Number every step, or as D4RL's qlearning_dataset does.", None, one_of("file", "d4rl"), "file"
+        ),
+    ]
+    nonfinite: Annotated[
+        str,
+        Option("Stop at a score that is NaN or infinite, or pass over its row.", None, NONFINITE, "error"),
+    ]
+
+
+class LoaderKeywords(EpisodeKeywords, ReadingKeywords, AnonymousKeyword, PartKeywords):
+    """The `Loader` shares these with the commands."""
+
+
+def options_of(record: type) -> dict[str, Option]:
+    return {name: hint.__metadata__[0] for name, hint in record.__annotations__.items()}
+
+
+def pick(options: Mapping[str, Any], record: type) -> dict[str, Any]:
+    """Return the options that belong to one record, to pass on together."""
+    return {name: options[name] for name in record.__annotations__}
+
+
+def given(options: Mapping[str, Any], record: type) -> dict[str, Any]:
+    """Return the options of one record that were given a value other than their default."""
+    return {name: options[name] for name, o in options_of(record).items() if options[name] is not o.default}
+
+
+def takes_options(record: type, **kinds: Kind) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function check its keywords against a record, and get the defaults of those that are not given.
+
+    `kinds` are for the arguments that the function names itself. `help()` and `inspect.signature` then show
+    every keyword of the record.
+    """
+    options = options_of(record)
+    defaults = {name: option.default for name, option in options.items()}
+    kinds |= {name: option.kind for name, option in options.items()}
+
+    def check(name: str, value: Any) -> Any:
+        if value is None:
+            return None if name == "clip" else defaults.get(name)
+        return kinds.get(name, ANY).checked(name, value)
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        own = inspect.signature(function)
+        named = [one for one in own.parameters.values() if one.kind is not one.VAR_KEYWORD]
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> R:
+            for name in kwargs.keys() - {*options, *(one.name for one in named)}:
+                nor_part = f", and no part {name!r} of a preset" if "clip" in options else ""
+                known = [*options, *own.parameters]
+                raise UsageError(f"there is no option {name!r}{nor_part}. {suggest(name, known)}")
+            positional = [*map(check, own.parameters, args), *args[len(own.parameters) :]]
+            call: Callable[..., R] = function
+            return call(
+                *positional, **defaults | {name: check(name, value) for name, value in kwargs.items()}
+            )
+
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in defaults.items()
+            if name not in own.parameters
+        ]
+        rest = list(own.parameters.values())[len(named) :]
+        vars(checked)["__signature__"] = own.replace(parameters=[*named, *added, *rest])
+        lines = (f"{name}: {option.help}" for name, option in options.items())
+        checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
+        return checked
+
+    return decorate
+
+
+checks_arguments = takes_options(IndexKeywords, output=PATH, by=TEXT)
+"""The decorator of `build_index`."""

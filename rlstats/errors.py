@@ -1,5 +1,6 @@
-"""What reaches the user: one error type, and notices through the `rlstats` logger."""
+"""The errors and the notices (through the `rlstats` logger) that reach the user, and help to word them."""
 
+import errno
 import logging
 import operator
 import re
@@ -13,19 +14,73 @@ log = logging.getLogger("rlstats")
 _LOGIN = r"(?<=://)[^\s/?#]*@"
 _QUERY = r"(://[^\s?]*)\?[^\s=]*=\S*?(?=[.,:;)'\"]*(?:\s|$))"
 
+# Messages are written with the flags of the command line, and a Python caller is told their keywords.
+FLAGS = {
+    "keys": ("-k", "--key"),
+    "output": ("-o", "--output"),
+    "roles": ("--role",),
+    "offsets": ("--offset",),
+    "fields": ("--field",),
+    "state_keys": ("--state-key",),
+    "trainer": ("--from",),
+    "center": ("--no-center",),
+    "scale": ("--no-scale",),
+}
+"""The flags that are more than the keyword with dashes."""
+_KEYWORDS = {flag: keyword for keyword, flags in FLAGS.items() for flag in flags} | {"-q": "quantiles"}
+_ONLY_IN_A_SHELL = ("--help", "--json", "--mpi", "--no-mpi", "--plot")
+_FLAG = r"(?<![^\s(`])(--[a-z][a-z-]*[a-z]|-[koq])(?![\w/-]|\.\w)"
+_SHELL_COMMAND = r"(?:`|^\s*|: )rlstats [a-z]+\b[^`\n]*"
+_ABOUT_KEYWORDS = r"\sIn Python, -[\w-]+ is the keyword \w+=(?:False)?(?:, -[\w-]+ is \w+=(?:False)?)*\."
+
+on_command_line = False
+"""The command sets this, so that its messages say nothing of keywords."""
+
+
+def flags_of(keyword: str) -> tuple[str, ...]:
+    return FLAGS.get(keyword, (f"--{keyword.replace('_', '-')}",))
+
+
+def option_name(keyword: str) -> str:
+    """Return an option's name as the caller writes it."""
+    return flags_of(keyword)[-1] if on_command_line else f"`{keyword}`"
+
+
+def without_keywords(text: str) -> str:
+    return re.sub(_ABOUT_KEYWORDS, "", text)
+
+
+def with_keywords(text: str) -> str:
+    """End a message with the keywords of the flags that it names outside whole shell commands."""
+    text = without_keywords(text)  # It may quote another message.
+    found = re.findall(_FLAG, re.sub(_SHELL_COMMAND, "", text, flags=re.MULTILINE))
+    pairs = [
+        f"{flag} is {_KEYWORDS.get(flag, flag[2:].replace('-', '_'))}={'False' * flag.startswith('--no-')}"
+        for flag in dict.fromkeys(found)
+        if flag not in _ONLY_IN_A_SHELL
+    ]
+    if on_command_line or not pairs:
+        return text
+    gap = " " if text.endswith((".", "?")) and "\n" not in text else "\n"
+    return f"{text}{gap}In Python, {', '.join(pairs).replace(' is ', ' is the keyword ', 1)}."
+
 
 def without_secrets(text: str) -> str:
-    """A URL loses its login and its query, which may be a signature."""
+    """Take the login out of each URL, and the query too, since that may be a signature."""
     return re.sub(_QUERY, r"\1", re.sub(_LOGIN, "", text)) if "://" in text else text
 
 
-def _keep_secrets(record: logging.LogRecord) -> bool:
-    if (safe := without_secrets(text := record.getMessage())) != text:
-        record.msg, record.args = safe, ()
+def _for_the_user(text: str) -> str:
+    return with_keywords(without_secrets(text))
+
+
+def _reword(record: logging.LogRecord) -> bool:
+    if (reworded := _for_the_user(text := record.getMessage())) != text:
+        record.msg, record.args = reworded, ()
     return True
 
 
-log.addFilter(_keep_secrets)
+log.addFilter(_reword)
 
 
 class RlstatsError(ValueError):
@@ -34,7 +89,7 @@ class RlstatsError(ValueError):
     exit_status = 1
 
     def __init__(self, *words: object) -> None:
-        super().__init__(*(without_secrets(word) if isinstance(word, str) else word for word in words))
+        super().__init__(*(_for_the_user(word) if isinstance(word, str) else word for word in words))
 
 
 class UsageError(RlstatsError):
@@ -44,7 +99,7 @@ class UsageError(RlstatsError):
 
 
 def whole_number(value: Any, name: str) -> int:
-    """An argument as a plain int, which NumPy's integers are not: JSON cannot hold them."""
+    """Return an argument as a plain int, since JSON cannot hold NumPy's integers."""
     try:
         return operator.index(value)
     except TypeError:
@@ -66,7 +121,7 @@ def import_extra(module: str, extra: str, purpose: str, package: str = "") -> Mo
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence offering the known names that are closest to a wrong one."""
+    """Return a sentence that offers the known names that are closest to a wrong one."""
     from difflib import get_close_matches
 
     name, names = str(name), list(known)
@@ -78,7 +133,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def some(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a message that has to stay short."""
+    """Return the first few items as text, for a message that has to stay short."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
@@ -96,8 +151,6 @@ def io_errors(action: str) -> Iterator[None]:
 
 
 def explain_os_error(error: OSError) -> str:
-    import errno
-
     remedies = {
         errno.ENOSPC: "Free some space or write elsewhere.",
         errno.EDQUOT: "Free some of your quota or write elsewhere.",
@@ -117,7 +170,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def lacks_memory(error: BaseException | None) -> bool:
-    """Whether that is the root cause. The loader, threads and C libraries each have their words for it."""
+    """Return whether a lack of memory caused an error. Threads and C libraries each word it differently."""
     signs = ("cannot allocate memory", "failed to map segment", "can't start new thread", "allocation failed")
     for _ in range(20):  # Causes can run in a circle.
         if error is None:
@@ -129,7 +182,7 @@ def lacks_memory(error: BaseException | None) -> bool:
 
 
 def printable(text: object, *, lines: bool = False) -> str:
-    """Names come from files, so control characters are shown instead of being obeyed."""
+    """Escape control characters, so that a name from a file cannot give orders to the terminal."""
     kept = "\n" if lines else ""
     return "".join(
         c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in str(text)

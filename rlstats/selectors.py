@@ -1,6 +1,6 @@
 """How users name fields, episodes and columns. Every option of a kind takes the same spellings.
 
-Free of NumPy, so that `--help` can load the presets.
+This module loads no NumPy, so that `--help` can load the presets.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _MASK = re.compile(r"(.*) of ([0-9]+)")
 
 
 class OutOfRange(IndexError):
-    """Its argument is the number that does not exist. The caller knows what is counted, and says so."""
+    """A number lies outside the items. The caller, which knows what they are, turns this into a message."""
 
 
 def as_list(patterns: Patterns) -> list[str]:
@@ -34,13 +34,13 @@ def as_list(patterns: Patterns) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """By the name itself, by the name of a group, or by glob."""
+    """Return whether a pattern is the name itself, a group that holds it, or a glob that fits it."""
     wanted = pattern.strip("/")
     return name in (pattern, wanted) or name.startswith(f"{wanted}/") or fnmatch.fnmatchcase(name, wanted)
 
 
 def matching_names(names: Collection[str], patterns: Patterns, owner: object) -> list[str]:
-    """A pattern that is a name means that name alone. One that matches nothing is an error."""
+    """Return the names that the patterns match. An exact name means only itself. No match is an error."""
     found: list[str] = []
     for pattern in as_list(patterns):
         wanted = pattern.strip("/")
@@ -52,7 +52,7 @@ def matching_names(names: Collection[str], patterns: Patterns, owner: object) ->
 
 
 def as_text(choice: Any, option: str) -> str | None:
-    """Any `Numbers` as text that JSON can hold. A mask keeps its length, as in `0:3,5 of 10`."""
+    """Return any `Numbers` as text that JSON can hold. A mask keeps its length, as in `0:3,5 of 10`."""
     if choice is None or isinstance(choice, str):
         return choice
     if isinstance(choice, slice) and choice.step in (None, 1):
@@ -75,7 +75,7 @@ def as_text(choice: Any, option: str) -> str | None:
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
-    """In ascending order, as `parse_ranges` reads them."""
+    """Return numbers as ascending ranges, such as `0:3,7`, which `parse_ranges` reads."""
     ascending = sorted({int(number) for number in numbers})
     runs = (
         [n for _, n in run]
@@ -85,7 +85,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def parse_ranges(text: str, count: int, option: str = "--episodes") -> list[range]:
-    """`0:100,120`: ends are exclusive, and negative numbers count from the end. Raises `OutOfRange`."""
+    """Read text such as `0:100,120`, or raise `OutOfRange`. Ends are exclusive, and -1 is the last item."""
     if mask := _MASK.fullmatch(text):
         if int(mask[2]) != count:
             raise UsageError(f"{option} has {mask[2]} booleans for {count:,} items. Give one for each.")
@@ -117,7 +117,7 @@ def select_columns(
     names: Sequence[str] | None = None,
     groups: Mapping[str, Sequence[int]] | None = None,
 ) -> list[int]:
-    """The columns in the order given: by number, range, name, glob or group. `!` before one leaves it out."""
+    """Return the columns chosen by number, range, name, glob or group, as ordered. `!` leaves one out."""
     if isinstance(choice, slice) and choice.step not in (None, 1):
         choice = range(width)[choice]
     text, known = as_text(choice, option) or "", [*(names or ()), *(groups or ())]
@@ -160,5 +160,5 @@ def select_columns(
 
 
 def without_version(path: str) -> str:
-    """TFDS keeps a dataset in NAME/1.0.0, and it is known by NAME."""
+    """Cut the version off a path. TFDS keeps a dataset in NAME/1.0.0, but it is known by NAME."""
     return re.sub(r"/\d+\.\d+\.\d+/?$", "", path)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
+import math
 import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from rlstats import errors
 from rlstats.errors import log
 from rlstats.errors import printable as printable
 
+UNKNOWN = "-"
 _LEAST_PROSE = 16
 
 
@@ -23,7 +27,7 @@ class State:
     speaks: bool = True
     """False on every rank but the first."""
     launched: bool = False
-    """Under a launcher, whose terminals may be fake."""
+    """Whether this runs under a launcher, whose terminals may be fake."""
     quiet: bool = False
 
 
@@ -35,7 +39,7 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def echo(text: str = "", *, stream: TextIO | None = None) -> None:
-    """Print as it is. Pass what comes from a file through `printable` first."""
+    """Print text as it is. Pass what comes from a file through `printable` first."""
     if state.speaks:
         _write(text, stream or sys.stdout)
 
@@ -52,14 +56,12 @@ def echo_json(value: Any) -> None:
 
 
 def error(message: str) -> None:
-    echo(
-        f"{styled('error', '1;31', sys.stderr)}: {printable(message, lines=message.startswith('rank '))}",
-        stream=sys.stderr,
-    )
+    text = printable(errors.without_keywords(message), lines=message.startswith("rank "))
+    echo(f"{styled('error', '1;31', sys.stderr)}: {text}", stream=sys.stderr)
 
 
 def styled(text: str, code: str, stream: TextIO | None = None) -> str:
-    """With an ANSI style, on a terminal that wants colour."""
+    """Return the text in an ANSI style, if the stream is a terminal that wants colour."""
     wanted = is_terminal(stream or sys.stdout) and not os.environ.get("NO_COLOR")
     return f"\x1b[{code}m{text}\x1b[0m" if wanted else text
 
@@ -69,23 +71,70 @@ def width() -> int:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> None:
-    """Plain columns, which survive a pipe and never cut a name. `align` has < or > for each column."""
+    """Print plain columns, which survive a pipe and never cut a name. `align` has a < or > for each."""
     lines = [list(header), *([printable(cell) for cell in row] for row in rows)]
     sizes = [max(map(len, column)) for column in zip(*lines, strict=True)]
     # On a terminal, a last column of prose is folded in its place.
     indent = sum(sizes[:-1]) + 2 * len(sizes[:-1])
     folds = sys.stdout.isatty() and width() - indent >= _LEAST_PROSE
-    for number, line in enumerate(lines):
+    for row, line in enumerate(lines):
         if folds and " " in line[-1]:
             parts = textwrap.wrap(line[-1], width() - indent, break_long_words=False, break_on_hyphens=False)
             line[-1] = ("\n" + " " * indent).join(parts)
         cells = zip(line, align.ljust(len(header), "<"), sizes, strict=True)
         text = "  ".join(f"{cell:{side}{size}}" for cell, side, size in cells).rstrip()
-        echo(text if number else styled(text, "1"))
+        echo(text if row else styled(text, "1"))
 
 
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """Write a number in `digits` + 3 characters where the exponent allows, so that tables stay narrow."""
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    if 10**digits - 0.5 <= abs(value) < 10 ** (digits + 2) - 0.5:
+        return f"{value:.0f}"
+    for kept in range(digits, 1, -1):
+        plain = f"{value + 0.0:.{kept}g}"
+        if "e" not in plain and len(plain) <= digits + 3:
+            return plain
+        if len(short := _scientific(value, kept)) <= digits + 3:
+            return short
+    return short
+
+
+def _scientific(value: float, digits: int) -> str:
+    mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent or 0)}"
+
+
+def paragraph(text: str, first: str = "", rest: str = "  ") -> list[str]:
+    """Return text as printable lines that fit the terminal. Names, paths and flags are never broken."""
+    return textwrap.wrap(
+        printable(text),
+        min(width(), 100),
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def echo_paragraph(text: str, first: str = "", rest: str = "  ", style: str | None = None) -> None:
+    for line in paragraph(text, first, rest):
+        echo(styled(line, style) if style else line)
+
+
+def echo_pairs(pairs: Mapping[str, str], most: int = 40) -> None:
+    """Print each name with its text beside it, wrapped to the terminal."""
+    shown = {printable(name): text for name, text in itertools.islice(pairs.items(), most)}
+    indent = min(max(map(len, shown), default=0), 36) + 2
+    for name, text in shown.items():
+        echo_paragraph(text, f"{name}  ".ljust(indent), " " * indent)
+    if len(pairs) > most:
+        echo(f"and {len(pairs) - most:,} more")
 
 
 class _Notices(logging.Handler):
@@ -103,12 +152,15 @@ class _Notices(logging.Handler):
 
 @contextlib.contextmanager
 def attached(*, speaks: bool, launched: bool) -> Iterator[None]:
+    """Print the library's notices, in the terms of the command line, while one command runs."""
     state.speaks, state.launched, state.quiet = speaks, launched, False
     handler, level = _Notices(), log.level
+    errors.on_command_line = True
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
         yield
     finally:
+        errors.on_command_line = False
         log.removeHandler(handler)
         log.setLevel(level)

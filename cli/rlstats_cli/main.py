@@ -37,7 +37,7 @@ SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["index", "build"])
 
 
 class Commands(click.Group):
-    """Imports a command only to run it."""
+    """Imports the commands only when one is named, so that `rlstats --help` is quick."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -45,9 +45,9 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"rlstats_cli.commands.{'import_' if cmd_name == 'import' else cmd_name}")
-        command: click.Command = module.command
-        command.name, command.short_help = cmd_name, COMMANDS[cmd_name]
+        module = import_module(f"rlstats_cli.{'index_commands' if cmd_name == 'index' else 'commands'}")
+        command: click.Command = getattr(module, "import_" if cmd_name == "import" else cmd_name)
+        command.short_help = COMMANDS[cmd_name]
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -93,7 +93,7 @@ def run(arguments: Sequence[str]) -> int:
     if started and started.rank == 0 and launch.is_interactive():
         started = None
     shares = any(list(arguments[: len(words)]) == words for words in SHARED)
-    shares &= not {"-h", "--help"} & set(arguments)
+    shares &= not {"-h", "--help", "--help-all"} & set(arguments)
     with console.attached(speaks=not started or started.rank == 0, launched=bool(started)):
         try:
             if not started:

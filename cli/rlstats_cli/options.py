@@ -1,38 +1,182 @@
-"""Options that several commands share. Each has the name of the library's argument."""
+"""Make click commands from the library's records of options, and lay out their help."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
+from rlstats import arguments
+from rlstats.arguments import Kind, Option, options_of
+from rlstats.errors import flags_of
+from rlstats.stats.presets import EVERY_FIELD, PRESETS
 from rlstats_cli import console
-from rlstats_cli.sections import F as F
-from rlstats_cli.sections import SectionedCommand
-from rlstats_cli.sections import section as section
 
 # Existence is the library's business: a missing file is bad data (status 1), not wrong usage.
 PATH = click.Path(readable=False)
+# Options in no section come first. `--help` explains those and the first section, and names the rest.
+_SECTIONS: dict[str, list[type]] = {
+    "Choosing data": [arguments.FieldKeywords, arguments.EpisodeKeywords, arguments.CameraKeywords],
+    "Statistics": [arguments.StatisticKeywords, arguments.PoolingKeywords],
+    "Thresholds": [arguments.ThresholdKeywords],
+    "Action chunks": [arguments.ChunkKeywords],
+    "Parts of the formula": [arguments.PartKeywords],
+    "Writing the copy": [arguments.CopyKeywords],
+    "Reading the dataset": [arguments.ReadingKeywords],
+    "Saying what the rows mean": [arguments.MeaningKeywords],
+    "Running": [arguments.PiecewiseKeywords, arguments.JobKeywords],
+}
+_EVERYDAY = ("Options", "Choosing data")
+SCHEMES = {
+    "field:": "the values of a field",
+    "file:": "the values in a .npy file",
+    "rank:": "the ranks of a field's values",
+    "uniform": "every step alike",
+    "reward": "each step's reward",
+    "return": "each episode's return",
+    "rw": "return-weighted",
+    "aw": "advantage-weighted",
+    "top": "only the best episodes",
+}
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
+class Command(click.Command):
+    """A command whose help has titled sections."""
+
+    titles: Mapping[str | None, str] = {}
+    """The section of each option, by its keyword."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        every = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
+        named_only = []
+        for title in ("Options", *_SECTIONS):
+            options = [one for one in every if self.titles.get(one.name, "Options") == title]
+            if not (records := [record for one in options if (record := one.get_help_record(ctx))]):
+                continue
+            if title in _EVERYDAY or ctx.meta.get("help_all"):
+                with formatter.section(title):
+                    formatter.write_dl(records, col_max=24)
+            else:
+                flags = " ".join(one.opts[-1] for one in options)
+                named_only += console.paragraph(f"{title}: {flags}", "  ", "    ")
+        if named_only:
+            formatter.write("\n".join(["", "More options, which --help-all explains:", *named_only, ""]))
+
+
+def command(*parts: type | click.Parameter) -> Callable[[Callable[..., Any]], Command]:
+    """Make a command that has these parameters, the options of these records, and `--json`.
+
+    The function gets every option under the library's keyword, with the library's default if it is not given.
+    """
+    declared = {n: o for part in parts if isinstance(part, type) for n, o in options_of(part).items()}
+    made = [_flag(name, option) for name, option in declared.items() if option.kind is not arguments.FUNCTION]
+    titles: dict[str | None, str] = {
+        name: title
+        for title, records in _SECTIONS.items()
+        for record in records
+        for name, option in options_of(record).items()
+        if declared.get(name) is option
+    }
+    own = [part for part in parts if isinstance(part, click.Parameter)]
+    parameters = sorted([*own, *made], key=lambda one: one.name in ("force", "anonymous", "quiet"))
+    parameters += [_JSON, _HELP_ALL] if {*titles.values()} - {*_EVERYDAY} else [_JSON]
+
+    def decorate(function: Callable[..., Any]) -> Command:
+        first_line = (function.__doc__ or "").partition("\n")[0]
+        result = Command(function.__name__.rstrip("_"), None, function, parameters, function.__doc__)
+        result.titles, result.short_help = titles, first_line
+        return result
 
     return decorate
 
 
-def _layout_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+def _flag(name: str, option: Option) -> click.Option:
+    kind, flags = option.kind, flags_of(name)
+    if kind is arguments.COMM:
+        text = "Run alone, even under mpirun or srun."
+        # `main` has acted on the flag already, and left the ranks' team, if any, in the context.
+        return click.Option(["--no-mpi", name], is_flag=True, help=text, callback=lambda ctx, *_: ctx.obj)
+    if name == "anonymous":  # It holds for the whole command, since not every function has the keyword.
+        return _switch(flags, callback=_set_anonymous, help=option.help)
+    is_off_switch = flags[0].startswith("--no-")
+    is_flag = is_off_switch or option.default is False
+    repeats = kind in (arguments.REPEATED, arguments.RENAMES)
+
+    def value_of(context: click.Context, parameter: click.Parameter, typed: Any) -> Any:
+        if typed is None or typed is False or typed == ():
+            return option.default
+        return False if is_off_switch else _PARSERS[kind](typed) if kind in _PARSERS else typed
+
+    default = f" [default: {option.default}]" * (
+        isinstance(option.default, str | int | float) and not is_flag
+    )
+    return click.Option(
+        [*flags, name],
+        type=click.Choice(kind.choices) if kind.choices else _TYPES.get(kind),
+        is_flag=is_flag or None,
+        multiple=repeats or _PARSERS.get(kind) is _by_pattern,
+        metavar=option.metavar,
+        help=option.help + " Repeats." * repeats + default,
+        callback=value_of,
+        shell_complete=_COMPLETERS.get(name),
+    )
+
+
+def _by_pattern(words: tuple[str, ...]) -> str | dict[str, str]:
+    """Read `VALUE` for all fields, and `PATTERN=VALUE` for some."""
+    values: dict[str, str] = {}
+    for word in words:
+        pattern, _, value = word.rpartition("=")
+        if values.setdefault(pattern or EVERY_FIELD, value) != value:
+            raise click.BadParameter(
+                f"it is given twice for {pattern or 'all fields'}. Give it once, or name the fields, as "
+                "PATTERN=VALUE."
+            )
+    return values[EVERY_FIELD] if list(values) == [EVERY_FIELD] else values
+
+
+def _renames(words: tuple[str, ...]) -> dict[str, str]:
+    fields = {}
+    for word in words:
+        name, _, source = word.partition("=")
+        if not name or not source:
+            raise click.BadParameter(f"write NAME=FIELD, not {word!r}.")
+        if name in fields:
+            raise click.BadParameter(f"{name!r} is given twice. To join fields, write {name}=FIELD+FIELD.")
+        fields[name] = source
+    return fields
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"it takes numbers and commas, as in 3,1, not {text!r}.") from None
+
+
+def _complete_layout(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from rlstats.describe.layouts import LAYOUTS
 
-    return [name for name in LAYOUTS if name.startswith(begun)]
+    return [name for name in LAYOUTS if name.startswith(typed)]
 
 
-def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
-    console.state.quiet = quiet
+def complete(
+    choices: Mapping[str, str], context: click.Context, parameter: click.Parameter, typed: str
+) -> list[CompletionItem]:
+    """Offer the choices that fit what is typed after any `PATTERN=`, each with its explanation."""
+    pattern, equals, start = typed.rpartition("=")
+    fitting = [name for name in choices if name.startswith(start)]
+    return [CompletionItem(pattern + equals + name, help=choices[name]) for name in fitting]
+
+
+def _help_all(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        context.meta["help_all"] = True
+        console.echo(context.get_help())
+        context.exit()
 
 
 def _set_anonymous(context: click.Context, parameter: click.Parameter, anonymous: bool) -> None:
@@ -42,145 +186,35 @@ def _set_anonymous(context: click.Context, parameter: click.Parameter, anonymous
         context.with_resource(anonymously())
 
 
-def _team(context: click.Context, parameter: click.Parameter, value: bool) -> object:
-    """`main` has acted on the flag already, and left the ranks' team, if any, in the context."""
-    return context.obj
+def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
+    console.state.quiet = quiet
 
 
-def command(function: Callable[..., Any]) -> click.Command:
-    return click.command(cls=SectionedCommand)(function)
+_TYPES: dict[Kind, Any] = {
+    **dict.fromkeys([arguments.WHOLE, arguments.COUNT], int),
+    **dict.fromkeys([arguments.NUMBER, arguments.DISCOUNT], float),
+    **dict.fromkeys([arguments.PATH, arguments.STATS, arguments.DESCRIPTION], PATH),
+}
+_PARSERS: dict[Kind, Callable[[Any], Any]] = {
+    arguments.FOR_FIELDS: _by_pattern,
+    arguments.PRESET: _by_pattern,
+    arguments.RENAMES: _renames,
+    arguments.NUMBERS: _numbers,
+}
+_COMPLETERS: dict[str, Callable[..., Any]] = {
+    "layout": _complete_layout,
+    "preset": functools.partial(complete, {name: preset.follows for name, preset in PRESETS.items()}),
+}
+_JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+_switch = functools.partial(click.Option, is_flag=True, expose_value=False)
+_HELP_ALL = _switch(["--help-all"], is_eager=True, callback=_help_all, help="Explain every option and exit.")
+QUIET = _switch(["--quiet"], callback=_set_quiet, help="Show no progress, and no report of what was written.")
+DATASETS = click.Argument(["datasets"], nargs=-1, type=PATH, required=True)
 
 
-datasets = click.argument("datasets", nargs=-1, required=True, type=PATH)
-force = click.option("--force", is_flag=True, help="Replace an existing output.")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-quiet = click.option(
-    "--quiet",
-    is_flag=True,
-    expose_value=False,
-    callback=_set_quiet,
-    help="Show no progress, and no report of what was written.",
-)
-anonymous = click.option(
-    "--anonymous",
-    is_flag=True,
-    expose_value=False,
-    callback=_set_anonymous,
-    help="Send no credentials to URLs.",
-)
-fields = section(
-    "Choosing data",
-    click.option(
-        "-k", "--key", "keys", multiple=True, metavar="PATTERN", help="A field, group or glob. Repeats."
-    ),
-    click.option("--exclude", multiple=True, metavar="PATTERN", help="Fields to leave out. Repeats."),
-)
-layout = section(
-    "Reading the dataset",
-    click.option(
-        "--description",
-        type=PATH,
-        metavar="FILE",
-        help="What the dataset means, from `rlstats inspect -o`. [default: DATASET.rlstats.json]",
-    ),
-    click.option(
-        "--layout", metavar="NAME", shell_complete=_layout_names, help="Override the detected layout."
-    ),
-    click.option(
-        "--episode-ends",
-        metavar="RULE",
-        help="Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
-        "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
-        "leaps:FIELD@FACTOR or none, joined by +; or shuffled.",
-    ),
-    click.option(
-        "--episode-pattern",
-        metavar="PATTERN",
-        help="How paths name episodes and fields, as in 'run{episode}/{field}' or '{field}_{episode}'.",
-    ),
-    click.option(
-        "--role",
-        "roles",
-        multiple=True,
-        metavar="PATTERN=ROLE",
-        help="Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
-        "flag, info or metadata. Repeats.",
-    ),
-    anonymous,
-)
-episodes = section(
-    "Choosing data",
-    click.option(
-        "--episodes", metavar="RANGES", help="Only these: 0:100,120 (ends are exclusive), demo_12 or @FILE."
-    ),
-    click.option("--split", metavar="NAME", help="Only this split of robomimic, LeRobot or RLDS data."),
-)
-images = section(
-    "Choosing data",
-    click.option("--images", is_flag=True, help="Decode cameras too: videos, and JPEG or PNG frames."),
-    click.option(
-        "--image-stride",
-        type=int,
-        default=1,
-        metavar="N",
-        help="Take every Nth frame of each episode. [default: 1]",
-    ),
-)
-exclude_episodes = section(
-    "Choosing data",
-    click.option("--exclude-episodes", metavar="RANGES|@FILE", help="Leave these out. A file lists them."),
-)
-group = click.option("--group", metavar="NAME", help="Use this group's statistics, from `fit --group-by`.")
-weights = click.option(
-    "--weights", metavar="W,...", help="Each dataset's share of the mixture, whatever its size, as in 3,1."
-)
-chunks = section(
-    "Action chunks",
-    click.option("--horizon", type=int, metavar="H", help="Take the actions as chunks of H steps."),
-    click.option("--stride", type=int, default=1, metavar="N", help="Every Nth step. [default: 1]"),
-    click.option("--per-step", is_flag=True, help="A statistic for each step of the chunk, shaped (H, D)."),
-    click.option(
-        "--tail",
-        type=click.Choice(["repeat", "drop"]),
-        default="repeat",
-        help="Past an episode's end, repeat its last action or drop the chunk. [default: repeat]",
-    ),
-    click.option(
-        "--delta-from",
-        metavar="FIELD",
-        help="Subtract this field, or columns of it (state[7:14]), as it is at the chunk's first step.",
-    ),
-    click.option(
-        "--delta-columns",
-        metavar="COLUMNS",
-        help="On these only: 0:6,7:13 or '!*gripper*', or ACTION@STATE as in 0:6@7:13. [default: all]",
-    ),
-    click.option(
-        "--relative-pose",
-        multiple=True,
-        metavar="COLUMNS=FORMAT",
-        help="These columns are a pose, to be put in the state's frame: xyz-rotvec, xyz-rot6d, xyz-euler, "
-        "xyz-xyzw or xyz-wxyz. Repeats.",
-    ),
-)
-workers = section(
-    "Running",
-    click.option("--workers", type=int, metavar="N", help="Threads in each process. [default: its cores]"),
-    click.option(
-        "--no-mpi", "comm", is_flag=True, callback=_team, help="Run alone, even under mpirun or srun."
-    ),
-)
-long_running = section(
-    "Running",
-    workers,
-    click.option("--memory", metavar="SIZE", help="Working buffers in each process. [default: 512MiB]"),
-    quiet,
-)
-"""Gives `workers`, `comm` and `memory`."""
+def path_option(flags: str, metavar: str, help: str, **settings: Any) -> click.Option:
+    return click.Option(flags.split(), type=PATH, metavar=metavar, help=help, **settings)
 
 
-def output(what: str, metavar: str) -> Callable[[F], F]:
-    """Gives `output` and `force`."""
-    return together(
-        click.option("-o", "--output", required=True, type=PATH, metavar=metavar, help=what), force
-    )
+def output(metavar: str, help: str) -> click.Option:
+    return path_option("-o --output", metavar, help, required=True)

@@ -1,4 +1,4 @@
-"""A bar on a terminal, and plain lines in a log."""
+"""Show progress as a bar on a terminal, and as plain lines in a log."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LINE_EVERY_SECONDS = 10.0
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[str, int, int], None] | None]:
-    """The `progress` argument for a library call."""
+    """Give the `progress` argument for a library call."""
     if console.state.quiet or not console.state.speaks:
         yield None
     elif console.is_terminal(sys.stderr):

@@ -1,38 +1,73 @@
-"""A statistics file as tables that fit the terminal."""
+"""Print statistics as tables that fit the terminal."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlstats.errors import counted
-from rlstats.stats.outline import column_label, constant_columns, histogram, level_name
+from rlstats.stats.outline import column_label, column_name, constant_columns, histogram, level_name
 from rlstats_cli import console
-from rlstats_cli.columns import Columns, aligned, label_columns
-from rlstats_cli.groups import render_groups
-from rlstats_cli.wording import UNKNOWN, number, paragraph
+from rlstats_cli.console import UNKNOWN, echo_paragraph, number
 
 if TYPE_CHECKING:
     from rlstats import FieldStats, Stats
 
 _WHOLE_UP_TO, _HEAD, _TAIL = 64, 16, 4
 _FEWEST_BINS, _MOST_BINS = 10, 24
+_MOST_GROUPS, _MOST_COLUMNS = 12, 32
+# The heading names these options of the fit.
+_SHAPING = (
+    "group_by",
+    "weights",
+    "episodes",
+    "split",
+    "horizon",
+    "stride",
+    "delta_from",
+    "relative_pose",
+    "transform",
+)
+Columns = dict[str, list[str]]
 _BLOCKS, _ASCII = "▁▂▃▄▅▆▇█", ".:-=+*#@"
 _EPISODES = {"length": "length", "return": "return", "discounted_return": "running return"}
 
 
-def render_stats(stats: Stats, everything: bool) -> None:
-    _say(_heading(stats), "1")
+def print_summary(stats: Stats, output: str) -> None:
+    """Print the short table that follows a fit or a merge."""
+    if stats.shard:
+        console.echo(f"Wrote shard {stats.shard.index}/{stats.shard.total} to {console.printable(output)}")
+        return
+    rows = [
+        [name, f"{field.rows or 0:,}", console.shape_text(field.shape), _span(field.mean), _span(field.std)]
+        for name, field in stats.items()
+    ]
+    if rows:
+        console.table(["field", "rows", "shape", "mean", "std"], rows, "<>")
+    if stats.groups:
+        _list_groups(stats)
+    console.echo(f"Wrote {console.printable(output)}")
+
+
+def _span(values: Any) -> str:
+    known = values[values == values]  # Without NaN, the mark of an empty column.
+    low, high = f"{known.min():.4g}", f"{known.max():.4g}"
+    return low if low == high else f"{low} to {high}"
+
+
+def print_stats(stats: Stats, everything: bool) -> None:
+    echo_paragraph(_heading(stats), style="1")
     hidden: set[float] = set()
     for field in stats.values():
         console.echo()
         hidden |= field.quantiles.keys() - set(_field(field, everything))
     _episodes(stats)
-    notes = render_groups(stats, everything)
+    notes = _groups(stats, everything)
     if hidden:
         names = ", ".join(map(level_name, sorted(hidden)))
         notes.append(f"Left out where there was no room: {names}. Pass --all to see them.")
@@ -44,12 +79,7 @@ def render_stats(stats: Stats, everything: bool) -> None:
     if notes:
         console.echo()
     for note in notes:
-        _say(note)
-
-
-def _say(text: str, style: str | None = None) -> None:
-    for line in paragraph(text):
-        console.echo(console.styled(line, style) if style else line)
+        echo_paragraph(note)
 
 
 def _heading(stats: Stats) -> str:
@@ -58,21 +88,8 @@ def _heading(stats: Stats) -> str:
     if trainer := stats.origin.get("imported_from"):
         return f"{text}, imported from {trainer}"
     layout = f" ({stats.origin['layout']})" if stats.origin.get("layout") else ""
-    shaping = (
-        "group_by",
-        "weights",
-        "episodes",
-        "split",
-        "horizon",
-        "stride",
-        "delta_from",
-        "relative_pose",
-        "transform",
-    )
     chosen = [
-        f"{key.replace('_', '-')} {_worded(stats.selection[key])}"
-        for key in shaping
-        if key in stats.selection
+        f"{k.replace('_', '-')} {_worded(stats.selection[k])}" for k in _SHAPING if k in stats.selection
     ]
     origin = f" from {counted(len(stats.sources), 'source')}{layout}" * bool(stats.sources)
     return ", ".join([text + origin, *chosen])
@@ -94,27 +111,25 @@ def _field(field: FieldStats, everything: bool) -> list[float]:
             [width // field.shape[0]] * 2 if field.per_step and field.shape[0] > 2 else (_HEAD, _TAIL)
         )
         shown = shown[:head] + shown[-tail:]
-    _say(f"{field.name}  {_facts(field)}", "1")
+    echo_paragraph(f"{field.name}  {_facts(field)}", style="1")
     levels, digits = _most_that_fits(field, shown, everything)
-    lines = aligned(_columns(field, shown, levels, digits))
+    lines = _aligned(_columns(field, shown, levels, digits))
     bins = min(_MOST_BINS, max(_FEWEST_BINS, console.width() - len(lines[0]) - 2))
     console.echo(console.styled(lines[0] + "  histogram" * bool(field.distribution), "2"))
     for row, (column, line) in enumerate(zip(shown, lines[1:], strict=True)):
         if row and column > shown[row - 1] + 1:
-            _say(_elision(field, slice(row, column)), "2")
+            echo_paragraph(_elision(field, slice(row, column)), style="2")
         if constant[column]:
             console.echo(console.styled(f"{line}  constant", "33"))
         else:
             console.echo(f"{line}  {_sparkline(field, column, bins)}".rstrip())
     if len(shown) < width and constant.any():
-        _say(
-            f"{counted(int(constant.sum()), 'constant column')}: {_runs(field, np.flatnonzero(constant))}",
-            "33",
-        )
+        count = counted(int(constant.sum()), "constant column")
+        echo_paragraph(f"{count}: {_runs(field, np.flatnonzero(constant))}", style="33")
     if lacking := [key for key in ("count", "mean", "std", "min", "max") if not field.has(key)]:
-        _say(f"The file has no {', '.join(lacking)} for this field.")
+        echo_paragraph(f"The file has no {', '.join(lacking)} for this field.")
     if field.quantile_rank_error is not None and field.quantiles:
-        _say(f"Its quantiles are approximate, within {field.quantile_rank_error:.2%} in rank.")
+        echo_paragraph(f"Its quantiles are approximate, within {field.quantile_rank_error:.2%} in rank.")
     return levels
 
 
@@ -134,14 +149,14 @@ def _counts_differ(field: FieldStats) -> bool:
 
 
 def _most_that_fits(field: FieldStats, shown: Sequence[int], everything: bool) -> tuple[list[float], int]:
-    """The quantile levels and the digits. The outermost quantiles and the median stay longest."""
+    """Return the quantile levels and the digits that fit. The outermost and the median stay longest."""
     levels, room = sorted(field.quantiles), console.width() - _FEWEST_BINS - 2
     if everything:
         return levels, 4
     ends = sorted({*levels[:1], *levels[-1:]})
     middle = sorted({*ends, *(level for level in levels if level == 0.5)})
     for kept, digits in ((levels, 4), (middle, 4), (middle, 3), (ends, 3)):
-        if len(aligned(_columns(field, shown, kept, digits))[0]) <= room:
+        if len(_aligned(_columns(field, shown, kept, digits))[0]) <= room:
             return kept, digits
     return [], 3
 
@@ -150,7 +165,7 @@ def _columns(field: FieldStats, shown: Sequence[int], levels: Sequence[float], d
     arrays: dict[str, Any] = {key: field.values.get(key) for key in ("mean", "std", "min")}
     arrays |= {level_name(level): field.quantiles[level] for level in sorted(levels)}
     arrays["max"] = field.values.get("max")
-    columns = label_columns(field, shown)
+    columns = _label_columns(field, shown)
     if _counts_differ(field):
         columns["count"] = [f"{count:,}" for count in field.count.ravel()[shown].tolist()]
     for key, array in arrays.items():
@@ -190,16 +205,95 @@ def _episodes(stats: Stats) -> None:
     present = {title: stats.episodes[key] for key, title in _EPISODES.items() if key in stats.episodes}
     if not present:
         return
-    rows = [
-        [
-            title,
-            f"{field.count.flat[0]:,}" if field.has("count") else UNKNOWN,
-            *(
-                number(field.values[k].flat[0]) if field.has(k) else UNKNOWN
-                for k in ("mean", "std", "min", "max")
-            ),
-        ]
-        for title, field in present.items()
-    ]
+    rows = []
+    for title, field in present.items():
+        count = f"{field.count.flat[0]:,}" if field.has("count") else UNKNOWN
+        rows.append([title, count, *(_value(field, key, 0, 4) for key in ("mean", "std", "min", "max"))])
     console.echo()
     console.table(["episodes", "count", "mean", "std", "min", "max"], rows, "<>>>>>")
+
+
+def _list_groups(stats: Stats, most: int | None = _MOST_GROUPS) -> None:
+    rows = [
+        [
+            name,
+            f"{group.episodes['length'].rows:,}" if "length" in group.episodes else UNKNOWN,
+            f"{max((_steps(field) for field in group.values()), default=0):,}",
+            ", ".join(f"{key} {console.shape_text(f.shape)}" for key, f in group.items() if key not in stats),
+        ]
+        for name, group in itertools.islice(stats.groups.items(), most)
+    ]
+    if len(rows) < len(stats.groups):
+        rows.append([f"... {len(stats.groups) - len(rows):,} more", "", "", ""])
+    alone = "fields of its own" * any(row[-1] for row in rows)
+    console.table(["group", "episodes", "rows", alone], rows, "<>>")
+
+
+def _steps(field: FieldStats) -> int:
+    chunk = (field.derivation or {}).get("horizon", 1)
+    return (field.rows or 0) // (1 if field.per_step or not isinstance(chunk, int) else max(chunk, 1))
+
+
+def _groups(stats: Stats, everything: bool) -> list[str]:
+    """Print the groups side by side, and return notes on what was left out."""
+    if not stats.groups:
+        return []
+    console.echo()
+    _list_groups(stats, None if everything else _MOST_GROUPS)
+    shown = dict(itertools.islice(stats.groups.items(), None if everything else _MOST_GROUPS))
+    for name in dict.fromkeys(name for group in shown.values() for name in group):
+        console.echo()
+        console.echo(console.styled(f"{console.printable(name)}  mean (std) by group", "1"))
+        fields = {label: group[name] for label, group in shown.items() if name in group}
+        _compare(fields, everything, one_band=len(shown) < len(stats.groups))
+    more = "Pass --all for every group, or" if len(shown) < len(stats.groups) else "Pass"
+    return [f"{more} --group NAME for the ranges and quantiles of one."]
+
+
+def _compare(fields: Mapping[str, FieldStats], everything: bool, one_band: bool) -> None:
+    """Print one field of several groups, in bands of as many groups as fit the terminal."""
+    widest = max(fields.values(), key=lambda field: math.prod(field.shape))
+    width = math.prod(widest.shape)
+    shown = range(width if everything else min(width, _MOST_COLUMNS))
+    labels = _label_columns(widest, shown)
+    if any(field.names != widest.names for field in fields.values()):
+        labels.pop("name", None)
+    bands: list[Columns] = [{}]
+    for group, field in fields.items():
+        # The space keeps a group's name apart from those of the labels.
+        own = {f" {console.printable(group)}": [_cell(field, column) for column in shown]}
+        if bands[-1] and len(_aligned(labels | bands[-1] | own)[0]) > console.width():
+            bands.append({})
+        bands[-1] |= own
+    for band in bands[: 1 if one_band else None]:
+        heading, *lines = _aligned(labels | band)
+        console.echo("\n".join([console.styled(heading, "2"), *map(str.rstrip, lines)]))
+    if len(shown) < width:
+        console.echo(console.styled(f"... {width - len(shown):,} more (see --all)", "2"))
+
+
+def _cell(field: FieldStats, column: int) -> str:
+    if column >= math.prod(field.shape):
+        return ""
+    return f"{_value(field, 'mean', column, 3)} ({_value(field, 'std', column, 3)})"
+
+
+def _value(field: FieldStats, key: str, column: int, digits: int) -> str:
+    return number(field.values[key].flat[column], digits) if field.has(key) else UNKNOWN
+
+
+def _label_columns(field: FieldStats, shown: Sequence[int]) -> Columns:
+    title = "step,col" if field.per_step else "ch" if field.per == "channel" else "col"
+    columns = {title: [column_label(field, i) for i in shown]}
+    return columns | (
+        {"name": [console.printable(column_name(field, i)) for i in shown]} if field.names else {}
+    )
+
+
+def _aligned(columns: Columns) -> list[str]:
+    """Return the heading and then the rows, with the cells of each column padded to one width."""
+    padded = []
+    for key, cells in columns.items():
+        size = max(map(len, [key, *cells]))
+        padded.append([cell.ljust(size) if key == "name" else cell.rjust(size) for cell in (key, *cells)])
+    return ["  ".join(row) for row in zip(*padded, strict=True)]

@@ -1,20 +1,33 @@
-"""export and import: between the statistics file and the files of trainers."""
+"""The functions that work on statistics without a dataset: merge, export and import."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from rlstats.aliases import PathLike
-from rlstats.arguments import checks_arguments
+from rlstats.arguments import (
+    PATH,
+    STATS,
+    TEXT,
+    ExportKeywords,
+    FormulaKeywords,
+    ImportKeywords,
+    MergeKeywords,
+    given,
+    takes_options,
+)
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.documents import read_json
-from rlstats.files.places import locate
+from rlstats.files.places import anonymously, locate
 from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, save_stats
-from rlstats.selectors import Patterns, as_list
+from rlstats.scan.combining import combine
+from rlstats.scan.shards import with_shards_joined
+from rlstats.selectors import as_list
+from rlstats.stats.mixture import parse_weights, require_one_each
 from rlstats.storage.guard import GuardedOutput, has_suffix
 from rlstats.trainers import READABLE, lerobot, trainer_format
 from rlstats.trainers.export import Export, is_transparent
@@ -23,30 +36,47 @@ from rlstats.trainers.imported import Imported
 from rlstats.trainers.meta_folder import is_statistics_file
 
 
-@checks_arguments
+@takes_options(MergeKeywords, output=PATH)
+def merge(
+    stats: Iterable[Stats | PathLike], *, output: PathLike | None = None, **options: Unpack[MergeKeywords]
+) -> Stats:
+    """Combine shards, whole results or both, by true counts, and save the result if `output` is given.
+
+    With `weights`, each whole result has that share of a mixture instead, whatever its size.
+    The order matters only to moving statistics. Merged quantiles are approximate, and say so.
+    """
+    is_one = isinstance(stats, Mapping | str) or not isinstance(stats, Iterable)
+    items = [STATS.checked("stats", item) for item in ([stats] if is_one else stats)]
+    if not items:
+        raise UsageError("there is nothing to merge. Name one or more statistics files.")
+    shares = parse_weights(options["weights"])
+    with anonymously(options["anonymous"]):
+        parts = [item if isinstance(item, Stats) else Stats.load(item) for item in items]
+        parts = [
+            p if p.label != Stats.label else replace(p, label=f"input {i + 1}") for i, p in enumerate(parts)
+        ]
+        parts = with_shards_joined(parts)
+        if shares:
+            require_one_each(shares, len(parts), "whole fit")
+        merged = combine(parts, shares)
+        if output is not None:
+            save_stats(
+                merged, output, [item for item in items if not isinstance(item, Stats)], options["force"]
+            )
+    return merged
+
+
+@takes_options(ExportKeywords, stats=STATS, output=PATH, to=TEXT)
 def export_stats(
-    stats: Stats | PathLike,
-    output: PathLike,
-    *,
-    to: str,
-    fields: Mapping[str, FieldNames] | None = None,
-    actions: str | None = None,
-    name: str | None = None,
-    base: PathLike | None = None,
-    group: str | int | None = None,
-    state_keys: Patterns = None,
-    force: bool = False,
-    **formula: Any,
+    stats: Stats | PathLike, output: PathLike, *, to: str, **options: Unpack[ExportKeywords]
 ) -> dict[str, str]:
     """Write the file that a trainer loads, and return where each of its entries came from.
 
     `fields` maps the trainer's names to a field, its columns ("state[0:7]") or a list of those to join.
-    `actions` is "absolute" or "delta": what the model sees. `name` is the dataset's key for OpenVLA and Octo,
-    or GR00T's embodiment tag. `state_keys` are the action groups whose GR00T config sets `state_key`.
-    `base` is a LeRobot stats.json whose other entries are kept. `formula` is `preset` and its parts, each one
-    value or a mapping from field patterns to values.
+    `preset` and its parts each take one value or a mapping from patterns of fields to values.
     """
-    writer = trainer_format(to)
+    writer, state_keys = trainer_format(to), as_list(options["state_keys"])
+    actions, name, base = options["actions"], options["name"], options["base"]
     for option, value in {
         "actions": actions,
         "name": name,
@@ -55,9 +85,9 @@ def export_stats(
     }.items():
         if value is not None and option not in writer.OPTIONS:
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
-    files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(group)
+    files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(options["group"])
     inputs = [*files, *input_paths(stats)]
-    target = GuardedOutput(output, inputs, force, functools.partial(_is_export, to))
+    target = GuardedOutput(output, inputs, options["force"], functools.partial(_is_export, to))
     if to == "groot":
         target = replace(target, path=writer.main_file(target.place))
     target.check()
@@ -71,10 +101,9 @@ def export_stats(
     apart = sorted(set[str]().union(*stats.groups.values()).difference(stats))
     if apart and (name or to != "openvla"):  # OpenVLA's file has a key for each group.
         log.warning("%s: only in the groups, and so left out. Choose one with --group", some(apart))
-    given = {part: value for part, value in formula.items() if value is not None or part == "clip"}
-    kept = locate(base) if base else None
+    formula, kept = given(options, FormulaKeywords), locate(base) if base else None
     export = Export(
-        stats, to, target.place, _renames(fields), given, actions, name, kept, as_list(state_keys)
+        stats, to, target.place, options["fields"] or {}, formula, actions, name, kept, state_keys
     )
     outputs = [(target, writer.write(export))]
     outputs += [
@@ -88,6 +117,7 @@ def export_stats(
 
 
 def _is_export(to: str, path: Path) -> bool:
+    """Return whether a file is an earlier export in this format, which `force` may replace."""
     if is_statistics_file(locate(path), to):
         return True
     if to not in READABLE:
@@ -104,17 +134,8 @@ def _document(trainer: str, file: PathLike) -> Any:
     return lerobot.load(locate(file)) if trainer == "lerobot" else read_json(file)
 
 
-def _renames(fields: Any) -> Mapping[str, FieldNames]:
-    if not isinstance(fields, Mapping | None):
-        raise UsageError(f'`fields` is a mapping such as {{"state": "obs/pos+obs/grip"}}, not {fields!r}.')
-    for name, source in (fields or {}).items():
-        as_list([name, *as_list(source)])
-    return fields or {}
-
-
 def _check_actions(stats: Stats, actions: str | None) -> None:
-    if actions not in (None, "absolute", "delta"):
-        raise UsageError(f"--actions must be absolute or delta, not {actions!r}.")
+    """Refuse statistics of absolute actions for a trainer that normalizes deltas, and the reverse."""
     reference = stats.selection.get("delta_from")
     if reference and actions != "delta":
         raise RlstatsError(
@@ -129,15 +150,9 @@ def _check_actions(stats: Stats, actions: str | None) -> None:
         )
 
 
-@checks_arguments
+@takes_options(ImportKeywords, file=PATH, output=PATH, trainer=TEXT)
 def import_stats(
-    file: PathLike,
-    output: PathLike | None = None,
-    *,
-    trainer: str,
-    fields: Mapping[str, FieldNames] | None = None,
-    name: str | None = None,
-    force: bool = False,
+    file: PathLike, output: PathLike | None = None, *, trainer: str, **options: Unpack[ImportKeywords]
 ) -> Stats:
     """Read a trainer's JSON file as statistics, and save them if there is an `output`.
 
@@ -145,7 +160,7 @@ def import_stats(
     ("state[0:14]"). `name` chooses one dataset of an OpenVLA or Octo mixture. The trainer's own
     transform is `stats.normalizer(key, **stats.origin["formulas"][key])`.
     """
-    reader = trainer_format(trainer)
+    reader, name = trainer_format(trainer), options["name"]
     if trainer not in READABLE:
         cause = "is a pickle, which can run code when it is read" if trainer == "act" else "is only written"
         raise UsageError(f"the format {trainer} {cause}. rlstats imports {', '.join(READABLE)}.")
@@ -163,13 +178,14 @@ def import_stats(
         raise RlstatsError(
             f"cannot read {file} as {trainer} statistics ({cause}). Check the path and --from."
         ) from None
-    stats = _renamed(found, _renames(fields), trainer, str(file))
+    stats = _renamed(found, options["fields"] or {}, trainer, str(file))
     if output is not None:
-        save_stats(stats, output, [file], force)
+        save_stats(stats, output, [file], options["force"])
     return stats
 
 
 def _renamed(found: Imported, asked: Mapping[str, FieldNames], trainer: str, label: str) -> Stats:
+    """Return a trainer's statistics under the user's names, with the formula that each field had."""
     theirs = Stats(
         {field.name: field for field in found.fields}, origin={"formulas": found.formulas}, label=label
     )

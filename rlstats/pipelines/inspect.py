@@ -1,4 +1,4 @@
-"""`rlstats.inspect`."""
+"""`rlstats.inspect`, which reports what a dataset is taken to mean, and saves its description."""
 
 from __future__ import annotations
 
@@ -9,9 +9,18 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from rlstats.aliases import Json, PathLike
-from rlstats.arguments import checks_arguments
+from rlstats.arguments import (
+    PATH,
+    InspectKeywords,
+    MeaningKeywords,
+    ReadingKeywords,
+    WorkerKeywords,
+    given,
+    pick,
+    takes_options,
+)
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FORMAT, Answers, ByField, Description, DescriptionSource, path_of
+from rlstats.datasets.description import FORMAT, Description, Key, path_of
 from rlstats.datasets.facts import Fact, Facts, Question, commands_for
 from rlstats.datasets.field import Field
 from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
@@ -24,7 +33,6 @@ from rlstats.errors import UsageError, some
 from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
 from rlstats.parallel.job import start_job
-from rlstats.selectors import Patterns
 from rlstats.storage.guard import GuardedOutput
 
 
@@ -34,7 +42,7 @@ class FieldReport:
     kind: str
     rows: int
     shape: tuple[int, ...]
-    """Of one row."""
+    """The shape of one row."""
     dtype: str
     storage: str
     extra_rows: int
@@ -48,7 +56,7 @@ class FieldReport:
 
 @dataclass(frozen=True)
 class OpenFact:
-    """What the data does not settle."""
+    """A question that the data does not settle."""
 
     key: str
     doubt: str
@@ -80,42 +88,27 @@ class Inspection:
 
 
 @takes_datasets
-@checks_arguments
+@takes_options(InspectKeywords, output=PATH)
 def inspect(
-    datasets: Source,
-    *,
-    keys: Patterns = None,
-    exclude: Patterns = None,
-    layout: str | None = None,
-    episode_ends: str | None = None,
-    episode_pattern: str | None = None,
-    roles: ByField = None,
-    description: DescriptionSource = None,
-    save: bool = False,
-    output: PathLike | None = None,
-    force: bool = False,
-    anonymous: bool = False,
-    workers: int | None = None,
-    comm: Any = None,
-    **answers: Unpack[Answers],
+    datasets: Source, *, output: PathLike | None = None, **options: Unpack[InspectKeywords]
 ) -> Inspection:
     """Say what a dataset is taken to mean and why, and what `fit` and `apply` would do with these keys.
 
-    The other keywords state what the data does not show: `padding`, `last_row`, `terminations`, `time_limit`
-    and `fps`, and by field `offsets`, `column_names`, `channel_order` and `absent_chunks`. `save` keeps the
-    description beside the dataset, where every command finds it. `output` keeps it elsewhere.
+    The keywords from `last_row` to `fps` state what the data does not show. `save` keeps the description
+    beside the dataset, where every command finds it. `output` keeps it elsewhere.
     """
-    said = Description.of(layout, episode_ends, episode_pattern, roles, description, **answers)
-    renews = save or output is not None
+    said = Description.of(**pick(options, ReadingKeywords), **given(options, MeaningKeywords))
+    renews = options["save"] or output is not None
     with (
-        anonymously(anonymous),
-        start_job(workers, None, comm) as job,
+        anonymously(options["anonymous"]),
+        start_job(**pick(options, WorkerKeywords)) as job,
         open_dataset(datasets, job, said, fingerprints=False, renews=renews) as dataset,
     ):
         facts = all_facts(dataset)
         document = saved.document(dataset, facts)
-        files = job.team.on_root(lambda: _save(dataset, document, save, output, force))
-        named, excluded = _matched(dataset, keys), _matched(dataset, exclude)
+        files = job.team.on_root(lambda: _save(dataset, document, options["save"], output, options["force"]))
+        named = {field.name for field in matching(dataset, options["keys"])}
+        excluded = {field.name for field in matching(dataset, options["exclude"])}
 
         def verdict(field: Field, default: Callable[[Field], Verdict]) -> Verdict:
             if field.name in excluded or (default is apply_verdict and field.twin in excluded):
@@ -126,6 +119,13 @@ def inspect(
                 return True, f"with the statistics of {field.twin}"
             return field.name in named, "named" if field.name in named else "not named"
 
+        fields = {
+            name: _report(field, verdict(field, fit_verdict), verdict(field, apply_verdict))
+            for name, field in dataset.fields.items()
+        }
+        questions = tuple(
+            _open_fact(dataset, key, one) for key, one in facts.items() if isinstance(one, Question)
+        )
         return Inspection(
             dataset.layout.name,
             some(sorted({source.format for source in dataset.sources})),
@@ -134,23 +134,17 @@ def inspect(
             int((~dataset.episodes.finished).sum()),
             dataset.steps,
             dataset.boundary,
-            {
-                name: _report(f, verdict(f, fit_verdict), verdict(f, apply_verdict))
-                for name, f in dataset.fields.items()
-            },
+            fields,
             _sentences(dataset, facts),
-            tuple(
-                OpenFact(
-                    path_of(key),
-                    one.doubt,
-                    tuple(commands_for(one.all_choices(), dataset.arguments, dataset.said)),
-                )
-                for key, one in facts.items()
-                if isinstance(one, Question)
-            ),
+            questions,
             document,
             files,
         )
+
+
+def _open_fact(dataset: Dataset, key: Key, question: Question) -> OpenFact:
+    commands = commands_for(question.all_choices(), dataset.arguments, dataset.said)
+    return OpenFact(path_of(key), question.doubt, tuple(commands))
 
 
 def _sentences(dataset: Dataset, facts: Facts) -> tuple[str, ...]:
@@ -165,7 +159,10 @@ def _sentences(dataset: Dataset, facts: Facts) -> tuple[str, ...]:
 def _save(
     dataset: Dataset, document: Json, save: bool, output: PathLike | None, force: bool
 ) -> tuple[str, ...]:
-    """A description that was just read is replaced without `force`, since its answers are in the new one."""
+    """Write the description, and return the files written.
+
+    A description that was just read is replaced without `force`, since its answers are in the new one.
+    """
     if save and not all(argument.local for argument in dataset.arguments):
         raise UsageError(f"--save writes beside local files only, which {dataset.name} is not. Use -o FILE.")
     read = {Path(source.said.file).resolve() for source in dataset.sources if source.said.file}
@@ -187,10 +184,6 @@ def _save(
 
 def _is_a_description(path: Path) -> bool:
     return path.is_file() and path.stat().st_size < 1 << 24 and FORMAT.encode() in path.read_bytes()
-
-
-def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
-    return {field.name for field in matching(dataset, patterns)}
 
 
 def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:

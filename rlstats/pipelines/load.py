@@ -1,4 +1,4 @@
-"""`rlstats.Loader`."""
+"""`rlstats.Loader`, which turns a dataset or an index into batches for a training loop."""
 
 from __future__ import annotations
 
@@ -7,13 +7,28 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, PathLike
-from rlstats.arguments import checks_arguments
-from rlstats.datasets.description import ByField, Description, DescriptionSource
+from rlstats.arguments import (
+    DICT,
+    FUNCTION,
+    GAMMA,
+    NONFINITE,
+    NUMBER,
+    PRESET,
+    STATS,
+    WHOLE,
+    LoaderKeywords,
+    PartKeywords,
+    ReadingKeywords,
+    given,
+    pick,
+    takes_options,
+)
+from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.episode_lists import episodes_text
 from rlstats.datasets.steps import as_mask, step_counts
@@ -37,7 +52,7 @@ from rlstats.loader.workers import calling_iterator
 from rlstats.parallel.job import Progress
 from rlstats.sampling.tree import check_count
 from rlstats.segments import Segments
-from rlstats.selectors import Numbers, Patterns, as_list, matches
+from rlstats.selectors import Patterns, as_list, matches
 
 
 class Loader(BatchSequence):
@@ -56,7 +71,18 @@ class Loader(BatchSequence):
     """
 
     @takes_datasets
-    @checks_arguments
+    @takes_options(
+        LoaderKeywords,
+        batch_size=WHOLE,
+        stats=STATS,
+        preset=PRESET,
+        n_step=WHOLE,
+        gamma=NUMBER,
+        steps=DICT,
+        goals=DICT,
+        nonfinite=NONFINITE,
+        progress=FUNCTION,
+    )
     def __init__(
         self,
         source: Source | PriorityIndex,
@@ -66,7 +92,7 @@ class Loader(BatchSequence):
         stats: Stats | PathLike | None = None,
         preset: str | Mapping[str, str] = "zscore",
         n_step: int | None = None,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         steps: Mapping[str, Iterable[int]] | None = None,
         pad: str = "edge",
         goals: Mapping[str, Goals] | None = None,
@@ -77,56 +103,39 @@ class Loader(BatchSequence):
         world_size: int | None = None,
         nonfinite: str | None = None,
         exclude: Patterns = None,
-        episodes: Numbers = None,
-        exclude_episodes: Numbers = None,
-        split: str | None = None,
-        layout: str | None = None,
-        episode_ends: str | None = None,
-        episode_pattern: str | None = None,
-        roles: ByField = None,
-        description: DescriptionSource = None,
-        anonymous: bool = False,
         progress: Progress | None = None,
-        **parts: Any,
+        **options: Unpack[LoaderKeywords],
     ) -> None:
-        with anonymously(anonymous):
-            loaded = None if stats is None else as_stats(stats)
-        request = BatchRequest(
-            tuple(as_list(keys)),
-            tuple(as_list(exclude)),
-            loaded,
-            checked_formula(stats, preset, parts),
-            0 if n_step is None else check_count("n_step", n_step),
-            gamma,
-            checked_windows(steps),
-            pad,
-            dict(goals or {}),
-            nonfinite,
-        )
-        order = EpochOrder.of(batch_size, shuffle, drop_last, rank, world_size)
-        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
-        choice = (
-            episodes_text(episodes, "--episodes"),
-            split,
-            episodes_text(exclude_episodes, "--exclude-episodes"),
-        )
-        with anonymously(anonymous):
-            self._open(_Supply.checked(source, said, choice, order), request, order, seed, progress)
+        with anonymously(options["anonymous"]):
+            request = BatchRequest(
+                tuple(as_list(keys)),
+                tuple(as_list(exclude)),
+                None if stats is None else as_stats(stats),
+                checked_formula(stats, preset, given(options, PartKeywords)),
+                0 if n_step is None else check_count("n_step", n_step),
+                gamma,
+                checked_windows(steps),
+                pad,
+                dict(goals or {}),
+                nonfinite,
+            )
+            order = EpochOrder.of(batch_size, shuffle, drop_last, rank, world_size)
+            self._open(_LoaderSource.checked(source, options, order), request, order, seed, progress)
 
     def _open(
         self,
-        supply: _Supply,
+        source: _LoaderSource,
         request: BatchRequest,
         order: EpochOrder,
         seed: int,
         progress: Progress | None = None,
     ) -> None:
         super().__init__(order.batch_size, seed)
-        self._supply, self._request, self._order = supply, request, order
-        self._index = supply.source if isinstance(supply.source, PriorityIndex) else None
+        self._source, self._request, self._order = source, request, order
+        self._index = source.data if isinstance(source.data, PriorityIndex) else None
         self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
         self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
-        with supply.opened(request) as (slots, rows, paths):
+        with source.opened(request) as (slots, rows, paths):
             self._name = slots.dataset.name
             self._maker = BatchMaker(slots, rows, paths, request, self._prioritized, progress)
         self._places, self._recipe = self._maker.picker.places, self._maker.recipe
@@ -151,10 +160,10 @@ class Loader(BatchSequence):
         order = self._settled_order()
         if calling_iterator():  # A worker is of its parent's rank, whatever its environment says.
             order = dataclasses.replace(order, is_automatic=False)
-        return _reopened, (self._supply, self._request, order), self.__getstate__()
+        return _reopened, (self._source, self._request, order), self.__getstate__()
 
     def _settled_order(self) -> EpochOrder:
-        """A program may make its loader before it joins a process group."""
+        """Return the order, with the rank looked up again: a program may join its process group late."""
         order = self._order
         if self._awaits_group and (place := group_place()):
             (order.rank, order.ranks), self._awaits_group = place, False
@@ -196,16 +205,25 @@ class Loader(BatchSequence):
         return self._maker.identity
 
 
-class _Supply(NamedTuple):
-    source: list[Location] | PriorityIndex
+class _LoaderSource(NamedTuple):
+    """What a loader reads, in a form that can be pickled and opened again in a worker."""
+
+    data: list[Location] | PriorityIndex
     said: Description
     choice: tuple[str | None, str | None, str | None]
     """The episodes, the split, and the episodes to leave out."""
 
     @classmethod
     def checked(
-        cls, source: Source | PriorityIndex, said: Description, choice: Any, order: EpochOrder
-    ) -> _Supply:
+        cls, source: Source | PriorityIndex, options: LoaderKeywords, order: EpochOrder
+    ) -> _LoaderSource:
+        said = Description.of(**pick(options, ReadingKeywords))
+        episodes = episodes_text(options["episodes"], "--episodes")
+        choice = (
+            episodes,
+            options["split"],
+            episodes_text(options["exclude_episodes"], "--exclude-episodes"),
+        )
         if not isinstance(source, PriorityIndex):
             return cls([location.absolute() for location in locate_datasets(source)], said, choice)
         if said.answers or any(part is not None for part in choice) or not order.shuffle:
@@ -217,13 +235,13 @@ class _Supply(NamedTuple):
 
     @contextlib.contextmanager
     def opened(self, request: BatchRequest) -> Iterator[tuple[Slots, Segments, Paths]]:
-        """The chosen episodes, the numbering of all rows, and where the data is."""
-        if isinstance(self.source, PriorityIndex):
-            indexed = self.source._indexed()
+        """Open the data, and give the chosen episodes, the numbering of all rows, and the paths."""
+        if isinstance(self.data, PriorityIndex):
+            indexed = self.data._indexed()
             with indexed.open() as dataset:
                 yield indexed.slots(dataset), indexed.rows(dataset), indexed.paths
             return
-        paths = self.source
+        paths = self.data
         opener = functools.partial(open_dataset, paths, None, self.said, wanted=request.keys)
         with open_as_fitted(opener, request.stats) as dataset:
             named = [name for name in dataset.fields if any(matches(name, key) for key in request.keys)]
@@ -232,10 +250,10 @@ class _Supply(NamedTuple):
             yield Slots.of(dataset, steps, selected), Segments.of_lengths(steps), paths
 
 
-def _reopened(supply: _Supply, request: BatchRequest, order: EpochOrder) -> Loader:
+def _reopened(source: _LoaderSource, request: BatchRequest, order: EpochOrder) -> Loader:
     if order.is_automatic:
         rank, ranks = own_place()
         order = dataclasses.replace(order, rank=rank, ranks=ranks)
     loader = Loader.__new__(Loader)
-    loader._open(supply, request, order, 0)
+    loader._open(source, request, order, 0)
     return loader

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +9,11 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.formats import picture
 from rlstats.formats.stats import Stats, as_stats, input_paths
-from rlstats.selectors import matching_names
+from rlstats.selectors import Patterns, matching_names
 from rlstats.storage.guard import GuardedOutput
 
 
-def load_fields(
-    path: PathLike, keys: Sequence[str], exclude: Sequence[str], group: str | None = None
-) -> Stats:
+def load_fields(path: PathLike, keys: Patterns, exclude: Patterns, group: str | None = None) -> Stats:
     stats = as_stats(path).group(group)
     known = dict.fromkeys(name for one in (stats, *stats.groups.values()) for name in one)
     named, excluded = (set(matching_names(known, patterns, stats.label)) for patterns in (keys, exclude))

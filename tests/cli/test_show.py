@@ -11,8 +11,8 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats.stats.outline import histogram
+from rlstats_cli.console import number
 from rlstats_cli.main import run
-from rlstats_cli.wording import number
 from support import PATIENCE, SAMPLE_DATA, command_line
 from support import run as run_process
 

@@ -14,7 +14,7 @@ from support import PATIENCE, SAMPLE_DATA, command_line
 DATA = str(SAMPLE_DATA / "pendulum.hdf5")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def stats(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rlstats.fit(DATA, output="stats.json")
@@ -31,12 +31,12 @@ def stats(tmp_path, monkeypatch):
     ],
     ids=lambda words: words[0],
 )
-def test_quiet_writers_say_nothing(words, capsys):
+def test_quiet_writers_say_nothing(stats, words, capsys):
     assert run([*words, "-o", "new/folder/out", "--quiet"]) == 0
     assert os.path.exists("new/folder/out") and tuple(capsys.readouterr()) == ("", "")
 
 
-def test_prose_is_folded_to_the_terminal():
+def test_prose_is_folded_to_the_terminal(stats):
     ours, theirs = pty.openpty()
     words = command_line("apply", DATA, "--stats", "stats.json", "-o", "out.h5")
     subprocess.run(
@@ -50,15 +50,23 @@ def test_prose_is_folded_to_the_terminal():
 
 
 def every_command(command=cli, words=()):
-    yield words
+    yield words, command
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):
             yield from every_command(command.get_command(context, name), (*words, name))
 
 
-@pytest.mark.parametrize("words", list(every_command()), ids=" ".join)
-def test_help_fits_80_columns(words, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("words", "command"), list(every_command()), ids=lambda one: getattr(one, "name", "")
+)
+def test_help_fits_two_screens_and_names_every_flag(words, command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
+    options = [one for one in command.params if isinstance(one, click.Option)]
     assert run([*words, "--help"]) == 0
-    assert [line for line in capsys.readouterr().out.splitlines() if len(line) > 80] == []
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) <= 66 and max(map(len, text.splitlines())) <= 80
+    assert [one.opts for one in options if one.opts[-1] not in text] == []
+    assert run([*words, "--help-all" if "--help-all" in text else "--help"]) == 0
+    text = "".join(capsys.readouterr().out.split())
+    assert [one.opts for one in options if "".join(one.help.split()) not in text] == []

@@ -284,7 +284,7 @@ def test_each_field_gets_its_own_choice():
 
 
 def test_the_command_line_options_load_without_numpy():
-    code = "import sys, rlstats_cli.preset_options; sys.exit('numpy' in sys.modules)"
+    code = "import sys, rlstats_cli.commands; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -1,0 +1,281 @@
+"""The commands, apart from those of `rlstats index`. Each makes one library call and prints its result.
+
+What needs NumPy is imported inside the commands, so that `--help` does not wait for it.
+"""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import click
+
+import rlstats
+from rlstats import arguments
+from rlstats.errors import counted, some
+from rlstats.trainers import READABLE, WRITABLE
+from rlstats_cli import console, reports
+from rlstats_cli.options import DATASETS, PATH, QUIET, command, output, path_option
+from rlstats_cli.progress import progress_display, size_text
+
+FOUND_FAULTS = 3
+_STATS_FILE = click.Argument(["stats"], type=PATH, metavar="STATS.json")
+_STATS_OUTPUT = output("STATS.json", "The statistics file to write.")
+
+
+def _trainer(flags: list[str], names: tuple[str, ...], remark: str = "") -> click.Option:
+    text = f"One of: {', '.join(names)}.{remark}"
+    return click.Option(flags, required=True, type=click.Choice(names), metavar="FORMAT", help=text)
+
+
+@command(
+    DATASETS,
+    path_option("-o --output", "FILE", "Keep the description in this file, for --description."),
+    QUIET,
+    arguments.InspectKeywords,
+)
+def inspect(as_json: bool, **options: Any) -> None:
+    """Show what a dataset is taken to mean and why, and keep your answers where it does not tell.
+
+    \b
+    Examples:
+      rlstats inspect hopper.hdf5
+      rlstats inspect rollouts.npz --episode-ends every:200 --save
+    """
+    report = rlstats.inspect(**options)
+    if as_json:
+        console.echo_json(report.to_dict())
+    else:
+        reports.print_inspection(report)
+
+
+@command(
+    DATASETS,
+    _STATS_OUTPUT,
+    click.Option(
+        ["-q", "--quantile", "levels"],
+        type=float,
+        multiple=True,
+        metavar="P",
+        help="Also this quantile. Repeats.",
+    ),
+    QUIET,
+    arguments.FitKeywords,
+)
+def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: Any) -> None:
+    """Compute count, mean, variance, minimum and maximum in one streaming pass.
+
+    Without -k it takes every per-step numeric field except flags, images and next observations.
+
+    \b
+    Example:
+      rlstats fit hopper.hdf5 -o stats.json
+      rlstats fit demos/ -k 'obs/*' -k actions --quantiles -o stats.json
+      rlstats fit arm/ humanoid/ --group-by dataset -o stats.json
+      rlstats fit arm/ --horizon 50 --delta-from observation.state -o s.json
+    """
+    from rlstats.scan.options import DEFAULT_LEVELS
+
+    with progress_display() as progress:
+        stats = rlstats.fit(quantiles=DEFAULT_LEVELS * quantiles + levels, progress=progress, **options)
+    _report_stats(stats, options["output"], as_json)
+
+
+@command(
+    click.Argument(["stats"], nargs=-1, required=True, type=PATH, metavar="STATS.json..."),
+    _STATS_OUTPUT,
+    QUIET,
+    arguments.MergeKeywords,
+)
+def merge(as_json: bool, **options: Any) -> None:
+    """Combine the shards of one fit, or the statistics of different datasets, by true counts or --weights.
+
+    \b
+    Example:
+      rlstats merge shard-*.json -o stats.json
+      rlstats merge real.json simulated.json --weights 3,1 -o stats.json
+    """
+    _report_stats(rlstats.merge(**options), options["output"], as_json)
+
+
+def _report_stats(stats: rlstats.Stats, file: str, as_json: bool) -> None:
+    from rlstats_cli.tables import print_summary
+
+    if as_json:
+        console.echo(stats.to_json().rstrip())
+    elif not console.state.quiet:
+        print_summary(stats, file)
+
+
+@command(
+    _STATS_FILE,
+    click.Option(
+        ["--all", "everything"], is_flag=True, help="Every column, quantile and group, however many."
+    ),
+    path_option("--plot", "FILE", "Also draw them, to a .png or .svg file."),
+    QUIET,
+    arguments.GroupKeyword,
+    arguments.FieldKeywords,
+    arguments.ForceKeyword,
+    arguments.AnonymousKeyword,
+)
+def show(stats: str, everything: bool, plot: str | None, as_json: bool, **options: Any) -> None:
+    """Show each column's count, mean, std and range, and the lengths and returns of episodes.
+
+    Statistics from `rlstats fit --quantiles` have quantiles and histograms too. Groups are
+    compared side by side. --plot needs matplotlib.
+
+    \b
+    Example:
+      rlstats show stats.json
+      rlstats show stats.json -k 'obs/*' --plot distributions.png
+    """
+    from rlstats.pipelines.show import load_fields, write_picture
+    from rlstats_cli.tables import print_stats
+
+    chosen = load_fields(stats, options["keys"], options["exclude"], options["group"])
+    if plot is not None:
+        write_picture(chosen, plot, source=stats, force=options["force"])
+    if as_json:
+        console.echo(chosen.to_json().rstrip())
+        return
+    print_stats(chosen, everything)
+    if plot is not None:
+        console.echo(f"\nWrote {console.printable(plot)}")
+
+
+@command(
+    click.Argument(["dataset"], type=PATH),
+    path_option("--stats", "STATS.json", "The statistics, from `rlstats fit`."),
+    output("OUT", "The copy to write."),
+    QUIET,
+    arguments.ApplyKeywords,
+)
+def apply(as_json: bool, **options: Any) -> None:
+    """Write a normalized copy with the same layout, attributes, chunks and compression.
+
+    Without -k it normalizes the floating-point observations that the statistics cover, and their next
+    observations with the same numbers. All else is copied. The input is never changed.
+
+    \b
+    Example:
+      rlstats apply hopper.hdf5 --stats stats.json -o hopper-normalized.hdf5
+      rlstats apply hopper.hdf5 --stats s.json --preset rewards=iql -o out.hdf5
+      rlstats apply hopper-normalized.hdf5 --inverse -o hopper-restored.hdf5
+    """
+    with progress_display() as progress:
+        result = rlstats.apply(progress=progress, **options)
+    if as_json:
+        console.echo_json(result.to_dict())
+    elif not console.state.quiet:
+        reports.print_applied(result, options["output"])
+
+
+@command(
+    DATASETS,
+    click.Option(["--strict"], is_flag=True, help="Exit with status 3 on warnings too."),
+    QUIET,
+    arguments.CheckKeywords,
+)
+def check(strict: bool, as_json: bool, **options: Any) -> int:
+    """List what will go wrong in training, and the episodes that deserve a look.
+
+    Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
+    outliers, give 0. Actions are judged as the model sees them: in chunks, if the options or the statistics
+    say so. Cameras are read only with --images, or if -k names them.
+
+    \b
+    Examples:
+      rlstats check hopper.hdf5
+      rlstats check demos/ --suspects suspects.txt
+      rlstats check new-demos/ --stats stats.json --preset openvla
+    """
+    with progress_display() as progress:
+        report = rlstats.check(progress=progress, **options)
+    if as_json:
+        console.echo_json(report.to_dict())
+    else:
+        reports.print_check(report)
+    return FOUND_FAULTS if report.faults or (strict and report.warnings) else 0
+
+
+@command(
+    _STATS_FILE,
+    _trainer(["--to"], WRITABLE),
+    output("FILE", "The file to write. For groot, the dataset or another folder."),
+    QUIET,
+    arguments.ExportKeywords,
+    arguments.AnonymousKeyword,
+)
+def export(as_json: bool, **options: Any) -> None:
+    """Write the statistics file that a trainer loads.
+
+    \b
+    Examples:
+      rlstats export stats.json --to lerobot -o demos/meta/stats.json --force
+      rlstats export stats.json --to groot -o demos --force
+      rlstats export stats.json --to openpi --actions delta -o norm_stats.json
+      rlstats export stats.json --to openvla --columns 0:6 -o statistics.json
+      rlstats export stats.json --to npz --preset td3bc -o normalizer.npz
+    """
+    entries = rlstats.export_stats(**options)
+    if as_json:
+        console.echo_json({"output": options["output"], "format": options["to"], "entries": entries})
+    elif not console.state.quiet:
+        console.echo_pairs(entries)
+        console.echo(f"Wrote {console.printable(options['output'])}")
+
+
+@command(
+    click.Argument(["file"], type=PATH),
+    _trainer(["--from", "trainer"], READABLE, " Pickles, such as ACT's, are never read."),
+    _STATS_OUTPUT,
+    QUIET,
+    arguments.ImportKeywords,
+    arguments.AnonymousKeyword,
+)
+def import_(as_json: bool, **options: Any) -> None:
+    """Read a trainer's statistics file, so that apply and check use a checkpoint's own numbers.
+
+    \b
+    Examples:
+      rlstats import demos/meta/stats.json --from lerobot -o stats.json
+      rlstats import norm_stats.json --from openpi -o stats.json \\
+          --field 'observation.state=state[0:14]' --field 'action=actions[0:14]'
+    """
+    stats = rlstats.import_stats(**options)
+    if as_json:
+        console.echo(stats.to_json().rstrip())
+    elif not console.state.quiet:
+        reports.print_imported(stats, options["output"])
+
+
+@command(click.Option(["--clear"], is_flag=True, help="Remove them. A running loader is not disturbed."))
+def cache(clear: bool, as_json: bool) -> None:
+    """List the decoded copies of datasets that loaders keep under RLSTATS_CACHE_DIR.
+
+    Beyond RLSTATS_CACHE_LIMIT, a loader removes those that were used least recently.
+
+    \b
+    Example:
+      rlstats cache
+      rlstats cache --clear
+    """
+    from rlstats.loader.cache import cache_home, cache_limit, clear_caches, list_caches
+
+    entries = clear_caches() if clear else list_caches()
+    size = sum(entry.bytes for entry in entries)
+    if as_json:
+        caches = [entry._asdict() for entry in entries]
+        totals = {"folder": str(cache_home()), "bytes": size, "limit": cache_limit()}
+        console.echo_json({**totals, "cleared": clear, "caches": caches})
+        return
+    rows = []
+    for entry in entries:
+        last_used = datetime.datetime.fromtimestamp(entry.last_used)
+        rows.append([size_text(entry.bytes), f"{last_used:%Y-%m-%d %H:%M}", some(entry.datasets, 2)])
+    if rows:
+        console.table(["size", "last used", "dataset"], rows, ">")
+    summary = f"{counted(len(entries), 'cache')} ({size_text(size)})"
+    kept = f"{summary} in {cache_home()}, whose limit is {size_text(cache_limit())}"
+    console.echo(console.printable(f"Removed {summary} from {cache_home()}" if clear else kept))

@@ -1,0 +1,165 @@
+"""`rlstats.apply`, which writes a normalized copy, and the result that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from rlstats.aliases import PathLike
+from rlstats.arguments import (
+    PATH,
+    STATS,
+    ApplyKeywords,
+    FormulaKeywords,
+    JobKeywords,
+    ReadingKeywords,
+    given,
+    pick,
+    takes_options,
+)
+from rlstats.copying.changes import ChangeRequest, plan_changes
+from rlstats.copying.metadata import Metadata
+from rlstats.copying.placement import place
+from rlstats.copying.returns import plan_returns
+from rlstats.copying.steps import Outcome
+from rlstats.copying.values import Producer, Transform
+from rlstats.copying.writing import CopyTask, write_copy
+from rlstats.datasets.description import Description
+from rlstats.datasets.normalized import read_records
+from rlstats.describe.needs import require_data, require_rows
+from rlstats.describe.opening import open_as_fitted, open_dataset
+from rlstats.episodes import Source, takes_datasets
+from rlstats.errors import UsageError, log, some
+from rlstats.files.location import Location
+from rlstats.files.places import anonymously, locate_datasets
+from rlstats.files.scratch import Scratch
+from rlstats.formats.stats import Stats, as_stats
+from rlstats.parallel.job import start_job
+from rlstats.parallel.output import staged_together
+from rlstats.selectors import as_list
+from rlstats.storage.guard import GuardedOutput
+from rlstats.storage.writing.base import Compression
+
+_MOST_NOTES = 10
+
+
+@dataclass(frozen=True)
+class FieldResult:
+    preset: str
+    formula: str
+    dtype: str
+    clipped: int
+    """How many values the clip changed; for an inverse, how many sat at one of its bounds."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    output: str
+    format: str
+    inverse: bool
+    fields: Mapping[str, FieldResult]
+    added: Mapping[str, Mapping[str, Any]]
+    notes: Sequence[str]
+    """What the copy could not keep as it was."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@takes_datasets
+@takes_options(ApplyKeywords, stats=STATS, output=PATH)
+def apply(
+    dataset: Source, stats: Stats | PathLike | None, output: PathLike, **options: Unpack[ApplyKeywords]
+) -> Applied:
+    """Write a normalized copy of a dataset, whole or not at all. The options are those of `rlstats apply`.
+
+    `stats` may be None for the `inverse` of a copy, or to add `returns_to_go` and change nothing else.
+    `preset` and its parts, such as `clip`, `eps` and `columns`, each take one value or a mapping from
+    patterns of fields to values.
+    """
+    with (
+        start_job(**pick(options, JobKeywords)) as job,
+        anonymously(options["anonymous"]),
+        contextlib.ExitStack() as stack,
+    ):
+        keys, formula = as_list(options["keys"]), given(options, FormulaKeywords)
+        inverse, force, resume = options["inverse"], options["force"], options["resume"]
+        only_adds_returns = options["returns_to_go"] is not None and not (formula or keys or options["dtype"])
+        if stats is None and not inverse and not only_adds_returns:
+            raise UsageError("--stats is needed. Make the file with `rlstats fit`.")
+        if options["group"] is not None and stats is None:
+            raise UsageError("--group picks from --stats. Give both, or neither.")
+        compression = Compression.parse(options["compression"]) if options["compression"] else None
+        dtype = None if options["dtype"] is None else np.dtype(options["dtype"])
+        path, *others = locate_datasets(dataset)
+        if others:
+            raise UsageError(
+                "apply takes one dataset. Name the folder that holds the files, or apply to each."
+            )
+        inputs: list[PathLike | Location] = [path] if isinstance(stats, Stats | None) else [path, stats]
+        # Which folders may be replaced is known only once the dataset is open.
+        guard = GuardedOutput(output, inputs, force, Path.is_dir, sealed=inputs)
+        target = guard.local
+        job.team.on_root(guard.check)
+        loaded = None if stats is None else as_stats(stats).group(options["group"])
+        said = Description.of(**pick(options, ReadingKeywords))
+        opener = functools.partial(open_dataset, path, job, said, wanted=keys)
+        data = stack.enter_context(open_as_fitted(opener, loaded))
+        require_rows(data, [], None, job, were_named=bool(keys))
+        records = read_records(data, job)
+        request = ChangeRequest(loaded, keys, as_list(options["exclude"]), formula, dtype, inverse)
+        changes = plan_changes(data, records, request) if loaded is not None or inverse else []
+        returns = plan_returns(data, records, changes, options["returns_to_go"])
+        # A copy would store lost chunks as if they were data, in the fields that it leaves unchanged too.
+        numbers = [field for field in data.fields.values() if field.kind in ("numeric", "image")]
+        require_data(data, numbers, None, job)
+        changed = [change.field for change in changes] + ([returns.rewards] if returns else [])
+        require_rows(data, changed, None, job, were_named=True)
+        usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
+        skip = (options["nonfinite"] or usual) == "skip"
+        transforms = {change.field.name: Transform(change, skip) for change in changes}
+
+        def producer(source: int, scratch: Scratch) -> Producer:
+            return Producer(data, source, transforms, returns, scratch)
+
+        metadata = Metadata(data, records, changes, returns, producer)
+        placement = job.team.on_root(lambda: place(data, path, target, options["format"]))
+        inputs += [*data.input_paths(), *placement.files.values()]
+        guard = GuardedOutput(output, inputs, force, placement.may_replace, sealed=inputs)
+        sidecars = [target.with_name(file.name) for file in placement.files if len(file.parts) == 1]
+        job.team.on_root(lambda: list(map(guard.check, sidecars)))
+        keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
+        stage = stack.enter_context(staged_together(job, guard, resume=resume, keep_on=keep_on))
+        plan = CopyTask(data, changes, returns, metadata, placement, compression, skip, options["allow_loss"])
+        try:
+            outcome = write_copy(plan, stage, job)
+        except KeyboardInterrupt:
+            log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
+            raise
+    return _report(target, plan, outcome, inverse)
+
+
+def _report(target: Path, plan: CopyTask, outcome: Outcome, inverse: bool) -> Applied:
+    """Return the result, and warn of what the copy lost."""
+    fields, notes = {}, [*plan.placement.notes, *outcome.notes]
+    for change in plan.changes:
+        name, normalizer, dtype = change.field.name, change.normalizer, change.dtype_of(change.field.dtype)
+        fields[name] = FieldResult(normalizer.preset, normalizer.formula, dtype.name, outcome.clipped[name])
+        if inverse and outcome.clipped[name]:
+            log.warning(
+                "%s: clipping lost information: %s values sat at a bound of the clip, and come back as that",
+                name,
+                f"{outcome.clipped[name]:,}",
+            )
+    for note in notes[:_MOST_NOTES]:
+        log.warning("%s", note)
+    if len(notes) > _MOST_NOTES:
+        log.warning("and %s more such notes, which --json lists", f"{len(notes) - _MOST_NOTES:,}")
+    formats = some(sorted({store.format for store in plan.placement.stores}))
+    return Applied(str(target), formats, inverse, fields, plan.metadata.added, notes)

@@ -1,5 +1,0 @@
-"""`rlstats.apply`."""
-
-from rlstats.pipelines.apply.run import apply
-
-__all__ = ["apply"]

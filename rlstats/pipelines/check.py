@@ -1,0 +1,237 @@
+"""`rlstats.check`, which lists everything about a dataset that will go wrong in training."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+from rlstats.aliases import Ints
+from rlstats.arguments import (
+    CheckKeywords,
+    ChunkKeywords,
+    EpisodeKeywords,
+    FormulaKeywords,
+    JobKeywords,
+    ReadingKeywords,
+    ThresholdKeywords,
+    given,
+    pick,
+    takes_options,
+)
+from rlstats.datasets.cameras import chosen_cameras
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Description
+from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.normalized import normalized_fields
+from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.describe.opening import assemble, open_as_fitted, open_dataset, with_row_axes
+from rlstats.describe.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
+from rlstats.diagnosis.cameras import CameraCheck
+from rlstats.diagnosis.comparison import Limits
+from rlstats.diagnosis.conduct import comparable_feeds
+from rlstats.diagnosis.examination import examine, judge
+from rlstats.diagnosis.passes import first_pass
+from rlstats.diagnosis.report import (
+    FAULT,
+    MAX_SUSPECTS,
+    CheckReport,
+    Comparison,
+    Finding,
+    Place,
+    most_telling,
+)
+from rlstats.diagnosis.resets import reset_findings
+from rlstats.diagnosis.scope import CheckRequest, make_plan
+from rlstats.diagnosis.structure import Structure
+from rlstats.diagnosis.suspects import Lineup, is_suspect_list
+from rlstats.episodes import Source, takes_datasets
+from rlstats.errors import RlstatsError, UsageError, without_keywords
+from rlstats.files.location import Location
+from rlstats.files.places import anonymously, locate_datasets
+from rlstats.formats.stats import Stats, as_stats
+from rlstats.parallel.job import Job, start_job
+from rlstats.selectors import as_list
+from rlstats.storage.discovery import kind_of
+from rlstats.storage.guard import GuardedOutput
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@takes_datasets
+@takes_options(CheckKeywords)
+def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
+    """List what will go wrong in training. The options are those of `rlstats check`.
+
+    Bad values raise no error: look at the report's `faults`, `warnings` and `findings`. Data that cannot be
+    opened at all does raise one. Action chunks are made as the options from `horizon` to `relative_pose`
+    say, or else as `stats` were fitted.
+    """
+    with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
+        keys, exclude, stats, suspects = (
+            options["keys"],
+            options["exclude"],
+            options["stats"],
+            options["suspects"],
+        )
+        limits = Limits(**pick(options, ThresholdKeywords))
+        chunks = ChunkOptions.of(**pick(options, ChunkKeywords))
+        if options["group"] is not None and stats is None:
+            raise UsageError("--group needs --stats.")
+        fitted = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(options["group"]))
+        listing = SurveyOptions(Description.of(**pick(options, ReadingKeywords)), wanted=tuple(as_list(keys)))
+        axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
+        is_subset = bool(given(options, EpisodeKeywords))
+        dataset, findings = _open_despite_damage(
+            locate_datasets(datasets), job, listing, fitted, axes, is_subset
+        )
+        with dataset:
+            inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
+            listed = (
+                None
+                if suspects is None
+                else GuardedOutput(suspects, inputs, options["force"], is_suspect_list)
+            )
+            if listed:
+                job.team.on_root(listed.check)
+            chosen = select_episodes(
+                dataset, options["episodes"], options["split"], options["exclude_episodes"]
+            )
+            formula = given(options, FormulaKeywords)
+            request = CheckRequest(
+                keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks
+            )
+            plan = make_plan(dataset, chosen, request)
+            groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
+            structure = Structure(dataset, chosen)
+            findings += [finding for one in plan.fields for finding in structure.of_field(one)]
+            profiles, feeds = first_pass(groups, job), list(plan.feeds.values())
+            subjects = examine(plan, profiles, fitted, limits, job)
+            comparisons: dict[str, Comparison] = {}
+            findings += plan.findings
+            marked = normalized_fields(dataset, job) if plan.given else set()
+            findings += judge(plan, profiles, subjects, fitted, limits, marked, comparisons)
+            stride = options["image_stride"]
+            decoded = chosen_cameras(dataset, keys, exclude, options["images"] or stride > 1)
+            cameras = CameraCheck(dataset, decoded, chosen, stride, job)
+            findings += cameras.findings(fitted, limits)
+            lineup = Lineup(dataset, feeds, profiles, cameras.troubled(), job)
+            findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
+            stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
+            findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
+            findings += [*structure.contradictions(job), *structure.questions()]
+            findings = structure.changes(job) + findings
+            if listed:
+                job.team.on_root(lambda: listed.write(lineup.as_list()))
+            faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
+            lengths = lengths if chosen is None else lengths[chosen]
+            return CheckReport(
+                faults,
+                len(findings) - faults,
+                most_telling(findings),
+                comparisons,
+                tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
+                {name: why for name, why in plan.skipped.items() if name not in cameras.names},
+                len(lengths) * dataset.has_episodes,
+                int(lengths.sum()) * dataset.has_episodes,
+                lineup.worst(MAX_SUSPECTS),
+                max(0, len(lineup.episodes) - MAX_SUSPECTS),
+            )
+
+
+class _SurveyError(RlstatsError):
+    """Every rank raises this at the same point, so that all can carry on together."""
+
+
+class _SharedErrorsJob(Job):
+    """Passes errors around as results, since one that a single rank raises would end the whole team."""
+
+    def map(self, phase: str, costs: Ints, work: Callable[[int], R], **options: Any) -> list[R]:
+        return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), **options))
+
+    def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:
+        return _unless_failed(super().map_in_processes(functools.partial(_attempt, work), items, least_each))
+
+
+def _attempt(work: Callable[[Any], Any], item: Any) -> Any:
+    try:
+        return work(item)
+    except RlstatsError as error:
+        return _SurveyError(str(error))
+
+
+def _unless_failed(results: list[Any]) -> list[Any]:
+    for result in results:
+        if isinstance(result, _SurveyError):
+            raise result
+    return results
+
+
+class _Outcome(NamedTuple):
+    surveys: list[Survey]
+    finding: Finding | None = None
+
+
+def _open_despite_damage(
+    paths: Sequence[Location],
+    job: Job,
+    options: SurveyOptions,
+    stats: Stats | None,
+    row_axes: int,
+    whole: bool,
+) -> tuple[Dataset, list[Finding]]:
+    """Open the files that can be opened, and return a finding for each of the others.
+
+    `whole` raises at the first damaged file instead, for a caller that needs episodes to keep their numbers.
+    """
+    findings: dict[Dataset, list[Finding]] = {}
+
+    def opener(fallback: Description) -> Dataset:
+        dataset, findings[dataset] = _open(paths, job, options._replace(fallback=fallback), whole)
+        return dataset
+
+    dataset = open_as_fitted(lambda fallback: with_row_axes(opener, fallback, row_axes), stats)
+    return dataset, findings[dataset]
+
+
+def _open(
+    paths: Sequence[Location], job: Job, options: SurveyOptions, whole: bool
+) -> tuple[Dataset, list[Finding]]:
+    try:
+        careful = _SharedErrorsJob(job.team, job.workers, job.memory)
+        return open_dataset(paths, careful, options.said, options.fallback, wanted=options.wanted), []
+    except _SurveyError as error:
+        first = RlstatsError(str(error))
+    if whole:
+        raise first
+    listed = list_candidates(paths, options.said, job)
+    outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
+    surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
+    if not surveys:
+        raise first
+    return assemble(paths, surveys, options), [outcome.finding for outcome in outcomes if outcome.finding]
+
+
+def _survey_alone(options: SurveyOptions, candidate: Candidate) -> _Outcome:
+    path, argument, was_named, _ = candidate
+
+    def under(said: Description) -> list[Survey]:
+        own = options._replace(said=said)
+        surveys = survey([path], own, Job()) if kind_of(path, required=was_named) else []
+        if surveys:
+            assemble([path], surveys, own).close()
+        return [one._replace(source=one.source._replace(argument=argument)) for one in surveys]
+
+    try:
+        return _Outcome(under(options.said))
+    except RlstatsError as error:
+        cause, place = without_keywords(str(error)), (Place(str(path)),)
+    if options.said.episode_ends is None:
+        without_ends = _attempt(under, Description({"episode_ends": "none"}).over(options.said))
+        if not isinstance(without_ends, _SurveyError):
+            remedy = "Until then the file counts as one episode, and next observations are not compared."
+            return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
+    remedy = "The other files were checked, and their episodes numbered, without it."
+    return _Outcome([], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place))
