@@ -1,1 +1,1 @@
-"""Bytes and where they lie: reading, locking and publishing them. Nothing here knows what an array is."""
+"""Read, lock and publish files. Nothing here knows what an array is."""

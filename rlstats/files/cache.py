@@ -1,4 +1,4 @@
-"""One bounded memory, for the whole process, of what was costly to decode and is likely to be read again."""
+"""One bounded cache, for the whole process, of what was costly to decode and is likely to be read again."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 import cachetools
 
 Key = tuple[Hashable, ...]
-"""Its first item is the owner."""
+"""The first item of a key is the owner of the entry."""
 
 
 class Cache:
-    """Forgets what was used least recently. Safe under threads."""
+    """Holds `capacity` bytes, and drops what was used least recently. It is safe under threads."""
 
     def __init__(self, capacity: int) -> None:
         # An entry beyond the capacity is held alone.
@@ -27,6 +27,7 @@ class Cache:
             return self.entries.get(key, (None, 0))[0]
 
     def take(self, key: Key) -> Any:
+        """Remove an entry and return its value, or None."""
         with self._lock:
             return self.entries.pop(key, (None, 0))[0]
 
@@ -35,6 +36,7 @@ class Cache:
             self.entries[key] = value, size
 
     def forget(self, owner: Hashable) -> None:
+        """Drop all entries of one owner."""
         with self._lock:
             for key in [key for key in self.entries if key[0] is owner]:
                 self.take(key)

@@ -1,4 +1,4 @@
-"""Small files that are read whole, and the stand-ins that Git LFS leaves for any file."""
+"""Read small files whole, such as JSON, and recognize the pointers that Git LFS leaves in place of a file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
-    """`head` is the start of a file."""
+    """Raise if `head`, the start of a file, shows that it is a Git LFS pointer."""
     if head.startswith(LFS_POINTER):
         raise RlstatsError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
@@ -39,7 +39,7 @@ def read_json(path: PathLike | Location) -> Any:
 
 
 def _decoded(content: bytes) -> str | bytes:
-    """Apart from the parsing, so that the bytes of a large file are gone before its numbers are made."""
+    """Decode before parsing, so that the bytes of a large file are freed before its numbers are made."""
     try:
         return content.decode(json.detect_encoding(content), "surrogatepass")
     except UnicodeError:
@@ -52,7 +52,7 @@ def read_json_lines(path: PathLike | Location) -> list[Any]:
 
 
 def parse_json(content: bytes | str, name: object) -> Any:
-    """With or without a byte-order mark, if it is bytes."""
+    """Parse JSON and refuse repeated keys. Bytes may begin with a byte-order mark."""
     if isinstance(content, bytes):
         refuse_lfs_pointer(content, name)
     try:
@@ -74,7 +74,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
 
 @contextlib.contextmanager
 def interpreting(path: Location) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a document is reported as damage to its file."""
+    """Report any error in making sense of a document, within this block, as damage to its file."""
     try:
         yield
     except RlstatsError:
@@ -86,5 +86,6 @@ def interpreting(path: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
+    """Give the object in a JSON file, for a block that is `interpreting` it."""
     with interpreting(path):
         yield {**read_json(path)}

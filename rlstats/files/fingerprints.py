@@ -21,19 +21,21 @@ _PIECE_BYTES = 1 << 20
 
 
 class Fingerprint(NamedTuple):
+    """What identifies the files of a source."""
+
     size: int
     digest: str
-    """Of the content, so it survives a copy or a move, unless that is from one kind of place to another."""
+    """A hash of the content. It survives a copy or a move, unless that is to another kind of place."""
     sampled: bool
     """Whether some bytes were left out of the digest."""
     stamp: str
-    """What `stamp` gives."""
+    """What the function `stamp` returns."""
     dates: str = ""
-    """Of the sizes and times of modification alone, which a careful copy keeps."""
+    """A hash of the sizes and times of modification alone, which `cp -p` keeps."""
 
     @property
     def proof(self) -> str:
-        """Equal only for equal content. It survives a copy unless the digest is sampled."""
+        """A text that is equal only for equal content. It survives a copy unless the digest is sampled."""
         return self.stamp if self.sampled else self.digest
 
 
@@ -58,7 +60,7 @@ def _stamp(states: list[FileState]) -> str:
 def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fingerprint:
     """Hash the files' sizes, their names below `root`, and their bytes: all up to 1 MiB, else 64 samples.
 
-    For distant files, their tags take the place of the bytes.
+    For remote files, their tags take the place of the bytes.
     """
     states = _states(files)
     starts = [0, *itertools.accumulate(state.size for state in states)]
@@ -87,7 +89,7 @@ def checksum(files: Sequence[Location]) -> str:
 
 
 def _samples(starts: list[int]) -> dict[int, list[range]]:
-    """Evenly spaced through files that lie end to end, by file. Each stops where its file does."""
+    """Return evenly spaced ranges of files that lie end to end, by file. Each stops where its file does."""
     windows: dict[int, list[range]] = {}
     for number in range(_WINDOWS):
         spot = (starts[-1] - _WINDOW_BYTES) * number // (_WINDOWS - 1)

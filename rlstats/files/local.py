@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import itertools
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -15,13 +14,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Bytes, PathLike
+from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Blob, Entry, FileState, Location
 from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
 
-# Copying this much costs about as much as another call.
-_GAP_BYTES, _MOST_PARTS = 32 << 10, 1000
 _SCAN_BYTES = 1 << 20
 
 
@@ -29,14 +26,16 @@ class Times(NamedTuple):
     """The version of a local file, in nanoseconds."""
 
     modified: int
-    """A careful copy keeps this, and a program can set it back after an edit."""
+    """The time of modification. `cp -p` keeps it, and a program can set it back after an edit."""
     changed: int
-    """The kernel alone sets this, at every write."""
+    """The time of change. Only the kernel sets it, at every write."""
 
 
 @dataclass(frozen=True, slots=True)
 class LocalPath(Location):
-    # Text, since a Zarr store makes one for each chunk and `Path` costs more than a small read.
+    """A file or a folder of this machine."""
+
+    # This is text, since a Zarr store makes one for each chunk and `Path` costs more than a small read.
     text: str
     is_local = True
 
@@ -94,7 +93,7 @@ class LocalPath(Location):
         return FileState(status.st_size, Times(status.st_mtime_ns, status.st_ctime_ns), status.st_ino)
 
     def as_file(self) -> IO[bytes]:
-        return open(self.text, "rb")  # Just once, since it may be a pipe.
+        return open(self.text, "rb")  # It is opened only once, since it may be a pipe.
 
     def open(self) -> OpenFile:
         return OpenFile(self.text)
@@ -117,7 +116,7 @@ def _check_link(link: Path) -> None:
 
 
 class OpenFile(Blob):
-    """A descriptor that closes with its last reference, so a cache may drop it while a thread still reads."""
+    """A local file. It closes with its last reference, so a cache may drop it while a thread still reads."""
 
     descriptor = -1
 
@@ -135,34 +134,12 @@ class OpenFile(Blob):
 
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
         if out.nbytes >= _SCAN_BYTES and hasattr(os, "posix_fadvise"):
-            # This doubles the kernel's read-ahead. Naming the very bytes to come was slower.
+            # This doubles the kernel's read-ahead. Naming the exact bytes to come was slower.
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         read_exactly(self.descriptor, offset, out)
 
     def read_up_to(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)
-
-    def read_joined(self, spans: Sequence[tuple[int, int]], out: Bytes) -> None:
-        """In the file's order. Neighbours take one call, which drops what lies between them."""
-        target, dropped = out.data, memoryview(bytearray(_GAP_BYTES))
-        places = itertools.accumulate((size for _, size in spans), initial=0)
-        parts: list[memoryview] = []
-        start = end = 0
-        for (offset, size), at in sorted(zip(spans, places, strict=False)):
-            if parts and 0 <= offset - end <= _GAP_BYTES and len(parts) < _MOST_PARTS:
-                parts.append(dropped[: offset - end])
-            else:
-                self._scatter(parts, start, end)
-                parts, start = [], offset
-            parts.append(target[at : at + size])
-            end = offset + size
-        self._scatter(parts, start, end)
-
-    def _scatter(self, parts: list[memoryview], start: int, end: int) -> None:
-        if parts and os.preadv(self.descriptor, parts, start) < end - start:
-            for part in parts:
-                _fill(self.descriptor, start, part)
-                start += len(part)
 
     def as_file(self) -> IO[bytes]:
         return open(self._path, "rb")
@@ -173,7 +150,7 @@ def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
     if out.nbytes < 16 * PAGE_BYTES or not copies_slowly(offset, out.ctypes.data):
         _fill(descriptor, offset, out)
         return
-    # Two quick copies, by way of memory that lies half a page from both ends.
+    # Make two quick copies, by way of memory that lies half a page from both addresses.
     target = np.frombuffer(out.data, np.uint8)  # Never a copy: it refuses a strided array.
     with borrow() as scratch:
         detour = scratch.bytes("detour", PIECE_BYTES + PAGE_BYTES)

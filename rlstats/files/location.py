@@ -1,4 +1,4 @@
-"""Where bytes lie. A new place for data, such as an object store, is one `Location` and its `Blob`."""
+"""`Location`, a place where files lie, and `Blob`, an open file. A new kind of place implements both."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,20 +25,25 @@ class Entry(NamedTuple):
 
 
 class FileState(NamedTuple):
+    """The size of a file, and what tells whether it has changed."""
+
     size: int
     version: Hashable
-    """Writing or replacing the file changes it."""
+    """It changes when the file is written or replaced."""
     identity: Hashable
-    """Equal for two names of one file."""
+    """It is equal for two names of one file."""
     tag: str = ""
-    """What a distant place knows the content by. It stands in for bytes that would have to be fetched."""
+    """A remote service's name for the content, such as its ETag.
+
+    Fingerprints use it in place of the bytes.
+    """
 
 
 class Blob(ABC):
-    """An open file. Safe under threads, and closed with its last reference."""
+    """An open file. It is safe under threads, and is closed with its last reference."""
 
     is_whole = False
-    """Whether all of a distant file has been sent for."""
+    """Whether all of a remote file has been requested."""
 
     @property
     @abstractmethod
@@ -48,9 +53,9 @@ class Blob(ABC):
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
         """Fill a contiguous array. A file that ends before it is full raises EOFError."""
 
-    @abstractmethod
     def as_file(self) -> IO[bytes]:
-        """A new seekable reader, for a library that parses the file itself."""
+        """Return a new seekable reader, for a library that parses the file itself."""
+        return cast("IO[bytes]", BlobReader(self))
 
     def read(self, offset: int, size: int) -> Bytes:
         out = np.empty(size, np.uint8)
@@ -58,7 +63,7 @@ class Blob(ABC):
         return out
 
     def read_up_to(self, offset: int, size: int) -> bytes:
-        """Fewer bytes where the file ends."""
+        """Return `size` bytes, or fewer where the file ends."""
         size = min(size, self.size - offset)
         return self.read(offset, size).tobytes() if size > 0 else b""
 
@@ -70,22 +75,22 @@ class Blob(ABC):
             at += size
 
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
-        """In the order given. A distant place may ask for them all at once."""
+        """Yield the bytes of each range, in the order given. A remote file requests them all at once."""
         return (self.read(span.start, len(span)) for span in ranges)
 
     def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
-        """These will be read soon, from the first to the last. A distant place starts to fetch them."""
+        """Start to fetch these ranges of a remote file, which will be read from the first to the last."""
 
     def prefetch_whole(self) -> None:  # noqa: B027
-        """For a file of which most is read, in no order. It is fetched only if all of it can be kept."""
+        """Start to fetch all of a remote file that will be read in no order, if there is room to keep it."""
 
     def has(self, span: range) -> bool:
-        """Whether a read would not have to wait. If it would, the bytes are sent for."""
+        """Return whether a read would not have to wait. If it would, start to fetch the bytes."""
         return True
 
 
 class BlobReader(io.RawIOBase):
-    """Unbuffered, so it asks for no more than its user does."""
+    """A blob as a Python file. It has no buffer, so it reads no more than it is asked for."""
 
     def __init__(self, blob: Blob) -> None:
         self.blob, self._offset = blob, 0
@@ -117,7 +122,7 @@ class BlobReader(io.RawIOBase):
 
 
 class Location(ABC):
-    """A file or a folder, which need not exist. Picklable and hashable; `str` gives it as the user would.
+    """A file or a folder, which need not exist. It is picklable and hashable, and `str` gives its name.
 
     Failures raise OSError. Only what is surely absent counts as absent: a denied read is an error.
     """
@@ -141,62 +146,62 @@ class Location(ABC):
 
     @abstractmethod
     def child(self, name: str) -> Location:
-        """`name` may lead through several folders."""
+        """Return a place below this folder. `name` may lead through several folders."""
 
     @abstractmethod
     def is_folder(self) -> bool: ...
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]:
-        """In any order; none if there is no such folder."""
+        """Yield the names in this folder, in any order. There are none if it does not exist."""
 
     @abstractmethod
     def stat(self) -> FileState | None:
-        """None if there is no such file. A folder is no file."""
+        """Return the state of this file, or None if it is absent or a folder."""
 
     @abstractmethod
     def open(self) -> Blob: ...
 
     def path_below(self, folder: Location) -> str | None:
-        """What `folder.child` takes to get here, going by the names alone."""
+        """Return the name for which `folder.child` gives this place, or None. Links are not followed."""
         text, prefix = str(self), str(folder.child("*")).removesuffix("*")
         return text[len(prefix) :] if self != folder and text.startswith(prefix) else None
 
     def sound_entries(self, is_litter: Callable[[str], bool]) -> Iterator[Entry]:
-        """Without the litter. A link that leads nowhere, or in a circle, is refused."""
+        """Yield the entries that are not litter. A link that leads nowhere, or in a circle, is an error."""
         return (entry for entry in self.entries() if not is_litter(entry.name))
 
     def absolute(self) -> Location:
-        """As it is recorded, to be found again from another working folder."""
+        """Return the place as outputs record it, so that it is found from any working folder."""
         return self
 
     def resolved(self) -> Location:
-        """Without links, so that two routes to one place are equal."""
+        """Return the place with its links followed, so that two routes to it are equal."""
         return self
 
     def is_same(self, other: Location) -> bool:
-        """Whether two places that exist are one."""
+        """Return whether two places that exist are the same."""
         return self == other
 
     def state(self) -> FileState:
-        """Of a file that has to be there."""
+        """Return the state of a file that must exist."""
         state = self.stat()
         if state is None:
             raise FileNotFoundError(errno.ENOENT, f"{self} is missing")
         return state
 
     def states(self, files: Sequence[Location]) -> list[FileState]:
-        """Of files that lie where this does. A distant place may ask after them all at once."""
+        """Return the states of files in the same kind of place. A remote one asks for them all at once."""
         return [file.state() for file in files]
 
     def allow(self, memory: int) -> None:  # noqa: B027
-        """Tell a distant place of the job's memory, which bounds the requests in flight."""
+        """Tell a remote place the bytes of memory that the job has, which bound the requests in flight."""
 
     def refresh(self) -> None:  # noqa: B027
-        """A distant place answers from what it first saw. This makes it look again."""
+        """Make a remote place look again. Until then it answers from what it first saw."""
 
     def raise_failure(self) -> None:  # noqa: B027
-        """Raise for a failed transfer, which a library may have taken for damage or absence."""
+        """Raise the error of a failed transfer, if any. A library may have taken it for damage or absence."""
 
     @property
     def is_bucket(self) -> bool:
@@ -204,7 +209,7 @@ class Location(ABC):
         return False
 
     def publish(self, content: bytes, replace: bool) -> None:
-        """Whole or not at all. Use it through `GuardedOutput`."""
+        """Write a file to a bucket, whole or not at all. Use it through `GuardedOutput`."""
         raise NotImplementedError
 
     def as_file(self) -> IO[bytes]:

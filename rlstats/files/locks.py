@@ -18,7 +18,7 @@ class Lock:
     """An advisory lock. It ends with `release`, with the last reference or with the process."""
 
     def __init__(self, path: Path, *, exclusive: bool, inherited: bool) -> None:
-        """A shared lock is waited for; an exclusive one raises BlockingIOError if it is taken.
+        """Wait for a shared lock, or take an exclusive one, which raises BlockingIOError if it is held.
 
         A lock that is `inherited` also lasts while any process forked from this one lives.
         """
@@ -36,7 +36,7 @@ class Lock:
             self.enforced = False
 
     def is_current(self) -> bool:
-        """False once a new build has taken the folder's place."""
+        """Return whether the locked file is still at its path, and has not been removed or replaced."""
         try:
             return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         except FileNotFoundError:

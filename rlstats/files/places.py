@@ -1,4 +1,4 @@
-"""From what a user names to the `Location` that it is."""
+"""Turn the paths and URLs that a user names into locations."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def is_url(path: object) -> bool:
 
 
 def locate(path: PathLike | Location) -> Location:
+    """Return the location of a path or a URL. The remote clients are imported only for a URL."""
     if isinstance(path, Location):
         return path
     if not is_url(path):
@@ -42,7 +43,7 @@ def locate(path: PathLike | Location) -> Location:
 
 @contextlib.contextmanager
 def anonymously(anonymous: bool = True) -> Iterator[None]:
-    """URLs that are located within are sent no credentials, then or later."""
+    """Send no credentials to the URLs that are located within this block, then or later."""
     token = _ANONYMOUS.set(bool(anonymous) or _ANONYMOUS.get())
     try:
         yield
@@ -55,6 +56,7 @@ def is_anonymous() -> bool:
 
 
 def locate_datasets(datasets: object) -> list[Location]:
+    """Return the locations of one path or several, and refuse anything else."""
     # An open file or a dict of arrays is a mapping, whose keys would pass for paths.
     several = isinstance(datasets, Iterable) and not isinstance(datasets, str | bytes | Mapping)
     paths: list[Any] = list(cast("Iterable[Any]", datasets)) if several else [datasets]
@@ -68,7 +70,7 @@ def locate_datasets(datasets: object) -> list[Location]:
 
 
 def local_path(path: PathLike) -> Path:
-    """For what can only lie on this machine, as an index does."""
+    """Return the path of something that can only lie on this machine, such as an index. A URL is refused."""
     if not isinstance(path, str | os.PathLike) and not is_url(path):
         raise UsageError(f"a file is named by its path, not given as {type(path).__name__}.")
     if is_url(path):
@@ -82,10 +84,11 @@ def local_path(path: PathLike) -> Path:
 
 
 def cache_folder(purpose: str) -> Path:
+    """Return the folder for one purpose below RLSTATS_CACHE_DIR, or else below the user's cache."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlstats")
     return Path(os.environ.get("RLSTATS_CACHE_DIR") or usual, purpose).expanduser().absolute()
 
 
 def unpinned(recorded: str) -> str:
-    """Without its revision: a file of the Hub is the same place at every commit."""
+    """Drop the revision from a URL of the Hub, since a file is the same place at every commit."""
     return re.sub("^(hf://datasets/[^/]+/[^/@]+)@[^/]+", r"\1", recorded)

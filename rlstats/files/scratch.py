@@ -22,11 +22,13 @@ _spare = threading.local()
 
 
 class Scratch:
+    """Named buffers that grow as needed."""
+
     def __init__(self) -> None:
         self.buffers: dict[str, NDArray[np.uint8]] = {}
 
     def bytes(self, name: str, size: int) -> NDArray[np.uint8]:
-        """Uninitialized memory, valid until `name` is asked for again."""
+        """Return uninitialized memory, which is valid until `name` is asked for again."""
         buffer = self.buffers.get(name)
         if buffer is None or len(buffer) < size:
             buffer = np.empty(size + size // 8 + PAGE_BYTES, np.uint8)
@@ -38,12 +40,13 @@ class Scratch:
 
 
 def copies_slowly(source: int, target: int) -> bool:
-    """Between such addresses, AMD's Zen 3 copies at a tenth of its speed, also from the page cache."""
+    """Return whether AMD's Zen 3 copies between these addresses, or file offsets, at a tenth of its speed."""
     return 0 < (target - source) % PAGE_BYTES < 32
 
 
 @contextmanager
 def borrow() -> Iterator[Scratch]:
+    """Lend one of this thread's `Scratch` objects for the length of the block."""
     spare: list[Scratch] = _spare.__dict__.setdefault("list", [])
     scratch = spare.pop() if spare else Scratch()
     try:

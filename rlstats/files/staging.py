@@ -28,6 +28,8 @@ _MOST_SINGLE_FLUSHES = 100
 
 @dataclass(frozen=True)
 class Stage:
+    """The hidden `folder` in which the output `target` is made."""
+
     target: Path
     folder: Path
 
@@ -130,7 +132,10 @@ def _publish(source: Path, target: Path, stage: Stage, force: bool) -> None:
 
 
 def _restore_displaced(stage: Stage) -> None:
-    """Without an atomic exchange, a run can die between moving the old output away and the new one in."""
+    """Put an old output back.
+
+    Without an atomic exchange, a run can die between moving it away and renaming.
+    """
     old = stage.folder / "old"
     if os.path.lexists(old) and not os.path.lexists(stage.target):
         os.rename(old, stage.target)
@@ -138,7 +143,7 @@ def _restore_displaced(stage: Stage) -> None:
 
 
 def _rename_with(source: Path, target: Path, flag: int) -> bool:
-    """Linux's renameat2. False where the system or the file system lacks it."""
+    """Call Linux's renameat2. Return False where the system or the file system lacks it."""
     function = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if function is None:
         return False
@@ -171,7 +176,7 @@ def flush(folder: Path) -> None:
 
 
 def flushed_at_once(folder: Path, files: int) -> bool:
-    """For many files, wait once for their whole file system. False for few, or where that cannot be done."""
+    """If there are many files, flush their whole file system with one call. Return whether that was done."""
     syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
     if files <= _MOST_SINGLE_FLUSHES or syncfs is None:
         return False

@@ -1,4 +1,4 @@
-"""Only the main thread hears a signal. This is how it gets a worker out of a long read."""
+"""Stop a worker thread in the middle of a long read. Only the main thread receives signals."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 class Abandoned(BaseException):
-    """Not an Exception, so that it is never taken for damage to the data."""
+    """Ends a worker. It is not an `Exception`, so that no handler takes it for damage to the data."""
 
 
 def stop_if_asked() -> None:
+    """Raise `Abandoned` if nobody waits for this thread's result any more."""
     if (event := STOP.get()) and event.is_set():
         raise Abandoned

@@ -27,7 +27,7 @@ _sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range",
 
 
 class Copy(NamedTuple):
-    """Bytes that have the same offset in both files."""
+    """A range of bytes that is to be copied to the same offset of another file."""
 
     source: Location
     target: str
@@ -36,7 +36,7 @@ class Copy(NamedTuple):
 
 
 def copies_of(source: PathLike | Location, target: str, start: int, stop: int) -> list[Copy]:
-    """At least one, so that an empty file is made too."""
+    """Split a range of a file into copies. There is at least one, so that an empty file is made too."""
     starts = range(start, max(stop, start + 1), COPY_BYTES)
     return [Copy(locate(source), target, at, min(COPY_BYTES, stop - at)) for at in starts]
 
@@ -53,7 +53,7 @@ class Unflushed:
             self._paths.add(os.fspath(path))
 
     def flush(self, below: Path) -> set[str]:
-        """Also the folders that name them, as far up as `below`. Returns the files."""
+        """Flush the files, and their folders as far up as `below`. Return the files."""
         with self._lock:
             paths, self._paths = self._paths, set()
         if flushed_at_once(below, len(paths)):
@@ -70,6 +70,7 @@ class Unflushed:
 
 @contextlib.contextmanager
 def opened(path: PathLike, unflushed: Unflushed, *, afresh: bool = False) -> Iterator[int]:
+    """Open a file for writing, with its folders, and note it as unflushed. `afresh` empties it first."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if afresh else 0)
     try:
         descriptor = os.open(path, flags, 0o666)
@@ -123,7 +124,7 @@ def copy_bytes(copy: Copy, unflushed: Unflushed) -> None:
 
 
 def _moved_by_kernel(source: Blob, target: int, at: int, size: int) -> int:
-    """On some file systems that shares the blocks and copies nothing."""
+    """Let the kernel copy, which may only share the blocks. Return the bytes copied, or 0 if it cannot."""
     if isinstance(source, OpenFile) and hasattr(os, "copy_file_range"):
         try:
             return os.copy_file_range(source.descriptor, target, size, at, at)

@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlstats.errors import RlstatsError, import_extra
-from rlstats.parallel.heartbeat import (
+from rlstats.parallel.team import (
     HANG_UP,
-    LAST_WORDS_SECONDS,
+    PRINTING_SECONDS,
+    MpiTeam,
+    Team,
     line_to_hydra,
     never_arrived,
     timeout_seconds,
 )
-from rlstats.parallel.team import Team
 
 # SLURM_NTASKS is not here: a plain batch script has it too, while running one process.
 _LAUNCHERS = (
@@ -31,18 +32,20 @@ _LAUNCHERS = (
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 )
 _DAEMONS = ("hydra_pmi_proxy", "prte", "orted", "mpirun", "mpiexec", "slurmstepd")
-_ROLL_CALL_SECONDS, _REMINDER_SECONDS = 2.0, 10
+_STARTING_SECONDS, _REMINDER_SECONDS = 2.0, 10
 _OFF_SWITCH = "To run each process on its own, pass --no-mpi or set RLSTATS_MPI=0."
 
 
 class Launch(NamedTuple):
+    """The environment variable that shows a launch, this process's rank, and the number of ranks if known."""
+
     variable: str
     rank: int
     size: int | None
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """None unless this process may be one of several."""
+    """Return how this process was launched, or None if it is not one of several."""
     if environment.get("RLSTATS_MPI", "").lower() in ("0", "off", "no", "false"):
         return None
     if "PMI_FD" in environment and not _is_socket(environment["PMI_FD"]):
@@ -65,7 +68,7 @@ def _is_socket(descriptor: str) -> bool:
 
 
 def is_interactive() -> bool:
-    """In the shell of `srun --pty`, whose other tasks never see what is typed."""
+    """Return whether this runs in the shell of `srun --pty`, whose other tasks never see what is typed."""
     if "SLURM_PTY_PORT" not in os.environ or {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & set(os.environ):
         return False
     # A further srun from that shell hands the variable on, to tasks that have no terminal.
@@ -75,7 +78,7 @@ def is_interactive() -> bool:
 
 
 def is_spent() -> bool:
-    """MPICH's launcher and Slurm's PMI-2 hang up on a rank once it has run one MPI program."""
+    """Return whether this rank has run an MPI program already. MPICH and Slurm's PMI-2 allow only one."""
     if "PMI_FD" not in os.environ:
         return False
     line = select.poll()
@@ -84,10 +87,10 @@ def is_spent() -> bool:
 
 
 def is_deserted() -> bool:
-    """Whether a rank on this host has ended already, so that MPI would wait for it for ever."""
+    """Return whether a rank on this host has ended already, so that MPI would wait for it for ever."""
     expected = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
     count = int(expected) if expected else len(os.environ.get("SLURM_GTIDS", "").split(","))
-    daemon, deadline = _local_daemon(), time.monotonic() + _ROLL_CALL_SECONDS
+    daemon, deadline = _local_daemon(), time.monotonic() + _STARTING_SECONDS
     # The launcher may still be starting them.
     while daemon and 0 < _count_children(daemon) < count:
         if time.monotonic() > deadline:
@@ -97,7 +100,7 @@ def is_deserted() -> bool:
 
 
 def _local_daemon() -> Path | None:
-    """The launcher's process on this host, in /proc: the nearest ancestor that is one by name."""
+    """Return the folder in /proc of the nearest ancestor that is named like a launcher."""
     process = Path("/proc", str(os.getppid()))
     with contextlib.suppress(OSError):
         while not (process / "comm").read_text().startswith(_DAEMONS):
@@ -115,17 +118,17 @@ def _count_children(process: Path) -> int:
 
 
 # MPI holds the interpreter while it starts, so a child keeps the time. Its input ends when the wait does.
-# At the timeout it does for the rank what `heartbeat.give_up` does.
-_TIMEKEEPER = f"""
+# At the timeout it does for the rank what `team.give_up` does.
+_TIMER = f"""
 import os, select, signal, sys, time
-rank_pid, line, first, reminder, rest, last_words = sys.argv[1:]
-for seconds, text in ((first, reminder), (rest, last_words)):
+rank_pid, line, first, reminder, rest, error = sys.argv[1:]
+for seconds, text in ((first, reminder), (rest, error)):
     if select.select([0], [], [], float(seconds))[0]:
         sys.exit()
     if text:
         print(text, flush=True)
 try:
-    time.sleep({LAST_WORDS_SECONDS})
+    time.sleep({PRINTING_SECONDS})
     if line:
         os.write(int(line), {HANG_UP!r})
 finally:
@@ -141,19 +144,17 @@ def _awaiting_ranks(rank: int) -> Iterator[None]:
     timeout = timeout_seconds()
     first = min(_REMINDER_SECONDS, timeout)
     reminder = f"warning: still waiting for the other ranks to run this command too. {_OFF_SWITCH}"
-    # The first rank speaks for all, unless it is the one that is missing.
-    rest = timeout - first + (_ROLL_CALL_SECONDS if rank else 0)
-    line, last_words = line_to_hydra(), f"error: {never_arrived(timeout)}"
-    words = [os.getpid(), line or "", first, "" if rank else reminder, rest, last_words]
-    command = [sys.executable, "-IS", "-c", _TIMEKEEPER, *map(str, words)]
+    # The first rank reports for all, unless it is the one that is missing.
+    rest = timeout - first + (_STARTING_SECONDS if rank else 0)
+    line, error = line_to_hydra(), f"error: {never_arrived(timeout)}"
+    words = [os.getpid(), line or "", first, "" if rank else reminder, rest, error]
+    command = [sys.executable, "-IS", "-c", _TIMER, *map(str, words)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, pass_fds=[line] if line else []):
         yield
 
 
 def join(launch: Launch) -> Team:
     """Start MPI, and make sure that it sees the job that the launcher started."""
-    from rlstats.parallel.mpi import MpiTeam
-
     try:
         with _awaiting_ranks(launch.rank), warnings.catch_warnings(action="ignore"):
             mpi = import_extra("mpi4py.MPI", "mpi", f"Running under a launcher ({launch.variable} is set)")
@@ -174,9 +175,3 @@ def join(launch: Launch) -> Team:
     team = MpiTeam(mpi.COMM_WORLD)
     atexit.register(team.close)
     return team
-
-
-def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a child process, which must not take itself for a rank."""
-    kept = {name: value for name, value in environment.items() if not name.startswith(("PMI", "OMPI_"))}
-    return kept | {"RLSTATS_MPI": "0"}

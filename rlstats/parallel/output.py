@@ -14,7 +14,10 @@ from rlstats.storage.guard import GuardedOutput
 
 @contextlib.contextmanager
 def staged_together(job: Job, target: GuardedOutput, **options: Any) -> Iterator[Stage]:
-    """The stage, held by the root and shared with all. It is published once every rank has left the block."""
+    """Stage an output on the root and give the stage to all ranks.
+
+    Publish it when all have left the block.
+    """
     with contextlib.ExitStack() as stack:
         stage = job.team.on_root(lambda: stack.enter_context(target.staged(**options)))
         with job.team.guard(), io_errors(f"write {target.path}"):

@@ -13,8 +13,10 @@ T = TypeVar("T")
 
 
 class MergeTree(Generic[T]):
+    """Combines values that arrive in any order. `roots` holds the finished subtrees by level and position."""
+
     def __init__(self, leaves: int, merge: Callable[[T, T], T]) -> None:
-        """`merge(left, right)` may reuse `left`."""
+        """Make an empty tree. `merge(left, right)` may reuse `left` for its result."""
         self.leaves, self._merge = leaves, merge
         self.height = max(leaves - 1, 0).bit_length()
         self.roots: dict[tuple[int, int], T] = {}
@@ -36,7 +38,7 @@ class MergeTree(Generic[T]):
         return value
 
     def span(self, level: int, position: int) -> slice:
-        """The leaves under a node."""
+        """Return the leaves under a node."""
         return slice(position << level, min((position + 1) << level, self.leaves))
 
     @property

@@ -1,11 +1,11 @@
-"""The protocol that every back end meets, and the walk over tiles that they share."""
+"""`Store`, the interface of every file format, and the records that describe its arrays."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,39 +13,38 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
 from rlstats.storage.footage import Footage
 
 Box = tuple[slice, ...]
 Content = Literal["values", "text", "bytes", "video", "nothing"]
-"""Text and bytes are strings of any length. An array that holds nothing has not even a shape."""
+"""What an array holds. Text and bytes are strings of any length. An array of nothing has not even a shape."""
 # Wide rows get taller pieces, up to this size, since each column of a piece has a fixed cost.
 WIDE_PIECE_BYTES, WIDE_PIECE_ROWS = 8 << 20, 128
 MAX_CHUNK_BYTES = 2 << 30
 AHEAD_BYTES = 32 << 20
-# Marked as h5py marks them, so that every back end describes such rows alike.
+# These are marked as h5py marks them, so that every back end describes such rows alike.
 BYTES = np.dtype(object, metadata={"vlen": np.dtype(np.uint8)})
 TEXT = np.dtype(object, metadata={"vlen": str})
 
 
 class Spec(NamedTuple):
-    """What an array is and how it is stored. Equal arrays share one."""
+    """What an array is and how it is stored. Arrays that are alike may share one."""
 
     shape: Shape
     dtype: np.dtype[Any]
-    """As stored, byte order included; `object` for anything without a NumPy equivalent."""
+    """The stored type, with its byte order. It is `object` for anything without a NumPy equivalent."""
     chunks: Shape | None = None
     storage: str = "contiguous"
-    """For display alone."""
+    """A few words that are shown to the user, and have no other use."""
     problem: str | None = None
     """Why the values cannot be read, and the remedy."""
     caution: str | None = None
-    """What a reader of the values should be told."""
+    """A warning for whoever reads the values."""
     image_codec: bool = False
     decoding: Hashable = None
-    """The back end's recipe for the fast path."""
+    """Whatever the store needs in order to decode the values."""
     content: Content = "values"
     codecs: tuple[str, ...] = ()
     """The names of its filters and compressors, in the order of writing."""
@@ -67,16 +66,16 @@ class Spec(NamedTuple):
 
 
 class Array(NamedTuple):
-    """A light, picklable handle. Its store reads it."""
+    """A small, picklable reference to an array. Its store reads it."""
 
     path: str
     spec: Spec
     address: Any = None
-    """Where the back end found the bytes, to save looking again."""
+    """Where the store found the bytes, so that it need not look again."""
 
 
 Run = tuple[Array, int, int]
-"""Rows of an array, from the first number to the second."""
+"""An array, a first row, and the row after the last."""
 
 
 class Tile(NamedTuple):
@@ -91,58 +90,72 @@ class Tile(NamedTuple):
 
 
 class Store(ABC):
-    """A read-only tree of arrays, safe under threads. Paths have no leading slash; the root is ""."""
+    """A read-only tree of arrays, safe under threads. Paths have no leading slash, and the root is "".
+
+    A format implements `arrays` and `read_box`. The other methods have defaults, which it may speed up.
+    """
 
     format: str
     expects_most = False
     """Whether most of its numbers are going to be read, which may decide how they are fetched."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self.is_distant = location, not isinstance(location, LocalPath)
+        self.location, self.is_distant = location, not location.is_local
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
 
-    @abstractmethod
     def members(self, group: str = "") -> list[str]:
-        """The names in a group, sorted; none if there is no such group."""
+        """Return the names in a group, sorted. There are none if the group does not exist."""
+        return names_in(group, (array.path for array in self.arrays(group)))
 
     @abstractmethod
     def arrays(self, path: str = "") -> list[Array]:
-        """The array at `path`, or every array below it. A broken link is an array with a problem."""
+        """Return the array at `path`, or every array below it. A broken link is an array with a `problem`."""
 
-    @abstractmethod
-    def attributes(self, path: str = "") -> dict[str, Any]: ...
+    def attributes(self, path: str = "") -> dict[str, Any]:
+        """Return the attributes of a group or an array."""
+        return {}
 
     @abstractmethod
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
-        """One whole chunk cropped to the array, or one run of unchunked storage. May return `scratch`."""
+        """Read one whole chunk, cropped to the array, or one run of unchunked storage.
+
+        The result may lie in `scratch`.
+        """
 
     def read_boxes(
         self, array: Array, boxes: Iterator[Box], scratch: Scratch
     ) -> Iterator[tuple[Box, NDArray[Any]]]:
-        """Each box with its values, which are valid until the next. A store may read several at once."""
+        """Yield each box with its values, which are valid until the next.
+
+        A store may read several at once.
+        """
         return ((box, self.read_box(array, box, scratch)) for box in boxes)
 
     def may_have_attribute(self, name: str) -> bool:
-        """At its root. False only where that is sure, and cheaper to tell than to read them."""
+        """Return False if the root surely lacks this attribute, and that can be told cheaply."""
         return True
 
     def read_whole(self, array: Array) -> NDArray[Any]:
-        """A small array of any kind: a scalar, strings, a table of episode ends."""
+        """Read a small array of any kind, such as a scalar, strings or a table of episode ends."""
         return self.read(array, 0, array.spec.shape[0])
 
     def absent_chunks(self, array: Array) -> int:
-        """How many chunks are not stored, and so read as the fill value."""
+        """Return how many chunks are not stored, and so read as the fill value."""
         return 0
 
     def contradictions(self) -> list[str]:
-        """Where metadata that rlstats does not go by, but the owner's loader does, is at odds with the
-        data.
+        """Return a message for each piece of metadata that disagrees with the data.
+
+        This is for metadata that rlstats ignores, but the format's own loader relies on.
         """
         return []
 
     def absent_rows(self, array: Array) -> Iterator[int]:
-        """The first row of each band of chunks that lacks one. It asks after every chunk, so count first."""
+        """Yield the first row of each band of chunks in which a chunk is absent.
+
+        This looks for every chunk, so call it only if `absent_chunks` is not 0.
+        """
         spec = array.spec
         if spec.chunks is None:
             yield from [0] * self.absent_chunks(array)
@@ -156,10 +169,11 @@ class Store(ABC):
         return False
 
     def tile_shape(self, array: Array) -> Shape:
+        """Return the shape of the boxes in which an array is read."""
         return array.spec.chunks or piece_shape(array.spec.shape, array.spec.dtype.itemsize)
 
     def files(self) -> list[Location]:
-        """The files that hold this store, not counting `linked_files`."""
+        """Return the files that hold this store, without `linked_files`."""
         return [self.location]
 
     def side_files(self) -> list[Location]:
@@ -167,18 +181,18 @@ class Store(ABC):
         return []
 
     def footage(self, array: Array) -> Footage:
-        """Of an array whose content is video."""
+        """Return where the frames lie of an array whose content is video."""
         raise NotImplementedError
 
     def listing_bytes(self, path: str) -> int:
-        """About how much must be read to list a group's arrays, if that is more than their headers."""
+        """Return about how many bytes are read to list a group's arrays, if more than headers are."""
         return 0
 
     def scout(self, paths: Sequence[str]) -> None:  # noqa: B027
-        """Tell a distant store that the arrays at and below these paths will be listed."""
+        """Tell a remote store that the arrays at and below these paths will be listed."""
 
     def prefetch(self, runs: Sequence[Run]) -> None:  # noqa: B027
-        """Tell a distant store that these rows will be read, so that it can send for them all at once."""
+        """Tell a remote store that these rows will be read, so that it can send for them all at once."""
 
     def stored_bytes(self) -> int:
         return sum(file.state().size for file in self.files())
@@ -187,7 +201,7 @@ class Store(ABC):
         """Release locks now instead of with the last reference. No other thread may be reading."""
 
     def tiles(self, array: Array, start: int, stop: int) -> Iterator[Tile]:
-        """Cover rows `start` to `stop`, in a fixed order, one band of chunks after another."""
+        """Yield the tiles of rows `start` to `stop`, in a fixed order, one band of chunks after another."""
         spec = self._readable(array)
         if start >= stop or not spec.nbytes:
             return
@@ -197,7 +211,7 @@ class Store(ABC):
             [slice(at, min(at + side, n)) for at in range(0, n, side)]
             for n, side in zip(spec.shape[1:], sides, strict=True)
         ]
-        # A single chunk gains nothing from being sent for.
+        # Prefetching gains nothing for a single chunk.
         fetches = self.is_distant and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
         stride = max(1, AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if fetches else 0
 
@@ -220,14 +234,14 @@ class Store(ABC):
             out[(slice(top, top + len(tile.values)), *tile.box[1:])] = tile.values
 
     def read_runs(self, runs: Sequence[Run], out: NDArray[Any]) -> None:
-        """Fill `out` with runs of like rows, end to end."""
+        """Fill `out` with these runs of rows, end to end. All rows must have one shape and dtype."""
         at = 0
         for array, start, stop in runs:
             self.read_into(array, start, out[at : at + stop - start])
             at += stop - start
 
     def read(self, array: Array, start: int, stop: int) -> NDArray[Any]:
-        """Rows `start` to `stop` as a new array in native byte order."""
+        """Return rows `start` to `stop` as a new array in native byte order."""
         spec = self._readable(array)
         if not 0 <= start <= stop <= spec.shape[0]:
             raise IndexError(f"rows {start}:{stop} are outside {array.path}")
@@ -241,6 +255,10 @@ class Store(ABC):
         return array.spec
 
     def fault(self, array: Array, cause: str) -> RlstatsError:
+        """Return an error that names the store and the array.
+
+        If a transfer has failed, raise that instead.
+        """
         self.location.raise_failure()
         return RlstatsError(f"{self.location}: {array.path or 'data'}: {cause}")
 
@@ -250,7 +268,7 @@ class Store(ABC):
 
 
 def piece_shape(shape: Shape, itemsize: int) -> Shape:
-    """A run of consecutive bytes: whole rows if they are of an ordinary size, otherwise part of one."""
+    """Return the shape in which unchunked storage is read: whole rows, or part of one if they are huge."""
     row = math.prod(shape[1:]) * itemsize
     if row > WIDE_PIECE_BYTES:
         return (1, *piece_shape(shape[1:], itemsize))
@@ -261,6 +279,7 @@ def piece_shape(shape: Shape, itemsize: int) -> Shape:
 
 
 def oversized_chunk(chunks: Shape, dtype: np.dtype[Any]) -> str | None:
+    """Return the `problem` of an array whose chunks are too large to decode, or None."""
     size = math.prod(chunks) * dtype.itemsize
     if size <= MAX_CHUNK_BYTES:
         return None
@@ -268,4 +287,42 @@ def oversized_chunk(chunks: Shape, dtype: np.dtype[Any]) -> str | None:
 
 
 def is_within(path: str, group: str) -> bool:
+    """Return whether a path is the group's own, or lies below it."""
     return not group or path == group or path.startswith(f"{group}/")
+
+
+def names_in(group: str, paths: Iterable[str]) -> list[str]:
+    """Return the names right below a group, sorted, given paths at or below it."""
+    return sorted({path[len(group) :].lstrip("/").partition("/")[0] for path in paths} - {""})
+
+
+class ListedStore(Store):
+    """A store that knows the paths of all its arrays once it is open, and describes each on demand."""
+
+    def __init__(self, location: Location, paths: Collection[str]) -> None:
+        super().__init__(location)
+        self._paths = paths
+        self._groups: dict[str, set[str]] = {}
+        for path in paths:
+            while path:
+                path, _, last = path.rpartition("/")
+                self._groups.setdefault(path, set()).add(last)
+
+    @abstractmethod
+    def _describe(self, path: str) -> Spec: ...
+
+    def _below(self, path: str) -> list[str]:
+        """Return the paths of the array at `path` and of all arrays below it."""
+        inner = [one for name in self.members(path) for one in self._below(f"{path}/{name}".lstrip("/"))]
+        return [path, *inner] if path in self._paths else inner
+
+    def members(self, group: str = "") -> list[str]:
+        return sorted(self._groups.get(group, ()))
+
+    def arrays(self, path: str = "") -> list[Array]:
+        return [Array(one, self._describe(one)) for one in self._below(path)]
+
+    def read_whole(self, array: Array) -> NDArray[Any]:
+        if self._readable(array).shape:
+            return super().read_whole(array)
+        return self.read_box(array, (), Scratch()).copy()

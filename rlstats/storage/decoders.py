@@ -1,4 +1,4 @@
-"""Chunk decoders that release the GIL and insist on the exact size, which the libraries' own reads do not."""
+"""Decode chunks without the GIL. Unlike the libraries' own reads, these insist on the exact decoded size."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ DECODING_ERRORS = (ValueError, RuntimeError, EOFError, OSError, struct.error, de
 
 
 def is_supported(encoding: Sequence[str]) -> bool:
-    """Whether `decode` knows these steps, given in the order of writing: shuffle, compress, add checksums."""
+    """Return whether `decode` knows these steps: in the order of writing, shuffle, compress and checksums."""
     steps = list(encoding)
     while steps and steps[-1] in CHECKSUMS:
         steps.pop()
@@ -38,6 +38,7 @@ def is_supported(encoding: Sequence[str]) -> bool:
 
 
 def decode(data: Bytes, encoding: Sequence[str], size: int, itemsize: int, scratch: Scratch) -> Bytes:
+    """Undo the steps of `encoding`, which must give `size` bytes. The result may lie in `scratch`."""
     for step in reversed(encoding):
         data = _DECODERS[step](data, size, itemsize, scratch)
     _expect(len(data), size)
@@ -95,7 +96,7 @@ def _zstd(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
 
 
 def _zstd_content_size(data: Bytes) -> int | None:
-    """The size that the first frame's header declares (RFC 8878, 3.1.1.1)."""
+    """Return the size that the first frame's header declares (RFC 8878, 3.1.1.1), if it declares one."""
     magic, flags = struct.unpack_from("<IB", data.data)
     single_segment = flags >> 5 & 1
     width = (single_segment, 2, 4, 8)[flags >> 6]

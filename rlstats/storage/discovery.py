@@ -10,17 +10,17 @@ from typing import Any
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Blob, Location
-from rlstats.storage.registry import FORMATS, known_formats, recognize
-from rlstats.storage.signatures import Specimen, is_index
+from rlstats.storage.registry import data_suffixes, known_formats, recognize
+from rlstats.storage.signatures import FileProbe, is_index
 from rlstats.storage.tables.shards import Shards, as_table, table_of
 
 _HEAD_BYTES = 64
-# A dataset is often cloned without these, and is none the worse for it.
+# A dataset is often cloned without these files, so a Git LFS pointer in their place is no error.
 _MEDIA_SUFFIXES = (".mp4", ".png", ".jpg", ".gif", ".pt", ".ckpt", ".safetensors")
 
 
 def natural_key(name: str) -> tuple[Any, ...]:
-    """Sorts `demo_2` before `demo_10`, whatever the letter case."""
+    """Return a key that sorts `demo_2` before `demo_10`, whatever the letter case."""
     parts = re.split("([0-9]+)", name.lower())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
@@ -50,11 +50,12 @@ def candidates(location: Location) -> list[Location]:
 
 
 def _walk(folder: Location, above: tuple[Location, ...]) -> Iterator[Location]:
+    """Yield the files below a folder. A folder that is a store is yielded in place of its files."""
     real = folder.resolved()
     if real in above or len(above) > MAX_DEPTH:
         raise RlstatsError(f"{folder} links back to a folder above it, or nests too deep. Remove the link.")
     entries = dict(folder.entries())
-    if recognize(Specimen(folder, entries.keys())):
+    if recognize(FileProbe(folder, entries.keys())):
         yield folder
         return
     for name in () if is_index(entries.keys()) else sorted(entries, key=natural_key):
@@ -88,17 +89,20 @@ def npy_files(folder: Location) -> dict[str, Location]:
 
 
 def kind_of(location: Location, *, required: bool) -> str | None:
-    """The name of a candidate's format, or None for a file that is plainly something else."""
+    """Return the name of a candidate's format.
+
+    A file of no known format is an error if it is `required` or is named like data. Otherwise it gives None.
+    """
     name = location.name.lower()
-    required = required or any(name.endswith(row.suffixes) for row in FORMATS.values())
+    required = required or name.endswith(data_suffixes())
     with io_errors(f"read {location}"):
         if location.is_folder():
-            return recognize(Specimen(location, dict(location.entries()).keys()), loose=True)
-        is_distant_media = not location.is_local and name.endswith(_MEDIA_SUFFIXES)
-        if not required and (is_distant_media or not is_file(location)):
+            return recognize(FileProbe(location, dict(location.entries()).keys()), loose=True)
+        is_remote_media = not location.is_local and name.endswith(_MEDIA_SUFFIXES)
+        if not required and (is_remote_media or not is_file(location)):
             return None
-        specimen = _examine_file(location)
-        kind = recognize(specimen, loose=required)
+        probe = _probe_file(location)
+        kind = recognize(probe, loose=required)
     if kind or not required:
         return kind
     if ".tfrecord" in name:
@@ -106,13 +110,13 @@ def kind_of(location: Location, *, required: bool) -> str | None:
             f"{location} is a shard, which is read only as part of a dataset. Name the folder that holds "
             "dataset_info.json."
         )
-    if specimen.head.startswith(b"ARROW1"):
+    if probe.head.startswith(b"ARROW1"):
         raise RlstatsError(
             f"{location} is a table, which is read only as part of a dataset. Name the folder that holds "
             "data/metadata.json (Minari), or save the table as parquet."
         )
     raise RlstatsError(
-        f"{location} is {f'not {known_formats()} data' if specimen.head else 'empty'}. Check the path; if it "
+        f"{location} is {f'not {known_formats()} data' if probe.head else 'empty'}. Check the path; if it "
         "is right, the file is damaged: restore it, or move it out of the dataset."
     )
 
@@ -124,13 +128,13 @@ def is_file(location: Location) -> bool:
         return False
 
 
-def _examine_file(location: Location) -> Specimen:
+def _probe_file(location: Location) -> FileProbe:
     blob = location.open()
     head = blob.read_up_to(0, _HEAD_BYTES)
     if not location.name.lower().endswith(_MEDIA_SUFFIXES):
         refuse_lfs_pointer(head, location)
     names = _archived_names(location, blob) if head.startswith(b"PK\x03\x04") else set()
-    return Specimen(location, names, blob, head)
+    return FileProbe(location, names, blob, head)
 
 
 def _archived_names(location: Location, blob: Blob) -> set[str]:

@@ -24,6 +24,8 @@ class Clip(NamedTuple):
 
 
 class Footage(NamedTuple):
+    """Which video file, and which seconds of it, show each row of a camera. Nothing here decodes."""
+
     clips: list[Clip]
     ends: Ints
     """For each clip, the row of the array at which it ends."""
@@ -32,7 +34,8 @@ class Footage(NamedTuple):
     timestamps: Callable[[range], Floats]
     """Given all rows of a clip, it returns their seconds since the clip's start."""
     depths: Floats | None = None
-    """Of a depth camera: the distance that each 12-bit code stands for."""
+    """For a depth camera, the distance that each 12-bit code stands for."""
 
     def in_units(self, frame: NDArray[Any]) -> NDArray[Any]:
+        """Turn a depth camera's codes into distances. Other frames are returned as they are."""
         return frame if self.depths is None or frame.itemsize == 1 else self.depths.take(frame, mode="clip")

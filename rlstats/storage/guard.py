@@ -1,7 +1,7 @@
-"""The one guard that every writer passes through. It decides what an output may replace, and where it may go.
+"""The guard that every writer passes through. It decides what an output may replace, and where it may go.
 
-An input, and whatever holds one, is never replaced. Inside an input or any other store, only an earlier
-output of the same kind is, and nothing is added that would be read as data.
+An input, or a folder that holds one, is never replaced. Inside an input or any other store, only an earlier
+output of the same kind is replaced, and nothing is added that would be read as data.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from rlstats.files.location import Location
 from rlstats.files.places import cache_folder, is_url, local_path, locate
 from rlstats.files.staging import Stage, staged
 from rlstats.storage.discovery import candidates, kind_of
-from rlstats.storage.registry import FORMATS, recognize
+from rlstats.storage.registry import data_suffixes, recognize
 from rlstats.storage.sidecars import is_sidecar
-from rlstats.storage.signatures import Specimen
+from rlstats.storage.signatures import FileProbe
 from rlstats.storage.tables.shards import files_behind
 
 _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-9]+(\.[0-9]+)*")
@@ -33,52 +33,60 @@ _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-
 
 @dataclass(frozen=True)
 class GuardedOutput:
+    """A local path or a bucket's URL that is to be written, with the inputs that it must not harm."""
+
     path: PathLike | Location
     inputs: Sequence[PathLike | Location]
     force: bool
     is_earlier: Callable[[Path], bool]
-    """Whether a file or folder that exists is an output of this kind."""
+    """Returns whether an existing file or folder is an output of this kind."""
     sealed: Sequence[PathLike | Location] = ()
-    """Inputs that may not get even a new file."""
+    """Inputs to which not even a new file may be added."""
 
     @property
     def local(self) -> Path:
         if not isinstance(self.path, str | os.PathLike | Location):
             raise UsageError(f"an output is named by its path, not given as {type(self.path).__name__}.")
-        return Path(
-            os.path.abspath(local_path(str(self.path) if isinstance(self.path, Location) else self.path))
-        )
+        path = local_path(str(self.path) if isinstance(self.path, Location) else self.path)
+        return Path(os.path.abspath(path))
 
     @property
     def place(self) -> Location:
         return locate(self.path if is_url(self.path) else self.local)
 
     def write(self, content: bytes) -> None:
-        """Whole or not at all."""
+        """Write a file, whole or not at all."""
         with self.staged() as stage:
             stage.output.write_bytes(content)
 
     def staged(
         self, *, resume: bool = False, keep_on: tuple[type[BaseException], ...] = ()
     ) -> contextlib.AbstractContextManager[Stage]:
+        """Give a `Stage`, whose output is published if the block ends without an error.
+
+        See `staging.staged`.
+        """
         if is_url(self.path):
             return self._staged_for_bucket(resume, keep_on)
         return staged(self.local, self.check, force=self.force, resume=resume, keep_on=keep_on)
 
     def check(self, beside: Path | None = None) -> None:
-        """Refuse the output, or a file published `beside` it. Cheap, so call it before long work."""
+        """Raise if the output, or a file published `beside` it, may not be written.
+
+        This is cheap, so call it before long work.
+        """
         if is_url(self.path):
             self._check_object(self.place)
             return
         path = beside or self.local
         name = self.path if path == self.local else path
         with io_errors(f"write {name}"):
-            if cause := self._harm(path) or self._obstacle(path):
+            if cause := self._danger_to_data(path) or self._obstacle(path):
                 raise RlstatsError(f"{name} {cause}")
 
     @property
-    def _nearby(self) -> Path:
-        """The work for a bucket is done in the cache, where a later run finds its checkpoints."""
+    def _local_draft(self) -> Path:
+        """Where an output for a bucket is staged: in the cache, so that a later run finds its checkpoints."""
         place = self.place
         return cache_folder("outputs") / hashlib.sha256(str(place).encode()).hexdigest()[:24] / place.name
 
@@ -86,7 +94,9 @@ class GuardedOutput:
     def _staged_for_bucket(self, resume: bool, keep_on: tuple[type[BaseException], ...]) -> Iterator[Stage]:
         self.check()
         try:
-            with staged(self._nearby, lambda _: None, force=True, resume=resume, keep_on=keep_on) as stage:
+            with staged(
+                self._local_draft, lambda _: None, force=True, resume=resume, keep_on=keep_on
+            ) as stage:
                 yield stage
                 members = sorted(stage.output.parent.iterdir(), key=lambda member: member == stage.output)
                 places = [self.place.parent.child(member.name) for member in members]
@@ -97,18 +107,20 @@ class GuardedOutput:
                     member.unlink()
         finally:
             with contextlib.suppress(OSError):
-                self._nearby.parent.rmdir()
+                self._local_draft.parent.rmdir()
 
     def _check_object(self, place: Location) -> None:
-        """What lies around an object may not be listed, so --force replaces only an earlier output."""
+        """Raise if an object may not be written to a bucket.
+
+        Listing what lies around it may be denied, so --force replaces only an earlier output.
+        """
         if not place.is_bucket:
             raise UsageError(f"{place} can only be read. Write to a local path, s3://, gs:// or az://.")
         inputs = [locate(one) for one in dict.fromkeys(self.inputs) if str(one).startswith(str(place)[:5])]
         home = next((source for source in inputs if place.path_below(source)), None)
-        suffixes = tuple(end for row in FORMATS.values() for end in row.suffixes)
         if place in inputs:
             cause = "is an input. An input is never replaced: choose another output."
-        elif home and (place.name.lower().endswith(suffixes) or _ZARR_FILE.fullmatch(place.name)):
+        elif home and (place.name.lower().endswith(data_suffixes()) or _ZARR_FILE.fullmatch(place.name)):
             cause = f"lies inside the input {home}, and would be read as part of it. Choose another output."
         elif str(self.path).endswith("/") or place == place.parent or place.is_folder():
             cause = "is a folder. Name a file in it."
@@ -117,9 +129,7 @@ class GuardedOutput:
         elif not self.force:
             cause = "already exists. Pass --force to replace it, or choose another output."
         elif state.size > MAX_BYTES or not self._is_earlier_object(place):
-            cause = (
-                "is no earlier output of this kind, so --force does not replace it. Choose another output."
-            )
+            cause = "is no earlier output of this kind, so --force does not replace it. Choose another name."
         else:
             return
         raise RlstatsError(f"{place} {cause}")
@@ -131,13 +141,14 @@ class GuardedOutput:
             (copy := Path(folder, place.name)).write_bytes(place.read_bytes())
             return self.is_earlier(copy)
 
-    def _harm(self, path: Path) -> str | None:
+    def _danger_to_data(self, path: Path) -> str | None:
+        """Return how writing here would harm an input or another dataset, or None if it would not."""
         above = {_identity(_status(folder)): folder for folder in _route(path.parent) if folder.exists()}
-        sealed = _local(self.sealed)
-        inputs = sealed if self.inputs is self.sealed else _local(self.inputs)
+        sealed = _local_statuses(self.sealed)
+        inputs = sealed if self.inputs is self.sealed else _local_statuses(self.inputs)
         if home := _folder_among(sealed, above):
             return f"lies inside the input {home}. Choose an output outside it."
-        if source := _held_by(path, inputs):
+        if source := _input_within(path, inputs):
             return f"is, or holds, the input {source}. An input is never replaced: choose another output."
         home = _folder_among(inputs, above)
         replaces, is_zarr_file = os.path.lexists(path) and not path.is_dir(), _ZARR_FILE.fullmatch(path.name)
@@ -149,17 +160,14 @@ class GuardedOutput:
         if owner and replaces and not (path.is_file() and self.is_earlier(path)):
             return (
                 f"belongs to an input or dataset, {owner}, and is no earlier output of this kind, so it "
-                f"is never "
-                "replaced. Choose another output."
+                "is never replaced. Choose another output."
             )
-        suffixes = tuple(
-            end for row in ([FORMATS[kind]] if kind else FORMATS.values()) for end in row.suffixes
-        )
-        if (home and path.name.lower().endswith(suffixes)) or (kind == "zarr" and is_zarr_file):
+        if (home and path.name.lower().endswith(data_suffixes(kind))) or (kind == "zarr" and is_zarr_file):
             return f"lies inside the input {owner}, and would be read as part of it. Choose another output."
         return None
 
     def _obstacle(self, path: Path) -> str | None:
+        """Return why what exists at this path, or above it, is in the way, or None if nothing is."""
         if not os.path.lexists(path):
             nearest = next(folder for folder in path.parents if os.path.lexists(folder))
             return None if nearest.is_dir() else f"cannot be written: {nearest} is no folder. Check the path."
@@ -176,30 +184,31 @@ class GuardedOutput:
 
 
 def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
-    """An `is_earlier` for files of a type that no store holds."""
+    """Return an `is_earlier` for files of a type that no store holds."""
     return lambda path: path.is_file() and path.suffix.lower() in suffixes
 
 
-def _local(places: Iterable[PathLike | Location]) -> dict[str, os.stat_result | None]:
-    """As text, since there may be a great many, and a `Path` costs more than a look at the file."""
+def _local_statuses(places: Iterable[PathLike | Location]) -> dict[str, os.stat_result | None]:
+    """Return the status of each local file, by its path as text. A `Path` would cost more than the `stat`."""
     named = (locate(place) for place in places if not is_url(place))
     return {(path := str(file)): _status(path) for place in named for file in files_behind(place)}
 
 
 def _folder_among(inputs: Mapping[str, os.stat_result | None], identities: Container[object]) -> str | None:
+    """Return the first input that is a folder with one of these identities."""
     folders = ((path, status) for path, status in inputs.items() if status and stat.S_ISDIR(status.st_mode))
     return next((path for path, status in folders if _identity(status) in identities), None)
 
 
-def _held_by(path: Path, inputs: Mapping[str, os.stat_result | None]) -> str | None:
-    """The first input that it is, or lies above."""
+def _input_within(path: Path, inputs: Mapping[str, os.stat_result | None]) -> str | None:
+    """Return the first input that is at `path`, or below it."""
     own, is_folder = _identity(_status(path)), path.is_dir()
     is_on_route = functools.cache(lambda place: own in map(_identity, map(_status, _route(Path(place)))))
     for source, status in inputs.items() if own else ():
         if own == _identity(status):
             return source
         if is_folder:
-            # Files in one folder share their route, but for those that are links.
+            # Files in one folder share their route, except for those that are links.
             is_plain = status and stat.S_ISREG(status.st_mode) and not os.path.islink(source)
             if is_on_route(os.path.dirname(source) if is_plain else source):
                 return source
@@ -207,12 +216,9 @@ def _held_by(path: Path, inputs: Mapping[str, os.stat_result | None]) -> str | N
 
 
 def _route(path: Path) -> list[Path]:
-    """The place and the folders above it, both as it is named and with its links followed."""
-    return [
-        place
-        for way in (Path(os.path.realpath(path)), Path(os.path.abspath(path)))
-        for place in (way, *way.parents)
-    ]
+    """Return a path and the folders above it, both with its links followed and as it is named."""
+    real, named = Path(os.path.realpath(path)), Path(os.path.abspath(path))
+    return [real, *real.parents, named, *named.parents]
 
 
 def _status(path: PathLike) -> os.stat_result | None:
@@ -232,6 +238,6 @@ def _is_read_as_npy(folder: Location) -> bool:
 
 def _format_of(folder: Path) -> str | None:
     try:
-        return recognize(Specimen(locate(folder), set(os.listdir(folder))))
+        return recognize(FileProbe(locate(folder), set(os.listdir(folder))))
     except OSError:  # It is yet to be made, or may be passed through but not listed.
         return None

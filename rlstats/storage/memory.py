@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 from rlstats.errors import UsageError
 from rlstats.files.location import Blob, Entry, FileState, Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
-from rlstats.storage.base import Array, Box, Spec
-from rlstats.storage.listed import ListedStore
+from rlstats.storage.base import Array, Box, ListedStore, Spec
 
 _NAME = "the data in memory"
 _STEP_KEYS = ("reward", "rewards", "action", "actions")
 Values = NDArray[Any] | Spec
-"""An array, or the description of something that makes none, with its problem."""
+"""An array, or for a value that makes no array, a `Spec` that states the problem."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class MemoryLocation(Location):
 
     arrays: Mapping[str, Values] = dataclasses.field(compare=False, repr=False)
     token: str
-    """It tells this data from all other, also after pickling."""
+    """A random name that tells this data from all other, also after pickling."""
     text: str = dataclasses.field(default=_NAME, compare=False)
     is_local = True
 
@@ -81,7 +80,7 @@ class MemoryStore(ListedStore):
 
     def __init__(self, location: MemoryLocation) -> None:
         super().__init__(location, location.arrays)
-        self._arrays, self.is_distant = location.arrays, False
+        self._arrays = location.arrays
 
     def _describe(self, path: str) -> Spec:
         values = self._arrays[path]
@@ -125,6 +124,7 @@ def in_memory(data: object) -> Location:
 
 
 def _episodes(items: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
+    """Name each item of a list as an episode. Refuse items that look like single steps."""
     for key in _STEP_KEYS if _is_steps(items) else ():
         if all(key in item and not _is_table(item[key]) and not _array(item[key]).shape for item in items):
             raise UsageError(
@@ -136,7 +136,7 @@ def _episodes(items: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _is_table(value: Any) -> bool:
-    """A pandas Series has `items` too, but it is one array."""
+    """Return whether a value maps names to fields. A pandas Series has `items` too, but is one array."""
     is_array = hasattr(value, "__array__") and not hasattr(value, "columns")
     return isinstance(value, Mapping) or (callable(getattr(value, "items", None)) and not is_array)
 
@@ -146,6 +146,7 @@ def _is_steps(value: Any) -> bool:
 
 
 def _flattened(path: str, value: Any) -> Iterator[tuple[str, Values]]:
+    """Yield the path and the values of each array in nested mappings, records or lists of steps."""
     value = value if _is_table(value) else _plain(value)
     if _is_steps(value):
         steps = [dict(step.items()) for step in value]

@@ -16,16 +16,15 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from rlstats.aliases import Bytes, Shape
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
 from rlstats.files.location import Location
 from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.files.waiting import side_by_side
-from rlstats.files.zip_members import Member, open_archive, open_member, stored_range
-from rlstats.storage.base import Array, Box, Run, Spec, piece_shape
+from rlstats.files.zip_members import Reader, open_archive, open_member, stored_range
+from rlstats.storage.base import Array, Box, ListedStore, Run, Spec, piece_shape
 from rlstats.storage.discovery import npy_files
-from rlstats.storage.listed import ListedStore
 
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
@@ -34,21 +33,23 @@ _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3
 _COLUMN_BYTES = 64 << 10
 
 
-class _Arrangement(NamedTuple):
+class _Header(NamedTuple):
+    """The length of a .npy file's header, and whether the values follow in Fortran order."""
+
     header_bytes: int
     fortran: bool
 
 
 class _NumpyStore(ListedStore):
-    """Each array is the bytes of one .npy file."""
+    """A store in which each array is the bytes of one .npy file."""
 
     @abstractmethod
-    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
+    def _reader(self, array: Array) -> Reader:
         """Return a function that fills a buffer with the bytes at an offset of the array's file."""
 
     def tile_shape(self, array: Array) -> Shape:
         spec = array.spec
-        if not _arrangement(spec).fortran:
+        if not _header_of(spec).fortran:
             return super().tile_shape(array)
         height = max(1, min(spec.shape[0], _COLUMN_BYTES // spec.dtype.itemsize))
         column_bytes = height * spec.dtype.itemsize
@@ -57,7 +58,7 @@ class _NumpyStore(ListedStore):
         return (height, *piece_shape(spec.shape[1:], column_bytes))
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
-        spec, (header_bytes, fortran) = array.spec, _arrangement(array.spec)
+        spec, (header_bytes, fortran) = array.spec, _header_of(array.spec)
         order = slice(None, None, -1 if fortran else 1)
         sides = [side.stop - side.start for side in box[order]]
         data = scratch.bytes("stored", math.prod(sides) * spec.dtype.itemsize)
@@ -98,7 +99,7 @@ class NpyStore(_NumpyStore):
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         for array, start, stop in runs:
-            (header_bytes, fortran), rows = _arrangement(array.spec), array.spec.shape[0]
+            (header_bytes, fortran), rows = _header_of(array.spec), array.spec.shape[0]
             if rows and not fortran:
                 first, last = (header_bytes + row * array.spec.nbytes // rows for row in (start, stop))
                 self._files[array.path].open().prefetch([range(first, last)])
@@ -109,18 +110,21 @@ class NpyStore(_NumpyStore):
         refuse_lfs_pointer(blob.read_up_to(0, len(LFS_POINTER)), file)
         return _read_header(blob.as_file, blob.size, "contiguous")
 
-    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
+    def _reader(self, array: Array) -> Reader:
         # A folder may have more files than a process may keep open.
         return self._files[array.path].open().read_into
 
 
 class NpzStore(_NumpyStore):
+    """A zip archive of .npy files."""
+
     format = "npz"
 
     def __init__(self, location: Location) -> None:
         self._file = location.open()
         self._lock = threading.Lock()
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, Reader] = {}
+        self._locks: dict[str, threading.Lock] = {}
         self._archive = open_archive(location, self._file)
         self._infos = {
             info.filename.removesuffix(".npy").strip("/"): info
@@ -134,7 +138,7 @@ class NpzStore(_NumpyStore):
         self._file.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
 
     def prefetch(self, runs: Sequence[Run]) -> None:
-        """Whole members, since each is checked whole before its first read."""
+        """Prefetch whole members, since each is checked whole before its first read."""
         infos = [self._infos[array.path] for array, _, _ in runs if array.path not in self._members]
         self._file.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
 
@@ -145,12 +149,12 @@ class NpzStore(_NumpyStore):
             spec = _read_header(lambda: self._archive.open(info), info.file_size, storage)
         return spec._replace(codecs=("deflate",)) if info.compress_type == zipfile.ZIP_DEFLATED else spec
 
-    def _reader(self, array: Array) -> Callable[[int, Bytes], None]:
-        with self._lock:
+    def _reader(self, array: Array) -> Reader:
+        with self._locks.setdefault(array.path, threading.Lock()):
             if array.path not in self._members:
-                info, scattered = self._infos[array.path], _arrangement(array.spec).fortran
+                info, scattered = self._infos[array.path], _header_of(array.spec).fortran
                 self._members[array.path] = open_member(self.location, self._file, info, scattered=scattered)
-            return self._members[array.path].read
+            return self._members[array.path]
 
     def close(self) -> None:
         self._archive.close()
@@ -171,7 +175,7 @@ def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Sp
         return Spec(shape, np.dtype(object), storage="pickled", problem=problem)
     fortran = fortran and sum(n > 1 for n in shape) > 1
     storage += ", Fortran order" * fortran
-    spec = Spec(shape, dtype, storage=storage, decoding=_Arrangement(header_bytes, fortran))
+    spec = Spec(shape, dtype, storage=storage, decoding=_Header(header_bytes, fortran))
     held = size - header_bytes
     if held != spec.nbytes or min(shape, default=0) < 0:
         problem = f"it holds {held:,} bytes where {spec.nbytes:,} are due. Restore the file from a good copy."
@@ -179,6 +183,6 @@ def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Sp
     return spec
 
 
-def _arrangement(spec: Spec) -> _Arrangement:
-    assert isinstance(spec.decoding, _Arrangement)
+def _header_of(spec: Spec) -> _Header:
+    assert isinstance(spec.decoding, _Header)
     return spec.decoding

@@ -1,4 +1,7 @@
-"""Every file format, one row each. Free of NumPy and the back ends, so that `--help` can list them."""
+"""Every file format, one row each.
+
+This imports neither NumPy nor a format's library, so `--help` is quick.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rlstats.errors import io_errors
 from rlstats.storage import signatures
-from rlstats.storage.signatures import Specimen
+from rlstats.storage.signatures import FileProbe
 
 if TYPE_CHECKING:
     from rlstats.files.location import Location
@@ -20,20 +23,24 @@ class Format(NamedTuple):
     name: str
     title: str
     suffixes: tuple[str, ...]
-    """Content decides what a file is. But one that is named like data and is not must not be passed over."""
-    sniff: Callable[[Specimen], bool]
+    """A file with such a name is an error if it is not data.
+
+    Otherwise content alone decides what a file is.
+    """
+    sniff: Callable[[FileProbe], bool]
+    """Returns whether a file or a folder is of this format."""
     reader: str
     """The `Store`, as `module:class`. It is imported on first use."""
     writer: str | None = None
-    """Likewise the `Writer`, unless the format is only read."""
+    """The `Writer`, named likewise, unless the format is only read."""
     versions: tuple[str, ...] = ()
-    """What a store's `format` may be in place of the name. A conversion takes the first."""
+    """The versions that a store's `format` may give in place of the name. A conversion takes the first."""
     zipped: str | None = None
     """The suffix of a store that is packed in one file, if it is a folder otherwise."""
     left_out: str | None = None
-    """What a copy in another format lacks."""
+    """A note on what a copy in another format lacks."""
     loose: bool = False
-    """Whether its files also lie around for other purposes, so that a folder is not known by them."""
+    """Whether such files also lie around for other purposes, so that they do not mark a folder as a store."""
 
 
 FORMATS = {
@@ -73,13 +80,13 @@ FORMATS = {
             signatures.is_minari_tables,
             "rlstats.storage.tables.minari:MinariTableStore",
         ),
-        Format("rlds", "RLDS", (), signatures.is_tfds, "rlstats.storage.rlds.store:RldsStore"),
+        Format("rlds", "RLDS", (), signatures.is_tfds, "rlstats.storage.rlds:RldsStore"),
         Format(
             "parquet",
             "parquet",
             (".parquet",),
             signatures.is_parquet,
-            "rlstats.storage.tables.parquet:ParquetStore",
+            "rlstats.storage.tables.store:ParquetStore",
         ),
         Format("npy", ".npy", (), signatures.is_npy, "rlstats.storage.npy:NpyStore", loose=True),
         Format("memory", "", (), signatures.is_in_memory, "rlstats.storage.memory:MemoryStore"),
@@ -88,13 +95,15 @@ FORMATS = {
 
 
 def known_formats() -> str:
+    """Return the formats' titles, as a phrase for a message."""
     *others, last = (row.title for row in FORMATS.values() if row.title)
     return f"{', '.join(others)} or {last}"
 
 
-def recognize(specimen: Specimen, *, loose: bool = False) -> str | None:
+def recognize(probe: FileProbe, *, loose: bool = False) -> str | None:
+    """Return the name of the first format that fits, or None. `loose` formats are tried only on request."""
     rows = (row for row in FORMATS.values() if loose or not row.loose)
-    return next((row.name for row in rows if row.sniff(specimen)), None)
+    return next((row.name for row in rows if row.sniff(probe)), None)
 
 
 imported = functools.cache(resolve_name)
@@ -111,5 +120,10 @@ def writable_names() -> list[str]:
 
 
 def writable(name: str) -> Format | None:
-    """The row that writes a format or a version of one."""
+    """Return the row that writes a format, or a version of one."""
     return next((row for row in FORMATS.values() if row.writer and name in (row.name, *row.versions)), None)
+
+
+def data_suffixes(kind: str | None = None) -> tuple[str, ...]:
+    """Return the suffixes that mark a file as data of one format, or of any."""
+    return tuple(end for row in FORMATS.values() if kind in (None, row.name) for end in row.suffixes)

@@ -14,7 +14,7 @@ MINARI_DATA, MINARI_METADATA = "main_data.hdf5", "metadata.json"
 
 
 def minari_sidecar(store: Location) -> Location:
-    """`store` is an HDF5 file, or the folder of tables."""
+    """Return where Minari keeps its metadata, for an HDF5 file or a folder of tables."""
     return (store if store.is_folder() else store.parent).child(MINARI_METADATA)
 
 
@@ -23,6 +23,7 @@ def maniskill_sidecar(store: Location) -> Location:
 
 
 def is_sidecar(file: Path) -> bool:
+    """Return whether a JSON file belongs to an HDF5 dataset of Minari or ManiSkill beside it."""
     if file.name == MINARI_METADATA and file.with_name(MINARI_DATA).exists():
         return True
     with contextlib.suppress(RlstatsError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""How each format is known by its content, without its library."""
+"""Recognize each format by its content, without its library."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ _INDEX_FILES = frozenset(("index.json", "leaves.npy", "sums.npy", "minima.npy"))
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-class Specimen(NamedTuple):
-    """What has been seen of a file or a folder."""
+class FileProbe(NamedTuple):
+    """What has been read of a file or a folder, in order to tell its format."""
 
     location: Location
     names: Set[str] = frozenset()
-    """In the folder, or of all the members of a zip archive, without their folders."""
+    """The names in a folder, or those of all members of a zip archive without their folders."""
     blob: Blob | None = None
-    """None for a folder."""
+    """The open file, or None for a folder."""
     head: bytes = b""
 
 
-def is_hdf5(specimen: Specimen) -> bool:
-    blob = specimen.blob
-    if blob is None or specimen.names:
+def is_hdf5(probe: FileProbe) -> bool:
+    blob = probe.blob
+    if blob is None or probe.names:
         return False
-    if specimen.head.startswith(_HDF5_SIGNATURE):
+    if probe.head.startswith(_HDF5_SIGNATURE):
         return True
     # A user block moves the signature to 512 bytes, or to a power of two beyond.
     spans = [range(1 << power, (1 << power) + len(_HDF5_SIGNATURE)) for power in range(9, 30)]
@@ -37,21 +37,21 @@ def is_hdf5(specimen: Specimen) -> bool:
     return any(data.tobytes() == _HDF5_SIGNATURE for data in found)
 
 
-def is_zarr(specimen: Specimen) -> bool:
-    return not specimen.names.isdisjoint(ZARR_NODE_FILES)
+def is_zarr(probe: FileProbe) -> bool:
+    return not probe.names.isdisjoint(ZARR_NODE_FILES)
 
 
-def is_npz(specimen: Specimen) -> bool:
-    if specimen.blob is None:
+def is_npz(probe: FileProbe) -> bool:
+    if probe.blob is None:
         return False
-    arrays = [name.endswith(".npy") for name in specimen.names]
-    return any(arrays) and (all(arrays) or specimen.location.name.lower().endswith(".npz"))
+    arrays = [name.endswith(".npy") for name in probe.names]
+    return any(arrays) and (all(arrays) or probe.location.name.lower().endswith(".npz"))
 
 
-def is_npy(specimen: Specimen) -> bool:
-    if specimen.blob:
-        return specimen.head.startswith(b"\x93NUMPY")
-    return any(name.endswith(".npy") for name in specimen.names) and not is_index(specimen.names)
+def is_npy(probe: FileProbe) -> bool:
+    if probe.blob:
+        return probe.head.startswith(b"\x93NUMPY")
+    return any(name.endswith(".npy") for name in probe.names) and not is_index(probe.names)
 
 
 def is_index(names: Set[str]) -> bool:
@@ -59,47 +59,47 @@ def is_index(names: Set[str]) -> bool:
     return len(_INDEX_FILES & names) > 1
 
 
-def is_parquet(specimen: Specimen) -> bool:
+def is_parquet(probe: FileProbe) -> bool:
     from rlstats.storage.tables.shards import Shards
 
-    return specimen.head.startswith(b"PAR1") or isinstance(specimen.location, Shards)
+    return probe.head.startswith(b"PAR1") or isinstance(probe.location, Shards)
 
 
-def is_in_memory(specimen: Specimen) -> bool:
+def is_in_memory(probe: FileProbe) -> bool:
     from rlstats.storage.memory import MemoryLocation
 
-    return isinstance(specimen.location, MemoryLocation)
+    return isinstance(probe.location, MemoryLocation)
 
 
-def is_lerobot(specimen: Specimen) -> bool:
-    if specimen.blob or "meta" not in specimen.names:
+def is_lerobot(probe: FileProbe) -> bool:
+    if probe.blob or "meta" not in probe.names:
         return False
-    if any(entry.name.endswith(".parquet") for entry in specimen.location.child("data/chunk-000").entries()):
+    if any(entry.name.endswith(".parquet") for entry in probe.location.child("data/chunk-000").entries()):
         return True
-    info = specimen.location.child("meta/info.json")
+    info = probe.location.child("meta/info.json")
     content = info.read_bytes() if info.stat() else b""
     return b'"codebase_version"' in content and b".parquet" in content
 
 
-def is_minari_tables(specimen: Specimen) -> bool:
-    episode = min((name for name in specimen.names if name.isdecimal()), default=None)
-    if specimen.blob or episode is None:
+def is_minari_tables(probe: FileProbe) -> bool:
+    episode = min((name for name in probe.names if name.isdecimal()), default=None)
+    if probe.blob or episode is None:
         return False
-    return any(specimen.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
+    return any(probe.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
 
 
 def is_minari_episode(folder: Location) -> bool:
     return folder.name.isdecimal() and folder.child("metadata.json").stat() is not None
 
 
-def is_tfds(specimen: Specimen) -> bool:
-    """Also one that lacks a document, or a folder of several versions, so that the reader can say so."""
-    if specimen.blob:
+def is_tfds(probe: FileProbe) -> bool:
+    """Also accept a folder that lacks a document or holds several versions, so that the reader can say so."""
+    if probe.blob:
         return False
-    documents = len({"dataset_info.json", "features.json"} & {*specimen.names})
+    documents = len({"dataset_info.json", "features.json"} & {*probe.names})
     if documents == 1:
-        return any(".tfrecord" in name for name in specimen.names)
-    return documents == 2 or len(tfds_versions(specimen.location, specimen.names)) > 1
+        return any(".tfrecord" in name for name in probe.names)
+    return documents == 2 or len(tfds_versions(probe.location, probe.names)) > 1
 
 
 def tfds_versions(folder: Location, names: Set[str]) -> list[str]:

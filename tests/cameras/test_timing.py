@@ -101,7 +101,8 @@ def test_an_episode_may_begin_at_any_frame(tmp_path, codec, hidden):
     ],
 )
 def test_each_spelling_of_the_depth_marker(tmp_path, marker):
-    root = write_filmed(tmp_path / "d", [np.full((2, 64, 64), 4095, np.uint16)], codec="depth")
+    # With only two frames, writing the video fails now and then.
+    root = write_filmed(tmp_path / "d", [np.full((6, 64, 64), 4095, np.uint16)], codec="depth")
     features = json.loads((root / "meta/info.json").read_text())["features"]
     edit_json(root / "meta/info.json", features=features | {TOP: features[TOP] | marker})
     np.testing.assert_allclose(rlstats.fit(root, keys=TOP)[TOP].mean, [10_000])

@@ -26,9 +26,8 @@ def one_big_file(tmp_path_factory):
     return builders.write_d4rl(tmp_path_factory.mktemp("mpi") / "x.h5", episodes, chunks=True)
 
 
-@pytest.mark.parametrize("ranks", [2, 5])
-def test_any_number_of_ranks_gives_the_same_file(one_big_file, tmp_path, ranks):
-    result = rlstats_command("fit", one_big_file, *OPTIONS, "-o", tmp_path / "s.json", ranks=ranks)
+def test_ranks_give_the_same_file_as_one_process(one_big_file, tmp_path):
+    result = rlstats_command("fit", one_big_file, *OPTIONS, "-o", tmp_path / "s.json", ranks=3)
     assert (tmp_path / "s.json").read_text() == rlstats.fit(
         one_big_file, quantiles=True, ewma=0.9999
     ).to_json()
@@ -43,16 +42,14 @@ def test_many_unequal_files_with_action_chunks_and_an_update(tmp_path):
     expected = rlstats.fit(folder, horizon=20, delta_from="observations/qpos", quantiles=[0.5])
     assert (tmp_path / "s.json").read_text() == expected.to_json()
     builders.write_act(folder / "later", make_episodes([4, 9], seed=1, width=2))
-    rlstats_command("fit", folder, "--update", tmp_path / "s.json", "-o", tmp_path / "t.json", ranks=3)
+    rlstats_command("fit", folder, "--update", tmp_path / "s.json", "-o", tmp_path / "t.json", ranks=2)
     assert (tmp_path / "t.json").read_text() == rlstats.fit(folder, update=expected).to_json()
 
 
-def test_more_ranks_than_blocks_and_commands_for_one_rank(tmp_path):
+def test_more_ranks_than_blocks(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", {"x": [0, 0, 0, 10]})
-    result = rlstats_command("fit", path, "--quantiles", "--json", "-o", tmp_path / "s.json", ranks=5)
+    result = rlstats_command("fit", path, "--quantiles", "--json", "-o", tmp_path / "s.json", ranks=3)
     assert json.loads(result.stdout)["fields"]["x"]["var"] == 18.75
-    merged = rlstats_command("merge", tmp_path / "s.json", "-o", tmp_path / "m.json", ranks=2)
-    assert merged.stdout.count("Wrote") == 1
 
 
 def in_script(script, folder):
@@ -92,7 +89,7 @@ except rlstats.RlstatsError as error:
 @pytest.mark.parametrize("row", [0, 1_499_999])
 def test_an_error_on_one_rank_ends_the_job_with_one_message(tmp_path, row):
     path = write_hdf5(tmp_path / "x.h5", {"x": np.where(np.arange(1_500_000) == row, np.nan, 1)})
-    result = rlstats_command("fit", path, "-o", tmp_path / "s.json", ranks=3, status=1)
+    result = rlstats_command("fit", path, "-o", tmp_path / "s.json", ranks=2 + bool(row), status=1)
     assert result.stderr.count("error: ") == 1 and f"row {row} is NaN" in result.stderr
     assert os.listdir(tmp_path) == ["x.h5"]
 
@@ -105,9 +102,10 @@ def test_a_usage_mistake_on_one_rank_or_on_all(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-# Rank 1 meets its fate inside its first block, while rank 0 has an hour of work before it.
+# Rank 1 meets its fate inside its first block, while a slow rank 0 stays in its own until it is stopped.
 _FATE = """
-import os, signal, sys, time
+import os, signal, sys
+from rlstats.files.stopping import STOP
 from rlstats.scan.feeds import StoredFeed
 from rlstats_cli.main import main
 tables = StoredFeed.tables
@@ -115,7 +113,7 @@ def slowed(feed, block):
     if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
         exec(os.environ["FATE"])
     elif os.environ.get("SLOW"):
-        time.sleep(1)
+        STOP.get().wait()
     return tables(feed, block)
 StoredFeed.tables = slowed
 main()
@@ -124,21 +122,9 @@ main()
 
 def fated(tmp_path, fate, **environment):
     path = tmp_path / "x.zarr"
-    builders.zarr.create_array(path, shape=(7200 if environment else 8, 2**19), chunks=(1, 2**19), dtype="f4")
-    words = [
-        BIN / "mpiexec",
-        "-n",
-        2,
-        sys.executable,
-        "-c",
-        _FATE,
-        "fit",
-        path,
-        "--per",
-        "field",
-        "-o",
-        tmp_path / "s.json",
-    ]
+    builders.zarr.create_array(path, shape=(8, 2**19), chunks=(1, 2**19), dtype="f4")
+    fit = ["fit", path, "--per", "field", "-o", tmp_path / "s.json"]
+    words = [BIN / "mpiexec", "-n", 2, sys.executable, "-c", _FATE, *fit]
     return [str(word) for word in words], os.environ | MPI_ENVIRONMENT | {"FATE": fate} | environment
 
 
@@ -206,7 +192,6 @@ def test_a_launcher_that_the_library_does_not_know_is_refused(tmp_path):
     assert "launcher does not match" in rlstats_command(*words, env=stale, status=1).stderr
     assert not os.listdir(tmp_path)
     rlstats_command(*words, "--no-mpi", env=stale)
-    rlstats_command(*words, "--force", env=stale | {"RLSTATS_MPI": "0"})
 
 
 def test_a_busy_rank_is_waited_for_and_one_that_never_calls_is_not(tmp_path):

@@ -18,6 +18,7 @@ from support import BIN, SAMPLE_DATA, rlstats_command, run
 )
 def test_launchers(environment, size):
     assert detect(environment)[1:] == (1, size)
+    assert detect(environment | {"RLSTATS_MPI": "0"}) is None
 
 
 def test_a_batch_script_is_no_launch():
@@ -25,7 +26,8 @@ def test_a_batch_script_is_no_launch():
 
 
 def test_the_child_of_a_rank_is_no_rank():
-    assert detect({"PMI_SIZE": "3", "PMI_RANK": "1", "PMI_FD": "999"}) is None
+    with open(__file__) as no_socket:
+        assert detect({"PMI_SIZE": "3", "PMI_RANK": "1", "PMI_FD": str(no_socket.fileno())}) is None
 
 
 def test_an_interactive_slurm_shell_runs_alone(tmp_path):

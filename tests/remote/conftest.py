@@ -16,7 +16,7 @@ def aim(monkeypatch, tmp_path_factory):
     pytest.importorskip("obstore")
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("RLSTATS_RETRIES", "2")
-    monkeypatch.setattr("rlstats.files.remote.retries._THROTTLED_WAITS", (0.01, 0.01))
+    monkeypatch.setattr("rlstats.files.remote.faults._THROTTLED_WAITS", (0.01, 0.01))
     with servers.Proxy(None) as proxy:
         _set(monkeypatch, servers.sealed_environment(home, proxy.url))
 

@@ -83,7 +83,7 @@ def test_a_listing_is_asked_for_and_read_as_by_the_hubs_own_client(hub, tmp_path
     )
     theirs = {item.path: (item.size, item.blob_id) for item in listed if hasattr(item, "size")}
     asked, hub.requests = [request.path.lower() for request in hub.requests], []
-    ours = locate(f"{URL}@{commit}").site.list_tree("a b/d")
+    ours = locate(f"{URL}@{commit}").backend.list_tree("a b/d")
     assert {key: (state.size, state.version) for key, state in ours} == theirs
     assert [request.path.lower() for request in hub.requests] == asked and len(asked) > 1
 

@@ -141,7 +141,7 @@ def test_a_profile_gives_keys_and_endpoint(upload, proxy, monkeypatch, tmp_path)
     assert "/eu-west-1/" in proxy.requests[0].headers["authorization"]
     # Settings alone: were they wrong, a request would go to the real service.
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    assert locate("s3://lab").site.client.config["endpoint"] == proxy.url
+    assert locate("s3://lab").backend.client.config["endpoint"] == proxy.url
 
 
 def test_a_location_pickles_without_what_it_has_seen(upload, tmp_path):

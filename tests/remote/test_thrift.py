@@ -1,7 +1,9 @@
 """Only what is needed is fetched, once, in few round trips and bounded room."""
 
+import gc
 import os
 import threading
+import weakref
 
 import h5py
 import numpy as np
@@ -11,11 +13,11 @@ from pyarrow import parquet
 
 import builders
 import rlstats
+from pacing import wait_until
 from remote.answers import fields, noise
 from rlstats.files.places import locate
-from rlstats.files.remote import transfers
-from rlstats.files.remote.blob import RemoteBlob
-from rlstats.files.remote.spool import Spool
+from rlstats.files.remote import blob as blobs
+from rlstats.files.remote.blob import RemoteBlob, Spool
 from rlstats.files.waiting import side_by_side
 from storage.test_every_store import WRITERS, zipped
 
@@ -40,7 +42,9 @@ class Crowd:
         self._waiting.append(request)
         if len(self._waiting) >= 5:
             self.formed.set()
-        self.formed.wait(self._seconds if request.path.endswith(".0") else 0)
+        # The first chunk is also read alone, before the scan.
+        is_held = request.path.endswith(".0") and not request.path.endswith("/0.0")
+        self.formed.wait(self._seconds if is_held else 0)
         self._waiting.pop()
 
 
@@ -96,7 +100,7 @@ def test_one_column_of_a_table(upload, proxy, tmp_path):
 
 
 def test_memory_bounds_the_requests_in_flight(upload, proxy, tmp_path):
-    url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(1200, 2)}, chunks=(100, 2)))
+    url = upload(builders.write_zarr(tmp_path / "d.zarr", {"x": noise(3600, 2)}, chunks=(300, 2)))
     for memory, seconds, is_crowded in (("32MiB", 0.1, False), (None, 20, True)):
         proxy.fault = Crowd(seconds)
         rlstats.fit(url, memory=memory)
@@ -105,9 +109,9 @@ def test_memory_bounds_the_requests_in_flight(upload, proxy, tmp_path):
 
 def test_reads_are_right_while_a_small_spool_is_written_over(web, tmp_path, monkeypatch):
     monkeypatch.setattr("rlstats.files.remote.blob.EXTENT_BYTES", 30_000)
-    monkeypatch.setattr("rlstats.files.remote.spool._LEAST_BYTES", 0)
-    monkeypatch.setattr(transfers, "Spool", lambda _: Spool(100_000))
-    monkeypatch.setattr(transfers, "_shared", lambda: None)
+    monkeypatch.setattr("rlstats.files.remote.blob._LEAST_BYTES", 0)
+    monkeypatch.setattr(blobs, "Spool", lambda _: Spool(100_000))
+    monkeypatch.setattr(blobs, "_SHARED", {})
     (tmp_path / "bytes").write_bytes(content := np.random.default_rng(0).bytes(400_000))
     blob = locate(f"{web.url}/bytes").open()
 
@@ -129,17 +133,25 @@ def test_a_video_beside_the_data_is_not_touched(hub, tmp_path):
 
 
 def test_the_spool_keeps_its_bounds_and_knows_what_it_has_lost(monkeypatch):
-    monkeypatch.setattr("rlstats.files.remote.spool._LEAST_BYTES", 0)
-    spool, random, kept, lost = Spool(10), np.random.default_rng(0), {}, set()
+    monkeypatch.setattr("rlstats.files.remote.blob._LEAST_BYTES", 0)
+    spool, random, written = Spool(10), np.random.default_rng(0), []
     for number in range(200):
         content = bytes([number] * random.integers(1, 6))
-        position = spool.reserve(len(content), lambda number=number: lost.add(number))
-        spool.write(position, content)
-        kept[number] = position, content
-        for old, (position, content) in list(kept.items())[-12:]:
-            out = np.zeros(len(content), "u1")
-            assert spool.read(position, 0, out) == (old not in lost)
-            assert old in lost or out.tobytes() == content
-            if old in lost:
+        written.append((spool.reserve(len(content)), content))
+        spool.write(*written[-1])
+        assert spool.holds(written[-1][0])
+        for position, content in written[-12:]:
+            if spool.read(position, 0, out := np.zeros(len(content), "u1")):
+                assert out.tobytes() == content
+            else:
                 spool.write(position, content)  # As a slow response would.
-    assert os.fstat(spool._file.fileno()).st_size == 10 and len(lost) > 190
+    assert os.fstat(spool._file.fileno()).st_size == 10
+
+
+def test_a_finished_call_keeps_no_connection_open_while_another_url_is_in_use(web, tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(100))
+    in_use, finished = locate(f"{web.url}/bytes"), locate(f"{web.url}/bytes")
+    assert in_use.read_bytes() == finished.read_bytes()
+    backend = weakref.ref(finished.backend)
+    del finished
+    wait_until(lambda: gc.collect() is not None and backend() is None)

@@ -6,11 +6,11 @@ import pytest
 
 import rlstats
 from remote.answers import fields, small_file
-from rlstats.files.remote import retries
+from rlstats.files.remote import faults
 from storage.test_every_store import WRITERS
 
 # Taken before the fixture of this folder shortens them.
-REAL_WAITS = retries._THROTTLED_WAITS
+REAL_WAITS = faults._THROTTLED_WAITS
 
 
 class Clock:
@@ -26,8 +26,8 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(aim, monkeypatch):
     monkeypatch.delenv("RLSTATS_RETRIES")
-    monkeypatch.setattr(retries, "_THROTTLED_WAITS", REAL_WAITS)
-    monkeypatch.setattr(retries, "time", clock := Clock())
+    monkeypatch.setattr(faults, "_THROTTLED_WAITS", REAL_WAITS)
+    monkeypatch.setattr(faults, "time", clock := Clock())
     return clock
 
 
@@ -56,9 +56,9 @@ def test_retry_after_is_waited_for(status, web, clock, tmp_path, caplog):
 
 def test_a_date_is_by_the_servers_clock():
     now, later = (email.utils.formatdate(seconds, usegmt=True) for seconds in (1000, 1090))
-    assert retries.named_wait({"Date": now, "Retry-After": later}) == 90
+    assert faults.named_wait({"Date": now, "Retry-After": later}) == 90
     for nonsense in ("soon", "-5", "inf", email.utils.formatdate(0, usegmt=True)):
-        assert retries.named_wait({"Date": now, "Retry-After": nonsense}) == 0
+        assert faults.named_wait({"Date": now, "Retry-After": nonsense}) == 0
 
 
 @pytest.mark.parametrize("part", ["/revision/", "cursor=5", ".hdf5"])

@@ -1,1 +1,1 @@
-"""Object stores, web servers and the Hugging Face Hub, as a `Location`. Imported on meeting a URL."""
+"""Object stores, web servers and the Hugging Face Hub, as a `Location`. It is imported only for a URL."""

@@ -12,12 +12,12 @@ from typing import Any
 
 from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.location import FileState
-from rlstats.files.remote.site import STREAM_BYTES, Address, Download, Meta, Site
+from rlstats.files.remote.backend import STREAM_BYTES, Address, Backend, Download, Meta
 
 _CONNECTING = threading.Lock()
 
 
-class Bucket(Site):
+class Bucket(Backend):
     is_writable = has_retrying_client = True
 
     def __init__(self, address: Address, visit: str = "") -> None:
@@ -26,7 +26,7 @@ class Bucket(Site):
 
     @property
     def client(self) -> Any:
-        """The obstore store, which is made once."""
+        """The obstore store, which is made once, on first need."""
         with _CONNECTING:
             return self._client
 
@@ -71,6 +71,8 @@ class Bucket(Site):
             yield from ((meta["path"], self.state_of(meta["path"], meta)) for meta in page)
 
     def put(self, key: str, content: bytes, replace: bool) -> None:
+        """Write a whole object. Without `replace`, the service refuses it if the key exists."""
+
         def request() -> bool:
             from obstore.exceptions import AlreadyExistsError
 
@@ -90,7 +92,10 @@ class Bucket(Site):
 
 
 def _aws_settings(address: Address) -> dict[str, Any]:
-    """obstore reads AWS's variables. Profiles and single sign-on need botocore, which is slow to import."""
+    """Return the region, endpoint and credentials that come from an AWS profile and not from variables.
+
+    obstore reads the variables itself. Profiles and single sign-on need botocore, which is slow to import.
+    """
     given = {name.removeprefix("AWS_") for name, value in os.environ.items() if value and name[:4] == "AWS_"}
     has_region = bool(given & {"REGION", "DEFAULT_REGION"})
     has_endpoint = bool(given & {"ENDPOINT", "ENDPOINT_URL", "ENDPOINT_URL_S3"})

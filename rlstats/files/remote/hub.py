@@ -1,6 +1,6 @@
 """A dataset on the Hugging Face Hub, pinned to one commit.
 
-The Hub's own client finds the token. Its reads check neither status nor size, so it makes no request.
+`huggingface_hub` only finds the token. It makes no request, since its reads check neither status nor size.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from urllib.parse import quote, unquote
 
 from rlstats.errors import RlstatsError, import_extra, log
 from rlstats.files.location import FileState
-from rlstats.files.remote.faults import StatusError, status_of
-from rlstats.files.remote.site import Address, Download, Meta, Site
-from rlstats.files.remote.web_client import WebClient
+from rlstats.files.remote.backend import Address, Backend, Download, Meta
+from rlstats.files.remote.faults import StatusError
+from rlstats.files.remote.web import WebClient
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _NEXT_PAGE = re.compile(r"""<([^>]+)>\s*;\s*rel="?next""")
@@ -28,7 +28,7 @@ _NEXT_PAGE = re.compile(r"""<([^>]+)>\s*;\s*rel="?next""")
 _LEROBOT_TAGS, _LEROBOT_FOLDERS = ("v3.0", "v2.1", "v2.0"), ("data", "meta", "videos")
 
 
-class HubRepository(Site):
+class HubRepository(Backend):
     access = "Check the name. If it is private or gated, run `hf auth login`, or set HF_TOKEN."
 
     def __init__(self, address: Address, visit: str = "") -> None:
@@ -49,7 +49,8 @@ class HubRepository(Site):
 
     @property
     def commit(self) -> str:
-        with self._pinning, self.noting_failure():
+        """The commit that all requests name. It is looked up once."""
+        with self._pinning:
             if not _COMMIT.fullmatch(self._revision):
                 self._revision = self.ask("find", "", self._find_commit)
             return self._revision
@@ -63,11 +64,8 @@ class HubRepository(Site):
         for tag in _LEROBOT_TAGS if not self._revision and self._is_lerobot(commit) else ():
             if (tagged := self._commit_of(tag)) and (tagged == commit or self._is_lerobot(tagged)):
                 if tagged != commit:
-                    log.info(
-                        "reading the tag %s, as LeRobot does. For the newest commit, name %s@main.",
-                        tag,
-                        self.address.base,
-                    )
+                    note = "reading the tag %s, as LeRobot does. For the newest commit, name %s@main."
+                    log.info(note, tag, self.address.base)
                 return tagged
         return commit
 
@@ -83,13 +81,8 @@ class HubRepository(Site):
         """Return whether the URL names a LeRobot dataset, or a part of one."""
         names = filter(None, self.address.root.split("/"))
         folder = itertools.takewhile(lambda name: name not in _LEROBOT_FOLDERS, names)
-        try:
-            with self._client.open(self._file_url(commit, "/".join([*folder, "meta/info.json"]))) as response:
-                return b'"codebase_version"' in response.read()
-        except StatusError as error:
-            if status_of(error) != 404:
-                raise
-            return False
+        info = self._client.read(self._file_url(commit, "/".join([*folder, "meta/info.json"])))
+        return b'"codebase_version"' in (info or b"")
 
     def _api(self, path: str) -> str:
         return f"{self._endpoint}/api/datasets/{self._name}/{path}"
@@ -113,15 +106,17 @@ class HubRepository(Site):
         return self._client.download(self._file_url(self.commit, key), span)
 
     def is_as_listed(self, meta: Meta, state: FileState) -> bool:
-        """A commit cannot change, and each store behind the Hub has tags of its own."""
+        """Compare the size alone.
+
+        A commit cannot change, and each store behind the Hub has ETags of its own.
+        """
         return bool(meta["size"] == state.size)
 
     def forget(self) -> None:
-        pass
+        """Keep what has been seen, since a commit cannot change."""
 
     def look_up(self, key: str) -> FileState | None:
-        folder, _, name = key.rpartition("/")
-        listed = dict(self.list_folder(folder)).get(key) if name else None
+        listed = dict(self.list_folder(key.rpartition("/")[0])).get(key) if key else None
         return listed if isinstance(listed, FileState) else None
 
     def list_folder(self, key: str) -> Iterator[tuple[str, FileState | bool]]:

@@ -1,26 +1,37 @@
-"""What every decoder of frames agrees on."""
+"""Decode cameras' frames from pictures and videos. The decoders come with the extra `video`."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
+from rlstats.errors import import_extra
 
 Frame = NDArray[Any]
-"""Shaped (height, width, channels), in stored units. Colours are in the order RGB."""
+"""An image of shape (height, width, channels), in stored units. Colours are in the order RGB."""
 
 MAX_PIXELS = 1 << 25  # 8K video just fits.
 
 
 class BadFrameError(ValueError):
-    """The message goes on from the name of the picture or the video."""
+    """A frame cannot be decoded. The message continues a sentence that begins with the file's name."""
+
+
+@functools.cache
+def _library(module: str) -> Any:
+    """Import a decoder on first use, so that work without cameras needs none."""
+    package = "pillow" if module.startswith("PIL") else ""
+    return import_extra(
+        module, "video", "decoding videos" if module == "av" else "decoding pictures", package
+    )
 
 
 def refuse_enormous(width: int, height: int) -> None:
-    """A size costs a file nothing to declare, and decoding allocates it."""
+    """Refuse a huge frame before decoding allocates it. A tiny file can declare any size."""
     if width * height > MAX_PIXELS:
         raise BadFrameError(
             f"declares {width:,} by {height:,} pixels, and the limit is {MAX_PIXELS:,} a frame"

@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Floats
-from rlstats.errors import import_extra
 from rlstats.files.documents import LFS_POINTER
 from rlstats.files.location import BlobReader, Location
-from rlstats.storage.pictures.frames import MAX_PIXELS, BadFrameError, Frame, refuse_enormous
-
-av: Any = import_extra("av", "video", "decoding videos")
+from rlstats.storage.pictures.frames import MAX_PIXELS, BadFrameError, Frame, _library, refuse_enormous
 
 # A playlist under the name of a video would have FFmpeg open whatever it lists.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
 _DECODING = {"max_pixels": str(MAX_PIXELS), "threads": "1"}
-# By default a decoder paints over damage in silence. That of H.264 marks such frames, and with this option
+# By default a decoder hides damage. That of H.264 marks such frames, and with this option
 # it would also fail on entering a sound open GOP, whose frames release references that it has never seen.
 _STRICT = {"err_detect": "explode"}
 # Frames are stored out of order, but by no more than this many.
@@ -31,12 +28,12 @@ _WINDOW_BYTES = 1 << 20
 
 
 class Timeline(NamedTuple):
-    """Timestamps in ascending order, in the video's own units."""
+    """The times of a video's frames and keyframes, in ascending order and in the video's own units."""
 
     frames: list[int]
     keyframes: list[int]
     unit: float
-    """In seconds."""
+    """The length of that unit in seconds."""
 
     @property
     def seconds(self) -> Floats:
@@ -44,7 +41,7 @@ class Timeline(NamedTuple):
 
 
 class _ReadingAhead(BlobReader):
-    """FFmpeg asks for a few kB at a time, and from a distant file each would be a request."""
+    """Prefetches a few MB. FFmpeg asks for a few kB at a time, and each would otherwise be a request."""
 
     def read(self, size: int | None = -1) -> bytes:
         start = self.tell() - self.tell() % _WINDOW_BYTES
@@ -53,7 +50,7 @@ class _ReadingAhead(BlobReader):
 
 
 class Video:
-    """Not safe under threads."""
+    """An open video, which decodes on the calling thread alone. It is not safe under threads."""
 
     def __init__(self, container: Any) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
@@ -62,7 +59,7 @@ class Video:
         decoder = self._stream.codec_context
         refuse_enormous(decoder.width, decoder.height)
         decoder.options = _DECODING | ({} if decoder.name == "h264" else _STRICT)
-        self._converter = av.video.reformatter.VideoReformatter()
+        self._converter = _library("av").video.reformatter.VideoReformatter()
 
     def timeline(self, start: float, stop: float) -> Timeline:
         """List the frames that the file shows from `start` to `stop` seconds. Nothing is decoded."""
@@ -80,7 +77,7 @@ class Video:
         return Timeline(sorted(frames), sorted(keyframes), unit)
 
     def frames(self, timeline: Timeline, numbers: Iterable[int]) -> Iterator[Frame]:
-        """Decode the frames of these numbers. Those between two are decoded only if no keyframe is."""
+        """Decode the frames of these numbers. Frames in between are skipped where a keyframe allows it."""
         decoded: Iterator[Any] = iter(())
         frame, previous = None, 0
         for number in numbers:
@@ -125,7 +122,7 @@ class Video:
         return itertools.chain([first], (one for one in packets if one.pts is None or one.pts >= first.pts))
 
     def _pixels(self, frame: Any) -> Frame:
-        """Grey of more than 8 bits is depth, and stays as it is."""
+        """Convert a frame to RGB. Grey of more than 8 bits is depth, and stays as it is."""
         parts = frame.format.components
         is_depth = len(parts) == 1 and parts[0].bits > 8
         converted = frame if is_depth else self._converter.reformat(frame, format="rgb24", threads=1)
@@ -135,7 +132,8 @@ class Video:
 
 @contextlib.contextmanager
 def open_video(location: Location) -> Iterator[Video]:
-    """Every fault of the file, now or later, is a `BadFrameError`."""
+    """Open a video. Every fault of the file, now or within the block, raises `BadFrameError`."""
+    av = _library("av")
     if location.stat() is None:
         raise BadFrameError("is missing")
     with _ReadingAhead(location.open()) as file:

@@ -1,1 +1,1 @@
-"""Read parquet and Arrow tables: LeRobot's and Minari's."""
+"""Read parquet and Arrow tables: plain ones, and the datasets of LeRobot and Minari."""

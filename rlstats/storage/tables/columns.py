@@ -1,4 +1,4 @@
-"""From an Arrow column to rows of NumPy values. A null or a ragged list is refused, never filled."""
+"""Convert Arrow columns to rows of NumPy values. A null or a ragged list is refused, never filled."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 class TableColumn(NamedTuple):
     names: tuple[str, ...]
-    """The column, then the member within each struct."""
+    """The column's name, and then that of the member within each struct."""
     row_shape: Shape
     dtype: np.dtype[Any]
     as_json: bool = False
@@ -34,6 +34,8 @@ class TableColumn(NamedTuple):
 
 
 class BadRowError(ValueError):
+    """A row cannot be converted. The message continues a sentence that begins with the row's number."""
+
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
         self.row = row
@@ -50,7 +52,10 @@ def _is_list(kind: Any) -> bool:
 
 
 def nesting(kind: Any) -> tuple[tuple[int | None, ...], np.dtype[Any] | None]:
-    """The length of each level of lists, where the type fixes it; and the dtype inside, if NumPy has one."""
+    """Return the length of each level of lists in an Arrow type, and the dtype of the innermost items.
+
+    A length is None unless the type fixes it. The dtype is None if NumPy has no equivalent.
+    """
     lengths: list[int | None] = []
     while _is_list(kind := _plain(kind)):
         lengths.append(getattr(kind, "list_size", None))
@@ -69,7 +74,10 @@ def nesting(kind: Any) -> tuple[tuple[int | None, ...], np.dtype[Any] | None]:
 
 
 def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | None, storage: str) -> Spec:
-    """`declared` is the shape of a row according to the dataset. Lists of no fixed length need one."""
+    """Return the `Spec` of a column of Arrow type `kind`.
+
+    `declared` is the shape of a row according to the dataset. Lists of no fixed length need one.
+    """
     lengths, dtype = nesting(kind)
     fixed = tuple(n for n in lengths if n is not None)
     if dtype is None or (declared is None and fixed != lengths):
@@ -93,7 +101,7 @@ def first_row_shape(values: Any) -> Shape | None:
 
 
 def member(batch: Any, names: tuple[str, ...]) -> Any:
-    """Raises KeyError if a record batch lacks it."""
+    """Return a column of a record batch, or a member of its structs. Raise KeyError if there is none."""
     values = batch.column(names[0])
     for name in names[1:]:
         if not isinstance(values, pa.StructArray) or values.type.get_field_index(name) < 0:
@@ -104,7 +112,7 @@ def member(batch: Any, names: tuple[str, ...]) -> Any:
 
 
 def to_rows(values: Any, column: TableColumn) -> NDArray[Any]:
-    """The result may share the memory of `values`."""
+    """Convert an Arrow array to shape (rows, *row_shape). The result may share the memory of `values`."""
     if column.as_json:
         return _objects(
             [json.dumps(row, ensure_ascii=False, default=str) for row in values.to_pylist()], TEXT
@@ -138,7 +146,7 @@ def _unwrapped(values: Any) -> Any:
 
 
 def _items(lists: Any, length: int, lists_a_row: int) -> Any:
-    """The items of lists that must all have this length."""
+    """Return the items of lists, end to end. Each list must have this length."""
     _refuse_nulls(lists, lists_a_row)
     if isinstance(lists, pa.FixedSizeListArray):
         first, found = lists.offset * length, np.array([lists.type.list_size])
@@ -152,7 +160,7 @@ def _items(lists: Any, length: int, lists_a_row: int) -> Any:
 
 
 def _numbers(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """From the buffer, since pyarrow's own conversion imports pandas wherever that is installed."""
+    """View an Arrow array's buffer. pyarrow's own conversion imports pandas wherever that is installed."""
     start, count = values.offset, len(values)
     if not count:
         return np.empty(0, dtype)

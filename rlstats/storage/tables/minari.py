@@ -1,4 +1,4 @@
-"""Minari's arrow and parquet formats, as the very tree of its HDF5 format.
+"""Minari's arrow and parquet formats, presented as the same tree of arrays as its HDF5 format.
 
 Each episode is a table of T+1 rows. Only observations and infos have that many; the other columns are padded.
 """
@@ -11,17 +11,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
 from rlstats.files.waiting import side_by_side, threads_for
-from rlstats.storage.base import Array, Run, Spec, is_within
-from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
-from rlstats.storage.tables.store import TableStore, disagreement, names_in
-from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile, prefetch_columns
+from rlstats.storage.base import Array, Spec, is_within
+from rlstats.storage.tables.columns import describe, first_row_shape, nesting, pa
+from rlstats.storage.tables.store import FilePart, TableStore, disagreement
+from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 Space = Shape | dict[str, "Space"] | list["Space"] | None
@@ -29,7 +28,7 @@ Space = Shape | dict[str, "Space"] | list["Space"] | None
 
 
 class MinariTableStore(TableStore):
-    """Its path is the dataset's data/ folder."""
+    """A Minari dataset. The location is its data/ folder."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -62,7 +61,10 @@ class MinariTableStore(TableStore):
 
     @functools.cached_property
     def _groups(self) -> list[str]:
-        """Listing the root is when the totals are checked, since that takes a look at every episode."""
+        """The names of the episodes.
+
+        The totals are checked here, since that takes a look at every episode.
+        """
         folders = {name for name, _ in self.location.entries() if name.isdecimal()}
         if len(folders) != self._episodes:
             raise disagreement(
@@ -74,7 +76,7 @@ class MinariTableStore(TableStore):
         return sorted(f"episode_{episode}" for episode in range(self._episodes))
 
     def members(self, group: str = "") -> list[str]:
-        return names_in(group, self.arrays(group)) if group else list(self._groups)
+        return super().members(group) if group else list(self._groups)
 
     def arrays(self, path: str = "") -> list[Array]:
         if not path:
@@ -83,7 +85,7 @@ class MinariTableStore(TableStore):
         if episode is None:
             return []
         table, steps = self._table(episode), self._steps_of(episode)
-        schema, rows = table.outline()
+        schema, rows = table.schema_and_rows()
         if rows != steps + 1:
             raise disagreement(
                 table.path, f"{rows:,} rows", f"the {steps:,} steps in its metadata.json need {steps + 1:,}"
@@ -95,7 +97,7 @@ class MinariTableStore(TableStore):
                 if shape is None and None in nesting(field.type)[0]:
                     shape = first_row_shape(table.first_rows(names))
                 spec = describe(names, field.type, length, shape, "columnar")
-                if spec.numeric:
+                if spec.numeric:  # Equal specs share one object, which saves memory.
                     spec = self._specs.setdefault(spec, spec)
                 arrays.append(Array(f"episode_{episode}/{column.name}{inner}", spec))
         return sorted((array for array in arrays if is_within(array.path, path)), key=lambda a: a.path)
@@ -116,19 +118,9 @@ class MinariTableStore(TableStore):
     def scout(self, paths: Sequence[str]) -> None:
         side_by_side(self.arrays, paths)
 
-    def prefetch(self, runs: Sequence[Run]) -> None:
-        prefetch_columns(
-            [
-                (self._table(episode), array.spec.decoding, start, stop)
-                for array, start, stop in runs
-                if (episode := self._episode_of(array.path)) is not None
-            ]
-        )
-
-    def read_column(self, array: Array, column: TableColumn, start: int, out: NDArray[Any]) -> None:
-        episode = self._episode_of(array.path)
-        assert episode is not None
-        self._table(episode).read(column, start, out, array.spec.shape[0])
+    def _parts(self, array: Array, start: int, stop: int) -> Iterator[FilePart]:
+        if (episode := self._episode_of(array.path)) is not None:
+            yield FilePart(self._table(episode), start, stop, array.spec.shape[0])
 
 
 def _space(described: dict[str, Any]) -> Space:
@@ -147,9 +139,13 @@ def _space(described: dict[str, Any]) -> Space:
 
 
 def _leaves(field: Any, space: Space) -> Iterator[tuple[str, tuple[str, ...], Any, Shape | None]]:
-    """Of each: its path below `field` in HDF5, its names in the table, its Arrow field, its row's shape."""
+    """Yield each column of numbers within a field.
+
+    It is given as its HDF5 path below the field, its names in the table, its Arrow field, and the shape of a
+    row.
+    """
     if not pa.types.is_struct(field.type):
-        yield "", (field.name,), field, space if isinstance(space, tuple) else _noted_shape(field)
+        yield "", (field.name,), field, space if isinstance(space, tuple) else _shape_in_metadata(field)
         return
     numbered = [child.name for child in field.type] == [str(i) for i in range(field.type.num_fields)]
     # Infos have no space, so only the names tell a tuple from a dict.
@@ -157,13 +153,12 @@ def _leaves(field: Any, space: Space) -> Iterator[tuple[str, tuple[str, ...], An
     spaces = {str(i): inner for i, inner in enumerate(space)} if isinstance(space, list) else space
     for child in field.type:
         name = f"_index_{child.name}" if is_tuple else child.name
-        for path, names, leaf, shape in _leaves(
-            child, spaces.get(child.name) if isinstance(spaces, dict) else None
-        ):
+        inner = spaces.get(child.name) if isinstance(spaces, dict) else None
+        for path, names, leaf, shape in _leaves(child, inner):
             yield f"/{name}{path}", (field.name, *names), leaf, shape
 
 
-def _noted_shape(field: Any) -> Shape | None:
+def _shape_in_metadata(field: Any) -> Shape | None:
     noted = (field.metadata or {}).get(b"shape")
     return None if noted is None else tuple(int(n) for n in noted.split(b",") if n.strip().isdigit())
 

@@ -1,4 +1,4 @@
-"""Parquet files that are the shards of one table, known by their names. It needs no pyarrow."""
+"""Parquet files that are the shards of one table, recognized by their names. This needs no pyarrow."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def as_table(named: Location) -> Location:
 
 
 def refuse_loose_shards(named: Sequence[Location]) -> None:
-    """Episodes run on from shard to shard, so reading each as a dataset of its own would cut them."""
+    """Refuse several shards that are named one by one. Reading each alone would cut episodes in two."""
     tables = collections.Counter(one.parent.child(table) for one in named if (table := table_of(one.name)))
     for whole in (whole for whole, count in tables.items() if count > 1):
         raise RlstatsError(

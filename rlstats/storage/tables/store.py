@@ -1,10 +1,13 @@
-"""What the stores share that are a folder of tables with JSON beside them."""
+"""What the stores of table files share, and the store of plain parquet files."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from abc import abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -13,28 +16,65 @@ from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
 from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
-from rlstats.storage.base import Array, Box, Store, is_within
-from rlstats.storage.tables.columns import TableColumn
-from rlstats.storage.tables.table_files import OBJECT_ROWS
+from rlstats.files.waiting import side_by_side, threads_for
+from rlstats.storage.base import Array, Box, Run, Store, is_within
+from rlstats.storage.discovery import natural_key
+from rlstats.storage.signatures import is_minari_episode
+from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
+from rlstats.storage.tables.shards import Shards, shards_due
+from rlstats.storage.tables.table_files import OBJECT_ROWS, ParquetFile, TableFile, parts_holding
+
+
+class FilePart(NamedTuple):
+    """Rows `start` to `stop` of a file, which holds `rows` rows of an array from the array's row `first`."""
+
+    table: TableFile
+    start: int
+    stop: int
+    rows: int
+    first: int = 0
 
 
 class TableStore(Store):
+    """A store whose arrays are columns of table files."""
+
+    _absent: frozenset[Location] = frozenset()
+    """Files that were not downloaded. That is an error only for whoever reads their rows."""
+
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self.owner = object()
-        """Stands for this store in the cache, without keeping it alive."""
+        """The key of this store's entries in the cache. Unlike the store itself, it keeps nothing alive."""
 
     @abstractmethod
-    def read_column(self, array: Array, column: TableColumn, start: int, out: NDArray[Any]) -> None: ...
+    def _parts(self, array: Array, start: int, stop: int) -> Iterator[FilePart]:
+        """Yield the files that hold these rows of an array, in order."""
+
+    def prefetch(self, runs: Sequence[Run]) -> None:
+        """Use several threads, since each file has a footer to wait for."""
+        wanted = [
+            functools.partial(part.table.prefetch, array.spec.decoding, part.start, part.stop)
+            for array, start, stop in runs
+            if isinstance(array.spec.decoding, TableColumn)
+            for part in self._parts(array, start, stop)
+            if part.table.path not in self._absent
+        ]
+        side_by_side(operator.call, wanted)
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         column = self._readable(array).decoding
         assert isinstance(column, TableColumn)
-        if out.size:
-            self.read_column(array, column, start, out)
+        if self.is_distant:
+            self.prefetch([(array, start, start + len(out))])
+        for part in self._parts(array, start, start + len(out)) if out.size else ():
+            at = part.first + part.start - start
+            self._read_part(column, part, out[at : at + part.stop - part.start])
+
+    def _read_part(self, column: TableColumn, part: FilePart, out: NDArray[Any]) -> None:
+        part.table.read(column, part.start, out, part.rows)
 
     def tile_shape(self, array: Array) -> Shape:
-        """Always whole rows, as they are decoded."""
+        """Return whole rows, since that is how they are decoded."""
         height = OBJECT_ROWS if array.spec.dtype.hasobject else super().tile_shape(array)[0]
         return (height, *array.spec.shape[1:])
 
@@ -50,13 +90,91 @@ class TableStore(Store):
         DECODED.forget(self.owner)
 
 
-def names_in(group: str, arrays: Iterable[Array]) -> list[str]:
-    below = [array.path[len(group) :].lstrip("/") for array in arrays if is_within(array.path, group)]
-    return sorted({path.partition("/")[0] for path in below if path})
+class JoinedTables(TableStore):
+    """Parquet files whose rows follow one another, as one array for each column."""
+
+    format = "parquet"
+    _tables: list[ParquetFile]
+    _starts: list[int]
+    """The first row of each file, and the total of rows."""
+
+    @abstractmethod
+    def _list_arrays(self) -> Iterable[Array]: ...
+
+    @functools.cached_property
+    def _arrays(self) -> list[Array]:
+        # pandas may store its own index, which is no field.
+        arrays = (array for array in self._list_arrays() if not array.path.startswith("__index_level_"))
+        return sorted(arrays, key=lambda array: array.path)
+
+    def arrays(self, path: str = "") -> list[Array]:
+        return [array for array in self._arrays if is_within(array.path, path)]
+
+    def _parts(self, array: Array, start: int, stop: int) -> Iterator[FilePart]:
+        for number in parts_holding(self._starts, start, stop):
+            first, last = self._starts[number : number + 2]
+            low, high = max(start, first) - first, min(stop, last) - first
+            if low < high:
+                yield FilePart(self._tables[number], low, high, last - first, first)
 
 
 def disagreement(where: object, found: str, said: str) -> RlstatsError:
+    """Return the error for data that does not match its metadata."""
     return RlstatsError(
         f"{where} has {found}, but {said}. Download the dataset again, or correct its metadata. If it is "
         "being recorded, wait until that is done."
     )
+
+
+class ParquetStore(JoinedTables):
+    """A parquet file, or the shards of one table."""
+
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        if is_minari_episode(location.parent):
+            raise RlstatsError(
+                f"{location} is an episode of a Minari dataset, with a row of padding. Name the folder that "
+                "holds data/metadata.json, and choose episodes with --episodes."
+            )
+        self._tables = [ParquetFile(file, self.owner) for file in self.files()]
+        self._headers = side_by_side(ParquetFile.schema_and_rows, self._tables, threads_for(location))
+        self._starts = [0, *itertools.accumulate(rows for _, rows in self._headers)]
+
+    def _list_arrays(self) -> Iterable[Array]:
+        """Describe each column by the first file that has it and has rows. Reading checks the others."""
+        found: dict[str, list[Array]] = {}
+        files = zip(self._tables, self._headers, strict=True)
+        for table, (schema, rows) in sorted(files, key=lambda file: not file[1][1]):
+            for field in schema:
+                if field.name not in found:
+                    found[field.name] = list(self._leaves(table if rows else None, (field.name,), field.type))
+        return itertools.chain(*found.values())
+
+    def _leaves(self, table: ParquetFile | None, names: tuple[str, ...], kind: Any) -> Iterator[Array]:
+        path, rows = "/".join(names).strip("/"), self._starts[-1]
+        if not pa.types.is_struct(kind):
+            lengths, dtype = nesting(kind)
+            shape = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
+            if table and dtype is not None and None in lengths:
+                shape = first_row_shape(table.first_rows(names))
+            yield Array(path, describe(names, kind, rows, shape, "columnar"))
+        elif {child.name for child in kind} == {"bytes", "path"}:  # Hugging Face stores pictures like this.
+            yield Array(path, describe((*names, "bytes"), kind.field("bytes").type, rows, None, "columnar"))
+        else:
+            for child in kind:
+                yield from self._leaves(table, (*names, child.name), child.type)
+
+    def files(self) -> list[Location]:
+        if not isinstance(self.location, Shards):
+            return [self.location]
+        names = sorted((entry.name for entry in self.location.entries()), key=natural_key)
+        if not names:
+            raise RlstatsError(
+                f"{self.location} matches no shards of a table. Name the folder that holds them."
+            )
+        if due := {shards_due(name) for name in names} - {None, len(names)}:
+            raise RlstatsError(
+                f"{self.location} is {len(names):,} files, but their names say that the table has "
+                f"{due.pop():,}. Download it again, or name one file to read that alone."
+            )
+        return list(map(self.location.child, names))

@@ -16,16 +16,14 @@ from numpy.typing import NDArray
 from rlstats.errors import RlstatsError
 from rlstats.files.cache import DECODED
 from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
-from rlstats.files.local import LocalPath
 from rlstats.files.location import Location
-from rlstats.files.waiting import side_by_side
 from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, TableColumn, member, pa, to_rows
 from rlstats.tuning import TUNING
 
 # Rows of pictures or text have no size that is known beforehand.
 OBJECT_ROWS = 32
 _BUFFER_BYTES, _CURSOR_BYTES, _FOOTER_GROWTH = 256 << 10, 6 << 20, 8
-# So that threads that want the same batch do not each decode it.
+# These keep threads that want the same batch from each decoding it.
 _LOCKS = [threading.Lock() for _ in range(251)]
 
 
@@ -36,36 +34,33 @@ class Footer(NamedTuple):
 
 
 class TableFile(ABC):
-    """A light handle, safe under threads. What it has decoded is remembered in the name of `owner`."""
+    """A small reference to a file, safe under threads. What it decodes is cached under the key `owner`."""
 
     def __init__(self, path: Location, owner: Hashable) -> None:
         self.path, self._owner = path, owner
 
     def _source(self, open_local: Callable[[str], Any]) -> Any:
-        """Arrow's own files are read without the GIL."""
-        return (
-            open_local(str(self.path))
-            if isinstance(self.path, LocalPath)
-            else pa.PythonFile(self.path.as_file(), "r")
-        )
+        """Open the file for Arrow. A local one is opened by Arrow itself, which reads without the GIL."""
+        return open_local(str(self.path)) if self.path.is_local else pa.PythonFile(self.path.as_file(), "r")
 
     @abstractmethod
-    def outline(self) -> tuple[Any, int]:
-        """The schema and the number of rows."""
+    def schema_and_rows(self) -> tuple[Any, int]:
+        """Return the schema and the number of rows."""
 
     @abstractmethod
     def first_rows(self, names: tuple[str, ...]) -> Any:
-        """Some of a column, as Arrow has it."""
+        """Return the start of a column, as an Arrow array."""
 
     @abstractmethod
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
-        """Rows `start` to `stop` in runs, not to be written to. Rows from `rows` on are padding."""
+        """Yield rows `start` to `stop` in read-only pieces. The file's rows from `rows` on are padding."""
 
     def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
-        """Send for these rows of a distant file."""
+        """Start to fetch these rows of a remote file."""
         self.path.open().prefetch([range(self.path.state().size)])
 
     def read(self, column: TableColumn, start: int, out: NDArray[Any], rows: int) -> None:
+        """Fill `out` with a column's rows from `start`. The file's rows from `rows` on are padding."""
         done = 0
         with self.faults("/".join(column.names)):
             for run in self.runs(column, start, start + len(out), rows):
@@ -76,6 +71,7 @@ class TableFile(ABC):
 
     @contextlib.contextmanager
     def faults(self, field: str = "") -> Iterator[None]:
+        """Turn Arrow's errors and bad rows into errors that name the file and the field."""
         where = f"{self.path}: {field}" if field else self.path
         try:
             yield
@@ -89,10 +85,10 @@ class TableFile(ABC):
             ) from None
         except ARROW_ERRORS as error:
             self.path.raise_failure()
-            raise RlstatsError(f"{where} {_diagnosis(self.path, error)}") from error
+            raise RlstatsError(f"{where} {_cause_of(self.path, error)}") from error
 
 
-def _diagnosis(path: Location, error: Exception) -> str:
+def _cause_of(path: Location, error: Exception) -> str:
     try:
         with path.as_file() as file:
             refuse_lfs_pointer(file.read(len(LFS_POINTER)), path)
@@ -105,7 +101,7 @@ def _diagnosis(path: Location, error: Exception) -> str:
 
 
 def _converted(batch: Any, column: TableColumn, first: int, rows: int) -> NDArray[Any]:
-    """A record batch that begins at row `first` of its file."""
+    """Return a column of a record batch as NumPy rows. The batch begins at row `first` of its file."""
     try:
         return to_rows(member(batch.slice(0, max(rows - first, 0)), column.names), column)
     except BadRowError as error:
@@ -113,7 +109,10 @@ def _converted(batch: Any, column: TableColumn, first: int, rows: int) -> NDArra
 
 
 class ArrowFile(TableFile):
-    """Mapped for the length of a read, which is the only way to take a few rows from a large record batch."""
+    """An Arrow file.
+
+    Each read maps it, which is the only way to take a few rows from a large record batch.
+    """
 
     def _batches(self) -> Iterator[Any]:
         with self._source(pa.memory_map) as source:
@@ -121,7 +120,7 @@ class ArrowFile(TableFile):
             for number in range(reader.num_record_batches):
                 yield reader.get_batch(number)
 
-    def outline(self) -> tuple[Any, int]:
+    def schema_and_rows(self) -> tuple[Any, int]:
         with self.faults(), self._source(pa.memory_map) as source:
             reader = pa.ipc.open_file(source)
             return reader.schema, sum(reader.get_batch(i).num_rows for i in range(reader.num_record_batches))
@@ -149,10 +148,13 @@ class ArrowFile(TableFile):
 
 
 class ParquetFile(TableFile):
-    """Decodes in batches. Small row groups are taken together, and a large one is streamed."""
+    """A parquet file, decoded in batches.
+
+    Small row groups are taken together, and a large one is streamed.
+    """
 
     def __init__(self, path: Location, owner: Hashable, rows: int | None = None) -> None:
-        """`rows` is how many the dataset's metadata says that it has."""
+        """`rows` is the number of rows according to the dataset's metadata, which the file must match."""
         super().__init__(path, owner)
         self._rows = rows
 
@@ -179,7 +181,7 @@ class ParquetFile(TableFile):
             DECODED.put((self._owner, self.path), footer, _FOOTER_GROWTH * metadata.serialized_size)
         return file, footer
 
-    def outline(self) -> tuple[Any, int]:
+    def schema_and_rows(self) -> tuple[Any, int]:
         with self.faults():
             file, footer = self._open()
             return file.schema_arrow, footer.starts[-1]
@@ -190,18 +192,18 @@ class ParquetFile(TableFile):
             return member(next(batches), names)
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
-        height = (
-            OBJECT_ROWS
-            if column.dtype.hasobject
-            else max(1, TUNING.parquet_batch_bytes // max(column.row_bytes, 1))
-        )
+        fitting = max(1, TUNING.parquet_batch_bytes // max(column.row_bytes, 1))
+        height = OBJECT_ROWS if column.dtype.hasobject else fitting
         edges = self._stretches(height, rows)
         while start < min(stop, edges[-1]):
             number = bisect.bisect_right(edges, start) - 1
             stretch = range(edges[number], edges[number + 1])
             first = start - (start - stretch.start) % height
-            values = self._batch(column, stretch, first, height, rows)[start - first : stop - first]
-            if not len(values):
+            batch = DECODED.get((self._owner, self.path, column.names, first))
+            if batch is None:
+                with _LOCKS[hash((self.path, column.names, stretch.start)) % len(_LOCKS)]:
+                    batch = self._decode_up_to(column, stretch, first, height, rows)
+            if not len(values := batch[start - first : stop - first]):
                 return
             yield values
             start += len(values)
@@ -209,12 +211,7 @@ class ParquetFile(TableFile):
     def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
         with self.faults():
             metadata, starts = DECODED.get((self._owner, self.path)) or self._open()[1]
-        groups = range(
-            bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, min(stop, starts[-1]))
-        )
-        self._send_for(column, metadata, groups)
-
-    def _send_for(self, column: TableColumn, metadata: Any, groups: range) -> None:
+        groups = parts_holding(starts, start, stop)
         name, schema, spans = ".".join(column.names), metadata.schema, []
         for leaf in range(metadata.num_columns):
             if f"{schema.column(leaf).path}.".startswith(f"{name}."):
@@ -224,7 +221,7 @@ class ParquetFile(TableFile):
         self.path.open().prefetch(spans)
 
     def _stretches(self, height: int, rows: int) -> list[int]:
-        """The rows at which decoding may begin: those of row groups, but no closer than a batch needs."""
+        """Return the rows at which decoding may begin: starts of row groups, about a batch apart or more."""
         if rows <= height:
             return [0, rows]
         key = (self._owner, self.path, height)
@@ -238,30 +235,25 @@ class ParquetFile(TableFile):
             DECODED.put(key, edges, 40 * len(edges))
         return edges
 
-    def _batch(
-        self, column: TableColumn, stretch: range, wanted: int, height: int, rows: int
-    ) -> NDArray[Any]:
-        key = (self._owner, self.path, column.names)
-        values: NDArray[Any] | None = DECODED.get((*key, wanted))
-        if values is None:
-            with _LOCKS[hash((*key, stretch.start)) % len(_LOCKS)]:
-                values = DECODED.get((*key, wanted))
-                if values is None:
-                    values = self._decode_up_to(column, stretch, wanted, height, rows)
-        return values
-
     def _decode_up_to(
         self, column: TableColumn, stretch: range, wanted: int, height: int, rows: int
     ) -> NDArray[Any]:
-        """A row group decodes only from its start, so this carries on where some earlier read has stopped."""
+        """Decode and cache the batches of a stretch up to the one at row `wanted`, and return that one.
+
+        A row group decodes only from its start, so this carries on where an earlier read has stopped, if any
+        has.
+        """
         key = (self._owner, self.path, column.names)
+        if (known := DECODED.get((*key, wanted))) is not None:  # Another thread has just decoded it.
+            return np.asarray(known)
         for first in range(wanted, stretch.start - 1, -height):
             cursor: Iterator[NDArray[Any]] | None = DECODED.take((*key, first, "cursor"))
             if cursor is not None:
                 break
         cursor = cursor or self._cursor(column, stretch, height, rows)
         for at, values in zip(range(first, wanted + 1, height), cursor, strict=False):
-            DECODED.put((*key, at), values, _size(values))
+            size = sum(len(row) + 128 for row in values) if values.dtype.hasobject else values.nbytes
+            DECODED.put((*key, at), values, size)
             if at == wanted:
                 if at + height < stretch.stop:
                     DECODED.put((*key, at + height, "cursor"), cursor, _CURSOR_BYTES)
@@ -269,11 +261,11 @@ class ParquetFile(TableFile):
         raise OSError("it has fewer rows than it says")
 
     def _cursor(self, column: TableColumn, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
-        """Batches of exactly `height` rows, but for the last. pyarrow may cut its own shorter."""
-        file, (metadata, starts) = self._open()
+        """Yield batches of exactly `height` rows, except for the last. pyarrow may cut its own shorter."""
+        file, (_, starts) = self._open()
         groups = range(bisect.bisect_left(starts, stretch.start), bisect.bisect_left(starts, stretch.stop))
-        if self.path.local is None:
-            self._send_for(column, metadata, groups)
+        if not self.path.is_local:
+            self.prefetch(column, stretch.start, stretch.stop)
         held: list[NDArray[Any]] = []
         given = first = stretch.start
         for batch in file.iter_batches(height, groups, [".".join(column.names)], use_threads=False):
@@ -285,14 +277,6 @@ class ParquetFile(TableFile):
                 yield joined[:height]
 
 
-def _size(values: NDArray[Any]) -> int:
-    if values.dtype.hasobject:
-        return sum(len(row) + 128 for row in values)
-    return values.nbytes
-
-
-def prefetch_columns(wanted: Sequence[tuple[TableFile, Any, int, int]]) -> None:
-    """Rows of columns of distant files, each of which has a footer to wait for."""
-    side_by_side(
-        lambda one: one[0].prefetch(*one[1:]), [one for one in wanted if isinstance(one[1], TableColumn)]
-    )
+def parts_holding(starts: Sequence[int], start: int, stop: int) -> range:
+    """Return which parts hold rows `start` to `stop`, given each part's first row and the total of rows."""
+    return range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, min(stop, starts[-1])))

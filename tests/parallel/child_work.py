@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 
-def errand(folder, parent, failing, item):
+def work_with_a_child(folder, parent, failing, item):
     """The parent finishes nothing before a child has begun, so both take part whatever their speed."""
     if os.getpid() != parent:
         Path(folder, "begun").touch()

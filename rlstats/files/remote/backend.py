@@ -1,60 +1,60 @@
-"""One visit to a bucket, a server or a repository. It remembers what it saw, and holds every read to that."""
+"""What buckets, web servers and the Hub have in common: listing, retrying, and noticing a change."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import threading
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import cachetools
 
 from rlstats.errors import RlstatsError
 from rlstats.files.location import FileState
-from rlstats.files.remote.faults import CHANGED, TransferError, cause_of, status_of
-from rlstats.files.remote.retries import Retries
-from rlstats.files.remote.transfers import Transfers, refuse_forked
-
-if TYPE_CHECKING:
-    from rlstats.files.remote.blob import RemoteBlob
+from rlstats.files.remote.blob import RemoteBlob, shared_transfers
+from rlstats.files.remote.faults import CHANGED, Retries, TransferError, cause_of, refuse_forked, status_of
 
 T = TypeVar("T")
 Meta = Mapping[str, Any]
 """A file's `size`, `e_tag` and `last_modified`, as obstore gives them."""
 
 STREAM_BYTES = 256 << 10
-_OPEN: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+_REMEMBERED_FILES = 100_000
+_OPEN: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 
 
 class Address(NamedTuple):
     """A URL, taken apart."""
 
     base: str
-    """What keys are appended to. It holds no secret."""
+    """The part that keys are appended to. It holds no secret."""
     root: str
     """The key that the user named."""
     anonymous: bool
     login: str = ""
     signed: str = ""
-    """The path and the query, as they were spelled, if there is a query."""
+    """The path and the query as they were spelled, if there is a query."""
     commit: str = ""
 
 
 class Download(NamedTuple):
+    """The description of a whole file, and the requested bytes of it as they arrive."""
+
     meta: Meta
     pieces: Iterable[bytes]
 
 
-class Listing(NamedTuple):
-    files: dict[str, FileState | None]
-    folders: dict[str, dict[str, bool]]
-    """The names in each, and which are folders."""
+class Backend(ABC):
+    """One visit to a service. It remembers the files that it saw, and refuses to read one that has changed.
 
-
-class Site(ABC):
-    """Keys have no slash at either end. Safe under threads."""
+    A subclass implements `download`, `look_up` and `list_folder`. Keys have no slash at either end. It is
+    safe under threads.
+    """
 
     access = "Check the credentials, or pass --anonymous if it is public."
     is_writable = False
@@ -64,23 +64,24 @@ class Site(ABC):
         refuse_forked(address.base)
         self.retries = Retries(address.base, only_throttling=self.has_retrying_client)
         self.address, self._visit = address, visit or uuid.uuid4().hex
-        self.transfers = Transfers.shared()
-        self.blobs: weakref.WeakValueDictionary[tuple[str, FileState], RemoteBlob]
-        self.blobs = weakref.WeakValueDictionary()
+        self.transfers = shared_transfers()
         self.failure: str | None = None
-        """The latest that a reader was told of."""
-        self._known, self._lock = Listing({}, {}), threading.RLock()
-        self._walked = False
+        """The message of the latest request that failed for good."""
+        self.files: dict[str, FileState | None] = {}
+        self._folders: dict[str, dict[str, bool]] = {}
+        self._blobs = cachetools.LRUCache[tuple[str, FileState], RemoteBlob](_REMEMBERED_FILES)
+        self._lock, self._walked = threading.RLock(), False
         _OPEN[self._visit] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revisit, (type(self), self.pinned(), self._visit)
 
     def pinned(self) -> Address:
-        """As another process, or a later one, finds the same data."""
+        """Return the address by which another process, or a later one, finds the same data."""
         return self.address
 
     def recorded_base(self) -> str:
+        """Return the base of the URLs that outputs record."""
         return self.address.base
 
     def url(self, key: str) -> str:
@@ -92,14 +93,16 @@ class Site(ABC):
 
     @abstractmethod
     def look_up(self, key: str) -> FileState | None:
-        """Return None unless the key is a file."""
+        """Ask for a file's state. Return None unless the key is a file."""
 
     @abstractmethod
     def list_folder(self, key: str) -> Iterable[tuple[str, FileState | bool]]:
-        """The keys right below: a file's state if it is known, or else whether it is a folder."""
+        """Ask for the keys right below a folder, each with its state if known, or else whether it is a
+        folder.
+        """
 
     def list_tree(self, key: str) -> Iterable[tuple[str, FileState]] | None:
-        """All files below, where that is cheaper than asking folder by folder."""
+        """Ask for all files below a folder. Return None if the service can only list one folder at a time."""
         return None
 
     def state_of(self, key: str, meta: Meta) -> FileState:
@@ -111,28 +114,34 @@ class Site(ABC):
         return str(meta["e_tag"] or meta["last_modified"]).removeprefix("W/").strip('"')
 
     def is_as_listed(self, meta: Meta, state: FileState) -> bool:
+        """Return whether a response comes from the version of the file that was first seen."""
         return (meta["size"], self.version_of(meta)) == (state.size, state.version)
 
     def ask(self, action: str, key: str, request: Callable[[], T]) -> T:
+        """Make a request, with retries. A failure raises `TransferError`, which says `cannot <action>`."""
         refuse_forked(self.url(key))
         try:
             return self.retries.run(request)
+        except TransferError as error:
+            self.failure = failure = str(error)
         except RlstatsError:
             raise
         except Exception as error:  # Each client fails in its own way.
-            cause = cause_of(error, self.access)
-        # Outside the handler, so that the client's text is not even chained.
-        raise TransferError(f"cannot {action} {self.url(key)}: {cause}")
+            self.failure = failure = f"cannot {action} {self.url(key)}: {cause_of(error, self.access)}"
+        # This lies outside the handler, so that the client's text is not even chained.
+        raise TransferError(failure)
 
-    @contextlib.contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except TransferError as error:
-            self.failure = str(error)
-            raise
+    def open(self, key: str) -> RemoteBlob:
+        """Return the file, with whatever has been fetched of it before."""
+        if (state := self.stat(key)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file or folder")
+        blob = RemoteBlob(
+            self.url(key), state.size, functools.partial(self._fetch, key, state), self.transfers
+        )
+        with self._lock:
+            return self._blobs.setdefault((key, state), blob)
 
-    def fetch(self, key: str, state: FileState, span: range, take: Callable[[int, bytes], None]) -> None:
+    def _fetch(self, key: str, state: FileState, span: range, take: Callable[[int, bytes], None]) -> None:
         """Hand `take` the pieces of a span, each with its offset in the span."""
         done = 0
 
@@ -163,66 +172,68 @@ class Site(ABC):
         self.ask("read", key, request)
 
     def put(self, key: str, content: bytes, replace: bool) -> None:
+        """Write a whole file. Only buckets can."""
         raise NotImplementedError
 
     def stat(self, key: str) -> FileState | None:
-        files = self._known.files
-        if key not in files:
-            if key != self.address.root and self._is_listed(key):
-                return self._known.files.get(key)
-            with self.noting_failure():
-                return files.setdefault(key, self.ask("read", key, functools.partial(self.look_up, key)))
-        return files[key]
+        """Return a file's state as it was first seen, or None if the key is no file."""
+        files = self.files
+        if key in files:
+            return files[key]
+        if key != self.address.root and self._is_listed(key):
+            return self.files.get(key)
+        return files.setdefault(key, self.ask("read", key, functools.partial(self.look_up, key)))
 
     def entries(self, key: str) -> dict[str, bool]:
-        folders = self._known.folders
+        """Return the names in a folder as they were first seen, and whether each is a folder."""
+        folders = self._folders
         if key not in folders:
             state = self.stat(key) if key == self.address.root else None
             if (state and state.size) or self._is_listed(key):
-                return self._known.folders.get(key, {})
-            with self.noting_failure():
-                found = self.ask("list", key, lambda: list(self.list_folder(key)))
-            self._known.files.update({name: item for name, item in found if isinstance(item, FileState)})
-            return folders.setdefault(key, {name.rpartition("/")[2]: item is True for name, item in found})
+                return self._folders.get(key, {})
+            found = self.ask("list", key, lambda: list(self.list_folder(key)))
+            self.files.update({name: item for name, item in found if isinstance(item, FileState)})
+            folders.setdefault(key, {name.rpartition("/")[2]: item is True for name, item in found})
         return folders[key]
 
-    def knows(self, key: str) -> bool:
-        return key in self._known.files
-
     def forget(self) -> None:
+        """Drop what has been seen, so that the service is asked again."""
         with self._lock:
-            self._known, self._walked = Listing({}, {}), False
+            self.files, self._folders, self._walked = {}, {}, False
 
     def _is_listed(self, key: str) -> bool:
-        """Whether one listing of all that the user named covers the key. It is made on first need."""
+        """Return whether the listing of all that the user named covers the key. It is made on first need."""
         root = self.address.root
         if root and not f"{key}/".startswith(f"{root}/"):
             return False
-        with self._lock, self.noting_failure():
+        with self._lock:
             if not self._walked:
                 self._walked = self.ask("list", root, self._walk)
             return self._walked
 
     def _walk(self) -> bool:
+        """List all files below the root, and derive the folders.
+
+        Return False if the service cannot do that.
+        """
         root, tree = self.address.root, self.list_tree(self.address.root)
         if tree is None:
             return False
-        found = Listing({}, {})
+        files, folders = dict[str, FileState](), dict[str, dict[str, bool]]()
         for key, state in tree:
-            found.files[key] = state
-            is_folder = False
+            files[key], is_folder = state, False
             while len(key) > len(root):
                 key, _, name = key.rpartition("/")
-                names = found.folders.setdefault(key, {})
+                names = folders.setdefault(key, {})
                 if names.get(name):
                     break
                 names[name], is_folder = is_folder, True
-        # Consoles mark a folder by an empty object of its name.
-        found.files.update(dict.fromkeys(found.folders.keys() & found.files.keys()))
-        self._known.files.update(found.files)
-        self._known.folders.update(found.folders)
+        # The services' web consoles mark a folder by an empty object of its name.
+        self.files.update(files | dict.fromkeys(folders.keys() & files.keys()))
+        self._folders.update(folders)
         return True
 
 
-def _revisit(kind: type[Site], address: Address, visit: str) -> Site:
+def _revisit(kind: type[Backend], address: Address, visit: str) -> Backend:
+    """Unpickle a backend: as the same object in its own process, and as a new visit in another."""
     return _OPEN.get(visit) or kind(address, visit)
