@@ -572,7 +572,7 @@ def takes_options(record: type, **kinds: Kind) -> Callable[[Callable[P, R]], Cal
     kinds |= {name: option.kind for name, option in options.items()}
 
     def check(name: str, value: Any) -> Any:
-        if value is None:
+        if value is None:  # It stands for the default, except that it switches a clip off.
             return None if name == "clip" else defaults.get(name)
         return kinds.get(name, ANY).checked(name, value)
 
@@ -587,10 +587,8 @@ def takes_options(record: type, **kinds: Kind) -> Callable[[Callable[P, R]], Cal
                 known = [*options, *own.parameters]
                 raise UsageError(f"there is no option {name!r}{nor_part}. {suggest(name, known)}")
             positional = [*map(check, own.parameters, args), *args[len(own.parameters) :]]
-            call: Callable[..., R] = function
-            return call(
-                *positional, **defaults | {name: check(name, value) for name, value in kwargs.items()}
-            )
+            keywords = defaults | {name: check(name, value) for name, value in kwargs.items()}
+            return function(*positional, **keywords)
 
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)

@@ -70,75 +70,74 @@ def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
     say, or else as `stats` were fitted.
     """
     with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
-        keys, exclude, stats, suspects = (
-            options["keys"],
-            options["exclude"],
-            options["stats"],
-            options["suspects"],
-        )
+        stats, keys = options["stats"], tuple(as_list(options["keys"]))
         limits = Limits(**pick(options, ThresholdKeywords))
         chunks = ChunkOptions.of(**pick(options, ChunkKeywords))
         if options["group"] is not None and stats is None:
             raise UsageError("--group needs --stats.")
         fitted = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(options["group"]))
-        listing = SurveyOptions(Description.of(**pick(options, ReadingKeywords)), wanted=tuple(as_list(keys)))
+        listing = SurveyOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
-        is_subset = bool(given(options, EpisodeKeywords))
-        dataset, findings = _open_despite_damage(
-            locate_datasets(datasets), job, listing, fitted, axes, is_subset
-        )
+        paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
+        dataset, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
         with dataset:
-            inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
-            listed = (
-                None
-                if suspects is None
-                else GuardedOutput(suspects, inputs, options["force"], is_suspect_list)
-            )
-            if listed:
-                job.team.on_root(listed.check)
-            chosen = select_episodes(
-                dataset, options["episodes"], options["split"], options["exclude_episodes"]
-            )
-            formula = given(options, FormulaKeywords)
-            request = CheckRequest(
-                keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks
-            )
-            plan = make_plan(dataset, chosen, request)
-            groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
-            structure = Structure(dataset, chosen)
-            findings += [finding for one in plan.fields for finding in structure.of_field(one)]
-            profiles, feeds = first_pass(groups, job), list(plan.feeds.values())
-            subjects = examine(plan, profiles, fitted, limits, job)
-            comparisons: dict[str, Comparison] = {}
-            findings += plan.findings
-            marked = normalized_fields(dataset, job) if plan.given else set()
-            findings += judge(plan, profiles, subjects, fitted, limits, marked, comparisons)
-            stride = options["image_stride"]
-            decoded = chosen_cameras(dataset, keys, exclude, options["images"] or stride > 1)
-            cameras = CameraCheck(dataset, decoded, chosen, stride, job)
-            findings += cameras.findings(fitted, limits)
-            lineup = Lineup(dataset, feeds, profiles, cameras.troubled(), job)
-            findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
-            stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
-            findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
-            findings += [*structure.contradictions(job), *structure.questions()]
-            findings = structure.changes(job) + findings
-            if listed:
-                job.team.on_root(lambda: listed.write(lineup.as_list()))
-            faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
-            lengths = lengths if chosen is None else lengths[chosen]
-            return CheckReport(
-                faults,
-                len(findings) - faults,
-                most_telling(findings),
-                comparisons,
-                tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
-                {name: why for name, why in plan.skipped.items() if name not in cameras.names},
-                len(lengths) * dataset.has_episodes,
-                int(lengths.sum()) * dataset.has_episodes,
-                lineup.worst(MAX_SUSPECTS),
-                max(0, len(lineup.episodes) - MAX_SUSPECTS),
-            )
+            return _examine(dataset, findings, fitted, limits, chunks, options, job)
+
+
+def _examine(
+    dataset: Dataset,
+    findings: list[Finding],
+    fitted: Stats | None,
+    limits: Limits,
+    chunks: ChunkOptions,
+    options: CheckKeywords,
+    job: Job,
+) -> CheckReport:
+    """Run every check on an open dataset, and add what they find to the findings of opening it."""
+    keys, exclude = options["keys"], options["exclude"]
+    stats, suspects = options["stats"], options["suspects"]
+    inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
+    listed = None if suspects is None else GuardedOutput(suspects, inputs, options["force"], is_suspect_list)
+    if listed:
+        job.team.on_root(listed.check)
+    chosen = select_episodes(dataset, options["episodes"], options["split"], options["exclude_episodes"])
+    formula = given(options, FormulaKeywords)
+    request = CheckRequest(keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks)
+    plan = make_plan(dataset, chosen, request)
+    groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
+    structure = Structure(dataset, chosen)
+    findings += [finding for one in plan.fields for finding in structure.of_field(one)]
+    profiles, feeds = first_pass(groups, job), list(plan.feeds.values())
+    subjects = examine(plan, profiles, fitted, limits, job)
+    comparisons: dict[str, Comparison] = {}
+    findings += plan.findings
+    marked = normalized_fields(dataset, job) if plan.given else set()
+    findings += judge(plan, profiles, subjects, fitted, limits, marked, comparisons)
+    decoded = chosen_cameras(dataset, keys, exclude, options["images"] or options["image_stride"] > 1)
+    cameras = CameraCheck(dataset, decoded, chosen, options["image_stride"], job)
+    findings += cameras.findings(fitted, limits)
+    lineup = Lineup(dataset, feeds, profiles, cameras.troubled(), job)
+    findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
+    stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
+    findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
+    findings += [*structure.contradictions(job), *structure.questions()]
+    findings = structure.changes(job) + findings
+    if listed:
+        job.team.on_root(lambda: listed.write(lineup.as_list()))
+    faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
+    lengths = lengths if chosen is None else lengths[chosen]
+    return CheckReport(
+        faults,
+        len(findings) - faults,
+        most_telling(findings),
+        comparisons,
+        tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
+        {name: why for name, why in plan.skipped.items() if name not in cameras.names},
+        len(lengths) * dataset.has_episodes,
+        int(lengths.sum()) * dataset.has_episodes,
+        lineup.worst(MAX_SUSPECTS),
+        max(0, len(lineup.episodes) - MAX_SUSPECTS),
+    )
 
 
 class _SurveyError(RlstatsError):
