@@ -24,8 +24,6 @@ from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.documents import read_json
 from rlstats.files.places import anonymously, locate
 from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, save_stats
-from rlstats.scan.combining import combine
-from rlstats.scan.shards import with_shards_joined
 from rlstats.selectors import as_list
 from rlstats.stats.mixture import parse_weights, require_one_each
 from rlstats.storage.guard import GuardedOutput, has_suffix
@@ -45,6 +43,10 @@ def merge(
     With `weights`, each whole result has that share of a mixture instead, whatever its size.
     The order matters only to moving statistics. Merged quantiles are approximate, and say so.
     """
+    # These load the code that reads datasets, which the other functions here should not wait for.
+    from rlstats.scan.combining import combine
+    from rlstats.scan.shards import with_shards_joined
+
     is_one = isinstance(stats, Mapping | str) or not isinstance(stats, Iterable)
     items = [STATS.checked("stats", item) for item in ([stats] if is_one else stats)]
     if not items:
