@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
+from rlstats.files.location import Location
 from rlstats.files.scratch import Scratch
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Box, Run, Store
@@ -44,13 +45,18 @@ class Transposed:
     """The address of a view of an array shaped (step, environment, ...), one environment after another."""
 
     array: Array
+    steps: int
+    filled: int
+    """The rows before the padding. The observation after the last step may be among them."""
 
     def rows_of(self, box: Box) -> Ints:
         steps, environments = np.ogrid[box[0], box[1]]
-        return np.asarray(environments * self.array.spec.shape[0] + steps)
+        return np.where(
+            steps < self.filled, environments * self.steps + np.minimum(steps, self.steps - 1), -1
+        )
 
     def read_into(self, store: Store, start: int, out: NDArray[Any]) -> None:
-        steps = self.array.spec.shape[0]
+        steps = self.steps
         (first, top), last = divmod(start, steps), (start + len(out) - 1) // steps
         span = (top, top + len(out)) if first == last else (0, steps)
         for tile in store.tiles(self.array, *span):
@@ -104,7 +110,10 @@ class ViewStore(Store):
     def __init__(self, stores: Stores, source: int) -> None:
         self._stores, self._source, self._own = stores, source, stores(source)
         super().__init__(self._own.location)
-        self.format = self._own.format
+        self.format, self.linked_files = self._own.format, self._own.linked_files
+
+    def files(self) -> list[Location]:
+        return self._own.files()
 
     def members(self, group: str = "") -> list[str]:
         return self._own.members(group)

@@ -70,7 +70,7 @@ def align(dataset: Dataset) -> None:
     facts: Facts = {"last_row": Fact(alignment.last_row, "" if said.last_row else verdict.because, is_final)}
     for name, field in dataset.fields.items():
         stated = said.about(name, "offset")
-        offset = _offset(field, alignment) if is_final else None
+        offset = _offset(field, alignment, _resets_late(dataset)) if is_final else None
         if field.per_step and field.extra_rows and field.role == "reward" and stated is None:
             facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
             offset = fact.answer if isinstance(fact, Fact) else None
@@ -98,14 +98,19 @@ def align(dataset: Dataset) -> None:
         dataset.part_steps = np.maximum(dataset.part_steps - dataset.part_episodes, 0)
 
 
-def _offset(field: Field, alignment: Alignment) -> int | None:
+def _resets_late(dataset: Dataset) -> bool:
+    """Return whether a row for the final observation follows each flag, as Gymnasium's vectors have it."""
+    return "before:" in str(dataset.answer("episode_ends"))
+
+
+def _offset(field: Field, alignment: Alignment, resets_late: bool) -> int | None:
     """Return None for a field that has a value for the final observation too."""
     if not field.per_step:
         return None
     if field.role == "reward" or field.name == "discount":
         return alignment.rewards
     if field.role == "flag":  # An end flag lies with the observation that a step leads to.
-        return int(field.signal != "start")
+        return int(field.signal != "start" and not resets_late)
     return {"action": alignment.actions, "next_observation": 0}.get(field.role)
 
 
@@ -154,6 +159,8 @@ def _judge(dataset: Dataset, said: Description, episodes: Ints) -> Verdict:
 
 def _by_names(dataset: Dataset, episodes: Ints) -> Verdict | None:
     fields, table = dataset.fields, dataset.episodes
+    if _resets_late(dataset):
+        return Verdict([LAST_BLANK], "the row after each flag only resets the environment")
     if dataset.with_role("next_observation"):
         return Verdict([STEPS], "each row has its own next observation")
     if not fields.keys().isdisjoint(TIME_STEP_FIELDS) and dataset.layout.name != "lerobot":

@@ -12,12 +12,12 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.description import Description, Key
-from rlstats.datasets.facts import Fact, Question
+from rlstats.datasets.facts import Fact, Facts, Question
 from rlstats.datasets.layout import Layout
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import motion, unfolding
 from rlstats.describe.boundaries import marked_ends, parse_rule
-from rlstats.describe.episode_ends import UNMARKED, proposed_resets
+from rlstats.describe.episode_ends import UNMARKED, proposed_resets, shifted_flags
 from rlstats.describe.layouts import GENERIC
 from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, Folded
 from rlstats.describe.layouts.flat import D4RL, FLAT, PLAIN
@@ -190,26 +190,21 @@ def _by_environment(found: Survey) -> Survey:
     said = found.source.said
     with _opened(found) as store:
         folded = _folded(store, found)
-        views, steps = unfolding.by_environment(folded), folded.count * folded.steps
-        seams = np.arange(1, folded.steps + 1) * folded.count
+        views, length, padding = unfolding.by_environment(folded, said.answers.get("padding"))
+        steps, facts = length * folded.steps, Facts(padding=padding)
+        seams = np.arange(1, folded.steps + 1) * length
         rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
         marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
-        facts: Found = {}
-        state = motion.state_among(views, steps, said.roles)
-        signals = [signal_of(term.argument, said.roles) for term in parse_rule(rule)]
-        if not said.episode_ends and signals == ["done"] and state and len(marked):
-            before, after = (motion.motion_at(store, views[state], marked - shift) for shift in (1, 0))
-            if before.resets and not after.resets:
-                because = f"the observations start afresh on the rows where {rule} is set, as in CleanRL"
-                rule, facts = f"starts:{rule}", {"episode_ends": Fact(f"starts:{rule}", because, True)}
-        elif (
-            not said.episode_ends
-            and "timeout" not in signals
-            and motion.pairs_of_observations(views, said.roles)
-        ):
+        state = None if said.episode_ends else motion.state_among(views, steps, said.roles)
+        marks_limits = any(signal_of(term.argument, said.roles) == "timeout" for term in parse_rule(rule))
+        if state and (shifted := shifted_flags(store, views[state], rule, marked)):
+            rule, facts["episode_ends"] = shifted.answer, shifted
+        elif not (said.episode_ends or marks_limits) and motion.pairs_of_observations(views, said.roles):
             rule = f"{rule}+jump".removeprefix("none+")
-        part = _cut(store, PartSurvey("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
         closing = marked_ends(store, views, rule.removesuffix("+jump"), steps, range(steps), said.roles)
+        part = _cut(store, PartSurvey("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
+    if rule.startswith("before:"):  # A flag on an environment's last row says nothing of the next one.
+        part = part._replace(ends=np.setdiff1d(np.union1d(closing, seams), seams[:-1] + 1))
     unfinished = seams if rule.startswith("starts:") else np.setdiff1d(seams, closing)
     return _as(found, ENVIRONMENT_AXIS, [part._replace(unfinished=tuple(unfinished.tolist()))], facts)
 

@@ -19,7 +19,7 @@ from rlstats.storage.base import Array, Spec, Store
 
 TABLES = ("ends", "lasts", "offsets", "lengths")
 # These mark the last episode's end too, unless it is unfinished.
-_CLOSING = {"flag", "zeros", "every", "ends", "lasts", "lengths"}
+_CLOSING = {"flag", "zeros", "before", "every", "ends", "lasts", "lengths"}
 # Whether a row begins an episode, from the value before and its own.
 _BEGINS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "starts": lambda before, own: own != 0,
@@ -43,7 +43,7 @@ def parse_rule(rule: str) -> list[Term]:
             raise UsageError(
                 f"--episode-ends leaps:FIELD@FACTOR needs a field and a number, not {argument!r}."
             )
-        if colon and kind in (*TABLES, *_BEGINS, "zeros", "every", "leaps"):
+        if colon and kind in (*TABLES, *_BEGINS, "zeros", "before", "every", "leaps"):
             terms.append(Term(kind, argument))
         elif word not in ("none", SHUFFLED):
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
@@ -74,6 +74,9 @@ def marked_ends(
         elif kind in ("flag", "zeros"):
             is_set = _column(store, fields, key, steps, rows.start, rows.stop) != 0
             found.append(np.flatnonzero(is_set if kind == "flag" else ~is_set) + rows.start + 1)
+        elif kind == "before":
+            first = max(rows.start - 1, 0)
+            found.append(np.flatnonzero(_column(store, fields, key, steps, first, rows.stop - 1)) + first + 2)
         elif kind != "every":
             values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps))
             found.append(np.flatnonzero(_BEGINS[kind](values[:-1], values[1:])) + rows.start + 1)

@@ -16,6 +16,7 @@ from rlstats.describe.roles import (
     GivenRoles,
     given_role,
     hinted_role,
+    hinted_signal,
     hints_in,
     likely_role,
     role_by_name,
@@ -43,8 +44,8 @@ def with_roles(
             role = str(role_of(name, given))
         else:
             role = _usual_role(field, layout, marks, episodes)
-        if marks == "flag" and layout.inferred:
-            signal = signal or min(hints_in(name) & {"terminal", "timeout"}, default=None)
+        if marks in ("flag", "zeros", "before") and layout.inferred:
+            signal = signal or hinted_signal(name)
         cast[name] = replace(field, role=role, signal=None if marks in TABLES else signal)
     free = [name for name in cast if not given_role(name, given)]
     _demote(cast, fields, free)
@@ -66,7 +67,7 @@ def _usual_role(field: Field, layout: Layout, marks: str | None, episodes: Ints)
         )
         return role if role and role != "info" and not is_outcome else "metadata"
     if layout.inferred:
-        return "flag" if marks in ("flag", "zeros", "starts") else role or "info"
+        return "flag" if marks in ("flag", "zeros", "starts", "before") else role or "info"
     return role or ("flag" if spec.dtype.kind == "b" and layout.stepped else "info")
 
 
@@ -129,7 +130,7 @@ def _promote(cast: dict[str, Field], free: list[str], layout: Layout) -> None:
             )
         else:
             continue
-        if role not in taken:
+        if role not in taken and role != "next_observation":  # That follows its observation, below.
             cast[name] = replace(field, role=role, remark=remark)
     promoted = {name: cast[name] for name in free if cast[name].role == "observation" and cast[name].remark}
     for name in free:

@@ -17,6 +17,8 @@ class Flag(NamedTuple):
 FLAGS = {
     **dict.fromkeys(("terminals", "terminal"), Flag("terminal", "D4RL")),
     **dict.fromkeys(("terminations", "terminated"), Flag("terminal", "Gymnasium")),
+    "terminateds": Flag("terminal", "RLlib"),
+    "truncateds": Flag("timeout", "RLlib"),
     "is_terminal": Flag("terminal", "RLDS"),
     **dict.fromkeys(("timeouts", "timeout"), Flag("timeout", "D4RL")),
     **dict.fromkeys(("truncations", "truncated"), Flag("timeout", "Gymnasium")),

@@ -121,7 +121,14 @@ def _is_of_flags(rule: str) -> bool:
 
 def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     """Flags may mark more than ends, as in antmaze, or fewer, where a time limit leaves no mark."""
-    rule = fact.answer
+    rule, state = fact.answer, arrays.fields.get(arrays.state or "")
+    is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
+    if (
+        state
+        and is_one_environment
+        and (shifted := shifted_flags(arrays.store, state, rule, arrays.marked(rule)))
+    ):
+        return shifted
     signals = {word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in rule.split("+")}
     limits = "+".join(word for word, signal in signals.items() if signal in ("timeout", "last")) or "none"
     timed_out = arrays.marked(limits)
@@ -139,6 +146,21 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
         doubt = f"{arrays.state} seems to start afresh where {rule} marks no end, as after a time limit"
         return Question(doubt, [{"episode_ends": own} for own in (*found, rule)])
     return _with_pointer(arrays, fact)
+
+
+def shifted_flags(store: Store, state: Array, rule: str, marked: Ints) -> Fact | None:
+    """Return the rule of a vector environment whose resets lie one row before or after its flags."""
+    flags = [term.argument for term in parse_rule(rule) if term.kind == "flag"]
+    if not len(marked) or not flags or motion.motion_at(store, state, marked).resets:
+        return None
+    for kind, shift, where in (
+        ("starts", -1, "on the rows where {} is set, as in CleanRL"),
+        ("before", 1, "two rows after {} is set, as when Gymnasium resets on the next step"),
+    ):
+        if motion.motion_at(store, state, marked + shift).resets:
+            because = f"the observations start afresh {where.format(rule)}"
+            return Fact("+".join(f"{kind}:{flag}" for flag in flags), because, True)
+    return None
 
 
 def _keep_a_limit(ends: Ints, timed_out: Ints) -> bool:

@@ -19,7 +19,7 @@ _HINTS = {
     "|seqs?|sequences?|paths?|games?|takes?|recordings?",
     "channel": "agents?|players?|robots?|arms?|hands?|cams?|cameras?|views?|sensors?|joints?"
     "|layers?|fc|arr|objects?|left|right",
-    "observation": "obs|observations?|states?|qpos|qvel|proprio",
+    "observation": "obs|obses|observations?|states?|qpos|qvel|proprio",
     "action": "actions?|acts?|acs",
     "reward": "rewards?|rews?",
     "terminal": "terminals?|terminations?|terminateds?|dones?",
@@ -37,9 +37,9 @@ _HINTS = {
     "logged": "log|discounts?|infos?|stats|logprobs?|values?|mean|std|scale",
 }
 _OF_BOUNDARIES = {"end", "start", "length", "clock", "filler"}
-_OBSERVATION = "observations?|obs|states?"
+_OBSERVATION = "observations?|obs|obses|states?"
 _PATTERNS = {
-    "next_observation": rf"next[_.]?({_OBSERVATION})|({_OBSERVATION})_next",
+    "next_observation": rf"next[_.]?({_OBSERVATION})|({_OBSERVATION})_next|new_obs",
     "observation": rf"(current_?)?({_OBSERVATION})(_[0-9]+)?|(observations?|obs)\..*",
     "action": r"actions?|acts?|actions?\..*",
     "reward": r"(next\.)?(rewards?|rews?)",
@@ -52,8 +52,13 @@ _IMAGE_NAME = re.compile(r"image|img|rgb|depth|pixel|segment|cam|frame")
 def role_by_name(name: str) -> str | None:
     if name.lower().endswith("timelimit.truncated"):
         return "flag"
-    first = name.partition("/")[0].lower()
+    first = _spelled(name).partition("/")[0]
     return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
+
+
+def _spelled(name: str) -> str:
+    """Return a name as the tables spell it. TorchRL's `next/done` is LeRobot's `next.done`."""
+    return re.sub("^next/", "next.", name.lower())
 
 
 def _words(name: str) -> list[str]:
@@ -78,7 +83,16 @@ def hinted_role(name: str) -> str | None:
     hints = hints_in(name)
     if hints & {"bookkeeping", "logged", "mask"}:
         return None
-    return next((role for role in ("reward", "action", "observation") if role in hints), None)
+    role = next((role for role in ("reward", "action", "observation") if role in hints), None)
+    return "next_observation" if role == "observation" and without_next(name) != name else role
+
+
+def hinted_signal(name: str) -> str | None:
+    """Return what a flag of an unusual name marks, by its words, as in `done_buf` and `buffer_not_done`."""
+    hints = hints_in(name)
+    if "terminal" not in hints:
+        return "timeout" if "timeout" in hints else None
+    return "alive" if "negation" in hints else "terminal" if "terminat" in name.lower() else "done"
 
 
 def given_role(name: str, given: GivenRoles) -> str | None:
@@ -103,21 +117,20 @@ def signal_of(name: str, given: GivenRoles = ()) -> str | None:
     if role := given_role(name, given):
         return role if role in ("terminal", "timeout") else None
     # Gym keeps this one among the infos, which a recorder may nest or flatten.
-    own = "timelimit.truncated" if name.lower().endswith("timelimit.truncated") else name.lower()
+    own = "timelimit.truncated" if name.lower().endswith("timelimit.truncated") else _spelled(name)
     flag = FLAGS.get(own.removeprefix("next."))
     return flag.signal if flag else None
 
 
 def without_next(name: str) -> str:
-    first, slash, rest = name.partition("/")
-    return re.sub("(?i)^next[_.]?|_next$", "", first) + slash + rest
+    return re.sub("(?i)^next[_./]?|^new_(?=obs$)|(?<=[_./])next[_./]|_next(?=/|$)", "", name, count=1)
 
 
 def twin_of(name: str, observations: list[str]) -> str | None:
     """The observation field that a next-observation field repeats one step later."""
     own, rest = without_next(name), name.partition("/")[2]
     alike = [other for other in observations if other.partition("/")[2] == rest]
-    return own if own in alike else alike[0] if len(alike) == 1 else None
+    return own if own in observations else alike[0] if len(alike) == 1 else None
 
 
 def is_image(name: str, spec: Spec) -> bool:

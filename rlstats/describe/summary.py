@@ -63,8 +63,8 @@ def _endings(dataset: Dataset) -> Facts:
         if any("time_limit" in source.said.answers for source in dataset.sources):
             raise
         raise _Unreadable from None
-    _, terminations, limit = max(found, key=lambda one: isinstance(one.time_limit, Question))
-    if terminations.answer == "none":
+    _, terminations, limit = max(found, key=lambda one: Question in map(type, one))
+    if isinstance(terminations, Question) or terminations.answer == "none":
         return {"terminations": terminations}
     return {"terminations": terminations, "time_limit": limit}
 

@@ -14,20 +14,23 @@ from rlstats.datasets.facts import Fact, Question
 from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.datasets.terminations import NONE, Terminations, fields_in
+from rlstats.describe.boundaries import parse_rule
 from rlstats.describe.conventions import BOOTSTRAP_MASKS, FLAGS, is_ogbench
+from rlstats.describe.roles import hinted_signal, hints_in
 from rlstats.errors import RlstatsError, counted
 
 # Episodes that pile up at one length are taken for chance unless that is less likely than this.
 _CHANCE = 1e-4
 # Time limits are nearly always multiples of this.
 _ROUND_STEPS = 50
+_NEEDED_FOR = "the terminals and discounts of transitions"
 
 
 class Endings(NamedTuple):
     """Of the episodes that share a description."""
 
     episodes: Ints
-    terminations: Fact
+    terminations: Fact | Question
     time_limit: Fact | Question
 
 
@@ -36,7 +39,8 @@ def describe_endings(dataset: Dataset) -> list[Endings]:
     for said, episodes in dataset.described_apart():
         rule = said.answers.get("terminations")
         fact = Fact(rule) if rule else _by_names(dataset, episodes)
-        found.append(Endings(episodes, fact, _time_limit(dataset, said, episodes, fact.answer)))
+        limit = _time_limit(dataset, said, episodes, fact.answer) if isinstance(fact, Fact) else Fact(NONE)
+        found.append(Endings(episodes, fact, limit))
     return found
 
 
@@ -44,8 +48,10 @@ def terminations_of(dataset: Dataset) -> list[Terminations]:
     """Return one for each set of episodes that share a description, or ask."""
     found = []
     for episodes, rule, limit in describe_endings(dataset):
+        if isinstance(rule, Question):
+            raise dataset.ask(rule, _NEEDED_FOR)
         if isinstance(limit, Question):
-            raise dataset.ask(limit, "the terminals and discounts of transitions")
+            raise dataset.ask(limit, _NEEDED_FOR)
         found.append(Terminations(dataset, episodes, rule.answer, limit.answer))
     return found
 
@@ -54,7 +60,7 @@ def _signalling(dataset: Dataset, signal: str) -> list[Field]:
     return [field for field in dataset.fields.values() if field.signal == signal]
 
 
-def _by_names(dataset: Dataset, episodes: Ints) -> Fact:
+def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
     fields, is_final = dataset.fields, dataset.answer("last_row") == FINAL_OBSERVATION
     is_stated = any(role == "terminal" for source in dataset.sources for _, role in source.said.roles)
     if not is_stated:
@@ -71,29 +77,39 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact:
             known = FLAGS.get(flags[0].name.lower().removeprefix("next."))
             why = f"that is what it means in {known.source}" if known else "that is its role"
             return Fact("+".join(way + flag.name for flag in flags), why)
-    if "discount" in fields and fields["discount"].per_step and is_final:
-        return Fact("zeros:discount", "a discount of 0 is dm_env's only sign of one")
-    for term in str(dataset.answer("episode_ends")).split("+"):
-        if term.startswith("zeros:"):
-            return Fact(term, "it is 0 at the ends of episodes")
+    for name in fields.keys() & {"discount", "discounts"}:
+        if (is_final and fields[name].per_step) or _values_of(dataset, fields[name]) - {0}:
+            return Fact(f"zeros:{name}", "a discount of 0 is dm_env's only sign of one")
+    markers = {term.argument: term.kind for term in parse_rule(dataset.answer("episode_ends") or NONE)}
+    for name, field in fields.items():
+        signal = None if "logged" in hints_in(name) else hinted_signal(name)
+        if markers.get(name) == "zeros":
+            return Fact(f"zeros:{name}", "it is 0 at the ends of episodes")
+        is_unnamed = markers.get(name) == "flag" and not (field.signal or hints_in(name))
+        if (is_unnamed or signal not in (None, "timeout")) and _values_of(dataset, field) == {0, 1}:
+            choices = [{"terminations": "zeros:" * (signal == "alive") + name}, {"terminations": NONE}]
+            return Question(f"{name} may mark terminations, but has none of their usual names", choices)
     return Fact(NONE, "no field marks one")
+
+
+def _values_of(dataset: Dataset, field: Field) -> set[float]:
+    """Return the distinct values of a field with one number a step, and none for any other field."""
+    if not field.per_step or field.kind != "numeric" or math.prod(field.row_shape) != 1 or field.problem:
+        return set()
+    stream = Stream(dataset, field)
+    return {*np.unique(stream.read(0, stream.rows)).tolist()}
 
 
 def _is_a_bootstrap_mask(dataset: Dataset, field: Field) -> bool:
     """A mask of the same name may instead say which rows are real, or which actions are allowed."""
-    is_a_column = field.per_step and field.kind == "numeric" and math.prod(field.row_shape) == 1
-    has_flags = any(other.signal for other in dataset.fields.values())
-    if (
-        not is_a_column
-        or field.problem
-        or (dataset.answer("padding") not in (None, "none") and field.name == "mask")
-    ):
-        return False
-    if dataset.answer("padding") == f"mask:{field.name}" or not has_flags or not dataset.with_role("reward"):
-        return False
-    stream = Stream(dataset, field)
-    values = {*np.unique(stream.read(0, stream.rows)).tolist()}
-    return values <= {0, 1} and (field.name == "masks" or 0 in values)
+    padding, has_flags = dataset.answer("padding"), any(other.signal for other in dataset.fields.values())
+    is_of_padding = padding == f"mask:{field.name}" or (
+        padding not in (None, "none") and field.name == "mask"
+    )
+    values = (
+        _values_of(dataset, field) if has_flags and dataset.with_role("reward") and not is_of_padding else ()
+    )
+    return bool(values) and {*values} <= {0, 1} and (field.name == "masks" or 0 in values)
 
 
 def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) -> Fact | Question:
@@ -111,28 +127,41 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
     if stated:
         return Fact(stated)
     flags = fields_in(dataset, rule)
-    is_done = any(flag.signal == "done" for flag in flags)
-    timeouts = [flag for flag in _signalling(dataset, "timeout") if flag.per_step and flag not in flags]
-    if is_done and timeouts:
-        return Fact(timeouts[0].name, f"a done with {timeouts[0].name} set is no termination")
-    if rule == NONE or not dataset.has_steps or dataset.layout.holds_only_steps or timeouts:
-        return Fact(NONE, "this flag is not used for time limits")
-    if not is_done and not all(flag.name.lower() in ("terminals", "terminal") for flag in flags):
+    signals = {flag.signal for flag in flags}
+    timeouts = [flag.name for flag in _signalling(dataset, "timeout") if flag.per_step and flag not in flags]
+    if "done" in signals and timeouts:
+        return Fact(timeouts[0], f"a done with {timeouts[0]} set is no termination")
+    # Many scripts store their `done` under the name `terminals`, or its opposite as `not_done`.
+    may_be_done = signals & {"done", "alive"} or {flag.name.lower() for flag in flags} & {
+        "terminals",
+        "terminal",
+    }
+    if not may_be_done or not dataset.has_steps or dataset.layout.holds_only_steps:
         return Fact(NONE, "this flag is not used for time limits")
     episodes = episodes[table.length[episodes] > 0]
-    terminated = Terminations(dataset, episodes, rule, NONE).at_last_steps()
-    lengths = table.length[episodes]
+    lengths, reader = table.length[episodes], Terminations(dataset, episodes, rule, NONE)
     longest = int(lengths.max(initial=0))
-    if not len(episodes) or not terminated[lengths == longest].all():
-        return Fact(NONE, "the flag is not set on all of the longest episodes, so it marks no time limit")
-    count, shorter = (
-        int(np.count_nonzero(lengths == longest)),
+    at_longest, shorter = (
+        episodes[lengths == longest],
         lengths[(lengths < longest) & table.finished[episodes]],
     )
+    if not len(episodes) or not reader.among(at_longest).at_last_steps().all():
+        return Fact(NONE, "the flag is not set on all of the longest episodes, so it marks no time limit")
+    count, is_round = len(at_longest), longest % _ROUND_STEPS == 0
+    if timeouts:
+        timed_out = Terminations(dataset, at_longest, timeouts[0], NONE).at_last_steps().all()
+        # A flag for reaching a goal is set on the steps before, too.
+        if count > 1 and timed_out and not reader.read(at_longest, np.full(count, longest - 2)).any():
+            return Fact(timeouts[0], f"{rule} is set wherever {timeouts[0]} is", True)
+        return Fact(NONE, f"{timeouts[0]} marks the time limits")
     seen = f"{count:,} of {counted(len(lengths), 'episode')} end after {longest:,} steps"
     if len(shorter) and _chance_of_a_pile(count, longest - shorter) < _CHANCE:
         return Fact(longest, f"{seen} and none later, so those ran out of time", True)
-    if is_done and (count > 1 or not len(shorter) or longest % _ROUND_STEPS == 0):
+    if "done" in signals:
+        is_open = count > 1 or is_round or not len(shorter)
+    else:
+        is_open = count > 1 and is_round and "terminations" not in said.answers
+    if is_open:
         doubt = f"{seen} and none later, so {rule} may mark a time limit there, or true terminations"
         return Question(doubt, [{"time_limit": longest}, {"time_limit": NONE}])
     return Fact(NONE, "the episodes do not pile up at a longest length")

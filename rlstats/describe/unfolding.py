@@ -14,7 +14,7 @@ from rlstats.datasets.views import Transposed, Unfolded
 from rlstats.describe.evidence_cache import remembered
 from rlstats.describe.flat_arrays import is_column
 from rlstats.describe.layouts.episode_axis import Folded
-from rlstats.describe.padding import before_filler, filler, is_blank, named_array
+from rlstats.describe.padding import before_filler, filler, is_blank, named_array, without_tail
 from rlstats.describe.roles import hints_in, is_image, speaks_of_episodes
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
@@ -31,15 +31,17 @@ class Spans(NamedTuple):
     firsts: Ints | int = 0
 
 
-def by_environment(folded: Folded) -> dict[str, Array]:
-    """Return the fields, with views for those that are per step."""
-    views = dict(folded.fields)
+def by_environment(folded: Folded, stated: str | None) -> tuple[dict[str, Array], int, Fact | Question]:
+    """Return the fields, with views for those that are per step; each environment's steps; the padding."""
+    filled, padding = without_tail(folded.store, folded.fields, folded.given, stated)
+    views, steps = dict(folded.fields), min(filled[name].spec.shape[0] for name in folded.arrays)
     for name in folded.arrays.keys() - folded.finals:
         path, spec, _ = array = folded.arrays[name]
-        rows, row = folded.count * folded.steps, spec.shape[2:]
+        rows, row = steps * folded.steps, spec.shape[2:]
         height = max(1, min(rows, _TRANSPOSED_BLOCK_BYTES // max(math.prod(row) * spec.dtype.itemsize, 1)))
-        views[name] = Array(path, spec._replace(shape=(rows, *row), chunks=(height, *row)), Transposed(array))
-    return views
+        address = Transposed(array, steps, filled[name].spec.shape[0])
+        views[name] = Array(path, spec._replace(shape=(rows, *row), chunks=(height, *row)), address)
+    return views, steps, padding
 
 
 def by_episode(folded: Folded, stated: str | None) -> tuple[dict[str, Array], Ints, Fact | Question]:

@@ -177,6 +177,21 @@ CONVENTIONS = {
     "merged dones": Convention(
         lambda e: steps(e) | {"dones": last(e)}, ANYWHERE, False, "dones", stated("dones"), endings="limited"
     ),
+    "done stored as terminals": Convention(
+        lambda e: steps(e) | {"terminals": last(e), "timeouts": timeouts(e)},
+        (FLAT, GROUPS),
+        False,
+        "terminals+timeouts",
+        stated("terminals"),
+        endings="limited",
+    ),
+    "discounts": Convention(
+        lambda e: transitions(e) | {"discount": 1.0 - e["terminals"]},
+        (FLAT,),
+        True,
+        "jump",
+        stated("zeros:discount"),
+    ),
     "qlearning dump": Convention(
         lambda e: transitions(e) | {"terminals": e["terminals"]},
         (FLAT,),

@@ -71,8 +71,13 @@ class Folded:
             for name in shapes
             if leads[name] == (count, steps + 1) and (len(shapes[name]) > 2 or steps > _SHORT)
         ]
+        # A rollout of a vector environment may keep the observations after its last step.
+        self._go_on = [name for name in shapes if leads[name] == (count + 1, steps) and len(shapes[name]) > 2]
+        self._go_on *= any(len(shapes[name]) == 2 and role_of(name, given) == "flag" for name in shapes)
         self.arrays = {
-            name: fields[name] for name in shapes if leads[name] == (count, steps) or name in self.finals
+            name: fields[name]
+            for name in shapes
+            if leads[name] == (count, steps) or name in (*self.finals, *self._go_on)
         }
         self.other_roles = {
             role_of(name, given) for name in fields.keys() - self.arrays if fields[name].spec.shape
@@ -112,6 +117,9 @@ class Folded:
         marks = self._end_marks()
         if self.finals:
             return _episodes_first("each has a final observation")
+        if self._go_on:
+            because = "the arrays are shaped (step, environment, ...), with one more row of observations"
+            return Fact(ENVIRONMENT_AXIS.name, because, True)
         if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
             return _episodes_first("a flag closes each")
         axis = self._smooth_axis()
