@@ -1,24 +1,56 @@
-"""`index sample`, `weights` and `update`: an index used from the shell, through .npy and .npz files."""
+"""The user's .npy and .npz files: scores for a build, and those of `index sample`, `weights` and `update`."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from tokenize import TokenError
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import PathLike
-from rlstats.errors import RlstatsError
+from rlstats.errors import RlstatsError, io_errors
+from rlstats.files.documents import refuse_lfs_pointer
+from rlstats.files.fingerprints import stamp
+from rlstats.files.local import OpenFile, read_exactly
 from rlstats.files.location import Location
-from rlstats.files.places import locate_datasets
+from rlstats.files.places import local_path, locate, locate_datasets
 from rlstats.files.staging import Stage
-from rlstats.index.arrays import REAL, ArrayFile
-from rlstats.index.inputs import NumberFile
+from rlstats.index.header import REAL, ArrayFile
 from rlstats.index.priority_index import Datasets, PriorityIndex
-from rlstats.sampling.sampler import Correction, Draws
-from rlstats.sampling.summary import probability_blocks
+from rlstats.sampling.sampler import Correction, Draws, probability_blocks
 from rlstats.sampling.tree import check_count
 from rlstats.storage.guard import GuardedOutput, has_suffix
+
+
+class NumberFile:
+    """A .npy file with one number a row. It is not read by a map, which kills if the file is cut short."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path, remedy = local_path(path), "Save one number a row with np.save."
+        with io_errors(f"read {path}"), self.path.open("rb") as file:
+            self._stamp, self._file = stamp([locate(path)]), OpenFile(self.path)
+            refuse_lfs_pointer(file.read(64), path)
+            try:
+                array = np.lib.format.open_memmap(self.path, "r")
+            except (OverflowError, RecursionError, SyntaxError, TokenError, TypeError, ValueError):
+                raise RlstatsError(
+                    f"{path} is not a .npy file of numbers, or is truncated. {remedy}"
+                ) from None
+        if array.dtype.kind not in "biuf" or any(size != 1 for size in array.shape[1:]):
+            raise RlstatsError(f"{path} holds {array.dtype} of shape {array.shape}. {remedy}")
+        self.length, self._dtype, self._offset = array.size, array.dtype, array.offset
+
+    def read(self, rows: range | None = None) -> NDArray[Any]:
+        rows = rows or range(self.length)
+        values, offset = np.empty(len(rows), self._dtype), self._offset + rows.start * self._dtype.itemsize
+        with io_errors(f"read {self.path}"), contextlib.suppress(EOFError):
+            read_exactly(self._file.descriptor, offset, values.view(np.uint8))
+            if stamp([locate(self.path)]) == self._stamp:
+                return values
+        raise RlstatsError(f"{self.path} changed while it was being read. Run again when its writer is done.")
 
 
 def write_draws(
@@ -32,10 +64,11 @@ def write_draws(
     dataset: Datasets | None = None,
     force: bool = False,
 ) -> Draws:
+    """Draw `n` rows, and write them with their episodes, steps and weights."""
     check_count("-n", n)
     with (
         PriorityIndex.open(path, seed=seed, beta=beta, correction=correction, dataset=dataset) as index,
-        _beside(index, output, force) as stage,
+        _staged_output(index, output, force) as stage,
     ):
         stage.require_space(32 * n)
         draws = index.sample(n)
@@ -48,14 +81,14 @@ def write_draws(
 def write_probabilities(
     path: PathLike, output: PathLike, *, dataset: Datasets | None = None, force: bool = False
 ) -> int:
-    """Returns the number of rows."""
-    with PriorityIndex.open(path, dataset=dataset) as index, _beside(index, output, force) as stage:
+    """Write each row's probability, and return the number of rows."""
+    with PriorityIndex.open(path, dataset=dataset) as index, _staged_output(index, output, force) as stage:
         tree, file = index._folder.tree, ArrayFile(stage.output, REAL, len(index))
         tree.require_mass()
         stage.require_space(file.nbytes)
         tree.verify()
         file.create()
-        for start, block in probability_blocks(index._chances()):
+        for start, block in probability_blocks(index._probabilities()):
             file.write(start, block)
         return len(index)
 
@@ -63,7 +96,7 @@ def write_probabilities(
 def update_from_files(
     path: PathLike, rows: PathLike, priorities: PathLike, *, dataset: Datasets | None = None
 ) -> int:
-    """Returns the number of updates."""
+    """Give the rows in one file the priorities in another, save them, and return their number."""
     numbers, values = NumberFile(rows).read(), NumberFile(priorities).read()
     with PriorityIndex.open(path, writable=True, dataset=dataset) as index:
         try:
@@ -75,8 +108,8 @@ def update_from_files(
 
 
 @contextlib.contextmanager
-def _beside(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
-    """An output that may replace neither the index nor its dataset, nor land inside them."""
+def _staged_output(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
+    """Stage an output, which may replace neither the index nor its dataset, nor land inside them."""
     folder, named = index._folder, index._dataset
     inputs: list[PathLike | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:

@@ -1,9 +1,11 @@
-"""`index build`: scores or rewards, in blocks, to priorities, to trees on disk."""
+"""`build_index`: check the options, choose the rows, and write the priorities and their trees to disk."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.aliases import Floats, PathLike
+import rlstats.index.header as files
+from rlstats.aliases import Flags, Floats, PathLike
 from rlstats.arguments import checks_arguments
-from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import ByField, Description, DescriptionSource, as_json
 from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.field import Field
 from rlstats.datasets.selection import select_fields
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.needs import require_rows, require_steps
@@ -27,22 +30,24 @@ from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, is_anonymous, local_path, locate_datasets
 from rlstats.files.staging import Stage, flush
-from rlstats.index.arrays import EPISODES, is_index
-from rlstats.index.header import DatasetEntry
-from rlstats.index.leaves import DatasetShares, write_leaves
-from rlstats.index.locks import as_writer
+from rlstats.index.folder import lock_as_writer
+from rlstats.index.header import ArrayFile, DatasetEntry, Header, is_index
 from rlstats.index.origin import checksums_of, episodes_of_split, sources_of
-from rlstats.index.priorities import IndexBuild, column_for, prepare
+from rlstats.index.priorities import IndexBuild, Priorities, priorities_of, qlearning_lengths
 from rlstats.index.priority_index import PriorityIndex
-from rlstats.index.rows import NUMBERINGS, Numbering, qlearning_lengths
-from rlstats.index.writer import IndexWriter
-from rlstats.parallel.job import Job, Progress, start_job
+from rlstats.kernels.trees import FAN
+from rlstats.parallel.job import Progress, start_job
 from rlstats.parallel.output import staged_together
-from rlstats.sampling import sampler
+from rlstats.sampling import sampler, tree
 from rlstats.sampling.schemes import BY_RETURN, Scheme
 from rlstats.sampling.tree import check_count, check_number
+from rlstats.segments import Segments
 from rlstats.selectors import Numbers, Patterns, as_list, format_ranges
 from rlstats.storage.guard import GuardedOutput
+
+NUMBERINGS = ("file", "d4rl")
+# The nodes of a tree that are summed at a time.
+_NODES_BLOCK = FAN**6
 
 
 @takes_datasets
@@ -99,8 +104,6 @@ def build_index(
             job.team.on_root(target.check)
             require_rows(dataset, [], None, job, were_named=bool(scheme.key))
             require_steps(dataset, "numbering its steps")
-            if (window or 1) > 1:
-                dataset.require_episodes("windows")
             if job.team.is_root:
                 tell_how_it_is_read(dataset)
             chosen = select_episodes(dataset, episodes, split, exclude_episodes)
@@ -108,10 +111,10 @@ def build_index(
             owners = arguments[dataset.part_sources[dataset.episodes.part]]
             selected = as_mask(chosen, len(owners)) & (True if shares is None else shares[owners] > 0)
             steps = step_counts(dataset, scheme.key)
-            lengths = qlearning_lengths(dataset, job) if numbering == "d4rl" else steps
-            rows = Numbering(np.cumsum(lengths), selected)
-            _check_window(dataset, rows, window or 1, job)
-            mixture = DatasetShares(paths, rows.groups(owners, len(paths)), shares)
+            rows = Segments.of_lengths(qlearning_lengths(dataset, job) if numbering == "d4rl" else steps)
+            build = IndexBuild(dataset, job, steps, rows, selected, window or 1, nonfinite == "skip")
+            _check_window(build)
+            observations = _observations(build, keys, exclude) if scheme.kind == "aw" else []
             choices = _given(
                 window=window and int(window),
                 episodes=None if chosen is None else format_ranges(chosen),
@@ -129,73 +132,143 @@ def build_index(
                 credentials="none" if is_anonymous() and dataset.is_distant else None,
                 rows_of=None if dataset.has_episodes or dataset.layout.stepped else scheme.key,
             )
-            settings = {
-                "epsilon": sampler.EPSILON if epsilon is None else scheme.epsilon,
-                # Correction would undo the rebalancing that these are for.
-                "beta": 0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
-                "scheme": scheme.record() | choices,
-                "reading": reading,
-                "split_episodes": episodes_of_split(dataset, split),
-            }
-            plan = IndexBuild(dataset, steps, rows, window or 1, job, keys, exclude, nonfinite == "skip")
-            if any(source.stamp for source in sources_of(dataset)):
-                settings["checksums"] = checksums_of(
-                    dataset, _made_from(plan, scheme, numbering), chosen, job
-                )
-            _write(target, plan, scheme, mixture, settings)
+            header = Header(
+                rows=rows.rows,
+                episodes=len(rows),
+                episodes_crc32=zlib.crc32(rows.ends.astype(files.WHOLE).data),
+                alpha=scheme.alpha,
+                epsilon=sampler.EPSILON if epsilon is None else scheme.epsilon,
+                # Importance correction would undo the rebalancing that these options are for.
+                beta=0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
+                scheme=scheme.record() | choices,
+                reading=reading,
+                datasets=(),
+                sources=sources_of(dataset),
+                total=0,
+                smallest=0,
+                revision=0,
+                pending=(),
+                split_episodes=episodes_of_split(dataset, split),
+            )
+            if any(source.stamp for source in header.sources):
+                names = _made_from(build, scheme, numbering, observations)
+                header = replace(header, checksums=checksums_of(dataset, names, chosen, job))
+            ends = np.append(0, rows.ends)[owners.searchsorted(np.arange(len(paths)), "right")]
+            with _staged(target, build, scheme) as stage:
+                leaves = files.tree_files(stage.output, rows.rows)[0]
+                priorities = priorities_of(scheme, build, observations, stage.scratch)
+                totals = _write_leaves(leaves, build, scheme, Segments(ends), *priorities)
+                del priorities  # They may map a scratch file, which NFS could then not remove.
+                scales = _scales(totals, shares, paths, scheme)
+                if shares is not None:
+                    _rescale(leaves, build, Segments(ends), scales)
+                if job.team.size > 1:
+                    flush(stage.output)  # The root's flush does not reach the caches of other machines.
+                dataset.verify_unchanged(job)
+                entries = map(DatasetEntry, _recorded(paths, target.local), ends.tolist(), scales.tolist())
+                job.team.on_root(lambda: _write_trees(stage.output, replace(header, datasets=tuple(entries))))
     return PriorityIndex.open(output)
 
 
-def _made_from(plan: IndexBuild, scheme: Scheme, numbering: str) -> set[str]:
+def _observations(build: IndexBuild, keys: Patterns, exclude: Patterns) -> list[Field]:
+    """Return the fields from which the scheme aw predicts returns."""
+    dataset = build.dataset
+    fields = select_fields(dataset, keys, exclude, lambda f: f.role == "observation" and f.kind == "numeric")
+    if not fields:
+        raise RlstatsError(f"{dataset.name} has no observations for aw. Name them with -k, or use rw.")
+    return fields
+
+
+def _made_from(build: IndexBuild, scheme: Scheme, numbering: str, observations: list[Field]) -> set[str]:
     """Return the fields whose values an index depends on.
 
     The rewards are always among them, since scores from elsewhere are mostly made from those.
     """
-    dataset, roles = plan.dataset, ("reward", "flag") if numbering == "d4rl" else ("reward",)
-    fields = [field for field in dataset.fields.values() if field.role in roles or field.name == scheme.key]
-    if scheme.kind == "aw":
-        fields += select_fields(
-            dataset, plan.keys, plan.exclude, lambda f: f.role == "observation" and f.kind == "numeric"
-        )
-    return {field.name for field in fields if field.kind == "numeric" and not field.problem}
+    roles = ("reward", "flag") if numbering == "d4rl" else ("reward",)
+    fields = [f for f in build.dataset.fields.values() if f.role in roles or f.name == scheme.key]
+    return {field.name for field in fields + observations if field.kind == "numeric" and not field.problem}
 
 
 @contextlib.contextmanager
-def _staged(target: GuardedOutput, job: Job) -> Iterator[Stage]:
+def _staged(target: GuardedOutput, build: IndexBuild, scheme: Scheme) -> Iterator[Stage]:
+    """Give a staged folder with the arrays of an index in it, and publish it if all goes well."""
+    team, rows = build.job.team, build.rows
     with io_errors(f"write {target.path}"), contextlib.ExitStack() as held:
-        if job.team.is_root and (target.local / EPISODES).is_file():
+        if team.is_root and (target.local / files.EPISODES).is_file():
             # The index that this one replaces must not be in use by a writer.
-            held.callback(as_writer(target.local).release)
-        yield held.enter_context(staged_together(job, target))
+            held.callback(lock_as_writer(target.local).release)
+        stage = held.enter_context(staged_together(build.job, target))
+        if team.is_root:
+            ends = ArrayFile(stage.output / files.EPISODES, files.WHOLE, len(rows))
+            arrays = [*files.tree_files(stage.output, rows.rows), ends]
+            stage.require_space(sum(one.nbytes for one in arrays) + 8 * rows.rows * (scheme.kind == "rank"))
+            stage.output.mkdir()
+            for array in arrays:
+                array.create()
+            ends.write(0, rows.ends)
+            arrays[0].write(rows.rows, np.full(-rows.rows % FAN, tree.BARRED))
+        team.barrier()
+        yield stage
 
 
-def _write(
-    target: GuardedOutput, plan: IndexBuild, scheme: Scheme, mixture: DatasetShares, settings: dict[str, Any]
-) -> None:
-    team, rows = plan.job.team, plan.numbering
-    column = column_for(scheme, plan)
-    plan = replace(plan, chunk_rows=column.chunk_rows if column else 1)
-    with _staged(target, plan.job) as stage:
-        writer = IndexWriter(stage.output, rows.ends)
-        if team.is_root:
-            stage.require_space(writer.nbytes + (8 * rows.rows if scheme.kind == "rank" else 0))
-        team.on_root(writer.create)
-        priorities = prepare(scheme, column, plan, stage.scratch)
-        scales = write_leaves(writer, plan, priorities, scheme, mixture)
-        del priorities  # It may map a scratch file, which NFS could then not remove.
-        if team.size > 1:
-            flush(stage.output)  # The root's flush does not reach the caches of other machines.
-        plan.dataset.verify_unchanged(plan.job)
-        if team.is_root:
-            parts = map(
-                DatasetEntry,
-                _recorded(mixture.paths, target.local),
-                mixture.rows.ends.tolist(),
-                scales.tolist(),
+def _write_leaves(
+    file: ArrayFile, build: IndexBuild, scheme: Scheme, datasets: Segments, read: Priorities, chunk_rows: int
+) -> Floats:
+    """Write (priority + epsilon) ** alpha for each row, and return the sum of that in each dataset."""
+
+    def write(rows: range, barred: Flags) -> tuple[slice, Floats]:
+        priorities = read(rows, barred)
+        priorities += scheme.epsilon  # Even adding zero turns a score of -0.0, which means BARRED, into 0.0.
+        leaves = tree.leaves_for(priorities, scheme.alpha)
+        leaves[barred] = tree.BARRED
+        if not leaves[at := int(leaves.argmax())] <= tree.LARGEST_LEAF:
+            raise RlstatsError(
+                f"the priority of row {rows.start + at} under {scheme.by}, {priorities[at]:g}, is too large "
+                "to be summed. Scale the scores down, or lower --alpha."
             )
-            writer.finish(
-                alpha=scheme.alpha, datasets=tuple(parts), sources=sources_of(plan.dataset), **settings
-            )
+        file.write(rows.start, leaves)
+        return datasets.sums(rows.start, leaves)
+
+    totals = np.zeros(len(datasets))
+    for touched, sums in build.each_block("Writing priorities", write, chunk_rows):
+        totals[touched] += sums
+    return totals
+
+
+def _scales(totals: Floats, shares: Floats | None, paths: list[Location], scheme: Scheme) -> Floats:
+    """Return the factor on each dataset's leaves that gives it its share of the draws."""
+    scales = np.ones(len(totals))
+    if shares is not None:
+        with np.errstate(all="ignore"):
+            np.divide(shares * totals.sum(), totals, out=scales, where=shares > 0)
+    if not totals.any() or not np.isfinite(scales).all():
+        raise RlstatsError(
+            f"no row of {paths[np.argmin(np.isfinite(scales))]} could be drawn: all that are admitted have "
+            f"priority 0 under {scheme.by}. Add --epsilon, or change the scheme or the selection."
+        )
+    return scales
+
+
+def _rescale(file: ArrayFile, build: IndexBuild, datasets: Segments, scales: Floats) -> None:
+    def rescale(rows: range, _: Flags) -> None:
+        file.write(rows.start, file.read(rows.start, rows.stop) * datasets.spread(scales, rows))
+
+    build.each_block("Weighting datasets", rescale)
+
+
+def _write_trees(folder: Path, header: Header) -> None:
+    """Write each level of the trees from the one below it, in little memory, and then index.json."""
+    leaves, *uppers = files.tree_files(folder, header.rows)
+    below, low, high = [leaves], 0, leaves.length
+    for start, end in itertools.pairwise(tree.level_starts(header.rows).tolist()):
+        for at in range(low, high, _NODES_BLOCK):
+            children = [file.read(at, min(at + _NODES_BLOCK, high)) for file in below]
+            nodes = tree.parents_of(children[0], children[-1])
+            for file, values in zip(uppers, nodes, strict=True):
+                file.write(start + (at - low) // FAN, values)
+        below, low, high = uppers, start, end
+    header = replace(header, total=float(nodes[0][0]), smallest=float(nodes[1][0]))
+    (folder / files.HEADER).write_bytes(header.to_bytes())
 
 
 def _check_options(
@@ -227,8 +300,10 @@ def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | Non
     return shares
 
 
-def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> None:
-    lengths = rows.lengths[rows.selected]
+def _check_window(build: IndexBuild) -> None:
+    dataset, window, lengths = build.dataset, build.window, build.rows.lengths[build.selected]
+    if window > 1:
+        dataset.require_episodes("windows")
     if not lengths.any():
         raise RlstatsError(f"no rows of {dataset.name} are left to draw. Widen the selection.")
     if lengths.max() < window:
@@ -236,12 +311,12 @@ def _check_window(dataset: Dataset, rows: Numbering, window: int, job: Job) -> N
             f"no episode of {dataset.name} holds a window of {window:,} steps: the longest selected has "
             f"{lengths.max():,}. Use a shorter --window."
         )
-    if window > 1 and job.team.is_root and (short := np.count_nonzero(lengths < window)):
+    if window > 1 and build.job.team.is_root and (short := np.count_nonzero(lengths < window)):
         log.warning("%d of %d episodes are shorter than the window, and are never drawn", short, len(lengths))
 
 
 def _recorded(datasets: list[Location], output: Path) -> Iterator[str]:
-    """Relative where the dataset lies under the index's folder, so that the two can be moved together."""
+    """Yield the paths to record. One under the index's parent is relative, so the two can move together."""
     home = output.parent.resolve()
     for dataset in (dataset.absolute() for dataset in datasets):
         place = dataset.local and dataset.local.parent.resolve() / dataset.name

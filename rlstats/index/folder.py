@@ -4,6 +4,9 @@ Updates go to a private copy-on-write map. A save writes the changed leaves to a
 replacing index.json with one that lists that file as pending. Whoever opens the index replays pending files
 over its own map. When no reader has the index open they are folded into the trees' files and dropped. Replay
 recomputes every ancestor of a changed leaf, so it gives the same trees however far a killed fold had got.
+
+The locks are on the index's own arrays, so a read-only folder needs no lock file. Readers share a lock on the
+leaves, and the trees' files do not change while any is held. The writer locks the episode ends.
 """
 
 from __future__ import annotations
@@ -14,32 +17,29 @@ import os
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+import rlstats.index.header as files
 from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
-from rlstats.files.locks import Lock
+from rlstats.files.locks import Lock, warn_unless_enforced
 from rlstats.files.places import is_url, local_path
 from rlstats.files.staging import flush_one
 from rlstats.files.writes import write_at
-from rlstats.index import arrays, locks
-from rlstats.index.arrays import ArrayFile
-from rlstats.index.header import NAME, Changes, Header, damage, read_header
+from rlstats.index.header import ArrayFile, ChangeFile, Header, read_header
 from rlstats.loader.workers import SharedFile
-from rlstats.sampling.tree import Tree, distinct, padded
+from rlstats.sampling.tree import Tree, damaged, distinct, padded
 from rlstats.segments import Segments
 
-# Trees up to this size move into memory once a writer is busy. Copying a page on its first write costs ten
-# times as much as copying it in bulk.
-_IN_MEMORY_BYTES = 512 << 20
 _OPEN_ATTEMPTS = 100
 
 
 class IndexFolder:
     header: Header
     tree: Tree
-    _mapped: bool
     shared: SharedFile | None = None
     """Holds the trees, once a writer has shared them with its workers."""
 
@@ -53,38 +53,31 @@ class IndexFolder:
         with io_errors(f"open {self.label}" + (" for writing" if writable else "")):
             self._open(writable)
         self._episodes: Segments | None = None
-        self._unsaved = _ChangedRows(self.header.rows)
-
-    @property
-    def has_unsaved_changes(self) -> bool:
-        return bool(self._unsaved.updates)
+        self._forget_changes()
 
     def dataset_paths(self) -> list[Path | str]:
         return [p.path if is_url(p.path) else self.path.parent / p.path for p in self.header.datasets]
 
     def episodes(self) -> Segments:
-        """Checked on first use, so that opening stays instant with any number of episodes."""
+        """Return the rows of each episode. They are checked on first use, so that opening stays instant."""
         if self._episodes is None:
             ends = self._unchecked_ends
             sound = zlib.crc32(ends.data) == self.header.episodes_crc32 and ends[-1] == self.header.rows
             if not sound or ends[0] < 0 or np.any(ends[1:] < ends[:-1]):
-                raise damage(self.name, f"{arrays.EPISODES} fails its checksum")
+                raise damaged(self.label, f"{files.EPISODES} fails its checksum")
             self._episodes = Segments(ends)
         return self._episodes
 
     def assign(self, rows: Ints, leaves: Floats) -> None:
         self._require_writer()
-        size = self.tree.leaves.nbytes + 2 * self.tree.sums.nbytes
-        if self._mapped and size <= min(_IN_MEMORY_BYTES, 16 * mmap.PAGESIZE * self._unsaved.updates):
-            self.tree, self._mapped = self.tree.in_memory(), False
-        # Noted first, so that Ctrl-C cannot leave a change that the next save overlooks.
         self.tree.check_rows(rows)
-        self._unsaved.add(rows)
+        # The rows are marked first, so that Ctrl-C cannot leave a change that the next save overlooks.
+        self._is_changed[rows] = True
+        self.unsaved_updates += len(rows)
         try:
             self.tree.assign(rows, leaves)
         except RlstatsError:
-            if self._unsaved.updates == len(rows):  # Nothing has changed after all.
-                self._unsaved = _ChangedRows(self.header.rows)
+            self.unsaved_updates -= len(rows)
             raise
 
     def share(self) -> None:
@@ -101,7 +94,7 @@ class IndexFolder:
         values, rows = np.frombuffer(mmap.mmap(file.descriptor, 0), np.float64), self.header.rows
         sums, minima = np.split(values[padded(rows) :], 2)
         self.tree = Tree(rows, values[: padded(rows)], sums, minima, self.label)
-        self.shared, self._mapped = file, False
+        self.shared = file
 
     def save(self) -> None:
         self._require_writer()
@@ -110,9 +103,9 @@ class IndexFolder:
                 raise RlstatsError(f"{self.label} was moved or replaced while open. Open it again.")
             # An earlier save may have failed after its commit, so the disk is asked.
             self.header = read_header(self.path)
-            if self.has_unsaved_changes:
-                self._commit_changes(self._unsaved.rows())
-                self._unsaved = _ChangedRows(self.header.rows)
+            if self.unsaved_updates:
+                self._commit_changes(np.flatnonzero(self._is_changed))
+                self._forget_changes()
         try:
             if self.header.pending:
                 self._fold()
@@ -125,12 +118,20 @@ class IndexFolder:
         if self._writer:
             self._writer.release()
 
+    def _forget_changes(self) -> None:
+        self.unsaved_updates = 0
+        # These zeros take memory only in the pages where a row is marked.
+        self._is_changed = np.zeros(self.header.rows if self._writer else 0, bool)
+
+    def _lock_as_reader(self) -> None:
+        self._reader = Lock(self.path / files.LEAVES, exclusive=False, inherited=True)
+
     def _open(self, writable: bool) -> None:
-        """Take a snapshot. A rebuild or a save can pull files away meanwhile; then it starts again."""
+        """Take a snapshot. If a rebuild or a save removes files meanwhile, start again."""
         for _ in range(_OPEN_ATTEMPTS):
             try:
-                self._writer = locks.as_writer(self.path) if writable else None
-                self._reader = locks.as_reader(self.path)
+                self._writer = lock_as_writer(self.path) if writable else None
+                self._lock_as_reader()
             except FileNotFoundError as error:
                 raise self._missing(error) from None
             try:
@@ -153,105 +154,91 @@ class IndexFolder:
         return self._reader.is_current() and (self._writer is None or self._writer.is_current())
 
     def _missing(self, error: OSError) -> RlstatsError:
-        return damage(self.name, f"{Path(error.filename).name} is missing")
+        return damaged(self.label, f"{Path(error.filename).name} is missing")
 
     def _load(self, writable: bool) -> None:
-        episodes = ArrayFile(self.path / arrays.EPISODES, arrays.WHOLE, self.header.episodes)
+        episodes = ArrayFile(self.path / files.EPISODES, files.WHOLE, self.header.episodes)
         self._unchecked_ends = episodes.map(mmap.ACCESS_READ)[1]
         self.tree = self._map(mmap.ACCESS_COPY if writable or self.header.pending else mmap.ACCESS_READ)
-        self._mapped = True
 
     def _map(self, access: int) -> Tree:
-        """The trees as committed: the files, with the pending changes replayed."""
+        """Return the committed trees: those of the files, with the pending changes replayed."""
         header = self.header
-        leaves, sums, minima = (file.map(access)[1] for file in arrays.tree_files(self.path, header.rows))
+        leaves, sums, minima = (file.map(access)[1] for file in files.tree_files(self.path, header.rows))
         tree = Tree(header.rows, leaves, sums, minima, self.label)
         if header.pending:
-            tree.replay(*self._read_changes(header.pending))
+            tree.replay(np.concatenate([self._read_changes(changes) for changes in header.pending]))
         if (tree.total, tree.smallest) != (header.total, header.smallest):
-            raise damage(self.name, f"the roots of its trees differ from those in {NAME}")
+            raise damaged(self.label, f"the roots of its trees differ from those in {files.HEADER}")
         return tree
 
-    def _read_changes(self, pending: tuple[Changes, ...]) -> tuple[Ints, Floats]:
-        parts = []
-        for changes in pending:
-            part = ArrayFile(self.path / changes.name, arrays.CHANGE, changes.rows).read()
-            if zlib.crc32(part.view(np.uint8).data) != changes.crc32:
-                raise damage(self.name, f"{changes.name} fails its checksum")
-            parts.append(part)
-        return np.concatenate([p["row"] for p in parts]), np.concatenate([p["leaf"] for p in parts])
+    def _read_changes(self, changes: ChangeFile) -> NDArray[Any]:
+        records = ArrayFile(self.path / changes.name, files.CHANGE, changes.rows).read()
+        if zlib.crc32(records.view(np.uint8).data) != changes.crc32:
+            raise damaged(self.label, f"{changes.name} fails its checksum")
+        return records
 
     def _commit_changes(self, rows: Ints) -> None:
         pending = self.header.pending
         # While readers keep changes pending, each file is over twice as long as the next, so they stay few.
         while pending and pending[-1].rows <= 2 * len(rows):
-            rows = distinct(np.append(rows, self._read_changes(pending[-1:])[0]))
+            rows = distinct(np.append(rows, self._read_changes(pending[-1])["row"]))
             pending = pending[:-1]
-        content = np.empty(len(rows), arrays.CHANGE)
+        content = np.empty(len(rows), files.CHANGE)
         content["row"], content["leaf"] = rows, self.tree.leaves[rows]
-        changes = Changes(self.header.revision + 1, len(rows), zlib.crc32(content.view(np.uint8).data))
-        file = ArrayFile(self.path / changes.name, arrays.CHANGE, len(rows))
+        changes = ChangeFile(self.header.revision + 1, len(rows), zlib.crc32(content.view(np.uint8).data))
+        file = ArrayFile(self.path / changes.name, files.CHANGE, len(rows))
         try:
             file.create()
             file.write(0, content)
             flush_one(file.path)
             flush_one(self.path)
-            self._commit(
-                replace(
-                    self.header,
-                    total=self.tree.total,
-                    smallest=self.tree.smallest,
-                    revision=changes.revision,
-                    pending=(*pending, changes),
-                )
-            )
+            header = replace(self.header, total=self.tree.total, smallest=self.tree.smallest)
+            self._commit(replace(header, revision=changes.revision, pending=(*pending, changes)))
         except OSError:
             if self.header.revision < changes.revision:  # On a full disk, give the space back.
                 with contextlib.suppress(OSError):
                     file.path.unlink(missing_ok=True)
-                    (self.path / arrays.NEXT_HEADER).unlink(missing_ok=True)
+                    (self.path / files.NEXT_HEADER).unlink(missing_ok=True)
             raise
 
     def _commit(self, header: Header) -> None:
-        draft = self.path / arrays.NEXT_HEADER
+        draft = self.path / files.NEXT_HEADER
         draft.write_bytes(header.to_bytes())
         flush_one(draft)
-        os.replace(draft, self.path / NAME)
+        os.replace(draft, self.path / files.HEADER)
         self.header = header
         flush_one(self.path)
 
     def _fold(self) -> None:
-        # Files that a snapshot or a data cache shares by links are not ours alone to change.
-        files = [file.path for file in arrays.tree_files(self.path, self.header.rows)]
-        if any(path.is_symlink() or path.stat().st_nlink > 1 for path in files):
+        """Write the pending changes into the trees' files, if it is certain that nobody else reads those."""
+        arrays = files.tree_files(self.path, self.header.rows)
+        # A backup or a data cache may share the files through links.
+        if any(array.path.is_symlink() or array.path.stat().st_nlink > 1 for array in arrays):
             return
-        self._reader.release()
-        alone = None
-        try:
-            alone = locks.without_readers(self.path)
-            if alone:
-                flush_one(self.path)  # The commit may be that of a run that was killed before this step.
-                self._write_trees(distinct(self._read_changes(self.header.pending)[0]))
-                self._commit(replace(self.header, pending=()))
-        finally:
-            if alone:
-                alone.release()
-            self._reader = locks.as_reader(self.path)
-        if alone and self._mapped:
-            self.tree = self._map(mmap.ACCESS_COPY)  # Gives back the pages that were copied on write.
-
-    def _write_trees(self, rows: Ints) -> None:
-        """Everything in this writer's trees is committed by now, so they are what the files should hold."""
-        tree, nodes = self.tree, self.tree.ancestors(rows)
-        contents = (tree.leaves, rows), (tree.sums, nodes), (tree.minima, nodes)
-        for file, (whole, changed) in zip(arrays.tree_files(self.path, tree.size), contents, strict=True):
-            file.write_pages(whole, changed)
-            flush_one(file.path)
+        with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as finish:
+            self._reader.release()
+            finish.callback(self._lock_as_reader)
+            alone = Lock(self.path / files.LEAVES, exclusive=True, inherited=False)
+            finish.callback(alone.release)
+            if not alone.enforced:
+                return
+            flush_one(self.path)  # The commit may be that of a run that was killed before this step.
+            rows = distinct(np.concatenate([self._read_changes(one)["row"] for one in self.header.pending]))
+            # All of this writer's updates are committed by now, so its trees are what the files should hold.
+            tree, nodes = self.tree, self.tree.ancestors(rows)
+            contents = (tree.leaves, rows), (tree.sums, nodes), (tree.minima, nodes)
+            for array, (whole, changed) in zip(arrays, contents, strict=True):
+                array.write_pages(whole, changed)
+                flush_one(array.path)
+            self._commit(replace(self.header, pending=()))
+            if not self.shared:
+                self.tree = self._map(mmap.ACCESS_COPY)  # This frees the pages that were copied on write.
 
     def _sweep(self) -> None:
         """Delete the files of changes that are folded or merged, or that a killed save never committed."""
         listed = {changes.name for changes in self.header.pending}
-        stale = [n for n in os.listdir(self.path) if arrays.CHANGES_NAME.fullmatch(n) and n not in listed]
+        stale = [n for n in os.listdir(self.path) if files.CHANGES_NAME.fullmatch(n) and n not in listed]
         if stale:
             flush_one(self.path)
         for name in stale:
@@ -267,26 +254,13 @@ class IndexFolder:
             )
 
 
-class _ChangedRows:
-    """A list while it is short, and a mark for every row once that takes no more memory."""
-
-    def __init__(self, size: int) -> None:
-        self.updates = 0
-        self._size = size
-        self._listed: list[Ints] = []
-        self._marks: np.typing.NDArray[np.bool_] | None = None
-
-    def add(self, rows: Ints) -> None:
-        self.updates += len(rows)
-        if self._marks is None and 8 * self.updates + 128 * len(self._listed) > self._size:
-            marks = np.zeros(self._size, bool)
-            for earlier in self._listed:
-                marks[earlier] = True
-            self._marks, self._listed = marks, []
-        if self._marks is None:
-            self._listed.append(rows.copy())
-        else:
-            self._marks[rows] = True
-
-    def rows(self) -> Ints:
-        return distinct(np.concatenate(self._listed)) if self._marks is None else np.flatnonzero(self._marks)
+def lock_as_writer(folder: Path) -> Lock:
+    try:
+        lock = Lock(folder / files.EPISODES, exclusive=True, inherited=False)
+    except BlockingIOError:
+        raise RlstatsError(
+            f"another writer has the index {folder} open. Wait for it to finish or close it; reading is "
+            "possible meanwhile."
+        ) from None
+    warn_unless_enforced(lock, folder)
+    return lock

@@ -1,4 +1,4 @@
-"""The dataset behind an index, and proof that it is the same one."""
+"""Finds the dataset behind an index, and checks that it is the one that the index was built from."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class IndexedDataset:
         return cls(folder.label, folder.header, np.array(folder.episodes().ends), paths)
 
     def open(self) -> Dataset:
-        """Refuses any dataset but the one that the index was built from, wherever it has been moved."""
+        """Open the dataset. It may have moved, but must be the one that the index was built from."""
         remedy = "Use the dataset that it was built from, or build it again."
         try:
             dataset = open_dataset(self.paths, None, *self._descriptions())
@@ -61,8 +61,7 @@ class IndexedDataset:
                 f"{self.label} does not fit this dataset. {remedy} The cause: {error}"
             ) from None
         try:
-            cause = self._difference(dataset)
-            if cause:
+            if cause := self._difference(dataset):
                 raise RlstatsError(f"{self.label} was not built from {dataset.name}: {cause}. {remedy}")
         except BaseException:
             dataset.close()
@@ -78,7 +77,7 @@ class IndexedDataset:
         return options, Description.of(description=json.loads(reading["stated"]))
 
     def _other_episodes(self, dataset: Dataset) -> str | None:
-        """An index of an earlier release may have read the same bytes in a way that has been corrected."""
+        """Say how the episodes differ, if they do. An earlier release may have misread the same bytes."""
         steps, lengths = self.steps(dataset), np.diff(self.ends, prepend=0)
         if len(steps) == len(lengths) and np.isin(steps - lengths, (0, int(self.is_qlearning))).all():
             shown = self.header.reading.get("shown")
@@ -87,13 +86,9 @@ class IndexedDataset:
         if "shown" in self.header.reading:
             return "its episodes have other lengths"
         corrected = "; ".join(notable_facts(dataset)) or "Its episodes have other lengths"
-        has_final_rows = dataset.answer("last_row") == FINAL_OBSERVATION and np.array_equal(
-            steps + 1, lengths
-        )
-        has_same_rows = steps.sum() == lengths.sum() and not self.header.scheme.keys() & {
-            "episodes",
-            "window",
-        }
+        has_final_rows = dataset.answer("last_row") == FINAL_OBSERVATION
+        has_final_rows &= np.array_equal(steps + 1, lengths)
+        has_same_rows = steps.sum() == lengths.sum() and {"episodes", "window"}.isdisjoint(self.header.scheme)
         if not has_final_rows and not has_same_rows:
             return f"an earlier release read it in a way that has since been corrected. {corrected}"
         log.warning(
@@ -111,6 +106,7 @@ class IndexedDataset:
         return Segments.of_lengths(steps) if steps.sum() == self.ends[-1] else Segments(self.ends)
 
     def _difference(self, dataset: Dataset) -> str | None:
+        """Say how this dataset differs from the recorded one, if it does."""
         found, recorded = sources_of(dataset), self.header.sources
         if len(found) != len(recorded):
             return f"it has {len(found):,} files or stores in place of {len(recorded):,}"
@@ -131,13 +127,10 @@ class IndexedDataset:
                 self.label,
                 dataset.name,
             )
-        return self._edited_field(dataset)
-
-    def _edited_field(self, dataset: Dataset) -> str | None:
-        """The files were copied, moved or written to, so only the values themselves can tell."""
+        # The files were copied, moved or written to, so only the values themselves can tell.
         due = self.header.checksums
-        found = checksums_of(dataset, due.keys() & dataset.fields.keys(), self._chosen(dataset), Job())
-        edited = next((name for name in due if found.get(name) != due[name]), None)
+        actual = checksums_of(dataset, due.keys() & dataset.fields.keys(), self._chosen(dataset), Job())
+        edited = next((name for name in due if actual.get(name) != due[name]), None)
         return edited and f"the values of {edited} have changed since the build"
 
     def _chosen(self, dataset: Dataset) -> Ints | None:
@@ -148,7 +141,7 @@ class IndexedDataset:
         return step_counts(dataset, self.header.reading.get("rows_of"))
 
     def slots(self, dataset: Dataset) -> Slots:
-        """Of the episodes that the index was built for."""
+        """Return the slots of the episodes that the index was built for."""
         steps = self.steps(dataset)
         return Slots.of(dataset, steps, as_mask(self._chosen(dataset), len(steps)))
 
@@ -165,7 +158,7 @@ def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
 
 
 def episodes_of_split(dataset: Dataset, split: str | None) -> str:
-    """Return their positions as text, or nothing if there is no split."""
+    """Return the positions of a split's episodes as text, which is empty if there is no split."""
     chosen = select_episodes(dataset, None, split)
     return "" if chosen is None else format_ranges(chosen)
 

@@ -14,10 +14,9 @@ from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, log
 from rlstats.index.folder import IndexFolder
 from rlstats.loader.workers import SharedFile, calling_iterator
-from rlstats.sampling import sampler, summary
+from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
-from rlstats.sampling.shares import with_shares
-from rlstats.sampling.tree import Chances, Uniforms, as_priorities, as_rows, leaves_for
+from rlstats.sampling.tree import Probabilities, RescaledTree, Uniforms, as_priorities, as_rows, leaves_for
 from rlstats.segments import Segments
 
 if TYPE_CHECKING:
@@ -100,10 +99,10 @@ class PriorityIndex:
     def sample(self, n: int, beta: float | None = None) -> Draws:
         """Draw one row from each of `n` equal slices of the probability. `beta` overrides the schedule."""
         with self._lock, self._trees_lock():
-            return Draws(*self._stream.next(self._chances(), n, beta))
+            return Draws(*self._stream.next(self._probabilities(), n, beta))
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
-        """Give rows the priority + epsilon: all of them, or on an error none. Of repeats the last counts."""
+        """Set each row to its priority + epsilon. An error changes nothing. Of repeats the last counts."""
         header, numbers = self._folder.header, as_rows(rows)
         values = as_priorities(priorities, numbers)
         values += header.epsilon
@@ -126,31 +125,31 @@ class PriorityIndex:
             self._folder.save()
 
     def close(self) -> None:
-        """Let the next writer in. Updates that were not saved are dropped."""
+        """Release the index, so that another writer can open it. Updates that were not saved are dropped."""
         with self._lock:
             folder, self._open_folder = self._open_folder, None
             if folder is not None:
-                if folder.has_unsaved_changes:
+                if folder.unsaved_updates:
                     log.warning("%s was closed without save(), so its last updates are dropped", self._label)
                 folder.close()
 
     def probabilities(self, rows: ArrayLike | None = None) -> Floats:
-        """The chance of each row, or of the rows named, in a single draw."""
+        """Return the chance of each row, or of the rows named, in a single draw."""
         with self._lock, self._trees_lock():
-            tree, chances = self._folder.tree, self._chances()
+            tree, scaled = self._folder.tree, self._probabilities()
             if rows is None:
                 tree.verify()
-                return summary.as_probabilities(chances.leaves_at(range(tree.size)), chances)
+                return sampler.as_probabilities(scaled.leaves_at(range(tree.size)), scaled)
             numbers = self._rows(rows)
             tree.verify_rows(numbers)
-            return summary.as_probabilities(chances.leaves_at(numbers), chances)
+            return sampler.as_probabilities(scaled.leaves_at(numbers), scaled)
 
     def locate(self, rows: ArrayLike) -> tuple[Ints, Ints]:
-        """The episode of each row, and the step within it, both from 0."""
+        """Return the episode of each row, and the step within it, both from 0."""
         return self._folder.episodes().locate(self._rows(rows))
 
     def rows_at(self, episodes: ArrayLike, steps: ArrayLike) -> Ints:
-        """The inverse of `locate`. One episode may go with many steps, or one step with many episodes."""
+        """Return the rows of these steps. One episode may go with many steps, or one step with many."""
         table, chosen, offsets = self._folder.episodes(), as_rows(episodes), as_rows(steps)
         if len(chosen) != len(offsets) and 1 not in (len(chosen), len(offsets)):
             raise RlstatsError(f"there are {len(chosen)} episodes but {len(offsets)} steps. Pair them up.")
@@ -187,13 +186,13 @@ class PriorityIndex:
         return RowReader(self._indexed(), keys, stats, normalize, formula, memory, nonfinite)
 
     def summary(self) -> dict[str, Any]:
-        """What `rlstats index show` prints. It reads, and so checks, the whole index."""
+        """Return what `rlstats index show` prints. It reads, and so checks, the whole index."""
         with self._lock, self._trees_lock():
             folder = self._folder
             header, episodes = folder.header, folder.episodes()
             folder.tree.verify()
             beta = 0.0 if self._stream.weighting.correction == "none" else self.beta
-            figures = summary.summarize(self._chances(), episodes, self._datasets, beta)
+            figures = sampler.summarize(self._probabilities(), episodes, self._datasets, beta)
         sizes, shares = self._datasets.lengths.tolist(), figures.pop("dataset_shares")
         return {
             "rows": header.rows,
@@ -211,7 +210,7 @@ class PriorityIndex:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the stream of draws, as plain values that suit JSON. Priorities go by `save`."""
+        """Return the place in the stream of draws, as values that suit JSON. `save` keeps the priorities."""
         with self._lock:
             return {"rows": len(self), "total": self._folder.tree.total, **self._stream.state()}
 
@@ -238,7 +237,7 @@ class PriorityIndex:
             self._share_with_workers()
             if self._folder.shared:
                 return _attach, (self._folder.path, self._dataset, self._stream, self._folder.shared)
-        if self._folder.has_unsaved_changes:
+        if self._folder.unsaved_updates:
             raise RlstatsError(
                 f"{self._label} has updates that a copy would not see. Call save() first, or give workers "
                 "only index.reader()."
@@ -252,6 +251,7 @@ class PriorityIndex:
         return self._open_folder
 
     def _share_with_workers(self) -> None:
+        """Let a DataLoader's workers see the updates of this process."""
         with self._lock:
             if self._open_folder:
                 self._open_folder.share()
@@ -261,16 +261,18 @@ class PriorityIndex:
         return self._folder.shared or _UNSHARED
 
     def _sample_as(self, n: int, random: Uniforms, batches: int) -> Draws:
-        """A batch of another stream, which is `batches` into the schedule of beta."""
-        weighting = self._stream.weighting
+        """Draw with the caller's random numbers, and with the beta that follows so many `batches`."""
+        beta, correction = self._stream.weighting.beta_after(batches), self._stream.weighting.correction
         with self._lock, self._trees_lock():
-            return Draws(
-                *sampler.draw(self._chances(), n, random, weighting.beta_after(batches), weighting.correction)
-            )
+            return Draws(*sampler.draw(self._probabilities(), n, random, beta, correction))
 
-    def _chances(self) -> Chances:
+    def _probabilities(self) -> Probabilities:
         tree = self._folder.tree
-        return tree if self._shares is None else with_shares(tree, self._datasets, self._shares)
+        if self._shares is None:
+            return tree
+        rescaled = RescaledTree(tree, self._datasets, self._shares)
+        # Until priorities are updated, the shares hold but for rounding and the plain tree serves.
+        return tree if np.abs(rescaled.factors - 1).max() < 1e-9 else rescaled
 
     def _indexed(self) -> IndexedDataset:
         from rlstats.index.origin import IndexedDataset

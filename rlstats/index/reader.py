@@ -1,48 +1,31 @@
-"""The rows of the dataset behind an index, as batches."""
+"""`index.reader()`: rows of the dataset behind an index, taken from the loader's tables."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, Ints, PathLike
 from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import matched_to, normalized_fields, target_of
-from rlstats.datasets.selection import apply_verdict, select_fields
-from rlstats.errors import RlstatsError, UsageError, log, suggest
+from rlstats.datasets.selection import select_fields
+from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
 from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
+from rlstats.loader.design import targets_among, with_fields
 from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
-from rlstats.loader.request import is_usual
-from rlstats.loader.tables import Cells, PackedRows, cached
+from rlstats.loader.request import is_default_field
+from rlstats.loader.tables import ColumnData, Table, cached
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
-from rlstats.selectors import Patterns, as_list, matches
-from rlstats.stats.normalizer import Normalizer
-
-
-class _BatchArray(NamedTuple):
-    """One array of a batch."""
-
-    field: Field
-    ahead: int = 0
-    """1 for a next observation that is the following row of the observations."""
-
-
-class _Held(NamedTuple):
-    """A field that was decoded once."""
-
-    values: NDArray[Any]
-    starts: Ints
-    """Of each chosen episode in `values`."""
-    is_finite: bool
+from rlstats.selectors import Patterns, as_list, matching_names
 
 
 class RowReader:
@@ -69,51 +52,58 @@ class RowReader:
         self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
         self._rows, self._slots = origin.rows(self._dataset), origin.slots(self._dataset)
-        self._steps = self._slots.steps
-        self._among_chosen = np.full(len(self._steps), -1)
-        self._among_chosen[self._slots.chosen] = np.arange(len(self._slots))
-        self._entries = self._choose(as_list(keys))
-        self._normalizers = (
-            {} if fitted is None else self._normalizers_for(fitted, as_list(normalize), formula)
-        )
-        fields = {entry.field for entry in self._entries.values()}
-        self._columns = {field.name: StoredColumn(self._slots, field) for field in fields}
-        self._held = self._load(DEFAULT_MEMORY if memory is None else parse_size(memory))
+        self._fields = self._choose(as_list(keys))
+        self._normalizers = {}
+        if fitted is not None:
+            # An observation and its next observation are normalized together, whichever is named.
+            owners = {name: field.twin or name for name, field in self._fields.items()}
+            named = matching_names([*owners, *owners.values()], normalize, "the batch")
+            wanted = [name for name in owners if owners[name] in {owners.get(one, one) for one in named}]
+            fitted, targets = targets_among(self._dataset, [*self._fields.values()], fitted, formula, wanted)
+            self._normalizers = normalizers_for(fitted, targets, formula, self._dataset.name)
+        stored = self._dataset.fields
+        sources = {name: name if name in stored else str(field.twin) for name, field in self._fields.items()}
+        columns = {name: StoredColumn(self._slots, stored[name]) for name in set(sources.values())}
+        self._columns = {name: columns[source] for name, source in sources.items()}
+        self._held = self._decode(DEFAULT_MEMORY if memory is None else parse_size(memory))
 
     def __len__(self) -> int:
         return self._origin.header.rows
 
     def __repr__(self) -> str:
-        return f"RowReader({', '.join(self._entries)} of {self._dataset.name})"
+        return f"RowReader({', '.join(self._fields)} of {self._dataset.name})"
 
     def __getitem__(self, rows: ArrayLike) -> Batch:
-        """A batch for several rows; for a single number, that row without the batch's axis."""
+        """Return a batch for several rows. For a single number, return that row without the batch's axis."""
         if self._process != os.getpid():
             self._process = os.getpid()
             self._dataset.close()  # Files inherited through a fork share their positions with the parent.
-        numbers = as_rows(rows)
+        numbers, window = as_rows(rows), self._window or 1
         episodes, steps = self._locate(numbers)
-        shape: tuple[int, ...] = (len(steps),) if np.ndim(rows) else ()
+        shape = (len(numbers),) * bool(np.ndim(rows)) + (window,) * bool(self._window)
         if self._window:
-            shape, steps = (*shape, self._window), (steps[:, None] + np.arange(self._window)).ravel()
-            episodes = np.repeat(episodes, self._window)
+            episodes, steps = np.repeat(episodes, window), (steps[:, None] + np.arange(window)).ravel()
         batch = {}
-        for name, (field, ahead) in self._entries.items():
-            column = self._columns[field.name]
-            own, at = self._after(field, episodes, steps) if ahead else (episodes, steps)
+        for name, column in self._columns.items():
+            own, at = episodes, steps
+            if name != column.name:
+                # As in D4RL, the row after an episode's last stored one is the first of the next episode.
+                crosses = (at + 1 == column.lengths[own]) & (own + 1 < len(self._slots))
+                own, at = own + crosses, np.where(crosses, 0, at + 1)
             if held := self._held.get(column):
-                values = held.values.take(held.starts[own] + at, axis=0)
+                starts = self._slots.first_slots if held.pages else self._slots.starts
+                values = held.values.take(starts[own] + at, axis=0)
             else:
                 values = column.take(own, at)
-            if not (self._allows_nonfinite or (held and held.is_finite)):
-                refuse_nonfinite({name: values}, [name], lambda i: self._describe(numbers, i))
+            if not self._allows_nonfinite and (not held or len(held.nonfinite)):
+                refuse_nonfinite(name, values, lambda i: f"{self._dataset.name}: row {numbers[i // window]}")
             if name in self._normalizers:
                 values = self._normalizers[name](values)
-            batch[name] = values.reshape((*shape, *field.row_shape))
+            batch[name] = values.reshape((*shape, *column.row_shape))
         return batch
 
     def __getitems__(self, rows: Sequence[int]) -> list[Batch]:
-        """What DataLoader asks for: one read for the batch, split up for its collate function."""
+        """Read a DataLoader's whole batch at once, and split it up for its collate function."""
         batch = self[rows]
         return [{name: values[i] for name, values in batch.items()} for i in range(len(rows))]
 
@@ -124,115 +114,63 @@ class RowReader:
         """Release the dataset's files. A later read opens them again."""
         self._dataset.close()
 
-    def _describe(self, rows: Ints, position: int) -> str:
-        return f"{self._dataset.name}: row {rows[position // (self._window or 1)]}"
-
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The episode of each, counted among the chosen ones, and its step."""
-        episodes, steps = self._rows.locate(rows)
-        absent = (rows < 0) | (rows >= len(self))
-        if absent.any():
+        """Return the episode of each row, counted among the chosen ones, and its step."""
+        if len(absent := rows[(rows < 0) | (rows >= len(self))]):
             raise _NoSuchRow(
-                f"there is no row {rows[absent][0]} in {self._origin.label}, whose rows are 0 to "
-                f"{len(self) - 1}. Use the rows that it draws."
+                f"there is no row {absent[0]} in {self._origin.label}, whose rows are 0 to {len(self) - 1}. "
+                "Use the rows that it draws."
             )
-        refused = (rows + (self._window or 1) > self._rows.ends[episodes]) | (
-            self._among_chosen[episodes] < 0
-        )
-        if refused.any():
+        episodes, steps = self._rows.locate(rows)
+        among = self._slots.chosen[:-1].searchsorted(episodes)
+        is_cut_off = rows + (self._window or 1) > self._rows.ends[episodes]
+        if len(refused := rows[is_cut_off | (self._slots.chosen[among] != episodes)]):
             raise RlstatsError(
-                f"row {rows[refused][0]} is outside the episodes or windows that {self._origin.label} was "
-                "built for. Use the rows that it draws."
+                f"row {refused[0]} is outside the episodes or windows that {self._origin.label} was built "
+                "for. Use the rows that it draws."
             )
-        return self._among_chosen[episodes], steps
+        return among, steps
 
-    def _after(self, field: Field, episodes: Ints, steps: Ints) -> tuple[Ints, Ints]:
-        """The following stored row. As in D4RL, that of a terminal step begins the next episode."""
-        crosses = (steps + 1 == self._columns[field.name].lengths[episodes]) & (
-            episodes + 1 < len(self._slots)
-        )
-        return episodes + crosses, np.where(crosses, 0, steps + 1)
-
-    def _choose(self, keys: list[str]) -> dict[str, _BatchArray]:
-        dataset = self._dataset
+    def _choose(self, keys: list[str]) -> dict[str, Field]:
+        """Return the fields of a batch. A next observation that is the following row gets a made-up one."""
+        dataset, steps = self._dataset, self._slots.steps
         twinned = {field.twin for field in dataset.fields.values()}
-        following = {
-            f"next_{field.name}": _BatchArray(field, 1)
+        following = [
+            replace(field, name=f"next_{field.name}", twin=field.name)
             for field in dataset.with_role("observation")
             if (field.extra_rows or self._origin.is_qlearning)
             and field.name not in twinned
-            and is_usual(field, dataset, self._steps)
-        }
-        stored = [key for key in keys if not any(matches(name, key) for name in following)]
-        stored += [key for key in keys if any(matches(name, key) for name in dataset.fields)]
-        fields = select_fields(
-            dataset, stored, None, lambda field: not keys and is_usual(field, dataset, self._steps)
-        )
-        entries = {field.name: _BatchArray(field) for field in fields}
-        for name, entry in following.items():
-            if not keys or any(matches(name, key) for key in keys):
-                entries.setdefault(name, entry)
-        if not entries:
+            and f"next_{field.name}" not in dataset.fields
+            and is_default_field(field, dataset, steps)
+        ]
+        offered = with_fields(dataset, [*dataset.fields.values(), *following])
+        fields = select_fields(offered, keys, None, lambda field: is_default_field(field, dataset, steps))
+        if not fields:
             raise RlstatsError(
                 f"{dataset.name} has no observations, actions or rewards. Name fields in keys."
             )
-        return entries
+        return {field.name: field for field in fields}
 
-    def _normalizers_for(
-        self, stats: Stats, wanted: list[str], formula: Mapping[str, Any]
-    ) -> dict[str, Normalizer]:
-        """A next observation goes with its observation, and takes the very same numbers."""
-        keys = {name: field.twin or field.name for name, (field, _) in self._entries.items()}
-        for pattern in wanted:
-            if not any(matches(name, pattern) for name in [*keys, *keys.values()]):
-                raise RlstatsError(f"no field of the batch matches {pattern!r}. {suggest(pattern, keys)}")
-        if wanted:
-            named = {key for name, key in keys.items() for p in wanted if matches(name, p) or matches(key, p)}
-        else:
-            named = {keys[name] for name, (field, _) in self._entries.items() if apply_verdict(field)[0]}
-            named &= set(stats)
-        if not named:
-            raise RlstatsError(
-                f"{stats.label} cover no floating-point observation of the batch. Name fields in normalize."
-            )
-        fields = [field for name, (field, _) in self._entries.items() if keys[name] in named]
-        stats, marked = matched_to(self._dataset, stats, fields), normalized_fields(self._dataset)
-        targets = [
-            target_of(field, marked, in_batches=True)._replace(
-                name=name, twin=field.name if ahead else field.twin
-            )
-            for name, (field, ahead) in self._entries.items()
-            if keys[name] in named
-        ]
-        return normalizers_for(stats, targets, formula, self._dataset.name)
+    def _decode(self, memory: int) -> dict[Column, ColumnData]:
+        """Decode the fields into memory while they fit, smallest first, and the others into the cache.
 
-    def _load(self, memory: int) -> dict[Column, _Held]:
-        """One random batch can touch every chunk of a file. So fields are decoded once: into memory while
-        they fit, smallest first, and otherwise into the loader's cache.
+        One random batch can touch every chunk of a file, so reading it from the dataset is slow.
         """
-        cells: dict[Column, Cells] = {}
+        held: dict[Column, ColumnData] = {}
         large = []
-        for column in sorted(self._columns.values(), key=lambda column: (column.row_bytes, column.name)):
-            table = PackedRows(self._slots, [column])
-            if table.nbytes <= memory:
-                cells, memory = cells | table.in_memory(), memory - table.nbytes
+        for column in sorted(set(self._columns.values()), key=lambda column: (column.row_bytes, column.name)):
+            if (size := self._slots.rows * column.row_bytes) <= memory:
+                held, memory = held | Table(self._slots, [column]).in_memory(), memory - size
             else:
-                large.append(table)
+                large.append(Table(self._slots, [column]))
         try:
-            cells |= cached(self._dataset, self._origin.paths, large) if large else {}
+            held |= cached(self._dataset, self._origin.paths, large)
         except NoRoom as error:
             log.warning("each batch is decoded anew, which is slow, since %s", error)
         self._dataset.verify_unchanged(Job())
         self._dataset.close()
-        return {
-            column: _Held(
-                own.values,
-                self._slots.first_slots if own.pages else self._slots.starts,
-                not len(own.nonfinite),
-            )
-            for column, own in cells.items()
-        }
+        return held
 
 
 class _NoSuchRow(RlstatsError, IndexError):
-    """An IndexError too, since that is what ends a plain loop over the reader."""
+    """This is an IndexError too, since that is what ends a plain loop over the reader."""

@@ -7,26 +7,26 @@ Random numbers are hashes of a key and a counter, so any batch can be made witho
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.kernels.compiler import kernel
-from rlstats.kernels.memory import copy, fill, prefetch
+from rlstats.kernels.compiler import Kernel, kernel
 
 # The columns of `episodes`. Rows count as an index does, and places count the steps that can be drawn.
-ROW_END, PLACE_END, FIRST_ROW, FIRST_SLOT, STEPS, FIRST_DRAWN, STOP_DRAWN, REACH = range(8)
+ROW_END, PLACE_END, FIRST_ROW, FIRST_SLOT, STEPS, FIRST_DRAWN, STOP_DRAWN, TRANSITIONS = range(8)
 # The entries of `settings`. A guide has an entry for each 2 ** shift rows or places.
 ROW_SHIFT, PLACE_SHIFT, PLACES, N_STEP, RANK, RANKS = range(6)
 # The lines of `picks`, each with an entry for every draw. Each goal adds its own first four.
 ROW, SLOT, START, LAST, NEXT, OUTCOME, GOAL_LINES = range(7)
 # The columns of `goals`: two cumulative probabilities, and the log of the geometric parameter or else 0.
 CURRENT, FUTURE, LOG_GEOMETRIC = range(3)
-# The columns of `views`. AT, LOW and HIGH name lines. TARGET and MASK count the bytes of a buffer. WANTED
-# bytes
-# from WANTED_AT are asked for ahead of their use, which may be for the views that follow too.
+# The columns of `views`. AT, LOW and HIGH name lines. TARGET and MASK are offsets into a buffer.
+# PREFETCH bytes from the address PREFETCH_AT are loaded ahead of their use, which may serve later views too.
 SOURCE, STRIDE, SIZE, AT, LOW, HIGH, BEYOND, OFFSETS, COUNT, IS_RUN, ZERO_PAD, TARGET, MASK = range(13)
-WANTED_AT, WANTED = 13, 14
+PREFETCH_AT, PREFETCH = 13, 14
 IN_ORDER, SHUFFLED, RANDOM, GIVEN = range(4)
 REFUSED = -1
 CACHE_LINE = 64
@@ -34,9 +34,60 @@ CACHE_LINE = 64
 _TILE = 64
 
 
+class Instruction(Kernel[..., None]):
+    """A processor instruction that kernels call like a function. It takes addresses, and checks nothing.
+
+    The decorated function gets llvmlite's builder and the arguments, as 64-bit integers.
+    """
+
+    def twin(self, decorate: Callable[[Any], Any]) -> Any:
+        from numba import extending, types
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            self.python(builder, *arguments)
+            return context.get_dummy_value()
+
+        if self.python.__code__.co_argcount == 2:
+            return extending.intrinsic(lambda _, a: (types.void(types.int64), generate))
+        return extending.intrinsic(lambda _, a, b, c: (types.void(*[types.int64] * 3), generate))
+
+
+def _pointer(builder: Any, address: Any) -> Any:
+    from llvmlite import ir
+
+    return builder.inttoptr(address, ir.IntType(8).as_pointer())
+
+
+@Instruction
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to load a cache line, without waiting for it."""
+    from llvmlite import ir
+    from numba.core import cgutils
+
+    pointer, word = _pointer(builder, address), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, word(0), word(2), word(1)])  # To read, into the second level, data.
+
+
+@Instruction
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    from numba.core import cgutils
+
+    cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), size, 1)
+
+
+@Instruction
+def fill(builder: Any, target: Any, byte: Any, size: Any) -> None:
+    from llvmlite import ir
+    from numba.core import cgutils
+
+    cgutils.memset(builder, _pointer(builder, target), size, builder.trunc(byte, ir.IntType(8)))
+
+
 @kernel
 def scramble(key: int, counter: int) -> int:
-    """SplitMix64's output number `counter`, less its lowest bit."""
+    """Return SplitMix64's output number `counter`, without its lowest bit."""
     z = np.uint64(key) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -58,7 +109,10 @@ def uniforms(out: Floats, key: int, batch: int) -> None:
 
 @kernel
 def permute(places: Ints, count: int, key: int) -> None:
-    """Map each through one random permutation of `count` numbers: a Feistel network, walked until it fits."""
+    """Map each place through one random permutation of `count` numbers.
+
+    A Feistel network permutes somewhat more numbers, and is applied again until the result is in range.
+    """
     bits = 2
     while 1 << 2 * bits < count:
         bits += 1
@@ -70,8 +124,8 @@ def permute(places: Ints, count: int, key: int) -> None:
 
 
 @kernel
-def stir(word: int) -> int:
-    """A hash of the low 32 bits, whose multiplications the processor does for many numbers at once."""
+def hash32(word: int) -> int:
+    """Hash the low 32 bits. The processor does such multiplications for many numbers at once."""
     word = (word & 0xFFFFFFFF) * 0x21F0AAAD & 0xFFFFFFFF
     word = (word ^ word >> 15) * 0x735A2D97 & 0xFFFFFFFF
     return word ^ word >> 15
@@ -85,14 +139,14 @@ def feistel(numbers: Ints, bits: int, height: int, key: int) -> None:
         first, second = scramble(key, 2 * turn), scramble(key, 2 * turn + 1)
         for i in range(numbers.shape[0]):
             high = numbers[i] >> bits
-            low = (numbers[i] ^ stir(high ^ first)) & mask
-            high += stir(low ^ second) * (height & 0x7FFFFFFF) >> 32
+            low = (numbers[i] ^ hash32(high ^ first)) & mask
+            high += hash32(low ^ second) * (height & 0x7FFFFFFF) >> 32
             numbers[i] = (high - height if high >= height else high) << bits | low
 
 
 @kernel
 def episode_of(episodes: Ints, guide: Ints, shift: int, numbering: int, number: int) -> int:
-    """`numbering` is ROW_END or PLACE_END."""
+    """Return the episode that holds a row or a place. `numbering` is ROW_END or PLACE_END."""
     episode: int = guide[np.uint64(number >> shift)]
     episode += int(episodes[np.uint64(episode), np.uint64(numbering)] <= number)
     while episodes[np.uint64(episode), np.uint64(numbering)] <= number:
@@ -101,7 +155,7 @@ def episode_of(episodes: Ints, guide: Ints, shift: int, numbering: int, number: 
 
 
 @kernel
-def note(picks: Ints, n: int, at: int, episode: Ints, step: int) -> None:
+def write_lines(picks: Ints, n: int, at: int, episode: Ints, step: int) -> None:
     """Write the first four lines for one draw or goal."""
     row, slot, steps = episode[FIRST_ROW], episode[FIRST_SLOT], episode[STEPS]
     picks[np.uint64(at + ROW * n)] = row + step
@@ -119,8 +173,9 @@ def future_step(step: int, last: int, log_geometric: float, chance: float) -> in
 
 @kernel
 def choose(episodes: Ints, guides: Ints, settings: Ints, picks: Ints, n: int, numbering: int) -> int:
-    """From the rows or places in the first line of `picks`. Until `advance`, NEXT is as far as the steps may
-    reach and OUTCOME is the episode.
+    """Fill `picks` for the rows or places that its first line holds.
+
+    Until `advance` has run, NEXT is the furthest slot that a transition may reach and OUTCOME is the episode.
     """
     guide, shift, n_step = guides[numbering], settings[numbering], settings[N_STEP]
     for i in range(n):
@@ -129,9 +184,9 @@ def choose(episodes: Ints, guides: Ints, settings: Ints, picks: Ints, n: int, nu
         step = picks[i] - (own[FIRST_ROW] if numbering == ROW_END else own[PLACE_END] - own[STOP_DRAWN])
         if not own[FIRST_DRAWN] <= step < own[STOP_DRAWN]:
             return REFUSED
-        picks[np.uint64(NEXT * n + i)] = own[FIRST_SLOT] + min(step + n_step, own[REACH])
+        picks[np.uint64(NEXT * n + i)] = own[FIRST_SLOT] + min(step + n_step, own[TRANSITIONS])
         picks[np.uint64(OUTCOME * n + i)] = episode
-        note(picks, n, i, own, step)
+        write_lines(picks, n, i, own, step)
     return 0
 
 
@@ -157,7 +212,7 @@ def choose_goals(
             step = place - own[PLACE_END] + own[STOP_DRAWN]
         elif kind >= goal[CURRENT]:
             step = future_step(step, own[STOP_DRAWN] - 1, goal[LOG_GEOMETRIC], chance)
-        note(picks, n, line * n + i, own, step)
+        write_lines(picks, n, line * n + i, own, step)
 
 
 @kernel
@@ -193,7 +248,7 @@ def copy_window(view: Ints, offsets: Ints, slot: int, low: int, high: int, targe
 
 
 @kernel
-def ask_for(address: int, stride: int, size: int, slots: Ints) -> None:
+def prefetch_rows(address: int, stride: int, size: int, slots: Ints) -> None:
     for i in range(slots.shape[0]):
         first = address + slots[i] * stride
         # As many requests for each row, wherever it starts in a line: that keeps the loop predictable.
@@ -204,7 +259,7 @@ def ask_for(address: int, stride: int, size: int, slots: Ints) -> None:
 
 @kernel
 def copy_rows(source: int, stride: int, size: int, slots: Ints, target: int) -> None:
-    """Of a size that is known when compiling, a copy is an instruction or two, and no call."""
+    """Copy one row for each slot. A size that is known when compiling takes an instruction, not a call."""
     if size == 1:
         for i in range(slots.shape[0]):
             copy(target + i, source + slots[i] * stride, 1)
@@ -217,25 +272,32 @@ def copy_rows(source: int, stride: int, size: int, slots: Ints, target: int) -> 
 
 
 @kernel
-def gather(views: Ints, offsets: Ints, picks: Ints, n: int, buffer: int) -> None:
-    """A view with no COUNT is one row a draw. Any other is a window, padded outside LOW to HIGH + BEYOND."""
+def gather(views: Ints, offsets: Ints, n: int, picks: Ints, buffer: Ints) -> int:
+    """Copy the picked rows into a buffer from its first whole cache line, and return the bytes before that.
+
+    A view with no COUNT has one row a draw. Any other is a window, padded outside LOW to HIGH + BEYOND.
+    """
+    address: int = np.int64(buffer.ctypes.data)  # type: ignore[assignment]
+    skipped = -address & (CACHE_LINE - 1)
     for start in range(0, n, _TILE):
         stop = min(start + _TILE, n)
         for view in views:
-            if view[WANTED]:
-                ask_for(view[WANTED_AT], view[STRIDE], view[WANTED], picks[view[AT] * n :][start:stop])
+            if view[PREFETCH]:
+                prefetch_rows(
+                    view[PREFETCH_AT], view[STRIDE], view[PREFETCH], picks[view[AT] * n :][start:stop]
+                )
         for view in views:
             slots, size, count = picks[view[AT] * n :], view[SIZE], view[COUNT]
-            target = buffer + view[TARGET]
+            target = address + skipped + view[TARGET]
             if not count:
                 copy_rows(view[SOURCE], view[STRIDE], size, slots[start:stop], target + start * size)
                 continue
             for i in range(start, stop):
                 low, high = picks[view[LOW] * n + i], picks[view[HIGH] * n + i] + view[BEYOND]
-                mask = buffer + view[MASK] + i * count if view[MASK] >= 0 else 0
-                copy_window(
-                    view, offsets[view[OFFSETS] :], slots[i], low, high, target + i * count * size, mask
-                )
+                mask = address + skipped + view[MASK] + i * count if view[MASK] >= 0 else 0
+                own = offsets[view[OFFSETS] :]
+                copy_window(view, own, slots[i], low, high, target + i * count * size, mask)
+    return skipped
 
 
 @kernel
@@ -252,12 +314,8 @@ def pick(
     position: int,
 ) -> int:
     """Fill `picks` with the draws from number `position` on, or refuse a row GIVEN in its first line."""
-    own, places, rank, ranks = (
-        scramble(key, settings[RANK]),
-        settings[PLACES],
-        settings[RANK],
-        settings[RANKS],
-    )
+    places, rank, ranks = settings[PLACES], settings[RANK], settings[RANKS]
+    own = scramble(key, rank)
     if mode == RANDOM:
         for i in range(n):
             picks[i] = min(int(uniform(own, position + i) * places), places - 1)
@@ -274,12 +332,3 @@ def pick(
     if settings[N_STEP]:
         advance(terminals, picks, n)
     return 0
-
-
-@kernel
-def gather_aligned(views: Ints, offsets: Ints, n: int, picks: Ints, buffer: Ints) -> int:
-    """`gather`, from the first whole cache line of a buffer. Returns how many bytes come before that."""
-    address: int = np.int64(buffer.ctypes.data)  # type: ignore[assignment]
-    skipped = -address & (CACHE_LINE - 1)
-    gather(views, offsets, picks, n, address + skipped)
-    return skipped

@@ -48,7 +48,7 @@ def summarize(child_sums: Floats, child_minima: Floats, sums: Floats, minima: Fl
 
 
 @kernel
-def touch(nodes: Floats, start: int, rows: Ints, shift: int, sink: Floats) -> None:
+def preload(nodes: Floats, start: int, rows: Ints, shift: int, sink: Floats) -> None:
     """Load one value for each row. So short a loop keeps many cache misses in flight at once."""
     total = 0.0
     for i in range(rows.shape[0]):
@@ -64,7 +64,7 @@ def step_down(
     for i in range(at.shape[0]):
         if start + at[i] * FAN >= end:
             return DAMAGED
-    touch(nodes, start, at, -3, prefix)
+    preload(nodes, start, at, -3, prefix)
     prefix[0] = 0.0
     for i in range(at.shape[0]):
         first = start + at[i] * FAN
@@ -102,7 +102,7 @@ def descend(leaves: Floats, sums: Floats, starts: Ints, scratch: Floats, rows: I
 
 @kernel
 def draw(leaves: Floats, sums: Floats, starts: Ints, scratch: Floats, rows: Ints, table: Floats) -> int:
-    """One row from each of as many equal slices of the total, shuffled, with its leaf in `table[2]`.
+    """Draw one row from each of as many equal slices of the total, shuffled, with its leaf in `table[2]`.
 
     `table[:2]` comes in as uniform numbers in [0, 1).
     """
@@ -120,11 +120,13 @@ def draw(leaves: Floats, sums: Floats, starts: Ints, scratch: Floats, rows: Ints
 
 
 @kernel
-def vet(leaves: Floats, sums: Floats, minima: Floats, starts: Ints, scratch: Floats, rows: Ints) -> int:
+def check_paths(
+    leaves: Floats, sums: Floats, minima: Floats, starts: Ints, scratch: Floats, rows: Ints
+) -> int:
     """Refuse barred rows, and damage on their paths, which recomputing the parents would cover up."""
-    touch(leaves, 0, rows, 0, scratch)
-    touch(sums, 0, rows, 3, scratch)
-    touch(minima, 0, rows, 3, scratch)
+    preload(leaves, 0, rows, 0, scratch)
+    preload(sums, 0, rows, 3, scratch)
+    preload(minima, 0, rows, 3, scratch)
     for i in range(rows.shape[0]):
         first, parent = rows[i] & -FAN, np.uint64(rows[i] >> 3)
         if group_sum(leaves, first) != sums[parent] or group_minimum(leaves, first) != minima[parent]:
@@ -135,8 +137,8 @@ def vet(leaves: Floats, sums: Floats, minima: Floats, starts: Ints, scratch: Flo
         below, start, shift = starts[level - 1], starts[level], 3 * level + 3
         parents = (start - below) // FAN
         if parents > rows.shape[0]:
-            touch(sums, start, rows, shift, scratch)
-            touch(minima, start, rows, shift, scratch)
+            preload(sums, start, rows, shift, scratch)
+            preload(minima, start, rows, shift, scratch)
         for i in range(min(rows.shape[0], parents)):
             node = rows[i] >> shift if parents > rows.shape[0] else i
             first, parent = below + node * FAN, np.uint64(start + node)
@@ -179,12 +181,12 @@ def assign(
     rows: Ints,
     values: Floats,
 ) -> int:
-    """`store`, or change nothing and return DAMAGED or the position of a row that is absent or barred."""
+    """Call `store`, or else change nothing and return DAMAGED or the position of an absent or barred row."""
     for i in range(rows.shape[0]):
         if not 0 <= rows[i] < size:
             return i
     for first in range(0, rows.shape[0], TILE):
-        verdict = vet(leaves, sums, minima, starts, scratch, rows[first : first + TILE])
+        verdict = check_paths(leaves, sums, minima, starts, scratch, rows[first : first + TILE])
         if verdict != DONE:
             return verdict if verdict == DAMAGED else first + verdict
     store(leaves, sums, minima, starts, scratch, rows, values)
@@ -195,7 +197,7 @@ def assign(
 def summarize_segments(
     leaves: Floats, sums: Floats, minima: Floats, starts: Ints, ends: Ints, out: Floats
 ) -> None:
-    """The sum and the smallest positive leaf of each run of rows, from the nodes that cover it."""
+    """Put in `out` the sum and the smallest positive leaf of each run of rows."""
     for segment in range(ends.shape[0]):
         low, high, level = ends[segment - 1] if segment else 0, ends[segment], -1
         total, least = 0.0, np.inf

@@ -41,7 +41,7 @@ class CacheEntry(NamedTuple):
     tables: int
     bytes: int
     last_used: float
-    """In seconds since 1970."""
+    """The time of the last use, in seconds since 1970."""
 
 
 def cache_home() -> Path:
@@ -55,17 +55,20 @@ def cache_limit() -> int:
             return parse_size(text)
         except UsageError:
             raise UsageError(
-                f"RLSTATS_CACHE_LIMIT must be a size of at least 1MB, such as 20GB, not {text!r}."
+                f"RLSTATS_CACHE_LIMIT must be a size from 1MB, as in 20GB, not {text!r}."
             ) from None
     nearest = next(folder for folder in (cache_home(), *cache_home().parents) if os.path.exists(folder))
     return min(_USUAL_LIMIT, int(shutil.disk_usage(nearest).total * _USUAL_SHARE_OF_DISK))
 
 
 class CacheFolder:
+    """The cached tables of one list of datasets."""
+
     def __init__(self, name: str, version: str, datasets: list[str]) -> None:
         self.path, self._version, self._datasets = cache_home() / name, version, datasets
 
     def find(self, recipe: str, size: int) -> mmap.mmap | None:
+        """Map a table, if it exists with this size, and mark it as used."""
         try:
             with self._table(recipe).open("rb") as file:
                 if os.fstat(file.fileno()).st_size != size:
@@ -100,10 +103,8 @@ class CacheFolder:
         tables = {file: status for folder in _folders() for file, status in _statuses(folder).items()}
         idle = sorted(filter(_is_idle, tables), key=lambda file: tables[file].st_mtime_ns)
         free = shutil.disk_usage(self.path).free
-        if (within_reach := free + sum(_bytes(tables[file]) for file in idle)) < needed:
-            raise self._no_room(
-                f"needs {needed / 1e6:,.1f} MB, but its disk has {within_reach / 1e6:,.1f} MB free"
-            )
+        if (most := free + sum(_bytes(tables[file]) for file in idle)) < needed:
+            raise self._no_room(f"needs {needed / 1e6:,.1f} MB, but its disk has {most / 1e6:,.1f} MB free")
         excess = needed - min(free, cache_limit() - sum(map(_bytes, tables.values())))
         for file in idle if needed else ():
             with contextlib.suppress(OSError):  # It may be another user's.
@@ -143,7 +144,7 @@ class CacheFolder:
 
 
 def _mapped(descriptor: int) -> mmap.mmap:
-    """The map keeps a duplicate of the descriptor, and with it the lock."""
+    """Map a table under a shared lock, which lasts since the map keeps a duplicate of the descriptor."""
     with contextlib.suppress(OSError):  # The file system may have no locks.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
@@ -168,7 +169,7 @@ def _try_lock(folder: Path) -> Lock | None:
 
 
 def list_caches() -> list[CacheEntry]:
-    """The most recently used first."""
+    """Return the folders of the cache, the most recently used first."""
     entries = []
     for folder in _folders():
         datasets, used = [], 0.0
@@ -183,7 +184,7 @@ def list_caches() -> list[CacheEntry]:
 
 
 def clear_caches() -> list[CacheEntry]:
-    """Returns those that were removed. A loader that has one open goes on, as its files stay mapped."""
+    """Remove the caches, and return those removed. A running loader goes on, as its files stay mapped."""
     removed = []
     for entry in list_caches():
         with io_errors(f"remove {entry.path}"):
@@ -195,7 +196,7 @@ def clear_caches() -> list[CacheEntry]:
 
 
 def _remove(folder: Path, with_tables: bool) -> bool:
-    """Return False if someone is building in the folder."""
+    """Remove a folder if it is empty, or with its tables. Return False if someone is building in it."""
     if not (lock := _try_lock(folder)):
         return False
     if with_tables or not _tables_in(folder):
@@ -213,7 +214,7 @@ def _folders() -> list[Path]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    """A build of an earlier release that was killed leaves a partial one."""
+    """Return the tables, and any partial one that a killed build of an earlier release has left."""
     return [*folder.glob(f"*{_TABLE}"), *folder.glob(f"*{_PARTIAL}")]
 
 
@@ -226,5 +227,5 @@ def _statuses(folder: Path) -> dict[Path, os.stat_result]:
 
 
 def _bytes(status: os.stat_result) -> int:
-    """The holes of a sparse file take no space."""
+    """Return the space that a file takes, without the holes of a sparse one."""
     return min(status.st_size, 512 * status.st_blocks)

@@ -1,4 +1,7 @@
-"""What a table holds for each slot: a stored field, or something that is worked out from stored fields."""
+"""The columns of the loader's tables: stored fields, returns-to-go and terminations.
+
+A table has a row, called a slot, for each step of an episode and one more for its final observation.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ from rlstats.datasets.cameras import is_read_by_frame
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.steps import StepReader, as_mask
+from rlstats.describe.saved import structure_of
+from rlstats.describe.terminations import terminations_of
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
 from rlstats.kernels.normalize import returns_to_go
@@ -35,8 +40,9 @@ class Slots(Segments):
 
     dataset: Dataset
     steps: Ints
-    """Of every episode of the dataset."""
+    """The steps of every episode of the dataset."""
     chosen: Ints
+    """The positions of the chosen episodes in the dataset."""
 
     @classmethod
     def of(cls, dataset: Dataset, steps: Ints, selected: Flags) -> Slots:
@@ -65,12 +71,6 @@ class Slots(Segments):
         """Where each chosen episode starts in a table."""
         return self.table_slots.starts[self.table_entries]
 
-    def of_run(self, slots: range) -> tuple[Ints, Ints]:
-        """The episode of each, counted among the chosen ones, and its step."""
-        touched, counts = self.touched(slots)
-        episodes = np.repeat(np.arange(touched.start, touched.stop), counts)
-        return episodes, np.arange(slots.start, slots.stop) - self.starts[episodes]
-
 
 class Column(ABC):
     name: str
@@ -79,12 +79,12 @@ class Column(ABC):
     recipe: tuple[Any, ...]
     """Equal recipes give equal bytes for an episode, whichever other episodes are chosen."""
     backwards = False
-    """Whether runs must be read one at a time, from the last to the first."""
+    """Whether blocks must be read one at a time, from the last to the first."""
     bytes_to_read = 0
 
     @abstractmethod
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        """The values of a run of slots, as `Slots.of_run` describes it."""
+        """Return the values of consecutive slots. Their episodes are counted among the chosen ones."""
 
     @property
     def row_bytes(self) -> int:
@@ -92,59 +92,55 @@ class Column(ABC):
 
 
 class StoredColumn(Column):
-    """Slot s holds the field's row s + `shift`, or else the nearest one of its episode.
+    """A field's rows, normalized if there is a normalizer. A slot without a row repeats the nearest one.
 
-    A next observation has a shift of -1, and so lies where the observation of that moment does. With an
-    `opening`, that column fills its first slots.
+    With `is_shifted`, a next observation lies one slot on, where the observation of that moment does. The
+    column `opening`, of those observations, then fills each episode's first slot.
     """
 
     def __init__(
         self,
         slots: Slots,
         field: Field,
-        shift: int = 0,
         normalizer: Normalizer | None = None,
+        is_shifted: bool = False,
         opening: StoredColumn | None = None,
     ) -> None:
-        needed = as_mask(slots.chosen, len(slots.steps))
-        stream = StepReader.of(slots.dataset, field, needed, slots.steps).stream
+        dataset, self._chosen, self._opening, self._shift = slots.dataset, slots.chosen, opening, -is_shifted
+        stream = StepReader.of(dataset, field, as_mask(slots.chosen, len(slots.steps)), slots.steps).stream
         frames = DecodedFrames(stream) if is_read_by_frame(field) else None
-        self._source, self._chosen, self._opening = frames or stream, slots.chosen, opening
-        self._reader = StepReader(stream, frames)
-        self.field, self.lengths = self._source.field, np.diff(stream.bounds)
-        """The field as it is read, and the rows that are stored of each episode."""
-        self.name, self.row_shape, self._shift = field.name, self.field.row_shape, shift
+        self._reader, self._is_decoded = StepReader(stream, frames), bool(frames)
+        self.field = frames.field if frames else field
+        """The field as it is read. That of a compressed camera has the shape of its frames."""
+        self.lengths = np.diff(stream.bounds)
+        """The rows that are stored of each chosen episode."""
+        self.name, self.row_shape, self.bytes_to_read = field.name, self.field.row_shape, stream.bytes_to_read
         self.dtype = output_dtype(self.field.dtype) if normalizer else self.field.dtype
-        self._normalize = normalizer and BulkNormalizer(normalizer, self.row_shape)
-        self.bytes_to_read = stream.bytes_to_read
+        self._normalize = BulkNormalizer(normalizer, self.row_shape) if normalizer else np.asarray
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
-        videos = _videos_stamp(slots.dataset) if field.kind == "video" else None
+        videos = _videos_stamp(dataset) if field.kind == "video" else None
         stored = [array.path for array in field.arrays], frames and field.channel_order, videos, field.lengths
         self.recipe = (
-            (self.name, self.dtype.str, self.row_shape, shift, opening and opening.recipe),
-            (field.blank_rows, field.offset, slots.dataset.answer("padding")),
+            (self.name, self.dtype.str, self.row_shape, self._shift, opening and opening.recipe),
+            (field.blank_rows, field.offset, dataset.answer("padding")),
             digest_of(*stored, *numbers),
         )
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        values = self._finished(self._reader.read(self._chosen[episodes], steps + self._shift))
-        if self._opening:
-            first = steps == 0
+        values = self._normalize(self._reader.read(self._chosen[episodes], steps + self._shift))
+        if self._opening and (first := steps == 0).any():
             values[first] = self._opening.take(episodes[first], steps[first])
         return values
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        """Scattered slots, straight from the dataset."""
-        return self._finished(
-            self._source.take(self._reader.rows(self._chosen[episodes], steps + self._shift))
-        )
-
-    def _finished(self, values: NDArray[Any]) -> NDArray[Any]:
-        return self._normalize(values) if self._normalize else values
+        """Return scattered slots, straight from the dataset."""
+        if self._is_decoded:
+            return np.concatenate([self.read(*slot) for slot in np.stack([episodes, steps], 1)[..., None]])
+        return self._normalize(self._reader.take(self._chosen[episodes], steps + self._shift))
 
 
 class ReturnsColumn(Column):
-    """Each step's discounted sum of the rewards of its episode, with the bits of `apply`."""
+    """Each step's discounted sum of the rewards of its episode, bit for bit as `apply` gives it."""
 
     name, backwards = "returns_to_go", True
 
@@ -154,15 +150,35 @@ class ReturnsColumn(Column):
         self.recipe = self.name, rewards.recipe, gamma
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        sums, over = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps
-        sums[over <= 0] = 0
-        returns_to_go(sums.reshape(-1), over <= 1, self._gamma, self._carry)
+        sums, left = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps
+        sums[left <= 0] = 0
+        returns_to_go(sums.reshape(-1), left <= 1, self._gamma, self._carry)
         self._carry = sums.item(0)
         return sums.astype(self.dtype)
 
 
+class TerminalsColumn(Column):
+    """True where a step terminates its episode, which running out of time does not."""
+
+    name, row_shape, dtype = "terminals", (), np.dtype(bool)
+
+    def __init__(self, slots: Slots) -> None:
+        self._chosen = slots.chosen
+        whole = terminations_of(slots.dataset)
+        self._readers = [one.among(slots.chosen) for one in whole]
+        rules = [(one.rules, digest_of(one.episodes)) for one in whole]
+        self.recipe = self.name, rules, digest_of(structure_of(slots.dataset))
+
+    def read(self, episodes: Ints, steps: Ints) -> Flags:
+        ended, positions = np.zeros(len(steps), bool), self._chosen[episodes]
+        for reader in self._readers:
+            if (own := np.isin(positions, reader.episodes)).any():
+                ended[own] = reader.read(positions[own], steps[own])
+        return ended
+
+
 def _videos_stamp(dataset: Dataset) -> list[str]:
-    """A source's fingerprint leaves its videos out. All of them count, so that selections share a table."""
+    """Return a stamp of the videos, which fingerprints leave out. All count, so selections share a table."""
     with io_errors(f"read the videos of {dataset.name}"):
         return [stamp(dataset.store(number).side_files()) for number in range(len(dataset.sources))]
 

@@ -1,102 +1,187 @@
-"""From a request to the columns that must be cached, and the views of them that make up a batch."""
+"""Turns a request into the columns that must be cached, and the views of them that make up a batch.
+
+A small field is cached normalized. A large one, or one whose statistics are of action chunks, is cached as it
+is stored and normalized in each batch.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Flags, Ints
+from rlstats.aliases import Batch, Flags, Ints
 from rlstats.datasets.cameras import COMPRESSED_KINDS
+from rlstats.datasets.column_names import column_names
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
+from rlstats.datasets.normalized import fields_to_normalize, matched_to, normalized_fields, target_of
+from rlstats.datasets.selection import apply_verdict
+from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.derived.chunks import ActionChunks
 from rlstats.describe.needs import require_rows, require_steps
 from rlstats.errors import RlstatsError, UsageError
+from rlstats.formats.stats import Stats
 from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
 from rlstats.loader.columns import Column, ReturnsColumn, Slots, StoredColumn
 from rlstats.loader.gathering import View
-from rlstats.loader.normalizing import LateStep, Recipe, plan_normalization
 from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
-from rlstats.loader.tables import PackedRows
+from rlstats.loader.tables import Table
+from rlstats.pairing import Target, derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.parallel.job import Job
 from rlstats.stats.bulk import BulkNormalizer
+from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.tuning import TUNING
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
 _WIDE_ROW_BYTES = 2048
 
 
+class Normalization(NamedTuple):
+    """How a loader normalizes its batches, for a replay buffer that is mixed with it to follow."""
+
+    stats: Stats
+    formula: Mapping[str, Any]
+    targets: list[Target]
+    zero_pad: bool
+    summed: list[str]
+    """The rewards that are sums over several steps."""
+    fields: dict[str, str]
+    """The name of the target behind each normalized array of a batch."""
+
+
+class BatchNormalizer(NamedTuple):
+    """Normalizes one array of a gathered batch."""
+
+    view: View
+    normalize: BulkNormalizer
+    chunks: ActionChunks | None
+
+    def __call__(self, batch: Batch) -> None:
+        name, mask = self.view.name, self.view.mask_name
+        values, dtype = batch[name], output_dtype(batch[name].dtype)
+        if self.chunks and self.chunks.state:
+            windows = {name: values if self.view.offsets else values[:, None]}
+            # A field that is relative to itself has offset 0 first in its own window.
+            windows.setdefault(self.chunks.state, batch.pop(_state_name(name))[:, None])
+            values = self.chunks(windows)[name].reshape(values.shape)
+        batch[name] = self.normalize(values, dtype)
+        if mask and self.view.zero_pad:
+            batch[name][~batch[mask]] = 0
+
+
+def _state_name(name: str) -> str:
+    """Return a name that no field has, for the stored state that these actions are relative to."""
+    return f"\0{name}"
+
+
+def with_fields(dataset: Dataset, fields: Sequence[Field]) -> Dataset:
+    """Return the dataset as if it had only these fields."""
+    narrowed = copy.copy(dataset)
+    narrowed.fields = {field.name: field for field in fields}
+    return narrowed
+
+
+def targets_among(
+    dataset: Dataset, read: list[Field], stats: Stats, formula: Mapping[str, Any], keys: Sequence[str] = ()
+) -> tuple[Stats, list[Target]]:
+    """Return the statistics in the dataset's order of columns, and what `apply` would change of `read`."""
+    if not (
+        keys or singled_out(formula) or is_for_rewards(formula) or any(apply_verdict(f)[0] for f in read)
+    ):
+        raise RlstatsError(
+            f"the batch has no floating-point observation for {stats.label}. Give a field its own preset, "
+            "as in preset={'actions': 'minmax'}, or leave stats out."
+        )
+    fields = fields_to_normalize(with_fields(dataset, read), stats, formula, list(keys))
+    marked = normalized_fields(dataset)
+    return matched_to(dataset, stats, fields), [target_of(field, marked, in_batches=True) for field in fields]
+
+
 class BatchDesign:
+    """The views of a batch, each with the column that it is gathered from."""
+
     def __init__(self, slots: Slots, request: BatchRequest) -> None:
         self._slots, self._request, dataset = slots, request, slots.dataset
         self.views: list[tuple[View, Column]] = []
-        self.late: list[LateStep] = []
+        self.late: list[BatchNormalizer] = []
         self.summed: list[str] = []
         """The rewards that are gathered as a window of the n steps."""
         self.scalars: list[str] = []
-        """The rewards that are stored as a column, and would not broadcast with the discounts as such."""
+        """The rewards that are stored with an axis of one, which would not broadcast with the discounts."""
         self._columns: dict[tuple[str, bool], StoredColumn] = {}
+        self._normalizers: dict[str, Normalizer] = {}
+        self._chunks: dict[str, ActionChunks] = {}
+        """The actions whose statistics are of deltas, or of each step of a chunk."""
         self.steps: Ints = slots.steps[slots.chosen]
-        """Of each chosen episode."""
-        twinned = {field.twin for field in dataset.fields.values()}
-        # Of all observations, so that the keys do not decide which steps are drawn or how far they reach.
-        stores_finals = all(f.extra_rows or f.name in twinned for f in dataset.with_role("observation"))
+        """The steps of each chosen episode."""
+        twins = {field.twin: field for field in dataset.fields.values() if field.twin}
+        # All observations count, so that the keys do not decide which steps are drawn or how far they reach.
+        stores_finals = all(f.extra_rows or f.name in twins for f in dataset.with_role("observation"))
         self.has_final: Flags = np.full(len(slots), stores_finals)
         """Whether an episode's last step has all its next observations."""
         require_rows(dataset, [], None, Job(), were_named=bool(request.keys))
         require_steps(dataset, "which action belongs to which observation")
-        fields, returns_of, windows = choose_contents(dataset, slots.steps, request)
+        fields, returns_of, self.windows = choose_contents(dataset, slots.steps, request)
         observations = [field for field in fields if field.role == "observation"]
-        twins = {f.twin: f for f in dataset.fields.values() if request.n_step and f.twin}
-        read = [
-            *fields,
-            *(twins[f.name] for f in observations if f.name in twins),
-            *filter(None, [returns_of]),
-        ]
+        read = fields + [twins[f.name] for f in observations if request.n_step and f.name in twins]
+        read += [returns_of] if returns_of else []
         require_rows(dataset, read, slots.chosen, Job(), were_named=True)
         read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
-        self._normalizers, chunks, self.windows, targets = plan_normalization(dataset, read, windows, request)
+        for field in read:
+            column_names(dataset, field)  # This refuses datasets whose columns differ.
+        self.normalization = None if request.stats is None else self._plan_normalization(read, request.stats)
         if request.n_step > 1 or (request.n_step and not (stores_finals and twins)):
             dataset.require_episodes("transitions" if request.n_step == 1 else "transitions of several steps")
         if self.windows or request.goals or returns_of:
             dataset.require_episodes("windows, goals and returns")
-        self.recipe = None
-        if request.stats is not None:
-            self.recipe = Recipe(
-                request.stats, request.formula, targets, request.pad == "zero", self.summed, {}
-            )
-        self._chunks = {one.action: one for one in chunks}
         for field in fields:
             self._add_field(field)
         if returns_of:
-            if self.recipe and returns_of.name in self._normalizers:
-                self.recipe.fields[RETURNS] = returns_of.name
-            self.views.append(
-                (
-                    self._view(RETURNS, RETURNS),
-                    ReturnsColumn(self._column(returns_of), self.steps, request.gamma),
-                )
-            )
+            if self.normalization and returns_of.name in self._normalizers:
+                self.normalization.fields[RETURNS] = returns_of.name
+            returns = ReturnsColumn(self._column(returns_of), self.steps, request.gamma)
+            self.views.append((self._view(RETURNS, RETURNS), returns))
         for field in observations if request.n_step else ():
             self._add_next(field, twins.get(field.name))
         for number, name in enumerate(request.goals):
             self._add_goal(name, GOAL_LINES + 4 * number, observations)
 
-    def tables(self) -> list[PackedRows]:
-        """Single rows are quickest from one table, and windows from a table each, in which they are runs."""
+    def tables(self) -> list[Table]:
+        """Group the columns. Single rows are quickest from one table, and a window from its own table."""
         columns = list(dict.fromkeys(column for _, column in self.views))
-        apart = {
-            column
-            for view, column in self.views
-            if (view.offsets and view.mask) or column.row_bytes > _WIDE_ROW_BYTES or column.backwards
-        }
-        # A next observation lies in the following slot, so put first it adjoins the rest of its step.
-        order = {column: -column.row_bytes for column in columns} | {
-            column: -math.inf for view, column in self.views if view.at == NEXT or view.ahead
-        }
-        packed = sorted((column for column in columns if column not in apart), key=order.__getitem__)
-        groups = [packed, *([column] for column in columns if column in apart)]
-        return [PackedRows(self._slots, group) for group in groups if group]
+        windowed = {column for view, column in self.views if view.mask_name}
+        apart = [
+            one for one in columns if one in windowed or one.row_bytes > _WIDE_ROW_BYTES or one.backwards
+        ]
+        # A next observation lies in the following slot, so as the first column it adjoins its step's row.
+        ahead = {column for view, column in self.views if view.at == NEXT or view.ahead}
+        packed = [column for column in columns if column not in apart]
+        packed.sort(key=lambda column: (0, 0) if column in ahead else (1, -column.row_bytes))
+        return [Table(self._slots, group) for group in (packed, *([one] for one in apart)) if group]
+
+    def _plan_normalization(self, read: list[Field], stats: Stats) -> Normalization:
+        dataset, request = self._slots.dataset, self._request
+        options = ChunkOptions.from_record(stats.selection)
+        matched, targets = targets_among(dataset, read, stats, request.formula)
+        for number, (name, row_shape, *_) in enumerate(targets):
+            derivation = derivation_of(matched, name)
+            if not derivation or "transform" in derivation or not (options.delta_from or options.per_step):
+                continue
+            chunks = self._chunks[name] = ActionChunks.of(dataset, dataset.fields[name], options)
+            if self.windows.get(name, tuple(chunks.offsets)) != tuple(chunks.offsets):
+                raise RlstatsError(
+                    f"{stats.label} describes chunks of {name} at the steps {chunks.offsets}. Ask for those, "
+                    "or fit again with the --horizon and --stride that you want."
+                )
+            if options.horizon:
+                self.windows[name] = tuple(chunks.offsets)
+            shape = (chunks.horizon,) * options.per_step + row_shape
+            targets[number] = targets[number]._replace(derivation=derivation, row_shape=shape)
+        self._normalizers = normalizers_for(matched, targets, request.formula, dataset.name)
+        return Normalization(stats, request.formula, targets, request.pad == "zero", self.summed, {})
 
     def _add_field(self, field: Field) -> None:
         view, n_step = self._view(field.name, field.name), self._request.n_step
@@ -114,15 +199,13 @@ class BatchDesign:
         self._add(view._replace(ahead=int(bool(field.twin))), field)
 
     def _add_next(self, field: Field, twin: Field | None) -> None:
-        """The same window as the observation's, around the step that the transition arrives at."""
+        """Add the next observation, with the observation's window around the step that is arrived at."""
         if twin and twin.problem:
             raise RlstatsError(twin.problem)
         if field.extra_rows and not twin:
             self.has_final &= self._column(field).lengths > self.steps
-        beyond = int(bool(twin or field.extra_rows))
-        self._add(
-            self._view(f"next_{field.name}", field.name)._replace(at=NEXT, beyond=beyond), twin or field
-        )
+        view = self._view(f"next_{field.name}", field.name)
+        self._add(view._replace(at=NEXT, beyond=int(bool(twin or field.extra_rows))), twin or field)
 
     def _add_goal(self, name: str, lines: int, observations: Sequence[Field]) -> None:
         if not observations:
@@ -138,46 +221,31 @@ class BatchDesign:
         return View(name, offsets=self.windows.get(like), zero_pad=self._request.pad == "zero")
 
     def _add(self, view: View, field: Field) -> None:
+        normalizer, chunks = self._normalizers.get(field.name), self._chunks.get(field.name)
         column = self._column(field)
         self.views.append((view, column))
-        if self.recipe and field.name in self._normalizers:
-            self.recipe.fields[view.name] = field.name
-        if field.name not in self._normalizers or self._is_prenormalized(field):
-            return
-        normalizer, chunks = self._normalizers[field.name], self._chunks.get(field.name)
-        row_shape = ((len(view.offsets),) if chunks and view.offsets else ()) + column.row_shape
-        zero_outside = view.mask_name if view.zero_pad else None
-        step = LateStep(
-            view.name, BulkNormalizer(normalizer, row_shape), zero_outside, chunks, bool(view.offsets)
-        )
-        self.late.append(step)
+        if self.normalization and normalizer:
+            self.normalization.fields[view.name] = field.name
+        if normalizer and not self._is_cached_normalized(field):
+            row_shape = ((len(view.offsets),) if chunks and view.offsets else ()) + column.row_shape
+            self.late.append(BatchNormalizer(view, BulkNormalizer(normalizer, row_shape), chunks))
         if chunks and chunks.state:
             state = self._slots.dataset.field(chunks.state)
-            self.views.append(
-                (View(step.state_name, ahead=int(bool(state.twin))), self._column(state, raw=True))
-            )
+            view = View(_state_name(view.name), ahead=int(bool(state.twin)))
+            self.views.append((view, self._column(state, raw=True)))
 
-    def _is_prenormalized(self, field: Field) -> bool:
-        """A reward always is, since sums are taken of normalized rewards."""
-        if (
-            field.name not in self._normalizers
-            or field.name in self._chunks
-            or field.kind in COMPRESSED_KINDS
-        ):
-            return False
+    def _is_cached_normalized(self, field: Field) -> bool:
+        """Rewards of any size are, since sums are taken of normalized rewards."""
         size = self._slots.table_slots.rows * field.row_bytes
         is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= TUNING.prenormalized_up_to_bytes
-        return is_small or field.role == "reward"
+        is_plain = field.name not in self._chunks and field.kind not in COMPRESSED_KINDS
+        return field.name in self._normalizers and is_plain and (is_small or field.role == "reward")
 
     def _column(self, field: Field, raw: bool = False) -> StoredColumn:
-        normalized = self._is_prenormalized(field) and not raw
-        if (field.name, normalized) not in self._columns:
-            normalizer = self._normalizers[field.name] if normalized else None
-            shift = -1 if field.twin else 0
-            opening = None
+        key = field.name, self._is_cached_normalized(field) and not raw
+        if key not in self._columns:
+            normalizer, opening = self._normalizers[field.name] if key[1] else None, None
             if field.twin and self._request.n_step and min(self.windows.get(field.twin, (0,))) < 0:
-                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.twin], 0, normalizer)
-            self._columns[field.name, normalized] = StoredColumn(
-                self._slots, field, shift, normalizer, opening
-            )
-        return self._columns[field.name, normalized]
+                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.twin], normalizer)
+            self._columns[key] = StoredColumn(self._slots, field, normalizer, bool(field.twin), opening)
+        return self._columns[key]

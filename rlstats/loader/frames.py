@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
 from rlstats.datasets.cameras import Camera, CameraError
 from rlstats.datasets.stream import Stream
 
 
 class DecodedFrames:
-    """It has the `read` and `take` of the stream that it decodes."""
+    """Reads rows of a stream of video or of encoded pictures as images."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._camera = stream, Camera(stream)
@@ -26,20 +25,13 @@ class DecodedFrames:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         out, bounds = np.empty((stop - start, *self.field.row_shape), self.field.dtype), self._stream.bounds
-        cuts = [
-            start,
-            *bounds[bounds.searchsorted(start, "right") : bounds.searchsorted(stop)].tolist(),
-            stop,
-        ]
-        for low, high in itertools.pairwise(cuts):
+        inner = bounds[bounds.searchsorted(start, "right") : bounds.searchsorted(stop)].tolist()
+        for low, high in itertools.pairwise([start, *inner, stop]):
             for row, frame in self._camera.frames(low, high):
                 if (frame.shape, frame.dtype) != (out.shape[1:], out.dtype):
-                    cause = (
-                        f"is {frame.dtype} {frame.shape}, but the first frame is {out.dtype} {out.shape[1:]}"
+                    first = f"the first frame is {out.dtype} {out.shape[1:]}"
+                    raise CameraError(
+                        self._stream.describe(row), f"is {frame.dtype} {frame.shape}, but {first}"
                     )
-                    raise CameraError(self._stream.describe(row), cause)
                 out[row - start] = frame
         return out
-
-    def take(self, rows: Ints) -> NDArray[Any]:
-        return np.concatenate([self.read(0, 0), *(self.read(row, row + 1) for row in rows.tolist())])

@@ -1,4 +1,4 @@
-"""From the steps that were picked to the arrays of a batch."""
+"""Sets up the two kernels that make a batch: one picks its steps, and one gathers their rows."""
 
 from __future__ import annotations
 
@@ -8,24 +8,83 @@ import math
 import mmap
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Batch, Ints, Shape
+from rlstats.aliases import Batch, Flags, Ints, Shape
 from rlstats.kernels import batches
 from rlstats.kernels.batches import CACHE_LINE, LAST, SLOT, START
-from rlstats.loader.tables import Cells
+from rlstats.loader.columns import Slots, digest_of
+from rlstats.loader.request import BatchRequest
+from rlstats.loader.tables import ColumnData
+from rlstats.segments import Segments
 from rlstats.tuning import TUNING
 
-# Arrays up to this size share one allocation. A larger one is freed on its own.
+# Arrays up to this size share one allocation. A larger one has its own, so that it can be freed alone.
 _SHARED_BYTES = 1 << 20
-# Tables that together are smaller soon lie in memory, helped by the system's reading around each fault.
-_READ_AHEAD_ROW_BYTES = 1 << 20
-_MOST_SIZES = 64
+# A window that spans more is asked of the disk row by row.
+_READ_AHEAD_BYTES = 1 << 20
 # The processor itself fetches the rest of a longer run.
-_MOST_WANTED_BYTES = 1536
+_MOST_PREFETCHED_BYTES = 1536
+
+
+class DrawableRange(NamedTuple):
+    """For each chosen episode, the steps from `first` to `stop` can be drawn."""
+
+    first: Ints
+    stop: Ints
+    transitions: Ints
+    """How many steps have a next observation, or need none."""
+
+
+class StepPicker:
+    """Picks steps. Rows number the steps of all episodes, and places number those that can be drawn.
+
+    `terminals` has a flag for each slot if the request has an `n_step`.
+    """
+
+    def __init__(
+        self, slots: Slots, rows: Segments, drawable: DrawableRange, terminals: Flags, request: BatchRequest
+    ) -> None:
+        table, chosen = np.zeros((len(rows), 8), np.int64), slots.chosen
+        self._rows, self._first, self._stop = (
+            rows,
+            table[:, batches.FIRST_DRAWN],
+            table[:, batches.STOP_DRAWN],
+        )
+        self._first[chosen] = drawable.first
+        self._stop[chosen] = np.maximum(np.minimum(drawable.stop, rows.lengths[chosen]), drawable.first)
+        places = Segments.of_lengths(self._stop - self._first)
+        table[:, batches.ROW_END], table[:, batches.FIRST_ROW] = rows.ends, rows.starts
+        table[:, batches.PLACE_END], table[:, batches.STEPS] = places.ends, slots.steps
+        table[chosen, batches.FIRST_SLOT] = slots.first_slots
+        table[chosen, batches.TRANSITIONS] = drawable.transitions
+        self.places, self.lines = places.rows, batches.GOAL_LINES + 4 * len(request.goals)
+        self.n_step = min(request.n_step, int(slots.steps[chosen].max()))
+        # A guide has about an entry for each episode, so it leads to a number's episode without a search.
+        shifts = [max((numbering.rows // len(rows)).bit_length() - 1, 0) for numbering in (rows, places)]
+        entries = np.arange(2 * len(rows) + 1)
+        guides = np.array([rows.holding(entries << shifts[0]), places.holding(entries << shifts[1])])
+        goals = np.zeros((len(request.goals), 3))
+        for line, goal in zip(goals, request.goals.values(), strict=True):
+            chances = np.cumsum([goal.current, goal.future, goal.random])
+            line[:] = *chances[:2] / chances[2], math.log(goal.geometric or 1)
+        self._settings = np.array([*shifts, self.places, self.n_step, 0, 1], np.int64)
+        self.pick = batches.pick.bind(table, guides, self._settings, goals, terminals)
+        drawn = places.lengths > 0
+        self.digest = digest_of((rows.starts + self._first)[drawn], places.lengths[drawn])
+        """Identifies the rows that can be drawn."""
+
+    def share(self, rank: int, ranks: int) -> None:
+        """Pick only this rank's share. With fewer places than ranks, the last ranks repeat the first."""
+        self._settings[[batches.RANK, batches.RANKS]] = rank % self.places, ranks
+
+    def admits(self, rows: Ints) -> Flags:
+        """Return whether each row can be drawn."""
+        episodes, steps = self._rows.locate(rows)
+        return (self._first[episodes] <= steps) & (steps < self._stop[episodes])
 
 
 class View(NamedTuple):
@@ -41,116 +100,101 @@ class View(NamedTuple):
     zero_pad: bool = False
     mask: bool = True
     ahead: int = 0
-    """Slots to skip, in a column that is stored shifted."""
+    """The slots to skip in a column that is stored shifted."""
 
     @property
     def mask_name(self) -> str | None:
         return f"{self.name}_mask" if self.mask and self.offsets else None
 
 
-class _Parcel(NamedTuple):
-    """Arrays in one buffer."""
-
-    words: int
-    fill: Callable[..., int]
-    arrays: list[tuple[str, Shape, np.dtype[Any], int]]
-
-
 class Gatherer:
-    def __init__(self, views: Sequence[tuple[View, Cells]], slots: int) -> None:
-        """`slots` is the number of rows that are in use of each table."""
+    """Copies the picked rows of each view into new arrays. `slots` is the rows in use of each table."""
+
+    def __init__(self, views: Sequence[tuple[View, ColumnData]], slots: int) -> None:
         self._views = views
-        self._parcels = functools.lru_cache(_MOST_SIZES)(functools.partial(_parcels, views))
-        self.row_bytes = sum(cells.size * len(view.offsets or (0,)) for view, cells in views)
-        mapped = {cells.pages: cells.table.shape[1] for _, cells in views if cells.pages}
-        size, self._blocks_read = slots * sum(mapped.values()), -1
-        self._may_wait = size > TUNING.read_ahead_from_bytes
-        for pages in mapped if sys.platform == "linux" and not self._may_wait else ():
+        self._buffers = functools.lru_cache(64)(functools.partial(_buffers_for, views))
+        self.row_bytes = sum(data.size * len(view.offsets or (0,)) for view, data in views)
+        mapped = {data.pages: data.table.shape[1] for _, data in views if data.pages}
+        self._is_large, self._blocks_read = slots * sum(mapped.values()) > TUNING.read_ahead_from_bytes, -1
+        for pages in mapped if sys.platform == "linux" and not self._is_large else ():
             # Rows that have left memory come back in huge pages, which are quicker to reach at random.
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
 
     def __call__(self, picks: Ints, n: int) -> Batch:
-        if self._may_wait:
+        if self._is_large:
             self._read_ahead(picks.reshape(-1, n))
         batch = {}
-        for words, fill, arrays in self._parcels(n):
-            buffer = np.empty(words, np.int64)
-            skipped = fill(picks, buffer)
-            for name, shape, dtype, offset in arrays:
+        for layout in self._buffers(n):
+            buffer = np.empty((layout.nbytes + CACHE_LINE) // 8, np.int64)
+            skipped = layout.fill(picks, buffer)
+            for name, shape, dtype, offset in layout.arrays:
                 batch[name] = np.ndarray(shape, dtype, buffer, skipped + offset)
         return batch
 
     def _read_ahead(self, picks: Ints) -> None:
-        """While this process reads from the disk, ask for all rows at once, and for nothing around them."""
+        """While this process has to read from the disk, ask the system for all rows of a batch at once."""
         before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         if before == self._blocks_read:
             return
         asked = set()
-        for view, cells in self._views:
-            offsets, (slots, stride) = view.offsets or (0,), cells.table.shape
-            low, high = min(offsets) + view.ahead, max(offsets) + view.ahead + 1
-            runs = (
-                [(low, high)]
-                if (high - low) * stride <= _READ_AHEAD_ROW_BYTES
-                else [(o, o + 1) for o in offsets]
-            )
-            for run in runs:
-                if cells.pages and (key := (id(cells.pages), view.at, run)) not in asked:
+        for view, data in self._views:
+            offsets, (slots, stride) = view.offsets or (0,), data.table.shape
+            span = max(offsets) - min(offsets) + 1
+            firsts, count = ([min(offsets)], span) if span * stride <= _READ_AHEAD_BYTES else (offsets, 1)
+            for first in firsts:
+                if data.pages and (key := (data.pages, view.at, first + view.ahead, count)) not in asked:
                     asked.add(key)
-                    starts = np.clip(picks[view.at] + run[0], 0, slots - 1) * stride
-                    for start, spare in zip(starts.tolist(), (starts % mmap.PAGESIZE).tolist(), strict=True):
-                        cells.pages.madvise(
-                            mmap.MADV_WILLNEED, start - spare, spare + (run[1] - run[0]) * stride
-                        )
+                    for start in (
+                        np.clip(picks[view.at] + first + view.ahead, 0, slots - 1) * stride
+                    ).tolist():
+                        spare = start % mmap.PAGESIZE
+                        data.pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + count * stride)
 
 
-def _parcels(views: Sequence[tuple[View, Cells]], n: int) -> list[_Parcel]:
-    shared = [pair for pair in views if n * pair[1].size * len(pair[0].offsets or (0,)) <= _SHARED_BYTES]
-    names = {view.name for view, _ in shared}
-    groups = [shared, *([pair] for pair in views if pair[0].name not in names)]
-    return [_parcel(group, n) for group in groups if group]
+class OutputBuffer:
+    """Where the arrays of some views lie in one allocation, and the kernel call that fills it."""
+
+    def __init__(self, views: Sequence[tuple[View, ColumnData]], n: int) -> None:
+        self.arrays: list[tuple[str, Shape, np.dtype[Any], int]] = []
+        self.nbytes, table, offsets, prefetched = 0, [], list[int](), _prefetched(views)
+        for view, data in views:
+            own, stride = view.offsets or (), data.table.shape[1]
+            axes = (n, len(own)) if own else (n,)
+            is_run = bool(own) and stride == data.size and own == tuple(range(own[0], own[0] + len(own)))
+            source = data.table.ctypes.data + view.ahead * stride + data.offset, stride, data.size
+            window = view.at, view.low, view.high, view.beyond, len(offsets), len(own), is_run, view.zero_pad
+            target = self._place(view.name, axes + data.row_shape, data.dtype)
+            mask = self._place(view.mask_name, axes, np.dtype(bool)) if view.mask_name else -1
+            table.append([*source, *window, target, mask, *prefetched.get(view.name, (0, 0))])
+            offsets += own
+        self.fill = batches.gather.bind(np.array(table, np.int64), np.array([*offsets, 0], np.int64), n)
+
+    def _place(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
+        self.arrays.append((name, shape, dtype, start := self.nbytes))
+        self.nbytes += -(-math.prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
+        return start
 
 
-def _parcel(views: Sequence[tuple[View, Cells]], n: int) -> _Parcel:
-    arrays: list[tuple[str, Shape, np.dtype[Any], int]] = []
-    used = 0
-
-    def place(name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
-        nonlocal used
-        arrays.append((name, shape, dtype, used))
-        used += -(-math.prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
-        return arrays[-1][-1]
-
-    table, wanted = [], _wanted(views)
-    offsets: list[int] = []
-    for view, cells in views:
-        own, stride = view.offsets or (), cells.table.shape[1]
-        axes = (n, len(own)) if own else (n,)
-        is_run = bool(own) and stride == cells.size and own == tuple(range(own[0], own[0] + len(own)))
-        table.append(
-            [
-                *(cells.table.ctypes.data + view.ahead * stride + cells.offset, stride, cells.size),
-                *(view.at, view.low, view.high, view.beyond, len(offsets), len(own), is_run, view.zero_pad),
-                place(view.name, axes + cells.row_shape, cells.dtype),
-                place(view.mask_name, axes, np.dtype(bool)) if view.mask_name else -1,
-                *wanted.get(view.name, (0, 0)),
-            ]
-        )
-        offsets += own
-    fill = batches.gather_aligned.bind(np.array(table, np.int64), np.array([*offsets, 0], np.int64), n)
-    return _Parcel((used + CACHE_LINE) // 8, fill, arrays)
+def _buffers_for(views: Sequence[tuple[View, ColumnData]], n: int) -> list[OutputBuffer]:
+    groups: dict[str, list[tuple[View, ColumnData]]] = {"": []}
+    for view, data in views:
+        is_small = n * data.size * len(view.offsets or (0,)) <= _SHARED_BYTES
+        groups.setdefault("" if is_small else view.name, []).append((view, data))
+    return [OutputBuffer(group, n) for group in groups.values() if group]
 
 
-def _wanted(views: Sequence[tuple[View, Cells]]) -> dict[str, tuple[int, int]]:
-    """The bytes to prefetch for slot 0, as an address and a size. One view asks for all that share its
-    rows.
+def _prefetched(views: Sequence[tuple[View, ColumnData]]) -> dict[str, tuple[int, int]]:
+    """Return the address and the size of the bytes to prefetch for slot 0, by the name of a view.
+
+    Of the views that take the same slots of one table, the first prefetches for all. Without prefetching, a
+    batch of narrow rows takes 1.7 times as long.
     """
     spans: dict[tuple[int, int], tuple[str, int, int]] = {}
-    for view, cells in views:
-        if cells.pages:
-            offsets, stride, origin = view.offsets or (0,), cells.table.shape[1], cells.table.ctypes.data
-            low, high = (origin + cells.offset + (view.ahead + end(offsets)) * stride for end in (min, max))
+    for view, data in views:
+        if data.pages:
+            offsets, stride, origin = view.offsets or (0,), data.table.shape[1], data.table.ctypes.data
+            low, high = (origin + data.offset + (view.ahead + end(offsets)) * stride for end in (min, max))
             name, first, last = spans.get((origin, view.at), (view.name, low, high))
-            spans[origin, view.at] = name, min(first, low), max(last, high + cells.size)
-    return {name: (low, min(high - low, _MOST_WANTED_BYTES)) for name, low, high in spans.values()}
+            spans[origin, view.at] = name, min(first, low), max(last, high + data.size)
+    return {name: (low, min(high - low, _MOST_PREFETCHED_BYTES)) for name, low, high in spans.values()}

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from rlstats.aliases import Floats
 from rlstats.errors import UsageError
 from rlstats.sampling.tree import check_number
 
@@ -27,9 +23,8 @@ class Goals:
     geometric: float | None = None
 
     def __post_init__(self) -> None:
-        total = sum(
-            check_number(kind, getattr(self, kind), high=1) for kind in ("current", "future", "random")
-        )
+        kinds = "current", "future", "random"
+        total = sum(check_number(kind, getattr(self, kind), high=1) for kind in kinds)
         if not math.isclose(total, 1, abs_tol=1e-6):
             raise UsageError(f"the chances current, future and random of a goal sum to {total:g}. Make it 1.")
         if self.geometric is not None and not 0 < self.geometric < 1:
@@ -37,12 +32,3 @@ class Goals:
                 f"geometric is a discount between 0 and 1, such as 0.99, not {self.geometric!r}. Leave it "
                 "out for a uniform future."
             )
-
-
-def as_table(goals: Sequence[Goals]) -> Floats:
-    """As the kernel takes them."""
-    table = np.zeros((len(goals), 3))
-    for line, goal in zip(table, goals, strict=True):
-        chances = np.cumsum([goal.current, goal.future, goal.random])
-        line[:] = *chances[:2] / chances[2], math.log(goal.geometric or 1)
-    return table

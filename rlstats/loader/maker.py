@@ -1,37 +1,35 @@
-"""Batches of one design, from cached tables. It holds no open dataset, and no place in any sequence."""
+"""Makes numbered batches from the cached tables. It holds no open dataset, and no position in an epoch."""
 
 from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Mapping
 
 import numpy as np
 
-from rlstats.aliases import Batch, Flags, Floats, Ints
+from rlstats.aliases import Batch, Flags, Ints
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import Paths
 from rlstats.kernels import batches
-from rlstats.loader.columns import Column, Slots, digest_of
+from rlstats.loader.columns import Slots, TerminalsColumn, digest_of
 from rlstats.loader.design import BatchDesign
-from rlstats.loader.endings import TerminalsColumn
-from rlstats.loader.gathering import Gatherer, View
+from rlstats.loader.gathering import DrawableRange, Gatherer, StepPicker, View
 from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
-from rlstats.loader.picking import Reach, StepPicker
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
-from rlstats.loader.tables import Cells, PackedRows, cached
+from rlstats.loader.tables import ColumnData, Table, cached
 from rlstats.parallel.job import Progress
 from rlstats.segments import Segments
 from rlstats.stats.bulk import aligned_empty
 from rlstats.stats.normalizer import output_dtype
 from rlstats.tuning import TUNING
 
+# Batches that were made ahead are dropped once they are more than so many streams of draws would need.
 _MOST_STREAMS = 3
 _MOST_PROBES = 16
 
 
 class BatchMaker:
-    """`rows` numbers the steps of all episodes."""
+    """Makes the batches of one request. `rows` numbers the steps of all episodes."""
 
     def __init__(
         self,
@@ -43,54 +41,48 @@ class BatchMaker:
         progress: Progress | None,
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
-        self._late, self._summed, self.recipe = design.late, design.summed, design.recipe
+        self._late, self._summed, self.recipe = design.late, design.summed, design.normalization
         self._name, self._rows, self._scalars = dataset.name, rows, design.scalars
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
         }
         self.names = _names(design, [*self._row_lines, *([TERMINALS, DISCOUNTS] if request.n_step else [])])
-        ending = TerminalsColumn(slots) if request.n_step else None
-        cells = cached(
-            dataset, paths, design.tables() + ([PackedRows(slots, [ending])] if ending else []), progress
+        endings = [TerminalsColumn(slots)] if request.n_step else []
+        data = cached(dataset, paths, design.tables() + [Table(slots, [one]) for one in endings], progress)
+        terminals = data[endings[0]].values if endings else np.zeros(1, bool)
+        self.picker = StepPicker(
+            slots, rows, _drawable(slots, design, terminals, request), terminals, request
         )
-        terminals = cells[ending].values if ending else np.zeros(1, bool)
-        n_step = min(request.n_step, max(int(design.steps.max()), 1))
-        reach = _reach(slots, design, terminals, request)
-        self.picker = StepPicker(slots, rows, reach, terminals, list(request.goals.values()), n_step)
         if not self.picker.places:
             raise RlstatsError(
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
                 "too few for these windows or for a next observation. Shorten the steps, or pass pad='edge'."
             )
         self._ready: dict[tuple[int, int, int, int], Batch] = {}
-        self._powers = request.gamma ** np.arange(n_step + 1.0)
-        views = [(view, cells[column]) for view, column in design.views]
-        self._gather = Gatherer(views + (_outcomes(self._powers) if n_step else []), slots.rows)
-        marks = [source.fingerprint for source in dataset.sources]
-        data = digest_of([(mark.size, mark.digest) for mark in marks if mark])
-        self.identity = {"episodes": self.picker.digest, "data": data}
-        self._checked = self._suspects(design, cells, request)
+        self._powers = request.gamma ** np.arange(self.picker.n_step + 1.0)
+        views = [(view, data[column]) for view, column in design.views]
+        if request.n_step:
+            # These are looked up by the number of steps taken, where 0 stands for a termination.
+            ended = np.arange(len(self._powers)) == 0
+            outcomes = {TERMINALS: ended, DISCOUNTS: np.where(ended, 0, self._powers).astype(np.float32)}
+            views += [(View(name, batches.OUTCOME), ColumnData.over(own)) for name, own in outcomes.items()]
+        self._gather = Gatherer(views, slots.rows)
+        marks = [(mark.size, mark.digest) for source in dataset.sources if (mark := source.fingerprint)]
+        self.identity = {"episodes": self.picker.digest, "data": digest_of(marks)}
+        self._checked = [view.name for view, own in views if len(own.nonfinite)]
+        """The arrays to check in each batch, since their chosen episodes hold NaN or infinity."""
+        if self._checked and allows_nonfinite(request.nonfinite, request.stats):
+            names, self._checked = some([name.strip("\0") for name in self._checked]), []
+            if not request.nonfinite:
+                log.warning(
+                    "%s: NaN or infinity in %s is let through, as the fit skipped it", self._name, names
+                )
         if self._checked and not drawn_by_index:
-            self._probe(slots, design, cells)
+            episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
+            self._probe(slots.chosen[episodes], steps)
 
-    def _suspects(
-        self, design: BatchDesign, cells: Mapping[Column, Cells], request: BatchRequest
-    ) -> list[str]:
-        """Return the arrays to check in each batch: those whose chosen episodes hold NaN or infinity."""
-        names = [view.name for view, column in design.views if len(cells[column].nonfinite)]
-        allowed = allows_nonfinite(request.nonfinite, request.stats)
-        if names and allowed and not request.nonfinite:
-            log.warning(
-                "%s: NaN or infinity in %s is let through, since the statistics skipped such values",
-                self._name,
-                some([name.strip("\0") for name in names]),
-            )
-        return [] if allowed else names
-
-    def _probe(self, slots: Slots, design: BatchDesign, cells: Mapping[Column, Cells]) -> None:
-        """Draw some of the steps that hold such values, to stop now and not in the middle of training."""
-        episodes, steps = np.concatenate([cells[column].nonfinite for _, column in design.views]).T
-        episodes = slots.chosen[episodes]
+    def _probe(self, episodes: Ints, steps: Ints) -> None:
+        """Draw some of the steps that hold NaN or infinity, to stop now and not in the middle of training."""
         rows = (self._rows.starts[episodes] + steps)[steps < self._rows.lengths[episodes]]
         if len(rows := rows[self.picker.admits(rows)][:_MOST_PROBES]):
             self(len(rows), batches.GIVEN, 0, 0, rows)
@@ -104,17 +96,15 @@ class BatchMaker:
         self._ready = {}
 
     def in_turn(self, n: int, mode: int, key: int, position: int, available: int) -> Batch:
-        """The same as a call, for a caller that is likely to go on through the `available` draws from here.
+        """Return what a call does, for a caller that is likely to go on through the `available` draws.
 
-        Small batches are made several at a time, since the interpreter's part would outlast the copying.
+        Small batches are made several at a time, which spreads the interpreter's work and is 1.6x as fast.
         """
         if batch := self._ready.pop((n, mode, key, position), None):
             return batch
-        count = min(
-            TUNING.batches_ahead_bytes // (n * (self._gather.row_bytes + 8 * self.picker.lines)),
-            available // n,
-        )
-        if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays are to start a cache line.
+        batch_bytes = n * (self._gather.row_bytes + 8 * self.picker.lines)
+        count = min(TUNING.batches_ahead_bytes // batch_bytes, available // n)
+        if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays must start a cache line.
             return self(n, mode, key, position)
         block = self(count * n, mode, key, position)
         parts = zip(*(values.reshape(count, n, *values.shape[1:]) for values in block.values()), strict=True)
@@ -125,7 +115,7 @@ class BatchMaker:
         return first
 
     def __call__(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:
-        """As the kernel `pick` chooses them. Empty if one of the `rows` that are GIVEN cannot be drawn."""
+        """Return `n` draws from `position` on. The batch is empty if a row that is GIVEN cannot be drawn."""
         picks = np.empty(self.picker.lines * n, np.int64)
         if rows is not None:
             picks[:n] = rows
@@ -134,8 +124,8 @@ class BatchMaker:
         batch = self._gather(picks, n)
         for name, line in self._row_lines.items():
             batch[name] = picks[line * n : (line + 1) * n].copy()
-        if self._checked:
-            refuse_nonfinite(batch, self._checked, lambda at: self._describe(batch["rows"][at]))
+        for name in self._checked:
+            refuse_nonfinite(name, batch[name], lambda at: self._describe(batch["rows"][at]))
         for step in self._late:
             step(batch)
         for name in self._summed:
@@ -148,33 +138,19 @@ class BatchMaker:
 
 
 def _names(design: BatchDesign, added: list[str]) -> list[str]:
-    hidden = {step.state_name for step in design.late}
-    names = [
-        name
-        for view, _ in design.views
-        for name in (view.name, view.mask_name)
-        if name and name not in hidden
-    ]
-    if twice := [name for name, count in collections.Counter(names + added).items() if count > 1]:
+    """Return the names of a batch's arrays, and refuse one that would stand for two."""
+    names = [name for view, _ in design.views for name in (view.name, view.mask_name) if name] + added
+    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise UsageError(
             f"a batch would have two arrays named {some(twice)}. Exclude the field, or rename the goal."
         )
-    return names + added
+    return [name for name in names if not name.startswith("\0")]
 
 
-def _reach(slots: Slots, design: BatchDesign, terminals: Flags, request: BatchRequest) -> Reach:
+def _drawable(slots: Slots, design: BatchDesign, terminals: Flags, request: BatchRequest) -> DrawableRange:
     steps = transitions = design.steps
     if request.n_step:
-        is_known = design.has_final | terminals[slots.first_slots + np.maximum(steps - 1, 0)]
-        transitions = np.maximum(steps - ~is_known, 0)
+        transitions = steps - ~(design.has_final | terminals[slots.first_slots + steps - 1])
     offsets = [0, *itertools.chain(*design.windows.values())] if request.pad == "drop" else [0]
-    return Reach(
-        steps, transitions, np.full_like(steps, -min(offsets)), np.minimum(transitions, steps - max(offsets))
-    )
-
-
-def _outcomes(powers: Floats) -> list[tuple[View, Cells]]:
-    """A table with a slot for each number of steps taken. Slot 0 stands for a termination."""
-    terminals = np.arange(len(powers)) == 0
-    tables = {TERMINALS: terminals, DISCOUNTS: np.where(terminals, 0, powers).astype(np.float32)}
-    return [(View(name, batches.OUTCOME), Cells.over(table)) for name, table in tables.items()]
+    stop = np.minimum(transitions, steps - max(offsets))
+    return DrawableRange(np.full_like(steps, -min(offsets)), stop, transitions)

@@ -13,17 +13,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Batch, Ints, PathLike
+from rlstats.describe.roles import role_by_name
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
-from rlstats.loader.live import LiveItems
-from rlstats.loader.nonfinite import allows_nonfinite
-from rlstats.loader.request import checked_formula
+from rlstats.loader.design import Normalization
+from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
+from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formula
 from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
-from rlstats.sampling.sampler import bad_state
+from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
+from rlstats.selectors import matches
 from rlstats.stats.bulk import aligned_empty
+from rlstats.stats.normalizer import NUMBERS, Normalizer
 from rlstats.stats.presets import DEFAULT_PRESET
 
 MixedSource = BatchSequence | PrioritizedReplayBuffer
@@ -50,75 +54,52 @@ def mix(
     rows, or else by `preset` and its parts. `normalized` says that they were pushed normalized already.
     """
     sources = list(sources) if isinstance(sources, list | tuple) else []
-    if not sources or not all(
-        isinstance(source, MixedSource) and not isinstance(source, MixedLoader) for source in sources
-    ):
+    if not sources or any(isinstance(s, MixedLoader) or not isinstance(s, MixedSource) for s in sources):
         raise UsageError(
-            "mix takes a list of loaders and replay buffers. Wrap a dataset in rlstats.Loader(...)."
+            "mix takes a list of loaders and replay buffers. Wrap a dataset in rlstats.Loader()."
         )
-    shares = [
-        Fraction(str(check_number("each weight", w)))
-        for w in ([1] * len(sources) if weights is None else weights)
-    ]
+    weights = [1] * len(sources) if weights is None else weights
+    shares = [Fraction(str(check_number("each weight", weight))) for weight in weights]
     if len(shares) != len(sources) or not any(shares):
         raise UsageError(f"weights needs a number for each of the {len(sources)} sources, not all zero.")
-    if stats is not None and not any(isinstance(source, PrioritizedReplayBuffer) for source in sources):
-        raise UsageError(
-            "these stats would be for replay buffers, and there is none. Give each loader its own."
-        )
+    loaders = [source for source in sources if isinstance(source, BatchSequence)]
+    if stats is not None and len(loaders) == len(sources):
+        raise UsageError("these stats are for replay buffers, and there is none. Give each loader its own.")
     if stats is not None and normalized:
         raise UsageError("stats would normalize the items again that are normalized already. Pass only one.")
     formula = checked_formula(stats, preset or DEFAULT_PRESET, parts) if preset or parts else None
     fitted = None if stats is None else as_stats(stats)
-    loaders = [source for source in sources if isinstance(source, BatchSequence)]
     recipes = [loader._recipe for loader in loaders if loader._recipe]
     if recipes and len(loaders) < len(sources) and fitted is None and not normalized:
         raise UsageError(
             "a loader normalizes its rows, but the replay buffer's would be left as they were pushed. Pass "
             "stats to mix if they are raw, or normalized=True if you normalize them before pushing."
         )
-    allowed = allows_nonfinite(nonfinite, fitted) or (
-        nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
-    )
-    live = LiveItems(fitted, formula, recipes, allowed)
-    seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
-    return MixedLoader(sources, [s / sum(shares) for s in shares], batch_size, seed, live, seeds)
+    is_lenient = nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
+    live = BufferAdapter(fitted, formula, recipes, allows_nonfinite(nonfinite, fitted) or is_lenient)
+    return MixedLoader(sources, [share / sum(shares) for share in shares], batch_size, seed, live)
 
 
 class MixedLoader(BatchSequence):
     """Get one from `rlstats.mix`. An epoch is as long as it takes to expect each row of every loader once."""
 
     def __init__(
-        self,
-        sources: list[MixedSource],
-        shares: list[Fraction],
-        batch_size: int,
-        seed: int,
-        live: LiveItems,
-        seeds: Sequence[int] = (),
+        self, sources: list[MixedSource], shares: list[Fraction], size: int, seed: int, live: BufferAdapter
     ) -> None:
-        super().__init__(batch_size, seed)
+        super().__init__(size, seed)
         self._sources, self._shares, self._live, self._left_out = sources, shares, live, set[str]()
-        loaders = [source for source in sources if isinstance(source, BatchSequence)]
+        self._loaders = {i: source for i, source in enumerate(sources) if isinstance(source, BatchSequence)}
         self._edges = list(itertools.accumulate(shares, initial=Fraction(0)))
-        self._gamma = next((s._gamma for s in loaders if s._gamma is not None), None)
+        self._gamma = next((s._gamma for s in self._loaders.values() if s._gamma is not None), None)
         self._prioritized = any(map(_is_prioritized, sources))
-        self._seeds = list(seeds) or [0] * len(sources)
-        self._loaders = [
-            (source, share)
-            for source, share in zip(sources, shares, strict=True)
-            if isinstance(source, BatchSequence)
-        ]
+        self._seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
 
     def __len__(self) -> int:
         return -(-self._rows_an_epoch() // self._batch_size)
 
     def __repr__(self) -> str:
-        parts = [
-            f"{float(share):.0%} {source!r}"
-            for source, share in zip(self._sources, self._shares, strict=True)
-        ]
-        return f"mix({', '.join(parts)})"
+        pairs = zip(self._shares, self._sources, strict=True)
+        return f"mix({', '.join(f'{float(share):.0%} {source!r}' for share, source in pairs)})"
 
     def update(self, rows: ArrayLike, priorities: ArrayLike, source: ArrayLike) -> None:
         """Pass each row's priority on to its `source`, unless that is a loader without an index."""
@@ -143,30 +124,21 @@ class MixedLoader(BatchSequence):
         self._seeds = seeds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            MixedLoader,
-            (self._sources, self._shares, self._batch_size, 0, self._live, self._seeds),
-            self.__getstate__(),
-        )
+        arguments = self._sources, self._shares, self._batch_size, 0, self._live
+        return MixedLoader, arguments, self.__getstate__() | {"_seeds": self._seeds}
 
     def _shape(self) -> dict[str, Any]:
-        return {
-            "batch_size": self._batch_size,
-            "batches": len(self),
-            "shares": [float(s) for s in self._shares],
-        }
+        return {"batch_size": self._batch_size, "batches": len(self), "shares": [*map(float, self._shares)]}
 
     def _identity(self) -> dict[str, str]:
-        owners = [loader._identity() for loader, _ in self._loaders]
+        owners = [loader._identity() for loader in self._loaders.values()]
         return {key: digest_of([owner[key] for owner in owners]) for key in ("episodes", "data")}
 
     def _rows_an_epoch(self) -> int:
         sizes = [
-            -(-loader._rows_an_epoch() * share.denominator // share.numerator)
-            for loader, share in self._loaders
-            if share
+            one._rows_an_epoch() / self._shares[i] for i, one in self._loaders.items() if self._shares[i]
         ]
-        return max(sizes, default=self._batch_size)
+        return math.ceil(max(sizes, default=self._batch_size))
 
     def _batch(self, epoch: int, number: int) -> Batch:
         return self._sample(self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number)
@@ -174,10 +146,8 @@ class MixedLoader(BatchSequence):
     def _sample(self, n: int, key: int, number: int) -> Batch:
         # Where a share is no whole number of rows, rounding goes up or down by turns, so that it evens out.
         turn = number * 0x9E3779B9 % (1 << 32)
-        cuts = [
-            ((n * edge.numerator << 32) + turn * edge.denominator) // (edge.denominator << 32)
-            for edge in self._edges
-        ]
+        edges = [(edge.numerator, edge.denominator) for edge in self._edges]
+        cuts = [((n * top << 32) + turn * bottom) // (bottom << 32) for top, bottom in edges]
         counts = tuple(stop - start for start, stop in itertools.pairwise(cuts))
         parts = {i: self._part(i, count, key, number) for i, count in enumerate(counts) if count}
         source, places = _interleaved(counts)
@@ -193,9 +163,7 @@ class MixedLoader(BatchSequence):
             seed = self._seeds[index]
             return source._sample(n, random_key(key, index, seed) if seed else random_key(key, index), number)
         if self._worker():
-            raise UsageError(
-                "a worker has only a copy of the replay buffer, which never grows. Use num_workers=0."
-            )
+            raise UsageError("a worker's copy of the replay buffer would never grow. Use num_workers=0.")
         return self._live.batch(source.sample(n), self._gamma)
 
     def _common_names(self, parts: Mapping[int, Batch]) -> list[str]:
@@ -203,18 +171,14 @@ class MixedLoader(BatchSequence):
             for part in parts.values():
                 part.setdefault("weights", np.ones(len(part["rows"]), np.float32))
         names = dict.fromkeys(itertools.chain(*parts.values()))
-        if (
-            lacking := {name for name in names if not all(name in part for part in parts.values())}
-            - self._left_out
-        ):
+        lacking = {name for name in names if not all(name in part for part in parts.values())}
+        if lacking := lacking - self._left_out:
             self._left_out |= lacking
             log.warning("%s: not in every source, and so left out of the mixture", some(sorted(lacking)))
         common = [name for name in names if name not in self._left_out]
         if not set(common) - {"rows", "weights"}:
-            raise RlstatsError(
-                f"the sources have no field in common: {[some(part) for part in parts.values()]}. Name "
-                f"them alike."
-            )
+            found = [some(part) for part in parts.values()]
+            raise RlstatsError(f"the sources have no field in common: {found}. Name them alike.")
         return common
 
 
@@ -224,24 +188,112 @@ def _is_prioritized(source: MixedSource) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _interleaved(counts: tuple[int, ...]) -> tuple[Ints, list[Ints]]:
-    """The source of each row, and the rows of each source. Any slice of the batch has about its shares."""
-    order = np.argsort(
-        np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts]), kind="stable"
-    )
+    """Return the source of each row, and the rows of each source. Any slice of them has about the shares."""
+    spread = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    order = np.argsort(spread, kind="stable")
     source = np.repeat(np.arange(len(counts)), counts)[order]
     return source, [np.flatnonzero(source == number) for number in range(len(counts))]
 
 
 def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], n: int) -> NDArray[Any]:
-    """The first source sets the shape of single numbers, and the width of floats."""
+    """Interleave the sources' arrays. The first sets the shape of single numbers and the width of floats."""
     first = next(iter(arrays.values()))
     shapes = {i: array.shape[1:] for i, array in arrays.items()}
     if len(set(shapes.values())) > 1 and any(math.prod(shape) != 1 for shape in shapes.values()):
-        raise RlstatsError(
-            f"the rows of {name} differ in shape between the sources: {shapes}. Make them alike."
-        )
+        raise RlstatsError(f"the sources' rows of {name} differ in shape: {shapes}. Make them alike.")
     dtype = first.dtype if first.dtype.kind == "f" else np.result_type(*arrays.values())
     out = (np.empty if dtype.hasobject else aligned_empty)((n, *first.shape[1:]), dtype)
     for i, array in arrays.items():
         out[places[i]] = array.reshape(-1, *first.shape[1:])
     return out
+
+
+class BufferAdapter:
+    """Makes a replay buffer's draws look like a loader's batch.
+
+    `formula` is the user's own for the buffer, if any, and `recipes` say how the loaders normalize.
+    """
+
+    def __init__(
+        self,
+        stats: Stats | None,
+        formula: Mapping[str, Any] | None,
+        recipes: list[Normalization],
+        is_lenient: bool,
+    ) -> None:
+        self._stats, self._formula, self._allows_nonfinite = stats, formula, is_lenient
+        # A loader with the buffer's own statistics is of the same kind of data, so it is the one to follow.
+        alike = [one for one in recipes if stats is not None and one.stats.to_json() == stats.to_json()]
+        self._recipes = alike or (() if formula else recipes)
+        self._normalizers: dict[tuple[str, ...], dict[str, Normalizer]] = {}
+
+    def batch(self, draws: Draws, gamma: float | None) -> Batch:
+        if not isinstance(draws.data, dict):
+            raise RlstatsError("the items of a mixed replay buffer must be dicts with a batch's names.")
+        batch: Batch = draws.data
+        for name in () if self._allows_nonfinite else batch:
+            refuse_nonfinite(name, batch[name], lambda at: f"the replay buffer: row {draws.rows[at]}")
+        if self._stats is not None:
+            if tuple(batch) not in self._normalizers:
+                self._normalizers[tuple(batch)] = self._pair(self._stats, batch)
+            for name, normalizer in self._normalizers[tuple(batch)].items():
+                # A single number may have been pushed without the axis that the dataset gives it.
+                values = batch[name][:, None] if batch[name].ndim == 1 and normalizer.shape else batch[name]
+                batch[name] = normalizer(values).reshape(batch[name].shape)
+                if f"{name}_mask" in batch and self._recipes and self._recipes[0].zero_pad:
+                    batch[name][~batch[f"{name}_mask"].astype(bool)] = 0
+        if gamma is not None and TERMINALS in batch:
+            batch[TERMINALS] = batch[TERMINALS].astype(bool)
+            batch.setdefault(DISCOUNTS, np.where(batch[TERMINALS], 0, gamma).astype(np.float32))
+        return batch | {"rows": draws.rows, "weights": draws.weights.astype(np.float32)}
+
+    def _pair(self, stats: Stats, batch: Batch) -> dict[str, Normalizer]:
+        ways = [_as_a_loader(recipe, stats, batch) for recipe in self._recipes]
+        if self._formula or not ways:
+            ways.append(_by_formula(self._formula or {"preset": DEFAULT_PRESET}, stats, batch))
+        for name in batch:
+            if not all(_are_alike(ways[0].get(name), way.get(name)) for way in ways[1:]):
+                raise RlstatsError(
+                    f"the sources would normalize {name} in different ways. Give the loaders one preset and "
+                    "mix none, or push items that are normalized already and pass normalized=True."
+                )
+        return ways[0]
+
+
+def _as_a_loader(recipe: Normalization, stats: Stats, batch: Batch) -> dict[str, Normalizer]:
+    """Return normalizers for the arrays that a loader normalizes, by its formulas."""
+    own = {name: field for name, field in recipe.fields.items() if name in batch}
+    derived = {target.name for target in recipe.targets if target.derivation}
+    normalizers = normalizers_for(stats, recipe.targets, recipe.formula, "the replay buffer")
+    for name, field in own.items():
+        # An item with a discount may be of several steps, and only a pure scale carries over to their sum.
+        is_sum = name == RETURNS or (name in recipe.summed and DISCOUNTS in batch)
+        one = normalizers[field]
+        if field in derived or (is_sum and (one.clips or one.shift.any() or one.offset.any())):
+            raise RlstatsError(
+                f"a loader works out its {name} from other values, which a replay buffer does not hold. Push "
+                "items that are like the loader's batches, and pass normalized=True in place of stats."
+            )
+    return {name: normalizers[field] for name, field in own.items()}
+
+
+def _by_formula(formula: Mapping[str, Any], stats: Stats, batch: Batch) -> dict[str, Normalizer]:
+    role, targets = "reward" if is_for_rewards(formula) else "observation", []
+    for name, values in batch.items():
+        own = name.removeprefix("next_")
+        has_role = own in stats and (stats[own].role or role_by_name(own)) == role
+        is_usual = has_role and values.dtype.kind == "f"
+        if is_usual or any(matches(own, pattern) for pattern in singled_out(formula)):
+            targets.append(Target(name, values.shape[1:], own if own != name else None, in_batches=True))
+    if not targets:
+        raise RlstatsError(
+            f"{stats.label} covers no observation of the replay buffer, whose items have {some(batch)}. Name "
+            "them alike."
+        )
+    return normalizers_for(stats, targets, formula, "the replay buffer")
+
+
+def _are_alike(one: Normalizer | None, other: Normalizer | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return all(np.array_equal(getattr(one, part).ravel(), getattr(other, part).ravel()) for part in NUMBERS)

@@ -20,7 +20,7 @@ def group_place() -> tuple[int, int] | None:
 
 
 def own_place() -> tuple[int, int]:
-    """Return the same, or else what torchrun, mpirun or srun has put in the environment."""
+    """Return the rank and the number of ranks from torch.distributed, or from torchrun, mpirun or srun."""
     if place := group_place():
         return place
     rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
@@ -46,40 +46,23 @@ class EpochOrder:
     def of(
         cls, batch_size: int, shuffle: bool, drop_last: bool, rank: int | None, ranks: int | None
     ) -> EpochOrder:
-        """Whatever is None comes from the process group or the launcher."""
-        own_rank, own_ranks = (0, 1) if ranks == 1 else own_place()
-        return cls(
-            batch_size,
-            shuffle,
-            drop_last,
-            own_rank if rank is None else rank,
-            own_ranks if ranks is None else ranks,
-            is_automatic=rank is None and ranks is None,
-        )
-
-    def __post_init__(self) -> None:
-        self.batch_size, self.ranks = (
-            check_count("batch_size", self.batch_size),
-            check_count("world_size", self.ranks),
-        )
-        self.rank, self.shuffle, self.drop_last = (
-            check_count("rank", self.rank, 0),
-            bool(self.shuffle),
-            bool(self.drop_last),
-        )
-        if self.rank >= self.ranks:
-            raise UsageError(
-                f"rank counts from 0, so it must be below world_size={self.ranks}, not {self.rank}."
-            )
+        """Check the options. A rank or a number of ranks that is None comes from `own_place`."""
+        is_automatic, own = rank is None and ranks is None, (0, 1) if ranks == 1 else own_place()
+        rank = check_count("rank", own[0] if rank is None else rank, 0)
+        ranks = check_count("world_size", own[1] if ranks is None else ranks)
+        if rank >= ranks:
+            raise UsageError(f"rank counts from 0, so it must be below world_size={ranks}, not {rank}.")
+        size = check_count("batch_size", batch_size)
+        return cls(size, bool(shuffle), bool(drop_last), rank, ranks, is_automatic)
 
     def batches(self, count: int) -> int:
-        """The same on every rank, or the others would wait for ever."""
+        """Return the batches in an epoch of `count` rows. Every rank has as many, or some would wait."""
         if self.drop_last:
             return count // self.ranks // self.batch_size
         return -(-count // (self.ranks * self.batch_size))
 
     def places(self, count: int, number: int) -> range:
-        """Counted among this rank's own.
+        """Return the places of a batch, counted among those of this rank.
 
         A rank that would have no row for its last batch keeps one back. If batches are of one row, it
         repeats one.

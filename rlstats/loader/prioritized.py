@@ -15,11 +15,11 @@ from rlstats.sampling.sampler import Draws
 
 _MOST_DRAWS, _MOST_TRIES = 1 << 20, 24
 DrawRows = Callable[[int, "CountedRandom", int], Draws]
-"""Given how many, the random numbers, and the batch's number in the schedule of beta."""
+"""Draws rows, given how many, the random numbers, and the batch's number in the schedule of beta."""
 
 
 class CountedRandom(NamedTuple):
-    """What a tree asks of a NumPy generator, which would take longer to seed than the batch to draw."""
+    """Stands in for a NumPy generator, which would take longer to seed than the batch takes to draw."""
 
     key: int
     batch: int
@@ -29,28 +29,20 @@ class CountedRandom(NamedTuple):
 
 
 def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, number: int) -> Batch:
-    """An index may draw a step that has no next observation or no whole window. Another takes its place."""
+    """Return a batch of an index's draws. A step that the loader cannot serve is replaced by another draw."""
     draws = draw(n, CountedRandom(key, number), number)
-    rows, weights = draws.rows, draws.weights
-    batch = maker(n, batches.GIVEN, key ^ 1, number * n, rows)
-    if not batch:
+    rows, weights, attempt = draws.rows, draws.weights, 0
+    while not (batch := maker(n, batches.GIVEN, key ^ 1, number * n, rows)):
         refused = np.flatnonzero(~maker.picker.admits(rows))
-        for attempt in range(_MOST_TRIES):
-            more = draw(
-                min(len(refused) + (8 << attempt), _MOST_DRAWS),
-                CountedRandom(key + 2 + attempt, number),
-                number,
-            )
-            good = np.flatnonzero(maker.picker.admits(more.rows))[: len(refused)]
-            places, refused = refused[: len(good)], refused[len(good) :]
-            rows[places], weights[places] = more.rows[good], more.weights[good]
-            if not len(refused):
-                break
-        else:
+        if attempt == _MOST_TRIES:
             raise RlstatsError(
-                f"the index draws hardly any step but those without a next observation or a whole window, "
+                "the index draws hardly any step but those without a next observation or a whole window, "
                 f"such as row {rows[refused[0]]}. Delete those rows from it, or build it with --window."
             )
-        batch = maker(n, batches.GIVEN, key ^ 1, number * n, rows)
+        count = min(len(refused) + (8 << attempt), _MOST_DRAWS)
+        more = draw(count, CountedRandom(key + 2 + attempt, number), number)
+        good = np.flatnonzero(maker.picker.admits(more.rows))[: len(refused)]
+        rows[refused[: len(good)]], weights[refused[: len(good)]] = more.rows[good], more.weights[good]
+        attempt += 1
     batch["weights"] = weights.astype(np.float32)
     return batch

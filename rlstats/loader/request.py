@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from rlstats.formats.stats import Stats
 from rlstats.loader.goals import Goals
 from rlstats.pairing import singled_out
 from rlstats.sampling.tree import check_number
-from rlstats.selectors import Patterns, matches, matching_names
+from rlstats.selectors import matches, matching_names
 from rlstats.stats.formula import Formula
 from rlstats.stats.presets import DEFAULT_PRESET
 
@@ -36,12 +36,12 @@ class BatchRequest:
     exclude: tuple[str, ...]
     stats: Stats | None
     formula: Mapping[str, Any]
-    """The preset and its parts."""
+    """The preset and its parts, as keywords of `assign_presets`."""
     n_step: int
     """0 asks for no transitions."""
     gamma: float
     windows: Mapping[str, Offsets]
-    """By pattern."""
+    """The offsets from the drawn step, for each pattern of field names."""
     pad: str
     goals: Mapping[str, Goals]
     nonfinite: str | None = None
@@ -80,8 +80,8 @@ def checked_windows(steps: Mapping[str, Iterable[int]] | None) -> dict[str, Offs
     return windows
 
 
-def is_usual(field: Field, dataset: Dataset, steps: Ints) -> bool:
-    """Whether a batch has the field when no key is named."""
+def is_default_field(field: Field, dataset: Dataset, steps: Ints) -> bool:
+    """Return whether a batch has the field when no key is named."""
     if field.kind not in ("numeric", "image"):
         # One that cannot be read is taken too, so that the user hears why.
         return bool(field.problem) and field.kind == "other" and field.role in CORE_ROLES
@@ -90,26 +90,29 @@ def is_usual(field: Field, dataset: Dataset, steps: Ints) -> bool:
     return np.array_equal(field.lengths, steps)
 
 
-class BatchContents(NamedTuple):
-    fields: list[Field]
-    """Those that appear under their own names."""
-    returns_of: Field | None
-    windows: dict[str, Offsets]
-    """By name."""
+def choose_contents(
+    dataset: Dataset, steps: Ints, request: BatchRequest
+) -> tuple[list[Field], Field | None, dict[str, Offsets]]:
+    """Return the fields of a batch, the rewards to make returns from, and the windows by name.
 
+    A field that is given a window or a preset is in the batch, whatever the keys. As in `fit`, a compressed
+    camera is decoded only if it is named.
+    """
 
-def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> BatchContents:
-    """A field that is given a window or a preset is in the batch, whatever the keys."""
+    def select(keys: list[str], exclude: tuple[str, ...]) -> list[Field]:
+        def is_default(field: Field) -> bool:
+            return not keys and not request.keys and is_default_field(field, dataset, steps)
+
+        return with_cameras(dataset, keys, exclude, is_default, chosen_cameras(dataset, keys, exclude, False))
+
     made = [] if RETURNS in dataset.fields else [RETURNS]
     following = {f"next_{f.name}": f.name for f in dataset.with_role("observation") if request.n_step}
     given = [*made, *([TERMINALS, DISCOUNTS] if request.n_step else []), "rows"]
     keys = [following.get(key.strip("/"), key) for key in request.keys if key not in given]
-    fields = _selected(
-        dataset, keys, request.exclude, lambda f: not request.keys and is_usual(f, dataset, steps)
-    )
+    fields = select(keys, request.exclude)
     for pattern in (*request.windows, *singled_out(request.formula)):
         if pattern not in made and not any(matches(field.name, pattern) for field in fields):
-            fields += _selected(dataset, [pattern], (), lambda _: False)
+            fields += select([pattern], ())
     if request.n_step:
         # The next observation comes with its observation, from the end of the n steps.
         names = {field.twin or field.name for field in fields} - {TERMINALS, DISCOUNTS}
@@ -125,22 +128,19 @@ def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Bat
     windows: dict[str, Offsets] = {}
     for pattern, offsets in request.windows.items():
         windows |= dict.fromkeys(matching_names(shown, pattern, "the batch"), offsets)
-    return BatchContents(fields, _reward(dataset) if wants_returns else None, windows)
+    remedy = f"For {RETURNS}, name it, as in roles={{'score': 'reward'}}."
+    return fields, reward_field(dataset, remedy) if wants_returns else None, windows
 
 
-def _selected(
-    dataset: Dataset, keys: list[str], exclude: Patterns, default: Callable[[Field], bool]
-) -> list[Field]:
-    """As `fit` chooses them: a compressed camera is decoded only if a key asks for it."""
-    return with_cameras(dataset, keys, exclude, default, chosen_cameras(dataset, keys, exclude, False))
+def is_scalar(field: Field) -> bool:
+    return field.kind == "numeric" and math.prod(field.row_shape) == 1
 
 
-def _reward(dataset: Dataset) -> Field:
-    found = [f for f in dataset.with_role("reward") if f.kind == "numeric" and math.prod(f.row_shape) == 1]
+def reward_field(dataset: Dataset, remedy: str) -> Field:
+    """Return the dataset's one field of rewards. One that cannot be read is returned, and says why later."""
+    rewards = dataset.with_role("reward")
+    found = list(filter(is_scalar, rewards)) or [field for field in rewards if field.problem]
     if len(found) != 1:
-        has = f"are several: {some(field.name for field in found)}" if found else "is none"
-        raise RlstatsError(
-            f"{dataset.name}: {RETURNS} needs one reward field of one number a step, and there {has}. Name "
-            "it, as in roles={'score': 'reward'}."
-        )
+        has = f"could have its rewards in {some(f.name for f in found)}" if found else "has no rewards"
+        raise RlstatsError(f"{dataset.name} {has}, and one field of one number a step is needed. {remedy}")
     return found[0]

@@ -1,4 +1,4 @@
-"""Epochs and samples as numbered batches: any of them follows from the seed, so a state is a few counters."""
+"""Epochs and samples as numbered batches. Each follows from the seed, so a state is a few counters."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from rlstats.aliases import Batch
@@ -20,12 +20,10 @@ from rlstats.sampling.sampler import bad_state
 from rlstats.sampling.tree import check_count
 
 if TYPE_CHECKING:
-    from rlstats.loader.normalizing import Recipe
+    from rlstats.loader.design import Normalization
 
 T = TypeVar("T")
 _alive: weakref.WeakSet[BatchSequence] = weakref.WeakSet()
-# What a state belongs to. States of earlier releases lack these keys.
-_OWNERS = {"episodes": "other episodes or steps", "data": "other data"}
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,17 +31,31 @@ def random_key(*labels: object) -> int:
     return int(digest_of(*labels)[:15], 16)
 
 
-def check_owner(state: Mapping[str, Any], identity: Mapping[str, str]) -> None:
-    """Refuse a state that was taken on other episodes or other data."""
-    for key, own in identity.items():
-        if state.get(key, own) != own:
+def read_state(
+    state: Mapping[str, Any], counters: Sequence[str], shape: Mapping[str, Any], identity: Mapping[str, str]
+) -> list[int]:
+    """Return the `counters` of a state. Refuse one that was taken with other options, episodes or data."""
+    try:
+        numbers = [check_count(key, state[key], 0) for key in counters]
+        other = {key: state[key] for key in shape if state[key] != shape[key]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise bad_state(error) from None
+    if other:
+        own = {key: shape[key] for key in other}
+        ranks = f", and world_size={other['ranks']}" if "ranks" in other else ""
+        raise RlstatsError(
+            f"this state was taken with {other}, not {own}. Use the same data and options{ranks}."
+        )
+    for key, digest in identity.items():
+        if state.get(key, digest) != digest:  # States of earlier releases lack these keys.
             raise RlstatsError(
-                f"this state was taken on {_OWNERS[key]}, so other batches would follow it. Use the same "
-                f"data and options, or delete the key {key!r} from the state to keep only its place."
+                f"this state was taken on other {key}, so other batches would follow it. Use the same data "
+                f"and options, or delete the key {key!r} from the state to keep only its place."
             )
+    return numbers
 
 
-class Pass(Generic[T]):
+class EpochIterator(Generic[T]):
     """One loop over an epoch. Nothing happens before its first batch, since DataLoaders make spare ones.
 
     `begin` gives the epoch and the numbers of its batches. The state is for torchdata's StatefulDataLoader:
@@ -81,22 +93,25 @@ class Pass(Generic[T]):
 
 
 class BatchSequence(ABC):
+    """Keeps a loader's or a mixture's position, in one process or across a DataLoader's workers."""
+
     _prioritized = False
     _gamma: float | None = None
-    """Of its transitions, if it makes any."""
-    _recipe: Recipe | None = None
+    """The discount of its transitions, if it makes any."""
+    _recipe: Normalization | None = None
     """How its batches are normalized, if they are."""
     _allows_nonfinite = False
 
     def __init__(self, batch_size: int, seed: int) -> None:
         self._batch_size, self._seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
-        self._next = self._reached = 0, 0  # Where a loop would start; where training is.
+        self._next = self._reached = 0, 0
+        """Where the next loop starts, and the position after the last batch that training has seen."""
         self._samples, self._process = 0, os.getpid()
         self._count = 0
         """The batches of the epoch that was begun last."""
         self._ledger: Ledger | None = None
         self._team: str | None = None
-        """Of the workers that were started last."""
+        """Names the workers that were started last."""
         self._place: WorkerPlace | None = None
         self._consumer: tuple[dict[str, Any], str] | None = None
         """The iterator of the DataLoader that holds this loader, and its team."""
@@ -105,7 +120,7 @@ class BatchSequence(ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """The batches of an epoch."""
+        """Return the number of batches in an epoch."""
 
     @abstractmethod
     def _rows_an_epoch(self) -> int:
@@ -116,7 +131,7 @@ class BatchSequence(ABC):
 
     @abstractmethod
     def _sample(self, n: int, key: int, number: int) -> Batch:
-        """Batch `number` of the stream of samples that `key` stands for."""
+        """Return batch `number` of the stream of samples that `key` stands for."""
 
     @abstractmethod
     def _shape(self) -> dict[str, Any]:
@@ -128,19 +143,19 @@ class BatchSequence(ABC):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
-        """DataLoader asks `isinstance`, and torch may have been imported only just now."""
+        """Register as an IterableDataset when `isinstance` asks, since torch may be imported at any time."""
         if data := torch_data():
             data.IterableDataset.register(BatchSequence)
         return type(self)
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch. In a DataLoader's worker, that worker's share of it."""
+        """Loop over one epoch, or in a DataLoader's worker over that worker's share of it."""
         if place := self._worker_place():
             return itertools.starmap(self._batch, place.begin(self._worker(), len(self)))
-        return Pass(self, self._begin, self._step)
+        return EpochIterator(self, self._begin, self._step)
 
     def sample(self, batch_size: int | None = None) -> Batch:
-        """One batch, with replacement. It leaves the epochs where they are."""
+        """Draw one batch with replacement. The epochs stay where they are."""
         with self._lock:
             number, self._samples = self._samples, self._samples + 1
         worker = self._worker()
@@ -156,28 +171,15 @@ class BatchSequence(ABC):
             self._move((epoch, 0), (epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the loop has seen, as plain values that suit JSON."""
+        """Return the place after the last batch that the loop has seen, as plain values that suit JSON."""
         place = self._worker_place()
         position = place.state() if place else dict(zip(("epoch", "batch"), self._seen(), strict=True))
         return {"seed": self._seed, **position, "samples": self._samples, **self._shape(), **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the very batches that would have followed `state`."""
-        try:
-            seed, epoch, batch, samples = (
-                check_count(k, state[k], 0) for k in ("seed", "epoch", "batch", "samples")
-            )
-            other = {key: state[key] for key, value in self._shape().items() if state[key] != value}
-        except (KeyError, TypeError, ValueError) as error:
-            raise bad_state(error) from None
-        if other:
-            own = {key: self._shape()[key] for key in other}
-            ranks = f", and world_size={other['ranks']}" if "ranks" in other else ""
-            raise RlstatsError(
-                f"this state is of a loader with {other}, not {own}. Use the same data and options{ranks}."
-            )
-        check_owner(state, self._identity())
-        self._seed, self._samples = seed, samples
+        counters = "seed", "epoch", "batch", "samples"
+        self._seed, epoch, batch, self._samples = read_state(state, counters, self._shape(), self._identity())
         if place := self._worker_place():
             place.move((epoch, batch), state.get("first", batch))
         else:
@@ -212,6 +214,7 @@ class BatchSequence(ABC):
         self._next, self._reached = upcoming, reached
 
     def _seen(self) -> Position:
+        """Return the position after the last batch that the loop has taken, however far ahead workers are."""
         ledger = self._own_ledger()
         if not ledger or not (latest := ledger.latest()):
             return self._reached
@@ -227,14 +230,14 @@ class BatchSequence(ABC):
         return epoch + 1, 0
 
     def _own_ledger(self) -> Ledger | None:
-        """A forked process that is no worker, such as another rank, goes on by itself."""
+        """Return the ledger if this process made it. A forked one that is no worker goes on by itself."""
         if self._ledger and self._ledger.owner != os.getpid():
             self._next = self._reached = self._ledger.upcoming()
             self._ledger = self._consumer = None
         return self._ledger
 
     def _worker(self) -> Any:
-        """torch's description of it. A loader that was made within a worker is that worker's alone."""
+        """Return torch's description of this worker, unless the loader was made in this very process."""
         data = torch_data() if self._process != os.getpid() else None
         return data and data.get_worker_info()
 
@@ -249,7 +252,7 @@ class BatchSequence(ABC):
         return self._place
 
     def _prepare_for_workers(self, iterator: dict[str, Any]) -> None:
-        """A DataLoader is about to fork a worker, or to pickle this loader for one."""
+        """Set up the ledger, as a DataLoader is about to fork a worker or to pickle this loader for one."""
         self._ledger = self._own_ledger() or Ledger(self._next)
         self._team = iterator.setdefault("_rlstats_team", os.urandom(8).hex())
         if iterator["_dataset"] is self:

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,12 +41,13 @@ _BLOCK_BYTES, _WORKING_BYTES = 12 << 20, 128 << 20
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 
 
-class Cells(NamedTuple):
+class ColumnData(NamedTuple):
     """Where the values of a column lie."""
 
     table: Bytes
-    """With one row a slot."""
+    """The bytes of the whole table, with one row for each slot."""
     offset: int
+    """Where the column starts in a row."""
     row_shape: Shape
     dtype: np.dtype[Any]
     pages: mmap.mmap | None = None
@@ -54,7 +55,7 @@ class Cells(NamedTuple):
     """The chosen episodes that hold NaN or infinity, each with its first such step."""
 
     @classmethod
-    def over(cls, values: NDArray[Any]) -> Cells:
+    def over(cls, values: NDArray[Any]) -> ColumnData:
         return cls(values.reshape(len(values), -1).view(np.uint8), 0, values.shape[1:], values.dtype)
 
     @property
@@ -63,17 +64,16 @@ class Cells(NamedTuple):
 
     @property
     def values(self) -> NDArray[Any]:
-        return (
-            self.table[:, self.offset : self.offset + self.size].view(self.dtype).reshape(-1, *self.row_shape)
-        )
+        own = self.table[:, self.offset : self.offset + self.size]
+        return own.view(self.dtype).reshape(-1, *self.row_shape)
 
 
-class PackedRows:
+class Table:
+    """The layout of some columns in one file, and the work of filling it."""
+
     def __init__(self, slots: Slots, columns: Sequence[Column]) -> None:
         self._slots, self._columns = slots, columns
         *self._offsets, self._stride = itertools.accumulate((c.row_bytes for c in columns), initial=0)
-        self.nbytes = slots.rows * self._stride
-        """Of the chosen episodes."""
         self._marks_at = -(-slots.table_slots.rows * self._stride // 8) * 8
         self.file_size = self._marks_at + 8 * len(slots.in_table) * len(columns)
         table = slots.dataset.episodes
@@ -81,32 +81,31 @@ class PackedRows:
         recipes = [column.recipe for column in columns]
         self.recipe = digest_of(_FORMAT, rlstats.__version__, slots.dataset.layout.name, *episodes, recipes)
 
-    def cells(self, pages: mmap.mmap) -> dict[Column, Cells]:
+    def mapped(self, pages: mmap.mmap) -> dict[Column, ColumnData]:
         rows = np.frombuffer(pages, np.uint8, self._slots.table_slots.rows * self._stride)
-        return self._cells(rows, self._marks(pages)[self._slots.table_entries], pages)
+        return self._columns_in(rows, self._marks(pages)[self._slots.table_entries], pages)
 
-    def in_memory(self) -> dict[Column, Cells]:
-        """The chosen episodes lie end to end, as `Slots` counts them."""
-        table, every = np.empty(self.nbytes, np.uint8), np.ones(len(self._slots), bool)
+    def in_memory(self) -> dict[Column, ColumnData]:
+        """Decode the chosen episodes into memory, where they lie end to end."""
+        table, every = np.empty(self._slots.rows * self._stride, np.uint8), np.ones(len(self._slots), bool)
 
         def write(at: int, block: Bytes) -> None:
             table[at : at + len(block)] = block
 
-        return self._cells(table, self._fill(write, every, self._slots.starts), None)
+        return self._columns_in(table, self._fill(write, every, self._slots.starts), None)
 
-    def missing(self, pages: mmap.mmap | None) -> Flags:
+    def _missing(self, pages: mmap.mmap | None) -> Flags:
         """Return whether the table lacks each of the chosen episodes."""
         if pages is None:
             return np.ones(len(self._slots), bool)
-        unwritten: Flags = self._marks(pages)[self._slots.table_entries] == _UNWRITTEN
-        return np.asarray(unwritten.any(axis=1))
+        return np.asarray(np.any(self._marks(pages)[self._slots.table_entries] == _UNWRITTEN, axis=1))
 
     def bytes_missing(self, pages: mmap.mmap | None) -> int:
-        return int(self._slots.lengths[self.missing(pages)].sum()) * self._stride
+        return int(self._slots.lengths[self._missing(pages)].sum()) * self._stride
 
     def complete(self, descriptor: int, pages: mmap.mmap, progress: Progress) -> None:
-        """Write the missing episodes, and mark them once they are on the disk and known to be true."""
-        missing, write = self.missing(pages), functools.partial(write_at, descriptor)
+        """Write the missing episodes, and mark them once they are on the disk and the data is unchanged."""
+        missing, write = self._missing(pages), functools.partial(write_at, descriptor)
         found = self._fill(write, missing, self._slots.first_slots, progress)
         self._slots.dataset.verify_unchanged(Job())
         os.fsync(descriptor)
@@ -117,13 +116,13 @@ class PackedRows:
     def _marks(self, pages: mmap.mmap) -> Ints:
         return np.frombuffer(pages, np.int64, offset=self._marks_at).reshape(-1, len(self._columns))
 
-    def _cells(self, rows: Bytes, marks: Ints, pages: mmap.mmap | None) -> dict[Column, Cells]:
-        cells, table = {}, rows.reshape(-1, self._stride)
+    def _columns_in(self, rows: Bytes, marks: Ints, pages: mmap.mmap | None) -> dict[Column, ColumnData]:
+        found, table = {}, rows.reshape(-1, self._stride)
         for column, offset, own in zip(self._columns, self._offsets, marks.T, strict=True):
             episodes = np.flatnonzero(own != _FINITE)
             nonfinite = np.stack([episodes, own[episodes] - 1], axis=1)
-            cells[column] = Cells(table, offset, column.row_shape, column.dtype, pages, nonfinite)
-        return cells
+            found[column] = ColumnData(table, offset, column.row_shape, column.dtype, pages, nonfinite)
+        return found
 
     def _blocks(self, wanted: Flags) -> list[range]:
         """Cut the slots into runs that begin and end in wanted episodes."""
@@ -149,14 +148,17 @@ class PackedRows:
         backwards = any(column.backwards for column in self._columns)
         blocks = self._blocks(wanted)[:: -1 if backwards else 1]
         marks, lock = np.full((len(self._slots), len(self._columns)), _FINITE), threading.Lock()
+        numbers = np.arange(len(self._slots))
 
         def fill_block(number: int) -> None:
-            episodes, steps = self._slots.of_run(blocks[number])
+            run = blocks[number]
+            episodes = self._slots.spread(numbers, run)
+            steps = np.arange(run.start, run.stop) - self._slots.starts[episodes]
             values = [column.read(episodes, steps) for column in self._columns]
             for own, bad in zip(marks.T, map(nonfinite_rows, values), strict=True):
                 with lock:
                     np.minimum.at(own, episodes[bad], steps[bad] + 1)
-            parts = [Cells.over(own).table for own in values]
+            parts = [ColumnData.over(own).table for own in values]
             block = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
             places, kept = starts[episodes] + steps, wanted[episodes]
             cuts = np.flatnonzero((np.diff(places) != 1) | np.diff(kept)) + 1
@@ -174,35 +176,28 @@ class PackedRows:
 
 
 def cached(
-    dataset: Dataset, paths: Paths, tables: Sequence[PackedRows], progress: Progress | None = None
-) -> dict[Column, Cells]:
+    dataset: Dataset, paths: Paths, tables: Sequence[Table], progress: Progress | None = None
+) -> dict[Column, ColumnData]:
     """Map the tables, and first write the episodes that the cache lacks. Raises `NoRoom`."""
-    folder = _folder_for(dataset, paths)
+    named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
+    places = [str(source.location.absolute().resolved()) for source in dataset.sources]
+    folder = CacheFolder(digest_of(named), digest_of(places, [s.fingerprint for s in dataset.sources]), named)
     found = {table: folder.find(table.recipe, table.file_size) for table in tables}
     if any(table.bytes_missing(pages) for table, pages in found.items()):
         with folder.building():
+            # Another process may have written them while this one waited.
             found = {table: folder.find(table.recipe, table.file_size) for table in tables}
-            folder.make_room(sum(table.bytes_missing(pages) for table, pages in found.items()))
-            for table in tables:
-                if table.bytes_missing(found[table]):
-                    with folder.extending(table.recipe, table.file_size) as (descriptor, pages):
-                        table.complete(descriptor, pages, progress or _DecodingProgress())
-                    found[table] = pages
-    cells: dict[Column, Cells] = {}
-    for table in tables:
-        cells |= table.cells(cast("mmap.mmap", found[table]))
-    return cells
-
-
-def _folder_for(dataset: Dataset, paths: Paths) -> CacheFolder:
-    places = [str(source.location.absolute().resolved()) for source in dataset.sources]
-    marks = [source.fingerprint for source in dataset.sources]
-    named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
-    return CacheFolder(digest_of(named), digest_of(places, marks), named)
+            missing = {table: table.bytes_missing(pages) for table, pages in found.items()}
+            folder.make_room(sum(missing.values()))
+            for table in filter(missing.get, tables):
+                with folder.extending(table.recipe, table.file_size) as (descriptor, pages):
+                    table.complete(descriptor, pages, progress or _DecodingProgress())
+                found[table] = pages
+    return {key: data for table, own in found.items() if own for key, data in table.mapped(own).items()}
 
 
 class _DecodingProgress:
-    """Progress on stderr, of work that takes long enough to wonder about."""
+    """Reports progress on stderr, if the work takes more than a few seconds."""
 
     def __init__(self) -> None:
         self._due, self._spoke = time.monotonic() + _FIRST_LINE_SECONDS, False
@@ -210,7 +205,5 @@ class _DecodingProgress:
     def __call__(self, phase: str, done: int, total: int) -> None:
         if time.monotonic() >= self._due or (self._spoke and done == total):
             self._due, self._spoke = time.monotonic() + _LINE_SECONDS, True
-            print(
-                f"rlstats: {ascii(phase)[1:-1]}, once: {done / total:.0%} of {total / 1e6:,.0f} MB",
-                file=sys.stderr,
-            )
+            line = f"rlstats: {ascii(phase)[1:-1]}, once: {done / total:.0%} of {total / 1e6:,.0f} MB"
+            print(line, file=sys.stderr)

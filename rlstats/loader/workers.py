@@ -144,7 +144,7 @@ class Ledger:
 
 
 class WorkerPlace:
-    """Where one worker is. Its position is that of its next batch, less the worker's own number."""
+    """Where one worker is in its epochs. Its position is its next batch minus the worker's own number."""
 
     def __init__(self, ledger: Ledger, team: str) -> None:
         self._ledger, self._team, self._passes = ledger, team, 0

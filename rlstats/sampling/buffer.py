@@ -7,23 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Floats, Ints
-from rlstats.errors import RlstatsError
-from rlstats.sampling import columns, sampler
+from rlstats.errors import RlstatsError, some
+from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
-from rlstats.sampling.tree import (
-    Tree,
-    as_priorities,
-    as_rows,
-    check_count,
-    check_number,
-    distinct,
-    leaves_for,
-)
+from rlstats.sampling.tree import Tree, as_priorities, as_rows, check_count, check_number, leaves_for
 
 _LABEL = "the replay buffer"
+Columns = dict[str | None, NDArray[Any]]
+"""One array for each field. Items that are not mappings are kept whole, as objects under the key None."""
 
 
 class PrioritizedReplayBuffer:
@@ -38,6 +32,10 @@ class PrioritizedReplayBuffer:
     >>> sorted(buffer.sample(4).data["reward"].tolist())
     [1.0, 3.0, 3.0, 3.0]
     """
+
+    _columns: Columns
+    _count: int
+    _largest: float
 
     def __init__(
         self,
@@ -78,11 +76,27 @@ class PrioritizedReplayBuffer:
         The fields of a mapping are copied into arrays; any other object is kept as it is. The default
         priority is the largest seen so far, and 1 at first.
         """
-        return int(self._append(columns.of_item(item), priority)[0])
+        return int(self.extend([item], priority)[0])
 
     def extend(self, items: Mapping[str, Any] | Sequence[Any], priorities: ArrayLike | None = None) -> Ints:
-        """`push` for a sequence of items, or for a mapping of arrays with one row an item."""
-        return self._append(columns.of_batch(items), priorities)
+        """Push a sequence of items, or a mapping of arrays with a row for each, and return their rows."""
+        new = _as_columns(items)
+        count = _length_of(new)
+        with self._lock:
+            rows = np.arange(self._pushed, self._pushed + count, dtype=np.int64)
+            values = as_priorities(self._largest if priorities is None else priorities, rows)
+            if not count:
+                return rows
+            held = _with_room_for(new, self._columns, self._capacity)
+            self._assign(rows % self._capacity, values)
+            kept = slice(-self._capacity, None)
+            slots = rows[kept] % self._capacity
+            for key, column in held.items():
+                column[slots] = new[key][kept]
+            self._count += int(np.count_nonzero(self._row_in[slots] < 0))
+            self._row_in[slots] = rows[kept]
+            self._columns, self._pushed = held, self._pushed + count
+            return rows
 
     def sample(self, n: int, beta: float | None = None) -> Draws:
         """Draw `n` items. `.data` is a dict of stacked arrays if they are mappings, and otherwise a list."""
@@ -90,7 +104,9 @@ class PrioritizedReplayBuffer:
             if not self._count:
                 raise RlstatsError(f"{_LABEL} is empty. Push some items first.")
             slots, weights, probabilities = self._stream.next(self._tree, n, beta)
-            return Draws(self._row_in[slots], weights, probabilities, columns.gather(self._columns, slots))
+            data = {key: column.take(slots, axis=0) for key, column in self._columns.items()}
+            items = data[None].tolist() if None in data else data
+            return Draws(self._row_in[slots], weights, probabilities, items)
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
         """Give rows the priority + epsilon. Of repeats the last counts; rows that are gone are skipped."""
@@ -104,7 +120,7 @@ class PrioritizedReplayBuffer:
         """Remove these rows and no others."""
         with self._lock:
             slots, held = self._slots(as_rows(rows))
-            slots = distinct(slots[held])
+            slots = np.unique(slots[held])
             self._tree.assign(slots, np.zeros(len(slots)))
             self._row_in[slots] = -1
             self._count -= len(slots)
@@ -114,11 +130,10 @@ class PrioritizedReplayBuffer:
         with self._lock:
             self._tree = Tree.over(np.zeros(self._capacity), _LABEL)
             self._row_in = np.full(self._capacity, -1, np.int64)
-            self._columns: columns.Columns = {}
-            self._count, self._largest, self._stream.batches = 0, 1.0, 0
+            self._columns, self._count, self._largest, self._stream.batches = {}, 0, 1.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the items, priorities, settings and random state."""
+        """Return a copy of the items, priorities, settings and random state."""
         with self._lock:
             slots = np.flatnonzero(self._row_in >= 0)
             return {
@@ -147,8 +162,8 @@ class PrioritizedReplayBuffer:
                 raise ValueError("its rows are not among the last ones pushed")
             tree = Tree.over(np.zeros(capacity), _LABEL)
             tree.assign(slots, as_priorities(state["leaves"], rows))
-            held = columns.with_room_for(state["data"], {}, capacity)
-            if len(rows) and columns.length_of(state["data"]) != len(rows):
+            held = _with_room_for(state["data"], {}, capacity)
+            if len(rows) and _length_of(state["data"]) != len(rows):
                 raise ValueError("its data and rows differ in length")
             for key, column in held.items():
                 column[slots] = state["data"][key]
@@ -165,30 +180,12 @@ class PrioritizedReplayBuffer:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)
 
-    def _append(self, new: columns.Columns, priorities: ArrayLike | None) -> Ints:
-        count = columns.length_of(new)
-        with self._lock:
-            rows = np.arange(self._pushed, self._pushed + count, dtype=np.int64)
-            values = as_priorities(self._largest if priorities is None else priorities, rows)
-            if not count:
-                return rows
-            held = columns.with_room_for(new, self._columns, self._capacity)
-            self._assign(rows % self._capacity, values)
-            kept = slice(-self._capacity, None)
-            slots = rows[kept] % self._capacity
-            for key, column in held.items():
-                column[slots] = new[key][kept]
-            self._count += int(np.count_nonzero(self._row_in[slots] < 0))
-            self._row_in[slots] = rows[kept]
-            self._columns, self._pushed = held, self._pushed + count
-            return rows
-
     def _assign(self, slots: Ints, priorities: Floats) -> None:
         self._tree.assign(slots, leaves_for(priorities, self._alpha))
         self._largest = float(priorities.max(initial=self._largest))
 
     def _slots(self, rows: Ints) -> tuple[Ints, Any]:
-        """Each row's slot, and whether the row is still in it."""
+        """Return each row's slot, and whether the row is still in it."""
         unknown = rows.view(np.uint64) >= self._pushed
         if unknown.any():
             raise RlstatsError(
@@ -196,3 +193,67 @@ class PrioritizedReplayBuffer:
             )
         slots = rows % self._capacity
         return slots, self._row_in[slots] == rows
+
+
+def _as_columns(batch: Mapping[str, Any] | Sequence[Any]) -> Columns:
+    if isinstance(batch, Mapping):
+        return {key: _column(values, key) for key, values in batch.items()}
+    if not any(isinstance(item, Mapping) for item in batch):
+        return {None: _objects(batch)}
+    if not all(isinstance(item, Mapping) and item.keys() == batch[0].keys() for item in batch):
+        raise RlstatsError("the items of this batch have different fields. Give every item the same ones.")
+    return {key: _column([item[key] for item in batch]) for key in batch[0]}
+
+
+def _length_of(columns: Columns) -> int:
+    lengths = {key: len(values) for key, values in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise RlstatsError(f"items need one or more fields, all with as many rows, but have {lengths}.")
+    return next(iter(lengths.values()))
+
+
+def _with_room_for(new: Columns, held: Columns, capacity: int) -> Columns:
+    """Return the columns `held`, allocated or widened so that they can take `new` without loss."""
+    if not held:
+        return {key: np.zeros((capacity, *values.shape[1:]), values.dtype) for key, values in new.items()}
+    if new.keys() != held.keys():
+        raise RlstatsError(
+            f"this item has {_fields(new)}, but the buffer's items have {_fields(held)}. Give every item "
+            "the same fields."
+        )
+    for key, values in new.items():
+        if values.shape[1:] != held[key].shape[1:]:
+            raise RlstatsError(
+                f"{key} has shape {values.shape[1:]} in this item, but {held[key].shape[1:]} in the buffer. "
+                "Use push for one item and extend for a batch."
+            )
+    return {key: _widened(column, new[key]) for key, column in held.items()}
+
+
+def _widened(column: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Return the column in a dtype that holds the values too, so that 0.5 after an integer 0 stays 0.5."""
+    if values.dtype == column.dtype or column.dtype == object:
+        return column
+    if values.dtype != object:
+        with np.errstate(all="ignore"):
+            if np.array_equal(values.astype(column.dtype), values, equal_nan=True):
+                return column
+    return column.astype(np.result_type(column, values))
+
+
+def _column(values: Any, batch_key: str | None = None) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except ValueError:  # Ragged.
+        return _objects(values)
+    if array.ndim == 0:
+        raise RlstatsError(f"{batch_key} is a single value, not a batch. Use push for one item.")
+    return array if array.dtype.kind in "biuf" else _objects(values)
+
+
+def _objects(values: Any) -> NDArray[Any]:
+    return np.fromiter(values, object, len(values))
+
+
+def _fields(columns: Columns) -> str:
+    return "no fields" if None in columns else f"the fields {some(columns)}"

@@ -1,8 +1,11 @@
-"""Draws with importance weights (Schaul et al., Prioritized Experience Replay, 2016)."""
+"""Draws with importance weights, and a summary of how uneven they are.
+
+The method is that of Schaul et al., Prioritized Experience Replay, 2016.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -10,9 +13,11 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError, UsageError
-from rlstats.sampling.tree import Chances, Uniforms, check_count, check_number
+from rlstats.sampling.tree import Probabilities, Uniforms, check_count, check_number
+from rlstats.segments import Segments
 
 ALPHA, BETA, EPSILON, ANNEAL = 0.6, 0.4, 1e-5, 100_000
+_BLOCK, _HEAVIEST = 1 << 18, 10
 
 Correction = Literal["global", "batch", "none"]
 Seed = int | Sequence[int] | np.random.SeedSequence | None
@@ -54,14 +59,14 @@ class Weighting:
 
 
 def draw(
-    tree: Chances, n: int, generator: Uniforms, beta: float, correction: Correction
+    tree: Probabilities, n: int, generator: Uniforms, beta: float, correction: Correction
 ) -> tuple[Ints, Floats, Floats]:
-    """Rows, their importance weights and their probabilities."""
+    """Return `n` rows, their importance weights and their probabilities."""
     n, beta = check_count("the number of draws", n), check_number("beta", beta, high=1)
     rows, leaves = tree.draw(n, generator)
     if beta == 0 or correction == "none":
         return rows, np.ones(n), leaves / tree.total
-    # (N P) ** -beta over its largest value, in which N and the total cancel.
+    # A weight is (N P) ** -beta divided by its largest value, so N and the total cancel.
     weights = (tree.smallest if correction == "global" else leaves.min()) / leaves
     return rows, np.power(weights, beta, out=weights), leaves / tree.total
 
@@ -85,16 +90,14 @@ class DrawSequence:
     def beta(self) -> float:
         return self.weighting.beta_after(self.batches)
 
-    def next(self, tree: Chances, n: int, beta: float | None) -> tuple[Ints, Floats, Floats]:
+    def next(self, tree: Probabilities, n: int, beta: float | None) -> tuple[Ints, Floats, Floats]:
         drawn = draw(tree, n, self.generator, self.beta if beta is None else beta, self.weighting.correction)
         self.batches += 1
         return drawn
 
     def state(self) -> dict[str, Any]:
-        return asdict(self.weighting) | {
-            "batches": self.batches,
-            "random": self.generator.bit_generator.state,
-        }
+        random = self.generator.bit_generator.state
+        return asdict(self.weighting) | {"batches": self.batches, "random": random}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> DrawSequence:
@@ -110,3 +113,39 @@ class DrawSequence:
 def bad_state(error: Exception) -> RlstatsError:
     cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
     return RlstatsError(f"cannot load this state ({cause}). Pass what state_dict() returned, unchanged.")
+
+
+def probability_blocks(tree: Probabilities) -> Iterator[tuple[int, Floats]]:
+    """Yield the first row and the probabilities of each block. They are zeros if nothing can be drawn."""
+    for start in range(0, tree.size, _BLOCK):
+        yield start, as_probabilities(tree.leaves_at(range(start, min(start + _BLOCK, tree.size))), tree)
+
+
+def as_probabilities(leaves: Floats, tree: Probabilities) -> Floats:
+    return np.abs(leaves) / (tree.total or 1.0)  # A barred row's zero is negative.
+
+
+def summarize(tree: Probabilities, episodes: Segments, datasets: Segments, beta: float) -> dict[str, Any]:
+    """Return the figures that `rlstats index show` prints."""
+    squares, drawable, largest = 0.0, 0, 0.0
+    by_episode, by_dataset = np.zeros(len(episodes)), np.zeros(len(datasets))
+    for start, block in probability_blocks(tree):
+        leaves = tree.leaves_at(range(start, start + len(block)))
+        squares += float(np.square(block).sum())
+        drawable += int(np.count_nonzero(leaves))
+        largest = max(largest, float(leaves.max()))
+        for totals, segments in ((by_episode, episodes), (by_dataset, datasets)):
+            touched, sums = segments.sums(start, block)
+            totals[touched] += sums
+    heaviest = [e for e in np.argsort(-by_episode, kind="stable")[:_HEAVIEST].tolist() if by_episode[e]]
+    return {
+        "effective_sample_size": 1 / squares if drawable else 0.0,
+        "drawable_rows": drawable,
+        "undrawable_share": (tree.size - drawable) / tree.size,
+        "probability_range": [tree.smallest / tree.total, largest / tree.total] if drawable else None,
+        "weight_range": [(tree.smallest / largest) ** beta, 1.0] if drawable else None,
+        "heaviest_episodes": [
+            {"episode": e, "rows": int(episodes.lengths[e]), "share": float(by_episode[e])} for e in heaviest
+        ],
+        "dataset_shares": by_dataset.tolist(),
+    }

@@ -23,6 +23,8 @@ REWARD_EPSILON = 0.01
 
 @dataclass(frozen=True)
 class Scheme:
+    """The option `by`, split into its parts, and the numbers that go with it."""
+
     by: str
     kind: str
     key: str | None
@@ -74,7 +76,7 @@ class Scheme:
 
 
 def of_returns(scheme: Scheme, returns: Floats, first_observations: Floats | None = None) -> Floats:
-    """One priority an episode, before epsilon. `first_observations`, (episodes, columns), is for aw."""
+    """Return each episode's priority, before epsilon. aw needs `first_observations`: (episodes, columns)."""
     # Sums that differ by their rounding alone would otherwise be stretched over all of [0, 1].
     if np.ptp(returns) <= 1e-12 * np.abs(returns).max():
         log.warning("every episode has the return %g, so the index is uniform", returns[0])
@@ -92,7 +94,7 @@ def of_returns(scheme: Scheme, returns: Floats, first_observations: Floats | Non
             )
             return np.ones(len(returns))
         scores = unit_range(advantages, advantages.min(), advantages.max())
-    # Less its largest value, the exponent cannot overflow at any temperature.
+    # The exponent is at most 0, so no temperature makes it overflow.
     return scores if scheme.temperature is None else np.exp((scores - 1) / scheme.temperature)
 
 
@@ -104,7 +106,7 @@ def unit_range(values: Floats, low: float, high: float) -> Floats:
 
 
 def of_ranks(scores: Floats, ascending: Floats) -> Floats:
-    """1 / rank among all scores, from the largest. Equal scores share their mean rank."""
+    """Return 1 / rank among all scores, counted from the largest. Equal scores share their mean rank."""
     order = np.argsort(scores)  # Searching in order keeps to the pages that the last search touched.
     below, through = (np.searchsorted(ascending, scores[order], side) for side in ("left", "right"))
     priorities = np.empty(len(scores))
@@ -126,7 +128,7 @@ def _best(returns: Floats, fraction: float) -> Floats:
 
 
 def _residuals(targets: Floats, features: Floats) -> Floats:
-    """What ordinary least squares with an intercept leaves unexplained."""
+    """Return what ordinary least squares with an intercept leaves unexplained."""
     # Columns are brought to one scale, or the solver would take a small one for zero.
     centred = features - features[0]
     centred -= centred.mean(axis=0)

@@ -41,7 +41,7 @@ class _Module(torch.nn.Module, Generic[T]):
         self._move(torch.empty(0).device)
 
     @classmethod
-    def _around(cls, tracker: T) -> Self:
+    def _wrapping(cls, tracker: T) -> Self:
         module = cls.__new__(cls)
         _Module.__init__(module, tracker)
         return module
@@ -80,10 +80,10 @@ class _Module(torch.nn.Module, Generic[T]):
         """Count one sample, or samples along any leading axes, whatever the mode."""
         self._check(values)
         if values.numel():
-            batch = _summary(values.detach().reshape(-1, self.mean.numel()))
+            batch = _moments_of(values.detach().reshape(-1, self.mean.numel()))
             with self._tracker.lock:
                 self._tracker._absorb(batch)
-                self._publish()
+                self._update_buffers()
 
     def sync(self, group: Any = None) -> None:
         """Pool what each process has seen since the last sync. All must call it.
@@ -92,33 +92,33 @@ class _Module(torch.nn.Module, Generic[T]):
         """
         gather = mpi_gather(group) if hasattr(group, "Allgather") else _group_gather(group, self.mean.device)
         self._tracker._sync(gather)
-        self._publish()
+        self._update_buffers()
 
-    def _mirrored(self) -> dict[str, Any]:
+    def _buffer_values(self) -> dict[str, Any]:
         tracker = self._tracker
         with tracker.lock:
             shift, divisor = tracker._shift_and_divisor()
             saved = {self._amount: getattr(tracker, self._amount), "mean": tracker.mean, "var": tracker.var}
         return saved | {"shift": shift, "divisor": divisor}
 
-    def _publish(self) -> None:
-        for name, value in self._mirrored().items():
+    def _update_buffers(self) -> None:
+        for name, value in self._buffer_values().items():
             getattr(self, name).copy_(torch.from_numpy(np.asarray(value)))
 
     def _move(self, device: torch.device) -> None:
-        for name, value in self._mirrored().items():
-            buffer = torch.tensor(value, dtype=_widest(device), device=device)
+        for name, value in self._buffer_values().items():
+            buffer = torch.tensor(value, dtype=_widest_dtype(device), device=device)
             self.register_buffer(name, buffer, persistent=name not in ("shift", "divisor"))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda` and `half`: follow the device, and ignore the dtype."""
+        """Follow the device and ignore the dtype. torch calls this for `to`, `cuda` and `half`."""
         device = fn(torch.empty(0, device=self.mean.device)).device
         if device != self.mean.device:
             self._move(device)
         return self
 
     def get_extra_state(self) -> torch.Tensor:
-        """The accumulators' bytes: a tensor suits every checkpoint format, and no cast touches bytes."""
+        """Return the accumulators as a tensor of bytes, which any checkpoint holds and no cast changes."""
         arrays = self._tracker.state_dict().values()
         return torch.from_numpy(np.concatenate([a.ravel() for a in arrays], dtype="<f8").view(np.uint8))
 
@@ -134,7 +134,7 @@ class _Module(torch.nn.Module, Generic[T]):
         self._tracker.load_state_dict(
             {key: piece.reshape(arrays[key].shape) for key, piece in zip(arrays, pieces, strict=True)}
         )
-        self._publish()
+        self._update_buffers()
 
 
 class RunningNormalizer(_Module[RunningStats]):
@@ -149,7 +149,7 @@ class RunningNormalizer(_Module[RunningStats]):
     @classmethod
     def from_stats(cls, stats: Stats | PathLike, key: str, **options: Any) -> Self:
         """Carry on from a field of a fit. The options are those of `RunningStats.from_stats`."""
-        return cls._around(RunningStats.from_stats(stats, key, **options))
+        return cls._wrapping(RunningStats.from_stats(stats, key, **options))
 
 
 class EwmaNormalizer(_Module[EwmaStats]):
@@ -172,10 +172,10 @@ class EwmaNormalizer(_Module[EwmaStats]):
     @classmethod
     def from_stats(cls, stats: Stats | PathLike, key: str, **options: Any) -> Self:
         """Carry on from a field of `fit --ewma`. The options are those of `EwmaStats.from_stats`."""
-        return cls._around(EwmaStats.from_stats(stats, key, **options))
+        return cls._wrapping(EwmaStats.from_stats(stats, key, **options))
 
 
-def _widest(device: torch.device) -> torch.dtype:
+def _widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -183,8 +183,8 @@ def _like(result: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return result.to(values.dtype if values.is_floating_point() else torch.float32)
 
 
-def _summary(table: torch.Tensor) -> Moments:
-    table = (table if _widest(table.device) == torch.float64 else table.cpu()).to(torch.float64)
+def _moments_of(table: torch.Tensor) -> Moments:
+    table = (table if _widest_dtype(table.device) == torch.float64 else table.cpu()).to(torch.float64)
     var, mean = torch.var_mean(table, dim=0, correction=0)
     mean, var, low, high = torch.stack([mean, var, *torch.aminmax(table, dim=0)]).cpu().numpy()
     rows = np.full_like(mean, len(table))

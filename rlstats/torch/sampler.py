@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Sampler
 
-from rlstats.errors import RlstatsError, UsageError
+from rlstats.errors import UsageError
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.loader.columns import digest_of
 from rlstats.loader.order import group_place, own_place
-from rlstats.loader.sequence import Pass, check_owner
+from rlstats.loader.sequence import EpochIterator, read_state
 from rlstats.loader.workers import Position, batches_taken, calling_iterator
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Draws
@@ -30,13 +30,6 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
     together draw the index's number of rows. Each pass is a new epoch. Beta follows the index's schedule.
     """
 
-    _consumer: tuple[dict[str, Any], int] | None = None
-    """The iterator of the DataLoader in a plain loop, and the batches before its pass."""
-    _fetched: tuple[int, int] | None = None
-    """The place after the last batch that was drawn."""
-    _given: tuple[int | None, int | None] | None = None
-    """The rank and the batches as they were passed, while a process group may yet decide on them."""
-
     def __init__(
         self,
         index: PriorityIndex,
@@ -47,10 +40,12 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         rank: int | None = None,
     ) -> None:
         self._index, self._batch_size = index, check_count("batch_size", batch_size)
-        self._seed, self._given = check_count("seed", seed, 0), (rank, batches)
+        self._seed = check_count("seed", seed, 0)
+        self._given: tuple[int | None, int | None] | None = rank, batches
+        """The rank and the batches as they were passed, while a process group may yet decide on them."""
         self._take_place(*own_place(), rank, batches)
-        self._next = self._reached = 0, 0  # As (epoch, batch): where a pass would start; where training is.
-        self._in_flight: deque[tuple[Draws, tuple[int, int]]] | None = None
+        self._move((0, 0))
+        self._in_flight: deque[tuple[Draws, Position]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reached": self._seen(), "_consumer": None, "_fetched": None}
@@ -63,10 +58,10 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         return self._batches
 
     def __iter__(self) -> Iterator[list[int]]:
-        return Pass(self, self._begin, functools.partial(self._step, self._in_flight))
+        return EpochIterator(self, self._begin, functools.partial(self._step, self._in_flight))
 
     def with_draws(self, loader: DataLoader[Any]) -> Iterator[tuple[Any, Draws]]:
-        """One epoch of `loader`, each batch with its rows and weights, however far ahead the workers are."""
+        """Yield each batch of one epoch of `loader` with its draws, however far ahead the workers are."""
         if loader.batch_sampler is not self and loader.sampler is not self:
             raise UsageError("this loader does not use this sampler. Make it with batch_sampler=sampler.")
         if not getattr(loader, "in_order", True):
@@ -83,26 +78,27 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. The epoch that a loaded state is in goes on from where it stopped."""
         if check_count("epoch", epoch, 0) != self._next[0]:
-            self._next = self._reached = int(epoch), 0
-            self._consumer = self._fetched = None
+            self._move((int(epoch), 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the loop has seen, however far ahead the workers are."""
+        """Return the place after the last batch that the loop has seen, however far ahead the workers are."""
         # A StatefulDataLoader asks as it fetches each batch, and itself keeps the answer for that batch.
         epoch, batch = (calling_iterator() and self._fetched) or self._seen()
         return {"seed": self._seed, "epoch": epoch, "batch": batch, **self._shape(), **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        try:
-            seed, epoch, batch = (check_count(key, state[key], 0) for key in ("seed", "epoch", "batch"))
-            shape = {key: state[key] for key in self._shape()}
-        except (KeyError, TypeError, ValueError) as error:
-            raise sampler.bad_state(error) from None
-        if shape != self._shape():
-            raise RlstatsError(f"this state is of a sampler with {shape}, not {self._shape()}. Use the same.")
-        check_owner(state, self._identity())
-        self._seed, self._next, self._reached = seed, (epoch, batch), (epoch, batch)
-        self._consumer = self._fetched = None
+        self._seed, epoch, batch = read_state(
+            state, ("seed", "epoch", "batch"), self._shape(), self._identity()
+        )
+        self._move((epoch, batch))
+
+    def _move(self, position: Position) -> None:
+        self._next = self._reached = position
+        """Where the next pass starts, and the position after the last batch that training has seen."""
+        self._fetched: Position | None = None
+        """The position after the last batch that was drawn."""
+        self._consumer: tuple[dict[str, Any], int] | None = None
+        """The iterator of the DataLoader in a plain loop, and the batches before its pass."""
 
     def _take_place(self, own_rank: int, ranks: int, rank: int | None, batches: int | None) -> None:
         self._rank = check_count("rank", own_rank if rank is None else rank, 0)
@@ -120,8 +116,11 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         return epoch, range(first, count)
 
     def _step(self, in_flight: deque[tuple[Draws, Position]] | None, epoch: int, batch: int) -> list[int]:
-        draws, after = self._draw(epoch, batch), divmod(epoch * self._batches + batch + 1, self._batches)
-        self._fetched = after
+        random = sampler.generator_for(
+            np.random.SeedSequence(self._seed, spawn_key=(self._rank, epoch, batch))
+        )
+        draws = self._index._sample_as(self._batch_size, random, epoch * self._batches + batch)
+        self._fetched = after = divmod(epoch * self._batches + batch + 1, self._batches)
         if in_flight is None:
             self._reached = after
         else:
@@ -142,9 +141,3 @@ class PrioritizedBatchSampler(Sampler[list[int]]):
         episodes = header.episodes_crc32, header.scheme.get("episodes"), header.scheme.get("window")
         data = [(source.size, source.fingerprint) for source in header.sources]
         return {"episodes": digest_of(episodes), "data": digest_of(data)}
-
-    def _draw(self, epoch: int, batch: int) -> Draws:
-        seed = np.random.SeedSequence(self._seed, spawn_key=(self._rank, epoch, batch))
-        return self._index._sample_as(
-            self._batch_size, sampler.generator_for(seed), epoch * self._batches + batch
-        )

@@ -254,7 +254,7 @@ def test_files_of_scores_that_cannot_be_used():
     np.save("pickled.npy", np.array([{}] * ROWS))
     np.save("short.npy", np.ones(3))
     os.truncate(shutil.copy("scores.npy", "cut.npy"), 140)
-    for name, cause in [("pickled", "holds object"), ("short", "holds 3 scores"), ("cut", "truncated")]:
+    for name, cause in [("pickled", "file of numbers"), ("short", "holds 3 scores"), ("cut", "truncated")]:
         with pytest.raises(RlstatsError, match=cause):
             built(f"file:{name}.npy")
 

@@ -111,7 +111,7 @@ def test_rows_are_numbered_as_the_index_numbers_them():
 
 
 def test_dataset_shares_outlast_updates():
-    write_d4rl("a.h5", [700]), write_d4rl("b.h5", [31]), write_d4rl("c.h5", [90])
+    write_d4rl("a.h5", [700]), write_d4rl("b.h5", [31]), write_d4rl("c.h5", [45, 45])
     rlstats.build_index(
         ["a.h5", "b.h5", "c.h5"], "index", "uniform", dataset_weights=[2, 1, 1], alpha=1, epsilon=0
     ).close()
