@@ -1,6 +1,4 @@
-"""What `check --images` finds: frames that are missing, black or frozen, and statistics that are not
-theirs.
-"""
+"""What `check --images` finds: frames that are missing, black or frozen, and wrong statistics of them."""
 
 from __future__ import annotations
 
@@ -18,7 +16,8 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import Limits
-from rlstats.diagnosis.report import FAULT, MAX_LISTED, WARNING, Finding, Place
+from rlstats.diagnosis.reading import episode_numbers, place_of
+from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
 from rlstats.errors import RlstatsError, counted
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
@@ -41,30 +40,23 @@ _FAILED = 0.9
 _STORED_SHIFT, _STORED_RATIO = 0.25, 1.5
 _FRAME_BYTES = 1 << 20  # A guess, since the first frame may be the one that is missing.
 
-_REFIT = "A policy that normalizes images by them sees another scale. Export a `rlstats fit --images`."
+# With these troubles some frames were not seen, so the moments are not those of the whole dataset.
 _UNSEEN = ("camera-unreadable", "camera-frames")
-_REMEDIES = {
-    "camera-unreadable": "Download or copy the file again, or leave the episodes out with "
-    "--exclude-episodes.",
-    "camera-frames": "The frames are out of step with the actions. Correct the timestamps, encode the video "
-    "again, or leave the episodes out.",
-    "camera-black": "Check the camera and its lens. Leave the episodes out, or the camera if it is a "
-    "placeholder.",
-    "camera-frozen": "Unless nothing moved in its view, the camera hung. Leave the episodes out.",
-}
 
 
 class Trouble(NamedTuple):
+    """What is wrong with a camera in one episode."""
+
     kind: str
     severity: str
     row: int
-    """Of the stream."""
+    """The row of the stream at which it begins."""
     message: str
 
 
 @dataclass
 class _Viewing:
-    """Of a run of episodes."""
+    """What the frames of a run of episodes showed."""
 
     troubles: list[Trouble] = field(default_factory=list)
     moments: dict[tuple[int, int, bool], Moments] = field(default_factory=dict)
@@ -78,28 +70,30 @@ class _Viewing:
 
 
 class CameraCheck:
+    """Decodes the frames of some cameras, and reports what is wrong with them."""
+
     def __init__(
         self, dataset: Dataset, fields: Sequence[Field], chosen: Ints | None, stride: int, job: Job
     ) -> None:
-        """Every rank must call this. It decodes the frames."""
+        """Every rank must call this."""
         streams = [Stream(dataset, one, chosen) for one in fields if not one.problem]
         self._cameras = [Camera(stream, stride) for stream in streams if stream.rows]
         self._dataset, self._is_whole = dataset, chosen is None
-        folds = [
-            Fold(
-                np.diff(one.stream.bounds) * _FRAME_BYTES // stride,
-                functools.partial(_view, one),
-                _Viewing.merge,
-                32 * _FRAME_BYTES,
-            )
-            for one in self._cameras
-        ]
+        folds = []
+        for camera in self._cameras:
+            costs = np.diff(camera.stream.bounds) * _FRAME_BYTES // stride
+            folds.append(Fold(costs, functools.partial(_view, camera), _Viewing.merge, 32 * _FRAME_BYTES))
         self._viewings = run_folds("cameras", folds, job)
         self.names = tuple(camera.stream.field.name for camera in self._cameras)
 
     def findings(self, given: Stats | None, limits: Limits) -> Iterator[Finding]:
-        stored, faults = self._stored_statistics()
-        yield from faults
+        stored: dict[int, list[Stats]] = {}  # What each source's own files say.
+        for number, one in enumerate(self._dataset.sources if self.names else ()):
+            try:
+                if one.kind == "lerobot":
+                    stored[number] = stored_features(one.location.child("meta"), self.names)
+            except RlstatsError as error:
+                yield finding("camera-stats", None, str(error))
         for camera, viewing in zip(self._cameras, self._viewings, strict=True):
             name = camera.stream.field.name
             for _, alike in itertools.groupby(sorted(viewing.troubles), lambda trouble: trouble[:2]):
@@ -116,21 +110,10 @@ class CameraCheck:
                 if given is not None:
                     yield from _compared(own, given, name, is_bytes, limits.max_shift, limits.max_ratio)
 
-    def _stored_statistics(self) -> tuple[dict[int, list[Stats]], list[Finding]]:
-        """For each source that is a LeRobot dataset."""
-        stored, faults = {}, []
-        for number, source in enumerate(self._dataset.sources if self.names else ()):
-            try:
-                if source.kind == "lerobot":
-                    stored[number] = stored_features(source.location.child("meta"), self.names)
-            except RlstatsError as error:
-                faults.append(Finding(FAULT, "camera-stats", None, str(error), _REFIT))
-        return stored, faults
-
     def troubled(self) -> dict[str, Ints]:
-        """For each camera, the episodes in which it has any trouble."""
+        """Return, for each camera, the numbers of the episodes in which it has any trouble."""
         return {
-            name: np.array([camera.stream.locate(one.row).episode for one in viewing.troubles], np.int64)
+            name: episode_numbers(camera.stream, np.array([one.row for one in viewing.troubles], np.int64))
             for name, camera, viewing in zip(self.names, self._cameras, self._viewings, strict=True)
         }
 
@@ -144,7 +127,7 @@ class _Freezes:
         self.longest = range(0)
 
     def see(self, rows: range, cells: Frame) -> None:
-        """`rows` are those that the frame stands for."""
+        """Take the next frame, as the means of its squares, with the rows that it stands for."""
         if cells.shape != self._first.shape or abs(cells - self._first).max() > _WANDER * self._is_lossy:
             self._first, self._start, self._frames, self._repeats = cells, rows.start, 0, 0
         else:
@@ -156,7 +139,7 @@ class _Freezes:
 
 
 def _view(camera: Camera, number: int) -> _Viewing:
-    """One episode."""
+    """Decode the frames of the stream's episode at this position."""
     stream, viewing, black = camera.stream, _Viewing(), []
     start, stop = stream.bounds[number : number + 2].tolist()
     source = int(stream.dataset.part_sources[stream.dataset.episodes.part[stream.episodes[number]]])
@@ -207,26 +190,20 @@ def _cell_means(frame: Frame) -> Frame:
 
 
 def _finding(stream: Stream, troubles: list[Trouble]) -> Finding:
-    first, addresses = troubles[0], [stream.locate(trouble.row) for trouble in troubles[:MAX_LISTED]]
-    message = first.message.removeprefix(f"{stream.field.name}: ")
-    if first.kind != "camera-unreadable":
-        message = f"{stream.dataset.describe_episode(addresses[0].episode)}: {message}"
-    others = f"; likewise in {counted(len(troubles) - 1, 'more episode')}" * (len(troubles) > 1)
-    return Finding(
-        first.severity,
-        first.kind,
-        stream.field.name,
-        f"{message}{others}.",
-        _REMEDIES[first.kind],
-        len(troubles),
-        episodes=tuple(at.episode for at in addresses),
-        places=tuple(Place(at.file, at.episode, at.step, at.row, path=at.path) for at in addresses),
-    )
+    """Return one finding for troubles of one kind and severity."""
+    kind, severity, row, message = troubles[0]
+    message, name = message.removeprefix(f"{stream.field.name}: "), stream.field.name
+    if kind != "camera-unreadable":
+        message = f"In {stream.dataset.describe_episode(stream.locate(row).episode)}, {message}"
+    others = f" It is the same in {counted(len(troubles) - 1, 'more episode')}." * (len(troubles) > 1)
+    places = (place_of(stream, trouble.row) for trouble in troubles)
+    return finding(kind, name, f"{message}.{others}", len(troubles), severity=severity, places=places)
 
 
 def _compared(
     own: Moments, stats: Stats, name: str, is_bytes: bool, shift: float, ratio: float
 ) -> Iterator[Finding]:
+    """Report statistics that are off by more than `shift` stds in a mean, or by `ratio` in a std."""
     given = stats.fields.get(name)
     if not (given and given.has("mean") and given.has("std")) or given.mean.size != own.width:
         return
@@ -237,12 +214,9 @@ def _compared(
     wide, narrow = np.maximum(std, true_std), np.minimum(std, true_std)
     wrong = (abs(mean - true_mean) > shift * wide + slack) | (wide > ratio * narrow + slack)
     if wrong.any():
-        message = (
-            f"{stats.label} has mean {_listed(mean)} and std {_listed(std)}, but the frames have "
-            f"{_listed(true_mean)} "
-            f"and {_listed(true_std)}."
-        )
-        yield Finding(FAULT, "camera-stats", name, message, _REFIT, int(wrong.sum()))
+        theirs = f"{stats.label} has mean {_listed(mean)} and std {_listed(std)}"
+        message = f"{theirs}, but the frames have {_listed(true_mean)} and {_listed(true_std)}."
+        yield finding("camera-stats", name, message, int(wrong.sum()))
 
 
 def _listed(values: Floats) -> str:

@@ -1,4 +1,4 @@
-"""From the first pass to findings: give each field its normalizer, look again where needed, and judge."""
+"""Findings about the values of each field: damage, constant columns, and outliers under its normalizer."""
 
 from __future__ import annotations
 
@@ -7,20 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlstats.aliases import Floats
-from rlstats.diagnosis import values
-from rlstats.diagnosis.comparison import Limits, Match, basis_of
-from rlstats.diagnosis.hits import Hits
-from rlstats.diagnosis.passes import OutlierSearch, Profile, first_pass, second_look
-from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import FAULT, WARNING, Comparison, Finding
+from rlstats.aliases import Flags
+from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
+from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
+from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, episode_numbers, has_episodes, place_of
+from rlstats.diagnosis.report import WARNING, ColumnLabels, Comparison, Finding, finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
-from rlstats.diagnosis.stored_quantiles import QuantileMatch
-from rlstats.errors import RlstatsError, UsageError
+from rlstats.errors import RlstatsError, UsageError, counted
 from rlstats.formats.stats import Stats
-from rlstats.kernels.strays import HIGH, LOW
 from rlstats.parallel.job import Job
 from rlstats.scan.quantile_passes import QuantileFinder
+from rlstats.stats.distribution import neighbours
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import build_normalizer, preset_formula
@@ -33,71 +30,70 @@ class Subject:
     feed: CheckedFeed
     profile: Profile
     own: FieldStats
+    """The statistics of the data itself."""
     normalizer: Normalizer | None = None
-    named_bounds: dict[str, Floats] = field(default_factory=dict)
-    hits: dict[str, Hits] = field(default_factory=dict)
+    bounds: dict[str, Bounds] = field(default_factory=dict)
+    """What to look for: "majority" (exceptions to a column's usual value), "huge" and "clipped"."""
+    outliers: dict[str, Examples] = field(default_factory=dict)
+    """What was found, under the same names."""
 
 
 def examine(
     plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
 ) -> dict[str, Subject]:
-    seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job, keep=False)}
+    """Give each field its normalizer, and find its outliers. Every rank must call this."""
+    seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job)}
     feeds = plan.feeds | plan.chunked
     subjects = {name: _subject(plan, feed, seen[name], stats, job) for name, feed in feeds.items()}
     for name, subject in subjects.items():
-        twin = subjects.get(subject.feed.stream.field.twin or "")
-        if twin and not subject.normalizer and twin.own.shape == subject.own.shape:
-            subject.normalizer = twin.normalizer
-        normalizer, named_bounds = subject.normalizer, subject.named_bounds
-        if name in plan.scaled and not twin:
-            named_bounds["majority"] = values.majority_bounds(subject.feed, subject.profile)
+        observation = subjects.get(subject.feed.stream.field.twin or "")
+        if observation and not subject.normalizer and observation.own.shape == subject.own.shape:
+            subject.normalizer = observation.normalizer
+        normalizer, bounds = subject.normalizer, subject.bounds
+        if name in plan.scaled and not observation:
+            bounds["majority"] = _majority_bounds(subject)
         if normalizer and name in plan.scaled:
-            named_bounds["huge"] = values.huge_bounds(normalizer, limits.max_value)
-            if twin and twin.feed.name in plan.scaled and normalizer is twin.normalizer:
-                values.leave_to_twin(named_bounds["huge"], twin.profile)
+            bounds["huge"] = huge = _huge_bounds(normalizer, limits.max_value)
+            if observation and observation.feed.name in plan.scaled and normalizer is observation.normalizer:
+                # Next observations repeat the observations, so skip the columns reported for those.
+                bounds["huge"] = huge.only(~huge.crossed(observation.profile.extremes))
         if normalizer and name in plan.given and normalizer.clips:
-            named_bounds["clipped"] = values.normalized_bounds(
-                normalizer, normalizer.low.ravel(), normalizer.high.ravel()
-            )
+            bounds["clipped"] = _clip_bounds(normalizer)
     _look_again(list(subjects.values()), job)
-    # Where only some of the suspects have equal quantiles, the others' values must leave the record.
+    # The counts now tell which columns have equal quantiles. The examples must come from those alone.
     mixed = []
     for subject in subjects.values():
-        if hits := subject.hits.get("majority"):
-            bounds = values.with_equal_quantiles(subject.named_bounds["majority"], subject.profile, hits)
-            if np.any(bounds[LOW, hits.columns] != bounds[HIGH, hits.columns]):
-                subject.named_bounds = {"majority": bounds}
+        if examples := subject.outliers.get("majority"):
+            proven = _with_equal_quantiles(subject.profile, examples)
+            if not proven[examples.columns].all():
+                subject.bounds = {"majority": subject.bounds["majority"].only(proven)}
+                del subject.outliers["majority"]
                 mixed.append(subject)
     _look_again(mixed, job)
     return subjects
 
 
 def _look_again(subjects: list[Subject], job: Job) -> None:
-    found = second_look([OutlierSearch(one.feed, one.profile, one.named_bounds) for one in subjects], job)
-    for subject, hits in zip(subjects, found, strict=True):
-        subject.hits |= hits
+    found = second_look([(one.feed, one.profile, one.bounds) for one in subjects], job)
+    for subject, outliers in zip(subjects, found, strict=True):
+        subject.outliers |= outliers
 
 
 def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats | None, job: Job) -> Subject:
     name, moments = feed.name, profile.moments
-    own = FieldStats.from_moments(
-        name,
-        feed.reduction.shape,
-        moments,
-        per=feed.per,
-        role=feed.role,
-        row_shape=feed.row_shape,
-        names=feed.columns.names,
-        per_step=feed.per_step,
-    )
+    own = FieldStats.from_moments(name, feed.reduction.shape, moments, per=feed.per, role=feed.role)
+    own = replace(own, row_shape=feed.row_shape, names=feed.columns.names, per_step=feed.per_step)
     if name not in plan.choices or not moments.count.any():
         return Subject(feed, profile, own)
-    (preset, parts), given = plan.choices[name], plan.given.get(name)
+    (preset, parts), given, levels = plan.choices[name], plan.given.get(name), None
     formula = preset_formula(preset, **{part: value for part, value in parts.items() if part != "columns"})
     if given and len(given.quantiles) > 1 and (name in plan.scaled or basis_of(given) == "quantiles"):
-        own = _with_quantiles(own, feed, profile, sorted(given.quantiles), job)
+        levels = sorted(given.quantiles)
     elif not given and formula.basis == "quantiles":
-        own = _with_quantiles(own, feed, profile, list(formula.quantile_range), job)
+        levels = list(formula.quantile_range)
+    if levels:
+        finder = QuantileFinder(feed, np.arange(len(feed.costs)), levels, job)
+        own = job.team.broadcast(finder.add_to(own, moments))
     try:
         known = stats if stats and given else Stats({name: own}, stats.episodes if stats else {})
         normalizer = known.normalizer((given or own).name, preset, **parts)
@@ -106,20 +102,50 @@ def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats
             raise
         plain, plain_parts = plain_choice(given)
         normalizer = build_normalizer(given, plain, **plain_parts)
-        message = f"compared under {plain}, since {preset} cannot be worked out."
-        plan.findings.append(Finding(WARNING, "unchecked", name, message, str(error)))
+        message = f"It was compared under {plain}, since the statistics lack what {preset} needs."
+        plan.findings.append(finding("unchecked", name, message, remedy=str(error)))
     if normalizer.mask.size != moments.width:
-        raise UsageError(
-            f"--columns cannot single out columns of {name}, whose statistics pool them. Leave it out."
-        )
+        raise UsageError(f"--columns cannot choose among the pooled columns of {name}. Leave it out.")
     return Subject(feed, profile, own, normalizer)
 
 
-def _with_quantiles(
-    own: FieldStats, feed: CheckedFeed, profile: Profile, levels: list[float], job: Job
-) -> FieldStats:
-    found = QuantileFinder(feed, np.arange(len(feed.costs)), levels, job).add_to(own, profile.moments)
-    return job.team.broadcast(found)
+def _clip_bounds(normalizer: Normalizer) -> Bounds:
+    """Return the range that a normalizer clips to, on the columns that it changes."""
+    parts = (getattr(normalizer, part).ravel() for part in Bounds._fields)
+    return Bounds(*parts).only(normalizer.mask.ravel())
+
+
+def _huge_bounds(normalizer: Normalizer, limit: float) -> Bounds:
+    """Return bounds at the limit, but for where the normalizer's clip keeps the values within it anyway."""
+    clip = _clip_bounds(normalizer)
+    low, high = np.where(clip.low < -limit, -limit, -np.inf), np.where(clip.high > limit, limit, np.inf)
+    return clip._replace(low=low, high=high).only(normalizer.mask.ravel())
+
+
+def _nearly_constant(subject: Subject) -> Flags:
+    moments = subject.profile.moments
+    faint = np.sqrt(moments.var) <= NEARLY_CONSTANT * np.maximum(abs(moments.mean), 1)
+    return np.asarray(faint & (moments.min < moments.max) & (subject.feed.dtype.kind == "f"))
+
+
+def _majority_bounds(subject: Subject) -> Bounds:
+    """Return bounds around the one value that may fill a column from q01 to q99, as the vote suggests."""
+    profile, moments = subject.profile, subject.profile.moments
+    others = 0.02 * moments.count + 2 + profile.damage.nonfinite.counts.sum(axis=0)
+    possible = (profile.leads >= profile.voters - 2 * others) & np.isfinite(profile.leaders)
+    possible &= (moments.min < moments.max) & ~_nearly_constant(subject)
+    zeros = np.zeros(moments.width)
+    return Bounds(profile.leaders, profile.leaders, zeros, zeros + 1, zeros).only(possible)
+
+
+def _with_equal_quantiles(profile: Profile, exceptions: Examples) -> Flags:
+    """Return the columns in which the exceptions to the majority are so few that q01 equals q99."""
+    proven = np.zeros(profile.moments.width, bool)
+    for column in exceptions.columns:
+        count, (below, above) = int(profile.moments.count[column]), exceptions.counts[:, column]
+        first, (lower, upper, fraction) = neighbours(0.01, count)[0], neighbours(0.99, count)
+        proven[column] = below <= first and (upper if fraction else lower) < count - above
+    return proven
 
 
 def judge(
@@ -131,50 +157,91 @@ def judge(
     marked: set[str],
     tables: dict[str, Comparison],
 ) -> Iterator[Finding]:
-    """It also fills `tables`."""
+    """Yield the findings about values, and fill `tables`. `marked` are the fields that `apply` normalized."""
     for name, subject in subjects.items():
-        feed, profile, normalizer, hits = subject.feed, subject.profile, subject.normalizer, subject.hits
-        yield from values.damage_findings(plan.feeds[name], profiles[name])
-        # Sound values can still be no rotation.
-        if name in plan.chunked and not any(one.damaged for one in profiles.values()):
-            yield from values.damage_findings(feed, profile)
-        yield from values.continuity_findings(feed, profile)
+        feed, normalizer = subject.feed, subject.normalizer
+        yield from _damage_findings(plan.feeds[name], profiles[name])
+        # Finite values that form no rotation still give NaN in a chunk of relative poses.
+        if name in plan.chunked and not any(one.damaged_blocks for one in profiles.values()):
+            yield from _damage_findings(feed, subject.profile)
+        yield from _continuity_findings(feed, subject.profile)
         if stats and normalizer and name in plan.given:
-            tables[name], findings = _compare(plan, subject, normalizer, stats, limits, name in marked)
-            yield from findings
-        if feed.role == "reward":
-            yield from values.flat_reward_findings(feed, profile)
-        elif "majority" in hits:
-            yield from values.constant_findings(feed, profile)
-        if "majority" in hits:
-            yield from values.equal_quantile_findings(feed, hits["majority"])
-        if normalizer and "huge" in hits:
-            yield from values.huge_findings(feed, normalizer, limits.max_value, hits["huge"])
+            clipped = subject.outliers.get("clipped", Examples()).counts.sum(axis=0)
+            match = StatsMatch(feed, subject.own, plan.given[name], normalizer, limits, clipped)
+            tables[name], found = match.judge(stats, name in marked, name in plan.scaled)
+            # Clocks and counters differ between datasets by their nature, and no network sees them.
+            matters = name in plan.scaled or feed.role == "reward"
+            yield from found if matters else (replace(one, severity=WARNING) for one in found)
+        if feed.role == "reward" or (name in plan.scaled and feed.stream.field.twin not in subjects):
+            yield from _constant_findings(subject)
+        yield from _outlier_findings(subject, limits.max_value)
 
 
-def _compare(
-    plan: CheckScope, subject: Subject, normalizer: Normalizer, stats: Stats, limits: Limits, marked: bool
-) -> tuple[Comparison, list[Finding]]:
-    feed, name = subject.feed, subject.feed.name
-    match = Match(feed, subject.own, plan.given[name], normalizer, limits)
-    clipped, outside = match.clipped(subject.hits.get("clipped")), None
-    findings = list(match.findings(clipped, marked))
-    mismatched = any(finding.kind == "stats-mismatch" for finding in findings)
-    if subject.own.distribution and name in plan.scaled:
-        quantiles = QuantileMatch(
-            subject.own, plan.given[name], normalizer.mask.ravel(), "weights" in stats.selection
+def _damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
+    stream, damage = feed.stream, profile.damage
+    if damage.gaps:
+        lost = [np.unique(episode_numbers(stream, np.r_[rows.start : rows.stop])) for rows, _ in damage.gaps]
+        episodes = np.unique(np.concatenate(lost)).tolist() if has_episodes(stream) else []
+        places = (place_of(stream, rows.start) for rows, _ in damage.gaps)
+        text = f"{counted(damage.lost_rows, 'row')} cannot be read. The first error is: {damage.gaps[0][1]}"
+        yield finding(
+            "unreadable-chunks", feed.name, text, damage.lost_rows, episodes=episodes, places=places
         )
-        outside = quantiles.outside
-        # Other faults of the statistics explain what lies outside their quantiles.
-        if not any(finding.severity == FAULT for finding in findings):
-            # Under a preset that clips, --max-clipped says how much of other data may lie outside.
-            findings += (
-                quantiles.findings(name, feed.columns) if quantiles.same_data or not normalizer.clips else []
-            )
-    if mismatched and feed.role == "action" and name not in plan.chunked and "imported_from" in stats.origin:
-        advice = " If the trainer subtracts the state from its actions, pass --horizon H --delta-from STATE."
-        findings[0] = replace(findings[0], remedy=findings[0].remedy + advice)
-    # Clocks, counters and the like differ between datasets by their nature, and no network sees them.
-    if name not in plan.scaled and feed.role != "reward":
-        findings = [replace(finding, severity=WARNING) for finding in findings]
-    return match.table(clipped, outside), findings
+    if found := damage.nonfinite:
+        what = f"It has {counted(found.total, 'NaN or infinite value')}"
+        yield found.finding(stream, feed.columns, "nonfinite", what)
+    if found := damage.enormous:
+        what = f"It has {counted(found.total, 'value')} beyond {LARGEST:g}"
+        yield found.finding(stream, feed.columns, "overflow", what)
+
+
+def _continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
+    stored, run = feed.stream.field, profile.continuity
+    if not run.examples:
+        return
+    rows = f"{run.broken_rows:,} of {counted(run.compared_rows, 'row')}"
+    what = f"{rows} differ from the following row of {stored.twin}"
+    labels = ColumnLabels(stored.row_shape, feed.columns.names)
+    found = run.examples.finding(feed.stream, labels, "next-observation", what)
+    remedy = (
+        "The two fields were shuffled, shifted or normalized separately. A loader that takes the following "
+        "row as the next observation will learn wrong transitions. Use the stored one, or repair the data."
+    )
+    is_general = 2 * run.broken_rows > run.compared_rows
+    yield replace(found, count=run.broken_rows, remedy=remedy if is_general else found.remedy)
+
+
+def _constant_findings(subject: Subject) -> Iterator[Finding]:
+    feed, moments = subject.feed, subject.profile.moments
+    columns = np.flatnonzero((moments.min == moments.max) & (moments.count > 1)).tolist()
+    values = set(moments.min[columns].tolist())
+    constant = f"It is constant at {min(values):.6g}" if len(values) == 1 else "It is constant"
+    if feed.role == "reward":
+        # A constant reward is still a signal, if it is not 0 and the episodes differ in length.
+        if len(columns) == moments.width and (values == {0} or np.ptp(np.diff(feed.stream.bounds)) == 0):
+            message = f"{constant}, so every episode has the same return."
+            remedy = "Nothing can be learnt or prioritized by it. Relabel it, unless you need no rewards."
+            yield feed.finding("constant", message, columns, remedy=remedy)
+        return
+    if columns:
+        yield feed.finding("constant", f"{constant}{feed.columns.phrase(columns)}.", columns)
+    if columns := np.flatnonzero(_nearly_constant(subject)).tolist():
+        std, mean = np.sqrt(moments.var[columns[0]]), moments.mean[columns[0]]
+        numbers = (
+            f"{'The first' if len(columns) > 1 else 'It'} has a mean of {mean:.6g} and a std of {std:.3g}"
+        )
+        message = f"It is nearly constant{feed.columns.phrase(columns)}. {numbers}."
+        yield feed.finding("nearly-constant", message, columns)
+
+
+def _outlier_findings(subject: Subject, limit: float) -> Iterator[Finding]:
+    feed, normalizer = subject.feed, subject.normalizer
+    if found := subject.outliers.get("majority"):
+        what = f"Its 1% and 99% quantiles are equal, yet it has {counted(found.total, 'other value')}"
+        yield found.finding(feed.stream, feed.columns, "equal-quantiles", what)
+    if normalizer and (found := subject.outliers.get("huge")):
+        worst, clip = found.worst[0], _clip_bounds(normalizer)
+        result = clip.scaled(worst.value).clip(clip.low, clip.high)[worst.column]
+        what = f"The preset {normalizer.preset} puts {counted(found.total, 'value')} beyond ±{limit:g}"
+        more = f" The worst, {worst.value:.6g}, becomes {result:.4g}."
+        yield found.finding(feed.stream, feed.columns, "huge", what, more)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats
-from rlstats.diagnosis.hits import Hits, PlacedTable, crosses
-from rlstats.diagnosis.reading import CheckedFeed, Damage
-from rlstats.diagnosis.twins import Continuity
+from rlstats.aliases import Flags, Floats
+from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Damage, Examples, Placed
 from rlstats.errors import RlstatsError
-from rlstats.kernels.strays import LARGEST, vote
+from rlstats.kernels.diagnosis import vote
 from rlstats.parallel.job import Job
 from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments, as_kernel_input
@@ -22,161 +22,226 @@ from rlstats.stats.reduction import Table
 
 # A value that fills 98% of a column has most of the votes even if all the other 2% fall on the voting rows.
 _VOTING_STEP = 8
-# The numbers that may be kept, for each field, about the extremes of its blocks.
+# A field keeps the minima and maxima of its blocks only if that takes no more than this many numbers.
 _EXTREMES = 1 << 20
+# A next observation may differ by this much from the following observation.
+_TOLERANCE = 1e-6
+# Observations are compared in pieces of this many values, which fit the processor's cache.
+_VALUES_AT_ONCE = 1 << 18
 
 
 @dataclass
+class Continuity:
+    """Compares the next observations of a run of rows with the observations of the following rows."""
+
+    examples: Examples = field(default_factory=Examples)
+    broken_rows: int = 0
+    compared_rows: int = 0
+    head: NDArray[Any] | None = None
+    """The run's first observation, which waits to be compared with the run before."""
+    tail: tuple[int, NDArray[Any]] | None = None
+    """The run's last row and its next observation, which waits to be compared with the run after."""
+
+    @classmethod
+    def of(cls, stream: Stream, top: int, observed: NDArray[Any], following: NDArray[Any]) -> Continuity:
+        """Compare one block. `stream` holds the next observations, and both arrays begin at its row `top`."""
+        observed, following = observed.reshape(len(observed), -1), following.reshape(len(following), -1)
+        result = cls(head=observed[:1].copy(), tail=(top + len(following) - 1, following[-1:].copy()))
+        step = max(1, _VALUES_AT_ONCE // observed.shape[1])
+        for at in range(0, len(observed) - 1, step):
+            later = observed[at + 1 : at + 1 + step]
+            result._compare(stream, top + at, following[at : at + len(later)], later)
+        return result
+
+    def merge(self, stream: Stream, following: Continuity) -> None:
+        if self.tail is not None and following.head is not None:
+            self._compare(stream, *self.tail, following.head)
+        self.examples.merge(following.examples)
+        self.broken_rows += following.broken_rows
+        self.compared_rows += following.compared_rows
+        self.tail = following.tail
+
+    def _compare(self, stream: Stream, top: int, promised: NDArray[Any], found: NDArray[Any]) -> None:
+        rows, width = range(top, top + len(found)), found.shape[1]
+        first, last = stream.bounds.searchsorted([rows.start, rows.stop], "right")
+        last_steps = np.unique(stream.bounds[first:last]) - 1 - top
+        differs = promised != found
+        differs[last_steps] = False
+        self.compared_rows += len(found) - len(last_steps)
+        if not differs.any():
+            return
+        if floats := [side.dtype for side in (promised, found) if side.dtype.kind == "f"]:
+            # The two may be stored in different widths. NaN and infinity have a finding of their own.
+            relative = max(_TOLERANCE, *(float(np.finfo(dtype).eps) for dtype in floats))
+            with np.errstate(invalid="ignore", over="ignore"):
+                gap = abs(promised.astype(np.float64) - found)
+                differs &= (gap > _TOLERANCE + relative * abs(found.astype(np.float64))) & np.isfinite(gap)
+        self.broken_rows += int(np.count_nonzero(differs.any(axis=1)))
+        self.examples.add_marked(stream, width, (Table(promised, np.arange(width)), rows), differs)
+
+
 class Profile:
     """What the first pass learns about a run of blocks of one field."""
 
-    moments: Moments
-    leaders: Floats
-    leads: NDArray[np.int64]
-    """With `leaders`, a majority vote in each column."""
-    voters: NDArray[np.int64]
-    damage: Damage = field(default_factory=Damage)
-    damaged: list[int] = field(default_factory=list)
-    extremes: list[Floats] = field(default_factory=list)
-    """The minima and maxima of each block, unless that would be too many."""
-    continuity: Continuity = field(default_factory=Continuity)
+    def __init__(self, width: int) -> None:
+        self.moments, self.damage, self.continuity = Moments(width), Damage(), Continuity()
+        self.leaders: Floats = np.zeros(width)
+        """In each column, the value that wins a majority vote among `voters` rows, by `leads` votes."""
+        self.leads, self.voters = np.zeros(width, np.int64), np.zeros(width, np.int64)
+        self.damaged_blocks: list[int] = []
+        self.block_extremes: list[Floats] = []
+        """The `extremes` of each block, or nothing if they would take too much memory."""
 
-    @classmethod
-    def empty(cls, width: int) -> Profile:
-        return cls(Moments(width), np.zeros(width), np.zeros(width, np.int64), np.zeros(width, np.int64))
+    @property
+    def extremes(self) -> Floats:
+        """The minima and the maxima, shaped (2, columns)."""
+        return np.array([self.moments.min, self.moments.max])
 
     def count_votes(self, table: Table) -> None:
         vote(as_kernel_input(table.values), _VOTING_STEP, table.columns, self.leaders, self.leads)
         self.voters[table.columns] += -(-len(table.values) // _VOTING_STEP)
 
-    def merge(self, feed: CheckedFeed, other: Profile) -> Profile:
+    def merge(self, stream: Stream, other: Profile) -> Profile:
         self.moments.merge(other.moments)
         agree = self.leaders == other.leaders
         self.leaders = np.where(self.leads >= other.leads, self.leaders, other.leaders)
         self.leads = np.where(agree, self.leads + other.leads, abs(self.leads - other.leads))
         self.voters += other.voters
         self.damage.merge(other.damage)
-        self.damaged += other.damaged
-        self.extremes += other.extremes
-        self.continuity.merge(feed.stream, other.continuity)
+        self.damaged_blocks += other.damaged_blocks
+        self.block_extremes += other.block_extremes
+        self.continuity.merge(stream, other.continuity)
         return self
 
 
-def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job, keep: bool = True) -> dict[str, Profile]:
-    """A group is one field, or an observation and its next observation."""
-    profiles, room = {}, job.memory // 4 * keep
-    # Observations and actions are looked at again, so compressed ones stay decoded as long as they fit.
-    for feed in (feeds[0] for feeds in groups if feeds[0].role in ("observation", "action")):
-        if feed.per == "element" and feed.stream.field.arrays[0].spec.chunks and feed.stream.nbytes <= room:
-            feed.kept, room = {}, room - feed.stream.nbytes
+def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, Profile]:
+    """Read every value once. A group is one field, or an observation and its next observation."""
+    profiles = {}
     for feeds, results in zip(groups, run_folds("check", [_profiling(g) for g in groups], job), strict=True):
         for feed, profile in zip(feeds, results, strict=True):
-            feed.damaged, profiles[feed.name] = frozenset(profile.damaged), profile
+            feed.damaged, profiles[feed.name] = frozenset(profile.damaged_blocks), profile
     return profiles
 
 
 def _profiling(feeds: Sequence[CheckedFeed]) -> Fold[list[Profile]]:
-    whole = len(feeds) > 1 or feeds[0].kept is not None
-
     def summarize(block: int) -> list[Profile]:
-        return _profile_whole(feeds, block) if whole else [_profile(feeds[0], block)]
+        with contextlib.suppress(RlstatsError):  # Then each is read alone, for what can be salvaged.
+            if len(feeds) > 1:
+                return _profile_pair(feeds, block)
+        return [_profile(feed, block, feed.placed(block)) for feed in feeds]
 
     def merge(left: list[Profile], right: list[Profile]) -> list[Profile]:
-        return [a.merge(feed, b) for feed, a, b in zip(feeds, left, right, strict=True)]
+        return [a.merge(feed.stream, b) for feed, a, b in zip(feeds, left, right, strict=True)]
 
     costs = np.sum([feed.costs for feed in feeds], axis=0)
-    held = int(costs.max()) * whole
+    held = int(costs.max()) if len(feeds) > 1 else 0
     return Fold(costs, summarize, merge, held + sum(f.bytes_each + 1024 * f.reduction.width for f in feeds))
 
 
-def _profile_whole(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
+def _profile_pair(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
+    """Profile a block of an observation and of its next observation, and compare the two."""
     start, stop = feeds[0].span(block)
-    try:
-        arrays = [feed.stream.read(start, stop) for feed in feeds]
-    except RlstatsError:
-        return [_profile(feed, block) for feed in feeds]
-    profiles = [_profile(feed, block, held) for feed, held in zip(feeds, arrays, strict=True)]
-    if feeds[0].kept is not None:
-        feeds[0].kept[block] = arrays[0]
-    if len(feeds) > 1:
-        profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
+    arrays = [feed.stream.read(start, stop) for feed in feeds]
+    origin = (start,) + (0,) * (arrays[0].ndim - 1)
+    profiles = [_profile(f, block, [f.place(origin, x)]) for f, x in zip(feeds, arrays, strict=True)]
+    profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
     return profiles
 
 
-def _profile(feed: CheckedFeed, block: int, held: NDArray[Any] | None = None) -> Profile:
+def _profile(feed: CheckedFeed, block: int, tables: Iterable[Placed]) -> Profile:
     width = feed.reduction.width
-    tables = feed.tables(block) if held is None else (rowed.table for rowed in feed.rowed_from(block, held))
-    profile = _if_sound(tables, width)
-    if profile is None:
-        profile = Profile.empty(width)
-        profile.damaged.append(block)
-        for rowed in feed.salvaged(block, profile.damage):
-            profile.moments.add_finite(*rowed.table)
-            profile.count_votes(rowed.table)
+    profile = Profile(width)
+    if not _add_if_intact(profile, tables):
+        profile = Profile(width)
+        profile.damaged_blocks.append(block)
+        for table, _ in feed.salvaged(block, profile.damage):
+            profile.moments.add_finite(*table)
+            profile.count_votes(table)
     if 2 * width * len(feed.costs) <= _EXTREMES:
-        profile.extremes.append(np.array([profile.moments.min, profile.moments.max]))
+        profile.block_extremes.append(profile.extremes)
     return profile
 
 
-def _if_sound(tables: Iterable[Table], width: int) -> Profile | None:
-    """The quick way, which gives up at the first sign of damage."""
-    profile = Profile.empty(width)
+def _add_if_intact(profile: Profile, tables: Iterable[Placed]) -> bool:
+    """Add tables the quick way. At the first sign of damage, return False and leave the profile useless."""
     try:
-        for table in tables:
+        for table, _ in tables:
             if not profile.moments.add(*table):
-                return None
+                return False
             profile.count_votes(table)
     except RlstatsError:
-        return None
-    return profile if max(-profile.moments.min.min(), profile.moments.max.max()) < LARGEST else None
+        return False
+    return bool(max(-profile.moments.min.min(), profile.moments.max.max()) < LARGEST)
 
 
-class OutlierSearch(NamedTuple):
-    feed: CheckedFeed
-    profile: Profile
-    named_bounds: Mapping[str, Floats]
-    """Named bounds, each of which gets its `Hits`."""
+class Bounds(NamedTuple):
+    """For each column, the range in which (x - shift) / divisor + offset should lie.
+
+    Those are the very steps of a normalizer, so that a value which lands on a bound does not cross it.
+    """
+
+    low: Floats
+    high: Floats
+    shift: Floats
+    divisor: Floats
+    offset: Floats
+
+    def scaled(self, values: Any) -> Floats:
+        with np.errstate(all="ignore"):
+            result: Floats = values - self.shift
+            result /= self.divisor
+            result += self.offset
+        return result
+
+    def crossed(self, extremes: Floats) -> Flags:
+        """Return which columns have a value out of bounds, given their minima and maxima."""
+        ends = self.scaled(extremes)
+        return np.asarray(((ends < self.low) | (ends > self.high)).any(axis=0) & (extremes[0] <= extremes[1]))
+
+    def only(self, columns: Flags) -> Bounds:
+        """Return these bounds with no limits on the other columns."""
+        low, high = np.where(columns, self.low, -np.inf), np.where(columns, self.high, np.inf)
+        return self._replace(low=low, high=high)
+
+    def find(self, table: Table) -> tuple[NDArray[np.intp], Floats]:
+        """Return the lines of a table that hold outliers, and how far out their values are, with a sign."""
+        own = Bounds(*(part[table.columns] for part in self))
+        scaled = own.scaled(table.values)
+        outside = (scaled < own.low) | (scaled > own.high)
+        lines = np.flatnonzero(outside.any(axis=1))
+        # Infinite values have a finding of their own.
+        outside, scaled = outside[lines] & np.isfinite(table.values[lines]), scaled[lines]
+        with np.errstate(invalid="ignore"):
+            excess = np.where(outside, scaled - scaled.clip(own.low, own.high), 0)
+        return lines[outside.any(axis=1)], excess[outside.any(axis=1)]
 
 
-def second_look(searches: Sequence[OutlierSearch], job: Job) -> list[dict[str, Hits]]:
-    """Read again only the blocks whose extremes cross a bound."""
-    folds = [_searching(search) for search in searches]
+def second_look(
+    searches: Sequence[tuple[CheckedFeed, Profile, Mapping[str, Bounds]]], job: Job
+) -> list[dict[str, Examples]]:
+    """Find the outliers of each of a field's bounds. Only blocks whose extremes cross one are read again."""
+    folds = [_searching(*search) for search in searches]
     results = iter(run_folds("outliers", [fold for fold in folds if len(fold.costs)], job))
-    return [
-        {name: Hits() for name in search.named_bounds} | (next(results) if len(fold.costs) else {})
-        for search, fold in zip(searches, folds, strict=True)
-    ]
+    return [next(results) if len(fold.costs) else {} for fold in folds]
 
 
-def _searching(search: OutlierSearch) -> Fold[dict[str, Hits]]:
-    feed, profile, named_bounds = search
-    whole = np.array([profile.moments.min, profile.moments.max])
+def _searching(feed: CheckedFeed, profile: Profile, named: Mapping[str, Bounds]) -> Fold[dict[str, Examples]]:
+    def crossed_in(block: int) -> dict[str, Flags]:
+        extremes = profile.block_extremes[block] if profile.block_extremes else profile.extremes
+        return {name: cut for name, bounds in named.items() if (cut := bounds.crossed(extremes)).any()}
 
-    def suspects(block: int) -> dict[str, NDArray[np.bool_]]:
-        extremes = profile.extremes[block] if profile.extremes else whole
-        crossed = {name: crosses(extremes, bounds) for name, bounds in named_bounds.items()}
-        return {name: columns for name, columns in crossed.items() if columns.any()}
+    blocks = [block for block in range(len(feed.costs)) if crossed_in(block)]
 
-    blocks = [block for block in range(len(feed.costs)) if suspects(block)]
-
-    def summarize(item: int) -> dict[str, Hits]:
-        wanted, found = suspects(blocks[item]), {name: Hits() for name in named_bounds}
-        for rowed in feed.rowed(blocks[item]):
-            for name, columns in wanted.items():
-                if own := _narrowed(rowed, columns):
-                    bounds = named_bounds[name][:, own.table.columns]
-                    found[name].add_strays(feed.stream, own, bounds, feed.reduction.width)
+    def summarize(item: int) -> dict[str, Examples]:
+        crossed, found = crossed_in(blocks[item]), {name: Examples() for name in named}
+        for (values, columns), rows in feed.placed(blocks[item]):
+            for name, wanted in crossed.items():
+                if (own := wanted[columns]).any():
+                    table = Table(values.compress(own, axis=1), columns[own])
+                    found[name].add(feed.stream, len(wanted), (table, rows), *named[name].find(table))
         return found
 
-    def merge(left: dict[str, Hits], right: dict[str, Hits]) -> dict[str, Hits]:
-        return {name: hits.merge(right[name]) for name, hits in left.items()}
+    def merge(left: dict[str, Examples], right: dict[str, Examples]) -> dict[str, Examples]:
+        return {name: examples.merge(right[name]) for name, examples in left.items()}
 
-    return Fold(feed.costs[blocks], summarize, merge, 3 * feed.bytes_each)
-
-
-def _narrowed(rowed: PlacedTable, wanted: NDArray[np.bool_]) -> PlacedTable | None:
-    values, columns = rowed.table
-    inside = wanted[columns]
-    if 2 * np.count_nonzero(inside) > len(inside):
-        return rowed
-    return rowed._replace(table=Table(values[:, inside], columns[inside])) if inside.any() else None
+    return Fold(feed.costs[blocks], summarize, merge, 4 * feed.bytes_each)

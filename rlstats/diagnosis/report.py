@@ -1,10 +1,12 @@
-"""What a check returns. Its size is bounded, however bad the data is."""
+"""What a check returns, and the kinds of its findings. Its size is bounded, however bad the data is."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +27,20 @@ class Place:
     file: str
     episode: int | None = None
     step: int | None = None
-    """Within the episode."""
+    """The step within the episode."""
     row: int | None = None
-    """Within the stored array."""
+    """The row within the stored array."""
     column: Column | None = None
     value: float | str | None = None
-    """As stored. "NaN", "inf" and "-inf" are text, since JSON has no such numbers."""
+    """The value as stored. "NaN", "inf" and "-inf" are text, since JSON has no such numbers."""
     path: str | None = None
-    """Of the array, or of the episode's group, within the file."""
+    """The path of the array, or of the episode's group, within the file."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault or warning, with what to do about it."""
+
     severity: str
     """fault or warning."""
     kind: str
@@ -70,7 +74,7 @@ class Comparison:
     outside: tuple[float | None, ...] = ()
     """The share of values outside the outermost quantiles of the statistics, if they have any."""
     names: tuple[str, ...] = ()
-    """Of the columns, where the dataset names them."""
+    """The names of the columns, if the dataset has any."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Suspect:
 
     episode: int
     reasons: tuple[str, ...]
-    """The weightiest first: nonfinite, duplicated, range, jumping, frozen, saturated or idle."""
+    """The most serious first: nonfinite, duplicated, range, jumping, frozen, saturated, camera or idle."""
     details: tuple[str, ...]
     """A phrase for each reason."""
     name: str = ""
@@ -88,6 +92,8 @@ class Suspect:
 
 @dataclass(frozen=True)
 class CheckReport:
+    """The result of `rlstats.check`."""
+
     faults: int
     warnings: int
     findings: tuple[Finding, ...]
@@ -107,21 +113,96 @@ class CheckReport:
         return asdict(self)
 
 
+# Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
+_FAULTS = {
+    "nonfinite": "One is enough to make a loss NaN. Repair them or drop those episodes; `fit --nonfinite "
+    "skip` only keeps them out of the statistics.",
+    "overflow": "They are infinite in float32, and overflow a variance. Repair them, or drop those episodes.",
+    "length": "Rows will be paired with the wrong steps. Cut the fields to one length, or drop the episodes.",
+    "missing-field": "A loader will fail there. Add the field, drop those episodes, or --exclude the field.",
+    "unreadable-chunks": "The other rows were checked. Restore the file, or leave those episodes out.",
+    "unreadable-field": "None of this field's values were checked.",
+    "absent-chunks": "",
+    "episode-ends": "",
+    "reset-offset": "Each episode holds a row of its neighbour. Move the flags by one row. If they mark "
+    "first steps, pass --episode-ends starts:FIELD; if they mark last steps, pass --episode-ends FIELD.",
+    "column-order": "A model would take one joint for another. Give the datasets one order of columns.",
+    "metadata": "The dataset's own loader will take the wrong rows. Correct the metadata.",
+    "changed": "The other findings cannot be relied on.",
+    "stats-mismatch": "Check that the statistics are of this data, in its units and order, or fit again.",
+    "stats-clipped": "Clipped values are lost. Fit on this data, widen --clip, or raise --max-clipped.",
+    "stats-shape": "They come from other data, or were padded for a model. Fit again on this data.",
+    "stats-quantiles": "The means and stds fit this data, so the quantiles were miscalculated, as by "
+    "averaging those of episodes. Export a `rlstats fit --quantiles`, unless a checkpoint depends on them.",
+    "camera-unreadable": "Copy the file again, or leave the episodes out with --exclude-episodes.",
+    "camera-frames": "The frames are out of step with the actions. Correct the timestamps, encode the video "
+    "again, or leave the episodes out.",
+    "camera-black": "Check the camera and its lens. Leave out the episodes, or the camera if it is unused.",
+    "camera-frozen": "The camera hung, unless nothing moved in its view. Leave the episodes out.",
+    "camera-stats": "A policy would see its images on another scale. Export a `rlstats fit --images`.",
+}
+_WARNINGS = {
+    "constant": "It carries no information, and a trainer that divides by its std or range gets NaN or "
+    "noise. Drop it, or look for a dead sensor. The presets of rlstats keep it finite.",
+    "nearly-constant": "Normalizing makes its rounding noise as large as a signal. Drop it, leave it out of "
+    "--columns, or set a --floor under the spread.",
+    "equal-quantiles": "Quantile scaling, as in openpi or OpenVLA, divides these by an epsilon or clips "
+    "them. If they are glitches, repair them. If not, use minmax or leave the column out of --columns.",
+    "huge": "They will dominate their batches. Look for glitches there. If they are real, consider --clip.",
+    "next-observation": "Episodes probably end there without a flag, so returns and sequences run across "
+    "those ends. Set the flags, or pass --episode-ends jump.",
+    "idle": "A policy that imitates pauses learns to get stuck in them. Trim them, or leave out the worst "
+    "episodes, unless waiting is part of the task.",
+    "unfinished-episode": "Its return is partial, and only some loaders keep it. Mark its end, leave it out "
+    "with --episodes, or add a step limit, as in --episode-ends terminals+every:1000.",
+    "storage": "Repair the store, or a trainer's loader may read other values than you expect.",
+    "copy": "Its episodes count twice. Remove it, unless that is what you want.",
+    "open-question": "",
+    "unchecked": "Compare with statistics that `rlstats fit` took over the stored values.",
+    "stats-missing": "",
+    "stats-constant": "A model trained with them has never seen it move. Fit again, with this data included.",
+}
+
+
+def finding(
+    kind: str,
+    field: str | None,
+    message: str,
+    count: int = 1,
+    *,
+    remedy: str = "",
+    severity: str = "",
+    columns: Iterable[Column] = (),
+    episodes: Iterable[int] | None = None,
+    places: Iterable[Place] = (),
+) -> Finding:
+    """Return a finding, by default with the severity and remedy of its kind, and the episodes of its places.
+
+    Only the first `MAX_LISTED` columns, episodes and places are taken, so they may be generators.
+    """
+    usual, advice = (FAULT, _FAULTS[kind]) if kind in _FAULTS else (WARNING, _WARNINGS[kind])
+    shown = tuple(islice(places, MAX_LISTED))
+    if episodes is None:
+        episodes = dict.fromkeys(place.episode for place in shown if place.episode is not None)
+    lists = tuple(islice(columns, MAX_LISTED)), tuple(map(int, islice(episodes, MAX_LISTED))), shown
+    return Finding(severity or usual, kind, field, message, remedy or advice, count, *lists)
+
+
 def most_telling(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Faults first. If there are too many, kinds take turns, so that a flood of one hides no other."""
-    seen: dict[str, int] = {}
-    turns = []
-    for number, finding in enumerate(findings):
-        seen[finding.kind] = seen.get(finding.kind, 0) + 1
-        turns.append((seen[finding.kind], finding.severity != FAULT, number))
+    """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other."""
+    seen, turns = Counter[str](), []
+    for number, one in enumerate(findings):
+        seen[one.kind] += 1
+        turns.append((seen[one.kind], one.severity != FAULT, number))
     kept = sorted(turn[1:] for turn in sorted(turns)[:MAX_FINDINGS])
     return tuple(findings[number] for _, number in kept)
 
 
-def listing(noun: str, items: Sequence[object], total: int, most: int = 6) -> str:
-    """`column 3`, `columns 1, 2`, or `columns 1, 2 and 7 more`."""
-    rest = f" and {total - min(most, len(items)):,} more" if total > min(most, len(items)) else ""
-    return f"{noun}{'s' * (total != 1)} {', '.join(map(str, items[:most]))}{rest}"
+def listing(noun: str, items: Sequence[object], total: int) -> str:
+    """Return a phrase such as `column 3`, `columns 1, 2`, or `columns 1, 2 and 7 more`."""
+    shown = items[:6]
+    rest = f" and {total - len(shown):,} more" if total > len(shown) else ""
+    return f"{noun}{'s' * (total != 1)} {', '.join(map(str, shown))}{rest}"
 
 
 class ColumnLabels(NamedTuple):
@@ -129,7 +210,7 @@ class ColumnLabels(NamedTuple):
 
     shape: Shape = ()
     names: tuple[str, ...] | None = None
-    """Of one step, where the dataset names them."""
+    """The names of one step's columns, if the dataset has any."""
 
     def at(self, flat: int) -> Column | None:
         if len(self.shape) < 2:
@@ -140,18 +221,14 @@ class ColumnLabels(NamedTuple):
         return self.names[flat % len(self.names)] if self.names else ""
 
     def label(self, flat: int) -> str:
-        """`5`, or `5 (gripper)`."""
+        """Return `5`, or `5 (gripper)`."""
         return f"{self.at(flat)} ({self.name(flat)})" if self.names else str(self.at(flat))
 
-    def listed(self, flat: Iterable[int]) -> tuple[Column, ...]:
-        named = map(self.at, list(flat)[:MAX_LISTED])
-        return tuple(column for column in named if column is not None)
+    def listed(self, flat: Iterable[int]) -> Iterable[Column]:
+        return (column for column in map(self.at, flat) if column is not None)
 
     def phrase(self, flat: Sequence[int]) -> str:
-        """` in columns 1, 2`, or nothing where the field has only the one."""
-        width = math.prod(self.shape)
-        if width == 1:
-            return ""
-        if len(flat) == width:
-            return f" in all {width:,} columns"
+        """Return ` in columns 1, 2`, or nothing if the field has only one column."""
+        if len(flat) == math.prod(self.shape):
+            return f" in all {len(flat):,} columns" if len(flat) > 1 else ""
         return f" in {listing('column', [self.label(i) for i in flat[:MAX_LISTED]], len(flat))}"

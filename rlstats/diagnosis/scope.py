@@ -1,8 +1,8 @@
-"""What a check does with each field."""
+"""Decide what a check does with each field: whether it is read, under which preset, and against what."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from rlstats.derived.chunk_options import ChunkOptions
 from rlstats.derived.chunks import ActionChunks, chunked_fields
 from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
-from rlstats.diagnosis.report import FAULT, WARNING, Finding
+from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Mismatch, Target, derivation_of, mismatch, owner_of
+from rlstats.pairing import Target, derivation_of, mismatch, owner_of
 from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.options import Pooling
 from rlstats.selectors import Patterns, matches
@@ -49,13 +49,13 @@ class CheckRequest(NamedTuple):
 @dataclass
 class CheckScope:
     fields: list[Field]
-    """Those whose structure is checked."""
+    """The fields whose structure is checked."""
     feeds: dict[str, CheckedFeed] = field(default_factory=dict)
-    """Those whose values are read."""
+    """The fields whose values are read."""
     chunked: dict[str, CheckedFeed] = field(default_factory=dict)
-    """Of the actions among them, what a model sees."""
+    """The chunks that a model sees of the actions among them."""
     scaled: set[str] = field(default_factory=set)
-    """Those that a network will see, so that their scale matters."""
+    """The fields that a network will see, so that their scale matters."""
     given: dict[str, FieldStats] = field(default_factory=dict)
     """The statistics to compare with."""
     choices: dict[str, Choice] = field(default_factory=dict)
@@ -66,37 +66,38 @@ class CheckScope:
         self.skipped[name] = "; ".join(filter(None, [self.skipped.get(name), why]))
 
     def groups(self, compare_twins: bool) -> list[list[CheckedFeed]]:
-        """The feeds, with each next observation beside its observation if their rows correspond."""
+        """Return the feeds to read together: a next observation with its observation, and others alone."""
         groups = {name: [feed] for name, feed in self.feeds.items()}
         for name, feed in self.feeds.items():
-            twin = groups.get(feed.stream.field.twin or "")
-            if compare_twins and twin and len(twin) == 1 and _same_rows(twin[0].stream, feed.stream):
-                feed.follow(twin[0])
-                twin += groups.pop(name)
-            elif twin:
-                self.skip(name, f"not compared with {twin[0].name}: their rows do not correspond")
+            group = groups.get(feed.stream.field.twin or "")
+            if compare_twins and group and len(group) == 1 and _same_rows(group[0].stream, feed.stream):
+                feed.cuts, feed.costs = group[0].cuts, np.diff(group[0].cuts) * feed.stream.field.row_bytes
+                group += groups.pop(name)
+            elif group:
+                self.skip(name, f"not compared with {group[0].name}, since their rows do not correspond")
         return list(groups.values())
 
 
 def _same_rows(one: Stream, other: Stream) -> bool:
-    return (
-        one.dataset.has_episodes
-        and one.field.row_shape == other.field.row_shape
-        and np.array_equal(one.episodes, other.episodes)
-        and np.array_equal(one.bounds, other.bounds)
-    )
+    same_steps = np.array_equal(one.episodes, other.episodes) and np.array_equal(one.bounds, other.bounds)
+    return one.dataset.has_episodes and one.field.row_shape == other.field.row_shape and same_steps
 
 
 def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> CheckScope:
-    named, excluded = _matched(dataset, request.keys), _matched(dataset, request.exclude)
+    named, excluded = ({f.name for f in matching(dataset, keys)} for keys in (request.keys, request.exclude))
     wanted = (named or set(dataset.fields)) - excluded
     wanted |= {f.name for f in dataset.fields.values() if f.twin in named & wanted} - excluded
     plan = CheckScope([f for f in dataset.fields.values() if f.name in wanted])
     if not plan.fields:
         raise RlstatsError(f"{dataset.name}: no field is left to check. Exclude fewer.")
-    for one in plan.fields:
-        if _is_read(one, bool(named), chosen, dataset.layout.static, plan):
-            _add_feed(plan, Stream(dataset, one, chosen), request)
+    for one in (one for one in plan.fields if one.rows and not one.problem):
+        if not (one.per_step or (named and chosen is None)):
+            if one.kind == "numeric" and not one.name.startswith(dataset.layout.static):
+                plan.skip(one.name, "values not read, since there is not one for each step")
+        elif why := _why_not_read(one, bool(named)):
+            plan.skip(one.name, f"values not read, since {why}")
+        elif (stream := Stream(dataset, one, chosen)).rows:
+            _add_feed(plan, stream, request)
     _add_chunks(plan, dataset, chosen, request, bool(named))
     plan.scaled = _seen_by_a_network(plan.feeds, named, request.formula, dataset) | {*plan.chunked}
     if request.stats is not None:
@@ -108,43 +109,24 @@ def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> C
 def _seen_by_a_network(
     feeds: Mapping[str, CheckedFeed], named: set[str], formula: Mapping[str, Any], dataset: Dataset
 ) -> set[str]:
-    """Observations, actions and whatever the user names. Where roles are unknown, any field may be one."""
+    """Return observations, actions and whatever the user names. Without observations, any field counts."""
     roles = {"observation", "next_observation", "action"}
     if not (dataset.layout.stepped and dataset.with_role("observation")):
         roles.add("info")
     patterns = {key for value in formula.values() if isinstance(value, Mapping) for key in value}
-    return {
-        name
-        for name, feed in feeds.items()
-        if feed.role in roles
-        or (name in named and feed.role != "flag")
-        or any(matches(name, pattern) for pattern in patterns - {EVERY_FIELD})
-    }
+    named = {name for name in feeds if name in named and feeds[name].role != "flag"}
+    named |= {name for name in feeds for pattern in patterns - {EVERY_FIELD} if matches(name, pattern)}
+    return named | {name for name, feed in feeds.items() if feed.role in roles}
 
 
-def _matched(dataset: Dataset, patterns: Patterns) -> set[str]:
-    return {found.name for found in matching(dataset, patterns)}
-
-
-def _is_read(one: Field, named: bool, chosen: Ints | None, static: tuple[str, ...], plan: CheckScope) -> bool:
-    if one.problem or not one.rows:
-        return False
-    if not (one.per_step or (named and chosen is None)):
-        if one.kind == "numeric" and not one.name.startswith(static):
-            plan.skip(one.name, "values not read: not per step")
-        return False
+def _why_not_read(one: Field, is_named: bool) -> str | None:
     if one.kind in COMPRESSED_KINDS:
-        plan.skip(
-            one.name,
-            f"values not read: {'a video' if one.kind == 'video' else 'encoded bytes'} (see --images)",
-        )
-    elif one.kind == "image" and one.channel_order == "bgr":
-        plan.skip(one.name, "values not read: an image stored as BGR (see --images)")
-    elif one.kind == "other":
-        plan.skip(one.name, "values not read: not numbers")
-    elif one.kind == "image" and not named:
-        plan.skip(one.name, "values not read: an image (name it with -k)")
-    return one.name not in plan.skipped
+        return f"it holds {'a video' if one.kind == 'video' else 'encoded pictures'} (see --images)"
+    if one.kind == "image" and one.channel_order == "bgr":
+        return "it holds images stored as BGR (see --images)"
+    if one.kind == "image" and not is_named:
+        return "it holds images (name it with -k)"
+    return "they are not numbers" if one.kind == "other" else None
 
 
 def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
@@ -156,19 +138,17 @@ def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     try:
         names = pooled_names(own.name, names_by_source(stream.dataset, own))
     except RlstatsError as error:
-        remedy = "A model would take one joint for another. Give the datasets the same columns, in one order."
-        plan.findings.append(Finding(FAULT, "column-order", own.name, str(error), remedy))
+        plan.findings.append(finding("column-order", own.name, str(error)))
     try:
-        if stream.rows:
-            plan.feeds[own.name] = CheckedFeed(stream, pooling, names)
+        plan.feeds[own.name] = CheckedFeed(stream, pooling, names)
     except RlstatsError as error:
-        plan.findings.append(Finding(WARNING, "unchecked", own.name, "its values were not read.", str(error)))
+        plan.findings.append(finding("unchecked", own.name, "Its values were not read.", remedy=str(error)))
 
 
 def _add_chunks(
     plan: CheckScope, dataset: Dataset, chosen: Ints | None, request: CheckRequest, named: bool
 ) -> None:
-    """As the options describe them, or else as the statistics were fitted."""
+    """Add the action chunks that the options describe, or else those that the statistics were fitted on."""
     options, stats = request.chunks, request.stats or Stats({})
     fields = [feed.stream.field for feed in plan.feeds.values()]
     if options:
@@ -180,106 +160,90 @@ def _add_chunks(
     for name in [one.name for one in fields if options]:
         stored, given = plan.feeds[name], stats.fields.get(name)
         per_step = options.per_step or bool(given and given.per_step and options.horizon)
+        own, pooling = replace(options, per_step=per_step), Pooling(stored.per)
         try:
-            chunks = ActionChunkFeed.of(
-                stored.stream, chosen, replace(options, per_step=per_step), Pooling(stored.per)
-            )
-            plan.chunked[name] = CheckedChunks(chunks, Pooling(stored.per), stored.columns.names)
+            chunks = ActionChunkFeed.of(stored.stream, chosen, own, pooling)
+            plan.chunked[name] = CheckedChunks(chunks, pooling, stored.columns.names)
         except RlstatsError as error:
-            plan.findings.append(Finding(WARNING, "unchecked", name, "its chunks were not made.", str(error)))
-
-
-def _by_names(plan: CheckScope, name: str, feed: CheckedFeed, given: FieldStats, label: str) -> FieldStats:
-    """Return the statistics in the order of the data's columns, and report where their names differ."""
-    names = feed.columns.names
-    try:
-        matched_names(name, {label: given.names, str(feed.stream.dataset.sources[0].location): names})
-    except RlstatsError as error:
-        message = "the data and the statistics give the columns different names."
-        plan.findings.append(Finding(FAULT, "column-order", name, message, str(error)))
-    if names and (order := order_of(given.names, names)):
-        crossed = [names[column] for column, other in enumerate(order) if column != other]
-        message = f"the data and the statistics have {some(crossed)} in different columns."
-        remedy = "rlstats matches them by name. For a trainer that goes by position, fit this dataset."
-        plan.findings.append(Finding(WARNING, "column-order", name, message, remedy, len(crossed)))
-    return reordered(given, names)
+            plan.findings.append(finding("unchecked", name, "Its chunks were not made.", remedy=str(error)))
 
 
 def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bool) -> None:
+    """Fill `plan.given`, and report the statistics that cannot be compared with the data."""
     absent = [name for name in stats if name not in dataset.fields]
     if absent and (not named or len(absent) == len(stats)):
         severity = FAULT if len(absent) == len(stats) else WARNING
         message = f"{stats.label} has statistics for {some(absent)}, which the data lacks."
         remedy = f"Check that they belong to this data, whose fields are {some(dataset.fields)}."
-        plan.findings.append(Finding(severity, "stats-missing", None, message, remedy, len(absent)))
+        plan.findings += [
+            finding("stats-missing", None, message, len(absent), remedy=remedy, severity=severity)
+        ]
     for name, feed in (plan.feeds | plan.chunked).items():
-        twin = feed.stream.field.twin
-        owner = owner_of(stats, name, twin)
+        observation, shape = feed.stream.field.twin, feed.reduction.shape
+        owner = owner_of(stats, name, observation)
         given = stats.fields.get(owner) if owner == name or owner not in plan.feeds else None
-        # Whatever made the statistics of chunks, their numbers show whether they fit the chunks asked for.
-        made = derivation_of(stats, owner) if given and name in plan.chunked else {}
-        unfit = mismatch(stats, Target(name, feed.row_shape, twin, None if "transform" in made else made))
         if given is None:
-            if name in plan.scaled and twin not in plan.feeds:
-                plan.skip(name, "not compared: it has no statistics, and was scaled by its own")
-        elif reason := _incomparable(feed, given, unfit):
-            remedy = "Compare with statistics that `rlstats fit` took over the stored values."
-            plan.findings.append(Finding(WARNING, "unchecked", name, f"not compared: {reason}.", remedy))
-        elif unfit or _squeezed(given.shape) != _squeezed(feed.reduction.shape):
-            message = f"the statistics have shape {given.shape}, but the data's have {feed.reduction.shape}."
-            remedy = "They come from other data, or were padded for a model. Fit again on this data."
+            if name in plan.scaled and observation not in plan.feeds:
+                plan.skip(name, "not compared, since it has no statistics; it was scaled by its own")
+            continue
+        # Whatever made the statistics of chunks, their numbers show whether they fit the chunks asked for.
+        made = derivation_of(stats, owner) if name in plan.chunked else {}
+        unfit = mismatch(
+            stats, Target(name, feed.row_shape, observation, None if "transform" in made else made)
+        )
+        if why := unfit.cause if unfit and unfit.kind == "derived" else _why_not_compared(feed, given):
+            plan.findings.append(finding("unchecked", name, f"It was not compared, since {why}."))
+        elif unfit or [n for n in given.shape if n != 1] != [n for n in shape if n != 1]:
+            message, remedy = f"The statistics have shape {given.shape}, but the data's have {shape}.", ""
             if given.per_step and name not in plan.chunked:
-                remedy = (
-                    f"They are of action chunks. Pass --horizon {given.shape[0]}, and --delta-from "
-                    f"for deltas."
-                )
-            plan.findings.append(Finding(FAULT, "stats-shape", name, message, remedy))
+                remedy = f"They are of chunks. Pass --horizon {given.shape[0]}, and --delta-from for deltas."
+            plan.findings.append(finding("stats-shape", name, message, remedy=remedy))
         else:
-            plan.given[name] = _by_names(plan, name, feed, given, stats.label)
+            plan.findings += _name_findings(feed, given, stats.label)
+            plan.given[name] = reordered(given, feed.columns.names)
 
 
-def _incomparable(feed: CheckedFeed, given: FieldStats, unfit: Mismatch | None) -> str | None:
-    if unfit and unfit.kind == "derived":
-        return unfit.cause
+def _why_not_compared(feed: CheckedFeed, given: FieldStats) -> str | None:
     if feed.stream.field.kind == "image" and given.dtype is None:
         return "imported statistics of an image do not say how its values were scaled"
     return None if basis_of(given) else "its statistics have no mean and std, range or quantiles"
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [n for n in shape if n != 1]
+def _name_findings(feed: CheckedFeed, given: FieldStats, label: str) -> Iterator[Finding]:
+    """Report columns that the data and the statistics name differently, or hold in different orders."""
+    names = feed.columns.names
+    try:
+        matched_names(feed.name, {label: given.names, str(feed.stream.dataset.sources[0].location): names})
+    except RlstatsError as error:
+        message = "The data and the statistics give the columns different names."
+        yield finding("column-order", feed.name, message, remedy=str(error))
+    if names and (order := order_of(given.names, names)):
+        moved = [names[column] for column, other in enumerate(order) if column != other]
+        message = f"The data and the statistics have {some(moved)} in different columns."
+        remedy = "rlstats matches them by name. For a trainer that goes by position, fit this dataset."
+        yield finding("column-order", feed.name, message, len(moved), remedy=remedy, severity=WARNING)
 
 
 def _choose_presets(plan: CheckScope, request: CheckRequest) -> None:
-    """A next observation without statistics of its own takes the normalizer of its observation."""
-    names = [
-        name
-        for name, feed in plan.feeds.items()
-        if name in plan.given or (name in plan.scaled and feed.stream.field.twin not in plan.feeds)
-    ]
+    """Fill `plan.choices`. A next observation without statistics of its own gets its observation's later."""
+    leading = {name for name in plan.scaled if plan.feeds[name].stream.field.twin not in plan.feeds}
+    names = [name for name in plan.feeds if name in plan.given or name in leading]
     formula: dict[str, Any] = {"preset": None, **request.formula}
     # A part that is given to all fields is meant for those that a trainer normalizes.
-    core = [name for name in names if name in plan.scaled]
-    chosen = assign_presets(core, **formula)
+    chosen = assign_presets([name for name in names if name in plan.scaled], **formula)
     for name in names:
-        choice = chosen.get(name, Choice("zscore", {}))
-        told = name in core and _names_a_preset(name, formula["preset"])
-        if request.stats and name in plan.given and not told:
+        choice, preset = chosen.get(name, Choice("zscore", {})), formula["preset"]
+        has_preset = any(matches(name, key) for key in preset) if isinstance(preset, Mapping) else preset
+        if request.stats and name in plan.given and not (has_preset and name in plan.scaled):
             choice = _default_for(plan.given[name], choice.parts, request.stats)
         need = _NOT_FROM_VALUES.get(preset_formula(choice.preset).basis)
         if need and name not in plan.given:
-            raise UsageError(
-                f"the preset {choice.preset} needs the {need} of a fit. Pass --stats that cover {name}."
-            )
+            raise UsageError(f"the preset {choice.preset} needs a fit's {need}. Pass --stats with {name}.")
         plan.choices[name] = choice
 
 
-def _names_a_preset(name: str, preset: str | Mapping[str, str] | None) -> bool:
-    return any(matches(name, pattern) for pattern in preset) if isinstance(preset, Mapping) else bool(preset)
-
-
 def _default_for(given: FieldStats, parts: Mapping[str, Any], stats: Stats) -> Choice:
-    """Imported statistics come with the formula of their trainer."""
+    """Return the formula of the trainer that the statistics were imported from, or else a plain one."""
     formulas = stats.origin.get("formulas")
     theirs = formulas.get(given.name) if isinstance(formulas, Mapping) else None
     if isinstance(theirs, Mapping) and isinstance(theirs.get("preset"), str):
@@ -289,7 +253,7 @@ def _default_for(given: FieldStats, parts: Mapping[str, Any], stats: Stats) -> C
 
 
 def plain_choice(given: FieldStats) -> Choice:
-    """A preset that needs no more than these statistics have."""
+    """Return a preset that needs no more than these statistics have."""
     basis = basis_of(given) or "mean and std"
     levels = {"quantile_range": (min(given.quantiles), max(given.quantiles))} if basis == "quantiles" else {}
     return Choice(_PRESET_FOR[basis], levels)

@@ -1,10 +1,8 @@
-"""Which episodes deserve a look. Most rules compare an episode with what is usual in its dataset."""
+"""Rank the episodes that deserve a look. Most rules compare an episode with what is usual in its dataset."""
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,183 +12,184 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.episode_choice import Marks
-from rlstats.diagnosis.conduct import Conduct, EpisodeGauge, comparable_feeds
+from rlstats.diagnosis.conduct import EpisodeMetrics, StepTable, comparable_feeds, measure_episodes
 from rlstats.diagnosis.passes import Profile
-from rlstats.diagnosis.reading import CheckedFeed
-from rlstats.diagnosis.report import MAX_LISTED, WARNING, Finding, Suspect
+from rlstats.diagnosis.reading import CheckedFeed, has_episodes
+from rlstats.diagnosis.report import Finding, Suspect, finding
 from rlstats.errors import printable
-from rlstats.kernels.conduct import ACTIVE, AT_LIMIT, CHANGES, HIGHEST, IDLE, JUMP, LONGEST_RUN, LOWEST, PAUSE
+from rlstats.kernels.diagnosis import (
+    ACTIVE,
+    AT_LIMIT,
+    CHANGES,
+    HIGHEST,
+    IDLE,
+    JUMP,
+    LONGEST_RUN,
+    LOWEST,
+    PAUSE,
+)
 from rlstats.parallel.job import Job
 from rlstats.scan.folds import Fold, run_folds
 
-# What is usual is taken from some episodes, evenly spaced, and from no fewer than `_PEERS`.
+# Where two reasons weigh the same, the earlier one is named first.
+REASONS = ("nonfinite", "duplicated", "range", "jumping", "frozen", "saturated", "camera", "idle")
+# What is usual is taken from a sample of episodes, and from no fewer than `_PEERS`.
 _PEERS, _SAMPLE_BYTES, _SAMPLE_LEAST, _SAMPLE_MOST = 5, 8 << 20, 16, 128
+# The share of idle steps from which an episode, and the whole dataset, is reported.
 _IDLE_EPISODE, _IDLE_DATASET = 0.2, 0.1
-_LONG_PART, _LONE_FREEZE = 0.25, 50
-_UNUSUAL = 5.0
-# A jump is this many of the usual largest steps, and this share of the usual range.
+# A frozen or saturated column is so for this share of the steps, and `_UNUSUAL` times as long as is usual.
+_LONG_PART, _UNUSUAL = 0.25, 5.0
+# One column alone has to be frozen for this many steps.
+_LONE_FREEZE = 50
+# A jump exceeds both this many of the usual largest steps and this share of the usual range, for either pair.
 _JUMPS = ((_UNUSUAL, 1.0), (12.0, 0.1))
 _HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
-_WORDING = {
-    "nonfinite": "{column} holds NaN, infinite or enormous values",
-    "duplicated": "the same steps as episode {other}",
-    "range": "it alone makes the range of {column} {amount:.3g} times as wide",
-    "jumping": "{column} changes by {amount:.3g} in one step",
-    "frozen": "{column} does not change for {amount:.0f} steps",
-    "saturated": "{column} is at its limit for {amount:.0%} of the steps",
-    "camera": "{column} is missing, miscounted, black or frozen",
-    "idle": "{amount:.0%} of the steps are pauses",
-}
-REASONS = tuple(_WORDING)
-# `weight` is from 0 to 1. `subject` is a column, or the number of an episode or field.
-_SIGN = np.dtype([("episode", "i8"), ("reason", "i1"), ("weight", "f8"), ("amount", "f8"), ("subject", "i8")])
-Signs = NDArray[np.void]
 
 
-def _signs(reason: str, episodes: Ints, weight: object, amount: object, subject: object) -> Signs:
-    signs = np.empty(len(episodes), _SIGN)
-    for name, values in zip(
-        _SIGN.names or (), (episodes, REASONS.index(reason), weight, amount, subject), strict=True
-    ):
-        signs[name] = values
-    return signs
+class Sign(NamedTuple):
+    """One reason to look at the episode with this number."""
+
+    episode: int
+    reason: str
+    weight: float
+    """From 0 to 1, but for values that are not finite, which outweigh everything."""
+    detail: str
 
 
-class _Usual(NamedTuple):
-    """For each column, the measure beyond which an episode stands out. Infinite where none can."""
+class Thresholds(NamedTuple):
+    """For each column, the measure beyond which an episode stands out. It is infinite where none can."""
 
     jump: Floats
     still: Floats
     at_limit: Floats
 
 
-def _usual(gauge: EpisodeGauge, job: Job) -> _Usual:
-    never = np.full(gauge.width, np.inf)
-    long = np.flatnonzero(gauge.lengths > 2 * PAUSE)
+def _thresholds(table: StepTable, job: Job) -> Thresholds:
+    long = np.flatnonzero(table.lengths > 2 * PAUSE)
     if len(long) < _PEERS:
-        return _Usual(never, never, never)
-    fitting = _SAMPLE_BYTES // (gauge.step_bytes * gauge.lengths[long].mean())
+        return Thresholds(*np.full((3, table.width), np.inf))
+    fitting = _SAMPLE_BYTES // (table.step_bytes * table.lengths[long].mean())
     count = min(len(long), int(np.clip(fitting, _SAMPLE_LEAST, _SAMPLE_MOST)))
-    # In runs, since neighbours share their chunks.
+    # The sample is taken in runs, since neighbours share their chunks.
     run = max(1, count // 8)
-    sample = long[
-        np.unique(np.linspace(0, len(long) - run, -(-count // run)).astype(int)[:, None] + range(run))
-    ]
-    blocks = [range(r[0], r[-1] + 1) for r in np.split(sample, np.flatnonzero(np.diff(sample) > 1) + 1)]
-    found = job.map(
-        "", np.ones(len(blocks), np.int64), lambda i: gauge.measure(blocks[i]), bytes_each=gauge.bytes_each
-    )
-    columns = np.concatenate([one.columns for one in found])
-    active = np.maximum(np.concatenate([one.counts[:, ACTIVE] for one in found]), 1)[:, None]
+    starts = np.linspace(0, len(long) - run, -(-count // run)).astype(int)
+    sample = long[np.unique(starts[:, None] + range(run))]
+    blocks = [slice(r[0], r[-1] + 1) for r in np.split(sample, np.flatnonzero(np.diff(sample) > 1) + 1)]
+    costs = np.ones(len(blocks), np.int64)
+    found = job.map("", costs, lambda i: measure_episodes(table, blocks[i]), bytes_each=table.bytes_each)
+    metrics = EpisodeMetrics(*map(np.concatenate, zip(*found, strict=True)))
+    columns, (active, still) = metrics.columns, _activity(metrics)
 
-    def upper(values: Floats, share: float = 0.75) -> Floats:
-        """What that share of the episodes stay within."""
+    def usual(values: Floats, share: float = 0.75) -> Floats:
+        """Return what that share of the episodes stay within."""
         return np.asarray(np.quantile(values, share, axis=0, method="lower"))
 
-    jump, span = upper(columns[:, JUMP]), upper(columns[:, HIGHEST]) + upper(-columns[:, LOWEST])
-    is_action = np.arange(gauge.width) < gauge.actions
-    lively = -upper(-columns[:, CHANGES] / active) > 0
-    limits = (
-        (jump > 0, np.minimum(*(np.maximum(steps * jump, share * span) for steps, share in _JUMPS))),
-        (
-            lively & ~is_action,
-            np.maximum(_UNUSUAL * upper(_stillness(columns, active) / active, 0.9), _LONG_PART),
-        ),
-        (is_action, np.maximum(_UNUSUAL * upper(columns[:, AT_LIMIT] / active), _LONG_PART)),
-    )
-    return _Usual(*(np.where(applies & gauge.continuous, limit, np.inf) for applies, limit in limits))
+    step, span = usual(columns[:, JUMP]), usual(columns[:, HIGHEST]) + usual(-columns[:, LOWEST])
+    jump = np.minimum(*(np.maximum(steps * step, share * span) for steps, share in _JUMPS))
+    frozen = np.maximum(_UNUSUAL * usual(still / active, 0.9), _LONG_PART)
+    saturated = np.maximum(_UNUSUAL * usual(columns[:, AT_LIMIT] / active), _LONG_PART)
+    is_action, usually_moves = np.arange(table.width) < table.actions, usual(-columns[:, CHANGES]) < 0
+    applies = np.array([step > 0, usually_moves & ~is_action, is_action]) & table.continuous
+    return Thresholds(*np.where(applies, [jump, frozen, saturated], np.inf))
 
 
-def _stillness(columns: Floats, active: Ints) -> Floats:
-    """The most steps in a row, pauses aside, that leave a column as it is."""
-    return np.where(columns[:, CHANGES] == 0, active, columns[:, LONGEST_RUN])
+def _activity(metrics: EpisodeMetrics) -> tuple[Ints, Floats]:
+    """Return each episode's steps that are not idle, and the most of those in a row that keep each column."""
+    active = np.maximum(metrics.counts[:, ACTIVE], 1)[:, None]
+    return active, np.where(metrics.columns[:, CHANGES] == 0, active, metrics.columns[:, LONGEST_RUN])
 
 
-@dataclass
-class _Tally:
-    """Of a run of episodes."""
+class _Tally(NamedTuple):
+    """What a run of episodes adds up to."""
 
-    signs: list[Signs]
+    signs: list[Sign]
     digests: list[NDArray[np.uint64]]
     idle_steps: int
     peaks: Floats
-    """The two episodes' values that reach furthest, for each column upwards and then, negated, downwards."""
+    """The two highest maxima of episodes for each column, and then the same of the negated columns."""
     holders: Ints
+    """The episode of each peak."""
 
     def merge(self, other: _Tally) -> _Tally:
-        peaks = _furthest(np.vstack([self.peaks, other.peaks]), np.vstack([self.holders, other.holders]))
+        peaks = _top_two(np.vstack([self.peaks, other.peaks]), np.vstack([self.holders, other.holders]))
         idle_steps = self.idle_steps + other.idle_steps
         return _Tally(self.signs + other.signs, self.digests + other.digests, idle_steps, *peaks)
 
 
-def _furthest(peaks: Floats, holders: Ints) -> tuple[Floats, Ints]:
+def _top_two(peaks: Floats, holders: Ints) -> tuple[Floats, Ints]:
     order = np.argsort(-peaks, axis=0, kind="stable")[:2]
     return np.take_along_axis(peaks, order, 0), np.take_along_axis(holders, order, 0)
 
 
-def _tally(gauge: EpisodeGauge, block: range, usual: _Usual) -> _Tally:
-    conduct, episodes = gauge.measure(block), gauge.episodes[block.start : block.stop]
-    lengths = gauge.lengths[block.start : block.stop]
-    peaks = np.hstack([conduct.columns[:, HIGHEST], -conduct.columns[:, LOWEST]])
+def _tally(table: StepTable, block: slice, usual: Thresholds) -> _Tally:
+    metrics, numbers = measure_episodes(table, block), table.numbers[block]
+    idle = metrics.counts[:, IDLE] / np.maximum(table.lengths[block], 1)
+    signs = [
+        Sign(int(numbers[i]), "idle", idle[i], f"{idle[i]:.0%} of the steps are pauses")
+        for i in np.flatnonzero(idle >= _IDLE_EPISODE)
+    ]
+    signs += _unusual_columns(table, metrics, numbers, usual)
+    peaks = np.hstack([metrics.columns[:, HIGHEST], -metrics.columns[:, LOWEST]])
     peaks[~np.isfinite(peaks)] = -np.inf
-    return _Tally(
-        [np.concatenate(list(_standing_out(conduct, episodes, lengths, usual)))],
-        [conduct.digests],
-        int(conduct.counts[:, IDLE].sum()),
-        *_furthest(peaks, np.broadcast_to(episodes[:, None], peaks.shape)),
+    highest = _top_two(peaks, np.broadcast_to(numbers[:, None], peaks.shape))
+    return _Tally(signs, [metrics.digests], int(metrics.counts[:, IDLE].sum()), *highest)
+
+
+def _unusual_columns(
+    table: StepTable, metrics: EpisodeMetrics, numbers: Ints, usual: Thresholds
+) -> Iterator[Sign]:
+    """Yield the worst column of each episode that jumps, is frozen or is saturated."""
+    jumps, at_limit, (active, still) = (
+        metrics.columns[:, JUMP],
+        metrics.columns[:, AT_LIMIT],
+        _activity(metrics),
     )
-
-
-def _standing_out(conduct: Conduct, episodes: Ints, lengths: Ints, usual: _Usual) -> Iterator[Signs]:
-    idle = conduct.counts[:, IDLE] / np.maximum(lengths, 1)
-    hit = idle >= _IDLE_EPISODE
-    yield _signs("idle", episodes[hit], idle[hit], idle[hit], 0)
-    active = np.maximum(conduct.counts[:, ACTIVE], 1)[:, None]
-    jumps, at_limit = conduct.columns[:, JUMP], conduct.columns[:, AT_LIMIT]
-    still = _stillness(conduct.columns, active)
-    shares = at_limit / active
+    jumping = (jumps > usual.jump) & (jumps < np.inf)
+    saturated, shares = (at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE), at_limit / active
     frozen = (still > usual.still * active) & (still > 2 * PAUSE)
     # For a while, one coordinate alone may stay as it is, as in a straight corridor.
     frozen &= (still >= _LONE_FREEZE) | (frozen.sum(axis=1, keepdims=True) > 1)
     with np.errstate(all="ignore"):
-        rules: dict[str, tuple[Flags, Floats, Floats]] = {
-            "jumping": ((jumps > usual.jump) & (jumps < np.inf), 1 - usual.jump / jumps / 2, jumps),
-            "frozen": (frozen, still / active, still),
-            "saturated": ((at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE), shares, shares),
+        rules: dict[str, tuple[Flags, Floats, Floats, str]] = {
+            "jumping": (jumping, 1 - usual.jump / jumps / 2, jumps, "{} changes by {:.3g} in one step"),
+            "frozen": (frozen, still / active, still, "{} does not change for {:.0f} steps"),
+            "saturated": (saturated, shares, shares, "{} is at its limit for {:.0%} of the steps"),
         }
-    for reason, (beyond, weights, amounts) in rules.items():
-        rows = np.flatnonzero(beyond.any(axis=1))
-        worst = np.where(beyond[rows], weights[rows], 0).argmax(axis=1)
-        yield _signs(reason, episodes[rows], weights[rows, worst], amounts[rows, worst], worst)
+    for reason, (applies, weights, amounts, wording) in rules.items():
+        for row in np.flatnonzero(applies.any(axis=1)):
+            column = np.where(applies[row], weights[row], 0).argmax()
+            detail = wording.format(table.labels[column], amounts[row, column])
+            yield Sign(int(numbers[row]), reason, weights[row, column], detail)
 
 
-def _duplicates(gauge: EpisodeGauge, digests: NDArray[np.uint64]) -> Signs:
-    """All but the first of equal episodes. Short or wholly discrete ones are equal by chance."""
-    long = np.flatnonzero((gauge.lengths >= PAUSE) & gauge.continuous.any())
+def _duplicates(table: StepTable, digests: NDArray[np.uint64]) -> Iterator[Sign]:
+    """Yield all but the first of equal episodes. Short or wholly discrete ones may be equal by chance."""
+    long = (table.lengths >= PAUSE) & table.continuous.any()
     _, firsts, which = np.unique(digests[long], return_index=True, return_inverse=True)
-    originals = long[firsts[which]]
-    again = originals != long
-    return _signs("duplicated", gauge.episodes[long[again]], 1.0, 0.0, gauge.episodes[originals[again]])
+    numbers = table.numbers[long]
+    for again, first in np.column_stack([numbers, numbers[firsts[which]]])[numbers != numbers[firsts[which]]]:
+        yield Sign(int(again), "duplicated", 1.0, f"the same steps as episode {first}")
 
 
-def _range_setters(gauge: EpisodeGauge, tally: _Tally) -> Signs:
-    """Without one of these, a column's range would be less than half as wide."""
-    if len(gauge.episodes) < _PEERS:
-        return np.empty(0, _SIGN)
+def _range_setters(table: StepTable, tally: _Tally) -> Iterator[Sign]:
+    """Yield the episodes without which a column's range would be less than half as wide."""
+    if len(table.numbers) < _PEERS:
+        return
     (first, second), holders = tally.peaks.reshape(2, 2, -1), tally.holders[0].reshape(2, -1)
     opposite = np.where(holders == holders[::-1], second[::-1], first[::-1])
     with np.errstate(all="ignore"):
         rest = second + opposite
-        stretch = np.where((rest > 0) & gauge.continuous, first.sum(axis=0) / rest, 0)
+        stretch = np.where((rest > 0) & table.continuous, first.sum(axis=0) / rest, 0)
     # Among a few episodes, one often has a range of its own by chance.
-    side, column = np.nonzero(stretch > (2 if len(gauge.episodes) >= 2 * _PEERS else 4))
-    return _signs(
-        "range", holders[side, column], 1 - 1 / stretch[side, column], stretch[side, column], column
-    )
+    for side, column in np.argwhere(stretch > (2 if len(table.numbers) >= 2 * _PEERS else 4)):
+        detail = (
+            f"it alone makes the range of {table.labels[column]} {stretch[side, column]:.3g} times as wide"
+        )
+        yield Sign(int(holders[side, column]), "range", 1 - 1 / stretch[side, column], detail)
 
 
 class Lineup:
-    """The episodes that deserve a look, worst first."""
+    """The episodes that deserve a look, worst first, and the finding about idle steps."""
 
     def __init__(
         self,
@@ -200,81 +199,58 @@ class Lineup:
         cameras: Mapping[str, Ints],
         job: Job,
     ) -> None:
-        """Every rank must call this. `cameras` has the episodes in which each is in trouble."""
-        self._names, self.findings = [*cameras, *(feed.name for feed in feeds)], list[Finding]()
-        self._dataset, signs = dataset, [np.empty(0, _SIGN)]
-        signs += [_signs("camera", own, 1.0, 0.0, number) for number, own in enumerate(cameras.values())]
-        for number, feed in enumerate(feeds, len(cameras)):
-            if feed.stream.dataset.has_episodes and feed.stream.field.per_step:
-                damage = profiles[feed.name].damage
-                hits = (damage.nonfinite, damage.enormous)
-                signs += [_signs("nonfinite", one.episodes, len(REASONS), 0.0, number) for one in hits]
+        """Every rank must call this. `cameras` has the episodes in which each camera has any trouble."""
+        self._dataset, self.findings, signs = dataset, list[Finding](), list[Sign]()
+        for name, episodes in cameras.items():
+            detail = f"{name} is missing, miscounted, black or frozen"
+            signs += [Sign(episode, "camera", 1.0, detail) for episode in episodes.tolist()]
+        for feed in (feed for feed in feeds if has_episodes(feed.stream)):
+            damage, detail = profiles[feed.name].damage, f"{feed.name} holds NaN, infinite or enormous values"
+            episodes = np.append(damage.nonfinite.episodes, damage.enormous.episodes)
+            signs += [Sign(episode, "nonfinite", len(REASONS), detail) for episode in episodes.tolist()]
         if compared := comparable_feeds(feeds, profiles):
-            self._gauge = EpisodeGauge(compared, profiles)
-            signs += self._compare(job)
-        found = np.concatenate(signs)
-        found = found[np.lexsort((-found["weight"], found["reason"], found["episode"]))]
-        # Of each reason, an episode keeps its weightiest sign.
-        self._signs = found[np.diff(found["episode"] * len(REASONS) + found["reason"], prepend=-1) > 0]
-        episodes, which = np.unique(self._signs["episode"], return_inverse=True)
-        self.episodes: Ints = episodes[np.argsort(-np.bincount(which, self._signs["weight"]), kind="stable")]
+            signs += self._compare(StepTable(compared, profiles), job)
+        # Of each reason, an episode keeps the sign that weighs most.
+        self._signs: dict[int, dict[str, Sign]] = {}
+        for sign in sorted(signs, key=lambda one: (one.episode, -one.weight, REASONS.index(one.reason))):
+            self._signs.setdefault(sign.episode, {}).setdefault(sign.reason, sign)
+        self.episodes = sorted(self._signs, key=lambda e: -sum(one.weight for one in self._signs[e].values()))
 
-    def _compare(self, job: Job) -> list[Signs]:
-        gauge, blocks = self._gauge, self._gauge.blocks()
-        usual = _usual(gauge, job)
-        costs = np.add.reduceat(gauge.lengths, [block.start for block in blocks]) * gauge.step_bytes
-        fold = Fold(costs, lambda i: _tally(gauge, blocks[i], usual), _Tally.merge, gauge.bytes_each)
+    def _compare(self, table: StepTable, job: Job) -> list[Sign]:
+        blocks, usual = table.blocks(), _thresholds(table, job)
+        costs = np.add.reduceat(table.lengths, [block.start for block in blocks]) * table.step_bytes
+        fold = Fold(costs, lambda i: _tally(table, blocks[i], usual), _Tally.merge, table.bytes_each)
         (tally,) = run_folds("episodes", [fold], job)
-        signs = np.concatenate(tally.signs)
-        if (share := tally.idle_steps / max(gauge.lengths.sum(), 1)) >= _IDLE_DATASET:
-            idle = signs[signs["reason"] == REASONS.index("idle")]
-            worst = idle["episode"][np.argsort(-idle["weight"], kind="stable")][:MAX_LISTED]
+        if (share := tally.idle_steps / max(table.lengths.sum(), 1)) >= _IDLE_DATASET:
+            idle = sorted((-sign.weight, sign.episode) for sign in tally.signs if sign.reason == "idle")
             message = f"{share:.0%} of the steps are idle: the action stands still for {PAUSE} steps or more."
-            remedy = (
-                "A policy that imitates pauses learns to get stuck in them. Trim them, or leave out the "
-                "worst "
-                "episodes, unless waiting is part of the task."
-            )
-            self.findings.append(
-                Finding(
-                    WARNING, "idle", None, message, remedy, tally.idle_steps, episodes=tuple(worst.tolist())
-                )
-            )
-        return [signs, _duplicates(gauge, np.concatenate(tally.digests)), _range_setters(gauge, tally)]
+            worst = (episode for _, episode in idle)
+            self.findings.append(finding("idle", None, message, tally.idle_steps, episodes=worst))
+        duplicates = _duplicates(table, np.concatenate(tally.digests))
+        return [*tally.signs, *duplicates, *_range_setters(table, tally)]
 
     def worst(self, count: int) -> tuple[Suspect, ...]:
-        owners = np.ascontiguousarray(self._signs["episode"])
-        return tuple(
-            self._suspect(episode, self._signs[slice(*owners.searchsorted([episode, episode + 1]))])
-            for episode in self.episodes[:count].tolist()
-        )
+        suspects = []
+        for episode in self.episodes[:count]:
+            signs, position = self._signs[episode], int(self._dataset.episodes.numbers.searchsorted(episode))
+            details = tuple(sign.detail for sign in signs.values())
+            suspects.append(Suspect(episode, tuple(signs), details, self._dataset.episode_name(position)))
+        return tuple(suspects)
 
     def as_list(self) -> bytes:
-        """Return all of them, as `--exclude-episodes @FILE` reads them, each with its mark."""
+        """Return all of them as the file that `--exclude-episodes @FILE` reads, each with its mark."""
         numbers, marks, lines = self._dataset.episodes.numbers, Marks(self._dataset), []
         for one in self.worst(len(self.episodes)):
             mark = marks.of(int(numbers.searchsorted(one.episode))) + "+" * ("duplicated" in one.reasons)
             name = f"{printable(one.name)}: " if one.name else ""
             lines.append(f"{one.episode}  # {name}{', '.join(one.reasons)} [{mark}]\n")
         # Where the dataset's numbers have gaps, a line that the user adds could be taken for a position.
-        gaps = len(self.episodes) and numbers[-1] >= len(numbers)
-        return _HEADING + "".join(["numbers=\n" * bool(gaps), *lines]).encode()
-
-    def _suspect(self, episode: int, signs: Signs) -> Suspect:
-        details = {}
-        for _, number, _, amount, subject in sorted(signs.tolist(), key=lambda sign: -sign[2]):
-            reason, column = REASONS[number], ""
-            if "{column}" in _WORDING[reason]:
-                column = (
-                    self._names[subject]
-                    if reason in ("nonfinite", "camera")
-                    else self._gauge.describe(subject)
-                )
-            details[reason] = _WORDING[reason].format(column=column, amount=amount, other=subject)
-        name = self._dataset.episode_name(int(self._dataset.episodes.numbers.searchsorted(episode)))
-        return Suspect(episode, tuple(details), tuple(details.values()), name)
+        has_gaps = bool(self.episodes) and bool(numbers[-1] >= len(numbers))
+        return _HEADING + "".join(["numbers=\n" * has_gaps, *lines]).encode()
 
 
 def is_suspect_list(path: Path) -> bool:
-    with path.open("rb") if path.is_file() else io.BytesIO() as file:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
         return file.read(len(_HEADING)) == _HEADING

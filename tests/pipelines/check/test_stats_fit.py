@@ -61,7 +61,7 @@ def test_a_value_on_the_bound_is_not_clipped(tmp_path, stats):
         (lambda x: x[:, [1, 0, 2, 3]], (0, 1), "swapped"),
         (lambda x: x[:, [0, 2, 3, 1]], (1, 2, 3), "swapped"),
         (lambda x: (x - MEAN) / STD, (0, 1, 2, 3), "already normalized"),
-        (lambda x: np.add(x, [0, 0, 1.2, 0]), (2,), "column 2 is off by"),
+        (lambda x: np.add(x, [0, 0, 1.2, 0]), (2,), "Column 2 is off by"),
     ],
 )
 def test_gross_mismatches_are_faults(tmp_path, stats, change, columns, words):

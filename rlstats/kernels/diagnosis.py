@@ -1,4 +1,4 @@
-"""Loops that measure how each episode moves."""
+"""The loops of `check`: how each episode moves, and which value fills most of a column."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
 
-# What is known of a column beforehand. A change of up to TOLERANCE is no movement.
+# The rows of `known`: each column's minimum and maximum in the dataset, and its tolerance.
+# A change of up to TOLERANCE is no movement.
 FLOOR, CEILING, TOLERANCE = range(3)
-# Measures of each column of an episode.
+# The measures of each column of an episode: its extremes, its largest step, how many steps change it, the
+# present and the longest run of steps that do not, and how many steps it spends at FLOOR or CEILING.
 LOWEST, HIGHEST, JUMP, CHANGES, RUN, LONGEST_RUN, AT_LIMIT = range(7)
-# Counts of each episode.
+# The counts of each episode: steps in pauses, steps in the present idle run, and steps that are not idle.
 IDLE, IDLE_RUN, ACTIVE = range(3)
 # As in openpi's filter, a shorter pause is part of the motion.
 PAUSE = 7
-# In tolerances.
+# A value within this many tolerances of FLOOR or CEILING is taken to rest against a stop.
 _STOP = 30.0
 _ROWS_AT_ONCE = 128
 
@@ -99,10 +101,22 @@ def follow_columns(x: NDArray[Any], owners: Ints, active: Floats, known: Floats,
 def digest_rows(
     words: NDArray[np.uint32], owners: Ints, weights: NDArray[np.uint64], digests: NDArray[np.uint64]
 ) -> None:
-    """Stir the first words of each row, one for each of the odd `weights`, into the digest of its owner."""
+    """Hash the first `len(weights)` words of each row into the digest of its episode. The weights are odd."""
     for row in range(words.shape[0]):
         total = digests[owners[row]] + np.uint64(1)
         for i in range(weights.shape[0]):
             total += np.uint64(words[row, i]) * weights[i]
         total = (total ^ (total >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
         digests[owners[row]] = total ^ (total >> np.uint64(29))
+
+
+@kernel
+def vote(x: NDArray[Any], step: int, columns: Ints, leaders: Floats, leads: Ints) -> None:
+    """Run Boyer and Moore's vote over every `step`-th row. A value with a majority ends as the leader."""
+    for row in range(0, x.shape[0], step):
+        for i in range(x.shape[1]):
+            column, value = np.uint64(columns[i]), np.float64(x[row, i])
+            lead = leads[column]
+            leader = value if lead == 0 else leaders[column]
+            leaders[column] = leader
+            leads[column] = lead + (1 if value == leader else -1)
