@@ -10,12 +10,12 @@ import numpy as np
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.online.loaders import Key, field_for_box, field_for_path
 from rlstats.pairing import Target, normalizers_for
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import DEFAULT_PRESET
 from rlstats.trainers.fields import assembled
-from rlstats.trainers.spaces import Key, field_for_box, field_for_path
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -108,6 +108,8 @@ class _Plan:
         self.normalized_space = self._normalized(space, "")
 
     def map(self, value: Any, change: Callable[[Any, Normalizer, gym.spaces.Box], Any]) -> Any:
+        """Return a value of the space with `change` applied to each Box that has a normalizer."""
+
         def visit(value: Any, space: Any, path: str) -> Any:
             if path in self.normalizers:
                 return change(value, self.normalizers[path], space)
@@ -134,7 +136,7 @@ class _Plan:
 
 
 def _children(space: gym.Space[Any], path: str) -> list[tuple[Any, str, gym.Space[Any]]]:
-    """(key, path, space) of each entry. The entries of a Tuple are named as in Minari's files."""
+    """Return (key, path, space) of each entry. The entries of a Tuple are named as in Minari's files."""
     prefix = f"{path}/" if path else ""
     if isinstance(space, gym.spaces.Dict):
         return [(key, f"{prefix}{key}", child) for key, child in space.spaces.items()]
@@ -150,6 +152,7 @@ def _boxes(space: gym.Space[Any], path: str = "") -> dict[str, gym.spaces.Box]:
 
 
 def _fields(space: gym.Space[Any], role: str, stats: Stats, key: Key) -> dict[str, FieldStats]:
+    """Return the field of each Box that is to be normalized, by its path."""
     if isinstance(space, gym.spaces.Box):
         return {"": field_for_box(stats, key, role, space.shape)}
     boxes = _boxes(space)
@@ -158,9 +161,7 @@ def _fields(space: gym.Space[Any], role: str, stats: Stats, key: Key) -> dict[st
     if not isinstance(key, Mapping):
         boxes = {path: box for path, box in boxes.items() if np.dtype(box.dtype).kind == "f"}
     elif unknown := key.keys() - boxes.keys():
-        raise RlstatsError(
-            f"the {role} space has no Box {some(sorted(unknown))}. Choose from: {some(boxes)}."
-        )
+        raise RlstatsError(f"the {role} space has no Box {some(sorted(unknown))}. It has {some(boxes)}.")
     found = {path: field_for_path(stats, key, role, path, box.shape) for path, box in boxes.items()}
     fields = {path: field for path, field in found.items() if field is not None}
     if not fields:
@@ -169,10 +170,6 @@ def _fields(space: gym.Space[Any], role: str, stats: Stats, key: Key) -> dict[st
             f"({some(boxes)}). Map them with key={{PATH: FIELD}}."
         )
     if len(fields) < len(found) and not isinstance(key, Mapping):
-        log.warning(
-            "%s has no statistics for the %s %s, left as it is",
-            stats.label,
-            role,
-            some(found.keys() - fields.keys()),
-        )
+        lacking = some(found.keys() - fields.keys())
+        log.warning("%s has no statistics for the %s %s, so it is left as it is", stats.label, role, lacking)
     return fields

@@ -47,8 +47,18 @@ class Mismatch(NamedTuple):
 
 
 def owner_of(stats: Stats, name: str, twin: str | None) -> str:
-    """The name under which a field's statistics are."""
+    """Return the name that a field's statistics have: for a next observation, that of its observation."""
     return twin if twin and twin in stats.fields else name
+
+
+def listed_names(names: Any) -> list[Any]:
+    """Return the names of a LeRobot feature's columns, from a list, nested lists or `{"motors": [...]}`."""
+    if isinstance(names, dict):
+        numbered = all(type(value) is int for value in names.values())
+        return sorted(names, key=names.__getitem__) if numbered else listed_names(list(names.values()))
+    if isinstance(names, list):
+        return [name for item in names for name in listed_names(item)]
+    return [] if names is None else [names]
 
 
 def in_order(stats: Stats, names: Mapping[str, Names]) -> Stats:
@@ -71,7 +81,7 @@ def in_order(stats: Stats, names: Mapping[str, Names]) -> Stats:
 
 
 def derivation_of(stats: Stats, name: str) -> Json:
-    """The options of the fit that made this field's values from the stored ones."""
+    """Return the options of the fit that made this field's values from the stored ones."""
     selection = stats.selection
     options = {key: selection[key] for key in (*_CHANGING, *_REPEATING) if selection.get(key)}
     if not options or "transform" in options:
@@ -85,6 +95,7 @@ def derivation_of(stats: Stats, name: str) -> Json:
 
 
 def mismatch(stats: Stats, target: Target) -> Mismatch | None:
+    """Return why the statistics do not describe a target, or None if they do."""
     name, owner = target.name, owner_of(stats, target.name, target.twin)
     if owner not in stats.fields:
         remedy = f"Fit with -k {name}, or leave it out. {suggest(name, stats)}"
@@ -97,63 +108,46 @@ def mismatch(stats: Stats, target: Target) -> Mismatch | None:
             cause = f"{stats.label} was fitted with other options for action chunks ({fitted or 'none'})"
         return Mismatch("derived", cause, "Fit again without that, or export the statistics to the trainer.")
     if not _suits(stats[owner], target, stats.selection.get("row_axes", 1)):
-        cause = (
-            f"its rows have shape {target.row_shape}, but its statistics in {stats.label} have "
-            f"shape {stats[owner].shape}"
-        )
-        return Mismatch("shape", cause, "Fit them on this dataset, or on one of the same task.")
+        cause = f"its rows have shape {target.row_shape}, but {stats.label} has {stats[owner].shape} for it"
+        return Mismatch("shape", cause, "Fit on this dataset, or on one of the same task.")
     if target.already_normalized:
-        return Mismatch(
-            "normalized",
-            "it is normalized already, and doing so again would give wrong numbers",
-            "Use the original, choose other fields, or undo it with `rlstats apply --inverse`.",
-        )
+        remedy = "Use the original, choose other fields, or undo it with `rlstats apply --inverse`."
+        return Mismatch("normalized", "it is normalized already, and must not be normalized twice", remedy)
     return None
 
 
 def _suits(entry: FieldStats, target: Target, row_axes: Any) -> bool:
+    """Return whether statistics of this shape describe the target's rows."""
     row, own = target.row_shape, entry.shape
     tail = row[max(len(row) - len(own), 0) :]
     if entry.per != "element":
-        return math.prod(own) == 1 or (
-            len(tail) == len(own) and all(n in (1, m) for n, m in zip(own, tail, strict=True))
-        )
+        broadcasts = len(tail) == len(own) and all(n in (1, m) for n, m in zip(own, tail, strict=True))
+        return broadcasts or math.prod(own) == 1
     if own and own == tail and (target.in_batches or entry.row_shape is None):
         return True
-    return (
-        own == row
-        or math.prod(own) == math.prod(row) == 1
-        or (isinstance(row_axes, int) and own == row[row_axes - 1 :])
-    )
-
-
-def pair(
-    stats: Stats, targets: Sequence[Target], formula: Mapping[str, Any]
-) -> dict[str, Normalizer | Mismatch]:
-    """`formula` is `preset` and its parts, as `assign_presets` takes them. Twins get the very same
-    numbers.
-    """
-    leaders = {target.name: target.twin or target.name for target in targets}
-    named = {pattern for value in formula.values() if isinstance(value, Mapping) for pattern in value}
-    for target in targets:
-        # A twin that stands alone may be given its formula under either name.
-        if target.twin not in leaders and not any(
-            matches(leaders[target.name], p) for p in named - {EVERY_FIELD}
-        ):
-            leaders[target.name] = target.name
-    choices = assign_presets(dict.fromkeys(leaders.values()), **formula)
-    return {t.name: mismatch(stats, t) or _normalizer(stats, t, choices[leaders[t.name]]) for t in targets}
+    pools_row_axes = isinstance(row_axes, int) and own == row[row_axes - 1 :]
+    return own == row or math.prod(own) == math.prod(row) == 1 or pools_row_axes
 
 
 def normalizers_for(
     stats: Stats, targets: Sequence[Target], formula: Mapping[str, Any], where: object
 ) -> dict[str, Normalizer]:
-    """`pair`, raising the first mismatch. `where` names the data."""
-    normalizers = {}
-    for name, paired in pair(stats, targets, formula).items():
-        if isinstance(paired, Mismatch):
-            raise RlstatsError(f"{where}: {name}: {paired.cause}. {paired.remedy}")
-        normalizers[name] = paired
+    """Return each target's normalizer, or raise the first mismatch. `where` names the data in the message.
+
+    `formula` is `preset` and its parts, as `assign_presets` takes them. A next observation gets the very
+    numbers of its observation.
+    """
+    leaders = {target.name: target.twin or target.name for target in targets}
+    named = {key for value in formula.values() if isinstance(value, Mapping) for key in value} - {EVERY_FIELD}
+    for target in targets:
+        # A next observation without its observation may be given its formula under either name.
+        if target.twin not in leaders and not any(matches(leaders[target.name], key) for key in named):
+            leaders[target.name] = target.name
+    choices, normalizers = assign_presets(dict.fromkeys(leaders.values()), **formula), {}
+    for target in targets:
+        if unfit := mismatch(stats, target):
+            raise RlstatsError(f"{where}: {target.name}: {unfit.cause}. {unfit.remedy}")
+        normalizers[target.name] = _normalizer(stats, target, choices[leaders[target.name]])
     return normalizers
 
 
@@ -163,19 +157,18 @@ def _normalizer(stats: Stats, target: Target, choice: Choice) -> Normalizer:
         return normalizer
     # Rewards are stored as (N,) or as (N, 1), and one number serves both.
     numbers = {part: getattr(normalizer, part).reshape(()) for part in NUMBERS}
-    return Normalizer(
-        **numbers, **{key: getattr(normalizer, key) for key in ("name", "preset", "formula", "pooled")}
-    )
+    labels = {key: getattr(normalizer, key) for key in ("name", "preset", "formula", "pooled")}
+    return Normalizer(**numbers, **labels)
 
 
 def singled_out(formula: Mapping[str, Any]) -> list[str]:
-    """The patterns that have a preset of their own, which is asking for those fields."""
+    """Return the patterns that have a preset of their own. Giving one asks to normalize those fields."""
     preset = formula.get("preset")
     return [pattern for pattern in preset if pattern != EVERY_FIELD] if isinstance(preset, Mapping) else []
 
 
 def is_for_rewards(formula: Mapping[str, Any]) -> bool:
-    """Whether the preset for all fields is one that is made for rewards, and so asks for those alone."""
+    """Return whether the preset for all fields is made for rewards, and so asks to normalize only those."""
     preset = formula.get("preset")
     usual = preset.get(EVERY_FIELD) if isinstance(preset, Mapping) else preset
     return usual in PRESETS and PRESETS[str(usual)].formula.basis in _REWARD_BASES

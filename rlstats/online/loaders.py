@@ -1,4 +1,7 @@
-"""Seed the running statistics of other libraries' environment wrappers. Neither library is imported."""
+"""Match the fields of a fit to a live environment, and seed the statistics of other libraries' wrappers.
+
+Neither Gymnasium nor Stable-Baselines3 is imported.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,54 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.online.running import starting_moments
+from rlstats.pairing import Target, mismatch
 from rlstats.stats.coefficients import adjusted
 from rlstats.stats.field import FieldStats
 from rlstats.stats.presets import PRESETS
-from rlstats.trainers.spaces import Key, field_for_box, field_for_path
+from rlstats.trainers.fields import assemble, is_image, no_main_field, row_shape, with_role
 
+Key = str | Mapping[str, str] | None
+"""A field; for a Dict space, the group that holds its fields, or a mapping from its paths to fields."""
 Env = TypeVar("Env")
 # Both libraries start from the same prior.
 _PRIOR = PRESETS["sb3"].formula
+
+
+def field_for_box(stats: Stats, key: Key, role: str, shape: tuple[int, ...]) -> FieldStats:
+    """Return the field that `key` names (or `a+b`, joined), or else the only one of that role that fits."""
+    if isinstance(key, Mapping):
+        raise RlstatsError(f"the {role} space is a single array, so key must be one field's name.")
+    if key is None:
+        images = [name for name, field in stats.items() if field.role == role and is_image(field)]
+        names = with_role(stats, role) + images
+        fitting = [name for name in names if row_shape(stats[name]) == shape] or names
+        if len(fitting) != 1:
+            raise no_main_field(stats, role, 'Name it with key="FIELD", or join several with "FIELD+FIELD".')
+        key = fitting[0]
+    return _checked(assemble(stats, key, key), shape, role)
+
+
+def field_for_path(stats: Stats, key: Key, role: str, path: str, shape: tuple[int, ...]) -> FieldStats | None:
+    """Return the field, if any, for the entry of a Dict or Tuple space at a path such as `sensors/imu`."""
+    if isinstance(key, Mapping):
+        return _checked(assemble(stats, key[path], key[path]), shape, role) if path in key else None
+    if key is not None:
+        names = [name for name in stats if name == f"{key.rstrip('/')}/{path}"]
+    else:
+        own = {*with_role(stats, role), *(name for name, field in stats.items() if field.role == role)}
+        names = [n for n in stats if n in own and path in (n, n.partition("/")[2], n.partition(".")[2])]
+    if len(names) > 1:
+        raise RlstatsError(f"{some(names)} all fit the {role} {path!r}. Choose with key={{{path!r}: FIELD}}.")
+    return _checked(stats[names[0]], shape, role) if names else None
+
+
+def _checked(field: FieldStats, shape: tuple[int, ...], role: str) -> FieldStats:
+    if mismatch(Stats({field.name: field}), Target(field.name, shape, in_batches=True)):
+        raise RlstatsError(
+            f"the statistics of {field.name!r} have shape {field.shape}, and the environment's {role} has "
+            f"shape {shape}. Check that the dataset is of this environment, or choose a field with key=."
+        )
+    return field
 
 
 def load_into(env: Env, stats: Stats | PathLike, key: Key = None, *, count: int | None = None) -> Env:
@@ -42,6 +85,7 @@ def load_into(env: Env, stats: Stats | PathLike, key: Key = None, *, count: int 
 
 
 def _layers(env: Any) -> Iterator[Any]:
+    """Yield an environment and all that it wraps."""
     # Through `vars`, because some wrappers forward unknown attributes to the next one.
     while hasattr(env, "__dict__"):
         yield env
@@ -49,6 +93,7 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _targets(wrapper: Mapping[str, Any], stats: Stats, key: Key) -> Iterator[tuple[Any, FieldStats]]:
+    """Yield each running statistic among a wrapper's attributes, with the field that is to fill it."""
     observations = wrapper.get("obs_rms")
     if isinstance(observations, Mapping):
         for path, running in observations.items():
@@ -77,6 +122,7 @@ def _targets(wrapper: Mapping[str, Any], stats: Stats, key: Key) -> Iterator[tup
 
 
 def _state(field: FieldStats, shape: tuple[int, ...], count: int | None) -> tuple[Any, Any, float]:
+    """Return the mean, variance and count that a wrapper would have after seeing the field's values."""
     moments = starting_moments(field, count)
     mean, var = (
         np.broadcast_to(part.reshape(field.shape), shape).copy()

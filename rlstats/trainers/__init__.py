@@ -1,15 +1,21 @@
-"""Other tools' statistics files: one module each, with `write(export)` and, for JSON, `read(document)`."""
+"""Other tools' statistics files. The command line lists their names here, without importing NumPy."""
 
-from importlib import import_module
-from types import ModuleType
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from rlstats.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from rlstats.trainers.formats import TrainerFormat
 
 READABLE = ("lerobot", "openpi", "groot", "openvla", "octo", "robomimic", "d3rlpy")
 WRITABLE = (*READABLE, "act", "npz", "csv")
 
 
-def trainer_format(name: str) -> ModuleType:
+def trainer_format(name: str) -> TrainerFormat:
+    from rlstats.trainers.formats import FORMATS
+
     if name not in WRITABLE:
         raise UsageError(f"there is no format {name!r}. {suggest(str(name), WRITABLE)}")
-    return import_module(f"{__name__}.{name}")
+    return FORMATS[name]

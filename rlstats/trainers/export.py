@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats
-from rlstats.errors import RlstatsError, UsageError, log, suggest
+from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
@@ -39,6 +39,8 @@ Fields = Mapping[str, FieldStats]
 
 @dataclass
 class Export:
+    """The options of an export, and a record of what has gone into the file. An entry is a key of that."""
+
     stats: Stats
     to: str
     output: Location
@@ -55,23 +57,24 @@ class Export:
     written: dict[str, str] = dataclasses.field(default_factory=dict)
     """Where each entry of the file came from, for the report."""
     sources: dict[str, FieldNames] = dataclasses.field(default_factory=dict)
+    """The fields that fill each entry."""
 
     def take(self, name: str, source: FieldNames) -> FieldStats:
-        parts = pieces(self.stats, source)
-        field = assemble(self.stats, name, source)
-        self.sources[name] = source
-        self.written[name] = " + ".join(
-            origin + (f"[{columns}]" if columns else "") for origin, columns in parts
-        )
-        return field
+        """Return the statistics of an entry, and record where they came from."""
+        words = [own + (f"[{columns}]" if columns else "") for own, columns in pieces(self.stats, source)]
+        self.sources[name], self.written[name] = source, " + ".join(words)
+        return assemble(self.stats, name, source)
+
+    def origins(self, name: str) -> list[str]:
+        """Return the fields that an entry was made from."""
+        return [own for own, _ in pieces(self.stats, self.sources[name])]
 
     def derivation(self, name: str) -> str:
         """Return, as JSON, the options that made each field of an entry from the stored values, or ""."""
-        options = {own: derivation_of(self.stats, own) for own, _ in pieces(self.stats, self.sources[name])}
-        derived = {own: made for own, made in options.items() if made}
+        derived = {own: made for own in self.origins(name) if (made := derivation_of(self.stats, own))}
         return json.dumps(derived) if derived else ""
 
-    def slots(self, roles: Mapping[str, str], optional: tuple[str, ...] = ()) -> dict[str, FieldStats]:
+    def slots(self, roles: Mapping[str, str], optional: str = "") -> dict[str, FieldStats]:
         """Fill a format's fixed names, each with the user's choice or the field that has its role."""
         for name in self.asked.keys() - roles.keys():
             raise UsageError(f"the format {self.to} has no entry {name!r}. {suggest(name, roles)}")
@@ -80,22 +83,20 @@ class Export:
             source = self.asked.get(name, main_field(self.stats, role))
             if source is not None:
                 fields[name] = self.take(name, source)
-            elif name not in optional:
-                raise no_main_field(
-                    self.stats,
-                    role,
-                    f"Say which is {self.to}'s {name}: --field {name}=FIELD, or FIELD+FIELD.",
-                )
+            elif name != optional:
+                remedy = f"Say which is {self.to}'s {name}: --field {name}=FIELD, or FIELD+FIELD."
+                raise no_main_field(self.stats, role, remedy)
         return fields
 
-    def renamed(self, defaults: Mapping[str, str]) -> dict[str, FieldStats]:
-        """Fill a format that takes any names: the defaults, less the fields placed elsewhere."""
+    def renamed(self, defaults: Mapping[str, str] | None = None) -> dict[str, FieldStats]:
+        """Fill a format that takes any names: the user's, and the `defaults` for all other fields."""
+        defaults = {name: name for name in self.stats} if defaults is None else defaults
         placed = {field for source in self.asked.values() for field, _ in pieces(self.stats, source)}
         sources = {name: field for name, field in defaults.items() if field not in placed} | dict(self.asked)
         return {name: self.take(name, source) for name, source in sources.items()}
 
     def normalizers(self, fields: Fields, defaults: Mapping[str, str]) -> dict[str, Normalizer]:
-        """Each entry's transform. A pattern may name the entry or the field that it came from."""
+        """Return each entry's transform. A pattern may name the entry or the field that it came from."""
         formula = {part: self._by_entry(value) for part, value in self.formula.items()}
         presets = formula.pop("preset", {})
         presets = presets if isinstance(presets, Mapping) else {EVERY_FIELD: presets}
@@ -109,27 +110,21 @@ class Export:
         return result
 
     def _by_entry(self, value: Any) -> Any:
+        """Return an option with its patterns replaced by the entries that they, or their fields, match."""
         if not isinstance(value, Mapping):
             return value
-        aliases = {
-            name: [name, *(field for field, _ in pieces(self.stats, source))]
-            for name, source in self.sources.items()
-        }
         result: dict[str, Any] = {}
         for pattern, choice in value.items():
-            hits = [
-                glob.escape(name)
-                for name, texts in aliases.items()
-                if pattern != EVERY_FIELD and any(matches(text, pattern) for text in texts)
-            ]
-            result |= dict.fromkeys(hits or [pattern], choice)
+            names = [n for n in self.sources if any(matches(own, pattern) for own in (n, *self.origins(n)))]
+            keys = map(glob.escape, names) if names and pattern != EVERY_FIELD else [pattern]
+            result |= dict.fromkeys(keys, choice)
         return result
 
-    def refuse_formula(self, fields: Fields, allow: tuple[str, ...] = ()) -> None:
-        """For files of raw statistics. One of the trainer's own presets only checks that it would work."""
+    def refuse_formula(self, fields: Fields, allow: str = "") -> None:
+        """Refuse a formula for a file of plain statistics. Check only that a trainer's own preset works."""
         presets = self.formula.get("preset", {})
         presets = list(presets.values()) if isinstance(presets, Mapping) else [presets]
-        refused = [flag(part) for part in self.formula if part not in ("preset", *allow)]
+        refused = [flag(part) for part in self.formula if part not in ("preset", allow)]
         refused += [f"--preset {preset}" for preset in presets if str(preset).partition("-")[0] != self.to]
         if refused:
             raise UsageError(
@@ -142,42 +137,43 @@ class Export:
                 build_normalizer(field, chosen[name].preset)
 
     def columns(self, fields: Fields) -> dict[str, Any]:
-        """The column selections of a format with masks. One without a pattern is that of the first entry."""
-        first = next(iter(fields))
+        """Return the columns of each entry that has a mask. Those without a pattern are the first entry's."""
         given = self.formula.get("columns", {})
         given = dict(self._by_entry(given)) if isinstance(given, Mapping) else {EVERY_FIELD: given}
         if EVERY_FIELD in given:
-            given = {first: given.pop(EVERY_FIELD)} | given
+            given = {next(iter(fields)): given.pop(EVERY_FIELD)} | given
         remembered = {name: remembered_columns(self.stats, self.sources[name]) for name in fields}
         chosen = assign_presets(fields, columns=given)
         found = {name: chosen[name].parts.get("columns", remembered[name]) for name in fields}
         return {name: columns for name, columns in found.items() if columns is not None}
 
     def shift_and_scale(self, normalizer: Normalizer, field: FieldStats) -> tuple[Floats, Floats]:
-        """For a trainer that computes (x - shift) / scale and nothing else."""
+        """Return the numbers for a trainer that computes (x - shift) / scale and nothing else."""
         _refuse_steps(field)
         if normalizer.clips:
-            raise UsageError(
-                f"the format {self.to} has no clip, but the formula of {field.name!r} has one. Pass --clip "
-                "none."
-            )
+            raise UsageError(f"{self.to} has no clip, unlike the formula of {field.name}. Pass --clip none.")
         shape = row_shape(field) or (1,)
         return np.broadcast_to(folded_shift(normalizer), shape), np.broadcast_to(normalizer.divisor, shape)
 
 
 def is_transparent(stats: Stats) -> bool:
-    """Whether the selection tells all that was done to the rows. If not, the user's word is all there is."""
+    """Return whether the statistics record all that was done to the rows, unlike imported ones."""
     return "imported_from" not in stats.origin and not stats.selection.get("transform")
 
 
 def folded_shift(normalizer: Normalizer) -> Floats:
-    """The shift that makes the offset unnecessary, at the price of one rounding."""
+    """Return the shift that makes the offset unnecessary, at the price of one rounding."""
     return np.asarray(normalizer.shift - normalizer.offset * normalizer.divisor)
 
 
-def statistic(field: FieldStats, key: str | float) -> NDArray[Any]:
-    """A statistic by name or a quantile by level, with a value in every column."""
-    values: NDArray[Any] = getattr(field, key) if isinstance(key, str) else field.quantile(key)
+def quantile_keys(field: FieldStats) -> list[str]:
+    """Return the trainers' names for the field's quantiles that are whole percentages, such as `q01`."""
+    return [f"q{n:02d}" for n in range(100) if n / 100 in field.quantiles]
+
+
+def statistic(field: FieldStats, key: str) -> NDArray[Any]:
+    """Return a statistic such as `mean`, `q01` or `p99`, which must have a value in every column."""
+    values: NDArray[Any] = field.quantile(int(key[1:]) / 100) if key[1:].isdigit() else getattr(field, key)
     if np.isnan(values).any():
         raise RlstatsError(
             f"{field.name!r} has a column without any finite value, which a trainer cannot normalize. Repair "
@@ -186,8 +182,8 @@ def statistic(field: FieldStats, key: str | float) -> NDArray[Any]:
     return values
 
 
-def vector(field: FieldStats, key: str | float) -> NDArray[Any]:
-    """A statistic with one value for each column of a flat row."""
+def vector(field: FieldStats, key: str) -> NDArray[Any]:
+    """Return a statistic with one value for each column of a flat row."""
     _refuse_steps(field)
     shape = row_shape(field) or (1,)
     if len(shape) > 1:
@@ -200,13 +196,6 @@ def vector(field: FieldStats, key: str | float) -> NDArray[Any]:
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:
     return (jsonfile.dumps(document) + "\n").encode()
-
-
-def warn_without_quantiles(fields: Fields, consequence: str) -> None:
-    if any(not {0.01, 0.99} <= field.quantiles.keys() for field in fields.values()):
-        log.warning(
-            "the statistics have no quantiles, so %s. `rlstats fit --quantiles` adds them", consequence
-        )
 
 
 def _refuse_steps(field: FieldStats) -> None:

@@ -1,4 +1,4 @@
-"""Finding the field that a trainer means, and making new fields from the columns of others."""
+"""Find the field that a trainer means, and make fields from columns of others or from a trainer's file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from rlstats.stats.outline import column_name
 FieldNames = str | Sequence[str]
 """A field, some of its columns as in `state[0:7]`, or several of those: a list, or joined by `+`."""
 
-# Best first. They settle a choice among several fields, and stand in where the layout gave no roles.
+# What trainers call their main fields, best first. These names settle a choice among several fields of one
+# role, and stand in for the role in statistics that record none, such as those of a transform.
 USUAL_NAMES = {
     "observation": ("observation.state", "state", "observations/qpos", "observations", "obs", "proprio"),
     "action": ("action", "actions"),
@@ -32,13 +33,9 @@ USUAL_NAMES = {
 
 
 def with_role(stats: Stats, role: str) -> list[str]:
-    """The fields that play `role`, without images."""
-    return [
-        name
-        for name, field in stats.items()
-        if (field.role == role if field.role else name.partition("/")[0] in USUAL_NAMES[role])
-        and not is_image(field)
-    ]
+    """Return the fields that play `role`, without images."""
+    usual = [name for name in stats if not stats[name].role and name.partition("/")[0] in USUAL_NAMES[role]]
+    return [n for n, field in stats.items() if (field.role == role or n in usual) and not is_image(field)]
 
 
 def is_image(field: FieldStats) -> bool:
@@ -47,7 +44,7 @@ def is_image(field: FieldStats) -> bool:
 
 
 def main_field(stats: Stats, role: str) -> str | None:
-    """The one field that plays `role`, unless there is none or the choice is the user's."""
+    """Return the one field that plays `role`, or None if there is none or the user has to choose."""
     names = with_role(stats, role)
     usual = [name for name in USUAL_NAMES[role] if name in names]
     return usual[0] if usual else names[0] if len(names) == 1 else None
@@ -60,7 +57,7 @@ def no_main_field(stats: Stats, role: str, remedy: str) -> RlstatsError:
 
 
 def pieces(stats: Stats, source: FieldNames) -> list[tuple[str, str | None]]:
-    """(field, columns) for each part of a source. A name that exists is never taken apart."""
+    """Return (field, columns) for each part of a source. The name of a field is never taken apart."""
     words = ([source] if source in stats else source.split("+")) if isinstance(source, str) else source
     if not words:
         raise UsageError("--field needs at least one field after the equals sign.")
@@ -69,7 +66,7 @@ def pieces(stats: Stats, source: FieldNames) -> list[tuple[str, str | None]]:
 
 
 def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
-    """The field that `source` describes, under a new name. Joined or cut fields come out flat."""
+    """Return the field that `source` describes, under a new name. Joined or cut fields come out flat."""
     parts = [(stats[field], columns) for field, columns in pieces(stats, source)]
     first = parts[0][0]
     if len(parts) == 1 and parts[0][1] is None:
@@ -79,28 +76,20 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
         raise UsageError(f"the pieces of {name} differ in the steps of their chunks. Join only like fields.")
     lead = steps.pop()
     masks = [np.broadcast_to(column_mask(field, columns), row_shape(field)) for field, columns in parts]
-    for field, columns in parts:
+    names = []
+    for (field, columns), mask in zip(parts, masks, strict=True):
         _require_ascending(field, columns)
+        names += [column_name(field, int(column)) for column in np.flatnonzero(mask[0] if lead else mask)]
 
     def join(tables: Sequence[Mapping[Any, NDArray[Any]]]) -> dict[Any, NDArray[Any]]:
-        return {
-            key: np.concatenate(
-                [
-                    np.broadcast_to(t[key], m.shape)[m].reshape(*lead, -1)
-                    for t, m in zip(tables, masks, strict=True)
-                ],
-                axis=-1,
-            )
-            for key in tables[0]
-            if all(key in table for table in tables)
-        }
+        """Put side by side the chosen columns of the statistics that all parts have."""
+        joined = {}
+        for key in (key for key in tables[0] if all(key in table for table in tables)):
+            chosen = [np.broadcast_to(t[key], m.shape)[m] for t, m in zip(tables, masks, strict=True)]
+            joined[key] = np.hstack([values.reshape(*lead, -1) for values in chosen])
+        return joined
 
-    shape = (*lead, sum(int(mask.sum()) for mask in masks) // math.prod(lead))
-    names = [
-        column_name(field, column)
-        for (field, _), mask in zip(parts, masks, strict=True)
-        for column in np.flatnonzero(mask[0] if lead else mask).tolist()
-    ]
+    shape = (*lead, len(names))
     errors = [field.quantile_rank_error for field, _ in parts if field.quantile_rank_error is not None]
     return FieldStats(
         name,
@@ -118,14 +107,14 @@ def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
 
 
 def assembled(stats: Stats, sources: Mapping[str, FieldNames]) -> Stats:
-    """Statistics of the fields that `sources` describe. Their trainer's masks follow the columns."""
+    """Return statistics of the fields that `sources` describe, with their part of an imported mask."""
     fields = {name: assemble(stats, name, source) for name, source in sources.items()}
     formulas = {name: {"columns": remembered_columns(stats, source)} for name, source in sources.items()}
     return Stats(fields, stats.episodes, origin={"formulas": formulas}, label=stats.label)
 
 
 def along_last_axis(field: FieldStats) -> FieldStats:
-    """Pooled over the other axes of a row, as LeRobot and GR00T take a feature that has several."""
+    """Return the field pooled over all axes of a row but the last, as LeRobot and GR00T keep it."""
     row = row_shape(field)
     if len(row) < 2:
         return field
@@ -144,14 +133,12 @@ def along_last_axis(field: FieldStats) -> FieldStats:
             [Distribution(field.distribution.columns[i : i + width]) for i in starts]
         )
         quantiles = {level: merged.quantile(level) for level in field.quantiles}
-        log.warning(
-            "the quantiles of %s are pooled approximately. `rlstats fit --per channel` is exact", field.name
-        )
+        log.warning("the quantiles of %s are approximate. `rlstats fit --per channel` is exact", field.name)
     return FieldStats.from_moments(field.name, (width,), pooled, quantiles=quantiles, **details)
 
 
 def _require_ascending(field: FieldStats, columns: str | None) -> None:
-    """A mask has no order, so `[3,0]` would quietly come out as `[0,3]`."""
+    """Refuse `[3,0]`, which would quietly come out as `[0,3]`, since a mask has no order."""
     words = [word for word in (columns or "").split(",") if word and "!" not in word]
     chosen = [i for word in words for i in np.flatnonzero(column_mask(field, word)).tolist()]
     if chosen != sorted(set(chosen)):
@@ -167,7 +154,7 @@ def mask_as_text(mask: NDArray[np.bool_]) -> str:
 
 
 def remembered_columns(stats: Stats, source: FieldNames) -> str | None:
-    """The columns of `source` that the checkpoint behind imported statistics normalizes, if not all."""
+    """Return the columns of `source` that an imported checkpoint normalizes, or None if that is all."""
     formulas, masks = stats.origin.get("formulas"), []
     if not formulas:
         return None

@@ -1,5 +1,7 @@
-"""GR00T's meta/stats.json and meta/relative_stats.json, with the fingerprints that keep it from redoing
-them.
+"""GR00T's meta/stats.json and meta/relative_stats.json.
+
+Each entry has a fingerprint of the settings that it was computed with. GR00T computes an entry again unless
+that is the one it expects.
 """
 
 from __future__ import annotations
@@ -8,7 +10,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,29 +19,28 @@ from rlstats.files.documents import read_json
 from rlstats.files.location import Location
 from rlstats.pairing import derivation_of
 from rlstats.stats.field import FieldStats
-from rlstats.trainers.export import Export, json_bytes, statistic
-from rlstats.trainers.fields import along_last_axis, pieces
+from rlstats.trainers.export import Export, Fields, json_bytes, quantile_keys, statistic
+from rlstats.trainers.fields import along_last_axis, row_shape
 from rlstats.trainers.imported import Imported, chosen_record, read_field
 from rlstats.trainers.meta_folder import (
     FINGERPRINTS,
-    checked_entry,
+    INFO,
+    RELATIVE,
+    WHOLE,
     entries_of,
+    feature_entry,
     holds,
+    in_target_order,
     meta_folders,
-    quantiles_of,
     read_feature,
     read_statistics,
     reading,
     takes_fingerprints,
-    with_earlier,
+    target_names,
+    updated,
 )
 
-OPTIONS = ("actions", "name", "state-key")
-_ABSOLUTE, _RELATIVE = "stats.json", "relative_stats.json"
-_KEYS: dict[str, str | float] = {key: key for key in ("mean", "std", "min", "max")} | {
-    "q01": 0.01,
-    "q99": 0.99,
-}
+_KEYS = ("mean", "std", "min", "max", "q01", "q99")
 _FEATURES = {"state": "observation.state", "action": "action"}
 _POSES = {"xyz-rot6d": "XYZ_ROT6D", "xyz-rotvec": "XYZ_ROTVEC"}
 _SECTIONS = {"state": "observation", "action": "action", "relative_action": "action"}
@@ -50,10 +50,10 @@ _FIT_AGAIN = "Run `rlstats fit` again with --quantiles --horizon H --per-step --
 
 
 def main_file(output: Location) -> Location:
-    """The output may be a file, a dataset, or any other folder."""
+    """Return the file to write for an output that is a file, a dataset, or any other folder."""
     if PurePosixPath(output.name).suffix and not output.is_folder():
         return output
-    return (output.child("meta") if holds(output.child("meta"), "info.json") else output).child(_ABSOLUTE)
+    return (output.child("meta") if holds(output.child("meta"), INFO) else output).child(WHOLE)
 
 
 def write(export: Export) -> bytes:
@@ -63,99 +63,84 @@ def write(export: Export) -> bytes:
             f"GR00T's files belong to one dataset, whose meta/info.json they cite, and {export.stats.label} "
             "does not lead to one. Write into that folder: -o DATASET/meta."
         )
-    fields = export.renamed({name: name for name in export.stats})
+    fields = in_target_order(export, export.renamed(), target_names(export))
     export.refuse_formula(fields)
-    origins, export.written = export.written, {}
-    relative = {
-        group: entry
-        for name, field in fields.items()
-        if _is_relative(export, name, field)
-        for group, entry in _relative_entries(export, meta, field, origins[name])
-    }
-    if export.output.name == _RELATIVE and not relative:
-        raise RlstatsError(f"{export.stats.label} has no relative actions for {_RELATIVE}. {_FIT_AGAIN}.")
+    origins, export.written, relative = export.written, {}, dict[str, tuple[Json, Json]]()
+    for name, field in fields.items():
+        if _is_relative(export, field):
+            relative.update(_relative_entries(export, meta, field, origins[name]))
+    if export.output.name == RELATIVE and not relative:
+        raise RlstatsError(f"{export.stats.label} has no relative actions for {RELATIVE}. {_FIT_AGAIN}.")
     for group in set(export.state_keys) - relative.keys():
         raise UsageError(f"--state-key: there is no relative group {group!r}. {suggest(group, relative)}")
-    if export.output.name == _RELATIVE:
-        return json_bytes(_updated(export, meta, _RELATIVE, relative))
+    if export.output.name == RELATIVE:
+        return json_bytes(_with_entries(meta, RELATIVE, relative))
     if relative:
-        export.beside[_RELATIVE] = json_bytes(_updated(export, meta, _RELATIVE, relative))
+        export.beside[RELATIVE] = json_bytes(_with_entries(meta, RELATIVE, relative))
     return json_bytes(_absolute_document(export, meta, fields, origins))
 
 
-class _Entry(NamedTuple):
-    statistics: Json
-    recipe: Json
-    """What GR00T hashes."""
-
-
-def _updated(export: Export, meta: Location, name: str, entries: Mapping[str, _Entry]) -> Json:
-    """The dataset's own file, with these entries in it."""
+def _with_entries(meta: Location, name: str, entries: Mapping[str, tuple[Json, Json]]) -> Json:
+    """Return the dataset's own file with new entries, each given as statistics and the settings to hash."""
     kept = read_statistics(meta.child(name)) if holds(meta, name) else {}
     with reading(meta.child(name), "GR00T's statistics"):
-        document = {key: checked_entry(one) for key, one in entries_of(kept).items() if key not in entries}
-        fingerprints = {**kept.get(FINGERPRINTS, {})}
-    for key, (statistics, recipe) in entries.items():
-        text = json.dumps(recipe, sort_keys=True, separators=(",", ":"))
+        kept, fingerprints = entries_of(kept), {**kept.get(FINGERPRINTS, {})}
+    for key, (_, settings) in entries.items():
+        text = json.dumps(settings, sort_keys=True, separators=(",", ":"))
         fingerprints[key] = f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
-        document[key] = with_earlier(statistics, kept.get(key, {}))
-    return document | {FINGERPRINTS: fingerprints}
+    statistics = {key: entry for key, (entry, _) in entries.items()}
+    return updated(kept, statistics, meta.child(name)) | {FINGERPRINTS: fingerprints}
 
 
-def _absolute_document(
-    export: Export, meta: Location, fields: Mapping[str, FieldStats], origins: Mapping[str, str]
-) -> Json:
-    with reading(meta.child("info.json"), "a dataset's features"):
-        features = read_json(meta.child("info.json"))["features"]
-        floats = {
-            name: (one["dtype"], [*one["shape"]]) for name, one in features.items() if "float" in one["dtype"]
-        }
+def _absolute_document(export: Export, meta: Location, fields: Fields, origins: Mapping[str, str]) -> Json:
+    """Return stats.json, which has the stored values of each float feature."""
+    with reading(info := meta.child(INFO), "a dataset's features"):
+        features = read_json(info)["features"]
+        shapes = {name: [*one["shape"]] for name, one in features.items() if "float" in one["dtype"]}
     entries = {}
-    for name in (
-        name for name in floats if name in fields and (fields[name].stored or not fields[name].per_step)
-    ):
-        field, (dtype, shape) = along_last_axis(fields[name].stored or fields[name]), floats[name]
-        if (width := (field.row_shape or field.shape or (1,))[-1]) != (shape or [1])[-1]:
+    for name, shape in shapes.items():
+        if name not in fields or (fields[name].per_step and not fields[name].stored):
+            continue
+        field = along_last_axis(fields[name].stored or fields[name])
+        if (width := (row_shape(field) or (1,))[-1]) != (shape or [1])[-1]:
             raise RlstatsError(
-                f"{name} has {width} columns in {export.stats.label}, but the shape {shape} in "
-                f"{meta.child('info.json')}. Fit on that dataset, or correct the file."
+                f"{name} has {width} columns in {export.stats.label}, but the shape {shape} in {info}. Fit "
+                "on that dataset, or correct the file."
             )
         # LeRobot reads the same file, and needs the count and its other quantiles.
-        keys = _KEYS | quantiles_of(field)
-        statistics: Json = {
-            label: np.broadcast_to(statistic(field, key), width) for label, key in keys.items()
-        }
-        statistics |= {} if field.rows is None else {"count": [field.rows]}
-        entries[name] = _Entry(statistics, {"feature": name, "dtype": dtype, "shape": shape})
+        entry = feature_entry(field, [*_KEYS, *quantile_keys(field)])
+        entries[name] = entry, {"feature": name, "dtype": features[name]["dtype"], "shape": shape}
         export.written[name] = origins[name]
     if not entries:
         raise RlstatsError(
-            f"{export.stats.label} has none of the dataset's float features ({some(floats)}). Fit on that "
+            f"{export.stats.label} has none of the dataset's float features ({some(shapes)}). Fit on that "
             "dataset, or rename fields with --field FEATURE=FIELD."
         )
-    document = _updated(export, meta, _ABSOLUTE, entries)
+    document = _with_entries(meta, WHOLE, entries)
     if not takes_fingerprints(meta):
         log.warning("GR00T reads datasets of version 2 only. Once this one is converted, export again")
         return entries_of(document)
-    if lacking := [name for name in floats if name not in document[FINGERPRINTS]]:
+    if lacking := [name for name in shapes if name not in document[FINGERPRINTS]]:
         log.warning("GR00T will read the data again for %s, which the fit left out", some(lacking))
     return document
 
 
-def _is_relative(export: Export, name: str, field: FieldStats) -> bool:
+def _is_relative(export: Export, field: FieldStats) -> bool:
+    """Return whether an entry is relative to a state. Refuse chunks that GR00T would not compute."""
     made = field.derivation or {}
-    options = [derivation_of(export.stats, own) for own, _ in pieces(export.stats, export.sources[name])]
-    chunked = any(one.keys() - {"transform"} for one in options)
+    chunked = any(
+        derivation_of(export.stats, own).keys() - {"transform"} for own in export.origins(field.name)
+    )
     if chunked and not (field.stored and (made["tail"] == "drop" or "state" not in made)):
         raise RlstatsError(
-            f"GR00T keeps statistics for each step of complete chunks, of whole features, unlike those "
-            f"of {name} "
-            f"in {export.stats.label}. {_FIT_AGAIN}."
+            "GR00T keeps statistics of whole features, for each step of complete chunks, unlike those of "
+            f"{field.name} in {export.stats.label}. {_FIT_AGAIN}."
         )
     return "state" in made
 
 
 def _groups(meta: Location, modality: str, feature: str) -> dict[str, list[int]]:
+    """Return the columns of each group that modality.json has for a feature."""
     with reading(meta.child("modality.json"), "groups of columns"):
         return {
             name: list(range(group["start"], group["end"]))
@@ -166,7 +151,8 @@ def _groups(meta: Location, modality: str, feature: str) -> dict[str, list[int]]
 
 def _relative_entries(
     export: Export, meta: Location, field: FieldStats, origin: str
-) -> Iterator[tuple[str, _Entry]]:
+) -> Iterator[tuple[str, tuple[Json, Json]]]:
+    """Yield the entry of each group of relative columns. All relative columns must lie in such groups."""
     made, tag = field.derivation or {}, (export.name or "new_embodiment").lower()
     states, actions = _groups(meta, "state", made["state"]), _groups(meta, "action", field.name)
     deltas, poses = dict(map(tuple, made["deltas"])), {tuple(pose["columns"]): pose for pose in made["poses"]}
@@ -181,12 +167,10 @@ def _relative_entries(
         state = next((name for name in (group, *states) if states.get(name) == paired), None)
         if state is None:
             raise RlstatsError(
-                f"the action group {group} is relative to columns {some(paired)} of {made['state']}, "
-                f"which are "
-                f"no group in {meta.child('modality.json')}. Fit again with --delta-columns "
-                f"{group}@STATE_GROUP."
+                f"the action group {group} is relative to columns {some(paired)} of {made['state']}, which "
+                f"form no group in modality.json. Fit again with --delta-columns {group}@STATE_GROUP."
             )
-        recipe = {
+        settings = {
             "embodiment_tag": tag,
             "action_key": group,
             "action_delta_indices": [step * made["stride"] for step in range(made["horizon"])],
@@ -197,13 +181,9 @@ def _relative_entries(
             "state_key": state if state != group or group in export.state_keys or tag == _DROID else None,
         }
         unplaced -= set(columns)
-        export.written[f"{_RELATIVE}: {group}"] = (
-            f"{origin}[{columns[0]}:{columns[-1] + 1}] from state {state}"
-        )
-        yield (
-            group,
-            _Entry({label: statistic(field, key)[:, columns] for label, key in _KEYS.items()}, recipe),
-        )
+        source = f"{origin}[{columns[0]}:{columns[-1] + 1}] from state {state}"
+        export.written[f"{RELATIVE}: {group}"] = source
+        yield group, ({key: statistic(field, key)[:, columns] for key in _KEYS}, settings)
     if unplaced:
         raise RlstatsError(
             f"columns {some(sorted(unplaced))} of {field.name} are relative, but make up no whole group of "
@@ -212,26 +192,24 @@ def _relative_entries(
 
 
 def read(document: Json, name: str | None) -> Imported:
-    """Either file of a dataset, or a checkpoint's statistics.json."""
-    entries = entries_of(document)
+    """Read either file of a dataset, or a checkpoint's statistics.json."""
+    entries, fields, found = entries_of(document), list[FieldStats](), Imported()
     if all("mean" in entry for entry in entries.values()):
-        fields = [
-            read_field(key, entry, "action", per_step=True)
-            if np.ndim(entry["mean"]) == 2
-            else read_feature(key, entry)
-            for key, entry in entries.items()
-        ]
+        for key, entry in entries.items():
+            per_step = np.ndim(entry["mean"]) == 2
+            fields += [
+                read_field(key, entry, "action", per_step=True) if per_step else read_feature(key, entry)
+            ]
     elif all("state" in record or "action" in record for record in entries.values()):
         record = chosen_record(entries, name, "embodiment")
-        fields = [
-            read_field(f"{section}.{group}", entry, role, per_step=np.ndim(entry["mean"]) == 2)
-            for section, role in _SECTIONS.items()
-            for group, entry in entries_of(record.get(section, {})).items()
-        ]
+        for section, role in _SECTIONS.items():
+            for group, entry in entries_of(record.get(section, {})).items():
+                fields += [
+                    read_field(f"{section}.{group}", entry, role, per_step=np.ndim(entry["mean"]) == 2)
+                ]
     else:
         raise KeyError("mean")
-    # Whatever its settings, GR00T scales relative actions by their minimum and maximum.
-    by_range = {field.name: field.per_step or not field.quantiles for field in fields}
-    return Imported(
-        fields, {key: {"preset": "groot-minmax" if by_range[key] else "groot"} for key in by_range}
-    )
+    for field in fields:
+        # Whatever its settings, GR00T scales relative actions by their minimum and maximum.
+        found.add(field, preset="groot-minmax" if field.per_step or not field.quantiles else "groot")
+    return found

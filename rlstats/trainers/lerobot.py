@@ -18,85 +18,77 @@ from rlstats.formats import jsonfile
 from rlstats.formats.field_json import whole
 from rlstats.formats.stats import Stats
 from rlstats.stats.field import FieldStats
-from rlstats.trainers.export import Export, json_bytes, statistic, warn_without_quantiles
-from rlstats.trainers.fields import along_last_axis, assemble, is_image, main_field, row_shape
+from rlstats.trainers.export import Export, json_bytes, quantile_keys, statistic
+from rlstats.trainers.fields import along_last_axis, assemble, is_image, main_field
 from rlstats.trainers.imported import Imported
 from rlstats.trainers.meta_folder import (
+    BY_EPISODE,
     FINGERPRINTS,
+    MOMENTS,
+    WHOLE,
     checked_entry,
     entries_of,
+    feature_entry,
     holds,
+    in_target_order,
     meta_folders,
-    quantiles_of,
     read_feature,
     read_statistics,
     reading,
     takes_fingerprints,
-    with_earlier,
+    target_names,
+    updated,
 )
 
-OPTIONS = ("actions", "base")
-_WHOLE, _BY_EPISODE = "stats.json", "episodes_stats.jsonl"
-_WHAT = "LeRobot statistics"
+_KEPT = "kept from the dataset"
 
 
 def write(export: Export) -> bytes:
     if export.output.name.endswith(".jsonl"):
         return _write_episodes(export)
-    kept = _existing(export)
+    kept, entries = _existing(export), {}
     fields = export.renamed(_features(export.stats, kept))
     export.refuse_formula(fields)
-    export.written |= {name: "kept from the dataset" for name in entries_of(kept) if name not in fields}
-    entries = {
-        name: _entry(field if is_image(field) or field.per_step else along_last_axis(field), quantiles=True)
-        for name, field in fields.items()
-    }
-    with reading(export.base or "the dataset's stats.json", _WHAT):
-        for name in entries_of(kept).keys() - entries.keys():
-            checked_entry(kept[name])
-    entries = {name: with_earlier(entry, kept.get(name, {})) for name, entry in entries.items()}
-    warn_without_quantiles(
-        {name: field for name, field in fields.items() if "q01" not in entries[name]},
-        "policies that normalize by quantiles, such as pi0.5, will refuse this file",
-    )
-    return json_bytes(kept | entries)
+    export.written |= {name: _KEPT for name in entries_of(kept) if name not in fields}
+    for name, field in in_target_order(export, fields, target_names(export)).items():
+        pooled = field if is_image(field) or field.per_step else along_last_axis(field)
+        entries[name] = _entry(pooled, [*MOMENTS, *quantile_keys(pooled)])
+    document = updated(kept, entries, export.base or "the dataset's stats.json")
+    if any("q01" not in document[name] for name in fields):
+        log.warning(
+            "the statistics have no quantiles, so policies that normalize by quantiles, such as pi0.5, will "
+            "refuse this file. `rlstats fit --quantiles` adds them"
+        )
+    return json_bytes(document)
 
 
 def _write_episodes(export: Export) -> bytes:
-    stats = export.stats
+    stats, file, target = export.stats, export.base, target_names(export)
     if stats.selection.get("group_by") != "episode" or len(stats.sources) > 1:
         raise RlstatsError(
             f"{export.output.name} has a line for each episode of one dataset, which {stats.label} has not. "
             "Run `rlstats fit` on that dataset with --group-by episode."
         )
-    file = export.base or next(
-        (meta.child(_BY_EPISODE) for meta in _folders(export) if holds(meta, _BY_EPISODE)), None
+    file = file or next(
+        (meta.child(BY_EPISODE) for meta in _folders(export) if holds(meta, BY_EPISODE)), None
     )
     lines = _by_episode(file) if file else {}
     export.refuse_formula(export.renamed(_features(stats, next(iter(lines.values()), {}))))
-    for name, group in stats.groups.items():
-        number = int(name)
+    export.written |= {name: _KEPT for line in lines.values() for name in line if name not in export.sources}
+    for number, group in stats.groups.items():
         fields = {feature: assemble(group, feature, source) for feature, source in export.sources.items()}
-        lines[number] = lines.get(number, {}) | {
-            key: _entry(one, quantiles=False) for key, one in fields.items()
-        }
-    export.written |= {
-        name: "kept from the dataset"
-        for line in lines.values()
-        for name in line
-        if name not in export.sources
-    }
+        for feature, field in in_target_order(export, fields, target).items():
+            lines.setdefault(int(number), {})[feature] = _entry(field, MOMENTS)
     if kept := len(lines) - len(stats.groups):
         log.warning("%s that the fit left out kept their lines from %s", counted(kept, "episode"), file)
-    return "".join(
-        jsonfile.compact({"episode_index": number, "stats": lines[number]}) + "\n" for number in sorted(lines)
-    ).encode()
+    texts = (jsonfile.compact({"episode_index": number, "stats": lines[number]}) for number in sorted(lines))
+    return "".join(f"{text}\n" for text in texts).encode()
 
 
 def _features(stats: Stats, existing: Json) -> dict[str, str]:
-    """Each feature's field. Names that are LeRobot's already stay, however unusual."""
+    """Return the field of each feature. The main fields of other layouts get LeRobot's names."""
     names = {name: name for name in stats}
-    if not _is_lerobot(stats.origin.get("layout", stats.origin.get("imported_from"))):
+    if not str(stats.origin.get("layout", stats.origin.get("imported_from"))).startswith("lerobot"):
         for feature, role in (("observation.state", "observation"), ("action", "action")):
             field = main_field(stats, role)
             if field and field not in existing and "." not in field and feature not in names:
@@ -104,36 +96,23 @@ def _features(stats: Stats, existing: Json) -> dict[str, str]:
     return names
 
 
-def _is_lerobot(origin: object) -> bool:
-    return str(origin).startswith("lerobot")
-
-
-def _entry(field: FieldStats, quantiles: bool) -> Json:
-    keys: dict[str, str | float] = {key: key for key in ("min", "max", "mean", "std")}
-    keys |= quantiles_of(field) if quantiles else {}
-    arrays = {name: statistic(field, key) for name, key in keys.items()}
-    if is_image(field):
-        if field.per != "channel":
-            raise RlstatsError(
-                f"LeRobot keeps image statistics per channel, and those of {field.name!r} are per "
-                f"{field.per}. Run `rlstats fit` again without --per."
-            )
-        white = _white(field)
-        entry: Json = {name: array.reshape(-1, 1, 1) / white for name, array in arrays.items()}
-    else:
-        entry = {name: np.broadcast_to(array, row_shape(field) or (1,)) for name, array in arrays.items()}
-    return entry if field.rows is None else entry | {"count": [field.rows]}
-
-
-def _white(field: FieldStats) -> float:
-    """Colours run from 0 to 1 in LeRobot. Depths and coordinates keep their units."""
+def _entry(field: FieldStats, keys: Iterable[str]) -> Json:
+    if not is_image(field):
+        return feature_entry(field, keys)
+    if field.per != "channel":
+        raise RlstatsError(
+            f"LeRobot keeps image statistics per channel, and those of {field.name!r} are per {field.per}. "
+            "Run `rlstats fit` again without --per."
+        )
+    # Colours run from 0 to 1 in LeRobot. Depths and coordinates keep their units.
     is_colour = field.max.size in (3, 4) and field.min.min() >= 0 and 1 < field.max.max() <= 255
-    return 255.0 if field.dtype == "uint8" or is_colour else 1.0
+    white = 255.0 if field.dtype == "uint8" or is_colour else 1.0
+    return {key: statistic(field, key).reshape(-1, 1, 1) / white for key in keys} | feature_entry(field, ())
 
 
 def _folders(export: Export) -> list[Location]:
     folders = meta_folders(export)
-    if not all(folders) and _is_lerobot(export.stats.origin.get("layout")):
+    if not all(folders) and str(export.stats.origin.get("layout")).startswith("lerobot"):
         raise RlstatsError(
             f"the LeRobot dataset of {export.stats.label} is no longer where it was fitted, so its image "
             "statistics cannot be kept. Pass its meta/stats.json as --base."
@@ -142,13 +121,9 @@ def _folders(export: Export) -> list[Location]:
 
 
 def _existing(export: Export) -> Json:
-    """The dataset's own statistics. Those of its videos cannot be had in any other way."""
-    files = (
-        [export.base]
-        if export.base
-        else [file for meta in _folders(export) for file in _statistics_file(meta)]
-    )
-    with reading(", ".join(map(str, files)), _WHAT):
+    """Return the dataset's own statistics, so that those of its videos are not lost."""
+    files = [export.base] if export.base else [f for meta in _folders(export) for f in _statistics_file(meta)]
+    with reading(", ".join(map(str, files))):
         documents = [load(file) for file in files]
         # GR00T's fingerprints describe the stored features, and not the numbers, so they still hold.
         folders = meta_folders(export) if export.actions != "delta" else []
@@ -158,31 +133,35 @@ def _existing(export: Export) -> Json:
 
 
 def _statistics_file(meta: Location) -> list[Location]:
-    if holds(meta, _BY_EPISODE):
+    if holds(meta, BY_EPISODE):
         log.warning(
             "LeRobot's loader for version 2.1 datasets reads %s, and not stats.json. To write that file, fit "
             "with --group-by episode and name it in -o",
-            meta.child(_BY_EPISODE),
+            meta.child(BY_EPISODE),
         )
-    files = [meta.child(name) for name in (_WHOLE, _BY_EPISODE) if holds(meta, name)]
+    files = _own_files(meta)
     if not files:
         log.warning("%s has no stats.json, so the export has no statistics for its videos", meta)
     return files[:1]
 
 
+def _own_files(meta: Location) -> list[Location]:
+    return [meta.child(name) for name in (WHOLE, BY_EPISODE) if holds(meta, name)]
+
+
 def load(file: Location) -> Any:
-    """Either file, as one document."""
+    """Return either of LeRobot's files as one document."""
     if not file.name.endswith(".jsonl"):
         return read_statistics(file)
-    with reading(file, _WHAT):
+    with reading(file):
         return _pooled_documents(list(_by_episode(file).values()))
 
 
 def stored_features(meta: Location, names: Iterable[str]) -> list[Stats]:
-    """What each of a dataset's own files says of these features."""
+    """Return what each of a dataset's own files says of these features."""
     stored = []
-    for file in (meta.child(name) for name in (_WHOLE, _BY_EPISODE) if holds(meta, name)):
-        with reading(file, _WHAT):
+    for file in _own_files(meta):
+        with reading(file):
             entries = load(file)
             fields = {name: read_feature(name, entries[name]) for name in names if name in entries}
         stored.append(Stats(fields, label=str(file)))
@@ -190,13 +169,12 @@ def stored_features(meta: Location, names: Iterable[str]) -> list[Stats]:
 
 
 def _by_episode(file: Location) -> dict[int, Json]:
-    with reading(file, f"{_WHAT} for each episode"):
-        return {
-            whole(line.get("episode_index", position), "episode_index"): {
-                name: checked_entry(one) for name, one in line["stats"].items()
-            }
-            for position, line in enumerate(read_json_lines(file))
-        }
+    lines = {}
+    with reading(file, "LeRobot statistics for each episode"):
+        for position, line in enumerate(read_json_lines(file)):
+            number = whole(line.get("episode_index", position), "episode_index")
+            lines[number] = {name: checked_entry(entry) for name, entry in line["stats"].items()}
+    return lines
 
 
 def _pooled_documents(documents: list[Json]) -> Json:
@@ -205,24 +183,18 @@ def _pooled_documents(documents: list[Json]) -> Json:
 
 
 def _pooled(entries: list[Json]) -> Json:
-    """Several episodes' or datasets' entries as one. Quantiles cannot be pooled, and are left out."""
+    """Return several episodes' or datasets' entries as one. Quantiles cannot be pooled, and are left out."""
     if len(entries) == 1:
         return entries[0]
-    low, high, mean, std, count = (
-        np.array([checked_entry(entry)[key] for entry in entries], np.float64)
-        for key in ("min", "max", "mean", "std", "count")
-    )
-    total = np.average(mean, axis=0, weights=count.ravel())
-    var = np.average(std**2 + (mean - total) ** 2, axis=0, weights=count.ravel())
-    return {
-        "min": low.min(0),
-        "max": high.max(0),
-        "mean": total,
-        "std": np.sqrt(var),
-        "count": [int(count.sum())],
-    }
+    entries = list(map(checked_entry, entries))
+    low, high, mean, std, count = (np.array([e[key] for e in entries], float) for key in (*MOMENTS, "count"))
+    centre = np.average(mean, axis=0, weights=count.ravel())
+    spread = np.sqrt(np.average(std**2 + (mean - centre) ** 2, axis=0, weights=count.ravel()))
+    return {"min": low.min(0), "max": high.max(0), "mean": centre, "std": spread, "count": [int(count.sum())]}
 
 
 def read(document: Json, name: str | None) -> Imported:
-    fields = [read_feature(feature, entry) for feature, entry in entries_of(document).items()]
-    return Imported(fields, {field.name: {"preset": "lerobot"} for field in fields})
+    found = Imported()
+    for feature, entry in entries_of(document).items():
+        found.add(read_feature(feature, entry), preset="lerobot")
+    return found

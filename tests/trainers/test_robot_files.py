@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from builders import write_hdf5
-from rlstats import RlstatsError, export_stats, fit, import_stats
+from rlstats import RlstatsError, export_stats, fit, import_stats, inspect
 from stats.fitted import stats_of
 from trainers import arm
 from trainers.robot import ACTIONS, GRIPPER, STATE, assert_same, described
@@ -197,3 +197,44 @@ def test_groot_is_not_given_one_datasets_fingerprints_for_several(dataset, tmp_p
     stats = fit([dataset, arm.write_arm(tmp_path / "other", arm.make_episodes((9, 8)))], quantiles=True)
     with pytest.raises(RlstatsError, match="belong to one dataset"):
         export_stats(stats, tmp_path / "out", to="groot")
+
+
+SWAPPED = ["y", "x", *arm.NAMES[2:]]
+
+
+@pytest.mark.parametrize(
+    ("to", "file"), [("lerobot", "stats.json"), ("groot", "stats.json"), ("lerobot", "episodes_stats.jsonl")]
+)
+def test_columns_go_into_another_datasets_file_by_name(dataset, tmp_path, to, file):
+    other = arm.write_arm(tmp_path / "other", EPISODES[:1], SWAPPED)
+    stats = fit(dataset, quantiles=True, episodes=[0], group_by="episode")
+    export_stats(stats, other / "meta" / file, to=to, force=True)
+    document = loaded(other / "meta" / file)
+    for feature, order in {"action": [1, 0, 2], "observation.state": [0, 1, 2, 4, 3]}.items():
+        expected = EPISODES[0][feature].max(0)[order].tolist()
+        assert document.get("stats", document)[feature]["max"][: len(order)] == expected
+
+
+def test_columns_that_cannot_be_matched_stop_an_export(dataset, tmp_path):
+    swapped = arm.write_arm(tmp_path / "swapped", EPISODES[:1], SWAPPED)
+    with pytest.raises(RlstatsError, match="another order"):
+        export_stats(fit(dataset, quantiles=True, **arm.RELATIVE), swapped, to="groot")
+    renamed, stats = (
+        arm.write_arm(tmp_path / "renamed", EPISODES[:1], ["a", "b", *arm.NAMES[2:]]),
+        fit(dataset),
+    )
+    for options in ({"output": renamed / "meta/stats.json"}, {"base": renamed / "meta/episodes_stats.jsonl"}):
+        with pytest.raises(RlstatsError, match="--column-names"):
+            export_stats(stats, **{"output": tmp_path / "out.json", "to": "lerobot"} | options)
+    assert not list(tmp_path.glob("**/*stats.json"))
+
+    names = {"action": SWAPPED, "observation.state": [SWAPPED[i] for i in arm.ORDER]}
+    inspect(renamed, column_names=names, save=True)
+    export_stats(stats, renamed / "meta/stats.json", to="lerobot")
+    assert loaded(renamed / "meta/stats.json")["action"]["max"][:2] == stats["action"].max[1::-1].tolist()
+
+
+def test_names_that_the_fit_was_told_do_not_reorder_its_own_datasets_file(dataset):
+    stats = fit(dataset, description={"fields": {"action": {"columns": SWAPPED}}})
+    export_stats(stats, dataset / "meta/stats.json", to="lerobot")
+    assert loaded(dataset / "meta/stats.json")["action"]["max"] == STORED["action"].max(0).tolist()
