@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Flags, Floats
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.stream import Stream
-from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Damage, Examples, Placed
+from rlstats.diagnosis.reading import LARGEST, CheckedChunks, CheckedFeed, Damage, Examples, Placed
 from rlstats.errors import RlstatsError
-from rlstats.kernels.diagnosis import vote
+from rlstats.kernels.diagnosis import find_outliers, vote
 from rlstats.parallel.job import Job
 from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments, as_kernel_input
@@ -77,7 +77,7 @@ class Continuity:
                 gap = abs(promised.astype(np.float64) - found)
                 differs &= (gap > _TOLERANCE + relative * abs(found.astype(np.float64))) & np.isfinite(gap)
         self.broken_rows += int(np.count_nonzero(differs.any(axis=1)))
-        self.examples.add_marked(stream, width, (Table(promised, np.arange(width)), rows), differs)
+        self.examples.add(stream, width, (Table(promised, np.arange(width)), rows), np.flatnonzero(differs))
 
 
 class Profile:
@@ -116,7 +116,14 @@ class Profile:
 
 def first_pass(groups: Sequence[Sequence[CheckedFeed]], job: Job) -> dict[str, Profile]:
     """Read every value once. A group is one field, or an observation and its next observation."""
-    profiles = {}
+    profiles, room = {}, job.memory // 4
+    # Observations and actions are read again, so compressed ones stay decoded as long as they fit. On gzip
+    # data that makes a check 1.7 times as fast, and 3 times with quantiles.
+    for feed, *_ in groups:
+        is_reread = feed.role in ("observation", "action") and not isinstance(feed, CheckedChunks)
+        if is_reread and feed.per == "element" and feed.is_packed and feed.stream.nbytes <= room:
+            feed.keep_rows()
+            room -= feed.stream.nbytes
     for feeds, results in zip(groups, run_folds("check", [_profiling(g) for g in groups], job), strict=True):
         for feed, profile in zip(feeds, results, strict=True):
             feed.damaged, profiles[feed.name] = frozenset(profile.damaged_blocks), profile
@@ -134,16 +141,17 @@ def _profiling(feeds: Sequence[CheckedFeed]) -> Fold[list[Profile]]:
         return [a.merge(feed.stream, b) for feed, a, b in zip(feeds, left, right, strict=True)]
 
     costs = np.sum([feed.costs for feed in feeds], axis=0)
-    held = int(costs.max()) if len(feeds) > 1 else 0
+    held = int(costs.max()) if len(feeds) > 1 or feeds[0].is_packed else 0
     return Fold(costs, summarize, merge, held + sum(f.bytes_each + 1024 * f.reduction.width for f in feeds))
 
 
 def _profile_pair(feeds: Sequence[CheckedFeed], block: int) -> list[Profile]:
     """Profile a block of an observation and of its next observation, and compare the two."""
     start, stop = feeds[0].span(block)
-    arrays = [feed.stream.read(start, stop) for feed in feeds]
-    origin = (start,) + (0,) * (arrays[0].ndim - 1)
-    profiles = [_profile(f, block, [f.place(origin, x)]) for f, x in zip(feeds, arrays, strict=True)]
+    arrays = [feed.read(start, stop) for feed in feeds]
+    profiles = [
+        _profile(feed, block, feed.tables_of(block, x)) for feed, x in zip(feeds, arrays, strict=True)
+    ]
     profiles[1].continuity = Continuity.of(feeds[1].stream, start, *arrays)
     return profiles
 
@@ -188,10 +196,7 @@ class Bounds(NamedTuple):
 
     def scaled(self, values: Any) -> Floats:
         with np.errstate(all="ignore"):
-            result: Floats = values - self.shift
-            result /= self.divisor
-            result += self.offset
-        return result
+            return np.asarray((values - self.shift) / self.divisor + self.offset)
 
     def crossed(self, extremes: Floats) -> Flags:
         """Return which columns have a value out of bounds, given their minima and maxima."""
@@ -203,17 +208,11 @@ class Bounds(NamedTuple):
         low, high = np.where(columns, self.low, -np.inf), np.where(columns, self.high, np.inf)
         return self._replace(low=low, high=high)
 
-    def find(self, table: Table) -> tuple[NDArray[np.intp], Floats]:
-        """Return the lines of a table that hold outliers, and how far out their values are, with a sign."""
-        own = Bounds(*(part[table.columns] for part in self))
-        scaled = own.scaled(table.values)
-        outside = (scaled < own.low) | (scaled > own.high)
-        lines = np.flatnonzero(outside.any(axis=1))
-        # Infinite values have a finding of their own.
-        outside, scaled = outside[lines] & np.isfinite(table.values[lines]), scaled[lines]
-        with np.errstate(invalid="ignore"):
-            excess = np.where(outside, scaled - scaled.clip(own.low, own.high), 0)
-        return lines[outside.any(axis=1)], excess[outside.any(axis=1)]
+    def find(self, table: Table) -> tuple[Ints, Floats]:
+        """Return the flat positions of a table's outliers, and how far above or below its bounds each is."""
+        at, excess = np.empty(table.values.size, np.int64), np.empty(table.values.size)
+        count = find_outliers(as_kernel_input(table.values), np.take(self, table.columns, axis=1), at, excess)
+        return at[:count], excess[:count]
 
 
 def second_look(
@@ -237,7 +236,7 @@ def _searching(feed: CheckedFeed, profile: Profile, named: Mapping[str, Bounds])
         for (values, columns), rows in feed.placed(blocks[item]):
             for name, wanted in crossed.items():
                 if (own := wanted[columns]).any():
-                    table = Table(values.compress(own, axis=1), columns[own])
+                    table = Table(values if own.all() else values.compress(own, axis=1), columns[own])
                     found[name].add(feed.stream, len(wanted), (table, rows), *named[name].find(table))
         return found
 

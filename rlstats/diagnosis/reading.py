@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints, Shape
+from rlstats.aliases import Flags, Floats, Ints, Shape
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.report import MAX_LISTED, Column, ColumnLabels, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError
@@ -74,38 +74,30 @@ class Examples:
     def __bool__(self) -> bool:
         return self.total > 0
 
-    def add(self, stream: Stream, width: int, placed: Placed, lines: Ints, excess: NDArray[Any]) -> None:
-        """Add offending values from some lines of a table, whose field has `width` columns in all.
+    def add(self, stream: Stream, width: int, placed: Placed, at: Ints, excess: Floats | None = None) -> None:
+        """Add the values at some flat positions of a table, whose field has `width` columns in all.
 
-        `excess` has a row for each of `lines`. It is 0 for a sound value, and negative for one that is too
-        low. Its size ranks the values.
+        `excess` says how far each is too high, or with a minus too low. Without it, all are equally bad.
         """
-        if not len(lines):
+        if not len(at):
             return
         (values, columns), source = placed
-        rows = lines // (len(values) // len(source))
+        (lines, places), excess = np.divmod(at, len(columns)), np.ones(len(at)) if excess is None else excess
+        rows, columns = lines // (len(values) // len(source)), columns[places]
         rows = rows + source.start if isinstance(source, range) else source[rows]
         episodes, sizes = episode_numbers(stream, rows), abs(excess)
 
-        def example(i: int, j: int, rank: float) -> Example:
-            return Example(rank, int(rows[i]), int(columns[j]), int(episodes[i]), float(values[lines[i], j]))
+        def example(i: int, rank: float) -> Example:
+            value = float(values[lines[i], places[i]])
+            return Example(rank, int(rows[i]), int(columns[i]), int(episodes[i]), value)
 
-        counts = np.zeros((2, width), np.int64)
-        counts[:, columns] = [np.count_nonzero(side, axis=0) for side in (excess < 0, excess > 0)]
+        counts = np.bincount(columns + width * (excess > 0), minlength=2 * width).reshape(2, width)
         edges = np.flatnonzero(np.diff(episodes, prepend=-1, append=-1))
-        found = Examples(int(counts.sum()), counts, episodes[edges[:-1]])
-        peaks = np.maximum.reduceat(sizes.ravel(), edges[:-1] * len(columns)).astype(np.float64)
+        found, peaks = Examples(len(at), counts, episodes[edges[:-1]]), np.maximum.reduceat(sizes, edges[:-1])
         for run in np.argsort(-peaks, kind="stable")[:MAX_LISTED]:
-            i, j = divmod(int(sizes[edges[run] : edges[run + 1]].argmax()), len(columns))
-            found.worst.append(example(edges[run] + i, j, -peaks[run]))
-        if found.total <= MAX_LISTED:
-            found.every = [example(i, j, 0.0) for i, j in np.argwhere(excess)]
+            found.worst.append(example(edges[run] + sizes[edges[run] : edges[run + 1]].argmax(), -peaks[run]))
+        found.every = [example(i, 0.0) for i in range(len(at))] if len(at) <= MAX_LISTED else []
         self.merge(found)
-
-    def add_marked(self, stream: Stream, width: int, placed: Placed, marked: NDArray[np.bool_]) -> None:
-        """Add the values of a table that are marked True, all as equally bad."""
-        lines = np.flatnonzero(marked.any(axis=1))
-        self.add(stream, width, placed, lines, marked[lines])
 
     def merge(self, other: Examples) -> Examples:
         if other:
@@ -156,6 +148,7 @@ class CheckedFeed(StoredFeed):
     def __init__(self, stream: Stream, pooling: Pooling, names: Names = None) -> None:
         super().__init__(stream, pooling)
         self.damaged: frozenset[int] = frozenset()
+        self._kept: tuple[NDArray[Any], Flags] | None = None
         # A field that is pooled whole has no columns to name, whatever the shape of its statistic.
         is_named = len(names or ()) == self.reduction.width > 1
         self.columns = ColumnLabels(self.reduction.kept, names if is_named else None)
@@ -165,11 +158,31 @@ class CheckedFeed(StoredFeed):
         listed = self.columns.listed(columns)
         return finding(kind, self.name, message, len(columns), columns=listed, **unusual)
 
+    def keep_rows(self) -> None:
+        """From now on keep each row that is read, so that a later pass need not decode it again."""
+        rows = self.stream.rows
+        self._kept = np.empty((rows, *self.stream.field.row_shape), self.dtype), np.zeros(rows, bool)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Return rows of the stream, which the caller must not change."""
+        if self._kept is None:
+            return self.stream.read(start, stop)
+        values, is_filled = self._kept
+        if not is_filled[start:stop].all():
+            values[start:stop] = self.stream.read(start, stop)
+            is_filled[start:stop] = True
+        return values[start:stop]
+
     def placed(self, block: int) -> Iterator[tuple[Table, Any]]:
         return self.salvaged(block, Damage()) if block in self.damaged else self._intact(block)
 
-    def place(self, origin: Shape, values: NDArray[Any]) -> Placed:
-        """Return a box of the stream's values as a table."""
+    def tables_of(self, block: int, values: NDArray[Any]) -> Iterator[Placed]:
+        """Yield a block that is in memory, in pieces that fit the processor's cache."""
+        step, corner = max(1, (1 << 20) // self.stream.field.row_bytes), (0,) * (values.ndim - 1)
+        for at in range(0, len(values), step):
+            yield self._place((self.span(block)[0] + at, *corner), values[at : at + step])
+
+    def _place(self, origin: Shape, values: NDArray[Any]) -> Placed:
         return self.reduction.table(origin, values), range(origin[0], origin[0] + len(values))
 
     def salvaged(self, block: int, damage: Damage) -> Iterator[Placed]:
@@ -178,14 +191,16 @@ class CheckedFeed(StoredFeed):
             (values, columns), rows = placed
             if values.dtype.kind == "f":
                 finite = np.isfinite(values)
-                damage.nonfinite.add_marked(self.stream, self.reduction.width, placed, ~finite)
+                damage.nonfinite.add(self.stream, self.reduction.width, placed, np.flatnonzero(~finite))
                 if values.itemsize >= 8 and (enormous := finite & (abs(values) >= LARGEST)).any():
-                    damage.enormous.add_marked(self.stream, self.reduction.width, placed, enormous)
+                    damage.enormous.add(self.stream, self.reduction.width, placed, np.flatnonzero(enormous))
                     values = np.where(enormous, np.nan, values)
             yield Table(values, columns), rows
 
     def _intact(self, block: int) -> Iterator[Placed]:
-        return super().placed(block)
+        yield from (
+            self.tables_of(block, self.read(*self.span(block))) if self._kept else super().placed(block)
+        )
 
     def _readable(self, block: int, damage: Damage) -> Iterator[Placed]:
         """Read one band of chunks at a time, so that a bad chunk costs only its own rows."""
@@ -199,7 +214,7 @@ class CheckedFeed(StoredFeed):
                     rows = range(start + shift, stop + shift)
                     damage.merge(Damage(gaps=[(rows, str(error))], lost_rows=len(rows)))
                 else:
-                    yield from (self.place((top + shift, *rest), values) for (top, *rest), values in tiles)
+                    yield from (self._place((top + shift, *rest), values) for (top, *rest), values in tiles)
 
 
 class CheckedChunks(CheckedFeed):

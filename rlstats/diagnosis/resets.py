@@ -34,7 +34,8 @@ def reset_findings(feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]
     owners = episodes[seams, None] - (around < 0)
     steps, squares = around % table.length[owners], np.zeros((len(seams), len(around) - 1))
     for feed in feeds:
-        rows = StepReader(feed.stream).take(owners.ravel(), steps.ravel()).astype(np.float64)
+        reader = StepReader(feed.stream, feed)
+        rows = np.array([reader.read(*seam) for seam in zip(owners, steps, strict=True)], np.float64)
         with np.errstate(all="ignore"):
             moves = np.diff(rows.reshape(*steps.shape, -1), axis=1) ** 2 / profiles[feed.name].moments.var
         squares += np.where(np.isfinite(moves), moves, 0).sum(axis=2)

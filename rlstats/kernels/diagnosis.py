@@ -1,4 +1,4 @@
-"""The loops of `check`: how each episode moves, and which value fills most of a column."""
+"""The loops of `check`: how each episode moves, which values are outliers, and which fills a column."""
 
 from __future__ import annotations
 
@@ -108,6 +108,25 @@ def digest_rows(
             total += np.uint64(words[row, i]) * weights[i]
         total = (total ^ (total >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
         digests[owners[row]] = total ^ (total >> np.uint64(29))
+
+
+@kernel
+def find_outliers(x: NDArray[Any], bounds: Floats, at: Ints, excess: Floats) -> int:
+    """List the finite values whose (x - shift) / divisor + offset is outside low to high. Return how many.
+
+    `bounds` has the rows low, high, shift, divisor and offset. `at` gets each value's flat position, and
+    `excess` how far it lies above high, or with a minus below low.
+    """
+    count = 0
+    for row in range(x.shape[0]):
+        for i in range(x.shape[1]):
+            value = np.float64(x[row, i])
+            scaled = (value - bounds[2, i]) / bounds[3, i] + bounds[4, i]
+            if (scaled < bounds[0, i] or scaled > bounds[1, i]) and abs(value) < np.inf:
+                at[count] = row * x.shape[1] + i
+                excess[count] = scaled - (bounds[0, i] if scaled < bounds[0, i] else bounds[1, i])
+                count += 1
+    return count
 
 
 @kernel

@@ -17,7 +17,7 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.moments import COUNT, M2, MEAN
-from rlstats.online.tracker import Gather, ShapeLike, Tracker, not_finite, online_shape
+from rlstats.online.tracker import Gather, ShapeLike, Tracker, distinct_states, not_finite, online_shape
 from rlstats.stats.coefficients import moving_stats
 from rlstats.stats.moments import PARTS, Moments
 
@@ -56,7 +56,11 @@ class EwmaStats(Tracker):
         self._restart(Moments(self._width))
 
     def _restart(self, shared: Moments) -> None:
-        """The past is `_shared`, faded by exp(`_log_decay`), plus `_fresh`, made of `_rows_seen` rows."""
+        """Begin again from moments that every rank knows.
+
+        From then on the state is `_shared`, faded by exp(`_log_decay`), plus `_fresh`, which holds the
+        `_rows_seen` rows that this rank has added.
+        """
         self._shared, self._fresh = shared, Moments(self._width)
         self._log_decay = self._rows_seen = 0.0
         self._changed()
@@ -115,14 +119,14 @@ class EwmaStats(Tracker):
         return self.beta, float(self.per_element)
 
     def _exchange(self, gather: Gather) -> None:
-        """The ranks' batches count as if they had been joined, step by step, into one batch."""
+        """Count the ranks' batches as if they had been joined, step by step, into one batch."""
         states = [self._shared.state, self._fresh.state]
         everyone = gather(np.append([self._log_decay, self._rows_seen], states))
         log_decays, rows = everyone[:, 0], everyone[:, 1]
         shared, fresh = everyone[:, 2:].reshape(-1, 2, len(PARTS), self._width).swapaxes(0, 1)
         log_decay = log_decays.sum() if self.per_element else log_decays.min()
         # These differ only if the ranks loaded checkpoints of their own.
-        pasts = list({state.tobytes(): state for state in shared if state[COUNT].any()}.values())
+        pasts = distinct_states(shared)
         total = Moments(self._width)
         for state in pasts:
             total.merge(Moments.from_state(state).reweight(math.exp(log_decay) / len(pasts)))
@@ -133,7 +137,7 @@ class EwmaStats(Tracker):
         self._restart(total)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """The whole state as plain arrays, which `np.savez` can store. It includes beta and per_element."""
+        """Return the whole state, with beta and per_element, as plain arrays that `np.savez` can store."""
         with self.lock:
             settings = {"beta": np.array(self.beta), "per_element": np.array(self.per_element)}
             return {"moments": self._to_save(self._visible())} | settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from typing import Any, Self
 
@@ -40,13 +41,13 @@ class ObservationFilter:
         """Held during every call."""
         formula: dict[str, Any] = {"center": demean, "scale": destd, "clip": clip, "constant": "unit"}
         self.stats = RunningStats(shape, preset="rllib", **formula | parts)
-        """Everything seen, here or through `apply_changes`."""
+        """All samples that were seen, here or through `apply_changes`."""
         self.buffer = RunningStats(shape)
-        """What was seen here, and has not been passed on."""
+        """The samples that were seen here, and have not been passed on."""
 
     @staticmethod
     def from_name(name: str, shape: ShapeLike) -> ObservationFilter:
-        """RLlib's `get_filter`, whose filters do not clip. All lock, so two of the names are one."""
+        """Return what RLlib's `get_filter` would, without a clip. Every filter here is safe under threads."""
         if name not in _NAMES:
             raise UsageError(f"there is no filter {name!r}. {suggest(str(name), _NAMES)}")
         return PassThrough(shape) if name == "NoFilter" else ObservationFilter(shape, clip=None)
@@ -102,9 +103,7 @@ class ObservationFilter:
             self.buffer = RunningStats(self.stats.shape)
 
     def copy(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__())
-        return twin
+        return copy.copy(self)
 
     def __getstate__(self) -> dict[str, RunningStats]:
         with self.lock:
@@ -119,7 +118,7 @@ class ObservationFilter:
 
 
 class PassThrough(ObservationFilter):
-    """Has the methods of a filter, but returns its input and counts nothing."""
+    """A filter that returns its input and counts nothing."""
 
     def __repr__(self) -> str:
         return "NoFilter()"

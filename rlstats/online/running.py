@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.online.tracker import Gather, ShapeLike, Tracker, not_finite, online_shape
+from rlstats.online.tracker import Gather, ShapeLike, Tracker, distinct_states, not_finite, online_shape
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.normalizer import Normalizer
@@ -76,7 +76,7 @@ class RunningStats(Tracker):
         """Add one sample, or samples along any leading axes. A bad batch is refused whole."""
         rows = self._rows(values)
         with self.lock:
-            self._total = self._scaling = None
+            self._changed()
             _add(self._fresh, rows)
 
     def accumulate(self, values: ArrayLike) -> None:
@@ -104,7 +104,7 @@ class RunningStats(Tracker):
         return self
 
     def normalizer(self, preset: str | None = None, **parts: Any) -> Normalizer:
-        """A fixed transform from the statistics as they are now; by default with this object's preset."""
+        """Return a fixed transform from the statistics as they are now, by default with this preset."""
         with self.lock:
             field = FieldStats.from_moments("running statistics", self.shape, self._visible().copy())
         if preset is None:
@@ -112,7 +112,7 @@ class RunningStats(Tracker):
         return build_normalizer(field, preset, **parts)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """The whole state as plain arrays, which `np.savez` can store."""
+        """Return the whole state as plain arrays, which `np.savez` can store."""
         with self.lock:
             unsynced = _merged([self._restored, self._fresh])
             sections = {"shared": self._shared, "unsynced": unsynced, "held": self._held}
@@ -139,19 +139,19 @@ class RunningStats(Tracker):
         own = [self._shared, self._restored, _merged([self._fresh, self._held])]
         everyone = gather(np.concatenate([part.state.ravel() for part in own]))
         shared, restored, fresh = everyone.reshape(-1, len(own), len(PARTS), self._width).swapaxes(0, 1)
-        if len(_distinct(shared)) > 1:
+        if len(distinct_states(shared)) > 1:
             raise RlstatsError(
                 "the ranks cannot sync: they started from different statistics, or last synced in different "
                 "groups. Start them all from the same file or checkpoint, and use one communicator."
             )
         # Ranks that loaded the same checkpoint hold the same rows, which count once.
-        states = [*_distinct(shared), *_distinct(restored), *fresh]
+        states = [*distinct_states(shared), *distinct_states(restored), *fresh]
         self._shared = _merged(map(Moments.from_state, states))
         self._restored, self._fresh, self._held = (Moments(self._width) for _ in range(3))
 
 
 def starting_moments(field: FieldStats, count: int | None) -> Moments:
-    """The field as an accumulator, optionally with another weight. Unknown extremes are infinite."""
+    """Return the field as an accumulator, optionally with another weight. Unknown extremes are infinite."""
     if count is None and not field.has("count"):
         raise RlstatsError(
             f"the statistics of {field.name!r} have no count, so new samples cannot be weighed against them. "
@@ -178,7 +178,3 @@ def _merged(parts: Iterable[Moments]) -> Moments:
     for part in rest:
         total.merge(part)
     return total
-
-
-def _distinct(states: Floats) -> list[Floats]:
-    return list({state.tobytes(): state for state in states if state[0].any()}.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 import threading
@@ -31,6 +32,8 @@ _NAME = "the batch"
 
 
 class Tracker(ABC):
+    """The base of `RunningStats` and `EwmaStats`: checked input, a lock, normalizing, and syncing."""
+
     def __init__(self, shape: ShapeLike, preset: str, parts: Mapping[str, Any]) -> None:
         self.shape = _as_shape(shape)
         self.lock = threading.RLock()
@@ -58,14 +61,15 @@ class Tracker(ABC):
 
     @abstractmethod
     def _combined(self) -> Moments:
-        """Everything that is visible. The caller only reads it."""
+        """Return the moments that normalizing uses now. The caller must not change them."""
 
     @abstractmethod
     def _absorb(self, batch: Moments) -> None:
-        """`update`, for a batch that is already summarized. It may keep or change `batch`."""
+        """Do what `update` does, for a batch that is already summarized. It may keep or change `batch`."""
 
     @abstractmethod
-    def _exchange(self, gather: Gather) -> None: ...
+    def _exchange(self, gather: Gather) -> None:
+        """Pool the state with that of the other ranks."""
 
     def _visible(self) -> Moments:
         if self._total is None:
@@ -107,10 +111,9 @@ class Tracker(ABC):
     def denormalize(self, values: ArrayLike) -> NDArray[Any]:
         source = self._rows(values)
         shift, divisor = self._shift_and_divisor()
-        result = source.astype(np.float64)
-        result *= divisor
-        result += shift
-        return narrowed(result, output_dtype(source.dtype), _NAME)
+        return narrowed(
+            np.asarray(source.astype(np.float64) * divisor + shift), output_dtype(source.dtype), _NAME
+        )
 
     def _shift_and_divisor(self) -> tuple[Floats, Floats]:
         with self.lock:
@@ -136,13 +139,12 @@ class Tracker(ABC):
             self._changed()
 
     def _settings(self) -> tuple[float, float]:
-        """Whatever else has to agree between ranks."""
+        """Return the settings, other than the shape, that have to agree between ranks."""
         return -1.0, -1.0
 
     def _rows(self, values: ArrayLike) -> NDArray[Any]:
         array = real_array(values, _NAME)
-        if array.shape == (0,):
-            return array.reshape(0, *self.shape)
+        array = array.reshape(0, *self.shape) if array.shape == (0,) else array
         self._check_shape(array.shape)
         return array
 
@@ -157,9 +159,7 @@ class Tracker(ABC):
         try:
             array = np.array(state[key], np.float64)
         except (KeyError, ValueError, TypeError):
-            raise RlstatsError(
-                f"this state has no array {key!r}. Pass what {type(self).__name__}.state_dict() returned."
-            ) from None
+            raise RlstatsError(f"this state has no array {key!r}. Pass what state_dict() returned.") from None
         if array.shape != (len(PARTS), *self.shape):
             raise RlstatsError(
                 f"this state is of shape {array.shape[1:]}, not {self.shape}. Load it into statistics of "
@@ -180,9 +180,7 @@ class Tracker(ABC):
         self.load_state_dict(state)
 
     def copy(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__())
-        return twin
+        return copy.copy(self)
 
 
 def not_finite() -> RlstatsError:
@@ -193,7 +191,7 @@ def not_finite() -> RlstatsError:
 
 
 def online_shape(field: FieldStats) -> tuple[int, ...]:
-    """The shape whose leading axes pool what the fit pooled."""
+    """Return the shape of one sample for a field of a fit: its own, without the leading axes it pooled."""
     shape = field.shape
     while field.per != "element" and shape[:1] == (1,):
         shape = shape[1:]
@@ -203,6 +201,11 @@ def online_shape(field: FieldStats) -> tuple[int, ...]:
             "statistics pool leading axes only. Run `rlstats fit` again with --per element."
         )
     return shape
+
+
+def distinct_states(states: Floats) -> list[Floats]:
+    """Return the states of moments that hold any samples, and equal ones only once."""
+    return list({state.tobytes(): state for state in states if state[COUNT].any()}.values())
 
 
 def mpi_gather(comm: Any) -> Gather:
