@@ -285,7 +285,7 @@ class _PortableArray:
 
 def _write_act(export: Export) -> bytes:
     """Return dataset_stats.pkl: a pickled dict of float32 means and floored stds."""
-    fields, document = export.slots(_ACT), {}
+    fields, document = export.slots(_ACT), dict[str, _PortableArray]()
     for name, normalizer in export.normalizers(fields, dict.fromkeys(fields, "act")).items():
         vector(fields[name], "mean")  # This refuses rows of several axes, and columns without values.
         mean, std = export.shift_and_scale(normalizer, fields[name])

@@ -87,6 +87,14 @@ def test_encoded_pictures_are_frozen_only_if_they_are_equal(tmp_path):
     }
 
 
+def test_episodes_go_by_the_numbers_of_their_files(tmp_path):
+    films = FILMS[0][:2], FILMS[1][:2] * 0
+    name = in_aloha(tmp_path / "d", [[still(frame, "jpeg") for frame in film] for film in films])
+    (tmp_path / "d/episode_1.hdf5").rename(tmp_path / "d/episode_7.hdf5")
+    assert found(tmp_path / "d", name) == {("camera-black", "fault", (7,))}
+    assert [one.episode for one in rlstats.check(tmp_path / "d", images=True).suspects] == [7]
+
+
 def test_a_slow_fade_is_no_freeze(tmp_path):
     fading = FILMS[0][[0] * 24] // 2 + np.arange(24, dtype=np.uint8)[:, None, None, None]
     assert not found(write_filmed(tmp_path / "d", [fading]))

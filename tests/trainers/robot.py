@@ -1,5 +1,7 @@
 """A small robot dataset's arrays, and its statistics by NumPy."""
 
+import functools
+
 import numpy as np
 
 from stats.fitted import fitted, stats_of
@@ -27,6 +29,7 @@ def flat(**details):
     return stats_of(fields, _ROLES | {"observations": "observation"}, episodes=_EPISODES, **details)
 
 
+@functools.cache
 def nested():
     fields = {"obs/position": POSITION, "obs/gripper": GRIPPER, "actions": ACTIONS, "rewards": REWARDS}
     return stats_of(fields, _ROLES, episodes=_EPISODES)

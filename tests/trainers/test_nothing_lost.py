@@ -15,9 +15,17 @@ EPISODES = make_episodes()
 ACTIONS = joined(EPISODES, "actions")
 
 
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    root = write_lerobot(tmp_path_factory.mktemp("fitted") / "d", EPISODES, "v3.0")
+    return root, fit(root, quantiles=True)
+
+
 @pytest.fixture
-def file(tmp_path):
-    return write_lerobot(tmp_path / "d", EPISODES, "v3.0") / "meta/stats.json"
+def file(fitted):
+    path = fitted[0] / "meta/stats.json"
+    path.unlink(missing_ok=True)
+    return path
 
 
 @pytest.mark.parametrize("to", ["lerobot", "groot"])
@@ -25,9 +33,9 @@ def file(tmp_path):
     "text",
     ["{}", "", "null\n", '{"action": {}}', '{"action": {"std": [NaN]}}', '{"__fingerprints__": {"a": "b"}}'],
 )
-def test_a_placeholder_becomes_a_file_that_lerobot_can_use(file, to, text):
+def test_a_placeholder_becomes_a_file_that_lerobot_can_use(fitted, file, to, text):
     file.write_text(text)
-    export_stats(fit(file.parents[1], quantiles=True), file, to=to, force=True)
+    export_stats(fitted[1], file, to=to, force=True)
     document = json.loads(file.read_text())
     assert "__fingerprints__" not in document and document["action"]["count"] == [len(ACTIONS)]
     np.testing.assert_allclose(document["action"]["q50"], np.median(ACTIONS, axis=0), atol=1e-6)
@@ -35,8 +43,8 @@ def test_a_placeholder_becomes_a_file_that_lerobot_can_use(file, to, text):
 
 @pytest.mark.parametrize("to", ["lerobot", "groot"])
 @pytest.mark.parametrize("episodes", [None, "0:3"])
-def test_earlier_quantiles_stay_if_they_are_of_the_same_values(file, to, episodes):
-    export_stats(fit(file.parents[1], quantiles=True), file, to="lerobot", force=True)
+def test_earlier_quantiles_stay_if_they_are_of_the_same_values(fitted, file, to, episodes):
+    export_stats(fitted[1], file, to="lerobot", force=True)
     export_stats(fit(file.parents[1], quantiles=[0.01, 0.99], episodes=episodes), file, to=to, force=True)
     assert ("q50" in json.loads(file.read_text())["action"]) == (episodes is None)
 

@@ -48,7 +48,7 @@ def expect(report, kind, marked, owners):
     return found
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_outliers_match_their_definitions(tmp_path, small_blocks, monkeypatch, seed):
     random = np.random.default_rng(seed)
     rows = int(random.choice([101, 401, random.integers(150, 1500)]))

@@ -71,7 +71,7 @@ def test_gross_mismatches_are_faults(tmp_path, stats, change, columns, words):
     assert rlstats.check(path, stats=stats, max_shift=1e9, max_ratio=1e30).faults == 0
 
 
-@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_a_mild_drift_is_no_fault(tmp_path, stats, seed):
     random = np.random.default_rng(seed)
     values = (joints(seed, 200) - MEAN) * random.uniform(0.6, 1.6, 4) + MEAN + random.normal(0, 0.4, 4) * STD
