@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as default
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from rlstats.errors import RlstatsError, some
 from rlstats.files.location import Location
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
-from rlstats.scan.feeds import Feed, GroupsFeed
 from rlstats.scan.groups import dataset_names, find_groups
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import Work, plan_work
@@ -57,13 +56,11 @@ class FitTask:
         return with_row_axes(opener, fallback or Description(), self.options.row_axes)
 
 
-@dataclass(frozen=True)
-class _Ranking:
+class _Quantiles(NamedTuple):
     """The quantiles of one sum: those of the whole, or those of all its groups."""
 
     owner: int
     of_groups: bool
-    feed: Feed
     finder: QuantileFinder
 
 
@@ -87,10 +84,10 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
     scan = Scan(work.sums, heading, task.shard or (0, 1), task.checkpoints)
     if task.resume:
         scan.resume(job)
-    rankings = _rankings(work, scan, options, job)
+    finders = _finders(work, scan, options, job)
     try:
         scan.run(job)
-        stats = _finished(work, scan, rankings, task, job)
+        stats = _finished(work, scan, finders, task, job)
         if stats.shard:
             content = job.team.on_root(lambda: content_of(dataset, options))
             stats = replace(stats, shard=replace(stats.shard, content=content))
@@ -125,62 +122,50 @@ def identify(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> 
     return job.team.on_root(lambda: records_of(dataset, chosen, task.options, groups))
 
 
-def _finished(work: Work, scan: Scan, rankings: Sequence[_Ranking], task: FitTask, job: Job) -> Stats:
+def _finished(work: Work, scan: Scan, finders: Sequence[_Quantiles], task: FitTask, job: Job) -> Stats:
+    """Find the quantiles, and turn the finished sums into statistics or a shard."""
     totals, recipes = job.team.on_root(scan.totals), [one.recipe for one in work.sums]
     ranked = {}
-    for one in rankings:
-        total = GroupedMoments(*sizes_of(recipes[one.owner]), totals[one.owner])
-        moments = total.of_groups() if one.of_groups else total.whole()
+    for owner, of_groups, finder in finders:
+        recipe, total = recipes[owner], GroupedMoments(*sizes_of(recipes[owner]), totals[owner])
+        moments = total.of_groups() if of_groups else total.whole()
         if not np.isfinite(moments.m2).all():
-            raise too_large(one.feed.name)
-        field = FieldStats.from_moments(one.feed.name, one.feed.reduction.shape, moments)
-        ranked[ranked_key(recipes[one.owner], one.of_groups)] = one.finder.add_to(field, moments)
+            raise too_large(recipe["name"])
+        field = FieldStats.from_moments(
+            recipe["name"], (*[total.groups] * of_groups, *recipe["shape"]), moments
+        )
+        ranked[ranked_key(recipe, of_groups)] = finder.add_to(field, moments)
     if task.shard:
         return Stats({}, shard=replace(scan.as_shard(), partial=ranked))
-    shares = task.options.to_selection().get("weights")
+    weights, shares = task.options.weights, task.options.to_selection().get("weights")
     stats = finish(zip(recipes, totals, strict=True), ranked, group_weights(recipes, shares))
-    return _with_exact_mixtures(stats, work, task.options, job)
+    fields = dict(stats.fields)
+    for owner, of_groups, finder in finders:
+        if weights and of_groups:
+            name, is_stored = recipes[owner]["name"], recipes[owner].get("stored")
+            field, parts = fields[name], ranked[ranked_key(recipes[owner], True)].moments()
+            exact = finder.add_to_mixture(
+                field.stored if is_stored and field.stored else field, parts, weights
+            )
+            fields[name] = replace(field, stored=exact) if is_stored else exact
+    return replace(stats, fields=fields)
 
 
-def _rankings(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Ranking]:
-    """As many as there is room for take their first look during the scan."""
+def _finders(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Quantiles]:
+    """Return the finders of all quantiles. As many as there is room for make their first pass in the scan."""
     if not options.quantiles:
         return []
     from rlstats.scan.quantile_passes import QuantileFinder
 
-    owners = list(enumerate(work.measured))
-    # A mixture's quantiles are found from those of its groups.
-    wanted = [(owner, False, one.feed) for owner, one in owners if not (options.weights and one.grouping)]
-    wanted += [(owner, True, GroupsFeed(one.feed, one.grouping)) for owner, one in owners if one.grouping]
-    rankings = [
-        _Ranking(
-            owner, of_groups, feed, QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job)
-        )
-        for owner, of_groups, feed in wanted
-    ]
+    finders = []
+    for owner, (feed, grouping, _) in enumerate(work.measured):
+        # A mixture's quantiles are found from those of its groups.
+        for own in [None] if not grouping else [grouping] if options.weights else [None, grouping]:
+            finder = QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job, own)
+            finders.append(_Quantiles(owner, own is not None, finder))
     room = job.memory // 2
-    for one in sorted(rankings, key=lambda one: one.finder.first_bytes):
-        if not scan.resumed and one.finder.first_bytes <= room:
-            room -= one.finder.first_bytes
-            watchers = work.measured[one.owner].watchers
-            setattr(watchers, "groups" if one.of_groups else "whole", one.finder.ride_along())
-    return rankings
-
-
-def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job) -> Stats:
-    if not (options.weights and options.quantiles):
-        return stats
-    from rlstats.scan.mixture_quantiles import MixtureSearch
-
-    fields = dict(stats.fields)
-    for feed, grouping, recipe, _ in work.measured:
-        if grouping:
-            search, name = MixtureSearch(feed, grouping, options.weights, options.quantiles, job), feed.name
-            parts = [stats.groups[g].fields.get(name) if g in stats.groups else None for g in grouping.names]
-            if (stored := fields[name].stored) and recipe.get("stored"):
-                fields[name] = replace(
-                    fields[name], stored=search.exact(stored, [p and p.stored for p in parts])
-                )
-            else:
-                fields[name] = search.exact(fields[name], parts)
-    return replace(stats, fields=fields)
+    for owner, _, finder in sorted(finders, key=lambda one: one.finder.first_bytes):
+        if not scan.resumed and finder.first_bytes <= room:
+            room -= finder.first_bytes
+            work.measured[owner].watchers.append(finder.watch_scan())
+    return finders

@@ -34,8 +34,7 @@ from rlstats.stats.naming import agree, matched_names
 class Measured(NamedTuple):
     feed: Feed
     grouping: Grouping | None
-    recipe: Json
-    watchers: sums.Watchers
+    watchers: list[sums.Watcher]
 
 
 class Work(NamedTuple):
@@ -93,9 +92,9 @@ def plan_work(
     for scope in scopes:
         own = grouping if scope.group is None else None
         for feed, marks in _feeds(scope, actions, options, transform, job):
-            one = sums.field_sum(feed, skip, watchers := sums.Watchers(), own)
+            one = sums.field_sum(feed, skip, watchers := list[sums.Watcher](), own)
             one.recipe.update(marks | _names(feed) | ({"group": scope.group} if scope.group else {}))
-            work.measured.append(Measured(feed, own, one.recipe, watchers))
+            work.measured.append(Measured(feed, own, watchers))
             work.sums.append(one)
     feeds = [one.feed for one in work.measured]
     work.sums.extend(sums.ewma_sum(feed, decay) for feed in feeds if decay and isinstance(feed, StoredFeed))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +22,8 @@ from rlstats.stats.reduction import Table
 from rlstats.stats.runs import GroupedMoments, Runs
 from rlstats.tuning import TUNING
 
-Watcher = Callable[[Table, int, Moments | None], None]
-"""Given a table, its seed and, where they are at hand, moments that have counted it."""
+Watcher = Callable[[Table, Runs | None, int], None]
+"""Sees each table of a field in passing, with the groups of its rows and its seed."""
 _REWARD_ROWS, _REWARD_BLOCK_ROWS = 1 << 16, 1 << 19
 _FIRST, _SECOND = np.array([0]), np.array([1])
 
@@ -42,14 +42,6 @@ class Sum:
         return Fold(self.costs, self.summarize, Moments.merge, self.bytes_each, held, Moments.set_aside)
 
 
-@dataclass
-class Watchers:
-    """Each, once it is set, sees every table of a field in passing."""
-
-    whole: Watcher | None = None
-    groups: Watcher | None = None
-
-
 def sizes_of(recipe: Json) -> tuple[int, int]:
     """The width of a sum's statistic, and the number of its groups."""
     return math.prod(recipe["shape"]), len(recipe.get("groups", ()))
@@ -59,11 +51,13 @@ def _with_groups(recipe: Json, grouping: Grouping | None) -> Json:
     return recipe | {"groups": grouping.names} if grouping else recipe
 
 
-def table_seed(block: int, number: int) -> int:
-    return block * 4099 + number
+def table_seeds(block: int) -> Iterator[int]:
+    """Number the tables of a block, so that a sample does not depend on which thread takes it."""
+    return itertools.count(block * 4099)
 
 
-def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | None = None) -> Sum:
+def field_sum(feed: Feed, skip: bool, watchers: Sequence[Watcher], grouping: Grouping | None = None) -> Sum:
+    """Return the sum of a feed's moments. Watchers may be added to `watchers` until the scan begins."""
     width, groups = feed.reduction.width, len(grouping.names) if grouping else 0
     if width * groups > MAX_WIDTH:
         raise RlstatsError(
@@ -73,11 +67,8 @@ def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | N
     skips = skip and feed.dtype.kind == "f"
 
     def summarize(block: int) -> Moments:
-        total, seeds = GroupedMoments(width, groups), itertools.count(table_seed(block, 0))
-        tables = (
-            feed.grouped(block, grouping) if grouping else zip(feed.tables(block), itertools.repeat(None))
-        )
-        for table, runs in tables:
+        total = GroupedMoments(width, groups)
+        for (table, runs), seed in zip(feed.with_groups(block, grouping), table_seeds(block), strict=False):
             if not total.add(table, runs, skips):
                 place = None if skip else feed.find_nonfinite(block)
                 if place is None:
@@ -85,11 +76,8 @@ def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | N
                 raise RlstatsError(
                     f"{place}. Repair the data, or leave such values out with --nonfinite skip."
                 )
-            if watchers.whole:
-                watchers.whole(table, next(seeds), total.moments)
-            if watchers.groups and runs:
-                for run in runs.side_by_side(table, width):
-                    watchers.groups(run, next(seeds), None)
+            for watch in watchers:
+                watch(table, runs, seed)
         return total.moments
 
     recipe = {"kind": "field", "name": feed.name, "shape": list(feed.reduction.shape), "rows": feed.rows}

@@ -65,7 +65,7 @@ class Runs(NamedTuple):
                 yield group, values[start:stop]
             start = stop
 
-    def side_by_side(self, table: Table, width: int) -> Iterator[Table]:
+    def split(self, table: Table, width: int) -> Iterator[Table]:
         """The table as parts of a statistic in which group g has the `width` columns from g * width."""
         table, runs = self.gathered(table, _LONG_RUN // 4)
         return (Table(rows, table.columns + group * width) for group, rows in runs.cut(table.values))
