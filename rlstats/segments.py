@@ -43,11 +43,11 @@ class Segments:
         return self.ends - self.lengths
 
     def holding(self, rows: Ints) -> Ints:
-        """The segment of each row. The last one takes the rows beyond it."""
+        """Return the segment of each row. The last segment takes the rows beyond it."""
         return self.ends[:-1].searchsorted(rows, "right")
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The segment of each row, and its place there."""
+        """Return the segment of each row, and its place in that segment."""
         segments = self.holding(rows)
         return segments, rows - self.rows_at(segments, 0)
 
@@ -56,18 +56,18 @@ class Segments:
         return np.asarray(np.where(segments > 0, self.ends[segments - 1], 0) + steps, np.int64)
 
     def touched(self, rows: range) -> tuple[slice, Ints]:
-        """The segments that a run of rows touches, and how many of the rows lie in each."""
+        """Return the segments that a run of rows touches, and how many of the rows lie in each."""
         first, last = self.ends.searchsorted([rows.start, rows.stop - 1], "right").tolist()
         counts = np.diff(np.minimum(self.ends[first : last + 1], rows.stop), prepend=rows.start)
         return slice(first, first + len(counts)), counts
 
     def spread(self, by_segment: NDArray[Any], rows: range) -> NDArray[Any]:
-        """For each of a run of rows, the entry of its segment."""
+        """Return, for each of a run of rows, the entry of its segment."""
         segments, counts = self.touched(rows)
         return np.repeat(by_segment[segments], counts)
 
     def sums(self, start: int, values: Floats) -> tuple[slice, Floats]:
-        """For the values of the rows from `start`: the segments that they touch, and their sum in each."""
+        """Return the segments that the rows from `start` touch, and the sum of their values in each."""
         segments, counts = self.touched(range(start, start + len(values)))
         sums, filled = np.zeros(len(counts)), counts > 0
         with np.errstate(over="ignore", invalid="ignore"):

@@ -1,1 +1,1 @@
-"""What a model sees in place of what is stored: windows, deltas, returns and transforms."""
+"""What a model sees in place of stored actions: chunks, deltas and relative poses."""

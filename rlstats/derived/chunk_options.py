@@ -20,6 +20,8 @@ Poses = str | Iterable[str] | Mapping[str, str] | None
 
 @dataclass(frozen=True)
 class ChunkOptions:
+    """What the user says about action chunks, before it meets a dataset."""
+
     horizon: int | None = None
     stride: int = 1
     per_step: bool = False
@@ -66,7 +68,7 @@ class ChunkOptions:
         delta_columns: Any = None,
         relative_pose: Poses = None,
     ) -> ChunkOptions:
-        """From the keywords of a public function."""
+        """Make the options from the keywords of a public function."""
         if not isinstance(delta_from, str | None):
             raise UsageError(f"`delta_from` takes the name of a field, not {delta_from!r}.")
         cut = re.fullmatch(r"(.+)\[([^][]+)\]\s*", delta_from or "")
@@ -85,13 +87,13 @@ class ChunkOptions:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> ChunkOptions:
-        """From a fit's `selection`, whose other entries are passed over."""
+        """Make the options from a fit's `selection`, whose other entries are passed over."""
         own = {option.name: record[option.name] for option in fields(cls) if option.name in record}
         own["relative_pose"] = tuple(own.get("relative_pose", ()))
         return cls(**own)
 
     def record(self) -> Json:
-        """Without what does not apply."""
+        """Return the options as a fit's `selection` holds them, without those that do not apply."""
         said = vars(self) | {
             "stride": self.stride if self.stride > 1 else None,
             "per_step": self.per_step or None,
@@ -105,6 +107,7 @@ class ChunkOptions:
 
 
 def require(rules: Mapping[str, bool]) -> None:
+    """Raise a usage error with the text of the first rule that does not hold."""
     for rule, holds in rules.items():
         if not holds:
             raise UsageError(f"{rule}.")

@@ -28,7 +28,7 @@ class Pose(NamedTuple):
 
 @dataclass(frozen=True)
 class ActionChunks:
-    """A `Derivation`. Columns are counted through a flattened row."""
+    """Says how chunks are made from an action field. Columns are counted through a flattened row."""
 
     action: str
     horizon: int = 1
@@ -52,23 +52,17 @@ class ActionChunks:
     def offsets(self) -> range:
         return range(0, self.horizon * self.stride, self.stride)
 
-    @property
-    def inputs(self) -> dict[str, range]:
-        return ({self.state: range(1)} if self.state else {}) | {self.action: self.offsets}
-
     def record(self) -> Json:
-        record: Json = {
-            "kind": "action-chunks",
-            "horizon": self.horizon,
-            "stride": self.stride,
-            "tail": self.tail,
-        }
+        """Return the JSON that statistics carry. Equal records mean equal values."""
+        record: Json = {"kind": "action-chunks"}
+        record |= {"horizon": self.horizon, "stride": self.stride, "tail": self.tail}
         if self.state:
             poses = [pose._asdict() for pose in self.poses]
             record |= {"state": self.state, "deltas": [list(pair) for pair in self.deltas], "poses": poses}
         return record
 
     def __call__(self, windows: Mapping[str, NDArray[Any]]) -> dict[str, Floats]:
+        """Return the chunks of a batch, from windows of the fields shaped (batch, offsets, ...)."""
         window = windows[self.action]
         actions = window.astype(np.float64).reshape(*window.shape[:2], math.prod(window.shape[2:]))
         if self.state:
@@ -87,7 +81,7 @@ class ActionChunks:
 def chunked_fields(
     dataset: Dataset, fields: Sequence[Field], options: ChunkOptions, named: bool
 ) -> list[Field]:
-    """Which of the chosen `fields` are the actions. `named` says whether the user chose them."""
+    """Return which of the chosen `fields` are the actions. `named` says whether the user chose them."""
     dataset.require_episodes("action chunks")
     # A field that is fitted alone may be taken relative to itself, as UMI's poses are.
     others = [field for field in fields if field.name != options.delta_from] or list(fields)
@@ -131,6 +125,7 @@ class _Pairing:
         )
 
     def resolve(self) -> tuple[tuple[tuple[int, int], ...], tuple[Pose, ...]]:
+        """Return the pairs of columns that are subtracted, and the poses."""
         poses = tuple(self._pose(text) for text in self._options.relative_pose)
         posed = [column for pose in poses for column in pose.columns]
         if len(set(posed)) < len(posed):
@@ -156,6 +151,7 @@ class _Pairing:
         return Pose([own for own, _ in pairs], [theirs for _, theirs in pairs], name)
 
     def _pairs(self, text: str | None, option: str, posed: Sequence[int] = ()) -> list[tuple[int, int]]:
+        """Return the pairs of an action's and a state's column that an option's text names."""
         ours, at, theirs = map(str.strip, (text or "").partition("@"))
         chosen = self._action.select(ours, option) if ours else list(range(self._action.width))
         own = [column for column in chosen if column not in posed]
@@ -163,9 +159,8 @@ class _Pairing:
             others = self._state.select(theirs, option)
             if len(others) != len(chosen) or not set(others) <= set(self._view):
                 raise RlstatsError(
-                    f"{option} {text} pairs {len(chosen)} columns of {self._action.name} with "
-                    f"{len(others)} of "
-                    f"{self._state.name}. Name as many on each side of @, and no columns in --delta-from."
+                    f"{option} {text} pairs {len(chosen)} columns of {self._action.name} with {len(others)} "
+                    f"of {self._state.name}. Name as many on each side of @, and no columns in --delta-from."
                 )
             return [pair for pair in zip(chosen, others, strict=True) if pair[0] not in posed]
         if self._options.state_columns and len(self._view) == len(chosen):
@@ -198,8 +193,7 @@ class _Pairing:
         elif named and not namesakes and self._state.known.names and self._action.width != len(self._view):
             log.warning(
                 "%s, and those of %s %s have no namesakes, so they pair up by number. If that is wrong, "
-                "write "
-                "ACTION@STATE.",
+                "write ACTION@STATE.",
                 self._widths,
                 option,
                 text,
@@ -207,7 +201,7 @@ class _Pairing:
         return [(column, self._view[column]) for column in own]
 
     def _namesakes(self, columns: Sequence[int]) -> dict[int, int]:
-        """By the columns' own names, or else by those of the groups that they lie in."""
+        """Return the state's column with the same name as each action column, or in a group of that name."""
         (names, groups), (state_names, state_groups) = self._action.known, self._state.known
         found: dict[int, int] = {}
         for group, members in groups.items():

@@ -18,18 +18,24 @@ _LOCKED = 1e-7
 
 
 class PoseFormat(NamedTuple):
+    """Converts one way of writing poses.
+
+    Components lie along the first axis, so each step is one sweep over long arrays. Rotations pass through
+    unit quaternions in the order x, y, z, w.
+    """
+
     width: int
     """With the three columns of the position."""
     to_quaternion: Callable[[Floats], Floats]
     from_quaternion: Callable[[Floats], Floats]
 
     def decode(self, columns: Floats) -> Floats:
-        """From (width, ...) to position and quaternion, (7, ...). What is no rotation becomes NaN."""
+        """Turn (width, ...) columns into a position and a quaternion, (7, ...). No rotation gives NaN."""
         with np.errstate(all="ignore"):
             return np.concatenate([columns[:3], self.to_quaternion(columns[3:])])
 
     def relative(self, poses: Floats, frames: Floats) -> Floats:
-        """Of decoded poses, which broadcast. The result is in this format."""
+        """Return decoded poses in the decoded frames, in this format: p = Rs' (pa - ps) and R = Rs' Ra."""
         (x, y, z, w), (a, b, c, d) = frames[3:], poses[3:]
         with np.errstate(all="ignore"):
             apart, rows = poses[:3] - frames[:3], _matrix(frames[3:])
@@ -78,7 +84,7 @@ def _to_rotvec(quaternion: Floats) -> Floats:
 
 
 def _from_rot6d(rows: Floats) -> Floats:
-    """The first two rows of the matrix, made orthonormal by Gram and Schmidt's method."""
+    """Read the first two rows of a matrix, and make them orthonormal by Gram and Schmidt's method."""
     first = _unit(rows[:3])
     second = _unit(rows[3:] - first * (first * rows[3:]).sum(axis=0))
     (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = first, second, np.cross(first, second, axis=0)
@@ -100,7 +106,7 @@ def _to_rot6d(quaternion: Floats) -> Floats:
 
 
 def _from_euler(angles: Floats) -> Floats:
-    """Roll, pitch and yaw in radians, about the fixed axes x, y and z in turn."""
+    """Read roll, pitch and yaw in radians, about the fixed axes x, y and z in turn."""
     (a, b, c), (i, j, k) = np.cos(angles / 2), np.sin(angles / 2)
     return np.array(
         [i * b * c - a * j * k, a * j * c + i * b * k, a * b * k - i * j * c, a * b * c + i * j * k]
@@ -108,7 +114,7 @@ def _from_euler(angles: Floats) -> Floats:
 
 
 def _to_euler(quaternion: Floats) -> Floats:
-    """By Bernardes and Viollet's method, which stays accurate near gimbal lock."""
+    """Use Bernardes and Viollet's method, which stays accurate near gimbal lock."""
     x, y, z, w = quaternion
     a, b, c, d = w - y, x + z, y + w, z - x
     tilt = 2 * np.arctan2(np.sqrt(c * c + d * d), np.sqrt(a * a + b * b))

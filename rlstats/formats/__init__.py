@@ -1,1 +1,1 @@
-"""The files that rlstats defines, and those of other tools."""
+"""The statistics file, its shards, and its picture."""

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Json
-from rlstats.formats.jsonfile import pack, unpack
+from rlstats.formats.jsonfile import members, pack, typed, unpack
 from rlstats.stats.distribution import Distribution, Ranks
 from rlstats.stats.field import STATISTICS, FieldStats, MovingStats
 
+_PER = ("element", "channel", "field")
+
 
 def field_to_json(field: FieldStats) -> tuple[Json, Json]:
-    """The entry under `fields`, and the one under `state` that only merges and plots need."""
+    """Return a field's entry under `fields`, and its entry under `state`, which only merges and plots need."""
     entry: Json = {"rows": field.rows, "row_shape": field.row_shape, "dtype": field.dtype}
     entry |= {"per": field.per, "role": field.role, "skipped": field.skipped or None}
     entry |= {"names": field.names, "column_groups": field.column_groups}
@@ -61,49 +63,31 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
         residual = None  # The mean was edited, and what is visible wins.
     if "count" in values:
         values["count"] = values["count"].astype(np.int64)
-    if entry.get("per") not in (None, "element", "channel", "field"):
-        raise ValueError(f"per is {entry['per']!r}, not element, channel or field")
-    error, per_step = entry.get("quantile_rank_error"), entry.get("per_step", False)
-    if type(per_step) is not bool or (per_step and not shape):
-        raise ValueError("per_step is not true or false, or there is no axis of steps")
-    return FieldStats(
-        name,
-        shape,
-        values,
-        rows=whole(entry["rows"], "rows") if "rows" in entry else None,
-        row_shape=tuple(whole(n, "row_shape") for n in entry["row_shape"]) if "row_shape" in entry else None,
-        dtype=_text(entry, "dtype"),
-        per=_text(entry, "per") or "element",
-        role=_text(entry, "role"),
-        skipped=whole(entry.get("skipped", 0), "skipped"),
-        quantiles=quantiles,
-        quantile_rank_error=None if error is None else _share(error, "quantile_rank_error"),
-        distribution=_distribution_from_json(state["distribution"], shape)
-        if "distribution" in state
-        else None,
-        ewma=ewma,
-        mean_residual=None if residual is None else np.nan_to_num(residual),
-        names=_names(entry["names"], math.prod(shape[per_step:])) if "names" in entry else None,
-        column_groups=_column_groups(entry.get("column_groups", {}), math.prod(shape[per_step:])) or None,
-        per_step=per_step,
-        derivation={**entry["derivation"]} if "derivation" in entry else None,
-        stored=field_from_json(name, entry["stored"], state.get("stored", {})) if "stored" in entry else None,
-    )
+    details = members(entry, rows=int, row_shape=list[int], dtype=str, role=str, skipped=int, per=_PER)
+    details |= members(entry, per_step=bool, derivation=dict, quantile_rank_error=float)
+    details |= members(entry, names=list[str], column_groups=dict[str, list[int]])
+    _check_names(details, shape)
+    details |= {key: tuple(details[key]) for key in ("row_shape", "names") if key in details}
+    if "distribution" in state:
+        details["distribution"] = _distribution_from_json(state["distribution"], shape)
+    if "stored" in entry:
+        details["stored"] = field_from_json(name, entry["stored"], state.get("stored", {}))
+    residual = None if residual is None else np.nan_to_num(residual)
+    return FieldStats(name, shape, values, quantiles=quantiles, ewma=ewma, mean_residual=residual, **details)
 
 
-def _column_groups(groups: Json, width: int) -> dict[str, list[int]]:
-    if any(whole(column, "a column") >= width for columns in groups.values() for column in columns):
-        raise ValueError("a group of columns reaches beyond them")
-    return {name: list(columns) for name, columns in groups.items()}
-
-
-def _names(names: Any, width: int) -> tuple[str, ...]:
-    if not isinstance(names, list) or len(names) != width or not all(isinstance(n, str) for n in names):
+def _check_names(details: Json, shape: tuple[int, ...]) -> None:
+    if details.get("per_step") and not shape:
+        raise ValueError("it is per_step, but has no axis of steps")
+    width = math.prod(shape[details.get("per_step", False) :])
+    if "names" in details and len(details["names"]) != width:
         raise ValueError("its names are not one text for each column")
-    return tuple(names)
+    if any(column >= width for columns in details.get("column_groups", {}).values() for column in columns):
+        raise ValueError("a group of columns reaches beyond them")
 
 
 def _check_values(values: dict[str, NDArray[Any]], quantiles: list[NDArray[Any]]) -> None:
+    """Refuse statistics that contradict each other, and fill in `var` or `std` from the other."""
     count = values.get("count")
     if count is not None and not np.all((count >= 0) & (count < 2.0**63) & (count == np.floor(count))):
         raise ValueError("a count is not a whole number")
@@ -124,7 +108,7 @@ def _check_values(values: dict[str, NDArray[Any]], quantiles: list[NDArray[Any]]
 
 
 def numbers(value: Any, what: str) -> NDArray[np.float64]:
-    """A rectangular array of finite numbers, in which null reads as NaN."""
+    """Return a rectangular array of finite numbers from JSON, in which null reads as NaN."""
     cells = np.array(value, dtype=object)
     if not {type(cell) for cell in cells.ravel()} <= {int, float, type(None)}:
         raise ValueError(f"{what} is not a rectangular array of numbers")
@@ -135,22 +119,7 @@ def numbers(value: Any, what: str) -> NDArray[np.float64]:
 
 
 def whole(value: Any, what: str) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise ValueError(f"{what} is {value!r}, not a whole number")
-    return value
-
-
-def _share(value: Any, what: str) -> float:
-    if type(value) not in (int, float) or not 0 <= value <= 1:
-        raise ValueError(f"{what} is {value!r}, not a number from 0 to 1")
-    return float(value)
-
-
-def _text(entry: Json, key: str) -> str | None:
-    value = entry.get(key)
-    if value is not None and not isinstance(value, str):
-        raise ValueError(f"{key} is not text")
-    return value
+    return int(typed(value, int, what))
 
 
 def _moving_from_json(entry: Json) -> MovingStats:
@@ -159,7 +128,7 @@ def _moving_from_json(entry: Json) -> MovingStats:
         mergeable = np.isfinite(mean) & np.isfinite(var * weight)
     if np.any(var < 0) or not np.all(weight >= 0) or np.any((weight > 0) & ~mergeable):
         raise ValueError("its moving statistics are negative, missing or too large")
-    beta, batch = _share(entry["beta"], "ewma beta"), whole(entry["batch"], "ewma batch")
+    beta, batch = typed(entry["beta"], float, "ewma beta"), whole(entry["batch"], "ewma batch")
     if not batch:
         raise ValueError("its ewma batch is 0")
     return MovingStats(beta, batch, bool(entry["per_element"]), weight, mean, var)
@@ -179,7 +148,7 @@ def _distribution_to_json(distribution: Distribution) -> Json:
 
 
 def _distribution_from_json(entry: Json, shape: tuple[int, ...]) -> Distribution:
-    points = [whole(n, "points") for n in entry["points"]]
+    points = typed(entry["points"], list[int], "points")
     if len(points) != math.prod(shape) or entry["dtype"] not in ("float32", "float64"):
         raise ValueError("its distribution does not match its shape")
     total = (sum(points),)

@@ -5,25 +5,29 @@ from __future__ import annotations
 import base64
 import json
 import math
+import reprlib
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rlstats.aliases import PathLike
+from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError
 from rlstats.files.documents import MAX_BYTES
 
+_KINDS = {int: "a whole number", float: "a number from 0 to 1", bool: "true or false", str: "text"}
+_KINDS |= {list: "a list", dict: "an object"}
+
 
 def dumps(value: Any) -> str:
-    """One key a line, and each list of numbers on one line."""
+    """Return JSON with one key on each line, and each list of numbers on one line."""
     return "".join(pieces(value))
 
 
 def pieces(value: Any, depth: int = 0) -> Iterator[str]:
-    """The text of `dumps`, which is never held whole."""
+    """Yield the text of `dumps` in pieces, so that it is never held whole."""
     inner = "\n" + " " * (depth + 1)
     if isinstance(value, Mapping) and value:
         for number, (key, item) in enumerate(value.items()):
@@ -45,7 +49,7 @@ def _on_one_line(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy values as lists. NaN, which stands for "no value", becomes null."""
+    """Return NumPy values as lists. NaN, which stands for "no value", becomes null."""
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{type(value).__name__} cannot be written as JSON")
     array = np.asarray(value)
@@ -73,15 +77,41 @@ def check_header(document: Any, name: PathLike, expected: str, newest: int) -> N
         )
 
 
+def typed(value: Any, kind: Any, what: str) -> Any:
+    """Return a value from JSON if it is of the `kind`, and otherwise raise a ValueError that names it `what`.
+
+    A kind is bool, str, int (a count, from 0), float (a share, from 0 to 1), dict, list, `list[kind]`,
+    `dict[str, kind]`, or a tuple of the values that are allowed.
+    """
+    if isinstance(kind, tuple):
+        if value not in kind:
+            raise ValueError(f"{what} is {value!r}, not one of {', '.join(kind)}")
+        return value
+    outer = get_origin(kind) or kind
+    fits = type(value) is outer or (outer, type(value)) == (float, int)
+    if not fits or (outer in (int, float) and not 0 <= value <= (1 if outer is float else 2**63 - 1)):
+        raise ValueError(f"{what} is {reprlib.repr(value)}, not {_KINDS[outer]}")
+    for inner in get_args(kind)[-1:]:
+        for item in value.values() if outer is dict else value:
+            typed(item, inner, f"an entry of {what}")
+    return float(value) if outer is float else value
+
+
+def members(entry: Any, **kinds: Any) -> Json:
+    """Return those of the named members of a JSON object that it has, each checked by `typed`."""
+    present = {key: entry[key] for key in kinds if entry.get(key) is not None}
+    return {key: typed(value, kinds[key], key) for key, value in present.items()}
+
+
 def pack(array: NDArray[Any], dtype: DTypeLike) -> str:
-    """Bulky state as text: the little-endian bytes, grouped by significance, deflated, in base 64."""
+    """Return an array as text: its little-endian bytes, grouped by significance, deflated, in base 64."""
     data = np.ascontiguousarray(array, np.dtype(dtype).newbyteorder("<")).ravel()
     planes = data.view(np.uint8).reshape(-1, data.itemsize).T
     return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
 
 def unpack(text: str, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    """The inverse of `pack`. Raises ValueError on damage."""
+    """Undo `pack`. Damaged text raises ValueError."""
     stored = np.dtype(dtype).newbyteorder("<")
     size = math.prod(shape) * stored.itemsize
     if not 0 <= size <= 4 * MAX_BYTES:

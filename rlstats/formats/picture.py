@@ -70,6 +70,7 @@ def draw(fields: Sequence[FieldStats], kind: str) -> bytes:
 
 
 def is_own(path: Path) -> bool:
+    """Return whether rlstats drew this picture, so that it may be replaced."""
     with path.open("rb") as file:
         return path.suffix.lower().lstrip(".") in FORMATS and _MAKER.encode() in file.read(1024)
 
@@ -106,7 +107,7 @@ def _histogram(axes: Any, field: FieldStats, column: int, colour: str) -> None:
 
 
 def _ranges(axes: Any, field: FieldStats, colour: str) -> None:
-    """Neighbouring columns share a bar if there are too many. It then spans them all."""
+    """Draw a bar for each column. If there are too many, neighbours share a bar that spans them all."""
     width = math.prod(field.shape)
     starts = np.arange(0, width, -(-width // _MAX_BARS))
     step, levels, bands = (starts[1] if len(starts) > 1 else 1), sorted(field.quantiles), []
@@ -143,7 +144,7 @@ def _ranges(axes: Any, field: FieldStats, colour: str) -> None:
 
 
 def _tame_scale(axes: Any, sizes: Any) -> None:
-    """One huge column would flatten all the others, so beyond the usual size the axis turns logarithmic."""
+    """Make the axis logarithmic beyond the usual size, if one huge column would flatten the others."""
     sizes = sizes[sizes > 0]
     if len(sizes) and sizes.max() > 30 * (usual := np.median(sizes)):
         axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(usual)), linscale=3)

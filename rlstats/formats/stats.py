@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from rlstats.files.documents import read_json
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
-from rlstats.formats.field_json import field_from_json, field_to_json, whole
+from rlstats.formats.field_json import field_from_json, field_to_json
 from rlstats.formats.shard import Shard
 from rlstats.stats.field import FieldStats
 from rlstats.storage.guard import GuardedOutput
@@ -159,7 +160,7 @@ class Stats(Mapping[str, FieldStats]):
             pairs = {name: _sections_to_json(group) for name, group in self.groups.items()}
             document["groups"] = {name: pair[0] for name, pair in pairs.items()}
             state["groups"] = {name: pair[1] for name, pair in pairs.items()}
-        sources = [_said(source) for source in self.sources]
+        sources = [_record_to_json(source) for source in self.sources]
         document |= {"selection": self.selection, "origin": self.origin, "sources": sources, "state": state}
         if self.shard:
             document["shard"] = self.shard.to_json()
@@ -196,7 +197,7 @@ class Stats(Mapping[str, FieldStats]):
 
 
 def as_stats(stats: Stats | PathLike) -> Stats:
-    """Complete statistics, from an object or a file."""
+    """Return complete statistics, from an object or a file."""
     return (stats if isinstance(stats, Stats) else Stats.load(stats)).complete()
 
 
@@ -206,13 +207,13 @@ def save_stats(stats: Stats, path: PathLike, made_from: Sequence[PathLike], forc
 
 
 def write_stats(stats: Stats, staged: Path) -> None:
-    """A piece at a time, since the text of wide statistics is larger than they are."""
+    """Write the file a piece at a time, since the text of wide statistics is larger than they are."""
     with staged.open("w") as file:
         file.writelines(stats._json_pieces())
 
 
 def input_paths(stats: Stats) -> list[str]:
-    """The data that no output made from these statistics may harm."""
+    """Return the data that no output made from these statistics may harm."""
     return [source.path for source in stats.sources]
 
 
@@ -229,35 +230,45 @@ def _is_stats_file(path: Path) -> bool:
 
 def _from_document(document: Any, label: str) -> Stats:
     jsonfile.check_header(document, label, FORMAT, VERSION)
-    where = "fields"
-    try:
-        state, groups = document.get("state", {}), {}
-        whole_set = _sections_from_json(document, state)
-        where = "groups"
+
+    @contextlib.contextmanager
+    def reading(where: str) -> Iterator[None]:
+        try:
+            yield
+        except RlstatsError:
+            raise
+        except DAMAGE as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            message = f"{label} is damaged ({where}: {cause}). Restore it, or run the fit again."
+            raise RlstatsError(message) from None
+
+    def section(key: str, visible: Json, state: Json, where: str = "") -> dict[str, FieldStats]:
+        fields = {}
+        for name, entry in (visible[key] if key == "fields" else visible.get(key, {})).items():
+            with reading(f"{where}{key}: {name!r}"):
+                fields[name] = field_from_json(name, entry, state.get(key, {}).get(name, {}))
+        return fields
+
+    state, groups = document.get("state", {}), {}
+    with reading("fields"):
+        fields, episodes = section("fields", document, state), section("episodes", document, state)
+    with reading("groups"):
         for name, entry in document.get("groups", {}).items():
-            where = f"group {name!r}"
-            groups[name] = _sections_from_json(entry, state.get("groups", {}).get(name, {}))
-        where = "sources"
-        sources = tuple(_source_from_json(source) for source in document.get("sources", []))
-        where = "shard"
+            own = entry, state.get("groups", {}).get(name, {}), f"group {name!r}: "
+            groups[name] = Stats(section("fields", *own), section("episodes", *own))
+    with reading("sources"):
+        sources = tuple(map(_source_from_json, document.get("sources", [])))
+    with reading("shard"):
         shard = Shard.from_json(document["shard"]) if "shard" in document else None
-        where = "selection"
+    with reading("selection or origin"):
         selection, origin = {**document.get("selection", {})}, {**document.get("origin", {})}
         json.dumps([selection, origin], allow_nan=False)
-        where = "origin"
-        if not all(isinstance(text, str) for text in origin.get("tasks", {}).values()):
-            raise ValueError("a task is not text")
-    except DAMAGE as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        where = ": ".join(dict.fromkeys([where, *getattr(error, "__notes__", ())]))
-        raise RlstatsError(
-            f"{label} is damaged ({where}: {cause}). Restore it, or run the fit again."
-        ) from None
-    return Stats(whole_set.fields, whole_set.episodes, selection, sources, origin, shard, label, groups)
+        jsonfile.typed(origin.get("tasks", {}), dict[str, str], "tasks")
+    return Stats(fields, episodes, selection, sources, origin, shard, label, groups)
 
 
 def _sections_to_json(stats: Stats) -> tuple[Json, Json]:
-    """What is visible, and the state that goes with it."""
+    """Return the fields and episodes as JSON, and the state that goes with them."""
     visible: Json = {}
     state: Json = {}
     for section, entries in (("fields", stats.fields), ("episodes", stats.episodes)):
@@ -267,34 +278,22 @@ def _sections_to_json(stats: Stats) -> tuple[Json, Json]:
     return visible, state
 
 
-def _sections_from_json(visible: Json, state: Json) -> Stats:
-    sections: dict[str, dict[str, FieldStats]] = {"fields": {}, "episodes": {}}
-    for section, entries in sections.items():
-        for name, entry in (visible[section] if section == "fields" else visible.get(section, {})).items():
-            try:
-                entries[name] = field_from_json(name, entry, state.get(section, {}).get(name, {}))
-            except DAMAGE as error:
-                error.add_note(section)
-                error.add_note(repr(name))
-                raise
-    return Stats(sections["fields"], sections["episodes"])
-
-
 def _source_from_json(entry: Json) -> SourceRecord:
-    texts = {key: entry[key] for key in ("path", "fingerprint")}
-    texts |= {key: entry.get(key, "") for key in ("identity", "episodes", "group")}
-    if not all(isinstance(text, str) and "\0" not in text for text in texts.values()):
-        raise ValueError("a path or fingerprint is not text")
-    extent = Extent(**entry["extent"]) if "extent" in entry else None
-    if extent and list(map(type, extent)) != [int, str, str, int, str]:
-        raise ValueError("an extent is of the wrong types")
-    return SourceRecord(size=whole(entry["size"], "size"), extent=extent, **texts)
+    own = jsonfile.members(entry, path=str, size=int, fingerprint=str, identity=str, episodes=str, group=str)
+    if "\0" in own["path"]:
+        raise ValueError("a path holds a null character")
+    if "extent" in entry:
+        extent = jsonfile.members(
+            entry["extent"], episodes=int, witness=str, opening=str, files=int, closing=str
+        )
+        own["extent"] = Extent(**extent)
+    return SourceRecord(**own)
 
 
-def _said(record: SourceRecord | Extent) -> Json:
-    """Without what is left at its default."""
+def _record_to_json(record: SourceRecord | Extent) -> Json:
+    """Return a record as JSON, without the members that are at their defaults."""
     return {
-        key: _said(value) if isinstance(value, Extent) else value
+        key: _record_to_json(value) if isinstance(value, Extent) else value
         for key, value in record._asdict().items()
         if value != record._field_defaults.get(key)
     }

@@ -37,7 +37,7 @@ _OPTIONS = {"error_model": "numpy"}
 _BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "no_rewrites": True}
 _SCALARS: dict[str, Any] = {"int64": ctypes.c_int64, "float64": ctypes.c_double, "void": None}
 _RESULTS = {"None": "void", "int": "int64", "float": "float64"}
-# About a quarter of a second of a kernel's work for the interpreter, where compiling takes seconds.
+# The interpreter gets through this many values in a quarter of a second, where compiling takes seconds.
 _INTERPRETED_VALUES = 100_000
 _lock = threading.RLock()
 _keep_alive: list[object] = []
@@ -48,10 +48,12 @@ class _AllocatesError(TypeError):
 
 
 class Kernel(Generic[P, R]):
+    """A loop that is compiled for each signature when it is first called with it."""
+
     def __init__(self, function: Callable[P, R], interpreted_values: int = 0) -> None:
         self.python, self._interpreted_values = function, interpreted_values
         self._entries: dict[Signature, Callable[..., R]] = {}
-        self._twins: dict[Callable[[Any], Any], Any] = {}
+        self._decorated: dict[Callable[[Any], Any], Any] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -79,9 +81,10 @@ class Kernel(Generic[P, R]):
         return call
 
     def _call_without_entry(self, args: Sequence[Any]) -> R:
+        """Call the kernel with a new signature: interpreted, loaded, compiled or under `njit`."""
         signature, words = _marshal(args)
         c_types = [_SCALARS.get(word, ctypes.c_void_p) for part in signature for word in _words(*part)]
-        # As wide as the C function would take them.
+        # Numbers become int or float, as they do for the compiled function.
         args = [arg if isinstance(arg, np.ndarray) else _marshal([arg])[1][0] for arg in args]
         with _lock:
             self._interpreted_values -= max(1, *map(np.size, args))
@@ -90,7 +93,7 @@ class Kernel(Generic[P, R]):
                 function, args = self._entries[signature], words
             elif self._interpreted_values >= 0 and not _cache_path(self, signature).exists():
                 with np.errstate(all="ignore"):
-                    result: R = self.twin(_as_it_is)(*args)
+                    result: R = self.decorated(_as_it_is)(*args)
                 return result
             elif address := self._address(signature):
                 prototype = ctypes.CFUNCTYPE(_SCALARS[self.result], *c_types)
@@ -101,7 +104,7 @@ class Kernel(Generic[P, R]):
         return function(*args)
 
     def _address(self, signature: Signature) -> int | None:
-        if _plain_njit in self._twins:
+        if _plain_njit in self._decorated:
             return None
         try:
             return _address(self, signature)
@@ -117,16 +120,18 @@ class Kernel(Generic[P, R]):
         annotation = self.python.__annotations__["return"]
         return _RESULTS[getattr(annotation, "__name__", str(annotation))]
 
-    def twin(self, decorate: Callable[[Any], Any]) -> Any:
-        """The function, decorated, and seeing the kernels that it calls decorated likewise."""
-        if decorate not in self._twins:
+    def decorated(self, decorate: Callable[[Any], Any]) -> Any:
+        """Return the decorated function. The kernels that it calls are decorated in the same way."""
+        if decorate not in self._decorated:
             function: Any = self.python
             scope = dict(function.__globals__)
             for name in function.__code__.co_names:
                 if isinstance(scope.get(name), Kernel):
-                    scope[name] = scope[name].twin(decorate)
-            self._twins[decorate] = decorate(types.FunctionType(function.__code__, scope, function.__name__))
-        return self._twins[decorate]
+                    scope[name] = scope[name].decorated(decorate)
+            self._decorated[decorate] = decorate(
+                types.FunctionType(function.__code__, scope, function.__name__)
+            )
+        return self._decorated[decorate]
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
@@ -134,9 +139,7 @@ def kernel(function: Callable[P, R]) -> Kernel[P, R]:
 
 
 def interpretable_kernel(function: Callable[P, R]) -> Kernel[P, R]:
-    """For a loop that gives the same bits as plain Python, which a small job then need not wait to
-    compile.
-    """
+    """Make a kernel that a small job interprets, to save compiling. Python must give the same bits."""
     return Kernel(function, _INTERPRETED_VALUES)
 
 
@@ -149,7 +152,7 @@ def _keeping_the_gil(entry: Any) -> Any:
 
 
 def _bare_njit(function: Any) -> Any:
-    """Python cannot call the result."""
+    """Compile a function that only other compiled functions can call."""
     import numba
 
     return numba.njit(function, **_BARE, **_OPTIONS)
@@ -165,11 +168,12 @@ def _plainly_compiled(target: Kernel[Any, Any], args: Sequence[Any]) -> Any:
     import numba
 
     with _jit_enabled():
-        target.twin(_plain_njit).compile(tuple(map(numba.typeof, args)))
-    return target.twin(_plain_njit)
+        target.decorated(_plain_njit).compile(tuple(map(numba.typeof, args)))
+    return target.decorated(_plain_njit)
 
 
 def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
+    """Return the signature of some arguments, and the values that the C function takes for them."""
     signature: list[tuple[Any, int]] = []
     words: list[Any] = []
     for arg in args:
@@ -199,7 +203,7 @@ def _address_of(array: NDArray[Any]) -> int:
 
 
 def _words(dtype: Any, ndim: int) -> list[str]:
-    """The C arguments that stand for one Python argument: a number, or a pointer and a shape."""
+    """Return the C arguments that stand for one Python argument: a number, or a pointer and a shape."""
     if ndim and not (dtype.isnative and dtype.kind in "biuf" and dtype.name not in ("float16", "float128")):
         raise TypeError(f"kernels cannot take {dtype} arrays")
     return [f"*{dtype.name}", *["int64"] * ndim] if ndim else [dtype]
@@ -207,7 +211,7 @@ def _words(dtype: Any, ndim: int) -> list[str]:
 
 @contextlib.contextmanager
 def _jit_enabled() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT is for debugging one's own code. Interpreted, a scan would take days."""
+    """Override NUMBA_DISABLE_JIT, which is for debugging one's own code. Interpreted, a scan takes days."""
     from numba import config
 
     with _lock:
@@ -219,7 +223,7 @@ def _jit_enabled() -> Iterator[None]:
 
 
 def _numba_settings() -> list[tuple[str, str]]:
-    """Those that may change the machine code, as NUMBA_OPT does."""
+    """Return numba's environment variables that may change the machine code, as NUMBA_OPT does."""
     harmless = ("NUMBA_CACHE_DIR", "NUMBA_DISABLE_JIT", "NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER")
     return sorted(
         item for item in os.environ.items() if item[0].startswith("NUMBA_") and item[0] not in harmless
@@ -227,6 +231,7 @@ def _numba_settings() -> list[tuple[str, str]]:
 
 
 def _address(target: Kernel[Any, Any], signature: Signature) -> int:
+    """Load a kernel's machine code, which is compiled and stored first if the cache lacks it."""
     from llvmlite import binding
 
     path = _cache_path(target, signature)
@@ -263,7 +268,7 @@ def _compile(target: Kernel[Any, Any], signature: Signature) -> Any:
         for word in _words(dtype, ndim):
             scalar = numba.from_dtype(np.dtype(word.lstrip("*")))
             c_types.append(numba.types.CPointer(scalar) if word.startswith("*") else scalar)
-    scope = {"carray": numba.carray, "target": target.twin(_bare_njit), "__name__": __name__}
+    scope = {"carray": numba.carray, "target": target.decorated(_bare_njit), "__name__": __name__}
     exec(f"def entry({', '.join(names)}): return target({', '.join(arguments)})", scope)
     return numba.cfunc(getattr(numba.types, target.result)(*c_types), **_OPTIONS)(scope["entry"])
 

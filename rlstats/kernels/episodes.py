@@ -29,8 +29,9 @@ def run_returns(rewards: Floats, ends: Ints, gamma: float, carry: Floats, return
 def action_chunks(
     actions: Floats, starts: Ints, lasts: Ints, bases: Floats, stride: int, out: Floats
 ) -> None:
-    """For one column: out[i, h] = actions[starts[i] + h * stride] - bases[i], repeating row `lasts[i]` past
-    it.
+    """Fill in one column's chunks: out[i, h] = actions[starts[i] + h * stride] - bases[i].
+
+    Past row `lasts[i]`, which ends the episode, that row is repeated.
     """
     horizon = np.uint64(out.shape[1])
     for i in range(out.shape[0]):

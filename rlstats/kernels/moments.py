@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats
+from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import interpretable_kernel, kernel
 
 Table = NDArray[Any]
@@ -26,7 +26,7 @@ DEPTH = 4096
 
 @kernel
 def absorb(state: Floats, column: int, n: float, mean: float, residual: float, m2: float) -> None:
-    """Chan's update of one column with `n` values whose mean is `mean + residual`."""
+    """Add `n` values whose mean is `mean + residual` to one column, by Chan's formula."""
     held = state[COUNT, column]
     if n == 0.0:
         return
@@ -57,7 +57,7 @@ def widen(state: Floats, column: int, low: float, high: float) -> None:
 
 
 @interpretable_kernel
-def merge_states(state: Floats, other: Floats, columns: NDArray[np.int64]) -> None:
+def merge_states(state: Floats, other: Floats, columns: Ints) -> None:
     """Merge column i of `other` into column `columns[i]` of `state`."""
     for i in range(columns.shape[0]):
         c = columns[i]
@@ -67,7 +67,9 @@ def merge_states(state: Floats, other: Floats, columns: NDArray[np.int64]) -> No
 
 @kernel
 def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, ends: Table) -> None:
-    """Per lane: its first value, the sums of deviations from that and of their squares, and its extremes."""
+    """Find each lane's first value, the sums of the deviations from it and of their squares, and its
+    extremes.
+    """
     # Without these casts numba would widen bytes to 64 bits, at a third of the speed.
     summed = sums.dtype.type
     # Unsigned indices spare numba's wrap-around of negative ones, which would stop vectorization.
@@ -108,7 +110,7 @@ def sweep(x: Table, at: int, stride: int, depth: int, lanes: int, sums: Table, e
 
 
 @interpretable_kernel
-def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int64], x: Table) -> int:
+def accumulate(state: Floats, sums: Table, ends: Table, columns: Ints, x: Table) -> int:
     """Add the flat table `x`, whose column i is column `columns[i]` of `state`.
 
     `sums` (3 * LANES; float64, or int32 for bytes) and `ends` (2 * LANES, the dtype of `x`) are scratch.
@@ -145,3 +147,94 @@ def accumulate(state: Floats, sums: Table, ends: Table, columns: NDArray[np.int6
                 widen(state, column, np.float64(low), np.float64(high))
         row += fold * depth
     return 1
+
+
+# For groups there is a second sweep, since the one above costs too much to set up for each short run.
+# The rows of a run are folded side by side into at most this many lanes. It is also the widest row.
+RUN_LANES = 256
+# It bounds the cancellation in sums that are shifted by a piece's first row.
+PIECE_ROWS = 4096
+_RUN_UNROLL = 4
+
+
+@kernel
+def _sweep_run(x: NDArray[Any], at: int, size: int, lanes: int, sums: Floats, ends: NDArray[Any]) -> None:
+    """Add `size` values to the lanes in turn.
+
+    `sums` holds the lanes' shifts, then both their sums. `ends` holds their extremes.
+    """
+    for _ in range(size // (_RUN_UNROLL * lanes)):
+        for j in range(lanes):
+            shift, first, second = sums[j], sums[RUN_LANES + j], sums[2 * RUN_LANES + j]
+            for r in range(_RUN_UNROLL):
+                deviation = x[np.uint64(at + r * lanes + j)] - shift
+                first += deviation
+                second += deviation * deviation
+            sums[RUN_LANES + j], sums[2 * RUN_LANES + j] = first, second
+        for j in range(lanes):
+            low, high = ends[j], ends[RUN_LANES + j]
+            for r in range(_RUN_UNROLL):
+                value = x[np.uint64(at + r * lanes + j)]
+                low = low if low < value else value
+                high = high if high > value else value
+            ends[j], ends[RUN_LANES + j] = low, high
+        at += _RUN_UNROLL * lanes
+    left = size % (_RUN_UNROLL * lanes)
+    while left > 0:
+        for j in range(min(left, lanes)):
+            value = x[np.uint64(at + j)]
+            deviation = value - sums[j]
+            sums[RUN_LANES + j] += deviation
+            sums[2 * RUN_LANES + j] += deviation * deviation
+            ends[j] = min(value, ends[j])
+            ends[RUN_LANES + j] = max(value, ends[RUN_LANES + j])
+        at, left = at + lanes, left - lanes
+
+
+@kernel
+def summarize_runs(
+    x: NDArray[Any],
+    columns: Ints,
+    stops: Ints,
+    shifts: Ints,
+    sums: Floats,
+    ends: NDArray[Any],
+    state: Floats,
+    places: Ints,
+) -> None:
+    """Fill `state` with the moments of each column of each piece, and `places` with `columns + shifts[run]`.
+
+    `x` is a flat table whose runs end at the rows `stops`, and a run is cut into pieces of `PIECE_ROWS`.
+    `sums` (3 * RUN_LANES) and `ends` (2 * RUN_LANES, the dtype of `x`) are scratch.
+    """
+    width, row, out = columns.shape[0], 0, np.uint64(0)
+    for run in range(stops.shape[0]):
+        while row < stops[run]:
+            rows, fold, at = min(PIECE_ROWS, stops[run] - row), 1, row * width
+            for c in range(width):
+                sums[c] = ends[c] = ends[RUN_LANES + c] = x[np.uint64(at + c)]
+            while 2 * fold * width <= RUN_LANES and 8 * _RUN_UNROLL * fold <= rows:
+                for j in range(fold * width):
+                    twin = np.uint64(fold * width + j)
+                    sums[twin], ends[twin], ends[np.uint64(RUN_LANES) + twin] = sums[j], ends[j], ends[j]
+                fold *= 2
+            for j in range(fold * width):
+                sums[RUN_LANES + j] = sums[2 * RUN_LANES + j] = 0.0
+            _sweep_run(x, at, rows * width, fold * width, sums, ends)
+            while fold > 1:
+                fold //= 2
+                for j in range(fold * width):
+                    sums[RUN_LANES + j] += sums[np.uint64(RUN_LANES + fold * width + j)]
+                    sums[2 * RUN_LANES + j] += sums[np.uint64(2 * RUN_LANES + fold * width + j)]
+                    ends[j] = min(ends[j], ends[np.uint64(fold * width + j)])
+                    high = ends[np.uint64(RUN_LANES + fold * width + j)]
+                    ends[RUN_LANES + j] = max(ends[RUN_LANES + j], high)
+            for c in range(width):
+                offset = sums[RUN_LANES + c] / rows
+                m2 = sums[2 * RUN_LANES + c] - sums[RUN_LANES + c] * offset
+                state[COUNT, out], state[MEAN, out], state[RESIDUAL, out] = rows, sums[c], offset
+                state[M2, out] = 0.0 if m2 < 0.0 else m2
+                state[MIN, out], state[MAX, out] = ends[c], ends[RUN_LANES + c]
+                places[out] = columns[c] + shifts[run]
+                out += np.uint64(1)
+            row += rows

@@ -1,19 +1,20 @@
-"""The feed of what a model really predicts: chunks of future actions."""
+"""The feed of what a policy predicts: chunks of future actions, perhaps relative to the state."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
 from rlstats.datasets.selection import select_fields
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
 from rlstats.derived.chunk_options import ChunkOptions
-from rlstats.derived.chunks import ActionChunks, Pose
+from rlstats.derived.chunks import ActionChunks
 from rlstats.derived.poses import POSE_FORMATS
 from rlstats.errors import RlstatsError
 from rlstats.kernels.episodes import action_chunks
@@ -28,17 +29,24 @@ _POSES_AT_ONCE = 1 << 14
 
 
 class _Windows(NamedTuple):
+    """What the chunks of one block are made of."""
+
+    first: int
+    """The row of the stream at which `actions` begin."""
     actions: Floats
-    """(columns, rows)"""
+    """Shaped (columns, rows)."""
     states: Floats
-    """(columns, chunks)"""
+    """Shaped (columns, chunks)."""
     starts: Ints
+    """For each chunk, the row of `actions` at which it begins."""
     lasts: Ints
     """For each chunk, the row of `actions` that ends its episode."""
+    steps: tuple[Ints, Ints]
+    """The episode and the step of each chunk."""
 
 
 class ActionChunkFeed(RowFeed):
-    """What `ActionChunks` gives at every step, a column at a time and without arranging windows."""
+    """Gives the values of `ActionChunks` at every step, one column at a time, without arranging windows."""
 
     def __init__(
         self, actions: Stream, states: Stream | None, chunks: ActionChunks, per_step: bool, pooling: Pooling
@@ -46,20 +54,19 @@ class ActionChunkFeed(RowFeed):
         field, horizon = actions.field, chunks.horizon
         shape = (horizon, *field.row_shape) if per_step else field.row_shape
         super().__init__(field.name, shape, np.dtype(np.float64), field.role, False, pooling)
-        self.stream, self._states, self.chunks, self.per_step = actions, states, chunks, per_step
-        self._state_steps = StepReader(states or actions)
+        self.stream, self.chunks, self.per_step = actions, chunks, per_step
+        self._states = StepReader(states) if states else None
         self._width, self._last_offset = math.prod(field.row_shape), chunks.offsets[-1]
         unused = self._last_offset if chunks.tail == "drop" else 0
         self.rows = int(np.maximum(np.diff(actions.bounds) - unused, 0).sum()) * (1 if per_step else horizon)
         if not self.rows:
             raise RlstatsError(
-                f"{actions.dataset.name}: no episode has the {self._last_offset + 1} steps of "
-                f"--horizon. Shorten "
-                "it, or pass --tail repeat."
+                f"{actions.dataset.name}: no episode has the {self._last_offset + 1} steps of --horizon. "
+                "Shorten it, or pass --tail repeat."
             )
         chunk_bytes = 8 * self._width * horizon
         step = max(
-            1, min(TUNING.chunk_block_bytes // chunk_bytes, TUNING.chunk_source_bytes // (8 * self._width))
+            1, min(TUNING.chunk_block_bytes // horizon, TUNING.chunk_source_bytes) // (8 * self._width)
         )
         self.cuts = np.append(np.arange(0, actions.rows, step), actions.rows)
         self.costs = np.diff(self.cuts) * chunk_bytes
@@ -79,61 +86,43 @@ class ActionChunkFeed(RowFeed):
                     f"{dataset.name}: {actions.field.name} and {name} do not have a row each for every step. "
                     "Run `rlstats check` to see where."
                 )
-        return cls(
-            actions, states, ActionChunks.of(dataset, actions.field, options), options.per_step, pooling
-        )
+        chunks = ActionChunks.of(dataset, actions.field, options)
+        return cls(actions, states, chunks, options.per_step, pooling)
 
-    def _windows(self, block: int) -> tuple[Ints, Ints, Ints]:
-        """Of each chunk: its first row, its episode's last row, and the row of its state."""
+    def placed(self, block: int) -> Iterator[tuple[Table, Ints]]:
+        if windows := self._load(block):
+            repeated = self._repeated(windows)
+            for column, part, values in self._expanded(windows):
+                table = self._table(column, values)
+                if column in repeated:
+                    table = RepeatingTable(*table)
+                    nothing = CountedRows(table.values[:0], table.columns)
+                    table.counted = nothing if part.start else repeated[column]
+                yield table, windows.first + windows.starts[part]
+
+    def counted_rows(self, block: int) -> Iterator[CountedRows]:
+        if windows := self._load(block):
+            yield from (repeated := self._repeated(windows)).values()
+            for column, _, values in self._expanded(windows, leaving_out=repeated):
+                yield CountedRows(*self._table(column, values))
+
+    def _load(self, block: int) -> _Windows | None:
+        """Read what a block's chunks are made of, or return None if it has no chunk."""
         bounds, rows = self.stream.bounds, np.arange(*self.span(block))
         episode = bounds.searchsorted(rows, "right") - 1
         if self.chunks.tail == "drop":
             whole = rows + self._last_offset < bounds[episode + 1]
             rows, episode = rows[whole], episode[whole]
-        steps = rows - bounds[episode]
-        state_rows = self._state_steps.rows(self.stream.episodes[episode], steps) if self._states else rows
-        return rows, bounds[episode + 1] - 1, state_rows
-
-    def _reach(self, rows: Ints, lasts: Ints) -> tuple[int, int]:
-        return int(rows[0]), int(min(rows[-1] + self._last_offset, lasts[-1])) + 1
-
-    def placed(self, block: int) -> Iterator[tuple[Table, Ints]]:
-        if not (loaded := self._load(block)):
-            return
-        rows, windows = loaded
-        repeated = self._repeated(windows)
-        for column, part, values in self._expanded(windows):
-            table = self._table(column, values)
-            if column in repeated:
-                table = RepeatingTable(*table)
-                table.counted = (
-                    CountedRows(table.values[:0], table.columns) if part.start else repeated[column]
-                )
-            yield table, rows[part]
-
-    def counted_rows(self, block: int) -> Iterator[CountedRows]:
-        if loaded := self._load(block):
-            repeated = self._repeated(loaded[1])
-            yield from repeated.values()
-            for column, _, values in self._expanded(loaded[1], leaving_out=repeated):
-                yield CountedRows(*self._table(column, values))
-
-    def _load(self, block: int) -> tuple[Ints, _Windows] | None:
-        """The first row of each chunk of a block, if it has any, and what the chunks are made of."""
-        rows, lasts, state_rows = self._windows(block)
         if not len(rows):
             return None
-        start, stop = self._reach(rows, lasts)
-        actions, states = _columns(self.stream, start, stop), np.empty((0, len(rows)))
-        if self._states:
-            states = _columns(self._states, int(state_rows[0]), int(state_rows[-1]) + 1)
-            states = (
-                states if states.shape[1] == len(rows) else states.take(state_rows - state_rows[0], axis=1)
-            )
-        return rows, _Windows(actions, states, rows - start, lasts - start)
+        first, lasts = int(rows[0]), bounds[episode + 1] - 1
+        actions = self.stream.read(first, int(min(rows[-1] + self._last_offset, lasts[-1])) + 1)
+        steps = self.stream.episodes[episode], rows - bounds[episode]
+        states = _by_column(self._states.read(*steps) if self._states else np.empty((len(rows), 0)))
+        return _Windows(first, _by_column(actions), states, rows - first, lasts - first, steps)
 
     def _repeated(self, windows: _Windows) -> dict[int, CountedRows]:
-        """The columns whose chunks only repeat stored values, with how often they take each."""
+        """Return the columns whose chunks only repeat stored values, with how often they hold each."""
         changed = {*dict(self.chunks.deltas)}.union(*(pose.columns for pose in self.chunks.poses))
         if self.per_step or self.chunks.horizon == 1 or len(changed) == self._width:
             return {}
@@ -148,38 +137,27 @@ class ActionChunkFeed(RowFeed):
     def _expanded(
         self, windows: _Windows, leaving_out: Iterable[int] = ()
     ) -> Iterator[tuple[int, slice, Floats]]:
-        poses = self.chunks.poses
-        plain = {*range(self._width)}.difference(leaving_out, *(pose.columns for pose in poses))
-        yield from self._subtracted(sorted(plain), *windows)
-        for pose in poses:
-            yield from self._posed(pose, *windows)
+        """Yield a column, some of the block's chunks, and their values in it, shaped (chunks, horizon).
 
-    def _subtracted(
-        self, columns: list[int], actions: Floats, states: Floats, rows: Ints, lasts: Ints
-    ) -> Iterator[tuple[int, slice, Floats]]:
-        """A column at a time: its chunks are runs of one array, and its quantile tables stay in the cache."""
-        horizon, deltas, nothing = self.chunks.horizon, dict(self.chunks.deltas), np.zeros(len(rows))
-        step = max(1, TUNING.chunk_table_bytes // (8 * horizon))
-        buffer = np.empty((min(step, len(rows)), horizon))
-        for column in columns:
-            base = states[deltas[column]] if column in deltas else nothing
-            for at in range(0, len(rows), step):
-                part, values = slice(at, at + step), buffer[: len(rows) - at]
-                action_chunks(
-                    actions[column], rows[part], lasts[part], base[part], self.chunks.stride, values
-                )
+        One column at a time, the chunks are runs of one array, and its quantile tables stay in the cache.
+        """
+        (_, actions, states, starts, lasts, _), chunks = windows, self.chunks
+        plain = {*range(self._width)}.difference(leaving_out, *(pose.columns for pose in chunks.poses))
+        deltas, step = dict(chunks.deltas), max(1, TUNING.chunk_table_bytes // (8 * chunks.horizon))
+        buffer = np.empty((min(step, len(starts)), chunks.horizon))
+        for column in sorted(plain):
+            base = states[deltas[column]] if column in deltas else np.zeros(len(starts))
+            for at in range(0, len(starts), step):
+                part, values = slice(at, at + step), buffer[: len(starts) - at]
+                action_chunks(actions[column], starts[part], lasts[part], base[part], chunks.stride, values)
                 yield column, part, values
-
-    def _posed(
-        self, pose: Pose, actions: Floats, states: Floats, rows: Ints, lasts: Ints
-    ) -> Iterator[tuple[int, slice, Floats]]:
-        form, offsets = POSE_FORMATS[pose.format], np.array(self.chunks.offsets)
-        poses, frames = form.decode(actions[pose.columns]), form.decode(states[pose.state_columns])
-        step = max(1, _POSES_AT_ONCE // len(offsets))
-        for part in (slice(at, at + step) for at in range(0, len(rows), step)):
-            window = np.minimum(rows[part, None] + offsets, lasts[part, None])
-            relative = form.relative(poses.take(window, axis=1), frames[:, part, None])
-            yield from ((column, part, values) for column, values in zip(pose.columns, relative, strict=True))
+        for pose in chunks.poses:
+            form, step = POSE_FORMATS[pose.format], max(1, _POSES_AT_ONCE // chunks.horizon)
+            poses, frames = form.decode(actions[pose.columns]), form.decode(states[pose.state_columns])
+            for part in (slice(at, at + step) for at in range(0, len(starts), step)):
+                rows = np.minimum(starts[part, None] + np.array(chunks.offsets), lasts[part, None])
+                relative = form.relative(poses.take(rows, axis=1), frames[:, part, None])
+                yield from ((column, part, own) for column, own in zip(pose.columns, relative, strict=True))
 
     def _table(self, column: int, values: Floats) -> Table:
         if self.per_step:
@@ -188,33 +166,30 @@ class ActionChunkFeed(RowFeed):
         return self.reduction.table((0, *position), values.reshape(-1, *(1,) * len(self.row_shape)))
 
     def find_nonfinite(self, block: int) -> str | None:
-        rows, lasts, state_rows = self._windows(block)
-        reads = [(self.stream, self._reach(rows, lasts), [pose.columns for pose in self.chunks.poses])]
+        windows, poses = self._load(block), self.chunks.poses
+        assert windows
+        rows = windows.first + np.arange(windows.actions.shape[1])
+        reads = [(self.stream, rows, windows.actions, [pose.columns for pose in poses])]
         if self._states:
-            span = int(state_rows[0]), int(state_rows[-1]) + 1
-            reads.append((self._states, span, [pose.state_columns for pose in self.chunks.poses]))
-        for stream, span, posed in reads:
-            if place := first_nonfinite(stream, *span):
+            rows = self._states.rows(*windows.steps)
+            reads.append((self._states.stream, rows, windows.states, [pose.state_columns for pose in poses]))
+        for stream, rows, values, posed in reads:
+            if place := first_nonfinite(stream, int(rows[0]), int(rows[-1]) + 1):
                 return place
-            for pose, columns in zip(self.chunks.poses, posed, strict=True):
-                decoded = POSE_FORMATS[pose.format].decode(_columns(stream, *span)[columns])
-                for row in np.flatnonzero(~np.isfinite(decoded).all(axis=0))[:1].tolist():
-                    return (
-                        f"{stream.describe(span[0] + row)}, columns {format_ranges(columns[3:])} "
-                        f"hold no rotation"
-                    )
+            for pose, columns in zip(poses, posed, strict=True):
+                decoded = POSE_FORMATS[pose.format].decode(values[columns])
+                for row in rows[~np.isfinite(decoded).all(axis=0)][:1].tolist():
+                    return f"{stream.describe(row)}, columns {format_ranges(columns[3:])} hold no rotation"
         return None
 
 
-def _columns(stream: Stream, start: int, stop: int) -> Floats:
-    """Shaped (columns, rows)."""
-    return stream.read(start, stop).reshape(stop - start, -1).T.astype(np.float64, order="C")
+def _by_column(rows: NDArray[Any]) -> Floats:
+    return rows.reshape(len(rows), math.prod(rows.shape[1:])).T.astype(np.float64, order="C")
 
 
 def _times_taken(windows: _Windows, horizon: int, stride: int) -> Ints:
-    """For each row of the actions, how often the chunks hold it."""
-    actions, _, starts, lasts = windows
-    rows = actions.shape[1]
+    """Return how often the chunks hold each row of the actions."""
+    starts, lasts, rows = windows.starts, windows.lasts, windows.actions.shape[1]
     within, stride = np.minimum(horizon, (lasts - starts) // stride + 1), min(stride, rows)
     # A chunk raises the count at its first row and lowers it past its last, among rows a stride apart.
     size = (rows // stride + 2) * stride

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,14 @@ from rlstats.datasets.tasks import TASK_FIELD
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import in_order
+from rlstats.scan.identity import refuse_overlap
 from rlstats.scan.options import CHOICE_OF_DATA, differences
-from rlstats.scan.overlap import refuse_overlap
 from rlstats.scan.sums import too_large
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions
 from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.mixture import mixed, shares_of
-from rlstats.stats.moments import Moments
+from rlstats.stats.moments import sum_of
 from rlstats.stats.naming import Names, agree, matched_names, numbered_alike
 
 _SAME_OPTIONS = "Fit them with the same options."
@@ -29,7 +28,7 @@ Section = dict[str, FieldStats]
 
 
 def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> Stats:
-    """Of whole results."""
+    """Return the statistics of all the parts' data together. No part may be an unmerged shard."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -63,13 +62,9 @@ def _with_tasks_matched(parts: Sequence[Stats]) -> Sequence[Stats]:
     """Return the parts with their groups named by the tasks' texts, if their numbers do not agree."""
     if str(parts[0].selection.get("group_by")).strip("/") != TASK_FIELD:
         return parts
-    tables = [part.origin.get("tasks") for part in parts]
+    tables: list[Any] = [part.origin.get("tasks") for part in parts]
     if all(tables):
-        return (
-            parts
-            if numbered_alike([part.origin["tasks"] for part in parts])
-            else [_named_by_text(part) for part in parts]
-        )
+        return parts if numbered_alike(tables) else [_named_by_text(part) for part in parts]
     is_one_dataset = len({source.fingerprint for part in parts for source in part.sources}) == 1
     may_have_texts = any(
         table or (table is None and part.origin.get("layout") == "lerobot")
@@ -85,6 +80,7 @@ def _with_tasks_matched(parts: Sequence[Stats]) -> Sequence[Stats]:
 
 
 def _named_by_text(part: Stats) -> Stats:
+    """Return the statistics with each group named by its task's text. Tasks of one text are pooled."""
     holders: dict[str, list[Stats]] = {}
     for name, group in part.groups.items():
         holders.setdefault(part.origin["tasks"].get(name, name), []).append(group)
@@ -102,6 +98,7 @@ def _pooled_group(groups: Sequence[Stats]) -> Stats:
 def _sections(
     parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None
 ) -> tuple[Section, Section]:
+    """Return the pooled fields, and the pooled statistics of episodes."""
     fields = {}
     for name in names:
         labels = _column_names(parts, name)
@@ -113,7 +110,7 @@ def _sections(
 
 
 def _poolable(parts: Sequence[Stats]) -> list[str]:
-    """Where datasets are groups, a field that they do not share alike stays in the groups."""
+    """Return the fields that all parts have alike. Where datasets are groups, the others stay in those."""
     names = dict.fromkeys(name for part in parts for name in part)
     alike = [
         name
@@ -127,6 +124,7 @@ def _poolable(parts: Sequence[Stats]) -> list[str]:
 
 
 def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
+    """Return the groups of all parts. Groups of one name are pooled."""
     holders: dict[str, list[Stats]] = {}
     for part in parts:
         for name, group in part.groups.items():
@@ -143,6 +141,7 @@ def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
 
 
 def _common(notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the entries on which all the mappings agree."""
     return {key: value for key, value in notes[0].items() if all(other.get(key) == value for other in notes)}
 
 
@@ -156,11 +155,11 @@ def _origin(parts: Sequence[Stats]) -> dict[str, Any]:
 
 
 def _check_options(first: Stats, other: Stats, weights: Sequence[float] | None) -> None:
+    """Refuse statistics whose options do not let them be merged with the first."""
     if "weights" in other.selection and not weights:
         raise RlstatsError(
             f"{other.label} is a mixture, which has no true count to merge by. Give each input its "
-            f"share with "
-            "--weights."
+            "share with --weights."
         )
     if weights and any(field.ewma for field in other.values()):
         raise RlstatsError(
@@ -175,6 +174,7 @@ def _check_options(first: Stats, other: Stats, weights: Sequence[float] | None) 
 
 
 def _check_alike(first: Stats, other: Stats, names: Sequence[str]) -> None:
+    """Refuse statistics whose fields differ from the first's, or lack something that a merge needs."""
     both = f"{other.label} and {first.label}"
     for name in sorted({*names} & {*other}):
         ours, theirs = first[name], other[name]
@@ -203,20 +203,18 @@ def _check_alike(first: Stats, other: Stats, names: Sequence[str]) -> None:
 
 
 def pool_episodes(parts: Sequence[FieldStats], weights: Sequence[float] | None) -> FieldStats:
-    """Training draws steps, so the weights reach only what is measured at each step."""
+    """Pool one statistic of episodes. Training draws steps, so only that of each step is weighted."""
     if weights and parts[0].name != "discounted_return":
         return pool([part for part, weight in zip(parts, weights, strict=True) if weight])
     return pool(parts, weights)
 
 
 def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) -> FieldStats:
+    """Return one field's statistics over all parts: by their true counts, or as a mixture with `weights`."""
     if weights:
         parts = [part for part, weight in zip(parts, weights, strict=True) if weight]
         weights = [weight for weight in weights if weight]
-    first, total = parts[0], Moments(math.prod(parts[0].shape))
-    # In an order of their own, so that the order of the arguments cannot reach the last bits.
-    for moments in sorted((part.moments() for part in parts), key=lambda moments: moments.state.tobytes()):
-        total.merge(moments)
+    first, total = parts[0], sum_of(part.moments() for part in parts)
     if not np.isfinite(total.m2).all():
         raise too_large(first.name)
     described = ("row_shape", "dtype", "role", "names", "column_groups", "per_step", "derivation")
@@ -236,12 +234,10 @@ def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) ->
 
 
 def with_quantiles(field: FieldStats, parts: Sequence[FieldStats]) -> FieldStats:
-    """Those of all `parts` together, which are exact only if there is one."""
+    """Return the field with the quantiles of all `parts` together. They are exact only for one part."""
     if len(parts) == 1:
-        error, distribution = parts[0].quantile_rank_error, parts[0].distribution
-        return replace(
-            field, quantiles=parts[0].quantiles, quantile_rank_error=error, distribution=distribution
-        )
+        members = ("quantiles", "quantile_rank_error", "distribution")
+        return replace(field, **{name: getattr(parts[0], name) for name in members})
     distribution = merge_distributions([part.distribution for part in parts if part.distribution])
     quantiles = {level: distribution.quantile(level).reshape(field.shape) for level in parts[0].quantiles}
     return replace(field, quantiles=quantiles, quantile_rank_error=RANK_ERROR, distribution=distribution)

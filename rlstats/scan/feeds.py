@@ -1,4 +1,8 @@
-"""Feeds: numbered blocks of the values that one statistic is taken over."""
+"""Feeds: the values that one statistic is taken over, in numbered blocks.
+
+A feed reads a stored field, a camera's decoded frames, or the output of the user's transform. It hands each
+block over as tables, whose columns are those of the statistic.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Ints, Shape
+from rlstats.datasets.cameras import Camera, CameraError
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
-from rlstats.stats.reduction import CountedRows, Reduction, Table, reduction_for
-from rlstats.stats.runs import Runs
-from rlstats.storage.pictures.frames import channel_axis
+from rlstats.stats.reduction import CountedRows, Reduction, Runs, Table, reduction_for
+from rlstats.storage.pictures.frames import Frame, channel_axis
 
 MAX_WIDTH = 1 << 20
 
@@ -31,15 +35,9 @@ class Feed(ABC):
     """Whether reading a value costs more than sorting it."""
 
     def __init__(
-        self,
-        name: str,
-        shape: Shape,
-        dtype: np.dtype[Any],
-        role: str | None,
-        image: bool,
-        pooling: Pooling,
+        self, name: str, shape: Shape, dtype: np.dtype[Any], role: str | None, image: bool, pooling: Pooling
     ) -> None:
-        """`shape` is what follows the first axis."""
+        """Work out which values share a statistic. `shape` is that of the field without its first axis."""
         if len(shape) < pooling.row_axes - 1:
             raise RlstatsError(
                 f"{name} has {len(shape) + 1} axes, too few for --row-axes {pooling.row_axes}. Leave it out "
@@ -58,10 +56,10 @@ class Feed(ABC):
 
     @abstractmethod
     def tables(self, block: int) -> Iterator[Table]:
-        """Each is valid until the next."""
+        """Yield the tables of a block. Each is valid only until the next one is asked for."""
 
     def counted_rows(self, block: int) -> Iterator[CountedRows]:
-        """The same values in any order, with repeats perhaps listed once."""
+        """Yield the same values in any order. A value that repeats may be listed once, with its count."""
         return (CountedRows(*table) for table in self.tables(block))
 
     def with_groups(self, block: int, grouping: Grouping | None) -> Iterator[tuple[Table, Runs | None]]:
@@ -74,7 +72,7 @@ class Feed(ABC):
 
     @abstractmethod
     def find_nonfinite(self, block: int) -> str | None:
-        """Where the block's first NaN or infinity is, and which it is."""
+        """Return, for a message, where the block's first NaN or infinity is."""
 
 
 class RowFeed(Feed):
@@ -88,7 +86,10 @@ class RowFeed(Feed):
 
     @abstractmethod
     def placed(self, block: int) -> Iterator[tuple[Table, range | Ints]]:
-        """Each table with the ascending rows that it was made from, as many of its own from each."""
+        """Yield each table with the ascending rows of the stream that it was made from.
+
+        Each of those rows gives the same number of the table's rows.
+        """
 
     def tables(self, block: int) -> Iterator[Table]:
         return (table for table, _ in self.placed(block))
@@ -100,17 +101,13 @@ class RowFeed(Feed):
 
 
 class StoredFeed(RowFeed):
-    """A field as it is stored."""
+    """Gives a field as it is stored."""
 
     def __init__(self, stream: Stream, pooling: Pooling) -> None:
         field = stream.field
         super().__init__(field.name, field.row_shape, field.dtype, field.role, field.kind == "image", pooling)
-        self.stream, self.cuts, self.costs, self.bytes_each = (
-            stream,
-            stream.cuts,
-            stream.costs,
-            stream.bytes_to_read,
-        )
+        self.stream, self.cuts, self.costs = stream, stream.cuts, stream.costs
+        self.bytes_each = stream.bytes_to_read
         self.rows = stream.rows * math.prod(field.row_shape[: pooling.row_axes - 1])
         self.is_packed = any(array.spec.chunks or array.spec.codecs for array in field.arrays[:1])
 
@@ -123,6 +120,7 @@ class StoredFeed(RowFeed):
 
 
 def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:
+    """Return, for a message, where the first NaN or infinity in some rows is."""
     found = []
     for origin, values in stream.tiles(start, stop):
         finite = np.isfinite(values)
@@ -138,3 +136,50 @@ def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:
 def describe_value(column: list[int], value: float) -> str:
     where = f", column {column[0] if len(column) == 1 else tuple(column)}" if column else ""
     return f"{where} is {'NaN' if np.isnan(value) else value}"
+
+
+# A block of video begins by opening a file and decoding from a keyframe, which should be a small part of it.
+_BLOCK_ROWS = {"video": 1024, "encoded": 256, "image": 256}
+# A decoder holds this many frames to predict others from.
+_FRAMES_HELD = 16
+
+
+class CameraFeed(RowFeed):
+    """Gives a camera's decoded frames. No block spans two episodes."""
+
+    def __init__(self, camera: Camera, pooling: Pooling) -> None:
+        self.camera, self.stream = camera, (stream := camera.stream)
+        field, lengths = stream.field, np.diff(stream.bounds)
+        _, example = next(camera.frames(0, 1))
+        super().__init__(field.name, example.shape, example.dtype, field.role, True, pooling)
+        blocks = -(-lengths // _BLOCK_ROWS[field.kind])
+        episode = np.repeat(np.arange(len(lengths)), blocks)
+        within = np.arange(len(episode)) - (np.cumsum(blocks) - blocks)[episode]
+        self.cuts = np.append(
+            stream.bounds[episode] + lengths[episode] * within // blocks[episode], stream.rows
+        )
+        self.costs = np.diff(self.cuts) * example.nbytes // camera.stride
+        self.rows = int((-(-lengths // camera.stride)).sum())
+        self.bytes_each = stream.bytes_to_read * (field.kind == "image") + _FRAMES_HELD * example.nbytes
+
+    def frames(self, block: int) -> Iterator[tuple[int, Frame]]:
+        for row, frame in self.camera.frames(*self.span(block)):
+            if (frame.shape, frame.dtype) != (self.row_shape, self.dtype):
+                cause = (
+                    f"is {frame.dtype} {frame.shape}, but the first frame is {self.dtype} {self.row_shape}"
+                )
+                raise CameraError(self.stream.describe(row), cause)
+            yield row, frame
+
+    def placed(self, block: int) -> Iterator[tuple[Table, range]]:
+        corner = (0,) * (1 + len(self.row_shape))
+        return (
+            (self.reduction.table(corner, frame[None]), range(row, row + 1))
+            for row, frame in self.frames(block)
+        )
+
+    def find_nonfinite(self, block: int) -> str | None:
+        for row, frame in self.frames(block):
+            for at in np.argwhere(~np.isfinite(frame))[:1].tolist():
+                return f"{self.stream.describe(row)}{describe_value(at, float(frame[tuple(at)]))}"
+        return None

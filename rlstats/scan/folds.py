@@ -1,11 +1,11 @@
-"""Folds: numbered blocks, each summarized alone and merged in a fixed tree, whoever does the work."""
+"""Summarize numbered blocks on many threads and ranks, with a result that does not depend on who did what."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Fold(Generic[T]):
+    """Numbered blocks that are each summarized alone. The summaries merge in a fixed tree."""
+
     costs: Ints
     """The bytes of each block."""
     summarize: Callable[[int], T]
@@ -32,9 +34,9 @@ class Fold(Generic[T]):
 
 
 class BlockOrder(NamedTuple):
-    """Blocks of several folds in one order, in which any run holds consecutive blocks of each.
+    """The blocks of several folds in one order. Any stretch of it has consecutive blocks of each fold.
 
-    The folds advance side by side, so the fields of one file are read at about the same time, by one rank.
+    The folds advance together, so the fields of one file are read at about the same time, by one rank.
     """
 
     owners: Ints
@@ -62,14 +64,14 @@ class BlockOrder(NamedTuple):
 
 
 class Folding(Generic[T]):
-    """Folds under way. Hold `lock` to look at the `trees` while they grow."""
+    """Folds that are under way. Hold `lock` to look at the `trees` while they grow."""
 
     def __init__(self, folds: Sequence[Fold[T]]) -> None:
         self._folds, self.lock = folds, threading.Lock()
         self.trees = [MergeTree(len(fold.costs), fold.merge) for fold in folds]
 
     def run(self, phase: str, order: BlockOrder, job: Job, tick: Callable[[], None] | None = None) -> None:
-        """Every rank must call this. Afterwards the root's trees hold everything."""
+        """Summarize the blocks in `order`. Every rank must call this, and the root's trees get everything."""
 
         def work(item: int) -> None:
             owner, block = int(order.owners[item]), int(order.blocks[item])
@@ -88,7 +90,7 @@ class Folding(Generic[T]):
 
 
 def run_folds(phase: str, folds: Sequence[Fold[T]], job: Job) -> list[T]:
-    """The result of each fold, on every rank. Each must have a block."""
+    """Return the result of each fold, on every rank. Each fold must have at least one block."""
     if not folds:
         return []
     folding = Folding(folds)
@@ -109,11 +111,11 @@ class Tallies(Generic[T]):
             self._by_thread[thread] = self._make()
         return self._by_thread[thread]
 
-    def total(self, job: Job) -> T:
-        """Return the sum over all threads and, on the root, over all ranks. Every rank must call this."""
+    def total(self, job: Job) -> T | None:
+        """Return the sum over all threads and ranks. Every rank must call this, and all but one get None."""
         total: Any = self._by_thread.popitem()[1] if self._by_thread else self._make()
         while self._by_thread:
             total.merge(self._by_thread.popitem()[1])
         for other in filter(None, job.team.collect(None if job.team.is_root else total)):
             total.merge(other)
-        return cast(T, total)
+        return total if job.team.is_root else None

@@ -1,7 +1,11 @@
-"""The statistics of one dataset: plan, scan, quantile passes, and the record of what was counted."""
+"""Fit the statistics of one dataset: run its sums, keep checkpoints, and find the quantiles."""
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as default
@@ -9,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
@@ -17,20 +22,23 @@ from rlstats.describe.needs import require_rows
 from rlstats.describe.notices import warn_about
 from rlstats.describe.opening import open_dataset, with_row_axes
 from rlstats.describe.saved import STRUCTURE, structure_of
-from rlstats.errors import RlstatsError, some
+from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
+from rlstats.files.staging import flush_one
+from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import SourceRecord, Stats
-from rlstats.parallel.job import Job
+from rlstats.parallel.job import DEFAULT_MEMORY, Job
+from rlstats.scan.folds import BlockOrder, Folding
 from rlstats.scan.groups import dataset_names, find_groups
+from rlstats.scan.identity import change_between, content_of, records_of
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import Work, plan_work
-from rlstats.scan.results import finish, group_weights, ranked_key
-from rlstats.scan.run import Scan
-from rlstats.scan.sources import content_of, records_of
-from rlstats.scan.sums import sizes_of, too_large
+from rlstats.scan.results import NOTES, finish, quantiles_key
+from rlstats.scan.sums import Sum, sizes_of, too_large
 from rlstats.scan.transform_feed import Transform
 from rlstats.stats.field import FieldStats
-from rlstats.stats.runs import GroupedMoments
+from rlstats.stats.moments import Moments
+from rlstats.stats.reduction import GroupedMoments
 
 if TYPE_CHECKING:
     from rlstats.scan.quantile_passes import QuantileFinder
@@ -38,6 +46,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FitTask:
+    """What the user asked `fit` to do."""
+
     arguments: Sequence[Location]
     """The datasets, as the user named them."""
     options: FitOptions
@@ -48,7 +58,7 @@ class FitTask:
     said: Description = default(default_factory=Description)
 
     def open(self, job: Job, fallback: Description | None = None) -> Dataset:
-        """Every rank must call this."""
+        """Open the datasets. Every rank must call this."""
 
         def opener(own: Description) -> Dataset:
             return open_dataset(self.arguments, job, self.said, own, wanted=self.options.keys)
@@ -65,7 +75,7 @@ class _Quantiles(NamedTuple):
 
 
 def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> Stats:
-    """Every rank must call this. The result is whole on the root only."""
+    """Return the statistics of the chosen episodes. Every rank must call this, and the root's are complete."""
     options, selection = task.options, task.options.to_selection()
     by = options.group_by or ("dataset" if options.weights else None)
     grouping = find_groups(dataset, chosen, by, task.arguments, job) if by else None
@@ -74,7 +84,7 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
         if unused := [name for i, name in enumerate(grouping.names) if options.weights[i] and i not in drawn]:
             raise RlstatsError(
                 f"no episode of {some(unused)} is selected, so it cannot have its share of --weights. "
-                f"Select some, or give it 0."
+                "Select some, or give it 0."
             )
     work = plan_work(dataset, chosen, options, job, grouping, task.transform)
     absent = require_rows(dataset, work.fields, chosen, job, were_named=bool(options.keys))
@@ -125,7 +135,7 @@ def identify(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> 
 def _finished(work: Work, scan: Scan, finders: Sequence[_Quantiles], task: FitTask, job: Job) -> Stats:
     """Find the quantiles, and turn the finished sums into statistics or a shard."""
     totals, recipes = job.team.on_root(scan.totals), [one.recipe for one in work.sums]
-    ranked = {}
+    quantiles = {}
     for owner, of_groups, finder in finders:
         recipe, total = recipes[owner], GroupedMoments(*sizes_of(recipes[owner]), totals[owner])
         moments = total.of_groups() if of_groups else total.whole()
@@ -134,16 +144,16 @@ def _finished(work: Work, scan: Scan, finders: Sequence[_Quantiles], task: FitTa
         field = FieldStats.from_moments(
             recipe["name"], (*[total.groups] * of_groups, *recipe["shape"]), moments
         )
-        ranked[ranked_key(recipe, of_groups)] = finder.add_to(field, moments)
+        quantiles[quantiles_key(recipe, of_groups)] = finder.add_to(field, moments)
     if task.shard:
-        return Stats({}, shard=replace(scan.as_shard(), partial=ranked))
+        return Stats({}, shard=replace(scan.as_shard(), partial=quantiles))
     weights, shares = task.options.weights, task.options.to_selection().get("weights")
-    stats = finish(zip(recipes, totals, strict=True), ranked, group_weights(recipes, shares))
+    stats = finish(list(zip(recipes, totals, strict=True)), quantiles, shares)
     fields = dict(stats.fields)
     for owner, of_groups, finder in finders:
         if weights and of_groups:
             name, is_stored = recipes[owner]["name"], recipes[owner].get("stored")
-            field, parts = fields[name], ranked[ranked_key(recipes[owner], True)].moments()
+            field, parts = fields[name], quantiles[quantiles_key(recipes[owner], True)].moments()
             exact = finder.add_to_mixture(
                 field.stored if is_stored and field.stored else field, parts, weights
             )
@@ -169,3 +179,110 @@ def _finders(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Qua
             room -= finder.first_bytes
             work.measured[owner].watchers.append(finder.watch_scan())
     return finders
+
+
+class Scan:
+    """Runs sums over the blocks of one shard, or of the whole fit, and saves checkpoints on the way."""
+
+    def __init__(
+        self, sums: Sequence[Sum], heading: Stats, shard: tuple[int, int], checkpoints: Path | None
+    ) -> None:
+        """Plan the scan. `heading` holds the options, sources and origin, which checkpoints must share."""
+        self._sums, self._heading, self._shard, self._folder = sums, heading, shard, checkpoints
+        identity = [heading.selection, [source.fingerprint for source in heading.sources]]
+        folds = [one.fold for one in sums]
+        order, self._folding = BlockOrder.of(folds), Folding(folds)
+        recipes = [{key: value for key, value in one.recipe.items() if key not in NOTES} for one in sums]
+        described = json.dumps([identity, recipes], sort_keys=True).encode()
+        self._digest = hashlib.sha256(described + order.costs.tobytes()).hexdigest()[:32]
+        self.order = self._to_do = order.shard(*shard)
+        self.trees, self.resumed = self._folding.trees, False
+
+    def resume(self, job: Job) -> None:
+        """Take over what the checkpoints hold, so that `run` skips those blocks."""
+        done = job.team.on_root(self._load_checkpoints)
+        self._to_do, self.resumed = self.order.only(~done), bool(done.any())
+        if self.resumed:
+            log.info("resuming: %s of %s blocks are done", f"{done.sum():,}", f"{len(done):,}")
+
+    def run(self, job: Job) -> None:
+        """Sum the blocks that are left. Afterwards the root's trees hold everything."""
+        interval = float(os.environ.get("RLSTATS_CHECKPOINT_SECONDS", 30))
+        saved_at, skipped = time.monotonic(), False
+
+        def tick() -> None:
+            nonlocal saved_at, skipped
+            if not self._folder or time.monotonic() - saved_at < interval:
+                return
+            with self._folding.lock:
+                held = sum(root.state.nbytes for tree in self.trees for root in tree.roots.values())
+            # On its way into text, a checkpoint exists about four times.
+            if 4 * held <= max(job.memory, DEFAULT_MEMORY):
+                self._save(f"rank-{job.team.rank}")
+            elif not skipped:
+                skipped = True
+                log.warning("some checkpoints are too large to save: raise --memory to keep them all")
+            saved_at = time.monotonic()
+
+        self._folding.run("fit", self._to_do, job, tick)
+
+    def totals(self) -> list[Moments]:
+        """Return the total of each sum. That of a shard is needed only for its quantiles."""
+        totals = [Moments(GroupedMoments.columns(*sizes_of(one.recipe))) for one in self._sums]
+        for total, tree in zip(totals, self.trees, strict=True):
+            for root in tree.roots.values():
+                total.merge(root)
+        return totals
+
+    def as_shard(self) -> Shard:
+        with self._folding.lock:
+            roots = [{key: tree.roots[key].copy() for key in sorted(tree.roots)} for tree in self.trees]
+        shares = [Share(one.recipe, len(one.costs), own) for one, own in zip(self._sums, roots, strict=True)]
+        return Shard(*self._shard, self._digest, shares, {})
+
+    def _save(self, name: str) -> None:
+        if self._folder and any(tree.roots for tree in self.trees):
+            draft = self._folder / f"{name}.draft"
+            draft.write_text(replace(self._heading, shard=self.as_shard()).to_json())
+            flush_one(draft)
+            draft.replace(draft.with_suffix(".checkpoint"))
+
+    def _valid_checkpoints(self) -> list[Shard]:
+        """Return the checkpoints if they surely are of this very data. Otherwise remove them."""
+        paths = list(self._folder.glob("*.checkpoint")) if self._folder else []
+        saved, now = [Stats.load(path) for path in paths], self._heading
+        shards = [one.shard for one in saved if one.shard]
+        # Older checkpoints do not record their options.
+        if any(one.selection not in ({}, now.selection) for one in saved) or any(
+            (shard.index, shard.total) != self._shard for shard in shards
+        ):
+            raise RlstatsError(
+                "cannot resume: the options are not those of the run that was interrupted. Give those, or "
+                "run without --resume to start afresh."
+            )
+        pairs = (pair for one in saved for pair in zip(one.sources, now.sources, strict=True))
+        is_alike = all(one.origin == now.origin and len(one.sources) == len(now.sources) for one in saved)
+        is_same_plan = is_alike and all(shard.plan == self._digest for shard in shards)
+        if is_same_plan and not any(change_between(*pair) for pair in pairs):
+            return shards
+        log.warning("counting everything again, since the data may have changed after the interruption")
+        for path in paths:
+            path.unlink()
+        return []
+
+    def _load_checkpoints(self) -> NDArray[np.bool_]:
+        """Put the checkpoints' subtrees into the trees, and return which blocks they cover."""
+        saved = self._valid_checkpoints()
+        done = np.zeros(len(self.order.costs), bool)
+        for owner, tree in enumerate(self.trees):
+            roots: Roots = {key: root for shard in saved for key, root in shard.shares[owner].roots.items()}
+            covered = np.zeros(tree.leaves, bool)
+            # Checkpoints of several runs may overlap. Subtrees nest, so the largest go first.
+            for (level, position), moments in sorted(roots.items(), reverse=True):
+                if not covered[tree.span(level, position)].any():
+                    covered[tree.span(level, position)] = True
+                    tree.add(position, moments, level)
+            done[self.order.owners == owner] = covered[self.order.blocks_of(owner)]
+        if saved:
+            self._save("resumed")  # Before any rank writes over its old checkpoint.
+        return done

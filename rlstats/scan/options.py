@@ -51,7 +51,7 @@ class Pooling:
 
 @dataclass(frozen=True)
 class FitOptions:
-    """Flat, as it is stored. Each part of a fit takes its own record from here."""
+    """The options of a fit, in the flat form in which they are stored."""
 
     keys: list[str] | None = None
     exclude: list[str] | None = None
@@ -138,7 +138,7 @@ class FitOptions:
         return None if self.ewma is None else Decay(self.ewma, self.ewma_batch, self.ewma_per_element)
 
     def to_selection(self) -> dict[str, Any]:
-        """Without what does not apply."""
+        """Return the options as the statistics file holds them, without those that do not apply."""
         unused = ["ewma_batch", "ewma_per_element"] * (self.ewma is None) + ["tail"] * (self.horizon is None)
         said = asdict(self) | {"weights": self.weights and list(map(float, shares_of(self.weights)))}
         return {name: value for name, value in said.items() if value is not None and name not in unused}
@@ -148,7 +148,7 @@ DEFAULTS = {option.name: option.default for option in fields(FitOptions)}
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    """Between two selections, as `--flag a against b`."""
+    """Describe each named option that differs between two selections, as `--flag a against b`."""
     pairs = {name: [side.get(name, DEFAULTS.get(name)) for side in (one, other)] for name in names}
     return [
         f"--{name.replace('_', '-')} {_shown(a)} against {_shown(b)}"

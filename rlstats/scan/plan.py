@@ -1,4 +1,4 @@
-"""From a dataset and the options to the sums of a fit."""
+"""Decide which fields of a dataset are fitted, and make the sums that measure them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.cameras import Camera, chosen_cameras, is_read_by_frame, with_cameras
@@ -20,18 +21,21 @@ from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.roles import is_image
 from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.files.scratch import PIECE_BYTES
 from rlstats.parallel.job import Job
 from rlstats.scan import sums
-from rlstats.scan.camera_feed import CameraFeed
-from rlstats.scan.feeds import Feed, RowFeed, StoredFeed
+from rlstats.scan.feeds import CameraFeed, Feed, RowFeed, StoredFeed
 from rlstats.scan.groups import Grouping, arguments_of_episodes
+from rlstats.scan.identity import rows_by_source
 from rlstats.scan.options import FitOptions
-from rlstats.scan.reordered import stream_by_names
 from rlstats.scan.transform_feed import Transform, TransformedEpisodes, TransformFeed
-from rlstats.stats.naming import agree, matched_names
+from rlstats.stats.naming import agree, matched_names, order_of
+from rlstats.storage.base import Tile
 
 
 class Measured(NamedTuple):
+    """One fitted field, with the functions that are to see its tables during the scan."""
+
     feed: Feed
     grouping: Grouping | None
     watchers: list[sums.Watcher]
@@ -39,14 +43,14 @@ class Measured(NamedTuple):
 
 class Work(NamedTuple):
     fields: list[Field]
-    """Those that are read."""
+    """The fields that are read."""
     measured: list[Measured]
     sums: list[sums.Sum]
-    """The first are those of `measured`, in the same order."""
+    """The sums of `measured` come first, in the same order."""
 
 
 class _Scope(NamedTuple):
-    """Fields that are fitted together: over all datasets, or over the one that is `group`."""
+    """Fields that are fitted together: over all datasets, or only over the dataset named `group`."""
 
     dataset: Dataset
     chosen: Ints | None
@@ -62,6 +66,7 @@ def plan_work(
     grouping: Grouping | None = None,
     transform: Transform | None = None,
 ) -> Work:
+    """Return the sums of a fit: those of the fields, of their moving statistics, and of the episodes."""
     cameras = chosen_cameras(
         dataset, options.keys, options.exclude, bool(options.images or options.image_stride)
     )
@@ -113,18 +118,15 @@ def plan_work(
 
 
 def _unlike_fields(dataset: Dataset) -> list[Field]:
-    """Those whose shapes or names forbid pooling the datasets."""
-    return [
-        field
-        for field in dataset.fields.values()
-        if field.uneven or not agree(names_by_source(dataset, field))
-    ]
+    """Return the fields whose shapes or column names differ between the datasets."""
+    fields = dataset.fields.values()
+    return [field for field in fields if field.uneven or not agree(names_by_source(dataset, field))]
 
 
 def _asked_for(
     dataset: Dataset, fields: Sequence[Field], options: FitOptions, cameras: list[Field]
 ) -> list[Field]:
-    """Those of `fields` that the fit would take if they were alike."""
+    """Return those of `fields` that the fit would take if they were alike in all datasets."""
     named, excluded = matching(dataset, options.keys), matching(dataset, options.exclude)
 
     def is_taken(field: Field) -> bool:
@@ -143,6 +145,7 @@ def _each_dataset(
     groups: Sequence[str],
     job: Job,
 ) -> Iterator[_Scope]:
+    """Open each dataset alone, to fit the named fields in it."""
     arguments = arguments_of_episodes(dataset)
     for argument in np.unique(arguments if chosen is None else arguments[chosen]).tolist():
         locations = [source.location for source in dataset.sources if source.argument == argument]
@@ -153,7 +156,7 @@ def _each_dataset(
         if chosen is not None:
             own = chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
         streams = [
-            stream_by_names(alone, _seen(alone.fields[name], options.row_axes), own)
+            stream_by_names(alone, _as_fitted(alone.fields[name], options.row_axes), own)
             for name in names
             if name in alone.fields
         ]
@@ -164,8 +167,11 @@ def _is_scalar(field: Field) -> bool:
     return field.kind == "numeric" and not field.problem and math.prod(field.row_shape) == 1
 
 
-def _seen(field: Field, row_axes: int) -> Field:
-    """Keypoints shaped (episode, step, 21, 3) look like pictures until the steps are taken for rows."""
+def _as_fitted(field: Field, row_axes: int) -> Field:
+    """Return the field as a numeric one if it only looks like images before `row_axes` is applied.
+
+    Keypoints shaped (episode, step, 21, 3) are an example.
+    """
     if field.kind != "image" or row_axes == 1:
         return field
     spec = field.arrays[0].spec._replace(shape=(1, *field.row_shape[row_axes - 1 :]), dtype=field.dtype)
@@ -175,10 +181,13 @@ def _seen(field: Field, row_axes: int) -> Field:
 def _streams(
     dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[Field], cameras: list[Field]
 ) -> list[Stream]:
+    """Return the streams of the fields that are fitted over all datasets."""
     axes = options.row_axes
     exclude = [*(options.exclude or ()), *(field.name for field in apart)]
-    fields = with_cameras(dataset, options.keys, exclude, lambda f: fit_verdict(_seen(f, axes))[0], cameras)
-    streams = [stream_by_names(dataset, _seen(field, axes), chosen) for field in fields]
+    fields = with_cameras(
+        dataset, options.keys, exclude, lambda f: fit_verdict(_as_fitted(f, axes))[0], cameras
+    )
+    streams = [stream_by_names(dataset, _as_fitted(field, axes), chosen) for field in fields]
     if unset := [] if options.keys else [stream for stream in streams if _was_never_set(stream)]:
         log.warning(
             "%s: nothing but NaN, and so not fitted", ", ".join(stream.field.name for stream in unset)
@@ -201,14 +210,10 @@ def _streams(
 
 
 def _was_never_set(stream: Stream) -> bool:
-    """Loggers such as RoboHive's fill the infos that an environment lacks with NaN."""
+    """Return whether an info field is all NaN, as RoboHive leaves those that an environment lacks."""
     field = stream.field
-    if (
-        field.role != "info"
-        or field.dtype.kind != "f"
-        or not stream.rows
-        or not stream.dataset.with_role("action")
-    ):
+    is_info = field.role == "info" and field.dtype.kind == "f"
+    if not (is_info and stream.rows and stream.dataset.with_role("action")):
         return False
     spans = itertools.pairwise([0, 1, *stream.cuts[1:].tolist()])
     return all(np.isnan(stream.read(start, stop)).all() for start, stop in spans)
@@ -217,7 +222,7 @@ def _was_never_set(stream: Stream) -> bool:
 def _feeds(
     scope: _Scope, actions: Sequence[str], options: FitOptions, transform: Transform | None, job: Job
 ) -> Iterator[tuple[Feed, Json]]:
-    """Each with what its recipe has to say beyond the feed's shape."""
+    """Yield the feeds of a scope, each with further entries for its recipe."""
     stride = options.image_stride or 1
     decoded = [
         stream
@@ -243,13 +248,13 @@ def _feeds(
 
             feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
             yield feed, {"derivation": feed.chunks.record()}
-            if (
-                options.per_step
-            ):  # GR00T normalizes some columns step by step, and the rest as they are stored.
+            # GR00T normalizes some columns step by step, and the rest as they are stored.
+            if options.per_step:
                 yield StoredFeed(stream, options.pooling), {"stored": True}
 
 
 def _names(feed: Feed) -> Json:
+    """Return the entries of a recipe that name the columns, if the statistic has the field's own columns."""
     if not isinstance(feed, RowFeed):
         return {}
     dataset, field = feed.stream.dataset, feed.stream.field
@@ -262,3 +267,34 @@ def _names(feed: Feed) -> Json:
         "column_groups": {name: list(span) for name, span in groups.items()},
     }
     return {key: note for key, note in notes.items() if note}
+
+
+def stream_by_names(dataset: Dataset, field: Field, chosen: Ints | None) -> Stream:
+    """Return the stream of a field. Datasets that give its columns other names are refused."""
+    names = names_by_source(dataset, field)
+    wanted = matched_names(field.name, names)
+    orders = [order_of(own, wanted) for own in names.values()]
+    return _ReorderedStream(dataset, field, chosen, orders) if any(orders) else Stream(dataset, field, chosen)
+
+
+class _ReorderedStream(Stream):
+    """Reads datasets that store the same named columns in other orders, in the first one's order."""
+
+    def __init__(
+        self, dataset: Dataset, field: Field, chosen: Ints | None, orders: list[list[int] | None]
+    ) -> None:
+        super().__init__(dataset, field, chosen)
+        self._orders = [(rows, own) for rows, own in zip(rows_by_source(self), orders, strict=True) if own]
+        self.bytes_to_read += 2 * int(self.costs.max(initial=0))
+
+    def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        values = super().read(start, stop, out)
+        for rows, order in self._orders:
+            own = values[max(rows.start - start, 0) : max(rows.stop - start, 0)]
+            own[...] = np.take(own.reshape(-1, len(order)), order, axis=1).reshape(own.shape)
+        return values
+
+    def tiles(self, start: int, stop: int) -> Iterator[Tile]:
+        values, height = self.read(start, stop), max(1, PIECE_BYTES // self.field.row_bytes)
+        for at in range(0, len(values), height):
+            yield Tile((start + at, *(0,) * len(self.field.row_shape)), values[at : at + height])

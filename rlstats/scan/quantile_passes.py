@@ -24,8 +24,7 @@ from rlstats.stats.distribution import Distribution
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments, kernel_dtype
 from rlstats.stats.quantiles import ColumnResult, ColumnSearch, MixtureSearch, Search
-from rlstats.stats.reduction import CountedRows, Table
-from rlstats.stats.runs import Runs
+from rlstats.stats.reduction import CountedRows, Runs, Table
 from rlstats.stats.tallies import Allowance, ByteCounts, GapCounts, Gaps, Grid, Sample, sorted_finite
 from rlstats.tuning import TUNING
 
@@ -46,10 +45,8 @@ class QuantileFinder:
         self, feed: Feed, blocks: Ints, levels: Sequence[float], job: Job, grouping: Grouping | None = None
     ) -> None:
         self._feed, self._blocks, self._levels, self._job = feed, blocks, levels, job
-        self._grouping, self._width = (
-            grouping,
-            feed.reduction.width * (len(grouping.names) if grouping else 1),
-        )
+        self._grouping = grouping
+        self._width = feed.reduction.width * (len(grouping.names) if grouping else 1)
         self._dtype = np.promote_types(kernel_dtype(feed.dtype), np.float32)
         if self._width > MAX_WIDTH:
             raise RlstatsError(
@@ -78,7 +75,7 @@ class QuantileFinder:
         """The memory that the first pass needs."""
 
     def watch_scan(self) -> Watcher:
-        """Return a function for the scan of the moments to call with each table. That saves the first pass."""
+        """Return a function for the scan to call with each table. That saves the first pass."""
         self._watched = self._first_tallies(range(self._batch))
         return self._watcher(self._watched)
 
@@ -88,9 +85,8 @@ class QuantileFinder:
         while (done := len(results)) < self._width:
             results += self._results(range(done, min(done + self._batch, self._width)), moments)
         found = self._by_level([result.quantiles for result in results], field)
-        return replace(
-            field, quantiles=found, distribution=Distribution([result.ranks for result in results])
-        )
+        distribution = Distribution([result.ranks for result in results])
+        return replace(field, quantiles=found, distribution=distribution)
 
     def add_to_mixture(self, mixture: FieldStats, moments: Moments, weights: Sequence[float]) -> FieldStats:
         """Return the mixture of the groups with exact quantiles. `moments` are those of the groups."""
@@ -98,9 +94,8 @@ class QuantileFinder:
         width, searches = self._feed.reduction.width, {}
         for column, rough in enumerate(mixture.distribution.columns):
             own = zip(range(column, self._width, width), weights, strict=True)
-            if parts := {
-                i: (int(moments.count[i]), weight) for i, weight in own if weight and moments.count[i]
-            }:
+            parts = {i: (int(moments.count[i]), weight) for i, weight in own if weight and moments.count[i]}
+            if parts:
                 searches[column] = MixtureSearch(parts, rough, self._dtype, self._levels)
         self._finish(range(self._width), list(searches.values()))
         none = np.full(len(self._levels), np.nan)
@@ -110,14 +105,14 @@ class QuantileFinder:
         return replace(mixture, quantiles=self._by_level(rows, mixture), quantile_rank_error=None)
 
     def _results(self, columns: range, moments: Moments) -> list[ColumnResult]:
-        """Return the results of a batch of columns, or none if they must be tried again in smaller batches."""
+        """Return the results of some columns, or none if they must be tried again in smaller batches."""
         tallies, self._watched = self._watched or self._first_pass(columns), None
         first = tallies.total(self._job)
-        if self._job.team.broadcast(first.overflowed):
+        if self._job.team.broadcast(first and first.overflowed):
             guessed = 2 * int(SAMPLE_SIZE / self._rate) if self._rate < 1 else 0
             self._choose_method(max(int(moments.count.max()), guessed))
             return []
-        begun = self._begin(first, columns, moments) if self._job.team.is_root else []
+        begun = self._begin(first, columns, moments) if first else []
         del first
         self._finish(columns, [one for one in begun if isinstance(one, ColumnSearch)])
         return self._job.team.on_root(
@@ -134,15 +129,12 @@ class QuantileFinder:
         pieces = first.by_column()
 
         def begin(column: int) -> ColumnResult | ColumnSearch:
-            values, count, place = (
-                sorted_finite(pieces[column]),
-                moments.count[column],
-                column - columns.start,
-            )
+            values, count = sorted_finite(pieces[column]), moments.count[column]
             if not first.histograms or not count:
                 if len(values) != count:
                     raise self._changed()
                 return quantiles.from_sorted(values, self._levels)
+            place = column - columns.start
             grid, counts = Grid(*first.histograms.grids[place].tolist()), first.histograms.counts[place]
             counts[[0, -1]] = 0  # These cells hold what is not finite.
             extremes = np.array([moments.min[column], moments.max[column]], self._dtype)
@@ -169,14 +161,14 @@ class QuantileFinder:
 
         pending: list[Search] = []
         while gaps := self._job.team.on_root(next_pass):
-            total = self._count(gaps, Allowance(math.ceil(1.5 * room * (self._dtype.itemsize + 2))))
-            counts, kept = total.by_column() if pending else ({}, {})
-            for one in pending:
-                values = None if total.overflowed else [kept[column] for column in one.columns]
-                if not one.learn([counts[column] for column in one.columns], values):
-                    raise self._changed()
+            if total := self._count(gaps, Allowance(math.ceil(1.5 * room * (self._dtype.itemsize + 2)))):
+                counts, kept = total.by_column()
+                for one in pending:
+                    values = None if total.overflowed else [kept[column] for column in one.columns]
+                    if not one.learn([counts[column] for column in one.columns], values):
+                        raise self._changed()
 
-    def _count(self, gaps: Gaps, allowance: Allowance) -> GapCounts:
+    def _count(self, gaps: Gaps, allowance: Allowance) -> GapCounts | None:
         tallies = Tallies(lambda: GapCounts(gaps, allowance))
 
         def count(block: int) -> None:

@@ -12,14 +12,16 @@ from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, Stats
 from rlstats.parallel.tree import MergeTree
 from rlstats.scan.combining import with_quantiles
+from rlstats.scan.identity import change_between
 from rlstats.scan.options import differences
-from rlstats.scan.results import finish, group_weights
+from rlstats.scan.results import finish
 from rlstats.scan.sums import sizes_of
 from rlstats.stats.moments import Moments
-from rlstats.stats.runs import GroupedMoments
+from rlstats.stats.reduction import GroupedMoments
 
 
 def with_shards_joined(parts: Sequence[Stats]) -> list[Stats]:
+    """Return the parts with each complete set of shards replaced by the fit that it adds up to."""
     groups: dict[object, list[Stats]] = {}
     for number, part in enumerate(parts):
         groups.setdefault((part.shard.plan, part.shard.total) if part.shard else number, []).append(part)
@@ -35,6 +37,7 @@ def _shard(part: Stats) -> Shard:
 
 
 def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]) -> None:
+    """Refuse a set of shards in which one is repeated or missing, or that saw different data."""
     total, labels = _shard(group[0]).total, collections.defaultdict(list)
     for part in group:
         labels[_shard(part).index].append(part.label)
@@ -48,14 +51,12 @@ def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]
         return
     if other_plans:
         other = other_plans[-1][0]
-        reasons = differences(
-            group[0].selection, other.selection, sorted({*group[0].selection, *other.selection})
-        )
+        ours, theirs = group[0].selection, other.selection
+        reasons = differences(ours, theirs, sorted({*ours, *theirs}))
         reasons += [f"{total} shards against {_shard(other).total}"] * (total != _shard(other).total)
         raise RlstatsError(
             f"{group[0].label} is a shard of another plan than {other.label} "
-            f"({'; '.join(reasons) or 'other data'}). Run all shards on the same files with the same "
-            "options."
+            f"({'; '.join(reasons) or 'other data'}). Run all shards with the same files and options."
         )
     missing = [f"{i}/{total}" for i in itertools.islice((i for i in range(total) if i not in labels), 8)]
     count = total - len(labels)
@@ -66,9 +67,9 @@ def _check_shards(group: Sequence[Stats], other_plans: Sequence[Sequence[Stats]]
 
 
 def _check_same_data(first: Stats, other: Stats) -> None:
-    """An equal plan only says that samples of the data were equal, which proves nothing."""
+    """Refuse two shards unless their data is proven equal. Their plan covers only samples of it."""
     pairs = list(zip(first.sources, other.sources, strict=False))
-    unproven = [(one, two) for one, two in pairs if one.identity != two.identity]
+    unproven = [(one, two) for one, two in pairs if change_between(one, two)]
     content = _shard(first).content
     if first.origin.get("description") != other.origin.get("description"):
         cause = "read the data in different ways"
@@ -86,21 +87,21 @@ def _check_same_data(first: Stats, other: Stats) -> None:
         return
     else:
         cause = f"saw different versions or copies of {unproven[0][1].path}"
-    raise _unlike(first, other, cause)
+    raise _different_data(first, other, cause)
 
 
 def _check_files_unchanged(group: Sequence[Stats]) -> None:
-    """Times of modification can be set back, so they do not vouch for a file that has been written to."""
+    """Refuse shards that saw one file before and after a write, even if its time was set back."""
     seen: dict[tuple[str, str], tuple[str, Stats]] = {}
     for part in group:
         for source in part.sources if not _shard(part).content.startswith("bytes") else ():
             inode = source.identity.partition(":")[0]
             identity, first = seen.setdefault((source.path, inode), (source.identity, part))
             if identity != source.identity:
-                raise _unlike(first, part, f"saw different versions of {source.path}")
+                raise _different_data(first, part, f"saw different versions of {source.path}")
 
 
-def _unlike(first: Stats, other: Stats, cause: str) -> RlstatsError:
+def _different_data(first: Stats, other: Stats, cause: str) -> RlstatsError:
     return RlstatsError(
         f"the shards {first.label} and {other.label} {cause}. Run all shards again, on the same files or on "
         "copies that keep their times (cp -p, rsync -a)."
@@ -108,6 +109,7 @@ def _unlike(first: Stats, other: Stats, cause: str) -> RlstatsError:
 
 
 def _join(group: Sequence[Stats]) -> Stats:
+    """Return the statistics that a complete set of shards adds up to."""
     group = sorted(group, key=lambda part: _shard(part).index)
     shards, label = [_shard(part) for part in group], some((part.label for part in group), 2)
     try:
@@ -118,22 +120,17 @@ def _join(group: Sequence[Stats]) -> Stats:
                 for (level, position), moments in share.roots.items():
                     covered += len(range(tree.leaves)[tree.span(level, position)])
                     tree.add(position, moments.copy(), level)
-            if (
-                not tree.complete
-                or covered != tree.leaves
-                or tree.root.width != GroupedMoments.columns(*sizes_of(shares[0].recipe))
-            ):
+            width = GroupedMoments.columns(*sizes_of(shares[0].recipe))
+            if not tree.complete or covered != tree.leaves or tree.root.width != width:
                 raise ValueError("their blocks do not add up to the whole")
             # Shards of an older release lack the notes.
             recipe = {key: value for share in shares for key, value in share.recipe.items()}
             sums.append((recipe, Moments(tree.root.width).merge(tree.root)))
-        ranked = {
+        quantiles = {
             key: with_quantiles(one, [shard.partial[key] for shard in shards])
             for key, one in shards[0].partial.items()
         }
-        whole = finish(
-            sums, ranked, group_weights([recipe for recipe, _ in sums], group[0].selection.get("weights"))
-        )
+        whole = finish(sums, quantiles, group[0].selection.get("weights"))
     except RlstatsError:
         raise
     except DAMAGE as error:

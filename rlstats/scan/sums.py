@@ -18,8 +18,7 @@ from rlstats.scan.folds import Fold
 from rlstats.scan.groups import Grouping
 from rlstats.stats.ewma import Decay, weighted_moments
 from rlstats.stats.moments import PARTS, Moments
-from rlstats.stats.reduction import Table
-from rlstats.stats.runs import GroupedMoments, Runs
+from rlstats.stats.reduction import GroupedMoments, Runs, Table
 from rlstats.tuning import TUNING
 
 Watcher = Callable[[Table, Runs | None, int], None]
@@ -31,7 +30,7 @@ _FIRST, _SECOND = np.array([0]), np.array([1])
 @dataclass(frozen=True, eq=False)
 class Sum:
     recipe: Json
-    """All that `results.finish` needs, so that shards can be merged without the data."""
+    """Says what the sum is of. It is all that `results.finish` needs, so shards merge without the data."""
     costs: Ints
     summarize: Callable[[int], Moments]
     bytes_each: int = 0
@@ -43,7 +42,7 @@ class Sum:
 
 
 def sizes_of(recipe: Json) -> tuple[int, int]:
-    """The width of a sum's statistic, and the number of its groups."""
+    """Return the width of a sum's statistic, and the number of its groups."""
     return math.prod(recipe["shape"]), len(recipe.get("groups", ()))
 
 
@@ -81,19 +80,18 @@ def field_sum(feed: Feed, skip: bool, watchers: Sequence[Watcher], grouping: Gro
         return total.moments
 
     recipe = {"kind": "field", "name": feed.name, "shape": list(feed.reduction.shape), "rows": feed.rows}
-    recipe |= {
-        "row_shape": list(feed.row_shape),
-        "dtype": feed.dtype.name,
-        "per": feed.per,
-        "role": feed.role,
-    }
+    recipe |= {"row_shape": list(feed.row_shape), "dtype": feed.dtype.name}
+    recipe |= {"per": feed.per, "role": feed.role}
     recipe |= {"per_step": True} if feed.per_step else {}
     held = 1024 * width + 256 * width * groups
     return Sum(_with_groups(recipe, grouping), feed.costs, summarize, feed.bytes_each + held)
 
 
 def rows_sum(feed: Feed) -> Sum:
-    """For a feed that does not know its rows. Once values are left out, no column's count tells them."""
+    """Return a sum that counts the rows of a transform's output.
+
+    Once values are left out for not being finite, no column's count tells how many rows there were.
+    """
 
     def summarize(block: int) -> Moments:
         moments = Moments(1)
@@ -112,12 +110,13 @@ def too_large(name: str) -> RlstatsError:
 
 
 def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
-    """Its blocks are counted in rows and ignore chunks, so the result does not depend on the storage."""
+    """Return the sum of a field's moving statistics.
+
+    Its blocks are counted in rows and ignore stored chunks, so the result does not depend on the storage.
+    """
     stream, total = feed.stream, feed.rows or 0
-    rows_within, step = (
-        total // stream.rows,
-        max(1, TUNING.ewma_block_values // math.prod(stream.field.row_shape)),
-    )
+    rows_within = total // stream.rows
+    step = max(1, TUNING.ewma_block_values // math.prod(stream.field.row_shape))
     cuts = np.append(np.arange(0, stream.rows, step), stream.rows)
     # Early rows have faded to nothing, and need not be read.
     cuts = cuts[(decay.weights(cuts[1:] * rows_within - 1, total) > 0).argmax() :]
@@ -131,16 +130,12 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
         return weighted_moments(table, np.repeat(weights / pooled, pooled))
 
     recipe = {"kind": "ewma", "name": feed.name, "shape": list(feed.reduction.shape), "decay": list(decay)}
-    return Sum(
-        recipe,
-        np.diff(cuts) * stream.field.row_bytes,
-        summarize,
-        stream.bytes_to_read + 48 * TUNING.ewma_block_values,
-    )
+    bytes_each = stream.bytes_to_read + 48 * TUNING.ewma_block_values
+    return Sum(recipe, np.diff(cuts) * stream.field.row_bytes, summarize, bytes_each)
 
 
 def length_sum(lengths: Ints, chosen: Ints | None, grouping: Grouping | None = None) -> Sum:
-    """Each episode must be of one group."""
+    """Return the sum of the episodes' lengths. With a grouping, each episode must be of one group."""
     episodes = slice(None) if chosen is None else chosen
     own = lengths[episodes].astype(np.float64)
 
@@ -156,7 +151,7 @@ def length_sum(lengths: Ints, chosen: Ints | None, grouping: Grouping | None = N
 
 
 def returns_sum(rewards: Stream, gamma: float, skip: bool, grouping: Grouping | None = None) -> Sum:
-    """Column 0 is each episode's return; column 1 is the running discounted return at each step."""
+    """Return a sum of two columns: each episode's return, and the running discounted return at each step."""
     cuts, groups = rewards.episode_cuts(_REWARD_BLOCK_ROWS), len(grouping.names) if grouping else 0
 
     def summarize(block: int) -> Moments:
@@ -179,18 +174,11 @@ def returns_sum(rewards: Stream, gamma: float, skip: bool, grouping: Grouping | 
                 total.moments.merge(Moments.of(returns), _FIRST).merge(Moments.of(values), _SECOND)
                 sound = bool(np.isfinite(total.moments.m2).all())
             if not sound:
-                # Nobody asked for these, so it is no error. The short count tells.
+                # The user did not ask for returns, so this is no error. `finish` warns of it.
                 return GroupedMoments(2, groups).moments
         return total.moments
 
-    recipe = {
-        "kind": "returns",
-        "name": rewards.field.name,
-        "shape": [2],
-        "episodes": len(rewards.episodes),
-        "rows": rewards.rows,
-    }
+    recipe = {"kind": "returns", "name": rewards.field.name, "shape": [2]}
+    recipe = _with_groups(recipe | {"episodes": len(rewards.episodes), "rows": rewards.rows}, grouping)
     costs = np.diff(rewards.bounds[cuts]) * rewards.field.row_bytes
-    return Sum(
-        _with_groups(recipe, grouping), costs, summarize, rewards.bytes_to_read + 32 * _REWARD_BLOCK_ROWS
-    )
+    return Sum(recipe, costs, summarize, rewards.bytes_to_read + 32 * _REWARD_BLOCK_ROWS)

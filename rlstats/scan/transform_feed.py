@@ -14,8 +14,7 @@ from rlstats.errors import RlstatsError
 from rlstats.scan.feeds import Feed, describe_value
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
-from rlstats.stats.reduction import Table
-from rlstats.stats.runs import Runs
+from rlstats.stats.reduction import Runs, Table
 from rlstats.tuning import TUNING
 
 Transform = Callable[[dict[str, NDArray[Any]]], Mapping[str, ArrayLike]]
@@ -74,6 +73,8 @@ class TransformedEpisodes:
 
 
 class TransformFeed(Feed):
+    """Gives one of the arrays that the user's function returns."""
+
     def __init__(self, name: str, episodes: TransformedEpisodes, pooling: Pooling) -> None:
         example, stored = episodes.example[name], episodes.lead.dataset.fields.get(name)
         # Episodes may differ in dtype, and float64 holds them all.
@@ -91,9 +92,8 @@ class TransformFeed(Feed):
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
         if grouping.labels:
             raise RlstatsError(
-                f"{grouping.labels.name} changes within episodes, so the rows that a transform returns "
-                f"have no "
-                "groups. Group by a field that is constant in each episode."
+                f"{grouping.labels.stream.field.name} changes within episodes, so the rows that a "
+                "transform returns have no groups. Group by a field that is constant in each episode."
             )
         episodes = self._episodes.lead.episodes[slice(*self._episodes.cuts[block : block + 2])]
         lengths = np.array([len(result[self.name]) for result in self._episodes.block(block)], np.int64)

@@ -21,9 +21,15 @@ from rlstats.files.places import is_url, locate, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
+from rlstats.scan.identity import (
+    begin_alike,
+    change_between,
+    episodes_by_source,
+    first_rows_digest,
+    read_alike,
+)
 from rlstats.scan.measure import FitTask, identify, measure, origin_of
 from rlstats.scan.options import DEFAULTS, FitOptions, differences
-from rlstats.scan.sources import begin_alike, episodes_by_source, opening_mark
 from rlstats.selectors import parse_ranges
 
 # A few new files alone might be taken for another layout than all the files were.
@@ -36,7 +42,7 @@ _NOT_WITH_UPDATE = {
 
 
 def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
-    """The earlier fit's options carry over. Any that are given must agree with them."""
+    """Return the earlier fit's options. Any that are given again must agree with them."""
     if not earlier.sources:
         raise RlstatsError(
             f"{earlier.label} does not say which files it counted. Fit the new ones, then merge."
@@ -66,7 +72,7 @@ class _Comparison(NamedTuple):
     then: list[list[SourceRecord]]
     """The earlier records of each source: none if it is new, and several after a merge of its parts."""
     absent: list[SourceRecord]
-    """Those of sources that the dataset lacks."""
+    """The earlier records of sources that the dataset now lacks."""
 
 
 @contextlib.contextmanager
@@ -75,9 +81,9 @@ def opened_with_counted(earlier: Stats, task: FitTask, job: Job) -> Iterator[tup
     layout = earlier.origin.get("layout")
     with task.open(job) as named:
         found = _compare(earlier, named, task, job)
-        # A distant copy has another fingerprint than its local original, which it must not be added to.
-        distant = {_name(record) for record in found.now if is_url(record.path)}
-        paths = dict.fromkeys(record.path for record in found.absent if _name(record) not in distant)
+        # A remote copy has another fingerprint than its local original, which it must not be added to.
+        remote = {_name(record) for record in found.now if is_url(record.path)}
+        paths = dict.fromkeys(record.path for record in found.absent if _name(record) not in remote)
         others = job.team.on_root(lambda: [locate(path) for path in paths if os.path.exists(path)])
         is_misread = len(others) < len(paths) and layout in _GUESSED_LAYOUTS and layout != named.layout.name
         if not others and not is_misread:
@@ -100,9 +106,9 @@ def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
     found = _compare(earlier, dataset, task, job)
     job.team.on_root(lambda: _refuse_lookalikes(earlier, found))
     wanted = _wanted_episodes(earlier, dataset, found)
-    if doubt := _doubt(earlier, dataset, found):
-        _require_all(earlier, found, doubt)
-        log.warning("counting everything again, since %s", doubt)
+    if reason := _reason_to_recount(earlier, dataset, found):
+        _require_all(earlier, found, reason)
+        log.warning("counting everything again, since %s", reason)
         return measure(dataset, None if wanted.all() else np.flatnonzero(wanted), task, job)
     if found.absent:
         gone = some(dict.fromkeys(record.path for record in found.absent), 3)
@@ -138,6 +144,7 @@ def _find_again(
         left.setdefault(_place(record), []).append(record)
 
     def pair(key: Callable[[SourceRecord], object], key_now: Callable[[SourceRecord], object]) -> None:
+        """Give each source that has no records yet those left over whose `key` is its `key_now`."""
         places = collections.defaultdict(list)
         for place, records in left.items():
             places[key(records[0])].append(place)
@@ -158,7 +165,9 @@ def _find_again(
 
 
 def _moved_and_grew(old: SourceRecord, new: SourceRecord) -> bool:
-    if not (old.extent and new.extent and opening_mark(old.extent) and begin_alike(old.extent, new.extent)):
+    if not (
+        old.extent and new.extent and first_rows_digest(old.extent) and begin_alike(old.extent, new.extent)
+    ):
         return False
     return new.extent.episodes > old.extent.episodes and not os.path.exists(old.path)
 
@@ -187,7 +196,10 @@ def _refuse_lookalikes(earlier: Stats, found: _Comparison) -> None:
 
 
 def _is_partial(earlier: Stats, records: Sequence[SourceRecord]) -> bool:
-    """A merge of unlike selections keeps none of them, and only its sources tell what was left out."""
+    """Return whether only some of a source's episodes were counted, for another reason than a split.
+
+    A merge of fits with different `--episodes` does not record that option, so only the sources show it.
+    """
     return bool(records) and all(record.episodes for record in records) and "split" not in earlier.selection
 
 
@@ -208,26 +220,22 @@ def _wanted_episodes(earlier: Stats, dataset: Dataset, found: _Comparison) -> Fl
     return wanted
 
 
-def _doubt(earlier: Stats, dataset: Dataset, found: _Comparison) -> str | None:
+def _reason_to_recount(earlier: Stats, dataset: Dataset, found: _Comparison) -> str | None:
     """Return why the new sources cannot simply be added, or None if the earlier numbers surely hold."""
     if "description" not in earlier.origin:
         return f"{earlier.label} does not record how its data was read"
-    origin = origin_of(dataset)
-    if any(earlier.origin.get(key) != origin[key] for key in ("layout", "description")):
+    if not read_alike(earlier.origin, origin_of(dataset)):
         return f"the data is now read in another way than for {earlier.label}"
     counted = {record.fingerprint: record.path for record in earlier.sources}
     for now, then in zip(found.now, found.then, strict=True):
         if not then and now.fingerprint in counted:
             return f"{now.path} looks like a copy of {counted[now.fingerprint]}"
         for record in then:
-            if record.fingerprint != now.fingerprint:
-                return f"{now.path} has changed"
-            if record.identity != now.identity:
-                return f"{now.path} has been written to, replaced or copied"
+            expected = record._replace(episodes=now.episodes) if _is_partial(earlier, then) else record
+            if change := change_between(expected, now):
+                return change
             if record.group != now.group and _place(record) != _place(now):
                 return f"the group {record.group} is now called {now.group}"
-            if record.episodes != now.episodes and not _is_partial(earlier, then):
-                return f"the split now holds other episodes of {now.path}"
     is_counted = list(map(bool, found.then))
     if earlier.selection.get("group_by") == "episode" and is_counted != sorted(is_counted, reverse=True):
         return "the new files change the numbers of the episodes"
@@ -237,7 +245,7 @@ def _doubt(earlier: Stats, dataset: Dataset, found: _Comparison) -> str | None:
     return None
 
 
-def _require_all(earlier: Stats, found: _Comparison, doubt: str) -> None:
+def _require_all(earlier: Stats, found: _Comparison, reason: str) -> None:
     """Stop unless all that was counted can be counted again, in the groups that it had."""
     regrouped = [
         record
@@ -248,7 +256,7 @@ def _require_all(earlier: Stats, found: _Comparison, doubt: str) -> None:
     if lacking := found.absent or regrouped:
         paths = some(dict.fromkeys(record.path for record in lacking), 3)
         raise RlstatsError(
-            f"everything must be counted again, since {doubt}. But the datasets named do not hold {paths} "
+            f"everything must be counted again, since {reason}. But the datasets named do not hold {paths} "
             f"as {earlier.label} counted it. Name all of its datasets too. If some are gone, fit without "
             "--update to describe what is left, or fit the new files alone and merge."
         )

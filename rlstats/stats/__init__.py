@@ -1,1 +1,1 @@
-"""Accumulators and normalizers. Nothing here sees a path, a worker or a rank."""
+"""The arithmetic of statistics and normalizers. Nothing here sees a path, a worker or a rank."""

@@ -19,7 +19,7 @@ _KERNEL_FROM_VALUES, _LANES = 1 << 16, 256
 
 
 def kernel_parts(normalizer: Normalizer, inverse: bool = False) -> Floats:
-    """The five numbers of each position, as the kernel takes them."""
+    """Return the shift, divisor, offset and both bounds of each position, as the kernel takes them."""
     # Only 0.0 is neutral to subtract and only -0.0 to add: otherwise a -0.0 would lose its sign.
     shift_zero, offset_zero = (-0.0, 0.0) if inverse else (0.0, -0.0)
     shift = np.where(normalizer.mask, normalizer.shift, shift_zero)
@@ -28,7 +28,7 @@ def kernel_parts(normalizer: Normalizer, inverse: bool = False) -> Floats:
 
 
 def kernel_table(parts: Floats, period: Shape) -> Floats:
-    """The numbers along flat values, which repeat after a box of shape `period`."""
+    """Lay the five numbers out along flat values, in which an array of shape `period` repeats."""
     table = np.broadcast_to(parts, (5, *period)).reshape(5, -1)
     return np.ascontiguousarray(
         np.tile(table, -(-_LANES // table.shape[1])) if table.shape[1] < _LANES else table
@@ -36,6 +36,8 @@ def kernel_table(parts: Floats, period: Shape) -> Floats:
 
 
 class BulkNormalizer:
+    """Normalizes large batches in one pass of a kernel, with the same bits as `Normalizer`."""
+
     def __init__(self, normalizer: Normalizer, row_shape: Shape) -> None:
         self.normalizer, self._row_shape = normalizer, row_shape
 
@@ -47,7 +49,7 @@ class BulkNormalizer:
         return kernel_table(parts, (1,) * same + self._row_shape[same:])
 
     def __call__(self, values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
-        """The last axes of `values` are those of a row."""
+        """Normalize values whose last axes are those of a row."""
         dtype = output_dtype(values.dtype) if dtype is None else dtype
         if values.size >= _KERNEL_FROM_VALUES and {values.dtype, dtype} <= KERNEL_TYPES:
             out = aligned_empty(values.shape, dtype)
@@ -57,6 +59,6 @@ class BulkNormalizer:
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """JAX copies an array that does not begin a cache line."""
+    """Return an empty array that begins on a cache line, since JAX copies any other."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, spare, -spare.ctypes.data % 64)

@@ -1,4 +1,4 @@
-"""From statistics and a formula to the numbers of a normalizer."""
+"""Turn statistics and a formula into the numbers of a normalizer."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ def derive_normalizer(
 def _frame(
     field: FieldStats, formula: Formula, episodes: Mapping[str, FieldStats]
 ) -> tuple[Any, Floats, float, Any]:
-    """(shift, spread, width, offset): `shift` maps to `offset`, and a step of `spread` to one of `width`."""
+    """Return a shift, a spread, a width and an offset.
+
+    The shift maps to the offset, and a step of the spread maps to a step of the width.
+    """
     zeros = np.zeros(field.shape)
     if formula.basis == "none":
         return zeros, zeros + 1, 1.0, 0.0
@@ -91,7 +94,7 @@ def _mean_and_std(field: FieldStats, formula: Formula) -> tuple[Floats, Floats]:
 
 
 def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
-    """Shift and divisor of a plain mean-and-std formula, quickly enough to follow every step of a rollout.
+    """Return the shift and divisor of a plain mean-and-std formula, quickly enough for every step.
 
     They equal those of `derive_normalizer` up to rounding. A column without values is left as it is.
     """
@@ -101,20 +104,15 @@ def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
     flat = (divisor == 0) | (moments.count == 0)
     if formula.eps_mode == "threshold":
         flat |= spread < formula.eps
-    if formula.constant == "unit":
-        constant = moments.m2 == 0
-        flat |= constant
-        mean = np.where(constant, moments.mean, mean)
-    elif formula.constant == "keep":
-        constant = moments.m2 == 0
-        flat |= constant
-        mean = np.where(constant, 0.0, mean)
+    if formula.constant in ("unit", "keep"):
+        flat |= moments.m2 == 0
+        mean = np.where(moments.m2 == 0, moments.mean if formula.constant == "unit" else 0.0, mean)
     divisor[flat if formula.scale else ...] = 1.0
     return mean.copy() if formula.center else np.zeros_like(mean), divisor
 
 
 def adjusted(count: Any, mean: Floats, m2: Floats, formula: Formula) -> tuple[Floats, Floats]:
-    """Mean and variance with the formula's prior and ddof. Too few values give a variance of 0."""
+    """Return the mean and variance with the formula's prior and ddof. Too few values give a variance of 0."""
     total = count + formula.prior_count
     if formula.prior_count:
         share = count / total
@@ -125,7 +123,7 @@ def adjusted(count: Any, mean: Floats, m2: Floats, formula: Formula) -> tuple[Fl
 
 
 def guard(spread: Floats, formula: Formula) -> Floats:
-    """Keep a spread away from zero, in the formula's manner."""
+    """Keep a spread away from zero, as the formula's `eps` and `floor` say."""
     if formula.eps_mode == "add":
         spread = spread + formula.eps
     elif formula.eps_mode == "root":
@@ -175,7 +173,7 @@ def _counted(field: FieldStats) -> Flags:
 
 
 def column_mask(field: FieldStats, columns: Any) -> Flags:
-    """Which positions `columns` selects along the channel axis of statistics per channel, else the last axis.
+    """Return which positions `columns` selects: along the channel axis if there is one, else the last.
 
     It takes text such as "0:6,8" (ends exclusive), a slice, column numbers, names, or one boolean per column.
     """

@@ -23,7 +23,7 @@ MERGED_GAP = 1.8 * RANK_ERROR
 
 
 class Ranks(NamedTuple):
-    """One column: ascending `values`, from its minimum to its maximum."""
+    """One column's summary: ascending `values` from its minimum to its maximum, with bounds on their ranks."""
 
     values: Floats
     below: Ints
@@ -36,6 +36,7 @@ class Ranks(NamedTuple):
         return int(self.at_most[-1]) if len(self.values) else 0
 
     def thinned(self, gap: float) -> Ranks:
+        """Return the fewest points that leave at most the share `gap` of the data between neighbours."""
         if not self.count:
             return self
         kept = np.empty(len(self.values), np.int64)
@@ -43,7 +44,7 @@ class Ranks(NamedTuple):
         return Ranks(self.values[kept], self.below[kept], self.at_most[kept])
 
     def value_at(self, rank: int) -> float:
-        """The value whose rank is surest to be near `rank` (from 0)."""
+        """Return the value whose rank is surest to be near `rank`, which counts from 0."""
         return float(self.values[np.argmin(np.maximum(self.below - rank, rank + 1 - self.at_most))])
 
     def quantile(self, level: float) -> float:
@@ -53,7 +54,7 @@ class Ranks(NamedTuple):
         return interpolate(self.value_at(lower), self.value_at(upper), fraction)
 
     def histogram(self, edges: Floats) -> Floats:
-        """Estimated counts between ascending `edges`; as in NumPy, the last bin includes its right edge."""
+        """Estimate the counts between ascending `edges`. As in NumPy, the last bin includes its end."""
         if not self.count:
             return np.zeros(len(edges) - 1)
         knots = np.repeat(self.values, 2)
@@ -87,13 +88,13 @@ def _merge(parts: Sequence[Ranks]) -> Ranks:
 
 
 def neighbours(level: float, count: int) -> tuple[int, int, float]:
-    """The two ranks that a linear quantile lies between, and how far from the first."""
+    """Return the two ranks that a linear quantile lies between, and how far it is from the first."""
     position = (count - 1) * level
     lower = min(int(position), count - 1)
     return lower, min(lower + 1, count - 1), position - lower
 
 
 def interpolate(low: float, high: float, fraction: float) -> float:
-    """Step from the nearer end, which gives the very bits of `np.quantile`."""
+    """Interpolate from the nearer end, which gives the very bits of `np.quantile`."""
     step = high - low
     return (high - step * (1 - fraction) if fraction >= 0.5 else low + step * fraction) + 0.0

@@ -22,16 +22,18 @@ _NEGLIGIBLE = 1e-280
 
 
 class Decay(NamedTuple):
+    """How the weights of earlier rows fade: by `beta` for each batch of rows, or for each row."""
+
     beta: float
     batch: int
     per_element: bool
 
     def over(self, rows: int) -> float:
-        """What is left of a weight after that many more rows."""
+        """Return what is left of a weight after that many more rows."""
         return float(self.beta ** (rows if self.per_element else -(-rows // self.batch)))
 
     def weights(self, rows: NDArray[np.int64], total: int) -> Floats:
-        """The final weights of some of `total` rows. The last batch may be short."""
+        """Return the final weights of some of `total` rows. The last batch may be short."""
         batch_end = np.minimum((rows // self.batch + 1) * self.batch, total)
         size = batch_end - rows // self.batch * self.batch
         later = total - batch_end if self.per_element else -((batch_end - total) // self.batch)
@@ -42,7 +44,11 @@ class Decay(NamedTuple):
 
 
 def weighted_moments(table: NDArray[Any], weights: Floats) -> Moments:
-    """Of the finite values in (rows, columns), by two passes."""
+    """Return the moments of the finite values in a (rows, columns) table, with a weight for each row.
+
+    Since a dataset's length is known, so is each row's final weight. That turns the recursion of moving
+    statistics into a weighted sum, which can be split anywhere and merged like any other.
+    """
     values = np.array(table.T, np.float64, order="C")
     finite = np.isfinite(values)
     weight = np.where(finite, weights, 0.0)
@@ -67,7 +73,10 @@ def moving_stats(decay: Decay, shape: tuple[int, ...], moments: Moments) -> Movi
 
 
 def in_succession(parts: Sequence[tuple[MovingStats, int]]) -> MovingStats:
-    """Of datasets that follow one another, given with their rows. Each begins a new batch."""
+    """Return the moving statistics of datasets that follow one another. Each begins a new batch.
+
+    Each part is given with its number of rows.
+    """
     first = parts[0][0]
     decay, total = Decay(first.beta, first.batch, first.per_element), Moments(first.mean.size)
     for moving, rows in parts:

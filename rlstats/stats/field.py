@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError
 from rlstats.kernels.moments import RESIDUAL
 from rlstats.stats.distribution import Distribution
@@ -78,7 +78,7 @@ class FieldStats:
         return cls(name, shape, values, mean_residual=moments.state[RESIDUAL].reshape(shape), **details)
 
     def moments(self) -> Moments:
-        """A fresh accumulator that carries on from these statistics, its columns flattened."""
+        """Return a fresh accumulator that carries on from these statistics, with flat columns."""
         residual = np.zeros(self.shape) if self.mean_residual is None else self.mean_residual
         parts = [self.count, self.mean, residual, self.var * self.count, self.min, self.max]
         state = np.array(parts, np.float64).reshape(len(parts), -1)
@@ -127,3 +127,22 @@ class FieldStats:
                 f"{how}."
             )
         return self.quantiles[level]
+
+
+def take_columns(field: FieldStats, columns: Ints, **changes: Any) -> FieldStats:
+    """Return the statistics at some flat positions, in the shape of `columns`, with other members changed."""
+
+    def taken(array: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(array.take(columns))
+
+    moving, whole = field.ewma, field.distribution
+    return replace(
+        field,
+        shape=columns.shape,
+        values={key: taken(array) for key, array in field.values.items()},
+        mean_residual=None if field.mean_residual is None else taken(field.mean_residual),
+        quantiles={level: taken(array) for level, array in field.quantiles.items()},
+        distribution=whole and Distribution([whole.columns[i] for i in columns.flat]),
+        ewma=moving and replace(moving, **{k: taken(getattr(moving, k)) for k in ("weight", "mean", "var")}),
+        **changes,
+    )

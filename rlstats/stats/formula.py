@@ -6,10 +6,11 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rlstats.errors import UsageError, suggest
 
+T = TypeVar("T")
 Pair = tuple[float, float]
 
 NO_CLIP: Pair = (-math.inf, math.inf)
@@ -50,11 +51,11 @@ class Formula:
         return self.eps if self.eps_mode == "floor" else 0.0
 
     def parts(self) -> list[str]:
-        """The parts that may be overridden. Switching off a step that it lacks anyway is allowed."""
+        """Return the parts that may be overridden. Switching off a step that it lacks is allowed."""
         return [*_BASES[self.basis], "multiply", "add", "clip"]
 
     def override(self, **parts: Any) -> Formula:
-        """A copy with other parts. None keeps a part as it is, except that it switches `clip` off."""
+        """Return a copy with other parts. None keeps a part as it is, except that it switches `clip` off."""
         given = {name: value for name, value in parts.items() if value is not None or name == "clip"}
         return dataclasses.replace(self, **{name: check_part(name, value) for name, value in given.items()})
 
@@ -96,7 +97,7 @@ class Formula:
         return spread
 
     def remarks(self) -> list[str]:
-        """What the expression leaves unsaid."""
+        """Return what the formula does that its expression does not show."""
         remarks = [f"ddof {_short(self.ddof)}"] if self.ddof else []
         if self.prior_count:
             remarks.append(f"prior of weight {_short(self.prior_count)}, variance {_short(self.prior_var)}")
@@ -148,7 +149,7 @@ def _quantile_name(level: float) -> str:
 
 
 def check_part(name: str, value: Any) -> Any:
-    """The value in the form that `Formula` holds. Text is read as on the command line."""
+    """Return a part's value in the form that `Formula` holds. Text is read as on the command line."""
     if name not in _READERS:
         raise UsageError(f"a preset has no part {name!r}. {suggest(name, [*_READERS, 'columns'])}")
     reader, expected = _READERS[name]
@@ -162,56 +163,27 @@ def flag(part: str) -> str:
     return "--" + part.replace("_", "-")
 
 
-def _require(holds: bool) -> None:
+def _checked(value: T, holds: bool) -> T:
     if not holds:
         raise ValueError
+    return value
 
 
 def _number(value: Any) -> float:
-    _require(not isinstance(value, bool) and math.isfinite(float(value)))
-    return float(value)
+    return _checked(float(value), not isinstance(value, bool) and math.isfinite(float(value)))
 
 
-def _not_negative(value: Any) -> float:
-    _require(_number(value) >= 0)
-    return float(value)
-
-
-def _not_zero(value: Any) -> float:
-    _require(_number(value) != 0)
-    return float(value)
-
-
-def _switch(value: Any) -> bool:
-    _require(value in (True, False))
-    return bool(value)
-
-
-def _ascending(value: Any) -> Pair:
+def _pair(value: Any, least: float = -math.inf, most: float = math.inf, is_finite: bool = False) -> Pair:
     low, high = map(float, value.split(",") if isinstance(value, str) else value)
-    _require(low < high)
-    return low, high
-
-
-def _finite_range(value: Any) -> Pair:
-    low, high = _ascending(value)
-    _number(high - low)
-    return low, high
-
-
-def _levels(value: Any) -> Pair:
-    low, high = _ascending(value)
-    _require(low >= 0 and high <= 1)
-    return low, high
+    return _checked((low, high), least <= low < high <= most and (math.isfinite(high - low) or not is_finite))
 
 
 def _clip(value: Any) -> Pair:
     if value is None or (isinstance(value, str) and value.lower() == "none"):
         return NO_CLIP
     if "," in value if isinstance(value, str) else getattr(value, "ndim", hasattr(value, "__len__")):
-        return _ascending(value)
-    bound = float(value)
-    _require(bound >= 0 and value is not True)
+        return _pair(value)
+    bound = _checked(float(value), float(value) >= 0 and value is not True)
     return (-bound, bound) if bound else NO_CLIP
 
 
@@ -219,19 +191,17 @@ def _one_of(choices: tuple[str, ...]) -> tuple[Callable[[Any], str], str]:
     return lambda value: choices[choices.index(value)], f"one of {', '.join(choices)}"
 
 
+_SWITCH = (lambda value: _checked(bool(value), value in (True, False)), "True or False")
+_AMOUNT = (lambda value: _checked(float(value), _number(value) >= 0), "a number, 0 or more")
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "center": (_switch, "True or False"),
-    "scale": (_switch, "True or False"),
-    "ddof": (_not_negative, "a number, 0 or more"),
-    "prior_count": (_not_negative, "a number, 0 or more"),
-    "prior_var": (_not_negative, "a number, 0 or more"),
-    "eps": (_not_negative, "a number, 0 or more"),
+    **dict.fromkeys(("center", "scale"), _SWITCH),
+    **dict.fromkeys((*_VARIANCE, "eps", "floor"), _AMOUNT),
     "eps_mode": _one_of(EPS_MODES),
-    "floor": (_not_negative, "a number, 0 or more"),
-    "quantile_range": (_levels, "two ascending levels from 0 to 1, as in 0.01,0.99"),
-    "target_range": (_finite_range, "two ascending numbers, as in -1,1"),
+    "quantile_range": (lambda value: _pair(value, 0, 1), "two ascending levels from 0 to 1, as in 0.01,0.99"),
+    "target_range": (lambda value: _pair(value, is_finite=True), "two ascending numbers, as in -1,1"),
     "constant": _one_of(CONSTANT_RULES),
-    "multiply": (_not_zero, "a number other than 0"),
+    "multiply": (lambda value: _checked(float(value), _number(value) != 0), "a number other than 0"),
     "add": (_number, "a number"),
     "clip": (_clip, "a positive bound, two ascending bounds as in -1,5, or none"),
 }
+"""For each part: a function that reads it or raises ValueError, and what it expects."""

@@ -13,7 +13,7 @@ from rlstats.aliases import Floats
 from rlstats.errors import UsageError, counted
 from rlstats.stats.distribution import RANK_ERROR, Distribution, Ranks, merge_distributions
 from rlstats.stats.field import FieldStats
-from rlstats.stats.moments import Moments
+from rlstats.stats.moments import sum_of
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -39,14 +39,14 @@ def require_one_each(weights: Sequence[float], count: int, what: str) -> None:
     if len(weights) != count:
         raise UsageError(
             f"--weights has {counted(len(weights), 'number')} for {counted(count, what)}. Give one for "
-            f"each, in "
-            "their order."
+            "each, in their order."
         )
 
 
 def shares_of(weights: Iterable[float]) -> list[Fraction]:
-    """Exact, and as they were typed: 0.1 is a tenth. On the edge between two parts, rounding would pick a
-    side.
+    """Return the weights as exact shares of 1, as they were typed: 0.1 is a tenth.
+
+    Where a quantile lies on the edge between two parts, rounding would pick a side.
     """
     from fractions import Fraction
 
@@ -55,29 +55,25 @@ def shares_of(weights: Iterable[float]) -> list[Fraction]:
 
 
 def mixed(pooled: FieldStats, parts: Sequence[FieldStats], weights: Sequence[float]) -> FieldStats:
-    """`pooled` is of the same `parts` by their true counts, which it keeps. Each weight is above 0.
+    """Return the statistics of a mixture of `parts`, each with a weight above 0.
 
-    Where the parts have distributions, the quantiles are as near as those tell.
+    `pooled` has the statistics of the same parts by their true counts, and the result keeps those counts. If
+    the parts have distributions, it has approximate quantiles too.
     """
-    weighed = []
-    for part, share in zip(parts, shares_of(weights), strict=True):
-        moments = part.moments()
-        weighed.append(moments.reweight(float(share) / np.maximum(moments.count, 1)))  # type: ignore[arg-type]
-    total = Moments(weighed[0].width)
-    for moments in sorted(weighed, key=lambda moments: moments.state.tobytes()):
-        total.merge(moments)
+    shares = list(map(float, shares_of(weights)))
+    pairs = zip((part.moments() for part in parts), shares, strict=True)
+    total = sum_of(moments.reweight(share / np.maximum(moments.count, 1)) for moments, share in pairs)
     mixture = FieldStats.from_moments(pooled.name, pooled.shape, total)
     values = {**mixture.values, "count": pooled.count}
     result = replace(pooled, values=values, mean_residual=mixture.mean_residual)
     if not parts[0].distribution:
         return result
-    distribution = merge_distributions(
-        [
-            Distribution([_scaled(ranks, float(share)) for ranks in part.distribution.columns])
-            for part, share in zip(parts, shares_of(weights), strict=True)
-            if part.distribution
-        ]
-    )
+    scaled = [
+        Distribution([_scaled(ranks, share) for ranks in part.distribution.columns])
+        for part, share in zip(parts, shares, strict=True)
+        if part.distribution
+    ]
+    distribution = merge_distributions(scaled)
     quantiles = {level: _nearest(distribution, level).reshape(pooled.shape) for level in parts[0].quantiles}
     return replace(result, quantiles=quantiles, quantile_rank_error=RANK_ERROR, distribution=distribution)
 
@@ -89,10 +85,6 @@ def _scaled(ranks: Ranks, share: float) -> Ranks:
 
 
 def _nearest(distribution: Distribution, level: float) -> Floats:
-    """Without interpolation, as in NumPy's `inverted_cdf`. The slack is for the rounding of `_scaled`."""
-    return np.array(
-        [
-            ranks.value_at(max(int(level * ranks.count) - 4096, 0)) if ranks.count else np.nan
-            for ranks in distribution.columns
-        ]
-    )
+    """Return a quantile as NumPy's `inverted_cdf` does. The slack is for the rounding in `_scaled`."""
+    ranks = [(own, max(int(level * own.count) - 4096, 0)) for own in distribution.columns]
+    return np.array([own.value_at(rank) if own.count else np.nan for own, rank in ranks])

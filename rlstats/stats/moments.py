@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Moments:
 
     @classmethod
     def of(cls, values: Floats) -> Moments:
-        """Of one column, in two passes of NumPy. For a sideline this spares compiling a float64 kernel."""
+        """Return the moments of one column. It uses NumPy, which spares compiling a float64 kernel."""
         moments = cls(1)
         if len(values):
             with np.errstate(all="ignore"):
@@ -66,10 +67,8 @@ class Moments:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
             file.write(self.state.data)
             file.flush()
-            self.state, self._adders = (
-                np.asarray(np.memmap(file, np.float64, "r+", shape=self.state.shape)),
-                {},
-            )
+            self.state = np.asarray(np.memmap(file, np.float64, "r+", shape=self.state.shape))
+            self._adders = {}
 
     @property
     def width(self) -> int:
@@ -127,7 +126,7 @@ class Moments:
         return bool(adder(columns, values))
 
     def add_finite(self, values: NDArray[Any], columns: NDArray[np.int64] | None = None) -> bool:
-        """Like `add`, but leaves NaN and infinity out of each column's count."""
+        """Add rows as `add` does, but leave NaN and infinity out of each column's count."""
         columns = self._all_columns if columns is None else columns
         finite = np.isfinite(values).reshape(-1, len(columns))
         if finite.all():
@@ -148,7 +147,7 @@ class Moments:
         return bool(np.isfinite(part.m2).all())
 
     def _add_wide_integers(self, table: NDArray[Any], columns: NDArray[np.int64]) -> bool:
-        """Beyond 2**53 (nanosecond timestamps) a cast would round, so subtract an origin first, exactly."""
+        """Add 64-bit integers. Beyond 2**53 a cast would round, so an origin is subtracted first."""
         if int(table.min()) > -(2**53) and int(table.max()) < 2**53:
             return self.add(table.astype(np.float64), columns)
         high, low = (table >> 32).astype(np.float64), (table & 0xFFFFFFFF).astype(np.float64)
@@ -169,21 +168,30 @@ class Moments:
         kernels.merge_states(self.state, other.state.copy() if other is self else other.state, columns)
         return self
 
-    def reweight(self, factor: float) -> Moments:
+    def reweight(self, factor: float | Floats) -> Moments:
         """Multiply the weight of every value seen, in place, and return self."""
         self.state[COUNT] *= factor
         self.state[M2] *= factor
         return self
 
 
+def sum_of(parts: Iterable[Moments]) -> Moments:
+    """Merge moments in an order of their own, so that the order of the parts cannot reach the last bits."""
+    ordered = sorted(parts, key=lambda moments: moments.state.tobytes())
+    return functools.reduce(Moments.merge, ordered, Moments(ordered[0].width))
+
+
 @functools.lru_cache(maxsize=64)
 def _numbered(width: int) -> NDArray[np.int64]:
-    """Shared, so never written to."""
+    """Return the numbers of so many columns. The array is shared, and must not be written to."""
     return np.arange(width, dtype=np.int64)
 
 
 def kernel_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """uint8, float32 or float64, whichever first holds `dtype`. Each more would cost a second to compile."""
+    """Return the first of uint8, float32 and float64 that holds `dtype`.
+
+    Each further dtype would cost a second to compile.
+    """
     if dtype.kind not in "biuf":
         raise TypeError(f"{dtype} values are not real numbers")
     if dtype.kind in "bu" and dtype.itemsize == 1:
@@ -192,7 +200,7 @@ def kernel_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def as_kernel_input(values: NDArray[Any]) -> NDArray[Any]:
-    """The same numbers, contiguous, aligned and in their `kernel_dtype`. Copies only if it must."""
+    """Return the same numbers, contiguous, aligned and in their `kernel_dtype`. It seldom has to copy."""
     dtype = values.dtype if values.dtype in _KERNEL_DTYPES else kernel_dtype(values.dtype)
     values = np.ascontiguousarray(values, dtype)
     return values if values.flags.aligned else values.copy()

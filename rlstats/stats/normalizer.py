@@ -114,7 +114,7 @@ class Normalizer:
         return narrowed(result, output_dtype(source.dtype) if dtype is None else np.dtype(dtype), self.name)
 
     def to_json(self) -> dict[str, Any]:
-        """The formula in words and in numbers, as strict JSON: a missing bound is null."""
+        """Return the formula in words and in numbers, as strict JSON: a missing bound is null."""
         return {key: as_lists(v) if isinstance(v, np.ndarray) else v for key, v in parts_of(self).items()}
 
     @classmethod
@@ -133,21 +133,21 @@ class Normalizer:
 
 
 def parts_of(normalizer: Normalizer) -> dict[str, Any]:
-    """The members of its JSON, with the arrays still arrays."""
+    """Return the members of a normalizer's JSON, with the arrays still as arrays."""
     return {
         key: getattr(normalizer, key) for key in ("name", "preset", "formula", "pooled", *_NEUTRAL, "mask")
     }
 
 
 def as_lists(array: NDArray[Any]) -> Any:
-    """For strict JSON: what is not finite stands for "none", and becomes null."""
+    """Return nested lists for strict JSON, in which a value that is not finite becomes null."""
     cells = array.astype(object)
     cells[~np.isfinite(array)] = None
     return cells.tolist()
 
 
 def output_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Floats keep their width; integers and booleans become float32."""
+    """Return the dtype of normalized values. Floats keep their width, and all else becomes float32."""
     if dtype.kind != "f":
         return np.dtype(np.float32)
     return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -10,20 +10,20 @@ from rlstats.stats.field import FieldStats
 
 
 def constant_columns(field: FieldStats) -> NDArray[np.bool_]:
-    """Flat. Imported statistics without a range have only their std to go by."""
+    """Return which flat columns are constant. Imported statistics may have only their std to go by."""
     if field.has("min") and field.has("max"):
         return np.ravel(field.min == field.max)
     return np.ravel(field.std == 0) if field.has("std") else np.zeros(field.shape, bool).ravel()
 
 
 def column_label(field: FieldStats, flat: int) -> str:
-    """`3`, or `1,2` where a row has several axes. Axes that a statistic pools do not count."""
+    """Return a column's position as `3`, or as `1,2` if a row has several axes that are not pooled."""
     shape = field.shape if field.per == "element" else tuple(n for n in field.shape if n > 1)
     return ",".join(map(str, np.unravel_index(flat, shape))) if shape else ""
 
 
 def column_name(field: FieldStats, flat: int) -> str:
-    """The dataset's name for a column, at any step of a chunk. Empty if it has none."""
+    """Return the dataset's name for a column, at any step of a chunk, or "" if it has none."""
     return field.names[flat % len(field.names)] if field.names else ""
 
 
@@ -32,10 +32,11 @@ def level_name(level: float) -> str:
 
 
 def histogram(field: FieldStats, column: int, bins: int) -> tuple[Floats, Floats]:
-    """Edges from minimum to maximum, and the share of values in each bin (or in a full one like it).
+    """Return the edges of bins from minimum to maximum, and the share of the values in each.
 
-    The summary knows only that a thousandth of the values lie somewhere between two of its points. Spread
-    evenly, they would fill the void before a glitch, so a bin is empty unless it holds one of the points.
+    The distribution knows only that a thousandth of the values lie somewhere between two of its points.
+    Spread evenly, they would fill the empty stretch before an outlier. So a bin is empty unless it holds one
+    of the points.
     """
     assert field.distribution
     ranks = field.distribution.columns[column]

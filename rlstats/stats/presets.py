@@ -90,7 +90,7 @@ _MEANT_FOR_ROLE: Mapping[tuple[str, str | None], str] = {
 
 
 def preset_formula(preset: str, **parts: Any) -> Formula:
-    """A preset's formula with some parts replaced. A part that it would ignore is an error."""
+    """Return a preset's formula with some parts replaced. A part that it would ignore is an error."""
     if not isinstance(preset, str) or preset not in PRESETS:
         raise UsageError(f"there is no preset {preset!r}. {suggest(str(preset), PRESETS)}")
     base = PRESETS[preset].formula
@@ -112,7 +112,7 @@ def build_normalizer(
     columns: Any = None,
     **parts: Any,
 ) -> Normalizer:
-    """The transform of one field. `episodes` holds the return statistics that reward presets divide by."""
+    """Return the normalizer of one field. `episodes` holds the returns that reward presets divide by."""
     from rlstats.stats.coefficients import derive_normalizer
 
     if meant := _MEANT_FOR_ROLE.get((preset, field.role)):

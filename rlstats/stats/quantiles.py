@@ -60,7 +60,7 @@ def from_byte_counts(counts: Ints, signed: bool, levels: Sequence[float]) -> Col
 
 
 class Search:
-    """The gaps of one column between passes. A mixture's column has several parts, each with its own counts."""
+    """The gaps of one column between passes. A mixture has several parts, each with its own counts."""
 
     def __init__(self, columns: list[int], edges: Reals, below: Ints, grid: Grid | None = None) -> None:
         """`below[p, k]` is how many values of `columns[p]` are less than `edges[k]`.
@@ -74,7 +74,7 @@ class Search:
         """Return which gaps must be single before the search is done."""
         raise NotImplementedError
 
-    def _telling(self, kept: Sequence[Reals], before: Ints) -> Reals:
+    def _values_to_isolate(self, kept: Sequence[Reals], before: Ints) -> Reals:
         """Return those of the sorted `kept` values that should get a single gap each.
 
         `before[p, k]` is how many of `kept[p]` are less than edge k.
@@ -123,7 +123,7 @@ class Search:
         self._edges, self._below = edges, below
         if kept is not None and self._keep.any():
             kept, before = [np.sort(own) for own in kept], _running_sums(counts * self._keep)
-            self._edges = _distinct(edges, _with_next(self._telling(kept, before)))
+            self._edges = _distinct(edges, _with_next(self._values_to_isolate(kept, before)))
             # Of the values below a new edge, those that were not kept lie below the old edge before it.
             not_kept = (below - before)[:, edges.searchsorted(self._edges, "right") - 1]
             self._below = not_kept + [own.searchsorted(self._edges) for own in kept]
@@ -173,7 +173,7 @@ class ColumnSearch(Search):
         is_open[self._below[0].searchsorted(self._wanted, "right") - 1] = True
         return is_open
 
-    def _telling(self, kept: Sequence[Reals], before: Ints) -> Reals:
+    def _values_to_isolate(self, kept: Sequence[Reals], before: Ints) -> Reals:
         below, starts, step = self._below[0], before[0], max(1, int(self._widest / 2))
         gaps = below.searchsorted(self._wanted, "right") - 1
         places = [(starts[gaps] + self._wanted - below[gaps])[self._keep[gaps]]]
@@ -191,7 +191,7 @@ class ColumnSearch(Search):
 
 
 class MixtureSearch(Search):
-    """Finds, for each level, the smallest value at which the cumulative weight of several parts reaches it."""
+    """Finds the smallest value at which the cumulative weight of several parts reaches each level."""
 
     def __init__(
         self, parts: dict[int, tuple[int, float]], rough: Ranks, dtype: np.dtype[Any], levels: Sequence[float]
@@ -226,7 +226,7 @@ class MixtureSearch(Search):
     def _open(self) -> Flags:
         return np.isin(np.arange(len(self._edges) - 1), self._gaps())
 
-    def _telling(self, kept: Sequence[Reals], before: Ints) -> Reals:
+    def _values_to_isolate(self, kept: Sequence[Reals], before: Ints) -> Reals:
         def weight_up_to(gap: int, value: float) -> int:
             at_most = [own.searchsorted(value, "right") for own in kept]
             return self._weight(self._below[:, gap] - before[:, gap] + at_most)

@@ -200,7 +200,10 @@ def _sampled_rows(rows: int, rate: float, seed: int) -> Ints:
 
 @functools.cache
 def _jittered(count: int) -> Floats:
-    """Return i plus a fraction from SplitMix64. Importing NumPy's generators takes as long as scanning 200 MB."""
+    """Return i plus a random fraction, for each i.
+
+    This is SplitMix64, since importing NumPy's generators takes as long as scanning 200 MB.
+    """
     state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)

@@ -15,7 +15,7 @@ from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, w
 from memory_location import in_memory
 from rlstats.files.places import locate
 from rlstats.pipelines.exchange import export_stats
-from rlstats.scan import camera_feed
+from rlstats.scan import feeds
 from rlstats.storage.tables.lerobot import LeRobotStore
 from storage.rlds.writer import Pictures, robot_episode, write_rlds
 from storage.tables.builders import edit_column, write_lerobot
@@ -48,7 +48,7 @@ def test_videos_count_exactly_the_chosen_frames(filmed, stride):
 
 
 def test_blocks_within_an_episode_quantiles_and_groups(filmed, monkeypatch):
-    monkeypatch.setitem(camera_feed._BLOCK_ROWS, "video", 5)
+    monkeypatch.setitem(feeds._BLOCK_ROWS, "video", 5)
     root, episodes = filmed
     stats = rlstats.fit(in_memory(root), images=True, image_stride=3, quantiles=[0.1], group_by="task_index")
     chosen = [frames[::3] for frames in episodes]

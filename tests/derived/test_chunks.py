@@ -14,6 +14,7 @@ from rlstats.derived.chunks import ActionChunks
 from rlstats.derived.poses import POSE_FORMATS
 from rlstats.describe.opening import open_dataset
 from rlstats.scan import chunk_feed
+from rlstats.tuning import TUNING
 from robots import arm_episodes, assert_describes, write_robot
 
 
@@ -90,8 +91,9 @@ def test_half_turns_and_gimbal_lock(name):
     ],
 )
 def test_a_fit_and_the_derivation_agree_with_a_loop(tmp_path, monkeypatch, tail, stride, per_step, name):
-    for constant, value in (("_CHUNK_BLOCK_BYTES", 2000), ("_TABLE_BYTES", 100), ("_POSES_AT_ONCE", 10)):
-        monkeypatch.setattr(chunk_feed, constant, value)
+    monkeypatch.setattr(TUNING, "chunk_block_bytes", 2000)
+    monkeypatch.setattr(TUNING, "chunk_table_bytes", 100)
+    monkeypatch.setattr(chunk_feed, "_POSES_AT_ONCE", 10)
     size = POSE_FORMATS[name].width
     episodes = arm_episodes(state=size + 3, action=size + 2)
     path = builders.write_minari(tmp_path, episodes)
@@ -116,7 +118,6 @@ def test_a_fit_and_the_derivation_agree_with_a_loop(tmp_path, monkeypatch, tail,
     with open_dataset(path) as dataset:
         chunks = ActionChunks.of(dataset, dataset.field("actions"), ChunkOptions.from_record(stats.selection))
     assert chunks.record() == stats["actions"].derivation
-    assert chunks.inputs == {"observations": range(1), "actions": range(0, 3 * stride, stride)}
     derived = chunks({"actions": actions, "observations": states[:, None]})["actions"]
     np.testing.assert_allclose(derived, expected, atol=1e-12)
     assert json.loads(stats.to_json())["version"] == 2

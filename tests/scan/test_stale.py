@@ -16,7 +16,7 @@ from rlstats import PriorityIndex, RlstatsError
 from rlstats.files.fingerprints import fingerprint
 from rlstats.files.places import locate
 from rlstats.index.header import read_header
-from rlstats.scan.run import Scan
+from rlstats.scan.measure import Scan
 from rlstats.tuning import TUNING
 from robots import assert_describes, write_robot
 

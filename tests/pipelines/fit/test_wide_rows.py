@@ -9,7 +9,7 @@ from builders import write_hdf5
 from pacing import run_with_a_checkpoint_after_each_item
 from rlstats.datasets import provenance
 from rlstats.parallel.job import Job
-from rlstats.scan import run
+from rlstats.scan import measure
 from rlstats.stats.moments import Moments
 from rlstats.tuning import TUNING
 
@@ -30,7 +30,7 @@ def test_sums_that_wait_on_the_disk_give_the_same_bits(wide, monkeypatch):
 
 def test_a_checkpoint_that_would_break_the_memory_is_left_out(wide, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("RLSTATS_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr(run, "DEFAULT_MEMORY", 0)
+    monkeypatch.setattr(measure, "DEFAULT_MEMORY", 0)
     monkeypatch.setattr(Job, "run", run_with_a_checkpoint_after_each_item)
     rlstats.fit(wide[0], memory="1MB", output=tmp_path / "s.json")
     assert caplog.text.count("too large to save") == 1
