@@ -18,7 +18,7 @@ _PER = ("element", "channel", "field")
 
 
 def field_to_json(field: FieldStats) -> tuple[Json, Json]:
-    """Return a field's entry under `fields`, and its entry under `state`, which only merges and plots need."""
+    """Return a field's entry under `fields`, and that under `state`, which merges and plots need."""
     entry: Json = {"rows": field.rows, "row_shape": field.row_shape, "dtype": field.dtype}
     entry |= {"per": field.per, "role": field.role, "skipped": field.skipped or None}
     entry |= {"names": field.names, "column_groups": field.column_groups}

@@ -53,7 +53,7 @@ class Kernel(Generic[P, R]):
     def __init__(self, function: Callable[P, R], interpreted_values: int = 0) -> None:
         self.python, self._interpreted_values = function, interpreted_values
         self._entries: dict[Signature, Callable[..., R]] = {}
-        self._decorated: dict[Callable[[Any], Any], Any] = {}
+        self._twins: dict[Callable[[Any], Any], Any] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -93,7 +93,7 @@ class Kernel(Generic[P, R]):
                 function, args = self._entries[signature], words
             elif self._interpreted_values >= 0 and not _cache_path(self, signature).exists():
                 with np.errstate(all="ignore"):
-                    result: R = self.decorated(_as_it_is)(*args)
+                    result: R = self.twin(_as_it_is)(*args)
                 return result
             elif address := self._address(signature):
                 prototype = ctypes.CFUNCTYPE(_SCALARS[self.result], *c_types)
@@ -104,7 +104,7 @@ class Kernel(Generic[P, R]):
         return function(*args)
 
     def _address(self, signature: Signature) -> int | None:
-        if _plain_njit in self._decorated:
+        if _plain_njit in self._twins:
             return None
         try:
             return _address(self, signature)
@@ -120,18 +120,16 @@ class Kernel(Generic[P, R]):
         annotation = self.python.__annotations__["return"]
         return _RESULTS[getattr(annotation, "__name__", str(annotation))]
 
-    def decorated(self, decorate: Callable[[Any], Any]) -> Any:
+    def twin(self, decorate: Callable[[Any], Any]) -> Any:
         """Return the decorated function. The kernels that it calls are decorated in the same way."""
-        if decorate not in self._decorated:
+        if decorate not in self._twins:
             function: Any = self.python
             scope = dict(function.__globals__)
             for name in function.__code__.co_names:
                 if isinstance(scope.get(name), Kernel):
-                    scope[name] = scope[name].decorated(decorate)
-            self._decorated[decorate] = decorate(
-                types.FunctionType(function.__code__, scope, function.__name__)
-            )
-        return self._decorated[decorate]
+                    scope[name] = scope[name].twin(decorate)
+            self._twins[decorate] = decorate(types.FunctionType(function.__code__, scope, function.__name__))
+        return self._twins[decorate]
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
@@ -168,8 +166,8 @@ def _plainly_compiled(target: Kernel[Any, Any], args: Sequence[Any]) -> Any:
     import numba
 
     with _jit_enabled():
-        target.decorated(_plain_njit).compile(tuple(map(numba.typeof, args)))
-    return target.decorated(_plain_njit)
+        target.twin(_plain_njit).compile(tuple(map(numba.typeof, args)))
+    return target.twin(_plain_njit)
 
 
 def _marshal(args: Sequence[Any]) -> tuple[Signature, list[Any]]:
@@ -268,7 +266,7 @@ def _compile(target: Kernel[Any, Any], signature: Signature) -> Any:
         for word in _words(dtype, ndim):
             scalar = numba.from_dtype(np.dtype(word.lstrip("*")))
             c_types.append(numba.types.CPointer(scalar) if word.startswith("*") else scalar)
-    scope = {"carray": numba.carray, "target": target.decorated(_bare_njit), "__name__": __name__}
+    scope = {"carray": numba.carray, "target": target.twin(_bare_njit), "__name__": __name__}
     exec(f"def entry({', '.join(names)}): return target({', '.join(arguments)})", scope)
     return numba.cfunc(getattr(numba.types, target.result)(*c_types), **_OPTIONS)(scope["entry"])
 

@@ -75,7 +75,7 @@ class _Quantiles(NamedTuple):
 
 
 def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> Stats:
-    """Return the statistics of the chosen episodes. Every rank must call this, and the root's are complete."""
+    """Return the statistics of the chosen episodes. Every rank must call this, and the root gets them."""
     options, selection = task.options, task.options.to_selection()
     by = options.group_by or ("dataset" if options.weights else None)
     grouping = find_groups(dataset, chosen, by, task.arguments, job) if by else None

@@ -23,7 +23,7 @@ MERGED_GAP = 1.8 * RANK_ERROR
 
 
 class Ranks(NamedTuple):
-    """One column's summary: ascending `values` from its minimum to its maximum, with bounds on their ranks."""
+    """One column's summary: ascending `values` from minimum to maximum, with bounds on their ranks."""
 
     values: Floats
     below: Ints

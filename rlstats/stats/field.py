@@ -136,13 +136,15 @@ def take_columns(field: FieldStats, columns: Ints, **changes: Any) -> FieldStats
         return np.asarray(array.take(columns))
 
     moving, whole = field.ewma, field.distribution
+    if moving:
+        moving = replace(moving, weight=taken(moving.weight), mean=taken(moving.mean), var=taken(moving.var))
     return replace(
         field,
         shape=columns.shape,
         values={key: taken(array) for key, array in field.values.items()},
         mean_residual=None if field.mean_residual is None else taken(field.mean_residual),
         quantiles={level: taken(array) for level, array in field.quantiles.items()},
-        distribution=whole and Distribution([whole.columns[i] for i in columns.flat]),
-        ewma=moving and replace(moving, **{k: taken(getattr(moving, k)) for k in ("weight", "mean", "var")}),
+        distribution=whole and Distribution([whole.columns[i] for i in columns.ravel().tolist()]),
+        ewma=moving,
         **changes,
     )

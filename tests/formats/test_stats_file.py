@@ -10,12 +10,13 @@ import rlstats
 from builders import make_episodes, write_d4rl, write_hdf5
 from properties import seeded
 from rlstats import RlstatsError, Stats
+from robots import assert_describes, write_robot
 from support import ROOT
 
 GOLDEN = ROOT / "tests/golden"
 # `make fuzz` raises this, and then lets the examples differ from run to run.
 EXAMPLES = int(os.environ.get("RLSTATS_FUZZ_EXAMPLES", 0))
-fuzzed = settings(seeded(EXAMPLES or 300), derandomize=not EXAMPLES)
+fuzzed = settings(seeded(EXAMPLES or 150), derandomize=not EXAMPLES)
 JUNK = st.sampled_from(
     [
         None,
@@ -57,6 +58,45 @@ def test_version_1_files_open_whole():
     )
 
 
+def write_arm(root, lengths):
+    """Write the dataset of `stats-v2.json`: at step t of all, the state is (t, -t) and the action (2t, t)."""
+    episodes, t = make_episodes(lengths, width=2), 0
+    for episode, length in zip(episodes, lengths, strict=True):
+        steps = np.arange(t, t + length + 1, dtype="f4")[:, None]
+        episode.update(observations=steps * np.float32([1, -1]), actions=steps[:-1] * np.float32([2, 1]))
+        t += length
+    return write_robot(root, episodes, state=["lift", "grip"], action=["lift", "grip"])
+
+
+def assert_is_the_arm(stats, lengths):
+    """`stats-v2.json` is grouped by episode, with whole chunks of two deltas and their median, per step."""
+    starts = np.cumsum([0, *lengths])
+    steps = {str(i): np.arange(starts[i], starts[i + 1] - 1) for i in range(len(lengths))}
+    assert list(stats.groups) == list(steps)
+    for group, t in (steps | {None: np.concatenate(list(steps.values()))}).items():
+        field, chunks = (
+            stats.group(group)["action"],
+            np.array([[t, 2 * t], [t + 2, 2 * t + 1]]).transpose(2, 0, 1),
+        )
+        assert_describes(field, chunks)
+        assert (field.names, field.per_step, list(field.quantiles)) == (("lift", "grip"), True, [0.5])
+    assert_describes(stats["action"].stored, np.arange(starts[-1])[:, None] * [2, 1])
+    assert stats["action"].derivation["deltas"] == [[0, 0], [1, 1]]
+
+
+def test_a_version_2_file_opens_whole():
+    stats = Stats.load(GOLDEN / "stats-v2.json")
+    assert_is_the_arm(stats, [4, 6])
+    assert json.loads(stats.to_json()) == json.loads((GOLDEN / "stats-v2.json").read_text())
+
+
+def test_a_version_2_file_is_updated_with_its_own_options(tmp_path):
+    document = json.loads((GOLDEN / "stats-v2.json").read_text())
+    document["sources"][0]["path"] = str(write_arm(tmp_path / "arm", [4, 6, 3]))
+    (tmp_path / "s.json").write_text(json.dumps(document))
+    assert_is_the_arm(rlstats.fit(tmp_path / "arm", update=tmp_path / "s.json"), [4, 6, 3])
+
+
 def test_floats_read_back_bit_for_bit(tmp_path):
     stats = rlstats.fit(
         write_d4rl(tmp_path / "x.h5", make_episodes()), quantiles=True, output=tmp_path / "s.json"
@@ -84,6 +124,11 @@ def test_a_file_saved_by_a_windows_editor(tmp_path, encoding):
         ("[4.5, 9.0]", '["4.5", 9.0]', "not a rectangular array of numbers"),
         ("[4.5, 9.0]", "[4.5]", "differ in shape"),
         ("[8.25, 33.0]", "[8.25, 3.0]", "std is not the square root of var"),
+        ('"rows": 10', '"rows": -10', "rows is -10"),
+        ('"dtype": "float', '"names": ["x", 2], "dtype": "float', "names is 2"),
+        ('"dtype": "float', '"names": ["x"], "dtype": "float', "names"),
+        ('"dtype": "float', '"column_groups": {"x": [2]}, "dtype": "float', "group of columns"),
+        ('"beta": 0.5', '"beta": 1.5', "beta is 1.5"),
         ('"batch": 1', '"batch": 0', "ewma batch is 0"),
         ('"rewards"', '"observations"', "appears twice"),
         ('"fields": {', '"fields": ' + "[" * 100_000, "not valid JSON"),

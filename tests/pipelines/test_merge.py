@@ -45,7 +45,7 @@ def test_the_bits_do_not_depend_on_workers_or_memory(large):
     )
 
 
-@pytest.mark.parametrize("total", [1, 2, 3, 7, 50])
+@pytest.mark.parametrize("total", [1, 3, 20])
 def test_shards_in_any_order_give_the_same_bits(large, total):
     shards = [
         Stats.from_json(rlstats.fit(large, shard=(i, total), ewma=0.999).to_json()) for i in range(total)

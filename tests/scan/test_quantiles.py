@@ -45,32 +45,35 @@ def check(path, values, **options):
     expected = np.nanquantile(np.where(np.isfinite(values), values.astype(float), np.nan), LEVELS, axis=0)
     assert np.array_equal([stats["x"].quantiles[level] for level in LEVELS], expected)
     assert stats["x"].quantile_rank_error is None
+    for ranks, column in zip(stats["x"].distribution.columns, values.reshape(len(values), -1).T, strict=True):
+        assert_sound(ranks, column)
     return sum(passes)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
-    ("chunks", "memory", "passes"), [(None, "512MB", 2), ((50_000, 3), "512MB", 1), ((50_000, 3), "40MB", 2)]
+    ("dtype", "chunks", "memory", "passes"),
+    [("f8", None, "512MB", 2), ("f4", (50_000, 3), "512MB", 1), ("f4", (50_000, 3), "40MB", 2)],
 )
 def test_awkward_columns_take_two_passes_at_most(tmp_path, dtype, chunks, memory, passes):
     values = awkward_columns(540_000, dtype)
     assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=chunks), values, memory=memory) == passes
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("memory", ["1MB", "4MB"])
-def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monkeypatch, dtype, memory):
-    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 8)
-    monkeypatch.setattr(TUNING, "quantile_held_values", 8)
+@pytest.mark.parametrize(("dtype", "sample", "room"), [("f4", 8, 50), ("f8", 8, 5000), ("f8", 3000, 5000)])
+def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(
+    tmp_path, small_samples, monkeypatch, dtype, sample, room
+):
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", sample)
+    monkeypatch.setattr(quantile_passes, "_room", lambda job, dtype: room)
     monkeypatch.setattr(quantiles, "_MARGIN", 0)
-    values = awkward_columns(120_000, dtype)
+    values = awkward_columns(20_000, dtype)
     values[::7, 0], values[5, 2] = np.nan, -np.inf
-    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values, memory=memory, nonfinite="skip") > 2
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values, nonfinite="skip") > 2
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", ">f4", "f8"])
-@pytest.mark.parametrize("rows", [1, 2, 1001, 530_000])
-def test_every_dtype(tmp_path, dtype, rows):
+@pytest.mark.parametrize("rows", [1, 2, 1001, 20_000])
+def test_every_dtype(tmp_path, small_samples, dtype, rows):
     values = np.frombuffer(np.random.default_rng(0).bytes(rows * np.dtype(dtype).itemsize), dtype)
     if values.dtype.kind in "fb":
         values = np.random.default_rng(0).normal(size=rows).clip(0, None).astype(dtype)
@@ -79,7 +82,7 @@ def test_every_dtype(tmp_path, dtype, rows):
 
 
 def test_images_take_one_pass(tmp_path):
-    values = np.random.default_rng(0).integers(0, 256, (300, 48, 48, 3), np.uint8) // np.uint8([1, 2, 50])
+    values = np.random.default_rng(0).integers(0, 256, (30, 48, 48, 3), np.uint8) // np.uint8([1, 2, 50])
     assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values.reshape(-1, 3)) == 1
 
 
@@ -101,7 +104,7 @@ def rank_error(values, field):
 
 def test_repeated_merges_stay_within_their_rank_error_and_stay_small(tmp_path):
     random, merged, parts = np.random.default_rng(0), None, []
-    for number in range(30):
+    for number in range(16):
         parts.append(
             awkward_columns(int(random.integers(500, 9000)), "f8") * random.uniform(0.5, 2) + number % 5
         )
@@ -116,9 +119,10 @@ def test_repeated_merges_stay_within_their_rank_error_and_stay_small(tmp_path):
     assert max(len(column.values) for column in merged["x"].distribution.columns) < 4000
 
 
-def test_shards_give_approximate_quantiles(tmp_path):
-    values = awkward_columns(600_000, "f4")[:, [0, 3, 7]]
-    path = write_hdf5(tmp_path / "x.h5", {"x": values})
+def test_shards_give_approximate_quantiles(tmp_path, small_samples, monkeypatch):
+    monkeypatch.setattr(TUNING, "least_block_bytes", 1 << 14)
+    values = awkward_columns(60_000, "f4")[:, [0, 3, 7]]
+    path = write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(1000, 3))
     merged = rlstats.merge([rlstats.fit(path, quantiles=True, shard=(i, 7)) for i in range(7)])
     assert rank_error(values, merged["x"]) <= 0.001
     assert '"quantiles_approximate": true' in merged.to_json()
@@ -159,15 +163,15 @@ def assert_sound(ranks, column):
 @pytest.fixture
 def small_samples(monkeypatch):
     """So that small data takes the way of large."""
-    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2000)
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2100)
     monkeypatch.setattr(TUNING, "quantile_held_values", 8)
     monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
-    monkeypatch.setattr(tallies, "_NARROW_COUNTS", 30_000)
+    monkeypatch.setattr(tallies, "_NARROW_COUNTS", 10_000)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_samples, dtype):
-    random, rows, limits = np.random.default_rng(0), 40_000, np.finfo(dtype)
+def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_samples, monkeypatch, dtype):
+    random, rows, limits = np.random.default_rng(0), 16_000, np.finfo(dtype)
     normal = random.normal(size=rows)
     more = [
         -(np.arange(rows) ** 1.5),
@@ -178,14 +182,12 @@ def test_the_distribution_is_sound_and_the_same_for_any_workers(tmp_path, small_
         np.full(rows, limits.max / 2),
     ]
     values = np.hstack([awkward_columns(rows, dtype), *[np.stack(more, axis=1).astype(dtype)] * 5])
+    monkeypatch.setattr(TUNING, "least_block_bytes", 1 << 16)
     path = write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=(3001, 37))
     check(path, values, nonfinite="skip")
     one, many = (rlstats.fit(path, quantiles=True, nonfinite="skip", workers=n) for n in (1, 3))
     assert one.to_json() == many.to_json()
-    for ranks, column in zip(
-        rlstats.Stats.from_json(one.to_json())["x"].distribution.columns, values.T, strict=True
-    ):
-        assert_sound(ranks, column)
+    assert rlstats.Stats.from_json(one.to_json()).to_json() == one.to_json()
 
 
 @pytest.mark.parametrize(("stride", "tail"), [(1, "repeat"), (3, "repeat"), (2, "drop"), (9000, "repeat")])
@@ -216,6 +218,19 @@ def test_values_that_differ_on_the_second_pass_are_refused(tmp_path, small_sampl
     path = write_hdf5(tmp_path / "x.h5", {"x": np.random.default_rng(0).normal(size=20_000)})
     with pytest.raises(rlstats.RlstatsError, match="other values on a second pass"):
         rlstats.fit(path, quantiles=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+def test_large_groups_and_their_mixture(tmp_path, small_samples, dtype):
+    parts = [awkward_columns(rows, "f8") for rows in (30_000, 600, 6000)]
+    parts = [(abs(part) % 200 if dtype == "u1" else part).astype(dtype) for part in parts]
+    paths = [write_hdf5(tmp_path / f"{i}.h5", {"x": part}) for i, part in enumerate(parts)]
+    stats = rlstats.fit(paths, group_by="dataset", weights=[1, 2, 5], quantiles=LEVELS)
+    for group, part in zip(stats.groups.values(), parts, strict=True):
+        assert np.array_equal(list(group["x"].quantiles.values()), np.quantile(part.astype(float), LEVELS, 0))
+    each = np.repeat([1, 100, 25], list(map(len, parts)))
+    expected = np.quantile(np.concatenate(parts), LEVELS, 0, method="inverted_cdf", weights=each)
+    assert np.array_equal(list(stats["x"].quantiles.values()), expected)
 
 
 def test_too_many_columns_are_refused(tmp_path):

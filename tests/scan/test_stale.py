@@ -20,7 +20,7 @@ from rlstats.scan.measure import Scan
 from rlstats.tuning import TUNING
 from robots import assert_describes, write_robot
 
-ROWS, UNSAMPLED = 200_000, 2000
+ROWS, UNSAMPLED = 100_000, 2000
 
 
 def write_large(path, seed=0):

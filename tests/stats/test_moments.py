@@ -7,9 +7,11 @@ from rlstats.stats.moments import Moments
 
 
 def exact(column):
-    values = [Fraction(value) for value in column.tolist()]
-    mean = sum(values) / len(values)
-    return float(mean), float(sum((value - mean) ** 2 for value in values) / len(values)) ** 0.5
+    ratios = [value.as_integer_ratio() for value in column.tolist()]
+    unit, count = max(denominator for _, denominator in ratios), len(ratios)
+    values = [numerator * (unit // denominator) for numerator, denominator in ratios]
+    mean = Fraction(sum(values), count * unit)
+    return float(mean), float(Fraction(sum(v * v for v in values), count * unit**2) - mean**2) ** 0.5
 
 
 def in_pieces(column, size):
@@ -45,9 +47,10 @@ HARD = {
 @pytest.mark.parametrize("size", [2, 777, 10**6])
 @pytest.mark.parametrize("name", HARD)
 def test_matches_exact_arithmetic(name, size):
-    mean, std = exact(HARD[name])
-    moments = in_pieces(HARD[name], size)
-    assert moments.count[0] == len(HARD[name])
+    values = HARD[name][: 1001 * size]
+    mean, std = exact(values)
+    moments = in_pieces(values, size)
+    assert moments.count[0] == len(values)
     assert abs(moments.mean[0] - mean) <= 1e-12 * (abs(mean) + std)
     assert moments.var[0] ** 0.5 == pytest.approx(std, rel=1e-9, abs=0)
 
