@@ -1,4 +1,4 @@
-"""Which fields change, and by which numbers."""
+"""Decide which fields of a copy change, and by which numbers."""
 
 from __future__ import annotations
 
@@ -27,19 +27,21 @@ from rlstats.stats.presets import assign_presets
 
 @dataclass(frozen=True, eq=False)
 class Change:
+    """The normalization of one field, or its undoing."""
+
     field: Field
     normalizer: Normalizer
     inverse: bool
     dtype: np.dtype[Any] | None
-    """None leaves it to each array: floats keep theirs."""
+    """The dtype to write. With None floats keep theirs, and integers become float32."""
     statistics: Json
 
     def dtype_of(self, stored: np.dtype[Any]) -> np.dtype[Any]:
         return output_dtype(stored) if self.dtype is None else self.dtype
 
     @functools.cached_property
-    def maker(self) -> str:
-        """Equal for changes that give equal values."""
+    def digest(self) -> str:
+        """A hash that is equal for changes that give equal values."""
         digest = hashlib.sha256(repr((self.inverse, self.dtype, self.field.row_shape)).encode())
         for part in NUMBERS:
             digest.update(repr(self.normalizer.shape).encode() + getattr(self.normalizer, part).tobytes())
@@ -52,6 +54,8 @@ class Change:
 
 @dataclass(frozen=True)
 class ChangeRequest:
+    """What the user asked for."""
+
     stats: Stats | None
     keys: Patterns
     exclude: Patterns
@@ -63,15 +67,14 @@ class ChangeRequest:
 
 def plan_changes(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
     if request.inverse and any(record.fields for record in records):
-        return _recorded(dataset, records, request)
+        return _from_records(dataset, records, request)
     if request.stats is None:
         raise RlstatsError(
             f"{dataset.name} holds no record of a normalization to undo. Pass the --stats and the "
             "preset that were used."
         )
-    changes = _from_stats(
-        dataset, request.stats, {name for record in records for name in record.fields}, request
-    )
+    normalized = {name for record in records for name in record.fields}
+    changes = _from_stats(dataset, request.stats, normalized, request)
     if request.inverse:
         log.warning("%s holds no record of a normalization; undoing the one that was described", dataset.name)
     return changes
@@ -99,7 +102,7 @@ def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: 
     rest = [f for f in dataset.fields.values() if f.name not in names]
     uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin and f.name not in stats.fields]
     if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
-        log.warning("%s: copied unchanged, for want of statistics", some(uncovered))
+        log.warning("%s: copied unchanged, since the statistics do not cover them", some(uncovered))
     for field in dataset.fields.values():
         if field.twin and (field.name in names) != (field.twin in names):
             log.warning("%s and %s are no longer in the same units", field.twin, field.name)
@@ -112,8 +115,8 @@ def _statistics(entry: FieldStats) -> Json:
     return {"rows": entry.rows} | values
 
 
-def _recorded(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
-    """What the copy says of itself decides. Statistics and a formula, if given, have to agree with it."""
+def _from_records(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
+    """Return the changes that undo what a copy records. Statistics and a formula, if given, must agree."""
     entries = {name: entry for record in records for name, entry in record.fields.items()}
     selected = select_fields(dataset, request.keys, request.exclude, lambda field: field.name in entries)
     asked = {field.name for field in selected}

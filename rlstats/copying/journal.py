@@ -1,4 +1,4 @@
-"""Which items of work are safely on the disk, so that a killed run can go on with any number of ranks."""
+"""Record which items of work are safely on the disk, so that a killed run can go on from there."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,10 @@ Results = dict[str, dict[int, Any]]
 
 
 class Journal:
-    """Each rank appends to a file of its own, and only once the files that an entry speaks of are flushed."""
+    """Each process appends to a file of its own, and only once the files that an entry speaks of are flushed.
+
+    `identity` holds digests of what must be the same for a run to be resumed.
+    """
 
     def __init__(self, stage: Stage, identity: dict[str, str], job: Job) -> None:
         self._stage, self._job = stage, job
@@ -31,7 +34,7 @@ class Journal:
         self._pending: list[tuple[str, int, Any]] = []
         self._due = time.monotonic() + CHECKPOINT_SECONDS
         self.unflushed = Unflushed()
-        self.done: Results = job.team.on_root(lambda: self._begin(identity))
+        self._done: Results = job.team.on_root(lambda: self._begin(identity))
 
     def _begin(self, identity: dict[str, str]) -> Results:
         done = self._read(identity)
@@ -47,7 +50,7 @@ class Journal:
         return {}
 
     def _read(self, identity: dict[str, str]) -> Results | None:
-        """None if there is nothing to build on."""
+        """Return the results of an earlier run by step and item, or None if there is nothing to build on."""
         try:
             earlier = {**json.loads(self._plan.read_bytes())}
         except (FileNotFoundError, ValueError, TypeError):
@@ -59,7 +62,7 @@ class Journal:
             )
         done: Results = {}
         lines = (
-            line for path in self._stage.scratch.glob("done-*") for line in path.read_bytes().splitlines()
+            line for file in self._stage.scratch.glob("done-*") for line in file.read_bytes().splitlines()
         )
         # A line that a kill has cut short fails its checksum.
         for entries, files in (json.loads(line[9:]) for line in lines if line[:8] == _checksum(line[9:])):
@@ -72,18 +75,10 @@ class Journal:
         return done
 
     def run(
-        self,
-        step: str,
-        phase: str,
-        costs: Sequence[int],
-        work: Callable[[int], Any],
-        *,
-        bytes_each: int = 0,
-        again: Collection[int] = (),
-        holds_gil: bool = False,
+        self, step: str, phase: str, costs: Sequence[int], work: Callable[[int], Any], **how: Any
     ) -> list[Any]:
-        """Do the items that are not done, and those to be done `again`. Returns all results, as JSON."""
-        results = {item: result for item, result in self.done.get(step, {}).items() if item not in again}
+        """Like `Job.map`, but only for the items that are not done yet. The results must be JSON values."""
+        results = self._done.get(step, {})
         left = [item for item in range(len(costs)) if item not in results]
         own: dict[int, Any] = {}
 
@@ -95,12 +90,12 @@ class Journal:
         if left:
             sizes = np.array([costs[item] for item in left], np.int64)
             try:
-                self._job.run(phase, sizes, do, bytes_each=bytes_each, tick=self._tick, holds_gil=holds_gil)
+                self._job.run(phase, sizes, do, tick=self._tick, **how)
             except BaseException:
                 with contextlib.suppress(OSError):
                     self._checkpoint()
                 raise
-            # No rank may build on another's work before that is on the disk.
+            # The next step must not begin anywhere before this one is on the disk.
             self._checkpoint()
             for part in self._job.team.all_gather(own):
                 results |= part
@@ -125,23 +120,18 @@ class Journal:
         self._size = end
         self._due = time.monotonic() + max(CHECKPOINT_SECONDS, time.monotonic() - began)
 
-    def mark(self, name: str) -> None:
-        """Leave a lasting sign that something has begun. Every rank must call this."""
-
-        def write() -> None:
-            (self._stage.scratch / name).touch()
-            flush_one(self._stage.scratch)
-
-        self._job.team.on_root(write)
-
-    def is_marked(self, name: str) -> bool:
-        return self._job.team.on_root((self._stage.scratch / name).exists)
+    def was_begun(self, name: str) -> bool:
+        """Leave a lasting sign that something has begun, and return whether an earlier run had left it."""
+        sign = self._stage.scratch / f"begun-{name}"
+        found = sign.exists()
+        sign.touch()
+        flush_one(self._stage.scratch)
+        return found
 
     def close(self) -> None:
-        """From here on the entries are deleted, and some of them without the rest would mislead."""
-        if self._job.team.is_root:
-            self._plan.unlink()
-            flush_one(self._stage.scratch)
+        """Make the work impossible to resume. Its entries are deleted next, and some alone would mislead."""
+        self._plan.unlink()
+        flush_one(self._stage.scratch)
 
 
 def _checksum(content: bytes) -> bytes:

@@ -1,10 +1,11 @@
-"""Where each store and each other file of the input goes, and what an output may replace."""
+"""Decide where each store and each other file of the input goes, and what an output may replace."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,26 @@ from typing import NamedTuple
 from rlstats.datasets.dataset import Dataset, Source
 from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.errors import RlstatsError, UsageError, io_errors, some
+from rlstats.files.documents import LFS_POINTER, interpreting, read_json_lines
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.places import locate
 from rlstats.storage.discovery import is_file, kind_of
 from rlstats.storage.registry import FORMATS, Format, open_store, writable, writable_names
 from rlstats.storage.sidecars import MINARI_DATA
 from rlstats.storage.tables.shards import as_table
+from rlstats.storage.writing.base import LEFT_OUT
 from rlstats.storage.zarr.keys import is_litter
+
+# A conversion loses nothing with these files. It keeps what they say as attributes, or they only tell how
+# the input is stored, or they hold statistics of the values as they were.
+_RESTATED = {
+    "lerobot": r"meta/(info\.json|tasks\.(jsonl|parquet)|(\w+_)?stats\.jsonl?)",
+    "minari": r"[0-9]+/metadata\.json",
+    "rlds": r"dataset_info\.json|features\.json|dataset_statistics\w*\.json",
+}
+# LeRobot's list of episodes is such a file too, unless it has other columns than these.
+_EPISODE_LIST = r"meta/episodes(\.jsonl|/.*\.parquet)"
+_USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
 
 
 class Destination(NamedTuple):
@@ -31,16 +45,19 @@ class Destination(NamedTuple):
 
 @dataclass
 class Placement:
+    """Where everything goes. The paths are relative to the folder that `output` is in."""
+
     output: Path
     stores: list[Destination]
     files: dict[Path, Location] = dataclasses.field(default_factory=dict)
-    """For the place of each file that is no store, that file."""
+    """The files that are no stores, by their places in the copy."""
     folders: list[Path] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def may_replace(self, path: Path) -> bool:
-        """A store that rlstats writes, or a folder of nothing but files of the same names and earlier
-        copies.
+        """Return whether --force may delete a folder.
+
+        It must be a store that rlstats writes, or hold only earlier copies and files that this copy has too.
         """
         folder = locate(path)
         if not folder.is_folder() or _is_writable_store(folder):
@@ -60,6 +77,7 @@ def check_format(name: str | None) -> None:
 
 
 def place(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
+    """Place a dataset that was opened as `given`. `asked` is the format that the user named, if any."""
     given = as_table(given)
     source, named = dataset.sources[0], _named_format(output.name)
     implied = named if named != _named_format(given.name) else None
@@ -72,10 +90,48 @@ def place(dataset: Dataset, given: Location, output: Path, asked: str | None) ->
             placement = _as_one_store(dataset, given, output, asked or implied)
         else:
             placement = _as_folder(dataset, given, output, asked)
-    placement.notes += [
-        f"{s.location}: {lack}." for s in dataset.sources if (lack := FORMATS[s.kind].left_out)
-    ]
+        if given.is_folder() and (lost := _lost_files(dataset, given, placement)):
+            reason = "a conversion writes only the arrays and attributes of a store."
+            placement.notes.append(f"{given}: {some(lost)}{LEFT_OUT}{reason}")
     return placement
+
+
+def _lost_files(dataset: Dataset, given: Location, placement: Placement) -> list[str]:
+    """Return the paths of the files in `given` that have contents which a conversion does not keep."""
+    pairs = zip(dataset.sources, placement.stores, strict=True)
+    converted = {number for number, (source, new) in enumerate(pairs) if source.format != new.format}
+    if not converted:
+        return []
+    kept = set(placement.files.values())
+    for number, source in enumerate(dataset.sources):
+        kept.update(dataset.store(number).files() if number in converted else [source.location])
+    linked = {file.resolved() for source in dataset.sources for file in source.linked_files}
+    folders = {source.location: source.kind for source in dataset.sources if source.kind in _RESTATED}
+    return [
+        str(_below(file, given))
+        for file in _contents(given, kept, _is_hidden)
+        if is_file(file) and not (_is_hidden(file) or (linked and file.resolved() in linked))
+        if not any(_is_restated(file, folder, kind) for folder, kind in folders.items())
+        if _has_contents(file)
+    ]
+
+
+def _is_restated(file: Location, store: Location, kind: str) -> bool:
+    path = file.path_below(store) or ""
+    if kind != "lerobot" or not re.fullmatch(_EPISODE_LIST, path):
+        return bool(re.fullmatch(_RESTATED[kind], path))
+    with interpreting(file):
+        if path.endswith(".jsonl"):
+            return all(_USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
+        import pyarrow.parquet as pq
+
+        return all(map(_USUAL_COLUMNS.fullmatch, pq.read_schema(file.as_file()).names))
+
+
+def _has_contents(file: Location) -> bool:
+    """Return False if a file is empty, or is a Git LFS pointer to one that was not downloaded."""
+    size = file.state().size
+    return size > 1024 or (size > 0 and not file.read_bytes().startswith(LFS_POINTER))
 
 
 def _as_one_store(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
@@ -84,44 +140,35 @@ def _as_one_store(dataset: Dataset, given: Location, output: Path, asked: str | 
     stays_packed = source.format == version and not given.is_folder() and not name.endswith(row.suffixes[0])
     zipped = bool(row.zipped and (name.endswith(row.zipped) or stays_packed))
     placement = Placement(output, [Destination(Path(output.name), version, zipped)])
-    if source.location != given or (source.kind == "npy" and given.is_folder()):
-        if rest := list(_contents(given, _data_files(dataset), _is_hidden)):
-            placement.notes.append(f"left out, since the output is one store and no folder: {some(rest)}.")
-    elif (
-        dataset.layout.sidecar and not given.is_folder() and (sidecar := dataset.layout.sidecar(given)).stat()
-    ):
+    if dataset.layout.sidecar and not given.is_folder() and (sidecar := dataset.layout.sidecar(given)).stat():
         target = Path(str(dataset.layout.sidecar(locate(output))))
-        if target.name == sidecar.name and output.name != given.name:
+        is_renamed = target.name != sidecar.name
+        if not is_renamed and output.name != given.name:
             placement.notes.append(
-                f"{sidecar} is left out. For a copy that its owner loads, name the dataset's folder."
+                f"{sidecar} is not copied. For a copy that its owner loads, name the folder."
             )
         # An equal one is there already after a run that was killed between its two renames.
-        elif not (
-            target.is_file() and target.read_bytes() == sidecar.read_bytes() and target.name != sidecar.name
-        ):
+        elif not (is_renamed and target.is_file() and target.read_bytes() == sidecar.read_bytes()):
             placement.files[Path(target.name)] = sidecar
     return placement
 
 
 def _as_folder(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
     name, sources = Path(output.name), dataset.sources
-    placement = Placement(
-        output, [_within(dataset, s, name / _below(s.location, given), asked) for s in sources]
-    )
+    stores = [_within(dataset, source, name / _below(source.location, given), asked) for source in sources]
+    placement = Placement(output, stores)
     linked = {file.resolved() for source in sources for file in source.linked_files}
     for entry in _contents(given, _data_files(dataset), _is_hidden):
         target = name / _below(entry, given)
         if linked and entry.resolved() in linked:
-            placement.notes.append(
-                f"{entry} is left out: what another file linked to in it is now in that file."
-            )
+            placement.notes.append(f"{entry} is not copied: what was linked to in it is now in the copy.")
         elif is_file(entry):
             placement.files[target] = entry
         elif entry.is_folder() and not any(entry.entries()):
             placement.folders.append(target)
         else:
             placement.notes.append(
-                f"{entry} is left out: it is a hidden folder, a dangling link or a device."
+                f"{entry} is not copied: it is a hidden folder, a broken link or a device."
             )
     for source, store in zip(sources, placement.stores, strict=True):
         if sidecar := _sidecar_inside(dataset, source):
@@ -134,13 +181,12 @@ def _as_folder(dataset: Dataset, given: Location, output: Path, asked: str | Non
 
 def _data_files(dataset: Dataset) -> set[Location]:
     """Return the stores, or their files where other files may lie among those."""
-    return {
-        place
-        for number, source in enumerate(dataset.sources)
-        for place in (
+    places: set[Location] = set()
+    for number, source in enumerate(dataset.sources):
+        places.update(
             dataset.store(number).files() if source.kind in ("npy", "parquet") else [source.location]
         )
-    }
+    return places
 
 
 def _sidecar_inside(dataset: Dataset, source: Source) -> Location | None:
@@ -150,12 +196,13 @@ def _sidecar_inside(dataset: Dataset, source: Source) -> Location | None:
 
 
 def _named_format(name: str) -> str | None:
-    return next(
-        (row.name for row in FORMATS.values() if row.writer and name.lower().endswith(row.suffixes)), None
-    )
+    """Return the writable format that a file name's suffix stands for."""
+    rows = (row for row in FORMATS.values() if row.writer and name.lower().endswith(row.suffixes))
+    return next((row.name for row in rows), None)
 
 
 def _format(source: Source, asked: str | None) -> tuple[Format, str]:
+    """Return the format of a source's copy, and the name of its version."""
     row = writable(asked or source.format)
     if row is None:
         choices = " or ".join(f"--format {row.name}" for row in FORMATS.values() if row.writer)
@@ -163,21 +210,20 @@ def _format(source: Source, asked: str | None) -> tuple[Format, str]:
             f"{source.location} is {source.format}, which rlstats reads but does not write. Pass {choices}."
         )
     return row, next(
-        (name for name in (asked, source.format, *row.versions) if name in row.versions), None
-    ) or row.name
+        (name for name in (asked, source.format, *row.versions) if name in row.versions), row.name
+    )
 
 
 def _within(dataset: Dataset, source: Source, path: Path, asked: str | None) -> Destination:
+    """Place a store within a folder. A converted one gets the suffix of its new format."""
     row, version = _format(source, asked)
     if row.name == source.kind:
         return Destination(path, version, bool(row.zipped) and not source.location.is_folder())
     name = path.name
     if _sidecar_inside(dataset, source):
         path, name = path / MINARI_DATA, MINARI_DATA
-    stem = next(
-        (name[: -len(end)] for one in FORMATS.values() for end in one.suffixes if name.lower().endswith(end)),
-        name,
-    )
+    suffixes = (end for one in FORMATS.values() for end in one.suffixes if name.lower().endswith(end))
+    stem = next((name[: -len(end)] for end in suffixes), name)
     stem = stem.removesuffix("*").rstrip("-_.") or "data" if stem.endswith("*") else stem
     return Destination(path.with_name(stem + row.suffixes[0]), version, False)
 
@@ -185,7 +231,7 @@ def _within(dataset: Dataset, source: Source, path: Path, asked: str | None) -> 
 def _contents(
     folder: Location, stores: set[Location], is_closed: Callable[[Location], bool], depth: int = 0
 ) -> Iterator[Location]:
-    """Files, and folders that are empty or count as one entry."""
+    """Yield all that is below a folder but the `stores`: files, and folders that are empty or `is_closed`."""
     for name, is_folder in sorted(folder.entries()):
         entry = folder.child(name)
         if entry in stores or is_litter(name):

@@ -30,11 +30,13 @@ Rewards = Callable[[str, Array, int, int], NDArray[Any]]
 
 
 class ReturnsToGo:
-    """Every block gets the bits that one backward pass over its episode gives. Safe under threads."""
+    """Computes any rows of the returns, with the bits of one backward pass. Threads may share it."""
 
     def __init__(self, dataset: Dataset, gamma: float, remakes: bool = False, verifies: bool = False) -> None:
-        """`remakes` lets it replace returns that an earlier `apply` added. `verifies` first holds those
-        against the stored rewards, which shows that episodes end where they did then.
+        """With `remakes` it may replace returns that an earlier `apply` added.
+
+        With `verifies` it first compares those with the stored rewards, which shows that episodes end where
+        they did then.
         """
         dataset.require_episodes("returns")
         found = [
@@ -70,6 +72,7 @@ class ReturnsToGo:
             for number, (source, array) in enumerate(dataset.stored_arrays(self.rewards))
         }
         self._known: dict[tuple[int, int], float] = {}
+        """Returns by part and row, at every so many rows of long episodes."""
         self._lock = threading.Lock()
 
     def _renamed(self, path: str) -> str:
@@ -80,22 +83,21 @@ class ReturnsToGo:
         return {"kind": NAME, "from": self.rewards.name, "gamma": self.gamma}
 
     def arrays(self, dtype_of: Callable[[np.dtype[Any]], np.dtype[Any]]) -> Iterator[tuple[int, NewArray]]:
-        """With the source of each. `dtype_of` gives the dtype of the copy's rewards from the stored one."""
+        """Yield the source and plan of each array. `dtype_of` gives the dtype of the rewards in the copy."""
         models = (array for _, array in self.dataset.stored_arrays(self._earlier or self.rewards))
         for ((source, path), (_, array)), like in zip(self._arrays.items(), models, strict=True):
             dtype = np.promote_types(dtype_of(array.spec.dtype), np.float32)
             yield source, NewArray(path, like, dtype, NAME, self.name)
 
     def values(self, source: int, new: NewArray, rows: slice, read: Rewards) -> NDArray[Any]:
+        """Return some rows of a new array. `read` gives the rewards as the copy will hold them."""
         (number, stored), table, field = self._arrays[source, new.path], self.dataset.episodes, self.rewards
         part = int(field.parts[number])
         first, last = table.part.searchsorted([part, part + 1]).tolist()
         starts = table.start[first:last] + field.blank_rows * np.arange(last - first)
         total, store = new.like.spec.shape[0], self.dataset.store(source)
 
-        def of_steps(
-            start: int, stop: int, values: Callable[[int, int], NDArray[Any]]
-        ) -> NDArray[np.float64]:
+        def of_steps(start: int, stop: int, values: Callable[..., NDArray[Any]]) -> NDArray[np.float64]:
             """Return the reward of the step on each of these rows, which is 0 where there is no step."""
             own, rewards = (
                 slice(start + field.offset, min(stop + field.offset, total)),
@@ -107,6 +109,7 @@ class ReturnsToGo:
             return rewards
 
         def lasts(start: int, stop: int) -> Flags:
+            """Return which of these rows end an episode."""
             flags = np.zeros(stop - start, bool)
             low, high = starts.searchsorted([start, stop], "right").tolist()
             flags[starts[low:high] - 1 - start] = True
@@ -117,6 +120,7 @@ class ReturnsToGo:
             self._verify(store, new.like, old, rows, lasts(rows.start, rows.stop))
 
         def sums(start: int, stop: int, carry: float) -> NDArray[np.float64]:
+            """Return the returns of these rows, given that of the row after them."""
             rewards = of_steps(start, stop, functools.partial(read, field.name, stored))
             if not np.isfinite(rewards).all():
                 row = start + field.offset + int(np.isfinite(rewards).argmin())
@@ -128,21 +132,14 @@ class ReturnsToGo:
 
         following = int(starts.searchsorted(rows.stop))
         end = min(int(starts[following]), total) if following < len(starts) else total
-        stop, carry = min(-(-rows.stop // TUNING.returns_stride) * TUNING.returns_stride, end), 0.0
-        if stop < end:
+        stride = TUNING.returns_stride
+        stop, carry = min(-(-rows.stop // stride) * stride, end), 0.0
+        if stop < end:  # Work back from the end of the episode, or from the nearest return that is known.
             with self._lock:
-                marks = range(stop, end, TUNING.returns_stride)
-                nearest = next((mark for mark in marks if (part, mark) in self._known), end)
-                for mark in reversed(range(stop, nearest, TUNING.returns_stride)):
-                    after = (
-                        self._known[part, mark + TUNING.returns_stride]
-                        if mark + TUNING.returns_stride < end
-                        else 0.0
-                    )
-                    self._known[part, mark] = float(
-                        sums(mark, min(mark + TUNING.returns_stride, end), after)[0]
-                    )
-                carry = self._known[part, stop]
+                nearest = next((at for at in range(stop, end, stride) if (part, at) in self._known), end)
+                carry = self._known[part, nearest] if nearest < end else 0.0
+                for at in reversed(range(stop, nearest, stride)):
+                    carry = self._known[part, at] = float(sums(at, min(at + stride, end), carry)[0])
         result = sums(rows.start, stop, carry)[: rows.stop - rows.start]
         with np.errstate(over="ignore"):
             out = result.astype(new.dtype)

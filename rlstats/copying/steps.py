@@ -1,222 +1,159 @@
-"""Take the writers through their steps, as numbered items that depend on neither workers nor ranks."""
+"""Take the writers through their steps, in numbered items that do not depend on who does them."""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlstats.copying.journal import Journal
-from rlstats.copying.values import Producer
+from rlstats.copying.metadata import Metadata
 from rlstats.datasets.dataset import Dataset
-from rlstats.files.scratch import Scratch, borrow
+from rlstats.files.scratch import borrow
 from rlstats.files.writes import COPY_BYTES, Copy, copy_bytes
 from rlstats.parallel.job import Job
-from rlstats.storage.writing.base import Edits, Output, Run, Writer
+from rlstats.storage.writing.base import Output, Units, Writer
 from rlstats.tuning import TUNING
 
 T = TypeVar("T")
-MAX_BATCH_BYTES, BATCHES_WANTED = 64 << 20, 256
+_MOST_BATCH_BYTES, _BATCHES_WANTED = 64 << 20, 256
 # What it costs to handle an array or a file at all, as so many bytes.
 _OVERHEAD_BYTES = 32 << 10
 # A smaller store costs more in the interpreter than in copying and arithmetic.
 _TINY_BYTES = 256 << 10
 
 
-class Batch(NamedTuple):
-    source: int
-    number: int
-    runs: list[Run]
-    size: int
-
-
 class Outcome(NamedTuple):
     clipped: collections.Counter[str]
+    """The number of clipped values by field."""
     notes: list[str]
 
 
-def write_all(
-    dataset: Dataset,
-    writers: Sequence[Writer],
-    other_files: Sequence[Copy],
-    producer: Callable[[int, Scratch], Producer],
-    edits: Callable[[int], Edits],
-    journal: Journal,
-    job: Job,
-) -> Outcome:
-    made = [sum([output.nbytes for output in writer.outputs]) for writer in writers]
-    size = min(max(sum(made) // BATCHES_WANTED, TUNING.least_write_bytes), MAX_BATCH_BYTES)
-    # A store that is no more than a batch is written in one go. Steps would each open and flush it again.
-    weights = [
-        max(own, writer.needed, writer.assembly_bytes) for own, writer in zip(made, writers, strict=True)
-    ]
-    small = {source: weight for source, weight in enumerate(weights) if weight <= TUNING.least_write_bytes}
-    large = {
-        source: writers[source] for source, weight in enumerate(weights) if weight > TUNING.least_write_bytes
-    }
-    clipped, notes = _write_small(dataset, writers, small, producer, edits, journal)
+class Steps:
+    """Writes each source's copy. `outcome` begins with the notes of the plans, and grows as work is done."""
 
-    def write(step: str, batches: list[Batch]) -> None:
-        def work(item: int) -> dict[str, int]:
-            source, number, runs, _ = batches[item]
-            with borrow() as scratch:
-                produce = producer(source, scratch)
-                writers[source].write(number, runs, produce, journal.unflushed)
-            return +produce.clipped
-
-        memory = max(
-            (_memory(writers[b.source].outputs[run.output]) for b in batches for run in b.runs), default=0
+    def __init__(
+        self, dataset: Dataset, writers: Sequence[Writer], metadata: Metadata, journal: Journal
+    ) -> None:
+        self._dataset, self._writers, self._metadata, self._journal = dataset, writers, metadata, journal
+        planned = [self._named(source, writer.notes) for source, writer in enumerate(writers)]
+        self.outcome = Outcome(collections.Counter(), [note for notes in planned for note in notes])
+        made = [sum([output.nbytes for output in writer.outputs]) for writer in writers]
+        self._batch_bytes = min(
+            max(sum(made) // _BATCHES_WANTED, TUNING.least_write_bytes), _MOST_BATCH_BYTES
         )
-        for counts in journal.run(step, "normalizing", [b.size for b in batches], work, bytes_each=memory):
-            clipped.update(counts)
+        self._weights = [max(n, w.disk_bytes, w.assembly_bytes) for n, w in zip(made, writers, strict=True)]
+        self._memory = max((_memory(output) for writer in writers for output in writer.outputs), default=0)
 
-    early, late = (
-        [b for i, w in large.items() for b in _batches(i, w, when, size)] for when in (False, True)
-    )
-    spools, sources = collections.Counter(batch.source for batch in early), list(large)
-    _copy(dataset, large, other_files, journal)
-    write("early", early)
-    if any(writer.edits_copies for writer in large.values()):
-        journal.mark("assembling")
+    def run(self, other_files: Sequence[Copy], job: Job) -> None:
+        weights, writers, most = self._weights, self._writers, TUNING.least_write_bytes
+        # A small store is written in one go. Steps would each open and flush it again.
+        small = [(source, max(n, _OVERHEAD_BYTES)) for source, n in enumerate(weights) if n <= most]
+        is_tiny = sum(weights[source] for source, _ in small) < _TINY_BYTES * len(small)
+        self._step("whole", "normalizing", _grouped(small, most), self._write_whole, self._memory, is_tiny)
 
-    def assemble(source: int) -> list[str]:
-        return writers[source].assemble(
-            dataset.store(source), spools[source], edits(source), journal.unflushed
-        )
+        large = [source for source, weight in enumerate(weights) if weight > most]
+        copies = [*(copy for source in large for copy in writers[source].copies), *other_files]
+        sizes = ((copy, max(copy.size, _OVERHEAD_BYTES)) for copy in copies)
+        self._step("copy", "copying", _grouped(sizes, COPY_BYTES), self._copy)
 
-    told = journal.run(
-        "assemble",
-        "assembling" if any(writer.assembly_bytes for writer in large.values()) else "",
-        [writer.assembly_bytes or _OVERHEAD_BYTES for writer in large.values()],
-        lambda item: assemble(sources[item]),
-        bytes_each=2 * COPY_BYTES,
-    )
-    notes.update(zip(sources, told, strict=True))
-    if late:
-        places = job.map(
-            "", np.ones(len(large), np.int64), lambda i: large[sources[i]].locate(dataset.store(sources[i]))
-        )
-        for writer, own in zip(large.values(), places, strict=True):
-            writer.places = own
-        write("late", late)
-    return Outcome(clipped, notes_of(dataset, writers, notes))
+        batches = [batch for source in large for batch in self._batches(source, in_place=False)]
+        self._step("early", "normalizing", batches, self._write, self._memory)
+        counts = collections.Counter(source for (source, _, _), _ in batches)
+        stores = [
+            ((source, counts[source]), writers[source].assembly_bytes or _OVERHEAD_BYTES) for source in large
+        ]
+        phase = "assembling" if any(writers[source].assembly_bytes for source in large) else ""
+        self._step("assemble", phase, stores, self._assemble, 2 * COPY_BYTES)
 
+        if batches := [batch for source in large for batch in self._batches(source, in_place=True)]:
+            ones, store = np.ones(len(large), np.int64), self._dataset.store
+            places = job.map("", ones, lambda i: writers[large[i]].locate(store(large[i])))
+            for source, own in zip(large, places, strict=True):
+                writers[source].places = own
+            self._step("late", "normalizing", batches, self._write, self._memory)
 
-def notes_of(
-    dataset: Dataset, writers: Sequence[Writer], later: Mapping[int, list[str]] | None = None
-) -> list[str]:
-    """Return the notes of each writer's plan, and its `later` ones, each with the name of its source."""
-    return [
-        f"{dataset.sources[number].location}: {note}"
-        for number, writer in enumerate(writers)
-        for note in dict.fromkeys([*writer.notes, *(later[number] if later else ())])
-    ]
+    def _step(
+        self,
+        name: str,
+        phase: str,
+        weighed: Iterable[tuple[T, int]],
+        work: Callable[[T], Any],
+        memory: int = 0,
+        holds_gil: bool = False,
+    ) -> None:
+        """Do the items, which come with their costs. `work` returns counts of clipped values, and notes."""
+        items = list(weighed)
+        costs, how = [cost for _, cost in items], {"bytes_each": memory, "holds_gil": holds_gil}
+        for clipped, notes in self._journal.run(name, phase, costs, lambda i: work(items[i][0]), **how):
+            self.outcome.clipped.update(clipped)
+            self.outcome.notes.extend(notes)
 
+    def _named(self, source: int, notes: Iterable[str]) -> list[str]:
+        return [f"{self._dataset.sources[source].location}: {note}" for note in dict.fromkeys(notes)]
 
-def _write_small(
-    dataset: Dataset,
-    writers: Sequence[Writer],
-    weights: Mapping[int, int],
-    producer: Callable[[int, Scratch], Producer],
-    edits: Callable[[int], Edits],
-    journal: Journal,
-) -> tuple[collections.Counter[str], dict[int, list[str]]]:
-    """The sources in `weights`. Returns how many values were clipped, and the notes on each."""
-    groups = list(
-        _grouped(
-            ((source, max(weight, _OVERHEAD_BYTES)) for source, weight in weights.items()),
-            TUNING.least_write_bytes,
-        )
-    )
-
-    def work(item: int) -> tuple[dict[str, int], list[list[str]]]:
-        counts, told = collections.Counter[str](), []
+    def _write_whole(self, sources: list[int]) -> Outcome:
+        outcome = Outcome(collections.Counter(), [])
         with borrow() as scratch:
-            for source in groups[item]:
-                store, produce = dataset.store(source), producer(source, scratch)
-                told.append(writers[source].write_whole(store, produce, edits(source), journal.unflushed))
-                counts.update(produce.clipped)
-        return +counts, told
+            for source in sources:
+                produce, edits = self._metadata.producer(source, scratch), self._metadata.edits(source)
+                store, writer = self._dataset.store(source), self._writers[source]
+                notes = writer.write_whole(store, produce, edits, self._journal.unflushed)
+                outcome.clipped.update(produce.clipped)
+                outcome.notes.extend(self._named(source, notes))
+        return outcome
 
-    results = journal.run(
-        "whole",
-        "normalizing",
-        [sum(weights[source] for source in group) for group in groups],
-        work,
-        bytes_each=max(
-            (_memory(output) for source in weights for output in writers[source].outputs), default=0
-        ),
-        holds_gil=sum(weights.values()) < _TINY_BYTES * len(weights),
-    )
-    clipped, notes = collections.Counter[str](), dict[int, list[str]]()
-    for group, (counts, told) in zip(groups, results, strict=True):
-        clipped.update(counts)
-        notes.update(zip(group, told, strict=True))
-    return clipped, notes
-
-
-def _copy(
-    dataset: Dataset, writers: Mapping[int, Writer], other_files: Sequence[Copy], journal: Journal
-) -> None:
-    owners = [*((source, writer.copies) for source, writer in writers.items()), (-1, other_files)]
-    items = [
-        (source, group)
-        for source, copies in owners
-        for group in _grouped(((copy, max(copy.size, _OVERHEAD_BYTES)) for copy in copies), COPY_BYTES)
-    ]
-
-    def work(item: int) -> None:
-        source, copies = items[item]
+    def _copy(self, copies: list[Copy]) -> Outcome:
         for copy in copies:
-            if source < 0:
-                copy_bytes(copy, journal.unflushed)
-            else:
-                writers[source].copy(dataset.store(source), copy, journal.unflushed)
+            copy_bytes(copy, self._journal.unflushed)
+        return Outcome(collections.Counter(), [])
 
-    # A file whose assembly may have been cut short is in no known state.
-    assembled, begun = journal.done.get("assemble", {}), journal.is_marked("assembling")
-    spoilt = {
-        source
-        for i, (source, writer) in enumerate(writers.items())
-        if begun and writer.edits_copies and i not in assembled
-    }
-    again = {item for item, (source, _) in enumerate(items) if source in spoilt}
-    costs = [sum(copy.size for copy in copies) for _, copies in items]
-    journal.run("copy", "copying" if sum(costs) else "", costs, work, again=again)
+    def _write(self, batch: tuple[int, int, list[Units]]) -> Outcome:
+        source, number, units = batch
+        with borrow() as scratch:
+            produce = self._metadata.producer(source, scratch)
+            self._writers[source].write(number, units, produce, self._journal.unflushed)
+        return Outcome(produce.clipped, [])
 
+    def _assemble(self, item: tuple[int, int]) -> Outcome:
+        (source, batches), writer = item, self._writers[item[0]]
+        if writer.edits_copies and self._journal.was_begun(str(source)):
+            self._copy(writer.copies)  # A file whose assembly may have been cut short is in no known state.
+        store, edits = self._dataset.store(source), self._metadata.edits(source)
+        notes = writer.assemble(store, batches, edits, self._journal.unflushed)
+        return Outcome(collections.Counter(), self._named(source, notes))
 
-def _batches(source: int, writer: Writer, late: bool, size: int) -> Iterator[Batch]:
-    def runs() -> Iterator[tuple[tuple[Run, int], int]]:
-        for index, output in enumerate(writer.outputs):
-            if output.late == late and (count := output.units):
+    def _batches(self, source: int, in_place: bool) -> Iterator[tuple[tuple[int, int, list[Units]], int]]:
+        """Yield the source, the number and the units of each batch of one step, with its cost."""
+        pieces: list[tuple[Units, int]] = []
+        for index, output in enumerate(self._writers[source].outputs):
+            if output.in_place == in_place and (count := output.units):
                 each = output.nbytes / count
-                step = max(1, int(size // max(each, _OVERHEAD_BYTES / 8)))
-                for start in range(0, count, step):
-                    units = range(start, min(start + step, count))
-                    cost = int(each * len(units))
-                    yield (Run(index, units), cost), max(cost, _OVERHEAD_BYTES)
-
-    for number, group in enumerate(_grouped(runs(), size)):
-        yield Batch(source, number, [run for run, _ in group], sum(cost for _, cost in group))
+                step = max(1, int(self._batch_bytes // max(each, _OVERHEAD_BYTES / 8)))
+                for units in (range(at, min(at + step, count)) for at in range(0, count, step)):
+                    pieces.append(((index, units), max(int(each * len(units)), _OVERHEAD_BYTES)))
+        for number, (group, cost) in enumerate(_grouped(pieces, self._batch_bytes)):
+            yield (source, number, group), cost
 
 
-def _grouped(weighed: Iterable[tuple[T, int]], most: int) -> Iterator[list[T]]:
+def _grouped(weighed: Iterable[tuple[T, int]], most: int) -> Iterator[tuple[list[T], int]]:
+    """Yield runs of items that weigh at most `most` together, or else are one item, with their weights."""
     group: list[T] = []
     held = 0
     for item, weight in weighed:
         if group and held + weight > most:
-            yield group
+            yield group, held
             group, held = [], 0
         group.append(item)
         held += weight
     if group:
-        yield group
+        yield group, held
 
 
 def _memory(output: Output) -> int:
-    """A chunk as read, in float64, as written and as encoded, with room to spare."""
-    chunk = getattr(output.recipe, "chunks", None) or output.unit
+    """Return the bytes for one chunk as read, in float64, as written and as encoded, with room to spare."""
+    chunk = output.storage.chunks or output.unit
     return 32 * max(math.prod(chunk), math.prod(output.array.like.spec.chunks or ()))

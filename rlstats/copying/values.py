@@ -1,4 +1,4 @@
-"""The values of the new arrays, a box at a time."""
+"""Compute the values of a copy's new arrays, a box at a time."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from rlstats.datasets.provenance import read_record
 from rlstats.datasets.views import Stacked, Unfolded, is_view
 from rlstats.describe.padding import is_blank
 from rlstats.errors import RlstatsError
+from rlstats.files.cache import Cache
 from rlstats.files.scratch import Scratch
 from rlstats.kernels.normalize import normalize
 from rlstats.stats.bulk import KERNEL_TYPES, kernel_parts, kernel_table
@@ -28,60 +29,60 @@ from rlstats.tuning import TUNING
 
 
 class Transform:
-    """A change, applied to boxes. Safe under threads."""
+    """Applies a change to boxes of values. Threads may share it."""
 
     def __init__(self, change: Change, allow_nonfinite: bool) -> None:
         self.change, self._allow_nonfinite = change, allow_nonfinite
         self._is_large = change.field.rows * change.field.row_bytes >= TUNING.kernel_from_bytes
-        self._tables: dict[Any, NDArray[np.float64]] = {}
+        self._tables = Cache(32 << 20)
         self._parts = kernel_parts(change.normalizer, change.inverse)
 
     def __call__(
         self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
     ) -> tuple[NDArray[Any], int]:
-        """The new values, and how many of them a clip has touched. Raises `BadValue`."""
+        """Return the new values, and how many of them a clip has touched. Raises `BadValue`."""
         fast = self._is_large and values.dtype in KERNEL_TYPES and dtype.kind == "f" and dtype in KERNEL_TYPES
         if fast and not self.change.inverse:
             out = scratch.array("normalized", values.shape, dtype)
             clipped = normalize(np.ascontiguousarray(values).reshape(-1), self._table(box), out.reshape(-1))
             if clipped >= 0:
                 return out, clipped
-        return self._carefully(values, box, dtype, scratch)
+        return self._with_numpy(values, box, dtype, scratch)
 
-    def sparing(
+    def keeping_padding(
         self, padding: Flags, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
     ) -> tuple[NDArray[Any], int]:
-        """Likewise, but padding keeps its values, by which loaders know it."""
+        """Do the same, but let padding keep its values, by which loaders know it."""
         shift, _, offset, _, _ = self._columns(box)
         harmless = np.where(padding, offset if self.change.inverse else shift, values)
-        out, clipped = self._carefully(harmless, box, dtype, scratch)
+        out, clipped = self._with_numpy(harmless, box, dtype, scratch)
         np.copyto(out, values, "unsafe", padding)
         return out, clipped
 
     def _aligned(self, box: Box) -> NDArray[np.float64]:
-        """The statistics line up with the last axes, however many of the stored ones count rows."""
+        """Return the five parts of the formula, lined up with the last axes of a box."""
         return self._parts.reshape(5, *(1,) * (len(box) + 1 - self._parts.ndim), *self._parts.shape[1:])
 
     def _columns(self, box: Box) -> NDArray[np.float64]:
+        """Return those parts for the columns that a box covers."""
         parts = self._aligned(box)
         sides = zip(box, parts.shape[1:], strict=True)
         return parts[(slice(None), *(side if n > 1 else slice(None) for side, n in sides))]
 
     def _table(self, box: Box) -> NDArray[np.float64]:
-        """The numbers along a flat box, for as long as it takes them to repeat."""
+        """Return the parts along the flattened box, for as long as it takes them to repeat."""
         varying = next((axis for axis, n in enumerate(self._aligned(box).shape[1:]) if n > 1), len(box))
         key = tuple([(side.start, side.stop) for side in box[varying:]])
-        table = self._tables.get(key)
+        table: NDArray[np.float64] | None = self._tables.get(key)
         if table is None:
-            period = (*(1,) * varying, *(stop - start for start, stop in key))
-            table = kernel_table(self._columns(box), period)
-            if sum(held.nbytes for held in list(self._tables.values())) > 32 << 20:
-                self._tables = {}
-            self._tables[key] = table
+            table = kernel_table(
+                self._columns(box), (*(1,) * varying, *(stop - start for start, stop in key))
+            )
+            self._tables.put(key, table, table.nbytes)
         return table
 
     @np.errstate(all="ignore")
-    def _carefully(
+    def _with_numpy(
         self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
     ) -> tuple[NDArray[Any], int]:
         shift, divisor, offset, low, high = self._columns(box)
@@ -109,9 +110,8 @@ class Transform:
             bad = given & ~sound if self._allow_nonfinite and dtype.kind == "f" else ~(given & sound)
             if bad.any():
                 index = np.unravel_index(bad.argmax(), bad.shape)
-                raise BadValue(
-                    [side.start + int(i) for side, i in zip(box, index, strict=True)], values[index], dtype
-                )
+                position = [side.start + int(i) for side, i in zip(box, index, strict=True)]
+                raise BadValue(position, values[index], dtype)
         return out, clipped
 
 
@@ -123,21 +123,18 @@ def _rounded(result: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 class BadValue(Exception):
+    """A stored value, at `index`, that is not finite or gives a result that is not."""
+
     def __init__(self, index: list[int], value: Any, dtype: np.dtype[Any]) -> None:
         self.index, self.value, self.dtype = index, float(value), dtype
 
     def explain(self, store: Store, array: Array, field: str, episode: str) -> RlstatsError:
         row, *columns = self.index
         place = f"{episode}row {row}" + (f", column {','.join(map(str, columns))}" if columns else "")
-        if math.isfinite(self.value):
-            cause = (
-                f"{self.value:g} gives a result too large for {self.dtype}. Pass a wider --dtype, or --clip."
-            )
-        else:
+        cause = f"{self.value:g} gives a result too large for {self.dtype}. Pass a wider --dtype, or --clip."
+        if not math.isfinite(self.value):
             name = "NaN" if math.isnan(self.value) else f"{'-' * (self.value < 0)}infinity"
-            cause = (
-                f"the value is {name}. Repair the data, or pass --nonfinite skip to let such values through."
-            )
+            cause = f"the value is {name}. Repair the data, or pass --nonfinite skip to let it through."
         return RlstatsError(f"{store.location}: {field}: {place}: {cause}")
 
 
@@ -157,19 +154,19 @@ class Producer:
         self._numbers: dict[str, dict[str, int]] = {}
         self._band: tuple[str, int, NDArray[Any]] = ("", 0, np.empty(0))
         self.clipped = collections.Counter[str]()
-        """By field."""
+        """The number of clipped values by field."""
 
     def __call__(self, new: NewArray, box: Box) -> NDArray[Any]:
-        if self._returns and new.label == self._returns.name:
+        if self._returns and new.field == self._returns.name:
             return self._returns.values(self._source, new, box[0], self.rewards)
-        if not new.maker:
+        if not new.formula:
             return self._read(new.like, box)
-        values, clipped = self._changed(new.label, new.like, box, new.dtype)
-        self.clipped[new.label] += clipped
+        values, clipped = self._changed(new.field, new.like, box, new.dtype)
+        self.clipped[new.field] += clipped
         return values
 
     def rewards(self, field: str, array: Array, start: int, stop: int) -> NDArray[Any]:
-        """Whole rows, as the copy will hold them."""
+        """Return whole rows of rewards, as the copy will hold them."""
         if field not in self._transforms:
             return self._store.read(array, start, stop)
         box = (slice(start, stop), *(slice(0, n) for n in array.spec.shape[1:]))
@@ -181,31 +178,31 @@ class Producer:
     ) -> tuple[NDArray[Any], int]:
         transform, values = self._transforms[field], self._read(array, box) if values is None else values
         try:
-            if (padding := self._spared(transform.change, array, box)) is not None and padding.any():
-                return transform.sparing(padding, values, box, dtype, self._scratch)
+            if (padding := self._padding(transform.change, array, box)) is not None and padding.any():
+                return transform.keeping_padding(padding, values, box, dtype, self._scratch)
             return transform(values, box, dtype, self._scratch)
         except BadValue as bad:
             raise bad.explain(self._store, array, field, self._episode(field, array, bad.index[0])) from None
 
-    def _spared(self, change: Change, array: Array, box: Box) -> Flags | None:
+    def _padding(self, change: Change, array: Array, box: Box) -> Flags | None:
         """Return where a box keeps its values, by which readers know padding and blank rows."""
         dataset, field = self._dataset, change.field
         if not (field.blank_rows or dataset.has_views) or isinstance(field.arrays[0].address, Stacked):
             return None
         number, source = self._number(field, array), dataset.sources[self._source]
         own = field.arrays[number]
-        # An older copy spared only the padding of an axis of episodes.
+        # An older copy kept only the padding of an axis of episodes.
         is_older = change.inverse and not read_record(self._store).description.answers
         if (is_older and not isinstance(own.address, Unfolded)) or not (field.blank_rows or is_view(own)):
             return None
-        spared = dataset.is_no_data(field, number, box)
+        kept = dataset.is_no_data(field, number, box)
         padding = source.guess.facts.get("padding")
-        if spared.any() and (not is_view(own) or (padding and padding[0] == "repeats")):
+        if kept.any() and (not is_view(own) or (padding and padding[0] == "repeats")):
             # A row that holds values is normalized with the others, and so still repeats the one before.
             axes = len(array.spec.shape) - len(field.row_shape)
             rows = self._store.read(array, box[0].start, box[0].stop)[(slice(None), *box[1:axes])]
-            spared = spared & is_blank(rows.reshape(*rows.shape[:axes], -1)).reshape(spared.shape)
-        return spared
+            kept = kept & is_blank(rows.reshape(*rows.shape[:axes], -1)).reshape(kept.shape)
+        return kept
 
     def _number(self, field: Field, array: Array) -> int:
         """Return which of a field's arrays a stored one is."""
@@ -217,26 +214,24 @@ class Producer:
         return self._numbers[field.name][array.path]
 
     def _episode(self, name: str, array: Array, row: int) -> str:
+        """Name the episode of a stored row, for a message, if that can be told."""
         dataset, field = self._dataset, self._dataset.fields[name]
         if not (dataset.has_episodes and field.per_step) or is_view(field.arrays[0]):
             return ""
         part = field.parts[self._number(field, array)]
         own = np.flatnonzero(dataset.episodes.part == part)
-        begun = own[
-            dataset.episodes.start[own] + (field.extra_rows + field.blank_rows) * np.arange(len(own)) <= row
-        ]
+        starts = dataset.episodes.start[own] + (field.extra_rows + field.blank_rows) * np.arange(len(own))
+        begun = own[starts <= row]
         return f"{dataset.describe_episode(int(begun[-1]), with_file=False)}, " if len(begun) else ""
 
     def _read(self, array: Array, box: Box) -> NDArray[Any]:
         store, spec, rows = self._store, array.spec, box[0]
         tile = store.tile_shape(array)
-        if all(
-            s.start % n == 0 and s.stop == min(s.start + n, end)
-            for s, n, end in zip(box, tile, spec.shape, strict=True)
-        ):
+        sides = zip(box, tile, spec.shape, strict=True)
+        is_tile = all(side.start % n == 0 and side.stop == min(side.start + n, end) for side, n, end in sides)
+        # In HDF5, any box of an array without chunks that a writer asks for is one run of bytes.
+        if is_tile or (store.format == "hdf5" and not spec.chunks):
             return store.read_box(array, box, self._scratch)
-        if store.format == "hdf5" and not spec.chunks:
-            return store.read_box(array, box, self._scratch)  # Any box of it here is one run of bytes.
         # The copy is cut up in another way than the input, so keep what was decoded for the next boxes.
         path, top, band = self._band
         if path != array.path or not top <= rows.start <= rows.stop <= top + len(band):

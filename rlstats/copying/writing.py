@@ -1,4 +1,4 @@
-"""Fill the stage with the copy."""
+"""Fill the stage with the copy: plan a writer for each source, refuse losses, and take the steps."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from rlstats import __version__
-from rlstats.copying import steps
 from rlstats.copying.changes import Change
 from rlstats.copying.journal import Journal
 from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
+from rlstats.copying.steps import Outcome, Steps
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.views import is_view
 from rlstats.describe.notices import tell_how_it_is_read, warn_about_storage
@@ -28,9 +28,8 @@ from rlstats.files.staging import Stage
 from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
-from rlstats.storage.base import Array
 from rlstats.storage.registry import imported, writable
-from rlstats.storage.writing.base import LEFT_OUT, Compression, NewArray, Order, Writer
+from rlstats.storage.writing.base import LEFT_OUT, Compression, NewArray, WritePlan, Writer
 
 _MOST_LOSSES = 20
 
@@ -47,9 +46,9 @@ class CopyTask:
     allow_loss: bool
 
 
-def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
-    dataset, placement, home, team = plan.dataset, plan.placement, stage.output.parent, job.team
-    states = team.on_root(lambda: _states(placement.files.values()))
+def write_copy(plan: CopyTask, stage: Stage, job: Job) -> Outcome:
+    dataset, placement, home = plan.dataset, plan.placement, stage.output.parent
+    states = job.team.on_root(lambda: _states(placement.files.values()))
     journal = Journal(stage, _identity(plan, states), job)
     rewritten = plan.metadata.rewritten_files(placement)
     others = [
@@ -60,28 +59,31 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> steps.Outcome:
     ]
     try:
         writers = _plan_writers(plan, stage, job)
-        _refuse_losses(plan, steps.notes_of(dataset, writers))
-        needed = sum(writer.needed for writer in writers) + sum(copy.size for copy in others)
-        team.on_root(lambda: stage.require_space(needed - _used(stage.folder)))
-        _warn_about_reading(plan)
-        outcome = steps.write_all(
-            dataset, writers, others, plan.metadata.producer, plan.metadata.edits, journal, job
-        )
+        steps = Steps(dataset, writers, plan.metadata, journal)
+        _refuse_losses(plan, [*placement.notes, *steps.outcome.notes])
+        needed = sum(writer.disk_bytes for writer in writers) + sum(copy.size for copy in others)
+        job.team.on_root(lambda: stage.require_space(needed - _used(stage.folder)))
+        warn_about_storage(dataset, [change.field for change in plan.changes])
+        tell_how_it_is_read(dataset)
+        steps.run(others, job)
     except RlstatsError:
-        if team.size == 1:
+        if job.team.size == 1:
             dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
         raise
     dataset.verify_unchanged(job)
-    _refuse_losses(plan, outcome.notes)  # Some show only when the library tries to write them.
-    if team.is_root:
+    _refuse_losses(plan, steps.outcome.notes)  # Some show only when the library tries to write them.
+
+    def finish() -> None:
         if _states(placement.files.values()) != states:
             raise RlstatsError(f"a file beside {dataset.name} changed while it was being copied. Run again.")
         for place, content in rewritten.items():
             write_whole(home / place, content, journal.unflushed)
         for place in placement.folders:
             (home / place).mkdir(parents=True, exist_ok=True)
-    journal.close()
-    return outcome
+        journal.close()
+
+    job.team.on_root(finish)
+    return steps.outcome
 
 
 def _refuse_losses(plan: CopyTask, notes: Iterable[str]) -> None:
@@ -90,16 +92,20 @@ def _refuse_losses(plan: CopyTask, notes: Iterable[str]) -> None:
         listed = "".join(f"\n  {note.replace(LEFT_OUT, ': ', 1)}" for note in losses[:_MOST_LOSSES])
         more = f"\n  and {len(losses) - _MOST_LOSSES:,} more" * (len(losses) > _MOST_LOSSES)
         raise RlstatsError(
-            "the copy cannot hold all of the input. Choose a --format that can, or pass --allow-loss to "
-            f"leave these out:{listed}{more}"
+            "the copy cannot hold all of the input. Choose an output or a --format that can, or pass "
+            f"--allow-loss to leave these out:{listed}{more}"
         )
 
 
 def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
-    """What must be the same for a run to be resumed, by the words that a refusal uses."""
+    """Return digests of what must be the same for a run to be resumed, by the words that a refusal uses."""
     dataset, metadata = plan.dataset, plan.metadata
     marks = [source.fingerprint for source in dataset.sources if source.fingerprint]
-    options = [(change.field.name, change.maker) for change in plan.changes], metadata.entries, metadata.added
+    options = (
+        [(change.field.name, change.digest) for change in plan.changes],
+        metadata.entries,
+        metadata.added,
+    )
     storage = plan.compression, plan.placement.stores, list(plan.placement.files)
     return {
         "input": _digest([[(mark.digest, mark.sampled and mark.dates) for mark in marks], other_files]),
@@ -110,46 +116,33 @@ def _identity(plan: CopyTask, other_files: object) -> dict[str, str]:
     }
 
 
-def _warn_about_reading(plan: CopyTask) -> None:
-    fields = [change.field for change in plan.changes]
-    warn_about_storage(plan.dataset, fields)
-    tell_how_it_is_read(plan.dataset)
-
-
 def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
     dataset, changes = plan.dataset, {change.field.name: change for change in plan.changes}
-    known: list[list[Array]] = [[] for _ in dataset.sources]
     new: list[list[NewArray]] = [[] for _ in dataset.sources]
     for field in dataset.fields.values():
         change = None if plan.returns and field.name == plan.returns.name else changes.get(field.name)
-        for source, array in dataset.stored_arrays(field):
-            known[source].append(array)
-            if change and is_view(field.arrays[0]) and not array.spec.shape:
-                raise RlstatsError(
-                    f"{dataset.name}: {field.name} is stored as single numbers, which are only copied. "
-                    f"Leave it out."
-                )
+        for source, array in dataset.stored_arrays(field) if change else ():
+            if is_view(field.arrays[0]) and not array.spec.shape:
+                message = f"{field.name} is stored as single numbers, which are only copied. Leave it out."
+                raise RlstatsError(f"{dataset.name}: {message}")
             # An episode without rows may hold an array of any shape or type.
             if change and array.spec.numeric and array.spec.shape:
                 dtype = change.dtype_of(array.spec.dtype)
-                new[source].append(NewArray(array.path, array, dtype, change.maker, field.name))
+                new[source].append(NewArray(array.path, array, dtype, change.digest, field.name))
     if plan.returns:
         scaled = changes.get(plan.returns.rewards.name)
         for source, added in plan.returns.arrays(scaled.dtype_of if scaled else output_dtype):
             new[source].append(added)
 
-    home, scratch = stage.output.parent, stage.scratch
-
     def writer(source: int) -> Writer:
         path, kind, zipped = plan.placement.stores[source]
-        folders = home / path, scratch / str(source)
-        order = Order(*folders, kind, zipped, plan.compression, new[source], known[source])
-        row = writable(kind)
+        folders, row = (stage.output.parent / path, stage.scratch / str(source)), writable(kind)
         assert row and row.writer
-        made: Writer = imported(row.writer)(dataset.store(source), order)
+        own = WritePlan(*folders, kind, zipped, plan.compression, new[source])
+        made: Writer = imported(row.writer)(dataset.store(source), own)
         return made
 
-    return job.map("", np.array([len(arrays) for arrays in known], np.int64), writer, holds_gil=True)
+    return job.map("", np.array([len(arrays) + 1 for arrays in new], np.int64), writer, holds_gil=True)
 
 
 def _states(files: Iterable[Location]) -> list[tuple[int, Hashable]]:
@@ -165,5 +158,5 @@ def _digest(value: object) -> str:
 
 
 def _used(folder: Path) -> int:
-    """By the work of an earlier run."""
+    """Return the bytes that the work of an earlier run already takes."""
     return sum(os.lstat(f"{at}/{name}").st_blocks * 512 for at, _, names in os.walk(folder) for name in names)

@@ -7,18 +7,19 @@ from collections.abc import Callable
 
 from rlstats.storage.base import Spec
 
-_MOST_BYTES, _MOST_CHUNKS, _LEAST_SHARE = 64 << 30, 1 << 24, 1000
+_HUGE_BYTES, _HUGE_CHUNKS, _LEAST_STORED_SHARE = 64 << 30, 1 << 24, 1000
 
 
-def refuse_hollow(spec: Spec, pieces: int, count_stored: Callable[[int], int]) -> Spec:
-    """It would take `pieces` chunks or files. `count_stored` may stop counting at the number it is given."""
-    if (
-        spec.problem
-        or not spec.nbytes
-        or (spec.nbytes <= _MOST_BYTES and math.prod(spec.grid) <= _MOST_CHUNKS)
-    ):
+def refuse_unwritten(spec: Spec, pieces: int, count_stored: Callable[[int], int]) -> Spec:
+    """Return `spec`, with a problem if the array is huge and hardly any of it is stored.
+
+    Scanning its fill value could take days. Stored whole, it would have `pieces` chunks or files.
+    `count_stored` may stop counting at the number that it is given.
+    """
+    is_huge = spec.nbytes > _HUGE_BYTES or (spec.nbytes and math.prod(spec.grid) > _HUGE_CHUNKS)
+    if spec.problem or not is_huge:
         return spec
-    enough = pieces // _LEAST_SHARE + 1
+    enough = pieces // _LEAST_STORED_SHARE + 1
     stored = count_stored(enough)
     if stored >= enough:
         return spec

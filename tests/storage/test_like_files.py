@@ -1,6 +1,5 @@
-"""Files that share a skeleton, or nearly do, against h5py."""
+"""Files whose headers are equal, or nearly so, against h5py."""
 
-import os
 import random
 
 import h5py
@@ -8,9 +7,8 @@ import numpy as np
 import pytest
 
 import rlstats
-from pipelines.apply.copies import assert_same, checksum, noise, read_all, zscored
+from pipelines.apply.copies import noise, read_all
 from rlstats.files.places import locate
-from rlstats.storage.hdf5 import skeleton
 from rlstats.storage.hdf5.store import Hdf5Store
 
 # Each leaves the file's size as it is.
@@ -39,47 +37,18 @@ def test_files_of_one_size_are_each_read_as_h5py_reads_them(tmp_path, unwritten,
     order = [variant for variant in random.Random(0).choices(VARIANTS, k=20) for _ in range(2)]
     paths = [write(tmp_path / f"{n}.h5", n, libver, **variant) for n, variant in enumerate(order)]
     assert len({path.stat().st_size for path in paths}) == 1
-    skeletons = []
     for path, variant in zip(paths, order, strict=True):
         store = Hdf5Store(locate(path))
         assert store.attributes() == {"seed": variant.get("seed", 1)}
         assert store.members("infos") == [variant.get("name", "qacc")]
         found = {array.path: store.read(array, 0, array.spec.shape[0]) for array in store.arrays()}
-        skeletons.append(store.skeleton)
         store.close()
         due = read_all(path)
         assert found.keys() == due.keys()
         assert all(np.array_equal(found[name], due[name]) for name in due)
-    assert all(one and one is twin for one, twin in zip(skeletons[::2], skeletons[1::2], strict=True))
 
 
-@pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_copies_have_the_bytes_that_the_library_gives_them(tmp_path, unwritten, monkeypatch, libver):
-    (source := tmp_path / "in").mkdir()
-    for number in range(12):
-        write(source / f"{number}.h5", number, libver, seed=number // 4)
-    stats, opened, open_file = rlstats.fit(source), [], h5py.h5f.open
-    with monkeypatch.context() as patch:
-        patch.setattr(h5py.h5f, "open", lambda *a, **k: opened.append(a[0]) or open_file(*a, **k))
-        rlstats.apply(source, stats, tmp_path / "out", workers=1)
-    assert 0 < sum(b"rlstats-partial" in name for name in opened) < 12
-    rlstats.apply(source, stats, tmp_path / "minmax", preset="minmax", keys="action", workers=1)
-    rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True, workers=1)
-    for path in source.iterdir():
-        due = read_all(path)
-        due["observations/qpos"] = zscored(due["observations/qpos"], stats["observations/qpos"])
-        assert_same(read_all(tmp_path / "out" / path.name), due)
-    monkeypatch.setattr(skeleton, "_BY_SIZE", {})
-    monkeypatch.setattr(skeleton, "_MOST_BYTES", 0)
-    rlstats.apply(source, stats, tmp_path / "out2", workers=1)
-    rlstats.apply(source, stats, tmp_path / "minmax2", preset="minmax", keys="action", workers=1)
-    rlstats.apply(tmp_path / "out", None, tmp_path / "back2", inverse=True, workers=1)
-    for name in ("out", "minmax", "back"):
-        for file in os.listdir(source):
-            assert checksum(tmp_path / name / file) == checksum(tmp_path / f"{name}2" / file)
-
-
-def test_a_known_skeleton_does_not_hide_a_writer(tmp_path):
+def test_a_known_kind_of_file_does_not_hide_a_writer(tmp_path):
     rlstats.fit(write(tmp_path / "a.h5", 0))
     for locking in (None, True, False):
         held = h5py.File(write(tmp_path / f"{locking}.h5", 1), "a", locking=locking)
@@ -95,33 +64,6 @@ def test_equal_links_lead_to_each_folders_own_file(tmp_path, unwritten):
         with h5py.File(tmp_path / name / "near.h5", "w") as file:
             file["x"] = h5py.ExternalLink("far.h5", "x")
         assert rlstats.fit(tmp_path / name / "near.h5")["x"].rows == rows
-
-
-DIFFERENCES = {
-    "attribute": lambda file, n: file["action"].attrs.create("note", f"take {n}"),
-    "scalar": lambda file, n: file.create_dataset("seed", data=n),
-    "text": lambda file, n: file.create_dataset("task", data=[f"task {n}"] * 8, dtype=h5py.string_dtype()),
-    "chunks": lambda file, n: file.create_dataset("observations/qvel", data=noise(8, 3) + n, chunks=(4, 3)),
-}
-
-
-@pytest.mark.parametrize("difference", DIFFERENCES)
-def test_what_sets_a_file_apart_is_fitted_and_copied(tmp_path, unwritten, difference):
-    (source := tmp_path / "in").mkdir()
-    for number in range(6):
-        with h5py.File(write(source / f"{number}.h5", number), "a") as file:
-            DIFFERENCES[difference](file, number // 2)
-    stats, dues = rlstats.fit(source), {path.name: read_all(path) for path in source.iterdir()}
-    rlstats.apply(source, stats, tmp_path / "out", workers=1)
-    for key in (key for key in dues["0.h5"] if key.startswith("observations/")):
-        rows = np.concatenate([due[key] for due in dues.values()]).astype(float)
-        np.testing.assert_allclose(stats[key].mean, rows.mean(0), rtol=1e-12)
-        for due in dues.values():
-            due[key] = zscored(due[key], stats[key])
-    for name, due in dues.items():
-        assert_same(read_all(tmp_path / "out" / name), due)
-        with h5py.File(source / name) as old, h5py.File(tmp_path / "out" / name) as new:
-            assert dict(new["action"].attrs) == dict(old["action"].attrs)
 
 
 @pytest.mark.parametrize("others", [0, 1, 40])

@@ -1,4 +1,4 @@
-"""Describe the arrays of an HDF5 file, through h5py's low-level calls, which are several times cheaper."""
+"""List the arrays of an HDF5 file: from their headers where possible, and otherwise by asking h5py."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import math
 import os
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -15,14 +15,16 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.local import LocalPath, OpenFile
-from rlstats.files.location import MAX_DEPTH, Blob, Location
+from rlstats.files.local import LocalPath
+from rlstats.files.location import MAX_DEPTH
 from rlstats.storage.base import Array, Content, Spec, oversized_chunk
-from rlstats.storage.hdf5.chunks import FEW_CHUNKS, chunk_table, is_listed_rightly
-from rlstats.storage.hdf5.filters import JPEG, filter_ids, pipeline
-from rlstats.storage.hdf5.headers import MAX_REMEMBERED, Headers, Links, Stored
-from rlstats.storage.hdf5.sources import H5_ERRORS, check_external, check_virtual, unmapped
-from rlstats.storage.hollow import refuse_hollow
+from rlstats.storage.hdf5 import chunks
+from rlstats.storage.hdf5.headers import MAX_REMEMBERED, ArrayHeader, GroupHeader, Headers
+from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, unmapped
+from rlstats.storage.hollow import refuse_unwritten
+
+if TYPE_CHECKING:
+    from rlstats.storage.hdf5.store import Hdf5Store
 
 MAX_REVISITS = 10_000
 _GROUPS_KEPT = 16
@@ -33,7 +35,14 @@ _OUT_OF_REACH = "it refers to other arrays or files, which HDF5 follows only on 
 _LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_REACH)
 
 
+_Groups = tuple[Hashable, ...]
+"""The identities of the groups that lead to an object."""
+_Members = dict[bytes, int | None]
+
+
 class _Element(NamedTuple):
+    """The type of an array's elements."""
+
     dtype: np.dtype[Any]
     hidden_axes: Shape
     """The axes of an array-typed element."""
@@ -42,7 +51,7 @@ class _Element(NamedTuple):
 
 
 class _Link(NamedTuple):
-    """A way to an object: from an open group, and by its header's address if that is in this file."""
+    """An object's name below an open group, and the address of its header if that is in this file."""
 
     path: str
     parent: Any
@@ -51,73 +60,63 @@ class _Link(NamedTuple):
     address: int | None
 
 
-class Opened(Protocol):
-    location: Location
-    linked_files: set[Location]
-
-    @property
-    def blob(self) -> Blob: ...
-
-    @property
-    def is_quiet(self) -> bool: ...
-    @property
-    def file(self) -> h5py.File:
-        """Opened on first use."""
-
-
 class Catalog:
-    """Opening a file costs the library more than reading a small one, so it is asked only when needed."""
+    """Lists a file. Opening it costs the library more than reading a small one, so that is put off."""
 
-    def __init__(self, opened: Opened) -> None:
-        self._opened, self.location, self.linked_files = opened, opened.location, opened.linked_files
-        self._is_distant = not isinstance(opened.blob, OpenFile)
-        headers = Headers(opened.blob)
-        self._root = headers.root() if opened.is_quiet else None
+    def __init__(self, store: Hdf5Store, has_no_writer: bool) -> None:
+        self._store, headers = store, Headers(store.blob)
+        self._root = headers.root() if has_no_writer else None
+        self.is_classic = self._root is not None
+        """Whether the file is of the oldest format, and can be listed from its root without the library."""
         # Some HDF5 versions report offsets short by the user block.
-        self._raw_access = self.is_classic or not opened.file.userblock_size
+        self._raw_access = self.is_classic or not store.file.userblock_size
         usual = self.is_classic or (
-            self._raw_access and opened.file.id.get_create_plist().get_sizes() == (8, 8)
+            self._raw_access and store.file.id.get_create_plist().get_sizes() == (8, 8)
         )
         self._headers = headers if usual else None
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
-        self._containers: dict[bytes, Any] = {}
-        self._groups: dict[bytes, tuple[Links, dict[bytes, int | None]] | None] = {}
-
-    @property
-    def is_classic(self) -> bool:
-        return self._root is not None
+        self._groups: dict[bytes, GroupHeader | None] = {}
 
     @functools.cached_property
     def _home(self) -> Any:
-        return self._opened.file.id.fileno
+        return self._store.file.id.fileno
 
-    def links(self, path: bytes) -> tuple[Links, dict[bytes, int | None]] | None:
-        """A group and its members' addresses, if the shortcut reaches it."""
+    def group(self, path: bytes) -> GroupHeader | None:
+        """Return the header of a group, if it can be read without the library."""
         if path not in self._groups:
-            address = self._address_of(path)
-            header = self._header(address)
-            if len(self._groups) > _GROUPS_KEPT:  # The first are those that hold the others.
+            header = self._header(self._address_of(path))
+            if len(self._groups) > _GROUPS_KEPT:  # Drop the latest: the first ones hold the others.
                 self._groups.popitem()
-            self._groups[path] = (header, dict(header.members)) if isinstance(header, Links) else None
+            self._groups[path] = header if isinstance(header, GroupHeader) else None
         return self._groups[path]
 
     def _address_of(self, path: bytes) -> int | None:
         container, _, name = path.rpartition(b"/")
         if not path or path.count(b"/") > MAX_DEPTH:
             return None if path else self._root
-        group = self.links(container)
-        return group[1].get(name) if group else None
+        group = self.group(container)
+        return group.members.get(name) if group else None
 
-    def names(self, path: bytes) -> list[bytes] | None:
-        """In a group, if the shortcut can tell."""
-        if group := self.links(path):
-            return list(group[1])
+    def names(self, path: bytes) -> list[bytes]:
+        """Return the names in a group, or none if there is no such group."""
+        if group := self.group(path):
+            return list(group.members)
         container, _, name = path.rpartition(b"/")
-        above = self.links(container) if name not in (b"", b".") else None
-        return [] if above and name not in above[1] else None
+        above = self.group(container) if name not in (b"", b".") else None
+        if above and name not in above.members:
+            return []
+        try:
+            node = h5o.open(self._store.file.id, path or b"/")
+        except KeyError:
+            return []
+        names: list[bytes] = []
+        if isinstance(node, h5g.GroupID):
+            node.links.iterate(names.append)
+        return names
 
     def arrays(self, path: str) -> list[Array]:
+        """Return the array at `path`, or every array below it."""
         self._found: list[Array] = []
         self._visited: set[Hashable] = set()
         self._revisits = 0
@@ -131,89 +130,81 @@ class Catalog:
         encoded = encode(path)
         if (address := self._address_of(encoded)) is not None:
             return _Link(path, None, encoded or b"/", address)
-        file, (container, _, name) = self._opened.file, encoded.rpartition(b"/")
+        file, (container, _, name) = self._store.file, encoded.rpartition(b"/")
         with contextlib.suppress(*H5_ERRORS):
-            if container not in self._containers:
-                group = h5g.open(file.id, container or b"/")
-                self._containers = {container: group if group.fileno == self._home else None}
-            if name and (group := self._containers[container]) is not None:
+            if name and (group := h5g.open(file.id, container or b"/")).fileno == self._home:
                 link = group.links.get_info(name)
                 return _Link(path, group, name, link.u if link.type == h5l.TYPE_HARD else None)
         return _Link(path, None, encoded or b"/", None)
 
-    def _header(self, address: int | None) -> Links | Stored | None:
+    def _header(self, address: int | None) -> GroupHeader | ArrayHeader | None:
         return self._headers.read(address) if self._headers and address is not None else None
 
-    def _take_known(self, path: str, header: Links | Stored | None) -> bool:
-        if type(header) is Stored and (spec := _KINDS.get(header.kind)):
+    def _take_known(self, path: str, header: GroupHeader | ArrayHeader | None) -> bool:
+        """List an array whose kind of header the library has described before. Return whether it was one."""
+        if type(header) is ArrayHeader and (spec := _KINDS.get(header.kind)):
             address = header.data if spec.chunks is None else self._address(header, spec)
             if address:
                 self._found.append(Array(path, spec, address))
                 return True
         return False
 
-    def _visit(self, link: _Link, above: tuple[Hashable, ...], header: Links | Stored | None) -> None:
-        if isinstance(header, Links):
+    def _visit(self, link: _Link, above: _Groups, header: GroupHeader | ArrayHeader | None) -> None:
+        if isinstance(header, GroupHeader):
             self._enter(link, link.address, above, header.members, None)
         else:
-            self._ask_library(link._replace(parent=link.parent or self._opened.file.id), above, header)
+            self._ask_library(link._replace(parent=link.parent or self._store.file.id), above, header)
 
-    def _address(self, header: Stored, spec: Spec) -> int | bytes | None:
+    def _address(self, header: ArrayHeader, spec: Spec) -> int | bytes | None:
         if spec.chunks is None:
             return header.data
-        chunks = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
-        return None if chunks is None else chunk_table(lambda note: [*map(note, chunks)], spec).tobytes()
+        found = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
+        return None if found is None else chunks.chunk_table(lambda note: [*map(note, found)], spec).tobytes()
 
-    def _ask_library(self, link: _Link, above: tuple[Hashable, ...], header: Stored | None) -> None:
+    def _ask_library(self, link: _Link, above: _Groups, header: ArrayHeader | None) -> None:
         try:
             node = h5o.open(link.parent, link.name)
         except H5_ERRORS as error:
-            self._found.append(Array(link.path, _unreachable(link, error, self._is_distant)))
+            self._found.append(Array(link.path, _unreachable(link, error, self._store.is_distant)))
             return
         status = h5g.get_objinfo(node) if link.address is None else None
         local = status is None or status.fileno == self._home
         if not local:
-            if self._is_distant:  # The library has opened this very file again, under the other's name.
+            if self._store.is_distant:  # The library has opened this very file again, under the other's name.
                 self._found.append(Array(link.path, _LINK_OUT_OF_REACH))
                 return
-            self.linked_files.add(LocalPath(os.fsdecode(h5f.get_name(node))).absolute())
+            self._store.linked_files.add(LocalPath(os.fsdecode(h5f.get_name(node))).absolute())
         if isinstance(node, h5d.DatasetID):
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)
-            # The shortcut is trusted for a kind of dataset only once it has agreed with the library.
+            # A kind of header is trusted only once its address has agreed with the library's.
             if header and array.address and array.address == self._address(header, array.spec):
                 if len(_KINDS) >= MAX_REMEMBERED:
                     _KINDS.clear()
                 _KINDS[header.kind] = array.spec
         elif isinstance(node, h5g.GroupID):
-            members: list[tuple[bytes, int | None]] = []
+            members: _Members = {}
 
             def note(name: bytes, info: Any) -> None:
-                members.append((name, info.u if local and info.type == h5l.TYPE_HARD else None))
+                members[name] = info.u if local and info.type == h5l.TYPE_HARD else None
 
             node.links.iterate(note, info=True)
             identity = link.address if status is None else status.objno[0] if local else hash(node)
             self._enter(link, identity, above, members, node)
 
-    def _enter(
-        self,
-        link: _Link,
-        group: Hashable,
-        above: tuple[Hashable, ...],
-        members: list[tuple[bytes, int | None]],
-        opened: Any,
-    ) -> None:
+    def _enter(self, link: _Link, group: Hashable, above: _Groups, members: _Members, opened: Any) -> None:
+        """List the members of a group. `opened` is that group, if the library has opened it."""
         self._revisits += group in self._visited
         self._visited.add(group)
         if len(above) > MAX_DEPTH or self._revisits > MAX_REVISITS:
             raise RlstatsError(
-                f"{self.location}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
+                f"{self._store.location}: {link.path[:80]}: groups nest deeper than {MAX_DEPTH}, or links "
                 f"lead to the same groups more than {MAX_REVISITS:,} times. Copy the arrays that you need "
                 "to a plainer file."
             )
         if group not in above:  # A link back up adds nothing.
             prefix = link.path and f"{link.path}/"
-            for name, address in members:
+            for name, address in members.items():
                 path, header = prefix + decode(name), self._header(address)
                 if not self._take_known(path, header):
                     way = (link.parent, b"%s/%s" % (link.name, name)) if opened is None else (opened, name)
@@ -235,33 +226,29 @@ class Catalog:
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
         spec = spec._replace(content=_content(spec.dtype))
         if spec.chunks:
-            spec = refuse_hollow(spec, math.prod(spec.grid), lambda _: dataset.get_num_chunks())
+            spec = refuse_unwritten(spec, math.prod(spec.grid), lambda _: dataset.get_num_chunks())
         elif spec.nbytes and not spec.elsewhere:
-            spec = refuse_hollow(spec, 1, lambda _: dataset.get_storage_size())
+            spec = refuse_unwritten(spec, 1, lambda _: dataset.get_storage_size())
         # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
         spec = self._specs.setdefault((spec, code), spec)
-        few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
-        return Array(path, spec, chunk_table(dataset.chunk_iter, spec).tobytes() if few else None)
+        few = spec.decoding is not None and math.prod(spec.grid) <= chunks.FEW_CHUNKS
+        return Array(path, spec, chunks.chunk_table(dataset.chunk_iter, spec).tobytes() if few else None)
 
     def _stored_otherwise(self, dataset: Any, shape: Shape, element: _Element, raw_access: bool) -> Spec:
         properties = dataset.get_create_plist()
         layout, dtype = properties.get_layout(), element.dtype
         shape += element.hidden_axes
         if layout == h5d.CHUNKED:
-            chunks = properties.get_chunk() + element.hidden_axes
-            filters = filter_ids(properties)
-            codecs, storage, missing, steps = pipeline(chunks, filters)
-            spec = Spec(
-                shape, dtype, chunks, storage, missing or oversized_chunk(chunks, dtype), codecs=codecs
-            )
-            return spec._replace(
-                image_codec=JPEG in filters,
-                decoding=steps if raw_access and is_listed_rightly(dataset) else None,
-            )
+            sides, codes = properties.get_chunk() + element.hidden_axes, chunks.filter_codes(properties)
+            names = tuple(map(chunks.filter_name, codes))
+            storage = ", ".join([f"chunks {'x'.join(map(str, sides))}", *names])
+            problem = chunks.missing_filter(codes) or oversized_chunk(sides, dtype)
+            steps = chunks.decoding_steps(codes) if raw_access and chunks.is_listed_rightly(dataset) else None
+            return Spec(shape, dtype, sides, storage, problem, None, "jpeg" in names, steps, codecs=names)
         if layout == h5d.VIRTUAL or properties.get_external_count():
             whole, is_virtual = h5py.Dataset(dataset), layout == h5d.VIRTUAL
             check = check_virtual if is_virtual else check_external
-            problem = _OUT_OF_REACH if self._is_distant else check(whole, self.linked_files)
+            problem = _OUT_OF_REACH if self._store.is_distant else check(whole, self._store.linked_files)
             caution = unmapped(whole) if is_virtual and not problem else None
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)

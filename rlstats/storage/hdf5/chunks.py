@@ -1,18 +1,22 @@
-"""Where the chunks of an HDF5 array lie, and how many the library may be asked for at once."""
+"""Find the chunks of an HDF5 array, and read and decode them without the library."""
 
 from __future__ import annotations
 
 import array
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from h5py import h5s
+from h5py import h5s, h5z
 from numpy.typing import NDArray
 
-from rlstats.aliases import Shape
+from rlstats.aliases import Ints, Shape
+from rlstats.files.location import Blob
+from rlstats.files.scratch import Scratch
+from rlstats.storage import decoders
 from rlstats.storage.base import Box, Spec
 from rlstats.storage.hdf5.headers import Chunk
 
@@ -23,21 +27,78 @@ _TINY_BYTES = 8 << 10
 # The library takes about 6 kB for each chunk that one read touches, and cannot be interrupted.
 _CHUNKS_AT_ONCE = 512
 
+FILTER_NAMES = {
+    1: "gzip",
+    2: "shuffle",
+    3: "fletcher32",
+    4: "szip",
+    5: "n-bit",
+    6: "scale-offset",
+    307: "bzip2",
+    32000: "lzf",
+    32001: "blosc",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    32015: "zstd",
+    32019: "jpeg",
+    32026: "blosc2",
+}
+# What `decoders` calls the filters that it can undo.
+_DECODERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
+
+
+def filter_codes(properties: Any) -> list[int]:
+    """Return the numbers of the filters in a dataset's creation properties, in the order of writing."""
+    return [properties.get_filter(i)[0] for i in range(properties.get_nfilters())]
+
+
+def filter_name(code: int) -> str:
+    return FILTER_NAMES.get(code, f"filter {code}")
+
+
+def decoding_steps(codes: Sequence[int]) -> tuple[str, ...] | None:
+    """Return the steps by which `decoders` undoes these filters, or None if only the library can."""
+    steps = tuple(_DECODERS.get(code, "") for code in codes)
+    return steps if decoders.is_supported(steps) else None
+
+
+def missing_filter(codes: Sequence[int]) -> str | None:
+    """Return a message about the first of these filters that is not installed, if there is one."""
+    if not all(map(h5z.filter_avail, codes)):
+        load_plugins()
+    for code in itertools.filterfalse(h5z.filter_avail, codes):
+        return (
+            f"it needs the HDF5 filter {filter_name(code)}, which is not installed. Install it with: "
+            "pip install hdf5plugin"
+        )
+    return None
+
+
+def load_plugins() -> None:
+    with contextlib.suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
 
 def has_tiny_chunks(spec: Spec, more_than: int = FEW_CHUNKS) -> bool:
-    if spec.chunks is None or math.prod(spec.chunks) * spec.dtype.itemsize >= _TINY_BYTES:
-        return False
-    return math.prod(spec.grid) > more_than
+    return spec.chunks is not None and chunk_bytes(spec) < _TINY_BYTES and math.prod(spec.grid) > more_than
+
+
+def chunk_bytes(spec: Spec) -> int:
+    return math.prod(spec.chunks or ()) * spec.dtype.itemsize
 
 
 def is_listed_rightly(dataset: Any) -> bool:
-    """With one unlimited axis that is not the first, HDF5 reads rightly but lists chunks in wrong places."""
+    """Return whether the library tells the true places of a dataset's chunks.
+
+    With one unlimited axis that is not the first, it reads the right values but lists wrong places.
+    """
     limits = dataset.get_space().get_simple_extent_dims(True)
     return bool(limits.count(h5s.UNLIMITED) != 1 or limits[0] == h5s.UNLIMITED)
 
 
-def chunk_table(for_each_chunk: Callable[[Callable[[Chunk], None]], object], spec: Spec) -> NDArray[np.int64]:
-    """The stored chunks in order: number in the grid, offset, size, and the mask of filters skipped."""
+def chunk_table(for_each_chunk: Callable[[Callable[[Chunk], None]], object], spec: Spec) -> Ints:
+    """Return a sorted row for each stored chunk: number in the grid, offset, size, and filters skipped."""
     sides, rows = list(zip(spec.chunks or (), spec.grid, strict=True)), array.array("Q")
 
     def note(chunk: Chunk) -> None:
@@ -54,8 +115,41 @@ def chunk_table(for_each_chunk: Callable[[Callable[[Chunk], None]], object], spe
     return table if len(table) < 2 else table[table[:, 0].argsort()]
 
 
+def find_chunk(table: Ints, spec: Spec, origin: Sequence[int]) -> list[int]:
+    """Return the offset, size and filter mask of the chunk that begins at `origin`, or [] if it is absent."""
+    number = 0
+    for at, side, n in zip(origin, spec.chunks or (), spec.shape, strict=True):
+        number = number * -(-n // side) + at // side
+    # Where no chunk is absent, each is in the row of its number.
+    row = number if number < len(table) and table[number, 0] == number else table[:, 0].searchsorted(number)
+    found: list[int] = table[row].tolist() if row < len(table) else [-1]
+    return found[1:] if found[0] == number else []
+
+
+def read_chunk(blob: Blob, spec: Spec, table: Ints, box: Box, scratch: Scratch) -> NDArray[Any] | None:
+    """Return the values of one chunk, cropped to the array, or None where the library must be asked."""
+    assert spec.chunks and isinstance(spec.decoding, tuple)
+    if not (found := find_chunk(table, spec, [side.start for side in box])):
+        return None
+    (offset, size, skipped), due = found, chunk_bytes(spec)
+    if not 0 < size <= 2 * due + 4096:
+        raise ValueError(f"a chunk of {due:,} bytes is recorded as {size:,}")
+    steps = [step for i, step in enumerate(spec.decoding) if not skipped >> i & 1]
+    shape = tuple([side.stop - side.start for side in box])
+    if shape != spec.chunks and steps and size == due:
+        return None  # A file may store its edge chunks unfiltered, and not mark them so.
+    stored = scratch.bytes("stored", size)
+    blob.read_into(offset, stored)
+    try:
+        data = decoders.decode(stored, steps, due, spec.dtype.itemsize, scratch)
+    except decoders.ChecksumError:
+        return None  # Early versions of HDF5 wrote the sum in another byte order. The library knows both.
+    chunk: NDArray[Any] = np.ndarray(spec.chunks, spec.dtype, data)
+    return chunk if shape == spec.chunks else chunk[tuple(map(slice, shape))]
+
+
 def portions(box: Box, chunks: Shape) -> Iterator[Box]:
-    """Cut a box along the edges of chunks, so that no part touches too many."""
+    """Cut a box along the edges of chunks, so that no part touches too many of them."""
     room, cuts = _CHUNKS_AT_ONCE, []
     for side, length in zip(reversed(box), reversed(chunks), strict=True):
         first, step = side.start - side.start % length, room * length
@@ -64,3 +158,11 @@ def portions(box: Box, chunks: Shape) -> Iterator[Box]:
         )
         room = max(1, room // max(1, len(range(first, side.stop, length))))
     return itertools.product(*reversed(cuts))
+
+
+def byte_offset(box: Box, shape: Shape, itemsize: int) -> int:
+    """Return where a box begins within the bytes of an array that has no chunks."""
+    first = 0
+    for side, n in zip(box, shape, strict=True):
+        first = first * n + side.start
+    return first * itemsize

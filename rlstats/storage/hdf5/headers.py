@@ -1,9 +1,9 @@
-"""A shortcut through files of many small HDF5 objects, which cost the library about 100 microseconds each.
+"""Read the headers of HDF5 objects directly. The library takes about 100 microseconds for each.
 
 It reads the classic structures that h5py writes by default (version 1 in the HDF5 file format specification),
-and interprets none but addresses. What a dataset is, the library says, for the first of each kind; a later
-one whose describing bytes are the same differs only in where its data lies. Anything unexpected gives None,
-and is left to the library.
+and interprets nothing in them but addresses. The library describes the first dataset of each kind, and a
+later one with the same header differs only in where its data lies. Anything unexpected gives None, and is
+left to the library.
 """
 
 from __future__ import annotations
@@ -38,14 +38,18 @@ _ADDRESS_PLACES: dict[bytes, tuple[int, ...]] = {}
 _SEEN: dict[tuple[bytes, bytes], bytes] = {}
 
 
-class Links(NamedTuple):
-    members: list[tuple[bytes, int | None]]
-    """Each name, and its header's address unless it is a soft link."""
+class GroupHeader(NamedTuple):
+    """The header of a group."""
+
+    members: dict[bytes, int | None]
+    """For each name, the address of its header, or None for a soft link."""
     attributes: bytes
-    """Their messages end to end, each with its name in it."""
+    """The messages of its attributes end to end, each with its name in it."""
 
 
-class Stored(NamedTuple):
+class ArrayHeader(NamedTuple):
+    """The header of a dataset."""
+
     kind: bytes
     """Equal, in any file, for datasets of one shape, type, fill value, layout and pipeline."""
     data: int
@@ -60,7 +64,7 @@ class Chunk(NamedTuple):
 
 
 class Headers:
-    """For a file with 8-byte addresses and no user block. For one thread at a time."""
+    """Reads headers, on one thread at a time, from a file with 8-byte addresses and no user block."""
 
     def __init__(self, file: Blob) -> None:
         self._file, self._window, self._window_at = file, b"", 0
@@ -68,7 +72,7 @@ class Headers:
         self._pages: dict[int, bytes] = {}
 
     def root(self) -> int | None:
-        """The root's address, if the file is a whole one of the classic kind."""
+        """Return the root's address, if the file is complete and of the classic kind."""
         try:
             start, sizes, base, end, driver, root = _SUPERBLOCK.unpack(self._bytes(0, _SUPERBLOCK.size))
         except _FAILURES:
@@ -76,12 +80,12 @@ class Headers:
         is_classic = (start, sizes, base, driver) == (b"\x89HDF\r\n\x1a\n\0", b"\x08\x08", 0, _UNDEFINED)
         return root if is_classic and end <= self._file.size else None
 
-    def read(self, address: int) -> Links | Stored | None:
+    def read(self, address: int) -> GroupHeader | ArrayHeader | None:
         try:
             window, start = self._reach(address, 40)
             head = window[start : start + 24]
             if head == _BARE_GROUP:
-                return Links(self._members(*_PAIR.unpack_from(window, start + 24)), b"")
+                return GroupHeader(self._members(*_PAIR.unpack_from(window, start + 24)), b"")
             version, count, size = _PREFIX.unpack_from(head)
             if version != 1:
                 return None
@@ -91,13 +95,13 @@ class Headers:
             for at in _ADDRESS_PLACES.get(head, ()):
                 if kind := _SEEN.get((header[:at], header[at + 8 :])):
                     data = int.from_bytes(header[at : at + 8], "little")
-                    return None if data == _UNDEFINED else Stored(kind, data)
+                    return None if data == _UNDEFINED else ArrayHeader(kind, data)
             return self._parse(header, count)
         except _FAILURES:
             return None
 
     def chunks(self, address: int, axes: int) -> list[Chunk] | None:
-        """Those of an index that is a single node."""
+        """Return the chunks that an index lists, if it is a single node."""
         entry = struct.Struct(f"<II{axes}Q8xQ")
         try:
             signature, kind, level, count = _NODE.unpack(self._bytes(address, _NODE.size))
@@ -109,7 +113,7 @@ class Headers:
             return None
 
     def _reach(self, address: int, size: int) -> tuple[bytes, int]:
-        """A window that holds these bytes, and where in it they begin."""
+        """Return a piece of the file that holds these bytes, and where in it they begin."""
         at = address - self._window_at
         if at < 0 or at + size > len(self._window):
             at = address % self._page
@@ -131,7 +135,7 @@ class Headers:
         window, at = self._reach(address, size)
         return window[at : at + size]
 
-    def _parse(self, header: bytes, remaining: int) -> Links | Stored | None:
+    def _parse(self, header: bytes, remaining: int) -> GroupHeader | ArrayHeader | None:
         blocks, layout_at, attributes = [header[16:]], 0, list[bytes]()
         messages: dict[int, bytes] = {}  # By type: the flags, three bytes of padding, then the content.
         for block in blocks:
@@ -154,28 +158,30 @@ class Headers:
         if remaining:
             return None
         if _SYMBOL_TABLE in messages and len(messages) == 1:
-            return Links(self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), b"".join(attributes))
+            return GroupHeader(
+                self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), b"".join(attributes)
+            )
         layout = messages.pop(_LAYOUT)
         at = {_CONTIGUOUS: 6, _CHUNKED: 7}[layout[4:6]]
         described = repr((messages, layout[:at], layout[at + 8 :])).encode()
         data = _ADDRESS.unpack_from(layout, at)[0]
         if len(blocks) == 1:
             _remember(header, layout_at + at, described)
-        return None if data == _UNDEFINED else Stored(described, data)
+        return None if data == _UNDEFINED else ArrayHeader(described, data)
 
-    def _members(self, tree: int, heap: int) -> list[tuple[bytes, int | None]]:
+    def _members(self, tree: int, heap: int) -> dict[bytes, int | None]:
         leaves = self._leaves(tree)
         signature, size, names_at = _HEAP.unpack_from(*self._reach(heap, _HEAP.size))
         if signature != b"HEAP":
             raise ValueError
         names = self._bytes(names_at, size)
-        members: list[tuple[bytes, int | None]] = []
+        members: dict[bytes, int | None] = {}
         for leaf in leaves:
             signature, version, _, count = _NODE.unpack_from(*self._reach(leaf, _NODE.size))
             if signature != b"SNOD" or version != 1 or len(members) > _MAX_MEMBERS:
                 raise ValueError
             for name, header, cached in _SYMBOL.iter_unpack(self._bytes(leaf + 8, count * _SYMBOL.size)):
-                members.append((names[name : names.index(0, name)], None if cached == _SOFT_LINK else header))
+                members[names[name : names.index(0, name)]] = None if cached == _SOFT_LINK else header
         return members
 
     def _leaves(self, tree: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Open an HDF5 file for reading, or say why it does not open."""
+"""Open an HDF5 file for reading, and check the other files that its arrays take their values from."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ import h5py
 from h5py import h5f
 
 from rlstats.errors import RlstatsError, explain_os_error, log
-from rlstats.files.local import OpenFile
+from rlstats.files.local import LocalPath, OpenFile
 from rlstats.files.location import Blob, Location
 from rlstats.files.locks import UNSUPPORTED
+from rlstats.storage.hdf5.chunks import filter_codes, missing_filter
 
+H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)
 _READ_THROUGH_PYTHON: weakref.WeakSet[h5py.File] = weakref.WeakSet()
 _OWN: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -55,7 +57,7 @@ def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
     if path.local is None:
         # A Python file that is still open when the interpreter ends would crash the library.
         _READ_THROUGH_PYTHON.add(file)
-    return accounted_for(file)
+    return mark_as_ours(file)
 
 
 def _open(source: Any) -> h5py.File:
@@ -72,21 +74,21 @@ def _open(source: Any) -> h5py.File:
 
 
 def has_no_writer(blob: Blob) -> bool:
-    """By the tests that the library makes when it opens a file. If in doubt, it is left to make them."""
+    """Return True if a local file is surely not being written, and so may be read without the library."""
     if not isinstance(blob, OpenFile):
         return False
     try:
         fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
-        # This program may be writing it without a lock, unless all that it has open is accounted for.
+        # This program may be writing it without a lock, unless rlstats opened all the HDF5 files it has open.
         own = [file for held in _OWN.valuerefs() if (file := held()) and file.valid]
         return bool(h5f.get_obj_count(types=h5f.OBJ_FILE) == sum(file.valid for file in own))
     except (OSError, RuntimeError, ValueError):
         return False
 
 
-def accounted_for(file: h5py.File) -> h5py.File:
-    """For a file that is only read, or that no dataset can be."""
+def mark_as_ours(file: h5py.File) -> h5py.File:
+    """Note that rlstats opened this file, to read it or as an output, so that it is no sign of a writer."""
     _OWN[id(file.id)] = file.id
     return file
 
@@ -94,3 +96,70 @@ def accounted_for(file: h5py.File) -> h5py.File:
 @functools.cache
 def _warn_once_about_locks() -> None:
     log.warning("the file system has no locks: see to it that nothing writes to the HDF5 files meanwhile")
+
+
+def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int = 0) -> str | None:
+    """Return what is wrong with a virtual dataset's sources, which are added to `linked_files`.
+
+    HDF5 itself would silently read a missing source as the fill value.
+    """
+    if depth > 8:
+        return "its virtual sources refer to each other in a loop. Rebuild the virtual dataset."
+    home = dataset.file.filename
+    for file_name, name in sorted({(s.file_name, s.dset_name) for s in dataset.virtual_sources()}):
+        file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
+        path = home if file_name == "." else _find_virtual_source(file_name, home)
+        if path is None:
+            return f"its virtual source {file_name} is missing. Put that file beside {home}."
+        if file_name != ".":
+            linked_files.add(LocalPath(path).absolute())
+        try:
+            with open_hdf5(LocalPath(path)) as file:
+                source = file[name]
+                problem = check_virtual(source, linked_files, depth + 1) if source.is_virtual else None
+                if problem := problem or missing_filter(filter_codes(source.id.get_create_plist())):
+                    return problem
+        except (*H5_ERRORS, AttributeError) as error:
+            return f"its virtual source {name} in {path} does not open ({error}). Restore that file."
+    return None
+
+
+def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | None:
+    """Do the same for external storage, past whose end HDF5 would read zeros."""
+    due = dataset.size * dataset.id.get_type().get_size()
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
+    for name, offset, size in dataset.external:
+        path, needed = os.path.join(prefix, name), min(size, due)
+        due -= needed
+        if needed and not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
+            return (
+                f"its data is in {path}, which is missing or too short. Restore it, or run from its "
+                "folder: HDF5 looks in the current one."
+            )
+        if needed:
+            linked_files.add(LocalPath(path).absolute())
+    return None
+
+
+def _find_virtual_source(name: str, home: str) -> str | None:
+    """Return the path of a virtual source, looking in the same places and order as HDF5."""
+    folder = os.path.dirname(os.path.abspath(home))
+    prefixes = [p.replace("${ORIGIN}", folder) for p in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if p]
+    short = os.path.basename(name) if os.path.isabs(name) else name
+    places = [name] if os.path.isabs(name) else []
+    places += [
+        os.path.join(place, short)
+        for place in (*prefixes, folder, "", os.path.dirname(os.path.realpath(home)))
+    ]
+    return next(filter(os.path.isfile, places), None)
+
+
+def unmapped(dataset: h5py.Dataset) -> str | None:
+    """Return a warning if part of a virtual dataset has no source."""
+    try:
+        mapped = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
+    except H5_ERRORS:  # An unlimited selection has no size.
+        return None
+    if not 0 <= mapped < dataset.size:
+        return None
+    return f"{dataset.size - mapped:,} of its values have no virtual source and read as {dataset.fillvalue}"

@@ -1,221 +1,158 @@
-"""Write an HDF5 file from many threads and ranks, with a library that allows one writer.
+"""Write an HDF5 file from many workers, with a library that allows one writer.
 
 The library only lays out the structure, in `assemble`. Unfiltered values then go straight to their offsets
 in the file. Filtered chunks are encoded beforehand into spool files, which `assemble` takes in.
 
-Where the structure can stay as it is, the file is cloned: its bytes are copied, but for those to be replaced.
-That is the fastest way, and keeps everything. Otherwise it is rebuilt.
+Where each new array fits the place of the old one, the file is cloned: its bytes are copied, but for those to
+be replaced. For a file of many episodes that is four to five times as fast as rebuilding it.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
+import json
 import math
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
+import numpy as np
 from h5py import h5f, h5o, h5p
 
 from rlstats.errors import RlstatsError
-from rlstats.files.local import OpenFile
-from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, opened, start_flush, write_at
+from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.base import Array, Store, piece_shape
-from rlstats.storage.hdf5 import rebuild as hdf5_rebuild
-from rlstats.storage.hdf5 import slots as hdf5_slots
-from rlstats.storage.hdf5.attributes import set_attributes
+from rlstats.storage.hdf5 import encoding, rebuild
 from rlstats.storage.hdf5.catalog import encode
-from rlstats.storage.hdf5.chunks import chunk_table, has_tiny_chunks
-from rlstats.storage.hdf5.cloning import LEAST_SKIP_BYTES, fits_its_place, has_aliases, replaced_extents
-from rlstats.storage.hdf5.conversion import BARE_ARRAY, convert
-from rlstats.storage.hdf5.opening import accounted_for
-from rlstats.storage.hdf5.skeleton import MOST_ARRAYS, Skeleton
-from rlstats.storage.hdf5.slots import Slot
-from rlstats.storage.hdf5.sources import H5_ERRORS
+from rlstats.storage.hdf5.chunks import byte_offset, chunk_bytes, chunk_table, has_tiny_chunks
+from rlstats.storage.hdf5.opening import H5_ERRORS, mark_as_ours
 from rlstats.storage.hdf5.store import Hdf5Store
-from rlstats.storage.writing.base import (
-    BEST_RATIO,
-    Compression,
-    Edits,
-    NewArray,
-    Order,
-    Output,
-    Produce,
-    Run,
-    Writer,
-    ancestors,
-    padded,
-)
-from rlstats.storage.writing.conversion import Conversion, chunks_for, is_compressed
+from rlstats.storage.writing import base
+from rlstats.storage.writing.base import Compression, Edits, NewArray, Output, Produce, Units, WritePlan
 
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03
-# A logger that appends a step at a time leaves millions, and each costs as much as 50 kB of values.
+# A logger that appends a step at a time leaves millions of chunks, and each costs as much as 50 kB of values.
 _MOST_TINY_CHUNKS = 1 << 15
+# A clone copies shorter runs of old values along with their neighbours, and overwrites them afterwards.
+_LEAST_SKIP_BYTES = 256 << 10
 # Before each chunk in a spool: its output, its number, its filter mask and its size.
 _HEADER = struct.Struct("<4Q")
+# The name for a store that is one array. Its attributes go to the root.
+_BARE_ARRAY = "data"
 
 
-class Hdf5Writer(Writer):
-    def __init__(self, store: Store, order: Order) -> None:
-        super().__init__(order)
+class Hdf5Writer(base.Writer):
+    """It clones if `edits_copies` is set, converts if it has `_contents`, and otherwise rebuilds."""
+
+    def __init__(self, store: Store, plan: WritePlan) -> None:
+        super().__init__(plan)
         self._size = store.stored_bytes()
-        self._contents: Conversion | None = None
-        self._known: list[str] = []
-        self._is_clone = False
-        self._kept: list[tuple[int, int]] = []
-        if not isinstance(store, Hdf5Store):
-            self._plan_conversion(store, order)
-        elif (known := store.skeleton) and known.plan and known.plan[0] == order[2:]:
-            vars(self).update(known.plan[1], destination=order.destination, scratch=order.scratch)
+        self._contents: base.Conversion | None = None
+        if isinstance(store, Hdf5Store):
+            self._plan_copy(store, plan)
         else:
-            self._plan_copy(store, order)
-            if store.skeleton:
-                store.skeleton.plan = order[2:], dict(vars(self))
-        self.copies = [
-            copy for span in self._kept for copy in copies_of(store.location, str(self.destination), *span)
-        ]
-        self.assembly_bytes = 0 if self._is_clone else self._size
+            self._plan_conversion(store, plan)
+        self.disk_bytes += sum(output.nbytes for output in self.outputs if output.in_place)
+        self.assembly_bytes = 0 if self.edits_copies else self._size
 
-    def _plan_conversion(self, store: Store, order: Order) -> None:
-        self._contents = Conversion(store, order)
+    def _add(self, new: NewArray, storage: encoding.Storage) -> None:
+        spec = new.like.spec
+        unit = storage.chunks or piece_shape(spec.shape, max(storage.dtype.itemsize, spec.dtype.itemsize))
+        self.outputs.append(Output(new, tuple(max(side, 1) for side in unit), storage, not storage.filters))
+
+    def _plan_conversion(self, store: Store, plan: WritePlan) -> None:
+        self._contents = base.Conversion(store, plan)
         self.notes += self._contents.notes
         for new in self._contents.arrays:
             spec = new.like.spec
-            how = order.compression or Compression("gzip" if is_compressed(spec) else "none")
-            chunks = chunks_for(spec, new.dtype) if spec.chunks and all(spec.shape) else None
-            self.outputs.append(_output(new, hdf5_slots.compressed_slot(spec, new.dtype, chunks, how)))
-        encoded = sum(output.nbytes for output in self.outputs if not output.late)
-        self.needed = sum(output.nbytes for output in self.outputs if output.late)
-        self.needed += 2 * max(min(encoded, self._size), encoded // BEST_RATIO)
+            how = plan.compression or Compression("gzip" if base.is_compressed(spec) else "none")
+            chunks = base.chunks_for(spec, new.dtype) if spec.chunks and all(spec.shape) else None
+            self._add(new, encoding.compressed(spec, new.dtype, chunks, how))
+        self.disk_bytes = 2 * min(self._size, sum(o.nbytes for o in self.outputs if not o.in_place))
 
-    def _plan_copy(self, store: Hdf5Store, order: Order) -> None:
-        is_small = len(order.known) <= MOST_ARRAYS and self._size <= COPY_BYTES
-        everything = store.arrays() if is_small else [*order.known, *_beyond(store, order.known)]
-        arrays = [*order.arrays, *self._stored_elsewhere(store, everything, order)]
-        self.outputs = [_output(new, self._slot(store, new, order.compression)) for new in arrays]
-        replaced = [output for output in self.outputs if output.array.path == output.array.like.path]
-        stored = [_stored_bytes(store, output.array.like) for output in self.outputs]
-        encoded = sum(
-            max(size * output.nbytes // max(output.array.like.spec.nbytes, 1), output.nbytes // BEST_RATIO)
-            for output, size in zip(self.outputs, stored, strict=True)
-            if not output.late
-        )
-        freed = sum(n for o, n in zip(self.outputs, stored, strict=True) if o.array.path == o.array.like.path)
-        self.needed = max(self._size - freed, 0) + 2 * encoded + sum(o.nbytes for o in self.outputs if o.late)
-        self._is_clone = self.edits_copies = (
-            not store.linked_files
-            and not any(array.spec.elsewhere for array in everything)
-            and sum(n for o, n in zip(self.outputs, stored, strict=True) if not o.late)
-            <= _MOST_WASTE * self._size
+    def _plan_copy(self, store: Hdf5Store, plan: WritePlan) -> None:
+        everything, planned = store.arrays(), {new.path for new in plan.arrays}
+        # A copy of the mapping alone would read the input's files, or zeros once they are out of reach.
+        elsewhere = [array for array in everything if array.spec.elsewhere]
+        for array in elsewhere:
+            if array.spec.problem:
+                raise store.fault(array, array.spec.problem)
+            self.notes.append(
+                f"{array.path} was stored elsewhere ({array.spec.storage}), and is now in the file."
+            )
+        for new in (*plan.arrays, *_unchanged(store, elsewhere, planned)):
+            self._add(new, self._storage(store, new, plan.compression))
+        sizes = [(output, _stored_bytes(store, output.array.like)) for output in self.outputs]
+        self.disk_bytes = max(self._size - sum(size for o, size in sizes if not o.array.is_added), 0)
+        self.disk_bytes += 2 * sum(o.compressed_bytes(size) for o, size in sizes if not o.in_place)
+        replaced = [output for output in self.outputs if not output.array.is_added]
+        self.edits_copies = (
+            not (store.linked_files or elsewhere)
+            and sum(size for o, size in sizes if not o.in_place) <= _MOST_WASTE * self._size
             and all(store.can_locate(output.array.like) for output in self.outputs)
-            and all(fits_its_place(store, output) for output in replaced)
-            and not has_aliases(store, replaced, everything)
+            and all(_fits_its_place(store, output) for output in replaced)
+            and not _has_second_names(store, replaced, everything)
         )
-        if not self._is_clone:
-            self._known = [array.path for array in order.known]
-            for new in _slow_to_copy(store, everything, {new.path for new in arrays}):
-                self.outputs.append(_output(new, self._slot(store, new, None)))
+        if self.edits_copies:
+            for start, stop in _kept_ranges(store, replaced, self._size):
+                self.copies += copies_of(store.location, str(self.destination), start, stop)
             return
-        at = 0
-        skipped = replaced_extents(store, replaced) if self._size > LEAST_SKIP_BYTES else []
-        for start, stop in [*skipped, (self._size, self._size)]:
-            self._kept += [(at, start)] if at < start else []
-            at = stop
+        # The library would copy each of these in one call, deaf to signals and with its index in memory.
+        tiny = [
+            a
+            for a in everything
+            if a.spec.decoding is not None and has_tiny_chunks(a.spec, _MOST_TINY_CHUNKS)
+        ]
+        for new in _unchanged(store, [array for array in tiny if not store.absent_chunks(array)], planned):
+            self._add(new, self._storage(store, new, None))
 
-    def _stored_elsewhere(self, store: Store, everything: list[Array], order: Order) -> Iterator[NewArray]:
-        """A copy of the mapping alone would read the input's files, or zeros once they are out of reach."""
-        ordered = {new.path for new in order.arrays}
-        for array in everything:
-            spec = array.spec
-            if spec.elsewhere:
-                if spec.problem:
-                    raise store.fault(array, spec.problem)
-                self.notes.append(
-                    f"{array.path} was stored elsewhere ({spec.storage}), and is now in the file."
-                )
-                if spec.numeric and spec.shape and array.path not in ordered:
-                    yield NewArray(array.path, array, spec.dtype.newbyteorder("="))
-
-    def _slot(self, store: Hdf5Store, new: NewArray, how: Compression | None) -> Slot:
-        spec = new.like.spec
+    def _storage(self, store: Hdf5Store, new: NewArray, how: Compression | None) -> encoding.Storage:
+        """Store a new array as its model is stored, unless that would be slow or could round its values."""
+        spec, chunks = new.like.spec, new.like.spec.chunks
         dtype = spec.dtype if spec.dtype.newbyteorder("=") == new.dtype else new.dtype
-        chunks = spec.chunks
         if has_tiny_chunks(spec, _MOST_TINY_CHUNKS):
-            chunks = chunks_for(spec, dtype)
+            chunks = base.chunks_for(spec, dtype)
             self.notes.append(f"{new.path} is now stored in larger chunks: it had {math.prod(spec.grid):,}.")
+        if not how and not encoding.LOSSLESS.issuperset(spec.codecs):
+            self.notes.append(
+                f"{new.path} is now stored with gzip: its filter ({spec.storage}) could round it."
+            )
+            how = Compression("gzip")
         if how:
-            return hdf5_slots.compressed_slot(spec, dtype, chunks, how)
-        if not spec.codecs:
-            return Slot(dtype, chunks)
-        filters = hdf5_slots.stored_filters(_open(store.file, new.like.path))
-        if hdf5_slots.is_lossless(filters):
-            return Slot(dtype, chunks, filters)
-        self.notes.append(f"{new.path} is now stored with gzip: its filter ({spec.storage}) could round it.")
-        return hdf5_slots.compressed_slot(spec, dtype, chunks, Compression("gzip"))
+            return encoding.compressed(spec, dtype, chunks, how)
+        filters = encoding.stored_filters(_open(store.file, new.like.path)) if spec.codecs else ()
+        return encoding.Storage(dtype, chunks, filters)
 
-    def write(self, batch: int, runs: Sequence[Run], produce: Produce, unflushed: Unflushed) -> None:
-        if self.outputs[runs[0].output].late:
-            with opened(self.destination, unflushed) as descriptor:
-                spans = [span for run in runs for span in self._write_in_place(descriptor, run, produce)]
-                start_flush(descriptor, min(spans)[0], max(spans)[1])
-            return
-        with opened(self.scratch / str(batch), unflushed, afresh=True) as descriptor:
-            at = 0
-            for index, units in runs:
+    def write(self, batch: int, units: Sequence[Units], produce: Produce, unflushed: Unflushed) -> None:
+        in_place, spans, end = self.outputs[units[0][0]].in_place, [], 0
+        path = self.destination if in_place else self.scratch / str(batch)
+        with opened(path, unflushed, afresh=not in_place) as descriptor:
+            for index, number in ((index, number) for index, numbers in units for number in numbers):
                 output = self.outputs[index]
-                for number in units:
-                    chunk = padded(
-                        produce(output.array, output.box(number)), output.unit, output.recipe.dtype
-                    )
-                    mask, data = hdf5_slots.encoder(output.recipe)(chunk)
-                    at = write_at(descriptor, at, _HEADER.pack(index, number, mask, len(data)))
-                    at = write_at(descriptor, at, data)
-            start_flush(descriptor, 0, at)
-
-    def _write_in_place(self, descriptor: int, run: Run, produce: Produce) -> Iterator[tuple[int, int]]:
-        output, place = self.outputs[run.output], self.places[run.output]
-        slot: Slot = output.recipe
-        for number in run.units:
-            box = output.box(number)
-            values = produce(output.array, box)
-            if slot.chunks:
-                start = int(place[number])
-            else:
-                first = 0
-                for side, n in zip(box, output.shape, strict=True):
-                    first = first * n + side.start
-                start = place + first * slot.dtype.itemsize
-            yield start, write_at(descriptor, start, padded(values, slot.chunks or values.shape, slot.dtype))
+                box, (dtype, chunks, _) = output.box(number), output.storage
+                values = produce(output.array, box)
+                data = base.padded(values, chunks or values.shape, dtype)
+                if not in_place:
+                    mask, data = encoding.encode_chunk(output.storage, data)
+                    start = write_at(descriptor, end, _HEADER.pack(index, number, mask, len(data)))
+                elif chunks:
+                    start = int(self.places[index][number])
+                else:
+                    start = self.places[index] + byte_offset(box, output.shape, dtype.itemsize)
+                end = write_at(descriptor, start, data)
+                spans.append((start, end))
+            start_flush(descriptor, min(spans)[0], max(spans)[1])
 
     def assemble(self, store: Store, batches: int, edits: Edits, unflushed: Unflushed) -> list[str]:
-        # The library would do to a clone what it did to that of the last file with the same skeleton.
-        only_edits = (
-            self._is_clone and not batches and all(o.array.path == o.array.like.path for o in self.outputs)
-        )
-        skeleton = store.skeleton if only_edits and isinstance(store, Hdf5Store) else None
-        former, edited = skeleton.edited if skeleton else (None, None)
-        if edited and former is edits:
-            with opened(self.destination, unflushed) as descriptor:
-                os.ftruncate(descriptor, edited.size)
-                for at, bone in edited.bones:
-                    write_at(descriptor, at, bone)
-            return []
-        notes = self._assemble_by_library(store, batches, edits, unflushed)
-        if skeleton:
-            skeleton.edited = edits, Skeleton.of(OpenFile(self.destination), skeleton.holes)
-        return notes
-
-    def _assemble_by_library(
-        self, store: Store, batches: int, edits: Edits, unflushed: Unflushed
-    ) -> list[str]:
-        with opened(self.destination, unflushed, afresh=not self._is_clone) as descriptor:
-            os.ftruncate(descriptor, self._size if self._is_clone else 0)
-        with _reported(store), contextlib.closing(accounted_for(self._open_output(store))) as file:
+        with opened(self.destination, unflushed) as descriptor:
+            os.ftruncate(descriptor, self._size if self.edits_copies else 0)
+        with _explaining_errors(store), contextlib.closing(mark_as_ours(self._open_output(store))) as file:
             notes = self._lay_out(store, file)
             self._take_in_spools(file, batches)
             for path, values in edits.items():
@@ -223,8 +160,9 @@ class Hdf5Writer(Writer):
                 for name in values.keys() & node.attrs.keys():
                     del node.attrs[name]
                 set_attributes(node, {name: value for name, value in values.items() if value is not None})
+        # Opening it again also notes that it has to be flushed, now that the library is done with it.
         with opened(self.destination, unflushed) as descriptor:
-            if isinstance(store, Hdf5Store) and not self._is_clone and store.file.userblock_size:
+            if isinstance(store, Hdf5Store) and not self.edits_copies and store.file.userblock_size:
                 write_at(descriptor, 0, store.blob.read(0, store.file.userblock_size))
         return notes
 
@@ -236,25 +174,25 @@ class Hdf5Writer(Writer):
         is_old = isinstance(store, Hdf5Store) and (
             store.catalog.is_classic or store.file.id.get_create_plist().get_version()[0] < 2
         )
-        # The oldest format that will do, so that whatever read the input reads the copy.
+        # Write the oldest format that will do, so that whatever read the input reads the copy.
         access.set_libver_bounds(h5f.LIBVER_EARLIEST if is_old else h5f.LIBVER_V18, h5f.LIBVER_LATEST)
         name = os.fsencode(self.destination)
-        if self._is_clone:
+        if self.edits_copies:
             return h5py.File(h5f.open(name, h5f.ACC_RDWR, fapl=access))
         if isinstance(store, Hdf5Store):
             creation.set_userblock(store.file.userblock_size)
-            hdf5_rebuild.copy_creation_order(_open(store.file, "/"), creation)
+            rebuild.copy_creation_order(_open(store.file, "/"), creation)
         return h5py.File(h5f.create(name, h5f.ACC_TRUNC, fapl=access, fcpl=creation))
 
     def _lay_out(self, store: Store, file: h5py.File) -> list[str]:
         if self._contents:
-            return convert(store, self._contents, file, self.outputs)
+            return _lay_out_conversion(store, self._contents, file, self.outputs)
         assert isinstance(store, Hdf5Store)
-        if not self._is_clone:
-            return hdf5_rebuild.Rebuild(store.file, file, self.outputs, self._known).run()
+        if not self.edits_copies:
+            return rebuild.Rebuild(store.file, file, self.outputs).run()
         for output in self.outputs:
-            if output.array.path != output.array.like.path:
-                hdf5_rebuild.add_array(store.file, file, output)
+            if output.array.is_added:
+                rebuild.add_array(store.file, file, output)
         return []
 
     def _take_in_spools(self, file: h5py.File, batches: int) -> None:
@@ -265,63 +203,47 @@ class Hdf5Writer(Writer):
                     index, number, mask, size = _HEADER.unpack(header)
                     output, data = self.outputs[index], spool.read(size)
                     if dataset is None or index != current:
-                        current, dataset = index, _open(file, output.array.path or BARE_ARRAY)
+                        current, dataset = index, _open(file, output.array.path or _BARE_ARRAY)
                     origin = [side.start for side in output.box(number)]
-                    if self._is_clone and size - math.prod(output.unit) * output.array.dtype.itemsize in (
-                        0,
-                        4,
-                    ):
+                    raw_size = math.prod(output.unit) * output.array.dtype.itemsize
+                    if self.edits_copies and size in (raw_size, raw_size + 4):
                         # HDF5 keeps the old mask for a chunk of the old size, so give it another size first.
                         dataset.write_direct_chunk(origin, b"\0")
                     dataset.write_direct_chunk(origin, data, mask)
                     taken += len(data) == size
-        if taken != sum(output.units for output in self.outputs if not output.late):
+        if taken != sum(output.units for output in self.outputs if not output.in_place):
             raise RlstatsError(
                 f"the unfinished work in {self.scratch} is damaged. Run again without --resume."
             )
 
     def locate(self, store: Store) -> dict[int, Any]:
-        """For each late output, the offset of its values, or of each of its chunks."""
+        """Return the offset of the values, or of each chunk, of the outputs that are written in place."""
         places: dict[int, Any] = {}
         with contextlib.ExitStack() as stack:
             file = None
             for index, output in enumerate(self.outputs):
-                like = output.array.like
-                if not (output.late and output.units):
+                like, chunks = output.array.like, output.storage.chunks
+                if not (output.in_place and output.units):
                     continue
-                if self._is_clone and output.array.path == like.path:
-                    assert isinstance(store, Hdf5Store)
-                    places[index] = store.chunk_table(like)[:, 1] if like.spec.chunks else like.address
+                if isinstance(store, Hdf5Store) and self.edits_copies and not output.array.is_added:
+                    places[index] = store.chunk_table(like)[:, 1] if chunks else like.address
                     continue
                 file = file or stack.enter_context(h5py.File(self.destination, "r", locking=False))
-                dataset, chunks = _open(file, output.array.path or BARE_ARRAY), output.recipe.chunks
-                spec = like.spec._replace(chunks=chunks)
-                places[index] = (
-                    chunk_table(dataset.chunk_iter, spec)[:, 1] if chunks else dataset.get_offset()
-                )
+                new, spec = _open(file, output.array.path or _BARE_ARRAY), like.spec._replace(chunks=chunks)
+                places[index] = chunk_table(new.chunk_iter, spec)[:, 1] if chunks else new.get_offset()
         return places
-
-
-def _output(new: NewArray, slot: Slot) -> Output:
-    spec = new.like.spec
-    unit = slot.chunks or piece_shape(spec.shape, max(slot.dtype.itemsize, spec.dtype.itemsize))
-    return Output(new, tuple(max(side, 1) for side in unit), slot, late=not slot.filters)
 
 
 def _open(file: h5py.File, path: str) -> Any:
     return h5o.open(file.id, encode(path))
 
 
-def _beyond(store: Store, known: Sequence[Array]) -> Iterator[Array]:
-    """The arrays that the caller's walk did not reach. That walk took whole groups, or single arrays."""
-    paths = {array.path for array in known}
-    groups = {group for path in paths for group in ancestors(path)}
-    # An episode's group lies at most two deep, and listing each of those would double the cost of the walk.
-    for group in ("", *(["data"] if "data" in groups else [])):
-        for name in store.members(group):
-            path = f"{group}/{name}" if group else name
-            if path not in paths and path not in groups:
-                yield from store.arrays(path)
+def _unchanged(store: Hdf5Store, arrays: Sequence[Array], planned: set[str]) -> Iterator[NewArray]:
+    """Yield those of the arrays that can be written anew, in pieces, and stay exactly what they are."""
+    for array in arrays:
+        is_plain = array.spec.numeric and array.spec.shape and not array.spec.problem
+        if is_plain and array.path not in planned and "" not in store.enums(array.path):
+            yield NewArray.unchanged(array)
 
 
 def _stored_bytes(store: Hdf5Store, array: Array) -> int:
@@ -332,21 +254,107 @@ def _stored_bytes(store: Hdf5Store, array: Array) -> int:
     return int(_open(store.file, array.path).get_storage_size())
 
 
-def _slow_to_copy(store: Hdf5Store, everything: Sequence[Array], taken: set[str]) -> Iterator[NewArray]:
-    """The library would copy each of these in one call, deaf to signals and with its whole index in
-    memory.
-    """
-    for array in everything:
-        spec = array.spec
-        if array.path not in taken and spec.decoding is not None and has_tiny_chunks(spec, _MOST_TINY_CHUNKS):
-            is_enum = h5py.check_enum_dtype(_open(store.file, array.path).dtype)
-            if not (spec.problem or is_enum or store.absent_chunks(array)):
-                yield NewArray(array.path, array, spec.dtype.newbyteorder("="))
+def _fits_its_place(store: Hdf5Store, output: Output) -> bool:
+    """Return whether a new array can overwrite the old one in a copy of the file's bytes."""
+    array, (dtype, chunks, filters) = output.array.like, output.storage
+    spec = array.spec
+    if (dtype, chunks) != (spec.dtype, spec.chunks):
+        return False
+    if not chunks:
+        return type(array.address) is int or not spec.nbytes
+    if not filters:
+        return spec.decoding == () and len(store.chunk_table(array)) == output.units
+    dataset = _open(store.file, array.path)
+    if filters != encoding.stored_filters(dataset) or not encoding.BUILT_IN.issuperset(spec.codecs):
+        return False
+    # A file may have been told to leave its edge chunks unfiltered, and only their size shows that.
+    _, _, sizes, masks = store.chunk_table(array).T
+    all_filtered = not np.any((sizes == chunk_bytes(spec)) & (masks == 0))
+    is_plain = dataset.get_type() == h5py.h5t.py_create(dtype, logical=True)
+    return all_filtered and is_plain and len(sizes) == output.units
+
+
+def _has_second_names(store: Hdf5Store, replaced: Sequence[Output], everything: Sequence[Array]) -> bool:
+    """Return whether a link leads to one of the arrays that are to be replaced."""
+    specs = {output.array.like.spec for output in replaced}
+
+    def identity(array: Array) -> Any:
+        return array.address or (hash(_open(store.file, array.path)),)
+
+    names = collections.Counter(identity(array) for array in everything if array.spec in specs)
+    return any(names[identity(output.array.like)] > 1 for output in replaced)
+
+
+def _kept_ranges(store: Hdf5Store, replaced: Sequence[Output], size: int) -> Iterator[tuple[int, int]]:
+    """Yield the ranges of bytes that a clone copies: all but the long runs of values that are replaced."""
+    likes = [output.array.like for output in replaced if output.units and size > _LEAST_SKIP_BYTES]
+    whole = np.array([(like.address, like.spec.nbytes) for like in likes if not like.spec.chunks], np.int64)
+    table = np.concatenate(
+        [whole.reshape(-1, 2), *(store.chunk_table(a)[:, 1:3] for a in likes if a.spec.chunks)]
+    )
+    starts, stops = np.sort(table[:, 0]), np.sort(table.sum(axis=1))
+    # A run of values ends wherever the next piece does not start at once.
+    ends_run, at = stops != np.roll(starts, -1), 0
+    for start, stop in np.column_stack([starts[np.roll(ends_run, 1)], stops[ends_run]]).tolist():
+        if stop - start >= _LEAST_SKIP_BYTES:
+            yield at, start
+            at = stop
+    yield at, size
+
+
+def _lay_out_conversion(
+    store: Store, contents: base.Conversion, file: h5py.File, outputs: Sequence[Output]
+) -> list[str]:
+    for path in contents.groups:
+        set_attributes(file.require_group(encode(path)) if path else file, store.attributes(path))
+    for output in outputs:
+        array = output.array
+        dataset = encoding.create(file.id, encode(array.path or _BARE_ARRAY), output.shape, output.storage)
+        if not array.is_added and (attributes := store.attributes(array.path)):
+            set_attributes(h5py.Dataset(dataset) if array.path else file, attributes)
+    lost = [other for other in contents.others if not _convert_other(store, other, file)]
+    return [f"{other.path}{base.LEFT_OUT}HDF5 has no type for its values." for other in lost]
+
+
+def _convert_other(store: Store, array: Array, file: h5py.File) -> bool:
+    """Write a scalar, or an array of text, bytes or records. Return whether HDF5 can hold it."""
+    dataset = None
+    for rows, kind, values in base.read_other(store, array):
+        if kind == "text":
+            values = values.astype(h5py.string_dtype())
+        elif kind == "bytes":
+            cells = [np.frombuffer(cell, np.uint8) for cell in values.ravel()]
+            values = base.object_array(cells, values.shape).astype(h5py.vlen_dtype(np.uint8))
+        if dataset is None:
+            try:
+                h5py.h5t.py_create(values.dtype, logical=True)
+            except TypeError:
+                return False
+            shape = values.shape if rows is ... else array.spec.shape
+            dataset = file.create_dataset(encode(array.path or _BARE_ARRAY), shape, values.dtype)
+        if values.size:
+            # Plain assignment would take rows of equal length for one rectangular array.
+            dataset.write_direct(np.array(values, order="C"), dest_sel=None if rows is ... else rows)
+    set_attributes(dataset, store.attributes(array.path))
+    return True
+
+
+def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
+    """Set values of any origin. What HDF5 has no type for, such as a dictionary, becomes JSON text."""
+    for name, value in values.items():
+        try:
+            if isinstance(value, list) and len({type(cell) for cell in np.array(value, object).ravel()}) > 1:
+                value = (
+                    np.array(value, np.float64) if np.array(value).dtype.kind == "f" else json.dumps(value)
+                )
+            node.attrs[name] = json.dumps(value) if isinstance(value, dict) else value
+        except (TypeError, ValueError, OverflowError):
+            node.attrs[name] = json.dumps(value)
 
 
 @contextlib.contextmanager
-def _reported(store: Store) -> Iterator[None]:
-    """HDF5 puts the system's error number in the text of whichever exception it raises."""
+def _explaining_errors(store: Store) -> Iterator[None]:
+    """Raise a failure of the disk as an `OSError`. HDF5 has its number only in the text of its exception."""
     try:
         yield
     except RlstatsError:
@@ -356,6 +364,5 @@ def _reported(store: Store) -> Iterator[None]:
         code = int(found[1]) if found else getattr(error, "errno", None)
         if code in errno.errorcode:
             raise OSError(code, os.strerror(code or 0)) from error
-        raise RlstatsError(
-            f"{store.location} cannot be copied as HDF5 ({error}). If it is damaged, restore it."
-        ) from error
+        message = f"{store.location} cannot be copied as HDF5 ({error}). If it is damaged, restore it."
+        raise RlstatsError(message) from error

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from rlstats.aliases import Json, Shape
 from rlstats.errors import UsageError
 from rlstats.storage.base import Spec
-from rlstats.storage.writing.base import Compression
-from rlstats.storage.writing.deflating import deflated
-from rlstats.storage.zarr.metadata import Recipe, spec_from_v2, spec_from_v3
+from rlstats.storage.writing.base import Compression, deflated, padded
+from rlstats.storage.zarr.metadata import ChunkFiles, files_of, named, spec_from_v2, spec_from_v3
 
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 # Any other codec may round, or be tied to the dtype and range that the values had before.
@@ -26,14 +25,9 @@ DEFAULTS = {2: Compression("lz4"), 3: Compression("zstd")}
 
 
 def new_metadata(version: int, shape: Shape, chunks: Shape, dtype: np.dtype[Any], how: Compression) -> Json:
+    """Return the metadata of an array that has no model in this version of Zarr."""
     if version == 2:
-        metadata: Json = {
-            "zarr_format": 2,
-            "shape": shape,
-            "chunks": chunks,
-            "dtype": dtype.str,
-            "order": "C",
-        }
+        metadata = {"zarr_format": 2, "shape": shape, "chunks": chunks, "dtype": dtype.str, "order": "C"}
         return metadata | {"fill_value": _zero(dtype), "filters": None, "compressor": _compressor_v2(how)}
     return {
         "zarr_format": 3,
@@ -50,10 +44,9 @@ def new_metadata(version: int, shape: Shape, chunks: Shape, dtype: np.dtype[Any]
 def changed_metadata(
     old: Json, spec: Spec, dtype: np.dtype[Any], how: Compression | None
 ) -> tuple[Json, list[str]]:
-    """The old metadata for other values, and the names of the codecs that could not be trusted with them."""
-    assert isinstance(spec.decoding, Recipe)
-    new, dropped = {**old}, list[str]()
-    retyped = spec.dtype.newbyteorder("=") != dtype or spec.decoding.bfloat16
+    """Return the old metadata adapted to new values, and the codecs left out since they may round."""
+    new, dropped, files = {**old}, list[str](), files_of(spec)
+    retyped = spec.dtype.newbyteorder("=") != dtype or files.bfloat16
     if retyped:
         new["fill_value"] = _zero(dtype)
     if old["zarr_format"] == 3:
@@ -69,41 +62,37 @@ def changed_metadata(
         new["compressor"] = _compressor_v2(how)
     if retyped:
         new["dtype"] = dtype.str
-    if spec.decoding.separator != old.get("dimension_separator", "."):
-        new["dimension_separator"] = spec.decoding.separator
+    if files.separator != old.get("dimension_separator", "."):
+        new["dimension_separator"] = files.separator
     return new, dropped
 
 
 def _changed_codecs(
     codecs: list[Any], dtype: np.dtype[Any], how: Compression | None, dropped: list[str]
 ) -> Any:
+    """Return the Zarr 3 codecs for new values, and add the names of the lossy ones to `dropped`."""
     kept: list[Json] = []
-    for name, options in map(_named, codecs):
+    for name, options in map(named, codecs):
         if name == "sharding_indexed":
-            inner = [codec for codec in options["codecs"] if _named(codec)[0] != name]
+            inner = [codec for codec in options["codecs"] if named(codec)[0] != name]
             index = [_LITTLE_ENDIAN, {"name": "crc32c"}]
             options = options | {"codecs": _changed_codecs(inner, dtype, how, dropped), "index_codecs": index}
             return [{"name": name, "configuration": options}]
         if name == "bytes":
             options = {"endian": "little"} | options
         elif name == "transpose":
-            if kept:
+            if kept:  # The encoder applies only one.
                 continue
         elif how:
             continue
         elif name.removeprefix("numcodecs.") not in _LOSSLESS:
             dropped.append(name)
             continue
-        kept.append(
-            {"name": name} | ({"configuration": _resized(options, dtype)} if options or "." in name else {})
-        )
+        configuration = {"configuration": _resized(options, dtype)} if options or "." in name else {}
+        kept.append({"name": name} | configuration)
     if not any(codec["name"] == "bytes" for codec in kept):
         return [_LITTLE_ENDIAN, *_compressors_v3(how or DEFAULTS[3], dtype)]
     return kept + (_compressors_v3(how, dtype) if how else [])
-
-
-def _named(codec: Any) -> tuple[str, Json]:
-    return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
 
 
 def _resized(options: Json, dtype: np.dtype[Any]) -> Json:
@@ -120,11 +109,9 @@ def _compressor_v2(how: Compression) -> Json | None:
         raise UsageError("Zarr has no lzf. Choose another --compression, such as lz4.")
     if how.name == "lz4":
         return {"id": "blosc", "cname": "lz4", "clevel": how.level or 5, "shuffle": 1, "blocksize": 0}
-    return (
-        None
-        if how.name == "none"
-        else {"id": how.name, "level": how.level or {"gzip": 4, "zstd": 3}[how.name]}
-    )
+    if how.name == "none":
+        return None
+    return {"id": how.name, "level": how.level or {"gzip": 4, "zstd": 3}[how.name]}
 
 
 def _compressors_v3(how: Compression, dtype: np.dtype[Any]) -> list[Json]:
@@ -132,10 +119,7 @@ def _compressors_v3(how: Compression, dtype: np.dtype[Any]) -> list[Json]:
     if options is None:
         return []
     name = options.pop("id")
-    extra: dict[str, Json] = {
-        "blosc": {"shuffle": "shuffle", "typesize": dtype.itemsize},
-        "zstd": {"checksum": False},
-    }
+    extra: Json = {"blosc": {"shuffle": "shuffle", "typesize": dtype.itemsize}, "zstd": {"checksum": False}}
     return [{"name": name, "configuration": options | extra.get(name, {})}]
 
 
@@ -144,7 +128,7 @@ class Encoding(NamedTuple):
 
     dtype: np.dtype[Any]
     chunks: Shape
-    recipe: Recipe
+    files: ChunkFiles
     codecs: str
     """The JSON of numcodecs' configurations."""
 
@@ -157,28 +141,30 @@ class Encoding(NamedTuple):
             spec, listed = spec_from_v3(metadata), metadata["codecs"]
             if listed[0]["name"] == "sharding_indexed":
                 listed = listed[0]["configuration"]["codecs"]
-            codecs = [_as_numcodecs(*_named(c)) for c in listed if c["name"] not in ("transpose", "bytes")]
-        assert spec.chunks and isinstance(spec.decoding, Recipe)
-        return cls(spec.dtype, spec.chunks, spec.decoding, json.dumps(codecs))
+            codecs = [_as_numcodecs(*named(c)) for c in listed if c["name"] not in ("transpose", "bytes")]
+        assert spec.chunks
+        return cls(spec.dtype, spec.chunks, files_of(spec), json.dumps(codecs))
 
-    def encode(self, chunk: NDArray[Any]) -> Any:
-        data = chunk if self.recipe.axes is None else np.ascontiguousarray(chunk.transpose(self.recipe.axes))
+    def encode(self, values: NDArray[Any]) -> Any:
+        """Return the bytes to store for a chunk, given the part of it that lies within the array."""
+        chunk = padded(values, self.chunks, self.dtype)
+        data = chunk if self.files.axes is None else np.ascontiguousarray(chunk.transpose(self.files.axes))
         data = data.reshape(-1)
-        for step in steps(self.codecs):
+        for step in encoders(self.codecs):
             data = step(data)
         return data
 
     def as_version_2(self, metadata: Json) -> Json | None:
-        """A .zarray for the same files, if Zarr 2 can describe them."""
-        recipe, codecs = self.recipe, json.loads(self.codecs)
+        """Return a .zarray for the same files, if Zarr 2 can describe them."""
+        files, codecs = self.files, json.loads(self.codecs)
         forward = tuple(range(len(self.chunks)))
-        if recipe.prefix or recipe.sharding or recipe.axes not in (None, forward, forward[::-1]):
+        if files.prefix or files.sharding or files.axes not in (None, forward, forward[::-1]):
             return None
         # Older releases of numcodecs do not know zstd's checksum, and a reader need not be told of it.
         codecs = [{key: value for key, value in codec.items() if key != "checksum"} for codec in codecs]
         return new_metadata(2, metadata["shape"], self.chunks, self.dtype, Compression("none")) | {
-            "order": "C" if recipe.axes in (None, forward) else "F",
-            "dimension_separator": recipe.separator,
+            "order": "C" if files.axes in (None, forward) else "F",
+            "dimension_separator": files.separator,
             "fill_value": metadata["fill_value"],
             "filters": codecs[:-1] or None,
             "compressor": codecs[-1] if codecs else None,
@@ -193,11 +179,12 @@ def _as_numcodecs(name: str, options: Json) -> Json:
 
 
 @functools.lru_cache(maxsize=64)
-def steps(codecs: str) -> list[Callable[[Any], Any]]:
-    return [_step(options) for options in json.loads(codecs)]
+def encoders(codecs: str) -> list[Callable[[Any], Any]]:
+    """Return a function for each codec in the JSON of numcodecs' configurations."""
+    return [_encoder(options) for options in json.loads(codecs)]
 
 
-def _step(options: Json) -> Callable[[Any], Any]:
+def _encoder(options: Json) -> Callable[[Any], Any]:
     if options["id"] in ("gzip", "zlib"):
         level = options.get("level", 1)
         return functools.partial(deflated, options["id"], level=level if level >= 0 else 6)

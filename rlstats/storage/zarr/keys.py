@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import deflate
 import numpy as np
@@ -22,7 +23,7 @@ METADATA_FILES = (*ZARR_NODE_FILES, ".zattrs")
 
 
 def is_litter(name: str) -> bool:
-    """Left by a file manager, an archiver or an interrupted write."""
+    """Return whether a file manager, an archiver or an interrupted write left a file of this name."""
     return (
         name.startswith("._")
         or name in (".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini")
@@ -31,23 +32,25 @@ def is_litter(name: str) -> bool:
 
 
 class Keys(ABC):
+    """The files of a store. A key is a file's path below the root."""
+
     @abstractmethod
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
-        """Each name in a folder, in any order, and whether it is a folder."""
+        """Yield each name in a folder, in any order, and whether it is a folder."""
 
     @abstractmethod
     def size(self, key: str) -> int | None:
-        """None if there is no such file."""
+        """Return the size of a file, or None if there is no such file."""
 
     @abstractmethod
     def read(self, key: str, start: int, size: int, scratch: Scratch) -> Bytes: ...
 
     @abstractmethod
     def prefetch(self, wanted: Mapping[str, Sequence[range]]) -> None:
-        """Ranges of distant files. They may reach beyond the end, and the files need not exist."""
+        """Request ranges of remote files. They may reach beyond the end, and the files need not exist."""
 
     def below(self, folder: str, depth: int = 0) -> Iterator[str]:
-        """The keys of all files under a folder."""
+        """Yield the keys of all files under a folder."""
         for name, is_folder in self.entries(folder):
             if not is_folder:
                 yield join(folder, name)
@@ -130,3 +133,24 @@ class ZipKeys(Keys):
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
+
+
+def open_with_zarr(keys: Keys, path: str, version: Any) -> Any:
+    """Open an array whose codecs only zarr itself knows. It reads the same keys as the direct reader."""
+    import asyncio
+
+    import zarr
+
+    def read(key: str, prototype: Any, wanted: Any) -> Any:
+        if (size := keys.size(key)) is None:
+            return None
+        # zarr asks for a whole file, a range, all from an offset, or a suffix.
+        start = getattr(wanted, "start", getattr(wanted, "offset", size - getattr(wanted, "suffix", size)))
+        span = range(size)[max(start, 0) : getattr(wanted, "end", size)]
+        return prototype.buffer.from_bytes(keys.read(key, span.start, len(span), Scratch()).tobytes())
+
+    class KeysForZarr(zarr.storage.MemoryStore):
+        async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+            return await asyncio.to_thread(read, key, prototype, byte_range)
+
+    return zarr.open_array(KeysForZarr(read_only=True), path=path, mode="r", zarr_format=version)

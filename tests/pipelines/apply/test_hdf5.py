@@ -207,6 +207,23 @@ def test_a_conversion_loses_only_what_it_is_allowed_to(tmp_path, format):
         assert file["middle/text"].asstr()[()].tolist() == ["é", "b"]
 
 
+@pytest.mark.parametrize("holder", ["array", "record", "attribute"])
+def test_zarr_loses_the_names_of_an_enum_only_if_it_is_allowed_to(tmp_path, holder):
+    source = write_hdf5(tmp_path / "in.h5", {"obs": noise(3), "flags": [True, False, True]})
+    assert not normalize(source, tmp_path / "plain.zarr", "obs")[1].notes
+    kind = h5py.enum_dtype({"reach": 0, "grasp": 1}, "u1")
+    with h5py.File(source, "a") as file:
+        if holder == "attribute":
+            file["obs"].attrs.create("phase", 1, dtype=kind)
+        else:
+            file["phase"] = np.ones(3, kind if holder == "array" else [("now", kind)])
+    with pytest.raises(rlstats.RlstatsError, match=r"(?s)--allow-loss.*enum of .*phase"):
+        normalize(source, tmp_path / "out.zarr", "obs")
+    (note,) = normalize(source, tmp_path / "out.zarr", "obs", allow_loss=True)[1].notes
+    assert "phase is left out" in note.replace(" of /obs", "")
+    assert read_all(tmp_path / "out.zarr").keys() == read_all(source).keys()
+
+
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("chunks", [None, (1, 1)])
 def test_a_second_name_changes_only_if_it_is_chosen(tmp_path, soft, chunks):

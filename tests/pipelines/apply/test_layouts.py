@@ -138,6 +138,19 @@ def test_a_folder_keeps_its_other_files(tmp_path):
     assert [note for note in result.notes if ".git " in note] == result.notes != []
 
 
+def test_a_folder_becomes_one_store_only_if_its_other_files_may_be_lost(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    write_d4rl(source / "a.h5", make_episodes())
+    (source / ".gitattributes").touch()
+    assert not normalize(source, tmp_path / "whole.zarr")[1].notes
+    (source / "LICENSE").write_text("terms")
+    with pytest.raises(rlstats.RlstatsError, match=r"(?s)--allow-loss.*LICENSE"):
+        normalize(source, tmp_path / "out.zarr")
+    assert "LICENSE is left out" in normalize(source, tmp_path / "out.zarr", allow_loss=True)[1].notes[0]
+    assert not normalize(source, tmp_path / "folder", format="zarr")[1].notes
+    assert (tmp_path / "folder/LICENSE").read_text() == "terms"
+
+
 def test_a_zip_gives_a_zip_unless_the_name_says_otherwise(tmp_path):
     folder = write_replay_buffer(tmp_path / "in.zarr", make_episodes())
     source = shutil.make_archive(str(folder), "zip", folder)

@@ -2,6 +2,7 @@ import json
 
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import rlstats
@@ -27,9 +28,40 @@ def test_lerobot(tmp_path, monkeypatch, version, format):
     assert set(found.pop("note").tolist()) in ({"é"}, {"é".encode()})
     assert_same(found, due | {"returns_to_go": due["next.reward"]})
     assert (rlstats.inspect(output).layout, rlstats.inspect(output).episodes) == ("lerobot", len(episodes))
-    assert "not the videos" in result.notes[0]
+    assert "observation.images.top is a video" in result.notes[0]
     root = h5py.File(output) if format == "hdf5" else open_zarr(output)
     assert json.loads(root.attrs["lerobot_info"])["fps"] == 30
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_lerobot_loses_no_video_or_other_file_unasked(tmp_path, version):
+    source, output = write_lerobot(tmp_path / "in", make_episodes(), version), tmp_path / "out.h5"
+    (source / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "pick"}\n')
+    for name in ("meta/stats.json", ".gitattributes"):
+        (source / name).write_text("{}")
+    stats, _ = normalize(source, output)
+    with h5py.File(output) as file:
+        assert json.loads(file.attrs["lerobot_tasks"]) == {"0": "pick"}
+    output.unlink()
+
+    def assert_is_a_loss(name):
+        with pytest.raises(rlstats.RlstatsError, match=f"(?s)--allow-loss.*{name}"):
+            rlstats.apply(source, stats, output)
+        assert list(tmp_path.iterdir()) == [source]
+
+    for name in ("videos/chunk-000/top.mp4", "README.md"):
+        (source / name).write_text("of value")
+        assert_is_a_loss(name)
+        (source / name).unlink()
+    if version == "v2.1":
+        listed = source / "meta/episodes.jsonl"
+        listed.write_text(listed.read_text().replace('"tasks"', '"success"'))
+    else:
+        listed = source / "meta/episodes/chunk-000/file-000.parquet"
+        table = pq.read_table(listed)
+        pq.write_table(table.append_column("success", table["length"]), listed)
+    assert_is_a_loss("meta/episodes")
+    assert "meta/episodes" in rlstats.apply(source, stats, output, allow_loss=True).notes[0]
 
 
 @pytest.mark.parametrize("data_format", ["arrow", "parquet"])
@@ -39,7 +71,9 @@ def test_minari_tables_become_minari_hdf5(tmp_path, data_format):
     normalize(source, tmp_path / "out", format="hdf5")
     assert_same(read_all(tmp_path / "out"), read_all(tmp_path / "due"))
     assert json.loads((tmp_path / "out/data/metadata.json").read_text())["data_format"] == "hdf5"
-    normalize(source, tmp_path / "one.hdf5")
+    with pytest.raises(rlstats.RlstatsError, match=r"(?s)--allow-loss.*: data/metadata\.json:"):
+        normalize(source, tmp_path / "one.hdf5")
+    normalize(source, tmp_path / "one.hdf5", allow_loss=True)
     assert_same(read_all(tmp_path / "one.hdf5"), read_all(tmp_path / "due/data/main_data.hdf5"))
 
 

@@ -1,4 +1,5 @@
 import json
+import lzma
 import shutil
 
 import h5py
@@ -210,6 +211,28 @@ def test_the_golden_record_is_understood_and_damage_is_named(tmp_path):
             file.attrs["rlstats"] = text.replace(old, new)
         with pytest.raises(RlstatsError, match=message):
             rlstats.apply(tmp_path / "in.h5", None, tmp_path / "out.h5", inverse=True)
+
+
+def test_the_golden_record_with_packed_numbers_is_inspected_and_undone(tmp_path):
+    """Release 0.2.0 wrote this copy. Its rows have 262,144 numbers, so its record has version 2."""
+    golden = tmp_path / "normalized-v2.hdf5"
+    golden.write_bytes(lzma.decompress((ROOT / "tests/golden/normalized-v2.hdf5.xz").read_bytes()))
+    with h5py.File(golden) as file:
+        assert json.loads(file.attrs["rlstats"])["version"] == 2
+    found = rlstats.inspect(golden)
+    assert (found.episodes, found.steps, found.fields["observations"].dtype) == (1, 2, "float32")
+    assert found.fields["observations"].shape == (1 << 18,)
+    original = {
+        "observations": (np.arange(1 << 18) % 4 * np.array([[1], [3]]) + 10).astype(np.uint8),
+        "actions": np.float32([[1], [2]]),
+        "rewards": np.float32([0.5, 1]),
+        "terminals": np.array([False, True]),
+    }
+    stats = rlstats.fit(write_hdf5(tmp_path / "original.h5", original), keys="actions")
+    with pytest.raises(RlstatsError, match="normalized already"):
+        rlstats.apply(golden, stats, tmp_path / "twice.h5", keys="actions")
+    rlstats.apply(golden, None, tmp_path / "back.h5", inverse=True)
+    assert_same(read_all(tmp_path / "back.h5"), original)
 
 
 def naive_returns(rewards, gamma):

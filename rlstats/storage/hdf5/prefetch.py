@@ -1,7 +1,8 @@
-"""HDF5 asks for its metadata a few hundred bytes at a time, and waits for each under a global lock.
+"""Fetch the metadata of a remote HDF5 file in few round trips.
 
-For a distant file, that would be a round trip an object. So a scout first tries all objects, with a reader
-that sends for missing bytes and fails instead of waiting. All this only fetches: no result depends on it.
+The library asks for metadata a few hundred bytes at a time, and waits for each piece under a global lock.
+So all objects are first opened through a reader that requests missing bytes and fails instead of waiting,
+and those that failed are tried again when the bytes have come. No result depends on any of this.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from h5py import h5d, h5g, h5l, h5o
 from rlstats.files.location import Blob, BlobReader
 from rlstats.storage.hdf5.chunks import FEW_CHUNKS
 
-# Where each member of a large group accounts for fewer of the file's bytes, it is fetched whole.
+# A file is fetched whole if it has fewer bytes than this for each member of a large group.
 DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ = 12 << 10, 96 << 10
 _LARGE_GROUP, _MOST_TRIES, _MOST_OBJECTS, _DEEPEST = 64, 12, 100_000, 8
 _NODE_HEAD, _SYMBOL_NODE_BYTES, _MEMBERS_A_NODE, _CHUNK_FANOUT = 24, 328, 5, 64
@@ -30,9 +31,9 @@ _BLOCK_BYTES = 4 << 10
 
 
 class IndexFollower(BlobReader):
-    """When the library reads a node of an index, this sends for the nodes below it."""
+    """A reader that requests the nodes below each node of an index that the library reads."""
 
-    def __init__(self, blob: Blob, dense_bytes: int = DENSE_BYTES) -> None:
+    def __init__(self, blob: Blob, dense_bytes: int) -> None:
         super().__init__(blob)
         self._dense_bytes, self._followed = dense_bytes, set[int]()
 
@@ -51,7 +52,7 @@ class IndexFollower(BlobReader):
         elif node.startswith(_LINK_TREES):
             self._note_group(struct.unpack_from("<Q", node, 26)[0])
         elif len(node) > 8:
-            # Whatever looks like an address. A wrong guess costs one small request.
+            # Request whatever looks like an address. A wrong guess costs one small request.
             numbers = np.ndarray(len(node) - 7, "<u8", node, strides=(1,))
             addresses = numbers[(numbers > 1024) & (numbers < self.blob.size)][:256].tolist()
             self.blob.prefetch(range(at, at + _BLOCK_BYTES) for at in addresses)
@@ -84,7 +85,9 @@ def _children(nodes: Iterable[bytes], key: int) -> list[int]:
     ]
 
 
-class _Impatient(IndexFollower):
+class NonBlockingReader(IndexFollower):
+    """A reader that fails where it would have to wait, and notes the bytes that it `missed`."""
+
     missed: range | None = None
 
     def readinto(self, buffer: Any) -> int:
@@ -95,7 +98,9 @@ class _Impatient(IndexFollower):
         return super().readinto(buffer)
 
 
-class _Errand(NamedTuple):
+class PendingObject(NamedTuple):
+    """A group or array whose header is yet to be fetched."""
+
     parent: Any
     """None for the file's root."""
     name: bytes
@@ -103,47 +108,55 @@ class _Errand(NamedTuple):
     tries: int = 0
 
 
-def scout(
+def reader_for(blob: Blob, expects_most: bool) -> IndexFollower:
+    """Return the reader through which the library opens a remote file, with its first headers fetched."""
+    dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if expects_most else DENSE_BYTES
+    prefetch_headers(blob, [b""], dense_bytes)
+    return IndexFollower(blob, dense_bytes)
+
+
+def prefetch_headers(
     blob: Blob, paths: Iterable[bytes], dense_bytes: int = DENSE_BYTES, *, chunks: bool = False
 ) -> None:
-    """Fetch the headers at and below `paths`, but for members of large groups. `chunks` adds chunk
-    indices.
+    """Fetch the headers at and below `paths`, but for the members of large groups.
+
+    With `chunks`, the index of each array's chunks is fetched too.
     """
-    reader, file = _Impatient(blob, dense_bytes), None
-    errands, room = [_Errand(None, path or b"/") for path in paths], _MOST_OBJECTS
+    if blob.is_whole:
+        return
+    reader, file = NonBlockingReader(blob, dense_bytes), None
+    pending, room = [PendingObject(None, path or b"/") for path in paths], _MOST_OBJECTS
     try:
-        while errands:
-            postponed, missed = list[_Errand](), list[range]()
-            while errands and room:
-                errand, reader.missed = errands.pop(), None
+        while pending:
+            postponed, missed = list[PendingObject](), list[range]()
+            while pending and room:
+                item, reader.missed = pending.pop(), None
                 try:
                     file = file or h5py.File(reader, "r")
-                    errands += _visit(errand._replace(parent=errand.parent or file.id), chunks)
+                    pending += _visit(item._replace(parent=item.parent or file.id), chunks)
                     room -= 1
                 except Exception as error:  # Damage is for the real read to report.
                     if isinstance(error.__cause__, KeyboardInterrupt):
                         raise error.__cause__ from None
-                    if reader.missed and errand.tries < _MOST_TRIES:
-                        postponed.append(errand._replace(tries=errand.tries + 1))
+                    if reader.missed and item.tries < _MOST_TRIES:
+                        postponed.append(item._replace(tries=item.tries + 1))
                         missed.append(reader.missed)
             for span in missed:
                 blob.read(span.stop - 1, 1)
-            errands = postponed if room else []
+            pending = postponed if room else []
     finally:
         if file is not None:
             file.close()
 
 
-def _visit(errand: _Errand, chunks: bool) -> list[_Errand]:
-    node = h5o.open(errand.parent, errand.name)
-    if (
-        isinstance(node, h5d.DatasetID)
-        and (properties := node.get_create_plist()).get_layout() == h5d.CHUNKED
-    ):
-        grid = (-(-n // side) for n, side in zip(node.shape, properties.get_chunk(), strict=True))
+def _visit(item: PendingObject, chunks: bool) -> list[PendingObject]:
+    """Open an object, and return its members."""
+    node = h5o.open(item.parent, item.name)
+    if isinstance(node, h5d.DatasetID) and (sides := h5py.Dataset(node).chunks):
+        grid = (-(-n // side) for n, side in zip(node.shape, sides, strict=True))
         if chunks or math.prod(grid) <= FEW_CHUNKS:
             node.get_num_chunks()
-    if not isinstance(node, h5g.GroupID) or errand.depth > _DEEPEST:
+    if not isinstance(node, h5g.GroupID) or item.depth > _DEEPEST:
         return []
     links: list[tuple[int, bytes]] = []
 
@@ -153,5 +166,5 @@ def _visit(errand: _Errand, chunks: bool) -> list[_Errand]:
 
     node.links.iterate(note, info=True)
     # They are taken from the end, and what is fetched for one header may hold the next.
-    below = [_Errand(node, name, errand.depth + 1) for _, name in sorted(links, reverse=True)]
+    below = [PendingObject(node, name, item.depth + 1) for _, name in sorted(links, reverse=True)]
     return below if len(below) <= _LARGE_GROUP else []
