@@ -11,8 +11,18 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlstats.errors import io_errors
-from rlstats.storage import signatures
-from rlstats.storage.signatures import FileProbe
+from rlstats.storage.signatures import (
+    FileProbe,
+    is_hdf5,
+    is_in_memory,
+    is_lerobot,
+    is_minari_tables,
+    is_npy,
+    is_npz,
+    is_parquet,
+    is_tfds,
+    is_zarr,
+)
 
 if TYPE_CHECKING:
     from rlstats.files.location import Location
@@ -50,7 +60,7 @@ FORMATS = {
             "hdf5",
             "HDF5",
             (".hdf5", ".h5", ".he5", ".hdf"),
-            signatures.is_hdf5,
+            is_hdf5,
             "rlstats.storage.hdf5.store:Hdf5Store",
             "rlstats.storage.hdf5.writer:Hdf5Writer",
         ),
@@ -58,38 +68,26 @@ FORMATS = {
             "zarr",
             "Zarr",
             (".zarr", ".zarr.zip"),
-            signatures.is_zarr,
+            is_zarr,
             "rlstats.storage.zarr.store:ZarrStore",
             "rlstats.storage.zarr.writer:ZarrWriter",
             ("zarr2", "zarr3"),  # Every version of zarr reads format 2.
             ".zip",
         ),
-        Format("npz", ".npz", (".npz",), signatures.is_npz, "rlstats.storage.npy:NpzStore"),
+        Format("npz", ".npz", (".npz",), is_npz, "rlstats.storage.npy:NpzStore"),
         Format(
             "lerobot",
             "LeRobot",
             (".parquet",),
-            signatures.is_lerobot,
+            is_lerobot,
             "rlstats.storage.tables.lerobot:LeRobotStore",
             left_out="only the columns and meta/info.json are converted, not the videos or the rest of meta/",
         ),
-        Format(
-            "minari",
-            "Minari",
-            (),
-            signatures.is_minari_tables,
-            "rlstats.storage.tables.minari:MinariTableStore",
-        ),
-        Format("rlds", "RLDS", (), signatures.is_tfds, "rlstats.storage.rlds:RldsStore"),
-        Format(
-            "parquet",
-            "parquet",
-            (".parquet",),
-            signatures.is_parquet,
-            "rlstats.storage.tables.store:ParquetStore",
-        ),
-        Format("npy", ".npy", (), signatures.is_npy, "rlstats.storage.npy:NpyStore", loose=True),
-        Format("memory", "", (), signatures.is_in_memory, "rlstats.storage.memory:MemoryStore"),
+        Format("minari", "Minari", (), is_minari_tables, "rlstats.storage.tables.minari:MinariTableStore"),
+        Format("rlds", "RLDS", (), is_tfds, "rlstats.storage.rlds:RldsStore"),
+        Format("parquet", "parquet", (".parquet",), is_parquet, "rlstats.storage.tables.store:ParquetStore"),
+        Format("npy", ".npy", (), is_npy, "rlstats.storage.npy:NpyStore", loose=True),
+        Format("memory", "", (), is_in_memory, "rlstats.storage.memory:MemoryStore"),
     )
 }
 
