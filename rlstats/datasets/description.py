@@ -78,11 +78,12 @@ _OF_THE_DATASET = {
     "episode_pattern": _TEXT,
     "episode_ends": _TEXT,
     "padding": _Kind(
-        "none, zeros, repeats, value:NUMBER, lengths:FIELD, mask:FIELD or after:FIELD",
+        "none, zeros, leading, constant, repeats, value:NUMBER, lengths:FIELD, mask:FIELD or after:FIELD",
         lambda value: (
             _is_text(value)
             and re.fullmatch(
-                r"none|zeros|repeats|value:-?[0-9.]+(e[-+]?[0-9]+)?|(lengths|mask|after):.+", value
+                r"none|zeros|leading|constant|repeats|value:-?[0-9.]+(e[-+]?[0-9]+)?|(lengths|mask|after):.+",
+                value,
             )
         ),
     ),

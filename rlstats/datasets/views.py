@@ -45,25 +45,26 @@ class Transposed:
     """The address of a view of an array shaped (step, environment, ...), one environment after another."""
 
     array: Array
-    steps: int
-    filled: int
-    """The rows before the padding. The observation after the last step may be among them."""
+    environments: Segments
+    spare: int
+    """1 if the observation after each environment's last step is stored, which is data but no row."""
 
     def rows_of(self, box: Box) -> Ints:
-        steps, environments = np.ogrid[box[0], box[1]]
-        return np.where(
-            steps < self.filled, environments * self.steps + np.minimum(steps, self.steps - 1), -1
-        )
+        steps, own = np.ogrid[box[0], box[1]]
+        starts, lengths = self.environments.starts[own], self.environments.lengths[own]
+        return np.where(steps < lengths + self.spare, starts + np.minimum(steps, lengths - 1), -1)
 
     def read_into(self, store: Store, start: int, out: NDArray[Any]) -> None:
-        steps = self.steps
-        (first, top), last = divmod(start, steps), (start + len(out) - 1) // steps
-        span = (top, top + len(out)) if first == last else (0, steps)
+        touched, _ = self.environments.touched(range(start, start + len(out)))
+        starts, lengths = self.environments.starts - start, self.environments.lengths
+        top = -int(starts[touched.start])
+        span = (top, top + len(out)) if touched.stop == touched.start + 1 else (0, int(lengths.max()))
         for tile in store.tiles(self.array, *span):
             rows, environments, *columns = tile.box
-            for environment in range(max(environments.start, first), min(environments.stop, last + 1)):
-                at = environment * steps + rows.start - start
-                values = tile.values[max(-at, 0) : max(len(out) - at, 0), environment - environments.start]
+            for own in range(max(environments.start, touched.start), min(environments.stop, touched.stop)):
+                at = starts[own] + rows.start
+                stop = max(min(len(out) - at, lengths[own] - rows.start), 0)
+                values = tile.values[max(-at, 0) : stop, own - environments.start]
                 out[(slice(max(at, 0), max(at, 0) + len(values)), *columns)] = values
 
 

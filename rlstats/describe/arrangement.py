@@ -190,9 +190,8 @@ def _by_environment(found: Survey) -> Survey:
     said = found.source.said
     with _opened(found) as store:
         folded = _folded(store, found)
-        views, length, padding = unfolding.by_environment(folded, said.answers.get("padding"))
-        steps, facts = length * folded.steps, Facts(padding=padding)
-        seams = np.arange(1, folded.steps + 1) * length
+        views, lengths, padding = unfolding.by_environment(folded, said.answers.get("padding"))
+        steps, seams, facts = int(lengths.sum()), np.cumsum(lengths)[lengths > 0], Facts(padding=padding)
         rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
         marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
         state = None if said.episode_ends else motion.state_among(views, steps, said.roles)
@@ -238,6 +237,6 @@ def _with_logs_cut(surveys: Sequence[Survey]) -> list[Survey]:
     return [
         found
         if found.source.said.episode_ends
-        else found._replace(parts=[PartSurvey(*part[:4]) for part in found.parts])
+        else found._replace(parts=[PartSurvey(*part[:4], padding=part.padding) for part in found.parts])
         for found in surveys
     ]

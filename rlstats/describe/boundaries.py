@@ -78,7 +78,7 @@ def marked_ends(
             first = max(rows.start - 1, 0)
             found.append(np.flatnonzero(_column(store, fields, key, steps, first, rows.stop - 1)) + first + 2)
         elif kind != "every":
-            values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps))
+            values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps), kind)
             found.append(np.flatnonzero(_BEGINS[kind](values[:-1], values[1:])) + rows.start + 1)
     return _distinct(np.concatenate(found))
 
@@ -111,7 +111,11 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
     if array.spec.problem:
         raise store.fault(array, f"{array.spec.problem} To do without it, pass --episode-ends none.")
     is_one_number = kind in TABLES and array.spec.numeric and not array.spec.shape
-    if is_one_number or (kind == "offsets" and is_table_of_bounds(array.spec)):
+    if (
+        is_one_number
+        or (kind == "ids" and is_text(array.spec))
+        or (kind == "offsets" and is_table_of_bounds(array.spec))
+    ):
         return array
     if not array.spec.numeric or not array.spec.shape or math.prod(array.spec.shape[1:]) != 1:
         raise store.fault(
@@ -121,9 +125,9 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
 
 
 def _column(
-    store: Store, fields: Mapping[str, Array], key: str, steps: int, start: int, stop: int
+    store: Store, fields: Mapping[str, Array], key: str, steps: int, start: int, stop: int, kind: str = "flag"
 ) -> NDArray[Any]:
-    array = _array(store, fields, key)
+    array = _array(store, fields, key, kind)
     if array.spec.shape[0] != steps:
         raise store.fault(
             array,
@@ -137,6 +141,10 @@ def _column(
             array, f"row {row} is NaN, so the episode's end is unknown. Pass another --episode-ends."
         )
     return values
+
+
+def is_text(spec: Spec) -> bool:
+    return len(spec.shape) == 1 and (spec.content == "text" or spec.dtype.kind in "SU") and not spec.problem
 
 
 def is_table_of_bounds(spec: Spec) -> bool:
@@ -175,7 +183,7 @@ def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int |
     lengths = {array.spec.shape[0] for array in fields.values() if array.spec.shape}
     for kind, key in parse_rule(rule):
         if key in fields and fields[key].spec.shape and kind != "offsets":
-            array = _array(store, fields, key)
+            array = _array(store, fields, key, kind)
             steps = (
                 int(ends_listed(store.read_whole(array), kind).max(initial=0))
                 if kind in TABLES
@@ -211,7 +219,7 @@ def owners_numbers(store: Store, fields: Mapping[str, Array], rule: str, ends: I
     if kind in ("ends", "lengths"):  # An empty episode has a number too.
         listed = ends_listed(store.read_whole(fields[key]), kind)
         return listed.searchsorted(ends)
-    if kind != "ids":
+    if kind != "ids" or not fields[key].spec.numeric:
         return None
 
     def ids_at(rows: list[int]) -> Ints:

@@ -50,6 +50,8 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
 def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     by_flags = flag_rule(arrays.per_step, arrays.given)
     proposed = list(dict.fromkeys(proposed_splits(arrays, by_flags)))
+    if Split(SHUFFLED, True) in proposed:
+        return Fact(SHUFFLED, "the ids of the episodes recur, and change on most rows", True)
     tables = {name for split in proposed for name in tables_of_ends(split.rule)}
     fitting = [split for split in proposed if tables.issuperset(arrays.unexplained(split.rule))]
     named = [split.rule for split in fitting if split.named]

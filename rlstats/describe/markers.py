@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, parse_rule
+from rlstats.datasets.description import SHUFFLED
+from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, is_text, parse_rule
 from rlstats.describe.conventions import BUFFER_SIZES
 from rlstats.describe.flat_arrays import FlatArrays, is_column
 from rlstats.describe.roles import (
@@ -76,6 +78,8 @@ def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
             yield from _from_table(arrays, name)
         elif has_a_say and is_column(spec) and spec.shape[0] == arrays.steps > 2:
             yield from _from_column(arrays, name)
+        elif _is_named_as_an_id(name) and is_text(spec) and spec.shape == (arrays.steps,):
+            yield from _from_ids(name, np.unique(arrays.column(name), return_inverse=True)[1])
 
 
 def is_table(arrays: FlatArrays, name: str) -> bool:
@@ -132,6 +136,11 @@ def _are_offsets(arrays: FlatArrays, offsets: Ints, named: bool) -> bool:
 
 
 def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
+    if name.lower() in ("time", "times", "timestamp", "timestamps"):
+        times = arrays.column(name)
+        if times[0] == 0 and {*times[1:][times[1:] <= times[:-1]].tolist()} == {0}:
+            yield Split(f"restarts:{name}", True)
+            return
     if not _are_whole(arrays.column(name, 64)):  # Most columns of floats end here.
         return
     values, hints = arrays.column(name), hints_in(name)
@@ -148,10 +157,24 @@ def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
         and _are_ids(values)
     ):
         yield Split(f"ids:{name}", True)
+    elif _is_named_as_an_id(name) and values.max() > 1:
+        yield from _from_ids(name, values)
     elif set(np.unique(values).tolist()) == {0, 1}:
         yield from _from_flags(arrays, name, values != 0)
     elif arrays.fields[name].spec.dtype.kind in "iu" and _counts_episodes(values):
         yield Split(f"ids:{name}", False)
+
+
+def _is_named_as_an_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(.*/)?(episode|eps?|traj|trajectory|demo)_?(ids?|idx|index|name)?", name))
+
+
+def _from_ids(name: str, ids: NDArray[Any]) -> Iterator[Split]:
+    """Ids that recur, and change on most rows, are those of episodes whose steps are interleaved."""
+    if _are_ids(ids):
+        yield Split(f"ids:{name}", True)
+    elif 2 * len(np.unique(ids)) <= len(ids) < 2 * np.count_nonzero(np.diff(ids)):
+        yield Split(SHUFFLED, True)
 
 
 def _counts_steps(values: NDArray[Any]) -> bool:

@@ -110,7 +110,8 @@ def _dataset(arguments: Sequence[Location], surveys: Sequence[Survey], options: 
         steps,
         episode_table(parts, steps),
         some(rules) or layout.boundary,
-        any(is_view(array) for found in surveys for part in found.parts[:1] for array in part.arrays),
+        any(part.padding for part in parts)
+        or any(is_view(array) for found in surveys for part in found.parts[:1] for array in part.arrays),
         _facts(sources, layout, rules),
     )
     roles = tuple(dict.fromkeys(role for source in sources for role in source.said.roles))

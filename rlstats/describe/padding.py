@@ -22,6 +22,7 @@ from rlstats.describe.roles import GivenRoles, likely_role, role_by_name
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Store
 
+BY_VALUES = ("zeros", "constant", "repeats", "value")
 NO_PADDING = Fact("none", "the last rows hold data")
 Filler = Callable[[NDArray[Any]], Flags]
 """From rows shaped (..., step, column) to whether each is padding."""
@@ -33,13 +34,15 @@ def is_blank(values: NDArray[Any]) -> Flags:
 
 
 def filler(rule: str) -> Filler:
-    """Return the test of `zeros`, `repeats` or `value:NUMBER`. A blank row passes all of them."""
+    """Return the test of a rule that goes by values. A blank row passes all of them."""
     kind, _, number = rule.partition(":")
 
     def is_filler(values: NDArray[Any]) -> Flags:
         fills = is_blank(values)
         if kind == "repeats":
             fills[..., 1:] |= (values[..., 1:, :] == values[..., :-1, :]).all(axis=-1)
+        elif kind == "constant":
+            fills |= (values == values[..., :1]).all(axis=-1)
         elif kind == "value":
             fills |= (values == float(number)).all(axis=-1)
         return fills
@@ -122,8 +125,10 @@ def _first_to_ask(names: tuple[str, ...]) -> list[str]:
 def _stated_rows(
     arrays: FlatArrays, fields: Mapping[str, Array], readable: Sequence[Array], rule: str
 ) -> int:
-    if rule.partition(":")[0] in ("zeros", "repeats", "value"):
+    if rule.partition(":")[0] in BY_VALUES:
         return _filled_rows(arrays, readable, rule)
+    if rule == "leading":
+        raise RlstatsError(f"{arrays.store.location}: --padding leading is for the layout episode-axis.")
     values = arrays.store.read_whole(named_array(arrays.store, fields, rule)).ravel()
     rows = values.sum() if rule.startswith("lengths:") else before_filler(values == 0)
     if not 0 < rows <= arrays.steps:

@@ -16,7 +16,7 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Source
 from rlstats.datasets.description import Description
-from rlstats.datasets.facts import Guess, Question
+from rlstats.datasets.facts import Fact, Guess, Question
 from rlstats.datasets.field import CORE_ROLES
 from rlstats.datasets.layout import Layout, Part
 from rlstats.datasets.provenance import Record, read_record
@@ -30,9 +30,9 @@ from rlstats.describe.boundaries import (
     tables_of_ends,
 )
 from rlstats.describe.episode_ends import guess_flat
-from rlstats.describe.flat_arrays import usual_length
+from rlstats.describe.flat_arrays import is_column, usual_length
 from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
-from rlstats.describe.layouts.flat import FLAT, PLAIN
+from rlstats.describe.layouts.flat import FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.markers import flags_within
 from rlstats.describe.padding import without_tail
@@ -51,7 +51,7 @@ from rlstats.storage.tables.shards import refuse_loose_shards
 from rlstats.tuning import TUNING
 
 _BYTES_AT_ONCE = 64 << 20
-_FILES_FOR_A_PROCESS = 200
+_FILES_FOR_A_PROCESS, _SAMPLED_GROUPS = 200, 64
 # A shape costs a file nothing to declare, and a plan grows with it.
 MAX_ARRAY_BYTES = 10**14
 
@@ -79,6 +79,8 @@ class PartSurvey(NamedTuple):
     """The ends at which the recording stops within an episode."""
     numbers: Ints | None = None
     """What the data calls its episodes, if that may differ from their positions."""
+    padding: Fact | Question | None = None
+    """Why the arrays of a group are cut short, or may need to be."""
 
 
 class Candidate(NamedTuple):
@@ -127,7 +129,10 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
     if strays := [f"{name} of {found.source.location}" for found in surveys for name in found.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(surveys, job)
-    return [Survey(_with_linked_fingerprint(source), parts, rest) for source, parts, rest in surveys]
+    return [
+        Survey(_with_linked_fingerprint(_with_padding_of_groups(source, parts)), parts, rest)
+        for source, parts, rest in surveys
+    ]
 
 
 def _shared_pattern(outlines: Sequence[Survey]) -> str | None:
@@ -207,7 +212,7 @@ def _by_values(
     if guess.layout in (*FOLDED, STEP_FILES.name) or (said.layout == PLAIN.name and not padding):
         return guess, part, store
     # A table or ids vouch for every row, and ALOHA's recorder sizes its arrays before it fills them.
-    if is_generic or padding or guess.layout == "act":
+    if is_generic or padding or guess.layout == "act" or _has_unlisted_rows(store, fields, guess.layout):
         kept, verdict = without_tail(store, fields, said.roles, padding)
         guess = guess.with_facts({"padding": verdict})
         if kept is not fields:
@@ -219,6 +224,14 @@ def _by_values(
             layout=said.layout or found.layout, lone_pattern=guess.lone_pattern
         ).with_facts(guess.facts)
     return guess, part, store
+
+
+def _has_unlisted_rows(store: Store, fields: Mapping[str, Array], layout: str) -> bool:
+    """Return whether a replay buffer has rows after its last episode, as when its writer was interrupted."""
+    ends, actions = fields.get("meta/episode_ends"), fields.get("action")
+    if layout != REPLAY_BUFFER.name or not (ends and actions and is_column(ends.spec) and actions.spec.shape):
+        return False
+    return bool(store.read_whole(ends).max(initial=0) < actions.spec.shape[0])
 
 
 def _open(guess: Guess) -> list[object]:
@@ -301,12 +314,17 @@ def _split_parts(store: Store, guess: Guess, said: Description, parts: list[Part
     if layout.name in (*FOLDED, STEP_FILES.name):
         return [part._replace(steps=1) for part in parts]  # Known only once the dataset is assembled.
 
+    padding, own = said.answers.get("padding"), store
+    if padding != "none" and (padding or layout.name == "numbered" or _look_padded(store, parts, said)):
+        parts = [_unpadded(store, part, said) if part.name else part for part in parts]
+        store = ViewStore(lambda _: own, 0) if any(part.padding for part in parts) else store
+
     def split(part: PartSurvey) -> PartSurvey:
         rule = given or (layout.rule and layout.rule(fields_of(part)))
         steps = guess.steps or _count_steps(store, layout, rule, said.roles, part)
         if not rule and layout.name == "numbered":
             rule = flags_within(fields_of(part), said.roles, steps)
-        part = PartSurvey(part.name, part.fields, part.arrays, steps, rule)
+        part = PartSurvey(part.name, part.fields, part.arrays, steps, rule, padding=part.padding)
         is_long = (
             steps > TUNING.marked_steps and layout.name != "numbered" and not isinstance(store, ViewStore)
         )
@@ -315,6 +333,33 @@ def _split_parts(store: Store, guess: Guess, said: Description, parts: list[Part
         return closed(store, part, marked_ends(store, fields_of(part), rule, steps, range(steps), said.roles))
 
     return list(map(split, parts))
+
+
+def _look_padded(store: Store, parts: list[PartSurvey], said: Description) -> bool:
+    """Return whether a sample of groups is padded. Known layouts never are, unless a script wrote them."""
+    sample = [part for part in parts[:: len(parts) // _SAMPLED_GROUPS + 1] if part.name and part.arrays]
+    are_equally_long = len(sample) > 1 and len({part.arrays[0].spec.shape for part in sample}) == 1
+    return are_equally_long and any(_unpadded(store, p, said).padding for p in sample)
+
+
+def _unpadded(store: Store, part: PartSurvey, said: Description) -> PartSurvey:
+    fields = fields_of(part)
+    kept, verdict = without_tail(store, fields, said.roles, said.answers.get("padding"))
+    if kept is fields and isinstance(verdict, Fact):
+        return part
+    return part._replace(arrays=tuple(kept.values()), padding=verdict)
+
+
+def _with_padding_of_groups(source: Source, parts: list[PartSurvey]) -> Source:
+    found = [(part.name, part.padding) for part in parts if part.padding]
+    if not found:
+        return source
+    name, verdict = max(found, key=lambda pair: isinstance(pair[1], Question))
+    if isinstance(verdict, Question):
+        verdict = verdict._replace(doubt=f"in {name}, {verdict.doubt}")
+    elif verdict.because:
+        verdict = verdict._replace(because=f"in {some(dict(found), 2)}, the last rows were never filled")
+    return source._replace(guess=source.guess.with_facts({"padding": verdict}))
 
 
 def _batches(parts: list[Part]) -> list[list[Part]]:

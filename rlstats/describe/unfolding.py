@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.facts import Fact, Question
 from rlstats.datasets.views import Transposed, Unfolded
 from rlstats.describe.evidence_cache import remembered
 from rlstats.describe.flat_arrays import is_column
 from rlstats.describe.layouts.episode_axis import Folded
-from rlstats.describe.padding import before_filler, filler, is_blank, named_array, without_tail
+from rlstats.describe.padding import BY_VALUES, before_filler, filler, is_blank, named_array, without_tail
 from rlstats.describe.roles import hints_in, is_image, speaks_of_episodes
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
@@ -31,17 +31,36 @@ class Spans(NamedTuple):
     firsts: Ints | int = 0
 
 
-def by_environment(folded: Folded, stated: str | None) -> tuple[dict[str, Array], int, Fact | Question]:
+def by_environment(folded: Folded, stated: str | None) -> tuple[dict[str, Array], Ints, Fact | Question]:
     """Return the fields, with views for those that are per step; each environment's steps; the padding."""
     filled, padding = without_tail(folded.store, folded.fields, folded.given, stated)
-    views, steps = dict(folded.fields), min(filled[name].spec.shape[0] for name in folded.arrays)
+    views, longest = dict(folded.fields), min(filled[name].spec.shape[0] for name in folded.arrays)
+    lengths = np.full(folded.steps, longest)
+    if isinstance(padding, Fact) and padding.answer in ("zeros", "none") and stated != "none":
+        kept, inner = _before_blanks(folded, longest)
+        if (kept < longest).any() and kept.any() and (stated or not inner):
+            because = "" if stated else "the last rows of some environments are 0 or NaN, and no others are"
+            lengths, padding = kept, Fact("zeros", because, True)
     for name in folded.arrays.keys() - folded.finals:
         path, spec, _ = array = folded.arrays[name]
-        rows, row = steps * folded.steps, spec.shape[2:]
-        height = max(1, min(rows, _TRANSPOSED_BLOCK_BYTES // max(math.prod(row) * spec.dtype.itemsize, 1)))
-        address = Transposed(array, steps, filled[name].spec.shape[0])
-        views[name] = Array(path, spec._replace(shape=(rows, *row), chunks=(height, *row)), address)
-    return views, steps, padding
+        rows, row = Segments.of_lengths(lengths), spec.shape[2:]
+        height = _TRANSPOSED_BLOCK_BYTES // max(math.prod(row) * spec.dtype.itemsize, 1)
+        spec = spec._replace(shape=(rows.rows, *row), chunks=(max(1, min(rows.rows, height)), *row))
+        views[name] = Array(path, spec, Transposed(array, rows, filled[name].spec.shape[0] - longest))
+    return views, lengths, padding
+
+
+def _before_blanks(folded: Folded, steps: int) -> tuple[Ints, int]:
+    """Return each environment's steps before its last blank rows, and how many of those are blank too."""
+
+    def blank(rows: range) -> Flags:
+        return np.asarray(np.all([is_blank(folded.read(name, rows)) for name in names], axis=0))
+
+    if not (names := _witnesses(folded)) or not blank(range(steps - 1, steps)).any():
+        return np.full(folded.steps, steps), 0
+    blanks = np.concatenate(list(map(blank, folded.blocks(names[-1]))))[:steps].T
+    lengths = before_filler(blanks)
+    return lengths, int(np.count_nonzero(blanks) - (steps - lengths).sum())
 
 
 def by_episode(folded: Folded, stated: str | None) -> tuple[dict[str, Array], Ints, Fact | Question]:
@@ -71,8 +90,9 @@ def _spans(folded: Folded, rule: str) -> Spans | None:
     kind, _, name = rule.partition(":")
     if kind == "none":
         return Spans(np.full(folded.count, folded.steps))
-    if kind in ("zeros", "repeats", "value"):
-        return Spans(_before_filler(folded, rule)[0])
+    if kind in (*BY_VALUES, "leading"):
+        lengths = _before_filler(folded, rule)[0]
+        return Spans(lengths, (folded.steps - lengths) * (kind == "leading"))
     array = named_array(folded.store, folded.fields, rule)
     if kind == "lengths":
         lengths = folded.store.read_whole(array).ravel().astype(np.int64)
@@ -99,7 +119,7 @@ def _witnesses(folded: Folded) -> list[str]:
 
 def _before_filler(folded: Folded, rule: str) -> tuple[Ints, int]:
     """Return each episode's steps before its padding, and how many of those steps look like padding too."""
-    names, is_filler = _witnesses(folded), filler(rule)
+    names, is_filler, direction = _witnesses(folded), filler(rule), -1 if rule == "leading" else 1
 
     def find() -> Floats:
         lengths, inner = [], 0
@@ -107,7 +127,7 @@ def _before_filler(folded: Folded, rule: str) -> tuple[Ints, int]:
             fills = np.ones((len(rows), folded.steps), bool)
             for name in names:
                 # A final observation counts for the step that leads to it.
-                fills &= is_filler(folded.read(name, rows))[:, -folded.steps :]
+                fills &= is_filler(folded.read(name, rows)[:, ::direction])[:, -folded.steps :]
                 if not fills.any():
                     break
             lengths.append(before_filler(fills))
@@ -152,11 +172,17 @@ def _guess_padding(folded: Folded) -> Fact | Question:
         # Another flag may end other episodes, and then only the values show them all.
         if cuts_short(spans) and (spans.lengths <= lengths).all() and _rests_after(folded, actions, spans):
             return Fact(f"after:{name}", f"only blank actions follow {name}", True)
+    if inner and not cuts_short(Spans(lengths)):
+        kept, others = _before_filler(folded, "leading")
+        # Episodes that all start from rest at the origin have equally many blank rows.
+        if not others and kept.max() - kept.min() > 1:
+            return Fact("leading", "episodes begin with rows of 0 or NaN, and no other row is so", True)
     if not cuts_short(Spans(lengths)):
         return Fact("none", "every episode has data in its last row")
     rule = _filler_of(folded, lengths)
     lengths, inner = (lengths, inner) if rule == "repeats" else _before_filler(folded, rule)
-    what = {"zeros": "are all 0 or NaN", "repeats": "repeat the row before"}.get(rule, f"are all {rule[6:]}")
+    wording = {"zeros": "are all 0 or NaN", "repeats": "repeat the row before", "constant": "are constant"}
+    what = wording.get(rule, f"are all {rule[6:]}")
     padded, steps = int(np.count_nonzero(lengths < folded.steps)), int(lengths.sum())
     seen = f"the last rows of {padded:,} episodes {what} in {' and '.join(_witnesses(folded))}"
     # A discrete state, such as a goal in a grid, may well stay just as it is.
@@ -182,5 +208,5 @@ def _filler_of(folded: Folded, lengths: Ints) -> str:
     name, short = _witnesses(folded)[-1], np.flatnonzero(lengths < folded.steps)
     last = folded.read(name, range(short[0], short[0] + 1))[0, -1]
     is_a_value = len(last) > 1 and (last == last[0]).all()
-    rule = "zeros" if is_blank(last) else f"value:{last[0]}" if is_a_value else "repeats"
-    return rule if (_before_filler(folded, rule)[0] <= lengths).all() else "repeats"
+    rules = ["zeros" if is_blank(last) else f"value:{last[0]}", "constant"] if is_a_value else ["zeros"]
+    return next((rule for rule in rules if (_before_filler(folded, rule)[0] <= lengths).all()), "repeats")
