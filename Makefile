@@ -14,7 +14,7 @@ FROM_CONDA_FORGE := micromamba create --yes --quiet --override-channels -c conda
 PYTEST := pytest -n auto --dist worksteal
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo test environments docs lint test-peers test-newest test-bounds test-cluster fuzz bench clean
+.PHONY: demo test environments docs lint test-peers test-newest test-bounds test-cluster fuzz mutate bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -59,6 +59,9 @@ fuzz: $(VENV)/.test-tools
 	RLSTATS_FUZZ_EXAMPLES=50000 RLSTATS_FUZZ=50 RLSTATS_FUZZ_FILES=600 $(BIN)/pytest -n auto \
 		tests/formats/test_stats_file.py tests/index/test_damage.py tests/storage/test_whole_space.py
 	RLSTATS_LAW_SEEDS=1000:4000 $(BIN)/$(PYTEST) tests/laws
+
+mutate: $(VENV)/.test-tools $(WEED)
+	$(BIN)/python tests/mutate.py $(ARGS)
 
 bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)

@@ -171,7 +171,7 @@ class ReadingKeywords(TypedDict, total=False):
         str | None,
         Option(
             "Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
-            "lasts:FIELD, starts:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
+            "lasts:FIELD, starts:FIELD, before:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
             "leaps:FIELD@FACTOR or none, joined by +; or shuffled.",
             "RULE",
         ),
@@ -216,8 +216,8 @@ class MeaningKeywords(TypedDict, total=False):
     padding: Annotated[
         str | None,
         Option(
-            "Rows that are not data: zeros, repeats, value:NUMBER, lengths:FIELD, mask:FIELD, after:FIELD or "
-            "none.",
+            "Rows that are not data: zeros, leading, constant, repeats, value:NUMBER, lengths:FIELD, "
+            "mask:FIELD, after:FIELD or none.",
             "RULE",
         ),
     ]
@@ -330,15 +330,11 @@ class ScanKeywords(FieldKeywords, ReadingKeywords, ForceKeyword, AnonymousKeywor
     """Every function that reads through a whole dataset takes these."""
 
 
-class InspectKeywords(
-    FieldKeywords,
-    ReadingKeywords,
-    MeaningKeywords,
-    ForceKeyword,
-    AnonymousKeyword,
-    WorkerKeywords,
-    total=False,
-):
+class OpenKeywords(ReadingKeywords, MeaningKeywords, AnonymousKeyword):
+    pass
+
+
+class InspectKeywords(FieldKeywords, OpenKeywords, ForceKeyword, WorkerKeywords, total=False):
     save: Annotated[bool, _switch("Keep the description beside the dataset, where every command finds it.")]
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
+from rlstats.arguments import MeaningKeywords, OpenKeywords, ReadingKeywords, given, pick, takes_options
 from rlstats.datasets.cameras import is_camera, is_read_by_frame
 from rlstats.datasets.dataset import Dataset as OpenDataset
-from rlstats.datasets.description import Answers, ByField, Description, DescriptionSource
+from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import as_positions, select_episodes
 from rlstats.datasets.episode_choice import hold_out as held_out
 from rlstats.datasets.field import Field
@@ -34,26 +35,17 @@ InMemory = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """A dict of arrays, or a list with one such dict for each episode."""
 
 
-def open(
-    source: Source,
-    *,
-    layout: str | None = None,
-    episode_ends: str | None = None,
-    episode_pattern: str | None = None,
-    roles: ByField = None,
-    description: DescriptionSource = None,
-    anonymous: bool = False,
-    **answers: Unpack[Answers],
-) -> Dataset:
+@takes_options(OpenKeywords)
+def open(source: Source, **options: Unpack[OpenKeywords]) -> Dataset:
     """Open paths, URLs or data in memory as a `Dataset`.
 
     Data in memory is a dict of arrays, a data frame, or a list of either with one for each episode. The
     keywords are those of `inspect`, and state what the data does not show.
     """
-    said = Description.of(layout, episode_ends, episode_pattern, roles, description, **answers)
+    said = Description.of(**pick(options, ReadingKeywords), **given(options, MeaningKeywords))
     if isinstance(source, Dataset):
         return Dataset(source._locations, said.over(source._said), source._choice)
-    with anonymously(anonymous):
+    with anonymously(options["anonymous"]):
         return Dataset(*_located(source, said))
 
 
@@ -230,21 +222,21 @@ def takes_datasets(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def taking(*args: P.args, **kwargs: P.kwargs) -> R:
         bound = signature.bind(*args, **kwargs)
-        given, source = bound.arguments, bound.arguments[name]
+        arguments, source = bound.arguments, bound.arguments[name]
         if not isinstance(source, Dataset) and not is_data(source):
             return function(*args, **kwargs)
-        said = Description.of(description=given.get("description"))
+        said = Description.of(description=arguments.get("description"))
         if not isinstance(source, Dataset):
-            given[name], given["description"] = _located(source, said)
+            arguments[name], arguments["description"] = _located(source, said)
             return function(*bound.args, **bound.kwargs)
         if source._choice is not None:
             if "episodes" not in signature.parameters:
                 raise UsageError(
                     f"{function.__name__} takes a whole dataset, not a selection of its episodes."
                 )
-            choice = {key: given.pop(key, None) for key in ("episodes", "exclude_episodes", "split")}
-            given["episodes"] = source.select(**choice)._choice
-        given[name], given["description"] = source._locations, said.over(source._said)
+            choice = {key: arguments.pop(key, None) for key in ("episodes", "exclude_episodes", "split")}
+            arguments["episodes"] = source.select(**choice)._choice
+        arguments[name], arguments["description"] = source._locations, said.over(source._said)
         return function(*bound.args, **bound.kwargs)
 
     return taking

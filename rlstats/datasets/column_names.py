@@ -15,6 +15,7 @@ from rlstats.datasets.field import Field
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.documents import read_json
 from rlstats.files.location import Location
+from rlstats.pairing import listed_names
 from rlstats.stats.naming import Names, pooled_names
 from rlstats.storage.base import Store
 
@@ -66,7 +67,7 @@ def names_by_source(dataset: Dataset, field: Field) -> dict[str, Names]:
         return found
     for number, source in enumerate(dataset.sources):
         feature = stored[number].info.get("features", {}).get(field.name, {}) if stored else {}
-        names = source.said.about(field.name, "columns") or _flattened(feature.get("names"))
+        names = source.said.about(field.name, "columns") or listed_names(feature.get("names"))
         # A picture's names are those of its axes.
         fits = len(names) == math.prod(field.row_shape) and all(isinstance(name, str) for name in names)
         found[str(source.location)] = tuple(names) if fits and names else None
@@ -87,16 +88,6 @@ def _modality(root: Location) -> Any:
     path = root.child("meta/modality.json")
     with io_errors(f"read {path}"):
         return read_json(path) if root.is_folder() and path.stat() else {}
-
-
-def _flattened(names: Any) -> list[Any]:
-    """A list, a list of lists, or as in `{"motors": [...]}`."""
-    if isinstance(names, dict):
-        numbered = all(type(value) is int for value in names.values())
-        return sorted(names, key=names.__getitem__) if numbered else _flattened(list(names.values()))
-    if isinstance(names, list):
-        return [name for item in names for name in _flattened(item)]
-    return [] if names is None else [names]
 
 
 def _groups(described: _Metadata, field: Field) -> dict[str, range]:

@@ -12,7 +12,7 @@ import reprlib
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, UsageError, suggest
@@ -34,20 +34,6 @@ ByField = Mapping[str, Any] | Iterable[str] | None
 """From patterns of fields to values, or texts of the form `PATTERN=VALUE`."""
 DescriptionSource = PathLike | Mapping[str, Any] | None
 """A description file, or its content."""
-
-
-class Answers(TypedDict, total=False):
-    """The keywords of `inspect` and `open` that the other functions take only through a description."""
-
-    padding: str | None
-    last_row: str | None
-    terminations: str | None
-    time_limit: int | str | None
-    fps: float | None
-    offsets: ByField
-    column_names: ByField
-    channel_order: ByField
-    absent_chunks: ByField
 
 
 class _Kind(NamedTuple):

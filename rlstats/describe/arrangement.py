@@ -191,7 +191,8 @@ def _by_environment(found: Survey) -> Survey:
     with _opened(found) as store:
         folded = _folded(store, found)
         views, lengths, padding = unfolding.by_environment(folded, said.answers.get("padding"))
-        steps, seams, facts = int(lengths.sum()), np.cumsum(lengths)[lengths > 0], Facts(padding=padding)
+        steps, seams = int(lengths.sum()), np.cumsum(lengths)[lengths > 0]
+        facts: Facts = {"padding": padding}
         rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
         marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
         state = None if said.episode_ends else motion.state_among(views, steps, said.roles)

@@ -85,7 +85,7 @@ def export_stats(
         "base": base,
         "state-key": state_keys or None,
     }.items():
-        if value is not None and option not in writer.OPTIONS:
+        if value is not None and option not in writer.options:
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
     files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(options["group"])
     inputs = [*files, *input_paths(stats)]
@@ -94,7 +94,7 @@ def export_stats(
         target = replace(target, path=writer.main_file(target.place))
     target.check()
     # GR00T's files hold both kinds of action.
-    if "actions" in writer.OPTIONS and (actions or to != "groot"):
+    if "actions" in writer.options and (actions or to != "groot"):
         _check_actions(stats, actions)
     if any(field.quantile_rank_error is not None for field in stats.values()):
         log.warning(
@@ -166,7 +166,7 @@ def import_stats(
     if trainer not in READABLE:
         cause = "is a pickle, which can run code when it is read" if trainer == "act" else "is only written"
         raise UsageError(f"the format {trainer} {cause}. rlstats imports {', '.join(READABLE)}.")
-    if name is not None and "name" not in reader.OPTIONS:
+    if name is not None and "name" not in reader.options:
         raise UsageError(f"--name means nothing to the format {trainer}. Leave it out.")
     document = _document(trainer, file)
     try:

@@ -335,7 +335,7 @@ class TrainerFormat(NamedTuple):
     write: Callable[[Export], bytes]
     read: Any = None
     """For the formats in `READABLE`, it takes a parsed document and `--name`, and returns `Imported`."""
-    OPTIONS: tuple[str, ...] = ("actions",)
+    options: tuple[str, ...] = ("actions",)
     """The options of `export` that it takes."""
     main_file: Callable[[Location], Location] = lambda output: output
     """Returns the file that an output stands for."""
