@@ -66,6 +66,7 @@ class ChangeRequest:
 
 
 def plan_changes(dataset: Dataset, records: Sequence[Record], request: ChangeRequest) -> list[Change]:
+    """Return a change for each field that is to be normalized or restored."""
     if request.inverse and any(record.fields for record in records):
         return _from_records(dataset, records, request)
     if request.stats is None:
@@ -99,6 +100,7 @@ def _from_stats(dataset: Dataset, stats: Stats, normalized: set[str], request: C
 
 
 def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: ChangeRequest) -> None:
+    """Warn of fields that stay unchanged, where the user may expect otherwise."""
     rest = [f for f in dataset.fields.values() if f.name not in names]
     uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin and f.name not in stats.fields]
     if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
@@ -160,6 +162,7 @@ def _from_entry(dataset: Dataset, field: Field, entry: Json, dtype: np.dtype[Any
 
 
 def _check_agrees(dataset: Dataset, changes: Sequence[Change], stats: Stats, request: ChangeRequest) -> None:
+    """Refuse statistics or a formula other than those that the copy was made with."""
     stats = matched_to(dataset, stats, [change.field for change in changes])
     owners = {change.normalizer.name for change in changes}
     choices = assign_presets(sorted(owners), **request.formula)

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from rlstats.datasets.dataset import Dataset, Source
 from rlstats.datasets.provenance import ATTRIBUTE
-from rlstats.errors import RlstatsError, UsageError, io_errors, some
+from rlstats.errors import RlstatsError, io_errors, some
 from rlstats.files.documents import LFS_POINTER, interpreting, read_json_lines
 from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.places import locate
 from rlstats.storage.discovery import is_file, kind_of
-from rlstats.storage.registry import FORMATS, Format, open_store, writable, writable_names
+from rlstats.storage.registry import FORMATS, Format, open_store, writable
 from rlstats.storage.sidecars import MINARI_DATA
 from rlstats.storage.tables.shards import as_table
 from rlstats.storage.writing.base import LEFT_OUT
@@ -69,11 +69,6 @@ class Placement:
             _below(entry, folder) in own or (_is_copy(entry) if entry in stores else entry.is_folder())
             for entry in entries
         )
-
-
-def check_format(name: str | None) -> None:
-    if name is not None and not writable(name):
-        raise UsageError(f"--format is one of {', '.join(writable_names())}, not {name!r}.")
 
 
 def place(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:

@@ -36,6 +36,8 @@ _MOST_LOSSES = 20
 
 @dataclass(frozen=True)
 class CopyTask:
+    """All that has been decided about a copy."""
+
     dataset: Dataset
     changes: Sequence[Change]
     returns: ReturnsToGo | None
@@ -47,6 +49,7 @@ class CopyTask:
 
 
 def write_copy(plan: CopyTask, stage: Stage, job: Job) -> Outcome:
+    """Write the copy into the stage, or go on with the work that an earlier run left there."""
     dataset, placement, home = plan.dataset, plan.placement, stage.output.parent
     states = job.team.on_root(lambda: _states(placement.files.values()))
     journal = Journal(stage, _identity(plan, states), job)
@@ -146,6 +149,7 @@ def _plan_writers(plan: CopyTask, stage: Stage, job: Job) -> list[Writer]:
 
 
 def _states(files: Iterable[Location]) -> list[tuple[int, Hashable]]:
+    """Return the size and version of each file, by which a change to it is noticed."""
     states = []
     for file in files:
         with io_errors(f"read {file}"):

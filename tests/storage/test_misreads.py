@@ -286,27 +286,37 @@ def too_wide(path):
     zarr.create_array(path, shape=(3, 10**9), chunks=(1, 10**6), dtype="f4")
 
 
-@pytest.mark.parametrize(
-    ("write", "message"),
-    [
-        (nested, "deeper than 64"),
-        (exploding_links, "more than 10,000 times"),
-        (zarr_loop, "links back"),
-        (folder_loop, "links back"),
-        (huge_chunk, "the limit is 2 GiB"),
-        (too_long, "the limit of 100 TB"),
-        (too_wide, "the limit is 1,048,576"),
-    ],
-)
-def test_limits_are_refused_within_a_cap_on_memory_and_time(tmp_path, write, message):
-    write(tmp_path / "data")
+LIMITS = {
+    nested: "deeper than 64",
+    exploding_links: "more than 10,000 times",
+    zarr_loop: "links back",
+    folder_loop: "links back",
+    huge_chunk: "the limit is 2 GiB",
+    too_long: "the limit of 100 TB",
+    too_wide: "the limit is 1,048,576",
+}
+FIT_EACH = """
+import sys, rlstats
+for path in sys.argv[1:]:
+    try:
+        rlstats.fit(path)
+    except rlstats.RlstatsError as error:
+        print(repr(error))
+"""
+
+
+def test_limits_are_refused_within_a_cap_on_memory_and_time(tmp_path):
+    paths = [tmp_path / write.__name__ for write in LIMITS]
+    for write, path in zip(LIMITS, paths, strict=True):
+        write(path)
 
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 
-    result = rlstats_command("fit", tmp_path / "data", "-o", tmp_path / "s.json", status=1, preexec_fn=cap)
-    assert message in result.stderr
+    errors = run([sys.executable, "-c", FIT_EACH, *paths], preexec_fn=cap).stdout.splitlines()
+    for message, error in zip(LIMITS.values(), errors, strict=True):
+        assert message in error
 
 
 def test_an_oversized_statistics_file_is_refused_unread(tmp_path):

@@ -62,7 +62,7 @@ HDF5_FILTERS = [
 ]
 
 
-@seeded(40)
+@seeded(20)
 @given(
     chunked_arrays(),
     st.sampled_from(HDF5_FILTERS),

@@ -32,8 +32,8 @@ _NODE, _SYMBOL, _PAIR = struct.Struct("<4sBBH"), struct.Struct("<QQI20x"), struc
 _TREE = struct.Struct("<4sBBH24xQ")
 _HEAP, _ADDRESS = struct.Struct("<4s4xQ8xQ"), struct.Struct("<Q")
 _FAILURES = (KeyError, ValueError, OverflowError, OSError, struct.error)
-# Most headers are an earlier one but for an address. By how they begin, where that address has been found;
-# and by all their other bytes, what they say.
+# Most headers equal an earlier one but for the address of their data, and need not be parsed again. The first
+# table says, by a header's first bytes, where that address may lie. The second gives the kind by the rest.
 _ADDRESS_PLACES: dict[bytes, tuple[int, ...]] = {}
 _SEEN: dict[tuple[bytes, bytes], bytes] = {}
 

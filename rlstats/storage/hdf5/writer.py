@@ -24,6 +24,7 @@ import h5py
 import numpy as np
 from h5py import h5f, h5o, h5p
 
+import rlstats.storage.writing.base as writing
 from rlstats.errors import RlstatsError
 from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.base import Array, Store, piece_shape
@@ -32,7 +33,6 @@ from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.chunks import byte_offset, chunk_bytes, chunk_table, has_tiny_chunks
 from rlstats.storage.hdf5.opening import H5_ERRORS, mark_as_ours
 from rlstats.storage.hdf5.store import Hdf5Store
-from rlstats.storage.writing import base
 from rlstats.storage.writing.base import Compression, Edits, NewArray, Output, Produce, Units, WritePlan
 
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
@@ -47,13 +47,13 @@ _HEADER = struct.Struct("<4Q")
 _BARE_ARRAY = "data"
 
 
-class Hdf5Writer(base.Writer):
+class Hdf5Writer(writing.Writer):
     """It clones if `edits_copies` is set, converts if it has `_contents`, and otherwise rebuilds."""
 
     def __init__(self, store: Store, plan: WritePlan) -> None:
         super().__init__(plan)
         self._size = store.stored_bytes()
-        self._contents: base.Conversion | None = None
+        self._contents: writing.Conversion | None = None
         if isinstance(store, Hdf5Store):
             self._plan_copy(store, plan)
         else:
@@ -67,12 +67,12 @@ class Hdf5Writer(base.Writer):
         self.outputs.append(Output(new, tuple(max(side, 1) for side in unit), storage, not storage.filters))
 
     def _plan_conversion(self, store: Store, plan: WritePlan) -> None:
-        self._contents = base.Conversion(store, plan)
+        self._contents = writing.Conversion(store, plan)
         self.notes += self._contents.notes
         for new in self._contents.arrays:
             spec = new.like.spec
-            how = plan.compression or Compression("gzip" if base.is_compressed(spec) else "none")
-            chunks = base.chunks_for(spec, new.dtype) if spec.chunks and all(spec.shape) else None
+            how = plan.compression or Compression("gzip" if writing.is_compressed(spec) else "none")
+            chunks = writing.chunks_for(spec, new.dtype) if spec.chunks and all(spec.shape) else None
             self._add(new, encoding.compressed(spec, new.dtype, chunks, how))
         self.disk_bytes = 2 * min(self._size, sum(o.nbytes for o in self.outputs if not o.in_place))
 
@@ -117,7 +117,7 @@ class Hdf5Writer(base.Writer):
         spec, chunks = new.like.spec, new.like.spec.chunks
         dtype = spec.dtype if spec.dtype.newbyteorder("=") == new.dtype else new.dtype
         if has_tiny_chunks(spec, _MOST_TINY_CHUNKS):
-            chunks = base.chunks_for(spec, dtype)
+            chunks = writing.chunks_for(spec, dtype)
             self.notes.append(f"{new.path} is now stored in larger chunks: it had {math.prod(spec.grid):,}.")
         if not how and not encoding.LOSSLESS.issuperset(spec.codecs):
             self.notes.append(
@@ -137,7 +137,7 @@ class Hdf5Writer(base.Writer):
                 output = self.outputs[index]
                 box, (dtype, chunks, _) = output.box(number), output.storage
                 values = produce(output.array, box)
-                data = base.padded(values, chunks or values.shape, dtype)
+                data = writing.padded(values, chunks or values.shape, dtype)
                 if not in_place:
                     mask, data = encoding.encode_chunk(output.storage, data)
                     start = write_at(descriptor, end, _HEADER.pack(index, number, mask, len(data)))
@@ -303,7 +303,7 @@ def _kept_ranges(store: Hdf5Store, replaced: Sequence[Output], size: int) -> Ite
 
 
 def _lay_out_conversion(
-    store: Store, contents: base.Conversion, file: h5py.File, outputs: Sequence[Output]
+    store: Store, contents: writing.Conversion, file: h5py.File, outputs: Sequence[Output]
 ) -> list[str]:
     for path in contents.groups:
         set_attributes(file.require_group(encode(path)) if path else file, store.attributes(path))
@@ -313,18 +313,18 @@ def _lay_out_conversion(
         if not array.is_added and (attributes := store.attributes(array.path)):
             set_attributes(h5py.Dataset(dataset) if array.path else file, attributes)
     lost = [other for other in contents.others if not _convert_other(store, other, file)]
-    return [f"{other.path}{base.LEFT_OUT}HDF5 has no type for its values." for other in lost]
+    return [f"{other.path}{writing.LEFT_OUT}HDF5 has no type for its values." for other in lost]
 
 
 def _convert_other(store: Store, array: Array, file: h5py.File) -> bool:
     """Write a scalar, or an array of text, bytes or records. Return whether HDF5 can hold it."""
     dataset = None
-    for rows, kind, values in base.read_other(store, array):
+    for rows, kind, values in writing.read_other(store, array):
         if kind == "text":
             values = values.astype(h5py.string_dtype())
         elif kind == "bytes":
             cells = [np.frombuffer(cell, np.uint8) for cell in values.ravel()]
-            values = base.object_array(cells, values.shape).astype(h5py.vlen_dtype(np.uint8))
+            values = writing.object_array(cells, values.shape).astype(h5py.vlen_dtype(np.uint8))
         if dataset is None:
             try:
                 h5py.h5t.py_create(values.dtype, logical=True)

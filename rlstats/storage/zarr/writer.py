@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+import rlstats.storage.writing.base as writing
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
 from rlstats.files.local import LocalPath
@@ -21,7 +22,6 @@ from rlstats.files.stopping import stop_if_asked
 from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, opened, start_flush, write_at, write_whole
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.writing import base
 from rlstats.storage.writing.base import LEFT_OUT, Edits, NewArray, Output, Produce, Units, WritePlan
 from rlstats.storage.zarr.encoding import DEFAULTS, Encoding, changed_metadata, encoders, new_metadata
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, ZipKeys, is_litter, join
@@ -32,7 +32,7 @@ _NAME_BYTES = 255
 _NO_TYPE = f"{LEFT_OUT}Zarr has no type for its values."
 
 
-class ZarrWriter(base.Writer):
+class ZarrWriter(writing.Writer):
     def __init__(self, store: Store, plan: WritePlan) -> None:
         super().__init__(plan)
         self._version, self._zipped = int(plan.format[-1]), plan.zipped
@@ -62,7 +62,7 @@ class ZarrWriter(base.Writer):
         stored, replaced = {new.like.path: 0 for new in plan.arrays}, {new.path for new in plan.arrays}
         for key in sorted(store.keys.below("")):
             size = store.keys.size(key) or 0
-            owner = next((group for group in base.ancestors(key) if group in stored), None)
+            owner = next((group for group in writing.ancestors(key) if group in stored), None)
             if owner is not None:
                 stored[owner] += size
             if key.endswith(_CONSOLIDATED) or (owner in replaced and key != join(owner or "", ".zattrs")):
@@ -84,7 +84,7 @@ class ZarrWriter(base.Writer):
 
     def _plan_conversion(self, store: Store, plan: WritePlan) -> None:
         """Losses are found here, so that a conversion does not stop after hours of work."""
-        contents = base.Conversion(store, plan)
+        contents = writing.Conversion(store, plan)
         self.notes += contents.notes
         for array in contents.others:
             is_typed = array.spec.content == "values" and not isinstance(store, ZarrStore)
@@ -100,8 +100,8 @@ class ZarrWriter(base.Writer):
         ratio = min(1.0, store.stored_bytes() / max(sum(new.like.spec.nbytes for new in contents.arrays), 1))
         for new in contents.arrays:
             spec = new.like.spec
-            usual = DEFAULTS[self._version] if base.is_compressed(spec) else base.Compression("none")
-            chunks, how = base.chunks_for(spec, new.dtype), plan.compression or usual
+            usual = DEFAULTS[self._version] if writing.is_compressed(spec) else writing.Compression("none")
+            chunks, how = writing.chunks_for(spec, new.dtype), plan.compression or usual
             self._add(
                 new, new_metadata(self._version, spec.shape, chunks, new.dtype, how), int(spec.nbytes * ratio)
             )
@@ -319,7 +319,7 @@ def _convert_other(store: Store, array: Array, folder: Path, version: Any, attri
     new = None
     # zarr warns of every type that its format 3 has yet to specify.
     with warnings.catch_warnings(action="ignore"):
-        for rows, kind, values in base.read_other(store, array):
+        for rows, kind, values in writing.read_other(store, array):
             if new is None:
                 plain = values.dtype if values.dtype.names else values.dtype.str
                 dtype: Any = {"text": str, "bytes": VariableLengthBytes(), "values": plain}[kind]

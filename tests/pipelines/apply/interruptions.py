@@ -16,7 +16,7 @@ from pipelines.apply.copies import noise, read_all
 
 def long_input(folder, kind):
     """The command line without its output, and the arrays that it gives."""
-    rows = 200_000
+    rows = 120_000
     observations = np.tile(noise(40, 50), (rows // 40, 1)) + np.arange(rows, dtype="f4")[:, None] // 999
     arrays = {"rewards": noise(rows), "terminals": np.arange(rows) % 70_001 == 7}
     if kind == "zarr":

@@ -26,7 +26,7 @@ def a_rank(launcher):
     return pid
 
 
-@pytest.mark.parametrize(("kind", "first", "then"), [("contiguous", 2, 3), ("gzip", 2, 3), ("zarr", 3, 2)])
+@pytest.mark.parametrize(("kind", "first", "then"), [("contiguous", 2, 3), ("gzip", 2, 1), ("zarr", 3, 2)])
 def test_a_killed_job_resumes_with_other_ranks(tmp_path_factory, tmp_path, kind, first, then):
     words, due = long_input(tmp_path_factory.mktemp("long"), kind)
     words += ["-o", tmp_path / "out"]

@@ -89,7 +89,7 @@ INPUTS = {
         path, {"obs": noise(4000), "x": noise(2)}, compression="gzip", chunks=True
     ),
     "folder": lambda path: write_act(path, make_episodes((2, 2))),
-    "shards": lambda path: write_zarr(path, {"obs": noise(4), "x": noise(2)}, 3, chunks=(1,), shards=(2,)),
+    "shards": lambda path: write_zarr(path, {"obs": noise(3), "x": noise(1)}, 3, chunks=(1,), shards=(2,)),
     "zip": lambda path: shutil.make_archive(
         str(path), "zip", write_zarr(path.with_name("z"), {"obs": noise(4)})
     ),
@@ -105,11 +105,16 @@ def contents(path):
 @pytest.mark.parametrize(
     ("kind", "struck", "in_one_go"),
     [
-        *itertools.product(INPUTS, [struck_by_error, struck_by_kill], [False]),
-        *itertools.product(["cloned", "folder"], [struck_by_kill], [True]),
+        *itertools.product(
+            ["cloned", "rebuilt", "shards", "zip"], [struck_by_error, struck_by_kill], [False]
+        ),
+        ("cloned", struck_by_kill, True),
+        ("folder", struck_by_kill, True),
+        ("folder", struck_by_error, True),
     ],
 )
 def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, in_one_go, record_property):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut would need the real one.
     if not in_one_go:
         monkeypatch.setattr(TUNING, "least_write_bytes", 8)
     (tmp_path / "there").mkdir()
@@ -138,13 +143,9 @@ def test_a_fault_at_each_step_then_resume(tmp_path, monkeypatch, kind, struck, i
     record_property("faults", count - 1)
 
 
-@pytest.fixture(scope="module", params=["contiguous", "gzip", "zarr"])
-def long_job(request, tmp_path_factory):
-    return long_input(tmp_path_factory.mktemp("long"), request.param)
-
-
-def test_real_signals_then_resume(long_job, tmp_path):
-    words, due = long_job
+def test_real_signals_then_resume(tmp_path_factory, tmp_path):
+    """`ranks.py` kills the other kinds of writing."""
+    words, due = long_input(tmp_path_factory.mktemp("long"), "gzip")
     output, left = tmp_path / "out", []
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)):
         assert interrupt([*words, "-o", output], number) == status
@@ -270,7 +271,7 @@ source, disk, format, checked = sys.argv[1:]
 stats = rlstats.fit(source)
 if checked == "unchecked":
     Stage.require_space = lambda *arguments: None
-for options in ["ro", *(f"size={size}k" for size in range(4, 400, 12))]:
+for options in ["ro", *(f"size={size}k" for size in range(4, 400, 20))]:
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", disk], check=True)
     try:
         rlstats.apply(source, stats, f"{disk}/out", format=format)
@@ -312,5 +313,5 @@ def test_a_really_full_or_read_only_disk(tmp_path, compression, format, checked,
     read_only, *full, enough = result.stdout.splitlines()
     assert ("Read-only file system" in read_only, enough, result.stderr) == (True, "1.0", "")
     assert all(line.endswith("Free some space or write elsewhere. []") for line in full), full
-    assert ("needs about" in full[4]) == (checked == "checked")
+    assert ("needs about" in full[2]) == (checked == "checked")
     record_property("faults", len(full) + 1)

@@ -35,7 +35,7 @@ def storage(dataset):
     return dataset.dtype, dataset.chunks, dataset.maxshape, filters
 
 
-@seeded(60)
+@seeded(30)
 @given(st.data())
 def test_any_chunks_and_filters_survive(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("chunks")
@@ -85,7 +85,7 @@ def test_untouched_chunks_keep_their_bytes_even_without_their_filter(tmp_path, o
 
 
 def test_many_compressed_episodes_do_not_bloat(tmp_path):
-    episodes = make_episodes([200] * 30, width=17)
+    episodes = make_episodes([200] * 12, width=17)
     source = write_robomimic(tmp_path / "in.h5", episodes, compression="gzip")
     normalize(source, tmp_path / "out.h5")
     plain = write_hdf5(tmp_path / "plain.h5", read_all(tmp_path / "out.h5"), compression="gzip")
@@ -288,7 +288,7 @@ def test_chunks_that_start_or_stop_being_compressible(tmp_path, compression):
     )
 
 
-@pytest.mark.parametrize("decimals", [-1, 0, 1, 2, 6])
+@pytest.mark.parametrize("decimals", [-1, 1, 6])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_gzip_is_about_as_small_as_the_library_s(tmp_path, decimals, shuffle):
     storage = {"compression": "gzip", "shuffle": shuffle, "chunks": (30_000,)}

@@ -9,7 +9,7 @@ import pytest
 import rlstats
 from builders import LAYOUTS, make_episodes, write_d4rl, write_maniskill, write_minari, write_replay_buffer
 from pipelines.apply.copies import assert_same, checksum, normalize, open_zarr, read_all, zscored
-from support import SAMPLE_DATA, rlstats_command
+from support import SAMPLE_DATA, rlstats_here
 
 
 def is_observation(path, field):
@@ -92,17 +92,17 @@ def test_command_line(tmp_path):
         "--clip",
         "observations=0.5",
     ]
-    done = rlstats_command("apply", source, "--stats", stats, "-o", tmp_path / "out.h5", *words, "--json")
+    done = rlstats_here("apply", source, "--stats", stats, "-o", tmp_path / "out.h5", *words, "--json")
     old, new = read_all(source), read_all(tmp_path / "out.h5")
     x = old["observations"].astype(np.float64)
     scaled = 2 * (x - x.min(0)) / np.ptp(x, axis=0) - 1
     np.testing.assert_allclose(new["observations"], scaled.clip(-0.5, 0.5), atol=1e-7)
     np.testing.assert_array_equal(new["rewards"], old["rewards"] - 1)
     assert json.loads(done.stdout)["fields"]["observations"]["clipped"] == np.count_nonzero(abs(scaled) > 0.5)
-    back = rlstats_command("apply", tmp_path / "out.h5", "--inverse", "-o", tmp_path / "back.h5")
+    back = rlstats_here("apply", tmp_path / "out.h5", "--inverse", "-o", tmp_path / "back.h5")
     assert "observations: clipping lost information" in back.stderr
     assert "rewards: clipping" not in back.stderr
-    again = rlstats_command(
+    again = rlstats_here(
         "apply", tmp_path / "out.h5", "--stats", stats, "-o", tmp_path / "twice.h5", status=1
     )
     assert "normalized already" in again.stderr

@@ -79,9 +79,10 @@ def test_minari_tables_become_minari_hdf5(tmp_path, data_format):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("name", ["out.h5", "out.zarr"])
-def test_npz(tmp_path, save, name):
+def test_npz(tmp_path, monkeypatch, save, name):
+    monkeypatch.setattr(TUNING, "least_write_bytes", 200_000)
     arrays = {
-        "observations": noise(300_000, 5).round(),
+        "observations": noise(60_000, 5).round(),
         "columns": np.asfortranarray(noise(70, 3)),
         "seed": np.int64(3),
     }

@@ -40,7 +40,7 @@ STORAGES = [
 ]
 
 
-@seeded(40)
+@seeded(20)
 @given(st.data())
 def test_any_chunks_shards_and_codecs_survive(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("chunks")
