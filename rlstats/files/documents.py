@@ -86,6 +86,6 @@ def interpreting(path: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
-    """Give the object in a JSON file, for a block that is `interpreting` it."""
+    """Give the object in a JSON file. Errors within the block are reported as damage to the file."""
     with interpreting(path):
         yield {**read_json(path)}

@@ -64,18 +64,17 @@ class Job:
         *,
         bytes_each: int = 0,
         tick: Callable[[], None] | None = None,
-        mine: Sequence[int] | None = None,
         holds_gil: bool = False,
     ) -> None:
         """Call `work(i)` for each item, on some thread of some rank. `costs` are bytes.
 
-        A rank takes a run of consecutive items of about equal cost, unless it is told which are `mine`.
+        A rank takes a run of consecutive items of about equal cost.
         `bytes_each` is the memory that one call needs. `tick` runs on this thread now and then. If calls
         fail, the earliest error is raised. The root returns when all ranks are done, the others at once.
         Work that `holds_gil` between quick system calls gets one thread: two would be slower.
         """
         self._phase += 1
-        items = share_of(costs, self.team.rank, self.team.size) if mine is None else mine
+        items = share_of(costs, self.team.rank, self.team.size)
         total, done, lock = int(costs.sum()), 0, threading.Lock()
         progress = self.progress if self.team.is_root and phase else None
 

@@ -123,15 +123,6 @@ class Store(ABC):
         The result may lie in `scratch`.
         """
 
-    def read_boxes(
-        self, array: Array, boxes: Iterator[Box], scratch: Scratch
-    ) -> Iterator[tuple[Box, NDArray[Any]]]:
-        """Yield each box with its values, which are valid until the next.
-
-        A store may read several at once.
-        """
-        return ((box, self.read_box(array, box, scratch)) for box in boxes)
-
     def may_have_attribute(self, name: str) -> bool:
         """Return False if the root surely lacks this attribute, and that can be told cheaply."""
         return True
@@ -214,18 +205,15 @@ class Store(ABC):
         # Prefetching gains nothing for a single chunk.
         fetches = self.is_distant and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
         stride = max(1, AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if fetches else 0
-
-        def boxes() -> Iterator[Box]:
-            for number, top in enumerate(bands):
-                if stride and not number % stride:
-                    self.prefetch([(array, max(top, start), min(top + 2 * stride * height, stop))])
-                band = slice(top, min(top + height, spec.shape[0] if spec.chunks else stop))
-                yield from itertools.product([band], *across)
-
         with borrow() as scratch:
-            for (band, *rest), values in self.read_boxes(array, boxes(), scratch):
-                top, first = band.start, max(band.start, start)
-                yield Tile((first, *[side.start for side in rest]), values[first - top : stop - top])
+            for number, top in enumerate(bands):
+                first = max(top, start)
+                if stride and not number % stride:
+                    self.prefetch([(array, first, min(top + 2 * stride * height, stop))])
+                band = slice(top, min(top + height, spec.shape[0] if spec.chunks else stop))
+                for rest in itertools.product(*across):
+                    values = self.read_box(array, (band, *rest), scratch)
+                    yield Tile((first, *[side.start for side in rest]), values[first - top : stop - top])
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         """Fill `out` with the rows from `start`, converting to its dtype."""

@@ -64,7 +64,7 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(features: Json) -> list[Leaf]:
-    """Return the arrays that features.json describes. Call it within `interpreting`, which reports damage."""
+    """Return the arrays that features.json describes. A malformed one raises ValueError or the like."""
     return sorted(_walk(features, "", ()))
 
 
