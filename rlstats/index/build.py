@@ -9,14 +9,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 import rlstats.index.header as files
-from rlstats.aliases import Flags, Floats, PathLike
-from rlstats.arguments import checks_arguments
-from rlstats.datasets.description import ByField, Description, DescriptionSource, as_json
+from rlstats.aliases import Flags, Floats, Ints, PathLike
+from rlstats.arguments import PATH, TEXT, IndexKeywords, JobKeywords, ReadingKeywords, pick, takes_options
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Description, as_json
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.field import Field
 from rlstats.datasets.selection import select_fields
@@ -26,7 +27,7 @@ from rlstats.describe.notices import tell_how_it_is_read
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.saved import structure_of
 from rlstats.episodes import Source, takes_datasets
-from rlstats.errors import RlstatsError, UsageError, io_errors, log, suggest
+from rlstats.errors import RlstatsError, UsageError, io_errors, log
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, is_anonymous, local_path, locate_datasets
 from rlstats.files.staging import Stage, flush
@@ -36,127 +37,78 @@ from rlstats.index.origin import checksums_of, episodes_of_split, sources_of
 from rlstats.index.priorities import IndexBuild, Priorities, priorities_of, qlearning_lengths
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.trees import FAN
-from rlstats.parallel.job import Progress, start_job
+from rlstats.parallel.job import start_job
 from rlstats.parallel.output import staged_together
 from rlstats.sampling import sampler, tree
 from rlstats.sampling.schemes import BY_RETURN, Scheme
 from rlstats.sampling.tree import check_count, check_number
 from rlstats.segments import Segments
-from rlstats.selectors import Numbers, Patterns, as_list, format_ranges
+from rlstats.selectors import as_list, format_ranges
 from rlstats.storage.guard import GuardedOutput
 
-NUMBERINGS = ("file", "d4rl")
 # The nodes of a tree that are summed at a time.
 _NODES_BLOCK = FAN**6
 
 
 @takes_datasets
-@checks_arguments
+@takes_options(IndexKeywords, output=PATH, by=TEXT)
 def build_index(
-    datasets: Source,
-    output: PathLike,
-    by: str,
-    *,
-    alpha: float | None = None,
-    epsilon: float | None = None,
-    temperature: float | None = None,
-    top: float | None = None,
-    window: int | None = None,
-    dataset_weights: Sequence[float] | None = None,
-    numbering: str = "file",
-    nonfinite: str = "error",
-    keys: Patterns = None,
-    exclude: Patterns = None,
-    episodes: Numbers = None,
-    exclude_episodes: Numbers = None,
-    split: str | None = None,
-    layout: str | None = None,
-    episode_ends: str | None = None,
-    episode_pattern: str | None = None,
-    roles: ByField = None,
-    description: DescriptionSource = None,
-    force: bool = False,
-    anonymous: bool = False,
-    workers: int | None = None,
-    memory: int | str | None = None,
-    comm: Any = None,
-    progress: Progress | None = None,
+    datasets: Source, output: PathLike, by: str, **options: Unpack[IndexKeywords]
 ) -> PriorityIndex:
     """Write an index in which a row's chance follows (priority + epsilon) ** alpha, and open it to read.
 
-    `by` is field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top. `window` admits only
-    rows that start so many steps of one episode. `dataset_weights` are the datasets' shares of the draws.
-    `numbering="d4rl"` numbers rows as `qlearning_dataset` does. `keys` and `exclude` choose the observations
-    that aw uses. Rows outside `episodes` or `split` keep their numbers and are never drawn, and nor,
-    with `nonfinite="skip"`, are those whose score is NaN or infinite. Such a reward adds nothing to a return.
+    `by` is field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top. `keys` and `exclude`
+    choose the observations that aw uses. Rows outside `episodes` or `split` keep their numbers and are never
+    drawn. With `nonfinite="skip"` nor are those whose score is NaN or infinite, and such a reward adds
+    nothing to a return.
     """
-    with start_job(workers, memory, comm, progress) as job, anonymously(anonymous):
-        scheme, paths = Scheme.parse(by, alpha, epsilon, temperature, top), locate_datasets(datasets)
-        keys, exclude = as_list(keys), as_list(exclude)
-        shares = _checked_shares(dataset_weights, len(paths))
-        _check_options(scheme, window, numbering, nonfinite, keys + exclude)
-        target = GuardedOutput(local_path(output), [*paths, *filter(None, [scheme.file])], force, is_index)
+    with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
+        scheme = Scheme.parse(
+            by, options["alpha"], options["epsilon"], options["temperature"], options["top"]
+        )
+        paths, keys, exclude = (
+            locate_datasets(datasets),
+            as_list(options["keys"]),
+            as_list(options["exclude"]),
+        )
+        options["keys"], options["exclude"] = keys, exclude
+        shares = _checked_shares(options["dataset_weights"], len(paths))
+        window = 1 if options["window"] is None else check_count("--window", options["window"])
+        if (keys or exclude) and scheme.kind != "aw":
+            raise UsageError(
+                "-k and --exclude choose the observations of the scheme aw. The field of any other goes "
+                "after a colon, as in field:KEY or return:KEY."
+            )
+        inputs: list[Location | str] = [*paths, *filter(None, [scheme.file])]
+        target = GuardedOutput(local_path(output), inputs, options["force"], is_index)
         job.team.on_root(target.check)
-        said = Description.of(layout, episode_ends, episode_pattern, roles, description)
+        said = Description.of(**pick(options, ReadingKeywords))
         with open_dataset(paths, job, said, wanted=[*keys, *filter(None, [scheme.key])]) as dataset:
-            stores = dataset.input_paths()
-            target = replace(target, inputs=[*target.inputs, *stores], sealed=stores)
+            target = replace(target, inputs=[*inputs, *dataset.input_paths()], sealed=dataset.input_paths())
             job.team.on_root(target.check)
             require_rows(dataset, [], None, job, were_named=bool(scheme.key))
             require_steps(dataset, "numbering its steps")
             if job.team.is_root:
                 tell_how_it_is_read(dataset)
-            chosen = select_episodes(dataset, episodes, split, exclude_episodes)
+            chosen = select_episodes(
+                dataset, options["episodes"], options["split"], options["exclude_episodes"]
+            )
             arguments = np.array([source.argument for source in dataset.sources])
             owners = arguments[dataset.part_sources[dataset.episodes.part]]
             selected = as_mask(chosen, len(owners)) & (True if shares is None else shares[owners] > 0)
             steps = step_counts(dataset, scheme.key)
-            rows = Segments.of_lengths(qlearning_lengths(dataset, job) if numbering == "d4rl" else steps)
-            build = IndexBuild(dataset, job, steps, rows, selected, window or 1, nonfinite == "skip")
+            rows = Segments.of_lengths(
+                qlearning_lengths(dataset, job) if options["numbering"] == "d4rl" else steps
+            )
+            observations = _observations(dataset, keys, exclude) if scheme.kind == "aw" else []
+            skip = options["nonfinite"] == "skip"
+            build = IndexBuild(dataset, job, steps, rows, selected, window, skip, observations)
             _check_window(build)
-            observations = _observations(build, keys, exclude) if scheme.kind == "aw" else []
-            choices = _given(
-                window=window and int(window),
-                episodes=None if chosen is None else format_ranges(chosen),
-                split=split,
-                nonfinite=None if nonfinite == "error" else nonfinite,
-                keys=keys or None,
-                exclude=exclude or None,
-                dataset_weights=None if shares is None else shares.tolist(),
-            )
-            reading = said.only("episode_ends", "episode_pattern", "role").record() | _given(
-                layout=dataset.layout.name,
-                stated=json.dumps(as_json(dataset.sources[0].said.answers)),
-                shown=json.dumps(structure_of(dataset)),
-                numbering=numbering,
-                credentials="none" if is_anonymous() and dataset.is_distant else None,
-                rows_of=None if dataset.has_episodes or dataset.layout.stepped else scheme.key,
-            )
-            header = Header(
-                rows=rows.rows,
-                episodes=len(rows),
-                episodes_crc32=zlib.crc32(rows.ends.astype(files.WHOLE).data),
-                alpha=scheme.alpha,
-                epsilon=sampler.EPSILON if epsilon is None else scheme.epsilon,
-                # Importance correction would undo the rebalancing that these options are for.
-                beta=0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
-                scheme=scheme.record() | choices,
-                reading=reading,
-                datasets=(),
-                sources=sources_of(dataset),
-                total=0,
-                smallest=0,
-                revision=0,
-                pending=(),
-                split_episodes=episodes_of_split(dataset, split),
-            )
-            if any(source.stamp for source in header.sources):
-                names = _made_from(build, scheme, numbering, observations)
-                header = replace(header, checksums=checksums_of(dataset, names, chosen, job))
+            header = _header(build, scheme, options, said, chosen, shares)
             ends = np.append(0, rows.ends)[owners.searchsorted(np.arange(len(paths)), "right")]
             with _staged(target, build, scheme) as stage:
                 leaves = files.tree_files(stage.output, rows.rows)[0]
-                priorities = priorities_of(scheme, build, observations, stage.scratch)
+                priorities = priorities_of(scheme, build, stage.scratch)
                 totals = _write_leaves(leaves, build, scheme, Segments(ends), *priorities)
                 del priorities  # They may map a scratch file, which NFS could then not remove.
                 scales = _scales(totals, shares, paths, scheme)
@@ -170,23 +122,66 @@ def build_index(
     return PriorityIndex.open(output)
 
 
-def _observations(build: IndexBuild, keys: Patterns, exclude: Patterns) -> list[Field]:
+def _observations(dataset: Dataset, keys: list[str], exclude: list[str]) -> list[Field]:
     """Return the fields from which the scheme aw predicts returns."""
-    dataset = build.dataset
     fields = select_fields(dataset, keys, exclude, lambda f: f.role == "observation" and f.kind == "numeric")
     if not fields:
         raise RlstatsError(f"{dataset.name} has no observations for aw. Name them with -k, or use rw.")
     return fields
 
 
-def _made_from(build: IndexBuild, scheme: Scheme, numbering: str, observations: list[Field]) -> set[str]:
-    """Return the fields whose values an index depends on.
-
-    The rewards are always among them, since scores from elsewhere are mostly made from those.
-    """
-    roles = ("reward", "flag") if numbering == "d4rl" else ("reward",)
-    fields = [f for f in build.dataset.fields.values() if f.role in roles or f.name == scheme.key]
-    return {field.name for field in fields + observations if field.kind == "numeric" and not field.problem}
+def _header(
+    build: IndexBuild,
+    scheme: Scheme,
+    options: IndexKeywords,
+    said: Description,
+    chosen: Ints | None,
+    shares: Floats | None,
+) -> Header:
+    """Return the header, but for the datasets and the roots of the trees, which need the leaves."""
+    dataset, sources = build.dataset, sources_of(build.dataset)
+    choices = {
+        "window": options["window"],
+        "episodes": chosen is not None and format_ranges(chosen),
+        "split": options["split"],
+        "nonfinite": build.skip_nonfinite and "skip",
+        "keys": options["keys"],
+        "exclude": options["exclude"],
+        "dataset_weights": shares is not None and shares.tolist(),
+    }
+    reading = said.only("episode_ends", "episode_pattern", "role").record() | {
+        "layout": dataset.layout.name,
+        "stated": json.dumps(as_json(dataset.sources[0].said.answers)),
+        "shown": json.dumps(structure_of(dataset)),
+        "numbering": options["numbering"],
+    }
+    if is_anonymous() and dataset.is_distant:
+        reading["credentials"] = "none"
+    if scheme.key and not (dataset.has_episodes or dataset.layout.stepped):
+        reading["rows_of"] = scheme.key
+    # The index always depends on the rewards, since scores from elsewhere are mostly made from those.
+    roles = ("reward", "flag") if options["numbering"] == "d4rl" else ("reward",)
+    fields = [f for f in dataset.fields.values() if f.role in roles or f.name == scheme.key]
+    names = {f.name for f in (*fields, *build.observations) if f.kind == "numeric" and not f.problem}
+    return Header(
+        rows=build.rows.rows,
+        episodes=len(build.rows),
+        episodes_crc32=zlib.crc32(build.rows.ends.astype(files.WHOLE).data),
+        alpha=scheme.alpha,
+        epsilon=sampler.EPSILON if options["epsilon"] is None else scheme.epsilon,
+        # Importance correction would undo the rebalancing that these options are for.
+        beta=0.0 if scheme.kind in BY_RETURN or shares is not None else sampler.BETA,
+        scheme=scheme.record() | {name: value for name, value in choices.items() if value},
+        reading=reading,
+        datasets=(),
+        sources=sources,
+        total=0,
+        smallest=0,
+        revision=0,
+        pending=(),
+        checksums=checksums_of(dataset, names, chosen, build.job) if any(s.stamp for s in sources) else {},
+        split_episodes=episodes_of_split(dataset, options["split"]),
+    )
 
 
 @contextlib.contextmanager
@@ -271,22 +266,6 @@ def _write_trees(folder: Path, header: Header) -> None:
     (folder / files.HEADER).write_bytes(header.to_bytes())
 
 
-def _check_options(
-    scheme: Scheme, window: int | None, numbering: str, nonfinite: str, keys: Patterns
-) -> None:
-    if nonfinite not in ("error", "skip"):
-        raise UsageError(f"--nonfinite is error or skip, not {nonfinite!r}.")
-    if window is not None:
-        check_count("--window", window)
-    if numbering not in NUMBERINGS:
-        raise UsageError(f"there is no numbering {numbering!r}. {suggest(numbering, NUMBERINGS)}")
-    if as_list(keys) and scheme.kind != "aw":
-        raise UsageError(
-            "-k and --exclude choose the observations of the scheme aw. The field of any other goes after a "
-            "colon, as in field:KEY or return:KEY."
-        )
-
-
 def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | None:
     if weights is None:
         return None
@@ -321,7 +300,3 @@ def _recorded(datasets: list[Location], output: Path) -> Iterator[str]:
     for dataset in (dataset.absolute() for dataset in datasets):
         place = dataset.local and dataset.local.parent.resolve() / dataset.name
         yield str(place.relative_to(home) if place and place.is_relative_to(home) else place or dataset)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -55,6 +55,8 @@ class IndexBuild:
     selected: Flags
     window: int = 1
     skip_nonfinite: bool = False
+    observations: Sequence[Field] = ()
+    """The fields from which the scheme aw predicts returns."""
 
     @functools.cached_property
     def _first_barred(self) -> Ints:
@@ -100,14 +102,12 @@ class IndexBuild:
         require_rows(self.dataset, fields, np.flatnonzero(self.selected), self.job, were_named=True)
 
 
-def priorities_of(
-    scheme: Scheme, build: IndexBuild, observations: list[Field], scratch: Path
-) -> tuple[Priorities, int]:
+def priorities_of(scheme: Scheme, build: IndexBuild, scratch: Path) -> tuple[Priorities, int]:
     """Return the scheme's priorities, and the rows in a stored chunk of whatever they read."""
     if scheme.kind == "uniform":
         return lambda rows, _: np.ones(len(rows)), 1
     if scheme.kind in schemes.BY_RETURN:
-        by_episode = _by_return(scheme, build, observations)
+        by_episode = _by_return(scheme, build)
         return lambda rows, _: build.rows.spread(by_episode, rows), 1
     scores = _scores_for(scheme, build)
     if scheme.kind == "reward":
@@ -193,7 +193,7 @@ def _by_rank(scores: Scores, build: IndexBuild, scratch: Path) -> Priorities:
     return lambda rows, barred: schemes.of_ranks(read(rows, barred), ascending)
 
 
-def _by_return(scheme: Scheme, build: IndexBuild, observations: list[Field]) -> Floats:
+def _by_return(scheme: Scheme, build: IndexBuild) -> Floats:
     """Return each episode's priority. Returns count every step, whatever the numbering and the window."""
     dataset, counted = build.dataset, build.selected & (build.steps > 0)
     dataset.require_episodes("returns")
@@ -209,7 +209,7 @@ def _by_return(scheme: Scheme, build: IndexBuild, observations: list[Field]) -> 
         episode = dataset.describe_episode(int(np.argmin(np.abs(returns) < 1e300)))
         raise RlstatsError(f"{dataset.name}: the return of {episode} overflows. Check its rewards.")
     firsts = None
-    if observations:
+    if observations := list(build.observations):
         build.check_storage(observations)
         firsts = np.concatenate([_first_rows(field, build, counted) for field in observations], axis=1)
     priorities[counted] = build.job.team.on_root(lambda: schemes.of_returns(scheme, returns[counted], firsts))

@@ -52,6 +52,8 @@ class RowReader:
         self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
         self._rows, self._slots = origin.rows(self._dataset), origin.slots(self._dataset)
+        self._among_chosen = np.full(len(self._rows), -1)
+        self._among_chosen[self._slots.chosen] = np.arange(len(self._slots))
         self._fields = self._choose(as_list(keys))
         self._normalizers = {}
         if fitted is not None:
@@ -122,9 +124,9 @@ class RowReader:
                 "Use the rows that it draws."
             )
         episodes, steps = self._rows.locate(rows)
-        among = self._slots.chosen[:-1].searchsorted(episodes)
+        among = self._among_chosen[episodes]
         is_cut_off = rows + (self._window or 1) > self._rows.ends[episodes]
-        if len(refused := rows[is_cut_off | (self._slots.chosen[among] != episodes)]):
+        if len(refused := rows[is_cut_off | (among < 0)]):
             raise RlstatsError(
                 f"row {refused[0]} is outside the episodes or windows that {self._origin.label} was built "
                 "for. Use the rows that it draws."

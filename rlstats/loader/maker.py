@@ -50,9 +50,8 @@ class BatchMaker:
         endings = [TerminalsColumn(slots)] if request.n_step else []
         data = cached(dataset, paths, design.tables() + [Table(slots, [one]) for one in endings], progress)
         terminals = data[endings[0]].values if endings else np.zeros(1, bool)
-        self.picker = StepPicker(
-            slots, rows, _drawable(slots, design, terminals, request), terminals, request
-        )
+        drawable = _drawable(slots, design, terminals, request)
+        self.picker = StepPicker(slots, rows, drawable, terminals, request)
         if not self.picker.places:
             raise RlstatsError(
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "

@@ -15,7 +15,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,8 @@ _BLOCK_BYTES, _WORKING_BYTES = 12 << 20, 128 << 20
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 
 
-class ColumnData(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ColumnData:
     """Where the values of a column lie."""
 
     table: Bytes
@@ -51,7 +53,7 @@ class ColumnData(NamedTuple):
     row_shape: Shape
     dtype: np.dtype[Any]
     pages: mmap.mmap | None = None
-    nonfinite: Ints = np.zeros((0, 2), np.int64)
+    nonfinite: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     """The chosen episodes that hold NaN or infinity, each with its first such step."""
 
     @classmethod
@@ -62,7 +64,7 @@ class ColumnData(NamedTuple):
     def size(self) -> int:
         return math.prod(self.row_shape) * self.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def values(self) -> NDArray[Any]:
         own = self.table[:, self.offset : self.offset + self.size]
         return own.view(self.dtype).reshape(-1, *self.row_shape)
