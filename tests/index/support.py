@@ -84,9 +84,15 @@ FAULTS = {
 }
 
 
+def fsync(descriptor):
+    """Stand in for `os.fsync`, whose wait for the disk takes most of a test's time and shows it nothing."""
+    os.fstat(descriptor)
+
+
 def _is_step(frame, event, function):
     if event == "call":
-        return frame.f_code.co_name == "_rename_with"  # renameat2, which is called through ctypes.
+        # renameat2 is called through ctypes, and `fsync` below stands in for the system call.
+        return frame.f_code.co_name in ("_rename_with", "fsync")
     if event != "c_call" or function.__name__ not in STEPS:
         return False
     return function.__self__ is sys.modules["posix"] or type(function.__self__).__name__ in (

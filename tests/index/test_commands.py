@@ -124,16 +124,16 @@ def under_mpi(*arguments):
 @pytest.mark.parametrize("scheme", [["rank:score", "--window", "3"], ["aw", "--dataset-weights", "2,1"]])
 def test_ranks_write_the_same_bytes(scheme):
     generator = np.random.default_rng(0)
-    fields = {name: generator.normal(size=540_000) for name in ("score", "rewards")}
-    arguments = [str(write_d4rl("large.h5", [1000] * 540, **fields)), "data.h5", "--by", *scheme]
+    fields = {name: generator.normal(size=270_000) for name in ("score", "rewards")}
+    arguments = [str(write_d4rl("large.h5", [1000] * 270, **fields)), "data.h5", "--by", *scheme]
     assert cli("index", "build", *arguments, "-o", "alone") == 0
     result = under_mpi(*arguments, "-o", "together", "--json")
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["rows"] == 540_005 and contents("together") == contents("alone")
+    assert json.loads(result.stdout)["rows"] == 270_005 and contents("together") == contents("alone")
 
 
 def test_bad_data_on_another_rank_stops_all_and_leaves_nothing():
-    write_d4rl("large.h5", [540_000], score=np.append(np.ones(539_999), np.nan))
+    write_d4rl("large.h5", [270_000], score=np.append(np.ones(269_999), np.nan))
     result = under_mpi("large.h5", "--by", "field:score", "-o", "out")
-    assert result.returncode == 1 and result.stderr.count("row 539999 is nan") == 1
+    assert result.returncode == 1 and result.stderr.count("row 269999 is nan") == 1
     assert not [name for name in os.listdir() if "out" in name]

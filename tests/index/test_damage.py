@@ -42,6 +42,11 @@ def refusals(path, *, must_be_right=True):
         index.update(np.arange(0, ROWS, 3), PRIORITIES[::3])
         return np.allclose(index.probabilities(), expected)
 
+    try:
+        PriorityIndex.open(path).close()
+    except RlstatsError as error:
+        assert path.name in str(error) or not must_be_right
+        return 6
     count = 0
     for use in (
         sample,

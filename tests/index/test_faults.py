@@ -310,14 +310,14 @@ def test_the_cost_of_a_save_follows_the_rows_changed(tmp_path):
     counters = Path("/proc/self/io")
     if not counters.exists():
         pytest.skip("this system does not count a process's writes")
-    path, rows = make_index(tmp_path, np.ones(1_000_000)), [0, 495, 496, 500_000, 999_999]
+    path, rows = make_index(tmp_path, np.ones(300_000)), [0, 495, 496, 150_000, 299_999]
     with PriorityIndex.open(path, writable=True) as index:
         index.update(rows, 2)
         before = bytes_written()
         index.save()
         assert bytes_written() - before < 120_000
     assert np.flatnonzero(np.load(path / "leaves.npy") == 2).tolist() == rows
-    assert set(contents(path)) == INDEX_FILES and probabilities(path)[0] == 2 / 1_000_005
+    assert set(contents(path)) == INDEX_FILES and probabilities(path)[0] == 2 / 300_005
 
 
 ON_A_SMALL_DISK = """

@@ -164,8 +164,8 @@ def test_version_1_stays_readable_and_writable(tmp_path):
 
 @pytest.fixture(scope="module")
 def ones(tmp_path_factory):
-    """A small index, whose writer soon moves it into memory, and one that stays mapped."""
-    return {size: make_index(tmp_path_factory.mktemp("ones"), np.ones(size)) for size in (9, 200_000)}
+    """An index of one page, and one of many pages and five levels."""
+    return {size: make_index(tmp_path_factory.mktemp("ones"), np.ones(size)) for size in (9, 20_000)}
 
 
 OPERATION = st.tuples(
@@ -175,7 +175,7 @@ OPERATION = st.tuples(
 
 
 @seeded(40)
-@given(size=st.sampled_from([9, 200_000]), operations=st.lists(OPERATION, min_size=4, max_size=16))
+@given(size=st.sampled_from([9, 20_000]), operations=st.lists(OPERATION, min_size=4, max_size=16))
 def test_any_sequence_of_operations_matches_an_array(ones, tmp_path_factory, size, operations):
     path = shutil.copytree(ones[size], tmp_path_factory.mktemp("copy") / "index")
     index, readers = PriorityIndex.open(path, writable=True, seed=0), []

@@ -210,7 +210,9 @@ def test_refusals(options, cause):
 
 def test_public_datasets(public_data):
     for name in ("d3rlpy-cartpole.h5", "maniskill", "minari-door-human-v2", "soccer-expert.hdf5"):
-        found = epoch(Loader(public_data / "datasets" / name, 4096, n_step=1))
+        # Each episode of the soccer data ends with a flag after 500 steps, which could be a termination.
+        said = {"time_limit": 500} if name.startswith("soccer") else {}
+        found = epoch(Loader(rlstats.open(public_data / "datasets" / name, **said), 4096, n_step=1))
         following = next(key for key in found if key.startswith("next_"))
         same = (found[following][:-1] == found[following[5:]][1:]).reshape(len(found["rows"]) - 1, -1).all(1)
         assert (~same).sum() < rlstats.inspect(public_data / "datasets" / name).episodes

@@ -156,7 +156,9 @@ def test_only_the_chosen_episodes_are_read_and_stored(chosen):
     assert np.array_equal(epoch(Loader("cameras.h5", episodes=chosen))["observations"], found)
 
 
-def test_the_limit_removes_what_was_used_least_recently_and_is_not_open(monkeypatch):
+def test_the_limit_removes_what_was_used_least_recently_and_is_not_open(monkeypatch, request):
+    gc.freeze()  # Or each collection below would visit every object of the test run.
+    request.addfinalizer(gc.unfreeze)
     monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "8MB")  # A table takes 2.4 MB.
     for name in "abcde":
         shutil.copy("data.h5", f"{name}.h5")

@@ -36,7 +36,7 @@ def test_the_default_follows_the_statistics(caplog):
     for options in ({"stats": strict}, {"stats": lenient, "nonfinite": "error"}):
         with pytest.raises(RlstatsError, match="NaN"):
             Loader(path, **options)
-    with pytest.raises(RlstatsError, match="'error' or 'skip'"):
+    with pytest.raises(RlstatsError, match=r"nonfinite.*skip"):
         Loader(path, nonfinite="allow")
 
 

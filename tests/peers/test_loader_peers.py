@@ -61,7 +61,7 @@ def test_transitions_and_frame_stacks_of_d3rlpy(tmp_path):
     assert np.array_equal(
         found["next_observations"][goes_on], [one.next_observation for one in theirs if not one.terminal]
     )
-    np.testing.assert_allclose(found["rewards"], [one.reward for one in theirs], atol=1e-6)
+    np.testing.assert_allclose(found["rewards"], [one.reward[0] for one in theirs], atol=1e-6)
     np.testing.assert_allclose(
         found["discounts"], [0.9**one.interval * (1 - one.terminal) for one in theirs], rtol=1e-6
     )
