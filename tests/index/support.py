@@ -89,18 +89,10 @@ def fsync(descriptor):
     os.fstat(descriptor)
 
 
-def _is_step(frame, event, function):
-    if event == "call":
-        # renameat2 is called through ctypes, and `fsync` below stands in for the system call.
-        return frame.f_code.co_name in ("_rename_with", "fsync")
-    if event != "c_call" or function.__name__ not in STEPS:
-        return False
-    return function.__self__ is sys.modules["posix"] or type(function.__self__).__name__ in (
-        "BufferedWriter",
-        "BufferedRandom",
-        "FileIO",
-        "mmap",
-    )
+def _is_a_system_call(function):
+    owner = function.__self__
+    files = "BufferedWriter", "BufferedRandom", "FileIO", "mmap"
+    return owner is sys.modules["posix"] or type(owner).__name__ in files
 
 
 @contextlib.contextmanager
@@ -109,10 +101,16 @@ def fault_at(step, fault):
     reached = []
 
     def watch(frame, event, function):
-        if _is_step(frame, event, function):
-            reached.append(frame.f_code.co_name if event == "call" else function.__name__)
-            if len(reached) - 1 == step:
-                raise FAULTS[fault]()
+        # This runs for every call, so it leaves as early as it can.
+        if event == "c_call":
+            if (name := function.__name__) not in STEPS or not _is_a_system_call(function):
+                return
+        # renameat2 is called through ctypes, and `fsync` above stands in for the system call.
+        elif event != "call" or (name := frame.f_code.co_name) not in ("_rename_with", "fsync"):
+            return
+        reached.append(name)
+        if len(reached) - 1 == step:
+            raise FAULTS[fault]()
 
     sys.setprofile(watch)
     threading.setprofile(watch)

@@ -59,6 +59,7 @@ def save_new(path):
 
 def every_fault(arguments, fault, reset):
     """Run a command once for each of its steps, striking there. Yields the exit status of each run."""
+    arguments = [*arguments, "--json"]  # Drawing a table under the profiler would take most of the time.
     reset()
     with fault_at(None, fault) as steps:
         assert cli(*arguments) == 0
