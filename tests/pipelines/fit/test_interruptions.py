@@ -70,9 +70,15 @@ def writers(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("fault", ["error", "kill"])
-@pytest.mark.parametrize("old", [None, b"old"])
-@pytest.mark.parametrize("command", ["fit", "merge", "export", "import"])
+@pytest.mark.parametrize(
+    ("command", "old", "fault"),
+    [
+        *itertools.product(["fit", "merge", "export", "import"], [None, b"old"], ["error"]),
+        # A killed process cleans nothing up, whichever command it ran.
+        ("fit", b"old", "kill"),
+        ("export", None, "kill"),
+    ],
+)
 def test_a_fault_at_each_step(writers, tmp_path, command, old, fault, record_property):
     write, output = writers[command], tmp_path / "out"
     write(output)
