@@ -69,12 +69,12 @@ class Camera:
         self._footage = functools.lru_cache(maxsize=16)(lambda store, array: store.footage(array))
 
     def rows(self, start: int, stop: int) -> range:
-        """The chosen ones among rows of the stream that lie in one episode."""
+        """Return the rows that the stride chooses, among rows of the stream that lie in one episode."""
         first = int(self.stream.bounds[self.stream.bounds.searchsorted(start, "right") - 1])
         return range(start + (first - start) % self.stride, stop, self.stride)
 
     def frames(self, start: int, stop: int) -> Iterator[tuple[int, Frame]]:
-        """Each of `rows(start, stop)` with its frame."""
+        """Yield each of `rows(start, stop)` with its frame."""
         rows, read = (
             self.rows(start, stop),
             self._filmed if self.stream.field.kind == "video" else self._stored,
@@ -169,7 +169,7 @@ def _match(video: Video, clip: Clip, timestamps: Floats, period: float) -> _Matc
 
 
 def _clips(footage: Footage, piece: Piece) -> Iterator[tuple[Clip, range]]:
-    """Those that a piece touches, each with all its rows."""
+    """Yield the clips that a piece touches, each with all its rows."""
     first, last = footage.ends.searchsorted([piece.start, piece.stop - 1], "right").tolist()
     for number in range(first, last + 1):
         span = range(footage.ends[number - 1] if number else 0, footage.ends[number])
@@ -177,7 +177,7 @@ def _clips(footage: Footage, piece: Piece) -> Iterator[tuple[Clip, range]]:
 
 
 def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
-    """Rows that lie near each other are read together."""
+    """Yield each row with its stored value. Rows that lie near each other are read together."""
     for _, near in itertools.groupby(rows.tolist(), lambda row: row // at_once):
         wanted = list(near)
         values = piece.store.read(piece.array, wanted[0], wanted[-1] + 1)
@@ -185,7 +185,7 @@ def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
 
 
 def is_camera(dataset: Dataset, field: Field) -> bool:
-    """With one frame a row. Strings of bytes may be anything, so some are looked at."""
+    """Return whether a field has one frame a row. Bytes may be anything, so some rows are looked at."""
     if field.kind not in CAMERA_KINDS or not field.rows or (field.dtype.kind == "O" and field.row_shape):
         return False
     if field.kind != "encoded" or field.dtype.kind != "O":
@@ -202,9 +202,9 @@ def is_camera(dataset: Dataset, field: Field) -> bool:
 
 
 def chosen_cameras(dataset: Dataset, keys: Patterns, exclude: Patterns, images: bool) -> list[Field]:
-    """Those to decode. With `images`: all that the keys match, or all if they match none.
+    """Return the cameras to decode. With `images`, those that the keys match, or all if they match none.
 
-    Without, a pattern chooses compressed cameras only if it matches no numbers, since decoding is slow.
+    Without it, a pattern chooses compressed cameras only if it matches no numbers, since decoding is slow.
     """
     asked: list[Field] = []
     for pattern in as_list(keys):
@@ -226,7 +226,7 @@ def with_cameras(
     default: Callable[[Field], bool],
     cameras: list[Field],
 ) -> list[Field]:
-    """What `select_fields` gives, and the cameras. A key may match nothing else."""
+    """Return what `select_fields` gives, and the cameras. A key may match nothing but cameras."""
     others = [
         pattern
         for pattern in as_list(keys)

@@ -37,7 +37,7 @@ _METADATA: WeakKeyDictionary[Dataset, list[_Metadata]] = WeakKeyDictionary()
 
 
 def stored_info(store: Store) -> Json:
-    """meta/info.json, which copies in other formats carry too. Empty if there is none."""
+    """Return LeRobot's meta/info.json, which copies in other formats carry too, or an empty dict."""
     text = store.attributes().get("lerobot_info")
     return _parsed(text) if isinstance(text, str | bytes) else {}
 
@@ -51,7 +51,7 @@ def _parsed(text: str | bytes) -> Json:
 
 
 def column_names(dataset: Dataset, field: Field) -> ColumnNames:
-    """What all of the dataset's sources agree on. Names in another order are an error."""
+    """Return the names and groups that all sources agree on. Names in another order are an error."""
     names = pooled_names(field.name, names_by_source(dataset, field))
     described = [_groups(one, field) for one in _metadata(dataset)]
     first = next((groups for groups in described if groups), {})
@@ -75,7 +75,7 @@ def names_by_source(dataset: Dataset, field: Field) -> dict[str, Names]:
 
 
 def _metadata(dataset: Dataset) -> list[_Metadata]:
-    """One for each source, or none. They are read once, since every field asks and they may lie far away."""
+    """Return each source's LeRobot metadata. It is read once, since every field asks and it may be remote."""
     if dataset not in _METADATA:
         _METADATA[dataset] = [
             _Metadata(source.location, stored_info(dataset.store(number)), _modality(source.location))

@@ -149,17 +149,20 @@ class Dataset:
             )
 
     def due_rows(self, field: Field) -> Ints:
-        """For each of a per-step field's arrays."""
+        """Return how many rows each array of a per-step field should have."""
         return (self.part_steps + field.extra_rows * self.part_episodes)[field.parts]
 
     def stored_arrays(self, field: Field) -> Iterator[tuple[int, Array]]:
-        """With the source of each. They differ from `field.arrays` where those are views."""
+        """Yield each stored array of a field with its source.
+
+        These lie behind `field.arrays` if those are views.
+        """
         for source, array in zip(self.part_sources[field.parts].tolist(), field.arrays, strict=True):
             yield from stored(source, array)
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The files as messages name them."""
         return some([source.location for source in self.sources], 2)
 
     @property
@@ -175,7 +178,7 @@ class Dataset:
         return [field for field in self.fields.values() if field.role == role]
 
     def store(self, source: int) -> Store:
-        """Opened on demand. Only the latest few stay open, whatever the number of files."""
+        """Return a source's store. Only the latest few stay open, whatever the number of files."""
         with self._lock:
             if source in self._stores:
                 self._stores.move_to_end(source)
@@ -187,7 +190,7 @@ class Dataset:
             return self._stores.setdefault(source, store)
 
     def store_of_part(self, part: int) -> Store:
-        """What reads the arrays of this part's fields."""
+        """Return the store that reads the arrays of this part's fields."""
         source = int(self.part_sources[part])
         return ViewStore(self.store, source) if self.has_views else self.store(source)
 
@@ -242,7 +245,7 @@ class Dataset:
             )
 
     def input_paths(self) -> list[Location]:
-        """Everything that an output must not replace."""
+        """Return every file or folder that an output must not replace."""
         return [path for source in self.sources for path in (source.location, *source.linked_files)]
 
     def close(self) -> None:

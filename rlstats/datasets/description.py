@@ -286,7 +286,7 @@ def read_description(path: PathLike | Location) -> Description:
 
 
 def from_json(document: Mapping[str, Any], label: str) -> Description:
-    """A value is stated unless the file's `evidence` has it from the data. Null states nothing."""
+    """Read a description. A value counts as stated unless `evidence` has it from the data, or it is null."""
 
     def mistake(path: str, cause: str) -> RlstatsError:
         return RlstatsError(

@@ -56,7 +56,7 @@ def _listed(dataset: Dataset, text: str, option: str) -> Flags:
 
 
 def _in_ranges(dataset: Dataset, text: str, way: str, option: str, is_saved: bool) -> Flags:
-    """Where numbers and positions differ, the user has to say which are meant."""
+    """Mark the episodes in ranges. Where numbers and positions differ, the user must say which are meant."""
     table = dataset.episodes
     numbers = (
         table.numbers_in_names if table.numbers_in_names is not None and (is_saved or way) else table.numbers
@@ -85,7 +85,7 @@ def _in_ranges(dataset: Dataset, text: str, way: str, option: str, is_saved: boo
 
 
 def _among(numbers: Ints, text: str, option: str) -> Flags:
-    """Raises `OutOfRange` for a number that is missing. A range may span such numbers."""
+    """Mark the numbers that lie in ranges. A range that holds none of them raises `OutOfRange`."""
     chosen = np.zeros(len(numbers), bool)
     for span in parse_ranges(text, int(numbers[-1]) + 1, option):
         first, stop = numbers.searchsorted([span.start, span.stop])

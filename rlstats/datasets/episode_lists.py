@@ -62,7 +62,7 @@ def _cells(text: str) -> list[str]:
 
 
 def _column_of_episodes(rows: list[list[str]], file: str) -> list[list[str]]:
-    """Of a table, one column lists episodes. The others hold an index or scores."""
+    """Return the rows of a list, or of a table only its column of episodes, without an index or scores."""
     head, *body = rows
     named = [column for column, cell in enumerate(head) if _HEADING.fullmatch(cell)]
     if len(named) == 1:
@@ -80,7 +80,7 @@ def _column_of_episodes(rows: list[list[str]], file: str) -> list[list[str]]:
 
 
 def _whole(cell: str, file: str) -> str:
-    """`np.savetxt` writes 14 as 1.400000000000000000e+01."""
+    """Return a whole number in plain digits, since `np.savetxt` writes 14 as 1.400000000000000000e+01."""
     if not _NUMBER.fullmatch(cell) or cell.lstrip("+-").isdecimal():
         return cell
     if not float(cell).is_integer():

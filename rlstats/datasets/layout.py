@@ -22,12 +22,12 @@ class Part(NamedTuple):
 
 
 def never(store: Store, names: list[str]) -> bool:
-    """For a layout that is inferred, and so has no names to be known by."""
+    """Match no store. An inferred layout has no names to be known by."""
     return False
 
 
 def listed_in_mask(store: Store, split: str) -> list[str]:
-    """As robomimic keeps its splits."""
+    """Return the names of a split's episodes from the group `mask`, where robomimic keeps them."""
     if split not in store.members("mask"):
         raise RlstatsError(
             f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"

@@ -22,7 +22,7 @@ from rlstats.stats.naming import Names, matched_names, pooled_names
 
 
 def with_twins(dataset: Dataset, fields: Sequence[Field], exclude: Patterns) -> list[Field]:
-    """An observation and its next observation change together, unless one is excluded by name."""
+    """Add the next observations of the chosen observations, unless one of the two is excluded by name."""
     names = {field.name for field in fields}
     excluded = {field.name for field in matching(dataset, exclude)}
     names |= {f.name for f in dataset.fields.values() if f.twin in names and f.name not in excluded}
@@ -46,9 +46,7 @@ def fields_to_normalize(
     keys: Patterns = None,
     exclude: Patterns = None,
 ) -> list[Field]:
-    """Without `keys`: the floating-point observations that `stats` cover, and fields with a preset of their
-    own.
-    """
+    """Return the chosen fields. By default they are the fitted float observations and those with a preset."""
     patterns, for_rewards = singled_out(formula), is_for_rewards(formula)
 
     def is_covered(field: Field) -> bool:
@@ -116,12 +114,12 @@ def _refuse_another_task(dataset: Dataset, stats: Stats) -> None:
 
 
 def target_of(field: Field, normalized: Collection[str] = (), *, in_batches: bool = False) -> Target:
-    """`normalized` are the fields that the dataset records as such."""
+    """Describe a field for pairing. `normalized` names the fields that the dataset records as normalized."""
     return Target(field.name, field.row_shape, field.twin, None, field.name in normalized, in_batches)
 
 
 def read_records(dataset: Dataset, job: Job | None = None) -> list[Record]:
-    """One for each source. With a job, every rank must call this, and they share the reading."""
+    """Return each source's record. With a job, every rank must call this, and they share the reading."""
     team, own = (job or Job()).team, list[Record]()
     for source in share_of(np.ones(len(dataset.sources), np.int64), team.rank, team.size):
         record = read_record(dataset.store(source))
@@ -130,5 +128,5 @@ def read_records(dataset: Dataset, job: Job | None = None) -> list[Record]:
 
 
 def normalized_fields(dataset: Dataset, job: Job | None = None) -> set[str]:
-    """The fields that `apply` has normalized in any file of the dataset."""
+    """Return the fields that `apply` has normalized in any file of the dataset."""
     return {name for record in read_records(dataset, job) for name in record.fields}

@@ -37,7 +37,7 @@ class Record:
         return self.stated.over(self.shown)
 
     def to_json(self) -> Json | None:
-        """None if there is nothing to record."""
+        """Return the record as it is stored, or None if there is nothing to record."""
         changes: Json = {"fields": {**self.fields}, "added": {**self.added}}
         shown = self.shown if any(changes.values()) else Description()
         pairs = (("stated", self.stated), ("shown", shown))
@@ -53,7 +53,7 @@ _NO_RECORD = Record()
 
 
 def recorded(entry: Any) -> Any:
-    """With its arrays as the record holds them."""
+    """Return an entry with its arrays as lists, or packed if they are large."""
     if isinstance(entry, Mapping):
         return {key: recorded(value) for key, value in entry.items()}
     if not isinstance(entry, np.ndarray | np.generic):

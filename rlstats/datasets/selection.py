@@ -19,7 +19,7 @@ _UNSUITED = {"encoded": "encoded bytes", "video": "a video", "other": "not rows 
 
 
 def fit_verdict(field: Field) -> Verdict:
-    """Whether `fit` takes the field when no key is named, and why."""
+    """Return whether `fit` takes the field when no key is named, and why."""
     if field.problem and field.kind == "other":
         return field.role in CORE_ROLES, "unreadable"
     if field.kind in _UNSUITED:
@@ -38,7 +38,7 @@ def fit_verdict(field: Field) -> Verdict:
 
 
 def apply_verdict(field: Field) -> Verdict:
-    """Whether `apply` normalizes the field when no key is named, given statistics for it, and why."""
+    """Return whether `apply` normalizes the field when no key is named, and why."""
     if field.kind != "numeric":
         return False, _UNSUITED.get(field.kind, "an image")
     if field.role not in ("observation", "next_observation"):
@@ -55,7 +55,9 @@ def matching(dataset: Dataset, patterns: Patterns) -> list[Field]:
 def select_fields(
     dataset: Dataset, keys: Patterns, exclude: Patterns, default: Callable[[Field], bool]
 ) -> list[Field]:
-    """Readable fields of numbers, in the dataset's order. Without `keys`, those that `default` accepts."""
+    """Return the fields of numbers that `keys` choose, or else that `default` accepts, in the dataset's
+    order.
+    """
     chosen = set() if as_list(keys) else {name for name, field in dataset.fields.items() if default(field)}
     excluded = {field.name for field in matching(dataset, exclude)}
     for pattern in as_list(keys):

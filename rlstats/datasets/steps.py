@@ -36,7 +36,7 @@ class StepReader:
 
     @classmethod
     def of(cls, dataset: Dataset, field: Field, needed: Flags, steps: Ints | None = None) -> StepReader:
-        """The field must have a row for every step of the episodes that are needed."""
+        """Return a reader, after checking that the field has a row for every step of the needed episodes."""
         reader = cls(Stream(dataset, field, None if needed.all() else np.flatnonzero(needed)))
         steps, stored = dataset.episodes.length if steps is None else steps, reader.lengths
         for episode in np.flatnonzero(needed & ((stored < steps) | (stored > steps + field.extra_rows)))[:1]:
@@ -71,7 +71,7 @@ def as_mask(chosen: Ints | None, count: int) -> Flags:
 
 
 def step_counts(dataset: Dataset, key: str | None) -> Ints:
-    """In the plain layout arrays may differ in length, and the field named decides."""
+    """Return each episode's steps. In the plain layout arrays may differ in length, so `key` decides."""
     if dataset.layout.stepped or dataset.has_episodes or key is None:
         return dataset.episodes.length
     field, lengths = dataset.field(key), np.zeros(len(dataset.episodes), np.int64)

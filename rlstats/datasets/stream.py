@@ -53,7 +53,7 @@ class _Gatherer:
         self.rows += piece.stop - piece.start
 
     def take(self) -> NDArray[Any]:
-        """All rows so far."""
+        """Return all rows that were added so far."""
         runs, out = self._runs, self._out[self._filled : self.rows]
         if self._store and len(runs) > 1 and all(map(_are_a_row_apart, runs, runs[1:])):
             # Episode by episode, a chunk that holds many would be decoded once for each.
@@ -136,7 +136,7 @@ class Stream:
                 yield Piece(store, self.field.arrays[number], low + shift, high + shift, low)
 
     def _fetched_pieces(self, start: int, stop: int) -> Iterator[Piece]:
-        """Distant ones are sent for in batches, one batch ahead of the reader."""
+        """Yield the pieces. Remote ones are requested in batches, one batch ahead of the reader."""
         pieces, ready = self.pieces(start, stop), list[Piece]()
         if not self.dataset.is_distant:
             yield from pieces
@@ -164,7 +164,7 @@ class Stream:
         return batch
 
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Rows in C order, in the field's dtype or that of `out`."""
+        """Return rows in C order, in the field's dtype or that of `out`."""
         out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
         gatherer = _Gatherer(out)
         for piece in self._fetched_pieces(start, stop):
@@ -173,7 +173,7 @@ class Stream:
         return out
 
     def take(self, rows: Ints) -> NDArray[Any]:
-        """Scattered rows, in the order asked for. Each stored chunk that they touch is decoded once."""
+        """Return scattered rows in the order given. Each stored chunk that they touch is decoded once."""
         out, order = np.empty((len(rows), *self.field.row_shape), self.field.dtype), np.argsort(rows)
         spans = self._span_bounds.searchsorted(rows[order], "right") - 1
         for in_span, span in _runs(order, spans):
@@ -187,7 +187,7 @@ class Stream:
         return out
 
     def tiles(self, start: int, stop: int) -> Iterator[Tile]:
-        """The same rows without the cost of arranging them: boxes in their stored shape and dtype."""
+        """Yield rows as boxes in their stored shape and dtype, which saves the cost of arranging them."""
         field = self.field
         row_bytes, corner = field.row_bytes, (0,) * len(field.row_shape)
         capacity = max(1, (PIECE_BYTES + TUNING.gathered_below_bytes) // row_bytes)
@@ -220,7 +220,7 @@ class Stream:
         )
 
     def describe(self, row: int) -> str:
-        """Where a row is, for a message."""
+        """Say where a row is, for a message."""
         place = self.locate(row)
         own = self.dataset.describe_episode(place.episode, with_file=False)
         episode = f"{own}, " if self.dataset.has_episodes else ""
@@ -248,7 +248,7 @@ class Stream:
         return np.diff(self.cuts) * self.field.row_bytes
 
     def episode_cuts(self, rows_wanted: int) -> Ints:
-        """Blocks of whole episodes, as indices into `episodes` and `bounds`. A long episode is one block."""
+        """Return the edges of blocks of whole episodes, as indices into `episodes` and `bounds`."""
         cuts = self.bounds[:-1].searchsorted(np.arange(0, max(self.rows, 1), max(1, rows_wanted)))
         cuts = np.append(cuts, len(self.episodes))
         return cuts[np.diff(cuts, prepend=-1) > 0]
@@ -263,6 +263,6 @@ class Stream:
 
 
 def _runs(items: Ints, labels: Ints) -> Iterator[tuple[Ints, int]]:
-    """Each run of items with one label."""
+    """Yield each run of items that have the same label, with that label."""
     firsts = np.flatnonzero(np.diff(labels, prepend=-1))
     return zip(np.split(items, firsts[1:]), labels[firsts].tolist(), strict=False)

@@ -148,7 +148,7 @@ def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, said: 
 
 
 def _stacked(surveys: Sequence[Survey], files: Sequence[File], said: Description) -> list[Survey]:
-    """The steps of a dataset argument are one part, which its first file stands for."""
+    """Stack the files of each dataset argument as the steps of one part, which its first file holds."""
     stores = functools.lru_cache(maxsize=1)(
         lambda n: open_store(surveys[n].source.location, surveys[n].source.kind)
     )
@@ -210,7 +210,7 @@ def _by_environment(found: Survey) -> Survey:
 
 
 def _cut(store: Store, part: PartSurvey, rule: str | None, said: Description) -> PartSurvey:
-    """A rule adds ends to those of the structure."""
+    """Return the part with the ends that a rule marks, beside those that its structure gives."""
     if rule is None or part.ends is None:
         return part
     marked = marked_ends(store, fields_of(part), rule, part.steps, range(part.steps), said.roles)
@@ -220,7 +220,7 @@ def _cut(store: Store, part: PartSurvey, rule: str | None, said: Description) ->
 
 
 def _stand_alone(part: PartSurvey) -> bool:
-    """A flag of success stays set, which one that ends episodes hardly does."""
+    """Return whether few episodes have one step. Many do when the flag is one of success, which stays set."""
     lengths = np.diff([] if part.ends is None else part.ends, prepend=0)
     return bool(
         3 * np.count_nonzero(lengths[1:] == 1) <= len(lengths) and not np.array_equal(lengths[1:], [1])

@@ -51,14 +51,14 @@ def parse_rule(rule: str) -> list[Term]:
 
 
 def tables_of_ends(rule: str | None) -> set[str]:
-    """The fields that a rule reads as one row an episode."""
+    """Return the fields that a rule reads as tables with one row an episode."""
     return {argument for kind, argument in parse_rule(rule or "none") if kind in TABLES}
 
 
 def marked_ends(
     store: Store, fields: Mapping[str, Array], rule: str, steps: int, rows: range, given: GivenRoles = ()
 ) -> Ints:
-    """The exclusive ends that the data marks after `rows`, a piece of a part of `steps` rows."""
+    """Return the exclusive ends that a rule marks within `rows`, a piece of a part of `steps` rows."""
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
         if kind in TABLES:
@@ -84,7 +84,7 @@ def marked_ends(
 
 
 def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
-    """All ends of a part, and whether its last episode is finished. An unfinished one is kept."""
+    """Return all ends of a part, and whether its last episode is finished. An unfinished one is kept."""
     terms = parse_rule(rule)
     finished = (len(marked) > 0 and marked[-1] == steps) or _CLOSING.isdisjoint(kind for kind, _ in terms)
     ends = _distinct(np.append(marked, steps)) if steps else marked
@@ -148,12 +148,12 @@ def is_text(spec: Spec) -> bool:
 
 
 def is_table_of_bounds(spec: Spec) -> bool:
-    """Each episode's first row, and its last or the one after."""
+    """Return whether an array could hold each episode's first row and its last, or the one after."""
     return spec.shape[1:] == (2,) and spec.dtype.kind in "iu" and not spec.problem
 
 
 def ends_listed(table: NDArray[Any], kind: str) -> Ints:
-    """The exclusive ends that a table of this kind stands for."""
+    """Return the exclusive ends that a table of this kind stands for."""
     numbers = (table[:, 0] if table.shape[1:] == (2,) else table.ravel()).astype(np.int64)
     return np.cumsum(numbers) if kind == "lengths" else numbers + (kind == "lasts")
 
@@ -179,7 +179,7 @@ def _stored_ends(store: Store, array: Array, kind: str, steps: int) -> Ints:
 
 
 def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int | None:
-    """By the rule's own fields, for a part whose other names tell nothing."""
+    """Return the number of steps that the rule's own fields imply, for a part whose names tell nothing."""
     lengths = {array.spec.shape[0] for array in fields.values() if array.spec.shape}
     for kind, key in parse_rule(rule):
         if key in fields and fields[key].spec.shape and kind != "offsets":

@@ -33,9 +33,9 @@ _NO_SIGNAL = {"bookkeeping", "logged", "mask", "episode"}
 def with_roles(
     fields: Mapping[str, Field], layout: Layout, markers: Mapping[str, str], given: GivenRoles, episodes: Ints
 ) -> dict[str, Field]:
-    """The fields come as info or metadata, by their lengths.
+    """Return the fields with their roles. They arrive as info or metadata, by their lengths.
 
-    `markers` end episodes, each in its kind of way, and `episodes` counts those of each part.
+    `markers` maps the fields that end episodes to their kinds of rule. `episodes` counts those of each part.
     """
     cast = {}
     for name, field in fields.items():
@@ -72,7 +72,7 @@ def _usual_role(field: Field, layout: Layout, marks: str | None, episodes: Ints)
 
 
 def _demote(cast: dict[str, Field], by_length: Mapping[str, Field], free: list[str]) -> None:
-    """Among observations lie things that are none."""
+    """Take the observation role away from calibration, ids, times and what has no row for each step."""
     observed = [name for name in free if cast[name].role in ("observation", "next_observation")]
     some_in_step = any(by_length[name].per_step for name in observed)
     # Beside real observations, `states` is the simulator's, which normalizing would make useless.
@@ -94,15 +94,15 @@ def _demote(cast: dict[str, Field], by_length: Mapping[str, Field], free: list[s
 
 
 def _has_own_length(field: Field, cast: Mapping[str, Field], observed: list[str]) -> bool:
-    """One that is nearly as long as the others was meant to be per step, and `check` has to say so."""
+    """Return whether a length is plainly not the steps'. One that is nearly so is a fault for `check`."""
     fixed = len(field.lengths) > 2 and len(set(field.lengths.tolist())) == 1
     return fixed or 2 * field.rows < max(cast[name].rows for name in observed)
 
 
 def _beside_actions(cast: Mapping[str, Field], names: list[str]) -> list[str]:
-    """Without episodes, only as many rows as the actions have show that a field is per step.
+    """Return the fields that are as long as the actions, which is the only sign of steps without episodes.
 
-    Several fields of actions may be several datasets, which are not to be normalized each in its own way.
+    Several fields of actions may be several datasets, and then none is returned.
     """
     steps = [field.rows for name, field in cast.items() if likely_role(name, ()) == "action"]
     return [name for name in names if [cast[name].rows] == steps]

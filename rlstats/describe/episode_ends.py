@@ -30,7 +30,7 @@ Verdict = Fact | Question
 
 
 def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fallback: str) -> Guess:
-    """`fallback` is the layout that the names alone suggest. It stays if the evidence adds nothing."""
+    """Decide how flat arrays are cut. The layout stays `fallback` unless the evidence adds something."""
     arrays = FlatArrays(store, fields, given)
     verdict = _by_markers(arrays, fallback)
     if isinstance(verdict, Fact) and _is_of_flags(verdict.answer) and not arrays.has_extra_rows:
@@ -89,7 +89,7 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
 
 
 def _is_borne_out(arrays: FlatArrays, split: Split, tables: set[str]) -> bool:
-    """Where no name tells which arrays are per step, a split has to explain them all."""
+    """Return whether a marker whose name says nothing explains all lengths, and the state leaps at its ends."""
     ends = arrays.ends(split.rule)
     if not arrays.core and not all(arrays.is_explained(n, len(ends)) for n in arrays.fields.keys() - tables):
         return False
@@ -122,7 +122,7 @@ def _is_of_flags(rule: str) -> bool:
 
 
 def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
-    """Flags may mark more than ends, as in antmaze, or fewer, where a time limit leaves no mark."""
+    """Correct flags that mark more than ends, as in antmaze, or that leave out time limits."""
     rule, state = fact.answer, arrays.fields.get(arrays.state or "")
     is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
     if (
@@ -200,7 +200,7 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
 
 
 def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict | None:
-    """None if there are no next observations, or they tell nothing about the order of the rows."""
+    """Judge the ends by the next observations. Return None if those are absent or tell nothing."""
     if not arrays.pairs:
         return None
     flagged = arrays.ends(rule)
@@ -222,7 +222,7 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
 
 
 def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:
-    """In a ring buffer that is full, the newest row lies right before the oldest."""
+    """Add an end at the pointer of a full ring buffer, where the newest row lies right before the oldest."""
     for name in arrays.settings.keys() & {*BUFFER_POINTERS}:
         row = arrays.store.read_whole(arrays.settings[name]).item()
         if type(row) is int and 0 < row < arrays.steps and row not in arrays.ends(fact.answer):

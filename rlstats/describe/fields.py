@@ -28,7 +28,7 @@ def build_fields(
     given: GivenRoles,
     store_of_part: Callable[[int], Store],
 ) -> dict[str, Field]:
-    """`episodes` counts those of each part."""
+    """Return the dataset's fields by name. `episodes` counts those of each part."""
     steps = np.array([part.steps for part in parts], np.int64)
     members: dict[str, tuple[list[int], list[Array]]] = {}
     alike: dict[tuple[str, ...], list[int]] = {}

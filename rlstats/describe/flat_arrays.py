@@ -30,7 +30,7 @@ def usual_length(lengths: Sequence[int]) -> int:
 
 
 def is_column(spec: Spec, row_axes: int = 1) -> bool:
-    """One readable number a row."""
+    """Return whether an array has one readable number a row."""
     return spec.numeric and not spec.problem and bool(spec.shape) and math.prod(spec.shape[row_axes:]) == 1
 
 
@@ -65,7 +65,7 @@ class FlatArrays:
         return [length for name, length in self.lengths.items() if self.roles[name] in roles]
 
     def _count_steps(self) -> int:
-        """Observations may have rows to spare, so they are asked last."""
+        """Count the steps by the actions and rewards if there are any, since observations may have more rows."""
         if self._stepping:
             return usual_length(self._stepping + [n for n in self._lengths_of("flag") if n in self._stepping])
         longest = max(self.lengths.values(), default=0)
@@ -94,7 +94,7 @@ class FlatArrays:
         return frozenset([*self.marked(rule).tolist(), self.steps])
 
     def unexplained(self, rule: str) -> list[str]:
-        """The arrays that should have a row a step, and have neither that nor a final observation besides."""
+        """Return the arrays that should have a row a step, but whose lengths the rule does not explain."""
         odd = self._out_of_step()
         markers = {term.argument for term in parse_rule(rule) if term.kind not in TABLES}
         if not odd or not markers.isdisjoint(odd):
@@ -113,7 +113,7 @@ class FlatArrays:
         filled = {self.roles[name] for name in known if name in self.per_step}
 
         def is_aside(name: str) -> bool:
-            """As `obs/goal` is, beside observations that have a row a step."""
+            """Return whether it is short and others of its role are not, as `obs/goal` beside `obs/pos`."""
             return bool(self.core) and name not in self.per_step and self.roles[name] in filled
 
         return [

@@ -67,7 +67,7 @@ def lost_chunk(dataset: Dataset, field: Field, numbers: list[int], chosen: Ints 
 
 
 def _is_uniform(chunk: Chunk) -> bool:
-    """NaN is not, and is left to those who refuse it anyway."""
+    """Return whether a chunk holds one number only. NaN does not count, since commands refuse it anyway."""
     return bool(chunk.rows.size and (chunk.rows == chunk.rows[0, 0]).all())
 
 

@@ -40,7 +40,10 @@ class Split(NamedTuple):
 
 
 def flag_rule(fields: Mapping[str, Array], given: GivenRoles = ()) -> str:
-    """By names alone. A scalar, such as `timeout = 1000`, is no flag."""
+    """Return the rule that the flags with the usual names make.
+
+    A scalar such as `timeout = 1000` is no flag.
+    """
     signals = {
         name: signal
         for name, (_, spec, _) in fields.items()
@@ -66,7 +69,7 @@ def flags_within(fields: Mapping[str, Array], given: GivenRoles, steps: int) -> 
 
 
 def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
-    """Beside flags with the usual names, only a column that is named as a marker gets a say."""
+    """Yield the rules that arrays propose. Beside the usual flags, only columns named as markers count."""
     taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags))}
     for name, (_, spec, _) in arrays.fields.items():
         if name in taken or given_role(name, arrays.given):
@@ -83,7 +86,7 @@ def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
 
 
 def is_table(arrays: FlatArrays, name: str) -> bool:
-    """Whether it could have a row an episode."""
+    """Return whether an array could have one row an episode."""
     spec, named = arrays.fields[name].spec, speaks_of_episodes(name)
     short = name not in arrays.per_step or (named and spec.shape[0] < arrays.steps)
     shaped = is_column(spec) or (named and is_table_of_bounds(spec))
@@ -123,7 +126,7 @@ def _from_table(arrays: FlatArrays, name: str) -> Iterator[Split]:
 
 
 def _are_offsets(arrays: FlatArrays, offsets: Ints, named: bool) -> bool:
-    """Any ascending numbers would do, so more must speak for them. The first and the total are optional."""
+    """Return whether ascending numbers are episodes' first rows, by their name or by what they explain."""
     steps, from_zero = arrays.steps, offsets[0] == 0
     if offsets[-1] == steps and not from_zero:
         return False
@@ -170,7 +173,7 @@ def _is_named_as_an_id(name: str) -> bool:
 
 
 def _from_ids(name: str, ids: NDArray[Any]) -> Iterator[Split]:
-    """Ids that recur, and change on most rows, are those of episodes whose steps are interleaved."""
+    """Propose the ids' runs as episodes. Ids that recur and change on most rows show interleaved steps."""
     if _are_ids(ids):
         yield Split(f"ids:{name}", True)
     elif 2 * len(np.unique(ids)) <= len(ids) < 2 * np.count_nonzero(np.diff(ids)):
@@ -178,7 +181,7 @@ def _from_ids(name: str, ids: NDArray[Any]) -> Iterator[Split]:
 
 
 def _counts_steps(values: NDArray[Any]) -> bool:
-    """From 0 or 1, again and again."""
+    """Return whether the values count up from 0 or 1, again and again."""
     first, changes = values[0], np.diff(values)
     restarts = (values[1:] == first) & ((changes < 0) | (first == 0))
     return bool(
@@ -187,7 +190,7 @@ def _counts_steps(values: NDArray[Any]) -> bool:
 
 
 def _are_ids(values: NDArray[Any]) -> bool:
-    """Each value has one run, and the runs are more than single rows. A ring buffer has one at both ends."""
+    """Return whether each value has one run of several rows. A ring buffer has one value at both ends."""
     runs = values[np.append(0, np.flatnonzero(np.diff(values)) + 1)]
     return len(np.unique(runs)) >= len(runs) - (runs[0] == runs[-1]) and 2 * len(runs) <= len(values)
 
@@ -216,7 +219,7 @@ def _from_flags(arrays: FlatArrays, name: str, is_set: NDArray[np.bool_]) -> Ite
 
 
 def _stand_alone(is_set: NDArray[np.bool_]) -> bool:
-    """A gripper or a contact stays set for a while, and a boundary does not."""
+    """Return whether set rows are mostly single, as boundaries are. A gripper or a contact stays set."""
     count, in_runs = np.count_nonzero(is_set), np.count_nonzero(is_set[1:] & is_set[:-1])
     return bool(1 < count <= len(is_set) / 2 and 3 * in_runs <= count)
 

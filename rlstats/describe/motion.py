@@ -153,7 +153,7 @@ def are_transitions(store: Store, pair: Pair) -> bool:
 
 
 def leaps(store: Store, array: Array, rows: range) -> Iterator[tuple[int, Floats]]:
-    """Like `moves`, but in multiples of the usual move, which normalizing does not change.
+    """Yield what `moves` does, but in multiples of the usual move, which normalizing does not change.
 
     The median column counts, since a reset moves most columns and a gripper that closes does not.
     """
@@ -183,7 +183,7 @@ class Resets(NamedTuple):
 
 
 def suggested_resets(store: Store, array: Array, ends: Ints) -> Resets:
-    """`ends` are those that are known already."""
+    """Return the resets that the first rows suggest, beyond the `ends` that are known already."""
     sizes = np.concatenate([[], *(own for _, own in leaps(store, array, range(_first_rows(array.spec))))])
     rows = np.arange(1, len(sizes) + 1)
     since = rows - np.append(0, ends)[ends.searchsorted(rows, "right")]

@@ -48,7 +48,7 @@ def open_dataset(
     wanted: Patterns = None,
     renews: bool = False,
 ) -> Dataset:
-    """Every rank of the job must call this. Each gets the whole dataset. `SurveyOptions` has the keywords."""
+    """Open and describe a dataset. Every rank of the job must call this, and each gets the whole of it."""
     said, arguments = said or Description(), locate_datasets(datasets)
     options = SurveyOptions(said, fallback or Description(), fingerprints, tuple(as_list(wanted)), renews)
     if said.layout or said.episode_pattern:
@@ -192,7 +192,7 @@ def _matching(dataset: Dataset, key: tuple[str, str]) -> list[str]:
 
 
 def with_row_axes(opener: Opener, fallback: Description, row_axes: int) -> Dataset:
-    """Axes of rows that the user counts are those of the stored arrays, so these are not laid end to end."""
+    """Open a dataset for `--row-axes`. That counts the stored axes, so they are not laid end to end."""
     dataset = opener(fallback)
     is_folded = dataset.layout.name in FOLDED or isinstance(dataset.facts["layout"], Question)
     if row_axes == 1 or not is_folded or dataset.sources[0].said.layout:
@@ -268,7 +268,7 @@ def _as_an_earlier_release_fitted(dataset: Dataset, opener: Opener, stats: Stats
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A million new handles would set off one full collection after another, and none is garbage."""
+    """Pause the garbage collector, which a million new handles would set off again and again for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

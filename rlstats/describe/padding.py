@@ -20,7 +20,7 @@ from rlstats.describe.flat_arrays import FlatArrays
 from rlstats.describe.motion import block_rows, table
 from rlstats.describe.roles import GivenRoles, likely_role, role_by_name
 from rlstats.errors import RlstatsError, suggest
-from rlstats.storage.base import Array, Store
+from rlstats.storage.base import Array, Run, Store
 
 BY_VALUES = ("zeros", "constant", "repeats", "value")
 NO_PADDING = Fact("none", "the last rows hold data")
@@ -103,15 +103,18 @@ def _is_readable(array: Array) -> bool:
     return bool(array.spec.numeric and array.spec.shape and array.spec.nbytes and not array.spec.problem)
 
 
-def _ends_with_a_step(store: Store, fields: Mapping[str, Array]) -> bool:
-    """Settle most files with one small read, of their last reward or action."""
+def last_step(fields: Mapping[str, Array]) -> Run | None:
+    """Return the last row of the rewards, or else of the actions. Reading it settles most files."""
     names = _first_to_ask(tuple(fields))
     array = fields[names[0]] if names else None
-    if not array or not _is_readable(array) or array.spec.shape[0] < 2:
-        return False
+    is_telling = array and _is_readable(array) and array.spec.shape[0] > 1
+    return (array, array.spec.shape[0] - 1, array.spec.shape[0]) if array and is_telling else None
+
+
+def _ends_with_a_step(store: Store, fields: Mapping[str, Array]) -> bool:
     with contextlib.suppress(RlstatsError):
-        last = store.read(array, array.spec.shape[0] - 1, array.spec.shape[0])
-        return bool(abs(last.astype(np.float64)).max() > 0)
+        if run := last_step(fields):
+            return bool(abs(store.read(*run).astype(np.float64)).max() > 0)
     return False
 
 

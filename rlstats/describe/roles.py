@@ -67,19 +67,19 @@ def _words(name: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def hints_in(name: str) -> frozenset[str]:
-    """What the words of a name suggest: `robot_obs`, `EpisodeLengths`, `demo12`."""
+    """Return what the words of a name suggest, as in `robot_obs`, `EpisodeLengths` and `demo12`."""
     text = " ".join(_words(name))
     return frozenset(hint for hint, known in _HINTS.items() if re.search(rf"\b({known})\b", text))
 
 
 def speaks_of_episodes(name: str) -> bool:
-    """`demo_sizes` and `start_idx` do. `image_size` and `last_action` speak of something else."""
+    """Return whether a name is about episodes, as `demo_sizes` and `start_idx` are and `image_size` is not."""
     own = name.rpartition("/")[2]
     return "episode" in hints_in(name) or all(hints_in(word) & _OF_BOUNDARIES for word in _words(own))
 
 
 def hinted_role(name: str) -> str | None:
-    """By the words of an unusual name, as `expert_actions`."""
+    """Return the role that the words of an unusual name suggest, as in `expert_actions`."""
     hints = hints_in(name)
     if hints & {"bookkeeping", "logged", "mask"}:
         return None
@@ -96,7 +96,7 @@ def hinted_signal(name: str) -> str | None:
 
 
 def given_role(name: str, given: GivenRoles) -> str | None:
-    """As the user spells it."""
+    """Return the role that the user gave a field, in the user's spelling."""
     return next((role for pattern, role in reversed(given) if matches(name, pattern)), None)
 
 
@@ -108,7 +108,7 @@ def role_of(name: str, given: GivenRoles) -> str | None:
 
 
 def likely_role(name: str, given: GivenRoles) -> str | None:
-    """Good enough for evidence, though not for changing a field."""
+    """Return a role that is sure enough for gathering evidence, though not for changing a field."""
     return role_of(name, given) or hinted_role(name)
 
 
@@ -127,7 +127,7 @@ def without_next(name: str) -> str:
 
 
 def twin_of(name: str, observations: list[str]) -> str | None:
-    """The observation field that a next-observation field repeats one step later."""
+    """Return the observation field that a next-observation field repeats one step later."""
     own, rest = without_next(name), name.partition("/")[2]
     alike = [other for other in observations if other.partition("/")[2] == rest]
     return own if own in observations else alike[0] if len(alike) == 1 else None

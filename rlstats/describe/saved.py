@@ -68,7 +68,7 @@ def _between(file: Location, named: Location) -> Iterator[Location]:
 
 
 def _exists(file: Location) -> bool:
-    """A web server is not asked, since it may answer any path."""
+    """Return whether a description file is there. A web server is not asked, since it may answer any path."""
     if file.local or ("://" in str(file) and not str(file).startswith("http")):
         with contextlib.suppress(PermissionError):
             return file.stat() is not None

@@ -16,7 +16,7 @@ _HEADER_BYTES, _LEAST_SHARE = 2 << 10, 0.85
 
 
 def fetch_whole_if_wanted(store: Store, layout: Layout, parts: Sequence[Part], keys: Sequence[str]) -> None:
-    """One file of many small episodes, nearly all of which the fields of `keys` take up."""
+    """Download a file of many small episodes whole, if the fields of `keys` take up nearly all of it."""
     state = store.location.stat()
     if len(parts) <= 2 * _SAMPLE or not state or state.size > len(parts) * _SMALL_EPISODE_BYTES:
         return

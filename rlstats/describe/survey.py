@@ -35,7 +35,7 @@ from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
 from rlstats.describe.layouts.flat import FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.markers import flags_within
-from rlstats.describe.padding import without_tail
+from rlstats.describe.padding import last_step, without_tail
 from rlstats.describe.roles import GivenRoles, likely_role, role_of
 from rlstats.describe.saved import blaming, descriptions_beside
 from rlstats.describe.scouting import fetch_whole_if_wanted
@@ -136,7 +136,7 @@ def survey(datasets: Sequence[Location], options: SurveyOptions, job: Job) -> li
 
 
 def _shared_pattern(outlines: Sequence[Survey]) -> str | None:
-    """A file with a single episode is read by a pattern if other files show it too."""
+    """Return the pattern that the files show together. A file with a single episode cannot show it alone."""
     guesses = [outline.source.guess for outline in outlines]
     unpatterned = [guess for guess in guesses if not guess.pattern]
     is_stated = any(outline.source.said.layout for outline in outlines)
@@ -187,7 +187,7 @@ def _outline(options: SurveyOptions, candidate: Candidate) -> Survey | None:
 
 
 def _was_normalized_as_stored(store: Store, record: Record) -> bool:
-    """Without a description, only a copy's record shows that its arrays were read as stored."""
+    """Return whether an older copy was normalized array by array, which only its record shows."""
     if not record.fields or record.description.answers:
         return False
     name, entry = next(iter(record.fields.items()))
@@ -275,7 +275,7 @@ def _list_large_stores(surveys: list[Survey], job: Job) -> list[Survey]:
 def _survey_batch(
     held: dict[int, Store], batch: tuple[int, Source, list[Part]]
 ) -> tuple[list[PartSurvey], set[Location]]:
-    """Each thread's store is `held` for its next batch, since opening it means listing its episodes."""
+    """List a batch of parts. Each thread's store is `held` for its next batch, since opening it is slow."""
     (_, source, parts), thread = batch, threading.get_ident()
     with io_errors(f"read {source.location}"):
         if thread in held and held[thread].location != source.location:
@@ -316,7 +316,7 @@ def _split_parts(store: Store, guess: Guess, said: Description, parts: list[Part
 
     padding, own = said.answers.get("padding"), store
     if padding != "none" and (padding or layout.name == "numbered" or _look_padded(store, parts, said)):
-        parts = [_unpadded(store, part, said) if part.name else part for part in parts]
+        parts = _unpadded(store, parts, said)
         store = ViewStore(lambda _: own, 0) if any(part.padding for part in parts) else store
 
     def split(part: PartSurvey) -> PartSurvey:
@@ -339,15 +339,21 @@ def _look_padded(store: Store, parts: list[PartSurvey], said: Description) -> bo
     """Return whether a sample of groups is padded. Known layouts never are, unless a script wrote them."""
     sample = [part for part in parts[:: len(parts) // _SAMPLED_GROUPS + 1] if part.name and part.arrays]
     are_equally_long = len(sample) > 1 and len({part.arrays[0].spec.shape for part in sample}) == 1
-    return are_equally_long and any(_unpadded(store, p, said).padding for p in sample)
+    return are_equally_long and any(part.padding for part in _unpadded(store, sample, said))
 
 
-def _unpadded(store: Store, part: PartSurvey, said: Description) -> PartSurvey:
-    fields = fields_of(part)
-    kept, verdict = without_tail(store, fields, said.roles, said.answers.get("padding"))
-    if kept is fields and isinstance(verdict, Fact):
-        return part
-    return part._replace(arrays=tuple(kept.values()), padding=verdict)
+def _unpadded(store: Store, parts: list[PartSurvey], said: Description) -> list[PartSurvey]:
+    """Return the parts, with the arrays of groups cut short where they are padded."""
+
+    def cut(part: PartSurvey) -> PartSurvey:
+        fields = fields_of(part)
+        kept, verdict = without_tail(store, fields, said.roles, said.answers.get("padding"))
+        is_whole = kept is fields and isinstance(verdict, Fact)
+        return part if is_whole else part._replace(arrays=tuple(kept.values()), padding=verdict)
+
+    if store.is_distant:
+        store.prefetch([run for part in parts if part.name and (run := last_step(fields_of(part)))])
+    return [cut(part) if part.name else part for part in parts]
 
 
 def _with_padding_of_groups(source: Source, parts: list[PartSurvey]) -> Source:
@@ -374,12 +380,12 @@ def _batches(parts: list[Part]) -> list[list[Part]]:
 
 @functools.lru_cache(maxsize=256)
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One tuple for all episodes with the same fields."""
+    """Return one tuple for all episodes with the same fields, to save memory."""
     return names
 
 
 def _count_steps(store: Store, layout: Layout, rule: str | None, given: GivenRoles, part: PartSurvey) -> int:
-    """Observations may have a row more than there are steps, so they are asked last."""
+    """Count a part's steps by its actions, rewards and flags, since observations may have a row more."""
     first, last = _witnesses(layout.name, rule, given, part.fields)
     if stepping := [shape[0] for i in first if (shape := part.arrays[i].spec.shape)]:
         return stepping[0] if stepping.count(stepping[0]) == len(stepping) else usual_length(stepping)
@@ -453,7 +459,7 @@ def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
 
 
 def without_linked(surveys: list[Survey], named: set[Location]) -> list[Survey]:
-    """A folder may hold a virtual dataset beside its sources. Counting both would count every row twice."""
+    """Leave out the files that others link to, such as a virtual dataset's sources, which would count twice."""
     linked = {path.resolved() for found in surveys for path in found.source.linked_files}
     if not linked:
         return surveys

@@ -101,7 +101,7 @@ def _values_of(dataset: Dataset, field: Field) -> set[float]:
 
 
 def _is_a_bootstrap_mask(dataset: Dataset, field: Field) -> bool:
-    """A mask of the same name may instead say which rows are real, or which actions are allowed."""
+    """Return whether a mask marks terminations, and not which rows are real or which actions are allowed."""
     padding, has_flags = dataset.answer("padding"), any(other.signal for other in dataset.fields.values())
     is_of_padding = padding == f"mask:{field.name}" or (
         padding not in (None, "none") and field.name == "mask"

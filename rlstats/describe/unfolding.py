@@ -86,7 +86,7 @@ def by_episode(folded: Folded, stated: str | None) -> tuple[dict[str, Array], In
 
 
 def _spans(folded: Folded, rule: str) -> Spans | None:
-    """None if the rule does not fit."""
+    """Return where a rule of padding puts each episode's steps, or None if it does not fit."""
     kind, _, name = rule.partition(":")
     if kind == "none":
         return Spans(np.full(folded.count, folded.steps))

@@ -35,7 +35,7 @@ def stored(names, rows):
     return {name: rows[own] for name, own in names.items()}
 
 
-def side_by_side(environments):
+def as_environments(environments):
     return {name: np.stack([rows[name] for rows in environments], axis=1) for name in environments[0]}
 
 
@@ -82,7 +82,7 @@ GYMNASIUM |= {"terminations": "terminated", "truncations": "truncated"}
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_vector_buffer_that_was_never_filled(count):
     environments = [recorded(seed) for seed in range(count)]
-    arrays = stored(GYMNASIUM | {"next_observations": "next"}, side_by_side(environments))
+    arrays = stored(GYMNASIUM | {"next_observations": "next"}, as_environments(environments))
     filled = len(arrays["rewards"])
     arrays = {name: np.concatenate([values, np.zeros_like(values[:90])]) for name, values in arrays.items()}
     assert_transitions(arrays | {"pos": np.array(filled)}, environments)
@@ -92,14 +92,14 @@ def test_a_vector_buffer_that_was_never_filled(count):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_vector_environment_that_resets_on_the_next_step(count):
     environments = [recorded(seed, pad=after) for seed in range(count)]
-    arrays = stored(GYMNASIUM, side_by_side(environments))
+    arrays = stored(GYMNASIUM, as_environments(environments))
     # The action of a step that only resets is whatever the policy gave.
     assert_transitions(arrays | {"actions": arrays["actions"] + 0.5}, environments)
 
 
 def test_a_rollout_that_keeps_the_observations_after_its_last_step(tmp_path):
     environments = [recorded(seed) for seed in range(3)]
-    arrays = stored(GYMNASIUM, side_by_side(environments))
+    arrays = stored(GYMNASIUM, as_environments(environments))
     arrays["observations"] = np.concatenate([arrays["observations"], arrays["observations"][:1]])
     assert_transitions(arrays, environments, lost=sum(one["truncated"].sum() for one in environments))
     stats = rlstats.fit(arrays)

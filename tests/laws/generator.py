@@ -184,10 +184,16 @@ def padded(stored, ends, random):
     return {"data": arrays}, {"layout": "episode-axis", "episode_ends": "none", "padding": rule}
 
 
-def side_by_side(stored, ends, random):
+def as_environments(stored, ends, random):
     """Two environments, which each run the same number of steps and are reset as their episodes end."""
     arrays = {name: np.stack(np.split(values, 2), axis=1) for name, values in joined(stored).items()}
     return {"data": arrays}, {"layout": "environment-axis", "episode_ends": ends, "padding": "none"}
 
 
-ARRANGE = {FLAT: end_to_end, GROUPS: in_groups, FILES: in_files, PADDED: padded, ENVIRONMENTS: side_by_side}
+ARRANGE = {
+    FLAT: end_to_end,
+    GROUPS: in_groups,
+    FILES: in_files,
+    PADDED: padded,
+    ENVIRONMENTS: as_environments,
+}

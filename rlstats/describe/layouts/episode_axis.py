@@ -30,7 +30,7 @@ _OVERLAPPING = -1
 
 
 def guess_axis(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> Guess | None:
-    """Return None if nothing suggests that the second axis counts steps or environments."""
+    """Decide what the second axis counts. Return None if nothing suggests steps or environments."""
     folded = Folded(store, fields, given)
     if folded.steps < 2 or folded.other_roles & {"observation", "action"}:
         return None
@@ -97,7 +97,7 @@ class Folded:
         ]
 
     def judge_one(self) -> Fact | Question | None:
-        """A lone array could as well hold scans or point clouds."""
+        """Judge a lone array, which could as well hold scans or point clouds."""
         if not self.vectors or self.steps <= _SHORT:
             return None
         (name,) = self.vectors
@@ -152,7 +152,10 @@ class Folded:
         return Question(doubt, [{"layout": layout} for layout in layouts], spoils_rows=True)
 
     def _is_an_action_a_step(self, name: str) -> bool:
-        """Floats with two axes are more likely one action a row."""
+        """Return whether actions lie along both axes.
+
+        Floats with two axes are more likely one action a row.
+        """
         spec = self.arrays[name].spec
         return self._roles[name] == "action" and (len(spec.shape) > 2 or spec.dtype.kind in "iu")
 

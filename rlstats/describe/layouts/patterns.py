@@ -48,7 +48,7 @@ class EpisodePattern:
         return "/".join(match.group(*self._naming)) if len(self._naming) > 1 else match["episode"]
 
     def read(self, path: str) -> tuple[str, str] | None:
-        """The episode and the field of an array."""
+        """Return the episode and the field of an array, or None if its path does not fit."""
         match = self._start.fullmatch(path)
         if not match:
             return None
@@ -59,7 +59,7 @@ class EpisodePattern:
         return path_within(part, path) if self._is_one_group else (self.read(path) or (part, path))[1]
 
     def parts(self, store: Store) -> list[Part]:
-        """`demo_2` comes before `demo_10`, as in the owners' loaders and unlike in h5py's listing."""
+        """Return the episodes in natural order: `demo_2` comes before `demo_10`, as in the owners' loaders."""
         paths = self._sorted_out(store)[0]
         numbers = sorted(paths, key=int if all(map(str.isdecimal, paths)) else natural_key)
         if self._is_one_group:
@@ -89,7 +89,7 @@ class EpisodePattern:
         return paths, strays
 
     def has_groups(self, store: Store, names: list[str]) -> bool:
-        """Whether an episode of this name is there, and is a group."""
+        """Return whether an episode of this name is there, and is a group."""
         container = self._container
         paths = (f"{container}/{name}" for name in store.members(container)) if container else names
         first = next(filter(self._whole.fullmatch, paths), None)
@@ -97,7 +97,7 @@ class EpisodePattern:
 
 
 def grouped(name: str, group: str, **traits: Any) -> Layout:
-    """A layout with one numbered group for each episode."""
+    """Return a layout with one numbered group for each episode."""
     pattern = EpisodePattern(f"{group}{{episode}}/{{field}}", DIGITS)
     return Layout(name, pattern.has_groups, pattern.parts, boundary=f"one group each ({group}N)", **traits)
 

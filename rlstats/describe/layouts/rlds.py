@@ -25,7 +25,7 @@ def _episodes(store: Store) -> list[Part]:
 
 
 def _shard_lengths(store: Store) -> dict[str, list[int]]:
-    """For each split, in the order of the episodes."""
+    """Return the number of episodes in each shard of each split, in the order of the episodes."""
     with interpreting(store.location):
         listed = json.loads(store.attributes().get("rlds_splits", "{}"))
         return {name: list(map(int, lengths)) for name, lengths in listed.items()}
@@ -37,7 +37,7 @@ def _remarks(store: Store) -> Iterator[str]:
 
 
 def _in_split(store: Store, split: str) -> list[str]:
-    """As TFDS reads `train`, `all`, `train[:95%]`, `train[10:20]+val` and `train[0shard]`."""
+    """Return the episodes of a split as TFDS writes it: `all`, `train[:95%]` or `train[0shard]+val`."""
     splits = _shard_lengths(store)
     ends = list(itertools.accumulate(map(sum, splits.values()), initial=0))
     spans = dict(zip(splits, itertools.starmap(range, itertools.pairwise(ends)), strict=True))

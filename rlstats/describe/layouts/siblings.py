@@ -19,7 +19,7 @@ _DIGIT = re.compile("[0-9]")
 
 
 def guess_pattern(store: Store, given: GivenRoles) -> Guess:
-    """The first few numbered names propose a pattern, which all names are then held to."""
+    """Find the pattern of episodes' names. The first few propose it, and all are then held to it."""
     paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
     proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
     arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
@@ -55,7 +55,7 @@ class _Siblings:
         self._hints = hints_in(re.sub(r"\{\w+\}", " ", numbered_name))
 
     def merit(self) -> tuple[int, ...]:
-        """Most arrays in fewest fields, and then the most telling pattern. A lone field keeps its name."""
+        """Rank a pattern: first by covering most arrays with fewest fields, then by how telling it is."""
         has_fields = len(self._names) > 1 or self.text.endswith("/{field}")
         return (
             len(self._paths),
@@ -66,7 +66,7 @@ class _Siblings:
         )
 
     def could_be_episodes(self) -> bool:
-        """Not if they are steps, nor if a `*` stands for cameras or fields."""
+        """Return False if the siblings are single steps, or if a `*` stands for cameras or fields."""
         starred = {hint for name in self._episodes for hint in hints_in(name.rpartition("/")[0])}
         if not self._episodes or starred & {"channel", "observation", "action", "reward"}:
             return False
@@ -90,7 +90,7 @@ class _Siblings:
         return len(self._episodes) == 1 and len(self._names) > 1 and self._tell_of_steps()
 
     def lie_beside_steps(self, arrays: Sequence[Array]) -> bool:
-        """Cameras and agents lie beside arrays as long as they are, and episodes do not."""
+        """Return whether equally long arrays lie beside the siblings, as they do beside cameras and agents."""
         beside = {
             path: spec.shape[0]
             for path, spec, _ in arrays
@@ -123,13 +123,13 @@ class _Siblings:
 
 
 def _read_as_fields(pattern: str) -> Question:
-    """Meanwhile each array is a field, whose statistics are its own either way."""
+    """Ask whether names are episodes. Until then each array is a field with statistics of its own."""
     doubt = f"the names that fit {pattern!r} may be episodes, or fields of their own"
     return Question(doubt, [{"episode_pattern": pattern}, {"layout": "plain"}])
 
 
 def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Question | None:
-    """Groups that each have their actions may as well be tasks or splits, so only their owner can tell."""
+    """Ask about groups that each have their actions, since they may as well be tasks or splits."""
     acting = [path.rpartition("/") for path in paths]
     groups = {group for group, _, name in acting if group and role_of(name, given) == "action"}
     containers = {group[: group.rfind("/") + 1] for group in groups}
@@ -140,7 +140,7 @@ def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Questio
 
 
 def _sampled_paths(store: Store, group: str) -> Iterator[str]:
-    """Of arrays. Among many numbered names, only those with the first few numbers."""
+    """Yield the paths of arrays. Among many numbered names, only those with the first few numbers come."""
     names = store.members(group)
     if group and not names:
         yield group
@@ -153,7 +153,7 @@ def _sampled_paths(store: Store, group: str) -> Iterator[str]:
 
 
 def _patterns_for(path: str) -> Iterator[str]:
-    """Any number in a path may be the episode's."""
+    """Yield the patterns that a path fits. Any number in it may be the episode's."""
     for number in () if re.search("[{}*]", path) else re.finditer("[0-9]+", path):
         before, after = path[: number.start()], path[number.end() :]
         tail, is_group, _ = after.partition("/")
@@ -172,7 +172,7 @@ def _patterns_for(path: str) -> Iterator[str]:
 
 
 def _patterns_of_groups(before: str) -> Iterator[str]:
-    """The groups above may be tasks or splits, each with its episodes."""
+    """Yield the patterns of a numbered group. The groups above it may be tasks or splits."""
     *folders, word = before.split("/")
     for kept in range(len(folders), -1, -1):
         above = [*folders[:kept], *"*" * (len(folders) - kept)]

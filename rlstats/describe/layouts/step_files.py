@@ -27,7 +27,7 @@ _IN_A_STEP = re.compile(r"[^/0-9]*/?([0-9]+)/(.+)")
 
 
 def is_one_step(fields: Mapping[str, Array], given: GivenRoles) -> bool:
-    """Whether the arrays share no axis that could be time."""
+    """Return whether the arrays share no axis that could be time."""
     shapes = {name: array.spec.shape for name, array in fields.items()}
     roles = {name: likely_role(name, given) for name in fields}
     pictures = {name for name, array in fields.items() if _is_one_picture(name, array.spec)}
@@ -51,7 +51,7 @@ def is_one_step(fields: Mapping[str, Array], given: GivenRoles) -> bool:
 
 
 def _is_one_picture(name: str, spec: Spec) -> bool:
-    """With colours, or named as one. A stack of grey ones would be as large along its last axis."""
+    """Return whether an array is a single picture: one with colours, or one that is named as a picture."""
     fits = len(spec.shape) == 2 or (len(spec.shape) == 3 and min(spec.shape[0], spec.shape[2]) <= 4)
     looks_it = spec.dtype == np.uint8 and len(spec.shape) == 3
     return (
@@ -74,9 +74,7 @@ def are_steps(files: Sequence[File], given: GivenRoles) -> bool:
 
 
 def step_groups(file: File) -> list[File]:
-    """Its numbered groups in order, each as if it were a file. Empty unless they hold all but its
-    settings.
-    """
+    """Return a file's numbered groups in order, each as if it were a file, or none if arrays lie beside them."""
     source, location, fields = file
     groups: dict[int, dict[str, Array]] = {}
     for name, array in fields.items():
@@ -88,7 +86,7 @@ def step_groups(file: File) -> list[File]:
 
 
 def stack(files: Sequence[File]) -> dict[str, Array]:
-    """Views whose rows are the files."""
+    """Return views whose rows are the files."""
     views = {}
     for name, (path, spec, _) in files[0][2].items():
         for _, location, fields in files:
@@ -109,7 +107,7 @@ def stack(files: Sequence[File]) -> dict[str, Array]:
 
 
 def ends_by_numbering(files: Sequence[File]) -> Ints:
-    """An episode ends with its folder, with the words of its files' names, or at a gap in their numbers."""
+    """Return the ends of episodes: where the folder or the words of the names change, or the numbers skip."""
     names = [(location.parent, *_numbering(location.name)) for _, location, _ in files]
     strides = [b[2] - a[2] if a[:2] == b[:2] else None for a, b in itertools.pairwise(names)]
     stride = min(filter(None, strides), default=None)
@@ -125,9 +123,7 @@ def _numbering(name: str) -> tuple[str, int]:
 
 
 def steps_of_episodes(files: Sequence[File], given: GivenRoles) -> list[int] | None:
-    """If each file is an episode: its arrays agree in length, and names or the lengths say that this is
-    time.
-    """
+    """Return each file's steps if its arrays agree in a length that is plainly time, and else None."""
     first = files[0][2]
     roles = {name: likely_role(name, given) for name, array in first.items() if array.spec.shape}
     actions = [name for name, role in roles.items() if role == "action"]
