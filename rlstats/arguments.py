@@ -598,7 +598,3 @@ def takes_options(record: type, **kinds: Kind) -> Callable[[Callable[P, R]], Cal
         return checked
 
     return decorate
-
-
-checks_arguments = takes_options(IndexKeywords, output=PATH, by=TEXT)
-"""The decorator of `build_index`."""

@@ -89,7 +89,7 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
 
 
 def _is_borne_out(arrays: FlatArrays, split: Split, tables: set[str]) -> bool:
-    """Return whether a marker whose name says nothing explains all lengths, and the state leaps at its ends."""
+    """Return whether an unnamed marker explains all lengths, and the state leaps at its ends."""
     ends = arrays.ends(split.rule)
     if not arrays.core and not all(arrays.is_explained(n, len(ends)) for n in arrays.fields.keys() - tables):
         return False

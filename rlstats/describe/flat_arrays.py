@@ -65,7 +65,7 @@ class FlatArrays:
         return [length for name, length in self.lengths.items() if self.roles[name] in roles]
 
     def _count_steps(self) -> int:
-        """Count the steps by the actions and rewards if there are any, since observations may have more rows."""
+        """Count the steps by the actions and rewards, since observations may have more rows."""
         if self._stepping:
             return usual_length(self._stepping + [n for n in self._lengths_of("flag") if n in self._stepping])
         longest = max(self.lengths.values(), default=0)

@@ -73,7 +73,7 @@ def hints_in(name: str) -> frozenset[str]:
 
 
 def speaks_of_episodes(name: str) -> bool:
-    """Return whether a name is about episodes, as `demo_sizes` and `start_idx` are and `image_size` is not."""
+    """Return whether a name is about episodes, as `demo_sizes` is and `image_size` is not."""
     own = name.rpartition("/")[2]
     return "episode" in hints_in(name) or all(hints_in(word) & _OF_BOUNDARIES for word in _words(own))
 

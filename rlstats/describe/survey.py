@@ -459,7 +459,7 @@ def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
 
 
 def without_linked(surveys: list[Survey], named: set[Location]) -> list[Survey]:
-    """Leave out the files that others link to, such as a virtual dataset's sources, which would count twice."""
+    """Leave out the files that others link to, such as a virtual dataset's sources, or they count twice."""
     linked = {path.resolved() for found in surveys for path in found.source.linked_files}
     if not linked:
         return surveys

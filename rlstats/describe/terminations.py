@@ -82,10 +82,12 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
             return Fact(f"zeros:{name}", "a discount of 0 is dm_env's only sign of one")
     markers = {term.argument: term.kind for term in parse_rule(dataset.answer("episode_ends") or NONE)}
     for name, field in fields.items():
+        if field.signal or any(source.said.about(name, "role") for source in dataset.sources):
+            continue
         hinted = None if "logged" in hints_in(name) else hinted_signal(name)
         if markers.get(name) == "zeros":
             return Fact(f"zeros:{name}", "it is 0 at the ends of episodes")
-        is_unnamed = markers.get(name) == "flag" and not (field.signal or hints_in(name))
+        is_unnamed = markers.get(name) == "flag" and not hints_in(name)
         if (is_unnamed or hinted not in (None, "timeout")) and _values_of(dataset, field) == {0, 1}:
             choices = [{"terminations": "zeros:" * (hinted == "alive") + name}, {"terminations": NONE}]
             return Question(f"{name} may mark terminations, but has none of their usual names", choices)

@@ -11,7 +11,7 @@ from isal import isal_zlib
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FINAL_OBSERVATION, Description
+from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.datasets.stream import Stream
@@ -67,6 +67,14 @@ class IndexedDataset:
             dataset.close()
             raise
         return dataset
+
+    def open_by_row(self) -> Dataset:
+        """Open the dataset with a step for each row of the index. An older one counts final rows too."""
+        dataset = self.open()
+        if dataset.answer("last_row") != FINAL_OBSERVATION or self.steps(dataset).sum() >= self.ends[-1]:
+            return dataset
+        dataset.close()
+        return open_dataset(self.paths, None, Description({"last_row": STEP}).over(dataset.said))
 
     def _descriptions(self) -> tuple[Description, Description]:
         """Return the options of the build, and the answers for what the dataset does not state itself."""

@@ -49,7 +49,7 @@ class RowReader:
         fitted = None if stats is None else as_stats(stats)
         self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory, nonfinite
         self._allows_nonfinite = allows_nonfinite(nonfinite, fitted)
-        self._origin, self._dataset, self._process = origin, origin.open(), os.getpid()
+        self._origin, self._dataset, self._process = origin, origin.open_by_row(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
         self._rows, self._slots = origin.rows(self._dataset), origin.slots(self._dataset)
         self._among_chosen = np.full(len(self._rows), -1)

@@ -118,3 +118,4 @@ def test_flags_that_may_or_may_not_terminate_are_asked_about(flag, lengths, answ
     assert rlstats.fit(arrays).episodes["length"].rows == 4
     with pytest.raises(rlstats.RlstatsError, match=answer):
         rlstats.Loader(arrays, n_step=1)
+    assert not rlstats.Loader(arrays, n_step=1, roles={flag: "timeout"}).sample()["terminals"].any()

@@ -59,7 +59,7 @@ class EpisodePattern:
         return path_within(part, path) if self._is_one_group else (self.read(path) or (part, path))[1]
 
     def parts(self, store: Store) -> list[Part]:
-        """Return the episodes in natural order: `demo_2` comes before `demo_10`, as in the owners' loaders."""
+        """Return the episodes in natural order: `demo_2` before `demo_10`, as owners' loaders do."""
         paths = self._sorted_out(store)[0]
         numbers = sorted(paths, key=int if all(map(str.isdecimal, paths)) else natural_key)
         if self._is_one_group:

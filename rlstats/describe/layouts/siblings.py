@@ -90,7 +90,7 @@ class _Siblings:
         return len(self._episodes) == 1 and len(self._names) > 1 and self._tell_of_steps()
 
     def lie_beside_steps(self, arrays: Sequence[Array]) -> bool:
-        """Return whether equally long arrays lie beside the siblings, as they do beside cameras and agents."""
+        """Return whether equally long arrays lie beside the siblings, as beside cameras and agents."""
         beside = {
             path: spec.shape[0]
             for path, spec, _ in arrays

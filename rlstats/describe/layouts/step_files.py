@@ -74,7 +74,7 @@ def are_steps(files: Sequence[File], given: GivenRoles) -> bool:
 
 
 def step_groups(file: File) -> list[File]:
-    """Return a file's numbered groups in order, each as if it were a file, or none if arrays lie beside them."""
+    """Return a file's numbered groups in order, each as a file, or none if arrays lie beside them."""
     source, location, fields = file
     groups: dict[int, dict[str, Array]] = {}
     for name, array in fields.items():
