@@ -62,10 +62,6 @@ class Feed(ABC):
         """Yield the same values in any order. A value that repeats may be listed once, with its count."""
         return (CountedRows(*table) for table in self.tables(block))
 
-    def with_groups(self, block: int, grouping: Grouping | None) -> Iterator[tuple[Table, Runs | None]]:
-        """Yield the same tables, each with the groups of its rows if there is a grouping."""
-        return self.grouped(block, grouping) if grouping else ((table, None) for table in self.tables(block))
-
     @abstractmethod
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
         """Yield the same tables, each with the groups of its rows."""
@@ -117,6 +113,26 @@ class StoredFeed(RowFeed):
 
     def find_nonfinite(self, block: int) -> str | None:
         return first_nonfinite(self.stream, *self.span(block))
+
+
+class GroupsFeed(Feed):
+    """The groups of another feed side by side, as one wide statistic. Quantile passes need know no more."""
+
+    def __init__(self, feed: Feed, grouping: Grouping) -> None:
+        shape = (len(grouping.names), *feed.reduction.shape)
+        super().__init__(feed.name, shape, feed.dtype, feed.role, False, Pooling())
+        self._feed, self._grouping = feed, grouping
+        self.costs, self.rows, self.bytes_each = feed.costs, None, feed.bytes_each
+
+    def tables(self, block: int) -> Iterator[Table]:
+        for table, runs in self._feed.grouped(block, self._grouping):
+            yield from runs.split(table, self._feed.reduction.width)
+
+    def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
+        return self._feed.grouped(block, grouping)
+
+    def find_nonfinite(self, block: int) -> str | None:
+        return self._feed.find_nonfinite(block)
 
 
 def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:

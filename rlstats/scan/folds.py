@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,26 +96,3 @@ def run_folds(phase: str, folds: Sequence[Fold[T]], job: Job) -> list[T]:
     folding = Folding(folds)
     folding.run(phase, BlockOrder.of(folds), job)
     return job.team.on_root(lambda: [tree.root for tree in folding.trees])
-
-
-class Tallies(Generic[T]):
-    """One tally for each thread, for counts that add up in any order. A tally has `merge(other)`."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._by_thread = make, dict[int, T]()
-
-    def own(self) -> T:
-        """Return the tally of the calling thread."""
-        thread = threading.get_ident()
-        if thread not in self._by_thread:
-            self._by_thread[thread] = self._make()
-        return self._by_thread[thread]
-
-    def total(self, job: Job) -> T | None:
-        """Return the sum over all threads and ranks. Every rank must call this, and all but one get None."""
-        total: Any = self._by_thread.popitem()[1] if self._by_thread else self._make()
-        while self._by_thread:
-            total.merge(self._by_thread.popitem()[1])
-        for other in filter(None, job.team.collect(None if job.team.is_root else total)):
-            total.merge(other)
-        return total if job.team.is_root else None

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as default
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ from rlstats.files.staging import flush_one
 from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import DEFAULT_MEMORY, Job
+from rlstats.scan.feeds import Feed, GroupsFeed
 from rlstats.scan.folds import BlockOrder, Folding
 from rlstats.scan.groups import dataset_names, find_groups
 from rlstats.scan.identity import change_between, content_of, records_of
@@ -66,11 +67,13 @@ class FitTask:
         return with_row_axes(opener, fallback or Description(), self.options.row_axes)
 
 
-class _Quantiles(NamedTuple):
+@dataclass(frozen=True)
+class _Quantiles:
     """The quantiles of one sum: those of the whole, or those of all its groups."""
 
     owner: int
     of_groups: bool
+    feed: Feed
     finder: QuantileFinder
 
 
@@ -133,32 +136,20 @@ def identify(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> 
 
 
 def _finished(work: Work, scan: Scan, finders: Sequence[_Quantiles], task: FitTask, job: Job) -> Stats:
-    """Find the quantiles, and turn the finished sums into statistics or a shard."""
     totals, recipes = job.team.on_root(scan.totals), [one.recipe for one in work.sums]
     quantiles = {}
-    for owner, of_groups, finder in finders:
-        recipe, total = recipes[owner], GroupedMoments(*sizes_of(recipes[owner]), totals[owner])
-        moments = total.of_groups() if of_groups else total.whole()
+    for one in finders:
+        total = GroupedMoments(*sizes_of(recipes[one.owner]), totals[one.owner])
+        moments = total.of_groups() if one.of_groups else total.whole()
         if not np.isfinite(moments.m2).all():
-            raise too_large(recipe["name"])
-        field = FieldStats.from_moments(
-            recipe["name"], (*[total.groups] * of_groups, *recipe["shape"]), moments
-        )
-        quantiles[quantiles_key(recipe, of_groups)] = finder.add_to(field, moments)
+            raise too_large(one.feed.name)
+        field = FieldStats.from_moments(one.feed.name, one.feed.reduction.shape, moments)
+        quantiles[quantiles_key(recipes[one.owner], one.of_groups)] = one.finder.add_to(field, moments)
     if task.shard:
         return Stats({}, shard=replace(scan.as_shard(), partial=quantiles))
-    weights, shares = task.options.weights, task.options.to_selection().get("weights")
+    shares = task.options.to_selection().get("weights")
     stats = finish(list(zip(recipes, totals, strict=True)), quantiles, shares)
-    fields = dict(stats.fields)
-    for owner, of_groups, finder in finders:
-        if weights and of_groups:
-            name, is_stored = recipes[owner]["name"], recipes[owner].get("stored")
-            field, parts = fields[name], quantiles[quantiles_key(recipes[owner], True)].moments()
-            exact = finder.add_to_mixture(
-                field.stored if is_stored and field.stored else field, parts, weights
-            )
-            fields[name] = replace(field, stored=exact) if is_stored else exact
-    return replace(stats, fields=fields)
+    return _with_exact_mixtures(stats, work, task.options, job)
 
 
 def _finders(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Quantiles]:
@@ -167,18 +158,42 @@ def _finders(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Qua
         return []
     from rlstats.scan.quantile_passes import QuantileFinder
 
-    finders = []
-    for owner, (feed, grouping, _) in enumerate(work.measured):
-        # A mixture's quantiles are found from those of its groups.
-        for own in [None] if not grouping else [grouping] if options.weights else [None, grouping]:
-            finder = QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job, own)
-            finders.append(_Quantiles(owner, own is not None, finder))
+    owners = list(enumerate(work.measured))
+    # A mixture's quantiles are found from those of its groups.
+    wanted = [(owner, False, one.feed) for owner, one in owners if not (options.weights and one.grouping)]
+    wanted += [(owner, True, GroupsFeed(one.feed, one.grouping)) for owner, one in owners if one.grouping]
+    finders = [
+        _Quantiles(
+            owner, of_groups, feed, QuantileFinder(feed, scan.order.blocks_of(owner), options.quantiles, job)
+        )
+        for owner, of_groups, feed in wanted
+    ]
     room = job.memory // 2
-    for owner, _, finder in sorted(finders, key=lambda one: one.finder.first_bytes):
-        if not scan.resumed and finder.first_bytes <= room:
-            room -= finder.first_bytes
-            work.measured[owner].watchers.append(finder.watch_scan())
+    for one in sorted(finders, key=lambda one: one.finder.first_bytes):
+        if not scan.resumed and one.finder.first_bytes <= room:
+            room -= one.finder.first_bytes
+            watchers = work.measured[one.owner].watchers
+            setattr(watchers, "groups" if one.of_groups else "whole", one.finder.watch_scan())
     return finders
+
+
+def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job) -> Stats:
+    if not (options.weights and options.quantiles):
+        return stats
+    from rlstats.scan.mixture_quantiles import MixtureSearch
+
+    fields = dict(stats.fields)
+    for feed, grouping, recipe, _ in work.measured:
+        if grouping:
+            search, name = MixtureSearch(feed, grouping, options.weights, options.quantiles, job), feed.name
+            parts = [stats.groups[g].fields.get(name) if g in stats.groups else None for g in grouping.names]
+            if (stored := fields[name].stored) and recipe.get("stored"):
+                fields[name] = replace(
+                    fields[name], stored=search.exact(stored, [p and p.stored for p in parts])
+                )
+            else:
+                fields[name] = search.exact(fields[name], parts)
+    return replace(stats, fields=fields)
 
 
 class Scan:

@@ -38,7 +38,8 @@ class Measured(NamedTuple):
 
     feed: Feed
     grouping: Grouping | None
-    watchers: list[sums.Watcher]
+    recipe: Json
+    watchers: sums.Watchers
 
 
 class Work(NamedTuple):
@@ -97,9 +98,9 @@ def plan_work(
     for scope in scopes:
         own = grouping if scope.group is None else None
         for feed, marks in _feeds(scope, actions, options, transform, job):
-            one = sums.field_sum(feed, skip, watchers := list[sums.Watcher](), own)
+            one = sums.field_sum(feed, skip, watchers := sums.Watchers(), own)
             one.recipe.update(marks | _names(feed) | ({"group": scope.group} if scope.group else {}))
-            work.measured.append(Measured(feed, own, watchers))
+            work.measured.append(Measured(feed, own, one.recipe, watchers))
             work.sums.append(one)
     feeds = [one.feed for one in work.measured]
     work.sums.extend(sums.ewma_sum(feed, decay) for feed in feeds if decay and isinstance(feed, StoredFeed))

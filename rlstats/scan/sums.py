@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +21,8 @@ from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.reduction import GroupedMoments, Runs, Table
 from rlstats.tuning import TUNING
 
-Watcher = Callable[[Table, Runs | None, int], None]
-"""Sees each table of a field in passing, with the groups of its rows and its seed."""
+Watcher = Callable[[Table, int, Moments | None], None]
+"""Sees each table of a field, with its seed and, if they are at hand, moments that have counted it."""
 _REWARD_ROWS, _REWARD_BLOCK_ROWS = 1 << 16, 1 << 19
 _FIRST, _SECOND = np.array([0]), np.array([1])
 
@@ -41,6 +41,14 @@ class Sum:
         return Fold(self.costs, self.summarize, Moments.merge, self.bytes_each, held, Moments.set_aside)
 
 
+@dataclass
+class Watchers:
+    """What watches the scan of a field: for the quantiles of the whole, and for those of its groups."""
+
+    whole: Watcher | None = None
+    groups: Watcher | None = None
+
+
 def sizes_of(recipe: Json) -> tuple[int, int]:
     """Return the width of a sum's statistic, and the number of its groups."""
     return math.prod(recipe["shape"]), len(recipe.get("groups", ()))
@@ -50,13 +58,11 @@ def _with_groups(recipe: Json, grouping: Grouping | None) -> Json:
     return recipe | {"groups": grouping.names} if grouping else recipe
 
 
-def table_seeds(block: int) -> Iterator[int]:
-    """Number the tables of a block, so that a sample does not depend on which thread takes it."""
-    return itertools.count(block * 4099)
+def table_seed(block: int, number: int) -> int:
+    return block * 4099 + number
 
 
-def field_sum(feed: Feed, skip: bool, watchers: Sequence[Watcher], grouping: Grouping | None = None) -> Sum:
-    """Return the sum of a feed's moments. Watchers may be added to `watchers` until the scan begins."""
+def field_sum(feed: Feed, skip: bool, watchers: Watchers, grouping: Grouping | None = None) -> Sum:
     width, groups = feed.reduction.width, len(grouping.names) if grouping else 0
     if width * groups > MAX_WIDTH:
         raise RlstatsError(
@@ -66,8 +72,11 @@ def field_sum(feed: Feed, skip: bool, watchers: Sequence[Watcher], grouping: Gro
     skips = skip and feed.dtype.kind == "f"
 
     def summarize(block: int) -> Moments:
-        total = GroupedMoments(width, groups)
-        for (table, runs), seed in zip(feed.with_groups(block, grouping), table_seeds(block), strict=False):
+        total, seeds = GroupedMoments(width, groups), itertools.count(table_seed(block, 0))
+        tables = (
+            feed.grouped(block, grouping) if grouping else zip(feed.tables(block), itertools.repeat(None))
+        )
+        for table, runs in tables:
             if not total.add(table, runs, skips):
                 place = None if skip else feed.find_nonfinite(block)
                 if place is None:
@@ -75,8 +84,11 @@ def field_sum(feed: Feed, skip: bool, watchers: Sequence[Watcher], grouping: Gro
                 raise RlstatsError(
                     f"{place}. Repair the data, or leave such values out with --nonfinite skip."
                 )
-            for watch in watchers:
-                watch(table, runs, seed)
+            if watchers.whole:
+                watchers.whole(table, next(seeds), total.moments)
+            if watchers.groups and runs:
+                for run in runs.split(table, width):
+                    watchers.groups(run, next(seeds), None)
         return total.moments
 
     recipe = {"kind": "field", "name": feed.name, "shape": list(feed.reduction.shape), "rows": feed.rows}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.kernels.quantiles import thin_out
+from rlstats.kernels.ranks import thin_out
 
 RANK_ERROR = 0.001
 # A fresh summary is twice as fine as it need be. The slack is what lets a merged one shed points.

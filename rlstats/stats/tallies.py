@@ -1,33 +1,36 @@
-"""What one pass over the data gathers for quantiles. Each thread fills its own tally, and tallies add up.
-
-The first pass gathers a `Sample` with its `Histograms`, or `ByteCounts`. Later passes gather `GapCounts`.
-"""
+"""What one pass over the data gathers for quantiles. Each worker fills its own tally, and they add up."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.kernels import quantiles as kernels
-from rlstats.kernels.quantiles import CELLS, LANES
+from rlstats.kernels.cells import CELLS
+from rlstats.kernels.ranks import count_between, count_bytes, deal_out, look_up
+from rlstats.stats.histograms import Grid, Histograms, Placer, slices_of
 from rlstats.stats.moments import Moments, as_kernel_input
 from rlstats.stats.reduction import CountedRows, Table
 
-# A grid starts at a multiple of this many cells, so that a falling minimum seldom moves it.
-_ALIGNMENT = 1024
-_VALUES_AT_ONCE, _NARROW_COUNTS = 1 << 19, 1 << 32
+_LOOKUP_CELLS = 16384
+MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.
 _JITTERS = 16381
+_RUN = 512
+
+
+class Tally(Protocol):
+    def merge(self, other: Self) -> None: ...
 
 
 @dataclass
 class Allowance:
-    """The bytes that the threads of one process may still hold on to."""
+    """The bytes that the workers of one process may still hold on to."""
 
     left: float
 
@@ -36,163 +39,61 @@ class Allowance:
         return self.left >= 0
 
 
-class Grid(NamedTuple):
-    """Cell i holds the values from `(origin + i) * 2**exponent` up to those of the next cell."""
-
-    exponent: int
-    origin: int
-
-    def cells_of(self, values: NDArray[Any]) -> Ints:
-        return _cell_numbers(values.astype(np.float64), self.exponent) - self.origin
-
-    def edges_of(self, cells: Ints) -> Floats:
-        return np.asarray(np.ldexp((cells + self.origin).astype(np.float64), self.exponent))
-
-
-def _cell_numbers(values: Floats, exponents: Any) -> Ints:
-    with np.errstate(under="ignore"):
-        scaled = values * np.ldexp(1.0, -exponents)
-    return np.floor(np.where(scaled != 0, scaled, values)).astype(np.int64)
-
-
-def _grids_for(low: Floats, high: Floats, dtype: np.dtype[Any]) -> Ints:
-    """Return an exponent and an origin for each column. Cell numbers stay exact in `dtype`."""
-    limits = np.finfo(dtype)
-    with np.errstate(under="ignore"):
-        finest = np.maximum(np.maximum(abs(low), abs(high)) * float(limits.eps), float(limits.tiny))
-        needed = (high / 2 - low / 2) / (CELLS // 2 - _ALIGNMENT // 2 - 4)
-    exponents = np.frexp(np.maximum(needed, finest))[1]
-    return np.transpose([exponents, _cell_numbers(low, exponents) // _ALIGNMENT * _ALIGNMENT - 1])
-
-
-def _kernel_arguments(grids: Ints, dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
-    """Return the grids as the kernels take them, and the kernels' two scratch arrays."""
-    scales = np.array([np.ldexp(1.0, -grids[:, 0].astype(np.int32)), grids[:, 1]], dtype)
-    return scales, np.empty((3, LANES), dtype), np.zeros((4, LANES), np.uint32)
-
-
-def _pieces(rows: CountedRows, columns: range, dtype: np.dtype[Any]) -> Iterator[CountedRows]:
-    """Yield the part that lies within `columns`, numbered from their start, as the kernels take it."""
-    values, places, repeats = rows
-    if columns.start or places[-1] >= columns.stop:
-        inside = slice(*places.searchsorted([columns.start, columns.stop]))
-        repeats = repeats.reshape(-1, len(places))[:, inside].ravel()
-        values, places = values[:, inside], places[inside] - columns.start
-    width = len(places)
-    step = max(1, _VALUES_AT_ONCE // max(width, 1))
-    for top in range(0, len(values) if width else 0, step):
-        part = as_kernel_input(values[top : top + step].astype(dtype, copy=False))
-        yield CountedRows(part, places, repeats[top * width : (top + step) * width])
-
-
-class Histograms:
-    """A fine, even histogram of each column, gathered before the column's range is known.
-
-    A column's grid depends on its extremes alone, and a grid for a wider range only joins whole cells. So the
-    counts come out the same in whatever order the tables arrive, and whichever thread gets them.
-    """
-
-    def __init__(self, columns: range, dtype: np.dtype[Any]) -> None:
-        self._columns, self._dtype = columns, dtype
-        # The counts are narrow for as long as they cannot overflow, which halves the misses of the cache.
-        self.counts: NDArray[Any] = np.zeros((len(columns), CELLS), np.uint32)
-        self._most = 0
-        self.extremes = np.repeat([[np.inf], [-np.inf]], len(columns), axis=1)
-        self.grids = np.zeros((len(columns), 2), np.int64)
-        self._arguments = _kernel_arguments(self.grids, dtype)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Send the counts to another rank in as few bytes as hold them."""
-        return vars(self) | {"counts": self.counts.astype(np.min_scalar_type(self.counts.max()))}
-
-    def add(self, rows: CountedRows) -> None:
-        for values, places, repeats in _pieces(rows, self._columns, self._dtype):
-            if not (moments := Moments(len(places))).add(values):
-                (moments := Moments(len(places))).add_finite(values)
-            self._make_room(places, moments.min, moments.max, int(repeats.sum()) or len(values))
-            kernels.count_cells(values, repeats, places, *self._arguments, self.counts.ravel())
-
-    def merge(self, other: Histograms) -> None:
-        self._make_room(np.arange(len(self._columns)), other.extremes[0], other.extremes[1], other._most)
-        for place, counts in enumerate(other.counts):
-            self._pour(place, counts, Grid(*other.grids[place].tolist()))
-
-    def _make_room(self, places: Ints, low: Floats, high: Floats, count: int) -> None:
-        """Widen some columns' grids and counts, so that they can take `count` values from `low` to `high`."""
-        self._most += count
-        if self._most >= _NARROW_COUNTS:
-            self.counts = self.counts.astype(np.int64, copy=False)
-        wider = (low < self.extremes[0, places]) | (high > self.extremes[1, places])
-        if not wider.any():
-            return
-        places = places[wider]
-        low = self.extremes[0, places] = np.minimum(self.extremes[0, places], low[wider])
-        high = self.extremes[1, places] = np.maximum(self.extremes[1, places], high[wider])
-        before, self.grids[places] = self.grids[places], _grids_for(low, high, self._dtype)
-        moved = (before != self.grids[places]).any(axis=1)
-        for place, grid in zip(places[moved].tolist(), before[moved].tolist(), strict=True):
-            if grid[1]:  # No origin is 0 once it has been set.
-                counts, self.counts[place] = self.counts[place].copy(), 0
-                self._pour(place, counts, Grid(*grid))
-        if moved.any():
-            self._arguments = _kernel_arguments(self.grids, self._dtype)
-
-    def _pour(self, place: int, counts: Ints, finer: Grid) -> None:
-        """Add counts that were taken on a finer grid to a column."""
-        (exponent, origin), cells = self.grids[place].tolist(), np.flatnonzero(counts[1:-1]) + 1
-        if len(cells):
-            joined = ((cells + finer.origin) >> min(exponent - finer.exponent, 63)) - origin
-            np.add.at(self.counts[place], joined, counts[cells].astype(self.counts.dtype))
-
-
 class Sample:
-    """A random share of each column's values, with its histogram; or all its values, if `rate` is 1."""
+    """A share of each column's values, at random, and its histogram; or all of them if `rate` is 1."""
 
     def __init__(self, columns: range, rate: float, dtype: np.dtype[Any], allowance: Allowance) -> None:
         self.histograms = Histograms(columns, dtype) if rate < 1 else None
-        self._columns, self._rate, self._allowance = columns, rate, allowance
+        self.columns, self.rate, self._allowance = columns, rate, allowance
         self.overflowed = False
-        self._held: dict[bytes, list[NDArray[Any]]] = {}
-        """Tables of shape (columns, rows), by the numbers of their columns."""
+        self._groups: dict[bytes, list[NDArray[Any]]] = {}
 
-    def add(self, table: Table, seed: int) -> None:
-        """`seed` identifies the table, so that the sample is the same whichever thread gets it."""
+    def add(self, table: Table, seed: int, seen: Moments | None = None) -> None:
+        """`seed` identifies the table, whichever worker gets it. `seen` has counted it."""
+        if self.histograms and (counted := getattr(table, "counted", None)):
+            self.histograms.add(counted)
+        elif self.histograms:
+            self.histograms.add(CountedRows(*table), seen)
         values, columns = table
-        if self.histograms:
-            self.histograms.add(getattr(table, "counted", None) or CountedRows(values, columns))
-            values = values.take(_sampled_rows(len(values), self._rate, seed), axis=0)
-        inside = slice(*columns.searchsorted([self._columns.start, self._columns.stop]))
-        values, columns = values[:, inside], columns[inside]
+        if self.rate < 1:
+            values = values.take(_one_from_each_stretch(len(values), self.rate, seed), axis=0)
+        if columns[0] < self.columns.start or columns[-1] >= self.columns.stop:
+            inside = (columns >= self.columns.start) & (columns < self.columns.stop)
+            values, columns = values[:, inside], columns[inside]
         self.overflowed |= not self._allowance.grants(values.nbytes)
         if values.size and not self.overflowed:
-            self._held.setdefault(columns.tobytes(), []).append(values.T.copy())
+            self._groups.setdefault(columns.tobytes(), []).append(values.T.copy())
 
     def merge(self, other: Sample) -> None:
         if self.histograms and other.histograms:
             self.histograms.merge(other.histograms)
         self.overflowed |= other.overflowed
-        for key, tables in other._held.items():
-            self._held.setdefault(key, []).extend(tables)
+        for key, pieces in other._groups.items():
+            self._groups.setdefault(key, []).extend(pieces)
 
-    def by_column(self) -> dict[int, list[NDArray[Any]]]:
-        """Return the pieces of each column."""
-        pieces: dict[int, list[NDArray[Any]]] = {column: [] for column in self._columns}
-        for key, tables in self._held.items():
-            for row, column in enumerate(np.frombuffer(key, np.int64).tolist()):
-                pieces[column] += [table[row] for table in tables]
-        return pieces
+    def take(self) -> list[list[NDArray[Any]]]:
+        """The pieces of each column. It empties the sample."""
+        rows: list[list[NDArray[Any]]] = [[] for _ in self.columns]
+        while self._groups:
+            key, pieces = self._groups.popitem()
+            for i, column in enumerate(np.frombuffer(key, np.int64).tolist()):
+                rows[column - self.columns.start] += [piece[i] for piece in pieces]
+        return rows
 
 
-def sorted_finite(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+def in_order(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+    """Their finite values, sorted."""
     values = as_kernel_input(np.concatenate(pieces or [np.empty(0)]))
     values.sort()
-    infinity = values.dtype.type(np.inf)
-    return values[values.searchsorted(-infinity, "right") : values.searchsorted(infinity)]
+    if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all():
+        return values[values.searchsorted(-np.inf, "right") : values.searchsorted(np.inf)]
+    return values
 
 
-def _sampled_rows(rows: int, rate: float, seed: int) -> Ints:
-    """Return one random row from each stretch of 1 / rate: as even as a stride, but blind to any period."""
-    count, start = int(rows * rate) + 1, seed * 7919 % _JITTERS
+def _one_from_each_stretch(rows: int, rate: float, seed: int) -> NDArray[np.int64]:
+    """As even as a stride, but blind to any period in the data."""
+    count = int(rows * rate) + 1
+    start = seed * 7919 % _JITTERS
     positions = _jittered(1 << (count + _JITTERS).bit_length())[start : start + count] - start
     chosen = (positions / rate).astype(np.int64)
     return chosen[chosen < rows]
@@ -200,102 +101,122 @@ def _sampled_rows(rows: int, rate: float, seed: int) -> Ints:
 
 @functools.cache
 def _jittered(count: int) -> Floats:
-    """Return i plus a random fraction, for each i.
-
-    This is SplitMix64, since importing NumPy's generators takes as long as scanning 200 MB.
-    """
+    """i plus a fraction from SplitMix64. Importing NumPy's generators takes as long as scanning 200 MB."""
     state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
     return np.arange(count) + (state >> np.uint64(40)) / 2.0**24
 
 
-class ByteCounts:
-    """How often each of the 256 bytes occurs, which is all there is to know about an 8-bit column."""
-
-    overflowed = False
+class ByteHistogram:
+    """How often each of the 256 values occurs, which is all there is to know about an 8-bit column."""
 
     def __init__(self, columns: range) -> None:
-        self._columns = columns
+        self.columns = columns
         self.counts: Ints = np.zeros((len(columns), 256), np.int64)
 
-    def add(self, table: Table, seed: int) -> None:
-        places = np.where(table.columns < self._columns.stop, table.columns - self._columns.start, -1)
-        kernels.count_bytes(np.ascontiguousarray(table.values).view(np.uint8), places, self.counts)
+    def add(self, table: Table, seed: int, seen: Moments | None = None) -> None:
+        places = np.where(table.columns < self.columns.stop, table.columns - self.columns.start, -1)
+        count_bytes(np.ascontiguousarray(table.values).view(np.uint8), places, self.counts)
 
-    def merge(self, other: ByteCounts) -> None:
+    def merge(self, other: ByteHistogram) -> None:
         self.counts += other.counts
 
 
 class Request(NamedTuple):
-    """Asks a pass to count the values of some columns between `edges`, and to keep those of some gaps."""
+    """What a pass is to find out about one column."""
 
-    columns: list[int]
-    edges: NDArray[Any]
+    column: int
+    grid: Grid
+    marked: Flags
+    """The cells of the grid whose values matter."""
+    splitters: Floats
     keep: Flags
-    grid: Grid | None
-    cells: Ints | None
-    """If there is a grid, only the values in these cells of it are counted."""
+    """For each splitter, whether to keep the values just below it."""
 
 
-class Gaps:
-    """The requests for a range of columns, laid end to end for the kernels. All or none have a grid."""
+class Splitters:
+    """The requests for some of a batch's `columns`, laid out for the kernels."""
 
     def __init__(self, columns: range, requests: Sequence[Request]) -> None:
-        self.columns, self.dtype = columns, requests[0].edges.dtype
-        self.grids = np.zeros((len(columns), 2), np.int64)
-        self.marked = np.zeros((len(columns) if requests[0].grid else 0, CELLS), np.uint8)
-        # Each column has a gap before its first edge and one after its last, for what is not finite.
-        edges, keep = [np.array([-np.inf], self.dtype)] * len(columns), [np.zeros(1, bool)] * len(columns)
-        for request in requests:
-            for place in (column - columns.start for column in request.columns):
-                edges[place] = np.append(edges[place], request.edges)
-                keep[place] = np.pad(request.keep, 1)
-                if request.grid:
-                    self.grids[place], self.marked[place, request.cells] = request.grid, 1
-        self.starts = np.cumsum([0, *map(len, edges)])
-        self.edges, self.keep = np.concatenate(edges), np.concatenate(keep)
+        self.columns, self.places = columns, np.zeros(len(columns), np.int64)
+        self.cell_grids, self.marked = [Grid(0, 0)] * len(columns), np.zeros((len(columns), CELLS), np.uint8)
+        self.grids, self.layout = np.zeros((len(requests), 2)), np.zeros((len(requests), 2), np.int64)
+        lookups = _LOOKUP_CELLS if max(len(request.splitters) for request in requests) > 64 else 256
+        self.first_in_cell = np.zeros((len(requests), lookups), np.uint16)
+        values, wanted, begin = [], [], 0
+        for place, (column, grid, marked, own, keep) in enumerate(requests):
+            at = column - columns.start
+            self.places[at], self.cell_grids[at], self.marked[at] = place, grid, marked
+            low, middle, high = own[np.arange(1, 4) * len(own) // 4].tolist()
+            spread, cells = max(high / 2 - low / 2, sys.float_info.min), np.empty(len(own), np.uint32)
+            look_up(own, len(own), middle, spread, lookups, cells)
+            in_cell = np.bincount(cells, minlength=lookups)
+            reach = (1 << (int(in_cell.max()) - 1).bit_length()) // 2
+            self.grids[place], self.layout[place] = (middle, spread), (begin, reach)
+            self.first_in_cell[place] = np.cumsum(in_cell) - in_cell
+            values.append(np.append(own, np.full(2 * reach + 1, np.inf)))
+            wanted.append(np.zeros(2 * len(values[-1]), np.uint8))
+            wanted[-1][: 2 * len(own) : 2] = keep
+            begin += len(values[-1])
+        self.wholly_marked = np.asarray(self.marked.all(axis=1))
+        """These columns need no picking."""
+        self.marked[self.wholly_marked] = 0
+        self.values, self.wanted = np.concatenate(values), np.concatenate(wanted)
 
 
-class GapCounts:
-    """How many values lie in each of the requested gaps, and the values themselves where they are wanted."""
+class RankCounts:
+    """How many marked values lie at and between splitters, and the values themselves in the wanted gaps."""
 
-    def __init__(self, gaps: Gaps, allowance: Allowance) -> None:
-        self._gaps, self._allowance = gaps, allowance
-        self._arguments = _kernel_arguments(gaps.grids, gaps.dtype)
-        self._picks = np.empty((2, _VALUES_AT_ONCE), np.uint32)
-        self._scratch = np.empty(LANES, gaps.dtype), np.empty((2, LANES), np.uint32)
-        self._counts: Ints = np.zeros(len(gaps.edges), np.int64)
-        self._kept: list[tuple[NDArray[Any], NDArray[np.uint16]]] = []
-        """Values, with the column of each."""
+    def __init__(self, splitters: Splitters, dtype: np.dtype[Any], allowance: Allowance) -> None:
+        self._splitters, self._dtype, self._allowance = splitters, dtype, allowance
+        self._placer = Placer(splitters.cell_grids, dtype)
+        self.counts: Ints = np.zeros(len(splitters.wanted), np.int64)
         self.overflowed = False
+        self._found: list[tuple[NDArray[np.int64], Ints, NDArray[Any]]] = []
+        self._picks = np.empty((2, 0), np.uint32)
+        self._scratch = np.empty(_RUN), np.empty(_RUN, np.uint32)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_counts", "_kept", "overflowed")}
+        return {name: getattr(self, name) for name in ("counts", "overflowed", "_found")}
 
     def add(self, rows: CountedRows) -> None:
-        gaps, picks = self._gaps, self._picks
-        for values, places, repeats in _pieces(rows, gaps.columns, gaps.dtype):
-            size = kernels.pick_from_cells(values, places, *self._arguments, gaps.marked.ravel(), picks)
-            layout = (gaps.starts, gaps.edges, gaps.keep, self._counts, *self._scratch)
-            size = kernels.count_in_gaps(values.ravel(), repeats, picks, size, *layout)
-            kept = picks[:, :size].repeat(repeats[picks[0, :size]], 1) if len(repeats) else picks[:, :size]
-            self.overflowed |= not self._allowance.grants(kept.shape[1] * (values.itemsize + 2))
-            if size and not self.overflowed:
-                self._kept.append((values.take(kept[0]), kept[1].astype(np.uint16)))
+        plan = self._splitters
+        layout = (plan.grids, plan.layout, plan.first_in_cell, plan.values, plan.wanted)
+        for part in slices_of(rows, plan.columns, self._dtype):
+            flat, places = part.values.ravel(), plan.places[part.columns]
+            if self._picks.shape[1] < len(flat):
+                self._picks = np.empty((2, len(flat)), np.uint32)
+            picks: NDArray[Any] = self._picks[0, : len(flat)].reshape(len(places), -1)
+            found = self._picks[1]
+            whole = plan.wholly_marked[part.columns]
+            sizes = np.zeros_like(places) if whole.all() else self._placer.pick(part, plan.marked, picks)
+            for i in np.flatnonzero(whole).tolist():
+                picks[i], sizes[i] = np.arange(i, len(flat), len(places), dtype=np.uint32), len(part.values)
+            count_between(
+                flat, part.repeats, picks, sizes, places, *layout, self.counts, found, *self._scratch
+            )
+            found, used = found[: sizes.sum()], np.flatnonzero(sizes)
+            sizes, times = sizes[used], part.repeats[found] if len(part.repeats) else 1
+            if len(part.repeats) and len(found):
+                sizes = np.add.reduceat(times, sizes.cumsum() - sizes)
+            self.overflowed |= not self._allowance.grants(int(sizes.sum()) * flat.itemsize)
+            if len(found) and not self.overflowed:
+                self._found.append((places[used], sizes, flat[found].repeat(times)))
 
-    def merge(self, other: GapCounts) -> None:
-        self._counts += other._counts
-        self._kept += other._kept
+    def merge(self, other: RankCounts) -> None:
+        self.counts += other.counts
         self.overflowed |= other.overflowed
+        self._found += other._found
 
-    def by_column(self) -> tuple[dict[int, Ints], dict[int, NDArray[Any]]]:
-        """Return the counts in each column's requested gaps, and its kept values. It empties the tally."""
-        gaps = self._gaps
-        sizes = np.add.reduceat(self._counts * gaps.keep * (not self.overflowed), gaps.starts[:-1])
-        cursors, values = np.cumsum(sizes) - sizes, np.empty(sizes.sum(), gaps.dtype)
-        while self._kept and not self.overflowed:
-            kernels.deal_out(*self._kept.pop(), cursors, values)
-        counts = [own[1:-1] for own in np.split(self._counts, gaps.starts[1:-1])]
-        kept = np.split(values, cursors[:-1])
-        return dict(zip(gaps.columns, counts, strict=True)), dict(zip(gaps.columns, kept, strict=True))
+    def found_by_place(self, places: int) -> list[NDArray[Any]]:
+        """The values kept for each place, unsorted. It empties the tally."""
+        totals = np.zeros(places, np.int64)
+        for own, sizes, _ in self._found:
+            totals[own] += sizes
+        cursors = np.cumsum(totals) - totals
+        values = np.empty(totals.sum(), self._dtype)
+        while self._found:
+            own, sizes, found = self._found.pop()
+            deal_out(found, own, sizes, cursors, values)
+        return np.split(values, cursors[:-1])

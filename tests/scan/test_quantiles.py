@@ -7,7 +7,7 @@ import rlstats
 from builders import write_hdf5
 from rlstats.scan import quantile_passes
 from rlstats.scan.feeds import StoredFeed
-from rlstats.stats import quantiles, tallies
+from rlstats.stats import histograms, quantiles
 from rlstats.stats.reduction import CountedRows
 from rlstats.tuning import TUNING
 
@@ -60,16 +60,15 @@ def test_awkward_columns_take_two_passes_at_most(tmp_path, monkeypatch, dtype, c
     assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=chunks), values, memory=memory) == passes
 
 
-@pytest.mark.parametrize(("dtype", "sample", "room"), [("f4", 8, 50), ("f8", 8, 5000), ("f8", 3000, 5000)])
-def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(
-    tmp_path, small_samples, monkeypatch, dtype, sample, room
-):
-    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", sample)
-    monkeypatch.setattr(quantile_passes, "_room", lambda job, dtype: room)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("memory", ["1MB", "4MB"])
+def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monkeypatch, dtype, memory):
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 8)
+    monkeypatch.setattr(TUNING, "quantile_held_values", 8)
     monkeypatch.setattr(quantiles, "_MARGIN", 0)
-    values = awkward_columns(20_000, dtype)
+    values = awkward_columns(120_000, dtype)
     values[::7, 0], values[5, 2] = np.nan, -np.inf
-    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values, nonfinite="skip") > 2
+    assert check(write_hdf5(tmp_path / "x.h5", {"x": values}), values, memory=memory, nonfinite="skip") > 2
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", ">f4", "f8"])
@@ -167,7 +166,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2100)
     monkeypatch.setattr(TUNING, "quantile_held_values", 8)
     monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
-    monkeypatch.setattr(tallies, "_NARROW_COUNTS", 10_000)
+    monkeypatch.setattr(histograms, "_NARROW_COUNTS", 10_000)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
