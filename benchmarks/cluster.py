@@ -37,7 +37,7 @@ OPEN_MPI = {
 def scan_on_this_rank(path: str) -> None:
     from mpi4py import MPI
 
-    import rlstats.pipelines.fit.run
+    import rlstats.pipelines.fit
     import rlstats.storage.hdf5.store
 
     MPI.COMM_WORLD.Barrier()
@@ -66,38 +66,38 @@ def two_ranks(scale: float, rounds: int) -> None:
 def synthetic_surveys(files: int) -> list:
     """What opening the files would have found: one episode each, of very unequal lengths, in gzip chunks."""
     from rlstats.datasets.dataset import Source
-    from rlstats.describe.survey import PartSurvey, Survey
+    from rlstats.describe.listing import ListedPart, StoreListing
     from rlstats.files.fingerprints import Fingerprint
-    from rlstats.files.local import LocalPath
+    from rlstats.files.location import LocalPath
     from rlstats.storage.base import Array, Spec
 
     widths = {"action": 14, "observations/qpos": 376, "observations/qvel": 14}
     sizes = np.random.default_rng(0).lognormal(0, 1.2, files)
     lengths = np.maximum(sizes / sizes.sum() * files * 1e8 / (4 * sum(widths.values())), 1).astype(int)
-    surveys = []
+    listings = []
     for number, steps in enumerate(lengths.tolist()):
         specs = {
             name: Spec((steps, w), np.dtype("f4"), (min(steps, 4096), w), "gzip")
             for name, w in widths.items()
         }
-        part = PartSurvey("", tuple(widths), tuple(Array(*pair) for pair in specs.items()), steps)
+        part = ListedPart("", tuple(widths), tuple(Array(*pair) for pair in specs.items()), steps)
         mark = Fingerprint(steps, f"{number:032x}", True, f"{number:012x}:{number:012x}")
-        surveys.append(
-            Survey(
+        listings.append(
+            StoreListing(
                 Source(LocalPath(f"/data/episode_{number}.hdf5"), 0, "hdf5", "hdf5", "act", mark), [part], []
             )
         )
-    return surveys
+    return listings
 
 
 def plan_for_a_cluster(scale: float) -> None:
     from rlstats.datasets.description import Description
+    from rlstats.describe.listing import ListingOptions
     from rlstats.describe.opening import assemble, collector_paused
-    from rlstats.describe.survey import SurveyOptions
-    from rlstats.files.local import LocalPath
+    from rlstats.files.location import LocalPath
+    from rlstats.parallel.folds import BlockOrder
     from rlstats.parallel.job import Job
     from rlstats.parallel.tree import MergeTree
-    from rlstats.scan.folds import BlockOrder
     from rlstats.scan.options import FitOptions
     from rlstats.scan.plan import plan_work
     from rlstats.stats.moments import Moments
@@ -106,7 +106,7 @@ def plan_for_a_cluster(scale: float) -> None:
 
     def make_plan() -> tuple[list, BlockOrder]:
         with collector_paused():
-            dataset = assemble([LocalPath("/data")], pickle.loads(broadcast), SurveyOptions(Description()))
+            dataset = assemble([LocalPath("/data")], pickle.loads(broadcast), ListingOptions(Description()))
         return (sums := plan_work(dataset, None, FitOptions(), Job()).sums), BlockOrder.of(
             [one.fold for one in sums]
         )

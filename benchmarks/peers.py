@@ -211,7 +211,7 @@ def polars_query(path: str) -> Work:
 
 def rlstats_scan(path: str) -> Work:
     import rlstats
-    import rlstats.pipelines.fit.run
+    import rlstats.pipelines.fit
 
     modules = ["rlstats.storage.hdf5.store", "rlstats.storage.zarr.store", "numcodecs", "llvmlite.binding"]
     for module in modules + ["rlstats.storage.tables.lerobot", "pyarrow.parquet"] * is_lerobot(path):

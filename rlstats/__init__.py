@@ -12,7 +12,7 @@ _HOMES = {
     "Dataset": "rlstats.episodes",
     "EwmaStats": "rlstats.online.ewma",
     "FieldStats": "rlstats.stats.field",
-    "Goals": "rlstats.loader.goals",
+    "Goals": "rlstats.loader.request",
     "Loader": "rlstats.pipelines.load",
     "Normalizer": "rlstats.stats.normalizer",
     "ObservationFilter": "rlstats.online.filters",
@@ -24,12 +24,12 @@ _HOMES = {
     "apply": "rlstats.pipelines.apply",
     "build_index": "rlstats.index.build",
     "check": "rlstats.pipelines.check",
-    "export_stats": "rlstats.pipelines.exchange",
-    "fit": "rlstats.pipelines.fit.run",
-    "import_stats": "rlstats.pipelines.exchange",
+    "export_stats": "rlstats.pipelines.stats_files",
+    "fit": "rlstats.pipelines.fit",
+    "import_stats": "rlstats.pipelines.stats_files",
     "inspect": "rlstats.pipelines.inspect",
-    "load_into": "rlstats.online.loaders",
-    "merge": "rlstats.pipelines.exchange",
+    "load_into": "rlstats.online.environments",
+    "merge": "rlstats.pipelines.stats_files",
     "mix": "rlstats.loader.mixture",
     "open": "rlstats.episodes",
 }
@@ -66,18 +66,18 @@ if TYPE_CHECKING:
     from rlstats.formats.stats import Stats
     from rlstats.index.build import build_index
     from rlstats.index.priority_index import PriorityIndex
-    from rlstats.loader.goals import Goals
     from rlstats.loader.mixture import mix
+    from rlstats.loader.request import Goals
+    from rlstats.online.environments import load_into
     from rlstats.online.ewma import EwmaStats
     from rlstats.online.filters import ObservationFilter
-    from rlstats.online.loaders import load_into
     from rlstats.online.running import RunningStats
     from rlstats.pipelines.apply import apply
     from rlstats.pipelines.check import check
-    from rlstats.pipelines.exchange import export_stats, import_stats, merge
-    from rlstats.pipelines.fit.run import fit
+    from rlstats.pipelines.fit import fit
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.load import Loader
+    from rlstats.pipelines.stats_files import export_stats, import_stats, merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer
     from rlstats.stats.field import FieldStats
     from rlstats.stats.normalizer import Normalizer

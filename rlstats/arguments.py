@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypedDict, TypeVar
 
 from rlstats.errors import UsageError, option_name, suggest
 from rlstats.selectors import Numbers, Patterns
-from rlstats.stats.formula import CONSTANT_RULES, EPS_MODES
-from rlstats.stats.presets import PRESETS
+from rlstats.stats.presets import CONSTANT_RULES, EPS_MODES, PRESETS
 from rlstats.storage.registry import writable_names
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
     from rlstats.aliases import PathLike
     from rlstats.datasets.description import ByField, DescriptionSource
-    from rlstats.derived.chunk_options import Poses
+    from rlstats.derived.chunks import Poses
     from rlstats.formats.stats import Stats
     from rlstats.parallel.job import Progress
 

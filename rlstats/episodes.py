@@ -15,10 +15,10 @@ from rlstats.aliases import Ints
 from rlstats.arguments import MeaningKeywords, OpenKeywords, ReadingKeywords, given, pick, takes_options
 from rlstats.datasets.cameras import is_camera, is_read_by_frame
 from rlstats.datasets.dataset import Dataset as OpenDataset
+from rlstats.datasets.dataset import Field
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import as_positions, select_episodes
 from rlstats.datasets.episode_choice import hold_out as held_out
-from rlstats.datasets.field import Field
 from rlstats.datasets.stream import Stream
 from rlstats.describe.needs import require_rows, require_steps
 from rlstats.describe.opening import open_dataset
@@ -160,7 +160,7 @@ class _Files:
         stream = self._streams.get(field.name) or self._streams.setdefault(field.name, Stream(dataset, field))
         start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
         if is_read_by_frame(field) and stop > start and is_camera(dataset, field):
-            from rlstats.loader.frames import DecodedFrames
+            from rlstats.datasets.cameras import DecodedFrames
 
             return DecodedFrames(Stream(dataset, field, np.array([episode]))).read(0, stop - start)
         return stream.read(start, stop)

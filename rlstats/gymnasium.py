@@ -10,7 +10,7 @@ import numpy as np
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.online.loaders import Key, field_for_box, field_for_path
+from rlstats.online.environments import Key, field_for_box, field_for_path
 from rlstats.pairing import Target, normalizers_for
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype

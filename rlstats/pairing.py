@@ -11,11 +11,10 @@ from rlstats.aliases import Json, Shape
 from rlstats.errors import RlstatsError, suggest
 from rlstats.formats.stats import Stats
 from rlstats.selectors import matches
-from rlstats.stats.field import FieldStats
+from rlstats.stats.field import FieldStats, reordered
 from rlstats.stats.naming import Names, order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer
 from rlstats.stats.presets import EVERY_FIELD, PRESETS, Choice, assign_presets
-from rlstats.stats.reordering import reordered
 
 # The options of a fit that change the values of a field, and those that only repeat or skip its rows.
 _CHANGING = ("transform", "delta_from", "delta_columns", "state_columns", "relative_pose", "per_step")
@@ -28,7 +27,7 @@ class Target(NamedTuple):
 
     name: str
     row_shape: Shape
-    twin: str | None = None
+    next_of: str | None = None
     """The observation whose numbers a next observation takes."""
     derivation: Json | None = None
     """As `derivation_of` gives it, if the values are not the stored ones."""
@@ -46,9 +45,9 @@ class Mismatch(NamedTuple):
     remedy: str
 
 
-def owner_of(stats: Stats, name: str, twin: str | None) -> str:
+def owner_of(stats: Stats, name: str, next_of: str | None) -> str:
     """Return the name that a field's statistics have: for a next observation, that of its observation."""
-    return twin if twin and twin in stats.fields else name
+    return next_of if next_of and next_of in stats.fields else name
 
 
 def listed_names(names: Any) -> list[Any]:
@@ -96,7 +95,7 @@ def derivation_of(stats: Stats, name: str) -> Json:
 
 def mismatch(stats: Stats, target: Target) -> Mismatch | None:
     """Return why the statistics do not describe a target, or None if they do."""
-    name, owner = target.name, owner_of(stats, target.name, target.twin)
+    name, owner = target.name, owner_of(stats, target.name, target.next_of)
     if owner not in stats.fields:
         remedy = f"Fit with -k {name}, or leave it out. {suggest(name, stats)}"
         return Mismatch("missing", f"it has no statistics in {stats.label}", remedy)
@@ -137,11 +136,11 @@ def normalizers_for(
     `formula` is `preset` and its parts, as `assign_presets` takes them. A next observation gets the very
     numbers of its observation.
     """
-    leaders = {target.name: target.twin or target.name for target in targets}
+    leaders = {target.name: target.next_of or target.name for target in targets}
     named = {key for value in formula.values() if isinstance(value, Mapping) for key in value} - {EVERY_FIELD}
     for target in targets:
         # A next observation without its observation may be given its formula under either name.
-        if target.twin not in leaders and not any(matches(leaders[target.name], key) for key in named):
+        if target.next_of not in leaders and not any(matches(leaders[target.name], key) for key in named):
             leaders[target.name] = target.name
     choices, normalizers = assign_presets(dict.fromkeys(leaders.values()), **formula), {}
     for target in targets:
@@ -152,7 +151,7 @@ def normalizers_for(
 
 
 def _normalizer(stats: Stats, target: Target, choice: Choice) -> Normalizer:
-    normalizer = stats.normalizer(owner_of(stats, target.name, target.twin), choice.preset, **choice.parts)
+    normalizer = stats.normalizer(owner_of(stats, target.name, target.next_of), choice.preset, **choice.parts)
     if math.prod(normalizer.shape) != 1 or (target.in_batches and normalizer.shape == target.row_shape):
         return normalizer
     # Rewards are stored as (N,) or as (N, 1), and one number serves both.

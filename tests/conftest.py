@@ -49,7 +49,5 @@ def cache_home(tmp_path, monkeypatch):
     """Moves the decoded tables and the evidence. RLSTATS_CACHE_DIR would have the kernels compiled again."""
     home = tmp_path / "cache" / "decoded"
     monkeypatch.setattr("rlstats.loader.cache.cache_home", lambda: home)
-    monkeypatch.setattr(
-        "rlstats.describe.evidence_cache.cache_folder", lambda purpose: home.with_name(purpose)
-    )
+    monkeypatch.setattr("rlstats.describe.evidence.cache_folder", lambda purpose: home.with_name(purpose))
     return home

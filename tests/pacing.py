@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from rlstats.files.stopping import STOP
+from rlstats.files.threads import STOP
 from rlstats.parallel.job import Job
 from support import MPI_ENVIRONMENT, PATIENCE, ROOT
 
@@ -46,8 +46,8 @@ def stalled_command(phase, *arguments):
     script = f"""if True:
         import os, sys
         sys.path.append({str(ROOT / "tests")!r})
-        import pacing, rlstats.copying.journal, rlstats_cli.main
-        os.environ["RLSTATS_CHECKPOINT_SECONDS"], rlstats.copying.journal.CHECKPOINT_SECONDS = "0", 0
+        import pacing, rlstats.copying.steps, rlstats_cli.main
+        os.environ["RLSTATS_CHECKPOINT_SECONDS"], rlstats.copying.steps.CHECKPOINT_SECONDS = "0", 0
         pacing.stall({phase!r})
         rlstats_cli.main.main()
     """

@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import check_env
 
 from rlstats import RlstatsError
 from rlstats.gymnasium import DenormalizeAction, NormalizeObservation
-from rlstats.online.loaders import load_into
+from rlstats.online.environments import load_into
 from stats.fitted import fitted, stats_of
 
 RNG = np.random.default_rng(0)

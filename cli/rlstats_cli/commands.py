@@ -130,7 +130,7 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
       rlstats show stats.json
       rlstats show stats.json -k 'obs/*' --plot distributions.png
     """
-    from rlstats.pipelines.show import load_fields, write_picture
+    from rlstats.pipelines.stats_files import load_fields, write_picture
     from rlstats_cli.tables import print_stats
 
     chosen = load_fields(stats, options["keys"], options["exclude"], options["group"])

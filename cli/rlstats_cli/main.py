@@ -100,10 +100,10 @@ def run(arguments: Sequence[str]) -> int:
                 return _dispatch(arguments, None)
             if not shares or launch.is_interactive():
                 return _on_first_rank(started, arguments)
-            if launch.is_spent():
+            if launch.has_used_mpi():
                 log.warning("MPI starts only once in a launch, so rank 0 works alone. Launch each command.")
                 return _on_first_rank(started, arguments)
-            if launch.is_deserted():
+            if launch.has_lost_a_rank():
                 console.state.speaks = True
                 log.warning("another rank has ended without running this command, so it runs alone")
                 return _dispatch(arguments, None)

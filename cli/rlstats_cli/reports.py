@@ -6,7 +6,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from rlstats.errors import counted, some
-from rlstats.stats.formula import flag
+from rlstats.stats.presets import flag
 from rlstats_cli import console
 from rlstats_cli.console import UNKNOWN, echo_paragraph, number
 
@@ -135,7 +135,7 @@ def print_inspection(report: Inspection) -> None:
     console.echo()
     facts, verdicts = [], []
     for name, field in report.fields.items():
-        rows, shape = f"{field.rows:,}{' (T+1)' * field.extra_rows}", console.shape_text(field.shape)
+        rows, shape = f"{field.rows:,}{' (T+1)' * field.final_rows}", console.shape_text(field.shape)
         facts.append([name, _role(field), rows, shape, field.dtype, field.storage])
         verdicts.append(
             [name, _verdict(field.fit, field.fit_reason), _verdict(field.apply, field.apply_reason)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlstats.errors import counted
-from rlstats.stats.outline import column_label, column_name, constant_columns, histogram, level_name
+from rlstats.stats.field import column_label, column_name, constant_columns, histogram, level_name
 from rlstats_cli import console
 from rlstats_cli.console import UNKNOWN, echo_paragraph, number
 

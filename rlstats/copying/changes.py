@@ -11,11 +11,16 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import fields_to_normalize, matched_to, target_of, with_twins
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import (
+    apply_verdict,
+    fields_to_normalize,
+    matched_to,
+    select_fields,
+    target_of,
+    with_next_observations,
+)
 from rlstats.datasets.provenance import Record, recorded
-from rlstats.datasets.selection import apply_verdict, select_fields
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import normalizers_for
@@ -102,12 +107,12 @@ def _from_stats(dataset: Dataset, stats: Stats, normalized: set[str], request: C
 def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: ChangeRequest) -> None:
     """Warn of fields that stay unchanged, where the user may expect otherwise."""
     rest = [f for f in dataset.fields.values() if f.name not in names]
-    uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.twin and f.name not in stats.fields]
+    uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.next_of and f.name not in stats.fields]
     if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
         log.warning("%s: copied unchanged, since the statistics do not cover them", some(uncovered))
     for field in dataset.fields.values():
-        if field.twin and (field.name in names) != (field.twin in names):
-            log.warning("%s and %s are no longer in the same units", field.twin, field.name)
+        if field.next_of and (field.name in names) != (field.next_of in names):
+            log.warning("%s and %s are no longer in the same units", field.next_of, field.name)
 
 
 def _statistics(entry: FieldStats) -> Json:
@@ -123,7 +128,9 @@ def _from_records(dataset: Dataset, records: Sequence[Record], request: ChangeRe
     selected = select_fields(dataset, request.keys, request.exclude, lambda field: field.name in entries)
     asked = {field.name for field in selected}
     fields = [
-        f for f in with_twins(dataset, selected, request.exclude) if f.name in entries or f.name in asked
+        f
+        for f in with_next_observations(dataset, selected, request.exclude)
+        if f.name in entries or f.name in asked
     ]
     if not fields:
         raise RlstatsError(f"{dataset.name}: no field is left to restore. Its record has: {some(entries)}.")

@@ -24,18 +24,17 @@ from rlstats.copying.returns import ReturnsToGo
 from rlstats.copying.values import Producer
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
+from rlstats.datasets.names import read_tasks
 from rlstats.datasets.provenance import ATTRIBUTE, Record
-from rlstats.datasets.tasks import read_tasks
-from rlstats.describe.layouts.grouped import MINARI
+from rlstats.describe.layouts.named import MINARI
 from rlstats.describe.saved import shown_about
 from rlstats.errors import RlstatsError, log
-from rlstats.files.documents import read_json
+from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
-from rlstats.files.places import local_path
-from rlstats.files.scratch import Scratch
+from rlstats.files.places import local_path, read_json
 from rlstats.storage.base import Array, Store
-from rlstats.storage.sidecars import MINARI_DATA, MINARI_METADATA, minari_sidecar
-from rlstats.storage.writing.base import Edits
+from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA, minari_sidecar
+from rlstats.storage.writer import Edits
 
 _DATASET_ID = re.compile(r"[-\w/]+-v[0-9]+")
 _SPACES = {"observations": "observation_space", "actions": "action_space"}

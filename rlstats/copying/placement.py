@@ -14,14 +14,12 @@ from typing import NamedTuple
 from rlstats.datasets.dataset import Dataset, Source
 from rlstats.datasets.provenance import ATTRIBUTE
 from rlstats.errors import RlstatsError, io_errors, some
-from rlstats.files.documents import LFS_POINTER, interpreting, read_json_lines
 from rlstats.files.location import MAX_DEPTH, Location
-from rlstats.files.places import locate
-from rlstats.storage.discovery import is_file, kind_of
+from rlstats.files.places import LFS_POINTER, locate, read_json_lines, reporting_damage
+from rlstats.storage.discovery import MINARI_DATA, is_file, kind_of
 from rlstats.storage.registry import FORMATS, Format, open_store, writable
-from rlstats.storage.sidecars import MINARI_DATA
 from rlstats.storage.tables.shards import as_table
-from rlstats.storage.writing.base import LEFT_OUT
+from rlstats.storage.writer import LEFT_OUT
 from rlstats.storage.zarr.keys import is_litter
 
 # A conversion loses nothing with these files. It keeps what they say as attributes, or they only tell how
@@ -115,7 +113,7 @@ def _is_restated(file: Location, store: Location, kind: str) -> bool:
     path = file.path_below(store) or ""
     if kind != "lerobot" or not re.fullmatch(_EPISODE_LIST, path):
         return bool(re.fullmatch(_RESTATED[kind], path))
-    with interpreting(file):
+    with reporting_damage(file):
         if path.endswith(".jsonl"):
             return all(_USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
         import pyarrow.parquet as pq

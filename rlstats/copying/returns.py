@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Json
 from rlstats.copying.changes import Change
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.provenance import Record
 from rlstats.datasets.views import Cropped, is_view
 from rlstats.errors import RlstatsError, log, some
-from rlstats.kernels.normalize import returns_to_go
+from rlstats.kernels.derived import returns_to_go
 from rlstats.storage.base import Array, Store
-from rlstats.storage.writing.base import NewArray
+from rlstats.storage.writer import NewArray
 from rlstats.tuning import TUNING
 
 NAME = "returns_to_go"

@@ -13,18 +13,16 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags
 from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.provenance import read_record
 from rlstats.datasets.views import Stacked, Unfolded, is_view
 from rlstats.describe.padding import is_blank
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import Cache
-from rlstats.files.scratch import Scratch
-from rlstats.kernels.normalize import normalize
-from rlstats.stats.bulk import KERNEL_TYPES, kernel_parts, kernel_table
+from rlstats.files.buffers import Cache, Scratch
+from rlstats.kernels.derived import normalize
+from rlstats.stats.normalizer import KERNEL_TYPES, kernel_parts, kernel_table
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.writing.base import NewArray
+from rlstats.storage.writer import NewArray
 from rlstats.tuning import TUNING
 
 
@@ -220,7 +218,7 @@ class Producer:
             return ""
         part = field.parts[self._number(field, array)]
         own = np.flatnonzero(dataset.episodes.part == part)
-        starts = dataset.episodes.start[own] + (field.extra_rows + field.blank_rows) * np.arange(len(own))
+        starts = dataset.episodes.start[own] + (field.final_rows + field.blank_rows) * np.arange(len(own))
         begun = own[starts <= row]
         return f"{dataset.describe_episode(int(begun[-1]), with_file=False)}, " if len(begun) else ""
 

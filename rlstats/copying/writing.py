@@ -13,15 +13,14 @@ import numpy as np
 
 from rlstats import __version__
 from rlstats.copying.changes import Change
-from rlstats.copying.journal import Journal
 from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
-from rlstats.copying.steps import Outcome, Steps
+from rlstats.copying.steps import Journal, Outcome, Steps
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.views import is_view
-from rlstats.describe.notices import tell_how_it_is_read, warn_about_storage
 from rlstats.describe.saved import structure_of
+from rlstats.describe.summary import tell_how_it_is_read, warn_about_storage
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.location import Location
 from rlstats.files.staging import Stage
@@ -29,7 +28,7 @@ from rlstats.files.writes import copies_of, write_whole
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import output_dtype
 from rlstats.storage.registry import imported, writable
-from rlstats.storage.writing.base import LEFT_OUT, Compression, NewArray, WritePlan, Writer
+from rlstats.storage.writer import LEFT_OUT, Compression, NewArray, WritePlan, Writer
 
 _MOST_LOSSES = 20
 

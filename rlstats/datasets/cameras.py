@@ -6,23 +6,24 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field, looks_encoded
-from rlstats.datasets.selection import matching, select_fields
+from rlstats.datasets.dataset import Dataset, Field, looks_encoded
+from rlstats.datasets.field_choice import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
 from rlstats.errors import RlstatsError, counted, io_errors, log
-from rlstats.files.cache import DECODED
+from rlstats.files.buffers import DECODED_CACHE
 from rlstats.selectors import Patterns, as_list
-from rlstats.storage.footage import Clip, Footage
-from rlstats.storage.pictures.frames import BadFrameError, Frame, swap_red_and_blue
+from rlstats.storage.base import Clip, VideoIndex
+from rlstats.storage.frames import BadFrameError, Frame, swap_red_and_blue
 
 if TYPE_CHECKING:
-    from rlstats.storage.pictures.video import Timeline, Video
+    from rlstats.storage.frames import Timeline, Video
 
 COMPRESSED_KINDS = ("encoded", "video")
 CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
@@ -66,7 +67,7 @@ class Camera:
     def __init__(self, stream: Stream, stride: int = 1) -> None:
         self.stream, self.stride = stream, stride
         self._owner = object()  # In the cache it stands for the camera, without keeping its dataset alive.
-        self._footage = functools.lru_cache(maxsize=16)(lambda store, array: store.footage(array))
+        self._video_index = functools.lru_cache(maxsize=16)(lambda store, array: store.video_index(array))
 
     def rows(self, start: int, stop: int) -> range:
         """Return the rows that the stride chooses, among rows of the stream that lie in one episode."""
@@ -91,9 +92,9 @@ class Camera:
     def misfit(self, start: int, stop: int) -> str | None:
         """Say how a video does not go with the episode of these rows, or return None if it does."""
         for piece in self.stream.pieces(start, stop) if self.stream.field.kind == "video" else ():
-            footage = self._footage(piece.store, piece.array)
-            for clip, span in _clips(footage, piece):
-                with self._opened(footage, clip, span, piece) as (_, match):
+            videos = self._video_index(piece.store, piece.array)
+            for clip, span in _clips(videos, piece):
+                with self._opened(videos, clip, span, piece) as (_, match):
                     if match.misfit:
                         return f"its video {match.misfit}"
         return None
@@ -104,7 +105,7 @@ class Camera:
             for _, values in _cells(piece, rows, max(1, _PLAIN_BYTES_AT_ONCE // field.row_bytes)):
                 yield values
             return
-        from rlstats.storage.pictures.stills import decode_still
+        from rlstats.storage.frames import decode_still
 
         floats = store.attributes(array.path).get("pixel_type") == "float32"
         for row, cell in _cells(piece, rows, _STILLS_AT_ONCE):
@@ -116,25 +117,25 @@ class Camera:
                 ) from None
 
     def _filmed(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
-        footage = self._footage(piece.store, piece.array)
-        for clip, span in _clips(footage, piece):
-            with self._opened(footage, clip, span, piece) as (video, match):
+        videos = self._video_index(piece.store, piece.array)
+        for clip, span in _clips(videos, piece):
+            with self._opened(videos, clip, span, piece) as (video, match):
                 if not match.is_usable:
                     raise BadFrameError(match.misfit)
                 numbers = match.numbers[rows[(rows >= span.start) & (rows < span.stop)] - span.start]
-                yield from map(footage.in_units, video.frames(match.timeline, numbers.tolist()))
+                yield from map(videos.in_units, video.frames(match.timeline, numbers.tolist()))
 
     @contextlib.contextmanager
     def _opened(
-        self, footage: Footage, clip: Clip, span: range, piece: Piece
+        self, videos: VideoIndex, clip: Clip, span: range, piece: Piece
     ) -> Iterator[tuple[Video, _Match]]:
-        from rlstats.storage.pictures.video import open_video
+        from rlstats.storage.frames import open_video
 
         try:
             with open_video(clip.location) as video:
                 key = self._owner, clip, span
-                match = DECODED.get(key) or _match(video, clip, footage.timestamps(span), footage.period)
-                DECODED.put(key, match, 64 * len(match.timeline.frames) + match.numbers.nbytes)
+                match = DECODED_CACHE.get(key) or _match(video, clip, videos.timestamps(span), videos.period)
+                DECODED_CACHE.put(key, match, 64 * len(match.timeline.frames) + match.numbers.nbytes)
                 yield video, match
         except BadFrameError as error:
             episode = self.stream.dataset.describe_episode(self.stream.locate(piece.position).episode)
@@ -168,12 +169,12 @@ def _match(video: Video, clip: Clip, timestamps: Floats, period: float) -> _Matc
     return _Match(timeline, numbers, None, True)
 
 
-def _clips(footage: Footage, piece: Piece) -> Iterator[tuple[Clip, range]]:
+def _clips(videos: VideoIndex, piece: Piece) -> Iterator[tuple[Clip, range]]:
     """Yield the clips that a piece touches, each with all its rows."""
-    first, last = footage.ends.searchsorted([piece.start, piece.stop - 1], "right").tolist()
+    first, last = videos.ends.searchsorted([piece.start, piece.stop - 1], "right").tolist()
     for number in range(first, last + 1):
-        span = range(footage.ends[number - 1] if number else 0, footage.ends[number])
-        yield from [(footage.clips[number], span)] * bool(span)
+        span = range(videos.ends[number - 1] if number else 0, videos.ends[number])
+        yield from [(videos.clips[number], span)] * bool(span)
 
 
 def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
@@ -240,3 +241,27 @@ def with_cameras(
 
 def _has_numbers(fields: list[Field]) -> bool:
     return any(field.kind in ("numeric", "image") for field in fields)
+
+
+class DecodedFrames:
+    """Reads rows of a stream of video or of encoded pictures as images."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._camera = stream, Camera(stream)
+        _, first = next(self._camera.frames(0, 1))
+        self.field = replace(
+            stream.field, kind="image", row_shape=first.shape, dtype=first.dtype, channel_order="rgb"
+        )
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        out, bounds = np.empty((stop - start, *self.field.row_shape), self.field.dtype), self._stream.bounds
+        inner = bounds[bounds.searchsorted(start, "right") : bounds.searchsorted(stop)].tolist()
+        for low, high in itertools.pairwise([start, *inner, stop]):
+            for row, frame in self._camera.frames(low, high):
+                if (frame.shape, frame.dtype) != (out.shape[1:], out.dtype):
+                    first = f"the first frame is {out.dtype} {out.shape[1:]}"
+                    raise CameraError(
+                        self._stream.describe(row), f"is {frame.dtype} {frame.shape}, but {first}"
+                    )
+                out[row - start] = frame
+        return out

@@ -1,29 +1,173 @@
-"""Several files or stores as one dataset of episodes and fields."""
+"""Several files or stores as one dataset, with its layout, episodes and fields."""
 
 from __future__ import annotations
 
 import collections
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Flags, Ints
-from rlstats.datasets.description import SHUFFLED, Description, Key
-from rlstats.datasets.facts import Fact, Facts, Guess, OpenQuestion, Question, commands_for
-from rlstats.datasets.field import Field
-from rlstats.datasets.layout import Layout
+from rlstats.aliases import Flags, Ints, Shape
+from rlstats.datasets.description import (
+    SHUFFLED,
+    Description,
+    Fact,
+    Facts,
+    Guess,
+    Key,
+    OpenQuestion,
+    Question,
+    commands_for,
+)
 from rlstats.datasets.views import ViewStore, is_view, stored
 from rlstats.errors import RlstatsError, some, suggest
 from rlstats.files.fingerprints import Fingerprint, stamp
 from rlstats.files.location import Location
-from rlstats.files.waiting import WAITING_THREADS, side_by_side
+from rlstats.files.threads import WAITING_THREADS, thread_map
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Array, Box, Store
 from rlstats.storage.registry import open_store
+
+
+class Part(NamedTuple):
+    """Arrays that share their rows: one episode, or a whole flat file."""
+
+    name: str
+    paths: tuple[str, ...]
+    """Groups or arrays in the store."""
+    cost: int = 0
+    """The bytes that listing it reads, if that is more than its metadata."""
+
+
+def never(store: Store, names: list[str]) -> bool:
+    """Match no store. An inferred layout has no names to be known by."""
+    return False
+
+
+def listed_in_mask(store: Store, split: str) -> list[str]:
+    """Return the names of a split's episodes from the group `mask`, where robomimic keeps them."""
+    if split not in store.members("mask"):
+        raise RlstatsError(
+            f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"
+        )
+    listed = [
+        name for array in store.arrays(f"mask/{split}") for name in store.read_whole(array).ravel().tolist()
+    ]
+    return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
+
+
+def whole_store(store: Store) -> list[Part]:
+    return [Part("", ("",))]
+
+
+def path_within(part: str, path: str) -> str:
+    return path[len(part) :].lstrip("/") or "data"
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    name: str
+    matches: Callable[[Store, list[str]], bool]
+    """Given the store and the names at its root."""
+    parts: Callable[[Store], list[Part]] = whole_store
+    field_name: Callable[[str, str], str] = path_within
+    """From the name of a part and the path of an array."""
+    rule: Callable[[Mapping[str, Array]], str] | None = None
+    """Given a part's fields, the rule that splits it into episodes. Without one, each part is an episode."""
+    boundary: str = ""
+    """How to describe the episodes when there is no rule."""
+    static: tuple[str, ...] = ()
+    """Prefixes of the fields that are never per step, whatever their length."""
+    role: Callable[[str], str | None] = lambda name: None
+    """Where the layout knows better than the usual names."""
+    inferred: bool = False
+    """Whether it is told by its structure, and not by its owner's names."""
+    stepped: bool = True
+    """False if arrays need not have equal lengths."""
+    strays: Callable[[Store], list[str]] = lambda store: []
+    """What lies among the episodes, and is not named like one."""
+    split: Callable[[Store, str], list[str]] = listed_in_mask
+    """The names of the parts in a split, without their container."""
+    remarks: Callable[[Store], Iterable[str]] = lambda store: ()
+    """What it counts that a user might not expect."""
+    owner: str = ""
+    """Whose writer defines it. That writer numbers episodes from 0."""
+    holds_only_steps: bool = False
+    """Whether that writer stores one row a step, and means terminations by its flags."""
+    sidecar: Callable[[Location], Location] | None = None
+    """Given a store, the file beside it that its owner keeps metadata in."""
+    numbered_by: str | None = None
+    """The field that holds the owner's number for each episode."""
+
+
+CORE_ROLES = ("observation", "next_observation", "action", "reward")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+def looks_encoded(first_row: bytes) -> bool:
+    return first_row.startswith(_SIGNATURES)
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    name: str
+    role: str
+    """One of `CORE_ROLES`, or flag, info, or metadata (not per step)."""
+    kind: str
+    """numeric, image, encoded (compressed pictures as bytes), or other (no rows of numbers)."""
+    row_shape: Shape
+    dtype: np.dtype[Any]
+    """In native byte order, and wide enough for all of its arrays."""
+    arrays: list[Array]
+    parts: Ints
+    """For each array, the number of its part."""
+    lengths: Ints
+    """For each array, its rows that are data."""
+    final_rows: int = 0
+    """1 if each episode stores its final observation too (T+1 rows for T steps)."""
+    next_of: str | None = None
+    """Of a next observation: the field whose statistics it takes."""
+    problem: str | None = None
+    """Why it cannot be read as one array: a whole message."""
+    uneven: bool = False
+    """Whether that is only because its rows differ in shape from file to file."""
+    signal: str | None = None
+    """What a flag marks: see `roles.signal_of`."""
+    remark: str | None = None
+    """Why it has a role that its name alone would not give it."""
+    channel_order: str = "rgb"
+    """Of a camera: `bgr` if its frames, as stored or decoded, have red and blue swapped."""
+    blank_rows: int = 0
+    """1 if each episode stores a row that belongs to no step, as the action beside a final observation is."""
+    offset: int = 0
+    """1 if that row is the first, so that each step's value is stored one row late."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    @property
+    def per_step(self) -> bool:
+        return self.role != "metadata"
+
+    @property
+    def optional(self) -> bool:
+        """Whether it cannot be read though nothing is damaged, and the others can be used without it.
+
+        So are a simulator's state that differs from task to task, and pickled `infos`.
+        """
+        pickled = self.arrays[0].spec.storage == "pickled"
+        return (self.uneven or pickled) and self.role in ("info", "metadata")
+
 
 _OPEN_STORES = 64
 
@@ -92,7 +236,7 @@ class Dataset:
 
     def __post_init__(self) -> None:
         self.fields: dict[str, Field] = {}
-        self.is_distant = not all(source.location.is_local for source in self.sources)
+        self.is_remote = not all(source.location.is_local for source in self.sources)
         self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(self.part_names))
         self._stores = collections.OrderedDict[int, Store]()
         self._lock = threading.Lock()
@@ -150,7 +294,7 @@ class Dataset:
 
     def due_rows(self, field: Field) -> Ints:
         """Return how many rows each array of a per-step field should have."""
-        return (self.part_steps + field.extra_rows * self.part_episodes)[field.parts]
+        return (self.part_steps + field.final_rows * self.part_episodes)[field.parts]
 
     def stored_arrays(self, field: Field) -> Iterator[tuple[int, Array]]:
         """Yield each stored array of a field with its source.
@@ -223,11 +367,11 @@ class Dataset:
 
     def verify_unchanged(self, job: Job) -> None:
         """Call after reading: a file that is cut short or rewritten meanwhile can read as zeros, silently."""
-        for source in self.sources if self.is_distant else ():
-            source.location.raise_failure()
+        for source in self.sources if self.is_remote else ():
+            source.location.raise_transfer_failure()
             source.location.refresh()
         own = share_of(np.ones(len(self.sources), np.int64), job.team.rank, job.team.size)
-        side_by_side(self._verify_source, own, WAITING_THREADS if self.is_distant else 1)
+        thread_map(self._verify_source, own, WAITING_THREADS if self.is_remote else 1)
         job.team.barrier()
 
     def _verify_source(self, index: int) -> None:
@@ -237,7 +381,7 @@ class Dataset:
             groups = [self.store(index).files(), *([source.linked_files] if source.linked_files else [])]
             same = ":".join(map(stamp, groups)) == source.fingerprint.stamp
         except (OSError, RlstatsError):
-            source.location.raise_failure()
+            source.location.raise_transfer_failure()
             same = False
         if not same:
             raise RlstatsError(

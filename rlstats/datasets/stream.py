@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.errors import RlstatsError
+from rlstats.files.buffers import PIECE_BYTES, borrow
 from rlstats.files.location import Location
-from rlstats.files.scratch import PIECE_BYTES, borrow
-from rlstats.files.waiting import side_by_side
+from rlstats.files.threads import thread_map
 from rlstats.storage.base import AHEAD_BYTES, WIDE_PIECE_BYTES, Array, Run, Store, Tile, piece_shape
 from rlstats.tuning import TUNING
 
@@ -102,11 +101,11 @@ class Stream:
         parts = table.part[self.episodes]
         stored = field.lengths[self._arrays] + field.blank_rows * dataset.part_episodes[parts]
         # Final observations and blank rows lie between the episodes of a part.
-        between = (field.extra_rows + field.blank_rows) * (self.episodes - table.part.searchsorted(parts))
+        between = (field.final_rows + field.blank_rows) * (self.episodes - table.part.searchsorted(parts))
         self._starts = np.minimum(table.start[self.episodes] + between + field.offset, stored)
         # A part's last episode takes all that remains, so that no stored row is ever dropped.
         is_last = np.diff(table.part, append=-1)[self.episodes] != 0
-        due = self._starts + table.length[self.episodes] + field.extra_rows
+        due = self._starts + table.length[self.episodes] + field.final_rows
         stops = np.where(is_last, stored - field.blank_rows + field.offset, due).clip(self._starts, stored)
         self.bounds: Ints = np.append(0, np.cumsum(stops - self._starts))
         """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
@@ -138,7 +137,7 @@ class Stream:
     def _fetched_pieces(self, start: int, stop: int) -> Iterator[Piece]:
         """Yield the pieces. Remote ones are requested in batches, one batch ahead of the reader."""
         pieces, ready = self.pieces(start, stop), list[Piece]()
-        if not self.dataset.is_distant:
+        if not self.dataset.is_remote:
             yield from pieces
             return
         while batch := self._send_for(pieces):
@@ -153,14 +152,14 @@ class Stream:
         for piece in pieces:
             store, array, start, stop, _ = piece
             batch.append(piece)
-            if store.is_distant:
+            if store.is_remote:
                 runs.setdefault(store.location, (store, []))[1].append(
                     (array, start, min(stop, start + room))
                 )
             room -= stop - start
             if room <= 0 or len(runs) == _STORES_AHEAD:
                 break
-        side_by_side(lambda own: own[0].prefetch(own[1]), list(runs.values()))
+        thread_map(lambda own: own[0].prefetch(own[1]), list(runs.values()))
         return batch
 
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
+from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
-from rlstats.files.scratch import Scratch
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Box, Run, Store
 

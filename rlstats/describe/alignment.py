@@ -15,14 +15,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description, Key
-from rlstats.datasets.facts import Choice, Fact, Facts, Question
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import (
+    FINAL_OBSERVATION,
+    STEP,
+    Choice,
+    Description,
+    Fact,
+    Facts,
+    Key,
+    Question,
+)
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
 from rlstats.describe.conventions import TIME_STEP_FIELDS, is_ogbench
-from rlstats.describe.evidence_cache import remembered_as
+from rlstats.describe.evidence import cached_by_key
 from rlstats.describe.padding import is_blank
 from rlstats.errors import RlstatsError
 
@@ -71,10 +78,10 @@ def align(dataset: Dataset) -> None:
     for name, field in dataset.fields.items():
         stated = said.about(name, "offset")
         offset = _offset(field, alignment, _resets_late(dataset)) if is_final else None
-        if field.per_step and field.extra_rows and field.role == "reward" and stated is None:
+        if field.per_step and field.final_rows and field.role == "reward" and stated is None:
             facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
             offset = fact.answer if isinstance(fact, Fact) else None
-        if stated is not None and field.per_step and (is_final or field.extra_rows):
+        if stated is not None and field.per_step and (is_final or field.final_rows):
             offset, facts[name, "offset"] = stated, Fact(stated)
         elif stated:
             raise RlstatsError(
@@ -87,9 +94,9 @@ def align(dataset: Dataset) -> None:
             )
         if offset is not None:
             lengths = np.maximum(field.lengths - dataset.part_episodes[field.parts], 0)
-            dataset.fields[name] = replace(field, lengths=lengths, extra_rows=0, blank_rows=1, offset=offset)
+            dataset.fields[name] = replace(field, lengths=lengths, final_rows=0, blank_rows=1, offset=offset)
         elif is_final and field.per_step:
-            dataset.fields[name] = replace(field, extra_rows=1)
+            dataset.fields[name] = replace(field, final_rows=1)
     dataset.facts |= facts
     if is_final:
         table = dataset.episodes
@@ -123,7 +130,7 @@ def _as_choice(dataset: Dataset, alignment: Alignment) -> Choice:
 
 
 def _of_extra_reward(dataset: Dataset, field: Field) -> Fact | Question:
-    rewards = Blanks(dataset, [field], np.arange(len(dataset.episodes)))
+    rewards = BlankRows(dataset, [field], np.arange(len(dataset.episodes)))
     first, last = rewards.are_all(FIRST), rewards.are_all(LAST)
     if first != last or rewards.are_all_blank:
         return Fact(
@@ -134,7 +141,7 @@ def _of_extra_reward(dataset: Dataset, field: Field) -> Fact | Question:
 
 
 def _judge(dataset: Dataset, said: Description, episodes: Ints) -> Verdict:
-    if any(field.extra_rows for field in dataset.with_role("observation")):
+    if any(field.final_rows for field in dataset.with_role("observation")):
         return Verdict([STEPS], "the observations have a row more than the steps")
     late = {
         role: [said.about(f.name, "offset") for f in dataset.with_role(role)] for role in ("action", "reward")
@@ -172,14 +179,16 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Verdict | None:
         return Verdict([STEPS], f"{dataset.layout.owner} stores one row a step")
     is_d4rl = dataset.layout.name == "d4rl" and any(field.signal == "timeout" for field in fields.values())
     # A fit reads the rewards anyway, so this spares it the actions. One blank row or two outweigh no name.
-    rewards = Blanks(dataset, dataset.with_role("reward"), episodes)
+    rewards = BlankRows(dataset, dataset.with_role("reward"), episodes)
     if is_d4rl and (len(episodes) < _FEWEST_AGAINST_D4RL or not any(rewards.opens_blank)):
         return Verdict([STEPS], "D4RL stores one row a step")
     return None
 
 
 def _by_values(dataset: Dataset, episodes: Ints) -> Verdict:
-    actions, rewards = (Blanks(dataset, dataset.with_role(role), episodes) for role in ("action", "reward"))
+    actions, rewards = (
+        BlankRows(dataset, dataset.with_role(role), episodes) for role in ("action", "reward")
+    )
     is_named = not dataset.fields.keys().isdisjoint(TIME_STEP_FIELDS)
     # RLDS's robots often start at rest, and its specification has nothing late.
     may_be_late = dataset.layout.name != "rlds"
@@ -197,7 +206,7 @@ def _by_values(dataset: Dataset, episodes: Ints) -> Verdict:
     return _by_rewards(dataset, actions, rewards, may_be_late and is_named)
 
 
-def _with_last_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) -> Verdict:
+def _with_last_action_blank(actions: BlankRows, rewards: BlankRows, is_named: bool) -> Verdict:
     seen, chance = "each episode's last action is blank", actions.chance(LAST)
     if rewards.fields and not rewards.are_all(LAST):
         alignment, seen = REWARDS_LATE, f"{seen}, while its last reward is that of arriving there"
@@ -209,7 +218,7 @@ def _with_last_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) ->
     return Verdict([alignment, STEPS], f"{seen}, so that row may be only a final observation, or a real step")
 
 
-def _with_first_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) -> Verdict | None:
+def _with_first_action_blank(actions: BlankRows, rewards: BlankRows, is_named: bool) -> Verdict | None:
     is_nan = actions.are_nan(FIRST)
     if rewards.fields and not rewards.are_all(FIRST) and not is_nan:
         return None
@@ -220,7 +229,7 @@ def _with_first_action_blank(actions: Blanks, rewards: Blanks, is_named: bool) -
     return Verdict([BOTH_LATE, STEPS] if is_named else [STEPS, BOTH_LATE], doubt)
 
 
-def _by_rewards(dataset: Dataset, actions: Blanks, rewards: Blanks, may_be_late: bool) -> Verdict:
+def _by_rewards(dataset: Dataset, actions: BlankRows, rewards: BlankRows, may_be_late: bool) -> Verdict:
     """Judge episodes whose actions are real at both ends, or absent."""
     if rewards.are_nan(FIRST):
         return Verdict([REWARDS_LATE], "each episode's first reward is NaN")
@@ -239,7 +248,7 @@ def _by_rewards(dataset: Dataset, actions: Blanks, rewards: Blanks, may_be_late:
     return Verdict([STEPS], "the first and last rows hold real actions")
 
 
-class Blanks:
+class BlankRows:
     """Which rows of some fields hold nothing but 0 or NaN. One episode can refute; only all can show."""
 
     def __init__(self, dataset: Dataset, fields: list[Field], episodes: Ints) -> None:
@@ -286,7 +295,7 @@ class Blanks:
             hash(tuple(self._dataset.episodes.length[self._episodes])),
         )
         stamps = [source.fingerprint and source.fingerprint.stamp for source in sources]
-        return remembered_as((subject, int(self._episodes[0])), "blank rows", stamps, self._count)
+        return cached_by_key((subject, int(self._episodes[0])), "blank rows", stamps, self._count)
 
     def _count(self) -> Floats:
         streams = [Stream(self._dataset, field, self._episodes) for field in self.fields]

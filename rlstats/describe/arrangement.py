@@ -11,16 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.description import Description, Key
-from rlstats.datasets.facts import Fact, Facts, Question
-from rlstats.datasets.layout import Layout
+from rlstats.datasets.dataset import Layout
+from rlstats.datasets.description import Description, Fact, Facts, Key, Question
 from rlstats.datasets.views import ViewStore
-from rlstats.describe import motion, unfolding
+from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
+from rlstats.describe.conventions import hints_in, likely_role, signal_of
 from rlstats.describe.episode_ends import UNMARKED, proposed_resets, shifted_flags
-from rlstats.describe.layouts import GENERIC
-from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, Folded
-from rlstats.describe.layouts.flat import D4RL, FLAT, PLAIN
+from rlstats.describe.layouts import GENERIC, episode_axis
+from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, TwoAxisArrays
+from rlstats.describe.layouts.named import D4RL, FLAT, PLAIN
 from rlstats.describe.layouts.step_files import (
     STEP_FILES,
     File,
@@ -31,9 +31,8 @@ from rlstats.describe.layouts.step_files import (
     step_groups,
     steps_of_episodes,
 )
+from rlstats.describe.listing import ListedPart, StoreListing, closed, fields_of
 from rlstats.describe.markers import flag_rule, flags_within
-from rlstats.describe.roles import hints_in, likely_role, signal_of
-from rlstats.describe.survey import PartSurvey, Survey, closed, fields_of
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Store
 from rlstats.storage.registry import open_store
@@ -41,70 +40,72 @@ from rlstats.storage.registry import open_store
 Found = Mapping[Key, Fact | Question]
 
 
-def arranged(surveys: Sequence[Survey]) -> list[Survey]:
-    """Return the surveys with one layout for all, and with views where the steps are not the stored rows."""
-    kinds, said = {found.source.layout for found in surveys}, surveys[0].source.said
+def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
+    """Return the listings with one layout for all, and with views where the steps are not the stored rows."""
+    kinds, said = {found.source.layout for found in listings}, listings[0].source.said
     if kinds == {EPISODE_AXIS.name}:
-        return list(map(_by_episode, surveys))
+        return list(map(_by_episode, listings))
     if kinds == {ENVIRONMENT_AXIS.name}:
-        return list(map(_by_environment, surveys))
+        return list(map(_by_environment, listings))
     if said.layout in (None, STEP_FILES.name):
-        if _has_a_group_a_step(surveys[0]):
-            return [_with_stacked_groups(number, found) for number, found in enumerate(surveys)]
+        if _has_a_group_a_step(listings[0]):
+            return [_with_stacked_groups(number, found) for number, found in enumerate(listings)]
         if kinds <= {*GENERIC, FLAT.name, STEP_FILES.name}:
-            return _as_steps_or_episodes(surveys, kinds, said)
-    return _with_logs_cut(surveys) if kinds == {"numbered"} else list(surveys)
+            return _as_steps_or_episodes(listings, kinds, said)
+    return _with_logs_cut(listings) if kinds == {"numbered"} else list(listings)
 
 
 @contextlib.contextmanager
-def _opened(found: Survey) -> Iterator[ViewStore]:
+def _opened(found: StoreListing) -> Iterator[ViewStore]:
     with contextlib.closing(open_store(found.source.location, found.source.kind)) as store:
         yield ViewStore(lambda _: store, 0)
 
 
-def _as(found: Survey, layout: Layout, parts: list[PartSurvey], facts: Found) -> Survey:
+def _as(found: StoreListing, layout: Layout, parts: list[ListedPart], facts: Found) -> StoreListing:
     guess = found.source.guess._replace(layout=layout.name).with_facts(facts)
-    return Survey(found.source._replace(layout=layout.name, guess=guess), parts, [])
+    return StoreListing(found.source._replace(layout=layout.name, guess=guess), parts, [])
 
 
-def _as_steps_or_episodes(surveys: Sequence[Survey], kinds: set[str], said: Description) -> list[Survey]:
-    files = [(number, s.source.location, fields_of(s.parts[0])) for number, s in enumerate(surveys)]
+def _as_steps_or_episodes(
+    listings: Sequence[StoreListing], kinds: set[str], said: Description
+) -> list[StoreListing]:
+    files = [(number, s.source.location, fields_of(s.parts[0])) for number, s in enumerate(listings)]
     if said.layout or are_steps(files, said.roles):
-        return _stacked(surveys, files, said)
-    doubts = [found.source.guess.facts.get("episode_ends") for found in surveys]
+        return _stacked(listings, files, said)
+    doubts = [found.source.guess.facts.get("episode_ends") for found in listings]
     unmarked = [isinstance(one, Question) and one.doubt == UNMARKED for one in doubts]
     layout = D4RL if kinds == {D4RL.name} else FLAT
-    if all(unmarked) and (steps := _steps_if_episodes(surveys, files, said)):
-        surveys = [
-            s._replace(parts=[s.parts[0]._replace(steps=n)]) for s, n in zip(surveys, steps, strict=True)
+    if all(unmarked) and (steps := _steps_if_episodes(listings, files, said)):
+        listings = [
+            s._replace(parts=[s.parts[0]._replace(steps=n)]) for s, n in zip(listings, steps, strict=True)
         ]
     elif all(unmarked) or kinds == {PLAIN.name}:
         if len(files) == 1 and _is_a_lone_step(files[0], said):
             doubt = "its arrays share no axis of time, so the file may be a single step"
             choices = [{"layout": STEP_FILES.name}, {"layout": PLAIN.name}]
             return [
-                _as(surveys[0], PLAIN, surveys[0].parts, {"layout": Question(doubt, choices, None, True)})
+                _as(listings[0], PLAIN, listings[0].parts, {"layout": Question(doubt, choices, None, True)})
             ]
-        return list(surveys)
+        return list(listings)
     elif FLAT.name not in kinds and PLAIN.name in kinds:
-        return list(surveys)
+        return list(listings)
     one_each: Found = {
         "episode_ends": Fact("none", "the arrays of each file agree in length, so it is an episode", True)
     }
     return [
         _as(found, layout, found.parts, one_each if is_unmarked else {})
-        for found, is_unmarked in zip(surveys, unmarked, strict=True)
+        for found, is_unmarked in zip(listings, unmarked, strict=True)
     ]
 
 
 def _steps_if_episodes(
-    surveys: Sequence[Survey], files: Sequence[File], said: Description
+    listings: Sequence[StoreListing], files: Sequence[File], said: Description
 ) -> list[int] | None:
     """Return each file's steps, unless the files may each hold several episodes."""
     name = files[0][1].name
     is_named_as_one = "episode" in hints_in(name) and re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", name)
     steps = steps_of_episodes([*files, *files] if is_named_as_one and len(files) == 1 else files, said.roles)
-    with _opened(surveys[0]) as store:
+    with _opened(listings[0]) as store:
         proposed = proposed_resets(store, files[0][2], said.roles) if steps and not is_named_as_one else []
     is_periodic = any(choice["episode_ends"].startswith("every:") for choice in proposed)
     return None if is_periodic or not steps else steps[: len(files)]
@@ -115,13 +116,13 @@ def _is_a_lone_step(file: File, said: Description) -> bool:
     return {"observation", "action"} <= roles and is_one_step(file[2], said.roles)
 
 
-def _has_a_group_a_step(found: Survey) -> bool:
+def _has_a_group_a_step(found: StoreListing) -> bool:
     roles, steps = found.source.said.roles, step_groups((0, found.source.location, fields_of(found.parts[0])))
     acts = bool(steps) and any(likely_role(name, roles) == "action" for name in steps[0][2])
     return acts and are_steps(steps, roles)
 
 
-def _with_stacked_groups(number: int, found: Survey) -> Survey:
+def _with_stacked_groups(number: int, found: StoreListing) -> StoreListing:
     source, parts = found.source, []
     with _opened(found) as store:
         for part in found.parts:
@@ -140,29 +141,31 @@ def _each_a_step(what: str) -> Found:
     return {"layout": fact, "episode_ends": Fact("none", "flags, folders and gaps in the numbers end them")}
 
 
-def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, said: Description) -> PartSurvey:
+def _of_steps(store: Store, name: str, steps: Sequence[File], ends: Ints, said: Description) -> ListedPart:
     views = stack(steps)
-    part = PartSurvey(name, tuple(views), tuple(views.values()), len(steps), ends=ends)
+    part = ListedPart(name, tuple(views), tuple(views.values()), len(steps), ends=ends)
     flags = flag_rule(views, said.roles)
     return _cut(store, part, said.episode_ends or (None if flags == "none" else flags), said)
 
 
-def _stacked(surveys: Sequence[Survey], files: Sequence[File], said: Description) -> list[Survey]:
+def _stacked(
+    listings: Sequence[StoreListing], files: Sequence[File], said: Description
+) -> list[StoreListing]:
     """Stack the files of each dataset argument as the steps of one part, which its first file holds."""
     stores = functools.lru_cache(maxsize=1)(
-        lambda n: open_store(surveys[n].source.location, surveys[n].source.kind)
+        lambda n: open_store(listings[n].source.location, listings[n].source.kind)
     )
-    parts, folders = {}, len({found.source.argument for found in surveys}) < len(surveys)
-    for _, run in itertools.groupby(files, lambda file: surveys[file[0]].source.argument if folders else 0):
+    parts, folders = {}, len({found.source.argument for found in listings}) < len(listings)
+    for _, run in itertools.groupby(files, lambda file: listings[file[0]].source.argument if folders else 0):
         own = list(run)
         first = own[0][0]
         parts[first] = [_of_steps(ViewStore(stores, first), "", own, ends_by_numbering(own), said)]
     facts = {**_each_a_step("file"), "padding": Fact("none", "each file is a step")}
-    return [_as(found, STEP_FILES, parts.get(number, []), facts) for number, found in enumerate(surveys)]
+    return [_as(found, STEP_FILES, parts.get(number, []), facts) for number, found in enumerate(listings)]
 
 
-def _folded(store: Store, found: Survey) -> Folded:
-    folded = Folded(store, fields_of(found.parts[0]), found.source.said.roles)
+def _folded(store: Store, found: StoreListing) -> TwoAxisArrays:
+    folded = TwoAxisArrays(store, fields_of(found.parts[0]), found.source.said.roles)
     if not folded.arrays:
         raise RlstatsError(
             f"{store.location} has no arrays whose first two axes agree, as the {found.source.layout} layout "
@@ -171,13 +174,13 @@ def _folded(store: Store, found: Survey) -> Folded:
     return folded
 
 
-def _by_episode(found: Survey) -> Survey:
+def _by_episode(found: StoreListing) -> StoreListing:
     said = found.source.said
     with _opened(found) as store:
         folded = _folded(store, found)
-        views, lengths, padding = unfolding.by_episode(folded, said.answers.get("padding"))
+        views, lengths, padding = episode_axis.by_episode(folded, said.answers.get("padding"))
         ends, numbers = np.cumsum(lengths)[lengths > 0], np.flatnonzero(lengths)
-        part = PartSurvey("", tuple(views), tuple(views.values()), int(ends[-1]), None, ends, (), numbers)
+        part = ListedPart("", tuple(views), tuple(views.values()), int(ends[-1]), None, ends, (), numbers)
         # The first axis may count environments, each with a run of episodes.
         rule = said.episode_ends or (None if folded.finals else flags_within(views, said.roles, part.steps))
         cut = _cut(store, part, rule, said)
@@ -186,30 +189,30 @@ def _by_episode(found: Survey) -> Survey:
     return _as(found, EPISODE_AXIS, [cut if is_cut else part], {"padding": padding})
 
 
-def _by_environment(found: Survey) -> Survey:
+def _by_environment(found: StoreListing) -> StoreListing:
     said = found.source.said
     with _opened(found) as store:
         folded = _folded(store, found)
-        views, lengths, padding = unfolding.by_environment(folded, said.answers.get("padding"))
+        views, lengths, padding = episode_axis.by_environment(folded, said.answers.get("padding"))
         steps, seams = int(lengths.sum()), np.cumsum(lengths)[lengths > 0]
         facts: Facts = {"padding": padding}
         rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
         marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
-        state = None if said.episode_ends else motion.state_among(views, steps, said.roles)
+        state = None if said.episode_ends else evidence.state_among(views, steps, said.roles)
         marks_limits = any(signal_of(term.argument, said.roles) == "timeout" for term in parse_rule(rule))
         if state and (shifted := shifted_flags(store, views[state], rule, marked)):
             rule, facts["episode_ends"] = shifted.answer, shifted
-        elif not (said.episode_ends or marks_limits) and motion.pairs_of_observations(views, said.roles):
+        elif not (said.episode_ends or marks_limits) and evidence.pairs_of_observations(views, said.roles):
             rule = f"{rule}+jump".removeprefix("none+")
         closing = marked_ends(store, views, rule.removesuffix("+jump"), steps, range(steps), said.roles)
-        part = _cut(store, PartSurvey("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
+        part = _cut(store, ListedPart("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
     if rule.startswith("before:"):  # A flag on an environment's last row says nothing of the next one.
         part = part._replace(ends=np.setdiff1d(np.union1d(closing, seams), seams[:-1] + 1))
     unfinished = seams if rule.startswith("starts:") else np.setdiff1d(seams, closing)
     return _as(found, ENVIRONMENT_AXIS, [part._replace(unfinished=tuple(unfinished.tolist()))], facts)
 
 
-def _cut(store: Store, part: PartSurvey, rule: str | None, said: Description) -> PartSurvey:
+def _cut(store: Store, part: ListedPart, rule: str | None, said: Description) -> ListedPart:
     """Return the part with the ends that a rule marks, beside those that its structure gives."""
     if rule is None or part.ends is None:
         return part
@@ -219,7 +222,7 @@ def _cut(store: Store, part: PartSurvey, rule: str | None, said: Description) ->
     return cut._replace(numbers=part.numbers if len(cut.ends) == len(part.ends) else None)
 
 
-def _stand_alone(part: PartSurvey) -> bool:
+def _stand_alone(part: ListedPart) -> bool:
     """Return whether few episodes have one step. Many do when the flag is one of success, which stays set."""
     lengths = np.diff([] if part.ends is None else part.ends, prepend=0)
     return bool(
@@ -227,17 +230,17 @@ def _stand_alone(part: PartSurvey) -> bool:
     )
 
 
-def _with_logs_cut(surveys: Sequence[Survey]) -> list[Survey]:
+def _with_logs_cut(listings: Sequence[StoreListing]) -> list[StoreListing]:
     """Keep the cuts that flags make within groups only if some group holds a whole log of episodes."""
-    guessed = [part for found in surveys if not found.source.said.episode_ends for part in found.parts]
+    guessed = [part for found in listings if not found.source.said.episode_ends for part in found.parts]
     several = [
         part for part in guessed if part.ends is not None and len(part.ends) - len(part.unfinished) > 1
     ]
     if several and all(map(_stand_alone, several)):
-        return list(surveys)
+        return list(listings)
     return [
         found
         if found.source.said.episode_ends
-        else found._replace(parts=[PartSurvey(*part[:4], padding=part.padding) for part in found.parts])
-        for found in surveys
+        else found._replace(parts=[ListedPart(*part[:4], padding=part.padding) for part in found.parts])
+        for found in listings
     ]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED
-from rlstats.describe import motion
-from rlstats.describe.roles import GivenRoles
+from rlstats.describe import evidence
+from rlstats.describe.conventions import GivenRoles
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 
@@ -69,7 +69,7 @@ def marked_ends(
             found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
         elif kind == "leaps":
             name, _, factor = key.rpartition("@")
-            moves = motion.leaps(store, _state(store, fields, name, steps), rows)
+            moves = evidence.leaps(store, _state(store, fields, name, steps), rows)
             found += [np.flatnonzero(moved > float(factor)) + start + 1 for start, moved in moves]
         elif kind in ("flag", "zeros"):
             is_set = _column(store, fields, key, steps, rows.start, rows.stop) != 0
@@ -195,11 +195,11 @@ def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int |
 
 
 def _jumps(store: Store, fields: Mapping[str, Array], given: GivenRoles) -> Ints:
-    if not (pairs := motion.pairs_of_observations(fields, given)):
+    if not (pairs := evidence.pairs_of_observations(fields, given)):
         raise RlstatsError(
             f"{store.location}: --episode-ends jump needs next observations. Pass another rule."
         )
-    return motion.jumps(store, pairs)
+    return evidence.jumps(store, pairs)
 
 
 def _state(store: Store, fields: Mapping[str, Array], name: str, steps: int) -> Array:

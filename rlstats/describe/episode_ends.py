@@ -12,14 +12,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.description import SHUFFLED
-from rlstats.datasets.facts import Choice, Fact, Facts, Guess, Question
-from rlstats.describe import motion
+from rlstats.datasets.description import SHUFFLED, Choice, Fact, Facts, Guess, Question
+from rlstats.describe import evidence
 from rlstats.describe.boundaries import parse_rule, tables_of_ends
-from rlstats.describe.conventions import BUFFER_POINTERS
-from rlstats.describe.flat_arrays import FlatArrays
-from rlstats.describe.markers import Split, flag_rule, is_table, proposed_splits
-from rlstats.describe.roles import GivenRoles, hints_in, signal_of
+from rlstats.describe.conventions import BUFFER_POINTERS, GivenRoles, hints_in, signal_of
+from rlstats.describe.markers import FlatArrays, Split, flag_rule, is_table, proposed_rules
 from rlstats.errors import RlstatsError, some
 from rlstats.storage.base import Array, Store
 
@@ -33,7 +30,7 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
     """Decide how flat arrays are cut. The layout stays `fallback` unless the evidence adds something."""
     arrays = FlatArrays(store, fields, given)
     verdict = _by_markers(arrays, fallback)
-    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer) and not arrays.has_extra_rows:
+    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer) and not arrays.has_uneven_lengths:
         with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
             verdict = _beyond_flags(arrays, verdict)
     facts: Facts = {"episode_ends": verdict}
@@ -49,7 +46,7 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
 
 def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     by_flags = flag_rule(arrays.per_step, arrays.given)
-    proposed = list(dict.fromkeys(proposed_splits(arrays, by_flags)))
+    proposed = list(dict.fromkeys(proposed_rules(arrays, by_flags)))
     if Split(SHUFFLED, True) in proposed:
         return Fact(SHUFFLED, "the ids of the episodes recur, and change on most rows", True)
     tables = {name for split in proposed for name in tables_of_ends(split.rule)}
@@ -153,13 +150,13 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
 def shifted_flags(store: Store, state: Array, rule: str, marked: Ints) -> Fact | None:
     """Return the rule of a vector environment whose resets lie one row before or after its flags."""
     flags = [term.argument for term in parse_rule(rule) if term.kind == "flag"]
-    if not len(marked) or not flags or motion.motion_at(store, state, marked).resets:
+    if not len(marked) or not flags or evidence.motion_at(store, state, marked).resets:
         return None
     for kind, shift, where in (
         ("starts", -1, "on the rows where {} is set, as in CleanRL"),
         ("before", 1, "two rows after {} is set, as when Gymnasium resets on the next step"),
     ):
-        if motion.motion_at(store, state, marked + shift).resets:
+        if evidence.motion_at(store, state, marked + shift).resets:
             because = f"the observations start afresh {where.format(rule)}"
             return Fact("+".join(f"{kind}:{flag}" for flag in flags), because, True)
     return None
@@ -210,7 +207,7 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
         return Fact(rule, "each next observation is the observation of the following row", rule == "none")
     if 2 * breaks <= unflagged:
         return Fact(with_jumps, f"{cause}, and {breaks:,} next observations are not the following row", True)
-    if not motion.are_transitions(arrays.store, arrays.pairs[0]):
+    if not evidence.are_transitions(arrays.store, arrays.pairs[0]):
         return None
     count = f"{breaks:,} of {unflagged:,} next observations are not the following row"
     # So few rows may all be episodes of one step.
@@ -236,7 +233,7 @@ def resets_in(arrays: FlatArrays, rule: str) -> list[str]:
     """Return the rules that add to `rule` the resets which the first observations suggest."""
     if not arrays.state:
         return []
-    found = motion.suggested_resets(arrays.store, arrays.fields[arrays.state], arrays.marked(rule))
+    found = evidence.suggested_resets(arrays.store, arrays.fields[arrays.state], arrays.marked(rule))
     terms = [
         found.period and f"every:{found.period}",
         found.factor and f"leaps:{arrays.state}@{found.factor}",

@@ -1,28 +1,159 @@
-"""The rules that the arrays of a flat store propose: tables of episodes, and columns that mark them."""
+"""The arrays of a flat store: how many steps they hold, and where they propose that episodes end."""
 
 from __future__ import annotations
 
+import collections
+import functools
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
+from rlstats.datasets.dataset import CORE_ROLES
 from rlstats.datasets.description import SHUFFLED
-from rlstats.describe.boundaries import ends_listed, is_table_of_bounds, is_text, parse_rule
-from rlstats.describe.conventions import BUFFER_SIZES
-from rlstats.describe.flat_arrays import FlatArrays, is_column
-from rlstats.describe.roles import (
+from rlstats.describe import evidence
+from rlstats.describe.boundaries import (
+    TABLES,
+    ends_listed,
+    is_table_of_bounds,
+    is_text,
+    marked_ends,
+    parse_rule,
+)
+from rlstats.describe.conventions import (
+    BUFFER_SIZES,
     GivenRoles,
     given_role,
     hints_in,
     likely_role,
+    role_of,
     signal_of,
     speaks_of_episodes,
 )
-from rlstats.storage.base import Array
+from rlstats.storage.base import Array, Spec, Store
+
+D4RL_STATIC = ("metadata/", "virtual/")
+_MANY_ROWS = 8
+
+
+def usual_length(lengths: Sequence[int]) -> int:
+    """Return the commonest. Settings and values of whole episodes are far shorter, and have no vote."""
+    longest = max(lengths)
+    counts = collections.Counter(n for n in lengths if n > 1 or longest < _MANY_ROWS)
+    return min(counts, key=lambda n: (-counts[n], 2 * n < longest, n))
+
+
+def is_column(spec: Spec, row_axes: int = 1) -> bool:
+    """Return whether an array has one readable number a row."""
+    return spec.numeric and not spec.problem and bool(spec.shape) and math.prod(spec.shape[row_axes:]) == 1
+
+
+class FlatArrays:
+    def __init__(self, store: Store, fields: Mapping[str, Array], given: GivenRoles) -> None:
+        self.store, self.given = store, given
+        self.roles = {name: role_of(name, given) for name in fields}
+        self.fields = {
+            name: array
+            for name, array in fields.items()
+            if array.spec.shape and not name.startswith(D4RL_STATIC) and self.roles[name] != "metadata"
+        }
+        self.lengths = {name: array.spec.shape[0] for name, array in self.fields.items()}
+        self.core = [name for name in self.fields if self.roles[name] in CORE_ROLES]
+        self._stepping = self._lengths_of("action", "reward")
+        self.steps = self._count_steps()
+        self.per_step = {
+            name: array
+            for name, array in fields.items()
+            if array.spec.problem or 2 * self.lengths.get(name, 0) > self.steps
+        }
+        """Or meant to be. Whatever is far shorter is a table of episodes."""
+        self.settings = {
+            name: array
+            for name, array in fields.items()
+            if array.spec.shape in ((), (1,)) and array.spec.numeric and not array.spec.problem
+        }
+        self._all = fields
+        self.marked, self.ends = functools.cache(self._marked), functools.cache(self._ends)
+
+    def _lengths_of(self, *roles: str) -> list[int]:
+        return [length for name, length in self.lengths.items() if self.roles[name] in roles]
+
+    def _count_steps(self) -> int:
+        """Count the steps by the actions and rewards, since observations may have more rows."""
+        if self._stepping:
+            return usual_length(self._stepping + [n for n in self._lengths_of("flag") if n in self._stepping])
+        longest = max(self.lengths.values(), default=0)
+        long = [length for length in self.lengths.values() if 2 * length > longest]
+        # A goal or a start pose may lie among the observations, and a point cloud beside them.
+        likely = [n for name, n in self.lengths.items() if likely_role(name, self.given) in CORE_ROLES]
+        known = self._lengths_of(*CORE_ROLES) or likely
+        return min([n for n in known if 2 * n > max(known)] or long, default=0)
+
+    @property
+    def has_final_row(self) -> bool:
+        return bool(self._stepping) and self.steps > 1 and self.steps + 1 in self.lengths.values()
+
+    @property
+    def has_uneven_lengths(self) -> bool:
+        return any(self.lengths[name] != self.steps for name in self.core if name in self.per_step)
+
+    def column(self, name: str, rows: int | None = None) -> NDArray[Any]:
+        """Return the first values of a column, or all."""
+        return self.store.read(self.fields[name], 0, min(self.lengths[name], rows or self.steps)).ravel()
+
+    def _marked(self, rule: str) -> Ints:
+        return marked_ends(self.store, self._all, rule, self.steps, range(self.steps), self.given)
+
+    def _ends(self, rule: str) -> frozenset[int]:
+        return frozenset([*self.marked(rule).tolist(), self.steps])
+
+    def unexplained(self, rule: str) -> list[str]:
+        """Return the arrays that should have a row a step, but whose lengths the rule does not explain."""
+        odd = self._out_of_step()
+        markers = {term.argument for term in parse_rule(rule) if term.kind not in TABLES}
+        if not odd or not markers.isdisjoint(odd):
+            return odd
+        episodes = len(self.ends(rule))
+        return [name for name in odd if not self.is_explained(name, episodes)]
+
+    def is_explained(self, name: str, episodes: int) -> bool:
+        length, role = self.lengths[name], self.roles[name]
+        if length in (self.steps + episodes, self.steps + 1) and role in (None, "observation", "info"):
+            return True
+        return length == self.steps or (length == episodes and role not in ("observation", "action"))
+
+    def _out_of_step(self) -> list[str]:
+        known = [name for name in self.fields if name in self.core or signal_of(name, self.given)]
+        filled = {self.roles[name] for name in known if name in self.per_step}
+
+        def is_aside(name: str) -> bool:
+            """Return whether it is short and others of its role are not, as `obs/goal` beside `obs/pos`."""
+            return bool(self.core) and name not in self.per_step and self.roles[name] in filled
+
+        return [
+            name
+            for name in known
+            if self.lengths[name] != self.steps and not self.fields[name].spec.problem and not is_aside(name)
+        ]
+
+    @functools.cached_property
+    def state(self) -> str | None:
+        return evidence.state_among(self.fields, self.steps, self.given)
+
+    @functools.cached_property
+    def pairs(self) -> list[evidence.Pair]:
+        at_steps = {name: array for name, array in self.fields.items() if self.lengths[name] == self.steps}
+        return evidence.pairs_of_observations(at_steps, self.given)
+
+    def motion_at(self, ends: frozenset[int]) -> evidence.Motion | None:
+        """Return how the state moves over these ends and between them, if there is a state."""
+        rows = np.array(sorted(ends), np.int64)
+        return evidence.motion_at(self.store, self.fields[self.state], rows) if self.state else None
+
 
 _LONGEST_TABLE = 1 << 26
 _TABLE_HINTS = {
@@ -68,7 +199,7 @@ def flags_within(fields: Mapping[str, Array], given: GivenRoles, steps: int) -> 
     return rule if flags and all(is_column(flag) and flag.shape[0] == steps for flag in flags) else None
 
 
-def proposed_splits(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
+def proposed_rules(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
     """Yield the rules that arrays propose. Beside the usual flags, only columns named as markers count."""
     taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags))}
     for name, (_, spec, _) in arrays.fields.items():

@@ -1,20 +1,121 @@
-"""What must be settled before a command reads a field's rows, whatever it does with them."""
+"""Stop a command unless the rows that it reads are known to be data.
+
+That includes telling lost chunks from those that a writer left out because they held only the fill value.
+Zarr leaves out such chunks, as with sparse rewards, but then the fill value occurs in stored chunks too.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Key, name_of
-from rlstats.datasets.facts import Question
-from rlstats.datasets.field import Field
-from rlstats.describe.lost_chunks import lost_chunk
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import Key, Question, name_of
+from rlstats.datasets.stream import Stream
+from rlstats.datasets.views import Stacked, Transposed, Unfolded, is_view, stored
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job, share_of
+from rlstats.storage.base import Box
+
+
+class Chunk(NamedTuple):
+    number: int
+    """Of its array, among the field's."""
+    box: Box
+    columns: tuple[int, ...]
+    """Where in a row it begins."""
+    rows: NDArray[Any]
+    """Those that are data, as a table."""
+
+
+def lost_chunk(dataset: Dataset, field: Field, numbers: list[int], chosen: Ints | None) -> str | None:
+    """Say where data is missing, if it is. `numbers` are the field's arrays that lack chunks."""
+    if field.role == "flag" or field.dtype.kind not in "iuf" or isinstance(field.arrays[0].address, Stacked):
+        return None
+    wanted = _wanted_rows(dataset, field, chosen)
+    absent: dict[tuple[int, ...], Chunk] = {}
+    bands = {number: _absent_bands(dataset, field, number) for number in numbers}
+    for number in numbers:
+        for chunk in _chunks(dataset, field, number, sorted(bands[number])):
+            rows, spans = chunk.box[0], wanted.get(number, [])
+            is_wanted = any(span.start < rows.stop and rows.start < span.stop for span in spans)
+            if is_wanted and _is_uniform(chunk):
+                absent.setdefault(chunk.columns, chunk)
+    is_stored, has_fill = set(), set()
+    for number in range(len(field.arrays)) if absent else ():
+        for chunk in _chunks(dataset, field, number, None):
+            if not (chunk.box[0].start in bands.get(number, ()) and _is_uniform(chunk)):
+                is_stored.add(chunk.columns)
+                if chunk.columns in absent and (chunk.rows == absent[chunk.columns].rows[0, 0]).all(1).any():
+                    has_fill.add(chunk.columns)
+            if has_fill == absent.keys():
+                return None
+    # Columns of which nothing is stored are constant, unless they are all that a policy would see or do.
+    is_vital = not is_stored and field.role in ("observation", "action") and field.dtype.kind == "f"
+    for columns, chunk in absent.items():
+        if is_vital or columns in is_stored - has_fill:
+            source = dataset.sources[dataset.part_sources[field.parts[chunk.number]]]
+            return (
+                f"{field.arrays[chunk.number].path or field.name} of {source.location} lacks chunks, first "
+                f"at row {chunk.box[0].start:,}. They would read as {chunk.rows[0, 0]:g}, which no stored "
+                "row holds"
+            )
+    return None
+
+
+def _is_uniform(chunk: Chunk) -> bool:
+    """Return whether a chunk holds one number only. NaN does not count, since commands refuse it anyway."""
+    return bool(chunk.rows.size and (chunk.rows == chunk.rows[0, 0]).all())
+
+
+def _wanted_rows(dataset: Dataset, field: Field, chosen: Ints | None) -> dict[int, list[range]]:
+    """Return, for each array, the stored rows of the chosen episodes."""
+    wanted: dict[int, list[range]] = {}
+    stream, numbers = Stream(dataset, field, chosen), {id(array): i for i, array in enumerate(field.arrays)}
+    for _, array, start, stop, _ in stream.pieces(0, stream.rows):
+        if isinstance(view := array.address, Unfolded):
+            touched = view.episodes.touched(range(start, stop))[0]
+            start, stop = touched.start, touched.stop
+        elif isinstance(view, Transposed):
+            start, stop = 0, view.array.spec.shape[0]
+        wanted.setdefault(numbers[id(array)], []).append(range(start, stop))
+    return wanted
+
+
+def _absent_bands(dataset: Dataset, field: Field, number: int) -> set[int]:
+    ((source, array),) = stored(int(dataset.part_sources[field.parts[number]]), field.arrays[number])
+    return set(dataset.store(source).absent_rows(array))
+
+
+def _chunks(dataset: Dataset, field: Field, number: int, tops: list[int] | None) -> Iterator[Chunk]:
+    """Yield the chunks of the bands that begin at these rows, or of all."""
+    own = field.arrays[number]
+    ((source, array),) = stored(int(dataset.part_sources[field.parts[number]]), own)
+    shape, store = array.spec.shape, dataset.store(source)
+    height, *sides = array.spec.chunks or store.tile_shape(array)
+    axes = len(shape) - len(own.spec.shape) + 1 if is_view(own) else 1
+    across = [
+        [slice(at, min(at + side, n)) for at in range(0, n, side)]
+        for n, side in zip(shape[1:], sides, strict=True)
+    ]
+    for top in range(0, shape[0], height) if tops is None else tops:
+        rows = slice(top, min(top + height, shape[0]))
+        try:
+            band = store.read(array, rows.start, rows.stop)
+        except RlstatsError:  # Whoever reads these rows will say that they are damaged.
+            continue
+        for rest in itertools.product(*across):
+            values, box = band[(slice(None), *rest)], (rows, *rest)
+            is_data = ~dataset.is_no_data(field, number, box).ravel()
+            table = values.reshape(-1, math.prod(values.shape[axes:]))[is_data]
+            yield Chunk(number, box, tuple(side.start for side in box[axes:]), table)
 
 
 def require_rows(

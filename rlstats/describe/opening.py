@@ -1,20 +1,20 @@
-"""Open files or stores as one dataset, with all that decides which rows it has."""
+"""Open files or stores as one dataset, with its numbered episodes and all that decides which rows it has."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rlstats.datasets.dataset import Dataset, Source
-from rlstats.datasets.description import SHUFFLED, Description, Key, name_of, path_of
-from rlstats.datasets.facts import Fact, Facts, Question
-from rlstats.datasets.layout import Layout
-from rlstats.datasets.terminations import fields_in
+from rlstats.aliases import Ints
+from rlstats.datasets.dataset import Dataset, Episodes, Layout, Source
+from rlstats.datasets.description import SHUFFLED, Description, Fact, Facts, Key, Question, name_of, path_of
+from rlstats.datasets.steps import fields_in
 from rlstats.datasets.views import is_view
 from rlstats.describe import layouts
 from rlstats.describe.alignment import align
@@ -23,16 +23,61 @@ from rlstats.describe.boundaries import parse_rule
 from rlstats.describe.episode_ends import UNMARKED, proposed_resets
 from rlstats.describe.fields import build_fields
 from rlstats.describe.layouts.episode_axis import FOLDED
-from rlstats.describe.notices import notable_facts
-from rlstats.describe.numbering import episode_table, with_numbers
-from rlstats.describe.saved import blaming, refuse_if_outdated
-from rlstats.describe.survey import Survey, SurveyOptions, fields_of, survey
+from rlstats.describe.listing import ListedPart, ListingOptions, StoreListing, fields_of, survey
+from rlstats.describe.saved import naming_the_description, refuse_if_outdated
+from rlstats.describe.summary import notable_facts
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.location import Location
 from rlstats.files.places import locate_datasets
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
 from rlstats.selectors import Patterns, as_list, matching_names
+
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
+
+
+def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
+    counts = np.array([1 if part.ends is None else len(part.ends) for part in parts], np.int64)
+    part = np.repeat(np.arange(len(parts)), counts)
+    stop, finished = steps[part], np.ones(len(part), bool)
+    for last, found in zip(np.cumsum(counts).tolist(), parts, strict=True):
+        if found.ends is not None and len(found.ends):
+            own = slice(last - len(found.ends), last)
+            stop[own], finished[own] = (
+                found.ends,
+                ~np.isin(found.ends, found.unfinished) if found.unfinished else True,
+            )
+    start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
+    return Episodes(part, start, stop - start, finished, np.arange(len(part)))
+
+
+def with_numbers(dataset: Dataset, parts: Sequence[ListedPart]) -> Episodes:
+    table = dataset.episodes
+    numbers = parts[0].numbers if len(parts) == 1 and not parts[0].name else _in_names(dataset)
+    if numbers is None or len(numbers) != len(table) or not np.all(np.diff(numbers, prepend=-1) > 0):
+        return table
+    if dataset.layout.owner:
+        return replace(table, numbers=numbers)
+    # People count from 1, or name their files by the time. Only a gap in a plain count shows a deletion.
+    has_gaps = 0 < numbers[-1] - numbers[0] + 1 - len(numbers) <= 3 * len(numbers)
+    return replace(table, numbers=numbers) if has_gaps else replace(table, numbers_in_names=numbers)
+
+
+def _in_names(dataset: Dataset) -> Ints | None:
+    """Return None unless each part is an episode, and their names differ by one number alone."""
+    if len(dataset.episodes) != len(dataset.part_names):
+        return None
+    if len(dataset.sources) == 1:
+        names = dataset.part_names
+    elif len(dataset.sources) == len(dataset.part_names):
+        names = [re.sub(r"\.\w+$", "", str(source.location)) for source in dataset.sources]
+    else:
+        return None
+    found = [match for name in names if (match := _LAST_NUMBER.fullmatch(name))]
+    if len(found) < len(names) or len({match.group(1, 3) for match in found}) > 1:
+        return None
+    return np.array([int(match[2]) for match in found], np.int64)
+
 
 Opener = Callable[[Description], Dataset]
 """Opens a dataset, given the answers to fall back on."""
@@ -50,7 +95,7 @@ def open_dataset(
 ) -> Dataset:
     """Open and describe a dataset. Every rank of the job must call this, and each gets the whole of it."""
     said, arguments = said or Description(), locate_datasets(datasets)
-    options = SurveyOptions(said, fallback or Description(), fingerprints, tuple(as_list(wanted)), renews)
+    options = ListingOptions(said, fallback or Description(), fingerprints, tuple(as_list(wanted)), renews)
     if said.layout or said.episode_pattern:
         layouts.named(said.layout or "numbered", said.episode_pattern)
     parse_rule(said.episode_ends or "none")
@@ -58,11 +103,13 @@ def open_dataset(
         return assemble(arguments, survey(arguments, options, job or Job()), options)
 
 
-def assemble(arguments: Sequence[Location], surveys: Sequence[Survey], options: SurveyOptions) -> Dataset:
+def assemble(
+    arguments: Sequence[Location], listings: Sequence[StoreListing], options: ListingOptions
+) -> Dataset:
     seen: dict[object, Location] = {}
-    for source, parts, _ in surveys:
+    for source, parts, _ in listings:
         if not any(part.arrays and (part.steps or source.layout == "plain") for part in parts):
-            with blaming(source.said, source.location):
+            with naming_the_description(source.said, source.location):
                 raise RlstatsError(
                     f"{source.location} holds no episodes (read as the {source.layout} layout). Check the "
                     "file, or name its layout with --layout."
@@ -73,11 +120,11 @@ def assemble(arguments: Sequence[Location], surveys: Sequence[Survey], options: 
                 f"{source.location} is {seen[identity]} again, and would count twice. Name it once."
             )
         seen[identity] = source.location
-    first = surveys[0].source
-    with blaming(first.said, first.location):
-        dataset = _dataset(arguments, arranged(surveys), options)
+    first = listings[0].source
+    with naming_the_description(first.said, first.location):
+        dataset = _dataset(arguments, arranged(listings), options)
     try:
-        with blaming(first.said, first.location):
+        with naming_the_description(first.said, first.location):
             _with_stated_fields(dataset)
             align(dataset)
         if not options.renews:
@@ -88,8 +135,13 @@ def assemble(arguments: Sequence[Location], surveys: Sequence[Survey], options: 
     return dataset
 
 
-def _dataset(arguments: Sequence[Location], surveys: Sequence[Survey], options: SurveyOptions) -> Dataset:
-    sources, parts = [found.source for found in surveys], [part for found in surveys for part in found.parts]
+def _dataset(
+    arguments: Sequence[Location], listings: Sequence[StoreListing], options: ListingOptions
+) -> Dataset:
+    sources, parts = (
+        [found.source for found in listings],
+        [part for found in listings for part in found.parts],
+    )
     for source in sources:
         if source.layout != sources[0].layout:
             raise RlstatsError(
@@ -106,12 +158,12 @@ def _dataset(arguments: Sequence[Location], surveys: Sequence[Survey], options: 
         sources,
         layout,
         [part.name for part in parts],
-        np.repeat(np.arange(len(surveys)), [len(found.parts) for found in surveys]),
+        np.repeat(np.arange(len(listings)), [len(found.parts) for found in listings]),
         steps,
         episode_table(parts, steps),
         some(rules) or layout.boundary,
         any(part.padding for part in parts)
-        or any(is_view(array) for found in surveys for part in found.parts[:1] for array in part.arrays),
+        or any(is_view(array) for found in listings for part in found.parts[:1] for array in part.arrays),
         _facts(sources, layout, rules),
     )
     roles = tuple(dict.fromkeys(role for source in sources for role in source.said.roles))

@@ -11,14 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.datasets.facts import Fact, Question
-from rlstats.datasets.field import CORE_ROLES
+from rlstats.datasets.dataset import CORE_ROLES
+from rlstats.datasets.description import Fact, Question
 from rlstats.datasets.views import Cropped
-from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES
-from rlstats.describe.evidence_cache import remembered
-from rlstats.describe.flat_arrays import FlatArrays
-from rlstats.describe.motion import block_rows, table
-from rlstats.describe.roles import GivenRoles, likely_role, role_by_name
+from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES, GivenRoles, likely_role, role_by_name
+from rlstats.describe.evidence import block_rows, remembered, table
+from rlstats.describe.markers import FlatArrays
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Run, Store
 

@@ -18,13 +18,16 @@ from rlstats.datasets.description import (
     SUFFIX,
     VERSION,
     Description,
+    Fact,
+    Facts,
     Key,
+    Question,
     as_json,
+    commands_for,
     name_of,
     path_of,
     read_description,
 )
-from rlstats.datasets.facts import Fact, Facts, Question, commands_for
 from rlstats.errors import RlstatsError, some
 from rlstats.files.location import Location
 
@@ -137,7 +140,7 @@ def structure_of(dataset: Dataset) -> Json:
 
 
 @contextlib.contextmanager
-def blaming(said: Description, location: Location) -> Iterator[None]:
+def naming_the_description(said: Description, location: Location) -> Iterator[None]:
     """Name the description file in any error, since the user may have forgotten that it is in effect."""
     try:
         yield

@@ -8,15 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FINAL_OBSERVATION, Description
-from rlstats.datasets.facts import Fact, Question
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import FINAL_OBSERVATION, Description, Fact, Question
+from rlstats.datasets.steps import NONE, Terminations, fields_in
 from rlstats.datasets.stream import Stream
-from rlstats.datasets.terminations import NONE, Terminations, fields_in
 from rlstats.describe.boundaries import parse_rule
-from rlstats.describe.conventions import BOOTSTRAP_MASKS, FLAGS, is_ogbench
-from rlstats.describe.roles import hinted_signal, hints_in
+from rlstats.describe.conventions import BOOTSTRAP_MASKS, FLAGS, hinted_signal, hints_in, is_ogbench
 from rlstats.errors import RlstatsError, counted
 
 # Episodes that pile up at one length are taken for chance unless that is less likely than this.

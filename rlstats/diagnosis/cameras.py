@@ -12,18 +12,17 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.datasets.cameras import Camera, CameraError, is_read_by_frame
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.reading import episode_numbers, place_of
 from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
 from rlstats.errors import RlstatsError, counted
 from rlstats.formats.stats import Stats
+from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
-from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments
-from rlstats.storage.pictures.frames import Frame, channel_axis
+from rlstats.storage.frames import Frame, channel_axis
 from rlstats.trainers.lerobot import stored_features
 
 # Frames are compared by the means of squares of this side, in which a codec's noise cancels out.

@@ -14,9 +14,8 @@ from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
 from rlstats.diagnosis.report import FAULT, MAX_COMPARED, WARNING, Comparison, Finding
 from rlstats.errors import UsageError
 from rlstats.formats.stats import Stats
-from rlstats.stats.field import FieldStats
+from rlstats.stats.field import FieldStats, level_name
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.outline import level_name
 
 NEARLY_CONSTANT = 1e-6
 """About eight steps of a float32, and the size of the epsilons that trainers add to a spread."""

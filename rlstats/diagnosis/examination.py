@@ -46,7 +46,7 @@ def examine(
     feeds = plan.feeds | plan.chunked
     subjects = {name: _subject(plan, feed, seen[name], stats, job) for name, feed in feeds.items()}
     for name, subject in subjects.items():
-        observation = subjects.get(subject.feed.stream.field.twin or "")
+        observation = subjects.get(subject.feed.stream.field.next_of or "")
         if observation and not subject.normalizer and observation.own.shape == subject.own.shape:
             subject.normalizer = observation.normalizer
         normalizer, bounds = subject.normalizer, subject.bounds
@@ -172,7 +172,7 @@ def judge(
             # Clocks and counters differ between datasets by their nature, and no network sees them.
             matters = name in plan.scaled or feed.role == "reward"
             yield from found if matters else (replace(one, severity=WARNING) for one in found)
-        if feed.role == "reward" or (name in plan.scaled and feed.stream.field.twin not in subjects):
+        if feed.role == "reward" or (name in plan.scaled and feed.stream.field.next_of not in subjects):
             yield from _constant_findings(subject)
         yield from _outlier_findings(subject, limits.max_value)
 
@@ -200,7 +200,7 @@ def _continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Findin
     if not run.examples:
         return
     rows = f"{run.broken_rows:,} of {counted(run.compared_rows, 'row')}"
-    what = f"{rows} differ from the following row of {stored.twin}"
+    what = f"{rows} differ from the following row of {stored.next_of}"
     labels = ColumnLabels(stored.row_shape, feed.columns.names)
     found = run.examples.finding(feed.stream, labels, "next-observation", what)
     remedy = (

@@ -15,10 +15,10 @@ from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.reading import LARGEST, CheckedChunks, CheckedFeed, Damage, Examples, Placed
 from rlstats.errors import RlstatsError
 from rlstats.kernels.diagnosis import find_outliers, vote
+from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
-from rlstats.scan.folds import Fold, run_folds
 from rlstats.stats.moments import Moments, as_kernel_input
-from rlstats.stats.reduction import Table
+from rlstats.stats.tables import Table
 
 # A value that fills 98% of a column has most of the votes even if all the other 2% fall on the voting rows.
 _VOTING_STEP = 8

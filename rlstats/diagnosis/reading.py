@@ -20,7 +20,7 @@ from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.feeds import StoredFeed
 from rlstats.scan.options import Pooling
 from rlstats.stats.naming import Names
-from rlstats.stats.reduction import Table
+from rlstats.stats.tables import Table
 
 LARGEST = np.float64(1e145)
 """Beyond this, a sum of squares may not fit float64."""

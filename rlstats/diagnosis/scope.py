@@ -10,13 +10,11 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.cameras import COMPRESSED_KINDS
-from rlstats.datasets.column_names import names_by_source
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import matching
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import matching
+from rlstats.datasets.names import names_by_source
 from rlstats.datasets.stream import Stream
-from rlstats.derived.chunk_options import ChunkOptions
-from rlstats.derived.chunks import ActionChunks, chunked_fields
+from rlstats.derived.chunks import ActionChunks, ChunkOptions, chunked_fields
 from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
 from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
@@ -26,10 +24,9 @@ from rlstats.pairing import Target, derivation_of, mismatch, owner_of
 from rlstats.scan.chunk_feed import ActionChunkFeed
 from rlstats.scan.options import Pooling
 from rlstats.selectors import Patterns, matches
-from rlstats.stats.field import FieldStats
+from rlstats.stats.field import FieldStats, reordered
 from rlstats.stats.naming import matched_names, order_of, pooled_names
 from rlstats.stats.presets import EVERY_FIELD, Choice, assign_presets, preset_formula
-from rlstats.stats.reordering import reordered
 
 _NOT_FROM_VALUES = {"ewma": "moving statistics", "return-range": "returns", "return-std": "returns"}
 _PRESET_FOR = {"mean and std": "zscore", "min and max": "minmax", "quantiles": "quantile"}
@@ -65,12 +62,17 @@ class CheckScope:
     def skip(self, name: str, why: str) -> None:
         self.skipped[name] = "; ".join(filter(None, [self.skipped.get(name), why]))
 
-    def groups(self, compare_twins: bool) -> list[list[CheckedFeed]]:
+    def groups(self, compare_next_observations: bool) -> list[list[CheckedFeed]]:
         """Return the feeds to read together: a next observation with its observation, and others alone."""
         groups = {name: [feed] for name, feed in self.feeds.items()}
         for name, feed in self.feeds.items():
-            group = groups.get(feed.stream.field.twin or "")
-            if compare_twins and group and len(group) == 1 and _same_rows(group[0].stream, feed.stream):
+            group = groups.get(feed.stream.field.next_of or "")
+            if (
+                compare_next_observations
+                and group
+                and len(group) == 1
+                and _same_rows(group[0].stream, feed.stream)
+            ):
                 feed.cuts, feed.costs = group[0].cuts, np.diff(group[0].cuts) * feed.stream.field.row_bytes
                 group += groups.pop(name)
             elif group:
@@ -86,7 +88,7 @@ def _same_rows(one: Stream, other: Stream) -> bool:
 def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> CheckScope:
     named, excluded = ({f.name for f in matching(dataset, keys)} for keys in (request.keys, request.exclude))
     wanted = (named or set(dataset.fields)) - excluded
-    wanted |= {f.name for f in dataset.fields.values() if f.twin in named & wanted} - excluded
+    wanted |= {f.name for f in dataset.fields.values() if f.next_of in named & wanted} - excluded
     plan = CheckScope([f for f in dataset.fields.values() if f.name in wanted])
     if not plan.fields:
         raise RlstatsError(f"{dataset.name}: no field is left to check. Exclude fewer.")
@@ -131,7 +133,7 @@ def _why_not_read(one: Field, is_named: bool) -> str | None:
 
 def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     own, stats = stream.field, request.stats
-    given = stats.fields.get(own.twin or own.name) if stats else None
+    given = stats.fields.get(own.next_of or own.name) if stats else None
     row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if stats and given else 1)
     pooling = Pooling(per=request.per or (given.per if given else None), row_axes=row_axes)
     names = None
@@ -179,7 +181,7 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
             finding("stats-missing", None, message, len(absent), remedy=remedy, severity=severity)
         ]
     for name, feed in (plan.feeds | plan.chunked).items():
-        observation, shape = feed.stream.field.twin, feed.reduction.shape
+        observation, shape = feed.stream.field.next_of, feed.reduction.shape
         owner = owner_of(stats, name, observation)
         given = stats.fields.get(owner) if owner == name or owner not in plan.feeds else None
         if given is None:
@@ -226,7 +228,7 @@ def _name_findings(feed: CheckedFeed, given: FieldStats, label: str) -> Iterator
 
 def _choose_presets(plan: CheckScope, request: CheckRequest) -> None:
     """Fill `plan.choices`. A next observation without statistics of its own gets its observation's later."""
-    leading = {name for name in plan.scaled if plan.feeds[name].stream.field.twin not in plan.feeds}
+    leading = {name for name in plan.scaled if plan.feeds[name].stream.field.next_of not in plan.feeds}
     names = [name for name in plan.feeds if name in plan.given or name in leading]
     formula: dict[str, Any] = {"preset": None, **request.formula}
     # A part that is given to all fields is meant for those that a trainer normalizes.

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.facts import Question, commands_for
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import Question, commands_for
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
 from rlstats.describe.episode_ends import UNMARKED
@@ -54,7 +53,7 @@ class Structure:
     def _lengths(self, field: Field) -> Iterator[Finding]:
         dataset, steps = self._dataset, self._dataset.part_steps[field.parts]
         counts_steps = field.role in ("action", "reward") or field.signal not in (None, "start")
-        has_final_row = bool(field.extra_rows) and not counts_steps
+        has_final_row = bool(field.final_rows) and not counts_steps
         due = dataset.due_rows(field) if has_final_row else steps
         differs = (field.lengths != due) & self._wanted[field.parts]
         if odd := [i for i in np.flatnonzero(differs).tolist() if not field.arrays[i].spec.problem]:

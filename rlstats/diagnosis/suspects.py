@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.episode_choice import Marks
-from rlstats.diagnosis.conduct import EpisodeMetrics, StepTable, comparable_feeds, measure_episodes
+from rlstats.diagnosis.movement import EpisodeMetrics, StepTable, comparable_feeds, measure_episodes
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed, has_episodes
 from rlstats.diagnosis.report import Finding, Suspect, finding
@@ -28,8 +28,8 @@ from rlstats.kernels.diagnosis import (
     LOWEST,
     PAUSE,
 )
+from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
-from rlstats.scan.folds import Fold, run_folds
 
 # Where two reasons weigh the same, the earlier one is named first.
 REASONS = ("nonfinite", "duplicated", "range", "jumping", "frozen", "saturated", "camera", "idle")
@@ -188,7 +188,7 @@ def _range_setters(table: StepTable, tally: _Tally) -> Iterator[Sign]:
         yield Sign(int(holders[side, column]), "range", 1 - 1 / stretch[side, column], detail)
 
 
-class Lineup:
+class SuspectRanking:
     """The episodes that deserve a look, worst first, and the finding about idle steps."""
 
     def __init__(

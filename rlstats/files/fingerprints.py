@@ -13,8 +13,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlstats.files.local import Times
-from rlstats.files.location import FileState, Location
+from rlstats.files.location import FileState, Location, Times
 
 _WHOLE_BYTES, _WINDOWS, _WINDOW_BYTES = 1 << 20, 64, 16 << 10
 _PIECE_BYTES = 1 << 20

@@ -1,8 +1,10 @@
-"""Turn the paths and URLs that a user names into locations."""
+"""Turn the paths and URLs that a user names into locations, and read small files such as JSON from them."""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +12,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
 
-from rlstats.aliases import PathLike
-from rlstats.errors import UsageError
-from rlstats.files.local import LocalPath
-from rlstats.files.location import Location
+from rlstats.aliases import Json, PathLike
+from rlstats.errors import RlstatsError, UsageError, io_errors
+from rlstats.files.location import LocalPath, Location
 
 Paths = PathLike | Location | Iterable[PathLike | Location]
 
@@ -92,3 +93,81 @@ def cache_folder(purpose: str) -> Path:
 def unpinned(recorded: str) -> str:
     """Drop the revision from a URL of the Hub, since a file is the same place at every commit."""
     return re.sub("^(hf://datasets/[^/]+/[^/@]+)@[^/]+", r"\1", recorded)
+
+
+MAX_BYTES = 1 << 30
+LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(head: bytes, name: object) -> None:
+    """Raise if `head`, the start of a file, shows that it is a Git LFS pointer."""
+    if head.startswith(LFS_POINTER):
+        raise RlstatsError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_document(path: PathLike | Location) -> bytes:
+    with io_errors(f"read {path}"):
+        location = locate(path)
+        if (state := location.stat()) and state.size > MAX_BYTES:
+            raise RlstatsError(f"{path} is larger than 1 GiB, the limit for a JSON file. Check the path.")
+        with location.as_file() as file:
+            content = file.read(MAX_BYTES)
+    refuse_lfs_pointer(content, path)
+    return content
+
+
+def read_json(path: PathLike | Location) -> Any:
+    return parse_json(_decoded(read_document(path)), path)
+
+
+def _decoded(content: bytes) -> str | bytes:
+    """Decode before parsing, so that the bytes of a large file are freed before its numbers are made."""
+    try:
+        return content.decode(json.detect_encoding(content), "surrogatepass")
+    except UnicodeError:
+        return content  # The parser says what is wrong.
+
+
+def read_json_lines(path: PathLike | Location) -> list[Any]:
+    lines = read_document(path).removeprefix(codecs.BOM_UTF8).splitlines()
+    return [parse_json(line, path) for line in lines if line.strip()]
+
+
+def parse_json(content: bytes | str, name: object) -> Any:
+    """Parse JSON and refuse repeated keys. Bytes may begin with a byte-order mark."""
+    if isinstance(content, bytes):
+        refuse_lfs_pointer(content, name)
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise RlstatsError(
+            f"{name} is not valid JSON ({error}). Check the path, or restore the file."
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    result: Json = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice")
+        result[key] = value
+    return result
+
+
+@contextlib.contextmanager
+def reporting_damage(path: Location) -> Iterator[None]:
+    """Report any error in making sense of a document, within this block, as damage to its file."""
+    try:
+        yield
+    except RlstatsError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise RlstatsError(f"{path} is damaged ({cause}). Restore it from a good copy.") from None
+
+
+@contextlib.contextmanager
+def metadata_json(path: Location) -> Iterator[dict[str, Any]]:
+    """Give the object in a JSON file. Errors within the block are reported as damage to the file."""
+    with reporting_damage(path):
+        yield {**read_json(path)}

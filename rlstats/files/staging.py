@@ -10,16 +10,65 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import itertools
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlstats.aliases import PathLike
-from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.locks import UNSUPPORTED, Lock, warn_unless_enforced
+from rlstats.errors import RlstatsError, io_errors, log
+
+# 524 is the kernel's own ENOTSUPP, which some Cray and NFS mounts let out.
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
+
+
+class Lock:
+    """An advisory lock. It ends with `release`, with the last reference or with the process."""
+
+    def __init__(self, path: Path, *, exclusive: bool, inherited: bool) -> None:
+        """Wait for a shared lock, or take an exclusive one, which raises BlockingIOError if it is held.
+
+        A lock that is `inherited` also lasts while any process forked from this one lives.
+        """
+        self._path = path
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        self._descriptor = os.open(path, os.O_RDWR if exclusive else os.O_RDONLY)
+        self.release = weakref.finalize(self, _release, self._descriptor, None if inherited else os.getpid())
+        self.enforced = True
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                self.release()
+                raise
+            self.enforced = False
+
+    def is_current(self) -> bool:
+        """Return whether the locked file is still at its path, and has not been removed or replaced."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
+        except FileNotFoundError:
+            return False
+
+
+def _release(descriptor: int, owner: int | None) -> None:
+    try:
+        if owner == os.getpid():
+            # Closing alone would leave the lock with the workers that a DataLoader has forked.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError:
+        pass
+    os.close(descriptor)
+
+
+def warn_unless_enforced(lock: Lock, subject: object) -> None:
+    if not lock.enforced:
+        log.warning("the file system of %s has no locks: see to it that only one writer opens it", subject)
+
 
 SUFFIX = ".rlstats-partial"
 _NO_REPLACE, _EXCHANGE, _CURRENT_FOLDER = 1, 2, -100
@@ -86,7 +135,7 @@ def staged(
             remove(stage.scratch)
             for member in members:
                 _publish(member, target.with_name(member.name), stage, force)
-            flush_one(target.parent)
+            flush_path(target.parent)
         except BaseException as error:
             if not (isinstance(error, keep_on) and _has_checkpoint(stage)):
                 _restore_displaced(stage)
@@ -172,7 +221,7 @@ def flush(folder: Path) -> None:
     paths = [os.path.join(parent, name) for parent, _, names in walk for name in (*names, "")]
     if not flushed_at_once(folder, len(paths)):
         for path in itertools.filterfalse(os.path.islink, paths):
-            flush_one(path)
+            flush_path(path)
 
 
 def flushed_at_once(folder: Path, files: int) -> bool:
@@ -190,7 +239,7 @@ def flushed_at_once(folder: Path, files: int) -> bool:
     return not code
 
 
-def flush_one(path: PathLike) -> None:
+def flush_path(path: PathLike) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

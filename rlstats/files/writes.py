@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.local import OpenFile
-from rlstats.files.location import Blob, Location
+from rlstats.files.location import Blob, Location, OpenFile
 from rlstats.files.places import locate
-from rlstats.files.staging import flush_one, flushed_at_once
+from rlstats.files.staging import flush_path, flushed_at_once
 
 COPY_BYTES = 32 << 20
 _BUFFER_BYTES = 8 << 20
@@ -60,11 +59,11 @@ class Unflushed:
             return paths
         folders: set[str] = set()
         for path in sorted(paths):
-            flush_one(path)
+            flush_path(path)
             while len(path := os.path.dirname(path)) >= len(str(below)) and path not in folders:
                 folders.add(path)
         for folder in folders:
-            flush_one(folder)
+            flush_path(folder)
         return paths
 
 

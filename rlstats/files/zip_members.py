@@ -23,9 +23,8 @@ import numpy as np
 
 from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.local import read_exactly
-from rlstats.files.location import Blob, Location
-from rlstats.files.scratch import PIECE_BYTES
+from rlstats.files.buffers import PIECE_BYTES
+from rlstats.files.location import Blob, Location, read_exactly
 
 # A bookmark holds an inflater's state, about 100 kB. The recent ones are where reads have stopped.
 _BOOKMARKS, _RECENT_BOOKMARKS, _LEAST_SPACING = 128, 64, 2 << 20

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError
-from rlstats.files.documents import MAX_BYTES
+from rlstats.files.places import MAX_BYTES
 
 _KINDS = {int: "a whole number", float: "a number from 0 to 1", bool: "true or false", str: "text"}
 _KINDS |= {list: "a list", dict: "an object"}

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlstats.errors import import_extra
-from rlstats.stats.field import FieldStats
-from rlstats.stats.outline import column_label, column_name, constant_columns, histogram, level_name
+from rlstats.stats.field import FieldStats, column_label, column_name, constant_columns, histogram, level_name
 
 FORMATS = ("png", "svg")
 MAX_FIELDS = 24

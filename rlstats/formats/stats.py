@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, some, suggest, without_secrets
-from rlstats.files.documents import read_json
 from rlstats.files.location import Location
-from rlstats.files.places import anonymously
+from rlstats.files.places import anonymously, read_json
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json
 from rlstats.formats.shard import Shard

@@ -12,13 +12,11 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.fingerprints import stamp
-from rlstats.files.local import OpenFile, read_exactly
-from rlstats.files.location import Location
-from rlstats.files.places import local_path, locate, locate_datasets
+from rlstats.files.location import Location, OpenFile, read_exactly
+from rlstats.files.places import local_path, locate, locate_datasets, refuse_lfs_pointer
 from rlstats.files.staging import Stage
-from rlstats.index.header import REAL, ArrayFile
+from rlstats.index.files import REAL, ArrayFile
 from rlstats.index.priority_index import Datasets, PriorityIndex
 from rlstats.sampling.sampler import Correction, Draws, probability_blocks
 from rlstats.sampling.tree import check_count

@@ -13,32 +13,30 @@ from typing import Unpack
 
 import numpy as np
 
-import rlstats.index.header as files
+import rlstats.index.files as files
 from rlstats.aliases import Flags, Floats, Ints, PathLike
 from rlstats.arguments import PATH, TEXT, IndexKeywords, JobKeywords, ReadingKeywords, pick, takes_options
-from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import Description, as_json
 from rlstats.datasets.episode_choice import select_episodes
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import select_fields
+from rlstats.datasets.field_choice import select_fields
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.needs import require_rows, require_steps
-from rlstats.describe.notices import tell_how_it_is_read
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.saved import structure_of
+from rlstats.describe.summary import tell_how_it_is_read
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import RlstatsError, UsageError, io_errors, log
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, is_anonymous, local_path, locate_datasets
 from rlstats.files.staging import Stage, flush
+from rlstats.index.files import ArrayFile, DatasetEntry, Header, is_index
 from rlstats.index.folder import lock_as_writer
-from rlstats.index.header import ArrayFile, DatasetEntry, Header, is_index
 from rlstats.index.origin import checksums_of, episodes_of_split, sources_of
 from rlstats.index.priorities import IndexBuild, Priorities, priorities_of, qlearning_lengths
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.trees import FAN
-from rlstats.parallel.job import start_job
-from rlstats.parallel.output import staged_together
+from rlstats.parallel.job import staged_together, start_job
 from rlstats.sampling import sampler, tree
 from rlstats.sampling.schemes import BY_RETURN, Scheme
 from rlstats.sampling.tree import check_count, check_number
@@ -155,7 +153,7 @@ def _header(
         "shown": json.dumps(structure_of(dataset)),
         "numbering": options["numbering"],
     }
-    if is_anonymous() and dataset.is_distant:
+    if is_anonymous() and dataset.is_remote:
         reading["credentials"] = "none"
     if scheme.key and not (dataset.has_episodes or dataset.layout.stepped):
         reading["rows_of"] = scheme.key

@@ -22,14 +22,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import rlstats.index.header as files
+import rlstats.index.files as files
 from rlstats.aliases import Floats, Ints, PathLike
 from rlstats.errors import RlstatsError, explain_os_error, io_errors, log
-from rlstats.files.locks import Lock, warn_unless_enforced
 from rlstats.files.places import is_url, local_path
-from rlstats.files.staging import flush_one
+from rlstats.files.staging import Lock, flush_path, warn_unless_enforced
 from rlstats.files.writes import write_at
-from rlstats.index.header import ArrayFile, ChangeFile, Header, read_header
+from rlstats.index.files import ArrayFile, ChangeFile, Header, read_header
 from rlstats.loader.workers import SharedFile
 from rlstats.sampling.tree import Tree, damaged, distinct, padded
 from rlstats.segments import Segments
@@ -191,8 +190,8 @@ class IndexFolder:
         try:
             file.create()
             file.write(0, content)
-            flush_one(file.path)
-            flush_one(self.path)
+            flush_path(file.path)
+            flush_path(self.path)
             header = replace(self.header, total=self.tree.total, smallest=self.tree.smallest)
             self._commit(replace(header, revision=changes.revision, pending=(*pending, changes)))
         except OSError:
@@ -205,10 +204,10 @@ class IndexFolder:
     def _commit(self, header: Header) -> None:
         draft = self.path / files.NEXT_HEADER
         draft.write_bytes(header.to_bytes())
-        flush_one(draft)
+        flush_path(draft)
         os.replace(draft, self.path / files.HEADER)
         self.header = header
-        flush_one(self.path)
+        flush_path(self.path)
 
     def _fold(self) -> None:
         """Write the pending changes into the trees' files, if it is certain that nobody else reads those."""
@@ -223,14 +222,14 @@ class IndexFolder:
             finish.callback(alone.release)
             if not alone.enforced:
                 return
-            flush_one(self.path)  # The commit may be that of a run that was killed before this step.
+            flush_path(self.path)  # The commit may be that of a run that was killed before this step.
             rows = distinct(np.concatenate([self._read_changes(one)["row"] for one in self.header.pending]))
             # All of this writer's updates are committed by now, so its trees are what the files should hold.
             tree, nodes = self.tree, self.tree.ancestors(rows)
             contents = (tree.leaves, rows), (tree.sums, nodes), (tree.minima, nodes)
             for array, (whole, changed) in zip(arrays, contents, strict=True):
                 array.write_pages(whole, changed)
-                flush_one(array.path)
+                flush_path(array.path)
             self._commit(replace(self.header, pending=()))
             if not self.shared:
                 self.tree = self._map(mmap.ACCESS_COPY)  # This frees the pages that were copied on write.
@@ -240,7 +239,7 @@ class IndexFolder:
         listed = {changes.name for changes in self.header.pending}
         stale = [n for n in os.listdir(self.path) if files.CHANGES_NAME.fullmatch(n) and n not in listed]
         if stale:
-            flush_one(self.path)
+            flush_path(self.path)
         for name in stale:
             os.unlink(self.path / name)
 

@@ -15,14 +15,14 @@ from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.datasets.stream import Stream
-from rlstats.describe.notices import notable_facts
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.saved import structure_of
+from rlstats.describe.summary import notable_facts
 from rlstats.errors import RlstatsError, log
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
+from rlstats.index.files import FileEntry, Header
 from rlstats.index.folder import IndexFolder
-from rlstats.index.header import FileEntry, Header
 from rlstats.loader.columns import Slots
 from rlstats.parallel.job import Job
 from rlstats.segments import Segments

@@ -12,14 +12,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.steps import StepReader
 from rlstats.describe.needs import require_rows
-from rlstats.describe.notices import warn_about_storage
+from rlstats.describe.summary import warn_about_storage
 from rlstats.errors import RlstatsError, log
 from rlstats.index.array_files import NumberFile
-from rlstats.index.header import REAL, ArrayFile
+from rlstats.index.files import REAL, ArrayFile
 from rlstats.loader.request import is_scalar, reward_field
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes

@@ -11,17 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlstats.aliases import Batch, Ints, PathLike
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import select_fields
+from rlstats.datasets.dataset import Field
+from rlstats.datasets.field_choice import select_fields
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.origin import IndexedDataset
 from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
 from rlstats.loader.design import targets_among, with_fields
-from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
 from rlstats.loader.request import is_default_field
-from rlstats.loader.tables import ColumnData, Table, cached
+from rlstats.loader.tables import ColumnData, Table, allows_nonfinite, cached, refuse_nonfinite
 from rlstats.pairing import normalizers_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
@@ -58,13 +57,15 @@ class RowReader:
         self._normalizers = {}
         if fitted is not None:
             # An observation and its next observation are normalized together, whichever is named.
-            owners = {name: field.twin or name for name, field in self._fields.items()}
+            owners = {name: field.next_of or name for name, field in self._fields.items()}
             named = matching_names([*owners, *owners.values()], normalize, "the batch")
             wanted = [name for name in owners if owners[name] in {owners.get(one, one) for one in named}]
             fitted, targets = targets_among(self._dataset, [*self._fields.values()], fitted, formula, wanted)
             self._normalizers = normalizers_for(fitted, targets, formula, self._dataset.name)
         stored = self._dataset.fields
-        sources = {name: name if name in stored else str(field.twin) for name, field in self._fields.items()}
+        sources = {
+            name: name if name in stored else str(field.next_of) for name, field in self._fields.items()
+        }
         columns = {name: StoredColumn(self._slots, stored[name]) for name in set(sources.values())}
         self._columns = {name: columns[source] for name, source in sources.items()}
         self._held = self._decode(DEFAULT_MEMORY if memory is None else parse_size(memory))
@@ -136,12 +137,12 @@ class RowReader:
     def _choose(self, keys: list[str]) -> dict[str, Field]:
         """Return the fields of a batch. A next observation that is the following row gets a made-up one."""
         dataset, steps = self._dataset, self._slots.steps
-        twinned = {field.twin for field in dataset.fields.values()}
+        with_next = {field.next_of for field in dataset.fields.values()}
         following = [
-            replace(field, name=f"next_{field.name}", twin=field.name)
+            replace(field, name=f"next_{field.name}", next_of=field.name)
             for field in dataset.with_role("observation")
-            if (field.extra_rows or self._origin.is_qlearning)
-            and field.name not in twinned
+            if (field.final_rows or self._origin.is_qlearning)
+            and field.name not in with_next
             and f"next_{field.name}" not in dataset.fields
             and is_default_field(field, dataset, steps)
         ]

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, some
-from rlstats.files.locks import Lock
 from rlstats.files.places import cache_folder
+from rlstats.files.staging import Lock
 from rlstats.parallel.job import parse_size
 
 _ABOUT, _LOCK, _TABLE, _PARTIAL = "about.json", "lock", ".table", ".partial"

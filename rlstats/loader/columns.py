@@ -16,19 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints, Shape
-from rlstats.datasets.cameras import is_read_by_frame
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.cameras import DecodedFrames, is_read_by_frame
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.steps import StepReader, as_mask
 from rlstats.describe.saved import structure_of
 from rlstats.describe.terminations import terminations_of
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
-from rlstats.kernels.normalize import returns_to_go
-from rlstats.loader.frames import DecodedFrames
+from rlstats.kernels.derived import returns_to_go
 from rlstats.segments import Segments
-from rlstats.stats.bulk import BulkNormalizer
-from rlstats.stats.normalizer import NUMBERS, Normalizer, output_dtype
+from rlstats.stats.normalizer import NUMBERS, BulkNormalizer, Normalizer, output_dtype
 
 # A selection that is smaller than this share of its dataset gets tables of its own.
 _LEAST_SHARED = 1 / 16

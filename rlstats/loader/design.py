@@ -14,13 +14,16 @@ import numpy as np
 
 from rlstats.aliases import Batch, Flags, Ints
 from rlstats.datasets.cameras import COMPRESSED_KINDS
-from rlstats.datasets.column_names import column_names
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.normalized import fields_to_normalize, matched_to, normalized_fields, target_of
-from rlstats.datasets.selection import apply_verdict
-from rlstats.derived.chunk_options import ChunkOptions
-from rlstats.derived.chunks import ActionChunks
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import (
+    apply_verdict,
+    fields_to_normalize,
+    matched_to,
+    normalized_fields,
+    target_of,
+)
+from rlstats.datasets.names import column_names
+from rlstats.derived.chunks import ActionChunks, ChunkOptions
 from rlstats.describe.needs import require_rows, require_steps
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
@@ -31,8 +34,7 @@ from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
 from rlstats.loader.tables import Table
 from rlstats.pairing import Target, derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.parallel.job import Job
-from rlstats.stats.bulk import BulkNormalizer
-from rlstats.stats.normalizer import Normalizer, output_dtype
+from rlstats.stats.normalizer import BulkNormalizer, Normalizer, output_dtype
 from rlstats.tuning import TUNING
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
@@ -117,23 +119,25 @@ class BatchDesign:
         """The actions whose statistics are of deltas, or of each step of a chunk."""
         self.steps: Ints = slots.steps[slots.chosen]
         """The steps of each chosen episode."""
-        twins = {field.twin: field for field in dataset.fields.values() if field.twin}
+        stored_next = {field.next_of: field for field in dataset.fields.values() if field.next_of}
         # All observations count, so that the keys do not decide which steps are drawn or how far they reach.
-        stores_finals = all(f.extra_rows or f.name in twins for f in dataset.with_role("observation"))
+        stores_finals = all(f.final_rows or f.name in stored_next for f in dataset.with_role("observation"))
         self.has_final: Flags = np.full(len(slots), stores_finals)
         """Whether an episode's last step has all its next observations."""
         require_rows(dataset, [], None, Job(), were_named=bool(request.keys))
         require_steps(dataset, "which action belongs to which observation")
         fields, returns_of, self.windows = choose_contents(dataset, slots.steps, request)
         observations = [field for field in fields if field.role == "observation"]
-        read = fields + [twins[f.name] for f in observations if request.n_step and f.name in twins]
+        read = fields + [
+            stored_next[f.name] for f in observations if request.n_step and f.name in stored_next
+        ]
         read += [returns_of] if returns_of else []
         require_rows(dataset, read, slots.chosen, Job(), were_named=True)
         read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
         for field in read:
             column_names(dataset, field)  # This refuses datasets whose columns differ.
         self.normalization = None if request.stats is None else self._plan_normalization(read, request.stats)
-        if request.n_step > 1 or (request.n_step and not (stores_finals and twins)):
+        if request.n_step > 1 or (request.n_step and not (stores_finals and stored_next)):
             dataset.require_episodes("transitions" if request.n_step == 1 else "transitions of several steps")
         if self.windows or request.goals or returns_of:
             dataset.require_episodes("windows, goals and returns")
@@ -145,7 +149,7 @@ class BatchDesign:
             returns = ReturnsColumn(self._column(returns_of), self.steps, request.gamma)
             self.views.append((self._view(RETURNS, RETURNS), returns))
         for field in observations if request.n_step else ():
-            self._add_next(field, twins.get(field.name))
+            self._add_next(field, stored_next.get(field.name))
         for number, name in enumerate(request.goals):
             self._add_goal(name, GOAL_LINES + 4 * number, observations)
 
@@ -196,16 +200,18 @@ class BatchDesign:
             self.summed.append(field.name)
         if field.role == "reward" and n_step and field.row_shape == (1,):
             self.scalars.append(field.name)
-        self._add(view._replace(ahead=int(bool(field.twin))), field)
+        self._add(view._replace(ahead=int(bool(field.next_of))), field)
 
-    def _add_next(self, field: Field, twin: Field | None) -> None:
+    def _add_next(self, field: Field, stored_next: Field | None) -> None:
         """Add the next observation, with the observation's window around the step that is arrived at."""
-        if twin and twin.problem:
-            raise RlstatsError(twin.problem)
-        if field.extra_rows and not twin:
+        if stored_next and stored_next.problem:
+            raise RlstatsError(stored_next.problem)
+        if field.final_rows and not stored_next:
             self.has_final &= self._column(field).lengths > self.steps
         view = self._view(f"next_{field.name}", field.name)
-        self._add(view._replace(at=NEXT, beyond=int(bool(twin or field.extra_rows))), twin or field)
+        self._add(
+            view._replace(at=NEXT, beyond=int(bool(stored_next or field.final_rows))), stored_next or field
+        )
 
     def _add_goal(self, name: str, lines: int, observations: Sequence[Field]) -> None:
         if not observations:
@@ -231,7 +237,7 @@ class BatchDesign:
             self.late.append(BatchNormalizer(view, BulkNormalizer(normalizer, row_shape), chunks))
         if chunks and chunks.state:
             state = self._slots.dataset.field(chunks.state)
-            view = View(_state_name(view.name), ahead=int(bool(state.twin)))
+            view = View(_state_name(view.name), ahead=int(bool(state.next_of)))
             self.views.append((view, self._column(state, raw=True)))
 
     def _is_cached_normalized(self, field: Field) -> bool:
@@ -245,7 +251,7 @@ class BatchDesign:
         key = field.name, self._is_cached_normalized(field) and not raw
         if key not in self._columns:
             normalizer, opening = self._normalizers[field.name] if key[1] else None, None
-            if field.twin and self._request.n_step and min(self.windows.get(field.twin, (0,))) < 0:
-                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.twin], normalizer)
-            self._columns[key] = StoredColumn(self._slots, field, normalizer, bool(field.twin), opening)
+            if field.next_of and self._request.n_step and min(self.windows.get(field.next_of, (0,))) < 0:
+                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.next_of], normalizer)
+            self._columns[key] = StoredColumn(self._slots, field, normalizer, bool(field.next_of), opening)
         return self._columns[key]

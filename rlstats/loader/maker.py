@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Batch, Flags, Ints
+from rlstats.aliases import Batch, Flags, Floats, Ints
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import Paths
 from rlstats.kernels import batches
 from rlstats.loader.columns import Slots, TerminalsColumn, digest_of
 from rlstats.loader.design import BatchDesign
 from rlstats.loader.gathering import DrawableRange, Gatherer, StepPicker, View
-from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
-from rlstats.loader.tables import ColumnData, Table, cached
+from rlstats.loader.tables import ColumnData, Table, allows_nonfinite, cached, refuse_nonfinite
 from rlstats.parallel.job import Progress
+from rlstats.sampling.sampler import Draws
 from rlstats.segments import Segments
-from rlstats.stats.bulk import aligned_empty
-from rlstats.stats.normalizer import output_dtype
+from rlstats.stats.normalizer import aligned_empty, output_dtype
 from rlstats.tuning import TUNING
 
 # Batches that were made ahead are dropped once they are more than so many streams of draws would need.
@@ -153,3 +154,38 @@ def _drawable(slots: Slots, design: BatchDesign, terminals: Flags, request: Batc
     offsets = [0, *itertools.chain(*design.windows.values())] if request.pad == "drop" else [0]
     stop = np.minimum(transitions, steps - max(offsets))
     return DrawableRange(np.full_like(steps, -min(offsets)), stop, transitions)
+
+
+_MOST_DRAWS, _MOST_TRIES = 1 << 20, 24
+DrawRows = Callable[[int, "CountedRandom", int], Draws]
+"""Draws rows, given how many, the random numbers, and the batch's number in the schedule of beta."""
+
+
+class CountedRandom(NamedTuple):
+    """Stands in for a NumPy generator, which would take longer to seed than the batch takes to draw."""
+
+    key: int
+    batch: int
+
+    def random(self, *, out: Floats) -> None:
+        batches.uniforms(out, self.key, self.batch)
+
+
+def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, number: int) -> Batch:
+    """Return a batch of an index's draws. A step that the loader cannot serve is replaced by another draw."""
+    draws = draw(n, CountedRandom(key, number), number)
+    rows, weights, attempt = draws.rows, draws.weights, 0
+    while not (batch := maker(n, batches.GIVEN, key ^ 1, number * n, rows)):
+        refused = np.flatnonzero(~maker.picker.admits(rows))
+        if attempt == _MOST_TRIES:
+            raise RlstatsError(
+                "the index draws hardly any step but those without a next observation or a whole window, "
+                f"such as row {rows[refused[0]]}. Delete those rows from it, or build it with --window."
+            )
+        count = min(len(refused) + (8 << attempt), _MOST_DRAWS)
+        more = draw(count, CountedRandom(key + 2 + attempt, number), number)
+        good = np.flatnonzero(maker.picker.admits(more.rows))[: len(refused)]
+        rows[refused[: len(good)]], weights[refused[: len(good)]] = more.rows[good], more.weights[good]
+        attempt += 1
+    batch["weights"] = weights.astype(np.float32)
+    return batch

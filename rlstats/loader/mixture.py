@@ -13,21 +13,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Batch, Ints, PathLike
-from rlstats.describe.roles import role_by_name
+from rlstats.describe.conventions import role_by_name
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
 from rlstats.loader.design import Normalization
-from rlstats.loader.nonfinite import allows_nonfinite, refuse_nonfinite
 from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formula
 from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
 from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.selectors import matches
-from rlstats.stats.bulk import aligned_empty
-from rlstats.stats.normalizer import NUMBERS, Normalizer
+from rlstats.stats.normalizer import NUMBERS, Normalizer, aligned_empty
 from rlstats.stats.presets import DEFAULT_PRESET
 
 MixedSource = BatchSequence | PrioritizedReplayBuffer

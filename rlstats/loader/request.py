@@ -13,16 +13,39 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.cameras import chosen_cameras, with_cameras
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import CORE_ROLES, Field
+from rlstats.datasets.dataset import CORE_ROLES, Dataset, Field
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.formats.stats import Stats
-from rlstats.loader.goals import Goals
 from rlstats.pairing import singled_out
 from rlstats.sampling.tree import check_number
 from rlstats.selectors import matches, matching_names
-from rlstats.stats.formula import Formula
-from rlstats.stats.presets import DEFAULT_PRESET
+from rlstats.stats.presets import DEFAULT_PRESET, Formula
+
+
+@dataclass(frozen=True)
+class Goals:
+    """The chances that a goal is the step itself, a later step of its episode, or any step of the dataset.
+
+    A later step is uniform over the rest of the episode. With `geometric`, it lies k steps ahead with
+    probability (1 - geometric) * geometric ** (k - 1), and at most at the last step that can be drawn.
+    """
+
+    current: float = 0.0
+    future: float = 0.0
+    random: float = 0.0
+    geometric: float | None = None
+
+    def __post_init__(self) -> None:
+        kinds = "current", "future", "random"
+        total = sum(check_number(kind, getattr(self, kind), high=1) for kind in kinds)
+        if not math.isclose(total, 1, abs_tol=1e-6):
+            raise UsageError(f"the chances current, future and random of a goal sum to {total:g}. Make it 1.")
+        if self.geometric is not None and not 0 < self.geometric < 1:
+            raise UsageError(
+                f"geometric is a discount between 0 and 1, such as 0.99, not {self.geometric!r}. Leave it "
+                "out for a uniform future."
+            )
+
 
 RETURNS, TERMINALS, DISCOUNTS = "returns_to_go", "terminals", "discounts"
 PADS = ("edge", "zero", "drop")
@@ -115,7 +138,7 @@ def choose_contents(
             fields += select([pattern], ())
     if request.n_step:
         # The next observation comes with its observation, from the end of the n steps.
-        names = {field.twin or field.name for field in fields} - {TERMINALS, DISCOUNTS}
+        names = {field.next_of or field.name for field in fields} - {TERMINALS, DISCOUNTS}
         fields = [field for name, field in dataset.fields.items() if name in names]
     wants_returns = any(name in (*request.keys, *request.windows) for name in made)
     if not fields and not wants_returns:

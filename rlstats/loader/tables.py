@@ -24,15 +24,40 @@ from numpy.typing import NDArray
 import rlstats
 from rlstats.aliases import Bytes, Flags, Ints, Shape
 from rlstats.datasets.dataset import Dataset
-from rlstats.errors import some
+from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.files.places import Paths, locate_datasets
 from rlstats.files.writes import write_at
+from rlstats.formats.stats import Stats
 from rlstats.loader.cache import CacheFolder
 from rlstats.loader.columns import Column, Slots, digest_of
-from rlstats.loader.nonfinite import nonfinite_rows
 from rlstats.parallel.job import Job, Progress
 from rlstats.parallel.team import Team
 from rlstats.tuning import TUNING
+
+
+def allows_nonfinite(nonfinite: str | None, stats: Stats | None) -> bool:
+    """Return whether batches may hold NaN. As in `apply`, the default is the option of the fit."""
+    if nonfinite not in (None, "error", "skip"):
+        raise UsageError(f"nonfinite is 'error' or 'skip', not {nonfinite!r}.")
+    return (nonfinite or (stats is not None and stats.selection.get("nonfinite"))) == "skip"
+
+
+def nonfinite_rows(values: NDArray[Any]) -> Ints:
+    """Return the positions along the first axis that hold NaN or infinity."""
+    if values.dtype.kind not in "fc" or np.isfinite(values).all():
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+
+
+def refuse_nonfinite(name: str, values: NDArray[Any], describe: Callable[[int], str]) -> None:
+    """Raise if an array of a batch holds NaN or infinity. `describe` says where one of its rows is from."""
+    if len(bad := nonfinite_rows(values)):
+        kind = "NaN" if np.isnan(values[bad[0]]).any() else "infinity"
+        raise RlstatsError(
+            f"{describe(int(bad[0]))}: {name.strip(chr(0))} holds {kind}. Repair the data, leave that "
+            "episode or field out, or pass nonfinite='skip' to let such values through."
+        )
+
 
 # Change it whenever the same recipe would give other bytes.
 _FORMAT = 2

@@ -17,7 +17,7 @@ from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.moments import COUNT, M2, MEAN
-from rlstats.online.tracker import Gather, ShapeLike, Tracker, distinct_states, not_finite, online_shape
+from rlstats.online.running import Gather, ShapeLike, Tracker, distinct_states, not_finite, online_shape
 from rlstats.stats.coefficients import moving_stats
 from rlstats.stats.moments import PARTS, Moments
 

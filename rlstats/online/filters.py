@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats
-from rlstats.online.running import RunningStats
-from rlstats.online.tracker import ShapeLike
+from rlstats.online.running import RunningStats, ShapeLike
 
 _NAMES = ("MeanStdFilter", "ConcurrentMeanStdFilter", "NoFilter")
 

@@ -16,10 +16,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.errors import UsageError, whole_number
+from rlstats.errors import UsageError, io_errors, whole_number
 from rlstats.files.location import Location
-from rlstats.files.waiting import WAITING_THREADS, run_in_threads, side_by_side
+from rlstats.files.staging import Stage
+from rlstats.files.threads import WAITING_THREADS, run_in_threads, thread_map
 from rlstats.parallel.team import MpiTeam, Team
+from rlstats.storage.guard import GuardedOutput
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +43,7 @@ class Job:
     memory: int = DEFAULT_MEMORY
     """The working buffers that this process may hold, in bytes."""
     progress: Progress | None = None
-    is_distant: bool = False
+    is_remote: bool = False
     """Whether some of the data is remote. Threads then mostly wait, so each worker gets several."""
     _phase: int = 0
 
@@ -49,11 +51,11 @@ class Job:
         """Tell the job where its data lies, and tell remote places how much memory the job has."""
         for place in places:
             place.allow(self.memory)
-            self.is_distant |= not place.is_local
+            self.is_remote |= not place.is_local
 
     def threads(self, bytes_each: int) -> int:
         """Return how many threads to use if each needs `bytes_each` of the memory. It is at least one."""
-        waiting = min(_THREADS_A_REMOTE_WORKER * self.workers, WAITING_THREADS) if self.is_distant else 0
+        waiting = min(_THREADS_A_REMOTE_WORKER * self.workers, WAITING_THREADS) if self.is_remote else 0
         return max(1, min(max(self.workers, waiting), self.memory // max(bytes_each, 1)))
 
     def run(
@@ -95,7 +97,7 @@ class Job:
                 tick()
 
         report()
-        threads = 1 if holds_gil and not self.is_distant else self.threads(bytes_each)
+        threads = 1 if holds_gil and not self.is_remote else self.threads(bytes_each)
         run_in_threads(do, len(items), threads, report_and_tick)
         list(self.team.collect(None, report))
         if progress:
@@ -127,8 +129,8 @@ class Job:
         rank, size = self.team.rank, self.team.size
         own = items[len(items) * rank // size : len(items) * (rank + 1) // size]
         count = max(1, min(self.threads(64 << 20), len(own) // least_each))
-        if self.is_distant:  # Another process would not share what has been fetched.
-            results = side_by_side(work, own, self.threads(16 << 20))
+        if self.is_remote:  # Another process would not share what has been fetched.
+            results = thread_map(work, own, self.threads(16 << 20))
         else:
             results = map_in_processes(work, own, count, self.team.poll)
         return [result for part in self.team.all_gather(results) for result in part]
@@ -247,3 +249,15 @@ def map_in_processes(
                 answer.seek(0)
                 done |= pickle.load(answer)
     return [result for n, share in enumerate(shares) for result in (done[n] if n in done else do(share))]
+
+
+@contextlib.contextmanager
+def staged_together(job: Job, target: GuardedOutput, **options: Any) -> Iterator[Stage]:
+    """Stage an output on the root and give the stage to all ranks.
+
+    Publish it when all have left the block.
+    """
+    with contextlib.ExitStack() as stack:
+        stage = job.team.on_root(lambda: stack.enter_context(target.staged(**options)))
+        with job.team.guard(), io_errors(f"write {target.path}"):
+            yield stage

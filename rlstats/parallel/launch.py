@@ -20,7 +20,7 @@ from rlstats.parallel.team import (
     PRINTING_SECONDS,
     MpiTeam,
     Team,
-    line_to_hydra,
+    mpich_descriptor,
     never_arrived,
     timeout_seconds,
 )
@@ -77,7 +77,7 @@ def is_interactive() -> bool:
     return _local_daemon() is None
 
 
-def is_spent() -> bool:
+def has_used_mpi() -> bool:
     """Return whether this rank has run an MPI program already. MPICH and Slurm's PMI-2 allow only one."""
     if "PMI_FD" not in os.environ:
         return False
@@ -86,7 +86,7 @@ def is_spent() -> bool:
     return bool(line.poll(0))
 
 
-def is_deserted() -> bool:
+def has_lost_a_rank() -> bool:
     """Return whether a rank on this host has ended already, so that MPI would wait for it for ever."""
     expected = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
     count = int(expected) if expected else len(os.environ.get("SLURM_GTIDS", "").split(","))
@@ -146,7 +146,7 @@ def _awaiting_ranks(rank: int) -> Iterator[None]:
     reminder = f"warning: still waiting for the other ranks to run this command too. {_OFF_SWITCH}"
     # The first rank reports for all, unless it is the one that is missing.
     rest = timeout - first + (_STARTING_SECONDS if rank else 0)
-    line, error = line_to_hydra(), f"error: {never_arrived(timeout)}"
+    line, error = mpich_descriptor(), f"error: {never_arrived(timeout)}"
     words = [os.getpid(), line or "", first, "" if rank else reminder, rest, error]
     command = [sys.executable, "-IS", "-c", _TIMER, *map(str, words)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, pass_fds=[line] if line else []):

@@ -270,7 +270,7 @@ def never_arrived(seconds: float) -> str:
     )
 
 
-def line_to_hydra() -> int | None:
+def mpich_descriptor() -> int | None:
     """Return the descriptor on which this rank talks to MPICH's launcher, if that has started it."""
     return int(os.environ["PMI_FD"]) if {"PMI_FD", "MPI_LOCALNRANKS"} <= os.environ.keys() else None
 
@@ -278,7 +278,7 @@ def line_to_hydra() -> int | None:
 def give_up(message: str, status: int = 1) -> NoReturn:
     """End this process, and so the job. MPI_Abort would wait for an answer over a link that may be dead."""
     log.error("%s", message)
-    if (line := line_to_hydra()) is not None:
+    if (line := mpich_descriptor()) is not None:
         time.sleep(PRINTING_SECONDS)
         with contextlib.suppress(OSError):
             os.write(line, HANG_UP)

@@ -31,20 +31,19 @@ from rlstats.copying.steps import Outcome
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
 from rlstats.datasets.description import Description
-from rlstats.datasets.normalized import read_records
+from rlstats.datasets.field_choice import read_records
 from rlstats.describe.needs import require_data, require_rows
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, log, some
+from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
-from rlstats.files.scratch import Scratch
 from rlstats.formats.stats import Stats, as_stats
-from rlstats.parallel.job import start_job
-from rlstats.parallel.output import staged_together
+from rlstats.parallel.job import staged_together, start_job
 from rlstats.selectors import as_list
 from rlstats.storage.guard import GuardedOutput
-from rlstats.storage.writing.base import Compression
+from rlstats.storage.writer import Compression
 
 _MOST_NOTES = 10
 

@@ -24,14 +24,21 @@ from rlstats.datasets.cameras import chosen_cameras
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import select_episodes
-from rlstats.datasets.normalized import normalized_fields
-from rlstats.derived.chunk_options import ChunkOptions
+from rlstats.datasets.field_choice import normalized_fields
+from rlstats.derived.chunks import ChunkOptions
+from rlstats.describe.listing import (
+    Candidate,
+    ListingOptions,
+    StoreListing,
+    list_candidates,
+    survey,
+    without_linked,
+)
 from rlstats.describe.opening import assemble, open_as_fitted, open_dataset, with_row_axes
-from rlstats.describe.survey import Candidate, Survey, SurveyOptions, list_candidates, survey, without_linked
 from rlstats.diagnosis.cameras import CameraCheck
 from rlstats.diagnosis.comparison import Limits
-from rlstats.diagnosis.conduct import comparable_feeds
 from rlstats.diagnosis.examination import examine, judge
+from rlstats.diagnosis.movement import comparable_feeds, reset_findings
 from rlstats.diagnosis.passes import first_pass
 from rlstats.diagnosis.report import (
     FAULT,
@@ -42,10 +49,9 @@ from rlstats.diagnosis.report import (
     Place,
     most_telling,
 )
-from rlstats.diagnosis.resets import reset_findings
 from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
-from rlstats.diagnosis.suspects import Lineup, is_suspect_list
+from rlstats.diagnosis.suspects import SuspectRanking, is_suspect_list
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import RlstatsError, UsageError, without_keywords
 from rlstats.files.location import Location
@@ -76,7 +82,7 @@ def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
         if options["group"] is not None and stats is None:
             raise UsageError("--group needs --stats.")
         fitted = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(options["group"]))
-        listing = SurveyOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
+        listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
         dataset, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
@@ -104,7 +110,9 @@ def _examine(
     formula = given(options, FormulaKeywords)
     request = CheckRequest(keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks)
     plan = make_plan(dataset, chosen, request)
-    groups = plan.groups(compare_twins=all(finding.kind != "episode-ends" for finding in findings))
+    groups = plan.groups(
+        compare_next_observations=all(finding.kind != "episode-ends" for finding in findings)
+    )
     structure = Structure(dataset, chosen)
     findings += [finding for one in plan.fields for finding in structure.of_field(one)]
     profiles, feeds = first_pass(groups, job), list(plan.feeds.values())
@@ -116,14 +124,14 @@ def _examine(
     decoded = chosen_cameras(dataset, keys, exclude, options["images"] or options["image_stride"] > 1)
     cameras = CameraCheck(dataset, decoded, chosen, options["image_stride"], job)
     findings += cameras.findings(fitted, limits)
-    lineup = Lineup(dataset, feeds, profiles, cameras.troubled(), job)
-    findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *lineup.findings]
+    ranking = SuspectRanking(dataset, feeds, profiles, cameras.troubled(), job)
+    findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *ranking.findings]
     stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
     findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
     findings += [*structure.contradictions(job), *structure.questions()]
     findings = structure.changes(job) + findings
     if listed:
-        job.team.on_root(lambda: listed.write(lineup.as_list()))
+        job.team.on_root(lambda: listed.write(ranking.as_list()))
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
     lengths = lengths if chosen is None else lengths[chosen]
     return CheckReport(
@@ -135,8 +143,8 @@ def _examine(
         {name: why for name, why in plan.skipped.items() if name not in cameras.names},
         len(lengths) * dataset.has_episodes,
         int(lengths.sum()) * dataset.has_episodes,
-        lineup.worst(MAX_SUSPECTS),
-        max(0, len(lineup.episodes) - MAX_SUSPECTS),
+        ranking.worst(MAX_SUSPECTS),
+        max(0, len(ranking.episodes) - MAX_SUSPECTS),
     )
 
 
@@ -169,14 +177,14 @@ def _unless_failed(results: list[Any]) -> list[Any]:
 
 
 class _Outcome(NamedTuple):
-    surveys: list[Survey]
+    listings: list[StoreListing]
     finding: Finding | None = None
 
 
 def _open_despite_damage(
     paths: Sequence[Location],
     job: Job,
-    options: SurveyOptions,
+    options: ListingOptions,
     stats: Stats | None,
     row_axes: int,
     whole: bool,
@@ -196,7 +204,7 @@ def _open_despite_damage(
 
 
 def _open(
-    paths: Sequence[Location], job: Job, options: SurveyOptions, whole: bool
+    paths: Sequence[Location], job: Job, options: ListingOptions, whole: bool
 ) -> tuple[Dataset, list[Finding]]:
     try:
         careful = _SharedErrorsJob(job.team, job.workers, job.memory)
@@ -207,21 +215,21 @@ def _open(
         raise first
     listed = list_candidates(paths, options.said, job)
     outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
-    surveys = without_linked([found for outcome in outcomes for found in outcome.surveys], set(paths))
-    if not surveys:
+    listings = without_linked([found for outcome in outcomes for found in outcome.listings], set(paths))
+    if not listings:
         raise first
-    return assemble(paths, surveys, options), [outcome.finding for outcome in outcomes if outcome.finding]
+    return assemble(paths, listings, options), [outcome.finding for outcome in outcomes if outcome.finding]
 
 
-def _survey_alone(options: SurveyOptions, candidate: Candidate) -> _Outcome:
+def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
     path, argument, was_named, _ = candidate
 
-    def under(said: Description) -> list[Survey]:
+    def under(said: Description) -> list[StoreListing]:
         own = options._replace(said=said)
-        surveys = survey([path], own, Job()) if kind_of(path, required=was_named) else []
-        if surveys:
-            assemble([path], surveys, own).close()
-        return [one._replace(source=one.source._replace(argument=argument)) for one in surveys]
+        listings = survey([path], own, Job()) if kind_of(path, required=was_named) else []
+        if listings:
+            assemble([path], listings, own).close()
+        return [one._replace(source=one.source._replace(argument=argument)) for one in listings]
 
     try:
         return _Outcome(under(options.said))

@@ -19,13 +19,20 @@ from rlstats.arguments import (
     pick,
     takes_options,
 )
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FORMAT, Description, Key, path_of
-from rlstats.datasets.facts import Fact, Facts, Question, commands_for
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import Verdict, apply_verdict, fit_verdict, matching
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import (
+    FORMAT,
+    Description,
+    Fact,
+    Facts,
+    Key,
+    Question,
+    commands_for,
+    path_of,
+)
+from rlstats.datasets.field_choice import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.describe import saved
-from rlstats.describe.casting import remarks_about
+from rlstats.describe.fields import remarks_about
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.summary import all_facts, in_words
 from rlstats.episodes import Source, takes_datasets
@@ -45,7 +52,7 @@ class FieldReport:
     """The shape of one row."""
     dtype: str
     storage: str
-    extra_rows: int
+    final_rows: int
     """1 if each episode stores its final observation too."""
     fit: bool
     fit_reason: str
@@ -111,12 +118,12 @@ def inspect(
         excluded = {field.name for field in matching(dataset, options["exclude"])}
 
         def verdict(field: Field, default: Callable[[Field], Verdict]) -> Verdict:
-            if field.name in excluded or (default is apply_verdict and field.twin in excluded):
+            if field.name in excluded or (default is apply_verdict and field.next_of in excluded):
                 return False, "excluded"
             if not named or field.kind in ("encoded", "video", "other"):
                 return default(field)
-            if default is apply_verdict and field.twin in named:
-                return True, f"with the statistics of {field.twin}"
+            if default is apply_verdict and field.next_of in named:
+                return True, f"with the statistics of {field.next_of}"
             return field.name in named, "named" if field.name in named else "not named"
 
         fields = {
@@ -189,5 +196,5 @@ def _is_a_description(path: Path) -> bool:
 def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:
     storages = list(dict.fromkeys(array.spec.storage for array in field.arrays))
     storage = storages[0] + " (varies)" * (len(storages) > 1)
-    facts = (field.role, field.kind, field.rows, field.row_shape, field.dtype.name, storage, field.extra_rows)
+    facts = (field.role, field.kind, field.rows, field.row_shape, field.dtype.name, storage, field.final_rows)
     return FieldReport(*facts, *fit, *apply, field.problem)

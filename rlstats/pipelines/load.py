@@ -29,8 +29,7 @@ from rlstats.arguments import (
     takes_options,
 )
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import select_episodes
-from rlstats.datasets.episode_lists import episodes_text
+from rlstats.datasets.episode_choice import episodes_text, select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.episodes import Source, takes_datasets
@@ -41,13 +40,10 @@ from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
 from rlstats.loader.columns import Slots
-from rlstats.loader.goals import Goals
-from rlstats.loader.maker import BatchMaker
-from rlstats.loader.nonfinite import allows_nonfinite
-from rlstats.loader.order import EpochOrder, group_place, own_place
-from rlstats.loader.prioritized import prioritized_batch
-from rlstats.loader.request import BatchRequest, checked_formula, checked_windows
-from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.loader.maker import BatchMaker, prioritized_batch
+from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_windows
+from rlstats.loader.sequence import BatchSequence, EpochOrder, group_place, own_place, random_key
+from rlstats.loader.tables import allows_nonfinite
 from rlstats.loader.workers import calling_iterator
 from rlstats.parallel.job import Progress
 from rlstats.sampling.tree import check_count

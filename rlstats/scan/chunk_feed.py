@@ -10,18 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints
-from rlstats.datasets.selection import select_fields
+from rlstats.datasets.field_choice import select_fields
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
-from rlstats.derived.chunk_options import ChunkOptions
-from rlstats.derived.chunks import ActionChunks
-from rlstats.derived.poses import POSE_FORMATS
+from rlstats.derived.chunks import POSE_FORMATS, ActionChunks, ChunkOptions
 from rlstats.errors import RlstatsError
-from rlstats.kernels.episodes import action_chunks
+from rlstats.kernels.derived import action_chunks
 from rlstats.scan.feeds import RowFeed, first_nonfinite
 from rlstats.scan.options import Pooling
 from rlstats.selectors import format_ranges
-from rlstats.stats.reduction import CountedRows, RepeatingTable, Table
+from rlstats.stats.tables import CountedRows, RepeatingTable, Table
 from rlstats.tuning import TUNING
 
 # A pose takes dozens of temporary arrays, which are to stay in the cache.

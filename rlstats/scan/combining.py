@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.datasets.tasks import TASK_FIELD
+from rlstats.datasets.names import TASK_FIELD
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import in_order
@@ -17,11 +17,10 @@ from rlstats.scan.identity import refuse_overlap
 from rlstats.scan.options import CHOICE_OF_DATA, differences
 from rlstats.scan.sums import too_large
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions
-from rlstats.stats.ewma import in_succession
 from rlstats.stats.field import STATISTICS, FieldStats
-from rlstats.stats.mixture import mixed, shares_of
 from rlstats.stats.moments import sum_of
 from rlstats.stats.naming import Names, agree, matched_names, numbered_alike
+from rlstats.stats.weighted import in_succession, mixed, shares_of
 
 _SAME_OPTIONS = "Fit them with the same options."
 Section = dict[str, FieldStats]

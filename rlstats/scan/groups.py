@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.names import TASK_FIELD, read_tasks
 from rlstats.datasets.steps import StepReader, as_mask
 from rlstats.datasets.stream import Stream
-from rlstats.datasets.tasks import TASK_FIELD, read_tasks
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
 from rlstats.files.places import unpinned
@@ -24,7 +23,7 @@ from rlstats.parallel.job import Job
 from rlstats.scan.identity import rows_by_source
 from rlstats.selectors import without_version
 from rlstats.stats.naming import Tasks, numbered_alike
-from rlstats.stats.reduction import Runs
+from rlstats.stats.tables import Runs
 from rlstats.storage.discovery import natural_key
 
 MAX_GROUPS = 1 << 18

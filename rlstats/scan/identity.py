@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import fit_verdict, matching
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import fit_verdict, matching
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, checksum, fingerprint

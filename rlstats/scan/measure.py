@@ -19,27 +19,26 @@ from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description, as_json, name_of
 from rlstats.describe.needs import require_rows
-from rlstats.describe.notices import warn_about
 from rlstats.describe.opening import open_dataset, with_row_axes
 from rlstats.describe.saved import STRUCTURE, structure_of
+from rlstats.describe.summary import warn_about
 from rlstats.errors import RlstatsError, log, some
 from rlstats.files.location import Location
-from rlstats.files.staging import flush_one
+from rlstats.files.staging import flush_path
 from rlstats.formats.shard import Roots, Shard, Share
 from rlstats.formats.stats import SourceRecord, Stats
+from rlstats.parallel.folds import BlockOrder, Folding
 from rlstats.parallel.job import DEFAULT_MEMORY, Job
-from rlstats.scan.feeds import Feed, GroupsFeed
-from rlstats.scan.folds import BlockOrder, Folding
+from rlstats.scan.feeds import Feed, GroupsFeed, Transform
 from rlstats.scan.groups import dataset_names, find_groups
 from rlstats.scan.identity import change_between, content_of, records_of
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import Work, plan_work
 from rlstats.scan.results import NOTES, finish, quantiles_key
 from rlstats.scan.sums import Sum, sizes_of, too_large
-from rlstats.scan.transform_feed import Transform
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
-from rlstats.stats.reduction import GroupedMoments
+from rlstats.stats.tables import GroupedMoments
 
 if TYPE_CHECKING:
     from rlstats.scan.quantile_passes import QuantileFinder
@@ -259,7 +258,7 @@ class Scan:
         if self._folder and any(tree.roots for tree in self.trees):
             draft = self._folder / f"{name}.draft"
             draft.write_text(replace(self._heading, shard=self.as_shard()).to_json())
-            flush_one(draft)
+            flush_path(draft)
             draft.replace(draft.with_suffix(".checkpoint"))
 
     def _valid_checkpoints(self) -> list[Shard]:

@@ -18,14 +18,14 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.errors import RlstatsError
-from rlstats.kernels.brackets import sift
+from rlstats.kernels.ranks import sift
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
 from rlstats.scan.groups import Grouping
 from rlstats.stats.distribution import Ranks
 from rlstats.stats.field import FieldStats
-from rlstats.stats.mixture import shares_of
 from rlstats.stats.moments import as_kernel_input
+from rlstats.stats.weighted import shares_of
 
 _VALUES_AT_ONCE, _MOST_CELLS = 1 << 16, 1024
 Within = Callable[[int, int, int, Floats], None]

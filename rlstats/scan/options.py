@@ -11,10 +11,9 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.datasets.description import Description
-from rlstats.derived.chunk_options import ChunkOptions, require
+from rlstats.derived.chunks import ChunkOptions, require
 from rlstats.errors import UsageError
-from rlstats.stats.ewma import Decay
-from rlstats.stats.mixture import shares_of
+from rlstats.stats.weighted import Decay, shares_of
 
 DEFAULT_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
 # These say which data was taken. All the others must agree before statistics can be merged.

@@ -13,22 +13,28 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.cameras import Camera, chosen_cameras, is_read_by_frame, with_cameras
-from rlstats.datasets.column_names import column_names, names_by_source
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.field import Field
-from rlstats.datasets.selection import fit_verdict, matching
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import fit_verdict, matching
+from rlstats.datasets.names import column_names, names_by_source
 from rlstats.datasets.stream import Stream
+from rlstats.describe.conventions import is_image
 from rlstats.describe.opening import open_dataset
-from rlstats.describe.roles import is_image
 from rlstats.errors import RlstatsError, UsageError, log, some
-from rlstats.files.scratch import PIECE_BYTES
+from rlstats.files.buffers import PIECE_BYTES
 from rlstats.parallel.job import Job
 from rlstats.scan import sums
-from rlstats.scan.feeds import CameraFeed, Feed, RowFeed, StoredFeed
+from rlstats.scan.feeds import (
+    CameraFeed,
+    Feed,
+    RowFeed,
+    StoredFeed,
+    Transform,
+    TransformedEpisodes,
+    TransformFeed,
+)
 from rlstats.scan.groups import Grouping, arguments_of_episodes
 from rlstats.scan.identity import rows_by_source
 from rlstats.scan.options import FitOptions
-from rlstats.scan.transform_feed import Transform, TransformedEpisodes, TransformFeed
 from rlstats.stats.naming import agree, matched_names, order_of
 from rlstats.storage.base import Tile
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError
-from rlstats.files.waiting import side_by_side
+from rlstats.files.threads import thread_map
 from rlstats.kernels.cells import CELLS
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
@@ -158,7 +158,7 @@ class QuantileFinder:
 
         # Each thread sorts a copy of a column.
         sorting = self._job.threads(4 * self.first_bytes // self._batch)
-        begun = side_by_side(begin, range(len(pieces)), sorting)
+        begun = thread_map(begin, range(len(pieces)), sorting)
         first.histograms, pieces = None, []
         searches = {c: one for c, one in zip(first.columns, begun, strict=False) if isinstance(one, Search)}
         while self._narrow(

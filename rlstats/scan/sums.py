@@ -12,13 +12,13 @@ import numpy as np
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.kernels.episodes import run_returns
+from rlstats.kernels.derived import run_returns
+from rlstats.parallel.folds import Fold
 from rlstats.scan.feeds import MAX_WIDTH, Feed, StoredFeed
-from rlstats.scan.folds import Fold
 from rlstats.scan.groups import Grouping
-from rlstats.stats.ewma import Decay, weighted_moments
 from rlstats.stats.moments import PARTS, Moments
-from rlstats.stats.reduction import GroupedMoments, Runs, Table
+from rlstats.stats.tables import GroupedMoments, Runs, Table
+from rlstats.stats.weighted import Decay, weighted_moments
 from rlstats.tuning import TUNING
 
 Watcher = Callable[[Table, int, Moments | None], None]

@@ -12,9 +12,9 @@ from rlstats.aliases import Flags, Floats
 from rlstats.errors import RlstatsError, UsageError, log
 from rlstats.selectors import select_columns
 from rlstats.stats.field import FieldStats, MovingStats
-from rlstats.stats.formula import Formula
 from rlstats.stats.moments import Moments
 from rlstats.stats.normalizer import Normalizer
+from rlstats.stats.presets import Formula
 
 
 def derive_normalizer(

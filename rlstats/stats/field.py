@@ -1,7 +1,8 @@
-"""The finished statistics of one field."""
+"""The finished statistics of one field, and ways to pick, reorder, label and bin its columns."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from rlstats.errors import RlstatsError
 from rlstats.kernels.moments import RESIDUAL
 from rlstats.stats.distribution import Distribution
 from rlstats.stats.moments import Moments
+from rlstats.stats.naming import Names, order_of
 
 STATISTICS = ("count", "mean", "var", "std", "min", "max")
 
@@ -148,3 +150,57 @@ def take_columns(field: FieldStats, columns: Ints, **changes: Any) -> FieldStats
         ewma=moving,
         **changes,
     )
+
+
+def reordered(field: FieldStats, names: Names) -> FieldStats:
+    """Return the field with its columns in the order of `names`, or as it is if it has other names."""
+    if not (order := order_of(field.names, names)):
+        return field
+    columns = np.arange(math.prod(field.shape)).reshape(-1, len(order))[:, order].reshape(field.shape)
+    groups = {name: list(map(order.index, own)) for name, own in (field.column_groups or {}).items()}
+    stored = field.stored and reordered(field.stored, names)
+    return take_columns(field, columns, names=names, column_groups=groups or None, stored=stored)
+
+
+def constant_columns(field: FieldStats) -> NDArray[np.bool_]:
+    """Return which flat columns are constant. Imported statistics may have only their std to go by."""
+    if field.has("min") and field.has("max"):
+        return np.ravel(field.min == field.max)
+    return np.ravel(field.std == 0) if field.has("std") else np.zeros(field.shape, bool).ravel()
+
+
+def column_label(field: FieldStats, flat: int) -> str:
+    """Return a column's position as `3`, or as `1,2` if a row has several axes that are not pooled."""
+    shape = field.shape if field.per == "element" else tuple(n for n in field.shape if n > 1)
+    return ",".join(map(str, np.unravel_index(flat, shape))) if shape else ""
+
+
+def column_name(field: FieldStats, flat: int) -> str:
+    """Return the dataset's name for a column, at any step of a chunk, or "" if it has none."""
+    return field.names[flat % len(field.names)] if field.names else ""
+
+
+def level_name(level: float) -> str:
+    return f"q{f'{100 * level:.10g}'.zfill(2)}"
+
+
+def histogram(field: FieldStats, column: int, bins: int) -> tuple[Floats, Floats]:
+    """Return the edges of bins from minimum to maximum, and the share of the values in each.
+
+    The distribution knows only that a thousandth of the values lie somewhere between two of its points.
+    Spread evenly, they would fill the empty stretch before an outlier. So a bin is empty unless it holds one
+    of the points.
+    """
+    assert field.distribution
+    ranks = field.distribution.columns[column]
+    low, high = ranks.values[[0, -1]]
+    edges, stretch = np.linspace(low, high, bins + 1), np.ones(bins)
+    if (field.dtype or "").startswith(("int", "uint")) and high - low < 4096 and abs(low) < 2**50:
+        # Bins that hold unequal numbers of integers would show a comb that is not in the data.
+        step = -(-(high - low + 1) // bins)
+        bins = int((high - low) // step) + 1
+        edges = np.minimum(low - 0.5 + step * np.arange(bins + 1), high + 0.5)
+        stretch = step / np.diff(edges)
+    seen = np.zeros(bins, bool)
+    seen[np.clip(edges.searchsorted(ranks.values, "right") - 1, 0, bins - 1)] = True
+    return edges, np.where(seen, np.maximum(ranks.histogram(edges), 1), 0) * stretch / ranks.count

@@ -16,7 +16,7 @@ from rlstats.aliases import Floats, Ints
 from rlstats.kernels import cells as kernels
 from rlstats.kernels.cells import CELLS, LANES
 from rlstats.stats.moments import Moments, as_kernel_input
-from rlstats.stats.reduction import CountedRows
+from rlstats.stats.tables import CountedRows
 
 # A grid starts at a multiple of this, so that a falling minimum seldom moves it.
 _ALIGNMENT = 1024

@@ -16,7 +16,7 @@ from rlstats.kernels.cells import CELLS
 from rlstats.kernels.ranks import count_between, count_bytes, deal_out, look_up
 from rlstats.stats.histograms import Grid, Histograms, Placer, slices_of
 from rlstats.stats.moments import Moments, as_kernel_input
-from rlstats.stats.reduction import CountedRows, Table
+from rlstats.stats.tables import CountedRows, Table
 
 _LOOKUP_CELLS = 16384
 MAX_SPLITTERS = 60_000  # Their numbers must fit 16 bits.

@@ -5,17 +5,47 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Shape
+from rlstats.aliases import Floats, Ints, Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.buffers import PIECE_BYTES, Scratch, borrow
 from rlstats.files.location import Location
-from rlstats.files.scratch import PIECE_BYTES, Scratch, borrow
-from rlstats.storage.footage import Footage
+
+
+class Clip(NamedTuple):
+    """The part of a video file that shows one episode. Times are seconds within the file."""
+
+    location: Location
+    start: float
+    """The time from which the episode's timestamps count."""
+    stop: float
+    """Where the metadata says that the episode ends."""
+    limit: float
+    """Where another episode begins, at or after `stop`. No row may take a frame from there on."""
+
+
+class VideoIndex(NamedTuple):
+    """Which video file, and which seconds of it, show each row of a camera. Nothing here decodes."""
+
+    clips: list[Clip]
+    ends: Ints
+    """For each clip, the row of the array at which it ends."""
+    period: float
+    """The seconds from one row to the next."""
+    timestamps: Callable[[range], Floats]
+    """Given all rows of a clip, it returns their seconds since the clip's start."""
+    depths: Floats | None = None
+    """For a depth camera, the distance that each 12-bit code stands for."""
+
+    def in_units(self, frame: NDArray[Any]) -> NDArray[Any]:
+        """Turn a depth camera's codes into distances. Other frames are returned as they are."""
+        return frame if self.depths is None or frame.itemsize == 1 else self.depths.take(frame, mode="clip")
+
 
 Box = tuple[slice, ...]
 Content = Literal["values", "text", "bytes", "video", "nothing"]
@@ -96,11 +126,11 @@ class Store(ABC):
     """
 
     format: str
-    expects_most = False
+    will_read_most = False
     """Whether most of its numbers are going to be read, which may decide how they are fetched."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self.is_distant = location, not location.is_local
+        self.location, self.is_remote = location, not location.is_local
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
 
@@ -171,7 +201,7 @@ class Store(ABC):
         """Return the files beside `files` that shape results too, such as metadata and videos."""
         return []
 
-    def footage(self, array: Array) -> Footage:
+    def video_index(self, array: Array) -> VideoIndex:
         """Return where the frames lie of an array whose content is video."""
         raise NotImplementedError
 
@@ -179,7 +209,7 @@ class Store(ABC):
         """Return about how many bytes are read to list a group's arrays, if more than headers are."""
         return 0
 
-    def scout(self, paths: Sequence[str]) -> None:  # noqa: B027
+    def prefetch_listing(self, paths: Sequence[str]) -> None:  # noqa: B027
         """Tell a remote store that the arrays at and below these paths will be listed."""
 
     def prefetch(self, runs: Sequence[Run]) -> None:  # noqa: B027
@@ -203,7 +233,7 @@ class Store(ABC):
             for n, side in zip(spec.shape[1:], sides, strict=True)
         ]
         # Prefetching gains nothing for a single chunk.
-        fetches = self.is_distant and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
+        fetches = self.is_remote and (len(bands) > 1 or any(len(cuts) > 1 for cuts in across))
         stride = max(1, AHEAD_BYTES * spec.shape[0] // (spec.nbytes * height)) if fetches else 0
         with borrow() as scratch:
             for number, top in enumerate(bands):
@@ -247,7 +277,7 @@ class Store(ABC):
 
         If a transfer has failed, raise that instead.
         """
-        self.location.raise_failure()
+        self.location.raise_transfer_failure()
         return RlstatsError(f"{self.location}: {array.path or 'data'}: {cause}")
 
     def damaged(self, array: Array, box: Box, cause: object) -> RlstatsError:
@@ -314,3 +344,26 @@ class ListedStore(Store):
         if self._readable(array).shape:
             return super().read_whole(array)
         return self.read_box(array, (), Scratch()).copy()
+
+
+_HUGE_BYTES, _HUGE_CHUNKS, _LEAST_STORED_SHARE = 64 << 30, 1 << 24, 1000
+
+
+def refuse_unwritten(spec: Spec, pieces: int, count_stored: Callable[[int], int]) -> Spec:
+    """Return `spec`, with a problem if the array is huge and hardly any of it is stored.
+
+    Scanning its fill value could take days. Stored whole, it would have `pieces` chunks or files.
+    `count_stored` may stop counting at the number that it is given.
+    """
+    is_huge = spec.nbytes > _HUGE_BYTES or (spec.nbytes and math.prod(spec.grid) > _HUGE_CHUNKS)
+    if spec.problem or not is_huge:
+        return spec
+    enough = pieces // _LEAST_STORED_SHARE + 1
+    stored = count_stored(enough)
+    if stored >= enough:
+        return spec
+    amount = f"almost nothing is stored ({stored:,} of {pieces:,} chunks)" if stored else "nothing is stored"
+    return spec._replace(
+        problem=f"its shape is {spec.shape}, but {amount}. Resize it to the rows that were written, or leave "
+        "it out with --exclude."
+    )

@@ -10,7 +10,7 @@ import deflate
 import numpy as np
 
 from rlstats.aliases import Bytes
-from rlstats.files.scratch import Scratch
+from rlstats.files.buffers import Scratch
 
 # The encoded bytes, the decoded size, the size of an element, and memory to decode into.
 Decoder = Callable[[Bytes, int, int, Scratch], Bytes]

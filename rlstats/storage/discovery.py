@@ -1,17 +1,17 @@
-"""Find the stores under a path by their content."""
+"""Find the stores under a path by their content, and the JSON files that belong beside them."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rlstats.errors import RlstatsError, io_errors
-from rlstats.files.documents import refuse_lfs_pointer
 from rlstats.files.location import MAX_DEPTH, Blob, Location
-from rlstats.storage.registry import data_suffixes, known_formats, recognize
-from rlstats.storage.signatures import FileProbe, is_index
+from rlstats.files.places import read_json, refuse_lfs_pointer
+from rlstats.storage.registry import FORMATS, FileProbe, data_suffixes, is_index, known_formats, recognize
 from rlstats.storage.tables.shards import Shards, as_table, table_of
 
 _HEAD_BYTES = 64
@@ -141,3 +141,27 @@ def _archived_names(location: Location, blob: Blob) -> set[str]:
     from rlstats.files.zip_members import open_archive
 
     return {name.rpartition("/")[2] for name in open_archive(location, blob).namelist()} - {""}
+
+
+MINARI_DATA, MINARI_METADATA = "main_data.hdf5", "metadata.json"
+
+
+def minari_sidecar(store: Location) -> Location:
+    """Return where Minari keeps its metadata, for an HDF5 file or a folder of tables."""
+    return (store if store.is_folder() else store.parent).child(MINARI_METADATA)
+
+
+def maniskill_sidecar(store: Location) -> Location:
+    return store.parent.child(PurePosixPath(store.name).with_suffix(".json").name)
+
+
+def is_sidecar(file: Path) -> bool:
+    """Return whether a JSON file belongs to an HDF5 dataset of Minari or ManiSkill beside it."""
+    if file.name == MINARI_METADATA and file.with_name(MINARI_DATA).exists():
+        return True
+    with contextlib.suppress(RlstatsError, LookupError, TypeError):
+        beside = file.suffix == ".json" and any(
+            file.with_suffix(end).exists() for end in FORMATS["hdf5"].suffixes
+        )
+        return beside and isinstance(read_json(file)["episodes"], list)
+    return False

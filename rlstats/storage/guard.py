@@ -18,14 +18,11 @@ from pathlib import Path
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, io_errors
-from rlstats.files.documents import MAX_BYTES
 from rlstats.files.location import Location
-from rlstats.files.places import cache_folder, is_url, local_path, locate
+from rlstats.files.places import MAX_BYTES, cache_folder, is_url, local_path, locate
 from rlstats.files.staging import Stage, staged
-from rlstats.storage.discovery import candidates, kind_of
-from rlstats.storage.registry import data_suffixes, recognize
-from rlstats.storage.sidecars import is_sidecar
-from rlstats.storage.signatures import FileProbe
+from rlstats.storage.discovery import candidates, is_sidecar, kind_of
+from rlstats.storage.registry import FileProbe, data_suffixes, recognize
 from rlstats.storage.tables.shards import files_behind
 
 _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-9]+(\.[0-9]+)*")

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import UsageError
+from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Blob, Entry, FileState, Location
-from rlstats.files.scratch import PIECE_BYTES, Scratch
 from rlstats.storage.base import Array, Box, ListedStore, Spec
 
 _NAME = "the data in memory"

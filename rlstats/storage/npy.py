@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
+from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Location
-from rlstats.files.scratch import PIECE_BYTES, Scratch
-from rlstats.files.waiting import side_by_side
+from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
+from rlstats.files.threads import thread_map
 from rlstats.files.zip_members import Reader, open_archive, open_member, stored_range
 from rlstats.storage.base import Array, Box, ListedStore, Run, Spec, piece_shape
 from rlstats.storage.discovery import npy_files
@@ -94,8 +94,8 @@ class NpyStore(_NumpyStore):
     def files(self) -> list[Location]:
         return list(self._files.values())
 
-    def scout(self, paths: Sequence[str]) -> None:
-        side_by_side(self._describe, [one for path in paths for one in self._below(path)])
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
+        thread_map(self._describe, [one for path in paths for one in self._below(path)])
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         for array, start, stop in runs:
@@ -133,7 +133,7 @@ class NpzStore(_NumpyStore):
         }
         super().__init__(location, self._infos)
 
-    def scout(self, paths: Sequence[str]) -> None:
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
         infos = [self._infos[one] for path in paths for one in self._below(path)]
         self._file.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
 

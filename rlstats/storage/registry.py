@@ -1,32 +1,118 @@
-"""Every file format, one row each.
+"""Every file format, one row each, and how each is recognized by its content.
 
-This imports neither NumPy nor a format's library, so `--help` is quick.
+This imports neither NumPy nor a format's library, so that `--help` is quick.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Set
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlstats.errors import io_errors
-from rlstats.storage.signatures import (
-    FileProbe,
-    is_hdf5,
-    is_in_memory,
-    is_lerobot,
-    is_minari_tables,
-    is_npy,
-    is_npz,
-    is_parquet,
-    is_tfds,
-    is_zarr,
-)
 
 if TYPE_CHECKING:
-    from rlstats.files.location import Location
+    from rlstats.files.location import Blob, Location
     from rlstats.storage.base import Store
+
+ZARR_NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
+_INDEX_FILES = frozenset(("index.json", "leaves.npy", "sums.npy", "minima.npy"))
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class FileProbe(NamedTuple):
+    """What has been read of a file or a folder, in order to tell its format."""
+
+    location: Location
+    names: Set[str] = frozenset()
+    """The names in a folder, or those of all members of a zip archive without their folders."""
+    blob: Blob | None = None
+    """The open file, or None for a folder."""
+    head: bytes = b""
+
+
+def is_hdf5(probe: FileProbe) -> bool:
+    blob = probe.blob
+    if blob is None or probe.names:
+        return False
+    if probe.head.startswith(_HDF5_SIGNATURE):
+        return True
+    # A user block moves the signature to 512 bytes, or to a power of two beyond.
+    spans = [range(1 << power, (1 << power) + len(_HDF5_SIGNATURE)) for power in range(9, 30)]
+    found = blob.read_ranges([span for span in spans if span.stop <= blob.size])
+    return any(data.tobytes() == _HDF5_SIGNATURE for data in found)
+
+
+def is_zarr(probe: FileProbe) -> bool:
+    return not probe.names.isdisjoint(ZARR_NODE_FILES)
+
+
+def is_npz(probe: FileProbe) -> bool:
+    if probe.blob is None:
+        return False
+    arrays = [name.endswith(".npy") for name in probe.names]
+    return any(arrays) and (all(arrays) or probe.location.name.lower().endswith(".npz"))
+
+
+def is_npy(probe: FileProbe) -> bool:
+    if probe.blob:
+        return probe.head.startswith(b"\x93NUMPY")
+    return any(name.endswith(".npy") for name in probe.names) and not is_index(probe.names)
+
+
+def is_index(names: Set[str]) -> bool:
+    """Tell whether a folder is one that `rlstats index` wrote, even if some of its files are lost."""
+    return len(_INDEX_FILES & names) > 1
+
+
+def is_parquet(probe: FileProbe) -> bool:
+    from rlstats.storage.tables.shards import Shards
+
+    return probe.head.startswith(b"PAR1") or isinstance(probe.location, Shards)
+
+
+def is_in_memory(probe: FileProbe) -> bool:
+    from rlstats.storage.memory import MemoryLocation
+
+    return isinstance(probe.location, MemoryLocation)
+
+
+def is_lerobot(probe: FileProbe) -> bool:
+    if probe.blob or "meta" not in probe.names:
+        return False
+    if any(entry.name.endswith(".parquet") for entry in probe.location.child("data/chunk-000").entries()):
+        return True
+    info = probe.location.child("meta/info.json")
+    content = info.read_bytes() if info.stat() else b""
+    return b'"codebase_version"' in content and b".parquet" in content
+
+
+def is_minari_tables(probe: FileProbe) -> bool:
+    episode = min((name for name in probe.names if name.isdecimal()), default=None)
+    if probe.blob or episode is None:
+        return False
+    return any(probe.location.child(f"{episode}/part-0.{end}").stat() for end in ("arrow", "parquet"))
+
+
+def is_minari_episode(folder: Location) -> bool:
+    return folder.name.isdecimal() and folder.child("metadata.json").stat() is not None
+
+
+def is_tfds(probe: FileProbe) -> bool:
+    """Also accept a folder that lacks a document or holds several versions, so that the reader can say so."""
+    if probe.blob:
+        return False
+    documents = len({"dataset_info.json", "features.json"} & {*probe.names})
+    if documents == 1:
+        return any(".tfrecord" in name for name in probe.names)
+    return documents == 2 or len(tfds_versions(probe.location, probe.names)) > 1
+
+
+def tfds_versions(folder: Location, names: Set[str]) -> list[str]:
+    numbered = sorted(name for name in names if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name))
+    return [name for name in numbered if folder.child(f"{name}/features.json").stat()]
 
 
 class Format(NamedTuple):
@@ -47,8 +133,6 @@ class Format(NamedTuple):
     """The versions that a store's `format` may give in place of the name. A conversion takes the first."""
     zipped: str | None = None
     """The suffix of a store that is packed in one file, if it is a folder otherwise."""
-    left_out: str | None = None
-    """A note on what a copy in another format lacks."""
     loose: bool = False
     """Whether such files also lie around for other purposes, so that they do not mark a folder as a store."""
 
@@ -81,7 +165,6 @@ FORMATS = {
             (".parquet",),
             is_lerobot,
             "rlstats.storage.tables.lerobot:LeRobotStore",
-            left_out="only the columns and meta/info.json are converted, not the videos or the rest of meta/",
         ),
         Format("minari", "Minari", (), is_minari_tables, "rlstats.storage.tables.minari:MinariTableStore"),
         Format("rlds", "RLDS", (), is_tfds, "rlstats.storage.rlds:RldsStore"),

@@ -22,12 +22,11 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Bytes, Json, Shape
 from rlstats.errors import RlstatsError, import_extra, some
-from rlstats.files.cache import DECODED
-from rlstats.files.documents import LFS_POINTER, metadata_json, refuse_lfs_pointer
+from rlstats.files.buffers import DECODED_CACHE, Scratch, borrow
 from rlstats.files.location import Location
-from rlstats.files.scratch import Scratch, borrow
+from rlstats.files.places import LFS_POINTER, metadata_json, refuse_lfs_pointer
 from rlstats.storage.base import Array, Box, Run, Spec, Store, is_within, names_in
-from rlstats.storage.signatures import tfds_versions
+from rlstats.storage.registry import tfds_versions
 from rlstats.storage.tf_features import STEPS, Leaf, decode, dtype_of, features_in, leaves_of, shape_of
 
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -184,7 +183,7 @@ class RldsStore(Store):
     def files(self) -> list[Location]:
         return [shard.location for shard in self._shards]
 
-    def scout(self, paths: Sequence[str]) -> None:
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
         """Prefetch whole shards, since a record is found through the headers before it."""
         for shard in dict.fromkeys(self._place(path)[0] for path in paths if self._leaves_at(path)):
             blob = self._file(shard).blob
@@ -200,7 +199,7 @@ class RldsStore(Store):
 
     def close(self) -> None:
         self._file.cache_clear()
-        DECODED.forget(self._owner)
+        DECODED_CACHE.forget(self._owner)
 
     def _leaves_at(self, path: str) -> list[Leaf]:
         episode, _, inner = path.partition("/")
@@ -248,7 +247,7 @@ class RldsStore(Store):
         """Return a whole array, since a feature decodes only as a whole. With `again` it is cached."""
         leaf, key = self._readable(array).decoding, (self._owner, array.path)
         assert isinstance(leaf, Leaf)
-        result: NDArray[Any] | None = DECODED.get(key)
+        result: NDArray[Any] | None = DECODED_CACHE.get(key)
         if result is None:
             offset, size = divmod(array.address, _SIZES)
             file = self._file(self._place(array.path)[0])
@@ -257,7 +256,7 @@ class RldsStore(Store):
             except (ValueError, EOFError, OSError) as error:
                 raise file.fault(f"does not give {array.path} ({error})") from error
             if again:
-                DECODED.put(key, result, max(size, result.nbytes))
+                DECODED_CACHE.put(key, result, max(size, result.nbytes))
         return result
 
 

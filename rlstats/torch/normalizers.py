@@ -18,11 +18,17 @@ from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
 from rlstats.online.ewma import DEFAULT_BETA, EwmaStats
-from rlstats.online.running import RunningStats
-from rlstats.online.tracker import PRESET_CLIP, Gather, ShapeLike, Tracker, mpi_gather, not_finite
-from rlstats.stats.formula import NO_CLIP, check_part
+from rlstats.online.running import (
+    PRESET_CLIP,
+    Gather,
+    RunningStats,
+    ShapeLike,
+    Tracker,
+    mpi_gather,
+    not_finite,
+)
 from rlstats.stats.moments import Moments
-from rlstats.stats.presets import DEFAULT_PRESET
+from rlstats.stats.presets import DEFAULT_PRESET, NO_CLIP, check_part
 
 T = TypeVar("T", bound=Tracker)
 

@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 from rlstats.errors import UsageError
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.loader.columns import digest_of
-from rlstats.loader.order import group_place, own_place
-from rlstats.loader.sequence import EpochIterator, read_state
+from rlstats.loader.sequence import EpochIterator, group_place, own_place, read_state
 from rlstats.loader.workers import Position, batches_taken, calling_iterator
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Draws

@@ -20,9 +20,8 @@ from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, derivation_of, normalizers_for
 from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
-from rlstats.stats.formula import flag
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer
+from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, flag
 from rlstats.trainers.fields import (
     FieldNames,
     assemble,

@@ -21,11 +21,9 @@ from rlstats.files.places import unpinned
 from rlstats.formats.field_json import numbers, whole
 from rlstats.selectors import matches, without_version
 from rlstats.stats.coefficients import column_mask
-from rlstats.stats.field import STATISTICS, FieldStats
-from rlstats.stats.formula import check_part
+from rlstats.stats.field import STATISTICS, FieldStats, column_name
 from rlstats.stats.normalizer import narrowed
-from rlstats.stats.outline import column_name
-from rlstats.stats.presets import DEFAULT_PRESET, EVERY_FIELD, PRESETS
+from rlstats.stats.presets import DEFAULT_PRESET, EVERY_FIELD, PRESETS, check_part
 from rlstats.trainers import groot, lerobot
 from rlstats.trainers.export import (
     Export,
@@ -36,8 +34,16 @@ from rlstats.trainers.export import (
     statistic,
     vector,
 )
-from rlstats.trainers.fields import is_image, main_field, mask_as_text, no_main_field, with_role
-from rlstats.trainers.imported import Imported, chosen_record, read_field
+from rlstats.trainers.fields import (
+    Imported,
+    chosen_record,
+    is_image,
+    main_field,
+    mask_as_text,
+    no_main_field,
+    read_field,
+    with_role,
+)
 
 # Each trainer's names for its entries, with the role of the field that fills each.
 _OPENPI = {"state": "observation", "actions": "action"}

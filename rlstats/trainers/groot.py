@@ -15,14 +15,13 @@ import numpy as np
 
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log, some, suggest
-from rlstats.files.documents import read_json
 from rlstats.files.location import Location
+from rlstats.files.places import read_json
 from rlstats.pairing import derivation_of
 from rlstats.stats.field import FieldStats
 from rlstats.trainers.export import Export, Fields, json_bytes, quantile_keys, statistic
-from rlstats.trainers.fields import along_last_axis, row_shape
-from rlstats.trainers.imported import Imported, chosen_record, read_field
-from rlstats.trainers.meta_folder import (
+from rlstats.trainers.fields import Imported, along_last_axis, chosen_record, read_field, row_shape
+from rlstats.trainers.lerobot import (
     FINGERPRINTS,
     INFO,
     RELATIVE,

@@ -6,7 +6,7 @@ import pytest
 import rlstats
 from cameras.footage import in_aloha, scene, still
 from loader.naive import epoch
-from rlstats.storage.pictures.frames import swap_red_and_blue
+from rlstats.storage.frames import swap_red_and_blue
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 FILMS = [scene(5), scene(3, 1)]

@@ -14,7 +14,7 @@ import rlstats
 from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, write_filmed, write_video
 from memory_location import in_memory
 from rlstats.files.places import locate
-from rlstats.pipelines.exchange import export_stats
+from rlstats.pipelines.stats_files import export_stats
 from rlstats.scan import feeds
 from rlstats.storage.tables.lerobot import LeRobotStore
 from storage.rlds.writer import Pictures, robot_episode, write_rlds
@@ -92,7 +92,7 @@ def test_a_bad_video_is_named(recorded, spoil, cause):
 
 
 def test_an_enormous_video_is_refused(recorded, monkeypatch):
-    monkeypatch.setattr("rlstats.storage.pictures.frames.MAX_PIXELS", 5000)
+    monkeypatch.setattr("rlstats.storage.frames.MAX_PIXELS", 5000)
     with pytest.raises(rlstats.RlstatsError, match="declares 80 by 64 pixels"):
         rlstats.fit(recorded, keys=TOP)
 

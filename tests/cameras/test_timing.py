@@ -9,7 +9,7 @@ import rlstats
 from cameras.footage import TOP, read_video, scene, video_of, write_filmed, write_video
 from loader.naive import epoch
 from rlstats.files.places import locate
-from rlstats.storage.pictures.video import open_video
+from rlstats.storage.frames import open_video
 from storage.tables.builders import edit_column, edit_json
 
 pytestmark = pytest.mark.usefixtures("cache_home")

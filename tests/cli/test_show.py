@@ -10,7 +10,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.stats.outline import histogram
+from rlstats.stats.field import histogram
 from rlstats_cli.console import number
 from rlstats_cli.main import run
 from support import PATIENCE, SAMPLE_DATA, command_line

@@ -10,7 +10,7 @@ import zarr
 import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
-from rlstats.describe import motion
+from rlstats.describe import evidence
 from rlstats.tuning import TUNING
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -260,7 +260,7 @@ def test_evidence_is_kept_until_the_file_changes(tmp_path, monkeypatch):
     path = write_hdf5(tmp_path / "d.h5", arrays)
     assert steps_of(path) == [25] * 4
     with monkeypatch.context() as patch:
-        patch.setattr(motion, "distances", None)
+        patch.setattr(evidence, "distances", None)
         assert rlstats.inspect(path).episodes == 4
     with h5py.File(path, "r+") as file:
         file["next_obs"][9] = 0

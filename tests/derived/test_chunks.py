@@ -9,9 +9,7 @@ from scipy.spatial.transform import Rotation
 import builders
 import rlstats
 from rlstats import RlstatsError, Stats
-from rlstats.derived.chunk_options import ChunkOptions
-from rlstats.derived.chunks import ActionChunks
-from rlstats.derived.poses import POSE_FORMATS
+from rlstats.derived.chunks import POSE_FORMATS, ActionChunks, ChunkOptions
 from rlstats.describe.opening import open_dataset
 from rlstats.scan import chunk_feed
 from rlstats.tuning import TUNING

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rlstats.files.local import OpenFile, read_exactly
-from rlstats.files.scratch import PAGE_BYTES, PIECE_BYTES, Scratch, copies_slowly
+from rlstats.files.buffers import PAGE_BYTES, PIECE_BYTES, Scratch, copies_slowly
+from rlstats.files.location import OpenFile, read_exactly
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 2 * PIECE_BYTES + 9000, np.uint8)
 

@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from rlstats.files.stopping import STOP
-from rlstats.files.waiting import run_in_threads
+from rlstats.files.threads import STOP, run_in_threads
 from support import PATIENCE
 
 

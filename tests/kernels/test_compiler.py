@@ -5,7 +5,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.kernels import compiler, episodes, moments
+from rlstats.kernels import compiler, derived, moments
 from support import SAMPLE_DATA, command_line, rlstats_command, run
 
 # Prints the sum of 0 to 9, and whether numba had to be imported for it.
@@ -13,7 +13,7 @@ SCRIPT = """
 import logging, sys
 import numpy as np
 logging.basicConfig(stream=sys.stdout, format="%(message).9s", level=logging.INFO)
-from rlstats.kernels.episodes import run_returns
+from rlstats.kernels.derived import run_returns
 total = np.empty(1)
 run_returns(np.append(np.arange(10.0), np.zeros(10**6)), np.array([10]), 0.5, np.zeros(2), total)
 print(total[0], "numba" in sys.modules)
@@ -57,7 +57,7 @@ def test_a_small_first_fit_compiles_nothing_and_has_the_same_bits(tmp_path, monk
         "fit", path, "-o", tmp_path / "s.json", env={"RLSTATS_CACHE_DIR": str(tmp_path / "cache")}
     )
     assert not (tmp_path / "cache").exists()
-    for loop in (moments.accumulate, moments.merge_states, episodes.run_returns):
+    for loop in (moments.accumulate, moments.merge_states, derived.run_returns):
         monkeypatch.setattr(loop, "_interpreted_values", 0)
     assert (tmp_path / "s.json").read_text() == rlstats.fit(path).to_json()
 

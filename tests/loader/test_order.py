@@ -15,7 +15,7 @@ from loader.naive import epoch, rows_of
 from released import GOLDEN
 from rlstats import Goals, Loader, PriorityIndex, RlstatsError
 from rlstats.kernels.batches import permute
-from rlstats.loader.order import EpochOrder
+from rlstats.loader.sequence import EpochOrder
 from rlstats.tuning import TUNING
 
 

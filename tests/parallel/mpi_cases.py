@@ -105,7 +105,7 @@ def test_a_usage_mistake_on_one_rank_or_on_all(tmp_path):
 # Rank 1 meets its fate inside its first block, while a slow rank 0 stays in its own until it is stopped.
 _FATE = """
 import os, signal, sys
-from rlstats.files.stopping import STOP
+from rlstats.files.threads import STOP
 from rlstats.scan.feeds import StoredFeed
 from rlstats_cli.main import main
 tables = StoredFeed.tables

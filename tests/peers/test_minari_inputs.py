@@ -10,7 +10,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rlstats
-from rlstats.files.local import LocalPath
+from rlstats.files.location import LocalPath
 from rlstats.storage.tables.minari import MinariTableStore
 
 pytestmark = [

@@ -17,7 +17,7 @@ from robomimic.utils.dataset import SequenceDataset
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 import rlstats
-from rlstats.online.loaders import load_into
+from rlstats.online.environments import load_into
 
 EPISODES, STEPS = 3, 40
 RNG = np.random.default_rng(0)

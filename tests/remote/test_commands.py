@@ -10,7 +10,7 @@ import rlstats
 from pacing import run_with_a_checkpoint_after_each_item
 from remote.answers import fields, small_file
 from rlstats.files.places import locate
-from rlstats.pipelines.exchange import export_stats, import_stats
+from rlstats.pipelines.stats_files import export_stats, import_stats
 from storage.test_every_store import WRITERS
 
 

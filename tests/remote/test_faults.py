@@ -14,7 +14,7 @@ import rlstats
 import servers
 from remote.answers import fields, noise, small_file
 from rlstats.files.places import locate
-from rlstats.pipelines.exchange import export_stats
+from rlstats.pipelines.stats_files import export_stats
 from rlstats_cli import main
 from storage.test_every_store import WRITERS
 from support import AS_FILLED, run

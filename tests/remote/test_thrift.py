@@ -18,7 +18,7 @@ from remote.answers import fields, noise
 from rlstats.files.places import locate
 from rlstats.files.remote import blob as blobs
 from rlstats.files.remote.blob import RemoteBlob, Spool
-from rlstats.files.waiting import side_by_side
+from rlstats.files.threads import thread_map
 from storage.test_every_store import WRITERS, zipped
 
 ARRAYS = {"x": noise(200_000, 2), "y": noise(200_000, 4, seed=1)}
@@ -120,7 +120,7 @@ def test_reads_are_right_while_a_small_spool_is_written_over(web, tmp_path, monk
             blob.prefetch([range(start + size, start + 2 * size)])
             assert blob.read_up_to(start, size) == content[start : start + size]
 
-    side_by_side(reads_rightly, range(4))
+    thread_map(reads_rightly, range(4))
     assert web.fetched() > 2 * len(content)
 
 

@@ -12,7 +12,7 @@ from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from rlstats.pairing import derivation_of
 from rlstats.stats.moments import Moments
-from rlstats.stats.reduction import GroupedMoments, Runs, Table
+from rlstats.stats.tables import GroupedMoments, Runs, Table
 from rlstats.tuning import TUNING
 from rlstats_cli.main import run
 from robots import arm_episodes, assert_describes, numbers_of, write_robot

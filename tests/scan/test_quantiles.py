@@ -8,7 +8,7 @@ from builders import write_hdf5
 from rlstats.scan import quantile_passes
 from rlstats.scan.feeds import StoredFeed
 from rlstats.stats import histograms, quantiles
-from rlstats.stats.reduction import CountedRows
+from rlstats.stats.tables import CountedRows
 from rlstats.tuning import TUNING
 
 LEVELS = [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1]

@@ -15,7 +15,7 @@ from cameras.footage import TOP, read_video, scene, video_of, write_filmed, writ
 from rlstats import PriorityIndex, RlstatsError
 from rlstats.files.fingerprints import fingerprint
 from rlstats.files.places import locate
-from rlstats.index.header import read_header
+from rlstats.index.files import read_header
 from rlstats.scan.measure import Scan
 from rlstats.tuning import TUNING
 from robots import assert_describes, write_robot

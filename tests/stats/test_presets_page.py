@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from rlstats.stats.formula import Formula, flag
-from rlstats.stats.presets import PRESETS
+from rlstats.stats.presets import PRESETS, Formula, flag
 
 PAGE = Path(__file__).parents[2] / "docs/reference/presets.md"
 

@@ -14,7 +14,7 @@ import rlstats
 from rlstats import RlstatsError
 from rlstats.files import staging
 from rlstats.index.array_files import write_draws, write_probabilities
-from rlstats.pipelines.show import write_picture
+from rlstats.pipelines.stats_files import write_picture
 from storage.tables.builders import write_lerobot
 
 EPISODES = builders.make_episodes([4, 6, 5])

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from rlstats.datasets.description import Description
-from rlstats.datasets.facts import Fact, Guess
-from rlstats.datasets.layout import Layout
-from rlstats.describe.layouts.d3rlpy import D3RLPY, D3RLPY_V1
+from rlstats.datasets.dataset import Layout
+from rlstats.datasets.description import Description, Fact, Guess
 from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS
-from rlstats.describe.layouts.flat import D4RL, FLAT, PLAIN, REPLAY_BUFFER
-from rlstats.describe.layouts.grouped import ACT, MANISKILL, MINARI, ROBOMIMIC
-from rlstats.describe.layouts.lerobot import LEROBOT
-from rlstats.describe.layouts.patterns import numbered
+from rlstats.describe.layouts.named import (
+    ACT,
+    D3RLPY,
+    D3RLPY_V1,
+    D4RL,
+    FLAT,
+    LEROBOT,
+    MANISKILL,
+    MINARI,
+    PLAIN,
+    REPLAY_BUFFER,
+    ROBOMIMIC,
+)
+from rlstats.describe.layouts.patterns import guess_pattern, numbered
 from rlstats.describe.layouts.rlds import RLDS
-from rlstats.describe.layouts.siblings import guess_pattern
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.errors import UsageError, suggest
 from rlstats.storage.base import Store

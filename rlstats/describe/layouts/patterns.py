@@ -1,14 +1,20 @@
-"""Paths that name an episode and a field, as `run{episode}/{field}` and `{field}_{episode}` do."""
+"""Paths that name an episode and a field, as `run{episode}/{field}` does, and how to find such a pattern."""
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlstats.datasets.layout import Layout, Part, never, path_within
+from rlstats.datasets.dataset import CORE_ROLES, Layout, Part, never, path_within
+from rlstats.datasets.description import Fact, Guess, Question
+from rlstats.describe.conventions import GivenRoles, hints_in, likely_role, role_of
+from rlstats.describe.layouts.step_files import is_one_step
 from rlstats.errors import UsageError
-from rlstats.storage.base import Store
+from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import natural_key
 
 DIGITS, ANY_NUMBER = "[0-9]+", "[0-9][^/]*?"
@@ -114,3 +120,168 @@ def numbered(text: str) -> Layout:
         inferred=True,
         strays=pattern.strays,
     )
+
+
+_SAMPLED, _DEEPEST, _MOST_PATHS, _MOST_PATTERNS = 12, 6, 2000, 200
+
+
+def guess_pattern(store: Store, given: GivenRoles) -> Guess:
+    """Find the pattern of episodes' names. The first few propose it, and all are then held to it."""
+    paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
+    proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
+    arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
+    found = [_NumberedNames(text, arrays, given) for text in itertools.islice(proposed, _MOST_PATTERNS)]
+    found = sorted((one for one in found if one.could_be_episodes()), key=_NumberedNames.merit, reverse=True)
+    best = next((one for one in found if one.repeat_one_schema()), None)
+    if best and not best.lie_beside_steps(arrays):
+        return best.judged()
+    if doubt := _about_unnumbered_groups(paths, given):
+        return Guess("plain", facts={"layout": doubt})
+    lone = next((one.text for one in found if one.are_one_episode()), None)
+    return Guess("plain", lone_pattern=None if best else lone)
+
+
+class _NumberedNames:
+    """The sampled arrays that fit a pattern."""
+
+    def __init__(self, text: str, arrays: Sequence[Array], given: GivenRoles) -> None:
+        self.text, self._given = text, given
+        self._episodes: dict[str, dict[str, Array]] = {}
+        pattern = EpisodePattern(text)
+        for array in arrays:
+            if (read := pattern.read(array.path)) and _DIGIT.search(read[0]):
+                self._episodes.setdefault(read[0], {})[read[1]] = array
+        self._paths = {array.path for fields in self._episodes.values() for array in fields.values()}
+        self._lengths = [
+            {name: array.spec.shape[0] for name, array in fields.items() if array.spec.shape}
+            for fields in self._episodes.values()
+        ]
+        self._names = {name for own in self._lengths for name in own}
+        self._longest = {max(own.values(), default=0) for own in self._lengths}
+        numbered_name = next(name for name in text.split("/") if "{episode}" in name)
+        self._hints = hints_in(re.sub(r"\{\w+\}", " ", numbered_name))
+
+    def merit(self) -> tuple[int, ...]:
+        """Rank a pattern: first by covering most arrays with fewest fields, then by how telling it is."""
+        has_fields = len(self._names) > 1 or self.text.endswith("/{field}")
+        return (
+            len(self._paths),
+            -len(self._names),
+            -self.text.count("*"),
+            "episode" in self._hints,
+            len(self.text) if has_fields else 0,
+        )
+
+    def could_be_episodes(self) -> bool:
+        """Return False if the siblings are single steps, or if a `*` stands for cameras or fields."""
+        starred = {hint for name in self._episodes for hint in hints_in(name.rpartition("/")[0])}
+        if not self._episodes or starred & {"channel", "observation", "action", "reward"}:
+            return False
+        if "*" in self.text and not self._tell_of_steps():
+            return False
+        are_alike = all(own == self._lengths[0] for own in self._lengths)
+        first = next(iter(self._episodes.values()))
+        return "episode" in self._hints or not (are_alike and is_one_step(first, self._given))
+
+    def repeat_one_schema(self) -> bool:
+        counts = collections.Counter(
+            (name, array.spec.shape[1:])
+            for fields in self._episodes.values()
+            for name, array in fields.items()
+            if array.spec.shape
+        )
+        shared = {name for (name, _), count in counts.items() if count > max(1, len(self._episodes) / 2)}
+        return 2 * len(shared) > len(self._names)
+
+    def are_one_episode(self) -> bool:
+        return len(self._episodes) == 1 and len(self._names) > 1 and self._tell_of_steps()
+
+    def lie_beside_steps(self, arrays: Sequence[Array]) -> bool:
+        """Return whether equally long arrays lie beside the siblings, as beside cameras and agents."""
+        beside = {
+            path: spec.shape[0]
+            for path, spec, _ in arrays
+            if spec.shape and path not in self._paths and not _DIGIT.search(path)
+        }
+        return any(
+            role_of(path, self._given) in CORE_ROLES or self._longest == {length}
+            for path, length in beside.items()
+            if length != len(self._episodes)
+        )
+
+    def _tell_of_steps(self) -> bool:
+        roles = {likely_role(name, self._given) for name in self._names}
+        return "episode" in self._hints or bool(roles & {"action", "reward"})
+
+    def judged(self) -> Guess:
+        lone_field, vary = len(self._names) == 1, len(self._longest) > 1
+        hints = self._hints | hints_in(min(self._names)) if lone_field else self._hints
+        have_finals = all(max(own.values(), default=0) - 1 in own.values() for own in self._lengths)
+        likely = (
+            vary and len(self._episodes) > 2 if lone_field else vary or have_finals or self._tell_of_steps()
+        )
+        if "episode" in hints or (likely and "channel" not in hints):
+            why = "repeat one schema" + ", at different lengths" * vary
+            because = f"the names that fit {self.text!r} {why}, so each is an episode"
+            return Guess("numbered", self.text, facts={"layout": Fact("numbered", because, True)})
+        if vary or not (lone_field or "channel" in hints):
+            return Guess("plain", facts={"layout": _read_as_fields(self.text)})
+        return Guess("plain")
+
+
+def _read_as_fields(pattern: str) -> Question:
+    """Ask whether names are episodes. Until then each array is a field with statistics of its own."""
+    doubt = f"the names that fit {pattern!r} may be episodes, or fields of their own"
+    return Question(doubt, [{"episode_pattern": pattern}, {"layout": "plain"}])
+
+
+def _about_unnumbered_groups(paths: Sequence[str], given: GivenRoles) -> Question | None:
+    """Ask about groups that each have their actions, since they may as well be tasks or splits."""
+    acting = [path.rpartition("/") for path in paths]
+    groups = {group for group, _, name in acting if group and role_of(name, given) == "action"}
+    containers = {group[: group.rfind("/") + 1] for group in groups}
+    are_parts = any(hints_in(group) & {"channel", "observation", "action", "logged"} for group in groups)
+    if len(groups) < 2 or len(containers) > 1 or are_parts:
+        return None
+    return _read_as_fields(f"{min(containers)}{{episode}}/{{field}}")
+
+
+def _sampled_paths(store: Store, group: str) -> Iterator[str]:
+    """Yield the paths of arrays. Among many numbered names, only those with the first few numbers come."""
+    names = store.members(group)
+    if group and not names:
+        yield group
+    if len(names) > 4 * _SAMPLED:
+        numbers = {name: re.findall("[0-9]+", name)[-1:] for name in names}
+        kept = sorted({int(number) for own in numbers.values() for number in own})[:_SAMPLED]
+        names = [name for name, own in numbers.items() if not own or int(own[0]) in kept]
+    for name in names if group.count("/") < _DEEPEST else ():
+        yield from _sampled_paths(store, f"{group}/{name}" if group else name)
+
+
+def _patterns_for(path: str) -> Iterator[str]:
+    """Yield the patterns that a path fits. Any number in it may be the episode's."""
+    for number in () if re.search("[{}*]", path) else re.finditer("[0-9]+", path):
+        before, after = path[: number.start()], path[number.end() :]
+        tail, is_group, _ = after.partition("/")
+        if is_group:
+            yield from _patterns_of_groups(before)
+        else:
+            yield f"{before}{{episode}}{tail}"
+        if separator := re.match(r"[-_. ]*(?=[^\W\d_])", tail):
+            yield f"{before}{{episode}}{separator[0]}{{field}}"
+        # The field comes first. The number may follow a separator, or a word of its own.
+        for ending in ("[-_./ ]*$", "[-_./ ][^-_./ ]+[-_./ ]*$"):
+            if (lead := re.search(ending, before)) and lead.start():
+                folder = before[: before.rfind("/", 0, lead.start()) + 1]
+                yield f"{{field}}{lead[0]}{{episode}}{tail}"
+                yield f"{folder}{{field}}{lead[0]}{{episode}}{tail}"
+
+
+def _patterns_of_groups(before: str) -> Iterator[str]:
+    """Yield the patterns of a numbered group. The groups above it may be tasks or splits."""
+    *folders, word = before.split("/")
+    for kept in range(len(folders), -1, -1):
+        above = [*folders[:kept], *"*" * (len(folders) - kept)]
+        yield "/".join([*above, f"{word}{{episode}}", "{field}"])
+        yield "/".join([*above, "{episode}", "{field}"])

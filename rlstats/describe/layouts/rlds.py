@@ -7,10 +7,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from rlstats.datasets.layout import Layout, Part
+from rlstats.datasets.dataset import Layout, Part
 from rlstats.describe.layouts.patterns import EpisodePattern
 from rlstats.errors import RlstatsError, UsageError, some, suggest
-from rlstats.files.documents import interpreting
+from rlstats.files.places import reporting_damage
 from rlstats.storage.base import Store
 
 _BOUND = r"(-?[0-9][0-9_]*(?:\.[0-9]+(?=%))?)(%|shard)?"
@@ -26,7 +26,7 @@ def _episodes(store: Store) -> list[Part]:
 
 def _shard_lengths(store: Store) -> dict[str, list[int]]:
     """Return the number of episodes in each shard of each split, in the order of the episodes."""
-    with interpreting(store.location):
+    with reporting_damage(store.location):
         listed = json.loads(store.attributes().get("rlds_splits", "{}"))
         return {name: list(map(int, lengths)) for name, lengths in listed.items()}
 

@@ -11,9 +11,9 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from rlstats.aliases import Ints, Shape
-from rlstats.datasets.layout import Layout, never
+from rlstats.datasets.dataset import Layout, never
 from rlstats.datasets.views import Stacked
-from rlstats.describe.roles import GivenRoles, hints_in, is_image, likely_role
+from rlstats.describe.conventions import GivenRoles, hints_in, is_image, likely_role
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.storage.base import Array, Spec

@@ -25,10 +25,9 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError, explain_os_error
-from rlstats.files.local import read_exactly
-from rlstats.files.location import Blob
+from rlstats.files.location import Blob, read_exactly
 from rlstats.files.remote.faults import TransferError, refuse_forked, setting
-from rlstats.files.stopping import stop_if_asked
+from rlstats.files.threads import stop_if_asked
 
 _USUAL_BYTES, _LEAST_BYTES = 4 << 30, 32 << 20
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from rlstats.errors import RlstatsError, UsageError, log
-from rlstats.files.stopping import stop_if_asked
+from rlstats.files.threads import stop_if_asked
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")

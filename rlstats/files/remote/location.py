@@ -15,7 +15,7 @@ from rlstats.files.remote.buckets import Bucket
 from rlstats.files.remote.faults import TransferError
 from rlstats.files.remote.hub import HubRepository
 from rlstats.files.remote.web import WebServer
-from rlstats.files.waiting import side_by_side
+from rlstats.files.threads import thread_map
 
 _BUCKET = re.compile(r"(?P<base>(s3|gs|az)://[\w.-]+)(?P<path>/(?!.*\?.*=).*)?", re.DOTALL)
 _WEB = re.compile(
@@ -94,7 +94,7 @@ class RemoteLocation(Location):
 
     def states(self, files: Sequence[Location]) -> list[FileState]:
         unknown = (f for f in files if isinstance(f, RemoteLocation) and f.key not in f.backend.files)
-        side_by_side(RemoteLocation.stat, list(unknown))
+        thread_map(RemoteLocation.stat, list(unknown))
         return [file.state() for file in files]
 
     def open(self) -> RemoteBlob:
@@ -106,7 +106,7 @@ class RemoteLocation(Location):
     def refresh(self) -> None:
         self.backend.forget()
 
-    def raise_failure(self) -> None:
+    def raise_transfer_failure(self) -> None:
         if failure := self.backend.failure:
             raise TransferError(failure) from None
 

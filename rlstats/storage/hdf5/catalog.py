@@ -15,13 +15,11 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.local import LocalPath
-from rlstats.files.location import MAX_DEPTH
-from rlstats.storage.base import Array, Content, Spec, oversized_chunk
+from rlstats.files.location import MAX_DEPTH, LocalPath
+from rlstats.storage.base import Array, Content, Spec, oversized_chunk, refuse_unwritten
 from rlstats.storage.hdf5 import chunks
 from rlstats.storage.hdf5.headers import MAX_REMEMBERED, ArrayHeader, GroupHeader, Headers
 from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, unmapped
-from rlstats.storage.hollow import refuse_unwritten
 
 if TYPE_CHECKING:
     from rlstats.storage.hdf5.store import Hdf5Store
@@ -165,12 +163,12 @@ class Catalog:
         try:
             node = h5o.open(link.parent, link.name)
         except H5_ERRORS as error:
-            self._found.append(Array(link.path, _unreachable(link, error, self._store.is_distant)))
+            self._found.append(Array(link.path, _unreachable(link, error, self._store.is_remote)))
             return
         status = h5g.get_objinfo(node) if link.address is None else None
         local = status is None or status.fileno == self._home
         if not local:
-            if self._store.is_distant:  # The library has opened this very file again, under the other's name.
+            if self._store.is_remote:  # The library has opened this very file again, under the other's name.
                 self._found.append(Array(link.path, _LINK_OUT_OF_REACH))
                 return
             self._store.linked_files.add(LocalPath(os.fsdecode(h5f.get_name(node))).absolute())
@@ -248,7 +246,7 @@ class Catalog:
         if layout == h5d.VIRTUAL or properties.get_external_count():
             whole, is_virtual = h5py.Dataset(dataset), layout == h5d.VIRTUAL
             check = check_virtual if is_virtual else check_external
-            problem = _OUT_OF_REACH if self._store.is_distant else check(whole, self._store.linked_files)
+            problem = _OUT_OF_REACH if self._store.is_remote else check(whole, self._store.linked_files)
             caution = unmapped(whole) if is_virtual and not problem else None
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
@@ -275,11 +273,11 @@ def _content(dtype: np.dtype[Any]) -> Content:
     return "bytes" if h5py.check_vlen_dtype(dtype) == np.uint8 else "values"
 
 
-def _unreachable(link: _Link, error: Exception, is_distant: bool) -> Spec:
+def _unreachable(link: _Link, error: Exception, is_remote: bool) -> Spec:
     problem = f"it does not open ({error}). Restore the file from a good copy."
     with contextlib.suppress(*H5_ERRORS, TypeError):
         target = link.parent.links.get_val(link.name)
-        if is_distant and isinstance(target, tuple):
+        if is_remote and isinstance(target, tuple):
             return _LINK_OUT_OF_REACH
         place = " in ".join(map(decode, target[::-1])) if isinstance(target, tuple) else decode(target)
         problem = f"it is a dangling link to {place}. Restore the target, or remove the link."

@@ -14,8 +14,8 @@ from h5py import h5s, h5z
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
+from rlstats.files.buffers import Scratch
 from rlstats.files.location import Blob
-from rlstats.files.scratch import Scratch
 from rlstats.storage import decoders
 from rlstats.storage.base import Box, Spec
 from rlstats.storage.hdf5.headers import Chunk

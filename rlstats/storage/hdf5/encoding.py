@@ -17,7 +17,7 @@ from rlstats.errors import import_extra
 from rlstats.storage.base import Spec
 from rlstats.storage.hdf5.chunks import FILTER_NAMES, load_plugins
 from rlstats.storage.hdf5.opening import mark_as_ours
-from rlstats.storage.writing.base import Compression, chunks_for, deflated
+from rlstats.storage.writer import Compression, chunks_for, deflated
 
 _CODES = {name: code for code, name in FILTER_NAMES.items()}
 BUILT_IN = {"gzip", "shuffle", "fletcher32", "lzf"}

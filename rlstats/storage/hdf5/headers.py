@@ -11,8 +11,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from rlstats.files.local import OpenFile
-from rlstats.files.location import Blob
+from rlstats.files.location import Blob, OpenFile
 
 _LAYOUT, _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE = 8, 12, 16, 17
 # Padding, attributes, comments and times say nothing about the values.

@@ -14,9 +14,8 @@ import h5py
 from h5py import h5f
 
 from rlstats.errors import RlstatsError, explain_os_error, log
-from rlstats.files.local import LocalPath, OpenFile
-from rlstats.files.location import Blob, Location
-from rlstats.files.locks import UNSUPPORTED
+from rlstats.files.location import Blob, LocalPath, Location, OpenFile
+from rlstats.files.staging import UNSUPPORTED
 from rlstats.storage.hdf5.chunks import filter_codes, missing_filter
 
 H5_ERRORS = (KeyError, OSError, RuntimeError, ValueError)

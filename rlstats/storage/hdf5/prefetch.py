@@ -108,9 +108,9 @@ class PendingObject(NamedTuple):
     tries: int = 0
 
 
-def reader_for(blob: Blob, expects_most: bool) -> IndexFollower:
+def reader_for(blob: Blob, will_read_most: bool) -> IndexFollower:
     """Return the reader through which the library opens a remote file, with its first headers fetched."""
-    dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if expects_most else DENSE_BYTES
+    dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if will_read_most else DENSE_BYTES
     prefetch_headers(blob, [b""], dense_bytes)
     return IndexFollower(blob, dense_bytes)
 

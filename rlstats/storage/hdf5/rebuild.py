@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from rlstats.storage.hdf5.catalog import decode, encode
 from rlstats.storage.hdf5.encoding import create
 from rlstats.storage.hdf5.opening import H5_ERRORS
-from rlstats.storage.writing.base import LEFT_OUT, Output, ancestors
+from rlstats.storage.writer import LEFT_OUT, Output, ancestors
 
 _UNCOPYABLE = (*H5_ERRORS, TypeError)
 _Changes = tuple[tuple[str, str], ...]

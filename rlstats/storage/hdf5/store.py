@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError
+from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Blob, Location
-from rlstats.files.scratch import PIECE_BYTES, Scratch
-from rlstats.files.stopping import stop_if_asked
+from rlstats.files.threads import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.hdf5 import chunks, prefetch
@@ -61,7 +61,7 @@ class Hdf5Store(Store):
         """The file as the library sees it, which is opened on first use."""
         with self._lock:
             if self._file is None:
-                reader = prefetch.reader_for(self.blob, self.expects_most) if self.is_distant else None
+                reader = prefetch.reader_for(self.blob, self.will_read_most) if self.is_remote else None
                 self._file = open_hdf5(self.location, reader)
             return self._file
 
@@ -117,7 +117,7 @@ class Hdf5Store(Store):
                 found[name] = NotImplemented  # For a type that NumPy lacks, so that a conversion sees a loss.
                 with contextlib.suppress(*H5_ERRORS, TypeError):
                     found[name] = attributes[name]
-        self.location.raise_failure()
+        self.location.raise_transfer_failure()
         return found
 
     def enums(self, path: str) -> list[str]:
@@ -128,7 +128,7 @@ class Hdf5Store(Store):
             typed |= {"": node.id} if isinstance(node, h5py.Dataset) else {}
             return [name for name, holder in typed.items() if _has_enum(holder.get_type())]
 
-    def scout(self, paths: Sequence[str]) -> None:
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
         prefetch.prefetch_headers(self.blob, map(encode, paths))
 
     def prefetch(self, runs: Sequence[Run]) -> None:

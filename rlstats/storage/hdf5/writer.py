@@ -24,7 +24,7 @@ import h5py
 import numpy as np
 from h5py import h5f, h5o, h5p
 
-import rlstats.storage.writing.base as writing
+import rlstats.storage.writer as writing
 from rlstats.errors import RlstatsError
 from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, write_at
 from rlstats.storage.base import Array, Store, piece_shape
@@ -33,7 +33,7 @@ from rlstats.storage.hdf5.catalog import encode
 from rlstats.storage.hdf5.chunks import byte_offset, chunk_bytes, chunk_table, has_tiny_chunks
 from rlstats.storage.hdf5.opening import H5_ERRORS, mark_as_ours
 from rlstats.storage.hdf5.store import Hdf5Store
-from rlstats.storage.writing.base import Compression, Edits, NewArray, Output, Produce, Units, WritePlan
+from rlstats.storage.writer import Compression, Edits, NewArray, Output, Produce, Units, WritePlan
 
 # A chunk that is encoded again may not fit its old place. A clone may waste this share of the file so.
 _MOST_WASTE = 0.03

@@ -19,12 +19,11 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints, Json, Shape
 from rlstats.errors import RlstatsError, counted, some
-from rlstats.files.documents import interpreting, metadata_json, read_json_lines
 from rlstats.files.location import Location
-from rlstats.files.waiting import side_by_side, threads_for
-from rlstats.storage.base import TEXT, Array, Spec
+from rlstats.files.places import metadata_json, read_json_lines, reporting_damage
+from rlstats.files.threads import thread_map, threads_for
+from rlstats.storage.base import TEXT, Array, Clip, Spec, VideoIndex
 from rlstats.storage.discovery import natural_key
-from rlstats.storage.footage import Clip, Footage
 from rlstats.storage.tables.columns import TableColumn, describe, nesting, pa
 from rlstats.storage.tables.store import FilePart, JoinedTables, disagreement
 from rlstats.storage.tables.table_files import ParquetFile
@@ -118,7 +117,7 @@ class LeRobotStore(JoinedTables):
 
     def _episode_lines(self) -> Ints:
         """Return the numbers and the lengths of the episodes of v2, in order, with shape (2, episodes)."""
-        with interpreting(path := self.location.child("meta/episodes.jsonl")):
+        with reporting_damage(path := self.location.child("meta/episodes.jsonl")):
             listed = sorted((int(one["episode_index"]), int(one["length"])) for one in read_json_lines(path))
             if any(length < 0 for _, length in listed):
                 raise ValueError("a length is negative")
@@ -166,7 +165,7 @@ class LeRobotStore(JoinedTables):
         Like LeRobot's loader, this takes the files in order, wherever meta/ says that an episode is.
         """
         root, files = self.location, _files_below(self.location.child("data"))
-        rows = side_by_side(
+        rows = thread_map(
             lambda file: ParquetFile(file, self.owner).schema_and_rows()[1], files, threads_for(root)
         )
         found = list(zip(files, rows, strict=True))
@@ -271,7 +270,7 @@ class LeRobotStore(JoinedTables):
                 )
         return found
 
-    def footage(self, array: Array) -> Footage:
+    def video_index(self, array: Array) -> VideoIndex:
         column = self.arrays("timestamp")
 
         def timestamps(rows: range) -> Floats:
@@ -283,7 +282,7 @@ class LeRobotStore(JoinedTables):
             if not 0 < (fps := float(info["fps"])) < math.inf:
                 raise ValueError(f"fps is {fps}")
             clips, feature = self._clips(info["video_path"], array.path), info["features"][array.path]
-            return Footage(clips, self._ends, 1 / fps, timestamps, _depths(feature))
+            return VideoIndex(clips, self._ends, 1 / fps, timestamps, _depths(feature))
 
     def _clips(self, template: str, camera: str) -> list[Clip]:
         if self._info.version == 2:

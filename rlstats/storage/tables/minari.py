@@ -14,9 +14,9 @@ import numpy as np
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.documents import metadata_json
 from rlstats.files.location import Location
-from rlstats.files.waiting import side_by_side, threads_for
+from rlstats.files.places import metadata_json
+from rlstats.files.threads import thread_map, threads_for
 from rlstats.storage.base import Array, Spec, is_within
 from rlstats.storage.tables.columns import describe, first_row_shape, nesting, pa
 from rlstats.storage.tables.store import FilePart, TableStore, disagreement
@@ -70,7 +70,7 @@ class MinariTableStore(TableStore):
             raise disagreement(
                 self.location, f"{len(folders):,} episodes", f"metadata.json says {self._episodes:,}"
             )
-        steps = sum(side_by_side(self._steps_of, range(self._episodes), threads_for(self.location)))
+        steps = sum(thread_map(self._steps_of, range(self._episodes), threads_for(self.location)))
         if steps != self._steps:
             raise disagreement(self.location, f"{steps:,} steps", f"metadata.json says {self._steps:,}")
         return sorted(f"episode_{episode}" for episode in range(self._episodes))
@@ -115,8 +115,8 @@ class MinariTableStore(TableStore):
             raise RlstatsError(f"{missing} is missing. Download or copy the dataset again.")
         return files or [self.location.child("metadata.json")]
 
-    def scout(self, paths: Sequence[str]) -> None:
-        side_by_side(self.arrays, paths)
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
+        thread_map(self.arrays, paths)
 
     def _parts(self, array: Array, start: int, stop: int) -> Iterator[FilePart]:
         if (episode := self._episode_of(array.path)) is not None:

@@ -103,5 +103,5 @@ class Shards(Location):
     def refresh(self) -> None:
         self.folder.refresh()
 
-    def raise_failure(self) -> None:
-        self.folder.raise_failure()
+    def raise_transfer_failure(self) -> None:
+        self.folder.raise_transfer_failure()

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import DECODED
+from rlstats.files.buffers import DECODED_CACHE, Scratch
 from rlstats.files.location import Location
-from rlstats.files.scratch import Scratch
-from rlstats.files.waiting import side_by_side, threads_for
+from rlstats.files.threads import thread_map, threads_for
 from rlstats.storage.base import Array, Box, Run, Store, is_within
 from rlstats.storage.discovery import natural_key
-from rlstats.storage.signatures import is_minari_episode
+from rlstats.storage.registry import is_minari_episode
 from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
 from rlstats.storage.tables.shards import Shards, shards_due
 from rlstats.storage.tables.table_files import OBJECT_ROWS, ParquetFile, TableFile, parts_holding
@@ -59,12 +58,12 @@ class TableStore(Store):
             for part in self._parts(array, start, stop)
             if part.table.path not in self._absent
         ]
-        side_by_side(operator.call, wanted)
+        thread_map(operator.call, wanted)
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         column = self._readable(array).decoding
         assert isinstance(column, TableColumn)
-        if self.is_distant:
+        if self.is_remote:
             self.prefetch([(array, start, start + len(out))])
         for part in self._parts(array, start, start + len(out)) if out.size else ():
             at = part.first + part.start - start
@@ -87,7 +86,7 @@ class TableStore(Store):
         return out[(slice(None), *box[1:])]
 
     def close(self) -> None:
-        DECODED.forget(self.owner)
+        DECODED_CACHE.forget(self.owner)
 
 
 class JoinedTables(TableStore):
@@ -137,7 +136,7 @@ class ParquetStore(JoinedTables):
                 "holds data/metadata.json, and choose episodes with --episodes."
             )
         self._tables = [ParquetFile(file, self.owner) for file in self.files()]
-        self._headers = side_by_side(ParquetFile.schema_and_rows, self._tables, threads_for(location))
+        self._headers = thread_map(ParquetFile.schema_and_rows, self._tables, threads_for(location))
         self._starts = [0, *itertools.accumulate(rows for _, rows in self._headers)]
 
     def _list_arrays(self) -> Iterable[Array]:

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import DECODED
-from rlstats.files.documents import LFS_POINTER, refuse_lfs_pointer
+from rlstats.files.buffers import DECODED_CACHE
 from rlstats.files.location import Location
+from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
 from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, TableColumn, member, pa, to_rows
 from rlstats.tuning import TUNING
 
@@ -84,7 +84,7 @@ class TableFile(ABC):
                 f"{where}: this file lacks the column. Repair it, or leave the field out with --exclude."
             ) from None
         except ARROW_ERRORS as error:
-            self.path.raise_failure()
+            self.path.raise_transfer_failure()
             raise RlstatsError(f"{where} {_cause_of(self.path, error)}") from error
 
 
@@ -161,7 +161,7 @@ class ParquetFile(TableFile):
     def _open(self) -> tuple[Any, Footer]:
         from pyarrow import parquet
 
-        footer = DECODED.get((self._owner, self.path))
+        footer = DECODED_CACHE.get((self._owner, self.path))
         file = parquet.ParquetFile(
             self._source(pa.OSFile),
             metadata=footer and footer.metadata,
@@ -178,7 +178,7 @@ class ParquetFile(TableFile):
                     f"{self.path} has {footer.starts[-1]:,} rows, but the dataset's metadata says "
                     f"{self._rows:,}. Download the dataset again, or correct its metadata."
                 )
-            DECODED.put((self._owner, self.path), footer, _FOOTER_GROWTH * metadata.serialized_size)
+            DECODED_CACHE.put((self._owner, self.path), footer, _FOOTER_GROWTH * metadata.serialized_size)
         return file, footer
 
     def schema_and_rows(self) -> tuple[Any, int]:
@@ -199,7 +199,7 @@ class ParquetFile(TableFile):
             number = bisect.bisect_right(edges, start) - 1
             stretch = range(edges[number], edges[number + 1])
             first = start - (start - stretch.start) % height
-            batch = DECODED.get((self._owner, self.path, column.names, first))
+            batch = DECODED_CACHE.get((self._owner, self.path, column.names, first))
             if batch is None:
                 with _LOCKS[hash((self.path, column.names, stretch.start)) % len(_LOCKS)]:
                     batch = self._decode_up_to(column, stretch, first, height, rows)
@@ -210,7 +210,7 @@ class ParquetFile(TableFile):
 
     def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
         with self.faults():
-            metadata, starts = DECODED.get((self._owner, self.path)) or self._open()[1]
+            metadata, starts = DECODED_CACHE.get((self._owner, self.path)) or self._open()[1]
         groups = parts_holding(starts, start, stop)
         name, schema, spans = ".".join(column.names), metadata.schema, []
         for leaf in range(metadata.num_columns):
@@ -225,14 +225,14 @@ class ParquetFile(TableFile):
         if rows <= height:
             return [0, rows]
         key = (self._owner, self.path, height)
-        edges: list[int] | None = DECODED.get(key)
+        edges: list[int] | None = DECODED_CACHE.get(key)
         if edges is None:
             edges, starts = [0], self._open()[1].starts
             for first, following in itertools.pairwise(starts):
                 if first > edges[-1] and following - edges[-1] > height:
                     edges.append(first)
             edges.append(starts[-1])
-            DECODED.put(key, edges, 40 * len(edges))
+            DECODED_CACHE.put(key, edges, 40 * len(edges))
         return edges
 
     def _decode_up_to(
@@ -244,19 +244,19 @@ class ParquetFile(TableFile):
         has.
         """
         key = (self._owner, self.path, column.names)
-        if (known := DECODED.get((*key, wanted))) is not None:  # Another thread has just decoded it.
+        if (known := DECODED_CACHE.get((*key, wanted))) is not None:  # Another thread has just decoded it.
             return np.asarray(known)
         for first in range(wanted, stretch.start - 1, -height):
-            cursor: Iterator[NDArray[Any]] | None = DECODED.take((*key, first, "cursor"))
+            cursor: Iterator[NDArray[Any]] | None = DECODED_CACHE.take((*key, first, "cursor"))
             if cursor is not None:
                 break
         cursor = cursor or self._cursor(column, stretch, height, rows)
         for at, values in zip(range(first, wanted + 1, height), cursor, strict=False):
             size = sum(len(row) + 128 for row in values) if values.dtype.hasobject else values.nbytes
-            DECODED.put((*key, at), values, size)
+            DECODED_CACHE.put((*key, at), values, size)
             if at == wanted:
                 if at + height < stretch.stop:
-                    DECODED.put((*key, at + height, "cursor"), cursor, _CURSOR_BYTES)
+                    DECODED_CACHE.put((*key, at + height, "cursor"), cursor, _CURSOR_BYTES)
                 return values
         raise OSError("it has fewer rows than it says")
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Json, Shape
 from rlstats.errors import UsageError
 from rlstats.storage.base import Spec
-from rlstats.storage.writing.base import Compression, deflated, padded
+from rlstats.storage.writer import Compression, deflated, padded
 from rlstats.storage.zarr.metadata import ChunkFiles, files_of, named, spec_from_v2, spec_from_v3
 
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}

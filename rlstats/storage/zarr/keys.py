@@ -14,10 +14,10 @@ import numpy as np
 
 from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError
+from rlstats.files.buffers import Scratch
 from rlstats.files.location import MAX_DEPTH, Location
-from rlstats.files.scratch import Scratch
 from rlstats.files.zip_members import data_offset, open_archive, stored_range
-from rlstats.storage.signatures import ZARR_NODE_FILES
+from rlstats.storage.registry import ZARR_NODE_FILES
 
 METADATA_FILES = (*ZARR_NODE_FILES, ".zattrs")
 
@@ -63,7 +63,7 @@ class FolderKeys(Keys):
         self.root = root
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
-        return self.root.child(folder).sound_entries(is_litter)
+        return self.root.child(folder).checked_entries(is_litter)
 
     def size(self, key: str) -> int | None:
         state = self.root.child(key).stat()

@@ -19,16 +19,13 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Json, Shape
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import Cache
-from rlstats.files.documents import LFS_POINTER, parse_json, refuse_lfs_pointer
+from rlstats.files.buffers import Cache, Scratch
 from rlstats.files.location import MAX_DEPTH, Location
-from rlstats.files.scratch import Scratch
-from rlstats.files.stopping import stop_if_asked
-from rlstats.files.waiting import side_by_side
+from rlstats.files.places import LFS_POINTER, parse_json, refuse_lfs_pointer
+from rlstats.files.threads import stop_if_asked, thread_map
 from rlstats.storage import decoders
-from rlstats.storage.base import Array, Box, Run, Spec, Store
-from rlstats.storage.hollow import refuse_unwritten
-from rlstats.storage.signatures import ZARR_NODE_FILES
+from rlstats.storage.base import Array, Box, Run, Spec, Store, refuse_unwritten
+from rlstats.storage.registry import ZARR_NODE_FILES
 from rlstats.storage.zarr import metadata as parsing
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, Keys, ZipKeys, join, open_with_zarr
 from rlstats.storage.zarr.metadata import files_of
@@ -83,13 +80,13 @@ class ZarrStore(Store):
         if self.array_metadata(group) is not None:
             return []
         names = sorted(name for name, is_folder in self.keys.entries(group) if is_folder)
-        if self.is_distant:
+        if self.is_remote:
             document = ".zarray" if self.format == "zarr2" else "zarr.json"
             self.keys.prefetch({join(group, f"{name}/{document}"): [_WHOLE] for name in names})
         return names
 
-    def scout(self, paths: Sequence[str]) -> None:
-        side_by_side(self.arrays, paths)
+    def prefetch_listing(self, paths: Sequence[str]) -> None:
+        thread_map(self.arrays, paths)
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         wanted: dict[str, list[range]] = {}
@@ -103,7 +100,7 @@ class ZarrStore(Store):
                 with contextlib.suppress(*decoders.DECODING_ERRORS):  # The read will report it.
                     offset, size = self._locate(key, spec, origin)
                     wanted.setdefault(key, []).append(range(offset, offset + (size or 0)))
-                self.location.raise_failure()
+                self.location.raise_transfer_failure()
         self.keys.prefetch(wanted)
 
     def arrays(self, path: str = "") -> list[Array]:

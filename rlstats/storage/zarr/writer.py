@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-import rlstats.storage.writing.base as writing
+import rlstats.storage.writer as writing
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError
-from rlstats.files.local import LocalPath
-from rlstats.files.scratch import borrow
-from rlstats.files.stopping import stop_if_asked
+from rlstats.files.buffers import borrow
+from rlstats.files.location import LocalPath
+from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, opened, start_flush, write_at, write_whole
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.writing.base import LEFT_OUT, Edits, NewArray, Output, Produce, Units, WritePlan
+from rlstats.storage.writer import LEFT_OUT, Edits, NewArray, Output, Produce, Units, WritePlan
 from rlstats.storage.zarr.encoding import DEFAULTS, Encoding, changed_metadata, encoders, new_metadata
 from rlstats.storage.zarr.keys import METADATA_FILES, FolderKeys, ZipKeys, is_litter, join
 from rlstats.storage.zarr.store import ZarrStore

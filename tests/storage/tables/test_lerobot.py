@@ -19,7 +19,7 @@ from builders import joined, make_episodes
 from pipelines.apply.copies import read_all
 from properties import seeded
 from rlstats.errors import RlstatsError
-from rlstats.files.cache import DECODED, Cache
+from rlstats.files.buffers import DECODED_CACHE, Cache
 from rlstats.files.places import locate
 from rlstats.storage.tables import table_files as tables
 from rlstats.storage.tables.lerobot import LeRobotStore
@@ -110,7 +110,7 @@ def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_byte
     write_lerobot(root, EPISODES, "v3.0", per_file=per_file, row_group=row_group, pictures=False)
     with pytest.MonkeyPatch.context() as patch, closing(LeRobotStore(locate(root))) as store:
         patch.setattr(TUNING, "parquet_batch_bytes", batch_bytes)
-        patch.setattr(DECODED, "entries", Cache(capacity).entries)
+        patch.setattr(DECODED_CACHE, "entries", Cache(capacity).entries)
         for start, stop in spans:
             for name in ("observation.pose", "action", "next.done", "episode_index"):
                 found = store.read(store.arrays(name)[0], start, stop)
@@ -120,7 +120,7 @@ def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_byte
 def test_a_large_row_group_is_streamed(tmp_path, monkeypatch):
     values = np.random.default_rng(0).integers(0, 9, (100_000, 128)).astype(np.float32)
     pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(values.ravel(), 128)}), tmp_path / "a")
-    monkeypatch.setattr(DECODED, "entries", Cache(16 << 20).entries)
+    monkeypatch.setattr(DECODED_CACHE, "entries", Cache(16 << 20).entries)
     table, out = tables.ParquetFile(locate(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
     before, peak = pa.total_allocated_bytes(), 0
     for start in range(0, len(values), len(out)):

@@ -27,7 +27,7 @@ def table_of(root, episode):
 def test_the_padding_row_is_left_out(root, tmp_path):
     found = rlstats.inspect(root)
     assert (found.layout, found.format) == ("minari", table_of(root, 0).suffix[1:])
-    assert (found.episodes, found.steps, found.fields["observations"].extra_rows) == (12, 57, 1)
+    assert (found.episodes, found.steps, found.fields["observations"].final_rows) == (12, 57, 1)
     stats = rlstats.fit(root, quantiles=True)
     for name in ("observations", "actions", "rewards"):
         np.testing.assert_allclose(stats[name].mean, joined(EPISODES, name).mean(0, dtype=np.float64))

@@ -1,1 +1,0 @@
-"""Decoders of cameras' frames. They need the extra `video`."""
