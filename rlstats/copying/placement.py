@@ -18,7 +18,7 @@ from rlstats.files.location import MAX_DEPTH, Location
 from rlstats.files.places import LFS_POINTER, locate, read_json_lines, reporting_damage
 from rlstats.storage.discovery import MINARI_DATA, is_file, kind_of
 from rlstats.storage.registry import FORMATS, Format, open_store, writable
-from rlstats.storage.tables.shards import as_table
+from rlstats.storage.shards import as_table
 from rlstats.storage.writer import LEFT_OUT
 from rlstats.storage.zarr.keys import is_litter
 

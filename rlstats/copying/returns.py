@@ -98,10 +98,8 @@ class ReturnsToGo:
 
         def of_steps(start: int, stop: int, values: Callable[..., NDArray[Any]]) -> NDArray[np.float64]:
             """Return the reward of the step on each of these rows, which is 0 where there is no step."""
-            own, rewards = (
-                slice(start + field.offset, min(stop + field.offset, total)),
-                np.zeros(stop - start),
-            )
+            own = slice(start + field.offset, min(stop + field.offset, total))
+            rewards = np.zeros(stop - start)
             if own.start < own.stop:
                 is_no_step = self.dataset.is_no_data(field, number, (own,))
                 rewards[: own.stop - own.start] = np.where(is_no_step, 0, values(own.start, own.stop).ravel())

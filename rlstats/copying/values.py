@@ -15,8 +15,7 @@ from rlstats.copying.changes import Change
 from rlstats.copying.returns import ReturnsToGo
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.provenance import read_record
-from rlstats.datasets.views import Stacked, Unfolded, is_view
-from rlstats.describe.padding import is_blank
+from rlstats.datasets.views import Stacked, Unfolded, is_blank, is_view
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import Cache, Scratch
 from rlstats.kernels.derived import normalize

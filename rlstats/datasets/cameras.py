@@ -76,10 +76,8 @@ class Camera:
 
     def frames(self, start: int, stop: int) -> Iterator[tuple[int, Frame]]:
         """Yield each of `rows(start, stop)` with its frame."""
-        rows, read = (
-            self.rows(start, stop),
-            self._filmed if self.stream.field.kind == "video" else self._stored,
-        )
+        rows = self.rows(start, stop)
+        read = self._filmed if self.stream.field.kind == "video" else self._stored
         for piece in self.stream.pieces(start, stop) if rows else ():
             shift = piece.start - piece.position
             own = np.array([row for row in rows if piece.start <= row + shift < piece.stop], np.int64)
@@ -192,10 +190,8 @@ def is_camera(dataset: Dataset, field: Field) -> bool:
     if field.kind != "encoded" or field.dtype.kind != "O":
         return True
     try:
-        stream, rows = (
-            Stream(dataset, field),
-            np.linspace(0, field.rows - 1, _ROWS_SAMPLED, dtype=int).tolist(),
-        )
+        stream = Stream(dataset, field)
+        rows = np.linspace(0, field.rows - 1, _ROWS_SAMPLED, dtype=int).tolist()
         cells = (bytes(stream.read(row, row + 1)[0]) for row in rows)
         return any(looks_encoded(cell) or cell.startswith(_TIFF) for cell in cells)
     except RlstatsError:

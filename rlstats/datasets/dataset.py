@@ -348,10 +348,8 @@ class Dataset:
         return "/".join(filter(None, [file, self.part_names[part]]))
 
     def describe_episode(self, episode: int, *, with_file: bool = True) -> str:
-        name, own = (
-            self.episode_name(episode, with_file=with_file),
-            f"episode {self.episodes.numbers[episode]}",
-        )
+        name = self.episode_name(episode, with_file=with_file)
+        own = f"episode {self.episodes.numbers[episode]}"
         return own + (f" ({name})" if name and name != own else "")
 
     def is_no_data(self, field: Field, number: int, box: Box) -> Flags:

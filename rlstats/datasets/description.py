@@ -25,6 +25,7 @@ from rlstats.selectors import as_list, matches
 FORMAT, VERSION, SUFFIX = "rlstats-description", 1, ".rlstats.json"
 STEP, FINAL_OBSERVATION = "step", "final-observation"
 SHUFFLED, BEFORE_LAST = "shuffled", "before-last"
+UNMARKED = "nothing marks where episodes end"
 ROLES = (
     *("observation", "next-observation", "action", "reward"),
     *("terminal", "timeout", "flag", "info", "metadata"),

@@ -30,10 +30,8 @@ class StepReader:
     def __init__(self, stream: Stream, source: Rows | None = None) -> None:
         self.stream, self._source, count = stream, source or stream, len(stream.dataset.episodes)
         self._starts, self.lengths = np.zeros(count, np.int64), np.zeros(count, np.int64)
-        self._starts[stream.episodes], self.lengths[stream.episodes] = (
-            stream.bounds[:-1],
-            np.diff(stream.bounds),
-        )
+        self._starts[stream.episodes] = stream.bounds[:-1]
+        self.lengths[stream.episodes] = np.diff(stream.bounds)
 
     @classmethod
     def of(cls, dataset: Dataset, field: Field, needed: Flags, steps: Ints | None = None) -> StepReader:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints, Shape
+from rlstats.aliases import Flags, Ints, Shape
 from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.segments import Segments
@@ -158,3 +158,8 @@ class ViewStore(Store):
 
     def absent_chunks(self, array: Array) -> int:
         return sum(self._stores(source).absent_chunks(one) for source, one in stored(self._source, array))
+
+
+def is_blank(values: NDArray[Any]) -> Flags:
+    """Return which rows, along the last axis, hold nothing but 0 or NaN."""
+    return np.asarray(((values == 0) | (values != values)).all(axis=-1))

@@ -28,9 +28,9 @@ from rlstats.datasets.description import (
 )
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
+from rlstats.datasets.views import is_blank
 from rlstats.describe.conventions import TIME_STEP_FIELDS, is_ogbench
 from rlstats.describe.evidence import cached_by_key
-from rlstats.describe.padding import is_blank
 from rlstats.errors import RlstatsError
 
 FIRST, LAST = 0, 1

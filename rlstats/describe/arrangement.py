@@ -12,12 +12,12 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Layout
-from rlstats.datasets.description import Description, Fact, Facts, Key, Question
+from rlstats.datasets.description import UNMARKED, Description, Fact, Facts, Key, Question
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
 from rlstats.describe.conventions import hints_in, likely_role, signal_of
-from rlstats.describe.episode_ends import UNMARKED, proposed_resets, shifted_flags
+from rlstats.describe.episode_ends import proposed_resets, shifted_flags
 from rlstats.describe.layouts import GENERIC, episode_axis
 from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, TwoAxisArrays
 from rlstats.describe.layouts.named import D4RL, FLAT, PLAIN

@@ -49,10 +49,8 @@ _OGBENCH_STATES = {"qpos", "qvel", "button_states"}
 
 def is_ogbench(dataset: Dataset, episodes: Ints) -> bool:
     """Return whether the arrays are those that `ogbench.utils.load_dataset` reads as T+1 rows an episode."""
-    names, lengths = (
-        {n for n, field in dataset.fields.items() if field.per_step},
-        dataset.episodes.length[episodes],
-    )
+    names = {n for n, field in dataset.fields.items() if field.per_step}
+    lengths = dataset.episodes.length[episodes]
     if not _OGBENCH <= names <= _OGBENCH | _OGBENCH_STATES:
         return False
     return "qpos" in names or (len(lengths) > 1 and lengths.min() == lengths.max() > 1)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.description import SHUFFLED, Choice, Fact, Facts, Guess, Question
+from rlstats.datasets.description import SHUFFLED, UNMARKED, Choice, Fact, Facts, Guess, Question
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import parse_rule, tables_of_ends
 from rlstats.describe.conventions import BUFFER_POINTERS, GivenRoles, hints_in, signal_of
@@ -20,7 +20,6 @@ from rlstats.describe.markers import FlatArrays, Split, flag_rule, is_table, pro
 from rlstats.errors import RlstatsError, some
 from rlstats.storage.base import Array, Store
 
-UNMARKED = "nothing marks where episodes end"
 # So many equal stretches between timeouts are no accident.
 _MANY_PERIODS = 8
 Verdict = Fact | Question

@@ -56,10 +56,8 @@ Pair = tuple[Array, Array]
 
 def block_rows(spec: Spec) -> int:
     """Return how many rows to read at a time, in whole chunks."""
-    rows, height = (
-        max(1, TUNING.evidence_block_bytes * spec.shape[0] // max(spec.nbytes, 1)),
-        (spec.chunks or (1,))[0],
-    )
+    rows = max(1, TUNING.evidence_block_bytes * spec.shape[0] // max(spec.nbytes, 1))
+    height = (spec.chunks or (1,))[0]
     return max(2, rows // height * height or height)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,7 @@ from rlstats.describe.conventions import (
     without_next,
 )
 from rlstats.describe.listing import ListedPart
-from rlstats.errors import RlstatsError, some
+from rlstats.errors import RlstatsError
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import natural_key
 
@@ -130,10 +130,8 @@ def _fill_missing_roles(cast: dict[str, Field], free: list[str], layout: Layout)
         elif field.final_rows and (layout.inferred or layout.rule):
             role, remark = "observation", "is taken for an observation, since it has a final row"
         elif is_a_time_step:
-            role, remark = (
-                "observation",
-                "is taken for an observation, since it lies beside the flags of a time step",
-            )
+            role = "observation"
+            remark = "is taken for an observation, since it lies beside the flags of a time step"
         else:
             continue
         if role not in taken and role != "next_observation":  # That follows its observation, below.
@@ -159,20 +157,6 @@ def _paired_with_observations(cast: dict[str, Field], free: list[str]) -> dict[s
             others = [other for other in observations if cast[other].row_shape == field.row_shape]
             cast[name] = replace(field, next_of=observation_of(name, [own.name] if own else others))
     return cast
-
-
-def remarks_about(fields: Iterable[Field]) -> Iterator[str]:
-    remarks: dict[str, list[str]] = {}
-    for field in fields:
-        if remark := field.remark or _remark_on_rows(field):
-            remarks.setdefault(remark, []).append(field.name)
-    return (f"{some(names, 4)}: {remark}" for remark, names in remarks.items())
-
-
-def _remark_on_rows(field: Field) -> str | None:
-    if field.per_step:
-        return "has one more row in each episode: its final observation" if field.final_rows else None
-    return "has no row for each step, so it is not fitted" if field.kind == "numeric" else None
 
 
 def build_fields(

@@ -43,7 +43,7 @@ from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import known_formats, open_store
-from rlstats.storage.tables.shards import refuse_loose_shards
+from rlstats.storage.shards import refuse_loose_shards
 from rlstats.tuning import TUNING
 
 _SAMPLE = 8
@@ -270,10 +270,8 @@ def _list_large_stores(listings: list[StoreListing], job: Job) -> list[StoreList
     ]
     results = []
     # Listing RLDS reads all of it. Processes report nothing until they end, so they go in rounds.
-    costs, stride = (
-        [sum(part.cost for part in batch[2]) for batch in batches],
-        TUNING.listed_batches * job.team.size,
-    )
+    costs = [sum(part.cost for part in batch[2]) for batch in batches]
+    stride = TUNING.listed_batches * job.team.size
     tell = job.progress if job.team.is_root and any(costs) else None
     for first in range(0, len(batches), stride):
         if tell:

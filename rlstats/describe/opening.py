@@ -12,15 +12,26 @@ from dataclasses import replace
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset, Episodes, Layout, Source
-from rlstats.datasets.description import SHUFFLED, Description, Fact, Facts, Key, Question, name_of, path_of
+from rlstats.datasets.dataset import Dataset, Episodes, Field, Layout, Source
+from rlstats.datasets.description import (
+    SHUFFLED,
+    UNMARKED,
+    Description,
+    Fact,
+    Facts,
+    Key,
+    Question,
+    name_of,
+    path_of,
+)
 from rlstats.datasets.steps import fields_in
 from rlstats.datasets.views import is_view
 from rlstats.describe import layouts
 from rlstats.describe.alignment import align
 from rlstats.describe.arrangement import arranged
 from rlstats.describe.boundaries import parse_rule
-from rlstats.describe.episode_ends import UNMARKED, proposed_resets
+from rlstats.describe.conventions import is_image, role_by_name
+from rlstats.describe.episode_ends import proposed_resets
 from rlstats.describe.fields import build_fields
 from rlstats.describe.layouts.episode_axis import FOLDED
 from rlstats.describe.listing import ListedPart, ListingOptions, StoreListing, fields_of, survey
@@ -43,10 +54,8 @@ def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
     for last, found in zip(np.cumsum(counts).tolist(), parts, strict=True):
         if found.ends is not None and len(found.ends):
             own = slice(last - len(found.ends), last)
-            stop[own], finished[own] = (
-                found.ends,
-                ~np.isin(found.ends, found.unfinished) if found.unfinished else True,
-            )
+            stop[own] = found.ends
+            finished[own] = ~np.isin(found.ends, found.unfinished) if found.unfinished else True
     start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
     return Episodes(part, start, stop - start, finished, np.arange(len(part)))
 
@@ -138,10 +147,8 @@ def assemble(
 def _dataset(
     arguments: Sequence[Location], listings: Sequence[StoreListing], options: ListingOptions
 ) -> Dataset:
-    sources, parts = (
-        [found.source for found in listings],
-        [part for found in listings for part in found.parts],
-    )
+    sources = [found.source for found in listings]
+    parts = [part for found in listings for part in found.parts]
     for source in sources:
         if source.layout != sources[0].layout:
             raise RlstatsError(
@@ -288,6 +295,11 @@ def open_as_fitted(opener: Opener, stats: Stats | None) -> Dataset:
     return dataset
 
 
+def role_in(stats: Stats, name: str) -> str | None:
+    """Return the role that a field was fitted with. For imported statistics its name has to tell."""
+    return stats[name].role or role_by_name(name)
+
+
 def _as_an_earlier_release_fitted(dataset: Dataset, opener: Opener, stats: Stats) -> Dataset:
     """Say if the statistics predate a corrected reading. Those of stored arrays still get them."""
     if "description" in stats.origin or "layout" not in stats.origin:
@@ -328,3 +340,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def with_kind_for_row_axes(field: Field, row_axes: int) -> Field:
+    """Return the field as a numeric one if it only looks like images before `row_axes` is applied.
+
+    Keypoints shaped (episode, step, 21, 3) are an example.
+    """
+    if field.kind != "image" or row_axes == 1:
+        return field
+    spec = field.arrays[0].spec._replace(shape=(1, *field.row_shape[row_axes - 1 :]), dtype=field.dtype)
+    return field if is_image(field.name, spec) else replace(field, kind="numeric")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import CORE_ROLES
 from rlstats.datasets.description import Fact, Question
-from rlstats.datasets.views import Cropped
+from rlstats.datasets.views import Cropped, is_blank
 from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES, GivenRoles, likely_role, role_by_name
 from rlstats.describe.evidence import block_rows, remembered, table
 from rlstats.describe.markers import FlatArrays
@@ -24,11 +24,6 @@ BY_VALUES = ("zeros", "constant", "repeats", "value")
 NO_PADDING = Fact("none", "the last rows hold data")
 Filler = Callable[[NDArray[Any]], Flags]
 """From rows shaped (..., step, column) to whether each is padding."""
-
-
-def is_blank(values: NDArray[Any]) -> Flags:
-    """Return which rows, along the last axis, hold nothing but 0 or NaN."""
-    return np.asarray(((values == 0) | (values != values)).all(axis=-1))
 
 
 def filler(rule: str) -> Filler:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -158,3 +158,17 @@ def _warn_about_lengths(dataset: Dataset, field: Field) -> None:
 def _name(dataset: Dataset, part: int) -> str:
     path, name = dataset.sources[dataset.part_sources[part]].location, dataset.part_names[part]
     return f"{name} of {path}" if name else str(path)
+
+
+def remarks_about(fields: Iterable[Field]) -> Iterator[str]:
+    remarks: dict[str, list[str]] = {}
+    for field in fields:
+        if remark := field.remark or _remark_on_rows(field):
+            remarks.setdefault(remark, []).append(field.name)
+    return (f"{some(names, 4)}: {remark}" for remark, names in remarks.items())
+
+
+def _remark_on_rows(field: Field) -> str | None:
+    if field.per_step:
+        return "has one more row in each episode: its final observation" if field.final_rows else None
+    return "has no row for each step, so it is not fitted" if field.kind == "numeric" else None

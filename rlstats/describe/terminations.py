@@ -140,10 +140,8 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
     episodes = episodes[table.length[episodes] > 0]
     lengths, reader = table.length[episodes], Terminations(dataset, episodes, rule, NONE)
     longest = int(lengths.max(initial=0))
-    at_longest, shorter = (
-        episodes[lengths == longest],
-        lengths[(lengths < longest) & table.finished[episodes]],
-    )
+    at_longest = episodes[lengths == longest]
+    shorter = lengths[(lengths < longest) & table.finished[episodes]]
     if not len(episodes) or not reader.among(at_longest).at_last_steps().all():
         return Fact(NONE, "the flag is not set on all of the longest episodes, so it marks no time limit")
     count, is_round = len(at_longest), longest % _ROUND_STEPS == 0

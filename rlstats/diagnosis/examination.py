@@ -17,10 +17,11 @@ from rlstats.errors import RlstatsError, UsageError, counted
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.quantile_passes import QuantileFinder
+from rlstats.stats.coefficients import build_normalizer
 from rlstats.stats.distribution import neighbours
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import build_normalizer, preset_formula
+from rlstats.stats.presets import preset_formula
 
 
 @dataclass

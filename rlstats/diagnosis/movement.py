@@ -47,10 +47,8 @@ class StepTable:
     """The `comparable_feeds` as one table with a row for each step: actions, observations, then rewards."""
 
     def __init__(self, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]) -> None:
-        self.readers, self.positions = (
-            [StepReader(feed.stream, feed) for feed in feeds],
-            feeds[0].stream.episodes,
-        )
+        self.readers = [StepReader(feed.stream, feed) for feed in feeds]
+        self.positions = feeds[0].stream.episodes
         episodes = feeds[0].stream.dataset.episodes
         self.numbers: Ints = episodes.numbers[self.positions]
         self.lengths: Ints = episodes.length[self.positions]

@@ -9,10 +9,9 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import Question, commands_for
+from rlstats.datasets.description import UNMARKED, Question, commands_for
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
-from rlstats.describe.episode_ends import UNMARKED
 from rlstats.describe.needs import about_lost_chunks, absent_chunks
 from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import MAX_LISTED, WARNING, Finding, Place, finding, listing

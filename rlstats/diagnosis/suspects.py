@@ -139,11 +139,9 @@ def _unusual_columns(
     table: StepTable, metrics: EpisodeMetrics, numbers: Ints, usual: Thresholds
 ) -> Iterator[Sign]:
     """Yield the worst column of each episode that jumps, is frozen or is saturated."""
-    jumps, at_limit, (active, still) = (
-        metrics.columns[:, JUMP],
-        metrics.columns[:, AT_LIMIT],
-        _activity(metrics),
-    )
+    jumps = metrics.columns[:, JUMP]
+    at_limit = metrics.columns[:, AT_LIMIT]
+    (active, still) = _activity(metrics)
     jumping = (jumps > usual.jump) & (jumps < np.inf)
     saturated, shares = (at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE), at_limit / active
     frozen = (still > usual.still * active) & (still > 2 * PAUSE)

@@ -142,7 +142,7 @@ class Stats(Mapping[str, FieldStats]):
 
     def normalizer(self, key: str, preset: str = "zscore", **parts: Any) -> Normalizer:
         """The transform of one field. Keywords such as `clip` and `eps` override the preset's parts."""
-        from rlstats.stats.presets import build_normalizer
+        from rlstats.stats.coefficients import build_normalizer
 
         # An imported file may say which columns its trainer leaves alone.
         parts.setdefault("columns", self.origin.get("formulas", {}).get(key, {}).get("columns"))

@@ -64,11 +64,9 @@ def build_index(
         scheme = Scheme.parse(
             by, options["alpha"], options["epsilon"], options["temperature"], options["top"]
         )
-        paths, keys, exclude = (
-            locate_datasets(datasets),
-            as_list(options["keys"]),
-            as_list(options["exclude"]),
-        )
+        paths = locate_datasets(datasets)
+        keys = as_list(options["keys"])
+        exclude = as_list(options["exclude"])
         options["keys"], options["exclude"] = keys, exclude
         shares = _checked_shares(options["dataset_weights"], len(paths))
         window = 1 if options["window"] is None else check_count("--window", options["window"])

@@ -49,11 +49,9 @@ class StepPicker:
         self, slots: Slots, rows: Segments, drawable: DrawableRange, terminals: Flags, request: BatchRequest
     ) -> None:
         table, chosen = np.zeros((len(rows), 8), np.int64), slots.chosen
-        self._rows, self._first, self._stop = (
-            rows,
-            table[:, batches.FIRST_DRAWN],
-            table[:, batches.STOP_DRAWN],
-        )
+        self._rows = rows
+        self._first = table[:, batches.FIRST_DRAWN]
+        self._stop = table[:, batches.STOP_DRAWN]
         self._first[chosen] = drawable.first
         self._stop[chosen] = np.maximum(np.minimum(drawable.stop, rows.lengths[chosen]), drawable.first)
         places = Segments.of_lengths(self._stop - self._first)

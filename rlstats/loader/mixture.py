@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Batch, Ints, PathLike
-from rlstats.describe.conventions import role_by_name
+from rlstats.describe.opening import role_in
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
@@ -280,7 +280,7 @@ def _by_formula(formula: Mapping[str, Any], stats: Stats, batch: Batch) -> dict[
     role, targets = "reward" if is_for_rewards(formula) else "observation", []
     for name, values in batch.items():
         own = name.removeprefix("next_")
-        has_role = own in stats and (stats[own].role or role_by_name(own)) == role
+        has_role = own in stats and role_in(stats, own) == role
         is_usual = has_role and values.dtype.kind == "f"
         if is_usual or any(matches(own, pattern) for pattern in singled_out(formula)):
             targets.append(Target(name, values.shape[1:], own if own != name else None, in_batches=True))

@@ -17,11 +17,11 @@ from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL
-from rlstats.stats.coefficients import standardize
+from rlstats.stats.coefficients import build_normalizer, standardize
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import PARTS, Moments
 from rlstats.stats.normalizer import Normalizer, narrowed, output_dtype, real_array
-from rlstats.stats.presets import DEFAULT_PRESET, NO_CLIP, build_normalizer, check_part, preset_formula
+from rlstats.stats.presets import DEFAULT_PRESET, NO_CLIP, check_part, preset_formula
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 Gather = Callable[[Floats], Floats]

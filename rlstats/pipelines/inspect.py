@@ -32,9 +32,8 @@ from rlstats.datasets.description import (
 )
 from rlstats.datasets.field_choice import Verdict, apply_verdict, fit_verdict, matching
 from rlstats.describe import saved
-from rlstats.describe.fields import remarks_about
 from rlstats.describe.opening import open_dataset
-from rlstats.describe.summary import all_facts, in_words
+from rlstats.describe.summary import all_facts, in_words, remarks_about
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, some
 from rlstats.files.places import anonymously

@@ -165,10 +165,8 @@ class MixtureSearch:
 
         def work(block: int) -> None:
             for table, runs in feed.grouped(block, self._grouping):
-                (lows, highs), step = (
-                    bounds[:, table.columns].copy(),
-                    max(64, _VALUES_AT_ONCE // len(table.columns)),
-                )
+                (lows, highs) = bounds[:, table.columns].copy()
+                step = max(64, _VALUES_AT_ONCE // len(table.columns))
                 counts, ends = np.empty((2, *lows.shape), np.int64)
                 for part, values in runs.cut(table.values):
                     for top in range(0, len(values) if self._weights[part] else 0, step):

@@ -17,8 +17,7 @@ from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.field_choice import fit_verdict, matching
 from rlstats.datasets.names import column_names, names_by_source
 from rlstats.datasets.stream import Stream
-from rlstats.describe.conventions import is_image
-from rlstats.describe.opening import open_dataset
+from rlstats.describe.opening import open_dataset, with_kind_for_row_axes
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.buffers import PIECE_BYTES
 from rlstats.parallel.job import Job
@@ -163,7 +162,7 @@ def _each_dataset(
         if chosen is not None:
             own = chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
         streams = [
-            stream_by_names(alone, _as_fitted(alone.fields[name], options.row_axes), own)
+            stream_by_names(alone, with_kind_for_row_axes(alone.fields[name], options.row_axes), own)
             for name in names
             if name in alone.fields
         ]
@@ -174,17 +173,6 @@ def _is_scalar(field: Field) -> bool:
     return field.kind == "numeric" and not field.problem and math.prod(field.row_shape) == 1
 
 
-def _as_fitted(field: Field, row_axes: int) -> Field:
-    """Return the field as a numeric one if it only looks like images before `row_axes` is applied.
-
-    Keypoints shaped (episode, step, 21, 3) are an example.
-    """
-    if field.kind != "image" or row_axes == 1:
-        return field
-    spec = field.arrays[0].spec._replace(shape=(1, *field.row_shape[row_axes - 1 :]), dtype=field.dtype)
-    return field if is_image(field.name, spec) else replace(field, kind="numeric")
-
-
 def _streams(
     dataset: Dataset, chosen: Ints | None, options: FitOptions, apart: list[Field], cameras: list[Field]
 ) -> list[Stream]:
@@ -192,9 +180,9 @@ def _streams(
     axes = options.row_axes
     exclude = [*(options.exclude or ()), *(field.name for field in apart)]
     fields = with_cameras(
-        dataset, options.keys, exclude, lambda f: fit_verdict(_as_fitted(f, axes))[0], cameras
+        dataset, options.keys, exclude, lambda f: fit_verdict(with_kind_for_row_axes(f, axes))[0], cameras
     )
-    streams = [stream_by_names(dataset, _as_fitted(field, axes), chosen) for field in fields]
+    streams = [stream_by_names(dataset, with_kind_for_row_axes(field, axes), chosen) for field in fields]
     if unset := [] if options.keys else [stream for stream in streams if _was_never_set(stream)]:
         log.warning(
             "%s: nothing but NaN, and so not fitted", ", ".join(stream.field.name for stream in unset)

@@ -14,7 +14,7 @@ from rlstats.selectors import select_columns
 from rlstats.stats.field import FieldStats, MovingStats
 from rlstats.stats.moments import Moments
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import Formula
+from rlstats.stats.presets import DEFAULT_PRESET, MEANT_FOR_ROLE, PARTS_FOR_ROLE, Formula, preset_formula
 
 
 def derive_normalizer(
@@ -189,3 +189,21 @@ def column_mask(field: FieldStats, columns: Any) -> Flags:
     names = field.names if len(field.names or ()) == width else None
     mask[select_columns(columns, width, field.name, names=names, groups=field.column_groups)] = True
     return mask.reshape((width,) + (1,) * after) if field.shape or width > 1 else mask.reshape(())
+
+
+def build_normalizer(
+    field: FieldStats,
+    preset: str = DEFAULT_PRESET,
+    *,
+    episodes: Mapping[str, FieldStats] | None = None,
+    columns: Any = None,
+    **parts: Any,
+) -> Normalizer:
+    """Return the normalizer of one field. `episodes` holds the returns that reward presets divide by."""
+    if meant := MEANT_FOR_ROLE.get((preset, field.role)):
+        log.warning(
+            "%s is that tool's formula for observations. For %r it uses %s", preset, field.name, meant
+        )
+    usual = PARTS_FOR_ROLE.get((preset, field.role), {})
+    parts = {**usual, **{name: value for name, value in parts.items() if value is not None or name == "clip"}}
+    return derive_normalizer(field, preset, preset_formula(preset, **parts), episodes or {}, columns)

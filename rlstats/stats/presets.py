@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rlstats.errors import UsageError, log, some, suggest
+from rlstats.errors import UsageError, some, suggest
 from rlstats.selectors import matches
 
 if TYPE_CHECKING:
-    from rlstats.stats.field import FieldStats
-    from rlstats.stats.normalizer import Normalizer
+    pass
 
 T = TypeVar("T")
 Pair = tuple[float, float]
@@ -282,7 +281,7 @@ PARTS_FOR_ROLE: Mapping[tuple[str, str | None], Mapping[str, Any]] = {
 }
 """Where a tool's formula depends on what the field is."""
 # These tools have another formula altogether for such a field.
-_MEANT_FOR_ROLE: Mapping[tuple[str, str | None], str] = {
+MEANT_FOR_ROLE: Mapping[tuple[str, str | None], str] = {
     ("sb3", "reward"): "sb3-reward",
     ("gymnasium", "reward"): "sb3-reward with --clip none",
 }
@@ -301,26 +300,6 @@ def preset_formula(preset: str, **parts: Any) -> Formula:
                 f"it to other fields only, as {flag(name)} PATTERN=VALUE."
             )
     return formula
-
-
-def build_normalizer(
-    field: FieldStats,
-    preset: str = DEFAULT_PRESET,
-    *,
-    episodes: Mapping[str, FieldStats] | None = None,
-    columns: Any = None,
-    **parts: Any,
-) -> Normalizer:
-    """Return the normalizer of one field. `episodes` holds the returns that reward presets divide by."""
-    from rlstats.stats.coefficients import derive_normalizer
-
-    if meant := _MEANT_FOR_ROLE.get((preset, field.role)):
-        log.warning(
-            "%s is that tool's formula for observations. For %r it uses %s", preset, field.name, meant
-        )
-    usual = PARTS_FOR_ROLE.get((preset, field.role), {})
-    parts = {**usual, **{name: value for name, value in parts.items() if value is not None or name == "clip"}}
-    return derive_normalizer(field, preset, preset_formula(preset, **parts), episodes or {}, columns)
 
 
 class Choice(NamedTuple):

@@ -12,7 +12,7 @@ from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.location import MAX_DEPTH, Blob, Location
 from rlstats.files.places import read_json, refuse_lfs_pointer
 from rlstats.storage.registry import FORMATS, FileProbe, data_suffixes, is_index, known_formats, recognize
-from rlstats.storage.tables.shards import Shards, as_table, table_of
+from rlstats.storage.shards import Shards, as_table, table_of
 
 _HEAD_BYTES = 64
 # A dataset is often cloned without these files, so a Git LFS pointer in their place is no error.

@@ -23,7 +23,7 @@ from rlstats.files.places import MAX_BYTES, cache_folder, is_url, local_path, lo
 from rlstats.files.staging import Stage, staged
 from rlstats.storage.discovery import candidates, is_sidecar, kind_of
 from rlstats.storage.registry import FileProbe, data_suffixes, recognize
-from rlstats.storage.tables.shards import files_behind
+from rlstats.storage.shards import files_behind
 
 _ZARR_FILE = re.compile(r"\.z(array|group|attrs|metadata)|zarr\.json|c|(c\.)?[0-9]+(\.[0-9]+)*")
 

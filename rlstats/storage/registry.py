@@ -68,7 +68,7 @@ def is_index(names: Set[str]) -> bool:
 
 
 def is_parquet(probe: FileProbe) -> bool:
-    from rlstats.storage.tables.shards import Shards
+    from rlstats.storage.shards import Shards
 
     return probe.head.startswith(b"PAR1") or isinstance(probe.location, Shards)
 

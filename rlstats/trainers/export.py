@@ -19,9 +19,10 @@ from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, derivation_of, normalizers_for
 from rlstats.selectors import matches
+from rlstats.stats.coefficients import build_normalizer
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer
-from rlstats.stats.presets import EVERY_FIELD, assign_presets, build_normalizer, flag
+from rlstats.stats.presets import EVERY_FIELD, assign_presets, flag
 from rlstats.trainers.fields import (
     FieldNames,
     assemble,

@@ -247,10 +247,8 @@ def _is_scaled(export: Export, name: str) -> bool:
 
 def _unit_bounds(field: FieldStats, shift: Floats, scale: Floats) -> Json:
     """Return what maps to -1 and 1. They differ in a constant column too, where d3rlpy's fit gives NaN."""
-    bounds, rounding = (
-        {"minimum": shift - scale, "maximum": shift + scale},
-        np.spacing(abs(shift) + abs(scale)),
-    )
+    bounds = {"minimum": shift - scale, "maximum": shift + scale}
+    rounding = np.spacing(abs(shift) + abs(scale))
     for key, rounded in bounds.items():
         exact = field.values.get(key[:3], rounded)
         bounds[key] = np.where(abs(exact - rounded) <= 4 * rounding, exact, rounded)

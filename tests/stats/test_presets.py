@@ -10,8 +10,9 @@ import pytest
 
 from rlstats import Normalizer, RlstatsError
 from rlstats.errors import UsageError
+from rlstats.stats.coefficients import build_normalizer
 from rlstats.stats.field import MovingStats
-from rlstats.stats.presets import PRESETS, assign_presets, build_normalizer
+from rlstats.stats.presets import PRESETS, assign_presets
 from stats.fitted import fitted
 
 RNG = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Layout, never
 from rlstats.datasets.description import Fact, Guess, Question
-from rlstats.datasets.views import Transposed, Unfolded
+from rlstats.datasets.views import Transposed, Unfolded, is_blank
 from rlstats.describe.conventions import (
     GivenRoles,
     hints_in,
@@ -24,7 +24,7 @@ from rlstats.describe.conventions import (
 )
 from rlstats.describe.evidence import block_rows, distances, remembered, typical
 from rlstats.describe.markers import D4RL_STATIC, is_column
-from rlstats.describe.padding import BY_VALUES, before_filler, filler, is_blank, named_array, without_tail
+from rlstats.describe.padding import BY_VALUES, before_filler, filler, named_array, without_tail
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Store, piece_shape

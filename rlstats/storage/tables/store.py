@@ -19,8 +19,8 @@ from rlstats.files.threads import thread_map, threads_for
 from rlstats.storage.base import Array, Box, Run, Store, is_within
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.registry import is_minari_episode
+from rlstats.storage.shards import Shards, shards_due
 from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
-from rlstats.storage.tables.shards import Shards, shards_due
 from rlstats.storage.tables.table_files import OBJECT_ROWS, ParquetFile, TableFile, parts_holding
 
 

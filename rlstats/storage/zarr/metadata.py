@@ -84,10 +84,8 @@ def spec_from_v2(metadata: Json, separator: str) -> Spec:
 def spec_from_v3(metadata: Json) -> Spec:
     kind, grid, keys = metadata["data_type"], metadata["chunk_grid"], named(metadata["chunk_key_encoding"])
     is_numeric = isinstance(kind, str) and _NUMERIC.fullmatch(kind)
-    dtype, problem = (
-        np.dtype(kind.replace("bfloat16", "f4")) if is_numeric else _OPAQUE,
-        unknown_extension(metadata),
-    )
+    dtype = np.dtype(kind.replace("bfloat16", "f4")) if is_numeric else _OPAQUE
+    problem = unknown_extension(metadata)
     if grid["name"] != "regular" or keys[0] not in ("default", "v2") or metadata.get("storage_transformers"):
         problem = "its chunk grid, key encoding or transformer is not supported. Rewrite it with zarr."
     if problem:
