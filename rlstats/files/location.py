@@ -226,7 +226,7 @@ class Location(ABC):
             return file.read()
 
 
-_SCAN_BYTES = 1 << 20
+_SCAN_BYTES, _GAP_BYTES, _MOST_PARTS = 1 << 20, 32 << 10, 1000
 
 
 class Times(NamedTuple):
