@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from rlstats.datasets.description import UNMARKED, Description, Fact, Facts, Key
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
-from rlstats.describe.conventions import hints_in, likely_role, signal_of
+from rlstats.describe.conventions import is_named_as_an_episode, likely_role, signal_of
 from rlstats.describe.episode_ends import proposed_resets, shifted_flags
 from rlstats.describe.layouts import GENERIC, episode_axis
 from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, TwoAxisArrays
@@ -102,8 +101,7 @@ def _steps_if_episodes(
     listings: Sequence[StoreListing], files: Sequence[File], said: Description
 ) -> list[int] | None:
     """Return each file's steps, unless the files may each hold several episodes."""
-    name = files[0][1].name
-    is_named_as_one = "episode" in hints_in(name) and re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", name)
+    is_named_as_one = is_named_as_an_episode(files[0][1].name)
     steps = steps_of_episodes([*files, *files] if is_named_as_one and len(files) == 1 else files, said.roles)
     with _opened(listings[0]) as store:
         proposed = proposed_resets(store, files[0][2], said.roles) if steps and not is_named_as_one else []

@@ -99,7 +99,7 @@ def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
 
 def _distinct(rows: Ints) -> Ints:
     rows = np.sort(rows)
-    return rows[np.diff(rows, prepend=-1) > 0]
+    return rows[np.append(True, rows[1:] > rows[:-1])] if len(rows) > 1 else rows
 
 
 def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "flag") -> Array:

@@ -125,6 +125,10 @@ def speaks_of_episodes(name: str) -> bool:
     return "episode" in hints_in(name) or all(hints_in(word) & _OF_BOUNDARIES for word in _words(own))
 
 
+def is_named_as_an_episode(file: str) -> bool:
+    return "episode" in hints_in(file) and bool(re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", file))
+
+
 def hinted_role(name: str) -> str | None:
     """Return the role that the words of an unusual name suggest, as in `expert_actions`."""
     hints = hints_in(name)

@@ -15,13 +15,21 @@ from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED, UNMARKED, Choice, Fact, Facts, Guess, Question
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import parse_rule, tables_of_ends
-from rlstats.describe.conventions import BUFFER_POINTERS, GivenRoles, hints_in, signal_of
+from rlstats.describe.conventions import (
+    BUFFER_POINTERS,
+    GivenRoles,
+    hints_in,
+    is_named_as_an_episode,
+    signal_of,
+)
 from rlstats.describe.markers import FlatArrays, Split, flag_rule, is_table, proposed_rules
 from rlstats.errors import RlstatsError, some
 from rlstats.storage.base import Array, Store
 
 # So many equal stretches between timeouts are no accident.
 _MANY_PERIODS = 8
+# A file of up to so many steps is one episode if its only flag is on its last row, or its name says so.
+_LONGEST_USUAL_EPISODE = 1000
 Verdict = Fact | Question
 
 
@@ -119,6 +127,10 @@ def _is_of_flags(rule: str) -> bool:
 
 def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     """Correct flags that mark more than ends, as in antmaze, or that leave out time limits."""
+    is_short = arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs
+    marked, is_named = arrays.marked(fact.answer).tolist(), is_named_as_an_episode(arrays.store.location.name)
+    if is_short and (marked == [arrays.steps] or (is_named and not marked)):
+        return fact
     rule, state = fact.answer, arrays.fields.get(arrays.state or "")
     is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
     if (

@@ -237,7 +237,9 @@ def _period(sizes: Floats, since: Ints) -> int | None:
     totals, gap, usual = np.bincount(since, sizes), _gap(sizes), np.median(sizes)
     leaps = np.bincount(since, sizes > (gap or np.inf))
     best, period = 0.0, None
-    for steps in range(2, min(len(counts), _LONGEST_PERIOD)):
+    # Without a gap between leaps and steps, only a period that comes round often can stand out.
+    longest = len(counts) if gap else min(len(counts), len(sizes) // 8 + 1)
+    for steps in range(2, min(longest, _LONGEST_PERIOD)):
         count = counts[steps::steps].sum()
         rank = sums[steps::steps].sum() / max(count, 1)
         # In standard errors of the mean of so many ranks.

@@ -102,7 +102,7 @@ class Catalog:
             return list(group.members)
         container, _, name = path.rpartition(b"/")
         above = self.group(container) if name not in (b"", b".") else None
-        if above and name not in above.members:
+        if above and (name not in above.members or type(self._header(above.members[name])) is ArrayHeader):
             return []
         try:
             node = h5o.open(self._store.file.id, path or b"/")
