@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.names import ColumnNames, column_names
-from rlstats.errors import RlstatsError, UsageError, log, some, suggest, whole_number
+from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.selectors import as_list, as_text, select_columns
 
 # As close to gimbal lock as SciPy lets Euler angles come before it sets the third to 0.
@@ -303,22 +303,16 @@ class _Pairing:
             raise RlstatsError(
                 f"{self._widths}. Keep {option} within 0:{len(self._view)}, or write ACTION@STATE."
             )
-        if crossed := [column for column, other in namesakes.items() if self._view[column] != other]:
-            log.warning(
-                "%s pairs columns by number, but the namesakes of %s's columns %s lie elsewhere in %s. Give "
-                "their names, or write ACTION@STATE.",
-                option,
-                self._action.name,
-                some(crossed),
-                self._state.name,
-            )
-        elif named and not namesakes and self._state.known.names and self._action.width != len(self._view):
-            log.warning(
-                "%s, and those of %s %s have no namesakes, so they pair up by number. If that is wrong, "
-                "write ACTION@STATE.",
-                self._widths,
-                option,
-                text,
+        crossed = any(self._view[column] != other for column, other in namesakes.items())
+        is_unlike = (
+            named and not namesakes and self._state.known.names and self._action.width != len(self._view)
+        )
+        if crossed or is_unlike:
+            by_number = f"{','.join(map(str, own))}@{','.join(str(self._view[column]) for column in own)}"
+            raise RlstatsError(
+                f"{option} {text} would pair columns of {self._action.name} by number with columns of "
+                f"{self._state.name} that have other names. Say which pair up with ACTION@STATE. By number "
+                f"that is {by_number}."
             )
         return [(column, self._view[column]) for column in own]
 

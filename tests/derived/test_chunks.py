@@ -139,7 +139,7 @@ def arm(tmp_path_factory):
         ("", "!*gripper*", {0: 2, 1: 3}),
         ("", ["wrist"], {1: 3}),
         ("", "arm", {0: 2, 1: 3}),
-        ("", "0:2", {0: 0, 1: 1}),
+        ("", "0,1@0,1", {0: 0, 1: 1}),
         ("", "0:2@3:5", {0: 3, 1: 4}),
         ("", "wrist,elbow@base,speed", {1: 0, 0: 4}),
         ("", "hand@base,0@4", {2: 0, 0: 4}),
@@ -148,12 +148,16 @@ def arm(tmp_path_factory):
         ("[arm]", "1:3", {1: 2, 2: 3}),
     ],
 )
-def test_which_columns_pair_up(arm, caplog, state, columns, pairs):
+def test_which_columns_pair_up(arm, state, columns, pairs):
     stats = rlstats.fit(arm[0], keys="action", delta_from=f"observation.state{state}", delta_columns=columns)
     actions, states = windows_of(arm[1], 1)
     actions[:, 0, list(pairs)] -= states[:, list(pairs.values())]
     assert_describes(stats["action"], actions[:, 0])
-    assert ("namesakes" in caplog.text) == (columns == "0:2")
+
+
+def test_numbers_do_not_pair_columns_whose_namesakes_lie_elsewhere(arm):
+    with pytest.raises(rlstats.RlstatsError, match="0,1@0,1"):
+        rlstats.fit(arm[0], keys="action", delta_from="observation.state", delta_columns="0:2")
 
 
 @pytest.mark.parametrize(
@@ -191,8 +195,9 @@ def test_a_quaternion_of_zeros_is_named(tmp_path):
     assert rlstats.fit(path, nonfinite="skip", **options)["actions"].skipped == 2 * 7
 
 
-def test_names_without_namesakes_pair_up_by_number_with_a_warning(tmp_path, caplog):
+def test_names_without_namesakes_pair_up_only_when_told(tmp_path):
     root = write_robot(tmp_path, arm_episodes(), state=["a", "b", "c"], action=["x", "y"])
-    stats = rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="y")
+    with pytest.raises(rlstats.RlstatsError, match="1@1"):
+        rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="y")
+    stats = rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="1@1")
     assert stats["action"].derivation["deltas"] == [[1, 1]]
-    assert "have no namesakes" in caplog.text
