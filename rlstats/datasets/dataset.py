@@ -137,7 +137,7 @@ class Field:
     uneven: bool = False
     """Whether that is only because its rows differ in shape from file to file."""
     signal: str | None = None
-    """What a flag marks: see `roles.signal_of`."""
+    """What a flag marks: see `conventions.signal_of`."""
     remark: str | None = None
     """Why it has a role that its name alone would not give it."""
     channel_order: str = "rgb"
