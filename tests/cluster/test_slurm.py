@@ -81,7 +81,7 @@ def test_an_interactive_shell_runs_commands_alone_and_can_launch_ranks(tmp_path,
 
 def test_a_pre_empted_job_is_requeued_and_resumes_to_the_same_bits(tmp_path):
     store = builders.zarr.create_array("x.zarr", shape=(6 << 20,), chunks=(1 << 20,), dtype="f4")
-    store[: 3 << 20] = builders.np.random.default_rng(0).normal(size=3 << 20)
+    store[:] = builders.np.random.default_rng(0).normal(size=6 << 20)
     srun, fit = ["srun", "-K", "--mpi=pmi2"], ["fit", "x.zarr", "-o", "s.json"]
     stalled, resumed = (
         shlex.join(srun + words) for words in (stalled_command("fit", *fit), command_line(*fit, "--resume"))
