@@ -52,6 +52,7 @@ def write_lerobot(root: Path, codec: str, episodes: int, steps: int) -> str:
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
     info = {
         "codebase_version": "v2.1",
+        "fps": 30,
         "total_episodes": episodes,
         "total_frames": episodes * steps,
         "data_path": "data/chunk-000/{episode_index}.parquet",

@@ -46,6 +46,7 @@ def flat_file(path: Path, rows: int, shape: tuple[int, int]) -> tuple[Arrays, rl
     with h5py.File(path, "w") as file:
         for name, values in arrays.items():
             file.create_dataset(name, data=values, compression="gzip", compression_opts=1)
+    rlstats.inspect(path, time_limit="none", save=True, force=True)
     stats = rlstats.fit(path, keys="observations")
     normalize = stats.normalizer("observations")
     return arrays | {name: normalize(arrays[name]) for name in ("observations", "next_observations")}, stats
