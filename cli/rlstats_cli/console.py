@@ -56,7 +56,9 @@ def echo_json(value: Any) -> None:
 
 
 def error(message: str) -> None:
-    text = printable(errors.without_keywords(message), lines=message.startswith("rank "))
+    # The library indents each further line of a message. Any other line break comes from a name.
+    lines = errors.without_keywords(message).split("\n  ")
+    text = "\n  ".join(printable(line, lines=message.startswith("rank ")) for line in lines)
     echo(f"{styled('error', '1;31', sys.stderr)}: {text}", stream=sys.stderr)
 
 

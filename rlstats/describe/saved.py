@@ -149,6 +149,6 @@ def naming_the_description(said: Description, location: Location) -> Iterator[No
             raise
         stated = some(map(path_of, said.answers))
         raise RlstatsError(
-            f"{error}\n{location} is read as {said.file} says, which states {stated}. If that no longer "
+            f"{error}\n  {location} is read as {said.file} says, which states {stated}. If that no longer "
             "fits, correct or delete the file."
         ) from None

@@ -225,3 +225,12 @@ def test_alohas_encoded_frames_are_bgr_unless_it_is_said_otherwise():
     for said, order in ((None, "bgr"), ({"observations/images": "rgb"}, "rgb")):
         told = " ".join(rlstats.inspect("e.h5", channel_order=said).assumptions)
         assert f"observations/images/top are in the order {order}" in told
+
+
+def test_a_command_prints_each_answer_on_a_line_that_runs(tmp_path):
+    np.savez(tmp_path / "bare.npz", observations=np.arange(60.0), actions=np.arange(60.0) + 1)
+    fit = ["fit", tmp_path / "bare.npz", "--horizon", 5, "-o", tmp_path / "stats.json"]
+    asked = rlstats_here(*fit, status=1)
+    program, *answer = shlex.split(asked.stderr.splitlines()[-1])
+    assert (program, answer[-1]) == ("rlstats", "--save")
+    assert rlstats_here(*answer).returncode == rlstats_here(*fit).returncode == 0
