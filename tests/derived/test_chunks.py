@@ -167,7 +167,7 @@ def test_numbers_do_not_pair_columns_whose_namesakes_lie_elsewhere(arm):
         ({"delta_columns": "0:2@0"}, "pairs 2 columns of action with 1"),
         ({"delta_columns": "0@0,0@1"}, "pairs column 0 with two"),
         ({"delta_from": "observation.state[0:9]"}, "does not fit 'observation.state'"),
-        ({"relative_pose": "0:3=xyz-rotvec"}, "names 3 columns, but xyz-rotvec has 6"),
+        ({"relative_pose": "0:3@0:3=xyz-rotvec"}, "names 3 columns, but xyz-rotvec has 6"),
         ({"relative_pose": "0:3=xyz-quat"}, "COLUMNS=FORMAT"),
         ({"relative_pose": "0:6=xyz-euler", "delta_from": None}, "needs --delta-from"),
         ({"stride": 2}, "--stride needs --horizon"),
