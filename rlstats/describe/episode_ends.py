@@ -200,7 +200,9 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     if others != "none" and (glides or (is_periodic and (in_runs or len(outer) >= _MANY_PERIODS))):
         why = "the observations go on smoothly" if glides else "episodes go on to a fixed length"
         return Fact(others, f"{flags} is set where {why}, as at the goals of D4RL's antmaze", True)
-    if not in_runs or (not glides and others in ("jump", "none")):
+    # Over a flag or two, a smooth state may move further than usual by chance, and yet not leap.
+    is_undecided = in_runs or bool(moved and moved.is_smooth)
+    if not is_undecided or (not glides and others in ("jump", "none")):
         return None
     rules = [*(resets_in(arrays, "none") if others == "none" else ()), others, rule]
     doubt = f"{flags} may end episodes, or only mark a goal as in D4RL's antmaze"

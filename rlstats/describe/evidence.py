@@ -106,9 +106,13 @@ class Motion(NamedTuple):
     far_apart: float
 
     @property
+    def is_smooth(self) -> bool:
+        return 2 * self.within < self.far_apart
+
+    @property
     def glides(self) -> bool:
         """Whether the state moves smoothly, and just as smoothly over the ends."""
-        return 2 * self.within < self.far_apart and self.across < 2 * self.within
+        return self.is_smooth and self.across < 2 * self.within
 
     @property
     def resets(self) -> bool:
@@ -124,7 +128,7 @@ def motion_at(store: Store, array: Array, ends: Ints) -> Motion:
             at_end = np.isin(np.arange(start + 1, start + 1 + len(moved)), ends)
             within.append(typical(moved[~at_end]))
             across.append(moved[at_end])
-        first = table(store, array, 0, block_rows(array.spec))
+        first = table(store, array, 0, _first_rows(array.spec))
         far_apart = distances(first, np.roll(first, len(first) // 2, axis=0))
         return np.array(list(map(typical, (np.array(within), np.concatenate(across), far_apart))))
 

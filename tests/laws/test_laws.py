@@ -70,7 +70,8 @@ class Case:
         return sorted(self.random.choice(count, self.random.integers(1, count + 1), replace=False).tolist())
 
 
-@pytest.fixture(params=SEEDS)
+# Seed 1767 reaches its only goal one step before the time limit.
+@pytest.fixture(params=sorted({*SEEDS, 1767}))
 def case(request, tmp_path, cache_home, monkeypatch):
     for name, size in draw_tuning(np.random.default_rng([request.param, 2])).items():
         monkeypatch.setattr(TUNING, name, size)
