@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Dataset": "rlstats.episodes",
+    "Deployment": "rlstats.deployment",
     "EwmaStats": "rlstats.online.ewma",
     "FieldStats": "rlstats.stats.field",
     "Goals": "rlstats.loader.request",
@@ -24,6 +25,7 @@ _HOMES = {
     "apply": "rlstats.pipelines.apply",
     "build_index": "rlstats.index.build",
     "check": "rlstats.pipelines.check",
+    "copy": "rlstats.pipelines.copy",
     "export_stats": "rlstats.pipelines.stats_files",
     "fit": "rlstats.pipelines.fit",
     "import_stats": "rlstats.pipelines.stats_files",
@@ -32,10 +34,12 @@ _HOMES = {
     "merge": "rlstats.pipelines.stats_files",
     "mix": "rlstats.loader.mixture",
     "open": "rlstats.episodes",
+    "report": "rlstats.pipelines.report",
 }
 
 __all__ = [
     "Dataset",
+    "Deployment",
     "EwmaStats",
     "FieldStats",
     "Goals",
@@ -50,6 +54,7 @@ __all__ = [
     "apply",
     "build_index",
     "check",
+    "copy",
     "export_stats",
     "fit",
     "import_stats",
@@ -58,9 +63,11 @@ __all__ = [
     "merge",
     "mix",
     "open",
+    "report",
 ]
 
 if TYPE_CHECKING:
+    from rlstats.deployment import Deployment
     from rlstats.episodes import Dataset, open
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
@@ -74,9 +81,11 @@ if TYPE_CHECKING:
     from rlstats.online.running import RunningStats
     from rlstats.pipelines.apply import apply
     from rlstats.pipelines.check import check
+    from rlstats.pipelines.copy import copy
     from rlstats.pipelines.fit import fit
     from rlstats.pipelines.inspect import inspect
     from rlstats.pipelines.load import Loader
+    from rlstats.pipelines.report import report
     from rlstats.pipelines.stats_files import export_stats, import_stats, merge
     from rlstats.sampling.buffer import PrioritizedReplayBuffer
     from rlstats.stats.field import FieldStats

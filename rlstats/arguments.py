@@ -107,6 +107,7 @@ WHOLE = Kind("a whole number", lambda value: not isinstance(value, bool), operat
 COUNT = Kind("a whole number of at least 1", lambda value: 1 <= value < 2**62, operator.index)
 NUMBER = Kind("a number", _is_number, lambda value: value if type(value) is int else float(value))
 DISCOUNT = Kind("a discount from 0 to 1", lambda value: _is_number(value) and 0 <= float(value) <= 1, float)
+SHARE = Kind("a share above 0 and up to 1", lambda value: _is_number(value) and 0 < float(value) <= 1, float)
 NUMBERS = Kind("a list of numbers", _are_numbers)
 LEVELS = Kind("True, or levels from 0 to 1", _are_levels)
 FLOAT_TYPE = Kind(
@@ -152,7 +153,19 @@ class EpisodeKeywords(TypedDict, total=False):
         Numbers, Option("Only these: 0:100,120 (ends exclusive), demo_12 or @FILE.", "RANGES")
     ]
     exclude_episodes: Annotated[Numbers, Option("Leave these out. @FILE lists them.", "RANGES")]
-    split: Annotated[str | None, Option("Only this split of robomimic, LeRobot or RLDS data.", "NAME", TEXT)]
+    split: Annotated[
+        str | None, Option("Only this split: the dataset's own, or train or val of --hold-out.", "NAME", TEXT)
+    ]
+    hold_out: Annotated[
+        float | None, Option("Draw this share of the episodes for the split val.", "SHARE", SHARE)
+    ]
+    split_seed: Annotated[int, Option("Decides which episodes are held out.", "N", WHOLE, 0)]
+    best: Annotated[float | None, Option("Only this share, by highest return.", "SHARE", SHARE)]
+    trim_idle: Annotated[bool, _switch("Leave out the rest at each episode's start and end.")]
+    keep_steps: Annotated[
+        "str | PathLike | Mapping[int | str, tuple[int, int]] | None",
+        Option("Keep only the steps that lines such as `demo_3 20:350` give.", "@FILE"),
+    ]
 
 
 class CameraKeywords(TypedDict, total=False):
@@ -411,7 +424,7 @@ class PoolingKeywords(TypedDict, total=False):
     ]
 
 
-class CheckKeywords(
+class ReportKeywords(
     ScanKeywords,
     EpisodeKeywords,
     CameraKeywords,
@@ -423,6 +436,9 @@ class CheckKeywords(
     total=False,
 ):
     stats: Annotated["Stats | PathLike | None", Option("Also ask whether these fit.", "STATS.json", STATS)]
+
+
+class CheckKeywords(ReportKeywords, total=False):
     suspects: Annotated[
         "PathLike | None", Option("List the episodes that deserve a look, to exclude as @FILE.", "FILE", PATH)
     ]

@@ -199,6 +199,27 @@ def check(strict: bool, as_json: bool, **options: Any) -> int:
     return FOUND_FAULTS if report.faults or (strict and report.warnings) else 0
 
 
+@command(DATASETS, output("REPORT.html", "The page to write."), QUIET, arguments.ReportKeywords)
+def report(as_json: bool, **options: Any) -> None:
+    """Write one HTML file that shows the episodes, and what `check` finds in them.
+
+    It opens from disk with no network. In it you mark episodes to drop and steps to keep, and get the
+    `rlstats copy` command that writes the cleaned dataset.
+
+    \b
+    Examples:
+      rlstats report demos/ -o report.html
+      rlstats report week2/ --stats week1.json -o report.html
+    """
+    with progress_display() as progress:
+        found = rlstats.report(progress=progress, **options)
+    if as_json:
+        console.echo_json(found.to_dict())
+    elif not console.state.quiet:
+        faults, warnings = counted(len(found.faults), "fault"), counted(len(found.warnings), "warning")
+        console.echo(f"Wrote {console.printable(options['output'])}: {faults}, {warnings}")
+
+
 @command(
     _STATS_FILE,
     _trainer(["--to"], WRITABLE),

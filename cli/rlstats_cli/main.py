@@ -27,13 +27,14 @@ COMMANDS = {
     "show": "Show a statistics file as tables or a picture.",
     "apply": "Write a normalized copy in the same layout.",
     "check": "List what will go wrong in training.",
+    "report": "Write a page that shows the episodes and the findings.",
     "export": "Write the statistics file that a trainer loads.",
     "import": "Read a trainer's statistics file.",
     "index": "Build and use an index for prioritized sampling.",
     "cache": "List or clear the loader's decoded copies of datasets.",
 }
 # Under a launcher all ranks run these. Any other command runs on the first rank, without MPI.
-SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["index", "build"])
+SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["copy"], ["index", "build"])
 
 
 class Commands(click.Group):

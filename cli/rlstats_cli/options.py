@@ -192,7 +192,7 @@ def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) 
 
 _TYPES: dict[Kind, Any] = {
     **dict.fromkeys([arguments.WHOLE, arguments.COUNT], int),
-    **dict.fromkeys([arguments.NUMBER, arguments.DISCOUNT], float),
+    **dict.fromkeys([arguments.NUMBER, arguments.DISCOUNT, arguments.SHARE], float),
     **dict.fromkeys([arguments.PATH, arguments.STATS, arguments.DESCRIPTION], PATH),
 }
 _PARSERS: dict[Kind, Callable[[Any], Any]] = {
