@@ -77,17 +77,55 @@ class Comparison:
     """The names of the columns, if the dataset has any."""
 
 
+Steps = tuple[tuple[int, int], ...]
+"""Ranges [start, stop) of an episode's original steps. None at all stands for the whole episode."""
+
+
+@dataclass(frozen=True)
+class Sign:
+    """One thing that is wrong with an episode."""
+
+    reason: str
+    """A short name, such as `idle` or `units`. docs/reference/findings.md lists them."""
+    detail: str
+    """What was seen and its likely cause, in plain words."""
+    field: str | None = None
+    columns: tuple[int, ...] = ()
+    """Flat positions in the field's rows. Empty if it concerns all columns."""
+    steps: Steps = ()
+
+
 @dataclass(frozen=True)
 class Suspect:
     """An episode that deserves a look."""
 
     episode: int
     reasons: tuple[str, ...]
-    """The most serious first: nonfinite, duplicated, range, jumping, frozen, saturated, camera or idle."""
+    """The most serious first, each once."""
     details: tuple[str, ...]
     """A phrase for each reason."""
     name: str = ""
     """Its file or group. Empty if one flat file holds all episodes."""
+    steps: Steps = ()
+    """The steps of all its signs together, in order."""
+    signs: tuple[Sign, ...] = ()
+    """Each reason with its field, columns and steps. A reason comes once for each field that shows it."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One way in which the data has drifted from the statistics."""
+
+    kind: str
+    """shift, spread, speed, length or camera."""
+    field: str | None
+    column: Column | None
+    old: float
+    new: float
+    score: float
+    """The size of the change as a multiple of what chance allows, so above 1."""
+    message: str
+    """A whole sentence, which names the field and the column."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +146,10 @@ class CheckReport:
     suspects: tuple[Suspect, ...] = ()
     """Worst first. At most `MAX_SUSPECTS`."""
     omitted_suspects: int = 0
+    verdict: str = ""
+    """One sentence on whether the data has drifted from the statistics. Empty without statistics."""
+    drift: tuple[Change, ...] = ()
+    """Worst first."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.episode_choice import Marks
+from rlstats.diagnosis import report
 from rlstats.diagnosis.movement import EpisodeMetrics, StepTable, comparable_feeds, measure_episodes
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed, has_episodes
@@ -232,7 +233,8 @@ class SuspectRanking:
         for episode in self.episodes[:count]:
             signs, position = self._signs[episode], int(self._dataset.episodes.numbers.searchsorted(episode))
             details = tuple(sign.detail for sign in signs.values())
-            suspects.append(Suspect(episode, tuple(signs), details, self._dataset.episode_name(position)))
+            name, own = self._dataset.episode_name(position), tuple(map(report.Sign, signs, details))
+            suspects.append(Suspect(episode, tuple(signs), details, name, (), own))
         return tuple(suspects)
 
     def as_list(self) -> bytes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
 from rlstats.aliases import Ints
@@ -75,6 +76,29 @@ def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
     opened at all does raise one. Action chunks are made as the options from `horizon` to `relative_pose`
     say, or else as `stats` were fitted.
     """
+    with checking(datasets, options) as checked:
+        return checked.report
+
+
+class Checked(NamedTuple):
+    """The result of a check, with the dataset still open."""
+
+    report: CheckReport
+    dataset: Dataset
+    """As narrowed by the options. `episodes.first_step` leads back to the original steps."""
+    chosen: Ints | None
+    """The positions of the episodes that were checked, or None for all."""
+    stats: Stats | None
+    """What `--stats` and `--group` name."""
+    job: Job
+
+
+@contextlib.contextmanager
+def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
+    """Run a check, and keep its dataset open. Every rank must enter this.
+
+    The caller is decorated with `takes_datasets`, and with `takes_options` of `ReportKeywords` or more.
+    """
     with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
         stats, keys = options["stats"], tuple(as_list(options["keys"]))
         limits = Limits(**pick(options, ThresholdKeywords))
@@ -87,26 +111,30 @@ def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
         dataset, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
         with dataset:
-            return _examine(dataset, findings, fitted, limits, chunks, options, job)
+            chosen = select_episodes(
+                dataset, options["episodes"], options["split"], options["exclude_episodes"]
+            )
+            report = _examine(dataset, chosen, findings, fitted, limits, chunks, options, job)
+            yield Checked(report, dataset, chosen, fitted, job)
 
 
 def _examine(
     dataset: Dataset,
+    chosen: Ints | None,
     findings: list[Finding],
     fitted: Stats | None,
     limits: Limits,
     chunks: ChunkOptions,
-    options: CheckKeywords,
+    options: Mapping[str, Any],
     job: Job,
 ) -> CheckReport:
     """Run every check on an open dataset, and add what they find to the findings of opening it."""
     keys, exclude = options["keys"], options["exclude"]
-    stats, suspects = options["stats"], options["suspects"]
+    stats, suspects = options["stats"], options.get("suspects")
     inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
     listed = None if suspects is None else GuardedOutput(suspects, inputs, options["force"], is_suspect_list)
     if listed:
         job.team.on_root(listed.check)
-    chosen = select_episodes(dataset, options["episodes"], options["split"], options["exclude_episodes"])
     formula = given(options, FormulaKeywords)
     request = CheckRequest(keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks)
     plan = make_plan(dataset, chosen, request)
