@@ -3,6 +3,8 @@ VENV ?= .venv
 PEERS := .venv-peers
 OLD_ZARR := .venv-zarr2
 TFDS := .venv-tfds
+LEROBOT := .venv-lerobot
+OLD_LEROBOT := .venv-lerobot-v2
 NEWEST := .venv-newest
 NEWEST_PYTHON := .python-newest/bin/python
 WEED := .seaweedfs/bin/weed
@@ -26,7 +28,8 @@ test: $(VENV)/.test-tools $(WEED)
 	$(BIN)/$(PYTEST) $(TESTS)
 
 # All that the checks need. With -j they install side by side.
-environments: $(VENV)/.doc-tools $(PEERS)/.installed $(OLD_ZARR)/.installed $(TFDS)/.installed $(WEED) $(NEWEST_PYTHON)
+environments: $(VENV)/.doc-tools $(WEED) $(NEWEST_PYTHON) \
+	$(addsuffix /.installed,$(PEERS) $(OLD_ZARR) $(TFDS) $(LEROBOT) $(OLD_LEROBOT))
 
 docs: $(VENV)/.doc-tools
 	$(BIN)/mkdocs build --quiet
@@ -63,11 +66,12 @@ fuzz: $(VENV)/.test-tools
 mutate: $(VENV)/.test-tools $(WEED)
 	$(BIN)/python tests/mutate.py $(ARGS)
 
-bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed
+bench: $(WEED) $(PEERS)/.installed $(TFDS)/.installed $(LEROBOT)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) $(NEWEST) .python-newest .seaweedfs demo dist site benchmarks/data
+	rm -rf $(VENV) $(PEERS) $(OLD_ZARR) $(TFDS) $(LEROBOT) $(OLD_LEROBOT) $(NEWEST)
+	rm -rf .python-newest .seaweedfs demo dist site benchmarks/data
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -114,3 +118,19 @@ $(WEED):
 # The newest that numba supports. After the server, since micromamba locks its cache.
 $(NEWEST_PYTHON): | $(WEED)
 	$(FROM_CONDA_FORGE) ./.python-newest python=3.14
+
+# The newest LeRobot needs Python 3.12. conda-forge builds torch, torchvision and torchcodec without CUDA, which
+# saves 3 GB of downloads. On Arm, the requirements name wheels that have none.
+$(LEROBOT)/bin/python: | $(NEWEST_PYTHON)
+	$(FROM_CONDA_FORGE) $(abspath $(LEROBOT)) python=3.12 \
+		$(if $(filter x86_64,$(shell uname -m)),'pytorch=*=cpu_generic*' 'torchvision=*=cpu*' 'torchcodec=*=cpu*')
+
+$(LEROBOT)/.installed: tests/requirements/lerobot.txt | $(VENV)/.uv $(LEROBOT)/bin/python
+	$(INSTALL) -r $<
+	touch $@
+
+# A LeRobot that reads the format v2.1. It takes torch and all else that it can from the newest.
+$(OLD_LEROBOT)/.installed: tests/requirements/lerobot-v2.txt | $(LEROBOT)/.installed
+	$(CREATE) $(LEROBOT)/bin/python --system-site-packages
+	$(INSTALL) --no-deps -r $<
+	touch $@
