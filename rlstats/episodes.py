@@ -11,16 +11,25 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
-from rlstats.arguments import MeaningKeywords, OpenKeywords, ReadingKeywords, given, pick, takes_options
+from rlstats.aliases import Ints, Json, PathLike
+from rlstats.arguments import (
+    EpisodeKeywords,
+    MeaningKeywords,
+    OpenKeywords,
+    ReadingKeywords,
+    given,
+    options_of,
+    pick,
+    takes_options,
+)
 from rlstats.datasets.cameras import is_camera, is_read_by_frame
 from rlstats.datasets.dataset import Dataset as OpenDataset
 from rlstats.datasets.dataset import Field
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import as_positions, select_episodes
-from rlstats.datasets.episode_choice import hold_out as held_out
+from rlstats.datasets.episode_choice import Choice, as_positions, choose, recorded_choice
+from rlstats.datasets.episode_lists import EpisodeFinder
 from rlstats.datasets.stream import Stream
-from rlstats.describe.needs import require_rows, require_steps
+from rlstats.describe.needs import require_rows
 from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, counted, suggest, whole_number
 from rlstats.files.location import Location
@@ -64,23 +73,31 @@ class Dataset:
     `build_index` and the `Loader` take a dataset wherever they take paths.
     """
 
-    def __init__(self, locations: list[Location], said: Description, chosen: str | None = None) -> None:
-        self._locations, self._said, self._choice = locations, said, chosen
-        self._files = _Files(open_dataset(locations, None, said, fingerprints=False))
+    def __init__(self, locations: list[Location], said: Description, choice: Json | None = None) -> None:
+        self._locations, self._said = locations, said
+        self._choice = choice or {}
+        """The `EpisodeKeywords` that make these episodes and steps of the whole dataset."""
+        self._opened = open_dataset(locations, None, said, fingerprints=False)
 
     @functools.cached_property
+    def _chosen(self) -> Choice:
+        self._opened.require_episodes("taking episodes by number")
+        return choose(self._opened, self._choice)
+
+    @functools.cached_property
+    def _files(self) -> _Files:
+        return _Files(self._opened.trimmed(*self._chosen))
+
+    @property
     def _positions(self) -> Ints:
-        opened = self._files.dataset
-        opened.require_episodes("taking episodes by number")
-        chosen = select_episodes(opened, self._choice)
-        return np.arange(len(opened.episodes)) if chosen is None else chosen
+        return self._chosen.episodes
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __getitem__(self, episode: int | str) -> Episode:
         if isinstance(episode, str):
-            positions = self.select(episodes=episode)._positions
+            positions = choose(self._opened, {"episodes": episode}, self._positions).episodes
             if len(positions) > 1:
                 raise RlstatsError(f"{episode} names {len(positions):,} episodes. Take them with select().")
             return Episode(self._files, int(positions[0]))
@@ -92,7 +109,7 @@ class Dataset:
         return (Episode(self._files, position) for position in self._positions.tolist())
 
     def __repr__(self) -> str:
-        opened = self._files.dataset
+        opened = self._opened
         return (
             f"Dataset({counted(len(self), 'episode') + ' of ' if opened.has_episodes else ''}{opened.name})"
         )
@@ -108,32 +125,55 @@ class Dataset:
         split: str | None = None,
         hold_out: float | None = None,
         split_seed: int = 0,
+        best: float | None = None,
+        trim_idle: bool = False,
+        keep_steps: PathLike | Mapping[Any, Any] | None = None,
     ) -> Dataset:
-        """Return some of these episodes, without copying them. The options are those of `fit`.
+        """Return some of these episodes and steps, without copying them. The options are those of `fit`.
 
-        Episodes keep the numbers and names that they have in the whole dataset. `hold_out` is a share of them
-        that is drawn by `split_seed` for the split `val`. The rest are the split `train`, the default.
+        Episodes and steps keep the numbers and names that they have in the whole dataset. `hold_out` and
+        `best` are shares of the episodes that this dataset has.
         """
-        opened, is_held_out = self._files.dataset, hold_out is not None
-        if is_held_out and not (isinstance(hold_out, float) and 0 < hold_out < 1):
-            raise UsageError(f"`hold_out` takes a share between 0 and 1, such as 0.1, not {hold_out!r}.")
-        chosen = select_episodes(opened, episodes, None if is_held_out else split, exclude_episodes)
-        positions = self._positions if chosen is None else np.intersect1d(self._positions, chosen)
-        if hold_out is not None:
-            positions = held_out(
-                positions, hold_out, abs(whole_number(split_seed, "split_seed")), split or "train"
-            )
-        if not len(positions):
-            raise RlstatsError(f"none of those episodes is in {self!r}. Widen the selection.")
+        self._opened.require_episodes("choosing episodes")
         view = Dataset.__new__(Dataset)
-        vars(view).update(
-            vars(self), _positions=positions, _choice=as_positions(positions, len(opened.episodes))
+        view._locations, view._said, view._opened = self._locations, self._said, self._opened
+        view._choice = self._narrower(
+            episodes=episodes,
+            exclude_episodes=exclude_episodes,
+            split=split,
+            hold_out=hold_out,
+            split_seed=split_seed,
+            best=best,
+            trim_idle=trim_idle,
+            keep_steps=keep_steps,
         )
+        view._chosen = choose(self._opened, view._choice)
         return view
+
+    @takes_options(EpisodeKeywords)
+    def _narrower(self, **options: Any) -> Json:
+        """Return the `_choice` of what further options leave of this dataset."""
+        opened, more = self._opened, recorded_choice(options)
+        if not more:
+            return self._choice
+        is_trimmed = more.pop("trim_idle", None) or self._choice.get("trim_idle")
+        episodes, first, stop, _ = choose(opened, more, self._positions)
+        earlier = EpisodeFinder(opened).steps(self._choice.get("keep_steps", {}))
+        first, stop = np.maximum(first, earlier[0][episodes]), np.minimum(stop, earlier[1][episodes])
+        is_cut = (stop - first < opened.episodes.length[episodes]) & (first < stop)
+        kept = zip(episodes[is_cut].tolist(), first[is_cut].tolist(), stop[is_cut].tolist(), strict=True)
+        episodes = episodes[(first < stop) | (opened.episodes.length[episodes] == 0)]
+        return recorded_choice(
+            {
+                "episodes": as_positions(episodes, len(opened.episodes)),
+                "trim_idle": is_trimmed,
+                "keep_steps": {f"positions={episode}": ends for episode, *ends in kept},
+            }
+        )
 
     def close(self) -> None:
         """Release the files. A later read opens them again."""
-        self._files.dataset.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +192,7 @@ class _Files:
 
     def read(self, field: Field, episode: int) -> NDArray[Any]:
         dataset = self.dataset
-        require_steps(dataset, "the steps of an episode")
+        dataset.require_steps("the steps of an episode")
         if field.name not in self._complete and not require_rows(
             dataset, [field], np.array([episode]), Job()
         ):
@@ -179,6 +219,8 @@ class Episode(Mapping[str, NDArray[Any]]):
         self.name = dataset.episode_name(position)
         """Its file or group. Empty if one flat file holds all episodes."""
         self.steps = int(dataset.episodes.length[position])
+        self.first_step = int(dataset.episodes.first_step[position])
+        """What its row 0 is called in the whole dataset. It is above 0 if the start is trimmed."""
         part = dataset.episodes.part[position]
         self._fields = {
             n: f for n, f in dataset.fields.items() if f.per_step and not f.optional and part in f.parts
@@ -229,13 +271,13 @@ def takes_datasets(function: Callable[P, R]) -> Callable[P, R]:
         if not isinstance(source, Dataset):
             arguments[name], arguments["description"] = _located(source, said)
             return function(*bound.args, **bound.kwargs)
-        if source._choice is not None:
+        if source._choice:
             if "episodes" not in signature.parameters:
                 raise UsageError(
                     f"{function.__name__} takes a whole dataset, not a selection of its episodes."
                 )
-            choice = {key: arguments.pop(key, None) for key in ("episodes", "exclude_episodes", "split")}
-            arguments["episodes"] = source.select(**choice)._choice
+            more = {key: arguments.pop(key) for key in options_of(EpisodeKeywords) if key in arguments}
+            arguments.update(source._narrower(**more))
         arguments[name], arguments["description"] = source._locations, said.over(source._said)
         return function(*bound.args, **bound.kwargs)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import copy
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from rlstats.datasets.description import (
     OpenQuestion,
     Question,
     commands_for,
+    name_of,
 )
 from rlstats.datasets.views import ViewStore, is_view, stored
 from rlstats.errors import RlstatsError, some, suggest
@@ -184,6 +186,10 @@ class Episodes:
     finished: NDArray[np.bool_]
     numbers: Ints
     """What users call it: the number of its group, file or id where it has one, and else its position."""
+    first_step: Ints
+    """What its step 0 is called in the untrimmed dataset."""
+    keeps_ending: Flags
+    """Whether it ends as the untrimmed one does: nothing but rest, if anything, is gone from its end."""
     numbers_in_names: Ints | None = None
     """Those of its group or file, where they count from 1 or more and so were not taken for its number."""
 
@@ -240,6 +246,29 @@ class Dataset:
         self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(self.part_names))
         self._stores = collections.OrderedDict[int, Store]()
         self._lock = threading.Lock()
+        self._untrimmed: Dataset | None = None
+
+    @property
+    def untrimmed(self) -> Dataset:
+        """The dataset that this is a view of, or else itself. Their episodes have the same positions."""
+        return self._untrimmed or self
+
+    def trimmed(self, episodes: Ints, first: Ints, stop: Ints, keeps_ending: Flags) -> Dataset:
+        """Return a view in which these episodes have only the steps from `first` to `stop`.
+
+        Only `episodes` differs, and so what streams hold. Fields and parts still describe what is stored, and
+        the two share their open files. `Stream.pieces` and `Stream.locate` give the stored array and row.
+        """
+        table, view = self.untrimmed.episodes, copy.copy(self)
+        skipped, lengths, endings = table.first_step.copy(), table.length.copy(), table.keeps_ending.copy()
+        skipped[episodes], lengths[episodes], endings[episodes] = first, stop - first, keeps_ending
+        if np.array_equal(lengths, table.length):
+            return self.untrimmed
+        view._untrimmed = self.untrimmed
+        view.episodes = replace(
+            table, start=table.start + skipped, length=lengths, first_step=skipped, keeps_ending=endings
+        )
+        return view
 
     def answer(self, key: Key) -> Any:
         """Return the answer of a fact, or None while it is open."""
@@ -283,6 +312,12 @@ class Dataset:
         if isinstance(question := self.facts.get(key), Question):
             raise self.ask(question, needed_for)
 
+    def require_steps(self, needed_for: str) -> None:
+        """Stop unless it is known which rows belong to which step."""
+        for key in self.facts:
+            if name_of(key) in ("last_row", "offset"):
+                self.require(key, needed_for)
+
     def require_episodes(self, needed_for: str) -> None:
         for key in ("layout", "episode_ends"):
             self.require(key, needed_for)
@@ -311,7 +346,8 @@ class Dataset:
 
     @property
     def steps(self) -> int:
-        return int(self.part_steps.sum())
+        trimmed = self.untrimmed.episodes.length - self.episodes.length
+        return int(self.part_steps.sum() - trimmed.sum())
 
     def field(self, name: str) -> Field:
         if name not in self.fields:
@@ -358,9 +394,10 @@ class Dataset:
         rows = array.address.rows_of(box) if is_view(array) else np.arange(box[0].start, box[0].stop)
         is_blank = rows < 0
         if field.blank_rows:
-            first, stop = self.episodes.part.searchsorted([part, part + 1])
-            starts = self.episodes.start[first:stop] + np.arange(stop - first)
-            is_blank |= np.isin(rows, starts + (0 if field.offset else self.episodes.length[first:stop]))
+            table = self.untrimmed.episodes
+            first, stop = table.part.searchsorted([part, part + 1])
+            starts = table.start[first:stop] + np.arange(stop - first)
+            is_blank |= np.isin(rows, starts + (0 if field.offset else table.length[first:stop]))
         return is_blank.reshape(*rows.shape, *(1,) * (len(box) - rows.ndim))
 
     def verify_unchanged(self, job: Job) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.stream import Stream
-from rlstats.errors import RlstatsError, suggest
+from rlstats.errors import RlstatsError, some, suggest
 from rlstats.segments import Segments
 
 
@@ -78,6 +78,25 @@ def step_counts(dataset: Dataset, key: str | None) -> Ints:
     return lengths
 
 
+def is_scalar(field: Field) -> bool:
+    return field.kind == "numeric" and math.prod(field.row_shape) == 1
+
+
+def reward_fields(dataset: Dataset) -> list[Field]:
+    """Return the rewards with one number a step. If there are none, return those that cannot be read."""
+    rewards = dataset.with_role("reward")
+    return list(filter(is_scalar, rewards)) or [field for field in rewards if field.problem]
+
+
+def reward_field(dataset: Dataset, remedy: str) -> Field:
+    """Return the dataset's one field of rewards. One that cannot be read is returned, and says why later."""
+    found = reward_fields(dataset)
+    if len(found) != 1:
+        has = f"could have its rewards in {some(f.name for f in found)}" if found else "has no rewards"
+        raise RlstatsError(f"{dataset.name} {has}, and one field of one number a step is needed. {remedy}")
+    return found[0]
+
+
 NONE, ENDS = "none", "ends"
 _WAYS = ("zeros", "starts", "last")
 
@@ -116,7 +135,11 @@ class Terminations:
 
     def read(self, episodes: Ints, steps: Ints) -> Flags:
         """Return whether each step terminates. The steps must be in order."""
-        (rule, limit), table = self.rules, self._dataset.episodes
+        (rule, limit), kept, table = self.rules, self._dataset.episodes, self._dataset.untrimmed.episodes
+        if kept is not table:
+            spare = steps - kept.length[episodes]
+            is_ending = kept.keeps_ending[episodes] & (spare >= -1)
+            steps = np.where(is_ending, table.length[episodes] + spare, kept.first_step[episodes] + steps)
         is_last, ended = steps == table.length[episodes] - 1, np.zeros(len(steps), bool)
         for way, name in _terms(rule):
             if name not in self._dataset.fields:
@@ -133,7 +156,7 @@ class Terminations:
         return ended if limit == NONE else ended & ~self._is_set(limit, episodes, steps, is_last)
 
     def _is_set(self, name: str, episodes: Ints, steps: Ints, is_last: Flags) -> Flags:
-        dataset, field = self._dataset, self._dataset.fields[name]
+        dataset, field = self._dataset.untrimmed, self._dataset.fields[name]
         if name not in self._readers:
             needed = as_mask(self.episodes, len(dataset.episodes))
             self._readers[name] = (

@@ -75,12 +75,18 @@ class RowAddress(NamedTuple):
     """Of the array within the file."""
     episode: int
     step: int
+    """As the untrimmed dataset counts it."""
     row: int
     """Within the array."""
 
 
 class Stream:
-    """Holds every row of data of the chosen episodes, a final observation included. Safe under threads."""
+    """Holds every row of data of the chosen episodes, a final observation included. Safe under threads.
+
+    Of a trimmed dataset it holds the kept steps. The final observation is then the next one that is stored.
+    Flags go on marking the episode: one for its start is taken from its first stored row, and any other from
+    its last stored row, if the episode `keeps_ending`.
+    """
 
     def __init__(self, dataset: Dataset, field: Field, chosen: Ints | None = None) -> None:
         if field.problem:
@@ -91,37 +97,54 @@ class Stream:
                 "it out."
             )
         self.dataset, self.field = dataset, field
-        table = dataset.episodes
+        table, kept = dataset.untrimmed.episodes, dataset.episodes
         array_of_part = np.full(len(dataset.part_names), -1)
         array_of_part[field.parts] = np.arange(len(field.parts))
         episodes = np.arange(len(table)) if chosen is None else chosen
         self.episodes: Ints = episodes[array_of_part[table.part[episodes]] >= 0]
         """The chosen episodes that have this field."""
-        self._arrays = array_of_part[table.part[self.episodes]]
         parts = table.part[self.episodes]
-        stored = field.lengths[self._arrays] + field.blank_rows * dataset.part_episodes[parts]
+        arrays = array_of_part[parts]
+        stored = field.lengths[arrays] + field.blank_rows * dataset.part_episodes[parts]
         # Final observations and blank rows lie between the episodes of a part.
         between = (field.final_rows + field.blank_rows) * (self.episodes - table.part.searchsorted(parts))
-        self._starts = np.minimum(table.start[self.episodes] + between + field.offset, stored)
+        starts = np.minimum(table.start[self.episodes] + between + field.offset, stored)
         # A part's last episode takes all that remains, so that no stored row is ever dropped.
         is_last = np.diff(table.part, append=-1)[self.episodes] != 0
-        due = self._starts + table.length[self.episodes] + field.final_rows
-        stops = np.where(is_last, stored - field.blank_rows + field.offset, due).clip(self._starts, stored)
-        self.bounds: Ints = np.append(0, np.cumsum(stops - self._starts))
+        due = starts + table.length[self.episodes] + field.final_rows
+        stops = np.where(is_last, stored - field.blank_rows + field.offset, due).clip(starts, stored)
+        runs = [(starts, stops)] if kept is table or not field.per_step else self._kept_runs(starts, stops)
+        starts, stops = (np.stack(side, axis=1).ravel() for side in zip(*runs, strict=True))
+        edges, arrays = np.append(0, np.cumsum(stops - starts)), np.repeat(arrays, len(runs))
+        self.bounds: Ints = edges[:: len(runs)].copy()
         """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
         self.rows = int(self.bounds[-1])
         self.nbytes = self.rows * field.row_bytes
-        # A span is a run of episodes that lie end to end in one array.
-        joined = (np.diff(self._arrays, prepend=-1) == 0) & (self._starts == np.roll(stops, 1))
-        self._spans = np.flatnonzero(~joined)
-        self._span_bounds = np.append(self.bounds[self._spans], self.rows)
+        # A span is as many runs as lie end to end in one array.
+        spans = np.flatnonzero((np.diff(arrays, prepend=-1) != 0) | (starts != np.roll(stops, 1)))
+        self._arrays, self._starts = arrays[spans], starts[spans]
+        self._span_bounds = np.append(edges[spans], self.rows)
+
+    def _kept_runs(self, starts: Ints, stops: Ints) -> list[tuple[Ints, Ints]]:
+        """Narrow each episode's stored rows to its kept steps. A flag takes two runs of rows."""
+        kept, own, field = self.dataset.episodes, self.episodes, self.field
+        is_cut = kept.first_step[own] + kept.length[own] < self.dataset.untrimmed.episodes.length[own]
+        low = np.minimum(starts + kept.first_step[own], stops)
+        high = np.where(is_cut, np.minimum(low + kept.length[own] + field.final_rows, stops), stops)
+        if field.role != "flag":
+            return [(low, high)]
+        taken = np.minimum(high - low, 1)
+        if field.signal == "start":
+            return [(starts, starts + taken), (low + taken, high)]
+        ends = np.where(kept.keeps_ending[own], stops, high)
+        return [(low, high - taken), (ends - taken, ends)]
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start}:{stop} are outside {self.field.name}")
         start, stop = int(start), int(stop)
         first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
-        spans, edges = self._spans[first - 1 : last], self._span_bounds[first - 1 : last + 1].tolist()
+        spans, edges = slice(first - 1, last), self._span_bounds[first - 1 : last + 1].tolist()
         numbers = self._arrays[spans]
         parts = self.field.parts[numbers]
         # Plain integers: most blocks have one span, and each NumPy call holds the other threads up.
@@ -176,10 +199,9 @@ class Stream:
         out, order = np.empty((len(rows), *self.field.row_shape), self.field.dtype), np.argsort(rows)
         spans = self._span_bounds.searchsorted(rows[order], "right") - 1
         for in_span, span in _runs(order, spans):
-            first = self._spans[span]
-            chunks = self.field.arrays[self._arrays[first]].spec.chunks
+            chunks = self.field.arrays[self._arrays[span]].spec.chunks
             height = chunks[0] if chunks else max(1, _NEAR_BYTES // self.field.row_bytes)
-            stored = rows[in_span] - self.bounds[first] + self._starts[first]
+            stored = rows[in_span] - self._span_bounds[span] + self._starts[span]
             for near, _ in _runs(in_span, stored // height):
                 low, high = int(rows[near[0]]), int(rows[near[-1]])
                 out[near] = self.read(low, high + 1)[rows[near] - low]
@@ -211,12 +233,13 @@ class Stream:
 
     def locate(self, row: int) -> RowAddress:
         i = int(self.bounds.searchsorted(row, "right")) - 1
-        number, step = self._arrays[i], row - int(self.bounds[i])
+        span = int(self._span_bounds.searchsorted(row, "right")) - 1
+        number, episode = self._arrays[span], int(self.episodes[i])
+        step = int(row - self.bounds[i] + self.dataset.episodes.first_step[episode])
         source = self.dataset.sources[self.dataset.part_sources[self.field.parts[number]]]
         path = self.field.arrays[number].path
-        return RowAddress(
-            str(source.location), path, int(self.episodes[i]), step, int(self._starts[i]) + step
-        )
+        stored = int(row - self._span_bounds[span] + self._starts[span])
+        return RowAddress(str(source.location), path, episode, step, stored)
 
     def describe(self, row: int) -> str:
         """Say where a row is, for a message."""
@@ -234,11 +257,11 @@ class Stream:
         size = min(max(self.nbytes // BLOCKS_WANTED, TUNING.least_block_bytes), MAX_BLOCK_BYTES)
         wanted = np.arange(0, self.rows, max(1, size // self.field.row_bytes))
         span = self._span_bounds.searchsorted(wanted, "right") - 1
-        episode, edge = self._spans[span], self._span_bounds[span]
-        numbers, which = np.unique(self._arrays[episode], return_inverse=True)
+        edge = self._span_bounds[span]
+        numbers, which = np.unique(self._arrays[span], return_inverse=True)
         specs = [self.field.arrays[number].spec for number in numbers.tolist()]
         height = np.array([(s.chunks or piece_shape(s.shape, s.dtype.itemsize))[0] for s in specs])[which]
-        cuts = np.maximum(wanted - (wanted - edge + self._starts[episode]) % height, edge)
+        cuts = np.maximum(wanted - (wanted - edge + self._starts[span]) % height, edge)
         return np.append(cuts[np.diff(cuts, prepend=-1) > 0], self.rows)
 
     @property

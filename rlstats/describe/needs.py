@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import Key, Question, name_of
+from rlstats.datasets.description import Key, Question
 from rlstats.datasets.stream import Stream
 from rlstats.datasets.views import Stacked, Transposed, Unfolded, is_view, stored
 from rlstats.errors import RlstatsError
@@ -143,11 +143,7 @@ def require_data(dataset: Dataset, fields: Sequence[Field], chosen: Ints | None,
     return {name: sum(counts.values()) for name, counts in absent.items() if counts}
 
 
-def require_steps(dataset: Dataset, needed_for: str) -> None:
-    """Stop unless it is known which rows belong to which step."""
-    for key in dataset.facts:
-        if name_of(key) in ("last_row", "offset"):
-            dataset.require(key, needed_for)
+require_steps = Dataset.require_steps
 
 
 def _concerns(key: Key, fields: Sequence[Field], were_named: bool) -> bool:

@@ -57,7 +57,7 @@ def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
             stop[own] = found.ends
             finished[own] = ~np.isin(found.ends, found.unfinished) if found.unfinished else True
     start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
-    return Episodes(part, start, stop - start, finished, np.arange(len(part)))
+    return Episodes(part, start, stop - start, finished, np.arange(len(part)), 0 * part, part >= 0)
 
 
 def with_numbers(dataset: Dataset, parts: Sequence[ListedPart]) -> Episodes:

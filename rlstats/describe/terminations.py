@@ -32,7 +32,7 @@ class Endings(NamedTuple):
 
 
 def describe_endings(dataset: Dataset) -> list[Endings]:
-    found = []
+    found, dataset = [], dataset.untrimmed
     for said, episodes in dataset.described_apart():
         rule = said.answers.get("terminations")
         fact = Fact(rule) if rule else _by_names(dataset, episodes)
