@@ -8,13 +8,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlstats.aliases import Json, Shape
-from rlstats.errors import RlstatsError, suggest
+from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.formats.stats import Stats
 from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats, reordered
 from rlstats.stats.naming import Names, order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer
-from rlstats.stats.presets import EVERY_FIELD, PRESETS, Choice, assign_presets
+from rlstats.stats.presets import (
+    DEFAULT_PRESET,
+    EVERY_FIELD,
+    NO_PRESET,
+    PRESETS,
+    Choice,
+    assign_presets,
+    preset_formula,
+)
 
 # The options of a fit that change the values of a field, and those that only repeat or skip its rows.
 _CHANGING = ("transform", "delta_from", "delta_columns", "state_columns", "relative_pose", "per_step")
@@ -142,16 +150,24 @@ def normalizers_for(
         # A next observation without its observation may be given its formula under either name.
         if target.next_of not in leaders and not any(matches(leaders[target.name], key) for key in named):
             leaders[target.name] = target.name
-    choices, normalizers = assign_presets(dict.fromkeys(leaders.values()), **formula), {}
-    for target in targets:
-        if unfit := mismatch(stats, target):
-            raise RlstatsError(f"{where}: {target.name}: {unfit.cause}. {unfit.remedy}")
-        normalizers[target.name] = _normalizer(stats, target, choices[leaders[target.name]])
-    return normalizers
+    # Fields that are left as they are need not be among the targets.
+    presets = {
+        pattern: preset
+        for pattern, preset in _presets(formula).items()
+        if preset != NO_PRESET or any(matches(name, pattern) for name in leaders.values())
+    }
+    choices = assign_presets(dict.fromkeys(leaders.values()), **{**formula, "preset": presets})
+    return {one.name: _normalizer(stats, one, choices[leaders[one.name]], where) for one in targets}
 
 
-def _normalizer(stats: Stats, target: Target, choice: Choice) -> Normalizer:
-    normalizer = stats.normalizer(owner_of(stats, target.name, target.next_of), choice.preset, **choice.parts)
+def _normalizer(stats: Stats, target: Target, choice: Choice, where: object) -> Normalizer:
+    owner = owner_of(stats, target.name, target.next_of)
+    if owner not in stats.fields and needs_no_stats(choice.preset):
+        blank = FieldStats(owner, (), {}, row_shape=target.row_shape, per="field")
+        stats = Stats({owner: blank}, label=stats.label)
+    if unfit := mismatch(stats, target):
+        raise RlstatsError(f"{where}: {target.name}: {unfit.cause}. {unfit.remedy}")
+    normalizer = stats.normalizer(owner, choice.preset, **choice.parts)
     if math.prod(normalizer.shape) != 1 or (target.in_batches and normalizer.shape == target.row_shape):
         return normalizer
     # Rewards are stored as (N,) or as (N, 1), and one number serves both.
@@ -160,14 +176,49 @@ def _normalizer(stats: Stats, target: Target, choice: Choice) -> Normalizer:
     return Normalizer(**numbers, **labels)
 
 
-def singled_out(formula: Mapping[str, Any]) -> list[str]:
-    """Return the patterns that have a preset of their own. Giving one asks to normalize those fields."""
+def _presets(formula: Mapping[str, Any]) -> Mapping[str, str]:
+    """Return the presets of a formula by pattern, however they were given."""
     preset = formula.get("preset")
-    return [pattern for pattern in preset if pattern != EVERY_FIELD] if isinstance(preset, Mapping) else []
+    return preset if isinstance(preset, Mapping) else {} if preset is None else {EVERY_FIELD: preset}
+
+
+def singled_out(formula: Mapping[str, Any]) -> list[str]:
+    """Return the patterns that have a preset of their own."""
+    return [pattern for pattern in _presets(formula) if pattern != EVERY_FIELD]
+
+
+def is_singled_out(formula: Mapping[str, Any], name: str) -> bool:
+    return any(matches(name, pattern) for pattern in singled_out(formula))
+
+
+def preset_of(formula: Mapping[str, Any], name: str) -> str:
+    """Return the preset that a field gets if it is normalized: that of the last pattern that matches it."""
+    own = [pattern for pattern in singled_out(formula) if matches(name, pattern)]
+    return _presets(formula).get(own[-1] if own else EVERY_FIELD, DEFAULT_PRESET)
 
 
 def is_for_rewards(formula: Mapping[str, Any]) -> bool:
     """Return whether the preset for all fields is made for rewards, and so asks to normalize only those."""
-    preset = formula.get("preset")
-    usual = preset.get(EVERY_FIELD) if isinstance(preset, Mapping) else preset
-    return usual in PRESETS and PRESETS[str(usual)].formula.basis in _REWARD_BASES
+    usual = _presets(formula).get(EVERY_FIELD, NO_PRESET)
+    return usual != NO_PRESET and usual in PRESETS and PRESETS[usual].formula.basis in _REWARD_BASES
+
+
+def needs_no_stats(preset: str) -> bool:
+    return preset in PRESETS and PRESETS[preset].formula.basis == "none"
+
+
+def stats_for(stats: Stats | None, formula: Mapping[str, Any]) -> Stats | None:
+    """Return the statistics to normalize by, or None if neither they nor a formula were given.
+
+    Presets that need no statistics get empty ones, and any other preset without statistics is an error.
+    """
+    is_default = formula.keys() <= {"preset"} and formula.get("preset") in (None, DEFAULT_PRESET)
+    if stats is not None or is_default:
+        return stats
+    for preset in _presets(formula).values() or [DEFAULT_PRESET]:
+        if preset_formula(preset).basis != "none":
+            raise UsageError(
+                f"the preset {preset} has no meaning without stats. Make them with `rlstats fit`, and pass "
+                "them as --stats."
+            )
+    return Stats({})

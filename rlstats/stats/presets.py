@@ -9,13 +9,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rlstats.errors import UsageError, some, suggest
 from rlstats.selectors import matches
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 Pair = tuple[float, float]
@@ -215,6 +212,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 
 DEFAULT_PRESET = "zscore"
+NO_PRESET = "none"
 EVERY_FIELD = "*"
 
 
@@ -232,6 +230,7 @@ _GROOT: dict[str, Any] = {"clip": _ONE, "constant": "close"}
 
 PRESETS: Mapping[str, Preset] = {
     "zscore": Preset("the default", Formula(constant="unit")),
+    NO_PRESET: Preset("leaves the field as it is", Formula("none")),
     "minmax": Preset("the whole range", Formula("range", constant="unit")),
     "quantile": Preset("the range without outliers", Formula("quantiles", constant="unit")),
     "baselines": Preset("OpenAI Baselines, Rainy", Formula(**_RUNNING)),

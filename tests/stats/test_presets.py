@@ -105,6 +105,7 @@ REFERENCES = {
     "groot": lambda x: groot(x, Q01, Q99),
     "groot-minmax": lambda x: groot(x, LOW, HIGH),
     "groot-meanstd": lambda x: np.where(LOW == HIGH, x, (x - MEAN) / np.where(LOW == HIGH, 1, STD)),
+    "none": lambda x: x,
     "affine": lambda x: x,
     "iql": lambda x: x / (RETURNS.max() - RETURNS.min()) * 1000,
     "iql-antmaze": lambda x: x - 1,
