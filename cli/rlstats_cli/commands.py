@@ -216,7 +216,7 @@ def report(as_json: bool, **options: Any) -> None:
     if as_json:
         console.echo_json(found.to_dict())
     elif not console.state.quiet:
-        faults, warnings = counted(len(found.faults), "fault"), counted(len(found.warnings), "warning")
+        faults, warnings = counted(found.faults, "fault"), counted(found.warnings, "warning")
         console.echo(f"Wrote {console.printable(options['output'])}: {faults}, {warnings}")
 
 

@@ -99,7 +99,7 @@ def _from_stats(dataset: Dataset, stats: Stats, normalized: set[str], request: C
     )
     _warn_of_the_rest(dataset, stats, set(normalizers), request)
     return [
-        Change(field, normalizer, request.inverse, request.dtype, _statistics(stats[normalizer.name]))
+        Change(field, normalizer, request.inverse, request.dtype, _statistics(stats.get(normalizer.name)))
         for field, normalizer in zip(fields, normalizers.values(), strict=True)
     ]
 
@@ -108,14 +108,16 @@ def _warn_of_the_rest(dataset: Dataset, stats: Stats, names: set[str], request: 
     """Warn of fields that stay unchanged, where the user may expect otherwise."""
     rest = [f for f in dataset.fields.values() if f.name not in names]
     uncovered = [f.name for f in rest if apply_verdict(f)[0] and not f.next_of and f.name not in stats.fields]
-    if uncovered and not (as_list(request.keys) or as_list(request.exclude)):
+    if uncovered and stats.fields and not (as_list(request.keys) or as_list(request.exclude)):
         log.warning("%s: copied unchanged, since the statistics do not cover them", some(uncovered))
     for field in dataset.fields.values():
         if field.next_of and (field.name in names) != (field.next_of in names):
             log.warning("%s and %s are no longer in the same units", field.next_of, field.name)
 
 
-def _statistics(entry: FieldStats) -> Json:
+def _statistics(entry: FieldStats | None) -> Json:
+    if entry is None:
+        return {}
     values: Json = {key: entry.values[key] for key in ("mean", "std", "min", "max") if entry.has(key)}
     if entry.quantiles:
         values["quantiles"] = {repr(float(level)): row for level, row in sorted(entry.quantiles.items())}

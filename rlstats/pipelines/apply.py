@@ -40,6 +40,7 @@ from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.pairing import stats_for
 from rlstats.parallel.job import staged_together, start_job
 from rlstats.selectors import as_list
 from rlstats.storage.guard import GuardedOutput
@@ -90,7 +91,7 @@ def apply(
         keys, formula = as_list(options["keys"]), given(options, FormulaKeywords)
         inverse, force, resume = options["inverse"], options["force"], options["resume"]
         only_adds_returns = options["returns_to_go"] is not None and not (formula or keys or options["dtype"])
-        if stats is None and not inverse and not only_adds_returns:
+        if stats is None and not (inverse or only_adds_returns) and stats_for(None, formula) is None:
             raise UsageError("--stats is needed. Make the file with `rlstats fit`.")
         if options["group"] is not None and stats is None:
             raise UsageError("--group picks from --stats. Give both, or neither.")
@@ -107,6 +108,7 @@ def apply(
         target = guard.local
         job.team.on_root(guard.check)
         loaded = None if stats is None else as_stats(stats).group(options["group"])
+        loaded = loaded if inverse else stats_for(loaded, formula)
         said = Description.of(**pick(options, ReadingKeywords))
         opener = functools.partial(open_dataset, path, job, said, wanted=keys)
         data = stack.enter_context(open_as_fitted(opener, loaded))
