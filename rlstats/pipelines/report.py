@@ -1,0 +1,130 @@
+"""`rlstats.report`, which writes one HTML file that shows the episodes and what a check finds in them."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Unpack
+
+import numpy as np
+
+from rlstats.aliases import Json, PathLike
+from rlstats.arguments import PATH, ChunkKeywords, ReportKeywords, given, takes_options
+from rlstats.datasets.cameras import is_camera
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Fact, Facts
+from rlstats.datasets.field_choice import matching
+from rlstats.describe.summary import all_facts, in_words
+from rlstats.diagnosis.report import CheckReport
+from rlstats.episodes import Source, takes_datasets
+from rlstats.errors import import_extra, printable, some
+from rlstats.files.location import Location
+from rlstats.files.places import anonymously, locate_datasets
+from rlstats.pipelines.check import Checked, checking
+from rlstats.reporting.cleaning import Paths, copy_command, episode_names, list_keys
+from rlstats.reporting.contents import Contents, plotted_fields
+from rlstats.reporting.curves import episode_returns
+from rlstats.reporting.page import is_report, render
+from rlstats.storage.guard import GuardedOutput
+
+_FILE_OPTIONS = ("stats", "description", "episodes", "exclude_episodes", "keep_steps")
+
+
+@takes_datasets
+@takes_options(ReportKeywords, output=PATH)
+def report(datasets: Source, output: PathLike, **options: Unpack[ReportKeywords]) -> CheckReport:
+    """Write a page that shows the episodes and the findings, and return what `rlstats.check` returns.
+
+    The page is one HTML file that needs no network. Its reader marks episodes to drop and steps to keep, and
+    gets the `rlstats copy` command for the cleaned dataset. Cameras show as thumbnails unless `exclude`
+    names them, but as in `check` they are examined only with `images`.
+    """
+    for module, package in {"jinja2": "", "plotly": "", "PIL": "pillow"}.items():
+        import_extra(module, "report", "writing a report", package)
+    named = [os.fspath(one) for one in map(options.get, _FILE_OPTIONS) if isinstance(one, str | os.PathLike)]
+    files = [one.removeprefix("@") for one in named]
+    with anonymously(options["anonymous"]):
+        locations = locate_datasets(datasets)
+        GuardedOutput(output, [*locations, *files], options["force"], is_report).check()
+        with checking(locations, options) as checked:
+            files += {source.said.file for source in checked.dataset.sources if source.said.file}
+            target = GuardedOutput(
+                output, [*checked.dataset.input_paths(), *files], options["force"], is_report
+            )
+            context = _context(checked, options, target.place, files)
+            checked.job.team.on_root(lambda: target.write(render(context)))
+            return checked.report
+
+
+def _context(checked: Checked, options: ReportKeywords, output: Location, files: list[str]) -> Json:
+    """Read all that the page shows. Every rank must call this."""
+    check, dataset, chosen, stats, job = checked
+    table, paths = dataset.episodes, Paths(dataset, output, files)
+    chosen = np.arange(len(table)) if chosen is None else chosen
+    named, excluded = matching(dataset, options["keys"]), matching(dataset, options["exclude"])
+    cameras = [
+        field
+        for field in named or dataset.fields.values()
+        if field.per_step
+        and not (field.problem or field.next_of or field in excluded)
+        and is_camera(dataset, field)
+    ]
+    fields, unplotted = plotted_fields(dataset, check, named, cameras)
+    contents, returns = Contents(dataset, chosen, check, fields, job), episode_returns(dataset, chosen, job)
+    facts, names, found = all_facts(dataset.untrimmed), episode_names(dataset, chosen), check.to_dict()
+    preamble, keys = list_keys(dataset, chosen, names)
+    for suspect in found["suspects"]:
+        suspect["name"] = names[chosen.searchsorted(table.numbers.searchsorted(suspect["episode"]))]
+    for film in (
+        film for detail in contents.details.values() for film in detail["films"] if "problem" in film
+    ):
+        film["problem"] = paths.shorten(film["problem"])
+    totals = [total if math.isfinite(total) else None for total in returns[chosen].tolist()]
+    steps = (part[chosen].tolist() for part in (table.first_step, table.length))
+    found, fps = paths.shorten(found), facts.get("fps")
+    copy = {"where": paths.where, "preamble": preamble, "isTrimmed": dataset is not dataset.untrimmed}
+    return {
+        "title": some([(one.local.resolve() if one.local else one).name for one in dataset.arguments], 2),
+        "check": found,
+        "dataset": paths.shorten(_meaning(dataset, facts)),
+        "coverage": contents.coverage,
+        "unplotted": unplotted,
+        "has_stats": stats is not None,
+        "details": {int(chosen.searchsorted(episode)): own for episode, own in contents.details.items()},
+        "page": {
+            "hasEpisodes": dataset.has_episodes,
+            "fps": fps.answer if isinstance(fps, Fact) else None,
+            "episodes": list(
+                zip(table.numbers[chosen].tolist(), map(printable, names), keys, *steps, totals, strict=True)
+            ),
+            "suspects": [
+                {key: one[key] for key in ("episode", "reasons", "signs")} for one in found["suspects"]
+            ],
+            "signals": [signal.to_json() for signal in contents.signals],
+            "peers": contents.peers_label,
+            "distributions": list(
+                contents.distributions(returns, stats, bool(given(options, ChunkKeywords)))
+            ),
+            "cleanUp": copy_command(dataset, chosen, paths) | copy,
+        },
+    }
+
+
+def _meaning(dataset: Dataset, facts: Facts) -> Json:
+    """Return what the dataset is taken to be, as `rlstats inspect` tells it."""
+    sentences = [in_words(key, fact) for key, fact in facts.items() if isinstance(fact, Fact)]
+    sentences += [remark for source in dataset.sources for remark in source.remarks]
+    fields = []
+    for name, field in dataset.fields.items():
+        row = f"{field.dtype.name} {list(field.row_shape) or ''}"
+        row = {"video": "video", "encoded": "encoded pictures"}.get(field.kind, row)
+        fields.append({"name": name, "role": field.role.replace("_", " "), "row": row})
+    return {
+        "layout": dataset.layout.name,
+        "format": some(sorted({source.format for source in dataset.sources})),
+        "files": len(dataset.sources),
+        "steps": dataset.steps,
+        "boundary": dataset.boundary,
+        "assumptions": list(dict.fromkeys(filter(None, sentences))),
+        "fields": fields,
+    }

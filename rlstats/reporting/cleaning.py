@@ -1,0 +1,115 @@
+"""How a report names files and episodes, and the command that it offers for writing a cleaned copy."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlstats.aliases import Ints, Json
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import as_flags, as_json
+from rlstats.datasets.episode_choice import as_positions
+from rlstats.datasets.episode_lists import _by_name as episodes_by_name
+from rlstats.datasets.episode_lists import listed_in
+from rlstats.errors import without_keywords, without_secrets
+from rlstats.files.location import Location
+
+_PLAIN_NAME = re.compile(r"(?=.*[A-Za-z])\w[\w./-]*")
+
+
+class Paths:
+    """Shortens absolute paths, since a report is mailed and they tell of the sender's machine.
+
+    They become relative to the report. If the user named the datasets by relative paths, those stay.
+    """
+
+    def __init__(self, dataset: Dataset, output: Location, others: Iterable[str]) -> None:
+        named = [str(one) for one in dataset.arguments]
+        folder = output.local.parent if output.local and any(map(os.path.isabs, named)) else Path.cwd()
+        self.where = "in the folder where the report was made"
+        if output.local and folder == output.local.parent:
+            self.where = "beside this report"
+        absolute = {os.path.dirname(path) for path in [*named, *others] if os.path.isabs(path)} - {"/"}
+        self._short = {f"{path}/": _seen_from(folder, path) for path in sorted(absolute, reverse=True)}
+        self._pattern = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, self._short)) or '(?!)'})")
+
+    def shorten(self, value: Any) -> Any:
+        """Return text, or JSON that holds text, without absolute paths and without the secrets of URLs."""
+        if isinstance(value, dict):
+            return {key: self.shorten(own) for key, own in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.shorten(own) for own in value]
+        if not isinstance(value, str):
+            return value
+        return self._pattern.sub(
+            lambda found: self._short[found[0]], without_secrets(without_keywords(value))
+        )
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    """Return a short way to a folder, ending in a slash unless it is empty."""
+    real, home = Path(path).resolve(), Path.home()
+    if real.is_relative_to(home) and not folder.resolve().is_relative_to(home):
+        return f"{'~' / real.relative_to(home)}/"
+    relative = os.path.relpath(real, folder.resolve())
+    return "" if relative == "." else f"{relative}/"
+
+
+def episode_names(dataset: Dataset, chosen: Ints) -> list[str]:
+    """Return the file or group of each episode, without the folders that all the datasets lie in."""
+    folders = zip(*(str(one).split("/")[:-1] for one in dataset.arguments), strict=False)
+    shared = [names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, folders)]
+    return [
+        dataset.episode_name(episode).removeprefix("/".join([*shared, ""])) for episode in chosen.tolist()
+    ]
+
+
+def list_keys(dataset: Dataset, chosen: Ints, names: list[str]) -> tuple[list[str], list[str]]:
+    """Return the lines that a list begins with, and what it calls each episode.
+
+    Names are best, since they survive the deletion of other episodes. They serve only if each one means just
+    its own episode and needs no quotes.
+    """
+    meanings = episodes_by_name(dataset) if all(map(_PLAIN_NAME.fullmatch, names)) else {}
+    if all(
+        meanings.get(name) == [episode] and listed_in(name, "") == [name]
+        for name, episode in zip(names, chosen.tolist(), strict=True)
+    ):
+        return [], names
+    table = dataset.episodes
+    is_plain = table.numbers_in_names is None and np.array_equal(table.numbers, np.arange(len(table)))
+    return [] if is_plain else ["positions="], [str(episode) for episode in chosen]
+
+
+def copy_command(dataset: Dataset, chosen: Ints, paths: Paths) -> Json:
+    """Return the names of the two lists, and the command in parts. The page adds a part for each list."""
+    said, first = dataset.said, dataset.arguments[0]
+    is_in_memory = not all(one.local or "://" in str(one) for one in dataset.arguments)
+    own = Path("data" if is_in_memory else first.local.resolve().name if first.local else first.name)
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", own.stem).strip("-") or "data"
+    files = {"drop": f"{stem}-drop.txt", "keep": f"{stem}-keep.txt"}
+    subset = None if len(chosen) == len(dataset.episodes) else as_positions(chosen, len(dataset.episodes))
+    flags = said.only("layout", "episode_ends", "episode_pattern", "role").answers
+    is_one_store = len(dataset.sources) == 1 or not first.is_folder()
+    output = f"{stem}-clean{own.suffix * (is_one_store and dataset.layout.name != 'act')}"
+    sources = [paths.shorten(str(one)) for one in dataset.arguments]
+    if is_in_memory or (flags != said.answers and not said.is_named):
+        keywords = f", description={as_json(said.answers)!r}" * bool(said.answers and not is_in_memory)
+        keywords += f", episodes={subset!r}" * bool(subset)
+        start = f"rlstats.copy({'data' if is_in_memory else sources}, {output!r}{keywords}"
+        drop, keep = f", exclude_episodes='@{files['drop']}'", f", keep_steps='@{files['keep']}'"
+        return {"files": files, "command": {"start": start, "drop": drop, "keep": keep, "end": ")"}}
+    words = [*(f"./{one}" if one.startswith("-") else one for one in sources), "-o", output]
+    words += ["--description", paths.shorten(said.file)] * said.is_named + ["--episodes", subset] * bool(
+        subset
+    )
+    start = f"rlstats copy {shlex.join(words)} {as_flags(flags)}".rstrip()
+    drop, keep = f" --exclude-episodes @{files['drop']}", f" --keep-steps @{files['keep']}"
+    return {"files": files, "command": {"start": start, "drop": drop, "keep": keep, "end": ""}}
