@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,18 +18,30 @@ from rlstats.datasets.field_choice import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
 from rlstats.errors import RlstatsError, counted, io_errors, log
 from rlstats.files.buffers import DECODED_CACHE
+from rlstats.files.location import FileState, Location
+from rlstats.images import Size, resize_frame
 from rlstats.selectors import Patterns, as_list
 from rlstats.storage.base import Clip, VideoIndex
-from rlstats.storage.frames import BadFrameError, Frame, swap_red_and_blue
-
-if TYPE_CHECKING:
-    from rlstats.storage.frames import Timeline, Video
+from rlstats.storage.frames import (
+    IDLE_VIDEOS,
+    BadFrameError,
+    Frame,
+    Timeline,
+    Video,
+    decode_still,
+    open_video,
+    swap_red_and_blue,
+)
 
 COMPRESSED_KINDS = ("encoded", "video")
 CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
 _STILLS_AT_ONCE, _ROWS_SAMPLED = 32, 8
 _TIFF = b"II*\0"
-_PLAIN_BYTES_AT_ONCE = 8 << 20
+_PLAIN_BYTES_AT_ONCE, _NEAR_BYTES, _MOST_CHUNK_BYTES = 8 << 20, 256 << 10, 64 << 20
+# Reaching one picture in a table or a record costs about as much as decoding this many.
+_STILLS_TOGETHER, _REMOTE_FRAMES_TOGETHER = 8, 32
+# Keyframes that are this close make any frame cheap to reach.
+_FEW_FRAMES = 4
 # LeRobot's loader refuses a frame that is further than this from its row's time, in seconds.
 _LEROBOT_TOLERANCE = 1e-4
 # Matroska rounds times to milliseconds.
@@ -62,12 +74,17 @@ def is_read_by_frame(field: Field) -> bool:
 
 
 class Camera:
-    """Every `stride`-th frame of each episode of a stream, from its first, in RGB. Safe under threads."""
+    """Every `stride`-th frame of each episode of a stream, from its first, in RGB. Safe under threads.
 
-    def __init__(self, stream: Stream, stride: int = 1) -> None:
-        self.stream, self.stride = stream, stride
-        self._owner = object()  # In the cache it stands for the camera, without keeping its dataset alive.
+    With `keeps_open`, videos stay open between reads, for a caller that takes a frame here and there.
+    """
+
+    def __init__(self, stream: Stream, stride: int = 1, keeps_open: bool = False) -> None:
+        self.stream, self.stride, self._keeps_open = stream, stride, keeps_open
+        self._owner = object()  # In the caches it stands for the camera, without keeping its dataset alive.
         self._video_index = functools.lru_cache(maxsize=16)(lambda store, array: store.video_index(array))
+        self._states: dict[Location, FileState | None] = {}
+        weakref.finalize(self, IDLE_VIDEOS.forget, self._owner)
 
     def rows(self, start: int, stop: int) -> range:
         """Return the rows that the stride chooses, among rows of the stream that lie in one episode."""
@@ -77,15 +94,36 @@ class Camera:
     def frames(self, start: int, stop: int) -> Iterator[tuple[int, Frame]]:
         """Yield each of `rows(start, stop)` with its frame."""
         rows = self.rows(start, stop)
-        read = self._filmed if self.stream.field.kind == "video" else self._stored
-        for piece in self.stream.pieces(start, stop) if rows else ():
-            shift = piece.start - piece.position
-            own = np.array([row for row in rows if piece.start <= row + shift < piece.stop], np.int64)
-            with io_errors(f"read {self.stream.field.name} of {piece.store.location}"):
-                frames = read(piece, own + shift)
-                if self.stream.field.channel_order == "bgr":
-                    frames = map(swap_red_and_blue, frames)
-                yield from zip(own.tolist(), frames, strict=True)
+        return zip(rows, self.at(np.array(rows, np.int64)), strict=True)
+
+    def at(self, rows: Ints) -> Iterator[Frame]:
+        """Yield the frames of these rows of the stream, which are in ascending order."""
+        field, episodes = self.stream.field, self.stream.bounds.searchsorted(rows, "right")
+        read = self._filmed if field.kind == "video" else self._stored
+        for own in np.split(rows, np.flatnonzero(np.diff(episodes)) + 1) if len(rows) else ():
+            (piece,) = self.stream.pieces(own[0], own[-1] + 1)
+            with io_errors(f"read {field.name} of {piece.store.location}"):
+                frames = read(piece, own + piece.start - piece.position)
+                yield from map(swap_red_and_blue, frames) if field.channel_order == "bgr" else frames
+
+    def decoded_with(self, row: int) -> range:
+        """Return the rows that cost little more once this one is reached. They may pass the episode's ends.
+
+        These are the rows of its stored chunk, or those between the keyframes around it.
+        """
+        (piece,) = self.stream.pieces(row, row + 1)
+        height = max(
+            _rows_together(self.stream.field, piece), _REMOTE_FRAMES_TOGETHER * piece.store.is_remote
+        )
+        if self.stream.field.kind == "video":
+            videos = self._video_index(piece.store, piece.array)
+            ((clip, span),) = _clips(videos, piece)
+            with self._opened(videos, clip, span, piece) as (_, match):
+                number = int(match.numbers[piece.start - span.start])
+                near = match.timeline.between_keyframes(number) if match.is_usable else range(0)
+            if len(near) > max(height, _FEW_FRAMES):
+                return range(row - number + near.start, row - number + near.stop)
+        return range(row - piece.start % height, row - piece.start % height + height)
 
     def misfit(self, start: int, stop: int) -> str | None:
         """Say how a video does not go with the episode of these rows, or return None if it does."""
@@ -100,13 +138,13 @@ class Camera:
     def _stored(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
         store, array, field = piece.store, piece.array, self.stream.field
         if field.kind == "image":
-            for _, values in _cells(piece, rows, max(1, _PLAIN_BYTES_AT_ONCE // field.row_bytes)):
-                yield values
+            height = _rows_together(field, piece)
+            at_once = height * max(1, _PLAIN_BYTES_AT_ONCE // (height * field.row_bytes))
+            for _, values in _cells(piece, rows, at_once, height):
+                yield values.astype(field.dtype, copy=False)
             return
-        from rlstats.storage.frames import decode_still
-
         floats = store.attributes(array.path).get("pixel_type") == "float32"
-        for row, cell in _cells(piece, rows, _STILLS_AT_ONCE):
+        for row, cell in _cells(piece, rows, _STILLS_AT_ONCE, _STILLS_TOGETHER):
             try:
                 yield decode_still(bytes(cell), floats=floats)
             except BadFrameError as error:
@@ -127,10 +165,10 @@ class Camera:
     def _opened(
         self, videos: VideoIndex, clip: Clip, span: range, piece: Piece
     ) -> Iterator[tuple[Video, _Match]]:
-        from rlstats.storage.frames import open_video
-
         try:
-            with open_video(clip.location) as video:
+            if self._states.setdefault(clip.location, state := clip.location.stat()) != state:
+                raise BadFrameError("changed while it was being read")
+            with open_video(clip.location, self._owner if self._keeps_open else None) as video:
                 key = self._owner, clip, span
                 match = DECODED_CACHE.get(key) or _match(video, clip, videos.timestamps(span), videos.period)
                 DECODED_CACHE.put(key, match, 64 * len(match.timeline.frames) + match.numbers.nbytes)
@@ -175,10 +213,20 @@ def _clips(videos: VideoIndex, piece: Piece) -> Iterator[tuple[Clip, range]]:
         yield from [(videos.clips[number], span)] * bool(span)
 
 
-def _cells(piece: Piece, rows: Ints, at_once: int) -> Iterator[tuple[int, Any]]:
-    """Yield each row with its stored value. Rows that lie near each other are read together."""
-    for _, near in itertools.groupby(rows.tolist(), lambda row: row // at_once):
-        wanted = list(near)
+def _rows_together(field: Field, piece: Piece) -> int:
+    """Return how many stored rows are read for about the price of one."""
+    chunks = piece.array.spec.chunks
+    if field.kind == "image":
+        size = min(chunks[0] * field.row_bytes, _MOST_CHUNK_BYTES) if chunks else _NEAR_BYTES
+        return max(1, size // field.row_bytes)
+    is_packed = field.kind == "encoded" and (field.dtype.hasobject or (chunks and chunks[0] > 1))
+    return _STILLS_TOGETHER if is_packed else 1
+
+
+def _cells(piece: Piece, rows: Ints, at_once: int, gap: int) -> Iterator[tuple[int, Any]]:
+    """Yield each row with its stored value. Rows that are at most `gap` apart are read together."""
+    for near in np.split(rows, np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // at_once) > 0)) + 1):
+        wanted = near.tolist()
         values = piece.store.read(piece.array, wanted[0], wanted[-1] + 1)
         yield from ((row, values[row - wanted[0]]) for row in wanted)
 
@@ -240,24 +288,28 @@ def _has_numbers(fields: list[Field]) -> bool:
 
 
 class DecodedFrames:
-    """Reads rows of a stream of video or of encoded pictures as images."""
+    """Reads rows of a camera's stream as images of one shape, resized if there is a `size`."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._camera = stream, Camera(stream)
-        _, first = next(self._camera.frames(0, 1))
+    def __init__(self, stream: Stream, size: Size | None = None, keeps_open: bool = False) -> None:
+        self._stream, self._size, self.camera = stream, size, Camera(stream, keeps_open=keeps_open)
+        (first,) = self._resized(np.zeros(1, np.int64))
         self.field = replace(
             stream.field, kind="image", row_shape=first.shape, dtype=first.dtype, channel_order="rgb"
         )
 
+    def at(self, rows: Ints) -> Iterator[Frame]:
+        """Yield the frames of these rows, which are in ascending order."""
+        for row, frame in zip(rows.tolist(), self._resized(rows), strict=True):
+            if (frame.shape, frame.dtype) != (self.field.row_shape, self.field.dtype):
+                first = f"the first frame is {self.field.dtype} {self.field.row_shape}"
+                raise CameraError(self._stream.describe(row), f"is {frame.dtype} {frame.shape}, but {first}")
+            yield frame
+
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        out, bounds = np.empty((stop - start, *self.field.row_shape), self.field.dtype), self._stream.bounds
-        inner = bounds[bounds.searchsorted(start, "right") : bounds.searchsorted(stop)].tolist()
-        for low, high in itertools.pairwise([start, *inner, stop]):
-            for row, frame in self._camera.frames(low, high):
-                if (frame.shape, frame.dtype) != (out.shape[1:], out.dtype):
-                    first = f"the first frame is {out.dtype} {out.shape[1:]}"
-                    raise CameraError(
-                        self._stream.describe(row), f"is {frame.dtype} {frame.shape}, but {first}"
-                    )
-                out[row - start] = frame
+        out = np.empty((stop - start, *self.field.row_shape), self.field.dtype)
+        for number, frame in enumerate(self.at(np.arange(start, stop))):
+            out[number] = frame
         return out
+
+    def _resized(self, rows: Ints) -> Iterator[Frame]:
+        return (resize_frame(frame, self._size) if self._size else frame for frame in self.camera.at(rows))

@@ -28,6 +28,8 @@ from rlstats.parallel.job import parse_size
 _ABOUT, _LOCK, _TABLE, _PARTIAL = "about.json", "lock", ".table", ".partial"
 _FOLDER_NAME = re.compile("[0-9a-f]{24}")
 _POLL_SECONDS = 0.05
+# Frames can be decoded again, so they leave this much of the disk to others.
+_SPARE_DISK_BYTES, _SPARE_SHARE_OF_DISK = 2 << 30, 0.05
 _USUAL_LIMIT, _USUAL_SHARE_OF_DISK = 50 * 10**9, 0.25
 
 
@@ -52,10 +54,10 @@ def cache_limit() -> int:
     """Return the bytes beyond which tables that are not in use are removed."""
     if text := os.environ.get("RLSTATS_CACHE_LIMIT"):
         try:
-            return parse_size(text)
+            return 0 if text == "0" else parse_size(text)
         except UsageError:
             raise UsageError(
-                f"RLSTATS_CACHE_LIMIT must be a size from 1MB, as in 20GB, not {text!r}."
+                f"RLSTATS_CACHE_LIMIT must be a size from 1MB, as in 20GB, or 0, not {text!r}."
             ) from None
     nearest = next(folder for folder in (cache_home(), *cache_home().parents) if os.path.exists(folder))
     return min(_USUAL_LIMIT, int(shutil.disk_usage(nearest).total * _USUAL_SHARE_OF_DISK))
@@ -66,6 +68,7 @@ class CacheFolder:
 
     def __init__(self, name: str, version: str, datasets: list[str]) -> None:
         self.path, self._version, self._datasets = cache_home() / name, version, datasets
+        self.limit = cache_limit()
 
     def find(self, recipe: str, size: int) -> mmap.mmap | None:
         """Map a table, if it exists with this size, and mark it as used."""
@@ -84,7 +87,7 @@ class CacheFolder:
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Wait for any other builder, then drop what is outdated."""
-        try:
+        with self._writing():
             while not (lock := _try_lock(self.path)):
                 time.sleep(_POLL_SECONDS)
             try:
@@ -95,17 +98,47 @@ class CacheFolder:
                 yield
             finally:
                 lock.release()
+
+    @contextlib.contextmanager
+    def adding(self, descriptor: int, needed: int) -> Iterator[None]:
+        """Make room for more bytes in an open table, within the limit. Raises `NoRoom`.
+
+        The block holds a lock on the whole cache, so that no other process or thread takes the same room.
+        """
+        with self._writing(), contextlib.ExitStack() as stack:
+            if not os.fstat(descriptor).st_nlink:
+                raise self._no_room("was removed")
+            stack.callback(os.close, home := os.open(self.path.parent, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # The file system may have no locks on folders.
+                fcntl.flock(home, fcntl.LOCK_EX)
+            disk = shutil.disk_usage(self.path)
+            spare = min(_SPARE_DISK_BYTES, int(disk.total * _SPARE_SHARE_OF_DISK))
+            if not self.limit or not self.make_room(needed, spare):
+                raise NoRoom(
+                    f"the cache has reached its limit of {self.limit / 1e6:,.0f} MB. For more speed, raise "
+                    "RLSTATS_CACHE_LIMIT, or make the frames smaller with resize."
+                )
+            yield
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise self._no_room(f"cannot be written ({error.strerror or error})") from error
 
-    def make_room(self, needed: int) -> None:
-        """Remove tables that nobody has open, least recently used first, to fit the limit and the disk."""
+    def make_room(self, needed: int, spare: int = 0) -> bool:
+        """Remove tables that nobody has open, least recently used first, to fit the limit and the disk.
+
+        Return whether `needed` bytes now fit the limit. `spare` bytes of the disk count as taken.
+        """
         tables = {file: status for folder in _folders() for file, status in _statuses(folder).items()}
+        free = max(shutil.disk_usage(self.path).free - spare, 0)
+        if (excess := needed - min(free, self.limit - sum(map(_bytes, tables.values())))) <= 0:
+            return True
         idle = sorted(filter(_is_idle, tables), key=lambda file: tables[file].st_mtime_ns)
-        free = shutil.disk_usage(self.path).free
         if (most := free + sum(_bytes(tables[file]) for file in idle)) < needed:
             raise self._no_room(f"needs {needed / 1e6:,.1f} MB, but its disk has {most / 1e6:,.1f} MB free")
-        excess = needed - min(free, cache_limit() - sum(map(_bytes, tables.values())))
         for file in idle if needed else ():
             with contextlib.suppress(OSError):  # It may be another user's.
                 if excess > 0 and _is_idle(file):
@@ -113,6 +146,7 @@ class CacheFolder:
                     excess -= _bytes(tables[file])
                     if not _tables_in(file.parent):
                         _remove(file.parent, with_tables=False)
+        return excess <= 0
 
     @contextlib.contextmanager
     def extending(self, recipe: str, size: int) -> Iterator[tuple[int, mmap.mmap]]:

@@ -1,4 +1,4 @@
-"""The columns of the loader's tables: stored fields, returns-to-go and terminations.
+"""The columns of the loader's tables: stored fields, returns-to-go, terminations and counters.
 
 A table has a row, called a slot, for each step of an episode and one more for its final observation.
 """
@@ -9,6 +9,7 @@ import functools
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +18,17 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints, Shape
 from rlstats.datasets.cameras import DecodedFrames, is_read_by_frame
-from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.dataset import Dataset, Episodes, Field
 from rlstats.datasets.steps import StepReader, as_mask
 from rlstats.describe.saved import structure_of
 from rlstats.describe.terminations import terminations_of
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
+from rlstats.images import Size
 from rlstats.kernels.derived import returns_to_go
 from rlstats.segments import Segments
 from rlstats.stats.normalizer import NUMBERS, BulkNormalizer, Normalizer, output_dtype
+from rlstats.storage.frames import Frame
 
 # A selection that is smaller than this share of its dataset gets tables of its own.
 _LEAST_SHARED = 1 / 16
@@ -68,6 +71,31 @@ class Slots(Segments):
         """Where each chosen episode starts in a table."""
         return self.table_slots.starts[self.table_entries]
 
+    @functools.cached_property
+    def videos_stamp(self) -> list[str]:
+        """A stamp of the videos, which fingerprints leave out. All count, so selections share a table."""
+        dataset = self.dataset
+        with io_errors(f"read the videos of {dataset.name}"):
+            return [stamp(dataset.store(number).side_files()) for number in range(len(dataset.sources))]
+
+
+@dataclass(frozen=True, eq=False)
+class KeptRows(Segments):
+    """Rows that number all stored steps, while each episode's steps count from its first kept one."""
+
+    kept: Episodes
+
+    @functools.cached_property
+    def starts(self) -> Ints:
+        return np.asarray(np.append(0, self.ends[:-1]) + self.kept.first_step)
+
+    @functools.cached_property
+    def lengths(self) -> Ints:
+        return np.asarray(np.minimum(self.kept.length, self.ends - self.starts))
+
+    def rows_at(self, segments: Ints, steps: Ints | int) -> Ints:
+        return np.asarray(self.starts[segments] + steps)
+
 
 class Column(ABC):
     name: str
@@ -93,6 +121,8 @@ class StoredColumn(Column):
 
     With `is_shifted`, a next observation lies one slot on, where the observation of that moment does. The
     column `opening`, of those observations, then fills each episode's first slot.
+
+    With `by_frame`, it is a camera whose frames are taken as batches need them, at `size` if there is one.
     """
 
     def __init__(
@@ -102,11 +132,13 @@ class StoredColumn(Column):
         normalizer: Normalizer | None = None,
         is_shifted: bool = False,
         opening: StoredColumn | None = None,
+        by_frame: bool = False,
+        size: Size | None = None,
     ) -> None:
         dataset, self._chosen, self._opening, self._shift = slots.dataset, slots.chosen, opening, -is_shifted
         stream = StepReader.of(dataset, field, as_mask(slots.chosen, len(slots.steps)), slots.steps).stream
-        frames = DecodedFrames(stream) if is_read_by_frame(field) else None
-        self._reader, self._is_decoded = StepReader(stream, frames), bool(frames)
+        frames = DecodedFrames(stream, size, by_frame) if by_frame or is_read_by_frame(field) else None
+        self._slots, self._reader, self._frames = slots, StepReader(stream, frames), frames
         self.field = frames.field if frames else field
         """The field as it is read. That of a compressed camera has the shape of its frames."""
         self.lengths = np.diff(stream.bounds)
@@ -115,7 +147,7 @@ class StoredColumn(Column):
         self.dtype = output_dtype(self.field.dtype) if normalizer else self.field.dtype
         self._normalize = BulkNormalizer(normalizer, self.row_shape) if normalizer else np.asarray
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
-        videos = _videos_stamp(dataset) if field.kind == "video" else None
+        videos = slots.videos_stamp if field.kind == "video" else None
         stored = [array.path for array in field.arrays], frames and field.channel_order, videos, field.lengths
         self.recipe = (
             (self.name, self.dtype.str, self.row_shape, self._shift, opening and opening.recipe),
@@ -131,9 +163,34 @@ class StoredColumn(Column):
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         """Return scattered slots, straight from the dataset."""
-        if self._is_decoded:
+        if self._frames:
             return np.concatenate([self.read(*slot) for slot in np.stack([episodes, steps], 1)[..., None]])
         return self._normalize(self._reader.take(self._chosen[episodes], steps + self._shift))
+
+    def frames(self, slots: Ints) -> Iterator[Frame]:
+        """Yield the frames of a table's slots, which are in ascending order."""
+        assert self._frames
+        episodes, steps = self._slots.table_slots.locate(slots)
+        is_opening = (steps == 0) & bool(self._opening)
+        own = self._frames.at(
+            self._reader.rows(self._slots.in_table[episodes], steps + self._shift)[~is_opening]
+        )
+        openings = self._opening.frames(slots[is_opening]) if self._opening else iter(())
+        for opens in is_opening.tolist():
+            yield next(openings if opens else own)
+        yield from (*own, *openings)  # Only a read that runs to its end leaves its video open.
+
+    def decoded_with(self, slots: Ints) -> Ints:
+        """Return the slots whose frames cost little more once these are decoded, in their own episodes."""
+        assert self._frames
+        episodes, steps = self._slots.table_slots.locate(slots)
+        rows = self._reader.rows(self._slots.in_table[episodes], steps + self._shift)
+        found = []
+        for slot, row, episode in zip(slots.tolist(), rows.tolist(), episodes.tolist(), strict=True):
+            near, table = self._frames.camera.decoded_with(row), self._slots.table_slots
+            bounds = table.starts[episode], table.ends[episode] - 1
+            found.append(np.clip(np.arange(near.start, near.stop) + slot - row, *bounds))
+        return np.concatenate(found)
 
 
 class ReturnsColumn(Column):
@@ -174,10 +231,19 @@ class TerminalsColumn(Column):
         return ended
 
 
-def _videos_stamp(dataset: Dataset) -> list[str]:
-    """Return a stamp of the videos, which fingerprints leave out. All count, so selections share a table."""
-    with io_errors(f"read the videos of {dataset.name}"):
-        return [stamp(dataset.store(number).side_files()) for number in range(len(dataset.sources))]
+class CounterColumn(Column):
+    """`timesteps` within the episode, the numbers of the `episodes`, or a table's `slots` counted from 1."""
+
+    row_shape, dtype = (), np.dtype(np.int64)
+
+    def __init__(self, slots: Slots, name: str) -> None:
+        numbers = slots.dataset.episodes.numbers
+        firsts = {"episodes": numbers[slots.chosen], "slots": slots.first_slots + 1}
+        self.name, self.recipe = name, (name, digest_of(numbers))
+        self._firsts = firsts.get(name, np.zeros(len(slots), np.int64))
+
+    def read(self, episodes: Ints, steps: Ints) -> Ints:
+        return np.asarray(self._firsts[episodes] + steps * (self.name != "episodes"), np.int64)
 
 
 def digest_of(*parts: object) -> str:

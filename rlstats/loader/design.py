@@ -1,7 +1,7 @@
 """Turns a request into the columns that must be cached, and the views of them that make up a batch.
 
 A small field is cached normalized. A large one, or one whose statistics are of action chunks, is cached as it
-is stored and normalized in each batch.
+is stored and normalized in each batch. A camera's view gathers the numbers of slots, whose frames follow.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Batch, Flags, Ints
-from rlstats.datasets.cameras import COMPRESSED_KINDS
+from rlstats.datasets.cameras import is_read_by_frame
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.field_choice import (
     apply_verdict,
@@ -23,14 +23,15 @@ from rlstats.datasets.field_choice import (
     target_of,
 )
 from rlstats.datasets.names import column_names
+from rlstats.datasets.steps import reward_field
 from rlstats.derived.chunks import ActionChunks, ChunkOptions
 from rlstats.describe.needs import require_rows, require_steps
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
 from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
-from rlstats.loader.columns import Column, ReturnsColumn, Slots, StoredColumn
+from rlstats.loader.columns import Column, CounterColumn, ReturnsColumn, Slots, StoredColumn
 from rlstats.loader.gathering import View
-from rlstats.loader.request import RETURNS, BatchRequest, choose_contents
+from rlstats.loader.request import COUNTERS, RETURNS, BatchRequest, choose_contents
 from rlstats.loader.tables import Table
 from rlstats.pairing import Target, derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.parallel.job import Job
@@ -108,6 +109,9 @@ class BatchDesign:
     def __init__(self, slots: Slots, request: BatchRequest) -> None:
         self._slots, self._request, dataset = slots, request, slots.dataset
         self.views: list[tuple[View, Column]] = []
+        self.cameras: dict[StoredColumn, list[str]] = {}
+        """The cameras whose frames are decoded on demand, each with the arrays that show it."""
+        self._slot_numbers = CounterColumn(slots, "slots")
         self.late: list[BatchNormalizer] = []
         self.summed: list[str] = []
         """The rewards that are gathered as a window of the n steps."""
@@ -126,21 +130,23 @@ class BatchDesign:
         """Whether an episode's last step has all its next observations."""
         require_rows(dataset, [], None, Job(), were_named=bool(request.keys))
         require_steps(dataset, "which action belongs to which observation")
-        fields, returns_of, self.windows = choose_contents(dataset, slots.steps, request)
+        fields, made, self.windows, self._sizes = choose_contents(dataset, slots.steps, request)
+        remedy = f"For {RETURNS}, name it, as in roles={{'score': 'reward'}}."
+        returns_of = reward_field(dataset, remedy) if RETURNS in made else None
         observations = [field for field in fields if field.role == "observation"]
         read = fields + [
             stored_next[f.name] for f in observations if request.n_step and f.name in stored_next
         ]
         read += [returns_of] if returns_of else []
         require_rows(dataset, read, slots.chosen, Job(), were_named=True)
-        read = [StoredColumn(slots, f).field if f.kind in COMPRESSED_KINDS else f for f in read]
+        read = [self._column(field).field if self._is_on_demand(field) else field for field in read]
         for field in read:
             column_names(dataset, field)  # This refuses datasets whose columns differ.
         self.normalization = None if request.stats is None else self._plan_normalization(read, request.stats)
         if request.n_step > 1 or (request.n_step and not (stores_finals and stored_next)):
             dataset.require_episodes("transitions" if request.n_step == 1 else "transitions of several steps")
-        if self.windows or request.goals or returns_of:
-            dataset.require_episodes("windows, goals and returns")
+        if self.windows or request.goals or made:
+            dataset.require_episodes("windows, goals, returns and timesteps")
         for field in fields:
             self._add_field(field)
         if returns_of:
@@ -148,6 +154,9 @@ class BatchDesign:
                 self.normalization.fields[RETURNS] = returns_of.name
             returns = ReturnsColumn(self._column(returns_of), self.steps, request.gamma)
             self.views.append((self._view(RETURNS, RETURNS), returns))
+        self.views += [
+            (self._view(name, name), CounterColumn(slots, name)) for name in made if name in COUNTERS
+        ]
         for field in observations if request.n_step else ():
             self._add_next(field, stored_next.get(field.name))
         for number, name in enumerate(request.goals):
@@ -229,7 +238,9 @@ class BatchDesign:
     def _add(self, view: View, field: Field) -> None:
         normalizer, chunks = self._normalizers.get(field.name), self._chunks.get(field.name)
         column = self._column(field)
-        self.views.append((view, column))
+        if self._is_on_demand(field):
+            self.cameras.setdefault(column, []).append(view.name)
+        self.views.append((view, self._slot_numbers if column in self.cameras else column))
         if self.normalization and normalizer:
             self.normalization.fields[view.name] = field.name
         if normalizer and not self._is_cached_normalized(field):
@@ -240,18 +251,27 @@ class BatchDesign:
             view = View(_state_name(view.name), ahead=int(bool(state.next_of)))
             self.views.append((view, self._column(state, raw=True)))
 
+    def _is_on_demand(self, field: Field) -> bool:
+        """Return whether a field is a camera. Tiny plain images are quicker as numbers in a table."""
+        is_large_image = field.kind == "image" and field.row_bytes > _WIDE_ROW_BYTES
+        return is_large_image or is_read_by_frame(field) or field.name in self._sizes
+
     def _is_cached_normalized(self, field: Field) -> bool:
         """Rewards of any size are, since sums are taken of normalized rewards."""
         size = self._slots.table_slots.rows * field.row_bytes
         is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= TUNING.prenormalized_up_to_bytes
-        is_plain = field.name not in self._chunks and field.kind not in COMPRESSED_KINDS
+        is_plain = field.name not in self._chunks and not self._is_on_demand(field)
         return field.name in self._normalizers and is_plain and (is_small or field.role == "reward")
 
     def _column(self, field: Field, raw: bool = False) -> StoredColumn:
         key = field.name, self._is_cached_normalized(field) and not raw
         if key not in self._columns:
             normalizer, opening = self._normalizers[field.name] if key[1] else None, None
+            how = self._is_on_demand(field), self._sizes.get(field.name)
             if field.next_of and self._request.n_step and min(self.windows.get(field.next_of, (0,))) < 0:
-                opening = StoredColumn(self._slots, self._slots.dataset.fields[field.next_of], normalizer)
-            self._columns[key] = StoredColumn(self._slots, field, normalizer, bool(field.next_of), opening)
+                first = self._slots.dataset.fields[field.next_of]
+                opening = StoredColumn(self._slots, first, normalizer, False, None, *how)
+            self._columns[key] = StoredColumn(
+                self._slots, field, normalizer, bool(field.next_of), opening, *how
+            )
         return self._columns[key]

@@ -1,8 +1,9 @@
-"""Makes numbered batches from the cached tables. It holds no open dataset, and no position in an epoch."""
+"""Makes numbered batches from the cached tables. It holds no position in an epoch."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,9 +16,18 @@ from rlstats.files.places import Paths
 from rlstats.kernels import batches
 from rlstats.loader.columns import Slots, TerminalsColumn, digest_of
 from rlstats.loader.design import BatchDesign
+from rlstats.loader.frames import CameraFrames, Cameras
 from rlstats.loader.gathering import DrawableRange, Gatherer, StepPicker, View
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
-from rlstats.loader.tables import ColumnData, Table, allows_nonfinite, cached, refuse_nonfinite
+from rlstats.loader.sequence import Pending
+from rlstats.loader.tables import (
+    ColumnData,
+    Table,
+    allows_nonfinite,
+    cache_folder_of,
+    cached,
+    refuse_nonfinite,
+)
 from rlstats.parallel.job import Progress
 from rlstats.sampling.sampler import Draws
 from rlstats.segments import Segments
@@ -44,6 +54,7 @@ class BatchMaker:
         dataset, design = slots.dataset, BatchDesign(slots, request)
         self._late, self._summed, self.recipe = design.late, design.summed, design.normalization
         self._name, self._rows, self._scalars = dataset.name, rows, design.scalars
+        self._first_steps = dataset.episodes.first_step
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
         }
@@ -70,14 +81,25 @@ class BatchMaker:
         marks = [(mark.size, mark.digest) for source in dataset.sources if (mark := source.fingerprint)]
         self.identity = {"episodes": self.picker.digest, "data": digest_of(marks)}
         self._checked = [view.name for view, own in views if len(own.nonfinite)]
-        """The arrays to check in each batch, since their chosen episodes hold NaN or infinity."""
+        """The arrays to check in each batch, since they may hold NaN or infinity."""
         if self._checked and allows_nonfinite(request.nonfinite, request.stats):
             names, self._checked = some([name.strip("\0") for name in self._checked]), []
             if not request.nonfinite:
                 log.warning(
                     "%s: NaN or infinity in %s is let through, as the fit skipped it", self._name, names
                 )
-        if self._checked and not drawn_by_index:
+        self.cameras = None
+        if design.cameras:
+            folder = cache_folder_of(dataset, paths)
+            self.cameras = Cameras(
+                dataset, [CameraFrames(folder, slots, *one) for one in design.cameras.items()]
+            )
+        is_probed = self._checked and not drawn_by_index
+        if not allows_nonfinite(request.nonfinite, request.stats):
+            self._checked += [
+                name for one, own in design.cameras.items() if one.dtype.kind == "f" for name in own
+            ]
+        if is_probed:
             episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
             self._probe(slots.chosen[episodes], steps)
 
@@ -85,36 +107,44 @@ class BatchMaker:
         """Draw some of the steps that hold NaN or infinity, to stop now and not in the middle of training."""
         rows = (self._rows.starts[episodes] + steps)[steps < self._rows.lengths[episodes]]
         if len(rows := rows[self.picker.admits(rows)][:_MOST_PROBES]):
-            self(len(rows), batches.GIVEN, 0, 0, rows)
+            self.begin(self.gathered(len(rows), batches.GIVEN, 0, 0, rows))()
 
     def _describe(self, row: int) -> str:
         episodes, steps = self._rows.locate(np.array([row]))
-        return f"{self._name}: row {row} (step {steps[0]} of the episode at position {episodes[0]})"
+        step = steps[0] + self._first_steps[episodes[0]]
+        return f"{self._name}: row {row} (step {step} of the episode at position {episodes[0]})"
 
     def share(self, rank: int, ranks: int) -> None:
         self.picker.share(rank, ranks)
         self._ready = {}
 
-    def in_turn(self, n: int, mode: int, key: int, position: int, available: int) -> Batch:
-        """Return what a call does, for a caller that is likely to go on through the `available` draws.
+    def in_turn(self, n: int, mode: int, key: int, position: int, available: int) -> Pending:
+        """Begin a batch for a caller that is likely to go on through the `available` draws.
 
         Small batches are made several at a time, which spreads the interpreter's work and is 1.6x as fast.
         """
         if batch := self._ready.pop((n, mode, key, position), None):
-            return batch
+            return lambda: batch
         batch_bytes = n * (self._gather.row_bytes + 8 * self.picker.lines)
         count = min(TUNING.batches_ahead_bytes // batch_bytes, available // n)
-        if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays must start a cache line.
-            return self(n, mode, key, position)
-        block = self(count * n, mode, key, position)
+        if (
+            count < 2 or n % batches.CACHE_LINE or self.cameras
+        ):  # Each batch's arrays must start a cache line.
+            return self.begin(self.gathered(n, mode, key, position))
+        block = self._finished(self.gathered(count * n, mode, key, position))
         parts = zip(*(values.reshape(count, n, *values.shape[1:]) for values in block.values()), strict=True)
         first, *later = (dict(zip(block, part, strict=True)) for part in parts)
         if len(self._ready) > _MOST_STREAMS * count:
             self._ready = {}
         self._ready |= {(n, mode, key, position + i * n): batch for i, batch in enumerate(later, 1)}
-        return first
+        return lambda: first
 
-    def __call__(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:
+    def begin(self, batch: Batch) -> Pending:
+        """Start to decode the frames of a gathered batch, and return the function that gives it finished."""
+        finish = functools.partial(self._finished, batch)
+        return self.cameras.begin(batch, finish) if self.cameras else finish
+
+    def gathered(self, n: int, mode: int, key: int, position: int, rows: Ints | None = None) -> Batch:
         """Return `n` draws from `position` on. The batch is empty if a row that is GIVEN cannot be drawn."""
         picks = np.empty(self.picker.lines * n, np.int64)
         if rows is not None:
@@ -124,13 +154,16 @@ class BatchMaker:
         batch = self._gather(picks, n)
         for name, line in self._row_lines.items():
             batch[name] = picks[line * n : (line + 1) * n].copy()
+        return batch
+
+    def _finished(self, batch: Batch) -> Batch:
         for name in self._checked:
             refuse_nonfinite(name, batch[name], lambda at: self._describe(batch["rows"][at]))
         for step in self._late:
             step(batch)
         for name in self._summed:
             window = batch[name]
-            batch[name] = aligned_empty((n, *window.shape[2:]), output_dtype(window.dtype))
+            batch[name] = aligned_empty((len(window), *window.shape[2:]), output_dtype(window.dtype))
             batch[name][...] = np.einsum("bn...,n->b...", window.astype(np.float64), self._powers[:-1])
         for name in self._scalars:
             batch[name] = batch[name][..., 0]
@@ -171,11 +204,11 @@ class CountedRandom(NamedTuple):
         batches.uniforms(out, self.key, self.batch)
 
 
-def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, number: int) -> Batch:
-    """Return a batch of an index's draws. A step that the loader cannot serve is replaced by another draw."""
+def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, number: int) -> Pending:
+    """Begin a batch of an index's draws. A step that the loader cannot serve is replaced by another draw."""
     draws = draw(n, CountedRandom(key, number), number)
     rows, weights, attempt = draws.rows, draws.weights, 0
-    while not (batch := maker(n, batches.GIVEN, key ^ 1, number * n, rows)):
+    while not (batch := maker.gathered(n, batches.GIVEN, key ^ 1, number * n, rows)):
         refused = np.flatnonzero(~maker.picker.admits(rows))
         if attempt == _MOST_TRIES:
             raise RlstatsError(
@@ -188,4 +221,4 @@ def prioritized_batch(maker: BatchMaker, draw: DrawRows, n: int, key: int, numbe
         rows[refused[: len(good)]], weights[refused[: len(good)]] = more.rows[good], more.weights[good]
         attempt += 1
     batch["weights"] = weights.astype(np.float32)
-    return batch
+    return maker.begin(batch)

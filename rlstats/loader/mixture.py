@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlstats.aliases import Batch, Ints, PathLike
 from rlstats.describe.opening import role_in
-from rlstats.errors import RlstatsError, UsageError, log, some
+from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
 from rlstats.loader.design import Normalization
 from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formula
-from rlstats.loader.sequence import BatchSequence, random_key
+from rlstats.loader.sequence import BatchSequence, Pending, random_key
 from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
-from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out
+from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out, stats_for
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
@@ -29,7 +30,10 @@ from rlstats.selectors import matches
 from rlstats.stats.normalizer import NUMBERS, Normalizer, aligned_empty
 from rlstats.stats.presets import DEFAULT_PRESET
 
+T = TypeVar("T")
 MixedSource = BatchSequence | PrioritizedReplayBuffer
+Renames = Mapping[str, str]
+"""Maps a source's names to those of the mixture."""
 
 
 def mix(
@@ -42,12 +46,14 @@ def mix(
     preset: str | Mapping[str, str] | None = None,
     normalized: bool = False,
     nonfinite: str | None = None,
+    rename: Renames | Sequence[Renames | None] | None = None,
     **parts: Any,
 ) -> MixedLoader:
     """Draw from loaders and live replay buffers together, with replacement. `batch["source"]` tells which.
 
     Each source fills its share of every batch, spread evenly through it. A loader keeps its own options and
-    statistics, and its seed counts with `seed`. A batch has the arrays that all sources have.
+    statistics, and its seed counts with `seed`. A batch has the arrays that all sources have. `rename`
+    maps names that differ, as in {"observation.state": "observations"}, or is a list with a dict a source.
 
     The other options are for the buffers' items. `stats` normalize them as the loaders normalize their own
     rows, or else by `preset` and its parts. `normalized` says that they were pushed normalized already.
@@ -64,26 +70,86 @@ def mix(
     loaders = [source for source in sources if isinstance(source, BatchSequence)]
     if stats is not None and len(loaders) == len(sources):
         raise UsageError("these stats are for replay buffers, and there is none. Give each loader its own.")
-    if stats is not None and normalized:
-        raise UsageError("stats would normalize the items again that are normalized already. Pass only one.")
-    formula = checked_formula(stats, preset or DEFAULT_PRESET, parts) if preset or parts else None
-    fitted = None if stats is None else as_stats(stats)
-    recipes = [loader._recipe for loader in loaders if loader._recipe]
+    if (stats is not None or preset) and normalized:
+        raise UsageError(
+            "stats or a preset would normalize items that are normalized already. Pass only one."
+        )
+    formula = checked_formula(preset or DEFAULT_PRESET, parts) if preset or parts else None
+    fitted = stats_for(None if stats is None else as_stats(stats), formula or {})
+    renames = _checked_renames(rename, sources)
+    recipes = [
+        _renamed_recipe(recipe, source._names, own)
+        for source, own in zip(sources, renames, strict=True)
+        if isinstance(source, BatchSequence) and (recipe := source._recipe)
+    ]
     if recipes and len(loaders) < len(sources) and fitted is None and not normalized:
         raise UsageError(
             "a loader normalizes its rows, but the replay buffer's would be left as they were pushed. Pass "
-            "stats to mix if they are raw, or normalized=True if you normalize them before pushing."
+            "stats to mix if they are raw, or normalized=True if you normalize them before pushing. For a "
+            "preset that needs no stats, pass that preset instead."
         )
     is_lenient = nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
     live = BufferAdapter(fitted, formula, recipes, allows_nonfinite(nonfinite, fitted) or is_lenient)
-    return MixedLoader(sources, [share / sum(shares) for share in shares], batch_size, seed, live)
+    return MixedLoader(sources, [share / sum(shares) for share in shares], batch_size, seed, live, renames)
+
+
+def _checked_renames(rename: Any, sources: list[MixedSource]) -> list[Renames]:
+    """Return the renames of each source. A buffer's names are not known yet, so any may be one of those."""
+    is_list = isinstance(rename, list | tuple)
+    renames: list[Any] = [
+        {} if own is None else own for own in (rename if is_list else [rename] * len(sources))
+    ]
+    if len(renames) != len(sources) or not all(
+        isinstance(own, Mapping) and all(isinstance(name, str) for name in (*own, *own.values()))
+        for own in renames
+    ):
+        raise UsageError(
+            "rename maps names to the mixture's, as in {'observation.state': 'observations'}. It is one "
+            f"dict, or a list with one for each of the {len(sources)} sources."
+        )
+    for number, own in enumerate(renames):
+        group = [sources[number]] if is_list else sources
+        loaders = [source for source in group if isinstance(source, BatchSequence)]
+        known = [name for loader in loaders for name in loader._names]
+        for name in own:
+            if {name, own[name]} & {"rows", "weights", "source"}:
+                raise UsageError("a mixture needs rows, weights and source as they are. Rename other arrays.")
+            if name not in known and len(loaders) == len(group):
+                raise UsageError(f"there is no array {name!r} to rename. {suggest(name, known)}")
+    return [dict(own) for own in renames]
+
+
+def _renamed_recipe(recipe: Normalization, names: Sequence[str], renames: Renames) -> Normalization:
+    new = {old: name for name, old in _renamed({name: name for name in names}, renames).items()}
+    fields = {new[name]: field for name, field in recipe.fields.items()}
+    return recipe._replace(fields=fields, summed=[new[name] for name in recipe.summed])
+
+
+def _renamed(arrays: Mapping[str, T], renames: Renames) -> dict[str, T]:
+    """Rename arrays. A field's next observation, goals and masks follow its name."""
+    names = dict(renames)
+    for name, (old, new) in itertools.product(arrays, renames.items()):
+        if found := re.fullmatch(f"(next_|.+/)?{re.escape(old)}(_mask)?", name):
+            before, after = found.groups("")
+            if not before.endswith("/") or f"{before[:-1]}_rows" in arrays:
+                names.setdefault(name, before + new + after)
+    renamed = {names.get(name, name): values for name, values in arrays.items()}
+    if len(renamed) < len(arrays):
+        raise UsageError(f"rename gives two of {some(arrays)} the same name. Leave one of them out.")
+    return renamed
 
 
 class MixedLoader(BatchSequence):
     """Get one from `rlstats.mix`. An epoch is as long as it takes to expect each row of every loader once."""
 
     def __init__(
-        self, sources: list[MixedSource], shares: list[Fraction], size: int, seed: int, live: BufferAdapter
+        self,
+        sources: list[MixedSource],
+        shares: list[Fraction],
+        size: int,
+        seed: int,
+        live: BufferAdapter,
+        renames: list[Renames],
     ) -> None:
         super().__init__(size, seed)
         self._sources, self._shares, self._live, self._left_out = sources, shares, live, set[str]()
@@ -91,6 +157,8 @@ class MixedLoader(BatchSequence):
         self._edges = list(itertools.accumulate(shares, initial=Fraction(0)))
         self._gamma = next((s._gamma for s in self._loaders.values() if s._gamma is not None), None)
         self._prioritized = any(map(_is_prioritized, sources))
+        self._ahead = max((loader._ahead for loader in self._loaders.values()), default=0)
+        self._renames = renames
         self._seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
 
     def __len__(self) -> int:
@@ -123,7 +191,7 @@ class MixedLoader(BatchSequence):
         self._seeds = seeds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._sources, self._shares, self._batch_size, 0, self._live
+        arguments = self._sources, self._shares, self._batch_size, 0, self._live, self._renames
         return MixedLoader, arguments, self.__getstate__() | {"_seeds": self._seeds}
 
     def _shape(self) -> dict[str, Any]:
@@ -139,31 +207,39 @@ class MixedLoader(BatchSequence):
         ]
         return math.ceil(max(sizes, default=self._batch_size))
 
-    def _batch(self, epoch: int, number: int) -> Batch:
+    def _ranks(self) -> int:
+        return max((loader._ranks() for loader in self._loaders.values()), default=1)
+
+    def _batch(self, epoch: int, number: int) -> Pending:
         return self._sample(self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number)
 
-    def _sample(self, n: int, key: int, number: int) -> Batch:
+    def _sample(self, n: int, key: int, number: int) -> Pending:
         # Where a share is no whole number of rows, rounding goes up or down by turns, so that it evens out.
         turn = number * 0x9E3779B9 % (1 << 32)
         edges = [(edge.numerator, edge.denominator) for edge in self._edges]
         cuts = [((n * top << 32) + turn * bottom) // (bottom << 32) for top, bottom in edges]
         counts = tuple(stop - start for start, stop in itertools.pairwise(cuts))
         parts = {i: self._part(i, count, key, number) for i, count in enumerate(counts) if count}
+        return functools.partial(self._join, parts, counts)
+
+    def _join(self, pending: Mapping[int, Pending], counts: tuple[int, ...]) -> Batch:
+        parts = {i: part() for i, part in pending.items()}
+        parts |= {i: _renamed(parts[i], self._renames[i]) for i in self._loaders.keys() & parts.keys()}
         source, places = _interleaved(counts)
         batch = {"source": source.copy()}
         for name in self._common_names(parts):
             arrays = {i: np.asarray(part[name]) for i, part in parts.items()}
-            batch[name] = _joined(name, arrays, places, n)
+            batch[name] = _joined(name, arrays, places, sum(counts))
         return batch
 
-    def _part(self, index: int, n: int, key: int, number: int) -> Batch:
+    def _part(self, index: int, n: int, key: int, number: int) -> Pending:
         source = self._sources[index]
         if isinstance(source, BatchSequence):
             seed = self._seeds[index]
             return source._sample(n, random_key(key, index, seed) if seed else random_key(key, index), number)
         if self._worker():
             raise UsageError("a worker's copy of the replay buffer would never grow. Use num_workers=0.")
-        return self._live.batch(source.sample(n), self._gamma)
+        return lambda: self._live.batch(source.sample(n), self._gamma, self._renames[index])
 
     def _common_names(self, parts: Mapping[int, Batch]) -> list[str]:
         if self._prioritized:
@@ -177,7 +253,7 @@ class MixedLoader(BatchSequence):
         common = [name for name in names if name not in self._left_out]
         if not set(common) - {"rows", "weights"}:
             found = [some(part) for part in parts.values()]
-            raise RlstatsError(f"the sources have no field in common: {found}. Name them alike.")
+            raise RlstatsError(f"the sources have no field in common: {found}. Map them with rename.")
         return common
 
 
@@ -226,15 +302,15 @@ class BufferAdapter:
         self._recipes = alike or (() if formula else recipes)
         self._normalizers: dict[tuple[str, ...], dict[str, Normalizer]] = {}
 
-    def batch(self, draws: Draws, gamma: float | None) -> Batch:
+    def batch(self, draws: Draws, gamma: float | None, renames: Renames) -> Batch:
         if not isinstance(draws.data, dict):
             raise RlstatsError("the items of a mixed replay buffer must be dicts with a batch's names.")
-        batch: Batch = draws.data
+        batch: Batch = _renamed(draws.data, renames)
         for name in () if self._allows_nonfinite else batch:
             refuse_nonfinite(name, batch[name], lambda at: f"the replay buffer: row {draws.rows[at]}")
         if self._stats is not None:
             if tuple(batch) not in self._normalizers:
-                self._normalizers[tuple(batch)] = self._pair(self._stats, batch)
+                self._normalizers[tuple(batch)] = self._pair(self._stats, batch, renames)
             for name, normalizer in self._normalizers[tuple(batch)].items():
                 # A single number may have been pushed without the axis that the dataset gives it.
                 values = batch[name][:, None] if batch[name].ndim == 1 and normalizer.shape else batch[name]
@@ -246,10 +322,10 @@ class BufferAdapter:
             batch.setdefault(DISCOUNTS, np.where(batch[TERMINALS], 0, gamma).astype(np.float32))
         return batch | {"rows": draws.rows, "weights": draws.weights.astype(np.float32)}
 
-    def _pair(self, stats: Stats, batch: Batch) -> dict[str, Normalizer]:
+    def _pair(self, stats: Stats, batch: Batch, renames: Renames) -> dict[str, Normalizer]:
         ways = [_as_a_loader(recipe, stats, batch) for recipe in self._recipes]
         if self._formula or not ways:
-            ways.append(_by_formula(self._formula or {"preset": DEFAULT_PRESET}, stats, batch))
+            ways.append(_by_formula(self._formula or {"preset": DEFAULT_PRESET}, stats, batch, renames))
         for name in batch:
             if not all(_are_alike(ways[0].get(name), way.get(name)) for way in ways[1:]):
                 raise RlstatsError(
@@ -276,10 +352,13 @@ def _as_a_loader(recipe: Normalization, stats: Stats, batch: Batch) -> dict[str,
     return {name: normalizers[field] for name, field in own.items()}
 
 
-def _by_formula(formula: Mapping[str, Any], stats: Stats, batch: Batch) -> dict[str, Normalizer]:
+def _by_formula(
+    formula: Mapping[str, Any], stats: Stats, batch: Batch, renames: Renames
+) -> dict[str, Normalizer]:
+    former = {new: old for old, new in renames.items() if new not in stats}
     role, targets = "reward" if is_for_rewards(formula) else "observation", []
     for name, values in batch.items():
-        own = name.removeprefix("next_")
+        own = former.get(name.removeprefix("next_"), name.removeprefix("next_"))
         has_role = own in stats and role_in(stats, own) == role
         is_usual = has_role and values.dtype.kind == "f"
         if is_usual or any(matches(own, pattern) for pattern in singled_out(formula)):

@@ -7,19 +7,23 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.cameras import chosen_cameras, with_cameras
+from rlstats.datasets.cameras import chosen_cameras, is_camera, with_cameras
 from rlstats.datasets.dataset import CORE_ROLES, Dataset, Field
+from rlstats.datasets.field_choice import matching
+from rlstats.datasets.steps import is_scalar as is_scalar
+from rlstats.datasets.steps import reward_field as reward_field
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.formats.stats import Stats
+from rlstats.images import Size, checked_size
 from rlstats.pairing import singled_out
 from rlstats.sampling.tree import check_number
 from rlstats.selectors import matches, matching_names
-from rlstats.stats.presets import DEFAULT_PRESET, Formula
+from rlstats.stats.presets import Formula
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Goals:
 
 
 RETURNS, TERMINALS, DISCOUNTS = "returns_to_go", "terminals", "discounts"
+COUNTERS = "timesteps", "episodes"
 PADS = ("edge", "zero", "drop")
 MAX_WINDOW = 1_000_000
 Offsets = tuple[int, ...]
@@ -68,6 +73,8 @@ class BatchRequest:
     pad: str
     goals: Mapping[str, Goals]
     nonfinite: str | None = None
+    resize: Size | Mapping[str, Size] | None = None
+    """The size of all cameras, or that of each pattern of cameras."""
 
     def __post_init__(self) -> None:
         check_number("gamma", self.gamma, high=1)
@@ -78,12 +85,10 @@ class BatchRequest:
                 raise UsageError(f"goals maps names to rlstats.Goals(...), not {name!r} to {goal!r}.")
 
 
-def checked_formula(stats: object, preset: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
+def checked_formula(preset: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
     for part in parts.keys() - {"columns"}:
         if part not in {option.name for option in dataclasses.fields(Formula)}:
             raise UsageError(f"there is no option {part!r}, nor such a part of a preset. Check its spelling.")
-    if stats is None and (parts or preset not in (None, DEFAULT_PRESET)):
-        raise UsageError(f"{some(parts) or 'preset'} has no meaning without stats. Pass them.")
     return {"preset": preset, **parts}
 
 
@@ -103,6 +108,12 @@ def checked_windows(steps: Mapping[str, Iterable[int]] | None) -> dict[str, Offs
     return windows
 
 
+def checked_sizes(resize: Any) -> Size | dict[str, Size] | None:
+    if isinstance(resize, Mapping):
+        return {pattern: checked_size(size) for pattern, size in resize.items()}
+    return None if resize is None else checked_size(resize)
+
+
 def is_default_field(field: Field, dataset: Dataset, steps: Ints) -> bool:
     """Return whether a batch has the field when no key is named."""
     if field.kind not in ("numeric", "image"):
@@ -113,57 +124,71 @@ def is_default_field(field: Field, dataset: Dataset, steps: Ints) -> bool:
     return np.array_equal(field.lengths, steps)
 
 
-def choose_contents(
-    dataset: Dataset, steps: Ints, request: BatchRequest
-) -> tuple[list[Field], Field | None, dict[str, Offsets]]:
-    """Return the fields of a batch, the rewards to make returns from, and the windows by name.
+class Contents(NamedTuple):
+    """What a batch holds."""
 
-    A field that is given a window or a preset is in the batch, whatever the keys. As in `fit`, a compressed
-    camera is decoded only if it is named.
+    fields: list[Field]
+    made: list[str]
+    """The arrays that were asked for and are not stored: returns-to-go and counters."""
+    windows: dict[str, Offsets]
+    sizes: dict[str, Size]
+    """The size of each camera that is resized."""
+
+
+def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Contents:
+    """Return what a batch holds. A field with its own window, preset or size is in it, whatever the keys.
+
+    As in `fit`, a compressed camera is decoded only if it is named. A size for all cameras takes those that
+    the keys match, or without keys every one.
     """
 
-    def select(keys: list[str], exclude: tuple[str, ...]) -> list[Field]:
+    def select(keys: list[str], exclude: tuple[str, ...], cameras: Iterable[Field] = ()) -> list[Field]:
         def is_default(field: Field) -> bool:
             return not keys and not request.keys and is_default_field(field, dataset, steps)
 
-        return with_cameras(dataset, keys, exclude, is_default, chosen_cameras(dataset, keys, exclude, False))
+        named = chosen_cameras(dataset, keys, exclude, False)
+        return with_cameras(dataset, keys, exclude, is_default, [*named, *cameras])
 
-    made = [] if RETURNS in dataset.fields else [RETURNS]
+    offered = [n for n in (RETURNS, *COUNTERS) if not any(matches(name, n) for name in dataset.fields)]
     following = {f"next_{f.name}": f.name for f in dataset.with_role("observation") if request.n_step}
-    given = [*made, *([TERMINALS, DISCOUNTS] if request.n_step else []), "rows"]
+    given = [*offered, *([TERMINALS, DISCOUNTS] if request.n_step else []), "rows"]
     keys = [following.get(key.strip("/"), key) for key in request.keys if key not in given]
-    fields = select(keys, request.exclude)
+    sizes = _camera_sizes(dataset, keys, request)
+    fields = select(keys, request.exclude, [dataset.fields[name] for name in sizes])
     for pattern in (*request.windows, *singled_out(request.formula)):
-        if pattern not in made and not any(matches(field.name, pattern) for field in fields):
+        if pattern not in offered and not any(matches(field.name, pattern) for field in fields):
             fields += select([pattern], ())
     if request.n_step:
         # The next observation comes with its observation, from the end of the n steps.
         names = {field.next_of or field.name for field in fields} - {TERMINALS, DISCOUNTS}
         fields = [field for name, field in dataset.fields.items() if name in names]
-    wants_returns = any(name in (*request.keys, *request.windows) for name in made)
-    if not fields and not wants_returns:
+    made = [name for name in offered if name in (*request.keys, *request.windows)]
+    if not fields and not made:
         raise RlstatsError(f"{dataset.name} has no observations, actions or rewards. Name fields in keys.")
     if unaligned := [field.name for field in fields if not field.per_step]:
         raise RlstatsError(
             f"{dataset.name}: {some(unaligned)} has no row for each step. Leave it out of keys."
         )
-    shown = [field.name for field in fields] + made * wants_returns
+    if isinstance(request.resize, tuple):
+        sizes = {field.name: request.resize for field in fields if is_camera(dataset, field)}
+        if not sizes:
+            raise RlstatsError(f"{dataset.name}: the batch has no camera to resize. Name one in keys.")
+    sizes |= {name: sizes[one.next_of] for name, one in dataset.fields.items() if one.next_of in sizes}
+    shown = [field.name for field in fields] + made
     windows: dict[str, Offsets] = {}
     for pattern, offsets in request.windows.items():
         windows |= dict.fromkeys(matching_names(shown, pattern, "the batch"), offsets)
-    remedy = f"For {RETURNS}, name it, as in roles={{'score': 'reward'}}."
-    return fields, reward_field(dataset, remedy) if wants_returns else None, windows
+    return Contents(fields, made, windows, sizes)
 
 
-def is_scalar(field: Field) -> bool:
-    return field.kind == "numeric" and math.prod(field.row_shape) == 1
-
-
-def reward_field(dataset: Dataset, remedy: str) -> Field:
-    """Return the dataset's one field of rewards. One that cannot be read is returned, and says why later."""
-    rewards = dataset.with_role("reward")
-    found = list(filter(is_scalar, rewards)) or [field for field in rewards if field.problem]
-    if len(found) != 1:
-        has = f"could have its rewards in {some(f.name for f in found)}" if found else "has no rewards"
-        raise RlstatsError(f"{dataset.name} {has}, and one field of one number a step is needed. {remedy}")
-    return found[0]
+def _camera_sizes(dataset: Dataset, keys: list[str], request: BatchRequest) -> dict[str, Size]:
+    """Return the cameras that `resize` brings into a batch, each with its size."""
+    if not isinstance(request.resize, tuple):
+        sizes: dict[str, Size] = {}
+        for pattern, size in (request.resize or {}).items():
+            if not (cameras := [one.name for one in matching(dataset, pattern) if is_camera(dataset, one)]):
+                raise RlstatsError(f"{dataset.name}: {pattern} is no camera. Leave it out of resize.")
+            sizes |= dict.fromkeys(cameras, size)
+        return sizes
+    fields = matching(dataset, keys) if request.keys else dataset.fields.values()
+    return {one.name: request.resize for one in fields if one.per_step and is_camera(dataset, one)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import os
 import sys
@@ -13,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import cachetools
 
 from rlstats.aliases import Batch
 from rlstats.errors import RlstatsError, UsageError, log
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from rlstats.loader.design import Normalization
 
 T = TypeVar("T")
+Pending = Callable[[], Batch]
+"""A batch that has been begun. Call it once, to get the batch."""
+# Batches are begun ahead for the epochs, and for samples of up to two sizes.
+_MOST_STREAMS = 3
 _alive: weakref.WeakSet[BatchSequence] = weakref.WeakSet()
 
 
@@ -104,6 +109,10 @@ class BatchSequence(ABC):
     _recipe: Normalization | None = None
     """How its batches are normalized, if they are."""
     _allows_nonfinite = False
+    _names: Sequence[str] = ()
+    """The arrays of a loader's batch."""
+    _ahead = 0
+    """How many batches are begun before they are asked for."""
 
     def __init__(self, batch_size: int, seed: int) -> None:
         self._batch_size, self._seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
@@ -119,6 +128,7 @@ class BatchSequence(ABC):
         self._consumer: tuple[dict[str, Any], str] | None = None
         """The iterator of the DataLoader that holds this loader, and its team."""
         self._lock = threading.Lock()
+        self._pending = cachetools.LRUCache[int, dict[Any, Pending]](_MOST_STREAMS)
         _alive.add(self)
 
     @abstractmethod
@@ -130,11 +140,15 @@ class BatchSequence(ABC):
         """Return the most rows that one rank gets of an epoch."""
 
     @abstractmethod
-    def _batch(self, epoch: int, number: int) -> Batch: ...
+    def _ranks(self) -> int:
+        """Return the number of ranks that share an epoch."""
 
     @abstractmethod
-    def _sample(self, n: int, key: int, number: int) -> Batch:
-        """Return batch `number` of the stream of samples that `key` stands for."""
+    def _batch(self, epoch: int, number: int) -> Pending: ...
+
+    @abstractmethod
+    def _sample(self, n: int, key: int, number: int) -> Pending:
+        """Begin batch `number` of the stream of samples that `key` stands for."""
 
     @abstractmethod
     def _shape(self) -> dict[str, Any]:
@@ -154,7 +168,9 @@ class BatchSequence(ABC):
     def __iter__(self) -> Iterator[Batch]:
         """Loop over one epoch, or in a DataLoader's worker over that worker's share of it."""
         if place := self._worker_place():
-            return itertools.starmap(self._batch, place.begin(self._worker(), len(self)))
+            worker, count = self._worker(), len(self)
+            positions = place.begin(worker, count)
+            return (self._made(0, epoch, range(at, count, worker.num_workers)) for epoch, at in positions)
         return EpochIterator(self, self._begin, self._step)
 
     def sample(self, batch_size: int | None = None) -> Batch:
@@ -163,7 +179,9 @@ class BatchSequence(ABC):
             number, self._samples = self._samples, self._samples + 1
         worker = self._worker()
         n = self._batch_size if batch_size is None else check_count("batch_size", batch_size)
-        return self._sample(n, random_key(self._seed, "samples", worker and worker.seed), number)
+        return self._made(
+            n, random_key(self._seed, "samples", worker and worker.seed), range(number, sys.maxsize)
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop. The epoch that a loaded state is in goes on from where it stopped."""
@@ -177,16 +195,37 @@ class BatchSequence(ABC):
         """Return the place after the last batch that the loop has seen, as plain values that suit JSON."""
         place = self._worker_place()
         position = place.state() if place else dict(zip(("epoch", "batch"), self._seen(), strict=True))
-        return {"seed": self._seed, **position, "samples": self._samples, **self._shape(), **self._identity()}
+        counters = {"seed": self._seed, **position, "samples": self._samples}
+        return counters | self._shape() | {"ranks": self._ranks()} | self._identity()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the very batches that would have followed `state`."""
-        counters = "seed", "epoch", "batch", "samples"
-        self._seed, epoch, batch, self._samples = read_state(state, counters, self._shape(), self._identity())
+        """Go on with the very batches that would have followed `state`.
+
+        The number of ranks may have changed, if all of them together take as many rows in a step as before.
+        """
+        counters, shape = ("seed", "epoch", "batch", "samples"), self._shape()
+        if self._is_resharded(state):
+            shape = {key: shape[key] for key in shape.keys() - {"batch_size", "batches"}}
+        self._seed, epoch, batch, self._samples = read_state(state, counters, shape, self._identity())
+        self._pending.clear()
         if place := self._worker_place():
             place.move((epoch, batch), state.get("first", batch))
         else:
             self._move((epoch, batch), (epoch, batch))
+
+    def _is_resharded(self, state: Mapping[str, Any]) -> bool:
+        """Return whether a state is of another number of ranks. Refuse it if its global batch differs."""
+        ranks = self._ranks()
+        if not isinstance(state, Mapping) or state.get("ranks", ranks) == ranks:
+            return False
+        before, size = read_state(state, ("ranks", "batch_size"), {}, {})
+        if before * size != ranks * self._batch_size:
+            fitting = f"batch_size={before * size // ranks}, or " if before * size % ranks == 0 else ""
+            raise RlstatsError(
+                f"this state was taken with a global batch of {before * size:,} rows, and this loader's is "
+                f"{ranks * self._batch_size:,}. Use {fitting}world_size={before} and batch_size={size}."
+            )
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         counters = {"_seed": self._seed, "_samples": self._samples}
@@ -203,9 +242,25 @@ class BatchSequence(ABC):
         return epoch, range(first, self._count)
 
     def _step(self, epoch: int, number: int) -> Batch:
-        batch = self._batch(epoch, number)
+        batch = self._made(0, epoch, range(number, self._count))
         self._reached = (epoch, number + 1) if number + 1 < self._count else (epoch + 1, 0)
         return batch
+
+    def _made(self, n: int, stream: int, numbers: range) -> Batch:
+        """Return the first of these batches, and begin the next few.
+
+        They are samples of `n` rows with the key `stream`. If `n` is 0, they are of the epoch `stream`.
+        """
+        if not self._ahead:
+            return (self._sample(n, stream, numbers.start) if n else self._batch(stream, numbers.start))()
+        begin = functools.partial(self._sample, n) if n else self._batch
+        keys = [(stream, number, self._ranks()) for number in (numbers.start, *numbers[1 : 1 + self._ahead])]
+        with self._lock:
+            before = self._pending.pop(n, {})
+            self._pending[n] = {key: before[key] if key in before else begin(*key[:2]) for key in keys}
+            before.clear()  # This stops the work on batches that will not be asked for.
+            wanted = self._pending[n].pop(keys[0])
+        return wanted()
 
     def _upcoming(self) -> Position:
         ledger = self._own_ledger()

@@ -103,10 +103,7 @@ class Table:
         *self._offsets, self._stride = itertools.accumulate((c.row_bytes for c in columns), initial=0)
         self._marks_at = -(-slots.table_slots.rows * self._stride // 8) * 8
         self.file_size = self._marks_at + 8 * len(slots.in_table) * len(columns)
-        table = slots.dataset.episodes
-        episodes = slots.in_table, slots.steps, table.part, table.start
-        recipes = [column.recipe for column in columns]
-        self.recipe = digest_of(_FORMAT, rlstats.__version__, slots.dataset.layout.name, *episodes, recipes)
+        self.recipe = recipe_of(slots, [column.recipe for column in columns])
 
     def mapped(self, pages: mmap.mmap) -> dict[Column, ColumnData]:
         rows = np.frombuffer(pages, np.uint8, self._slots.table_slots.rows * self._stride)
@@ -202,13 +199,24 @@ class Table:
         return marks
 
 
+def recipe_of(slots: Slots, contents: object) -> str:
+    """Return the name of a table, which follows from its episodes and from what it holds of each."""
+    table = slots.dataset.episodes
+    episodes = slots.in_table, slots.steps, table.part, table.start, table.keeps_ending
+    return digest_of(_FORMAT, rlstats.__version__, slots.dataset.layout.name, *episodes, contents)
+
+
+def cache_folder_of(dataset: Dataset, paths: Paths) -> CacheFolder:
+    named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
+    places = [str(source.location.absolute().resolved()) for source in dataset.sources]
+    return CacheFolder(digest_of(named), digest_of(places, [s.fingerprint for s in dataset.sources]), named)
+
+
 def cached(
     dataset: Dataset, paths: Paths, tables: Sequence[Table], progress: Progress | None = None
 ) -> dict[Column, ColumnData]:
     """Map the tables, and first write the episodes that the cache lacks. Raises `NoRoom`."""
-    named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
-    places = [str(source.location.absolute().resolved()) for source in dataset.sources]
-    folder = CacheFolder(digest_of(named), digest_of(places, [s.fingerprint for s in dataset.sources]), named)
+    folder = cache_folder_of(dataset, paths)
     found = {table: folder.find(table.recipe, table.file_size) for table in tables}
     if any(table.bytes_missing(pages) for table, pages in found.items()):
         with folder.building():

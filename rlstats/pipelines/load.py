@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from rlstats.aliases import Batch, PathLike
+from rlstats.aliases import Json, PathLike
 from rlstats.arguments import (
     DICT,
     FUNCTION,
@@ -29,7 +31,7 @@ from rlstats.arguments import (
     takes_options,
 )
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import episodes_text, select_episodes
+from rlstats.datasets.episode_choice import narrowed, recorded_choice
 from rlstats.datasets.steps import as_mask, step_counts
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.episodes import Source, takes_datasets
@@ -39,31 +41,39 @@ from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
-from rlstats.loader.columns import Slots
+from rlstats.loader.background import thread_count
+from rlstats.loader.columns import KeptRows, Slots
 from rlstats.loader.maker import BatchMaker, prioritized_batch
-from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_windows
-from rlstats.loader.sequence import BatchSequence, EpochOrder, group_place, own_place, random_key
+from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_sizes, checked_windows
+from rlstats.loader.sequence import BatchSequence, EpochOrder, Pending, group_place, own_place, random_key
 from rlstats.loader.tables import allows_nonfinite
 from rlstats.loader.workers import calling_iterator
+from rlstats.pairing import stats_for
 from rlstats.parallel.job import Progress
 from rlstats.sampling.tree import check_count
 from rlstats.segments import Segments
 from rlstats.selectors import Patterns, as_list, matches
+from rlstats.storage.registry import is_index
+
+_BATCHES_AHEAD = 2
 
 
 class Loader(BatchSequence):
     """Batches for a training loop, as dicts of NumPy arrays. A loop over it is one epoch.
 
-    `source` is datasets, as for `fit`, or a `PriorityIndex`. `keys` and `exclude` choose fields: by default
-    observations, actions, rewards and flags. `stats` normalize what `apply` would, by `preset` and its parts;
-    a dict of presets names other fields. `n_step` asks for transitions, discounted by `gamma`. `steps` gives
-    fields windows, as offsets from the step drawn, and `pad` is edge, zero or drop. `goals` maps names to
-    `Goals`. Each `rank` of `world_size` gets its own share of an epoch, if all have the same `seed`. By
-    default they come from torch.distributed or the launcher. NaN and infinity are refused, unless
-    `nonfinite` is skip, or the statistics were fitted so.
+    `source` is datasets, as for `fit`, or an index or its path. `keys` and `exclude` choose fields: by
+    default observations, actions, rewards and flags. `returns_to_go`, `timesteps` and `episodes` may be named
+    too. `resize` is the height and width of all cameras, or maps patterns of cameras to theirs.
 
-    The data is decoded once, into a cache on disk. `progress` gets a phase, the bytes done and the bytes in
-    all; by default long work is reported on stderr. The other options are those of `fit`.
+    `stats` normalize what `apply` would, by `preset` and its parts; a dict of presets names other fields.
+    `n_step` asks for transitions, discounted by `gamma`. `steps` gives fields windows, as offsets from the
+    step drawn, and `pad` is edge, zero or drop. `goals` maps names to `Goals`. Each `rank` of `world_size`
+    gets its own share of an epoch, if all have the same `seed`. By default they come from torch.distributed
+    or the launcher. NaN and infinity are refused, unless `nonfinite` is skip, here or in the fit.
+
+    Numbers are decoded at the start, into a cache on disk. Frames are decoded as batches need them, and join
+    that cache. `progress` gets a phase, the bytes done and the bytes in all; by default long work is reported
+    on stderr. The other options are those of `fit`.
     """
 
     @takes_datasets
@@ -92,6 +102,7 @@ class Loader(BatchSequence):
         steps: Mapping[str, Iterable[int]] | None = None,
         pad: str = "edge",
         goals: Mapping[str, Goals] | None = None,
+        resize: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
         seed: int = 0,
@@ -103,17 +114,19 @@ class Loader(BatchSequence):
         **options: Unpack[LoaderKeywords],
     ) -> None:
         with anonymously(options["anonymous"]):
+            formula = checked_formula(preset, given(options, PartKeywords))
             request = BatchRequest(
                 tuple(as_list(keys)),
                 tuple(as_list(exclude)),
-                None if stats is None else as_stats(stats),
-                checked_formula(stats, preset, given(options, PartKeywords)),
+                stats_for(None if stats is None else as_stats(stats), formula),
+                formula,
                 0 if n_step is None else check_count("n_step", n_step),
                 gamma,
                 checked_windows(steps),
                 pad,
                 dict(goals or {}),
                 nonfinite,
+                checked_sizes(resize),
             )
             order = EpochOrder.of(batch_size, shuffle, drop_last, rank, world_size)
             self._open(_LoaderSource.checked(source, options, order), request, order, seed, progress)
@@ -131,9 +144,14 @@ class Loader(BatchSequence):
         self._index = source.data if isinstance(source.data, PriorityIndex) else None
         self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
         self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
-        with source.opened(request) as (slots, rows, paths):
+        with contextlib.ExitStack() as stack:
+            slots, rows, paths = source.opened(request, stack)
             self._name = slots.dataset.name
             self._maker = BatchMaker(slots, rows, paths, request, self._prioritized, progress)
+            if self._maker.cameras:
+                stack.pop_all()  # The dataset stays open, for the frames.
+                self._ahead = _BATCHES_AHEAD + thread_count() // order.batch_size
+        self._names = self._maker.names
         self._places, self._recipe = self._maker.picker.places, self._maker.recipe
         self._maker.share(order.rank, order.ranks)
         self._awaits_group = order.is_automatic
@@ -144,7 +162,7 @@ class Loader(BatchSequence):
     def __repr__(self) -> str:
         order = self._settled_order()
         share = f", rank {order.rank} of {order.ranks}" if order.ranks > 1 else ""
-        return f"Loader({self._places:,} steps of {self._name}{share}: {', '.join(self._maker.names)})"
+        return f"Loader({self._places:,} steps of {self._name}{share}: {', '.join(self._names)})"
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
         """Give rows new priorities in the index, which must be writable. Its `save` keeps them."""
@@ -169,12 +187,15 @@ class Loader(BatchSequence):
     def _rows_an_epoch(self) -> int:
         return -(-self._places // self._settled_order().ranks)
 
+    def _ranks(self) -> int:
+        return self._settled_order().ranks
+
     def _prepare_for_workers(self, iterator: dict[str, Any]) -> None:
         if self._index is not None:
             self._index._share_with_workers()
         super()._prepare_for_workers(iterator)
 
-    def _batch(self, epoch: int, number: int) -> Batch:
+    def _batch(self, epoch: int, number: int) -> Pending:
         if self._index is not None:
             return self._sample(
                 self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number
@@ -187,15 +208,17 @@ class Loader(BatchSequence):
             len(places), mode, random_key(self._seed, "epoch", epoch), places.start, available
         )
 
-    def _sample(self, n: int, key: int, number: int) -> Batch:
+    def _sample(self, n: int, key: int, number: int) -> Pending:
         key = random_key(key, self._settled_order().rank, n)
         if self._index is None:
             return self._maker.in_turn(n, RANDOM, key, number * n, sys.maxsize)
-        return prioritized_batch(self._maker, self._index._sample_as, n, key, number)
+        begin = functools.partial(prioritized_batch, self._maker, self._index._sample_as, n, key, number)
+        # Priorities may be updated until the batch is asked for, so it is drawn only then.
+        return (lambda: begin()()) if self._index._folder._writer or self._index._folder.shared else begin()
 
     def _shape(self) -> dict[str, Any]:
         order = {key: getattr(self._settled_order(), key) for key in ("batch_size", "shuffle", "drop_last")}
-        return {"rows": self._places, "prioritized": self._prioritized, **order, "ranks": self._order.ranks}
+        return {"rows": self._places, "prioritized": self._prioritized, **order}
 
     def _identity(self) -> dict[str, str]:
         return self._maker.identity
@@ -206,44 +229,45 @@ class _LoaderSource(NamedTuple):
 
     data: list[Location] | PriorityIndex
     said: Description
-    choice: tuple[str | None, str | None, str | None]
-    """The episodes, the split, and the episodes to leave out."""
+    choice: Json
+    """The options that choose episodes and steps, with their files read."""
 
     @classmethod
     def checked(
         cls, source: Source | PriorityIndex, options: LoaderKeywords, order: EpochOrder
     ) -> _LoaderSource:
         said = Description.of(**pick(options, ReadingKeywords))
-        episodes = episodes_text(options["episodes"], "--episodes")
-        choice = (
-            episodes,
-            options["split"],
-            episodes_text(options["exclude_episodes"], "--exclude-episodes"),
-        )
+        choice = recorded_choice(options)
+        if (
+            isinstance(source, str | os.PathLike)
+            and os.path.isdir(source)
+            and is_index({*os.listdir(source)})
+        ):
+            source = PriorityIndex.open(source)
         if not isinstance(source, PriorityIndex):
             return cls([location.absolute() for location in locate_datasets(source)], said, choice)
-        if said.answers or any(part is not None for part in choice) or not order.shuffle:
+        if said.answers or choice or not order.shuffle:
             raise UsageError(
                 "an index draws at random, from the episodes and the layout that it was built with. Give "
                 "such options to build_index, or load the dataset itself."
             )
         return cls(source, said, choice)
 
-    @contextlib.contextmanager
-    def opened(self, request: BatchRequest) -> Iterator[tuple[Slots, Segments, Paths]]:
-        """Open the data, and give the chosen episodes, the numbering of all rows, and the paths."""
+    def opened(self, request: BatchRequest, stack: contextlib.ExitStack) -> tuple[Slots, Segments, Paths]:
+        """Open the data on `stack`. Return the chosen episodes, the numbering of all rows, and the paths."""
         if isinstance(self.data, PriorityIndex):
             indexed = self.data._indexed()
-            with indexed.open() as dataset:
-                yield indexed.slots(dataset), indexed.rows(dataset), indexed.paths
-            return
-        paths = self.data
-        opener = functools.partial(open_dataset, paths, None, self.said, wanted=request.keys)
-        with open_as_fitted(opener, request.stats) as dataset:
-            named = [name for name in dataset.fields if any(matches(name, key) for key in request.keys)]
-            steps = step_counts(dataset, next(iter(named), None))
-            selected = as_mask(select_episodes(dataset, *self.choice), len(steps))
-            yield Slots.of(dataset, steps, selected), Segments.of_lengths(steps), paths
+            dataset = stack.enter_context(indexed.open())
+            return indexed.slots(dataset), indexed.rows(dataset), indexed.paths
+        opener = functools.partial(open_dataset, self.data, None, self.said, wanted=request.keys)
+        whole = stack.enter_context(open_as_fitted(opener, request.stats))
+        dataset, chosen = narrowed(whole, self.choice)
+        named = [name for name in dataset.fields if any(matches(name, key) for key in request.keys)]
+        steps = step_counts(dataset, next(iter(named), None))
+        rows = Segments.of_lengths(steps)
+        if dataset is not whole:
+            rows = KeptRows(np.cumsum(whole.episodes.length), dataset.episodes)
+        return Slots.of(dataset, steps, as_mask(chosen, len(steps))), rows, self.data
 
 
 def _reopened(source: _LoaderSource, request: BatchRequest, order: EpochOrder) -> Loader:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import importlib.metadata
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Floats, Shape
+from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, import_extra
+from rlstats.files.buffers import Cache
 from rlstats.files.location import BlobReader, Location
 from rlstats.files.places import LFS_POINTER
+from rlstats.images import MAX_PIXELS
+from rlstats.images import channel_axis as channel_axis
 
 Frame = NDArray[Any]
 """An image of shape (height, width, channels), in stored units. Colours are in the order RGB."""
-
-MAX_PIXELS = 1 << 25  # 8K video just fits.
 
 
 class BadFrameError(ValueError):
@@ -38,20 +41,19 @@ def _library(module: str) -> Any:
     )
 
 
+@functools.cache
+def decoder_versions() -> list[str]:
+    """Return the versions of the installed decoders. Another version may give slightly other pixels."""
+    names = "av", "pillow", "simplejpeg"
+    return [one.version for name in names for one in importlib.metadata.distributions(name=name)]
+
+
 def refuse_enormous(width: int, height: int) -> None:
     """Refuse a huge frame before decoding allocates it. A tiny file can declare any size."""
     if width * height > MAX_PIXELS:
         raise BadFrameError(
             f"declares {width:,} by {height:,} pixels, and the limit is {MAX_PIXELS:,} a frame"
         )
-
-
-def channel_axis(shape: Shape) -> int | None:
-    """Return the axis of an image's channels, or None for a grey one that has no such axis."""
-    if len(shape) < 3:
-        return None
-    first = shape[-1] > 4 and shape[-3] < shape[-1]
-    return len(shape) - (3 if first else 1)
 
 
 def swap_red_and_blue(image: Frame) -> Frame:
@@ -130,6 +132,8 @@ _STRICT = {"err_detect": "explode"}
 # Frames are stored out of order, but by no more than this many.
 _REORDERING = 16
 _WINDOW_BYTES = 1 << 20
+# The least size that an open video counts for also bounds the number of open files.
+IDLE_VIDEOS, _LEAST_VIDEO_BYTES = Cache(384 << 20), 3 << 20
 
 
 class Timeline(NamedTuple):
@@ -144,6 +148,12 @@ class Timeline(NamedTuple):
     def seconds(self) -> Floats:
         return np.array(self.frames, np.float64) * self.unit
 
+    def between_keyframes(self, number: int) -> range:
+        """Return the numbers of the frames from the keyframe before this frame up to the next keyframe."""
+        after = bisect.bisect_right(self.keyframes, self.frames[number])
+        times = [-math.inf, *self.keyframes, math.inf][after : after + 2]
+        return range(*(bisect.bisect_left(self.frames, time) for time in times))
+
 
 class _ReadingAhead(BlobReader):
     """Prefetches a few MB. FFmpeg asks for a few kB at a time, and each would otherwise be a request."""
@@ -157,29 +167,58 @@ class _ReadingAhead(BlobReader):
 class Video:
     """An open video, which decodes on the calling thread alone. It is not safe under threads."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, location: Location) -> None:
+        file = _ReadingAhead(location.open())
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise BadFrameError("is a Git LFS pointer (run `git lfs pull`)")
+        file.seek(0)
+        container = _library("av").open(file, "r", container_options=_CONTAINERS, options=_DECODING)
+        self.close = weakref.finalize(self, container.close)
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise BadFrameError("holds no video that FFmpeg decodes")
-        self._container, self._stream = container, container.streams.video[0]
+        self._container, self._stream, self._file_bytes = (
+            container,
+            container.streams.video[0],
+            file.blob.size,
+        )
         decoder = self._stream.codec_context
         refuse_enormous(decoder.width, decoder.height)
         decoder.options = _DECODING | ({} if decoder.name == "h264" else _STRICT)
         self._converter = _library("av").video.reformatter.VideoReformatter()
+        self.nbytes = max(8 * decoder.width * decoder.height + 32 * self._stream.frames, _LEAST_VIDEO_BYTES)
+        """About the memory that it holds."""
 
     def timeline(self, start: float, stop: float) -> Timeline:
         """List the frames that the file shows from `start` to `stop` seconds. Nothing is decoded."""
         unit = float(self._stream.time_base)
         low, high = float(start) / unit, float(stop) / unit
         frames, keyframes, beyond = [], [], 0
-        for packet in self._packets_from(math.ceil(low)):
-            if packet.pts is None or packet.is_corrupt:
-                continue
+        for time, is_keyframe, is_hidden in self._listed_from(math.ceil(low)):
             # An edit list hides frames, but those that are shown may be decoded from a hidden keyframe.
-            keyframes += [packet.pts] * packet.is_keyframe
-            frames += [packet.pts] * (low <= packet.pts < high and not packet.is_discard)
-            if (beyond := beyond + (packet.pts >= high)) > _REORDERING:
+            keyframes += [time] * is_keyframe
+            frames += [time] * (low <= time < high and not is_hidden)
+            if (beyond := beyond + (time >= high)) > _REORDERING:
                 break
         return Timeline(sorted(frames), sorted(keyframes), unit)
+
+    def _listed_from(self, time: int) -> Iterator[tuple[int, bool, bool]]:
+        """Give each frame's time, whether it is a keyframe, and whether it is hidden, from a keyframe on.
+
+        Reading an episode's packets takes longer than decoding a frame. The index of an MP4 spares that if it
+        is complete, and if frames are shown when they are decoded, since it has only the times of decoding.
+        """
+        index, packets = self._stream.index_entries, self._packets_from(time)
+        if (first := next(packets, None)) is None:
+            return iter(())
+        is_complete = 0 < self._stream.frames == len(index) and "mp4" in self._container.format.name
+        is_in_order = first.pts == first.dts and not self._stream.codec_context.has_b_frames
+        if is_complete and is_in_order and index[-1].pos + index[-1].size <= self._file_bytes:
+            entries = map(index.__getitem__, range(max(index.search_timestamp(first.pts), 0), len(index)))
+            return ((one.timestamp, one.is_keyframe, one.is_discard) for one in entries)
+        sound = (
+            one for one in itertools.chain([first], packets) if one.pts is not None and not one.is_corrupt
+        )
+        return ((one.pts, one.is_keyframe, one.is_discard) for one in sound)
 
     def frames(self, timeline: Timeline, numbers: Iterable[int]) -> Iterator[Frame]:
         """Decode the frames of these numbers. Frames in between are skipped where a keyframe allows it."""
@@ -236,17 +275,26 @@ class Video:
 
 
 @contextlib.contextmanager
-def open_video(location: Location) -> Iterator[Video]:
-    """Open a video. Every fault of the file, now or within the block, raises `BadFrameError`."""
+def open_video(location: Location, owner: Hashable = None) -> Iterator[Video]:
+    """Open a video. Every fault of the file, now or within the block, raises `BadFrameError`.
+
+    With an `owner` it then stays open in `IDLE_VIDEOS`, for that owner's next call on any thread.
+    """
     av = _library("av")
-    if location.stat() is None:
+    if (state := location.stat()) is None:
         raise BadFrameError("is missing")
-    with _ReadingAhead(location.open()) as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise BadFrameError("is a Git LFS pointer (run `git lfs pull`)")
-        file.seek(0)
+    key = owner, location, state
+    idle = IDLE_VIDEOS.get(key) or []
+    try:
         try:
-            with av.open(file, "r", container_options=_CONTAINERS, options=_DECODING) as container:
-                yield Video(container)
-        except av.FFmpegError as error:
-            raise BadFrameError(f"is cut short or damaged ({error.strerror})") from None
+            video = idle.pop()
+        except IndexError:
+            video = Video(location)
+        yield video
+    except av.FFmpegError as error:
+        raise BadFrameError(f"is cut short or damaged ({error.strerror})") from None
+    if owner is None:
+        video.close()
+    else:
+        (idle := IDLE_VIDEOS.get(key) or []).append(video)
+        IDLE_VIDEOS.put(key, idle, len(idle) * video.nbytes)

@@ -1,9 +1,27 @@
+import functools
+import io
+import os
+
 import numpy as np
 import pytest
+import simplejpeg
+from PIL import Image
 
 import rlstats
-from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, write_filmed, write_video
-from loader.naive import epoch
+from cameras.footage import (
+    CODECS,
+    TOP,
+    in_aloha,
+    read_video,
+    scene,
+    still,
+    video_of,
+    write_filmed,
+    write_video,
+)
+from index.support import fork, wait, write_d4rl
+from loader.naive import epoch, rows_of
+from rlstats.loader.cache import list_caches
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 
@@ -35,4 +53,179 @@ def test_selections_share_frames_and_pass_over_a_broken_video(tmp_path, cache_ho
     for chosen in ([1, 2], [2, 3]):
         frames = np.concatenate([read_video(video_of(root, number)) for number in chosen])
         assert np.array_equal(epoch(rlstats.Loader(root, keys=TOP, episodes=chosen))[TOP], frames)
-    assert len(list(cache_home.glob("*/*.table"))) == 1
+    assert len(list(cache_home.glob("*/*.table"))) == 2  # The frames, and the numbers of their slots.
+
+
+def shrunk(frames, size=(24, 20)):
+    return np.stack([np.asarray(Image.fromarray(one).resize(size[::-1], Image.BILINEAR)) for one in frames])
+
+
+def stored_as(kind, root, lengths=(9, 2, 12)):
+    """Write a camera. Return its name, and its frames as another decoder gives them."""
+    films = [scene(length, seed) for seed, length in enumerate(lengths)]
+    if kind in CODECS:
+        write_filmed(root, films, "v3.0", kind)
+        files = range(-(-len(films) // 2))
+        return TOP, np.concatenate([read_video(video_of(root, number)) for number in files])
+    if kind == "raw":
+        name = in_aloha(root, films, np.asarray)
+        return name, np.concatenate(films)
+    files = [[still(frame, kind) for frame in film] for film in films]
+    decode = simplejpeg.decode_jpeg if kind == "jpeg" else lambda file: np.array(Image.open(io.BytesIO(file)))
+    return in_aloha(root, files), np.stack([decode(file)[..., ::-1] for own in files for file in own])
+
+
+def forbid_decoding(monkeypatch):
+    monkeypatch.setattr("rlstats.loader.columns.StoredColumn.frames", None)
+
+
+@pytest.mark.parametrize("kind", ["av1", "h264-open", "jpeg", "png", "raw"])
+def test_batches_are_the_same_without_a_cache_with_a_cold_one_and_with_a_full_one(
+    kind, tmp_path, monkeypatch
+):
+    name, frames = stored_as(kind, root := tmp_path / "data")
+    timesteps = np.concatenate([np.arange(length) for length in (9, 2, 12)])
+    earlier = np.roll(shrunk(frames), 2, axis=0) * (timesteps >= 2)[:, None, None, None]
+    for limit in ("0", "1GB", "1000MB"):
+        monkeypatch.setenv("RLSTATS_CACHE_LIMIT", limit)
+        if limit == "1000MB":
+            forbid_decoding(monkeypatch)
+        loader = rlstats.Loader(root, 4, steps={name: [-2, 0]}, pad="zero", resize=(24, 20))
+        for _ in range(2):
+            assert np.array_equal(epoch(loader)[name], np.stack([earlier, shrunk(frames)], axis=1))
+        assert np.array_equal(epoch(rlstats.Loader(root, 5, name))[name], frames)
+
+
+@pytest.mark.parametrize("kind", ["h264", "jpeg", "raw"])
+def test_a_trimmed_episode_has_the_frames_of_its_kept_steps(kind, tmp_path):
+    name, frames = stored_as(kind, root := tmp_path / "data")
+    for kept, rows in [
+        ({0: (1, 3), 2: (8, 10)}, [1, 2, 9, 10, 19, 20]),
+        ({0: (2, 4), 2: (3, 5)}, [2, 3, 9, 10, 14, 15]),
+    ]:
+        found = epoch(rlstats.Loader(root, 2, [name, "timesteps"], keep_steps=kept))
+        assert found["rows"].tolist() == rows and found["timesteps"].tolist() == [0, 1] * 3
+        assert np.array_equal(found[name], frames[rows])
+        episodes = rlstats.open(root).select(keep_steps=kept)
+        assert np.array_equal(np.concatenate([episode[name] for episode in episodes]), frames[rows])
+
+
+def test_stored_next_frames_with_a_window_and_goals(tmp_path):
+    frames, path = scene(7), tmp_path / "data.h5"
+    write_d4rl(path, [6], observations=frames[:-1], next_observations=frames[1:])
+    options = {"n_step": 1, "steps": {"observations": [-2, 0]}, "goals": {"goal": rlstats.Goals(future=1)}}
+    found, small = (
+        epoch(rlstats.Loader(path, 2, resize={"observations": (24, 20)}, **options)),
+        shrunk(frames),
+    )
+    assert np.array_equal(found["next_observations"], small[np.transpose([[0, 0, 1, 2, 3, 4], range(1, 7)])])
+    assert np.array_equal(found["goal"][:, 1], small[found["goal_rows"]])
+
+
+def test_resized_frames_take_the_statistics_of_their_channels(tmp_path):
+    name, frames = stored_as("raw", root := tmp_path / "data")
+    stats = rlstats.fit(root, keys=name)
+    found = epoch(rlstats.Loader(root, keys=name, stats=stats, preset={name: "zscore"}, resize=(24, 20)))
+    expected = (shrunk(frames) - frames.mean((0, 1, 2))) / frames.std((0, 1, 2))
+    np.testing.assert_allclose(found[name], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resize": 224}, "a height and a width"),
+        ({"resize": (0, 5)}, "a height and a width"),
+        ({"resize": (8, 8), "keys": "action"}, "no camera to resize"),
+        ({"resize": {"action": (8, 8)}}, "action is no camera"),
+    ],
+)
+def test_a_bad_resize_is_explained(options, message, tmp_path):
+    stored_as("raw", tmp_path / "data", [2])
+    with pytest.raises(rlstats.RlstatsError, match=message):
+        rlstats.Loader(tmp_path / "data", **options)
+
+
+def test_only_the_batch_that_needs_a_broken_video_fails(tmp_path):
+    root = write_filmed(tmp_path / "data", [scene(4, seed) for seed in range(3)])
+    video_of(root, 2).write_bytes(b"no video")
+    batches = iter(rlstats.Loader(root, 4, TOP, shuffle=False))
+    assert all(np.array_equal(next(batches)[TOP], read_video(video_of(root, number))) for number in (0, 1))
+    with pytest.raises(rlstats.RlstatsError, match=r"episode 2.*damaged"):
+        next(batches)
+
+
+def test_processes_that_fill_the_cache_together_keep_its_limit(tmp_path, monkeypatch, caplog):
+    name, frames = stored_as("raw", root := tmp_path / "data", [100, 100])  # These take 3 MB.
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "1MB")
+    loader = rlstats.Loader(root, 8, name)
+    next(iter(loader))  # The threads are now at work on further batches.
+
+    def is_wrong(seed):
+        own = rlstats.Loader(root, 8, name, seed=seed) if seed else loader
+        return not np.array_equal(epoch(own)[name], frames)
+
+    assert [*map(wait, [fork(functools.partial(is_wrong, seed)) for seed in range(4)]), is_wrong(0)] == [
+        0
+    ] * 5
+    assert 0.6e6 < list_caches()[0].bytes <= 1e6 and "RLSTATS_CACHE_LIMIT" in caplog.text
+
+
+def test_frames_that_a_kill_or_a_power_cut_left_unfinished_are_decoded_again(
+    tmp_path, cache_home, monkeypatch
+):
+    name, frames = stored_as("png", root := tmp_path / "data")
+    rlstats.Loader(root, keys=name)
+
+    def killed_in_a_write():
+        def write_half(descriptor, offset, content):
+            os.pwrite(descriptor, content.tobytes()[:5000], offset)
+            os.kill(os.getpid(), 9)
+
+        monkeypatch.setattr("rlstats.loader.frames.write_at", write_half)
+        epoch(rlstats.Loader(root, keys=name))
+
+    assert wait(fork(killed_in_a_write)) == -9
+    assert np.array_equal(epoch(rlstats.Loader(root, keys=name))[name], frames)
+    with max(cache_home.glob("*/*.table"), key=os.path.getsize).open("r+b") as table:
+        table.seek(50_000)
+        table.write(bytes(40_000))  # The checksums reached the disk, and these pages did not.
+    assert np.array_equal(epoch(rlstats.Loader(root, keys=name))[name], frames)
+    forbid_decoding(monkeypatch)
+    assert np.array_equal(epoch(rlstats.Loader(root, keys=name))[name], frames)
+
+
+def test_a_file_that_changes_during_training_is_noticed(tmp_path):
+    name, _ = stored_as("raw", root := tmp_path / "data")
+    loader = rlstats.Loader(root, keys=name)
+    os.utime(root / "episode_1.hdf5", ns=(0, 0))
+    with pytest.raises(rlstats.RlstatsError, match="changed while"):
+        loader.sample()
+
+
+def test_batches_that_are_begun_ahead_follow_states_mixtures_and_priorities(tmp_path):
+    name, frames = stored_as("jpeg", root := tmp_path / "data")
+    rlstats.build_index(root, tmp_path / "index", "uniform", epsilon=0).close()
+
+    def run(key):
+        index = rlstats.PriorityIndex.open(tmp_path / "index", writable=True)
+        plain, prioritized = rlstats.Loader(root, 5, key), rlstats.Loader(index, 5, key)
+        mixture = rlstats.mix([plain, prioritized], [1, 2], 5)
+        batches = [next(iter(plain)), plain.sample(), plain.sample(3), mixture.sample(), prioritized.sample()]
+        index.update(range(23), np.arange(23) == 7)
+        plain.load_state_dict(plain.state_dict() | {"seed": 9})
+        batches += [*plain, plain.sample(), prioritized.sample(), *mixture]
+        index.close()
+        return batches
+
+    batches = run(name)
+    assert rows_of(batches) == rows_of(run("action"))
+    assert all(np.array_equal(batch[name], frames[batch["rows"]]) for batch in batches)
+
+
+def test_frames_of_floats_are_checked_for_nan(tmp_path):
+    frames = scene(3).astype(np.float32)
+    frames[1, 2, 3] = np.nan
+    write_d4rl(path := tmp_path / "data.h5", [3], observations=frames)
+    with pytest.raises(rlstats.RlstatsError, match=r"row 1 .*NaN"):
+        epoch(rlstats.Loader(path))
+    np.testing.assert_array_equal(epoch(rlstats.Loader(path, nonfinite="skip"))["observations"], frames)

@@ -152,7 +152,7 @@ def test_only_the_chosen_episodes_are_read_and_stored(chosen):
     assert np.array_equal(found, np.concatenate(frames[chosen]))
     assert list_caches()[0].bytes < 2 * found.nbytes
     with pytest.raises(RlstatsError, match="observations"):
-        Loader("cameras.h5")
+        epoch(Loader("cameras.h5"))
     assert np.array_equal(epoch(Loader("cameras.h5", episodes=chosen))["observations"], found)
 
 

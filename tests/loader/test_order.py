@@ -283,3 +283,80 @@ def test_a_buffer_s_sums_of_rewards_can_be_scaled_but_not_shifted():
         np.testing.assert_allclose(batch[name], epoch(scaled)[name][batch["rows"]], rtol=1e-6)
     with pytest.raises(RlstatsError, match="works out its rewards"):
         rlstats.mix([shifted, buffer], stats=stats).sample()
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (1, 3), (6, 1)])
+def test_a_run_resumes_on_other_ranks_with_the_same_global_batches(before, after):
+    write_d4rl("data.h5", [60, 1, 45])
+
+    def ranks(count, size=12):
+        return [Loader("data.h5", size // count, seed=4, rank=n, world_size=count) for n in range(count)]
+
+    def steps(loaders):
+        return [sorted(flat(batches)) for _ in range(2) for batches in zip(*loaders, strict=True)]
+
+    stopped, resumed = ranks(before), ranks(after)
+    list(itertools.islice(stopped[0], 3))
+    for loader in resumed:
+        loader.load_state_dict(stopped[0].state_dict())
+    assert steps(resumed) == steps(ranks(before))[3:]
+    with pytest.raises(RlstatsError, match=f"global batch of 12 rows.*batch_size={12 // after}, or"):
+        ranks(after, 24)[0].load_state_dict(stopped[0].state_dict())
+
+
+def test_a_mixture_resumes_on_other_ranks():
+    write_d4rl("data.h5", [96])
+    stopped, resumed = (rlstats.mix([Loader("data.h5", rank=0, world_size=n)], None, 16 // n) for n in (4, 2))
+    list(itertools.islice(stopped, 2))
+    resumed.load_state_dict(stopped.state_dict())
+    assert [len(batch["rows"]) for batch in resumed] == [8] * 4
+
+
+def test_the_path_of_an_index_opens_it(tmp_path):
+    path = make_index(tmp_path, np.arange(50) % 7, [30, 20])
+    loader, expected = Loader(str(path), 16), Loader(PriorityIndex.open(path), 16)
+    assert flat(loader) == flat(expected) and "weights" in pickle.loads(pickle.dumps(loader)).sample()
+    with pytest.raises(RlstatsError, match="writable=True"):
+        loader.update([0], [1])
+    with pytest.raises(RlstatsError, match="build_index"):
+        Loader(path, hold_out=0.5)
+
+
+def test_timesteps_and_episodes_have_windows_like_any_field():
+    write_d4rl("data.h5", [2, 9, 3])
+    steps = {"timesteps": [-1, 0, 1]}
+    found = epoch(Loader("data.h5", keys=["actions", "episodes"], steps=steps, pad="zero", episodes=[0, 2]))
+    assert found["episodes"].tolist() == [0, 0, 2, 2, 2]
+    assert found["timesteps"].tolist() == [[0, 0, 1], [0, 1, 0], [0, 0, 1], [0, 1, 2], [1, 2, 0]]
+    assert found["timesteps_mask"].sum(axis=1).tolist() == [2, 2, 2, 3, 2]
+    assert "timesteps" not in Loader("data.h5").sample()
+    write_d4rl("own.h5", [3], timesteps=np.array([7, 8, 9]))
+    assert epoch(Loader("own.h5", keys="timesteps"))["timesteps"].tolist() == [7, 8, 9]
+
+
+def test_a_mixture_maps_names_with_their_next_observations_goals_and_masks():
+    write_d4rl("a.h5", [9]), write_d4rl("b.h5", [9], observations=None, state=np.full((9, 2), 50, "f4"))
+    loaders = [
+        Loader(path, n_step=1, steps={name: [-1, 0]}, goals={"goal": Goals(current=1)})
+        for path, name in (("a.h5", "observations"), ("b.h5", "state"))
+    ]
+    for rename in ({"state": "observations"}, [None, {"state": "observations"}]):
+        batch = pickle.loads(pickle.dumps(rlstats.mix(loaders, rename=rename))).sample()
+        assert set(batch) == {*loaders[0].sample(), "source"}
+        assert np.array_equal(batch["next_observations"][:, 1, 0] == 50, batch["source"])
+    for rename, message in [
+        ({"stat": "observations"}, "Did you mean state"),
+        ([{"state": "observations"}], "each of the 2 sources"),
+        ({"state": "actions"}, "same name"),
+    ]:
+        with pytest.raises(RlstatsError, match=message):
+            rlstats.mix(loaders, rename=rename).sample()
+
+
+@pytest.mark.parametrize("rename", [{"obs": "observations"}, {"observations": "obs"}])
+def test_a_buffer_with_other_names_is_normalized_as_the_loader_is(rename):
+    stats, buffer = rlstats.fit(write_d4rl("data.h5", [10])), rlstats.PrioritizedReplayBuffer(2)
+    buffer.push({"obs": [9.0, -9.0], "next_obs": [0.0, 0.0]})
+    offline, (name,) = Loader("data.h5", stats=stats, preset="minmax", n_step=1), rename.values()
+    batch = rlstats.mix([offline, buffer], stats=stats, rename=rename).sample()
+    assert batch[name][1] == pytest.approx([1, -1]) and batch[f"next_{name}"][1] == pytest.approx([-1, 1])

@@ -1,0 +1,224 @@
+"""Cameras' frames for batches. A frame is decoded when a batch first needs it, and cached if there is room.
+
+A camera's table begins with a checksum for each slot, and goes on with the frames. A frame counts as cached
+only if it matches its checksum. So processes may write the table at once, and be killed at any moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import mmap
+import os
+import resource
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from rlstats.aliases import Batch, Flags, Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.errors import RlstatsError, log
+from rlstats.files.threads import stop_if_asked
+from rlstats.files.writes import write_at
+from rlstats.loader.background import Background, thread_count, wait_for_threads
+from rlstats.loader.cache import CacheFolder, NoRoom
+from rlstats.loader.columns import Slots, StoredColumn
+from rlstats.loader.tables import recipe_of
+from rlstats.loader.workers import calling_iterator
+from rlstats.parallel.job import Job
+from rlstats.stats.normalizer import aligned_empty
+from rlstats.storage.frames import Frame, decoder_versions
+
+Task = Callable[[], object]
+# File systems refuse much larger files, even sparse ones. The frames beyond it are never cached.
+_MOST_TABLE_BYTES = 4 << 40
+_WRITTEN_AT_ONCE_BYTES = 8 << 20
+_TASKS_A_THREAD = 2
+# The files are looked at for changes as often as this share of the time allows.
+_SHARE_FOR_VERIFYING = 0.01
+
+
+class FrameTable:
+    """The cached frames of one camera at one size. Safe under threads."""
+
+    def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn) -> None:
+        self._folder, self._name, self._frame_bytes = folder, column.name, column.row_bytes
+        count = slots.table_slots.rows
+        self._capacity = min(count, _MOST_TABLE_BYTES // column.row_bytes)
+        self._frames_at = -(-8 * count // mmap.PAGESIZE) * mmap.PAGESIZE
+        recipe = recipe_of(slots, [decoder_versions(), column.recipe])
+        size = self._frames_at + self._capacity * column.row_bytes
+        self._pages, self.has_room, self._blocks_read = folder.find(recipe, size), True, -1
+        try:
+            with folder.building(), folder.extending(recipe, size) as (descriptor, self._pages):
+                self._descriptor = os.dup(descriptor)
+                weakref.finalize(self, os.close, self._descriptor)
+        except NoRoom as error:
+            self._stop_writing(error)
+        self._checksums = np.zeros(count, np.int64)
+        self.checked = np.zeros(count, bool)
+        """Whether this process has seen each slot's frame match its checksum."""
+        if self._pages:
+            self._checksums = np.frombuffer(self._pages, np.int64, count)
+            values = np.frombuffer(self._pages, column.dtype, offset=self._frames_at)
+            self.frames = values.reshape(-1, *column.row_shape)
+
+    def is_written(self, slots: Ints) -> Flags:
+        return np.asarray(self._checksums[slots] != 0)
+
+    def holds(self, slots: Ints) -> Flags:
+        """Return whether each slot's frame is cached, and start to read those that are."""
+        written = slots[self.is_written(slots)]
+        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        if self._pages and before != self._blocks_read:  # This process has had to wait for the disk.
+            for start in (self._frames_at + written * self._frame_bytes).tolist():
+                spare = start % mmap.PAGESIZE
+                self._pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + self._frame_bytes)
+        for slot in written[~self.checked[written]].tolist():
+            self.checked[slot] = self._checksums[slot] == _checksum(slot, self.frames[slot])
+        return self.checked[slots]
+
+    def keep(self, frames: dict[int, Frame]) -> None:
+        """Write the frames of these slots, unless the cache is full."""
+        frames = {slot: np.ascontiguousarray(one) for slot, one in frames.items() if slot < self._capacity}
+        if not frames or not self.has_room:
+            return
+        checksums = np.array([*itertools.starmap(_checksum, frames.items())])
+        # A frame may touch a page more at each end, and its checksum a third.
+        needed = len(frames) * (self._frame_bytes + 3 * mmap.PAGESIZE)
+        try:
+            with self._folder.adding(self._descriptor, needed):
+                for number, (slot, frame) in enumerate(frames.items()):
+                    write_at(self._descriptor, self._frames_at + slot * self._frame_bytes, frame)
+                    write_at(self._descriptor, 8 * slot, checksums[number : number + 1])
+        except NoRoom as error:
+            self._stop_writing(error)
+
+    def _stop_writing(self, error: NoRoom) -> None:
+        had_room, self.has_room = self.has_room, False
+        if had_room and self._folder.limit:
+            log.warning("further frames of %s are decoded each time, since %s", self._name, error)
+
+
+def _checksum(slot: int, frame: Frame) -> int:
+    """Return a number that is never 0, which is what a slot has until it is written."""
+    return 1 + isal_zlib.crc32(frame.reshape(-1).view(np.uint8).data, slot & 0xFFFFFFFF)
+
+
+class CameraFrames:
+    """Fills the arrays of a batch that show one camera."""
+
+    def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn, names: list[str]) -> None:
+        self._slots, self._column, self._names = slots, column, names
+        self._table, self._is_first_batch = FrameTable(folder, slots, column), True
+        self.is_decoding = False
+        """Whether the latest batch had frames that were not cached."""
+
+    def tasks(self, batch: Batch) -> list[Task]:
+        """Replace arrays of slot numbers by arrays of frames, and return the tasks that fill those.
+
+        The numbers count from 1, and 0 stands for zero padding.
+        """
+        column, parts = self._column, []
+        for name in self._names:
+            slots = batch[name].ravel() - 1
+            batch[name] = aligned_empty(batch[name].shape + column.row_shape, column.dtype)
+            parts.append((slots, batch[name].reshape(-1, *column.row_shape)))
+        wanted = np.unique(np.concatenate([slots[slots >= 0] for slots, _ in parts]))
+        self.is_decoding = not self._table.is_written(wanted).all()
+        if len(wanted) and self._table.checked[wanted].all():
+            return [functools.partial(self._copy, wanted, parts)]
+        for slots, out in parts:
+            out[slots < 0] = 0
+        # The first batch decodes nothing but its own frames, so that training starts soon.
+        looks_around, self._is_first_batch = not self._is_first_batch, False
+        shares = np.array_split(wanted, _TASKS_A_THREAD * thread_count())
+        return [functools.partial(self._fill, share, parts, looks_around) for share in shares if len(share)]
+
+    def tasks_for_all(self) -> list[Task]:
+        """Return tasks that cache every frame of the chosen episodes, as far as there is room."""
+
+        def cache_episode(first: int, count: int) -> None:
+            if self._table.has_room:
+                self._fill(np.arange(first, first + count), [], False)
+
+        episodes = zip(self._slots.first_slots.tolist(), self._slots.lengths.tolist(), strict=True)
+        return [functools.partial(cache_episode, *episode) for episode in episodes]
+
+    def _copy(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]]) -> None:
+        self._table.holds(wanted)
+        for slots, out in parts:
+            self._table.frames.take(slots, 0, out, "clip")
+            out[slots < 0] = 0
+
+    def _fill(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]], looks_around: bool) -> None:
+        targets: dict[int, list[Frame]] = {}
+        for slots, out in parts:
+            for place in np.flatnonzero((wanted[0] <= slots) & (slots <= wanted[-1])).tolist():
+                targets.setdefault(int(slots[place]), []).append(out[place])
+        is_cached = self._table.holds(wanted)
+        for slot in wanted[is_cached].tolist():
+            for target in targets.get(slot, ()):
+                target[...] = self._table.frames[slot]
+        if not len(missing := wanted[~is_cached]):
+            return
+        if looks_around and self._table.has_room:
+            # Damage in a neighbour is no fault of this batch.
+            with contextlib.suppress(RlstatsError):
+                around = np.setdiff1d(self._column.decoded_with(missing), missing)
+                self._decode(np.union1d(missing, around[~self._table.holds(around)]), targets)
+                return
+        self._decode(missing, targets)
+
+    def _decode(self, slots: Ints, targets: dict[int, list[Frame]]) -> None:
+        fresh: dict[int, Frame] = {}
+        for slot, frame in zip(slots.tolist(), self._column.frames(slots), strict=True):
+            stop_if_asked()
+            for target in targets.get(slot, ()):
+                target[...] = frame
+            fresh[slot] = frame
+            if len(fresh) * frame.nbytes >= _WRITTEN_AT_ONCE_BYTES or slot == slots[-1]:
+                self._table.keep(fresh)
+                fresh = {}
+
+
+class Cameras:
+    """Puts the frames of all cameras into batches. Its dataset stays open."""
+
+    def __init__(self, dataset: Dataset, cameras: list[CameraFrames]) -> None:
+        self._dataset, self._cameras = dataset, cameras
+        self._process, self._verified_until = os.getpid(), 0.0
+        # The hook that was registered last runs first, so this one precedes those that lock h5py and others.
+        os.register_at_fork(before=functools.partial(_before_fork, weakref.ref(self)))
+
+    def begin(self, batch: Batch, finish: Callable[[], Batch]) -> Callable[[], Batch]:
+        """Start to fill in the frames, and to `finish` the batch. Return a function that waits for it."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self._dataset.close()  # Files inherited through a fork share their positions with the parent.
+        tasks = [task for camera in self._cameras for task in camera.tasks(batch)]
+        reads_files = any(camera.is_decoding for camera in self._cameras)
+        return Background(tasks + [self._verify_unchanged] * reads_files, finish)
+
+    def cache_all_if_remote(self) -> None:
+        if self._dataset.is_remote:
+            Background([task for camera in self._cameras for task in camera.tasks_for_all()], lambda: None)()
+
+    def _verify_unchanged(self) -> None:
+        """A local file that is rewritten would read as other frames, silently. A remote one fails."""
+        if (began := time.monotonic()) >= self._verified_until and not self._dataset.is_remote:
+            self._dataset.verify_unchanged(Job())
+            self._verified_until = began + (time.monotonic() - began) / _SHARE_FOR_VERIFYING
+
+
+def _before_fork(reference: weakref.ref[Cameras]) -> None:
+    """A DataLoader's forked worker cannot read URLs, so it has to find remote frames in the cache."""
+    if (cameras := reference()) and calling_iterator():
+        cameras.cache_all_if_remote()
+    wait_for_threads()

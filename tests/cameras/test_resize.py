@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from rlstats.images import resize_frame
+
+RANDOM = np.random.default_rng(0)
+
+
+def weights(old, new):
+    """The triangle filter, as wide as a new pixel, that antialiased bilinear resizing uses."""
+    centres, width = (np.arange(new)[:, None] + 0.5) * old / new, max(old / new, 1)
+    table = np.maximum(1 - abs(np.arange(old) + 0.5 - centres) / width, 0)
+    return table / table.sum(axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("size", [(9, 14), (50, 8), (30, 40)])
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "u1"), (3, "u1"), (4, "u1"), (3, "f4"), (3, "u2")])
+def test_pictures_get_the_triangle_filter_in_any_order_of_axes(size, channels, dtype):
+    frame = RANDOM.integers(0, 256, (30, 40, channels)).astype(dtype)
+    found = resize_frame(frame, size)
+    assert found.dtype == dtype and found.flags.writeable and not np.shares_memory(found, frame)
+    expected = np.einsum("ah,bw,hwc->abc", weights(30, size[0]), weights(40, size[1]), frame)
+    np.testing.assert_allclose(found, expected, atol=1)
+    assert np.array_equal(resize_frame(frame.transpose(2, 0, 1), size), found.transpose(2, 0, 1))
+    assert np.array_equal(resize_frame([[frame] * 2], size), [[found] * 2])
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f8"])
+def test_depth_is_never_blended(dtype):
+    depth = RANDOM.uniform(0, 5000, (30, 45)).astype(dtype)
+    assert np.array_equal(resize_frame(depth, (10, 9)), depth[1::3, 2::5])
+    assert np.array_equal(resize_frame(depth[..., None], (10, 9)), depth[1::3, 2::5, None])
+
+
+def test_a_robot_needs_no_storage_library():
+    program = (
+        "import sys; from rlstats.images import resize_frame; resize_frame([[1, 2]], (2, 2));"
+        "sys.exit(len({'h5py', 'zarr', 'pyarrow', 'av', 'numba', 'llvmlite'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
