@@ -20,6 +20,7 @@ from rlstats.datasets.idle import find_moves
 from rlstats.datasets.steps import reward_field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, UsageError, counted, log, some
+from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.selectors import Numbers, format_ranges
 
@@ -69,14 +70,17 @@ def recorded_choice(options: Mapping[str, Any]) -> Json:
     return {name: value for name, value in record.items() if value is not None}
 
 
-def narrowed(dataset: Dataset, options: Mapping[str, Any]) -> tuple[Dataset, Ints | None]:
+def narrowed(
+    dataset: Dataset, options: Mapping[str, Any], job: Job | None = None
+) -> tuple[Dataset, Ints | None]:
     """Return a view whose episodes have only their kept steps, and the chosen positions, or None for all.
 
-    `options` holds `EpisodeKeywords`. The view is the dataset itself if no episode is trimmed.
+    `options` holds `EpisodeKeywords`. The view is the dataset itself if no episode is trimmed. With a job,
+    every rank must call this, and only the first reads the data.
     """
     if not (record := recorded_choice(options)):
         return dataset, None
-    choice = choose(dataset, record)
+    choice = (job or Job()).team.on_root(lambda: choose(dataset, record))
     is_all = record.keys() <= {"trim_idle", "keep_steps"} and len(choice.episodes) == len(dataset.episodes)
     return dataset.trimmed(*choice), None if is_all else choice.episodes
 
@@ -95,7 +99,7 @@ def choose(dataset: Dataset, options: Mapping[str, Any], among: Ints | None = No
     episodes = episodes if listed is None else np.intersect1d(episodes, listed)
     if "best" in record and len(episodes):
         ranked = np.argsort(-_returns(dataset, episodes), kind="stable")
-        episodes = np.sort(episodes[ranked[: max(1, round(record["best"] * len(episodes)))]])
+        episodes = np.sort(episodes[ranked[: max(1, int(record["best"] * len(episodes) + 1e-9))]])
     first, stop = (ends[episodes] for ends in EpisodeFinder(dataset).steps(record.get("keep_steps", {})))
     choice = Choice(episodes, first, stop, stop == dataset.episodes.length[episodes])
     choice = _without_rest(dataset, choice) if "trim_idle" in record else choice

@@ -28,8 +28,10 @@ _HEADING = re.compile(
 )
 _STEP_HEADINGS = [
     re.compile(f"(keep[_ ]?)?({words})([_ ]?(step|frame|index|idx))?", re.IGNORECASE)
-    for words in ("start|first|begin|from", "stop|end|to", "steps|range|frames")
+    for words in ("start|first|begin", "stop|end", "steps|range|frames")
 ]
+# A # within quotes, or within a name that a range follows, begins no comment.
+_BEFORE_COMMENT = re.compile(r'^(?:"[^"]*"|[^#]|(?<=[^\s,;])#(?=\S*\s+-?[0-9]*:))*')
 _EPISODE_AND_STEPS = re.compile(r'\s*"?([^"]*?[^"\s,;])"?[\s,;]+"?(-?[0-9]* *: *-?[0-9]*)"?[\s,;]*')
 _MARK = re.compile(r"\[([0-9a-f]{8}\+?)\]\s*$")
 
@@ -135,10 +137,7 @@ def _steps_in(content: str, file: str) -> dict[str, str]:
     found: dict[str, str] = {}
     way, columns = "", None
     for number, line in enumerate(content.splitlines(), 1):
-        # A name may hold a # of its own.
-        text, comment = (
-            (line, "") if re.fullmatch(r"[^\s#]\S*\s+[-0-9]*:[-0-9]*", line) else line.partition("#")[::2]
-        )
+        text = _BEFORE_COMMENT.findall(line)[0]
         pair = _EPISODE_AND_STEPS.fullmatch(text)
         cells = [pair[1], *pair[2].split(":")] if pair and not columns else _cells(text)
         cells = cells[0].split() if len(cells) == 1 else cells
@@ -153,14 +152,15 @@ def _steps_in(content: str, file: str) -> dict[str, str]:
             own = [own[0], *own[1].split(":")] if len(own) == 2 and ":" in own[1] else own
             episode, *ends = (_whole(cell.strip(), file) for cell in own)
             ends += [""] * (len(ends) == 1 and bool(re.search("[,;\t]\\s*$", text)))
-            if not (episode and len(ends) == 2 and all(re.fullmatch("(-?[0-9]+)?", end) for end in ends)):
+            is_one = episode and not re.fullmatch(r"[-0-9:]+\s[-0-9:\s]*", episode)
+            if not (is_one and len(ends) == 2 and all(re.fullmatch("(-?[0-9]+)?", end) for end in ends)):
                 raise RlstatsError(
                     f"line {number} of {file} is {line.strip()[:80]!r}. Write an episode and the steps to "
                     "keep, as in `demo_3 20:350`, or a table with the heading episode,start,stop."
                 )
-            mark = _MARK.search(comment) if episode.isdecimal() else None
+            mark = _MARK.search(line[len(text) :]) if episode.isdecimal() else None
             episode = f"{episode}~{mark[1]}" if mark else way + episode
-            if found.setdefault(episode, ":".join(ends)) != ":".join(ends):
+            if found.setdefault(SavedList(episode), ":".join(ends)) != ":".join(ends):
                 raise RlstatsError(
                     f"{file} gives {cells[0]} two ranges of steps. Keep one line for each episode."
                 )
@@ -214,7 +214,7 @@ class EpisodeFinder:
         dataset, lengths = self._dataset, self._dataset.episodes.length
         first, stop, named = np.zeros_like(lengths), lengths.copy(), dict[int, range]()
         for word, text in kept.items():
-            for episode in np.flatnonzero(self.listed(SavedList(word), "--keep-steps")).tolist():
+            for episode in np.flatnonzero(self.listed(word, "--keep-steps")).tolist():
                 span, steps = range(0), int(lengths[episode])
                 with contextlib.suppress(OutOfRange, UsageError):
                     (span,) = parse_ranges(text, steps)

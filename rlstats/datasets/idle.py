@@ -20,7 +20,9 @@ from rlstats.tuning import TUNING
 # A rest has at least this many steps. Their median is where each column rests.
 _SHORTEST_REST = 5
 # The noise at rest is measured over this many steps.
-_NOISE_STEPS = 12
+_NOISE_STEPS = 24
+# The median size of a second difference of normal noise, in standard deviations.
+_MEDIAN_BEND = 1.65
 # A column has moved once it is this share of its range from its rest, kept within these multiples of noise.
 _MOVED_SHARE, _MOVED_LEAST, _MOVED_MOST = 0.01, 8, 50
 # A simulator has no noise, and settles for ever. This share of a column's range is taken for its noise.
@@ -125,7 +127,8 @@ class _Episode:
         widths = [reader.width for reader, _ in readers]
         self._roles = np.repeat([reader.field.role for reader, _ in readers], widths)
         self._widths, self._fields = widths, np.cumsum([0, *widths[:-1]])
-        self._is_event = (self._roles == "reward") | (self._roles == "flag")
+        self._is_flag = self._roles == "flag"
+        self._is_event = self._is_flag | (self._roles == "reward")
         self._window = max(4096, TUNING.episode_window_bytes // (8 * sum(widths)))
 
     def _read(self, start: int, stop: int, is_backwards: bool = False) -> Floats:
@@ -136,9 +139,9 @@ class _Episode:
         rows = np.concatenate([one.read(at + start, at + stop) for one, at in self._readers], 1, dtype=float)
         # Flags on the first and the last step only mark the episode, and the kept steps inherit them.
         if start == 0 and stop > 1:
-            rows[0] = np.where(self._roles == "flag", rows[1], rows[0])
+            rows[0, self._is_flag] = rows[1, self._is_flag]
         if stop == self._steps and len(rows) > 1:
-            rows[-1] = np.where(self._roles == "flag", rows[-2], rows[-1])
+            rows[-1, self._is_flag] = rows[-2, self._is_flag]
         rows[np.isinf(rows)] = np.nan
         return rows
 
@@ -169,51 +172,53 @@ class _Episode:
         is_quantized = (high - low > 16 * least) & (ticks > 2) & ((most > 1.9 * least) | (undone > 1))
         is_switch = (low * abs(low) == low) & (high * abs(high) == high)
         # A joint that hardly moves has the same kind of encoder as the others.
-        is_quantized |= (least <= 3 * self._widest(np.where(is_quantized, least, 0))) & ~is_switch
+        sibling = self._widest(np.where(is_quantized, least, 0))
+        is_alike = (least <= 3 * sibling) & ((undone > 0) | (high - low > least))
+        is_quantized |= (is_alike | (abs(least - sibling) < sibling / 20)) & ~is_switch
         tick = np.where(is_quantized & ~self._is_event, least, 0)
         speed, roughness = np.sqrt(np.array([squares, bends / 6]) / (self._steps - 2))
         return _Spread(high - low, speed, roughness, tick, is_switch)
 
     def moves(self) -> tuple[int, int, bool, bool]:
         """Return this episode's entries of `Moves`."""
-        (before, _), (after, is_rewarded) = self._rest(False), self._rest(True)
-        if before + after >= self._steps + 2:  # The two rests overlap.
-            return 0, self._steps, max(before, after) == self._steps, False
-        first, spare = (rest - 1 if rest >= _SHORTEST_REST else 0 for rest in (before, after))
-        return first, self._steps - spare, False, is_rewarded
+        start, end = self._rest(False), self._rest(True)
+        if start[0] + end[0] >= self._steps + 2:  # The two rests overlap.
+            return 0, self._steps, start[0] == end[0] == self._steps, False
+        first, spare = (min(rest) - 1 if min(rest) >= _SHORTEST_REST else 0 for rest in (start, end))
+        return first, self._steps - spare, False, end[0] - end[1] >= _SHORTEST_REST
 
-    def _rest(self, is_backwards: bool) -> tuple[int, bool]:
-        """Return how many steps rest at one end, and whether only a reward or a flag ends that rest."""
-        span, speed, roughness, tick, is_switch = self._spread
+    def _rest(self, is_backwards: bool) -> tuple[int, int]:
+        """Return how many steps rest at one end, and how many pass there before a reward or flag changes."""
+        (span, speed, roughness, tick, is_switch), is_event = self._spread, self._is_event
         edge = self._read(0, _NOISE_STEPS, is_backwards)
         level = np.sort(edge[:_SHORTEST_REST], axis=0)[_SHORTEST_REST // 2]
-        bends = np.sort(abs(np.diff(edge, 2, axis=0)), axis=0)
-        jitter = np.nan_to_num(bends[len(bends) // 2]) / 1.65
+        bends = np.nan_to_num(abs(np.diff(edge, 2, axis=0))) / _MEDIAN_BEND
+        # Half of the steps may understate the noise by chance, and all of them may take in the move.
+        near, far = (np.sort(own, axis=0)[len(own) // 2] for own in (bends[: _NOISE_STEPS // 2 - 2], bends))
+        jitter = np.clip(far, near, 4 * near)
         # So few steps give a poor estimate, so the whole episode's is used where the two are alike.
-        jitter = np.where(jitter > roughness / 8, roughness, 1.5 * jitter)
+        jitter = np.where(jitter > roughness / 8, roughness, jitter)
         noise = np.maximum(np.maximum(jitter, tick), _LEAST_NOISE * span)
-        moved = np.clip(_MOVED_SHARE * span * ~self._is_event, _MOVED_LEAST * noise, _MOVED_MOST * noise)
-        is_minor = (span <= _MINOR_SHARE * self._widest(span)) & ~is_switch & ~self._is_event
-        is_watched = (span > 0) & ~(is_minor & (span <= _MINOR_NOISE * jitter))
-        is_moving = is_watched & (span > moved) & ~self._is_event
-        own = self._roles == ("action" if "action" in self._roles else "observation")
+        moved = np.clip(_MOVED_SHARE * span * ~is_event, _MOVED_LEAST * noise, _MOVED_MOST * noise)
+        is_minor = (span <= _MINOR_SHARE * self._widest(span)) & (span <= _MINOR_NOISE * jitter) & ~is_switch
+        is_moving = (span > moved) & ~is_minor & ~is_event
         if not is_moving.any():
-            return self._steps, False
+            return self._steps, 0
+        own = self._roles == ("action" if "action" in self._roles else "observation")
         if np.median(jitter[own]) > _MOST_NOISE * np.fmax.reduce(span[own]):
-            return 0, False
+            return 0, 0
+        event = self._steps
         for start, rows in self._windows(is_backwards):
-            has_left = is_watched & ~(abs(rows - level) <= moved)
-            if has_left.any():
-                row = int(has_left.any(axis=1).argmax())
+            has_left = ~(abs(rows - level) <= moved) & (span >= 0)
+            for row in np.flatnonzero(has_left[:, is_event].any(axis=1))[:1].tolist():
+                event = min(event, start + row)
+            for row in np.flatnonzero(has_left[:, is_moving].any(axis=1))[:1].tolist():
                 first = max(0, start + row - self._window)
-                leaving = self._read(first, start + row + 2, is_backwards)[: start + row + 1 - first] - level
-                # The rest that was found tells its level better than its first steps did.
-                leaving -= np.clip(np.median(leaving[: len(leaving) // 2 + 1], axis=0), -noise, noise)
-                rest = _onset(leaving[:, is_watched] / noise[is_watched])
-                if rest < _SHORTEST_REST or not _is_calm(leaving[:rest, is_moving], speed[is_moving]):
-                    return first, False
-                return first + rest, not has_left[: row + _SHORTEST_REST, ~self._is_event].any()
-        return self._steps, False
+                leaving = (self._read(first, start + row + 1, is_backwards) - level)[:, is_moving]
+                rest = _onset(leaving, noise[is_moving]) if start + row >= _SHORTEST_REST else 0
+                is_rest = rest >= _SHORTEST_REST and _is_calm(leaving[:rest], speed[is_moving])
+                return first + rest * is_rest, event
+        return self._steps, 0
 
 
 def _is_calm(rows: Floats, speeds: Floats) -> bool:
@@ -224,14 +229,20 @@ def _is_calm(rows: Floats, speeds: Floats) -> bool:
     return bool(goes_nowhere or np.median(np.sqrt(squares) / speeds) * _CALMER < 1)
 
 
-def _onset(distances: Floats) -> int:
-    """Return the row on which a move began, given each column's distance from its rest, in units of noise.
+def _onset(leaving: Floats, noise: Floats) -> int:
+    """Return the row on which a move began, given each column's distance from its rest.
 
     The move is plain by the last row. It is followed back into the noise, and from there as far again as it
     took to grow fourfold, since a smooth start lies hidden for about that long.
     """
-    last = distances[-1]
-    back = (distances * np.sign(last))[::-1, abs(last) > 4]
+    # The first half tells the level better than a few steps did, and shows noise that wanders slowly.
+    early = leaving[: len(leaving) // 2 + 1]
+    times, middle = np.arange(len(early)) - (len(early) - 1) / 2, early.mean(axis=0)
+    trend = np.outer(times, times @ early / (times @ times))
+    noise = np.maximum(noise, 1.5 * (early - middle - trend).std(axis=0))
+    distances = (leaving - np.clip(middle, -noise, noise)) / noise
+    farthest = np.fmax.reduce(abs(distances[-1]))
+    back = (distances * np.sign(distances[-1]))[::-1, abs(distances[-1]) >= np.clip(farthest / 4, 4, 12)]
     back = np.vstack([back, np.zeros(back.shape[1])])
     faint, plain = (back <= 1.01).argmax(axis=0), (back <= 4).argmax(axis=0)
     return len(distances) - int((2 * faint - plain).max(initial=1))

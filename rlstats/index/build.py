@@ -14,14 +14,14 @@ from typing import Unpack
 import numpy as np
 
 import rlstats.index.files as files
-from rlstats.aliases import Flags, Floats, Ints, PathLike
+from rlstats.aliases import Flags, Floats, Ints, Json, PathLike
 from rlstats.arguments import PATH, TEXT, IndexKeywords, JobKeywords, ReadingKeywords, pick, takes_options
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import Description, as_json
-from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_choice import narrowed, recorded_choice
 from rlstats.datasets.field_choice import select_fields
 from rlstats.datasets.steps import as_mask, step_counts
-from rlstats.describe.needs import require_rows, require_steps
+from rlstats.describe.needs import require_rows
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.saved import structure_of
 from rlstats.describe.summary import tell_how_it_is_read
@@ -32,7 +32,7 @@ from rlstats.files.places import anonymously, is_anonymous, local_path, locate_d
 from rlstats.files.staging import Stage, flush
 from rlstats.index.files import ArrayFile, DatasetEntry, Header, is_index
 from rlstats.index.folder import lock_as_writer
-from rlstats.index.origin import checksums_of, episodes_of_split, sources_of
+from rlstats.index.origin import checksums_of, episodes_of_split, kept_steps_of, sources_of
 from rlstats.index.priorities import IndexBuild, Priorities, priorities_of, qlearning_lengths
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.trees import FAN
@@ -56,9 +56,9 @@ def build_index(
     """Write an index in which a row's chance follows (priority + epsilon) ** alpha, and open it to read.
 
     `by` is field:KEY, file:PATH.npy, rank:KEY, uniform, reward, return, rw, aw or top. `keys` and `exclude`
-    choose the observations that aw uses. Rows outside `episodes` or `split` keep their numbers and are never
-    drawn. With `nonfinite="skip"` nor are those whose score is NaN or infinite, and such a reward adds
-    nothing to a return.
+    choose the observations that aw uses. Rows of episodes and steps that are not chosen keep their numbers,
+    and are never drawn. With `nonfinite="skip"` nor are those whose score is NaN or infinite, and such a
+    reward adds nothing to a return.
     """
     with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
         scheme = Scheme.parse(
@@ -83,24 +83,24 @@ def build_index(
             target = replace(target, inputs=[*inputs, *dataset.input_paths()], sealed=dataset.input_paths())
             job.team.on_root(target.check)
             require_rows(dataset, [], None, job, were_named=bool(scheme.key))
-            require_steps(dataset, "numbering its steps")
+            dataset.require_steps("numbering its steps")
             if job.team.is_root:
                 tell_how_it_is_read(dataset)
-            chosen = select_episodes(
-                dataset, options["episodes"], options["split"], options["exclude_episodes"]
-            )
+            choice = recorded_choice(options)
+            view, chosen = narrowed(dataset, choice, job)
             arguments = np.array([source.argument for source in dataset.sources])
             owners = arguments[dataset.part_sources[dataset.episodes.part]]
             selected = as_mask(chosen, len(owners)) & (True if shares is None else shares[owners] > 0)
             steps = step_counts(dataset, scheme.key)
-            rows = Segments.of_lengths(
-                qlearning_lengths(dataset, job) if options["numbering"] == "d4rl" else steps
-            )
+            is_qlearning = options["numbering"] == "d4rl"
+            rows = Segments.of_lengths(qlearning_lengths(dataset, job) if is_qlearning else steps)
             observations = _observations(dataset, keys, exclude) if scheme.kind == "aw" else []
             skip = options["nonfinite"] == "skip"
-            build = IndexBuild(dataset, job, steps, rows, selected, window, skip, observations)
+            build = IndexBuild(
+                dataset, job, steps, view.episodes, rows, selected, window, skip, observations, is_qlearning
+            )
             _check_window(build)
-            header = _header(build, scheme, options, said, chosen, shares)
+            header = _header(build, scheme, options, choice, said, chosen, shares)
             ends = np.append(0, rows.ends)[owners.searchsorted(np.arange(len(paths)), "right")]
             with _staged(target, build, scheme) as stage:
                 leaves = files.tree_files(stage.output, rows.rows)[0]
@@ -130,6 +130,7 @@ def _header(
     build: IndexBuild,
     scheme: Scheme,
     options: IndexKeywords,
+    choice: Json,
     said: Description,
     chosen: Ints | None,
     shares: Floats | None,
@@ -139,7 +140,7 @@ def _header(
     choices = {
         "window": options["window"],
         "episodes": chosen is not None and format_ranges(chosen),
-        "split": options["split"],
+        **{name: choice.get(name) for name in ("split", "hold_out", "split_seed", "best", "trim_idle")},
         "nonfinite": build.skip_nonfinite and "skip",
         "keys": options["keys"],
         "exclude": options["exclude"],
@@ -176,7 +177,8 @@ def _header(
         revision=0,
         pending=(),
         checksums=checksums_of(dataset, names, chosen, build.job) if any(s.stamp for s in sources) else {},
-        split_episodes=episodes_of_split(dataset, options["split"]),
+        split_episodes=episodes_of_split(dataset, None if "hold_out" in choice else options["split"]),
+        kept_steps=kept_steps_of(dataset, build.kept),
     )
 
 
@@ -276,10 +278,14 @@ def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | Non
 
 
 def _check_window(build: IndexBuild) -> None:
-    dataset, window, lengths = build.dataset, build.window, build.rows.lengths[build.selected]
+    dataset, window, lengths = (
+        build.dataset,
+        build.window,
+        (build.stops - build.kept.first_step)[build.selected],
+    )
     if window > 1:
         dataset.require_episodes("windows")
-    if not lengths.any():
+    if not (lengths > 0).any():
         raise RlstatsError(f"no rows of {dataset.name} are left to draw. Widen the selection.")
     if lengths.max() < window:
         raise RlstatsError(

@@ -21,9 +21,14 @@ from rlstats.files.writes import write_at
 from rlstats.formats import jsonfile
 from rlstats.sampling.tree import damaged, level_starts, padded
 
-FORMAT, VERSION, HEADER, NEXT_HEADER = "rlstats-index", 1, "index.json", ".index.json.rlstats-partial"
+FORMAT, VERSION, HEADER, NEXT_HEADER = "rlstats-index", 2, "index.json", ".index.json.rlstats-partial"
 LEAVES, SUMS, MINIMA, EPISODES = "leaves.npy", "sums.npy", "minima.npy", "episode_ends.npy"
 CHANGES_NAME = re.compile(r"changes-\d+\.npy")
+_OWN_NAME = re.compile("|".join([re.escape(HEADER), re.escape(NEXT_HEADER), CHANGES_NAME.pattern]))
+# File managers and workflow tools leave these in folders.
+_MARKER_NAME = re.compile(
+    r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\.git(ignore|keep)|\.snakemake_timestamp"
+)
 REAL, WHOLE, CHANGE = np.dtype("<f8"), np.dtype("<i8"), np.dtype([("row", "<i8"), ("leaf", "<f8")])
 # This is a multiple of 64, so that each node's eight children share a cache line.
 _PREAMBLE_BYTES = 128
@@ -93,9 +98,15 @@ class Header:
     """The CRC-32 of each field that the index was made from, if any source has a stamp."""
     split_episodes: str = ""
     """The positions of the episodes that its split held."""
+    kept_steps: str = ""
+    """For each trimmed episode: its position, its first step, its stop, and 1 if it keeps its ending."""
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
+        # A reader of version 1 would let windows and returns run on into the steps that were trimmed.
+        if not self.kept_steps:
+            document["version"] = 1
+            del document["kept_steps"]
         for key in ("datasets", "sources", "pending"):
             document[key] = [entry._asdict() for entry in getattr(self, key)]
         document["smallest"] = self.smallest if self.smallest < math.inf else None
@@ -242,15 +253,20 @@ def tree_files(folder: Path, rows: int) -> list[ArrayFile]:
     return [ArrayFile(folder / name, REAL, length) for name, length in lengths.items()]
 
 
+def _is_a_marker(path: Path) -> bool:
+    """Return whether a file only marks its folder. An empty one does, as `.done` and `_SUCCESS` do."""
+    is_empty = path.is_file() and not path.stat().st_size
+    return bool(_MARKER_NAME.fullmatch(path.name)) or (is_empty and path.name.startswith((".", "_")))
+
+
 def is_index(folder: Path) -> bool:
-    """Return whether the folder is an index, even a damaged one, and holds no other files."""
+    """Return whether the folder is an index, even a damaged one, and holds no other file of any worth."""
     if not folder.is_dir():
         return False
     arrays = {LEAVES, SUMS, MINIMA, EPISODES}
     names = {entry.name for entry in folder.iterdir()}
-    for name in names - arrays - {HEADER, NEXT_HEADER, ".DS_Store"}:
-        if not name.startswith("._") and not CHANGES_NAME.fullmatch(name):
-            return False
+    if not all(_is_a_marker(folder / name) or _OWN_NAME.fullmatch(name) for name in names - arrays):
+        return False
     if any((folder / name).is_dir() for name in names):
         return False
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 from isal import isal_zlib
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.dataset import Dataset, Episodes
 from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description
 from rlstats.datasets.episode_choice import select_episodes
 from rlstats.datasets.steps import as_mask, step_counts
@@ -52,7 +53,10 @@ class IndexedDataset:
         return cls(folder.label, folder.header, np.array(folder.episodes().ends), paths)
 
     def open(self) -> Dataset:
-        """Open the dataset. It may have moved, but must be the one that the index was built from."""
+        """Open the dataset. It may have moved, but must be the one that the index was built from.
+
+        Its episodes are trimmed as they were in the build.
+        """
         remedy = "Use the dataset that it was built from, or build it again."
         try:
             dataset = open_dataset(self.paths, None, *self._descriptions())
@@ -66,12 +70,18 @@ class IndexedDataset:
         except BaseException:
             dataset.close()
             raise
-        return dataset
+        if not self.header.kept_steps:
+            return dataset
+        kept = np.array(self.header.kept_steps.replace(":", " ").split(), np.int64).reshape(-1, 4)
+        return dataset.trimmed(*kept.T[:3], kept[:, 3] > 0)
 
     def open_by_row(self) -> Dataset:
         """Open the dataset with a step for each row of the index. An older one counts final rows too."""
         dataset = self.open()
-        if dataset.answer("last_row") != FINAL_OBSERVATION or self.steps(dataset).sum() >= self.ends[-1]:
+        if (
+            dataset.answer("last_row") != FINAL_OBSERVATION
+            or self.steps(dataset.untrimmed).sum() >= self.ends[-1]
+        ):
             return dataset
         dataset.close()
         return open_dataset(self.paths, None, Description({"last_row": STEP}).over(dataset.said))
@@ -110,6 +120,8 @@ class IndexedDataset:
 
     def rows(self, dataset: Dataset) -> Segments:
         """Return the rows of each episode, as the index numbers them."""
+        if dataset.untrimmed is not dataset:
+            return _KeptRows(self.ends, dataset.episodes)
         steps = self.steps(dataset)
         return Segments.of_lengths(steps) if steps.sum() == self.ends[-1] else Segments(self.ends)
 
@@ -156,6 +168,31 @@ class IndexedDataset:
     @property
     def is_qlearning(self) -> bool:
         return self.header.reading.get("numbering") == "d4rl"
+
+
+@dataclass(frozen=True, eq=False)
+class _KeptRows(Segments):
+    """Rows that number all stored steps, while each episode's steps count from its first kept one."""
+
+    kept: Episodes
+
+    @functools.cached_property
+    def starts(self) -> Ints:
+        return np.append(0, self.ends[:-1]) + self.kept.first_step
+
+    @functools.cached_property
+    def lengths(self) -> Ints:
+        return np.minimum(self.kept.length, self.ends - self.starts)
+
+    def rows_at(self, segments: Ints, steps: Ints | int) -> Ints:
+        return np.asarray(self.starts[segments] + steps)
+
+
+def kept_steps_of(dataset: Dataset, kept: Episodes) -> str:
+    """Return the header's `kept_steps`, given the episodes of a view of the dataset."""
+    table = [np.arange(len(kept)), kept.first_step, kept.first_step + kept.length, kept.keeps_ending]
+    rows = np.stack(table, axis=1)[kept.length < dataset.episodes.length]
+    return " ".join(":".join(map(str, row)) for row in rows.tolist())
 
 
 def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:

@@ -12,14 +12,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.steps import StepReader
+from rlstats.datasets.dataset import Dataset, Episodes, Field
+from rlstats.datasets.steps import StepReader, is_scalar, reward_field
 from rlstats.describe.needs import require_rows
 from rlstats.describe.summary import warn_about_storage
 from rlstats.errors import RlstatsError, log
 from rlstats.index.array_files import NumberFile
 from rlstats.index.files import REAL, ArrayFile
-from rlstats.loader.request import is_scalar, reward_field
 from rlstats.parallel.job import Job
 from rlstats.sampling import schemes
 from rlstats.sampling.schemes import Scheme
@@ -46,9 +45,12 @@ class IndexBuild:
     """The rows of a new index, and which of them may be drawn."""
 
     dataset: Dataset
+    """Untrimmed, since rows keep their numbers."""
     job: Job
     steps: Ints
     """The steps of each episode."""
+    kept: Episodes
+    """The episodes as they are trimmed."""
     rows: Segments
     """The rows of each episode, which are its first steps. D4RL's numbering may leave out the last one."""
     selected: Flags
@@ -56,20 +58,34 @@ class IndexBuild:
     skip_nonfinite: bool = False
     observations: Sequence[Field] = ()
     """The fields from which the scheme aw predicts returns."""
+    is_qlearning: bool = False
+
+    @functools.cached_property
+    def stops(self) -> Ints:
+        """The step of each episode after its last kept row."""
+        spare = self.dataset.episodes.length - self.kept.first_step - self.kept.length
+        # D4RL's numbering leaves out the last step of an episode that is cut short.
+        is_dropped = (self.rows.lengths < self.steps) | (~self.kept.keeps_ending & self.is_qlearning)
+        return np.asarray(self.steps - spare - is_dropped)
 
     @functools.cached_property
     def _first_barred(self) -> Ints:
-        """Each episode's first row that is not selected, or that starts no whole window."""
-        return np.where(self.selected, self.rows.ends - self.window + 1, 0)
+        """Each episode's row from which on none is selected, or starts a whole window."""
+        return np.where(self.selected, self.rows.starts + self.stops - self.window + 1, 0)
 
     def each_block(self, phase: str, work: Callable[[range, Flags], R], chunk_rows: int = 1) -> list[R]:
         """Call `work` with each block of rows and a mask of its barred rows. All ranks get all results."""
         size = min(max(_LEAST_BLOCK, chunk_rows), _MOST_BLOCK)
         blocks = [range(at, min(at + size, self.rows.rows)) for at in range(0, self.rows.rows, size)]
+        firsts = self.rows.starts + self.kept.first_step if self.kept.first_step.any() else None
 
         def one(number: int) -> R:
             rows = blocks[number]
-            return work(rows, np.arange(rows.start, rows.stop) >= self.rows.spread(self._first_barred, rows))
+            numbers = np.arange(rows.start, rows.stop)
+            barred = numbers >= self.rows.spread(self._first_barred, rows)
+            if firsts is not None:
+                barred |= numbers < self.rows.spread(firsts, rows)
+            return work(rows, barred)
 
         costs = np.array([8 * len(block) for block in blocks], np.int64)
         return self.job.map(phase, costs, one, bytes_each=64 * len(blocks[0]))
@@ -193,10 +209,10 @@ def _by_rank(scores: Scores, build: IndexBuild, scratch: Path) -> Priorities:
 
 
 def _by_return(scheme: Scheme, build: IndexBuild) -> Floats:
-    """Return each episode's priority. Returns count every step, whatever the numbering and the window."""
+    """Return each episode's priority. Returns count all kept steps, whatever the numbering and the window."""
     dataset, counted = build.dataset, build.selected & (build.steps > 0)
     dataset.require_episodes("returns")
-    whole = replace(build, rows=Segments.of_lengths(build.steps), window=1)
+    whole = replace(build, rows=Segments.of_lengths(build.steps), window=1, is_qlearning=False)
     rewards, returns, priorities = _scores_for(scheme, whole), np.zeros(len(counted)), np.zeros(len(counted))
 
     def add_up(rows: range, barred: Flags) -> tuple[slice, Floats]:
@@ -222,14 +238,15 @@ def _first_rows(field: Field, build: IndexBuild, counted: Flags) -> Floats:
     parts = build.job.map(
         "Reading first observations",
         np.array([len(batch) * field.row_bytes for batch in batches], np.int64),
-        lambda number: reader.take(batches[number], 0),
+        lambda number: reader.take(batches[number], build.kept.first_step[batches[number]]),
         bytes_each=reader.stream.bytes_to_read,
     )
     table = np.concatenate(parts, dtype=np.float64).reshape(len(episodes), -1)
     if len(bad := episodes[~np.isfinite(table).all(axis=1)]):
+        place = reader.stream.describe(int(reader.rows(bad, build.kept.first_step[bad])[0]))
         raise RlstatsError(
-            f"{reader.stream.describe(int(reader.rows(bad, 0)[0]))} is not finite, so aw cannot predict a "
-            "return from it. Leave the episode out with --episodes, or the field with -k."
+            f"{place} is not finite, so aw cannot predict a return from it. Leave the episode out with "
+            "--episodes, or the field with -k."
         )
     return table
 
@@ -244,7 +261,7 @@ def qlearning_lengths(dataset: Dataset, job: Job) -> Ints:
         )
     table = dataset.episodes
     whole = IndexBuild(
-        dataset, job, table.length, Segments.of_lengths(table.length), np.ones(len(table), bool)
+        dataset, job, table.length, table, Segments.of_lengths(table.length), np.ones(len(table), bool)
     )
     flags = _field_scores(fields[0], whole)
     found = whole.each_block("", lambda rows, _: flags.read(rows).nonzero()[0] + rows.start, flags.chunk_rows)

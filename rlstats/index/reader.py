@@ -126,11 +126,11 @@ class RowReader:
             )
         episodes, steps = self._rows.locate(rows)
         among = self._among_chosen[episodes]
-        is_cut_off = rows + (self._window or 1) > self._rows.ends[episodes]
+        is_cut_off = (steps < 0) | (steps + (self._window or 1) > self._rows.lengths[episodes])
         if len(refused := rows[is_cut_off | (among < 0)]):
             raise RlstatsError(
-                f"row {refused[0]} is outside the episodes or windows that {self._origin.label} was built "
-                "for. Use the rows that it draws."
+                f"row {refused[0]} is outside the episodes, steps or windows that {self._origin.label} was "
+                "built for. Use the rows that it draws."
             )
         return among, steps
 

@@ -10,6 +10,7 @@ from rlstats.aliases import PathLike
 from rlstats.arguments import (
     PATH,
     ChunkKeywords,
+    EpisodeKeywords,
     FitKeywords,
     JobKeywords,
     ReadingKeywords,
@@ -18,7 +19,7 @@ from rlstats.arguments import (
     takes_options,
 )
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import episodes_text, select_episodes
+from rlstats.datasets.episode_choice import narrowed, recorded_choice
 from rlstats.derived.chunks import ChunkOptions
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError
@@ -50,9 +51,7 @@ def fit(datasets: Source, *, output: PathLike | None = None, **options: Unpack[F
             **ChunkOptions.of(**pick(options, ChunkKeywords)).record(),
             keys=as_list(options["keys"]) or None,
             exclude=as_list(options["exclude"]) or None,
-            episodes=episodes_text(options["episodes"], "--episodes"),
-            exclude_episodes=episodes_text(options["exclude_episodes"], "--exclude-episodes") or None,
-            split=options["split"],
+            **recorded_choice(pick(options, EpisodeKeywords)),
             quantiles=quantile_levels(options["quantiles"]),
             group_by=options["group_by"],
             weights=parse_weights(options["weights"]),
@@ -95,9 +94,7 @@ def _run(
             stage = stack.enter_context(staged_together(job, target, resume=task.resume, keep_on=keep_on))
             task = replace(task, checkpoints=stage.scratch)
         if earlier is None:
-            options = task.options
-            chosen = select_episodes(dataset, options.episodes, options.split, options.exclude_episodes)
-            stats = job.team.broadcast(measure(dataset, chosen, task, job))
+            stats = job.team.broadcast(measure(*narrowed(dataset, vars(task.options), job), task, job))
         else:
             stats = job.team.broadcast(updated(earlier, dataset, task, job))
         if stage and job.team.is_root:

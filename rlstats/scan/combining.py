@@ -39,6 +39,9 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
     refuse_overlap(parts)
     parts = _with_columns_matched(_with_tasks_matched(parts), names)
     selection = _common([part.selection for part in parts])
+    if "keep_steps" not in selection and any("keep_steps" in part.selection for part in parts):
+        # The result must still show that steps were cut, or `--update` would take it for whole episodes.
+        selection["keep_steps"] = {part.label: part.selection.get("keep_steps") for part in parts}
     if weights:
         selection["weights"] = list(map(float, shares_of(weights)))
     sources = tuple(source for part in parts for source in part.sources)

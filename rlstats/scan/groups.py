@@ -236,7 +236,7 @@ class _HeldLabels(Stream):
             if len(codes) in (1, len(own)):
                 split = list(np.broadcast_to(codes, len(own))[:, None])
             elif len(codes) - dataset.part_steps[part] in (0, 1):
-                split = np.split(codes, np.cumsum(table.length[own])[:-1])
+                split = [codes[table.start[episode] :][: table.length[episode]] for episode in own]
             else:
                 raise _no_label(dataset, field)
             episodes += [episode for episode in own if wanted[episode]]

@@ -59,7 +59,7 @@ def records_of(
     """Return one record for each source. `groups` names the datasets, if they are groups."""
     records, met = [], collections.Counter[int]()
     witness = _telling_field(dataset, options)
-    stream = witness and Stream(dataset, witness)
+    stream = witness and Stream(dataset.untrimmed, witness)
     for number, (source, own) in enumerate(zip(dataset.sources, episodes_by_source(dataset), strict=True)):
         extent = Extent(len(own))
         met[source.argument] += 1

@@ -28,6 +28,10 @@ CHOICE_OF_DATA = (
     "episodes",
     "exclude_episodes",
     "split",
+    "hold_out",
+    "split_seed",
+    "best",
+    "keep_steps",
     "images",
 )
 
@@ -83,6 +87,11 @@ class FitOptions:
     images: bool | None = None
     image_stride: int | None = None
     description: Json | None = None
+    hold_out: float | None = None
+    split_seed: int | None = None
+    best: float | None = None
+    trim_idle: bool | None = None
+    keep_steps: Json | None = None
 
     def __post_init__(self) -> None:
         pooling, chunked = self.pooling, bool(self.chunking)
@@ -157,7 +166,7 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any], names: Iterabl
 
 
 def _shown(value: object) -> str:
-    return "unset" if value is None else str(value)
+    return "unset" if value is None else "set" if value is True else str(value)[:200]
 
 
 def quantile_levels(quantiles: bool | float | Iterable[float] | None) -> list[float] | None:

@@ -16,6 +16,7 @@ from rlstats.datasets.cameras import Camera, chosen_cameras, is_read_by_frame, w
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.field_choice import fit_verdict, matching
 from rlstats.datasets.names import column_names, names_by_source
+from rlstats.datasets.steps import reward_fields
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset, with_kind_for_row_axes
 from rlstats.errors import RlstatsError, UsageError, log, some
@@ -115,9 +116,7 @@ def plan_work(
         whole_episodes = None if grouping and grouping.labels else grouping
         work.sums.append(sums.length_sum(dataset.episodes.length, chosen, whole_episodes))
         excluded = matching(dataset, options.exclude)
-        rewards = [
-            field for field in dataset.with_role("reward") if _is_scalar(field) and field not in excluded
-        ]
+        rewards = [field for field in reward_fields(dataset) if not field.problem and field not in excluded]
         if len(rewards) == 1 and (stream := Stream(dataset, rewards[0], chosen)).rows:
             work.sums.append(sums.returns_sum(stream, options.gamma, skip, whole_episodes))
     return work
@@ -158,7 +157,9 @@ def _each_dataset(
         alone = open_dataset(locations, job, dataset.said, fingerprints=False, renews=True)
         if len(alone.episodes) != np.count_nonzero(arguments == argument):
             raise RlstatsError(f"{alone.name} has other episodes when it is read alone. Name its --layout.")
-        own = chosen
+        kept, inside = dataset.episodes, arguments == argument
+        first, stop = kept.first_step[inside], (kept.first_step + kept.length)[inside]
+        alone, own = alone.trimmed(np.arange(len(first)), first, stop, kept.keeps_ending[inside]), chosen
         if chosen is not None:
             own = chosen[arguments[chosen] == argument] - arguments.searchsorted(argument)
         streams = [
@@ -167,10 +168,6 @@ def _each_dataset(
             if name in alone.fields
         ]
         yield _Scope(alone, own, [stream for stream in streams if stream.rows], groups[argument])
-
-
-def _is_scalar(field: Field) -> bool:
-    return field.kind == "numeric" and not field.problem and math.prod(field.row_shape) == 1
 
 
 def _streams(

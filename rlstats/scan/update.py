@@ -14,7 +14,7 @@ import numpy as np
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_choice import choose, select_episodes
 from rlstats.datasets.steps import as_mask
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import is_url, locate, unpinned
@@ -37,6 +37,9 @@ _GUESSED_LAYOUTS = ("plain", "d4rl", "step-files", "episode-axis", "environment-
 _NOT_WITH_UPDATE = {
     "episodes": "whose numbers new files would shift. Use merge",
     "exclude_episodes": "whose numbers new files would shift. Use merge",
+    "keep_steps": "whose list is of the files that were there. Use merge",
+    "hold_out": "since new files would change which episodes are held out. Fit afresh",
+    "best": "since new files would change which episodes are the best. Fit afresh",
     "weights": "since a mixture has no true counts. Update each dataset's own fit, then merge those",
 }
 
@@ -109,7 +112,7 @@ def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
     if reason := _reason_to_recount(earlier, dataset, found):
         _require_all(earlier, found, reason)
         log.warning("counting everything again, since %s", reason)
-        return measure(dataset, None if wanted.all() else np.flatnonzero(wanted), task, job)
+        return _measured(dataset, wanted, task, job)
     if found.absent:
         gone = some(dict.fromkeys(record.path for record in found.absent), 3)
         log.warning("%s: not among the files, and still counted. To drop it, fit without --update", gone)
@@ -122,9 +125,17 @@ def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
     earlier = replace(earlier, sources=tuple(sources))
     if not wanted.any():
         return earlier
-    part = measure(dataset, None if wanted.all() else np.flatnonzero(wanted), task, job)
+    part = _measured(dataset, wanted, task, job)
     added = tuple(record for record, then in zip(part.sources, found.then, strict=True) if not then)
     return job.team.on_root(lambda: combine([earlier, replace(part, sources=added)]))
+
+
+def _measured(dataset: Dataset, wanted: Flags, task: FitTask, job: Job) -> Stats:
+    """Fit the wanted episodes. Each is trimmed by its own values, so those counted before are not read."""
+    chosen = np.flatnonzero(wanted)
+    if task.options.trim_idle:
+        dataset = dataset.trimmed(*job.team.on_root(lambda: choose(dataset, {"trim_idle": True}, chosen)))
+    return measure(dataset, None if wanted.all() else chosen, task, job)
 
 
 def _compare(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> _Comparison:
