@@ -164,9 +164,9 @@ def test_arrays_of_another_index_are_refused(path, tmp_path_factory):
 
 
 def test_a_newer_version_is_refused_by_name(path):
-    (path / "index.json").write_text('{"format": "rlstats-index", "version": 2}')
+    (path / "index.json").write_text('{"format": "rlstats-index", "version": 3}')
     (path / "leaves.npy").unlink()
-    with pytest.raises(RlstatsError, match=r"rlstats-index version 2.*Upgrade"):
+    with pytest.raises(RlstatsError, match=r"rlstats-index version 3.*Upgrade"):
         PriorityIndex.open(path)
 
 
