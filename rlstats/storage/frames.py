@@ -176,21 +176,21 @@ class Video:
         self.close = weakref.finalize(self, container.close)
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise BadFrameError("holds no video that FFmpeg decodes")
-        self._container, self._stream, self._file_bytes = (
+        self._container, self.stream, self._file_bytes = (
             container,
             container.streams.video[0],
             file.blob.size,
         )
-        decoder = self._stream.codec_context
+        decoder = self.stream.codec_context
         refuse_enormous(decoder.width, decoder.height)
         decoder.options = _DECODING | ({} if decoder.name == "h264" else _STRICT)
         self._converter = _library("av").video.reformatter.VideoReformatter()
-        self.nbytes = max(8 * decoder.width * decoder.height + 32 * self._stream.frames, _LEAST_VIDEO_BYTES)
+        self.nbytes = max(8 * decoder.width * decoder.height + 32 * self.stream.frames, _LEAST_VIDEO_BYTES)
         """About the memory that it holds."""
 
     def timeline(self, start: float, stop: float) -> Timeline:
         """List the frames that the file shows from `start` to `stop` seconds. Nothing is decoded."""
-        unit = float(self._stream.time_base)
+        unit = float(self.stream.time_base)
         low, high = float(start) / unit, float(stop) / unit
         frames, keyframes, beyond = [], [], 0
         for time, is_keyframe, is_hidden in self._listed_from(math.ceil(low)):
@@ -207,11 +207,11 @@ class Video:
         Reading an episode's packets takes longer than decoding a frame. The index of an MP4 spares that if it
         is complete, and if frames are shown when they are decoded, since it has only the times of decoding.
         """
-        index, packets = self._stream.index_entries, self._packets_from(time)
+        index, packets = self.stream.index_entries, self.packets_from(time)
         if (first := next(packets, None)) is None:
             return iter(())
-        is_complete = 0 < self._stream.frames == len(index) and "mp4" in self._container.format.name
-        is_in_order = first.pts == first.dts and not self._stream.codec_context.has_b_frames
+        is_complete = 0 < self.stream.frames == len(index) and "mp4" in self._container.format.name
+        is_in_order = first.pts == first.dts and not self.stream.codec_context.has_b_frames
         if is_complete and is_in_order and index[-1].pos + index[-1].size <= self._file_bytes:
             entries = map(index.__getitem__, range(max(index.search_timestamp(first.pts), 0), len(index)))
             return ((one.timestamp, one.is_keyframe, one.is_discard) for one in entries)
@@ -242,21 +242,21 @@ class Video:
         With intra refresh a picture is whole only some frames after a keyframe, so the one before is needed.
         """
         for start in (keyframe, keyframe - 1):
-            decoded = (frame for packet in self._packets_from(start) for frame in packet.decode())
+            decoded = (frame for packet in self.packets_from(start) for frame in packet.decode())
             if (first := next(decoded, None)) is not None and first.pts <= time:
                 return itertools.chain([first], decoded)
         return iter(())
 
-    def _packets_from(self, time: int) -> Iterator[Any]:
+    def packets_from(self, time: int) -> Iterator[Any]:
         """Give the packets from a keyframe that is shown no later than `time`, or else from the first one.
 
         In an open GOP, frames that are shown before a keyframe are stored after it, and depend on the GOP
         before. So a seek may land too late, and such frames cannot be decoded from where it has landed.
         """
-        second, back = math.ceil(1 / self._stream.time_base), 0
+        second, back = math.ceil(1 / self.stream.time_base), 0
         while True:
-            self._container.seek(time - back, stream=self._stream)
-            packets = self._container.demux(self._stream)
+            self._container.seek(time - back, stream=self.stream)
+            packets = self._container.demux(self.stream)
             first = next((one for one in packets if one.is_keyframe and one.pts is not None), None)
             if (first is not None and first.pts <= time) or time - back < -second:
                 break

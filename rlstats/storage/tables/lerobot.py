@@ -29,7 +29,9 @@ from rlstats.storage.tables.store import FilePart, JoinedTables, disagreement
 from rlstats.storage.tables.table_files import ParquetFile
 
 # The files of meta/ that say what the data means. The others hold statistics, which an export replaces.
-_DESCRIBING = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet", "modality.json")
+_DESCRIBING = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet", "modality.json", "rlstats.json")
+# What rlstats records as attributes in other formats lies in these files of meta/.
+_RECORDS = ("rlstats", "rlstats_origin")
 
 
 class Feature(NamedTuple):
@@ -235,11 +237,15 @@ class LeRobotStore(JoinedTables):
         return describe((field.name,), kind, rows, declared, "columnar")
 
     def attributes(self, path: str = "") -> dict[str, Any]:
-        """Give the root the text of meta/info.json, which has the frame rate and the joints' names."""
+        """Give the root the texts of rlstats's own records, and of meta/info.json with its joints' names."""
         if path:
             return {}
         with metadata_json(self.location.child("meta/info.json")) as info:
-            return {"lerobot_info": json.dumps(info)}
+            found = {"lerobot_info": json.dumps(info)}
+        for name in _RECORDS:
+            with reporting_damage(file := self.location.child(f"meta/{name}.json")):
+                found |= {name: file.read_bytes().decode()} if file.stat() else {}
+        return found
 
     def files(self) -> list[Location]:
         """Return the data files. meta/ is checked against them, and exports of statistics write to it."""
