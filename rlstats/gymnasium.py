@@ -70,7 +70,7 @@ class DenormalizeAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):  # 
         if reference := stats.selection.get("delta_from"):
             raise RlstatsError(
                 f"the actions in {stats.label} are deltas from {reference!r}, which the environment does not "
-                "take. Map them back with stats.normalizer(...).inverse and add the state yourself."
+                "take. Turn them into actions with rlstats.Deployment, which adds the state."
             )
         self._plan = _Plan(env.action_space, "action", stats, key, preset, parts)
         self.action_space = self._plan.normalized_space

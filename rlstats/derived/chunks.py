@@ -1,14 +1,15 @@
 """Action chunks: for each step, the actions to come, as they are stored or relative to that step's state.
 
-This also holds the formats of poses, and the options that ask for chunks.
+This also holds the options that ask for chunks.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,129 +18,10 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.names import ColumnNames, column_names
+from rlstats.derived.poses import POSE_FORMATS
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.selectors import as_list, as_text, select_columns
-
-# As close to gimbal lock as SciPy lets Euler angles come before it sets the third to 0.
-_LOCKED = 1e-7
-
-
-class PoseFormat(NamedTuple):
-    """Converts one way of writing poses.
-
-    Components lie along the first axis, so each step is one sweep over long arrays. Rotations pass through
-    unit quaternions in the order x, y, z, w.
-    """
-
-    width: int
-    """With the three columns of the position."""
-    to_quaternion: Callable[[Floats], Floats]
-    from_quaternion: Callable[[Floats], Floats]
-
-    def decode(self, columns: Floats) -> Floats:
-        """Turn (width, ...) columns into a position and a quaternion, (7, ...). No rotation gives NaN."""
-        with np.errstate(all="ignore"):
-            return np.concatenate([columns[:3], self.to_quaternion(columns[3:])])
-
-    def relative(self, poses: Floats, frames: Floats) -> Floats:
-        """Return decoded poses in the decoded frames, in this format: p = Rs' (pa - ps) and R = Rs' Ra."""
-        (x, y, z, w), (a, b, c, d) = frames[3:], poses[3:]
-        with np.errstate(all="ignore"):
-            apart, rows = poses[:3] - frames[:3], _matrix(frames[3:])
-            position = [sum(row[i] * step for row, step in zip(rows, apart, strict=True)) for i in range(3)]
-            turn = np.array(
-                [
-                    w * a - x * d - (y * c - z * b),
-                    w * b - y * d - (z * a - x * c),
-                    w * c - z * d - (x * b - y * a),
-                    w * d + x * a + y * b + z * c,
-                ]
-            )
-            # q and -q are one rotation, and statistics over both would mean nothing.
-            turn *= np.where(turn[3] < 0, -1.0, 1.0)
-            return np.array([*position, *self.from_quaternion(turn)])
-
-
-def _length(vectors: Floats) -> Floats:
-    length: Floats = np.sqrt(np.square(vectors).sum(axis=0))
-    return length
-
-
-def _unit(vectors: Floats) -> Floats:
-    return vectors / _length(vectors)
-
-
-def _matrix(quaternion: Floats, rows: int = 3) -> list[list[Floats]]:
-    x, y, z, w = quaternion
-    upper = [
-        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
-        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
-    ]
-    return (
-        upper if rows == 2 else [*upper, [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)]]
-    )
-
-
-def _from_rotvec(vector: Floats) -> Floats:
-    angle = _length(vector)
-    return np.array([*(vector * np.sinc(angle / (2 * np.pi)) / 2), np.cos(angle / 2)])
-
-
-def _to_rotvec(quaternion: Floats) -> Floats:
-    sine = _length(quaternion[:3])
-    return quaternion[:3] * np.where(sine == 0, 2.0, 2 * np.arctan2(sine, quaternion[3]) / sine)
-
-
-def _from_rot6d(rows: Floats) -> Floats:
-    """Read the first two rows of a matrix, and make them orthonormal by Gram and Schmidt's method."""
-    first = _unit(rows[:3])
-    second = _unit(rows[3:] - first * (first * rows[3:]).sum(axis=0))
-    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = first, second, np.cross(first, second, axis=0)
-    # Each line is the quaternion times one of its components. The largest of those loses least.
-    scaled = np.array(
-        [
-            [1 + xx - yy - zz, xy + yx, xz + zx, zy - yz],
-            [xy + yx, 1 - xx + yy - zz, yz + zy, xz - zx],
-            [xz + zx, yz + zy, 1 - xx - yy + zz, yx - xy],
-            [zy - yz, xz - zx, yx - xy, 1 + xx + yy + zz],
-        ]
-    )
-    largest = np.argmax([scaled[i, i] for i in range(4)], axis=0)
-    return _unit(np.choose(largest, scaled))
-
-
-def _to_rot6d(quaternion: Floats) -> Floats:
-    return np.concatenate(_matrix(quaternion, rows=2))
-
-
-def _from_euler(angles: Floats) -> Floats:
-    """Read roll, pitch and yaw in radians, about the fixed axes x, y and z in turn."""
-    (a, b, c), (i, j, k) = np.cos(angles / 2), np.sin(angles / 2)
-    return np.array(
-        [i * b * c - a * j * k, a * j * c + i * b * k, a * b * k - i * j * c, a * b * c + i * j * k]
-    )
-
-
-def _to_euler(quaternion: Floats) -> Floats:
-    """Use Bernardes and Viollet's method, which stays accurate near gimbal lock."""
-    x, y, z, w = quaternion
-    a, b, c, d = w - y, x + z, y + w, z - x
-    tilt = 2 * np.arctan2(np.sqrt(c * c + d * d), np.sqrt(a * a + b * b))
-    half_sum, half_difference = np.arctan2(b, a), np.arctan2(d, c)
-    down, up = tilt <= _LOCKED, tilt >= np.pi - _LOCKED
-    roll = np.select([down, up], [2 * half_sum, -2 * half_difference], half_sum - half_difference)
-    yaw = np.where(down | up, 0.0, half_sum + half_difference)
-    angles = np.array([roll, tilt - np.pi / 2, yaw])
-    return np.where(abs(angles) > np.pi, angles - np.copysign(2 * np.pi, angles), angles)
-
-
-POSE_FORMATS = {
-    "xyz-rotvec": PoseFormat(6, _from_rotvec, _to_rotvec),
-    "xyz-rot6d": PoseFormat(9, _from_rot6d, _to_rot6d),
-    "xyz-euler": PoseFormat(6, _from_euler, _to_euler),
-    "xyz-xyzw": PoseFormat(7, _unit, lambda q: q),
-    "xyz-wxyz": PoseFormat(7, lambda q: _unit(q[[1, 2, 3, 0]]), lambda q: q[[3, 0, 1, 2]]),
-}
+from rlstats.stats.normalizer import library_of
 
 
 class Pose(NamedTuple):
@@ -161,18 +43,49 @@ class ActionChunks:
     deltas: tuple[tuple[int, int], ...] = ()
     """A column of the action, and the column of the state that is subtracted from it."""
     poses: tuple[Pose, ...] = ()
+    runs: list[list[int]] = dataclasses.field(init=False, compare=False, default_factory=list)
+    """`deltas` as a first column of each side and a count. Slices are several times as quick as lists."""
+
+    def __post_init__(self) -> None:
+        for own, theirs in self.deltas:
+            if (own - 1, theirs - 1) not in self.deltas:
+                self.runs.append([own, theirs, 0])
+            self.runs[-1][2] += 1
 
     @classmethod
     def of(cls, dataset: Dataset, action: Field, options: ChunkOptions) -> ActionChunks:
-        window = action.name, options.horizon or 1, options.stride, options.tail
+        def columns_of(name: str) -> Columns:
+            field = dataset.field(name)
+            return Columns(field.name, math.prod(field.row_shape), column_names(dataset, field))
+
+        return cls.paired(action.name, options, columns_of, dataset.name)
+
+    @classmethod
+    def paired(
+        cls, action: str, options: ChunkOptions, columns_of: Callable[[str], Columns], where: object
+    ) -> ActionChunks:
+        """Make the chunks that the options ask for. `columns_of` describes a field, given its name."""
+        window = action, options.horizon or 1, options.stride, options.tail
         if options.delta_from is None:
             return cls(*window)
-        state = dataset.field(options.delta_from)
-        return cls(*window, state.name, *_Pairing(dataset, action, state, options).resolve())
+        state = columns_of(options.delta_from)
+        return cls(*window, state.name, *_Pairing(where, columns_of(action), state, options).resolve())
+
+    @classmethod
+    def from_record(cls, action: str, record: Mapping[str, Any]) -> ActionChunks:
+        window = action, record["horizon"], record["stride"], record["tail"], record.get("state")
+        poses = tuple(Pose(**pose) for pose in record.get("poses", ()))
+        return cls(*window, tuple(map(tuple, record.get("deltas", ()))), poses)
 
     @property
     def offsets(self) -> range:
         return range(0, self.horizon * self.stride, self.stride)
+
+    @property
+    def state_width(self) -> int:
+        """The number of columns that the state must have at least."""
+        ends = [theirs + count for _, theirs, count in self.runs]
+        return max([0, *ends, *(max(pose.state_columns) + 1 for pose in self.poses)])
 
     def record(self) -> Json:
         """Return the JSON that statistics carry. Equal records mean equal values."""
@@ -190,14 +103,26 @@ class ActionChunks:
         if self.state:
             first = windows[self.state][:, :1]
             states = first.astype(np.float64).reshape(len(first), 1, math.prod(first.shape[2:]))
-            if self.deltas:
-                own, theirs = np.transpose(self.deltas)
-                actions[..., own] -= states[..., theirs]
-            for pose in self.poses:
-                form = POSE_FORMATS[pose.format]
-                poses, frames = actions.T[pose.columns], states.T[pose.state_columns]
-                actions.T[pose.columns] = form.relative(form.decode(poses), form.decode(frames))
+            self.make_relative(actions, states)
         return {self.action: actions.reshape(window.shape)}
+
+    def make_relative(self, actions: Any, states: Any, *, undo: bool = False) -> None:
+        """Make stored actions relative to their states in place, or with `undo` turn them back.
+
+        Both are NumPy arrays or both are tensors. Their last axis is the flattened row, and the other axes
+        of `states` broadcast against those of `actions`.
+        """
+        for own, theirs, count in self.runs:
+            change = states[..., theirs : theirs + count]
+            actions[..., own : own + count] += change if undo else -change
+        for pose in self.poses:
+            form, xp = POSE_FORMATS[pose.format], library_of(actions)
+            # The product is a copy, which a backward pass needs once the columns are overwritten.
+            poses = form.decode([actions[..., column] * 1 for column in pose.columns], xp)
+            frames = form.decode([states[..., column] for column in pose.state_columns], xp)
+            changed = (form.absolute if undo else form.relative)(poses, frames, xp)
+            for column, values in zip(pose.columns, changed, strict=True):
+                actions[..., column] = values
 
 
 def chunked_fields(
@@ -218,7 +143,9 @@ def chunked_fields(
     return actions
 
 
-class _Side(NamedTuple):
+class Columns(NamedTuple):
+    """How many columns a field has, and what they are called."""
+
     name: str
     width: int
     known: ColumnNames
@@ -231,18 +158,14 @@ class _Side(NamedTuple):
 class _Pairing:
     """Finds, for columns of the action, those of the state that they are relative to."""
 
-    def __init__(self, dataset: Dataset, action: Field, state: Field, options: ChunkOptions) -> None:
-        self._options = options
-        self._action, self._state = (
-            _Side(field.name, math.prod(field.row_shape), column_names(dataset, field))
-            for field in (action, state)
-        )
+    def __init__(self, where: object, action: Columns, state: Columns, options: ChunkOptions) -> None:
+        self._options, self._action, self._state = options, action, state
         self._view = list(range(self._state.width))
         if options.state_columns:
             self._view = self._state.select(options.state_columns, "--delta-from")
         cut = f"[{options.state_columns}]" * bool(options.state_columns)
         self._widths = (
-            f"{dataset.name}: {action.name} and {state.name}{cut} have {self._action.width} and "
+            f"{where}: {action.name} and {state.name}{cut} have {self._action.width} and "
             f"{len(self._view)} columns"
         )
 
@@ -405,7 +328,9 @@ class ChunkOptions:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> ChunkOptions:
         """Make the options from a fit's `selection`, whose other entries are passed over."""
-        own = {option.name: record[option.name] for option in fields(cls) if option.name in record}
+        own = {
+            option.name: record[option.name] for option in dataclasses.fields(cls) if option.name in record
+        }
         own["relative_pose"] = tuple(own.get("relative_pose", ()))
         return cls(**own)
 

@@ -20,7 +20,14 @@ from rlstats.kernels.moments import COUNT, M2, MEAN, RESIDUAL
 from rlstats.stats.coefficients import build_normalizer, standardize
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import PARTS, Moments
-from rlstats.stats.normalizer import Normalizer, narrowed, output_dtype, real_array
+from rlstats.stats.normalizer import (
+    Normalizer,
+    apply_formula,
+    narrowed,
+    output_dtype,
+    real_array,
+    undo_formula,
+)
 from rlstats.stats.presets import DEFAULT_PRESET, NO_CLIP, check_part, preset_formula
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -99,21 +106,15 @@ class Tracker(ABC):
     def normalize(self, values: ArrayLike, clip: Any = PRESET_CLIP) -> NDArray[Any]:
         """Apply the preset, without updating. `clip` is a bound, a pair or None, for this call only."""
         source = self._rows(values)
-        shift, divisor = self._shift_and_divisor()
-        result = source.astype(np.float64)
-        result -= shift
-        result /= divisor
         bounds = self._formula.clip if clip is PRESET_CLIP else check_part("clip", clip)
-        if bounds != NO_CLIP:
-            np.minimum(np.maximum(result, bounds[0], out=result), bounds[1], out=result)
+        numbers = *self._shift_and_divisor(), None, *(() if bounds == NO_CLIP else bounds)
+        result = np.asarray(apply_formula(source.astype(np.float64), *numbers))
         return narrowed(result, output_dtype(source.dtype), _NAME)
 
     def denormalize(self, values: ArrayLike) -> NDArray[Any]:
         source = self._rows(values)
-        shift, divisor = self._shift_and_divisor()
-        return narrowed(
-            np.asarray(source.astype(np.float64) * divisor + shift), output_dtype(source.dtype), _NAME
-        )
+        result = undo_formula(source.astype(np.float64), *self._shift_and_divisor())
+        return narrowed(result, output_dtype(source.dtype), _NAME)
 
     def _shift_and_divisor(self) -> tuple[Floats, Floats]:
         with self.lock:

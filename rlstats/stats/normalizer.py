@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,24 +75,22 @@ class Normalizer:
     def __call__(self, values: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
         """Normalize one row or any batch of rows. Floats keep their dtype, and integers become float32."""
         source = self._checked(values)
-        result = source.astype(np.float64)
-        result -= self.shift
-        result /= self.divisor
-        if self._has_offset:
-            result += self.offset
-        if self.clips:
-            np.minimum(np.maximum(result, self.low, out=result), self.high, out=result)
-        return self._finished(result, source, dtype)
+        result = apply_formula(source.astype(np.float64), *self.numbers())
+        return self._finished(np.asarray(result), source, dtype)
 
     def inverse(self, values: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
         """Map normalized values back. One that was clipped comes back as the bound that it hit."""
         source = self._checked(values)
-        result = source.astype(np.float64)
-        if self._has_offset:
-            result -= self.offset
-        result *= self.divisor
-        result += self.shift
-        return self._finished(result, source, dtype)
+        return self._finished(undo_formula(source.astype(np.float64), *self.numbers()[:3]), source, dtype)
+
+    def numbers(self) -> tuple[Any, ...]:
+        """Return the arrays as `apply_formula` takes them, without those that would change nothing."""
+        offset = self.offset if self._has_offset else None
+        return self.shift, self.divisor, offset, *(self.low, self.high) * self.clips
+
+    def table(self) -> Floats:
+        """Return the shift, divisor, offset and both bounds as one new array."""
+        return np.array([self.shift, self.divisor, self.offset, self.low, self.high])
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """Refuse an array whose last axes are not those of the statistics, even if it would broadcast."""
@@ -133,6 +132,31 @@ class Normalizer:
             raise RlstatsError(
                 f"the record of a normalizer is damaged ({error}). Restore the file that holds it."
             ) from None
+
+
+def library_of(values: Any) -> Any:
+    """Return the module torch for a tensor, and NumPy for all else. This never imports torch."""
+    torch = None if isinstance(values, np.ndarray) else sys.modules.get("torch")
+    return torch if torch is not None and isinstance(values, torch.Tensor) else np
+
+
+def apply_formula(values: Any, shift: Any, divisor: Any, offset: Any = None, *bounds: Any) -> Any:
+    """Return normalized values, and overwrite `values`. It takes NumPy arrays or tensors alike."""
+    values -= shift
+    values /= divisor
+    if offset is not None:
+        values += offset
+    xp = library_of(values)
+    return xp.minimum(xp.maximum(values, bounds[0]), bounds[1]) if bounds else values
+
+
+def undo_formula(values: Any, shift: Any, divisor: Any, offset: Any = None) -> Any:
+    """Undo `apply_formula` in place, apart from its clip, and return the values."""
+    if offset is not None:
+        values -= offset
+    values *= divisor
+    values += shift
+    return values
 
 
 def parts_of(normalizer: Normalizer) -> dict[str, Any]:

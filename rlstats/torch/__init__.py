@@ -4,7 +4,8 @@ from rlstats.errors import import_extra
 
 import_extra("torch", "torch", "rlstats.torch")
 
+from rlstats.torch.deployment import Deployment  # noqa: E402
 from rlstats.torch.normalizers import EwmaNormalizer, RunningNormalizer  # noqa: E402
 from rlstats.torch.sampler import PrioritizedBatchSampler  # noqa: E402
 
-__all__ = ["EwmaNormalizer", "PrioritizedBatchSampler", "RunningNormalizer"]
+__all__ = ["Deployment", "EwmaNormalizer", "PrioritizedBatchSampler", "RunningNormalizer"]

@@ -113,7 +113,7 @@ class _Module(torch.nn.Module, Generic[T]):
 
     def _move(self, device: torch.device) -> None:
         for name, value in self._buffer_values().items():
-            buffer = torch.tensor(value, dtype=_widest_dtype(device), device=device)
+            buffer = torch.tensor(value, dtype=widest_dtype(device), device=device)
             self.register_buffer(name, buffer, persistent=name not in ("shift", "divisor"))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -181,7 +181,7 @@ class EwmaNormalizer(_Module[EwmaStats]):
         return cls._wrapping(EwmaStats.from_stats(stats, key, **options))
 
 
-def _widest_dtype(device: torch.device) -> torch.dtype:
+def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -190,7 +190,7 @@ def _like(result: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def _moments_of(table: torch.Tensor) -> Moments:
-    table = (table if _widest_dtype(table.device) == torch.float64 else table.cpu()).to(torch.float64)
+    table = (table if widest_dtype(table.device) == torch.float64 else table.cpu()).to(torch.float64)
     var, mean = torch.var_mean(table, dim=0, correction=0)
     mean, var, low, high = torch.stack([mean, var, *torch.aminmax(table, dim=0)]).cpu().numpy()
     rows = np.full_like(mean, len(table))

@@ -43,6 +43,16 @@ def is_image(field: FieldStats) -> bool:
     return (axes > 2 and (pooled or is_bytes)) or (axes == 2 and pooled and is_bytes)
 
 
+def may_be_deltas(stats: Stats, name: str) -> bool:
+    """Return whether imported statistics of actions may be of deltas. No trainer records that."""
+    trainer, state = stats.origin.get("imported_from"), main_field(stats, "observation")
+    if trainer != "lerobot" or stats[name].per_step or not state:
+        return trainer == "openpi" or bool(trainer and stats[name].per_step)
+    # LeRobot seldom subtracts the state. If it does, most columns are far smaller than the state's.
+    own, theirs = (np.hypot(stats[one].mean, stats[one].std).ravel() for one in (name, state))
+    return len(own) <= len(theirs) and bool(np.mean(own < theirs[: len(own)] / 2) >= 0.5)
+
+
 def main_field(stats: Stats, role: str) -> str | None:
     """Return the one field that plays `role`, or None if there is none or the user has to choose."""
     names = with_role(stats, role)

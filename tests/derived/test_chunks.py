@@ -9,7 +9,8 @@ from scipy.spatial.transform import Rotation
 import builders
 import rlstats
 from rlstats import RlstatsError, Stats
-from rlstats.derived.chunks import POSE_FORMATS, ActionChunks, ChunkOptions
+from rlstats.derived.chunks import ActionChunks, ChunkOptions
+from rlstats.derived.poses import POSE_FORMATS
 from rlstats.describe.opening import open_dataset
 from rlstats.scan import chunk_feed
 from rlstats.tuning import TUNING
@@ -57,7 +58,7 @@ def test_poses_agree_with_scipy(name):
     poses, frames = random.normal(0, 2, (2, 2000, form.width))
     poses[:100] = frames[:100]
     poses[100:200] = frames[100:200] + random.normal(0, 1e-9, (100, form.width))
-    found = form.relative(form.decode(poses.T), form.decode(frames.T)).T
+    found = np.transpose(form.relative(form.decode(poses.T), form.decode(frames.T)))
     np.testing.assert_allclose(found, relative_by_scipy(poses, frames, name), rtol=0, atol=1e-12)
 
 
@@ -75,7 +76,7 @@ def test_half_turns_and_gimbal_lock(name):
     ]
     turns = Rotation.from_euler("xyz", angles)
     decoded = form.decode(np.hstack([np.zeros((6, 3)), write(turns)]).T)
-    found = form.relative(decoded, decoded[:, -1:]).T
+    found = np.transpose(form.relative(decoded, decoded[:, -1:]))
     assert (read(found[:, 3:]) * turns.inv()).magnitude().max() < 1e-12
 
 

@@ -1,0 +1,258 @@
+"""Deployment against formulas that are written out here. tests/laws compares it with the Loader."""
+
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+import builders
+import rlstats
+from rlstats import Deployment, RlstatsError
+from robots import arm_episodes, write_robot
+from support import SAMPLE_DATA, run
+
+STATE, ACTION, CAMERA = "observations/qpos", "action", "observations/images/top"
+ARM, PRESET = SAMPLE_DATA / "arm", {STATE: "minmax", ACTION: "minmax"}
+DELTAS = {"delta_from": STATE, "delta_columns": "!gripper", "exclude_episodes": "7"}
+POSE = np.array([-1.5, 1.4, 0.3, 0.9], "f4")
+
+
+@pytest.fixture(scope="module")
+def stats():
+    return rlstats.fit(ARM, horizon=5, images=True, image_stride=20, quantiles=True, **DELTAS)
+
+
+def test_the_state_is_added_to_all_but_the_gripper(stats):
+    sent = Deployment(stats, PRESET).actions(np.ones((5, 4), "f2"), {STATE: POSE.tolist()})
+    assert sent.dtype == "f4"
+    np.testing.assert_allclose(sent, np.tile(stats[ACTION].max + POSE * [1, 1, 1, 0], (5, 1)), 1e-6)
+
+
+def test_what_the_loader_leaves_alone_passes_through(stats):
+    given = {STATE: POSE, CAMERA: np.zeros((96, 128, 3), "u1"), "task": "fetch", "time": 3.5}
+    found = Deployment(stats, PRESET).normalize(given)
+    assert [name for name in given if found[name] is not given[name]] == [STATE]
+
+
+def test_a_camera_of_any_size_takes_the_statistics_of_its_channels(stats):
+    frames, camera = np.full((2, 9, 9, 3), 100, "u1"), stats[CAMERA]
+    found = Deployment(stats, {CAMERA: "zscore"}).normalize({CAMERA: frames})[CAMERA]
+    np.testing.assert_allclose(found, (frames - camera.mean) / camera.std, 1e-6)
+    with pytest.raises(RlstatsError, match="order of the axes"):
+        Deployment(stats, {CAMERA: "zscore"}).normalize({CAMERA: frames.transpose(0, 3, 1, 2)})
+
+
+def test_a_camera_without_statistics_can_be_scaled():
+    scaled = Deployment(rlstats.fit(ARM), {"observations/images": "affine"}, multiply={"*/images*": 0.5})
+    assert (scaled.normalize({CAMERA: np.full((4, 4, 3), 6, "u1")})[CAMERA] == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("output", "state", "message"),
+    [
+        ((5, 4), None, "which is missing"),
+        ((5, 3), (4,), r"have shape \(4,\)"),
+        ((5, 4), (1,), r"have shape \(4,\)"),
+        ((5, 4), (2, 4), "is a history"),
+        ((5, 4), (5, 4), "is a history"),
+        ((4,), (1, 4), "one whole state"),
+        ((3, 5, 4), (4,), "one whole state"),
+        ((3, 5, 4), (1, 4), "one whole state"),
+        ((3, 5, 4), (5, 4), "one whole state"),
+        ((3, 5, 4), (3, 5, 4), "one whole state"),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(stats, output, state, message):
+    with pytest.raises(RlstatsError, match=message):
+        Deployment(stats, PRESET).actions(np.zeros(output), state and {STATE: np.zeros(state)})
+
+
+def test_the_first_actions_of_a_batch_or_a_chunk_serve_alone(stats):
+    live, (output, state) = Deployment(stats, PRESET), np.random.default_rng(0).normal(size=(2, 3, 5, 4))
+    whole = live.actions(output, {STATE: state[:, 0]})
+    np.testing.assert_array_equal(live.actions(output[:, 0], {STATE: state[:, 0]}), whole[:, 0])
+    np.testing.assert_array_equal(live.actions(output[:, :2], {STATE: state[:, 0]}), whole[:, :2])
+
+
+def test_deltas_of_one_step_make_no_chunk():
+    with pytest.raises(RlstatsError, match="state for each action"):
+        Deployment(rlstats.fit(ARM, **DELTAS), PRESET).actions(np.zeros((5, 4)), {STATE: POSE})
+
+
+def test_a_declared_history_is_required(stats):
+    with pytest.raises(RlstatsError, match="steps -1, 0"):
+        Deployment(stats, PRESET, steps={STATE: [-1, 0]}).actions(np.zeros((5, 4)), {STATE: POSE})
+
+
+def test_a_state_without_statistics_is_still_added_and_checked():
+    live = Deployment(only := rlstats.fit(ARM, keys=ACTION, **DELTAS), {ACTION: "zscore"})
+    np.testing.assert_allclose(
+        live.actions(np.zeros(4), {STATE: POSE}), only[ACTION].mean + POSE * [1, 1, 1, 0]
+    )
+    with pytest.raises(RlstatsError, match="one whole state"):
+        live.actions(np.zeros(4), {STATE: POSE[:1]})
+
+
+def test_slips_are_refused(stats):
+    live, output = Deployment(stats, PRESET), np.zeros((5, 4))
+    for slip, message in [
+        (lambda: live.actions(output, live.normalize({STATE: POSE})), "came from `normalize`"),
+        (lambda: live.normalize({"qpos": POSE}), f"If that is '{STATE}'"),
+        (lambda: live.normalize(POSE), "dict of arrays"),
+        (lambda: live.outside({"state": POSE[:2]}), "describes none of state"),
+        (lambda: live.actions({"actions": output}, {STATE: POSE}), "no field 'actions'"),
+        (lambda: Deployment(stats, "minmax").actions(output, {STATE: POSE}), "no preset names action"),
+        (lambda: Deployment(stats, {"actoin": "minmax"}), "matches none"),
+        (lambda: Deployment(stats, delta_from=STATE), "Leave out delta_from"),
+        (lambda: Deployment(rlstats.fit(ARM, keys=ACTION, transform=lambda e: e)), "with a transform"),
+    ]:
+        with pytest.raises(RlstatsError, match=message):
+            slip()
+
+
+def test_outside_names_the_columns_and_the_distance(stats):
+    live, high = Deployment(stats), stats[STATE].max
+    assert live.outside({STATE: [stats[STATE].min, high]}) == []
+    states = np.array([POSE, high + np.array([0, 0.5, 0, 0]), high + np.array([0, 2, 0, np.nan])])
+    elbow, gripper = live.outside({STATE: states, "task": "fetch"})
+    assert elbow == (STATE, 1, "elbow", high[1] + 2, stats[STATE].min[1], high[1], pytest.approx(2))
+    assert "column 1 (elbow)" in str(elbow) and "2 above its training range" in str(elbow)
+    assert (gripper.name, gripper.by) == ("gripper", np.inf)
+    assert live.outside({STATE: states[1]}, margin=0.6) == []
+    assert [one.name for one in live.outside({STATE: POSE * [57.3, 57.3, 57.3, 1]})] == [
+        "shoulder",
+        "elbow",
+        "wrist",
+    ]
+
+
+def test_outside_judges_relative_actions_as_deltas(stats):
+    live = Deployment(stats, PRESET)
+    assert live.outside({STATE: POSE, ACTION: np.tile(POSE, (5, 1))}) == []
+    (jump,) = live.outside({STATE: POSE, ACTION: POSE + np.array([[0, 0, 0, 0], [-1, 0, 0, 0]])})
+    assert (jump.field, jump.name, jump.value) == (ACTION, "shoulder", -1)
+
+
+def test_robots_of_different_widths_need_a_group(tmp_path):
+    roots = [write_robot(tmp_path / f"r{n}", arm_episodes(n, n)) for n in (2, 3)]
+    both = rlstats.fit(roots, group_by="dataset", horizon=2, delta_from="observation.state")
+    with pytest.raises(RlstatsError, match="Choose one with --group"):
+        Deployment(both)
+    live = Deployment(both, {ACTION: "zscore"}, group="r3")
+    sent = live.actions(np.zeros((2, 3)), {"observation.state": [1, 2, 3]})
+    np.testing.assert_allclose(sent[1], both.group("r3")[ACTION].mean + np.arange(1, 4))
+
+
+def test_a_pose_that_is_relative_to_itself(tmp_path, cache_home):
+    path = builders.write_d4rl(tmp_path / "d.h5", episodes := arm_episodes(6, lengths=[9]))
+    options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 3}
+    own = rlstats.fit(path, keys="observations", **options)
+    served = next(iter(rlstats.Loader(path, 1, "observations", stats=own, shuffle=False)))["observations"][0]
+    live, poses = Deployment(own), episodes[0]["observations"][:3]
+    np.testing.assert_array_equal(live.normalize({"observations": poses})["observations"], served)
+    np.testing.assert_allclose(
+        live.actions(served, {"observations": poses[0]})[:, :3], poses[:, :3], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("pose", "turn"), [("xyz-rotvec", [3.2, 0, 0]), ("xyz-xyzw", [0.96, 0, 0, -0.28])])
+def test_a_rotation_does_not_jump_away_from_the_state(tmp_path, pose, turn):
+    state = np.array([1, 2, 3, *turn])
+    path = builders.write_d4rl(tmp_path / "d.h5", arm_episodes(len(state), len(state)))
+    own = rlstats.fit(path, delta_from="observations", relative_pose={":": pose})
+    stay = np.arange(len(state)) == 6
+    sent = Deployment(own, {"actions": "affine"}).actions(-1.0 * stay, {"observations": state})
+    np.testing.assert_allclose(sent, state)
+
+
+def test_rewards_and_returns_of_a_decision_transformer():
+    own = rlstats.fit(SAMPLE_DATA / "pendulum.hdf5")
+    live = Deployment(own, {"rewards": "affine"}, multiply={"rewards": 0.001})
+    assert live.normalize({"rewards": -2.0, "returns_to_go": -100}) == pytest.approx(
+        {"rewards": -0.002, "returns_to_go": -0.1}
+    )
+    assert live.actions([1.5]) == [1.5]
+    with pytest.raises(RlstatsError, match="sum the normalized rewards"):
+        Deployment(own, "iql-antmaze").normalize({"returns_to_go": -100})
+
+
+def imported(stats, folder, trainer, **options):
+    rlstats.export_stats(stats, folder / "theirs.json", to=trainer, **options)
+    return rlstats.import_stats(folder / "theirs.json", trainer=trainer)
+
+
+def test_openpi_must_be_told_about_its_deltas(stats, tmp_path):
+    theirs, output = imported(stats, tmp_path, "openpi", actions="delta"), np.ones((5, 4))
+    deltas = np.tile(stats[ACTION].mean + stats[ACTION].std + 1e-6, (5, 1))
+    with pytest.raises(RlstatsError, match="delta_from='none'"):
+        Deployment(theirs).actions(output, {"state": POSE})
+    with pytest.raises(RlstatsError, match="no preset names actions"):
+        Deployment(theirs, "openpi-quantile", delta_from="none").actions(output)
+    np.testing.assert_allclose(Deployment(theirs, delta_from="none").actions(output), deltas)
+    live = Deployment(theirs, delta_from="state", delta_columns="0:3")
+    np.testing.assert_allclose(live.actions(output, {"state": POSE}), deltas + POSE * [1, 1, 1, 0])
+    assert live.outside({"state": POSE}) == [] and live.outside({"state": POSE * 57})
+
+
+def test_lerobot_is_asked_only_if_its_actions_look_like_deltas(stats, tmp_path):
+    relative = Deployment(imported(stats, tmp_path, "lerobot", actions="delta"))
+    with pytest.raises(RlstatsError, match="holds deltas"):
+        relative.actions(np.zeros(4))
+    plain = rlstats.fit(ARM, exclude_episodes="7")
+    live = Deployment(imported(plain, tmp_path, "lerobot", force=True))
+    np.testing.assert_allclose(live.actions(np.zeros(4)), plain[ACTION].mean)
+
+
+def test_bytes_are_refused_by_lerobots_camera_statistics(stats, tmp_path):
+    live = Deployment(imported(stats, tmp_path, "lerobot", actions="delta"), {CAMERA: "lerobot"})
+    found = live.normalize({CAMERA: np.ones((3, 8, 8))})[CAMERA][:, 0, 0]
+    np.testing.assert_allclose(found, (255 - stats[CAMERA].mean) / stats[CAMERA].std, 1e-5)
+    with pytest.raises(RlstatsError, match="by 255"):
+        live.normalize({CAMERA: np.ones((3, 8, 8), "u1")})
+
+
+def test_openvla_keeps_its_mask(tmp_path):
+    plain = rlstats.fit(ARM, quantiles=True)
+    sent = Deployment(imported(plain, tmp_path, "openvla", columns="0:3")).actions([-1, -1, -1, 0.5])
+    np.testing.assert_allclose(sent, [*plain[ACTION].quantile(0.01)[:3], 0.5])
+
+
+def test_a_groot_checkpoint_has_relative_and_absolute_groups(tmp_path):
+    def entry(*shape):
+        levels = {"min": -2, "q01": -1, "mean": 0, "std": 1, "q99": 1, "max": 2}
+        return {key: np.full(shape, value).tolist() for key, value in levels.items()}
+
+    sections = {"state": {"arm": entry(2)}, "action": {"arm": entry(2), "hand": entry(1)}}
+    (file := tmp_path / "s.json").write_text(
+        json.dumps({"r": sections | {"relative_action": {"arm": entry(3, 2)}}})
+    )
+    theirs = rlstats.import_stats(file, trainer="groot")
+    output = {"relative_action.arm": np.ones((3, 2)), "action.hand": np.ones((3, 1))}
+    with pytest.raises(RlstatsError, match="holds deltas"):
+        Deployment(theirs).actions(output)
+    with pytest.raises(RlstatsError, match="pass a dict"):
+        Deployment(theirs).actions(np.ones((3, 2)))
+    sent = Deployment(theirs, delta_from="state.arm").actions(output, {"state.arm": [10, 20]})
+    assert [one.tolist() for one in sent.values()] == [[[12, 22]] * 3, [[1]] * 3]
+
+
+def test_statistics_of_the_first_release_record_only_their_options(stats):
+    document = json.loads(stats.to_json())
+    del document["fields"][ACTION]["derivation"]
+    old, new = (Deployment(one, PRESET) for one in (rlstats.Stats.from_json(json.dumps(document)), stats))
+    old, given = pickle.loads(pickle.dumps(old)), (np.ones((5, 4)), {STATE: POSE})
+    np.testing.assert_array_equal(old.actions(*given), new.actions(*given))
+
+
+def test_no_compiler_or_storage_library_is_imported(stats, tmp_path):
+    stats.save(tmp_path / "stats.json")
+    script = f"""
+import sys, numpy, rlstats
+live = rlstats.Deployment("stats.json", {PRESET | {CAMERA: "zscore"}})
+seen = {{{STATE!r}: numpy.ones(4), {CAMERA!r}: numpy.zeros((480, 640, 3), "u1")}}
+live.normalize(seen), live.outside(seen), live.actions(numpy.zeros((5, 4)), seen)
+print(sorted({{"numba", "llvmlite", "h5py", "zarr", "numcodecs", "pyarrow", "torch"}} & sys.modules.keys()))
+"""
+    assert run([sys.executable, "-c", script], cwd=tmp_path).stdout == "[]\n"
