@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,13 @@ import numpy as np
 
 CORES = len(os.sched_getaffinity(0))
 KEY = "observations"
-COMPARED = (KEY, "obs", "observations/qpos", "observation.state")
+COMPARED = (KEY, "obs", "obs/object", "observations/qpos", "observation.state")
 """Whichever of these a dataset has, its statistics are printed."""
+FITTED = (
+    *("observations", "actions", "rewards", "obs/object", "obs/robot0_joint_pos", "states"),
+    *("observations/qpos", "observations/qvel", "action"),
+)
+"""The fields of the benchmarks' episodes that `rlstats fit` takes by default."""
 LEVELS = [0.01, 0.1, 0.5, 0.9, 0.99]
 Work = Callable[[], dict[str, Any]]
 
@@ -156,34 +161,48 @@ def tensorstore_loop(path: str) -> Work:
     return work
 
 
+def _gathered(arrays: dict[str, list[Any]]) -> dict[str, Any]:
+    """Return the statistics of the first field, after working out those of all."""
+    joined = (np.concatenate(own) for own in arrays.values())
+    return [four_statistics(x.reshape(len(x), -1)) for x in joined][0]  # noqa: RUF015
+
+
+def _fields(names: Iterable[str]) -> dict[str, list[Any]]:
+    """Return a list for each field that rlstats fits too, the compared one first."""
+    wanted = [name for name in names if name in FITTED and chosen_key() in (None, name)]
+    return {name: [] for name in sorted(wanted, key=lambda name: name not in COMPARED)}
+
+
 def episode_loop(path: str) -> Work:
+    """Read group after group, as Minari's and robomimic's own loaders do."""
     import h5py
 
     def work() -> dict[str, Any]:
-        parts: dict[str, list[Any]] = {
-            key: [] for key in ([chosen_key()] if chosen_key() else ["obs", "actions", "rewards"])
-        }
         with h5py.File(path, "r") as file:
-            for demo in file["data"].values():
-                for name, arrays in parts.items():
-                    arrays.append(demo[name][()])
-        joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
-        return [four_statistics(x.reshape(len(x), -1)) for x in joined.values()][0]  # noqa: RUF015
+            episodes = file.get("data", file)
+            first = episodes[next(iter(episodes))]
+            arrays = _fields(name for name in FITTED if name in first)
+            for episode in episodes.values():
+                for name, own in arrays.items():
+                    own.append(episode[name][()])
+        return _gathered(arrays)
 
     return work
 
 
 def file_loop(path: str) -> Work:
-    """As ACT's `get_norm_stats` does."""
-    import h5py
+    """Read file after file, as ACT's `get_norm_stats` does."""
+    files = sorted(Path(path).iterdir())
+    opener = np.load if files[0].suffix == ".npz" else __import__("h5py").File
 
     def work() -> dict[str, Any]:
-        parts: dict[str, list[Any]] = {"observations/qpos": [], "observations/qvel": [], "action": []}
-        for name in os.listdir(path):
-            with h5py.File(f"{path}/{name}", "r") as file:
-                for key, arrays in parts.items():
-                    arrays.append(file[key][()])
-        return [four_statistics(np.concatenate(arrays)) for arrays in parts.values()][0]  # noqa: RUF015
+        with opener(files[0]) as first:
+            arrays = _fields(name for name in FITTED if name in first)
+        for name in files:
+            with opener(name) as file:
+                for key, own in arrays.items():
+                    own.append(file[key][()])
+        return _gathered(arrays)
 
     return work
 

@@ -14,25 +14,25 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import CORE_ROLES, Layout, Part, Source
-from rlstats.datasets.description import Description, Fact, Guess, Question
+from rlstats.datasets.dataset import Layout, Part, Source
+from rlstats.datasets.description import Description, Guess, Question
 from rlstats.datasets.provenance import Record, read_record
 from rlstats.datasets.views import ViewStore
-from rlstats.describe import layouts
+from rlstats.describe import layouts, listing_cache
 from rlstats.describe.boundaries import (
-    close_episodes,
     marked_ends,
-    owners_numbers,
-    steps_implied,
-    tables_of_ends,
 )
-from rlstats.describe.conventions import GivenRoles, is_image, likely_role, role_of
+from rlstats.describe.conventions import is_image
 from rlstats.describe.episode_ends import guess_flat
 from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
 from rlstats.describe.layouts.named import FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.describe.layouts.step_files import STEP_FILES
-from rlstats.describe.markers import flags_within, is_column, usual_length
-from rlstats.describe.padding import last_step, without_tail
+from rlstats.describe.markers import is_column
+from rlstats.describe.padding import without_tail
+from rlstats.describe.parts import ListedPart as ListedPart
+from rlstats.describe.parts import as_table, list_parts, split_parts, that_may_differ
+from rlstats.describe.parts import closed as closed
+from rlstats.describe.parts import fields_of as fields_of
 from rlstats.describe.saved import descriptions_beside, naming_the_description
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint
@@ -74,9 +74,7 @@ def fetch_whole_if_wanted(store: Store, layout: Layout, parts: Sequence[Part], k
 
 
 _BYTES_AT_ONCE = 64 << 20
-_FILES_FOR_A_PROCESS, _SAMPLED_GROUPS = 200, 64
-# A shape costs a file nothing to declare, and a plan grows with it.
-MAX_ARRAY_BYTES = 10**14
+_FILES_FOR_A_PROCESS = 200
 
 
 class ListingOptions(NamedTuple):
@@ -90,22 +88,6 @@ class ListingOptions(NamedTuple):
     """Whether its description is being written anew, and so need not fit any more."""
 
 
-class ListedPart(NamedTuple):
-    name: str
-    fields: tuple[str, ...]
-    arrays: tuple[Array, ...]
-    steps: int
-    rule: str | None = None
-    ends: Ints | None = None
-    """None if the part is one episode."""
-    unfinished: tuple[int, ...] = ()
-    """The ends at which the recording stops within an episode."""
-    numbers: Ints | None = None
-    """What the data calls its episodes, if that may differ from their positions."""
-    padding: Fact | Question | None = None
-    """Why the arrays of a group are cut short, or may need to be."""
-
-
 class Candidate(NamedTuple):
     location: Location
     argument: int
@@ -116,7 +98,7 @@ class Candidate(NamedTuple):
 
 class StoreListing(NamedTuple):
     source: Source
-    parts: list[ListedPart]
+    parts: Sequence[ListedPart]
     postponed: list[Part]
 
 
@@ -137,19 +119,33 @@ def list_candidates(datasets: Sequence[Location], said: Description, job: Job) -
 def survey(datasets: Sequence[Location], options: ListingOptions, job: Job) -> list[StoreListing]:
     job.reach(datasets)
     listed = list_candidates(datasets, options.said, job)
-    outlines = job.map_in_processes(functools.partial(_outline, options), listed, _FILES_FOR_A_PROCESS)
-    with_data = {outline.source.argument for outline in outlines if outline}
+    subject = (
+        [str(one.absolute()) for one in datasets],
+        options.said,
+        options.fallback,
+        options.fingerprints,
+    )
+    kept = job.team.on_root(lambda: listing_cache.recall(subject, listed))
+    fresh = [number for number in range(len(listed)) if number not in kept.listings]
+    work = functools.partial(_outline, options)
+    made = job.map_in_processes(work, [listed[number] for number in fresh], _FILES_FOR_A_PROCESS)
+    outlines = kept.listings | dict(zip(fresh, made, strict=True))
+    with_data = {outline.source.argument for outline in outlines.values() if outline}
     for argument, named in enumerate(datasets):
         if argument not in with_data:
             raise RlstatsError(
                 f"{named} holds no {known_formats()} data, and so no episodes. Check the path."
             )
-    if pattern := _shared_pattern([one for one in outlines if one]):
+    found = {number: outline for number in range(len(listed)) if (outline := outlines[number])}
+    if pattern := _shared_pattern(list(found.values())):
         shared = Description({"episode_pattern": pattern}).over(options.fallback)
         return survey(datasets, options._replace(fallback=shared), job)
-    listings = _list_large_stores([outline for outline in outlines if outline], job)
+    listings = _list_large_stores(list(found.values()), job)
+    outlines |= zip(found, listings, strict=True)
+    if job.team.is_root:
+        listing_cache.keep(subject, listed, kept, outlines)
     listings = without_linked(listings, set(datasets))
-    if strays := [f"{name} of {found.source.location}" for found in listings for name in found.source.strays]:
+    if strays := [f"{name} of {one.source.location}" for one in listings for name in one.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(listings, job)
     return [
@@ -197,16 +193,17 @@ def _outline(options: ListingOptions, candidate: Candidate) -> StoreListing | No
         parts = layout.parts(store)
         if store.is_remote and options.fingerprints:
             fetch_whole_if_wanted(store, layout, parts, options.wanted)
+        table = as_table(store, layout, said, parts)
         is_small = len(parts) < 2 or (len(parts) <= TUNING.listed_parts and len(_batches(parts)) < 2)
-        now = parts if is_small else []
-        listed, reader = _list_parts(store, layout, now), store
+        now, later = ([], []) if table else (parts, []) if is_small else ([], parts)
+        listed, reader = list_parts(store, layout, now), store
         if len(listed) == 1 and not listed[0].name:
             guess, listed[0], reader = _by_values(store, listed[0], guess, said)
-        surveyed = _split_parts(reader, guess, said, listed)
+        surveyed = table or split_parts(reader, guess, said, listed)
         linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
         source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess, said)
         source = source._replace(normalized=frozenset(record.fields), remarks=tuple(layout.remarks(store)))
-    return StoreListing(source, surveyed, parts[len(now) :])
+    return StoreListing(source, surveyed, later)
 
 
 def _was_normalized_as_stored(store: Store, record: Record) -> bool:
@@ -287,6 +284,7 @@ def _list_large_stores(listings: list[StoreListing], job: Job) -> list[StoreList
         tell("verify", sum(costs), sum(costs))
     for (index, _, _), (parts, linked) in zip(batches, results, strict=True):
         source, earlier, _ = listings[index]
+        assert isinstance(earlier, list)
         earlier += parts
         linked_files = _in_order([*linked, *source.linked_files])
         listings[index] = StoreListing(source._replace(linked_files=linked_files), earlier, [])
@@ -303,82 +301,14 @@ def _list_batch(
             held.pop(thread).close()
         store = held.get(thread) or held.setdefault(thread, open_store(source.location, source.kind))
         try:
-            listed = _list_parts(store, layouts.named(source.layout, source.guess.pattern), parts)
-            return _split_parts(store, source.guess, source.said, listed), store.linked_files
+            listed = list_parts(store, layouts.named(source.layout, source.guess.pattern), parts)
+            return split_parts(store, source.guess, source.said, listed), store.linked_files
         finally:
             source.location.raise_transfer_failure()
 
 
-def _list_parts(store: Store, layout: Layout, parts: list[Part]) -> list[ListedPart]:
-    if store.is_remote:
-        store.prefetch_listing([path for part in parts for path in part.paths])
-    return [_list_part(store, layout, part) for part in parts]
-
-
-def _list_part(store: Store, layout: Layout, part: Part) -> ListedPart:
-    arrays = tuple([array for path in part.paths for array in store.arrays(path)])
-    if part.name and len(arrays) == 1 and arrays[0].path == part.name and arrays[0].spec.problem:
-        raise store.fault(arrays[0], arrays[0].spec.problem)
-    for array in arrays:
-        if array.spec.nbytes > MAX_ARRAY_BYTES:
-            raise store.fault(
-                array,
-                f"its shape {array.spec.shape} is beyond the limit of 100 TB for one array. Check its "
-                "metadata, or split it among several files.",
-            )
-    names = _shared(tuple([layout.field_name(part.name, array.path) for array in arrays]))
-    return ListedPart(part.name, names, arrays, 0)
-
-
-def _split_parts(store: Store, guess: Guess, said: Description, parts: list[ListedPart]) -> list[ListedPart]:
-    layout, given = layouts.named(guess.layout), said.episode_ends or guess.rule
-    if layout.name in (*FOLDED, STEP_FILES.name):
-        return [part._replace(steps=1) for part in parts]  # Known only once the dataset is assembled.
-
-    padding, own = said.answers.get("padding"), store
-    if padding != "none" and (padding or layout.name == "numbered" or _look_padded(store, parts, said)):
-        parts = _unpadded(store, parts, said)
-        store = ViewStore(lambda _: own, 0) if any(part.padding for part in parts) else store
-
-    def split(part: ListedPart) -> ListedPart:
-        rule = given or (layout.rule and layout.rule(fields_of(part)))
-        steps = guess.steps or _count_steps(store, layout, rule, said.roles, part)
-        if not rule and layout.name == "numbered":
-            rule = flags_within(fields_of(part), said.roles, steps)
-        part = ListedPart(part.name, part.fields, part.arrays, steps, rule, padding=part.padding)
-        is_long = (
-            steps > TUNING.marked_steps and layout.name != "numbered" and not isinstance(store, ViewStore)
-        )
-        if rule is None or is_long:
-            return part
-        return closed(store, part, marked_ends(store, fields_of(part), rule, steps, range(steps), said.roles))
-
-    return list(map(split, parts))
-
-
-def _look_padded(store: Store, parts: list[ListedPart], said: Description) -> bool:
-    """Return whether a sample of groups is padded. Known layouts never are, unless a script wrote them."""
-    sample = [part for part in parts[:: len(parts) // _SAMPLED_GROUPS + 1] if part.name and part.arrays]
-    are_equally_long = len(sample) > 1 and len({part.arrays[0].spec.shape for part in sample}) == 1
-    return are_equally_long and any(part.padding for part in _unpadded(store, sample, said))
-
-
-def _unpadded(store: Store, parts: list[ListedPart], said: Description) -> list[ListedPart]:
-    """Return the parts, with the arrays of groups cut short where they are padded."""
-
-    def cut(part: ListedPart) -> ListedPart:
-        fields = fields_of(part)
-        kept, verdict = without_tail(store, fields, said.roles, said.answers.get("padding"))
-        is_whole = kept is fields and isinstance(verdict, Fact)
-        return part if is_whole else part._replace(arrays=tuple(kept.values()), padding=verdict)
-
-    if store.is_remote:
-        store.prefetch([run for part in parts if part.name and (run := last_step(fields_of(part)))])
-    return [cut(part) if part.name else part for part in parts]
-
-
-def _with_padding_of_groups(source: Source, parts: list[ListedPart]) -> Source:
-    found = [(part.name, part.padding) for part in parts if part.padding]
+def _with_padding_of_groups(source: Source, parts: Sequence[ListedPart]) -> Source:
+    found = [(part.name, part.padding) for part in that_may_differ(parts) if part.padding]
     if not found:
         return source
     name, verdict = max(found, key=lambda pair: isinstance(pair[1], Question))
@@ -399,50 +329,13 @@ def _batches(parts: list[Part]) -> list[list[Part]]:
     ]
 
 
-@functools.lru_cache(maxsize=256)
-def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Return one tuple for all episodes with the same fields, to save memory."""
-    return names
-
-
-def _count_steps(store: Store, layout: Layout, rule: str | None, given: GivenRoles, part: ListedPart) -> int:
-    """Count a part's steps by its actions, rewards and flags, since observations may have a row more."""
-    first, last = _witnesses(layout.name, rule, given, part.fields)
-    if stepping := [shape[0] for i in first if (shape := part.arrays[i].spec.shape)]:
-        return stepping[0] if stepping.count(stepping[0]) == len(stepping) else usual_length(stepping)
-    if rule and (steps := steps_implied(store, fields_of(part), rule)):
-        return steps
-    others = [shape[0] for i in last if (shape := part.arrays[i].spec.shape)]
-    if layout.inferred and others:
-        return max(others) - (max(others) - 1 in others)
-    return usual_length(others or [0])
-
-
-@functools.lru_cache(maxsize=256)
-def _witnesses(
-    layout: str, rule: str | None, given: GivenRoles, names: tuple[str, ...]
-) -> tuple[list[int], list[int]]:
-    static, tables = layouts.named(layout).static, tables_of_ends(rule)
-    stepped = [i for i, name in enumerate(names) if not name.startswith(static) and name not in tables]
-    stepping = [i for i in stepped if role_of(names[i], given) in ("action", "reward", "flag")]
-    # A start pose, a goal or a point cloud may lie beside the steps, and has no say in their number.
-    return stepping, [i for i in stepped if likely_role(names[i], given) in CORE_ROLES] or stepped
-
-
-def fields_of(part: ListedPart) -> Mapping[str, Array]:
-    return dict(zip(part.fields, part.arrays, strict=True))
-
-
-def closed(store: Store, part: ListedPart, marked: Ints) -> ListedPart:
-    """Return the part with its episodes, from the ends that its rule marks."""
-    rule = part.rule or "none"
-    ends, finished = close_episodes(marked, rule, part.steps)
-    numbers = owners_numbers(store, fields_of(part), rule, ends)
-    return part._replace(ends=ends, unfinished=() if finished else (part.steps,), numbers=numbers)
-
-
 def _split_long_parts(listings: list[StoreListing], job: Job) -> None:
-    long = [(s, i) for s in listings for i, part in enumerate(s.parts) if part.rule and part.ends is None]
+    long = [
+        (s, i)
+        for s in listings
+        for i, part in enumerate(that_may_differ(s.parts))
+        if part.rule and part.ends is None
+    ]
     pieces = [
         (n, start)
         for n, (s, i) in enumerate(long)
@@ -472,6 +365,7 @@ def _split_long_parts(listings: list[StoreListing], job: Job) -> None:
         marks[number].append(result)
     for number, (found, index) in enumerate(long):
         store = store_of(found.source.location, found.source.kind)
+        assert isinstance(found.parts, list)
         found.parts[index] = closed(store, found.parts[index], np.concatenate(marks[number]))
 
 

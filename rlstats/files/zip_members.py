@@ -29,7 +29,12 @@ from rlstats.files.location import Blob, Location, read_exactly
 # A bookmark holds an inflater's state, about 100 kB. The recent ones are where reads have stopped.
 _BOOKMARKS, _RECENT_BOOKMARKS, _LEAST_SPACING = 128, 64, 2 << 20
 _INPUT_BYTES, _USUAL_EXTRA_BYTES = 64 << 10, 64
+# A deflate stream begins with its code tables.
+_TABLE_BYTES = 512
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
+Place = tuple[int, int, int, int, int]
+"""A member's offset, packed size, whole size, checksum and method: all that reading it takes."""
 Reader = Callable[[int, Bytes], None]
 """A function that fills a buffer with the bytes at an offset. It is safe under threads."""
 
@@ -56,6 +61,41 @@ def stored_range(info: zipfile.ZipInfo, span: range) -> range:
     header = 30 + len(info.filename) + _USUAL_EXTRA_BYTES
     start = span.start if info.compress_type == zipfile.ZIP_STORED else 0
     return range(info.header_offset + start, info.header_offset + header + min(span.stop, info.compress_size))
+
+
+def place_of(info: zipfile.ZipInfo) -> Place | None:
+    """Return the place of a member that is stored or deflated, and not encrypted."""
+    is_plain = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not info.flag_bits & 0x61
+    return (
+        (info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type)
+        if is_plain
+        else None
+    )
+
+
+def read_start(file: Blob, place: Place, size: int) -> bytes:
+    """Return about the first `size` bytes of a member. If that is all of it, its checksum is verified.
+
+    Damage raises ValueError, struct.error, zlib.error or deflate.DeflateError.
+    """
+    offset, packed_size, whole_size, checksum, method = place
+    is_whole = whole_size <= size
+    due = min(packed_size, 2 * size + _INPUT_BYTES) if is_whole else min(packed_size, size + _TABLE_BYTES)
+    packed = file.read_up_to(offset, _LOCAL_HEADER.size + 4 * _USUAL_EXTRA_BYTES + due)
+    signature, *lengths = _LOCAL_HEADER.unpack_from(packed)
+    if signature != b"PK\x03\x04":
+        raise ValueError("its header in the archive is damaged")
+    start = _LOCAL_HEADER.size + sum(lengths)
+    content = (
+        packed[start : start + due] if start + due <= len(packed) else file.read_up_to(offset + start, due)
+    )
+    if method == zipfile.ZIP_DEFLATED and is_whole:
+        content = bytes(deflate.deflate_decompress(content, whole_size))
+    elif method == zipfile.ZIP_DEFLATED:
+        content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, size)
+    if is_whole and (len(content), deflate.crc32(content)) != (whole_size, checksum):
+        raise ValueError("its CRC-32 checksum fails")
+    return content
 
 
 def open_member(path: Location, file: Blob, info: zipfile.ZipInfo, *, scattered: bool) -> Reader:

@@ -141,6 +141,26 @@ def interpretable_kernel(function: Callable[P, R]) -> Kernel[P, R]:
     return Kernel(function, _INTERPRETED_VALUES)
 
 
+class _ForeignCall(Kernel[Any, int]):
+    def twin(self, decorate: Callable[[Any], Any]) -> Any:
+        if decorate not in (_bare_njit, _plain_njit):
+            return self.python
+        from llvmlite import ir
+        from numba import extending, int64
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            prototype = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 6)
+            return builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), arguments[1:])
+
+        return extending.intrinsic(lambda _, address, a, b, c, d, e, f: (int64(*[int64] * 7), generate))
+
+
+@_ForeignCall
+def call_c(address: int, *arguments: int) -> int:
+    """Call a C function with six integers, from a kernel. A function that takes fewer ignores the rest."""
+    return int(ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(address)(*arguments))
+
+
 def _as_it_is(function: Any) -> Any:
     return function
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from rlstats.aliases import Floats, Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch, borrow
 from rlstats.files.location import Location
+
+if TYPE_CHECKING:
+    from rlstats.storage.columns import ArrayColumn
 
 
 class Clip(NamedTuple):
@@ -142,6 +145,10 @@ class Store(ABC):
     def arrays(self, path: str = "") -> list[Array]:
         """Return the array at `path`, or every array below it. A broken link is an array with a `problem`."""
 
+    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+        """Return the arrays below many groups by name, if all have the same names and that is quick."""
+        return None
+
     def attributes(self, path: str = "") -> dict[str, Any]:
         """Return the attributes of a group or an array."""
         return {}
@@ -258,6 +265,10 @@ class Store(ABC):
             self.read_into(array, start, out[at : at + stop - start])
             at += stop - start
 
+    def read_column(self, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> None:
+        """Do as `read_runs` does, for runs that are rows of an array's number, a first row and a stop."""
+        self.read_runs([(column[number], start, stop) for number, start, stop in runs.tolist()], out)
+
     def read(self, array: Array, start: int, stop: int) -> NDArray[Any]:
         """Return rows `start` to `stop` as a new array in native byte order."""
         spec = self._readable(array)
@@ -319,6 +330,9 @@ class ListedStore(Store):
 
     def __init__(self, location: Location, paths: Collection[str]) -> None:
         super().__init__(location)
+        self._index(paths)
+
+    def _index(self, paths: Collection[str]) -> None:
         self._paths = paths
         self._groups: dict[str, set[str]] = {}
         for path in paths:

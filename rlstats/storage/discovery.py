@@ -133,11 +133,14 @@ def _probe_file(location: Location) -> FileProbe:
     head = blob.read_up_to(0, _HEAD_BYTES)
     if not location.name.lower().endswith(_MEDIA_SUFFIXES):
         refuse_lfs_pointer(head, location)
-    names = _archived_names(location, blob) if head.startswith(b"PK\x03\x04") else set()
+    names = _archived_names(location, blob, head) if head.startswith(b"PK\x03\x04") else set()
     return FileProbe(location, names, blob, head)
 
 
-def _archived_names(location: Location, blob: Blob) -> set[str]:
+def _archived_names(location: Location, blob: Blob, head: bytes) -> set[str]:
+    first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    if first.endswith(b".npy") and location.name.endswith(".npz"):  # The others would change nothing.
+        return {first.decode(errors="replace")}
     from rlstats.files.zip_members import open_archive
 
     return {name.rpartition("/")[2] for name in open_archive(location, blob).namelist()} - {""}

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import io
 import itertools
 import math
+import struct
 import threading
 import warnings
 import zipfile
@@ -12,6 +16,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
+import deflate
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
@@ -22,15 +27,34 @@ from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
 from rlstats.files.threads import thread_map
-from rlstats.files.zip_members import Reader, open_archive, open_member, stored_range
+from rlstats.files.zip_members import (
+    Place,
+    Reader,
+    open_archive,
+    open_member,
+    place_of,
+    read_start,
+    stored_range,
+)
 from rlstats.storage.base import Array, Box, ListedStore, Run, Spec, piece_shape
 from rlstats.storage.discovery import npy_files
 
-_DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    deflate.DeflateError,
+)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
 _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
 # In Fortran order each column of a tile costs a read, so tiles are tall.
 _COLUMN_BYTES = 64 << 10
+# A small member is inflated whole for any read, and a tiny one even for its header.
+_SMALL_BYTES, _TINY_BYTES, _USUAL_HEADER_BYTES = 1 << 20, 4096, 192
 
 
 class _Header(NamedTuple):
@@ -77,9 +101,14 @@ class _NumpyStore(ListedStore):
         except RlstatsError:
             raise
         except _DAMAGE as error:
-            raise self.fault(array, f"it is damaged ({error}). Restore the file from a good copy.") from error
+            raise self._damaged(array, error) from error
         values: NDArray[Any] = np.ndarray(sides, spec.dtype, data)
         return values.T if fortran else values
+
+    def _damaged(self, array: Array, error: Exception) -> RlstatsError:
+        if isinstance(error, RlstatsError):
+            return error
+        return self.fault(array, f"it is damaged ({error}). Restore the file from a good copy.")
 
 
 class NpyStore(_NumpyStore):
@@ -121,17 +150,42 @@ class NpzStore(_NumpyStore):
     format = "npz"
 
     def __init__(self, location: Location) -> None:
+        super().__init__(location, ())
         self._file = location.open()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._members: dict[str, Reader] = {}
         self._locks: dict[str, threading.Lock] = {}
-        self._archive = open_archive(location, self._file)
-        self._infos = {
-            info.filename.removesuffix(".npy").strip("/"): info
-            for info in self._archive.infolist()
-            if not info.is_dir() and not info.filename.startswith("__MACOSX/")
-        }
-        super().__init__(location, self._infos)
+        self._recent: dict[Place, bytes] = {}
+        self._directory: tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]] | None = None
+
+    def _opened(self) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+        """Return the archive and its members. Reading its directory takes longer than a small array does."""
+        with self._lock:
+            if self._directory is None:
+                archive = open_archive(self.location, self._file)
+                infos = {
+                    info.filename.removesuffix(".npy").strip("/"): info
+                    for info in archive.infolist()
+                    if not info.is_dir() and not info.filename.startswith("__MACOSX/")
+                }
+                self._index(infos)
+                self._directory = archive, infos
+            return self._directory
+
+    @property
+    def _infos(self) -> dict[str, zipfile.ZipInfo]:
+        return (self._directory or self._opened())[1]
+
+    def members(self, group: str = "") -> list[str]:
+        return super().members(group) if self._infos else []
+
+    def arrays(self, path: str = "") -> list[Array]:
+        """A small member's place is its array's address."""
+        infos = [(one, self._infos[one]) for one in self._below(path)]
+        return [
+            Array(one, self._describe(one), place_of(info) if info.file_size <= _SMALL_BYTES else None)
+            for one, info in infos
+        ]
 
     def prefetch_listing(self, paths: Sequence[str]) -> None:
         infos = [self._infos[one] for path in paths for one in self._below(path)]
@@ -144,12 +198,43 @@ class NpzStore(_NumpyStore):
 
     def _describe(self, path: str) -> Spec:
         info = self._infos[path]
-        storage = _METHODS.get(info.compress_type, "compressed")
+        with contextlib.suppress(*_DAMAGE):  # `zipfile` says below what is wrong.
+            if place := place_of(info):
+                is_tiny = info.file_size <= _TINY_BYTES
+                start = self._small(place) if is_tiny else read_start(self._file, place, _USUAL_HEADER_BYTES)
+                header = start[: 10 + int.from_bytes(start[8:10], "little")]
+                if not (spec := _parsed(header, info.file_size, info.compress_type)).problem:
+                    return spec
         with self._lock:
-            spec = _read_header(lambda: self._archive.open(info), info.file_size, storage)
-        return spec._replace(codecs=("deflate",)) if info.compress_type == zipfile.ZIP_DEFLATED else spec
+            return _of_member(lambda: self._opened()[0].open(info), info.file_size, info.compress_type)
+
+    def _small(self, place: Place) -> bytes:
+        """Return all of a small member. The latest few are kept, since flags are looked at several times."""
+        if (content := self._recent.get(place)) is None:
+            content = read_start(self._file, place, _SMALL_BYTES)
+            with self._lock:
+                if sum(map(len, self._recent.values())) > _SMALL_BYTES // 4:
+                    self._recent.clear()
+                self._recent[place] = content
+        return content
+
+    def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
+        spec = array.spec
+        if not array.address or spec.problem or _header_of(spec).fortran:
+            super().read_into(array, start, out)
+            return
+        try:
+            values = np.ndarray(
+                spec.shape, spec.dtype, self._small(array.address), _header_of(spec).header_bytes
+            )
+        except _DAMAGE as error:
+            raise self._damaged(array, error) from error
+        out[...] = values[start : start + len(out)]
 
     def _reader(self, array: Array) -> Reader:
+        if array.address:
+            content = np.frombuffer(self._small(array.address), np.uint8)
+            return lambda offset, out: np.copyto(out, content[offset : offset + len(out)])
         with self._locks.setdefault(array.path, threading.Lock()):
             if array.path not in self._members:
                 info, scattered = self._infos[array.path], _header_of(array.spec).fortran
@@ -157,8 +242,20 @@ class NpzStore(_NumpyStore):
             return self._members[array.path]
 
     def close(self) -> None:
-        self._archive.close()
+        if self._directory:
+            self._directory[0].close()
         self._members.clear()
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _parsed(header: bytes, size: int, method: int) -> Spec:
+    """Describe a member by its header. NumPy's parser is slow, and episodes of one length have equal ones."""
+    return _of_member(lambda: io.BytesIO(header), size, method)
+
+
+def _of_member(opener: Callable[[], IO[bytes]], size: int, method: int) -> Spec:
+    spec = _read_header(opener, size, _METHODS.get(method, "compressed"))
+    return spec._replace(codecs=("deflate",)) if method == zipfile.ZIP_DEFLATED else spec
 
 
 def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Spec:

@@ -6,28 +6,28 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
-from rlstats.aliases import Shape
+from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.location import MAX_DEPTH, LocalPath
+from rlstats.kernels.hdf5 import FEW_CHUNKS
 from rlstats.storage.base import Array, Content, Spec, oversized_chunk, refuse_unwritten
-from rlstats.storage.hdf5 import chunks
-from rlstats.storage.hdf5.headers import MAX_REMEMBERED, ArrayHeader, GroupHeader, Headers
+from rlstats.storage.columns import ArrayColumn, address_of
+from rlstats.storage.hdf5 import chunks, forms, headers
+from rlstats.storage.hdf5.headers import ArrayHeader, GroupHeader
 from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, unmapped
 
 if TYPE_CHECKING:
     from rlstats.storage.hdf5.store import Hdf5Store
 
 MAX_REVISITS = 10_000
-_GROUPS_KEPT = 16
-_KINDS: dict[bytes, Spec] = {}
-"""What the library has said of each kind of header, in whichever file."""
+_GROUPS_KEPT, _MOST_COLUMNS = 16, 2000
 _OPAQUE = np.dtype(object)
 _OUT_OF_REACH = "it refers to other arrays or files, which HDF5 follows only on a local disk. Download them."
 _LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_REACH)
@@ -35,7 +35,7 @@ _LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_
 
 _Groups = tuple[Hashable, ...]
 """The identities of the groups that lead to an object."""
-_Members = dict[bytes, int | None]
+_Members = Mapping[bytes, int]
 
 
 class _Element(NamedTuple):
@@ -62,16 +62,15 @@ class Catalog:
     """Lists a file. Opening it costs the library more than reading a small one, so that is put off."""
 
     def __init__(self, store: Hdf5Store, has_no_writer: bool) -> None:
-        self._store, headers = store, Headers(store.blob)
-        self._root = headers.root() if has_no_writer else None
+        self._store, self._blob = store, store.blob
+        self._root = headers.root_address(self._blob) if has_no_writer else None
         self.is_classic = self._root is not None
         """Whether the file is of the oldest format, and can be listed from its root without the library."""
         # Some HDF5 versions report offsets short by the user block.
         self._raw_access = self.is_classic or not store.file.userblock_size
-        usual = self.is_classic or (
+        self._is_parsed = self.is_classic or (
             self._raw_access and store.file.id.get_create_plist().get_sizes() == (8, 8)
         )
-        self._headers = headers if usual else None
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
         self._groups: dict[bytes, GroupHeader | None] = {}
@@ -94,7 +93,7 @@ class Catalog:
         if not path or path.count(b"/") > MAX_DEPTH:
             return None if path else self._root
         group = self.group(container)
-        return group.members.get(name) if group else None
+        return _hard(group.members.get(name, -1)) if group else None
 
     def names(self, path: bytes) -> list[bytes]:
         """Return the names in a group, or none if there is no such group."""
@@ -124,6 +123,39 @@ class Catalog:
             self._visit(link, (), header)
         return self._found
 
+    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+        """Return the arrays below some groups, if all have the same names and headers that can be parsed."""
+        addresses = np.array([self._address_of(encode(group)) or -1 for group in groups], np.int64)
+        columns, pending = [], [("", addresses)]
+        # Links may lead in a circle.
+        for _ in range(_MOST_COLUMNS):
+            name, addresses = pending.pop()
+            if name.count("/") > MAX_DEPTH or not (read := headers.read_headers(self._blob, addresses)):
+                return None
+            names = list(map(headers.names_of, read.forms))
+            if names[0] is not None and names.count(names[0]) == len(names):
+                below = zip(names[0], read.found.reshape(len(groups), -1).T, strict=True)
+                pending += [(f"{name}/{decode(own)}".lstrip("/"), at) for own, at in below][::-1]
+            elif name and not any(names) and (column := self._column(groups, name, read)):
+                columns.append(column)
+            else:
+                return None
+            if not pending:
+                return columns
+        return None
+
+    def _column(self, groups: Sequence[str], name: str, read: headers.ManyHeaders) -> ArrayColumn | None:
+        specs, is_raw = [], True
+        for number, form in enumerate(read.forms):
+            if form and not forms.known(form):  # The library describes the first array of this form.
+                self.arrays(f"{groups[(read.kinds == number).argmax()]}/{name}")
+            if not (known := forms.known(form)):
+                return None
+            specs.append(known.spec)
+            is_raw &= known.is_raw
+        bounds: Ints = read.bounds // 2 * is_raw
+        return ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2))
+
     def _link_to(self, path: str) -> _Link:
         encoded = encode(path)
         if (address := self._address_of(encoded)) is not None:
@@ -136,15 +168,14 @@ class Catalog:
         return _Link(path, None, encoded or b"/", None)
 
     def _header(self, address: int | None) -> GroupHeader | ArrayHeader | None:
-        return self._headers.read(address) if self._headers and address is not None else None
+        return headers.read_header(self._blob, address) if self._is_parsed and address is not None else None
 
     def _take_known(self, path: str, header: GroupHeader | ArrayHeader | None) -> bool:
         """List an array whose kind of header the library has described before. Return whether it was one."""
-        if type(header) is ArrayHeader and (spec := _KINDS.get(header.kind)):
-            address = header.data if spec.chunks is None else self._address(header, spec)
-            if address:
-                self._found.append(Array(path, spec, address))
-                return True
+        if type(header) is ArrayHeader and (known := forms.known(header.form)):
+            address = address_of(known.spec, header.places) if known.is_raw else None
+            self._found.append(Array(path, known.spec, address))
+            return True
         return False
 
     def _visit(self, link: _Link, above: _Groups, header: GroupHeader | ArrayHeader | None) -> None:
@@ -152,12 +183,6 @@ class Catalog:
             self._enter(link, link.address, above, header.members, None)
         else:
             self._ask_library(link._replace(parent=link.parent or self._store.file.id), above, header)
-
-    def _address(self, header: ArrayHeader, spec: Spec) -> int | bytes | None:
-        if spec.chunks is None:
-            return header.data
-        found = self._headers.chunks(header.data, len(spec.chunks)) if self._headers else None
-        return None if found is None else chunks.chunk_table(lambda note: [*map(note, found)], spec).tobytes()
 
     def _ask_library(self, link: _Link, above: _Groups, header: ArrayHeader | None) -> None:
         try:
@@ -175,16 +200,13 @@ class Catalog:
         if isinstance(node, h5d.DatasetID):
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)
-            # A kind of header is trusted only once its address has agreed with the library's.
-            if header and array.address and array.address == self._address(header, array.spec):
-                if len(_KINDS) >= MAX_REMEMBERED:
-                    _KINDS.clear()
-                _KINDS[header.kind] = array.spec
+            if header:
+                forms.learn(header, array)
         elif isinstance(node, h5g.GroupID):
-            members: _Members = {}
+            members: dict[bytes, int] = {}
 
             def note(name: bytes, info: Any) -> None:
-                members[name] = info.u if local and info.type == h5l.TYPE_HARD else None
+                members[name] = info.u if local and info.type == h5l.TYPE_HARD else -1
 
             node.links.iterate(note, info=True)
             identity = link.address if status is None else status.objno[0] if local else hash(node)
@@ -206,7 +228,7 @@ class Catalog:
                 path, header = prefix + decode(name), self._header(address)
                 if not self._take_known(path, header):
                     way = (link.parent, b"%s/%s" % (link.name, name)) if opened is None else (opened, name)
-                    self._visit(_Link(path, *way, address), (*above, group), header)
+                    self._visit(_Link(path, *way, _hard(address)), (*above, group), header)
 
     def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:
         shape, kind = dataset.shape, dataset.get_type()
@@ -229,7 +251,7 @@ class Catalog:
             spec = refuse_unwritten(spec, 1, lambda _: dataset.get_storage_size())
         # Equal dtypes may differ in h5py's marks, as ragged bytes and text do, so the key has the type.
         spec = self._specs.setdefault((spec, code), spec)
-        few = spec.decoding is not None and math.prod(spec.grid) <= chunks.FEW_CHUNKS
+        few = spec.decoding is not None and math.prod(spec.grid) <= FEW_CHUNKS
         return Array(path, spec, chunks.chunk_table(dataset.chunk_iter, spec).tobytes() if few else None)
 
     def _stored_otherwise(self, dataset: Any, shape: Shape, element: _Element, raw_access: bool) -> Spec:
@@ -239,7 +261,7 @@ class Catalog:
         if layout == h5d.CHUNKED:
             sides, codes = properties.get_chunk() + element.hidden_axes, chunks.filter_codes(properties)
             names = tuple(map(chunks.filter_name, codes))
-            storage = ", ".join([f"chunks {'x'.join(map(str, sides))}", *names])
+            storage = forms.storage_text(sides, names)
             problem = chunks.missing_filter(codes) or oversized_chunk(sides, dtype)
             steps = chunks.decoding_steps(codes) if raw_access and chunks.is_listed_rightly(dataset) else None
             return Spec(shape, dtype, sides, storage, problem, None, "jpeg" in names, steps, codecs=names)
@@ -251,6 +273,11 @@ class Catalog:
             storage = "virtual" if is_virtual else "external files"
             return Spec(shape, dtype, None, storage, problem, caution, elsewhere=True)
         return Spec(shape, dtype, None, "compact" if layout == h5d.COMPACT else "contiguous")
+
+
+def _hard(address: int) -> int | None:
+    """Return a member's address, or None if it is reached by a soft or an external link."""
+    return address if address >= 0 else None
 
 
 def _element(kind: Any) -> _Element:

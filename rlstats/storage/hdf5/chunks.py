@@ -16,12 +16,10 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints, Shape
 from rlstats.files.buffers import Scratch
 from rlstats.files.location import Blob
+from rlstats.kernels.hdf5 import FEW_CHUNKS
 from rlstats.storage import decoders
 from rlstats.storage.base import Box, Spec
-from rlstats.storage.hdf5.headers import Chunk
 
-# Fewer chunks than this are located while the dataset is open anyway, so a scan need not open it again.
-FEW_CHUNKS = 64
 # Below this size the library, which loops over chunks in C, beats a call from Python for each.
 _TINY_BYTES = 8 << 10
 # The library takes about 6 kB for each chunk that one read touches, and cannot be interrupted.
@@ -97,11 +95,11 @@ def is_listed_rightly(dataset: Any) -> bool:
     return bool(limits.count(h5s.UNLIMITED) != 1 or limits[0] == h5s.UNLIMITED)
 
 
-def chunk_table(for_each_chunk: Callable[[Callable[[Chunk], None]], object], spec: Spec) -> Ints:
+def chunk_table(for_each_chunk: Callable[[Callable[[Any], None]], object], spec: Spec) -> Ints:
     """Return a sorted row for each stored chunk: number in the grid, offset, size, and filters skipped."""
     sides, rows = list(zip(spec.chunks or (), spec.grid, strict=True)), array.array("Q")
 
-    def note(chunk: Chunk) -> None:
+    def note(chunk: Any) -> None:
         origin, mask, offset, size = chunk
         number = 0
         for at, (side, count) in zip(origin, sides, strict=True):

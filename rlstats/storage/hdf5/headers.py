@@ -1,209 +1,177 @@
 """Read the headers of HDF5 objects directly. The library takes about 100 microseconds for each.
 
-It reads the classic structures that h5py writes by default (version 1 in the HDF5 file format specification),
-and interprets nothing in them but addresses. The library describes the first dataset of each kind, and a
-later one with the same header differs only in where its data lies. Anything unexpected gives None, and is
-left to the library.
+The parser in `kernels.hdf5` interprets nothing but shapes and addresses. The library describes the first
+dataset of each kind, and later ones differ from it only in those. Anything unexpected gives None, and is left
+to the library.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
+import itertools
 import struct
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Ints
 from rlstats.files.location import Blob, OpenFile
+from rlstats.files.threads import stop_if_asked
+from rlstats.kernels import hdf5 as parser
+from rlstats.tuning import TUNING
 
-_LAYOUT, _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE = 8, 12, 16, 17
-# Padding, attributes, comments and times say nothing about the values.
-_IRRELEVANT = {0, _ATTRIBUTE, 13, 14, 18}
-_CONTIGUOUS, _CHUNKED = b"\x03\x01", b"\x03\x02"
-_SOFT_LINK, _SHARED, _UNDEFINED = 2, 2, 2**64 - 1
-_MAX_READ, _MAX_MEMBERS, MAX_REMEMBERED = 64 << 20, 4_000_000, 1 << 14
-# h5py puts a small group's header, index and names side by side, and this takes them in one read.
-_WINDOW = 1536
-# In a large file they lie in a few blocks that fill side by side. On a local disk those are kept, in pages.
-_PAGE, _PAGES_KEPT = 4096, 64
-# How the header of a group begins if it says nothing but where its index and its names are.
-_BARE_GROUP = struct.pack("<BxHII4xHH4x", 1, 1, 1, 24, 17, 16)
-_SUPERBLOCK = struct.Struct("<9s4x2s9xQ8xQQ8xQ")
-_PREFIX, _MESSAGE = struct.Struct("<BxHxxxxI"), struct.Struct("<HHB")
-_NODE, _SYMBOL, _PAIR = struct.Struct("<4sBBH"), struct.Struct("<QQI20x"), struct.Struct("<QQ")
-_TREE = struct.Struct("<4sBBH24xQ")
-_HEAP, _ADDRESS = struct.Struct("<4s4xQ8xQ"), struct.Struct("<Q")
-_FAILURES = (KeyError, ValueError, OverflowError, OSError, struct.error)
-# Most headers equal an earlier one but for the address of their data, and need not be parsed again. The first
-# table says, by a header's first bytes, where that address may lie. The second gives the kind by the rest.
-_ADDRESS_PLACES: dict[bytes, tuple[int, ...]] = {}
-_SEEN: dict[tuple[bytes, bytes], bytes] = {}
+_SUPERBLOCK, _UNDEFINED = struct.Struct("<9s4x2s9xQ8xQQ8xQ"), 2**64 - 1
+_GROUP = np.int64(parser.GROUP).tobytes()
+_BATCH, _USUAL_WORDS, _MOST_WORDS = 1000, 1 << 17, 1 << 25
+_objects_met = 0
 
 
 class GroupHeader(NamedTuple):
     """The header of a group."""
 
-    members: dict[bytes, int | None]
-    """For each name, the address of its header, or None for a soft link."""
+    members: dict[bytes, int]
+    """For each name, the address of its header, or -1 for a soft link."""
     attributes: bytes
-    """The messages of its attributes end to end, each with its name in it."""
+    """The whole header, in which the name of each attribute occurs, or nothing if there are none."""
 
 
 class ArrayHeader(NamedTuple):
     """The header of a dataset."""
 
-    kind: bytes
+    form: bytes
     """Equal, in any file, for datasets of one shape, type, fill value, layout and pipeline."""
-    data: int
-    """The address of the values, or of the index of the chunks."""
+    places: list[int]
+    """The offset and the size of its values, or of each of its chunks in turn if they are few."""
 
 
-class Chunk(NamedTuple):
-    chunk_offset: tuple[int, ...]
-    filter_mask: int
-    byte_offset: int
-    size: int
+class ManyHeaders(NamedTuple):
+    """The headers of many objects. An unknown one has an empty form."""
+
+    forms: list[bytes]
+    kinds: NDArray[np.int32]
+    """For each object, the number of its form."""
+    bounds: Ints
+    found: Ints
+    """Object i holds `found[bounds[i] : bounds[i + 1]]`: its members' addresses, or its places."""
 
 
-class Headers:
-    """Reads headers, on one thread at a time, from a file with 8-byte addresses and no user block."""
+def is_worth_a_kernel(objects: int) -> bool:
+    """Count some objects, and return whether this process has met so many that loading a kernel pays."""
+    global _objects_met
+    _objects_met += objects
+    return _objects_met > TUNING.kernel_from_objects
 
-    def __init__(self, file: Blob) -> None:
-        self._file, self._window, self._window_at = file, b"", 0
-        self._page = _PAGE if isinstance(file, OpenFile) else 1
-        self._pages: dict[int, bytes] = {}
 
-    def root(self) -> int | None:
-        """Return the root's address, if the file is complete and of the classic kind."""
-        try:
-            start, sizes, base, end, driver, root = _SUPERBLOCK.unpack(self._bytes(0, _SUPERBLOCK.size))
-        except _FAILURES:
+@functools.cache
+def _c_library() -> list[int]:
+    library = ctypes.CDLL(None)
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (library.pread, library.memcpy)]
+
+
+def kernel_file(file: OpenFile, *inflating: int) -> Ints:
+    """Return an open file as the kernels take it."""
+    return np.array([file.descriptor, *_c_library(), *inflating], np.int64)
+
+
+def _read_from_blob(file: Blob, words: memoryview, at: int, size: int, offset: int) -> int:
+    with contextlib.suppress(OSError, OverflowError):
+        if 0 <= size <= 8 * (len(words) - at) and offset >= 0:
+            content = file.read_up_to(offset, size)
+            words.cast("B")[8 * at : 8 * at + len(content)] = content
+            return len(content)
+    return -1
+
+
+def _interpreted(function: Callable[..., int]) -> Callable[..., int]:
+    return _read_from_blob if function.__name__ == "read_words" else function
+
+
+class _Workspace(threading.local):
+    """The arrays that a thread's calls of the parser work in."""
+
+    def __init__(self, words: int) -> None:
+        sizes = (_BATCH, 1 << 15, 1 << 12, 1 << 13, words, words, 2 * _BATCH + 2, 2)
+        arrays, self._file = [np.empty(size, np.int64) for size in sizes], np.empty(3, np.int64)
+        self._views = [array.data for array in arrays]
+        self.addresses, self.header, _, _, self.forms, self.found, self.edges, _ = self._views
+        self._compiled = parser.read_objects.bind(*arrays, self._file)
+        self._file[1:] = _c_library()
+
+    def parse(self, file: Blob, count: int, whole: bool) -> _Workspace | None:
+        """Parse the first `count` addresses. Return the workspace with the results, if any is enough."""
+        if isinstance(file, OpenFile) and is_worth_a_kernel(count):
+            self._file[parser.DESCRIPTOR] = file.descriptor
+            fitted = self._compiled(count, int(whole))
+        else:
+            fitted = parser.read_objects.twin(_interpreted)(*self._views, file, count, whole)
+        if fitted or len(self.forms) >= _MOST_WORDS:
+            return self if fitted else None
+        larger = _Workspace(16 * len(self.forms))
+        larger.addresses[:] = self.addresses
+        return larger.parse(file, count, whole)
+
+
+_WORKSPACE = _Workspace(_USUAL_WORDS)
+
+
+def root_address(file: Blob) -> int | None:
+    """Return the address of the root's header, if the file is complete and of the classic kind."""
+    try:
+        start, sizes, base, end, driver, root = _SUPERBLOCK.unpack(file.read_up_to(0, _SUPERBLOCK.size))
+    except (OSError, struct.error):
+        return None
+    is_classic = (start, sizes, base, driver) == (b"\x89HDF\r\n\x1a\n\0", b"\x08\x08", 0, _UNDEFINED)
+    return root if is_classic and root < end <= file.size else None
+
+
+def read_header(file: Blob, address: int) -> GroupHeader | ArrayHeader | None:
+    """Read one header, from a file with 8-byte addresses and no user block."""
+    if not 0 <= address < 1 << 63:
+        return None
+    _WORKSPACE.addresses[0] = address
+    if not (space := _WORKSPACE.parse(file, 1, True)) or not space.edges[2]:
+        return None
+    form, found = space.forms[: space.edges[2]].tobytes(), space.found[: space.edges[3]].tolist()
+    if not form.startswith(_GROUP):
+        return ArrayHeader(form, found)
+    if (names := names_of(form)) is None:
+        return None
+    header = space.header[: space.forms[parser.HEADER_WORDS]].tobytes()
+    return GroupHeader(dict(zip(names, found, strict=True)), header)
+
+
+def read_headers(file: Blob, addresses: Ints) -> ManyHeaders | None:
+    """Read many headers at once, without their attributes."""
+    numbers: dict[bytes, int] = {}
+    kinds, counts, found = [], [np.zeros(1, np.int64)], []
+    for first in range(0, len(addresses), _BATCH):
+        stop_if_asked()
+        batch = addresses[first : first + _BATCH]
+        np.asarray(_WORKSPACE.addresses)[: len(batch)] = batch
+        if not (space := _WORKSPACE.parse(file, len(batch), False)):
             return None
-        is_classic = (start, sizes, base, driver) == (b"\x89HDF\r\n\x1a\n\0", b"\x08\x08", 0, _UNDEFINED)
-        return root if is_classic and end <= self._file.size else None
-
-    def read(self, address: int) -> GroupHeader | ArrayHeader | None:
-        try:
-            window, start = self._reach(address, 40)
-            head = window[start : start + 24]
-            if head == _BARE_GROUP:
-                return GroupHeader(self._members(*_PAIR.unpack_from(window, start + 24)), b"")
-            version, count, size = _PREFIX.unpack_from(head)
-            if version != 1:
-                return None
-            header = window[start : start + 16 + size]
-            if len(header) < 16 + size:
-                header = self._bytes(address, 16 + size)
-            for at in _ADDRESS_PLACES.get(head, ()):
-                if kind := _SEEN.get((header[:at], header[at + 8 :])):
-                    data = int.from_bytes(header[at : at + 8], "little")
-                    return None if data == _UNDEFINED else ArrayHeader(kind, data)
-            return self._parse(header, count)
-        except _FAILURES:
-            return None
-
-    def chunks(self, address: int, axes: int) -> list[Chunk] | None:
-        """Return the chunks that an index lists, if it is a single node."""
-        entry = struct.Struct(f"<II{axes}Q8xQ")
-        try:
-            signature, kind, level, count = _NODE.unpack(self._bytes(address, _NODE.size))
-            if (signature, kind, level) != (b"TREE", 1, 0):
-                return None
-            entries = entry.iter_unpack(self._bytes(address + 24, count * entry.size))
-            return [Chunk(tuple(origin), mask, offset, size) for size, mask, *origin, offset in entries]
-        except _FAILURES:
-            return None
-
-    def _reach(self, address: int, size: int) -> tuple[bytes, int]:
-        """Return a piece of the file that holds these bytes, and where in it they begin."""
-        at = address - self._window_at
-        if at < 0 or at + size > len(self._window):
-            at = address % self._page
-            start = self._window_at = address - at
-            self._window = self._pages.get(start, b"")
-            if len(self._window) < at + size:
-                self._window = self._file.read_up_to(
-                    start, self._page - 1 + max(min(size, _MAX_READ), _WINDOW)
-                )
-                if len(self._window) < at + size:
-                    raise ValueError
-                if len(self._pages) >= _PAGES_KEPT:
-                    self._pages.clear()
-                if size <= _WINDOW:
-                    self._pages[start] = self._window
-        return self._window, at
-
-    def _bytes(self, address: int, size: int) -> bytes:
-        window, at = self._reach(address, size)
-        return window[at : at + size]
-
-    def _parse(self, header: bytes, remaining: int) -> GroupHeader | ArrayHeader | None:
-        blocks, layout_at, attributes = [header[16:]], 0, list[bytes]()
-        messages: dict[int, bytes] = {}  # By type: the flags, three bytes of padding, then the content.
-        for block in blocks:
-            at = 0
-            while at < len(block):
-                kind, size, flags = _MESSAGE.unpack_from(block, at)
-                remaining -= 1
-                if remaining < 0 or kind in messages or at + 8 + size > len(block):
-                    return None
-                if kind == _CONTINUATION:
-                    blocks.append(self._bytes(*_PAIR.unpack_from(block, at + 8)))
-                elif kind in _IRRELEVANT:
-                    attributes += [block[at : at + 8 + size]] if kind == _ATTRIBUTE else []
-                elif flags & _SHARED:  # It is an address, which means something else in another file.
-                    return None
-                else:
-                    messages[kind] = block[at + 4 : at + 8 + size]
-                    layout_at = 16 + at + 4 if kind == _LAYOUT else layout_at
-                at += 8 + size
-        if remaining:
-            return None
-        if _SYMBOL_TABLE in messages and len(messages) == 1:
-            return GroupHeader(
-                self._members(*_PAIR.unpack_from(messages[_SYMBOL_TABLE], 4)), b"".join(attributes)
-            )
-        layout = messages.pop(_LAYOUT)
-        at = {_CONTIGUOUS: 6, _CHUNKED: 7}[layout[4:6]]
-        described = repr((messages, layout[:at], layout[at + 8 :])).encode()
-        data = _ADDRESS.unpack_from(layout, at)[0]
-        if len(blocks) == 1:
-            _remember(header, layout_at + at, described)
-        return None if data == _UNDEFINED else ArrayHeader(described, data)
-
-    def _members(self, tree: int, heap: int) -> dict[bytes, int | None]:
-        leaves = self._leaves(tree)
-        signature, size, names_at = _HEAP.unpack_from(*self._reach(heap, _HEAP.size))
-        if signature != b"HEAP":
-            raise ValueError
-        names = self._bytes(names_at, size)
-        members: dict[bytes, int | None] = {}
-        for leaf in leaves:
-            signature, version, _, count = _NODE.unpack_from(*self._reach(leaf, _NODE.size))
-            if signature != b"SNOD" or version != 1 or len(members) > _MAX_MEMBERS:
-                raise ValueError
-            for name, header, cached in _SYMBOL.iter_unpack(self._bytes(leaf + 8, count * _SYMBOL.size)):
-                members[names[name : names.index(0, name)]] = None if cached == _SOFT_LINK else header
-        return members
-
-    def _leaves(self, tree: int) -> list[int]:
-        signature, kind, height, count, only = _TREE.unpack_from(*self._reach(tree, _TREE.size))
-        if (signature, kind, height, count) == (b"TREE", 0, 0, 1):
-            return [only]
-        nodes, level = [tree], None
-        while level != 0:
-            above, due, nodes = nodes, level and level - 1, []
-            for node in above:
-                signature, kind, level, count = _NODE.unpack(self._bytes(node, _NODE.size))
-                if signature != b"TREE" or kind or due not in (None, level) or len(nodes) > _MAX_MEMBERS:
-                    raise ValueError
-                nodes += [child for _, child in _PAIR.iter_unpack(self._bytes(node + 24, 16 * count))]
-            if not nodes:
-                break
-        return nodes
+        edges = np.asarray(space.edges)[: 2 * len(batch) + 2]
+        forms, spans = space.forms[: edges[-2]].tobytes(), itertools.pairwise((8 * edges[::2]).tolist())
+        kinds.append(np.array([numbers.setdefault(forms[a:b], len(numbers)) for a, b in spans], np.int32))
+        counts.append(np.diff(edges[1::2]))
+        found.append(np.array(space.found[: edges[-1]], np.int64))
+    return ManyHeaders(
+        [*numbers], np.concatenate(kinds), np.concatenate(counts).cumsum(), np.concatenate(found)
+    )
 
 
-def _remember(header: bytes, at: int, kind: bytes) -> None:
-    if len(_SEEN) >= MAX_REMEMBERED:
-        _SEEN.clear()
-        _ADDRESS_PLACES.clear()
-    if len(header) <= _WINDOW:
-        _ADDRESS_PLACES[header[:24]] = tuple({at, *_ADDRESS_PLACES.get(header[:24], ())})
-        _SEEN[header[:at], header[at + 8 :]] = kind
+def names_of(form: bytes) -> list[bytes] | None:
+    """Return the names of a group's members, or None if the form is not that of a sound group."""
+    if not form.startswith(_GROUP):
+        return None
+    words: Any = memoryview(form).cast("q")
+    end = parser.HEAP + words[parser.HEAP_WORDS]
+    heap, offsets = form[8 * parser.HEAP : 8 * end], words[end:].tolist()
+    if offsets and not 0 < min(offsets) <= max(offsets) < heap.rfind(0):
+        return None
+    return [heap[at : heap.index(0, at)] for at in offsets]

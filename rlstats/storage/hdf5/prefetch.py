@@ -18,7 +18,7 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o
 
 from rlstats.files.location import Blob, BlobReader
-from rlstats.storage.hdf5.chunks import FEW_CHUNKS
+from rlstats.kernels.hdf5 import FEW_CHUNKS
 
 # A file is fetched whole if it has fewer bytes than this for each member of a large group.
 DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ = 12 << 10, 96 << 10

@@ -18,12 +18,14 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch
-from rlstats.files.location import Blob, Location
+from rlstats.files.location import Blob, Location, OpenFile
 from rlstats.files.threads import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Run, Store
-from rlstats.storage.hdf5 import chunks, prefetch
+from rlstats.storage.columns import ArrayColumn
+from rlstats.storage.hdf5 import batches, chunks, prefetch
 from rlstats.storage.hdf5.catalog import Catalog, decode, encode
+from rlstats.storage.hdf5.headers import is_worth_a_kernel
 from rlstats.storage.hdf5.opening import H5_ERRORS, has_no_writer, open_hdf5
 
 _ARRAYS_KEPT = 64
@@ -101,6 +103,10 @@ class Hdf5Store(Store):
     def arrays(self, path: str = "") -> list[Array]:
         with self._reading_structure():
             return self.catalog.arrays(path)
+
+    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+        with self._reading_structure():
+            return self.catalog.columns(groups) if self.catalog.is_classic else None
 
     def may_have_attribute(self, name: str) -> bool:
         with self._reading_structure():
@@ -221,7 +227,18 @@ class Hdf5Store(Store):
             with contextlib.suppress(OSError, EOFError):  # Read one by one, they tell which array is damaged.
                 self.blob.read_joined(spans, out.reshape(-1).view(np.uint8))
                 return
-        super().read_runs(runs, out)
+        is_batch = not spans and is_worth_a_kernel(len(runs))
+        if not (
+            is_batch and isinstance(self.blob, OpenFile) and batches.read_chunked_runs(self.blob, runs, out)
+        ):
+            super().read_runs(runs, out)
+
+    def read_column(self, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> None:
+        is_batch = is_worth_a_kernel(len(runs))
+        if not (
+            is_batch and isinstance(self.blob, OpenFile) and batches.read_column(self.blob, column, runs, out)
+        ):
+            super().read_column(column, runs, out)
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         stop_if_asked()

@@ -1,0 +1,163 @@
+"""Keep the listings of local files, so that the next command lists only the files that have changed.
+
+A listing is used only for the very file that it was made from: the same inode, size and times, of which the
+time of change cannot be set back. Whatever goes wrong here, the files are simply listed again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import pickle
+import re
+import stat
+import sys
+import time
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+import rlstats
+from rlstats.describe.parts import that_may_differ
+from rlstats.files.location import LocalPath, Location
+from rlstats.files.places import cache_folder
+from rlstats.tuning import TUNING
+
+if TYPE_CHECKING:
+    from rlstats.describe.listing import Candidate, StoreListing
+
+# Fewer parts are listed again about as soon as they are looked up.
+LEAST_PARTS, MOST_BYTES = 200, 256 << 20
+# Some file systems count time in seconds, so a file this fresh could change again and keep its times.
+SETTLED_SECONDS = 2.5
+# All that these formats' listings say comes from the one file.
+_KINDS = ("hdf5", "npz")
+_NAME = re.compile("[0-9a-f]{32}")
+_Identity = tuple[int, ...]
+
+
+class Kept(NamedTuple):
+    identities: list[_Identity | None]
+    """Of each candidate, from before it is listed. None if its listing is not to be trusted later."""
+    listings: dict[int, StoreListing | None]
+    """By the number of the candidate. None stands for a file that holds no data."""
+
+
+def recall(subject: object, candidates: Sequence[Candidate]) -> Kept:
+    """Return the listings that still hold. `subject` is all that they depend on, besides their files."""
+    settled = time.time_ns() - int(SETTLED_SECONDS * 1e9)
+    kept = Kept([_identity(candidate.location, settled) for candidate in candidates], {})
+    entries = _load(_name(subject)) if any(kept.identities) else {}
+    for number, key in enumerate(_keys(candidates, kept) if entries else ()):
+        if key in entries:
+            kept.listings[number] = entries[key]
+    return kept
+
+
+def keep(
+    subject: object, candidates: Sequence[Candidate], kept: Kept, listings: Mapping[int, StoreListing | None]
+) -> None:
+    """Store the listings of all candidates, if enough of them are new."""
+    new = [n for n, identity in enumerate(kept.identities) if identity and n not in kept.listings]
+    new = [number for number in new if _lasts(listings[number])]
+    if sum(len(listing.parts) for number in new if (listing := listings[number])) < LEAST_PARTS:
+        return
+    keys = _keys(candidates, kept)
+    content = pickle.dumps({keys[number]: listings[number] for number in (*kept.listings, *new)}, 5)
+    with contextlib.suppress(OSError):
+        _store(_name(subject), content)
+
+
+def _identity(location: Location, settled: int) -> _Identity | None:
+    """Return what tells a file's every change, or None for one that is fresh, or locked by a writer."""
+    if type(location) is not LocalPath:
+        return None
+    try:
+        file = location.open()  # On NFS, opening asks the server, and `stat` alone may not.
+        status = os.fstat(file.descriptor)
+        fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return None
+    if not stat.S_ISREG(status.st_mode) or max(status.st_ctime_ns, status.st_mtime_ns) > settled:
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _keys(candidates: Sequence[Candidate], kept: Kept) -> list[Hashable]:
+    descriptions = {id(candidate.saved): candidate.saved for candidate in candidates}
+    texts = {number: repr(description) for number, description in descriptions.items()}
+    return [
+        (str(location), argument, texts[id(saved)], identity)
+        for (location, argument, _, saved), identity in zip(candidates, kept.identities, strict=True)
+    ]
+
+
+def _lasts(listing: StoreListing | None) -> bool:
+    """Return whether a listing depends on its file alone. A missing filter or source may turn up later."""
+    if listing is None:
+        return True
+    if listing.source.kind not in _KINDS or listing.source.linked_files:
+        return False
+    specs = (array.spec for part in that_may_differ(listing.parts) for array in part.arrays)
+    return not any(spec.elsewhere or (spec.problem and spec.storage != "pickled") for spec in specs)
+
+
+def _name(subject: object) -> str:
+    return hashlib.sha256(ascii((subject, TUNING)).encode()).hexdigest()[:32]
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    """Return what a file begins with if it is whole, under its own name, and was made by this very code."""
+    sources = sorted(
+        (str(path), path.stat().st_mtime_ns) for path in Path(rlstats.__file__).parent.rglob("*.py")
+    )
+    makers = (rlstats.__version__, sources, sys.version, np.__version__)
+    return hashlib.sha256(ascii((makers, name, len(content), zlib.crc32(content))).encode()).digest()
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[int]:
+    """Give the descriptor of the cache's folder. A pickle can run code, so nobody else may have access."""
+    folder = os.open(cache_folder("listings"), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if (status := os.fstat(folder)).st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise PermissionError
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def _load(name: str) -> dict[Hashable, StoreListing | None]:
+    with contextlib.suppress(OSError), _private_folder() as folder:
+        with open(name, "rb", opener=functools.partial(os.open, dir_fd=folder)) as file:
+            is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
+            seal, content = file.read(32), file.read()
+        if is_own and seal == _seal(name, content):
+            with contextlib.suppress(OSError):
+                os.utime(name, dir_fd=folder)
+            entries: dict[Hashable, StoreListing | None] = pickle.loads(content)
+            return entries
+    return {}
+
+
+def _store(name: str, content: bytes) -> None:
+    """Write a file, and remove those that were used least recently if all are too large together."""
+    cache_folder("listings").mkdir(0o700, parents=True, exist_ok=True)
+    with _private_folder() as folder:
+        statuses = {entry.name: entry.stat() for entry in os.scandir(folder) if _NAME.fullmatch(entry.name)}
+        room = MOST_BYTES - len(content)
+        if room < 0:
+            return
+        for other in sorted(statuses.keys() - {name}, key=lambda other: -statuses[other].st_mtime_ns):
+            room -= statuses[other].st_size
+            if room < 0:
+                os.unlink(other, dir_fd=folder)
+        # A reader takes a file that is half written, or written by two commands at once, for a damaged one.
+        with open(name, "wb", opener=functools.partial(os.open, mode=0o600, dir_fd=folder)) as file:
+            file.writelines([_seal(name, content), content])
