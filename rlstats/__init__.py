@@ -35,6 +35,7 @@ _HOMES = {
     "mix": "rlstats.loader.mixture",
     "open": "rlstats.episodes",
     "report": "rlstats.pipelines.report",
+    "resize_frame": "rlstats.images",
 }
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "mix",
     "open",
     "report",
+    "resize_frame",
 ]
 
 if TYPE_CHECKING:
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from rlstats.episodes import Dataset, open
     from rlstats.errors import RlstatsError
     from rlstats.formats.stats import Stats
+    from rlstats.images import resize_frame
     from rlstats.index.build import build_index
     from rlstats.index.priority_index import PriorityIndex
     from rlstats.loader.mixture import mix

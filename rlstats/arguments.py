@@ -37,6 +37,7 @@ FieldNumbers = float | Mapping[str, float] | None
 FieldTexts = str | Mapping[str, str] | None
 FieldSwitches = bool | Mapping[str, bool] | None
 GAMMA = 0.99
+WRITTEN_LAYOUTS = ("d4rl", "robomimic", "replay-buffer", "act", "minari", "lerobot", "lerobot-v2")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -444,19 +445,7 @@ class CheckKeywords(ReportKeywords, total=False):
     ]
 
 
-class CopyKeywords(TypedDict, total=False):
-    nonfinite: Annotated[
-        str | None,
-        Option("Stop at NaN or infinity, or let them through. By default, as in the fit.", kind=NONFINITE),
-    ]
-    dtype: Annotated[
-        "DTypeLike | None",
-        Option(
-            "Of the changed fields. By default floats keep theirs, and integers get float32.",
-            None,
-            FLOAT_TYPE,
-        ),
-    ]
+class StorageKeywords(TypedDict, total=False):
     format: Annotated[
         str | None,
         Option(
@@ -470,12 +459,59 @@ class CopyKeywords(TypedDict, total=False):
             "NAME[:LEVEL]",
         ),
     ]
-    allow_loss: Annotated[
-        bool, _switch("Leave out arrays and attributes that the copy's format cannot hold.")
+    lossless: Annotated[bool, _switch("LeRobot: store frames as PNG pictures rather than encode a video.")]
+    allow_loss: Annotated[bool, _switch("Leave out what the copy's layout or format cannot hold.")]
+
+
+class LayoutKeyword(TypedDict, total=False):
+    to: Annotated[
+        str | None,
+        Option(
+            f"By default the input's. One of: {', '.join(WRITTEN_LAYOUTS)}.",
+            "LAYOUT",
+            one_of(*WRITTEN_LAYOUTS),
+        ),
     ]
 
 
-class ApplyKeywords(ScanKeywords, FormulaKeywords, GroupKeyword, CopyKeywords, ResumeKeyword, total=False):
+class ConversionKeywords(TypedDict, total=False):
+    rename: Annotated[
+        Mapping[str, str] | None,
+        Option("Give a field, or several side by side (pos+grip), this name.", "OLD=NEW", RENAMES),
+    ]
+    fps: Annotated[float | None, Option("Steps a second, if the dataset does not say.", "N", NUMBER)]
+    task: Annotated[
+        str | None, Option("What the robot does, for episodes without a task or for all.", "TEXT", TEXT)
+    ]
+    every: Annotated[int, Option("Keep every Nth step. Rewards in between are added up.", "N", COUNT, 1)]
+
+
+class WriteKeywords(
+    ScanKeywords, LayoutKeyword, ConversionKeywords, EpisodeKeywords, StorageKeywords, ResumeKeyword
+):
+    pass
+
+
+class CopyKeywords(WriteKeywords, total=False):
+    images: Annotated[bool, _switch("LeRobot: measure even the videos that are only copied.")]
+
+
+class ChangeKeywords(TypedDict, total=False):
+    nonfinite: Annotated[
+        str | None,
+        Option("Stop at NaN or infinity, or let them through. By default, as in the fit.", kind=NONFINITE),
+    ]
+    dtype: Annotated[
+        "DTypeLike | None",
+        Option(
+            "Of the changed fields. By default floats keep theirs, and integers get float32.",
+            None,
+            FLOAT_TYPE,
+        ),
+    ]
+
+
+class ApplyKeywords(WriteKeywords, FormulaKeywords, GroupKeyword, ChangeKeywords, total=False):
     inverse: Annotated[bool, _switch("Undo a normalization. A copy's own record needs no statistics.")]
     returns_to_go: Annotated[
         float | None, Option("Add the field returns_to_go, with this discount.", "GAMMA", DISCOUNT)

@@ -43,6 +43,8 @@ class Tuning:
     """Within a long episode a return is remembered at every so many rows, to save reading far ahead."""
     least_write_bytes: int = 4 << 20
     """A smaller store is written in one go."""
+    copy_block_bytes: int = 16 << 20
+    """Of one field's rows that `copy` reads and writes together."""
     converted_rows: int = 128
     parquet_batch_bytes: int = 1 << 20
     batches_ahead_bytes: int = 512 << 10

@@ -144,6 +144,30 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
         console.echo(f"\nWrote {console.printable(plot)}")
 
 
+@command(DATASETS, output("OUT", "The dataset to write."), QUIET, arguments.CopyKeywords)
+def copy(as_json: bool, **options: Any) -> None:
+    """Write the chosen episodes and steps of datasets as one new dataset, in any of the trainers' layouts.
+
+    The copy is read back and compared with the input before it appears. The input is never changed.
+
+    \b
+    Examples:
+      rlstats copy demos/ -o clean/ --exclude-episodes @suspects.txt --trim-idle
+      rlstats copy demos/ -o arm/ --to lerobot --fps 50 --task "Stack the cups"
+      rlstats copy monday/ tuesday/ -o both/
+    """
+    with progress_display() as progress:
+        result = rlstats.copy(progress=progress, **options)
+    if as_json:
+        console.echo_json(result.to_dict())
+    elif not console.state.quiet:
+        if renamed := [[old, new] for new, old in result.fields.items() if old not in (None, new)]:
+            console.table(["field", "in the copy"], renamed, "")
+        sizes = f"{counted(result.episodes, 'episode')}, {counted(result.steps, 'step')}"
+        rate = f" at {result.fps:g} a second" if result.fps else ""
+        console.echo(f"Wrote {console.printable(options['output'])} ({result.layout}): {sizes}{rate}")
+
+
 @command(
     click.Argument(["dataset"], type=PATH),
     path_option("--stats", "STATS.json", "The statistics, from `rlstats fit`."),

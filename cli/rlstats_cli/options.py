@@ -20,16 +20,17 @@ PATH = click.Path(readable=False)
 # Options in no section come first. `--help` explains those and the first section, and names the rest.
 _SECTIONS: dict[str, list[type]] = {
     "Choosing data": [arguments.FieldKeywords, arguments.EpisodeKeywords, arguments.CameraKeywords],
+    "Converting": [arguments.ConversionKeywords],
     "Statistics": [arguments.StatisticKeywords, arguments.PoolingKeywords],
     "Thresholds": [arguments.ThresholdKeywords],
     "Action chunks": [arguments.ChunkKeywords],
     "Parts of the formula": [arguments.PartKeywords],
-    "Writing the copy": [arguments.CopyKeywords],
+    "Writing the copy": [arguments.ChangeKeywords, arguments.StorageKeywords],
     "Reading the dataset": [arguments.ReadingKeywords],
     "Saying what the rows mean": [arguments.MeaningKeywords],
     "Running": [arguments.PiecewiseKeywords, arguments.JobKeywords],
 }
-_EVERYDAY = ("Options", "Choosing data")
+_EVERYDAY = ("Options", "Choosing data", "Converting")
 SCHEMES = {
     "field:": "the values of a field",
     "file:": "the values in a .npy file",

@@ -138,7 +138,9 @@ def _updated_metadata(
         former = recorded.get(change.field.name, {}).get("minari", {}) if change.inverse else {}
         key, _, path = change.field.name.partition("/")
         if change.field.role == "reward":
-            edits |= {name: former[name] for name in _SCORES if name in former} or _scores(metadata, change)
+            edits |= {name: former[name] for name in _SCORES if name in former} or new_scores(
+                metadata, change
+            )
         elif key in _SPACES:
             text = edits.get(_SPACES[key], metadata.get(_SPACES[key]))
             if isinstance(text, str):
@@ -146,12 +148,12 @@ def _updated_metadata(
                     recorded[change.field.name]["dtype"]
                 )
                 edit = functools.partial(
-                    _new_space, change=change, former=former["space"] if restores else None
+                    new_space, change=change, former=former["space"] if restores else None
                 )
                 edits[_SPACES[key]] = _edited_space(text, path, edit)
             elif not path and "env_spec" in metadata:
                 # The loader would ask the environment, whose space is that of the raw values.
-                edits[_SPACES[key]] = json.dumps(_new_space({}, change))
+                edits[_SPACES[key]] = json.dumps(new_space({}, change))
     return edits
 
 
@@ -165,19 +167,25 @@ def _new_identity(metadata: Mapping[str, Any], old: Location, new: Path, store: 
     former, folder = metadata.get("dataset_id"), new.parent.parent
     if not isinstance(former, str):
         return edits
-    beside_old = str(old.parent.parent.absolute()).removesuffix(former)
-    homes = [os.environ.get("MINARI_DATASETS_PATH"), "~/.minari/datasets", beside_old]
-    roots = [Path(os.path.abspath(local_path(home))) for home in homes if home]
-    root = next((root for root in roots if root in folder.parents), folder.parent)
-    name = folder.relative_to(root).as_posix()
-    return edits | ({"dataset_id": name} if _DATASET_ID.fullmatch(name) else {})
+    name = dataset_id(folder, str(old.parent.parent.absolute()).removesuffix(former))
+    return edits | ({"dataset_id": name} if name else {})
+
+
+def dataset_id(folder: Path, *homes: str) -> str | None:
+    """Return the id of a Minari dataset in this folder: its path below Minari's home, if it is valid."""
+    known = [os.environ.get("MINARI_DATASETS_PATH"), "~/.minari/datasets", *homes]
+    roots = [Path(os.path.abspath(local_path(home))) for home in known if home]
+    name = folder.relative_to(
+        next((root for root in roots if root in folder.parents), folder.parent)
+    ).as_posix()
+    return name if _DATASET_ID.fullmatch(name) else None
 
 
 def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float | np.number) and bool(np.isfinite(value))
 
 
-def _scores(metadata: Mapping[str, Any], change: Change) -> dict[str, Any]:
+def new_scores(metadata: Mapping[str, Any], change: Change) -> dict[str, Any]:
     """Return the reference scores for scaled rewards. After a shift or a clip they cannot be known."""
     normalizer = change.normalizer
     factor = 1 / normalizer.divisor.ravel()[0] if not change.inverse else normalizer.divisor.ravel()[0]
@@ -206,7 +214,7 @@ def _edited_space(text: str, path: str, edit: Callable[[Json], Json]) -> str:
         ) from None
 
 
-def _new_space(space: Json, change: Change, former: str | None = None) -> Json:
+def new_space(space: Json, change: Change, former: str | None = None) -> Json:
     """Return the space of the new values. The map is monotonic, so the old bounds lead to the new ones."""
     if former:
         return {**json.loads(former)}

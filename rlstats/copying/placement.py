@@ -72,8 +72,8 @@ class Placement:
 def place(dataset: Dataset, given: Location, output: Path, asked: str | None) -> Placement:
     """Place a dataset that was opened as `given`. `asked` is the format that the user named, if any."""
     given = as_table(given)
-    source, named = dataset.sources[0], _named_format(output.name)
-    implied = named if named != _named_format(given.name) else None
+    source, named = dataset.sources[0], named_format(output.name)
+    implied = named if named != named_format(given.name) else None
     # A folder around one store, as Minari's is, converts to a store if the output is named like one.
     unwrapped = (
         len(dataset.sources) == 1 and implied and writable(asked or implied) != writable(source.format)
@@ -188,7 +188,7 @@ def _sidecar_inside(dataset: Dataset, source: Source) -> Location | None:
     return sidecar if sidecar and sidecar.parent == source.location and sidecar.stat() else None
 
 
-def _named_format(name: str) -> str | None:
+def named_format(name: str) -> str | None:
     """Return the writable format that a file name's suffix stands for."""
     rows = (row for row in FORMATS.values() if row.writer and name.lower().endswith(row.suffixes))
     return next((row.name for row in rows), None)

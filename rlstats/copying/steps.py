@@ -45,6 +45,7 @@ class Journal:
         self._due = time.monotonic() + CHECKPOINT_SECONDS
         self.unflushed = Unflushed()
         self._done: Results = job.team.on_root(lambda: self._begin(identity))
+        self.is_resumed = bool(self._done)
 
     def _begin(self, identity: dict[str, str]) -> Results:
         done = self._read(identity)
@@ -183,12 +184,12 @@ class Steps:
         # A small store is written in one go. Steps would each open and flush it again.
         small = [(source, max(n, _OVERHEAD_BYTES)) for source, n in enumerate(weights) if n <= most]
         is_tiny = sum(weights[source] for source, _ in small) < _TINY_BYTES * len(small)
-        self._step("whole", "normalizing", _grouped(small, most), self._write_whole, self._memory, is_tiny)
+        self._step("whole", "normalizing", grouped(small, most), self._write_whole, self._memory, is_tiny)
 
         large = [source for source, weight in enumerate(weights) if weight > most]
         copies = [*(copy for source in large for copy in writers[source].copies), *other_files]
         sizes = ((copy, max(copy.size, _OVERHEAD_BYTES)) for copy in copies)
-        self._step("copy", "copying", _grouped(sizes, COPY_BYTES), self._copy)
+        self._step("copy", "copying", grouped(sizes, COPY_BYTES), self._copy)
 
         batches = [batch for source in large for batch in self._batches(source, in_place=False)]
         self._step("early", "normalizing", batches, self._write, self._memory)
@@ -265,11 +266,11 @@ class Steps:
                 step = max(1, int(self._batch_bytes // max(each, _OVERHEAD_BYTES / 8)))
                 for units in (range(at, min(at + step, count)) for at in range(0, count, step)):
                     pieces.append(((index, units), max(int(each * len(units)), _OVERHEAD_BYTES)))
-        for number, (group, cost) in enumerate(_grouped(pieces, self._batch_bytes)):
+        for number, (group, cost) in enumerate(grouped(pieces, self._batch_bytes)):
             yield (source, number, group), cost
 
 
-def _grouped(weighed: Iterable[tuple[T, int]], most: int) -> Iterator[tuple[list[T], int]]:
+def grouped(weighed: Iterable[tuple[T, int]], most: int) -> Iterator[tuple[list[T], int]]:
     """Yield runs of items that weigh at most `most` together, or else are one item, with their weights."""
     group: list[T] = []
     held = 0

@@ -20,7 +20,7 @@ from rlstats.errors import RlstatsError
 from rlstats.files.buffers import Cache, Scratch
 from rlstats.kernels.derived import normalize
 from rlstats.stats.normalizer import KERNEL_TYPES, kernel_parts, kernel_table
-from rlstats.storage.base import Array, Box, Store
+from rlstats.storage.base import Array, Box
 from rlstats.storage.writer import NewArray
 from rlstats.tuning import TUNING
 
@@ -125,14 +125,15 @@ class BadValue(Exception):
     def __init__(self, index: list[int], value: Any, dtype: np.dtype[Any]) -> None:
         self.index, self.value, self.dtype = index, float(value), dtype
 
-    def explain(self, store: Store, array: Array, field: str, episode: str) -> RlstatsError:
-        row, *columns = self.index
-        place = f"{episode}row {row}" + (f", column {','.join(map(str, columns))}" if columns else "")
-        cause = f"{self.value:g} gives a result too large for {self.dtype}. Pass a wider --dtype, or --clip."
-        if not math.isfinite(self.value):
-            name = "NaN" if math.isnan(self.value) else f"{'-' * (self.value < 0)}infinity"
-            cause = f"the value is {name}. Repair the data, or pass --nonfinite skip to let it through."
-        return RlstatsError(f"{store.location}: {field}: {place}: {cause}")
+    @property
+    def cause(self) -> str:
+        """The end of a message that has named the row."""
+        column = f", column {','.join(map(str, self.index[1:]))}" if self.index[1:] else ""
+        if math.isfinite(self.value):
+            remedy = "Pass a wider --dtype, or --clip."
+            return f"{column}: {self.value:g} gives a result too large for {self.dtype}. {remedy}"
+        name = "NaN" if math.isnan(self.value) else f"{'-' * (self.value < 0)}infinity"
+        return f"{column}: the value is {name}. Repair the data, or pass --nonfinite skip to let it through."
 
 
 class Producer:
@@ -179,7 +180,8 @@ class Producer:
                 return transform.keeping_padding(padding, values, box, dtype, self._scratch)
             return transform(values, box, dtype, self._scratch)
         except BadValue as bad:
-            raise bad.explain(self._store, array, field, self._episode(field, array, bad.index[0])) from None
+            place = f"{self._episode(field, array, bad.index[0])}row {bad.index[0]}"
+            raise RlstatsError(f"{self._store.location}: {field}: {place}{bad.cause}") from None
 
     def _padding(self, change: Change, array: Array, box: Box) -> Flags | None:
         """Return where a box keeps its values, by which readers know padding and blank rows."""

@@ -89,13 +89,17 @@ def write_copy(plan: CopyTask, stage: Stage, job: Job) -> Outcome:
 
 
 def _refuse_losses(plan: CopyTask, notes: Iterable[str]) -> None:
-    losses = [note for note in notes if LEFT_OUT in note]
-    if losses and not plan.allow_loss:
-        listed = "".join(f"\n  {note.replace(LEFT_OUT, ': ', 1)}" for note in losses[:_MOST_LOSSES])
+    losses = [note.replace(LEFT_OUT, ": ", 1) for note in notes if LEFT_OUT in note]
+    refuse_losses(losses, plan.allow_loss, "Choose an output or a --format that can")
+
+
+def refuse_losses(found: Iterable[str], are_allowed: bool, remedy: str) -> None:
+    if (losses := list(dict.fromkeys(found))) and not are_allowed:
+        listed = "".join(f"\n  {loss}" for loss in losses[:_MOST_LOSSES])
         more = f"\n  and {len(losses) - _MOST_LOSSES:,} more" * (len(losses) > _MOST_LOSSES)
         raise RlstatsError(
-            "the copy cannot hold all of the input. Choose an output or a --format that can, or pass "
-            f"--allow-loss to leave these out:{listed}{more}"
+            f"the copy cannot hold all of the input. {remedy}, or pass --allow-loss to leave these out:"
+            f"{listed}{more}"
         )
 
 

@@ -11,11 +11,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rlstats.aliases import PathLike
+from rlstats.aliases import Json, PathLike
 from rlstats.arguments import (
     PATH,
     STATS,
     ApplyKeywords,
+    ConversionKeywords,
     FormulaKeywords,
     JobKeywords,
     ReadingKeywords,
@@ -23,14 +24,16 @@ from rlstats.arguments import (
     pick,
     takes_options,
 )
-from rlstats.copying.changes import ChangeRequest, plan_changes
+from rlstats.copying.changes import Change, ChangeRequest, plan_changes
 from rlstats.copying.metadata import Metadata
-from rlstats.copying.placement import place
+from rlstats.copying.placement import named_format, place
 from rlstats.copying.returns import plan_returns
 from rlstats.copying.steps import Outcome
 from rlstats.copying.values import Producer, Transform
 from rlstats.copying.writing import CopyTask, write_copy
+from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
+from rlstats.datasets.episode_choice import recorded_choice
 from rlstats.datasets.field_choice import read_records
 from rlstats.describe.needs import require_data, require_rows
 from rlstats.describe.opening import open_as_fitted, open_dataset
@@ -42,9 +45,11 @@ from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.pairing import stats_for
 from rlstats.parallel.job import staged_together, start_job
+from rlstats.pipelines.fit import fit
 from rlstats.selectors import as_list
 from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writer import Compression
+from rlstats.writers.publishing import guard_for, write_dataset
 
 _MOST_NOTES = 10
 
@@ -116,15 +121,22 @@ def apply(
         records = read_records(data, job)
         request = ChangeRequest(loaded, keys, as_list(options["exclude"]), formula, dtype, inverse)
         changes = plan_changes(data, records, request) if loaded is not None or inverse else []
+        usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
+        skip = (options["nonfinite"] or usual) == "skip"
+        transforms = {change.field.name: Transform(change, skip) for change in changes}
+        if _is_written_anew(data, target, options):
+            guard = guard_for(output, [*inputs, *data.input_paths()], force)
+            # Here the keys choose what to normalize, and every field is copied.
+            everything = {**options, "keys": None, "exclude": None}
+            copied, recording = write_dataset(data, guard, everything, records, transforms, job, fit)
+            outcome = Outcome(recording.clipped, [*copied.notes])
+            return _report(target, copied.format, changes, recording.added, outcome, inverse)
         returns = plan_returns(data, records, changes, options["returns_to_go"])
         # A copy would store lost chunks as if they were data, in the fields that it leaves unchanged too.
         numbers = [field for field in data.fields.values() if field.kind in ("numeric", "image")]
         require_data(data, numbers, None, job)
         changed = [change.field for change in changes] + ([returns.rewards] if returns else [])
         require_rows(data, changed, None, job, were_named=True)
-        usual = "skip" if inverse else loaded.selection.get("nonfinite") if loaded is not None else None
-        skip = (options["nonfinite"] or usual) == "skip"
-        transforms = {change.field.name: Transform(change, skip) for change in changes}
 
         def producer(source: int, scratch: Scratch) -> Producer:
             return Producer(data, source, transforms, returns, scratch)
@@ -143,13 +155,29 @@ def apply(
         except KeyboardInterrupt:
             log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
             raise
-    return _report(target, plan, outcome, inverse)
+    formats = some(sorted({store.format for store in placement.stores}))
+    outcome = outcome._replace(notes=[*placement.notes, *outcome.notes])
+    return _report(target, formats, changes, metadata.added, outcome, inverse)
 
 
-def _report(target: Path, plan: CopyTask, outcome: Outcome, inverse: bool) -> Applied:
+def _is_written_anew(dataset: Dataset, output: Path, options: Mapping[str, Any]) -> bool:
+    """Return whether the writers of `copy` make the output, which otherwise mirrors the input's stores."""
+    is_asked = options["to"] or given(options, ConversionKeywords) or recorded_choice(options)
+    is_in_tables = dataset.sources[0].kind in ("lerobot", "minari")
+    return bool(is_asked or (is_in_tables and not (options["format"] or named_format(output.name))))
+
+
+def _report(
+    target: Path,
+    formats: str,
+    changes: Sequence[Change],
+    added: Mapping[str, Json],
+    outcome: Outcome,
+    inverse: bool,
+) -> Applied:
     """Return the result, and warn of what the copy lost."""
-    fields, notes = {}, [*plan.placement.notes, *outcome.notes]
-    for change in plan.changes:
+    fields, notes = {}, outcome.notes
+    for change in changes:
         name, normalizer, dtype = change.field.name, change.normalizer, change.dtype_of(change.field.dtype)
         fields[name] = FieldResult(normalizer.preset, normalizer.formula, dtype.name, outcome.clipped[name])
         if inverse and outcome.clipped[name]:
@@ -162,5 +190,4 @@ def _report(target: Path, plan: CopyTask, outcome: Outcome, inverse: bool) -> Ap
         log.warning("%s", note)
     if len(notes) > _MOST_NOTES:
         log.warning("and %s more such notes, which --json lists", f"{len(notes) - _MOST_NOTES:,}")
-    formats = some(sorted({store.format for store in plan.placement.stores}))
-    return Applied(str(target), formats, inverse, fields, plan.metadata.added, notes)
+    return Applied(str(target), formats, inverse, fields, added, notes)

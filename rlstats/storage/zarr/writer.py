@@ -93,7 +93,7 @@ class ZarrWriter(writing.Writer):
             else:
                 self._others[array.path] = array
         for path in (*contents.groups, *(new.like.path for new in contents.arrays), *self._others):
-            _check_names(store, path)
+            check_name(store.location, path)
             self._attributes[path] = _as_json(store.attributes(path), path, self.notes)
         if store.format == "hdf5":
             self.notes += _links_and_enums(store, list(self._attributes))
@@ -295,14 +295,13 @@ def _links_and_enums(store: Any, paths: Sequence[str]) -> Iterator[str]:
             yield f"each name in the enum of {owner}{LEFT_OUT}Zarr has no enums, and keeps only the numbers."
 
 
-def _check_names(store: Store, path: str) -> None:
+def check_name(owner: object, path: str) -> None:
     """A name from a file becomes a folder's, and must not lead out of the store or pass for metadata."""
     for name in path.split("/") if path else ():
         reserved = name in ("", ".", "..", _CONSOLIDATED, *METADATA_FILES) or is_litter(name)
         if reserved or "\0" in name or "\\" in name or len(os.fsencode(name)) > _NAME_BYTES:
             raise RlstatsError(
-                f"{store.location}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or "
-                "write HDF5."
+                f"{owner}: {path[:200]}: {name[:80]!r} cannot be a name in Zarr. Rename it, or write HDF5."
             )
 
 

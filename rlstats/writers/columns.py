@@ -1,0 +1,255 @@
+"""Turn the fields of a dataset into the columns of its copy: chosen, named, joined and normalized."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Ints
+from rlstats.copying.changes import Change
+from rlstats.copying.values import BadValue, Transform
+from rlstats.datasets.cameras import is_camera
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.field_choice import matching
+from rlstats.datasets.names import names_by_source
+from rlstats.describe.purposes import purposes
+from rlstats.errors import RlstatsError, UsageError, some, suggest
+from rlstats.files.buffers import Scratch
+from rlstats.parallel.job import Job
+from rlstats.selectors import Patterns, as_list
+from rlstats.stats.naming import matched_names, order_of
+from rlstats.writers.extras import plain_attributes
+from rlstats.writers.recording import Column, Recording, Target
+from rlstats.writers.steps import FieldReader, Read, by_episode
+
+Changes = Mapping[str, Transform]
+"""What `apply` does to each field, by its name in the dataset."""
+
+
+def chosen_fields(dataset: Dataset, keys: Patterns, exclude: Patterns) -> list[Field]:
+    """Return all fields, or those that `keys` match. Next observations go where their observations go."""
+    wanted = {field.name for field in matching(dataset, keys)} if as_list(keys) else {*dataset.fields}
+    wanted |= {field.name for field in dataset.fields.values() if field.next_of in wanted}
+    excluded = {field.name for field in matching(dataset, exclude)}
+    return [f for f in dataset.fields.values() if f.name in wanted and not {f.name, f.next_of} & excluded]
+
+
+def add_fields(
+    recording: Recording, fields: list[Field], target: Target, rename: Mapping[str, str], changes: Changes
+) -> dict[str, str]:
+    """Add a column for each of these per-step fields. Return the name that each field has in the copy."""
+    fields = [field for field in fields if _is_writable(recording, field, target)]
+    joins = {new: old.split("+") for old, new in rename.items() if "+" in old}
+    singles = {old: new for old, new in rename.items() if "+" not in old}
+    names = _names(recording, fields, target, singles, {name for parts in joins.values() for name in parts})
+    alike = collections.defaultdict(list)
+    for field in fields:
+        alike[names[field.name]].append(field)
+    for name, own in alike.items():
+        recording.add(_column(recording, name, own, names, changes))
+    for name, parts in joins.items():
+        recording.add(_side_by_side(recording, name, parts, target))
+    return names
+
+
+def _is_writable(recording: Recording, field: Field, target: Target) -> bool:
+    if field.problem and not field.optional:
+        raise RlstatsError(field.problem)
+    if field.uneven and not (
+        recording.keeps_layout and not target.needs_flags and target.layout != "replay-buffer"
+    ):
+        cause = "its rows differ in shape between episodes"
+    elif field.problem and not field.uneven:
+        cause = "it is pickled"
+    elif field.kind == "other" and field.dtype.kind not in "SU" and field.arrays[0].spec.content != "text":
+        cause = "it holds neither numbers nor text"
+    else:
+        return True
+    recording.losses.append(f"{field.name}: {cause}.")
+    return False
+
+
+def _names(
+    recording: Recording, fields: list[Field], target: Target, rename: Mapping[str, str], joined: set[str]
+) -> dict[str, str]:
+    """Name each field by its purpose, unless it is renamed, or the layout stays and has room for any name."""
+    dataset, names = recording.kept.dataset, {field.name: field.name for field in fields}
+    # A field that is renamed to another one's name is that field in another of the datasets.
+    merged = {old: new for old, new in rename.items() if old in names and new in names and new not in rename}
+    own = [f for f in fields if f.name not in {*merged, *joined} and f.next_of not in names]
+    if not recording.keeps_layout or target.layout == "d4rl":
+        found = purposes(own, [field for field in own if is_camera(dataset, field)])
+        names |= {name: target.name_of(purpose) for name, purpose in found.items()}
+    for old in rename.keys() - {*names, *names.values()}:
+        raise RlstatsError(f"--rename: no per-step field of the copy is {old!r}. {suggest(old, names)}")
+    names = {old: rename.get(old, rename.get(new, new)) for old, new in names.items()}
+    names |= {old: names[new] for old, new in merged.items()}
+    for field in fields:
+        is_settled = field.name in rename or (
+            recording.keeps_layout and target.layout != "d4rl" and not rename
+        )
+        if field.next_of in names and not is_settled:
+            names[field.name] = f"{target.next_prefix or 'next_'}{names[field.next_of]}"
+    return names
+
+
+def _column(
+    recording: Recording, name: str, fields: list[Field], names: Mapping[str, str], changes: Changes
+) -> Column:
+    """Return the column of fields that have one name in the copy. Each episode must have one of them."""
+    kept, dataset = recording.kept, recording.kept.dataset
+    has = np.array([np.isin(dataset.episodes.part[kept.episodes], field.parts) for field in fields])
+    _require_one_each(recording, name, fields, has.sum(axis=0))
+    fields, has = [field for field, own in zip(fields, has, strict=True) if own.any()], has[has.any(axis=1)]
+    readers = [
+        FieldReader(dataset, field, kept.episodes[own], recording.keeps_layout)
+        for field, own in zip(fields, has, strict=True)
+    ]
+    first, field = readers[0], fields[0]
+    for other in readers:
+        if (other.kind, other.row_shape) != (first.kind, first.row_shape):
+            raise RlstatsError(
+                f"{field.name} has {first.kind} shaped {first.row_shape}, and {other.field.name} has "
+                f"{other.kind} shaped {other.row_shape}, so they cannot both become {name}. Exclude them."
+            )
+    stored = {f.name: changes[f.name].change.dtype_of(f.dtype) for f in fields if f.name in changes}
+    dtype = np.result_type(*(stored.get(one.field.name, one.dtype) for one in readers))
+    which, by_source = has.argmax(axis=0), [names_by_source(dataset, one) for one in fields]
+    pairs, numbers = np.unique(np.stack([which, kept.sources], axis=1), axis=0, return_inverse=True)
+    places = [(i, str(dataset.sources[source].location)) for i, source in pairs.tolist()]
+    columns = matched_names(field.name, {place: by_source[i].get(place) for i, place in places})
+
+    @functools.cache
+    def reading(i: int, order: tuple[int, ...]) -> Read:
+        return _at_kept_steps(recording, readers[i], order, changes.get(fields[i].name), dtype)
+
+    reads = [reading(i, tuple(order_of(by_source[i].get(place), columns) or ())) for i, place in places]
+    return Column(
+        name,
+        field.role,
+        first.row_shape,
+        first.dtype if dtype.hasobject else dtype,
+        by_episode(numbers.ravel(), reads[:1] if len(set(reads)) == 1 else reads),
+        first.kind,
+        min(one.final_rows for one in fields),
+        lambda episode: readers[which[episode]],
+        names.get(field.next_of or ""),
+        columns,
+        # Minari once kept the sum and the mean of an episode's rewards on their array.
+        {}
+        if field.role == "reward"
+        else plain_attributes(
+            recording, dataset.store_of_part(field.parts[0]).attributes(field.arrays[0].path), field.name
+        ),
+        changes[field.name].change if field.name in changes else None,
+    )
+
+
+def _require_one_each(recording: Recording, name: str, fields: list[Field], counts: Ints) -> None:
+    kept, dataset = recording.kept, recording.kept.dataset
+    if counts.max() > 1:
+        raise RlstatsError(
+            f"{some(field.name for field in fields)} would all be named {name} in the copy. Give them other "
+            f"names, as in --rename {fields[-1].name}=NAME."
+        )
+    if counts.min() == 0:
+        lacking = int(kept.episodes[counts.argmin()])
+        others = [
+            other.name
+            for other in dataset.with_role(fields[0].role)
+            if dataset.episodes.part[lacking] in other.parts
+            and not np.isin(other.parts, fields[0].parts).any()
+        ]
+        same = (
+            f"If {others[0]} is the same thing, pass --rename {others[0]}={fields[0].name}. Or l"
+            if others
+            else "L"
+        )
+        raise RlstatsError(
+            f"{dataset.describe_episode(lacking)} has no {fields[0].name}, which every episode of a copy "
+            f"needs. {same}eave it out with --exclude {fields[0].name}."
+        )
+
+
+def _at_kept_steps(
+    recording: Recording,
+    reader: FieldReader,
+    order: Sequence[int],
+    change: Transform | None,
+    dtype: np.dtype[Any],
+) -> Read:
+    """Return what reads one field at the copy's steps, with its columns in this order."""
+    kept, field = recording.kept, reader.field
+
+    def read(episodes: Ints, steps: Ints) -> NDArray[Any]:
+        values = reader.read(episodes, steps)
+        if change:
+            values, _ = _changed(change, reader, values, episodes, steps)
+        if order:
+            values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
+        return values.astype(dtype, copy=False)
+
+    if reader.kind == "numbers" and not field.final_rows and field.role == "reward":
+        return kept.merging(read, np.add, kept.stop)
+    if reader.kind == "numbers" and not field.final_rows and field.role == "flag":
+        return kept.merging(read, np.minimum if field.signal == "alive" else np.maximum, kept.flags_stop)
+    return kept.picking(read, last=field.role == "next_observation")
+
+
+def _changed(
+    transform: Transform, reader: FieldReader, values: NDArray[Any], episodes: Ints, steps: Ints
+) -> tuple[NDArray[Any], int]:
+    change: Change = transform.change
+    try:
+        box = tuple(slice(0, n) for n in values.shape)
+        return transform(values, box, change.dtype_of(values.dtype), Scratch())
+    except BadValue as bad:
+        row = int(reader.steps.rows(episodes, steps)[bad.index[0]])
+        raise RlstatsError(f"{reader.steps.stream.describe(row)}{bad.cause}") from None
+
+
+def count_clipped(recording: Recording, transform: Transform, job: Job) -> int:
+    """Count the kept values that a clip touches. That takes a pass of its own, since writing rereads rows."""
+    kept, field = recording.kept, transform.change.field
+    reader = FieldReader(kept.dataset, field, kept.episodes, as_stored=True)
+    read = kept.picking(lambda *steps: np.array(_changed(transform, reader, reader.read(*steps), *steps)[1]))
+    column = Column("", field.role, field.row_shape, np.dtype(np.float64), read, final_rows=field.final_rows)
+    blocks = recording.blocks(column)
+    return sum(job.map("", np.ones(len(blocks), np.int64), lambda i: int(recording.read(column, blocks[i]))))
+
+
+def _side_by_side(recording: Recording, name: str, names: list[str], target: Target) -> Column:
+    """Replace several columns by one that has all their numbers."""
+    for one in names:
+        own = recording.columns.get(one)
+        if not own or own.kind != "numbers" or own.change or len(own.row_shape) > 1:
+            raise UsageError(
+                f"--rename {'+'.join(names)}={name} joins fields of plain numbers, and {one!r} is none. "
+                f"{suggest(one, recording.columns)}"
+            )
+    parts = [recording.columns.pop(one) for one in names]
+    following = {c.next_of: c.name for c in recording.columns.values() if c.next_of in names}
+    if following:
+        later = f"{target.next_prefix or 'next_'}{name}"
+        joined = _side_by_side(recording, later, [following.get(one, f"next_{one}") for one in names], target)
+        recording.add(replace(joined, next_of=name))
+    if name in recording.columns:
+        raise RlstatsError(f"the copy has {name} already. Rename or exclude that field, or join it too.")
+    labels = tuple(label for part in parts for label in part.names or ())
+    width, dtype = sum(math.prod(part.row_shape) for part in parts), np.result_type(*(p.dtype for p in parts))
+    return Column(
+        name,
+        parts[0].role,
+        (width,),
+        dtype,
+        lambda episodes, steps: np.column_stack([part.read(episodes, steps) for part in parts]),
+        final_rows=min(part.final_rows for part in parts),
+        names=labels if len(set(labels)) == width else None,
+    )

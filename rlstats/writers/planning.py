@@ -1,0 +1,216 @@
+"""Decide all that goes into a copy, and refuse it before anything is written if it would lose something."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats.aliases import Ints
+from rlstats.copying.returns import NAME as RETURNS
+from rlstats.copying.writing import refuse_losses
+from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import STEP
+from rlstats.datasets.episode_choice import choose
+from rlstats.datasets.names import TASK_FIELD
+from rlstats.datasets.provenance import Record
+from rlstats.describe import layouts
+from rlstats.describe.needs import require_rows
+from rlstats.describe.purposes import expected_role, structural_fields
+from rlstats.errors import RlstatsError, counted, some
+from rlstats.kernels.derived import returns_to_go
+from rlstats.parallel.job import Job
+from rlstats.writers.columns import Changes, add_fields, chosen_fields, count_clipped
+from rlstats.writers.endings import add_flags, as_transitions, flags_behind_terminations
+from rlstats.writers.extras import gather_extras
+from rlstats.writers.recording import Column, Options, Recording, Target
+from rlstats.writers.steps import KeptSteps, runs_of
+from rlstats.writers.tasks import TASKS_ATTRIBUTE, add_tasks, set_rate, tasks_of
+
+
+def plan_copy(
+    dataset: Dataset, target: Target, options: Options, records: Sequence[Record], changes: Changes, job: Job
+) -> Recording:
+    """Return what is to be written. `records` are those of the sources. Every rank must call this."""
+    dataset.require_episodes("writing episodes")
+    dataset.require_steps("writing steps")
+    keeps_layout = dataset.layout.name == target.layout
+    # Within one owner's layout the flags stay as they are, which asks nothing about what they mean.
+    keeps_flags = (
+        keeps_layout
+        and not target.needs_flags
+        and len({s.said.only("terminations", "time_limit").answers.__repr__() for s in dataset.sources}) == 1
+    )
+    replaced = structural_fields(dataset, not keeps_flags) | (
+        set() if keeps_flags else flags_behind_terminations(dataset)
+    )
+    replaced |= {TASK_FIELD} if tasks_of(dataset, 0) else set()
+    fields = [
+        f for f in chosen_fields(dataset, options["keys"], options["exclude"]) if f.name not in replaced
+    ]
+    per_step = [field for field in fields if field.per_step]
+    if not per_step:
+        raise RlstatsError(f"no per-step field of {dataset.name} is left to copy. Widen -k or --exclude.")
+    recording = _with_kept_steps(dataset, target, options, per_step)
+    recording.keeps_layout = keeps_layout
+    require_rows(
+        dataset, [field for field in per_step if field.kind != "video"], recording.kept.episodes, job
+    )
+    gather_extras(recording, [field for field in fields if not field.per_step])
+    names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
+    if keeps_flags:
+        said = dataset.sources[0].said.only("terminations", "time_limit").answers
+        recording.stated |= {
+            key: names.get(rule, rule)
+            for key, rule in said.items()
+            if rule not in {*dataset.fields} - {*names}
+        }
+    else:
+        add_flags(recording, target)
+    if options.get("returns_to_go") is not None:
+        _add_returns(recording, options["returns_to_go"], target)
+    if target.next_prefix:
+        as_transitions(recording, target.next_prefix)
+    set_rate(recording, options["fps"])
+    add_tasks(recording, options["task"], target.layout == "lerobot")
+    if recording.tasks and target.layout != "lerobot":
+        recording.extras.attributes[TASKS_ATTRIBUTE] = json.dumps(dict(enumerate(recording.tasks)))
+        if target.layout == "minari":
+            recording.add(replace(recording.columns.pop(TASK_FIELD), name=f"infos/{TASK_FIELD}"))
+    _state_columns(recording)
+    target.adapt(recording)
+    _state_meaning(recording, target)
+    _record_normalization(recording, records, names)
+    refuse_losses(
+        recording.losses,
+        options["allow_loss"],
+        "Choose a layout that can with --to, leave out fields with --exclude",
+    )
+    for transform in changes.values():
+        if transform.change.normalizer.clips:
+            recording.clipped[transform.change.field.name] = count_clipped(recording, transform, job)
+    return recording
+
+
+def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields: list[Field]) -> Recording:
+    episodes, first, stop, keeps_ending = choose(dataset, options)
+    kept = KeptSteps(
+        dataset,
+        episodes,
+        first,
+        stop,
+        np.where(keeps_ending, dataset.episodes.length[episodes], stop),
+        options["every"],
+    )
+    losses, following = [], {field.next_of for field in fields}
+    lacking = [
+        f.name for f in fields if f.role == "observation" and not f.final_rows and f.name not in following
+    ]
+    if lacking and not target.next_prefix:
+        # The last observation that is stored has to serve as the final one.
+        stop = first + np.maximum(kept.lengths - 1, 0) * kept.every
+        kept = replace(kept, stop=stop, flags_stop=stop)
+        losses.append(
+            f"the last step of each episode, and whether it terminates: {target.title} needs the observation "
+            f"after each step, and {some(lacking)} has none after the last."
+        )
+    has_steps = kept.lengths > 0
+    if not has_steps.any():
+        raise RlstatsError(
+            f"the chosen episodes of {dataset.name} have no steps to copy. Widen the selection."
+        )
+    parts = (own[has_steps] for own in (kept.episodes, kept.first, kept.stop, kept.flags_stop))
+    recording = Recording(KeptSteps(dataset, *parts, kept.every), False, losses=losses)  # type: ignore[call-arg]
+    if not has_steps.all():
+        recording.notes.append(f"{counted(int((~has_steps).sum()), 'episode')} without a step: left out.")
+    return recording
+
+
+def _add_returns(recording: Recording, gamma: float, target: Target) -> None:
+    """Add each step's discounted sum of the copy's rewards. They are summed an episode at a time."""
+    found = [c for c in recording.columns.values() if c.role == "reward" and c.row_shape in ((), (1,))]
+    if len(found) != 1:
+        raise RlstatsError(
+            "--returns-to-go needs one reward field of one number a step. Leave the option out."
+        )
+    (rewards,), lengths = found, recording.kept.lengths
+    name, dtype = (
+        ("infos/" if target.layout == "minari" else "") + RETURNS,
+        np.promote_types(rewards.dtype, np.float32),
+    )
+
+    def read(episodes: Ints, steps: Ints) -> NDArray[Any]:
+        parts = []
+        for run in runs_of(episodes):
+            later = np.arange(steps[run][0], lengths[episodes[run][0]])
+            sums = rewards.read(np.full(len(later), episodes[run][0]), later).astype(np.float64).ravel()
+            returns_to_go(sums, later == later[-1], gamma, 0.0)
+            parts.append(sums[steps[run] - later[0]])
+        return np.concatenate(parts).astype(dtype)
+
+    recording.add(Column(name, "info", (), dtype, read))
+    recording.added[name] = {"kind": RETURNS, "from": rewards.name, "gamma": gamma}
+
+
+def _state_columns(recording: Recording) -> None:
+    for name, column in recording.columns.items():
+        if column.names:
+            recording.stated[name, "columns"] = list(column.names)
+
+
+def _state_meaning(recording: Recording, target: Target) -> None:
+    """State what the copy's rows are, and the role of each field whose name would not give it that role."""
+    dataset, layout = recording.kept.dataset, layouts.named(target.layout)
+    recording.stated |= {"layout": target.layout, "padding": "none", "last_row": STEP}
+    recording.stated = {
+        k: v for k, v in recording.stated.items() if isinstance(k, str) or k[0] in recording.columns
+    }
+    for name, column in recording.columns.items():
+        field = column.reader and column.reader.field
+        stated = field and dataset.sources[0].said.about(field.name, "role")
+        if stated or column.role != expected_role(layout, name):
+            recording.stated[name, "role"] = (
+                stated if stated in ("terminal", "timeout") else column.role.replace("_", "-")
+            )
+        if (
+            field
+            and column.reader
+            and not column.reader.is_decoded
+            and (order := dataset.answer((field.name, "channel_order")))
+        ):
+            recording.stated[name, "channel_order"] = order
+    # Without this, a small array that happens to be as long as its episode would pass for a field of steps.
+    for name in dict.fromkeys(name for own in recording.episode_extras for name in own.arrays):
+        if target.layout in ("robomimic", "act") and not name.startswith(layout.static):
+            recording.stated[name, "role"] = "metadata"
+
+
+def _record_normalization(recording: Recording, records: Sequence[Record], names: Mapping[str, str]) -> None:
+    """Record how each column is normalized, by this run or an earlier one, so that it can be undone."""
+    used = [records[source] for source in np.unique(recording.kept.sources).tolist()]
+    for name, column in recording.columns.items():
+        field = column.reader.field.name if column.reader else ""
+        if any(record.fields.get(field) != used[0].fields.get(field) for record in used):
+            raise RlstatsError(
+                f"the datasets do not normalize {field} alike. Restore them with `rlstats apply --inverse`."
+            )
+        if column.change and not column.change.inverse:
+            recording.normalized[name] = column.change.to_json()
+        elif field in used[0].fields and not column.change:
+            recording.normalized[name] = used[0].fields[field]
+        if column.change and column.role == "reward" and recording.kept.every > 1:
+            raise RlstatsError(
+                f"--every adds up {field}, which its statistics do not describe. Copy first, then fit and "
+                "apply."
+            )
+        if (how := used[0].added.get(field)) and how.get("from") in names:
+            if recording.columns[names[how["from"]]].change or recording.kept.every > 1:
+                raise RlstatsError(
+                    f"{field} would no longer be the sum of the rewards. Make it anew with --returns-to-go, "
+                    "or exclude it."
+                )
+            recording.added[name] = how | {"from": names[how["from"]]}

@@ -1,0 +1,212 @@
+"""Write a planned copy into a stage, read it back as any dataset is read, and publish it if it is right."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstats import __version__
+from rlstats.aliases import PathLike
+from rlstats.copying.steps import Journal
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Description
+from rlstats.describe.opening import open_dataset
+from rlstats.describe.summary import tell_how_it_is_read
+from rlstats.errors import RlstatsError, log
+from rlstats.files.fingerprints import stamp
+from rlstats.files.location import Location
+from rlstats.files.places import locate
+from rlstats.formats.stats import Stats
+from rlstats.parallel.job import Job, staged_together
+from rlstats.storage.guard import GuardedOutput
+from rlstats.storage.writer import Compression
+from rlstats.tuning import TUNING
+from rlstats.writers.columns import Changes
+from rlstats.writers.extras import ORIGIN, records, to_json
+from rlstats.writers.lerobot_cameras import channels_last, is_picture
+from rlstats.writers.planning import plan_copy
+from rlstats.writers.recording import Column, Options, Recording, Target, Work
+from rlstats.writers.steps import FieldReader
+from rlstats.writers.targets import TARGETS, format_of, own_target
+
+# A description that lies beside a folder above the output is not about the copy.
+_UNDESCRIBED = Description(file="the copy's own record", is_named=True)
+
+
+@dataclass(frozen=True)
+class Copied:
+    output: str
+    layout: str
+    format: str
+    episodes: int
+    steps: int
+    fps: float | None
+    fields: dict[str, str | None]
+    """For each field of the copy, the field that it comes from, or None if it was made for the copy."""
+    notes: Sequence[str]
+    """What the copy could not keep as it was."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def guard_for(output: PathLike, inputs: Sequence[PathLike | Location], force: bool) -> GuardedOutput:
+    return GuardedOutput(output, inputs, force, _is_a_copy, sealed=inputs)
+
+
+def _is_a_copy(path: Path) -> bool:
+    """Return whether --force may delete a folder: one that a copy wrote, and that holds nothing else."""
+    with (
+        contextlib.suppress(RlstatsError),
+        open_dataset(path, None, _UNDESCRIBED, fingerprints=False) as found,
+    ):
+        stores = [found.store(number) for number in range(len(found.sources))]
+        own = {store.location.path_below(locate(path)) or "" for store in stores}
+        tops = {name.partition("/")[0] for name in own}
+        tops |= {"data", "meta", "videos"} if found.sources[0].kind == "lerobot" else set()
+        is_only = found.sources[0].kind == "zarr" or all(entry.name in tops for entry in path.iterdir())
+        return is_only and all(ORIGIN in store.attributes() for store in stores)
+    return False
+
+
+def write_dataset(
+    dataset: Dataset,
+    guard: GuardedOutput,
+    options: Options,
+    records_of_sources: Any,
+    changes: Changes,
+    job: Job,
+    fit: Callable[..., Stats],
+) -> tuple[Copied, Recording]:
+    """Write the copy that the options ask for, whole or not at all. Every rank must call this."""
+    layout = options["to"] or own_target(dataset)
+    target, resume = TARGETS[layout], options["resume"]
+    stored_as = format_of(dataset, target, guard.local, options["format"])
+    compression = Compression.parse(options["compression"]) if options["compression"] else None
+    recording = plan_copy(dataset, target, options, records_of_sources, changes, job)
+    tell_how_it_is_read(dataset)
+    settings = layout, stored_as, compression, options["lossless"], options.get("images"), options["rename"]
+    identity = _identity(recording, settings, job)
+    keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
+    with staged_together(job, guard, resume=resume, keep_on=keep_on) as stage:
+        journal = Journal(stage, identity, job)
+        measure = functools.partial(
+            fit, stage.output, description=_UNDESCRIBED, workers=job.workers, memory=job.memory, comm=job.team
+        )
+        work = Work(
+            stage,
+            journal,
+            job,
+            stored_as,
+            compression,
+            options["lossless"],
+            bool(options.get("images")),
+            measure,
+        )
+        try:
+            target.write(recording, work)
+            _verify(recording, target, work)
+        except KeyboardInterrupt:
+            log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
+            raise
+        except RlstatsError:
+            if job.team.size == 1:
+                dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
+            raise
+        dataset.verify_unchanged(job)
+        if _side_files(dataset, job) != identity["videos or metadata"]:
+            raise RlstatsError(
+                f"{dataset.name} changed while it was being read. Run again when its writer is done."
+            )
+        job.team.on_root(journal.close)
+    notes = [*(f"left out, as allowed: {loss}" for loss in dict.fromkeys(recording.losses)), *recording.notes]
+    fields = {
+        name: column.reader.field.name if column.reader else None
+        for name, column in recording.columns.items()
+    }
+    lengths = recording.kept.lengths
+    return Copied(
+        str(guard.local), layout, stored_as, len(lengths), int(lengths.sum()), recording.fps, fields, notes
+    ), recording
+
+
+def _side_files(dataset: Dataset, job: Job) -> str:
+    lerobot = [number for number, source in enumerate(dataset.sources) if source.kind == "lerobot"]
+    return job.team.on_root(lambda: repr([stamp(dataset.store(number).side_files()) for number in lerobot]))
+
+
+def _identity(recording: Recording, settings: object, job: Job) -> dict[str, str]:
+    """Return digests of what must be the same for a run to be resumed, by the words that a refusal uses."""
+    dataset = recording.kept.dataset
+    marks = [
+        (s.fingerprint.digest, s.fingerprint.sampled and s.fingerprint.dates)
+        for s in dataset.sources
+        if s.fingerprint
+    ]
+    columns = [
+        (c.name, c.row_shape, c.dtype.str, c.reader and c.reader.field.name)
+        for c in recording.columns.values()
+    ]
+    plan = records(recording, range(len(recording.kept))), columns, recording.tasks, recording.kept.flags_stop
+    return {
+        "input": hashlib.sha256(repr(marks).encode()).hexdigest(),
+        "videos or metadata": _side_files(dataset, job),
+        "options": hashlib.sha256(f"{to_json(plan)}{settings}{TUNING.copy_block_bytes}".encode()).hexdigest(),
+        "version of rlstats": __version__,
+    }
+
+
+def _verify(recording: Recording, target: Target, work: Work) -> None:
+    """Compare the copy with its source. Videos are compared as they are written, packet by packet."""
+    job, everything = work.job, range(len(recording.kept))
+    job.team.barrier()
+
+    def refuse(what: str) -> RlstatsError:
+        return RlstatsError(
+            f"{what} of the copy did not read back as written, so nothing was published. The disk may be "
+            "failing, or the input changing. Run again without --resume."
+        )
+
+    with open_dataset(work.stage.output, job, _UNDESCRIBED, fingerprints=False) as written:
+        if not np.array_equal(written.episodes.length, recording.kept.lengths):
+            raise refuse("the episodes")
+        if missing := [name for name in recording.columns if name not in written.fields]:
+            raise refuse(missing[0])
+        columns = [c for c in recording.columns.values() if written.fields[c.name].kind != "video"]
+        readers = {
+            c.name: FieldReader(
+                written, written.fields[c.name], np.arange(len(everything)), c.kind != "frames"
+            )
+            for c in columns
+        }
+        blocks = [(c, rows) for c in columns for rows in recording.blocks(c)]
+
+        def compare(number: int) -> None:
+            column, rows = blocks[number]
+            steps = recording.rows(column).locate(np.arange(rows.start, rows.stop))
+            if not _are_equal(
+                _as_stored(column, target, column.read(*steps)), readers[column.name].read(*steps)
+            ):
+                raise refuse(column.name)
+
+        costs = np.array([len(rows) * column.row_bytes for column, rows in blocks], np.int64)
+        job.run("verifying", costs, compare, bytes_each=4 * TUNING.copy_block_bytes)
+
+
+def _as_stored(column: Column, target: Target, values: NDArray[Any]) -> NDArray[Any]:
+    is_turned = target.layout == "lerobot" and column.kind == "frames" and is_picture(column)
+    return np.array([channels_last(frame) for frame in values]) if is_turned else values
+
+
+def _are_equal(due: NDArray[Any], found: NDArray[Any]) -> bool:
+    if due.dtype.hasobject:
+        return bool(due.ravel().tolist() == found.ravel().tolist())
+    return due.dtype == found.dtype and due.tobytes() == found.tobytes()
