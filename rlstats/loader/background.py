@@ -5,7 +5,6 @@ Python's own pool would finish every queued task before the program could exit.
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 import queue
@@ -57,8 +56,8 @@ def wait_for_threads() -> None:
     wait(list(_unfinished))
 
 
-@atexit.register
-def _stop_threads() -> None:
+def stop_threads() -> None:
+    """End all work. The program must not close its files and libraries while a thread uses them."""
     for abandoned in list(_unfinished.values()):
         abandoned.set()
     wait_for_threads()

@@ -6,15 +6,17 @@ only if it matches its checksum. So processes may write the table at once, and b
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import itertools
+import math
 import mmap
 import os
 import resource
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, log
 from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import write_at
-from rlstats.loader.background import Background, thread_count, wait_for_threads
+from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
 from rlstats.loader.cache import CacheFolder, NoRoom
 from rlstats.loader.columns import Slots, StoredColumn
 from rlstats.loader.tables import recipe_of
@@ -40,6 +42,8 @@ Task = Callable[[], object]
 _MOST_TABLE_BYTES = 4 << 40
 _WRITTEN_AT_ONCE_BYTES = 8 << 20
 _TASKS_A_THREAD = 2
+# Up to here, copying cached frames takes no longer than handing them over from a thread.
+_COPIED_IN_PLACE_BYTES = 8 << 20
 # The files are looked at for changes as often as this share of the time allows.
 _SHARE_FOR_VERIFYING = 0.01
 
@@ -117,8 +121,12 @@ class CameraFrames:
     def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn, names: list[str]) -> None:
         self._slots, self._column, self._names = slots, column, names
         self._table, self._is_first_batch = FrameTable(folder, slots, column), True
-        self.is_decoding = False
-        """Whether the latest batch had frames that were not cached."""
+
+    def bytes_to_copy(self, batch: Batch) -> float:
+        """Return the size of a batch's frames if all of them are cached, and else infinity."""
+        numbers = np.concatenate([batch[name].ravel() for name in self._names])
+        is_cached = self._table.is_written(numbers[numbers > 0] - 1).all()
+        return len(numbers) * self._column.row_bytes if is_cached else math.inf
 
     def tasks(self, batch: Batch) -> list[Task]:
         """Replace arrays of slot numbers by arrays of frames, and return the tasks that fill those.
@@ -131,7 +139,6 @@ class CameraFrames:
             batch[name] = aligned_empty(batch[name].shape + column.row_shape, column.dtype)
             parts.append((slots, batch[name].reshape(-1, *column.row_shape)))
         wanted = np.unique(np.concatenate([slots[slots >= 0] for slots, _ in parts]))
-        self.is_decoding = not self._table.is_written(wanted).all()
         if len(wanted) and self._table.checked[wanted].all():
             return [functools.partial(self._copy, wanted, parts)]
         for slots, out in parts:
@@ -194,17 +201,20 @@ class Cameras:
     def __init__(self, dataset: Dataset, cameras: list[CameraFrames]) -> None:
         self._dataset, self._cameras = dataset, cameras
         self._process, self._verified_until = os.getpid(), 0.0
-        # The hook that was registered last runs first, so this one precedes those that lock h5py and others.
+        # The hook that was registered last runs first, so these precede those of h5py and other libraries.
         os.register_at_fork(before=functools.partial(_before_fork, weakref.ref(self)))
+        atexit.register(stop_threads)
 
     def begin(self, batch: Batch, finish: Callable[[], Batch]) -> Callable[[], Batch]:
         """Start to fill in the frames, and to `finish` the batch. Return a function that waits for it."""
         if self._process != os.getpid():
             self._process = os.getpid()
             self._dataset.close()  # Files inherited through a fork share their positions with the parent.
-        tasks = [task for camera in self._cameras for task in camera.tasks(batch)]
-        reads_files = any(camera.is_decoding for camera in self._cameras)
-        return Background(tasks + [self._verify_unchanged] * reads_files, finish)
+        size = sum(camera.bytes_to_copy(batch) for camera in self._cameras)
+        tasks = (task for camera in self._cameras for task in camera.tasks(batch))
+        if size <= _COPIED_IN_PLACE_BYTES:
+            return functools.partial(_in_turn, tasks, finish)
+        return Background([*tasks, *[self._verify_unchanged] * math.isinf(size)], finish)
 
     def cache_all_if_remote(self) -> None:
         if self._dataset.is_remote:
@@ -215,6 +225,12 @@ class Cameras:
         if (began := time.monotonic()) >= self._verified_until and not self._dataset.is_remote:
             self._dataset.verify_unchanged(Job())
             self._verified_until = began + (time.monotonic() - began) / _SHARE_FOR_VERIFYING
+
+
+def _in_turn(tasks: Iterable[Task], finish: Callable[[], Batch]) -> Batch:
+    for task in tasks:
+        task()
+    return finish()
 
 
 def _before_fork(reference: weakref.ref[Cameras]) -> None:
