@@ -1,7 +1,8 @@
-"""A fine, even histogram of each column, gathered before anything is known of its range.
+"""Gather a histogram of each column in one pass, without knowing the column's range beforehand.
 
-A column's grid depends on its extremes alone, and a grid for a wider range only joins whole cells. So the
-counts come out the same in whatever order the tables arrive, and whoever gets them.
+The bins, called *cells*, are all the same power of two wide. A column's *grid* of cells depends only on its
+minimum and maximum so far. When the range grows, each new cell is made of whole old cells, so the counts
+carry over exactly. They therefore come out the same in any order of the data, and with any number of workers.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _VALUES_AT_ONCE, _NARROW_COUNTS = 1 << 19, 1 << 32
 
 
 class Grid(NamedTuple):
-    """Cell i holds the values from `(origin + i) * 2**exponent` up to those of the next."""
+    """Places the cells. Cell i begins at `(origin + i) * 2**exponent`, and ends where the next begins."""
 
     exponent: int
     origin: int
@@ -38,13 +39,17 @@ class Grid(NamedTuple):
 
 
 def _numbers(values: Floats, exponents: Any) -> Ints:
+    """Return floor(value / 2**exponent). A tiny negative value gives -1 even if the quotient underflows."""
     with np.errstate(under="ignore"):
         scaled = values * np.ldexp(1.0, -exponents)
     return np.floor(np.where(scaled != 0, scaled, values)).astype(np.int64)
 
 
 def _grids_for(low: Floats, high: Floats, dtype: np.dtype[Any]) -> Ints:
-    """Exponents and origins. Cell numbers stay small enough to be exact in `dtype`."""
+    """Return the exponent and the origin of the finest grid that covers each range, shaped (2, columns).
+
+    Cells are wide enough that `dtype` holds their numbers exactly.
+    """
     limits = np.finfo(dtype)
     with np.errstate(under="ignore"):
         finest = np.maximum(np.maximum(abs(low), abs(high)) * float(limits.eps), float(limits.tiny))
@@ -54,7 +59,7 @@ def _grids_for(low: Floats, high: Floats, dtype: np.dtype[Any]) -> Ints:
 
 
 class Placer:
-    """Calls the kernels for one thread, on the columns that have `grids`."""
+    """Finds the cells of values, given a grid for each column. Each thread needs its own."""
 
     def __init__(self, grids: Sequence[Grid] | Ints, dtype: np.dtype[Any]) -> None:
         exponents, origins = np.transpose(grids)
@@ -62,12 +67,13 @@ class Placer:
         self._scratch = np.empty((3, LANES), dtype), np.zeros((4, LANES), np.uint32)
 
     def count(self, rows: CountedRows, counts: NDArray[Any]) -> None:
+        """Add the values to `counts`, which is shaped (columns, cells)."""
         kernels.count_cells(
             rows.values, rows.repeats, rows.columns, self._grids, *self._scratch, counts.ravel()
         )
 
     def pick(self, rows: CountedRows, marked: NDArray[Any], picks: NDArray[Any]) -> Ints:
-        """List in `picks[i]` the values of column i that lie in `marked` cells, and say how many they are."""
+        """Write to `picks[i]` the positions of column i's values in `marked` cells. Return their counts."""
         sizes = np.zeros(len(rows.columns), np.int64)
         kernels.pick_from_cells(
             rows.values, rows.columns, self._grids, *self._scratch, marked.ravel(), picks, sizes
@@ -76,7 +82,7 @@ class Placer:
 
 
 def slices_of(rows: CountedRows, columns: range, dtype: np.dtype[Any]) -> Iterator[CountedRows]:
-    """The part within `columns`, numbered from its start, in pieces that the kernels take."""
+    """Yield the values in `columns`, with those numbered from 0, in pieces that suit the kernels."""
     values, places, repeats = rows
     if columns.start or places[-1] >= columns.stop:
         inside = slice(*places.searchsorted([columns.start, columns.stop]))
@@ -90,10 +96,12 @@ def slices_of(rows: CountedRows, columns: range, dtype: np.dtype[Any]) -> Iterat
 
 
 class Histograms:
+    """Holds a histogram for each of a range of columns, and widens their grids as values arrive."""
+
     def __init__(self, columns: range, dtype: np.dtype[Any]) -> None:
         """`dtype` is float32 or float64."""
         self.columns, self._dtype = columns, dtype
-        # Narrow for as long as they cannot overflow, which halves the misses of the cache.
+        # The counts have 32 bits for as long as they cannot overflow, which halves the cache misses.
         self.counts: NDArray[Any] = np.zeros((len(columns), CELLS), np.uint32)
         self._most = 0
         self._low, self._high = np.full(len(columns), np.inf), np.full(len(columns), -np.inf)
@@ -107,7 +115,7 @@ class Histograms:
         return Grid(*self._grids[place].tolist())
 
     def add(self, rows: CountedRows, seen: Moments | None = None) -> None:
-        """`seen` has counted these rows, and perhaps others that will be added."""
+        """Count the rows. Moments that already include them may be passed as `seen`, for their extremes."""
         for part in slices_of(rows, self.columns, self._dtype):
             if seen:
                 columns = part.columns + self.columns.start
@@ -124,11 +132,13 @@ class Histograms:
             self._pour(place, counts, other.grid(place))
 
     def _expect(self, more: int) -> None:
+        """Switch to 64-bit counts if `more` values could overflow a 32-bit one."""
         self._most += more
         if self._most >= _NARROW_COUNTS:
             self.counts = self.counts.astype(np.int64, copy=False)
 
     def _cover(self, places: Ints, low: Floats, high: Floats) -> None:
+        """Widen the grids of some columns to hold these extremes, and move their counts to the new cells."""
         wider = (low < self._low[places]) | (high > self._high[places])
         if not wider.any():
             return
@@ -145,6 +155,7 @@ class Histograms:
             self._placer = Placer(self._grids, self._dtype)
 
     def _pour(self, place: int, counts: Ints, finer: Grid) -> None:
+        """Add counts that were made on a finer grid to the histogram of one column."""
         grid, cells = self.grid(place), np.flatnonzero(counts[1:-1]) + 1
         if len(cells):
             joined = ((cells + finer.origin) >> min(grid.exponent - finer.exponent, 63)) - grid.origin
@@ -152,6 +163,7 @@ class Histograms:
 
 
 def _extremes(values: NDArray[Any]) -> tuple[Floats, Floats]:
+    """Return the least and the greatest finite value of each column."""
     moments = Moments(values.shape[1])
     if not moments.add(values):
         moments = Moments(values.shape[1])

@@ -1,10 +1,15 @@
-"""Exact quantiles in bounded memory.
+"""Find exact quantiles in bounded memory, by narrowing down where each wanted value lies.
 
-A histogram, gathered with the moments, says which cell each wanted rank lies in. A second pass looks only at
-the values in those cells, and in cells too crowded to describe the distribution. A sample gives splitters
-among them. The pass counts the values at and between these, which fixes their exact ranks, and keeps the few
-near each quantile. A rank that was not caught lies in one known gap, which the next pass either keeps whole
-or splits a thousandfold. The sample only decides how many passes it takes, never the answer.
+A value's *rank* is its position among the sorted values of its column. The first pass gathers a histogram,
+which shows the *cell* (bin) that holds each wanted rank, and a random sample. The next pass looks only at the
+*marked* cells: those that hold a wanted rank or an extreme, and those that are *crowded*, which means too
+full for the summary of the distribution that is stored with the statistics.
+
+Values from the sample serve as *splitters*, and the stretch between two neighbouring splitters is a *gap*.
+The pass counts the values at each splitter and in each gap, which gives the splitters' exact ranks, and it
+keeps the values of the few gaps near each quantile. If a wanted rank falls in another gap, a further pass
+keeps that gap, or splits it a thousandfold if it is too large. So the sample decides the number of passes,
+and never the answer.
 """
 
 from __future__ import annotations
@@ -22,11 +27,11 @@ from rlstats.stats.histograms import Grid
 from rlstats.stats.tallies import MAX_SPLITTERS, Request
 
 SAMPLE_SIZE = 1 << 16
-# Few enough that most cells of the look-up have one at most, and need no search.
+# With this few, most entries of the splitters' look-up table hold at most one, so no search is needed.
 _SPLITTERS = 1536
 _SUBDIVISIONS = 1024
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
-# How many standard errors of the sample's rank to keep on each side of a quantile.
+# Values are kept on each side of a quantile's estimate, as far as this many standard errors of its rank.
 _MARGIN = 4.2
 
 
@@ -40,7 +45,7 @@ class DataChangedError(Exception):
 
 
 def from_sorted(values: NDArray[Any], levels: Sequence[float]) -> ColumnResult:
-    """When the whole column was held."""
+    """Return the quantiles and the summary of a column whose values are all in memory, sorted."""
     step = max(1, int(len(values) * FRESH_GAP))
     points = _distinct(np.append(values[::step], values[-1:]))
     ranks = Ranks(
@@ -54,6 +59,7 @@ def from_constant(value: float, count: int, levels: Sequence[float]) -> ColumnRe
 
 
 def from_histogram(counts: Ints, signed: bool, levels: Sequence[float]) -> ColumnResult:
+    """Return the result for a column of bytes, from the count of each of its 256 bit patterns."""
     counts = np.roll(counts, 128) if signed else counts
     seen = np.flatnonzero(counts)
     at_most = np.cumsum(counts[seen])
@@ -62,7 +68,7 @@ def from_histogram(counts: Ints, signed: bool, levels: Sequence[float]) -> Colum
 
 
 class Search:
-    """The state of one column between passes."""
+    """Holds what is known of one column between passes, and says what the next pass must find out."""
 
     def __init__(
         self,
@@ -72,7 +78,7 @@ class Search:
         extremes: tuple[float, float],
         levels: Sequence[float],
     ) -> None:
-        """`counts` are those of the column's histogram, without what lies outside it."""
+        """Plan the second pass from the column's sorted `sample` and the `counts` of its cells."""
         self._grid, self._levels, self._single = grid, levels, sample.dtype == np.float32
         self._cells = np.flatnonzero(counts)
         counts, total = counts[self._cells].astype(np.int64), int(counts.sum())
@@ -84,7 +90,7 @@ class Search:
         holders = self._before.searchsorted(ranks, "right") - 1
         marked = self._crowded.copy()
         marked[[0, -1, *holders]] = True
-        # Picking out more than this costs more than it saves.
+        # If over 40% of the values are marked, it is quicker to take them all than to pick them out.
         self._marked = np.full(CELLS, counts[marked].sum() > 0.4 * total)
         marked |= self._marked[0]
         self._marked[self._cells[marked]] = True
@@ -113,6 +119,7 @@ class Search:
         return self._ranks is not None and not self.keep.any()
 
     def request(self, column: int) -> Request:
+        """Return what the next pass is to count and keep in this column."""
         marked = self._marked
         if self._slots is not None:
             # The counts at these splitters are known, so the pass need only fetch what is kept.
@@ -122,7 +129,7 @@ class Search:
         return Request(column, self._grid, marked & self._marked, self.splitters, self.keep)
 
     def keep_nothing(self) -> None:
-        """There is no room for `keep`, so narrow its gaps instead."""
+        """Split the wanted gaps further in the next pass, since their values would not fit in memory."""
         if self._ranks is not None:
             gaps = np.flatnonzero(self.keep)
             parts = max(2, min(_SUBDIVISIONS, (MAX_SPLITTERS - len(self.splitters)) // (8 * len(gaps))))
@@ -133,7 +140,11 @@ class Search:
         self.keep, self.cost, self._slots = np.zeros(len(self.splitters), bool), 0, None
 
     def learn(self, slots: Ints, found: NDArray[Any] | None) -> None:
-        """Take a pass's counts, and the values that it kept unless it ran out of room."""
+        """Take in the result of a pass, and decide which gaps the next one must keep.
+
+        For each splitter, `slots` has the count of the gap below it and then the count of values equal to it.
+        `found` has the values that were kept, or is None if they did not fit in memory.
+        """
         if self._slots is None:
             self._slots = slots
         elif not np.array_equal(slots[0::2][self.keep], self._slots[0::2][self.keep]):
@@ -166,16 +177,20 @@ class Search:
         self.keep |= too_wide & self.keep.any()
 
     def _holders(self, values: Floats) -> Ints:
-        """For each value, the number of the last occupied cell that begins at or below it."""
+        """Return, for each value, the position of the last occupied cell that begins at or below it."""
         return self._cells.searchsorted(self._grid.cells_of(values), "right") - 1
 
     def _touches_a_crowd(self) -> Flags:
-        """For each splitter, whether the gap below it reaches into a crowded cell."""
+        """Return, for each splitter, whether the gap below it overlaps a crowded cell."""
         holders, crowds = self._holders(self.splitters), np.append(0, np.cumsum(self._crowded))
         return np.append(False, crowds[holders[1:] + 1] > crowds[holders[:-1]])
 
     def result(self) -> ColumnResult:
-        """The distribution has the extremes, the edges of the cells, and what was learnt in crowded ones."""
+        """Return the quantiles and the summary of the distribution, once the search is done.
+
+        The summary's points are the extremes, the edges of the cells, and the values in crowded cells whose
+        ranks are known.
+        """
         assert self._ranks is not None
         values, below, at_most = self._ranks
         holders = self._holders(values)
@@ -189,6 +204,7 @@ class Search:
 
 
 def _ranks_within(values: NDArray[Any], before: int) -> Ranks:
+    """Return the ranks of a gap's sorted values, given how many values lie `before` the gap."""
     points = _distinct(values)
     return Ranks(
         points.astype(np.float64),
@@ -198,6 +214,7 @@ def _ranks_within(values: NDArray[Any], before: int) -> Ranks:
 
 
 def _targets(count: int, levels: Sequence[float]) -> set[int]:
+    """Return the ranks of the values between which the quantiles are interpolated."""
     return {rank for level in levels for rank in neighbours(level, count)[:2]} if count else set()
 
 
@@ -216,7 +233,10 @@ def _distinct(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _between(low: float, high: float, parts: int, single: bool) -> Floats:
-    """Evenly spaced among the floats themselves, so that any gap closes within a few passes."""
+    """Return splitters that cut a gap into `parts` pieces, each with equally many possible floats.
+
+    Unlike pieces of equal width, these narrow any gap down to one value within a few passes.
+    """
     floats, integers = (np.float32, np.int32) if single else (np.float64, np.int64)
     first, last = (int(np.sign(end)) * int(floats(abs(end)).view(integers)) for end in (low, high))
     keys = np.array([first + (last - first) * i // parts for i in range(1, parts)], integers)

@@ -1,4 +1,7 @@
-"""What one pass over the data gathers for quantiles. Each worker fills its own tally, and they add up."""
+"""Gather what one pass over the data finds for quantiles. `quantiles.py` explains the method and its terms.
+
+Each worker fills a *tally* of its own, and the tallies are merged at the end of the pass.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ class Tally(Protocol):
 
 @dataclass
 class Allowance:
-    """The bytes that the workers of one process may still hold on to."""
+    """Counts down the bytes of values that the workers of one process may still keep in memory."""
 
     left: float
 
@@ -40,7 +43,10 @@ class Allowance:
 
 
 class Sample:
-    """A share of each column's values, at random, and its histogram; or all of them if `rate` is 1."""
+    """Keeps a random share `rate` of each column's values, and a histogram of all of them.
+
+    If `rate` is 1, it keeps every value and needs no histogram.
+    """
 
     def __init__(self, columns: range, rate: float, dtype: np.dtype[Any], allowance: Allowance) -> None:
         self.histograms = Histograms(columns, dtype) if rate < 1 else None
@@ -49,7 +55,10 @@ class Sample:
         self._groups: dict[bytes, list[NDArray[Any]]] = {}
 
     def add(self, table: Table, seed: int, seen: Moments | None = None) -> None:
-        """`seed` identifies the table, whichever worker gets it. `seen` has counted it."""
+        """Add a table's rows. `seen`, if given, are moments that already include them.
+
+        `seed` depends on the table alone, so the sample is the same whichever worker gets it.
+        """
         if self.histograms and (counted := getattr(table, "counted", None)):
             self.histograms.add(counted)
         elif self.histograms:
@@ -72,7 +81,7 @@ class Sample:
             self._groups.setdefault(key, []).extend(pieces)
 
     def take(self) -> list[list[NDArray[Any]]]:
-        """The pieces of each column. It empties the sample."""
+        """Return each column's values as a list of arrays, and empty the sample."""
         rows: list[list[NDArray[Any]]] = [[] for _ in self.columns]
         while self._groups:
             key, pieces = self._groups.popitem()
@@ -82,7 +91,7 @@ class Sample:
 
 
 def in_order(pieces: list[NDArray[Any]]) -> NDArray[Any]:
-    """Their finite values, sorted."""
+    """Return the finite values of several arrays as one sorted array."""
     values = as_kernel_input(np.concatenate(pieces or [np.empty(0)]))
     values.sort()
     if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all():
@@ -91,7 +100,10 @@ def in_order(pieces: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _one_from_each_stretch(rows: int, rate: float, seed: int) -> NDArray[np.int64]:
-    """As even as a stride, but blind to any period in the data."""
+    """Choose one row at random from every 1 / `rate` consecutive rows.
+
+    That covers the table as evenly as a fixed stride would, but cannot fall into step with periodic data.
+    """
     count = int(rows * rate) + 1
     start = seed * 7919 % _JITTERS
     positions = _jittered(1 << (count + _JITTERS).bit_length())[start : start + count] - start
@@ -101,7 +113,10 @@ def _one_from_each_stretch(rows: int, rate: float, seed: int) -> NDArray[np.int6
 
 @functools.cache
 def _jittered(count: int) -> Floats:
-    """i plus a fraction from SplitMix64. Importing NumPy's generators takes as long as scanning 200 MB."""
+    """Return each whole number below `count`, plus a pseudo-random fraction.
+
+    The fractions come from SplitMix64, since importing NumPy's generators takes as long as scanning 200 MB.
+    """
     state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
@@ -109,7 +124,7 @@ def _jittered(count: int) -> Floats:
 
 
 class ByteHistogram:
-    """How often each of the 256 values occurs, which is all there is to know about an 8-bit column."""
+    """Counts how often each of the 256 values occurs, which gives exact quantiles of 8-bit columns."""
 
     def __init__(self, columns: range) -> None:
         self.columns = columns
@@ -124,19 +139,23 @@ class ByteHistogram:
 
 
 class Request(NamedTuple):
-    """What a pass is to find out about one column."""
+    """Says what a pass is to count and keep in one column."""
 
     column: int
     grid: Grid
     marked: Flags
-    """The cells of the grid whose values matter."""
+    """For each cell of the grid, whether the pass looks at its values."""
     splitters: Floats
     keep: Flags
-    """For each splitter, whether to keep the values just below it."""
+    """For each splitter, whether to keep the values in the gap below it."""
 
 
 class Splitters:
-    """The requests for some of a batch's `columns`, laid out for the kernels."""
+    """Holds the requests for some of `columns` as the flat arrays that the kernels take.
+
+    A column's *place* is the position of its request. A look-up table for each place leads from a value to
+    the few splitters that it has to be compared with.
+    """
 
     def __init__(self, columns: range, requests: Sequence[Request]) -> None:
         self.columns, self.places = columns, np.zeros(len(columns), np.int64)
@@ -160,13 +179,13 @@ class Splitters:
             wanted[-1][: 2 * len(own) : 2] = keep
             begin += len(values[-1])
         self.wholly_marked = np.asarray(self.marked.all(axis=1))
-        """These columns need no picking."""
+        """For each column, whether all its cells are marked, so that its values need not be picked out."""
         self.marked[self.wholly_marked] = 0
         self.values, self.wanted = np.concatenate(values), np.concatenate(wanted)
 
 
 class RankCounts:
-    """How many marked values lie at and between splitters, and the values themselves in the wanted gaps."""
+    """Counts the marked values at and between splitters, and keeps those in the wanted gaps."""
 
     def __init__(self, splitters: Splitters, dtype: np.dtype[Any], allowance: Allowance) -> None:
         self._splitters, self._dtype, self._allowance = splitters, dtype, allowance
@@ -210,7 +229,7 @@ class RankCounts:
         self._found += other._found
 
     def found_by_place(self, places: int) -> list[NDArray[Any]]:
-        """The values kept for each place, unsorted. It empties the tally."""
+        """Return the values that were kept for each request, unsorted, and empty the tally."""
         totals = np.zeros(places, np.int64)
         for own, sizes, _ in self._found:
             totals[own] += sizes
