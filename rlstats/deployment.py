@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,6 +14,7 @@ from rlstats.datasets.names import ColumnNames
 from rlstats.derived.chunks import ActionChunks, ChunkOptions, Columns, Poses
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.images import checked_size, resize_frame
 from rlstats.pairing import (
     Target,
     derivation_of,
@@ -45,8 +46,8 @@ Observation = Mapping[str, Any]
 class Deployment:
     """Normalizes live observations as the `Loader` did, and turns a model's outputs into actions.
 
-    Give it the `stats`, `preset`, parts and `steps` that the loader had, and `group` for one group. Values
-    may be single steps, histories or batches, as NumPy arrays or as torch tensors on any device.
+    Give it the `stats`, `preset`, parts, `steps` and `resize` that the loader had, and `group` for one group.
+    Values may be single steps, histories or batches, as NumPy arrays or as torch tensors on any device.
 
     Imported statistics use their trainer's formula unless there is a `preset`. They do not record what the
     actions are relative to. `delta_from`, `delta_columns` and `relative_pose` say so, as they do in `fit`,
@@ -61,6 +62,7 @@ class Deployment:
         *,
         group: str | int | None = None,
         steps: Mapping[str, Iterable[int]] | None = None,
+        resize: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
         delta_from: str | None = None,
         delta_columns: Any = None,
         relative_pose: Poses = None,
@@ -85,6 +87,8 @@ class Deployment:
         }
         self._shapes = {name: _shape_of(field) for name, field in stats.items()}
         self._cameras = {name for name, field in stats.items() if _is_camera(field)}
+        sizes = resize if isinstance(resize, Mapping) else {} if resize is None else {EVERY_FIELD: resize}
+        self._sizes = {pattern: checked_size(size) for pattern, size in sizes.items()}
         self._ranges = {name: TrainingRange(field, self._shapes[name]) for name, field in stats.items()}
         self._observed = [name for name in with_role(stats, "observation") if name in self._normalizers]
         actions = with_role(stats, "action")
@@ -121,6 +125,8 @@ class Deployment:
         """Return the model's input. Entries that the loader would leave as they are pass through."""
         result = dict(_as_dict(observation))
         for name, values in observation.items():
+            if self._sizes:
+                values = result[name] = self._resized(name, values)
             owner = name if name in self._normalizers else self._owner(name, observation)
             if owner is not None:
                 source = self._array(owner, values)
@@ -181,6 +187,18 @@ class Deployment:
         return (
             normalizer.numbers() if library_of(like) is np else like.new_tensor(normalizer.table()).unbind()
         )
+
+    def _resized(self, name: str, values: Any) -> Any:
+        """Return a camera's frames at the size that `resize` gives them, and any other entry as it is."""
+        patterns = [pattern for pattern in self._sizes if matches(name, pattern)]
+        if not patterns or (name in self._shapes and name not in self._cameras) or np.ndim(values) < 2:
+            return values
+        is_picture = _is_large(np.shape(values)) and "uint" in str(getattr(values, "dtype", ""))
+        if patterns == [EVERY_FIELD] and not (name in self._cameras or is_picture):
+            return values
+        if library_of(values) is np:
+            return resize_frame(values, self._sizes[patterns[-1]])
+        return values.new_tensor(resize_frame(values.detach().cpu().numpy(), self._sizes[patterns[-1]]))
 
     def _owner(self, name: str, observation: Observation) -> str | None:
         """Return the field or pattern whose numbers serve an entry that has none of its own."""
@@ -376,8 +394,12 @@ def _relative_fields(stats: Stats, options: ChunkOptions) -> dict[str, ActionChu
 def _is_camera(field: FieldStats) -> bool:
     """Return whether a field is a picture. Those of floats, such as depths, are known by their size."""
     row = row_shape(field)[field.per_step :]
-    is_large = sum(length >= 16 for length in row) >= 2
-    return is_image(field) or (is_large and (field.per == "channel" or len(row) > 2))
+    return is_image(field) or (_is_large(row) and (field.per == "channel" or len(row) > 2))
+
+
+def _is_large(shape: Shape) -> bool:
+    """Return whether two axes are long enough to be the height and the width of a picture."""
+    return sum(length >= 16 for length in shape) >= 2
 
 
 def _shape_of(field: FieldStats) -> Shape:

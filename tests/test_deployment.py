@@ -44,6 +44,20 @@ def test_a_camera_of_any_size_takes_the_statistics_of_its_channels(stats):
         Deployment(stats, {CAMERA: "zscore"}).normalize({CAMERA: frames.transpose(0, 3, 1, 2)})
 
 
+def test_resize_finds_the_cameras_that_have_no_statistics(cache_home):
+    plain, options = rlstats.fit(ARM), {"keys": [STATE, CAMERA], "episodes": "16", "shuffle": False}
+    (stored,), (served,) = (
+        rlstats.Loader(ARM, **options),
+        rlstats.Loader(ARM, stats=plain, resize=(24, 32), **options),
+    )
+    found = Deployment(plain, resize=(24, 32)).normalize(
+        stored | {"task": "fetch", "text": np.ones((20, 20))}
+    )
+    assert found["text"].shape == (20, 20)
+    for name, values in served.items():
+        np.testing.assert_array_equal(found[name], values, strict=True)
+
+
 def test_a_camera_without_statistics_can_be_scaled():
     scaled = Deployment(rlstats.fit(ARM), {"observations/images": "affine"}, multiply={"*/images*": 0.5})
     assert (scaled.normalize({CAMERA: np.full((4, 4, 3), 6, "u1")})[CAMERA] == 3).all()

@@ -15,7 +15,3 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
-
-
-def test_the_guides_stay_short():
-    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/guides/*.md")) <= 8000

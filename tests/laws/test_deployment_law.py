@@ -84,6 +84,8 @@ def test_deployment_mirrors_the_loader(seed, tmp_path, cache_home):
         formula["preset"][CAMERA] = preset
     if preset != "none" and random.random() < 0.5:
         formula["columns"] = {ACTION: ":-1"}
+    if random.random() < 0.3:
+        formula["resize"] = [(8, 12), {"obs": (20, 20)}][random.integers(2)]
     steps = {"obs": [-2, 0, 1]} if random.random() < 0.4 else {}
     if "horizon" in chunks:
         steps[ACTION] = range(0, chunks["horizon"] * chunks["stride"], chunks["stride"])

@@ -110,6 +110,15 @@ def test_a_cast_keeps_the_numbers_and_a_checkpoint_carries_them(stats):
     assert_as_numpy(other(*given), run, *given)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_frames_are_resized_and_scaled_on_their_device(stats, device):
+    run = rlstats.torch.Deployment(stats, {"camera": "affine"}, multiply={"camera": 1 / 255}, resize=(8, 8))
+    frames = np.random.default_rng(0).integers(0, 256, (2, 20, 30, 3), "u1")
+    found = run({"camera": torch.tensor(frames, device=device)})["camera"]
+    assert (found.device.type, found.shape) == (device, (2, 8, 8, 3))
+    np.testing.assert_array_equal(found.cpu(), run({"camera": frames})["camera"], strict=True)
+
+
 def test_a_tensor_of_the_wrong_shape_is_refused(stats):
     with pytest.raises(rlstats.RlstatsError, match="does not end in that"):
         rlstats.torch.Deployment(stats)({STATE: torch.zeros(5, 1)})
