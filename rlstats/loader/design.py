@@ -25,7 +25,7 @@ from rlstats.datasets.field_choice import (
 from rlstats.datasets.names import column_names
 from rlstats.datasets.steps import reward_field
 from rlstats.derived.chunks import ActionChunks, ChunkOptions
-from rlstats.describe.needs import require_rows, require_steps
+from rlstats.describe.needs import require_rows
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
 from rlstats.kernels.batches import GOAL_LINES, LAST, NEXT, SLOT, START
@@ -129,7 +129,7 @@ class BatchDesign:
         self.has_final: Flags = np.full(len(slots), stores_finals)
         """Whether an episode's last step has all its next observations."""
         require_rows(dataset, [], None, Job(), were_named=bool(request.keys))
-        require_steps(dataset, "which action belongs to which observation")
+        dataset.require_steps("which action belongs to which observation")
         fields, made, self.windows, self._sizes = choose_contents(dataset, slots.steps, request)
         remedy = f"For {RETURNS}, name it, as in roles={{'score': 'reward'}}."
         returns_of = reward_field(dataset, remedy) if RETURNS in made else None

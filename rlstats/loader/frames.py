@@ -77,16 +77,19 @@ class FrameTable:
         return np.asarray(self._checksums[slots] != 0)
 
     def holds(self, slots: Ints) -> Flags:
-        """Return whether each slot's frame is cached, and start to read those that are."""
-        written = slots[self.is_written(slots)]
-        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        if self._pages and before != self._blocks_read:  # This process has had to wait for the disk.
-            for start in (self._frames_at + written * self._frame_bytes).tolist():
-                spare = start % mmap.PAGESIZE
-                self._pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + self._frame_bytes)
+        """Return whether each slot's frame is cached."""
+        self.read_ahead(written := slots[self.is_written(slots)])
         for slot in written[~self.checked[written]].tolist():
             self.checked[slot] = self._checksums[slot] == _checksum(slot, self.frames[slot])
         return self.checked[slots]
+
+    def read_ahead(self, slots: Ints) -> None:
+        """While this process has to read from the disk, ask the system for all these frames at once."""
+        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        if self._pages and before != self._blocks_read:
+            for start in (self._frames_at + slots * self._frame_bytes).tolist():
+                spare = start % mmap.PAGESIZE
+                self._pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + self._frame_bytes)
 
     def keep(self, frames: dict[int, Frame]) -> None:
         """Write the frames of these slots, unless the cache is full."""
@@ -138,14 +141,14 @@ class CameraFrames:
             slots = batch[name].ravel() - 1
             batch[name] = aligned_empty(batch[name].shape + column.row_shape, column.dtype)
             parts.append((slots, batch[name].reshape(-1, *column.row_shape)))
-        wanted = np.unique(np.concatenate([slots[slots >= 0] for slots, _ in parts]))
+        wanted = np.concatenate([slots[slots >= 0] for slots, _ in parts])
         if len(wanted) and self._table.checked[wanted].all():
             return [functools.partial(self._copy, wanted, parts)]
         for slots, out in parts:
             out[slots < 0] = 0
         # The first batch decodes nothing but its own frames, so that training starts soon.
         looks_around, self._is_first_batch = not self._is_first_batch, False
-        shares = np.array_split(wanted, _TASKS_A_THREAD * thread_count())
+        shares = np.array_split(np.unique(wanted), _TASKS_A_THREAD * thread_count())
         return [functools.partial(self._fill, share, parts, looks_around) for share in shares if len(share)]
 
     def tasks_for_all(self) -> list[Task]:
@@ -159,10 +162,11 @@ class CameraFrames:
         return [functools.partial(cache_episode, *episode) for episode in episodes]
 
     def _copy(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]]) -> None:
-        self._table.holds(wanted)
+        self._table.read_ahead(wanted)
         for slots, out in parts:
             self._table.frames.take(slots, 0, out, "clip")
-            out[slots < 0] = 0
+            if slots.min() < 0:
+                out[slots < 0] = 0
 
     def _fill(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]], looks_around: bool) -> None:
         targets: dict[int, list[Frame]] = {}

@@ -15,8 +15,6 @@ from rlstats.aliases import Ints
 from rlstats.datasets.cameras import chosen_cameras, is_camera, with_cameras
 from rlstats.datasets.dataset import CORE_ROLES, Dataset, Field
 from rlstats.datasets.field_choice import matching
-from rlstats.datasets.steps import is_scalar as is_scalar
-from rlstats.datasets.steps import reward_field as reward_field
 from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
 from rlstats.formats.stats import Stats
 from rlstats.images import Size, checked_size

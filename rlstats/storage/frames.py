@@ -10,15 +10,15 @@ import io
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Floats
 from rlstats.errors import RlstatsError, import_extra
-from rlstats.files.buffers import Cache
+from rlstats.files.buffers import Cache, Key
 from rlstats.files.location import BlobReader, Location
 from rlstats.files.places import LFS_POINTER
 from rlstats.images import MAX_PIXELS
@@ -132,8 +132,9 @@ _STRICT = {"err_detect": "explode"}
 # Frames are stored out of order, but by no more than this many.
 _REORDERING = 16
 _WINDOW_BYTES = 1 << 20
-# The least size that an open video counts for also bounds the number of open files.
-IDLE_VIDEOS, _LEAST_VIDEO_BYTES = Cache(384 << 20), 3 << 20
+IDLE_VIDEOS = Cache(384 << 20)
+"""Videos and decoders that nobody is using, in lists. An idle video has no open file."""
+_AV1, _CONTAINER_BYTES = "libdav1d", 256 << 10
 
 
 class Timeline(NamedTuple):
@@ -164,16 +165,33 @@ class _ReadingAhead(BlobReader):
         return super().read(size)
 
 
+class _Decoder:
+    """Turns packets into pixels. Making one takes half as long as decoding a frame."""
+
+    def __init__(self, codec: Any, width: int, height: int) -> None:
+        self.codec, self.nbytes = codec, 8 * width * height + _CONTAINER_BYTES
+        codec.options = _DECODING | ({} if codec.name == "h264" else _STRICT)
+        self._converter = _library("av").video.reformatter.VideoReformatter()
+
+    def pixels(self, frame: Any) -> Frame:
+        """Convert a frame to RGB. Grey of more than 8 bits is depth, and stays as it is."""
+        parts = frame.format.components
+        is_depth = len(parts) == 1 and parts[0].bits > 8
+        converted = frame if is_depth else self._converter.reformat(frame, format="rgb24", threads=1)
+        pixels: Frame = converted.to_ndarray()
+        return pixels[..., None] if is_depth else pixels
+
+
 class Video:
     """An open video, which decodes on the calling thread alone. It is not safe under threads."""
 
     def __init__(self, location: Location) -> None:
-        file = _ReadingAhead(location.open())
+        self.file = file = _ReadingAhead(location.open())
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise BadFrameError("is a Git LFS pointer (run `git lfs pull`)")
         file.seek(0)
         container = _library("av").open(file, "r", container_options=_CONTAINERS, options=_DECODING)
-        self.close = weakref.finalize(self, container.close)
+        weakref.finalize(self, container.close)
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise BadFrameError("holds no video that FFmpeg decodes")
         self._container, self.stream, self._file_bytes = (
@@ -181,12 +199,13 @@ class Video:
             container.streams.video[0],
             file.blob.size,
         )
-        decoder = self.stream.codec_context
-        refuse_enormous(decoder.width, decoder.height)
-        decoder.options = _DECODING | ({} if decoder.name == "h264" else _STRICT)
-        self._converter = _library("av").video.reformatter.VideoReformatter()
-        self.nbytes = max(8 * decoder.width * decoder.height + 32 * self.stream.frames, _LEAST_VIDEO_BYTES)
-        """About the memory that it holds."""
+        codec = self.stream.codec_context
+        refuse_enormous(codec.width, codec.height)
+        self.size, self.decoder = (codec.width, codec.height), _Decoder(codec, codec.width, codec.height)
+        self.is_av1 = codec.name == _AV1
+        """Each keyframe of AV1 has all the settings, so one decoder serves any number of files."""
+        self.nbytes = _CONTAINER_BYTES + 64 * self.stream.frames + self.decoder.nbytes * (not self.is_av1)
+        """About the memory that it holds while it is idle."""
 
     def timeline(self, start: float, stop: float) -> Timeline:
         """List the frames that the file shows from `start` to `stop` seconds. Nothing is decoded."""
@@ -234,7 +253,7 @@ class Video:
             if frame is None or frame.pts != time or frame.is_corrupt:
                 raise BadFrameError(f"is damaged at {time * timeline.unit:.2f} s")
             previous = number
-            yield self._pixels(frame)
+            yield self.decoder.pixels(frame)
 
     def _decoded_from(self, keyframe: int, time: int) -> Iterator[Any]:
         """Give the frames from a keyframe on, if they begin by `time`.
@@ -242,7 +261,8 @@ class Video:
         With intra refresh a picture is whole only some frames after a keyframe, so the one before is needed.
         """
         for start in (keyframe, keyframe - 1):
-            decoded = (frame for packet in self.packets_from(start) for frame in packet.decode())
+            self.decoder.codec.flush_buffers()
+            decoded = itertools.chain.from_iterable(map(self.decoder.codec.decode, self.packets_from(start)))
             if (first := next(decoded, None)) is not None and first.pts <= time:
                 return itertools.chain([first], decoded)
         return iter(())
@@ -265,13 +285,8 @@ class Video:
             return iter(())
         return itertools.chain([first], (one for one in packets if one.pts is None or one.pts >= first.pts))
 
-    def _pixels(self, frame: Any) -> Frame:
-        """Convert a frame to RGB. Grey of more than 8 bits is depth, and stays as it is."""
-        parts = frame.format.components
-        is_depth = len(parts) == 1 and parts[0].bits > 8
-        converted = frame if is_depth else self._converter.reformat(frame, format="rgb24", threads=1)
-        pixels: Frame = converted.to_ndarray()
-        return pixels[..., None] if is_depth else pixels
+
+Idle = TypeVar("Idle", Video, _Decoder)
 
 
 @contextlib.contextmanager
@@ -283,18 +298,33 @@ def open_video(location: Location, owner: Hashable = None) -> Iterator[Video]:
     av = _library("av")
     if (state := location.stat()) is None:
         raise BadFrameError("is missing")
-    key = owner, location, state
-    idle = IDLE_VIDEOS.get(key) or []
     try:
-        try:
-            video = idle.pop()
-        except IndexError:
-            video = Video(location)
-        yield video
+        with (
+            _borrowed((owner, location, state), lambda: Video(location)) as video,
+            contextlib.ExitStack() as stack,
+        ):
+            video.file.blob, own = location.open(), video.decoder
+            if video.is_av1:
+                shared = _borrowed(
+                    (owner, *video.size), lambda: _Decoder(av.CodecContext.create(_AV1, "r"), *video.size)
+                )
+                video.decoder = stack.enter_context(shared)
+            yield video
+            video.decoder = own
+            del video.file.blob
     except av.FFmpegError as error:
         raise BadFrameError(f"is cut short or damaged ({error.strerror})") from None
-    if owner is None:
-        video.close()
-    else:
-        (idle := IDLE_VIDEOS.get(key) or []).append(video)
-        IDLE_VIDEOS.put(key, idle, len(idle) * video.nbytes)
+
+
+@contextlib.contextmanager
+def _borrowed(key: Key, make: Callable[[], Idle]) -> Iterator[Idle]:
+    """Lend an idle video or decoder, or a new one. It is kept if it has an owner and nothing went wrong."""
+    idle = IDLE_VIDEOS.get(key) or []
+    try:
+        item = idle.pop()
+    except IndexError:
+        item = make()
+    yield item
+    if key[0] is not None:
+        (idle := IDLE_VIDEOS.get(key) or []).append(item)
+        IDLE_VIDEOS.put(key, idle, len(idle) * item.nbytes)

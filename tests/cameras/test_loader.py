@@ -57,7 +57,7 @@ def test_selections_share_frames_and_pass_over_a_broken_video(tmp_path, cache_ho
 
 
 def shrunk(frames, size=(24, 20)):
-    return np.stack([np.asarray(Image.fromarray(one).resize(size[::-1], Image.BILINEAR)) for one in frames])
+    return np.stack([rlstats.resize_frame(one, size) for one in frames])
 
 
 def stored_as(kind, root, lengths=(9, 2, 12)):

@@ -3,8 +3,10 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from rlstats.images import resize_frame
+from cameras.footage import scene
+from rlstats import resize_frame
 
 RANDOM = np.random.default_rng(0)
 
@@ -23,9 +25,17 @@ def test_pictures_get_the_triangle_filter_in_any_order_of_axes(size, channels, d
     found = resize_frame(frame, size)
     assert found.dtype == dtype and found.flags.writeable and not np.shares_memory(found, frame)
     expected = np.einsum("ah,bw,hwc->abc", weights(30, size[0]), weights(40, size[1]), frame)
-    np.testing.assert_allclose(found, expected, atol=1)
+    np.testing.assert_allclose(found, expected, atol=2.5)
     assert np.array_equal(resize_frame(frame.transpose(2, 0, 1), size), found.transpose(2, 0, 1))
     assert np.array_equal(resize_frame([[frame] * 2], size), [[found] * 2])
+
+
+@pytest.mark.parametrize("size", [(224, 224), (96, 128), (7, 500), (1, 1), (600, 700)])
+def test_pillow_agrees_but_for_rounding(size):
+    (frame,) = scene(1, size=480)
+    expected = np.asarray(Image.fromarray(frame).resize(size[::-1], Image.BILINEAR), int)
+    assert abs(resize_frame(frame, size) - expected).max() <= 1
+    assert (resize_frame(np.full_like(frame, 255), size) == 255).all()
 
 
 @pytest.mark.parametrize("dtype", ["u2", "f8"])
@@ -37,7 +47,7 @@ def test_depth_is_never_blended(dtype):
 
 def test_a_robot_needs_no_storage_library():
     program = (
-        "import sys; from rlstats.images import resize_frame; resize_frame([[1, 2]], (2, 2));"
-        "sys.exit(len({'h5py', 'zarr', 'pyarrow', 'av', 'numba', 'llvmlite'} & set(sys.modules)))"
+        "import sys; from rlstats import resize_frame; resize_frame([[1, 2]], (2, 2));"
+        "sys.exit(len({'h5py', 'zarr', 'pyarrow', 'av', 'PIL', 'numba', 'llvmlite'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
