@@ -162,6 +162,11 @@ class Field:
         return self.role != "metadata"
 
     @property
+    def is_uneven_metadata(self) -> bool:
+        """Whether it only has another shape in each file, like ALOHA's `compress_len`, which is no fault."""
+        return self.uneven and not self.per_step
+
+    @property
     def optional(self) -> bool:
         """Whether it cannot be read though nothing is damaged, and the others can be used without it.
 

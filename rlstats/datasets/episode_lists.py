@@ -30,8 +30,10 @@ _STEP_HEADINGS = [
     re.compile(f"(keep[_ ]?)?({words})([_ ]?(step|frame|index|idx))?", re.IGNORECASE)
     for words in ("start|first|begin", "stop|end", "steps|range|frames")
 ]
-# A # within quotes, or within a name that a range follows, begins no comment.
-_BEFORE_COMMENT = re.compile(r'^(?:"[^"]*"|[^#]|(?<=[^\s,;])#(?=\S*\s+-?[0-9]*:))*')
+# A # begins no comment within quotes, in a name that a range follows, or in a spreadsheet's #N/A.
+_BEFORE_COMMENT = re.compile(
+    r'^(?:"[^"]*"|[^#]|(?<=[^\s,;])#(?=\S*\s+-?[0-9]*:)|(?<=[,;\t])#(?=[A-Z]{3}|N/A))*'
+)
 _EPISODE_AND_STEPS = re.compile(r'\s*"?([^"]*?[^"\s,;])"?[\s,;]+"?(-?[0-9]* *: *-?[0-9]*)"?[\s,;]*')
 _MARK = re.compile(r"\[([0-9a-f]{8}\+?)\]\s*$")
 
@@ -190,7 +192,7 @@ class EpisodeFinder:
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._marks = dataset, Marks(dataset)
-        self._names = functools.cache(lambda: _by_name(dataset))
+        self._names = functools.cache(lambda: episodes_by_name(dataset))
 
     def listed(self, text: str, option: str) -> Flags:
         """Mark the episodes in a list, as `episodes_text` gives it."""
@@ -272,7 +274,7 @@ def _among(numbers: Ints, text: str, option: str) -> Flags:
     return chosen
 
 
-def _by_name(dataset: Dataset) -> dict[str, list[int]]:
+def episodes_by_name(dataset: Dataset) -> dict[str, list[int]]:
     """Return the episodes that each name could mean: any end of the path to a file or to a group in it."""
     found: dict[str, list[int]] = {}
     for episode, part in enumerate(dataset.episodes.part.tolist()):

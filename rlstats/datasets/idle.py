@@ -1,4 +1,4 @@
-"""Find the rest at the start and the end of episodes. docs/reference/inputs.md gives the rule.
+"""Find the rest at the start and the end of episodes. docs/reference/choosing.md gives the rule.
 
 Each episode is judged by its own values alone, so no other episode, key or choice changes the answer.
 """
@@ -67,11 +67,12 @@ def find_moves(dataset: Dataset, episodes: Ints) -> Moves:
         f.dtype.kind != "f" and f.row_bytes == f.dtype.itemsize for f in actions
     )
     readers = [] if is_discrete else [_Reader(Stream(dataset, field, positions)) for field in fields]
+    has_cameras = not all(map(_is_judged, dataset.with_role("observation")))
     for i in np.flatnonzero(lengths > _SHORTEST_REST).tolist():
         own = [(one, at) for one in readers if (at := one.first_row(positions[i], lengths[i])) is not None]
         if any(one.field.role in ("action", "observation") for one, _ in own):
             with np.errstate(all="ignore"):
-                found = _Episode(own, int(lengths[i])).moves()
+                found = _Episode(own, int(lengths[i]), has_cameras).moves()
             for column, value in zip(moves, found, strict=True):
                 column[i] = value
     return Moves(moves.first[order], moves.stop[order], moves.is_still[order], moves.ends_rewarded[order])
@@ -122,11 +123,12 @@ class _Spread(NamedTuple):
 class _Episode:
     """The actions, observations, rewards and flags of one episode, as a table with a row for each step."""
 
-    def __init__(self, readers: Sequence[tuple[_Reader, int]], steps: int) -> None:
+    def __init__(self, readers: Sequence[tuple[_Reader, int]], steps: int, has_cameras: bool) -> None:
         self._readers, self._steps = readers, steps
         widths = [reader.width for reader, _ in readers]
         self._roles = np.repeat([reader.field.role for reader, _ in readers], widths)
         self._widths, self._fields = widths, np.cumsum([0, *widths[:-1]])
+        self._is_unseen = has_cameras and "observation" not in self._roles
         self._is_flag = self._roles == "flag"
         self._is_event = self._is_flag | (self._roles == "reward")
         self._window = max(4096, TUNING.episode_window_bytes // (8 * sum(widths)))
@@ -206,6 +208,9 @@ class _Episode:
             return self._steps, 0
         own = self._roles == ("action" if "action" in self._roles else "observation")
         if np.median(jitter[own]) > _MOST_NOISE * np.fmax.reduce(span[own]):
+            return 0, 0
+        # Where only cameras show the robot, an action that stays the same may be a steady speed.
+        if self._is_unseen and (abs(level[own]) > moved[own]).any():
             return 0, 0
         event = self._steps
         for start, rows in self._windows(is_backwards):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -54,19 +55,34 @@ class _Gatherer:
     def take(self) -> NDArray[Any]:
         """Return all rows that were added so far."""
         runs, out = self._runs, self._out[self._filled : self.rows]
-        if self._store and len(runs) > 1 and all(map(_are_a_row_apart, runs, runs[1:])):
-            # Episode by episode, a chunk that holds many would be decoded once for each.
-            array, first, _ = runs[0]
-            blanks = [stop - first for _, _, stop in runs[:-1]]
-            out[...] = np.delete(self._store.read(array, first, runs[-1][2]), blanks, axis=0)
+        if self._store and len(runs) > 1 and any(map(_are_near, runs, runs[1:])):
+            # Run by run, a chunk that holds many would be decoded once for each.
+            breaks = [i + 1 for i, is_near in enumerate(map(_are_near, runs, runs[1:])) if not is_near]
+            for first, stop in itertools.pairwise([0, *breaks, len(runs)]):
+                out = out[_read_near(self._store, runs[first:stop], out) :]
         elif self._store and runs:
             self._store.read_runs(runs, out)
         self._runs, self._filled = [], self.rows
         return self._out[: self.rows]
 
 
-def _are_a_row_apart(run: Run, following: Run) -> bool:
-    return run[0] is following[0] and following[1] == run[2] + 1
+def _are_near(run: Run, following: Run) -> bool:
+    """Return whether a run starts a row after another, or in the chunk in which that one ends."""
+    (array, _, stop), start = run, following[1]
+    if array is not following[0] or start < stop:
+        return False
+    chunks = array.spec.chunks
+    return start == stop + 1 or bool(chunks and start // chunks[0] == (stop - 1) // chunks[0])
+
+
+def _read_near(store: Store, runs: list[Run], out: NDArray[Any]) -> int:
+    """Fill the start of `out` with ascending runs of one array, in one pass. Return the number of rows."""
+    rows = np.concatenate([np.arange(start, stop) for _, start, stop in runs])
+    for tile in store.tiles(runs[0][0], runs[0][1], runs[-1][2]):
+        band, *columns = tile.box
+        low, high = rows.searchsorted([band.start, band.stop]).tolist()
+        out[(slice(low, high), *columns)] = tile.values[rows[low:high] - band.start]
+    return len(rows)
 
 
 class RowAddress(NamedTuple):

@@ -93,7 +93,7 @@ def in_words(key: Key, fact: Fact) -> str | None:
 
 def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in dataset.fields.values():
-        if field.problem and (field.kind == "other" or field.optional):
+        if field.problem and (field.kind == "other" or field.optional) and not field.is_uneven_metadata:
             log.warning("passed over %s", field.problem)
         elif (
             field.kind == "other"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.index.files import FileEntry, Header
 from rlstats.index.folder import IndexFolder
-from rlstats.loader.columns import Slots
+from rlstats.loader.columns import KeptRows, Slots
 from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.selectors import format_ranges
@@ -121,7 +120,7 @@ class IndexedDataset:
     def rows(self, dataset: Dataset) -> Segments:
         """Return the rows of each episode, as the index numbers them."""
         if dataset.untrimmed is not dataset:
-            return _KeptRows(self.ends, dataset.episodes)
+            return KeptRows(self.ends, dataset.episodes)
         steps = self.steps(dataset)
         return Segments.of_lengths(steps) if steps.sum() == self.ends[-1] else Segments(self.ends)
 
@@ -168,24 +167,6 @@ class IndexedDataset:
     @property
     def is_qlearning(self) -> bool:
         return self.header.reading.get("numbering") == "d4rl"
-
-
-@dataclass(frozen=True, eq=False)
-class _KeptRows(Segments):
-    """Rows that number all stored steps, while each episode's steps count from its first kept one."""
-
-    kept: Episodes
-
-    @functools.cached_property
-    def starts(self) -> Ints:
-        return np.append(0, self.ends[:-1]) + self.kept.first_step
-
-    @functools.cached_property
-    def lengths(self) -> Ints:
-        return np.minimum(self.kept.length, self.ends - self.starts)
-
-    def rows_at(self, segments: Ints, steps: Ints | int) -> Ints:
-        return np.asarray(self.starts[segments] + steps)
 
 
 def kept_steps_of(dataset: Dataset, kept: Episodes) -> str:

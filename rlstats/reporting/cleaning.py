@@ -16,8 +16,7 @@ from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import as_flags, as_json
 from rlstats.datasets.episode_choice import as_positions
-from rlstats.datasets.episode_lists import _by_name as episodes_by_name
-from rlstats.datasets.episode_lists import listed_in
+from rlstats.datasets.episode_lists import episodes_by_name, listed_in
 from rlstats.errors import without_keywords, without_secrets
 from rlstats.files.location import Location
 

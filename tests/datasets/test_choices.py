@@ -93,6 +93,7 @@ def test_steps_are_read_as_people_write_them(demos, tmp_path, text):
         ("3 1:2\n4 two:3", "line 2"),
         ("3 1:2 4:5", "line 1"),
         ("3,1.5,4", "whole"),
+        ("episode,start,stop\n3,#N/A,4", "line 2"),
         ("3 1:2\n3 4:5", "two ranges"),
         ("3 1:2\ndemo_3 4:5", "two ranges"),
         ("demo_33 1:2", "no episode 'demo_33'"),

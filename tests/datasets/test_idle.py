@@ -95,6 +95,12 @@ def test_actions_may_be_changes_or_whole_numbers():
     assert_trimmed(kept([{"observations": own, "actions": own} for own in counts]), 3)
 
 
+def test_a_steady_speed_is_no_rest_where_only_a_camera_shows_it():
+    speeds = np.repeat([[0.5, 0], [0.2, 0.3], [0, 0]], 30, axis=0)
+    episode = {"observations/image": np.zeros((90, 8, 8, 3), np.uint8), "actions": speeds}
+    assert kept([episode] * 2)[0].tolist() == [0, 61]
+
+
 @pytest.mark.parametrize("opened", [1, 0.04])
 @pytest.mark.parametrize("sensor", [{"noise": 0.02}, {"noise": 0.02, "tick": 0.088}], ids=str)
 def test_a_gripper_that_moves_alone_is_no_rest(opened, sensor):
