@@ -11,6 +11,7 @@ from benchmarks.harness import ROOT
 USUAL = (
     "startup",
     "fit",
+    "episodes",
     "quantiles",
     "groups",
     "apply",

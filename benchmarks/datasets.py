@@ -93,15 +93,3 @@ def write_episodes(path: Path, episodes: int, steps: int = 200) -> Path:
                 group[name] = random.standard_normal((steps, *row), np.float32)
     os.sync()
     return path
-
-
-def write_episode_files(folder: Path, episodes: int, steps: int = 200) -> Path:
-    """A file for each episode, as ACT has."""
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    for number in range(episodes):
-        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
-            for name in ("observations/qpos", "observations/qvel", "action"):
-                file[name] = random.standard_normal((steps, 14), np.float32)
-    os.sync()
-    return folder

@@ -56,10 +56,6 @@ def store(size: float, zarr_format: int, shuffle: int = 0, **options: Any) -> Ca
     return lambda path, scale: write_zarr(path, (rows_for(size * scale), WIDTH), zarr_format, **options)
 
 
-def episodes(path: Path, scale: float) -> Path:
-    return datasets.write_episodes(path, max(2, int(20_000 * scale)))
-
-
 def lerobot(path: Path, scale: float) -> Path:
     from benchmarks.lerobot import FRAMES, write_dataset
 
@@ -75,11 +71,6 @@ CASES = {
     "zarr2-shuffled": Case(store(4 * GB, 2, shuffle=1), ZARR_PEERS),
     "zarr3-zstd": Case(store(4 * GB, 3), ZARR_PEERS),
     "zarr3-sharded": Case(store(4 * GB, 3, shards=(480_000, WIDTH)), ZARR_PEERS),
-    "episodes": Case(episodes, ("episode_loop",)),
-    "episodes-one-key": Case(episodes, ("episode_loop",), key="obs"),
-    "small-files": Case(
-        lambda path, scale: datasets.write_episode_files(path, max(2, int(20_000 * scale))), ("file_loop",)
-    ),
     "parquet": Case(lerobot, ("polars_query",)),
     # Loading these whole would take eight times their size in float64.
     "images": Case(

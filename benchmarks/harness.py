@@ -27,6 +27,8 @@ class Run(NamedTuple):
     peak_mb: float
     """The largest resident size of any of its processes."""
     output: str
+    processor_seconds: float = 0.0
+    """Of all its processes and threads, in user and system mode."""
 
     @property
     def report(self) -> Any:
@@ -50,7 +52,8 @@ _MEASURE = """
 import os, sys, time
 began = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
-open(sys.argv[1], "w").write(f"{time.perf_counter() - began} {usage.ru_maxrss}")
+seconds, processor = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
+open(sys.argv[1], "w").write(f"{seconds} {usage.ru_maxrss} {processor}")
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -65,8 +68,8 @@ def measure(command: Command, environment: Mapping[str, str] | None = None) -> R
         )
         if done.returncode:
             raise RuntimeError(f"{' '.join(words[5:])} failed:\n{done.stderr}")
-        seconds, kilobytes = figures.read().split()
-    return Run(float(seconds), int(kilobytes) / 1000, done.stdout)
+        seconds, kilobytes, processor = figures.read().split()
+    return Run(float(seconds), int(kilobytes) / 1000, done.stdout, float(processor))
 
 
 def in_turn(

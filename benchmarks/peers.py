@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -167,9 +167,10 @@ def _gathered(arrays: dict[str, list[Any]]) -> dict[str, Any]:
     return [four_statistics(x.reshape(len(x), -1)) for x in joined][0]  # noqa: RUF015
 
 
-def _fields(names: Iterable[str]) -> dict[str, list[Any]]:
+def _fields(episode: Any) -> dict[str, list[Any]]:
     """Return a list for each field that rlstats fits too, the compared one first."""
-    wanted = [name for name in names if name in FITTED and chosen_key() in (None, name)]
+    wanted = [name for name in FITTED if name in episode and hasattr(episode[name], "shape")]
+    wanted = [name for name in wanted if chosen_key() in (None, name)]
     return {name: [] for name in sorted(wanted, key=lambda name: name not in COMPARED)}
 
 
@@ -181,7 +182,7 @@ def episode_loop(path: str) -> Work:
         with h5py.File(path, "r") as file:
             episodes = file.get("data", file)
             first = episodes[next(iter(episodes))]
-            arrays = _fields(name for name in FITTED if name in first)
+            arrays = _fields(first)
             for episode in episodes.values():
                 for name, own in arrays.items():
                     own.append(episode[name][()])
@@ -197,7 +198,7 @@ def file_loop(path: str) -> Work:
 
     def work() -> dict[str, Any]:
         with opener(files[0]) as first:
-            arrays = _fields(name for name in FITTED if name in first)
+            arrays = _fields(first)
         for name in files:
             with opener(name) as file:
                 for key, own in arrays.items():
@@ -241,6 +242,17 @@ def rlstats_scan(path: str) -> Work:
         return dict(next(stats[key] for key in COMPARED if key in stats).values)
 
     return work
+
+
+def rlstats_until_scan(path: str) -> Work:
+    """End the process when the scan begins. The argument after the path names the output."""
+    import rlstats
+
+    def leave(phase: str, done: int, total: int) -> None:
+        if phase == "fit":
+            os._exit(0)
+
+    return lambda: dict(rlstats.fit(path, keys=chosen_key(), output=sys.argv[3], force=True, progress=leave))
 
 
 def floor(path: str) -> Work:

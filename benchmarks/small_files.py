@@ -29,12 +29,12 @@ def h5py_loop(source: str, stats: str, output: str) -> None:
 
 
 def main() -> None:
-    from benchmarks.datasets import write_episode_files
+    from benchmarks.episodes_data import write_act_files
     from rlstats.files.staging import remove
 
     arguments = harness.parse_arguments(__doc__)
     with harness.data_folder() as folder:
-        source = write_episode_files(folder / "episodes", max(2, int(20_000 * arguments.scale)))
+        source = write_act_files(folder / "episodes", max(2, int(20_000 * arguments.scale)))
         stats = folder / "stats.json"
         harness.measure(harness.rlstats("fit", source, "-o", stats))
         commands = {

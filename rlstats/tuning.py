@@ -37,7 +37,7 @@ class Tuning:
     episode_window_bytes: int = 4 << 20
     kernel_from_bytes: int = 8 << 20
     """For a smaller field NumPy is done before a kernel is loaded. Both give the same bits."""
-    kernel_from_objects: int = 500
+    kernel_from_objects: int = 1500
     """Up to here the parser of HDF5 headers is interpreted, which is done before a kernel is loaded."""
     returns_stride: int = 1 << 17
     """Within a long episode a return is remembered at every so many rows, to save reading far ahead."""

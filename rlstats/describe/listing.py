@@ -127,7 +127,7 @@ def survey(datasets: Sequence[Location], options: ListingOptions, job: Job) -> l
     )
     kept = job.team.on_root(lambda: listing_cache.recall(subject, listed))
     fresh = [number for number in range(len(listed)) if number not in kept.listings]
-    work = functools.partial(_outline, options)
+    work = functools.partial(_outline, options, job.workers if len(fresh) < 2 * _FILES_FOR_A_PROCESS else 1)
     made = job.map_in_processes(work, [listed[number] for number in fresh], _FILES_FOR_A_PROCESS)
     outlines = kept.listings | dict(zip(fresh, made, strict=True))
     with_data = {outline.source.argument for outline in outlines.values() if outline}
@@ -176,7 +176,7 @@ def _opened(path: Location, kind: str) -> Iterator[Store]:
             path.raise_transfer_failure()
 
 
-def _outline(options: ListingOptions, candidate: Candidate) -> StoreListing | None:
+def _outline(options: ListingOptions, threads: int, candidate: Candidate) -> StoreListing | None:
     path, argument, was_named, saved = candidate
     kind = kind_of(path, required=was_named)
     if kind is None:
@@ -193,7 +193,7 @@ def _outline(options: ListingOptions, candidate: Candidate) -> StoreListing | No
         parts = layout.parts(store)
         if store.is_remote and options.fingerprints:
             fetch_whole_if_wanted(store, layout, parts, options.wanted)
-        table = as_table(store, layout, said, parts)
+        table = as_table(store, layout, said, parts, threads)
         is_small = len(parts) < 2 or (len(parts) <= TUNING.listed_parts and len(_batches(parts)) < 2)
         now, later = ([], []) if table else (parts, []) if is_small else ([], parts)
         listed, reader = list_parts(store, layout, now), store

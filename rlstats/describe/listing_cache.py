@@ -27,6 +27,7 @@ import rlstats
 from rlstats.describe.parts import that_may_differ
 from rlstats.files.location import LocalPath, Location
 from rlstats.files.places import cache_folder
+from rlstats.storage.registry import ONE_FILE_KINDS
 from rlstats.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
 LEAST_PARTS, MOST_BYTES = 200, 256 << 20
 # Some file systems count time in seconds, so a file this fresh could change again and keep its times.
 SETTLED_SECONDS = 2.5
-# All that these formats' listings say comes from the one file.
-_KINDS = ("hdf5", "npz")
 _NAME = re.compile("[0-9a-f]{32}")
 _Identity = tuple[int, ...]
 
@@ -102,7 +101,7 @@ def _lasts(listing: StoreListing | None) -> bool:
     """Return whether a listing depends on its file alone. A missing filter or source may turn up later."""
     if listing is None:
         return True
-    if listing.source.kind not in _KINDS or listing.source.linked_files:
+    if listing.source.kind not in ONE_FILE_KINDS or listing.source.linked_files:
         return False
     specs = (array.spec for part in that_may_differ(listing.parts) for array in part.arrays)
     return not any(spec.elsewhere or (spec.problem and spec.storage != "pickled") for spec in specs)

@@ -145,7 +145,7 @@ class Store(ABC):
     def arrays(self, path: str = "") -> list[Array]:
         """Return the array at `path`, or every array below it. A broken link is an array with a `problem`."""
 
-    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+    def columns(self, groups: Sequence[str], threads: int = 1) -> list[ArrayColumn] | None:
         """Return the arrays below many groups by name, if all have the same names and that is quick."""
         return None
 
@@ -345,7 +345,9 @@ class ListedStore(Store):
 
     def _below(self, path: str) -> list[str]:
         """Return the paths of the array at `path` and of all arrays below it."""
-        inner = [one for name in self.members(path) for one in self._below(f"{path}/{name}".lstrip("/"))]
+        if not (names := self.members(path)):
+            return [path] if path in self._paths else []
+        inner = [one for name in names for one in self._below(f"{path}/{name}".lstrip("/"))]
         return [path, *inner] if path in self._paths else inner
 
     def members(self, group: str = "") -> list[str]:

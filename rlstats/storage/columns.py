@@ -90,11 +90,17 @@ def specs_of(arrays: Sequence[Array]) -> list[Spec]:
     return list({id(array.spec): array.spec for array in arrays}.values())
 
 
-def first_of_each_spec(arrays: Sequence[Array]) -> list[int]:
-    """Return, in order, the number of the first array that has each spec."""
+def first_of_each_spec(arrays: Sequence[Array]) -> dict[int, Spec]:
+    """Return those specs in order, each by the number of the first array that has it."""
     if isinstance(arrays, ArrayColumn):
-        return sorted(np.unique(arrays.kinds, return_index=True)[1].tolist())
-    return sorted({id(arrays[i].spec): i for i in range(len(arrays) - 1, -1, -1)}.values())
+        kinds, firsts = np.unique(arrays.kinds, return_index=True)
+        found = {
+            first: arrays.specs[kind] for first, kind in zip(firsts.tolist(), kinds.tolist(), strict=True)
+        }
+    else:
+        numbers = {id(arrays[i].spec): i for i in range(len(arrays) - 1, -1, -1)}
+        found = {first: arrays[first].spec for first in numbers.values()}
+    return {first: found[first] for first in sorted(found)}
 
 
 def lengths_of(arrays: Sequence[Array]) -> Ints:

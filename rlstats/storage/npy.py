@@ -155,6 +155,7 @@ class NpzStore(_NumpyStore):
         self._lock = threading.RLock()
         self._members: dict[str, Reader] = {}
         self._locks: dict[str, threading.Lock] = {}
+        self._arrays: dict[str, Array] = {}
         self._recent: dict[Place, bytes] = {}
         self._directory: tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]] | None = None
 
@@ -181,11 +182,13 @@ class NpzStore(_NumpyStore):
 
     def arrays(self, path: str = "") -> list[Array]:
         """A small member's place is its array's address."""
-        infos = [(one, self._infos[one]) for one in self._below(path)]
-        return [
-            Array(one, self._describe(one), place_of(info) if info.file_size <= _SMALL_BYTES else None)
-            for one, info in infos
-        ]
+        infos = self._infos
+        paths = self._below(path)
+        for one in paths:
+            if one not in self._arrays:
+                place = place_of(infos[one]) if infos[one].file_size <= _SMALL_BYTES else None
+                self._arrays[one] = Array(one, self._describe(one), place)
+        return [self._arrays[one] for one in paths]
 
     def prefetch_listing(self, paths: Sequence[str]) -> None:
         infos = [self._infos[one] for path in paths for one in self._below(path)]

@@ -175,6 +175,10 @@ FORMATS = {
 }
 
 
+ONE_FILE_KINDS = ("hdf5", "npz")
+"""The formats whose stores are a single file, without side files."""
+
+
 def known_formats() -> str:
     """Return the formats' titles, as a phrase for a message."""
     *others, last = (row.title for row in FORMATS.values() if row.title)

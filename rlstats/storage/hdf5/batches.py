@@ -47,6 +47,7 @@ def _plan(spec: Spec, dtype: np.dtype[Any]) -> bytes:
 
 def read_column(file: OpenFile, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> bool:
     """Fill `out` with runs: rows of an array's number, a first row and a stop. Return whether that worked."""
+    runs = runs[runs[:, 1] < runs[:, 2]]
     firsts = column.bounds[runs[:, 0]]
     if not np.all(column.bounds[runs[:, 0] + 1] > firsts):
         return False

@@ -123,14 +123,16 @@ class Catalog:
             self._visit(link, (), header)
         return self._found
 
-    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+    def columns(self, groups: Sequence[str], threads: int) -> list[ArrayColumn] | None:
         """Return the arrays below some groups, if all have the same names and headers that can be parsed."""
-        addresses = np.array([self._address_of(encode(group)) or -1 for group in groups], np.int64)
+        addresses = np.fromiter((self._address_of(encode(group)) or -1 for group in groups), np.int64)
         columns, pending = [], [("", addresses)]
         # Links may lead in a circle.
         for _ in range(_MOST_COLUMNS):
             name, addresses = pending.pop()
-            if name.count("/") > MAX_DEPTH or not (read := headers.read_headers(self._blob, addresses)):
+            if name.count("/") > MAX_DEPTH or not (
+                read := headers.read_headers(self._blob, addresses, threads)
+            ):
                 return None
             names = list(map(headers.names_of, read.forms))
             if names[0] is not None and names.count(names[0]) == len(names):
@@ -145,16 +147,17 @@ class Catalog:
         return None
 
     def _column(self, groups: Sequence[str], name: str, read: headers.ManyHeaders) -> ArrayColumn | None:
-        specs, is_raw = [], True
+        specs, are_raw = [], set()
         for number, form in enumerate(read.forms):
             if form and not forms.known(form):  # The library describes the first array of this form.
                 self.arrays(f"{groups[(read.kinds == number).argmax()]}/{name}")
             if not (known := forms.known(form)):
                 return None
             specs.append(known.spec)
-            is_raw &= known.is_raw
-        bounds: Ints = read.bounds // 2 * is_raw
-        return ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2))
+            are_raw |= {known.is_raw} if known.spec.nbytes else set()
+        bounds: Ints = read.bounds // 2 * (are_raw == {True})
+        column = ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2))
+        return column if len(are_raw) < 2 else None
 
     def _link_to(self, path: str) -> _Link:
         encoded = encode(path)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.files.location import Blob, OpenFile
-from rlstats.files.threads import stop_if_asked
+from rlstats.files.threads import thread_map
 from rlstats.kernels import hdf5 as parser
 from rlstats.tuning import TUNING
 
@@ -145,24 +145,31 @@ def read_header(file: Blob, address: int) -> GroupHeader | ArrayHeader | None:
     return GroupHeader(dict(zip(names, found, strict=True)), header)
 
 
-def read_headers(file: Blob, addresses: Ints) -> ManyHeaders | None:
+def read_headers(file: Blob, addresses: Ints, threads: int) -> ManyHeaders | None:
     """Read many headers at once, without their attributes."""
+    pieces = [addresses[first : first + _BATCH] for first in range(0, len(addresses), _BATCH)]
+    read = thread_map(functools.partial(_read_batch, file), pieces, threads)
+    if len(batches := [batch for batch in read if batch]) < len(read):
+        return None
     numbers: dict[bytes, int] = {}
-    kinds, counts, found = [], [np.zeros(1, np.int64)], []
-    for first in range(0, len(addresses), _BATCH):
-        stop_if_asked()
-        batch = addresses[first : first + _BATCH]
-        np.asarray(_WORKSPACE.addresses)[: len(batch)] = batch
-        if not (space := _WORKSPACE.parse(file, len(batch), False)):
-            return None
-        edges = np.asarray(space.edges)[: 2 * len(batch) + 2]
-        forms, spans = space.forms[: edges[-2]].tobytes(), itertools.pairwise((8 * edges[::2]).tolist())
-        kinds.append(np.array([numbers.setdefault(forms[a:b], len(numbers)) for a, b in spans], np.int32))
-        counts.append(np.diff(edges[1::2]))
-        found.append(np.array(space.found[: edges[-1]], np.int64))
-    return ManyHeaders(
-        [*numbers], np.concatenate(kinds), np.concatenate(counts).cumsum(), np.concatenate(found)
-    )
+    kinds = np.concatenate([_numbered(batch.forms, numbers)[batch.kinds] for batch in batches])
+    bounds = np.concatenate([[0], *(np.diff(batch.bounds) for batch in batches)]).cumsum()
+    return ManyHeaders(list(numbers), kinds, bounds, np.concatenate([batch.found for batch in batches]))
+
+
+def _read_batch(file: Blob, addresses: Ints) -> ManyHeaders | None:
+    np.asarray(_WORKSPACE.addresses)[: len(addresses)] = addresses
+    if not (space := _WORKSPACE.parse(file, len(addresses), False)):
+        return None
+    edges, numbers = np.array(space.edges[: 2 * len(addresses) + 2], np.int64), dict[bytes, int]()
+    forms, spans = space.forms[: edges[-2]].tobytes(), itertools.pairwise((8 * edges[::2]).tolist())
+    kinds = _numbered([forms[start:stop] for start, stop in spans], numbers)
+    return ManyHeaders(list(numbers), kinds, edges[1::2], np.array(space.found[: edges[-1]], np.int64))
+
+
+def _numbered(forms: list[bytes], numbers: dict[bytes, int]) -> NDArray[np.int32]:
+    """Return the number of each form, and give the next ones to those that are new."""
+    return np.array([numbers.setdefault(form, len(numbers)) for form in forms], np.int32)
 
 
 def names_of(form: bytes) -> list[bytes] | None:

@@ -104,9 +104,9 @@ class Hdf5Store(Store):
         with self._reading_structure():
             return self.catalog.arrays(path)
 
-    def columns(self, groups: Sequence[str]) -> list[ArrayColumn] | None:
+    def columns(self, groups: Sequence[str], threads: int = 1) -> list[ArrayColumn] | None:
         with self._reading_structure():
-            return self.catalog.columns(groups) if self.catalog.is_classic else None
+            return self.catalog.columns(groups, threads) if self.catalog.is_classic else None
 
     def may_have_attribute(self, name: str) -> bool:
         with self._reading_structure():

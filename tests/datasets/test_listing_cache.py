@@ -1,0 +1,132 @@
+"""A second command reuses the listing of unchanged files, and never that of any other."""
+
+import os
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from rlstats.describe import listing, listing_cache
+from rlstats.errors import RlstatsError
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing_cache, "cache_folder", lambda purpose: tmp_path / "cache" / purpose)
+    monkeypatch.setattr(listing_cache, "LEAST_PARTS", 1)
+    monkeypatch.setattr(listing_cache, "SETTLED_SECONDS", -60)
+    return tmp_path / "cache" / "listings"
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """A function that fits, and returns the result with the names of the files that it had to list."""
+    names, outline = [], listing._outline
+
+    def spy(options, threads, candidate):
+        names.append(candidate.location.name)
+        return outline(options, threads, candidate)
+
+    def fit(path, **options):
+        names.clear()
+        return rlstats.fit(path, **options), sorted(names)
+
+    monkeypatch.setattr(listing, "_outline", spy)
+    return fit
+
+
+def write(path, terminals):
+    values = np.random.default_rng(len(terminals)).normal(size=(len(terminals), 3))
+    np.savez(
+        path, observations=values, actions=values, rewards=values[:, 0], terminals=np.array(terminals, bool)
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "data").mkdir()
+    for number in range(3):
+        write(tmp_path / "data" / f"{number}.npz", [0] * (5 + number) + [1])
+    return tmp_path / "data"
+
+
+def test_only_new_files_are_listed_again(cache, listed, folder):
+    (first, names), (second, none) = listed(folder), listed(folder)
+    assert (len(names), none, first.to_json()) == (3, [], second.to_json())
+    write(folder / "3.npz", [0, 0, 0, 1])
+    (folder / "0.npz").unlink()
+    stats, names = listed(folder)
+    assert (names, stats["actions"].rows, listed(folder)[1]) == (["3.npz"], 7 + 8 + 4, [])
+
+
+def test_a_rewrite_with_the_same_size_and_date_is_seen(cache, listed, folder):
+    assert listed(folder)[0].episodes["length"].rows == 3
+    before = os.stat(folder / "0.npz")
+    while os.stat(folder / "0.npz").st_ctime_ns == before.st_ctime_ns:
+        write(folder / "0.npz", [0, 0, 1, 0, 0, 1])
+        os.utime(folder / "0.npz", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert os.stat(folder / "0.npz").st_size == before.st_size
+    stats, names = listed(folder)
+    assert (names, stats.episodes["length"].rows) == (["0.npz"], 4)
+
+
+def test_a_file_that_could_change_within_one_tick_of_the_clock_is_not_kept(
+    cache, listed, folder, monkeypatch
+):
+    monkeypatch.setattr(listing_cache, "SETTLED_SECONDS", 3600)
+    assert listed(folder)[1] == listed(folder)[1] != []
+    assert not cache.exists()
+
+
+def test_options_and_descriptions_have_their_own_listings(cache, listed, folder):
+    listed(folder)
+    assert listed(folder, episode_ends="every:3")[0].episodes["length"].rows == 8
+    rlstats_json = '{"format": "rlstats-description", "version": 1, "episode_ends": "every:4"}'
+    folder.with_name("data.rlstats.json").write_text(rlstats_json)
+    assert listed(folder)[0].episodes["length"].rows == 6
+
+
+@pytest.mark.parametrize("harm", ["cut", "flipped", "foreign", "open to others", "linked", "no folder"])
+def test_a_cache_that_cannot_be_trusted_is_passed_over(cache, listed, folder, tmp_path, harm):
+    expected = listed(folder)[0].to_json()
+    (entry,) = cache.iterdir()
+    content = entry.read_bytes()
+    changed = {
+        "cut": content[:-9],
+        "flipped": content.replace(b"actions", b"auction"),
+        "foreign": pickle.dumps({}),
+    }
+    entry.write_bytes(changed.get(harm, content))
+    if harm == "open to others":
+        cache.chmod(0o777)
+    elif harm == "linked":
+        cache.symlink_to(cache.rename(tmp_path / "elsewhere"))
+    elif harm == "no folder":
+        cache.parent.rename(tmp_path / "elsewhere")
+        cache.parent.touch()
+    stats, names = listed(folder)
+    assert (stats.to_json(), len(names)) == (expected, 3)
+
+
+def test_the_least_recently_used_listings_make_room(cache, listed, folder, monkeypatch):
+    listed(folder)
+    (oldest,) = cache.iterdir()
+    os.utime(oldest, (1, 1))
+    monkeypatch.setattr(listing_cache, "MOST_BYTES", oldest.stat().st_size * 5 // 2)
+    for rule in ("none", "terminals"):
+        listed(folder, episode_ends=rule)
+    assert len(list(cache.iterdir())) == 2
+    assert not oldest.exists()
+
+
+def test_a_file_that_links_elsewhere_or_has_a_writer_is_listed_again(cache, listed, tmp_path):
+    with h5py.File(tmp_path / "values.h5", "w") as file:
+        file["x"] = np.arange(4.0)
+    with h5py.File(tmp_path / "links.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("values.h5", "x")
+    assert [listed(tmp_path / "links.h5")[1] for _ in range(2)] == [["links.h5"]] * 2
+    assert [listed(tmp_path / "values.h5")[1] for _ in range(2)] == [["values.h5"], []]
+    with h5py.File(tmp_path / "values.h5", "a"), pytest.raises(RlstatsError, match="writing"):
+        rlstats.fit(tmp_path / "values.h5")
