@@ -63,3 +63,50 @@ def test_check_honours_an_imported_mask(path, tmp_path):
     )
     assert report.comparisons["actions"].shift[1] is None
     assert not [finding for finding in report.findings if finding.kind == "stats-mismatch"]
+
+
+def served(path, **options):
+    return next(iter(rlstats.Loader(path, 99, shuffle=False, n_step=1, **options)))
+
+
+def copied(path, stats=None, **options):
+    result = rlstats.apply(path, stats, copy := path.with_name("copy.h5"), **options)
+    return list(result.fields), served(copy)
+
+
+@pytest.mark.parametrize("pattern", ["*", "observations"])
+def test_the_preset_none_leaves_fields_as_they_are(path, pattern):
+    options = {"stats": rlstats.fit(path), "preset": {pattern: "none", "rewards": "zscore"}}
+    stored, rewards = served(path), builders.joined(EPISODES, "rewards")
+    changed, copy = copied(path, **options)
+    assert changed == ["rewards"]
+    for batch in (copy, served(path, **options)):
+        for name in ("observations", "next_observations", "actions"):
+            np.testing.assert_array_equal(batch[name], stored[name])
+        expected = (stored["rewards"] - rewards.mean()) / rewards.std()
+        np.testing.assert_allclose(batch["rewards"], expected, atol=1e-5)
+
+
+def test_a_misspelled_field_is_refused_even_for_the_preset_none(path):
+    with pytest.raises(RlstatsError, match="observatons"):
+        copied(path, rlstats.fit(path), preset={"observatons": "none", "rewards": "iql"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"preset": "iql-antmaze"}, {"preset": {"rewards": "iql-antmaze"}}, {"preset": "affine", "add": -1}],
+)
+def test_presets_that_need_no_statistics_ask_for_none(path, options):
+    stored = served(path)
+    for batch in (served(path, **options), copied(path, **options)[1]):
+        np.testing.assert_array_equal(batch["observations"], stored["observations"])
+        np.testing.assert_array_equal(batch["rewards"], stored["rewards"] - 1)
+    rlstats.apply(path.with_name("copy.h5"), None, path.with_name("back.h5"), inverse=True)
+    np.testing.assert_allclose(served(path.with_name("back.h5"))["rewards"], stored["rewards"], atol=1e-6)
+
+
+@pytest.mark.parametrize("use", [served, copied])
+@pytest.mark.parametrize("options", [{"preset": {"*": "td3bc", "rewards": "affine"}}, {"clip": 5}])
+def test_other_presets_still_ask_for_statistics(path, use, options):
+    with pytest.raises(RlstatsError, match="stats"):
+        use(path, **options)

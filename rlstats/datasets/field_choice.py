@@ -12,7 +12,7 @@ from rlstats.datasets.names import names_by_source, read_tasks
 from rlstats.datasets.provenance import Record, read_record
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Target, in_order, is_for_rewards, owner_of, singled_out
+from rlstats.pairing import Target, in_order, is_for_rewards, needs_no_stats, owner_of, preset_of, singled_out
 from rlstats.parallel.job import Job, share_of
 from rlstats.selectors import (
     Patterns,
@@ -21,6 +21,7 @@ from rlstats.selectors import (
     matching_names,
 )
 from rlstats.stats.naming import Names, matched_names, pooled_names
+from rlstats.stats.presets import NO_PRESET
 
 Verdict = tuple[bool, str]
 
@@ -118,7 +119,8 @@ def fields_to_normalize(
     patterns, for_rewards = singled_out(formula), is_for_rewards(formula)
 
     def is_covered(field: Field) -> bool:
-        return owner_of(stats, field.name, field.next_of) in stats.fields
+        is_fitted = owner_of(stats, field.name, field.next_of) in stats.fields
+        return is_fitted or needs_no_stats(preset_of(formula, field.next_of or field.name))
 
     def is_default(field: Field) -> bool:
         named = field.kind in ("numeric", "image") and any(matches(field.name, p) for p in patterns)
@@ -141,6 +143,9 @@ def fields_to_normalize(
             f"{stats.label} covers. "
             + (f"Name the fields with -k; both have: {some(both)}." if both else _unrelated(dataset, stats))
         )
+    # A misspelled name must not leave its field to the default preset.
+    matching(dataset, [pattern for pattern in patterns if formula["preset"][pattern] == NO_PRESET])
+    fields = [field for field in fields if preset_of(formula, field.next_of or field.name) != NO_PRESET]
     # A glob or a group passes over what was not fitted, such as images, as long as something was.
     by_name = {pattern.strip("/") for pattern in (*as_list(keys), *patterns)}
     lacking = [field.name for field in fields if not is_covered(field) and field.name not in by_name]

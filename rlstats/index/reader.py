@@ -21,7 +21,7 @@ from rlstats.loader.columns import Column, StoredColumn
 from rlstats.loader.design import targets_among, with_fields
 from rlstats.loader.request import is_default_field
 from rlstats.loader.tables import ColumnData, Table, allows_nonfinite, cached, refuse_nonfinite
-from rlstats.pairing import normalizers_for
+from rlstats.pairing import normalizers_for, stats_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
 from rlstats.selectors import Patterns, as_list, matching_names
@@ -43,9 +43,9 @@ class RowReader:
         memory: int | str | None,
         nonfinite: str | None = None,
     ) -> None:
-        if stats is None and (as_list(normalize) or formula):
-            raise UsageError(f"{', '.join(formula) or 'normalize'} has no meaning without stats. Pass them.")
-        fitted = None if stats is None else as_stats(stats)
+        fitted = stats_for(None if stats is None else as_stats(stats), formula)
+        if fitted is None and as_list(normalize):
+            raise UsageError("normalize has no meaning without stats. Pass them.")
         self._arguments = origin, as_list(keys), fitted, as_list(normalize), formula, memory, nonfinite
         self._allows_nonfinite = allows_nonfinite(nonfinite, fitted)
         self._origin, self._dataset, self._process = origin, origin.open_by_row(), os.getpid()
