@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -125,7 +126,7 @@ class Field:
     row_shape: Shape
     dtype: np.dtype[Any]
     """In native byte order, and wide enough for all of its arrays."""
-    arrays: list[Array]
+    arrays: Sequence[Array]
     parts: Ints
     """For each array, the number of its part."""
     lengths: Ints
@@ -344,7 +345,7 @@ class Dataset:
         for source, array in zip(self.part_sources[field.parts].tolist(), field.arrays, strict=True):
             yield from stored(source, array)
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The files as messages name them."""
         return some([source.location for source in self.sources], 2)

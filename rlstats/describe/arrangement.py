@@ -30,8 +30,9 @@ from rlstats.describe.layouts.step_files import (
     step_groups,
     steps_of_episodes,
 )
-from rlstats.describe.listing import ListedPart, StoreListing, closed, fields_of
+from rlstats.describe.listing import StoreListing
 from rlstats.describe.markers import flag_rule, flags_within
+from rlstats.describe.parts import ListedPart, closed, fields_of
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Store
 from rlstats.storage.registry import open_store
@@ -60,7 +61,7 @@ def _opened(found: StoreListing) -> Iterator[ViewStore]:
         yield ViewStore(lambda _: store, 0)
 
 
-def _as(found: StoreListing, layout: Layout, parts: list[ListedPart], facts: Found) -> StoreListing:
+def _as(found: StoreListing, layout: Layout, parts: Sequence[ListedPart], facts: Found) -> StoreListing:
     guess = found.source.guess._replace(layout=layout.name).with_facts(facts)
     return StoreListing(found.source._replace(layout=layout.name, guess=guess), parts, [])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -33,7 +34,8 @@ class Term(NamedTuple):
     argument: str
 
 
-def parse_rule(rule: str) -> list[Term]:
+@functools.lru_cache(maxsize=256)
+def parse_rule(rule: str) -> tuple[Term, ...]:
     terms = []
     for word in re.split(r"\s*[+,|]\s*", rule.strip()):
         kind, colon, argument = word.partition(":")
@@ -47,7 +49,7 @@ def parse_rule(rule: str) -> list[Term]:
             terms.append(Term(kind, argument))
         elif word not in ("none", SHUFFLED):
             terms.append(Term("jump", "") if word == "jump" else Term("flag", word))
-    return terms
+    return tuple(terms)
 
 
 def tables_of_ends(rule: str | None) -> set[str]:

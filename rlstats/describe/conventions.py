@@ -126,7 +126,9 @@ def speaks_of_episodes(name: str) -> bool:
 
 
 def is_named_as_an_episode(file: str) -> bool:
-    return "episode" in hints_in(file) and bool(re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", file))
+    is_numbered = re.search(r"(?i)(episode|demo|traj|ep)[-_]?[0-9]", file)
+    # With one number for all, the files of a folder share the remembered hints.
+    return bool(is_numbered) and "episode" in hints_in(re.sub("[0-9]{2,}|[013-9]", "0", file))
 
 
 def hinted_role(name: str) -> str | None:
@@ -151,6 +153,7 @@ def given_role(name: str, given: GivenRoles) -> str | None:
     return next((role for pattern, role in reversed(given) if matches(name, pattern)), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def role_of(name: str, given: GivenRoles) -> str | None:
     role = given_role(name, given)
     return (
@@ -158,11 +161,13 @@ def role_of(name: str, given: GivenRoles) -> str | None:
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def likely_role(name: str, given: GivenRoles) -> str | None:
     """Return a role that is sure enough for gathering evidence, though not for changing a field."""
     return role_of(name, given) or hinted_role(name)
 
 
+@functools.lru_cache(maxsize=4096)
 def signal_of(name: str, given: GivenRoles = ()) -> str | None:
     """Return what a flag marks, as `conventions.Flag` names it."""
     if role := given_role(name, given):

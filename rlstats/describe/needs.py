@@ -23,6 +23,7 @@ from rlstats.datasets.views import Stacked, Transposed, Unfolded, is_view, store
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Box
+from rlstats.storage.columns import ArrayColumn, is_whole
 
 
 class Chunk(NamedTuple):
@@ -170,10 +171,11 @@ def absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> dict[s
     """Count, for each field, the chunks that each of its arrays lacks. Every rank must call this."""
     own: dict[str, dict[int, int]] = {field.name: {} for field in fields}
     for field in fields:
+        if isinstance(field.arrays, ArrayColumn) and field.arrays.is_located:
+            continue
         parts = field.parts.tolist()
         for i in share_of(field.lengths, job.team.rank, job.team.size):
-            # An address that is a number is that of unchunked data, all there.
-            if type(field.arrays[i].address) is not int and not field.problem and field.kind != "video":
+            if not is_whole(field.arrays[i]) and not field.problem and field.kind != "video":
                 try:
                     own[field.name][i] = dataset.store_of_part(parts[i]).absent_chunks(field.arrays[i])
                 except RlstatsError:  # If the index of chunks is damaged, reading says which rows that costs.

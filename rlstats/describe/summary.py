@@ -13,6 +13,7 @@ from rlstats.datasets.description import FINAL_OBSERVATION, SHUFFLED, Fact, Fact
 from rlstats.datasets.names import column_names, stored_info
 from rlstats.describe.terminations import describe_endings
 from rlstats.errors import RlstatsError, log, some
+from rlstats.storage.columns import specs_of
 
 _WORDING = {
     "layout": "The layout is {}",
@@ -123,7 +124,7 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
 
 def warn_about_storage(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in fields:
-        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
+        for caution in sorted({spec.caution or "" for spec in specs_of(field.arrays)} - {""}):
             log.warning("%s: %s: %s", dataset.name, field.name, caution)
 
 
