@@ -144,9 +144,6 @@ def require_data(dataset: Dataset, fields: Sequence[Field], chosen: Ints | None,
     return {name: sum(counts.values()) for name, counts in absent.items() if counts}
 
 
-require_steps = Dataset.require_steps
-
-
 def _concerns(key: Key, fields: Sequence[Field], were_named: bool) -> bool:
     if isinstance(key, tuple):
         return any(field.name == key[0] for field in fields)

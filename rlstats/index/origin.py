@@ -72,7 +72,8 @@ class IndexedDataset:
         if not self.header.kept_steps:
             return dataset
         kept = np.array(self.header.kept_steps.replace(":", " ").split(), np.int64).reshape(-1, 4)
-        return dataset.trimmed(*kept.T[:3], kept[:, 3] > 0)
+        episodes, first, stop, keeps_ending = kept.T
+        return dataset.trimmed(episodes, first, stop, keeps_ending > 0)
 
     def open_by_row(self) -> Dataset:
         """Open the dataset with a step for each row of the index. An older one counts final rows too."""

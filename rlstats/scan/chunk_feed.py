@@ -13,7 +13,8 @@ from rlstats.aliases import Floats, Ints
 from rlstats.datasets.field_choice import select_fields
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
-from rlstats.derived.chunks import POSE_FORMATS, ActionChunks, ChunkOptions
+from rlstats.derived.chunks import ActionChunks, ChunkOptions
+from rlstats.derived.poses import POSE_FORMATS
 from rlstats.errors import RlstatsError
 from rlstats.kernels.derived import action_chunks
 from rlstats.scan.feeds import RowFeed, first_nonfinite

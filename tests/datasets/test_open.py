@@ -46,7 +46,7 @@ def test_a_view_serves_every_function(dataset, tmp_path):
     with rlstats.build_index(view, tmp_path / "i", "uniform") as index:
         assert np.count_nonzero(index.probabilities()) == len(actions)
     with pytest.raises(RlstatsError, match="whole dataset"):
-        rlstats.apply(view, rlstats.fit(view), tmp_path / "copy.h5")
+        rlstats.inspect(view)
 
 
 def test_holding_out_divides_the_episodes(dataset):
