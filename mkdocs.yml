@@ -23,10 +23,15 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/robot.md
+      - tutorials/offline-rl.md
   - Guides:
       - guides/datasets.md
       - guides/fitting.md
       - guides/checking.md
+      - guides/reports.md
+      - guides/copying.md
       - guides/applying.md
       - guides/loading.md
       - guides/sampling.md
@@ -34,6 +39,7 @@ nav:
       - guides/cameras.md
       - guides/rlds.md
       - guides/trainers.md
+      - guides/deploying.md
       - guides/online.md
       - guides/remote.md
       - guides/clusters.md
@@ -44,11 +50,13 @@ nav:
       - reference/layouts.md
       - reference/descriptions.md
       - reference/inputs.md
+      - reference/choosing.md
       - reference/remote.md
       - reference/rlds.md
       - reference/cameras.md
       - reference/fitting.md
       - reference/findings.md
+      - reference/writing.md
       - reference/copies.md
       - reference/loader.md
       - reference/sampling.md

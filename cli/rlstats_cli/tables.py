@@ -27,6 +27,10 @@ _SHAPING = (
     "weights",
     "episodes",
     "split",
+    "hold_out",
+    "best",
+    "trim_idle",
+    "keep_steps",
     "horizon",
     "stride",
     "delta_from",
@@ -89,13 +93,15 @@ def _heading(stats: Stats) -> str:
         return f"{text}, imported from {trainer}"
     layout = f" ({stats.origin['layout']})" if stats.origin.get("layout") else ""
     chosen = [
-        f"{k.replace('_', '-')} {_worded(stats.selection[k])}" for k in _SHAPING if k in stats.selection
+        f"{k.replace('_', '-')} {_worded(stats.selection[k])}".rstrip() for k in _SHAPING if k in stats.selection
     ]
     origin = f" from {counted(len(stats.sources), 'source')}{layout}" * bool(stats.sources)
     return ", ".join([text + origin, *chosen])
 
 
 def _worded(option: Any) -> str:
+    if isinstance(option, bool | dict):
+        return "" if option is True else f"for {counted(len(option), 'episode')}"
     if isinstance(option, list):
         return " ".join(map(_worded, option))
     return f"{option:.3g}" if isinstance(option, float) else str(option)

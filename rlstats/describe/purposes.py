@@ -29,10 +29,10 @@ class Purpose(NamedTuple):
     role: str
     key: str
     """The name without its layout's prefix: `top` for `observations/images/top`."""
-    is_camera: bool
-    is_main: bool
+    is_camera: bool = False
+    is_main: bool = False
     """Whether it is the robot's state, the action or the reward, where a layout has room for one."""
-    is_alone: bool
+    is_alone: bool = False
     """Whether no other field has its role."""
 
 

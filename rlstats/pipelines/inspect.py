@@ -196,4 +196,4 @@ def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:
     storages = list(dict.fromkeys(array.spec.storage for array in field.arrays))
     storage = storages[0] + " (varies)" * (len(storages) > 1)
     facts = (field.role, field.kind, field.rows, field.row_shape, field.dtype.name, storage, field.final_rows)
-    return FieldReport(*facts, *fit, *apply, field.problem)
+    return FieldReport(*facts, *fit, *apply, None if field.is_uneven_metadata else field.problem)

@@ -87,8 +87,8 @@ def with_final_rows(recording: Recording) -> None:
             column = replace(column, final_rows=1, read=_ending_with(recording, column.read, later.read))
         shifted = replace(later, read=_one_step_on(column.read))
         for rows in recording.blocks(later):
-            pair = [recording.read(one, rows) for one in (later, shifted)]
-            if not np.array_equal(*pair, equal_nan=later.dtype.kind == "f"):
+            given, due = recording.read(later, rows), recording.read(shifted, rows)
+            if not np.array_equal(given, due, equal_nan=later.dtype.kind == "f"):
                 cause = f"some of its rows differ from the next row of {column.name}, and only those are kept"
                 recording.losses.append(f"{later.name}: {cause}.")
                 break

@@ -44,8 +44,8 @@ def gather_extras(recording: Recording, fields: Sequence[Field]) -> None:
     parts, in_files = dataset.episodes.part[kept.episodes], list[Json]()
     for source in np.unique(kept.sources).tolist():
         store, own = dataset.store(source), range(*kept.sources.searchsorted([source, source + 1]).tolist())
-        first = int(dataset.episodes.part.searchsorted(dataset.part_sources.searchsorted(source)))
-        count = int(dataset.part_episodes[dataset.part_sources == source].sum())
+        positions = kept.episodes_of(source)
+        first, count = positions.start, len(positions)
         whole, by_episode = _read_origin(store, count)
         for name, members in _splits(dataset, source, by_episode, first).items():
             listed = [i for i in own if kept.episodes[i] in members]
@@ -123,8 +123,8 @@ def _of_the_source(recording: Recording, source: int, whole: Json, by_episode: l
         with reporting_damage(file):
             document = {**read_json(file)}
             listed = {entry["episode_id"]: entry for entry in document.pop("episodes", [])}
-        first = dataset.episodes.part.searchsorted(dataset.part_sources.searchsorted(source))
-        for entry, number in zip(by_episode, dataset.episodes.numbers[first:].tolist(), strict=False):
+        numbers = dataset.episodes.numbers[recording.kept.episodes_of(source)]
+        for entry, number in zip(by_episode, numbers.tolist(), strict=True):
             entry.setdefault("attributes", {}).update(listed.get(number, {}))
         found.attributes[f"{dataset.layout.name}_metadata"] = json.dumps(
             plain_attributes(recording, document, "")

@@ -114,8 +114,6 @@ def _adapt(recording: Recording) -> None:
             Column(name, "info", (), np.dtype(np.float32 if name == "timestamp" else np.int64), read)
         )
     recording.add(recording.columns.pop(TASK_FIELD))
-    # Both are in meta/info.json, where LeRobot's tools keep them up to date.
-    recording.stated = {k: v for k, v in recording.stated.items() if k != "fps" and k[1:] != ("columns",)}
 
 
 def _why_it_cannot_be_held(column: Column) -> str | None:
@@ -194,9 +192,11 @@ class _Writer:
         work.job.team.on_root(self._write_metadata)
         numbers = [column for column in self._columns if column.kind in ("numbers", "frames")]
         stats = lerobot_stats.of_dataset(work, numbers, int(self._lengths.sum()))
-        everything = range(len(self._lengths))
-        whole = lambda: stats | {name: one.statistics(everything) for name, one in self._cameras.items()}  # noqa: E731
-        work.job.team.on_root(lambda: self._put("stats.json", to_json(whole())))
+        work.job.team.on_root(lambda: self._write_statistics(stats))
+
+    def _write_statistics(self, of_numbers: Json) -> None:
+        of_cameras = {name: one.statistics(range(len(self._lengths))) for name, one in self._cameras.items()}
+        self._put("stats.json", to_json(of_numbers | of_cameras))
 
     def _put(self, name: str, text: str) -> None:
         write_whole(self._work.stage.output / "meta" / name, text.encode(), self._work.journal.unflushed)

@@ -1,16 +1,15 @@
 """Write a LeRobot copy's cameras, and measure them.
 
-Colour becomes video. A camera that video cannot hold as asked, such as grey or depth, or any camera of a
-lossless copy that would have to be encoded, becomes pictures in the data files.
+Colour becomes video, which is copied where it is video already. What video cannot hold as asked, such as grey
+frames or those of a lossless copy that would have to be encoded, becomes pictures in the data files.
 """
 
 from __future__ import annotations
 
 import functools
-import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,142 +19,147 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints, Json
 from rlstats.datasets.names import stored_info
-from rlstats.errors import RlstatsError, counted, import_extra
+from rlstats.errors import counted
 from rlstats.files.location import Location
 from rlstats.files.places import locate
-from rlstats.files.writes import copies_of, copy_bytes
-from rlstats.storage.base import BYTES, Clip
-from rlstats.storage.frames import Frame, channel_axis
+from rlstats.storage.base import BYTES, VideoIndex
+from rlstats.storage.frames import Frame
 from rlstats.storage.writer import object_array
-from rlstats.writers import video
+from rlstats.writers.clips import Packets, find_clips, write_clips
+from rlstats.writers.encoding import ENCODERS, as_picture, channels_last, encoded, encoder_settings
 from rlstats.writers.lerobot_source import stored_statistics
-from rlstats.writers.lerobot_stats import Histogram, is_sound, pooled
+from rlstats.writers.lerobot_stats import KEYS, Histogram, is_sound, pooled
 from rlstats.writers.recording import Column, Recording, Work
-from rlstats.writers.video import Packets
+from rlstats.writers.steps import FieldReader
 
 VIDEO_FILE_BYTES = 200 << 20
 _ENCODER_BYTES = 128 << 20
-# Up to this many values, decoding takes a few seconds, so even frames that are only copied are measured.
-_ALWAYS_MEASURED_VALUES = 1 << 30
+# Up to this many values, decoding takes a second or two, so even frames that are only copied are measured.
+_ALWAYS_MEASURED_VALUES = 1 << 29
 _SPOT_FRAMES, _SPOT_TOLERANCE = 4, 0.1
-# Encoding may move the mean colours of a frame's sixteenths by this much on average, of 255.
-_TOLERANCE = 10
+_PICTURES = {("uint8", 1), ("uint8", 3), ("uint8", 4), ("uint16", 1)}
+"""The types and numbers of channels that PNG or TIFF holds."""
+_USUAL_COMPRESSION = 50
 
-
-def channels_last(frame: Frame) -> Frame:
-    axis = channel_axis(frame.shape)
-    return frame[..., None] if axis is None else np.moveaxis(frame, axis, -1)
+Clips = dict[int, tuple[Location, Packets]]
+"""By episode, a file and the clip in it."""
 
 
 def is_picture(column: Column) -> bool:
-    """Return whether a camera's frames fit a picture: bytes in 1, 3 or 4 channels, or depth of 16 bits."""
-    if column.kind != "frames" or column.change or len(column.row_shape) > 3:
-        return column.kind == "pictures" and bool(column.reader and column.reader.is_camera)
+    """Return whether a column is a camera whose frames LeRobot can hold as video or as pictures."""
+    reader = column.reader
+    if not reader or not reader.is_camera or column.change:
+        return False
+    if column.kind == "pictures" or reader.field.kind == "video":
+        return True
     channels = channels_last(np.empty(column.row_shape, np.uint8)).shape[-1]
-    is_filmed = column.reader and column.reader.field.kind == "video"
-    return bool(is_filmed) or (column.dtype.name, channels) in {
-        ("uint8", 1),
-        ("uint8", 3),
-        ("uint8", 4),
-        ("uint16", 1),
-    }
+    return len(column.row_shape) <= 3 and (column.dtype.name, channels) in _PICTURES
 
 
-class Place(NamedTuple):
-    file: int
-    first_frame: int
+class _Footage(NamedTuple):
+    """Where the kept frames of an episode that is video lie."""
+
+    file: Location
+    seconds: Floats
+    index: VideoIndex
+    is_apart: bool
+    """Whether they end before the next episode of the file begins."""
 
 
 class CameraWriter:
     """One camera. Every rank makes one, and takes it through `write`."""
 
     def __init__(self, recording: Recording, work: Work, column: Column, number: int) -> None:
-        self._recording, self._work, self.column, self._label = recording, work, column, f"camera-{number}"
-        self._kept, self._count = recording.kept, len(recording.kept)
+        assert column.reader_of and recording.fps
+        self._recording, self._work, self._kept, self._fps = recording, work, recording.kept, recording.fps
+        self._reader_of: Callable[[int], FieldReader] = column.reader_of
+        self._label, self._episodes = f"camera-{number}", range(len(recording.kept))
+        self._video_index = functools.lru_cache(maxsize=4)(lambda store, array: store.video_index(array))
         first = next(self._frames(0))
-        self.shape, self._dtype = first.shape, first.dtype
-        self._depths = self._stored_clip(0)[2] if self._is_filmed(0) else None
-        self.places: list[Place] = []
-        """Where each episode lies among the videos. It is empty for a camera of pictures."""
+        self.column, self.shape, self._dtype = column, first.shape, first.dtype
+        self._depths = self._footage(0).index.depths if self._is_filmed(0) else None
+        self.places: list[tuple[int, int]] = []
+        """For each episode, the number of its video and its first frame there. Empty for pictures."""
         self.details: Json = {"is_depth_map": True, "depth_unit": "mm"} if self._dtype == np.uint16 else {}
+        """The feature's `info`."""
         self._inherited: dict[int, Json] = {}
 
-    def _frames(self, episode: int) -> Iterator[Frame]:
-        return map(channels_last, self._recording.frames(self.column, episode))
+    def write(self, path_of: Callable[[int], Path], one_file_each: bool) -> None:
+        """Write the videos, if the camera gets any. `path_of` gives the path of a video by its number."""
+        clips, is_depth = self._stored_clips(), self._depths is not None
+        codecs = list(dict.fromkeys(clip.codec for _, clip in clips.values()))
+        is_all_copied = len(clips) == len(self._episodes) and len(codecs) == 1
+        is_colour = (self.column.kind, self._dtype, self.shape[-1]) == ("frames", np.uint8, 3)
+        if not (is_depth or is_all_copied or (is_colour and not self._work.lossless)):
+            self._measure({}, None)
+            if self.column.kind == "frames":
+                read = functools.partial(_as_pictures, self.column)
+                self.column = replace(self.column, read=read, dtype=BYTES, row_shape=(), kind="pictures")
+            return
+        # A feature has one codec, so new clips get that of the copied ones.
+        codec = codecs[0] if codecs and (is_all_copied or codecs[0] in ENCODERS) else "av1"
+        clips = {episode: (file, clip) for episode, (file, clip) in clips.items() if clip.codec == codec}
+        settings = encoder_settings(codec, is_depth)
+        self._describe(settings, len(self._episodes) - len(clips))
+        self._inherit(list(clips))
+        self._join(clips | self._measure(clips, settings), path_of, one_file_each)
+
+    def _frames(self, episode: int, steps: Ints | None = None) -> Iterator[Frame]:
+        """Yield an episode's frames, or some of them, with their channels last."""
+        stored = self._kept.stored(
+            episode, np.arange(self._kept.lengths[episode]) if steps is None else steps
+        )
+        return map(channels_last, self._reader_of(episode).frames(int(self._kept.episodes[episode]), stored))
+
+    def _codes(self, frames: Iterable[Frame]) -> Iterable[Frame]:
+        """Turn a depth video's distances back into the codes that it stores."""
+        if (depths := self._depths) is None:
+            return frames
+        return (np.minimum(depths.searchsorted(frame), len(depths) - 1).astype(np.uint16) for frame in frames)
 
     def _is_filmed(self, episode: int) -> bool:
-        return bool(self.column.reader_of and self.column.reader_of(episode).field.kind == "video")
+        return self._reader_of(episode).field.kind == "video"
 
-    def _stored_clip(self, episode: int) -> tuple[Clip, Floats, Floats | None, float]:
-        """Return where a filmed episode lies, the seconds of its kept frames, its depths and its period."""
-        assert self.column.reader_of
-        steps, kept = self.column.reader_of(episode).steps, self._kept
-        row = int(steps.rows(kept.episodes[episode : episode + 1], kept.first[episode])[0])
-        piece = next(steps.stream.pieces(row, row + 1))
-        index = _video_index(piece.store, piece.array)
+    def _footage(self, episode: int) -> _Footage:
+        steps, kept = self._reader_of(episode).steps, self._kept
+        (row,) = steps.rows(kept.episodes[[episode]], kept.first[episode])
+        (piece,) = steps.stream.pieces(row, row + 1)
+        index = self._video_index(piece.store, piece.array)
         number = int(index.ends.searchsorted(piece.start, "right"))
-        span = range(index.ends[number - 1] if number else 0, index.ends[number])
-        times = index.timestamps(span)[piece.start - span.start :][: kept.lengths[episode]]
-        return index.clips[number], index.clips[number].start + times, index.depths, index.period
+        clip, span = index.clips[number], range(index.ends[number - 1] if number else 0, index.ends[number])
+        seconds = clip.start + index.timestamps(span)[piece.start - span.start :][: kept.lengths[episode]]
+        return _Footage(clip.location, seconds, index, bool((seconds < clip.limit - index.period / 2).all()))
 
-    def write(self, path_of: Any, one_file_each: bool) -> None:
-        """Write the videos, if the camera gets any. `path_of` gives the path of a file by its number."""
-        sources, clips = self._find_clips()
-        is_colour = self.shape[-1] == 3 and self._dtype == np.uint8 and self.column.kind == "frames"
-        is_video = self._depths is not None or (is_colour and (all(clips) or not self._work.lossless))
-        codec = next((clip.codec for clip in clips if clip), "av1")
-        if not all(clip and clip.codec == codec for clip in clips) and not video.can_encode(codec):
-            codec = "av1"
-        clips = [clip if is_video and clip and clip.codec == codec else None for clip in clips]
-        settings = video.encoder_settings(codec, self._depths is not None) if is_video else None
-        self._inherit([episode for episode, clip in enumerate(clips) if clip])
-        if settings:
-            self._describe(settings, clips)
-        made = self._measure_and_encode(clips, settings)
-        if settings:
-            files = [sources[i] if clips[i] else locate(self._scratch(i, "mp4")) for i in range(self._count)]
-            self._join(files, [clip or made[i] for i, clip in enumerate(clips)], path_of, one_file_each)
-        elif self.column.kind == "frames":
-            read = self.column.read
-            pictures = lambda *steps: object_array([_as_picture(frame) for frame in read(*steps)], (-1,))  # noqa: E731
-            self.column = replace(self.column, read=pictures, dtype=BYTES, row_shape=(), kind="pictures")
-
-    def _find_clips(self) -> tuple[dict[int, Location], list[Packets | None]]:
-        """Return the file of each episode that is video, and the clips that can be copied as they are."""
-        kept, clips = self._kept, dict[int, Packets | None]()
-        filmed = [episode for episode in range(self._count) if kept.every == 1 and self._is_filmed(episode)]
-        files = {episode: self._stored_clip(episode)[0].location for episode in filmed}
-        runs = [list(run) for _, run in itertools.groupby(filmed, files.__getitem__)]
+    def _stored_clips(self) -> Clips:
+        """Return the clips of the episodes whose video can be copied as it is."""
+        filmed = [episode for episode in self._episodes if self._kept.every == 1 and self._is_filmed(episode)]
+        files = {episode: own.file for episode in filmed if (own := self._footage(episode)).is_apart}
+        runs = [list(run) for _, run in itertools.groupby(files, files.__getitem__)]
 
         def find(number: int) -> list[Packets | None]:
-            found = [self._stored_clip(episode) for episode in runs[number]]
-            return video.find_clips(found[0][0].location, [one[:2] for one in found], found[0][3])
+            wanted = [self._footage(episode).seconds for episode in runs[number]]
+            return find_clips(files[runs[number][0]], wanted, self._fps)
 
-        costs = [int(kept.lengths[run].sum()) * self.column.row_bytes // 50 for run in runs]
-        for run, found in zip(
-            runs, self._work.journal.run(f"{self._label}-find", "cutting", costs, find), strict=True
-        ):
-            clips |= {episode: Packets(*clip) for episode, clip in zip(run, found, strict=True) if clip}
-        size = f"({self.shape[1]}, {self.shape[0]},"
-        return files, [
-            clip if (clip := clips.get(i)) and clip.setup.startswith(size) else None
-            for i in range(self._count)
+        costs = [
+            int(self._kept.lengths[run].sum()) * math.prod(self.shape) // _USUAL_COMPRESSION for run in runs
         ]
+        found = itertools.chain(*self._work.journal.run(f"{self._label}-find", "reading video", costs, find))
+        clips = {episode: Packets(*clip) for episode, clip in zip(files, found, strict=True) if clip}
+        # Frames of another size are left to decoding, which names them.
+        return {i: (files[i], clip) for i, clip in clips.items() if (*clip.shape,) == self.shape[:2]}
 
-    def _describe(self, settings: Json, clips: list[Packets | None]) -> None:
+    def _describe(self, settings: Json, to_encode: int) -> None:
         """Set the feature's `info`, and tell the user of what is encoded with a loss."""
-        assert self.column.reader_of
-        store, field = self._kept.dataset.store(int(self._kept.sources[0])), self.column.reader_of(0).field
-        former = stored_info(store).get("features", {}).get(field.name, {}) if self._is_filmed(0) else {}
-        former = former.get("info") or former.get("video_info") or {}
-        self.details = {"video.is_depth_map": False, "has_audio": False} | (
-            settings | former | {"video.codec": settings["video.codec"]} if any(clips) else former | settings
-        )
+        info = stored_info(self._kept.dataset.store(int(self._kept.sources[0]))) if self._is_filmed(0) else {}
+        feature = info.get("features", {}).get(self._reader_of(0).field.name, {})
+        former = feature.get("info") or feature.get("video_info") or {}
+        merged = former | settings if to_encode == len(self._episodes) else settings | former
         sizes = dict(zip(("video.height", "video.width", "video.channels"), self.shape, strict=True))
-        self.details |= sizes | {"video.fps": self._recording.fps}
-        if (encoded := clips.count(None)) and self._depths is None:
+        facts = sizes | {"video.codec": settings["video.codec"], "video.fps": self._fps}
+        self.details = {"video.is_depth_map": self._depths is not None, "has_audio": False} | merged | facts
+        if to_encode and self._depths is None:
             self._recording.notes.append(
-                f"{self.column.name}: {counted(encoded, 'episode')} encoded as {settings['video.codec']} "
+                f"{self.column.name}: {counted(to_encode, 'episode')} encoded as {settings['video.codec']} "
                 "video, which is lossy. With --lossless the frames are stored exactly, as PNG pictures."
             )
 
@@ -163,23 +167,17 @@ class CameraWriter:
         """Take the dataset's own statistics of the episodes that are copied whole, unless they are few."""
         kept, dataset = self._kept, self._kept.dataset
         whole = [i for i in copied if kept.lengths[i] == dataset.episodes.length[kept.episodes[i]]]
-        values = int(kept.lengths[whole].sum()) * math.prod(self.shape)
-        if self._work.measures_cameras or values <= _ALWAYS_MEASURED_VALUES or not self.column.reader_of:
+        is_quick = int(kept.lengths[whole].sum()) * math.prod(self.shape) <= _ALWAYS_MEASURED_VALUES
+        if is_quick or self._work.measures_cameras:
             return
         for source, run in itertools.groupby(whole, lambda episode: int(kept.sources[episode])):
-            own, first = (
-                list(run),
-                dataset.episodes.part.searchsorted(dataset.part_sources.searchsorted(source)),
-            )
-            stored = stored_statistics(
-                dataset.sources[source].location, self.column.reader_of(own[0]).field.name
-            )
-            entries = {i: stored[at] for i in own if (at := kept.episodes[i] - first) < len(stored)}
+            own, positions = list(run), kept.episodes_of(source)
+            listed = stored_statistics(dataset.sources[source].location, self._reader_of(own[0]).field.name)
+            stored = dict(zip(positions, listed, strict=True)) if len(listed) == len(positions) else {}
+            entries = {i: stored.get(kept.episodes[i], {}) | {"count": [int(kept.lengths[i])]} for i in own}
             entries = {i: entry for i, entry in entries.items() if is_sound(entry, self.shape[-1])}
             if entries and self._is_plausible(*next(iter(entries.items()))):
-                self._inherited |= {
-                    i: entry | {"count": [int(kept.lengths[i])]} for i, entry in entries.items()
-                }
+                self._inherited |= entries
         if self._inherited:
             self._recording.notes.append(
                 f"{self.column.name}: the statistics of {counted(len(self._inherited), 'episode')} are the "
@@ -188,125 +186,74 @@ class CameraWriter:
 
     def _is_plausible(self, episode: int, entry: Json) -> bool:
         """Return whether a few frames bear out an episode's statistics, which converters may leave blank."""
-        assert self.column.reader_of
         steps = np.unique(np.linspace(0, self._kept.lengths[episode] - 1, _SPOT_FRAMES, dtype=np.int64))
-        seen = self._histogram(
-            self.column.reader_of(episode).frames(self._kept.episodes[episode], steps)
-        ).entry()
-        spread = _SPOT_TOLERANCE * (1 if self._depths is None else self._depths[-1])
-        return all(np.allclose(seen[key], entry[key], 0, spread) for key in ("mean", "std"))
+        seen = self._histogram(self._codes(self._frames(episode, steps))).entry()
+        margin = _SPOT_TOLERANCE * (1 if self._depths is None else self._depths[-1])
+        return all(np.allclose(seen[key], entry[key], 0, margin) for key in ("mean", "std"))
 
     def _scratch(self, episode: int, suffix: str) -> Path:
         return self._work.stage.scratch / f"{self._label}-{episode}.{suffix}"
 
     def _histogram(self, frames: Iterable[Frame] = ()) -> Histogram:
-        """Count frames as they are read. Those of a depth video are counted by their codes."""
         usual = np.arange(256) / 255 if self._dtype == np.uint8 else np.arange(1 << 16, dtype=np.float64)
         histogram = Histogram(self.shape[-1], usual if self._depths is None else self._depths)
         for frame in frames:
-            histogram.add(self._codes(frame))
+            histogram.add(frame)
         return histogram
 
-    def _codes(self, frame: Frame) -> Frame:
-        if self._depths is None:
-            return frame
-        return np.minimum(self._depths.searchsorted(frame), len(self._depths) - 1).astype(np.uint16)
-
-    def _measure_and_encode(self, clips: list[Packets | None], settings: Json | None) -> dict[int, Packets]:
-        """Count the values of each episode as the copy has them, after encoding it if it has no clip."""
-        job, todo = self._work.job, [i for i in range(self._count) if i not in self._inherited]
+    def _measure(self, clips: Clips, settings: Json | None) -> Clips:
+        """Count each episode's values as the copy has them. With `settings`, encode those without a clip."""
+        job, journal = self._work.job, self._work.journal
+        todo = [episode for episode in self._episodes if episode not in self._inherited]
         at_once = min(job.threads(_ENCODER_BYTES), -(-len(todo) // job.team.size) or 1)
 
-        def prepare(number: int) -> Packets | None:
+        def measure(number: int) -> Packets | None:
             episode, clip = todo[number], None
-            if settings and not clips[episode]:
-                clip, histogram = self._encode(episode, settings, max(1, job.workers // at_once))
-            else:
-                histogram = self._histogram(self._frames(episode))
-            np.save(self._scratch(episode, "npy"), histogram.counts)
-            self._work.journal.unflushed.add(self._scratch(episode, "npy"))
+            frames, path = self._codes(self._frames(episode)), self._scratch(episode, "mp4")
+            if is_encoded := settings and episode not in clips:
+                frames = encoded(frames, path, self._fps, settings, max(1, job.workers // at_once))
+            np.save(self._scratch(episode, "npy"), self._histogram(frames).counts)
+            journal.unflushed.add(self._scratch(episode, "npy"))
+            if is_encoded:
+                journal.unflushed.add(path)
+                (clip,) = find_clips(
+                    locate(path), [np.arange(self._kept.lengths[episode]) / self._fps], self._fps
+                )
             return clip
 
         costs = (self._kept.lengths[todo] * math.prod(self.shape)).tolist()
-        phase = "encoding" if settings and not all(clips) else "measuring"
-        made = self._work.journal.run(
-            f"{self._label}-encode", phase, costs, prepare, bytes_each=_ENCODER_BYTES
-        )
-        return {episode: Packets(*clip) for episode, clip in zip(todo, made, strict=True) if clip}
+        phase = "encoding" if settings and len(clips) < len(self._episodes) else "measuring"
+        made = journal.run(f"{self._label}-encode", phase, costs, measure, bytes_each=_ENCODER_BYTES)
+        pairs = zip(todo, made, strict=True)
+        return {i: (locate(self._scratch(i, "mp4")), Packets(*clip)) for i, clip in pairs if clip}
 
-    def _encode(self, episode: int, settings: Json, threads: int) -> tuple[Packets, Histogram]:
-        """Encode an episode, decode it again, and compare each frame with the one that went in."""
-        path, fps, count = (
-            self._scratch(episode, "mp4"),
-            self._recording.fps or 1,
-            int(self._kept.lengths[episode]),
-        )
-        given, histogram, errors = list[Floats](), self._histogram(), []
-
-        def noted() -> Iterator[Frame]:
-            for frame in map(self._codes, self._frames(episode)):
-                given.append(_sketch(frame))
-                yield frame if self._depths is None else frame[..., 0]
-
-        video.encode(noted(), path, fps, settings, threads)
-        self._work.journal.unflushed.add(path)
-        for sketch, frame in zip(given, video.decoded(locate(path), count), strict=False):
-            errors.append(abs(_sketch(frame) - sketch).mean())
-            histogram.add(frame)
-        (clip,) = video.find_clips(
-            locate(path), [(Clip(locate(path), 0, math.inf, math.inf), np.arange(count) / fps)], 1 / fps
-        )
-        if not clip or len(errors) != count or max(errors) > _TOLERANCE:
-            where = self._kept.dataset.describe_episode(int(self._kept.episodes[episode]))
-            raise RlstatsError(
-                f"{self.column.name}: the video of {where} came out unlike its frames, so nothing was "
-                "published. Pass --lossless to store them as pictures."
-            )
-        return clip, histogram
-
-    def _join(self, files: list[Location], clips: list[Packets], path_of: Any, one_file_each: bool) -> None:
-        """Put the clips into files, and check that each can be read back, bit for bit and on time."""
-        members: list[list[int]] = []
-        growing: dict[object, tuple[int, int, int]] = {}
-        for episode, clip in enumerate(clips):
-            # The episodes of one of the dataset's files stay together, as far as they are kept.
-            key = episode if one_file_each else clip.setup if clip.is_whole_file else files[episode]
-            number, size, frames = growing.get(key, (-1, VIDEO_FILE_BYTES, 0))
-            if size + clip.size > VIDEO_FILE_BYTES and (number < 0 or clip.is_whole_file):
-                number, size, frames = len(members), 0, 0
-                members.append([])
-            members[number].append(episode)
-            self.places.append(Place(number, frames))
-            growing[key] = number, size + clip.size, frames + clip.count
-        fps, unflushed = self._recording.fps or 1, self._work.journal.unflushed
+    def _join(self, clips: Clips, path_of: Callable[[int], Path], one_file_each: bool) -> None:
+        """Put the clips into files. Episodes that shared a file stay together, and others fill new ones."""
+        files: list[list[tuple[Location, Packets]]] = []
+        latest: dict[object, tuple[int, int, int]] = {}
+        for episode in self._episodes:
+            file, clip = clips[episode]
+            is_alone = clip.frames == clip.file_frames
+            key = episode if one_file_each else clip.setup if is_alone else file
+            number, size, frames = latest.get(key, (-1, 0, 0))
+            if number < 0 or (is_alone and size + clip.size > VIDEO_FILE_BYTES):
+                number, size, frames = len(files), 0, 0
+                files.append([])
+            files[number].append((file, clip))
+            self.places.append((number, frames))
+            latest[key] = number, size + clip.size, frames + clip.frames
 
         def write(number: int) -> None:
-            own, path = members[number], path_of(number)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            if len(own) == 1 and clips[own[0]].is_whole_file and self._is_filmed(own[0]):
-                for piece in copies_of(files[own[0]], str(path), 0, files[own[0]].state().size):
-                    copy_bytes(piece, unflushed)
-            else:
-                video.join([(files[episode], clips[episode]) for episode in own], path, fps)
-                unflushed.add(path)
-            unlimited = Clip(locate(path), 0, math.inf, math.inf)
-            times = [(self.places[i].first_frame + np.arange(clips[i].count)) / fps for i in own]
-            found = video.find_clips(locate(path), [(unlimited, one) for one in times], 1 / fps)
-            if [clip and clip.checksum for clip in found] != [clips[episode].checksum for episode in own]:
-                raise RlstatsError(
-                    f"{path.name} of {self.column.name} was not read back as it was written. Run again."
-                )
+            write_clips(files[number], path_of(number), self._fps, self._work.journal.unflushed)
 
-        costs = [sum(clips[episode].size for episode in own) for own in members]
+        costs = [sum(clip.size for _, clip in own) for own in files]
         self._work.require_space(sum(costs))
         self._work.journal.run(f"{self._label}-join", "writing video", costs, write)
 
     @functools.cached_property
     def _shared_keys(self) -> list[str]:
         """The statistics that every episode has. Older datasets have no quantiles."""
-        keys = self._histogram([np.zeros(self.shape, self._dtype)]).entry()
-        return [key for key in keys if all(key in entry for entry in self._inherited.values())]
+        return [key for key in KEYS if all(key in entry for entry in self._inherited.values())]
 
     def statistics(self, episodes: Iterable[int]) -> Json:
         """Return the statistics of some episodes together."""
@@ -321,24 +268,5 @@ class CameraWriter:
         return pooled([{key: entry[key] for key in (*self._shared_keys, "count")} for entry in entries])
 
 
-@functools.lru_cache(maxsize=8)
-def _video_index(store: Any, array: Any) -> Any:
-    return store.video_index(array)
-
-
-def _sketch(frame: Frame) -> NDArray[np.float64]:
-    """Return the mean colour of each sixteenth of a frame, from a sample of its pixels."""
-    sample = frame[:: max(1, len(frame) // 64), :: max(1, frame.shape[1] // 64)]
-    rows, columns = (np.unique(np.arange(4) * n // 4) for n in sample.shape[:2])
-    sums: Ints = np.add.reduceat(np.add.reduceat(sample, rows, dtype=np.int64), columns, axis=1)
-    return sums * (len(rows) * len(columns) / math.prod(sample.shape[:2]))
-
-
-def _as_picture(frame: Frame) -> bytes:
-    """Encode a frame as PNG, or as TIFF if it is depth, as LeRobot does."""
-    frame, file = channels_last(frame), io.BytesIO()
-    picture = import_extra("PIL.Image", "video", "writing pictures", "pillow").fromarray(
-        frame.squeeze(-1) if frame.shape[-1] == 1 else frame
-    )
-    picture.save(file, "PNG", compress_level=1) if frame.itemsize == 1 else picture.save(file, "TIFF")
-    return file.getvalue()
+def _as_pictures(column: Column, episodes: Ints, steps: Ints) -> NDArray[Any]:
+    return object_array([as_picture(frame) for frame in column.read(episodes, steps)], (-1,))

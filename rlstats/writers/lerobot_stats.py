@@ -16,6 +16,7 @@ from rlstats.trainers.lerobot import _pooled as pooled_entries
 from rlstats.writers.recording import Column, Work
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+KEYS = (*MOMENTS, *QUANTILES)
 _LEVELS = np.array([*QUANTILES.values()])
 
 
@@ -41,7 +42,7 @@ class Histogram:
             for edge in (np.floor, np.ceil)
         )
         least, most, *quantiles = (low + (high - low) * (ranks % 1)).T
-        found = zip((*MOMENTS, *QUANTILES), (least, most, mean, spread, *quantiles), strict=True)
+        found = zip(KEYS, (least, most, mean, spread, *quantiles), strict=True)
         return {key: values.reshape(-1, 1, 1) for key, values in found}
 
 
@@ -84,7 +85,7 @@ def of_episode(values: NDArray[Any]) -> Json:
         with warnings.catch_warnings(action="ignore"):
             found = [how(table, 0) for how in (np.nanmin, np.nanmax, np.nanmean, np.nanstd)]
             found += [*np.nanquantile(table, _LEVELS, 0)]
-    return dict(zip((*MOMENTS, *QUANTILES), found, strict=True)) | {"count": [len(values)]}
+    return dict(zip(KEYS, found, strict=True)) | {"count": [len(values)]}
 
 
 def of_dataset(work: Work, columns: list[Column], frames: int) -> Json:

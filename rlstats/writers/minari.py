@@ -73,7 +73,7 @@ def _leaf_space(column: Column, former: Json) -> Json:
     if (
         former
         and "subspaces" not in former
-        and former.get("shape", [*column.row_shape]) == [*column.row_shape]
+        and (column.kind == "pictures" or former.get("shape", [*column.row_shape]) == [*column.row_shape])
     ):
         return former
     if column.kind == "text":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from rlstats.aliases import Ints
 from rlstats.copying.returns import NAME as RETURNS
 from rlstats.copying.writing import refuse_losses
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import STEP
+from rlstats.datasets.description import STEP, Key
 from rlstats.datasets.episode_choice import choose
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.datasets.provenance import Record
 from rlstats.describe import layouts
 from rlstats.describe.needs import require_rows
-from rlstats.describe.purposes import expected_role, structural_fields
+from rlstats.describe.purposes import Purpose, expected_role, structural_fields
 from rlstats.errors import RlstatsError, counted, some
 from rlstats.kernels.derived import returns_to_go
 from rlstats.parallel.job import Job
@@ -38,39 +37,23 @@ def plan_copy(
     """Return what is to be written. `records` are those of the sources. Every rank must call this."""
     dataset.require_episodes("writing episodes")
     dataset.require_steps("writing steps")
-    keeps_layout = dataset.layout.name == target.layout
-    # Within one owner's layout the flags stay as they are, which asks nothing about what they mean.
-    keeps_flags = (
-        keeps_layout
-        and not target.needs_flags
-        and len({s.said.only("terminations", "time_limit").answers.__repr__() for s in dataset.sources}) == 1
-    )
-    replaced = structural_fields(dataset, not keeps_flags) | (
-        set() if keeps_flags else flags_behind_terminations(dataset)
-    )
+    own_endings = _own_endings(dataset, target)
+    replaced = structural_fields(dataset, with_flags=own_endings is None)
+    replaced |= flags_behind_terminations(dataset) if own_endings is None else set()
     replaced |= {TASK_FIELD} if tasks_of(dataset, 0) else set()
-    fields = [
-        f for f in chosen_fields(dataset, options["keys"], options["exclude"]) if f.name not in replaced
-    ]
-    per_step = [field for field in fields if field.per_step]
+    chosen = chosen_fields(dataset, options["keys"], options["exclude"])
+    per_step = [field for field in chosen if field.per_step and field.name not in replaced]
     if not per_step:
         raise RlstatsError(f"no per-step field of {dataset.name} is left to copy. Widen -k or --exclude.")
     recording = _with_kept_steps(dataset, target, options, per_step)
-    recording.keeps_layout = keeps_layout
-    require_rows(
-        dataset, [field for field in per_step if field.kind != "video"], recording.kept.episodes, job
-    )
-    gather_extras(recording, [field for field in fields if not field.per_step])
+    require_rows(dataset, [f for f in per_step if f.kind != "video"], recording.kept.episodes, job)
+    gather_extras(recording, [field for field in chosen if not field.per_step and field.name not in replaced])
     names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
-    if keeps_flags:
-        said = dataset.sources[0].said.only("terminations", "time_limit").answers
-        recording.stated |= {
-            key: names.get(rule, rule)
-            for key, rule in said.items()
-            if rule not in {*dataset.fields} - {*names}
-        }
-    else:
+    if own_endings is None:
         add_flags(recording, target)
+    for key, rule in (own_endings or {}).items():
+        if rule in names or rule not in dataset.fields:  # Or else its flag was left out.
+            recording.stated[key] = names.get(rule, rule)
     if options.get("returns_to_go") is not None:
         _add_returns(recording, options["returns_to_go"], target)
     if target.next_prefix:
@@ -79,9 +62,7 @@ def plan_copy(
     add_tasks(recording, options["task"], target.layout == "lerobot")
     if recording.tasks and target.layout != "lerobot":
         recording.extras.attributes[TASKS_ATTRIBUTE] = json.dumps(dict(enumerate(recording.tasks)))
-        if target.layout == "minari":
-            recording.add(replace(recording.columns.pop(TASK_FIELD), name=f"infos/{TASK_FIELD}"))
-    _state_columns(recording)
+        recording.change(recording.columns.pop(TASK_FIELD), name=target.name_of(Purpose("info", TASK_FIELD)))
     target.adapt(recording)
     _state_meaning(recording, target)
     _record_normalization(recording, records, names)
@@ -96,35 +77,34 @@ def plan_copy(
     return recording
 
 
+def _own_endings(dataset: Dataset, target: Target) -> Mapping[Key, Any] | None:
+    """Return what is stated about the dataset's flags if the copy can keep them as they are, and else None.
+
+    It can within an owner's layout, and then nothing needs to be asked about what they mean.
+    """
+    first, *others = (source.said.only("terminations", "time_limit").answers for source in dataset.sources)
+    keeps_flags = dataset.layout.name == target.layout and not target.needs_flags
+    return first if keeps_flags and all(other == first for other in others) else None
+
+
 def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields: list[Field]) -> Recording:
     episodes, first, stop, keeps_ending = choose(dataset, options)
-    kept = KeptSteps(
-        dataset,
-        episodes,
-        first,
-        stop,
-        np.where(keeps_ending, dataset.episodes.length[episodes], stop),
-        options["every"],
-    )
-    losses, following = [], {field.next_of for field in fields}
-    lacking = [
-        f.name for f in fields if f.role == "observation" and not f.final_rows and f.name not in following
-    ]
+    flags_stop, every = np.where(keeps_ending, dataset.episodes.length[episodes], stop), options["every"]
+    losses, has_final = [], {f.next_of for f in fields} | {f.name for f in fields if f.final_rows}
+    lacking = [field.name for field in fields if field.role == "observation" and field.name not in has_final]
     if lacking and not target.next_prefix:
         # The last observation that is stored has to serve as the final one.
-        stop = first + np.maximum(kept.lengths - 1, 0) * kept.every
-        kept = replace(kept, stop=stop, flags_stop=stop)
+        stop = flags_stop = first + (stop - first - 1) // every * every
         losses.append(
             f"the last step of each episode, and whether it terminates: {target.title} needs the observation "
-            f"after each step, and {some(lacking)} has none after the last."
+            f"after each step, which is not stored for {some(lacking)}."
         )
-    has_steps = kept.lengths > 0
-    if not has_steps.any():
-        raise RlstatsError(
-            f"the chosen episodes of {dataset.name} have no steps to copy. Widen the selection."
-        )
-    parts = (own[has_steps] for own in (kept.episodes, kept.first, kept.stop, kept.flags_stop))
-    recording = Recording(KeptSteps(dataset, *parts, kept.every), False, losses=losses)  # type: ignore[call-arg]
+    if not (has_steps := stop > first).any():
+        raise RlstatsError(f"the chosen episodes of {dataset.name} have no steps. Widen the selection.")
+    kept = KeptSteps(
+        dataset, episodes[has_steps], first[has_steps], stop[has_steps], flags_stop[has_steps], every
+    )
+    recording = Recording(kept, dataset.layout.name == target.layout, losses=losses)
     if not has_steps.all():
         recording.notes.append(f"{counted(int((~has_steps).sum()), 'episode')} without a step: left out.")
     return recording
@@ -138,10 +118,7 @@ def _add_returns(recording: Recording, gamma: float, target: Target) -> None:
             "--returns-to-go needs one reward field of one number a step. Leave the option out."
         )
     (rewards,), lengths = found, recording.kept.lengths
-    name, dtype = (
-        ("infos/" if target.layout == "minari" else "") + RETURNS,
-        np.promote_types(rewards.dtype, np.float32),
-    )
+    name, dtype = target.name_of(Purpose("info", RETURNS)), np.promote_types(rewards.dtype, np.float32)
 
     def read(episodes: Ints, steps: Ints) -> NDArray[Any]:
         parts = []
@@ -156,33 +133,22 @@ def _add_returns(recording: Recording, gamma: float, target: Target) -> None:
     recording.added[name] = {"kind": RETURNS, "from": rewards.name, "gamma": gamma}
 
 
-def _state_columns(recording: Recording) -> None:
-    for name, column in recording.columns.items():
-        if column.names:
-            recording.stated[name, "columns"] = list(column.names)
-
-
 def _state_meaning(recording: Recording, target: Target) -> None:
     """State what the copy's rows are, and the role of each field whose name would not give it that role."""
     dataset, layout = recording.kept.dataset, layouts.named(target.layout)
     recording.stated |= {"layout": target.layout, "padding": "none", "last_row": STEP}
-    recording.stated = {
-        k: v for k, v in recording.stated.items() if isinstance(k, str) or k[0] in recording.columns
-    }
     for name, column in recording.columns.items():
-        field = column.reader and column.reader.field
-        stated = field and dataset.sources[0].said.about(field.name, "role")
-        if stated or column.role != expected_role(layout, name):
-            recording.stated[name, "role"] = (
-                stated if stated in ("terminal", "timeout") else column.role.replace("_", "-")
-            )
-        if (
-            field
-            and column.reader
-            and not column.reader.is_decoded
-            and (order := dataset.answer((field.name, "channel_order")))
-        ):
-            recording.stated[name, "channel_order"] = order
+        reader, role = column.reader, column.role.replace("_", "-")
+        given = reader and dataset.sources[0].said.about(reader.field.name, "role")
+        if given or column.role != expected_role(layout, name):
+            recording.stated[name, "role"] = given if given in ("terminal", "timeout") else role
+        if reader and not reader.is_decoded and dataset.answer((reader.field.name, "channel_order")):
+            recording.stated[name, "channel_order"] = reader.field.channel_order
+        # LeRobot has the names and the rate in meta/info.json, where its own tools keep them up to date.
+        if column.names and target.layout != "lerobot":
+            recording.stated[name, "columns"] = list(column.names)
+    if recording.fps and target.layout != "lerobot":
+        recording.stated["fps"] = recording.fps
     # Without this, a small array that happens to be as long as its episode would pass for a field of steps.
     for name in dict.fromkeys(name for own in recording.episode_extras for name in own.arrays):
         if target.layout in ("robomimic", "act") and not name.startswith(layout.static):

@@ -30,8 +30,9 @@ from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.columns import Changes
+from rlstats.writers.encoding import channels_last
 from rlstats.writers.extras import ORIGIN, records, to_json
-from rlstats.writers.lerobot_cameras import channels_last, is_picture
+from rlstats.writers.lerobot_cameras import is_picture
 from rlstats.writers.planning import plan_copy
 from rlstats.writers.recording import Column, Options, Recording, Target, Work
 from rlstats.writers.steps import FieldReader

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.stats.naming import Names
-from rlstats.storage.frames import Frame
 from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.steps import FieldReader, KeptSteps, Read, row_bytes
@@ -142,12 +141,6 @@ class Recording:
             cuts -= (cuts - starts[starts.searchsorted(cuts, "right") - 1]) % height
         edges = np.union1d(cuts, rows.starts if column.reader and column.reader.is_ragged else [0]).tolist()
         return list(map(range, edges, [*edges[1:], rows.rows]))
-
-    def frames(self, column: Column, episode: int) -> Iterator[Frame]:
-        """Yield a camera's frames in one episode, in RGB."""
-        assert column.reader_of
-        steps = self.kept.stored(episode, np.arange(self.kept.lengths[episode]))
-        return column.reader_of(episode).frames(int(self.kept.episodes[episode]), steps)
 
 
 class Work(NamedTuple):

@@ -25,8 +25,8 @@ from rlstats.tuning import TUNING
 
 Read = Callable[[Ints, Ints], NDArray[Any]]
 """Returns the rows of some steps, given in order as the episode of each and its step in that."""
-# An encoded picture or a text is taken to weigh this much when blocks are planned.
-_OBJECT_BYTES = {BYTES.metadata["vlen"]: 256 << 10, str: 256}
+# An encoded picture and a text are taken to weigh this much when blocks are planned.
+_PICTURE_BYTES, _TEXT_BYTES = 256 << 10, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,11 @@ class KeptSteps:
     @functools.cached_property
     def sources(self) -> Ints:
         return self.dataset.part_sources[self.dataset.episodes.part[self.episodes]]
+
+    def episodes_of(self, source: int) -> range:
+        """Return the positions of all episodes of one of the dataset's files or stores."""
+        parts = self.dataset.part_sources.searchsorted([source, source + 1])
+        return range(*self.dataset.episodes.part.searchsorted(parts).tolist())
 
     def stored(self, episodes: Ints | int, steps: Ints) -> Ints:
         """Return the stored step of each step of the copy. After the last comes the final observation."""
@@ -99,7 +104,13 @@ def by_episode(which: Ints, reads: Sequence[Read]) -> Read:
 
 
 def row_bytes(row_shape: Shape, dtype: np.dtype[Any]) -> int:
-    each = _OBJECT_BYTES[dtype.metadata["vlen"]] if dtype.metadata and dtype.hasobject else dtype.itemsize
+    each = (
+        _PICTURE_BYTES
+        if dtype.metadata == BYTES.metadata
+        else _TEXT_BYTES
+        if dtype.hasobject
+        else dtype.itemsize
+    )
     return max(1, math.prod(row_shape) * each)
 
 
@@ -138,28 +149,22 @@ class FieldReader:
 
     def frames(self, episode: int, steps: Ints) -> Iterator[Frame]:
         """Yield a camera's frames at some steps of one episode, in RGB."""
-        rows = self.steps.rows(np.full(len(steps), episode), steps).tolist()
-        wanted = set(rows)
-        for row, frame in self._camera.frames(rows[0], rows[-1] + 1):
-            if self.is_decoded and (frame.shape, frame.dtype.itemsize) != (
-                self.row_shape,
-                self.dtype.itemsize,
-            ):
-                first = f"the first frame is {self.dtype} {self.row_shape}"
+        rows = self.steps.rows(np.full(len(steps), episode), steps)
+        for row, frame in zip(rows.tolist(), self._camera.at(rows), strict=True):
+            if self.is_decoded and (frame.shape, frame.itemsize) != (self.row_shape, self.dtype.itemsize):
+                found, first = f"{frame.dtype} {frame.shape}", f"{self.dtype} {self.row_shape}"
                 raise CameraError(
-                    self.steps.stream.describe(row), f"is {frame.dtype} {frame.shape}, but {first}"
+                    self.steps.stream.describe(row), f"is {found}, but the first frame is {first}"
                 )
-            if row in wanted:
-                yield frame
+            yield frame
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         if self.is_decoded:
             frames = (f for run in runs_of(episodes) for f in self.frames(episodes[run][0], steps[run]))
             return np.fromiter(frames, np.dtype((self.dtype, self.row_shape)), len(steps))
         # The rows between the wanted ones are read too, so no one read may span many.
-        spans = self.steps.rows(episodes, steps) // max(
-            1, TUNING.copy_block_bytes // row_bytes(self.row_shape, self.dtype)
-        )
+        most = max(1, TUNING.copy_block_bytes // row_bytes(self.row_shape, self.dtype))
+        spans = self.steps.rows(episodes, steps) // most
         if self.kind in ("numbers", "frames") and not self.is_ragged:
             parts = [self.steps.read(episodes[run], steps[run]) for run in runs_of(spans)]
         else:
@@ -170,7 +175,7 @@ class FieldReader:
         """Read from the one array of an episode, whose shape and type may be its own."""
         rows = self.steps.rows(episodes, steps)
         (piece,) = self.steps.stream.pieces(rows[0], rows[-1] + 1)
-        values = piece.store.read(piece.array, piece.start, piece.stop)[rows - rows[0]]
+        values: NDArray[Any] = piece.store.read(piece.array, piece.start, piece.stop)[rows - rows[0]]
         if self.dtype.kind != "O":
             return values
         cells = values.ravel().tolist()

@@ -43,9 +43,7 @@ def set_rate(recording: Recording, given: float | None) -> None:
             f"{given:g} --save`."
         )
     if rate:
-        recording.stated["fps"] = recording.fps = (
-            rate / kept.every if rate % kept.every else int(rate // kept.every)
-        )
+        recording.fps = rate / kept.every if rate % kept.every else int(rate // kept.every)
 
 
 def tasks_of(dataset: Dataset, source: int) -> Tasks:

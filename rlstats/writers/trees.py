@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import json
 import math
-import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -261,9 +260,8 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
             )
         for path, attributes in tree.attributes.items():
             (top.require_group(path) if path else top).update_attributes(_plain(attributes))
-        for folder, _, names in os.walk(root):
-            for name in names:
-                unflushed.add(f"{folder}/{name}")
+        for file in root.rglob("*"):
+            unflushed.add(file)
 
     def fill(number: int) -> None:
         arrays, block = blocks[number]
