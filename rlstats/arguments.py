@@ -149,14 +149,7 @@ class FieldKeywords(TypedDict, total=False):
     exclude: Annotated[Patterns, Option("Fields to leave out.", "PATTERN", REPEATED)]
 
 
-class EpisodeKeywords(TypedDict, total=False):
-    episodes: Annotated[
-        Numbers, Option("Only these: 0:100,120 (ends exclusive), demo_12 or @FILE.", "RANGES")
-    ]
-    exclude_episodes: Annotated[Numbers, Option("Leave these out. @FILE lists them.", "RANGES")]
-    split: Annotated[
-        str | None, Option("Only this split: the dataset's own, or train or val of --hold-out.", "NAME", TEXT)
-    ]
+class SubsetKeywords(TypedDict, total=False):
     hold_out: Annotated[
         float | None, Option("Draw this share of the episodes for the split val.", "SHARE", SHARE)
     ]
@@ -166,6 +159,16 @@ class EpisodeKeywords(TypedDict, total=False):
     keep_steps: Annotated[
         "str | PathLike | Mapping[int | str, tuple[int, int]] | None",
         Option("Keep only the steps that lines such as `demo_3 20:350` give.", "@FILE"),
+    ]
+
+
+class EpisodeKeywords(SubsetKeywords, total=False):
+    episodes: Annotated[
+        Numbers, Option("Only these: 0:100,120 (ends exclusive), demo_12 or @FILE.", "RANGES")
+    ]
+    exclude_episodes: Annotated[Numbers, Option("Leave these out. @FILE lists them.", "RANGES")]
+    split: Annotated[
+        str | None, Option("Only this split: the dataset's own, or train or val of --hold-out.", "NAME", TEXT)
     ]
 
 

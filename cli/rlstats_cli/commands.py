@@ -144,7 +144,13 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
         console.echo(f"\nWrote {console.printable(plot)}")
 
 
-@command(DATASETS, output("OUT", "The dataset to write."), QUIET, arguments.CopyKeywords)
+@command(
+    DATASETS,
+    output("OUT", "The dataset to write."),
+    QUIET,
+    arguments.CopyKeywords,
+    everyday=("Splitting and trimming", "Converting"),
+)
 def copy(as_json: bool, **options: Any) -> None:
     """Write the chosen episodes and steps of datasets as one new dataset, in any of the trainers' layouts.
 
@@ -176,7 +182,7 @@ def copy(as_json: bool, **options: Any) -> None:
     arguments.ApplyKeywords,
 )
 def apply(as_json: bool, **options: Any) -> None:
-    """Write a normalized copy with the same layout, attributes, chunks and compression.
+    """Write a normalized copy, by default with the same layout, attributes and storage.
 
     Without -k it normalizes the floating-point observations that the statistics cover, and their next
     observations with the same numbers. All else is copied. The input is never changed.

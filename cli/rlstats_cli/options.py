@@ -20,6 +20,7 @@ PATH = click.Path(readable=False)
 # Options in no section come first. `--help` explains those and the first section, and names the rest.
 _SECTIONS: dict[str, list[type]] = {
     "Choosing data": [arguments.FieldKeywords, arguments.EpisodeKeywords, arguments.CameraKeywords],
+    "Splitting and trimming": [arguments.SubsetKeywords],
     "Converting": [arguments.ConversionKeywords],
     "Statistics": [arguments.StatisticKeywords, arguments.PoolingKeywords],
     "Thresholds": [arguments.ThresholdKeywords],
@@ -30,7 +31,7 @@ _SECTIONS: dict[str, list[type]] = {
     "Saying what the rows mean": [arguments.MeaningKeywords],
     "Running": [arguments.PiecewiseKeywords, arguments.JobKeywords],
 }
-_EVERYDAY = ("Options", "Choosing data", "Converting")
+_EVERYDAY = ("Options", "Choosing data")
 SCHEMES = {
     "field:": "the values of a field",
     "file:": "the values in a .npy file",
@@ -49,6 +50,8 @@ class Command(click.Command):
 
     titles: Mapping[str | None, str] = {}
     """The section of each option, by its keyword."""
+    everyday: tuple[str, ...] = ()
+    """The sections that `--help` explains."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         every = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
@@ -57,7 +60,7 @@ class Command(click.Command):
             options = [one for one in every if self.titles.get(one.name, "Options") == title]
             if not (records := [record for one in options if (record := one.get_help_record(ctx))]):
                 continue
-            if title in _EVERYDAY or ctx.meta.get("help_all"):
+            if title in self.everyday or ctx.meta.get("help_all"):
                 with formatter.section(title):
                     formatter.write_dl(records, col_max=24)
             else:
@@ -67,7 +70,9 @@ class Command(click.Command):
             formatter.write("\n".join(["", "More options, which --help-all explains:", *named_only, ""]))
 
 
-def command(*parts: type | click.Parameter) -> Callable[[Callable[..., Any]], Command]:
+def command(
+    *parts: type | click.Parameter, everyday: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], Command]:
     """Make a command that has these parameters, the options of these records, and `--json`.
 
     The function gets every option under the library's keyword, with the library's default if it is not given.
@@ -88,7 +93,7 @@ def command(*parts: type | click.Parameter) -> Callable[[Callable[..., Any]], Co
     def decorate(function: Callable[..., Any]) -> Command:
         first_line = (function.__doc__ or "").partition("\n")[0]
         result = Command(function.__name__.rstrip("_"), None, function, parameters, function.__doc__)
-        result.titles, result.short_help = titles, first_line
+        result.titles, result.short_help, result.everyday = titles, first_line, (*_EVERYDAY, *everyday)
         return result
 
     return decorate

@@ -93,7 +93,9 @@ def _heading(stats: Stats) -> str:
         return f"{text}, imported from {trainer}"
     layout = f" ({stats.origin['layout']})" if stats.origin.get("layout") else ""
     chosen = [
-        f"{k.replace('_', '-')} {_worded(stats.selection[k])}".rstrip() for k in _SHAPING if k in stats.selection
+        f"{k.replace('_', '-')} {_worded(stats.selection[k])}".rstrip()
+        for k in _SHAPING
+        if k in stats.selection
     ]
     origin = f" from {counted(len(stats.sources), 'source')}{layout}" * bool(stats.sources)
     return ", ".join([text + origin, *chosen])
