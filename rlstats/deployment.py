@@ -296,13 +296,15 @@ class Deployment:
         chunks, horizon, key = self._chunks[name], self._horizons[name], str(self._chunks[name].state)
         row, shape = self._row(name), tuple(actions.shape)
         axes, batch = shape[: len(shape) - len(row)], tuple(state.shape[: state.ndim - self._row_axes(key)])
+        width = math.prod(state.shape[len(batch) :])
+        if axes[:-1] != batch and math.prod((*axes[:-1], *batch)) == 1:
+            batch = axes[:-1]  # A batch of one needs its axis on only one side.
         # Each one-step delta is from its own state, so such deltas make no chunk.
         is_chunks = len(axes) > len(batch) and axes[:-1] == batch and (horizon != 1 or axes[-1] == 1)
         # A state for each step of a chunk is far more likely a history than a batch.
         is_steps = (
             not is_chunks and axes == batch and (not axes or horizon == 1 or horizon not in (None, axes[-1]))
         )
-        width = math.prod(state.shape[len(batch) :])
         if not (is_chunks or is_steps) or width < chunks.state_width:
             each = "action" if horizon == 1 else "chunk of actions"
             raise RlstatsError(
@@ -310,10 +312,9 @@ class Deployment:
                 f"whole state for each {each}. If {key} is a history, give Deployment the steps that the "
                 f"loader had, as in steps={{{key!r}: range(-1, 1)}}."
             )
-        flat = actions.reshape(*axes, math.prod(row))
-        chunks.make_relative(
-            flat, state.reshape(*batch, *(1,) * (is_chunks and bool(batch)), width), undo=undo
-        )
+        # A lone state gets no axis for the chunk, since NumPy is quicker with plain numbers.
+        state = state.reshape(*batch, 1, width) if is_chunks and batch else state.reshape(*batch, width)
+        chunks.make_relative(flat := actions.reshape(*axes, math.prod(row)), state, undo=undo)
         return flat.reshape(shape)
 
 

@@ -71,7 +71,7 @@ def test_a_camera_without_statistics_can_be_scaled():
         ((5, 4), (1,), r"have shape \(4,\)"),
         ((5, 4), (2, 4), "is a history"),
         ((5, 4), (5, 4), "is a history"),
-        ((4,), (1, 4), "one whole state"),
+        ((4,), (2, 4), "one whole state"),
         ((3, 5, 4), (4,), "one whole state"),
         ((3, 5, 4), (1, 4), "one whole state"),
         ((3, 5, 4), (5, 4), "one whole state"),
@@ -88,6 +88,8 @@ def test_the_first_actions_of_a_batch_or_a_chunk_serve_alone(stats):
     whole = live.actions(output, {STATE: state[:, 0]})
     np.testing.assert_array_equal(live.actions(output[:, 0], {STATE: state[:, 0]}), whole[:, 0])
     np.testing.assert_array_equal(live.actions(output[:, :2], {STATE: state[:, 0]}), whole[:, :2])
+    np.testing.assert_array_equal(live.actions(output[:1], {STATE: state[0, 0]}), whole[:1], strict=True)
+    np.testing.assert_array_equal(live.actions(output[0], {STATE: state[:1, 0]}), whole[0], strict=True)
 
 
 def test_deltas_of_one_step_make_no_chunk():
