@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from rlstats.pipelines.apply import Applied
     from rlstats.pipelines.inspect import FieldReport, Inspection
 
-_PLACES, _COLUMNS, _SKIPPED, _SUSPECTS = 3, 12, 4, 8
+_PLACES, _COLUMNS, _SKIPPED, _SUSPECTS = 3, 12, 4, 20
+_CHANGES, _SPANS = 8, 3
 # A field of one number that is within this share of the thresholds gets no table.
 _CLOSE = 0.1
 _STYLES = {"fault": "1;31", "warning": "1;33"}
@@ -34,6 +36,11 @@ def print_check(report: CheckReport) -> None:
     if single:
         echo_paragraph(f"Close to their statistics: {', '.join(single)}")
         console.echo()
+    if report.verdict:
+        echo_paragraph(report.verdict, style="1")
+        for change in report.drift[:_CHANGES]:
+            echo_paragraph(change.message, "  - ", "    ")
+        console.echo(f"  and {len(report.drift) - _CHANGES:,} more\n" * (len(report.drift) > _CHANGES))
     advised: set[str] = set()
     for finding in report.findings:
         _finding(finding, finding.remedy not in advised)
@@ -50,7 +57,9 @@ def print_check(report: CheckReport) -> None:
         f", {counted(report.episodes, 'episode')}, {counted(report.steps, 'step')}" if report.episodes else ""
     )
     verdict = f"{counted(report.faults, 'fault')}, {counted(report.warnings, 'warning')}"
-    style = "1;31" if report.faults else "1;33" if report.warnings else "1;32"
+    suspects = len(report.suspects) + report.omitted_suspects
+    extent += f"; {counted(suspects, 'suspect')}" * bool(suspects)
+    style = "1;31" if report.faults else "1;33" if report.warnings or suspects else "1;32"
     console.echo(f"{console.styled(verdict, style)} in {counted(len(report.checked), 'field')}{extent}")
 
 
@@ -60,10 +69,19 @@ def _suspects(report: CheckReport) -> None:
     title = f"{counted(total, 'episode')} deserve{'s' * (total == 1)} a look"
     console.echo(console.styled(title + f", the worst {_SUSPECTS}" * (total > _SUSPECTS), "1"))
     for suspect in report.suspects[:_SUSPECTS]:
-        reasons = "; ".join(map(": ".join, zip(suspect.reasons, suspect.details, strict=True)))
-        name = f"({suspect.name}) " if suspect.name else ""
-        echo_paragraph(name + reasons, f"  {suspect.episode:>5}  ", " " * 9)
-    console.echo("  -> --suspects FILE lists them, and --exclude-episodes @FILE leaves them out.\n")
+        lead = f"  {suspect.episode:>5}  "
+        if suspect.name:
+            console.echo(lead + console.printable(suspect.name))
+            lead = " " * 9
+        for sign in suspect.signs[:_SPANS]:
+            steps = some([f"{start}:{stop}" for start, stop in sign.steps], _SPANS) if sign.steps else ""
+            echo_paragraph(
+                f"{sign.reason}: {sign.detail}" + f" (steps {steps})" * bool(steps), lead, " " * 11
+            )
+            lead = " " * 9
+    advice = "`rlstats report` shows them. --suspects FILE lists them for --exclude-episodes @FILE."
+    echo_paragraph(advice, "  -> ", "     ")
+    console.echo()
 
 
 def _finding(finding: Finding, with_remedy: bool) -> None:
@@ -76,7 +94,13 @@ def _finding(finding: Finding, with_remedy: bool) -> None:
         text = _place(place, earlier is None or earlier.file != place.file)
         if text != place.file or place.file not in finding.message:
             echo_paragraph(text, "  at ", "     ")
-    echo_paragraph(finding.remedy if with_remedy else "As above.", "  -> ", "     ")
+    # A command gets a line of its own, so that it can be copied.
+    parts = re.split(r"`(rlstats \w+ [^`]+)`[.,]?", finding.remedy if with_remedy else "As above.")
+    for at, part in enumerate(map(str.strip, parts)):
+        if at % 2:
+            console.echo(f"       {console.printable(part)}")
+        elif part:
+            echo_paragraph(part, "     " if at else "  -> ", "     ")
     console.echo()
 
 

@@ -1,23 +1,34 @@
-"""What `check --images` finds: frames that are missing, black or frozen, and wrong statistics of them."""
+"""Findings about cameras: frames that are missing, black or frozen, and wrong statistics of them.
+
+Cameras that nobody asked for get a glance, where that is cheap. It finds a picture that freezes in some
+episodes, and a video that is short. Pictures are not decoded for it, since a frozen one repeats its bytes.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Flags, Floats
 from rlstats.datasets.cameras import Camera, CameraError, is_read_by_frame
-from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.names import stored_info
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import Limits
-from rlstats.diagnosis.reading import episode_numbers, place_of
-from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
+from rlstats.diagnosis.defects import Flagged, unusual
+from rlstats.diagnosis.reading import place_of
+from rlstats.diagnosis.report import FAULT, WARNING, Finding, Sign, finding
 from rlstats.errors import RlstatsError, counted
+from rlstats.files.threads import thread_map
 from rlstats.formats.stats import Stats
 from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
@@ -31,13 +42,17 @@ _CELL = 8
 # third of its frames repeat the one before to within `_REPEAT` on average. Other frozen pictures are exactly
 # equal.
 _BLACK, _WANDER, _REPEAT = 8.0, 16.0, 0.25
-# A robot may stand still for a while, so a freeze is at least this many steps and this share of its episode.
-_FREEZE_STEPS, _FREEZE_SHARE = 10, 0.4
+# Only steps in which the robot moves count towards a freeze. One that stands out from the other episodes
+# needs `_BRIEF_FREEZE` of them, and any other needs `_FREEZE_STEPS` and this share of its episode's.
+_BRIEF_FREEZE, _FREEZE_STEPS, _FREEZE_SHARE = 4.5, 10, 0.4
 # From this share of an episode on, a camera has failed.
 _FAILED = 0.9
 # LeRobot samples frames before it compresses them, so its right statistics differ a little from the video's.
 _STORED_SHIFT, _STORED_RATIO = 0.25, 1.5
-_FRAME_BYTES = 1 << 20  # A guess, since the first frame may be the one that is missing.
+# A glance reads this many bytes of pictures, at no more than this stride, or decodes this many frames of
+# video. A frame of `_SMALL_FRAME` pixels or fewer counts as one, and a larger one as several.
+_GLANCE_BYTES, _GLANCE_STRIDE, _GLANCE_FRAMES, _SMALL_FRAME = 1 << 30, 8, 50_000, 128 * 128
+_WORKING_BYTES = 32 << 20
 
 # With these troubles some frames were not seen, so the moments are not those of the whole dataset.
 _UNSEEN = ("camera-unreadable", "camera-frames")
@@ -48,9 +63,18 @@ class Trouble(NamedTuple):
 
     kind: str
     severity: str
-    row: int
-    """The row of the stream at which it begins."""
+    rows: range
+    """The rows of the stream that it concerns."""
     message: str
+
+
+class _Still(NamedTuple):
+    """The run of rows of an episode in which the picture stays while the robot moves most."""
+
+    rows: range
+    moving_steps: int
+    share: float
+    """Those steps as a share of all in which the robot moves."""
 
 
 @dataclass
@@ -58,11 +82,13 @@ class _Viewing:
     """What the frames of a run of episodes showed."""
 
     troubles: list[Trouble] = field(default_factory=list)
+    stills: list[_Still] = field(default_factory=list)
     moments: dict[tuple[int, int, bool], Moments] = field(default_factory=dict)
     """By source, number of channels, and whether the pixels are bytes."""
 
     def merge(self, other: _Viewing) -> _Viewing:
         self.troubles += other.troubles
+        self.stills += other.stills
         for key, moments in other.moments.items():
             self.moments[key] = self.moments[key].merge(moments) if key in self.moments else moments
         return self
@@ -72,22 +98,36 @@ class CameraCheck:
     """Decodes the frames of some cameras, and reports what is wrong with them."""
 
     def __init__(
-        self, dataset: Dataset, fields: Sequence[Field], chosen: Ints | None, stride: int, job: Job
+        self, asked: Sequence[Camera], glanced: Sequence[Camera], moving: Mapping[int, Flags], job: Job
     ) -> None:
-        """Every rank must call this."""
-        streams = [Stream(dataset, one, chosen) for one in fields if not one.problem]
-        self._cameras = [Camera(stream, stride) for stream in streams if stream.rows]
-        self._dataset, self._is_whole = dataset, chosen is None
-        folds = []
+        """Every rank must call this. `moving` says in which steps of an episode the robot moves."""
+        self._cameras, self._glanced, folds = [*asked, *glanced], glanced, []
         for camera in self._cameras:
-            costs = np.diff(camera.stream.bounds) * _FRAME_BYTES // stride
-            folds.append(Fold(costs, functools.partial(_view, camera), _Viewing.merge, 32 * _FRAME_BYTES))
+            costs = (np.diff(camera.stream.bounds) * stored_bytes(camera.stream) / camera.stride).astype(int)
+            view = functools.partial(_view, camera, camera in glanced, moving)
+            folds.append(Fold(costs, view, _Viewing.merge, _WORKING_BYTES))
         self._viewings = run_folds("cameras", folds, job)
-        self.names = tuple(camera.stream.field.name for camera in self._cameras)
+        self.names = tuple(camera.stream.field.name for camera in asked)
+        self.flagged: list[Flagged] = []
+        for camera, viewing in zip(self._cameras, self._viewings, strict=True):
+            viewing.troubles += _freezes(viewing.stills, camera in glanced)
+            if camera in glanced:
+                # The numbers alone are often downloaded first, and serve well without the videos.
+                troubles = viewing.troubles if viewing.stills else []
+                viewing.troubles = [trouble._replace(severity=WARNING) for trouble in troubles]
+            self.flagged += [_flagged(camera.stream, trouble) for trouble in viewing.troubles]
 
-    def findings(self, given: Stats | None, limits: Limits) -> Iterator[Finding]:
+    def notes(self) -> Iterator[tuple[str, str]]:
+        """Yield the name of each camera that got a glance, with what that left out."""
+        for camera, viewing in zip(self._cameras, self._viewings, strict=True):
+            if camera in self._glanced and viewing.stills:
+                stride = f", at one frame in {camera.stride}" * (camera.stride > 1)
+                how = "--images, or -k with its name, checks all of it"
+                yield camera.stream.field.name, f"only searched for frozen frames{stride} ({how})"
+
+    def findings(self, dataset: Dataset, given: Stats | None, limits: Limits) -> Iterator[Finding]:
         stored: dict[int, list[Stats]] = {}  # What each source's own files say.
-        for number, one in enumerate(self._dataset.sources if self.names else ()):
+        for number, one in enumerate(dataset.sources if self.names else ()):
             try:
                 if one.kind == "lerobot":
                     stored[number] = stored_features(one.location.child("meta"), self.names)
@@ -95,11 +135,14 @@ class CameraCheck:
                 yield finding("camera-stats", None, str(error))
         for camera, viewing in zip(self._cameras, self._viewings, strict=True):
             name = camera.stream.field.name
-            for _, alike in itertools.groupby(sorted(viewing.troubles), lambda trouble: trouble[:2]):
+            for _, alike in itertools.groupby(
+                sorted(viewing.troubles, key=lambda one: one[:2]), lambda trouble: trouble[:2]
+            ):
                 yield _finding(camera.stream, list(alike))
             if not is_read_by_frame(camera.stream.field):
                 continue  # Plain arrays are compared as any other numbers are.
-            is_whole = self._is_whole and not any(trouble.kind in _UNSEEN for trouble in viewing.troubles)
+            is_whole = camera.stream.rows >= dataset.untrimmed.steps
+            is_whole &= not any(trouble.kind in _UNSEEN for trouble in viewing.troubles)
             pooled: dict[tuple[int, bool], Moments] = {}
             for (source, width, is_bytes), own in viewing.moments.items():
                 pooled.setdefault((width, is_bytes), Moments(width)).merge(own)
@@ -109,63 +152,140 @@ class CameraCheck:
                 if given is not None:
                     yield from _compared(own, given, name, is_bytes, limits.max_shift, limits.max_ratio)
 
-    def troubled(self) -> dict[str, Ints]:
-        """Return, for each camera, the numbers of the episodes in which it has any trouble."""
-        return {
-            name: episode_numbers(camera.stream, np.array([one.row for one in viewing.troubles], np.int64))
-            for name, camera, viewing in zip(self.names, self._cameras, self._viewings, strict=True)
-        }
+
+def glance_at(streams: Sequence[Stream]) -> list[Camera]:
+    """Return those of the cameras that are cheap to search, each with the stride that makes it so."""
+    streams = [stream for stream in streams if stream.dataset.has_episodes and not stream.dataset.is_remote]
+    videos = [stream for stream in streams if stream.field.kind == "video" and find_spec("av")]
+    pictures = [stream for stream in streams if stream.field.kind != "video"]
+    sizes = (one.nbytes if one.field.dtype.kind != "O" else one.rows * stored_bytes(one) for one in pictures)
+    stride = max(1, math.ceil(sum(sizes) / _GLANCE_BYTES))
+    frames = sum(stream.rows * max(1, _pixels(stream) / _SMALL_FRAME) for stream in videos)
+    cheap = [Camera(stream, stride) for stream in pictures if stride <= _GLANCE_STRIDE]
+    return cheap + [Camera(stream) for stream in videos if frames <= _GLANCE_FRAMES]
+
+
+def _pixels(video: Stream) -> float:
+    shape = stored_info(video.dataset.store(0)).get("features", {}).get(video.field.name, {}).get("shape")
+    return math.prod(sorted(shape)[-2:]) if shape else math.inf
+
+
+def stored_bytes(stream: Stream) -> float:
+    """Return about how many bytes a frame takes on disk, if the cameras share their files equally."""
+    dataset, own = stream.dataset, stream.field
+    size = sum(source.fingerprint.size for source in dataset.sources if source.fingerprint)
+    if own.kind == "video":
+        files = (
+            file for number in range(len(dataset.sources)) for file in dataset.store(number).side_files()
+        )
+        size = sum(state.size for state in thread_map(lambda file: file.stat(), list(files)) if state)
+    each = size / sum(one.rows for one in dataset.fields.values() if one.kind == own.kind)
+    return each if own.dtype.kind == "O" else min(each, own.row_bytes)
 
 
 class _Freezes:
-    """Watches the frames of one episode for the longest run in which nothing happens."""
+    """Watches the frames of one episode for a run in which nothing happens, though the robot moves."""
 
-    def __init__(self, is_video: bool) -> None:
-        self._is_lossy = is_video
+    def __init__(self, is_video: bool, start: int, moving: Flags) -> None:
+        self._is_lossy, self._origin, self._moved = is_video, start, np.append(0, np.cumsum(moving)).tolist()
         self._first = self._previous = np.empty(0)
-        self.longest = range(0)
+        self.worst = _Still(range(0), 0, 0.0)
 
-    def see(self, rows: range, cells: Frame) -> None:
-        """Take the next frame, as the means of its squares, with the rows that it stands for."""
+    def see(self, row: int, cells: Frame) -> None:
+        """Take the next frame, as the means of its squares or as a checksum."""
         if cells.shape != self._first.shape or abs(cells - self._first).max() > _WANDER * self._is_lossy:
-            self._first, self._start, self._frames, self._repeats = cells, rows.start, 0, 0
+            self._first, self._start, self._frames, self._repeats = cells, row, 0, 0
         else:
             self._frames += 1
             self._repeats += bool(abs(cells - self._previous).mean() <= _REPEAT)
-            if 3 * self._repeats >= self._frames:
-                self.longest = max(self.longest, range(self._start, rows.stop), key=len)
+            moved = self._moved[row + 1 - self._origin] - self._moved[self._start - self._origin]
+            if 3 * self._repeats >= self._frames and moved > self.worst.moving_steps:
+                self.worst = _Still(range(self._start, row + 1), moved, moved / self._moved[-1])
         self._previous = cells
 
 
-def _view(camera: Camera, number: int) -> _Viewing:
-    """Decode the frames of the stream's episode at this position."""
+def _view(camera: Camera, is_glance: bool, moving: Mapping[int, Flags], number: int) -> _Viewing:
+    """Look at the frames of the stream's episode at this position."""
     stream, viewing, black = camera.stream, _Viewing(), []
-    start, stop = stream.bounds[number : number + 2].tolist()
-    source = int(stream.dataset.part_sources[stream.dataset.episodes.part[stream.episodes[number]]])
-    freezes = _Freezes(stream.field.kind == "video")
+    episode, rows = int(stream.episodes[number]), range(*stream.bounds[number : number + 2].tolist())
+    source = int(stream.dataset.part_sources[stream.dataset.episodes.part[episode]])
+    moves = np.append(moving.get(episode, np.ones(0, bool)), np.ones(len(rows), bool))[: len(rows)]
+    freezes = _Freezes(stream.field.kind == "video", rows.start, moves)
     try:
-        if misfit := camera.misfit(start, stop):
-            return _Viewing([Trouble("camera-frames", FAULT, start, misfit)])
-        for row, stored in camera.frames(start, stop):
+        if misfit := camera.misfit(rows.start, rows.stop):
+            return _Viewing([Trouble("camera-frames", FAULT, rows, misfit)])
+        if is_glance and stream.field.kind != "video":
+            for row, checksum in _checksums(camera, rows):
+                freezes.see(row, np.array([checksum]))
+            return _Viewing(stills=[freezes.worst])
+        for row, stored in camera.frames(rows.start, rows.stop):
             frame = _channels_last(stored) if stream.field.kind == "image" else stored
             is_bytes, cells, width = frame.dtype == np.uint8, _cell_means(frame), frame.shape[-1]
-            moments = viewing.moments.setdefault((source, width, is_bytes), Moments(width))
-            (moments.add_finite if frame.dtype.kind == "f" else moments.add)(frame)
-            if abs(cells).max() <= _BLACK * is_bytes:
+            if not is_glance:
+                moments = viewing.moments.setdefault((source, width, is_bytes), Moments(width))
+                (moments.add_finite if frame.dtype.kind == "f" else moments.add)(frame)
+            if not is_glance and abs(cells).max() <= _BLACK * is_bytes:
                 black.append(row)
             else:
-                freezes.see(range(row, min(row + camera.stride, stop)), cells)
-    except CameraError as error:
-        return _Viewing([Trouble("camera-unreadable", FAULT, start, error.finding)])
+                freezes.see(row, cells)
+    except RlstatsError as error:
+        if not (is_glance or isinstance(error, CameraError)):
+            raise
+        cause = error.finding if isinstance(error, CameraError) else str(error)
+        return _Viewing([Trouble("camera-unreadable", FAULT, rows, cause)])
     if black:
-        seen = len(camera.rows(start, stop))
+        seen, dark = len(camera.rows(rows.start, rows.stop)), range(black[0], black[-1] + 1)
         message = f"{len(black):,} of {counted(seen, 'frame')} are black"
-        viewing.troubles.append(Trouble("camera-black", _severity(len(black) / seen), black[0], message))
-    if len(frozen := freezes.longest) >= max(_FREEZE_STEPS, _FREEZE_SHARE * (stop - start)):
-        message = f"the picture does not change for {len(frozen):,} of {stop - start:,} steps"
-        severity = _severity(len(frozen) / (stop - start))
-        viewing.troubles.append(Trouble("camera-frozen", severity, frozen.start, message))
+        viewing.troubles.append(Trouble("camera-black", _severity(len(black) / seen), dark, message))
+    viewing.stills.append(freezes.worst)
     return viewing
+
+
+def _checksums(camera: Camera, rows: range) -> Iterator[tuple[int, int]]:
+    """Yield the rows that the camera's stride chooses, each with a checksum of its stored bytes."""
+    stream = camera.stream
+    # Rows that lie side by side are read together. Each array is read alone, since their paddings differ.
+    at_once = 1 if camera.stride > 1 else min(64, _WORKING_BYTES // 8 // stream.field.row_bytes + 1)
+    for store, array, start, stop, position in stream.pieces(rows.start, rows.stop):
+        for at in range(start, stop, at_once * camera.stride):
+            cells = store.read(array, at, min(at + at_once, stop))
+            yield from enumerate(map(zlib.crc32, cells), position + at - start)
+
+
+def _freezes(stills: Sequence[_Still], is_glance: bool) -> Iterator[Trouble]:
+    steps = np.array([still.moving_steps for still in stills], float)
+    for still, is_unusual in zip(stills, unusual(steps, _BRIEF_FREEZE, 3) if stills else (), strict=True):
+        if is_unusual or (
+            not is_glance and still.moving_steps >= _FREEZE_STEPS and still.share >= _FREEZE_SHARE
+        ):
+            message = f"the picture does not change for {len(still.rows):,} steps, though the robot moves"
+            yield Trouble("camera-frozen", _severity(still.share), still.rows, message)
+
+
+def _flagged(stream: Stream, trouble: Trouble) -> Flagged:
+    number, name = int(stream.bounds.searchsorted(trouble.rows.start, "right")) - 1, stream.field.name
+    first, stop = (row - int(stream.bounds[number]) for row in (trouble.rows.start, trouble.rows.stop))
+    detail = f"{name}: {'it cannot be read' if trouble.kind == 'camera-unreadable' else trouble.message}"
+    steps = () if trouble.kind in _UNSEEN else ((first, stop),)
+    return Flagged(int(stream.episodes[number]), Sign("camera", detail, name, (), steps))
+
+
+def brightness(stream: Stream) -> Floats:
+    """Return the mean of each channel in a few frames of each episode, shaped (episodes, channels).
+
+    Episodes that cannot be decoded are left out.
+    """
+    means = []
+    for start, stop in itertools.pairwise(stream.bounds.tolist()):
+        with contextlib.suppress(RlstatsError):
+            frames = [frame for _, frame in Camera(stream, (stop - start) // 4 + 1).frames(start, stop)]
+            frames = list(map(_channels_last, frames)) if stream.field.kind == "image" else frames
+            means += (
+                [np.mean([_cell_means(frame).mean(axis=(0, 1)) for frame in frames], axis=0)]
+                if frames
+                else []
+            )
+    return np.array([one for one in means if one.shape == means[0].shape], np.float64)
 
 
 def _severity(share: float) -> str:
@@ -190,12 +310,12 @@ def _cell_means(frame: Frame) -> Frame:
 
 def _finding(stream: Stream, troubles: list[Trouble]) -> Finding:
     """Return one finding for troubles of one kind and severity."""
-    kind, severity, row, message = troubles[0]
+    kind, severity, rows, message = troubles[0]
     message, name = message.removeprefix(f"{stream.field.name}: "), stream.field.name
     if kind != "camera-unreadable":
-        message = f"In {stream.dataset.describe_episode(stream.locate(row).episode)}, {message}"
+        message = f"In {stream.dataset.describe_episode(stream.locate(rows.start).episode)}, {message}"
     others = f" It is the same in {counted(len(troubles) - 1, 'more episode')}." * (len(troubles) > 1)
-    places = (place_of(stream, trouble.row) for trouble in troubles)
+    places = (place_of(stream, trouble.rows.start) for trouble in troubles)
     return finding(kind, name, f"{message}.{others}", len(troubles), severity=severity, places=places)
 
 

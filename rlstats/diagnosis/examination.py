@@ -10,7 +10,7 @@ import numpy as np
 from rlstats.aliases import Flags
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
 from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
-from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, episode_numbers, has_episodes, place_of
+from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of
 from rlstats.diagnosis.report import WARNING, ColumnLabels, Comparison, Finding, finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
 from rlstats.errors import RlstatsError, UsageError, counted
@@ -181,13 +181,13 @@ def judge(
 def _damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
     stream, damage = feed.stream, profile.damage
     if damage.gaps:
-        lost = [np.unique(episode_numbers(stream, np.r_[rows.start : rows.stop])) for rows, _ in damage.gaps]
-        episodes = np.unique(np.concatenate(lost)).tolist() if has_episodes(stream) else []
-        places = (place_of(stream, rows.start) for rows, _ in damage.gaps)
-        text = f"{counted(damage.lost_rows, 'row')} cannot be read. The first error is: {damage.gaps[0][1]}"
-        yield finding(
-            "unreadable-chunks", feed.name, text, damage.lost_rows, episodes=episodes, places=places
+        episodes = damage.lost_episodes(stream) if has_episodes(stream) else ()
+        places, lost = (
+            (place_of(stream, rows.start) for rows, _ in damage.gaps),
+            sum(len(r) for r, _ in damage.gaps),
         )
+        text = f"{counted(lost, 'row')} cannot be read. The first error is: {damage.gaps[0][1]}"
+        yield finding("unreadable-chunks", feed.name, text, lost, episodes=episodes, places=places)
     if found := damage.nonfinite:
         what = f"It has {counted(found.total, 'NaN or infinite value')}"
         yield found.finding(stream, feed.columns, "nonfinite", what)

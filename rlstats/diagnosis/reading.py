@@ -117,11 +117,12 @@ class Examples:
         """Return a finding whose message is `what`, where the values are, a full stop, and then `more`."""
         where = labels.phrase(self.columns)
         episodes = [one.episode for one in self.worst] if has_episodes(stream) else []
+        every = self.episodes.tolist() if episodes else []
         if episodes:
             where += f" {'of' if where else 'in'} {listing('episode', episodes, len(self.episodes))}"
         shown = sorted(self.every, key=lambda one: one[1:3] != self.worst[0][1:3]) or self.worst
         places = (place_of(stream, one.row, labels.at(one.column), one.value) for one in shown)
-        lists: dict[str, Any] = {"columns": labels.listed(self.columns), "episodes": episodes}
+        lists: dict[str, Any] = {"columns": labels.listed(self.columns), "episodes": episodes + every}
         return finding(kind, stream.field.name, f"{what}{where}.{more}", self.total, places=places, **lists)
 
 
@@ -132,14 +133,22 @@ class Damage:
     nonfinite: Examples = field(default_factory=Examples)
     enormous: Examples = field(default_factory=Examples)
     gaps: list[tuple[range, str]] = field(default_factory=list)
-    """The first few runs of rows that cannot be read, each with the cause."""
-    lost_rows: int = 0
+    """The runs of rows that cannot be read, each with the cause."""
 
     def merge(self, other: Damage) -> None:
         self.nonfinite.merge(other.nonfinite)
         self.enormous.merge(other.enormous)
-        self.gaps = (self.gaps + other.gaps)[:MAX_LISTED]
-        self.lost_rows += other.lost_rows
+        self.gaps += other.gaps
+
+    def episodes(self, stream: Stream) -> Ints:
+        """Return the numbers of the episodes that have any damage."""
+        return np.concatenate([self.nonfinite.episodes, self.enormous.episodes, self.lost_episodes(stream)])
+
+    def lost_episodes(self, stream: Stream) -> Ints:
+        """Return the numbers of the episodes that have rows which cannot be read."""
+        edges = [stream.bounds.searchsorted([rows[0], rows[-1]], "right") for rows, _ in self.gaps]
+        own = sorted({episode for first, last in edges for episode in range(first - 1, last)})
+        return np.asarray(stream.dataset.episodes.numbers[stream.episodes[own]])
 
 
 class CheckedFeed(StoredFeed):
@@ -211,8 +220,7 @@ class CheckedFeed(StoredFeed):
                 try:
                     tiles = [(origin, values.copy()) for origin, values in store.tiles(array, start, stop)]
                 except RlstatsError as error:
-                    rows = range(start + shift, stop + shift)
-                    damage.merge(Damage(gaps=[(rows, str(error))], lost_rows=len(rows)))
+                    damage.gaps.append((range(start + shift, stop + shift), str(error)))
                 else:
                     yield from (self._place((top + shift, *rest), values) for (top, *rest), values in tiles)
 

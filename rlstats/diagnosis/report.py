@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -155,33 +155,41 @@ class CheckReport:
         return asdict(self)
 
 
+DATASET = "{dataset}"
+"""Stands for the dataset in a remedy, until `most_telling` puts it in."""
+LEAVE_OUT = (
+    f"List the episodes with `rlstats check {DATASET} --suspects suspects.txt`, and leave them out with "
+    f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt -o OUT`."
+)
+REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} -o OUT`."
 # Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
 _FAULTS = {
-    "nonfinite": "One is enough to make a loss NaN. Repair them or drop those episodes; `fit --nonfinite "
-    "skip` only keeps them out of the statistics.",
-    "overflow": "They are infinite in float32, and overflow a variance. Repair them, or drop those episodes.",
-    "length": "Rows will be paired with the wrong steps. Cut the fields to one length, or drop the episodes.",
-    "missing-field": "A loader will fail there. Add the field, drop those episodes, or --exclude the field.",
-    "unreadable-chunks": "The other rows were checked. Restore the file, or leave those episodes out.",
+    "nonfinite": f"One is enough to make a loss NaN. {LEAVE_OUT}",
+    "overflow": f"They are infinite in float32, and overflow a variance. {LEAVE_OUT}",
+    "length": f"Rows will be paired with the wrong steps. {LEAVE_OUT}",
+    "missing-field": f"A loader will fail there. {LEAVE_OUT}",
+    "unreadable-chunks": f"The other rows were checked. Restore the file if you can. {LEAVE_OUT}",
+    "units": f"That spoils the statistics of all episodes. Convert the values if you can. {LEAVE_OUT}",
     "unreadable-field": "None of this field's values were checked.",
     "absent-chunks": "",
     "episode-ends": "",
     "reset-offset": "Each episode holds a row of its neighbour. Move the flags by one row. If they mark "
     "first steps, pass --episode-ends starts:FIELD; if they mark last steps, pass --episode-ends FIELD.",
     "column-order": "A model would take one joint for another. Give the datasets one order of columns.",
-    "metadata": "The dataset's own loader will take the wrong rows. Correct the metadata.",
+    "metadata": f"LeRobot would train on the wrong values. {REWRITE}",
     "changed": "The other findings cannot be relied on.",
     "stats-mismatch": "Check that the statistics are of this data, in its units and order, or fit again.",
     "stats-clipped": "Clipped values are lost. Fit on this data, widen --clip, or raise --max-clipped.",
     "stats-shape": "They come from other data, or were padded for a model. Fit again on this data.",
     "stats-quantiles": "The means and stds fit this data, so the quantiles were miscalculated, as by "
-    "averaging those of episodes. Export a `rlstats fit --quantiles`, unless a checkpoint depends on them.",
-    "camera-unreadable": "Copy the file again, or leave the episodes out with --exclude-episodes.",
-    "camera-frames": "The frames are out of step with the actions. Correct the timestamps, encode the video "
-    "again, or leave the episodes out.",
-    "camera-black": "Check the camera and its lens. Leave out the episodes, or the camera if it is unused.",
-    "camera-frozen": "The camera hung, unless nothing moved in its view. Leave the episodes out.",
-    "camera-stats": "A policy would see its images on another scale. Export a `rlstats fit --images`.",
+    "averaging those of episodes. Unless a checkpoint depends on them, replace them with those of "
+    f"`rlstats fit {DATASET} --quantiles -o stats.json`.",
+    "camera-unreadable": f"Restore the file if you can. {LEAVE_OUT}",
+    "camera-frames": f"The frames are out of step with the actions. {LEAVE_OUT}",
+    "camera-black": f"Check the camera and its lens. {LEAVE_OUT}",
+    "camera-frozen": f"The camera hung, unless nothing moved in its view. {LEAVE_OUT}",
+    "camera-stats": "A policy would see its images on another scale. Export the statistics from "
+    f"`rlstats fit {DATASET} --images -o stats.json`.",
 }
 _WARNINGS = {
     "constant": "It carries no information, and a trainer that divides by its std or range gets NaN or "
@@ -193,8 +201,13 @@ _WARNINGS = {
     "huge": "They will dominate their batches. Look for glitches there. If they are real, consider --clip.",
     "next-observation": "Episodes probably end there without a flag, so returns and sequences run across "
     "those ends. Set the flags, or pass --episode-ends jump.",
-    "idle": "A policy that imitates pauses learns to get stuck in them. Trim them, or leave out the worst "
-    "episodes, unless waiting is part of the task.",
+    "idle": "A policy that imitates pauses learns to get stuck in them. Unless waiting is part of the task, "
+    f"cut the rest at both ends with `rlstats copy {DATASET} --trim-idle -o OUT`.",
+    "flipped": f"A policy would learn to do the opposite. {LEAVE_OUT}",
+    "lag": f"A policy would learn to act at the wrong moment. {LEAVE_OUT}",
+    "time": f"Action chunks run across those steps as if nothing were missing. {LEAVE_OUT}",
+    "drift": "Check the robot's calibration, its cameras and how it is driven. If the change is meant, "
+    f"take new statistics with `rlstats fit {DATASET} -o new-stats.json`.",
     "unfinished-episode": "Its return is partial, and only some loaders keep it. Mark its end, leave it out "
     "with --episodes, or add a step limit, as in --episode-ends terminals+every:1000.",
     "storage": "Repair the store, or a trainer's loader may read other values than you expect.",
@@ -220,24 +233,32 @@ def finding(
 ) -> Finding:
     """Return a finding, by default with the severity and remedy of its kind, and the episodes of its places.
 
-    Only the first `MAX_LISTED` columns, episodes and places are taken, so they may be generators.
+    Only the first `MAX_LISTED` columns and places are taken, so they may be generators. It keeps all its
+    episodes until `most_telling`, since each episode of a fault is a suspect.
     """
     usual, advice = (FAULT, _FAULTS[kind]) if kind in _FAULTS else (WARNING, _WARNINGS[kind])
-    shown = tuple(islice(places, MAX_LISTED))
     if episodes is None:
-        episodes = dict.fromkeys(place.episode for place in shown if place.episode is not None)
-    lists = tuple(islice(columns, MAX_LISTED)), tuple(map(int, islice(episodes, MAX_LISTED))), shown
+        places = list(places)
+        episodes = [place.episode for place in places if place.episode is not None]
+    shown = tuple(islice(places, MAX_LISTED))
+    lists = tuple(islice(columns, MAX_LISTED)), tuple(dict.fromkeys(map(int, episodes))), shown
     return Finding(severity or usual, kind, field, message, remedy or advice, count, *lists)
 
 
-def most_telling(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other."""
+def most_telling(findings: Sequence[Finding], dataset: str) -> tuple[Finding, ...]:
+    """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other.
+
+    `dataset` is how a command names the dataset.
+    """
     seen, turns = Counter[str](), []
     for number, one in enumerate(findings):
         seen[one.kind] += 1
         turns.append((seen[one.kind], one.severity != FAULT, number))
     kept = sorted(turn[1:] for turn in sorted(turns)[:MAX_FINDINGS])
-    return tuple(findings[number] for _, number in kept)
+    return tuple(
+        replace(one, episodes=one.episodes[:MAX_LISTED], remedy=one.remedy.replace(DATASET, dataset))
+        for one in (findings[number] for _, number in kept)
+    )
 
 
 def listing(noun: str, items: Sequence[object], total: int) -> str:

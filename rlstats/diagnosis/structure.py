@@ -14,7 +14,7 @@ from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
 from rlstats.describe.needs import about_lost_chunks, absent_chunks
 from rlstats.diagnosis.reading import place_of
-from rlstats.diagnosis.report import MAX_LISTED, WARNING, Finding, Place, finding, listing
+from rlstats.diagnosis.report import WARNING, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job
 
@@ -32,7 +32,8 @@ class Structure:
         self._wanted = np.isin(np.arange(len(dataset.part_names)), self._parts)
 
     def of_field(self, field: Field) -> Iterator[Finding]:
-        if field.problem:
+        # ALOHA's `compress_len` has a column for each step, so its shape differs from file to file.
+        if field.problem and not field.is_uneven_metadata:
             broken = [i for i, array in enumerate(field.arrays) if array.spec.problem]
             severity = WARNING if field.optional else ""
             yield self._in_arrays("unreadable-field", field, broken, field.problem, severity)
@@ -97,13 +98,6 @@ class Structure:
             message = f"{pairs[0][0]} looks like a copy of {pairs[0][1]}.{more}"
             yield finding("copy", None, message, len(pairs), places=(Place(path) for path, _ in pairs))
 
-    def contradictions(self, job: Job) -> Iterator[Finding]:
-        """Report metadata that contradicts the rows. Every rank must call this."""
-        dataset, costs = self._dataset, np.ones(len(self._dataset.sources), np.int64)
-        found = job.map("", costs, lambda i: dataset.store(i).contradictions())
-        for source, messages in zip(dataset.sources, found, strict=True):
-            yield from (finding("metadata", None, m, places=[Place(str(source.location))]) for m in messages)
-
     def absent_chunks(self, fields: Sequence[Field], job: Job) -> Iterator[Finding]:
         """Report chunks that are not stored, if they seem to be lost. Every rank must call this."""
         absent = absent_chunks(self._dataset, fields, job)
@@ -117,11 +111,13 @@ class Structure:
         if not (lost := about_lost_chunks(dataset, field, counts, self._episodes)):
             return []
         stream = Stream(dataset, field)
-        places = (
+        places = [
             place_of(stream, int(starts[i]) + row)
             for i in counts
             for row in dataset.store_of_part(field.parts[i]).absent_rows(field.arrays[i])
-        )
+        ]
+        chosen = set(self._numbers[self._episodes].tolist())
+        places = [place for place in places if place.episode is None or place.episode in chosen]
         total, remedy = sum(counts.values()), self._answers(lost)
         return [finding("absent-chunks", field.name, f"{lost.doubt}.", total, remedy=remedy, places=places)]
 
@@ -161,14 +157,14 @@ class Structure:
         """Return a finding that counts some of a field's arrays, and places each at its one of `rows`."""
         places = [
             self._place(field.parts[i], field.arrays[i].path, None if rows is None else int(rows[i]))
-            for i in arrays[:MAX_LISTED]
+            for i in arrays
         ]
         return finding(kind, field.name, text, max(1, len(arrays)), severity=severity, places=places)
 
     def _place(self, part: int, path: str, row: int | None = None) -> Place:
         episode = self._sole_episode(part)
         number = None if episode is None else int(self._numbers[episode])
-        return Place(self._file(part), number, row=row, path=path or None)
+        return Place(self._file(part), number, None if number is None else row, row, path=path or None)
 
     def _sole_episode(self, part: int) -> int | None:
         """Return the position of a part's episode, if it holds exactly one."""

@@ -1,252 +1,263 @@
-"""Rank the episodes that deserve a look. Most rules compare an episode with what is usual in its dataset."""
+"""Judge every episode, and rank those that deserve a look."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.episode_choice import Marks
-from rlstats.diagnosis import report
-from rlstats.diagnosis.movement import EpisodeMetrics, StepTable, comparable_feeds, measure_episodes
-from rlstats.diagnosis.passes import Profile
-from rlstats.diagnosis.reading import CheckedFeed, has_episodes
-from rlstats.diagnosis.report import Finding, Suspect, finding
-from rlstats.errors import printable
-from rlstats.kernels.diagnosis import (
-    ACTIVE,
-    AT_LIMIT,
-    CHANGES,
-    HIGHEST,
-    IDLE,
-    JUMP,
-    LONGEST_RUN,
-    LOWEST,
-    PAUSE,
-)
-from rlstats.parallel.folds import Fold, run_folds
+from rlstats.datasets.episode_lists import Marks
+from rlstats.datasets.names import TASK_FIELD
+from rlstats.diagnosis import defects, timing
+from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, StepTable
+from rlstats.diagnosis.defects import Flagged
+from rlstats.diagnosis.report import FAULT, Finding, Sign, Steps, Suspect, finding, listing
+from rlstats.errors import counted, printable
+from rlstats.kernels.diagnosis import GLIDE_STEPS
 from rlstats.parallel.job import Job
 
-# Where two reasons weigh the same, the earlier one is named first.
-REASONS = ("nonfinite", "duplicated", "range", "jumping", "frozen", "saturated", "camera", "idle")
-# What is usual is taken from a sample of episodes, and from no fewer than `_PEERS`.
-_PEERS, _SAMPLE_BYTES, _SAMPLE_LEAST, _SAMPLE_MOST = 5, 8 << 20, 16, 128
-# The share of idle steps from which an episode, and the whole dataset, is reported.
-_IDLE_EPISODE, _IDLE_DATASET = 0.2, 0.1
-# A frozen or saturated column is so for this share of the steps, and `_UNUSUAL` times as long as is usual.
-_LONG_PART, _UNUSUAL = 0.25, 5.0
-# One column alone has to be frozen for this many steps.
-_LONE_FREEZE = 50
-# A jump exceeds both this many of the usual largest steps and this share of the usual range, for either pair.
-_JUMPS = ((_UNUSUAL, 1.0), (12.0, 0.1))
+# How much each reason weighs in the ranking. A fault of another kind outweighs them all.
+_WEIGHTS = {"units": 20, "flipped": 9, "lag": 8, "time": 7, "camera": 6, "duplicated": 5, "aborted": 4}
+_WEIGHTS |= {"dropped": 3, "jumping": 3, "range": 2, "frozen": 2, "saturated": 1, "idle": 1}
+_FAULT_WEIGHT = 100
+_OF_COLUMNS = {"jumping", "range", "frozen", "saturated"}
+# Each reason, with those that it would cause as well.
+_EXPLAINS = {
+    "units": {"flipped", "lag", "aborted", "dropped", "idle", *_OF_COLUMNS},
+    "flipped": {"lag", "dropped", *_OF_COLUMNS},
+    "time": {"dropped", "jumping"},
+    "dropped": {"jumping"},
+    "lag": {"dropped"},
+}
+# These may be the nature of one task among several.
+_OF_TASKS = {"aborted", "flipped", "idle", *_OF_COLUMNS}
+_REPORTED = {
+    "units": "seem to be in other units",
+    "flipped": "have a column that is negated or inverted",
+    "lag": "have actions that are out of step with the state",
+    "time": "have gaps or reversals in time",
+}
+_IDLE_DATASET, _MOST_KEPT, _MOST_SIGNS = 0.2, 512, 8
 _HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
 
 
-class Sign(NamedTuple):
-    """One reason to look at the episode with this number."""
+class Figures(NamedTuple):
+    """What drift is judged by. Each array is (episodes, columns), but the first two have no columns."""
 
-    episode: int
-    reason: str
-    weight: float
-    """From 0 to 1, but for values that are not finite, which outweigh everything."""
-    detail: str
+    positions: Ints
+    steps: Ints
+    first: Floats
+    mean: Floats
+    var: Floats
+    speed: Floats
+    """The mean change in a step while the episode moves."""
+    glides: Flags
 
-
-class Thresholds(NamedTuple):
-    """For each column, the measure beyond which an episode stands out. It is infinite where none can."""
-
-    jump: Floats
-    still: Floats
-    at_limit: Floats
+    def only(self, rows: Flags | Ints) -> Figures:
+        return Figures._make(part[rows] for part in self)
 
 
-def _thresholds(table: StepTable, job: Job) -> Thresholds:
-    long = np.flatnonzero(table.lengths > 2 * PAUSE)
-    if len(long) < _PEERS:
-        return Thresholds(*np.full((3, table.width), np.inf))
-    fitting = _SAMPLE_BYTES // (table.step_bytes * table.lengths[long].mean())
-    count = min(len(long), int(np.clip(fitting, _SAMPLE_LEAST, _SAMPLE_MOST)))
-    # The sample is taken in runs, since neighbours share their chunks.
-    run = max(1, count // 8)
-    starts = np.linspace(0, len(long) - run, -(-count // run)).astype(int)
-    sample = long[np.unique(starts[:, None] + range(run))]
-    blocks = [slice(r[0], r[-1] + 1) for r in np.split(sample, np.flatnonzero(np.diff(sample) > 1) + 1)]
-    costs = np.ones(len(blocks), np.int64)
-    found = job.map("", costs, lambda i: measure_episodes(table, blocks[i]), bytes_each=table.bytes_each)
-    metrics = EpisodeMetrics(*map(np.concatenate, zip(*found, strict=True)))
-    columns, (active, still) = metrics.columns, _activity(metrics)
-
-    def usual(values: Floats, share: float = 0.75) -> Floats:
-        """Return what that share of the episodes stay within."""
-        return np.asarray(np.quantile(values, share, axis=0, method="lower"))
-
-    step, span = usual(columns[:, JUMP]), usual(columns[:, HIGHEST]) + usual(-columns[:, LOWEST])
-    jump = np.minimum(*(np.maximum(steps * step, share * span) for steps, share in _JUMPS))
-    frozen = np.maximum(_UNUSUAL * usual(still / active, 0.9), _LONG_PART)
-    saturated = np.maximum(_UNUSUAL * usual(columns[:, AT_LIMIT] / active), _LONG_PART)
-    is_action, usually_moves = np.arange(table.width) < table.actions, usual(-columns[:, CHANGES]) < 0
-    applies = np.array([step > 0, usually_moves & ~is_action, is_action]) & table.continuous
-    return Thresholds(*np.where(applies, [jump, frozen, saturated], np.inf))
-
-
-def _activity(metrics: EpisodeMetrics) -> tuple[Ints, Floats]:
-    """Return each episode's steps that are not idle, and the most of those in a row that keep each column."""
-    active = np.maximum(metrics.counts[:, ACTIVE], 1)[:, None]
-    return active, np.where(metrics.columns[:, CHANGES] == 0, active, metrics.columns[:, LONGEST_RUN])
-
-
-class _Tally(NamedTuple):
-    """What a run of episodes adds up to."""
-
-    signs: list[Sign]
-    digests: list[NDArray[np.uint64]]
+class _Judged(NamedTuple):
+    flagged: list[Flagged]
+    digests: dict[int, bytes]
     idle_steps: int
-    peaks: Floats
-    """The two highest maxima of episodes for each column, and then the same of the negated columns."""
-    holders: Ints
-    """The episode of each peak."""
-
-    def merge(self, other: _Tally) -> _Tally:
-        peaks = _top_two(np.vstack([self.peaks, other.peaks]), np.vstack([self.holders, other.holders]))
-        idle_steps = self.idle_steps + other.idle_steps
-        return _Tally(self.signs + other.signs, self.digests + other.digests, idle_steps, *peaks)
+    leads: Floats
+    figures: Figures
+    moving: dict[int, Flags]
 
 
-def _top_two(peaks: Floats, holders: Ints) -> tuple[Floats, Ints]:
-    order = np.argsort(-peaks, axis=0, kind="stable")[:2]
-    return np.take_along_axis(peaks, order, 0), np.take_along_axis(holders, order, 0)
-
-
-def _tally(table: StepTable, block: slice, usual: Thresholds) -> _Tally:
-    metrics, numbers = measure_episodes(table, block), table.numbers[block]
-    idle = metrics.counts[:, IDLE] / np.maximum(table.lengths[block], 1)
-    signs = [
-        Sign(int(numbers[i]), "idle", idle[i], f"{idle[i]:.0%} of the steps are pauses")
-        for i in np.flatnonzero(idle >= _IDLE_EPISODE)
-    ]
-    signs += _unusual_columns(table, metrics, numbers, usual)
-    peaks = np.hstack([metrics.columns[:, HIGHEST], -metrics.columns[:, LOWEST]])
-    peaks[~np.isfinite(peaks)] = -np.inf
-    highest = _top_two(peaks, np.broadcast_to(numbers[:, None], peaks.shape))
-    return _Tally(signs, [metrics.digests], int(metrics.counts[:, IDLE].sum()), *highest)
-
-
-def _unusual_columns(
-    table: StepTable, metrics: EpisodeMetrics, numbers: Ints, usual: Thresholds
-) -> Iterator[Sign]:
-    """Yield the worst column of each episode that jumps, is frozen or is saturated."""
-    jumps = metrics.columns[:, JUMP]
-    at_limit = metrics.columns[:, AT_LIMIT]
-    (active, still) = _activity(metrics)
-    jumping = (jumps > usual.jump) & (jumps < np.inf)
-    saturated, shares = (at_limit > usual.at_limit * active) & (at_limit > 2 * PAUSE), at_limit / active
-    frozen = (still > usual.still * active) & (still > 2 * PAUSE)
-    # For a while, one coordinate alone may stay as it is, as in a straight corridor.
-    frozen &= (still >= _LONE_FREEZE) | (frozen.sum(axis=1, keepdims=True) > 1)
+def _judge(table: StepTable, positions: Ints, kept: Ints, with_motion: bool) -> _Judged:
+    """Apply every rule to one cohort. `kept` are the episodes whose figures are wanted."""
     with np.errstate(all="ignore"):
-        rules: dict[str, tuple[Flags, Floats, Floats, str]] = {
-            "jumping": (jumping, 1 - usual.jump / jumps / 2, jumps, "{} changes by {:.3g} in one step"),
-            "frozen": (frozen, still / active, still, "{} does not change for {:.0f} steps"),
-            "saturated": (saturated, shares, shares, "{} is at its limit for {:.0%} of the steps"),
-        }
-    for reason, (applies, weights, amounts, wording) in rules.items():
-        for row in np.flatnonzero(applies.any(axis=1)):
-            column = np.where(applies[row], weights[row], 0).argmax()
-            detail = wording.format(table.labels[column], amounts[row, column])
-            yield Sign(int(numbers[row]), reason, weights[row, column], detail)
+        cohort, leads = Cohort(table, positions), np.empty(0)
+        flagged = [*timing.clock_faults(cohort), *defects.idle(cohort)]
+        if has_peers := np.sum(cohort.lengths > 2 * PAUSE) >= PEERS:
+            flagged += [*defects.other_units(cohort), *defects.odd_columns(cohort)]
+        if cohort.is_demonstration:
+            leads, late = timing.late_actions(cohort)
+            flagged += late
+        if cohort.is_demonstration and has_peers:
+            flagged += [*defects.flipped(cohort), *defects.aborted(cohort)]
+            flagged += [*timing.dropped_frames(cohort), *timing.near_copies(cohort)]
+    # The measures serve as a checksum. Short or wholly discrete episodes may be equal by chance.
+    seen = np.ascontiguousarray(cohort.measures[:, :, cohort.is_action | cohort.is_state])
+    long = np.flatnonzero((cohort.lengths >= PAUSE) & cohort.continuous.any())
+    digests = {int(positions[e]): hashlib.blake2b(seen[e].data, digest_size=8).digest() for e in long}
+    own, moving = np.flatnonzero(np.isin(positions, kept)), {}
+    speeds = np.zeros((len(own), len(table.columns)))
+    for speed, rows in zip(speeds, map(cohort.moving, own.tolist()), strict=True):
+        changes = abs(rows[GLIDE_STEPS:] - rows[:-GLIDE_STEPS])
+        speed[:] = changes.sum(axis=0) / max(len(changes), 1) / GLIDE_STEPS
+    values, glides = (
+        (x[own] for x in (cohort.first, cohort.mean, cohort.var)),
+        np.broadcast_to(cohort.gliding, speeds.shape),
+    )
+    figures = Figures._make([positions[own], cohort.lengths[own], *values, speeds, glides])
+    for e in range(len(positions)) if with_motion and cohort.gliding.any() else ():
+        is_lively = cohort.own(cohort.glide, e) > cohort.speed[e] / 4
+        moving[int(positions[e])] = is_lively & ~cohort.own(cohort.idle, e)
+    return _Judged(flagged, digests, int(cohort.idle.sum()), leads, figures, moving)
 
 
-def _duplicates(table: StepTable, digests: NDArray[np.uint64]) -> Iterator[Sign]:
-    """Yield all but the first of equal episodes. Short or wholly discrete ones may be equal by chance."""
-    long = (table.lengths >= PAUSE) & table.continuous.any()
-    _, firsts, which = np.unique(digests[long], return_index=True, return_inverse=True)
-    numbers = table.numbers[long]
-    for again, first in np.column_stack([numbers, numbers[firsts[which]]])[numbers != numbers[firsts[which]]]:
-        yield Sign(int(again), "duplicated", 1.0, f"the same steps as episode {first}")
+class Judgement:
+    """What the rules find in all episodes of a table. Every rank must make it.
 
+    It keeps the `figures` of a sample only `for_drift`, and which steps are `moving` only `for_cameras`.
+    """
 
-def _range_setters(table: StepTable, tally: _Tally) -> Iterator[Sign]:
-    """Yield the episodes without which a column's range would be less than half as wide."""
-    if len(table.numbers) < _PEERS:
-        return
-    (first, second), holders = tally.peaks.reshape(2, 2, -1), tally.holders[0].reshape(2, -1)
-    opposite = np.where(holders == holders[::-1], second[::-1], first[::-1])
-    with np.errstate(all="ignore"):
-        rest = second + opposite
-        stretch = np.where((rest > 0) & table.continuous, first.sum(axis=0) / rest, 0)
-    # Among a few episodes, one often has a range of its own by chance.
-    for side, column in np.argwhere(stretch > (2 if len(table.numbers) >= 2 * _PEERS else 4)):
-        detail = (
-            f"it alone makes the range of {table.labels[column]} {stretch[side, column]:.3g} times as wide"
+    def __init__(self, table: StepTable, job: Job, for_drift: bool, for_cameras: bool) -> None:
+        self.table, cohorts = table, table.cohorts()
+        kept = (
+            table.positions[:: len(table.positions) // _MOST_KEPT + 1] if for_drift else table.positions[:0]
         )
-        yield Sign(int(holders[side, column]), "range", 1 - 1 / stretch[side, column], detail)
+        costs = np.array([table.lengths[own].sum() for own in cohorts], np.int64) * table.step_bytes
+        self._parts = parts = job.map(
+            "episodes" * bool(cohorts),
+            costs,
+            lambda i: _judge(table, cohorts[i], kept, for_cameras),
+            bytes_each=table.bytes_each,
+        )
+        self.moving = {episode: flags for part in parts for episode, flags in part.moving.items()}
+        self.figures = (
+            Figures(*map(np.concatenate, zip(*(p.figures for p in parts), strict=True))) if parts else None
+        )
+        flagged = [*self._copies(), *(one for part in parts for one in part.flagged)]
+        explained = {(e, other) for e, sign in flagged for other in _EXPLAINS.get(sign.reason, ())}
+        self.flagged = self._beyond_tasks(
+            [one for one in flagged if (one.episode, one.sign.reason) not in explained]
+        )
+
+    def _copies(self) -> Iterator[Flagged]:
+        firsts: dict[bytes, int] = {}
+        for episode, digest in (item for part in self._parts for item in part.digests.items()):
+            if (first := firsts.setdefault(digest, episode)) != episode:
+                number = self.table.dataset.episodes.numbers[first]
+                yield Flagged(episode, Sign("duplicated", f"the same steps as episode {number}"))
+
+    def _beyond_tasks(self, flagged: list[Flagged]) -> list[Flagged]:
+        """Leave out what most episodes of a task share, if it has at least three."""
+        table = self.table
+        reader = next((reader for feed, reader in table.readers.items() if feed.name == TASK_FIELD), None)
+        if not (reader and flagged):
+            return flagged
+        tasks = dict(
+            zip(table.positions.tolist(), reader.take(table.positions, 0).ravel().tolist(), strict=True)
+        )
+        sizes, shown = Counter(tasks.values()), {(e, sign.reason) for e, sign in flagged}
+        counts = Counter((tasks[e], reason) for e, reason in shown if reason in _OF_TASKS)
+        return [
+            one
+            for one in flagged
+            if counts[tasks[one.episode], one.sign.reason] <= max(2, sizes[tasks[one.episode]] / 2)
+        ]
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield what spoils training, and what the whole dataset shares, so that no episode stands out."""
+        table, numbers = self.table, self.table.dataset.episodes.numbers
+        for reason, words in _REPORTED.items():
+            if own := {int(numbers[e]): sign for e, sign in self.flagged[::-1] if sign.reason == reason}:
+                listed = sorted(own)
+                first, which = own[listed[0]], listing("Episode", listed, len(own))
+                message = f"{which} {words}. In episode {listed[0]}, {first.detail}."
+                message = f"In episode {listed[0]}, {first.detail}." if len(own) == 1 else message
+                yield finding(reason, first.field, message, len(own), columns=first.columns, episodes=listed)
+        steps = sum(part.idle_steps for part in self._parts)
+        if (share := steps / max(table.lengths[table.positions].sum(), 1)) >= _IDLE_DATASET:
+            message = f"{share:.0%} of the steps are idle: nothing moves for {PAUSE} steps or more."
+            worst = (numbers[e] for e, sign in self.flagged if sign.reason == "idle")
+            yield finding("idle", None, message, steps, episodes=worst)
+        leads = np.concatenate([np.empty(0), *(part.leads for part in self._parts)])
+        if 2 * np.sum(leads < -0.5) > len(table.positions):
+            late = counted(round(-np.nanmedian(leads)), "step")
+            message = f"In most episodes the state moves {late} before the action that should cause it."
+            remedy = "A policy would learn to repeat the past. Shift the actions earlier, in the recorder."
+            yield finding("lag", table.feeds[0].name, message, int(np.sum(leads < -0.5)), remedy=remedy)
 
 
-class SuspectRanking:
-    """The episodes that deserve a look, worst first, and the finding about idle steps."""
+def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[Flagged]:
+    """Yield a sign for each episode of each fault that the rules for episodes and cameras did not find."""
+    table = dataset.episodes
+    for one in (f for f in findings if f.severity == FAULT and f.kind.partition("-")[0] not in _WEIGHTS):
+        reason = "nonfinite" if one.kind == "overflow" else one.kind
+        detail = _FAULT_DETAILS.get(reason, "").format(one.field) or one.message.rstrip(".")
+        for number, episode in zip(
+            one.episodes, table.numbers.searchsorted(one.episodes).tolist(), strict=True
+        ):
+            own = [place for place in one.places if place.episode == number and place.step is not None]
+            starts = [(place.step or 0) - int(table.first_step[episode]) for place in own]
+            stop = int(table.length[episode])
+            steps = tuple((at, stop if reason == "length" else at + 1) for at in starts if 0 <= at < stop)
+            columns = tuple({place.column: 0 for place in own if isinstance(place.column, int)})
+            yield Flagged(episode, Sign(reason, detail, one.field, columns, steps))
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        feeds: Sequence[CheckedFeed],
-        profiles: Mapping[str, Profile],
-        cameras: Mapping[str, Ints],
-        job: Job,
-    ) -> None:
-        """Every rank must call this. `cameras` has the episodes in which each camera has any trouble."""
-        self._dataset, self.findings, signs = dataset, list[Finding](), list[Sign]()
-        for name, episodes in cameras.items():
-            detail = f"{name} is missing, miscounted, black or frozen"
-            signs += [Sign(episode, "camera", 1.0, detail) for episode in episodes.tolist()]
-        for feed in (feed for feed in feeds if has_episodes(feed.stream)):
-            damage, detail = profiles[feed.name].damage, f"{feed.name} holds NaN, infinite or enormous values"
-            episodes = np.append(damage.nonfinite.episodes, damage.enormous.episodes)
-            signs += [Sign(episode, "nonfinite", len(REASONS), detail) for episode in episodes.tolist()]
-        if compared := comparable_feeds(feeds, profiles):
-            signs += self._compare(StepTable(compared, profiles), job)
-        # Of each reason, an episode keeps the sign that weighs most.
-        self._signs: dict[int, dict[str, Sign]] = {}
-        for sign in sorted(signs, key=lambda one: (one.episode, -one.weight, REASONS.index(one.reason))):
-            self._signs.setdefault(sign.episode, {}).setdefault(sign.reason, sign)
-        self.episodes = sorted(self._signs, key=lambda e: -sum(one.weight for one in self._signs[e].values()))
 
-    def _compare(self, table: StepTable, job: Job) -> list[Sign]:
-        blocks, usual = table.blocks(), _thresholds(table, job)
-        costs = np.add.reduceat(table.lengths, [block.start for block in blocks]) * table.step_bytes
-        fold = Fold(costs, lambda i: _tally(table, blocks[i], usual), _Tally.merge, table.bytes_each)
-        (tally,) = run_folds("episodes", [fold], job)
-        if (share := tally.idle_steps / max(table.lengths.sum(), 1)) >= _IDLE_DATASET:
-            idle = sorted((-sign.weight, sign.episode) for sign in tally.signs if sign.reason == "idle")
-            message = f"{share:.0%} of the steps are idle: the action stands still for {PAUSE} steps or more."
-            worst = (episode for _, episode in idle)
-            self.findings.append(finding("idle", None, message, tally.idle_steps, episodes=worst))
-        duplicates = _duplicates(table, np.concatenate(tally.digests))
-        return [*tally.signs, *duplicates, *_range_setters(table, tally)]
+_FAULT_DETAILS = {
+    "nonfinite": "{} holds NaN, infinite or enormous values",
+    "length": "{} has too few or too many rows, as if its recorder stopped at another time",
+    "missing-field": "it lacks {}",
+    "unreadable-chunks": "part of {} cannot be read",
+    "absent-chunks": "part of {} is not stored",
+}
 
-    def worst(self, count: int) -> tuple[Suspect, ...]:
-        suspects = []
-        for episode in self.episodes[:count]:
-            signs, position = self._signs[episode], int(self._dataset.episodes.numbers.searchsorted(episode))
-            details = tuple(sign.detail for sign in signs.values())
-            name, own = self._dataset.episode_name(position), tuple(map(report.Sign, signs, details))
-            suspects.append(Suspect(episode, tuple(signs), details, name, (), own))
-        return tuple(suspects)
 
-    def as_list(self) -> bytes:
-        """Return all of them as the file that `--exclude-episodes @FILE` reads, each with its mark."""
-        numbers, marks, lines = self._dataset.episodes.numbers, Marks(self._dataset), []
-        for one in self.worst(len(self.episodes)):
-            mark = marks.of(int(numbers.searchsorted(one.episode))) + "+" * ("duplicated" in one.reasons)
-            name = f"{printable(one.name)}: " if one.name else ""
-            lines.append(f"{one.episode}  # {name}{', '.join(one.reasons)} [{mark}]\n")
-        # Where the dataset's numbers have gaps, a line that the user adds could be taken for a position.
-        has_gaps = bool(self.episodes) and bool(numbers[-1] >= len(numbers))
-        return _HEADING + "".join(["numbers=\n" * has_gaps, *lines]).encode()
+def ranked(dataset: Dataset, flagged: Sequence[Flagged]) -> list[tuple[int, Suspect]]:
+    """Return the position and the record of each suspect, worst first."""
+
+    def weight(sign: Sign) -> int:
+        return _WEIGHTS.get(sign.reason, _FAULT_WEIGHT)
+
+    suspects, table = [], dataset.episodes
+    in_order = sorted(flagged, key=lambda one: (one.episode, -weight(one.sign)))
+    for episode, own in itertools.groupby(in_order, lambda one: one.episode):
+        signs: dict[object, Sign] = {}
+        for _, sign in own:
+            steps = tuple(
+                (start + (skip := int(table.first_step[episode])), stop + skip) for start, stop in sign.steps
+            )
+            if len(signs) < _MOST_SIGNS or all(sign.reason != other.reason for other in signs.values()):
+                signs.setdefault((sign.reason, sign.field, sign.columns), replace(sign, steps=steps))
+        firsts = {
+            sign.reason: next(s for s in signs.values() if s.reason == sign.reason) for sign in signs.values()
+        }
+        details = tuple(sign.detail for sign in firsts.values())
+        steps, name = (
+            _joined(span for sign in signs.values() for span in sign.steps),
+            dataset.episode_name(episode),
+        )
+        record = Suspect(
+            int(table.numbers[episode]), tuple(firsts), details, name, steps, tuple(signs.values())
+        )
+        suspects.append((-sum(map(weight, firsts.values())), -sum(b - a for a, b in steps), episode, record))
+    return [one[2:] for one in sorted(suspects)]
+
+
+def _joined(spans: Iterable[tuple[int, int]]) -> Steps:
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            start, stop = joined[-1][0], max(stop, joined.pop()[1])
+        joined.append((start, stop))
+    return tuple(joined)
+
+
+def as_file(dataset: Dataset, suspects: Sequence[tuple[int, Suspect]]) -> bytes:
+    """Return the `ranked` suspects as the file that `--exclude-episodes @FILE` reads, each with its mark."""
+    numbers, marks, lines = dataset.episodes.numbers, Marks(dataset.untrimmed), []
+    for position, one in suspects:
+        mark = marks.of(position) + "+" * any(detail.startswith("the same steps") for detail in one.details)
+        name = f"{printable(one.name)}: " if one.name else ""
+        lines.append(f"{one.episode}  # {name}{', '.join(one.reasons)} [{mark}]\n")
+    # Where the dataset's numbers have gaps, a line that the user adds could be taken for a position.
+    has_gaps = bool(suspects) and bool(numbers[-1] >= len(numbers))
+    return _HEADING + "".join(["numbers=\n" * has_gaps, *lines]).encode()
 
 
 def is_suspect_list(path: Path) -> bool:

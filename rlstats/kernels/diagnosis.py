@@ -10,104 +10,103 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Ints
 from rlstats.kernels.compiler import kernel
 
-# The rows of `known`: each column's minimum and maximum in the dataset, and its tolerance.
-# A change of up to TOLERANCE is no movement.
-FLOOR, CEILING, TOLERANCE = range(3)
-# The measures of each column of an episode: its extremes, its largest step, how many steps change it, the
-# present and the longest run of steps that do not, and how many steps it spends at FLOOR or CEILING.
-LOWEST, HIGHEST, JUMP, CHANGES, RUN, LONGEST_RUN, AT_LIMIT = range(7)
-# The counts of each episode: steps in pauses, steps in the present idle run, and steps that are not idle.
-IDLE, IDLE_RUN, ACTIVE = range(3)
-# As in openpi's filter, a shorter pause is part of the motion.
-PAUSE = 7
+# The measures of each column of an episode: its extremes, the sums of its distances from its first value and
+# of their squares, the sum of its squared changes, and its largest change.
+LOWEST, HIGHEST, SUM, SQUARES, CHANGES, JUMP = range(6)
+# The rows of `usual`: the range that most episodes keep to, the largest change that is no movement, and the
+# weight of a column in an episode's pace.
+FLOOR, CEILING, TOLERANCE, WEIGHT = range(4)
+# The rows of `motion`: whether a step is idle, how far it goes, and how far the last `GLIDE_STEPS` went.
+IDLE, PACE, GLIDE = range(3)
+GLIDE_STEPS = 4
+# The runs of each column of an episode: the present and the longest run of steps that do not change it, and
+# how many steps it spends at its own extremes, where those reach FLOOR or CEILING.
+RUN, LONGEST_RUN, AT_LIMIT = range(3)
 # A value within this many tolerances of FLOOR or CEILING is taken to rest against a stop.
 _STOP = 30.0
-_ROWS_AT_ONCE = 128
 
 
 @kernel
-def mark_pauses(
-    x: NDArray[Any], owners: Ints, actions: int, observed: int, known: Floats, active: Floats, counts: Ints
-) -> None:
-    """Set `active` to 0 or 1 for rows 1 and on of `x`, and count them for their `owners`.
+def measure_columns(x: NDArray[Any], bounds: Ints, measures: Floats) -> None:
+    """Fill `measures`, which is zeros of shape (episodes, 6, columns). Episode e begins at `bounds[e]`."""
+    for e in range(bounds.shape[0] - 1):
+        first, own = x[bounds[e]], measures[e]
+        low, high, sums, squares = own[LOWEST], own[HIGHEST], own[SUM], own[SQUARES]
+        changes, jumps = own[CHANGES], own[JUMP]
+        for i in range(x.shape[1]):
+            low[i] = high[i] = first[i]
+        for row in range(bounds[e] + 1, bounds[e + 1]):
+            now, before = x[row], x[row - 1]
+            for i in range(x.shape[1]):
+                value = np.float64(now[i])
+                away, change = value - first[i], abs(value - before[i])
+                low[i], high[i], jumps[i] = min(low[i], value), max(high[i], value), max(jumps[i], change)
+                sums[i] += away
+                squares[i] += away * away
+                changes[i] += change * change
 
-    Row 0 is the one before them. The columns are `actions` actions, observations up to `observed`, then
-    rewards.
+
+@kernel
+def follow_steps(
+    x: NDArray[Any], bounds: Ints, actions: int, seen: int, usual: Floats, motion: Floats
+) -> None:
+    """Fill `motion`, which is zeros of shape (3, rows).
+
+    The columns are `actions` actions, observations up to `seen`, and then rewards. PACE leaves out the column
+    that moves most, so that it shows only what several columns do at once.
     """
-    for row in range(1, x.shape[0]):
-        e = owners[row]
-        if owners[row - 1] != e:
-            continue
-        changed, moved, inside = False, False, False
-        for i in range(actions):
-            value = np.float64(x[row, i])
-            step = abs(value - np.float64(x[row - 1, i]))
-            changed |= step != 0.0
-            moved |= not step <= known[TOLERANCE, i]
-            inside |= (known[FLOOR, i] < value) & (value < known[CEILING, i])
-            if changed and moved:
-                break
-        # A command that is held at its limits is full effort, and a lone column repeats by chance.
-        idle = not changed and inside and actions > 1
-        if not idle and not moved:
-            stirred = 0
-            for i in range(actions, x.shape[1]):
-                if not abs(np.float64(x[row, i]) - np.float64(x[row - 1, i])) <= known[TOLERANCE, i]:
-                    stirred += 1 if i < observed else x.shape[1]
-            idle = 2 * stirred < max(observed - actions, 1)
-        run = counts[e, IDLE_RUN] + 1 if idle else 0
-        counts[e, IDLE_RUN] = run
-        counts[e, IDLE] += PAUSE if run == PAUSE else int(run > PAUSE)
-        counts[e, ACTIVE] += 0 if idle else 1
-        active[row] = 0.0 if idle else 1.0
+    tolerance, weights = usual[TOLERANCE], usual[WEIGHT]
+    for e in range(bounds.shape[0] - 1):
+        for row in range(bounds[e] + 1, bounds[e + 1]):
+            now, before, earlier = x[row], x[row - 1], x[max(row - GLIDE_STEPS, bounds[e])]
+            pace, most, glide = 0.0, 0.0, 0.0
+            for i in range(seen):
+                step = abs(np.float64(now[i]) - before[i]) * weights[i]
+                pace, most = pace + step, max(most, step)
+                glide += abs(np.float64(now[i]) - earlier[i]) * weights[i]
+            motion[PACE, row], motion[GLIDE, row] = pace - most, glide
+            changed, moved, inside = False, False, False
+            for i in range(actions):
+                changed |= now[i] != before[i]
+                moved |= abs(np.float64(now[i]) - before[i]) > tolerance[i]
+                inside |= (usual[FLOOR, i] < now[i]) & (now[i] < usual[CEILING, i])
+                if changed and moved:
+                    break
+            # A command that is held at its limits is full effort, and a lone column repeats by chance.
+            idle = not changed and inside and actions > 1
+            if not idle and not moved:
+                stirred = 0
+                for i in range(actions, x.shape[1]):
+                    if abs(np.float64(now[i]) - before[i]) > tolerance[i]:
+                        stirred += 1 if i < seen else x.shape[1]
+                idle = 2 * stirred < max(seen - actions, 1)
+            motion[IDLE, row] = 1.0 if idle else 0.0
 
 
 @kernel
-def follow_columns(x: NDArray[Any], owners: Ints, active: Floats, known: Floats, columns: Floats) -> None:
-    """Add rows 1 and on of `x` to the measures of their `owners`."""
-    start = 1
-    while start < x.shape[0]:
-        # A column at a time keeps its measures in registers, and a few rows at a time keep `x` in the cache.
-        e, stop = owners[start], start + 1
-        while stop < min(x.shape[0], start + _ROWS_AT_ONCE) and owners[stop] == e:
-            stop += 1
-        first = start + 1 if owners[start - 1] != e else start
-        for i in range(columns.shape[2]):
-            floor, ceiling, margin = known[FLOOR, i], known[CEILING, i], _STOP * known[TOLERANCE, i]
-            low, high, jump = columns[e, LOWEST, i], columns[e, HIGHEST, i], columns[e, JUMP, i]
-            changes, run = columns[e, CHANGES, i], columns[e, RUN, i]
-            longest, at_limit = columns[e, LONGEST_RUN, i], columns[e, AT_LIMIT, i]
-            value = np.float64(x[first - 1, i])
-            low, high = value if value < low else low, value if value > high else high
-            for row in range(np.uint64(first), np.uint64(stop)):
-                before, value = value, np.float64(x[row, np.uint64(i)])
-                low, high = value if value < low else low, value if value > high else high
-                if value == before:
-                    # At the end of its range, a body rests against a stop.
-                    run = run + active[row] if floor + margin < value < ceiling - margin else 0.0
-                    longest = max(longest, run)
-                else:
-                    jump = abs(value - before) if abs(value - before) > jump else jump
-                    changes, run = changes + active[row], 0.0
-                if (value == floor) | (value == ceiling):
-                    at_limit += active[row]
-            columns[e, LOWEST, i], columns[e, HIGHEST, i], columns[e, JUMP, i] = low, high, jump
-            columns[e, CHANGES, i], columns[e, RUN, i] = changes, run
-            columns[e, LONGEST_RUN, i], columns[e, AT_LIMIT, i] = longest, at_limit
-        start = stop
-
-
-@kernel
-def digest_rows(
-    words: NDArray[np.uint32], owners: Ints, weights: NDArray[np.uint64], digests: NDArray[np.uint64]
+def count_runs(
+    x: NDArray[Any], bounds: Ints, idle: Floats, usual: Floats, ends: Floats, runs: Floats
 ) -> None:
-    """Hash the first `len(weights)` words of each row into the digest of its episode. The weights are odd."""
-    for row in range(words.shape[0]):
-        total = digests[owners[row]] + np.uint64(1)
-        for i in range(weights.shape[0]):
-            total += np.uint64(words[row, i]) * weights[i]
-        total = (total ^ (total >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-        digests[owners[row]] = total ^ (total >> np.uint64(29))
+    """Fill `runs`, which is zeros of shape (episodes, 3, columns), given `measures` as `ends`.
+
+    Steps that are idle do not count.
+    """
+    floor, ceiling, tolerance = usual[FLOOR], usual[CEILING], usual[TOLERANCE]
+    for e in range(bounds.shape[0] - 1):
+        low, high = ends[e, LOWEST], ends[e, HIGHEST]
+        run, longest, at_limit = runs[e, RUN], runs[e, LONGEST_RUN], runs[e, AT_LIMIT]
+        for row in range(bounds[e] + 1, bounds[e + 1]):
+            now, before, active = x[row], x[row - 1], 1.0 - idle[row]
+            for i in range(x.shape[1]):
+                if now[i] != before[i]:
+                    run[i] = 0.0
+                    continue
+                value, margin = np.float64(now[i]), _STOP * tolerance[i]
+                # At the end of its range, a body rests against a stop.
+                run[i] = run[i] + active if floor[i] + margin < value < ceiling[i] - margin else 0.0
+                longest[i] = max(longest[i], run[i])
+                if value == low[i] <= floor[i] or value == high[i] >= ceiling[i]:
+                    at_limit[i] += active
 
 
 @kernel

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
@@ -21,11 +22,12 @@ from rlstats.arguments import (
     pick,
     takes_options,
 )
-from rlstats.datasets.cameras import chosen_cameras
+from rlstats.datasets.cameras import Camera, chosen_cameras, is_camera
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.field_choice import normalized_fields
+from rlstats.datasets.stream import Stream
 from rlstats.derived.chunks import ChunkOptions
 from rlstats.describe.listing import (
     Candidate,
@@ -36,29 +38,37 @@ from rlstats.describe.listing import (
     without_linked,
 )
 from rlstats.describe.opening import assemble, open_as_fitted, open_dataset, with_row_axes
-from rlstats.diagnosis.cameras import CameraCheck
+from rlstats.diagnosis.cameras import CameraCheck, glance_at
+from rlstats.diagnosis.cohorts import StepTable
 from rlstats.diagnosis.comparison import Limits
+from rlstats.diagnosis.drift import drift
 from rlstats.diagnosis.examination import examine, judge
-from rlstats.diagnosis.movement import comparable_feeds, reset_findings
+from rlstats.diagnosis.lerobot import metadata_findings
 from rlstats.diagnosis.passes import first_pass
 from rlstats.diagnosis.report import (
     FAULT,
+    MAX_FINDINGS,
     MAX_SUSPECTS,
+    Change,
     CheckReport,
     Comparison,
     Finding,
     Place,
+    Suspect,
+    finding,
     most_telling,
 )
+from rlstats.diagnosis.resets import reset_findings
 from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
-from rlstats.diagnosis.suspects import SuspectRanking, is_suspect_list
+from rlstats.diagnosis.suspects import Judgement, as_file, is_suspect_list, ranked, signs_of_faults
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import RlstatsError, UsageError, without_keywords
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
-from rlstats.formats.stats import Stats, as_stats
+from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job, start_job
+from rlstats.pipelines.baseline import baseline, under_own_names
 from rlstats.selectors import as_list
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.guard import GuardedOutput
@@ -74,7 +84,7 @@ def check(datasets: Source, **options: Unpack[CheckKeywords]) -> CheckReport:
 
     Bad values raise no error: look at the report's `faults`, `warnings` and `findings`. Data that cannot be
     opened at all does raise one. Action chunks are made as the options from `horizon` to `relative_pose`
-    say, or else as `stats` were fitted.
+    say, or else as `stats` were fitted. `stats` may also be a trainer's own file, or the earlier dataset.
     """
     with checking(datasets, options) as checked:
         return checked.report
@@ -105,16 +115,23 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
         chunks = ChunkOptions.of(**pick(options, ChunkKeywords))
         if options["group"] is not None and stats is None:
             raise UsageError("--group needs --stats.")
-        fitted = None if stats is None else job.team.on_root(lambda: as_stats(stats).group(options["group"]))
+        fitted = None if stats is None else job.team.on_root(lambda: baseline(stats, options["group"]))
         listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
-        dataset, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
-        with dataset:
-            chosen = select_episodes(
-                dataset, options["episodes"], options["split"], options["exclude_episodes"]
-            )
-            report = _examine(dataset, chosen, findings, fitted, limits, chunks, options, job)
+        whole, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
+        with whole:
+            inputs = [*whole.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
+            file = options.get("suspects")
+            listed = None if file is None else GuardedOutput(file, inputs, options["force"], is_suspect_list)
+            if listed:
+                job.team.on_root(listed.check)
+            (dataset, chosen), fitted = narrowed(whole, options), fitted and under_own_names(fitted, whole)
+            scope = (options[name] for name in ("keys", "exclude", "per", "row_axes"))
+            request = CheckRequest(*scope, fitted, given(options, FormulaKeywords), chunks)  # type: ignore[call-arg]
+            report, suspects = _examine(dataset, chosen, findings, request, limits, options, job)
+            if listed:
+                job.team.on_root(lambda: listed.write(as_file(dataset, suspects)))
             yield Checked(report, dataset, chosen, fitted, job)
 
 
@@ -122,58 +139,73 @@ def _examine(
     dataset: Dataset,
     chosen: Ints | None,
     findings: list[Finding],
-    fitted: Stats | None,
+    request: CheckRequest,
     limits: Limits,
-    chunks: ChunkOptions,
     options: Mapping[str, Any],
     job: Job,
-) -> CheckReport:
-    """Run every check on an open dataset, and add what they find to the findings of opening it."""
-    keys, exclude = options["keys"], options["exclude"]
-    stats, suspects = options["stats"], options.get("suspects")
-    inputs = [*dataset.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
-    listed = None if suspects is None else GuardedOutput(suspects, inputs, options["force"], is_suspect_list)
-    if listed:
-        job.team.on_root(listed.check)
-    formula = given(options, FormulaKeywords)
-    request = CheckRequest(keys, exclude, options["per"], options["row_axes"], fitted, formula, chunks)
-    plan = make_plan(dataset, chosen, request)
-    groups = plan.groups(
-        compare_next_observations=all(finding.kind != "episode-ends" for finding in findings)
-    )
-    structure = Structure(dataset, chosen)
+) -> tuple[CheckReport, list[tuple[int, Suspect]]]:
+    """Run every check on an open dataset, and add what they find to the findings of opening it.
+
+    Return the report, and all suspects with their positions.
+    """
+    plan, fitted = make_plan(dataset, chosen, request), request.stats
+    groups = plan.groups(compare_next_observations=all(one.kind != "episode-ends" for one in findings))
+    structure = Structure(dataset.untrimmed, chosen)
     findings += [finding for one in plan.fields for finding in structure.of_field(one)]
-    profiles, feeds = first_pass(groups, job), list(plan.feeds.values())
+    profiles = first_pass(groups, job)
     subjects = examine(plan, profiles, fitted, limits, job)
     comparisons: dict[str, Comparison] = {}
     findings += plan.findings
     marked = normalized_fields(dataset, job) if plan.given else set()
     findings += judge(plan, profiles, subjects, fitted, limits, marked, comparisons)
-    decoded = chosen_cameras(dataset, keys, exclude, options["images"] or options["image_stride"] > 1)
-    cameras = CameraCheck(dataset, decoded, chosen, options["image_stride"], job)
-    findings += cameras.findings(fitted, limits)
-    ranking = SuspectRanking(dataset, feeds, profiles, cameras.troubled(), job)
-    findings += [*reset_findings(comparable_feeds(feeds, profiles), profiles), *ranking.findings]
+
+    stride = options["image_stride"]
+    decoded = chosen_cameras(dataset, request.keys, request.exclude, options["images"] or stride > 1)
+    filmed = decoded or [one for one in plan.fields if one.per_step and is_camera(dataset, one)]
+    streams = [stream for one in filmed if not one.problem and (stream := Stream(dataset, one, chosen)).rows]
+    asked, glanced = ([Camera(one, stride) for one in streams], []) if decoded else ([], glance_at(streams))
+    damaged = {name: profiles[name].damage.episodes(feed.stream) for name, feed in plan.feeds.items()}
+    table = StepTable(dataset, list(plan.feeds.values()), damaged)
+    resets = list(reset_findings(table.feeds if dataset is dataset.untrimmed else [], profiles))
+    # An episode that holds a row of its neighbour would seem to have many defects.
+    table = StepTable(dataset, [], {}) if resets else table
+    judgement = Judgement(table, job, fitted is not None, bool(asked or glanced))
+    cameras = CameraCheck(asked, glanced, judgement.moving, job)
+    findings += [*judgement.findings(), *cameras.findings(dataset, fitted, limits)]
+
     stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
     findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
-    findings += [*structure.contradictions(job), *structure.questions()]
+    findings += job.team.on_root(lambda: list(metadata_findings(dataset, chosen, plan.feeds, profiles)))
+    findings += structure.questions()
+    flagged = [*judgement.flagged, *cameras.flagged, *signs_of_faults(dataset, findings)]
+    findings += resets
+    verdict, changes = "", list[Change]()
+    if fitted is not None:
+        compared = {name: one for name, one in plan.given.items() if name not in plan.chunked}
+        verdict, changes = job.team.on_root(lambda: drift(judgement, flagged, streams, fitted, compared))
+        # Statistics that do not fit at all have their fault already.
+        if changes and not any(one.severity == FAULT and "stats" in one.kind for one in findings):
+            findings.append(finding("drift", None, f"{verdict} {changes[0].message}", len(changes)))
     findings = structure.changes(job) + findings
-    if listed:
-        job.team.on_root(lambda: listed.write(ranking.as_list()))
+
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
-    lengths = lengths if chosen is None else lengths[chosen]
+    lengths, suspects = lengths if chosen is None else lengths[chosen], ranked(dataset, flagged)
+    is_named = all(one.local or "://" in str(one) for one in dataset.arguments) and len(dataset.arguments) < 4
+    skipped = {name: why for name, why in plan.skipped.items() if name not in cameras.names}
     return CheckReport(
         faults,
         len(findings) - faults,
-        most_telling(findings),
+        most_telling(findings, shlex.join(map(str, dataset.arguments)) if is_named else "DATASET"),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
-        {name: why for name, why in plan.skipped.items() if name not in cameras.names},
+        skipped | dict(cameras.notes()),
         len(lengths) * dataset.has_episodes,
         int(lengths.sum()) * dataset.has_episodes,
-        ranking.worst(MAX_SUSPECTS),
-        max(0, len(ranking.episodes) - MAX_SUSPECTS),
-    )
+        tuple(suspect for _, suspect in suspects[:MAX_SUSPECTS]),
+        max(0, len(suspects) - MAX_SUSPECTS),
+        verdict,
+        tuple(changes[:MAX_FINDINGS]),
+    ), suspects
 
 
 class _SurveyError(RlstatsError):

@@ -42,7 +42,7 @@ def test_the_numbers_are_those_of_the_definitions(tmp_path, stats):
     old, new = joints(0), joints(1) * 1.05 + 0.02
     report = rlstats.check(dataset(tmp_path, new), stats=stats, preset="openvla")
     found, (low, high) = report.comparisons["observations"], np.quantile(old, [0.01, 0.99], axis=0)
-    assert report.findings == ()
+    assert [one.kind for one in report.findings] == ["drift"]
     np.testing.assert_allclose(found.shift, 2 * (new.mean(0) - old.mean(0)) / (high - low + 1e-8))
     np.testing.assert_allclose(found.ratio, new.std(0) / old.std(0))
     np.testing.assert_allclose(found.clipped, ((new < low) | (new > high)).mean(0))
@@ -89,14 +89,17 @@ def test_much_clipping_is_a_fault(tmp_path, stats):
     path = dataset(tmp_path, joints(1) + STD * [0, 2, 0, 0])
     (found,) = rlstats.check(path, stats=stats, preset="openvla").findings
     assert (found.severity, found.kind, found.columns) == ("fault", "stats-clipped", (1,))
-    assert rlstats.check(path, stats=stats, preset="openvla", max_clipped=0.6).findings == ()
+    assert rlstats.check(path, stats=stats, preset="openvla", max_clipped=0.6).faults == 0
 
 
 def test_a_column_that_was_constant(tmp_path):
     stats = rlstats.fit(dataset(tmp_path, joints(0) * [1, 1, 0, 1], "old.h5"))
     path = dataset(tmp_path, joints(1))
     report = rlstats.check(path, stats=stats)
-    assert [(f.severity, f.kind, f.columns) for f in report.findings] == [("warning", "stats-constant", (2,))]
+    assert [(f.severity, f.kind, f.columns) for f in report.findings] == [
+        ("warning", "stats-constant", (2,)),
+        ("warning", "drift", ()),
+    ]
     assert report.comparisons["observations"].ratio[2] is None
     assert mismatch(rlstats.check(path, stats=stats, preset="td3bc")).columns == (2,)
 

@@ -92,10 +92,8 @@ def test_the_share_of_idle_steps_is_counted(tmp_path, jitter):
         episode["actions"] += rng.uniform(-jitter, jitter, episode["actions"].shape)
     report = rlstats.check(write_flat(tmp_path / "d.h5", episodes))
     (finding,) = report.findings
-    assert (finding.kind, finding.count) == ("idle", 22 * 24) and finding.message.startswith("21%")
-    assert {one.episode for one in report.suspects} == {
-        i for i, e in enumerate(episodes) if len(e["actions"]) <= 110
-    }
+    assert (finding.kind, finding.count) == ("idle", 23 * 24) and finding.message.startswith("22%")
+    assert "--trim-idle" in finding.remedy and report.suspects == ()
 
 
 @pytest.mark.parametrize(("shift", "side"), [(1, "before"), (-1, "after")])

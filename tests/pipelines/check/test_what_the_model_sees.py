@@ -94,8 +94,9 @@ def test_stored_quantiles_are_held_to_the_data(tmp_path, levels, moved, expected
         own, quantiles={0.01: low, 0.99: high}, values={**own.values, "mean": own.mean + moved}
     )
     report = rlstats.check(path, stats=rlstats.Stats({"observations": field}))
-    assert kinds(report) == [(severity, "stats-quantiles", "observations") for severity in expected]
-    assert all(finding.columns == (0, 1) for finding in report.findings)
+    due = [(severity, "stats-quantiles", "observations") for severity in expected]
+    assert [one for one in kinds(report) if one[1] != "drift"] == due
+    assert all(finding.columns == (0, 1) for finding in report.findings if finding.field)
     outside = ((values < low) | (values > high)).mean(0)
     np.testing.assert_allclose(report.comparisons["observations"].outside, outside, atol=0.003)
 

@@ -1,0 +1,273 @@
+"""Whether the data has drifted from what some statistics were fitted on.
+
+The steps of an episode are not independent, so each episode gives one figure, and a change is held against
+how much those figures differ. A fit records neither speeds nor, by default, cameras. For those the earlier
+dataset is read, if it is still where it was.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstats.aliases import Floats, Ints
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.episode_choice import narrowed
+from rlstats.datasets.names import column_names
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_as_fitted, open_dataset
+from rlstats.diagnosis.cameras import brightness
+from rlstats.diagnosis.cohorts import PEERS, StepTable, centre_and_spread, marked
+from rlstats.diagnosis.defects import Flagged
+from rlstats.diagnosis.passes import first_pass
+from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.report import Change
+from rlstats.diagnosis.suspects import Figures, Judgement
+from rlstats.errors import RlstatsError, counted
+from rlstats.files.places import locate
+from rlstats.formats.stats import Stats
+from rlstats.parallel.job import Job
+from rlstats.scan.identity import episodes_by_source
+from rlstats.scan.options import Pooling
+from rlstats.selectors import format_ranges, parse_ranges
+from rlstats.stats.field import FieldStats
+from rlstats.trainers import lerobot
+
+_EARLIER_EPISODES, _FILMED_EPISODES = 256, 24
+# How often chance may pass for drift, in the columns of all fields together, and in each other figure.
+_CHANCE, _CHANCE_EACH = 0.005, 0.001
+# A change must also be this large: a shift in stds of the column, a spread as a ratio, the rest as shares.
+_LEAST_SHIFT, _LEAST_START, _LEAST_RATIO, _LEAST_SHARE = 0.1, 0.25, 1.25, 0.05
+
+
+class _Sample(NamedTuple):
+    """A figure over some episodes. The spread is None where only the centre was recorded."""
+
+    centre: Any
+    spread: Any
+    episodes: float
+
+    @classmethod
+    def of(cls, values: Floats, weights: Ints | None = None) -> _Sample:
+        centre, count = np.average(values, 0, weights), len(values)
+        spread = np.sqrt(np.average((values - centre) ** 2, 0, weights) * count / (count - 1))
+        return cls(centre, spread, count if weights is None else weights.sum() ** 2 / np.sum(weights**2))
+
+    @classmethod
+    def robust(cls, values: Floats) -> _Sample:
+        """Take the figures with those that lie far out drawn in, so that a few episodes are no drift."""
+        centre, spread = centre_and_spread(values)
+        return cls.of(values.clip(centre - 4 * spread, centre + 4 * spread))
+
+
+def _score(old: _Sample, new: _Sample, least: Any, chance: float) -> Any:
+    """Return the difference of the centres over the largest that is chance or does not matter."""
+    spread = new.spread if old.spread is None else old.spread
+    error = np.sqrt(spread**2 / old.episodes + new.spread**2 / new.episodes)
+    # Few episodes give a poor estimate of their spread. This is close to Student's t.
+    z, known = (
+        NormalDist().inv_cdf(1 - chance / 2),
+        new.episodes if old.spread is None else min(old.episodes, new.episodes),
+    )
+    chance_allows = z * (1 + z**2 / (3 * max(known - 1, 1))) * error
+    allowed = np.maximum(np.maximum(chance_allows, (spread + new.spread) / 4), least)
+    return np.nan_to_num(abs(new.centre - old.centre) / allowed, posinf=0)
+
+
+def drift(
+    now: Judgement,
+    flagged: Sequence[Flagged],
+    cameras: Sequence[Stream],
+    stats: Stats,
+    given: Mapping[str, FieldStats],
+) -> tuple[str, list[Change]]:
+    """Return the verdict, and the changes, worst first. `given` has the statistics of each stored field."""
+    new = _sound(now, flagged)
+    if new is None:
+        return f"Drift was not judged, since that takes {PEERS} sound episodes.", []
+    with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+        old, before = None, None
+        with contextlib.suppress(RlstatsError, OSError):
+            before = _earlier(stats, now.table, stack)
+            old = _sound(before, before.flagged) if before else None
+        changes = [*_of_columns(now.table, new, old, stats, given), *_of_episodes(new, old, stats)]
+        unknown = ["speed"] * (old is None) + ["episode length"] * (
+            old is None and "length" not in stats.episodes
+        )
+        for camera in cameras:
+            earlier = (before.table.dataset, old.positions) if before and old else None
+            found = _of_camera(camera, new.positions, earlier, stats)
+            changes, unknown = changes + (found or []), unknown + [camera.field.name] * (found is None)
+    changes.sort(key=lambda change: -change.score)
+    kinds = ", ".join(dict.fromkeys(_KINDS[change.kind] for change in changes))
+    verdict = (
+        f"The data has drifted from {stats.label} in: {kinds}."
+        if changes
+        else f"No drift from {stats.label}."
+    )
+    more = f" To compare {', '.join(unknown)} too, give the earlier dataset as --stats." * bool(unknown)
+    return verdict + more, changes
+
+
+_KINDS = {
+    "shift": "positions",
+    "spread": "spreads",
+    "speed": "speed",
+    "length": "episode length",
+    "camera": "cameras",
+}
+
+
+def _sound(judgement: Judgement, flagged: Sequence[Flagged]) -> Figures | None:
+    """Return the figures of the episodes that are no suspects, or None if they are too few."""
+    if (figures := judgement.figures) is None:
+        return None
+    is_sound = ~np.isin(figures.positions, [one.episode for one in flagged])
+    return figures.only(is_sound) if is_sound.sum() >= PEERS else None
+
+
+def _earlier(stats: Stats, table: StepTable, stack: contextlib.ExitStack) -> Judgement | None:
+    """Measure a sample of the episodes that were fitted, if those are local and unchanged."""
+    paths = [locate(source.path) for source in stats.sources]
+    if stats.origin.get("imported_from") and lerobot.holds(locate(stats.label).parent, lerobot.INFO):
+        paths = [locate(stats.label).resolved().parent.parent]
+    if not paths or not all(path.local for path in paths) or "group" in stats.selection:
+        return None
+    whole = stack.enter_context(open_as_fitted(lambda said: open_dataset(paths, fallback=said), stats))
+    positions = np.arange(len(whole.episodes))
+    if stats.sources:
+        if [one.fingerprint for one in stats.sources] != [
+            s.fingerprint and s.fingerprint.digest for s in whole.sources
+        ]:
+            return None
+        counted_ = zip(stats.sources, episodes_by_source(whole), strict=True)
+        spans = [
+            (own, span) for one, own in counted_ for span in parse_ranges(one.episodes or "0:", len(own), "")
+        ]
+        positions = np.array([own[number] for own, span in spans for number in span])
+    listed = format_ranges(positions[:: len(positions) // _EARLIER_EPISODES + 1])
+    steps = {name: stats.selection.get(name) for name in ("trim_idle", "keep_steps")}
+    dataset, chosen = narrowed(whole, steps | {"episodes": f"positions={listed}"})
+    feeds = [
+        CheckedFeed(Stream(dataset, dataset.field(feed.name), chosen), Pooling()) for feed in table.feeds
+    ]
+    profiles = first_pass([[feed] for feed in feeds], Job())
+    then = StepTable(
+        dataset, feeds, {feed.name: profiles[feed.name].damage.episodes(feed.stream) for feed in feeds}
+    )
+    names = [
+        [(f.name, f.row_shape, column_names(t.dataset, f.stream.field).names) for f in t.feeds]
+        for t in (then, table)
+    ]
+    return Judgement(then, Job(), True, False) if names[0] == names[1] else None
+
+
+def _of_columns(
+    table: StepTable, new: Figures, old: Figures | None, stats: Stats, given: Mapping[str, FieldStats]
+) -> Iterator[Change]:
+    """Yield the worst change of each column: in its mean, in where episodes start, or in its spread."""
+    steps, mean = new.steps, _Sample.of(new.mean, new.steps)
+    if old:
+        was, starts = _Sample.of(old.mean, old.steps), (_Sample.robust(old.first), _Sample.robust(new.first))
+        var = _Sample.of(old.var + (old.mean - was.centre) ** 2, old.steps)
+    else:
+        if stats.origin.get("imported_from") == "robomimic":  # It keeps a scale for actions, and no moments.
+            given = {name: one for name, one in given.items() if one.role != "action"}
+        known = [_moments(given.get(feed.name), feed.reduction.width) for feed in table.feeds]
+        rows = max((one.rows or 0 for one in given.values()), default=0)
+        # Where a trainer's file does not say how much data there was, it is taken to be as much as now.
+        count = stats.episodes["length"].count.item() if "length" in stats.episodes else rows / steps.mean()
+        was, var = (_Sample(centre, None, count or len(steps)) for centre in np.hstack(known))
+    wide = _Sample.of(new.var + (new.mean - mean.centre) ** 2, steps)
+    stds = np.sqrt([var.centre, wide.centre])
+    logs = [
+        _Sample(np.log(s.centre), None if s.spread is None else s.spread / s.centre, s.episodes)
+        for s in (var, wide)
+    ]
+    chance, unit = _CHANCE / len(table.columns), stds.max(axis=0) + 1e-5 * abs(mean.centre)
+    tests = [
+        ("shift", "has a mean of", was.centre, mean.centre, _score(was, mean, _LEAST_SHIFT * unit, chance)),
+        ("spread", "has a std of", *stds, _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20)),
+    ]
+    if old:
+        score = _score(*starts, _LEAST_START * unit, chance / 20)
+        tests.append(("shift", "starts at", starts[0].centre, starts[1].centre, score))
+    scores = np.array([test[-1] for test in tests])
+    for column in marked(scores.max(axis=0) > 1):
+        (kind, words, before, after, score), (feed, own) = (
+            tests[scores[:, column].argmax()],
+            table.columns[column],
+        )
+        then, now = float(before[column]), float(after[column])
+        size = (
+            f"{now - then:+.3g}, or {abs(now - then) / unit[column]:.2g} stds"
+            if kind == "shift"
+            else _percent(then, now)
+        )
+        message = f"{table.label(column)} {words} {now:.4g}, where it was {then:.4g} ({size})."
+        yield Change(kind, feed.name, feed.columns.at(own), then, now, float(score[column]), message)
+
+
+def _moments(given: FieldStats | None, width: int) -> Floats:
+    """Return the means and the variances, shaped (2, width), or NaN if they are not known for each column."""
+    if given and given.has("mean") and given.has("std") and given.mean.size == width:
+        return np.array([given.mean.ravel(), given.std.ravel() ** 2])
+    return np.full((2, width), np.nan)
+
+
+def _percent(old: float, new: float) -> str:
+    return f"{new / old - 1:+.0%}" if old else "up from none"
+
+
+def _of_episodes(new: Figures, old: Figures | None, stats: Stats) -> Iterator[Change]:
+    """Yield the changes in the length of episodes, and in the speed of all gliding columns together."""
+    length, now = stats.episodes.get("length"), _Sample.of(new.steps.astype(float))
+    then = length and _Sample(length.mean.item(), length.std.item(), length.count.item())
+    then = _Sample.of(old.steps.astype(float)) if old else then
+    if then and (score := float(_score(then, now, _LEAST_SHARE * then.centre, _CHANCE_EACH))) > 1:
+        message = f"Episodes last {counted(round(now.centre), 'step')}, where they lasted {then.centre:,.0f}"
+        message += f" ({_percent(then.centre, now.centre)})."
+        yield Change("length", None, None, float(then.centre), float(now.centre), score, message)
+    if old and (glides := np.vstack([old.glides, new.glides]).all(axis=0)).any():
+        usual = old.speed[:, glides].mean(axis=0)
+        then, now = (
+            _Sample.robust(np.log((one.speed[:, glides] / usual).mean(axis=1))) for one in (old, new)
+        )
+        if (score := float(_score(then, now, _LEAST_SHARE, _CHANCE_EACH))) > 1:
+            ratio = math.exp(now.centre - then.centre)
+            message = (
+                f"The motion is {'faster' if ratio > 1 else 'slower'} than it was ({_percent(1, ratio)})."
+            )
+            yield Change("speed", None, None, 1.0, ratio, score, message)
+
+
+def _of_camera(
+    camera: Stream, sound: Ints, earlier: tuple[Dataset, Ints] | None, stats: Stats
+) -> list[Change] | None:
+    """Return the change in a camera's colours, if any, or None if there is nothing to compare with."""
+    name, given = camera.field.name, stats.fields.get(camera.field.name)
+
+    def sample(dataset: Dataset, episodes: Ints) -> _Sample | None:
+        field, own = dataset.fields.get(name), episodes[:: len(episodes) // _FILMED_EPISODES + 1]
+        means = brightness(Stream(dataset, field, own)) if field and not field.problem else np.empty(0)
+        return _Sample.robust(means) if len(means) >= PEERS else None
+
+    old = sample(*earlier) if earlier else None
+    if old is None and given and given.has("mean"):
+        old = _Sample(given.mean.ravel(), None, _FILMED_EPISODES)
+    if old is None or (new := sample(camera.dataset, sound)) is None or new.centre.shape != old.centre.shape:
+        return None
+    if old.spread is None and given and given.dtype is None and old.centre.max() <= 1 < new.centre.max():
+        old = old._replace(centre=255 * old.centre)  # Trainers keep colours from 0 to 1.
+    score = float(_score(old, new, _LEAST_SHARE * old.centre.mean(), _CHANCE_EACH).max())
+    then, now = float(old.centre.mean()), float(new.centre.mean())
+    how = f"is {'darker' if now < then else 'brighter'} ({_percent(then, now)})"
+    how = how if abs(now - then) > _LEAST_SHARE * abs(then) else "has other colours"
+    means = ["/".join(f"{value:.3g}" for value in one.centre) for one in (new, old)]
+    message = f"{name} {how}: its channels have means of {means[0]}, where they had {means[1]}."
+    return [Change("camera", name, None, then, now, score, message)] * (score > 1)

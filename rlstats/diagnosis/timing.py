@@ -1,0 +1,170 @@
+"""The rules that line steps up in time: clocks, dropped frames, late actions and near copies."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlstats.aliases import Floats, Ints
+from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
+from rlstats.diagnosis.defects import Flagged, flag, unusual
+from rlstats.diagnosis.report import MAX_LISTED, Sign
+from rlstats.errors import counted
+
+_MOST_LAG = 30
+# Pairs of episodes that are compared step by step: the most alike, and others that show what is usual.
+_CLOSEST_PAIRS, _USUAL_PAIRS = 64, 16
+
+
+def clock_faults(cohort: Cohort) -> Iterator[Flagged]:
+    """Yield the episodes in which a clock leaps, stands or runs backwards. A clock mostly ticks evenly."""
+    is_inside, reported = np.ones(len(cohort.rows), bool), set[int]()
+    is_inside[cohort.bounds[:-1]] = False
+    for feed in cohort.table.clocks:
+        times = cohort.table.read(feed, cohort.positions).ravel()
+        ticks = np.diff(times.astype(np.int64 if times.dtype.kind in "iub" else float), prepend=0)
+        period, jitter = centre_and_spread(ticks[is_inside])
+        if not jitter < period / 2 or np.mean(ticks[is_inside] > 0) < 0.9:
+            continue
+        ticks = np.where(is_inside, ticks / period, 1)
+        worst = np.maximum.reduceat(ticks, cohort.bounds[:-1]) - 1
+        # A wall clock is late now and then in every episode.
+        least = max(0.6, 8 * jitter / period, 2 * near_top(worst) if jitter > period / 1000 else 0)
+        is_wrong = (ticks <= max(0, 0.3 - 3 * jitter / period)) | (ticks > 1 + least)
+        for episode in sorted({*marked(cohort.sums(is_wrong) > 0)} - reported):
+            own, wrong = cohort.own(ticks, episode), cohort.own(is_wrong, episode)
+            tick = own.min() if own[wrong].min() < 1 else own.max()
+            how = (
+                f"leaps by {tick * period:.3g} where {period:.3g} is usual, so about "
+                f"{counted(round(tick - 1), 'frame')} went missing"
+                if tick > 1
+                else f"goes back by {-tick * period:.3g}, as if rows were out of order or the clock was set"
+                if tick < -0.3
+                else "stands still, as if a row was stored twice"
+            )
+            steps = tuple(map(tuple, runs_of(wrong)[:MAX_LISTED].tolist()))
+            reported.add(episode)
+            yield Flagged(
+                int(cohort.positions[episode]), Sign("time", f"{feed.name} {how}", feed.name, (), steps)
+            )
+
+
+def dropped_frames(cohort: Cohort) -> Iterator[Flagged]:
+    """Yield the episodes in which several columns at once go much further in one step than in the next."""
+    pace = cohort.pace
+    around = np.maximum(np.roll(pace, 1), np.roll(pace, -1))
+    leaps = np.nan_to_num((pace - around) / (around + np.median(cohort.sums(pace) / cohort.lengths) / 2))
+    # A robot often snaps to its first command.
+    leaps[(cohort.bounds[:, None] + np.arange(-1, 3)) % len(pace)] = 0
+    worst = np.maximum.reduceat(leaps, cohort.bounds[:-1])
+    for episode in marked(unusual(worst, 0.5, 2.5)):
+        own = cohort.own(leaps, episode)
+        detail = "the whole robot leaps ahead in one step, as if frames were dropped"
+        yield flag(cohort, episode, "dropped", detail, steps=runs_of(own > own.max() / 2))
+
+
+def _overlaps(one: Floats, other: Floats, shifts: Ints) -> tuple[Floats, Floats, Floats, Ints]:
+    """Lay `other[t + shift]` beside `one[t]`, for each shift.
+
+    Return the sums of their products and of the squares of each, and the number of steps that they share.
+    """
+    size = 1 << int(max(len(one), len(other)) + abs(shifts).max()).bit_length()
+    spectra = np.fft.rfft(one.T, size).conj() * np.fft.rfft(other.T, size)
+    first, stop = np.maximum(-shifts, 0), np.minimum(len(one), len(other) - shifts)
+    own, theirs = (np.append(0, np.cumsum(np.einsum("tc,tc->t", x, x))) for x in (one, other))
+    products = np.fft.irfft(spectra.sum(axis=0), size)[shifts]
+    return products, own[stop] - own[first], theirs[stop + shifts] - theirs[first + shifts], stop - first
+
+
+def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
+    """Return by how many steps the actions run ahead of the state, and the episodes in which that is unusual.
+
+    Episodes in which the two do not clearly go together are left out.
+    """
+    actions, states, is_delta = cohort.tracking
+    # A delta may be in other units than its state, so each side is scaled by its own usual pace.
+    pace, fits, leads = np.median(cohort.step, axis=0), {}, []
+    scales = (
+        (np.median(np.sqrt(cohort.var + cohort.mean**2), axis=0) if is_delta else pace)[actions],
+        pace[states],
+    )
+    for episode in marked((cohort.stop - cohort.start > 3 * PAUSE) & bool(len(actions))):
+        sides = zip(cohort.velocities(episode, actions, states, is_delta), scales, strict=True)
+        # A single leap must not outweigh all other steps.
+        commands, reached = ((side / scale).clip(-12, 12) for side, scale in sides)
+        most = min(_MOST_LAG, len(commands) // 3)
+        shifts = np.arange(-most, most + 1)
+        products, own, theirs, _ = _overlaps(commands, reached, shifts)
+        fit = np.nan_to_num(products / np.sqrt(own * theirs))
+        if 0 < (peak := int(fit.argmax())) < 2 * most and fit[peak] > 0.6:
+            before, top, after = fit[peak - 1 : peak + 2]
+            fits[episode] = shifts, fit
+            leads.append(shifts[peak] + (after - before) / (2 * top - before - after) / 2)
+    ahead, flagged = np.array(leads), []
+    if len(ahead) < PEERS:
+        return ahead, []
+    usual, name = np.median(ahead), cohort.table.columns[actions[0]][0].name
+    # Two columns may line up at another shift by chance.
+    least, gain = (0.8, 1.15) if len(actions) > 2 else (1.8, 4)
+    is_odd = unusual(abs(ahead - usual), least, 3.5)
+    is_odd |= (ahead < min(-0.5, usual - 1)) & (usual > -0.25)
+    for (episode, (shifts, fit)), late in zip(
+        itertools.compress(fits.items(), is_odd), usual - ahead[is_odd], strict=True
+    ):
+        # The shift must explain a fair part of what the usual one leaves unexplained.
+        if 1 - np.interp(usual, shifts, fit) > gain * (1 - fit.max()) + 0.002:
+            when = f"{counted(round(abs(late)), 'step')} {'later' if late > 0 else 'earlier'}"
+            detail = f"{name} comes {when} than usual against the state, as if they were recorded out of step"
+            flagged.append(Flagged(int(cohort.positions[episode]), Sign("lag", detail, name)))
+    return ahead, flagged
+
+
+def near_copies(cohort: Cohort) -> Iterator[Flagged]:
+    """Yield one of each two episodes that are far more alike, at some shift, than others are."""
+    own = np.flatnonzero(cohort.stop - cohort.start > 2 * PAUSE)
+    if len(own) < PEERS:
+        return
+    # A copy keeps most of its extremes even if it is cut, so they say which pairs to compare.
+    smooth = cohort.smooth
+    marks = np.hstack(
+        [x[own][:, smooth] / cohort.notable[smooth] for x in (cohort.low, cohort.high, cohort.mean)]
+    )
+    marks = (marks - np.median(marks, axis=0)).clip(-3, 3)
+    squares = (marks**2).sum(axis=1)
+    apart = squares[:, None] + squares - 2 * marks @ marks.T + np.diag(np.full(len(own), np.inf))
+    nearest = np.argpartition(apart, 2, axis=1)[:, :2]
+    pairs = np.unique(np.sort([np.arange(nearest.size) // 2, nearest.ravel()], axis=0), axis=1).T
+    pairs = pairs[np.argsort(distances := apart[tuple(pairs.T)], kind="stable")]
+    closest = pairs[: max(_CLOSEST_PAIRS, np.sum(distances < np.quantile(distances, 0.75) / 16))]
+    ordinary = pairs[np.linspace(len(pairs) // 2, len(pairs) - 1, _USUAL_PAIRS).astype(int)]
+    usual = np.quantile([_distance(cohort, *own[pair]) for pair in ordinary], 0.25, method="lower")
+    # In a plane, many paths are alike by chance.
+    most = min(usual / 6, 0.03 if np.sum(cohort.is_action) != 2 else 0.003)
+    for first, again in own[closest]:
+        if (distance := _distance(cohort, first, again)) < most:
+            # The copy is the one that was cut or given noise, and else the later.
+            rough = [
+                np.median(abs(np.diff(cohort.moving(e)[:, smooth], 2, axis=0) / cohort.unit[smooth]))
+                for e in (first, again)
+            ]
+            if cohort.lengths[first] < cohort.lengths[again] or rough[0] > 1.1 * rough[1]:
+                first, again = again, first
+            number = cohort.table.dataset.episodes.numbers[cohort.positions[first]]
+            detail = f"nearly the same steps as episode {number}, to {distance:.2%} of the usual range"
+            yield flag(cohort, again, "duplicated", detail)
+
+
+def _distance(cohort: Cohort, first: int, second: int) -> float:
+    """Return the least root mean square difference of two episodes, over all shifts in time."""
+    centre, smooth = cohort.first[first, cohort.smooth], cohort.smooth
+    one, other = ((cohort.moving(e)[:, smooth] - centre) / cohort.notable[smooth] for e in (first, second))
+    one, other = ((x[:-3] + x[1:-2] + x[2:-1] + x[3:]) / 4 for x in (one, other))  # This halves added noise.
+    shared = int(max(0.7 * min(len(one), len(other)), 0.45 * max(len(one), len(other))))
+    if shared > min(len(one), len(other)):
+        return np.inf
+    products, own, theirs, steps = _overlaps(
+        one, other, np.arange(shared - len(one), len(other) - shared + 1)
+    )
+    return float(np.sqrt(max(0, np.min((own + theirs - 2 * products) / steps)) / smooth.sum()))

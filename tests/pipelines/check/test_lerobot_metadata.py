@@ -1,0 +1,95 @@
+"""Metadata from which LeRobot would train wrongly."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rlstats
+from cameras.footage import TOP, scene, video_of, write_filmed, write_video
+from pipelines.check import teleoperation as made
+from rlstats_cli.main import run
+from storage.tables.builders import edit_json
+
+DATA, LIST = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
+EPISODES = made.record(made.ROBOTS["lerobot"], 6, 0)
+
+
+def rewrite(path, change):
+    pq.write_table(change(pq.read_table(path)), path)
+
+
+def change_column(path, name, change):
+    def changed(table):
+        values = table[name].to_numpy()
+        own = change(values, table["episode_index"].to_numpy()).astype(values.dtype)
+        return table.set_column(table.schema.get_field_index(name), name, [own])
+
+    rewrite(path, changed)
+
+
+def stale(root):
+    entry = json.loads((root / "meta/stats.json").read_text())["observation.state"]
+    entry |= {"mean": list(np.add(entry["mean"], np.multiply(entry["std"], 0.3))), "count": [99]}
+    edit_json(root / "meta/stats.json", **{"observation.state": entry})
+
+
+DAMAGE = {
+    "not the number of its row": lambda root: change_column(root / DATA, "index", lambda x, _: x + 5),
+    "row 0 is episode 5": lambda root: rewrite(root / LIST, lambda table: table.take([5, 4, 3, 2, 1, 0])),
+    "pandas index": lambda root: rewrite(root / "meta/tasks.parquet", pa.Table.replace_schema_metadata),
+    "task i in row i": lambda root: rewrite(root / "meta/tasks.parquet", lambda table: table.take([1, 0])),
+    "stats.json is empty": lambda root: (root / "meta/stats.json").write_text("{}"),
+    "It counts 99 of": stale,
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_each_fault_is_named_and_its_remedy_mends_it(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    root = made.write_lerobot(tmp_path / "d", EPISODES)
+    assert rlstats.check(root).findings == ()
+    DAMAGE[words](root)
+    report = rlstats.check(root)
+    (finding,) = report.findings
+    assert (finding.severity, finding.kind, report.suspects) == ("fault", "metadata", ())
+    assert words in finding.message
+    assert run(shlex.split(re.search("`rlstats (.+)`", finding.remedy)[1])) == 0
+    assert rlstats.check("OUT").findings == ()
+
+
+def test_a_task_that_is_not_listed(tmp_path):
+    root = made.write_lerobot(tmp_path / "d", EPISODES)
+    change_column(root / DATA, "task_index", lambda x, episode: x + 7 * (episode == 4))
+    assert [(one.episode, one.reasons) for one in rlstats.check(root).suspects] == [(4, ("metadata",))]
+    assert rlstats.check(root, exclude_episodes="4").findings == ()
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_timestamps_beyond_the_tolerance(tmp_path, version):
+    root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(3)], version)
+    for file in (root / "data").glob("*/*"):
+        change_column(file, "timestamp", lambda x, episode: x + np.choose(episode, [0, 1e-3, 5e-5]))
+    (finding,) = (one for one in rlstats.check(root).findings if one.severity == "fault")
+    assert (finding.field, finding.episodes) == ("timestamp", (1,))
+
+
+def test_episodes_that_claim_the_same_frames(tmp_path):
+    root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(4)], "v3.0")
+    change_column(root / LIST, f"videos/{TOP}/from_timestamp", lambda x, episode: x - 2 / 30 * (episode == 3))
+    (finding,) = (one for one in rlstats.check(root).findings if one.kind == "metadata")
+    assert (finding.field, finding.episodes) == (TOP, (2, 3))
+
+
+def test_small_videos_are_searched_unasked(tmp_path):
+    films = [scene(24, seed, 16) for seed in range(8)]
+    films[2][10:18] = films[2][10]
+    root = write_filmed(tmp_path / "d", films)
+    write_video(video_of(root, 5), films[5][:-4])
+    report = rlstats.check(root)
+    assert {one.episode: one.steps for one in report.suspects} == {2: ((10, 18),), 5: ()}
+    assert {one.kind for one in report.findings} == {"camera-frozen", "camera-frames"}
