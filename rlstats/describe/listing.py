@@ -190,12 +190,12 @@ def _outline(options: ListingOptions, threads: int, candidate: Candidate) -> Sto
             said = said.over(Description({"layout": PLAIN.name}))
         guess = layouts.detect(store, said)
         layout = layouts.named(guess.layout, guess.pattern)
-        parts = layout.parts(store)
+        table = as_table(store, layout, said, threads)
+        parts = [] if table else layout.parts(store)
         if store.is_remote and options.fingerprints:
             fetch_whole_if_wanted(store, layout, parts, options.wanted)
-        table = as_table(store, layout, said, parts, threads)
         is_small = len(parts) < 2 or (len(parts) <= TUNING.listed_parts and len(_batches(parts)) < 2)
-        now, later = ([], []) if table else (parts, []) if is_small else ([], parts)
+        now, later = (parts, []) if is_small else ([], parts)
         listed, reader = list_parts(store, layout, now), store
         if len(listed) == 1 and not listed[0].name:
             guess, listed[0], reader = _by_values(store, listed[0], guess, said)

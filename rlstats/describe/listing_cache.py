@@ -10,13 +10,13 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import io
 import os
 import pickle
 import re
 import stat
 import sys
 import time
-import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 LEAST_PARTS, MOST_BYTES = 200, 256 << 20
 # Some file systems count time in seconds, so a file this fresh could change again and keep its times.
 SETTLED_SECONDS = 2.5
-_NAME = re.compile("[0-9a-f]{32}")
+_NAME, _SEAL_BYTES = re.compile("[0-9a-f]{32}"), 32
+_Entries = dict[Hashable, "StoreListing | None"]
 _Identity = tuple[int, ...]
 
 
@@ -68,9 +69,8 @@ def keep(
     if sum(len(listing.parts) for number in new if (listing := listings[number])) < LEAST_PARTS:
         return
     keys = _keys(candidates, kept)
-    content = pickle.dumps({keys[number]: listings[number] for number in (*kept.listings, *new)}, 5)
     with contextlib.suppress(OSError):
-        _store(_name(subject), content)
+        _store(_name(subject), {keys[number]: listings[number] for number in (*kept.listings, *new)})
 
 
 def _identity(location: Location, settled: int) -> _Identity | None:
@@ -111,13 +111,14 @@ def _name(subject: object) -> str:
     return hashlib.sha256(ascii((subject, TUNING)).encode()).hexdigest()[:32]
 
 
-def _seal(name: str, content: bytes) -> bytes:
+def _seal(name: str, file: io.BufferedIOBase) -> bytes:
     """Return what a file begins with if it is whole, under its own name, and was made by this very code."""
     sources = sorted(
-        (str(path), path.stat().st_mtime_ns) for path in Path(rlstats.__file__).parent.rglob("*.py")
+        (str(one), one.stat().st_mtime_ns) for one in Path(rlstats.__file__).parent.rglob("*.py")
     )
-    makers = (rlstats.__version__, sources, sys.version, np.__version__)
-    return hashlib.sha256(ascii((makers, name, len(content), zlib.crc32(content))).encode()).digest()
+    makers = ascii((rlstats.__version__, sources, sys.version, np.__version__, name)).encode()
+    file.seek(_SEAL_BYTES)
+    return hashlib.file_digest(file, lambda: hashlib.sha256(makers)).digest()
 
 
 @contextlib.contextmanager
@@ -132,31 +133,38 @@ def _private_folder() -> Iterator[int]:
         os.close(folder)
 
 
-def _load(name: str) -> dict[Hashable, StoreListing | None]:
-    with contextlib.suppress(OSError), _private_folder() as folder:
-        with open(name, "rb", opener=functools.partial(os.open, dir_fd=folder)) as file:
-            is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
-            seal, content = file.read(32), file.read()
-        if is_own and seal == _seal(name, content):
+def _load(name: str) -> _Entries:
+    with (
+        contextlib.suppress(OSError),
+        _private_folder() as folder,
+        open(name, "rb", opener=functools.partial(os.open, dir_fd=folder)) as file,
+    ):
+        if os.fstat(file.fileno()).st_uid == os.geteuid() and file.read(_SEAL_BYTES) == _seal(name, file):
             with contextlib.suppress(OSError):
-                os.utime(name, dir_fd=folder)
-            entries: dict[Hashable, StoreListing | None] = pickle.loads(content)
+                os.utime(file.fileno())
+            file.seek(_SEAL_BYTES)
+            entries: _Entries = pickle.load(file)
             return entries
     return {}
 
 
-def _store(name: str, content: bytes) -> None:
-    """Write a file, and remove those that were used least recently if all are too large together."""
+def _store(name: str, entries: _Entries) -> None:
     cache_folder("listings").mkdir(0o700, parents=True, exist_ok=True)
     with _private_folder() as folder:
+        draft = os.urandom(16).hex()  # If it is left behind, it makes room in its turn like any other file.
+        try:
+            with open(draft, "x+b", opener=functools.partial(os.open, mode=0o600, dir_fd=folder)) as file:
+                file.seek(_SEAL_BYTES)
+                pickle.dump(entries, file, 5)
+                os.pwrite(file.fileno(), _seal(name, file), 0)
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:  # The disk may be full, and the command itself is yet to write.
+            os.unlink(draft, dir_fd=folder)
+        # Keep those that were used most recently.
         statuses = {entry.name: entry.stat() for entry in os.scandir(folder) if _NAME.fullmatch(entry.name)}
-        room = MOST_BYTES - len(content)
-        if room < 0:
-            return
-        for other in sorted(statuses.keys() - {name}, key=lambda other: -statuses[other].st_mtime_ns):
-            room -= statuses[other].st_size
-            if room < 0:
+        room = MOST_BYTES
+        for other in sorted(statuses, key=lambda other: -statuses[other].st_mtime_ns):
+            if statuses[other].st_size > room:
                 os.unlink(other, dir_fd=folder)
-        # A reader takes a file that is half written, or written by two commands at once, for a damaged one.
-        with open(name, "wb", opener=functools.partial(os.open, mode=0o600, dir_fd=folder)) as file:
-            file.writelines([_seal(name, content), content])
+            else:
+                room -= statuses[other].st_size

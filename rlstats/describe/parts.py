@@ -25,6 +25,7 @@ from rlstats.describe.boundaries import (
 )
 from rlstats.describe.conventions import GivenRoles, likely_role, role_of
 from rlstats.describe.layouts.episode_axis import FOLDED
+from rlstats.describe.layouts.patterns import GroupedLayout
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.markers import flags_within, usual_length
 from rlstats.describe.padding import last_step, without_tail
@@ -113,15 +114,11 @@ def arrays_by_field(parts: Sequence[ListedPart]) -> dict[str, tuple[Sequence[Arr
     return {name: (own, np.array(numbers[name], np.int64)) for name, own in arrays.items()}
 
 
-def as_table(
-    store: Store, layout: Layout, said: Description, parts: list[Part], threads: int
-) -> PartTable | None:
+def as_table(store: Store, layout: Layout, said: Description, threads: int) -> PartTable | None:
     """List all parts at once, if the store can, and no values have a say in what their episodes are."""
-    is_cut = layout.rule or layout.inferred or said.episode_ends
-    if len(parts) < 2 or is_cut or said.answers.get("padding") not in (None, "none"):
-        return None
-    names = [part.name for part in parts if part.paths == (part.name,)]
-    if len(names) < len(parts) or not (columns := store.columns(names, threads)):
+    is_cut = layout.rule or said.episode_ends or said.answers.get("padding") not in (None, "none")
+    names = layout.groups.paths(store) if isinstance(layout, GroupedLayout) and not is_cut else []
+    if len(names) < 2 or not (columns := store.columns(names, threads)):
         return None
     fields = tuple(layout.field_name(names[0], column[0].path) for column in columns)
     table = PartTable(names, fields, columns, np.zeros(len(names), np.int64))

@@ -73,13 +73,6 @@ class Blob(ABC):
         size = min(size, self.size - offset)
         return self.read(offset, size).tobytes() if size > 0 else b""
 
-    def read_joined(self, spans: Sequence[tuple[int, int]], out: Bytes) -> None:
-        """Fill `out` with the bytes at each offset and of each size, end to end."""
-        at = 0
-        for offset, size in spans:
-            self.read_into(offset, out[at : at + size])
-            at += size
-
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
         """Yield the bytes of each range, in the order given. A remote file requests them all at once."""
         return (self.read(span.start, len(span)) for span in ranges)
@@ -226,7 +219,7 @@ class Location(ABC):
             return file.read()
 
 
-_SCAN_BYTES, _GAP_BYTES, _MOST_PARTS = 1 << 20, 32 << 10, 1000
+_SCAN_BYTES = 1 << 20
 
 
 class Times(NamedTuple):

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.storage.base import Array, Spec
 
-_CHUNK = struct.Struct("=qqq8x")
+CHUNK = struct.Struct("=qqq8x")
+"""A row of a table of chunks: number in the grid, offset, size, and no filter skipped."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class ArrayColumn(Sequence[Array]):
     specs: list[Spec]
     kinds: NDArray[np.int32]
     """For each array, the number of its spec."""
-    bounds: Ints
+    bounds: NDArray[np.signedinteger[Any]]
     """Array i has the places from `bounds[i]` to `bounds[i + 1]`: one for each chunk, or none if unknown."""
     places: Ints
     """Rows of an offset in the file and a size."""
@@ -76,11 +77,11 @@ class ArrayColumn(Sequence[Array]):
 def address_of(spec: Spec, places: Sequence[int]) -> Any:
     """Return an array's address, from the offset and the size of each of its chunks in turn.
 
-    That is the offset of unchunked values, or else a table of each chunk's number, offset, size and a zero.
+    That is the offset of unchunked values, or else a table of chunks.
     """
     if spec.chunks is None or not places:
         return places[0] if places else None
-    return b"".join(map(_CHUNK.pack, itertools.count(), places[::2], places[1::2]))
+    return b"".join(map(CHUNK.pack, itertools.count(), places[::2], places[1::2]))
 
 
 def specs_of(arrays: Sequence[Array]) -> list[Spec]:
@@ -114,6 +115,6 @@ def is_whole(array: Array) -> bool:
     """Return True if an array's address shows that it lacks no chunk, so that its store need not be asked."""
     _, spec, address = array
     if type(address) is bytes:
-        return len(address) == _CHUNK.size * math.prod(spec.grid)
+        return len(address) == CHUNK.size * math.prod(spec.grid)
     # A number is the offset of unchunked values, and a tuple their place in an archive.
     return type(address) is int or (spec.chunks is None and type(address) is tuple)

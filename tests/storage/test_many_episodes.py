@@ -90,7 +90,7 @@ def test_the_kernel_reads_any_rows_of_any_chunks(tmp_path_factory, compiled, row
             (v.shape, sides) for v in values
         ]
         assert batches.read_column(store.blob, column, runs, one)
-        assert batches.read_chunked_runs(store.blob, [(column[n], a, b) for n, a, b in runs.tolist()], other)
+        assert batches.read_runs(store.blob, [(column[n], a, b) for n, a, b in runs.tolist()], other)
     np.testing.assert_array_equal(one, expected)
     np.testing.assert_array_equal(other, expected)
 

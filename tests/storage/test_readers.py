@@ -179,15 +179,6 @@ def test_many_episodes_stored_in_any_order(tmp_path):
             stream.read(20, len(due))
 
 
-def test_joined_reads_that_overlap(tmp_path):
-    """As episodes do that are links to one array."""
-    content = np.random.default_rng(0).bytes(100_000)
-    (tmp_path / "bytes").write_bytes(content)
-    spans, out = [(50, 10), (0, 20), (50, 10), (55, 10)], np.empty(50, np.uint8)
-    locate(tmp_path / "bytes").open().read_joined(spans, out)
-    assert out.tobytes() == b"".join(content[at : at + size] for at, size in spans)
-
-
 def test_a_file_of_a_known_kind_that_is_cut_within_its_values(tmp_path):
     path = write_act(tmp_path, make_episodes([2000])) / "episode_0.hdf5"
     gc.collect()

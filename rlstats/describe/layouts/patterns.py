@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 import re
@@ -17,14 +18,14 @@ from rlstats.errors import UsageError
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import natural_key
 
-DIGITS, ANY_NUMBER = "[0-9]+", "[0-9][^/]*?"
+_NUMBER = "[0-9][^/]*?"
 _DEEPEST_FIELD = 4
 _DIGIT = re.compile("[0-9]")
 
 
 class EpisodePattern:
-    def __init__(self, text: str, number: str = ANY_NUMBER) -> None:
-        """`number` is what `{episode}` stands for, unless it is a whole name. `*` is part of any one name."""
+    def __init__(self, text: str) -> None:
+        """`{episode}` begins with a digit, unless it is a whole name. `*` is part of any one name."""
         self.text, head = text, text.strip("/").removesuffix("/{field}")
         pieces = re.split(r"(\{episode\}|\{field\}|\*)", head)
         has_other_braces = re.search("[{}]", "".join(pieces[::2]))
@@ -35,6 +36,7 @@ class EpisodePattern:
             )
         self._container, self._is_one_group = pieces[0].rpartition("/")[0], "{field}" not in head
         self._depth = head.count("/") + _DEEPEST_FIELD * ("{field}" in head.partition("{episode}")[0])
+        number = _NUMBER
         if "{episode}" in head.split("/"):
             number = "[^/]+" if self._is_one_group else "[^/]*[0-9][^/]*"
         holes = {
@@ -94,18 +96,48 @@ class EpisodePattern:
             strays += paths.pop(name)
         return paths, strays
 
-    def has_groups(self, store: Store, names: list[str]) -> bool:
-        """Return whether an episode of this name is there, and is a group."""
-        container = self._container
-        paths = (f"{container}/{name}" for name in store.members(container)) if container else names
-        first = next(filter(self._whole.fullmatch, paths), None)
+
+class NumberedGroups:
+    """The groups whose paths are a prefix and a number, as `data/demo_7` is. There may be a great many."""
+
+    def __init__(self, prefix: str) -> None:
+        self._container, self._prefix = prefix.rpartition("/")[0], prefix
+        self._fits = re.compile(f"{re.escape(prefix)}[0-9]+", re.I).fullmatch
+
+    def _members(self, store: Store) -> Iterator[str]:
+        names = store.members(self._container)
+        return map(f"{self._container}/".__add__, names) if self._container else iter(names)
+
+    def are_in(self, store: Store, names: list[str]) -> bool:
+        """Return whether an episode of such a name is there, and is a group."""
+        first = next(filter(self._fits, self._members(store) if self._container else names), None)
         return first is not None and [a.path for a in store.arrays(first) if not a.spec.problem] != [first]
+
+    def paths(self, store: Store) -> list[str]:
+        """Return the episodes in natural order: `demo_2` before `demo_10`, as owners' loaders do."""
+        start = len(self._prefix)
+        return sorted(filter(self._fits, self._members(store)), key=lambda path: int(path[start:]))
+
+    def parts(self, store: Store) -> list[Part]:
+        return [Part(path, (path,)) for path in self.paths(store)]
+
+    def strays(self, store: Store) -> list[str]:
+        return list(itertools.filterfalse(self._fits, self._members(store)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedLayout(Layout):
+    """A layout with one numbered group for each episode."""
+
+    groups: NumberedGroups
 
 
 def grouped(name: str, group: str, **traits: Any) -> Layout:
-    """Return a layout with one numbered group for each episode."""
-    pattern = EpisodePattern(f"{group}{{episode}}/{{field}}", DIGITS)
-    return Layout(name, pattern.has_groups, pattern.parts, boundary=f"one group each ({group}N)", **traits)
+    """Return the layout whose episodes are called `group` and a number."""
+    own = NumberedGroups(group)
+    return GroupedLayout(
+        name, own.are_in, own.parts, boundary=f"one group each ({group}N)", groups=own, **traits
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,19 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import deflate
 import numpy as np
-from deflate import _deflate
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.files.buffers import PIECE_BYTES, borrow
-from rlstats.files.location import OpenFile
+from rlstats.files.location import Blob, OpenFile
 from rlstats.kernels import hdf5 as kernels
 from rlstats.storage.base import Run, Spec
-from rlstats.storage.columns import ArrayColumn
+from rlstats.storage.columns import CHUNK, ArrayColumn, is_whole
 from rlstats.storage.hdf5.headers import kernel_file
 
 _DECODED_HERE = (None, (), ("zlib",), ("shuffle", "zlib"))
@@ -26,7 +27,7 @@ _DECODED_HERE = (None, (), ("zlib",), ("shuffle", "zlib"))
 @functools.cache
 def _libdeflate() -> ctypes.CDLL:
     """Return the C library inside the package `deflate`. Its Python function needs the GIL."""
-    library = ctypes.CDLL(_deflate.__file__)
+    library = ctypes.CDLL(sys.modules[deflate.zlib_decompress.__module__].__file__)
     library.libdeflate_alloc_decompressor.restype = ctypes.c_void_p
     return library
 
@@ -45,7 +46,7 @@ def _plan(spec: Spec, dtype: np.dtype[Any]) -> bytes:
     return np.array(words, np.int64).tobytes()
 
 
-def read_column(file: OpenFile, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> bool:
+def read_column(file: Blob, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> bool:
     """Fill `out` with runs: rows of an array's number, a first row and a stop. Return whether that worked."""
     runs = runs[runs[:, 1] < runs[:, 2]]
     firsts = column.bounds[runs[:, 0]]
@@ -56,22 +57,24 @@ def read_column(file: OpenFile, column: ArrayColumn, runs: Ints, out: NDArray[An
     return _read(file, specs, column.places, np.column_stack([kinds, firsts, runs[:, 1:]]), out)
 
 
-def read_chunked_runs(file: OpenFile, runs: Sequence[Run], out: NDArray[Any]) -> bool:
-    """Do the same for arrays that have a table of all their chunks as their address."""
-    rows, first = [], 0
-    for number, ((_, spec, address), start, stop) in enumerate(runs):
-        if type(address) is not bytes or len(address) != 32 * math.prod(spec.grid):
+def read_runs(file: Blob, runs: Sequence[Run], out: NDArray[Any]) -> bool:
+    """Do the same for separate arrays, whose addresses must tell where all their values lie."""
+    rows, tables, first = [], [], 0
+    for number, (array, start, stop) in enumerate(runs):
+        if not is_whole(array):
             return False
+        _, spec, address = array
+        tables.append(address if spec.chunks else CHUNK.pack(0, address, spec.nbytes))
         rows.append((number, first, start, stop))
-        first += len(address) // 32
-    table = np.frombuffer(b"".join([run[0].address for run in runs]), np.int64).reshape(-1, 4)
+        first += len(tables[-1]) // CHUNK.size
+    table = np.frombuffer(b"".join(tables), np.int64).reshape(-1, 4)
     specs, skips_filters = [run[0].spec for run in runs], table[:, 3].any()
     return not skips_filters and _read(file, specs, table[:, 1:3].copy(), np.array(rows, np.int64), out)
 
 
-def _read(file: OpenFile, specs: Sequence[Spec], places: Ints, runs: Ints, out: NDArray[Any]) -> bool:
+def _read(file: Blob, specs: Sequence[Spec], places: Ints, runs: Ints, out: NDArray[Any]) -> bool:
     plans = [_plan(spec, out.dtype) for spec in specs]
-    if not (all(plans) and out.size and out.flags.c_contiguous):
+    if not (isinstance(file, OpenFile) and all(plans) and out.size and out.flags.c_contiguous):
         return False
     library, table = _libdeflate(), np.frombuffer(b"".join(plans), np.int64).reshape(len(plans), -1)
     inflater = ctypes.c_void_p(library.libdeflate_alloc_decompressor())

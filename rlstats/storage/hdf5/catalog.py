@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
@@ -35,7 +35,7 @@ _LINK_OUT_OF_REACH = Spec((), _OPAQUE, storage="external link", problem=_OUT_OF_
 
 _Groups = tuple[Hashable, ...]
 """The identities of the groups that lead to an object."""
-_Members = Mapping[bytes, int]
+_Members = Mapping[str, int]
 
 
 class _Element(NamedTuple):
@@ -73,13 +73,13 @@ class Catalog:
         )
         self._elements: dict[bytes, _Element] = {}
         self._specs: dict[Any, Spec] = {}
-        self._groups: dict[bytes, GroupHeader | None] = {}
+        self._groups: dict[str, GroupHeader | None] = {}
 
     @functools.cached_property
     def _home(self) -> Any:
         return self._store.file.id.fileno
 
-    def group(self, path: bytes) -> GroupHeader | None:
+    def group(self, path: str) -> GroupHeader | None:
         """Return the header of a group, if it can be read without the library."""
         if path not in self._groups:
             header = self._header(self._address_of(path))
@@ -88,44 +88,47 @@ class Catalog:
             self._groups[path] = header if isinstance(header, GroupHeader) else None
         return self._groups[path]
 
-    def _address_of(self, path: bytes) -> int | None:
-        container, _, name = path.rpartition(b"/")
-        if not path or path.count(b"/") > MAX_DEPTH:
+    def _address_of(self, path: str) -> int | None:
+        container, _, name = path.rpartition("/")
+        if not path or path.count("/") > MAX_DEPTH:
             return None if path else self._root
         group = self.group(container)
         return _hard(group.members.get(name, -1)) if group else None
 
-    def names(self, path: bytes) -> list[bytes]:
+    def names(self, path: str) -> Iterable[str]:
         """Return the names in a group, or none if there is no such group."""
         if group := self.group(path):
-            return list(group.members)
-        container, _, name = path.rpartition(b"/")
-        above = self.group(container) if name not in (b"", b".") else None
+            return group.members
+        container, _, name = path.rpartition("/")
+        above = self.group(container) if name not in ("", ".") else None
         if above and (name not in above.members or type(self._header(above.members[name])) is ArrayHeader):
             return []
         try:
-            node = h5o.open(self._store.file.id, path or b"/")
+            node = h5o.open(self._store.file.id, encode(path) or b"/")
         except KeyError:
             return []
         names: list[bytes] = []
         if isinstance(node, h5g.GroupID):
             node.links.iterate(names.append)
-        return names
+        return map(decode, names)
 
     def arrays(self, path: str) -> list[Array]:
         """Return the array at `path`, or every array below it."""
+        return self._list(self._link_to(path))
+
+    def _list(self, link: _Link) -> list[Array]:
         self._found: list[Array] = []
         self._visited: set[Hashable] = set()
         self._revisits = 0
-        link = self._link_to(path)
         header = self._header(link.address)
-        if not self._take_known(path, header):
+        if not self._take_known(link.path, header):
             self._visit(link, (), header)
         return self._found
 
     def columns(self, groups: Sequence[str], threads: int) -> list[ArrayColumn] | None:
         """Return the arrays below some groups, if all have the same names and headers that can be parsed."""
-        addresses = np.fromiter((self._address_of(encode(group)) or -1 for group in groups), np.int64)
+        addresses = np.fromiter((self._address_of(group) or -1 for group in groups), np.int64)
+        self._groups.clear()  # Their names may take more memory than all the columns.
         columns, pending = [], [("", addresses)]
         # Links may lead in a circle.
         for _ in range(_MOST_COLUMNS):
@@ -137,8 +140,8 @@ class Catalog:
             names = list(map(headers.names_of, read.forms))
             if names[0] is not None and names.count(names[0]) == len(names):
                 below = zip(names[0], read.found.reshape(len(groups), -1).T, strict=True)
-                pending += [(f"{name}/{decode(own)}".lstrip("/"), at) for own, at in below][::-1]
-            elif name and not any(names) and (column := self._column(groups, name, read)):
+                pending += [(f"{name}/{own}".lstrip("/"), at) for own, at in below][::-1]
+            elif name and not any(names) and (column := self._column(groups, name, addresses, read)):
                 columns.append(column)
             else:
                 return None
@@ -146,22 +149,26 @@ class Catalog:
                 return columns
         return None
 
-    def _column(self, groups: Sequence[str], name: str, read: headers.ManyHeaders) -> ArrayColumn | None:
+    def _column(
+        self, groups: Sequence[str], name: str, addresses: Ints, read: headers.ManyHeaders
+    ) -> ArrayColumn | None:
         specs, are_raw = [], set()
         for number, form in enumerate(read.forms):
             if form and not forms.known(form):  # The library describes the first array of this form.
-                self.arrays(f"{groups[(read.kinds == number).argmax()]}/{name}")
+                first = int((read.kinds == number).argmax())
+                path, address = f"{groups[first]}/{name}", int(addresses[first])
+                self._list(_Link(path, None, encode(path), address))
             if not (known := forms.known(form)):
                 return None
             specs.append(known.spec)
             are_raw |= {known.is_raw} if known.spec.nbytes else set()
-        bounds: Ints = read.bounds // 2 * (are_raw == {True})
+        bounds = (read.bounds // 2 * (are_raw == {True})).astype(np.min_scalar_type(-len(read.found) - 1))
         column = ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2))
         return column if len(are_raw) < 2 else None
 
     def _link_to(self, path: str) -> _Link:
         encoded = encode(path)
-        if (address := self._address_of(encoded)) is not None:
+        if (address := self._address_of(path)) is not None:
             return _Link(path, None, encoded or b"/", address)
         file, (container, _, name) = self._store.file, encoded.rpartition(b"/")
         with contextlib.suppress(*H5_ERRORS):
@@ -206,10 +213,10 @@ class Catalog:
             if header:
                 forms.learn(header, array)
         elif isinstance(node, h5g.GroupID):
-            members: dict[bytes, int] = {}
+            members: dict[str, int] = {}
 
             def note(name: bytes, info: Any) -> None:
-                members[name] = info.u if local and info.type == h5l.TYPE_HARD else -1
+                members[decode(name)] = info.u if local and info.type == h5l.TYPE_HARD else -1
 
             node.links.iterate(note, info=True)
             identity = link.address if status is None else status.objno[0] if local else hash(node)
@@ -228,9 +235,10 @@ class Catalog:
         if group not in above:  # A link back up adds nothing.
             prefix = link.path and f"{link.path}/"
             for name, address in members.items():
-                path, header = prefix + decode(name), self._header(address)
+                path, header = prefix + name, self._header(address)
                 if not self._take_known(path, header):
-                    way = (link.parent, b"%s/%s" % (link.name, name)) if opened is None else (opened, name)
+                    own = encode(name)
+                    way = (link.parent, b"%s/%s" % (link.name, own)) if opened is None else (opened, own)
                     self._visit(_Link(path, *way, _hard(address)), (*above, group), header)
 
     def _describe(self, dataset: Any, path: str, raw_access: bool) -> Array:

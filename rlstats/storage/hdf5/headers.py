@@ -34,7 +34,7 @@ _objects_met = 0
 class GroupHeader(NamedTuple):
     """The header of a group."""
 
-    members: dict[bytes, int]
+    members: dict[str, int]
     """For each name, the address of its header, or -1 for a soft link."""
     attributes: bytes
     """The whole header, in which the name of each attribute occurs, or nothing if there are none."""
@@ -172,13 +172,13 @@ def _numbered(forms: list[bytes], numbers: dict[bytes, int]) -> NDArray[np.int32
     return np.array([numbers.setdefault(form, len(numbers)) for form in forms], np.int32)
 
 
-def names_of(form: bytes) -> list[bytes] | None:
+def names_of(form: bytes) -> list[str] | None:
     """Return the names of a group's members, or None if the form is not that of a sound group."""
     if not form.startswith(_GROUP):
         return None
     words: Any = memoryview(form).cast("q")
     end = parser.HEAP + words[parser.HEAP_WORDS]
-    heap, offsets = form[8 * parser.HEAP : 8 * end], words[end:].tolist()
+    heap, offsets = form[8 * parser.HEAP : 8 * end], words[end:]
     if offsets and not 0 < min(offsets) <= max(offsets) < heap.rfind(0):
         return None
-    return [heap[at : heap.index(0, at)] for at in offsets]
+    return [heap[at : heap.index(0, at)].decode("utf-8", "surrogateescape") for at in offsets]

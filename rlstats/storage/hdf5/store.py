@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch
-from rlstats.files.location import Blob, Location, OpenFile
+from rlstats.files.location import Blob, Location
 from rlstats.files.threads import stop_if_asked
 from rlstats.storage import decoders
 from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.columns import ArrayColumn
 from rlstats.storage.hdf5 import batches, chunks, prefetch
-from rlstats.storage.hdf5.catalog import Catalog, decode, encode
+from rlstats.storage.hdf5.catalog import Catalog, encode
 from rlstats.storage.hdf5.headers import is_worth_a_kernel
 from rlstats.storage.hdf5.opening import H5_ERRORS, has_no_writer, open_hdf5
 
@@ -98,7 +98,7 @@ class Hdf5Store(Store):
 
     def members(self, group: str = "") -> list[str]:
         with self._reading_structure():
-            return sorted(map(decode, self.catalog.names(encode(group))))
+            return sorted(self.catalog.names(group))
 
     def arrays(self, path: str = "") -> list[Array]:
         with self._reading_structure():
@@ -110,13 +110,13 @@ class Hdf5Store(Store):
 
     def may_have_attribute(self, name: str) -> bool:
         with self._reading_structure():
-            root = self.catalog.group(b"")
+            root = self.catalog.group("")
         return root is None or encode(name) in root.attributes
 
     def attributes(self, path: str = "") -> dict[str, Any]:
         found: dict[str, Any] = {}
         with self._reading_structure():
-            if (group := self.catalog.group(encode(path))) and not group.attributes:
+            if (group := self.catalog.group(path)) and not group.attributes:
                 return {}
             attributes = self.file[encode(path) or b"/"].attrs
             for name in attributes:
@@ -217,27 +217,12 @@ class Hdf5Store(Store):
             super().read_into(array, start, out)
 
     def read_runs(self, runs: Sequence[Run], out: NDArray[Any]) -> None:
-        dtype, row_bytes = out.dtype, out.nbytes // len(out)
-        spans = [
-            (array.address + start * row_bytes, (stop - start) * row_bytes)
-            for array, start, stop in runs
-            if type(array.address) is int and array.spec.dtype == dtype
-        ]
-        if len(spans) == len(runs) > 1 and out.flags.c_contiguous and out.size:
-            with contextlib.suppress(OSError, EOFError):  # Read one by one, they tell which array is damaged.
-                self.blob.read_joined(spans, out.reshape(-1).view(np.uint8))
-                return
-        is_batch = not spans and is_worth_a_kernel(len(runs))
-        if not (
-            is_batch and isinstance(self.blob, OpenFile) and batches.read_chunked_runs(self.blob, runs, out)
-        ):
-            super().read_runs(runs, out)
+        is_batch = is_worth_a_kernel(len(runs)) and (len(runs) > 1 or runs[0][0].spec.chunks)
+        if not (is_batch and batches.read_runs(self.blob, runs, out)):
+            super().read_runs(runs, out)  # Read one by one, they tell which array is damaged.
 
     def read_column(self, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> None:
-        is_batch = is_worth_a_kernel(len(runs))
-        if not (
-            is_batch and isinstance(self.blob, OpenFile) and batches.read_column(self.blob, column, runs, out)
-        ):
+        if not (is_worth_a_kernel(len(runs)) and batches.read_column(self.blob, column, runs, out)):
             super().read_column(column, runs, out)
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
