@@ -16,12 +16,13 @@ from rlstats.aliases import Floats, Ints
 from rlstats.datasets.dataset import Dataset, Field, looks_encoded
 from rlstats.datasets.field_choice import matching, select_fields
 from rlstats.datasets.stream import Piece, Stream
+from rlstats.datasets.views import is_view, stored
 from rlstats.errors import RlstatsError, counted, io_errors, log
 from rlstats.files.buffers import DECODED_CACHE
 from rlstats.files.location import FileState, Location
 from rlstats.images import Size, resize_frame
 from rlstats.selectors import Patterns, as_list
-from rlstats.storage.base import Clip, VideoIndex
+from rlstats.storage.base import Array, Clip, VideoIndex
 from rlstats.storage.frames import (
     IDLE_VIDEOS,
     BadFrameError,
@@ -37,9 +38,10 @@ COMPRESSED_KINDS = ("encoded", "video")
 CAMERA_KINDS = (*COMPRESSED_KINDS, "image")
 _STILLS_AT_ONCE, _ROWS_SAMPLED = 32, 8
 _TIFF = b"II*\0"
-_PLAIN_BYTES_AT_ONCE, _NEAR_BYTES, _MOST_CHUNK_BYTES = 8 << 20, 256 << 10, 64 << 20
+_PLAIN_BYTES_AT_ONCE, _NEAR_BYTES = 8 << 20, 256 << 10
 # Reaching one picture in a table or a record costs about as much as decoding this many.
 _STILLS_TOGETHER, _REMOTE_FRAMES_TOGETHER = 8, 32
+_MOST_BLOCK_BYTES = 128 << 20
 # Keyframes that are this close make any frame cheap to reach.
 _FEW_FRAMES = 4
 # LeRobot's loader refuses a frame that is further than this from its row's time, in seconds.
@@ -113,7 +115,7 @@ class Camera:
         """
         (piece,) = self.stream.pieces(row, row + 1)
         height = max(
-            _rows_together(self.stream.field, piece), _REMOTE_FRAMES_TOGETHER * piece.store.is_remote
+            _rows_together(self.stream.field, piece.array), _REMOTE_FRAMES_TOGETHER * piece.store.is_remote
         )
         if self.stream.field.kind == "video":
             videos = self._video_index(piece.store, piece.array)
@@ -138,7 +140,7 @@ class Camera:
     def _stored(self, piece: Piece, rows: Ints) -> Iterator[Frame]:
         store, array, field = piece.store, piece.array, self.stream.field
         if field.kind == "image":
-            height = _rows_together(field, piece)
+            height = _rows_together(field, piece.array)
             at_once = height * max(1, _PLAIN_BYTES_AT_ONCE // (height * field.row_bytes))
             for _, values in _cells(piece, rows, at_once, height):
                 yield values.astype(field.dtype, copy=False)
@@ -171,7 +173,7 @@ class Camera:
             with open_video(clip.location, self._owner if self._keeps_open else None) as video:
                 key = self._owner, clip, span
                 match = DECODED_CACHE.get(key) or _match(video, clip, videos.timestamps(span), videos.period)
-                DECODED_CACHE.put(key, match, 64 * len(match.timeline.frames) + match.numbers.nbytes)
+                DECODED_CACHE.put(key, match, 16 * len(match.timeline.frames) + match.numbers.nbytes)
                 yield video, match
         except BadFrameError as error:
             episode = self.stream.dataset.describe_episode(self.stream.locate(piece.position).episode)
@@ -213,14 +215,28 @@ def _clips(videos: VideoIndex, piece: Piece) -> Iterator[tuple[Clip, range]]:
         yield from [(videos.clips[number], span)] * bool(span)
 
 
-def _rows_together(field: Field, piece: Piece) -> int:
+def has_random_access(field: Field) -> bool:
+    """Return whether a frame can be reached without decoding far more, as it cannot in a large .npz."""
+    longest = field.arrays[int(field.lengths.argmax())]
+    return all(_block_bytes(array) <= _MOST_BLOCK_BYTES for _, array in stored(0, longest))
+
+
+def _block_bytes(array: Array) -> int:
+    """Return the bytes of the rows that are compressed together with any one."""
+    spec = array.spec
+    if spec.chunks:
+        return spec.nbytes * min(spec.chunks[0], spec.shape[0]) // max(spec.shape[0], 1)
+    return spec.nbytes if spec.codecs else 0
+
+
+def _rows_together(field: Field, array: Array) -> int:
     """Return how many stored rows are read for about the price of one."""
-    chunks = piece.array.spec.chunks
     if field.kind == "image":
-        size = min(chunks[0] * field.row_bytes, _MOST_CHUNK_BYTES) if chunks else _NEAR_BYTES
-        return max(1, size // field.row_bytes)
-    is_packed = field.kind == "encoded" and (field.dtype.hasobject or (chunks and chunks[0] > 1))
-    return _STILLS_TOGETHER if is_packed else 1
+        # A view may read a whole episode for any row of it.
+        size = _MOST_BLOCK_BYTES if is_view(array) else _block_bytes(array) or _NEAR_BYTES
+        return max(1, min(size, _MOST_BLOCK_BYTES) // (array.spec.nbytes // array.spec.shape[0]))
+    is_packed = field.dtype.hasobject or _block_bytes(array) > field.row_bytes
+    return _STILLS_TOGETHER if field.kind == "encoded" and is_packed else 1
 
 
 def _cells(piece: Piece, rows: Ints, at_once: int, gap: int) -> Iterator[tuple[int, Any]]:

@@ -122,7 +122,7 @@ class StoredColumn(Column):
     With `is_shifted`, a next observation lies one slot on, where the observation of that moment does. The
     column `opening`, of those observations, then fills each episode's first slot.
 
-    With `by_frame`, it is a camera whose frames are taken as batches need them, at `size` if there is one.
+    A camera is resized to `size`, if there is one. With `by_frame`, `frames` is used in place of `read`.
     """
 
     def __init__(
@@ -137,7 +137,9 @@ class StoredColumn(Column):
     ) -> None:
         dataset, self._chosen, self._opening, self._shift = slots.dataset, slots.chosen, opening, -is_shifted
         stream = StepReader.of(dataset, field, as_mask(slots.chosen, len(slots.steps)), slots.steps).stream
-        frames = DecodedFrames(stream, size, by_frame) if by_frame or is_read_by_frame(field) else None
+        frames = (
+            DecodedFrames(stream, size, by_frame) if by_frame or size or is_read_by_frame(field) else None
+        )
         self._slots, self._reader, self._frames = slots, StepReader(stream, frames), frames
         self.field = frames.field if frames else field
         """The field as it is read. That of a compressed camera has the shape of its frames."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Batch, Flags, Ints
-from rlstats.datasets.cameras import is_read_by_frame
+from rlstats.datasets.cameras import has_random_access, is_read_by_frame
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.field_choice import (
     apply_verdict,
@@ -139,7 +139,7 @@ class BatchDesign:
         ]
         read += [returns_of] if returns_of else []
         require_rows(dataset, read, slots.chosen, Job(), were_named=True)
-        read = [self._column(field).field if self._is_on_demand(field) else field for field in read]
+        read = [self._column(field).field if self._is_camera(field) else field for field in read]
         for field in read:
             column_names(dataset, field)  # This refuses datasets whose columns differ.
         self.normalization = None if request.stats is None else self._plan_normalization(read, request.stats)
@@ -252,6 +252,9 @@ class BatchDesign:
             self.views.append((view, self._column(state, raw=True)))
 
     def _is_on_demand(self, field: Field) -> bool:
+        return self._is_camera(field) and has_random_access(field)
+
+    def _is_camera(self, field: Field) -> bool:
         """Return whether a field is a camera. Tiny plain images are quicker as numbers in a table."""
         is_large_image = field.kind == "image" and field.row_bytes > _WIDE_ROW_BYTES
         return is_large_image or is_read_by_frame(field) or field.name in self._sizes
@@ -260,7 +263,7 @@ class BatchDesign:
         """Rewards of any size are, since sums are taken of normalized rewards."""
         size = self._slots.table_slots.rows * field.row_bytes
         is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= TUNING.prenormalized_up_to_bytes
-        is_plain = field.name not in self._chunks and not self._is_on_demand(field)
+        is_plain = field.name not in self._chunks and not self._is_camera(field)
         return field.name in self._normalizers and is_plain and (is_small or field.role == "reward")
 
     def _column(self, field: Field, raw: bool = False) -> StoredColumn:

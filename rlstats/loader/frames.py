@@ -7,6 +7,7 @@ only if it matches its checksum. So processes may write the table at once, and b
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
@@ -23,7 +24,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from rlstats.aliases import Batch, Flags, Ints
+from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, log
 from rlstats.files.threads import stop_if_asked
@@ -124,6 +125,7 @@ class CameraFrames:
     def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn, names: list[str]) -> None:
         self._slots, self._column, self._names = slots, column, names
         self._table, self._is_first_batch = FrameTable(folder, slots, column), True
+        self._spare = collections.deque[Bytes](maxlen=2 * len(names))
 
     def bytes_to_copy(self, batch: Batch) -> float:
         """Return the size of a batch's frames if all of them are cached, and else infinity."""
@@ -139,7 +141,7 @@ class CameraFrames:
         column, parts = self._column, []
         for name in self._names:
             slots = batch[name].ravel() - 1
-            batch[name] = aligned_empty(batch[name].shape + column.row_shape, column.dtype)
+            batch[name] = self._empty(batch[name].shape + column.row_shape)
             parts.append((slots, batch[name].reshape(-1, *column.row_shape)))
         wanted = np.concatenate([slots[slots >= 0] for slots, _ in parts])
         if len(wanted) and self._table.checked[wanted].all():
@@ -160,6 +162,20 @@ class CameraFrames:
 
         episodes = zip(self._slots.first_slots.tolist(), self._slots.lengths.tolist(), strict=True)
         return [functools.partial(cache_episode, *episode) for episode in episodes]
+
+    def _empty(self, shape: Shape) -> NDArray[Any]:
+        """Return an array in memory that nothing refers to. Fresh pages cost a tenth of decoding."""
+        size = math.prod(shape) * self._column.dtype.itemsize
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(0, np.uint8)
+        if not size <= len(memory) <= 2 * size:
+            memory = aligned_empty((size,), memory.dtype)
+        # Every view of this array refers to it, and not to the memory behind it.
+        lent = np.frombuffer(memory.data[:size], self._column.dtype)
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent.reshape(shape)
 
     def _copy(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]]) -> None:
         self._table.read_ahead(wanted)

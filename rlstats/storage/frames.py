@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import contextlib
 import functools
@@ -10,7 +11,7 @@ import io
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -140,8 +141,8 @@ _AV1, _CONTAINER_BYTES = "libdav1d", 256 << 10
 class Timeline(NamedTuple):
     """The times of a video's frames and keyframes, in ascending order and in the video's own units."""
 
-    frames: list[int]
-    keyframes: list[int]
+    frames: Sequence[int]
+    keyframes: Sequence[int]
     unit: float
     """The length of that unit in seconds."""
 
@@ -152,8 +153,9 @@ class Timeline(NamedTuple):
     def between_keyframes(self, number: int) -> range:
         """Return the numbers of the frames from the keyframe before this frame up to the next keyframe."""
         after = bisect.bisect_right(self.keyframes, self.frames[number])
-        times = [-math.inf, *self.keyframes, math.inf][after : after + 2]
-        return range(*(bisect.bisect_left(self.frames, time) for time in times))
+        start = self.keyframes[after - 1] if after else -math.inf
+        stop = self.keyframes[after] if after < len(self.keyframes) else math.inf
+        return range(bisect.bisect_left(self.frames, start), bisect.bisect_left(self.frames, stop))
 
 
 class _ReadingAhead(BlobReader):
@@ -218,7 +220,7 @@ class Video:
             frames += [time] * (low <= time < high and not is_hidden)
             if (beyond := beyond + (time >= high)) > _REORDERING:
                 break
-        return Timeline(sorted(frames), sorted(keyframes), unit)
+        return Timeline(array.array("q", sorted(frames)), array.array("q", sorted(keyframes)), unit)
 
     def _listed_from(self, time: int) -> Iterator[tuple[int, bool, bool]]:
         """Give each frame's time, whether it is a keyframe, and whether it is hidden, from a keyframe on.

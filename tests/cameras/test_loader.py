@@ -21,6 +21,7 @@ from cameras.footage import (
 )
 from index.support import fork, wait, write_d4rl
 from loader.naive import epoch, rows_of
+from rlstats.loader.background import wait_for_threads
 from rlstats.loader.cache import list_caches
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -229,3 +230,42 @@ def test_frames_of_floats_are_checked_for_nan(tmp_path):
     with pytest.raises(rlstats.RlstatsError, match=r"row 1 .*NaN"):
         epoch(rlstats.Loader(path))
     np.testing.assert_array_equal(epoch(rlstats.Loader(path, nonfinite="skip"))["observations"], frames)
+
+
+def test_a_view_that_is_kept_of_a_batch_never_changes(tmp_path):
+    name, frames = stored_as("raw", root := tmp_path / "data")
+    loader = rlstats.Loader(root, 2, name)
+    kept = [(batch["rows"][0], batch[name][0, ::2].T) for _ in range(3) for batch in loader]
+    assert all(np.array_equal(view, frames[row, ::2].T) for row, view in kept)
+
+
+@pytest.mark.parametrize("block_bytes", [1 << 20, 1000])
+def test_frames_that_are_compressed_together(block_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.datasets.cameras._MOST_BLOCK_BYTES", block_bytes)
+    frames, path = scene(12), tmp_path / "data.npz"
+    np.savez_compressed(path, observations=frames, actions=np.ones((12, 2)), terminals=np.arange(12) == 11)
+    loader = rlstats.Loader(path, 1, resize=(24, 20))
+    # The second batch brings the whole block into the cache. A block that is too large is there at once.
+    loader.sample(), loader.sample()
+    wait_for_threads()
+    forbid_decoding(monkeypatch)
+    assert np.array_equal(epoch(loader)["observations"], shrunk(frames))
+
+
+@pytest.mark.parametrize("form", ["memory", "episode axis", "channels first", "grey", "tiny"])
+def test_other_shapes_of_plain_frames(form, tmp_path):
+    frames = scene(12)
+    frames = {
+        "channels first": frames.transpose(0, 3, 1, 2),
+        "grey": frames[..., 0],
+        "tiny": frames[:, :8, :8],
+    }.get(form, frames)
+    source = {"observations": frames, "actions": np.ones((12, 2)), "terminals": np.arange(12) % 6 == 5}
+    source["rewards"] = np.arange(12.0)
+    if form == "episode axis":
+        np.savez(
+            tmp_path / "d.npz", **{key: one.reshape(2, 6, *one.shape[1:]) for key, one in source.items()}
+        )
+        source = rlstats.open(tmp_path / "d.npz", layout="episode-axis", padding="none")
+    assert np.array_equal(epoch(rlstats.Loader(source, 3))["observations"], frames)
+    assert np.array_equal(epoch(rlstats.Loader(source, 3, resize=(24, 20)))["observations"], shrunk(frames))

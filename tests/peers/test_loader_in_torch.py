@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rlstats
+import servers
+from cameras.footage import TOP, read_video, scene, video_of, write_filmed
 from index.support import make_index, write_d4rl
 from loader.naive import rows_of
 from rlstats.torch import PrioritizedBatchSampler
@@ -179,3 +181,30 @@ def test_iterators_that_overlap_or_are_dropped_each_have_a_whole_epoch(data):
     next(iter(batches))
     epochs = [list(itertools.chain(*rows_of(one))) for one in [iter(batches), iter(batches)]]
     assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(70))
+
+
+@pytest.mark.parametrize(
+    "options", [FORK, PERSISTENT, {"num_workers": 1, "multiprocessing_context": "spawn"}]
+)
+def test_workers_decode_the_same_frames(options, tmp_path, monkeypatch):
+    root = write_filmed(tmp_path / "data", [scene(9, seed) for seed in range(3)], "v3.0", "av1")
+    frames = np.concatenate([read_video(video_of(root, number)) for number in range(2)])
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "0")
+    loader = rlstats.Loader(root, 4, TOP)
+    loader.sample()  # The workers start while this process decodes ahead.
+    if "spawn" in options.values():
+        monkeypatch.setenv(*own_cache(tmp_path / "spawned").popitem())
+    batches = list(DataLoader(loader, batch_size=None, **options))
+    assert rows_of(batches) == rows_of(rlstats.Loader(root, 4, "action"))
+    assert all(np.array_equal(batch[TOP], frames[batch["rows"]]) for batch in batches)
+
+
+def test_forked_workers_get_the_frames_of_a_url(tmp_path, monkeypatch):
+    frames = scene(12)
+    write_d4rl(tmp_path / "data.h5", [5, 7], observations=frames)
+    with servers.WebServer(tmp_path) as server:
+        for name, value in servers.sealed_environment(tmp_path, server.url).items():
+            monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+        loader = rlstats.Loader(f"{server.url}/data.h5", 4, shuffle=False)
+        batches = DataLoader(loader, batch_size=None, **FORK)
+        assert np.array_equal(torch.cat([batch["observations"] for batch in batches]), frames)
