@@ -6,6 +6,7 @@ The case `large` reads a dataset whose cache is dropped from memory again and ag
 
 from __future__ import annotations
 
+import collections
 import itertools
 import os
 import statistics
@@ -105,7 +106,8 @@ def compare(ours: Draw, theirs: Mapping[str, Draw], rounds: int, seconds: float)
 
 
 def verified(loader: rlstats.Loader, arrays: Arrays) -> rlstats.Loader:
-    """After a whole epoch, which also maps every page, as writing has done for NumPy."""
+    """After two epochs, which fill the cache and map every page, as writing has done for NumPy."""
+    collections.deque(loader, maxlen=0)
     batch = next(batch for number, batch in enumerate(loader) if number == len(loader) - 1)
     for name, values in arrays.items():
         assert np.array_equal(
@@ -189,7 +191,9 @@ def large(folder: Path, scale: float, rounds: int) -> dict[str, float]:
     path, rows = folder / "large.h5", max(int(100_000 * scale), 2 * BATCH)
     image_file(path, rows)
     peaks = [private_mb()]
-    build_s, _ = harness.timed(lambda: rlstats.Loader(path, progress=lambda *_: peaks.append(private_mb())))
+    build_s, _ = harness.timed(
+        lambda: peaks.extend(private_mb() for _ in rlstats.Loader(path, shuffle=False))
+    )
 
     def seconds_cold(draw: Draw) -> float:
         os.sync()
