@@ -439,7 +439,15 @@ class ReportKeywords(
     GroupKeyword,
     total=False,
 ):
-    stats: Annotated["Stats | PathLike | None", Option("Also ask whether these fit.", "STATS.json", STATS)]
+    stats: Annotated[
+        "Stats | PathLike | None",
+        Option(
+            "Also ask whether these fit, and what has drifted. A trainer's file or the earlier dataset "
+            "will do.",
+            "STATS.json",
+            STATS,
+        ),
+    ]
 
 
 class CheckKeywords(ReportKeywords, total=False):

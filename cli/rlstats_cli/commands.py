@@ -212,7 +212,7 @@ def check(strict: bool, as_json: bool, **options: Any) -> int:
 
     Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
     outliers, give 0. Actions are judged as the model sees them: in chunks, if the options or the statistics
-    say so. Cameras are read only with --images, or if -k names them.
+    say so. Small cameras are searched for frozen frames, and --images checks all of them.
 
     \b
     Examples:

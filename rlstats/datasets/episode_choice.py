@@ -17,6 +17,7 @@ from rlstats.aliases import Flags, Floats, Ints, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.episode_lists import EpisodeFinder, Marks, episodes_text, steps_by_episode
 from rlstats.datasets.idle import find_moves
+from rlstats.datasets.provenance import read_origin
 from rlstats.datasets.steps import reward_field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, UsageError, counted, log, some
@@ -198,6 +199,11 @@ def _in_numbered_split(dataset: Dataset, split: str, numbered_by: Field) -> Flag
 def _in_split(dataset: Dataset, split: str) -> Flags:
     if dataset.layout.numbered_by:
         return _in_numbered_split(dataset, split, dataset.field(dataset.layout.numbered_by))
+    counts = np.bincount(dataset.part_sources[dataset.episodes.part], minlength=len(dataset.sources))
+    entries = [read_origin(dataset.store(source), count)[1] for source, count in enumerate(counts.tolist())]
+    # A copy in a layout that has no splits keeps them in the record of its origin.
+    if (is_recorded := np.array([split in one.get("splits", ()) for own in entries for one in own])).any():
+        return is_recorded
     numbers = {
         (source, name.rpartition("/")[2]): part
         for part, (source, name) in enumerate(

@@ -19,7 +19,7 @@ from rlstats.pairing import listed_names
 from rlstats.stats.naming import Names, Tasks, pooled_names
 from rlstats.storage.base import Store
 
-_MODALITIES = {"state": "observation.state", "action": "action"}
+MODALITIES = {"state": "observation.state", "action": "action"}
 
 
 class ColumnNames(NamedTuple):
@@ -94,7 +94,7 @@ def _groups(described: _Metadata, field: Field) -> dict[str, range]:
     try:
         return {
             name: range(math.prod(field.row_shape))[group["start"] : group["end"]]
-            for modality, usual in _MODALITIES.items()
+            for modality, usual in MODALITIES.items()
             for name, group in described.modality.get(modality, {}).items()
             if (group.get("original_key") or usual) == field.name
         }

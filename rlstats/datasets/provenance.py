@@ -1,4 +1,4 @@
-"""The record of what `apply` did, which a copy carries in its root attribute `rlstats`."""
+"""The records that a copy carries in its root attributes: what `apply` did, and where it came from."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ import numpy as np
 from rlstats.aliases import Json
 from rlstats.datasets.description import Description, as_json, from_json
 from rlstats.errors import RlstatsError
+from rlstats.files.places import reporting_damage
 from rlstats.formats.jsonfile import check_header, pack, unpack
 from rlstats.stats.normalizer import as_lists
 from rlstats.storage.base import Store
 
 ATTRIBUTE, FORMAT, VERSION = "rlstats", "rlstats-normalized", 3
+ORIGIN, ORIGIN_FORMAT, ORIGIN_VERSION = "rlstats_origin", "rlstats-origin", 1
+"""The attribute in which `copy` records where each episode came from."""
 # As lists of numbers, larger arrays would take many times their size in memory. Packing them needs version 2.
 PACKED_FROM = 1 << 18
 
@@ -102,3 +105,14 @@ def read_record(store: Store) -> Record:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise RlstatsError(f"{label} is damaged ({error!r}). Restore the file from a good copy.") from None
     return Record(fields, added, stated, shown)
+
+
+def read_origin(store: Store, episodes: int) -> tuple[Json, list[Json]]:
+    """Return where a copy came from, and its entry for each episode, unless its episodes have changed."""
+    text = store.attributes().get(ORIGIN)
+    with reporting_damage(store.location):
+        document = json.loads(text) if text else {}
+        if document:
+            check_header(document, f"{ORIGIN} of {store.location}", ORIGIN_FORMAT, ORIGIN_VERSION)
+        listed = document.get("episodes", [])
+    return document, listed if len(listed) == episodes else [{} for _ in range(episodes)]

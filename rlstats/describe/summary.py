@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import FINAL_OBSERVATION, SHUFFLED, Fact, Facts, Key, Question, name_of
-from rlstats.datasets.names import column_names, stored_info
+from rlstats.datasets.names import column_names
+from rlstats.describe.purposes import rate_of
 from rlstats.describe.terminations import describe_endings
 from rlstats.errors import RlstatsError, log, some
 from rlstats.storage.columns import specs_of
@@ -42,7 +42,7 @@ def all_facts(dataset: Dataset) -> Facts:
             facts |= _endings(dataset)
     if fps := stated.get("fps"):
         facts["fps"] = Fact(fps)
-    elif fps := _stored_rate(dataset):
+    elif fps := rate_of(dataset, 0):
         facts["fps"] = Fact(fps, "the dataset's metadata says so")
     for name, field in dataset.fields.items():
         if field.per_step:
@@ -72,23 +72,12 @@ def _endings(dataset: Dataset) -> Facts:
     return {"terminations": terminations, "time_limit": limit}
 
 
-def _stored_rate(dataset: Dataset) -> float | None:
-    """LeRobot records it, and robomimic has it among the arguments of its environment."""
-    store, rate = dataset.store(0), None
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        if dataset.layout.name == "robomimic":
-            rate = json.loads(store.attributes("data")["env_args"])["env_kwargs"]["control_freq"]
-        elif dataset.layout.name == "lerobot":
-            rate = stored_info(store)["fps"]
-    return rate if isinstance(rate, int | float) and 0 < rate < float("inf") else None
-
-
 def in_words(key: Key, fact: Fact) -> str | None:
     """Return a sentence without its full stop, or None for a fact that the table of fields shows."""
     name = name_of(key)
     is_simple = isinstance(fact.answer, str | int)
     wording = (is_simple and _WORDING.get((name, fact.answer))) or _WORDING.get(name)
-    because = f"since {fact.because}" if fact.because else "as you said"
+    because = f"since {fact.because}" if fact.because else "as stated"
     return f"{wording.format(fact.answer, field=key[0])}, {because}" if wording else None
 
 

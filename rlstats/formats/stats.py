@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, some, suggest, without_secrets
 from rlstats.files.location import Location
-from rlstats.files.places import anonymously, read_json
+from rlstats.files.places import anonymously, locate, read_json
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import field_from_json, field_to_json
 from rlstats.formats.shard import Shard
 from rlstats.stats.field import FieldStats
 from rlstats.storage.guard import GuardedOutput
+from rlstats.storage.registry import data_suffixes
 
 if TYPE_CHECKING:
     from rlstats.stats.normalizer import Normalizer
@@ -192,7 +194,19 @@ class Stats(Mapping[str, FieldStats]):
     @classmethod
     def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
         with anonymously(anonymous):
+            _refuse_a_dataset(path)
             return _from_document(read_json(path), without_secrets(str(path)))
+
+
+def _refuse_a_dataset(path: PathLike) -> None:
+    location = locate(path)
+    if location.name.lower().endswith(data_suffixes()) or (location.local and location.is_folder()):
+        name = shlex.quote(str(location))
+        raise RlstatsError(
+            f"{location} is a dataset or a folder, and not a statistics file. Make one with `rlstats fit "
+            f"{name} -o stats.json`. To see its episodes, run `rlstats report {name} -o report.html`. To "
+            "join datasets, use `rlstats copy`."
+        )
 
 
 def as_stats(stats: Stats | PathLike) -> Stats:

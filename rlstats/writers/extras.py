@@ -19,16 +19,14 @@ from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import Description
 from rlstats.datasets.names import stored_info
-from rlstats.datasets.provenance import ATTRIBUTE, Record
+from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, ORIGIN_FORMAT, ORIGIN_VERSION, Record, read_origin
 from rlstats.errors import RlstatsError, without_secrets
 from rlstats.files.places import read_json, reporting_damage
-from rlstats.formats.jsonfile import check_header
 from rlstats.storage.base import Array, Store
 from rlstats.storage.writer import ancestors
 from rlstats.writers.lerobot_source import lerobot_extras
 from rlstats.writers.recording import Extras, Recording
 
-ORIGIN, _FORMAT, _VERSION = "rlstats_origin", "rlstats-origin", 1
 _MOST_BYTES = 16 << 20
 # These count or list what a dataset holds, so each target writes its own.
 _COUNTED = re.compile(
@@ -46,7 +44,7 @@ def gather_extras(recording: Recording, fields: Sequence[Field]) -> None:
         store, own = dataset.store(source), range(*kept.sources.searchsorted([source, source + 1]).tolist())
         positions = kept.episodes_of(source)
         first, count = positions.start, len(positions)
-        whole, by_episode = _read_origin(store, count)
+        whole, by_episode = read_origin(store, count)
         for name, members in _splits(dataset, source, by_episode, first).items():
             listed = [i for i in own if kept.episodes[i] in members]
             recording.splits.setdefault(name, []).extend(listed)
@@ -205,17 +203,6 @@ def to_json(value: Any) -> str:
     return json.dumps(value, default=plain)
 
 
-def _read_origin(store: Store, episodes: int) -> tuple[Json, list[Json]]:
-    """Return an earlier copy's record, and its entry for each episode, unless episodes have changed since."""
-    text = store.attributes().get(ORIGIN)
-    with reporting_damage(store.location):
-        document = json.loads(text) if text else {}
-        if document:
-            check_header(document, f"{ORIGIN} of {store.location}", _FORMAT, _VERSION)
-        listed = document.get("episodes", [])
-    return document, listed if len(listed) == episodes else [{} for _ in range(episodes)]
-
-
 def _from_json(entry: Json) -> Extras:
     try:
         arrays = {
@@ -236,7 +223,7 @@ def _as_json(extras: Extras) -> Json:
 def records(recording: Recording, episodes: range) -> dict[str, str]:
     """Return the two records of a copy or one of its files: what its rows mean, and where they came from."""
     record = Record(recording.normalized, recording.added, Description(recording.stated)).to_json()
-    origin = {"format": _FORMAT, "version": _VERSION, "every": recording.kept.every}
+    origin = {"format": ORIGIN_FORMAT, "version": ORIGIN_VERSION, "every": recording.kept.every}
     origin |= _as_json(recording.extras) | {"episodes": list(_entries(recording, episodes))}
     return {ATTRIBUTE: json.dumps(record), ORIGIN: to_json(origin)}
 

@@ -18,6 +18,7 @@ from rlstats.aliases import PathLike
 from rlstats.copying.steps import Journal
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
+from rlstats.datasets.provenance import ORIGIN
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.summary import tell_how_it_is_read
 from rlstats.errors import RlstatsError, log
@@ -31,7 +32,7 @@ from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.columns import Changes
 from rlstats.writers.encoding import channels_last
-from rlstats.writers.extras import ORIGIN, records, to_json
+from rlstats.writers.extras import records, to_json
 from rlstats.writers.lerobot_cameras import is_picture
 from rlstats.writers.planning import plan_copy
 from rlstats.writers.recording import Column, Options, Recording, Target, Work

@@ -26,6 +26,9 @@ from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.steps import FieldReader, KeptSteps, Read, row_bytes
 
+# Finding a row takes about this much memory, however small the row is.
+_LEAST_ROW_BYTES = 128
+
 
 @dataclass(frozen=True, eq=False)
 class Column:
@@ -136,7 +139,9 @@ class Recording:
     ) -> list[range]:
         """Cut those rows into blocks. With `starts`, each begins a multiple of `height` after one."""
         rows = self.rows(column, episodes)
-        cuts = np.arange(0, rows.rows, max(1, TUNING.copy_block_bytes // column.row_bytes))
+        cuts = np.arange(
+            0, rows.rows, max(1, TUNING.copy_block_bytes // max(column.row_bytes, _LEAST_ROW_BYTES))
+        )
         if starts is not None:
             cuts -= (cuts - starts[starts.searchsorted(cuts, "right") - 1]) % height
         edges = np.union1d(cuts, rows.starts if column.reader and column.reader.is_ragged else [0]).tolist()

@@ -40,6 +40,7 @@ def _write(recording: Recording, work: Work) -> None:
         tree.arrays |= {tree.path_of(name, episode): values for name, values in own.arrays.items()}
     for name, members in recording.splits.items():
         tree.arrays[f"mask/{name}"] = np.array([f"demo_{episode}" for episode in members], "S")
+    recording.splits = {}
     tree.attributes[""] = records(recording, tree.episodes)
     write_trees(recording, work, [tree])
 

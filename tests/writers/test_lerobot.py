@@ -15,6 +15,7 @@ from cameras.footage import TOP, in_aloha, read_video, scene, still
 from rlstats import RlstatsError
 from rlstats.writers import lerobot_cameras
 from robots import arm_episodes, write_robot
+from storage.rlds.writer import Pictures, robot_episode, write_rlds
 from storage.tables.builders import edit_column, edit_json
 
 FILMS = [scene(steps, steps) for steps in (14, 9, 16, 8)]
@@ -237,3 +238,23 @@ def test_what_groot_and_users_added_to_meta_survives_or_is_named(tmp_path):
     )
     with pytest.raises(RlstatsError, match=r"(?s)scores\.csv.*timestamp.*episode 2"):
         rlstats.copy(source, tmp_path / "other")
+
+
+def test_rlds_brings_its_instructions_cameras_and_splits(tmp_path):
+    random = np.random.default_rng(0)
+    episodes = [
+        robot_episode(random, len(film), wrist=Pictures([still(frame, "PNG") for frame in film]))
+        for film in FILMS
+    ]
+    source = write_rlds(tmp_path / "in", {"train": [episodes[:3]], "val": [episodes[3:]]})
+    rlstats.copy(source, root := tmp_path / "out", to="lerobot", fps=5, lossless=True)
+    assert listed(root)[0]["tasks"] == ["öffne die Tür"] and meta(root)["splits"] == {
+        "train": "0:3",
+        "val": "3:4",
+    }
+    (last,) = rlstats.open(root).select(split="val")
+    np.testing.assert_array_equal(last["observation.images.wrist"], FILMS[3])
+    np.testing.assert_array_equal(last["action"], episodes[3]["steps/action"])
+    assert last["next.done"].tolist() == [False] * 7 + [True]
+    kept = meta(root, "rlstats_origin.json")["episodes"][3]["arrays"]["episode_metadata/episode_id"]
+    assert kept["values"] == episodes[3]["episode_metadata/episode_id"]

@@ -59,6 +59,10 @@ def test_dropping_demos_renumbers_them_with_their_masks_and_attributes(demos, co
 def test_attributes_splits_and_text_come_back_from_any_layout(demos, to):
     options = {"exclude": "*image", "task": "Lift it", "description": {"time_limit": "none"}}
     rlstats.copy(demos, demos.with_name("there"), to=to, **options)
+    assert [episode.number for episode in rlstats.open(demos.with_name("there")).select(split="train")] == [
+        0,
+        2,
+    ]
     rlstats.copy(demos.with_name("there"), demos.with_name("back.hdf5"), to="robomimic")
     with h5py.File(demos) as old, h5py.File(demos.with_name("back.hdf5")) as new:
         assert new["data"].attrs["env_args"] == old["data"].attrs["env_args"]

@@ -1,0 +1,26 @@
+"""A command that is given the wrong kind of thing names the command that was meant."""
+
+import pytest
+
+from support import SAMPLE_DATA, rlstats_here
+
+ARM = SAMPLE_DATA / "arm"
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        (["show", ARM / "episode_0.hdf5"], "rlstats report"),
+        (["show", ARM], "rlstats report"),
+        (["merge", ARM, SAMPLE_DATA / "pendulum.zarr", "-o", "out"], "rlstats copy"),
+        (["export", ARM, "--to", "npz", "-o", "out"], "rlstats fit"),
+        (["apply", ARM, "--stats", ARM, "-o", "out"], "rlstats fit"),
+        (["fit", "stats.json", "-o", "out"], "rlstats show"),
+        (["inspect", "stats.json"], "rlstats show"),
+        (["copy", "stats.json", "-o", "out"], "rlstats merge"),
+    ],
+)
+def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rlstats_here("fit", ARM, "-o", "stats.json")
+    assert meant in rlstats_here(*words, status=1).stderr
