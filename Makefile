@@ -23,6 +23,9 @@ demo: $(VENV)/.installed
 	$(BIN)/rlstats inspect sample_data/pendulum.hdf5
 	$(BIN)/rlstats fit sample_data/pendulum.hdf5 -o demo/stats.json --quantiles --force
 	$(BIN)/rlstats apply sample_data/pendulum.hdf5 --stats demo/stats.json -o demo/pendulum.hdf5 --force
+	$(BIN)/rlstats report sample_data/arm --images -o demo/report.html --force
+	$(BIN)/rlstats copy sample_data/arm --exclude-episodes 7,12,16 --trim-idle -o demo/clean --force
+	@echo "Open demo/report.html to see why the episodes 7, 12 and 16 were left out of demo/clean."
 
 test: $(VENV)/.test-tools $(WEED)
 	$(BIN)/$(PYTEST) $(TESTS)
@@ -75,7 +78,7 @@ clean:
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable '.[report]'
 	touch $@
 
 $(VENV)/.uv: $(VENV)/.installed
