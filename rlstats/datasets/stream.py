@@ -18,6 +18,7 @@ from rlstats.files.buffers import PIECE_BYTES, borrow
 from rlstats.files.location import Location
 from rlstats.files.threads import thread_map
 from rlstats.storage.base import AHEAD_BYTES, WIDE_PIECE_BYTES, Array, Run, Store, Tile, piece_shape
+from rlstats.storage.columns import ArrayColumn, specs_of
 from rlstats.tuning import TUNING
 
 # Blocks grow with the field, so that a plan stays small and a large job still splits evenly.
@@ -113,12 +114,27 @@ class Stream:
                 "it out."
             )
         self.dataset, self.field = dataset, field
+        self.episodes: Ints = field.parts
+        """The chosen episodes that have this field."""
+        self.bounds: Ints = np.append(0, np.cumsum(field.lengths))
+        """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
+        # A span is as many runs of rows as lie end to end in one array.
+        self._arrays, self._span_bounds = field.parts, self.bounds
+        self._starts: Ints = np.broadcast_to(np.int64(0), len(field.parts))
+        # All that holds if each episode is a whole array, and then even a million take little memory.
+        is_in_all = len(field.parts) == len(dataset.part_names) and np.all(dataset.part_episodes == 1)
+        if chosen is not None or dataset is not dataset.untrimmed or field.blank_rows or not is_in_all:
+            self._find_spans(chosen)
+        self.rows = int(self.bounds[-1])
+        self.nbytes = self.rows * field.row_bytes
+
+    def _find_spans(self, chosen: Ints | None) -> None:
+        dataset, field = self.dataset, self.field
         table, kept = dataset.untrimmed.episodes, dataset.episodes
         array_of_part = np.full(len(dataset.part_names), -1)
         array_of_part[field.parts] = np.arange(len(field.parts))
         episodes = np.arange(len(table)) if chosen is None else chosen
-        self.episodes: Ints = episodes[array_of_part[table.part[episodes]] >= 0]
-        """The chosen episodes that have this field."""
+        self.episodes = episodes[array_of_part[table.part[episodes]] >= 0]
         parts = table.part[self.episodes]
         arrays = array_of_part[parts]
         stored = field.lengths[arrays] + field.blank_rows * dataset.part_episodes[parts]
@@ -132,14 +148,10 @@ class Stream:
         runs = [(starts, stops)] if kept is table or not field.per_step else self._kept_runs(starts, stops)
         starts, stops = (np.stack(side, axis=1).ravel() for side in zip(*runs, strict=True))
         edges, arrays = np.append(0, np.cumsum(stops - starts)), np.repeat(arrays, len(runs))
-        self.bounds: Ints = edges[:: len(runs)].copy()
-        """`episodes[i]` has rows `bounds[i]` to `bounds[i + 1]`."""
-        self.rows = int(self.bounds[-1])
-        self.nbytes = self.rows * field.row_bytes
-        # A span is as many runs as lie end to end in one array.
+        self.bounds = edges[:: len(runs)].copy()
         spans = np.flatnonzero((np.diff(arrays, prepend=-1) != 0) | (starts != np.roll(stops, 1)))
         self._arrays, self._starts = arrays[spans], starts[spans]
-        self._span_bounds = np.append(edges[spans], self.rows)
+        self._span_bounds = np.append(edges[spans], edges[-1])
 
     def _kept_runs(self, starts: Ints, stops: Ints) -> list[tuple[Ints, Ints]]:
         """Narrow each episode's stored rows to its kept steps. A flag takes two runs of rows."""
@@ -155,12 +167,17 @@ class Stream:
         ends = np.where(kept.keeps_ending[own], stops, high)
         return [(low, high - taken), (ends - taken, ends)]
 
-    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+    def _spans_within(self, start: int, stop: int) -> tuple[slice, Ints]:
+        """Return the spans that these rows touch, and their edges."""
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start}:{stop} are outside {self.field.name}")
-        start, stop = int(start), int(stop)
         first, last = self._span_bounds.searchsorted([start + 1, stop]).tolist()
-        spans, edges = slice(first - 1, last), self._span_bounds[first - 1 : last + 1].tolist()
+        return slice(first - 1, last), self._span_bounds[first - 1 : last + 1]
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        start, stop = int(start), int(stop)
+        spans, bounds = self._spans_within(start, stop)
+        edges = bounds.tolist()
         numbers = self._arrays[spans]
         parts = self.field.parts[numbers]
         # Plain integers: most blocks have one span, and each NumPy call holds the other threads up.
@@ -204,11 +221,26 @@ class Stream:
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Return rows in C order, in the field's dtype or that of `out`."""
         out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
+        if isinstance(self.field.arrays, ArrayColumn) and not self.dataset.has_views:
+            self._read_column(self.field.arrays, start, stop, out)
+            return out
         gatherer = _Gatherer(out)
         for piece in self._fetched_pieces(start, stop):
             gatherer.add(piece)
         gatherer.take()
         return out
+
+    def _read_column(self, column: ArrayColumn, start: int, stop: int, out: NDArray[Any]) -> None:
+        """Give each store all of its runs at once, without a step of the interpreter for each."""
+        spans, edges = self._spans_within(start, stop)
+        numbers, edges = self._arrays[spans], edges - start
+        shifts, clipped = self._starts[spans] - edges[:-1], edges.clip(0, stop - start)
+        runs = np.column_stack([numbers, clipped[:-1] + shifts, clipped[1:] + shifts])
+        sources = self.dataset.part_sources[self.field.parts[numbers]]
+        firsts = np.flatnonzero(np.diff(sources, prepend=-1)).tolist()
+        for first, last in itertools.pairwise([*firsts, len(runs)]):
+            if len(rows := out[clipped[first] : clipped[last]]):
+                self.dataset.store(int(sources[first])).read_column(column, runs[first:last], rows)
 
     def take(self, rows: Ints) -> NDArray[Any]:
         """Return scattered rows in the order given. Each stored chunk that they touch is decoded once."""
@@ -229,6 +261,15 @@ class Stream:
         row_bytes, corner = field.row_bytes, (0,) * len(field.row_shape)
         capacity = max(1, (PIECE_BYTES + TUNING.gathered_below_bytes) // row_bytes)
         with borrow() as scratch:
+            if isinstance(field.arrays, ArrayColumn):
+                edges = self._spans_within(start, stop)[1].clip(start, stop)
+                if np.diff(edges).max(initial=0) * row_bytes < TUNING.gathered_below_bytes:
+                    while start < stop:  # These are the tiles that the loop below would gather.
+                        end = int(edges[edges.searchsorted(start + capacity, "right") - 1])
+                        room = scratch.array("gathered", (end - start, *field.row_shape), field.dtype)
+                        yield Tile((start, *corner), Stream.read(self, start, end, room))
+                        start = end
+                    return
             first, gatherer = start, None
             for piece in self._fetched_pieces(start, stop):
                 store, array, low, high, position = piece
@@ -294,7 +335,7 @@ class Stream:
     @functools.cached_property
     def bytes_to_read(self) -> int:
         """The memory that one worker needs for `tiles`, with room to convert a tile to float64."""
-        specs = {id(array.spec): array.spec for array in self.field.arrays}.values()
+        specs = specs_of(self.field.arrays)
         shapes = [s.chunks or piece_shape(s.shape, s.dtype.itemsize) for s in specs if s.shape]
         largest = max(map(math.prod, shapes), default=0)
         return WIDE_PIECE_BYTES // 4 + largest * (2 * self.field.dtype.itemsize + 8)

@@ -26,9 +26,10 @@ from rlstats.describe.conventions import (
     signal_of,
     without_next,
 )
-from rlstats.describe.listing import ListedPart
+from rlstats.describe.parts import ListedPart, arrays_by_field, names_and_steps, that_may_differ
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Array, Store
+from rlstats.storage.columns import first_of_each_spec, lengths_of
 from rlstats.storage.discovery import natural_key
 
 _NO_SIGNAL = {"bookkeeping", "logged", "mask", "episode"}
@@ -167,26 +168,14 @@ def build_fields(
     store_of_part: Callable[[int], Store],
 ) -> dict[str, Field]:
     """Return the dataset's fields by name. `episodes` counts those of each part."""
-    steps = np.array([part.steps for part in parts], np.int64)
-    members: dict[str, tuple[list[int], list[Array]]] = {}
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for number, part in enumerate(parts):
-        alike.setdefault(part.fields, []).append(number)
-    for names, numbers in alike.items():
-        for name, arrays in zip(names, zip(*(parts[n].arrays for n in numbers), strict=True), strict=True):
-            held = members.setdefault(name, ([], []))
-            held[0].extend(numbers)
-            held[1].extend(arrays)
-    fields = {}
-    for name in sorted(members, key=natural_key):
-        order = np.argsort(members[name][0], kind="stable")
-        in_order = [members[name][1][i] for i in order.tolist()]
-        fields[name] = _field(
-            layout, name, in_order, np.array(members[name][0])[order], steps, episodes, store_of_part
-        )
+    steps, members = names_and_steps(parts)[1], arrays_by_field(parts)
+    fields = {
+        name: _field(layout, name, *members[name], steps, episodes, store_of_part)
+        for name in sorted(members, key=natural_key)
+    }
     markers = {
         term.argument: term.kind
-        for rule in {part.rule for part in parts}
+        for rule in {part.rule for part in that_may_differ(parts)}
         for term in parse_rule(rule or "none")
     }
     return with_roles(fields, layout, markers, given, episodes)
@@ -195,15 +184,13 @@ def build_fields(
 def _field(
     layout: Layout,
     name: str,
-    arrays: list[Array],
+    arrays: Sequence[Array],
     parts: Ints,
     steps: Ints,
     episodes: Ints,
     store_of_part: Callable[[int], Store],
 ) -> Field:
-    lengths = np.array([array.spec.shape[0] if array.spec.shape else 0 for array in arrays], np.int64)
-    # Of each distinct spec, the first array that has it.
-    firsts = sorted({id(arrays[i].spec): i for i in range(len(arrays) - 1, -1, -1)}.values())
+    lengths, firsts = lengths_of(arrays), first_of_each_spec(arrays)
     model = next((i for i in firsts if lengths[i]), 0)
     spec = arrays[model].spec
     surplus, finals = lengths - steps[parts], episodes[parts]
@@ -213,8 +200,7 @@ def _field(
     aligned = 2 * int(np.count_nonzero(surplus == final_rows * finals)) >= len(parts)
     kind = _kind(name, arrays[model], lambda: store_of_part(parts[model]))
     problem, uneven = None, False
-    for i in firsts:
-        other = arrays[i].spec
+    for i, other in firsts.items():
         # Encoded pictures are padded to the longest of each file.
         differs = (
             kind != "encoded"
@@ -229,7 +215,7 @@ def _field(
             )
             problem, uneven = str(store_of_part(parts[i]).fault(arrays[i], cause)), not other.problem
             break
-    dtypes = {arrays[i].spec.dtype for i in firsts if lengths[i] and arrays[i].spec.numeric}
+    dtypes = {other.dtype for i, other in firsts.items() if lengths[i] and other.numeric}
     dtype = np.result_type(*dtypes).newbyteorder("=") if spec.numeric and dtypes else spec.dtype
     # Its place among the steps is all that is known here. `with_roles` tells what it is for.
     role = "info" if spec.problem or (spec.shape and (aligned or not layout.stepped)) else "metadata"

@@ -29,10 +29,15 @@ from rlstats.describe.layouts.named import FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.markers import is_column
 from rlstats.describe.padding import without_tail
-from rlstats.describe.parts import ListedPart as ListedPart
-from rlstats.describe.parts import as_table, list_parts, split_parts, that_may_differ
-from rlstats.describe.parts import closed as closed
-from rlstats.describe.parts import fields_of as fields_of
+from rlstats.describe.parts import (
+    ListedPart,
+    as_table,
+    closed,
+    fields_of,
+    list_parts,
+    split_parts,
+    that_may_differ,
+)
 from rlstats.describe.saved import descriptions_beside, naming_the_description
 from rlstats.errors import RlstatsError, io_errors, log, some
 from rlstats.files.fingerprints import Fingerprint, fingerprint

@@ -34,7 +34,8 @@ from rlstats.describe.conventions import is_image, role_by_name
 from rlstats.describe.episode_ends import proposed_resets
 from rlstats.describe.fields import build_fields
 from rlstats.describe.layouts.episode_axis import FOLDED
-from rlstats.describe.listing import ListedPart, ListingOptions, StoreListing, fields_of, survey
+from rlstats.describe.listing import ListingOptions, StoreListing, survey
+from rlstats.describe.parts import ListedPart, fields_of, joined, names_and_steps, that_may_differ
 from rlstats.describe.saved import naming_the_description, refuse_if_outdated
 from rlstats.describe.summary import notable_facts
 from rlstats.errors import RlstatsError, UsageError, log, some
@@ -48,10 +49,12 @@ _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
 def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
-    counts = np.array([1 if part.ends is None else len(part.ends) for part in parts], np.int64)
+    cut = {n: part for n, part in enumerate(that_may_differ(parts)) if part.ends is not None}
+    counts = np.ones(len(parts), np.int64)
+    counts[list(cut)] = [len(part.ends) for part in cut.values() if part.ends is not None]
     part = np.repeat(np.arange(len(parts)), counts)
     stop, finished = steps[part], np.ones(len(part), bool)
-    for last, found in zip(np.cumsum(counts).tolist(), parts, strict=True):
+    for last, found in zip(np.cumsum(counts)[list(cut)].tolist(), cut.values(), strict=True):
         if found.ends is not None and len(found.ends):
             own = slice(last - len(found.ends), last)
             stop[own] = found.ends
@@ -82,10 +85,11 @@ def _in_names(dataset: Dataset) -> Ints | None:
         names = [re.sub(r"\.\w+$", "", str(source.location)) for source in dataset.sources]
     else:
         return None
-    found = [match for name in names if (match := _LAST_NUMBER.fullmatch(name))]
-    if len(found) < len(names) or len({match.group(1, 3) for match in found}) > 1:
+    if not (first := _LAST_NUMBER.fullmatch(names[0])):
         return None
-    return np.array([int(match[2]) for match in found], np.int64)
+    fits = re.compile("([0-9]{1,18})".join(map(re.escape, first.group(1, 3)))).fullmatch
+    numbers = np.fromiter((int(match[1]) if match else -1 for match in map(fits, names)), np.int64)
+    return numbers if numbers.min() >= 0 else None
 
 
 Opener = Callable[[Description], Dataset]
@@ -148,7 +152,7 @@ def _dataset(
     arguments: Sequence[Location], listings: Sequence[StoreListing], options: ListingOptions
 ) -> Dataset:
     sources = [found.source for found in listings]
-    parts = [part for found in listings for part in found.parts]
+    parts = joined([found.parts for found in listings])
     for source in sources:
         if source.layout != sources[0].layout:
             raise RlstatsError(
@@ -156,20 +160,20 @@ def _dataset(
                 f"{sources[0].layout} layout. Treat them separately, or read all in one way with --layout."
             )
     layout = layouts.named(sources[0].layout, sources[0].guess.pattern)
-    steps = np.array([part.steps for part in parts], np.int64)
-    rules = sorted({part.rule for part in parts if part.rule})
+    names, steps = names_and_steps(parts)
+    rules = sorted({part.rule for part in that_may_differ(parts) if part.rule})
     in_effect = {k: v for k, v in options.fallback.answers.items() if sources[0].said.answers.get(k) == v}
     dataset = Dataset(
         arguments,
         options.said.over(Description(in_effect)),
         sources,
         layout,
-        [part.name for part in parts],
+        names,
         np.repeat(np.arange(len(listings)), [len(found.parts) for found in listings]),
         steps,
         episode_table(parts, steps),
         some(rules) or layout.boundary,
-        any(part.padding for part in parts)
+        any(part.padding for part in that_may_differ(parts))
         or any(is_view(array) for found in listings for part in found.parts[:1] for array in part.arrays),
         _facts(sources, layout, rules),
     )

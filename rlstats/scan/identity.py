@@ -28,6 +28,7 @@ from rlstats.files.places import unpinned
 from rlstats.formats.stats import Extent, SourceRecord, Stats
 from rlstats.scan.options import FitOptions
 from rlstats.selectors import format_ranges, parse_ranges
+from rlstats.storage.registry import ONE_FILE_KINDS
 from rlstats.tuning import TUNING
 
 # The first 1, 2, 3, ... rows get a digest each, so that sources of any two lengths can be compared.
@@ -137,6 +138,8 @@ def _fingerprints(dataset: Dataset, number: int, options: FitOptions) -> list[Fi
     """Return the fingerprint of the source's data, and that of its side files if it has any."""
     source = dataset.sources[number]
     assert source.fingerprint
+    if source.kind in ONE_FILE_KINDS:
+        return [source.fingerprint]
     with io_errors(f"read {source.location}"):
         files = _side_files(dataset, number, options)
         return [source.fingerprint, fingerprint(files, source.location)] if files else [source.fingerprint]
