@@ -36,6 +36,7 @@ from rlstats.loader.tables import Table
 from rlstats.pairing import Target, derivation_of, is_for_rewards, normalizers_for, singled_out
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import BulkNormalizer, Normalizer, output_dtype
+from rlstats.storage.memory import MemoryLocation
 from rlstats.tuning import TUNING
 
 # A wider row gets a table of its own, which loaders of any other keys and statistics share.
@@ -111,6 +112,7 @@ class BatchDesign:
         self.views: list[tuple[View, Column]] = []
         self.cameras: dict[StoredColumn, list[str]] = {}
         """The cameras whose frames are decoded on demand, each with the arrays that show it."""
+        self._is_in_memory = isinstance(dataset.sources[0].location, MemoryLocation)
         self._slot_numbers = CounterColumn(slots, "slots")
         self.late: list[BatchNormalizer] = []
         self.summed: list[str] = []
@@ -252,7 +254,8 @@ class BatchDesign:
             self.views.append((view, self._column(state, raw=True)))
 
     def _is_on_demand(self, field: Field) -> bool:
-        return self._is_camera(field) and has_random_access(field)
+        """Return whether frames are read as batches need them. Arrays in memory may change by then."""
+        return self._is_camera(field) and has_random_access(field) and not self._is_in_memory
 
     def _is_camera(self, field: Field) -> bool:
         """Return whether a field is a camera. Tiny plain images are quicker as numbers in a table."""

@@ -262,6 +262,9 @@ def test_other_shapes_of_plain_frames(form, tmp_path):
     }.get(form, frames)
     source = {"observations": frames, "actions": np.ones((12, 2)), "terminals": np.arange(12) % 6 == 5}
     source["rewards"] = np.arange(12.0)
+    if form in ("channels first", "grey", "tiny"):
+        np.savez(tmp_path / "d.npz", **source)
+        source = tmp_path / "d.npz"
     if form == "episode axis":
         np.savez(
             tmp_path / "d.npz", **{key: one.reshape(2, 6, *one.shape[1:]) for key, one in source.items()}
@@ -269,3 +272,10 @@ def test_other_shapes_of_plain_frames(form, tmp_path):
         source = rlstats.open(tmp_path / "d.npz", layout="episode-axis", padding="none")
     assert np.array_equal(epoch(rlstats.Loader(source, 3))["observations"], frames)
     assert np.array_equal(epoch(rlstats.Loader(source, 3, resize=(24, 20)))["observations"], shrunk(frames))
+
+
+def test_frames_in_memory_are_served_as_they_were_when_the_loader_was_made():
+    frames = scene(6)
+    loader = rlstats.Loader([{"observations": frames, "actions": np.ones((6, 2)), "rewards": np.arange(6.0)}])
+    frames[:] = 0
+    assert np.array_equal(epoch(loader)["observations"], scene(6))
