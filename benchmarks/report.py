@@ -18,7 +18,8 @@ from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks import harness
 
-_PLOTS_IN_VIEW_ARE_DRAWN = """() => document.querySelector(".canvas svg") && [...document.querySelectorAll(".canvas")]
+_PLOTS_IN_VIEW_ARE_DRAWN = """() => document.querySelector(".canvas svg")
+    && [...document.querySelectorAll(".canvas")]
     .every((one) => one.getBoundingClientRect().top > innerHeight - 10 || one.querySelector("svg"))"""
 
 

@@ -21,7 +21,7 @@ from rlstats.errors import import_extra, printable, some
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.pipelines.check import Checked, checking
-from rlstats.reporting.cleaning import Paths, copy_command, episode_names, list_keys
+from rlstats.reporting.cleaning import Paths, clean_up, episode_names, list_keys
 from rlstats.reporting.contents import Contents, plotted_fields
 from rlstats.reporting.curves import episode_returns
 from rlstats.reporting.page import is_report, render
@@ -82,7 +82,6 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
     totals = [total if math.isfinite(total) else None for total in returns[chosen].tolist()]
     steps = (part[chosen].tolist() for part in (table.first_step, table.length))
     found, fps = paths.shorten(found), facts.get("fps")
-    copy = {"where": paths.where, "preamble": preamble, "isTrimmed": dataset is not dataset.untrimmed}
     return {
         "title": some([(one.local.resolve() if one.local else one).name for one in dataset.arguments], 2),
         "check": found,
@@ -105,7 +104,7 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
             "distributions": list(
                 contents.distributions(returns, stats, bool(given(options, ChunkKeywords)))
             ),
-            "cleanUp": copy_command(dataset, chosen, paths) | copy,
+            "cleanUp": clean_up(dataset, chosen, options, paths) | {"preamble": preamble},
         },
     }
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ import numpy as np
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import as_flags, as_json
-from rlstats.datasets.episode_choice import as_positions
+from rlstats.datasets.episode_choice import as_positions, choose
 from rlstats.datasets.episode_lists import episodes_by_name, listed_in
-from rlstats.errors import without_keywords, without_secrets
+from rlstats.errors import flags_of, without_keywords, without_secrets
 from rlstats.files.location import Location
 
 _PLAIN_NAME = re.compile(r"(?=.*[A-Za-z])\w[\w./-]*")
@@ -87,28 +87,49 @@ def list_keys(dataset: Dataset, chosen: Ints, names: list[str]) -> tuple[list[st
     return [] if is_plain else ["positions="], [str(episode) for episode in chosen]
 
 
-def copy_command(dataset: Dataset, chosen: Ints, paths: Paths) -> Json:
-    """Return the names of the two lists, and the command in parts. The page adds a part for each list."""
-    said, first = dataset.said, dataset.arguments[0]
-    is_in_memory = not all(one.local or "://" in str(one) for one in dataset.arguments)
-    own = Path("data" if is_in_memory else first.local.resolve().name if first.local else first.name)
+def clean_up(dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: Paths) -> Json:
+    """Return what the page needs to offer a copy of the chosen episodes and steps."""
+    first = dataset.arguments[0]
+    own = Path("data" if _is_in_memory(dataset) else (first.local.resolve() if first.local else first).name)
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", own.stem).strip("-") or "data"
     files = {"drop": f"{stem}-drop.txt", "keep": f"{stem}-keep.txt"}
-    subset = None if len(chosen) == len(dataset.episodes) else as_positions(chosen, len(dataset.episodes))
-    flags = said.only("layout", "episode_ends", "episode_pattern", "role").answers
-    is_one_store = len(dataset.sources) == 1 or not first.is_folder()
-    output = f"{stem}-clean{own.suffix * (is_one_store and dataset.layout.name != 'act')}"
-    sources = [paths.shorten(str(one)) for one in dataset.arguments]
-    if is_in_memory or (flags != said.answers and not said.is_named):
-        keywords = f", description={as_json(said.answers)!r}" * bool(said.answers and not is_in_memory)
-        keywords += f", episodes={subset!r}" * bool(subset)
-        start = f"rlstats.copy({'data' if is_in_memory else sources}, {output!r}{keywords}"
-        drop, keep = f", exclude_episodes='@{files['drop']}'", f", keep_steps='@{files['keep']}'"
-        return {"files": files, "command": {"start": start, "drop": drop, "keep": keep, "end": ")"}}
-    words = [*(f"./{one}" if one.startswith("-") else one for one in sources), "-o", output]
-    words += ["--description", paths.shorten(said.file)] * said.is_named + ["--episodes", subset] * bool(
-        subset
+    is_a_store = dataset.layout.name != "act" and (len(dataset.sources) == 1 or not first.is_folder())
+    kept, lengths = (
+        choose(dataset, {"keep_steps": options["keep_steps"]}, chosen),
+        dataset.untrimmed.episodes.length,
     )
+    cut = np.flatnonzero(kept.stop - kept.first < lengths[chosen]).tolist()
+    keywords: Json = {"trim_idle": True} if options["trim_idle"] else {}
+    if len(chosen) < len(lengths):
+        keywords["episodes"] = as_positions(chosen, len(lengths))
+    return {
+        "where": paths.where,
+        "files": files,
+        "ranges": {row: (int(kept.first[row]), int(kept.stop[row])) for row in cut},
+        "trimsIdle": options["trim_idle"],
+        "command": _command(dataset, f"{stem}-clean{own.suffix * is_a_store}", keywords, files, paths),
+    }
+
+
+def _is_in_memory(dataset: Dataset) -> bool:
+    return not all(one.local or "://" in str(one) for one in dataset.arguments)
+
+
+def _command(dataset: Dataset, output: str, keywords: Json, files: dict[str, str], paths: Paths) -> Json:
+    """Return the command in parts, with one for each list. Where flags cannot say it all, it is Python."""
+    said, sources = dataset.said, [paths.shorten(str(one)) for one in dataset.arguments]
+    flags = said.only("layout", "episode_ends", "episode_pattern", "role").answers
+    if _is_in_memory(dataset) or (flags != said.answers and not said.is_named):
+        keywords |= {"description": as_json(said.answers)} if said.answers else {}
+        start = f"rlstats.copy({'data' if _is_in_memory(dataset) else sources}, {output!r}"
+        start += "".join(f", {name}={value!r}" for name, value in keywords.items())
+        drop, keep = f", exclude_episodes='@{files['drop']}'", f", keep_steps='@{files['keep']}'"
+        return {"start": start, "drop": drop, "keep": keep, "end": ")"}
+    words = [*(f"./{one}" if one.startswith("-") else one for one in sources), "-o", output]
+    for name, value in (
+        keywords | ({"description": paths.shorten(said.file)} if said.is_named else {})
+    ).items():
+        words += [*flags_of(name), *[value] * (value is not True)]
     start = f"rlstats copy {shlex.join(words)} {as_flags(flags)}".rstrip()
     drop, keep = f" --exclude-episodes @{files['drop']}", f" --keep-steps @{files['keep']}"
-    return {"files": files, "command": {"start": start, "drop": drop, "keep": keep, "end": ""}}
+    return {"start": start, "drop": drop, "keep": keep, "end": ""}

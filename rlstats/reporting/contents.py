@@ -77,9 +77,9 @@ class Contents:
 
     def _curves(self, wanted: Ints, needed: int, job: Job) -> tuple[dict[int, Json], int]:
         """Read as many episodes as fit, at the finest resolution that leaves room for the first `needed`."""
-        lengths, room = self._dataset.episodes.length[wanted], DETAIL_BYTES // (2 if self._cameras else 1)
+        room = DETAIL_BYTES // (2 if self._cameras else 1)
         for points in _POINTS:
-            sizes = sum((signal.size(lengths, points) for signal in self.signals), np.full(len(wanted), 100))
+            sizes = sum((signal.size(wanted, points) for signal in self.signals), np.full(len(wanted), 100))
             if sizes[:needed].sum() <= room:
                 break
         fitting = wanted[sizes.cumsum() <= room]

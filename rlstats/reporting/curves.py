@@ -13,6 +13,7 @@ import numpy as np
 from rlstats.aliases import Floats, Ints, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.names import column_names
+from rlstats.datasets.steps import StepReader, reward_fields
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job
@@ -62,10 +63,11 @@ class Signal:
     def __init__(self, dataset: Dataset, field: Field, peers: Ints, job: Job) -> None:
         """`peers` are the episodes that show what is usual. Every rank must call this."""
         self.field, self.width, self._stream = field, math.prod(field.row_shape), Stream(dataset, field)
+        self._lengths = StepReader(self._stream).lengths
         self.names: tuple[str, ...] | None = None
         with contextlib.suppress(RlstatsError):  # The check reports names that differ between datasets.
             self.names = column_names(dataset, field).names
-        lengths = np.array([len(self._rows(peer)) for peer in peers])
+        lengths = self._lengths[peers]
         self._longest = max(int(np.sort(lengths)[-_LEAST_PEERS:][0]), 1)
         # Each row has the same chance to be in the sample, so long episodes give more.
         share = min(1, min(_VALUES_AT_ONCE // self.width, 50_000) / max(lengths.sum(), 1))
@@ -112,10 +114,10 @@ class Signal:
             "bandSteps": None if self.is_by_progress else self._longest,
         }
 
-    def size(self, lengths: Ints, points: int) -> Ints:
-        """Return the most bytes that `curves` adds to the page for episodes of these lengths."""
-        fine = min(self.width, FINE_COLUMNS)
-        values = fine * np.minimum(lengths + 1, points) + (self.width - fine) * COARSE_POINTS
+    def size(self, episodes: Ints, points: int) -> Ints:
+        """Return the most bytes that `curves` adds to the page for each of these episodes."""
+        rows, fine = self._lengths[episodes], min(self.width, FINE_COLUMNS)
+        values = fine * rows.clip(0, points) + (self.width - fine) * rows.clip(0, COARSE_POINTS)
         return np.asarray(values * 8 // 3 + 64 * (self.width + 1))
 
     def curves(self, episode: int, points: int, flagged: Collection[int]) -> Json:
@@ -183,8 +185,8 @@ def _summary(given: FieldStats, column: int) -> Json:
 def episode_returns(dataset: Dataset, chosen: Ints, job: Job) -> Floats:
     """Return the sum of the rewards of each episode of the dataset, or NaN where it is not known."""
     returns = np.full(len(dataset.episodes), np.nan)
-    rewards = [f for f in dataset.with_role("reward") if f.kind == "numeric" and not f.problem]
-    if not (rewards and math.prod(rewards[0].row_shape) == 1 and dataset.has_episodes):
+    rewards = reward_fields(dataset)
+    if len(rewards) != 1 or rewards[0].problem or not dataset.has_episodes:
         return returns
     stream = Stream(dataset, rewards[0], chosen)
     cuts = stream.episode_cuts(_VALUES_AT_ONCE)

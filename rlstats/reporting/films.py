@@ -17,6 +17,8 @@ from rlstats.storage.frames import Frame, channel_axis
 
 # WebP takes no taller picture. It encodes squares of 16 pixels, which must not span two frames.
 _TALLEST, _SQUARE = 16383, 16
+# With so many bytes for each, frames are made larger and sharper.
+_AMPLE_BYTES = 8000
 
 
 def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
@@ -24,7 +26,7 @@ def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
     from PIL import Image
 
     start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
-    side = 256 if size / max(min(frames, stop - start), 1) > 8000 else 160
+    side, quality = (256, 70) if size / max(min(frames, stop - start), 1) > _AMPLE_BYTES else (160, 45)
     stride = max(1, math.ceil((stop - start) / min(frames, _TALLEST // side)))
     thumbnails, shape, problem = [], (side, side), "This episode has no frames."
     try:
@@ -36,18 +38,14 @@ def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
                     math.ceil(picture.width * scale),
                     math.ceil(picture.height * scale / _SQUARE) * _SQUARE,
                 )
-            thumbnails.append(np.asarray(picture.resize(shape, Image.Resampling.BILINEAR, reducing_gap=2)))
+            thumbnails.append(np.asarray(picture.resize(shape, Image.Resampling.BILINEAR, reducing_gap=1)))
     except RlstatsError as error:
         problem = str(error)
     if not thumbnails:
         return {"name": stream.field.name, "problem": problem}
     steps = min(len(thumbnails) * stride, stop - start)
-    strip = _encoded(thumbnails, 70)
-    if len(strip) > size:
-        strip = _encoded(thumbnails, 35)
-    while len(strip) > size and len(thumbnails) > 1:
+    while len(strip := _encoded(thumbnails, quality)) > size and len(thumbnails) > 1:
         thumbnails, stride = thumbnails[::2], 2 * stride
-        strip = _encoded(thumbnails, 35)
     facts = {"name": stream.field.name, "aspect": aspect, "steps": steps, "stride": stride}
     return facts | {"frames": len(thumbnails), "strip": strip}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import gzip
 import hashlib
 import importlib.resources
@@ -21,9 +22,8 @@ def render(context: Json) -> bytes:
     import jinja2
 
     assets = importlib.resources.files("rlstats.reporting") / "assets"
-    plotly = (importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
     script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
-    hashes = (base64.b64encode(hashlib.sha256(one).digest()).decode() for one in (script.encode(), plotly))
+    plotly, plotly_hash = _plotly()
     # The browser keeps the reader's marks under this name, so they outlive a new report on the same episodes.
     identity = hashlib.sha256(
         json.dumps([context["title"], context["page"]["episodes"]]).encode()
@@ -38,11 +38,23 @@ def render(context: Json) -> bytes:
         page=context["page"] | {"id": identity},
         style=(assets / "style.css").read_text("utf-8"),
         script=script,
-        script_hashes=" ".join(f"'sha256-{digest}'" for digest in hashes),
-        plotly=base64.b64encode(gzip.compress(plotly, 6, mtime=0)).decode(),
+        script_hashes=f"{_script_hash(script.encode())} {plotly_hash}",
+        plotly=plotly,
         version=rlstats.__version__,
     )
     return html.encode(errors="backslashreplace")
+
+
+@functools.cache
+def _plotly() -> tuple[str, str]:
+    """Return the plotting library and its hash. Gzipping saves 3 MB, and lets the table open first."""
+    source = (importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    return base64.b64encode(gzip.compress(source, 6, mtime=0)).decode(), _script_hash(source)
+
+
+def _script_hash(source: bytes) -> str:
+    """Return what the page's policy has to list so that this script may run."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source).digest()).decode()}'"
 
 
 def is_report(path: Path) -> bool:

@@ -11,6 +11,9 @@ const shareOf = (step) => `${(100 * (step - shown.start)) / Math.max(shown.lengt
 
 function showEpisode(episode) {
   if (episode === shown) return;
+  const { curves, films } = detailOf(episode);
+  // Arrays that belong to no episode may differ in length, and the longest must fit.
+  if (!page.hasEpisodes) episode.stop = episode.length = Math.max(episode.length, ...curves.map((own) => own.steps ?? 0));
   pause();
   shown = episode;
   hovered = null;
@@ -25,7 +28,6 @@ function showEpisode(episode) {
   Object.assign(byId("cursor"), { min: episode.start, max: episode.stop - 1 });
   byId("trim").hidden = !movingSteps();
 
-  const { curves, films } = detailOf(episode);
   byId("no-detail").hidden = episode.isPlotted;
   byId("legend").hidden = !episode.isPlotted;
   byId("detail-option").textContent = `--episodes ${page.cleanUp.preamble.join("")}${episode.key}`;
@@ -185,7 +187,7 @@ function drawMarks(range = shown && keptSteps(shown)) {
   byId("detail").style.setProperty("--stop", shareOf(stop - 0.5));
   Object.assign(byId("keep-start"), { value: start, min: shown.start, max: shown.stop - 1 });
   Object.assign(byId("keep-stop"), { value: stop, min: shown.start + 1, max: shown.stop });
-  Object.assign(byId("drop"), { ariaPressed: isDropped, textContent: isDropped ? "Dropped" : "Drop episode" });
+  Object.assign(byId("drop"), { ariaPressed: isDropped, textContent: isDropped ? "Dropped" : "Drop" });
   byId("keep-all").disabled = !kept.has(shown.row);
 }
 

@@ -37,12 +37,18 @@ function listText(heading, some, entryOf) {
   return [`# ${heading}`, ...page.cleanUp.preamble, ...lines, ""].join("\n");
 }
 
+/** Return a line of the steps to keep. An end that the reader has not moved stays as the report's options had it. */
+function keepEntry(episode) {
+  const [start, stop] = keptSteps(episode);
+  const before = page.cleanUp.ranges[episode.row] ?? (page.cleanUp.trimsIdle ? [0, ""] : [start, stop]);
+  return `${episode.key} ${start > episode.start ? start : before[0]}:${stop < episode.stop ? stop : before[1]}`;
+}
+
 function drawCleanUp() {
   if (!page.hasEpisodes) return;
   const staying = episodes.filter(({ row }) => !dropped.has(row));
   const leaving = episodes.filter(({ row }) => dropped.has(row));
-  // What the report's own options cut off has to be cut off in the copy too.
-  const trimmed = staying.filter(({ row }) => page.cleanUp.isTrimmed || kept.has(row));
+  const trimmed = staying.filter(({ row }) => kept.has(row) || row in page.cleanUp.ranges);
   const steps = staying.map(keptSteps).reduce((sum, [start, stop]) => sum + stop - start, 0);
   const allSteps = episodes.reduce((sum, episode) => sum + episode.length, 0);
   byId("outcome").textContent = staying.length
@@ -51,8 +57,7 @@ function drawCleanUp() {
     : "Every episode is dropped, so there is nothing to copy.";
 
   byId("drop-list").textContent = listText("Episodes to drop", leaving, (episode) => episode.key);
-  byId("keep-list").textContent = listText("Steps to keep. The end is excluded.", trimmed, (episode) =>
-    `${episode.key} ${keptSteps(episode).join(":")}`);
+  byId("keep-list").textContent = listText("Steps to keep. The end is excluded.", trimmed, keepEntry);
   byId("save-drop").disabled = !leaving.length;
   byId("save-keep").disabled = !trimmed.length;
   const { start, drop, keep, end } = page.cleanUp.command;

@@ -86,11 +86,18 @@ function section(title, remark, columns, panelOf) {
   return element("section", {}, element("h2", {}, title, " ", element("small", {}, remark)), grid, more);
 }
 
-function histogramTrace({ low, high, shares }, name, opacity) {
+/** Return the heights of a histogram's bars, which give it an area of 1. */
+function densities({ low, high, shares = [] }) {
+  const area = (shares.reduce((sum, share) => sum + share, 0) * (high - low)) / shares.length;
+  return shares.map((share) => share / area);
+}
+
+function histogramTrace(summary, peak, name, opacity) {
+  const { low, high, shares, min, max } = summary;
+  if (!shares) return line(min === max ? [min, min] : [], [0, 1], colour(name), 3);
   const width = (high - low) / shares.length;
   const x = shares.flatMap((_, bin) => [low + bin * width, low + (bin + 1) * width]);
-  const peak = Math.max(...shares) || 1;
-  const y = shares.flatMap((share) => [share / peak, share / peak]);
+  const y = densities(summary).flatMap((density) => [density / peak, density / peak]);
   const fillcolor = colour(name).replace("rgb", "rgba").replace(")", `, ${opacity})`);
   return line([low, ...x, high], [0, ...y, 0], colour(name), 1.25, { fill: "toself", fillcolor });
 }
@@ -103,10 +110,11 @@ function rangeTraces({ min, max, mean, std }, name, y) {
 }
 
 function distributionPanel({ label, now, before, hasDrifted }) {
+  const peak = Math.max(...densities(now), ...densities(before ?? {}));
   const { root, value } = panel(label, hasDrifted, () => ({
     traces: [
-      ...(before?.shares ? [histogramTrace(before, "old", 0.12)] : []),
-      ...(now.shares ? [histogramTrace(now, "accent", 0.3)] : []),
+      ...(before ? [histogramTrace(before, peak, "old", 0.12)] : []),
+      histogramTrace(now, peak, "accent", 0.3),
       ...rangeTraces(now, "accent", -0.14),
       ...(before ? rangeTraces(before, "old", -0.3) : []),
     ],
