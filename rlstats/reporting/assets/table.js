@@ -25,12 +25,11 @@ function listEpisodes() {
   drawTable();
 }
 
-function tableRow(episode) {
+function newRow(episode) {
   const cell = (className, ...children) => element("td", { className }, ...children);
   const { row, number, name, reasons } = episode;
-  const [start, stop] = keptSteps(episode);
   const tick = element("input", {
-    type: "checkbox", checked: dropped.has(row), ariaLabel: `Drop episode ${number}`, tabIndex: -1,
+    type: "checkbox", ariaLabel: `Drop episode ${number}`, tabIndex: -1,
     onchange: () => setDropped([episode], tick.checked),
   });
   // The end of a path tells episodes apart, and there is little room.
@@ -38,21 +37,23 @@ function tableRow(episode) {
   const why = cell("why");
   if (reasons.length) why.append(element("span", { className: "chip warning" }, reasons[0]));
   if (reasons.length > 1) why.append(element("span", { className: "muted" }, ` +${reasons.length - 1}`));
-  const made = element(
-    "tr",
-    {
-      className: dropped.has(row) ? "dropped" : "",
-      title: [name, ...reasons].filter(Boolean).join(", "),
-      ariaCurrent: episode === shown ? "true" : null,
-      onclick: ({ target }) => target !== tick && (location.hash = `episodes/${number}`),
-    },
-    cell("tick", tick),
-    which,
-    cell(kept.has(row) ? "amount trimmed" : "amount", grouped(stop - start)),
-    ...(hasReturns ? [cell("amount", short(episode.total))] : []),
-    why,
-  );
+  const made = element("tr", { title: [name, ...reasons].filter(Boolean).join(", ") });
+  made.append(cell("tick", tick), which, cell("amount"), ...(hasReturns ? [cell("amount", short(episode.total))] : []), why);
+  made.onclick = ({ target }) => {
+    if (target !== tick) location.hash = `episodes/${number}`;
+  };
   made.dataset.row = row;
+  return made;
+}
+
+function tableRow(episode) {
+  const made = (episode.tableRow ??= newRow(episode));
+  const [start, stop] = keptSteps(episode);
+  const [tick, , steps] = made.cells;
+  made.ariaCurrent = episode === shown ? "true" : null;
+  tick.firstChild.checked = made.classList.toggle("dropped", dropped.has(episode.row));
+  steps.classList.toggle("trimmed", kept.has(episode.row));
+  steps.textContent = grouped(stop - start);
   return made;
 }
 
