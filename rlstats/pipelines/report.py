@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -27,8 +28,6 @@ from rlstats.reporting.curves import episode_returns
 from rlstats.reporting.page import is_report, render
 from rlstats.storage.guard import GuardedOutput
 
-_FILE_OPTIONS = ("stats", "description", "episodes", "exclude_episodes", "keep_steps")
-
 
 @takes_datasets
 @takes_options(ReportKeywords, output=PATH)
@@ -36,13 +35,12 @@ def report(datasets: Source, output: PathLike, **options: Unpack[ReportKeywords]
     """Write a page that shows the episodes and the findings, and return what `rlstats.check` returns.
 
     The page is one HTML file that needs no network. Its reader marks episodes to drop and steps to keep, and
-    gets the `rlstats copy` command for the cleaned dataset. Cameras show as thumbnails unless `exclude`
-    names them, but as in `check` they are examined only with `images`.
+    gets the `rlstats copy` command for the cleaned dataset. Cameras show as thumbnails, unless `exclude`
+    names them.
     """
     for module, package in {"jinja2": "", "plotly": "", "PIL": "pillow"}.items():
         import_extra(module, "report", "writing a report", package)
-    named = [os.fspath(one) for one in map(options.get, _FILE_OPTIONS) if isinstance(one, str | os.PathLike)]
-    files = [one.removeprefix("@") for one in named]
+    files = _files_among(options)
     with anonymously(options["anonymous"]):
         locations = locate_datasets(datasets)
         GuardedOutput(output, [*locations, *files], options["force"], is_report).check()
@@ -54,6 +52,13 @@ def report(datasets: Source, output: PathLike, **options: Unpack[ReportKeywords]
             context = _context(checked, options, target.place, files)
             checked.job.team.on_root(lambda: target.write(render(context)))
             return checked.report
+
+
+def _files_among(options: Mapping[str, Any]) -> list[str]:
+    """Return the files that the options name. They are inputs too."""
+    texts = {name: os.fspath(one) for name, one in options.items() if isinstance(one, str | os.PathLike)}
+    paths = ("stats", "description", "keep_steps")
+    return [text.removeprefix("@") for name, text in texts.items() if name in paths or text.startswith("@")]
 
 
 def _context(checked: Checked, options: ReportKeywords, output: Location, files: list[str]) -> Json:
@@ -75,10 +80,8 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
     preamble, keys = list_keys(dataset, chosen, names)
     for suspect in found["suspects"]:
         suspect["name"] = names[chosen.searchsorted(table.numbers.searchsorted(suspect["episode"]))]
-    for film in (
-        film for detail in contents.details.values() for film in detail["films"] if "problem" in film
-    ):
-        film["problem"] = paths.shorten(film["problem"])
+    for detail in contents.details.values():
+        detail["films"] = [paths.shorten(one) if "problem" in one else one for one in detail["films"]]
     totals = [total if math.isfinite(total) else None for total in returns[chosen].tolist()]
     steps = (part[chosen].tolist() for part in (table.first_step, table.length))
     found, fps = paths.shorten(found), facts.get("fps")
@@ -115,7 +118,7 @@ def _meaning(dataset: Dataset, facts: Facts) -> Json:
     sentences += [remark for source in dataset.sources for remark in source.remarks]
     fields = []
     for name, field in dataset.fields.items():
-        row = f"{field.dtype.name} {list(field.row_shape) or ''}"
+        row = f"{field.dtype.name} {list(field.row_shape) if field.per_step and field.row_shape else ''}"
         row = {"video": "video", "encoded": "encoded pictures"}.get(field.kind, row)
         fields.append({"name": name, "role": field.role.replace("_", " "), "row": row})
     return {

@@ -32,11 +32,13 @@ class Paths:
     def __init__(self, dataset: Dataset, output: Location, others: Iterable[str]) -> None:
         named = [str(one) for one in dataset.arguments]
         folder = output.local.parent if output.local and any(map(os.path.isabs, named)) else Path.cwd()
+        self.folder = folder.resolve()
+        """Where the page's command is to be run."""
         self.where = "in the folder where the report was made"
         if output.local and folder == output.local.parent:
             self.where = "beside this report"
         absolute = {os.path.dirname(path) for path in [*named, *others] if os.path.isabs(path)} - {"/"}
-        self._short = {f"{path}/": _seen_from(folder, path) for path in sorted(absolute, reverse=True)}
+        self._short = {f"{path}/": _seen_from(self.folder, path) for path in sorted(absolute, reverse=True)}
         self._pattern = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, self._short)) or '(?!)'})")
 
     def shorten(self, value: Any) -> Any:
@@ -55,9 +57,9 @@ class Paths:
 def _seen_from(folder: Path, path: str) -> str:
     """Return a short way to a folder, ending in a slash unless it is empty."""
     real, home = Path(path).resolve(), Path.home()
-    if real.is_relative_to(home) and not folder.resolve().is_relative_to(home):
+    if real.is_relative_to(home) and not folder.is_relative_to(home):
         return f"{'~' / real.relative_to(home)}/"
-    relative = os.path.relpath(real, folder.resolve())
+    relative = os.path.relpath(real, folder)
     return "" if relative == "." else f"{relative}/"
 
 
@@ -94,10 +96,11 @@ def clean_up(dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: 
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", own.stem).strip("-") or "data"
     files = {"drop": f"{stem}-drop.txt", "keep": f"{stem}-keep.txt"}
     is_a_store = dataset.layout.name != "act" and (len(dataset.sources) == 1 or not first.is_folder())
-    kept, lengths = (
-        choose(dataset, {"keep_steps": options["keep_steps"]}, chosen),
-        dataset.untrimmed.episodes.length,
-    )
+    output = f"{stem}-clean{own.suffix * is_a_store}"
+    if first.local and paths.folder.is_relative_to(first.local.resolve()):
+        output = os.path.relpath(first.local.resolve().with_name(output), paths.folder)
+    kept = choose(dataset, {"keep_steps": options["keep_steps"]}, chosen)
+    lengths = dataset.untrimmed.episodes.length
     cut = np.flatnonzero(kept.stop - kept.first < lengths[chosen]).tolist()
     keywords: Json = {"trim_idle": True} if options["trim_idle"] else {}
     if len(chosen) < len(lengths):
@@ -107,7 +110,7 @@ def clean_up(dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: 
         "files": files,
         "ranges": {row: (int(kept.first[row]), int(kept.stop[row])) for row in cut},
         "trimsIdle": options["trim_idle"],
-        "command": _command(dataset, f"{stem}-clean{own.suffix * is_a_store}", keywords, files, paths),
+        "command": _command(dataset, output, keywords, files, paths),
     }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rlstats.aliases import Floats, Ints, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.cameras import stored_bytes
 from rlstats.diagnosis.report import CheckReport, ColumnLabels
 from rlstats.errors import counted
 from rlstats.formats.stats import Stats
@@ -39,7 +40,7 @@ def plotted_fields(
         for field in map(dataset.field, check.checked)
         if field.kind == "numeric" and (field.role in roles or field in named or field.name in flagged)
     ]
-    fitting, unplotted, room = [], {}, _MOST_COLUMNS
+    fitting, unplotted, room = list[Field](), {}, _MOST_COLUMNS
     for field in sorted(
         wanted, key=lambda one: (one.role not in ("action", "reward"), math.prod(one.row_shape))
     ):
@@ -107,16 +108,18 @@ class Contents:
         frames = room // _FRAME_BYTES // len(self._cameras)
         weights = np.array([1 + (episode in self._suspects) for episode in self.details])
         weights = weights[weights.cumsum() * _LEAST_FRAMES <= frames]
-        shares, episodes = weights / max(weights.sum(), 1), list(self.details)
+        shares, episodes = weights / max(weights.sum(), 1), list(self.details)[: len(weights)]
+        counts = np.minimum(shares * frames, _MOST_FRAMES).astype(int)
 
         def read(i: int) -> list[Json]:
-            count, size = (
-                min(int(shares[i] * frames), _MOST_FRAMES),
-                int(shares[i] * room / len(self._cameras)),
-            )
-            return [film(camera, episodes[i], count, size) for camera in self._cameras]
+            size = int(shares[i] * room / len(self._cameras))
+            return [film(camera, episodes[i], int(counts[i]), size) for camera in self._cameras]
 
-        for episode, films in zip(episodes, job.map("", weights, read, bytes_each=64 << 20), strict=False):
+        costs = np.minimum(counts, self._dataset.episodes.length[episodes]) * sum(
+            map(stored_bytes, self._cameras)
+        )
+        found = job.map("thumbnails", costs.astype(int), read, bytes_each=64 << 20)
+        for episode, films in zip(episodes, found, strict=True):
             self.details[episode]["films"] = films
         return len(weights)
 
@@ -169,9 +172,6 @@ class Contents:
                 given = given.stored
             given = given if given and math.prod(given.shape) == signal.width else None
             drifted = {change.column for change in self._check.drift if change.field == name}
-            drifted |= {
-                c for f in self._check.findings if f.field == name and "stats" in f.kind for c in f.columns
-            }
             columns = [
                 distribution(own, given, i)
                 | {"label": signal.label(i), "hasDrifted": labels.at(i) in drifted}

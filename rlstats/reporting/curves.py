@@ -69,6 +69,7 @@ class Signal:
             self.names = column_names(dataset, field).names
         lengths = self._lengths[peers]
         self._longest = max(int(np.sort(lengths)[-_LEAST_PEERS:][0]), 1)
+        self._usual = int(np.median(lengths))
         # Each row has the same chance to be in the sample, so long episodes give more.
         share = min(1, min(_VALUES_AT_ONCE // self.width, 50_000) / max(lengths.sum(), 1))
         costs = lengths * field.row_bytes
@@ -111,7 +112,8 @@ class Signal:
             "role": self.field.role,
             "labels": [self.label(column) for column in range(self.width)],
             "band": [[packed(column) for column in level.T] for level in self._band],
-            "bandSteps": None if self.is_by_progress else self._longest,
+            "isByProgress": self.is_by_progress,
+            "bandSteps": self._usual if self.is_by_progress else self._longest,
         }
 
     def size(self, episodes: Ints, points: int) -> Ints:

@@ -28,7 +28,8 @@ def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
     start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
     side, quality = (256, 70) if size / max(min(frames, stop - start), 1) > _AMPLE_BYTES else (160, 45)
     stride = max(1, math.ceil((stop - start) / min(frames, _TALLEST // side)))
-    thumbnails, shape, problem = [], (side, side), "This episode has no frames."
+    thumbnails: list[NDArray[np.uint8]] = []
+    shape, problem = (side, side), "This episode has no frames."
     try:
         for _, frame in Camera(stream, stride).frames(start, stop):
             picture = Image.fromarray(_as_bytes(frame)).convert("RGB")

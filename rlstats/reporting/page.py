@@ -24,10 +24,8 @@ def render(context: Json) -> bytes:
     assets = importlib.resources.files("rlstats.reporting") / "assets"
     script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
     plotly, plotly_hash = _plotly()
-    # The browser keeps the reader's marks under this name, so they outlive a new report on the same episodes.
-    identity = hashlib.sha256(
-        json.dumps([context["title"], context["page"]["episodes"]]).encode()
-    ).hexdigest()
+    # The browser keeps the reader's marks under this name, so that they never pass to other data.
+    identity = hashlib.sha256(json.dumps(context["page"]).encode()).hexdigest()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -25,6 +25,8 @@ def test_nothing_is_replaced_unasked_and_an_input_never(tmp_path):
             rlstats.report(folder, output, force=True, **options)
     rlstats.report(folder, folder / "report.html", force=True, workers=1, **options)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    command = Page(folder / "report.html").data["cleanUp"]["command"]["start"]
+    assert command.startswith("rlstats copy ../robot -o ../robot-clean ")
 
 
 def test_names_stay_text(tmp_path):

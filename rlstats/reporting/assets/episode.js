@@ -73,16 +73,17 @@ function drawFilmstrip(film) {
   strip.replaceChildren();
   if (!film) return;
   loadFilm(strip, film);
-  const count = Math.ceil(strip.clientWidth / strip.clientHeight / film.aspect) || 8;
-  for (let i = 0; i < count; i++) {
-    showFrame(strip.appendChild(element("div", { className: "frame" })), film, ((i + 0.5) / count) * shown.length);
-  }
+  const add = () => strip.appendChild(element("div", { className: "frame" }));
+  const screens = [add()]; // With a frame in it, the strip has its full height.
+  const fitting = Math.min(Math.round(strip.clientWidth / strip.clientHeight / film.aspect), 40);
+  while (screens.length < fitting) screens.push(add());
+  screens.forEach((screen, i) => showFrame(screen, film, ((i + 0.5) / screens.length) * shown.length));
 }
 
 function signalSection(signal, own) {
   if (own.problem) return section(signal.name, own.problem, [], null);
   const remarks = [signal.role];
-  if (!signal.bandSteps) remarks.push("the others are stretched to this length");
+  if (isStretched(signal)) remarks.push("the others are stretched to this length");
   if (own.order.length > PANELS_AT_FIRST) remarks.push("the most unusual columns come first");
   return section(signal.name, remarks.join(" · "), own.order, (column) => curvePanel(signal, own, column));
 }
@@ -92,9 +93,12 @@ function spaced(first, last, count) {
   return Array.from({ length: count }, (_, i) => first + ((last - first) * i) / Math.max(count - 1, 1));
 }
 
+// An episode of half the usual length has not done the whole task quickly, so the band is not squeezed into it.
+const isStretched = (signal) => signal.isByProgress && shown.length > signal.bandSteps / 2;
+
 function bandTraces(signal, column) {
   const [low, median, high] = signal.band.map((level) => unpack(level[column]));
-  const x = spaced(shown.start, shown.start + (signal.bandSteps ?? shown.length) - 1, low.length);
+  const x = spaced(shown.start, shown.start + (isStretched(signal) ? shown.length : signal.bandSteps) - 1, low.length);
   return [
     line(x, low, "transparent", 0),
     line(x, high, "transparent", 0, { fill: "tonexty", fillcolor: colour("band") }),
