@@ -172,6 +172,11 @@ class Cohort:
             tolerance, floor = np.where(self.is_action, [[-np.inf], [np.inf]], [tolerance, floor])
         # Columns that often jerk, as fingers do, count for less.
         weights = self.gliding / np.maximum(np.median(self.jump, axis=0), self.notable / 50)
+        commands, followers, is_delta = self.tracking
+        if self.gliding[followers].sum() > 2:  # These are positions. Speeds and forces would blur their pace.
+            weights *= np.isin(
+                np.arange(len(floor)), np.append(followers, commands[: 0 if is_delta else None])
+            )
         usual = np.array([floor, self.ceiling, tolerance, weights])
         motion, actions = np.zeros((3, len(self.rows))), int(self.is_action.sum())
         kernels.follow_steps(

@@ -121,16 +121,24 @@ def flipped(cohort: Cohort) -> Iterator[Flagged]:
     is_opposite = (starts > 0.6) & (near_top(starts) < 0.25) & ((ends > 0.4) | (near_top(ends) > 0.25))
     from_ends = np.minimum(courses - cohort.low[:, None], cohort.high[:, None] - courses)
     is_switch = np.mean(from_ends < cohort.span[:, None] / 10, axis=(0, 1)) > 0.75
-    inverted = moves & is_opposite & (fit < np.where(is_switch, 0.3, -0.5))
+    # Among a few episodes, a joint that wanders keeps to one side by chance.
+    is_telling = is_switch | (np.median(fit, axis=0) > 0.8) | (len(fit) >= 4 * PEERS)
+    negated &= is_telling
+    inverted = moves & is_telling & is_opposite & (fit < np.where(is_switch, 0.3, -0.5))
 
     # A command runs against the state that goes with it in most episodes.
     actions, states = (np.flatnonzero(cohort.smooth & side) for side in (cohort.is_action, cohort.is_state))
     if len(actions) and len(states):
         agreement = shapes[:, :, actions].swapaxes(1, 2) @ shapes[:, :, states]
         agreement *= np.sign(np.median(agreement, axis=0))
-        partners = (-near_top(-agreement)).argmax(axis=1)
-        agreement, states = agreement[:, np.arange(len(actions)), partners], states[partners]
-        against = (agreement < -0.5) & (-near_top(-agreement) > 0.7) & moves[:, actions] & moves[:, states]
+        is_usual = -near_top(-agreement) > 0.7
+        # Columns that move at the same time agree by chance, so one of the two must have no other ally.
+        allies = (agreement > 0) & is_usual
+        pairs, partners = np.arange(len(actions)), agreement.mean(axis=0).argmax(axis=1)
+        is_alone = ~allies.any(axis=2) | ~allies.any(axis=1)[:, partners]
+        against = (agreement[:, pairs, partners] < -0.5) & is_usual[pairs, partners] & is_alone
+        states = states[partners]
+        against &= moves[:, actions] & moves[:, states]
         for episode, pair in np.argwhere(against):
             both = [actions[pair], states[pair]]
             inverted[episode, both[int(fit[episode, both[1]] < min(0, fit[episode, both[0]]))]] = True
@@ -197,9 +205,12 @@ def odd_columns(cohort: Cohort) -> Iterator[Flagged]:
     )
     # For a while, one coordinate alone may stay as it is, as in a straight corridor.
     frozen *= cohort.is_state & ((still >= _LONE_FREEZE) | ((frozen > 1).sum(axis=1, keepdims=True) > 1))
-    if len(cohort.tracking[0]) and not cohort.tracking[2]:
-        # A joint that is sent to a limit only rests there, unless it is a limit that others never reach.
-        saturated *= (beyond > 0.02) & ((saturated > 1).sum(axis=0) < 3)
+    actions, states, is_delta = cohort.tracking
+    if len(actions) and not is_delta:
+        # A joint that is sent to a limit only rests there, unless its state stays behind, as in few others.
+        gaps, is_behind = cohort.mean[:, actions] - cohort.mean[:, states], np.zeros(saturated.shape, bool)
+        is_behind[:, actions] = abs(gaps - np.median(gaps, axis=0)) > cohort.width[actions] / 4
+        saturated *= is_behind & ((saturated > 1).sum(axis=0) < 3)
     scores = {
         "jumping": jumps,
         "range": beyond / 1.5,

@@ -189,10 +189,19 @@ def _of_columns(
         _Sample(np.log(s.centre), None if s.spread is None else s.spread / s.centre, s.episodes)
         for s in (var, wide)
     ]
-    chance, unit = _CHANCE / len(table.columns), stds.max(axis=0) + 1e-5 * abs(mean.centre)
+    chance, unit = _CHANCE / len(table.columns), np.nan_to_num(stds.max(axis=0))
+    # A joint that is hardly used owes its mean and spread to a few accidents.
+    fields = np.split(unit, np.cumsum([feed.reduction.width for feed in table.feeds])[:-1])
+    least = np.concatenate([np.full(len(own), np.quantile(own, 0.75, method="lower") / 10) for own in fields])
+    is_used, unit = unit >= least, np.maximum(unit, least) + 1e-5 * abs(mean.centre)
     tests = [
         ("shift", "has a mean of", was.centre, mean.centre, _score(was, mean, _LEAST_SHIFT * unit, chance)),
-        ("spread", "has a std of", *stds, _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20)),
+        (
+            "spread",
+            "has a std of",
+            *stds,
+            _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20) * is_used,
+        ),
     ]
     if old:
         score = _score(*starts, _LEAST_START * unit, chance / 20)
@@ -205,7 +214,7 @@ def _of_columns(
         )
         then, now = float(before[column]), float(after[column])
         size = (
-            f"{now - then:+.3g}, or {abs(now - then) / unit[column]:.2g} stds"
+            f"{now - then:+.3g}, or {abs(now - then) / stds[:, column].max():.2g} stds"
             if kind == "shift"
             else _percent(then, now)
         )

@@ -168,6 +168,8 @@ class _Source:
             rows = rows[np.unique(stream.bounds.searchsorted(rows, "right"), return_index=True)[1]]
             places = [place_of(stream, row, None, values[row].item()) for row in rows.tolist()]
             numbers = [place.episode for place in places] if len(rows) < len(self._episodes) else []
+            if numbers and stream.field.name != "index" and details.get("severity") != WARNING:
+                details["remedy"] = f"LeRobot cannot train on them as they are. {LEAVE_OUT}"
             where = listing("episode", numbers, len(numbers)) if numbers else "every episode"
             yield self.fault(
                 f"In {where}, {what}.",
@@ -200,7 +202,13 @@ class _Source:
             what = f"it is over {_TOLERANCE} s away from where {fps:g} frames a second put it"
             is_refused = bool(self._videos) or not self._is_v3
             what += ", which LeRobot refuses" if is_refused else ", but LeRobot takes the steps to be even"
-            yield from self._in_rows(stream, values, wrong, what, severity=FAULT if is_refused else WARNING)
+            # A copy gives each row its nearest frame, and stops if there is none.
+            is_lost = self._videos and abs(values - steps / fps).max() * fps >= 0.5
+            remedy = (
+                "If the videos have one frame for each row, set it to frame_index / fps." if is_lost else ""
+            )
+            severity = FAULT if is_refused else WARNING
+            yield from self._in_rows(stream, values, wrong, what, severity=severity, remedy=remedy)
 
     def _excuse_matching_videos(self, times: Stream, wrong: Flags) -> None:
         """Clear `wrong` for the episodes whose videos have a frame at each row's uneven time."""

@@ -161,6 +161,7 @@ LEAVE_OUT = (
     f"List the episodes with `rlstats check {DATASET} --suspects suspects.txt`, and leave them out with "
     f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt -o OUT`."
 )
+_LEAVE_OUT_FILMED = LEAVE_OUT.replace("--suspects", "--images --suspects")
 REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} -o OUT`."
 # Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
 _FAULTS = {
@@ -184,10 +185,10 @@ _FAULTS = {
     "stats-quantiles": "The means and stds fit this data, so the quantiles were miscalculated, as by "
     "averaging those of episodes. Unless a checkpoint depends on them, replace them with those of "
     f"`rlstats fit {DATASET} --quantiles -o stats.json`.",
-    "camera-unreadable": f"Restore the file if you can. {LEAVE_OUT}",
-    "camera-frames": f"The frames are out of step with the actions. {LEAVE_OUT}",
-    "camera-black": f"Check the camera and its lens. {LEAVE_OUT}",
-    "camera-frozen": f"The camera hung, unless nothing moved in its view. {LEAVE_OUT}",
+    "camera-unreadable": f"Restore the file if you can. {_LEAVE_OUT_FILMED}",
+    "camera-frames": f"The frames are out of step with the actions. {_LEAVE_OUT_FILMED}",
+    "camera-black": f"Check the camera and its lens. {_LEAVE_OUT_FILMED}",
+    "camera-frozen": f"The camera hung, unless nothing moved in its view. {_LEAVE_OUT_FILMED}",
     "camera-stats": "A policy would see its images on another scale. Export the statistics from "
     f"`rlstats fit {DATASET} --images -o stats.json`.",
 }

@@ -35,7 +35,6 @@ _EXPLAINS = {
     "flipped": {"lag", "dropped", *_OF_COLUMNS},
     "time": {"dropped", "jumping"},
     "dropped": {"jumping"},
-    "lag": {"dropped"},
 }
 # These may be the nature of one task among several.
 _OF_TASKS = {"aborted", "flipped", "idle", *_OF_COLUMNS}

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlstats.aliases import PathLike
 from rlstats.datasets.dataset import Dataset
+from rlstats.errors import RlstatsError
 from rlstats.files.places import locate
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.pipelines.fit import fit
@@ -25,12 +26,16 @@ def baseline(given: Stats | PathLike, group: str | None) -> Stats:
     if isinstance(given, Stats):
         return given.complete().group(group)
     place = locate(given)
-    if place.name.endswith((".json", ".jsonl")):
-        if trainer := _trainer_of(lerobot.load(place)):
-            return import_stats(given, trainer=trainer, name=group)
-    elif place.is_folder() or (place.stat() and kind_of(place, required=False)):
+    is_json = place.name.endswith((".json", ".jsonl"))
+    if not is_json and (place.is_folder() or (place.stat() and kind_of(place, required=False))):
         return replace(fit(given, nonfinite="skip"), label=str(place)).group(group)
-    return as_stats(given).group(group)
+    try:
+        stats = as_stats(given)
+    except RlstatsError:
+        if (trainer := _trainer_of(lerobot.load(place))) is None:
+            raise
+        return import_stats(given, trainer=trainer, name=group)
+    return stats.group(group)
 
 
 def _trainer_of(document: Any) -> str | None:

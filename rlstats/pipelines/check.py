@@ -185,7 +185,8 @@ def _examine(
         verdict, changes = job.team.on_root(lambda: drift(judgement, flagged, streams, fitted, compared))
         # Statistics that do not fit at all have their fault already.
         if changes and not any(one.severity == FAULT and "stats" in one.kind for one in findings):
-            findings.append(finding("drift", None, f"{verdict} {changes[0].message}", len(changes)))
+            message = f"The data has drifted. The largest change: {changes[0].message}"
+            findings.append(finding("drift", None, message, len(changes)))
     findings = structure.changes(job) + findings
 
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length

@@ -78,6 +78,14 @@ def test_timestamps_beyond_the_tolerance(tmp_path, version):
     assert (finding.field, finding.episodes) == ("timestamp", (1,))
 
 
+def test_a_copy_mends_timestamps_that_are_all_a_little_late(tmp_path):
+    root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(2)], "v3.0")
+    change_column(root / DATA, "timestamp", lambda x, _: x + 1e-3)
+    assert rlstats.check(root).faults == 1
+    rlstats.copy(root, tmp_path / "copy")
+    assert rlstats.check(tmp_path / "copy", images=True).faults == 0
+
+
 def test_episodes_that_claim_the_same_frames(tmp_path):
     root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(4)], "v3.0")
     change_column(root / LIST, f"videos/{TOP}/from_timestamp", lambda x, episode: x - 2 / 30 * (episode == 3))
