@@ -82,7 +82,7 @@ def test_a_copy_mends_timestamps_that_are_all_a_little_late(tmp_path):
     root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(2)], "v3.0")
     change_column(root / DATA, "timestamp", lambda x, _: x + 1e-3)
     assert rlstats.check(root).faults == 1
-    rlstats.copy(root, tmp_path / "copy")
+    rlstats.copy(root, tmp_path / "copy", task="pick")
     assert rlstats.check(tmp_path / "copy", images=True).faults == 0
 
 
