@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from rlstats.datasets.idle import find_moves
 from rlstats.datasets.steps import StepReader
 from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT
+from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.kernels import diagnosis as kernels
 
@@ -61,17 +62,17 @@ def runs_of(flags: Flags) -> Ints:
 
 
 class StepTable:
-    """The actions, observations and rewards as columns side by side, in the episodes that have them all.
+    """The actions, observations and rewards side by side, in the episodes that have them all undamaged."""
 
-    `damaged` gives, for a field, the numbers of the episodes in which its values cannot be used.
-    """
-
-    def __init__(self, dataset: Dataset, feeds: Sequence[CheckedFeed], damaged: dict[str, Ints]) -> None:
+    def __init__(
+        self, dataset: Dataset, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]
+    ) -> None:
         self.dataset, table, sound = dataset, dataset.episodes, {}
         for feed in feeds if dataset.has_episodes else ():
             stream, field = feed.stream, feed.stream.field
             own = stream.episodes[np.diff(stream.bounds) >= table.length[stream.episodes]]
-            own = own[~np.isin(table.numbers[own], damaged.get(feed.name, ())) & (table.length[own] > 1)]
+            damaged = profiles[feed.name].damage.episodes(stream) if field.per_step else ()
+            own = own[~np.isin(table.numbers[own], damaged) & (table.length[own] > 1)]
             is_flat = field.kind == "numeric" and feed.reduction.width == math.prod(field.row_shape)
             if is_flat and field.per_step and len(own):
                 sound[feed] = own

@@ -43,6 +43,7 @@ _EARLIER_EPISODES, _FILMED_EPISODES = 256, 24
 _CHANCE, _CHANCE_EACH = 0.005, 0.001
 # A change must also be this large: a shift in stds of the column, a spread as a ratio, the rest as shares.
 _LEAST_SHIFT, _LEAST_START, _LEAST_RATIO, _LEAST_SHARE = 0.1, 0.25, 1.25, 0.05
+_WORDS = {"shift": "positions", "length": "episode length", "camera": "cameras"}
 
 
 class _Sample(NamedTuple):
@@ -70,10 +71,8 @@ def _score(old: _Sample, new: _Sample, least: Any, chance: float) -> Any:
     spread = new.spread if old.spread is None else old.spread
     error = np.sqrt(spread**2 / old.episodes + new.spread**2 / new.episodes)
     # Few episodes give a poor estimate of their spread. This is close to Student's t.
-    z, known = (
-        NormalDist().inv_cdf(1 - chance / 2),
-        new.episodes if old.spread is None else min(old.episodes, new.episodes),
-    )
+    z = NormalDist().inv_cdf(1 - chance / 2)
+    known = new.episodes if old.spread is None else min(old.episodes, new.episodes)
     chance_allows = z * (1 + z**2 / (3 * max(known - 1, 1))) * error
     allowed = np.maximum(np.maximum(chance_allows, (spread + new.spread) / 4), least)
     return np.nan_to_num(abs(new.centre - old.centre) / allowed, posinf=0)
@@ -96,31 +95,16 @@ def drift(
             before = _earlier(stats, now.table, stack)
             old = _sound(before, before.flagged) if before else None
         changes = [*_of_columns(now.table, new, old, stats, given), *_of_episodes(new, old, stats)]
-        unknown = ["speed"] * (old is None) + ["episode length"] * (
-            old is None and "length" not in stats.episodes
-        )
+        unknown = [] if old else ["speed"] + ["episode length"] * ("length" not in stats.episodes)
         for camera in cameras:
             earlier = (before.table.dataset, old.positions) if before and old else None
             found = _of_camera(camera, new.positions, earlier, stats)
             changes, unknown = changes + (found or []), unknown + [camera.field.name] * (found is None)
     changes.sort(key=lambda change: -change.score)
-    kinds = ", ".join(dict.fromkeys(_KINDS[change.kind] for change in changes))
-    verdict = (
-        f"The data has drifted from {stats.label} in: {kinds}."
-        if changes
-        else f"No drift from {stats.label}."
-    )
-    more = f" To compare {', '.join(unknown)} too, give the earlier dataset as --stats." * bool(unknown)
-    return verdict + more, changes
-
-
-_KINDS = {
-    "shift": "positions",
-    "spread": "spreads",
-    "speed": "speed",
-    "length": "episode length",
-    "camera": "cameras",
-}
+    kinds = ", ".join(dict.fromkeys(_WORDS.get(change.kind, change.kind) for change in changes))
+    verdict = f"The data has drifted from {stats.label} in: {kinds}."
+    more = f" Not compared: {', '.join(unknown)}. That takes the earlier dataset as --stats." * bool(unknown)
+    return (verdict if changes else f"No drift from {stats.label}.") + more, changes
 
 
 def _sound(judgement: Judgement, flagged: Sequence[Flagged]) -> Figures | None:
@@ -141,30 +125,23 @@ def _earlier(stats: Stats, table: StepTable, stack: contextlib.ExitStack) -> Jud
     whole = stack.enter_context(open_as_fitted(lambda said: open_dataset(paths, fallback=said), stats))
     positions = np.arange(len(whole.episodes))
     if stats.sources:
-        if [one.fingerprint for one in stats.sources] != [
-            s.fingerprint and s.fingerprint.digest for s in whole.sources
-        ]:
+        digests = [source.fingerprint and source.fingerprint.digest for source in whole.sources]
+        if digests != [source.fingerprint for source in stats.sources]:
             return None
-        counted_ = zip(stats.sources, episodes_by_source(whole), strict=True)
-        spans = [
-            (own, span) for one, own in counted_ for span in parse_ranges(one.episodes or "0:", len(own), "")
-        ]
+        pairs = zip((one.episodes or "0:" for one in stats.sources), episodes_by_source(whole), strict=True)
+        spans = [(own, span) for text, own in pairs for span in parse_ranges(text, len(own), "")]
         positions = np.array([own[number] for own, span in spans for number in span])
     listed = format_ranges(positions[:: len(positions) // _EARLIER_EPISODES + 1])
     steps = {name: stats.selection.get(name) for name in ("trim_idle", "keep_steps")}
     dataset, chosen = narrowed(whole, steps | {"episodes": f"positions={listed}"})
-    feeds = [
-        CheckedFeed(Stream(dataset, dataset.field(feed.name), chosen), Pooling()) for feed in table.feeds
-    ]
-    profiles = first_pass([[feed] for feed in feeds], Job())
-    then = StepTable(
-        dataset, feeds, {feed.name: profiles[feed.name].damage.episodes(feed.stream) for feed in feeds}
-    )
-    names = [
-        [(f.name, f.row_shape, column_names(t.dataset, f.stream.field).names) for f in t.feeds]
-        for t in (then, table)
-    ]
-    return Judgement(then, Job(), True, False) if names[0] == names[1] else None
+    streams = [Stream(dataset, dataset.field(feed.name), chosen) for feed in table.feeds]
+    feeds = [CheckedFeed(stream, Pooling()) for stream in streams]
+    then = StepTable(dataset, feeds, first_pass([[feed] for feed in feeds], Job()))
+    return Judgement(then, Job(), True, False) if _columns_of(then) == _columns_of(table) else None
+
+
+def _columns_of(table: StepTable) -> list[object]:
+    return [(f.name, f.row_shape, column_names(table.dataset, f.stream.field).names) for f in table.feeds]
 
 
 def _of_columns(
@@ -194,30 +171,20 @@ def _of_columns(
     fields = np.split(unit, np.cumsum([feed.reduction.width for feed in table.feeds])[:-1])
     least = np.concatenate([np.full(len(own), np.quantile(own, 0.75, method="lower") / 10) for own in fields])
     is_used, unit = unit >= least, np.maximum(unit, least) + 1e-5 * abs(mean.centre)
+    widening = _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20) * is_used
     tests = [
         ("shift", "has a mean of", was.centre, mean.centre, _score(was, mean, _LEAST_SHIFT * unit, chance)),
-        (
-            "spread",
-            "has a std of",
-            *stds,
-            _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20) * is_used,
-        ),
+        ("spread", "has a std of", *stds, widening),
     ]
     if old:
         score = _score(*starts, _LEAST_START * unit, chance / 20)
         tests.append(("shift", "starts at", starts[0].centre, starts[1].centre, score))
     scores = np.array([test[-1] for test in tests])
     for column in marked(scores.max(axis=0) > 1):
-        (kind, words, before, after, score), (feed, own) = (
-            tests[scores[:, column].argmax()],
-            table.columns[column],
-        )
-        then, now = float(before[column]), float(after[column])
-        size = (
-            f"{now - then:+.3g}, or {abs(now - then) / stds[:, column].max():.2g} stds"
-            if kind == "shift"
-            else _percent(then, now)
-        )
+        kind, words, before, after, score = tests[scores[:, column].argmax()]
+        (feed, own), then, now = table.columns[column], float(before[column]), float(after[column])
+        shift = f"{now - then:+.3g}, or {abs(now - then) / stds[:, column].max():.2g} stds"
+        size = shift if kind == "shift" else _percent(then, now)
         message = f"{table.label(column)} {words} {now:.4g}, where it was {then:.4g} ({size})."
         yield Change(kind, feed.name, feed.columns.at(own), then, now, float(score[column]), message)
 
@@ -244,14 +211,10 @@ def _of_episodes(new: Figures, old: Figures | None, stats: Stats) -> Iterator[Ch
         yield Change("length", None, None, float(then.centre), float(now.centre), score, message)
     if old and (glides := np.vstack([old.glides, new.glides]).all(axis=0)).any():
         usual = old.speed[:, glides].mean(axis=0)
-        then, now = (
-            _Sample.robust(np.log((one.speed[:, glides] / usual).mean(axis=1))) for one in (old, new)
-        )
+        then, now = (_Sample.robust(np.log((x.speed[:, glides] / usual).mean(axis=1))) for x in (old, new))
         if (score := float(_score(then, now, _LEAST_SHARE, _CHANCE_EACH))) > 1:
             ratio = math.exp(now.centre - then.centre)
-            message = (
-                f"The motion is {'faster' if ratio > 1 else 'slower'} than it was ({_percent(1, ratio)})."
-            )
+            message = f"The motion is {'faster' if ratio > 1 else 'slower'} ({_percent(1, ratio)})."
             yield Change("speed", None, None, 1.0, ratio, score, message)
 
 

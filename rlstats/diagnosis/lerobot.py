@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from rlstats.datasets.cameras import Camera
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.names import TASK_FIELD, read_tasks, stored_info
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.cohorts import marked
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed, place_of
 from rlstats.diagnosis.report import FAULT, LEAVE_OUT, REWRITE, WARNING, Finding, Place, finding, listing
@@ -36,25 +37,25 @@ def metadata_findings(
 ) -> Iterator[Finding]:
     """Examine each LeRobot source, as far as it holds the chosen episodes."""
     is_whole = chosen is None and dataset is dataset.untrimmed and len(dataset.sources) == 1
-    dataset = dataset.untrimmed
+    dataset, seen = dataset.untrimmed, [f for f in feeds.values() if is_whole and _is_normalized(f)]
     for number, own in enumerate(episodes_by_source(dataset)):
         episodes = np.array(own) if chosen is None else np.intersect1d(own, chosen)
         if dataset.sources[number].kind == "lerobot" and len(episodes):
             source = _Source(dataset, number, episodes)
-            for found in (
-                source.lists(),
-                source.tasks(),
-                source.statistics(feeds if is_whole else {}, profiles),
-            ):
+            for found in (source.lists(), source.tasks(), source.statistics(seen, profiles)):
                 try:
                     yield from found
                 except RlstatsError as error:
                     yield source.fault(str(error))
+            # Rows and videos that cannot be read have findings of their own.
             for found in (source.rows(), source.spans()) if dataset.has_episodes else ():
-                with contextlib.suppress(
-                    RlstatsError
-                ):  # Rows and videos that cannot be read have own findings.
+                with contextlib.suppress(RlstatsError):
                     yield from found
+
+
+def _is_normalized(feed: CheckedFeed) -> bool:
+    is_vector = feed.dtype.kind == "f" and feed.per == "element" and len(feed.row_shape) < 2
+    return is_vector and feed.role in ("observation", "action")
 
 
 class _Source:
@@ -64,9 +65,7 @@ class _Source:
         self._dataset, self._episodes, self._store = dataset, episodes, dataset.store(number)
         self._root, self._info = dataset.sources[number].location, stored_info(self._store)
         self._is_v3 = str(self._info.get("codebase_version")).lstrip("v").startswith("3")
-        self._videos = [
-            field for field in dataset.fields.values() if field.kind == "video" and not field.problem
-        ]
+        self._videos = [one for one in dataset.fields.values() if one.kind == "video" and not one.problem]
 
     def fault(self, message: str, field: str | None = None, **details: Any) -> Finding:
         details.setdefault("places", [Place(str(self._root))])
@@ -76,12 +75,8 @@ class _Source:
         """Hold the list of episodes to the rows. LeRobot 3 takes episode i from row i of the list."""
         yield from map(self.fault, self._store.contradictions())
         folder = f"{self._root.child('meta/episodes')}"
-        files = [
-            file for file in self._store.side_files() if self._is_v3 and str(file).startswith(f"{folder}/")
-        ]
-        numbers = [
-            int(n) for file in files for n in _table(file, ["episode_index"])["episode_index"].to_pylist()
-        ]
+        files = [one for one in self._store.side_files() if self._is_v3 and str(one).startswith(f"{folder}/")]
+        numbers = [int(n) for file in files for n in _table(file, ["episode_index"])[0].to_pylist()]
         if wrong := [row for row, number in enumerate(numbers) if row != number]:
             yield self.fault(
                 f"The list of episodes in {folder} is out of order or has gaps: row {wrong[0]} is episode "
@@ -90,24 +85,18 @@ class _Source:
 
     def tasks(self) -> Iterator[Finding]:
         """LeRobot 3 takes the prompt of task i from the pandas index of row i."""
-        if self._is_v3 and (file := self._root.child("meta/tasks.parquet")).stat():
-            table = _table(file)
-            indexed = (table.schema.pandas_metadata or {}).get("index_columns", [])
-            if not (
-                table.schema.names.count("__index_level_0__")
-                or any(isinstance(n, str) and n != TASK_FIELD for n in indexed)
-            ):
-                yield self.fault(
-                    f"{file} lacks the pandas index of its texts, so each prompt becomes a number."
-                )
-            elif list(read_tasks(self._root)) != list(map(str, range(len(table)))):
-                yield self.fault(
-                    f"{file} does not have task i in row i, so episodes get the prompts of other tasks."
-                )
+        if not (self._is_v3 and (file := self._root.child("meta/tasks.parquet")).stat()):
+            return
+        table = _table(file)
+        indexed = (table.schema.pandas_metadata or {}).get("index_columns", [])
+        if not any(
+            name != TASK_FIELD and name in [*indexed, "__index_level_0__"] for name in table.schema.names
+        ):
+            yield self.fault(f"{file} lacks the pandas index of its texts, so each prompt becomes a number.")
+        elif list(read_tasks(self._root)) != list(map(str, range(len(table)))):
+            yield self.fault(f"{file} does not have task i in row i, so episodes get the wrong prompts.")
 
-    def statistics(
-        self, feeds: Mapping[str, CheckedFeed], profiles: Mapping[str, Profile]
-    ) -> Iterator[Finding]:
+    def statistics(self, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]) -> Iterator[Finding]:
         """Hold the statistics that LeRobot normalizes by to the `feeds`, which cover the whole dataset."""
         meta, is_pooled = self._root.child("meta"), self._info.get("codebase_version") == "v2.1"
         name = lerobot.BY_EPISODE if is_pooled and lerobot.holds(meta, lerobot.BY_EPISODE) else lerobot.WHOLE
@@ -115,44 +104,30 @@ class _Source:
             return
         with lerobot.reading(file := meta.child(name)):
             entries = lerobot.entries_of(lerobot.load(file))
-            seen = [
-                name
-                for name, feed in feeds.items()
-                if feed.role in ("observation", "action")
-                and feed.dtype.kind == "f"
-                and feed.per == "element"
-                and len(feed.row_shape) < 2
-            ]
-            given = {name: lerobot.read_feature(name, entries[name]) for name in seen if name in entries}
-        if not entries or (len(given) < len(seen) and file.name == lerobot.WHOLE):
-            lacks = f"lacks {some([name for name in seen if name not in given])}" if entries else "is empty"
+            given = {f: lerobot.read_feature(f.name, entries[f.name]) for f in feeds if f.name in entries}
+        absent = [feed.name for feed in feeds if feed not in given and name == lerobot.WHOLE]
+        if absent or not entries:
+            lacks = f"lacks {some(absent)}" if entries else "is empty"
             yield self.fault(f"{file} {lacks}, and LeRobot silently leaves such features unnormalized.")
-        for name, theirs in given.items():
-            own = profiles[name].moments
-            if not theirs.has("std") or theirs.mean.size != own.width or profiles[name].damaged_blocks:
+        for feed, theirs in given.items():
+            own, rows = profiles[feed.name].moments, feed.stream.rows
+            if not theirs.has("std") or theirs.mean.size != own.width or profiles[feed.name].damaged_blocks:
                 continue
             mean, std, true_std = theirs.mean.ravel(), theirs.std.ravel(), np.sqrt(own.var)
             # LeRobot sums in float32, which leaves a constant column some spread.
             allowed = _STALE * np.maximum(std, true_std) + 2e-3 * abs(own.mean) + 1e-6
-            if columns := np.flatnonzero(
-                np.maximum(abs(mean - own.mean), abs(std - true_std)) > allowed
-            ).tolist():
-                at, rows = columns[0], feeds[name].stream.rows
-                counts = (
-                    f" It counts {theirs.rows:,} of {rows:,} rows." if theirs.rows not in (None, rows) else ""
-                )
-                message = (
-                    f"{file} is stale{feeds[name].columns.phrase(columns)}. "
-                    f"It has a mean of {mean[at]:.4g} and a std of {std[at]:.4g}, "
-                    f"where the data has {own.mean[at]:.4g} and {true_std[at]:.4g}.{counts}"
-                )
-                # The statistics of relative actions are kept under the name of the stored ones.
-                is_relative = feeds[name].role == "action" and bool(np.all(abs(mean) < std + 1e-6))
+            errors = np.maximum(abs(mean - own.mean), abs(std - true_std)) / allowed
+            columns, at, is_miscounted = marked(errors > 1), errors.argmax(), theirs.rows not in (None, rows)
+            # The statistics of relative actions are kept under the name of the stored ones.
+            is_relative = feed.role == "action" and bool(np.all(abs(mean) < std + 1e-6))
+            if columns or is_miscounted:
+                message = f"{file} is stale{feed.columns.phrase(columns) if columns else ''}. "
+                message += f"It counts {theirs.rows:,} of {rows:,} rows. " if is_miscounted else ""
+                message += f"It has a mean of {mean[at]:.4g} and a std of {std[at]:.4g}, "
+                message += f"where the data has {own.mean[at]:.4g} and {true_std[at]:.4g}."
                 remedy = f"Unless they were fitted so on purpose, LeRobot would normalize wrongly. {REWRITE}"
-                listed, severity = feeds[name].columns.listed(columns), WARNING if is_relative else FAULT
-                yield self.fault(
-                    message, name, count=len(columns), columns=listed, severity=severity, remedy=remedy
-                )
+                severity = FAULT if columns and not is_relative else WARNING
+                yield self.fault(message, feed.name, columns=columns, severity=severity, remedy=remedy)
 
     def _column(self, name: str) -> tuple[Stream, NDArray[Any], Ints]:
         """Return a scalar column's stream, its values, and the step of each within its episode."""
@@ -171,14 +146,8 @@ class _Source:
             if numbers and stream.field.name != "index" and details.get("severity") != WARNING:
                 details["remedy"] = f"LeRobot cannot train on them as they are. {LEAVE_OUT}"
             where = listing("episode", numbers, len(numbers)) if numbers else "every episode"
-            yield self.fault(
-                f"In {where}, {what}.",
-                stream.field.name,
-                count=len(rows),
-                places=places,
-                episodes=numbers,
-                **details,
-            )
+            details |= {"count": len(rows), "places": places, "episodes": numbers}
+            yield self.fault(f"In {where}, {what}.", stream.field.name, **details)
 
     def rows(self) -> Iterator[Finding]:
         """Hold the columns that LeRobot finds things by to the rows that they are in."""
@@ -204,17 +173,13 @@ class _Source:
             what += ", which LeRobot refuses" if is_refused else ", but LeRobot takes the steps to be even"
             # A copy gives each row its nearest frame, and stops if there is none.
             is_lost = self._videos and abs(values - steps / fps).max() * fps >= 0.5
-            remedy = (
-                "If the videos have one frame for each row, set it to frame_index / fps." if is_lost else ""
-            )
+            remedy = "If the videos have one frame a row, set it to frame_index / fps." if is_lost else ""
             severity = FAULT if is_refused else WARNING
             yield from self._in_rows(stream, values, wrong, what, severity=severity, remedy=remedy)
 
     def _excuse_matching_videos(self, times: Stream, wrong: Flags) -> None:
         """Clear `wrong` for the episodes whose videos have a frame at each row's uneven time."""
-        cameras = [
-            Camera(Stream(self._dataset, field, self._episodes)) for field in self._videos if self._is_v3
-        ]
+        cameras = [Camera(Stream(self._dataset, one, self._episodes)) for one in self._videos if self._is_v3]
         for start, stop in itertools.pairwise(times.bounds.tolist()) if cameras else ():
             with contextlib.suppress(RlstatsError):
                 if wrong[start:stop].any() and not any(camera.misfit(start, stop) for camera in cameras):
@@ -225,14 +190,11 @@ class _Source:
         table, first = self._dataset.episodes, self._episodes[0]
         for field in self._videos if self._is_v3 else ():
             index = self._store.video_index(field.arrays[list(field.parts).index(table.part[first])])
-            owners, lengths = (
-                index.ends.searchsorted(table.start[self._episodes], "right"),
-                table.length[self._episodes],
-            )
+            owners = index.ends.searchsorted(table.start[self._episodes], "right")
             clips, numbers = [index.clips[owner] for owner in owners], table.numbers[self._episodes].tolist()
             spans = sorted(
                 (str(c.location), c.start, c.start + (n - 0.5) * index.period, e)
-                for c, n, e in zip(clips, lengths, numbers, strict=True)
+                for c, n, e in zip(clips, table.length[self._episodes], numbers, strict=True)
             )
             pairs = [(a[3], b[3]) for a, b in itertools.pairwise(spans) if a[0] == b[0] and b[1] < a[2]]
             if episodes := sorted({number for pair in pairs for number in pair}):

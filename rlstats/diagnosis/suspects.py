@@ -44,6 +44,13 @@ _REPORTED = {
     "lag": "have actions that are out of step with the state",
     "time": "have gaps or reversals in time",
 }
+_FAULT_DETAILS = {
+    "nonfinite": "{} holds NaN, infinite or enormous values",
+    "length": "{} has too few or too many rows, as if its recorder stopped at another time",
+    "missing-field": "it lacks {}",
+    "unreadable-chunks": "part of {} cannot be read",
+    "absent-chunks": "part of {} is not stored",
+}
 _IDLE_DATASET, _MOST_KEPT, _MOST_SIGNS = 0.2, 512, 8
 _HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
 
@@ -93,12 +100,9 @@ def _judge(table: StepTable, positions: Ints, kept: Ints, with_motion: bool) -> 
     own, moving = np.flatnonzero(np.isin(positions, kept)), {}
     speeds = np.zeros((len(own), len(table.columns)))
     for speed, rows in zip(speeds, map(cohort.moving, own.tolist()), strict=True):
-        changes = abs(rows[GLIDE_STEPS:] - rows[:-GLIDE_STEPS])
+        changes = abs(rows[GLIDE_STEPS:].astype(float) - rows[:-GLIDE_STEPS])
         speed[:] = changes.sum(axis=0) / max(len(changes), 1) / GLIDE_STEPS
-    values, glides = (
-        (x[own] for x in (cohort.first, cohort.mean, cohort.var)),
-        np.broadcast_to(cohort.gliding, speeds.shape),
-    )
+    values, glides = (x[own] for x in (cohort.first, cohort.mean, cohort.var)), (speeds >= 0) & cohort.gliding
     figures = Figures._make([positions[own], cohort.lengths[own], *values, speeds, glides])
     for e in range(len(positions)) if with_motion and cohort.gliding.any() else ():
         is_lively = cohort.own(cohort.glide, e) > cohort.speed[e] / 4
@@ -114,9 +118,7 @@ class Judgement:
 
     def __init__(self, table: StepTable, job: Job, for_drift: bool, for_cameras: bool) -> None:
         self.table, cohorts = table, table.cohorts()
-        kept = (
-            table.positions[:: len(table.positions) // _MOST_KEPT + 1] if for_drift else table.positions[:0]
-        )
+        kept = table.positions[: None if for_drift else 0 : len(table.positions) // _MOST_KEPT + 1]
         costs = np.array([table.lengths[own].sum() for own in cohorts], np.int64) * table.step_bytes
         self._parts = parts = job.map(
             "episodes" * bool(cohorts),
@@ -125,14 +127,12 @@ class Judgement:
             bytes_each=table.bytes_each,
         )
         self.moving = {episode: flags for part in parts for episode, flags in part.moving.items()}
-        self.figures = (
-            Figures(*map(np.concatenate, zip(*(p.figures for p in parts), strict=True))) if parts else None
-        )
+        columns = zip(*(part.figures for part in parts), strict=True)
+        self.figures = Figures._make(map(np.concatenate, columns)) if parts else None
         flagged = [*self._copies(), *(one for part in parts for one in part.flagged)]
         explained = {(e, other) for e, sign in flagged for other in _EXPLAINS.get(sign.reason, ())}
-        self.flagged = self._beyond_tasks(
-            [one for one in flagged if (one.episode, one.sign.reason) not in explained]
-        )
+        flagged = [one for one in flagged if (one.episode, one.sign.reason) not in explained]
+        self.flagged = self._beyond_tasks(flagged)
 
     def _copies(self) -> Iterator[Flagged]:
         firsts: dict[bytes, int] = {}
@@ -147,16 +147,12 @@ class Judgement:
         reader = next((reader for feed, reader in table.readers.items() if feed.name == TASK_FIELD), None)
         if not (reader and flagged):
             return flagged
-        tasks = dict(
-            zip(table.positions.tolist(), reader.take(table.positions, 0).ravel().tolist(), strict=True)
-        )
-        sizes, shown = Counter(tasks.values()), {(e, sign.reason) for e, sign in flagged}
+        tasks = np.zeros(len(table.lengths), np.int64)
+        tasks[table.positions] = reader.take(table.positions, 0).ravel()
+        sizes, shown = Counter(tasks[table.positions]), {(e, sign.reason) for e, sign in flagged}
         counts = Counter((tasks[e], reason) for e, reason in shown if reason in _OF_TASKS)
-        return [
-            one
-            for one in flagged
-            if counts[tasks[one.episode], one.sign.reason] <= max(2, sizes[tasks[one.episode]] / 2)
-        ]
+        shared = {key for key, count in counts.items() if count > max(2, sizes[key[0]] / 2)}
+        return [one for one in flagged if (tasks[one.episode], one.sign.reason) not in shared]
 
     def findings(self) -> Iterator[Finding]:
         """Yield what spoils training, and what the whole dataset shares, so that no episode stands out."""
@@ -187,9 +183,8 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
     for one in (f for f in findings if f.severity == FAULT and f.kind.partition("-")[0] not in _WEIGHTS):
         reason = "nonfinite" if one.kind == "overflow" else one.kind
         detail = _FAULT_DETAILS.get(reason, "").format(one.field) or one.message.rstrip(".")
-        for number, episode in zip(
-            one.episodes, table.numbers.searchsorted(one.episodes).tolist(), strict=True
-        ):
+        for number in one.episodes:
+            episode = int(table.numbers.searchsorted(number))
             own = [place for place in one.places if place.episode == number and place.step is not None]
             starts = [(place.step or 0) - int(table.first_step[episode]) for place in own]
             stop = int(table.length[episode])
@@ -198,43 +193,27 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
             yield Flagged(episode, Sign(reason, detail, one.field, columns, steps))
 
 
-_FAULT_DETAILS = {
-    "nonfinite": "{} holds NaN, infinite or enormous values",
-    "length": "{} has too few or too many rows, as if its recorder stopped at another time",
-    "missing-field": "it lacks {}",
-    "unreadable-chunks": "part of {} cannot be read",
-    "absent-chunks": "part of {} is not stored",
-}
-
-
 def ranked(dataset: Dataset, flagged: Sequence[Flagged]) -> list[tuple[int, Suspect]]:
     """Return the position and the record of each suspect, worst first."""
 
-    def weight(sign: Sign) -> int:
-        return _WEIGHTS.get(sign.reason, _FAULT_WEIGHT)
+    def weight(reason: str) -> int:
+        return _WEIGHTS.get(reason, _FAULT_WEIGHT)
 
     suspects, table = [], dataset.episodes
-    in_order = sorted(flagged, key=lambda one: (one.episode, -weight(one.sign)))
+    in_order = sorted(flagged, key=lambda one: (one.episode, -weight(one.sign.reason)))
     for episode, own in itertools.groupby(in_order, lambda one: one.episode):
         signs: dict[object, Sign] = {}
+        details: dict[str, str] = {}
+        skipped = int(table.first_step[episode])
         for _, sign in own:
-            steps = tuple(
-                (start + (skip := int(table.first_step[episode])), stop + skip) for start, stop in sign.steps
-            )
-            if len(signs) < _MOST_SIGNS or all(sign.reason != other.reason for other in signs.values()):
+            steps = tuple((start + skipped, stop + skipped) for start, stop in sign.steps)
+            if len(signs) < _MOST_SIGNS or sign.reason not in details:
                 signs.setdefault((sign.reason, sign.field, sign.columns), replace(sign, steps=steps))
-        firsts = {
-            sign.reason: next(s for s in signs.values() if s.reason == sign.reason) for sign in signs.values()
-        }
-        details = tuple(sign.detail for sign in firsts.values())
-        steps, name = (
-            _joined(span for sign in signs.values() for span in sign.steps),
-            dataset.episode_name(episode),
-        )
-        record = Suspect(
-            int(table.numbers[episode]), tuple(firsts), details, name, steps, tuple(signs.values())
-        )
-        suspects.append((-sum(map(weight, firsts.values())), -sum(b - a for a, b in steps), episode, record))
+            details.setdefault(sign.reason, sign.detail)
+        steps = _joined(span for sign in signs.values() for span in sign.steps)
+        number, name = int(table.numbers[episode]), dataset.episode_name(episode)
+        record = Suspect(number, tuple(details), tuple(details.values()), name, steps, tuple(signs.values()))
+        suspects.append((-sum(map(weight, details)), -sum(b - a for a, b in steps), episode, record))
     return [one[2:] for one in sorted(suspects)]
 
 

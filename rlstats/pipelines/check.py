@@ -127,8 +127,8 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
             if listed:
                 job.team.on_root(listed.check)
             (dataset, chosen), fitted = narrowed(whole, options), fitted and under_own_names(fitted, whole)
-            scope = (options[name] for name in ("keys", "exclude", "per", "row_axes"))
-            request = CheckRequest(*scope, fitted, given(options, FormulaKeywords), chunks)  # type: ignore[call-arg]
+            pooling, formula = (options["per"], options["row_axes"]), given(options, FormulaKeywords)
+            request = CheckRequest(options["keys"], options["exclude"], *pooling, fitted, formula, chunks)
             report, suspects = _examine(dataset, chosen, findings, request, limits, options, job)
             if listed:
                 job.team.on_root(lambda: listed.write(as_file(dataset, suspects)))
@@ -164,8 +164,7 @@ def _examine(
     filmed = decoded or [one for one in plan.fields if one.per_step and is_camera(dataset, one)]
     streams = [stream for one in filmed if not one.problem and (stream := Stream(dataset, one, chosen)).rows]
     asked, glanced = ([Camera(one, stride) for one in streams], []) if decoded else ([], glance_at(streams))
-    damaged = {name: profiles[name].damage.episodes(feed.stream) for name, feed in plan.feeds.items()}
-    table = StepTable(dataset, list(plan.feeds.values()), damaged)
+    table = StepTable(dataset, list(plan.feeds.values()), profiles)
     resets = list(reset_findings(table.feeds if dataset is dataset.untrimmed else [], profiles))
     # An episode that holds a row of its neighbour would seem to have many defects.
     table = StepTable(dataset, [], {}) if resets else table

@@ -1,6 +1,6 @@
 """Seeded recordings of teleoperated robots, and the defects that real ones get, each at three strengths.
 
-`python tests/pipelines/check/teleoperation.py FIRST STOP`, with tests/ on the path, prints how many defects
+`python tests/pipelines/check/teleoperation.py FIRST STOP` prints how many defects
 `check` finds, and how many sound episodes it flags, for those seeds.
 """
 
