@@ -20,7 +20,7 @@ from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.location import Blob, Location
 from rlstats.files.places import locate
 from rlstats.files.threads import stop_if_asked
-from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, copy_bytes
+from rlstats.files.writes import COPY_BYTES, Unflushed, copies_of, copy_bytes, opened, start_flush
 from rlstats.storage.frames import BadFrameError, Video, open_video
 
 # Room for the index at a file's front, so that the file need not be written twice.
@@ -141,7 +141,8 @@ def write_clips(
             copy_bytes(piece, unflushed)
     else:
         _join(clips, path, fps)
-        unflushed.add(path)
+        with opened(path, unflushed) as descriptor:
+            start_flush(descriptor, 0, path.stat().st_size)
     found = find_clips(locate(path), [np.arange(*span) / fps for span in itertools.pairwise(starts)], fps)
     if [clip and clip.checksum for clip in found] != [clip.checksum for _, clip in clips]:
         raise RlstatsError(

@@ -18,8 +18,9 @@ from rlstats.storage.frames import Frame, channel_axis, open_video
 from rlstats.writers.clips import as_rate
 
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
-# Encoding may move the mean colours of a frame's sixteenths by this much on average, of 255.
-_TOLERANCE = 10
+# Encoding may move the mean colours of a frame's sixteenths by this much on average, of 255. It may blur a
+# single pixel by far more, which a tiny frame has too few pixels to average out.
+_TOLERANCE, _PIXEL_TOLERANCE = 10, 100
 
 
 def channels_last(frame: Frame) -> Frame:
@@ -59,7 +60,8 @@ def encoded(frames: Iterable[Frame], path: Path, fps: float, settings: Json, thr
         timeline = video.timeline(0, (len(given) + 1) / fps)
         is_whole = len(timeline.frames) == len(given)
         for number, frame in enumerate(video.frames(timeline, range(len(timeline.frames)))):
-            if not is_whole or abs(_sketch(frame) - given[number]).mean() > _TOLERANCE:
+            margin = max(_TOLERANCE, _PIXEL_TOLERANCE / math.sqrt(math.prod(frame.shape[:2]) / 16))
+            if not is_whole or abs(_sketch(frame) - given[number]).mean() > margin:
                 raise RlstatsError(
                     f"frame {number} of a video came out unlike the one that went in, so nothing was "
                     "published. Pass --lossless to store the frames as pictures."

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Ints, Json
 from rlstats.copying.steps import grouped
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.describe.purposes import LEROBOT_COUNTERS, Purpose
@@ -142,7 +142,7 @@ def _write(recording: Recording, work: Work, version: int) -> None:
                         "episode_index": episode,
                         "tasks": tasks,
                         "length": int(lengths[episode]),
-                        "stats": stats,
+                        "stats": {name: own for name, own in stats.items() if _can_pool(name, own, version)},
                     }
                 )
             work.journal.unflushed.add(path)
@@ -159,6 +159,11 @@ def _write(recording: Recording, work: Work, version: int) -> None:
         work, [c for c in stored if not c.dtype.hasobject], int(lengths.sum())
     )
     work.job.team.on_root(write_statistics)
+
+
+def _can_pool(name: str, stats: Json, version: int) -> bool:
+    """LeRobot takes a feature with "image" in its name for a camera, and fails on other statistics."""
+    return "image" not in name or np.shape(stats["mean"]) in [(3, 1, 1), *([(1, 1, 1)] * (version == 3))]
 
 
 def _row_groups(recording: Recording, columns: list[Column], batch: range) -> Iterator[_Rows]:

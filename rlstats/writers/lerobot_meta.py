@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.datasets.names import MODALITIES, TASK_FIELD
+from rlstats.datasets.names import MODALITIES, TASK_FIELD, stored_info
 from rlstats.files.writes import write_whole
+from rlstats.pairing import listed_names
 from rlstats.selectors import format_ranges
 from rlstats.writers.extras import records, to_json
 from rlstats.writers.lerobot_cameras import VIDEO_FILE_BYTES, CameraWriter
@@ -114,7 +115,9 @@ class Meta:
     def describe(self, batches: int) -> None:
         """Write all but the statistics of the whole dataset, once the batches have listed their episodes."""
         recording, attributes, count = self._recording, self._recording.extras.attributes, len(self._starts)
-        features = {name: self._feature(column) for name, column in recording.columns.items()}
+        features = {
+            name: self._as_before(column, self._feature(column)) for name, column in recording.columns.items()
+        }
         videos = sum(feature["dtype"] == "video" for feature in features.values())
         splits = {name: _as_ranges(members) for name, members in recording.splits.items() if members}
         recording.splits = {}
@@ -166,6 +169,20 @@ class Meta:
                     print(json.dumps(stats), file=measured)
                     print(json.dumps(entry), file=listed)
         return {"total_videos": videos * count, "total_chunks": -(-count // _CHUNK_FILES)}
+
+    def _as_before(self, column: Column, feature: Json) -> Json:
+        """Spell a feature as the dataset did, since LeRobot merges only datasets that spell theirs alike."""
+        kept = self._recording.kept
+        features = stored_info(kept.dataset.store(int(kept.sources[0]))).get("features", {})
+        former = features.get(column.reader.field.name if column.reader else column.name, {})
+        # A camera's channels may be listed first.
+        arranged = sorted if column.name in self._cameras else list
+        is_alike = former.get("dtype") == feature["dtype"]
+        is_alike = is_alike and arranged(former.get("shape", ())) == arranged(feature["shape"])
+        if not is_alike or (column.names and [*column.names] != [*listed_names(former.get("names"))]):
+            return feature
+        rate = {"fps": self._recording.fps} if "fps" in former else {}
+        return feature | {key: former[key] for key in ("shape", "names") if former.get(key)} | rate
 
     def _feature(self, column: Column) -> Json:
         if camera := self._cameras.get(column.name):

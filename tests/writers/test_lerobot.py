@@ -258,3 +258,9 @@ def test_rlds_brings_its_instructions_cameras_and_splits(tmp_path):
     assert last["next.done"].tolist() == [False] * 7 + [True]
     kept = meta(root, "rlstats_origin.json")["episodes"][3]["arrays"]["episode_metadata/episode_id"]
     assert kept["values"] == episodes[3]["episode_metadata/episode_id"]
+
+
+def test_tiny_frames_of_noise_can_be_encoded(tmp_path):
+    source = builders.write_robomimic(tmp_path / "in.hdf5", builders.make_episodes((9, 12)))
+    rlstats.copy(source, tmp_path / "out", to="lerobot", fps=20, task="Lift")
+    assert rlstats.open(tmp_path / "out")[1]["observation.images.agentview_image"].shape == (12, 6, 5, 3)
