@@ -161,6 +161,13 @@ def test_a_damaged_chunk_is_named(tmp_path, compiled):
         rlstats.fit(path)
 
 
+def test_a_damaged_name_loses_no_episode_in_silence(tmp_path, parser):
+    path = write_minari(tmp_path / "a.h5", [5, 6, 7, 8], chunks=True)
+    path.write_bytes(path.read_bytes().replace(b"episode_1", b"episode_3"))
+    with pytest.raises(RlstatsError, match="damaged .a name occurs twice"):
+        rlstats.fit(path)
+
+
 def test_damaged_headers_keep_the_parser_within_its_arrays(tmp_path, monkeypatch):
     """The interpreter checks every index, so it raises where the compiled parser would stray."""
     path = write_minari(tmp_path / "a.h5", [2, 3], chunks=True)

@@ -110,6 +110,8 @@ class Catalog:
         names: list[bytes] = []
         if isinstance(node, h5g.GroupID):
             node.links.iterate(names.append)
+        if len(set(names)) < len(names):
+            raise ValueError(f"a name occurs twice in /{path}")
         return map(decode, names)
 
     def arrays(self, path: str) -> list[Array]:
@@ -292,15 +294,14 @@ def _hard(address: int) -> int | None:
 
 
 def _element(kind: Any) -> _Element:
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         dtype = kind.dtype
-    except (TypeError, ValueError):
-        return _Element(_OPAQUE, (), False)
-    base = dtype.base
-    if base.kind not in "biuf":
-        return _Element(base, dtype.shape, False)
-    plain = not dtype.shape and base.itemsize <= 8 and kind == h5t.py_create(dtype, logical=True)
-    return _Element(np.dtype(base.str), dtype.shape, plain)
+        base = dtype.base
+        if base.kind not in "biuf":
+            return _Element(base, dtype.shape, False)
+        plain = not dtype.shape and base.itemsize <= 8 and kind == h5t.py_create(dtype, logical=True)
+        return _Element(np.dtype(base.str), dtype.shape, plain)
+    return _Element(_OPAQUE, (), False)
 
 
 def _content(dtype: np.dtype[Any]) -> Content:

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import operator
 import struct
 import threading
 from collections.abc import Callable
@@ -181,4 +182,7 @@ def names_of(form: bytes) -> list[str] | None:
     heap, offsets = form[8 * parser.HEAP : 8 * end], words[end:]
     if offsets and not 0 < min(offsets) <= max(offsets) < heap.rfind(0):
         return None
-    return [heap[at : heap.index(0, at)].decode("utf-8", "surrogateescape") for at in offsets]
+    names = [heap[at : heap.index(0, at)].decode("utf-8", "surrogateescape") for at in offsets]
+    # The format has no checksums, but it keeps names in order, and each begins a word.
+    is_in_order = all(itertools.starmap(operator.lt, itertools.pairwise(["", *names])))
+    return names if is_in_order and not functools.reduce(operator.or_, offsets, 0) % 8 else None
