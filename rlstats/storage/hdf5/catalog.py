@@ -122,7 +122,7 @@ class Catalog:
         self._found: list[Array] = []
         self._visited: set[Hashable] = set()
         self._revisits = 0
-        header = self._header(link.address)
+        header = self._groups.get(link.path) or self._header(link.address)
         if not self._take_known(link.path, header):
             self._visit(link, (), header)
         return self._found
@@ -237,7 +237,8 @@ class Catalog:
         if group not in above:  # A link back up adds nothing.
             prefix = link.path and f"{link.path}/"
             for name, address in members.items():
-                path, header = prefix + name, self._header(address)
+                path = prefix + name
+                header = self._groups.get(path) or self._header(address)
                 if not self._take_known(path, header):
                     own = encode(name)
                     way = (link.parent, b"%s/%s" % (link.name, own)) if opened is None else (opened, own)
