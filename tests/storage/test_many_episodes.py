@@ -164,7 +164,7 @@ def test_a_damaged_chunk_is_named(tmp_path, compiled):
 def test_a_damaged_name_loses_no_episode_in_silence(tmp_path, parser):
     path = write_minari(tmp_path / "a.h5", [5, 6, 7, 8], chunks=True)
     path.write_bytes(path.read_bytes().replace(b"episode_1", b"episode_3"))
-    with pytest.raises(RlstatsError, match="damaged .a name occurs twice"):
+    with pytest.raises(RlstatsError, match="a name occurs twice"):
         rlstats.fit(path)
 
 

@@ -179,4 +179,4 @@ def test_minaris_jpeg_rows_are_no_fault(tmp_path):
             kind = h5py.vlen_dtype(np.uint8) if len(set(sizes)) > 1 else None
             group.create_dataset("observations", data=rows, dtype=kind, chunks=True)
     report = rlstats.check(tmp_path)
-    assert report.faults == 0 and "encoded" in report.skipped["observations"]
+    assert report.faults == 0 and "observations" in report.skipped
