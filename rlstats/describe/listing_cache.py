@@ -14,7 +14,6 @@ import io
 import os
 import pickle
 import re
-import stat
 import sys
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -27,6 +26,7 @@ import rlstats
 from rlstats.describe.parts import that_may_differ
 from rlstats.files.location import LocalPath, Location
 from rlstats.files.places import cache_folder
+from rlstats.files.staging import UNSUPPORTED
 from rlstats.storage.registry import ONE_FILE_KINDS
 from rlstats.tuning import TUNING
 
@@ -38,6 +38,8 @@ LEAST_PARTS, MOST_BYTES = 200, 256 << 20
 # Some file systems count time in seconds, so a file this fresh could change again and keep its times.
 SETTLED_SECONDS = 2.5
 _NAME, _SEAL_BYTES = re.compile("[0-9a-f]{32}"), 32
+# The second is raised for a user who has no home folder, as in some containers.
+_NO_CACHE = (OSError, RuntimeError)
 _Entries = dict[Hashable, "StoreListing | None"]
 _Identity = tuple[int, ...]
 
@@ -69,21 +71,25 @@ def keep(
     if sum(len(listing.parts) for number in new if (listing := listings[number])) < LEAST_PARTS:
         return
     keys = _keys(candidates, kept)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_NO_CACHE):
         _store(_name(subject), {keys[number]: listings[number] for number in (*kept.listings, *new)})
 
 
 def _identity(location: Location, settled: int) -> _Identity | None:
     """Return what tells a file's every change, or None for one that is fresh, or locked by a writer."""
-    if type(location) is not LocalPath:
+    if type(location) is not LocalPath or not os.path.isfile(location.text):
         return None
     try:
         file = location.open()  # On NFS, opening asks the server, and `stat` alone may not.
         status = os.fstat(file.descriptor)
-        fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError:
         return None
-    if not stat.S_ISREG(status.st_mode) or max(status.st_ctime_ns, status.st_mtime_ns) > settled:
+    try:
+        fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            return None
+    if max(status.st_ctime_ns, status.st_mtime_ns) > settled:
         return None
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -135,7 +141,7 @@ def _private_folder() -> Iterator[int]:
 
 def _load(name: str) -> _Entries:
     with (
-        contextlib.suppress(OSError),
+        contextlib.suppress(*_NO_CACHE),
         _private_folder() as folder,
         open(name, "rb", opener=functools.partial(os.open, dir_fd=folder)) as file,
     ):
