@@ -122,8 +122,7 @@ class CameraCheck:
         for camera, viewing in zip(self._cameras, self._viewings, strict=True):
             if camera in self._glanced and viewing.stills:
                 stride = f", at one frame in {camera.stride}" * (camera.stride > 1)
-                how = "--images, or -k with its name, checks all of it"
-                yield camera.stream.field.name, f"only searched for frozen frames{stride} ({how})"
+                yield camera.stream.field.name, f"it was only searched for frozen frames{stride}"
 
     def findings(self, dataset: Dataset, given: Stats | None, limits: Limits) -> Iterator[Finding]:
         stored: dict[int, list[Stats]] = {}  # What each source's own files say.

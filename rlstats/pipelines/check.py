@@ -191,14 +191,15 @@ def _examine(
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
     lengths, suspects = lengths if chosen is None else lengths[chosen], ranked(dataset, flagged)
     is_named = all(one.local or "://" in str(one) for one in dataset.arguments) and len(dataset.arguments) < 4
-    skipped = {name: why for name, why in plan.skipped.items() if name not in cameras.names}
+    for name, note in cameras.notes():
+        plan.skip(name, note)
     return CheckReport(
         faults,
         len(findings) - faults,
         most_telling(findings, shlex.join(map(str, dataset.arguments)) if is_named else "DATASET"),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
-        skipped | dict(cameras.notes()),
+        {name: why for name, why in plan.skipped.items() if name not in cameras.names},
         len(lengths) * dataset.has_episodes,
         int(lengths.sum()) * dataset.has_episodes,
         tuple(suspect for _, suspect in suspects[:MAX_SUSPECTS]),
