@@ -66,15 +66,20 @@ CASES = {
 }
 
 
-def seconds_to_open(browser: Browser, report: Path) -> tuple[float, float]:
-    """Return the time until the page answers, and until it has also drawn the worst episode's plots."""
+def _processor_seconds(browser: Browser) -> float:
+    processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    return sum(process["cpuTime"] for process in processes)
+
+
+def seconds_to_open(browser: Browser, report: Path) -> tuple[float, float, float]:
+    """Return the time to the table, the time to the worst episode's plots, and the processor time of that."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        page, began = context.new_page(), time.perf_counter()
+        page, used, began = context.new_page(), _processor_seconds(browser), time.perf_counter()
         page.goto(f"{report.as_uri()}#episodes")
-        page.wait_for_selector("tr[data-row]")
+        page.wait_for_function("() => document.querySelector('tr[data-row]')", polling=50)
         ready = time.perf_counter() - began
-        page.wait_for_function(_PLOTS_IN_VIEW_ARE_DRAWN)
-        return ready, time.perf_counter() - began
+        page.wait_for_function(_PLOTS_IN_VIEW_ARE_DRAWN, polling=50)
+        return ready, time.perf_counter() - began, _processor_seconds(browser) - used
 
 
 def main() -> None:
@@ -89,12 +94,13 @@ def main() -> None:
             runs = harness.in_turn(commands, arguments.rounds)
             assert runs["report"][0].report == runs["check"][0].report
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            ready, drawn = zip(*(seconds_to_open(browser, report) for _ in range(3)), strict=True)
+            ready, drawn, used = zip(*(seconds_to_open(browser, report) for _ in range(3)), strict=True)
             figures = {
                 "case": name,
                 "MB": report.stat().st_size / 1e6,
                 "seconds to the table": statistics.median(ready),
                 "seconds to the plots": statistics.median(drawn),
+                "processor seconds to the plots": statistics.median(used),
                 "seconds to write": harness.median(runs["report"]),
                 "times check": harness.ratio(runs["report"], runs["check"]),
                 "peak MB": harness.peak_mb(runs["report"]),
