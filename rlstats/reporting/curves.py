@@ -19,9 +19,9 @@ from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job
 from rlstats.stats.field import FieldStats, histogram
 
-FINE_COLUMNS = 24
-"""So many columns of a field are drawn in full. The others get `COARSE_POINTS`."""
-COARSE_POINTS = _BAND_POINTS = 64
+# Of a field with more than `_MANY_COLUMNS`, only the most unusual `_FINE_COLUMNS` are drawn in full.
+_MANY_COLUMNS, _FINE_COLUMNS = 48, 24
+_COARSE_POINTS = _BAND_POINTS = 64
 _BAND_LEVELS, _LEAST_PEERS, _BINS = (0.1, 0.5, 0.9), 3, 40
 _VALUES_AT_ONCE = 1 << 20
 _NOT_FINITE = 65535
@@ -63,6 +63,7 @@ class Signal:
     def __init__(self, dataset: Dataset, field: Field, peers: Ints, job: Job) -> None:
         """`peers` are the episodes that show what is usual. Every rank must call this."""
         self.field, self.width, self._stream = field, math.prod(field.row_shape), Stream(dataset, field)
+        self._fine = _FINE_COLUMNS if self.width > _MANY_COLUMNS else self.width
         self._lengths = StepReader(self._stream).lengths
         self.names: tuple[str, ...] | None = None
         with contextlib.suppress(RlstatsError):  # The check reports names that differ between datasets.
@@ -118,8 +119,8 @@ class Signal:
 
     def size(self, episodes: Ints, points: int) -> Ints:
         """Return the most bytes that `curves` adds to the page for each of these episodes."""
-        rows, fine = self._lengths[episodes], min(self.width, FINE_COLUMNS)
-        values = fine * rows.clip(0, points) + (self.width - fine) * rows.clip(0, COARSE_POINTS)
+        rows, fine = self._lengths[episodes], self._fine
+        values = fine * rows.clip(0, points) + (self.width - fine) * rows.clip(0, _COARSE_POINTS)
         return np.asarray(values * 8 // 3 + 64 * (self.width + 1))
 
     def curves(self, episode: int, points: int, flagged: Collection[int]) -> Json:
@@ -135,10 +136,10 @@ class Signal:
         except RlstatsError:
             return {"problem": "It cannot be read in this episode."}
         order = list(range(self.width))
-        if self.width > FINE_COLUMNS:
+        if self.width > self._fine:
             distances = self._distances(values, len(rows))
             order.sort(key=lambda column: (column not in flagged, -distances[column]))
-        fine, coarse = set(order[:FINE_COLUMNS]), outline(values, COARSE_POINTS)
+        fine, coarse = set(order[: self._fine]), outline(values, _COARSE_POINTS)
         columns = [packed((values if i in fine else coarse)[:, i]) for i in range(self.width)]
         return {"steps": len(rows), "order": order, "columns": columns}
 

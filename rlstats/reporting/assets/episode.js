@@ -84,7 +84,7 @@ function signalSection(signal, own) {
   if (own.problem) return section(signal.name, own.problem, [], null);
   const remarks = [signal.role];
   if (isStretched(signal)) remarks.push("the others are stretched to this length");
-  if (own.order.length > PANELS_AT_FIRST) remarks.push("the most unusual columns come first");
+  if (own.order.length > MANY_COLUMNS) remarks.push("the most unusual columns come first");
   return section(signal.name, remarks.join(" · "), own.order, (column) => curvePanel(signal, own, column));
 }
 

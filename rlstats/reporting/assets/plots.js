@@ -1,7 +1,9 @@
 // Small plots in grids. Plotly draws each one when it comes into view.
 
 const MARGIN = { l: 46, r: 12, t: 6, b: 22 };
-const PANELS_AT_FIRST = 24;
+// As in curves.py: of more than so many columns, only the first few are shown unasked.
+const MANY_COLUMNS = 48;
+const FIRST_COLUMNS = 24;
 const figures = new Map(); // From a canvas to the function that returns its traces and layout.
 let plotlyLoaded = null;
 
@@ -10,6 +12,9 @@ async function loadPlotly() {
   const textContent = await new Response(zipped.pipeThrough(new DecompressionStream("gzip"))).text();
   document.head.append(element("script", { textContent }));
 }
+
+// Plotly takes a moment to start. That waits until the page is open, but not until a plot is wanted.
+addEventListener("pointermove", () => (plotlyLoaded ??= loadPlotly()), { once: true });
 
 const watcher = new IntersectionObserver(async (entries) => {
   const canvases = entries.filter((entry) => entry.isIntersecting).map((entry) => entry.target);
@@ -76,10 +81,11 @@ function panel(label, isFlagged, figure) {
 
 /** Return a heading and a grid with a panel for each column. Of many columns, the rest come on request. */
 function section(title, remark, columns, panelOf) {
-  const grid = element("div", { className: "grid" }, ...columns.slice(0, PANELS_AT_FIRST).map(panelOf));
-  const more = element("button", { hidden: columns.length <= PANELS_AT_FIRST }, `Show all ${grouped(columns.length)} columns`);
+  const first = columns.length > MANY_COLUMNS ? FIRST_COLUMNS : columns.length;
+  const grid = element("div", { className: "grid" }, ...columns.slice(0, first).map(panelOf));
+  const more = element("button", { hidden: columns.length === first }, `Show all ${grouped(columns.length)} columns`);
   more.onclick = () => {
-    grid.append(...columns.slice(PANELS_AT_FIRST).map(panelOf));
+    grid.append(...columns.slice(first).map(panelOf));
     more.remove();
     drawCursor();
   };
@@ -132,7 +138,7 @@ function showDistributions() {
   if (byId("histograms").firstChild) return;
   for (const { title, remark, columns } of page.distributions) {
     // Among many columns, those that have drifted must not hide behind the button.
-    if (columns.length > PANELS_AT_FIRST) columns.sort((a, b) => b.hasDrifted - a.hasDrifted);
+    if (columns.length > MANY_COLUMNS) columns.sort((a, b) => b.hasDrifted - a.hasDrifted);
     byId("histograms").append(section(title, remark, columns, distributionPanel));
   }
 }
