@@ -71,15 +71,22 @@ def _processor_seconds(browser: Browser) -> float:
     return sum(process["cpuTime"] for process in processes)
 
 
-def seconds_to_open(browser: Browser, report: Path) -> tuple[float, float, float]:
-    """Return the time to the table, the time to the worst episode's plots, and the processor time of that."""
+def seconds_to_open(browser: Browser, report: Path) -> dict[str, float]:
+    """Time the page until it answers, and then until it has drawn the plots of the worst episode."""
+    figures = {}
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        page, used, began = context.new_page(), _processor_seconds(browser), time.perf_counter()
-        page.goto(f"{report.as_uri()}#episodes")
-        page.wait_for_function("() => document.querySelector('tr[data-row]')", polling=50)
-        ready = time.perf_counter() - began
-        page.wait_for_function(_PLOTS_IN_VIEW_ARE_DRAWN, polling=50)
-        return ready, time.perf_counter() - began, _processor_seconds(browser) - used
+        page = context.new_page()
+        steps = {
+            "to open": (lambda: page.goto(report.as_uri()), "() => 'ready' in document.body.dataset"),
+            "more to the first plots": (lambda: page.keyboard.press("2"), _PLOTS_IN_VIEW_ARE_DRAWN),
+        }
+        for name, (begin, is_done) in steps.items():
+            used, began = _processor_seconds(browser), time.perf_counter()
+            begin()
+            page.wait_for_function(is_done, polling=50, timeout=0)
+            figures[f"seconds {name}"] = time.perf_counter() - began
+            figures[f"processor seconds {name}"] = _processor_seconds(browser) - used
+    return figures
 
 
 def main() -> None:
@@ -94,13 +101,11 @@ def main() -> None:
             runs = harness.in_turn(commands, arguments.rounds)
             assert runs["report"][0].report == runs["check"][0].report
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            ready, drawn, used = zip(*(seconds_to_open(browser, report) for _ in range(3)), strict=True)
+            visits = [seconds_to_open(browser, report) for _ in range(3)]
             figures = {
                 "case": name,
                 "MB": report.stat().st_size / 1e6,
-                "seconds to the table": statistics.median(ready),
-                "seconds to the plots": statistics.median(drawn),
-                "processor seconds to the plots": statistics.median(used),
+                **{key: statistics.median(visit[key] for visit in visits) for key in visits[0]},
                 "seconds to write": harness.median(runs["report"]),
                 "times check": harness.ratio(runs["report"], runs["check"]),
                 "peak MB": harness.peak_mb(runs["report"]),
