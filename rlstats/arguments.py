@@ -116,6 +116,10 @@ FLOAT_TYPE = Kind(
 )
 PRESET = Kind("a name, or a dict of names", lambda value: isinstance(value, str) or _are_names(value))
 RENAMES = Kind('a dict of fields, such as {"state": "obs/pos+obs/grip"}', _are_names)
+NEW_NAMES = Kind(
+    'a dict from old names to new ones, such as {"obs/cam": "obs/top"}',
+    lambda value: all(isinstance(name, str) for pair in dict(value).items() for name in pair),
+)
 DICT = Kind("a dict", lambda value: isinstance(value, Mapping))
 PATH = Kind("a path", _is_path)
 STATS = Kind("statistics, or their file", lambda value: _is_path(value) or hasattr(value, "normalizer"))
@@ -488,7 +492,7 @@ class LayoutKeyword(TypedDict, total=False):
 class ConversionKeywords(TypedDict, total=False):
     rename: Annotated[
         Mapping[str, str] | None,
-        Option("Give a field, or several side by side (pos+grip), this name.", "OLD=NEW", RENAMES),
+        Option("Give a field, or several side by side (pos+grip), this name.", "OLD=NEW", NEW_NAMES),
     ]
     fps: Annotated[float | None, Option("Steps a second, if the dataset does not say.", "N", NUMBER)]
     task: Annotated[

@@ -109,7 +109,7 @@ def _flag(name: str, option: Option) -> click.Option:
         return _switch(flags, callback=_set_anonymous, help=option.help)
     is_off_switch = flags[0].startswith("--no-")
     is_flag = is_off_switch or option.default is False
-    repeats = kind in (arguments.REPEATED, arguments.RENAMES)
+    repeats = kind in (arguments.REPEATED, arguments.RENAMES, arguments.NEW_NAMES)
 
     def value_of(context: click.Context, parameter: click.Parameter, typed: Any) -> Any:
         if typed is None or typed is False or typed == ():
@@ -149,9 +149,9 @@ def _renames(words: tuple[str, ...]) -> dict[str, str]:
     for word in words:
         name, _, source = word.partition("=")
         if not name or not source:
-            raise click.BadParameter(f"write NAME=FIELD, not {word!r}.")
+            raise click.BadParameter(f"write two names with = between them, not {word!r}.")
         if name in fields:
-            raise click.BadParameter(f"{name!r} is given twice. To join fields, write {name}=FIELD+FIELD.")
+            raise click.BadParameter(f"{name!r} is given twice. To join fields, put + between them.")
         fields[name] = source
     return fields
 
@@ -205,6 +205,7 @@ _PARSERS: dict[Kind, Callable[[Any], Any]] = {
     arguments.FOR_FIELDS: _by_pattern,
     arguments.PRESET: _by_pattern,
     arguments.RENAMES: _renames,
+    arguments.NEW_NAMES: _renames,
     arguments.NUMBERS: _numbers,
 }
 _COMPLETERS: dict[str, Callable[..., Any]] = {

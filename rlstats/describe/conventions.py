@@ -115,7 +115,7 @@ def _words(name: str) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def hints_in(name: str) -> frozenset[str]:
     """Return what the words of a name suggest, as in `robot_obs`, `EpisodeLengths` and `demo12`."""
-    text = " ".join(_words(name))
+    text = " ".join(_words(re.sub("_index_[0-9]+", "", name)))  # Minari numbers the members of a tuple so.
     return frozenset(hint for hint, known in _HINTS.items() if re.search(rf"\b({known})\b", text))
 
 

@@ -6,8 +6,8 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rlstats.datasets.dataset import Dataset, Field, Layout
 from rlstats.datasets.names import stored_info
@@ -23,6 +23,7 @@ _PREFIXES = {
 # Of several fields with one role, the first of these is the one that a policy is trained on.
 _MAIN_KEYS = ("", "state", "qpos")
 _INSTRUCTION = re.compile(r"(observations?/)?((natural_)?language_)?(instruction|prompt|task)")
+_INSTRUCTION_KEYS = {"problem_info": "language_instruction", "ep_meta": "lang"}
 
 
 class Purpose(NamedTuple):
@@ -65,7 +66,7 @@ def structural_fields(dataset: Dataset, with_flags: bool) -> set[str]:
     names = {name for kind, name in terms if kind in TABLES}
     names.add(str(dataset.answer("padding")).partition(":")[2])
     if dataset.layout.name == "lerobot":
-        names.update(LEROBOT_COUNTERS)
+        names.update(("frame_index", "episode_index", "index"))
     if with_flags:
         names.update(dataset.layout.static if dataset.layout.name == "act" else ())
         names |= {name for kind, name in terms if kind in ("flag", "zeros", "starts", "before")}
@@ -77,6 +78,22 @@ def instruction_field(dataset: Dataset) -> Field | None:
     """Return the field that holds the task of each step as text, as RLDS's `language_instruction` does."""
     texts = (f for f in dataset.fields.values() if f.per_step and f.kind == "other" and not f.row_shape)
     return next((field for field in texts if _INSTRUCTION.fullmatch(field.name) and not field.problem), None)
+
+
+def instruction_in(extras: Mapping[str, Any]) -> str:
+    """Return the task that an episode's attributes or small arrays name, as in LIBERO and RoboCasa, or ""."""
+    for name, value in extras.items():
+        text = value.item() if getattr(value, "size", 0) == 1 else value
+        if isinstance(text, str) and _INSTRUCTION.fullmatch(name):
+            return text
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            return str(json.loads(text)[_INSTRUCTION_KEYS[name]]).strip('"')
+    return ""
+
+
+def is_a_discount(field: Field) -> bool:
+    """Return whether a field is dm_env's discount, which multiplies over steps."""
+    return field.name in ("discount", "discounts") and field.kind == "numeric"
 
 
 def rate_of(dataset: Dataset, source: int) -> float | None:

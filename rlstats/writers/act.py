@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rlstats.describe.purposes import Purpose
-from rlstats.writers.extras import records
 from rlstats.writers.recording import Recording, Target, Work
 from rlstats.writers.trees import Tree, write_trees
 
@@ -18,10 +17,11 @@ def _name(field: Purpose) -> str:
 def _adapt(recording: Recording) -> None:
     recording.require("action", "action", ACT)
     recording.require("observations/qpos", "observation", ACT)
-    kept = recording.kept
+    kept, cameras = recording.kept, sum(column.kind == "pictures" for column in recording.columns.values())
     for own, first, stop in zip(recording.episode_extras, kept.first, kept.stop, strict=True):
-        if "compress_len" in own.arrays:  # It has the bytes of each camera's frames, a camera in each row.
-            own.arrays["compress_len"] = own.arrays["compress_len"][..., first : stop : kept.every]
+        # It has the bytes of each frame, and does not say which of its rows is which camera.
+        if (sizes := own.arrays.pop("compress_len", None)) is not None and sizes.shape[:1] == (cameras,):
+            own.arrays["compress_len"] = sizes[..., first : stop : kept.every]
 
 
 def _write(recording: Recording, work: Work) -> None:
@@ -31,7 +31,6 @@ def _write(recording: Recording, work: Work) -> None:
     for episode in range(len(recording.kept)):
         own, file = recording.take_extras(episode), work.stage.output / f"episode_{episode}.hdf5"
         attributes = {"sim": False} | shared | own.attributes | {"compress": is_compressed}
-        attributes |= records(recording, range(episode, episode + 1))
         trees.append(
             Tree(file, range(episode, episode + 1), lambda name, _: name, True, {"": attributes}, own.arrays)
         )

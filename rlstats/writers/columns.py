@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,12 @@ from rlstats.datasets.cameras import is_camera
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.field_choice import matching
 from rlstats.datasets.names import names_by_source
-from rlstats.describe.purposes import purposes
+from rlstats.describe.purposes import is_a_discount, purposes
 from rlstats.errors import RlstatsError, UsageError, some, suggest
 from rlstats.files.buffers import Scratch
 from rlstats.parallel.job import Job
 from rlstats.selectors import Patterns, as_list
 from rlstats.stats.naming import matched_names, order_of
-from rlstats.writers.extras import plain_attributes
 from rlstats.writers.recording import Column, Recording, Target
 from rlstats.writers.steps import FieldReader, Read, by_episode
 
@@ -46,9 +46,18 @@ def add_fields(
 ) -> dict[str, str]:
     """Add a column for each of these per-step fields. Return the name that each field has in the copy."""
     fields = [field for field in fields if _is_writable(recording, field, target)]
-    joins = {new: old.split("+") for old, new in rename.items() if "+" in old}
-    singles = {old: new for old, new in rename.items() if "+" not in old}
+    known = [field.name for field in fields]
+    joins = {
+        new: [_meant(part, known) for part in old.split("+")]
+        for old, new in rename.items()
+        if "+" in old and old not in known
+    }
+    singles = {old: new for old, new in rename.items() if "+" not in old or old in known}
     names = _names(recording, fields, target, singles, {name for parts in joins.values() for name in parts})
+    for name in (
+        name for name in (*names.values(), *joins) if not all(part.strip(".") for part in name.split("/"))
+    ):
+        raise UsageError(f"{name!r} cannot be the name of a field. Give another with --rename.")
     alike = collections.defaultdict(list)
     for field in fields:
         alike[names[field.name]].append(field)
@@ -59,9 +68,26 @@ def add_fields(
     return names
 
 
+def _meant(word: str, names: Collection[str]) -> str:
+    """Return the name that a word stands for: itself, or else the only one that ends in it."""
+    ending = [
+        name for name in names if name.endswith((f"/{word}", f".{word}")) and not name.startswith("next")
+    ]
+    return ending[0] if word not in names and len(ending) == 1 else word
+
+
 def _is_writable(recording: Recording, field: Field, target: Target) -> bool:
     if field.problem and not field.optional:
         raise RlstatsError(field.problem)
+    if (
+        field.kind in ("video", "encoded")
+        and len({(one.spec.content, len(one.spec.shape)) for one in field.arrays}) > 1
+    ):
+        raise RlstatsError(
+            f"{field.name} is stored in one way in some files, such as video, and in another in others, "
+            "such as pictures or raw frames. First copy each kind on its own with --to robomimic, which "
+            "decodes them all."
+        )
     if field.uneven and not (
         recording.keeps_layout and not target.needs_flags and target.layout != "replay-buffer"
     ):
@@ -81,11 +107,23 @@ def _names(
 ) -> dict[str, str]:
     """Name each field by its purpose, unless it is renamed, or the layout stays and has room for any name."""
     dataset, names = recording.kept.dataset, {field.name: field.name for field in fields}
+    # Given only the end of a name, as in cam_high=top, only that end changes.
+    ends = {word: old for word in rename if (old := _meant(word, names)) != word}
+    sources = {
+        old: old.removesuffix(word) + rename[word]
+        for word, old in ends.items()
+        if rename[word].isidentifier()
+    }
+    rename = {ends.get(word, word): sources.get(ends.get(word, ""), new) for word, new in rename.items()}
     # A field that is renamed to another one's name is that field in another of the datasets.
     merged = {old: new for old, new in rename.items() if old in names and new in names and new not in rename}
     own = [f for f in fields if f.name not in {*merged, *joined} and f.next_of not in names]
     if not recording.keeps_layout or target.layout == "d4rl":
         found = purposes(own, [field for field in own if is_camera(dataset, field)])
+        for old in sources.keys() & found.keys():
+            found[old] = found[old]._replace(
+                key=re.split("[./]", rename.pop(old))[-1], is_main=False, is_alone=False
+            )
         names |= {name: target.name_of(purpose) for name, purpose in found.items()}
     for old in rename.keys() - {*names, *names.values()}:
         raise RlstatsError(f"--rename: no per-step field of the copy is {old!r}. {suggest(old, names)}")
@@ -121,6 +159,8 @@ def _column(
             )
     stored = {f.name: changes[f.name].change.dtype_of(f.dtype) for f in fields if f.name in changes}
     dtype = np.result_type(*(stored.get(one.field.name, one.dtype) for one in readers))
+    if field.role == "reward" and kept.every > 1 and dtype.kind in "biu":
+        dtype = np.dtype(np.int64)  # The sum of several steps' rewards may not fit their own type.
     which, by_source = has.argmax(axis=0), [names_by_source(dataset, one) for one in fields]
     pairs, numbers = np.unique(np.stack([which, kept.sources], axis=1), axis=0, return_inverse=True)
     places = [(i, str(dataset.sources[source].location)) for i, source in pairs.tolist()]
@@ -142,13 +182,8 @@ def _column(
         lambda episode: readers[which[episode]],
         names.get(field.next_of or ""),
         columns,
-        # Minari once kept the sum and the mean of an episode's rewards on their array.
-        {}
-        if field.role == "reward"
-        else plain_attributes(
-            recording, dataset.store_of_part(field.parts[0]).attributes(field.arrays[0].path), field.name
-        ),
         changes[field.name].change if field.name in changes else None,
+        field.name,
     )
 
 
@@ -196,11 +231,20 @@ def _at_kept_steps(
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
 
-    if reader.kind == "numbers" and not field.final_rows and field.role == "reward":
+    if (
+        reader.kind != "numbers"
+        or field.final_rows
+        or not (field.role in ("reward", "flag") or is_a_discount(field))
+    ):
+        return kept.picking(read, last=field.role == "next_observation")
+    if field.role == "reward":
         return kept.merging(read, np.add, kept.stop)
-    if reader.kind == "numbers" and not field.final_rows and field.role == "flag":
-        return kept.merging(read, np.minimum if field.signal == "alive" else np.maximum, kept.flags_stop)
-    return kept.picking(read, last=field.role == "next_observation")
+    if field.role != "flag":
+        return kept.merging(read, np.multiply, kept.stop)
+    flags = kept.merging(read, np.minimum if field.signal == "alive" else np.maximum, kept.flags_stop)
+    if field.signal != "timeout":
+        return flags
+    return lambda *steps: np.maximum(flags(*steps).T, kept.is_cut_short(*steps)).T
 
 
 def _changed(
@@ -227,21 +271,22 @@ def count_clipped(recording: Recording, transform: Transform, job: Job) -> int:
 
 def _side_by_side(recording: Recording, name: str, names: list[str], target: Target) -> Column:
     """Replace several columns by one that has all their numbers."""
+    joined = f"--rename {'+'.join(names)}={name}"
     for one in names:
-        own = recording.columns.get(one)
-        if not own or own.kind != "numbers" or own.change or len(own.row_shape) > 1:
+        if not (own := recording.columns.get(one)) or names.count(one) > 1:
+            raise UsageError(f"{joined} needs {one} once among the fields. {suggest(one, recording.columns)}")
+        if own.kind != "numbers" or len(own.row_shape) > 1:
+            raise UsageError(f"{joined} joins numbers and vectors, and {one} is neither. Leave it out.")
+        if own.change or any(one in source.normalized for source in recording.kept.dataset.sources):
             raise UsageError(
-                f"--rename {'+'.join(names)}={name} joins fields of plain numbers, and {one!r} is none. "
-                f"{suggest(one, recording.columns)}"
+                f"{joined} cannot join the normalized {one}. Copy the original first, and normalize that."
             )
     parts = [recording.columns.pop(one) for one in names]
     following = {c.next_of: c.name for c in recording.columns.values() if c.next_of in names}
     if following:
         later = f"{target.next_prefix or 'next_'}{name}"
-        joined = _side_by_side(recording, later, [following.get(one, f"next_{one}") for one in names], target)
-        recording.add(replace(joined, next_of=name))
-    if name in recording.columns:
-        raise RlstatsError(f"the copy has {name} already. Rename or exclude that field, or join it too.")
+        column = _side_by_side(recording, later, [following.get(one, f"next_{one}") for one in names], target)
+        recording.add(replace(column, next_of=name))
     labels = tuple(label for part in parts for label in part.names or ())
     width, dtype = sum(math.prod(part.row_shape) for part in parts), np.result_type(*(p.dtype for p in parts))
     return Column(
@@ -252,4 +297,5 @@ def _side_by_side(recording: Recording, name: str, names: list[str], target: Tar
         lambda episodes, steps: np.column_stack([part.read(episodes, steps) for part in parts]),
         final_rows=min(part.final_rows for part in parts),
         names=labels if len(set(labels)) == width else None,
+        made_from="+".join(names),
     )

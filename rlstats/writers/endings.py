@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.steps import NONE, Terminations, fields_in
+from rlstats.describe.purposes import is_a_discount
 from rlstats.describe.terminations import terminations_of
 from rlstats.writers.recording import Column, Recording, Target
 from rlstats.writers.steps import Read, by_episode
@@ -19,7 +20,7 @@ from rlstats.writers.steps import Read, by_episode
 def flags_behind_terminations(dataset: Dataset) -> set[str]:
     """Return the fields that the copy's own flags replace. A discount says more than they do, and stays."""
     rules = [rule for one in terminations_of(dataset) for rule in one.rules if isinstance(rule, str)]
-    return {field.name for rule in rules for field in fields_in(dataset, rule)} - {"discount", "discounts"}
+    return {field.name for rule in rules for field in fields_in(dataset, rule) if not is_a_discount(field)}
 
 
 def add_flags(recording: Recording, target: Target) -> None:
@@ -62,7 +63,7 @@ def as_transitions(recording: Recording, prefix: str) -> None:
     The final row of any other field is kept with its episode, as `final/NAME`.
     """
     for column in [column for column in recording.columns.values() if column.final_rows]:
-        recording.add(replace(column, final_rows=0))
+        recording.change(column, final_rows=0)
         if column.role == "observation":
             later = replace(column, role="next_observation", final_rows=0, next_of=column.name)
             recording.add(replace(later, name=prefix + column.name, read=_one_step_on(column.read)))
@@ -92,9 +93,9 @@ def with_final_rows(recording: Recording) -> None:
                 cause = f"some of its rows differ from the next row of {column.name}, and only those are kept"
                 recording.losses.append(f"{later.name}: {cause}.")
                 break
-        recording.add(column)
+        recording.change(column)
     for column in [column for column in recording.columns.values() if column.role == "observation"]:
-        recording.add(replace(column, final_rows=1))
+        recording.change(column, final_rows=1)
 
 
 def _ending_with(recording: Recording, own: Read, later: Read) -> Read:

@@ -1,246 +1,252 @@
-"""Gather what a dataset holds beside its steps, and write the record of where a copy came from.
+"""Gather what a dataset holds beside its steps: attributes, small arrays and splits.
 
-Attributes, small arrays and splits that the target's layout has no place for stay in that record, from which
-a later copy takes them back.
+Each belongs to the episodes that it was found with. What all episodes have alike belongs to the dataset.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Json
-from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import Description
+from rlstats.datasets.dataset import Field
 from rlstats.datasets.names import stored_info
-from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, ORIGIN_FORMAT, ORIGIN_VERSION, Record, read_origin
-from rlstats.errors import RlstatsError, without_secrets
+from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, read_origin
+from rlstats.errors import RlstatsError, some
 from rlstats.files.places import read_json, reporting_damage
 from rlstats.storage.base import Array, Store
 from rlstats.storage.writer import ancestors
-from rlstats.writers.lerobot_source import lerobot_extras
-from rlstats.writers.recording import Extras, Recording
+from rlstats.writers.lerobot_source import MODALITY, lerobot_extras
+from rlstats.writers.origin import extras_in, to_json
+from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Extras, Recording
 
 _MOST_BYTES = 16 << 20
-# These count or list what a dataset holds, so each target writes its own.
-_COUNTED = re.compile(
-    r"rlstats(_origin)?|rlds_splits|lerobot_(tasks|info)|total(_steps|_episodes)?|num_(samples|episodes)|id|pixel_type"
-    r"|compress|dataset_(id|size)|data_format|minari_version|rewards_(sum|mean|std|min|max)"
-)
+_OURS = {ATTRIBUTE, ORIGIN, TASKS_ATTRIBUTE, "lerobot_info", "rlds_splits", "pixel_type"}
+_SUMMARIES = ("sum", "mean", "std", "min", "max")
+# A layout's owner counts its contents in these, so they are false in a copy. By layout and holder.
+_COUNTS = {
+    ("robomimic", "dataset"): {"total"},
+    ("robomimic", "episode"): {"num_samples"},
+    ("minari", "dataset"): {
+        "total_steps",
+        "total_episodes",
+        "dataset_id",
+        "dataset_size",
+        "data_format",
+        "minari_version",
+    },
+    ("minari", "episode"): {"id", "total_steps", *(f"rewards_{name}" for name in _SUMMARIES)},
+    ("minari", "rewards"): {*_SUMMARIES},
+    ("act", "dataset"): {"compress"},
+}
+# A layout has room for one of each of these, and its trainers go by it.
+_ONE_A_DATASET = ("robot_type", "env_args", "minari_metadata", MODALITY)
 
 
-def gather_extras(recording: Recording, fields: Sequence[Field]) -> None:
-    """Add the attributes, the splits, and the `fields` that are not per step."""
+def gather_extras(recording: Recording, fields: Sequence[Field], names: Mapping[str, str]) -> None:
+    """Add the extras. `fields` are those that are not per step, and `names` are the others' in the copy."""
     kept, dataset = recording.kept, recording.kept.dataset
     recording.episode_extras = [Extras() for _ in range(len(kept))]
-    parts, in_files = dataset.episodes.part[kept.episodes], list[Json]()
-    for source in np.unique(kept.sources).tolist():
-        store, own = dataset.store(source), range(*kept.sources.searchsorted([source, source + 1]).tolist())
-        positions = kept.episodes_of(source)
-        first, count = positions.start, len(positions)
-        whole, by_episode = read_origin(store, count)
-        for name, members in _splits(dataset, source, by_episode, first).items():
-            listed = [i for i in own if kept.episodes[i] in members]
-            recording.splits.setdefault(name, []).extend(listed)
-        found = _of_the_source(recording, source, whole, by_episode)
-        for i in own:
-            extras, name = recording.episode_extras[i], dataset.part_names[parts[i]]
-            earlier = _from_json(by_episode[kept.episodes[i] - first])
-            own_attributes = store.attributes(name) if name and store.members(name) else {}
-            extras.attributes = earlier.attributes | plain_attributes(recording, own_attributes, name)
-            extras.arrays = earlier.arrays
-        # What a file with a single episode says, it says about that episode.
-        is_an_episode = (
-            count == 1 and not dataset.part_names[parts[own[0]]] and dataset.layout.name != "lerobot"
-        )
-        if is_an_episode and (len(dataset.sources) > 1 or dataset.layout.name == "act"):
-            recording.episode_extras[own[0]].attributes |= found.attributes
-            in_files.append(found.attributes)
-            found.attributes = {}
-        _join(recording, found, source)
-    if len(in_files) == len(kept):  # What every episode's file says holds for the dataset.
-        for name, value in in_files[0].items():
-            if all(name in own and to_json(own[name]) == to_json(value) for own in in_files):
-                recording.extras.attributes[name] = value
-                for extras in recording.episode_extras:
-                    del extras.attributes[name]
-    if recording.splits.keys() == {"train"} and dataset.layout.name == "lerobot":
-        # LeRobot calls all episodes `train`, often with a count that is out of date.
-        recording.splits.clear()
+    shared = {source: _add_source(recording, source, names) for source in np.unique(kept.sources).tolist()}
     for field in fields:
-        _add_field(recording, field)
+        for part, array in zip(field.parts.tolist(), field.arrays, strict=True):
+            positions = range(*dataset.episodes.part.searchsorted([part, part + 1]).tolist())
+            if kept.among(positions):
+                own = shared[int(dataset.part_sources[part])]
+                _add_array(recording, own, field.name, (dataset.store_of_part(part), array), positions)
+    _share(recording, shared)
+    _note_what_may_not_hold(recording)
 
 
-def _splits(dataset: Dataset, source: int, by_episode: list[Json], first: int) -> dict[str, set[int]]:
-    """Return the positions of the episodes in each of a source's splits. `first` is that of its first."""
-    store, layout, found = dataset.store(source), dataset.layout, dict[str, set[int]]()
-    own = range(first, first + len(by_episode))
-    for position, entry in zip(own, by_episode, strict=True):
+def _add_source(recording: Recording, source: int, names: Mapping[str, str]) -> Extras:
+    """Add what a file or store holds about its episodes, and return what it holds about all of them."""
+    kept, dataset = recording.kept, recording.kept.dataset
+    store, own, positions = dataset.store(source), dataset.sources[source], kept.episodes_of(source)
+    whole, entries = read_origin(store, len(positions))
+    shared, paths = extras_in(whole), [path for part in dataset.layout.parts(store) for path in part.paths]
+    above = sorted({group for path in paths for group in ancestors(path)} | {""})
+    for group in above:
+        found = _plain(recording, store.attributes(group), "dataset")
+        if found and not group and len(above) > 1:
+            shared.members[ROOT] = found
+        else:
+            shared.attributes |= found
+    shared.attributes |= _beside_the_store(recording, source, entries)
+    for i in kept.among(positions):
+        part, entry = (
+            int(dataset.episodes.part[kept.episodes[i]]),
+            entries[kept.episodes[i] - positions.start],
+        )
+        recording.episode_extras[i] = extras = extras_in(entry)
+        if (name := dataset.part_names[part]) and store.members(name):
+            extras.attributes |= _plain(recording, store.attributes(name), "episode")
+        if name or i == kept.among(positions)[0]:
+            (extras if name else shared).members |= _of_members(recording, part, names)
+        extras.members = {names.get(path, path): attributes for path, attributes in extras.members.items()}
+    shared.members = {names.get(path, path): attributes for path, attributes in shared.members.items()}
+    outside = set(store.members()) - {*above, *paths, "mask"} if "" not in paths else set()
+    for array in (array for name in sorted(outside) for array in store.arrays(name)):
+        if dataset.layout.name != "d3rlpy":  # There they only say how the file is laid out.
+            _add_array(recording, shared, array.path, (store, array), positions)
+    recording.losses += [
+        f"{stray} in {own.location}: it is not named like an episode." for stray in own.strays
+    ]
+    for name, members in _splits(recording, source, entries).items():
+        recording.splits.setdefault(name, set()).update(
+            i for i in kept.among(positions) if kept.episodes[i] in members
+        )
+    return shared
+
+
+def _beside_the_store(recording: Recording, source: int, entries: list[Json]) -> Json:
+    """Return the attributes in a source's files of metadata. Those of its episodes go into `entries`."""
+    dataset, location = recording.kept.dataset, recording.kept.dataset.sources[source].location
+    if dataset.sources[source].kind == "lerobot":
+        return lerobot_extras(recording, location, stored_info(dataset.store(source)), entries)
+    if not (dataset.layout.sidecar and (file := dataset.layout.sidecar(location)).stat()):
+        return {}
+    with reporting_damage(file):
+        document = {**read_json(file)}
+        listed = {entry["episode_id"]: entry for entry in document.pop("episodes", [])}
+    numbers = dataset.episodes.numbers[recording.kept.episodes_of(source)]
+    for entry, number in zip(entries, numbers.tolist(), strict=True):
+        entry.setdefault("attributes", {}).update(listed.get(number, {}))
+    return {f"{dataset.layout.name}_metadata": json.dumps(_plain(recording, document, "dataset"))}
+
+
+def _of_members(recording: Recording, part: int, names: Mapping[str, str]) -> dict[str, Json]:
+    """Return the attributes of a part's copied arrays, and of the groups around them, by name."""
+    dataset, paths = recording.kept.dataset, dict[str, str]()
+    for field in map(dataset.field, names):
+        if (at := field.parts.searchsorted(part)) < len(field.parts) and field.parts[at] == part:
+            path = field.arrays[at].path
+            groups = zip(ancestors(field.name), ancestors(path), strict=False)
+            paths |= {field.name: path} | {name: group for name, group in groups if name}
+    store = dataset.store_of_part(part)
+    return {
+        name: own
+        for name, path in paths.items()
+        if path and (own := _plain(recording, store.attributes(path), name))
+    }
+
+
+def _plain(recording: Recording, attributes: Json, holder: str) -> Json:
+    """Return the attributes that are to be kept. One that is neither numbers nor text is a loss."""
+    kept = {}
+    for name in attributes.keys() - _OURS - _COUNTS.get((recording.kept.dataset.layout.name, holder), set()):
+        try:
+            to_json(attributes[name])
+            kept[name] = attributes[name]
+        except (TypeError, ValueError):
+            recording.losses.append(f"the attribute {name} ({holder}): it is neither numbers nor text.")
+    return {name: value for name, value in attributes.items() if name in kept}
+
+
+def _splits(recording: Recording, source: int, entries: list[Json]) -> dict[str, set[int]]:
+    """Return the positions of the episodes in each of a source's splits."""
+    dataset, own, found = recording.kept.dataset, recording.kept.episodes_of(source), dict[str, set[int]]()
+    store, layout = dataset.store(source), dataset.layout
+    for position, entry in zip(own, entries, strict=True):
         for name in entry.get("splits", ()):
             found.setdefault(name, set()).add(position)
     if layout.name == "lerobot":
-        numbers = dict(zip(dataset.episodes.numbers[own].tolist(), own, strict=True))
-        ids = numbers if len(dataset.sources) == 1 else dict(enumerate(own))
+        numbers = dataset.episodes.numbers[own].tolist() if len(dataset.sources) == 1 else range(len(own))
         for name in stored_info(store).get("splits") or ():
             with contextlib.suppress(RlstatsError):  # LeRobot itself never reads them.
                 spans = [range(*map(int, span.split(":"))) for span in layout.split(store, name)]
                 found[name] = {
-                    position for number, position in ids.items() if any(number in s for s in spans)
+                    at for n, at in zip(numbers, own, strict=True) if any(n in span for span in spans)
                 }
         return found
-    parts = {
-        dataset.part_names[dataset.episodes.part[position]].rpartition("/")[2]: position for position in own
-    }
+    parts = {dataset.part_names[dataset.episodes.part[at]].rpartition("/")[2]: at for at in own}
     for name in store.members("mask") or json.loads(store.attributes().get("rlds_splits", "{}")):
         found[name] = {parts[part] for part in layout.split(store, name) if part in parts}
     return found
 
 
-def _of_the_source(recording: Recording, source: int, whole: Json, by_episode: list[Json]) -> Extras:
-    """Return what a source holds outside its episodes. Its notes on them go into `by_episode`."""
-    dataset = recording.kept.dataset
-    store, own, found = dataset.store(source), dataset.sources[source], _from_json(whole)
-    paths = [path for part in dataset.layout.parts(store) for path in part.paths]
-    above = {group for path in paths for group in ancestors(path)} | {""}
-    for group in sorted(above):
-        found.attributes |= plain_attributes(recording, store.attributes(group), group)
-    outside = set(store.members()) - above - set(paths) - {"mask"} if "" not in paths else set()
-    for array in (array for name in sorted(outside) for array in store.arrays(name)):
-        if not _COUNTED.fullmatch(array.path) and (values := _small(recording, store, array)) is not None:
-            found.arrays[array.path] = values
-    recording.losses += [
-        f"{stray} in {own.location}: it is not named like an episode." for stray in own.strays
-    ]
-    if dataset.layout.sidecar and (file := dataset.layout.sidecar(own.location)).stat():
-        with reporting_damage(file):
-            document = {**read_json(file)}
-            listed = {entry["episode_id"]: entry for entry in document.pop("episodes", [])}
-        numbers = dataset.episodes.numbers[recording.kept.episodes_of(source)]
-        for entry, number in zip(by_episode, numbers.tolist(), strict=True):
-            entry.setdefault("attributes", {}).update(listed.get(number, {}))
-        found.attributes[f"{dataset.layout.name}_metadata"] = json.dumps(
-            plain_attributes(recording, document, "")
-        )
-    if own.kind == "lerobot":
-        found.attributes |= lerobot_extras(recording, own.location, stored_info(store), by_episode)
-    return found
+def _add_array(
+    recording: Recording, shared: Extras, name: str, stored: tuple[Store, Array], positions: range
+) -> None:
+    """Add a small array that lies with these episodes: to each if it has a row for each, and else to all."""
+    kept, table = recording.kept, recording.kept.dataset.episodes
+    if (values := _small(recording, *stored)) is None:
+        return
+    if len(positions) == 1 and (len(table) > 1 or kept.dataset.layout.name == "act"):
+        recording.episode_extras[kept.among(positions)[0]].arrays[name] = values
+    elif len(positions) > 1 and values.shape[:1] == (len(positions),):
+        tables = zip(_tables_of(table.length[positions]), _tables_of(kept.lengths), strict=True)
+        anew = next((new.astype(values.dtype) for old, new in tables if np.array_equal(values, old)), None)
+        for i in kept.among(positions):
+            row = values[kept.episodes[i] - positions.start, ...] if anew is None else anew[i, ...]
+            recording.episode_extras[i].arrays[name] = row
+    else:
+        shared.arrays[name] = values
 
 
-def _join(recording: Recording, found: Extras, source: int) -> None:
-    """Add one source's extras to those of the others, with which they should agree."""
-    ours, location = recording.extras, recording.kept.dataset.sources[source].location
-    for held, new in ((ours.attributes, found.attributes), (ours.arrays, found.arrays)):
-        for name, value in new.items():
-            if name in held and to_json(held[name]) != to_json(value):
-                recording.losses.append(
-                    f"{name} of {location}: it differs from the first dataset's, which is kept."
-                )
-            held.setdefault(name, value)
-
-
-def _add_field(recording: Recording, field: Field) -> None:
-    """Add a field that is not per step to its episodes if it has a value for each, or to the dataset."""
-    kept, dataset = recording.kept, recording.kept.dataset
-    parts = dataset.episodes.part[kept.episodes]
-    for part, array in zip(field.parts.tolist(), field.arrays, strict=True):
-        own, count = range(*parts.searchsorted([part, part + 1]).tolist()), dataset.part_episodes[part]
-        if not own or (values := _small(recording, dataset.store_of_part(part), array)) is None:
-            continue
-        is_an_episode = count == 1 and (len(dataset.part_names) > 1 or dataset.layout.name == "act")
-        if is_an_episode or (count > 1 and values.shape[:1] == (count,)):
-            for i in own:
-                within = kept.episodes[i] - dataset.episodes.part.searchsorted(part)
-                recording.episode_extras[i].arrays[field.name] = (
-                    values if is_an_episode else values[within, ...]
-                )
-        else:
-            _join(recording, Extras({}, {field.name: values}), int(dataset.part_sources[part]))
+def _tables_of(lengths: NDArray[Any]) -> list[NDArray[Any]]:
+    """Return the lengths, starts and ends of episodes. Small arrays that list those are written anew."""
+    return [lengths, np.cumsum(lengths) - lengths, np.cumsum(lengths)]
 
 
 def _small(recording: Recording, store: Store, array: Array) -> NDArray[Any] | None:
     """Return an array of numbers or text, or None if it is lost."""
     spec = array.spec
     is_text = spec.dtype.kind in "SU" or spec.content == "text"
-    if not spec.problem and spec.nbytes <= _MOST_BYTES and (spec.numeric or is_text):
-        values = np.asarray(store.read_whole(array))
-        if not is_text:
-            return values
-        cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in values.flat]
-        return np.array(cells, object).reshape(values.shape)
-    recording.losses.append(
-        f"{array.path} in {store.location}: it is not per step, nor a small array of numbers or text."
-    )
-    return None
+    if spec.problem or spec.nbytes > _MOST_BYTES or not (spec.numeric or is_text):
+        cause = "it is not per step, nor a small array of numbers or text"
+        recording.losses.append(f"{array.path} in {store.location}: {cause}.")
+        return None
+    values = np.asarray(store.read_whole(array))
+    cells = (cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in values.flat)
+    return np.array(list(cells), object).reshape(values.shape) if is_text else values
 
 
-def plain_attributes(recording: Recording, attributes: Json, owner: str) -> Json:
-    """Return the attributes that every layout can hold."""
-    kept = {}
-    for name, value in attributes.items():
-        try:
-            if not _COUNTED.fullmatch(name):
-                to_json(value)
-                kept[name] = value
-        except (TypeError, ValueError):
-            recording.losses.append(f"the attribute {name} of /{owner}: it is neither numbers nor text.")
-    return kept
+def _share(recording: Recording, shared: dict[int, Extras]) -> None:
+    """Give the dataset what all sources have alike, and the episodes what only their own source has."""
+    kept, ours = recording.kept, recording.extras
+    for kind in ("attributes", "arrays", "members"):
+        held = {source: vars(extras)[kind] for source, extras in shared.items()}
+        vars(ours)[kind] = _take_common(list(held.values()))
+        for extras, source in zip(recording.episode_extras, kept.sources.tolist(), strict=True):
+            vars(extras)[kind] = held[source] | vars(extras)[kind]
+    ours.members |= _take_common([extras.members for extras in recording.episode_extras])
+    for name in _ONE_A_DATASET if recording.keeps_layout else ():
+        if holders := [source for source, extras in shared.items() if name in extras.attributes]:
+            ours.attributes[name] = shared[holders[0]].attributes[name]
+            places = some(kept.dataset.sources[source].location for source in shared)
+            recording.losses += [f"{name}: it differs between {places}, and the first is kept."] * (
+                len(holders) > 1
+            )
 
 
-def to_json(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if isinstance(item, np.ndarray | np.generic) and not isinstance(item, np.longdouble):
-            return item.tolist()
-        if isinstance(item, bytes):
-            return item.decode()
-        raise TypeError(f"JSON has no type for {type(item).__name__}")
-
-    return json.dumps(value, default=plain)
-
-
-def _from_json(entry: Json) -> Extras:
-    try:
-        arrays = {
-            name: np.array(one["values"], one["dtype"]) for name, one in entry.get("arrays", {}).items()
-        }
-        return Extras({**entry.get("attributes", {})}, arrays)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise RlstatsError(
-            f"the record {ORIGIN} is damaged ({error!r}). Restore it from a good copy."
-        ) from None
+def _take_common(held: list[Json]) -> Json:
+    """Remove the entries that all of these have alike, and return them."""
+    common = {
+        name: value
+        for name, value in held[0].items()
+        if all(name in own and (own[name] is value or to_json(own[name]) == to_json(value)) for own in held)
+    }
+    for own in held:
+        for name in common:
+            del own[name]
+    return common
 
 
-def _as_json(extras: Extras) -> Json:
-    arrays = {name: {"dtype": values.dtype.name, "values": values} for name, values in extras.arrays.items()}
-    return {key: own for key, own in (("attributes", extras.attributes), ("arrays", arrays)) if own}
-
-
-def records(recording: Recording, episodes: range) -> dict[str, str]:
-    """Return the two records of a copy or one of its files: what its rows mean, and where they came from."""
-    record = Record(recording.normalized, recording.added, Description(recording.stated)).to_json()
-    origin = {"format": ORIGIN_FORMAT, "version": ORIGIN_VERSION, "every": recording.kept.every}
-    origin |= _as_json(recording.extras) | {"episodes": list(_entries(recording, episodes))}
-    return {ATTRIBUTE: json.dumps(record), ORIGIN: to_json(origin)}
-
-
-def _entries(recording: Recording, episodes: range) -> Iterator[Json]:
-    kept = recording.kept
-    dataset: Dataset = kept.dataset
-    splits: dict[int, list[str]] = {}
-    for name, members in recording.splits.items():
-        for i in members:
-            splits.setdefault(i, []).append(name)
-    for i in episodes:
-        position = int(kept.episodes[i])
-        entry = {
-            "dataset": without_secrets(str(dataset.arguments[dataset.sources[kept.sources[i]].argument])),
-            "episode": dataset.episodes.numbers[position],
-            "name": without_secrets(dataset.episode_name(position)),
-            "steps": [kept.first[i], kept.stop[i]],
-        }
-        yield entry | ({"splits": splits[i]} if i in splits else {}) | _as_json(recording.episode_extras[i])
+def _note_what_may_not_hold(recording: Recording) -> None:
+    kept, splits = recording.kept, recording.splits
+    if kept.dataset.layout.name == "lerobot" and splits == {"train": set(range(len(kept)))}:
+        splits.clear()  # Every LeRobot dataset says that.
+    unsplit = len(kept) - len(set().union(*splits.values()))
+    if splits and unsplit and len(kept.dataset.arguments) > 1:
+        recording.notes.append(f"{unsplit:,} of the episodes are in none of the splits {some(splits)}.")
+    is_cut = kept.lengths != kept.dataset.episodes.length[kept.episodes]
+    names = (name for i in np.flatnonzero(is_cut) for name in recording.episode_extras[i].arrays)
+    if stale := [name for name in dict.fromkeys(names) if name != "compress_len"]:
+        recording.notes.append(
+            f"{some(stale)}: kept with each episode, and may not hold for one that was cut."
+        )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from rlstats.describe.purposes import Purpose
-from rlstats.writers.extras import records
 from rlstats.writers.recording import Recording, Target, Work
 from rlstats.writers.trees import Tree, write_trees
 
@@ -42,7 +41,7 @@ def _stack_episode_arrays(recording: Recording, group: str) -> None:
 
 def _write_flat(recording: Recording, work: Work, group: str = "") -> None:
     everything, extras = range(len(recording.kept)), recording.take_extras()
-    attributes = {"": extras.attributes | records(recording, everything)}
+    attributes = {"": extras.attributes}
     tree = Tree(work.stage.output, everything, lambda name, _: group + name, True, attributes, extras.arrays)
     write_trees(recording, work, [tree])
 

@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints, Json
+from rlstats.aliases import Json
 from rlstats.copying.steps import grouped
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.describe.purposes import LEROBOT_COUNTERS, Purpose
 from rlstats.errors import RlstatsError, UsageError, import_extra
 from rlstats.tuning import TUNING
 from rlstats.writers import lerobot_stats
-from rlstats.writers.extras import to_json
 from rlstats.writers.lerobot_cameras import CameraWriter, is_picture
 from rlstats.writers.lerobot_meta import DATA_FILE_BYTES, Meta
+from rlstats.writers.origin import to_json
 from rlstats.writers.recording import Column, Recording, Target, Work
-from rlstats.writers.steps import FieldReader, runs_of
+from rlstats.writers.steps import runs_of
 
 # The list of a batch's episodes is held in memory, with the statistics of each.
 _MOST_EPISODES_A_BATCH = 250
@@ -56,14 +56,16 @@ def _adapt(recording: Recording) -> None:
     for column in list(recording.columns.values()):
         if "/" in column.name or column.name in LEROBOT_COUNTERS[:-1]:
             raise UsageError(f"{column.name} cannot be a name in LeRobot. Choose another with --rename.")
-        if column.attributes:
-            recording.extras.attributes[f"{column.name} attributes"] = column.attributes
-        cause = _why_it_cannot_be_held(column)
-        if cause:
-            recording.losses.append(f"{column.reader.field.name if column.reader else column.name}: {cause}.")
+        if cause := _why_it_cannot_be_held(column):
+            recording.losses.append(f"{column.made_from}: {cause}.")
             del recording.columns[column.name]
-    if recording.keeps_layout and "timestamp" in kept.dataset.fields:
-        _note_irregular_times(recording, fps)
+        elif column.kind == "frames" and not is_picture(column):
+            recording.notes.append(f"{column.name} is stored as numbers, since no picture holds its frames.")
+    for name, role in (("observation.state", "observation"), ("action", "action")):
+        try:
+            recording.require(name, role, LEROBOT)
+        except RlstatsError as error:  # The dataset opens without it, but few policies train on that.
+            recording.notes.append(f"for training, {error}")
     starts = np.cumsum(kept.lengths) - kept.lengths
     counters = {
         "timestamp": lambda _, steps: (steps / fps).astype(np.float32),
@@ -80,33 +82,16 @@ def _adapt(recording: Recording) -> None:
 
 def _why_it_cannot_be_held(column: Column) -> str | None:
     if column.next_of and column.kind in ("frames", "pictures"):
-        return "LeRobot would train on the frames after each step as on a camera of their own"
+        return "only the frame after each episode's last step is lost, since LeRobot has no place for it"
     if column.kind == "text" and column.row_shape:
         return "LeRobot holds one text a step"
     if column.kind == "pictures" and not is_picture(column):
         return "it holds bytes that are no pictures"
     if not is_picture(column) and (len(column.row_shape) > 5 or 0 in column.row_shape):
         return f"LeRobot has no feature of the shape {column.row_shape}"
+    if column.dtype.itemsize > 8:
+        return f"LeRobot has no type for {column.dtype}"
     return None
-
-
-def _note_irregular_times(recording: Recording, fps: float) -> None:
-    """Timestamps are written anew, which would hide that frames were dropped."""
-    kept = recording.kept
-    stored = FieldReader(kept.dataset, kept.dataset.fields["timestamp"], kept.episodes, True).read
-
-    def leaps(episodes: Ints, steps: Ints) -> NDArray[Any]:
-        own, before = (kept.picking(stored)(episodes, at).ravel() for at in (steps, np.maximum(steps - 1, 0)))
-        return np.where((abs((own - before) * fps - 1) >= 0.5) & (steps > 0), kept.episodes[episodes], -1)
-
-    column = Column("", "info", (), np.dtype(np.int64), leaps)
-    for rows in recording.blocks(column):
-        if (episode := recording.read(column, rows).max()) >= 0:
-            where = kept.dataset.describe_episode(int(episode))
-            recording.losses.append(
-                f"timestamp: it has a gap or goes back in {where}, and the copy's is even."
-            )
-            return
 
 
 def _write(recording: Recording, work: Work, version: int) -> None:
@@ -126,14 +111,16 @@ def _write(recording: Recording, work: Work, version: int) -> None:
     weights = np.maximum(sizes, DATA_FILE_BYTES // _MOST_EPISODES_A_BATCH).tolist()
     batches = [range(run[0], run[-1] + 1) for run, _ in grouped(enumerate(weights), DATA_FILE_BYTES)]
 
-    def write_batch(number: int) -> None:
-        entries = []
+    def write_batch(number: int) -> list[str]:
+        """Return the columns that have a finite number in these episodes."""
+        entries, finite = [], set[str]()
         files = itertools.groupby(
             _row_groups(recording, stored, batches[number]), lambda part: part[0] if version == 2 else number
         )
         for file, parts in files:
             path = meta.path("data_path", file)
             for episode, numbers in _write_rows(path, stored, parts):
+                finite.update(name for name, values in numbers.items() if np.isfinite(values).any())
                 stats = {name: lerobot_stats.of_episode(values) for name, values in numbers.items()}
                 stats |= {name: camera.statistics([episode]) for name, camera in cameras.items()}
                 tasks = [recording.tasks[task] for task in dict.fromkeys(numbers[TASK_FIELD].tolist())]
@@ -147,17 +134,17 @@ def _write(recording: Recording, work: Work, version: int) -> None:
                 )
             work.journal.unflushed.add(path)
         meta.list_episodes(number, entries)
+        return sorted(finite)
 
     def write_statistics() -> None:
         of_cameras = {name: camera.statistics(range(len(lengths))) for name, camera in cameras.items()}
         meta.write_text("stats.json", to_json(of_numbers | of_cameras))
 
     costs = [int(sizes[batch.start : batch.stop].sum()) for batch in batches]
-    work.journal.run("data", "writing", costs, write_batch, bytes_each=8 * TUNING.copy_block_bytes)
+    finite = work.journal.run("data", "writing", costs, write_batch, bytes_each=8 * TUNING.copy_block_bytes)
     work.job.team.on_root(lambda: meta.describe(len(batches)))
-    of_numbers = lerobot_stats.of_dataset(
-        work, [c for c in stored if not c.dtype.hasobject], int(lengths.sum())
-    )
+    measured = [column for column in stored if any(column.name in own for own in finite)]
+    of_numbers = lerobot_stats.of_dataset(work, measured, int(lengths.sum()))
     work.job.team.on_root(write_statistics)
 
 

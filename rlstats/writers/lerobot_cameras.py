@@ -210,7 +210,8 @@ class CameraWriter:
         def measure(number: int) -> Packets | None:
             episode, clip = todo[number], None
             frames, path = self._codes(self._frames(episode)), self._scratch(episode, "mp4")
-            if is_encoded := settings and episode not in clips:
+            is_encoded = settings and episode not in clips
+            if settings and is_encoded:
                 frames = encoded(frames, path, self._fps, settings, max(1, job.workers // at_once))
             np.save(self._scratch(episode, "npy"), self._histogram(frames).counts)
             journal.unflushed.add(self._scratch(episode, "npy"))

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.datasets.names import MODALITIES, TASK_FIELD, stored_info
+from rlstats.datasets.names import TASK_FIELD, stored_info
 from rlstats.files.writes import write_whole
 from rlstats.pairing import listed_names
 from rlstats.selectors import format_ranges
-from rlstats.writers.extras import records, to_json
 from rlstats.writers.lerobot_cameras import VIDEO_FILE_BYTES, CameraWriter
-from rlstats.writers.lerobot_source import EPISODE_COLUMNS, MODALITY
+from rlstats.writers.lerobot_source import EPISODE_COLUMNS, MODALITY, modality_key
+from rlstats.writers.origin import records, to_json
 from rlstats.writers.recording import Column, Recording, Work
 
 DATA_FILE_BYTES = 100 << 20
@@ -40,8 +40,6 @@ _TASKS_INDEX = {
         for name, kind, held in ((TASK_FIELD, "int64", "int64"), ("task", "unicode", "object"))
     ],
 }
-_USUAL_KEYS = MODALITIES | {"video": "observation.images.{}", "annotation": "annotation.{}"}
-"""The feature that a group in GR00T's modality.json stands for, unless it names another."""
 
 
 class Meta:
@@ -119,7 +117,7 @@ class Meta:
             name: self._as_before(column, self._feature(column)) for name, column in recording.columns.items()
         }
         videos = sum(feature["dtype"] == "video" for feature in features.values())
-        splits = {name: _as_ranges(members) for name, members in recording.splits.items() if members}
+        splits = {name: _as_ranges(sorted(members)) for name, members in recording.splits.items() if members}
         recording.splits = {}
         info: Json = {
             "codebase_version": "v3.0" if self._version == 3 else "v2.1",
@@ -174,7 +172,7 @@ class Meta:
         """Spell a feature as the dataset did, since LeRobot merges only datasets that spell theirs alike."""
         kept = self._recording.kept
         features = stored_info(kept.dataset.store(int(kept.sources[0]))).get("features", {})
-        former = features.get(column.reader.field.name if column.reader else column.name, {})
+        former = features.get(column.made_from or column.name, {})
         # A camera's channels may be listed first.
         arranged = sorted if column.name in self._cameras else list
         is_alike = former.get("dtype") == feature["dtype"]
@@ -182,7 +180,7 @@ class Meta:
         if not is_alike or (column.names and [*column.names] != [*listed_names(former.get("names"))]):
             return feature
         rate = {"fps": self._recording.fps} if "fps" in former else {}
-        return feature | {key: former[key] for key in ("shape", "names") if former.get(key)} | rate
+        return former | feature | {key: former[key] for key in ("shape", "names") if former.get(key)} | rate
 
     def _feature(self, column: Column) -> Json:
         if camera := self._cameras.get(column.name):
@@ -212,12 +210,14 @@ def _modality(recording: Recording, features: Json, former: Json) -> Json:
         ):
             group = {"start": 0, "end": column.row_shape[0], "original_key": name}
             made["action" if column.role == "action" else "state"][name.partition(".")[2] or name] = group
+    names = {column.made_from: name for name, column in recording.columns.items()} | {TASK_FIELD: TASK_FIELD}
     for kind, groups in former.items():
+        keys = {name: modality_key(kind, name, group) for name, group in groups.items()}
+        moved = {
+            name: {"original_key": names[key]} for name, key in keys.items() if names.get(key, key) != key
+        }
         remaining = {
-            name: group
-            for name, group in groups.items()
-            if kind not in _USUAL_KEYS
-            or (group.get("original_key") or _USUAL_KEYS[kind].format(name)) in features
+            name: groups[name] | moved.get(name, {}) for name, key in keys.items() if key in names or not key
         }
         made[kind] = remaining or made.get(kind, {})
     return made

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from rlstats.aliases import Json
+from rlstats.datasets.names import MODALITIES
 from rlstats.files.location import Location
 from rlstats.files.places import read_json, read_json_lines, reporting_damage
 from rlstats.writers.recording import Recording
@@ -21,6 +22,12 @@ _USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index
 _USUAL_FILES = re.compile(
     r"\..*|episodes|(info|modality|tasks|episodes|rlstats\w*|\w*stats\w*)\.(jsonl?|parquet)"
 )
+_USUAL_KEYS = MODALITIES | {"video": "observation.images.{}", "annotation": "annotation.{}"}
+
+
+def modality_key(kind: str, name: str, group: Json) -> str:
+    """Return the feature that a group of GR00T's modality.json stands for, or "" if its kind is unknown."""
+    return str(group.get("original_key") or _USUAL_KEYS.get(kind, "").format(name))
 
 
 def lerobot_extras(recording: Recording, root: Location, info: Json, by_episode: list[Json]) -> Json:

@@ -84,7 +84,8 @@ def of_episode(values: NDArray[Any]) -> Json:
         table[~np.isfinite(table)] = np.nan
         with warnings.catch_warnings(action="ignore"):
             found = [how(table, 0) for how in (np.nanmin, np.nanmax, np.nanmean, np.nanstd)]
-            found += [*np.nanquantile(table, _LEVELS, 0)]
+            # A column without a finite value must not spoil what LeRobot pools from the episodes.
+            found = [*np.nan_to_num([*found, *np.nanquantile(table, _LEVELS, 0)])]
     return dict(zip(KEYS, found, strict=True)) | {"count": [len(values)]}
 
 

@@ -15,7 +15,7 @@ from rlstats.errors import RlstatsError
 from rlstats.files.writes import write_whole
 from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA
 from rlstats.writers.endings import with_final_rows
-from rlstats.writers.extras import records, to_json
+from rlstats.writers.origin import to_json
 from rlstats.writers.recording import Column, Recording, Target, Work
 from rlstats.writers.trees import Tree, write_trees
 
@@ -99,7 +99,7 @@ def _write(recording: Recording, work: Work) -> None:
         # Minari would read a small array among an episode's members as one of its fields.
         own, recording.episode_extras[episode].attributes = recording.episode_extras[episode].attributes, {}
         tree.attributes[f"episode_{episode}"] = own | {"id": episode, "total_steps": steps}
-    tree.attributes[""] = attributes | records(recording, tree.episodes)
+    tree.attributes[""] = attributes
     write_trees(recording, work, [tree])
 
     for group, key in _SPACES.items():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from rlstats.writers.endings import add_flags, as_transitions, flags_behind_term
 from rlstats.writers.extras import gather_extras
 from rlstats.writers.recording import Column, Options, Recording, Target
 from rlstats.writers.steps import KeptSteps, runs_of
-from rlstats.writers.tasks import TASKS_ATTRIBUTE, add_tasks, set_rate, tasks_of
+from rlstats.writers.tasks import add_tasks, has_even_times, set_rate, task_field
 
 
 def plan_copy(
@@ -40,29 +39,34 @@ def plan_copy(
     own_endings = _own_endings(dataset, target)
     replaced = structural_fields(dataset, with_flags=own_endings is None)
     replaced |= flags_behind_terminations(dataset) if own_endings is None else set()
-    replaced |= {TASK_FIELD} if tasks_of(dataset, 0) else set()
+    if numbered := task_field(dataset) or (
+        target.layout == dataset.layout.name == "lerobot" and dataset.fields.get(TASK_FIELD)
+    ):
+        replaced.add(numbered.name)
     chosen = chosen_fields(dataset, options["keys"], options["exclude"])
     per_step = [field for field in chosen if field.per_step and field.name not in replaced]
     if not per_step:
         raise RlstatsError(f"no per-step field of {dataset.name} is left to copy. Widen -k or --exclude.")
     recording = _with_kept_steps(dataset, target, options, per_step)
     require_rows(dataset, [f for f in per_step if f.kind != "video"], recording.kept.episodes, job)
-    gather_extras(recording, [field for field in chosen if not field.per_step and field.name not in replaced])
+    if dataset.layout.name == "lerobot" and "timestamp" in {field.name for field in per_step}:
+        is_even = has_even_times(recording.kept)
+        if is_even or target.layout == "lerobot":
+            per_step.remove(dataset.fields["timestamp"])
+            recording.losses += ["timestamp: it is not even, and LeRobot's has to be."] * (not is_even)
     names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
+    gather_extras(recording, [f for f in chosen if not f.per_step and f.name not in replaced], names)
     if own_endings is None:
         add_flags(recording, target)
     for key, rule in (own_endings or {}).items():
         if rule in names or rule not in dataset.fields:  # Or else its flag was left out.
             recording.stated[key] = names.get(rule, rule)
     if options.get("returns_to_go") is not None:
-        _add_returns(recording, options["returns_to_go"], target)
+        _add_returns(recording, options["returns_to_go"], target, records[0].added)
     if target.next_prefix:
         as_transitions(recording, target.next_prefix)
     set_rate(recording, options["fps"])
-    add_tasks(recording, options["task"], target.layout == "lerobot")
-    if recording.tasks and target.layout != "lerobot":
-        recording.extras.attributes[TASKS_ATTRIBUTE] = json.dumps(dict(enumerate(recording.tasks)))
-        recording.change(recording.columns.pop(TASK_FIELD), name=target.name_of(Purpose("info", TASK_FIELD)))
+    add_tasks(recording, options["task"], target)
     target.adapt(recording)
     _state_meaning(recording, target)
     _record_normalization(recording, records, names)
@@ -100,7 +104,10 @@ def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields:
             f"after each step, which is not stored for {some(lacking)}."
         )
     if not (has_steps := stop > first).any():
-        raise RlstatsError(f"the chosen episodes of {dataset.name} have no steps. Widen the selection.")
+        raise RlstatsError(
+            f"the chosen episodes of {dataset.name} have no step{' before their last' * bool(losses)}. "
+            "Widen the selection."
+        )
     kept = KeptSteps(
         dataset, episodes[has_steps], first[has_steps], stop[has_steps], flags_stop[has_steps], every
     )
@@ -110,7 +117,9 @@ def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields:
     return recording
 
 
-def _add_returns(recording: Recording, gamma: float, target: Target) -> None:
+def _add_returns(
+    recording: Recording, gamma: float, target: Target, added_before: Container[str | None]
+) -> None:
     """Add each step's discounted sum of the copy's rewards. They are summed an episode at a time."""
     found = [c for c in recording.columns.values() if c.role == "reward" and c.row_shape in ((), (1,))]
     if len(found) != 1:
@@ -129,6 +138,8 @@ def _add_returns(recording: Recording, gamma: float, target: Target) -> None:
             parts.append(sums[steps[run] - later[0]])
         return np.concatenate(parts).astype(dtype)
 
+    if (earlier := recording.columns.get(name)) and earlier.made_from in added_before:
+        del recording.columns[name]
     recording.add(Column(name, "info", (), dtype, read))
     recording.added[name] = {"kind": RETURNS, "from": rewards.name, "gamma": gamma}
 
@@ -159,7 +170,7 @@ def _record_normalization(recording: Recording, records: Sequence[Record], names
     """Record how each column is normalized, by this run or an earlier one, so that it can be undone."""
     used = [records[source] for source in np.unique(recording.kept.sources).tolist()]
     for name, column in recording.columns.items():
-        field = column.reader.field.name if column.reader else ""
+        field = column.made_from or ""
         if any(record.fields.get(field) != used[0].fields.get(field) for record in used):
             raise RlstatsError(
                 f"the datasets do not normalize {field} alike. Restore them with `rlstats apply --inverse`."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,7 +25,6 @@ from rlstats.describe.summary import tell_how_it_is_read
 from rlstats.errors import RlstatsError, log
 from rlstats.files.fingerprints import stamp
 from rlstats.files.location import Location
-from rlstats.files.places import locate
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job, staged_together
 from rlstats.storage.guard import GuardedOutput
@@ -32,8 +32,8 @@ from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.columns import Changes
 from rlstats.writers.encoding import channels_last
-from rlstats.writers.extras import records, to_json
 from rlstats.writers.lerobot_cameras import is_picture
+from rlstats.writers.origin import records, to_json
 from rlstats.writers.planning import plan_copy
 from rlstats.writers.recording import Column, Options, Recording, Target, Work
 from rlstats.writers.steps import FieldReader
@@ -41,6 +41,10 @@ from rlstats.writers.targets import TARGETS, format_of, own_target
 
 # A description that lies beside a folder above the output is not about the copy.
 _UNDESCRIBED = Description(file="the copy's own record", is_named=True)
+_WRITTEN_FILES = re.compile(
+    r"episode_[0-9]+\.hdf5|data/(main_data\.hdf5|metadata\.json)|(data|videos|meta/episodes)/.*\.(parquet|mp4)"
+    r"|meta/(info|stats|modality|tasks|episodes|episodes_stats|rlstats|rlstats_origin)\.(jsonl?|parquet)"
+)
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,8 @@ def _is_a_copy(path: Path) -> bool:
         open_dataset(path, None, _UNDESCRIBED, fingerprints=False) as found,
     ):
         stores = [found.store(number) for number in range(len(found.sources))]
-        own = {store.location.path_below(locate(path)) or "" for store in stores}
-        tops = {name.partition("/")[0] for name in own}
-        tops |= {"data", "meta", "videos"} if found.sources[0].kind == "lerobot" else set()
-        is_only = found.sources[0].kind == "zarr" or all(entry.name in tops for entry in path.iterdir())
+        files = (file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir())
+        is_only = found.sources[0].kind == "zarr" or all(map(_WRITTEN_FILES.fullmatch, files))
         return is_only and all(ORIGIN in store.attributes() for store in stores)
     return False
 
@@ -130,10 +132,7 @@ def write_dataset(
             )
         job.team.on_root(journal.close)
     notes = [*(f"left out, as allowed: {loss}" for loss in dict.fromkeys(recording.losses)), *recording.notes]
-    fields = {
-        name: column.reader.field.name if column.reader else None
-        for name, column in recording.columns.items()
-    }
+    fields = {name: column.made_from for name, column in recording.columns.items()}
     lengths = recording.kept.lengths
     return Copied(
         str(guard.local), layout, stored_as, len(lengths), int(lengths.sum()), recording.fps, fields, notes
@@ -153,10 +152,7 @@ def _identity(recording: Recording, settings: object, job: Job) -> dict[str, str
         for s in dataset.sources
         if s.fingerprint
     ]
-    columns = [
-        (c.name, c.row_shape, c.dtype.str, c.reader and c.reader.field.name)
-        for c in recording.columns.values()
-    ]
+    columns = [(c.name, c.row_shape, c.dtype.str, c.made_from) for c in recording.columns.values()]
     plan = records(recording, range(len(recording.kept))), columns, recording.tasks, recording.kept.flags_stop
     return {
         "input": hashlib.sha256(repr(marks).encode()).hexdigest(),
@@ -185,7 +181,7 @@ def _verify(recording: Recording, target: Target, work: Work) -> None:
         columns = [c for c in recording.columns.values() if written.fields[c.name].kind != "video"]
         readers = {
             c.name: FieldReader(
-                written, written.fields[c.name], np.arange(len(everything)), c.kind != "frames"
+                written, written.fields[c.name], np.arange(len(everything)), not _is_encoded_anew(c, target)
             )
             for c in columns
         }
@@ -203,9 +199,14 @@ def _verify(recording: Recording, target: Target, work: Work) -> None:
         job.run("verifying", costs, compare, bytes_each=4 * TUNING.copy_block_bytes)
 
 
+def _is_encoded_anew(column: Column, target: Target) -> bool:
+    return target.layout == "lerobot" and column.kind == "frames" and is_picture(column)
+
+
 def _as_stored(column: Column, target: Target, values: NDArray[Any]) -> NDArray[Any]:
-    is_turned = target.layout == "lerobot" and column.kind == "frames" and is_picture(column)
-    return np.array([channels_last(frame) for frame in values]) if is_turned else values
+    return (
+        np.array([channels_last(frame) for frame in values]) if _is_encoded_anew(column, target) else values
+    )
 
 
 def _are_equal(due: NDArray[Any], found: NDArray[Any]) -> bool:

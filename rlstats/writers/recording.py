@@ -28,6 +28,9 @@ from rlstats.writers.steps import FieldReader, KeptSteps, Read, row_bytes
 
 # Finding a row takes about this much memory, however small the row is.
 _LEAST_ROW_BYTES = 128
+ROOT = "/"
+TASKS_ATTRIBUTE = "lerobot_tasks"
+"""Outside LeRobot, this root attribute has the text of each value of the column `task_index`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +50,10 @@ class Column:
     """Given an episode, what reads the field that its rows come from. Computed columns have none."""
     next_of: str | None = None
     names: Names = None
-    attributes: Json = dataclasses.field(default_factory=dict)
-    """Those of the field's first array, such as its unit."""
     change: Change | None = None
     """How `apply` changes it."""
+    made_from: str | None = None
+    """The name of its field in the dataset, or those of several, joined by +."""
 
     @property
     def row_bytes(self) -> int:
@@ -67,6 +70,8 @@ class Extras:
 
     attributes: Json = dataclasses.field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    members: dict[str, Json] = dataclasses.field(default_factory=dict)
+    """The attributes of columns, of the groups around them and of `ROOT`, by their names."""
 
 
 @dataclass(eq=False)
@@ -81,7 +86,7 @@ class Recording:
     """The text of each value of the column `task_index`."""
     extras: Extras = dataclasses.field(default_factory=Extras)
     episode_extras: list[Extras] = dataclasses.field(default_factory=list)
-    splits: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    splits: dict[str, set[int]] = dataclasses.field(default_factory=dict)
     stated: dict[Key, Any] = dataclasses.field(default_factory=dict)
     """What the copy says about itself, so that no reader has to guess."""
     normalized: dict[str, Json] = dataclasses.field(default_factory=dict)
@@ -94,21 +99,23 @@ class Recording:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, column: Column) -> None:
+        if other := self.columns.get(column.name):
+            own = other.made_from or column.made_from or column.name
+            raise RlstatsError(
+                f"the copy needs the name {column.name} for something else than {own}. Give that field "
+                f"another, as in --rename {own}=NAME."
+            )
         self.columns[column.name] = column
 
     def change(self, column: Column, /, **changes: Any) -> None:
-        self.add(dataclasses.replace(column, **changes))
+        self.columns[column.name] = dataclasses.replace(column, **changes)
 
     def require(self, name: str, role: str, target: Target) -> Column:
         """Return a column that a target cannot do without, or say how to make one."""
         if name in self.columns:
             return self.columns[name]
-        own = (
-            c.reader.field.name
-            for c in self.columns.values()
-            if c.reader and (c.role, c.kind) == (role, "numbers")
-        )
-        fields = "+".join(own)
+        fitting = (c for c in self.columns.values() if (c.role, c.kind) == (role, "numbers"))
+        fields = "+".join(column.made_from or column.name for column in fitting)
         remedy = (
             f"Name it, or join several, as in --rename {fields}={name}."
             if fields
@@ -119,7 +126,7 @@ class Recording:
         )
 
     def take_extras(self, episode: int | None = None) -> Extras:
-        """Remove the extras of the dataset or of an episode, for a target that has a place for them."""
+        """Remove the dataset's or an episode's attributes and arrays, for a target with a place for them."""
         own = self.extras if episode is None else self.episode_extras[episode]
         taken, own.attributes, own.arrays = dataclasses.replace(own), {}, {}
         return taken

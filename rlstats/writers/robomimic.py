@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 
 import numpy as np
 
 from rlstats.describe.purposes import Purpose
-from rlstats.writers.extras import records
 from rlstats.writers.recording import Recording, Target, Work
 from rlstats.writers.trees import Tree, write_trees
 
@@ -27,6 +27,12 @@ def _adapt(recording: Recording) -> None:
     actions = recording.require("actions", "action", ROBOMIMIC)
     if not actions.row_shape:  # robomimic's loader wants two axes.
         recording.change(actions, row_shape=(1,), read=lambda *steps: actions.read(*steps)[:, None])
+    # Rollouts would otherwise run the policy at the former rate.
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        arguments = json.loads(recording.extras.attributes["env_args"])
+        if recording.kept.every > 1:
+            arguments["env_kwargs"]["control_freq"] /= recording.kept.every
+            recording.extras.attributes["env_args"] = json.dumps(arguments, indent=4)
 
 
 def _write(recording: Recording, work: Work) -> None:
@@ -39,9 +45,8 @@ def _write(recording: Recording, work: Work) -> None:
         tree.attributes[f"data/demo_{episode}"] = own.attributes | {"num_samples": steps}
         tree.arrays |= {tree.path_of(name, episode): values for name, values in own.arrays.items()}
     for name, members in recording.splits.items():
-        tree.arrays[f"mask/{name}"] = np.array([f"demo_{episode}" for episode in members], "S")
+        tree.arrays[f"mask/{name}"] = np.array([f"demo_{episode}" for episode in sorted(members)], "S")
     recording.splits = {}
-    tree.attributes[""] = records(recording, tree.episodes)
     write_trees(recording, work, [tree])
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,15 @@ class KeptSteps:
         """Return the positions of all episodes of one of the dataset's files or stores."""
         parts = self.dataset.part_sources.searchsorted([source, source + 1])
         return range(*self.dataset.episodes.part.searchsorted(parts).tolist())
+
+    def among(self, positions: range) -> range:
+        """Return the episodes of the copy that come from these of the dataset."""
+        return range(*self.episodes.searchsorted([positions.start, positions.stop]).tolist())
+
+    def is_cut_short(self, episodes: Ints, steps: Ints) -> Flags:
+        """Return which steps end an episode that went on in the dataset."""
+        is_cut = self.flags_stop[episodes] < self.dataset.episodes.length[self.episodes[episodes]]
+        return np.asarray(is_cut & self.is_last(episodes, steps))
 
     def stored(self, episodes: Ints | int, steps: Ints) -> Ints:
         """Return the stored step of each step of the copy. After the last comes the final observation."""
@@ -123,7 +132,9 @@ class FieldReader:
 
     def __init__(self, dataset: Dataset, field: Field, episodes: Ints, as_stored: bool) -> None:
         self.field, self.row_shape, self.dtype = field, field.row_shape, field.dtype
-        self.steps = StepReader.of(dataset, field, as_mask(episodes, len(dataset.episodes)))
+        self.steps = StepReader.of(
+            dataset, replace(field, problem=None), as_mask(episodes, len(dataset.episodes))
+        )
         self._camera = Camera(self.steps.stream)
         self.is_camera = is_camera(dataset, field)
         self.is_decoded = self.is_camera and (field.kind == "video" or not as_stored)
@@ -153,8 +164,10 @@ class FieldReader:
         for row, frame in zip(rows.tolist(), self._camera.at(rows), strict=True):
             if self.is_decoded and (frame.shape, frame.itemsize) != (self.row_shape, self.dtype.itemsize):
                 found, first = f"{frame.dtype} {frame.shape}", f"{self.dtype} {self.row_shape}"
-                raise CameraError(
-                    self.steps.stream.describe(row), f"is {found}, but the first frame is {first}"
+                raise RlstatsError(
+                    f"{self.steps.stream.describe(row)} is {found}, but the first frame is {first}, and a "
+                    "copy needs one size. Leave out those episodes, or the camera with --exclude "
+                    f"{self.field.name}."
                 )
             yield frame
 

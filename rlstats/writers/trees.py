@@ -24,13 +24,13 @@ from rlstats.aliases import Json, Shape
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.files.writes import opened, start_flush, write_at
 from rlstats.segments import Segments
-from rlstats.storage.base import BYTES
+from rlstats.storage.base import BYTES, is_within
 from rlstats.storage.hdf5.writer import set_attributes
 from rlstats.storage.writer import Compression, ancestors, deflated, is_compressed, object_array, padded
 from rlstats.storage.zarr.writer import check_name
 from rlstats.tuning import TUNING
-from rlstats.writers.extras import to_json
-from rlstats.writers.recording import Column, Recording, Work
+from rlstats.writers.origin import records, to_json
+from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Column, Recording, Work
 
 _CHUNK_BYTES, _USUAL_GZIP = 256 << 10, 4
 
@@ -46,7 +46,7 @@ class Tree:
     is_flat: bool = False
     """Whether each column is one array through all episodes."""
     attributes: dict[str, Json] = dataclasses.field(default_factory=dict)
-    """By the path of their group."""
+    """By the path of their group or array."""
     arrays: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
     """The small ones, which are not per step."""
 
@@ -91,10 +91,33 @@ def write_trees(recording: Recording, work: Work, trees: Sequence[Tree]) -> None
         raise RlstatsError(
             f"two fields would both be stored at {taken[0]}. Give one another name with --rename."
         )
+    for tree in trees:
+        _add_attributes(recording, tree)
+    for name in [*_placeable(recording, recording.extras.members), ROOT]:
+        recording.extras.members.pop(name, None)
+    for tree in trees:
+        tasks = {TASKS_ATTRIBUTE: json.dumps(dict(enumerate(recording.tasks)))} if recording.tasks else {}
+        tree.attributes[""] |= tasks | records(recording, tree.episodes)
     planned = [
         [_plan(recording, work, tree, column) for column in recording.columns.values()] for tree in trees
     ]
     (_write_hdf5 if work.format == "hdf5" else _write_zarr)(recording, work, planned)
+
+
+def _placeable(recording: Recording, members: Json) -> list[str]:
+    """Return the names that are columns of the copy, or groups around them."""
+    return [name for name in members if any(is_within(column, name) for column in recording.columns)]
+
+
+def _add_attributes(recording: Recording, tree: Tree) -> None:
+    """Put the attributes of arrays and groups on them. A flat array gets those that all episodes share."""
+    shared = recording.extras.members
+    tree.attributes[""] = shared.get(ROOT, {}) | tree.attributes.get("", {})
+    for episode in tree.episodes[:1] if tree.is_flat else tree.episodes:
+        own = recording.episode_extras[episode].members if len(tree.episodes) == 1 or not tree.is_flat else {}
+        found = {name: shared[name] for name in _placeable(recording, shared)}
+        found |= {name: own.pop(name) for name in _placeable(recording, own)}
+        tree.attributes |= {tree.path_of(name, episode): attributes for name, attributes in found.items()}
 
 
 def _plan(recording: Recording, work: Work, tree: Tree, column: Column) -> _Arrays:
@@ -197,7 +220,6 @@ def _create(recording: Recording, file: h5py.File, arrays: _Arrays, spools: list
         plain = {} if column.dtype.hasobject else {"dcpl": allocated, "fill_time": "never"}
         storage = {"chunks": chunks, "compression": how.level or _USUAL_GZIP} if how else plain
         array = file.create_dataset(path, shape, column.dtype, **storage)
-        set_attributes(array, column.attributes)
         while piece and piece[0] == index:
             _put(array, *piece[1:])
             piece = next(pieces, None)
@@ -243,23 +265,16 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
             return top.create_array(path, shape=shape, dtype=kind, **more)
 
         for arrays in planned[0]:
-            codec, attributes = _zarr_codec(arrays.compression, version), arrays.column.attributes
+            codec = _zarr_codec(arrays.compression, version)
             for path, shape, chunks in arrays.shapes(recording):
-                create(
-                    path,
-                    shape,
-                    arrays.column.dtype,
-                    chunks=chunks,
-                    compressors=codec,
-                    attributes=_plain(attributes),
-                )
+                create(path, shape, arrays.column.dtype, chunks=chunks, compressors=codec)
         for path, values in tree.arrays.items():
             is_text = values.dtype.kind in "OS"
             create(path, values.shape, np.dtype(object) if is_text else values.dtype)[...] = (
                 values.astype(np.dtypes.StringDType()) if is_text else values
             )
         for path, attributes in tree.attributes.items():
-            (top.require_group(path) if path else top).update_attributes(_plain(attributes))
+            (top[path] if path else top).update_attributes(_plain(attributes))
         for file in root.rglob("*"):
             unflushed.add(file)
 

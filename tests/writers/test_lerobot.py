@@ -236,7 +236,7 @@ def test_what_groot_and_users_added_to_meta_survives_or_is_named(tmp_path):
         lambda times: [2 * time for time in times],
         pa.float32(),
     )
-    with pytest.raises(RlstatsError, match=r"(?s)scores\.csv.*timestamp.*episode 2"):
+    with pytest.raises(RlstatsError, match=r"(?s)timestamp.*scores\.csv"):
         rlstats.copy(source, tmp_path / "other")
 
 

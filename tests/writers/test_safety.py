@@ -79,7 +79,7 @@ def test_force_replaces_only_an_earlier_copy(source, tmp_path, to):
         == 1
     )
     if to != "replay-buffer":
-        (tmp_path / "out/notes.txt").write_text("mine")
+        (tmp_path / f"out/{'meta/' * (to == 'lerobot')}notes.txt").write_text("mine")
         with pytest.raises(RlstatsError, match="--force"):
             rlstats.copy(source, tmp_path / "out", **options)
 

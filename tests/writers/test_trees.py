@@ -27,7 +27,7 @@ def demos(tmp_path):
     path = builders.write_robomimic(tmp_path / "demos.hdf5", EPISODES)
     with h5py.File(path, "a") as file:
         file["data"].attrs["env_args"] = json.dumps({"env_name": "Lift", "env_kwargs": {"control_freq": 20}})
-        file["data/demo_0/actions"].attrs["unit"] = "m"
+        file["data/demo_2/actions"].attrs["unit"] = "m"
         for number, episode in enumerate(EPISODES):
             demo = file[f"data/demo_{number}"]
             demo.attrs.update(model_file=f"<model {number}/>", num_samples=len(episode["actions"]))
