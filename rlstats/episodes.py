@@ -22,7 +22,7 @@ from rlstats.arguments import (
     pick,
     takes_options,
 )
-from rlstats.datasets.cameras import is_camera, is_read_by_frame
+from rlstats.datasets.cameras import DecodedFrames, is_camera, is_read_by_frame
 from rlstats.datasets.dataset import Dataset as OpenDataset
 from rlstats.datasets.dataset import Field
 from rlstats.datasets.description import Description
@@ -137,16 +137,7 @@ class Dataset:
         self._opened.require_episodes("choosing episodes")
         view = Dataset.__new__(Dataset)
         view._locations, view._said, view._opened = self._locations, self._said, self._opened
-        view._choice = self._narrower(
-            episodes=episodes,
-            exclude_episodes=exclude_episodes,
-            split=split,
-            hold_out=hold_out,
-            split_seed=split_seed,
-            best=best,
-            trim_idle=trim_idle,
-            keep_steps=keep_steps,
-        )
+        view._choice = self._narrower(**pick(locals(), EpisodeKeywords))
         view._chosen = choose(self._opened, view._choice)
         return view
 
@@ -200,8 +191,6 @@ class _Files:
         stream = self._streams.get(field.name) or self._streams.setdefault(field.name, Stream(dataset, field))
         start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
         if is_read_by_frame(field) and stop > start and is_camera(dataset, field):
-            from rlstats.datasets.cameras import DecodedFrames
-
             return DecodedFrames(Stream(dataset, field, np.array([episode]))).read(0, stop - start)
         return stream.read(start, stop)
 

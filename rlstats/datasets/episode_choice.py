@@ -15,7 +15,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints, Json
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.episode_lists import EpisodeFinder, Marks, episodes_text, steps_by_episode
+from rlstats.datasets.episode_lists import EpisodeFinder, episodes_text, steps_by_episode
 from rlstats.datasets.idle import find_moves
 from rlstats.datasets.provenance import read_origin
 from rlstats.datasets.steps import reward_field
@@ -24,8 +24,6 @@ from rlstats.errors import RlstatsError, UsageError, counted, log, some
 from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.selectors import Numbers, format_ranges
-
-__all__ = ["Choice", "Marks", "choose", "episodes_text", "narrowed", "recorded_choice", "select_episodes"]
 
 
 class Choice(NamedTuple):

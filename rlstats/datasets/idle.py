@@ -37,18 +37,11 @@ _CALMER, _LONG_REST = 3, 15
 _MOST_COLUMNS = 1024
 
 
-def moving_steps(dataset: Dataset, episodes: Ints) -> tuple[Ints, Ints]:
-    """Return the first step that moves, and the step after the last, of the episodes at these positions.
-
-    Steps count in the untrimmed dataset. The step from which a move begins, and the one on which it ends,
-    both belong to it. An episode in which no move stands out from the noise is given whole.
-    """
-    return find_moves(dataset, episodes)[:2]
-
-
 class Moves(NamedTuple):
     first: Ints
+    """The step from which the first move begins, counted in the untrimmed dataset."""
     stop: Ints
+    """The step after the one on which the last move ends."""
     is_still: Flags
     """Whether nothing moves in the whole episode."""
     ends_rewarded: Flags
@@ -56,7 +49,7 @@ class Moves(NamedTuple):
 
 
 def find_moves(dataset: Dataset, episodes: Ints) -> Moves:
-    """Return what `moving_steps` does, and why some episodes keep their rest."""
+    """Return where the episodes at these positions move. One in which nothing moves is given whole."""
     dataset, (positions, order) = dataset.untrimmed, np.unique(episodes, return_inverse=True)
     lengths = dataset.episodes.length[positions]
     moves = Moves(np.zeros_like(lengths), lengths.copy(), *np.zeros((2, len(lengths)), bool))

@@ -12,8 +12,8 @@ from isal import isal_zlib
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Episodes
 from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Description
-from rlstats.datasets.episode_choice import select_episodes
-from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.datasets.episode_choice import narrowed
+from rlstats.datasets.steps import step_counts
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.saved import structure_of
@@ -23,7 +23,7 @@ from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
 from rlstats.index.files import FileEntry, Header
 from rlstats.index.folder import IndexFolder
-from rlstats.loader.columns import KeptRows, Slots
+from rlstats.loader.columns import Slots
 from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.selectors import format_ranges
@@ -118,13 +118,6 @@ class IndexedDataset:
         )
         return None
 
-    def rows(self, dataset: Dataset) -> Segments:
-        """Return the rows of each episode, as the index numbers them."""
-        if dataset.untrimmed is not dataset:
-            return KeptRows(self.ends, dataset.episodes)
-        steps = self.steps(dataset)
-        return Segments.of_lengths(steps) if steps.sum() == self.ends[-1] else Segments(self.ends)
-
     def _difference(self, dataset: Dataset) -> str | None:
         """Say how this dataset differs from the recorded one, if it does."""
         found, recorded = sources_of(dataset), self.header.sources
@@ -155,15 +148,16 @@ class IndexedDataset:
 
     def _chosen(self, dataset: Dataset) -> Ints | None:
         positions = self.header.scheme.get("episodes")
-        return select_episodes(dataset, positions and f"positions={positions}")
+        return narrowed(dataset, {"episodes": positions and f"positions={positions}"})[1]
 
     def steps(self, dataset: Dataset) -> Ints:
         return step_counts(dataset, self.header.reading.get("rows_of"))
 
     def slots(self, dataset: Dataset) -> Slots:
         """Return the slots of the episodes that the index was built for."""
-        steps = self.steps(dataset)
-        return Slots.of(dataset, steps, as_mask(self._chosen(dataset), len(steps)))
+        stored = self.steps(dataset.untrimmed)
+        numbering = Segments.of_lengths(stored) if stored.sum() == self.ends[-1] else Segments(self.ends)
+        return Slots.of(dataset, self.steps(dataset), self._chosen(dataset), numbering)
 
     @property
     def is_qlearning(self) -> bool:
@@ -186,7 +180,7 @@ def sources_of(dataset: Dataset) -> tuple[FileEntry, ...]:
 
 def episodes_of_split(dataset: Dataset, split: str | None) -> str:
     """Return the positions of a split's episodes as text, which is empty if there is no split."""
-    chosen = select_episodes(dataset, None, split)
+    _, chosen = narrowed(dataset, {"split": split})
     return "" if chosen is None else format_ranges(chosen)
 
 

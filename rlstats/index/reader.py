@@ -20,7 +20,14 @@ from rlstats.loader.cache import NoRoom
 from rlstats.loader.columns import Column, StoredColumn
 from rlstats.loader.design import targets_among, with_fields
 from rlstats.loader.request import is_default_field
-from rlstats.loader.tables import ColumnData, Table, allows_nonfinite, cached, refuse_nonfinite
+from rlstats.loader.tables import (
+    ColumnData,
+    Table,
+    allows_nonfinite,
+    cache_folder_of,
+    cached,
+    refuse_nonfinite,
+)
 from rlstats.pairing import normalizers_for, stats_for
 from rlstats.parallel.job import DEFAULT_MEMORY, Job, parse_size
 from rlstats.sampling.tree import as_rows
@@ -50,8 +57,8 @@ class RowReader:
         self._allows_nonfinite = allows_nonfinite(nonfinite, fitted)
         self._origin, self._dataset, self._process = origin, origin.open_by_row(), os.getpid()
         self._window: int | None = origin.header.scheme.get("window")
-        self._rows, self._slots = origin.rows(self._dataset), origin.slots(self._dataset)
-        self._among_chosen = np.full(len(self._rows), -1)
+        self._slots = origin.slots(self._dataset)
+        self._among_chosen = np.full(len(self._slots.steps), -1)
         self._among_chosen[self._slots.chosen] = np.arange(len(self._slots))
         self._fields = self._choose(as_list(keys))
         self._normalizers = {}
@@ -124,9 +131,9 @@ class RowReader:
                 f"there is no row {absent[0]} in {self._origin.label}, whose rows are 0 to {len(self) - 1}. "
                 "Use the rows that it draws."
             )
-        episodes, steps = self._rows.locate(rows)
+        episodes, steps = self._slots.steps_of(rows)
         among = self._among_chosen[episodes]
-        is_cut_off = (steps < 0) | (steps + (self._window or 1) > self._rows.lengths[episodes])
+        is_cut_off = (steps < 0) | (steps + (self._window or 1) > self._slots.numbered_steps[episodes])
         if len(refused := rows[is_cut_off | (among < 0)]):
             raise RlstatsError(
                 f"row {refused[0]} is outside the episodes, steps or windows that {self._origin.label} was "
@@ -167,7 +174,7 @@ class RowReader:
             else:
                 large.append(Table(self._slots, [column]))
         try:
-            held |= cached(self._dataset, self._origin.paths, large)
+            held |= cached(cache_folder_of(self._dataset), large)
         except NoRoom as error:
             log.warning("each batch is decoded anew, which is slow, since %s", error)
         self._dataset.verify_unchanged(Job())

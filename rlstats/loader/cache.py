@@ -14,12 +14,14 @@ import json
 import mmap
 import os
 import re
+import resource
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from rlstats.aliases import Ints
 from rlstats.errors import RlstatsError, UsageError, io_errors, log, some
 from rlstats.files.places import cache_folder
 from rlstats.files.staging import Lock
@@ -182,6 +184,22 @@ def _mapped(descriptor: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # The file system may have no locks.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+class ReadAhead:
+    """Asks the system for many parts of mapped tables at once, which is far quicker than fault by fault."""
+
+    _blocks_read = -1
+
+    def is_needed(self) -> bool:
+        """Return whether this process has had to read from the disk since the last call."""
+        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        return before != self._blocks_read
+
+    def request(self, pages: mmap.mmap, starts: Ints, size: int) -> None:
+        for start in starts.tolist():
+            spare = start % mmap.PAGESIZE
+            pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + size)
 
 
 def _is_idle(table: Path) -> bool:

@@ -10,7 +10,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,16 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Ints, Shape
 from rlstats.datasets.cameras import DecodedFrames, is_read_by_frame
-from rlstats.datasets.dataset import Dataset, Episodes, Field
+from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.steps import StepReader, as_mask
+from rlstats.describe.needs import absent_chunks, require_data
 from rlstats.describe.saved import structure_of
 from rlstats.describe.terminations import terminations_of
 from rlstats.errors import RlstatsError, io_errors
 from rlstats.files.fingerprints import stamp
 from rlstats.images import Size
 from rlstats.kernels.derived import returns_to_go
+from rlstats.parallel.job import Job
 from rlstats.segments import Segments
 from rlstats.stats.normalizer import NUMBERS, BulkNormalizer, Normalizer, output_dtype
 from rlstats.storage.frames import Frame
@@ -43,13 +45,30 @@ class Slots(Segments):
     """The steps of every episode of the dataset."""
     chosen: Ints
     """The positions of the chosen episodes in the dataset."""
+    numbering: Segments
+    """The rows of every episode, as batches and indices number them. Trimmed steps keep their rows."""
 
     @classmethod
-    def of(cls, dataset: Dataset, steps: Ints, selected: Flags) -> Slots:
-        chosen = np.flatnonzero(selected & (steps > 0))
+    def of(cls, dataset: Dataset, steps: Ints, chosen: Ints | None, numbering: Segments) -> Slots:
+        chosen = np.flatnonzero(as_mask(chosen, len(steps)) & (steps > 0))
         if not len(chosen):
             raise RlstatsError(f"the chosen episodes of {dataset.name} have no steps. Widen the selection.")
-        return cls(np.cumsum(steps[chosen] + 1), dataset, steps, chosen)
+        return cls(np.cumsum(steps[chosen] + 1), dataset, steps, chosen, numbering)
+
+    @functools.cached_property
+    def first_rows(self) -> Ints:
+        """The row of every episode's first kept step."""
+        return np.asarray(self.numbering.starts + self.dataset.episodes.first_step)
+
+    @functools.cached_property
+    def numbered_steps(self) -> Ints:
+        """How many kept steps of every episode have a row. D4RL's numbering may leave out the last one."""
+        return np.asarray(np.minimum(self.steps, self.numbering.ends - self.first_rows))
+
+    def steps_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return each row's episode, as its position in the dataset, and its step among the kept ones."""
+        episodes = self.numbering.holding(rows)
+        return episodes, rows - self.first_rows[episodes]
 
     @functools.cached_property
     def in_table(self) -> Ints:
@@ -77,24 +96,6 @@ class Slots(Segments):
         dataset = self.dataset
         with io_errors(f"read the videos of {dataset.name}"):
             return [stamp(dataset.store(number).side_files()) for number in range(len(dataset.sources))]
-
-
-@dataclass(frozen=True, eq=False)
-class KeptRows(Segments):
-    """Rows that number all stored steps, while each episode's steps count from its first kept one."""
-
-    kept: Episodes
-
-    @functools.cached_property
-    def starts(self) -> Ints:
-        return np.asarray(np.append(0, self.ends[:-1]) + self.kept.first_step)
-
-    @functools.cached_property
-    def lengths(self) -> Ints:
-        return np.asarray(np.minimum(self.kept.length, self.ends - self.starts))
-
-    def rows_at(self, segments: Ints, steps: Ints | int) -> Ints:
-        return np.asarray(self.starts[segments] + steps)
 
 
 class Column(ABC):
@@ -137,10 +138,11 @@ class StoredColumn(Column):
     ) -> None:
         dataset, self._chosen, self._opening, self._shift = slots.dataset, slots.chosen, opening, -is_shifted
         stream = StepReader.of(dataset, field, as_mask(slots.chosen, len(slots.steps)), slots.steps).stream
-        frames = (
-            DecodedFrames(stream, size, by_frame) if by_frame or size or is_read_by_frame(field) else None
-        )
+        is_decoded = by_frame or size or is_read_by_frame(field)
+        frames = DecodedFrames(stream, size, keeps_open=by_frame) if is_decoded else None
         self._slots, self._reader, self._frames = slots, StepReader(stream, frames), frames
+        self._is_checked = np.zeros(len(field.parts), bool)
+        """Whether each array of a camera is known to have lost no chunk."""
         self.field = frames.field if frames else field
         """The field as it is read. That of a compressed camera has the shape of its frames."""
         self.lengths = np.diff(stream.bounds)
@@ -150,7 +152,7 @@ class StoredColumn(Column):
         self._normalize = BulkNormalizer(normalizer, self.row_shape) if normalizer else np.asarray
         numbers = [getattr(normalizer, part) for part in NUMBERS] if normalizer else []
         videos = slots.videos_stamp if field.kind == "video" else None
-        stored = [array.path for array in field.arrays], frames and field.channel_order, videos, field.lengths
+        stored = field.arrays[0].path, field.parts, field.lengths, field.channel_order, videos
         self.recipe = (
             (self.name, self.dtype.str, self.row_shape, self._shift, opening and opening.recipe),
             (field.blank_rows, field.offset, dataset.answer("padding")),
@@ -173,14 +175,28 @@ class StoredColumn(Column):
         """Yield the frames of a table's slots, which are in ascending order."""
         assert self._frames
         episodes, steps = self._slots.table_slots.locate(slots)
-        is_opening = (steps == 0) & bool(self._opening)
-        own = self._frames.at(
-            self._reader.rows(self._slots.in_table[episodes], steps + self._shift)[~is_opening]
-        )
+        positions, is_opening = self._slots.in_table[episodes], (steps == 0) & bool(self._opening)
+        self._require_chunks(positions)
+        own = self._frames.at(self._reader.rows(positions, steps + self._shift)[~is_opening])
         openings = self._opening.frames(slots[is_opening]) if self._opening else iter(())
         for opens in is_opening.tolist():
             yield next(openings if opens else own)
         yield from (*own, *openings)  # Only a read that runs to its end leaves its video open.
+
+    def _require_chunks(self, positions: Ints) -> None:
+        """Stop if these episodes' arrays have lost chunks, which would read as black frames.
+
+        Looking at all arrays at the start would delay the first batch by a millisecond for each.
+        """
+        dataset, field = self._slots.dataset, self._reader.stream.field
+        numbers = field.parts.searchsorted(dataset.episodes.part[positions])
+        numbers = np.unique(numbers[~self._is_checked[numbers]])
+        arrays = [field.arrays[number] for number in numbers.tolist()]
+        own = replace(field, arrays=arrays, parts=field.parts[numbers], lengths=field.lengths[numbers])
+        if arrays and absent_chunks(dataset, [own], Job())[field.name]:
+            require_data(dataset, [field], self._chosen, Job())
+            self._is_checked[:] = True
+        self._is_checked[numbers] = True
 
     def decoded_with(self, slots: Ints) -> Ints:
         """Return the slots whose frames cost little more once these are decoded, in their own episodes."""

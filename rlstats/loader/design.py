@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +141,9 @@ class BatchDesign:
             stored_next[f.name] for f in observations if request.n_step and f.name in stored_next
         ]
         read += [returns_of] if returns_of else []
-        require_rows(dataset, read, slots.chosen, Job(), were_named=True)
+        # A camera's arrays are searched for lost chunks only when their frames are first needed.
+        at_once = [replace(f, arrays=[], lengths=f.lengths[:0]) if self._is_on_demand(f) else f for f in read]
+        require_rows(dataset, at_once, slots.chosen, Job(), were_named=True)
         read = [self._column(field).field if self._is_camera(field) else field for field in read]
         for field in read:
             column_names(dataset, field)  # This refuses datasets whose columns differ.

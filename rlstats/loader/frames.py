@@ -2,35 +2,32 @@
 
 A camera's table begins with a checksum for each slot, and goes on with the frames. A frame counts as cached
 only if it matches its checksum. So processes may write the table at once, and be killed at any moment.
+
+Here slots are counted from 1, as batches gather them. Slot 0 is a frame of zeros, for padding.
 """
 
 from __future__ import annotations
 
 import atexit
-import collections
 import contextlib
 import functools
 import itertools
 import math
 import mmap
 import os
-import resource
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from isal import isal_zlib
-from numpy.typing import NDArray
 
-from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
-from rlstats.datasets.dataset import Dataset
+from rlstats.aliases import Batch, Flags, Ints
 from rlstats.errors import RlstatsError, log
 from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import write_at
 from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
-from rlstats.loader.cache import CacheFolder, NoRoom
+from rlstats.loader.cache import CacheFolder, NoRoom, ReadAhead
 from rlstats.loader.columns import Slots, StoredColumn
 from rlstats.loader.tables import recipe_of
 from rlstats.loader.workers import calling_iterator
@@ -39,6 +36,8 @@ from rlstats.stats.normalizer import aligned_empty
 from rlstats.storage.frames import Frame, decoder_versions
 
 Task = Callable[[], object]
+Part = tuple[Ints, Frame]
+"""The numbers of slots, and the array that gets a frame for each."""
 # File systems refuse much larger files, even sparse ones. The frames beyond it are never cached.
 _MOST_TABLE_BYTES = 4 << 40
 _WRITTEN_AT_ONCE_BYTES = 8 << 20
@@ -54,43 +53,38 @@ class FrameTable:
 
     def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn) -> None:
         self._folder, self._name, self._frame_bytes = folder, column.name, column.row_bytes
-        count = slots.table_slots.rows
+        count = 1 + slots.table_slots.rows
         self._capacity = min(count, _MOST_TABLE_BYTES // column.row_bytes)
         self._frames_at = -(-8 * count // mmap.PAGESIZE) * mmap.PAGESIZE
         recipe = recipe_of(slots, [decoder_versions(), column.recipe])
         size = self._frames_at + self._capacity * column.row_bytes
-        self._pages, self.has_room, self._blocks_read = folder.find(recipe, size), True, -1
+        self._pages, self.has_room, self._ahead = folder.find(recipe, size), True, ReadAhead()
         try:
             with folder.building(), folder.extending(recipe, size) as (descriptor, self._pages):
                 self._descriptor = os.dup(descriptor)
                 weakref.finalize(self, os.close, self._descriptor)
         except NoRoom as error:
             self._stop_writing(error)
-        self._checksums = np.zeros(count, np.int64)
         self.checked = np.zeros(count, bool)
-        """Whether this process has seen each slot's frame match its checksum."""
+        """Whether this process has written each slot's frame, or seen it match its checksum."""
+        self.checked[0] = True
+        self._checksums = np.zeros(count, np.int64)
+        self.frames = np.zeros((1, *column.row_shape), column.dtype)
         if self._pages:
             self._checksums = np.frombuffer(self._pages, np.int64, count)
             values = np.frombuffer(self._pages, column.dtype, offset=self._frames_at)
             self.frames = values.reshape(-1, *column.row_shape)
 
-    def is_written(self, slots: Ints) -> Flags:
-        return np.asarray(self._checksums[slots] != 0)
-
     def holds(self, slots: Ints) -> Flags:
         """Return whether each slot's frame is cached."""
-        self.read_ahead(written := slots[self.is_written(slots)])
+        self.read_ahead(written := slots[self._checksums[slots] != 0])
         for slot in written[~self.checked[written]].tolist():
             self.checked[slot] = self._checksums[slot] == _checksum(slot, self.frames[slot])
         return self.checked[slots]
 
     def read_ahead(self, slots: Ints) -> None:
-        """While this process has to read from the disk, ask the system for all these frames at once."""
-        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        if self._pages and before != self._blocks_read:
-            for start in (self._frames_at + slots * self._frame_bytes).tolist():
-                spare = start % mmap.PAGESIZE
-                self._pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + self._frame_bytes)
+        if self._pages and self._ahead.is_needed():
+            self._ahead.request(self._pages, self._frames_at + slots * self._frame_bytes, self._frame_bytes)
 
     def keep(self, frames: dict[int, Frame]) -> None:
         """Write the frames of these slots, unless the cache is full."""
@@ -105,6 +99,7 @@ class FrameTable:
                 for number, (slot, frame) in enumerate(frames.items()):
                     write_at(self._descriptor, self._frames_at + slot * self._frame_bytes, frame)
                     write_at(self._descriptor, 8 * slot, checksums[number : number + 1])
+                    self.checked[slot] = True
         except NoRoom as error:
             self._stop_writing(error)
 
@@ -120,37 +115,31 @@ def _checksum(slot: int, frame: Frame) -> int:
 
 
 class CameraFrames:
-    """Fills the arrays of a batch that show one camera."""
+    """Fills the arrays of a batch that show one camera. Until then they hold the numbers of slots."""
 
     def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn, names: list[str]) -> None:
         self._slots, self._column, self._names = slots, column, names
         self._table, self._is_first_batch = FrameTable(folder, slots, column), True
-        self._spare = collections.deque[Bytes](maxlen=2 * len(names))
 
     def bytes_to_copy(self, batch: Batch) -> float:
-        """Return the size of a batch's frames if all of them are cached, and else infinity."""
-        numbers = np.concatenate([batch[name].ravel() for name in self._names])
-        is_cached = self._table.is_written(numbers[numbers > 0] - 1).all()
-        return len(numbers) * self._column.row_bytes if is_cached else math.inf
+        """Return the size of a batch's frames if all of them are known to be cached, and else infinity."""
+        if not all(self._table.checked[batch[name]].all() for name in self._names):
+            return math.inf
+        return sum(batch[name].size for name in self._names) * self._column.row_bytes
+
+    def copy(self, batch: Batch) -> None:
+        """Put in frames that are all known to be cached."""
+        for slots, out in self._make_room(batch):
+            self._table.read_ahead(slots)
+            self._table.frames.take(slots, 0, out, "clip")  # In any other mode NumPy copies twice.
 
     def tasks(self, batch: Batch) -> list[Task]:
-        """Replace arrays of slot numbers by arrays of frames, and return the tasks that fill those.
-
-        The numbers count from 1, and 0 stands for zero padding.
-        """
-        column, parts = self._column, []
-        for name in self._names:
-            slots = batch[name].ravel() - 1
-            batch[name] = self._empty(batch[name].shape + column.row_shape)
-            parts.append((slots, batch[name].reshape(-1, *column.row_shape)))
-        wanted = np.concatenate([slots[slots >= 0] for slots, _ in parts])
-        if len(wanted) and self._table.checked[wanted].all():
-            return [functools.partial(self._copy, wanted, parts)]
-        for slots, out in parts:
-            out[slots < 0] = 0
+        """Return the tasks that put in the frames, cached or not."""
+        parts = self._make_room(batch)
+        wanted = np.unique(np.concatenate([slots for slots, _ in parts]))
         # The first batch decodes nothing but its own frames, so that training starts soon.
         looks_around, self._is_first_batch = not self._is_first_batch, False
-        shares = np.array_split(np.unique(wanted), _TASKS_A_THREAD * thread_count())
+        shares = np.array_split(wanted, _TASKS_A_THREAD * thread_count())
         return [functools.partial(self._fill, share, parts, looks_around) for share in shares if len(share)]
 
     def tasks_for_all(self) -> list[Task]:
@@ -158,33 +147,21 @@ class CameraFrames:
 
         def cache_episode(first: int, count: int) -> None:
             if self._table.has_room:
-                self._fill(np.arange(first, first + count), [], False)
+                self._fill(1 + np.arange(first, first + count), [], False)
 
         episodes = zip(self._slots.first_slots.tolist(), self._slots.lengths.tolist(), strict=True)
         return [functools.partial(cache_episode, *episode) for episode in episodes]
 
-    def _empty(self, shape: Shape) -> NDArray[Any]:
-        """Return an array in memory that nothing refers to. Fresh pages cost a tenth of decoding."""
-        size = math.prod(shape) * self._column.dtype.itemsize
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = np.empty(0, np.uint8)
-        if not size <= len(memory) <= 2 * size:
-            memory = aligned_empty((size,), memory.dtype)
-        # Every view of this array refers to it, and not to the memory behind it.
-        lent = np.frombuffer(memory.data[:size], self._column.dtype)
-        weakref.finalize(lent, self._spare.append, memory)
-        return lent.reshape(shape)
+    def _make_room(self, batch: Batch) -> list[Part]:
+        """Replace each array of slot numbers by an empty array of frames, and return the pairs, flattened."""
+        column, parts = self._column, []
+        for name in self._names:
+            slots = batch[name]
+            batch[name] = aligned_empty(slots.shape + column.row_shape, column.dtype)
+            parts.append((slots.ravel(), batch[name].reshape(-1, *column.row_shape)))
+        return parts
 
-    def _copy(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]]) -> None:
-        self._table.read_ahead(wanted)
-        for slots, out in parts:
-            self._table.frames.take(slots, 0, out, "clip")
-            if slots.min() < 0:
-                out[slots < 0] = 0
-
-    def _fill(self, wanted: Ints, parts: Sequence[tuple[Ints, NDArray[Any]]], looks_around: bool) -> None:
+    def _fill(self, wanted: Ints, parts: Sequence[Part], looks_around: bool) -> None:
         targets: dict[int, list[Frame]] = {}
         for slots, out in parts:
             for place in np.flatnonzero((wanted[0] <= slots) & (slots <= wanted[-1])).tolist():
@@ -198,14 +175,14 @@ class CameraFrames:
         if looks_around and self._table.has_room:
             # Damage in a neighbour is no fault of this batch.
             with contextlib.suppress(RlstatsError):
-                around = np.setdiff1d(self._column.decoded_with(missing), missing)
+                around = np.setdiff1d(1 + self._column.decoded_with(missing - 1), missing)
                 self._decode(np.union1d(missing, around[~self._table.holds(around)]), targets)
                 return
         self._decode(missing, targets)
 
     def _decode(self, slots: Ints, targets: dict[int, list[Frame]]) -> None:
         fresh: dict[int, Frame] = {}
-        for slot, frame in zip(slots.tolist(), self._column.frames(slots), strict=True):
+        for slot, frame in zip(slots.tolist(), self._column.frames(slots - 1), strict=True):
             stop_if_asked()
             for target in targets.get(slot, ()):
                 target[...] = frame
@@ -218,8 +195,9 @@ class CameraFrames:
 class Cameras:
     """Puts the frames of all cameras into batches. Its dataset stays open."""
 
-    def __init__(self, dataset: Dataset, cameras: list[CameraFrames]) -> None:
-        self._dataset, self._cameras = dataset, cameras
+    def __init__(self, folder: CacheFolder, slots: Slots, names: Mapping[StoredColumn, list[str]]) -> None:
+        self._dataset = slots.dataset
+        self._cameras = [CameraFrames(folder, slots, column, own) for column, own in names.items()]
         self._process, self._verified_until = os.getpid(), 0.0
         # The hook that was registered last runs first, so these precede those of h5py and other libraries.
         os.register_at_fork(before=functools.partial(_before_fork, weakref.ref(self)))
@@ -231,10 +209,13 @@ class Cameras:
             self._process = os.getpid()
             self._dataset.close()  # Files inherited through a fork share their positions with the parent.
         size = sum(camera.bytes_to_copy(batch) for camera in self._cameras)
-        tasks = (task for camera in self._cameras for task in camera.tasks(batch))
-        if size <= _COPIED_IN_PLACE_BYTES:
-            return functools.partial(_in_turn, tasks, finish)
-        return Background([*tasks, *[self._verify_unchanged] * math.isinf(size)], finish)
+        if math.isinf(size):
+            tasks = [task for camera in self._cameras for task in camera.tasks(batch)]
+            return Background([*tasks, self._verify_unchanged], finish)
+        copies = [functools.partial(camera.copy, batch) for camera in self._cameras]
+        if size > _COPIED_IN_PLACE_BYTES:
+            return Background(copies, finish)
+        return functools.partial(_in_turn, copies, finish)
 
     def cache_all_if_remote(self) -> None:
         if self._dataset.is_remote:

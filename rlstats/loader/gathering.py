@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import mmap
-import resource
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 from rlstats.aliases import Batch, Flags, Ints, Shape
 from rlstats.kernels import batches
 from rlstats.kernels.batches import CACHE_LINE, LAST, SLOT, START
+from rlstats.loader.cache import ReadAhead
 from rlstats.loader.columns import Slots, digest_of
 from rlstats.loader.request import BatchRequest
 from rlstats.loader.tables import ColumnData
@@ -46,16 +46,17 @@ class StepPicker:
     """
 
     def __init__(
-        self, slots: Slots, rows: Segments, drawable: DrawableRange, terminals: Flags, request: BatchRequest
+        self, slots: Slots, drawable: DrawableRange, terminals: Flags, request: BatchRequest
     ) -> None:
-        table, chosen = np.zeros((len(rows), 8), np.int64), slots.chosen
-        self._rows = rows
+        self._slots, rows, chosen = slots, slots.numbering, slots.chosen
+        table = np.zeros((len(rows), 8), np.int64)
         self._first = table[:, batches.FIRST_DRAWN]
         self._stop = table[:, batches.STOP_DRAWN]
         self._first[chosen] = drawable.first
-        self._stop[chosen] = np.maximum(np.minimum(drawable.stop, rows.lengths[chosen]), drawable.first)
+        stop = np.minimum(drawable.stop, slots.numbered_steps[chosen])
+        self._stop[chosen] = np.maximum(stop, drawable.first)
         places = Segments.of_lengths(self._stop - self._first)
-        table[:, batches.ROW_END], table[:, batches.FIRST_ROW] = rows.ends, rows.starts
+        table[:, batches.ROW_END], table[:, batches.FIRST_ROW] = rows.ends, slots.first_rows
         table[:, batches.PLACE_END], table[:, batches.STEPS] = places.ends, slots.steps
         table[chosen, batches.FIRST_SLOT] = slots.first_slots
         table[chosen, batches.TRANSITIONS] = drawable.transitions
@@ -72,7 +73,7 @@ class StepPicker:
         self._settings = np.array([*shifts, self.places, self.n_step, 0, 1], np.int64)
         self.pick = batches.pick.bind(table, guides, self._settings, goals, terminals)
         drawn = places.lengths > 0
-        self.digest = digest_of((rows.starts + self._first)[drawn], places.lengths[drawn])
+        self.digest = digest_of((slots.first_rows + self._first)[drawn], places.lengths[drawn])
         """Identifies the rows that can be drawn."""
 
     def share(self, rank: int, ranks: int) -> None:
@@ -81,7 +82,7 @@ class StepPicker:
 
     def admits(self, rows: Ints) -> Flags:
         """Return whether each row can be drawn."""
-        episodes, steps = self._rows.locate(rows)
+        episodes, steps = self._slots.steps_of(rows)
         return (self._first[episodes] <= steps) & (steps < self._stop[episodes])
 
 
@@ -113,14 +114,14 @@ class Gatherer:
         self._buffers = functools.lru_cache(64)(functools.partial(_buffers_for, views))
         self.row_bytes = sum(data.size * len(view.offsets or (0,)) for view, data in views)
         mapped = {data.pages: data.table.shape[1] for _, data in views if data.pages}
-        self._is_large, self._blocks_read = slots * sum(mapped.values()) > TUNING.read_ahead_from_bytes, -1
+        self._is_large, self._ahead = slots * sum(mapped.values()) > TUNING.read_ahead_from_bytes, ReadAhead()
         for pages in mapped if sys.platform == "linux" and not self._is_large else ():
             # Rows that have left memory come back in huge pages, which are quicker to reach at random.
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
 
     def __call__(self, picks: Ints, n: int) -> Batch:
-        if self._is_large:
+        if self._is_large and self._ahead.is_needed():
             self._read_ahead(picks.reshape(-1, n))
         batch = {}
         for layout in self._buffers(n):
@@ -131,10 +132,6 @@ class Gatherer:
         return batch
 
     def _read_ahead(self, picks: Ints) -> None:
-        """While this process has to read from the disk, ask the system for all rows of a batch at once."""
-        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        if before == self._blocks_read:
-            return
         asked = set()
         for view, data in self._views:
             offsets, (slots, stride) = view.offsets or (0,), data.table.shape
@@ -143,11 +140,8 @@ class Gatherer:
             for first in firsts:
                 if data.pages and (key := (data.pages, view.at, first + view.ahead, count)) not in asked:
                     asked.add(key)
-                    for start in (
-                        np.clip(picks[view.at] + first + view.ahead, 0, slots - 1) * stride
-                    ).tolist():
-                        spare = start % mmap.PAGESIZE
-                        data.pages.madvise(mmap.MADV_WILLNEED, start - spare, spare + count * stride)
+                    rows = np.clip(picks[view.at] + first + view.ahead, 0, slots - 1)
+                    self._ahead.request(data.pages, rows * stride, count * stride)
 
 
 class OutputBuffer:

@@ -12,11 +12,10 @@ import numpy as np
 
 from rlstats.aliases import Batch, Flags, Floats, Ints
 from rlstats.errors import RlstatsError, UsageError, log, some
-from rlstats.files.places import Paths
 from rlstats.kernels import batches
 from rlstats.loader.columns import Slots, TerminalsColumn, digest_of
 from rlstats.loader.design import BatchDesign
-from rlstats.loader.frames import CameraFrames, Cameras
+from rlstats.loader.frames import Cameras
 from rlstats.loader.gathering import DrawableRange, Gatherer, StepPicker, View
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
 from rlstats.loader.sequence import Pending
@@ -30,7 +29,6 @@ from rlstats.loader.tables import (
 )
 from rlstats.parallel.job import Progress
 from rlstats.sampling.sampler import Draws
-from rlstats.segments import Segments
 from rlstats.stats.normalizer import aligned_empty, output_dtype
 from rlstats.tuning import TUNING
 
@@ -40,30 +38,23 @@ _MOST_PROBES = 16
 
 
 class BatchMaker:
-    """Makes the batches of one request. `rows` numbers the steps of all episodes."""
+    """Makes the batches of one request."""
 
     def __init__(
-        self,
-        slots: Slots,
-        rows: Segments,
-        paths: Paths,
-        request: BatchRequest,
-        drawn_by_index: bool,
-        progress: Progress | None,
+        self, slots: Slots, request: BatchRequest, drawn_by_index: bool, progress: Progress | None
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
         self._late, self._summed, self.recipe = design.late, design.summed, design.normalization
-        self._name, self._rows, self._scalars = dataset.name, rows, design.scalars
-        self._first_steps = dataset.episodes.first_step
+        self._slots, self._scalars, folder = slots, design.scalars, cache_folder_of(dataset)
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
         }
         self.names = _names(design, [*self._row_lines, *([TERMINALS, DISCOUNTS] if request.n_step else [])])
         endings = [TerminalsColumn(slots)] if request.n_step else []
-        data = cached(dataset, paths, design.tables() + [Table(slots, [one]) for one in endings], progress)
+        data = cached(folder, design.tables() + [Table(slots, [one]) for one in endings], progress)
         terminals = data[endings[0]].values if endings else np.zeros(1, bool)
         drawable = _drawable(slots, design, terminals, request)
-        self.picker = StepPicker(slots, rows, drawable, terminals, request)
+        self.picker = StepPicker(slots, drawable, terminals, request)
         if not self.picker.places:
             raise RlstatsError(
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
@@ -80,39 +71,31 @@ class BatchMaker:
         self._gather = Gatherer(views, slots.rows)
         marks = [(mark.size, mark.digest) for source in dataset.sources if (mark := source.fingerprint)]
         self.identity = {"episodes": self.picker.digest, "data": digest_of(marks)}
-        self._checked = [view.name for view, own in views if len(own.nonfinite)]
+        self.cameras = Cameras(folder, slots, design.cameras) if design.cameras else None
+        suspect = [view.name for view, own in views if len(own.nonfinite)]
+        self._checked: list[str] = []
         """The arrays to check in each batch, since they may hold NaN or infinity."""
-        if self._checked and allows_nonfinite(request.nonfinite, request.stats):
-            names, self._checked = some([name.strip("\0") for name in self._checked]), []
-            if not request.nonfinite:
-                log.warning(
-                    "%s: NaN or infinity in %s is let through, as the fit skipped it", self._name, names
-                )
-        self.cameras = None
-        if design.cameras:
-            folder = cache_folder_of(dataset, paths)
-            self.cameras = Cameras(
-                dataset, [CameraFrames(folder, slots, *one) for one in design.cameras.items()]
-            )
-        is_probed = self._checked and not drawn_by_index
         if not allows_nonfinite(request.nonfinite, request.stats):
-            self._checked += [
-                name for one, own in design.cameras.items() if one.dtype.kind == "f" for name in own
-            ]
-        if is_probed:
-            episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
-            self._probe(slots.chosen[episodes], steps)
+            floats = [name for one, own in design.cameras.items() if one.dtype.kind == "f" for name in own]
+            self._checked = suspect + floats
+            if suspect and not drawn_by_index:
+                episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
+                self._probe(slots.chosen[episodes], steps)
+        elif suspect and not request.nonfinite:
+            names = some([name.strip("\0") for name in suspect])
+            log.warning(
+                "%s: NaN or infinity in %s is let through, as the fit skipped it", dataset.name, names
+            )
 
     def _probe(self, episodes: Ints, steps: Ints) -> None:
         """Draw some of the steps that hold NaN or infinity, to stop now and not in the middle of training."""
-        rows = (self._rows.starts[episodes] + steps)[steps < self._rows.lengths[episodes]]
+        rows = (self._slots.first_rows[episodes] + steps)[steps < self._slots.numbered_steps[episodes]]
         if len(rows := rows[self.picker.admits(rows)][:_MOST_PROBES]):
             self.begin(self.gathered(len(rows), batches.GIVEN, 0, 0, rows))()
 
     def _describe(self, row: int) -> str:
-        episodes, steps = self._rows.locate(np.array([row]))
-        step = steps[0] + self._first_steps[episodes[0]]
-        return f"{self._name}: row {row} (step {step} of the episode at position {episodes[0]})"
+        (episode,), (step,) = self._slots.numbering.locate(np.array([row]))
+        return f"{self._slots.dataset.name}: row {row} (step {step} of the episode at position {episode})"
 
     def share(self, rank: int, ranks: int) -> None:
         self.picker.share(rank, ranks)
@@ -123,21 +106,19 @@ class BatchMaker:
 
         Small batches are made several at a time, which spreads the interpreter's work and is 1.6x as fast.
         """
-        if batch := self._ready.pop((n, mode, key, position), None):
-            return lambda: batch
-        batch_bytes = n * (self._gather.row_bytes + 8 * self.picker.lines)
-        count = min(TUNING.batches_ahead_bytes // batch_bytes, available // n)
-        if (
-            count < 2 or n % batches.CACHE_LINE or self.cameras
-        ):  # Each batch's arrays must start a cache line.
-            return self.begin(self.gathered(n, mode, key, position))
-        block = self._finished(self.gathered(count * n, mode, key, position))
-        parts = zip(*(values.reshape(count, n, *values.shape[1:]) for values in block.values()), strict=True)
-        first, *later = (dict(zip(block, part, strict=True)) for part in parts)
-        if len(self._ready) > _MOST_STREAMS * count:
-            self._ready = {}
-        self._ready |= {(n, mode, key, position + i * n): batch for i, batch in enumerate(later, 1)}
-        return lambda: first
+        if not (batch := self._ready.pop((n, mode, key, position), None)):
+            batch_bytes = n * (self._gather.row_bytes + 8 * self.picker.lines)
+            count = min(TUNING.batches_ahead_bytes // batch_bytes, available // n)
+            if count < 2 or n % batches.CACHE_LINE:  # Each batch's arrays must start a cache line.
+                return self.begin(self.gathered(n, mode, key, position))
+            block = self.gathered(count * n, mode, key, position)
+            block = block if self.cameras else self._finished(block)
+            parts = zip(*(own.reshape(count, n, *own.shape[1:]) for own in block.values()), strict=True)
+            batch, *later = (dict(zip(block, part, strict=True)) for part in parts)
+            if len(self._ready) > _MOST_STREAMS * count:
+                self._ready = {}
+            self._ready |= {(n, mode, key, position + i * n): own for i, own in enumerate(later, 1)}
+        return self.begin(batch) if self.cameras else lambda: batch
 
     def begin(self, batch: Batch) -> Pending:
         """Start to decode the frames of a gathered batch, and return the function that gives it finished."""

@@ -359,6 +359,8 @@ class EpochOrder:
     ranks: int
     is_automatic: bool = False
     """Whether the rank and the number of ranks are those of whichever process uses the order."""
+    resumed_last_step: tuple[int, int] = -1, 0
+    """An epoch that more ranks left just before its last step, and the fewest rows that are due in that."""
 
     @classmethod
     def of(
@@ -379,7 +381,7 @@ class EpochOrder:
             return count // self.ranks // self.batch_size
         return -(-count // (self.ranks * self.batch_size))
 
-    def places(self, count: int, number: int) -> range:
+    def places(self, count: int, number: int, epoch: int = 0) -> range:
         """Return the places of a batch, counted among those of this rank.
 
         A rank that would have no row for its last batch keeps one back. If batches are of one row, it
@@ -388,5 +390,7 @@ class EpochOrder:
         start, own = number * self.batch_size, max(len(range(self.rank, count, self.ranks)), 1)
         if start + self.batch_size < own or self.drop_last:
             return range(start, start + self.batch_size)
+        if epoch == self.resumed_last_step[0] and number + 1 == self.batches(count):
+            start = min(start, len(range(self.rank, count - self.resumed_last_step[1], self.ranks)))
         keeps_one = self.batch_size > 1 and number + 1 < self.batches(count)
         return range(min(start, own - 1), own - keeps_one)

@@ -25,7 +25,6 @@ import rlstats
 from rlstats.aliases import Bytes, Flags, Ints, Shape
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, UsageError, some
-from rlstats.files.places import Paths, locate_datasets
 from rlstats.files.writes import write_at
 from rlstats.formats.stats import Stats
 from rlstats.loader.cache import CacheFolder
@@ -201,22 +200,21 @@ class Table:
 
 def recipe_of(slots: Slots, contents: object) -> str:
     """Return the name of a table, which follows from its episodes and from what it holds of each."""
-    table = slots.dataset.episodes
-    episodes = slots.in_table, slots.steps, table.part, table.start, table.keeps_ending
-    return digest_of(_FORMAT, rlstats.__version__, slots.dataset.layout.name, *episodes, contents)
+    dataset, table = slots.dataset, slots.dataset.episodes
+    episodes = slots.in_table, slots.steps, dataset.part_names, table.part, table.start, table.keeps_ending
+    return digest_of(_FORMAT, rlstats.__version__, dataset.layout.name, *episodes, contents)
 
 
-def cache_folder_of(dataset: Dataset, paths: Paths) -> CacheFolder:
-    named = [str(location.absolute().resolved()) for location in locate_datasets(paths)]
+def cache_folder_of(dataset: Dataset) -> CacheFolder:
+    named = [str(location.absolute().resolved()) for location in dataset.arguments]
     places = [str(source.location.absolute().resolved()) for source in dataset.sources]
     return CacheFolder(digest_of(named), digest_of(places, [s.fingerprint for s in dataset.sources]), named)
 
 
 def cached(
-    dataset: Dataset, paths: Paths, tables: Sequence[Table], progress: Progress | None = None
+    folder: CacheFolder, tables: Sequence[Table], progress: Progress | None = None
 ) -> dict[Column, ColumnData]:
     """Map the tables, and first write the episodes that the cache lacks. Raises `NoRoom`."""
-    folder = cache_folder_of(dataset, paths)
     found = {table: folder.find(table.recipe, table.file_size) for table in tables}
     if any(table.bytes_missing(pages) for table, pages in found.items()):
         with folder.building():

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from rlstats.aliases import Json, PathLike
@@ -32,17 +31,17 @@ from rlstats.arguments import (
 )
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import narrowed, recorded_choice
-from rlstats.datasets.steps import as_mask, step_counts
+from rlstats.datasets.steps import step_counts
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError
 from rlstats.files.location import Location
-from rlstats.files.places import Paths, anonymously, locate_datasets
+from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
 from rlstats.loader.background import thread_count
-from rlstats.loader.columns import KeptRows, Slots
+from rlstats.loader.columns import Slots
 from rlstats.loader.maker import BatchMaker, prioritized_batch
 from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_sizes, checked_windows
 from rlstats.loader.sequence import BatchSequence, EpochOrder, Pending, group_place, own_place, random_key
@@ -145,9 +144,9 @@ class Loader(BatchSequence):
         self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
         self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
         with contextlib.ExitStack() as stack:
-            slots, rows, paths = source.opened(request, stack)
+            slots = source.opened(request, stack)
             self._name = slots.dataset.name
-            self._maker = BatchMaker(slots, rows, paths, request, self._prioritized, progress)
+            self._maker = BatchMaker(slots, request, self._prioritized, progress)
             if self._maker.cameras:
                 stack.pop_all()  # The dataset stays open, for the frames.
                 self._ahead = _BATCHES_AHEAD + thread_count() // order.batch_size
@@ -169,6 +168,18 @@ class Loader(BatchSequence):
         if self._index is None:
             raise UsageError("this loader draws uniformly. For priorities, make it from a PriorityIndex.")
         self._index.update(rows, priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        state, (epoch, rows) = super().state_dict(), self._order.resumed_last_step
+        return state | ({"least_rows": rows} if state["epoch"] == epoch and state["batch"] else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._order.resumed_last_step = -1, 0
+        # Before an epoch's last step each rank has kept a row back, if it would otherwise have had none.
+        rows = state.get("least_rows", state.get("ranks", 0) if state["batch_size"] > 1 else 0)
+        if 0 < state["batch"] == len(self) - 1 and check_count("least_rows", rows, 0) > self._ranks():
+            self._order.resumed_last_step = state["epoch"], min(rows, self._batch_size * self._ranks())
 
     def __reduce__(self) -> tuple[Any, ...]:
         order = self._settled_order()
@@ -200,7 +211,7 @@ class Loader(BatchSequence):
             return self._sample(
                 self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number
             )
-        places = self._order.places(self._places, number)
+        places = self._order.places(self._places, number, epoch)
         mode = SHUFFLED if self._order.shuffle else IN_ORDER
         # Workers share out an epoch batch by batch, so each would waste most of what it made ahead.
         available = 0 if self._worker() else self._places // self._order.ranks - places.start
@@ -253,21 +264,17 @@ class _LoaderSource(NamedTuple):
             )
         return cls(source, said, choice)
 
-    def opened(self, request: BatchRequest, stack: contextlib.ExitStack) -> tuple[Slots, Segments, Paths]:
-        """Open the data on `stack`. Return the chosen episodes, the numbering of all rows, and the paths."""
+    def opened(self, request: BatchRequest, stack: contextlib.ExitStack) -> Slots:
+        """Open the data on `stack`, and return the chosen episodes."""
         if isinstance(self.data, PriorityIndex):
             indexed = self.data._indexed()
-            dataset = stack.enter_context(indexed.open())
-            return indexed.slots(dataset), indexed.rows(dataset), indexed.paths
+            return indexed.slots(stack.enter_context(indexed.open()))
         opener = functools.partial(open_dataset, self.data, None, self.said, wanted=request.keys)
         whole = stack.enter_context(open_as_fitted(opener, request.stats))
         dataset, chosen = narrowed(whole, self.choice)
-        named = [name for name in dataset.fields if any(matches(name, key) for key in request.keys)]
-        steps = step_counts(dataset, next(iter(named), None))
-        rows = Segments.of_lengths(steps)
-        if dataset is not whole:
-            rows = KeptRows(np.cumsum(whole.episodes.length), dataset.episodes)
-        return Slots.of(dataset, steps, as_mask(chosen, len(steps))), rows, self.data
+        key = next((name for name in dataset.fields if any(matches(name, one) for one in request.keys)), None)
+        numbering = Segments.of_lengths(step_counts(whole, key))
+        return Slots.of(dataset, step_counts(dataset, key), chosen, numbering)
 
 
 def _reopened(source: _LoaderSource, request: BatchRequest, order: EpochOrder) -> Loader:

@@ -2,6 +2,7 @@ import functools
 import io
 import os
 
+import h5py
 import numpy as np
 import pytest
 import simplejpeg
@@ -153,6 +154,18 @@ def test_only_the_batch_that_needs_a_broken_video_fails(tmp_path):
     assert all(np.array_equal(next(batches)[TOP], read_video(video_of(root, number))) for number in (0, 1))
     with pytest.raises(rlstats.RlstatsError, match=r"episode 2.*damaged"):
         next(batches)
+
+
+def test_lost_chunks_are_looked_for_when_their_episode_is_first_needed(tmp_path):
+    name, frames = stored_as("raw", root := tmp_path / "data", [4, 4])
+    with h5py.File(root / "episode_1.hdf5", "r+") as file:
+        del file[name]
+        file.create_dataset(name, frames[4:].shape, np.uint8, chunks=frames[:1].shape)[:2] = frames[4:6]
+    batches = iter(rlstats.Loader(root, 4, name, shuffle=False))
+    assert np.array_equal(next(batches)[name], frames[:4])
+    with pytest.raises(rlstats.RlstatsError, match=r"episode_1.hdf5 lacks chunks, first at row 2"):
+        next(batches)
+    assert np.array_equal(epoch(rlstats.Loader(root, 4, name, episodes=[0]))[name], frames[:4])
 
 
 def test_processes_that_fill_the_cache_together_keep_its_limit(tmp_path, monkeypatch, caplog):

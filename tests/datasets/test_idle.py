@@ -1,5 +1,6 @@
 """Rests are planted in made-up recordings, so the true first and last moves are known."""
 
+import signal
 import tracemalloc
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
+from pacing import signal_after_progress, stalled_command
 from rlstats.tuning import TUNING
+from support import rlstats_command
 
 BEFORE, MOVING, AFTER = 40, 150, 60
 STEPS, STOP = BEFORE + MOVING + AFTER, BEFORE + MOVING
@@ -175,3 +178,26 @@ def test_a_long_episode_is_read_in_windows(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert abs(found.first_step - 700 * (BEFORE - 1)) < 8 and abs(found.steps - MOVING) < 16
     assert peak < values.nbytes
+
+
+def test_a_killed_fit_of_trimmed_steps_resumes_on_several_ranks(tmp_path):
+    random, root, output = np.random.default_rng(0), tmp_path / "demos", tmp_path / "s.json"
+    episodes = [episode(random, noise=1e-4) for _ in range(6)]
+    root.mkdir()
+    for number, own in enumerate(episodes):
+        arrays = {"observations/qpos": own["observations"], "action": own["actions"]}
+        write_hdf5(root / f"episode_{number}.hdf5", arrays)
+    words = ["fit", root, "--trim-idle", "-q", 0.5, "-o", output]
+
+    def saved():
+        return list(tmp_path.glob(".*/scratch/rank-0.checkpoint"))
+
+    assert signal_after_progress(stalled_command("fit", *words), saved, signal.SIGKILL) == -9
+    result = rlstats_command(*words, "--resume", ranks=2)
+    assert result.stderr.count("resuming: ") == result.stderr.count("--trim-idle leaves out") == 1
+    assert output.read_text() == rlstats.fit(root, trim_idle=True, quantiles=[0.5]).to_json()
+    moving = np.concatenate(
+        [own["actions"][a:b] for own, (a, b) in zip(episodes, kept(episodes), strict=True)]
+    )
+    np.testing.assert_allclose(rlstats.Stats.load(output)["action"].mean, moving.mean(0, np.float64))
+    assert len(moving) < 6 * (MOVING + 16)

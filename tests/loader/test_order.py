@@ -304,6 +304,22 @@ def test_a_run_resumes_on_other_ranks_with_the_same_global_batches(before, after
         ranks(after, 24)[0].load_state_dict(stopped[0].state_dict())
 
 
+@pytest.mark.parametrize("rows", [25, 29])
+@pytest.mark.parametrize("counts", [(6, 1), (6, 4), (4, 3, 2), (2, 6), (12, 4)])
+def test_no_row_is_missed_when_other_ranks_resume_at_the_last_step(rows, counts):
+    write_d4rl("data.h5", [rows])
+    loaders, *later = ([Loader("data.h5", 12 // n, rank=r, world_size=n) for r in range(n)] for n in counts)
+    seen = flat(batch for loader in loaders for batch in itertools.islice(loader, 2))
+    for resumed in later:
+        for loader in resumed:
+            loader.load_state_dict(json.loads(json.dumps(loaders[0].state_dict())))
+        loaders = resumed
+    rest = flat(batch for loader in loaders for batch in pickle.loads(pickle.dumps(loader)))
+    assert {*seen, *rest} == set(range(rows))
+    # Only a rank that would otherwise have no batch repeats a row.
+    assert len(rest) == max(rows - len(seen), counts[-1])
+
+
 def test_a_mixture_resumes_on_other_ranks():
     write_d4rl("data.h5", [96])
     stopped, resumed = (rlstats.mix([Loader("data.h5", rank=0, world_size=n)], None, 16 // n) for n in (4, 2))

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rlstats
 import servers
-from cameras.footage import TOP, read_video, scene, video_of, write_filmed
+from cameras.footage import TOP, in_aloha, read_video, scene, still, video_of, write_filmed
 from index.support import make_index, write_d4rl
 from loader.naive import rows_of
 from rlstats.torch import PrioritizedBatchSampler
@@ -197,6 +197,26 @@ def test_workers_decode_the_same_frames(options, tmp_path, monkeypatch):
     batches = list(DataLoader(loader, batch_size=None, **options))
     assert rows_of(batches) == rows_of(rlstats.Loader(root, 4, "action"))
     assert all(np.array_equal(batch[TOP], frames[batch["rows"]]) for batch in batches)
+
+
+@pytest.mark.parametrize("options", [FORK, PERSISTENT])
+@pytest.mark.parametrize("kind", ["raw", "png"])
+def test_forked_workers_fill_the_cache_from_hdf5_and_resume(kind, options, tmp_path):
+    films, root = [scene(9, seed) for seed in range(4)], tmp_path / "data"
+    if kind == "raw":
+        name, frames = in_aloha(root, films, np.asarray), np.concatenate(films)
+    else:
+        name = in_aloha(root, [[still(frame, "png") for frame in film] for film in films])
+        frames = np.concatenate(films)[..., ::-1]
+    loader, resumed = (rlstats.Loader(root, 4, resize=(24, 20)) for _ in range(2))
+    batches = list(itertools.islice(DataLoader(loader, batch_size=None, **options), 3))
+    resumed.load_state_dict(loader.state_dict())
+    workers = DataLoader(resumed, batch_size=None, **options)
+    batches += [*workers, *workers]
+    plain = rlstats.Loader(root, 4, "action")
+    assert rows_of(batches) == rows_of([*plain, *plain])
+    for batch in (*batches, resumed.sample()):
+        assert np.array_equal(batch[name], rlstats.resize_frame(frames[batch["rows"]], (24, 20)))
 
 
 def test_forked_workers_get_the_frames_of_a_url(tmp_path, monkeypatch):
