@@ -87,19 +87,19 @@ class Layout:
     static: tuple[str, ...] = ()
     """Prefixes of the fields that are never per step, whatever their length."""
     role: Callable[[str], str | None] = lambda name: None
-    """Where the layout knows better than the usual names."""
+    """Given a field's name, its role in this layout, or None if the usual names decide."""
     inferred: bool = False
-    """Whether it is told by its structure, and not by its owner's names."""
+    """Whether it is recognized by its structure, and not by the names that one project uses."""
     stepped: bool = True
     """False if arrays need not have equal lengths."""
     strays: Callable[[Store], list[str]] = lambda store: []
-    """What lies among the episodes, and is not named like one."""
+    """The names of groups or files that lie among the episodes, but are not named like one."""
     split: Callable[[Store, str], list[str]] = listed_in_mask
     """The names of the parts in a split, without their container."""
     remarks: Callable[[Store], Iterable[str]] = lambda store: ()
-    """What it counts that a user might not expect."""
+    """Sentences for the user about episodes that are counted in an unexpected way."""
     owner: str = ""
-    """Whose writer defines it. That writer numbers episodes from 0."""
+    """The project whose writer defines the layout. That writer numbers episodes from 0."""
     holds_only_steps: bool = False
     """Whether that writer stores one row a step, and means terminations by its flags."""
     sidecar: Callable[[Location], Location] | None = None
@@ -169,9 +169,9 @@ class Field:
 
     @property
     def optional(self) -> bool:
-        """Whether it cannot be read though nothing is damaged, and the others can be used without it.
+        """Whether the field is passed over: it is undamaged but unreadable, and training does not need it.
 
-        So are a simulator's state that differs from task to task, and pickled `infos`.
+        Examples are a simulator's state whose width differs from task to task, and pickled `infos`.
         """
         pickled = self.arrays[0].spec.storage == "pickled"
         return (self.uneven or pickled) and self.role in ("info", "metadata")
@@ -193,11 +193,11 @@ class Episodes:
     numbers: Ints
     """What users call it: the number of its group, file or id where it has one, and else its position."""
     first_step: Ints
-    """What its step 0 is called in the untrimmed dataset."""
+    """How many steps are trimmed from its start."""
     keeps_ending: Flags
     """Whether it ends as the untrimmed one does: nothing but rest, if anything, is gone from its end."""
     numbers_in_names: Ints | None = None
-    """Those of its group or file, where they count from 1 or more and so were not taken for its number."""
+    """The numbers in the names of the groups or files, if those start above 0 and `numbers` do not."""
 
     def __len__(self) -> int:
         return len(self.length)
@@ -310,8 +310,7 @@ class Dataset:
         commands = commands_for(question.all_choices(), self.arguments, self.said)
         return OpenQuestion(
             f"{self.name}: {question.doubt}. That matters for {needed_for}. Say which is right, once, with "
-            "one "
-            "of these (the likeliest first):\n" + "\n".join(f"  {command}" for command in commands)
+            "one of these (the likeliest first):\n" + "\n".join(f"  {command}" for command in commands)
         )
 
     def require(self, key: Key, needed_for: str) -> None:

@@ -323,7 +323,7 @@ def from_json(document: Mapping[str, Any], label: str) -> Description:
 
 
 Choice = Mapping[Any, Any]
-"""By their keys, the answers that together settle a question in one way."""
+"""One way to settle a question: a mapping from the keys of facts to their answers."""
 
 
 class Fact(NamedTuple):

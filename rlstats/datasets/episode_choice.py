@@ -22,6 +22,7 @@ from rlstats.datasets.steps import reward_field
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError, UsageError, counted, log, some
 from rlstats.parallel.job import Job
+from rlstats.sampling.schemes import best_of
 from rlstats.segments import Segments
 from rlstats.selectors import Numbers, format_ranges
 
@@ -94,14 +95,18 @@ def choose(dataset: Dataset, options: Mapping[str, Any], among: Ints | None = No
         dataset.require_steps("choosing steps")
     if "hold_out" in record:
         episodes = _held_out(episodes, record["hold_out"], record["split_seed"], record.pop("split"))
-    listed = select_episodes(dataset, *map(record.get, ("episodes", "split", "exclude_episodes")))
-    episodes = episodes if listed is None else np.intersect1d(episodes, listed)
+    finder = EpisodeFinder(dataset)
+    if "split" in record:
+        episodes = episodes[_in_split(dataset, record["split"])[episodes]]
+    if "episodes" in record:
+        episodes = episodes[finder.listed(record["episodes"], "--episodes")[episodes]]
+    if "exclude_episodes" in record:
+        episodes = episodes[~finder.listed(record["exclude_episodes"], "--exclude-episodes")[episodes]]
     if "best" in record and len(episodes):
-        ranked = np.argsort(-_returns(dataset, episodes), kind="stable")
-        episodes = np.sort(episodes[ranked[: max(1, int(record["best"] * len(episodes) + 1e-9))]])
-    first, stop = (ends[episodes] for ends in EpisodeFinder(dataset).steps(record.get("keep_steps", {})))
+        episodes = np.sort(episodes[best_of(_returns(dataset, episodes), record["best"])])
+    first, stop = (ends[episodes] for ends in finder.steps(record.get("keep_steps", {})))
     choice = Choice(episodes, first, stop, stop == dataset.episodes.length[episodes])
-    choice = _without_rest(dataset, choice) if "trim_idle" in record else choice
+    choice = _without_rest(dataset, choice) if "trim_idle" in record and len(episodes) else choice
     if not len(choice.episodes):
         raise RlstatsError(f"no episodes of {dataset.name} are selected. Widen --episodes or --split.")
     return choice
@@ -161,22 +166,9 @@ def _named(dataset: Dataset, episodes: Ints) -> str:
     return dataset.describe_episode(int(episodes[0])) + more
 
 
-def select_episodes(
-    dataset: Dataset, episodes: Numbers = None, split: str | None = None, exclude: Numbers = None
-) -> Ints | None:
+def select_episodes(dataset: Dataset, episodes: Numbers = None, split: str | None = None) -> Ints | None:
     """Return the ascending positions of the chosen episodes, or None for all."""
-    if episodes is None and split is None and exclude is None:
-        return None
-    dataset.require_episodes("choosing episodes")
-    chosen = np.ones(len(dataset.episodes), bool) if split is None else _in_split(dataset, split)
-    finder = EpisodeFinder(dataset)
-    if episodes is not None:
-        chosen &= finder.listed(episodes_text(episodes, "--episodes") or "", "--episodes")
-    if exclude is not None and (text := episodes_text(exclude, "--exclude-episodes")):
-        chosen &= ~finder.listed(text, "--exclude-episodes")
-    if not chosen.any():
-        raise RlstatsError(f"no episodes of {dataset.name} are selected. Widen --episodes or --split.")
-    return np.flatnonzero(chosen)
+    return narrowed(dataset, {"episodes": episodes, "split": split})[1]
 
 
 def as_positions(chosen: Ints, count: int) -> str:

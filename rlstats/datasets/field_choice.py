@@ -14,12 +14,7 @@ from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, in_order, is_for_rewards, needs_no_stats, owner_of, preset_of, singled_out
 from rlstats.parallel.job import Job, share_of
-from rlstats.selectors import (
-    Patterns,
-    as_list,
-    matches,
-    matching_names,
-)
+from rlstats.selectors import Patterns, as_list, matches, matching_names
 from rlstats.stats.naming import Names, matched_names, pooled_names
 from rlstats.stats.presets import NO_PRESET
 
@@ -65,9 +60,7 @@ def matching(dataset: Dataset, patterns: Patterns) -> list[Field]:
 def select_fields(
     dataset: Dataset, keys: Patterns, exclude: Patterns, default: Callable[[Field], bool]
 ) -> list[Field]:
-    """Return the fields of numbers that `keys` choose, or else that `default` accepts, in the dataset's
-    order.
-    """
+    """Return the fields of numbers that `keys` choose, or without keys those that `default` accepts."""
     chosen = set() if as_list(keys) else {name for name, field in dataset.fields.items() if default(field)}
     excluded = {field.name for field in matching(dataset, exclude)}
     for pattern in as_list(keys):
@@ -132,8 +125,7 @@ def fields_to_normalize(
         if not is_covered(field) and any(field.name in group for group in stats.groups.values()):
             raise RlstatsError(
                 f"only the groups of {stats.label} have statistics for {field.name}. Choose one with "
-                f"--group: "
-                f"{some(stats.groups)}."
+                f"--group: {some(stats.groups)}."
             )
     fields = with_next_observations(dataset, select_fields(dataset, keys, exclude, is_default), exclude)
     if not fields:

@@ -23,7 +23,7 @@ _SHORTEST_REST = 5
 _NOISE_STEPS = 24
 # The median size of a second difference of normal noise, in standard deviations.
 _MEDIAN_BEND = 1.65
-# A column has moved once it is this share of its range from its rest, kept within these multiples of noise.
+# A column has moved once it leaves its rest by this share of its range, clipped to 8 to 50 times its noise.
 _MOVED_SHARE, _MOVED_LEAST, _MOVED_MOST = 0.01, 8, 50
 # A simulator has no noise, and settles for ever. This share of a column's range is taken for its noise.
 _LEAST_NOISE = 1e-5
@@ -31,7 +31,7 @@ _LEAST_NOISE = 1e-5
 _MOST_NOISE = 0.02
 # A column with less than this share of its field's widest range, and within this much noise, never moves.
 _MINOR_SHARE, _MINOR_NOISE = 0.02, 40
-# A rest is this many times as calm as the whole episode. Or else it has so many steps, and goes nowhere.
+# A rest changes _CALMER times less than the whole episode, or has _LONG_REST steps and does not drift.
 _CALMER, _LONG_REST = 3, 15
 # Wider fields are pictures or point clouds.
 _MOST_COLUMNS = 1024
@@ -100,9 +100,10 @@ class _Reader:
 
 
 class _Spread(NamedTuple):
-    """Of each column of an episode."""
+    """How each column of an episode varies."""
 
     span: Floats
+    """The highest value less the lowest."""
     speed: Floats
     """The root mean square of its changes."""
     roughness: Floats

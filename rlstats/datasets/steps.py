@@ -16,7 +16,7 @@ from rlstats.segments import Segments
 
 
 class Rows(Protocol):
-    """A stream, or what decodes one."""
+    """Reads runs of rows: a `Stream`, or the `DecodedFrames` of a camera."""
 
     def read(self, start: int, stop: int) -> NDArray[Any]: ...
 
@@ -118,7 +118,7 @@ def fields_in(dataset: Dataset, rule: str, key: str = "terminations") -> list[Fi
 
 
 class Terminations:
-    """Of some episodes, which are given by their positions in the dataset."""
+    """Says which steps terminate, in some episodes. Those are given by their positions in the dataset."""
 
     def __init__(self, dataset: Dataset, episodes: Ints, rule: str, time_limit: int | str) -> None:
         self._dataset, self.episodes, self.rules = dataset, episodes, (rule, time_limit)

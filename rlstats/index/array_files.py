@@ -17,8 +17,8 @@ from rlstats.files.location import Location, OpenFile, read_exactly
 from rlstats.files.places import local_path, locate, locate_datasets, refuse_lfs_pointer
 from rlstats.files.staging import Stage
 from rlstats.index.files import REAL, ArrayFile
-from rlstats.index.priority_index import Datasets, PriorityIndex
-from rlstats.sampling.sampler import Correction, Draws, probability_blocks
+from rlstats.index.priority_index import PriorityIndex
+from rlstats.sampling.sampler import Draws, probability_blocks
 from rlstats.sampling.tree import check_count
 from rlstats.storage.guard import GuardedOutput, has_suffix
 
@@ -51,23 +51,10 @@ class NumberFile:
         raise RlstatsError(f"{self.path} changed while it was being read. Run again when its writer is done.")
 
 
-def write_draws(
-    path: PathLike,
-    output: PathLike,
-    n: int,
-    *,
-    seed: int,
-    beta: float | None = None,
-    correction: Correction = "global",
-    dataset: Datasets | None = None,
-    force: bool = False,
-) -> Draws:
-    """Draw `n` rows, and write them with their episodes, steps and weights."""
+def write_draws(path: PathLike, output: PathLike, n: int, *, force: bool = False, **options: Any) -> Draws:
+    """Draw `n` rows, and write them with their episodes, steps and weights. `options` open the index."""
     check_count("-n", n)
-    with (
-        PriorityIndex.open(path, seed=seed, beta=beta, correction=correction, dataset=dataset) as index,
-        _staged_output(index, output, force) as stage,
-    ):
+    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force) as stage:
         stage.require_space(32 * n)
         draws = index.sample(n)
         episodes, steps = index.locate(draws.rows)
@@ -76,11 +63,9 @@ def write_draws(
     return draws
 
 
-def write_probabilities(
-    path: PathLike, output: PathLike, *, dataset: Datasets | None = None, force: bool = False
-) -> int:
+def write_probabilities(path: PathLike, output: PathLike, *, force: bool = False, **options: Any) -> int:
     """Write each row's probability, and return the number of rows."""
-    with PriorityIndex.open(path, dataset=dataset) as index, _staged_output(index, output, force) as stage:
+    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force) as stage:
         tree, file = index._folder.tree, ArrayFile(stage.output, REAL, len(index))
         tree.require_mass()
         stage.require_space(file.nbytes)
@@ -91,12 +76,10 @@ def write_probabilities(
         return len(index)
 
 
-def update_from_files(
-    path: PathLike, rows: PathLike, priorities: PathLike, *, dataset: Datasets | None = None
-) -> int:
+def update_from_files(path: PathLike, rows: PathLike, priorities: PathLike, **options: Any) -> int:
     """Give the rows in one file the priorities in another, save them, and return their number."""
     numbers, values = NumberFile(rows).read(), NumberFile(priorities).read()
-    with PriorityIndex.open(path, writable=True, dataset=dataset) as index:
+    with PriorityIndex.open(path, writable=True, **options) as index:
         try:
             index.update(numbers, values)
         except RlstatsError as error:

@@ -65,9 +65,7 @@ def build_index(
             by, options["alpha"], options["epsilon"], options["temperature"], options["top"]
         )
         paths = locate_datasets(datasets)
-        keys = as_list(options["keys"])
-        exclude = as_list(options["exclude"])
-        options["keys"], options["exclude"] = keys, exclude
+        keys, exclude = as_list(options["keys"]), as_list(options["exclude"])
         shares = _checked_shares(options["dataset_weights"], len(paths))
         window = 1 if options["window"] is None else check_count("--window", options["window"])
         if (keys or exclude) and scheme.kind != "aw":
@@ -142,8 +140,8 @@ def _header(
         "episodes": chosen is not None and format_ranges(chosen),
         **{name: choice.get(name) for name in ("split", "hold_out", "split_seed", "best", "trim_idle")},
         "nonfinite": build.skip_nonfinite and "skip",
-        "keys": options["keys"],
-        "exclude": options["exclude"],
+        "keys": as_list(options["keys"]),
+        "exclude": as_list(options["exclude"]),
         "dataset_weights": shares is not None and shares.tolist(),
     }
     reading = said.only("episode_ends", "episode_pattern", "role").record() | {
@@ -278,11 +276,8 @@ def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | Non
 
 
 def _check_window(build: IndexBuild) -> None:
-    dataset, window, lengths = (
-        build.dataset,
-        build.window,
-        (build.stops - build.kept.first_step)[build.selected],
-    )
+    dataset, window = build.dataset, build.window
+    lengths = (build.stops - build.kept.first_step)[build.selected]
     if window > 1:
         dataset.require_episodes("windows")
     if not (lengths > 0).any():

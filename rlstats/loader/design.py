@@ -266,7 +266,7 @@ class BatchDesign:
         return is_large_image or is_read_by_frame(field) or field.name in self._sizes
 
     def _is_cached_normalized(self, field: Field) -> bool:
-        """Rewards of any size are, since sums are taken of normalized rewards."""
+        """Return whether a field is cached normalized. Rewards always are, since returns sum them so."""
         size = self._slots.table_slots.rows * field.row_bytes
         is_small = field.row_bytes <= _WIDE_ROW_BYTES and size <= TUNING.prenormalized_up_to_bytes
         is_plain = field.name not in self._chunks and not self._is_camera(field)

@@ -27,13 +27,14 @@ from rlstats.errors import RlstatsError, log
 from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import write_at
 from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
-from rlstats.loader.cache import CacheFolder, NoRoom, ReadAhead
+from rlstats.loader.cache import CacheFolder, NoRoom, ReadAhead, use_huge_pages
 from rlstats.loader.columns import Slots, StoredColumn
 from rlstats.loader.tables import recipe_of
 from rlstats.loader.workers import calling_iterator
 from rlstats.parallel.job import Job
 from rlstats.stats.normalizer import aligned_empty
 from rlstats.storage.frames import Frame, decoder_versions
+from rlstats.tuning import TUNING
 
 Task = Callable[[], object]
 Part = tuple[Ints, Frame]
@@ -96,6 +97,8 @@ class FrameTable:
         needed = len(frames) * (self._frame_bytes + 3 * mmap.PAGESIZE)
         try:
             with self._folder.adding(self._descriptor, needed):
+                if self._pages and len(self._pages) <= min(TUNING.read_ahead_from_bytes, self._folder.limit):
+                    use_huge_pages(self._pages, (self._frames_at + at * self._frame_bytes for at in frames))
                 for number, (slot, frame) in enumerate(frames.items()):
                     write_at(self._descriptor, self._frames_at + slot * self._frame_bytes, frame)
                     write_at(self._descriptor, 8 * slot, checksums[number : number + 1])
@@ -222,7 +225,7 @@ class Cameras:
             Background([task for camera in self._cameras for task in camera.tasks_for_all()], lambda: None)()
 
     def _verify_unchanged(self) -> None:
-        """A local file that is rewritten would read as other frames, silently. A remote one fails."""
+        """Stop if a local file has changed, which would give other frames. A remote read fails by itself."""
         if (began := time.monotonic()) >= self._verified_until and not self._dataset.is_remote:
             self._dataset.verify_unchanged(Job())
             self._verified_until = began + (time.monotonic() - began) / _SHARE_FOR_VERIFYING

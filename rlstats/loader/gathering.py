@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import mmap
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +12,7 @@ import numpy as np
 from rlstats.aliases import Batch, Flags, Ints, Shape
 from rlstats.kernels import batches
 from rlstats.kernels.batches import CACHE_LINE, LAST, SLOT, START
-from rlstats.loader.cache import ReadAhead
+from rlstats.loader.cache import ReadAhead, use_huge_pages
 from rlstats.loader.columns import Slots, digest_of
 from rlstats.loader.request import BatchRequest
 from rlstats.loader.tables import ColumnData
@@ -115,10 +112,8 @@ class Gatherer:
         self.row_bytes = sum(data.size * len(view.offsets or (0,)) for view, data in views)
         mapped = {data.pages: data.table.shape[1] for _, data in views if data.pages}
         self._is_large, self._ahead = slots * sum(mapped.values()) > TUNING.read_ahead_from_bytes, ReadAhead()
-        for pages in mapped if sys.platform == "linux" and not self._is_large else ():
-            # Rows that have left memory come back in huge pages, which are quicker to reach at random.
-            with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
+        for pages in () if self._is_large else mapped:
+            use_huge_pages(pages)
 
     def __call__(self, picks: Ints, n: int) -> Batch:
         if self._is_large and self._ahead.is_needed():

@@ -91,16 +91,14 @@ def checked_formula(preset: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_windows(steps: Mapping[str, Iterable[int]] | None) -> dict[str, Offsets]:
-    example = "as in steps={'actions': range(16)}"
-    if not isinstance(steps, Mapping | None):
-        raise UsageError(f"steps maps fields to offsets from the step that is drawn, {example}.")
     windows = {}
     for pattern, offsets in (steps or {}).items():
         listed = itertools.islice(offsets, MAX_WINDOW + 1) if isinstance(offsets, Iterable) else ()
         own = tuple(whole_number(offset, "steps") for offset in listed)
         if not own or max(len(own), *map(abs, own)) > MAX_WINDOW:
             raise UsageError(
-                f"the steps of {pattern!r} must be one or more offsets within {MAX_WINDOW:,} of 0, {example}."
+                f"the steps of {pattern!r} must be one or more offsets within {MAX_WINDOW:,} of 0, as in "
+                "steps={'actions': range(16)}."
             )
         windows[pattern] = own
     return windows

@@ -249,14 +249,12 @@ class _LoaderSource(NamedTuple):
     ) -> _LoaderSource:
         said = Description.of(**pick(options, ReadingKeywords))
         choice = recorded_choice(options)
-        if (
-            isinstance(source, str | os.PathLike)
-            and os.path.isdir(source)
-            and is_index({*os.listdir(source)})
-        ):
-            source = PriorityIndex.open(source)
         if not isinstance(source, PriorityIndex):
-            return cls([location.absolute() for location in locate_datasets(source)], said, choice)
+            locations = [location.absolute() for location in locate_datasets(source)]
+            folder = locations[0].local if len(locations) == 1 else None
+            if not (folder and os.path.isdir(folder) and is_index({*os.listdir(folder)})):
+                return cls(locations, said, choice)
+            source = PriorityIndex.open(folder)
         if said.answers or choice or not order.shuffle:
             raise UsageError(
                 "an index draws at random, from the episodes and the layout that it was built with. Give "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstats.aliases import Floats
+from rlstats.aliases import Floats, Ints
 from rlstats.errors import UsageError, log, suggest
 from rlstats.sampling import sampler
 from rlstats.sampling.tree import check_number
@@ -82,7 +82,7 @@ def of_returns(scheme: Scheme, returns: Floats, first_observations: Floats | Non
         log.warning("every episode has the return %g, so the index is uniform", returns[0])
         return np.ones(len(returns))
     if scheme.top is not None:
-        return _best(returns, scheme.top)
+        return _top(returns, scheme.top)
     scores = unit_range(returns, returns.min(), returns.max())
     if first_observations is not None:
         advantages = _residuals(scores, first_observations)
@@ -114,16 +114,19 @@ def of_ranks(scores: Floats, ascending: Floats) -> Floats:
     return priorities
 
 
-def _best(returns: Floats, fraction: float) -> Floats:
-    count = max(1, math.floor(round(fraction * len(returns), 6)))  # 0.29 * 100 is 28.999999999999996.
-    order = np.argsort(-returns, kind="stable")
-    if count < len(returns) and returns[order[count - 1]] == returns[order[count]]:
-        cut = returns[order[count]]
+def best_of(returns: Floats, share: float) -> Ints:
+    """Return the positions of the highest returns: this share of all, rounded down but at least one."""
+    count = max(1, math.floor(round(share * len(returns), 6)))  # 0.29 * 100 is 28.999999999999996.
+    return np.argsort(-returns, kind="stable")[:count]
+
+
+def _top(returns: Floats, share: float) -> Floats:
+    chosen = np.zeros(len(returns))
+    chosen[best := best_of(returns, share)] = 1
+    if (cut := returns[best[-1]]) in returns[chosen == 0]:
         log.warning(
             "episodes with the return %g lie on both sides of the cut; the earlier ones are kept", cut
         )
-    chosen = np.zeros(len(returns))
-    chosen[order[:count]] = 1
     return chosen
 
 

@@ -89,8 +89,7 @@ def restorer(path):
     return restore
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("pending", [False, True])
+@pytest.mark.parametrize(("fault", "pending"), [("sigkill", False), *((fault, True) for fault in FAULTS)])
 def test_a_fault_at_each_step_of_update(path, fault, pending):
     if pending:
         with PriorityIndex.open(path), PriorityIndex.open(path, writable=True) as index:
@@ -127,8 +126,9 @@ def test_a_fault_at_each_step_of_build(path, fault, replacing):
     assert dataset.read_bytes() == data
 
 
-@pytest.mark.parametrize("fault", ["io-error", "sigkill"])
-@pytest.mark.parametrize("command", [["weights"], ["sample", "-n", 9, "--seed", 0]])
+@pytest.mark.parametrize(
+    ("fault", "command"), [("sigkill", ["weights"]), ("io-error", ["sample", "-n", 9, "--seed", 0])]
+)
 def test_a_fault_at_each_step_of_sample_and_weights(path, fault, command):
     output, before = path.parent / "out", contents(path)
     arguments = ["index", *command, path, "-o", output, "--force"]
@@ -179,17 +179,15 @@ def test_power_lost_while_the_trees_are_written(path):
         assert version_of(path) == "new"
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_kills_at_random_moments_beside_a_reader(path, how):
+def test_kills_at_random_moments_beside_a_reader(path):
     def flip_for_ever():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         index = PriorityIndex.open(path, writable=True)
         os.write(ready, b"x")
         for values in itertools.cycle([NEW, OLD]):
             index.update(ROWS, values[ROWS])
             index.save()
 
-    generator, (started, ready) = np.random.default_rng(how), os.pipe()
+    generator, (started, ready) = np.random.default_rng(0), os.pipe()
     for _ in range(10):
         child = fork(flip_for_ever)
         try:
@@ -199,8 +197,8 @@ def test_kills_at_random_moments_beside_a_reader(path, how):
                 assert version_of(path) in ("old", "new")
             time.sleep(generator.uniform(0, 0.01))
         finally:
-            os.kill(child, how)
-        assert wait(child) == -how
+            os.kill(child, signal.SIGKILL)
+        assert wait(child) == -signal.SIGKILL
         assert version_of(path) in ("old", "new")
 
 

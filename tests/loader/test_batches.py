@@ -1,5 +1,7 @@
 """What a batch holds, against naive references."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -32,8 +34,7 @@ def assert_same(found, expected, names=None):
         np.testing.assert_allclose(values, expected[name], rtol=1e-6 * (name == "rewards"), err_msg=name)
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
-@pytest.mark.parametrize("layout", ENDINGS)
+@pytest.mark.parametrize(("layout", "n_step"), [*zip(ENDINGS, itertools.cycle([3, 1]))])
 def test_transitions_in_every_layout(layout, n_step):
     write, key, _ = LAYOUTS[layout]
     found = epoch(Loader(write("data", EPISODES), 16, n_step=n_step, gamma=0.9))

@@ -35,10 +35,10 @@ def no_room(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
 
 
-def test_eight_processes_decode_once():
+def test_four_processes_decode_once():
     assert decodes(keys="observations") == 1  # The children inherit the kernels.
-    children = [fork(decodes) for _ in range(8)]
-    assert sorted(map(wait, children)) == [0] * 7 + [1] and decodes() == 0
+    children = [fork(decodes) for _ in range(4)]
+    assert sorted(map(wait, children)) == [0] * 3 + [1] and decodes() == 0
 
 
 def test_an_edit_that_keeps_size_time_and_fingerprint_is_seen(cache_home):

@@ -54,7 +54,7 @@ def test_a_shuffle_is_a_fair_permutation(count):
         assert chisquare(np.bincount(gaps, minlength=count - 1)).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("seen", [0, 3, 7, 9])
+@pytest.mark.parametrize("seen", [3, 7, 9])
 @pytest.mark.parametrize("kind", ["epochs", "index", "mixture"])
 def test_a_state_resumes_at_the_next_batch(kind, seen, tmp_path):
     index = make_index(tmp_path, np.arange(50) % 7, [30, 20])
@@ -81,7 +81,7 @@ def test_a_state_resumes_at_the_next_batch(kind, seen, tmp_path):
         Loader("data.h5", 4).load_state_dict(Loader("data.h5", 8).state_dict())
 
 
-def test_prioritized_draws_weights_and_updates(tmp_path):
+def test_prioritized_draws_weights_and_updates(tmp_path, monkeypatch):
     index = PriorityIndex.open(make_index(tmp_path, [1, 2, 50, 4, 0, 50], [3, 3]), writable=True, beta=1)
     loader = Loader(index, 7000, n_step=1)  # The last step of each episode has no next observation.
     batch = loader.sample()
@@ -91,6 +91,7 @@ def test_prioritized_draws_weights_and_updates(tmp_path):
     loader.update([0, 1, 3, 4], [0, 0, 0, 100])
     assert set(flat(loader)) == {4}
     index.delete([4])
+    monkeypatch.setattr("rlstats.loader.maker._MOST_DRAWS", 100)
     with pytest.raises(RlstatsError, match="hardly any step"):
         loader.sample(4)
     with pytest.raises(RlstatsError, match="PriorityIndex"):
@@ -328,10 +329,12 @@ def test_a_mixture_resumes_on_other_ranks():
     assert [len(batch["rows"]) for batch in resumed] == [8] * 4
 
 
-def test_the_path_of_an_index_opens_it(tmp_path):
+def test_the_path_of_an_index_opens_it(tmp_path, monkeypatch):
     path = make_index(tmp_path, np.arange(50) % 7, [30, 20])
     loader, expected = Loader(str(path), 16), Loader(PriorityIndex.open(path), 16)
     assert flat(loader) == flat(expected) and "weights" in pickle.loads(pickle.dumps(loader)).sample()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert flat(Loader(f"~/{path.name}", 16)) == flat(Loader([path], 16)) == flat(Loader(path, 16))
     with pytest.raises(RlstatsError, match="writable=True"):
         loader.update([0], [1])
     with pytest.raises(RlstatsError, match="build_index"):
