@@ -6,7 +6,7 @@ The names in `__all__` are the public API. They load on first use, which keeps `
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Dataset": "rlstats.episodes",

@@ -56,8 +56,10 @@ def returned_surface():
     from rlstats.pipelines.apply import Applied
     from rlstats.pipelines.inspect import Inspection
     from rlstats.sampling.sampler import Draws
+    from rlstats.writers.publishing import Copied
 
-    classes = {cls.__name__: cls for cls in (Applied, CheckReport, Draws, Finding, Inspection, RowReader)}
+    returned = Applied, CheckReport, Copied, Draws, Finding, Inspection, RowReader
+    classes = {cls.__name__: cls for cls in returned}
     lines = python_surface(SimpleNamespace(__name__="returned", **classes), classes)
     return [line for line in lines if ".__init__" not in line]
 

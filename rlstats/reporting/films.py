@@ -13,7 +13,8 @@ from rlstats.aliases import Json
 from rlstats.datasets.cameras import Camera
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
-from rlstats.storage.frames import Frame, channel_axis
+from rlstats.images import channel_axis
+from rlstats.storage.frames import Frame
 
 # WebP takes no taller picture. It encodes squares of 16 pixels, which must not span two frames.
 _TALLEST, _SQUARE = 16383, 16

@@ -14,7 +14,8 @@ from rlstats.aliases import Floats, Json
 from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.places import locate
 from rlstats.files.threads import stop_if_asked
-from rlstats.storage.frames import Frame, channel_axis, open_video
+from rlstats.images import channel_axis
+from rlstats.storage.frames import Frame, open_video
 from rlstats.writers.clips import as_rate
 
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
