@@ -9,6 +9,7 @@ Here slots are counted from 1, as batches gather them. Slot 0 is a frame of zero
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
@@ -22,7 +23,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from isal import isal_zlib
 
-from rlstats.aliases import Batch, Flags, Ints
+from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
 from rlstats.errors import RlstatsError, log
 from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import write_at
@@ -123,6 +124,7 @@ class CameraFrames:
     def __init__(self, folder: CacheFolder, slots: Slots, column: StoredColumn, names: list[str]) -> None:
         self._slots, self._column, self._names = slots, column, names
         self._table, self._is_first_batch = FrameTable(folder, slots, column), True
+        self._spare = collections.deque[Bytes](maxlen=2 * len(names))
 
     def bytes_to_copy(self, batch: Batch) -> float:
         """Return the size of a batch's frames if all of them are known to be cached, and else infinity."""
@@ -160,9 +162,23 @@ class CameraFrames:
         column, parts = self._column, []
         for name in self._names:
             slots = batch[name]
-            batch[name] = aligned_empty(slots.shape + column.row_shape, column.dtype)
+            batch[name] = self._empty(slots.shape + column.row_shape)
             parts.append((slots.ravel(), batch[name].reshape(-1, *column.row_shape)))
         return parts
+
+    def _empty(self, shape: Shape) -> Frame:
+        """Return an array in the memory of a batch that is gone. Fresh pages take 3 times as long to fill."""
+        size = math.prod(shape) * self._column.dtype.itemsize
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(0, np.uint8)
+        if not size <= len(memory) <= 2 * size:
+            memory = aligned_empty((size,), memory.dtype)
+        # Every view of this array refers to it, and not to the memory behind it.
+        lent = np.frombuffer(memory.data[:size], self._column.dtype)
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent.reshape(shape)
 
     def _fill(self, wanted: Ints, parts: Sequence[Part], looks_around: bool) -> None:
         targets: dict[int, list[Frame]] = {}
