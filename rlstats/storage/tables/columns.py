@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.errors import import_extra
 from rlstats.storage.base import BYTES, TEXT, Spec
+from rlstats.tuning import TUNING
 
 pa: Any = import_extra(
     "pyarrow", "parquet", "reading parquet and arrow files, as LeRobot and Minari have them,"
@@ -27,6 +28,8 @@ class TableColumn(NamedTuple):
     dtype: np.dtype[Any]
     as_json: bool = False
     """Whether each row is given as text, since NumPy has no type for it."""
+    is_large: bool = False
+    """Whether reading it is worth loading a kernel for."""
 
     @property
     def row_bytes(self) -> int:
@@ -84,7 +87,10 @@ def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | Non
         problem = f"its type, {kind}, has no fixed rows of numbers. Leave it out with --exclude."
         return Spec((rows,), np.dtype(object), storage=storage, problem=problem)
     shape = fixed if declared is None or dtype.hasobject else declared
-    spec = Spec((rows, *shape), dtype, storage=storage, decoding=TableColumn(names, shape, dtype))
+    column = TableColumn(
+        names, shape, dtype, is_large=8 * rows * math.prod(shape) >= TUNING.kernel_from_bytes
+    )
+    spec = Spec((rows, *shape), dtype, storage=storage, decoding=column)
     if dtype.hasobject:
         spec = spec._replace(content="bytes" if dtype is BYTES else "text")
     if fixed == lengths and math.prod(fixed) != math.prod(shape):

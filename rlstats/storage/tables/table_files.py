@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 import threading
 from abc import ABC, abstractmethod
@@ -14,10 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.errors import RlstatsError
-from rlstats.files.buffers import DECODED_CACHE
-from rlstats.files.location import Location
+from rlstats.files.buffers import DECODED_CACHE, PAGE_BYTES, borrow
+from rlstats.files.location import Location, OpenFile
 from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
-from rlstats.storage.tables.columns import ARROW_ERRORS, BadRowError, TableColumn, member, pa, to_rows
+from rlstats.kernels import parquet as kernels
+from rlstats.storage.tables.columns import (
+    ARROW_ERRORS,
+    BadRowError,
+    TableColumn,
+    member,
+    nesting,
+    pa,
+    to_rows,
+)
 from rlstats.tuning import TUNING
 
 # Rows of pictures or text have no size that is known beforehand.
@@ -25,12 +35,22 @@ OBJECT_ROWS = 32
 _BUFFER_BYTES, _CURSOR_BYTES, _FOOTER_GROWTH = 256 << 10, 6 << 20, 8
 # These keep threads that want the same batch from each decoding it.
 _LOCKS = [threading.Lock() for _ in range(251)]
+_PHYSICAL = {"float32": "FLOAT", "float64": "DOUBLE", "int32": "INT32", "int64": "INT64"}
+_PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value
 
 
 class Footer(NamedTuple):
     metadata: Any
     starts: list[int]
     """The first row of each row group, and the number of rows."""
+    schema: Any
+
+
+class Batch:
+    """Decoded rows, with the number of rows that readers have taken from them."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values, self.rows_read = values, 0
 
 
 class TableFile(ABC):
@@ -172,7 +192,7 @@ class ParquetFile(TableFile):
         if footer is None:
             metadata = file.metadata
             sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-            footer = Footer(metadata, [0, *itertools.accumulate(sizes)])
+            footer = Footer(metadata, [0, *itertools.accumulate(sizes)], file.schema_arrow)
             if self._rows not in (None, footer.starts[-1]):
                 raise RlstatsError(
                     f"{self.path} has {footer.starts[-1]:,} rows, but the dataset's metadata says "
@@ -181,10 +201,13 @@ class ParquetFile(TableFile):
             DECODED_CACHE.put((self._owner, self.path), footer, _FOOTER_GROWTH * metadata.serialized_size)
         return file, footer
 
+    def _footer(self) -> Footer:
+        return DECODED_CACHE.get((self._owner, self.path)) or self._open()[1]
+
     def schema_and_rows(self) -> tuple[Any, int]:
         with self.faults():
-            file, footer = self._open()
-            return file.schema_arrow, footer.starts[-1]
+            footer = self._footer()
+            return footer.schema, footer.starts[-1]
 
     def first_rows(self, names: tuple[str, ...]) -> Any:
         with self.faults("/".join(names)):
@@ -199,26 +222,27 @@ class ParquetFile(TableFile):
             number = bisect.bisect_right(edges, start) - 1
             stretch = range(edges[number], edges[number + 1])
             first = start - (start - stretch.start) % height
-            batch = DECODED_CACHE.get((self._owner, self.path, column.names, first))
+            batch = DECODED_CACHE.get(key := (self._owner, self.path, column.names, first))
             if batch is None:
                 with _LOCKS[hash((self.path, column.names, stretch.start)) % len(_LOCKS)]:
                     batch = self._decode_up_to(column, stretch, first, height, rows)
-            if not len(values := batch[start - first : stop - first]):
+            if not len(values := batch.values[start - first : stop - first]):
                 return
+            batch.rows_read += len(values)
+            # A scan reads each row once, so keeping more would only fill memory. A batch of a larger row
+            # group stays, since it could be decoded again only from that group's start.
+            if batch.rows_read >= len(stretch) == len(batch.values):
+                DECODED_CACHE.take(key)
             yield values
             start += len(values)
 
     def prefetch(self, column: TableColumn, start: int, stop: int) -> None:
         with self.faults():
-            metadata, starts = DECODED_CACHE.get((self._owner, self.path)) or self._open()[1]
-        groups = parts_holding(starts, start, stop)
-        name, schema, spans = ".".join(column.names), metadata.schema, []
-        for leaf in range(metadata.num_columns):
-            if f"{schema.column(leaf).path}.".startswith(f"{name}."):
-                for chunk in (metadata.row_group(group).column(leaf) for group in groups):
-                    first = chunk.dictionary_page_offset or chunk.data_page_offset
-                    spans.append(range(first, first + chunk.total_compressed_size))
-        self.path.open().prefetch(spans)
+            metadata, starts, _ = self._footer()
+        groups, leaves = parts_holding(starts, start, stop), _leaves_of(metadata, column)
+        self.path.open().prefetch(
+            _span(metadata.row_group(g).column(leaf)) for leaf in leaves for g in groups
+        )
 
     def _stretches(self, height: int, rows: int) -> list[int]:
         """Return the rows at which decoding may begin: starts of row groups, about a batch apart or more."""
@@ -227,7 +251,7 @@ class ParquetFile(TableFile):
         key = (self._owner, self.path, height)
         edges: list[int] | None = DECODED_CACHE.get(key)
         if edges is None:
-            edges, starts = [0], self._open()[1].starts
+            edges, starts = [0], self._footer().starts
             for first, following in itertools.pairwise(starts):
                 if first > edges[-1] and following - edges[-1] > height:
                     edges.append(first)
@@ -237,15 +261,15 @@ class ParquetFile(TableFile):
 
     def _decode_up_to(
         self, column: TableColumn, stretch: range, wanted: int, height: int, rows: int
-    ) -> NDArray[Any]:
+    ) -> Batch:
         """Decode and cache the batches of a stretch up to the one at row `wanted`, and return that one.
 
         A row group decodes only from its start, so this carries on where an earlier read has stopped, if any
         has.
         """
         key = (self._owner, self.path, column.names)
-        if (known := DECODED_CACHE.get((*key, wanted))) is not None:  # Another thread has just decoded it.
-            return np.asarray(known)
+        if isinstance(known := DECODED_CACHE.get((*key, wanted)), Batch):  # Another thread has decoded it.
+            return known
         for first in range(wanted, stretch.start - 1, -height):
             cursor: Iterator[NDArray[Any]] | None = DECODED_CACHE.take((*key, first, "cursor"))
             if cursor is not None:
@@ -253,28 +277,77 @@ class ParquetFile(TableFile):
         cursor = cursor or self._cursor(column, stretch, height, rows)
         for at, values in zip(range(first, wanted + 1, height), cursor, strict=False):
             size = sum(len(row) + 128 for row in values) if values.dtype.hasobject else values.nbytes
-            DECODED_CACHE.put((*key, at), values, size)
+            DECODED_CACHE.put((*key, at), batch := Batch(values), size)
             if at == wanted:
                 if at + height < stretch.stop:
                     DECODED_CACHE.put((*key, at + height, "cursor"), cursor, _CURSOR_BYTES)
-                return values
+                return batch
         raise OSError("it has fewer rows than it says")
 
     def _cursor(self, column: TableColumn, stretch: range, height: int, rows: int) -> Iterator[NDArray[Any]]:
         """Yield batches of exactly `height` rows, except for the last. pyarrow may cut its own shorter."""
-        file, (_, starts) = self._open()
-        groups = range(bisect.bisect_left(starts, stretch.start), bisect.bisect_left(starts, stretch.stop))
+        footer = self._footer()
+        groups = range(*(bisect.bisect_left(footer.starts, row) for row in (stretch.start, stretch.stop)))
         if not self.path.is_local:
             self.prefetch(column, stretch.start, stretch.stop)
+        elif column.is_large and len(stretch) <= height and stretch.stop <= rows:
+            values = np.empty((len(stretch), *column.row_shape), column.dtype)
+            if _read_with_kernel(OpenFile(str(self.path)), footer, groups, column, values):
+                yield values
+                return
         held: list[NDArray[Any]] = []
         given = first = stretch.start
-        for batch in file.iter_batches(height, groups, [".".join(column.names)], use_threads=False):
+        for batch in self._open()[0].iter_batches(
+            height, groups, [".".join(column.names)], use_threads=False
+        ):
             held.append(_converted(batch, column, first, rows))
             first += batch.num_rows
             while held and (first - given >= height or first >= stretch.stop):
                 joined = held[0] if len(held) == 1 else np.concatenate(held)
                 held, given = [joined[height:]] if len(joined) > height else [], given + height
                 yield joined[:height]
+
+
+def _leaves_of(metadata: Any, column: TableColumn) -> dict[int, Any]:
+    """Return the file's physical columns that make up a column, by their numbers."""
+    from pyarrow import parquet
+
+    # `metadata.schema` would make a cycle of references, which keeps a dropped footer in memory.
+    name, leaves = ".".join(column.names), parquet.ParquetSchema(metadata)
+    return {i: leaf for i, leaf in enumerate(leaves) if f"{leaf.path}.".startswith(f"{name}.")}
+
+
+def _span(chunk: Any) -> range:
+    first = chunk.dictionary_page_offset or chunk.data_page_offset
+    return range(first, first + chunk.total_compressed_size)
+
+
+def _read_with_kernel(
+    file: OpenFile, footer: Footer, groups: range, column: TableColumn, out: NDArray[Any]
+) -> bool:
+    """Fill `out` with whole row groups of numbers, or of lists of them. Return False if Arrow has to."""
+    metadata, starts, schema = footer
+    number, leaves = schema.get_field_index(column.names[0]), _leaves_of(metadata, column)
+    if number < 0 or len(leaves) != 1 or not out.size:
+        return False
+    (place, leaf), width = leaves.popitem(), out[0].size
+    lengths, dtype = nesting(schema.field(number).type)
+    is_flat = lengths in ((width,), (None,)) or (not lengths and width == 1)
+    if not is_flat or dtype is None or dtype != out.dtype or leaf.physical_type != _PHYSICAL.get(dtype.name):
+        return False
+    chunks = [metadata.row_group(group).column(place) for group in groups]
+    if any(chunk.compression != "SNAPPY" for chunk in chunks):
+        return False
+    spans = zip(map(_span, chunks), groups, strict=True)
+    table = np.array([(span.start, len(span), starts[g + 1] - starts[g]) for span, g in spans], np.int64)
+    levels = leaf.max_repetition_level, leaf.max_definition_level
+    described = np.array([file.descriptor, _PREAD, dtype.itemsize // 4, width, *levels], np.int64)
+    with borrow() as scratch:
+        # A dictionary of values that never repeat, and the indices into it, take more than the values.
+        room = 2 * max(TUNING.parquet_batch_bytes, PAGE_BYTES)
+        stored, page, dictionary = (scratch.bytes(name, room) for name in ("stored", "page", "dictionary"))
+        header, words = np.empty(kernels.HEADER_NUMBERS, np.int64), out.reshape(-1).view(np.uint32)
+        return bool(kernels.read_chunks(described, table, header, stored, page, dictionary.view("u4"), words))
 
 
 def parts_holding(starts: Sequence[int], start: int, stop: int) -> range:
