@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import os
@@ -82,12 +83,28 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def main() -> NoReturn:
     # NumPy's BLAS would start a spinning thread for each core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's own allocator keeps about 40 MB more, and is no faster here.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Imports make many objects and no garbage, so look for it rarely, and not at all on the way out.
     gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, _terminate)
-    status = run(sys.argv[1:])
+    ended: list[int] = []
+    atexit.register(_leave_at_once, ended)  # The first to be registered is the last to run.
+    ended.append(run(sys.argv[1:]))
     gc.freeze()
-    sys.exit(status)
+    sys.exit(ended[0])
+
+
+def _leave_at_once(ended: list[int]) -> None:
+    """Spare taking the interpreter and its libraries apart, which is a tenth of a short command.
+
+    By now all other threads and exit handlers of Python are done. MPI has one in C, which must run too.
+    """
+    if ended and "mpi4py.MPI" not in sys.modules:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(ended[0])
 
 
 def run(arguments: Sequence[str]) -> int:

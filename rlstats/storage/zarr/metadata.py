@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,11 @@ class ChunkFiles(NamedTuple):
         """Return the name of the file that holds the value at a position in the array."""
         index = [str(at // side) for at, side in zip(position, self.shape, strict=True)]
         return self.separator.join([self.prefix, *index] if self.prefix else index) or "0"
+
+    def all_keys(self, grid: Shape) -> Iterator[str]:
+        """Yield the names of all files, given their number along each axis."""
+        sides = [[self.prefix]] * bool(self.prefix) + [list(map(str, range(n))) for n in grid]
+        return map(self.separator.join, itertools.product(*sides))
 
 
 def files_of(spec: Spec) -> ChunkFiles:

@@ -191,7 +191,11 @@ class ZarrStore(Store):
     def absent_chunks(self, array: Array) -> int:
         spec, files, stored = array.spec, files_of(array.spec), 0
         grid, per_file = spec.grid, files.sharding.grid if files.sharding else (1,) * len(spec.shape)
-        for name in self._chunk_keys(array.path):
+        names = set(self._chunk_keys(array.path))
+        # As a rule all are there, and spelling their names is far quicker than parsing them.
+        if not files.sharding and len(names) >= math.prod(grid) and names.issuperset(files.all_keys(grid)):
+            return 0
+        for name in sorted(names):
             index = [int(number) for number in re.findall("[0-9]+", name)]
             if len(index) != len(grid) or files.key([*map(operator.mul, index, files.shape)]) != name:
                 continue
