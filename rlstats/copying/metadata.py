@@ -34,7 +34,7 @@ from rlstats.files.location import Location
 from rlstats.files.places import local_path, read_json
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA, minari_sidecar
-from rlstats.storage.writer import Edits
+from rlstats.storage.writer import Document, Edits
 
 _DATASET_ID = re.compile(r"[-\w/]+-v[0-9]+")
 _SPACES = {"observations": "observation_space", "actions": "action_space"}
@@ -55,6 +55,7 @@ class Metadata:
         self._is_minari = dataset.layout is MINARI
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
+        self._latest: tuple[object, Json | None] = None, None
 
     def edits(self, source: int) -> Edits:
         """Return the attributes to set in the copy of a source."""
@@ -77,9 +78,14 @@ class Metadata:
         return edits
 
     def _record(self, old: Record, entries: Mapping[str, Json]) -> Json | None:
+        """Return a source's new record. The files of a folder mostly share theirs."""
+        if (latest := self._latest)[0] == (old, entries):
+            return latest[1]
         undone = {change.field.name for change in self._changes if change.inverse}
         kept = {name: entry for name, entry in old.fields.items() if name not in undone}
-        return replace(old, fields={**kept, **entries}, added={**old.added, **self.added}).to_json()
+        new = replace(old, fields={**kept, **entries}, added={**old.added, **self.added}).to_json()
+        self._latest = latest = (old, entries), new and Document(new)
+        return latest[1]
 
     def _reward_attributes(self, source: int) -> dict[str, Json]:
         store, produce = self._dataset.store(source), self.producer(source, Scratch())

@@ -6,6 +6,7 @@ Writers know nothing of fields or statistics: the caller produces the new values
 from __future__ import annotations
 
 import functools
+import json
 import math
 import re
 from abc import ABC, abstractmethod
@@ -36,6 +37,14 @@ LEFT_OUT = " is left out: "
 """A note with these words, between a thing and the reason, tells of a loss that the user has to allow."""
 Edits = Mapping[str, Mapping[str, Any]]
 """New attribute values by the path of their owner. None removes an attribute."""
+
+
+class Document(dict[str, Any]):
+    """An attribute's value that many files share, so that it is turned into JSON text only once."""
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(self)
 
 
 class Compression(NamedTuple):

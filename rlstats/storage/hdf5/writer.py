@@ -156,7 +156,7 @@ class Hdf5Writer(writing.Writer):
             notes = self._lay_out(store, file)
             self._take_in_spools(file, batches)
             for path, values in edits.items():
-                node = file[encode(path)] if path else file
+                node = h5py.HLObject(_open(file, path or "/"))
                 for name in values.keys() & node.attrs.keys():
                     del node.attrs[name]
                 set_attributes(node, {name: value for name, value in values.items() if value is not None})
@@ -341,7 +341,8 @@ def _convert_other(store: Store, array: Array, file: h5py.File) -> bool:
 
 def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
     """Set values of any origin. What HDF5 has no type for, such as a dictionary, becomes JSON text."""
-    for name, value in values.items():
+    for name, given in values.items():
+        value = given.text if isinstance(given, writing.Document) else given
         try:
             if isinstance(value, list) and len({type(cell) for cell in np.array(value, object).ravel()}) > 1:
                 value = (
