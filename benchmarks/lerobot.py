@@ -24,7 +24,9 @@ from benchmarks import harness
 FRAMES, WIDTH, HORIZON = 3_800_000, 14, 50
 # Two arms of six joints. Their grippers, columns 6 and 13, stay absolute.
 DELTAS = "0,1,2,3,4,5,7,8,9,10,11,12"
-EPISODE_STEPS, EPISODES_A_FILE = (400, 1100), 750
+EPISODE_STEPS, FILE_BYTES = (400, 1100), 100 << 20
+# The servos of ALOHA and the SO-100 report one of 4,096 positions a turn.
+TICK = 2 * np.pi / 4096
 _TEMPLATES = {
     "v2.1": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "v3.0": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -32,7 +34,7 @@ _TEMPLATES = {
 
 
 def episode_tables(frames: int) -> Iterator[Any]:
-    """Joints wander, and each state trails its action."""
+    """Joints wander in the steps of their encoders, and each state trails its action."""
     random, first, number = np.random.default_rng(0), 0, 0
     while first < frames:
         steps = np.arange(min(random.integers(*EPISODE_STEPS), frames - first))
@@ -41,6 +43,7 @@ def episode_tables(frames: int) -> Iterator[Any]:
             "observation.state": path[:-1] + random.normal(0, 0.002, path[1:].shape),
             "action": path[1:],
         }
+        vectors = {name: np.round(values / TICK) * TICK for name, values in vectors.items()}
         yield pa.table(
             {
                 k: pa.FixedSizeListArray.from_arrays(v.astype(np.float32).ravel(), WIDTH)
@@ -53,10 +56,9 @@ def episode_tables(frames: int) -> Iterator[Any]:
 
 
 def write_dataset(root: Path, frames: int, version: str) -> None:
-    """As LeRobot records: snappy, dictionaries, and a row group for each episode."""
-    listed, writer, template = [], None, _TEMPLATES[version]
+    """As LeRobot records: snappy, dictionaries, a row group for each episode, and files of 100 MB."""
+    listed, writer, template, file = [], None, _TEMPLATES[version], 0
     for number, table in enumerate(episode_tables(frames)):
-        file = number // EPISODES_A_FILE
         path = root / template.format(
             episode_chunk=number // 1000, episode_index=number, chunk_index=0, file_index=file
         )
@@ -70,6 +72,7 @@ def write_dataset(root: Path, frames: int, version: str) -> None:
         listed.append(
             {"episode_index": number, "length": len(table), "data/chunk_index": 0, "data/file_index": file}
         )
+        file += path.stat().st_size >= FILE_BYTES
     assert writer
     writer.close()
     _write_metadata(root / "meta", version, listed)

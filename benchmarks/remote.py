@@ -1,6 +1,7 @@
 """Fits from a real S3 server on this machine, with 30 ms added to every request. Whole commands are timed.
 
-The server and the delaying proxy share the cores with each contender.
+The server and the delaying proxy share the cores with each contender. Each case runs twice: as fast as those
+cores allow, and over a link of 1 Gbit/s, where the network is the limit as it is for most users.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import datasets
+from benchmarks.episodes_data import write_robomimic
 from benchmarks.harness import (
     ROOT,
     data_folder,
@@ -27,7 +29,7 @@ from benchmarks.harness import (
     rlstats,
 )
 
-DELAY = 0.03
+DELAY, LINK_BYTES_A_SECOND = 0.03, 125e6
 CASES = ("zarr", "hdf5", "episodes")
 CACHES = ("readahead", "blockcache", "all")
 
@@ -38,12 +40,13 @@ def write(case: str, folder: Path, scale: float) -> Path:
         return datasets.write_zarr(folder / "data.zarr", shape, 2)
     if case == "hdf5":
         return datasets.write_hdf5(folder / "data.h5", shape, chunks=(min(15_000, shape[0]), datasets.WIDTH))
-    return datasets.write_episodes(folder / "episodes.h5", max(2, int(2000 * scale)))
+    return write_robomimic(folder / "episodes.h5", max(2, int(2000 * scale)))
 
 
-def compare(case: str, path: Path, url: str, rounds: int) -> dict[str, float]:
+def compare(case: str, path: Path, url: str, rounds: int, with_peers: bool) -> dict[str, float]:
     here, there, copy = (path.with_name(name) for name in ("here.json", "there.json", "copy"))
     peers = [f"h5py-{cache}" for cache in CACHES] if case == "episodes" else ["dask"]
+    peers *= with_peers
     commands = {
         "local": rlstats("fit", path, "-o", here, "--force"),
         "remote": rlstats("fit", url, "-o", there, "--force"),
@@ -54,14 +57,14 @@ def compare(case: str, path: Path, url: str, rounds: int) -> dict[str, float]:
     fields = json.loads(there.read_text())["fields"]
     assert fields == json.loads(here.read_text())["fields"]
     for name in peers:
-        ours = fields["obs" if case == "episodes" else "observations"]
+        ours = fields["states" if case == "episodes" else "observations"]
         np.testing.assert_allclose(runs[name][0].report["mean"], ours["mean"], atol=1e-6)
     seconds = {name: median(own) for name, own in runs.items()}
-    best = min(peers, key=seconds.__getitem__)
+    fastest = sorted(peers, key=seconds.__getitem__)[:1]
     return {f"{name}_seconds": value for name, value in seconds.items()} | {
-        "over_slower_of_download_and_local": seconds["remote"] / max(seconds["download"], seconds["local"]),
+        "over_download": ratio(runs["remote"], runs["download"]),
         "over_download_plus_local": seconds["remote"] / (seconds["download"] + seconds["local"]),
-        f"times_as_fast_as_{best}": ratio(runs[best], runs["remote"]),
+        **{f"times_as_fast_as_{best}": ratio(runs[best], runs["remote"]) for best in fastest},
         "peak_mb": peak_mb(runs["remote"]),
     }
 
@@ -80,7 +83,10 @@ def main() -> None:
                     path = write(case, folder, arguments.scale)
                     url = proxy.upstream.upload(path, path.name)
                     os.sync()
-                    report({"case": case} | compare(case, path, url, arguments.rounds))
+                    for link, rate in (("unlimited", None), ("1 Gbit/s", LINK_BYTES_A_SECOND)):
+                        proxy.rate = rate
+                        figures = compare(case, path, url, arguments.rounds, with_peers=not rate)
+                        report({"case": case, "link": link} | figures)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def h5py_over_s3fs(url: str, cache: str) -> Any:
 
     from benchmarks.peers import four_statistics
 
-    parts: dict[str, list[Any]] = {"obs": [], "actions": [], "rewards": []}
+    names = ("states", "actions", "rewards", "obs/object", "obs/robot0_joint_pos")
+    parts: dict[str, list[Any]] = {name: [] for name in names}
     with s3fs.S3FileSystem().open(url, cache_type=cache) as stream, h5py.File(stream, "r") as file:
         for demo in file["data"].values():
             for name, arrays in parts.items():

@@ -199,6 +199,14 @@ class Proxy(_Server):
         super().__init__(_Forwarding)
         self.upstream, self.delay = upstream, delay
         self.fault, self.requests = lambda request: None, []
+        self.rate, self._busy_until, self._lock = None, 0.0, threading.Lock()
+
+    def wait_for_link(self, size):
+        """All answers share a link that carries `rate` bytes a second, if that is set."""
+        if self.rate:
+            with self._lock:
+                arrival = self._busy_until = max(self._busy_until, time.monotonic()) + size / self.rate
+            time.sleep(max(0.0, arrival - time.monotonic()))
 
     def fetched(self, part=""):
         return sum(request.sent for request in self.requests if part in request.path)
@@ -246,6 +254,7 @@ class _Forwarding(_Handler):
             pieces, self.close_connection = [content[: len(content) // 2]], True
         for piece in pieces:
             request.sent += len(piece)
+            self.server.wait_for_link(len(piece))
             self.wfile.write(piece)
         return None
 
