@@ -25,6 +25,9 @@ USUAL = (
     "rlds",
     "remote",
     "cameras",
+    "camera_batches",
+    "copy",
+    "report",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -157,7 +157,8 @@ def _dataset(
         if source.layout != sources[0].layout:
             raise RlstatsError(
                 f"{source.location} has the {source.layout} layout, but {sources[0].location} has the "
-                f"{sources[0].layout} layout. Treat them separately, or read all in one way with --layout."
+                f"{sources[0].layout} layout. Treat them separately, or first give them one layout with "
+                "`rlstats copy --to`. If one of them is misread, name its layout with --layout."
             )
     layout = layouts.named(sources[0].layout, sources[0].guess.pattern)
     names, steps = names_and_steps(parts)

@@ -19,10 +19,11 @@ from rlstats.aliases import Ints, Shape
 from rlstats.datasets.cameras import Camera, CameraError
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
+from rlstats.images import channel_axis
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
 from rlstats.stats.tables import CountedRows, Reduction, Runs, Table, reduction_for
-from rlstats.storage.frames import Frame, channel_axis
+from rlstats.storage.frames import Frame
 from rlstats.tuning import TUNING
 
 MAX_WIDTH = 1 << 20

@@ -14,7 +14,7 @@ import numpy as np
 from rlstats.aliases import Flags, Ints
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
-from rlstats.datasets.episode_choice import choose, select_episodes
+from rlstats.datasets.episode_choice import choose, narrowed
 from rlstats.datasets.steps import as_mask
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import is_url, locate, unpinned
@@ -139,7 +139,7 @@ def _measured(dataset: Dataset, wanted: Flags, task: FitTask, job: Job) -> Stats
 
 
 def _compare(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> _Comparison:
-    chosen = select_episodes(dataset, None, task.options.split)
+    chosen = narrowed(dataset, {"split": task.options.split})[1]
     now = identify(dataset, chosen, task, job)
     may_grow = dataset.layout.name == "lerobot"
     return _Comparison(chosen, now, *job.team.on_root(lambda: _find_again(earlier.sources, now, may_grow)))

@@ -110,6 +110,11 @@ def kind_of(location: Location, *, required: bool) -> str | None:
             f"{location} is a shard, which is read only as part of a dataset. Name the folder that holds "
             "dataset_info.json."
         )
+    if name.endswith(".json"):
+        raise RlstatsError(
+            f"{location} is no dataset. If it holds statistics, `rlstats show` prints them, `rlstats merge` "
+            "combines them, and other commands take them as --stats."
+        )
     if probe.head.startswith(b"ARROW1"):
         raise RlstatsError(
             f"{location} is a table, which is read only as part of a dataset. Name the folder that holds "

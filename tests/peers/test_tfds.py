@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
 from support import BIN, ROOT, run
@@ -91,4 +91,4 @@ def test_splits_take_the_episodes_that_tfds_takes(folder, theirs):
     serials = np.array([episode["serial"] for episode in theirs["episodes"]])
     with open_dataset(folder / "robot") as dataset:
         for split, due in theirs["splits"].items():
-            assert sorted(serials[select_episodes(dataset, None, split)]) == sorted(due), split
+            assert sorted(serials[narrowed(dataset, {"split": split})[1]]) == sorted(due), split

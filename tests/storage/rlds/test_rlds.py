@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlstats
-from rlstats.datasets.episode_choice import select_episodes
+from rlstats.datasets.episode_choice import narrowed
 from rlstats.describe.opening import open_dataset
 from rlstats.tuning import TUNING
 from storage.rlds.writer import Encoded, Pictures, example, record, robot_episode, write_rlds
@@ -108,7 +108,7 @@ def test_a_copy_keeps_the_layout_the_splits_and_the_pictures(root, tmp_path, nam
     np.testing.assert_allclose(copied["observation/state"].std, 1, 1e-6)
     np.testing.assert_array_equal(copied["action"].mean, stats["action"].mean)
     with open_dataset(tmp_path / name) as dataset:
-        assert select_episodes(dataset, None, "val").tolist() == [6, 7]
+        assert narrowed(dataset, {"split": "val"})[1].tolist() == [6, 7]
         assert dataset.field("observation/image").kind == "encoded"
 
 
