@@ -21,8 +21,13 @@ NAME, OLD = "local/robot", version("lerobot") < "0.4"
 DECODER = "pyav" if platform.machine() == "aarch64" else "torchcodec"
 
 
-def record(root, features, episodes, fps):
-    dataset = LeRobotDataset.create(NAME, fps, features, root, robot_type="arm")
+def record(root, features, episodes, fps, encoder=None):
+    options = {}
+    if encoder:
+        from lerobot.configs import RGBEncoderConfig
+
+        options["rgb_encoder"] = RGBEncoderConfig(**encoder)
+    dataset = LeRobotDataset.create(NAME, fps, features, root, robot_type="arm", **options)
     for episode in episodes:
         for step, task in enumerate(episode["task"]):
             frame = {name: episode[name][step] for name in features}

@@ -235,7 +235,8 @@ def test_lerobot_loads_a_copy_without_the_rests(owners, recorded, tmp_path, to):
     for ours, theirs in zip(found, episodes, strict=True):
         start = (theirs[TOUCH] == ours[TOUCH][0]).all((1, 2, 3)).argmax()
         stop = start + len(ours["action"])
-        assert 0 < start <= REST <= len(theirs["action"]) - stop + REST - 1 < 2 * REST
+        assert 0 < start <= REST
+        assert 0 < len(theirs["action"]) - stop <= REST
         due.append(cut(theirs, start, stop))
     assert_same(found, due, (TOP, WRIST))
 
@@ -319,11 +320,31 @@ def delete(owners, source, output, numbers):
     return edit_dataset(owners, output, "delete_episodes", *options)
 
 
-def record_plainly(owners, root, episodes):
+def record_plainly(owners, root, episodes, **encoder):
     """Record without the feature of two axes, on which LeRobot's delete fails."""
     features = {name: FEATURES[name] for name in ALOHA_FIELDS if name != "task"}
-    owners["lerobot"]("record", root, features, episodes, FPS)
+    # This is how the published ALOHA datasets name their columns and axes.
+    features["action"] = features["action"] | {"names": {"motors": JOINTS}}
+    features[TOP] = features[TOP] | {"names": ["height", "width", "channel"]}
+    owners["lerobot"]("record", root, features, episodes, FPS, encoder)
     return load(owners["lerobot"], root)[0]
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_lerobot_loads_a_copy_of_video_whose_frames_are_stored_out_of_order(owners, tmp_path, codec):
+    episodes = record_plainly(owners, tmp_path / "robot", EPISODES, vcodec=codec, g=10, crf=20)
+    rlstats.copy(tmp_path / "robot", tmp_path / "copy", exclude_episodes=[0], keep_steps={2: (3, 17)})
+    found, _ = load(owners["lerobot"], tmp_path / "copy")
+    assert_same(found[::2], episodes[1::2])
+    assert_same(found[1:2], [cut(episodes[2], 3, 17)], (TOP, WRIST))
+
+
+@EVERY_TARGET
+def test_lerobot_loads_a_grey_camera(owners, tmp_path, to):
+    episodes = [one | {WRIST: one[WRIST][..., :1]} for one in MORE]
+    due = convert(tmp_path / "copy", episodes, to=to)
+    found, _ = load(owners[to], tmp_path / "copy")
+    assert_same(found, due, [TOP])
 
 
 def test_lerobot_deletes_episodes_from_a_copy(owners, tmp_path):
