@@ -33,6 +33,7 @@ OPTIONS = {
     "rlds": ONE_ROUND,
     "remote": ONE_ROUND,
     "cameras": ONE_ROUND,
+    "copy": ["drop", "join", "aloha-jpeg", *ONE_ROUND],
 }
 
 
