@@ -33,6 +33,8 @@ OPTIONS = {
     "rlds": ONE_ROUND,
     "remote": ONE_ROUND,
     "cameras": ONE_ROUND,
+    "camera_batches": ["small"],
+    "report": ONE_ROUND,
     "copy": ["drop", "join", "aloha-jpeg", *ONE_ROUND],
 }
 
