@@ -26,8 +26,8 @@ from rlstats.storage.writer import Compression
 from rlstats.tuning import TUNING
 from rlstats.writers.steps import FieldReader, KeptSteps, Read, row_bytes
 
-# Finding a row takes about this much memory, however small the row is.
-_LEAST_ROW_BYTES = 128
+# Finding a row takes memory too, however small the row is, so it counts as at least this.
+_LEAST_ROW_BYTES = 512
 ROOT = "/"
 TASKS_ATTRIBUTE = "lerobot_tasks"
 """Outside LeRobot, this root attribute has the text of each value of the column `task_index`."""
