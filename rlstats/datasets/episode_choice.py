@@ -24,7 +24,7 @@ from rlstats.errors import RlstatsError, UsageError, counted, log, some
 from rlstats.parallel.job import Job
 from rlstats.sampling.schemes import best_of
 from rlstats.segments import Segments
-from rlstats.selectors import Numbers, format_ranges
+from rlstats.selectors import format_ranges
 
 
 class Choice(NamedTuple):
@@ -164,11 +164,6 @@ def _without_rest(dataset: Dataset, choice: Choice) -> Choice:
 def _named(dataset: Dataset, episodes: Ints) -> str:
     more = f" and {counted(len(episodes) - 1, 'other')}" * (len(episodes) > 1)
     return dataset.describe_episode(int(episodes[0])) + more
-
-
-def select_episodes(dataset: Dataset, episodes: Numbers = None, split: str | None = None) -> Ints | None:
-    """Return the ascending positions of the chosen episodes, or None for all."""
-    return narrowed(dataset, {"episodes": episodes, "split": split})[1]
 
 
 def as_positions(chosen: Ints, count: int) -> str:

@@ -42,6 +42,8 @@ def episodes_text(choice: Numbers, option: str) -> str | None:
     """Return a choice of episodes as it is recorded: `@FILE` gives way to what the file lists."""
     if option == "--exclude-episodes" and isinstance(choice, Sized) and not len(choice):
         return ""
+    if isinstance(choice, list | tuple) and any(isinstance(one, str) for one in choice):
+        choice = ",".join(as_text(one, option) or "" for one in choice)  # Names may stand beside numbers.
     text = as_text(choice, option)
     if not (text and text.startswith("@")):
         return text

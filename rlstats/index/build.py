@@ -61,9 +61,7 @@ def build_index(
     reward adds nothing to a return.
     """
     with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
-        scheme = Scheme.parse(
-            by, options["alpha"], options["epsilon"], options["temperature"], options["top"]
-        )
+        scheme = Scheme.parse(by, options)
         paths = locate_datasets(datasets)
         keys, exclude = as_list(options["keys"]), as_list(options["exclude"])
         shares = _checked_shares(options["dataset_weights"], len(paths))

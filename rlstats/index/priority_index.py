@@ -68,14 +68,13 @@ class PriorityIndex:
         folder = IndexFolder(path, writable=writable)
         try:
             weighting = Weighting.checked(folder.header.beta if beta is None else beta, anneal, correction)
+            index = cls(folder, DrawSequence(weighting, generator), dataset)
             if dataset is not None:
-                from rlstats.index.origin import IndexedDataset
-
-                IndexedDataset.of(folder, dataset).open().close()
+                index._indexed().open().close()
         except BaseException:
             folder.close()
             raise
-        return cls(folder, DrawSequence(weighting, generator), dataset)
+        return index
 
     def __len__(self) -> int:
         return self._folder.header.rows

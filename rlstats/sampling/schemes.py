@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,14 +37,8 @@ class Scheme:
     top: float | None
 
     @classmethod
-    def parse(
-        cls,
-        by: str,
-        alpha: float | None = None,
-        epsilon: float | None = None,
-        temperature: float | None = None,
-        top: float | None = None,
-    ) -> Scheme:
+    def parse(cls, by: str, options: Mapping[str, Any]) -> Scheme:
+        alpha, epsilon, temperature, top = map(options.get, ("alpha", "epsilon", "temperature", "top"))
         kind, colon, argument = by.partition(":")
         if kind not in BY_ROW + BY_RETURN:
             raise UsageError(f"there is no scheme {by!r}. {suggest(kind, SPELLINGS)}")

@@ -203,3 +203,8 @@ def test_force_replaces_an_index_with_a_marker_but_not_with_other_files(demos, t
     (tmp_path / "i/.notes").write_text("mine")
     rlstats_here(*build, status=1)
     assert (tmp_path / "i/.notes").read_text() == "mine"
+
+
+def test_a_list_may_hold_names_beside_numbers(tmp_path):
+    dataset = rlstats.open(write_act(tmp_path / "demos", make_episodes([3, 4, 5, 6])))
+    assert [episode.steps for episode in dataset.select(["episode_3.hdf5", np.int64(1)])] == [4, 6]
