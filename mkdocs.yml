@@ -28,21 +28,22 @@ nav:
       - tutorials/offline-rl.md
   - Guides:
       - guides/datasets.md
-      - guides/fitting.md
       - guides/checking.md
       - guides/reports.md
       - guides/copying.md
-      - guides/applying.md
-      - guides/loading.md
-      - guides/sampling.md
+      - guides/fitting.md
       - guides/robots.md
       - guides/cameras.md
-      - guides/rlds.md
+      - guides/loading.md
+      - guides/sampling.md
       - guides/trainers.md
+      - guides/applying.md
       - guides/deploying.md
       - guides/online.md
+      - guides/rlds.md
       - guides/remote.md
       - guides/clusters.md
+  - comparison.md
   - Reference:
       - reference/commands.md
       - reference/python.md
