@@ -1,7 +1,7 @@
 """Run the examples of a page, in order, beside a copy of the sample data, and compare what they print.
 
-A `text` block that directly follows an example is that example's output. Each of its lines must be printed, in that
-order. `...` stands for lines that are left out, or within a line for a part that varies.
+A `text` block that directly follows an example is that example's output. Each of its lines must be printed,
+in that order. `...` stands for lines that are left out, or within a line for a part that varies.
 
 `python tests/documented.py [PAGE]...` rewrites the outputs that are stale, and fills those that are empty.
 """
@@ -108,8 +108,8 @@ def _outputs(page, folder, with_peers):
     if page == "docs/guides/rlds.md":
         _write_rlds(folder / "pick_place")
     chosen = [example for example in examples(page) if with_peers or not example.needs_peers]
-    # One Python process for the page, so that names carry over from block to block. Both of its streams go to one
-    # pipe, so that their lines come in the order in which a terminal shows them.
+    # One Python process for the page, so that names carry over from block to block. Both of its streams go
+    # to one pipe, so that their lines come in the order in which a terminal shows them.
     script = ["import os as _os, subprocess as _subprocess", "_os.dup2(2, 1)"]
     for _, language, code, *_ in chosen:
         script.append(f"print({_NEXT_EXAMPLE!r})")
