@@ -149,60 +149,97 @@ def _part(help: str, metavar: str = "NUMBER") -> Option:
 
 
 class FieldKeywords(TypedDict, total=False):
-    keys: Annotated[Patterns, Option("A field, group or glob.", "PATTERN", REPEATED)]
-    exclude: Annotated[Patterns, Option("Fields to leave out.", "PATTERN", REPEATED)]
+    keys: Annotated[Patterns, Option("Only this field, group or glob.", "PATTERN", REPEATED)]
+    exclude: Annotated[Patterns, Option("Leave out these fields.", "PATTERN", REPEATED)]
 
 
 class SubsetKeywords(TypedDict, total=False):
     hold_out: Annotated[
-        float | None, Option("Draw this share of the episodes for the split val.", "SHARE", SHARE)
+        float | None,
+        Option(
+            "Set aside this share of the episodes, such as 0.1, as the split val. The others are train, "
+            "the default.",
+            "SHARE",
+            SHARE,
+        ),
     ]
-    split_seed: Annotated[int, Option("Decides which episodes are held out.", "N", WHOLE, 0)]
-    best: Annotated[float | None, Option("Only this share, by highest return.", "SHARE", SHARE)]
-    trim_idle: Annotated[bool, _switch("Leave out the rest at each episode's start and end.")]
+    split_seed: Annotated[int, Option("The seed that decides which episodes are set aside.", "N", WHOLE, 0)]
+    best: Annotated[
+        float | None,
+        Option("Keep this share of the episodes: those with the highest returns.", "SHARE", SHARE),
+    ]
+    trim_idle: Annotated[
+        bool, _switch("Leave out the steps at each episode's start and end in which nothing moves.")
+    ]
     keep_steps: Annotated[
         "str | PathLike | Mapping[int | str, tuple[int, int]] | None",
-        Option("Keep only the steps that lines such as `demo_3 20:350` give.", "@FILE"),
+        Option("Cut episodes to the steps that this file lists, in lines such as `demo_3 20:350`.", "@FILE"),
     ]
 
 
 class EpisodeKeywords(SubsetKeywords, total=False):
     episodes: Annotated[
-        Numbers, Option("Only these: 0:100,120 (ends exclusive), demo_12 or @FILE.", "RANGES")
+        Numbers,
+        Option(
+            "Take only these episodes: 0:100,120 (0 to 99, and 120), names such as demo_12, or a list in "
+            "@FILE.",
+            "RANGES",
+        ),
     ]
-    exclude_episodes: Annotated[Numbers, Option("Leave these out. @FILE lists them.", "RANGES")]
+    exclude_episodes: Annotated[
+        Numbers, Option("Leave out these episodes, written in the same way.", "RANGES")
+    ]
     split: Annotated[
-        str | None, Option("Only this split: the dataset's own, or train or val of --hold-out.", "NAME", TEXT)
+        str | None,
+        Option(
+            "Take only this split: one that the dataset has, or train or val with --hold-out.", "NAME", TEXT
+        ),
     ]
 
 
 class CameraKeywords(TypedDict, total=False):
-    images: Annotated[bool, _switch("Decode cameras too: videos, and JPEG or PNG frames.")]
-    image_stride: Annotated[int, Option("Take every Nth frame of each episode.", "N", COUNT, 1)]
+    images: Annotated[bool, _switch("Also decode videos, and JPEG or PNG frames.")]
+    image_stride: Annotated[int, Option("Use only every Nth frame.", "N", COUNT, 1)]
 
 
 class ReadingKeywords(TypedDict, total=False):
     description: Annotated[
         "DescriptionSource",
-        Option("What the dataset means. By default it is in DATASET.rlstats.json.", "FILE", DESCRIPTION),
+        Option(
+            "A file from `rlstats inspect` that says what the rows mean. By default, DATASET.rlstats.json "
+            "is used if it is there.",
+            "FILE",
+            DESCRIPTION,
+        ),
     ]
-    layout: Annotated[str | None, Option("Override the detected layout.", "NAME")]
+    layout: Annotated[
+        str | None,
+        Option(
+            "Read the dataset in this layout, such as d4rl or robomimic. plain reads the arrays as they "
+            "are stored.",
+            "NAME",
+        ),
+    ]
     episode_ends: Annotated[
         str | None,
         Option(
-            "Override where episodes end: flag fields, ends:FIELD, offsets:FIELD, lengths:FIELD, "
-            "lasts:FIELD, starts:FIELD, before:FIELD, restarts:FIELD, zeros:FIELD, ids:FIELD, every:N, jump, "
-            "leaps:FIELD@FACTOR or none, joined by +; or shuffled.",
+            "Say where episodes end: FIELD (where that flag is set), every:N (steps), ids:FIELD (where it "
+            "changes) or none. Join rules with +. The manual's page on layouts explains the others: "
+            "ends:, offsets:, lengths:, lasts:, starts:, before:, restarts:, zeros:, leaps:, jump and "
+            "shuffled.",
             "RULE",
         ),
     ]
     episode_pattern: Annotated[
-        str | None, Option("How paths name episodes and fields, as in 'run{episode}/{field}'.", "PATTERN")
+        str | None,
+        Option(
+            "Say how the arrays' paths name episodes and fields, as in 'run{episode}/{field}'.", "PATTERN"
+        ),
     ]
     roles: Annotated[
         "ByField",
         Option(
-            "Override what fields are: observation, next-observation, action, reward, terminal, timeout, "
+            "Say what fields are: observation, next-observation, action, reward, terminal, timeout, "
             "flag, info or metadata.",
             "PATTERN=ROLE",
             REPEATED,
@@ -221,40 +258,58 @@ class MeaningKeywords(TypedDict, total=False):
         ),
     ]
     offsets: Annotated[
-        "ByField", Option("1 if it is stored one row late, as Dreamer's rewards are.", "FIELD=0|1", REPEATED)
+        "ByField",
+        Option(
+            "1 if the field's value for step t lies in row t+1, as Dreamer's rewards do.",
+            "FIELD=0|1",
+            REPEATED,
+        ),
     ]
     terminations: Annotated[
         str | None,
-        Option("Which steps terminate: FIELD, zeros:FIELD, ends (all last steps) or none.", "RULE"),
+        Option(
+            "Which steps terminate: FIELD (where it is set), zeros:FIELD (where it is 0), ends (every "
+            "last step) or none.",
+            "RULE",
+        ),
     ]
     time_limit: Annotated[
         int | str | None,
         Option(
-            "An episode that ends after so many steps, or by this flag, is cut short.", "STEPS|FIELD|none"
+            "An episode that ends after so many steps, or with this flag set, ran out of time and did not "
+            "terminate.",
+            "STEPS|FIELD|none",
         ),
     ]
     padding: Annotated[
         str | None,
         Option(
-            "Rows that are not data: zeros, leading, constant, repeats, value:NUMBER, lengths:FIELD, "
+            "Which rows only fill space: zeros, leading, constant, repeats, value:NUMBER, lengths:FIELD, "
             "mask:FIELD, after:FIELD or none.",
             "RULE",
         ),
     ]
     column_names: Annotated["ByField", Option("The names of a field's columns.", "FIELD=A,B,...", REPEATED)]
     channel_order: Annotated["ByField", Option("The order of a camera's colours.", "FIELD=rgb|bgr", REPEATED)]
-    absent_chunks: Annotated["ByField", Option("They were left out on purpose.", "FIELD=fill", REPEATED)]
+    absent_chunks: Annotated[
+        "ByField",
+        Option(
+            "The field's absent chunks are no loss, so read them as its fill value.", "FIELD=fill", REPEATED
+        ),
+    ]
     fps: Annotated[float | None, Option("Steps a second.", "N", NUMBER)]
 
 
 class ChunkKeywords(TypedDict, total=False):
-    horizon: Annotated[int | None, Option("Take the actions as chunks of H steps.", "H", WHOLE)]
-    stride: Annotated[int, Option("Take every Nth step into a chunk.", "N", COUNT, 1)]
-    per_step: Annotated[bool, _switch("A statistic for each step of the chunk, shaped (H, D).")]
+    horizon: Annotated[
+        int | None, Option("Use action chunks: for each step, the H actions from there on.", "H", WHOLE)
+    ]
+    stride: Annotated[int, Option("A chunk takes every Nth action.", "N", COUNT, 1)]
+    per_step: Annotated[bool, _switch("Give each of a chunk's H steps its own statistics.")]
     tail: Annotated[
         str,
         Option(
-            "Past an episode's end, repeat its last action or drop the chunk.",
+            "If a chunk reaches past the episode's end, repeat the last action, or drop the chunk.",
             kind=one_of("repeat", "drop"),
             default="repeat",
         ),
@@ -262,12 +317,19 @@ class ChunkKeywords(TypedDict, total=False):
     delta_from: Annotated[
         str | None,
         Option(
-            "Subtract this field, or its columns (state[7:14]), at the chunk's first step.", "FIELD", TEXT
+            "Make the actions relative: subtract this field, or its columns (state[7:14]), as it is at "
+            "the chunk's first step.",
+            "FIELD",
+            TEXT,
         ),
     ]
     delta_columns: Annotated[
         Numbers | Iterable[str],
-        Option("Only from these: 0:6,7:13 or '!*gripper*', or ACTION@STATE as in 0:6@7:13.", "COLUMNS"),
+        Option(
+            "Make only these columns relative, as in 0:6,7:13 or '!*gripper*'. 0:6@7:13 pairs columns of "
+            "the action with others of the state.",
+            "COLUMNS",
+        ),
     ]
     relative_pose: Annotated[
         "Poses",
@@ -283,31 +345,49 @@ class ChunkKeywords(TypedDict, total=False):
 class PartKeywords(TypedDict, total=False):
     """These override parts of the preset's formula."""
 
-    columns: Annotated[Any, _part("Change only these, as in 0:6,8 (ends exclusive) or '!*gripper*'.", "LIST")]
+    columns: Annotated[
+        Any, _part("Normalize only these columns, as in 0:6,8 (0 to 5, and 8) or '!*gripper*'.", "LIST")
+    ]
     # None switches the clip off, so the default has to be something else.
     clip: Annotated[
-        Any, Option("Clip to ±BOUND or to LOW,HIGH. none switches it off.", "BOUND", FOR_FIELDS, ...)
+        Any,
+        Option(
+            "Clip the result to ±BOUND, or to LOW,HIGH. none removes the preset's clip.",
+            "BOUND",
+            FOR_FIELDS,
+            ...,
+        ),
     ]
-    eps: Annotated[FieldNumbers, _part("Epsilon, which keeps the spread away from 0.")]
-    eps_mode: Annotated[FieldTexts, _part(f"Where epsilon goes: {', '.join(EPS_MODES)}.", "MODE")]
-    floor: Annotated[FieldNumbers, _part("The smallest spread to divide by.")]
+    eps: Annotated[
+        FieldNumbers,
+        _part("Epsilon, a small number that keeps the divisor (the std or the range) away from 0."),
+    ]
+    eps_mode: Annotated[FieldTexts, _part(f"How epsilon is used: {', '.join(EPS_MODES)}.", "MODE")]
+    floor: Annotated[FieldNumbers, _part("The smallest std or range to divide by.")]
     ddof: Annotated[FieldNumbers, _part("1 for the sample variance, 0 for the population's.")]
-    prior_count: Annotated[FieldNumbers, _part("The weight, in rows, of a prior with mean 0.")]
-    prior_var: Annotated[FieldNumbers, _part("The variance of that prior.")]
-    target_range: Annotated[Any, _part("What a range or quantile preset maps onto.", "LOW,HIGH")]
-    quantile_range: Annotated[Any, _part("The levels that a quantile preset maps from.", "LOW,HIGH")]
-    constant: Annotated[FieldTexts, _part(f"For a constant column: {', '.join(CONSTANT_RULES)}.", "RULE")]
+    prior_count: Annotated[FieldNumbers, _part("Act as if so many more rows with mean 0 had been seen.")]
+    prior_var: Annotated[FieldNumbers, _part("The variance of the rows that --prior-count adds.")]
+    target_range: Annotated[
+        Any, _part("The interval that a min-max or quantile preset maps onto.", "LOW,HIGH")
+    ]
+    quantile_range: Annotated[
+        Any, _part("The two quantiles that a quantile preset maps from, as in 0.1,0.9.", "LOW,HIGH")
+    ]
+    constant: Annotated[
+        FieldTexts, _part(f"The rule for a constant column: {', '.join(CONSTANT_RULES)}.", "RULE")
+    ]
     multiply: Annotated[FieldNumbers, _part("Multiply the result by this, before adding and clipping.")]
     add: Annotated[FieldNumbers, _part("Add this to the result, before clipping.")]
-    center: Annotated[FieldSwitches, Option("Switch centring off, and only scale.")]
-    scale: Annotated[FieldSwitches, Option("Switch scaling off, and only centre.")]
+    center: Annotated[FieldSwitches, Option("Only scale the values, and subtract nothing.")]
+    scale: Annotated[FieldSwitches, Option("Only centre the values, and divide by nothing.")]
 
 
 class FormulaKeywords(PartKeywords, total=False):
     preset: Annotated[
         FieldTexts,
         Option(
-            f"The formula. It and each part can be given by pattern of fields. One of: {', '.join(PRESETS)}.",
+            "The formula, zscore by default. actions=minmax sets it for one field. "
+            f"One of: {', '.join(PRESETS)}.",
             "[PATTERN=]NAME",
             PRESET,
         ),
@@ -315,7 +395,7 @@ class FormulaKeywords(PartKeywords, total=False):
 
 
 class GroupKeyword(TypedDict, total=False):
-    group: Annotated[str | int | None, Option("Use the statistics of this group of a grouped fit.", "NAME")]
+    group: Annotated[str | int | None, Option("Use one group of a fit that had --group-by.", "NAME")]
 
 
 class ForceKeyword(TypedDict, total=False):
@@ -341,9 +421,12 @@ class WorkerKeywords(TypedDict, total=False):
 
 class JobKeywords(WorkerKeywords, total=False):
     memory: Annotated[
-        int | str | None, Option("Working buffers in each process. By default, 512MiB.", "SIZE")
+        int | str | None, Option("The memory for buffers in each process. By default, 512MiB.", "SIZE")
     ]
-    progress: Annotated["Progress | None", Option("Gets a phase, the bytes done and in all.", kind=FUNCTION)]
+    progress: Annotated[
+        "Progress | None",
+        Option("A function that is called with a phase, the bytes done and the bytes in all.", kind=FUNCTION),
+    ]
 
 
 class ScanKeywords(FieldKeywords, ReadingKeywords, ForceKeyword, AnonymousKeyword, JobKeywords):
@@ -361,7 +444,7 @@ class InspectKeywords(FieldKeywords, OpenKeywords, ForceKeyword, WorkerKeywords,
 class MergeKeywords(ForceKeyword, AnonymousKeyword, total=False):
     weights: Annotated[
         str | Iterable[float] | None,
-        Option("Each dataset's share of the mixture, whatever its size, as in 3,1.", "W,..."),
+        Option("Weigh the datasets by these shares rather than by their sizes, as in 3,1.", "W,..."),
     ]
 
 
@@ -374,21 +457,40 @@ class StatisticKeywords(TypedDict, total=False):
             kind=POOLING,
         ),
     ]
-    row_axes: Annotated[int, Option("The first N axes are all rows.", "N", COUNT, 1)]
+    row_axes: Annotated[
+        int, Option("Treat the first N axes as rows, as 2 does for (step, environment, ...).", "N", COUNT, 1)
+    ]
     nonfinite: Annotated[
         str, Option("Stop at NaN or infinity, or leave them out and count them.", None, NONFINITE, "error")
     ]
-    ewma: Annotated[float | None, Option("Also the debiased moving mean and variance.", "BETA", DISCOUNT)]
-    ewma_batch: Annotated[int, Option("Rows in one update of those.", "ROWS", WHOLE, 1)]
-    ewma_per_element: Annotated[bool, _switch("Decay by BETA for each row, not for each batch.")]
-    gamma: Annotated[float, Option("The running return's discount.", "G", DISCOUNT, GAMMA)]
+    ewma: Annotated[
+        float | None,
+        Option(
+            "Also compute a moving mean and variance, in which earlier rows fade by this factor.",
+            "BETA",
+            DISCOUNT,
+        ),
+    ]
+    ewma_batch: Annotated[int, Option("The rows in one update of --ewma.", "ROWS", WHOLE, 1)]
+    ewma_per_element: Annotated[
+        bool, _switch("Let --ewma fade once for each row, rather than once for each update.")
+    ]
+    gamma: Annotated[
+        float,
+        Option("The discount of the running return, which the preset sb3-reward uses.", "G", DISCOUNT, GAMMA),
+    ]
 
 
 class PiecewiseKeywords(ResumeKeyword, total=False):
-    shard: Annotated[str | tuple[int, int] | None, Option("Do share I of N (from 0), to merge later.", "I/N")]
+    shard: Annotated[
+        str | tuple[int, int] | None,
+        Option("Fit only part I of N, counted from 0. `rlstats merge` combines the parts.", "I/N"),
+    ]
     update: Annotated[
         "Stats | PathLike | None",
-        Option("Add the files and episodes that these have not counted.", "STATS.json", STATS),
+        Option(
+            "Start from these statistics, and add the files that they have not counted.", "STATS.json", STATS
+        ),
     ]
 
 
@@ -404,11 +506,15 @@ class FitKeywords(
 ):
     quantiles: Annotated[
         bool | Iterable[float],
-        Option("Also the exact 0.01, 0.1, 0.5, 0.9 and 0.99 quantiles.", kind=LEVELS, default=False),
+        Option("Also compute the exact 0.01, 0.1, 0.5, 0.9 and 0.99 quantiles.", kind=LEVELS, default=False),
     ]
     group_by: Annotated[
         str | None,
-        Option("Also statistics for each dataset, episode or value.", "dataset|episode|FIELD", TEXT),
+        Option(
+            "Also compute statistics for each dataset, each episode, or each value of a field.",
+            "dataset|episode|FIELD",
+            TEXT,
+        ),
     ]
     transform: Annotated[
         Callable[[dict[str, Any]], Mapping[str, Any]] | None,
@@ -417,18 +523,47 @@ class FitKeywords(
 
 
 class ThresholdKeywords(TypedDict, total=False):
-    max_value: Annotated[float, Option("Warn of normalized values beyond this.", "UNITS", NUMBER, 10.0)]
-    max_shift: Annotated[
-        float, Option("A mean this far from the statistics is a fault.", "UNITS", NUMBER, 3.0)
+    max_value: Annotated[
+        float,
+        Option("Warn of values that are larger than this once they are normalized.", "UNITS", NUMBER, 10.0),
     ]
-    max_ratio: Annotated[float, Option("A spread that differs by this is a fault.", "FACTOR", NUMBER, 5.0)]
-    max_clipped: Annotated[float, Option("Clipping more of a column is a fault.", "SHARE", NUMBER, 0.2)]
+    max_shift: Annotated[
+        float,
+        Option(
+            "It is a fault if a column's centre is this far from that of --stats, in normalized units.",
+            "UNITS",
+            NUMBER,
+            3.0,
+        ),
+    ]
+    max_ratio: Annotated[
+        float,
+        Option(
+            "It is a fault if a column's spread differs from that of --stats by this factor.",
+            "FACTOR",
+            NUMBER,
+            5.0,
+        ),
+    ]
+    max_clipped: Annotated[
+        float,
+        Option(
+            "It is a fault if the preset would clip more than this share of a column.", "SHARE", NUMBER, 0.2
+        ),
+    ]
 
 
 class PoolingKeywords(TypedDict, total=False):
-    per: Annotated[str | None, Option("What counts as a column. By default, as in the fit.", kind=POOLING)]
+    per: Annotated[
+        str | None,
+        Option(
+            "Judge each element of a row, each channel, or the whole field. By default, as --stats were "
+            "fitted.",
+            kind=POOLING,
+        ),
+    ]
     row_axes: Annotated[
-        int | None, Option("The first N axes are rows. By default, as in the fit.", "N", COUNT)
+        int | None, Option("Treat the first N axes as rows. By default, as --stats were fitted.", "N", COUNT)
     ]
 
 
@@ -446,8 +581,7 @@ class ReportKeywords(
     stats: Annotated[
         "Stats | PathLike | None",
         Option(
-            "Also ask whether these fit, and what has drifted. A trainer's file or the earlier dataset "
-            "will do.",
+            "Also say how the data differs from these statistics, a trainer's file or another dataset.",
             "STATS.json",
             STATS,
         ),
@@ -456,7 +590,12 @@ class ReportKeywords(
 
 class CheckKeywords(ReportKeywords, total=False):
     suspects: Annotated[
-        "PathLike | None", Option("List the episodes that deserve a look, to exclude as @FILE.", "FILE", PATH)
+        "PathLike | None",
+        Option(
+            "Write the episodes that deserve a look to this file, which --exclude-episodes @FILE reads.",
+            "FILE",
+            PATH,
+        ),
     ]
 
 
@@ -464,25 +603,29 @@ class StorageKeywords(TypedDict, total=False):
     format: Annotated[
         str | None,
         Option(
-            "By default the input's, unless the output has another's suffix.", kind=one_of(*writable_names())
+            "The file format to write. By default it follows the output's suffix, or else the input.",
+            kind=one_of(*writable_names()),
         ),
     ]
     compression: Annotated[
         str | None,
         Option(
-            "Of the arrays written anew: none, gzip, lzf, lz4 or zstd. By default the input's.",
+            "How to compress the arrays that are written anew: none, gzip, lzf, lz4 or zstd. By default, "
+            "as in the input.",
             "NAME[:LEVEL]",
         ),
     ]
     lossless: Annotated[bool, _switch("LeRobot: store frames as PNG pictures rather than encode a video.")]
-    allow_loss: Annotated[bool, _switch("Leave out what the copy's layout or format cannot hold.")]
+    allow_loss: Annotated[
+        bool, _switch("Leave out what the copy's layout or format cannot hold, rather than stop.")
+    ]
 
 
 class LayoutKeyword(TypedDict, total=False):
     to: Annotated[
         str | None,
         Option(
-            f"By default the input's. One of: {', '.join(WRITTEN_LAYOUTS)}.",
+            f"The layout to write, by default the input's: {', '.join(WRITTEN_LAYOUTS)}.",
             "LAYOUT",
             one_of(*WRITTEN_LAYOUTS),
         ),
@@ -492,11 +635,14 @@ class LayoutKeyword(TypedDict, total=False):
 class ConversionKeywords(TypedDict, total=False):
     rename: Annotated[
         Mapping[str, str] | None,
-        Option("Give a field, or several side by side (pos+grip), this name.", "OLD=NEW", NEW_NAMES),
+        Option("Rename a field. pos+grip=state joins two into one.", "OLD=NEW", NEW_NAMES),
     ]
     fps: Annotated[float | None, Option("Steps a second, if the dataset does not say.", "N", NUMBER)]
     task: Annotated[
-        str | None, Option("What the robot does, for episodes without a task or for all.", "TEXT", TEXT)
+        str | None,
+        Option(
+            "What the robot does. Episodes without a task get it, or all do if each has one.", "TEXT", TEXT
+        ),
     ]
     every: Annotated[int, Option("Keep every Nth step. Rewards in between are added up.", "N", COUNT, 1)]
 
@@ -508,7 +654,7 @@ class WriteKeywords(
 
 
 class CopyKeywords(WriteKeywords, total=False):
-    images: Annotated[bool, _switch("LeRobot: measure even the videos that are only copied.")]
+    images: Annotated[bool, _switch("LeRobot: decode copied videos for exact statistics.")]
 
 
 class ChangeKeywords(TypedDict, total=False):
@@ -519,7 +665,7 @@ class ChangeKeywords(TypedDict, total=False):
     dtype: Annotated[
         "DTypeLike | None",
         Option(
-            "Of the changed fields. By default floats keep theirs, and integers get float32.",
+            "The type of the normalized fields. By default floats keep theirs, and integers become float32.",
             None,
             FLOAT_TYPE,
         ),
@@ -527,7 +673,9 @@ class ChangeKeywords(TypedDict, total=False):
 
 
 class ApplyKeywords(WriteKeywords, FormulaKeywords, GroupKeyword, ChangeKeywords, total=False):
-    inverse: Annotated[bool, _switch("Undo a normalization. A copy's own record needs no statistics.")]
+    inverse: Annotated[
+        bool, _switch("Undo a normalization. For a copy that apply wrote, you need no --stats.")
+    ]
     returns_to_go: Annotated[
         float | None, Option("Add the field returns_to_go, with this discount.", "GAMMA", DISCOUNT)
     ]
@@ -545,7 +693,8 @@ class ExportKeywords(FormulaKeywords, GroupKeyword, ForceKeyword, total=False):
     actions: Annotated[
         str | None,
         Option(
-            "Whether the trainer normalizes actions as stored, or less the state. openpi needs this.",
+            "What the trainer normalizes: the actions as they are stored (absolute), or after it "
+            "subtracts the state (delta). openpi needs this.",
             kind=one_of("absolute", "delta"),
         ),
     ]
@@ -577,14 +726,27 @@ class ImportKeywords(ForceKeyword, total=False):
 class IndexKeywords(ScanKeywords, EpisodeKeywords, total=False):
     alpha: Annotated[
         float | None,
-        Option("The power of the priority. By default 0.6, but 1 for return, rw, aw and top.", "A", NUMBER),
+        Option(
+            "The exponent of the priorities; 0 makes all steps alike. By default 0.6, but 1 for return, "
+            "rw, aw and top.",
+            "A",
+            NUMBER,
+        ),
     ]
     epsilon: Annotated[
         float | None,
-        Option("Added to priorities. By default 0 now (0.01 for reward), and 1e-5 in updates.", "E", NUMBER),
+        Option(
+            "Added to each priority. By default 0 (0.01 for reward) when building, and 1e-5 in later "
+            "updates.",
+            "E",
+            NUMBER,
+        ),
     ]
     temperature: Annotated[
-        float | None, Option("Of rw and aw; lower is greedier. By default 0.1.", "T", NUMBER)
+        float | None,
+        Option(
+            "For rw and aw: the lower, the more the best episodes are favoured. By default 0.1.", "T", NUMBER
+        ),
     ]
     top: Annotated[
         float | None, Option("The share of episodes that top keeps. By default 0.1.", "SHARE", NUMBER)

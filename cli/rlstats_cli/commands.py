@@ -24,7 +24,7 @@ _STATS_OUTPUT = output("STATS.json", "The statistics file to write.")
 
 
 def _trainer(flags: list[str], names: tuple[str, ...], remark: str = "") -> click.Option:
-    text = f"One of: {', '.join(names)}.{remark}"
+    text = f"The trainer's format: {', '.join(names)}.{remark}"
     return click.Option(flags, required=True, type=click.Choice(names), metavar="FORMAT", help=text)
 
 
@@ -35,7 +35,9 @@ def _trainer(flags: list[str], names: tuple[str, ...], remark: str = "") -> clic
     arguments.InspectKeywords,
 )
 def inspect(as_json: bool, **options: Any) -> None:
-    """Show what a dataset is taken to mean and why, and keep your answers where it does not tell.
+    """Show a dataset's layout, episodes and fields, and why they are read that way.
+
+    If something is wrong or unknown, state it with an option, and add --save so that every command uses it.
 
     \b
     Examples:
@@ -57,7 +59,7 @@ def inspect(as_json: bool, **options: Any) -> None:
         type=float,
         multiple=True,
         metavar="P",
-        help="Also this quantile. Repeats.",
+        help="Also compute this quantile. Can be repeated.",
     ),
     QUIET,
     arguments.FitKeywords,
@@ -65,10 +67,11 @@ def inspect(as_json: bool, **options: Any) -> None:
 def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: Any) -> None:
     """Compute count, mean, variance, minimum and maximum in one streaming pass.
 
-    Without -k it takes every per-step numeric field except flags, images and next observations.
+    Without -k it takes every field that has numbers for each step, except flags, images and next
+    observations.
 
     \b
-    Example:
+    Examples:
       rlstats fit hopper.hdf5 -o stats.json
       rlstats fit demos/ -k 'obs/*' -k actions --quantiles -o stats.json
       rlstats fit arm/ humanoid/ --group-by dataset -o stats.json
@@ -88,10 +91,12 @@ def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: An
     arguments.MergeKeywords,
 )
 def merge(as_json: bool, **options: Any) -> None:
-    """Combine the shards of one fit, or the statistics of different datasets, by true counts or --weights.
+    """Combine statistics files: the shards of one fit, or the fits of different datasets.
+
+    Every row counts once, unless you give --weights. To join the datasets themselves, use `rlstats copy`.
 
     \b
-    Example:
+    Examples:
       rlstats merge shard-*.json -o stats.json
       rlstats merge real.json simulated.json --weights 3,1 -o stats.json
     """
@@ -110,9 +115,9 @@ def _report_stats(stats: rlstats.Stats, file: str, as_json: bool) -> None:
 @command(
     _STATS_FILE,
     click.Option(
-        ["--all", "everything"], is_flag=True, help="Every column, quantile and group, however many."
+        ["--all", "everything"], is_flag=True, help="Show every column, quantile and group, however many."
     ),
-    path_option("--plot", "FILE", "Also draw them, to a .png or .svg file."),
+    path_option("--plot", "FILE", "Also draw the statistics, to a .png or .svg file."),
     QUIET,
     arguments.GroupKeyword,
     arguments.FieldKeywords,
@@ -120,13 +125,13 @@ def _report_stats(stats: rlstats.Stats, file: str, as_json: bool) -> None:
     arguments.AnonymousKeyword,
 )
 def show(stats: str, everything: bool, plot: str | None, as_json: bool, **options: Any) -> None:
-    """Show each column's count, mean, std and range, and the lengths and returns of episodes.
+    """Show a statistics file: each column's mean, std and range, and the episodes' lengths and returns.
 
-    Statistics from `rlstats fit --quantiles` have quantiles and histograms too. Groups are
-    compared side by side. --plot needs matplotlib.
+    Statistics from `rlstats fit --quantiles` have quantiles and histograms too. Groups are compared side by
+    side. --plot needs matplotlib. To look at a dataset instead, use `rlstats inspect` or `rlstats report`.
 
     \b
-    Example:
+    Examples:
       rlstats show stats.json
       rlstats show stats.json -k 'obs/*' --plot distributions.png
     """
@@ -152,9 +157,9 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
     everyday=("Splitting and trimming", "Converting"),
 )
 def copy(as_json: bool, **options: Any) -> None:
-    """Write the chosen episodes and steps of datasets as one new dataset, in any of the trainers' layouts.
+    """Write a new dataset: drop, trim, split, join or convert episodes.
 
-    The copy is read back and compared with the input before it appears. The input is never changed.
+    The input is never changed, and the copy is read back and compared with it.
 
     \b
     Examples:
@@ -184,11 +189,11 @@ def copy(as_json: bool, **options: Any) -> None:
 def apply(as_json: bool, **options: Any) -> None:
     """Write a normalized copy, by default with the same layout, attributes and storage.
 
-    Without -k it normalizes the floating-point observations that the statistics cover, and their next
-    observations with the same numbers. All else is copied. The input is never changed.
+    Without -k it normalizes the floating-point observations and next observations, and copies all else.
+    The input is never changed.
 
     \b
-    Example:
+    Examples:
       rlstats apply hopper.hdf5 --stats stats.json -o hopper-normalized.hdf5
       rlstats apply hopper.hdf5 --stats s.json --preset rewards=iql -o out.hdf5
       rlstats apply hopper-normalized.hdf5 --inverse -o hopper-restored.hdf5
@@ -211,8 +216,8 @@ def check(strict: bool, as_json: bool, **options: Any) -> int:
     """List what will go wrong in training, and the episodes that deserve a look.
 
     Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
-    outliers, give 0. Actions are judged as the model sees them: in chunks, if the options or the statistics
-    say so. Small cameras are searched for frozen frames, and --images checks all of them.
+    outliers, give 0. Only small cameras are searched for frozen frames, unless you pass --images. With
+    --horizon, actions are judged in chunks.
 
     \b
     Examples:
@@ -233,8 +238,8 @@ def check(strict: bool, as_json: bool, **options: Any) -> int:
 def report(as_json: bool, **options: Any) -> None:
     """Write one HTML file that shows the episodes, and what `check` finds in them.
 
-    It opens from disk with no network. In it you mark episodes to drop and steps to keep, and get the
-    `rlstats copy` command that writes the cleaned dataset.
+    Open it in a browser; it needs no network. There you can mark episodes to drop and steps to keep, and it
+    gives you the `rlstats copy` command that writes the cleaned dataset.
 
     \b
     Examples:
@@ -259,7 +264,7 @@ def report(as_json: bool, **options: Any) -> None:
     arguments.AnonymousKeyword,
 )
 def export(as_json: bool, **options: Any) -> None:
-    """Write the statistics file that a trainer loads.
+    """Turn statistics from `rlstats fit` into the file that a trainer, such as LeRobot, loads.
 
     \b
     Examples:
@@ -301,14 +306,16 @@ def import_(as_json: bool, **options: Any) -> None:
         reports.print_imported(stats, options["output"])
 
 
-@command(click.Option(["--clear"], is_flag=True, help="Remove them. A running loader is not disturbed."))
+@command(
+    click.Option(["--clear"], is_flag=True, help="Remove the copies. A running loader is not disturbed.")
+)
 def cache(clear: bool, as_json: bool) -> None:
     """List the decoded copies of datasets that loaders keep under RLSTATS_CACHE_DIR.
 
-    Beyond RLSTATS_CACHE_LIMIT, a loader removes those that were used least recently.
+    When they take more space than RLSTATS_CACHE_LIMIT, a loader removes those that were used least recently.
 
     \b
-    Example:
+    Examples:
       rlstats cache
       rlstats cache --clear
     """
