@@ -258,20 +258,6 @@ def prefetch_rows(address: int, stride: int, size: int, slots: Ints) -> None:
 
 
 @kernel
-def copy_rows(source: int, stride: int, size: int, slots: Ints, target: int) -> None:
-    """Copy one row for each slot. A size that is known when compiling takes an instruction, not a call."""
-    if size == 1:
-        for i in range(slots.shape[0]):
-            copy(target + i, source + slots[i] * stride, 1)
-    elif size == 4:
-        for i in range(slots.shape[0]):
-            copy(target + 4 * i, source + slots[i] * stride, 4)
-    else:
-        for i in range(slots.shape[0]):
-            copy(target + size * i, source + slots[i] * stride, size)
-
-
-@kernel
 def gather(views: Ints, offsets: Ints, n: int, picks: Ints, buffer: Ints) -> int:
     """Copy the picked rows into a buffer from its first whole cache line, and return the bytes before that.
 
@@ -290,7 +276,9 @@ def gather(views: Ints, offsets: Ints, n: int, picks: Ints, buffer: Ints) -> int
             slots, size, count = picks[view[AT] * n :], view[SIZE], view[COUNT]
             target = address + skipped + view[TARGET]
             if not count:
-                copy_rows(view[SOURCE], view[STRIDE], size, slots[start:stop], target + start * size)
+                source, stride = view[SOURCE], view[STRIDE]
+                for i in range(start, stop):
+                    copy(target + size * i, source + slots[i] * stride, size)
                 continue
             for i in range(start, stop):
                 low, high = picks[view[LOW] * n + i], picks[view[HIGH] * n + i] + view[BEYOND]

@@ -48,11 +48,11 @@ class Tree:
     @classmethod
     def over(cls, values: Floats, label: str) -> Tree:
         """Build a tree in memory whose leaves are these values."""
-        leaves = _aligned(np.append(values, [BARRED] * (-len(values) % FAN)))
+        leaves = np.append(values, [BARRED] * (-len(values) % FAN))
         levels = [(leaves, leaves)]
         for _ in level_starts(len(values))[1:]:
             levels.append(parents_of(*levels[-1]))
-        sums, minima = (_aligned(np.concatenate(parts)) for parts in zip(*levels[1:], strict=True))
+        sums, minima = map(np.concatenate, zip(*levels[1:], strict=True))
         return cls(len(values), leaves, sums, minima, label)
 
     @property
@@ -183,14 +183,6 @@ Probabilities = Tree | RescaledTree
 
 def damaged(label: str, cause: str) -> RlstatsError:
     return RlstatsError(f"{label} is damaged ({cause}). Restore it, or build it again.")
-
-
-def _aligned(values: Floats) -> Floats:
-    """Return a copy whose groups of eight each lie in one cache line, which NumPy does not promise."""
-    spare = np.empty(len(values) + FAN)
-    copy = spare[-spare.ctypes.data % 64 // spare.itemsize :][: len(values)]
-    copy[:] = values
-    return copy
 
 
 def padded(count: int) -> int:
