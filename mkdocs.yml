@@ -4,6 +4,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -336,6 +336,11 @@ def _usable(stats: Stats) -> Stats:
 
 def _trainers_formula(stats: Stats) -> dict[str, Any]:
     """Return the presets and parts that the trainer of imported statistics uses by default."""
+    if stats.origin["imported_from"] == "openpi":
+        raise UsageError(
+            f"{stats.label} does not say which of openpi's formulas the model was trained with. Name it for "
+            "the state and the actions in preset: openpi for pi0, or openpi-quantile for its other models."
+        )
     formula: dict[str, Any] = {"preset": {EVERY_FIELD: NO_PRESET}}
     for name in (name for role in ("observation", "action", "reward") for name in with_role(stats, role)):
         for part, value in stats.origin["formulas"][name].items():

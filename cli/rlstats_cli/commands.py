@@ -180,7 +180,7 @@ def copy(as_json: bool, **options: Any) -> None:
 
 
 @command(
-    click.Argument(["dataset"], type=PATH),
+    click.Argument(["dataset"], nargs=-1, type=PATH, required=True, metavar="DATASET"),
     path_option("--stats", "STATS.json", "The statistics, from `rlstats fit`."),
     output("OUT", "The copy to write."),
     QUIET,

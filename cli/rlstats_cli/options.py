@@ -125,7 +125,7 @@ def _flag(name: str, option: Option) -> click.Option:
         is_flag=is_flag or None,
         multiple=repeats or _PARSERS.get(kind) is _by_pattern,
         metavar=option.metavar,
-        help=option.help + " Repeats." * repeats + default,
+        help=option.help + " Can be repeated." * repeats + default,
         callback=value_of,
         shell_complete=_COMPLETERS.get(name),
     )

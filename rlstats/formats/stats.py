@@ -194,18 +194,18 @@ class Stats(Mapping[str, FieldStats]):
     @classmethod
     def load(cls, path: PathLike, *, anonymous: bool = False) -> Stats:
         with anonymously(anonymous):
-            _refuse_a_dataset(path)
+            refuse_a_dataset(path)
             return _from_document(read_json(path), without_secrets(str(path)))
 
 
-def _refuse_a_dataset(path: PathLike) -> None:
+def refuse_a_dataset(path: PathLike) -> None:
     location = locate(path)
     if location.name.lower().endswith(data_suffixes()) or (location.local and location.is_folder()):
         name = shlex.quote(str(location))
         raise RlstatsError(
-            f"{location} is a dataset or a folder, and not a statistics file. Make one with `rlstats fit "
-            f"{name} -o stats.json`. To see its episodes, run `rlstats report {name} -o report.html`. To "
-            "join datasets, use `rlstats copy`."
+            f"{location} is a dataset or a folder, not a statistics file. To get its statistics, run "
+            f"`rlstats fit {name} -o stats.json`. To look at it, use `rlstats inspect` or `rlstats report`. "
+            "To join datasets, use `rlstats copy`."
         )
 
 

@@ -30,9 +30,12 @@ class EwmaStats(Tracker):
     Each update multiplies the weight of the past by `beta`, or with `per_element` by `beta ** rows`. The rows
     of one batch weigh the same. The default preset floors the variance at 0.01 when it normalizes.
 
+    ```pycon
     >>> moving = EwmaStats(beta=0.5)
     >>> moving.update(0.0), moving.update(3.0), float(moving.mean)
     (None, None, 2.0)
+
+    ```
     """
 
     def __init__(

@@ -23,9 +23,12 @@ class ObservationFilter:
     `parts` override those of the preset `rllib`. A column that has not varied yet has divisor 1, where RLlib
     multiplies by 1e8; `constant="formula"` brings that back.
 
+    ```pycon
     >>> observe = ObservationFilter(())
     >>> [round(float(observe(x)), 3) for x in (1.0, 2.0, 3.0)]
     [0.0, 0.707, 1.0]
+
+    ```
     """
 
     def __init__(

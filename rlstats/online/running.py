@@ -236,10 +236,13 @@ class RunningStats(Tracker):
 
     `preset` and its parts choose what `normalize` does; they never touch the statistics.
 
+    ```pycon
     >>> running = RunningStats(2)
     >>> running.update([[1, 10], [3, 10]])
     >>> running.count, running.mean.tolist(), running.normalize([3, 10]).tolist()
     (2, [2.0, 10.0], [1.0, 0.0])
+
+    ```
     """
 
     def __init__(self, shape: ShapeLike = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:

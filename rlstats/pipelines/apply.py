@@ -105,7 +105,8 @@ def apply(
         path, *others = locate_datasets(dataset)
         if others:
             raise UsageError(
-                "apply takes one dataset. Name the folder that holds the files, or apply to each."
+                "apply takes one dataset. Name the folder that holds the files, run it once for each, or "
+                "join them first with `rlstats copy`."
             )
         inputs: list[PathLike | Location] = [path] if isinstance(stats, Stats | None) else [path, stats]
         # Which folders may be replaced is known only once the dataset is open.

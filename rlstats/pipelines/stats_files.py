@@ -23,7 +23,7 @@ from rlstats.arguments import (
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import anonymously, locate, read_json
 from rlstats.formats import picture
-from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, save_stats
+from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, refuse_a_dataset, save_stats
 from rlstats.selectors import Patterns, as_list, matching_names
 from rlstats.stats.weighted import parse_weights, require_one_each
 from rlstats.storage.guard import GuardedOutput, has_suffix
@@ -167,7 +167,13 @@ def import_stats(
         raise UsageError(f"the format {trainer} {cause}. rlstats imports {', '.join(READABLE)}.")
     if name is not None and "name" not in reader.options:
         raise UsageError(f"--name means nothing to the format {trainer}. Leave it out.")
+    if not locate(file).is_folder():  # Some trainers keep their files in a dataset.
+        refuse_a_dataset(file)
     document = _document(trainer, file)
+    if isinstance(document, dict) and document.get("format") == "rlstats-stats":
+        raise RlstatsError(
+            f"{file} is an rlstats statistics file already. To write it for a trainer, use `rlstats export`."
+        )
     try:
         found: Imported = reader.read(document, name)
         if not found.fields:

@@ -186,7 +186,8 @@ def _relative_entries(
     if unplaced:
         raise RlstatsError(
             f"columns {some(sorted(unplaced))} of {field.name} are relative, but make up no whole group of "
-            f"{meta.child('modality.json')} ({some(actions)}). Fit again, and name groups in --delta-columns."
+            f"{meta.child('modality.json')} ({some(actions)}). Fit again and name whole groups in "
+            "--delta-columns, or divide the group in that file."
         )
 
 

@@ -94,7 +94,7 @@ def add_tasks(recording: Recording, given: str | None, target: Target) -> None:
     if not (given or is_complete) and target.layout == "lerobot":
         raise RlstatsError(
             f"not every episode of {dataset.name} names its task. Say what the robot does, as in "
-            '--task "Stack the cups".'
+            '--task "Stack the cups".' + " Give its steps a second too, with --fps." * (not recording.fps)
         )
 
     def filled(episodes: Ints, steps: Ints) -> NDArray[Any]:

@@ -24,7 +24,7 @@ from rlstats.aliases import Json, Shape
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.files.writes import opened, start_flush, write_at
 from rlstats.segments import Segments
-from rlstats.storage.base import BYTES, is_within
+from rlstats.storage.base import BYTES, TEXT, is_within
 from rlstats.storage.hdf5.writer import set_attributes
 from rlstats.storage.writer import Compression, ancestors, deflated, is_compressed, object_array, padded
 from rlstats.storage.zarr.writer import check_name
@@ -175,13 +175,9 @@ def _write_hdf5(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
         with h5py.File(tree.file, "w", locking=False) as file:
             offsets = [_create(recording, file, arrays, spools[id(arrays)]) for arrays in planned[number]]
             for path, values in tree.arrays.items():
-                file.create_dataset(
-                    path, data=values, dtype=h5py.string_dtype() if values.dtype.hasobject else None
-                )
+                file[path] = values.astype(TEXT) if values.dtype.hasobject else values
             for path, attributes in tree.attributes.items():
-                set_attributes(
-                    file[path or "/"] if not path or path in file else file.create_group(path), attributes
-                )
+                set_attributes(file[path or "/"], attributes)
         unflushed.add(tree.file)
         return offsets
 
@@ -236,9 +232,8 @@ def _unspooled(path: Path) -> Iterator[tuple[int, int, list[bytes]]]:
 
 def _put(array: h5py.Dataset, start: int, cells: list[bytes]) -> None:
     if array.dtype.metadata == BYTES.metadata:
-        for row, cell in enumerate(
-            cells, start
-        ):  # In one call, h5py takes pictures of equal size for a table.
+        # Given in one call, h5py would take pictures of equal size for a table.
+        for row, cell in enumerate(cells, start):
             array[row] = np.frombuffer(cell, np.uint8)
     elif array.dtype.hasobject:
         values = object_array(cells, (-1, *array.shape[1:]))
@@ -271,7 +266,7 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
         for path, values in tree.arrays.items():
             is_text = values.dtype.kind in "OS"
             create(path, values.shape, np.dtype(object) if is_text else values.dtype)[...] = (
-                values.astype(np.dtypes.StringDType()) if is_text else values
+                values.astype(str).astype(object) if is_text else values
             )
         for path, attributes in tree.attributes.items():
             (top[path] if path else top).update_attributes(_plain(attributes))
@@ -283,8 +278,7 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
         for index, start, values in arrays.pieces(recording, block):
             path = root / tree.path_of(arrays.column.name, index)
             array = zarr.open_array(path, mode="r+", zarr_format=version)  # type: ignore[arg-type]
-            # A chunk that is left out for holding only zeros could not be told from a lost one.
-            array.with_config({"write_empty_chunks": True})[start : start + len(values)] = values
+            array[start : start + len(values)] = values
             for row in range(start, start + len(values), array.chunks[0]) if values.size else ():
                 unflushed.add(
                     path / array.metadata.encode_chunk_key((row // array.chunks[0], *[0] * (array.ndim - 1)))
@@ -297,8 +291,10 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
         unflushed.add(tree.file)
 
     blocks = _blocks(recording, planned[0])
-    work.journal.run("structure", "", [1], lay_out)
-    _run(work, "fill", blocks, fill)
+    # A chunk that is left out for holding only zeros could not be told from a lost one.
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        work.journal.run("structure", "", [1], lay_out)
+        _run(work, "fill", blocks, fill)
     work.journal.run("pack", "", [1] * is_zipped, pack)
 
 
