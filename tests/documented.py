@@ -45,9 +45,9 @@ def examples(page):
     ]
 
 
-def run_page(page, folder, with_peers):
+def run_page(page, folder, with_peers, programs=BIN):
     """Fail if an example fails, or does not print what the page shows."""
-    for example, printed in _outputs(page, folder, with_peers):
+    for example, printed in _outputs(page, folder, with_peers, programs):
         missing = missing_lines(example.shown, printed)
         assert not missing, "\n".join(
             [
@@ -102,7 +102,7 @@ def _nearest(line, printed, start):
     return max(range(start, len(printed)), key=likeness, default=start)
 
 
-def _outputs(page, folder, with_peers):
+def _outputs(page, folder, with_peers, programs=BIN):
     """Each example whose output the page shows, with the lines that it prints."""
     shutil.copytree(SAMPLE_DATA, folder / "sample_data")
     if page == "docs/guides/rlds.md":
@@ -118,10 +118,10 @@ def _outputs(page, folder, with_peers):
         )
     (folder / "page.py").write_text("\n".join(script))
     result = run(
-        [sys.executable, "page.py"],
+        [programs / "python", "page.py"],
         cwd=folder,
         env={
-            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
             **(own_cache(folder / "cache") if "Loader(" in "".join(script) else {}),
         },

@@ -202,12 +202,15 @@ def imported(stats, folder, trainer, **options):
 def test_openpi_must_be_told_about_its_deltas(stats, tmp_path):
     theirs, output = imported(stats, tmp_path, "openpi", actions="delta"), np.ones((5, 4))
     deltas = np.tile(stats[ACTION].mean + stats[ACTION].std + 1e-6, (5, 1))
+    preset = {"state": "openpi", "actions": "openpi"}
+    with pytest.raises(RlstatsError, match="openpi-quantile"):
+        Deployment(theirs, delta_from="none")
     with pytest.raises(RlstatsError, match="delta_from='none'"):
-        Deployment(theirs).actions(output, {"state": POSE})
+        Deployment(theirs, preset).actions(output, {"state": POSE})
     with pytest.raises(RlstatsError, match="no preset names actions"):
         Deployment(theirs, "openpi-quantile", delta_from="none").actions(output)
-    np.testing.assert_allclose(Deployment(theirs, delta_from="none").actions(output), deltas)
-    live = Deployment(theirs, delta_from="state", delta_columns="0:3")
+    np.testing.assert_allclose(Deployment(theirs, preset, delta_from="none").actions(output), deltas)
+    live = Deployment(theirs, preset, delta_from="state", delta_columns="0:3")
     np.testing.assert_allclose(live.actions(output, {"state": POSE}), deltas + POSE * [1, 1, 1, 0])
     assert live.outside({"state": POSE}) == [] and live.outside({"state": POSE * 57})
 

@@ -19,7 +19,7 @@ _EXISTING_INDEX = (
     path_option(
         "--dataset",
         "DATASET",
-        "Refuse unless the index was built from this. Repeats.",
+        "Stop unless the index was built from this dataset. Can be repeated.",
         multiple=True,
         callback=lambda context, parameter, paths: paths or None,
     ),
@@ -48,13 +48,13 @@ def build(as_json: bool, **options: Any) -> None:
     \b
     Schemes:
       field:KEY      a stored field of scores, none negative
-      file:PATH.npy  the same from outside: one score a row
+      file:PATH.npy  scores from a file, one for each step
       rank:KEY       1 / rank of a field, or of rank:file:PATH.npy
       uniform        all alike
       reward         the step's reward, scaled to [0, 1]
       return         the episode's return, scaled to [0, 1]
       rw             exp(scaled return / temperature)
-      aw             rw, less a linear fit on the first observation (see -k)
+      aw             as rw, by how much a return beats what its start predicts
       top            the episodes with the best returns
 
     \b

@@ -102,7 +102,7 @@ def _heading(stats: Stats) -> str:
 
 
 def _worded(option: Any) -> str:
-    if isinstance(option, bool | dict):
+    if option is True or isinstance(option, dict):
         return "" if option is True else f"for {counted(len(option), 'episode')}"
     if isinstance(option, list):
         return " ".join(map(_worded, option))

@@ -55,9 +55,11 @@ def never(store: Store, names: list[str]) -> bool:
 def listed_in_mask(store: Store, split: str) -> list[str]:
     """Return the names of a split's episodes from the group `mask`, where robomimic keeps them."""
     if split not in store.members("mask"):
-        raise RlstatsError(
-            f"{store.location} has no split mask/{split}. {suggest(split, store.members('mask'))}"
+        own = store.members("mask")
+        remedy = (
+            suggest(split, own) if own else "To draw the splits train and val at random, add --hold-out 0.1."
         )
+        raise RlstatsError(f"{store.location} has no split {split!r}. {remedy}")
     listed = [
         name for array in store.arrays(f"mask/{split}") for name in store.read_whole(array).ravel().tolist()
     ]
@@ -346,8 +348,8 @@ class Dataset:
 
     @functools.cached_property
     def name(self) -> str:
-        """The files as messages name them."""
-        return some([source.location for source in self.sources], 2)
+        """What messages call it: its one file or store, or else what the user named."""
+        return str(self.sources[0].location) if len(self.sources) == 1 else some(self.arguments, 2)
 
     @property
     def steps(self) -> int:

@@ -115,15 +115,15 @@ def _whole(cell: str, file: str) -> str:
 
 def steps_by_episode(given: Any) -> dict[str, str]:
     """Return `--keep-steps` as it is recorded: from each episode's number or name to START:STOP."""
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not re.fullmatch(r"[-\d:\s]*", given)):
         file = os.fspath(given).removeprefix("@")
         return _steps_in(_text_of(file), file)
     try:
         return {as_text(episode, "--keep-steps") or "": _span(own) for episode, own in (given or {}).items()}
     except (AttributeError, TypeError, ValueError):
         raise UsageError(
-            "--keep-steps takes @FILE, or a dict from episodes to their steps, such as {3: (20, 350)}, not "
-            f"{str(given)[:60]}."
+            "--keep-steps takes @FILE, a file with a line such as `demo_3 20:350` for each episode to cut, "
+            f"or in Python a dict such as {{3: (20, 350)}}. It does not take {str(given)[:60]}."
         ) from None
 
 

@@ -97,7 +97,8 @@ def with_next_observations(dataset: Dataset, fields: Sequence[Field], exclude: P
 
 def _unrelated(dataset: Dataset, stats: Stats) -> str:
     return (
-        f"It has {some(dataset.fields)}, and they have {some(stats)}. Fit this dataset, then choose with -k."
+        f"The dataset has the fields {some(dataset.fields)}, and the statistics have {some(stats)}. Fit this "
+        "dataset."
     )
 
 

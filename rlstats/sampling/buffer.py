@@ -26,11 +26,14 @@ class PrioritizedReplayBuffer:
     Rows are numbered in the order pushed and a number is never used again, so a late update cannot land on
     the item that has since taken the slot. `beta`, `anneal` and `correction` are as in `PriorityIndex.open`.
 
+    ```pycon
     >>> buffer = PrioritizedReplayBuffer(2, alpha=1, seed=0)
     >>> [buffer.push({"reward": r}, priority=r) for r in (5.0, 1.0, 3.0)]
     [0, 1, 2]
     >>> sorted(buffer.sample(4).data["reward"].tolist())
     [1.0, 3.0, 3.0, 3.0]
+
+    ```
     """
 
     _columns: Columns

@@ -123,7 +123,7 @@ def _of_members(recording: Recording, part: int, names: Mapping[str, str]) -> di
     """Return the attributes of a part's copied arrays, and of the groups around them, by name."""
     dataset, paths = recording.kept.dataset, dict[str, str]()
     for field in map(dataset.field, names):
-        if (at := field.parts.searchsorted(part)) < len(field.parts) and field.parts[at] == part:
+        if (at := int(field.parts.searchsorted(part))) < len(field.parts) and field.parts[at] == part:
             path = field.arrays[at].path
             groups = zip(ancestors(field.name), ancestors(path), strict=False)
             paths |= {field.name: path} | {name: group for name, group in groups if name}

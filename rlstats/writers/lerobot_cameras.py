@@ -61,7 +61,7 @@ class _Footage(NamedTuple):
 
     file: Location
     seconds: Floats
-    index: VideoIndex
+    videos: VideoIndex
     is_apart: bool
     """Whether they end before the next episode of the file begins."""
 
@@ -77,7 +77,7 @@ class CameraWriter:
         self._video_index = functools.lru_cache(maxsize=4)(lambda store, array: store.video_index(array))
         first = next(self._frames(0))
         self.column, self.shape, self._dtype = column, first.shape, first.dtype
-        self._depths = self._footage(0).index.depths if self._is_filmed(0) else None
+        self._depths = self._footage(0).videos.depths if self._is_filmed(0) else None
         self.places: list[tuple[int, int]] = []
         """For each episode, the number of its video and its first frame there. Empty for pictures."""
         self.details: Json = {"is_depth_map": True, "depth_unit": "mm"} if self._dtype == np.uint16 else {}
@@ -89,7 +89,7 @@ class CameraWriter:
         clips, is_depth = self._stored_clips(), self._depths is not None
         codecs = list(dict.fromkeys(clip.codec for _, clip in clips.values()))
         is_all_copied = len(clips) == len(self._episodes) and len(codecs) == 1
-        is_colour = (self.column.kind, self._dtype, self.shape[-1]) == ("frames", np.uint8, 3)
+        is_colour = (self.column.kind, self._dtype.name, self.shape[-1]) == ("frames", "uint8", 3)
         if not (is_depth or is_all_copied or (is_colour and not self._work.lossless)):
             self._measure({}, None)
             if self.column.kind == "frames":

@@ -172,7 +172,7 @@ class Meta:
         """Spell a feature as the dataset did, since LeRobot merges only datasets that spell theirs alike."""
         kept = self._recording.kept
         features = stored_info(kept.dataset.store(int(kept.sources[0]))).get("features", {})
-        former = features.get(column.made_from or column.name, {})
+        former: Json = features.get(column.made_from or column.name, {})
         # A camera's channels may be listed first.
         arranged = sorted if column.name in self._cameras else list
         is_alike = former.get("dtype") == feature["dtype"]

@@ -101,9 +101,8 @@ def add_tasks(recording: Recording, given: str | None, target: Target) -> None:
         texts = own(episodes, steps)
         return np.where((texts == "") | is_complete, given, texts) if given else texts
 
-    texts = {
-        target.name_of(Purpose("info", TASK_FIELD)) if target.layout != "lerobot" else TASK_FIELD: filled
-    }
+    column_name = TASK_FIELD if target.layout == "lerobot" else target.name_of(Purpose("info", TASK_FIELD))
+    texts: dict[str, Read] = {column_name: filled}
     for column in _annotations(recording) if all(tables) else ():
         texts[column.name] = by_episode(which, [_as_texts(column.read, table) for table in tables])
         recording.notes += [f"--task leaves {column.name} as it is, which GR00T trains on."] * bool(given)

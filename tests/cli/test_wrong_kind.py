@@ -26,4 +26,5 @@ ARM = SAMPLE_DATA / "arm"
 def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rlstats_here("fit", ARM, "-o", "stats.json")
-    assert meant in rlstats_here(*words, status=1).stderr
+    result = rlstats_here(*words, status=None)
+    assert result.returncode and meant in result.stderr

@@ -1,5 +1,6 @@
 """Installed outside the checkout, as a user would."""
 
+import importlib.metadata
 import json
 import re
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from builders import make_episodes
+from documented import run_page
 from storage.tables.builders import write_lerobot
 from support import ROOT, SAMPLE_DATA, own_cache, run
 
@@ -56,6 +58,22 @@ def test_the_core_from_a_git_url(tmp_path):
     )
     typed = "import importlib.resources as r; print((r.files('rlstats') / 'py.typed').is_file())"
     assert installed("python", "-c", typed).stdout == "True\n"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_both_tutorials(source, request, tmp_path):
+    package = request.getfixturevalue("wheel").as_uri() if source == "wheel" else f"git+file://{ROOT}"
+    install(tmp_path, f"rlstats[parquet,report,gymnasium] @ {package}")
+    # torch comes through pip, whose settings may point at a build without CUDA.
+    torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
+    pip = [ROOT / ".venv/bin/python", "-m", "pip", "--python", tmp_path / "venv"]
+    run([*pip, "install", "--quiet", "--no-compile", "--no-deps", torch])
+    run([UV, "pip", "install", "--python", tmp_path / "venv", torch])
+    for page in ("robot", "offline-rl"):
+        (tmp_path / page).mkdir()
+        run_page(
+            f"docs/tutorials/{page}.md", tmp_path / page, with_peers=True, programs=tmp_path / "venv/bin"
+        )
 
 
 def test_the_core_from_a_wheel_on_the_newest_python(wheel, tmp_path):
