@@ -26,5 +26,4 @@ ARM = SAMPLE_DATA / "arm"
 def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rlstats_here("fit", ARM, "-o", "stats.json")
-    result = rlstats_here(*words, status=None)
-    assert result.returncode and meant in result.stderr
+    assert meant in rlstats_here(*words, status=2 if words[:3] == ["apply", ARM, ARM] else 1).stderr
