@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PLACES, _COLUMNS, _SKIPPED, _SUSPECTS = 3, 12, 4, 20
 _CHANGES, _SPANS = 8, 3
 # A field of one number that is within this share of the thresholds gets no table.
-_CLOSE = 0.1
+_CLOSE = 0.5
 _STYLES = {"fault": "1;31", "warning": "1;33"}
 
 

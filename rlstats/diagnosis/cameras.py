@@ -26,7 +26,7 @@ from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.comparison import Limits
 from rlstats.diagnosis.defects import Flagged, unusual
 from rlstats.diagnosis.reading import place_of
-from rlstats.diagnosis.report import FAULT, WARNING, Finding, Sign, finding
+from rlstats.diagnosis.report import FAULT, WARNING, Finding, Sign, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.files.threads import thread_map
 from rlstats.formats.stats import Stats
@@ -252,11 +252,11 @@ def _checksums(camera: Camera, rows: range) -> Iterator[tuple[int, int]]:
 
 
 def _freezes(stills: Sequence[_Still], is_glance: bool) -> Iterator[Trouble]:
+    """Yield the still pictures that last far longer than in other episodes, or for much of their own."""
     steps = np.array([still.moving_steps for still in stills], float)
     for still, is_unusual in zip(stills, unusual(steps, _BRIEF_FREEZE, 3) if stills else (), strict=True):
-        if is_unusual or (
-            not is_glance and still.moving_steps >= _FREEZE_STEPS and still.share >= _FREEZE_SHARE
-        ):
+        is_long = still.moving_steps >= _FREEZE_STEPS and still.share >= _FREEZE_SHARE
+        if is_unusual or (is_long and not is_glance):
             message = f"the picture does not change for {len(still.rows):,} steps, though the robot moves"
             yield Trouble("camera-frozen", _severity(still.share), still.rows, message)
 
@@ -279,11 +279,8 @@ def brightness(stream: Stream) -> Floats:
         with contextlib.suppress(RlstatsError):
             frames = [frame for _, frame in Camera(stream, (stop - start) // 4 + 1).frames(start, stop)]
             frames = list(map(_channels_last, frames)) if stream.field.kind == "image" else frames
-            means += (
-                [np.mean([_cell_means(frame).mean(axis=(0, 1)) for frame in frames], axis=0)]
-                if frames
-                else []
-            )
+            if frames:
+                means.append(np.mean([_cell_means(frame).mean(axis=(0, 1)) for frame in frames], axis=0))
     return np.array([one for one in means if one.shape == means[0].shape], np.float64)
 
 
@@ -313,9 +310,10 @@ def _finding(stream: Stream, troubles: list[Trouble]) -> Finding:
     message, name = message.removeprefix(f"{stream.field.name}: "), stream.field.name
     if kind != "camera-unreadable":
         message = f"In {stream.dataset.describe_episode(stream.locate(rows.start).episode)}, {message}"
-    others = f" It is the same in {counted(len(troubles) - 1, 'more episode')}." * (len(troubles) > 1)
-    places = (place_of(stream, trouble.rows.start) for trouble in troubles)
-    return finding(kind, name, f"{message}.{others}", len(troubles), severity=severity, places=places)
+    places = [place_of(stream, trouble.rows.start) for trouble in troubles]
+    if others := [place.episode for place in places[1:] if place.episode is not None]:
+        message += f". The camera has this trouble in {listing('episode', others, len(others))} too"
+    return finding(kind, name, f"{message}.", len(troubles), severity=severity, places=places)
 
 
 def _compared(

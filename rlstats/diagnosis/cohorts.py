@@ -144,7 +144,7 @@ class Cohort:
         # From here on, arrays have one entry a column.
         self.floor, self.ceiling = -near_top(-self.low), near_top(self.high)
         self.usual_span, self.width = np.median(self.span, axis=0), self.ceiling - self.floor
-        self.is_action, self.is_state = table.roles == "action", table.roles == "observation"
+        self.is_action, self.is_state, self.is_reward = (table.roles == role for role in _ROLES)
         is_fine = np.array([feed.dtype.kind == "f" for feed, _ in table.columns]) | (self.usual_span > 32)
         varies = self.usual_span > NEARLY_CONSTANT * np.maximum(abs(self.ceiling), abs(self.floor))
         self.continuous = is_fine & varies & (self.is_action | self.is_state)
@@ -154,17 +154,20 @@ class Cohort:
         self.unit = np.where(self.continuous, np.maximum(self.usual_span, self.width / 4), np.inf)
         """How far a column usually moves. It is infinite for those that are not continuous."""
         self.fields = [np.array([one is feed for one, _ in table.columns]) for feed in table.feeds]
-        peers = [np.quantile(self.usual_span[own], 0.75, method="lower") * own for own in self.fields]
-        self.notable = np.maximum(self.unit, np.sum(peers, axis=0) / 4)
+        self.notable = np.maximum(self.unit, self.of_field(self.usual_span) / 4)
         """A distance that matters. It is more than `unit` in a joint that barely moves."""
         self.gliding = self.smooth & (np.median(self.jump, axis=0) < 0.4 * self.unit)
         """The smooth columns that never switch at once, as a gripper's command may."""
-        self.is_rewarded = np.mean(self.rows[::PAUSE, table.roles == "reward"].any(axis=1)) > 0.5
+        self.is_rewarded = np.mean(self.rows[::PAUSE, self.is_reward].any(axis=1)) > 0.5
         """Whether most steps have a reward."""
         self._follow()
 
     def _follow(self) -> None:
-        """Find the pace and the pauses of each step, and the steps from the first move to the last."""
+        """Measure how fast each step moves, and find the pauses and the rests at both ends.
+
+        `pace` is how far the robot goes in a step, and `glide` how far in the last few, over which jitter
+        cancels out. `speed` is an episode's mean glide. It moves from step `start` up to step `stop`.
+        """
         # While the reward changes at all, holding still is the task.
         tolerance = np.where(self.is_action | self.is_state, _STILL * self.width, 0)
         floor = self.floor
@@ -175,9 +178,10 @@ class Cohort:
         weights = self.gliding / np.maximum(np.median(self.jump, axis=0), self.notable / 50)
         commands, followers, is_delta = self.tracking
         if self.gliding[followers].sum() > 2:  # These are positions. Speeds and forces would blur their pace.
-            weights *= np.isin(
-                np.arange(len(floor)), np.append(followers, commands[: 0 if is_delta else None])
-            )
+            positions = followers if is_delta else np.append(followers, commands)
+            weights *= np.isin(np.arange(len(floor)), positions)
+        self.paced: Flags = weights > 0
+        """The columns by which the robot's speed is measured."""
         usual = np.array([floor, self.ceiling, tolerance, weights])
         motion, actions = np.zeros((3, len(self.rows))), int(self.is_action.sum())
         kernels.follow_steps(
@@ -186,18 +190,17 @@ class Cohort:
         self.pace, self.glide = motion[kernels.PACE], motion[kernels.GLIDE]
         self.speed = self.sums(self.glide) / self.lengths
         self.start, self.stop = self._moves()
+        # A command that is held is no pause while the robot is still on its way there.
+        pauses, travel = runs_of(motion[kernels.IDLE] > 0), np.append(0, np.cumsum(self.glide))
+        pauses = pauses[(np.diff(travel[pauses]) <= np.diff(pauses) * np.median(self.speed) / 2).ravel()]
+        ends = self.bounds[:-1, None] + np.column_stack([0 * self.start, self.start, self.stop, self.lengths])
+        spans = np.vstack([pauses, ends.reshape(-1, 2)])
         self.idle: Flags = np.zeros(len(self.rows), bool)
         """For each row, whether it lies in a pause or in the rest at either end."""
-        edges = (
-            np.column_stack([0 * self.start, self.start, self.stop, self.lengths]) + self.bounds[:-1, None]
-        )
-        spans = np.vstack([runs_of(motion[kernels.IDLE] > 0), edges.reshape(-1, 2)])
         for start, stop in spans[spans[:, 1] - spans[:, 0] >= PAUSE].tolist():
             self.idle[start:stop] = True
-        runs, rests = (
-            np.zeros((len(self.positions), 3, len(floor))),
-            np.maximum(motion[kernels.IDLE], self.idle),
-        )
+        rests = np.maximum(motion[kernels.IDLE], self.idle)
+        runs = np.zeros((len(self.positions), 3, len(floor)))
         kernels.count_runs(self.rows, self.bounds, rests, usual, self.measures, runs)
         self.active_steps = self.lengths - 1 - self.sums(rests)
         self.longest_run, self.at_limit = runs[:, kernels.LONGEST_RUN], runs[:, kernels.AT_LIMIT]
@@ -216,7 +219,7 @@ class Cohort:
                 0, stop[own]
             )
         # Trimming keeps a rest that ends with the reward for the task, but it is a rest all the same.
-        is_kept = self.rows[lasts][:, self.table.roles == "reward"].any(axis=1) & (stop == self.lengths)
+        is_kept = self.last[:, self.is_reward].any(axis=1) & (stop == self.lengths)
         for episode in marked(is_kept & is_calm[1] & (not self.is_rewarded)):
             glide = self.own(self.glide, episode)
             if (jitter := np.median(glide[-2 * PAUSE :])) < self.speed[episode] / 4:
@@ -224,7 +227,13 @@ class Cohort:
                 stop[episode] = max(len(glide) - rest, start[episode])
         return start, stop
 
+    def of_field(self, of_columns: Floats) -> Floats:
+        """Return, for each column, the upper quartile of a figure among the columns of its field."""
+        quartiles = [np.quantile(of_columns[own], 0.75, method="lower") for own in self.fields]
+        return np.repeat(quartiles, np.sum(self.fields, axis=1))
+
     def sums(self, of_rows: NDArray[Any]) -> Floats:
+        """Return each episode's sum of a figure that every row has."""
         return np.add.reduceat(of_rows, self.bounds[:-1], dtype=np.float64)
 
     def own(self, of_rows: NDArray[Any], episode: int) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -31,14 +32,14 @@ _ROUNDING, _MATERIAL = 0.01, 0.1
 _SLACK_SAME, _SLACK_OTHER = 0.03, 0.1
 # Means and stds that agree to this share of the std are taken to be those of the same data.
 _SAME = 0.01
-_UNITS = {
-    180 / math.pi: "degrees in the data and radians in the statistics",
-    math.pi / 180: "radians in the data and degrees in the statistics",
-    255.0: "0 to 255 in the data and 0 to 1 in the statistics",
-    1 / 255: "0 to 1 in the data and 0 to 255 in the statistics",
-    1000.0: "a unit 1000 times smaller in the data, such as millimetres for metres",
-    1 / 1000: "a unit 1000 times larger in the data, such as metres for millimetres",
+UNITS = {
+    180 / math.pi: ("degrees", "radians"),
+    1000.0: ("millimetres", "metres"),
+    100.0: ("centimetres or percent", "metres or shares"),
+    255.0: ("0 to 255", "0 to 1"),
+    2048 / math.pi: ("encoder ticks", "radians"),
 }
+"""Units that get mixed up, by the factor by which the first gives larger numbers than the second."""
 
 
 @dataclass(frozen=True)
@@ -219,10 +220,11 @@ class StatsMatch:
 
     def _other_units(self, columns: list[int]) -> str:
         data, stats = self._data, self._stats
-        for factor, words in _UNITS.items():
+        for (larger, units), power in itertools.product(UNITS.items(), (1, -1)):
+            factor, (ours, theirs) = larger**power, units[::power]
             apart = abs(data.centre / factor - stats.centre) + abs(data.spread / factor - stats.spread)
             if np.all(apart[columns] <= 0.3 * stats.spread[columns]):
-                return f" That would be explained by {words}."
+                return f" That would be explained by {ours} in the data and {theirs} in the statistics."
         return ""
 
     def _agrees(self, statistic: str) -> bool:

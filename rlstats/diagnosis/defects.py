@@ -19,16 +19,10 @@ from rlstats.diagnosis.cohorts import (
     runs_of,
     standardized,
 )
+from rlstats.diagnosis.comparison import UNITS
 from rlstats.diagnosis.report import MAX_LISTED, Sign
 from rlstats.errors import counted
 
-_UNITS = {
-    180 / math.pi: ("degrees", "radians"),
-    1000.0: ("millimetres", "metres"),
-    100.0: ("centimetres or percent", "metres or shares"),
-    255.0: ("0 to 255", "0 to 1"),
-    2048 / math.pi: ("encoder ticks", "radians"),
-}
 _IDLE_SHARE = 0.2
 # A frozen or saturated column is so for this share of the steps, and `_LONGER` times as long as is usual.
 _LONG_PART, _LONGER = 0.25, 5.0
@@ -69,37 +63,32 @@ def other_units(cohort: Cohort) -> Iterator[Flagged]:
     measures = np.maximum(cohort.high, -cohort.low), np.sqrt(cohort.mean**2 + cohort.var), cohort.step
     sizes = np.log(np.maximum(measures, 1e-300))
     ratios, by_squares, by_steps = sizes - np.median(sizes, axis=1, keepdims=True)
-    spread, is_alike = (
-        centre_and_spread(ratios)[1],
-        (abs(by_squares - ratios) < 1) & (abs(by_steps - ratios) < 2),
-    )
+    spread = centre_and_spread(ratios)[1]
+    is_alike = (abs(by_squares - ratios) < 1) & (abs(by_steps - ratios) < 2)
     is_off = (abs(ratios) > np.maximum(math.log(4), 3 * spread)) & is_alike & cohort.continuous
     is_off &= (ratios > 0) | (cohort.lengths > np.median(cohort.lengths) / 2)[:, None]
     for episode in marked(is_off.any(axis=1) & (cohort.lengths >= PAUSE)):
         for feed, own in zip(cohort.table.feeds, cohort.fields, strict=True):
             if not len(off := np.flatnonzero(own & is_off[episode])):
                 continue
-            ratio, noise = (
-                float(np.median(ratios[episode, off])),
-                np.median(spread[off]) / math.sqrt(len(off)),
-            )
-            factor = min(_UNITS, key=lambda known: abs(math.log(known) - abs(ratio)))
+            ratio = float(np.median(ratios[episode, off]))
+            noise = np.median(spread[off]) / math.sqrt(len(off))
+            factor = min(UNITS, key=lambda known: abs(math.log(known) - abs(ratio)))
             is_known = abs(math.log(factor) - abs(ratio)) < 0.25 + min(2 * noise, 0.4)
-            is_whole = len(off) > max(2, 0.6 * np.sum(own & cohort.continuous))
-            is_whole &= (
-                abs(ratio) > max(math.log(8), 6 * noise)
-                and np.median(abs(ratios[episode, off] - ratio)) < 0.5
-            )
-            # An agent that stays at its goal, or goes straight, has a column or two that are small by nature.
-            is_plausible = ratio > 0 or len(off) > 2 or (len(cohort.tracking[0]) > 2 and noise < 0.15)
+            is_one_factor = np.median(abs(ratios[episode, off] - ratio)) < 0.5
+            is_most = len(off) > max(2, 0.6 * np.sum(own & cohort.continuous))
+            is_whole = is_most and is_one_factor and abs(ratio) > max(math.log(8), 6 * noise)
+            # Axes that an episode does not use are small by nature. A unit is shared by neighbours, such as
+            # x, y and z, or belongs to a column that is much the same size in all other episodes.
+            is_steady = len(off) <= 2 < len(cohort.tracking[0]) and noise < 0.15
+            is_plausible = ratio > 0 or is_steady or (off[2:] - off[:-2] == 2).any()
             if is_whole or (is_known and is_plausible and noise < 0.35):
-                theirs, ours = _UNITS[factor][:: -1 if ratio > 0 else 1]
+                theirs, ours = UNITS[factor][:: -1 if ratio > 0 else 1]
                 cause = f"as if in {ours} and not {theirs}" if is_known else "as if in other units"
                 where = feed.columns.phrase([cohort.table.columns[i][1] for i in off])
                 times = f"{math.exp(abs(ratio)):,.0f} times {'larger' if ratio > 0 else 'smaller'}"
-                yield flag(
-                    cohort, episode, "units", f"{feed.name} is {times} than usual{where}, {cause}", off
-                )
+                detail = f"{feed.name} is {times} than usual{where}, {cause}"
+                yield flag(cohort, episode, "units", detail, off)
 
 
 def flipped(cohort: Cohort) -> Iterator[Flagged]:
@@ -164,8 +153,12 @@ def aborted(cohort: Cohort) -> Iterator[Flagged]:
     is_odd = np.any(list(endings.values()), axis=0) & (shortfall > max(0.25, 1.5 * spread))
     is_short = is_odd | (shortfall > max(0.55, 3 * spread))
     # A file that ends in the middle of an episode has a finding of its own.
-    is_finished = cohort.table.dataset.episodes.finished[cohort.positions]
-    for episode in marked(is_short & is_finished & (cohort.stop > cohort.start)):
+    is_short &= cohort.table.dataset.episodes.finished[cohort.positions]
+    # Where every step is rewarded, an episode that ends on the usual bonus has succeeded early.
+    bonus = cohort.last[:, cohort.is_reward].sum(axis=1)
+    if cohort.is_rewarded and np.median(bonus) > 4 * abs(np.median(cohort.mean[:, cohort.is_reward])):
+        is_short &= bonus < np.median(bonus) / 2
+    for episode in marked(is_short & (cohort.stop > cohort.start)):
         ending = next((words for words, applies in endings.items() if applies[episode]), "")
         moves = f"it ends after {counted(steps[episode], 'step')}, where {math.exp(usual):,.0f} are usual,"
         yield flag(cohort, episode, "aborted", f"{moves}{ending}{',' * bool(ending)} as if it was given up")
@@ -182,9 +175,8 @@ def idle(cohort: Cohort) -> Iterator[Flagged]:
         start, stop = spans[np.diff(spans).argmax()]
         sides = {(True, True): "all", (True, False): "the first", (False, True): "the last"}
         which = sides.get((start <= 1, stop == length), "a pause of")
-        detail = (
-            f"nothing moves for {which} {stop - start:,} steps, and {total[episode] / length:.0%} are idle"
-        )
+        share = total[episode] / length
+        detail = f"nothing moves for {which} {stop - start:,} steps, and {share:.0%} are idle"
         yield flag(cohort, episode, "idle", detail, steps=spans[np.diff(spans)[:, 0] >= (stop - start) / 2])
 
 
@@ -195,9 +187,7 @@ def odd_columns(cohort: Cohort) -> Iterator[Flagged]:
     step = np.maximum(near_top(cohort.jump), 1e-300)
     size = cohort.notable
     jumps = cohort.jump / np.minimum(np.maximum(5 * step, size), np.maximum(12 * step, size / 10))
-    beyond = np.maximum(cohort.high - cohort.ceiling, cohort.floor - cohort.low) / np.maximum(
-        cohort.width, size
-    )
+    beyond = np.maximum(cohort.high - cohort.ceiling, cohort.floor - cohort.low)
     still = np.where(cohort.span == 0, active, cohort.longest_run)
     frozen, saturated = (
         (steps > 2 * PAUSE) * steps / active / np.maximum(_LONGER * _of_most(steps / active), _LONG_PART)
@@ -211,9 +201,11 @@ def odd_columns(cohort: Cohort) -> Iterator[Flagged]:
         gaps, is_behind = cohort.mean[:, actions] - cohort.mean[:, states], np.zeros(saturated.shape, bool)
         is_behind[:, actions] = abs(gaps - np.median(gaps, axis=0)) > cohort.width[actions] / 4
         saturated *= is_behind & ((saturated > 1).sum(axis=0) < 3)
+    # Speeds and forces peak whenever something is hit, so rough observations get more room.
+    room = np.where(cohort.is_state & ~cohort.smooth, 4, 1)
     scores = {
-        "jumping": jumps,
-        "range": beyond / 1.5,
+        "jumping": jumps / room,
+        "range": beyond / (1.5 * np.maximum(cohort.width, size)) / room,
         "frozen": frozen,
         "saturated": saturated * cohort.is_action,
     }
@@ -233,15 +225,11 @@ def _of_most(values: Floats) -> Floats:
 def _column_story(cohort: Cohort, episode: int, column: int, reason: str) -> tuple[str, Ints]:
     """Return what a column does in words, and the steps at which it does so."""
     values = cohort.own(cohort.rows, episode)[:, column].astype(float)
-    changes, floor, ceiling = (
-        abs(np.diff(values, prepend=values[0])),
-        cohort.floor[column],
-        cohort.ceiling[column],
-    )
+    changes = abs(np.diff(values, prepend=values[0]))
+    floor, ceiling = cohort.floor[column], cohort.ceiling[column]
     if reason == "jumping":
-        return f"changes by {changes.max():.3g} in one step, as in a glitch", runs_of(
-            changes > changes.max() / 2
-        )
+        detail = f"changes by {changes.max():.3g} in one step, as in a glitch"
+        return detail, runs_of(changes > changes.max() / 2)
     if reason == "range":
         beyond = np.maximum(values - ceiling, floor - values)
         usual = f"most episodes keep from {floor:.4g} to {ceiling:.4g}"

@@ -15,22 +15,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Floats, Ints
-from rlstats.datasets.dataset import Dataset
+from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.names import column_names
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.diagnosis.cameras import brightness
-from rlstats.diagnosis.cohorts import PEERS, StepTable, centre_and_spread, marked
+from rlstats.diagnosis.cohorts import PEERS, Cohort, StepTable, centre_and_spread, marked
 from rlstats.diagnosis.defects import Flagged
 from rlstats.diagnosis.passes import first_pass
 from rlstats.diagnosis.reading import CheckedFeed
 from rlstats.diagnosis.report import Change
-from rlstats.diagnosis.suspects import Figures, Judgement
+from rlstats.diagnosis.suspects import Judgement
 from rlstats.errors import RlstatsError, counted
 from rlstats.files.places import locate
 from rlstats.formats.stats import Stats
+from rlstats.kernels.diagnosis import GLIDE_STEPS
 from rlstats.parallel.job import Job
 from rlstats.scan.identity import episodes_by_source
 from rlstats.scan.options import Pooling
@@ -38,7 +38,7 @@ from rlstats.selectors import format_ranges, parse_ranges
 from rlstats.stats.field import FieldStats
 from rlstats.trainers import lerobot
 
-_EARLIER_EPISODES, _FILMED_EPISODES = 256, 24
+_FEWEST_EPISODES, _EARLIER_EPISODES, _FILMED_EPISODES = 48, 256, 24
 # How often chance may pass for drift, in the columns of all fields together, and in each other figure.
 _CHANCE, _CHANCE_EACH = 0.005, 0.001
 # A change must also be this large: a shift in stds of the column, a spread as a ratio, the rest as shares.
@@ -67,7 +67,7 @@ class _Sample(NamedTuple):
 
 
 def _score(old: _Sample, new: _Sample, least: Any, chance: float) -> Any:
-    """Return the difference of the centres over the largest that is chance or does not matter."""
+    """Return how far the centres lie apart, where 1 is the most that may be chance or too small to matter."""
     spread = new.spread if old.spread is None else old.spread
     error = np.sqrt(spread**2 / old.episodes + new.spread**2 / new.episodes)
     # Few episodes give a poor estimate of their spread. This is close to Student's t.
@@ -79,44 +79,43 @@ def _score(old: _Sample, new: _Sample, least: Any, chance: float) -> Any:
 
 
 def drift(
-    now: Judgement,
+    table: StepTable,
     flagged: Sequence[Flagged],
     cameras: Sequence[Stream],
     stats: Stats,
     given: Mapping[str, FieldStats],
 ) -> tuple[str, list[Change]]:
     """Return the verdict, and the changes, worst first. `given` has the statistics of each stored field."""
-    new = _sound(now, flagged)
-    if new is None:
-        return f"Drift was not judged, since that takes {PEERS} sound episodes.", []
     with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
-        old, before = None, None
+        if (new := _sound_sample(table, flagged)) is None:
+            return f"Drift was not judged, since that takes {PEERS} sound episodes.", []
+        old = None
         with contextlib.suppress(RlstatsError, OSError):
-            before = _earlier(stats, now.table, stack)
-            old = _sound(before, before.flagged) if before else None
-        changes = [*_of_columns(now.table, new, old, stats, given), *_of_episodes(new, old, stats)]
+            old = _earlier(stats, table, stack)
+        changes = list(_of_columns(new, old, stats, given))
+        changes += _of_episodes(new, old, stats)
         unknown = [] if old else ["speed"] + ["episode length"] * ("length" not in stats.episodes)
         for camera in cameras:
-            earlier = (before.table.dataset, old.positions) if before and old else None
-            found = _of_camera(camera, new.positions, earlier, stats)
-            changes, unknown = changes + (found or []), unknown + [camera.field.name] * (found is None)
+            if (found := _of_camera(camera, new, old, stats)) is None:
+                unknown.append(camera.field.name)
+            changes += found or []
     changes.sort(key=lambda change: -change.score)
     kinds = ", ".join(dict.fromkeys(_WORDS.get(change.kind, change.kind) for change in changes))
     verdict = f"The data has drifted from {stats.label} in: {kinds}."
-    more = f" Not compared: {', '.join(unknown)}. That takes the earlier dataset as --stats." * bool(unknown)
+    more = f" To compare {', '.join(unknown)} too, give the earlier dataset as --stats." * bool(unknown)
     return (verdict if changes else f"No drift from {stats.label}.") + more, changes
 
 
-def _sound(judgement: Judgement, flagged: Sequence[Flagged]) -> Figures | None:
-    """Return the figures of the episodes that are no suspects, or None if they are too few."""
-    if (figures := judgement.figures) is None:
+def _sound_sample(table: StepTable, flagged: Sequence[Flagged]) -> Cohort | None:
+    """Measure one cohort's worth of the episodes that are no suspects. Return None if those are too few."""
+    sound = np.setdiff1d(table.positions, [one.episode for one in flagged])
+    if len(sound) < PEERS:
         return None
-    is_sound = ~np.isin(figures.positions, [one.episode for one in flagged])
-    return figures.only(is_sound) if is_sound.sum() >= PEERS else None
+    return Cohort(table, sound[:: min(len(table.cohorts()), len(sound) // _FEWEST_EPISODES + 1)])
 
 
-def _earlier(stats: Stats, table: StepTable, stack: contextlib.ExitStack) -> Judgement | None:
-    """Measure a sample of the episodes that were fitted, if those are local and unchanged."""
+def _earlier(stats: Stats, table: StepTable, stack: contextlib.ExitStack) -> Cohort | None:
+    """Measure a sample of the sound episodes that were fitted, if those are local and unchanged."""
     paths = [locate(source.path) for source in stats.sources]
     if stats.origin.get("imported_from") and lerobot.holds(locate(stats.label).parent, lerobot.INFO):
         paths = [locate(stats.label).resolved().parent.parent]
@@ -137,7 +136,8 @@ def _earlier(stats: Stats, table: StepTable, stack: contextlib.ExitStack) -> Jud
     streams = [Stream(dataset, dataset.field(feed.name), chosen) for feed in table.feeds]
     feeds = [CheckedFeed(stream, Pooling()) for stream in streams]
     then = StepTable(dataset, feeds, first_pass([[feed] for feed in feeds], Job()))
-    return Judgement(then, Job(), True, False) if _columns_of(then) == _columns_of(table) else None
+    is_alike = _columns_of(then) == _columns_of(table)
+    return _sound_sample(then, Judgement(then, Job()).flagged) if is_alike else None
 
 
 def _columns_of(table: StepTable) -> list[object]:
@@ -145,13 +145,13 @@ def _columns_of(table: StepTable) -> list[object]:
 
 
 def _of_columns(
-    table: StepTable, new: Figures, old: Figures | None, stats: Stats, given: Mapping[str, FieldStats]
+    new: Cohort, old: Cohort | None, stats: Stats, given: Mapping[str, FieldStats]
 ) -> Iterator[Change]:
     """Yield the worst change of each column: in its mean, in where episodes start, or in its spread."""
-    steps, mean = new.steps, _Sample.of(new.mean, new.steps)
+    table, steps, mean = new.table, new.lengths, _Sample.of(new.mean, new.lengths)
     if old:
-        was, starts = _Sample.of(old.mean, old.steps), (_Sample.robust(old.first), _Sample.robust(new.first))
-        var = _Sample.of(old.var + (old.mean - was.centre) ** 2, old.steps)
+        was = _Sample.of(old.mean, old.lengths)
+        var = _Sample.of(old.var + (old.mean - was.centre) ** 2, old.lengths)
     else:
         if stats.origin.get("imported_from") == "robomimic":  # It keeps a scale for actions, and no moments.
             given = {name: one for name, one in given.items() if one.role != "action"}
@@ -168,8 +168,7 @@ def _of_columns(
     ]
     chance, unit = _CHANCE / len(table.columns), np.nan_to_num(stds.max(axis=0))
     # A joint that is hardly used owes its mean and spread to a few accidents.
-    fields = np.split(unit, np.cumsum([feed.reduction.width for feed in table.feeds])[:-1])
-    least = np.concatenate([np.full(len(own), np.quantile(own, 0.75, method="lower") / 10) for own in fields])
+    least = new.of_field(unit) / 10
     is_used, unit = unit >= least, np.maximum(unit, least) + 1e-5 * abs(mean.centre)
     widening = _score(logs[0], logs[1], 2 * math.log(_LEAST_RATIO), chance / 20) * is_used
     tests = [
@@ -177,6 +176,7 @@ def _of_columns(
         ("spread", "has a std of", *stds, widening),
     ]
     if old:
+        starts = _Sample.robust(old.first), _Sample.robust(new.first)
         score = _score(*starts, _LEAST_START * unit, chance / 20)
         tests.append(("shift", "starts at", starts[0].centre, starts[1].centre, score))
     scores = np.array([test[-1] for test in tests])
@@ -200,39 +200,48 @@ def _percent(old: float, new: float) -> str:
     return f"{new / old - 1:+.0%}" if old else "up from none"
 
 
-def _of_episodes(new: Figures, old: Figures | None, stats: Stats) -> Iterator[Change]:
-    """Yield the changes in the length of episodes, and in the speed of all gliding columns together."""
-    length, now = stats.episodes.get("length"), _Sample.of(new.steps.astype(float))
+def _of_episodes(new: Cohort, old: Cohort | None, stats: Stats) -> Iterator[Change]:
+    """Yield the changes in the length of episodes, and in the speed of the robot."""
+    length, now = stats.episodes.get("length"), _Sample.of(new.lengths.astype(float))
     then = length and _Sample(length.mean.item(), length.std.item(), length.count.item())
-    then = _Sample.of(old.steps.astype(float)) if old else then
+    then = _Sample.of(old.lengths.astype(float)) if old else then
     if then and (score := float(_score(then, now, _LEAST_SHARE * then.centre, _CHANCE_EACH))) > 1:
         message = f"Episodes last {counted(round(now.centre), 'step')}, where they lasted {then.centre:,.0f}"
         message += f" ({_percent(then.centre, now.centre)})."
+        if not old:  # The length is then the only sign of speed.
+            pace = "faster" if now.centre < then.centre else "slower"
+            message += f" If the task is the same, the motion is {pace}."
         yield Change("length", None, None, float(then.centre), float(now.centre), score, message)
-    if old and (glides := np.vstack([old.glides, new.glides]).all(axis=0)).any():
-        usual = old.speed[:, glides].mean(axis=0)
-        then, now = (_Sample.robust(np.log((x.speed[:, glides] / usual).mean(axis=1))) for x in (old, new))
+    if old and (columns := old.paced & new.paced).any():
+        speeds = [_speeds(old, columns), _speeds(new, columns)]
+        then, now = (_Sample.robust(np.log((x / speeds[0].mean(axis=0)).mean(axis=1))) for x in speeds)
         if (score := float(_score(then, now, _LEAST_SHARE, _CHANCE_EACH))) > 1:
             ratio = math.exp(now.centre - then.centre)
             message = f"The motion is {'faster' if ratio > 1 else 'slower'} ({_percent(1, ratio)})."
             yield Change("speed", None, None, 1.0, ratio, score, message)
 
 
-def _of_camera(
-    camera: Stream, sound: Ints, earlier: tuple[Dataset, Ints] | None, stats: Stats
-) -> list[Change] | None:
+def _speeds(cohort: Cohort, columns: Flags) -> Floats:
+    """Return how far the columns go in a few steps, on average between the rests of each episode."""
+    moves = (cohort.moving(episode)[:, columns].astype(float) for episode in range(len(cohort.positions)))
+    changes = (abs(rows[GLIDE_STEPS:] - rows[:-GLIDE_STEPS]) for rows in moves)
+    return np.array([own.sum(axis=0) / max(len(own), 1) for own in changes])
+
+
+def _of_camera(camera: Stream, later: Cohort, earlier: Cohort | None, stats: Stats) -> list[Change] | None:
     """Return the change in a camera's colours, if any, or None if there is nothing to compare with."""
     name, given = camera.field.name, stats.fields.get(camera.field.name)
 
-    def sample(dataset: Dataset, episodes: Ints) -> _Sample | None:
+    def sample(cohort: Cohort) -> _Sample | None:
+        dataset, episodes = cohort.table.dataset, cohort.positions
         field, own = dataset.fields.get(name), episodes[:: len(episodes) // _FILMED_EPISODES + 1]
         means = brightness(Stream(dataset, field, own)) if field and not field.problem else np.empty(0)
         return _Sample.robust(means) if len(means) >= PEERS else None
 
-    old = sample(*earlier) if earlier else None
+    old = sample(earlier) if earlier else None
     if old is None and given and given.has("mean"):
         old = _Sample(given.mean.ravel(), None, _FILMED_EPISODES)
-    if old is None or (new := sample(camera.dataset, sound)) is None or new.centre.shape != old.centre.shape:
+    if old is None or (new := sample(later)) is None or new.centre.shape != old.centre.shape:
         return None
     if old.spread is None and given and given.dtype is None and old.centre.max() <= 1 < new.centre.max():
         old = old._replace(centre=255 * old.centre)  # Trainers keep colours from 0 to 1.

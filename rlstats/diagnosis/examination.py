@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlstats.aliases import Flags
+from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
 from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
 from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of
@@ -171,8 +172,10 @@ def judge(
             match = StatsMatch(feed, subject.own, plan.given[name], normalizer, limits, clipped)
             tables[name], found = match.judge(stats, name in marked, name in plan.scaled)
             # Clocks and counters differ between datasets by their nature, and no network sees them.
-            matters = name in plan.scaled or feed.role == "reward"
-            yield from found if matters else (replace(one, severity=WARNING) for one in found)
+            if name in plan.scaled or feed.role == "reward":
+                yield from found
+            elif not may_be_clock(feed.stream.field):
+                yield from (replace(one, severity=WARNING) for one in found)
         if feed.role == "reward" or (name in plan.scaled and feed.stream.field.next_of not in subjects):
             yield from _constant_findings(subject)
         yield from _outlier_findings(subject, limits.max_value)
@@ -182,10 +185,8 @@ def _damage_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Finding]:
     stream, damage = feed.stream, profile.damage
     if damage.gaps:
         episodes = damage.lost_episodes(stream) if has_episodes(stream) else ()
-        places, lost = (
-            (place_of(stream, rows.start) for rows, _ in damage.gaps),
-            sum(len(r) for r, _ in damage.gaps),
-        )
+        places = (place_of(stream, rows.start) for rows, _ in damage.gaps)
+        lost = sum(len(rows) for rows, _ in damage.gaps)
         text = f"{counted(lost, 'row')} cannot be read. The first error is: {damage.gaps[0][1]}"
         yield finding("unreadable-chunks", feed.name, text, lost, episodes=episodes, places=places)
     if found := damage.nonfinite:

@@ -30,6 +30,10 @@ from rlstats.trainers import lerobot
 _TOLERANCE = 1e-4
 # Stored statistics are stale if a mean or a std is off by this share of the std.
 _STALE = 0.05
+_RETIME = (
+    "rlstats cannot tell which frame goes with which row, so no command mends this. If the videos have one "
+    "frame for each row, set timestamp to frame_index / fps in the parquet files."
+)
 
 
 def metadata_findings(
@@ -147,7 +151,7 @@ class _Source:
                 details["remedy"] = f"LeRobot cannot train on them as they are. {LEAVE_OUT}"
             where = listing("episode", numbers, len(numbers)) if numbers else "every episode"
             details |= {"count": len(rows), "places": places, "episodes": numbers}
-            yield self.fault(f"In {where}, {what}.", stream.field.name, **details)
+            yield self.fault(f"In {where}, {stream.field.name} {what}.", stream.field.name, **details)
 
     def rows(self) -> Iterator[Finding]:
         """Hold the columns that LeRobot finds things by to the rows that they are in."""
@@ -155,12 +159,12 @@ class _Source:
         if "index" in fields:
             stream, values, steps = self._column("index")
             wrong = values != steps + np.repeat(table.start[stream.episodes], np.diff(stream.bounds))
-            what = "it is not the number of its row, so LeRobot takes action chunks from other rows"
+            what = "is not the number of its row, so LeRobot takes action chunks from other rows"
             yield from self._in_rows(stream, values, wrong, what, severity=FAULT if self._is_v3 else WARNING)
         if TASK_FIELD in fields and (tasks := read_tasks(self._root)):
             stream, values, _ = self._column(TASK_FIELD)
             wrong = ~np.isin(values, list(map(int, tasks)))
-            yield from self._in_rows(stream, values, wrong, "it names a task that meta/ does not list")
+            yield from self._in_rows(stream, values, wrong, "names a task that meta/ does not list")
         if "timestamp" in fields and (fps := self._dataset.answer("fps") or self._info.get("fps")):
             stream, values, steps = self._column("timestamp")
             slack, ticks = _TOLERANCE + np.spacing(values), np.diff(values.astype(float), prepend=0) - 1 / fps
@@ -168,12 +172,12 @@ class _Source:
             if self._videos:
                 wrong |= abs(values - steps / fps) > slack
                 self._excuse_matching_videos(stream, wrong)
-            what = f"it is over {_TOLERANCE} s away from where {fps:g} frames a second put it"
+            what = f"is over {_TOLERANCE} s away from where {fps:g} frames a second put it"
             is_refused = bool(self._videos) or not self._is_v3
             what += ", which LeRobot refuses" if is_refused else ", but LeRobot takes the steps to be even"
             # A copy gives each row its nearest frame, and stops if there is none.
             is_lost = self._videos and abs(values - steps / fps).max() * fps >= 0.5
-            remedy = "If the videos have one frame a row, set it to frame_index / fps." if is_lost else ""
+            remedy = _RETIME if is_lost else ""
             severity = FAULT if is_refused else WARNING
             yield from self._in_rows(stream, values, wrong, what, severity=severity, remedy=remedy)
 

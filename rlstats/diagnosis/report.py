@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -155,14 +155,14 @@ class CheckReport:
         return asdict(self)
 
 
-DATASET = "{dataset}"
-"""Stands for the dataset in a remedy, until `most_telling` puts it in."""
+DATASET, OUT = "{dataset}", "{out}"
+"""These stand for the dataset and for a copy's output in a remedy, until `most_telling` puts them in."""
 LEAVE_OUT = (
     f"List the episodes with `rlstats check {DATASET} --suspects suspects.txt`, and leave them out with "
-    f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt -o OUT`."
+    f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt {OUT}`."
 )
 _LEAVE_OUT_FILMED = LEAVE_OUT.replace("--suspects", "--images --suspects")
-REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} -o OUT`."
+REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} {OUT}`."
 # Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
 _FAULTS = {
     "nonfinite": f"One is enough to make a loss NaN. {LEAVE_OUT}",
@@ -203,7 +203,7 @@ _WARNINGS = {
     "next-observation": "Episodes probably end there without a flag, so returns and sequences run across "
     "those ends. Set the flags, or pass --episode-ends jump.",
     "idle": "A policy that imitates pauses learns to get stuck in them. Unless waiting is part of the task, "
-    f"cut the rest at both ends with `rlstats copy {DATASET} --trim-idle -o OUT`.",
+    f"cut the rest at both ends with `rlstats copy {DATASET} --trim-idle {OUT}`.",
     "flipped": f"A policy would learn to do the opposite. {LEAVE_OUT}",
     "lag": f"A policy would learn to act at the wrong moment. {LEAVE_OUT}",
     "time": f"Action chunks run across those steps as if nothing were missing. {LEAVE_OUT}",
@@ -246,20 +246,22 @@ def finding(
     return Finding(severity or usual, kind, field, message, remedy or advice, count, *lists)
 
 
-def most_telling(findings: Sequence[Finding], dataset: str) -> tuple[Finding, ...]:
+def most_telling(findings: Sequence[Finding], dataset: str, output: Callable[[], str]) -> tuple[Finding, ...]:
     """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other.
 
-    `dataset` is how a command names the dataset.
+    `dataset` and `output()` are the words of a command that name the dataset and its copy.
     """
     seen, turns = Counter[str](), []
     for number, one in enumerate(findings):
         seen[one.kind] += 1
         turns.append((seen[one.kind], one.severity != FAULT, number))
     kept = sorted(turn[1:] for turn in sorted(turns)[:MAX_FINDINGS])
-    return tuple(
-        replace(one, episodes=one.episodes[:MAX_LISTED], remedy=one.remedy.replace(DATASET, dataset))
-        for one in (findings[number] for _, number in kept)
-    )
+    shown = []
+    for one in (findings[number] for _, number in kept):
+        remedy = one.remedy.replace(OUT, output()) if OUT in one.remedy else one.remedy
+        episodes = one.episodes[:MAX_LISTED]
+        shown.append(replace(one, episodes=episodes, remedy=remedy.replace(DATASET, dataset)))
+    return tuple(shown)
 
 
 def listing(noun: str, items: Sequence[object], total: int) -> str:

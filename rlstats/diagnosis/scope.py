@@ -66,13 +66,9 @@ class CheckScope:
         """Return the feeds to read together: a next observation with its observation, and others alone."""
         groups = {name: [feed] for name, feed in self.feeds.items()}
         for name, feed in self.feeds.items():
-            group = groups.get(feed.stream.field.next_of or "")
-            if (
-                compare_next_observations
-                and group
-                and len(group) == 1
-                and _same_rows(group[0].stream, feed.stream)
-            ):
+            group = groups.get(feed.stream.field.next_of or "", [])
+            is_free = compare_next_observations and len(group) == 1
+            if is_free and _same_rows(group[0].stream, feed.stream):
                 feed.cuts, feed.costs = group[0].cuts, np.diff(group[0].cuts) * feed.stream.field.row_bytes
                 group += groups.pop(name)
             elif group:

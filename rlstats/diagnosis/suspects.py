@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +22,6 @@ from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, StepTable
 from rlstats.diagnosis.defects import Flagged
 from rlstats.diagnosis.report import FAULT, Finding, Sign, Steps, Suspect, finding, listing
 from rlstats.errors import counted, printable
-from rlstats.kernels.diagnosis import GLIDE_STEPS
 from rlstats.parallel.job import Job
 
 # How much each reason weighs in the ranking. A fault of another kind outweighs them all.
@@ -46,44 +46,35 @@ _REPORTED = {
 }
 _FAULT_DETAILS = {
     "nonfinite": "{} holds NaN, infinite or enormous values",
-    "length": "{} has too few or too many rows, as if its recorder stopped at another time",
+    "length": "{} has a wrong number of rows, as if its recorder stopped at another time",
     "missing-field": "it lacks {}",
     "unreadable-chunks": "part of {} cannot be read",
     "absent-chunks": "part of {} is not stored",
 }
-_IDLE_DATASET, _MOST_KEPT, _MOST_SIGNS = 0.2, 512, 8
+_IDLE_DATASET, _MOST_SIGNS = 0.2, 8
 _HEADING = b"# Episodes that deserve a look, worst first. Delete the lines of those that are fine.\n"
 
 
-class Figures(NamedTuple):
-    """What drift is judged by. Each array is (episodes, columns), but the first two have no columns."""
-
-    positions: Ints
-    steps: Ints
-    first: Floats
-    mean: Floats
-    var: Floats
-    speed: Floats
-    """The mean change in a step while the episode moves."""
-    glides: Flags
-
-    def only(self, rows: Flags | Ints) -> Figures:
-        return Figures._make(part[rows] for part in self)
-
-
 class _Judged(NamedTuple):
+    """What the rules found in one cohort."""
+
     flagged: list[Flagged]
     digests: dict[int, bytes]
+    """A checksum of each episode, by its position."""
     idle_steps: int
     leads: Floats
-    figures: Figures
+    """By how many steps the actions of each episode run ahead of its state."""
     moving: dict[int, Flags]
+    resets: list[Finding]
 
 
-def _judge(table: StepTable, positions: Ints, kept: Ints, with_motion: bool) -> _Judged:
-    """Apply every rule to one cohort. `kept` are the episodes whose figures are wanted."""
+def _judge(table: StepTable, positions: Ints, for_cameras: bool) -> _Judged:
+    """Apply every rule to one cohort."""
     with np.errstate(all="ignore"):
-        cohort, leads = Cohort(table, positions), np.empty(0)
+        cohort, leads, moving = Cohort(table, positions), np.empty(0), {}
+        if resets := list(timing.misplaced_resets(cohort)):
+            # An episode that holds a row of its neighbour would seem to have many defects.
+            return _Judged([], {}, 0, leads, moving, resets)
         flagged = [*timing.clock_faults(cohort), *defects.idle(cohort)]
         if has_peers := np.sum(cohort.lengths > 2 * PAUSE) >= PEERS:
             flagged += [*defects.other_units(cohort), *defects.odd_columns(cohort)]
@@ -94,41 +85,31 @@ def _judge(table: StepTable, positions: Ints, kept: Ints, with_motion: bool) -> 
             flagged += [*defects.flipped(cohort), *defects.aborted(cohort)]
             flagged += [*timing.dropped_frames(cohort), *timing.near_copies(cohort)]
     # The measures serve as a checksum. Short or wholly discrete episodes may be equal by chance.
-    seen = np.ascontiguousarray(cohort.measures[:, :, cohort.is_action | cohort.is_state])
+    seen = np.ascontiguousarray(cohort.measures[:, :, ~cohort.is_reward])
     long = np.flatnonzero((cohort.lengths >= PAUSE) & cohort.continuous.any())
     digests = {int(positions[e]): hashlib.blake2b(seen[e].data, digest_size=8).digest() for e in long}
-    own, moving = np.flatnonzero(np.isin(positions, kept)), {}
-    speeds = np.zeros((len(own), len(table.columns)))
-    for speed, rows in zip(speeds, map(cohort.moving, own.tolist()), strict=True):
-        changes = abs(rows[GLIDE_STEPS:].astype(float) - rows[:-GLIDE_STEPS])
-        speed[:] = changes.sum(axis=0) / max(len(changes), 1) / GLIDE_STEPS
-    values, glides = (x[own] for x in (cohort.first, cohort.mean, cohort.var)), (speeds >= 0) & cohort.gliding
-    figures = Figures._make([positions[own], cohort.lengths[own], *values, speeds, glides])
-    for e in range(len(positions)) if with_motion and cohort.gliding.any() else ():
-        is_lively = cohort.own(cohort.glide, e) > cohort.speed[e] / 4
-        moving[int(positions[e])] = is_lively & ~cohort.own(cohort.idle, e)
-    return _Judged(flagged, digests, int(cohort.idle.sum()), leads, figures, moving)
+    if for_cameras and cohort.gliding.any():
+        is_moving = (cohort.glide > np.repeat(cohort.speed / 4, cohort.lengths)) & ~cohort.idle
+        moving = dict(zip(positions.tolist(), np.split(is_moving, cohort.bounds[1:-1]), strict=True))
+    return _Judged(flagged, digests, int(cohort.idle.sum()), leads, moving, [])
 
 
 class Judgement:
     """What the rules find in all episodes of a table. Every rank must make it.
 
-    It keeps the `figures` of a sample only `for_drift`, and which steps are `moving` only `for_cameras`.
+    If it is made `for_cameras`, `moving` says in which steps of each episode the robot moves.
     """
 
-    def __init__(self, table: StepTable, job: Job, for_drift: bool, for_cameras: bool) -> None:
+    def __init__(self, table: StepTable, job: Job, for_cameras: bool = False) -> None:
         self.table, cohorts = table, table.cohorts()
-        kept = table.positions[: None if for_drift else 0 : len(table.positions) // _MOST_KEPT + 1]
         costs = np.array([table.lengths[own].sum() for own in cohorts], np.int64) * table.step_bytes
         self._parts = parts = job.map(
             "episodes" * bool(cohorts),
             costs,
-            lambda i: _judge(table, cohorts[i], kept, for_cameras),
+            lambda i: _judge(table, cohorts[i], for_cameras),
             bytes_each=table.bytes_each,
         )
         self.moving = {episode: flags for part in parts for episode, flags in part.moving.items()}
-        columns = zip(*(part.figures for part in parts), strict=True)
-        self.figures = Figures._make(map(np.concatenate, columns)) if parts else None
         flagged = [*self._copies(), *(one for part in parts for one in part.flagged)]
         explained = {(e, other) for e, sign in flagged for other in _EXPLAINS.get(sign.reason, ())}
         flagged = [one for one in flagged if (one.episode, one.sign.reason) not in explained]
@@ -142,7 +123,7 @@ class Judgement:
                 yield Flagged(episode, Sign("duplicated", f"the same steps as episode {number}"))
 
     def _beyond_tasks(self, flagged: list[Flagged]) -> list[Flagged]:
-        """Leave out what most episodes of a task share, if it has at least three."""
+        """Leave out a reason that most episodes of a task have, and at least three. It is their nature."""
         table = self.table
         reader = next((reader for feed, reader in table.readers.items() if feed.name == TASK_FIELD), None)
         if not (reader and flagged):
@@ -155,7 +136,8 @@ class Judgement:
         return [one for one in flagged if (tasks[one.episode], one.sign.reason) not in shared]
 
     def findings(self) -> Iterator[Finding]:
-        """Yield what spoils training, and what the whole dataset shares, so that no episode stands out."""
+        """Yield a finding for each reason that spoils training, and for defects that most episodes have."""
+        yield from itertools.islice((one for part in self._parts for one in part.resets), 1)
         table, numbers = self.table, self.table.dataset.episodes.numbers
         for reason, words in _REPORTED.items():
             if own := {int(numbers[e]): sign for e, sign in self.flagged[::-1] if sign.reason == reason}:
@@ -173,16 +155,20 @@ class Judgement:
         if 2 * np.sum(leads < -0.5) > len(table.positions):
             late = counted(round(-np.nanmedian(leads)), "step")
             message = f"In most episodes the state moves {late} before the action that should cause it."
-            remedy = "A policy would learn to repeat the past. Shift the actions earlier, in the recorder."
+            remedy = (
+                "A policy would learn to repeat the past. No command mends this. Make the recorder store "
+                f"each action with the state in which it was chosen, and move these at least {late} earlier."
+            )
             yield finding("lag", table.feeds[0].name, message, int(np.sum(leads < -0.5)), remedy=remedy)
 
 
 def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[Flagged]:
-    """Yield a sign for each episode of each fault that the rules for episodes and cameras did not find."""
+    """Yield a sign for each episode of each fault, except the faults that were made from signs."""
     table = dataset.episodes
     for one in (f for f in findings if f.severity == FAULT and f.kind.partition("-")[0] not in _WEIGHTS):
         reason = "nonfinite" if one.kind == "overflow" else one.kind
-        detail = _FAULT_DETAILS.get(reason, "").format(one.field) or one.message.rstrip(".")
+        # A sign is about one episode, so it does without the list of all that a message may begin with.
+        message = re.sub(r"^In episodes? .*?, (?=\D)", "", one.message).rstrip(".")
         for number in one.episodes:
             episode = int(table.numbers.searchsorted(number))
             own = [place for place in one.places if place.episode == number and place.step is not None]
@@ -190,6 +176,11 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
             stop = int(table.length[episode])
             steps = tuple((at, stop if reason == "length" else at + 1) for at in starts if 0 <= at < stop)
             columns = tuple({place.column: 0 for place in own if isinstance(place.column, int)})
+            detail = _FAULT_DETAILS.get(reason, "").format(one.field) or message
+            if reason == "length" and steps:
+                detail = (
+                    f"{one.field} ends {counted(stop - starts[0], 'step')} early, as if its sensor failed"
+                )
             yield Flagged(episode, Sign(reason, detail, one.field, columns, steps))
 
 

@@ -1,4 +1,4 @@
-"""The rules that line steps up in time: clocks, dropped frames, late actions and near copies."""
+"""The rules that line steps up in time: clocks, dropped frames, resets, late actions and near copies."""
 
 from __future__ import annotations
 
@@ -10,10 +10,14 @@ import numpy as np
 from rlstats.aliases import Floats, Ints
 from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
 from rlstats.diagnosis.defects import Flagged, flag, unusual
-from rlstats.diagnosis.report import MAX_LISTED, Sign
+from rlstats.diagnosis.reading import place_of
+from rlstats.diagnosis.report import MAX_LISTED, Finding, Sign, finding
 from rlstats.errors import counted
 
 _MOST_LAG = 30
+# A seam is where two episodes meet in one array. A reset is a step that is `_RESET_RATIO` times as long as
+# the others within `_SEAM_ROWS` of a seam, at `_RESET_SHARE` of the seams.
+_SEAM_ROWS, _RESET_RATIO, _RESET_SHARE = 3, 3.0, 0.6
 # Pairs of episodes that are compared step by step: the most alike, and others that show what is usual.
 _CLOSEST_PAIRS, _USUAL_PAIRS = 64, 16
 
@@ -52,17 +56,53 @@ def clock_faults(cohort: Cohort) -> Iterator[Flagged]:
 
 
 def dropped_frames(cohort: Cohort) -> Iterator[Flagged]:
-    """Yield the episodes in which several columns at once go much further in one step than in the next."""
+    """Yield the episodes in which the moving robot goes much further in one step than in those around it."""
     pace = cohort.pace
-    around = np.maximum(np.roll(pace, 1), np.roll(pace, -1))
-    leaps = np.nan_to_num((pace - around) / (around + np.median(cohort.sums(pace) / cohort.lengths) / 2))
-    # A robot often snaps to its first command.
+    around, usual = (
+        np.maximum(np.roll(pace, 1), np.roll(pace, -1)),
+        np.median(cohort.sums(pace) / cohort.lengths),
+    )
+    leaps = np.nan_to_num((pace - around) / (around + usual / 2))
+    # A robot often snaps to its first command, and a tap on a key moves it for one step from rest.
     leaps[(cohort.bounds[:, None] + np.arange(-1, 3)) % len(pace)] = 0
+    leaps[around < usual / 50] = 0
     worst = np.maximum.reduceat(leaps, cohort.bounds[:-1])
+    # These are the fields that hold positions. Speeds and forces need not leap with them.
+    joints = cohort.gliding & np.any([own & cohort.paced[own].any() for own in cohort.fields], axis=0)
     for episode in marked(unusual(worst, 0.5, 2.5)):
         own = cohort.own(leaps, episode)
-        detail = "the whole robot leaps ahead in one step, as if frames were dropped"
-        yield flag(cohort, episode, "dropped", detail, steps=runs_of(own > own.max() / 2))
+        # Lost frames skip a part of every motion that is under way. A hand that jerks on its own does not.
+        rows = cohort.own(cohort.rows, episode)[own.argmax() - 2 : own.argmax() + 2, joints]
+        before, leap, after = abs(np.diff(rows, axis=0)) / cohort.notable[joints]
+        if np.sum((before + after)[leap > 0.7 * (before + after)]) > np.sum(before + after) / 3:
+            detail = "the whole robot leaps ahead in one step, as if frames were dropped"
+            yield flag(cohort, episode, "dropped", detail, steps=runs_of(own > own.max() / 2))
+
+
+def misplaced_resets(cohort: Cohort) -> Iterator[Finding]:
+    """Report observations that start afresh one row before or after the episodes do."""
+    table, dataset, own = cohort.table, cohort.table.dataset, cohort.positions
+    seen = cohort.is_state & [not feed.stream.field.final_rows for feed, _ in table.columns]
+    is_whole = (cohort.lengths >= _SEAM_ROWS) & (cohort.lengths == dataset.episodes.length[own])
+    is_joined = (np.diff(own) == 1) & (np.diff(dataset.episodes.part[own]) == 0)
+    seams = np.flatnonzero(is_joined & is_whole[1:] & is_whole[:-1]) + 1
+    if dataset is not dataset.untrimmed or not seen.any():
+        return
+    rows = cohort.rows[cohort.bounds[seams, None] + np.arange(-_SEAM_ROWS, _SEAM_ROWS)].astype(float)
+    moves = np.diff(rows, axis=1) ** 2 / (cohort.var.mean(axis=0) + cohort.mean.var(axis=0))
+    squares, feed = np.nansum(moves[..., seen], axis=2), table.columns[seen.argmax()][0]
+    for offset, side in ((-1, "before"), (1, "after")):
+        at = _SEAM_ROWS - 1 + offset
+        is_reset = squares[:, at] > _RESET_RATIO**2 * np.delete(squares, at, axis=1).max(axis=1)
+        if len(starts := table.readers[feed].rows(own[seams[is_reset]], 0)) >= max(
+            2, _RESET_SHARE * len(seams)
+        ):
+            message = (
+                f"The observations start afresh one row {side} the episodes do, under the rule "
+                f"`{dataset.boundary}`, at {len(starts):,} of the {len(seams):,} ends that were examined."
+            )
+            places = (place_of(feed.stream, row + offset) for row in starts.tolist())
+            yield finding("reset-offset", feed.name, message, len(starts), episodes=(), places=places)
 
 
 def _overlaps(one: Floats, other: Floats, shifts: Ints) -> tuple[Floats, Floats, Floats, Ints]:
@@ -142,8 +182,12 @@ def near_copies(cohort: Cohort) -> Iterator[Flagged]:
     usual = np.quantile([_distance(cohort, *own[pair]) for pair in ordinary], 0.25, method="lower")
     # In a plane, many paths are alike by chance.
     most = min(usual / 6, 0.03 if np.sum(cohort.is_action) != 2 else 0.003)
+    # A script moves alike whenever its goals are alike, but a copy also has the same objects in its scene.
+    is_fixed = cohort.is_state & (cohort.usual_span == 0) & (cohort.width > 0)
+    scenes = cohort.mean[:, is_fixed] / cohort.width[is_fixed]
     for first, again in own[closest]:
-        if (distance := _distance(cohort, first, again)) < most:
+        is_same_scene = np.all(abs(scenes[first] - scenes[again]) < 0.03)
+        if is_same_scene and (distance := _distance(cohort, first, again)) < most:
             # The copy is the one that was cut or given noise, and else the later.
             rough = [
                 np.median(abs(np.diff(cohort.moving(e)[:, smooth], 2, axis=0) / cohort.unit[smooth]))

@@ -6,8 +6,8 @@ import contextlib
 import functools
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack
 
 from rlstats.aliases import Ints
 from rlstats.arguments import (
@@ -24,7 +24,7 @@ from rlstats.arguments import (
 )
 from rlstats.datasets.cameras import Camera, chosen_cameras, is_camera
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Description
+from rlstats.datasets.description import Description, as_flags
 from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.field_choice import normalized_fields
 from rlstats.datasets.stream import Stream
@@ -58,7 +58,6 @@ from rlstats.diagnosis.report import (
     finding,
     most_telling,
 )
-from rlstats.diagnosis.resets import reset_findings
 from rlstats.diagnosis.scope import CheckRequest, make_plan
 from rlstats.diagnosis.structure import Structure
 from rlstats.diagnosis.suspects import Judgement, as_file, is_suspect_list, ranked, signs_of_faults
@@ -72,9 +71,6 @@ from rlstats.pipelines.baseline import baseline, under_own_names
 from rlstats.selectors import as_list
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.guard import GuardedOutput
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @takes_datasets
@@ -119,7 +115,15 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
         listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
-        whole, findings = _open_despite_damage(paths, job, listing, fitted, axes, is_subset)
+        damage: dict[Dataset, list[Finding]] = {}
+
+        def opener(fallback: Description) -> Dataset:
+            opened, damage[opened] = _open_despite_damage(
+                paths, job, listing._replace(fallback=fallback), is_subset
+            )
+            return opened
+
+        whole = open_as_fitted(lambda fallback: with_row_axes(opener, fallback, axes), fitted)
         with whole:
             inputs = [*whole.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
             file = options.get("suspects")
@@ -129,7 +133,7 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
             (dataset, chosen), fitted = narrowed(whole, options), fitted and under_own_names(fitted, whole)
             pooling, formula = (options["per"], options["row_axes"]), given(options, FormulaKeywords)
             request = CheckRequest(options["keys"], options["exclude"], *pooling, fitted, formula, chunks)
-            report, suspects = _examine(dataset, chosen, findings, request, limits, options, job)
+            report, suspects = _examine(dataset, chosen, damage[whole], request, limits, options, job)
             if listed:
                 job.team.on_root(lambda: listed.write(as_file(dataset, suspects)))
             yield Checked(report, dataset, chosen, fitted, job)
@@ -165,23 +169,22 @@ def _examine(
     streams = [stream for one in filmed if not one.problem and (stream := Stream(dataset, one, chosen)).rows]
     asked, glanced = ([Camera(one, stride) for one in streams], []) if decoded else ([], glance_at(streams))
     table = StepTable(dataset, list(plan.feeds.values()), profiles)
-    resets = list(reset_findings(table.feeds if dataset is dataset.untrimmed else [], profiles))
-    # An episode that holds a row of its neighbour would seem to have many defects.
-    table = StepTable(dataset, [], {}) if resets else table
-    judgement = Judgement(table, job, fitted is not None, bool(asked or glanced))
+    judgement = Judgement(table, job, for_cameras=bool(asked or glanced))
     cameras = CameraCheck(asked, glanced, judgement.moving, job)
     findings += [*judgement.findings(), *cameras.findings(dataset, fitted, limits)]
+    # An episode in other units is bound to have huge values, and no glitch is to blame for them.
+    rescaled = {number for one in findings if one.kind == "units" for number in one.episodes}
+    findings = [one for one in findings if not (one.kind == "huge" and rescaled >= {*one.episodes} > set())]
 
     stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
     findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
     findings += job.team.on_root(lambda: list(metadata_findings(dataset, chosen, plan.feeds, profiles)))
     findings += structure.questions()
     flagged = [*judgement.flagged, *cameras.flagged, *signs_of_faults(dataset, findings)]
-    findings += resets
     verdict, changes = "", list[Change]()
     if fitted is not None:
         compared = {name: one for name, one in plan.given.items() if name not in plan.chunked}
-        verdict, changes = job.team.on_root(lambda: drift(judgement, flagged, streams, fitted, compared))
+        verdict, changes = job.team.on_root(lambda: drift(table, flagged, streams, fitted, compared))
         # Statistics that do not fit at all have their fault already.
         if changes and not any(one.severity == FAULT and "stats" in one.kind for one in findings):
             message = f"The data has drifted. The largest change: {changes[0].message}"
@@ -190,13 +193,12 @@ def _examine(
 
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
     lengths, suspects = lengths if chosen is None else lengths[chosen], ranked(dataset, flagged)
-    is_named = all(one.local or "://" in str(one) for one in dataset.arguments) and len(dataset.arguments) < 4
     for name, note in cameras.notes():
         plan.skip(name, note)
     return CheckReport(
         faults,
         len(findings) - faults,
-        most_telling(findings, shlex.join(map(str, dataset.arguments)) if is_named else "DATASET"),
+        most_telling(findings, _input_words(dataset, options), lambda: _output_words(dataset)),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
         {name: why for name, why in plan.skipped.items() if name not in cameras.names},
@@ -209,32 +211,24 @@ def _examine(
     ), suspects
 
 
-class _SurveyError(RlstatsError):
-    """Every rank raises this at the same point, so that all can carry on together."""
+def _input_words(dataset: Dataset, options: Mapping[str, Any]) -> str:
+    """Return the words with which a remedy's command reads the dataset as this check did."""
+    is_named = all(one.local or "://" in str(one) for one in dataset.arguments) and len(dataset.arguments) < 4
+    words = [*map(str, dataset.arguments)] if is_named else ["DATASET"]
+    if isinstance(file := options["description"], str | os.PathLike):
+        words += ["--description", str(file)]
+    said = Description.of(**pick(options, ReadingKeywords) | {"description": None})
+    return f"{shlex.join(words)} {as_flags(said.answers)}".rstrip()
 
 
-class _SharedErrorsJob(Job):
-    """Passes errors around as results, since one that a single rank raises would end the whole team."""
+def _output_words(dataset: Dataset) -> str:
+    """Return the words that end a remedy's copy. robomimic stands in for layouts that cannot be written."""
+    from rlstats.writers.targets import own_target  # The writers would add a tenth to every check's start.
 
-    def map(self, phase: str, costs: Ints, work: Callable[[int], R], **options: Any) -> list[R]:
-        return _unless_failed(super().map(phase, costs, lambda i: _attempt(work, i), **options))
-
-    def map_in_processes(self, work: Callable[[T], R], items: Sequence[T], least_each: int) -> list[R]:
-        return _unless_failed(super().map_in_processes(functools.partial(_attempt, work), items, least_each))
-
-
-def _attempt(work: Callable[[Any], Any], item: Any) -> Any:
-    try:
-        return work(item)
-    except RlstatsError as error:
-        return _SurveyError(str(error))
-
-
-def _unless_failed(results: list[Any]) -> list[Any]:
-    for result in results:
-        if isinstance(result, _SurveyError):
-            raise result
-    return results
+    with contextlib.suppress(UsageError):
+        own_target(dataset)
+        return "-o OUT"
+    return "--to robomimic -o OUT"
 
 
 class _Outcome(NamedTuple):
@@ -243,43 +237,27 @@ class _Outcome(NamedTuple):
 
 
 def _open_despite_damage(
-    paths: Sequence[Location],
-    job: Job,
-    options: ListingOptions,
-    stats: Stats | None,
-    row_axes: int,
-    whole: bool,
+    paths: Sequence[Location], job: Job, options: ListingOptions, must_be_whole: bool
 ) -> tuple[Dataset, list[Finding]]:
     """Open the files that can be opened, and return a finding for each of the others.
 
-    `whole` raises at the first damaged file instead, for a caller that needs episodes to keep their numbers.
+    With `must_be_whole` a damaged file is an error, for a caller that needs episodes to keep their numbers.
     """
-    findings: dict[Dataset, list[Finding]] = {}
-
-    def opener(fallback: Description) -> Dataset:
-        dataset, findings[dataset] = _open(paths, job, options._replace(fallback=fallback), whole)
-        return dataset
-
-    dataset = open_as_fitted(lambda fallback: with_row_axes(opener, fallback, row_axes), stats)
-    return dataset, findings[dataset]
-
-
-def _open(
-    paths: Sequence[Location], job: Job, options: ListingOptions, whole: bool
-) -> tuple[Dataset, list[Finding]]:
+    # Each rank tries for itself, since an error that only one of them met would end the whole team.
+    alone = Job(workers=job.workers, memory=job.memory)
+    job.reach(paths)
     try:
-        careful = _SharedErrorsJob(job.team, job.workers, job.memory)
-        return open_dataset(paths, careful, options.said, options.fallback, wanted=options.wanted), []
-    except _SurveyError as error:
-        first = RlstatsError(str(error))
-    if whole:
-        raise first
-    listed = list_candidates(paths, options.said, job)
-    outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
-    listings = without_linked([found for outcome in outcomes for found in outcome.listings], set(paths))
-    if not listings:
-        raise first
-    return assemble(paths, listings, options), [outcome.finding for outcome in outcomes if outcome.finding]
+        return open_dataset(paths, alone, options.said, options.fallback, wanted=options.wanted), []
+    except RlstatsError as error:
+        if must_be_whole or isinstance(error, UsageError):
+            raise
+        listed = list_candidates(paths, options.said, job)
+        outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
+        listings = without_linked([found for outcome in outcomes for found in outcome.listings], set(paths))
+        findings = [outcome.finding for outcome in outcomes if outcome.finding]
+        if not (listings and findings):
+            raise
+    return assemble(paths, listings, options), findings
 
 
 def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
@@ -297,8 +275,8 @@ def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
     except RlstatsError as error:
         cause, place = without_keywords(str(error)), (Place(str(path)),)
     if options.said.episode_ends is None:
-        without_ends = _attempt(under, Description({"episode_ends": "none"}).over(options.said))
-        if not isinstance(without_ends, _SurveyError):
+        with contextlib.suppress(RlstatsError):
+            without_ends = under(Description({"episode_ends": "none"}).over(options.said))
             remedy = "Until then the file counts as one episode, and next observations are not compared."
             return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
     remedy = "The other files were checked, and their episodes numbered, without it."

@@ -43,7 +43,7 @@ def test_without_the_earlier_data_the_verdict_says_what_is_left_out(weeks, tmp_p
     (tmp_path / "gone/episode_3.hdf5").unlink()
     report = rlstats.check(weeks / "changed", stats=stats)
     assert shifted(report) == {("action", 2), ("observations/qpos", 2)}
-    assert "length" in {one.kind for one in report.drift}
+    assert "faster" in next(one.message for one in report.drift if one.kind == "length")
     assert "speed, observations/images/top" in report.verdict
     assert rlstats.check(weeks / "same", stats=stats).drift == ()
 

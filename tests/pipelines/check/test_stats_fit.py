@@ -113,10 +113,11 @@ def test_other_shapes_and_names(tmp_path, stats):
     assert "no statistics" in report.skipped["state"]
 
 
-def test_a_counter_that_differs_is_only_a_warning(tmp_path):
-    stats = rlstats.fit(dataset(tmp_path, joints(0), "old.h5", index=np.arange(2000)))
-    report = rlstats.check(dataset(tmp_path, joints(1), index=np.arange(9000, 11000)), stats=stats)
-    assert [(f.severity, f.field) for f in report.findings] == [("warning", "index")]
+def test_a_field_that_no_network_sees_gives_a_warning_and_a_counter_none(tmp_path):
+    old, new = ({"index": x, "battery": x / 100} for x in (np.arange(2000), np.arange(9000, 11000)))
+    stats = rlstats.fit(dataset(tmp_path, joints(0), "old.h5", **old))
+    report = rlstats.check(dataset(tmp_path, joints(1), **new), stats=stats)
+    assert [(f.severity, f.field) for f in report.findings] == [("warning", "battery")]
 
 
 @pytest.mark.parametrize(

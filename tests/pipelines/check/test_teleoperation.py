@@ -43,6 +43,7 @@ def test_a_suspect_has_its_name_steps_column_and_cause():
     assert list(found) == [(7, "units"), (12, "camera"), (16, "aborted"), (3, "idle")]
     assert report.suspects[0].name == "episode_7.hdf5" and found[7, "units"].columns == (0, 1, 2)
     assert "(elbow)" in found[7, "units"].detail and "degrees and not radians" in found[7, "units"].detail
+    assert [one.kind for one in report.findings] == ["units", "camera-frozen"]
     assert report.suspects[1].steps[0][0] == 15 and report.suspects[3].steps == ((0, 45),)
     assert sizes["cameras"] <= sum(file.stat().st_size for file in (SAMPLE_DATA / "arm").iterdir())
 
@@ -72,6 +73,7 @@ def test_every_faulty_episode_is_listed_and_the_remedies_run(tmp_path, monkeypat
     assert {one.episode for one in report.suspects} == {*range(10, 35), 40, 50}
     steps = len(episodes[40]["action"])
     assert signs(report)[40, "length"].steps == ((steps - 9, steps),)
+    assert "ends 9 steps early" in signs(report)[40, "length"].detail
     commands = re.findall("`rlstats ([^`]+)`", report.findings[0].remedy)
     assert [run(shlex.split(command)) for command in commands] == [3, 0]
     cleaned = rlstats.check("OUT")
