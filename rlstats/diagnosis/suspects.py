@@ -71,7 +71,7 @@ class _Judged(NamedTuple):
 def _judge(table: StepTable, positions: Ints, for_cameras: bool) -> _Judged:
     """Apply every rule to one cohort."""
     with np.errstate(all="ignore"):
-        cohort, leads, moving = Cohort(table, positions), np.empty(0), {}
+        cohort, leads, moving = Cohort(table, positions), np.empty(0), dict[int, Flags]()
         if resets := list(timing.misplaced_resets(cohort)):
             # An episode that holds a row of its neighbour would seem to have many defects.
             return _Judged([], {}, 0, leads, moving, resets)
