@@ -62,6 +62,8 @@ def _opened(found: StoreListing) -> Iterator[ViewStore]:
 
 
 def _as(found: StoreListing, layout: Layout, parts: Sequence[ListedPart], facts: Found) -> StoreListing:
+    if not facts and parts is found.parts and found.source.layout == layout.name:
+        return found
     guess = found.source.guess._replace(layout=layout.name).with_facts(facts)
     return StoreListing(found.source._replace(layout=layout.name, guess=guess), parts, [])
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +18,13 @@ from rlstats.datasets.description import Description, Guess, Question
 from rlstats.datasets.provenance import Record, read_record
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import layouts, listing_cache
-from rlstats.describe.boundaries import (
-    marked_ends,
-)
-from rlstats.describe.conventions import is_image
+from rlstats.describe.boundaries import marked_ends
+from rlstats.describe.conventions import is_image, is_named_as_an_episode
 from rlstats.describe.episode_ends import guess_flat
 from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
 from rlstats.describe.layouts.named import FLAT, PLAIN, REPLAY_BUFFER
 from rlstats.describe.layouts.step_files import STEP_FILES
+from rlstats.describe.like_files import Decision, Models, decided
 from rlstats.describe.markers import is_column
 from rlstats.describe.padding import without_tail
 from rlstats.describe.parts import (
@@ -47,7 +45,7 @@ from rlstats.parallel.job import Job
 from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
-from rlstats.storage.registry import known_formats, open_store
+from rlstats.storage.registry import ONE_FILE_KINDS, known_formats, open_store
 from rlstats.storage.shards import refuse_loose_shards
 from rlstats.tuning import TUNING
 
@@ -124,15 +122,11 @@ def list_candidates(datasets: Sequence[Location], said: Description, job: Job) -
 def survey(datasets: Sequence[Location], options: ListingOptions, job: Job) -> list[StoreListing]:
     job.reach(datasets)
     listed = list_candidates(datasets, options.said, job)
-    subject = (
-        [str(one.absolute()) for one in datasets],
-        options.said,
-        options.fallback,
-        options.fingerprints,
-    )
+    subject = [str(one.absolute()) for one in datasets], options._replace(wanted=(), renews=False)
     kept = job.team.on_root(lambda: listing_cache.recall(subject, listed))
     fresh = [number for number in range(len(listed)) if number not in kept.listings]
-    work = functools.partial(_outline, options, job.workers if len(fresh) < 2 * _FILES_FOR_A_PROCESS else 1)
+    threads = job.workers if len(fresh) < 2 * _FILES_FOR_A_PROCESS else 1
+    work = functools.partial(_outline, options, threads, {} if len(fresh) > 1 else None)
     made = job.map_in_processes(work, [listed[number] for number in fresh], _FILES_FOR_A_PROCESS)
     outlines = kept.listings | dict(zip(fresh, made, strict=True))
     with_data = {outline.source.argument for outline in outlines.values() if outline}
@@ -153,10 +147,7 @@ def survey(datasets: Sequence[Location], options: ListingOptions, job: Job) -> l
     if strays := [f"{name} of {one.source.location}" for one in listings for name in one.source.strays]:
         log.warning("%s: not named like an episode, and so not read as one", some(strays, 3))
     _split_long_parts(listings, job)
-    return [
-        StoreListing(_with_linked_fingerprint(_with_padding_of_groups(source, parts)), parts, rest)
-        for source, parts, rest in listings
-    ]
+    return [_with_linked_fingerprint(_with_padding_of_groups(listing)) for listing in listings]
 
 
 def _shared_pattern(outlines: Sequence[StoreListing]) -> str | None:
@@ -172,43 +163,61 @@ def _shared_pattern(outlines: Sequence[StoreListing]) -> str | None:
     return patterns.pop() if len(patterns) == 1 else None
 
 
-@contextlib.contextmanager
-def _opened(path: Location, kind: str) -> Iterator[Store]:
-    with io_errors(f"read {path}"), contextlib.closing(open_store(path, kind)) as store:
-        try:
-            yield store
-        finally:
-            path.raise_transfer_failure()
-
-
-def _outline(options: ListingOptions, threads: int, candidate: Candidate) -> StoreListing | None:
+def _outline(
+    options: ListingOptions, threads: int, models: Models | None, candidate: Candidate
+) -> StoreListing | None:
     path, argument, was_named, saved = candidate
     kind = kind_of(path, required=was_named)
     if kind is None:
         return None
-    with naming_the_description(options.said.over(saved), path), _opened(path, kind) as store:
-        mark = fingerprint(store.files(), path) if options.fingerprints else None
-        store.will_read_most = options.fingerprints and not options.wanted
-        record = read_record(store)
-        said = options.said.over(saved).over(record.description).over(options.fallback)
-        if _was_normalized_as_stored(store, record):
-            said = said.over(Description({"layout": PLAIN.name}))
-        guess = layouts.detect(store, said)
-        layout = layouts.named(guess.layout, guess.pattern)
-        table = as_table(store, layout, said, threads)
-        parts = [] if table else layout.parts(store)
-        if store.is_remote and options.fingerprints:
-            fetch_whole_if_wanted(store, layout, parts, options.wanted)
-        is_small = len(parts) < 2 or (len(parts) <= TUNING.listed_parts and len(_batches(parts)) < 2)
-        now, later = (parts, []) if is_small else ([], parts)
-        listed, reader = list_parts(store, layout, now), store
-        if len(listed) == 1 and not listed[0].name:
-            guess, listed[0], reader = _by_values(store, listed[0], guess, said)
-        surveyed = table or split_parts(reader, guess, said, listed)
-        linked, strays = _in_order(store.linked_files), tuple(layout.strays(store))
-        source = Source(path, argument, kind, store.format, guess.layout, mark, linked, strays, guess, said)
-        source = source._replace(normalized=frozenset(record.fields), remarks=tuple(layout.remarks(store)))
-    return StoreListing(source, surveyed, later)
+    with (
+        naming_the_description(options.said.over(saved), path),
+        io_errors(f"read {path}"),
+        contextlib.closing(open_store(path, kind)) as store,
+    ):
+        try:
+            mark = fingerprint(store.files(), path) if options.fingerprints else None
+            store.will_read_most = options.fingerprints and not options.wanted
+            record = read_record(store)
+            said = options.said.over(saved).over(record.description).over(options.fallback)
+            if _was_normalized_as_stored(store, record):
+                said = said.over(Description({"layout": PLAIN.name}))
+            decide = functools.partial(_decide, options, threads, said)
+            if models is not None and path.is_local and kind in ONE_FILE_KINDS:
+                context = kind, repr(said.answers), is_named_as_an_episode(path.name)
+                guess, strays, parts, later = decided(models, store, context, decide)
+            else:
+                guess, strays, parts, later = decide(store)
+            remarks = tuple(layouts.named(guess.layout, guess.pattern).remarks(store))
+            found = (
+                mark,
+                _in_order(store.linked_files),
+                strays,
+                guess,
+                said,
+                frozenset(record.fields),
+                remarks,
+            )
+        finally:
+            path.raise_transfer_failure()
+    return StoreListing(Source(path, argument, kind, store.format, guess.layout, *found), parts, later)
+
+
+def _decide(options: ListingOptions, threads: int, said: Description, store: Store) -> Decision:
+    guess = layouts.detect(store, said)
+    layout = layouts.named(guess.layout, guess.pattern)
+    strays = tuple(layout.strays(store))
+    if table := as_table(store, layout, said, threads):
+        return Decision(guess, strays, table, [])
+    parts = layout.parts(store)
+    if store.is_remote and options.fingerprints:
+        fetch_whole_if_wanted(store, layout, parts, options.wanted)
+    if len(parts) > 1 and (len(parts) > TUNING.listed_parts or len(_batches(parts)) > 1):
+        return Decision(guess, strays, [], parts)
+    listed = list_parts(store, layout, parts)
+    if len(listed) == 1 and not listed[0].name:
+        guess, listed[0], store = _by_values(store, listed[0], guess, said)
+    return Decision(guess, strays, split_parts(store, guess, said, listed), [])
 
 
 def _was_normalized_as_stored(store: Store, record: Record) -> bool:
@@ -312,16 +321,17 @@ def _list_batch(
             source.location.raise_transfer_failure()
 
 
-def _with_padding_of_groups(source: Source, parts: Sequence[ListedPart]) -> Source:
+def _with_padding_of_groups(listing: StoreListing) -> StoreListing:
+    source, parts, _ = listing
     found = [(part.name, part.padding) for part in that_may_differ(parts) if part.padding]
     if not found:
-        return source
+        return listing
     name, verdict = max(found, key=lambda pair: isinstance(pair[1], Question))
     if isinstance(verdict, Question):
         verdict = verdict._replace(doubt=f"in {name}, {verdict.doubt}")
     elif verdict.because:
         verdict = verdict._replace(because=f"in {some(dict(found), 2)}, the last rows were never filled")
-    return source._replace(guess=source.guess.with_facts({"padding": verdict}))
+    return listing._replace(source=source._replace(guess=source.guess.with_facts({"padding": verdict})))
 
 
 def _batches(parts: list[Part]) -> list[list[Part]]:
@@ -336,42 +346,30 @@ def _batches(parts: list[Part]) -> list[list[Part]]:
 
 def _split_long_parts(listings: list[StoreListing], job: Job) -> None:
     long = [
-        (s, i)
-        for s in listings
-        for i, part in enumerate(that_may_differ(s.parts))
+        (found, index, part)
+        for found in listings
+        for index, part in enumerate(that_may_differ(found.parts))
         if part.rule and part.ends is None
     ]
     pieces = [
-        (n, start)
-        for n, (s, i) in enumerate(long)
-        for start in range(0, s.parts[i].steps, TUNING.marked_steps)
+        (n, start) for n, own in enumerate(long) for start in range(0, own[2].steps, TUNING.marked_steps)
     ]
-
-    @functools.lru_cache(maxsize=8)
-    def store_of(path: Location, kind: str) -> Store:
-        return open_store(path, kind)
+    store_of = functools.lru_cache(8)(
+        lambda n: open_store(long[n][0].source.location, long[n][0].source.kind)
+    )
 
     def find(piece: int) -> Ints:
         number, start = pieces[piece]
-        found, index = long[number]
-        part, store = found.parts[index], store_of(found.source.location, found.source.kind)
-        rows = range(start, min(start + TUNING.marked_steps, part.steps))
-        return marked_ends(
-            store, fields_of(part), part.rule or "none", part.steps, rows, found.source.said.roles
-        )
+        found, _, part = long[number]
+        rows, roles = range(part.steps)[start : start + TUNING.marked_steps], found.source.said.roles
+        return marked_ends(store_of(number), fields_of(part), part.rule or "none", part.steps, rows, roles)
 
-    marks = collections.defaultdict(list)
-    results = (
-        job.map("", np.ones(len(pieces), np.int64), find, bytes_each=8 * TUNING.marked_steps)
-        if pieces
-        else []
-    )
-    for (number, _), result in zip(pieces, results, strict=True):
-        marks[number].append(result)
-    for number, (found, index) in enumerate(long):
-        store = store_of(found.source.location, found.source.kind)
+    costs = np.ones(len(pieces), np.int64)
+    marks = iter(job.map("", costs, find, bytes_each=8 * TUNING.marked_steps) if pieces else [])
+    for number, (found, index, part) in enumerate(long):
         assert isinstance(found.parts, list)
-        found.parts[index] = closed(store, found.parts[index], np.concatenate(marks[number]))
+        own = [next(marks) for _ in range(0, part.steps, TUNING.marked_steps)]
+        found.parts[index] = closed(store_of(number), part, np.concatenate(own))
 
 
 def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
@@ -391,9 +389,10 @@ def without_linked(listings: list[StoreListing], named: set[Location]) -> list[S
     return [found for found in listings if found.source.location not in passed]
 
 
-def _with_linked_fingerprint(source: Source) -> Source:
+def _with_linked_fingerprint(listing: StoreListing) -> StoreListing:
+    source = listing.source
     if not source.linked_files or not source.fingerprint:
-        return source
+        return listing
     with io_errors(f"read the files that {source.location} links to"):
         own, linked = source.fingerprint, fingerprint(source.linked_files)
     digest = hashlib.sha256(f"{own.digest}{linked.digest}".encode()).hexdigest()[:32]
@@ -404,4 +403,4 @@ def _with_linked_fingerprint(source: Source) -> Source:
         f"{own.stamp}:{linked.stamp}",
         own.dates + linked.dates,
     )
-    return source._replace(fingerprint=both)
+    return listing._replace(source=source._replace(fingerprint=both))

@@ -23,11 +23,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 import rlstats
+from rlstats.describe.layouts import BUILT_IN, LAYOUTS
 from rlstats.describe.parts import that_may_differ
 from rlstats.files.location import LocalPath, Location
 from rlstats.files.places import cache_folder
 from rlstats.files.staging import UNSUPPORTED
-from rlstats.storage.registry import ONE_FILE_KINDS
+from rlstats.storage.registry import FORMATS, ONE_FILE_KINDS
 from rlstats.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Kept(NamedTuple):
 
 def recall(subject: object, candidates: Sequence[Candidate]) -> Kept:
     """Return the listings that still hold. `subject` is all that they depend on, besides their files."""
+    if tuple(LAYOUTS.values()) != BUILT_IN:  # The seal knows nothing of the code of a program's own layout.
+        return Kept([None] * len(candidates), {})
     settled = time.time_ns() - int(SETTLED_SECONDS * 1e9)
     kept = Kept([_identity(candidate.location, settled) for candidate in candidates], {})
     entries = _load(_name(subject)) if any(kept.identities) else {}
@@ -73,6 +76,12 @@ def keep(
     keys = _keys(candidates, kept)
     with contextlib.suppress(*_NO_CACHE):
         _store(_name(subject), {keys[number]: listings[number] for number in (*kept.listings, *new)})
+
+
+def clear() -> None:
+    """Remove all listings."""
+    with contextlib.suppress(*_NO_CACHE), _private_folder() as folder:
+        _keep_the_latest(folder, 0)
 
 
 def _identity(location: Location, settled: int) -> _Identity | None:
@@ -114,17 +123,21 @@ def _lasts(listing: StoreListing | None) -> bool:
 
 
 def _name(subject: object) -> str:
-    return hashlib.sha256(ascii((subject, TUNING)).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii((subject, TUNING, list(FORMATS))).encode()).hexdigest()[:32]
 
 
 def _seal(name: str, file: io.BufferedIOBase) -> bytes:
     """Return what a file begins with if it is whole, under its own name, and was made by this very code."""
-    sources = sorted(
-        (str(one), one.stat().st_mtime_ns) for one in Path(rlstats.__file__).parent.rglob("*.py")
-    )
+    files = Path(rlstats.__file__).parent.rglob("*.py")
+    sources = sorted((str(file), file.stat().st_ctime_ns) for file in files)
     makers = ascii((rlstats.__version__, sources, sys.version, np.__version__, name)).encode()
     file.seek(_SEAL_BYTES)
     return hashlib.file_digest(file, lambda: hashlib.sha256(makers)).digest()
+
+
+def _is_private(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
 @contextlib.contextmanager
@@ -132,7 +145,7 @@ def _private_folder() -> Iterator[int]:
     """Give the descriptor of the cache's folder. A pickle can run code, so nobody else may have access."""
     folder = os.open(cache_folder("listings"), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        if (status := os.fstat(folder)).st_uid != os.geteuid() or status.st_mode & 0o077:
+        if not _is_private(folder):
             raise PermissionError
         yield folder
     finally:
@@ -143,9 +156,9 @@ def _load(name: str) -> _Entries:
     with (
         contextlib.suppress(*_NO_CACHE),
         _private_folder() as folder,
-        open(name, "rb", opener=functools.partial(os.open, dir_fd=folder)) as file,
+        open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file,
     ):
-        if os.fstat(file.fileno()).st_uid == os.geteuid() and file.read(_SEAL_BYTES) == _seal(name, file):
+        if _is_private(file.fileno()) and file.read(_SEAL_BYTES) == _seal(name, file):
             with contextlib.suppress(OSError):
                 os.utime(file.fileno())
             file.seek(_SEAL_BYTES)
@@ -166,11 +179,14 @@ def _store(name: str, entries: _Entries) -> None:
             os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError:  # The disk may be full, and the command itself is yet to write.
             os.unlink(draft, dir_fd=folder)
-        # Keep those that were used most recently.
-        statuses = {entry.name: entry.stat() for entry in os.scandir(folder) if _NAME.fullmatch(entry.name)}
-        room = MOST_BYTES
-        for other in sorted(statuses, key=lambda other: -statuses[other].st_mtime_ns):
-            if statuses[other].st_size > room:
-                os.unlink(other, dir_fd=folder)
-            else:
-                room -= statuses[other].st_size
+        _keep_the_latest(folder, MOST_BYTES)
+
+
+def _keep_the_latest(folder: int, room: int) -> None:
+    """Keep the listings that were used most recently, as far as they fit in `room` bytes."""
+    statuses = {entry.name: entry.stat() for entry in os.scandir(folder) if _NAME.fullmatch(entry.name)}
+    for name in sorted(statuses, key=lambda name: -statuses[name].st_mtime_ns):
+        if statuses[name].st_size >= room:
+            os.unlink(name, dir_fd=folder)
+        else:
+            room -= statuses[name].st_size

@@ -16,6 +16,7 @@ from rlstats.datasets.description import Fact, Question
 from rlstats.datasets.views import Cropped, is_blank
 from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES, GivenRoles, likely_role, role_by_name
 from rlstats.describe.evidence import block_rows, remembered, table
+from rlstats.describe.like_files import judged
 from rlstats.describe.markers import FlatArrays
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Run, Store
@@ -107,7 +108,7 @@ def last_step(fields: Mapping[str, Array]) -> Run | None:
 def _ends_with_a_step(store: Store, fields: Mapping[str, Array]) -> bool:
     with contextlib.suppress(RlstatsError):
         if run := last_step(fields):
-            return bool(abs(store.read(*run).astype(np.float64)).max() > 0)
+            return judged(store, run, lambda row: bool(abs(row.astype(np.float64)).max() > 0))
     return False
 
 
@@ -140,7 +141,8 @@ def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> in
     store, steps, is_filler = arrays.store, arrays.steps, filler(rule)
     for array in readable:
         rows = array.spec.shape[0]
-        if not is_filler(table(store, array, max(rows - 1 - (rule == "repeats"), 0), rows))[-1]:
+        last = array, max(rows - 1 - (rule == "repeats"), 0), rows
+        if not judged(store, last, lambda values: bool(is_filler(values.reshape(len(values), -1))[-1])):
             return steps
 
     def find() -> Floats:

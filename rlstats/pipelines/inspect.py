@@ -39,6 +39,7 @@ from rlstats.errors import UsageError, some
 from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
 from rlstats.parallel.job import start_job
+from rlstats.storage.columns import specs_of
 from rlstats.storage.guard import GuardedOutput
 
 
@@ -193,7 +194,7 @@ def _is_a_description(path: Path) -> bool:
 
 
 def _report(field: Field, fit: Verdict, apply: Verdict) -> FieldReport:
-    storages = list(dict.fromkeys(array.spec.storage for array in field.arrays))
+    storages = list(dict.fromkeys(spec.storage for spec in specs_of(field.arrays)))
     storage = storages[0] + " (varies)" * (len(storages) > 1)
     facts = (field.role, field.kind, field.rows, field.row_shape, field.dtype.name, storage, field.final_rows)
     return FieldReport(*facts, *fit, *apply, None if field.is_uneven_metadata else field.problem)

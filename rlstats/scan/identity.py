@@ -64,9 +64,9 @@ def records_of(
     for number, (source, own) in enumerate(zip(dataset.sources, episodes_by_source(dataset), strict=True)):
         extent = Extent(len(own))
         met[source.argument] += 1
-        # The episodes that are fitted may be the only ones that can be read.
-        with contextlib.suppress(RlstatsError):
-            if stream and met[source.argument] <= _DIGESTED_FILES:
+        if stream and met[source.argument] <= _DIGESTED_FILES:
+            # The episodes that are fitted may be the only ones that can be read.
+            with contextlib.suppress(RlstatsError):
                 extent = Extent(len(own), stream.field.name, _first_rows_digests(stream, own))
         data, *beside = _fingerprints(dataset, number, options)
         proofs = [data.stamp] * data.sampled + [side.proof for side in beside]
@@ -148,7 +148,6 @@ def _fingerprints(dataset: Dataset, number: int, options: FitOptions) -> list[Fi
 def _side_files(dataset: Dataset, number: int, options: FitOptions) -> list[Location]:
     """Return the metadata, and the videos too if the fit may decode any."""
     root = dataset.sources[number].location
-    # Opening each of many small files again would slow the fit, and only a folder has side files.
     if not (root.is_folder() and (files := dataset.store(number).side_files())):
         return []
     takes_cameras = options.images or options.image_stride

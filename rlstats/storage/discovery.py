@@ -15,14 +15,16 @@ from rlstats.storage.registry import FORMATS, FileProbe, data_suffixes, is_index
 from rlstats.storage.shards import Shards, as_table, table_of
 
 _HEAD_BYTES = 64
+_NUMBERS = re.compile("([0-9]+)")
 # A dataset is often cloned without these files, so a Git LFS pointer in their place is no error.
 _MEDIA_SUFFIXES = (".mp4", ".png", ".jpg", ".gif", ".pt", ".ckpt", ".safetensors")
 
 
 def natural_key(name: str) -> tuple[Any, ...]:
     """Return a key that sorts `demo_2` before `demo_10`, whatever the letter case."""
-    parts = re.split("([0-9]+)", name.lower())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+    parts: list[Any] = _NUMBERS.split(name.lower())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
 def candidates(location: Location) -> list[Location]:

@@ -156,7 +156,7 @@ class NpzStore(_NumpyStore):
         self._members: dict[str, Reader] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._arrays: dict[str, Array] = {}
-        self._recent: dict[Place, bytes] = {}
+        self._latest: tuple[Place | None, bytes] = None, b""
         self._directory: tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]] | None = None
 
     def _opened(self) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
@@ -183,7 +183,7 @@ class NpzStore(_NumpyStore):
     def arrays(self, path: str = "") -> list[Array]:
         """A small member's place is its array's address."""
         infos = self._infos
-        paths = self._below(path)
+        paths = self._below(path) if path else sorted(infos, key=lambda one: one.split("/"))
         for one in paths:
             if one not in self._arrays:
                 place = place_of(infos[one]) if infos[one].file_size <= _SMALL_BYTES else None
@@ -204,7 +204,7 @@ class NpzStore(_NumpyStore):
         with contextlib.suppress(*_DAMAGE):  # `zipfile` says below what is wrong.
             if place := place_of(info):
                 is_tiny = info.file_size <= _TINY_BYTES
-                start = self._small(place) if is_tiny else read_start(self._file, place, _USUAL_HEADER_BYTES)
+                start = read_start(self._file, place, _TINY_BYTES if is_tiny else _USUAL_HEADER_BYTES)
                 header = start[: 10 + int.from_bytes(start[8:10], "little")]
                 if not (spec := _parsed(header, info.file_size, info.compress_type)).problem:
                     return spec
@@ -212,14 +212,10 @@ class NpzStore(_NumpyStore):
             return _of_member(lambda: self._opened()[0].open(info), info.file_size, info.compress_type)
 
     def _small(self, place: Place) -> bytes:
-        """Return all of a small member. The latest few are kept, since flags are looked at several times."""
-        if (content := self._recent.get(place)) is None:
-            content = read_start(self._file, place, _SMALL_BYTES)
-            with self._lock:
-                if sum(map(len, self._recent.values())) > _SMALL_BYTES // 4:
-                    self._recent.clear()
-                self._recent[place] = content
-        return content
+        """Return all of a small member. The latest is kept, since its rows may be read a few at a time."""
+        if (latest := self._latest)[0] != place:
+            self._latest = latest = place, read_start(self._file, place, _SMALL_BYTES)
+        return latest[1]
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         spec = array.spec

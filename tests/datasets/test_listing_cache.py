@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import rlstats
+from rlstats.datasets.dataset import Layout
 from rlstats.describe import listing, listing_cache
+from rlstats.describe.layouts import LAYOUTS
 from rlstats.errors import RlstatsError
 
 
@@ -25,9 +27,9 @@ def listed(monkeypatch):
     """A function that fits, and returns the result with the names of the files that it had to list."""
     names, outline = [], listing._outline
 
-    def spy(options, threads, candidate):
-        names.append(candidate.location.name)
-        return outline(options, threads, candidate)
+    def spy(*arguments):
+        names.append(arguments[-1].location.name)
+        return outline(*arguments)
 
     def fit(path, **options):
         names.clear()
@@ -88,8 +90,13 @@ def test_options_and_descriptions_have_their_own_listings(cache, listed, folder)
     assert listed(folder)[0].episodes["length"].rows == 6
 
 
-@pytest.mark.parametrize("harm", ["cut", "flipped", "foreign", "open to others", "linked", "no folder"])
-def test_a_cache_that_cannot_be_trusted_is_passed_over(cache, listed, folder, tmp_path, harm):
+HARMS = ["cut", "flipped", "foreign", "open to others", "linked", "no folder", "another version"]
+
+
+@pytest.mark.parametrize("harm", [*HARMS, "entry open to others", "entry linked", "another user"])
+def test_a_cache_that_cannot_be_trusted_is_never_unpickled(
+    cache, listed, folder, tmp_path, harm, monkeypatch
+):
     expected = listed(folder)[0].to_json()
     (entry,) = cache.iterdir()
     content = entry.read_bytes()
@@ -106,8 +113,31 @@ def test_a_cache_that_cannot_be_trusted_is_passed_over(cache, listed, folder, tm
     elif harm == "no folder":
         cache.parent.rename(tmp_path / "elsewhere")
         cache.parent.touch()
+    elif harm == "entry open to others":
+        entry.chmod(0o666)
+    elif harm == "entry linked":
+        entry.symlink_to(entry.rename(tmp_path / "elsewhere"))
+    elif harm == "another user":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    elif harm == "another version":
+        monkeypatch.setattr(rlstats, "__version__", "99.0")
+    monkeypatch.setattr(pickle, "load", lambda file: pytest.fail("The entry was unpickled."))
     stats, names = listed(folder)
     assert (stats.to_json(), len(names)) == (expected, 3)
+
+
+def test_a_layout_that_a_program_adds_is_not_hidden_by_a_listing(cache, listed, folder, monkeypatch):
+    assert listed(folder)[0].origin["layout"] == "d4rl"
+    monkeypatch.setitem(LAYOUTS, "rlds", Layout("rlds", lambda store, names: True))
+    assert listed(folder)[0].origin["layout"] == "rlds"
+
+
+def test_clearing_removes_the_listings_and_nothing_else(cache, listed, folder):
+    listed(folder)
+    (cache / "notes.txt").touch()
+    listing_cache.clear()
+    assert [entry.name for entry in cache.iterdir()] == ["notes.txt"]
+    assert len(listed(folder)[1]) == 3
 
 
 def test_the_least_recently_used_listings_make_room(cache, listed, folder, monkeypatch):

@@ -25,13 +25,11 @@ from rlstats.errors import UsageError, suggest
 from rlstats.storage.base import Store
 
 # In the order in which they are tried.
-LAYOUTS = {
-    layout.name: layout
-    for layout in (
-        *(RLDS, REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, LEROBOT, D4RL, PLAIN),
-        *(FLAT, numbered("{episode}/{field}"), EPISODE_AXIS, ENVIRONMENT_AXIS, STEP_FILES),
-    )
-}
+BUILT_IN = (
+    *(RLDS, REPLAY_BUFFER, ROBOMIMIC, MINARI, MANISKILL, D3RLPY, D3RLPY_V1, ACT, LEROBOT, D4RL, PLAIN),
+    *(FLAT, numbered("{episode}/{field}"), EPISODE_AXIS, ENVIRONMENT_AXIS, STEP_FILES),
+)
+LAYOUTS = {layout.name: layout for layout in BUILT_IN}
 # These say little of a store, so its structure gets a say.
 GENERIC = (D4RL.name, PLAIN.name)
 

@@ -8,7 +8,7 @@ import re
 from rlstats.datasets.dataset import Layout, Part, never
 from rlstats.datasets.names import stored_info
 from rlstats.describe.conventions import END_FLAGS, START_FLAGS, role_by_name
-from rlstats.describe.layouts.patterns import NumberedGroups, grouped
+from rlstats.describe.layouts.patterns import grouped
 from rlstats.describe.markers import D4RL_STATIC
 from rlstats.errors import RlstatsError, suggest
 from rlstats.storage.base import Array, Store
@@ -102,7 +102,6 @@ ROBOMIMIC = grouped(
     "data/demo_",
     static=("initial_state/",),
     role=lambda name: "info" if name.partition("/")[0] == "states" else None,
-    strays=NumberedGroups("data/demo_").strays,
     owner="robomimic",
     holds_only_steps=True,
 )

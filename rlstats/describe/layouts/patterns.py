@@ -122,7 +122,9 @@ class NumberedGroups:
         return [Part(path, (path,)) for path in self.paths(store)]
 
     def strays(self, store: Store) -> list[str]:
-        return list(itertools.filterfalse(self._fits, self._members(store)))
+        """Return the other names beside the episodes. The root also holds settings, and splits in `mask`."""
+        others = itertools.filterfalse(self._fits, self._members(store))
+        return [path for path in others if self._container or (path != "mask" and store.members(path))]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,8 +137,9 @@ class GroupedLayout(Layout):
 def grouped(name: str, group: str, **traits: Any) -> Layout:
     """Return the layout whose episodes are called `group` and a number."""
     own = NumberedGroups(group)
+    boundary = f"one group each ({group}N)"
     return GroupedLayout(
-        name, own.are_in, own.parts, boundary=f"one group each ({group}N)", groups=own, **traits
+        name, own.are_in, own.parts, boundary=boundary, strays=own.strays, groups=own, **traits
     )
 
 

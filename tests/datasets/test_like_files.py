@@ -1,0 +1,74 @@
+"""Files of one shape share a decision, unless they differ in anything that it rests on."""
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from rlstats.describe import listing
+from rlstats.errors import RlstatsError
+
+STEPS = 12
+both_formats = pytest.mark.parametrize("suffix", [".npz", ".h5"])
+
+
+def episode(seed, ends=(STEPS,), filled=STEPS):
+    random = np.random.default_rng(seed)
+    arrays = {name: random.normal(size=(STEPS, 3)) for name in ("observations", "actions")}
+    arrays |= {"rewards": random.normal(size=STEPS), "terminals": np.isin(np.arange(1, STEPS + 1), ends)}
+    for values in arrays.values():
+        values[filled:] = 0
+    return arrays
+
+
+def write(folder, episodes, suffix):
+    for number, arrays in enumerate(episodes):
+        path = folder / f"episode_{number}{suffix}"
+        if suffix == ".npz":
+            np.savez_compressed(path, **arrays)
+        else:
+            with h5py.File(path, "w") as file:
+                file.update(arrays)
+    return folder
+
+
+@both_formats
+@pytest.mark.parametrize("has_sparse_rewards", [False, True])
+def test_like_files_are_decided_once_and_read_each_for_itself(
+    tmp_path, monkeypatch, suffix, has_sparse_rewards
+):
+    episodes, decisions, decide = [episode(seed) for seed in range(6)], [], listing._decide
+    for arrays in episodes if has_sparse_rewards else ():
+        arrays["rewards"][:] = 0
+    monkeypatch.setattr(listing, "_decide", lambda *given: decisions.append(given) or decide(*given))
+    stats = rlstats.fit(write(tmp_path, episodes, suffix))
+    assert len(decisions) == 1
+    np.testing.assert_allclose(stats["actions"].mean, np.vstack([one["actions"] for one in episodes]).mean(0))
+
+
+@both_formats
+def test_flags_and_padding_of_a_later_file_are_still_seen(tmp_path, suffix):
+    unlike = [episode(3, ends=(5, STEPS)), episode(4, ends=(7,), filled=7), episode(5, ends=(4, STEPS))]
+    folder = write(tmp_path, [episode(0), episode(1), *unlike, episode(2)], suffix)
+    lengths = [len(one["actions"]) for one in rlstats.open(folder)]
+    assert lengths == [12, 12, 5, 7, 7, 4, 8, 12]
+
+
+@both_formats
+def test_a_flag_that_is_nan_in_a_later_file_is_refused(tmp_path, suffix):
+    episodes = [one | {"terminals": one["terminals"] * 1.0} for one in map(episode, range(3))]
+    episodes[2]["terminals"][3] = np.nan
+    with pytest.raises(RlstatsError, match=r"episode_2.*row 3 is NaN"):
+        rlstats.fit(write(tmp_path, episodes, suffix))
+
+
+@pytest.mark.parametrize("prefix", ["episode_", "traj_"])
+def test_a_group_that_is_not_named_like_an_episode_is_reported(tmp_path, caplog, prefix):
+    with h5py.File(tmp_path / "main_data.hdf5", "w") as file:
+        for seed, name in enumerate([f"{prefix}0", f"{prefix}1", f"{prefix}1_retry"]):
+            file.create_group(name).update(episode(seed))
+        file["mask/train"], file["fps"] = [f"{prefix}0"], 30
+    assert rlstats.fit(tmp_path / "main_data.hdf5")["actions"].rows == 2 * STEPS
+    (warning,) = [text for text in caplog.messages if "not named like an episode" in text]
+    assert warning.startswith(f"{prefix}1_retry of")
+    assert "mask" not in warning and "fps" not in warning
