@@ -191,6 +191,8 @@ def _field(
     store_of_part: Callable[[int], Store],
 ) -> Field:
     lengths, firsts = lengths_of(arrays), first_of_each_spec(arrays)
+    if np.array_equal(lengths, steps):  # Most fields share this, which counts with a million episodes.
+        lengths = steps
     model = next((i for i in firsts if lengths[i]), 0)
     spec = arrays[model].spec
     surplus, finals = lengths - steps[parts], episodes[parts]

@@ -59,8 +59,11 @@ def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
             own = slice(last - len(found.ends), last)
             stop[own] = found.ends
             finished[own] = ~np.isin(found.ends, found.unfinished) if found.unfinished else True
-    start = np.where(np.diff(part, prepend=-1) > 0, 0, np.roll(stop, 1))
-    return Episodes(part, start, stop - start, finished, np.arange(len(part)), 0 * part, part >= 0)
+    # Zeros take no memory until they are written.
+    start, skipped = np.zeros((2, len(part)), np.int64)
+    following = np.flatnonzero(part[1:] == part[:-1]) + 1
+    start[following] = stop[following - 1]
+    return Episodes(part, start, stop - start, finished, np.arange(len(part)), skipped, part >= 0)
 
 
 def with_numbers(dataset: Dataset, parts: Sequence[ListedPart]) -> Episodes:

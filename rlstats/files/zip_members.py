@@ -66,11 +66,8 @@ def stored_range(info: zipfile.ZipInfo, span: range) -> range:
 def place_of(info: zipfile.ZipInfo) -> Place | None:
     """Return the place of a member that is stored or deflated, and not encrypted."""
     is_plain = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not info.flag_bits & 0x61
-    return (
-        (info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type)
-        if is_plain
-        else None
-    )
+    place = info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type
+    return place if is_plain else None
 
 
 def read_start(file: Blob, place: Place, size: int) -> bytes:

@@ -255,7 +255,7 @@ def read_objects(
 
 # A row of `plans` says how arrays of one spec are stored. It is laid out like a form, with the bytes of a
 # decoded chunk as its size, and goes on with the bytes of an element and these filters.
-ITEM, DEFLATED, SHUFFLED, PLAN_WORDS = KIND, KIND + 1, KIND + 2, KIND + 3
+ITEM, DEFLATED, SHUFFLED = KIND, KIND + 1, KIND + 2
 
 
 @kernel

@@ -203,8 +203,8 @@ class NpzStore(_NumpyStore):
         info = self._infos[path]
         with contextlib.suppress(*_DAMAGE):  # `zipfile` says below what is wrong.
             if place := place_of(info):
-                is_tiny = info.file_size <= _TINY_BYTES
-                start = read_start(self._file, place, _TINY_BYTES if is_tiny else _USUAL_HEADER_BYTES)
+                size = _TINY_BYTES if info.file_size <= _TINY_BYTES else _USUAL_HEADER_BYTES
+                start = read_start(self._file, place, size)
                 header = start[: 10 + int.from_bytes(start[8:10], "little")]
                 if not (spec := _parsed(header, info.file_size, info.compress_type)).problem:
                     return spec

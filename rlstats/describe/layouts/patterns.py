@@ -163,24 +163,17 @@ _SAMPLED, _DEEPEST, _MOST_PATHS, _MOST_PATTERNS = 12, 6, 2000, 200
 def guess_pattern(store: Store, given: GivenRoles) -> Guess:
     """Find the pattern of episodes' names. The first few propose it, and all are then held to it."""
     paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
-    proposed, doubt = _suggested_by(tuple(paths), given)
+    proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
     arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
     found = [_NumberedNames(text, arrays, given) for text in itertools.islice(proposed, _MOST_PATTERNS)]
     found = sorted((one for one in found if one.could_be_episodes()), key=_NumberedNames.merit, reverse=True)
     best = next((one for one in found if one.repeat_one_schema()), None)
     if best and not best.lie_beside_steps(arrays):
         return best.judged()
-    if doubt:
+    if doubt := _about_unnumbered_groups(paths, given):
         return Guess("plain", facts={"layout": doubt})
     lone = next((one.text for one in found if one.are_one_episode()), None)
     return Guess("plain", lone_pattern=None if best else lone)
-
-
-@functools.lru_cache(maxsize=16)
-def _suggested_by(paths: tuple[str, ...], given: GivenRoles) -> tuple[list[str], Question | None]:
-    """Return the patterns that paths fit, and what to ask if none holds. Like files share the answer."""
-    proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
-    return list(proposed), _about_unnumbered_groups(paths, given)
 
 
 class _NumberedNames:

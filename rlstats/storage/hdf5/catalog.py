@@ -253,10 +253,8 @@ class Catalog:
         raw_access = raw_access and element.plain
         offset = dataset.get_offset() if raw_access else None
         if offset is not None and dataset.get_storage_size() == math.prod(shape) * element.dtype.itemsize:
-            key = (shape, code)
-            return Array(
-                path, self._specs.get(key) or self._specs.setdefault(key, Spec(shape, element.dtype)), offset
-            )
+            spec = Spec(shape, element.dtype)
+            return Array(path, self._specs.setdefault((spec, code), spec), offset)
         spec = self._stored_otherwise(dataset, shape, element, raw_access)
         spec = spec._replace(content=_content(spec.dtype))
         if spec.chunks:

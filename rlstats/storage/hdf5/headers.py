@@ -88,15 +88,9 @@ def _read_from_blob(file: Blob, words: memoryview, at: int, size: int, offset: i
     return -1
 
 
-def _number_in_one_step(words: memoryview, at: int, size: int) -> int:
-    value = int.from_bytes(words.cast("B")[at : at + size], "little")
-    return -1 if value >> 56 else value
-
-
 def _interpreted(function: Callable[..., int]) -> Callable[..., int]:
     """Return what the interpreter runs for a kernel of the parser. It can read remote files too."""
-    others: dict[str, Callable[..., int]] = {"read_words": _read_from_blob, "_number": _number_in_one_step}
-    return others.get(function.__name__, function)
+    return _read_from_blob if function.__name__ == "read_words" else function
 
 
 class _Workspace(threading.local):
