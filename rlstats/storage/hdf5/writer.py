@@ -41,6 +41,7 @@ _MOST_WASTE = 0.03
 _MOST_TINY_CHUNKS = 1 << 15
 # A clone copies shorter runs of old values along with their neighbours, and overwrites them afterwards.
 _LEAST_SKIP_BYTES = 256 << 10
+_CACHED_BYTES = 16 << 20
 # Before each chunk in a spool: its output, its number, its filter mask and its size.
 _HEADER = struct.Struct("<4Q")
 # The name for a store that is one array. Its attributes go to the root.
@@ -148,6 +149,12 @@ class Hdf5Writer(writing.Writer):
                 end = write_at(descriptor, start, data)
                 spans.append((start, end))
             start_flush(descriptor, min(spans)[0], max(spans)[1])
+            if in_place and hasattr(os, "posix_fadvise"):
+                # The earlier part of a large array is on the disk by now. Giving its pages back lets the next
+                # batches reuse them, and fresh memory can take longer to get than to write.
+                first = int(self.places[index][0] if chunks else self.places[index])
+                if (behind := min(spans)[0] - _CACHED_BYTES - first) > 0:
+                    os.posix_fadvise(descriptor, first, behind, os.POSIX_FADV_DONTNEED)
 
     def assemble(self, store: Store, batches: int, edits: Edits, unflushed: Unflushed) -> list[str]:
         with opened(self.destination, unflushed) as descriptor:
