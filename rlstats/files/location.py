@@ -318,7 +318,7 @@ def _check_link(link: Path) -> None:
 class OpenFile(Blob):
     """A local file. It closes with its last reference, so a cache may drop it while a thread still reads."""
 
-    descriptor = -1
+    descriptor, _is_scanned = -1, False
 
     def __init__(self, path: PathLike) -> None:
         # Without O_NONBLOCK a named pipe would wait for a writer.
@@ -333,7 +333,8 @@ class OpenFile(Blob):
         return os.fstat(self.descriptor).st_size
 
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
-        if out.nbytes >= _SCAN_BYTES and hasattr(os, "posix_fadvise"):
+        if out.nbytes >= _SCAN_BYTES and not self._is_scanned and hasattr(os, "posix_fadvise"):
+            self._is_scanned = True
             # This doubles the kernel's read-ahead. Naming the exact bytes to come was slower.
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         read_exactly(self.descriptor, offset, out)

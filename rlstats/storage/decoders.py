@@ -59,8 +59,6 @@ def _gzip(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
 
 
 def _blosc(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
-    from numcodecs import blosc
-
     # Blosc trusts its header, and would read past the end of a truncated chunk.
     decoded, _, stored = struct.unpack_from("<III", data.data, 4)
     _expect(decoded, size)
@@ -68,6 +66,8 @@ def _blosc(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
         _expect(len(data), stored)
     if data[0] == 2 and data[2] & 2:  # Version 2 marks what would not shrink, and stores it as it is.
         return data[16:stored]
+    from numcodecs import blosc
+
     out = scratch.bytes("decoded", size)
     blosc.decompress(data, out)
     return out

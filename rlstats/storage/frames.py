@@ -6,7 +6,6 @@ import array
 import bisect
 import contextlib
 import functools
-import importlib.metadata
 import io
 import itertools
 import math
@@ -45,6 +44,8 @@ def _library(module: str) -> Any:
 @functools.cache
 def decoder_versions() -> list[str]:
     """Return the versions of the installed decoders. Another version may give slightly other pixels."""
+    import importlib.metadata  # It is slow to import, and few commands need it.
+
     names = "av", "pillow", "simplejpeg"
     return [one.version for name in names for one in importlib.metadata.distributions(name=name)]
 
