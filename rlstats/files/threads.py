@@ -12,6 +12,8 @@ from rlstats.files.location import Location
 
 STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 """A worker is given an event, which is set once nobody waits for its result."""
+READS_ONCE: ContextVar[bool] = ContextVar("reads_once", default=False)
+"""Whether nothing else needs the bytes that this worker reads, so that fetched ones need not be kept."""
 
 
 class Abandoned(BaseException):

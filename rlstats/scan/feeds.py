@@ -19,6 +19,7 @@ from rlstats.aliases import Ints, Shape
 from rlstats.datasets.cameras import Camera, CameraError
 from rlstats.datasets.stream import Stream
 from rlstats.errors import RlstatsError
+from rlstats.files.threads import READS_ONCE
 from rlstats.images import channel_axis
 from rlstats.scan.groups import Grouping
 from rlstats.scan.options import Pooling
@@ -35,6 +36,8 @@ class Feed(ABC):
     rows: int | None
     bytes_each: int
     per_step = False
+    is_read_once = False
+    """Whether the job needs its stored bytes for one pass of this feed, and for nothing else."""
     is_packed = False
     """Whether reading a value costs more than sorting it."""
 
@@ -112,8 +115,12 @@ class StoredFeed(RowFeed):
         self.is_packed = any(array.spec.chunks or array.spec.codecs for array in field.arrays[:1])
 
     def placed(self, block: int) -> Iterator[tuple[Table, range]]:
-        for origin, values in self.stream.tiles(*self.span(block)):
-            yield self.reduction.table(origin, values), range(origin[0], origin[0] + len(values))
+        READS_ONCE.set(self.is_read_once)
+        try:
+            for origin, values in self.stream.tiles(*self.span(block)):
+                yield self.reduction.table(origin, values), range(origin[0], origin[0] + len(values))
+        finally:
+            READS_ONCE.set(False)
 
     def find_nonfinite(self, block: int) -> str | None:
         return first_nonfinite(self.stream, *self.span(block))

@@ -101,9 +101,13 @@ def plan_work(
         scopes += _each_dataset(dataset, chosen, names, options, grouping.names, job)
     skip, decay = options.nonfinite == "skip", options.decay
     work = Work([stream.field for stream in scopes[0].streams], [], [])
+    # The fields of RLDS share their records, and views share their arrays.
+    is_shared = dataset.has_views or any(source.kind == "rlds" for source in dataset.sources)
+    is_one_pass = not (is_shared or options.quantiles or decay or options.chunking or grouping)
     for scope in scopes:
         own = grouping if scope.group is None else None
         for feed, marks in _feeds(scope, actions, options, transform, job):
+            feed.is_read_once = is_one_pass and feed.role != "reward"
             one = sums.field_sum(feed, skip, watchers := sums.Watchers(), own)
             one.recipe.update(marks | _names(feed) | ({"group": scope.group} if scope.group else {}))
             work.measured.append(Measured(feed, own, one.recipe, watchers))

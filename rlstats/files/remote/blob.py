@@ -1,7 +1,8 @@
 """Read any range of a remote file, with requests made ahead of the reader.
 
 A file is fetched in extents, each of which is one request. Their bytes wait in the spool: one temporary file
-of bounded size, in which the newest displace the oldest.
+of bounded size, in which the newest displace the oldest. An extent that no one will read again gives its room
+to a later one, since fresh pages of a file take far longer to get than to fill.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from rlstats.aliases import Bytes
 from rlstats.errors import RlstatsError, explain_os_error
 from rlstats.files.location import Blob, read_exactly
 from rlstats.files.remote.faults import TransferError, refuse_forked, setting
-from rlstats.files.threads import stop_if_asked
+from rlstats.files.threads import READS_ONCE, stop_if_asked
 
 _USUAL_BYTES, _LEAST_BYTES = 4 << 30, 32 << 20
 
@@ -44,14 +45,24 @@ class Spool:
         capacity = capacity or min(_USUAL_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self.capacity = max(capacity, _LEAST_BYTES)
         self._end = 0
+        self._spare: dict[int, list[int]] = collections.defaultdict(list)
         self._lock = threading.Lock()
 
     def reserve(self, size: int) -> int:
         """Return a position with room for `size` bytes, which do not wrap around the file's end."""
+        size = _rounded(size)
         with self._lock:
+            while spare := self._spare.get(size):
+                if (position := spare.pop()) >= self._end - self.capacity // 2:  # It is not about to be lost.
+                    return position
             room = self.capacity - self._end % self.capacity
             self._end += size + (room if room < size else 0)
             return self._end - size
+
+    def release(self, position: int, size: int) -> None:
+        """Give back room that was reserved for `size` bytes."""
+        with self._lock:
+            self._spare[_rounded(size)].append(position)
 
     def holds(self, position: int) -> bool:
         return position >= self._end - self.capacity
@@ -75,6 +86,11 @@ class Spool:
         if self.holds(position):
             read_exactly(self._file.fileno(), position % self.capacity + skip, out)
         return self.holds(position)
+
+
+def _rounded(size: int) -> int:
+    """Round a size up by at most a sixteenth, so that chunks of about one size fit each other's room."""
+    return size + -size % (1 << max(size.bit_length() - 5, 0))
 
 
 FEWEST_REQUESTS, MOST_REQUESTS = 4, 64
@@ -147,6 +163,7 @@ class _Extent:
         self.position: int | None = None
         """Where the bytes lie in the spool, once they have arrived."""
         self.failure: str | None = None
+        self.unread = stop - start
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -221,8 +238,15 @@ class RemoteBlob(Blob):
         # h5py reads under its global lock, which a fetching thread may need in order to collect garbage.
         # So a small read does not wait for ever, but makes the request itself, as it does for lost bytes.
         extent.wait(_PATIENCE_SECONDS if len(out) <= SMALL_FILE_BYTES else math.inf)
-        if extent.position is not None and self._spool.read(extent.position, offset - extent.start, out):
-            return
+        position = extent.position
+        if position is not None and self._spool.read(position, offset - extent.start, out):
+            with self._lock:
+                if extent.position == position:  # Or else its room was given back during the read.
+                    extent.unread -= len(out) * READS_ONCE.get()
+                    if not (extent.unread or self.is_whole or extent.stop - extent.start <= SMALL_FILE_BYTES):
+                        extent.position = _LOST
+                        self._spool.release(position, extent.stop - extent.start)
+                    return
         if extent.failure:
             extent.position = _LOST  # The next reader asks again.
             raise TransferError(extent.failure)
