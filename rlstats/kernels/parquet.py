@@ -234,9 +234,7 @@ def read_chunks(
                 return 0
             if kind == _DICTIONARY_PAGE:
                 known, end = count, to
-                is_sound = (
-                    is_plain and _take_plain(page, start, size, dictionary, np.int64(0), count * words) > 0
-                )
+                is_sound = is_plain and _take_plain(page, start, size, dictionary, start, count * words) > 0
             elif end > last or count % width:
                 return 0
             elif is_plain:

@@ -19,6 +19,7 @@ from rlstats.files.places import locate
 from rlstats.files.remote import blob as blobs
 from rlstats.files.remote.blob import RemoteBlob, Spool
 from rlstats.files.threads import thread_map
+from rlstats.tuning import TUNING
 from storage.test_every_store import WRITERS, zipped
 
 ARRAYS = {"x": noise(200_000, 2), "y": noise(200_000, 4, seed=1)}
@@ -155,3 +156,19 @@ def test_a_finished_call_keeps_no_connection_open_while_another_url_is_in_use(we
     backend = weakref.ref(finished.backend)
     del finished
     wait_until(lambda: gc.collect() is not None and backend() is None)
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_a_single_pass_reuses_its_room_and_quantiles_keep_theirs(upload, proxy, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(TUNING, "least_block_bytes", 100_000)
+    reserved, reserve = [], Spool.reserve
+    monkeypatch.setattr(Spool, "reserve", lambda *words: reserved.append(reserve(*words)) or reserved[-1])
+    arrays = {"x": noise(500_000, 2)}
+    path = getattr(builders, f"write_{kind}")(tmp_path / f"d.{kind}", arrays, chunks=(12_500, 2))
+    url = upload(path)
+    for quantiles in (False, True):
+        reserved.clear()
+        proxy.requests.clear()
+        assert fields(url, workers=1, quantiles=quantiles) == fields(path, quantiles=quantiles)
+        assert (len(set(reserved)) == len(reserved)) == quantiles
+        assert proxy.fetched() < 1.1 * arrays["x"].nbytes
