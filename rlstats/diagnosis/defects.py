@@ -169,7 +169,7 @@ def idle(cohort: Cohort) -> Iterator[Flagged]:
     before, after, total = cohort.start, cohort.lengths - cohort.stop, cohort.sums(cohort.idle)
     least = max(1.5 * PAUSE, np.median(cohort.stop - cohort.start) / 12)
     is_long = unusual(before, least, 2.5) | unusual(after, least, 2.5)
-    usual = np.median(total) if len(total) >= PEERS else 0
+    usual = np.median(total) if len(total) > 2 else 0
     for episode in marked(is_long | ((total >= _IDLE_SHARE * cohort.lengths) & (total > 3 * usual))):
         spans, length = runs_of(cohort.own(cohort.idle, episode)), cohort.lengths[episode]
         start, stop = spans[np.diff(spans).argmax()]
