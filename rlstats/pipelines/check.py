@@ -244,7 +244,7 @@ def _open_despite_damage(
     With `must_be_whole` a damaged file is an error, for a caller that needs episodes to keep their numbers.
     """
     # Each rank tries for itself, since an error that only one of them met would end the whole team.
-    alone = Job(workers=job.workers, memory=job.memory)
+    alone = Job(workers=job.workers, memory=job.memory, progress=job.progress if job.team.is_root else None)
     job.reach(paths)
     try:
         return open_dataset(paths, alone, options.said, options.fallback, wanted=options.wanted), []
