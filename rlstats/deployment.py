@@ -161,7 +161,9 @@ class Deployment:
         found = []
         for name, entry in observation.items():
             if name not in self._ranges:
-                self._refuse_if_misnamed(name, observation)
+                # By its shape alone, a velocity that was not fitted would pass for misnamed actions.
+                actions = [one for one in with_role(self._stats, "action") if one in name or name in one]
+                self._refuse_if_misnamed(name, observation, actions)
                 continue
             values = _in_numpy(self._array(name, entry))
             if name in self._chunks:
@@ -217,11 +219,11 @@ class Deployment:
         self._refuse_if_misnamed(name, observation)
         return None
 
-    def _refuse_if_misnamed(self, name: str, observation: Observation) -> None:
-        """Refuse an unknown entry in the shape of a missing observation, which would reach the model raw."""
+    def _refuse_if_misnamed(self, name: str, observation: Observation, actions: Sequence[str] = ()) -> None:
+        """Refuse an unknown entry in the shape of a missing field, which would pass raw or unchecked."""
         values = observation[name]
         shape = tuple(getattr(values, "shape", (len(values),) if isinstance(values, list | tuple) else ()))
-        for missing in self._observed:
+        for missing in (*self._observed, *actions):
             if missing not in observation and (row := self._shapes[missing]) and shape[-len(row) :] == row:
                 raise RlstatsError(
                     f"{self._stats.label} has no field {name!r}. If that is {missing!r}, use this name. If "

@@ -138,8 +138,8 @@ def select_columns(
     words = [text] if text in known or _MASK.fullmatch(text) else [word.strip() for word in text.split(",")]
     if not known and any(re.search("[A-Za-z*]", word) for word in words) and not _MASK.fullmatch(text):
         raise UsageError(
-            f"{option} must be column numbers and ranges from 0, as in 0:6,8, not {text!r}: the columns of "
-            f"{owner!r} have no names."
+            f"the columns of {owner!r} have no names, so {option} cannot take {text!r}. Give numbers from 0, "
+            "as in 0:6,8, or name the columns with `rlstats inspect --column-names --save`."
         )
     try:
         taken = [columns_of(word) for word in words if word[:1] != "!"] or [list(range(width))]

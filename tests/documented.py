@@ -123,6 +123,7 @@ def _outputs(page, folder, with_peers, programs=BIN):
         env={
             "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
+            "COLUMNS": "100",
             **(own_cache(folder / "cache") if "Loader(" in "".join(script) else {}),
         },
     )

@@ -275,3 +275,9 @@ live.normalize(seen), live.outside(seen), live.actions(numpy.zeros((5, 4)), seen
 print(sorted({{"numba", "llvmlite", "h5py", "zarr", "numcodecs", "pyarrow", "torch"}} & sys.modules.keys()))
 """
     assert run([sys.executable, "-c", script], cwd=tmp_path).stdout == "[]\n"
+
+
+def test_actions_under_a_wrong_name_are_not_passed_as_within_range(stats):
+    with pytest.raises(RlstatsError, match=ACTION):
+        Deployment(stats).outside({STATE: POSE, "actions": np.full((5, 4), 99.0)})
+    assert Deployment(stats).outside({STATE: POSE, "qvel": np.full(4, 99.0)}) == []

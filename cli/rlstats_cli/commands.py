@@ -319,8 +319,11 @@ def cache(clear: bool, as_json: bool) -> None:
       rlstats cache
       rlstats cache --clear
     """
+    from rlstats.describe import listing_cache
     from rlstats.loader.cache import cache_home, cache_limit, clear_caches, list_caches
 
+    if clear:
+        listing_cache.clear()
     entries = clear_caches() if clear else list_caches()
     size = sum(entry.bytes for entry in entries)
     if as_json:

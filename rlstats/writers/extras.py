@@ -89,7 +89,7 @@ def _add_source(recording: Recording, source: int, names: Mapping[str, str]) -> 
             (extras if name else shared).members |= _of_members(recording, part, names)
         extras.members = {names.get(path, path): attributes for path, attributes in extras.members.items()}
     shared.members = {names.get(path, path): attributes for path, attributes in shared.members.items()}
-    outside = set(store.members()) - {*above, *paths, "mask"} if "" not in paths else set()
+    outside = set(store.members()) - {*above, *paths, *own.strays, "mask"} if "" not in paths else set()
     for array in (array for name in sorted(outside) for array in store.arrays(name)):
         if dataset.layout.name != "d3rlpy":  # There they only say how the file is laid out.
             _add_array(recording, shared, array.path, (store, array), positions)

@@ -41,7 +41,7 @@ def _adapt(recording: Recording) -> None:
                 f"--role FIELD={group[:-1]}."
             )
     if "rewards" not in recording.columns:
-        recording.losses.append("the absence of rewards: Minari needs some, so they are written as 0.")
+        recording.losses.append("There are no rewards. Minari needs some, so they are written as 0.")
         zeros = np.dtype(np.float32)
         recording.add(Column("rewards", "reward", (), zeros, lambda _, steps: np.zeros(len(steps), zeros)))
     rewards = recording.columns["rewards"]

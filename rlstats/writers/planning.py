@@ -100,8 +100,8 @@ def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields:
         # The last observation that is stored has to serve as the final one.
         stop = flags_stop = first + (stop - first - 1) // every * every
         losses.append(
-            f"the last step of each episode, and whether it terminates: {target.title} needs the observation "
-            f"after each step, which is not stored for {some(lacking)}."
+            f"Each episode loses its last step, and its termination. {target.title} needs the observation "
+            f"after each step, and none is stored after the last for {some(lacking)}."
         )
     if not (has_steps := stop > first).any():
         raise RlstatsError(

@@ -131,7 +131,7 @@ def write_dataset(
                 f"{dataset.name} changed while it was being read. Run again when its writer is done."
             )
         job.team.on_root(journal.close)
-    notes = [*(f"left out, as allowed: {loss}" for loss in dict.fromkeys(recording.losses)), *recording.notes]
+    notes = [*(f"with --allow-loss: {loss}" for loss in dict.fromkeys(recording.losses)), *recording.notes]
     fields = {name: column.made_from for name, column in recording.columns.items()}
     lengths = recording.kept.lengths
     return Copied(

@@ -61,7 +61,7 @@ def test_split(tmp_path):
     path = builders.write_robomimic(tmp_path / "x.h5", EPISODES)
     assert rlstats.fit(path, split="train")["actions"].rows == LENGTHS[0] + LENGTHS[2]
     assert rlstats.fit(path, split="train", episodes="1:")["actions"].rows == LENGTHS[2]
-    with pytest.raises(RlstatsError, match=r"no split mask/trian\. Did you mean train"):
+    with pytest.raises(RlstatsError, match=r"no split 'trian'\. Did you mean train"):
         rlstats.fit(path, split="trian")
 
 

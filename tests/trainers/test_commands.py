@@ -50,11 +50,11 @@ def test_presets_and_parts_reach_the_fields_that_they_name(data, capsys):
     ("words", "status", "message"),
     [
         ("export stats.json --to openpi", 2, "--actions"),
-        ("export stats.json --to act --field qpos", 2, "NAME=FIELD"),
+        ("export stats.json --to act --field qpos", 2, "two names"),
         ("export stats.json --to npz --preset sb3 --preset dt", 2, "given twice"),
         ("export stats.json --to npz --eps much", 2, "--eps must be"),
         ("export absent.json --to npz", 1, "absent.json"),
-        ("import stats.json --from lerobot", 1, "as lerobot statistics"),
+        ("import stats.json --from lerobot", 1, "rlstats export"),
     ],
 )
 def test_errors_are_one_line_and_leave_nothing(data, capsys, words, status, message):

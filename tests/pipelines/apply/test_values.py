@@ -181,7 +181,7 @@ def test_inverse_without_a_record_uses_the_statistics(tmp_path, caplog):
 def test_a_folder_that_is_partly_normalized_is_refused_both_ways(tmp_path):
     (tmp_path / "mixed").mkdir()
     stats, _ = normalize(write_d4rl(tmp_path / "mixed/a.h5", make_episodes()), tmp_path / "mixed/b.h5")
-    with pytest.raises(RlstatsError, match=r"b\.h5: .* is normalized already"):
+    with pytest.raises(RlstatsError, match=r"mixed: .* is normalized already"):
         rlstats.apply(tmp_path / "mixed", stats, tmp_path / "out")
     with pytest.raises(RlstatsError, match=r"a\.h5: .* is not normalized"):
         rlstats.apply(tmp_path / "mixed", None, tmp_path / "out", inverse=True)
