@@ -207,6 +207,8 @@ def print_imported(stats: Stats, file: str) -> None:
         formulas = {"": next(iter(formulas.values()))}
     for name, formula in formulas.items():
         console.echo(f"  {console.printable(_flags(name, formula))}")
+    if stats.origin["imported_from"] == "openpi":
+        console.echo("That is pi0's. For openpi's other models, use the preset openpi-quantile.")
     console.echo(f"Wrote {console.printable(file)}")
 
 

@@ -30,10 +30,11 @@ from rlstats.diagnosis.report import FAULT, WARNING, Finding, Sign, finding, lis
 from rlstats.errors import RlstatsError, counted
 from rlstats.files.threads import thread_map
 from rlstats.formats.stats import Stats
+from rlstats.images import channel_axis
 from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
 from rlstats.stats.moments import Moments
-from rlstats.storage.frames import Frame, channel_axis
+from rlstats.storage.frames import Frame
 from rlstats.trainers.lerobot import stored_features
 
 # Frames are compared by the means of squares of this side, in which a codec's noise cancels out.

@@ -187,7 +187,7 @@ def _examine(
         verdict, changes = job.team.on_root(lambda: drift(table, flagged, streams, fitted, compared))
         # Statistics that do not fit at all have their fault already.
         if changes and not any(one.severity == FAULT and "stats" in one.kind for one in findings):
-            message = f"The data has drifted. The largest change: {changes[0].message}"
+            message = f"The data has drifted, and this is the largest change. {changes[0].message}"
             findings.append(finding("drift", None, message, len(changes)))
     findings = structure.changes(job) + findings
 
@@ -222,13 +222,10 @@ def _input_words(dataset: Dataset, options: Mapping[str, Any]) -> str:
 
 
 def _output_words(dataset: Dataset) -> str:
-    """Return the words that end a remedy's copy. robomimic stands in for layouts that cannot be written."""
-    from rlstats.writers.targets import own_target  # The writers would add a tenth to every check's start.
+    """Return the words that end a remedy's copy."""
+    from rlstats.writers.targets import stand_in  # The writers would add a tenth to every check's start.
 
-    with contextlib.suppress(UsageError):
-        own_target(dataset)
-        return "-o OUT"
-    return "--to robomimic -o OUT"
+    return f"--to {layout} -o OUT" if (layout := stand_in(dataset)) else "-o OUT"
 
 
 class _Outcome(NamedTuple):

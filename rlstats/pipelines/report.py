@@ -27,6 +27,7 @@ from rlstats.reporting.contents import Contents, plotted_fields
 from rlstats.reporting.curves import episode_returns
 from rlstats.reporting.page import is_report, render
 from rlstats.storage.guard import GuardedOutput
+from rlstats.writers.targets import stand_in
 
 
 @takes_datasets
@@ -107,7 +108,8 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
             "distributions": list(
                 contents.distributions(returns, stats, bool(given(options, ChunkKeywords)))
             ),
-            "cleanUp": clean_up(dataset, chosen, options, paths) | {"preamble": preamble},
+            "cleanUp": clean_up(dataset, chosen, {**options, "to": stand_in(dataset)}, paths)
+            | {"preamble": preamble},
         },
     }
 

@@ -102,7 +102,7 @@ def clean_up(dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: 
     kept = choose(dataset, {"keep_steps": options["keep_steps"]}, chosen)
     lengths = dataset.untrimmed.episodes.length
     cut = np.flatnonzero(kept.stop - kept.first < lengths[chosen]).tolist()
-    keywords: Json = {"trim_idle": True} if options["trim_idle"] else {}
+    keywords: Json = {name: options[name] for name in ("to", "trim_idle") if options[name]}
     if len(chosen) < len(lengths):
         keywords["episodes"] = as_positions(chosen, len(lengths))
     return {

@@ -21,8 +21,7 @@ from rlstats.errors import RlstatsError, import_extra
 from rlstats.files.buffers import Cache, Key
 from rlstats.files.location import BlobReader, Location
 from rlstats.files.places import LFS_POINTER
-from rlstats.images import MAX_PIXELS
-from rlstats.images import channel_axis as channel_axis
+from rlstats.images import MAX_PIXELS, channel_axis
 
 Frame = NDArray[Any]
 """An image of shape (height, width, channels), in stored units. Colours are in the order RGB."""

@@ -19,10 +19,15 @@ TARGETS = {one.layout: one for one in (D4RL, ROBOMIMIC, REPLAY_BUFFER, ACT, MINA
 TARGETS["lerobot-v2"] = LEROBOT_V2
 
 
+def stand_in(dataset: Dataset) -> str | None:
+    """Return the target to suggest for a dataset whose own layout is not written, or None if it is."""
+    return None if dataset.layout.name in (*TARGETS, "flat") else ROBOMIMIC.layout
+
+
 def own_target(dataset: Dataset) -> str:
     """Return the target that keeps a dataset's layout. Flat arrays under any names are D4RL's."""
     name = "d4rl" if dataset.layout.name == "flat" else dataset.layout.name
-    if name not in TARGETS:
+    if stand_in(dataset):
         raise UsageError(
             f"{dataset.name} has the {name} layout, which rlstats reads but does not write. Choose one with "
             f"--to: {some(TARGETS)}."
