@@ -28,7 +28,7 @@ _WORDING = {
     "terminations": "A step terminates by the rule {}",
     ("terminations", "none"): "No step terminates",
     "time_limit": "A step that ends at the time limit ({}) does not terminate",
-    ("time_limit", "none"): "All of those are true terminations",
+    ("time_limit", "none"): "None of the terminations is a time limit",
     ("offset", 1): "{field} is stored one row late",
     "channel_order": "The colours of {field} are in the order {}",
     "fps": "There are {} steps a second",

@@ -143,7 +143,7 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
     at_longest = episodes[lengths == longest]
     shorter = lengths[(lengths < longest) & table.finished[episodes]]
     if not len(episodes) or not reader.among(at_longest).at_last_steps().all():
-        return Fact(NONE, "the flag is not set on all of the longest episodes, so it marks no time limit")
+        return Fact(NONE, "some of the longest episodes end without that flag")
     count, is_round = len(at_longest), longest % _ROUND_STEPS == 0
     if timeouts:
         timed_out = Terminations(dataset, at_longest, timeouts[0], NONE).at_last_steps().all()

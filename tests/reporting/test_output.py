@@ -6,7 +6,7 @@ import pytest
 
 import rlstats
 import servers
-from builders import write_act, write_d4rl, write_robomimic
+from builders import write_act, write_d4rl, write_maniskill, write_robomimic
 from reporting.pages import AWKWARD_FOLDER, MARKUP, Page, demonstrations, report_on, write_awkward
 from support import rlstats_command
 
@@ -95,6 +95,8 @@ def test_the_command_reads_the_dataset_as_the_report_did(tmp_path, monkeypatch):
         "rlstats copy d.hdf5 -o d-clean.hdf5 --trim-idle --episodes '0,2:4 of 4' "
         "--episode-ends terminals+timeouts"
     )
+    write_maniskill(tmp_path / "m.h5", demonstrations(4))
+    assert "--to robomimic" in report_on("m.h5", tmp_path).data["cleanUp"]["command"]["start"]
     command = report_on(demonstrations(4), tmp_path).data["cleanUp"]["command"]
     assert command["start"].startswith("rlstats.copy(data, 'data-clean") and command["end"] == ")"
 

@@ -33,7 +33,7 @@ def _shard_lengths(store: Store) -> dict[str, list[int]]:
 
 def _remarks(store: Store) -> Iterator[str]:
     if len(splits := _shard_lengths(store)) > 1:
-        yield f"the splits {some(splits)} all count unless --split chooses, as in Octo and OpenVLA"
+        yield f"the splits {some(splits)} all count, as in Octo and OpenVLA, unless you pass --split"
 
 
 def _in_split(store: Store, split: str) -> list[str]:
