@@ -36,7 +36,7 @@ COMMANDS = {
     "cache": "List or clear the loader's decoded copies of datasets.",
 }
 # Under a launcher all ranks run these. Any other command runs on the first rank, without MPI.
-SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["copy"], ["index", "build"])
+SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["report"], ["copy"], ["index", "build"])
 
 
 class Commands(click.Group):
@@ -61,12 +61,14 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(rlstats.__version__, prog_name="rlstats")
 def cli() -> None:
-    """Statistics, normalization and prioritized sampling for offline RL and robot datasets.
+    """Check, clean, convert and normalize offline-RL and robot datasets.
 
     \b
     Example:
-      rlstats fit hopper.hdf5 -o stats.json
-      rlstats apply hopper.hdf5 --stats stats.json -o hopper-normalized.hdf5
+      rlstats inspect demos/
+      rlstats check demos/ --suspects suspects.txt
+      rlstats copy demos/ -o clean/ --exclude-episodes @suspects.txt
+      rlstats fit clean/ -o stats.json
     """
 
 
@@ -166,12 +168,23 @@ def _require_same_arguments(team: Team, arguments: Sequence[str]) -> None:
     team.barrier()
 
 
+def _commands_with(flag: str) -> list[str]:
+    context = click.Context(cli)
+    commands = {name: cli.get_command(context, name) for name in COMMANDS}
+    return [name for name, one in commands.items() if one and any(flag in own.opts for own in one.params)]
+
+
 def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
     try:
         status = cli.main(list(arguments), "rlstats", standalone_mode=False, obj=team)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         console.echo(error.format_message())
+        return 2
+    except click.NoSuchOption as error:
+        owners = _commands_with(error.option_name)
+        elsewhere = f"{error.option_name} is not an option of this command, but of {', '.join(owners)}."
+        console.error(elsewhere if owners else error.format_message())
         return 2
     except click.UsageError as error:
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""

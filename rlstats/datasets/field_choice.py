@@ -134,7 +134,11 @@ def fields_to_normalize(
         raise RlstatsError(
             f"{dataset.name} has no {'reward' if for_rewards else 'floating-point observation'} that "
             f"{stats.label} covers. "
-            + (f"Name the fields with -k; both have: {some(both)}." if both else _unrelated(dataset, stats))
+            + (
+                f"Name the fields with -k, or give them their role with --role. Both have: {some(both)}."
+                if both
+                else _unrelated(dataset, stats)
+            )
         )
     # A misspelled name must not leave its field to the default preset.
     matching(dataset, [pattern for pattern in patterns if formula["preset"][pattern] == NO_PRESET])

@@ -33,6 +33,7 @@ from rlstats.files.location import Location
 
 # These decide which rows there are, so a change in them makes other data of a dataset.
 STRUCTURE = ("layout", "episode_pattern", "episode_ends", "padding", "last_row", "offset")
+_MOST_WEB_BYTES = 1 << 20
 
 
 def file_beside(dataset: Location) -> Location:
@@ -71,10 +72,13 @@ def _between(file: Location, named: Location) -> Iterator[Location]:
 
 
 def _exists(file: Location) -> bool:
-    """Return whether a description file is there. A web server is not asked, since it may answer any path."""
-    if file.local or ("://" in str(file) and not str(file).startswith("http")):
+    """Return whether a description file is there. A web server may answer any path, so it has to show one."""
+    if file.local or "://" in str(file):
         with contextlib.suppress(PermissionError):
-            return file.stat() is not None
+            state = file.stat()
+            if state and str(file).startswith("http"):
+                return state.size <= _MOST_WEB_BYTES and FORMAT.encode() in file.read_bytes()
+            return state is not None
     return False
 
 

@@ -27,3 +27,7 @@ def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rlstats_here("fit", ARM, "-o", "stats.json")
     assert meant in rlstats_here(*words, status=2 if words[:3] == ["apply", ARM, ARM] else 1).stderr
+
+
+def test_an_option_of_another_command_names_that_command():
+    assert "inspect, copy, apply" in rlstats_here("fit", ARM, "--fps", 30, status=2).stderr

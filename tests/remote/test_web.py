@@ -33,6 +33,13 @@ def test_redirects_without_end(web):
         rlstats.fit(f"{web.url}/d.h5")
 
 
+def test_a_description_beside_the_file_is_found_and_a_page_of_that_name_is_none(web, path):
+    rlstats.inspect(path, episode_ends="every:2", save=True)
+    assert len(rlstats.open(f"{web.url}/d.h5")) == len(rlstats.open(path)) > 2
+    path.with_name("d.h5.rlstats.json").write_text("<html>Not found</html>")
+    assert rlstats.inspect(f"{web.url}/d.h5").episodes < 3
+
+
 def test_an_empty_file(web, tmp_path):
     (tmp_path / "empty").touch()
     assert locate(f"{web.url}/empty").state().size == 0
@@ -63,7 +70,7 @@ def test_a_proxy_is_used_unless_the_host_is_exempt(web, path, monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     assert fields(url) == fields(path)
     assert {(one.path, one.headers["proxy-authorization"]) for one in web.requests} == {
-        (url, "Basic dXNlcjp3b3Jk")
+        (asked, "Basic dXNlcjp3b3Jk") for asked in (url, f"{url}.rlstats.json")
     }
 
 

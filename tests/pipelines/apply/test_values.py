@@ -109,7 +109,7 @@ def test_overflow_is_an_error(tmp_path, monkeypatch, dtype, far):
     [
         ({}, {"keys": "observatoins"}, "matches 'observatoins'. Did you mean observations"),
         ({}, {"keys": "terminals"}, "terminals: it has no statistics"),
-        ({"keys": "actions"}, {}, "Name the fields with -k; both have: actions"),
+        ({"keys": "actions"}, {}, "Both have: actions"),
         ({}, {"exclude": "*"}, "Name the fields with -k"),
         ({"horizon": 2}, {"keys": "actions"}, "fitted with --horizon"),
         ({"transform": lambda episode: episode}, {}, "fitted with a transform"),
