@@ -9,12 +9,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from rlstats.aliases import PathLike, Shape
-from rlstats.arguments import DICT, PRESET, STATS, TEXT, PartKeywords, given, takes_options
+from rlstats.arguments import PartKeywords
 from rlstats.datasets.names import ColumnNames
 from rlstats.derived.chunks import ActionChunks, ChunkOptions, Columns, Poses
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.images import checked_size, resize_frame
+from rlstats.keywords import DICT, PRESET, STATS, TEXT, given, takes_options
 from rlstats.pairing import (
     Target,
     derivation_of,

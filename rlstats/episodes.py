@@ -12,16 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Json, PathLike
-from rlstats.arguments import (
-    EpisodeKeywords,
-    MeaningKeywords,
-    OpenKeywords,
-    ReadingKeywords,
-    given,
-    options_of,
-    pick,
-    takes_options,
-)
+from rlstats.arguments import EpisodeKeywords, MeaningKeywords, OpenKeywords, ReadingKeywords
 from rlstats.datasets.cameras import DecodedFrames, is_camera, is_read_by_frame
 from rlstats.datasets.dataset import Dataset as OpenDataset
 from rlstats.datasets.dataset import Field
@@ -34,6 +25,7 @@ from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError, UsageError, counted, suggest, whole_number
 from rlstats.files.location import Location
 from rlstats.files.places import Paths, anonymously, locate_datasets
+from rlstats.keywords import given, options_of, pick, takes_options
 from rlstats.parallel.job import Job
 from rlstats.selectors import Numbers
 from rlstats.storage.memory import in_memory, is_data

@@ -8,8 +8,9 @@ import pytest
 
 import builders
 import rlstats
-from rlstats.arguments import IndexKeywords, options_of
+from rlstats.arguments import IndexKeywords
 from rlstats.errors import RlstatsError, UsageError
+from rlstats.keywords import options_of
 from support import rlstats_here
 
 pytestmark = pytest.mark.usefixtures("cache_home")

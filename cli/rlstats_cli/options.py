@@ -9,9 +9,9 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from rlstats import arguments
-from rlstats.arguments import Kind, Option, options_of
+from rlstats import arguments, keywords
 from rlstats.errors import flags_of
+from rlstats.keywords import Kind, Option, options_of
 from rlstats.stats.presets import EVERY_FIELD, PRESETS
 from rlstats_cli import console
 
@@ -78,7 +78,7 @@ def command(
     The function gets every option under the library's keyword, with the library's default if it is not given.
     """
     declared = {n: o for part in parts if isinstance(part, type) for n, o in options_of(part).items()}
-    made = [_flag(name, option) for name, option in declared.items() if option.kind is not arguments.FUNCTION]
+    made = [_flag(name, option) for name, option in declared.items() if option.kind is not keywords.FUNCTION]
     titles: dict[str | None, str] = {
         name: title
         for title, records in _SECTIONS.items()
@@ -101,7 +101,7 @@ def command(
 
 def _flag(name: str, option: Option) -> click.Option:
     kind, flags = option.kind, flags_of(name)
-    if kind is arguments.COMM:
+    if kind is keywords.COMM:
         text = "Run alone, even under mpirun or srun."
         # `main` has acted on the flag already, and left the ranks' team, if any, in the context.
         return click.Option(["--no-mpi", name], is_flag=True, help=text, callback=lambda ctx, *_: ctx.obj)
@@ -109,7 +109,7 @@ def _flag(name: str, option: Option) -> click.Option:
         return _switch(flags, callback=_set_anonymous, help=option.help)
     is_off_switch = flags[0].startswith("--no-")
     is_flag = is_off_switch or option.default is False
-    repeats = kind in (arguments.REPEATED, arguments.RENAMES, arguments.NEW_NAMES)
+    repeats = kind in (keywords.REPEATED, keywords.RENAMES, keywords.NEW_NAMES)
 
     def value_of(context: click.Context, parameter: click.Parameter, typed: Any) -> Any:
         if typed is None or typed is False or typed == ():
@@ -197,16 +197,16 @@ def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) 
 
 
 _TYPES: dict[Kind, Any] = {
-    **dict.fromkeys([arguments.WHOLE, arguments.COUNT], int),
-    **dict.fromkeys([arguments.NUMBER, arguments.DISCOUNT, arguments.SHARE], float),
-    **dict.fromkeys([arguments.PATH, arguments.STATS, arguments.DESCRIPTION], PATH),
+    **dict.fromkeys([keywords.WHOLE, keywords.COUNT], int),
+    **dict.fromkeys([keywords.NUMBER, keywords.DISCOUNT, keywords.SHARE], float),
+    **dict.fromkeys([keywords.PATH, keywords.STATS, keywords.DESCRIPTION], PATH),
 }
 _PARSERS: dict[Kind, Callable[[Any], Any]] = {
-    arguments.FOR_FIELDS: _by_pattern,
-    arguments.PRESET: _by_pattern,
-    arguments.RENAMES: _renames,
-    arguments.NEW_NAMES: _renames,
-    arguments.NUMBERS: _numbers,
+    keywords.FOR_FIELDS: _by_pattern,
+    keywords.PRESET: _by_pattern,
+    keywords.RENAMES: _renames,
+    keywords.NEW_NAMES: _renames,
+    keywords.NUMBERS: _numbers,
 }
 _COMPLETERS: dict[str, Callable[..., Any]] = {
     "layout": _complete_layout,

@@ -15,7 +15,7 @@ import numpy as np
 
 import rlstats.index.files as files
 from rlstats.aliases import Flags, Floats, Ints, Json, PathLike
-from rlstats.arguments import PATH, TEXT, IndexKeywords, JobKeywords, ReadingKeywords, pick, takes_options
+from rlstats.arguments import IndexKeywords, JobKeywords, ReadingKeywords
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import Description, as_json
 from rlstats.datasets.episode_choice import narrowed, recorded_choice
@@ -36,6 +36,7 @@ from rlstats.index.origin import checksums_of, episodes_of_split, kept_steps_of,
 from rlstats.index.priorities import IndexBuild, Priorities, priorities_of, qlearning_lengths
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.trees import FAN
+from rlstats.keywords import PATH, TEXT, pick, takes_options
 from rlstats.parallel.job import staged_together, start_job
 from rlstats.sampling import sampler, tree
 from rlstats.sampling.schemes import BY_RETURN, Scheme

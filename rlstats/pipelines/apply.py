@@ -12,18 +12,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from rlstats.aliases import Json, PathLike
-from rlstats.arguments import (
-    PATH,
-    STATS,
-    ApplyKeywords,
-    ConversionKeywords,
-    FormulaKeywords,
-    JobKeywords,
-    ReadingKeywords,
-    given,
-    pick,
-    takes_options,
-)
+from rlstats.arguments import ApplyKeywords, ConversionKeywords, FormulaKeywords, JobKeywords, ReadingKeywords
 from rlstats.copying.changes import Change, ChangeRequest, plan_changes
 from rlstats.copying.metadata import Metadata
 from rlstats.copying.placement import named_format, place
@@ -43,6 +32,7 @@ from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
+from rlstats.keywords import PATH, STATS, given, pick, takes_options
 from rlstats.pairing import stats_for
 from rlstats.parallel.job import staged_together, start_job
 from rlstats.pipelines.fit import fit

@@ -18,9 +18,6 @@ from rlstats.arguments import (
     JobKeywords,
     ReadingKeywords,
     ThresholdKeywords,
-    given,
-    pick,
-    takes_options,
 )
 from rlstats.datasets.cameras import Camera, chosen_cameras, is_camera
 from rlstats.datasets.dataset import Dataset
@@ -66,6 +63,7 @@ from rlstats.errors import RlstatsError, UsageError, without_keywords
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats
+from rlstats.keywords import given, pick, takes_options
 from rlstats.parallel.job import Job, start_job
 from rlstats.pipelines.baseline import baseline, under_own_names
 from rlstats.selectors import as_list

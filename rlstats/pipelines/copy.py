@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Unpack
 
 from rlstats.aliases import PathLike
-from rlstats.arguments import PATH, CopyKeywords, JobKeywords, ReadingKeywords, pick, takes_options
+from rlstats.arguments import CopyKeywords, JobKeywords, ReadingKeywords
 from rlstats.datasets.description import Description
 from rlstats.datasets.field_choice import read_records
 from rlstats.describe.opening import open_dataset
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import log
 from rlstats.files.places import anonymously, locate_datasets
+from rlstats.keywords import PATH, pick, takes_options
 from rlstats.parallel.job import start_job
 from rlstats.pipelines.fit import fit
 from rlstats.writers.publishing import Copied, guard_for, write_dataset

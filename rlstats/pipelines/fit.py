@@ -8,15 +8,12 @@ from typing import Unpack
 
 from rlstats.aliases import PathLike
 from rlstats.arguments import (
-    PATH,
     ChunkKeywords,
     EpisodeKeywords,
     FitKeywords,
     JobKeywords,
     ReadingKeywords,
     StatisticKeywords,
-    pick,
-    takes_options,
 )
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import narrowed, recorded_choice
@@ -26,6 +23,7 @@ from rlstats.errors import UsageError
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats, input_paths, stats_output, write_stats
+from rlstats.keywords import PATH, pick, takes_options
 from rlstats.parallel.job import Job, staged_together, start_job
 from rlstats.scan.measure import FitTask, measure
 from rlstats.scan.options import FitOptions, parse_shard, quantile_levels

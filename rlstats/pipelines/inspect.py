@@ -9,16 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from rlstats.aliases import Json, PathLike
-from rlstats.arguments import (
-    PATH,
-    InspectKeywords,
-    MeaningKeywords,
-    ReadingKeywords,
-    WorkerKeywords,
-    given,
-    pick,
-    takes_options,
-)
+from rlstats.arguments import InspectKeywords, MeaningKeywords, ReadingKeywords, WorkerKeywords
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import (
     FORMAT,
@@ -38,6 +29,7 @@ from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, some
 from rlstats.files.places import anonymously
 from rlstats.formats import jsonfile
+from rlstats.keywords import PATH, given, pick, takes_options
 from rlstats.parallel.job import start_job
 from rlstats.storage.columns import specs_of
 from rlstats.storage.guard import GuardedOutput

@@ -13,22 +13,7 @@ from typing import Any, NamedTuple, Unpack
 from numpy.typing import ArrayLike
 
 from rlstats.aliases import Json, PathLike
-from rlstats.arguments import (
-    DICT,
-    FUNCTION,
-    GAMMA,
-    NONFINITE,
-    NUMBER,
-    PRESET,
-    STATS,
-    WHOLE,
-    LoaderKeywords,
-    PartKeywords,
-    ReadingKeywords,
-    given,
-    pick,
-    takes_options,
-)
+from rlstats.arguments import GAMMA, LoaderKeywords, PartKeywords, ReadingKeywords
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import narrowed, recorded_choice
 from rlstats.datasets.steps import step_counts
@@ -40,6 +25,18 @@ from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.index.priority_index import PriorityIndex
 from rlstats.kernels.batches import IN_ORDER, RANDOM, SHUFFLED
+from rlstats.keywords import (
+    DICT,
+    FUNCTION,
+    NONFINITE,
+    NUMBER,
+    PRESET,
+    STATS,
+    WHOLE,
+    given,
+    pick,
+    takes_options,
+)
 from rlstats.loader.background import thread_count
 from rlstats.loader.columns import Slots
 from rlstats.loader.maker import BatchMaker, prioritized_batch

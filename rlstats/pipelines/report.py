@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from rlstats.aliases import Json, PathLike
-from rlstats.arguments import PATH, ChunkKeywords, ReportKeywords, given, takes_options
+from rlstats.arguments import ChunkKeywords, ReportKeywords
 from rlstats.datasets.cameras import is_camera
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Fact, Facts
@@ -21,6 +21,7 @@ from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import import_extra, printable, some
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
+from rlstats.keywords import PATH, given, takes_options
 from rlstats.pipelines.check import Checked, checking
 from rlstats.reporting.cleaning import Paths, clean_up, episode_names, list_keys
 from rlstats.reporting.contents import Contents, plotted_fields

@@ -9,21 +9,12 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from rlstats.aliases import PathLike
-from rlstats.arguments import (
-    PATH,
-    STATS,
-    TEXT,
-    ExportKeywords,
-    FormulaKeywords,
-    ImportKeywords,
-    MergeKeywords,
-    given,
-    takes_options,
-)
+from rlstats.arguments import ExportKeywords, FormulaKeywords, ImportKeywords, MergeKeywords
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import anonymously, locate, read_json
 from rlstats.formats import picture
 from rlstats.formats.stats import DAMAGE, Stats, as_stats, input_paths, refuse_a_dataset, save_stats
+from rlstats.keywords import PATH, STATS, TEXT, given, takes_options
 from rlstats.selectors import Patterns, as_list, matching_names
 from rlstats.stats.weighted import parse_weights, require_one_each
 from rlstats.storage.guard import GuardedOutput, has_suffix

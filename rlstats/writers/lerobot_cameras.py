@@ -204,11 +204,11 @@ class CameraWriter:
     def _measure(self, clips: Clips, settings: Json | None) -> Clips:
         """Count each episode's values as the copy has them. With `settings`, encode those without a clip."""
         job, journal = self._work.job, self._work.journal
-        todo = [episode for episode in self._episodes if episode not in self._inherited]
-        at_once = min(job.threads(_ENCODER_BYTES), -(-len(todo) // job.team.size) or 1)
+        unmeasured = [episode for episode in self._episodes if episode not in self._inherited]
+        at_once = min(job.threads(_ENCODER_BYTES), -(-len(unmeasured) // job.team.size) or 1)
 
         def measure(number: int) -> Packets | None:
-            episode, clip = todo[number], None
+            episode, clip = unmeasured[number], None
             frames, path = self._codes(self._frames(episode)), self._scratch(episode, "mp4")
             is_encoded = settings and episode not in clips
             if settings and is_encoded:
@@ -222,10 +222,10 @@ class CameraWriter:
                 )
             return clip
 
-        costs = (self._kept.lengths[todo] * math.prod(self.shape)).tolist()
+        costs = (self._kept.lengths[unmeasured] * math.prod(self.shape)).tolist()
         phase = "encoding" if settings and len(clips) < len(self._episodes) else "measuring"
         made = journal.run(f"{self._label}-encode", phase, costs, measure, bytes_each=_ENCODER_BYTES)
-        pairs = zip(todo, made, strict=True)
+        pairs = zip(unmeasured, made, strict=True)
         return {i: (locate(self._scratch(i, "mp4")), Packets(*clip)) for i, clip in pairs if clip}
 
     def _join(self, clips: Clips, path_of: Callable[[int], Path], one_file_each: bool) -> None:
