@@ -78,7 +78,7 @@ class _Witness:
 
 
 def _digest(values: NDArray[Any]) -> bytes:
-    return hashlib.sha256(values).digest()
+    return hashlib.sha256(values.tobytes()).digest()
 
 
 def judged(store: Store, run: Run, test: Callable[[NDArray[Any]], T]) -> T:

@@ -109,8 +109,14 @@ def test_deployment_mirrors_the_loader(seed, tmp_path, cache_home):
     np.testing.assert_allclose(run.actions(batch[ACTION][0], {STATE: raw[STATE][0]}), sent[0], 1e-6, 1e-6)
     bounds = stats.normalizer(ACTION, preset)
     # An extreme may land on a bound without being clipped. It is passed over as well.
-    is_free = ((bounds.low < batch[ACTION]) & (batch[ACTION] < bounds.high)).all(axis=-1).ravel()
-    assert is_free.any()
+    is_free = ((bounds.low < batch[ACTION]) & (batch[ACTION] < bounds.high)).reshape(-1, sent.shape[-1])
+    # The numbers of a pose depend on each other, so one that is clipped changes them all.
+    size = POSES.get(pose, 0)
+    is_pose_free = is_free[:, :size].all(axis=1)
+    assert is_free[:, size:].any()
     tolerance = 1e-4 if sent.dtype == "f4" else 1e-9
-    found, expected = (as_matrices(one, pose)[is_free] for one in (sent, raw[ACTION]))
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+    found, expected = (one.reshape(is_free.shape) for one in (sent, raw[ACTION]))
+    np.testing.assert_allclose(*(one[:, size:][is_free[:, size:]] for one in (found, expected)), 0, tolerance)
+    if pose:
+        poses = (as_matrices(one[:, :size], pose)[is_pose_free] for one in (found, expected))
+        np.testing.assert_allclose(*poses, 0, tolerance)
