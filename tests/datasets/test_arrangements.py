@@ -157,3 +157,18 @@ def test_a_file_a_step(tmp_path, seed):
                 **{k: v[step] for k, v in episode.items()},
             )
     assert_reads_as(tmp_path / "data", episodes, lengths, tmp_path)
+
+
+@pytest.mark.parametrize("joints", [2, 7, 14])
+@pytest.mark.parametrize(("kind", "beside"), [("f4", []), ("f4", ["rewards"]), ("i8", ["rewards"])])
+def test_one_keypoint_more_than_joints_is_no_final_observation(tmp_path, joints, kind, beside):
+    random, lengths = np.random.default_rng(joints), [50, 40, 70]
+    for number, steps in enumerate(lengths):
+        points = random.normal(0, 5, (joints + 1, 3)) + random.normal(0, 0.1, (steps, joints + 1, 3)).cumsum(
+            0
+        )
+        others = {name: random.normal(size=steps) for name in beside}
+        actions = random.normal(0, 9, (steps, joints)).astype(kind)
+        np.savez(tmp_path / f"episode_{number}.npz", observations=points, actions=actions, **others)
+    stats = rlstats.fit(tmp_path)
+    assert (stats["actions"].rows, stats["observations"].mean.shape) == (sum(lengths), (joints + 1, 3))

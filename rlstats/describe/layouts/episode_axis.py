@@ -126,7 +126,8 @@ class TwoAxisArrays:
         if not (scored or acts or (self.scalars and self.vectors)):
             return None
         marks = self._end_marks()
-        if self.finals:
+        # Without such a witness, 8 keypoints beside 7 joints would pass for episodes of 7 steps.
+        if self.finals and (scored or (acts and not self.other_roles & {"reward", "flag"})):
             return _episodes_first("each has a final observation")
         if self._go_on:
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
