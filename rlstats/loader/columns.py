@@ -199,16 +199,17 @@ class StoredColumn(Column):
         self._is_checked[numbers] = True
 
     def decoded_with(self, slots: Ints) -> Ints:
-        """Return the slots whose frames cost little more once these are decoded, in their own episodes."""
+        """Return the slots whose frames cost little more once these ascending ones are decoded."""
         assert self._frames
         episodes, steps = self._slots.table_slots.locate(slots)
         rows = self._reader.rows(self._slots.in_table[episodes], steps + self._shift)
-        found = []
+        found, table = list[int](), self._slots.table_slots
         for slot, row, episode in zip(slots.tolist(), rows.tolist(), episodes.tolist(), strict=True):
-            near, table = self._frames.camera.decoded_with(row), self._slots.table_slots
-            bounds = table.starts[episode], table.ends[episode] - 1
-            found.append(np.clip(np.arange(near.start, near.stop) + slot - row, *bounds))
-        return np.concatenate(found)
+            if not found or slot > found[-1]:
+                near, shift = self._frames.camera.decoded_with(row), slot - row
+                first, stop = int(table.starts[episode]), int(table.ends[episode])
+                found += range(max(near.start + shift, first), min(near.stop + shift, stop))
+        return np.array(found, np.int64)
 
 
 class ReturnsColumn(Column):

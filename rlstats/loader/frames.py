@@ -25,6 +25,7 @@ from isal import isal_zlib
 
 from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
 from rlstats.errors import RlstatsError, log
+from rlstats.files.buffers import borrow
 from rlstats.files.threads import stop_if_asked
 from rlstats.files.writes import write_at
 from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
@@ -88,22 +89,25 @@ class FrameTable:
         if self._pages and self._ahead.is_needed():
             self._ahead.request(self._pages, self._frames_at + slots * self._frame_bytes, self._frame_bytes)
 
-    def keep(self, frames: dict[int, Frame]) -> None:
-        """Write the frames of these slots, unless the cache is full."""
-        frames = {slot: np.ascontiguousarray(one) for slot, one in frames.items() if slot < self._capacity}
-        if not frames or not self.has_room:
+    def keep(self, slots: Ints, frames: Frame) -> None:
+        """Write the frames of these ascending slots, unless the cache is full."""
+        if not self.has_room or not len(slots := slots[slots < self._capacity]):
             return
-        checksums = np.array([*itertools.starmap(_checksum, frames.items())])
+        checksums = np.array(list(map(_checksum, slots.tolist(), frames)))
         # A frame may touch a page more at each end, and its checksum a third.
-        needed = len(frames) * (self._frame_bytes + 3 * mmap.PAGESIZE)
+        needed = len(slots) * (self._frame_bytes + 3 * mmap.PAGESIZE)
+        firsts, starts = (
+            np.flatnonzero(np.diff(slots, prepend=-1) > 1),
+            self._frames_at + slots * self._frame_bytes,
+        )
         try:
             with self._folder.adding(self._descriptor, needed):
                 if self._pages and len(self._pages) <= min(TUNING.read_ahead_from_bytes, self._folder.limit):
-                    use_huge_pages(self._pages, (self._frames_at + at * self._frame_bytes for at in frames))
-                for number, (slot, frame) in enumerate(frames.items()):
-                    write_at(self._descriptor, self._frames_at + slot * self._frame_bytes, frame)
-                    write_at(self._descriptor, 8 * slot, checksums[number : number + 1])
-                    self.checked[slot] = True
+                    use_huge_pages(self._pages, starts[firsts].tolist())
+                for first, stop in itertools.pairwise([*firsts.tolist(), len(slots)]):
+                    write_at(self._descriptor, int(starts[first]), frames[first:stop])
+                    write_at(self._descriptor, 8 * int(slots[first]), checksums[first:stop])
+                    self.checked[slots[first:stop]] = True
         except NoRoom as error:
             self._stop_writing(error)
 
@@ -200,15 +204,21 @@ class CameraFrames:
         self._decode(missing, targets)
 
     def _decode(self, slots: Ints, targets: dict[int, list[Frame]]) -> None:
-        fresh: dict[int, Frame] = {}
-        for slot, frame in zip(slots.tolist(), self._column.frames(slots - 1), strict=True):
-            stop_if_asked()
-            for target in targets.get(slot, ()):
-                target[...] = frame
-            fresh[slot] = frame
-            if len(fresh) * frame.nbytes >= _WRITTEN_AT_ONCE_BYTES or slot == slots[-1]:
-                self._table.keep(fresh)
-                fresh = {}
+        column, filled = self._column, 0
+        count = min(len(slots), -(-_WRITTEN_AT_ONCE_BYTES // column.row_bytes))
+        with borrow() as scratch:
+            fresh = scratch.array("frames", (count, *column.row_shape), column.dtype)
+            for done, (slot, frame) in enumerate(
+                zip(slots.tolist(), column.frames(slots - 1), strict=True), 1
+            ):
+                stop_if_asked()
+                for target in targets.get(slot, ()):
+                    target[...] = frame
+                if self._table.has_room:
+                    fresh[filled], filled = frame, filled + 1
+                    if filled == count or done == len(slots):
+                        self._table.keep(slots[done - filled : done], fresh[:filled])
+                        filled = 0
 
 
 class Cameras:
