@@ -31,7 +31,8 @@ from benchmarks.harness import (
 
 DELAY, LINK_BYTES_A_SECOND = 0.03, 125e6
 CASES = ("zarr", "hdf5", "episodes")
-CACHES = ("readahead", "blockcache", "all")
+# With its default cache, "readahead", s3fs takes forty times as long as with these.
+CACHES = ("blockcache", "all")
 
 
 def write(case: str, folder: Path, scale: float) -> Path:

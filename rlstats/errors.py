@@ -160,6 +160,7 @@ def explain_os_error(error: OSError) -> str:
         errno.ENOENT: "Check the path.",
         errno.ENOTDIR: "Check the path.",
         errno.EISDIR: "Name a file.",
+        errno.EMFILE: "Raise the limit with `ulimit -n`.",
     }
     remedy = remedies.get(error.errno or 0, "Check the disk and try again.")
     return f"{error.strerror or error}. {remedy}"

@@ -34,7 +34,7 @@ from rlstats.files.location import Location
 from rlstats.files.threads import WAITING_THREADS, thread_map
 from rlstats.parallel.job import Job, share_of
 from rlstats.storage.base import Array, Box, Store
-from rlstats.storage.registry import open_store
+from rlstats.storage.registry import ONE_FILE_KINDS, open_store
 
 
 class Part(NamedTuple):
@@ -251,6 +251,9 @@ class Dataset:
     def __post_init__(self) -> None:
         self.fields: dict[str, Field] = {}
         self.is_remote = not all(source.location.is_local for source in self.sources)
+        self.is_in_many_files = len(self.sources) > 1 and not (self.is_remote or self.has_views)
+        self.is_in_many_files &= all(source.kind in ONE_FILE_KINDS for source in self.sources)
+        """Whether its arrays lie in several local files, at the addresses that they have."""
         self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(self.part_names))
         self._stores = collections.OrderedDict[int, Store]()
         self._lock = threading.Lock()
@@ -420,7 +423,8 @@ class Dataset:
         source = self.sources[index]
         assert source.fingerprint
         try:
-            groups = [self.store(index).files(), *([source.linked_files] if source.linked_files else [])]
+            files = [source.location] if source.kind in ONE_FILE_KINDS else self.store(index).files()
+            groups = [files, *([source.linked_files] if source.linked_files else [])]
             same = ":".join(map(stamp, groups)) == source.fingerprint.stamp
         except (OSError, RlstatsError):
             source.location.raise_transfer_failure()

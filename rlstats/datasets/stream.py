@@ -17,6 +17,7 @@ from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, borrow
 from rlstats.files.location import Location
 from rlstats.files.threads import thread_map
+from rlstats.storage import batches
 from rlstats.storage.base import AHEAD_BYTES, WIDE_PIECE_BYTES, Array, Run, Store, Tile, piece_shape
 from rlstats.storage.columns import ArrayColumn, specs_of
 from rlstats.tuning import TUNING
@@ -224,23 +225,38 @@ class Stream:
         if isinstance(self.field.arrays, ArrayColumn) and not self.dataset.has_views:
             self._read_column(self.field.arrays, start, stop, out)
             return out
+        if self.dataset.is_in_many_files and self._read_files(start, stop, out):
+            return out
         gatherer = _Gatherer(out)
         for piece in self._fetched_pieces(start, stop):
             gatherer.add(piece)
         gatherer.take()
         return out
 
+    def _runs_within(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """Return the runs of these rows (an array's number, a first row, a stop), and their sources."""
+        spans, edges = self._spans_within(start, stop)
+        shifts, clipped = self._starts[spans] - edges[:-1], edges.clip(start, stop)
+        runs = np.column_stack([self._arrays[spans], clipped[:-1] + shifts, clipped[1:] + shifts])
+        runs = runs[runs[:, 1] < runs[:, 2]]
+        return runs, self.dataset.part_sources[self.field.parts[runs[:, 0]]]
+
     def _read_column(self, column: ArrayColumn, start: int, stop: int, out: NDArray[Any]) -> None:
         """Give each store all of its runs at once, without a step of the interpreter for each."""
-        spans, edges = self._spans_within(start, stop)
-        numbers, edges = self._arrays[spans], edges - start
-        shifts, clipped = self._starts[spans] - edges[:-1], edges.clip(0, stop - start)
-        runs = np.column_stack([numbers, clipped[:-1] + shifts, clipped[1:] + shifts])
-        sources = self.dataset.part_sources[self.field.parts[numbers]]
+        runs, sources = self._runs_within(start, stop)
+        edges = np.append(0, np.cumsum(runs[:, 2] - runs[:, 1]))
         firsts = np.flatnonzero(np.diff(sources, prepend=-1)).tolist()
         for first, last in itertools.pairwise([*firsts, len(runs)]):
-            if len(rows := out[clipped[first] : clipped[last]]):
-                self.dataset.store(int(sources[first])).read_column(column, runs[first:last], rows)
+            rows = out[edges[first] : edges[last]]
+            self.dataset.store(int(sources[first])).read_column(column, runs[first:last], rows)
+
+    def _read_files(self, start: int, stop: int, out: NDArray[Any]) -> bool:
+        """Read a run from each of several files without opening their stores, and say if that worked."""
+        runs, sources = self._runs_within(start, stop)
+        if len(runs) < 2 or not np.diff(sources).all() or not batches.is_worth_a_kernel(len(runs)):
+            return False
+        arrays, files = self.field.arrays, [self.dataset.sources[i].location for i in sources.tolist()]
+        return batches.read_runs(files, [(arrays[i], low, high) for i, low, high in runs.tolist()], out)
 
     def take(self, rows: Ints) -> NDArray[Any]:
         """Return scattered rows in the order given. Each stored chunk that they touch is decoded once."""
@@ -261,7 +277,7 @@ class Stream:
         row_bytes, corner = field.row_bytes, (0,) * len(field.row_shape)
         capacity = max(1, (PIECE_BYTES + TUNING.gathered_below_bytes) // row_bytes)
         with borrow() as scratch:
-            if isinstance(field.arrays, ArrayColumn):
+            if isinstance(field.arrays, ArrayColumn) or self.dataset.is_in_many_files:
                 edges = self._spans_within(start, stop)[1].clip(start, stop)
                 if np.diff(edges).max(initial=0) * row_bytes < TUNING.gathered_below_bytes:
                     while start < stop:  # These are the tiles that the loop below would gather.

@@ -94,7 +94,10 @@ def decided(models: Models, store: Store, context: Hashable, decide: Callable[[S
     for answers, model in models.get(_key(context, arrays), ()):
         with contextlib.suppress(RlstatsError):  # `decide` knows what to do about damage.
             if all(probe(store, by_path) == answer for probe, answer in answers):
-                return model._replace(parts=[model.parts[0]._replace(arrays=arrays)])
+                part = model.parts[0]  # If the addresses are equal too, sharing it saves memory.
+                return (
+                    model if part.arrays == arrays else model._replace(parts=[part._replace(arrays=arrays)])
+                )
     decision = decide(cast("Store", witness := _Witness(store)))
     parts = decision.parts
     if witness.is_complete and len(parts) == 1 and not parts[0].name and len(models) < _MOST_KEYS:

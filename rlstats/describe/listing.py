@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.datasets.dataset import Layout, Part, Source
+from rlstats.datasets.dataset import Part, Source
 from rlstats.datasets.description import Description, Guess, Question
 from rlstats.datasets.provenance import Record, read_record
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import layouts, listing_cache
 from rlstats.describe.boundaries import marked_ends
-from rlstats.describe.conventions import is_image, is_named_as_an_episode
+from rlstats.describe.conventions import is_named_as_an_episode
 from rlstats.describe.episode_ends import guess_flat
 from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
 from rlstats.describe.layouts.named import FLAT, PLAIN, REPLAY_BUFFER
@@ -42,39 +42,11 @@ from rlstats.files.fingerprints import Fingerprint, fingerprint
 from rlstats.files.location import Location
 from rlstats.files.threads import thread_map, threads_for
 from rlstats.parallel.job import Job
-from rlstats.selectors import matches
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import candidates, kind_of
 from rlstats.storage.registry import ONE_FILE_KINDS, known_formats, open_store
 from rlstats.storage.shards import refuse_loose_shards
 from rlstats.tuning import TUNING
-
-_SAMPLE = 8
-# Up to this size an episode costs more in requests than in bytes.
-_SMALL_EPISODE_BYTES = 1 << 20
-_HEADER_BYTES, _LEAST_SHARE = 2 << 10, 0.85
-
-
-def fetch_whole_if_wanted(store: Store, layout: Layout, parts: Sequence[Part], keys: Sequence[str]) -> None:
-    """Download a file of many small episodes whole, if the fields of `keys` take up nearly all of it."""
-    state = store.location.stat()
-    if len(parts) <= 2 * _SAMPLE or not state or state.size > len(parts) * _SMALL_EPISODE_BYTES:
-        return
-
-    def is_wanted(name: str, array: Array) -> bool:
-        if keys:
-            return any(matches(name, pattern) for pattern in keys)
-        return array.spec.numeric and not is_image(name, array.spec)
-
-    sample = parts[:: len(parts) // _SAMPLE]
-    store.prefetch_listing([path for part in sample for path in part.paths])
-    listed = [(part, array) for part in sample for path in part.paths for array in store.arrays(path)]
-    wanted = sum(a.spec.nbytes for part, a in listed if is_wanted(layout.field_name(part.name, a.path), a))
-    # The arrays' sizes leave out ragged rows, and the file's size is after compression.
-    due = max(sum(array.spec.nbytes for _, array in listed), state.size * len(sample) / len(parts))
-    if wanted + _HEADER_BYTES * len(listed) >= _LEAST_SHARE * due:
-        store.location.open().prefetch_whole()
-
 
 _BYTES_AT_ONCE = 64 << 20
 _FILES_FOR_A_PROCESS = 200
@@ -85,8 +57,6 @@ class ListingOptions(NamedTuple):
     fallback: Description = Description()
     """Answers for whatever neither the command nor the dataset's own description states."""
     fingerprints: bool = True
-    wanted: tuple[str, ...] = ()
-    """Patterns of the fields that will be read. They decide what is fetched, and never a meaning."""
     renews: bool = False
     """Whether its description is being written anew, and so need not fit any more."""
 
@@ -122,7 +92,7 @@ def list_candidates(datasets: Sequence[Location], said: Description, job: Job) -
 def survey(datasets: Sequence[Location], options: ListingOptions, job: Job) -> list[StoreListing]:
     job.reach(datasets)
     listed = list_candidates(datasets, options.said, job)
-    subject = [str(one.absolute()) for one in datasets], options._replace(wanted=(), renews=False)
+    subject = [str(one.absolute()) for one in datasets], options._replace(renews=False)
     kept = job.team.on_root(lambda: listing_cache.recall(subject, listed))
     fresh = [number for number in range(len(listed)) if number not in kept.listings]
     threads = job.workers if len(fresh) < 2 * _FILES_FOR_A_PROCESS else 1
@@ -177,12 +147,11 @@ def _outline(
     ):
         try:
             mark = fingerprint(store.files(), path) if options.fingerprints else None
-            store.will_read_most = options.fingerprints and not options.wanted
             record = read_record(store)
             said = options.said.over(saved).over(record.description).over(options.fallback)
             if _was_normalized_as_stored(store, record):
                 said = said.over(Description({"layout": PLAIN.name}))
-            decide = functools.partial(_decide, options, threads, said)
+            decide = functools.partial(_decide, threads, said)
             if models is not None and path.is_local and kind in ONE_FILE_KINDS:
                 context = kind, repr(said.answers), is_named_as_an_episode(path.name)
                 guess, strays, parts, later = decided(models, store, context, decide)
@@ -203,15 +172,15 @@ def _outline(
     return StoreListing(Source(path, argument, kind, store.format, guess.layout, *found), parts, later)
 
 
-def _decide(options: ListingOptions, threads: int, said: Description, store: Store) -> Decision:
+def _decide(threads: int, said: Description, store: Store) -> Decision:
     guess = layouts.detect(store, said)
     layout = layouts.named(guess.layout, guess.pattern)
     strays = tuple(layout.strays(store))
     if table := as_table(store, layout, said, threads):
         return Decision(guess, strays, table, [])
     parts = layout.parts(store)
-    if store.is_remote and options.fingerprints:
-        fetch_whole_if_wanted(store, layout, parts, options.wanted)
+    if store.is_remote and store.location.stat():
+        store.location.open().expect_episodes(len(parts))
     if len(parts) > 1 and (len(parts) > TUNING.listed_parts or len(_batches(parts)) > 1):
         return Decision(guess, strays, [], parts)
     listed = list_parts(store, layout, parts)

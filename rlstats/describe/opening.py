@@ -43,7 +43,7 @@ from rlstats.files.location import Location
 from rlstats.files.places import locate_datasets
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job
-from rlstats.selectors import Patterns, as_list, matching_names
+from rlstats.selectors import matching_names
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
@@ -106,12 +106,11 @@ def open_dataset(
     fallback: Description | None = None,
     *,
     fingerprints: bool = True,
-    wanted: Patterns = None,
     renews: bool = False,
 ) -> Dataset:
     """Open and describe a dataset. Every rank of the job must call this, and each gets the whole of it."""
     said, arguments = said or Description(), locate_datasets(datasets)
-    options = ListingOptions(said, fallback or Description(), fingerprints, tuple(as_list(wanted)), renews)
+    options = ListingOptions(said, fallback or Description(), fingerprints, renews)
     if said.layout or said.episode_pattern:
         layouts.named(said.layout or "numbered", said.episode_pattern)
     parse_rule(said.episode_ends or "none")
@@ -347,6 +346,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():  # This makes them old, or the next collection would visit them all.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

@@ -53,7 +53,11 @@ def _states(files: Sequence[Location]) -> list[FileState]:
 def _stamp(states: list[FileState]) -> str:
     identities = [state.identity for state in states[:1]]
     versions = [(state.identity, state.size, state.version) for state in states]
-    return ":".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (identities, versions))
+    return f"{_short_digest(identities)}:{_short_digest(versions)}"
+
+
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fingerprint:
@@ -63,7 +67,9 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
     """
     states = _states(files)
     starts = [0, *itertools.accumulate(state.size for state in states)]
-    names = [f"/{path}" if root and (path := file.path_below(root)) else "" for file in files]
+    names = [
+        f"/{path}" if root and root is not file and (path := file.path_below(root)) else "" for file in files
+    ]
     digest = hashlib.sha256(ascii((names, starts)).encode())
     digest.update("".join(state.tag for state in states).encode())
     untagged = {i: [range(state.size)] for i, state in enumerate(states) if not state.tag}
@@ -73,8 +79,7 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
         for data in files[index].open().read_ranges(spans):
             digest.update(data.data)
     times = [(s.size, s.version.modified if isinstance(s.version, Times) else s.version) for s in states]
-    dates = hashlib.sha256(repr(times).encode()).hexdigest()[:12]
-    return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states), dates)
+    return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states), _short_digest(times))
 
 
 def checksum(files: Sequence[Location]) -> str:

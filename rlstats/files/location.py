@@ -21,6 +21,8 @@ from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PAGE_BYTES, PIECE_BYTES, borrow, copies_slowly
 
 MAX_DEPTH = 64
+# Without O_NONBLOCK a named pipe would wait for a writer.
+READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
 
 
 class Entry(NamedTuple):
@@ -45,11 +47,22 @@ class FileState(NamedTuple):
     """
 
 
+class OnDisk(NamedTuple):
+    """Where all bytes of a blob lie end to end, for a kernel to read."""
+
+    descriptor: int
+    start: int
+    stop: int = 1 << 62
+    """Other bytes may follow those of a remote file."""
+
+
 class Blob(ABC):
     """An open file. It is safe under threads, and is closed with its last reference."""
 
-    is_whole = False
-    """Whether all of a remote file has been requested."""
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of a remote file has been requested, and is still kept."""
+        return False
 
     @property
     @abstractmethod
@@ -80,8 +93,15 @@ class Blob(ABC):
     def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
         """Start to fetch these ranges of a remote file, which will be read from the first to the last."""
 
-    def prefetch_whole(self) -> None:  # noqa: B027
-        """Start to fetch all of a remote file that will be read in no order, if there is room to keep it."""
+    def expect_episodes(self, count: int) -> None:  # noqa: B027
+        """Tell a remote file how many episodes it holds. If they are many and small, it is fetched whole."""
+
+    def on_disk(self) -> OnDisk | None:
+        """Return where its bytes lie, if they are all on this machine or on their way there.
+
+        Those of a remote file may be displaced. What was read counts only if the answer is still the same.
+        """
+        return None
 
     def has(self, span: range) -> bool:
         """Return whether a read would not have to wait. If it would, start to fetch the bytes."""
@@ -321,8 +341,7 @@ class OpenFile(Blob):
     descriptor, _is_scanned = -1, False
 
     def __init__(self, path: PathLike) -> None:
-        # Without O_NONBLOCK a named pipe would wait for a writer.
-        self._path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._path, self.descriptor = path, os.open(path, READ_FLAGS)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -338,6 +357,9 @@ class OpenFile(Blob):
             # This doubles the kernel's read-ahead. Naming the exact bytes to come was slower.
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         read_exactly(self.descriptor, offset, out)
+
+    def on_disk(self) -> OnDisk:
+        return OnDisk(self.descriptor, 0)
 
     def read_up_to(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)

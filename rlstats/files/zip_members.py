@@ -34,7 +34,7 @@ _TABLE_BYTES = 512
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 Place = tuple[int, int, int, int, int]
-"""A member's offset, packed size, whole size, checksum and method: all that reading it takes."""
+"""The offset and the size of a member's packed bytes, its checksum, whole size and method."""
 Reader = Callable[[int, Bytes], None]
 """A function that fills a buffer with the bytes at an offset. It is safe under threads."""
 
@@ -52,8 +52,11 @@ def open_archive(location: Location, blob: Blob) -> zipfile.ZipFile:
 
 def data_offset(file: Blob, info: zipfile.ZipInfo) -> int:
     """Return where a member's bytes begin. Its own header may differ in length from the listed one."""
-    lengths: tuple[int, int] = struct.unpack("<HH", file.read(info.header_offset + 26, 4).data)
-    return info.header_offset + 30 + sum(lengths)
+    header = file.read_up_to(info.header_offset, _LOCAL_HEADER.size)
+    signature, name, extra = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size))
+    if signature != b"PK\x03\x04":
+        raise ValueError("its header in the archive is damaged")
+    return int(info.header_offset + _LOCAL_HEADER.size + name + extra)
 
 
 def stored_range(info: zipfile.ZipInfo, span: range) -> range:
@@ -63,29 +66,22 @@ def stored_range(info: zipfile.ZipInfo, span: range) -> range:
     return range(info.header_offset + start, info.header_offset + header + min(span.stop, info.compress_size))
 
 
-def place_of(info: zipfile.ZipInfo) -> Place | None:
+def place_of(file: Blob, info: zipfile.ZipInfo) -> Place | None:
     """Return the place of a member that is stored or deflated, and not encrypted."""
-    is_plain = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not info.flag_bits & 0x61
-    place = info.header_offset, info.compress_size, info.file_size, info.CRC, info.compress_type
-    return place if is_plain else None
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 0x61:
+        return None
+    return data_offset(file, info), info.compress_size, info.CRC, info.file_size, info.compress_type
 
 
 def read_start(file: Blob, place: Place, size: int) -> bytes:
     """Return about the first `size` bytes of a member. If that is all of it, its checksum is verified.
 
-    Damage raises ValueError, struct.error, zlib.error or deflate.DeflateError.
+    Damage raises ValueError, zlib.error or deflate.DeflateError.
     """
-    offset, packed_size, whole_size, checksum, method = place
+    offset, packed_size, checksum, whole_size, method = place
     is_whole = whole_size <= size
     due = min(packed_size, 2 * size + _INPUT_BYTES) if is_whole else min(packed_size, size + _TABLE_BYTES)
-    packed = file.read_up_to(offset, _LOCAL_HEADER.size + 4 * _USUAL_EXTRA_BYTES + due)
-    signature, *lengths = _LOCAL_HEADER.unpack_from(packed)
-    if signature != b"PK\x03\x04":
-        raise ValueError("its header in the archive is damaged")
-    start = _LOCAL_HEADER.size + sum(lengths)
-    content = (
-        packed[start : start + due] if start + due <= len(packed) else file.read_up_to(offset + start, due)
-    )
+    content = file.read_up_to(offset, due)
     if method == zipfile.ZIP_DEFLATED and is_whole:
         content = bytes(deflate.deflate_decompress(content, whole_size))
     elif method == zipfile.ZIP_DEFLATED:

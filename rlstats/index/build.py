@@ -76,7 +76,7 @@ def build_index(
         target = GuardedOutput(local_path(output), inputs, options["force"], is_index)
         job.team.on_root(target.check)
         said = Description.of(**pick(options, ReadingKeywords))
-        with open_dataset(paths, job, said, wanted=[*keys, *filter(None, [scheme.key])]) as dataset:
+        with open_dataset(paths, job, said) as dataset:
             target = replace(target, inputs=[*inputs, *dataset.input_paths()], sealed=dataset.input_paths())
             job.team.on_root(target.check)
             require_rows(dataset, [], None, job, were_named=bool(scheme.key))

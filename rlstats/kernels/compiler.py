@@ -161,6 +161,11 @@ def call_c(address: int, *arguments: int) -> int:
     return int(ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(address)(*arguments))
 
 
+def c_address(name: str, library: ctypes.CDLL | None = None) -> int:
+    """Return the address for `call_c` of a function in a library, or else in the C library."""
+    return ctypes.cast((library or ctypes.CDLL(None))[name], ctypes.c_void_p).value or 0
+
+
 def _as_it_is(function: Any) -> Any:
     return function
 

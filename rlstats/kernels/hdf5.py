@@ -1,4 +1,4 @@
-"""Parse the headers of many HDF5 objects, and read many small arrays, in one call each.
+"""Parse the headers of many HDF5 objects in one call.
 
 The structures are those that h5py writes by default: version 1 in the HDF5 file format specification. They
 consist of 8-byte words. Nothing in a file is trusted, so every size is checked before it is used, and
@@ -7,11 +7,11 @@ whatever is unexpected is reported as unknown. The caller then asks the library,
 
 import numpy as np
 
-from rlstats.aliases import Bytes, Ints
+from rlstats.aliases import Ints
 from rlstats.kernels.compiler import call_c, kernel
 
-# A `file` holds its descriptor, the addresses of these C functions, and that of libdeflate's working memory.
-DESCRIPTOR, PREAD, MEMCPY, INFLATE, INFLATER = range(5)
+# A `file` holds a descriptor, the offsets at which it begins and ends there, and the address of `pread`.
+DESCRIPTOR, BEGIN, END, PREAD = range(4)
 # Fewer chunks than this are located while a dataset is listed, so a scan need not open it again.
 FEW_CHUNKS, MOST_AXES = 64, 6
 
@@ -36,8 +36,10 @@ _FIRST_READ, _LONGEST_KIND, _HALF, _SHORT = 512, 256, 0xFFFFFFFF, 0xFFFF
 @kernel
 def read_words(file: Ints, words: Ints, at: int, size: int, offset: int) -> int:
     """Read `size` bytes into `words[at:]`. Return how many came, or -1 if they would not fit."""
-    if size < 0 or size > 8 * (len(words) - at):
+    left = file[END] - file[BEGIN] - offset
+    if size < 0 or size > 8 * (len(words) - at) or offset < 0 or left < 0:
         return -1
+    size, offset = size if size < left else left, offset + file[BEGIN]
     return call_c(file[PREAD], file[DESCRIPTOR], np.int64(words.ctypes.data) + 8 * at, size, offset, 0, 0)
 
 
@@ -250,98 +252,4 @@ def read_objects(
         if outcome == _UNKNOWN:
             ends[0], ends[1] = edges[2 * i], edges[2 * i + 1]
         edges[2 * i + 2], edges[2 * i + 3] = ends[0], ends[1]
-    return 1
-
-
-# A row of `plans` says how arrays of one spec are stored. It is laid out like a form, with the bytes of a
-# decoded chunk as its size, and goes on with the bytes of an element and these filters.
-ITEM, DEFLATED, SHUFFLED = KIND, KIND + 1, KIND + 2
-
-
-@kernel
-def _decoded(file: Ints, plan: Ints, offset: int, stored: int, scratch: Bytes) -> int:
-    """Read and decode a chunk into one half of `scratch`. Return where it lies there, or -1."""
-    base, half, size, at = np.int64(scratch.ctypes.data), len(scratch) // 2, plan[SIZE], 0
-    if size > half or not 0 < stored <= half:
-        return -1
-    if call_c(file[PREAD], file[DESCRIPTOR], base, stored, offset, 0, 0) != stored:
-        return -1
-    if plan[DEFLATED]:
-        at = half
-        if call_c(file[INFLATE], file[INFLATER], base, stored, base + at, size, 0) & _HALF:
-            return -1
-    if plan[SHUFFLED]:
-        item, count = plan[ITEM], size // plan[ITEM]
-        for byte in range(item):
-            for i in range(count):
-                scratch[np.uint64(half - at + i * item + byte)] = scratch[np.uint64(at + byte * count + i)]
-        at = half - at
-    return at
-
-
-@kernel
-def _scatter(file: Ints, plan: Ints, number: int, source: int, target: int, rows: int) -> None:
-    """Copy `rows` rows of the `number`-th chunk of a band to the places that they have in whole rows."""
-    last, run = plan[AXES] - 1, plan[ITEM]
-    while last and plan[SIDES + last] == plan[SHAPE + last]:
-        run, last = run * plan[SHAPE + last], last - 1
-    # Each line of the chunk, along axis `last`, is one piece of a row.
-    lines, row_bytes, line_bytes = 1, run, run * plan[SIDES + last] if last else run
-    for axis in range(1, last + 1):
-        lines *= plan[SIDES + axis] if axis < last else 1
-        row_bytes *= plan[SHAPE + axis]
-    for line in range(lines):
-        place, stride, size, chunk, within = 0, run, run, number, line
-        for axis in range(last, 0, -1):
-            length, side = plan[SHAPE + axis], plan[SIDES + axis]
-            along = -(-length // side)
-            index, chunk = chunk % along * side, chunk // along
-            if axis == last:
-                size = run * (side if index + side < length else length - index)
-            else:
-                index, within = index + within % side, within // side
-            size = size if index < length else 0
-            place, stride = place + index * stride, stride * length
-        for row in range(rows if size else 0):
-            origin = source + (row * lines + line) * line_bytes
-            call_c(file[MEMCPY], target + row * row_bytes + place, origin, size, 0, 0, 0)
-
-
-@kernel
-def read_rows(file: Ints, plans: Ints, places: Ints, runs: Ints, scratch: Bytes, out: Bytes) -> int:
-    """Fill `out`, a table of bytes, with runs of rows. Return 0 if any of them cannot be read here.
-
-    A run is the number of its plan, that of its array's first chunk in `places`, its first row, and the row
-    after its last. A place is an offset and a size. `scratch` has room for two chunks.
-    """
-    filled, row_bytes = 0, out.shape[1]
-    for run in range(len(runs)):
-        plan, first, row, stop = plans[runs[run, 0]], runs[run, 1], runs[run, 2], runs[run, 3]
-        height, across, width = plan[SIDES], 1, plan[ITEM]
-        for axis in range(1, plan[AXES]):
-            across *= -(-plan[SHAPE + axis] // plan[SIDES + axis])
-            width *= plan[SHAPE + axis]
-        if row < stop and (
-            width != row_bytes or row < 0 or stop > plan[SHAPE] or filled + stop - row > len(out)
-        ):
-            return 0
-        while row < stop:
-            top, target = row % height, np.int64(out.ctypes.data) + filled * row_bytes
-            rows = height - top if height - top < stop - row else stop - row
-            for number in range(across):
-                chunk = first + row // height * across + number
-                offset, stored = places[chunk, 0], places[chunk, 1]
-                if not plan[DEFLATED] and stored != plan[SIZE]:
-                    return 0
-                if across == 1 and plan[SIZE] == height * row_bytes and not plan[DEFLATED]:
-                    size, offset = rows * row_bytes, offset + top * row_bytes
-                    if call_c(file[PREAD], file[DESCRIPTOR], target, size, offset, 0, 0) != size:
-                        return 0
-                else:
-                    at = _decoded(file, plan, offset, stored, scratch)
-                    if at < 0:
-                        return 0
-                    source = np.int64(scratch.ctypes.data) + at + top * (plan[SIZE] // height)
-                    _scatter(file, plan, number, source, target, rows)
-            row, filled = row + rows, filled + rows
     return 1

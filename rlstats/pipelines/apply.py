@@ -106,7 +106,7 @@ def apply(
         loaded = None if stats is None else as_stats(stats).group(options["group"])
         loaded = loaded if inverse else stats_for(loaded, formula)
         said = Description.of(**pick(options, ReadingKeywords))
-        opener = functools.partial(open_dataset, path, job, said, wanted=keys)
+        opener = functools.partial(open_dataset, path, job, said)
         data = stack.enter_context(open_as_fitted(opener, loaded))
         require_rows(data, [], None, job, were_named=bool(keys))
         records = read_records(data, job)

@@ -66,7 +66,6 @@ from rlstats.formats.stats import Stats
 from rlstats.keywords import given, pick, takes_options
 from rlstats.parallel.job import Job, start_job
 from rlstats.pipelines.baseline import baseline, under_own_names
-from rlstats.selectors import as_list
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.guard import GuardedOutput
 
@@ -104,13 +103,13 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
     The caller is decorated with `takes_datasets`, and with `takes_options` of `ReportKeywords` or more.
     """
     with start_job(**pick(options, JobKeywords)) as job, anonymously(options["anonymous"]):
-        stats, keys = options["stats"], tuple(as_list(options["keys"]))
+        stats = options["stats"]
         limits = Limits(**pick(options, ThresholdKeywords))
         chunks = ChunkOptions.of(**pick(options, ChunkKeywords))
         if options["group"] is not None and stats is None:
             raise UsageError("--group needs --stats.")
         fitted = None if stats is None else job.team.on_root(lambda: baseline(stats, options["group"]))
-        listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)), wanted=keys)
+        listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)))
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
         damage: dict[Dataset, list[Finding]] = {}
@@ -242,7 +241,7 @@ def _open_despite_damage(
     alone = Job(workers=job.workers, memory=job.memory, progress=job.progress if job.team.is_root else None)
     job.reach(paths)
     try:
-        return open_dataset(paths, alone, options.said, options.fallback, wanted=options.wanted), []
+        return open_dataset(paths, alone, options.said, options.fallback), []
     except RlstatsError as error:
         if must_be_whole or isinstance(error, UsageError):
             raise

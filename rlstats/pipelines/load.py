@@ -264,7 +264,7 @@ class _LoaderSource(NamedTuple):
         if isinstance(self.data, PriorityIndex):
             indexed = self.data._indexed()
             return indexed.slots(stack.enter_context(indexed.open()))
-        opener = functools.partial(open_dataset, self.data, None, self.said, wanted=request.keys)
+        opener = functools.partial(open_dataset, self.data, None, self.said)
         whole = stack.enter_context(open_as_fitted(opener, request.stats))
         dataset, chosen = narrowed(whole, self.choice)
         key = next((name for name in dataset.fields if any(matches(name, one) for one in request.keys)), None)

@@ -61,7 +61,7 @@ class FitTask:
         """Open the datasets. Every rank must call this."""
 
         def opener(own: Description) -> Dataset:
-            return open_dataset(self.arguments, job, self.said, own, wanted=self.options.keys)
+            return open_dataset(self.arguments, job, self.said, own)
 
         return with_row_axes(opener, fallback or Description(), self.options.row_axes)
 

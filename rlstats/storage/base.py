@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Floats, Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch, borrow
-from rlstats.files.location import Location
+from rlstats.files.location import Blob, Location
 
 if TYPE_CHECKING:
     from rlstats.storage.columns import ArrayColumn
@@ -98,6 +98,13 @@ class Spec(NamedTuple):
         return tuple(-(-n // c) for n, c in zip(self.shape, self.chunks or self.shape, strict=True))
 
 
+class NpyHeader(NamedTuple):
+    """The length of a .npy file's header, and whether the values follow in Fortran order."""
+
+    header_bytes: int
+    fortran: bool
+
+
 class Array(NamedTuple):
     """A small, picklable reference to an array. Its store reads it."""
 
@@ -129,13 +136,18 @@ class Store(ABC):
     """
 
     format: str
-    will_read_most = False
-    """Whether most of its numbers are going to be read, which may decide how they are fetched."""
+    _blob: Blob | None = None
 
     def __init__(self, location: Location) -> None:
         self.location, self.is_remote = location, not location.is_local
         self.linked_files: set[Location] = set()
         """Other files that hold data of the arrays listed so far."""
+
+    @property
+    def blob(self) -> Blob:
+        """The open file of a store that is one file. If two threads open it at once, either will do."""
+        self._blob = blob = self._blob or self.location.open()
+        return blob
 
     def members(self, group: str = "") -> list[str]:
         """Return the names in a group, sorted. There are none if the group does not exist."""
@@ -225,8 +237,9 @@ class Store(ABC):
     def stored_bytes(self) -> int:
         return sum(file.state().size for file in self.files())
 
-    def close(self) -> None:  # noqa: B027
-        """Release locks now instead of with the last reference. No other thread may be reading."""
+    def close(self) -> None:
+        """Release files and locks now, not with the last reference. No other thread may be reading."""
+        self._blob = None
 
     def tiles(self, array: Array, start: int, stop: int) -> Iterator[Tile]:
         """Yield the tiles of rows `start` to `stop`, in a fixed order, one band of chunks after another."""
@@ -267,7 +280,10 @@ class Store(ABC):
 
     def read_column(self, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> None:
         """Do as `read_runs` does, for runs that are rows of an array's number, a first row and a stop."""
-        self.read_runs([(column[number], start, stop) for number, start, stop in runs.tolist()], out)
+        separate = [(column[number], start, stop) for number, start, stop in runs.tolist()]
+        if self.is_remote:
+            self.prefetch(separate)
+        self.read_runs(separate, out)
 
     def read(self, array: Array, start: int, stop: int) -> NDArray[Any]:
         """Return rows `start` to `stop` as a new array in native byte order."""

@@ -1,10 +1,15 @@
-"""Read the rows of many small HDF5 arrays in one call of a kernel, which also inflates their chunks."""
+"""Read the rows of many small arrays in one call of a kernel, which also inflates and checks them.
+
+The arrays are those of HDF5 files and the members of .npz archives. Each function returns False if it cannot
+read them all. The caller then reads them one by one, which tells which is damaged.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import math
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +20,22 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.files.buffers import PIECE_BYTES, borrow
-from rlstats.files.location import Blob, OpenFile
-from rlstats.kernels import hdf5 as kernels
-from rlstats.storage.base import Run, Spec
+from rlstats.files.location import READ_FLAGS, Blob, Location, OnDisk
+from rlstats.kernels import rows as kernels
+from rlstats.kernels.compiler import c_address
+from rlstats.storage.base import NpyHeader, Run, Spec
 from rlstats.storage.columns import CHUNK, ArrayColumn, is_whole
-from rlstats.storage.hdf5.headers import kernel_file
+from rlstats.tuning import TUNING
 
 _DECODED_HERE = (None, (), ("zlib",), ("shuffle", "zlib"))
+_objects_met = 0
+
+
+def is_worth_a_kernel(objects: int) -> bool:
+    """Count some objects, and return whether this process has met so many that loading a kernel pays."""
+    global _objects_met
+    _objects_met += objects
+    return _objects_met > TUNING.kernel_from_objects
 
 
 @functools.cache
@@ -32,57 +46,76 @@ def _libdeflate() -> ctypes.CDLL:
     return library
 
 
+@functools.cache
+def _functions() -> list[int]:
+    """Return the addresses of the C functions that the kernel calls."""
+    decoding = [f"libdeflate_{name}" for name in ("zlib_decompress", "deflate_decompress", "crc32")]
+    of_files = map(c_address, ("open", "close", "pread", "memcpy"))
+    return [*of_files, *(c_address(name, _libdeflate()) for name in decoding)]
+
+
 @functools.lru_cache(maxsize=1 << 13)
 def _plan(spec: Spec, dtype: np.dtype[Any]) -> bytes:
     """Return how the kernel reads such an array as `dtype`, or nothing if it cannot."""
     sides, blanks = spec.chunks or spec.shape, (0,) * (kernels.MOST_AXES - len(spec.shape))
-    size, steps = math.prod(sides) * dtype.itemsize, spec.decoding or ()
-    is_plain = spec.decoding in _DECODED_HERE and spec.dtype == dtype and not spec.problem
-    if not is_plain or not 0 < len(sides) <= kernels.MOST_AXES or (spec.chunks and size > PIECE_BYTES):
+    size, steps, header = math.prod(sides) * dtype.itemsize, spec.decoding, 0
+    if isinstance(steps, NpyHeader) and not steps.fortran:
+        header, filters = steps.header_bytes, (kernels.DEFLATE * bool(spec.codecs), False)
+    elif steps in _DECODED_HERE:
+        filters = kernels.ZLIB * bool(steps), steps == _DECODED_HERE[-1]
+    else:
         return b""
-    assert isinstance(steps, tuple)
-    filters = ("zlib" in steps, "shuffle" in steps)
-    words = (len(sides), size, *spec.shape, *blanks, *sides, *blanks, dtype.itemsize, *filters)
-    return np.array(words, np.int64).tobytes()
+    is_plain = spec.dtype == dtype and not spec.problem and 0 < len(sides) <= kernels.MOST_AXES
+    if not is_plain or (spec.chunks and size > PIECE_BYTES):
+        return b""
+    sizes = len(sides), header + size, header, dtype.itemsize
+    return np.array([*sizes, *filters, *spec.shape, *blanks, *sides, *blanks], np.int64).tobytes()
 
 
 def read_column(file: Blob, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> bool:
-    """Fill `out` with runs: rows of an array's number, a first row and a stop. Return whether that worked."""
+    """Fill `out` with runs, which are rows of an array's number, a first row and a stop."""
     runs = runs[runs[:, 1] < runs[:, 2]]
     firsts = column.bounds[runs[:, 0]]
     if not np.all(column.bounds[runs[:, 0] + 1] > firsts):
         return False
     used, kinds = np.unique(column.kinds[runs[:, 0]], return_inverse=True)
     specs = [column.specs[kind] for kind in used.tolist()]
-    return _read(file, specs, column.places, np.column_stack([kinds, firsts, runs[:, 1:]]), out)
+    table = np.column_stack([kinds, firsts, runs[:, 1:], np.full(len(runs), kernels.NO_CHECKSUM)])
+    return _read(file, specs, column.places, table, out)
 
 
-def read_runs(file: Blob, runs: Sequence[Run], out: NDArray[Any]) -> bool:
-    """Do the same for separate arrays, whose addresses must tell where all their values lie."""
+def read_runs(files: Blob | Sequence[Location], runs: Sequence[Run], out: NDArray[Any]) -> bool:
+    """Fill `out` with runs of separate arrays, from an open file or from a local file for each run."""
     rows, tables, first = [], [], 0
     for number, (array, start, stop) in enumerate(runs):
         if not is_whole(array):
             return False
         _, spec, address = array
-        tables.append(address if spec.chunks else CHUNK.pack(0, address, spec.nbytes))
-        rows.append((number, first, start, stop))
+        offset, size, checksum = address[:3] if type(address) is tuple else (address, 0, kernels.NO_CHECKSUM)
+        tables.append(address if spec.chunks else CHUNK.pack(0, offset, size or spec.nbytes))
+        rows.append((number, first, start, stop, checksum))
         first += len(tables[-1]) // CHUNK.size
     table = np.frombuffer(b"".join(tables), np.int64).reshape(-1, 4)
     specs, skips_filters = [run[0].spec for run in runs], table[:, 3].any()
-    return not skips_filters and _read(file, specs, table[:, 1:3].copy(), np.array(rows, np.int64), out)
+    return not skips_filters and _read(files, specs, table[:, 1:3].copy(), np.array(rows, np.int64), out)
 
 
-def _read(file: Blob, specs: Sequence[Spec], places: Ints, runs: Ints, out: NDArray[Any]) -> bool:
+def _read(
+    files: Blob | Sequence[Location], specs: Sequence[Spec], places: Ints, runs: Ints, out: NDArray[Any]
+) -> bool:
     plans = [_plan(spec, out.dtype) for spec in specs]
-    if not (isinstance(file, OpenFile) and all(plans) and out.size and out.flags.c_contiguous):
+    place = files.on_disk() if isinstance(files, Blob) else OnDisk(-1, 0)
+    if not (place and all(plans) and out.size and out.flags.c_contiguous):
         return False
+    paths = b"" if isinstance(files, Blob) else os.fsencode("\0".join(map(str, files)) + "\0")
     library, table = _libdeflate(), np.frombuffer(b"".join(plans), np.int64).reshape(len(plans), -1)
     inflater = ctypes.c_void_p(library.libdeflate_alloc_decompressor())
     try:
-        inflate = ctypes.cast(library.libdeflate_zlib_decompress, ctypes.c_void_p)
-        own = kernel_file(file, inflate.value or 0, inflater.value or 0)
+        calls = np.array([*_functions(), inflater.value or 0, READ_FLAGS], np.int64)
+        given = calls, np.array(place, np.int64), np.frombuffer(paths, np.uint8), table, places, runs
         with borrow() as scratch:
             room, rows = scratch.bytes("stored", 2 * PIECE_BYTES), out.reshape(len(out), -1).view(np.uint8)
-            return bool(inflater and kernels.read_rows(own, table, places, runs, room, rows))
+            was_read = bool(inflater and kernels.read_rows(*given, room, rows))
+        return was_read and (not isinstance(files, Blob) or files.on_disk() == place)
     finally:
         library.libdeflate_free_decompressor(inflater)

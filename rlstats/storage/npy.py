@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import itertools
 import math
 import struct
+import sys
 import threading
 import warnings
 import zipfile
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import deflate
 import numpy as np
@@ -36,7 +36,7 @@ from rlstats.files.zip_members import (
     read_start,
     stored_range,
 )
-from rlstats.storage.base import Array, Box, ListedStore, Run, Spec, piece_shape
+from rlstats.storage.base import Array, Box, ListedStore, NpyHeader, Run, Spec, piece_shape
 from rlstats.storage.discovery import npy_files
 
 _DAMAGE = (
@@ -55,13 +55,6 @@ _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3
 _COLUMN_BYTES = 64 << 10
 # A small member is inflated whole for any read, and a tiny one even for its header.
 _SMALL_BYTES, _TINY_BYTES, _USUAL_HEADER_BYTES = 1 << 20, 4096, 192
-
-
-class _Header(NamedTuple):
-    """The length of a .npy file's header, and whether the values follow in Fortran order."""
-
-    header_bytes: int
-    fortran: bool
 
 
 class _NumpyStore(ListedStore):
@@ -151,7 +144,6 @@ class NpzStore(_NumpyStore):
 
     def __init__(self, location: Location) -> None:
         super().__init__(location, ())
-        self._file = location.open()
         self._lock = threading.RLock()
         self._members: dict[str, Reader] = {}
         self._locks: dict[str, threading.Lock] = {}
@@ -163,9 +155,9 @@ class NpzStore(_NumpyStore):
         """Return the archive and its members. Reading its directory takes longer than a small array does."""
         with self._lock:
             if self._directory is None:
-                archive = open_archive(self.location, self._file)
+                archive = open_archive(self.location, self.blob)
                 infos = {
-                    info.filename.removesuffix(".npy").strip("/"): info
+                    sys.intern(info.filename.removesuffix(".npy").strip("/")): info
                     for info in archive.infolist()
                     if not info.is_dir() and not info.filename.startswith("__MACOSX/")
                 }
@@ -186,35 +178,40 @@ class NpzStore(_NumpyStore):
         paths = self._below(path) if path else sorted(infos, key=lambda one: one.split("/"))
         for one in paths:
             if one not in self._arrays:
-                place = place_of(infos[one]) if infos[one].file_size <= _SMALL_BYTES else None
-                self._arrays[one] = Array(one, self._describe(one), place)
+                self._arrays[one] = self._array(one, infos[one])
         return [self._arrays[one] for one in paths]
 
     def prefetch_listing(self, paths: Sequence[str]) -> None:
         infos = [self._infos[one] for path in paths for one in self._below(path)]
-        self._file.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
+        self.blob.prefetch(stored_range(info, range(zipfile.ZipExtFile.MIN_READ_SIZE)) for info in infos)
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         """Prefetch whole members, since each is checked whole before its first read."""
         infos = [self._infos[array.path] for array, _, _ in runs if array.path not in self._members]
-        self._file.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
+        self.blob.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
 
     def _describe(self, path: str) -> Spec:
-        info = self._infos[path]
-        with contextlib.suppress(*_DAMAGE):  # `zipfile` says below what is wrong.
-            if place := place_of(info):
-                size = _TINY_BYTES if info.file_size <= _TINY_BYTES else _USUAL_HEADER_BYTES
-                start = read_start(self._file, place, size)
-                header = start[: 10 + int.from_bytes(start[8:10], "little")]
-                if not (spec := _parsed(header, info.file_size, info.compress_type)).problem:
-                    return spec
+        return self._array(path, self._infos[path]).spec
+
+    def _array(self, path: str, info: zipfile.ZipInfo) -> Array:
+        size, method = info.file_size, info.compress_type
+        try:
+            if place := place_of(self.blob, info):
+                start = read_start(
+                    self.blob, place, _TINY_BYTES if size <= _TINY_BYTES else _USUAL_HEADER_BYTES
+                )
+                spec = _parsed(start[: 10 + int.from_bytes(start[8:10], "little")], size, method)
+                if not spec.problem:
+                    return Array(path, spec, place if size <= _SMALL_BYTES else None)
+        except _DAMAGE:  # `zipfile` says below what is wrong.
+            pass
         with self._lock:
-            return _of_member(lambda: self._opened()[0].open(info), info.file_size, info.compress_type)
+            return Array(path, _of_member(lambda: self._opened()[0].open(info), size, method))
 
     def _small(self, place: Place) -> bytes:
         """Return all of a small member. The latest is kept, since its rows may be read a few at a time."""
         if (latest := self._latest)[0] != place:
-            self._latest = latest = place, read_start(self._file, place, _SMALL_BYTES)
+            self._latest = latest = place, read_start(self.blob, place, _SMALL_BYTES)
         return latest[1]
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
@@ -237,12 +234,12 @@ class NpzStore(_NumpyStore):
         with self._locks.setdefault(array.path, threading.Lock()):
             if array.path not in self._members:
                 info, scattered = self._infos[array.path], _header_of(array.spec).fortran
-                self._members[array.path] = open_member(self.location, self._file, info, scattered=scattered)
+                self._members[array.path] = open_member(self.location, self.blob, info, scattered=scattered)
             return self._members[array.path]
 
     def close(self) -> None:
-        if self._directory:
-            self._directory[0].close()
+        super().close()
+        self._directory = None
         self._members.clear()
 
 
@@ -271,7 +268,7 @@ def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Sp
         return Spec(shape, np.dtype(object), storage="pickled", problem=problem)
     fortran = fortran and sum(n > 1 for n in shape) > 1
     storage += ", Fortran order" * fortran
-    spec = Spec(shape, dtype, storage=storage, decoding=_Header(header_bytes, fortran))
+    spec = Spec(shape, dtype, storage=storage, decoding=NpyHeader(header_bytes, fortran))
     held = size - header_bytes
     if held != spec.nbytes or min(shape, default=0) < 0:
         problem = f"it holds {held:,} bytes where {spec.nbytes:,} are due. Restore the file from a good copy."
@@ -279,6 +276,6 @@ def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Sp
     return spec
 
 
-def _header_of(spec: Spec) -> _Header:
-    assert isinstance(spec.decoding, _Header)
+def _header_of(spec: Spec) -> NpyHeader:
+    assert isinstance(spec.decoding, NpyHeader)
     return spec.decoding

@@ -211,4 +211,4 @@ def writable(name: str) -> Format | None:
 
 def data_suffixes(kind: str | None = None) -> tuple[str, ...]:
     """Return the suffixes that mark a file as data of one format, or of any."""
-    return tuple(end for row in FORMATS.values() if kind in (None, row.name) for end in row.suffixes)
+    return sum([row.suffixes for row in FORMATS.values() if kind in (None, row.name)], ())

@@ -19,6 +19,7 @@ from rlstats.files.places import locate
 from rlstats.files.remote import blob as blobs
 from rlstats.files.remote.blob import RemoteBlob, Spool
 from rlstats.files.threads import thread_map
+from rlstats.kernels import rows
 from rlstats.tuning import TUNING
 from storage.test_every_store import WRITERS, zipped
 
@@ -69,6 +70,7 @@ def episodes_file(path, count, image_bytes=0, **options):
 @pytest.mark.parametrize("options", [{}, {"libver": "latest", "track_order": True}])
 def test_small_episodes_between_images(options, web, tmp_path, monkeypatch):
     path, waits = episodes_file(tmp_path / "d.h5", 70, 120_000, **options), []
+    monkeypatch.setattr(blobs, "SMALL_EPISODE_BYTES", 100_000)
 
     def noting_waits(blob, offset, out, read_into=RemoteBlob.read_into):
         waits.append(not any(e.start <= offset < e.stop and e.started for e in list(blob._extents)))
@@ -81,12 +83,39 @@ def test_small_episodes_between_images(options, web, tmp_path, monkeypatch):
     assert sum(waits) < 70 / 2
 
 
-def test_a_file_of_small_episodes_comes_whole_unless_few_fields_are_chosen(web, tmp_path):
-    url, path = f"{web.url}/d.h5", episodes_file(tmp_path / "d.h5", 100)
-    assert fields(url) == fields(path) and len(web.requests) < 20
-    web.requests.clear()
-    assert fields(url, keys="actions") == fields(path, keys="actions")
-    assert web.fetched() < 0.7 * path.stat().st_size
+@pytest.mark.parametrize("keys", [None, "actions"])
+@pytest.mark.parametrize("options", [{}, {"libver": "latest", "track_order": True}])
+def test_a_file_of_small_episodes_comes_whole(web, tmp_path, monkeypatch, keys, options):
+    monkeypatch.setattr(TUNING, "kernel_from_objects", 0)
+    url, path = f"{web.url}/d.h5", episodes_file(tmp_path / "d.h5", 100, **options)
+    assert fields(url, keys=keys) == fields(path, keys=keys)
+    assert len(web.requests) < 20 and web.fetched() < 1.1 * path.stat().st_size
+
+
+def test_kernels_do_not_trust_a_whole_file_that_was_displaced_while_they_read_it(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNING, "kernel_from_objects", 0)
+    path, read_rows = episodes_file(tmp_path / "d.h5", 40), rows.read_rows
+    expected, place = fields(path), locate(f"{web.url}/d.h5")
+    spool, displaced = place.backend.transfers.spool, []
+
+    def displacing(calls, file, *rest):
+        displaced.append(spool.reserve(spool.capacity))
+        os.pwrite(file[0], bytes(path.stat().st_size), file[1])
+        return read_rows(calls, file, *rest)
+
+    monkeypatch.setattr(rows, "read_rows", displacing)
+    assert fields(str(place), workers=1) == expected and displaced
+
+
+def test_a_file_of_small_episodes_that_outgrows_the_spool_names_the_remedy(
+    web, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("rlstats.files.remote.blob._LEAST_BYTES", 0)
+    monkeypatch.setattr(blobs, "_SHARED", {})
+    monkeypatch.setenv("RLSTATS_SPOOL_MB", "1")
+    path = episodes_file(tmp_path / "d.h5", 40)
+    assert fields(f"{web.url}/d.h5") == fields(path)
+    assert caplog.text.count("RLSTATS_SPOOL_MB to at least 2.") == 1
 
 
 def test_one_column_of_a_table(upload, proxy, tmp_path):

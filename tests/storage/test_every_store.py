@@ -1,6 +1,7 @@
 """What every store has to do, on a local disk and in a place that has no local path."""
 
 import json
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,11 @@ import pytest
 import builders
 import rlstats
 from memory_location import in_memory
+from rlstats.datasets.description import Description
+from rlstats.describe.listing import ListingOptions, survey
+from rlstats.describe.opening import collector_paused
 from rlstats.files.places import locate
+from rlstats.parallel.job import Job
 from rlstats.storage import registry
 from rlstats.storage.base import Array, Spec, Store
 from rlstats.storage.discovery import candidates, kind_of
@@ -75,6 +80,15 @@ def written(request, tmp_path_factory):
 def stores(location):
     kinds = [(found, kind_of(found, required=False)) for found in candidates(location)]
     return [registry.open_store(found, kind) for found, kind in kinds if kind]
+
+
+def test_listing_leaves_no_file_open_for_the_garbage_collector(written):
+    """The collector is paused meanwhile, so thousands of files would reach the limit of open ones."""
+    with collector_paused():
+        for _ in range(2):  # The first time, libraries open files of their own.
+            before = len(os.listdir("/dev/fd"))
+            survey([locate(written)], ListingOptions(Description()), Job())
+        assert len(os.listdir("/dev/fd")) == before
 
 
 @pytest.mark.parametrize("place", [locate, in_memory])

@@ -1,6 +1,7 @@
 """Files of many groups, whose headers and chunks are read in bulk, against h5py."""
 
 import json
+import os
 from contextlib import closing
 
 import h5py
@@ -11,10 +12,13 @@ from hypothesis import strategies as st
 
 import rlstats
 from properties import seeded
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.errors import RlstatsError
 from rlstats.files.places import locate
+from rlstats.storage import batches
 from rlstats.storage.columns import ArrayColumn
-from rlstats.storage.hdf5 import batches, headers
+from rlstats.storage.hdf5 import headers
 from rlstats.storage.hdf5.store import Hdf5Store
 from rlstats.tuning import TUNING
 
@@ -192,3 +196,49 @@ def test_damaged_headers_keep_the_parser_within_its_arrays(tmp_path, monkeypatch
         assert results[0] == results[1]
         unknown += None in results[0]
     assert 100 < unknown < 400
+
+
+def write_files(folder, kind):
+    """Write a file for each episode, and return the observations of each."""
+    random, written = np.random.default_rng(0), []
+    for number, steps in enumerate([5, 40, 7, 1, 23, 9]):
+        arrays = {
+            "observations": random.normal(size=(steps, 5, 2)),
+            "actions": random.normal(size=(steps, 2)),
+        }
+        written.append(arrays["observations"])
+        if isinstance(kind, dict):
+            with h5py.File(folder / f"episode_{number}.h5", "w") as file:
+                for name, values in arrays.items():
+                    file.create_dataset(name, data=values, **kind)
+        else:
+            kind(folder / f"episode_{number}.npz", **arrays)
+    return written
+
+
+@pytest.mark.parametrize("kind", [*STORAGES[:-1], np.savez, np.savez_compressed])
+def test_the_kernel_reads_a_file_for_each_episode(tmp_path, compiled, monkeypatch, kind):
+    written, answers, read_runs = write_files(tmp_path, kind), [], batches.read_runs
+    monkeypatch.setattr(batches, "read_runs", lambda *given: answers.append(read_runs(*given)) or answers[-1])
+    with open_dataset(tmp_path) as dataset:
+        stream = Stream(dataset, dataset.fields["observations"], np.array([0, 1, 3, 5]))
+        answers.clear()
+        descriptors = len(os.listdir("/dev/fd"))
+        expected = np.concatenate([written[number] for number in (0, 1, 3, 5)])
+        np.testing.assert_array_equal(stream.read(2, stream.rows - 4), expected[2:-4])
+        assert answers == [True] and len(os.listdir("/dev/fd")) <= descriptors
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("harm", ["a changed bit", "cut short", "removed"])
+def test_a_harmed_file_among_many_is_named(tmp_path, compiled, save, harm):
+    write_files(tmp_path, save)
+    victim = tmp_path / "episode_1.npz"
+    with open_dataset(tmp_path) as dataset:
+        stream, content = Stream(dataset, dataset.fields["observations"]), bytearray(victim.read_bytes())
+        content[1000] ^= 1
+        victim.write_bytes(content[: 1000 if harm == "cut short" else None])
+        if harm == "removed":
+            victim.unlink()
+        with pytest.raises(RlstatsError, match=victim.name):
+            stream.read(0, stream.rows)

@@ -25,8 +25,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Bytes
-from rlstats.errors import RlstatsError, explain_os_error
-from rlstats.files.location import Blob, read_exactly
+from rlstats.errors import RlstatsError, explain_os_error, log
+from rlstats.files.location import Blob, OnDisk, read_exactly
 from rlstats.files.remote.faults import TransferError, refuse_forked, setting
 from rlstats.files.threads import READS_ONCE, stop_if_asked
 
@@ -66,6 +66,10 @@ class Spool:
 
     def holds(self, position: int) -> bool:
         return position >= self._end - self.capacity
+
+    def on_disk(self, position: int, size: int) -> OnDisk | None:
+        start = position % self.capacity
+        return OnDisk(self._file.fileno(), start, start + size) if self.holds(position) else None
 
     def write(self, position: int, content: bytes) -> None:
         rest = memoryview(content)
@@ -144,6 +148,8 @@ AHEAD_BYTES = 128 << 20
 PAGE_BYTES, SMALL_FILE_BYTES = 4 << 10, 64 << 10
 # Two ranges become one request if the gap between them is tiny, or at most a tenth of the first.
 _GAP_SHARE = 10
+# Listing and reading an episode takes dozens of requests, which last longer than fetching this much.
+FEW_EPISODES, SMALL_EPISODE_BYTES = 32, 1 << 20
 _PATIENCE_SECONDS = 20
 _LOST = -(1 << 62)  # No spool holds this position.
 _start_of, _stop_of = attrgetter("start"), attrgetter("stop")
@@ -155,8 +161,10 @@ Fetch = Callable[[range, Callable[[int, bytes], None]], None]
 class _Extent:
     """The bytes of one request. It has plain locks and no event, since there may be a great many."""
 
-    def __init__(self, start: int, stop: int) -> None:
+    def __init__(self, start: int, stop: int, room: int | None = None) -> None:
         self.start, self.stop, self.started = start, stop, False
+        self.room = room
+        """Its position in the spool, if that was reserved together with its neighbours'."""
         # The thread that fetches the bytes takes `claim` for good, and releases `pending` when it is done.
         self.claim, self.pending = threading.Lock(), threading.Lock()
         self.pending.acquire()
@@ -183,6 +191,9 @@ class RemoteBlob(Blob):
         self._ahead = min(AHEAD_BYTES, self._spool.capacity // 8)
         self._extents: list[_Extent] = []
         """They are in order, and do not overlap."""
+        self._whole: list[_Extent] = []
+        """The extents of a file that is fetched whole. They lie end to end in the spool, from `_room` on."""
+        self._room = _LOST
         self._lock = threading.Lock()
 
     @property
@@ -193,13 +204,33 @@ class RemoteBlob(Blob):
         refuse_forked(self._url)
         self._start([extent for span in _merged(ranges) for extent in self._cover(span, 0)])
 
-    def prefetch_whole(self) -> None:
-        if not self.is_whole and self.size <= self._spool.capacity // 2:
-            with self._lock:
-                # Fetching the small extents again is cheaper than a request for each gap between them.
-                self._extents = [one for one in self._extents if one.stop - one.start > SMALL_FILE_BYTES]
-            self.is_whole = True
-            self._start(self._cover(range(self.size), 0), self.size)
+    @property
+    def is_whole(self) -> bool:
+        return self._spool.holds(self._room)
+
+    def expect_episodes(self, count: int) -> None:
+        if count <= FEW_EPISODES or self.size > count * SMALL_EPISODE_BYTES:
+            return
+        if self.size > self._spool.capacity // 2:
+            _warn_of_many_requests(self._url, self.size)
+            return
+        with self._lock:
+            if self.is_whole:
+                return
+            # Fetching a few extents again is cheaper than a request for each gap between them.
+            room, starts = self._spool.reserve(self.size), range(0, self.size, EXTENT_BYTES)
+            extents = [_Extent(at, min(at + EXTENT_BYTES, self.size), room + at) for at in starts]
+            self._extents, self._whole, self._room = list(extents), extents, room
+        self._start(extents, self.size)
+
+    def on_disk(self) -> OnDisk | None:
+        with self._lock:
+            extents, room = self._whole, self._room
+        for extent in extents:
+            extent.wait(math.inf)
+            if extent.failure:  # Whoever reads those bytes is told so, or asks again.
+                return None
+        return self._spool.on_disk(room, self.size)
 
     def has(self, span: range) -> bool:
         extents = self._cover(range(span.start - span.start % PAGE_BYTES, span.stop), 2 * PAGE_BYTES)
@@ -243,7 +274,8 @@ class RemoteBlob(Blob):
             with self._lock:
                 if extent.position == position:  # Or else its room was given back during the read.
                     extent.unread -= len(out) * READS_ONCE.get()
-                    if not (extent.unread or self.is_whole or extent.stop - extent.start <= SMALL_FILE_BYTES):
+                    is_kept = extent.room is not None or extent.stop - extent.start <= SMALL_FILE_BYTES
+                    if not (extent.unread or is_kept):
                         extent.position = _LOST
                         self._spool.release(position, extent.stop - extent.start)
                     return
@@ -262,7 +294,7 @@ class RemoteBlob(Blob):
             nonlocal position
             # Room is reserved only when bytes arrive, since a request may wait long for its turn.
             if not at:
-                position = self._spool.reserve(len(span))
+                position = self._spool.reserve(len(span)) if extent.room is None else extent.room
             self._spool.write(position + at, piece)
 
         try:
@@ -300,7 +332,6 @@ class RemoteBlob(Blob):
             while at < stop:
                 if index < len(self._extents) and self._is_lost(self._extents[index]):
                     del self._extents[index]
-                    self.is_whole = False
                     continue
                 following = self._extents[index].start if index < len(self._extents) else self.size
                 if following > at:
@@ -309,6 +340,16 @@ class RemoteBlob(Blob):
                 found.append(self._extents[index])
                 at, index = found[-1].stop, index + 1
         return found
+
+
+@functools.cache
+def _warn_of_many_requests(url: str, size: int) -> None:
+    log.warning(
+        "%s has many small episodes, and is too large to be fetched whole, so reading it will be slow. "
+        "Download it first, or set RLSTATS_SPOOL_MB to at least %d.",
+        url,
+        2 * size // 1_000_000 + 1,
+    )
 
 
 def _merged(ranges: Iterable[range]) -> list[range]:

@@ -61,9 +61,10 @@ class _Link(NamedTuple):
 class Catalog:
     """Lists a file. Opening it costs the library more than reading a small one, so that is put off."""
 
-    def __init__(self, store: Hdf5Store, has_no_writer: bool) -> None:
+    def __init__(self, store: Hdf5Store, is_at_hand: bool) -> None:
+        """A file `is_at_hand` if it is local and has no writer, or is remote and is fetched whole."""
         self._store, self._blob = store, store.blob
-        self._root = headers.root_address(self._blob) if has_no_writer else None
+        self._root = headers.root_address(self._blob) if is_at_hand else None
         self.is_classic = self._root is not None
         """Whether the file is of the oldest format, and can be listed from its root without the library."""
         # Some HDF5 versions report offsets short by the user block.

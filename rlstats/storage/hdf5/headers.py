@@ -8,7 +8,6 @@ to the library.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import operator
@@ -21,15 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.files.location import Blob, OpenFile
+from rlstats.files.location import Blob
 from rlstats.files.threads import thread_map
 from rlstats.kernels import hdf5 as parser
-from rlstats.tuning import TUNING
+from rlstats.kernels.compiler import c_address
+from rlstats.storage.batches import is_worth_a_kernel
 
 _SUPERBLOCK, _UNDEFINED = struct.Struct("<9s4x2s9xQ8xQQ8xQ"), 2**64 - 1
 _GROUP = np.int64(parser.GROUP).tobytes()
 _BATCH, _USUAL_WORDS, _MOST_WORDS = 1000, 1 << 17, 1 << 25
-_objects_met = 0
 
 
 class GroupHeader(NamedTuple):
@@ -61,24 +60,6 @@ class ManyHeaders(NamedTuple):
     """Object i holds `found[bounds[i] : bounds[i + 1]]`: its members' addresses, or its places."""
 
 
-def is_worth_a_kernel(objects: int) -> bool:
-    """Count some objects, and return whether this process has met so many that loading a kernel pays."""
-    global _objects_met
-    _objects_met += objects
-    return _objects_met > TUNING.kernel_from_objects
-
-
-@functools.cache
-def _c_library() -> list[int]:
-    library = ctypes.CDLL(None)
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (library.pread, library.memcpy)]
-
-
-def kernel_file(file: OpenFile, *inflating: int) -> Ints:
-    """Return an open file as the kernels take it."""
-    return np.array([file.descriptor, *_c_library(), *inflating], np.int64)
-
-
 def _read_from_blob(file: Blob, words: memoryview, at: int, size: int, offset: int) -> int:
     with contextlib.suppress(OSError, OverflowError):
         if 0 <= size <= 8 * (len(words) - at) and offset >= 0:
@@ -98,18 +79,21 @@ class _Workspace(threading.local):
 
     def __init__(self, words: int) -> None:
         sizes = (_BATCH, 1 << 15, 1 << 12, 1 << 13, words, words, 2 * _BATCH + 2, 2)
-        arrays, self._file = [np.empty(size, np.int64) for size in sizes], np.empty(3, np.int64)
+        arrays, self._file = (
+            [np.empty(size, np.int64) for size in sizes],
+            np.array([-1, 0, 0, c_address("pread")], np.int64),
+        )
         self._views = [array.data for array in arrays]
         self.addresses, self.header, _, _, self.forms, self.found, self.edges, _ = self._views
         self._compiled = parser.read_objects.bind(*arrays, self._file)
-        self._file[1:] = _c_library()
 
     def parse(self, file: Blob, count: int, whole: bool) -> _Workspace | None:
         """Parse the first `count` addresses. Return the workspace with the results, if any is enough."""
-        if isinstance(file, OpenFile) and is_worth_a_kernel(count):
-            self._file[parser.DESCRIPTOR] = file.descriptor
+        fitted = None
+        if is_worth_a_kernel(count) and (place := file.on_disk()):
+            self._file[: parser.PREAD] = place
             fitted = self._compiled(count, int(whole))
-        else:
+        if fitted is None or file.on_disk() != place:
             fitted = parser.read_objects.twin(_interpreted)(*self._views, file, count, whole)
         if fitted or len(self.forms) >= _MOST_WORDS:
             return self if fitted else None
@@ -141,7 +125,7 @@ def read_header(file: Blob, address: int) -> GroupHeader | ArrayHeader | None:
     form, found = space.forms[: space.edges[2]].tobytes(), space.found[: space.edges[3]].tolist()
     if not form.startswith(_GROUP):
         return ArrayHeader(form, found)
-    if (names := names_of(form)) is None:
+    if (names := (_names_of_small if len(found) < 64 else names_of)(form)) is None:
         return None
     header = space.header[: space.forms[parser.HEADER_WORDS]].tobytes()
     return GroupHeader(dict(zip(names, found, strict=True)), header)
@@ -160,6 +144,8 @@ def read_headers(file: Blob, addresses: Ints, threads: int) -> ManyHeaders | Non
 
 
 def _read_batch(file: Blob, addresses: Ints) -> ManyHeaders | None:
+    if not file.on_disk():  # Each header would take several requests, one after another.
+        return None
     np.asarray(_WORKSPACE.addresses)[: len(addresses)] = addresses
     if not (space := _WORKSPACE.parse(file, len(addresses), False)):
         return None
@@ -187,3 +173,7 @@ def names_of(form: bytes) -> list[str] | None:
     # The format has no checksums, but it keeps names in order, and each begins a word.
     is_in_order = all(itertools.starmap(operator.lt, itertools.pairwise(["", *names])))
     return names if is_in_order and not functools.reduce(operator.or_, offsets, 0) % 8 else None
+
+
+# The files of a folder mostly have the same groups.
+_names_of_small = functools.lru_cache(maxsize=64)(names_of)

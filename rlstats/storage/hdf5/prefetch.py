@@ -20,8 +20,6 @@ from h5py import h5d, h5g, h5l, h5o
 from rlstats.files.location import Blob, BlobReader
 from rlstats.kernels.hdf5 import FEW_CHUNKS
 
-# A file is fetched whole if it has fewer bytes than this for each member of a large group.
-DENSE_BYTES, DENSE_BYTES_IF_MOST_IS_READ = 12 << 10, 96 << 10
 _LARGE_GROUP, _MOST_TRIES, _MOST_OBJECTS, _DEEPEST = 64, 12, 100_000, 8
 _NODE_HEAD, _SYMBOL_NODE_BYTES, _MEMBERS_A_NODE, _CHUNK_FANOUT = 24, 328, 5, 64
 # Newer indices: the inner blocks of a fractal heap, a version 2 B-tree and an extensible array.
@@ -33,9 +31,9 @@ _BLOCK_BYTES = 4 << 10
 class IndexFollower(BlobReader):
     """A reader that requests the nodes below each node of an index that the library reads."""
 
-    def __init__(self, blob: Blob, dense_bytes: int) -> None:
+    def __init__(self, blob: Blob) -> None:
         super().__init__(blob)
-        self._dense_bytes, self._followed = dense_bytes, set[int]()
+        self._followed = set[int]()
 
     def readinto(self, buffer: Any) -> int:
         offset, count = self.tell(), super().readinto(buffer)
@@ -50,7 +48,7 @@ class IndexFollower(BlobReader):
         if node.startswith(b"TREE"):
             self._follow_tree(node)
         elif node.startswith(_LINK_TREES):
-            self._note_group(struct.unpack_from("<Q", node, 26)[0])
+            self.blob.expect_episodes(struct.unpack_from("<Q", node, 26)[0])
         elif len(node) > 8:
             # Request whatever looks like an address. A wrong guess costs one small request.
             numbers = np.ndarray(len(node) - 7, "<u8", node, strides=(1,))
@@ -68,12 +66,8 @@ class IndexFollower(BlobReader):
             ]
         if is_group:
             leaves = _children(nodes, key)
-            self._note_group(len(leaves) * _MEMBERS_A_NODE)
+            self.blob.expect_episodes(len(leaves) * _MEMBERS_A_NODE)
             self.blob.prefetch(range(at, at + _SYMBOL_NODE_BYTES) for at in leaves)
-
-    def _note_group(self, members: int) -> None:
-        if members > _LARGE_GROUP and self.blob.size <= members * self._dense_bytes:
-            self.blob.prefetch_whole()
 
 
 def _children(nodes: Iterable[bytes], key: int) -> list[int]:
@@ -108,23 +102,20 @@ class PendingObject(NamedTuple):
     tries: int = 0
 
 
-def reader_for(blob: Blob, will_read_most: bool) -> IndexFollower:
+def reader_for(blob: Blob) -> IndexFollower:
     """Return the reader through which the library opens a remote file, with its first headers fetched."""
-    dense_bytes = DENSE_BYTES_IF_MOST_IS_READ if will_read_most else DENSE_BYTES
-    prefetch_headers(blob, [b""], dense_bytes)
-    return IndexFollower(blob, dense_bytes)
+    prefetch_headers(blob, [b""])
+    return IndexFollower(blob)
 
 
-def prefetch_headers(
-    blob: Blob, paths: Iterable[bytes], dense_bytes: int = DENSE_BYTES, *, chunks: bool = False
-) -> None:
+def prefetch_headers(blob: Blob, paths: Iterable[bytes], *, chunks: bool = False) -> None:
     """Fetch the headers at and below `paths`, but for the members of large groups.
 
     With `chunks`, the index of each array's chunks is fetched too.
     """
     if blob.is_whole:
         return
-    reader, file = NonBlockingReader(blob, dense_bytes), None
+    reader, file = NonBlockingReader(blob), None
     pending, room = [PendingObject(None, path or b"/") for path in paths], _MOST_OBJECTS
     try:
         while pending:

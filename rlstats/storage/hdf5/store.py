@@ -18,14 +18,13 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints, Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch
-from rlstats.files.location import Blob, Location
+from rlstats.files.location import Location
 from rlstats.files.threads import stop_if_asked
-from rlstats.storage import decoders
+from rlstats.storage import batches, decoders
 from rlstats.storage.base import Array, Box, Run, Store
 from rlstats.storage.columns import ArrayColumn
-from rlstats.storage.hdf5 import batches, chunks, prefetch
+from rlstats.storage.hdf5 import chunks, prefetch
 from rlstats.storage.hdf5.catalog import Catalog, encode
-from rlstats.storage.hdf5.headers import is_worth_a_kernel
 from rlstats.storage.hdf5.opening import H5_ERRORS, has_no_writer, open_hdf5
 
 _ARRAYS_KEPT = 64
@@ -39,7 +38,6 @@ class Hdf5Store(Store):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self._lock = threading.RLock()
-        self._blob: Blob | None = None
         self._file: h5py.File | None = None
         self._catalog: Catalog | None = None
 
@@ -52,18 +50,11 @@ class Hdf5Store(Store):
         return cachetools.LRUCache(_ARRAYS_KEPT)
 
     @property
-    def blob(self) -> Blob:
-        if self._blob is None:  # `cached_property` would have one lock for all stores.
-            with self._lock:
-                self._blob = self._blob or self.location.open()
-        return self._blob
-
-    @property
     def file(self) -> h5py.File:
         """The file as the library sees it, which is opened on first use."""
         with self._lock:
             if self._file is None:
-                reader = prefetch.reader_for(self.blob, self.will_read_most) if self.is_remote else None
+                reader = prefetch.reader_for(self.blob) if self.is_remote else None
                 self._file = open_hdf5(self.location, reader)
             return self._file
 
@@ -71,12 +62,17 @@ class Hdf5Store(Store):
     def catalog(self) -> Catalog:
         with self._lock:
             if self._catalog is None:
+                # Opening a remote file decides whether it is fetched whole.
+                is_at_hand = (
+                    bool(self.file and self.blob.is_whole) if self.is_remote else has_no_writer(self.blob)
+                )
                 # Without a cycle of references, a store that is dropped closes its file at once.
-                self._catalog = Catalog(weakref.proxy(self), has_no_writer(self.blob))
+                self._catalog = Catalog(weakref.proxy(self), is_at_hand)
             return self._catalog
 
     def close(self) -> None:
         with self._lock:
+            super().close()
             self._catalog, file, self._file = None, self._file, None
             if file is not None:
                 self._datasets.clear()
@@ -217,12 +213,12 @@ class Hdf5Store(Store):
             super().read_into(array, start, out)
 
     def read_runs(self, runs: Sequence[Run], out: NDArray[Any]) -> None:
-        is_batch = is_worth_a_kernel(len(runs)) and (len(runs) > 1 or runs[0][0].spec.chunks)
+        is_batch = batches.is_worth_a_kernel(len(runs)) and (len(runs) > 1 or runs[0][0].spec.chunks)
         if not (is_batch and batches.read_runs(self.blob, runs, out)):
             super().read_runs(runs, out)  # Read one by one, they tell which array is damaged.
 
     def read_column(self, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> None:
-        if not (is_worth_a_kernel(len(runs)) and batches.read_column(self.blob, column, runs, out)):
+        if not (batches.is_worth_a_kernel(len(runs)) and batches.read_column(self.blob, column, runs, out)):
             super().read_column(column, runs, out)
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -140,6 +141,8 @@ def open_with_zarr(keys: Keys, path: str, version: Any) -> Any:
     import asyncio
 
     import zarr
+
+    keys = weakref.proxy(keys)  # The class below lives until a garbage collection, and the file must not.
 
     def read(key: str, prototype: Any, wanted: Any) -> Any:
         if (size := keys.size(key)) is None:

@@ -40,7 +40,7 @@ _CHUNK_KEY = re.compile(r"c?[0-9./]*")
 class ZarrStore(Store):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        self.keys: Keys = FolderKeys(location) if location.is_folder() else ZipKeys(location)
+        self._keys: Keys | None = None
         # A store without a group at its root shows its version one level down.
         has_root = any(self.keys.size(name) is not None for name in ZARR_NODE_FILES)
         tops = [""] if has_root else [name for name, is_folder in self.keys.entries("") if is_folder]
@@ -49,6 +49,16 @@ class ZarrStore(Store):
         self._lock = threading.Lock()
         self._opened: dict[str, Any] = {}
         self._indices = Cache(_INDEX_BYTES)
+
+    @property
+    def keys(self) -> Keys:
+        self._keys = keys = self._keys or (FolderKeys if self.location.is_folder() else ZipKeys)(
+            self.location
+        )
+        return keys
+
+    def close(self) -> None:
+        self._keys, self._opened = None, {}
 
     def document(self, path: str, name: str) -> Json | None:
         """Return a node's metadata file. Consolidated copies are never consulted, since they go stale."""
