@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Union
 
 import numpy as np
 
@@ -20,7 +20,8 @@ ALPHA, BETA, EPSILON, ANNEAL = 0.6, 0.4, 1e-5, 100_000
 _BLOCK, _HEAVIEST = 1 << 18, 10
 
 Correction = Literal["global", "batch", "none"]
-Seed = int | Sequence[int] | np.random.SeedSequence | None
+# In quotes, so that commands which draw nothing do not import `np.random`.
+Seed = Union[int, Sequence[int], "np.random.SeedSequence", None]
 
 
 @dataclass(frozen=True, eq=False)

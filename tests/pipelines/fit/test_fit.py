@@ -237,7 +237,10 @@ def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
     [
         (["--help"], "numpy rich"),
         (["fit", "--help"], "numpy rich"),
-        (["fit", "-o", "s.json", "--force", str(SAMPLE_DATA / "pendulum.zarr")], "numba zarr h5py mpi4py"),
+        (
+            ["fit", "-o", "s.json", "--force", str(SAMPLE_DATA / "pendulum.zarr")],
+            "numba zarr h5py mpi4py numpy.random",
+        ),
     ],
 )
 def test_heavy_packages_are_not_imported(tmp_path, words, unwanted):
