@@ -14,9 +14,12 @@ INSTALL = $(BIN)/uv pip install --quiet --python $(@D)
 CREATE = $(BIN)/uv venv --quiet --allow-existing $(@D) --python
 FROM_CONDA_FORGE := micromamba create --yes --quiet --override-channels -c conda-forge --prefix
 PYTEST := pytest -n auto --dist worksteal
+# These start a server, ranks or a process for each case, or fail each write of a command in turn.
+SLOW_TESTS := tests/remote tests/test_docs.py tests/parallel/test_mpich.py tests/index/test_faults.py \
+	$(addprefix tests/pipelines/,fit/test_interruptions.py apply/test_faults.py apply/test_mpich.py)
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo test environments docs lint test-peers test-newest test-bounds test-cluster fuzz mutate bench clean
+.PHONY: demo test test-slow environments docs lint test-peers test-newest test-bounds test-cluster fuzz mutate bench clean
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -27,8 +30,11 @@ demo: $(VENV)/.installed
 	$(BIN)/rlstats copy sample_data/arm --exclude-episodes 7,12,16 --trim-idle -o demo/clean --force
 	@echo "Open demo/report.html to see why the episodes 7, 12 and 16 were left out of demo/clean."
 
-test: $(VENV)/.test-tools $(WEED)
-	$(BIN)/$(PYTEST) $(TESTS)
+test: $(VENV)/.test-tools
+	$(BIN)/$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS)) $(TESTS)
+
+test-slow: $(VENV)/.test-tools $(WEED)
+	$(BIN)/$(PYTEST) $(SLOW_TESTS)
 
 # All that the checks need. With -j they install side by side.
 environments: $(VENV)/.doc-tools $(WEED) $(NEWEST_PYTHON) \

@@ -77,7 +77,7 @@ class S3:
 def s3_server(folder):
     import botocore.session
 
-    assert WEED, "SeaweedFS is absent: `make test` installs it with micromamba"
+    assert WEED, "SeaweedFS is absent: `make test-slow` installs it with micromamba"
     identities = [
         {"name": "lab", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]},
         {"name": "anonymous", "actions": ["Read:open", "List:open"]},

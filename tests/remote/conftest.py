@@ -31,7 +31,7 @@ def aim(monkeypatch, tmp_path_factory):
 def s3(tmp_path_factory):
     pytest.importorskip("obstore")
     if not servers.WEED:
-        pytest.skip("SeaweedFS is absent: `make test` installs it with micromamba")
+        pytest.skip("SeaweedFS is absent: `make test-slow` installs it with micromamba")
     folder = tmp_path_factory.mktemp("s3")
     with pytest.MonkeyPatch.context() as monkeypatch:
         _set(monkeypatch, servers.sealed_environment(folder, f"http://{servers.HOST}"))

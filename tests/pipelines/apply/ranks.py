@@ -1,4 +1,4 @@
-"""Real mpiexec. `make test` runs these under MPICH, and `make test-peers` under Open MPI."""
+"""Real mpiexec. `make test-slow` runs these under MPICH, and `make test-peers` under Open MPI."""
 
 import signal
 from pathlib import Path
