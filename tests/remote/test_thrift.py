@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import threading
 import weakref
 
@@ -105,6 +106,20 @@ def test_kernels_do_not_trust_a_whole_file_that_was_displaced_while_they_read_it
 
     monkeypatch.setattr(rows, "read_rows", displacing)
     assert fields(str(place), workers=1) == expected and displaced
+
+
+def test_a_whole_file_of_which_a_part_fails_to_come_is_an_error(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNING, "kernel_from_objects", 0)
+    monkeypatch.setattr(blobs, "EXTENT_BYTES", 300_000)
+    episodes_file(tmp_path / "d.h5", 40)
+
+    def deny_the_middle(request):
+        first, last = map(int, re.findall("[0-9]+", request.headers.get("Range", "0-0")))
+        return 403 if first < 500_000 and last > 400_000 else None
+
+    web.fault = deny_the_middle
+    with pytest.raises(rlstats.RlstatsError, match=r"denied|403"):
+        rlstats.fit(f"{web.url}/d.h5")
 
 
 def test_a_file_of_small_episodes_that_outgrows_the_spool_names_the_remedy(

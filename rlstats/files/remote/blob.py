@@ -191,9 +191,10 @@ class RemoteBlob(Blob):
         self._ahead = min(AHEAD_BYTES, self._spool.capacity // 8)
         self._extents: list[_Extent] = []
         """They are in order, and do not overlap."""
-        self._whole: list[_Extent] = []
-        """The extents of a file that is fetched whole. They lie end to end in the spool, from `_room` on."""
         self._room = _LOST
+        """Where a file that is fetched whole begins in the spool."""
+        self._awaited: list[_Extent] = []
+        """The extents of such a file, until all have arrived."""
         self._lock = threading.Lock()
 
     @property
@@ -220,16 +221,18 @@ class RemoteBlob(Blob):
             # Fetching a few extents again is cheaper than a request for each gap between them.
             room, starts = self._spool.reserve(self.size), range(0, self.size, EXTENT_BYTES)
             extents = [_Extent(at, min(at + EXTENT_BYTES, self.size), room + at) for at in starts]
-            self._extents, self._whole, self._room = list(extents), extents, room
+            self._extents, self._awaited, self._room = extents[:], extents[:], room
         self._start(extents, self.size)
 
     def on_disk(self) -> OnDisk | None:
+        refuse_forked(self._url)
         with self._lock:
-            extents, room = self._whole, self._room
-        for extent in extents:
+            awaited, room = self._awaited, self._room
+        for extent in awaited[:]:
             extent.wait(math.inf)
             if extent.failure:  # Whoever reads those bytes is told so, or asks again.
                 return None
+        awaited.clear()
         return self._spool.on_disk(room, self.size)
 
     def has(self, span: range) -> bool:
