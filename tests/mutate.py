@@ -21,7 +21,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("rlstats", "cli")
-LONGEST_RUN_SECONDS = 900
+LONGEST_RUN_SECONDS = 1200
 PAIRS = [
     (ast.Lt, ast.LtE),
     (ast.Gt, ast.GtE),
@@ -154,7 +154,8 @@ def is_killed(mutant, tests):
         status = run_tests(Path(folder), "-x", *tests) if tests else 0
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
         sys.exit(f"pytest ran none of the tests for {mutant}.")
-    print("survived" if status == 0 else "killed  ", mutant, "" if tests else "(never reached)", flush=True)
+    outcome = {0: "survived", None: "hung    "}.get(status, "killed  ")
+    print(outcome, mutant, "" if tests else "(never reached)", flush=True)
     return status != 0
 
 
