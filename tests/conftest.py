@@ -1,5 +1,8 @@
+import contextlib
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,12 +10,34 @@ import pytest
 PUBLIC_DATA = Path(os.environ.get("RLSTATS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
-def pytest_configure():
+def pytest_configure(config):
     # Or NumPy's BLAS starts a spinning thread for each core, in every process that a test starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not hasattr(config, "workerinput"):  # The workers of xdist inherit it.
+        _use_a_temporary_cache(config)
+
+
+def _use_a_temporary_cache(config):
+    """Keep all tests and their processes out of the user's cache. Only the compiled kernels stay in that."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlstats")
+    kept = Path(os.environ.get("RLSTATS_CACHE_DIR") or os.environ.get("NUMBA_CACHE_DIR") or usual).absolute()
+    own = Path(tempfile.mkdtemp(prefix="rlstats-tests-"))
+    for kernel in kept.glob("*.kernel"):
+        (own / kernel.name).symlink_to(kernel)
+    os.environ["RLSTATS_CACHE_DIR"] = str(own)
+
+    def keep_new_kernels():
+        with contextlib.suppress(OSError):  # The home folder may be read-only.
+            kept.mkdir(parents=True, exist_ok=True)
+            for kernel in own.glob("*.kernel"):
+                if not kernel.is_symlink():
+                    shutil.move(kernel, kept / kernel.name)
+        shutil.rmtree(own, ignore_errors=True)
+
+    config.add_cleanup(keep_new_kernels)
 
 
 def pytest_addoption(parser):
