@@ -68,10 +68,10 @@ class BatchNormalizer(NamedTuple):
         name, mask = self.view.name, self.view.mask_name
         values, dtype = batch[name], output_dtype(batch[name].dtype)
         if self.chunks and self.chunks.state:
-            windows = {name: values if self.view.offsets else values[:, None]}
+            windows = {self.chunks.action: values if self.view.offsets else values[:, None]}
             # A field that is relative to itself has offset 0 first in its own window.
             windows.setdefault(self.chunks.state, batch.pop(_state_name(name))[:, None])
-            values = self.chunks(windows)[name].reshape(values.shape)
+            values = self.chunks(windows)[self.chunks.action].reshape(values.shape)
         batch[name] = self.normalize(values, dtype)
         if mask and self.view.zero_pad:
             batch[name][~batch[mask]] = 0
@@ -145,8 +145,8 @@ class BatchDesign:
         at_once = [replace(f, arrays=[], lengths=f.lengths[:0]) if self._is_on_demand(f) else f for f in read]
         require_rows(dataset, at_once, slots.chosen, Job(), were_named=True)
         read = [self._column(field).field if self._is_camera(field) else field for field in read]
-        for field in read:
-            column_names(dataset, field)  # This refuses datasets whose columns differ.
+        self.column_names = {field.name: column_names(dataset, field).names for field in read}
+        """Looking them up also refuses datasets whose columns differ."""
         self.normalization = None if request.stats is None else self._plan_normalization(read, request.stats)
         if request.n_step > 1 or (request.n_step and not (stores_finals and stored_next)):
             dataset.require_episodes("transitions" if request.n_step == 1 else "transitions of several steps")

@@ -45,6 +45,7 @@ class BatchMaker:
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
         self._late, self._summed, self.recipe = design.late, design.summed, design.normalization
+        self.column_names = design.column_names
         self._slots, self._scalars, folder = slots, design.scalars, cache_folder_of(dataset)
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)

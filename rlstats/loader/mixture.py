@@ -27,6 +27,7 @@ from rlstats.sampling.buffer import PrioritizedReplayBuffer
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.selectors import matches
+from rlstats.stats.naming import order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer, aligned_empty
 from rlstats.stats.presets import DEFAULT_PRESET
 
@@ -77,6 +78,7 @@ def mix(
     formula = checked_formula(preset or DEFAULT_PRESET, parts) if preset or parts else None
     fitted = stats_for(None if stats is None else as_stats(stats), formula or {})
     renames = _checked_renames(rename, sources)
+    _refuse_other_orders(sources, renames)
     recipes = [
         _renamed_recipe(recipe, source._names, own)
         for source, own in zip(sources, renames, strict=True)
@@ -117,6 +119,22 @@ def _checked_renames(rename: Any, sources: list[MixedSource]) -> list[Renames]:
             if name not in known and len(loaders) == len(group):
                 raise UsageError(f"there is no array {name!r} to rename. {suggest(name, known)}")
     return [dict(own) for own in renames]
+
+
+def _refuse_other_orders(sources: list[MixedSource], renames: list[Renames]) -> None:
+    """Refuse loaders that have the same columns in different orders. Other robots may name theirs freely."""
+    named = [
+        (own.get(field, field), names)
+        for source, own in zip(sources, renames, strict=True)
+        if isinstance(source, BatchSequence)
+        for field, names in source._column_names.items()
+    ]
+    for (field, names), (other, theirs) in itertools.combinations(dict.fromkeys(named), 2):
+        if field == other and names and theirs and order_of(names, theirs):
+            raise RlstatsError(
+                f"the columns of {field} are {some(names)} in one source, but {some(theirs)} in another. "
+                f"Store them in one order, or exclude {field}."
+            )
 
 
 def _renamed_recipe(recipe: Normalization, names: Sequence[str], renames: Renames) -> Normalization:
@@ -226,10 +244,10 @@ class MixedLoader(BatchSequence):
         parts = {i: part() for i, part in pending.items()}
         parts |= {i: _renamed(parts[i], self._renames[i]) for i in self._loaders.keys() & parts.keys()}
         source, places = _interleaved(counts)
-        batch = {"source": source.copy()}
+        batch, leader = {"source": source.copy()}, min(self._loaders.keys() & parts.keys() or parts)
         for name in self._common_names(parts):
             arrays = {i: np.asarray(part[name]) for i, part in parts.items()}
-            batch[name] = _joined(name, arrays, places, sum(counts))
+            batch[name] = _joined(name, arrays, places, leader)
         return batch
 
     def _part(self, index: int, n: int, key: int, number: int) -> Pending:
@@ -270,16 +288,23 @@ def _interleaved(counts: tuple[int, ...]) -> tuple[Ints, list[Ints]]:
     return source, [np.flatnonzero(source == number) for number in range(len(counts))]
 
 
-def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], n: int) -> NDArray[Any]:
-    """Interleave the sources' arrays. The first sets the shape of single numbers and the width of floats."""
-    first = next(iter(arrays.values()))
+def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], leader: int) -> NDArray[Any]:
+    """Interleave the sources' arrays. The `leader` sets the shape of single numbers."""
     shapes = {i: array.shape[1:] for i, array in arrays.items()}
     if len(set(shapes.values())) > 1 and any(math.prod(shape) != 1 for shape in shapes.values()):
         raise RlstatsError(f"the sources' rows of {name} differ in shape: {shapes}. Make them alike.")
-    dtype = first.dtype if first.dtype.kind == "f" else np.result_type(*arrays.values())
-    out = (np.empty if dtype.hasobject else aligned_empty)((n, *first.shape[1:]), dtype)
+    dtypes, row = [array.dtype for array in arrays.values()], shapes[leader]
+    dtype = np.result_type(*dtypes)
+    if len(set(dtypes)) > 1 and dtype.kind == "f":
+        if np.uint8 in dtypes and len(row) > 1:
+            raise RlstatsError(
+                f"{name} holds bytes in one source and floats in another, which are on different scales. "
+                "Give both one scale, as with the preset affine and multiply=1/255 for the bytes."
+            )
+        dtype = np.promote_types(next((one for one in dtypes if one.kind == "f"), dtype), np.float32)
+    out = (np.empty if dtype.hasobject else aligned_empty)((sum(map(len, places)), *row), dtype)
     for i, array in arrays.items():
-        out[places[i]] = array.reshape(-1, *first.shape[1:])
+        out[places[i]] = array.reshape(-1, *row)
     return out
 
 

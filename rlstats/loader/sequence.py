@@ -111,6 +111,7 @@ class BatchSequence(ABC):
     _allows_nonfinite = False
     _names: Sequence[str] = ()
     """The arrays of a loader's batch."""
+    _column_names: Mapping[str, tuple[str, ...] | None]
     _ahead = 0
     """How many batches are begun before they are asked for."""
 

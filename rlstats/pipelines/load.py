@@ -147,7 +147,7 @@ class Loader(BatchSequence):
             if self._maker.cameras:
                 stack.pop_all()  # The dataset stays open, for the frames.
                 self._ahead = _BATCHES_AHEAD + thread_count() // order.batch_size
-        self._names = self._maker.names
+        self._names, self._column_names = self._maker.names, self._maker.column_names
         self._places, self._recipe = self._maker.picker.places, self._maker.recipe
         self._maker.share(order.rank, order.ranks)
         self._awaits_group = order.is_automatic

@@ -17,6 +17,7 @@ from rlstats import Goals, Loader, PriorityIndex, RlstatsError
 from rlstats.kernels.batches import permute
 from rlstats.loader.sequence import EpochOrder
 from rlstats.tuning import TUNING
+from robots import arm_episodes, write_robot
 
 
 def flat(batches):
@@ -142,6 +143,36 @@ def test_a_mixture_has_exact_shares_and_each_source_s_statistics():
     np.testing.assert_allclose(batch["observations"][:, 0], expected, atol=1e-6)
     counts = np.array([np.bincount(batch["source"]) for batch in rlstats.mix(loaders, batch_size=8)])
     assert set(counts.ravel()) == {2, 3} and np.abs(counts.sum(0) - 1000).max() < 4
+
+
+def test_a_mixture_refuses_the_same_joints_in_another_order(tmp_path):
+    first, swapped, other = (
+        Loader(write_robot(tmp_path / names, arm_episodes(), action=list(names)))
+        for names in ("xy", "yx", "uv")
+    )
+    assert rlstats.mix([first, other]).sample()["action"].shape == (256, 2)
+    with pytest.raises(RlstatsError, match="columns of action are x, y in one source, but y, x"):
+        rlstats.mix([other, first, swapped])
+
+
+def test_a_mixture_of_types_keeps_every_value():
+    def mixed(*values):
+        return rlstats.mix([Loader({"observations": one}) for one in values], None, 2).sample()[
+            "observations"
+        ]
+
+    for narrow in ("f2", "i8"):
+        found = mixed(np.ones((5, 2), narrow), np.full((5, 2), 1e6 + 0.5, "f4"))
+        assert found.dtype == "f4" and found[:, 0].tolist() == [1, 1e6 + 0.5]
+    with pytest.raises(RlstatsError, match="bytes in one source and floats in another"):
+        mixed(np.ones((5, 16, 16, 3), "u1"), np.ones((5, 16, 16, 3), "f4"))
+
+
+def test_rewards_and_discounts_have_one_shape_if_the_buffer_comes_first():
+    offline, buffer = Loader(write_d4rl("data.h5", [5]), n_step=1), rlstats.PrioritizedReplayBuffer(1)
+    buffer.push({"observations": [0.0, 0.0], "rewards": [1.0], "terminals": False})
+    batch = rlstats.mix([buffer, offline], batch_size=4).sample()
+    assert (batch["rewards"] + batch["discounts"]).shape == (4,)
 
 
 def test_a_live_buffer_beside_offline_data():
