@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -41,7 +42,9 @@ from rlstats.stats.presets import EVERY_FIELD, NO_PRESET
 from rlstats.stats.ranges import Outside, TrainingRange
 from rlstats.trainers.fields import is_image, may_be_deltas, row_shape, with_role
 
+T = TypeVar("T")
 Observation = Mapping[str, Any]
+_CAMERA_NAME = re.compile("image|img|rgb|depth|pixel|cam", re.IGNORECASE)
 
 
 class Deployment:
@@ -80,12 +83,7 @@ class Deployment:
         stated = ChunkOptions.of(delta_from=state, delta_columns=delta_columns, relative_pose=relative_pose)
         self._chunks = _relative_fields(stats, stated or ChunkOptions.from_record(stats.selection))
         self._horizons = {name: None if is_imported else one.horizon for name, one in self._chunks.items()}
-        self._windows = {
-            str(one.state): list(offsets)
-            for one in self._chunks.values()
-            for pattern, offsets in (steps or {}).items()
-            if matches(str(one.state), pattern) and one.state != one.action
-        }
+        self._steps = {pattern: list(offsets) for pattern, offsets in (steps or {}).items()}
         self._shapes = {name: _shape_of(field) for name, field in stats.items()}
         self._cameras = {name for name, field in stats.items() if _is_camera(field)}
         sizes = resize if isinstance(resize, Mapping) else {} if resize is None else {EVERY_FIELD: resize}
@@ -147,7 +145,10 @@ class Deployment:
         if len(self._outputs) == 1:
             return self._action(self._outputs[0], output, observation)
         known = {*self._observed, *self._cameras, *with_role(self._stats, "reward")}
-        if names := self._outputs or [name for name in self._normalizers if name not in known]:
+        others = [
+            name for name in self._normalizers if (_observation_of(self._stats, name) or name) not in known
+        ]
+        if names := self._outputs or others:
             raise UsageError(f"say what the output is: pass a dict of arrays by field, from {some(names)}.")
         return output
 
@@ -193,22 +194,39 @@ class Deployment:
 
     def _resized(self, name: str, values: Any) -> Any:
         """Return a camera's frames at the size that `resize` gives them, and any other entry as it is."""
-        patterns = [pattern for pattern in self._sizes if matches(name, pattern)]
-        if not patterns or (name in self._shapes and name not in self._cameras) or np.ndim(values) < 2:
+        name = _observation_of(self._stats, name) or name
+        size = _last_match(self._sizes, name)
+        if not size or (name in self._shapes and name not in self._cameras) or np.ndim(values) < 2:
             return values
-        is_picture = _is_large(np.shape(values)) and "uint" in str(getattr(values, "dtype", ""))
-        if patterns == [EVERY_FIELD] and not (name in self._cameras or is_picture):
+        shape, is_named = (
+            tuple(np.shape(values)),
+            any(matches(name, p) for p in self._sizes.keys() - {EVERY_FIELD}),
+        )
+        is_picture = "uint" in str(getattr(values, "dtype", "")) or _CAMERA_NAME.search(name)
+        if not (is_named or name in self._cameras or (is_picture and _is_large(shape[-3:]))):
             return values
-        if library_of(values) is np:
-            return resize_frame(values, self._sizes[patterns[-1]])
-        return values.new_tensor(resize_frame(values.detach().cpu().numpy(), self._sizes[patterns[-1]]))
+        frames = np.asarray(values if library_of(values) is np else values.detach().cpu())
+        is_grey = self._has_no_channels(name, shape)
+        frames = resize_frame(frames[..., None], size)[..., 0] if is_grey else resize_frame(frames, size)
+        return frames if library_of(values) is np else values.new_tensor(frames)
+
+    def _has_no_channels(self, name: str, shape: Shape) -> bool:
+        """Return whether the axes before the last two are a batch or a history, and not a frame's own."""
+        if shape[-1] <= 4:
+            return False
+        if name in self._cameras:
+            return len(row_shape(self._stats[name])) == 2
+        # Channels are resized like frames of their own, except that three are taken for colours.
+        is_history = len(_last_match(self._steps, name) or ()) == 3 and shape[-4:-3] != (3,)
+        return _is_large(shape[-2:]) and (shape[-3:-2] != (3,) or is_history or "depth" in name.lower())
 
     def _owner(self, name: str, observation: Observation) -> str | None:
         """Return the field or pattern whose numbers serve an entry that has none of its own."""
         if name in self._shapes:
             return None
+        own = _observation_of(self._stats, name) or name
         for owner, one in self._normalizers.items():
-            if name == f"next_{owner}" or (owner not in self._shapes and matches(name, owner)):
+            if owner == own or (owner not in self._shapes and matches(own, owner)):
                 return owner
             if name == "returns_to_go" and owner in with_role(self._stats, "reward"):
                 if one.clips or one.shift.any() or one.offset.any():
@@ -221,14 +239,20 @@ class Deployment:
         return None
 
     def _refuse_if_misnamed(self, name: str, observation: Observation, actions: Sequence[str] = ()) -> None:
-        """Refuse an unknown entry in the shape of a missing field, which would pass raw or unchecked."""
+        """Refuse an unknown entry in the shape of a missing field or a goal, which would pass as it is."""
         values = observation[name]
         shape = tuple(getattr(values, "shape", (len(values),) if isinstance(values, list | tuple) else ()))
-        for missing in (*self._observed, *actions):
-            if missing not in observation and (row := self._shapes[missing]) and shape[-len(row) :] == row:
+        is_goal = "goal" in name.lower()
+        for field in (*self._observed, *actions):
+            if (
+                (is_goal or field not in observation)
+                and (row := self._shapes[field])
+                and shape[-len(row) :] == row
+            ):
+                remedy = "use this name" + ", in a call of its own for a goal" * is_goal
                 raise RlstatsError(
-                    f"{self._stats.label} has no field {name!r}. If that is {missing!r}, use this name. If "
-                    "not, leave it out of the dict."
+                    f"{self._stats.label} has no field {name!r}. If that is {field!r}, {remedy}. If not, "
+                    "leave it out of the dict."
                 )
 
     def _array(self, name: str, values: Any, row: Shape | None = None) -> Any:
@@ -278,7 +302,8 @@ class Deployment:
             state = _in_numpy(state).astype(np.float64)
         else:
             state = (xp.tensor(state) if isinstance(state, np.ndarray) else state).to(like.device, like.dtype)
-        return self._step(key, state, self._windows[key]) if key in self._windows else state
+        offsets = key != name and _last_match(self._steps, key)
+        return self._step(key, state, offsets) if offsets else state
 
     def _row_axes(self, name: str) -> int:
         """A state that has no statistics of its own is taken to be a vector."""
@@ -362,19 +387,33 @@ def _normalizers(stats: Stats, formula: Mapping[str, Any]) -> dict[str, Normaliz
             if np.dtype(stats[name].dtype).kind == "f" and not _is_camera(stats[name])
         ]
     )
-    targets = [
-        Target(name, _shape_of(field), derivation=derivation_of(stats, name), in_batches=True)
+    wanted = {name for name in stats if name in usual or is_singled_out(formula, name)}
+    fitted = [
+        Target(
+            name, _shape_of(field), _observation_of(stats, name), derivation_of(stats, name), in_batches=True
+        )
         for name, field in stats.items()
-        if name in usual or is_singled_out(formula, name)
     ]
+    targets = [target for target in fitted if wanted & {target.name, target.next_of}]
     # Fields without statistics are known only by the pattern that gave them a preset.
     targets += [
         Target(pattern, (), in_batches=True)
         for pattern in singled_out(formula)
         if needs_no_stats(formula["preset"][pattern]) and not any(matches(name, pattern) for name in stats)
     ]
-    chosen = [target for target in targets if preset_of(formula, target.name) != NO_PRESET]
+    chosen = [target for target in targets if preset_of(formula, target.next_of or target.name) != NO_PRESET]
     return normalizers_for(stats, chosen, formula, "Deployment")
+
+
+def _observation_of(stats: Stats, name: str) -> str | None:
+    """Return the observation whose numbers and size the loader gives this entry, if it is a next one."""
+    own = re.sub("^next[_./]", "", name)
+    is_next = name not in stats or (stats[name].role == "next_observation" and own in stats)
+    return own if is_next and own != name else None
+
+
+def _last_match(options: Mapping[str, T], name: str) -> T | None:
+    return next((options[pattern] for pattern in reversed([*options]) if matches(name, pattern)), None)
 
 
 def _relative_fields(stats: Stats, options: ChunkOptions) -> dict[str, ActionChunks]:

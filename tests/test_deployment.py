@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 
+import h5py
 import numpy as np
 import pytest
 
@@ -56,6 +57,38 @@ def test_resize_finds_the_cameras_that_have_no_statistics(cache_home):
     assert found["text"].shape == (20, 20)
     for name, values in served.items():
         np.testing.assert_array_equal(found[name], values, strict=True)
+
+
+@pytest.mark.parametrize("fitted", ["obs/state", "obs"])
+@pytest.mark.parametrize(("size", "history"), [(3, None), (40, None), (2, [-2, -1, 0])])
+def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_path, fitted, size, history):
+    random = np.random.default_rng(0)
+    with h5py.File(path := tmp_path / "demos.hdf5", "w") as file:
+        for name, row, dtype in [
+            ("actions", (2,), "f4"),
+            ("obs/state", (2,), "f4"),
+            ("obs/grey", (20, 24), "u1"),
+            ("obs/depth", (20, 24), "u2"),
+            ("obs/depth_in_metres", (20, 24), "f4"),
+            ("obs/depth_with_an_axis", (20, 24, 1), "f4"),
+            ("obs/rgb", (3, 20, 24), "f4"),
+        ]:
+            file[f"data/demo_0/{name}"] = random.integers(0, 256, (9, *row)).astype(dtype)
+    steps = history and {"obs": history}
+    options = {"stats": rlstats.fit(path, keys=fitted), "resize": (9, 7), "steps": steps}
+    found = Deployment(**options).normalize(rlstats.Loader(path, size, "obs", steps=steps).sample())
+    for name, values in rlstats.Loader(path, size, "obs", **options).sample().items():
+        np.testing.assert_array_equal(found[name], values, name, strict=True)
+
+
+@pytest.mark.parametrize("keys", [None, "*"])
+def test_next_observations_and_goals_do_not_pass_as_they_are(keys):
+    own = rlstats.fit(path := SAMPLE_DATA / "pendulum.hdf5", keys=keys)
+    stored, served = (rlstats.Loader(path, 4, n_step=1, stats=one).sample() for one in (None, own))
+    for name, values in Deployment(own).normalize(stored).items():
+        np.testing.assert_array_equal(values, served[name], name, strict=True)
+    with pytest.raises(RlstatsError, match="a call of its own for a goal"):
+        Deployment(own).normalize(stored | {"goal": stored["observations"]})
 
 
 def test_a_camera_without_statistics_can_be_scaled():
@@ -166,6 +199,10 @@ def test_a_pose_that_is_relative_to_itself(tmp_path, cache_home):
     options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 3}
     own = rlstats.fit(path, keys="observations", **options)
     served = next(iter(rlstats.Loader(path, 1, "observations", stats=own, shuffle=False)))["observations"][0]
+    with_goal = rlstats.Loader(
+        path, 4, "observations", stats=own, goals={"goal": rlstats.Goals(current=1)}
+    ).sample()
+    np.testing.assert_array_equal(with_goal["goal"], with_goal["observations"])
     live, poses = Deployment(own), episodes[0]["observations"][:3]
     np.testing.assert_array_equal(live.normalize({"observations": poses})["observations"], served)
     np.testing.assert_allclose(
