@@ -187,10 +187,8 @@ class Deployment:
 
     def _numbers(self, name: str, like: Any) -> Any:
         """Return the numbers that `apply_formula` takes, in the library and on the device of `like`."""
-        normalizer = self._normalizers[name]
-        return (
-            normalizer.numbers() if library_of(like) is np else like.new_tensor(normalizer.table()).unbind()
-        )
+        own = self._normalizers[name]
+        return own.numbers() if library_of(like) is np else like.new_tensor(own.table()).unbind()
 
     def _resized(self, name: str, values: Any) -> Any:
         """Return a camera's frames at the size that `resize` gives them, and any other entry as it is."""
@@ -302,7 +300,7 @@ class Deployment:
             state = _in_numpy(state).astype(np.float64)
         else:
             state = (xp.tensor(state) if isinstance(state, np.ndarray) else state).to(like.device, like.dtype)
-        offsets = key != name and _last_match(self._steps, key)
+        offsets = None if key == name else _last_match(self._steps, key)
         return self._step(key, state, offsets) if offsets else state
 
     def _row_axes(self, name: str) -> int:
@@ -378,15 +376,9 @@ def _trainers_formula(stats: Stats) -> dict[str, Any]:
 
 def _normalizers(stats: Stats, formula: Mapping[str, Any]) -> dict[str, Normalizer]:
     """Return a normalizer for each field that the loader would normalize, given the same formula."""
-    usual = (
-        with_role(stats, "reward")
-        if is_for_rewards(formula)
-        else [
-            name
-            for name in with_role(stats, "observation")
-            if np.dtype(stats[name].dtype).kind == "f" and not _is_camera(stats[name])
-        ]
-    )
+    floats = [name for name in with_role(stats, "observation") if np.dtype(stats[name].dtype).kind == "f"]
+    observed = [name for name in floats if not _is_camera(stats[name])]
+    usual = with_role(stats, "reward") if is_for_rewards(formula) else observed
     wanted = {name for name in stats if name in usual or is_singled_out(formula, name)}
     fitted = [
         Target(

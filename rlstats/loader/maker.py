@@ -45,7 +45,8 @@ class BatchMaker:
     ) -> None:
         dataset, design = slots.dataset, BatchDesign(slots, request)
         self._late, self._summed, self.recipe = design.late, design.summed, design.normalization
-        self.column_names = design.column_names
+        self.request, self.column_names, self.dataset_name = request, design.column_names, dataset.name
+        self.allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
         self._slots, self._scalars, folder = slots, design.scalars, cache_folder_of(dataset)
         self._row_lines = {"rows": batches.ROW} | {
             f"{name}_rows": batches.GOAL_LINES + 4 * number for number, name in enumerate(request.goals)
@@ -76,7 +77,7 @@ class BatchMaker:
         suspect = [view.name for view, own in views if len(own.nonfinite)]
         self._checked: list[str] = []
         """The arrays to check in each batch, since they may hold NaN or infinity."""
-        if not allows_nonfinite(request.nonfinite, request.stats):
+        if not self.allows_nonfinite:
             floats = [name for one, own in design.cameras.items() if one.dtype.kind == "f" for name in own]
             self._checked = suspect + floats
             if suspect and not drawn_by_index:
@@ -96,7 +97,7 @@ class BatchMaker:
 
     def _describe(self, row: int) -> str:
         (episode,), (step,) = self._slots.numbering.locate(np.array([row]))
-        return f"{self._slots.dataset.name}: row {row} (step {step} of the episode at position {episode})"
+        return f"{self.dataset_name}: row {row} (step {step} of the episode at position {episode})"
 
     def share(self, rank: int, ranks: int) -> None:
         self.picker.share(rank, ranks)

@@ -19,6 +19,7 @@ from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
 from rlstats.loader.design import Normalization
+from rlstats.loader.maker import BatchMaker
 from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formula
 from rlstats.loader.sequence import BatchSequence, Pending, random_key
 from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
@@ -68,7 +69,7 @@ def mix(
     shares = [Fraction(str(check_number("each weight", weight))) for weight in weights]
     if len(shares) != len(sources) or not any(shares):
         raise UsageError(f"weights needs a number for each of the {len(sources)} sources, not all zero.")
-    loaders = [source for source in sources if isinstance(source, BatchSequence)]
+    loaders = {i: source for i, source in enumerate(sources) if isinstance(source, BatchSequence)}
     if stats is not None and len(loaders) == len(sources):
         raise UsageError("these stats are for replay buffers, and there is none. Give each loader its own.")
     if (stats is not None or preset) and normalized:
@@ -78,19 +79,16 @@ def mix(
     formula = checked_formula(preset or DEFAULT_PRESET, parts) if preset or parts else None
     fitted = stats_for(None if stats is None else as_stats(stats), formula or {})
     renames = _checked_renames(rename, sources)
-    _refuse_other_orders(sources, renames)
-    recipes = [
-        _renamed_recipe(recipe, source._names, own)
-        for source, own in zip(sources, renames, strict=True)
-        if isinstance(source, BatchSequence) and (recipe := source._recipe)
-    ]
+    makers = [(loader._maker, renames[i]) for i, loader in loaders.items()]
+    _refuse_other_orders(makers)
+    recipes = [_renamed_recipe(maker.recipe, maker.names, own) for maker, own in makers if maker.recipe]
     if recipes and len(loaders) < len(sources) and fitted is None and not normalized:
         raise UsageError(
             "a loader normalizes its rows, but the replay buffer's would be left as they were pushed. Pass "
             "stats to mix if they are raw, or normalized=True if you normalize them before pushing. For a "
             "preset that needs no stats, pass that preset instead."
         )
-    is_lenient = nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
+    is_lenient = nonfinite is None and any(maker.allows_nonfinite for maker, _ in makers)
     live = BufferAdapter(fitted, formula, recipes, allows_nonfinite(nonfinite, fitted) or is_lenient)
     return MixedLoader(sources, [share / sum(shares) for share in shares], batch_size, seed, live, renames)
 
@@ -112,7 +110,7 @@ def _checked_renames(rename: Any, sources: list[MixedSource]) -> list[Renames]:
     for number, own in enumerate(renames):
         group = [sources[number]] if is_list else sources
         loaders = [source for source in group if isinstance(source, BatchSequence)]
-        known = [name for loader in loaders for name in loader._names]
+        known = [name for loader in loaders for name in loader._maker.names]
         for name in own:
             if {name, own[name]} & {"rows", "weights", "source"}:
                 raise UsageError("a mixture needs rows, weights and source as they are. Rename other arrays.")
@@ -121,14 +119,9 @@ def _checked_renames(rename: Any, sources: list[MixedSource]) -> list[Renames]:
     return [dict(own) for own in renames]
 
 
-def _refuse_other_orders(sources: list[MixedSource], renames: list[Renames]) -> None:
+def _refuse_other_orders(makers: list[tuple[BatchMaker, Renames]]) -> None:
     """Refuse loaders that have the same columns in different orders. Other robots may name theirs freely."""
-    named = [
-        (own.get(field, field), names)
-        for source, own in zip(sources, renames, strict=True)
-        if isinstance(source, BatchSequence)
-        for field, names in source._column_names.items()
-    ]
+    named = [(own.get(key, key), names) for maker, own in makers for key, names in maker.column_names.items()]
     for (field, names), (other, theirs) in itertools.combinations(dict.fromkeys(named), 2):
         if field == other and names and theirs and order_of(names, theirs):
             raise RlstatsError(
@@ -170,13 +163,14 @@ class MixedLoader(BatchSequence):
         renames: list[Renames],
     ) -> None:
         super().__init__(size, seed)
-        self._sources, self._shares, self._live, self._left_out = sources, shares, live, set[str]()
+        self._sources, self._shares, self._live, self._renames = sources, shares, live, renames
+        self._left_out: set[str] = set()
         self._loaders = {i: source for i, source in enumerate(sources) if isinstance(source, BatchSequence)}
         self._edges = list(itertools.accumulate(shares, initial=Fraction(0)))
-        self._gamma = next((s._gamma for s in self._loaders.values() if s._gamma is not None), None)
+        requests = [loader._maker.request for loader in self._loaders.values()]
+        self._gamma = next((request.gamma for request in requests if request.n_step), None)
         self._prioritized = any(map(_is_prioritized, sources))
         self._ahead = max((loader._ahead for loader in self._loaders.values()), default=0)
-        self._renames = renames
         self._seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
 
     def __len__(self) -> int:

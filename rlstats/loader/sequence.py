@@ -24,7 +24,7 @@ from rlstats.sampling.sampler import bad_state
 from rlstats.sampling.tree import check_count
 
 if TYPE_CHECKING:
-    from rlstats.loader.design import Normalization
+    from rlstats.loader.maker import BatchMaker
 
 T = TypeVar("T")
 Pending = Callable[[], Batch]
@@ -104,14 +104,8 @@ class BatchSequence(ABC):
     """Keeps a loader's or a mixture's position, in one process or across a DataLoader's workers."""
 
     _prioritized = False
-    _gamma: float | None = None
-    """The discount of its transitions, if it makes any."""
-    _recipe: Normalization | None = None
-    """How its batches are normalized, if they are."""
-    _allows_nonfinite = False
-    _names: Sequence[str] = ()
-    """The arrays of a loader's batch."""
-    _column_names: Mapping[str, tuple[str, ...] | None]
+    _maker: BatchMaker
+    """Only a loader has one."""
     _ahead = 0
     """How many batches are begun before they are asked for."""
 

@@ -42,7 +42,6 @@ from rlstats.loader.columns import Slots
 from rlstats.loader.maker import BatchMaker, prioritized_batch
 from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_sizes, checked_windows
 from rlstats.loader.sequence import BatchSequence, EpochOrder, Pending, group_place, own_place, random_key
-from rlstats.loader.tables import allows_nonfinite
 from rlstats.loader.workers import calling_iterator
 from rlstats.pairing import stats_for
 from rlstats.parallel.job import Progress
@@ -136,19 +135,15 @@ class Loader(BatchSequence):
         progress: Progress | None = None,
     ) -> None:
         super().__init__(order.batch_size, seed)
-        self._source, self._request, self._order = source, request, order
+        self._source, self._order = source, order
         self._index = source.data if isinstance(source.data, PriorityIndex) else None
-        self._prioritized, self._gamma = self._index is not None, request.gamma if request.n_step else None
-        self._allows_nonfinite = allows_nonfinite(request.nonfinite, request.stats)
+        self._prioritized = self._index is not None
         with contextlib.ExitStack() as stack:
-            slots = source.opened(request, stack)
-            self._name = slots.dataset.name
-            self._maker = BatchMaker(slots, request, self._prioritized, progress)
+            self._maker = BatchMaker(source.opened(request, stack), request, self._prioritized, progress)
             if self._maker.cameras:
                 stack.pop_all()  # The dataset stays open, for the frames.
                 self._ahead = _BATCHES_AHEAD + thread_count() // order.batch_size
-        self._names, self._column_names = self._maker.names, self._maker.column_names
-        self._places, self._recipe = self._maker.picker.places, self._maker.recipe
+        self._places = self._maker.picker.places
         self._maker.share(order.rank, order.ranks)
         self._awaits_group = order.is_automatic
 
@@ -156,9 +151,9 @@ class Loader(BatchSequence):
         return self._settled_order().batches(self._places)
 
     def __repr__(self) -> str:
-        order = self._settled_order()
+        order, maker = self._settled_order(), self._maker
         share = f", rank {order.rank} of {order.ranks}" if order.ranks > 1 else ""
-        return f"Loader({self._places:,} steps of {self._name}{share}: {', '.join(self._names)})"
+        return f"Loader({self._places:,} steps of {maker.dataset_name}{share}: {', '.join(maker.names)})"
 
     def update(self, rows: ArrayLike, priorities: ArrayLike) -> None:
         """Give rows new priorities in the index, which must be writable. Its `save` keeps them."""
@@ -182,7 +177,7 @@ class Loader(BatchSequence):
         order = self._settled_order()
         if calling_iterator():  # A worker is of its parent's rank, whatever its environment says.
             order = dataclasses.replace(order, is_automatic=False)
-        return _reopened, (self._source, self._request, order), self.__getstate__()
+        return _reopened, (self._source, self._maker.request, order), self.__getstate__()
 
     def _settled_order(self) -> EpochOrder:
         """Return the order, with the rank looked up again: a program may join its process group late."""

@@ -18,10 +18,10 @@ from rlstats.keywords import PATH, STATS, TEXT, given, takes_options
 from rlstats.selectors import Patterns, as_list, matching_names
 from rlstats.stats.weighted import parse_weights, require_one_each
 from rlstats.storage.guard import GuardedOutput, has_suffix
-from rlstats.trainers import READABLE, lerobot, trainer_format
+from rlstats.trainers import READABLE, groot, lerobot
 from rlstats.trainers.export import Export, is_transparent
-from rlstats.trainers.fields import FieldNames, Imported, assemble, pieces, remembered_columns
-from rlstats.trainers.lerobot import is_statistics_file
+from rlstats.trainers.fields import FieldNames, Imported, assembled, pieces, with_the_others
+from rlstats.trainers.formats import trainer_format
 
 
 @takes_options(MergeKeywords, output=PATH)
@@ -69,19 +69,15 @@ def export_stats(
     """
     writer, state_keys = trainer_format(to), as_list(options["state_keys"])
     actions, name, base = options["actions"], options["name"], options["base"]
-    for option, value in {
-        "actions": actions,
-        "name": name,
-        "base": base,
-        "state-key": state_keys or None,
-    }.items():
+    passed = {"actions": actions, "name": name, "base": base, "state-key": state_keys or None}
+    for option, value in passed.items():
         if value is not None and option not in writer.options:
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
     files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(options["group"])
     inputs = [*files, *input_paths(stats)]
     target = GuardedOutput(output, inputs, options["force"], functools.partial(_is_export, to))
     if to == "groot":
-        target = replace(target, path=writer.main_file(target.place))
+        target = replace(target, path=groot.main_file(target.place))
     target.check()
     # GR00T's files hold both kinds of action.
     if "actions" in writer.options and (actions or to != "groot"):
@@ -110,7 +106,7 @@ def export_stats(
 
 def _is_export(to: str, path: Path) -> bool:
     """Return whether a file is an earlier export in this format, which `force` may replace."""
-    if is_statistics_file(locate(path), to):
+    if lerobot.is_statistics_file(locate(path), to):
         return True
     if to not in READABLE:
         return has_suffix(".pkl" if to == "act" else f".{to}")(path)
@@ -184,20 +180,14 @@ def import_stats(
 
 def _renamed(found: Imported, asked: Mapping[str, FieldNames], trainer: str, label: str) -> Stats:
     """Return a trainer's statistics under the user's names, with the formula that each field had."""
-    theirs = Stats(
-        {field.name: field for field in found.fields}, origin={"formulas": found.formulas}, label=label
-    )
-    placed = {field for source in asked.values() for field, _ in pieces(theirs, source)}
-    sources = {name: name for name in theirs if name not in placed} | dict(asked)
-    fields = {name: assemble(theirs, name, source) for name, source in sources.items()}
-    formulas = {}
+    theirs = Stats(found.fields, origin={"formulas": found.formulas}, label=label)
+    sources = with_the_others(theirs, asked)
+    own, formulas = assembled(theirs, sources), {}
     for name, source in sources.items():
-        formula = found.formulas[pieces(theirs, source)[0][0]] | {
-            "columns": remembered_columns(theirs, source)
-        }
+        formula = found.formulas[pieces(theirs, source)[0][0]] | own.origin["formulas"][name]
         formulas[name] = {part: value for part, value in formula.items() if value is not None}
     episodes = {} if found.episodes is None else {"episodes": found.episodes}
-    return Stats(fields, origin={"imported_from": trainer, "formulas": formulas} | episodes, label=label)
+    return replace(own, origin={"imported_from": trainer, "formulas": formulas} | episodes)
 
 
 def load_fields(path: PathLike, keys: Patterns, exclude: Patterns, group: str | None = None) -> Stats:

@@ -38,6 +38,7 @@ class _Module(torch.nn.Module, Generic[T]):
     var: torch.Tensor
     shift: torch.Tensor
     divisor: torch.Tensor
+    _kind: Any
     _amount: str
     """The name of the buffer that says how much has been seen."""
 
@@ -47,9 +48,10 @@ class _Module(torch.nn.Module, Generic[T]):
         self._move(torch.empty(0).device)
 
     @classmethod
-    def _wrapping(cls, tracker: T) -> Self:
+    def from_stats(cls, stats: Stats | PathLike, key: str, **options: Any) -> Self:
+        """Carry on from a field of a fit. The options are those of RunningStats' or EwmaStats' method."""
         module = cls.__new__(cls)
-        _Module.__init__(module, tracker)
+        _Module.__init__(module, cls._kind.from_stats(stats, key, **options))
         return module
 
     def extra_repr(self) -> str:
@@ -63,29 +65,26 @@ class _Module(torch.nn.Module, Generic[T]):
 
     def normalize(self, values: torch.Tensor, clip: Any = PRESET_CLIP) -> torch.Tensor:
         """Normalize without updating. Gradients flow to `values` alone."""
-        wide = self._widened(values)
+        wide = self._checked(values).to(self.shift.dtype)
         # The clone lets a backward pass follow a later update, which rewrites the buffer.
         result = (wide - self.shift) / self.divisor.clone()
         bounds = self._tracker._formula.clip if clip is PRESET_CLIP else check_part("clip", clip)
         return _like(result if bounds == NO_CLIP else result.clamp(*bounds), values)
 
     def denormalize(self, values: torch.Tensor) -> torch.Tensor:
-        return _like(self._widened(values) * self.divisor.clone() + self.shift, values)
+        wide = self._checked(values).to(self.shift.dtype)
+        return _like(wide * self.divisor.clone() + self.shift, values)
 
-    def _widened(self, values: torch.Tensor) -> torch.Tensor:
-        self._check(values)
-        return values.to(self.shift.dtype)
-
-    def _check(self, values: torch.Tensor) -> None:
+    def _checked(self, values: torch.Tensor) -> torch.Tensor:
         if not isinstance(values, torch.Tensor) or values.is_complex():
             raise RlstatsError("a torch normalizer takes a tensor of real numbers. Use torch.as_tensor.")
         self._tracker._check_shape(tuple(values.shape))
+        return values
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(self, values: torch.Tensor) -> None:
         """Count one sample, or samples along any leading axes, whatever the mode."""
-        self._check(values)
-        if values.numel():
+        if self._checked(values).numel():
             batch = _moments_of(values.detach().reshape(-1, self.mean.numel()))
             with self._tracker.lock:
                 self._tracker._absorb(batch)
@@ -147,22 +146,17 @@ class RunningNormalizer(_Module[RunningStats]):
     """Normalizes by exact running statistics. Its buffers are `count`, `mean` and `var`."""
 
     count: torch.Tensor
-    _amount = "count"
+    _kind, _amount = RunningStats, "count"
 
     def __init__(self, shape: ShapeLike = (), *, preset: str = DEFAULT_PRESET, **parts: Any) -> None:
         super().__init__(RunningStats(shape, preset=preset, **parts))
-
-    @classmethod
-    def from_stats(cls, stats: Stats | PathLike, key: str, **options: Any) -> Self:
-        """Carry on from a field of a fit. The options are those of `RunningStats.from_stats`."""
-        return cls._wrapping(RunningStats.from_stats(stats, key, **options))
 
 
 class EwmaNormalizer(_Module[EwmaStats]):
     """Normalizes by debiased moving statistics. Its buffers are `total_weight`, `mean` and `var`."""
 
     total_weight: torch.Tensor
-    _amount = "total_weight"
+    _kind, _amount = EwmaStats, "total_weight"
 
     def __init__(
         self,
@@ -174,11 +168,6 @@ class EwmaNormalizer(_Module[EwmaStats]):
         **parts: Any,
     ) -> None:
         super().__init__(EwmaStats(shape, beta, per_element=per_element, preset=preset, **parts))
-
-    @classmethod
-    def from_stats(cls, stats: Stats | PathLike, key: str, **options: Any) -> Self:
-        """Carry on from a field of `fit --ewma`. The options are those of `EwmaStats.from_stats`."""
-        return cls._wrapping(EwmaStats.from_stats(stats, key, **options))
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

@@ -32,6 +32,7 @@ from rlstats.trainers.fields import (
     pieces,
     remembered_columns,
     row_shape,
+    with_the_others,
 )
 
 Fields = Mapping[str, FieldStats]
@@ -90,9 +91,7 @@ class Export:
 
     def renamed(self, defaults: Mapping[str, str] | None = None) -> dict[str, FieldStats]:
         """Fill a format that takes any names: the user's, and the `defaults` for all other fields."""
-        defaults = {name: name for name in self.stats} if defaults is None else defaults
-        placed = {field for source in self.asked.values() for field, _ in pieces(self.stats, source)}
-        sources = {name: field for name, field in defaults.items() if field not in placed} | dict(self.asked)
+        sources = with_the_others(self.stats, self.asked, defaults)
         return {name: self.take(name, source) for name, source in sources.items()}
 
     def normalizers(self, fields: Fields, defaults: Mapping[str, str]) -> dict[str, Normalizer]:

@@ -75,6 +75,15 @@ def pieces(stats: Stats, source: FieldNames) -> list[tuple[str, str | None]]:
     return [(match[1], match[2]) if match else (word, None) for word, match in zip(words, found, strict=True)]
 
 
+def with_the_others(
+    stats: Stats, asked: Mapping[str, FieldNames], defaults: Mapping[str, str] | None = None
+) -> dict[str, FieldNames]:
+    """Return the sources that were asked for, after all other fields under their own or `defaults` names."""
+    placed = {field for source in asked.values() for field, _ in pieces(stats, source)}
+    usual = {name: name for name in stats} if defaults is None else defaults
+    return {**{name: field for name, field in usual.items() if field not in placed}, **asked}
+
+
 def assemble(stats: Stats, name: str, source: FieldNames) -> FieldStats:
     """Return the field that `source` describes, under a new name. Joined or cut fields come out flat."""
     parts = [(stats[field], columns) for field, columns in pieces(stats, source)]
@@ -185,14 +194,13 @@ class Imported:
     """What a trainer's file holds."""
 
     def __init__(self) -> None:
-        self.fields: list[FieldStats] = []
+        self.fields: dict[str, FieldStats] = {}
         self.formulas: dict[str, dict[str, Any]] = {}
         """For each field, the `preset` and parts that give the trainer's numbers, in its default mode."""
         self.episodes: int | None = None
 
     def add(self, field: FieldStats, **formula: Any) -> None:
-        self.fields.append(field)
-        self.formulas[field.name] = formula
+        self.fields[field.name], self.formulas[field.name] = field, formula
 
 
 def read_field(

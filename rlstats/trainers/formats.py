@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstats.aliases import Floats, Json
-from rlstats.errors import RlstatsError, UsageError, log, printable, some
-from rlstats.files.location import Location
+from rlstats.errors import RlstatsError, UsageError, log, printable, some, suggest
 from rlstats.files.places import unpinned
 from rlstats.formats.field_json import numbers, whole
 from rlstats.selectors import matches, without_version
@@ -341,14 +340,12 @@ class TrainerFormat(NamedTuple):
     """For the formats in `READABLE`, it takes a parsed document and `--name`, and returns `Imported`."""
     options: tuple[str, ...] = ("actions",)
     """The options of `export` that it takes."""
-    main_file: Callable[[Location], Location] = lambda output: output
-    """Returns the file that an output stands for."""
 
 
 FORMATS = {
     "lerobot": TrainerFormat(lerobot.write, lerobot.read, ("actions", "base")),
     "openpi": TrainerFormat(_write_openpi, _read_openpi),
-    "groot": TrainerFormat(groot.write, groot.read, ("actions", "name", "state-key"), groot.main_file),
+    "groot": TrainerFormat(groot.write, groot.read, ("actions", "name", "state-key")),
     "openvla": TrainerFormat(_write_openvla, partial(_read_octo, preset="openvla"), ("actions", "name")),
     "octo": TrainerFormat(_write_octo, _read_octo, ("actions", "name")),
     "robomimic": TrainerFormat(_write_robomimic, _read_robomimic),
@@ -357,3 +354,9 @@ FORMATS = {
     "npz": TrainerFormat(_write_npz),
     "csv": TrainerFormat(_write_csv),
 }
+
+
+def trainer_format(name: str) -> TrainerFormat:
+    if name not in FORMATS:
+        raise UsageError(f"there is no format {name!r}. {suggest(name, FORMATS)}")
+    return FORMATS[name]

@@ -19,25 +19,10 @@ from rlstats.files.location import Location
 from rlstats.files.places import read_json
 from rlstats.pairing import derivation_of
 from rlstats.stats.field import FieldStats
+from rlstats.trainers import lerobot
 from rlstats.trainers.export import Export, Fields, json_bytes, quantile_keys, statistic
 from rlstats.trainers.fields import Imported, along_last_axis, chosen_record, read_field, row_shape
-from rlstats.trainers.lerobot import (
-    FINGERPRINTS,
-    INFO,
-    RELATIVE,
-    WHOLE,
-    entries_of,
-    feature_entry,
-    holds,
-    in_target_order,
-    meta_folders,
-    read_feature,
-    read_statistics,
-    reading,
-    takes_fingerprints,
-    target_names,
-    updated,
-)
+from rlstats.trainers.lerobot import FINGERPRINTS, INFO, RELATIVE, WHOLE, entries_of, holds, reading
 
 _KEYS = ("mean", "std", "min", "max", "q01", "q99")
 _FEATURES = {"state": "observation.state", "action": "action"}
@@ -56,13 +41,13 @@ def main_file(output: Location) -> Location:
 
 
 def write(export: Export) -> bytes:
-    meta, *others = meta_folders(export) or [None]
+    meta, *others = lerobot.meta_folders(export) or [None]
     if meta is None or others:
         raise RlstatsError(
             f"GR00T's files belong to one dataset, whose meta/info.json they cite, and {export.stats.label} "
             "does not lead to one. Write into that folder: -o DATASET/meta."
         )
-    fields = in_target_order(export, export.renamed(), target_names(export))
+    fields = lerobot.in_target_order(export, export.renamed(), lerobot.target_names(export))
     export.refuse_formula(fields)
     origins, export.written, relative = export.written, {}, dict[str, tuple[Json, Json]]()
     for name, field in fields.items():
@@ -81,14 +66,14 @@ def write(export: Export) -> bytes:
 
 def _with_entries(meta: Location, name: str, entries: Mapping[str, tuple[Json, Json]]) -> Json:
     """Return the dataset's own file with new entries, each given as statistics and the settings to hash."""
-    kept = read_statistics(meta.child(name)) if holds(meta, name) else {}
+    kept = lerobot.read_statistics(meta.child(name)) if holds(meta, name) else {}
     with reading(meta.child(name), "GR00T's statistics"):
         kept, fingerprints = entries_of(kept), {**kept.get(FINGERPRINTS, {})}
     for key, (_, settings) in entries.items():
         text = json.dumps(settings, sort_keys=True, separators=(",", ":"))
         fingerprints[key] = f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
     statistics = {key: entry for key, (entry, _) in entries.items()}
-    return updated(kept, statistics, meta.child(name)) | {FINGERPRINTS: fingerprints}
+    return lerobot.updated(kept, statistics, meta.child(name)) | {FINGERPRINTS: fingerprints}
 
 
 def _absolute_document(export: Export, meta: Location, fields: Fields, origins: Mapping[str, str]) -> Json:
@@ -107,7 +92,7 @@ def _absolute_document(export: Export, meta: Location, fields: Fields, origins: 
                 "on that dataset, or correct the file."
             )
         # LeRobot reads the same file, and needs the count and its other quantiles.
-        entry = feature_entry(field, [*_KEYS, *quantile_keys(field)])
+        entry = lerobot.feature_entry(field, [*_KEYS, *quantile_keys(field)])
         entries[name] = entry, {"feature": name, "dtype": features[name]["dtype"], "shape": shape}
         export.written[name] = origins[name]
     if not entries:
@@ -116,7 +101,7 @@ def _absolute_document(export: Export, meta: Location, fields: Fields, origins: 
             "dataset, or rename fields with --field FEATURE=FIELD."
         )
     document = _with_entries(meta, WHOLE, entries)
-    if not takes_fingerprints(meta):
+    if not lerobot.takes_fingerprints(meta):
         log.warning("GR00T reads datasets of version 2 only. Once this one is converted, export again")
         return entries_of(document)
     if lacking := [name for name in shapes if name not in document[FINGERPRINTS]]:
@@ -193,23 +178,25 @@ def _relative_entries(
 
 def read(document: Json, name: str | None) -> Imported:
     """Read either file of a dataset, or a checkpoint's statistics.json."""
-    entries, fields, found = entries_of(document), list[FieldStats](), Imported()
+    entries, found = entries_of(document), Imported()
+
+    def add(field: FieldStats) -> None:
+        # Whatever its settings, GR00T scales relative actions by their minimum and maximum.
+        found.add(field, preset="groot-minmax" if field.per_step or not field.quantiles else "groot")
+
     if all("mean" in entry for entry in entries.values()):
         for key, entry in entries.items():
             per_step = np.ndim(entry["mean"]) == 2
-            fields += [
-                read_field(key, entry, "action", per_step=True) if per_step else read_feature(key, entry)
-            ]
+            add(
+                read_field(key, entry, "action", per_step=True)
+                if per_step
+                else lerobot.read_feature(key, entry)
+            )
     elif all("state" in record or "action" in record for record in entries.values()):
         record = chosen_record(entries, name, "embodiment")
         for section, role in _SECTIONS.items():
             for group, entry in entries_of(record.get(section, {})).items():
-                fields += [
-                    read_field(f"{section}.{group}", entry, role, per_step=np.ndim(entry["mean"]) == 2)
-                ]
+                add(read_field(f"{section}.{group}", entry, role, per_step=np.ndim(entry["mean"]) == 2))
     else:
         raise KeyError("mean")
-    for field in fields:
-        # Whatever its settings, GR00T scales relative actions by their minimum and maximum.
-        found.add(field, preset="groot-minmax" if field.per_step or not field.quantiles else "groot")
     return found
