@@ -19,6 +19,7 @@ from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.loader.columns import digest_of
 from rlstats.loader.design import Normalization
+from rlstats.loader.maker import BatchMaker
 from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formula
 from rlstats.loader.sequence import BatchSequence, Pending, random_key
 from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
@@ -27,6 +28,7 @@ from rlstats.sampling.buffer import PrioritizedReplayBuffer
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.selectors import matches
+from rlstats.stats.naming import order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer, aligned_empty
 from rlstats.stats.presets import DEFAULT_PRESET
 
@@ -67,7 +69,7 @@ def mix(
     shares = [Fraction(str(check_number("each weight", weight))) for weight in weights]
     if len(shares) != len(sources) or not any(shares):
         raise UsageError(f"weights needs a number for each of the {len(sources)} sources, not all zero.")
-    loaders = [source for source in sources if isinstance(source, BatchSequence)]
+    loaders = {i: source for i, source in enumerate(sources) if isinstance(source, BatchSequence)}
     if stats is not None and len(loaders) == len(sources):
         raise UsageError("these stats are for replay buffers, and there is none. Give each loader its own.")
     if (stats is not None or preset) and normalized:
@@ -77,18 +79,16 @@ def mix(
     formula = checked_formula(preset or DEFAULT_PRESET, parts) if preset or parts else None
     fitted = stats_for(None if stats is None else as_stats(stats), formula or {})
     renames = _checked_renames(rename, sources)
-    recipes = [
-        _renamed_recipe(recipe, source._names, own)
-        for source, own in zip(sources, renames, strict=True)
-        if isinstance(source, BatchSequence) and (recipe := source._recipe)
-    ]
+    makers = [(loader._maker, renames[i]) for i, loader in loaders.items()]
+    _refuse_other_orders(makers)
+    recipes = [_renamed_recipe(maker.recipe, maker.names, own) for maker, own in makers if maker.recipe]
     if recipes and len(loaders) < len(sources) and fitted is None and not normalized:
         raise UsageError(
             "a loader normalizes its rows, but the replay buffer's would be left as they were pushed. Pass "
             "stats to mix if they are raw, or normalized=True if you normalize them before pushing. For a "
             "preset that needs no stats, pass that preset instead."
         )
-    is_lenient = nonfinite is None and any(loader._allows_nonfinite for loader in loaders)
+    is_lenient = nonfinite is None and any(maker.allows_nonfinite for maker, _ in makers)
     live = BufferAdapter(fitted, formula, recipes, allows_nonfinite(nonfinite, fitted) or is_lenient)
     return MixedLoader(sources, [share / sum(shares) for share in shares], batch_size, seed, live, renames)
 
@@ -110,13 +110,24 @@ def _checked_renames(rename: Any, sources: list[MixedSource]) -> list[Renames]:
     for number, own in enumerate(renames):
         group = [sources[number]] if is_list else sources
         loaders = [source for source in group if isinstance(source, BatchSequence)]
-        known = [name for loader in loaders for name in loader._names]
+        known = [name for loader in loaders for name in loader._maker.names]
         for name in own:
             if {name, own[name]} & {"rows", "weights", "source"}:
                 raise UsageError("a mixture needs rows, weights and source as they are. Rename other arrays.")
             if name not in known and len(loaders) == len(group):
                 raise UsageError(f"there is no array {name!r} to rename. {suggest(name, known)}")
     return [dict(own) for own in renames]
+
+
+def _refuse_other_orders(makers: list[tuple[BatchMaker, Renames]]) -> None:
+    """Refuse loaders that have the same columns in different orders. Other robots may name theirs freely."""
+    named = [(own.get(key, key), names) for maker, own in makers for key, names in maker.column_names.items()]
+    for (field, names), (other, theirs) in itertools.combinations(dict.fromkeys(named), 2):
+        if field == other and names and theirs and order_of(names, theirs):
+            raise RlstatsError(
+                f"the columns of {field} are {some(names)} in one source, but {some(theirs)} in another. "
+                f"Store them in one order, or exclude {field}."
+            )
 
 
 def _renamed_recipe(recipe: Normalization, names: Sequence[str], renames: Renames) -> Normalization:
@@ -152,13 +163,14 @@ class MixedLoader(BatchSequence):
         renames: list[Renames],
     ) -> None:
         super().__init__(size, seed)
-        self._sources, self._shares, self._live, self._left_out = sources, shares, live, set[str]()
+        self._sources, self._shares, self._live, self._renames = sources, shares, live, renames
+        self._left_out: set[str] = set()
         self._loaders = {i: source for i, source in enumerate(sources) if isinstance(source, BatchSequence)}
         self._edges = list(itertools.accumulate(shares, initial=Fraction(0)))
-        self._gamma = next((s._gamma for s in self._loaders.values() if s._gamma is not None), None)
+        requests = [loader._maker.request for loader in self._loaders.values()]
+        self._gamma = next((request.gamma for request in requests if request.n_step), None)
         self._prioritized = any(map(_is_prioritized, sources))
         self._ahead = max((loader._ahead for loader in self._loaders.values()), default=0)
-        self._renames = renames
         self._seeds = [source._seed if isinstance(source, BatchSequence) else 0 for source in sources]
 
     def __len__(self) -> int:
@@ -226,10 +238,10 @@ class MixedLoader(BatchSequence):
         parts = {i: part() for i, part in pending.items()}
         parts |= {i: _renamed(parts[i], self._renames[i]) for i in self._loaders.keys() & parts.keys()}
         source, places = _interleaved(counts)
-        batch = {"source": source.copy()}
+        batch, leader = {"source": source.copy()}, min(self._loaders.keys() & parts.keys() or parts)
         for name in self._common_names(parts):
             arrays = {i: np.asarray(part[name]) for i, part in parts.items()}
-            batch[name] = _joined(name, arrays, places, sum(counts))
+            batch[name] = _joined(name, arrays, places, leader)
         return batch
 
     def _part(self, index: int, n: int, key: int, number: int) -> Pending:
@@ -270,16 +282,23 @@ def _interleaved(counts: tuple[int, ...]) -> tuple[Ints, list[Ints]]:
     return source, [np.flatnonzero(source == number) for number in range(len(counts))]
 
 
-def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], n: int) -> NDArray[Any]:
-    """Interleave the sources' arrays. The first sets the shape of single numbers and the width of floats."""
-    first = next(iter(arrays.values()))
+def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], leader: int) -> NDArray[Any]:
+    """Interleave the sources' arrays. The `leader` sets the shape of single numbers."""
     shapes = {i: array.shape[1:] for i, array in arrays.items()}
     if len(set(shapes.values())) > 1 and any(math.prod(shape) != 1 for shape in shapes.values()):
         raise RlstatsError(f"the sources' rows of {name} differ in shape: {shapes}. Make them alike.")
-    dtype = first.dtype if first.dtype.kind == "f" else np.result_type(*arrays.values())
-    out = (np.empty if dtype.hasobject else aligned_empty)((n, *first.shape[1:]), dtype)
+    dtypes, row = [array.dtype for array in arrays.values()], shapes[leader]
+    dtype = np.result_type(*dtypes)
+    if len(set(dtypes)) > 1 and dtype.kind == "f":
+        if np.uint8 in dtypes and len(row) > 1:
+            raise RlstatsError(
+                f"{name} holds bytes in one source and floats in another, which are on different scales. "
+                "Give both one scale, as with the preset affine and multiply=1/255 for the bytes."
+            )
+        dtype = np.promote_types(next((one for one in dtypes if one.kind == "f"), dtype), np.float32)
+    out = (np.empty if dtype.hasobject else aligned_empty)((sum(map(len, places)), *row), dtype)
     for i, array in arrays.items():
-        out[places[i]] = array.reshape(-1, *first.shape[1:])
+        out[places[i]] = array.reshape(-1, *row)
     return out
 
 
