@@ -7,6 +7,7 @@ import copy
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -179,7 +180,9 @@ class Field:
         return (self.uneven or pickled) and self.role in ("info", "metadata")
 
 
-_OPEN_STORES = 64
+# All datasets of a process share this many. A store may hold two descriptors, and macOS allows 256.
+_OPEN_STORES, _STORES_LOCK = 64, threading.RLock()
+_STORES_OF_ALL = weakref.WeakValueDictionary[int, collections.OrderedDict[int, Store]]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,7 +259,6 @@ class Dataset:
         """Whether its arrays lie in several local files, at the addresses that they have."""
         self.part_episodes: Ints = np.bincount(self.episodes.part, minlength=len(self.part_names))
         self._stores = collections.OrderedDict[int, Store]()
-        self._lock = threading.Lock()
         self._untrimmed: Dataset | None = None
 
     @property
@@ -369,14 +371,16 @@ class Dataset:
 
     def store(self, source: int) -> Store:
         """Return a source's store. Only the latest few stay open, whatever the number of files."""
-        with self._lock:
+        with _STORES_LOCK:
             if source in self._stores:
                 self._stores.move_to_end(source)
                 return self._stores[source]
         store = open_store(self.sources[source].location, self.sources[source].kind)
-        with self._lock:
-            if len(self._stores) >= _OPEN_STORES:
-                self._stores.popitem(last=False)
+        with _STORES_LOCK:
+            _STORES_OF_ALL[id(self._stores)] = self._stores
+            every = list(_STORES_OF_ALL.values())
+            while sum(map(len, every)) >= _OPEN_STORES and len(fullest := max(every, key=len)) > 1:
+                fullest.popitem(last=False)
             return self._stores.setdefault(source, store)
 
     def store_of_part(self, part: int) -> Store:
@@ -439,8 +443,11 @@ class Dataset:
         return [path for source in self.sources for path in (source.location, *source.linked_files)]
 
     def close(self) -> None:
-        while self._stores:
-            self._stores.popitem()[1].close()
+        with _STORES_LOCK:
+            stores = list(self._stores.values())
+            self._stores.clear()
+        for store in stores:
+            store.close()
 
     def __enter__(self) -> Dataset:
         return self

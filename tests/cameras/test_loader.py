@@ -292,3 +292,12 @@ def test_frames_in_memory_are_served_as_they_were_when_the_loader_was_made():
     loader = rlstats.Loader([{"observations": frames, "actions": np.ones((6, 2)), "rewards": np.arange(6.0)}])
     frames[:] = 0
     assert np.array_equal(epoch(loader)["observations"], scene(6))
+
+
+def test_the_loaders_of_a_process_share_their_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.datasets.dataset._OPEN_STORES", 8)
+    key = in_aloha(tmp_path / "many", [[still(scene(1, size=16)[0], "PNG")] * 3] * 12)
+    loaders = [rlstats.Loader(tmp_path / "many", 36, key, resize=(8, size)) for size in (6, 7, 8)]
+    assert [len(epoch(loader)[key]) for loader in loaders] == [36] * 3
+    opened = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    assert 0 < sum(path.startswith(str(tmp_path / "many")) for path in opened) <= 2 * 8

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 from contextlib import closing
 
 import h5py
@@ -242,3 +243,16 @@ def test_a_harmed_file_among_many_is_named(tmp_path, compiled, save, harm):
             victim.unlink()
         with pytest.raises(RlstatsError, match=victim.name):
             stream.read(0, stream.rows)
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_too_many_open_files_are_not_taken_for_damage(tmp_path, spare):
+    path, limits = write_minari(tmp_path / "a.h5", [3]), resource.getrlimit(resource.RLIMIT_NOFILE)
+    store, lowest = Hdf5Store(locate(path)), os.open(path, os.O_RDONLY)
+    os.close(lowest)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest + spare, limits[1]))
+    try:
+        with pytest.raises(RlstatsError, match="ulimit -n"):
+            store.attributes("episode_0")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -45,7 +45,7 @@ def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
             )
         elif "flag values don't match" in text:
             cause = "is open in this program, with other settings for its lock. Close it first."
-        elif error.errno in (errno.EACCES, errno.ENOENT):
+        elif error.errno in (errno.EACCES, errno.ENOENT, errno.EMFILE):
             cause = f"does not open: {explain_os_error(OSError(error.errno, os.strerror(error.errno)))}"
         else:
             cause = f"does not open as HDF5 ({text}). Restore it from a good copy."

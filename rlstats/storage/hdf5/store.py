@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import math
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints, Shape
-from rlstats.errors import RlstatsError
+from rlstats.errors import RlstatsError, explain_os_error
 from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Location
 from rlstats.files.threads import stop_if_asked
@@ -89,6 +90,8 @@ class Hdf5Store(Store):
         except (*H5_ERRORS, SystemError) as error:
             if isinstance(error.__cause__, KeyboardInterrupt):  # It arrived inside a callback of h5py's.
                 raise error.__cause__ from None
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                raise RlstatsError(f"cannot read {self.location}: {explain_os_error(error)}") from error
             message = f"{self.location} is damaged ({error}). Restore it from a good copy."
             raise RlstatsError(message) from error
 
