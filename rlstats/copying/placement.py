@@ -25,7 +25,7 @@ from rlstats.storage.zarr.keys import is_litter
 # A conversion loses nothing with these files. It keeps what they say as attributes, or they only tell how
 # the input is stored, or they hold statistics of the values as they were.
 _RESTATED = {
-    "lerobot": r"meta/((info|rlstats(_origin)?)\.json|tasks\.(jsonl|parquet)|(\w+_)?stats\.jsonl?)",
+    "lerobot": r"meta/((info|rlstats(_origin)?)\.json|tasks\.(jsonl|parquet)|(\w+_)?(stats|pixels)\.jsonl?)",
     "minari": r"[0-9]+/metadata\.json",
     "rlds": r"dataset_info\.json|features\.json|dataset_statistics\w*\.json",
 }

@@ -47,6 +47,11 @@ class Packets(NamedTuple):
     file_frames: int
     """All frames of the file if it is timed as LeRobot times its own, and else 0."""
 
+    @property
+    def identity(self) -> str:
+        """What is equal for clips that decode alike, in whichever file they lie."""
+        return f"{self.size}-{self.checksum:08x}-{crc32(self.setup.encode()):08x}"
+
 
 def find_clips(file: Location, wanted: Sequence[Floats], fps: float) -> list[Packets | None]:
     """Return the clip that shows each run of seconds in a file, or None where it needs other packets."""

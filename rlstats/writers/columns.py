@@ -164,6 +164,11 @@ def _column(
     which, by_source = has.argmax(axis=0), [names_by_source(dataset, one) for one in fields]
     pairs, numbers = np.unique(np.stack([which, kept.sources], axis=1), axis=0, return_inverse=True)
     places = [(i, str(dataset.sources[source].location)) for i, source in pairs.tolist()]
+    is_named = any(by_source[i].get(place) for i, place in places)
+    # Next observations are seldom named, and have to be put in the order of their observations.
+    for own, one in zip(by_source, fields, strict=True):
+        earlier = names_by_source(dataset, dataset.fields[one.next_of]) if one.next_of else {}
+        own.update({place: theirs for place, theirs in earlier.items() if not own.get(place)})
     columns = matched_names(field.name, {place: by_source[i].get(place) for i, place in places})
 
     @functools.cache
@@ -181,7 +186,7 @@ def _column(
         min(one.final_rows for one in fields),
         lambda episode: readers[which[episode]],
         names.get(field.next_of or ""),
-        columns,
+        columns if is_named else None,
         changes[field.name].change if field.name in changes else None,
         field.name,
     )

@@ -181,11 +181,30 @@ def _add_array(
     elif len(positions) > 1 and values.shape[:1] == (len(positions),):
         tables = zip(_tables_of(table.length[positions]), _tables_of(kept.lengths), strict=True)
         anew = next((new.astype(values.dtype) for old, new in tables if np.array_equal(values, old)), None)
+        if anew is None and _may_be_by_column(recording, name, positions):
+            shared.arrays[name] = values
+            return
         for i in kept.among(positions):
             row = values[kept.episodes[i] - positions.start, ...] if anew is None else anew[i, ...]
             recording.episode_extras[i].arrays[name] = row
     else:
         shared.arrays[name] = values
+
+
+def _may_be_by_column(recording: Recording, name: str, positions: range) -> bool:
+    """Return whether a field has as many columns as there are episodes, as with the limits of 7 joints.
+
+    The array is then kept whole. That is right either way only if the copy has just these episodes.
+    """
+    kept, count = recording.kept, len(positions)
+    fields = (f for f in kept.dataset.fields.values() if f.per_step and f.kind == "numeric")
+    alike = next((field.name for field in fields if field.row_shape[-1:] == (count,)), None)
+    if alike and not len(kept.among(positions)) == len(kept) == count:
+        recording.losses.append(
+            f"{name}: its {count} rows may be for the episodes or for the columns of {alike}. It is kept "
+            "whole, so its rows do not follow the episodes."
+        )
+    return bool(alike)
 
 
 def _tables_of(lengths: NDArray[Any]) -> list[NDArray[Any]]:
@@ -202,8 +221,14 @@ def _small(recording: Recording, store: Store, array: Array) -> NDArray[Any] | N
         recording.losses.append(f"{array.path} in {store.location}: {cause}.")
         return None
     values = np.asarray(store.read_whole(array))
-    cells = (cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in values.flat)
-    return np.array(list(cells), object).reshape(values.shape) if is_text else values
+    try:
+        cells = (
+            [cell.decode() if isinstance(cell, bytes) else cell for cell in values.flat] if is_text else []
+        )
+    except UnicodeDecodeError:
+        recording.losses.append(f"{array.path} in {store.location}: its bytes are not UTF-8 text.")
+        return None
+    return np.array(cells, object).reshape(values.shape) if is_text else values
 
 
 def _share(recording: Recording, shared: dict[int, Extras]) -> None:

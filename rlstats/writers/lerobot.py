@@ -23,6 +23,7 @@ from rlstats.tuning import TUNING
 from rlstats.writers import lerobot_stats
 from rlstats.writers.lerobot_cameras import CameraWriter, is_picture
 from rlstats.writers.lerobot_meta import DATA_FILE_BYTES, Meta
+from rlstats.writers.lerobot_source import COUNTS
 from rlstats.writers.origin import to_json
 from rlstats.writers.recording import Column, Recording, Target, Work
 from rlstats.writers.steps import runs_of
@@ -139,6 +140,8 @@ def _write(recording: Recording, work: Work, version: int) -> None:
     def write_statistics() -> None:
         of_cameras = {name: camera.statistics(range(len(lengths))) for name, camera in cameras.items()}
         meta.write_text("stats.json", to_json(of_numbers | of_cameras))
+        if counts := [pair for camera in cameras.values() for pair in camera.counts_by_clip().items()]:
+            meta.write_text(COUNTS, "".join(f"{json.dumps({'clip': a, 'counts': b})}\n" for a, b in counts))
 
     costs = [int(sizes[batch.start : batch.stop].sum()) for batch in batches]
     finite = work.journal.run("data", "writing", costs, write_batch, bytes_each=8 * TUNING.copy_block_bytes)

@@ -6,6 +6,7 @@ frames or those of a lossless copy that would have to be encoded, becomes pictur
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -19,16 +20,18 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints, Json
 from rlstats.datasets.names import stored_info
-from rlstats.errors import counted
+from rlstats.errors import RlstatsError, counted
 from rlstats.files.location import Location
 from rlstats.files.places import locate
+from rlstats.formats.jsonfile import pack, unpack
 from rlstats.storage.base import BYTES, VideoIndex
 from rlstats.storage.frames import Frame
 from rlstats.storage.writer import object_array
+from rlstats.trainers.lerobot import _pooled as pooled
 from rlstats.writers.clips import Packets, find_clips, write_clips
 from rlstats.writers.encoding import ENCODERS, as_picture, channels_last, encoded, encoder_settings
-from rlstats.writers.lerobot_source import stored_statistics
-from rlstats.writers.lerobot_stats import KEYS, Histogram, is_sound, pooled
+from rlstats.writers.lerobot_source import stored_counts, stored_statistics
+from rlstats.writers.lerobot_stats import KEYS, Histogram, is_sound
 from rlstats.writers.recording import Column, Recording, Work
 from rlstats.writers.steps import FieldReader
 
@@ -77,11 +80,14 @@ class CameraWriter:
         self._video_index = functools.lru_cache(maxsize=4)(lambda store, array: store.video_index(array))
         first = next(self._frames(0))
         self.column, self.shape, self._dtype = column, first.shape, first.dtype
-        self._depths = self._footage(0).videos.depths if self._is_filmed(0) else None
+        self._depths = self._shared_depths()
         self.places: list[tuple[int, int]] = []
         """For each episode, the number of its video and its first frame there. Empty for pictures."""
         self.details: Json = {"is_depth_map": True, "depth_unit": "mm"} if self._dtype == np.uint16 else {}
         """The feature's `info`."""
+        self._clips: Clips = {}
+        self._counts: dict[int, str] = {}
+        """By episode, its packed `Histogram.counts`. An episode has either those or inherited statistics."""
         self._inherited: dict[int, Json] = {}
 
     def write(self, path_of: Callable[[int], Path], one_file_each: bool) -> None:
@@ -101,8 +107,25 @@ class CameraWriter:
         clips = {episode: (file, clip) for episode, (file, clip) in clips.items() if clip.codec == codec}
         settings = encoder_settings(codec, is_depth)
         self._describe(settings, len(self._episodes) - len(clips))
-        self._inherit(list(clips))
-        self._join(clips | self._measure(clips, settings), path_of, one_file_each)
+        if not self._work.measures_cameras:
+            self._recall(clips)
+            self._inherit([episode for episode in clips if episode not in self._counts])
+        self._clips = clips | self._measure(clips, settings)
+        self._join(path_of, one_file_each)
+
+    def _shared_depths(self) -> Floats | None:
+        """Return the distance that each code of a depth video stands for. A feature has one such table."""
+        kept, firsts = self._kept, np.unique(self._kept.sources, return_index=True)[1].tolist()
+        tables = [self._footage(i).videos.depths if self._is_filmed(i) else None for i in firsts]
+        for episode, table in zip(firsts, tables, strict=True):
+            if not np.array_equal(np.asarray(table), np.asarray(tables[0])):
+                one, other = (kept.dataset.sources[kept.sources[i]].location for i in (0, episode))
+                raise RlstatsError(
+                    f"{self.column.made_from} has one range or unit of depth in {one} and another in "
+                    f"{other}, and LeRobot has room for one. Keep the datasets apart, or pass --exclude "
+                    f"{self.column.made_from}."
+                )
+        return tables[0]
 
     def _frames(self, episode: int, steps: Ints | None = None) -> Iterator[Frame]:
         """Yield an episode's frames, or some of them, with their channels last."""
@@ -163,25 +186,42 @@ class CameraWriter:
                 "video, which is lossy. With --lossless the frames are stored exactly, as PNG pictures."
             )
 
+    def _recall(self, clips: Clips) -> None:
+        """Take the counts that an earlier copy made of these very packets."""
+        shape = self._histogram().counts.shape
+        for source, run in itertools.groupby(clips, self._kept.sources.__getitem__):
+            known = stored_counts(self._kept.dataset.sources[source].location)
+            for episode in run:
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    unpack(counts := known[clips[episode][1].identity], np.int64, shape)
+                    self._counts[episode] = counts
+
+    def counts_by_clip(self) -> dict[str, str]:
+        """Return what a copy of this copy can `_recall`."""
+        return {clip.identity: self._counts[i] for i, (_, clip) in self._clips.items() if i in self._counts}
+
     def _inherit(self, copied: list[int]) -> None:
         """Take the dataset's own statistics of the episodes that are copied whole, unless they are few."""
         kept, dataset = self._kept, self._kept.dataset
         whole = [i for i in copied if kept.lengths[i] == dataset.episodes.length[kept.episodes[i]]]
-        is_quick = int(kept.lengths[whole].sum()) * math.prod(self.shape) <= _ALWAYS_MEASURED_VALUES
-        if is_quick or self._work.measures_cameras:
+        if int(kept.lengths[whole].sum()) * math.prod(self.shape) <= _ALWAYS_MEASURED_VALUES:
             return
         for source, run in itertools.groupby(whole, lambda episode: int(kept.sources[episode])):
             own, positions = list(run), kept.episodes_of(source)
             listed = stored_statistics(dataset.sources[source].location, self._reader_of(own[0]).field.name)
-            stored = dict(zip(positions, listed, strict=True)) if len(listed) == len(positions) else {}
-            entries = {i: stored.get(kept.episodes[i], {}) | {"count": [int(kept.lengths[i])]} for i in own}
-            entries = {i: entry for i, entry in entries.items() if is_sound(entry, self.shape[-1])}
-            if entries and self._is_plausible(*next(iter(entries.items()))):
-                self._inherited |= entries
+            # Some converters give every episode the statistics of the whole dataset.
+            are_own = len(listed) == 1 or any(one.get("mean") != listed[0].get("mean") for one in listed)
+            if len(listed) != len(positions) or not are_own:
+                continue
+            entries = {i: listed[kept.episodes[i] - positions.start] for i in own}
+            sound = [i for i in own if is_sound(entries[i], self.shape[-1])]
+            if all(self._is_plausible(i, entries[i]) for i in {*sound[:1], *sound[-1:]}):
+                self._inherited |= {i: entries[i] | {"count": [int(kept.lengths[i])]} for i in sound}
         if self._inherited:
             self._recording.notes.append(
                 f"{self.column.name}: the statistics of {counted(len(self._inherited), 'episode')} are the "
-                "dataset's own, since their video was not decoded. With --images every frame is measured."
+                "dataset's own, which LeRobot takes from a sample, since their video was not decoded. With "
+                "--images every frame is measured."
             )
 
     def _is_plausible(self, episode: int, entry: Json) -> bool:
@@ -191,8 +231,8 @@ class CameraWriter:
         margin = _SPOT_TOLERANCE * (1 if self._depths is None else self._depths[-1])
         return all(np.allclose(seen[key], entry[key], 0, margin) for key in ("mean", "std"))
 
-    def _scratch(self, episode: int, suffix: str) -> Path:
-        return self._work.stage.scratch / f"{self._label}-{episode}.{suffix}"
+    def _scratch(self, episode: int) -> Path:
+        return self._work.stage.scratch / f"{self._label}-{episode}.mp4"
 
     def _histogram(self, frames: Iterable[Frame] = ()) -> Histogram:
         usual = np.arange(256) / 255 if self._dtype == np.uint8 else np.arange(1 << 16, dtype=np.float64)
@@ -204,36 +244,33 @@ class CameraWriter:
     def _measure(self, clips: Clips, settings: Json | None) -> Clips:
         """Count each episode's values as the copy has them. With `settings`, encode those without a clip."""
         job, journal = self._work.job, self._work.journal
-        unmeasured = [episode for episode in self._episodes if episode not in self._inherited]
+        unmeasured = [i for i in self._episodes if i not in self._counts and i not in self._inherited]
         at_once = min(job.threads(_ENCODER_BYTES), -(-len(unmeasured) // job.team.size) or 1)
 
-        def measure(number: int) -> Packets | None:
-            episode, clip = unmeasured[number], None
-            frames, path = self._codes(self._frames(episode)), self._scratch(episode, "mp4")
-            is_encoded = settings and episode not in clips
-            if settings and is_encoded:
-                frames = encoded(frames, path, self._fps, settings, max(1, job.workers // at_once))
-            np.save(self._scratch(episode, "npy"), self._histogram(frames).counts)
-            journal.unflushed.add(self._scratch(episode, "npy"))
-            if is_encoded:
-                journal.unflushed.add(path)
-                (clip,) = find_clips(
-                    locate(path), [np.arange(self._kept.lengths[episode]) / self._fps], self._fps
-                )
-            return clip
+        def measure(number: int) -> tuple[str, Packets | None]:
+            episode = unmeasured[number]
+            frames, path = self._codes(self._frames(episode)), self._scratch(episode)
+            if not settings or episode in clips:
+                return pack(self._histogram(frames).counts, np.int64), None
+            frames = encoded(frames, path, self._fps, settings, max(1, job.workers // at_once))
+            counts = pack(self._histogram(frames).counts, np.int64)
+            journal.unflushed.add(path)
+            seconds = np.arange(self._kept.lengths[episode]) / self._fps
+            return counts, find_clips(locate(path), [seconds], self._fps)[0]
 
         costs = (self._kept.lengths[unmeasured] * math.prod(self.shape)).tolist()
         phase = "encoding" if settings and len(clips) < len(self._episodes) else "measuring"
         made = journal.run(f"{self._label}-encode", phase, costs, measure, bytes_each=_ENCODER_BYTES)
-        pairs = zip(unmeasured, made, strict=True)
-        return {i: (locate(self._scratch(i, "mp4")), Packets(*clip)) for i, clip in pairs if clip}
+        found = dict(zip(unmeasured, made, strict=True))
+        self._counts |= {episode: counts for episode, (counts, _) in found.items()}
+        return {i: (locate(self._scratch(i)), Packets(*clip)) for i, (_, clip) in found.items() if clip}
 
-    def _join(self, clips: Clips, path_of: Callable[[int], Path], one_file_each: bool) -> None:
+    def _join(self, path_of: Callable[[int], Path], one_file_each: bool) -> None:
         """Put the clips into files. Episodes that shared a file stay together, and others fill new ones."""
         files: list[list[tuple[Location, Packets]]] = []
         latest: dict[object, tuple[int, int, int]] = {}
         for episode in self._episodes:
-            file, clip = clips[episode]
+            file, clip = self._clips[episode]
             is_alone = clip.frames == clip.file_frames
             key = episode if one_file_each else clip.setup if is_alone else file
             number, size, frames = latest.get(key, (-1, 0, 0))
@@ -257,13 +294,13 @@ class CameraWriter:
         return [key for key in KEYS if all(key in entry for entry in self._inherited.values())]
 
     def statistics(self, episodes: Iterable[int]) -> Json:
-        """Return the statistics of some episodes together."""
+        """Return the statistics of some episodes together. Quantiles cannot be pooled from inherited ones."""
         histogram, entries, measured = self._histogram(), [], 0
         for episode in episodes:
             if episode in self._inherited:
                 entries.append(self._inherited[episode])
             else:
-                histogram.counts += np.load(self._scratch(episode, "npy"))
+                histogram.counts += unpack(self._counts[episode], np.int64, histogram.counts.shape)
                 measured += int(self._kept.lengths[episode])
         entries += [histogram.entry() | {"count": [measured]}] if measured else []
         return pooled([{key: entry[key] for key in (*self._shared_keys, "count")} for entry in entries])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import re
@@ -9,12 +10,15 @@ from collections.abc import Iterator
 
 from rlstats.aliases import Json
 from rlstats.datasets.names import MODALITIES
+from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.files.places import read_json, read_json_lines, reporting_damage
 from rlstats.writers.recording import Recording
 
 MODALITY, EPISODE_COLUMNS = "lerobot_modality", "lerobot_episode"
 """The attributes that hold, as JSON, meta/modality.json and an episode's unusual columns in meta/episodes."""
+COUNTS = "rlstats_pixels.jsonl"
+"""The file in `meta` that has a line for each measured clip, with how often each of its values occurs."""
 _WRITTEN_ANEW = re.compile(
     r"codebase_version|total_\w+|\w+_size(_in_mb)?|fps|splits|(data|video)_path|features|storage_format"
 )
@@ -57,6 +61,13 @@ def stored_statistics(root: Location, feature: str) -> list[Json]:
         or {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)}
         for row in _episode_rows(root, "episodes_stats.jsonl", re.compile(re.escape(prefix)))
     ]
+
+
+def stored_counts(root: Location) -> dict[str, str]:
+    """Return the packed counts by the identity of their clip. Without them, a clip is measured again."""
+    with contextlib.suppress(RlstatsError, OSError, KeyError, TypeError):
+        return {line["clip"]: line["counts"] for line in read_json_lines(root.child(f"meta/{COUNTS}"))}
+    return {}
 
 
 def _episode_rows(root: Location, lines: str, columns: re.Pattern[str]) -> list[Json]:

@@ -12,7 +12,6 @@ from rlstats.aliases import Floats, Json
 from rlstats.kernels.pixels import count_values
 from rlstats.storage.frames import Frame
 from rlstats.trainers.lerobot import MOMENTS
-from rlstats.trainers.lerobot import _pooled as pooled_entries
 from rlstats.writers.recording import Column, Work
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -47,23 +46,17 @@ class Histogram:
 
 
 def is_sound(entry: Json, channels: int) -> bool:
-    """Return whether a camera's stored statistics have the right keys and shapes, and are finite."""
+    """Return whether a camera's stored statistics have the right keys and shapes, and could be true.
+
+    Converters leave them blank, and LeRobot 0.4 squares bytes, which overflow and give a deviation of 0.
+    """
     try:
-        values = [np.array(own, np.float64) for key, own in entry.items() if key != "count"]
-    except (TypeError, ValueError):
+        values = {key: np.array(own, np.float64) for key, own in entry.items() if key != "count"}
+        least, most, mean, spread = (values[key] for key in MOMENTS)
+    except (KeyError, TypeError, ValueError):
         return False
-    return entry.keys() >= {*MOMENTS} and all(
-        v.shape == (channels, 1, 1) and np.isfinite(v).all() for v in values
-    )
-
-
-def pooled(entries: list[Json]) -> Json:
-    """Return several entries as one. The quantiles of several can only be estimated, by their mean."""
-    weights = [entry["count"][0] for entry in entries]
-    shared = QUANTILES.keys() & entries[0].keys() if len(entries) > 1 else ()
-    return pooled_entries(entries) | {
-        key: np.average([e[key] for e in entries], 0, weights) for key in sorted(shared)
-    }
+    is_formed = all(own.shape == (channels, 1, 1) and np.isfinite(own).all() for own in values.values())
+    return is_formed and bool(((least < mean) & (mean < most) & (spread > 0)).all())
 
 
 def of_episode(values: NDArray[Any]) -> Json:

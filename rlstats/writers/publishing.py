@@ -43,7 +43,7 @@ from rlstats.writers.targets import TARGETS, format_of, own_target
 _UNDESCRIBED = Description(file="the copy's own record", is_named=True)
 _WRITTEN_FILES = re.compile(
     r"episode_[0-9]+\.hdf5|data/(main_data\.hdf5|metadata\.json)|(data|videos|meta/episodes)/.*\.(parquet|mp4)"
-    r"|meta/(info|stats|modality|tasks|episodes|episodes_stats|rlstats|rlstats_origin)\.(jsonl?|parquet)"
+    r"|meta/(info|stats|modality|tasks|episodes|episodes_stats|rlstats(_origin|_pixels)?)\.(jsonl?|parquet)"
 )
 
 
@@ -74,7 +74,7 @@ def _is_a_copy(path: Path) -> bool:
         contextlib.suppress(RlstatsError),
         open_dataset(path, None, _UNDESCRIBED, fingerprints=False) as found,
     ):
-        stores = [found.store(number) for number in range(len(found.sources))]
+        stores = map(found.store, range(len(found.sources)))
         files = (file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir())
         is_only = found.sources[0].kind == "zarr" or all(map(_WRITTEN_FILES.fullmatch, files))
         return is_only and all(ORIGIN in store.attributes() for store in stores)

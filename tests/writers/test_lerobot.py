@@ -57,13 +57,16 @@ def filmed(root):
     return films
 
 
-def assert_camera_statistics(found, frames):
+def camera_statistics(frames):
     pixels = np.concatenate(frames).reshape(-1, 3) / 255
-    expected = {"mean": pixels.mean(0), "std": pixels.std(0), "min": pixels.min(0), "max": pixels.max(0)}
-    for key, values in (
-        expected | {"q01": np.quantile(pixels, 0.01, 0), "q50": np.median(pixels, 0)}
-    ).items():
-        np.testing.assert_allclose(found[key], values.reshape(3, 1, 1), 1e-9, err_msg=key)
+    moments = {"mean": pixels.mean(0), "std": pixels.std(0), "min": pixels.min(0), "max": pixels.max(0)}
+    found = moments | {"q01": np.quantile(pixels, 0.01, 0), "q50": np.median(pixels, 0)}
+    return {key: values.reshape(3, 1, 1) for key, values in found.items()}
+
+
+def assert_camera_statistics(found, frames):
+    for key, values in camera_statistics(frames).items():
+        np.testing.assert_allclose(found[key], values, 1e-9, err_msg=key)
     assert found["count"] == [sum(map(len, frames))]
 
 
@@ -151,21 +154,60 @@ def test_grey_depth_and_channels_first_cameras_and_tables_keep_their_values(tmp_
     np.testing.assert_allclose(mean, episode["obs/keypoints"].mean((0, 1)))
 
 
-def test_a_large_copy_takes_the_statistics_of_copied_video_only_if_they_are_plausible(tmp_path, monkeypatch):
-    rlstats.copy(write_filmed(tmp_path / "in", FILMS, "v2.1", "av1"), sound := tmp_path / "sound")
+def test_a_copy_of_a_copy_has_exact_statistics_without_decoding(tmp_path, monkeypatch):
+    for name, films, version in (("a", FILMS, "v2.1"), ("b", [film // 3 for film in FILMS[:2]], "v3.0")):
+        source = write_filmed(tmp_path / f"{name}-in", films, version, "av1")
+        rlstats.copy(source, tmp_path / name, keep_steps={1: (3, 9)}, to="lerobot")
     monkeypatch.setattr(lerobot_cameras, "_ALWAYS_MEASURED_VALUES", 0)
-    (note,) = rlstats.copy(sound, tmp_path / "pooled", episodes="1:").notes
-    assert (
-        "--images" in note and not rlstats.copy(sound, tmp_path / "exact", episodes="1:", images=True).notes
-    )
-    pooled, exact = (meta(tmp_path / name, "stats.json")[TOP] for name in ("pooled", "exact"))
-    for key in ("mean", "std", "min", "max", "count"):
-        np.testing.assert_allclose(pooled[key], exact[key], 1e-12)
-    lines = sound / "meta/episodes_stats.jsonl"
-    blank = {TOP: dict.fromkeys(("min", "max", "mean", "std"), [[[0]]] * 3)}
-    lines.write_text("".join(json.dumps({"episode_index": n, "stats": blank}) + "\n" for n in range(4)))
-    assert not rlstats.copy(sound, tmp_path / "measured", episodes="1:").notes
-    assert meta(tmp_path / "measured", "stats.json")[TOP] == exact
+    root = tmp_path / "fewer"
+    with monkeypatch.context() as patch:
+        patch.delattr(lerobot_cameras.Histogram, "add")
+        assert not rlstats.copy([tmp_path / "a", tmp_path / "b"], tmp_path / "both").notes
+        assert not rlstats.copy(tmp_path / "both", root, episodes="1,3,5").notes
+    assert_camera_statistics(meta(root, "stats.json")[TOP], filmed(root))
+    (root / "meta/rlstats_pixels.jsonl").write_text("{")
+    assert len(rlstats.copy(root, tmp_path / "both", force=True).notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "inherited"),
+    [
+        (lambda number, entries: entries[number], 3),
+        (lambda number, entries: entries[number] | ({"std": [[[0]]] * 3} if number == 2 else {}), 2),
+        (lambda number, entries: dict.fromkeys(entries[0], [[[0]]] * 3), 0),
+        (lambda number, entries: entries[number] | ({"std": [[[0.5]]] * 3} if number == 3 else {}), 0),
+        (lambda number, entries: entries[1], 0),
+    ],
+    ids=["sound", "overflowed", "blank", "false", "all alike"],
+)
+def test_a_large_copy_pools_only_the_plausible_statistics_of_its_episodes(
+    tmp_path, monkeypatch, spoil, inherited
+):
+    source = write_filmed(tmp_path / "in", FILMS, "v2.1", "av1")
+    films = [episode[TOP] for episode in rlstats.open(source)]
+    entries = [{key: values.tolist() for key, values in camera_statistics([film]).items()} for film in films]
+    lines = (json.dumps({"episode_index": n, "stats": {TOP: spoil(n, entries)}}) for n in range(4))
+    (source / "meta/episodes_stats.jsonl").write_text("\n".join(lines))
+    monkeypatch.setattr(lerobot_cameras, "_ALWAYS_MEASURED_VALUES", 0)
+    notes = rlstats.copy(source, tmp_path / "out", episodes="1:").notes
+    assert [f"{inherited} episodes" in note for note in notes] == [True] * bool(inherited)
+    found = meta(tmp_path / "out", "stats.json")[TOP]
+    assert ("q50" in found) == (not inherited)
+    assert_camera_statistics(camera_statistics(films[1:]) | found, films[1:])
+    assert not rlstats.copy(source, tmp_path / "exact", episodes="1:", images=True).notes
+    assert_camera_statistics(meta(tmp_path / "exact", "stats.json")[TOP], films[1:])
+
+
+def test_depth_videos_of_different_ranges_are_not_joined(tmp_path):
+    codes = [FILMS[1][..., 0].astype("u2") * 16]
+    sources = [
+        write_filmed(
+            tmp_path / str(far), codes, "v2.1", "depth", is_depth_map=True, **{"video.depth_max": far}
+        )
+        for far in (10, 2)
+    ]
+    with pytest.raises(RlstatsError, match="range or unit of depth"):
+        rlstats.copy(sources, tmp_path / "out")
 
 
 def with_tasks(root, texts, **options):

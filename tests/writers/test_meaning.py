@@ -12,9 +12,10 @@ import rlstats
 from cameras.footage import in_aloha, scene, still
 from rlstats import RlstatsError
 from storage.tables.builders import edit_column, edit_json
+from support import rlstats_here
 from writers.test_lerobot import data, listed, meta, with_tasks
 
-EPISODES = builders.make_episodes((4, 6, 5))
+EPISODES = builders.make_episodes((4, 6, 5), width=8)
 
 
 def demos(path, **more):
@@ -124,6 +125,38 @@ def test_tables_of_starts_and_lengths_are_written_anew(tmp_path):
     found = {name: array[:].tolist() for name, array in zarr.open_group(tmp_path / "out.zarr/meta").arrays()}
     assert found == {"episode_ends": [3, 8], "first_rows": [0, 3], "sizes": [3, 5], "score": [8, 9]}
     assert "meta/score" in note
+
+
+def test_an_array_that_may_be_by_episode_or_by_column_is_never_cut(tmp_path):
+    arrays = builders.flat_arrays(builders.make_episodes((4, 6, 5), width=3))
+    source = builders.write_hdf5(tmp_path / "in.hdf5", arrays | {"metadata/limits": [1, 2, 3]})
+    with pytest.raises(RlstatsError, match="limits: its 3 rows"):
+        rlstats.copy(source, tmp_path / "out", episodes="1:")
+    for options in ({"episodes": "1:", "allow_loss": True}, {"to": "robomimic"}):
+        rlstats.copy(source, tmp_path / "out", force=True, **options)
+        with h5py.File(tmp_path / "out") as file:
+            assert file["metadata/limits"][:].tolist() == [1, 2, 3]
+
+
+def test_a_small_text_in_another_encoding_is_not_garbled(tmp_path):
+    with h5py.File(path := demos(tmp_path / "in"), "a") as file:
+        file["operator"] = np.bytes_("André".encode("latin-1"))
+    with pytest.raises(RlstatsError, match=r"operator.*UTF-8"):
+        rlstats.copy(path, tmp_path / "out")
+
+
+def test_next_observations_follow_the_columns_of_joined_observations(tmp_path):
+    rows = np.random.default_rng(0).random((11, 3))
+    for name, order in (("a", [0, 1, 2]), ("b", [2, 0, 1])):
+        arrays = {"observations": rows[:-1, order], "next_observations": rows[1:, order], "actions": rows[1:]}
+        path = builders.write_hdf5(tmp_path / f"{name}.hdf5", arrays | {"timeouts": np.arange(10) == 9})
+        rlstats_here(
+            "inspect", path, "--column-names", f"observations={','.join('xyz'[i] for i in order)}", "--save"
+        )
+    rlstats.copy([tmp_path / "a.hdf5", tmp_path / "b.hdf5"], tmp_path / "out")
+    with h5py.File(tmp_path / "out") as file:
+        np.testing.assert_array_equal(file["observations"][10:], rows[:-1])
+        np.testing.assert_array_equal(file["next_observations"][10:], rows[1:])
 
 
 def test_a_lower_rate_keeps_returns_discounts_and_the_rate_of_the_environment(tmp_path):
