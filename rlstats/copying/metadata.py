@@ -1,4 +1,4 @@
-"""Write what a copy says about itself: its record, and the metadata that the changes would make false.
+"""Plan what a mirror says about itself: its record, and the metadata that the changes would make false.
 
 Most of that is Minari's, whose loader checks none of it.
 """
@@ -21,7 +21,7 @@ from rlstats.aliases import Json
 from rlstats.copying.changes import Change
 from rlstats.copying.placement import Placement
 from rlstats.copying.returns import ReturnsToGo
-from rlstats.copying.values import Producer
+from rlstats.copying.values import Producer, Transform
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
 from rlstats.datasets.names import read_tasks
@@ -37,41 +37,46 @@ from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA, minari_sidec
 from rlstats.storage.writer import Document, Edits
 
 _DATASET_ID = re.compile(r"[-\w/]+-v[0-9]+")
-_SPACES = {"observations": "observation_space", "actions": "action_space"}
+SPACES = {"observations": "observation_space", "actions": "action_space"}
 _SCORES = ("ref_min_score", "ref_max_score")
-_SUMMARIES = ("sum", "mean", "std", "min", "max")
+SUMMARIES = ("sum", "mean", "std", "min", "max")
 
 
-class Metadata:
+class MirrorPlan:
+    """What changes in a mirror, and what it says about itself for that reason."""
+
     def __init__(
         self,
         dataset: Dataset,
         records: Sequence[Record],
-        changes: Sequence[Change],
+        transforms: Mapping[str, Transform],
         returns: ReturnsToGo | None,
-        producer: Callable[[int, Scratch], Producer],
     ) -> None:
-        self._dataset, self._records, self._changes, self.producer = dataset, records, changes, producer
+        self.dataset, self._records, self.transforms, self.returns = dataset, records, transforms, returns
+        self.changes = changes = [transform.change for transform in transforms.values()]
         self._is_minari = dataset.layout is MINARI
         self.entries = {change.field.name: change.to_json() for change in changes if not change.inverse}
         self.added = {returns.name: returns.to_json()} if returns else {}
         self._latest: tuple[object, Json | None] = None, None
 
+    def producer(self, source: int, scratch: Scratch) -> Producer:
+        return Producer(self.dataset, source, self.transforms, self.returns, scratch)
+
     def edits(self, source: int) -> Edits:
         """Return the attributes to set in the copy of a source."""
-        old, said = self._records[source], self._dataset.sources[source].said
+        old, said = self._records[source], self.dataset.sources[source].said
         stated = {key: value for key, value in said.answers.items() if old.shown.answers.get(key) != value}
-        shown = old.shown.over(shown_about(self._dataset, source))
-        old, own = replace(old, stated=Description(stated), shown=shown), self._dataset.sources[source]
+        shown = old.shown.over(shown_about(self.dataset, source))
+        old, own = replace(old, stated=Description(stated), shown=shown), self.dataset.sources[source]
         if not self._is_minari:
             # Without their texts, the numbers in the column `task_index` would mean nothing.
             tasks = read_tasks(own.location) if own.kind == "lerobot" else {}
             texts = {"lerobot_tasks": json.dumps(tasks)} if tasks else {}
             return {"": {ATTRIBUTE: self._record(old, self.entries), **texts}}
-        root = self._dataset.store(source).attributes()  # Before version 0.5 the metadata was here.
-        edits = {"": _updated_metadata(root, self._changes, old.fields)}
+        root = self.dataset.store(source).attributes()  # Before version 0.5 the metadata was here.
+        edits = {"": _updated_metadata(root, self.changes, old.fields)}
         described = root | self._sidecar(source)
-        formers = {change.field.name: _former_metadata(described, change) for change in self._changes}
+        formers = {change.field.name: _former_metadata(described, change) for change in self.changes}
         entries = {name: entry | {"minari": formers[name]} for name, entry in self.entries.items()}
         edits |= self._reward_attributes(source)
         edits[""][ATTRIBUTE] = self._record(old, entries)
@@ -81,24 +86,24 @@ class Metadata:
         """Return a source's new record. The files of a folder mostly share theirs."""
         if (latest := self._latest)[0] == (old, entries):
             return latest[1]
-        undone = {change.field.name for change in self._changes if change.inverse}
+        undone = {change.field.name for change in self.changes if change.inverse}
         kept = {name: entry for name, entry in old.fields.items() if name not in undone}
         new = replace(old, fields={**kept, **entries}, added={**old.added, **self.added}).to_json()
         self._latest = latest = (old, entries), new and Document(new)
         return latest[1]
 
     def _reward_attributes(self, source: int) -> dict[str, Json]:
-        store, produce = self._dataset.store(source), self.producer(source, Scratch())
+        store, produce = self.dataset.store(source), self.producer(source, Scratch())
         edits: dict[str, Json] = {}
-        for field in (change.field for change in self._changes if change.field.role == "reward"):
-            for owner, array in self._dataset.stored_arrays(field):
+        for field in (change.field for change in self.changes if change.field.role == "reward"):
+            for owner, array in self.dataset.stored_arrays(field):
                 if owner == source:
                     rewards = functools.partial(produce.rewards, field.name, array, 0, array.spec.shape[0])
                     edits |= _reward_summaries(store, array, rewards)
         return edits
 
     def _sidecar(self, source: int) -> Json:
-        file = minari_sidecar(self._dataset.sources[source].location)
+        file = minari_sidecar(self.dataset.sources[source].location)
         document = read_json(file) if file.stat() else {}
         if not isinstance(document, dict):
             raise RlstatsError(f"{file} is not Minari's metadata. Restore it from a good copy.")
@@ -107,11 +112,11 @@ class Metadata:
     def rewritten_files(self, placement: Placement) -> dict[Path, bytes]:
         """Return the new contents of the other files that cannot be copied as they are, by their places."""
         places, contents = {file: place for place, file in placement.files.items()}, {}
-        for number, source in enumerate(self._dataset.sources) if self._is_minari else ():
+        for number, source in enumerate(self.dataset.sources) if self._is_minari else ():
             if (file := minari_sidecar(source.location)) not in places:
                 continue
             document = self._sidecar(number)
-            edits = _updated_metadata(document, self._changes, self._records[number].fields)
+            edits = _updated_metadata(document, self.changes, self._records[number].fields)
             for key in (key for key, value in edits.items() if value is None):
                 log.warning("%s: %s is left out: it does not hold for shifted or clipped rewards", file, key)
             edits |= _new_identity(
@@ -128,10 +133,10 @@ def _former_metadata(metadata: Mapping[str, Any], change: Change) -> Json:
     if change.field.role == "reward":
         return {key: float(metadata[key]) for key in _SCORES if _is_finite(metadata.get(key))}
     key, _, path = change.field.name.partition("/")
-    if not isinstance(metadata.get(_SPACES.get(key, "")), str):
+    if not isinstance(metadata.get(SPACES.get(key, "")), str):
         return {}
     found: Json = {}
-    _edited_space(metadata[_SPACES[key]], path, lambda space: found.update(space=json.dumps(space)) or space)
+    _edited_space(metadata[SPACES[key]], path, lambda space: found.update(space=json.dumps(space)) or space)
     return found
 
 
@@ -144,22 +149,18 @@ def _updated_metadata(
         former = recorded.get(change.field.name, {}).get("minari", {}) if change.inverse else {}
         key, _, path = change.field.name.partition("/")
         if change.field.role == "reward":
-            edits |= {name: former[name] for name in _SCORES if name in former} or new_scores(
-                metadata, change
-            )
-        elif key in _SPACES:
-            text = edits.get(_SPACES[key], metadata.get(_SPACES[key]))
+            scores = {name: former[name] for name in _SCORES if name in former}
+            edits |= scores or new_scores(metadata, change)
+        elif key in SPACES:
+            text = edits.get(SPACES[key], metadata.get(SPACES[key]))
             if isinstance(text, str):
-                restores = "space" in former and change.dtype == np.dtype(
-                    recorded[change.field.name]["dtype"]
-                )
-                edit = functools.partial(
-                    new_space, change=change, former=former["space"] if restores else None
-                )
-                edits[_SPACES[key]] = _edited_space(text, path, edit)
+                is_restored = former and change.dtype == np.dtype(recorded[change.field.name]["dtype"])
+                space = former.get("space") if is_restored else None
+                edit = functools.partial(new_space, change=change, former=space)
+                edits[SPACES[key]] = _edited_space(text, path, edit)
             elif not path and "env_spec" in metadata:
                 # The loader would ask the environment, whose space is that of the raw values.
-                edits[_SPACES[key]] = json.dumps(new_space({}, change))
+                edits[SPACES[key]] = json.dumps(new_space({}, change))
     return edits
 
 
@@ -245,7 +246,7 @@ def _reward_summaries(store: Store, array: Array, rewards: Callable[[], NDArray[
     values = None
     for path, prefix in ((array.path.rpartition("/")[0], "rewards_"), (array.path, "")):
         present = store.attributes(path)
-        for name in _SUMMARIES:
+        for name in SUMMARIES:
             if prefix + name in present and array.spec.shape[0]:
                 values = rewards().astype(np.float64) if values is None else values
                 edits.setdefault(path, {})[prefix + name] = float(getattr(values, name)())

@@ -31,7 +31,7 @@ _RESTATED = {
 }
 # LeRobot's list of episodes is such a file too, unless it has other columns than these.
 _EPISODE_LIST = r"meta/episodes(\.jsonl|/.*\.parquet)"
-_USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
+USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
 
 
 class Destination(NamedTuple):
@@ -115,10 +115,10 @@ def _is_restated(file: Location, store: Location, kind: str) -> bool:
         return bool(re.fullmatch(_RESTATED[kind], path))
     with reporting_damage(file):
         if path.endswith(".jsonl"):
-            return all(_USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
+            return all(USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
         import pyarrow.parquet as pq
 
-        return all(map(_USUAL_COLUMNS.fullmatch, pq.read_schema(file.as_file()).names))
+        return all(map(USUAL_COLUMNS.fullmatch, pq.read_schema(file.as_file()).names))
 
 
 def _has_contents(file: Location) -> bool:

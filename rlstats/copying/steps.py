@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -17,18 +18,67 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rlstats.copying.metadata import Metadata
+from rlstats import __version__
+from rlstats.copying.metadata import MirrorPlan
 from rlstats.datasets.dataset import Dataset
 from rlstats.errors import RlstatsError, log
 from rlstats.files.buffers import borrow
 from rlstats.files.staging import Stage, flush_path, remove
 from rlstats.files.writes import COPY_BYTES, Copy, Unflushed, copy_bytes, opened, write_at, write_whole
-from rlstats.parallel.job import Job
+from rlstats.parallel.job import Job, staged_together
+from rlstats.storage.guard import GuardedOutput
 from rlstats.storage.writer import Output, Units, Writer
 from rlstats.tuning import TUNING
 
 CHECKPOINT_SECONDS = 1.0
+_MOST_LOSSES = 20
 Results = dict[str, dict[int, Any]]
+
+
+def refuse_losses(found: Iterable[str], are_allowed: bool, remedy: str) -> None:
+    if (losses := list(dict.fromkeys(found))) and not are_allowed:
+        listed = "".join(f"\n  {loss}" for loss in losses[:_MOST_LOSSES])
+        more = f"\n  and {len(losses) - _MOST_LOSSES:,} more" * (len(losses) > _MOST_LOSSES)
+        raise RlstatsError(
+            f"the copy cannot hold all of the input. {remedy}, or pass --allow-loss to leave these out:"
+            f"{listed}{more}"
+        )
+
+
+@contextlib.contextmanager
+def journaled(
+    dataset: Dataset, guard: GuardedOutput, job: Job, resume: bool, plan: object, beside: Callable[[], object]
+) -> Iterator[Journal]:
+    """Give the journal of a staged output, and publish that if the input is still the same afterwards.
+
+    A run is resumed only with an equal `plan`. `beside` gives the state of the input's other files.
+    """
+    marks = [source.fingerprint for source in dataset.sources if source.fingerprint]
+    before = job.team.on_root(lambda: _digest(beside()))
+    identity = {
+        "input": _digest([[(mark.digest, mark.sampled and mark.dates) for mark in marks], before]),
+        "statistics or options": _digest(plan),
+        "version of rlstats": __version__,
+    }
+    keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
+    with staged_together(job, guard, resume=resume, keep_on=keep_on) as stage:
+        try:
+            yield (journal := Journal(stage, identity, job))
+        except KeyboardInterrupt:
+            log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
+            raise
+        except RlstatsError:
+            if job.team.size == 1:
+                dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
+            raise
+        dataset.verify_unchanged(job)
+        if job.team.on_root(lambda: _digest(beside())) != before:
+            raise RlstatsError(f"a file beside {dataset.name} changed while it was being copied. Run again.")
+        job.team.on_root(journal.close)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 
 class Journal:
@@ -38,7 +88,7 @@ class Journal:
     """
 
     def __init__(self, stage: Stage, identity: dict[str, str], job: Job) -> None:
-        self._stage, self._job = stage, job
+        self.stage, self.job = stage, job
         self._plan = stage.scratch / "plan.json"
         self._file, self._size = stage.scratch / f"done-{os.urandom(8).hex()}", 0
         self._pending: list[tuple[str, int, Any]] = []
@@ -53,11 +103,11 @@ class Journal:
             log.info("resuming: %s items of work are done", f"{sum(map(len, done.values())):,}")
             return done
         self._plan.unlink(missing_ok=True)
-        for folder in (self._stage.scratch, self._stage.output.parent):
+        for folder in (self.stage.scratch, self.stage.output.parent):
             remove(folder)
             folder.mkdir()
         write_whole(self._plan, json.dumps(identity).encode(), self.unflushed)
-        self.unflushed.flush(self._stage.folder)
+        self.unflushed.flush(self.stage.folder)
         return {}
 
     def _read(self, identity: dict[str, str]) -> Results | None:
@@ -68,18 +118,18 @@ class Journal:
             return None
         if changed := [name for name, digest in identity.items() if earlier.get(name) != digest]:
             raise RlstatsError(
-                f"cannot resume {self._stage.target}: the {' and the '.join(changed)} changed since the run "
+                f"cannot resume {self.stage.target}: the {' and the '.join(changed)} changed since the run "
                 "that was interrupted. Repeat that run exactly, or leave out --resume to start again."
             )
         done: Results = {}
         lines = (
-            line for file in self._stage.scratch.glob("done-*") for line in file.read_bytes().splitlines()
+            line for file in self.stage.scratch.glob("done-*") for line in file.read_bytes().splitlines()
         )
         # A line that a kill has cut short fails its checksum.
         for entries, files in (json.loads(line[9:]) for line in lines if line[:8] == _checksum(line[9:])):
             # Clusters purge old files from their scratch disks, and a lost chunk would read as zeros.
-            if not all(os.path.exists(f"{self._stage.folder}{file}") for file in files):
-                log.warning("some of the work in %s has been deleted; starting again", self._stage.folder)
+            if not all(os.path.exists(f"{self.stage.folder}{file}") for file in files):
+                log.warning("some of the work in %s has been deleted; starting again", self.stage.folder)
                 return None
             for step, item, result in entries:
                 done.setdefault(step, {})[item] = result
@@ -101,14 +151,14 @@ class Journal:
         if left:
             sizes = np.array([costs[item] for item in left], np.int64)
             try:
-                self._job.run(phase, sizes, do, tick=self._tick, **how)
+                self.job.run(phase, sizes, do, tick=self._tick, **how)
             except BaseException:
                 with contextlib.suppress(OSError):
                     self._checkpoint()
                 raise
             # The next step must not begin anywhere before this one is on the disk.
             self._checkpoint()
-            for part in self._job.team.all_gather(own):
+            for part in self.job.team.all_gather(own):
                 results |= part
         return [results[item] for item in range(len(costs))]
 
@@ -122,7 +172,7 @@ class Journal:
             return
         # A flush that fails does so once, and must not be taken for a success when it is tried again.
         size, self._size = self._size, -1
-        files = [path[len(str(self._stage.folder)) :] for path in self.unflushed.flush(self._stage.folder)]
+        files = [path[len(str(self.stage.folder)) :] for path in self.unflushed.flush(self.stage.folder)]
         line = json.dumps([self._pending[:count], files]).encode()
         with opened(self._file, Unflushed()) as descriptor:
             end = write_at(descriptor, size, _checksum(line) + b" " + line + b"\n")
@@ -133,16 +183,16 @@ class Journal:
 
     def was_begun(self, name: str) -> bool:
         """Leave a lasting sign that something has begun, and return whether an earlier run had left it."""
-        sign = self._stage.scratch / f"begun-{name}"
+        sign = self.stage.scratch / f"begun-{name}"
         found = sign.exists()
         sign.touch()
-        flush_path(self._stage.scratch)
+        flush_path(self.stage.scratch)
         return found
 
     def close(self) -> None:
         """Make the work impossible to resume. Its entries are deleted next, and some alone would mislead."""
         self._plan.unlink()
-        flush_path(self._stage.scratch)
+        flush_path(self.stage.scratch)
 
 
 def _checksum(content: bytes) -> bytes:
@@ -166,10 +216,9 @@ class Outcome(NamedTuple):
 class Steps:
     """Writes each source's copy. `outcome` begins with the notes of the plans, and grows as work is done."""
 
-    def __init__(
-        self, dataset: Dataset, writers: Sequence[Writer], metadata: Metadata, journal: Journal
-    ) -> None:
-        self._dataset, self._writers, self._metadata, self._journal = dataset, writers, metadata, journal
+    def __init__(self, writers: Sequence[Writer], plan: MirrorPlan, journal: Journal) -> None:
+        self._dataset, self._writers, self._mirror = plan.dataset, writers, plan
+        self._journal = journal
         planned = [self._named(source, writer.notes) for source, writer in enumerate(writers)]
         self.outcome = Outcome(collections.Counter(), [note for notes in planned for note in notes])
         made = [sum([output.nbytes for output in writer.outputs]) for writer in writers]
@@ -179,7 +228,7 @@ class Steps:
         self._weights = [max(n, w.disk_bytes, w.assembly_bytes) for n, w in zip(made, writers, strict=True)]
         self._memory = max((_memory(output) for writer in writers for output in writer.outputs), default=0)
 
-    def run(self, other_files: Sequence[Copy], job: Job) -> None:
+    def run(self, other_files: Sequence[Copy]) -> None:
         weights, writers, most = self._weights, self._writers, TUNING.least_write_bytes
         # A small store is written in one go. Steps would each open and flush it again.
         small = [(source, max(n, _OVERHEAD_BYTES)) for source, n in enumerate(weights) if n <= most]
@@ -202,7 +251,7 @@ class Steps:
 
         if batches := [batch for source in large for batch in self._batches(source, in_place=True)]:
             ones, store = np.ones(len(large), np.int64), self._dataset.store
-            places = job.map("", ones, lambda i: writers[large[i]].locate(store(large[i])))
+            places = self._journal.job.map("", ones, lambda i: writers[large[i]].locate(store(large[i])))
             for source, own in zip(large, places, strict=True):
                 writers[source].places = own
             self._step("late", "normalizing", batches, self._write, self._memory)
@@ -230,7 +279,7 @@ class Steps:
         outcome = Outcome(collections.Counter(), [])
         with borrow() as scratch:
             for source in sources:
-                produce, edits = self._metadata.producer(source, scratch), self._metadata.edits(source)
+                produce, edits = self._mirror.producer(source, scratch), self._mirror.edits(source)
                 store, writer = self._dataset.store(source), self._writers[source]
                 notes = writer.write_whole(store, produce, edits, self._journal.unflushed)
                 outcome.clipped.update(produce.clipped)
@@ -245,7 +294,7 @@ class Steps:
     def _write(self, batch: tuple[int, int, list[Units]]) -> Outcome:
         source, number, units = batch
         with borrow() as scratch:
-            produce = self._metadata.producer(source, scratch)
+            produce = self._mirror.producer(source, scratch)
             self._writers[source].write(number, units, produce, self._journal.unflushed)
         return Outcome(produce.clipped, [])
 
@@ -253,7 +302,7 @@ class Steps:
         (source, batches), writer = item, self._writers[item[0]]
         if writer.edits_copies and self._journal.was_begun(str(source)):
             self._copy(writer.copies)  # A file whose assembly may have been cut short is in no known state.
-        store, edits = self._dataset.store(source), self._metadata.edits(source)
+        store, edits = self._dataset.store(source), self._mirror.edits(source)
         notes = writer.assemble(store, batches, edits, self._journal.unflushed)
         return Outcome(collections.Counter(), self._named(source, notes))
 

@@ -29,7 +29,7 @@ class Transform:
     """Applies a change to boxes of values. Threads may share it."""
 
     def __init__(self, change: Change, allow_nonfinite: bool) -> None:
-        self.change, self._allow_nonfinite = change, allow_nonfinite
+        self.change, self.allow_nonfinite = change, allow_nonfinite
         self._is_large = change.field.rows * change.field.row_bytes >= TUNING.kernel_from_bytes
         self._tables = Cache(32 << 20)
         self._parts = kernel_parts(change.normalizer, change.inverse)
@@ -104,7 +104,7 @@ class Transform:
         sound = np.isfinite(out if dtype.kind == "f" else result)
         given = np.isfinite(values)
         if not (sound.all() and given.all()):
-            bad = given & ~sound if self._allow_nonfinite and dtype.kind == "f" else ~(given & sound)
+            bad = given & ~sound if self.allow_nonfinite and dtype.kind == "f" else ~(given & sound)
             if bad.any():
                 index = np.unravel_index(bad.argmax(), bad.shape)
                 position = [side.start + int(i) for side, i in zip(box, index, strict=True)]

@@ -14,12 +14,12 @@ import numpy as np
 from rlstats.aliases import Json, PathLike
 from rlstats.arguments import ApplyKeywords, ConversionKeywords, FormulaKeywords, JobKeywords, ReadingKeywords
 from rlstats.copying.changes import Change, ChangeRequest, plan_changes
-from rlstats.copying.metadata import Metadata
+from rlstats.copying.metadata import MirrorPlan
 from rlstats.copying.placement import named_format, place
 from rlstats.copying.returns import plan_returns
 from rlstats.copying.steps import Outcome
-from rlstats.copying.values import Producer, Transform
-from rlstats.copying.writing import CopyTask, write_copy
+from rlstats.copying.values import Transform
+from rlstats.copying.writing import write_mirror
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import recorded_choice
@@ -28,17 +28,15 @@ from rlstats.describe.needs import require_data, require_rows
 from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import UsageError, log, some
-from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import anonymously, locate_datasets
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.keywords import PATH, STATS, given, pick, takes_options
 from rlstats.pairing import stats_for
-from rlstats.parallel.job import staged_together, start_job
+from rlstats.parallel.job import start_job
 from rlstats.pipelines.fit import fit
 from rlstats.selectors import as_list
 from rlstats.storage.guard import GuardedOutput
-from rlstats.storage.writer import Compression
 from rlstats.writers.publishing import guard_for, write_dataset
 
 _MOST_NOTES = 10
@@ -84,13 +82,12 @@ def apply(
         contextlib.ExitStack() as stack,
     ):
         keys, formula = as_list(options["keys"]), given(options, FormulaKeywords)
-        inverse, force, resume = options["inverse"], options["force"], options["resume"]
+        inverse, force = options["inverse"], options["force"]
         only_adds_returns = options["returns_to_go"] is not None and not (formula or keys or options["dtype"])
         if stats is None and not (inverse or only_adds_returns) and stats_for(None, formula) is None:
             raise UsageError("--stats is needed. Make the file with `rlstats fit`.")
         if options["group"] is not None and stats is None:
             raise UsageError("--group picks from --stats. Give both, or neither.")
-        compression = Compression.parse(options["compression"]) if options["compression"] else None
         dtype = None if options["dtype"] is None else np.dtype(options["dtype"])
         path, *others = locate_datasets(dataset)
         if others:
@@ -128,27 +125,15 @@ def apply(
         require_data(data, numbers, None, job)
         changed = [change.field for change in changes] + ([returns.rewards] if returns else [])
         require_rows(data, changed, None, job, were_named=True)
-
-        def producer(source: int, scratch: Scratch) -> Producer:
-            return Producer(data, source, transforms, returns, scratch)
-
-        metadata = Metadata(data, records, changes, returns, producer)
+        plan = MirrorPlan(data, records, transforms, returns)
         placement = job.team.on_root(lambda: place(data, path, target, options["format"]))
         inputs += [*data.input_paths(), *placement.files.values()]
         guard = GuardedOutput(output, inputs, force, placement.may_replace, sealed=inputs)
         sidecars = [target.with_name(file.name) for file in placement.files if len(file.parts) == 1]
         job.team.on_root(lambda: list(map(guard.check, sidecars)))
-        keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
-        stage = stack.enter_context(staged_together(job, guard, resume=resume, keep_on=keep_on))
-        plan = CopyTask(data, changes, returns, metadata, placement, compression, skip, options["allow_loss"])
-        try:
-            outcome = write_copy(plan, stage, job)
-        except KeyboardInterrupt:
-            log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
-            raise
+        outcome = write_mirror(plan, placement, guard, options, job)
     formats = some(sorted({store.format for store in placement.stores}))
-    outcome = outcome._replace(notes=[*placement.notes, *outcome.notes])
-    return _report(target, formats, changes, metadata.added, outcome, inverse)
+    return _report(target, formats, changes, plan.added, outcome, inverse)
 
 
 def _is_written_anew(dataset: Dataset, output: Path, options: Mapping[str, Any]) -> bool:

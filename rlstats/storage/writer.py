@@ -52,7 +52,9 @@ class Compression(NamedTuple):
     level: int | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Compression:
+    def parse(cls, text: str | None) -> Compression | None:
+        if not text:
+            return None
         match = re.fullmatch(r"([a-z0-9]+)(?::([0-9]{1,2}))?", str(text).lower())
         if not match or match[1] not in _LEVELS or (match[2] and int(match[2]) not in _LEVELS[match[1]]):
             raise UsageError(
@@ -268,6 +270,17 @@ def _is_text(cell: str | bytes) -> bool:
         return "\0" not in (cell.decode() if isinstance(cell, bytes) else cell)
     except UnicodeDecodeError:
         return False
+
+
+def to_json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.ndarray | np.generic) and not isinstance(item, np.longdouble):
+            return item.tolist()
+        if isinstance(item, bytes):
+            return item.decode()
+        raise TypeError(f"JSON has no type for {type(item).__name__}")
+
+    return json.dumps(value, default=plain)
 
 
 def object_array(cells: list[Any], shape: Shape) -> NDArray[np.object_]:

@@ -54,10 +54,9 @@ def add_fields(
     }
     singles = {old: new for old, new in rename.items() if "+" not in old or old in known}
     names = _names(recording, fields, target, singles, {name for parts in joins.values() for name in parts})
-    for name in (
-        name for name in (*names.values(), *joins) if not all(part.strip(".") for part in name.split("/"))
-    ):
-        raise UsageError(f"{name!r} cannot be the name of a field. Give another with --rename.")
+    for name in (*names.values(), *joins):
+        if not all(part.strip(".") for part in name.split("/")):
+            raise UsageError(f"{name!r} cannot be the name of a field. Give another with --rename.")
     alike = collections.defaultdict(list)
     for field in fields:
         alike[names[field.name]].append(field)
@@ -129,11 +128,9 @@ def _names(
         raise RlstatsError(f"--rename: no per-step field of the copy is {old!r}. {suggest(old, names)}")
     names = {old: rename.get(old, rename.get(new, new)) for old, new in names.items()}
     names |= {old: names[new] for old, new in merged.items()}
+    are_settled = recording.keeps_layout and target.layout != "d4rl" and not rename
     for field in fields:
-        is_settled = field.name in rename or (
-            recording.keeps_layout and target.layout != "d4rl" and not rename
-        )
-        if field.next_of in names and not is_settled:
+        if field.next_of in names and field.name not in rename and not are_settled:
             names[field.name] = f"{target.next_prefix or 'next_'}{names[field.next_of]}"
     return names
 
@@ -236,11 +233,8 @@ def _at_kept_steps(
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
 
-    if (
-        reader.kind != "numbers"
-        or field.final_rows
-        or not (field.role in ("reward", "flag") or is_a_discount(field))
-    ):
+    is_merged = field.role in ("reward", "flag") or is_a_discount(field)
+    if reader.kind != "numbers" or field.final_rows or not is_merged:
         return kept.picking(read, last=field.role == "next_observation")
     if field.role == "reward":
         return kept.merging(read, np.add, kept.stop)

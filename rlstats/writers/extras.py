@@ -1,33 +1,34 @@
 """Gather what a dataset holds beside its steps: attributes, small arrays and splits.
 
-Each belongs to the episodes that it was found with. What all episodes have alike belongs to the dataset.
+Each belongs to the episodes that it was found with. What all episodes have alike belongs to the dataset. What
+a layout has no place for goes into the record of the origin, from which a later copy takes it back.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Json
+from rlstats.copying.metadata import SUMMARIES
 from rlstats.datasets.dataset import Field
+from rlstats.datasets.description import Description
 from rlstats.datasets.names import stored_info
-from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, read_origin
-from rlstats.errors import RlstatsError, some
+from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, ORIGIN_FORMAT, ORIGIN_VERSION, Record, read_origin
+from rlstats.errors import RlstatsError, some, without_secrets
 from rlstats.files.places import read_json, reporting_damage
 from rlstats.storage.base import Array, Store
-from rlstats.storage.writer import ancestors
+from rlstats.storage.writer import ancestors, to_json
 from rlstats.writers.lerobot_source import MODALITY, lerobot_extras
-from rlstats.writers.origin import extras_in, to_json
 from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Extras, Recording
 
 _MOST_BYTES = 16 << 20
 _OURS = {ATTRIBUTE, ORIGIN, TASKS_ATTRIBUTE, "lerobot_info", "rlds_splits", "pixel_type"}
-_SUMMARIES = ("sum", "mean", "std", "min", "max")
 # A layout's owner counts its contents in these, so they are false in a copy. By layout and holder.
 _COUNTS = {
     ("robomimic", "dataset"): {"total"},
@@ -40,8 +41,8 @@ _COUNTS = {
         "data_format",
         "minari_version",
     },
-    ("minari", "episode"): {"id", "total_steps", *(f"rewards_{name}" for name in _SUMMARIES)},
-    ("minari", "rewards"): {*_SUMMARIES},
+    ("minari", "episode"): {"id", "total_steps", *(f"rewards_{name}" for name in SUMMARIES)},
+    ("minari", "rewards"): {*SUMMARIES},
     ("act", "dataset"): {"compress"},
 }
 # A layout has room for one of each of these, and its trainers go by it.
@@ -68,7 +69,7 @@ def _add_source(recording: Recording, source: int, names: Mapping[str, str]) -> 
     kept, dataset = recording.kept, recording.kept.dataset
     store, own, positions = dataset.store(source), dataset.sources[source], kept.episodes_of(source)
     whole, entries = read_origin(store, len(positions))
-    shared, paths = extras_in(whole), [path for part in dataset.layout.parts(store) for path in part.paths]
+    shared, paths = _extras_in(whole), [path for part in dataset.layout.parts(store) for path in part.paths]
     above = sorted({group for path in paths for group in ancestors(path)} | {""})
     for group in above:
         found = _plain(recording, store.attributes(group), "dataset")
@@ -78,11 +79,8 @@ def _add_source(recording: Recording, source: int, names: Mapping[str, str]) -> 
             shared.attributes |= found
     shared.attributes |= _beside_the_store(recording, source, entries)
     for i in kept.among(positions):
-        part, entry = (
-            int(dataset.episodes.part[kept.episodes[i]]),
-            entries[kept.episodes[i] - positions.start],
-        )
-        recording.episode_extras[i] = extras = extras_in(entry)
+        part = int(dataset.episodes.part[kept.episodes[i]])
+        recording.episode_extras[i] = extras = _extras_in(entries[kept.episodes[i] - positions.start])
         if (name := dataset.part_names[part]) and store.members(name):
             extras.attributes |= _plain(recording, store.attributes(name), "episode")
         if name or i == kept.among(positions)[0]:
@@ -244,9 +242,8 @@ def _share(recording: Recording, shared: dict[int, Extras]) -> None:
         if holders := [source for source, extras in shared.items() if name in extras.attributes]:
             ours.attributes[name] = shared[holders[0]].attributes[name]
             places = some(kept.dataset.sources[source].location for source in shared)
-            recording.losses += [f"{name}: it differs between {places}, and the first is kept."] * (
-                len(holders) > 1
-            )
+            if len(holders) > 1:
+                recording.losses.append(f"{name}: it differs between {places}, and the first is kept.")
 
 
 def _take_common(held: list[Json]) -> Json:
@@ -275,3 +272,43 @@ def _note_what_may_not_hold(recording: Recording) -> None:
         recording.notes.append(
             f"{some(stale)}: kept with each episode, and may not hold for one that was cut."
         )
+
+
+def _extras_in(entry: Json) -> Extras:
+    """Return what a record, or its entry for an episode, keeps because the layout had no place for it."""
+    try:
+        arrays = {
+            name: np.array(one["values"], one["dtype"]) for name, one in entry.get("arrays", {}).items()
+        }
+        return Extras({**entry.get("attributes", {})}, arrays, {**entry.get("members", {})})
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise RlstatsError(
+            f"the record {ORIGIN} is damaged ({error!r}). Restore it from a good copy."
+        ) from None
+
+
+def _as_json(extras: Extras) -> Json:
+    arrays = {name: {"dtype": values.dtype.name, "values": values} for name, values in extras.arrays.items()}
+    parts = {"attributes": extras.attributes, "arrays": arrays, "members": extras.members}
+    return {key: own for key, own in parts.items() if own}
+
+
+def records(recording: Recording, episodes: range) -> dict[str, str]:
+    """Return the two records of a copy or one of its files: what its rows mean, and where they came from."""
+    record = Record(recording.normalized, recording.added, Description(recording.stated)).to_json()
+    origin = {"format": ORIGIN_FORMAT, "version": ORIGIN_VERSION, "every": recording.kept.every}
+    origin |= _as_json(recording.extras) | {"episodes": list(_entries(recording, episodes))}
+    return {ATTRIBUTE: json.dumps(record), ORIGIN: to_json(origin)}
+
+
+def _entries(recording: Recording, episodes: range) -> Iterator[Json]:
+    kept, dataset = recording.kept, recording.kept.dataset
+    for i in episodes:
+        position, splits = int(kept.episodes[i]), [name for name, own in recording.splits.items() if i in own]
+        entry = {
+            "dataset": without_secrets(str(dataset.arguments[dataset.sources[kept.sources[i]].argument])),
+            "episode": dataset.episodes.numbers[position],
+            "name": without_secrets(dataset.episode_name(position)),
+            "steps": [kept.first[i], kept.stop[i]],
+        }
+        yield entry | ({"splits": splits} if splits else {}) | _as_json(recording.episode_extras[i])

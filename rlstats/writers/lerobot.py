@@ -19,12 +19,12 @@ from rlstats.copying.steps import grouped
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.describe.purposes import LEROBOT_COUNTERS, Purpose
 from rlstats.errors import RlstatsError, UsageError, import_extra
+from rlstats.storage.writer import to_json
 from rlstats.tuning import TUNING
 from rlstats.writers import lerobot_stats
 from rlstats.writers.lerobot_cameras import CameraWriter, is_picture
 from rlstats.writers.lerobot_meta import DATA_FILE_BYTES, Meta
 from rlstats.writers.lerobot_source import COUNTS
-from rlstats.writers.origin import to_json
 from rlstats.writers.recording import Column, Recording, Target, Work
 from rlstats.writers.steps import runs_of
 
@@ -99,11 +99,8 @@ def _write(recording: Recording, work: Work, version: int) -> None:
     """Write the videos, then the data in batches of episodes, and then what describes them."""
     pictures = [column for column in recording.columns.values() if is_picture(column)]
     cameras = {column.name: CameraWriter(recording, work, column, n) for n, column in enumerate(pictures)}
-    meta, lengths, columns = (
-        Meta(recording, work, version, cameras),
-        recording.kept.lengths,
-        {**recording.columns},
-    )
+    meta, lengths = Meta(recording, work, version, cameras), recording.kept.lengths
+    columns = {**recording.columns}
     for name, camera in cameras.items():
         camera.write(functools.partial(meta.path, "video_path", video_key=name), one_file_each=version == 2)
         columns[name] = camera.column

@@ -260,7 +260,10 @@ class CameraWriter:
 
         costs = (self._kept.lengths[unmeasured] * math.prod(self.shape)).tolist()
         phase = "encoding" if settings and len(clips) < len(self._episodes) else "measuring"
-        made = journal.run(f"{self._label}-encode", phase, costs, measure, bytes_each=_ENCODER_BYTES)
+        # The input's counts may be lost before a run is resumed, which would number these items anew.
+        made = journal.run(
+            f"{self._label}-encode-{len(costs)}", phase, costs, measure, bytes_each=_ENCODER_BYTES
+        )
         found = dict(zip(unmeasured, made, strict=True))
         self._counts |= {episode: counts for episode, (counts, _) in found.items()}
         return {i: (locate(self._scratch(i)), Packets(*clip)) for i, (_, clip) in found.items() if clip}

@@ -15,9 +15,10 @@ from rlstats.datasets.names import TASK_FIELD, stored_info
 from rlstats.files.writes import write_whole
 from rlstats.pairing import listed_names
 from rlstats.selectors import format_ranges
+from rlstats.storage.writer import to_json
+from rlstats.writers.extras import records
 from rlstats.writers.lerobot_cameras import VIDEO_FILE_BYTES, CameraWriter
 from rlstats.writers.lerobot_source import EPISODE_COLUMNS, MODALITY, modality_key
-from rlstats.writers.origin import records, to_json
 from rlstats.writers.recording import Column, Recording, Work
 
 DATA_FILE_BYTES = 100 << 20

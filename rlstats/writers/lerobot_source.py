@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from rlstats.aliases import Json
+from rlstats.copying.placement import USUAL_COLUMNS
 from rlstats.datasets.names import MODALITIES
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
@@ -22,7 +23,6 @@ COUNTS = "rlstats_pixels.jsonl"
 _WRITTEN_ANEW = re.compile(
     r"codebase_version|total_\w+|\w+_size(_in_mb)?|fps|splits|(data|video)_path|features|storage_format"
 )
-_USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
 _USUAL_FILES = re.compile(
     r"\..*|episodes|(info|modality|tasks|episodes|rlstats\w*|\w*stats\w*)\.(jsonl?|parquet)"
 )
@@ -46,9 +46,9 @@ def lerobot_extras(recording: Recording, root: Location, info: Json, by_episode:
             recording.losses.append(
                 f"{root}/meta/{name}: rlstats does not know whether it holds for the copy."
             )
-    rows = _episode_rows(root, "episodes.jsonl", re.compile(f"(?!({_USUAL_COLUMNS.pattern})$)"))
+    rows = _episode_rows(root, "episodes.jsonl", re.compile(f"(?!({USUAL_COLUMNS.pattern})$)"))
     for entry, row in zip(by_episode, rows, strict=False):
-        if unusual := {key: value for key, value in row.items() if not _USUAL_COLUMNS.fullmatch(key)}:
+        if unusual := {key: value for key, value in row.items() if not USUAL_COLUMNS.fullmatch(key)}:
             entry.setdefault("attributes", {})[EPISODE_COLUMNS] = json.dumps(unusual, default=str)
     return found
 

@@ -66,13 +66,8 @@ def of_episode(values: NDArray[Any]) -> Json:
     if np.isfinite(table[[0, -1]]).all():
         ranks = _LEVELS * (len(table) - 1)
         low, high = table[np.floor(ranks).astype(int)], table[np.ceil(ranks).astype(int)]
-        found = [
-            table[0],
-            table[-1],
-            table.mean(0),
-            table.std(0),
-            *(low + (high - low) * (ranks % 1)[:, None]),
-        ]
+        quantiles = low + (high - low) * (ranks % 1)[:, None]
+        found = [table[0], table[-1], table.mean(0), table.std(0), *quantiles]
     else:
         table[~np.isfinite(table)] = np.nan
         with warnings.catch_warnings(action="ignore"):
@@ -91,7 +86,6 @@ def of_dataset(work: Work, columns: list[Column], frames: int) -> Json:
         for name in names:
             found = {key: stats[name].values[key] for key in MOMENTS}
             found |= {key: stats[name].quantiles[level] for key, level in QUANTILES.items()}
-            entries[name] = {key: np.ravel(values).astype(np.float64) for key, values in found.items()} | {
-                "count": [frames]
-            }
+            found = {key: np.ravel(values).astype(np.float64) for key, values in found.items()}
+            entries[name] = found | {"count": [frames]}
     return entries

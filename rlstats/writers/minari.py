@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Json
-from rlstats.copying.metadata import dataset_id, new_scores, new_space
+from rlstats.copying.metadata import SPACES, dataset_id, new_scores, new_space
 from rlstats.describe.purposes import Purpose
 from rlstats.errors import RlstatsError
 from rlstats.files.writes import write_whole
 from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA
+from rlstats.storage.writer import to_json
 from rlstats.writers.endings import with_final_rows
-from rlstats.writers.origin import to_json
 from rlstats.writers.recording import Column, Recording, Target, Work
 from rlstats.writers.trees import Tree, write_trees
 
 # Each release of Minari reads only the versions that it knows, so an old number is read most widely.
 _VERSION = "0.5.0"
-_SPACES = {"observations": "observation_space", "actions": "action_space"}
 
 
 def _name(field: Purpose) -> str:
@@ -34,7 +33,7 @@ def _name(field: Purpose) -> str:
 
 def _adapt(recording: Recording) -> None:
     with_final_rows(recording)
-    for group in _SPACES:
+    for group in SPACES:
         if not _below(recording.columns, group):
             raise RlstatsError(
                 f"Minari needs {group}, and the copy has none. If a field holds them, say so, as in "
@@ -102,7 +101,7 @@ def _write(recording: Recording, work: Work) -> None:
     tree.attributes[""] = attributes
     write_trees(recording, work, [tree])
 
-    for group, key in _SPACES.items():
+    for group, key in SPACES.items():
         metadata[key] = to_json(_space(_below(columns, group), json.loads(metadata.get(key) or "{}")))
     if change := columns["rewards"].change:
         metadata |= new_scores(metadata, change)

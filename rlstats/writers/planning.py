@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.copying.returns import NAME as RETURNS
-from rlstats.copying.writing import refuse_losses
+from rlstats.copying.steps import refuse_losses
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import STEP, Key
 from rlstats.datasets.episode_choice import choose
@@ -168,7 +168,9 @@ def _state_meaning(recording: Recording, target: Target) -> None:
 
 def _record_normalization(recording: Recording, records: Sequence[Record], names: Mapping[str, str]) -> None:
     """Record how each column is normalized, by this run or an earlier one, so that it can be undone."""
-    used = [records[source] for source in np.unique(recording.kept.sources).tolist()]
+    kept = recording.kept
+    used = [records[source] for source in np.unique(kept.sources).tolist()]
+    loses_rewards = kept.every > 1 or (kept.stop < kept.dataset.episodes.length[kept.episodes]).any()
     for name, column in recording.columns.items():
         field = column.made_from or ""
         if any(record.fields.get(field) != used[0].fields.get(field) for record in used):
@@ -179,15 +181,16 @@ def _record_normalization(recording: Recording, records: Sequence[Record], names
             recording.normalized[name] = column.change.to_json()
         elif field in used[0].fields and not column.change:
             recording.normalized[name] = used[0].fields[field]
-        if column.change and column.role == "reward" and recording.kept.every > 1:
+        if column.change and column.role == "reward" and kept.every > 1:
             raise RlstatsError(
                 f"--every adds up {field}, which its statistics do not describe. Copy first, then fit and "
                 "apply."
             )
         if (how := used[0].added.get(field)) and how.get("from") in names:
-            if recording.columns[names[how["from"]]].change or recording.kept.every > 1:
+            rewards = recording.columns.get(names[how["from"]])
+            if not rewards or rewards.change or loses_rewards or any(r.added.get(field) != how for r in used):
                 raise RlstatsError(
-                    f"{field} would no longer be the sum of the rewards. Make it anew with --returns-to-go, "
-                    "or exclude it."
+                    f"{field} would no longer be the sum of the rewards by one discount. Pass --exclude "
+                    f"{field}, or make it anew with `rlstats apply --returns-to-go`."
                 )
             recording.added[name] = how | {"from": names[how["from"]]}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,26 +13,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats import __version__
 from rlstats.aliases import PathLike
-from rlstats.copying.steps import Journal
+from rlstats.copying.steps import journaled
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
-from rlstats.datasets.provenance import ORIGIN
+from rlstats.datasets.provenance import ORIGIN, Record
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.summary import tell_how_it_is_read
-from rlstats.errors import RlstatsError, log
+from rlstats.errors import RlstatsError
 from rlstats.files.fingerprints import stamp
 from rlstats.files.location import Location
 from rlstats.formats.stats import Stats
-from rlstats.parallel.job import Job, staged_together
+from rlstats.parallel.job import Job
 from rlstats.storage.guard import GuardedOutput
-from rlstats.storage.writer import Compression
+from rlstats.storage.writer import Compression, to_json
 from rlstats.tuning import TUNING
 from rlstats.writers.columns import Changes
 from rlstats.writers.encoding import channels_last
+from rlstats.writers.extras import records
 from rlstats.writers.lerobot_cameras import is_picture
-from rlstats.writers.origin import records, to_json
 from rlstats.writers.planning import plan_copy
 from rlstats.writers.recording import Column, Options, Recording, Target, Work
 from rlstats.writers.steps import FieldReader
@@ -85,52 +83,33 @@ def write_dataset(
     dataset: Dataset,
     guard: GuardedOutput,
     options: Options,
-    records_of_sources: Any,
+    earlier: Sequence[Record],
     changes: Changes,
     job: Job,
     fit: Callable[..., Stats],
 ) -> tuple[Copied, Recording]:
     """Write the copy that the options ask for, whole or not at all. Every rank must call this."""
     layout = options["to"] or own_target(dataset)
-    target, resume = TARGETS[layout], options["resume"]
+    target, lossless, images = TARGETS[layout], options["lossless"], bool(options.get("images"))
     stored_as = format_of(dataset, target, guard.local, options["format"])
-    compression = Compression.parse(options["compression"]) if options["compression"] else None
-    recording = plan_copy(dataset, target, options, records_of_sources, changes, job)
+    compression = Compression.parse(options["compression"])
+    recording = plan_copy(dataset, target, options, earlier, changes, job)
     tell_how_it_is_read(dataset)
-    settings = layout, stored_as, compression, options["lossless"], options.get("images"), options["rename"]
-    identity = _identity(recording, settings, job)
-    keep_on = (BaseException,) if resume else (KeyboardInterrupt,)
-    with staged_together(job, guard, resume=resume, keep_on=keep_on) as stage:
-        journal = Journal(stage, identity, job)
-        measure = functools.partial(
-            fit, stage.output, description=_UNDESCRIBED, workers=job.workers, memory=job.memory, comm=job.team
-        )
-        work = Work(
-            stage,
-            journal,
-            job,
-            stored_as,
-            compression,
-            options["lossless"],
-            bool(options.get("images")),
-            measure,
-        )
-        try:
-            target.write(recording, work)
-            _verify(recording, target, work)
-        except KeyboardInterrupt:
-            log.info("the work so far is in %s; pass --resume to carry on", stage.folder)
-            raise
-        except RlstatsError:
-            if job.team.size == 1:
-                dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
-            raise
-        dataset.verify_unchanged(job)
-        if _side_files(dataset, job) != identity["videos or metadata"]:
-            raise RlstatsError(
-                f"{dataset.name} changed while it was being read. Run again when its writer is done."
-            )
-        job.team.on_root(journal.close)
+    columns = [(c.name, c.row_shape, c.dtype.str, c.made_from) for c in recording.columns.values()]
+    plan = records(recording, range(len(recording.kept))), columns, recording.tasks, recording.kept.flags_stop
+    settings = layout, stored_as, compression, lossless, images, options["rename"], TUNING.copy_block_bytes
+
+    tables = [number for number, source in enumerate(dataset.sources) if source.kind == "lerobot"]
+
+    def side_files() -> list[str]:
+        return [stamp(dataset.store(number).side_files()) for number in tables]
+
+    with journaled(dataset, guard, job, options["resume"], (to_json(plan), settings), side_files) as journal:
+        how = {"description": _UNDESCRIBED, "workers": job.workers, "memory": job.memory, "comm": job.team}
+        measure = functools.partial(fit, journal.stage.output, **how)
+        work = Work(journal.stage, journal, job, stored_as, compression, lossless, images, measure)
+        target.write(recording, work)
+        _verify(recording, target, work)
     notes = [*(f"with --allow-loss: {loss}" for loss in dict.fromkeys(recording.losses)), *recording.notes]
     fields = {name: column.made_from for name, column in recording.columns.items()}
     lengths = recording.kept.lengths
@@ -139,32 +118,9 @@ def write_dataset(
     ), recording
 
 
-def _side_files(dataset: Dataset, job: Job) -> str:
-    lerobot = [number for number, source in enumerate(dataset.sources) if source.kind == "lerobot"]
-    return job.team.on_root(lambda: repr([stamp(dataset.store(number).side_files()) for number in lerobot]))
-
-
-def _identity(recording: Recording, settings: object, job: Job) -> dict[str, str]:
-    """Return digests of what must be the same for a run to be resumed, by the words that a refusal uses."""
-    dataset = recording.kept.dataset
-    marks = [
-        (s.fingerprint.digest, s.fingerprint.sampled and s.fingerprint.dates)
-        for s in dataset.sources
-        if s.fingerprint
-    ]
-    columns = [(c.name, c.row_shape, c.dtype.str, c.made_from) for c in recording.columns.values()]
-    plan = records(recording, range(len(recording.kept))), columns, recording.tasks, recording.kept.flags_stop
-    return {
-        "input": hashlib.sha256(repr(marks).encode()).hexdigest(),
-        "videos or metadata": _side_files(dataset, job),
-        "options": hashlib.sha256(f"{to_json(plan)}{settings}{TUNING.copy_block_bytes}".encode()).hexdigest(),
-        "version of rlstats": __version__,
-    }
-
-
 def _verify(recording: Recording, target: Target, work: Work) -> None:
     """Compare the copy with its source. Videos are compared as they are written, packet by packet."""
-    job, everything = work.job, range(len(recording.kept))
+    job, episodes = work.job, np.arange(len(recording.kept))
     job.team.barrier()
 
     def refuse(what: str) -> RlstatsError:
@@ -180,9 +136,7 @@ def _verify(recording: Recording, target: Target, work: Work) -> None:
             raise refuse(missing[0])
         columns = [c for c in recording.columns.values() if written.fields[c.name].kind != "video"]
         readers = {
-            c.name: FieldReader(
-                written, written.fields[c.name], np.arange(len(everything)), not _is_encoded_anew(c, target)
-            )
+            c.name: FieldReader(written, written.fields[c.name], episodes, not _is_encoded_anew(c, target))
             for c in columns
         }
         blocks = [(c, rows) for c in columns for rows in recording.blocks(c)]
@@ -190,9 +144,10 @@ def _verify(recording: Recording, target: Target, work: Work) -> None:
         def compare(number: int) -> None:
             column, rows = blocks[number]
             steps = recording.rows(column).locate(np.arange(rows.start, rows.stop))
-            if not _are_equal(
-                _as_stored(column, target, column.read(*steps)), readers[column.name].read(*steps)
-            ):
+            due = column.read(*steps)
+            if _is_encoded_anew(column, target):
+                due = np.array([channels_last(frame) for frame in due])
+            if not _are_equal(due, readers[column.name].read(*steps)):
                 raise refuse(column.name)
 
         costs = np.array([len(rows) * column.row_bytes for column, rows in blocks], np.int64)
@@ -201,12 +156,6 @@ def _verify(recording: Recording, target: Target, work: Work) -> None:
 
 def _is_encoded_anew(column: Column, target: Target) -> bool:
     return target.layout == "lerobot" and column.kind == "frames" and is_picture(column)
-
-
-def _as_stored(column: Column, target: Target, values: NDArray[Any]) -> NDArray[Any]:
-    return (
-        np.array([channels_last(frame) for frame in values]) if _is_encoded_anew(column, target) else values
-    )
 
 
 def _are_equal(due: NDArray[Any], found: NDArray[Any]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 
 import numpy as np
@@ -27,12 +26,6 @@ def _adapt(recording: Recording) -> None:
     actions = recording.require("actions", "action", ROBOMIMIC)
     if not actions.row_shape:  # robomimic's loader wants two axes.
         recording.change(actions, row_shape=(1,), read=lambda *steps: actions.read(*steps)[:, None])
-    # Rollouts would otherwise run the policy at the former rate.
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        arguments = json.loads(recording.extras.attributes["env_args"])
-        if recording.kept.every > 1:
-            arguments["env_kwargs"]["control_freq"] /= recording.kept.every
-            recording.extras.attributes["env_args"] = json.dumps(arguments, indent=4)
 
 
 def _write(recording: Recording, work: Work) -> None:

@@ -113,13 +113,8 @@ def by_episode(which: Ints, reads: Sequence[Read]) -> Read:
 
 
 def row_bytes(row_shape: Shape, dtype: np.dtype[Any]) -> int:
-    each = (
-        _PICTURE_BYTES
-        if dtype.metadata == BYTES.metadata
-        else _TEXT_BYTES
-        if dtype.hasobject
-        else dtype.itemsize
-    )
+    cell = _PICTURE_BYTES if dtype.metadata == BYTES.metadata else _TEXT_BYTES
+    each = cell if dtype.hasobject else dtype.itemsize
     return max(1, math.prod(row_shape) * each)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
@@ -45,6 +46,12 @@ def set_rate(recording: Recording, given: float | None) -> None:
         )
     if rate:
         recording.fps = rate / kept.every if rate % kept.every else int(rate // kept.every)
+    # robomimic's rollouts would otherwise run the policy at the former rate, also after a later conversion.
+    for extras in (recording.extras, *recording.episode_extras) if kept.every > 1 else ():
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            arguments = json.loads(extras.attributes["env_args"])
+            arguments["env_kwargs"]["control_freq"] /= kept.every
+            extras.attributes["env_args"] = json.dumps(arguments, indent=4)
 
 
 def has_even_times(kept: KeptSteps) -> bool:

@@ -26,10 +26,18 @@ from rlstats.files.writes import opened, start_flush, write_at
 from rlstats.segments import Segments
 from rlstats.storage.base import BYTES, TEXT, is_within
 from rlstats.storage.hdf5.writer import set_attributes
-from rlstats.storage.writer import Compression, ancestors, deflated, is_compressed, object_array, padded
+from rlstats.storage.writer import (
+    Compression,
+    ancestors,
+    deflated,
+    is_compressed,
+    object_array,
+    padded,
+    to_json,
+)
 from rlstats.storage.zarr.writer import check_name
 from rlstats.tuning import TUNING
-from rlstats.writers.origin import records, to_json
+from rlstats.writers.extras import records
 from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Column, Recording, Work
 
 _CHUNK_BYTES, _USUAL_GZIP = 256 << 10, 4
@@ -269,7 +277,7 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
                 values.astype(str).astype(object) if is_text else values
             )
         for path, attributes in tree.attributes.items():
-            (top[path] if path else top).update_attributes(_plain(attributes))
+            (top[path] if path else top).update_attributes(json.loads(to_json(attributes)))
         for file in root.rglob("*"):
             unflushed.add(file)
 
@@ -296,10 +304,6 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
         work.journal.run("structure", "", [1], lay_out)
         _run(work, "fill", blocks, fill)
     work.journal.run("pack", "", [1] * is_zipped, pack)
-
-
-def _plain(attributes: Json) -> Json:
-    return {**json.loads(to_json(attributes))}
 
 
 def _zarr_codec(how: Compression | None, version: int) -> Any:

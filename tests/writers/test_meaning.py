@@ -167,11 +167,26 @@ def test_a_lower_rate_keeps_returns_discounts_and_the_rate_of_the_environment(tm
     )
     with h5py.File(path, "a") as file:
         file["data"].attrs["env_args"] = json.dumps({"env_kwargs": {"control_freq": 20}})
-    rlstats.copy(path, tmp_path / "out", every=4)
+    rlstats.copy(path, tmp_path / "flat", every=4, to="replay-buffer")
+    rlstats.copy(tmp_path / "flat", tmp_path / "out", to="robomimic")
     with h5py.File(tmp_path / "out") as file:
         assert file["data/demo_1/rewards"][:].tolist() == [400, 200]
         assert file["data/demo_1/discounts"][:].tolist() == [0.0625, 0.25]
         assert json.loads(file["data"].attrs["env_args"])["env_kwargs"]["control_freq"] == 5
+
+
+def test_returns_to_go_are_copied_only_while_they_are_the_sums_of_the_rewards(tmp_path):
+    source, whole, half = demos(tmp_path / "in"), tmp_path / "whole", tmp_path / "half"
+    rlstats.apply(source, None, whole, returns_to_go=1)
+    rlstats.apply(source, None, half, returns_to_go=0.5)
+    for sources, options in ((whole, {"keep_steps": {1: (0, 3)}}), ([whole, half], {})):
+        with pytest.raises(RlstatsError, match="--exclude returns_to_go"):
+            rlstats.copy(sources, tmp_path / "out", **options)
+    rlstats.copy(whole, tmp_path / "late", keep_steps={1: (2, 6)})
+    rlstats.apply(whole, None, tmp_path / "anew", keep_steps={1: (0, 3)}, returns_to_go=1)
+    for name in ("late", "anew"):
+        episode = rlstats.open(tmp_path / name)[1]
+        np.testing.assert_allclose(episode["returns_to_go"][0], episode["rewards"].sum(), 1e-6)
 
 
 def test_a_cut_sets_the_timeout_that_the_layout_has(tmp_path):

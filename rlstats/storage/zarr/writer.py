@@ -266,18 +266,10 @@ def _consolidate(store: ZarrStore, documents: dict[str, Any]) -> None:
 
 def _as_json(attributes: dict[str, Any], path: str, notes: list[str]) -> Json:
     """Return the attributes that JSON can hold, and add a note for each of the others."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return value.decode()
-        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.longdouble):
-            return value.tolist()
-        raise TypeError
-
     kept = {}
     for name, value in attributes.items():
         try:
-            kept[name] = json.loads(json.dumps(value, default=plain))
+            kept[name] = json.loads(writing.to_json(value))
         except (TypeError, ValueError):
             notes.append(f"the attribute {name} of /{path}{LEFT_OUT}JSON has no type for it.")
     return kept
