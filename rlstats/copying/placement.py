@@ -25,13 +25,13 @@ from rlstats.storage.zarr.keys import is_litter
 # A conversion loses nothing with these files. It keeps what they say as attributes, or they only tell how
 # the input is stored, or they hold statistics of the values as they were.
 _RESTATED = {
-    "lerobot": r"meta/((info|rlstats(_origin)?)\.json|tasks\.(jsonl|parquet)|(\w+_)?stats\.jsonl?)",
+    "lerobot": r"meta/((info|rlstats(_origin)?)\.json|tasks\.(jsonl|parquet)|(\w+_)?(stats|pixels)\.jsonl?)",
     "minari": r"[0-9]+/metadata\.json",
     "rlds": r"dataset_info\.json|features\.json|dataset_statistics\w*\.json",
 }
 # LeRobot's list of episodes is such a file too, unless it has other columns than these.
 _EPISODE_LIST = r"meta/episodes(\.jsonl|/.*\.parquet)"
-_USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
+USUAL_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta)/.*")
 
 
 class Destination(NamedTuple):
@@ -115,10 +115,10 @@ def _is_restated(file: Location, store: Location, kind: str) -> bool:
         return bool(re.fullmatch(_RESTATED[kind], path))
     with reporting_damage(file):
         if path.endswith(".jsonl"):
-            return all(_USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
+            return all(USUAL_COLUMNS.fullmatch(key) for row in read_json_lines(file) for key in row)
         import pyarrow.parquet as pq
 
-        return all(map(_USUAL_COLUMNS.fullmatch, pq.read_schema(file.as_file()).names))
+        return all(map(USUAL_COLUMNS.fullmatch, pq.read_schema(file.as_file()).names))
 
 
 def _has_contents(file: Location) -> bool:

@@ -54,10 +54,9 @@ def add_fields(
     }
     singles = {old: new for old, new in rename.items() if "+" not in old or old in known}
     names = _names(recording, fields, target, singles, {name for parts in joins.values() for name in parts})
-    for name in (
-        name for name in (*names.values(), *joins) if not all(part.strip(".") for part in name.split("/"))
-    ):
-        raise UsageError(f"{name!r} cannot be the name of a field. Give another with --rename.")
+    for name in (*names.values(), *joins):
+        if not all(part.strip(".") for part in name.split("/")):
+            raise UsageError(f"{name!r} cannot be the name of a field. Give another with --rename.")
     alike = collections.defaultdict(list)
     for field in fields:
         alike[names[field.name]].append(field)
@@ -129,11 +128,9 @@ def _names(
         raise RlstatsError(f"--rename: no per-step field of the copy is {old!r}. {suggest(old, names)}")
     names = {old: rename.get(old, rename.get(new, new)) for old, new in names.items()}
     names |= {old: names[new] for old, new in merged.items()}
+    are_settled = recording.keeps_layout and target.layout != "d4rl" and not rename
     for field in fields:
-        is_settled = field.name in rename or (
-            recording.keeps_layout and target.layout != "d4rl" and not rename
-        )
-        if field.next_of in names and not is_settled:
+        if field.next_of in names and field.name not in rename and not are_settled:
             names[field.name] = f"{target.next_prefix or 'next_'}{names[field.next_of]}"
     return names
 
@@ -164,6 +161,11 @@ def _column(
     which, by_source = has.argmax(axis=0), [names_by_source(dataset, one) for one in fields]
     pairs, numbers = np.unique(np.stack([which, kept.sources], axis=1), axis=0, return_inverse=True)
     places = [(i, str(dataset.sources[source].location)) for i, source in pairs.tolist()]
+    is_named = any(by_source[i].get(place) for i, place in places)
+    # Next observations are seldom named, and have to be put in the order of their observations.
+    for own, one in zip(by_source, fields, strict=True):
+        earlier = names_by_source(dataset, dataset.fields[one.next_of]) if one.next_of else {}
+        own.update({place: theirs for place, theirs in earlier.items() if not own.get(place)})
     columns = matched_names(field.name, {place: by_source[i].get(place) for i, place in places})
 
     @functools.cache
@@ -181,7 +183,7 @@ def _column(
         min(one.final_rows for one in fields),
         lambda episode: readers[which[episode]],
         names.get(field.next_of or ""),
-        columns,
+        columns if is_named else None,
         changes[field.name].change if field.name in changes else None,
         field.name,
     )
@@ -231,11 +233,8 @@ def _at_kept_steps(
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
 
-    if (
-        reader.kind != "numbers"
-        or field.final_rows
-        or not (field.role in ("reward", "flag") or is_a_discount(field))
-    ):
+    is_merged = field.role in ("reward", "flag") or is_a_discount(field)
+    if reader.kind != "numbers" or field.final_rows or not is_merged:
         return kept.picking(read, last=field.role == "next_observation")
     if field.role == "reward":
         return kept.merging(read, np.add, kept.stop)

@@ -12,7 +12,6 @@ from rlstats.aliases import Floats, Json
 from rlstats.kernels.pixels import count_values
 from rlstats.storage.frames import Frame
 from rlstats.trainers.lerobot import MOMENTS
-from rlstats.trainers.lerobot import _pooled as pooled_entries
 from rlstats.writers.recording import Column, Work
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -47,23 +46,17 @@ class Histogram:
 
 
 def is_sound(entry: Json, channels: int) -> bool:
-    """Return whether a camera's stored statistics have the right keys and shapes, and are finite."""
+    """Return whether a camera's stored statistics have the right keys and shapes, and could be true.
+
+    Converters leave them blank, and LeRobot 0.4 squares bytes, which overflow and give a deviation of 0.
+    """
     try:
-        values = [np.array(own, np.float64) for key, own in entry.items() if key != "count"]
-    except (TypeError, ValueError):
+        values = {key: np.array(own, np.float64) for key, own in entry.items() if key != "count"}
+        least, most, mean, spread = (values[key] for key in MOMENTS)
+    except (KeyError, TypeError, ValueError):
         return False
-    return entry.keys() >= {*MOMENTS} and all(
-        v.shape == (channels, 1, 1) and np.isfinite(v).all() for v in values
-    )
-
-
-def pooled(entries: list[Json]) -> Json:
-    """Return several entries as one. The quantiles of several can only be estimated, by their mean."""
-    weights = [entry["count"][0] for entry in entries]
-    shared = QUANTILES.keys() & entries[0].keys() if len(entries) > 1 else ()
-    return pooled_entries(entries) | {
-        key: np.average([e[key] for e in entries], 0, weights) for key in sorted(shared)
-    }
+    is_formed = all(own.shape == (channels, 1, 1) and np.isfinite(own).all() for own in values.values())
+    return is_formed and bool(((least < mean) & (mean < most) & (spread > 0)).all())
 
 
 def of_episode(values: NDArray[Any]) -> Json:
@@ -73,13 +66,8 @@ def of_episode(values: NDArray[Any]) -> Json:
     if np.isfinite(table[[0, -1]]).all():
         ranks = _LEVELS * (len(table) - 1)
         low, high = table[np.floor(ranks).astype(int)], table[np.ceil(ranks).astype(int)]
-        found = [
-            table[0],
-            table[-1],
-            table.mean(0),
-            table.std(0),
-            *(low + (high - low) * (ranks % 1)[:, None]),
-        ]
+        quantiles = low + (high - low) * (ranks % 1)[:, None]
+        found = [table[0], table[-1], table.mean(0), table.std(0), *quantiles]
     else:
         table[~np.isfinite(table)] = np.nan
         with warnings.catch_warnings(action="ignore"):
@@ -98,7 +86,6 @@ def of_dataset(work: Work, columns: list[Column], frames: int) -> Json:
         for name in names:
             found = {key: stats[name].values[key] for key in MOMENTS}
             found |= {key: stats[name].quantiles[level] for key, level in QUANTILES.items()}
-            entries[name] = {key: np.ravel(values).astype(np.float64) for key, values in found.items()} | {
-                "count": [frames]
-            }
+            found = {key: np.ravel(values).astype(np.float64) for key, values in found.items()}
+            entries[name] = found | {"count": [frames]}
     return entries
