@@ -11,14 +11,14 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Layout
-from rlstats.datasets.description import UNMARKED, Description, Fact, Facts, Key, Question
+from rlstats.datasets.description import UNMARKED, Description, Fact, Facts, Guess, Key, Question
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
-from rlstats.describe.conventions import is_named_as_an_episode, likely_role, signal_of
-from rlstats.describe.episode_ends import proposed_resets, shifted_flags
+from rlstats.describe.conventions import hints_in, is_named_as_an_episode, likely_role, signal_of
+from rlstats.describe.episode_ends import guess_flat, proposed_resets, shifted_flags
 from rlstats.describe.layouts import GENERIC, episode_axis
-from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, TwoAxisArrays
+from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, FOLDED, SHORT, TwoAxisArrays
 from rlstats.describe.layouts.named import D4RL, FLAT, PLAIN
 from rlstats.describe.layouts.step_files import (
     STEP_FILES,
@@ -32,7 +32,7 @@ from rlstats.describe.layouts.step_files import (
 )
 from rlstats.describe.listing import StoreListing
 from rlstats.describe.markers import flag_rule, flags_within
-from rlstats.describe.parts import ListedPart, closed, fields_of
+from rlstats.describe.parts import ListedPart, closed, fields_of, split_parts
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Store
 from rlstats.storage.registry import open_store
@@ -42,6 +42,7 @@ Found = Mapping[Key, Fact | Question]
 
 def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
     """Return the listings with one layout for all, and with views where the steps are not the stored rows."""
+    listings = _like_the_longer_files(listings)
     kinds, said = {found.source.layout for found in listings}, listings[0].source.said
     if kinds == {EPISODE_AXIS.name}:
         return list(map(_by_episode, listings))
@@ -52,7 +53,57 @@ def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
             return [_with_stacked_groups(number, found) for number, found in enumerate(listings)]
         if kinds <= {*GENERIC, FLAT.name, STEP_FILES.name}:
             return _as_steps_or_episodes(listings, kinds, said)
-    return _with_logs_cut(listings) if kinds == {"numbered"} else list(listings)
+    return _with_logs_cut(_unless_agents(listings)) if kinds == {"numbered"} else list(listings)
+
+
+def _like_the_longer_files(listings: Sequence[StoreListing]) -> Sequence[StoreListing]:
+    """Read a file that is too short to show what its axes count as the longer ones with such rows are."""
+
+    def has_axes_in_doubt(found: StoreListing) -> bool:
+        verdict = found.source.guess.facts.get("layout")
+        return verdict.spoils_rows if isinstance(verdict, Question) else found.source.layout in FOLDED
+
+    def is_short(found: StoreListing) -> bool:
+        return all(array.spec.shape[:1] <= (SHORT,) for array in found.parts[0].arrays)
+
+    def rows(found: StoreListing) -> object:
+        return {name: array.spec.shape[1:] for name, array in fields_of(found.parts[0]).items()}
+
+    def redone(found: StoreListing, model: StoreListing) -> StoreListing:
+        if not (is_short(found) and has_axes_in_doubt(found)) or rows(found) != rows(model):
+            return found
+        source, said, guess, parts = found.source, found.source.said, model.source.guess, [found.parts[0]]
+        if said.layout:
+            return found
+        if not has_axes_in_doubt(model):
+            guess = Guess(guess.layout)
+            with _opened(found) as store:
+                if not said.episode_ends:
+                    guess = guess_flat(store, fields_of(parts[0]), said.roles, guess.layout)
+                parts = split_parts(store, guess, said, parts)
+        return StoreListing(source._replace(layout=guess.layout, guess=guess), parts, [])
+
+    kinds = {found.source.layout for found in listings}
+    if not kinds <= {*GENERIC, FLAT.name, *FOLDED} or not any(map(has_axes_in_doubt, listings)):
+        return listings
+    model = next(itertools.filterfalse(is_short, listings), None)
+    return [redone(found, model) for found in listings] if model else listings
+
+
+def _unless_agents(listings: Sequence[StoreListing]) -> Sequence[StoreListing]:
+    """Ask about numbered names that run in step within each file, as those of agents or arms do."""
+    source, lengths = listings[0].source, [{part.steps for part in found.parts} for found in listings]
+    pattern, said = source.guess.pattern or "", source.said
+    if said.layout or said.episode_pattern or "episode" in hints_in(pattern.replace("{episode}", "0")):
+        return listings
+    if any(len(own) > 1 for own in lengths) or any(len(found.parts) < 2 for found in listings):
+        return listings
+    if len(set.union(*lengths)) == 1 and not is_named_as_an_episode(source.location.name):
+        return listings
+    doubt = f"the names that fit {pattern!r} are equally long in each file, so they may be agents or episodes"
+    choices = [{"layout": FLAT.name, "episode_ends": "none"}, {"episode_pattern": pattern}]
+    guess = source.guess.with_facts({"layout": Question(doubt, choices, spoils_rows=True)})
+    return [listings[0]._replace(source=source._replace(guess=guess)), *listings[1:]]
 
 
 @contextlib.contextmanager

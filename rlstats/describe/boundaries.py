@@ -25,6 +25,7 @@ _CLOSING = {"flag", "zeros", "before", "every", "ends", "lasts", "lengths"}
 _BEGINS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "starts": lambda before, own: own != 0,
     "restarts": lambda before, own: (own == 0) | (own < before),
+    "clears": lambda before, own: (before != 0) & (own == 0),
     "ids": lambda before, own: own != before,
 }
 
@@ -64,11 +65,9 @@ def marked_ends(
     found = [np.empty(0, np.int64)]
     for kind, key in parse_rule(rule):
         if kind in TABLES:
-            ends = _stored_ends(store, _array(store, fields, key, kind), kind, steps)
-            found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
+            found.append(_stored_ends(store, _array(store, fields, key, kind), kind, steps))
         elif kind == "jump":
-            ends = _jumps(store, fields, given)
-            found.append(ends[(ends > rows.start) & (ends <= rows.stop)])
+            found.append(_jumps(store, fields, given))
         elif kind == "leaps":
             name, _, factor = key.rpartition("@")
             moves = evidence.leaps(store, _state(store, fields, name, steps), rows)
@@ -82,7 +81,8 @@ def marked_ends(
         elif kind != "every":
             values = _column(store, fields, key, steps, rows.start, min(rows.stop + 1, steps), kind)
             found.append(np.flatnonzero(_BEGINS[kind](values[:-1], values[1:])) + rows.start + 1)
-    return _distinct(np.concatenate(found))
+    ends = np.concatenate(found)
+    return _distinct(ends[(ends > rows.start) & (ends <= rows.stop)])
 
 
 def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:

@@ -65,7 +65,7 @@ _HINTS = {
     "episode": "episodes?|epi?s?|demos?|demonstrations?|trajs?|trajector(y|ies)|runs?|rollouts?|trials?"
     "|seqs?|sequences?|paths?|games?|takes?|recordings?",
     "channel": "agents?|players?|robots?|arms?|hands?|cams?|cameras?|views?|sensors?|joints?"
-    "|layers?|fc|arr|objects?|left|right",
+    "|layers?|fc|arr|objects?|left|right|drones?|uavs?|vehicles?|cars?|fingers?|legs?|grippers?|imus?",
     "observation": "obs|obses|observations?|states?|qpos|qvel|proprio",
     "action": "actions?|acts?|acs",
     "reward": "rewards?|rews?",
@@ -81,7 +81,9 @@ _HINTS = {
     # `sim_time` and `object_id` are bookkeeping; `time_left` and `index_finger` are not.
     "bookkeeping": "intrinsics?|extrinsics?|cam2world|world2cam|calib|calibration|distortion"
     "|cam(era)? (matrix|params?)|timestamps?|stamps?|(times?|ids?|idx|index)( [mnu]?s| sec)?$",
-    "logged": "log|discounts?|infos?|stats|logprobs?|values?|mean|std|scale",
+    "logged": "log|discounts?|infos?|stats|logprobs?|values?|mean|std|scale"
+    "|(prev|previous|last|next) (actions?|acts?|rewards?|rews?)|(actions?|acts?) (noise|probs?|logits?)"
+    "|(cum|cumulative|total|discounted) (rewards?|rews?)|(rewards?|rews?) (to go|sums?)",
 }
 _OF_BOUNDARIES = {"end", "start", "length", "clock", "filler"}
 _OBSERVATION = "observations?|obs|obses|states?"
@@ -123,6 +125,15 @@ def speaks_of_episodes(name: str) -> bool:
     """Return whether a name is about episodes, as `demo_sizes` is and `image_size` is not."""
     own = name.rpartition("/")[2]
     return "episode" in hints_in(name) or all(hints_in(word) & _OF_BOUNDARIES for word in _words(own))
+
+
+def names_episodes(name: str) -> bool:
+    """Return whether a name says which episode a row is in, as `traj_id` does and `game_score` does not."""
+    episode, number = _HINTS["episode"], "ids?|idxs?|index|indices|inds?|i|n|no|nr|num|number|u?uid|name|key"
+    text = " ".join(_words(name))
+    return bool(re.search(rf"\b({episode}) ({number})$|^(({number}) )?({episode})$", text)) or (
+        "/" in name and names_episodes(name.rpartition("/")[2])
+    )
 
 
 def is_named_as_an_episode(file: str) -> bool:

@@ -37,7 +37,7 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
     """Decide how flat arrays are cut. The layout stays `fallback` unless the evidence adds something."""
     arrays = FlatArrays(store, fields, given)
     verdict = _by_markers(arrays, fallback)
-    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer) and not arrays.has_uneven_lengths:
+    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer):
         with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
             verdict = _beyond_flags(arrays, verdict)
     facts: Facts = {"episode_ends": verdict}
@@ -71,7 +71,8 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
         return Fact(by_flags, "these flags have the usual names")
     if named:
         return _finest(arrays, named)
-    if unnamed := [split.rule for split in fitting if _is_borne_out(arrays, split, tables)]:
+    borne_out = {split.rule: _is_borne_out(arrays, split.rule, tables) for split in fitting}
+    if unnamed := [rule for rule, is_so in borne_out.items() if is_so]:
         return _finest(arrays, unnamed)
     if unexplained:
         lengths = some(f"{name} has {arrays.lengths[name]:,} rows" for name in unexplained)
@@ -85,6 +86,10 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
         return Fact("none", f"{why}, so the file is one episode", True)
     if shown := _by_next_observations(arrays, "none", "no flag marks an end"):
         return shown
+    undecided = [rule for rule, is_so in borne_out.items() if is_so is None]
+    if undecided and not _is_named_as_one(arrays):
+        doubt = f"{some(undecided)} may end episodes, but neither a name nor the observations say so"
+        return Question(doubt, [{"episode_ends": rule} for rule in (*undecided, "none")])
     unfit = [
         f", and {name} does not fit the {arrays.steps:,} steps" for name in _unfit_tables(arrays, tables)
     ]
@@ -92,13 +97,26 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     return Question(UNMARKED + "".join(unfit), choices)
 
 
-def _is_borne_out(arrays: FlatArrays, split: Split, tables: set[str]) -> bool:
-    """Return whether an unnamed marker explains all lengths, and the state leaps at its ends."""
-    ends = arrays.ends(split.rule)
+def _is_named_as_one(arrays: FlatArrays) -> bool:
+    return is_named_as_an_episode(arrays.store.location.name)
+
+
+def _is_borne_out(arrays: FlatArrays, rule: str, tables: set[str]) -> bool | None:
+    """Return whether an unnamed marker explains all lengths, and the state leaps at its ends.
+
+    Return None if the data cannot tell. Phases, turns and key frames look just like markers.
+    """
+    ends = arrays.ends(rule)
     if not arrays.core and not all(arrays.is_explained(n, len(ends)) for n in arrays.fields.keys() - tables):
         return False
-    moved = None if arrays.steps + len(ends) in arrays.lengths.values() else arrays.motion_at(ends)
-    return not moved or not (moved.glides or moved.within == 0)
+    if arrays.steps + len(ends) in arrays.lengths.values() or (arrays.pairs and arrays.ends("jump") == ends):
+        return True
+    moved = arrays.motion_at(ends)
+    if moved and (moved.glides or moved.within == 0):
+        return False
+    # A table that comes out at the number of steps is no chance.
+    adds_up = parse_rule(rule)[0].kind in ("lengths", "ends")
+    return True if adds_up or (moved and moved.resets) else None
 
 
 def _finest(arrays: FlatArrays, rules: list[str]) -> Verdict:
@@ -127,9 +145,11 @@ def _is_of_flags(rule: str) -> bool:
 
 def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     """Correct flags that mark more than ends, as in antmaze, or that leave out time limits."""
-    is_short = arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs
-    marked, is_named = arrays.marked(fact.answer).tolist(), is_named_as_an_episode(arrays.store.location.name)
-    if is_short and (marked == [arrays.steps] or (is_named and not marked)):
+    if arrays.has_uneven_lengths:
+        return (_staying_flags(arrays, fact.answer) if arrays.has_final_row else None) or fact
+    marked = arrays.marked(fact.answer).tolist()
+    is_one = marked == [arrays.steps] or (_is_named_as_one(arrays) and not marked)
+    if is_one and arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs:
         return fact
     rule, state = fact.answer, arrays.fields.get(arrays.state or "")
     is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
@@ -143,13 +163,19 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     limits = "+".join(word for word, signal in signals.items() if signal in ("timeout", "last")) or "none"
     timed_out = arrays.marked(limits)
     others = limits if len(timed_out) else "jump" if arrays.pairs else "none"
-    if limits != rule and (goal := _goal_flags(arrays, rule, others)):
-        return goal
+    goal = _goal_flags(arrays, rule, others) if limits != rule else None
+    staying = None if isinstance(goal, Fact) else _staying_flags(arrays, rule)
+    if corrected := staying if isinstance(staying, Fact) else goal or staying:
+        return corrected
     if _keep_a_limit(arrays.marked(rule), timed_out):
         return _with_pointer(arrays, fact)
     shown = _by_next_observations(arrays, rule, "the flags leave out time limits")
     if len(timed_out):  # The writer marks every end, so any other break is a fault for `check` to find.
         return shown if isinstance(shown, Fact) and shown.answer == SHUFFLED else _with_pointer(arrays, fact)
+    # A sensor that is read once for each of the two fields gives next observations that differ a little.
+    has_jumps = isinstance(shown, Fact) and shown.answer == f"{rule}+jump"
+    if is_one and has_jumps and (moved := arrays.motion_at(arrays.ends("jump"))) and moved.glides:
+        return _either([rule, f"{rule}+jump"])
     if shown:
         return fact if isinstance(shown, Fact) and shown.answer == rule else shown
     if "done" not in signals.values() and (found := resets_in(arrays, rule)) and "every" in found[0]:
@@ -207,6 +233,33 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     rules = [*(resets_in(arrays, "none") if others == "none" else ()), others, rule]
     doubt = f"{flags} may end episodes, or only mark a goal as in D4RL's antmaze"
     return Question(doubt, [{"episode_ends": own} for own in rules])
+
+
+def _staying_flags(arrays: FlatArrays, rule: str) -> Verdict | None:
+    """Judge whether flags on successive rows are one that stays set, and not episodes of a single step."""
+    ends = arrays.marked(rule)
+    inner = ends[:-1][np.diff(ends) == 1]
+    staying = [word for word in rule.split("+") if (np.diff(arrays.marked(word)) == 1).any()]
+    if not staying or any(":" in word for word in staying):
+        return None
+    cleared = "+".join("clears:" * (word in staying) + word for word in rule.split("+"))
+    fact = Fact(cleared, f"{some(staying)} stays set over the last steps of an episode", True)
+    outer = arrays.ends(cleared) - {arrays.steps}
+    if arrays.has_final_row or arrays.pairs:
+        return fact if outer == (arrays.ends("jump") - {arrays.steps} if arrays.pairs else set()) else None
+    if not outer and _is_named_as_one(arrays):
+        return fact
+    moved = arrays.motion_at(frozenset(inner.tolist()))
+    if len(ends) == arrays.steps or (moved and moved.resets):
+        return None
+    if moved and moved.glides:
+        # A run of flags may also go on through a reset, if the next episode is done from its first step.
+        between = arrays.motion_at(outer) if outer else None
+        reset = between.across if between else 12 * moved.within
+        if 2 * moved.largest <= reset and (not between or between.resets):
+            return fact
+    is_telling = not outer or len(inner) > max(2, len(ends) / 3) or (moved and moved.is_smooth)
+    return _either([cleared, rule]) if is_telling else None
 
 
 def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import rlstats
 from rlstats.aliases import Floats, Ints
-from rlstats.describe.conventions import GivenRoles, is_image, likely_role, observation_of, role_of
+from rlstats.describe.conventions import GivenRoles, is_image, likely_role, observation_of
 from rlstats.errors import RlstatsError
 from rlstats.files.fingerprints import stamp
 from rlstats.files.places import cache_folder
@@ -104,6 +104,8 @@ class Motion(NamedTuple):
     across: float
     """Over the supposed ends of episodes."""
     far_apart: float
+    largest: float
+    """The largest distance over one of those ends."""
 
     @property
     def is_smooth(self) -> bool:
@@ -130,14 +132,15 @@ def motion_at(store: Store, array: Array, ends: Ints) -> Motion:
             across.append(moved[at_end])
         first = table(store, array, 0, _first_rows(array.spec))
         far_apart = distances(first, np.roll(first, len(first) // 2, axis=0))
-        return np.array(list(map(typical, (np.array(within), np.concatenate(across), far_apart))))
+        over = np.concatenate(across)
+        return np.array([*map(typical, (np.array(within), over, far_apart)), np.fmax.reduce(over, initial=0)])
 
-    return Motion(*remembered(store, [array], f"motion at {hash(tuple(ends.tolist()))}", measure).tolist())
+    return Motion(*remembered(store, [array], f"moves at {hash(tuple(ends.tolist()))}", measure).tolist())
 
 
 def pairs_of_observations(fields: Mapping[str, Array], given: GivenRoles) -> list[Pair]:
     """Return the stored next observations with their own. Pictures count only where there is nothing else."""
-    roles = {name: role_of(name, given) or likely_role(name, given) for name in fields}
+    roles = {name: likely_role(name, given) for name in fields}
     observations = [name for name in fields if roles[name] == "observation"]
     stored_next = {
         name: observation_of(name, observations) for name in fields if roles[name] == "next_observation"

@@ -49,7 +49,7 @@ def with_roles(
             role = str(role_of(name, given))
         else:
             role = _usual_role(field, layout, marks, episodes)
-        if marks in ("flag", "zeros", "before") and layout.inferred:
+        if marks in ("flag", "zeros", "before", "clears") and layout.inferred:
             signal = signal or hinted_signal(name)
         cast[name] = replace(field, role=role, signal=None if marks in TABLES else signal)
     free = [name for name in cast if not given_role(name, given)]
@@ -72,7 +72,7 @@ def _usual_role(field: Field, layout: Layout, marks: str | None, episodes: Ints)
         )
         return role if role and role != "info" and not is_outcome else "metadata"
     if layout.inferred:
-        return "flag" if marks in ("flag", "zeros", "starts", "before") else role or "info"
+        return "flag" if marks in ("flag", "zeros", "starts", "before", "clears") else role or "info"
     return role or ("flag" if spec.dtype.kind == "b" and layout.stepped else "info")
 
 

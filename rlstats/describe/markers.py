@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ from rlstats.describe.conventions import (
     given_role,
     hints_in,
     likely_role,
+    names_episodes,
     role_of,
     signal_of,
     speaks_of_episodes,
@@ -212,7 +212,7 @@ def proposed_rules(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
             yield from _from_table(arrays, name)
         elif has_a_say and is_column(spec) and spec.shape[0] == arrays.steps > 2:
             yield from _from_column(arrays, name)
-        elif _is_named_as_an_id(name) and is_text(spec) and spec.shape == (arrays.steps,):
+        elif names_episodes(name) and is_text(spec) and spec.shape == (arrays.steps,):
             yield from _from_ids(name, np.unique(arrays.column(name), return_inverse=True)[1])
 
 
@@ -249,6 +249,8 @@ def _from_table(arrays: FlatArrays, name: str) -> Iterator[Split]:
         if np.any(np.diff(ends) < (0 if named else 1)):
             continue
         if kind == "offsets":
+            # One number, such as a `start_frame`, is more likely a setting of the recording than a table.
+            named &= len(ends) > 1 or not ends[0]
             fits = _are_offsets(arrays, ends, named)
         else:
             fits = ends[-1] == steps and (named or len(ends) > 1) and (ends[0] > 0 or kind == "lengths")
@@ -285,22 +287,12 @@ def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
         yield Split(
             f"restarts:{name}", name == "step_type" or ("clock" in hints and speaks_of_episodes(name))
         )
-    elif (
-        "episode" in hints
-        and not hints & {"start", "end", "length", "terminal", "reward"}
-        and _are_ids(values)
-    ):
-        yield Split(f"ids:{name}", True)
-    elif _is_named_as_an_id(name) and values.max() > 1:
+    elif names_episodes(name) and (values.max() > 1 or _are_ids(values)):
         yield from _from_ids(name, values)
     elif set(np.unique(values).tolist()) == {0, 1}:
         yield from _from_flags(arrays, name, values != 0)
-    elif arrays.fields[name].spec.dtype.kind in "iu" and _counts_episodes(values):
+    elif arrays.fields[name].spec.dtype.kind in "iu" and _counts_episodes(values, "episode" in hints):
         yield Split(f"ids:{name}", False)
-
-
-def _is_named_as_an_id(name: str) -> bool:
-    return bool(re.fullmatch(r"(?i)(.*/)?(episode|eps?|traj|trajectory|demo)_?(ids?|idx|index|name)?", name))
 
 
 def _from_ids(name: str, ids: NDArray[Any]) -> Iterator[Split]:
@@ -326,9 +318,9 @@ def _are_ids(values: NDArray[Any]) -> bool:
     return len(np.unique(runs)) >= len(runs) - (runs[0] == runs[-1]) and 2 * len(runs) <= len(values)
 
 
-def _counts_episodes(values: NDArray[Any]) -> bool:
+def _counts_episodes(values: NDArray[Any], in_any_order: bool) -> bool:
     rises_by_one = values[0] in (0, 1) and np.isin(np.diff(values), (0, 1)).all()
-    return bool(rises_by_one and values[-1] > values[0] + 1 and _are_ids(values))
+    return bool((in_any_order or rises_by_one) and np.ptp(values) > 1 and _are_ids(values))
 
 
 def _from_flags(arrays: FlatArrays, name: str, is_set: NDArray[np.bool_]) -> Iterator[Split]:

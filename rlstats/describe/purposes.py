@@ -69,7 +69,7 @@ def structural_fields(dataset: Dataset, with_flags: bool) -> set[str]:
         names.update(("frame_index", "episode_index", "index"))
     if with_flags:
         names.update(dataset.layout.static if dataset.layout.name == "act" else ())
-        names |= {name for kind, name in terms if kind in ("flag", "zeros", "starts", "before")}
+        names |= {name for kind, name in terms if kind in ("flag", "zeros", "starts", "before", "clears")}
         names |= {name for name, field in dataset.fields.items() if field.signal or name == "step_type"}
     return names & dataset.fields.keys()
 

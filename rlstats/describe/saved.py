@@ -11,7 +11,6 @@ from typing import Any
 from rlstats.aliases import Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import (
-    FINAL_OBSERVATION,
     FORMAT,
     SHAPE,
     STATED,
@@ -125,9 +124,7 @@ def stated_alone(said: Description) -> Json:
 def shown_about(dataset: Dataset, source: int) -> Description:
     """Return what a source's values showed about its rows, which a normalized copy may show no more."""
     facts = {**dataset.sources[source].guess.facts}
-    if dataset.answer("last_row") == FINAL_OBSERVATION:
-        facts |= {key: fact for key, fact in dataset.facts.items() if name_of(key) == "last_row"}
-    facts |= {key: fact for key, fact in dataset.facts.items() if name_of(key) == "offset"}
+    facts |= {key: fact for key, fact in dataset.facts.items() if name_of(key) in ("last_row", "offset")}
     shown = {
         key: fact.answer
         for key, fact in facts.items()

@@ -38,8 +38,7 @@ _WORDING = {
 def all_facts(dataset: Dataset) -> Facts:
     facts, stated = dict(dataset.facts), dataset.sources[0].said.answers
     if not any(isinstance(fact, Question) and fact.spoils_rows for fact in facts.values()):
-        with contextlib.suppress(_Unreadable):
-            facts |= _endings(dataset)
+        facts |= _endings(dataset)
     if fps := stated.get("fps"):
         facts["fps"] = Fact(fps)
     elif fps := rate_of(dataset, 0):
@@ -55,17 +54,13 @@ def all_facts(dataset: Dataset) -> Facts:
     return facts
 
 
-class _Unreadable(Exception):
-    """The flags are damaged, which `check` reports."""
-
-
 def _endings(dataset: Dataset) -> Facts:
     try:
         found = describe_endings(dataset)
     except RlstatsError:
         if any("time_limit" in source.said.answers for source in dataset.sources):
             raise
-        raise _Unreadable from None
+        return {}  # The flags are damaged, which `check` reports.
     _, terminations, limit = max(found, key=lambda one: Question in map(type, one))
     if isinstance(terminations, Question) or terminations.answer == "none":
         return {"terminations": terminations}

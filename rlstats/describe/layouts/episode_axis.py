@@ -17,12 +17,13 @@ from rlstats.describe.conventions import (
     GivenRoles,
     hints_in,
     is_image,
+    is_named_as_an_episode,
     likely_role,
     role_of,
     signal_of,
     speaks_of_episodes,
 )
-from rlstats.describe.evidence import block_rows, distances, remembered, typical
+from rlstats.describe.evidence import block_rows, distances, remembered, table, typical
 from rlstats.describe.markers import D4RL_STATIC, is_column
 from rlstats.describe.padding import BY_VALUES, before_filler, filler, named_array, without_tail
 from rlstats.errors import RlstatsError
@@ -36,7 +37,7 @@ ENVIRONMENT_AXIS = Layout(
 FOLDED = (EPISODE_AXIS.name, ENVIRONMENT_AXIS.name)
 
 # With a second axis this short, rows of several agents or stacked frames are as likely.
-_SHORT = 8
+SHORT = 8
 _OVERLAPPING = -1
 
 
@@ -80,7 +81,7 @@ class TwoAxisArrays:
         self.finals = [
             name
             for name in shapes
-            if leads[name] == (count, steps + 1) and (len(shapes[name]) > 2 or steps > _SHORT)
+            if leads[name] == (count, steps + 1) and (len(shapes[name]) > 2 or steps > SHORT)
         ]
         # A rollout of a vector environment may keep the observations after its last step.
         self._go_on = [name for name in shapes if leads[name] == (count + 1, steps) and len(shapes[name]) > 2]
@@ -109,7 +110,7 @@ class TwoAxisArrays:
 
     def judge_one(self) -> Fact | Question | None:
         """Judge a lone array, which could as well hold scans or point clouds."""
-        if not self.vectors or self.steps <= _SHORT:
+        if not self.vectors or self.steps <= SHORT:
             return None
         (name,) = self.vectors
         spec, named = self.arrays[name].spec, "episode" in hints_in(name)
@@ -125,9 +126,10 @@ class TwoAxisArrays:
         acts = bool(self.vectors) and any(map(self._is_an_action_a_step, self.arrays))
         if not (scored or acts or (self.scalars and self.vectors)):
             return None
-        marks = self._end_marks()
-        # Without such a witness, 8 keypoints beside 7 joints would pass for episodes of 7 steps.
-        if self.finals and (scored or (acts and not self.other_roles & {"reward", "flag"})):
+        if not scored:
+            return self._judge_unscored(acts)
+        marks = np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
+        if self.finals:
             return _episodes_first("each has a final observation")
         if self._go_on:
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
@@ -135,7 +137,7 @@ class TwoAxisArrays:
         if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
             return _episodes_first("a flag closes each")
         axis = self._smooth_axis()
-        if axis == 1:
+        if axis == 1 and (self.steps > SHORT or not self._drifts_along_first_axis()):
             return _episodes_first("the observations change least along the second axis")
         if axis == _OVERLAPPING:  # Windows that were cut from longer runs are rows.
             return None
@@ -146,21 +148,62 @@ class TwoAxisArrays:
                 ENVIRONMENT_AXIS.name, f"the arrays are shaped (step, environment, ...): {because}", True
             )
         if axis == 0:
-            return self._either(ENVIRONMENT_AXIS.name) if scored else None
+            return self._either(ENVIRONMENT_AXIS.name)
         if marks is not None and ends_early and not self._is_padded_after(marks):
             return self._either(FOLDED[self.count > self.steps])
-        is_long = self.steps > _SHORT or (scored and self.count <= _SHORT * self.steps)
-        if (scored or acts) and is_long and not self.other_roles & {"reward", "flag"}:
-            return _episodes_first("actions or rewards have a value for each place along both axes")
+        # Several rewards a step can be as many as the columns of the observations and the actions.
+        is_long = self.steps > SHORT or (self.count <= SHORT * self.steps and not self._has_plain_rows())
+        if is_long and not self.other_roles & {"reward", "flag"} and not self._drifts_along_first_axis():
+            return _episodes_first("rewards or flags have a value for each place along both axes")
         return self._either("plain")
 
+    def _judge_unscored(self, acts: bool) -> Fact | Question | None:
+        """Judge arrays without a reward or a flag along both axes.
+
+        Widths agree by chance, as 7 keypoints do with 7 joints, or a chunk of 10 actions with 11 states.
+        """
+        axis, scored_by_row = self._smooth_axis(), self.other_roles & {"reward", "flag"}
+        if axis in (0, _OVERLAPPING):
+            return None
+        is_named_as_one = self.count > 1 and is_named_as_an_episode(self.store.location.name)
+        if self._drifts_along_first_axis():
+            return None if scored_by_row or is_named_as_one else self._either("plain")
+        if is_named_as_one or self.steps <= SHORT:
+            return self._either("plain")
+        if self.finals and acts and not scored_by_row:
+            return _episodes_first("each has a final observation")
+        if axis == 1:
+            return _episodes_first("the observations change least along the second axis")
+        if acts and self.steps > SHORT and not scored_by_row:
+            return _episodes_first("the actions have a value for each place along both axes")
+        return self._either("plain")
+
+    def _has_plain_rows(self) -> bool:
+        """Return whether the observations are floats with two axes, which mostly means one vector a row."""
+        name = self.named("observation", list(self.arrays))
+        return name is not None and name not in self.vectors and self.arrays[name].spec.dtype.kind == "f"
+
+    def _drifts_along_first_axis(self) -> bool:
+        """Return whether the first entries move apart as steps do. Episodes are all about as far apart."""
+        floats = [
+            name for name, (_, spec, _) in self.arrays.items() if spec.dtype.kind == "f" and spec.nbytes
+        ]
+        name = self.named("observation", floats) or next(iter(self.vectors), None)
+        if not name or self.count < SHORT:
+            return False
+        rows = table(self.store, self.arrays[name], 0, SHORT * SHORT)
+        lag = min(SHORT, len(rows) // 2)
+        near, far = (typical(distances(rows[:-by], rows[by:])) for by in (1, lag))
+        return 0 < 1.5 * near < far
+
     def _either(self, likeliest: str) -> Question:
+        rows = "flat" if "flag" in self.other_roles else "plain"  # Only the former reads the flags.
         doubt = (
             f"its arrays begin with the axes ({self.count:,}, {self.steps:,}), which may count episodes and "
             "their steps (episode-axis), steps and environments (environment-axis), or rows and a part of "
-            "each row (plain)"
+            f"each row ({rows})"
         )
-        layouts = dict.fromkeys([likeliest, *FOLDED, "plain"])
+        layouts = dict.fromkeys([rows if likeliest == "plain" else likeliest, *FOLDED, rows])
         return Question(doubt, [{"layout": layout} for layout in layouts], spoils_rows=True)
 
     def _is_an_action_a_step(self, name: str) -> bool:
@@ -191,17 +234,12 @@ class TwoAxisArrays:
         signals = {name: signal_of(name, self.given) for name in self.scalars if name not in self.finals}
         return [name for name, signal in signals.items() if signal in ("terminal", "timeout", "done", "last")]
 
-    def _end_marks(self) -> Flags | None:
-        return np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
-
     def _is_padded_after(self, marks: Flags) -> bool:
         """Return whether a flag, once set, stays set or is followed by blank actions alone."""
         after = np.roll(np.logical_or.accumulate(marks, axis=1), 1, axis=1) & (np.arange(self.steps) > 0)
         actions = self.named("action", list(self.arrays))
-        if marks[after].all() or not actions:
-            return bool(marks[after].all())
-        blocks = self.blocks(actions)
-        return all(is_blank(self.read(actions, rows))[after[rows.start : rows.stop]].all() for rows in blocks)
+        firsts = Spans(self.steps - after.sum(axis=1))
+        return bool(marks[after].all() or (actions and _rests_after(self, actions, firsts)))
 
     def _smooth_axis(self) -> int | None:
         """Return the axis along which the state changes least, if all the data agrees on one."""

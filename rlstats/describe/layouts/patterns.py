@@ -208,9 +208,12 @@ class _NumberedNames:
         )
 
     def could_be_episodes(self) -> bool:
-        """Return False if the siblings are single steps, or if a `*` stands for cameras or fields."""
+        """Return False if the siblings are steps or parts of an episode, or a `*` stands for fields."""
         starred = {hint for name in self._episodes for hint in hints_in(name.rpartition("/")[0])}
         if not self._episodes or starred & {"channel", "observation", "action", "reward"}:
+            return False
+        own = self._hints.union(*(hints_in(name.rpartition("/")[2]) for name in self._episodes))
+        if "episode" in starred and "channel" in own and "episode" not in own:
             return False
         if "*" in self.text and not self._tell_of_steps():
             return False
