@@ -252,14 +252,13 @@ def _staying_flags(arrays: FlatArrays, rule: str) -> Verdict | None:
     moved = arrays.motion_at(frozenset(inner.tolist()))
     if len(ends) == arrays.steps or (moved and moved.resets):
         return None
-    if moved and moved.glides:
-        # A run of flags may also go on through a reset, if the next episode is done from its first step.
-        between = arrays.motion_at(outer) if outer else None
-        reset = between.across if between else 12 * moved.within
-        if 2 * moved.largest <= reset and (not between or between.resets):
-            return fact
-    is_telling = not outer or len(inner) > max(2, len(ends) / 3) or (moved and moved.is_smooth)
-    return _either([cleared, rule]) if is_telling else None
+    between = arrays.motion_at(outer) if outer else None
+    if outer and not (between and between.resets):  # As in maze2d, where the state is never reset.
+        return _either([cleared, rule]) if len(inner) > max(2, len(ends) / 3) else None
+    # A run of flags may also go on through a reset, if the next episode is done from its first step.
+    if moved and moved.glides and moved.largest <= (between.across / 2 if between else 6 * moved.within):
+        return fact
+    return _either([cleared, rule])
 
 
 def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict | None:
