@@ -170,3 +170,15 @@ def test_what_is_derived_from_actions_and_rewards_is_neither(tmp_path):
     arrays = {name: random.random(30) for name in names} | {"obs": walk(random, 30, 3), "dones": last(30)}
     fields = rlstats.inspect(write_hdf5(tmp_path / "x.h5", arrays)).fields
     assert [fields[name].role for name in names] == [*["info"] * 4, "action", "reward"]
+
+
+def test_a_flag_that_stays_serves_every_command(tmp_path):
+    episodes = recorded(FLAGGED["done for five steps"])
+    arrays = {name: np.concatenate([own[name] for own in episodes]) for name in episodes[0]}
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    rlstats.apply(path, rlstats.fit(path), tmp_path / "normalized.h5")
+    rlstats.copy(path, tmp_path / "copy.h5", to="robomimic")
+    assert reading(tmp_path / "normalized.h5") == reading(tmp_path / "copy.h5") == LENGTHS
+    batch = next(iter(rlstats.Loader(path, sum(LENGTHS), n_step=1, shuffle=False)))
+    assert np.array_equal(batch["terminals"].ravel(), arrays["dones"][batch["rows"]])
+    assert rlstats.check(path).faults == 0
