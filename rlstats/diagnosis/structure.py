@@ -17,6 +17,7 @@ from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import WARNING, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job
+from rlstats.storage.columns import specs_of
 
 # An array of unknown purpose is reported if its length differs from the steps by no more than this share.
 _NEARLY_PER_STEP = 0.1
@@ -37,7 +38,7 @@ class Structure:
             broken = [i for i, array in enumerate(field.arrays) if array.spec.problem]
             severity = WARNING if field.optional else ""
             yield self._in_arrays("unreadable-field", field, broken, field.problem, severity)
-        for caution in sorted({array.spec.caution or "" for array in field.arrays} - {""}):
+        for caution in sorted({spec.caution or "" for spec in specs_of(field.arrays)} - {""}):
             affected = [i for i, array in enumerate(field.arrays) if array.spec.caution == caution]
             yield self._in_arrays("storage", field, affected, f"{caution}.")
         if self._dataset.layout.stepped and (field.per_step or self._is_nearly_per_step(field)):

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlstats.aliases import Floats, Ints
+from rlstats.aliases import Floats
 from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
 from rlstats.diagnosis.defects import Flagged, flag, unusual
 from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import MAX_LISTED, Finding, Sign, finding
 from rlstats.errors import counted
+from rlstats.kernels.diagnosis import line_up
 
 _MOST_LAG = 30
 # A seam is where two episodes meet in one array. A reset is a step that is `_RESET_RATIO` times as long as
@@ -105,19 +106,6 @@ def misplaced_resets(cohort: Cohort) -> Iterator[Finding]:
             yield finding("reset-offset", feed.name, message, len(starts), episodes=(), places=places)
 
 
-def _overlaps(one: Floats, other: Floats, shifts: Ints) -> tuple[Floats, Floats, Floats, Ints]:
-    """Lay `other[t + shift]` beside `one[t]`, for each shift.
-
-    Return the sums of their products and of the squares of each, and the number of steps that they share.
-    """
-    size = 1 << int(max(len(one), len(other)) + abs(shifts).max()).bit_length()
-    spectra = np.fft.rfft(one.T, size).conj() * np.fft.rfft(other.T, size)
-    first, stop = np.maximum(-shifts, 0), np.minimum(len(one), len(other) - shifts)
-    own, theirs = (np.append(0, np.cumsum(np.einsum("tc,tc->t", x, x))) for x in (one, other))
-    products = np.fft.irfft(spectra.sum(axis=0), size)[shifts]
-    return products, own[stop] - own[first], theirs[stop + shifts] - theirs[first + shifts], stop - first
-
-
 def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
     """Return by how many steps the actions run ahead of the state, and the episodes in which that is unusual.
 
@@ -133,11 +121,10 @@ def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
     for episode in marked((cohort.stop - cohort.start > 3 * PAUSE) & bool(len(actions))):
         sides = zip(cohort.velocities(episode, actions, states, is_delta), scales, strict=True)
         # A single leap must not outweigh all other steps.
-        commands, reached = ((side / scale).clip(-12, 12) for side, scale in sides)
-        most = min(_MOST_LAG, len(commands) // 3)
-        shifts = np.arange(-most, most + 1)
-        products, own, theirs, _ = _overlaps(commands, reached, shifts)
-        fit = np.nan_to_num(products / np.sqrt(own * theirs))
+        commands, reached = (np.ascontiguousarray((side / scale).T).clip(-12, 12) for side, scale in sides)
+        most = min(_MOST_LAG, commands.shape[1] // 3)
+        line_up(commands, reached, sums := np.zeros((3, 2 * most + 1)))
+        shifts, fit = np.arange(-most, most + 1), sums[0]
         if 0 < (peak := int(fit.argmax())) < 2 * most and fit[peak] > 0.6:
             before, top, after = fit[peak - 1 : peak + 2]
             fits[episode] = shifts, fit
@@ -208,7 +195,11 @@ def _distance(cohort: Cohort, first: int, second: int) -> float:
     shared = int(max(0.7 * min(len(one), len(other)), 0.45 * max(len(one), len(other))))
     if shared > min(len(one), len(other)):
         return np.inf
-    products, own, theirs, steps = _overlaps(
-        one, other, np.arange(shared - len(one), len(other) - shared + 1)
-    )
-    return float(np.sqrt(max(0, np.min((own + theirs - 2 * products) / steps)) / smooth.sum()))
+    shifts = np.arange(shared - len(one), len(other) - shared + 1)
+    size = 1 << int(max(len(one), len(other)) + abs(shifts).max()).bit_length()
+    spectra = np.fft.rfft(one.T, size).conj() * np.fft.rfft(other.T, size)
+    start, stop = np.maximum(-shifts, 0), np.minimum(len(one), len(other) - shifts)
+    own, theirs = (np.append(0, np.cumsum(np.einsum("tc,tc->t", x, x))) for x in (one, other))
+    squares = own[stop] - own[start] + theirs[stop + shifts] - theirs[start + shifts]
+    squares -= 2 * np.fft.irfft(spectra.sum(axis=0), size)[shifts]
+    return float(np.sqrt(max(0, np.min(squares / (stop - start))) / smooth.sum()))

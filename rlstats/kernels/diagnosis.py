@@ -110,6 +110,37 @@ def count_runs(
 
 
 @kernel
+def line_up(commands: Floats, reached: Floats, fit: Floats) -> None:
+    """Fill `fit` with the cosine of `commands[:, t]` and `reached[:, t + shift]`, for shifts around 0.
+
+    Both have a row for each column. `fit` is zeros of shape (3, shifts), and its last two rows are spare.
+    """
+    (width, steps), count = commands.shape, fit.shape[1]
+    most, products, own, theirs = count // 2, fit[0], fit[1], fit[2]
+    for i in range(width):
+        for step in range(steps):
+            first, stop = max(most - step, 0), min(count, most + steps - step)
+            command, sums, others = commands[i, step], products[first:stop], reached[i, step + first - most :]
+            for shift in range(stop - first):
+                sums[shift] += command * others[shift]
+    # A shift leaves out steps at both ends. The sums grow from the largest shifts inwards, so none cancels.
+    for side in (-1, 1):
+        ours, others_squared, done = 0.0, 0.0, 0
+        for size in range(most, -1, -1):
+            for step in range(done, steps - size):
+                here, there = (step, steps - 1 - step) if side > 0 else (steps - 1 - step, step)
+                for i in range(width):
+                    ours, others_squared = (
+                        ours + commands[i, here] ** 2,
+                        others_squared + reached[i, there] ** 2,
+                    )
+            own[most + side * size], theirs[most + side * size], done = ours, others_squared, steps - size
+    for shift in range(count):
+        length = np.sqrt(own[shift] * theirs[shift])
+        products[shift] = products[shift] / length if length > 0 else 0.0
+
+
+@kernel
 def find_outliers(x: NDArray[Any], bounds: Floats, at: Ints, excess: Floats) -> int:
     """List the finite values whose (x - shift) / divisor + offset is outside low to high. Return how many.
 
