@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,18 @@ from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.cohorts import marked
 from rlstats.diagnosis.passes import Profile
 from rlstats.diagnosis.reading import CheckedFeed, place_of
-from rlstats.diagnosis.report import FAULT, LEAVE_OUT, REWRITE, WARNING, Finding, Place, finding, listing
+from rlstats.diagnosis.report import (
+    DATASET,
+    FAULT,
+    LEAVE_OUT,
+    OUT,
+    REWRITE,
+    WARNING,
+    Finding,
+    Place,
+    finding,
+    listing,
+)
 from rlstats.errors import RlstatsError, some
 from rlstats.files.location import Location
 from rlstats.files.places import reporting_damage
@@ -31,8 +43,13 @@ _TOLERANCE = 1e-4
 # Stored statistics are stale if a mean or a std is off by this share of the std.
 _STALE = 0.05
 _RETIME = (
-    "rlstats cannot tell which frame goes with which row, so no command mends this. If the videos have one "
-    "frame for each row, set timestamp to frame_index / fps in the parquet files."
+    "rlstats cannot tell which frame goes with which row. If the videos have one frame for each row, set "
+    "timestamp to frame_index / fps in the parquet files. To train without the videos, leave them out with "
+    f"`rlstats copy {DATASET} --exclude VIDEOS --allow-loss {OUT}`."
+)
+_EVEN_OUT = (
+    "If the steps were even and only the clock was not, write even times with "
+    f"`rlstats copy {DATASET} --allow-loss {OUT}`."
 )
 
 
@@ -164,7 +181,9 @@ class _Source:
         if TASK_FIELD in fields and (tasks := read_tasks(self._root)):
             stream, values, _ = self._column(TASK_FIELD)
             wrong = ~np.isin(values, list(map(int, tasks)))
-            yield from self._in_rows(stream, values, wrong, "names a task that meta/ does not list")
+            remedy = f"Give those rows a task with `rlstats copy {DATASET} --task TASK {OUT}`."
+            what = "names a task that meta/ does not list"
+            yield from self._in_rows(stream, values, wrong, what, remedy=remedy)
         if "timestamp" in fields and (fps := self._dataset.answer("fps") or self._info.get("fps")):
             stream, values, steps = self._column("timestamp")
             slack, ticks = _TOLERANCE + np.spacing(values), np.diff(values.astype(float), prepend=0) - 1 / fps
@@ -175,9 +194,12 @@ class _Source:
             what = f"is over {_TOLERANCE} s away from where {fps:g} frames a second put it"
             is_refused = bool(self._videos) or not self._is_v3
             what += ", which LeRobot refuses" if is_refused else ", but LeRobot takes the steps to be even"
-            # A copy gives each row its nearest frame, and stops if there is none.
-            is_lost = self._videos and abs(values - steps / fps).max() * fps >= 0.5
-            remedy = _RETIME if is_lost else ""
+            # A copy gives each row its nearest frame, and drops no uneven times unless it is allowed to.
+            off = values * fps - steps
+            remedy = _EVEN_OUT * bool(abs(off - off[np.arange(len(off)) - steps]).max() >= 0.5)
+            if self._videos and abs(off).max() >= 0.5:
+                names = " --exclude ".join(shlex.quote(one.name) for one in self._videos)
+                remedy = _RETIME.replace("VIDEOS", names)
             severity = FAULT if is_refused else WARNING
             yield from self._in_rows(stream, values, wrong, what, severity=severity, remedy=remedy)
 

@@ -155,13 +155,16 @@ class CheckReport:
         return asdict(self)
 
 
-DATASET, OUT = "{dataset}", "{out}"
-"""These stand for the dataset and for a copy's output in a remedy, until `most_telling` puts them in."""
+# In a remedy these stand for the dataset with the options that it was read by, its paths alone, the words
+# that end a copy, and the name of a new file. `pipelines/remedies.py` fills them in.
+DATASET, PATHS, OUT, UNUSED = "<dataset>", "<paths>", "<out>", "<unused:{}>"
+_NEW_STATS = UNUSED.format("new-stats.json")
+_FIT_AGAIN = f"`rlstats fit {DATASET} -o {_NEW_STATS}`"
 LEAVE_OUT = (
     f"List the episodes with `rlstats check {DATASET} --suspects suspects.txt`, and leave them out with "
     f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt {OUT}`."
 )
-_LEAVE_OUT_FILMED = LEAVE_OUT.replace("--suspects", "--images --suspects")
+LEAVE_OUT_FILMED = LEAVE_OUT.replace("--suspects", "--images --suspects")
 REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} {OUT}`."
 # Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
 _FAULTS = {
@@ -179,18 +182,20 @@ _FAULTS = {
     "column-order": "A model would take one joint for another. Give the datasets one order of columns.",
     "metadata": f"LeRobot would train on the wrong values. {REWRITE}",
     "changed": "The other findings cannot be relied on.",
-    "stats-mismatch": "Check that the statistics are of this data, in its units and order, or fit again.",
-    "stats-clipped": "Clipped values are lost. Fit on this data, widen --clip, or raise --max-clipped.",
-    "stats-shape": "They come from other data, or were padded for a model. Fit again on this data.",
+    "stats-mismatch": "Check that the statistics are of this data, in its units and order, or fit again with "
+    f"{_FIT_AGAIN}.",
+    "stats-clipped": "Clipped values are lost. Widen --clip, raise --max-clipped, or fit on this data with "
+    f"`rlstats fit {DATASET} --quantiles -o {_NEW_STATS}`.",
+    "stats-shape": f"They come from other data, or were padded for a model. Fit again with {_FIT_AGAIN}.",
     "stats-quantiles": "The means and stds fit this data, so the quantiles were miscalculated, as by "
     "averaging those of episodes. Unless a checkpoint depends on them, replace them with those of "
-    f"`rlstats fit {DATASET} --quantiles -o stats.json`.",
-    "camera-unreadable": f"Restore the file if you can. {_LEAVE_OUT_FILMED}",
-    "camera-frames": f"The frames are out of step with the actions. {_LEAVE_OUT_FILMED}",
-    "camera-black": f"Check the camera and its lens. {_LEAVE_OUT_FILMED}",
-    "camera-frozen": f"The camera hung, unless nothing moved in its view. {_LEAVE_OUT_FILMED}",
+    f"`rlstats fit {DATASET} --quantiles -o {_NEW_STATS}`.",
+    "camera-unreadable": f"Restore the file if you can. {LEAVE_OUT_FILMED}",
+    "camera-frames": f"The frames are out of step with the actions. {LEAVE_OUT_FILMED}",
+    "camera-black": f"Check the camera and its lens. {LEAVE_OUT_FILMED}",
+    "camera-frozen": f"The camera hung, unless nothing moved in its view. {LEAVE_OUT_FILMED}",
     "camera-stats": "A policy would see its images on another scale. Export the statistics from "
-    f"`rlstats fit {DATASET} --images -o stats.json`.",
+    f"`rlstats fit {DATASET} --images -o {_NEW_STATS}`.",
 }
 _WARNINGS = {
     "constant": "It carries no information, and a trainer that divides by its std or range gets NaN or "
@@ -208,9 +213,8 @@ _WARNINGS = {
     "lag": f"A policy would learn to act at the wrong moment. {LEAVE_OUT}",
     "time": f"Action chunks run across those steps as if nothing were missing. {LEAVE_OUT}",
     "drift": "Check the robot's calibration, its cameras and how it is driven. If the change is meant, "
-    f"take new statistics with `rlstats fit {DATASET} -o new-stats.json`.",
-    "unfinished-episode": "Its return is partial, and only some loaders keep it. Mark its end, leave it out "
-    "with --episodes, or add a step limit, as in --episode-ends terminals+every:1000.",
+    f"take new statistics with {_FIT_AGAIN}.",
+    "unfinished-episode": "",
     "storage": "Repair the store, or a trainer's loader may read other values than you expect.",
     "copy": "Its episodes count twice. Remove it, unless that is what you want.",
     "open-question": "",
@@ -246,22 +250,15 @@ def finding(
     return Finding(severity or usual, kind, field, message, remedy or advice, count, *lists)
 
 
-def most_telling(findings: Sequence[Finding], dataset: str, output: Callable[[], str]) -> tuple[Finding, ...]:
-    """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other.
-
-    `dataset` and `output()` are the words of a command that name the dataset and its copy.
-    """
+def most_telling(findings: Sequence[Finding], fill_in: Callable[[str], str]) -> tuple[Finding, ...]:
+    """Return up to `MAX_FINDINGS`, faults first. Kinds take turns, so that a flood of one hides no other."""
     seen, turns = Counter[str](), []
     for number, one in enumerate(findings):
         seen[one.kind] += 1
         turns.append((seen[one.kind], one.severity != FAULT, number))
     kept = sorted(turn[1:] for turn in sorted(turns)[:MAX_FINDINGS])
-    shown = []
-    for one in (findings[number] for _, number in kept):
-        remedy = one.remedy.replace(OUT, output()) if OUT in one.remedy else one.remedy
-        episodes = one.episodes[:MAX_LISTED]
-        shown.append(replace(one, episodes=episodes, remedy=remedy.replace(DATASET, dataset)))
-    return tuple(shown)
+    shown = (findings[number] for _, number in kept)
+    return tuple(replace(f, episodes=f.episodes[:MAX_LISTED], remedy=fill_in(f.remedy)) for f in shown)
 
 
 def listing(noun: str, items: Sequence[object], total: int) -> str:

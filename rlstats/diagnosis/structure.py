@@ -14,9 +14,10 @@ from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
 from rlstats.describe.needs import about_lost_chunks, absent_chunks
 from rlstats.diagnosis.reading import place_of
-from rlstats.diagnosis.report import WARNING, Finding, Place, finding, listing
+from rlstats.diagnosis.report import DATASET, MAX_LISTED, OUT, WARNING, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job
+from rlstats.selectors import format_ranges
 from rlstats.storage.columns import specs_of
 
 # An array of unknown purpose is reported if its length differs from the steps by no more than this share.
@@ -85,7 +86,12 @@ class Structure:
             places = (
                 Place(self._file(table.part[e]), int(table.numbers[e]), 0, int(table.start[e])) for e in found
             )
-            yield finding("unfinished-episode", None, message, len(found), places=places)
+            remedy = "Its return is partial, and only some loaders keep it. If episodes have a step limit, "
+            remedy += "add that to the rule, as in --episode-ends FLAG+every:1000."
+            if len(found) < min(len(self._episodes), MAX_LISTED):
+                listed = f"--exclude-episodes positions={format_ranges(found)}"
+                remedy += f" Otherwise leave it out with `rlstats copy {DATASET} {listed} {OUT}`."
+            yield finding("unfinished-episode", None, message, len(found), remedy=remedy, places=places)
 
     def copies(self) -> Iterator[Finding]:
         seen: dict[str, str] = {}
@@ -131,7 +137,7 @@ class Structure:
 
     def _answers(self, question: Question) -> str:
         commands = commands_for(question.all_choices(), self._dataset.arguments, self._dataset.said)
-        return f"Say which is right with: {'; or '.join(commands)}"
+        return f"Say which is right with {' or '.join(f'`{command}`' for command in commands)}."
 
     def changes(self, job: Job) -> list[Finding]:
         """Report a file that changed meanwhile. Every rank must call this, after all reading."""

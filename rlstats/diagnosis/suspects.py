@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,12 +16,25 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import FINAL_OBSERVATION, as_flags
 from rlstats.datasets.episode_lists import Marks
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.diagnosis import defects, timing
-from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, StepTable
+from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, StepTable, marked
 from rlstats.diagnosis.defects import Flagged
-from rlstats.diagnosis.report import FAULT, Finding, Sign, Steps, Suspect, finding, listing
+from rlstats.diagnosis.report import (
+    DATASET,
+    FAULT,
+    OUT,
+    PATHS,
+    UNUSED,
+    Finding,
+    Sign,
+    Steps,
+    Suspect,
+    finding,
+    listing,
+)
 from rlstats.errors import counted, printable
 from rlstats.parallel.job import Job
 
@@ -84,10 +98,10 @@ def _judge(table: StepTable, positions: Ints, for_cameras: bool) -> _Judged:
         if cohort.is_demonstration and has_peers:
             flagged += [*defects.flipped(cohort), *defects.aborted(cohort)]
             flagged += [*timing.dropped_frames(cohort), *timing.near_copies(cohort)]
-    # The measures serve as a checksum. Short or wholly discrete episodes may be equal by chance.
-    seen = np.ascontiguousarray(cohort.measures[:, :, ~cohort.is_reward])
-    long = np.flatnonzero((cohort.lengths >= PAUSE) & cohort.continuous.any())
-    digests = {int(positions[e]): hashlib.blake2b(seen[e].data, digest_size=8).digest() for e in long}
+    # Short or wholly discrete episodes may be equal by chance.
+    long = marked((cohort.lengths >= PAUSE) & cohort.continuous.any())
+    seen = np.ascontiguousarray(cohort.rows[:, : np.sum(~cohort.is_reward)])
+    digests = {int(positions[e]): hashlib.sha256(cohort.own(seen, e).data).digest()[:16] for e in long}
     if for_cameras and cohort.gliding.any():
         is_moving = (cohort.glide > np.repeat(cohort.speed / 4, cohort.lengths)) & ~cohort.idle
         moving = dict(zip(positions.tolist(), np.split(is_moving, cohort.bounds[1:-1]), strict=True))
@@ -153,13 +167,30 @@ class Judgement:
             yield finding("idle", None, message, steps, episodes=worst)
         leads = np.concatenate([np.empty(0), *(part.leads for part in self._parts)])
         if 2 * np.sum(leads < -0.5) > len(table.positions):
-            late = counted(round(-np.nanmedian(leads)), "step")
-            message = f"In most episodes the state moves {late} before the action that should cause it."
+            late = max(1, round(-np.median(leads)))
+            message = f"In most episodes the state moves {counted(late, 'step')} before the action that "
+            message += "should cause it."
             remedy = (
-                "A policy would learn to repeat the past. No command mends this. Make the recorder store "
-                f"each action with the state in which it was chosen, and move these at least {late} earlier."
+                "A policy would learn to repeat the past. Make the recorder store each action with the state "
+                f"in which it was chosen. {_earlier_actions(table.dataset, late)}"
             )
             yield finding("lag", table.feeds[0].name, message, int(np.sum(leads < -0.5)), remedy=remedy)
+
+
+def _earlier_actions(dataset: Dataset, late: int) -> str:
+    """Return the commands that move actions a step earlier, and with them the rewards that they earned."""
+    fields = [field for field in dataset.fields.values() if field.per_step]
+    if any(field.final_rows or field.blank_rows for field in fields):
+        # An offset uses the last row as the final observation, and these episodes have one already.
+        return f"Look at the episodes with `rlstats report {DATASET} -o {UNUSED.format('report.html')}`."
+    offsets = {(field.name, "offset"): 1 for field in fields if field.role in ("action", "reward")}
+    stated, file = as_flags({"last_row": FINAL_OBSERVATION, **offsets}), UNUSED.format("late.json")
+    # The copy makes the next observations anew.
+    stale = "".join(f" --exclude {shlex.quote(field.name)}" for field in fields if field.next_of)
+    return (
+        f"To move these one step earlier, state that they are late with `rlstats inspect {DATASET} {stated} "
+        f"-o {file}`, and write them so with `rlstats copy {PATHS} --description {file}{stale} {OUT}`."
+    ) + f" Then check the copy, since that has to be done {late} times." * (late > 1)
 
 
 def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[Flagged]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
@@ -21,7 +20,7 @@ from rlstats.arguments import (
 )
 from rlstats.datasets.cameras import Camera, chosen_cameras, is_camera
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Description, as_flags
+from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.field_choice import normalized_fields
 from rlstats.datasets.stream import Stream
@@ -66,6 +65,7 @@ from rlstats.formats.stats import Stats
 from rlstats.keywords import given, pick, takes_options
 from rlstats.parallel.job import Job, start_job
 from rlstats.pipelines.baseline import baseline, under_own_names
+from rlstats.pipelines.remedies import filled_in
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.guard import GuardedOutput
 
@@ -190,12 +190,13 @@ def _examine(
 
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
     lengths, suspects = lengths if chosen is None else lengths[chosen], ranked(dataset, flagged)
+    has_sound = len(suspects) < len(dataset.episodes)
     for name, note in cameras.notes():
         plan.skip(name, note)
     return CheckReport(
         faults,
         len(findings) - faults,
-        most_telling(findings, _input_words(dataset, options), lambda: _output_words(dataset)),
+        most_telling(findings, lambda remedy: filled_in(remedy, dataset, options, findings, has_sound)),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
         {name: why for name, why in plan.skipped.items() if name not in cameras.names},
@@ -206,23 +207,6 @@ def _examine(
         verdict,
         tuple(changes[:MAX_FINDINGS]),
     ), suspects
-
-
-def _input_words(dataset: Dataset, options: Mapping[str, Any]) -> str:
-    """Return the words with which a remedy's command reads the dataset as this check did."""
-    is_named = all(one.local or "://" in str(one) for one in dataset.arguments) and len(dataset.arguments) < 4
-    words = [*map(str, dataset.arguments)] if is_named else ["DATASET"]
-    if isinstance(file := options["description"], str | os.PathLike):
-        words += ["--description", str(file)]
-    said = Description.of(**pick(options, ReadingKeywords) | {"description": None})
-    return f"{shlex.join(words)} {as_flags(said.answers)}".rstrip()
-
-
-def _output_words(dataset: Dataset) -> str:
-    """Return the words that end a remedy's copy."""
-    from rlstats.writers.targets import stand_in  # The writers would add a tenth to every check's start.
-
-    return f"--to {layout} -o OUT" if (layout := stand_in(dataset)) else "-o OUT"
 
 
 class _Outcome(NamedTuple):
@@ -273,5 +257,5 @@ def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
             without_ends = under(Description({"episode_ends": "none"}).over(options.said))
             remedy = "Until then the file counts as one episode, and next observations are not compared."
             return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
-    remedy = "The other files were checked, and their episodes numbered, without it."
+    remedy = "Restore it, or move it away. The others were checked, and their episodes numbered, without it."
     return _Outcome([], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place))
