@@ -16,7 +16,7 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import FINAL_OBSERVATION, as_flags
+from rlstats.datasets.description import FINAL_OBSERVATION, Key, as_flags
 from rlstats.datasets.episode_lists import Marks
 from rlstats.datasets.names import TASK_FIELD
 from rlstats.diagnosis import defects, timing
@@ -100,7 +100,7 @@ def _judge(table: StepTable, positions: Ints, for_cameras: bool) -> _Judged:
             flagged += [*timing.dropped_frames(cohort), *timing.near_copies(cohort)]
     # Short or wholly discrete episodes may be equal by chance.
     long = marked((cohort.lengths >= PAUSE) & cohort.continuous.any())
-    seen = np.ascontiguousarray(cohort.rows[:, : np.sum(~cohort.is_reward)])
+    seen = np.add(cohort.rows[:, : np.sum(~cohort.is_reward)], 0, order="C")  # This turns -0 into 0.
     digests = {int(positions[e]): hashlib.sha256(cohort.own(seen, e).data).digest()[:16] for e in long}
     if for_cameras and cohort.gliding.any():
         is_moving = (cohort.glide > np.repeat(cohort.speed / 4, cohort.lengths)) & ~cohort.idle
@@ -183,7 +183,9 @@ def _earlier_actions(dataset: Dataset, late: int) -> str:
     if any(field.final_rows or field.blank_rows for field in fields):
         # An offset uses the last row as the final observation, and these episodes have one already.
         return f"Look at the episodes with `rlstats report {DATASET} -o {UNUSED.format('report.html')}`."
-    offsets = {(field.name, "offset"): 1 for field in fields if field.role in ("action", "reward")}
+    offsets: dict[Key, int] = {
+        (field.name, "offset"): 1 for field in fields if field.role in ("action", "reward")
+    }
     stated, file = as_flags({"last_row": FINAL_OBSERVATION, **offsets}), UNUSED.format("late.json")
     # The copy makes the next observations anew.
     stale = "".join(f" --exclude {shlex.quote(field.name)}" for field in fields if field.next_of)

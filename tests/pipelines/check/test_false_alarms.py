@@ -92,6 +92,7 @@ def test_a_remedy_reads_the_dataset_as_the_check_did(tmp_path, monkeypatch):
 def test_episodes_with_the_same_values_in_another_order_are_no_copies():
     # A scripted switch has the same extremes, sums and changes wherever its pulse lies.
     pulses = [np.roll(np.arange(40) < 10, 5 + shift)[:, None] * [1.0, 2.0] for shift in (0, 4, 8, 0)]
+    pulses[3][0] = -0.0
     report = rlstats.check([{"observations": pulse, "actions": pulse} for pulse in pulses])
     copies = {one.episode: one.details[0] for one in report.suspects if "duplicated" in one.reasons}
     assert copies == {3: "the same steps as episode 0"}

@@ -98,6 +98,7 @@ def test_an_unfinished_episode_is_left_out():
 
 def test_new_statistics_get_a_name_that_is_free():
     arrays = rollouts(nan_at=slice(0))
-    rlstats.fit(arrays | {"actions": arrays["actions"] / 50}).save("new-stats.json")
+    rlstats.fit(arrays).save("new-stats.json")
+    arrays["actions"] *= 50
     assert follow(write_hdf5(Path("d.h5"), arrays), "stats-mismatch", stats="new-stats.json") == [("fit", 0)]
     assert rlstats.check("d.h5", stats="new-stats-2.json").findings == ()
