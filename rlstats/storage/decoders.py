@@ -8,6 +8,7 @@ from typing import Any
 
 import deflate
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Bytes
 from rlstats.files.buffers import Scratch
@@ -43,6 +44,19 @@ def decode(data: Bytes, encoding: Sequence[str], size: int, itemsize: int, scrat
         data = _DECODERS[step](data, size, itemsize, scratch)
     _expect(len(data), size)
     return data
+
+
+def first_rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> int | None:
+    """Return the flat position of the first integer that would change as `dtype`, or None.
+
+    NumPy calls the cast from 64-bit integers to float64 safe, though it rounds above 2**53.
+    """
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or dtype.kind != "f":
+        return None
+    cast = values.astype(dtype)
+    with np.errstate(invalid="ignore"):  # The largest integers round up, and out of their own range.
+        changed = (cast.astype(values.dtype) != values) | (cast >= float(np.iinfo(values.dtype).max))
+    return int(changed.argmax()) if changed.any() else None
 
 
 def _expect(found: int, size: int) -> None:

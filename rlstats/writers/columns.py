@@ -26,6 +26,7 @@ from rlstats.files.buffers import Scratch
 from rlstats.parallel.job import Job
 from rlstats.selectors import Patterns, as_list
 from rlstats.stats.naming import matched_names, order_of
+from rlstats.storage.decoders import first_rounded
 from rlstats.writers.recording import Column, Recording, Target
 from rlstats.writers.steps import FieldReader, Read, by_episode
 
@@ -229,6 +230,8 @@ def _at_kept_steps(
         values = reader.read(episodes, steps)
         if change:
             values, _ = _changed(change, reader, values, episodes, steps)
+        elif dtype == np.float64 and values.size and (np.abs(values, dtype=dtype) >= 2**53).any():
+            _refuse_rounding(reader, reader.steps.rows(episodes, steps), dtype)
         if order:
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
@@ -244,6 +247,22 @@ def _at_kept_steps(
     if field.signal != "timeout":
         return flags
     return lambda *steps: np.maximum(flags(*steps).T, kept.is_cut_short(*steps)).T
+
+
+def _refuse_rounding(reader: FieldReader, rows: Ints, dtype: np.dtype[Any]) -> None:
+    """Look at these rows as they are stored, since reading a field of mixed types has already cast them."""
+    stream = reader.steps.stream
+    for store, array, start, stop, position in stream.pieces(rows.min(), rows.max() + 1):
+        own = rows[(position <= rows) & (rows < position + stop - start)]
+        if array.spec.dtype.kind not in "iu" or not len(own):
+            continue
+        stored = store.read(array, start, stop)[own - position]
+        if (at := first_rounded(stored, dtype)) is not None:
+            raise RlstatsError(
+                f"{stream.describe(own[at // stored[0].size])} has {stored.flat[at]}, which would be "
+                f"rounded, since other episodes make the field {dtype}. Copy them apart, or leave it out "
+                f"with --exclude {reader.field.name}."
+            )
 
 
 def _changed(
@@ -288,12 +307,23 @@ def _side_by_side(recording: Recording, name: str, names: list[str], target: Tar
         recording.add(replace(column, next_of=name))
     labels = tuple(label for part in parts for label in part.names or ())
     width, dtype = sum(math.prod(part.row_shape) for part in parts), np.result_type(*(p.dtype for p in parts))
+
+    def read(episodes: Ints, steps: Ints) -> NDArray[Any]:
+        blocks = [part.read(episodes, steps) for part in parts]
+        for one, values in zip(names, blocks, strict=True):
+            if (at := first_rounded(values, dtype)) is not None:
+                raise RlstatsError(
+                    f"{joined} makes {dtype}, which would round the value {values.flat[at]} of {one}. Leave "
+                    f"{one} out of the join, and it keeps its own type."
+                )
+        return np.column_stack(blocks)
+
     return Column(
         name,
         parts[0].role,
         (width,),
         dtype,
-        lambda episodes, steps: np.column_stack([part.read(episodes, steps) for part in parts]),
+        read,
         final_rows=min(part.final_rows for part in parts),
         names=labels if len(set(labels)) == width else None,
         made_from="+".join(names),
