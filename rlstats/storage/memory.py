@@ -6,7 +6,7 @@ import dataclasses
 import errno
 import hashlib
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,7 +126,8 @@ def in_memory(data: object) -> Location:
 def _episodes(items: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
     """Name each item of a list as an episode. Refuse items that look like single steps."""
     for key in _STEP_KEYS if _is_steps(items) else ():
-        if all(key in item and not _is_table(item[key]) and not _array(item[key]).shape for item in items):
+        cells = (dict(_columns(item)).get(key, ()) for item in items)
+        if all(not _is_table(cell) and not _array(cell).shape for cell in cells):
             raise UsageError(
                 f"each item of {_NAME} has a single number as its {key!r}, so the items look like steps and "
                 "not like episodes. Give [steps] for one episode, or pandas.DataFrame(steps) for several. If "
@@ -137,8 +138,19 @@ def _episodes(items: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
 
 def _is_table(value: Any) -> bool:
     """Return whether a value maps names to fields. A pandas Series has `items` too, but is one array."""
-    is_array = hasattr(value, "__array__") and not hasattr(value, "columns")
-    return isinstance(value, Mapping) or (callable(getattr(value, "items", None)) and not is_array)
+    if hasattr(value, "__array__") and not isinstance(value, Mapping):
+        return hasattr(type(value), "columns")
+    return callable(getattr(value, "items", None))
+
+
+def _columns(table: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the names and values in a mapping, or in a table of pandas, Polars or Arrow."""
+    if not hasattr(table, "items"):
+        return [(name, table[name]) for name in getattr(table, "column_names", table.columns)]
+    # As in a parquet file, the levels of an index that have names are fields.
+    levels = getattr(table.index, "names", ()) if hasattr(type(table), "columns") else ()
+    named = [name for name in levels if name is not None and name not in table.columns]
+    return [*((name, table.index.get_level_values(name)) for name in named), *table.items()]
 
 
 def _is_steps(value: Any) -> bool:
@@ -149,7 +161,7 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Values]]:
     """Yield the path and the values of each array in nested mappings, records or lists of steps."""
     value = value if _is_table(value) else _plain(value)
     if _is_steps(value):
-        steps = [dict(step.items()) for step in value]
+        steps = [dict(_columns(step)) for step in value]
         keys = dict.fromkeys(key for step in steps for key in step)
         value = {key: [step.get(key) for step in steps] for key in keys}
     elif isinstance(value, np.ndarray) and value.dtype.names:
@@ -157,7 +169,7 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Values]]:
     if not _is_table(value):
         yield path, _array(value)
         return
-    for key, inner in value.items():
+    for key, inner in _columns(value):
         parts = [path, *map(str, key if isinstance(key, tuple) else [key])]
         name = "/".join(piece for part in parts for piece in part.split("/") if piece)
         if name == path:
@@ -173,7 +185,20 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "__array__") and not _is_table(value):
         if np.ma.is_masked(value) and isinstance(value, np.ma.MaskedArray):
             return value.tolist()
+        kind = str(getattr(value, "dtype", getattr(value, "type", ""))).lower()
+        if kind.startswith("struct("):  # Polars would give its members as the columns of one array.
+            return value.struct.unnest()
+        if kind.startswith("extension<arrow.fixed_shape_tensor") and hasattr(value, "null_count"):
+            if value.null_count:
+                return [None] * len(value)
+            # pyarrow's own conversion fails on some orders of the axes.
+            shape, axes = value.type.shape, value.type.permutation or range(len(value.type.shape))
+            return np.reshape(np.asarray(value).tolist(), (len(value), *shape)).transpose(0, *np.add(axes, 1))
+        if kind.startswith("datetime64[") and "," in kind:  # pandas would give objects for a time zone.
+            return np.asarray(value, f"{kind.partition(',')[0]}]")
         value = np.asarray(value)
+        if kind.startswith(("int", "uint")) and value.dtype.kind == "f":
+            return [None] * len(value)  # Some are missing, and the others may have been rounded.
         if not value.dtype.hasobject or value.dtype.names:
             return value.astype(np.float32) if value.dtype.name == "bfloat16" else value
         value = value.tolist()

@@ -24,3 +24,38 @@ def test_a_data_frame_in_memory_and_as_parquet(tmp_path):
         stats = rlstats.fit(source)
         assert sorted(stats) == ["info/x", "obs"]
         np.testing.assert_array_equal(stats["obs"].mean, [2, 3])
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_each_library_gives_the_same_episodes_in_memory_and_as_parquet(tmp_path, library):
+    pandas, polars = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    import pyarrow.parquet
+
+    cells = {"episode": [0, 0, 1, 1, 1], "action": [1, 2, 3, np.nan, 5], "obs": [{"x": 1.0, "y": 2.0}] * 5}
+    cells["count"] = [2**60 + 1] * 4 + [None]
+    if library == "pandas":
+        table = pandas.DataFrame(cells | {"count": pandas.array(cells["count"], "Int64")}).set_index(
+            "episode"
+        )
+        table.to_parquet(tmp_path / "d.parquet")
+    elif library == "polars":
+        (table := polars.DataFrame(cells, strict=False)).write_parquet(tmp_path / "d.parquet")
+    else:
+        pyarrow.parquet.write_table(table := pyarrow.table(cells), tmp_path / "d.parquet")
+    for source in (table, tmp_path / "d.parquet"):
+        _, last = rlstats.open(source, episode_ends="ids:episode")
+        np.testing.assert_array_equal(last["action"], [3, np.nan, 5])
+        assert last["obs/y"].tolist() == [2] * 3
+        with pytest.raises(rlstats.RlstatsError, match=r"count: .*(None|null)"):
+            last["count"]
+
+
+def test_levels_of_headings_and_time_zones(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    times = pandas.date_range("2020-01-01 01:00", periods=2, freq="s", tz="Etc/GMT-1")
+    frame = pandas.DataFrame({("episode", ""): [0, 0], ("obs", "x"): [1.0, 2.0], ("time", ""): times})
+    frame.to_parquet(tmp_path / "d.parquet")
+    for source in (frame, tmp_path / "d.parquet"):
+        (episode,) = rlstats.open(source, episode_ends="none")
+        assert episode["obs/x"].tolist() == [1, 2]
+        assert episode["time"][0] == np.datetime64("2020-01-01T00:00")

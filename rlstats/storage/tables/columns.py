@@ -1,4 +1,4 @@
-"""Convert Arrow columns to rows of NumPy values. A null or a ragged list is refused, never filled."""
+"""Convert Arrow columns to rows of NumPy values. A missing value or a ragged list is refused."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.errors import import_extra
 from rlstats.storage.base import BYTES, TEXT, Spec
+from rlstats.storage.decoders import first_rounded
 from rlstats.tuning import TUNING
 
 pa: Any = import_extra(
@@ -69,9 +70,11 @@ def nesting(kind: Any) -> tuple[tuple[int | None, ...], np.dtype[Any] | None]:
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
         letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
         dtype = np.dtype(f"{letter}{kind.bit_width // 8}")
-    elif not lengths and kind in (pa.binary(), pa.large_binary()):
+    elif pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        dtype = np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
+    elif not lengths and str(kind) in ("binary", "large_binary", "binary_view"):
         dtype = BYTES
-    elif not lengths and kind in (pa.string(), pa.large_string()):
+    elif not lengths and str(kind) in ("string", "large_string", "string_view"):
         dtype = TEXT
     return tuple(lengths), dtype
 
@@ -99,6 +102,12 @@ def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | Non
     return spec
 
 
+def tensor_axes(kind: Any) -> list[int] | None:
+    """Return how to transpose the stored rows of a type of tensors, or None if they are stored in order."""
+    axes = getattr(kind, "permutation", None)
+    return axes if axes and axes != sorted(axes) else None
+
+
 def first_row_shape(values: Any) -> Shape | None:
     try:
         return np.shape(values[0].as_py()) if len(values) and values[0].is_valid else None
@@ -117,15 +126,16 @@ def member(batch: Any, names: tuple[str, ...]) -> Any:
     return values
 
 
-def to_rows(values: Any, column: TableColumn) -> NDArray[Any]:
-    """Convert an Arrow array to shape (rows, *row_shape). The result may share the memory of `values`."""
+def to_rows(batch: Any, column: TableColumn) -> NDArray[Any]:
+    """Convert a column of a record batch to shape (rows, *row_shape). The result may share its memory."""
+    values = member(batch, column.names)
+    kind = values.type
     if column.as_json:
-        return _objects(
-            [json.dumps(row, ensure_ascii=False, default=str) for row in values.to_pylist()], TEXT
-        )
-    lengths, dtype = nesting(values.type)
+        texts = [json.dumps(row, ensure_ascii=False, default=str) for row in values.to_pylist()]
+        return _objects(texts, TEXT)
+    lengths, dtype = nesting(kind)
     if dtype is None or not np.can_cast(dtype, column.dtype) or dtype.metadata != column.dtype.metadata:
-        raise BadRowError(0, f"is of type {values.type}, where the dataset began with {column.dtype}")
+        raise BadRowError(0, f"is of type {kind}, where other files have {column.dtype}")
     rows, shape, size = len(values), column.row_shape, math.prod(column.row_shape)
     if not rows:
         return np.empty((0, *shape), column.dtype)
@@ -138,10 +148,18 @@ def to_rows(values: Any, column: TableColumn) -> NDArray[Any]:
         values = _items(_unwrapped(values), length, each)
         each *= length
     values = _unwrapped(values)
-    _refuse_nulls(values, each)
+    # pandas writes each NaN as a null.
+    if dtype.kind != "f" or b"pandas" not in (batch.schema.metadata or {}):
+        _refuse_nulls(values, each)
     if dtype.hasobject:
         return _objects(values.to_pylist(), column.dtype)
-    flat: NDArray[Any] = _numbers(values, dtype)
+    flat = _numbers(values, dtype)
+    if values.null_count:
+        flat = np.where(_bits(values.buffers()[0], values.offset, len(values)), flat, dtype.type("nan"))
+    if (at := first_rounded(flat, column.dtype)) is not None:
+        raise BadRowError(at // size, f"has {flat[at]}, which the {column.dtype} of other files would round")
+    if axes := tensor_axes(kind):
+        flat = flat.reshape(rows, *kind.shape).transpose(0, *np.add(axes, 1))
     return flat.astype(column.dtype, copy=False).reshape(rows, *shape)
 
 

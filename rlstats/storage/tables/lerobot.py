@@ -333,10 +333,14 @@ def _numbers(table: ParquetFile, name: str, dtype: type) -> NDArray[Any]:
     schema, rows = table.schema_and_rows()
     if name not in schema.names:
         raise RlstatsError(f"{table.path} is damaged (it lacks {name!r}). Restore it from a good copy.")
-    values: NDArray[Any] = np.empty(rows, dtype)
+    values = np.empty(rows, np.float64)
     # pandas turns integers into floats when it joins tables with gaps.
     table.read(TableColumn((name,), (), np.dtype(np.float64)), 0, values, rows)
-    return values
+    if np.isnan(values).any():
+        raise RlstatsError(
+            f"{table.path}: {name}: row {np.isnan(values).argmax()} has a null. Restore it from a good copy."
+        )
+    return values.astype(dtype)
 
 
 _DEPTH_CODES = 1 << 12

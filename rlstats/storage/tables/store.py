@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
@@ -16,7 +18,7 @@ from rlstats.errors import RlstatsError
 from rlstats.files.buffers import DECODED_CACHE, Scratch
 from rlstats.files.location import Location
 from rlstats.files.threads import thread_map, threads_for
-from rlstats.storage.base import Array, Box, Run, Store, is_within
+from rlstats.storage.base import Array, Box, Run, Spec, Store, is_within
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.registry import is_minari_episode
 from rlstats.storage.shards import Shards, shards_due
@@ -140,28 +142,40 @@ class ParquetStore(JoinedTables):
         self._starts = [0, *itertools.accumulate(rows for _, rows in self._headers)]
 
     def _list_arrays(self) -> Iterable[Array]:
-        """Describe each column by the first file that has it and has rows. Reading checks the others."""
-        found: dict[str, list[Array]] = {}
-        files = zip(self._tables, self._headers, strict=True)
-        for table, (schema, rows) in sorted(files, key=lambda file: not file[1][1]):
-            for field in schema:
-                if field.name not in found:
-                    found[field.name] = list(self._leaves(table if rows else None, (field.name,), field.type))
-        return itertools.chain(*found.values())
+        """Describe each column by the first file with rows that has it, in a type that holds all files'.
 
-    def _leaves(self, table: ParquetFile | None, names: tuple[str, ...], kind: Any) -> Iterator[Array]:
-        path, rows = "/".join(names).strip("/"), self._starts[-1]
-        if not pa.types.is_struct(kind):
-            lengths, dtype = nesting(kind)
-            shape = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
-            if table and dtype is not None and None in lengths:
-                shape = first_row_shape(table.first_rows(names))
-            yield Array(path, describe(names, kind, rows, shape, "columnar"))
-        elif {child.name for child in kind} == {"bytes", "path"}:  # Hugging Face stores pictures like this.
-            yield Array(path, describe((*names, "bytes"), kind.field("bytes").type, rows, None, "columnar"))
-        else:
-            for child in kind:
-                yield from self._leaves(table, (*names, child.name), child.type)
+        Reading checks each file against that.
+        """
+        found: dict[str, tuple[tuple[str, ...], Spec]] = {}
+        total, seen = self._starts[-1], set()
+        for table, (schema, rows) in sorted(
+            zip(self._tables, self._headers, strict=True), key=lambda file: not file[1][1]
+        ):
+            if len(set(schema.names)) < len(schema.names):
+                raise RlstatsError(f"{table.path} has two columns of one name. Rename one of them.")
+            for path, names, kind in _leaves(schema):
+                if (names, str(kind)) in seen:
+                    continue
+                seen.add((names, str(kind)))
+                lengths, dtype = nesting(kind)
+                if path not in found:
+                    shape = None
+                    if isinstance(kind, pa.FixedShapeTensorType):
+                        shape = tuple(
+                            np.take(kind.shape, kind.permutation or range(len(kind.shape))).tolist()
+                        )
+                    if rows and dtype is not None and None in lengths:
+                        shape = first_row_shape(table.first_rows(names))
+                    found[path] = names, describe(names, kind, total, shape, "columnar")
+                    continue
+                first, spec = found[path]
+                if first != names:
+                    raise RlstatsError(f"{table.path} has two columns called {path!r}. Rename one of them.")
+                if rows and spec.numeric and dtype is not None and dtype.kind in "biuf":
+                    column, wider = spec.decoding, np.promote_types(spec.dtype, dtype)
+                    assert isinstance(column, TableColumn)
+                    found[path] = names, spec._replace(dtype=wider, decoding=column._replace(dtype=wider))
+        return (Array(path, spec) for path, (_, spec) in found.items())
 
     def files(self) -> list[Location]:
         if not isinstance(self.location, Shards):
@@ -177,3 +191,18 @@ class ParquetStore(JoinedTables):
                 f"{due.pop():,}. Download it again, or name one file to read that alone."
             )
         return list(map(self.location.child, names))
+
+
+def _leaves(fields: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """Yield the path, the names and the type of each column in a schema or a struct that is no struct."""
+    for field in fields:
+        names, kind = (*above, field.name), field.type
+        # pandas names a column with several levels of headings by a tuple, as in "('obs', 'x')".
+        headings = re.findall("'([^']+)'", names[0]) if re.fullmatch(r"\('.*', '.*'\)", names[0]) else []
+        path = "/".join([*(headings or names[:1]), *names[1:]]).strip("/")
+        if not pa.types.is_struct(kind):
+            yield path, names, kind
+        elif {child.name for child in kind} == {"bytes", "path"}:  # Hugging Face stores pictures like this.
+            yield path, (*names, "bytes"), kind.field("bytes").type
+        else:
+            yield from _leaves(kind, names)

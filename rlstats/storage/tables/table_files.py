@@ -26,6 +26,7 @@ from rlstats.storage.tables.columns import (
     member,
     nesting,
     pa,
+    tensor_axes,
     to_rows,
 )
 from rlstats.tuning import TUNING
@@ -123,7 +124,7 @@ def _cause_of(path: Location, error: Exception) -> str:
 def _converted(batch: Any, column: TableColumn, first: int, rows: int) -> NDArray[Any]:
     """Return a column of a record batch as NumPy rows. The batch begins at row `first` of its file."""
     try:
-        return to_rows(member(batch.slice(0, max(rows - first, 0)), column.names), column)
+        return to_rows(batch.slice(0, max(rows - first, 0)), column)
     except BadRowError as error:
         raise BadRowError(first + error.row, str(error)) from None
 
@@ -328,7 +329,7 @@ def _read_with_kernel(
     """Fill `out` with whole row groups of numbers, or of lists of them. Return False if Arrow has to."""
     metadata, starts, schema = footer
     number, leaves = schema.get_field_index(column.names[0]), _leaves_of(metadata, column)
-    if number < 0 or len(leaves) != 1 or not out.size:
+    if number < 0 or len(leaves) != 1 or not out.size or tensor_axes(schema.field(number).type):
         return False
     (place, leaf), width = leaves.popitem(), out[0].size
     lengths, dtype = nesting(schema.field(number).type)

@@ -146,7 +146,7 @@ FLOATS = pa.list_(pa.float32())
         ("action", lambda rows: [[1], [1, 2, 3], *rows[2:]], FLOATS, "row 0 has a list of 1 values where 2"),
         ("observation.pose", with_row(1, [[1, 2], [3, 4, 5, 6]]), None, "row 1 has a list of 2 values"),
         ("action", lambda rows: [1] * len(rows), pa.float32(), "has 1 value where 2 are due"),
-        ("action", list, pa.list_(pa.float64()), "where the dataset began with float32"),
+        ("action", list, pa.list_(pa.float64()), "where other files have float32"),
         ("action", lambda rows: None, None, "action: this file lacks the column"),
         ("episode_index", with_row(2, 0), None, "episode_index 0 in row 2, but the list of episodes"),
         ("episode_index", with_row(2, None), None, "episode_index: row 2 has a null"),

@@ -1,0 +1,73 @@
+"""Columns of every kind that Arrow has, in parquet files and in memory."""
+
+import numpy as np
+import pytest
+
+import rlstats
+from rlstats import RlstatsError
+from rlstats.tuning import TUNING
+
+pa = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
+STAMP = 1_700_000_000_000_000_001
+
+
+def shards(folder, *columns, metadata=None):
+    for number, values in enumerate(columns):
+        parquet.write_table(pa.table({"x": values}, metadata=metadata), folder / f"part-{number}.parquet")
+    return folder
+
+
+def read(source, name="x"):
+    return rlstats.open(source, episode_ends="none")[0][name]
+
+
+@pytest.mark.parametrize("axes", [[0, 1, 2], [1, 0, 2], [2, 0, 1]])
+@pytest.mark.parametrize("kernel_from_bytes", [0, 1 << 30])
+def test_tensors_keep_the_order_of_their_axes(tmp_path, monkeypatch, axes, kernel_from_bytes):
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", kernel_from_bytes)
+    stored = np.arange(5 * 18.0).reshape(5, 3, 3, 2)
+    kind = pa.fixed_shape_tensor(pa.float64(), stored.shape[1:], permutation=axes)
+    values = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(stored.ravel(), 18))
+    for source in (shards(tmp_path, values), pa.table({"x": values})):
+        np.testing.assert_array_equal(read(source), stored.transpose(0, *np.add(axes, 1)), strict=True)
+
+
+@pytest.mark.parametrize("types", [("i8", "f8"), ("f8", "i8"), ("f4", "f8"), ("?", "u1", "i2")])
+def test_shards_of_different_types_give_the_widest(tmp_path, types):
+    parts = [np.array([0, 1.1]).astype(dtype) for dtype in types]
+    np.testing.assert_array_equal(read(shards(tmp_path, *parts)), np.concatenate(parts), strict=True)
+
+
+@pytest.mark.parametrize("large", [STAMP, -STAMP, 2**63 - 1])
+def test_an_integer_is_not_rounded_to_the_type_of_another_shard(tmp_path, large):
+    assert read(shards(tmp_path, [0.5], [1, 2**60])).tolist() == [0.5, 1, 2**60]
+    with pytest.raises(RlstatsError, match=f"part-1.parquet: x: row 1 has {large}, .* would round"):
+        read(shards(tmp_path, [0.5], [1, large]))
+
+
+def test_a_member_that_only_a_later_shard_has_is_not_dropped(tmp_path):
+    with pytest.raises(RlstatsError, match=r"part-0\.parquet: x/b: this file lacks the column"):
+        read(shards(tmp_path, [{"a": 1.0}], [{"a": 2.0, "b": 3.0}]), "x/b")
+
+
+@pytest.mark.parametrize("names", [["x", "x/a"], ["x", "x"]])
+def test_two_columns_of_one_path_are_refused(tmp_path, names):
+    parquet.write_table(pa.table([[{"a": 1.0}], [2.0]], names), tmp_path / "d.parquet")
+    with pytest.raises(RlstatsError, match="has two columns"):
+        rlstats.open(tmp_path)
+
+
+def test_only_pandas_means_nan_by_a_null(tmp_path):
+    rows = pa.array([[1, 2], [None, 4]], pa.list_(pa.float32()))
+    found = read(shards(tmp_path, rows, metadata={"pandas": "{}"}))
+    np.testing.assert_array_equal(found, np.float32([[1, 2], [np.nan, 4]]), strict=True)
+    for values, metadata in ((rows, None), ([1, None], {"pandas": "{}"})):
+        with pytest.raises(RlstatsError, match="row 1 has a null"):
+            read(shards(tmp_path, values, metadata=metadata))
+
+
+@pytest.mark.parametrize("dtype", ["M8[ns]", "m8[ns]"])
+def test_times_are_exact(tmp_path, dtype):
+    values = np.array([STAMP, STAMP + 1]).view(dtype)
+    np.testing.assert_array_equal(read(shards(tmp_path, values)), values, strict=True)
