@@ -196,11 +196,7 @@ class Video:
         weakref.finalize(self, container.close)
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise BadFrameError("holds no video that FFmpeg decodes")
-        self._container, self.stream, self._file_bytes = (
-            container,
-            container.streams.video[0],
-            file.blob.size,
-        )
+        self._container, self.stream = container, container.streams.video[0]
         codec = self.stream.codec_context
         refuse_enormous(codec.width, codec.height)
         self.size, self.decoder = (codec.width, codec.height), _Decoder(codec, codec.width, codec.height)
@@ -233,7 +229,7 @@ class Video:
             return iter(())
         is_complete = 0 < self.stream.frames == len(index) and "mp4" in self._container.format.name
         is_in_order = first.pts == first.dts and not self.stream.codec_context.has_b_frames
-        if is_complete and is_in_order and index[-1].pos + index[-1].size <= self._file_bytes:
+        if is_complete and is_in_order and index[-1].pos + index[-1].size <= self.file.blob.size:
             entries = map(index.__getitem__, range(max(index.search_timestamp(first.pts), 0), len(index)))
             return ((one.timestamp, one.is_keyframe, one.is_discard) for one in entries)
         sound = (

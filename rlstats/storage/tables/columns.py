@@ -108,13 +108,6 @@ def tensor_axes(kind: Any) -> list[int] | None:
     return axes if axes and axes != sorted(axes) else None
 
 
-def first_row_shape(values: Any) -> Shape | None:
-    try:
-        return np.shape(values[0].as_py()) if len(values) and values[0].is_valid else None
-    except ValueError:
-        return None
-
-
 def member(batch: Any, names: tuple[str, ...]) -> Any:
     """Return a column of a record batch, or a member of its structs. Raise KeyError if there is none."""
     values = batch.column(names[0])

@@ -146,12 +146,8 @@ class LeRobotStore(JoinedTables):
 
     def _episode_files(self, template: str, **values: object) -> list[Location]:
         """Return the file of each episode of v2."""
-        return [
-            self._file(
-                template, episode_chunk=number // self._info.chunk_size, episode_index=number, **values
-            )
-            for number in self._ids.tolist()
-        ]
+        size, ids = self._info.chunk_size, self._ids.tolist()
+        return [self._file(template, episode_chunk=n // size, episode_index=n, **values) for n in ids]
 
     def _files_of_v2(self, lengths: Ints) -> list[tuple[Location, int]]:
         """Return each data file with its number of rows. There is one for each episode."""

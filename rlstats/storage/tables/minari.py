@@ -18,7 +18,7 @@ from rlstats.files.location import Location
 from rlstats.files.places import metadata_json
 from rlstats.files.threads import thread_map, threads_for
 from rlstats.storage.base import Array, Spec, is_within
-from rlstats.storage.tables.columns import describe, first_row_shape, nesting, pa
+from rlstats.storage.tables.columns import describe, nesting, pa
 from rlstats.storage.tables.store import FilePart, TableStore, disagreement
 from rlstats.storage.tables.table_files import ArrowFile, ParquetFile, TableFile
 
@@ -95,7 +95,7 @@ class MinariTableStore(TableStore):
             length = steps if column.name in _PADDED else rows
             for inner, names, field, shape in _leaves(column, self._spaces.get(column.name)):
                 if shape is None and None in nesting(field.type)[0]:
-                    shape = first_row_shape(table.first_rows(names))
+                    shape = table.first_row_shape(names)
                 spec = describe(names, field.type, length, shape, "columnar")
                 if spec.numeric:  # Equal specs share one object, which saves memory.
                     spec = self._specs.setdefault(spec, spec)

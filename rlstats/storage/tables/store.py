@@ -22,7 +22,7 @@ from rlstats.storage.base import Array, Box, Run, Spec, Store, is_within
 from rlstats.storage.discovery import natural_key
 from rlstats.storage.registry import is_minari_episode
 from rlstats.storage.shards import Shards, shards_due
-from rlstats.storage.tables.columns import TableColumn, describe, first_row_shape, nesting, pa
+from rlstats.storage.tables.columns import TableColumn, describe, nesting, pa
 from rlstats.storage.tables.table_files import OBJECT_ROWS, ParquetFile, TableFile, parts_holding
 
 
@@ -165,7 +165,7 @@ class ParquetStore(JoinedTables):
                             np.take(kind.shape, kind.permutation or range(len(kind.shape))).tolist()
                         )
                     if rows and dtype is not None and None in lengths:
-                        shape = first_row_shape(table.first_rows(names))
+                        shape = table.first_row_shape(names)
                     found[path] = names, describe(names, kind, total, shape, "columnar")
                     continue
                 first, spec = found[path]

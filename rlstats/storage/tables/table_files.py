@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import DECODED_CACHE, PAGE_BYTES, borrow
 from rlstats.files.location import Location, OpenFile
@@ -69,8 +70,17 @@ class TableFile(ABC):
         """Return the schema and the number of rows."""
 
     @abstractmethod
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        """Return the start of a column, as an Arrow array."""
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        """Return a record batch with the start of a column."""
+
+    def first_row_shape(self, names: tuple[str, ...]) -> Shape | None:
+        """Return the shape of a column's first row, or None if that is null or ragged."""
+        with self.faults("/".join(names)):
+            values = member(self._first_batch(names), names)
+            values.validate(full=True)
+        with contextlib.suppress(ValueError):
+            return np.shape(values[0].as_py()) if len(values) and values[0].is_valid else None
+        return None
 
     @abstractmethod
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
@@ -146,11 +156,8 @@ class ArrowFile(TableFile):
             reader = pa.ipc.open_file(source)
             return reader.schema, sum(reader.get_batch(i).num_rows for i in range(reader.num_record_batches))
 
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        with self.faults("/".join(names)):
-            values = member(next(self._batches()), names)
-            values.validate(full=True)
-            return values
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        return next(self._batches())
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         first = 0
@@ -210,10 +217,8 @@ class ParquetFile(TableFile):
             footer = self._footer()
             return footer.schema, footer.starts[-1]
 
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        with self.faults("/".join(names)):
-            batches = self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False)
-            return member(next(batches), names)
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        return next(self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False))
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         fitting = max(1, TUNING.parquet_batch_bytes // max(column.row_bytes, 1))

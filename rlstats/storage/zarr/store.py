@@ -125,11 +125,8 @@ class ZarrStore(Store):
 
     def _describe(self, path: str, metadata: Json) -> Spec:
         try:
-            spec = (
-                parsing.spec_from_v3(metadata)
-                if self.format == "zarr3"
-                else self._describe_v2(path, metadata)
-            )
+            is_v3 = self.format == "zarr3"
+            spec = parsing.spec_from_v3(metadata) if is_v3 else self._describe_v2(path, metadata)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             problem = f"its metadata is damaged ({error!r}). Restore it from a good copy."
             return Spec((), np.dtype(object), storage="damaged", problem=problem)
@@ -156,7 +153,7 @@ class ZarrStore(Store):
         declared = metadata.get("dimension_separator")
         first = next((entry for entry in self.keys.entries(path) if entry[0][0].isdigit()), None)
         found = None if first is None or len(metadata["shape"]) < 2 else "/" if first[1] else "."
-        spec = parsing.spec_from_v2(metadata, found or "/" if declared == "/" else found or ".")
+        spec = parsing.spec_from_v2(metadata, found or ("/" if declared == "/" else "."))
         if found in (None, declared or "."):
             return spec
         remedy = f'Set "dimension_separator": "{found}" in its .zarray'
@@ -225,11 +222,9 @@ class ZarrStore(Store):
         return math.prod(grid) - stored
 
     def _lacks_chunk(self, array: Array, origin: Shape) -> bool:
+        key = join(array.path, files_of(array.spec).key(origin))
         try:
-            return (
-                self._locate(join(array.path, files_of(array.spec).key(origin)), array.spec, origin)[1]
-                is None
-            )
+            return self._locate(key, array.spec, origin)[1] is None
         except decoders.DECODING_ERRORS:
             return False  # It is there, and damaged.
 
