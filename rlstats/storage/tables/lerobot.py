@@ -146,12 +146,8 @@ class LeRobotStore(JoinedTables):
 
     def _episode_files(self, template: str, **values: object) -> list[Location]:
         """Return the file of each episode of v2."""
-        return [
-            self._file(
-                template, episode_chunk=number // self._info.chunk_size, episode_index=number, **values
-            )
-            for number in self._ids.tolist()
-        ]
+        size, ids = self._info.chunk_size, self._ids.tolist()
+        return [self._file(template, episode_chunk=n // size, episode_index=n, **values) for n in ids]
 
     def _files_of_v2(self, lengths: Ints) -> list[tuple[Location, int]]:
         """Return each data file with its number of rows. There is one for each episode."""
@@ -333,10 +329,14 @@ def _numbers(table: ParquetFile, name: str, dtype: type) -> NDArray[Any]:
     schema, rows = table.schema_and_rows()
     if name not in schema.names:
         raise RlstatsError(f"{table.path} is damaged (it lacks {name!r}). Restore it from a good copy.")
-    values: NDArray[Any] = np.empty(rows, dtype)
+    values = np.empty(rows, np.float64)
     # pandas turns integers into floats when it joins tables with gaps.
     table.read(TableColumn((name,), (), np.dtype(np.float64)), 0, values, rows)
-    return values
+    if np.isnan(values).any():
+        raise RlstatsError(
+            f"{table.path}: {name}: row {np.isnan(values).argmax()} has a null. Restore it from a good copy."
+        )
+    return values.astype(dtype)
 
 
 _DEPTH_CODES = 1 << 12

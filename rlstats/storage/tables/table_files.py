@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import DECODED_CACHE, PAGE_BYTES, borrow
 from rlstats.files.location import Location, OpenFile
@@ -26,6 +27,7 @@ from rlstats.storage.tables.columns import (
     member,
     nesting,
     pa,
+    tensor_axes,
     to_rows,
 )
 from rlstats.tuning import TUNING
@@ -68,8 +70,17 @@ class TableFile(ABC):
         """Return the schema and the number of rows."""
 
     @abstractmethod
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        """Return the start of a column, as an Arrow array."""
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        """Return a record batch with the start of a column."""
+
+    def first_row_shape(self, names: tuple[str, ...]) -> Shape | None:
+        """Return the shape of a column's first row, or None if that is null or ragged."""
+        with self.faults("/".join(names)):
+            values = member(self._first_batch(names), names)
+            values.validate(full=True)
+        with contextlib.suppress(ValueError):
+            return np.shape(values[0].as_py()) if len(values) and values[0].is_valid else None
+        return None
 
     @abstractmethod
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
@@ -123,7 +134,7 @@ def _cause_of(path: Location, error: Exception) -> str:
 def _converted(batch: Any, column: TableColumn, first: int, rows: int) -> NDArray[Any]:
     """Return a column of a record batch as NumPy rows. The batch begins at row `first` of its file."""
     try:
-        return to_rows(member(batch.slice(0, max(rows - first, 0)), column.names), column)
+        return to_rows(batch.slice(0, max(rows - first, 0)), column)
     except BadRowError as error:
         raise BadRowError(first + error.row, str(error)) from None
 
@@ -145,11 +156,8 @@ class ArrowFile(TableFile):
             reader = pa.ipc.open_file(source)
             return reader.schema, sum(reader.get_batch(i).num_rows for i in range(reader.num_record_batches))
 
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        with self.faults("/".join(names)):
-            values = member(next(self._batches()), names)
-            values.validate(full=True)
-            return values
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        return next(self._batches())
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         first = 0
@@ -209,10 +217,8 @@ class ParquetFile(TableFile):
             footer = self._footer()
             return footer.schema, footer.starts[-1]
 
-    def first_rows(self, names: tuple[str, ...]) -> Any:
-        with self.faults("/".join(names)):
-            batches = self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False)
-            return member(next(batches), names)
+    def _first_batch(self, names: tuple[str, ...]) -> Any:
+        return next(self._open()[0].iter_batches(1, columns=[".".join(names)], use_threads=False))
 
     def runs(self, column: TableColumn, start: int, stop: int, rows: int) -> Iterator[NDArray[Any]]:
         fitting = max(1, TUNING.parquet_batch_bytes // max(column.row_bytes, 1))
@@ -328,7 +334,7 @@ def _read_with_kernel(
     """Fill `out` with whole row groups of numbers, or of lists of them. Return False if Arrow has to."""
     metadata, starts, schema = footer
     number, leaves = schema.get_field_index(column.names[0]), _leaves_of(metadata, column)
-    if number < 0 or len(leaves) != 1 or not out.size:
+    if number < 0 or len(leaves) != 1 or not out.size or tensor_axes(schema.field(number).type):
         return False
     (place, leaf), width = leaves.popitem(), out[0].size
     lengths, dtype = nesting(schema.field(number).type)
