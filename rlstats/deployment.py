@@ -138,7 +138,8 @@ class Deployment:
     def actions(self, output: Any, observation: Observation | None = None) -> Any:
         """Return the actions to send, in the shape of `output`. Several action fields go in a dict.
 
-        Relative actions need the `observation` that the model saw, as it was before `normalize`.
+        Relative actions need the `observation` that the model saw, as it was before `normalize`. Normalized
+        actions that were stored as integers are rounded to their stored type.
         """
         if isinstance(output, Mapping):
             return {name: self._action(name, values, observation) for name, values in output.items()}
@@ -182,6 +183,9 @@ class Deployment:
         wide = undo_formula(wide, *self._numbers(name, wide)[:3])
         if name in self._chunks:
             wide = self._relative(name, wide, self._state(name, observation, wide), undo=True)
+        field = self._stats[name]
+        if (stored := np.dtype(field.stored_dtype or (field.stored or field).dtype)).kind in "biu":
+            return _rounded(wide, stored, name)
         # Half precision would be off by up to 0.01 in a joint's position.
         return _narrowed(wide, source, name, least_bytes=4)
 
@@ -479,6 +483,18 @@ def _narrowed(result: Any, source: Any, name: str, least_bytes: int = 0) -> Any:
         return narrowed(np.asarray(result), output_dtype(dtype), name)
     keeps = source.is_floating_point() and source.dtype.itemsize >= least_bytes
     return result.to(source.dtype if keeps else xp.float32)
+
+
+def _rounded(actions: Any, dtype: np.dtype[Any], name: str) -> Any:
+    """Return the nearest values of a type of integers. A cast would turn 2.9999998 into 2."""
+    values = _in_numpy(actions)
+    if not np.isfinite(values).all():
+        raise RlstatsError(f"{name} is {dtype}, which has no NaN or infinity. Check the model's output.")
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    # The largest integers of 64 bits round up as floats, to beyond their type.
+    whole = np.asarray(np.rint(values.clip(low, np.nextafter(float(high), 0)))).astype(dtype)
+    xp = library_of(actions)
+    return whole if xp is np else xp.as_tensor(whole, device=actions.device)
 
 
 def _in_numpy(values: Any) -> Any:

@@ -93,8 +93,10 @@ def derivation_of(stats: Stats, name: str) -> Json:
     options = {key: selection[key] for key in (*_CHANGING, *_REPEATING) if selection.get(key)}
     if not options or "transform" in options:
         return options
-    if any(entry.derivation for one in (stats, *stats.groups.values()) for entry in one.values()):
-        return options if name in stats and stats[name].derivation else {}
+    # A merge drops a record on which its inputs differ, and then only the groups may have it.
+    sections = stats, *stats.groups.values()
+    if derived := {own for one in sections for own, entry in one.items() if entry.derivation}:
+        return options if name in derived else {}
     # The first release did not record which field it took in chunks.
     others = [other for other in stats if other != selection.get("delta_from")] or list(stats)
     actions = [other for other in others if stats[other].role == "action"]

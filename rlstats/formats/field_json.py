@@ -23,6 +23,7 @@ def field_to_json(field: FieldStats) -> tuple[Json, Json]:
     entry |= {"per": field.per, "role": field.role, "skipped": field.skipped or None}
     entry |= {"names": field.names, "column_groups": field.column_groups}
     entry |= {"per_step": field.per_step or None, "derivation": field.derivation}
+    entry |= {"stored_dtype": field.stored_dtype}
     entry |= {key: field.values.get(key) for key in STATISTICS}
     if field.quantiles:
         entry["quantiles"] = {repr(float(level)): field.quantiles[level] for level in sorted(field.quantiles)}
@@ -64,7 +65,7 @@ def field_from_json(name: str, entry: Json, state: Json) -> FieldStats:
     if "count" in values:
         values["count"] = values["count"].astype(np.int64)
     details = members(entry, rows=int, row_shape=list[int], dtype=str, role=str, skipped=int, per=_PER)
-    details |= members(entry, per_step=bool, derivation=dict, quantile_rank_error=float)
+    details |= members(entry, per_step=bool, derivation=dict, stored_dtype=str, quantile_rank_error=float)
     details |= members(entry, names=list[str], column_groups=dict[str, list[int]])
     _check_names(details, shape)
     details |= {key: tuple(details[key]) for key in ("row_shape", "names") if key in details}

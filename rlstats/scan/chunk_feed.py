@@ -17,7 +17,7 @@ from rlstats.derived.chunks import ActionChunks, ChunkOptions
 from rlstats.derived.poses import POSE_FORMATS
 from rlstats.errors import RlstatsError
 from rlstats.kernels.derived import action_chunks
-from rlstats.scan.feeds import RowFeed, first_nonfinite
+from rlstats.scan.feeds import RowFeed, TooFewError, first_nonfinite
 from rlstats.scan.options import Pooling
 from rlstats.selectors import format_ranges
 from rlstats.stats.tables import CountedRows, RepeatingTable, Table
@@ -59,7 +59,7 @@ class ActionChunkFeed(RowFeed):
         unused = self._last_offset if chunks.tail == "drop" else 0
         self.rows = int(np.maximum(np.diff(actions.bounds) - unused, 0).sum()) * (1 if per_step else horizon)
         if not self.rows:
-            raise RlstatsError(
+            raise TooFewError(
                 f"{actions.dataset.name}: no episode has the {self._last_offset + 1} steps of --horizon. "
                 "Shorten it, or pass --tail repeat."
             )

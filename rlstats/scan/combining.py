@@ -13,6 +13,7 @@ from rlstats.datasets.names import TASK_FIELD
 from rlstats.errors import RlstatsError, log, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import in_order
+from rlstats.scan.feeds import TooFewError
 from rlstats.scan.identity import refuse_overlap
 from rlstats.scan.options import CHOICE_OF_DATA, differences
 from rlstats.scan.sums import too_large
@@ -36,6 +37,8 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
     names = _poolable(parts) if first.selection.get("group_by") == "dataset" else list(first)
     for other in parts[1:]:
         _check_alike(first, other, names)
+        if first.selection.get("group_by") != "dataset":
+            _check_same_fields(first, other)
     refuse_overlap(parts)
     parts = _with_columns_matched(_with_tasks_matched(parts), names)
     selection = _common([part.selection for part in parts])
@@ -45,7 +48,7 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
     if weights:
         selection["weights"] = list(map(float, shares_of(weights)))
     sources = tuple(source for part in parts for source in part.sources)
-    fields, episodes = _sections(parts, names, weights)
+    fields, episodes = _fields(parts, names, weights), _episodes(parts, weights)
     return Stats(fields, episodes, selection, sources, _origin(parts), groups=_groups(parts))
 
 
@@ -91,24 +94,30 @@ def _named_by_text(part: Stats) -> Stats:
 
 
 def _pooled_group(groups: Sequence[Stats]) -> Stats:
-    names = list(groups[0])
-    for other in groups[1:]:
-        _check_alike(groups[0], other, names)
-    return Stats(*_sections(_with_columns_matched(groups, names), names, None)) if groups[1:] else groups[0]
+    """Pool each field over the groups that have it. One may be too short for any chunk, or hold only NaN."""
+    if len(groups) == 1:
+        return groups[0]
+    fields: Section = {}
+    for name in dict.fromkeys(name for group in groups for name in group):
+        holders = [group for group in groups if name in group]
+        for other in holders[1:]:
+            _check_alike(holders[0], other, [name])
+        fields |= _fields(_with_columns_matched(holders, [name]), [name], None)
+    return Stats(fields, _episodes(groups, None))
 
 
-def _sections(
-    parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None
-) -> tuple[Section, Section]:
-    """Return the pooled fields, and the pooled statistics of episodes."""
-    fields = {}
-    for name in names:
-        labels = _column_names(parts, name)
-        fields[name] = replace(pool([part[name] for part in parts], weights), names=labels)
+def _fields(parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None) -> Section:
+    return {
+        name: replace(pool([part[name] for part in parts], weights), names=_column_names(parts, name))
+        for name in names
+    }
+
+
+def _episodes(parts: Sequence[Stats], weights: Sequence[float] | None) -> Section:
     shared = [name for name in parts[0].episodes if all(name in part.episodes for part in parts)]
     if lost := {name for part in parts for name in part.episodes} - set(shared):
         log.warning("not all inputs record the episodes' %s, so the result does not", some(sorted(lost)))
-    return fields, {name: pool_episodes([part.episodes[name] for part in parts], weights) for name in shared}
+    return {name: pool_episodes([part.episodes[name] for part in parts], weights) for name in shared}
 
 
 def _poolable(parts: Sequence[Stats]) -> list[str]:
@@ -120,6 +129,9 @@ def _poolable(parts: Sequence[Stats]) -> list[str]:
         if all(name in part and part[name].shape == parts[0][name].shape for part in parts)
         and agree({part.label: part[name].names for part in parts})
     ]
+    # Actions are no more alike than the states that they are relative to.
+    unlike = {*names} - {*alike}
+    alike = [name for name in alike if (parts[0][name].derivation or {}).get("state") not in unlike]
     if apart := [name for name in names if name not in alike]:
         log.info("%s: not alike in all datasets, and so kept for each group alone", some(apart))
     return alike
@@ -131,6 +143,7 @@ def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
     for part in parts:
         for name, group in part.groups.items():
             holders.setdefault(name, []).append(replace(group, label=f"{part.label} (group {name})"))
+    _check_labels(parts)
     shared = {name: groups for name, groups in holders.items() if len(groups) > 1}
     if shared and parts[0].selection.get("group_by") == "episode":
         raise RlstatsError(
@@ -139,7 +152,36 @@ def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
         )
     if shared and parts[0].selection.get("group_by") == "dataset":
         log.info("datasets of one name are one group: %s", some(shared))
+        for first, *others in shared.values():
+            for other in others:
+                _check_same_fields(first, other)
     return {name: _pooled_group(groups) for name, groups in holders.items()}
+
+
+def _check_labels(parts: Sequence[Stats]) -> None:
+    """Refuse to keep apart the groups of one label that is stored in two types, as 1, 1.0 or True."""
+    by = parts[0].selection.get("group_by")
+    seen: dict[float, tuple[Stats, str]] = {}
+    for part, name in [(one, group) for one in parts for group in one.groups if by != "dataset"]:
+        try:
+            number = float({"False": "0", "True": "1"}.get(name, name))
+        except ValueError:
+            continue
+        first, known = seen.setdefault(number, (part, name))
+        # Long integers may be equal as floats, and are not the same label.
+        if name not in first.groups and known not in part.groups and not (name + known).isdecimal():
+            raise TooFewError(
+                f"{first.label} has the group {known} and {part.label} has {name}, since they store {by} in "
+                "different types. Fit their datasets together."
+            )
+
+
+def _common_dtype(names: Sequence[str | None]) -> str | None:
+    """Return the type that one fit of all the parts' data would record, if each part records its own."""
+    try:
+        return None if None in names else np.result_type(*set(names)).name
+    except (TypeError, ValueError, SyntaxError):  # An edited file may name anything.
+        return None
 
 
 def _common(notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -198,9 +240,13 @@ def _check_alike(first: Stats, other: Stats, names: Sequence[str]) -> None:
             raise RlstatsError(
                 f"{both} differ in the quantiles or moving statistics of {name}. {_SAME_OPTIONS}"
             )
-    if first.selection.get("group_by") != "dataset" and (lopsided := sorted({*first} ^ {*other})):
-        raise RlstatsError(
-            f"of {both}, only one has {some(lopsided)}. Fit both with the same -k or --exclude."
+
+
+def _check_same_fields(first: Stats, other: Stats) -> None:
+    if lopsided := sorted({*first} ^ {*other}):
+        raise TooFewError(
+            f"of {other.label} and {first.label}, only one has {some(lopsided)}. Fit both with the same -k "
+            "or --exclude, or fit their datasets together."
         )
 
 
@@ -219,8 +265,9 @@ def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) ->
     first, total = parts[0], sum_of(part.moments() for part in parts)
     if not np.isfinite(total.m2).all():
         raise too_large(first.name)
-    described = ("row_shape", "dtype", "role", "names", "column_groups", "per_step", "derivation")
+    described = ("row_shape", "role", "names", "column_groups", "per_step", "derivation")
     details = _common([{key: getattr(part, key) for key in described} for part in parts])
+    details |= {key: _common_dtype([getattr(one, key) for one in parts]) for key in ("dtype", "stored_dtype")}
     rows = None if any(part.rows is None for part in parts) else sum(part.rows or 0 for part in parts)
     moving = [(part.ewma, part.rows or 0) for part in parts if part.ewma]
     stored = [part.stored for part in parts if part.stored]

@@ -30,6 +30,10 @@ from rlstats.tuning import TUNING
 MAX_WIDTH = 1 << 20
 
 
+class TooFewError(RlstatsError):
+    """Some episodes cannot be fitted apart from the others, although a fit of all of them may succeed."""
+
+
 class Feed(ABC):
     costs: Ints
     """The bytes of values in each block."""

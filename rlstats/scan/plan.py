@@ -28,6 +28,7 @@ from rlstats.scan.feeds import (
     Feed,
     RowFeed,
     StoredFeed,
+    TooFewError,
     Transform,
     TransformedEpisodes,
     TransformFeed,
@@ -194,12 +195,12 @@ def _streams(
         # A glob passes over what is empty, as long as it finds something that is not.
         names = [field.name for field in matching(dataset, pattern) if field.name in has_rows]
         if names and not any(has_rows[name] for name in names):
-            raise RlstatsError(
+            raise TooFewError(
                 f"{dataset.name}: {names[0]} has no rows here. Choose other fields or episodes."
             )
     if not apart and not any(stream.rows for stream in streams):
         reasons = some(f"{name} ({fit_verdict(field)[1]})" for name, field in dataset.fields.items())
-        raise RlstatsError(
+        raise TooFewError(
             f"{dataset.name}: no field is left to fit. Name some with -k; there are: {reasons}."
         )
     return [stream for stream in streams if stream.rows]
@@ -243,7 +244,10 @@ def _feeds(
             from rlstats.scan.chunk_feed import ActionChunkFeed
 
             feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
-            yield feed, {"derivation": feed.chunks.record()}
+            whole_numbers = (
+                {} if stream.field.dtype.kind == "f" else {"stored_dtype": stream.field.dtype.name}
+            )
+            yield feed, {"derivation": feed.chunks.record()} | whole_numbers
             # GR00T normalizes some columns step by step, and the rest as they are stored.
             if options.per_step:
                 yield StoredFeed(stream, options.pooling), {"stored": True}

@@ -18,6 +18,7 @@ from rlstats.formats.shard import Shard
 from rlstats.formats.stats import DAMAGE, Stats
 from rlstats.parallel.tree import MergeTree
 from rlstats.scan.combining import Section, pool, pool_episodes, with_quantiles
+from rlstats.scan.feeds import TooFewError
 from rlstats.scan.identity import change_between
 from rlstats.scan.options import differences
 from rlstats.scan.sums import sizes_of, too_large
@@ -27,7 +28,7 @@ from rlstats.stats.tables import GroupedMoments
 from rlstats.stats.weighted import Decay, moving_stats
 
 # These entries of a recipe shape no number, so shards fit together with or without them.
-NOTES = ("names", "column_groups", "group_names", "derivation")
+NOTES = ("names", "column_groups", "group_names", "derivation", "stored_dtype")
 GroupWeights = Mapping[str, float]
 
 
@@ -54,7 +55,7 @@ def finish(
     if empty := list(dict.fromkeys(empty)):
         options = " ".join(f"--exclude {shlex.quote(name)}" for name in empty)
         verb, them = ("have", "them") if len(empty) > 1 else ("has", "it")
-        raise RlstatsError(f"{', '.join(empty)} {verb} no finite value. Leave {them} out with {options}.")
+        raise TooFewError(f"{', '.join(empty)} {verb} no finite value. Leave {them} out with {options}.")
     rows = {(r["name"], r.get("group")): int(moments.count[0]) for r, moments in sums if r["kind"] == "rows"}
     for recipe, moments in sums:
         total, kind, name = GroupedMoments(*sizes_of(recipe), moments), recipe["kind"], recipe.get("name", "")
@@ -84,7 +85,7 @@ def _fields(
     name, size = recipe["name"], math.prod(recipe["row_shape"])
     if not np.isfinite(total.moments.m2).all():
         raise too_large(name)
-    keys = ("dtype", "per", "role", "per_step", "derivation", "column_groups")
+    keys = ("dtype", "stored_dtype", "per", "role", "per_step", "derivation", "column_groups")
     details = {key: recipe[key] for key in keys if key in recipe} | {"row_shape": tuple(recipe["row_shape"])}
     columns = np.arange(total.width).reshape(recipe["shape"])
 
@@ -101,11 +102,11 @@ def _fields(
 
     whole = part(flat(total.whole(), False), columns, recipe["rows"], None)
     _warn_of_skipped(whole)
-    thread_map, groups = flat(total.of_groups(), True), {}
-    for number in np.flatnonzero(thread_map.count.reshape(-1, total.width).any(axis=1)).tolist():
+    side_by_side, groups = flat(total.of_groups(), True), {}
+    for number in np.flatnonzero(side_by_side.count.reshape(-1, total.width).any(axis=1)).tolist():
         group, own = recipe["groups"][number], np.asarray(columns + number * total.width)
         names = recipe.get("group_names", {}).get(group)  # Only older shards have these.
-        groups[group] = part(thread_map, own, int(total.seen[number]) // size, names)
+        groups[group] = part(side_by_side, own, int(total.seen[number]) // size, names)
     if weights and groups:
         if not any(weights[group] for group in groups):
             raise RlstatsError(f"{name} is only in datasets of weight 0. Leave it out with --exclude {name}.")

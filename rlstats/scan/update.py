@@ -21,6 +21,7 @@ from rlstats.files.places import is_url, locate, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
+from rlstats.scan.feeds import TooFewError
 from rlstats.scan.identity import (
     begin_alike,
     change_between,
@@ -109,10 +110,22 @@ def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
     found = _compare(earlier, dataset, task, job)
     job.team.on_root(lambda: _refuse_lookalikes(earlier, found))
     wanted = _wanted_episodes(earlier, dataset, found)
-    if reason := _reason_to_recount(earlier, dataset, found):
-        _require_all(earlier, found, reason)
-        log.warning("counting everything again, since %s", reason)
-        return _measured(dataset, wanted, task, job)
+    if not (reason := _reason_to_recount(earlier, dataset, found)):
+        try:
+            return _with_new_sources(earlier, dataset, found, wanted.copy(), task, job)
+        except TooFewError:
+            reason = (
+                "the new files differ in their fields or labels, or have too few values to be fitted alone"
+            )
+    _require_all(earlier, found, reason)
+    log.warning("counting everything again, since %s", reason)
+    return _measured(dataset, wanted, task, job)
+
+
+def _with_new_sources(
+    earlier: Stats, dataset: Dataset, found: _Comparison, wanted: Flags, task: FitTask, job: Job
+) -> Stats:
+    """Return the earlier statistics with the wanted episodes of the new sources added."""
     if found.absent:
         gone = some(dict.fromkeys(record.path for record in found.absent), 3)
         log.warning("%s: not among the files, and still counted. To drop it, fit without --update", gone)
@@ -125,9 +138,10 @@ def updated(earlier: Stats, dataset: Dataset, task: FitTask, job: Job) -> Stats:
     earlier = replace(earlier, sources=tuple(sources))
     if not wanted.any():
         return earlier
-    part = _measured(dataset, wanted, task, job)
+    # Every rank combines, so that all of them learn if the parts do not fit together.
+    part = job.team.broadcast(_measured(dataset, wanted, task, job))
     added = tuple(record for record, then in zip(part.sources, found.then, strict=True) if not then)
-    return job.team.on_root(lambda: combine([earlier, replace(part, sources=added)]))
+    return combine([earlier, replace(part, sources=added)])
 
 
 def _measured(dataset: Dataset, wanted: Flags, task: FitTask, job: Job) -> Stats:

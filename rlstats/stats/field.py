@@ -69,6 +69,8 @@ class FieldStats:
     """How the values were made from stored ones, as `ActionChunks.record` writes it."""
     stored: FieldStats | None = field(default=None, repr=False)
     """Beside statistics for each step: those of the field as it is stored."""
+    stored_dtype: str | None = field(default=None, repr=False)
+    """The type of the integers or booleans that action chunks were made from. Their `dtype` is float64."""
 
     @classmethod
     def from_moments(cls, name: str, shape: tuple[int, ...], moments: Moments, **details: Any) -> FieldStats:

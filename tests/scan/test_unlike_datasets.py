@@ -1,0 +1,121 @@
+"""Datasets that differ in types, lengths and fields give NumPy's answer, however they are put together."""
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from rlstats import Deployment, RlstatsError, Stats
+from robots import assert_describes
+
+STATE = "obs/s"
+
+
+def write(path, lengths=(9, 12), dtype="f4", width=3, task=1, **more):
+    random, episodes = np.random.default_rng(list(path.name.encode())), []
+    with h5py.File(path, "w") as file:
+        for number, length in enumerate(lengths):
+            episode = {
+                "actions": random.uniform(0, 100, (length, 3)).astype(dtype),
+                STATE: random.normal(size=(length, width)),
+                "task": np.full(length, task[number] if isinstance(task, list) else task),
+                "dones": np.arange(length) == length - 1,
+            } | {f"obs/{name}": np.full((length, 2), value) for name, value in more.items()}
+            for name, values in episode.items():
+                file[f"data/demo_{number}/{name}"] = values
+            episodes.append(episode)
+    return episodes
+
+
+def merged(paths, **options):
+    return rlstats.merge(Stats.from_json(rlstats.fit(path, **options).to_json()) for path in paths)
+
+
+def updated(paths, **options):
+    return rlstats.fit(paths[1:], update=rlstats.fit(paths[0], **options))
+
+
+def in_shards(paths, **options):
+    return rlstats.merge(rlstats.fit(paths, shard=(i, 2), **options) for i in range(2))
+
+
+each_way = pytest.mark.parametrize("pool", [rlstats.fit, merged, updated, in_shards])
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return [tmp_path / "a.h5", tmp_path / "b.h5"]
+
+
+def whole_chunks(episodes, horizon):
+    return np.concatenate(
+        [one["actions"][t : t + horizon] for one in episodes for t in range(len(one["task"]) - horizon + 1)]
+    )
+
+
+@each_way
+def test_a_group_may_be_too_short_for_chunks_in_one_dataset(paths, pool):
+    episodes = write(paths[0], (2, 9), task=[0, 1]) + write(paths[1], (8, 3), task=[0, 1])
+    stats = pool(paths, group_by="task", horizon=5, tail="drop")
+    for task in (0, 1):
+        assert_describes(stats.group(task)["actions"], whole_chunks(episodes[task::2], 5))
+        assert_describes(stats.group(task)[STATE], np.concatenate([one[STATE] for one in episodes[task::2]]))
+
+
+def test_an_update_takes_a_file_that_is_too_short_for_chunks(paths):
+    episodes = write(paths[0]) + write(paths[1], (2, 3))
+    stats = updated(paths, horizon=5, tail="drop")
+    assert_describes(stats["actions"], whole_chunks(episodes, 5))
+    assert_describes(stats[STATE], np.concatenate([one[STATE] for one in episodes]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [({"x": 1.0}, {}), ({}, {"x": 1.0}), ({"x": 1.0}, {"x": np.nan})]
+)
+def test_an_update_takes_a_file_with_other_fields(paths, first, second):
+    episodes = write(paths[0], **first) + write(paths[1], **second)
+    stats = updated(paths, nonfinite="skip")
+    for name in ("obs/x", STATE):
+        assert_describes(stats[name], np.concatenate([one[name] for one in episodes if name in one]))
+
+
+@pytest.mark.parametrize("label", [1.0, True])
+def test_a_label_in_two_types_is_one_group(paths, label):
+    episodes = write(paths[0], task=1) + write(paths[1], task=label)
+    (group,) = updated(paths, group_by="task", keys="actions").groups.values()
+    assert_describes(group["actions"], whole_chunks(episodes, 1))
+    with pytest.raises(RlstatsError, match="store task in different types"):
+        merged(paths, group_by="task", keys="actions")
+
+
+@pytest.mark.parametrize("keys", [None, "actions"])
+def test_merged_deltas_never_pass_for_stored_actions(paths, tmp_path, keys):
+    write(paths[0]), write(paths[1], width=5)
+    stats = merged(paths, group_by="dataset", delta_from=f"{STATE}[-3:]", keys=keys)
+    with pytest.raises(
+        RlstatsError, match="does not describe the stored values" if keys else "only the groups"
+    ):
+        rlstats.apply(paths[0], stats=stats, output=tmp_path / "out.h5", keys="actions")
+
+
+@each_way
+@pytest.mark.parametrize(
+    "options", [{}, {"horizon": 2}, {"horizon": 2, "per_step": True}, {"horizon": 2, "delta_from": STATE}]
+)
+def test_integer_actions_come_back_as_they_were_stored(paths, pool, options):
+    episode, *_ = write(paths[0], dtype="u1") + write(paths[1], dtype="i2")
+    run = Deployment(Stats.from_json(pool(paths, **options).to_json()), {"actions": "zscore"})
+    step = {"actions": episode["actions"][:8].reshape(4, 2, 3).astype("i2"), STATE: episode[STATE][:8:2]}
+    output = run.normalize(step)["actions"]
+    np.testing.assert_array_equal(run.actions(output, step), step["actions"], strict=True)
+    assert set(run.actions(np.sign(output) * 1e9, step).ravel()) == {-32768, 32767}
+    with pytest.raises(RlstatsError, match="no NaN or infinity"):
+        run.actions(output * np.nan, step)
+
+
+def test_integer_actions_of_a_tensor_are_a_tensor(paths):
+    torch = pytest.importorskip("torch")
+    write(paths[0], dtype="i8")
+    stats = rlstats.fit(paths[0], horizon=2)
+    sent = Deployment(stats, {"actions": "zscore"}).actions(torch.zeros(3, requires_grad=True))
+    assert (sent.dtype, sent.tolist()) == (torch.int64, stats["actions"].mean.round().tolist())
