@@ -19,7 +19,7 @@ from rlstats.aliases import Floats, Json
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.names import ColumnNames, column_names
 from rlstats.derived.poses import POSE_FORMATS
-from rlstats.errors import RlstatsError, UsageError, some, suggest, whole_number
+from rlstats.errors import RlstatsError, UsageError, some, suggest
 from rlstats.selectors import as_list, as_text, select_columns
 from rlstats.stats.normalizer import library_of
 
@@ -309,15 +309,13 @@ class ChunkOptions:
         relative_pose: Poses = None,
     ) -> ChunkOptions:
         """Make the options from the keywords of a public function."""
-        if not isinstance(delta_from, str | None):
-            raise UsageError(f"`delta_from` takes the name of a field, not {delta_from!r}.")
         cut = re.fullmatch(r"(.+)\[([^][]+)\]\s*", delta_from or "")
         if isinstance(relative_pose, Mapping):
             relative_pose = [f"{as_text(key, 'relative_pose')}={name}" for key, name in relative_pose.items()]
         return cls(
-            None if horizon is None else whole_number(horizon, "horizon"),
-            whole_number(stride, "stride"),
-            bool(per_step),
+            horizon,
+            stride,
+            per_step,
             tail,
             cut[1] if cut else delta_from,
             cut[2] if cut else None,
@@ -328,9 +326,7 @@ class ChunkOptions:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> ChunkOptions:
         """Make the options from a fit's `selection`, whose other entries are passed over."""
-        own = {
-            option.name: record[option.name] for option in dataclasses.fields(cls) if option.name in record
-        }
+        own = {name: record[name] for name in vars(cls()) if record.get(name) is not None}
         own["relative_pose"] = tuple(own.get("relative_pose", ()))
         return cls(**own)
 

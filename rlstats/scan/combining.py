@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -253,15 +254,14 @@ def _check_same_fields(first: Stats, other: Stats) -> None:
 def pool_episodes(parts: Sequence[FieldStats], weights: Sequence[float] | None) -> FieldStats:
     """Pool one statistic of episodes. Training draws steps, so only that of each step is weighted."""
     if weights and parts[0].name != "discounted_return":
-        return pool([part for part, weight in zip(parts, weights, strict=True) if weight])
+        return pool(list(itertools.compress(parts, weights)))
     return pool(parts, weights)
 
 
 def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) -> FieldStats:
     """Return one field's statistics over all parts: by their true counts, or as a mixture with `weights`."""
     if weights:
-        parts = [part for part, weight in zip(parts, weights, strict=True) if weight]
-        weights = [weight for weight in weights if weight]
+        parts, weights = list(itertools.compress(parts, weights)), [weight for weight in weights if weight]
     first, total = parts[0], sum_of(part.moments() for part in parts)
     if not np.isfinite(total.m2).all():
         raise too_large(first.name)

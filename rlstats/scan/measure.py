@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as default
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,8 +66,7 @@ class FitTask:
         return with_row_axes(opener, fallback or Description(), self.options.row_axes)
 
 
-@dataclass(frozen=True)
-class _Quantiles:
+class _Quantiles(NamedTuple):
     """The quantiles of one sum: those of the whole, or those of all its groups."""
 
     owner: int

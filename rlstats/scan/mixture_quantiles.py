@@ -25,6 +25,7 @@ from rlstats.scan.groups import Grouping
 from rlstats.stats.distribution import Ranks
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import as_kernel_input
+from rlstats.stats.quantiles import evenly_between
 from rlstats.stats.weighted import shares_of
 
 _VALUES_AT_ONCE, _MOST_CELLS = 1 << 16, 1024
@@ -121,7 +122,7 @@ class MixtureSearch:
         for key, one in sorted(open_ones.items(), key=lambda item: item[1].within):
             bounds[:, *key], left = (one.low, one.high), left - one.within
             if left < 0:
-                edges[key] = _spread(one.low, one.high, cells)
+                edges[key] = np.unique(np.append(evenly_between(one.low, one.high, cells), one.high))
         plan = self._job.team.broadcast((bounds, edges) if open_ones else None)
         if plan is None:
             return False
@@ -202,13 +203,3 @@ def _narrow(bracket: _Bracket, below: Ints, edges: Floats, cells: Sequence[list[
     at = bracket.first_reaching(len(edges) - 1, lambda i: list(at_most[:, i]))
     bracket.low, bracket.high = float(edges[at - 1]) if at else bracket.low, float(edges[at])
     bracket.within = int(counts[:, at].sum()) * (math.nextafter(bracket.low, math.inf) < bracket.high)
-
-
-def _spread(low: float, high: float, cells: int) -> Floats:
-    """The upper edges of cells that hold equal numbers of floats, so that any bracket closes in a few
-    passes.
-    """
-    first, last = (int(np.sign(end)) * int(np.float64(abs(end)).view(np.int64)) for end in (low, high))
-    keys = np.unique([last - (last - first) * i // cells for i in range(cells)])
-    edges: Floats = np.sign(keys) * np.abs(keys).view(np.float64)
-    return edges

@@ -44,12 +44,7 @@ class Pooling:
     row_axes: int = 1
 
     def __post_init__(self) -> None:
-        require(
-            {
-                "--per is element, channel or field": self.per in (None, "element", "channel", "field"),
-                "--row-axes must be at least 1": self.row_axes >= 1,
-            }
-        )
+        require({"--row-axes must be at least 1": self.row_axes >= 1})
 
 
 @dataclass(frozen=True)
@@ -94,10 +89,9 @@ class FitOptions:
     keep_steps: Json | None = None
 
     def __post_init__(self) -> None:
-        pooling, chunked = self.pooling, bool(self.chunking)
+        chunked = bool(self.chunking)
         require(
             {
-                "--nonfinite is error or skip": self.nonfinite in ("error", "skip"),
                 "a quantile lies between 0 and 1, as in -q 0.99": all(
                     0 <= q <= 1 for q in self.quantiles or ()
                 ),
@@ -106,21 +100,17 @@ class FitOptions:
                 "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
                 or (self.ewma_batch == 1 and not self.ewma_per_element),
                 "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
-                "--image-stride must be at least 1": self.image_stride is None
-                or 1 <= self.image_stride < 2**62,
-                "--gamma must lie between 0 and 1": 0 <= self.gamma <= 1,
                 "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
-                or (pooling.row_axes == 1 and not self.transform),
+                or (self.row_axes == 1 and not self.transform),
                 "--per-step is for each element, so it does not go with --per": not self.per_step
-                or pooling.per in (None, "element"),
+                or self.per in (None, "element"),
                 "--ewma follows stored rows, so it does not go with --horizon, --delta-from or a transform": (
                     self.ewma is None or not (chunked or self.transform)
                 ),
                 "--ewma follows all rows in their order, so it does not go with --group-by or --weights": (
                     self.ewma is None or not (self.group_by or self.weights)
                 ),
-                "--group-by takes dataset, episode or the name of a field": self.group_by is None
-                or (isinstance(self.group_by, str) and bool(self.group_by)),
+                "--group-by takes dataset, episode or the name of a field": self.group_by != "",
                 "--weights are shares of datasets, so they go with no other --group-by than dataset": (
                     not self.weights or self.group_by in (None, "dataset")
                 ),
@@ -133,9 +123,7 @@ class FitOptions:
 
     @property
     def chunking(self) -> ChunkOptions:
-        return ChunkOptions.from_record(
-            {name: value for name, value in vars(self).items() if value is not None}
-        )
+        return ChunkOptions.from_record(vars(self))
 
     @property
     def said(self) -> Description:

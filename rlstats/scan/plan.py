@@ -244,10 +244,9 @@ def _feeds(
             from rlstats.scan.chunk_feed import ActionChunkFeed
 
             feed = ActionChunkFeed.of(stream, scope.chosen, options.chunking, options.pooling)
-            whole_numbers = (
-                {} if stream.field.dtype.kind == "f" else {"stored_dtype": stream.field.dtype.name}
-            )
-            yield feed, {"derivation": feed.chunks.record()} | whole_numbers
+            marks: Json = {"derivation": feed.chunks.record()}
+            dtype = stream.field.dtype
+            yield feed, marks if dtype.kind == "f" else marks | {"stored_dtype": dtype.name}
             # GR00T normalizes some columns step by step, and the rest as they are stored.
             if options.per_step:
                 yield StoredFeed(stream, options.pooling), {"stored": True}

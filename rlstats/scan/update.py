@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Flags, Ints
+from rlstats.arguments import FitKeywords
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import choose, narrowed
@@ -19,6 +20,7 @@ from rlstats.datasets.steps import as_mask
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.files.places import is_url, locate, unpinned
 from rlstats.formats.stats import SourceRecord, Stats
+from rlstats.keywords import options_of
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
 from rlstats.scan.feeds import TooFewError
@@ -61,6 +63,9 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
             "the earlier ones apply."
         )
     try:
+        for name, option in options_of(FitKeywords).items():
+            if name in earlier.selection and name != "transform":
+                option.kind.checked(name, earlier.selection[name])
         return FitOptions(**earlier.selection)
     except (TypeError, UsageError) as error:
         raise RlstatsError(

@@ -17,17 +17,30 @@ from rlstats.stats.normalizer import Normalizer
 from rlstats.stats.presets import DEFAULT_PRESET, MEANT_FOR_ROLE, PARTS_FOR_ROLE, Formula, preset_formula
 
 
-def derive_normalizer(
-    field: FieldStats, preset: str, formula: Formula, episodes: Mapping[str, FieldStats], columns: Any
+def build_normalizer(
+    field: FieldStats,
+    preset: str = DEFAULT_PRESET,
+    *,
+    episodes: Mapping[str, FieldStats] | None = None,
+    columns: Any = None,
+    **parts: Any,
 ) -> Normalizer:
-    shift, spread, width, offset = _frame(field, formula, episodes)
+    """Return the normalizer of one field. `episodes` holds the returns that reward presets divide by."""
+    if meant := MEANT_FOR_ROLE.get((preset, field.role)):
+        log.warning(
+            "%s is that tool's formula for observations. For %r it uses %s", preset, field.name, meant
+        )
+    usual = PARTS_FOR_ROLE.get((preset, field.role), {})
+    parts = {**usual, **{name: value for name, value in parts.items() if value is not None or name == "clip"}}
+    formula = preset_formula(preset, **parts)
+    shift, spread, width, offset = _frame(field, formula, episodes or {})
     guarded = guard(spread, formula)
     divisor: Any = guarded / width if formula.scale else 1.0
     # A divisor of 0 is never allowed, even where the tool that a preset follows would give NaN.
     flat = guarded == 0
     if formula.eps_mode == "threshold":
         flat = flat | (spread < formula.eps)
-    constant = _constant(field, spread)
+    constant = field.min == field.max if field.has("min") and field.has("max") else spread == 0
     if formula.constant == "unit":
         flat = flat | constant | (spread == 0)
     zeroed = constant & (formula.constant == "zero")
@@ -96,7 +109,7 @@ def _mean_and_std(field: FieldStats, formula: Formula) -> tuple[Floats, Floats]:
 def standardize(moments: Moments, formula: Formula) -> tuple[Floats, Floats]:
     """Return the shift and divisor of a plain mean-and-std formula, quickly enough for every step.
 
-    They equal those of `derive_normalizer` up to rounding. A column without values is left as it is.
+    They equal those of `build_normalizer` up to rounding. A column without values is left as it is.
     """
     mean, var = adjusted(moments.count, moments.mean, moments.m2, formula)
     spread = np.sqrt(var)
@@ -160,11 +173,6 @@ def _return_spread(field: FieldStats, formula: Formula, episodes: Mapping[str, F
     return spread
 
 
-def _constant(field: FieldStats, spread: Floats) -> Flags:
-    constant: Flags = field.min == field.max if field.has("min") and field.has("max") else spread == 0
-    return constant
-
-
 def _counted(field: FieldStats) -> Flags:
     counted = field.count > 0 if field.has("count") else np.ones(field.shape, bool)
     if not counted.all():
@@ -189,21 +197,3 @@ def column_mask(field: FieldStats, columns: Any) -> Flags:
     names = field.names if len(field.names or ()) == width else None
     mask[select_columns(columns, width, field.name, names=names, groups=field.column_groups)] = True
     return mask.reshape((width,) + (1,) * after) if field.shape or width > 1 else mask.reshape(())
-
-
-def build_normalizer(
-    field: FieldStats,
-    preset: str = DEFAULT_PRESET,
-    *,
-    episodes: Mapping[str, FieldStats] | None = None,
-    columns: Any = None,
-    **parts: Any,
-) -> Normalizer:
-    """Return the normalizer of one field. `episodes` holds the returns that reward presets divide by."""
-    if meant := MEANT_FOR_ROLE.get((preset, field.role)):
-        log.warning(
-            "%s is that tool's formula for observations. For %r it uses %s", preset, field.name, meant
-        )
-    usual = PARTS_FOR_ROLE.get((preset, field.role), {})
-    parts = {**usual, **{name: value for name, value in parts.items() if value is not None or name == "clip"}}
-    return derive_normalizer(field, preset, preset_formula(preset, **parts), episodes or {}, columns)

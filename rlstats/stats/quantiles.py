@@ -46,11 +46,7 @@ class DataChangedError(Exception):
 
 def from_sorted(values: NDArray[Any], levels: Sequence[float]) -> ColumnResult:
     """Return the quantiles and the summary of a column whose values are all in memory, sorted."""
-    step = max(1, int(len(values) * FRESH_GAP))
-    points = _distinct(np.append(values[::step], values[-1:]))
-    ranks = Ranks(
-        points.astype(np.float64) + 0.0, values.searchsorted(points), values.searchsorted(points, "right")
-    )
+    ranks = _ranks_within(values, 0, step=max(1, int(len(values) * FRESH_GAP)))
     return _result(ranks, {rank: float(values[rank]) for rank in _targets(len(values), levels)}, levels)
 
 
@@ -134,7 +130,8 @@ class Search:
             gaps = np.flatnonzero(self.keep)
             parts = max(2, min(_SUBDIVISIONS, (MAX_SPLITTERS - len(self.splitters)) // (8 * len(gaps))))
             inner = [
-                _between(self.splitters[gap - 1], self.splitters[gap], parts, self._single) for gap in gaps
+                evenly_between(self.splitters[gap - 1], self.splitters[gap], parts, self._single)
+                for gap in gaps
             ]
             self.splitters = _distinct(np.concatenate([self.splitters, *inner]))
         self.keep, self.cost, self._slots = np.zeros(len(self.splitters), bool), 0, None
@@ -203,14 +200,11 @@ class Search:
         return _result(Ranks(points + 0.0, *bounds), known, self._levels)
 
 
-def _ranks_within(values: NDArray[Any], before: int) -> Ranks:
-    """Return the ranks of a gap's sorted values, given how many values lie `before` the gap."""
-    points = _distinct(values)
-    return Ranks(
-        points.astype(np.float64),
-        before + values.searchsorted(points),
-        before + values.searchsorted(points, "right"),
-    )
+def _ranks_within(values: NDArray[Any], before: int, step: int = 1) -> Ranks:
+    """Return the ranks of every `step`th of some sorted values, given how many others lie `before` them."""
+    points = _distinct(np.append(values[::step], values[-1:]))
+    below, at_most = (before + values.searchsorted(points, side) for side in _SIDES)
+    return Ranks(points.astype(np.float64) + 0.0, below, at_most)
 
 
 def _targets(count: int, levels: Sequence[float]) -> set[int]:
@@ -232,7 +226,7 @@ def _distinct(values: NDArray[Any]) -> NDArray[Any]:
     return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
 
 
-def _between(low: float, high: float, parts: int, single: bool) -> Floats:
+def evenly_between(low: float, high: float, parts: int, single: bool = False) -> Floats:
     """Return splitters that cut a gap into `parts` pieces, each with equally many possible floats.
 
     Unlike pieces of equal width, these narrow any gap down to one value within a few passes.
