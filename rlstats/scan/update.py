@@ -63,9 +63,9 @@ def inherited_options(earlier: Stats, given: FitOptions) -> FitOptions:
             "the earlier ones apply."
         )
     try:
-        for name, option in options_of(FitKeywords).items():
+        for name, keyword in options_of(FitKeywords).items():
             if name in earlier.selection and name != "transform":
-                option.kind.checked(name, earlier.selection[name])
+                keyword.kind.checked(name, earlier.selection[name])
         return FitOptions(**earlier.selection)
     except (TypeError, UsageError) as error:
         raise RlstatsError(
