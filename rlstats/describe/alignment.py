@@ -212,7 +212,9 @@ def _with_last_action_blank(actions: BlankRows, rewards: BlankRows, is_named: bo
         alignment, seen = REWARDS_LATE, f"{seen}, while its last reward is that of arriving there"
         is_sure = chance < _CHANCE and (is_named or actions.are_nan(LAST))
     else:
-        alignment, is_sure = LAST_BLANK, chance * rewards.chance(LAST) < _CHANCE
+        # A robot that is told to stop has a last action of 0 too, so a second sign is needed.
+        has_a_sign = is_named or bool(rewards.fields) or actions.are_nan(LAST)
+        alignment, is_sure = LAST_BLANK, has_a_sign and chance * rewards.chance(LAST) < _CHANCE
     if is_sure:
         return Verdict([alignment], seen)
     return Verdict([alignment, STEPS], f"{seen}, so that row may be only a final observation, or a real step")

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Layout
-from rlstats.datasets.description import UNMARKED, Description, Fact, Facts, Guess, Key, Question
+from rlstats.datasets.description import UNMARKED, Choice, Description, Fact, Facts, Guess, Key, Question
 from rlstats.datasets.views import ViewStore
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
@@ -45,9 +45,9 @@ def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
     listings = _like_the_longer_files(listings)
     kinds, said = {found.source.layout for found in listings}, listings[0].source.said
     if kinds == {EPISODE_AXIS.name}:
-        return list(map(_by_episode, listings))
+        return _unless_rows(listings, list(map(_by_episode, listings)))
     if kinds == {ENVIRONMENT_AXIS.name}:
-        return list(map(_by_environment, listings))
+        return _unless_rows(listings, list(map(_by_environment, listings)))
     if said.layout in (None, STEP_FILES.name):
         if _has_a_group_a_step(listings[0]):
             return [_with_stacked_groups(number, found) for number, found in enumerate(listings)]
@@ -90,6 +90,36 @@ def _like_the_longer_files(listings: Sequence[StoreListing]) -> Sequence[StoreLi
     return [redone(found, model) for found in listings] if model else listings
 
 
+def _unless_rows(stored: Sequence[StoreListing], unfolded: list[StoreListing]) -> list[StoreListing]:
+    """Ask about files whose first axes differ as the lengths of episodes do, and may each be one."""
+    source = unfolded[0].source
+    counts = [
+        min(array.spec.shape[0] for array in found.parts[0].arrays if len(array.spec.shape) > 1)
+        for found in stored
+    ]
+    # Batches are equally large, but for the last.
+    if source.said.layout or (len(set(counts[:-1])) < 2 and counts[-1] <= counts[0]):
+        return unfolded
+    parts = [found.parts[0] for found in unfolded]
+    if source.layout == EPISODE_AXIS.name:
+        may_be_rows = max(counts) < SHORT and all(flag_rule(fields_of(part)) == "none" for part in parts)
+    else:
+        may_be_rows = all(
+            part.ends is not None and not part.unfinished and len(part.ends) * count == part.steps
+            for part, count in zip(parts, counts, strict=True)
+        )
+    if not may_be_rows:
+        return unfolded
+    doubt = "the first axis differs from file to file, so each may be one episode of agents or keypoints"
+    return _asking(unfolded, doubt, [{"layout": FLAT.name}, {"layout": source.layout}])
+
+
+def _asking(listings: Sequence[StoreListing], doubt: str, choices: list[Choice]) -> list[StoreListing]:
+    source = listings[0].source
+    guess = source.guess.with_facts({"layout": Question(doubt, choices, spoils_rows=True)})
+    return [listings[0]._replace(source=source._replace(guess=guess)), *listings[1:]]
+
+
 def _unless_agents(listings: Sequence[StoreListing]) -> Sequence[StoreListing]:
     """Ask about numbered names that run in step within each file, as those of agents or arms do."""
     source, lengths = listings[0].source, [{part.steps for part in found.parts} for found in listings]
@@ -101,9 +131,9 @@ def _unless_agents(listings: Sequence[StoreListing]) -> Sequence[StoreListing]:
     if len(set.union(*lengths)) == 1 and not is_named_as_an_episode(source.location.name):
         return listings
     doubt = f"the names that fit {pattern!r} are equally long in each file, so they may be agents or episodes"
-    choices = [{"layout": FLAT.name, "episode_ends": "none"}, {"episode_pattern": pattern}]
-    guess = source.guess.with_facts({"layout": Question(doubt, choices, spoils_rows=True)})
-    return [listings[0]._replace(source=source._replace(guess=guess)), *listings[1:]]
+    return _asking(
+        listings, doubt, [{"layout": FLAT.name, "episode_ends": "none"}, {"episode_pattern": pattern}]
+    )
 
 
 @contextlib.contextmanager

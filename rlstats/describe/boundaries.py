@@ -119,7 +119,9 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
         or (kind == "offsets" and is_table_of_bounds(array.spec))
     ):
         return array
-    if not array.spec.numeric or not array.spec.shape or math.prod(array.spec.shape[1:]) != 1:
+    width = math.prod(array.spec.shape[1:])
+    fits = width == 1 or (width > 1 and kind in ("flag", "zeros", "before", "starts", "clears"))
+    if not (array.spec.numeric and array.spec.shape and fits):
         raise store.fault(
             array, "it is not one number a row, so it cannot end episodes. Pass another --episode-ends."
         )
@@ -136,13 +138,21 @@ def _column(
             f"it has {array.spec.shape[0]:,} rows for {steps:,} steps, so it cannot end episodes. Repair "
             "the file, or pass another --episode-ends (`none` for one episode).",
         )
-    values = store.read(array, start, stop).ravel()
+    values = store.read(array, start, stop).reshape(-1, math.prod(array.spec.shape[1:]))
     if values.dtype.kind == "f" and np.isnan(values).any():
-        row = start + int(np.isnan(values).argmax())
+        row = start + int(np.isnan(values).any(axis=1).argmax())
         raise store.fault(
             array, f"row {row} is NaN, so the episode's end is unknown. Pass another --episode-ends."
         )
-    return values
+    # Agents that share their episodes each have a copy of the flag.
+    if values.shape[1] > 1 and (differ := (values != values[:, :1]).any(axis=1)).any():
+        raise store.fault(
+            array,
+            f"it is not one number a row, and its columns differ in row {start + int(differ.argmax())}, so "
+            "it cannot end episodes. If they are agents, store one flag for all, or pass another "
+            "--episode-ends.",
+        )
+    return values[:, 0]
 
 
 def is_text(spec: Spec) -> bool:

@@ -94,7 +94,14 @@ _PATTERNS = {
     "reward": r"(next\.)?(rewards?|rews?)",
     "flag": rf"(next\.)?({'|'.join(map(re.escape, FLAGS))}|success|fail|step_type)",
 }
-_IMAGE_NAME = re.compile(r"image|img|rgb|depth|pixel|segment|cam|frame")
+# `actions/skill_id` and `actions/hold_time` are actions, so only the plain names of clocks count.
+TIME_NAME = re.compile(r"(timestamps?|[/._]stamps?|[/.]times?)(_?([mnu]?s|sec))?(/[a-z]*secs?)?$")
+# Keypoints are often given in a camera's frame.
+_IMAGE_NAME = re.compile(
+    r"image|img|rgb|depth|pixel|segment|^(?!.*(keypoint|skeleton|landmark)).*(cam|frame)"
+)
+# Skeletons have up to 33 joints, or are stacked over fewer frames than this.
+_LARGE_SIDE = 40
 
 
 @functools.lru_cache(maxsize=4096)
@@ -102,7 +109,8 @@ def role_by_name(name: str) -> str | None:
     if name.lower().endswith("timelimit.truncated"):
         return "flag"
     first = _spelled(name).partition("/")[0]
-    return next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
+    role = next((role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, first)), None)
+    return None if role in ("action", "reward") and TIME_NAME.search(name.lower()) else role
 
 
 def _spelled(name: str) -> str:
@@ -209,7 +217,7 @@ def is_image(name: str, spec: Spec) -> bool:
     if len(row) == 2:
         return spec.image_codec or ((is_bytes or named) and min(height, width) >= 16)
     has_channels = bool({row[-1], row[-3]} & {1, 3, 4})
-    large = min(height, width) >= 16
+    large = min(height, width) >= (16 if named or height == width or spec.dtype.kind != "f" else _LARGE_SIDE)
     named = named and min(height, width) > 4  # Not a stack of camera matrices or poses.
     return (
         spec.image_codec or (has_channels and (is_bytes or named or large)) or (large and (is_bytes or named))

@@ -172,10 +172,6 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     shown = _by_next_observations(arrays, rule, "the flags leave out time limits")
     if len(timed_out):  # The writer marks every end, so any other break is a fault for `check` to find.
         return shown if isinstance(shown, Fact) and shown.answer == SHUFFLED else _with_pointer(arrays, fact)
-    # A sensor that is read once for each of the two fields gives next observations that differ a little.
-    has_jumps = isinstance(shown, Fact) and shown.answer == f"{rule}+jump"
-    if is_one and has_jumps and (moved := arrays.motion_at(arrays.ends("jump"))) and moved.glides:
-        return _either([rule, f"{rule}+jump"])
     if shown:
         return fact if isinstance(shown, Fact) and shown.answer == rule else shown
     if "done" not in signals.values() and (found := resets_in(arrays, rule)) and "every" in found[0]:
@@ -270,17 +266,32 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
     with_jumps = "jump" if rule == "none" else f"{rule}+jump"
     if not breaks:
         return Fact(rule, "each next observation is the observation of the following row", rule == "none")
-    if 2 * breaks <= unflagged:
-        return Fact(with_jumps, f"{cause}, and {breaks:,} next observations are not the following row", True)
-    if not evidence.are_transitions(arrays.store, arrays.pairs[0]):
+    are_few = 2 * breaks <= unflagged
+    if not are_few and not evidence.are_transitions(arrays.store, arrays.pairs[0]):
         return None
     count = f"{breaks:,} of {unflagged:,} next observations are not the following row"
+    if _may_be_noise(arrays, rule):
+        doubt = f"{count}, but the observations go on smoothly there, so that may be only a sensor's noise"
+        rules = [rule, *resets_in(arrays, rule), with_jumps]
+        return Question(doubt, [{"episode_ends": own} for own in rules])
+    if are_few:
+        return Fact(with_jumps, f"{cause}, and {breaks:,} next observations are not the following row", True)
     # So few rows may all be episodes of one step.
     if 5 * breaks >= 4 * unflagged and breaks >= 16:
         return Fact(SHUFFLED, count, True)
     return Question(
         f"{count}, so the rows may be shuffled", [{"episode_ends": r} for r in (SHUFFLED, with_jumps)]
     )
+
+
+def _may_be_noise(arrays: FlatArrays, rule: str) -> bool:
+    """Return whether the jumps that `rule` lacks look like those of a sensor that is read twice a step."""
+    breaks = arrays.ends("jump") - arrays.ends(rule)
+    # A time limit need not reset the state, as in maze2d.
+    if len(breaks) > 1 and _keep_a_limit(np.array(sorted(breaks | arrays.ends(rule))), np.array([*breaks])):
+        return False
+    moved = arrays.motion_at(breaks)
+    return bool(moved and moved.glides)
 
 
 def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:

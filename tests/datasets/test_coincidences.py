@@ -82,6 +82,15 @@ def in_files(folder, episodes, word="episode"):
     return folder
 
 
+def in_other_files(folder, episodes):
+    return in_files(folder, episodes, "monday")
+
+
+def end_to_end(folder, episodes):
+    arrays = {name: np.concatenate([own[name] for own in episodes]) for name in episodes[0]}
+    return write_hdf5(folder / "x.h5", arrays)
+
+
 def in_groups(folder, episodes):
     arrays = {f"run{n}/{name}": values for n, own in enumerate(episodes) for name, values in own.items()}
     return write_hdf5(folder / "x.h5", arrays)
@@ -119,9 +128,7 @@ def test_files_of_other_names_give_the_truth_or_offer_it(tmp_path, case):
 
 @pytest.mark.parametrize("case", FLAGGED)
 def test_end_to_end(tmp_path, case):
-    episodes = recorded(FLAGGED[case])
-    arrays = {name: np.concatenate([own[name] for own in episodes]) for name in episodes[0]}
-    assert reading(write_hdf5(tmp_path / "x.h5", arrays)) == LENGTHS
+    assert reading(end_to_end(tmp_path, recorded(FLAGGED[case]))) == LENGTHS
 
 
 @pytest.mark.parametrize("case", ["a swarm", "keypoints", "as many states as a chunk"])
@@ -132,8 +139,7 @@ def test_a_very_short_file_is_read_as_the_others_are(tmp_path, case):
 
 def test_a_flag_that_stays_through_a_reset_does_not_join_episodes(tmp_path):
     episodes = recorded(FLAGGED["done for five steps"], [30, 4, 25, 30])
-    arrays = {name: np.concatenate([own[name] for own in episodes]) for name in episodes[0]}
-    assert isinstance(reading(write_hdf5(tmp_path / "x.h5", arrays)), Question)
+    assert isinstance(reading(end_to_end(tmp_path, episodes)), Question)
 
 
 def test_several_rewards_a_step_make_no_episodes(tmp_path):
@@ -156,12 +162,86 @@ def test_agents_are_no_episodes(tmp_path):
     assert reading(in_groups(tmp_path, recorded(two_of("drone{1}/{0}")))) == LENGTHS
 
 
-def test_a_sensor_that_is_read_twice_ends_no_episode(tmp_path):
+def team(final=0, rewards=1):
+    return lambda r, n: {
+        "obs": walk(r, n + final, 3, 5),
+        "actions": walk(r, n, 3, 2),
+        "rewards": r.random((n, rewards)) + np.zeros(3),
+        "dones": np.stack([last(n)] * 3, 1),
+    }
+
+
+@pytest.mark.parametrize("store", [in_files, in_other_files, end_to_end])
+@pytest.mark.parametrize("final", [0, 1])
+@pytest.mark.parametrize(("rewards", "lengths"), [(1, LENGTHS), (3, LENGTHS), (1, [25] * 4)])
+def test_agents_along_an_axis_share_their_episodes(tmp_path, store, final, rewards, lengths):
+    path = store(tmp_path, recorded(team(final, rewards), lengths))
+    assert offered(path)[0] == lengths
+
+
+def test_environments_that_share_only_a_time_limit_are_no_agents(tmp_path):
+    assert reading(end_to_end(tmp_path, recorded(team(rewards=3), [25] * 4))) == [25] * 12
+
+
+def test_agents_that_finish_apart_are_refused(tmp_path):
+    episodes = recorded(team(final=1))
+    episodes[0]["dones"][20:, 1] = True
+    with pytest.raises(rlstats.RlstatsError, match="its columns differ in row 20"):
+        reading(end_to_end(tmp_path, episodes))
+
+
+@pytest.mark.parametrize("store", [in_files, end_to_end])
+@pytest.mark.parametrize("share", [0.1, 0.6])
+def test_a_sensor_that_is_read_twice_ends_no_episode(tmp_path, store, share):
     def record(random, steps):
-        states, noise = walk(random, steps + 1, 4), 0.01 * (random.random((steps, 1)) < 0.1)
+        states, noise = walk(random, steps + 1, 4), 0.01 * (random.random((steps, 1)) < share)
         return flagged(random, steps, obs=states[:-1], next_obs=states[1:] + noise)
 
-    assert_true_or_offered(in_files(tmp_path, recorded(record)), LENGTHS)
+    assert offered(store(tmp_path, recorded(record)))[0] == LENGTHS
+
+
+def test_a_time_limit_without_a_reset_is_no_noise(tmp_path):
+    random, kept = np.random.default_rng(0), np.flatnonzero(np.arange(120) % 30 < 29)
+    states = walk(random, 121, 4)
+    arrays = usual(random, 116, obs=states[kept], next_obs=states[kept + 1], terminals=np.zeros(116, bool))
+    assert reading(end_to_end(tmp_path, [arrays])) == [29] * 4
+
+
+@pytest.mark.parametrize("lengths", [[5, 7, 6, 4], [6] * 4])
+def test_short_files_with_as_many_states_as_a_chunk(tmp_path, lengths):
+    episodes = recorded(RECORDINGS["as many states as a chunk"], lengths)
+    assert_true_or_offered(in_other_files(tmp_path, episodes), lengths)
+
+
+@pytest.mark.parametrize(("counts", "expected"), [([5, 7, 6, 4], [5, 7, 6, 4]), ([5, 5, 3], [12] * 13)])
+def test_short_files_are_batches_only_if_they_are_equally_large(tmp_path, counts, expected):
+    def record(random, count):
+        return {"obs": bundle(random, count, 12, 3), "actions": bundle(random, count, 12, 2)}
+
+    assert offered(in_other_files(tmp_path, recorded(record, counts)))[0] == expected
+
+
+def test_a_command_to_stand_still_may_be_a_step(tmp_path):
+    episodes = recorded(lambda r, n: usual(r, n, actions=walk(r, n, 2) * ~last(n)[:, None]))
+    question = reading(in_files(tmp_path, episodes))
+    assert [choice["last_row"] for choice in question.choices] == ["final-observation", "step"]
+
+
+def test_stacked_skeletons_are_no_images(tmp_path):
+    skeletons = {"obs/a": (16, 17, 3), "obs/b": (3, 64, 25), "obs/keypoints_cam": (8, 17, 3)}
+    images = {"obs/c": (16, 16, 3), "obs/d": (3, 48, 64), "obs/wrist_cam": (16, 17, 3)}
+    arrays = {name: np.ones((20, *row), "f4") for name, row in (skeletons | images).items()}
+    with open_dataset(end_to_end(tmp_path, [arrays | {"dones": last(20)}])) as dataset:
+        assert {name for name, field in dataset.fields.items() if field.kind == "image"} == {*images}
+
+
+@pytest.mark.parametrize("store", [in_files, in_groups, end_to_end])
+def test_the_time_of_an_action_is_no_action(tmp_path, store):
+    clocks = ["actions/timestamp", "actions/time_ns", "action.stamp", "rewards/timestamp"]
+    actions = ["actions/arm", "actions/hold_time", "actions/index"]
+    episodes = recorded(lambda r, n: {name: r.random(n) for name in clocks + actions} | {"dones": last(n)})
+    fields = rlstats.inspect(store(tmp_path, episodes)).fields
+    assert [fields[name].role for name in clocks + actions] == ["info"] * 4 + ["action"] * 3
 
 
 def test_what_is_derived_from_actions_and_rewards_is_neither(tmp_path):

@@ -131,6 +131,8 @@ class TwoAxisArrays:
         marks = np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
         if self.finals:
             return _episodes_first("each has a final observation")
+        if marks is not None and self._run_as_agents(marks):
+            return self._either("flat")
         if self._go_on:
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
             return Fact(ENVIRONMENT_AXIS.name, because, True)
@@ -168,7 +170,7 @@ class TwoAxisArrays:
         is_named_as_one = self.count > 1 and is_named_as_an_episode(self.store.location.name)
         if self._drifts_along_first_axis():
             return None if scored_by_row or is_named_as_one else self._either("plain")
-        if is_named_as_one or self.steps <= SHORT:
+        if is_named_as_one or self.steps <= SHORT or (self.count < SHORT and self._has_plain_rows()):
             return self._either("plain")
         if self.finals and acts and not scored_by_row:
             return _episodes_first("each has a final observation")
@@ -177,6 +179,21 @@ class TwoAxisArrays:
         if acts and self.steps > SHORT and not scored_by_row:
             return _episodes_first("the actions have a value for each place along both axes")
         return self._either("plain")
+
+    def _run_as_agents(self, marks: Flags) -> bool:
+        """Return whether the columns share more than the time limit that environments may share."""
+        if not marks.any() or (marks != marks[:, :1]).any():
+            return False
+        lengths = np.diff(np.flatnonzero(marks[:, 0]), prepend=-1)
+        # A rollout may begin within an episode.
+        if (lengths[1:] < lengths.max()).any() or is_named_as_an_episode(self.store.location.name):
+            return True
+        if not (name := self.named("reward", self.scalars)):
+            return False
+        rewards = self.read(name, range(self.count))
+        # A constant reward changes too, around each reset and where a buffer's unfilled rows begin.
+        changes = np.count_nonzero(rewards[1:, 0] != rewards[:-1, 0])
+        return bool((rewards == rewards[:, :1]).all() and changes > 2 * len(lengths) + 1)
 
     def _has_plain_rows(self) -> bool:
         """Return whether the observations are floats with two axes, which mostly means one vector a row."""
@@ -197,11 +214,12 @@ class TwoAxisArrays:
         return 0 < 1.5 * near < far
 
     def _either(self, likeliest: str) -> Question:
-        rows = "flat" if "flag" in self.other_roles else "plain"  # Only the former reads the flags.
+        # Only `flat` reads the flags.
+        rows = "flat" if likeliest == "flat" or "flag" in self.other_roles else "plain"
         doubt = (
             f"its arrays begin with the axes ({self.count:,}, {self.steps:,}), which may count episodes and "
             "their steps (episode-axis), steps and environments (environment-axis), or rows and a part of "
-            f"each row ({rows})"
+            f"each row, such as agents or keypoints ({rows})"
         )
         layouts = dict.fromkeys([rows if likeliest == "plain" else likeliest, *FOLDED, rows])
         return Question(doubt, [{"layout": layout} for layout in layouts], spoils_rows=True)

@@ -7,7 +7,7 @@ import re
 
 from rlstats.datasets.dataset import Layout, Part, never
 from rlstats.datasets.names import stored_info
-from rlstats.describe.conventions import END_FLAGS, START_FLAGS, role_by_name
+from rlstats.describe.conventions import END_FLAGS, START_FLAGS, TIME_NAME, role_by_name
 from rlstats.describe.layouts.patterns import grouped
 from rlstats.describe.markers import D4RL_STATIC
 from rlstats.errors import RlstatsError, suggest
@@ -40,7 +40,7 @@ FLAT = Layout("flat", never, boundary="one file each", static=D4RL_STATIC, infer
 
 
 def _replay_role(name: str) -> str | None:
-    if name.lower() in ("timestamp", "timestamps", "stage"):
+    if name.lower() == "stage" or TIME_NAME.search(name.lower()):
         return "info"
     return role_by_name(name) or ("action" if "action" in name.lower() else "observation")
 
