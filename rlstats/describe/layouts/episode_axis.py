@@ -185,8 +185,9 @@ class TwoAxisArrays:
         if not marks.any() or (marks != marks[:, :1]).any():
             return False
         lengths = np.diff(np.flatnonzero(marks[:, 0]), prepend=-1)
-        # A rollout may begin within an episode.
-        if (lengths[1:] < lengths.max()).any() or is_named_as_an_episode(self.store.location.name):
+        # Environments may end early together once or twice by chance, and a rollout may begin in mid-episode.
+        together = np.count_nonzero(lengths[1:] < lengths.max()) * (self.steps - 1)
+        if together > 2 or is_named_as_an_episode(self.store.location.name):
             return True
         if not (name := self.named("reward", self.scalars)):
             return False
