@@ -36,6 +36,7 @@ from rlstats.stats.normalizer import (
     narrowed,
     output_dtype,
     real_array,
+    rounded,
     undo_formula,
 )
 from rlstats.stats.presets import EVERY_FIELD, NO_PRESET
@@ -486,14 +487,11 @@ def _narrowed(result: Any, source: Any, name: str, least_bytes: int = 0) -> Any:
 
 
 def _rounded(actions: Any, dtype: np.dtype[Any], name: str) -> Any:
-    """Return the nearest values of a type of integers. A cast would turn 2.9999998 into 2."""
+    """Return actions as the integers that were stored, in their own library and on their device."""
     values = _in_numpy(actions)
     if not np.isfinite(values).all():
         raise RlstatsError(f"{name} is {dtype}, which has no NaN or infinity. Check the model's output.")
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    # The largest integers of 64 bits round up as floats, to beyond their type.
-    whole = np.asarray(np.rint(values.clip(low, np.nextafter(float(high), 0)))).astype(dtype)
-    xp = library_of(actions)
+    xp, whole = library_of(actions), rounded(values, dtype)
     return whole if xp is np else xp.as_tensor(whole, device=actions.device)
 
 

@@ -19,7 +19,7 @@ from rlstats.datasets.views import Stacked, Unfolded, is_blank, is_view
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import Cache, Scratch
 from rlstats.kernels.derived import normalize
-from rlstats.stats.normalizer import KERNEL_TYPES, kernel_parts, kernel_table
+from rlstats.stats.normalizer import KERNEL_TYPES, kernel_parts, kernel_table, rounded
 from rlstats.storage.base import Array, Box
 from rlstats.storage.writer import NewArray
 from rlstats.tuning import TUNING
@@ -100,7 +100,7 @@ class Transform:
                 clipped = int(np.count_nonzero((result < low) | (result > high)))
                 np.copyto(result, low, where=result < low)
                 np.copyto(result, high, where=result > high)
-        out = result.astype(dtype) if dtype.kind == "f" else _rounded(result, dtype)
+        out = result.astype(dtype) if dtype.kind == "f" else rounded(result, dtype)
         sound = np.isfinite(out if dtype.kind == "f" else result)
         given = np.isfinite(values)
         if not (sound.all() and given.all()):
@@ -110,13 +110,6 @@ class Transform:
                 position = [side.start + int(i) for side, i in zip(box, index, strict=True)]
                 raise BadValue(position, values[index], dtype)
         return out, clipped
-
-
-def _rounded(result: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    top = float(high) if float(high) <= high else np.nextafter(float(high), 0)
-    rounded: NDArray[Any] = np.clip(np.rint(result), low, top).astype(dtype)
-    return rounded
 
 
 class BadValue(Exception):

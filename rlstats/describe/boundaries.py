@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED
 from rlstats.describe import evidence
-from rlstats.describe.conventions import GivenRoles
+from rlstats.describe.conventions import GivenRoles, names_episodes
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 
@@ -73,7 +73,12 @@ def marked_ends(
             moves = evidence.leaps(store, _state(store, fields, name, steps), rows)
             found += [np.flatnonzero(moved > float(factor)) + start + 1 for start, moved in moves]
         elif kind in ("flag", "zeros"):
-            is_set = _column(store, fields, key, steps, rows.start, rows.stop) != 0
+            values = _column(store, fields, key, steps, rows.start, rows.stop)
+            if kind == "flag" and names_episodes(key) and values.max(initial=0) > 1:
+                raise store.fault(
+                    fields[key], f"it holds numbers, and no flag. Pass --episode-ends ids:{key}."
+                )
+            is_set = values != 0
             found.append(np.flatnonzero(is_set if kind == "flag" else ~is_set) + rows.start + 1)
         elif kind == "before":
             first = max(rows.start - 1, 0)

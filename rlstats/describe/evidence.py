@@ -202,7 +202,8 @@ def leaps(store: Store, array: Array, rows: range) -> Iterator[tuple[int, Floats
             values = table(store, array, start, stop + 1).astype(np.float64)
             return np.asarray(np.nan_to_num(abs(np.diff(values, axis=0)), posinf=0))
 
-    usual = changes(0, _first_rows(array.spec)).mean(axis=0) if array.spec.shape[0] > 1 else np.zeros(1)
+    with np.errstate(over="ignore"):
+        usual = changes(0, _first_rows(array.spec)).mean(axis=0) if array.spec.shape[0] > 1 else np.zeros(1)
     for start in rows[:: block_rows(array.spec)] if usual.any() else ():
         own = changes(start, min(start + block_rows(array.spec), rows.stop))
         yield start, np.median(own[:, usual > 0] / usual[usual > 0], axis=1)

@@ -34,6 +34,7 @@ from rlstats.describe.conventions import (
     signal_of,
     speaks_of_episodes,
 )
+from rlstats.errors import RlstatsError
 from rlstats.storage.base import Array, Spec, Store
 
 D4RL_STATIC = ("metadata/", "virtual/")
@@ -211,7 +212,11 @@ def proposed_rules(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
         if is_table(arrays, name):
             yield from _from_table(arrays, name)
         elif has_a_say and is_column(spec) and spec.shape[0] == arrays.steps > 2:
-            yield from _from_column(arrays, name)
+            try:
+                yield from _from_column(arrays, name)
+            except RlstatsError:  # Whoever reads the column will say so, and it can be excluded.
+                if hints_in(name) & {"episode", "clock", "start", "end"}:
+                    raise
         elif names_episodes(name) and is_text(spec) and spec.shape == (arrays.steps,):
             yield from _from_ids(name, np.unique(arrays.column(name), return_inverse=True)[1])
 

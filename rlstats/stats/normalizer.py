@@ -262,3 +262,11 @@ def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return an empty array that begins on a cache line, since JAX copies any other."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, spare, -spare.ctypes.data % 64)
+
+
+def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return the nearest values of a type of integers. A cast would turn 2.9999998 into 2."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    # The largest integers of 64 bits round up as floats, to beyond their type.
+    top = float(high) if float(high) <= high else np.nextafter(float(high), 0)
+    return np.asarray(np.clip(np.rint(values), low, top)).astype(dtype)

@@ -1,7 +1,9 @@
 """Recordings in which a width, a name or a value only looks like a sign of other episodes or roles."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import rlstats
 from builders import write_hdf5
@@ -262,3 +264,15 @@ def test_a_flag_that_stays_serves_every_command(tmp_path):
     batch = next(iter(rlstats.Loader(path, sum(LENGTHS), n_step=1, shuffle=False)))
     assert np.array_equal(batch["terminals"].ravel(), arrays["dones"][batch["rows"]])
     assert rlstats.check(path).faults == 0
+
+
+def test_a_null_in_another_column_does_not_hide_the_episodes(tmp_path):
+    columns = {"episode": np.repeat([0, 1, 2], 5), "action": np.arange(15.0), "x": [1] * 14 + [None]}
+    parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert rlstats.fit(tmp_path / "a.parquet", exclude="x").episodes["length"].mean == 5
+
+
+def test_numbers_of_episodes_are_not_taken_for_a_flag(tmp_path):
+    np.savez(tmp_path / "a.npz", episode=np.repeat([0, 1, 2], 5), action=np.arange(15.0))
+    with pytest.raises(rlstats.RlstatsError, match="ids:episode"):
+        rlstats.fit(tmp_path / "a.npz", episode_ends="episode")
