@@ -16,7 +16,7 @@ from rlstats.errors import counted, some
 from rlstats.trainers import READABLE, WRITABLE
 from rlstats_cli import console, reports
 from rlstats_cli.options import DATASETS, PATH, QUIET, command, output, path_option
-from rlstats_cli.progress import progress_display, size_text
+from rlstats_cli.progress import size_text, with_progress
 
 FOUND_FAULTS = 3
 _STATS_FILE = click.Argument(["stats"], type=PATH, metavar="STATS.json")
@@ -34,7 +34,7 @@ def _trainer(flags: list[str], names: tuple[str, ...], remark: str = "") -> clic
     QUIET,
     arguments.InspectKeywords,
 )
-def inspect(as_json: bool, **options: Any) -> None:
+def inspect(**options: Any) -> None:
     """Show a dataset's layout, episodes and fields, and why they are read that way.
 
     If something is wrong or unknown, state it with an option, and add --save so that every command uses it.
@@ -44,11 +44,7 @@ def inspect(as_json: bool, **options: Any) -> None:
       rlstats inspect hopper.hdf5
       rlstats inspect rollouts.npz --episode-ends every:200 --save
     """
-    report = rlstats.inspect(**options)
-    if as_json:
-        console.echo_json(report.to_dict())
-    else:
-        reports.print_inspection(report)
+    console.result(rlstats.inspect(**options), reports.print_inspection, is_written=False)
 
 
 @command(
@@ -64,7 +60,7 @@ def inspect(as_json: bool, **options: Any) -> None:
     QUIET,
     arguments.FitKeywords,
 )
-def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: Any) -> None:
+def fit(quantiles: bool, levels: tuple[float, ...], **options: Any) -> None:
     """Compute count, mean, variance, minimum and maximum in one streaming pass.
 
     Without -k it takes every field that has numbers for each step, except flags, images and next
@@ -79,9 +75,8 @@ def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: An
     """
     from rlstats.scan.options import DEFAULT_LEVELS
 
-    with progress_display() as progress:
-        stats = rlstats.fit(quantiles=DEFAULT_LEVELS * quantiles + levels, progress=progress, **options)
-    _report_stats(stats, options["output"], as_json)
+    stats = with_progress(rlstats.fit, quantiles=DEFAULT_LEVELS * quantiles + levels, **options)
+    _report_stats(stats, options["output"])
 
 
 @command(
@@ -90,7 +85,7 @@ def fit(quantiles: bool, levels: tuple[float, ...], as_json: bool, **options: An
     QUIET,
     arguments.MergeKeywords,
 )
-def merge(as_json: bool, **options: Any) -> None:
+def merge(**options: Any) -> None:
     """Combine statistics files: the shards of one fit, or the fits of different datasets.
 
     Every row counts once, unless you give --weights. To join the datasets themselves, use `rlstats copy`.
@@ -100,16 +95,13 @@ def merge(as_json: bool, **options: Any) -> None:
       rlstats merge shard-*.json -o stats.json
       rlstats merge real.json simulated.json --weights 3,1 -o stats.json
     """
-    _report_stats(rlstats.merge(**options), options["output"], as_json)
+    _report_stats(rlstats.merge(**options), options["output"])
 
 
-def _report_stats(stats: rlstats.Stats, file: str, as_json: bool) -> None:
+def _report_stats(stats: rlstats.Stats, file: str) -> None:
     from rlstats_cli.tables import print_summary
 
-    if as_json:
-        console.echo(stats.to_json().rstrip())
-    elif not console.state.quiet:
-        print_summary(stats, file)
+    console.result(stats, lambda _: print_summary(stats, file))
 
 
 @command(
@@ -124,7 +116,7 @@ def _report_stats(stats: rlstats.Stats, file: str, as_json: bool) -> None:
     arguments.ForceKeyword,
     arguments.AnonymousKeyword,
 )
-def show(stats: str, everything: bool, plot: str | None, as_json: bool, **options: Any) -> None:
+def show(stats: str, everything: bool, plot: str | None, **options: Any) -> None:
     """Show a statistics file: each column's mean, std and range, and the episodes' lengths and returns.
 
     Statistics from `rlstats fit --quantiles` have quantiles and histograms too. Groups are compared side by
@@ -141,11 +133,8 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
     chosen = load_fields(stats, options["keys"], options["exclude"], options["group"])
     if plot is not None:
         write_picture(chosen, plot, source=stats, force=options["force"])
-    if as_json:
-        console.echo(chosen.to_json().rstrip())
-        return
-    print_stats(chosen, everything)
-    if plot is not None:
+    console.result(chosen, lambda _: print_stats(chosen, everything), is_written=False)
+    if plot is not None and not console.state.as_json:
         console.echo(f"\nWrote {console.printable(plot)}")
 
 
@@ -156,7 +145,7 @@ def show(stats: str, everything: bool, plot: str | None, as_json: bool, **option
     arguments.CopyKeywords,
     everyday=("Splitting and trimming", "Converting"),
 )
-def copy(as_json: bool, **options: Any) -> None:
+def copy(**options: Any) -> None:
     """Write a new dataset: drop, trim, split, join or convert episodes.
 
     The input is never changed, and the copy is read back and compared with it.
@@ -167,16 +156,15 @@ def copy(as_json: bool, **options: Any) -> None:
       rlstats copy demos/ -o arm/ --to lerobot --fps 50 --task "Stack the cups"
       rlstats copy monday/ tuesday/ -o both/
     """
-    with progress_display() as progress:
-        result = rlstats.copy(progress=progress, **options)
-    if as_json:
-        console.echo_json(result.to_dict())
-    elif not console.state.quiet:
+
+    def plain(result: Any) -> None:
         if renamed := [[old, new] for new, old in result.fields.items() if old not in (None, new)]:
             console.table(["field", "in the copy"], renamed, "")
         sizes = f"{counted(result.episodes, 'episode')}, {counted(result.steps, 'step')}"
         rate = f" at {result.fps:g} a second" if result.fps else ""
         console.echo(f"Wrote {console.printable(options['output'])} ({result.layout}): {sizes}{rate}")
+
+    console.result(with_progress(rlstats.copy, **options), plain)
 
 
 @command(
@@ -186,7 +174,7 @@ def copy(as_json: bool, **options: Any) -> None:
     QUIET,
     arguments.ApplyKeywords,
 )
-def apply(as_json: bool, **options: Any) -> None:
+def apply(**options: Any) -> None:
     """Write a normalized copy, by default with the same layout, attributes and storage.
 
     Without -k it normalizes the floating-point observations and next observations, and copies all else.
@@ -198,12 +186,8 @@ def apply(as_json: bool, **options: Any) -> None:
       rlstats apply hopper.hdf5 --stats s.json --preset rewards=iql -o out.hdf5
       rlstats apply hopper-normalized.hdf5 --inverse -o hopper-restored.hdf5
     """
-    with progress_display() as progress:
-        result = rlstats.apply(progress=progress, **options)
-    if as_json:
-        console.echo_json(result.to_dict())
-    elif not console.state.quiet:
-        reports.print_applied(result, options["output"])
+    result = with_progress(rlstats.apply, **options)
+    console.result(result, lambda _: reports.print_applied(result, options["output"]))
 
 
 @command(
@@ -212,7 +196,7 @@ def apply(as_json: bool, **options: Any) -> None:
     QUIET,
     arguments.CheckKeywords,
 )
-def check(strict: bool, as_json: bool, **options: Any) -> int:
+def check(strict: bool, **options: Any) -> int:
     """List what will go wrong in training, and the episodes that deserve a look.
 
     Faults, such as NaN or lengths that disagree, give exit status 3. Warnings, such as constant columns or
@@ -225,17 +209,13 @@ def check(strict: bool, as_json: bool, **options: Any) -> int:
       rlstats check demos/ --suspects suspects.txt
       rlstats check new-demos/ --stats stats.json --preset openvla
     """
-    with progress_display() as progress:
-        report = rlstats.check(progress=progress, **options)
-    if as_json:
-        console.echo_json(report.to_dict())
-    else:
-        reports.print_check(report)
+    report = with_progress(rlstats.check, **options)
+    console.result(report, reports.print_check, is_written=False)
     return FOUND_FAULTS if report.faults or (strict and report.warnings) else 0
 
 
 @command(DATASETS, output("REPORT.html", "The page to write."), QUIET, arguments.ReportKeywords)
-def report(as_json: bool, **options: Any) -> None:
+def report(**options: Any) -> None:
     """Write one HTML file that shows the episodes, and what `check` finds in them.
 
     Open it in a browser; it needs no network. There you can mark episodes to drop and steps to keep, and it
@@ -246,13 +226,9 @@ def report(as_json: bool, **options: Any) -> None:
       rlstats report demos/ -o report.html
       rlstats report week2/ --stats week1.json -o report.html
     """
-    with progress_display() as progress:
-        found = rlstats.report(progress=progress, **options)
-    if as_json:
-        console.echo_json(found.to_dict())
-    elif not console.state.quiet:
-        faults, warnings = counted(found.faults, "fault"), counted(found.warnings, "warning")
-        console.echo(f"Wrote {console.printable(options['output'])}: {faults}, {warnings}")
+    found = with_progress(rlstats.report, **options)
+    faults, warnings = counted(found.faults, "fault"), counted(found.warnings, "warning")
+    console.result(found, f"Wrote {options['output']}: {faults}, {warnings}")
 
 
 @command(
@@ -263,7 +239,7 @@ def report(as_json: bool, **options: Any) -> None:
     arguments.ExportKeywords,
     arguments.AnonymousKeyword,
 )
-def export(as_json: bool, **options: Any) -> None:
+def export(**options: Any) -> None:
     """Turn statistics from `rlstats fit` into the file that a trainer, such as LeRobot, loads.
 
     \b
@@ -275,11 +251,12 @@ def export(as_json: bool, **options: Any) -> None:
       rlstats export stats.json --to npz --preset td3bc -o normalizer.npz
     """
     entries = rlstats.export_stats(**options)
-    if as_json:
-        console.echo_json({"output": options["output"], "format": options["to"], "entries": entries})
-    elif not console.state.quiet:
+
+    def plain(_: object) -> None:
         console.echo_pairs(entries)
         console.echo(f"Wrote {console.printable(options['output'])}")
+
+    console.result({"output": options["output"], "format": options["to"], "entries": entries}, plain)
 
 
 @command(
@@ -290,7 +267,7 @@ def export(as_json: bool, **options: Any) -> None:
     arguments.ImportKeywords,
     arguments.AnonymousKeyword,
 )
-def import_(as_json: bool, **options: Any) -> None:
+def import_(**options: Any) -> None:
     """Read a trainer's statistics file, so that apply and check use a checkpoint's own numbers.
 
     \b
@@ -300,16 +277,13 @@ def import_(as_json: bool, **options: Any) -> None:
           --field 'observation.state=state[0:14]' --field 'action=actions[0:14]'
     """
     stats = rlstats.import_stats(**options)
-    if as_json:
-        console.echo(stats.to_json().rstrip())
-    elif not console.state.quiet:
-        reports.print_imported(stats, options["output"])
+    console.result(stats, lambda _: reports.print_imported(stats, options["output"]))
 
 
 @command(
     click.Option(["--clear"], is_flag=True, help="Remove the copies. A running loader is not disturbed.")
 )
-def cache(clear: bool, as_json: bool) -> None:
+def cache(clear: bool) -> None:
     """List the decoded copies of datasets that loaders keep under RLSTATS_CACHE_DIR.
 
     When they take more space than RLSTATS_CACHE_LIMIT, a loader removes those that were used least recently.
@@ -326,17 +300,14 @@ def cache(clear: bool, as_json: bool) -> None:
         listing_cache.clear()
     entries = clear_caches() if clear else list_caches()
     size = sum(entry.bytes for entry in entries)
-    if as_json:
-        caches = [entry._asdict() for entry in entries]
-        totals = {"folder": str(cache_home()), "bytes": size, "limit": cache_limit()}
-        console.echo_json({**totals, "cleared": clear, "caches": caches})
-        return
     rows = []
     for entry in entries:
         last_used = datetime.datetime.fromtimestamp(entry.last_used)
         rows.append([size_text(entry.bytes), f"{last_used:%Y-%m-%d %H:%M}", some(entry.datasets, 2)])
-    if rows:
+    if rows and not console.state.as_json:
         console.table(["size", "last used", "dataset"], rows, ">")
     summary = f"{counted(len(entries), 'cache')} ({size_text(size)})"
     kept = f"{summary} in {cache_home()}, whose limit is {size_text(cache_limit())}"
-    console.echo(console.printable(f"Removed {summary} from {cache_home()}" if clear else kept))
+    totals = {"folder": str(cache_home()), "bytes": size, "limit": cache_limit(), "cleared": clear}
+    caches = [entry._asdict() for entry in entries]
+    console.result(totals | {"caches": caches}, f"Removed {summary} from {cache_home()}" if clear else kept)

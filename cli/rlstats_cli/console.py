@@ -10,7 +10,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -19,7 +19,7 @@ from rlstats.errors import log
 from rlstats.errors import printable as printable
 
 UNKNOWN = "-"
-_LEAST_PROSE = 16
+_LEAST_PROSE, _MOST_PAIRS = 16, 40
 
 
 @dataclass
@@ -29,6 +29,7 @@ class State:
     launched: bool = False
     """Whether this runs under a launcher, whose terminals may be fake."""
     quiet: bool = False
+    as_json: bool = False
 
 
 state = State()
@@ -49,10 +50,22 @@ def _write(text: str, stream: TextIO) -> None:
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
 
-def echo_json(value: Any) -> None:
+def result(value: Any, plain: str | Callable[[Any], None], *, is_written: bool = True) -> None:
+    """Print a command's result as JSON, or else as a sentence or by a function.
+
+    `--quiet` leaves out the plain form of a result that is written to a file.
+    """
     from rlstats.formats.jsonfile import dumps
 
-    echo(dumps(value))
+    if state.as_json and hasattr(value, "to_json"):
+        echo(value.to_json().rstrip())
+    elif state.as_json:
+        echo(dumps(value if isinstance(value, dict) else value.to_dict()))
+    elif not (state.quiet and is_written):
+        if isinstance(plain, str):
+            echo(printable(plain))
+        else:
+            plain(value)
 
 
 def error(message: str) -> None:
@@ -129,14 +142,14 @@ def echo_paragraph(text: str, first: str = "", rest: str = "  ", style: str | No
         echo(styled(line, style) if style else line)
 
 
-def echo_pairs(pairs: Mapping[str, str], most: int = 40) -> None:
+def echo_pairs(pairs: Mapping[str, str]) -> None:
     """Print each name with its text beside it, wrapped to the terminal."""
-    shown = {printable(name): text for name, text in itertools.islice(pairs.items(), most)}
+    shown = {printable(name): text for name, text in itertools.islice(pairs.items(), _MOST_PAIRS)}
     indent = min(max(map(len, shown), default=0), 36) + 2
     for name, text in shown.items():
         echo_paragraph(text, f"{name}  ".ljust(indent), " " * indent)
-    if len(pairs) > most:
-        echo(f"and {len(pairs) - most:,} more")
+    if len(pairs) > _MOST_PAIRS:
+        echo(f"and {len(pairs) - _MOST_PAIRS:,} more")
 
 
 class _Notices(logging.Handler):

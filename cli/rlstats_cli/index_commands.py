@@ -10,9 +10,9 @@ import click
 
 import rlstats
 from rlstats import arguments
-from rlstats_cli import console, reports
+from rlstats_cli import console, mistakes, reports
 from rlstats_cli.options import DATASETS, PATH, QUIET, SCHEMES, command, complete, output, path_option
-from rlstats_cli.progress import progress_display
+from rlstats_cli.progress import with_progress
 
 _EXISTING_INDEX = (
     click.Argument(["index"], type=PATH),
@@ -40,7 +40,7 @@ _EXISTING_INDEX = (
     QUIET,
     arguments.IndexKeywords,
 )
-def build(as_json: bool, **options: Any) -> None:
+def build(**options: Any) -> None:
     """Give every step of a dataset a priority.
 
     In the index, a row's chance follows (priority + epsilon) ** alpha.
@@ -62,18 +62,18 @@ def build(as_json: bool, **options: Any) -> None:
       rlstats index build hopper.hdf5 -o hopper.index --by rw --numbering d4rl
       rlstats index build a/ b/ -o ab.index --by uniform --dataset-weights 1,1
     """
-    with progress_display() as progress:
-        built = rlstats.build_index(progress=progress, **options)
-    with built:
-        if console.state.speaks and (as_json or not console.state.quiet):
-            _report(built.summary(), as_json, heading=f"Wrote {options['output']}")
+    with with_progress(rlstats.build_index, **options) as built:
+        if console.state.speaks and (console.state.as_json or not console.state.quiet):
+            console.result(
+                built.summary(), lambda one: reports.print_index(one, f"Wrote {options['output']}")
+            )
 
 
 @command(
     *_EXISTING_INDEX,
     click.Option(["--beta"], type=float, metavar="B", help="Give the range of weights at this exponent."),
 )
-def show(index: str, as_json: bool, **options: Any) -> None:
+def show(index: str, **options: Any) -> None:
     """Show how uneven the priorities are.
 
     This checks the whole index, and shows its effective sample size, weights and heaviest episodes.
@@ -83,7 +83,7 @@ def show(index: str, as_json: bool, **options: Any) -> None:
       rlstats index show hopper.index
     """
     with rlstats.PriorityIndex.open(index, **options) as opened:
-        _report(opened.summary(), as_json, heading=index)
+        console.result(opened.summary(), lambda summary: reports.print_index(summary, index))
 
 
 @command(
@@ -108,7 +108,7 @@ def show(index: str, as_json: bool, **options: Any) -> None:
     QUIET,
     arguments.ForceKeyword,
 )
-def sample(index: str, seed: int | None, as_json: bool, **options: Any) -> None:
+def sample(index: str, seed: int | None, **options: Any) -> None:
     """Draw rows, with importance weights.
 
     Rows may repeat. One is drawn from each of N equal slices of the probability, in random order.
@@ -122,10 +122,9 @@ def sample(index: str, seed: int | None, as_json: bool, **options: Any) -> None:
     seed = secrets.randbits(32) if seed is None else seed
     draws, file = write_draws(index, seed=seed, **options), options["output"]
     count, weights = len(draws.rows), [float(draws.weights.min()), float(draws.weights.max())]
-    _say(
-        f"Wrote {file}: {count:,} draws with seed {seed}, weights {reports.span(weights)}",
+    console.result(
         {"output": file, "draws": count, "seed": seed, "weight_range": weights},
-        as_json,
+        f"Wrote {file}: {count:,} draws with seed {seed}, weights {reports.span(weights)}",
     )
 
 
@@ -140,7 +139,7 @@ def sample(index: str, seed: int | None, as_json: bool, **options: Any) -> None:
     ),
     QUIET,
 )
-def update(index: str, as_json: bool, **options: Any) -> None:
+def update(index: str, **options: Any) -> None:
     """Change the priorities of some rows.
 
     All of them change or, if anything fails, none. A row that is listed twice gets its last priority.
@@ -152,7 +151,7 @@ def update(index: str, as_json: bool, **options: Any) -> None:
     from rlstats.index.array_files import update_from_files
 
     count = update_from_files(index, **options)
-    _say(f"Updated {index}: {count:,} priorities", {"index": index, "updates": count}, as_json)
+    console.result({"index": index, "updates": count}, f"Updated {index}: {count:,} priorities")
 
 
 @command(
@@ -161,7 +160,7 @@ def update(index: str, as_json: bool, **options: Any) -> None:
     QUIET,
     arguments.ForceKeyword,
 )
-def weights(index: str, as_json: bool, **options: Any) -> None:
+def weights(index: str, **options: Any) -> None:
     """Write every row's probability as a plain array.
 
     It is for np.random.choice or a weighted sampler of your own.
@@ -173,24 +172,10 @@ def weights(index: str, as_json: bool, **options: Any) -> None:
     from rlstats.index.array_files import write_probabilities
 
     rows, file = write_probabilities(index, **options), options["output"]
-    _say(f"Wrote {file}: the probabilities of {rows:,} rows", {"output": file, "rows": rows}, as_json)
+    console.result({"output": file, "rows": rows}, f"Wrote {file}: the probabilities of {rows:,} rows")
 
 
-def _say(sentence: str, result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        console.echo_json(result)
-    elif not console.state.quiet:
-        console.echo(console.printable(sentence))
-
-
-def _report(summary: dict[str, Any], as_json: bool, heading: str) -> None:
-    if as_json:
-        console.echo_json(summary)
-    else:
-        reports.print_index(summary, heading)
-
-
-@click.group(commands=[build, show, sample, update, weights])
+@click.group(cls=mistakes.Group, commands=[build, show, sample, update, weights])
 def index() -> None:
     """Build and use an index for prioritized sampling.
 

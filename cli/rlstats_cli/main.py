@@ -19,7 +19,7 @@ import rlstats
 from rlstats.errors import RlstatsError, UsageError, explain_os_error, lacks_memory, log
 from rlstats.parallel import launch
 from rlstats.parallel.team import Team
-from rlstats_cli import console
+from rlstats_cli import console, mistakes
 
 COMMANDS = {
     "inspect": "Show a dataset's layout, episodes and fields.",
@@ -39,7 +39,7 @@ COMMANDS = {
 SHARED = (["inspect"], ["fit"], ["apply"], ["check"], ["report"], ["copy"], ["index", "build"])
 
 
-class Commands(click.Group):
+class Commands(mistakes.Group):
     """Imports the commands only when one is named, so that `rlstats --help` is quick."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -168,12 +168,6 @@ def _require_same_arguments(team: Team, arguments: Sequence[str]) -> None:
     team.barrier()
 
 
-def _commands_with(flag: str) -> list[str]:
-    context = click.Context(cli)
-    commands = {name: cli.get_command(context, name) for name in COMMANDS}
-    return [name for name, one in commands.items() if one and any(flag in own.opts for own in one.params)]
-
-
 def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
     try:
         status = cli.main(list(arguments), "rlstats", standalone_mode=False, obj=team)
@@ -181,14 +175,8 @@ def _dispatch(arguments: Sequence[str], team: Team | None) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         console.echo(error.format_message())
         return 2
-    except click.NoSuchOption as error:
-        owners = _commands_with(error.option_name)
-        elsewhere = f"{error.option_name} is not an option of this command, but of {', '.join(owners)}."
-        console.error(elsewhere if owners else error.format_message())
-        return 2
     except click.UsageError as error:
-        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        raise UsageError(error.format_message() + hint) from error
+        raise UsageError(mistakes.reworded(error)) from error
     except click.Abort as abort:
         raise abort.__cause__ or KeyboardInterrupt from None
     except BrokenPipeError:

@@ -13,7 +13,7 @@ from rlstats import arguments, keywords
 from rlstats.errors import flags_of
 from rlstats.keywords import Kind, Option, options_of
 from rlstats.stats.presets import EVERY_FIELD, PRESETS
-from rlstats_cli import console
+from rlstats_cli import console, mistakes
 
 # Existence is the library's business: a missing file is bad data (status 1), not wrong usage.
 PATH = click.Path(readable=False)
@@ -52,6 +52,10 @@ class Command(click.Command):
     """The section of each option, by its keyword."""
     everyday: tuple[str, ...] = ()
     """The sections that `--help` explains."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        mistakes.refuse_wrong_kinds(ctx.params)
+        return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         every = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
@@ -192,8 +196,8 @@ def _set_anonymous(context: click.Context, parameter: click.Parameter, anonymous
         context.with_resource(anonymously())
 
 
-def _set_quiet(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
-    console.state.quiet = quiet
+def _set_state(context: click.Context, parameter: click.Parameter, value: bool) -> None:
+    setattr(console.state, str(parameter.name), value)
 
 
 _TYPES: dict[Kind, Any] = {
@@ -212,10 +216,10 @@ _COMPLETERS: dict[str, Callable[..., Any]] = {
     "layout": _complete_layout,
     "preset": functools.partial(complete, {name: preset.follows for name, preset in PRESETS.items()}),
 }
-_JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 _switch = functools.partial(click.Option, is_flag=True, expose_value=False)
+_JSON = _switch(["--json", "as_json"], callback=_set_state, help="Print the result as JSON.")
 _HELP_ALL = _switch(["--help-all"], is_eager=True, callback=_help_all, help="Explain every option and exit.")
-QUIET = _switch(["--quiet"], callback=_set_quiet, help="Show no progress, and no report of what was written.")
+QUIET = _switch(["--quiet"], callback=_set_state, help="Show no progress, and no report of what was written.")
 DATASETS = click.Argument(["datasets"], nargs=-1, type=PATH, required=True)
 
 

@@ -5,26 +5,25 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from rlstats_cli import console
 
+R = TypeVar("R")
 # Drawing starts late, so that a short job does not wait for rich to load.
 _BAR_AFTER_SECONDS = 0.25
 _LINE_EVERY_SECONDS = 10.0
 
 
-@contextlib.contextmanager
-def progress_display() -> Iterator[Callable[[str, int, int], None] | None]:
-    """Give the `progress` argument for a library call."""
+def with_progress(function: Callable[..., R], **options: Any) -> R:
+    """Call a function of the library, and show its progress."""
     if console.state.quiet or not console.state.speaks:
-        yield None
-    elif console.is_terminal(sys.stderr):
-        with contextlib.closing(_Bar()) as bar:
-            yield bar
-    else:
-        yield _Lines()
+        return function(**options)
+    if not console.is_terminal(sys.stderr):
+        return function(progress=_Lines(), **options)
+    with contextlib.closing(_Bar()) as bar:
+        return function(progress=bar, **options)
 
 
 class _Lines:

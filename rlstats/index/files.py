@@ -118,8 +118,8 @@ def read_header(folder: Path) -> Header:
         folder.stat()
         if not (folder / HEADER).is_file():
             raise RlstatsError(
-                f"{folder} is not an index: an index is a folder that holds {HEADER}. Check the path, or "
-                "make one with `rlstats index build`."
+                f"{folder} is not an index: an index is a folder that holds {HEADER}. Name that folder, or "
+                "make one from a dataset with `rlstats index build`."
             )
     document = read_json(folder / HEADER)
     jsonfile.check_header(document, folder / HEADER, FORMAT, VERSION)

@@ -1,5 +1,7 @@
 """A command that is given the wrong kind of thing names the command that was meant."""
 
+import shutil
+
 import pytest
 
 from support import SAMPLE_DATA, rlstats_here
@@ -31,3 +33,37 @@ def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
 
 def test_an_option_of_another_command_names_that_command():
     assert "inspect, copy, apply" in rlstats_here("fit", ARM, "--fps", 30, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "meant"),
+    [
+        ("show index", 1, "rlstats index show index`"),
+        ("inspect index/index.json", 1, "rlstats index show index`"),
+        ("fit index -o out", 1, "rlstats index show index`"),
+        ("index show stats.json", 1, "rlstats show stats.json"),
+        ("apply data stats.json -o out", 1, "--stats stats.json"),
+        ("check data stats.json", 1, "--stats stats.json"),
+        ("fit data --description stats.json -o out", 1, "holds statistics"),
+        ("show said.json", 1, "--description said.json"),
+        ("data", 2, "rlstats inspect data"),
+        ("index data", 2, "rlstats index build data"),
+        ("convert data", 2, "rlstats copy"),
+        ("build data", 2, "rlstats index build"),
+        ("fitt data", 2, "Did you mean fit?"),
+        ("index show index --alpha 1", 2, "but of index build."),
+        ("copy data -o out -q", 2, "--quiet"),
+        ("copy data --to zarr -o out", 2, "rlstats copy --format zarr"),
+        ("copy data --to openpi -o out", 2, "rlstats export --to openpi"),
+        ("export stats.json --to d4rl -o out", 2, "rlstats copy --to d4rl"),
+        ("export stats.json -o out", 2, "Choose from: lerobot, openpi, "),
+    ],
+)
+def test_a_misplaced_word_is_answered_with_the_right_one(line, status, meant, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(SAMPLE_DATA / "pendulum.hdf5", "data")
+    rlstats_here("fit", "data", "-o", "stats.json")
+    rlstats_here("inspect", "data", "-o", "said.json")
+    rlstats_here("index", "build", "data", "-o", "index", "--by", "uniform")
+    assert meant in rlstats_here(*line.split(), status=status).stderr
+    assert not (tmp_path / "out").exists()
