@@ -25,6 +25,7 @@ from rlstats.keywords import (
     NUMBERS,
     PATH,
     POOLING,
+    POSITIVE,
     PRESET,
     RENAMES,
     REPEATED,
@@ -662,13 +663,15 @@ class IndexKeywords(ScanKeywords, EpisodeKeywords, total=False):
     temperature: Annotated[
         float | None,
         Option(
-            "For rw and aw: the lower, the more the best episodes are favoured. By default 0.1.", "T", NUMBER
+            "For rw and aw: the lower, the more the best episodes are favoured. By default 0.1.",
+            "T",
+            POSITIVE,
         ),
     ]
     top: Annotated[
-        float | None, Option("The share of episodes that top keeps. By default 0.1.", "SHARE", NUMBER)
+        float | None, Option("The share of episodes that top keeps. By default 0.1.", "SHARE", SHARE)
     ]
-    window: Annotated[int | None, Option("Draw only rows that start H steps of one episode.", "H", WHOLE)]
+    window: Annotated[int | None, Option("Draw only rows that start H steps of one episode.", "H", COUNT)]
     dataset_weights: Annotated[
         Sequence[float] | None, Option("Each dataset's share of the draws, as in 3,1.", "W,...", NUMBERS)
     ]

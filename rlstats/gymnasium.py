@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlstats.aliases import PathLike
+from rlstats.aliases import Json, PathLike
 from rlstats.errors import RlstatsError, UsageError, import_extra, log, some
 from rlstats.formats.stats import Stats, as_stats
 from rlstats.online.environments import Key, field_for_box, field_for_path
 from rlstats.pairing import Target, normalizers_for
+from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import DEFAULT_PRESET
-from rlstats.trainers.fields import assembled
+from rlstats.trainers.fields import assembled, may_be_deltas
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -29,6 +30,8 @@ Preset = str | Mapping[str, str]
 
 class NormalizeObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):  # type: ignore[type-arg]
     """Normalize observations with fixed statistics, exactly as `rlstats apply` does a dataset's.
+
+    `preset` and its parts may be the loader's.
 
     `key` names the field if there is a choice. In a Dict or Tuple space each floating-point entry that has
     statistics is normalized; there `key` may name their group, or map paths such as "sensors/imu" to fields.
@@ -74,6 +77,13 @@ class DenormalizeAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):  # 
             )
         self._plan = _Plan(env.action_space, "action", stats, key, preset, parts)
         self.action_space = self._plan.normalized_space
+        names = [one.name for one in self._plan.normalizers.values()]
+        if any(name in stats and may_be_deltas(stats, name) for name in names):
+            log.warning(
+                "the actions in %s may be deltas from a state, which this wrapper does not add back. If they "
+                "are, use rlstats.Deployment.",
+                stats.label,
+            )
 
     def action(self, action: Any) -> Any:
         return self._plan.map(action, _original_action)
@@ -103,7 +113,8 @@ class _Plan:
         fields = _fields(space, role, stats, key)
         own, boxes = assembled(stats, {field.name: field.name for field in fields.values()}), _boxes(space)
         targets = [Target(field.name, boxes[path].shape, in_batches=True) for path, field in fields.items()]
-        paired = normalizers_for(own, targets, {"preset": preset, **parts}, f"the environment's {role}")
+        formula = _formula(stats, list(own), role, preset, parts)
+        paired = normalizers_for(own, targets, formula, f"the environment's {role}")
         self.normalizers = {path: paired[field.name] for path, field in fields.items()}
         self.normalized_space = self._normalized(space, "")
 
@@ -133,6 +144,33 @@ class _Plan:
         if isinstance(space, gym.spaces.Tuple):
             return gym.spaces.Tuple(child for _, child in children)
         return gym.spaces.Dict(children) if children else space
+
+
+def _formula(stats: Stats, names: list[str], role: str, preset: Preset, parts: Json) -> Json:
+    """Return the preset and parts of these fields, from settings that may be those of a whole loader."""
+    usual = {stats.origin.get("formulas", {}).get(name, {}).get("preset", DEFAULT_PRESET) for name in names}
+    if preset == DEFAULT_PRESET and (others := usual - {DEFAULT_PRESET}):
+        log.warning(
+            "%s is normalized by zscore, but the trainer of %s usually takes %s. If your model was trained "
+            "with that, pass it as preset=.",
+            some(names),
+            stats.label,
+            some(sorted(others)),
+        )
+
+    def is_for_others(pattern: str) -> bool:
+        return any(matches(one, pattern) for one in stats) and not any(matches(one, pattern) for one in names)
+
+    if role == "action" and isinstance(preset, Mapping) and preset and all(map(is_for_others, preset)):
+        raise UsageError(
+            f"no preset names {some(names)}. Give the one that the model was trained with, or leave this "
+            "wrapper out if it predicts the stored actions."
+        )
+    formula: Json = {"preset": preset, **parts}
+    for part, value in formula.items():
+        if isinstance(value, Mapping):
+            formula[part] = {pattern: one for pattern, one in value.items() if not is_for_others(pattern)}
+    return formula
 
 
 def _children(space: gym.Space[Any], path: str) -> list[tuple[Any, str, gym.Space[Any]]]:

@@ -6,6 +6,7 @@ The records themselves are in `rlstats.arguments`. This module loads no NumPy, s
 import dataclasses
 import functools
 import inspect
+import math
 import operator
 import os
 import reprlib
@@ -87,6 +88,9 @@ COUNT = Kind("a whole number of at least 1", lambda value: 1 <= value < 2**62, o
 NUMBER = Kind("a number", _is_number, lambda value: value if type(value) is int else float(value))
 DISCOUNT = Kind("a discount from 0 to 1", lambda value: _is_number(value) and 0 <= float(value) <= 1, float)
 SHARE = Kind("a share above 0 and up to 1", lambda value: _is_number(value) and 0 < float(value) <= 1, float)
+POSITIVE = Kind(
+    "a finite number above 0", lambda value: _is_number(value) and 0 < float(value) < math.inf, float
+)
 NUMBERS = Kind("a list of numbers", _are_numbers)
 LEVELS = Kind("True, or levels from 0 to 1", _are_levels)
 FLOAT_TYPE = Kind(

@@ -7,10 +7,12 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
+import rlstats
 from rlstats import RlstatsError
 from rlstats.gymnasium import DenormalizeAction, NormalizeObservation
 from rlstats.online.environments import load_into
 from stats.fitted import fitted, stats_of
+from support import SAMPLE_DATA
 
 RNG = np.random.default_rng(0)
 OBSERVATIONS, ACTIONS = RNG.normal(0.2, 0.5, (100, 3)), RNG.uniform(-1, 1.5, (100, 1))
@@ -114,6 +116,41 @@ def test_gymnasiums_own_wrappers_take_a_fit_as_if_they_had_seen_it(vector):
     for ours, theirs in zip(loaded.step(action)[:2], taught.step(action)[:2], strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
     assert loaded.env.obs_rms.count == pytest.approx(taught.env.obs_rms.count, rel=1e-12)
+
+
+def test_the_members_of_a_vector_environment_take_a_fit_too():
+    members = gym.make_vec("Pendulum-v1", 2, wrappers=[gym.wrappers.NormalizeObservation])
+    load_into(gym.wrappers.vector.NormalizeReward(members), STATS)
+    for member in members.envs:
+        np.testing.assert_allclose(member.obs_rms.mean, OBSERVATIONS.mean(0), 1e-5)
+
+
+def test_the_wrappers_take_the_settings_of_a_loader():
+    settings = {"preset": {"observations": "td3bc", "actions": "minmax"}, "clip": {"observations": 2}}
+    env = DenormalizeAction(NormalizeObservation(pendulum(), STATS, **settings), STATS, **settings)
+    expected = ([0, 1, 8] - OBSERVATIONS.mean(0)) / (OBSERVATIONS.std(0) + 1e-3)
+    np.testing.assert_allclose(env.env.observation(np.float32([0, 1, 8])), expected.clip(-2, 2), 1e-6)
+    assert env.action(np.float32([1])) == pytest.approx(ACTIONS.max())
+    with pytest.raises(RlstatsError, match="no preset names actions"):
+        DenormalizeAction(pendulum(), STATS, preset={"observations": "td3bc"})
+    with pytest.raises(RlstatsError, match="matches none"):
+        NormalizeObservation(pendulum(), STATS, preset={"observatoins": "td3bc"})
+
+
+def test_what_imported_statistics_leave_open_is_pointed_out(tmp_path, caplog):
+    fit = rlstats.fit(SAMPLE_DATA / "pendulum.hdf5", quantiles=True)
+    rlstats.export_stats(fit, to="openvla", output=tmp_path / "openvla.json", columns="0:1")
+    imported = rlstats.import_stats(tmp_path / "openvla.json", trainer="openvla")
+    env = DenormalizeAction(pendulum(), imported, preset="openvla")
+    assert env.action(np.float32([1])) == pytest.approx(fit["actions"].quantiles[0.99])
+    assert "usually takes" not in caplog.text and "may be deltas" not in caplog.text
+    DenormalizeAction(pendulum(), imported)
+    assert "usually takes openvla" in caplog.text
+    rlstats.export_stats(fit, to="openpi", output=tmp_path / "openpi.json", actions="absolute")
+    DenormalizeAction(
+        pendulum(), rlstats.import_stats(tmp_path / "openpi.json", trainer="openpi"), preset="openpi"
+    )
+    assert "may be deltas" in caplog.text
 
 
 def test_another_discount_is_refused_and_nothing_is_loaded():

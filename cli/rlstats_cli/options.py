@@ -202,7 +202,7 @@ def _set_state(context: click.Context, parameter: click.Parameter, value: bool) 
 
 _TYPES: dict[Kind, Any] = {
     **dict.fromkeys([keywords.WHOLE, keywords.COUNT], int),
-    **dict.fromkeys([keywords.NUMBER, keywords.DISCOUNT, keywords.SHARE], float),
+    **dict.fromkeys([keywords.NUMBER, keywords.POSITIVE, keywords.DISCOUNT, keywords.SHARE], float),
     **dict.fromkeys([keywords.PATH, keywords.STATS, keywords.DESCRIPTION], PATH),
 }
 _PARSERS: dict[Kind, Callable[[Any], Any]] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import PathLike
-from rlstats.errors import RlstatsError, io_errors
+from rlstats.errors import RlstatsError, UsageError, io_errors
 from rlstats.files.fingerprints import stamp
 from rlstats.files.location import Location, OpenFile, read_exactly
 from rlstats.files.places import local_path, locate, locate_datasets, refuse_lfs_pointer
@@ -54,7 +55,7 @@ class NumberFile:
 def write_draws(path: PathLike, output: PathLike, n: int, *, force: bool = False, **options: Any) -> Draws:
     """Draw `n` rows, and write them with their episodes, steps and weights. `options` open the index."""
     check_count("-n", n)
-    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force) as stage:
+    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force, ".npz") as stage:
         stage.require_space(32 * n)
         draws = index.sample(n)
         episodes, steps = index.locate(draws.rows)
@@ -65,7 +66,7 @@ def write_draws(path: PathLike, output: PathLike, n: int, *, force: bool = False
 
 def write_probabilities(path: PathLike, output: PathLike, *, force: bool = False, **options: Any) -> int:
     """Write each row's probability, and return the number of rows."""
-    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force) as stage:
+    with PriorityIndex.open(path, **options) as index, _staged_output(index, output, force, ".npy") as stage:
         tree, file = index._folder.tree, ArrayFile(stage.output, REAL, len(index))
         tree.require_mass()
         stage.require_space(file.nbytes)
@@ -89,8 +90,10 @@ def update_from_files(path: PathLike, rows: PathLike, priorities: PathLike, **op
 
 
 @contextlib.contextmanager
-def _staged_output(index: PriorityIndex, output: PathLike, force: bool) -> Iterator[Stage]:
+def _staged_output(index: PriorityIndex, output: PathLike, force: bool, suffix: str) -> Iterator[Stage]:
     """Stage an output, which may replace neither the index nor its dataset, nor land inside them."""
+    if Path(output).suffix in {".npy", ".npz", ".csv", ".txt", ".json"} - {suffix}:
+        raise UsageError(f"this writes a NumPy {suffix} file, so end the name {output} in {suffix}.")
     folder, named = index._folder, index._dataset
     inputs: list[PathLike | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:

@@ -40,7 +40,7 @@ from rlstats.keywords import PATH, TEXT, pick, takes_options
 from rlstats.parallel.job import staged_together, start_job
 from rlstats.sampling import sampler, tree
 from rlstats.sampling.schemes import BY_RETURN, Scheme
-from rlstats.sampling.tree import check_count, check_number
+from rlstats.sampling.tree import check_number
 from rlstats.segments import Segments
 from rlstats.selectors import as_list, format_ranges
 from rlstats.storage.guard import GuardedOutput
@@ -66,7 +66,7 @@ def build_index(
         paths = locate_datasets(datasets)
         keys, exclude = as_list(options["keys"]), as_list(options["exclude"])
         shares = _checked_shares(options["dataset_weights"], len(paths))
-        window = 1 if options["window"] is None else check_count("--window", options["window"])
+        window = options["window"] or 1
         if (keys or exclude) and scheme.kind != "aw":
             raise UsageError(
                 "-k and --exclude choose the observations of the scheme aw. The field of any other goes "

@@ -76,7 +76,7 @@ def load_into(env: Env, stats: Stats | PathLike, key: Key = None, *, count: int 
     if not pairs:
         raise RlstatsError(
             f"{env} has no wrapper that normalizes. Wrap it in VecNormalize, NormalizeObservation or "
-            "NormalizeReward first."
+            "NormalizeReward first. For environments in other processes, call load_into where each is made."
         )
     states = [_state(field, np.shape(running.mean), count) for running, field in pairs]
     for (running, _), state in zip(pairs, states, strict=True):
@@ -85,11 +85,12 @@ def load_into(env: Env, stats: Stats | PathLike, key: Key = None, *, count: int 
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """Yield an environment and all that it wraps."""
+    """Yield an environment and all that it wraps, with the members of a vector that run in this process."""
     # Through `vars`, because some wrappers forward unknown attributes to the next one.
-    while hasattr(env, "__dict__"):
+    if hasattr(env, "__dict__"):
         yield env
-        env = vars(env).get("venv", vars(env).get("env"))
+        for inner in vars(env).get("envs") or [vars(env).get("venv", vars(env).get("env"))]:
+            yield from _layers(inner)
 
 
 def _targets(wrapper: Mapping[str, Any], stats: Stats, key: Key) -> Iterator[tuple[Any, FieldStats]]:

@@ -51,11 +51,11 @@ class Scheme:
             example = "file:scores.npy" if "file" in by else f"{kind}:KEY"
             raise UsageError(f"the scheme {by!r} needs a name after a colon, as in {example}.")
         if kind in ("rw", "aw"):
-            temperature = _positive("--temperature", TEMPERATURE if temperature is None else temperature)
+            temperature = temperature or TEMPERATURE
         elif temperature is not None:
             raise UsageError(f"--temperature belongs to the schemes rw and aw, not to {kind}. Leave it out.")
         if kind == "top":
-            top = _positive("--top, a fraction of the episodes,", TOP if top is None else top, 1)
+            top = top or TOP
         elif top is not None:
             raise UsageError(f"--top belongs to the scheme top, not to {kind}. Leave it out.")
         if alpha is None:
@@ -134,10 +134,3 @@ def _residuals(targets: Floats, features: Floats) -> Floats:
     deviations = targets - targets.mean()
     residuals: Floats = deviations - centred @ np.linalg.lstsq(centred, deviations, rcond=None)[0]
     return residuals
-
-
-def _positive(name: str, value: float, most: float = math.inf) -> float:
-    if not 0 < value <= most or value == math.inf:
-        limit = f"at most {most:g}" if most < math.inf else "finite"
-        raise UsageError(f"{name} must be above 0 and {limit}, not {value}.")
-    return float(value)

@@ -270,9 +270,9 @@ def _as_vector(values: ArrayLike, name: str) -> NDArray[Any]:
     return array if array.ndim == 1 else array.reshape(-1)
 
 
-def check_number(name: str, value: float, low: float = 0.0, high: float = np.inf) -> float:
-    if not low <= value <= high or value == np.inf:
-        wanted = f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
+def check_number(name: str, value: float, high: float = np.inf) -> float:
+    if not 0 <= value <= high or value == np.inf:
+        wanted = f"between 0 and {high:g}" if high < np.inf else "finite and at least 0"
         raise UsageError(f"{name} must be {wanted}, not {value}.")
     return float(value)
 

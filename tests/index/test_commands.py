@@ -84,6 +84,8 @@ def test_a_refused_update_changes_nothing(index, capsys, rows, priorities, cause
         ("sample INDEX -n 1 -o out --dataset other.h5", 1, "not built from"),
         ("weights INDEX -o other.h5", 1, "--force"),
         ("build data.h5 -o INDEX --by uniform", 1, "--force"),
+        ("weights INDEX -o out.csv", 2, "in .npy"),
+        ("sample INDEX -n 1 -o out.npy", 2, "in .npz"),
         ("sample INDEX -n 0 -o out", 2, "at least 1"),
         ("sample INDEX -n 1 --seed -1 -o out", 2, "seed"),
         ("sample INDEX -n 1 --beta 2 -o out", 2, "between 0 and 1"),
