@@ -143,8 +143,8 @@ class ReadingKeywords(TypedDict, total=False):
         Option(
             "Say where episodes end: FIELD (where that flag is set), every:N (steps), ids:FIELD (where it "
             "changes) or none. Join rules with +. The manual's page on layouts explains the others: "
-            "ends:, offsets:, lengths:, lasts:, starts:, before:, restarts:, zeros:, leaps:, jump and "
-            "shuffled.",
+            "ends:, offsets:, lengths:, lasts:, starts:, before:, restarts:, clears:, zeros:, leaps:, "
+            "jump and shuffled.",
             "RULE",
         ),
     ]

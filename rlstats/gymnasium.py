@@ -25,13 +25,14 @@ else:
 
 __all__ = ["DenormalizeAction", "NormalizeObservation"]
 
-Preset = str | Mapping[str, str]
+Preset = str | Mapping[str, str] | None
 
 
 class NormalizeObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):  # type: ignore[type-arg]
     """Normalize observations with fixed statistics, exactly as `rlstats apply` does a dataset's.
 
-    `preset` and its parts may be the loader's.
+    `preset` and its parts may be the loader's. It is zscore by default, unless the statistics were imported
+    from a trainer with another formula. Then it has to be given.
 
     `key` names the field if there is a choice. In a Dict or Tuple space each floating-point entry that has
     statistics is normalized; there `key` may name their group, or map paths such as "sensors/imu" to fields.
@@ -42,7 +43,7 @@ class NormalizeObservation(gym.ObservationWrapper, gym.utils.RecordConstructorAr
         env: gym.Env[Any, Any],
         stats: Stats | PathLike,
         key: Key = None,
-        preset: Preset = DEFAULT_PRESET,
+        preset: Preset = None,
         **parts: Any,
     ) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, stats=stats, key=key, preset=preset, **parts)
@@ -64,7 +65,7 @@ class DenormalizeAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):  # 
         env: gym.Env[Any, Any],
         stats: Stats | PathLike,
         key: Key = None,
-        preset: Preset = DEFAULT_PRESET,
+        preset: Preset = None,
         **parts: Any,
     ) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, stats=stats, key=key, preset=preset, **parts)
@@ -149,13 +150,10 @@ class _Plan:
 def _formula(stats: Stats, names: list[str], role: str, preset: Preset, parts: Json) -> Json:
     """Return the preset and parts of these fields, from settings that may be those of a whole loader."""
     usual = {stats.origin.get("formulas", {}).get(name, {}).get("preset", DEFAULT_PRESET) for name in names}
-    if preset == DEFAULT_PRESET and (others := usual - {DEFAULT_PRESET}):
-        log.warning(
-            "%s is normalized by zscore, but the trainer of %s usually takes %s. If your model was trained "
-            "with that, pass it as preset=.",
-            some(names),
-            stats.label,
-            some(sorted(others)),
+    if preset is None and (others := usual - {DEFAULT_PRESET}):
+        raise UsageError(
+            f"{stats.label} is imported, and its trainer usually normalizes {some(names)} by "
+            f"{some(sorted(others))}. Pass the preset that your model was trained with: that, or zscore."
         )
 
     def is_for_others(pattern: str) -> bool:
@@ -166,7 +164,7 @@ def _formula(stats: Stats, names: list[str], role: str, preset: Preset, parts: J
             f"no preset names {some(names)}. Give the one that the model was trained with, or leave this "
             "wrapper out if it predicts the stored actions."
         )
-    formula: Json = {"preset": preset, **parts}
+    formula: Json = {"preset": DEFAULT_PRESET if preset is None else preset, **parts}
     for part, value in formula.items():
         if isinstance(value, Mapping):
             formula[part] = {pattern: one for pattern, one in value.items() if not is_for_others(pattern)}

@@ -143,9 +143,11 @@ def test_what_imported_statistics_leave_open_is_pointed_out(tmp_path, caplog):
     imported = rlstats.import_stats(tmp_path / "openvla.json", trainer="openvla")
     env = DenormalizeAction(pendulum(), imported, preset="openvla")
     assert env.action(np.float32([1])) == pytest.approx(fit["actions"].quantiles[0.99])
-    assert "usually takes" not in caplog.text and "may be deltas" not in caplog.text
-    DenormalizeAction(pendulum(), imported)
-    assert "usually takes openvla" in caplog.text
+    assert "may be deltas" not in caplog.text
+    with pytest.raises(RlstatsError, match="by openvla"):
+        DenormalizeAction(pendulum(), imported)
+    env = DenormalizeAction(pendulum(), imported, preset="zscore")
+    assert env.action(np.float32([0])) == pytest.approx(fit["actions"].mean)
     rlstats.export_stats(fit, to="openpi", output=tmp_path / "openpi.json", actions="absolute")
     DenormalizeAction(
         pendulum(), rlstats.import_stats(tmp_path / "openpi.json", trainer="openpi"), preset="openpi"
