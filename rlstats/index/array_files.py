@@ -92,12 +92,13 @@ def update_from_files(path: PathLike, rows: PathLike, priorities: PathLike, **op
 @contextlib.contextmanager
 def _staged_output(index: PriorityIndex, output: PathLike, force: bool, suffix: str) -> Iterator[Stage]:
     """Stage an output, which may replace neither the index nor its dataset, nor land inside them."""
-    if Path(output).suffix in {".npy", ".npz", ".csv", ".txt", ".json"} - {suffix}:
-        raise UsageError(f"this writes a NumPy {suffix} file, so end the name {output} in {suffix}.")
     folder, named = index._folder, index._dataset
     inputs: list[PathLike | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:
         inputs += locate_datasets(named)
-    is_earlier = has_suffix(".npz", ".npy")
-    with GuardedOutput(output, inputs, force, is_earlier, sealed=[folder.path]).staged() as stage:
+    target = GuardedOutput(output, inputs, force, has_suffix(".npz", ".npy"), sealed=[folder.path])
+    target.check()
+    if Path(output).suffix in {".npy", ".npz", ".csv", ".txt", ".json"} - {suffix}:
+        raise UsageError(f"this writes a NumPy {suffix} file, so end the name {output} in {suffix}.")
+    with target.staged() as stage:
         yield stage
