@@ -122,3 +122,11 @@ def test_frames_are_resized_and_scaled_on_their_device(stats, device):
 def test_a_tensor_of_the_wrong_shape_is_refused(stats):
     with pytest.raises(rlstats.RlstatsError, match="does not end in that"):
         rlstats.torch.Deployment(stats)({STATE: torch.zeros(5, 1)})
+
+
+def test_integer_actions_of_a_tensor_are_a_tensor():
+    random = np.random.default_rng(0)
+    episodes = [{STATE: random.normal(size=(n, 4)), ACTION: random.integers(0, 100, (n, 3))} for n in (9, 12)]
+    stats = rlstats.fit(episodes, horizon=2)
+    sent = rlstats.Deployment(stats, {ACTION: "zscore"}).actions(torch.zeros(3, requires_grad=True))
+    assert (sent.dtype, sent.tolist()) == (torch.int64, stats[ACTION].mean.round().tolist())

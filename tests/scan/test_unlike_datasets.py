@@ -111,11 +111,3 @@ def test_integer_actions_come_back_as_they_were_stored(paths, pool, options):
     assert set(run.actions(np.sign(output) * 1e9, step).ravel()) == {-32768, 32767}
     with pytest.raises(RlstatsError, match="no NaN or infinity"):
         run.actions(output * np.nan, step)
-
-
-def test_integer_actions_of_a_tensor_are_a_tensor(paths):
-    torch = pytest.importorskip("torch")
-    write(paths[0], dtype="i8")
-    stats = rlstats.fit(paths[0], horizon=2)
-    sent = Deployment(stats, {"actions": "zscore"}).actions(torch.zeros(3, requires_grad=True))
-    assert (sent.dtype, sent.tolist()) == (torch.int64, stats["actions"].mean.round().tolist())
