@@ -156,7 +156,7 @@ def is_killed(mutant, tests):
         sys.exit(f"pytest ran none of the tests for {mutant}.")
     outcome = {0: "survived", None: "hung    "}.get(status, "killed  ")
     print(outcome, mutant, "" if tests else "(never reached)", flush=True)
-    return status != 0
+    return bool(status)  # A run may time out on a slow machine without any test noticing the fault.
 
 
 def main():

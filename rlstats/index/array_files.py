@@ -43,7 +43,7 @@ class NumberFile:
         self.length, self._dtype, self._offset = array.size, array.dtype, array.offset
 
     def read(self, rows: range | None = None) -> NDArray[Any]:
-        rows = rows or range(self.length)
+        rows = range(self.length) if rows is None else rows
         values, offset = np.empty(len(rows), self._dtype), self._offset + rows.start * self._dtype.itemsize
         with io_errors(f"read {self.path}"), contextlib.suppress(EOFError):
             read_exactly(self._file.descriptor, offset, values.view(np.uint8))

@@ -276,3 +276,10 @@ def test_numbers_of_episodes_are_not_taken_for_a_flag(tmp_path):
     np.savez(tmp_path / "a.npz", episode=np.repeat([0, 1, 2], 5), action=np.arange(15.0))
     with pytest.raises(rlstats.RlstatsError, match="ids:episode"):
         rlstats.fit(tmp_path / "a.npz", episode_ends="episode")
+
+
+def test_next_observations_that_run_on_do_not_bear_out_a_phase(tmp_path):
+    random = np.random.default_rng(0)
+    states = walk(random, 41, 4)
+    arrays = usual(random, 40, phase=np.arange(40) // 10) | {"obs": states[:-1], "next_obs": states[1:]}
+    assert rlstats.inspect(write_hdf5(tmp_path / "episode_0.h5", arrays)).episodes == 1

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from index.support import cli, contents, normalized, write_d4rl
+from rlstats.index.array_files import NumberFile
 from rlstats.index.priority_index import PriorityIndex
 from support import PATIENCE
 
@@ -139,3 +140,9 @@ def test_bad_data_on_another_rank_stops_all_and_leaves_nothing():
     result = under_mpi("large.h5", "--by", "field:score", "-o", "out")
     assert result.returncode == 1 and result.stderr.count("row 269999 is nan") == 1
     assert not [name for name in os.listdir() if "out" in name]
+
+
+@pytest.mark.parametrize("rows", [range(2, 5), range(3, 3), range(7)])
+def test_a_file_of_numbers_is_read_in_pieces(tmp_path, rows):
+    np.save(tmp_path / "scores.npy", np.arange(7.0))
+    assert NumberFile(tmp_path / "scores.npy").read(rows).tolist() == list(rows)

@@ -256,3 +256,11 @@ def test_too_many_open_files_are_not_taken_for_damage(tmp_path, spare):
             store.attributes("episode_0")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_parser_finds_unchunked_values_where_the_library_does(tmp_path, parser):
+    path = write_minari(tmp_path / "a.h5", [5])
+    with h5py.File(path) as file:
+        array = file["episode_0/actions"].id
+        address, expected = h5py.h5o.get_info(array).addr, [array.get_offset(), array.get_storage_size()]
+    assert headers.read_header(locate(path).open(), address).places == expected

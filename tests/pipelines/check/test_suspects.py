@@ -128,3 +128,10 @@ def test_a_small_jump_stands_out_of_slow_motion(tmp_path):
     episodes[4]["actions"][200:, 1] -= 0.3
     (suspect,) = rlstats.check(write_flat(tmp_path / "d.h5", episodes)).suspects
     assert (suspect.episode, suspect.reasons) == (4, ("jumping",))
+
+
+def test_a_pause_that_three_episodes_share_is_usual(tmp_path):
+    episodes = smooth_episodes()[:3]
+    for episode in episodes:
+        pause(episode, 30)
+    assert rlstats.check(write_flat(tmp_path / "d.h5", episodes)).suspects == ()
