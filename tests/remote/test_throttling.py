@@ -90,3 +90,11 @@ def test_throttling_without_end_is_named(web, clock):
     with pytest.raises(rlstats.RlstatsError, match="kept throttling"):
         rlstats.fit(f"{web.url}/d.h5")
     assert 300 < clock.now < 330
+
+
+@pytest.mark.parametrize(("code", "cause"), [("SlowDown", "kept throttling"), ("Busy", "kept failing")])
+def test_s3s_code_tells_throttling_from_failure(code, cause):
+    error = OSError(
+        f"Server returned non-2xx status code: 503 Unavailable: <Error><Code>{code}</Code></Error>"
+    )
+    assert cause in faults.cause_of(error, "")
