@@ -297,3 +297,12 @@ def test_a_glob_passes_over_empty_fields(tmp_path):
 def test_what_is_no_dataset(datasets):
     with pytest.raises(RlstatsError, match="a dataset is a path"):
         rlstats.fit(datasets)
+
+
+def test_a_transform_sees_each_episode_in_any_number_of_blocks(monkeypatch):
+    monkeypatch.setattr("rlstats.tuning.TUNING.transform_block_bytes", 100)
+    random = np.random.default_rng(0)
+    episodes = [{"actions": random.normal(size=(steps, 2))} for steps in (9, 4, 3, 12, 7)]
+    stats = rlstats.fit(episodes, transform=lambda episode: {"sums": episode["actions"].cumsum(0)})
+    expected = np.concatenate([episode["actions"].cumsum(0) for episode in episodes])
+    np.testing.assert_allclose([stats["sums"].mean, stats["sums"].std], [expected.mean(0), expected.std(0)])
