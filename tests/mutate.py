@@ -1,13 +1,14 @@
 """Plant a random sample of small faults in the source, one at a time, and report those that no test notices.
 
-The faults go into a copy. One run of all tests first records which of them reach each fault's statement, in
-any process, so that only those need to run for it.
+The faults go into a copy. One run of all tests first records which of them reach each fault's expression, in
+any process. Only those then run for it, the quickest first. This module is also the plugin that picks them.
 """
 
 import argparse
 import ast
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -37,15 +38,28 @@ import os
 
 _seen = set()
 
-def reached(number):
-    entry = number, os.environ.get("PYTEST_CURRENT_TEST")
-    if entry not in _seen and entry[1]:
+def reached(name):
+    entry = name, os.environ.get("PYTEST_CURRENT_TEST", "")
+    if entry not in _seen:
         _seen.add(entry)
         try:
             with open({log!r}, "a") as file:
-                file.write("%d %s\\n" % entry)
+                file.write("%s %s\\n" % entry)
         except OSError:
             pass
+"""
+# Compiled code cannot report, so a call of a kernel counts as reaching all of its module.
+KERNEL_PROBE = """
+import probe
+from rlstats.kernels.compiler import Kernel
+
+def _reporting(method):
+    def call(self, *args, **kwargs):
+        probe.reached(self.python.__module__)
+        return method(self, *args, **kwargs)
+    return call
+
+Kernel.__call__, Kernel.bind = _reporting(Kernel.__call__), _reporting(Kernel.bind)
 """
 
 
@@ -127,35 +141,65 @@ def run_tests(folder, *arguments):
 
 
 def tests_reaching(mutants, folder):
-    """Return the tests that evaluate each mutant's expression. A kernel cannot tell, so it gets all."""
-    log = folder / "reached"
-    probes = {
-        mutant: lambda text, number=number: f"(__import__('probe').reached({number}) or ({text}))"
+    """Return the tests that evaluate each mutant's expression, the quickest first."""
+    names = {
+        mutant: f"rlstats.kernels.{mutant.file.stem}" if is_compiled(mutant) else str(number)
         for number, mutant in enumerate(mutants)
-        if "kernels" not in mutant.file.parts
+    }
+    probes = {
+        mutant: lambda text, name=name: f"(__import__('probe').reached({name}) or ({text}))"
+        for mutant, name in names.items()
+        if not is_compiled(mutant)
     }
     write_copy(folder, probes)
-    (folder / "probe.py").write_text(PROBE.format(log=str(log)))
-    log.touch()
-    if run_tests(folder, "-n", "auto", "--dist", "worksteal") != 0:
-        sys.exit(f"{(folder / 'log').read_text()[-4000:]}\nThe tests fail without a fault. Mend them first.")
-    found = {mutant: {} if mutant in probes else {"tests": None} for mutant in mutants}
-    for line in log.read_text().splitlines():
-        number, _, entry = line.partition(" ")
+    (folder / "probe.py").write_text(PROBE.format(log=str(folder / "reached")))
+    (folder / "rlstats/kernels/__init__.py").write_text(KERNEL_PROBE)
+    if run_tests(folder, "-n", "auto", "--dist", "worksteal", "--durations=0", "--durations-min=0") != 0:
+        sys.exit(f"{(folder / 'log').read_text()[:8000]}\nThe tests fail without a fault. Mend them first.")
+    timed = re.findall(r"(?m)^([\d.]+)s call +(.*)", (folder / "log").read_text())
+    tests = [test for _, test in sorted(timed, key=lambda entry: float(entry[0]))]
+    reaching = {}
+    for line in (folder / "reached").read_text().splitlines():
+        name, _, entry = line.partition(" ")
         test, _, phase = entry.rpartition(" ")
-        # A fixture may serve the later tests of its file too.
-        found[mutants[int(number)]][test.partition("[" if phase == "(call)" else "::")[0]] = None
-    return found
+        # A fixture may serve the later tests of its file too, and what runs outside a test may serve all.
+        reaching.setdefault(name, set()).add(test if phase == "(call)" else test.partition("::")[0])
+    return {
+        mutant: [test for test in tests if reaching.get(name, set()) & {test, test.partition("::")[0], ""}]
+        for mutant, name in names.items()
+    }
+
+
+def is_compiled(mutant):
+    return mutant.file.parent.name == "kernels" and mutant.file.stem != "compiler"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-order", type=Path, help="A file that lists the tests to run.")
+
+
+def pytest_collection_modifyitems(config, items):
+    named = {item.nodeid: item for item in items}
+    wanted = config.getoption("--in-order").read_text().splitlines()
+    items[:] = [named[test] for test in wanted if test in named]  # A fault may stop a file from loading.
 
 
 def is_killed(mutant, tests):
-    with tempfile.TemporaryDirectory() as folder:
-        write_copy(Path(folder), {mutant: lambda _: mutant.replacement})
-        status = run_tests(Path(folder), "-x", *tests) if tests else 0
-    if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
-        sys.exit(f"pytest ran none of the tests for {mutant}.")
+    with tempfile.TemporaryDirectory() as name:
+        folder, files = Path(name), {test.partition("::")[0] for test in tests}
+        write_copy(folder, {mutant: lambda _: mutant.replacement})
+        (folder / "order").write_text("\n".join(tests))
+        options = ["-x", "-p", "mutate", f"--in-order={folder / 'order'}"]
+        status = run_tests(folder, *options, *files) if tests else 0
+        if status in (
+            pytest.ExitCode.USAGE_ERROR,
+            pytest.ExitCode.INTERNAL_ERROR,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
+            sys.exit(f"{(folder / 'log').read_text()[-4000:]}\npytest ran none of the tests for {mutant}.")
+        killer = re.search(r"(?m)^(?:FAILED|ERROR) (\S+)", (folder / "log").read_text()) if status else None
     outcome = {0: "survived", None: "hung    "}.get(status, "killed  ")
-    print(outcome, mutant, "" if tests else "(never reached)", flush=True)
+    print(outcome, mutant, f"({killer[1] if killer else f'{len(tests)} tests reach it'})", flush=True)
     return bool(status)  # A run may time out on a slow machine without any test noticing the fault.
 
 
