@@ -195,7 +195,7 @@ def _is_finite(value: Any) -> bool:
 def new_scores(metadata: Mapping[str, Any], change: Change) -> dict[str, Any]:
     """Return the reference scores for scaled rewards. After a shift or a clip they cannot be known."""
     normalizer = change.normalizer
-    factor = 1 / normalizer.divisor.ravel()[0] if not change.inverse else normalizer.divisor.ravel()[0]
+    factor = normalizer.divisor.ravel()[0] if change.inverse else 1 / normalizer.divisor.ravel()[0]
     is_scaling = not (normalizer.shift.any() or normalizer.offset.any() or normalizer.clips) and factor > 0
     present = [key for key in _SCORES if _is_finite(metadata.get(key))]
     return {key: float(metadata[key] * factor) if is_scaling else None for key in present}
@@ -226,13 +226,12 @@ def new_space(space: Json, change: Change, former: str | None = None) -> Json:
     if former:
         return {**json.loads(former)}
     shape, dtype = change.field.row_shape, change.dtype_of(change.field.dtype)
-    low: Any = -np.inf
-    high: Any = np.inf
+    bounds: Any = -np.inf, np.inf
     if space.get("type") == "Box":
-        low, high = (np.array(space[side], space["dtype"]).reshape(shape) for side in ("low", "high"))
+        bounds = [np.array(space[side], space["dtype"]).reshape(shape) for side in ("low", "high")]
     elif space.get("type") == "Discrete":
-        low, high = space["start"], space["start"] + space["n"] - 1
-    ends = np.array([np.broadcast_to(side, shape) for side in (low, high)], np.float64)
+        bounds = space["start"], space["start"] + space["n"] - 1
+    ends = np.array([np.broadcast_to(side, shape) for side in bounds], np.float64)
     with np.errstate(all="ignore"):
         mapped = (change.normalizer.inverse if change.inverse else change.normalizer)(ends, np.float64)
         mapped = np.sort(mapped.astype(dtype if dtype.kind == "f" else np.float64), axis=0)

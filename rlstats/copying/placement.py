@@ -58,8 +58,8 @@ class Placement:
         It must be a store that rlstats writes, or hold only earlier copies and files that this copy has too.
         """
         folder = locate(path)
-        if not folder.is_folder() or _is_writable_store(folder):
-            return folder.is_folder()
+        if _is_writable_store(folder):
+            return True
         own = {Path(*path.parts[1:]) for path in (*self.files, *(place.path for place in self.stores))}
         entries = list(_contents(folder, set(), _is_writable_store))
         stores = [entry for entry in entries if _kind(entry)]
@@ -176,9 +176,8 @@ def _data_files(dataset: Dataset) -> set[Location]:
     """Return the stores, or their files where other files may lie among those."""
     places: set[Location] = set()
     for number, source in enumerate(dataset.sources):
-        places.update(
-            dataset.store(number).files() if source.kind in ("npy", "parquet") else [source.location]
-        )
+        is_loose = source.kind in ("npy", "parquet")
+        places.update(dataset.store(number).files() if is_loose else [source.location])
     return places
 
 
@@ -202,9 +201,8 @@ def _format(source: Source, asked: str | None) -> tuple[Format, str]:
         raise RlstatsError(
             f"{source.location} is {source.format}, which rlstats reads but does not write. Pass {choices}."
         )
-    return row, next(
-        (name for name in (asked, source.format, *row.versions) if name in row.versions), row.name
-    )
+    versions = (name for name in (asked, source.format, *row.versions) if name in row.versions)
+    return row, next(versions, row.name)
 
 
 def _within(dataset: Dataset, source: Source, path: Path, asked: str | None) -> Destination:

@@ -76,14 +76,14 @@ def _plan_writers(
 ) -> list[Writer]:
     dataset, stage, changes = plan.dataset, journal.stage, {own.field.name: own for own in plan.changes}
     new: list[list[NewArray]] = [[] for _ in dataset.sources]
-    for field in dataset.fields.values():
-        change = None if plan.returns and field.name == plan.returns.name else changes.get(field.name)
-        for source, array in dataset.stored_arrays(field) if change else ():
+    for name, change in changes.items():
+        field, is_remade = change.field, plan.returns and name == plan.returns.name
+        for source, array in () if is_remade else dataset.stored_arrays(field):
             if is_view(field.arrays[0]) and not array.spec.shape:
                 message = f"{field.name} is stored as single numbers, which are only copied. Leave it out."
                 raise RlstatsError(f"{dataset.name}: {message}")
             # An episode without rows may hold an array of any shape or type.
-            if change and array.spec.numeric and array.spec.shape:
+            if array.spec.numeric and array.spec.shape:
                 dtype = change.dtype_of(array.spec.dtype)
                 new[source].append(NewArray(array.path, array, dtype, change.digest, field.name))
     if plan.returns:

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
-from rlstats.copying.changes import Change
 from rlstats.copying.values import BadValue, Transform
 from rlstats.datasets.cameras import is_camera
 from rlstats.datasets.dataset import Dataset, Field
@@ -88,9 +87,7 @@ def _is_writable(recording: Recording, field: Field, target: Target) -> bool:
             "such as pictures or raw frames. First copy each kind on its own with --to robomimic, which "
             "decodes them all."
         )
-    if field.uneven and not (
-        recording.keeps_layout and not target.needs_flags and target.layout != "replay-buffer"
-    ):
+    if field.uneven and not (recording.keeps_layout and target.layout in ("robomimic", "act")):
         cause = "its rows differ in shape between episodes"
     elif field.problem and not field.uneven:
         cause = "it is pickled"
@@ -230,7 +227,7 @@ def _at_kept_steps(
         values = reader.read(episodes, steps)
         if change:
             values, _ = _changed(change, reader, values, episodes, steps)
-        elif dtype == np.float64 and values.size and (np.abs(values, dtype=dtype) >= 2**53).any():
+        elif dtype == np.float64 and (np.abs(values, dtype=dtype) >= 2**53).any():
             _refuse_rounding(reader, reader.steps.rows(episodes, steps), dtype)
         if order:
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
@@ -268,10 +265,9 @@ def _refuse_rounding(reader: FieldReader, rows: Ints, dtype: np.dtype[Any]) -> N
 def _changed(
     transform: Transform, reader: FieldReader, values: NDArray[Any], episodes: Ints, steps: Ints
 ) -> tuple[NDArray[Any], int]:
-    change: Change = transform.change
     try:
         box = tuple(slice(0, n) for n in values.shape)
-        return transform(values, box, change.dtype_of(values.dtype), Scratch())
+        return transform(values, box, transform.change.dtype_of(values.dtype), Scratch())
     except BadValue as bad:
         row = int(reader.steps.rows(episodes, steps)[bad.index[0]])
         raise RlstatsError(f"{reader.steps.stream.describe(row)}{bad.cause}") from None

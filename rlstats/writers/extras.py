@@ -26,6 +26,7 @@ from rlstats.storage.base import Array, Store
 from rlstats.storage.writer import ancestors, to_json
 from rlstats.writers.lerobot_source import MODALITY, lerobot_extras
 from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Extras, Recording
+from rlstats.writers.steps import FieldReader
 
 _MOST_BYTES = 16 << 20
 _OURS = {ATTRIBUTE, ORIGIN, TASKS_ATTRIBUTE, "lerobot_info", "rlds_splits", "pixel_type"}
@@ -110,10 +111,9 @@ def _beside_the_store(recording: Recording, source: int, entries: list[Json]) ->
         return {}
     with reporting_damage(file):
         document = {**read_json(file)}
-        listed = {entry["episode_id"]: entry for entry in document.pop("episodes", [])}
-    numbers = dataset.episodes.numbers[recording.kept.episodes_of(source)]
-    for entry, number in zip(entries, numbers.tolist(), strict=True):
-        entry.setdefault("attributes", {}).update(listed.get(number, {}))
+        listed = {f"traj_{entry['episode_id']}": entry for entry in document.pop("episodes", [])}
+    for entry, part in zip(entries, dataset.episodes.part[recording.kept.episodes_of(source)], strict=True):
+        entry.setdefault("attributes", {}).update(listed.get(dataset.part_names[part], {}))
     return {f"{dataset.layout.name}_metadata": json.dumps(_plain(recording, document, "dataset"))}
 
 
@@ -135,14 +135,14 @@ def _of_members(recording: Recording, part: int, names: Mapping[str, str]) -> di
 
 def _plain(recording: Recording, attributes: Json, holder: str) -> Json:
     """Return the attributes that are to be kept. One that is neither numbers nor text is a loss."""
-    kept = {}
-    for name in attributes.keys() - _OURS - _COUNTS.get((recording.kept.dataset.layout.name, holder), set()):
+    kept, outdated = {}, _OURS | _COUNTS.get((recording.kept.dataset.layout.name, holder), set())
+    for name in (name for name in attributes if name not in outdated):
         try:
             to_json(attributes[name])
             kept[name] = attributes[name]
         except (TypeError, ValueError):
             recording.losses.append(f"the attribute {name} ({holder}): it is neither numbers nor text.")
-    return {name: value for name, value in attributes.items() if name in kept}
+    return kept
 
 
 def _splits(recording: Recording, source: int, entries: list[Json]) -> dict[str, set[int]]:
@@ -153,13 +153,15 @@ def _splits(recording: Recording, source: int, entries: list[Json]) -> dict[str,
         for name in entry.get("splits", ()):
             found.setdefault(name, set()).add(position)
     if layout.name == "lerobot":
-        numbers = dataset.episodes.numbers[own].tolist() if len(dataset.sources) == 1 else range(len(own))
+        kept = recording.kept.episodes[recording.kept.among(own)]
+        reader = FieldReader(dataset, dataset.field("episode_index"), kept, as_stored=True)
+        numbers = dict(
+            zip(kept.tolist(), reader.read(kept, np.zeros_like(kept)).ravel().tolist(), strict=True)
+        )
         for name in stored_info(store).get("splits") or ():
             with contextlib.suppress(RlstatsError):  # LeRobot itself never reads them.
                 spans = [range(*map(int, span.split(":"))) for span in layout.split(store, name)]
-                found[name] = {
-                    at for n, at in zip(numbers, own, strict=True) if any(n in span for span in spans)
-                }
+                found[name] = {at for at, n in numbers.items() if any(n in span for span in spans)}
         return found
     parts = {dataset.part_names[dataset.episodes.part[at]].rpartition("/")[2]: at for at in own}
     for name in store.members("mask") or json.loads(store.attributes().get("rlds_splits", "{}")):
@@ -219,14 +221,14 @@ def _small(recording: Recording, store: Store, array: Array) -> NDArray[Any] | N
         recording.losses.append(f"{array.path} in {store.location}: {cause}.")
         return None
     values = np.asarray(store.read_whole(array))
+    if not is_text:
+        return values
     try:
-        cells = (
-            [cell.decode() if isinstance(cell, bytes) else cell for cell in values.flat] if is_text else []
-        )
+        cells = [cell.decode() if isinstance(cell, bytes) else cell for cell in values.flat]
     except UnicodeDecodeError:
         recording.losses.append(f"{array.path} in {store.location}: its bytes are not UTF-8 text.")
         return None
-    return np.array(cells, object).reshape(values.shape) if is_text else values
+    return np.array(cells, object).reshape(values.shape)
 
 
 def _share(recording: Recording, shared: dict[int, Extras]) -> None:

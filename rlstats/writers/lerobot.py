@@ -55,7 +55,7 @@ def _adapt(recording: Recording) -> None:
             f"--every {kept.every} gives {fps:g} steps a second, and LeRobot needs a whole number."
         )
     for column in list(recording.columns.values()):
-        if "/" in column.name or column.name in LEROBOT_COUNTERS[:-1]:
+        if "/" in column.name:
             raise UsageError(f"{column.name} cannot be a name in LeRobot. Choose another with --rename.")
         if cause := _why_it_cannot_be_held(column):
             recording.losses.append(f"{column.made_from}: {cause}.")
@@ -88,7 +88,7 @@ def _why_it_cannot_be_held(column: Column) -> str | None:
         return "LeRobot holds one text a step"
     if column.kind == "pictures" and not is_picture(column):
         return "it holds bytes that are no pictures"
-    if not is_picture(column) and (len(column.row_shape) > 5 or 0 in column.row_shape):
+    if len(column.row_shape) > 5:
         return f"LeRobot has no feature of the shape {column.row_shape}"
     if column.dtype.itemsize > 8:
         return f"LeRobot has no type for {column.dtype}"

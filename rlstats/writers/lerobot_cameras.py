@@ -6,6 +6,7 @@ frames or those of a lossless copy that would have to be encoded, becomes pictur
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -201,7 +202,7 @@ class CameraWriter:
         return {clip.identity: self._counts[i] for i, (_, clip) in self._clips.items() if i in self._counts}
 
     def _inherit(self, copied: list[int]) -> None:
-        """Take the dataset's own statistics of the episodes that are copied whole, unless they are few."""
+        """Take the listed statistics of each episode that is copied whole, unless those are few."""
         kept, dataset = self._kept, self._kept.dataset
         whole = [i for i in copied if kept.lengths[i] == dataset.episodes.length[kept.episodes[i]]]
         if int(kept.lengths[whole].sum()) * math.prod(self.shape) <= _ALWAYS_MEASURED_VALUES:
@@ -209,19 +210,21 @@ class CameraWriter:
         for source, run in itertools.groupby(whole, lambda episode: int(kept.sources[episode])):
             own, positions = list(run), kept.episodes_of(source)
             listed = stored_statistics(dataset.sources[source].location, self._reader_of(own[0]).field.name)
-            # Some converters give every episode the statistics of the whole dataset.
-            are_own = len(listed) == 1 or any(one.get("mean") != listed[0].get("mean") for one in listed)
-            if len(listed) != len(positions) or not are_own:
+            if len(listed) != len(positions):
                 continue
+            # Some converters give every episode the statistics of its whole dataset, dropped episodes
+            # included, and several such datasets may have been merged.
+            owners = collections.Counter(str(one.get("mean")) for one in listed)
             entries = {i: listed[kept.episodes[i] - positions.start] for i in own}
             sound = [i for i in own if is_sound(entries[i], self.shape[-1])]
+            sound = [i for i in sound if owners[str(entries[i]["mean"])] == 1]
             if all(self._is_plausible(i, entries[i]) for i in {*sound[:1], *sound[-1:]}):
                 self._inherited |= {i: entries[i] | {"count": [int(kept.lengths[i])]} for i in sound}
         if self._inherited:
             self._recording.notes.append(
-                f"{self.column.name}: the statistics of {counted(len(self._inherited), 'episode')} are the "
-                "dataset's own, which LeRobot takes from a sample, since their video was not decoded. With "
-                "--images every frame is measured."
+                f"{self.column.name}: the statistics of {counted(len(self._inherited), 'episode')} are those "
+                "that the dataset lists for each, which LeRobot takes from a sample, since their video was "
+                "not decoded. With --images every frame is measured."
             )
 
     def _is_plausible(self, episode: int, entry: Json) -> bool:

@@ -69,11 +69,8 @@ def _space(columns: Mapping[str, Column], former: Json) -> Json:
 def _leaf_space(column: Column, former: Json) -> Json:
     if column.change:
         return new_space(former, column.change)
-    if (
-        former
-        and "subspaces" not in former
-        and (column.kind == "pictures" or former.get("shape", [*column.row_shape]) == [*column.row_shape])
-    ):
+    fits = column.kind == "pictures" or former.get("shape", [*column.row_shape]) == [*column.row_shape]
+    if former and "subspaces" not in former and fits:
         return former
     if column.kind == "text":
         return {"type": "Text", "min_length": 0, "max_length": 1 << 20, "charset": ""}

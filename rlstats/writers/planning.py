@@ -181,10 +181,10 @@ def _record_normalization(recording: Recording, records: Sequence[Record], names
             recording.normalized[name] = column.change.to_json()
         elif field in used[0].fields and not column.change:
             recording.normalized[name] = used[0].fields[field]
-        if column.change and column.role == "reward" and kept.every > 1:
+        if name in recording.normalized and column.role == "reward" and kept.every > 1:
             raise RlstatsError(
-                f"--every adds up {field}, which its statistics do not describe. Copy first, then fit and "
-                "apply."
+                f"--every adds up {field}, and the normalization of such sums could not be undone. Copy the "
+                "original first, then fit and apply."
             )
         if (how := used[0].added.get(field)) and how.get("from") in names:
             rewards = recording.columns.get(names[how["from"]])

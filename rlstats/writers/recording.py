@@ -100,10 +100,9 @@ class Recording:
 
     def add(self, column: Column) -> None:
         if other := self.columns.get(column.name):
-            own = other.made_from or column.made_from or column.name
             raise RlstatsError(
-                f"the copy needs the name {column.name} for something else than {own}. Give that field "
-                f"another, as in --rename {own}=NAME."
+                f"the copy needs the name {column.name} for something else than {other.made_from}. Give "
+                f"that field another, as in --rename {other.made_from}=NAME."
             )
         self.columns[column.name] = column
 
@@ -115,7 +114,7 @@ class Recording:
         if name in self.columns:
             return self.columns[name]
         fitting = (c for c in self.columns.values() if (c.role, c.kind) == (role, "numbers"))
-        fields = "+".join(column.made_from or column.name for column in fitting)
+        fields = "+".join(str(column.made_from) for column in fitting)
         remedy = (
             f"Name it, or join several, as in --rename {fields}={name}."
             if fields

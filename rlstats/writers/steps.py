@@ -148,8 +148,6 @@ class FieldReader:
         """Whether the rows differ in shape between episodes, which are then read one at a time."""
 
     def row_shape_in(self, episode: int) -> Shape:
-        if not self.is_ragged:
-            return self.row_shape
         row = int(self.steps.rows(np.array([episode]), 0)[0])
         return next(self.steps.stream.pieces(row, row + 1)).array.spec.shape[1:]
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
-import math
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -136,10 +135,9 @@ def _plan(recording: Recording, work: Work, tree: Tree, column: Column) -> _Arra
     how = work.compression or Compression(usual if was_compressed and column.kind != "pictures" else "none")
     if how.name not in ("none", "gzip", *(() if work.format == "hdf5" else ("lz4", "zstd"))):
         raise UsageError(f"this copy cannot be compressed with {how.name}. Pass --compression gzip, or none.")
-    is_plain = how.name == "none" or column.dtype.hasobject or not math.prod(column.row_shape)
-    return _Arrays(
-        tree, column, Segments(rows.ends[-1:]) if tree.is_flat else rows, None if is_plain else how
-    )
+    is_plain = how.name == "none" or column.dtype.hasobject
+    rows = Segments(rows.ends[-1:]) if tree.is_flat else rows
+    return _Arrays(tree, column, rows, None if is_plain else how)
 
 
 def _blocks(recording: Recording, all_arrays: Sequence[_Arrays]) -> list[tuple[_Arrays, range]]:
@@ -253,6 +251,7 @@ def _put(array: h5py.Dataset, start: int, cells: list[bytes]) -> None:
 
 def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) -> None:
     import zarr
+    from zarr.dtype import VariableLengthBytes
 
     ((first, *_),) = planned
     tree, version = first.tree, 3 if work.format == "zarr3" else 2
@@ -264,7 +263,13 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
 
         def create(path: str, shape: Shape, dtype: np.dtype[Any], **more: Any) -> Any:
             check_name(tree.file.name, path)
-            kind = "bytes" if dtype.metadata == BYTES.metadata else str if dtype.hasobject else dtype
+            kind: Any = (
+                VariableLengthBytes()
+                if dtype.metadata == BYTES.metadata
+                else str
+                if dtype.hasobject
+                else dtype
+            )
             return top.create_array(path, shape=shape, dtype=kind, **more)
 
         for arrays in planned[0]:

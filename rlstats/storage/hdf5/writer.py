@@ -351,11 +351,9 @@ def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
     for name, given in values.items():
         value = given.text if isinstance(given, writing.Document) else given
         try:
-            if isinstance(value, list) and len({type(cell) for cell in np.array(value, object).ravel()}) > 1:
-                value = (
-                    np.array(value, np.float64) if np.array(value).dtype.kind == "f" else json.dumps(value)
-                )
-            node.attrs[name] = json.dumps(value) if isinstance(value, dict) else value
+            kinds = set(map(type, np.array(value, object).flat)) if isinstance(value, list) else set()
+            is_mixed = len(kinds) > 1 and kinds != {int, float}
+            node.attrs[name] = json.dumps(value) if is_mixed else value
         except (TypeError, ValueError, OverflowError):
             node.attrs[name] = json.dumps(value)
 
