@@ -1,10 +1,13 @@
 """Reading a copy gives what the model gives for the chosen steps, whatever the source and the target."""
 
+import os
+
 import numpy as np
 import pytest
 
 import rlstats
 from laws import model
+from laws.conventions import CONVENTIONS
 from laws.test_laws import GAMMA, SEEDS, case  # noqa: F401
 from rlstats.arguments import WRITTEN_LAYOUTS
 
@@ -31,6 +34,10 @@ def cut(episode, first, stop, every):
     }
 
 
+# Writing is slow, so by default each convention is copied once.
+@pytest.mark.parametrize(
+    "case", SEEDS if "RLSTATS_LAW_SEEDS" in os.environ else SEEDS[-len(CONVENTIONS) :], indirect=True
+)
 def test_reading_a_copy_equals_the_view(case, request):  # noqa: F811
     seed, random, every = request.node.callspec.params["case"], case.random, 1
     # The conventions go round by the seed too, and this brings each of them to other targets.

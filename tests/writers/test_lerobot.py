@@ -88,6 +88,18 @@ def test_whole_episodes_keep_their_frames_bit_for_bit(tmp_path, version, codec, 
     assert not result.notes
     assert_camera_statistics(meta(tmp_path / "out", "stats.json")[TOP], stored)
     assert not rlstats.check(tmp_path / "out", images=True).faults
+    details = meta(tmp_path / "out")["features"][TOP]["info"]
+    assert [details[f"video.{key}"] for key in ("codec", "height", "width", "channels", "fps")] == [
+        codec.partition("-")[0],
+        64,
+        80,
+        3,
+        30,
+    ]
+    assert not (details["has_audio"] or details["video.is_depth_map"])
+    assert len([*tmp_path.glob("out/videos/**/*.mp4")]) == (
+        3 if "v2" in to else 2 if version == "v3.0" else 1
+    )
 
 
 def test_only_an_episode_that_is_cut_between_keyframes_is_encoded_again(tmp_path):
@@ -156,7 +168,7 @@ def test_grey_depth_and_channels_first_cameras_and_tables_keep_their_values(tmp_
 
 def test_a_copy_of_a_copy_has_exact_statistics_without_decoding(tmp_path, monkeypatch):
     for name, films, version in (("a", FILMS, "v2.1"), ("b", [film // 3 for film in FILMS[:2]], "v3.0")):
-        source = write_filmed(tmp_path / f"{name}-in", films, version, "av1")
+        source = write_filmed(tmp_path / f"{name}-in", films, version, "h264")
         rlstats.copy(source, tmp_path / name, keep_steps={1: (3, 9)}, to="lerobot")
     monkeypatch.setattr(lerobot_cameras, "_ALWAYS_MEASURED_VALUES", 0)
     root = tmp_path / "fewer"
@@ -169,33 +181,63 @@ def test_a_copy_of_a_copy_has_exact_statistics_without_decoding(tmp_path, monkey
     assert len(rlstats.copy(root, tmp_path / "both", force=True).notes) == 1
 
 
-@pytest.mark.parametrize(
-    ("spoil", "inherited"),
-    [
-        (lambda number, entries: entries[number], 3),
-        (lambda number, entries: entries[number] | ({"std": [[[0]]] * 3} if number == 2 else {}), 2),
-        (lambda number, entries: dict.fromkeys(entries[0], [[[0]]] * 3), 0),
-        (lambda number, entries: entries[number] | ({"std": [[[0.5]]] * 3} if number == 3 else {}), 0),
-        (lambda number, entries: entries[1], 0),
-    ],
-    ids=["sound", "overflowed", "blank", "false", "all alike"],
-)
-def test_a_large_copy_pools_only_the_plausible_statistics_of_its_episodes(
-    tmp_path, monkeypatch, spoil, inherited
-):
-    source = write_filmed(tmp_path / "in", FILMS, "v2.1", "av1")
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A dataset whose episodes grow brighter, their frames, and the true statistics of each."""
+    films = [film[:4, :32, :32] + 10 * n for n, film in enumerate(np.minimum(f, 200) for f in FILMS)]
+    source = write_filmed(tmp_path_factory.mktemp("recorded"), films, "v2.1", "h264")
     films = [episode[TOP] for episode in rlstats.open(source)]
-    entries = [{key: values.tolist() for key, values in camera_statistics([film]).items()} for film in films]
-    lines = (json.dumps({"episode_index": n, "stats": {TOP: spoil(n, entries)}}) for n in range(4))
+    return source, films, [{k: v.tolist() for k, v in camera_statistics([film]).items()} for film in films]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "inherited"),
+    [
+        (lambda entries: entries, {}, 3),
+        (lambda entries: entries, {"images": True}, 0),
+        (lambda entries: [*entries[:2], entries[2] | {"std": [[[0]]] * 3}, entries[3]], {}, 2),
+        (lambda entries: [*entries[:3], entries[3] | {"std": [[[0.5]]] * 3}], {}, 0),
+        (lambda entries: [entries[0], entries[0], *entries[2:]], {}, 2),
+        (lambda entries: entries[1:], {}, 0),
+    ],
+    ids=["sound", "measured", "overflowed", "false", "shared with a dropped episode", "too few"],
+)
+def test_a_large_copy_pools_only_the_plausible_statistics_of_its_own_episodes(
+    tmp_path, monkeypatch, recorded, spoil, options, inherited
+):
+    source, films, entries = recorded
+    lines = (json.dumps({"episode_index": n, "stats": {TOP: one}}) for n, one in enumerate(spoil(entries)))
     (source / "meta/episodes_stats.jsonl").write_text("\n".join(lines))
     monkeypatch.setattr(lerobot_cameras, "_ALWAYS_MEASURED_VALUES", 0)
-    notes = rlstats.copy(source, tmp_path / "out", episodes="1:").notes
+    notes = rlstats.copy(source, tmp_path / "out", episodes="1:", **options).notes
     assert [f"{inherited} episodes" in note for note in notes] == [True] * bool(inherited)
     found = meta(tmp_path / "out", "stats.json")[TOP]
     assert ("q50" in found) == (not inherited)
     assert_camera_statistics(camera_statistics(films[1:]) | found, films[1:])
-    assert not rlstats.copy(source, tmp_path / "exact", episodes="1:", images=True).notes
-    assert_camera_statistics(meta(tmp_path / "exact", "stats.json")[TOP], films[1:])
+
+
+def test_episodes_fill_video_files_up_to_a_size_and_lossless_video_stays_video(
+    tmp_path, monkeypatch, recorded
+):
+    source, films, _ = recorded
+    sizes = []
+    for number in range(2):
+        with av.open(footage.video_of(source, number)) as file:
+            sizes.append(sum(packet.size for packet in file.demux()))
+    monkeypatch.setattr(lerobot_cameras, "VIDEO_FILE_BYTES", sum(sizes))
+    rlstats.copy(source, root := tmp_path / "out", episodes=":3", to="lerobot", lossless=True)
+    assert [row[f"videos/{TOP}/file_index"] for row in listed(root)] == [0, 0, 1]
+    np.testing.assert_array_equal(filmed(root), films[:3])
+    assert meta(root)["features"][TOP]["shape"] == [32, 32, 3]
+
+
+def test_a_join_of_two_codecs_is_encoded_in_the_first(tmp_path, recorded):
+    other = write_filmed(tmp_path / "in", recorded[1][:1], "v2.1", "hevc-open")
+    (note,) = rlstats.copy([recorded[0], other], root := tmp_path / "out", episodes="3:").notes
+    assert "1 episode encoded as h264" in note
+    np.testing.assert_array_equal(filmed(root)[0], recorded[1][3])
+    details = meta(root)["features"][TOP]["info"]
+    assert (details["video.g"], details["video.crf"], meta(root)["total_videos"]) == (2, 30, 2)
 
 
 def test_depth_videos_of_different_ranges_are_not_joined(tmp_path):

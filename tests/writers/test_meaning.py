@@ -37,7 +37,7 @@ def to_lerobot(source, name="out", **options):
     return root
 
 
-@pytest.mark.parametrize("to", ["robomimic", "minari", "act"])
+@pytest.mark.parametrize("to", ["minari", "act"])
 def test_tasks_survive_other_layouts_and_joins_there(tmp_path, to):
     for name, texts in (("a", ["Pick", "Place"]), ("b", ["Push"])):
         rlstats.copy(

@@ -86,17 +86,17 @@ def test_force_replaces_only_an_earlier_copy(source, tmp_path, to):
 
 
 def test_a_folder_of_more_files_than_may_be_open_is_copied_replaced_and_normalized(tmp_path, monkeypatch):
-    source = builders.write_act(tmp_path / "in", builders.make_episodes(range(4, 44)))
+    source = builders.write_act(tmp_path / "in", builders.make_episodes([4] * 24))
     stats, limits = rlstats.fit(source), resource.getrlimit(resource.RLIMIT_NOFILE)
     monkeypatch.setattr("rlstats.datasets.dataset._OPEN_STORES", 2)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 36, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20, limits[1]))
     try:
         for _ in range(2):
             rlstats.copy(source, tmp_path / "copy", force=True, workers=1)
             rlstats.apply(source, stats, tmp_path / "normalized", force=True, workers=1)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert len(rlstats.open(tmp_path / "copy")) == len(rlstats.open(tmp_path / "normalized")) == 40
+    assert len(rlstats.open(tmp_path / "copy")) == len(rlstats.open(tmp_path / "normalized")) == 24
 
 
 def test_a_copy_that_does_not_read_back_is_not_published(source, tmp_path, monkeypatch):

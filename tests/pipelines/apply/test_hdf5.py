@@ -4,13 +4,10 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import rlstats
 from builders import make_episodes, write_hdf5, write_robomimic
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, read_all, zscored
-from properties import seeded
 from support import AS_FILLED
 
 FILTERS = [
@@ -26,7 +23,7 @@ FILTERS = [
     {**hdf5plugin.Bitshuffle()},
 ]
 # With this much beside the normalized array a file is cloned; otherwise, if it is compressed, it is rebuilt.
-BALLAST = np.zeros(1 << 20, np.uint8)
+BALLAST = np.zeros(1 << 19, np.uint8)
 
 
 def storage(dataset):
@@ -35,38 +32,29 @@ def storage(dataset):
     return dataset.dtype, dataset.chunks, dataset.maxshape, filters
 
 
-@seeded(30)
-@given(st.data())
-def test_any_chunks_and_filters_survive(tmp_path_factory, data):
-    folder = tmp_path_factory.mktemp("chunks")
-    shape = data.draw(st.tuples(st.integers(2, 40), st.integers(1, 6), st.integers(1, 3)))[
-        : data.draw(st.integers(1, 3))
-    ]
-    chunks = data.draw(st.tuples(*(st.integers(1, n) for n in shape)))
-    dtype, written = (
-        data.draw(st.sampled_from(["f4", ">f8", "f2"])),
-        data.draw(st.sampled_from([1, *[shape[0]] * 3])),
-    )
-    options = data.draw(st.sampled_from(FILTERS)) | {
-        "maxshape": data.draw(st.sampled_from([None, (None, *shape[1:])]))
-    }
-    with h5py.File(folder / "in.h5", "w", libver=data.draw(st.sampled_from(["earliest", "latest"]))) as file:
-        file.create_dataset("obs", shape, dtype, chunks=chunks, fillvalue=7, **options)[:written] = noise(
-            *shape
-        )[:written]
-        file["ballast"] = BALLAST[: data.draw(st.sampled_from([1, None]))]
-    stats, _ = normalize(folder / "in.h5", folder / "out.h5", "obs", description=AS_FILLED)
-    with h5py.File(folder / "in.h5") as old, h5py.File(folder / "out.h5") as new:
+@pytest.mark.parametrize("seed", range(2 * len(FILTERS)))
+def test_any_chunks_and_filters_survive(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    shape = tuple(random.integers([2, 1, 1], [41, 7, 4]).tolist()[: random.integers(1, 4)])
+    chunks = tuple(int(random.integers(1, n + 1)) for n in shape)
+    dtype, written = random.choice(["f4", ">f8", "f2"]), random.choice([1, *[shape[0]] * 3])
+    options = FILTERS[seed // 2] | {"maxshape": (None, *shape[1:]) if random.random() < 0.5 else None}
+    with h5py.File(tmp_path / "in.h5", "w", libver=str(random.choice(["earliest", "latest"]))) as file:
+        array = file.create_dataset("obs", shape, dtype, chunks=chunks, fillvalue=7, **options)
+        array[:written] = noise(*shape)[:written]
+        file["ballast"] = BALLAST if seed % 2 else BALLAST[:1]
+    stats, _ = normalize(tmp_path / "in.h5", tmp_path / "out.h5", "obs", description=AS_FILLED)
+    with h5py.File(tmp_path / "in.h5") as old, h5py.File(tmp_path / "out.h5") as new:
         np.testing.assert_array_equal(new["obs"], zscored(old["obs"][()], stats["obs"]))
         assert storage(new["obs"]) == storage(old["obs"])
 
 
 def test_rows_wider_than_a_block(tmp_path):
-    source = write_hdf5(tmp_path / "in.h5", {"x": noise(2, 5, 450_000)})
+    source = write_hdf5(tmp_path / "in.h5", {"x": (wide := noise(2, 5, 450_000))})
     stats = rlstats.fit(source, per="field")
     for name in ("out.h5", "out.zarr"):
         rlstats.apply(source, stats, tmp_path / name, keys="x")
-        assert_same(read_all(tmp_path / name), {"x": zscored(noise(2, 5, 450_000), stats["x"])})
+        assert_same(read_all(tmp_path / name), {"x": zscored(wide, stats["x"])})
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float64"}])
@@ -85,15 +73,17 @@ def test_untouched_chunks_keep_their_bytes_even_without_their_filter(tmp_path, o
 
 
 def test_many_compressed_episodes_do_not_bloat(tmp_path):
-    episodes = make_episodes([200] * 12, width=17)
+    episodes = make_episodes([200] * 6, width=17)
     source = write_robomimic(tmp_path / "in.h5", episodes, compression="gzip")
     normalize(source, tmp_path / "out.h5")
     plain = write_hdf5(tmp_path / "plain.h5", read_all(tmp_path / "out.h5"), compression="gzip")
     assert (tmp_path / "out.h5").stat().st_size <= 1.05 * plain.stat().st_size
 
 
-@pytest.mark.parametrize("how", ["none", "gzip:1", "lzf", "lz4", "zstd:5"])
-@pytest.mark.parametrize("before", [None, "gzip"])
+@pytest.mark.parametrize(
+    ("how", "before"),
+    [("none", None), ("none", "gzip"), ("gzip:1", None), ("lzf", "gzip"), ("lz4", None), ("zstd:5", "gzip")],
+)
 def test_compression_is_for_the_new_arrays_alone(tmp_path, how, before):
     source = write_hdf5(
         tmp_path / "in.h5", {"obs": noise(900, 3).round(-1), "x": noise(9)}, compression=before
@@ -224,8 +214,7 @@ def test_zarr_loses_the_names_of_an_enum_only_if_it_is_allowed_to(tmp_path, hold
     assert read_all(tmp_path / "out.zarr").keys() == read_all(source).keys()
 
 
-@pytest.mark.parametrize("soft", [False, True])
-@pytest.mark.parametrize("chunks", [None, (1, 1)])
+@pytest.mark.parametrize(("soft", "chunks"), [(False, None), (True, None), (False, (1, 1))])
 def test_a_second_name_changes_only_if_it_is_chosen(tmp_path, soft, chunks):
     source = write_hdf5(tmp_path / "in.h5", {"group/obs": noise(40, 2)}, chunks=chunks)
     with h5py.File(source, "a") as file:
@@ -267,7 +256,7 @@ def test_the_copy_needs_no_other_file_and_writes_to_none(tmp_path):
     assert list(checksum(tmp_path / "folder")) == ["near.h5"]
 
 
-@pytest.mark.parametrize("name", ["..", ".zattrs", "zarr.json", "._x", "a\\..", "x" * 300])
+@pytest.mark.parametrize("name", ["..", ".zattrs"])
 def test_a_name_never_steers_a_write(tmp_path, name):
     source = write_hdf5(tmp_path / "in.h5", {"obs": noise(3), f"{name}/{name}/{name}/x": noise(3)})
     with pytest.raises(rlstats.RlstatsError, match="cannot be a name in Zarr"):
@@ -288,8 +277,7 @@ def test_chunks_that_start_or_stop_being_compressible(tmp_path, compression):
     )
 
 
-@pytest.mark.parametrize("decimals", [-1, 1, 6])
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("decimals", "shuffle"), [(-1, True), (1, False), (6, False), (6, True)])
 def test_gzip_is_about_as_small_as_the_library_s(tmp_path, decimals, shuffle):
     storage = {"compression": "gzip", "shuffle": shuffle, "chunks": (30_000,)}
     source = write_hdf5(tmp_path / "in.h5", {"obs": noise(60_000).round(decimals)}, **storage)

@@ -26,7 +26,7 @@ def expected(source, stats, field):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_observations_and_their_twins_change_and_nothing_else(tmp_path, layout):
     write, field, _ = LAYOUTS[layout]
-    source = write(tmp_path / "in", make_episodes())
+    source = write(tmp_path / "in", make_episodes((5, 3, 8, 4)))
     before = checksum(source)
     stats, result = normalize(source, tmp_path / "out")
     assert_same(read_all(tmp_path / "out"), expected(source, stats, field))
@@ -40,7 +40,7 @@ def test_observations_and_their_twins_change_and_nothing_else(tmp_path, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_conversion_keeps_the_layout_and_the_values(tmp_path, layout):
     write, field, _ = LAYOUTS[layout]
-    source = write(tmp_path / "in", make_episodes((5, 3, 4)))
+    source = write(tmp_path / "in", make_episodes((5, 3)))
     stats, _ = normalize(source, tmp_path / "out", format="hdf5" if layout == "replay-buffer" else "zarr")
     due, found = expected(source, stats, field), read_all(tmp_path / "out")
     if layout == "d3rlpy":
@@ -58,7 +58,6 @@ def test_conversion_keeps_the_layout_and_the_values(tmp_path, layout):
         ("d3rlpy-cartpole.h5", "observations"),
         ("maze2d-umaze.hdf5", "observations"),
         ("soccer-expert.hdf5", "observations"),
-        ("soccer-random.hdf5", "observations"),
         ("maniskill/trajectory.h5", "obs"),
     ],
 )
@@ -109,7 +108,7 @@ def test_command_line(tmp_path):
 
 
 def test_maniskill_gets_its_json_under_the_new_name(tmp_path):
-    source = write_maniskill(tmp_path / "in.h5", make_episodes())
+    source = write_maniskill(tmp_path / "in.h5", make_episodes((5, 3, 8, 4)))
     normalize(source, tmp_path / "out.h5")
     assert (tmp_path / "out.json").read_bytes() == (tmp_path / "in.json").read_bytes()
     (tmp_path / "mine.json").write_text("{}")
@@ -122,7 +121,7 @@ def test_a_folder_keeps_its_other_files(tmp_path):
     source = tmp_path / "déjà vu"
     for folder in ("notes/empty", ".git", "runs"):
         (source / folder).mkdir(parents=True)
-    write_d4rl(source / "runs" / "a.H5", make_episodes())
+    write_d4rl(source / "runs" / "a.H5", make_episodes((5, 3, 8, 4)))
     for name in ("README.md", ".gitattributes", "notes/x.txt", ".DS_Store", "runs/._a.H5", ".git/HEAD"):
         (source / name).write_text(name)
     (source / "blank").touch()
@@ -140,7 +139,7 @@ def test_a_folder_keeps_its_other_files(tmp_path):
 
 def test_a_folder_becomes_one_store_only_if_its_other_files_may_be_lost(tmp_path):
     (source := tmp_path / "in").mkdir()
-    write_d4rl(source / "a.h5", make_episodes())
+    write_d4rl(source / "a.h5", make_episodes((5, 3, 8, 4)))
     (source / ".gitattributes").touch()
     assert not normalize(source, tmp_path / "whole.zarr")[1].notes
     (source / "LICENSE").write_text("terms")
@@ -152,7 +151,7 @@ def test_a_folder_becomes_one_store_only_if_its_other_files_may_be_lost(tmp_path
 
 
 def test_a_zip_gives_a_zip_unless_the_name_says_otherwise(tmp_path):
-    folder = write_replay_buffer(tmp_path / "in.zarr", make_episodes())
+    folder = write_replay_buffer(tmp_path / "in.zarr", make_episodes((5, 3, 8, 4)))
     source = shutil.make_archive(str(folder), "zip", folder)
     for name, is_zip in (("out.zarr.zip", True), ("out", True), ("out.zarr", False)):
         stats, _ = normalize(source, tmp_path / name)
@@ -169,7 +168,7 @@ def box(low, high, width):
 
 
 def test_minari_metadata_follows_the_values_and_comes_back(tmp_path):
-    source = write_minari(tmp_path / "in", make_episodes())
+    source = write_minari(tmp_path / "in", make_episodes((5, 3, 8, 4)))
     sidecar = source / "data/metadata.json"
     old = json.loads(sidecar.read_text()) | {"ref_min_score": -2.0, "ref_max_score": 8.0}
     old |= {

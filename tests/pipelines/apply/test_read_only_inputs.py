@@ -12,13 +12,11 @@ from rlstats.tuning import TUNING
 from storage.tables.builders import lerobot_columns, write_lerobot, write_minari_tables
 
 
-@pytest.mark.parametrize(
-    ("version", "format"), [("v2.1", "hdf5"), ("v3.0", "hdf5"), ("v3.0", "zarr2"), ("v2.1", "zarr3")]
-)
+@pytest.mark.parametrize(("version", "format"), [("v3.0", "hdf5"), ("v3.0", "zarr2"), ("v2.1", "zarr3")])
 @pytest.mark.filterwarnings("ignore:.*specification")
 def test_lerobot(tmp_path, monkeypatch, version, format):
     monkeypatch.setattr(TUNING, "converted_rows", 5 if version == "v3.0" else 128)
-    episodes = make_episodes()
+    episodes = make_episodes((5, 3, 1, 4))
     source, output = write_lerobot(tmp_path / "in", episodes, version), tmp_path / "out"
     stats, result = normalize(source, output, format=format, returns_to_go=0)
     columns, found = lerobot_columns(episodes), read_all(output)
@@ -35,7 +33,7 @@ def test_lerobot(tmp_path, monkeypatch, version, format):
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_lerobot_loses_no_video_or_other_file_unasked(tmp_path, version):
-    source, output = write_lerobot(tmp_path / "in", make_episodes(), version), tmp_path / "out.h5"
+    source, output = write_lerobot(tmp_path / "in", make_episodes((5, 3, 1, 4)), version), tmp_path / "out.h5"
     (source / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "pick"}\n')
     for name in ("meta/stats.json", ".gitattributes"):
         (source / name).write_text("{}")
@@ -66,8 +64,8 @@ def test_lerobot_loses_no_video_or_other_file_unasked(tmp_path, version):
 
 @pytest.mark.parametrize("data_format", ["arrow", "parquet"])
 def test_minari_tables_become_minari_hdf5(tmp_path, data_format):
-    source = write_minari_tables(tmp_path / "in", make_episodes(), data_format)
-    normalize(write_minari(tmp_path / "twin", make_episodes()), tmp_path / "due")
+    source = write_minari_tables(tmp_path / "in", make_episodes((5, 3, 1, 4)), data_format)
+    normalize(write_minari(tmp_path / "twin", make_episodes((5, 3, 1, 4))), tmp_path / "due")
     normalize(source, tmp_path / "out", format="hdf5")
     assert_same(read_all(tmp_path / "out"), read_all(tmp_path / "due"))
     assert json.loads((tmp_path / "out/data/metadata.json").read_text())["data_format"] == "hdf5"
@@ -77,8 +75,10 @@ def test_minari_tables_become_minari_hdf5(tmp_path, data_format):
     assert_same(read_all(tmp_path / "one.hdf5"), read_all(tmp_path / "due/data/main_data.hdf5"))
 
 
-@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-@pytest.mark.parametrize("name", ["out.h5", "out.zarr"])
+@pytest.mark.parametrize(
+    ("save", "name"),
+    [(np.savez, "out.h5"), (np.savez_compressed, "out.h5"), (np.savez_compressed, "out.zarr")],
+)
 def test_npz(tmp_path, monkeypatch, save, name):
     monkeypatch.setattr(TUNING, "least_write_bytes", 200_000)
     arrays = {

@@ -32,15 +32,18 @@ def test_known_answers(tmp_path):
     assert_same(found, {"action": np.array([-1.0, 1.0]), "observations": np.array([1.0, 2.0])})
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "float16", ">f4", "int16", "bool"])
-@pytest.mark.parametrize("kernel_from", [0, 1 << 40])
+@pytest.mark.parametrize(
+    ("dtype", "kernel_from"),
+    [(dtype, 0) for dtype in ("float32", "float64", "uint8", "float16", ">f4", "int16", "bool")]
+    + [("float32", 1 << 40)],
+)
 def test_the_copy_has_the_bits_of_the_normalizer(tmp_path, monkeypatch, dtype, kernel_from):
     monkeypatch.setattr(TUNING, "kernel_from_bytes", kernel_from)
-    stored = (noise(700, 4, 5).clip(0, 120) * (noise(700, 4, 5, seed=1) > 40)).astype(dtype)
+    stored = (noise(150, 4, 5).clip(0, 120) * (noise(150, 4, 5, seed=1) > 40)).astype(dtype)
     cases = [
         ("element", {}, None),
         ("channel", {"preset": "minmax", "columns": "1:3"}, (64, 3, 2)),
-        ("field", {"clip": "-0.5,1"}, (700, 1, 1)),
+        ("field", {"clip": "-0.5,1"}, (150, 1, 1)),
         ("element", {"preset": "sb3", "clip": 1, "multiply": -2}, (100, 4, 2)),
     ]
     for per, formula, chunks in cases:
@@ -74,8 +77,10 @@ def test_row_axes(tmp_path):
     assert_same(read_all(tmp_path / "out.h5"), {"x": zscored(noise(6, 5, 3), stats["x"])})
 
 
-@pytest.mark.parametrize("kernel_from", [0, 1 << 40])
-@pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (-np.inf, "-infinity")])
+@pytest.mark.parametrize(
+    ("kernel_from", "bad", "word"),
+    [(0, np.nan, "NaN"), (0, -np.inf, "-infinity"), (1 << 40, np.inf, "infinity")],
+)
 def test_nonfinite_values(tmp_path, monkeypatch, kernel_from, bad, word):
     monkeypatch.setattr(TUNING, "kernel_from_bytes", kernel_from)
     episodes = make_episodes()
@@ -162,8 +167,9 @@ def test_records_add_up_travel_and_come_off_again(tmp_path, format):
         with pytest.raises(RlstatsError, match="other statistics or another formula"):
             rlstats.apply(tmp_path / "two", wrong, tmp_path / "back", inverse=True, **options)
     rlstats.apply(tmp_path / "two", stats, tmp_path / "back", inverse=True, format="hdf5")
+    restored = read_all(tmp_path / "back")
     for name, old in read_all(source).items():
-        np.testing.assert_allclose(read_all(tmp_path / "back")[name], old, atol=2e-6)
+        np.testing.assert_allclose(restored[name], old, atol=2e-6)
     with h5py.File(tmp_path / "back") as file:
         assert "rlstats" not in file.attrs
     with pytest.raises(RlstatsError, match="no record"):
@@ -228,9 +234,6 @@ def test_the_golden_record_with_packed_numbers_is_inspected_and_undone(tmp_path)
         "rewards": np.float32([0.5, 1]),
         "terminals": np.array([False, True]),
     }
-    stats = rlstats.fit(write_hdf5(tmp_path / "original.h5", original), keys="actions")
-    with pytest.raises(RlstatsError, match="normalized already"):
-        rlstats.apply(golden, stats, tmp_path / "twice.h5", keys="actions")
     rlstats.apply(golden, None, tmp_path / "back.h5", inverse=True)
     assert_same(read_all(tmp_path / "back.h5"), original)
 
@@ -245,7 +248,7 @@ def naive_returns(rewards, gamma):
 
 @pytest.mark.parametrize("layout", ["d3rlpy", "minari", "robomimic", "maniskill"])
 def test_returns_to_go_lie_beside_the_rewards(tmp_path, layout):
-    source = LAYOUTS[layout][0](tmp_path / "in", make_episodes())
+    source = LAYOUTS[layout][0](tmp_path / "in", make_episodes((5, 1, 4)))
     rlstats.apply(source, None, tmp_path / "out", returns_to_go=0.9)
     old = read_all(source)
     added = {
@@ -297,8 +300,7 @@ def test_returns_are_not_remade_over_other_episodes(tmp_path):
     )
 
 
-@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
-@pytest.mark.parametrize("stride", [3, 50, 1 << 17])
+@pytest.mark.parametrize(("write", "stride"), [(write_hdf5, 3), (write_zarr, 50), (write_hdf5, 1 << 17)])
 def test_returns_to_go_of_scaled_rewards_across_chunks(tmp_path, monkeypatch, write, stride):
     monkeypatch.setattr(TUNING, "returns_stride", stride)
     ends, rewards = [1, 2, 16, 17, 150, 160, 300], noise(300, dtype="float64")

@@ -6,14 +6,11 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
 from zarr import codecs
 
 import rlstats
 from builders import make_episodes, write_replay_buffer, write_zarr
 from pipelines.apply.copies import assert_same, checksum, noise, normalize, open_zarr, read_all, zscored
-from properties import seeded
 from support import AS_FILLED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -40,21 +37,24 @@ STORAGES = [
 ]
 
 
-@seeded(20)
-@given(st.data())
-def test_any_chunks_shards_and_codecs_survive(tmp_path_factory, data):
-    folder = tmp_path_factory.mktemp("chunks")
-    shape = data.draw(st.tuples(st.integers(2, 12), st.integers(1, 3), st.integers(1, 2)))
-    chunks = data.draw(st.tuples(*(st.integers(-(-n // 3), n + 1) for n in shape)))
-    options, dtype = {**data.draw(st.sampled_from(STORAGES))}, data.draw(st.sampled_from(["f4", ">f8", "i4"]))
-    if options["zarr_format"] == 3 and (end := data.draw(st.sampled_from([None, "start", "end"]))):
-        options["shards"] = {"shape": (2 * chunks[0], *chunks[1:]), "index_location": end}
-    array = zarr.create_array(folder / "in", shape=shape, dtype=dtype, chunks=chunks, fill_value=7, **options)
-    written = data.draw(st.sampled_from([1, shape[0]]))
+@pytest.mark.parametrize(
+    ("options", "end"),
+    [(options, None) for options in STORAGES] + list(zip(STORAGES[-4:], ["start", "end"] * 2, strict=True)),
+)
+def test_any_chunks_shards_and_codecs_survive(tmp_path, options, end):
+    random = np.random.default_rng([STORAGES.index(options), bool(end)])
+    shape = tuple(random.integers([2, 1, 1], [13, 4, 3]).tolist())
+    chunks = tuple(int(random.integers(-(-n // 3), n + 2)) for n in shape)
+    dtype, written = str(random.choice(["f4", ">f8", "i4"])), int(random.choice([1, shape[0]]))
+    if end:
+        options = options | {"shards": {"shape": (2 * chunks[0], *chunks[1:]), "index_location": end}}
+    array = zarr.create_array(
+        tmp_path / "in", shape=shape, dtype=dtype, chunks=chunks, fill_value=7, **options
+    )
     array[:written] = noise(*shape, dtype=dtype)[:written]
     array.attrs["unit"] = "m"
-    stats, _ = normalize(folder / "in", folder / "out", "data", description=AS_FILLED)
-    new = open_zarr(folder / "out")
+    stats, _ = normalize(tmp_path / "in", tmp_path / "out", "data", description=AS_FILLED)
+    new = open_zarr(tmp_path / "out")
     assert_same({"": new[...]}, {"": zscored(array[...], stats["data"])})
     old_metadata, new_metadata = array.metadata.to_dict(), new.metadata.to_dict()
     assert new_metadata.pop("attributes").keys() == {"rlstats", *old_metadata.pop("attributes")}
@@ -106,7 +106,7 @@ def test_stale_consolidated_metadata_is_made_true(tmp_path, version):
 
 
 def test_between_the_two_formats(tmp_path):
-    source = write_replay_buffer(tmp_path / "in", make_episodes())
+    source = write_replay_buffer(tmp_path / "in", make_episodes((2, 3)))
     zarr.open_group(source).create_group("empty").attrs["nested"] = {"a": [1, None]}
     normalize(source, tmp_path / "same")
     normalize(source, tmp_path / "three.zarr.zip", format="zarr3")
