@@ -162,6 +162,8 @@ def test_grey_depth_and_channels_first_cameras_and_tables_keep_their_values(tmp_
     for name, expected in (("grey_image", film[..., :1]), ("depth", fields["depth"]), ("rgb", film)):
         np.testing.assert_array_equal(found[f"observation.images.{name}"], expected)
     np.testing.assert_array_equal(found["observation.state"], episode["obs/keypoints"])
+    marks = json.loads(pq.read_schema(next(tmp_path.glob("out/data/*/*"))).metadata[b"huggingface"])
+    assert marks["info"]["features"] == {name: {"_type": "Image"} for name in found if "images" in name}
     mean = meta(tmp_path / "out", "stats.json")["observation.state"]["mean"]
     np.testing.assert_allclose(mean, episode["obs/keypoints"].mean((0, 1)))
 

@@ -14,6 +14,7 @@ from cameras.footage import scene, still
 from rlstats import RlstatsError
 from rlstats.describe.purposes import Purpose
 from rlstats.storage.writer import object_array
+from rlstats.tuning import TUNING
 from rlstats.writers import extras, trees
 from rlstats.writers.targets import TARGETS
 from storage.tables.builders import edit_json
@@ -79,6 +80,7 @@ def test_each_layout_names_a_field_by_its_purpose(purpose, names):
         ({}, {"rename": {"rewards": "x", "obs/pos": "x"}}, "obs/pos.* rewards would all be named x"),
         ({}, {"rename": {"pos+speed": "x"}}, "needs speed once"),
         ({}, {"rename": {"rewards": "."}}, "'\\.' cannot be"),
+        ({}, LEROBOT | {"fps": 25, "every": 2}, "gives 12.5 steps"),
         ({}, LEROBOT | {"rename": {"rewards": "a/b"}}, "a/b cannot be a name in LeRobot"),
         ({}, LEROBOT | {"rename": {"rewards": "index"}}, "name index .*--rename rewards=NAME"),
         ({"obs/m": filled(2, 2)}, {"rename": {"pos+m": "x"}}, "obs/m is neither"),
@@ -403,3 +405,29 @@ def test_returns_to_go_replace_no_field_of_the_dataset_and_never_outlive_a_chang
     with pytest.raises(RlstatsError, match="--exclude returns_to_go"):
         rlstats.apply(added, None, tmp_path / "out", episodes="0", keys="rewards", preset="affine", add=1)
     assert "returns_to_go" in rlstats.copy(added, tmp_path / "out", episodes="0", exclude="rewards").fields
+
+
+@pytest.mark.parametrize("goal_from", [3, 4], ids=["within an episode", "at its end"])
+def test_a_flat_join_in_small_blocks_keeps_rows_seeds_types_and_goals(tmp_path, monkeypatch, goal_from):
+    monkeypatch.setattr(TUNING, "copy_block_bytes", 2048)
+    steps = np.arange(15)
+    arrays = builders.flat_arrays(EPISODES) | {"rewards": steps.astype("i1")}
+    arrays |= {"terminals": steps >= 10 + goal_from, "timeouts": np.isin(steps, [3, 9, 14])}
+    paths = [
+        builders.write_hdf5(tmp_path / f"{n}.h5", arrays | {"metadata/seed": n + steps[:3]}) for n in (10, 20)
+    ]
+    source = rlstats.open(paths, episode_ends="timeouts", terminations="terminals")
+    rlstats.copy(source, tmp_path / "out", episodes="1:")
+    assert [len(episode["rewards"]) for episode in rlstats.open(tmp_path / "out")] == [6, 5, 4, 6, 5]
+    with h5py.File(tmp_path / "out") as file:
+        for name, values in arrays.items():
+            np.testing.assert_array_equal(file[name], np.concatenate([values[4:], values]), name, strict=True)
+        assert file["metadata/seed"][:].tolist() == [11, 12, 20, 21, 22]
+        assert file["observations"].compression is None
+        stated = json.loads(file.attrs["rlstats"])["stated"]["episode_ends"]
+    assert stated == ("timeouts" if goal_from == 3 else "terminals+timeouts")
+
+
+def test_a_zarr_copy_stores_its_chunks_of_zeros(tmp_path):
+    rlstats.copy(demos(tmp_path / "in", rewards=filled(value=0.0)), tmp_path / "out.zarr", episodes="0")
+    assert (tmp_path / "out.zarr/data/demo_0/rewards/0").exists()
