@@ -60,6 +60,7 @@ def _number(text: str) -> Any:
     return int(text) if re.fullmatch("-?[0-9]{1,18}", text) else text
 
 
+_PADDING = r"none|zeros|leading|constant|repeats|value:-?[0-9.]+(e[-+]?[0-9]+)?|(lengths|mask|after):.+"
 _TEXT = _Kind("text", _is_text)
 _OF_THE_DATASET = {
     "layout": _TEXT,
@@ -67,13 +68,7 @@ _OF_THE_DATASET = {
     "episode_ends": _TEXT,
     "padding": _Kind(
         "none, zeros, leading, constant, repeats, value:NUMBER, lengths:FIELD, mask:FIELD or after:FIELD",
-        lambda value: (
-            _is_text(value)
-            and re.fullmatch(
-                r"none|zeros|leading|constant|repeats|value:-?[0-9.]+(e[-+]?[0-9]+)?|(lengths|mask|after):.+",
-                value,
-            )
-        ),
+        lambda value: _is_text(value) and re.fullmatch(_PADDING, value),
     ),
     "last_row": _one_of(STEP, FINAL_OBSERVATION),
     "terminations": _TEXT,
@@ -128,11 +123,8 @@ class Description:
         of_fields = {kind.keyword: name for name, kind in _OF_A_FIELD.items()}
         answers: dict[Key, Any] = {}
         for keyword, value in given.items():
-            if keyword in of_fields:
-                answers |= {(pattern, of_fields[keyword]): own for pattern, own in _pairs(value, keyword)}
-            elif keyword not in _OF_THE_DATASET:
-                known = [*_OF_THE_DATASET, *of_fields]
-                raise UsageError(f"there is no option {keyword!r}. {suggest(keyword, known)}")
+            if name := of_fields.get(keyword):
+                answers |= {(pattern, name): own for pattern, own in _pairs(value, name)}
             elif value is not None and not (isinstance(value, str) and not value):
                 answers[keyword] = value
         said = cls(_checked(answers, lambda key, cause: UsageError(f"{flag_of(key)} {cause}")))
@@ -161,9 +153,8 @@ class Description:
             return other
         ways_to_arrange = {"layout", "episode_pattern"}
         replaced = {*self.answers, *(ways_to_arrange if ways_to_arrange & self.answers.keys() else ())}
-        answers = {key: value for key, value in other.answers.items() if key not in replaced} | {
-            **self.answers
-        }
+        answers = {key: value for key, value in other.answers.items() if key not in replaced}
+        answers |= self.answers
         # Another answer can change what the data shows about the rest.
         expected = next(
             (one.expected for one in (self, other) if one.expected and one.answers == answers), {}
@@ -250,14 +241,13 @@ def as_json(answers: Mapping[Key, Any]) -> Json:
     return document
 
 
-def _pairs(value: ByField, keyword: str) -> list[tuple[str, Any]]:
+def _pairs(value: ByField, name: str) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(str(pattern), own) for pattern, own in value.items()]
     pairs = [word.rpartition("=")[::2] for word in as_list(value)]
     for pattern, own in pairs:
         if not pattern:
-            key = next(("", name) for name, kind in _OF_A_FIELD.items() if kind.keyword == keyword)
-            raise UsageError(f"{flag_of(key)} takes FIELD=VALUE, not {own!r}.")
+            raise UsageError(f"{flag_of(('', name))} takes FIELD=VALUE, not {own!r}.")
     return pairs
 
 

@@ -16,16 +16,7 @@ import numpy as np
 
 from rlstats.aliases import Floats, Ints
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import (
-    FINAL_OBSERVATION,
-    STEP,
-    Choice,
-    Description,
-    Fact,
-    Facts,
-    Key,
-    Question,
-)
+from rlstats.datasets.description import FINAL_OBSERVATION, STEP, Choice, Description, Fact, Facts, Question
 from rlstats.datasets.steps import StepReader
 from rlstats.datasets.stream import Stream
 from rlstats.datasets.views import is_blank
@@ -34,6 +25,7 @@ from rlstats.describe.evidence import cached_by_key
 from rlstats.errors import RlstatsError
 
 FIRST, LAST = 0, 1
+_SPARE_ROW = ("last", "first")
 # Blank rows are taken for chance unless that is less likely than this.
 _CHANCE = 1e-4
 _WORTH_KEEPING_EPISODES, _FEWEST_AGAINST_D4RL = 200, 3
@@ -78,7 +70,7 @@ def align(dataset: Dataset) -> None:
     for name, field in dataset.fields.items():
         stated = said.about(name, "offset")
         offset = _offset(field, alignment, _resets_late(dataset)) if is_final else None
-        if field.per_step and field.final_rows and field.role == "reward" and stated is None:
+        if field.final_rows and field.role == "reward" and stated is None:
             facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
             offset = fact.answer if isinstance(fact, Fact) else None
         if stated is not None and field.per_step and (is_final or field.final_rows):
@@ -89,9 +81,7 @@ def align(dataset: Dataset) -> None:
                 f"steps. Leave out its offset, or pass --last-row {FINAL_OBSERVATION}."
             )
         elif is_final and field.role in ("action", "reward") and offset is not None:
-            facts[name, "offset"] = Fact(
-                offset, f"its {'first' if offset else 'last'} row belongs to no step"
-            )
+            facts[name, "offset"] = Fact(offset, f"its {_SPARE_ROW[offset]} row belongs to no step")
         if offset is not None:
             lengths = np.maximum(field.lengths - dataset.part_episodes[field.parts], 0)
             dataset.fields[name] = replace(field, lengths=lengths, final_rows=0, blank_rows=1, offset=offset)
@@ -122,20 +112,16 @@ def _offset(field: Field, alignment: Alignment, resets_late: bool) -> int | None
 
 
 def _as_choice(dataset: Dataset, alignment: Alignment) -> Choice:
-    choice: dict[Key, object] = {"last_row": alignment.last_row}
-    for role, offset in (("action", alignment.actions), ("reward", alignment.rewards)):
-        if alignment != STEPS:
-            choice |= {(field.name, "offset"): offset for field in dataset.with_role(role)}
-    return choice
+    late = {"action": alignment.actions, "reward": alignment.rewards} if alignment != STEPS else {}
+    offsets = {(field.name, "offset"): late[role] for role in late for field in dataset.with_role(role)}
+    return {"last_row": alignment.last_row, **offsets}
 
 
 def _of_extra_reward(dataset: Dataset, field: Field) -> Fact | Question:
     rewards = BlankRows(dataset, [field], np.arange(len(dataset.episodes)))
     first, last = rewards.are_all(FIRST), rewards.are_all(LAST)
     if first != last or rewards.are_all_blank:
-        return Fact(
-            int(first), f"each episode has a reward too many, and the {'first' if first else 'last'} is blank"
-        )
+        return Fact(int(first), f"each episode has a reward too many, and the {_SPARE_ROW[first]} is blank")
     doubt = f"each episode has a row of {field.name} too many, and either its first or its last is no step's"
     return Question(doubt, [{(field.name, "offset"): offset} for offset in (1, 0)], spoils_rows=True)
 
@@ -143,25 +129,22 @@ def _of_extra_reward(dataset: Dataset, field: Field) -> Fact | Question:
 def _judge(dataset: Dataset, said: Description, episodes: Ints) -> Verdict:
     if any(field.final_rows for field in dataset.with_role("observation")):
         return Verdict([STEPS], "the observations have a row more than the steps")
-    late = {
-        role: [said.about(f.name, "offset") for f in dataset.with_role(role)] for role in ("action", "reward")
-    }
     if said.last_row == STEP:
         return Verdict([STEPS], "")
     shown = _by_names(dataset, episodes) or _by_values(dataset, episodes)
     if not said.last_row and not any(offset for _, offset in said.by_pattern("offset")):
         return shown
     # The user has stated a final observation. The values may still show which fields are late.
+    actions, rewards = (
+        {said.about(field.name, "offset") for field in dataset.with_role(role)} - {None}
+        for role in ("action", "reward")
+    )
     fitting = [
-        one
-        for one in shown.choices
-        if one != STEPS
-        and {*late["action"]} <= {None, one.actions}
-        and {*late["reward"]} <= {None, one.rewards}
+        one for one in shown.choices if one != STEPS and actions <= {one.actions} and rewards <= {one.rewards}
     ]
     if fitting:
         return Verdict(fitting, shown.because)
-    return Verdict([Alignment(FINAL_OBSERVATION, int(any(late["action"])), int(any(late["reward"])))], "")
+    return Verdict([Alignment(FINAL_OBSERVATION, int(any(actions)), int(any(rewards)))], "")
 
 
 def _by_names(dataset: Dataset, episodes: Ints) -> Verdict | None:
@@ -192,14 +175,12 @@ def _by_values(dataset: Dataset, episodes: Ints) -> Verdict:
     is_named = not dataset.fields.keys().isdisjoint(TIME_STEP_FIELDS)
     # RLDS's robots often start at rest, and its specification has nothing late.
     may_be_late = dataset.layout.name != "rlds"
-    verdicts: list[Verdict | None] = []
-    if actions.show(LAST, is_named):
-        verdicts.append(_with_last_action_blank(actions, rewards, is_named))
+    doubts = [_with_last_action_blank(actions, rewards, is_named)] if actions.show(LAST, is_named) else []
     if may_be_late and actions.show(FIRST, is_named):
-        verdicts.append(_with_first_action_blank(actions, rewards, is_named))
-    if settled := [one for one in verdicts if one and len(one.choices) == 1]:
+        doubts += filter(None, [_with_first_action_blank(actions, rewards, is_named)])
+    if settled := [one for one in doubts if len(one.choices) == 1]:
         return settled[0]
-    if doubts := [one for one in verdicts if one]:
+    if doubts:
         late = [REWARDS_LATE] if rewards.are_all(FIRST) and not rewards.are_all_blank else []
         choices = [choice for one in doubts for choice in one.choices]
         return Verdict(list(dict.fromkeys([*choices, *late])), doubts[0].because)
@@ -263,13 +244,8 @@ class BlankRows:
 
     def _are_all(self, edge: int) -> bool:
         """Return whether the first or last row of every episode is blank. An unfinished one has no last."""
-        episodes = self._at(edge)
-        if not self.fields or not len(episodes) or not self.opens_blank[edge]:
-            return False
-        return bool(self._counts[edge, 0] == len(episodes))
-
-    def _at(self, edge: int) -> Ints:
-        return self._episodes[self._finished[self._episodes]] if edge else self._episodes
+        count = np.count_nonzero(self._finished[self._episodes]) if edge else len(self._episodes)
+        return bool(count and self.opens_blank[edge] and self._counts[edge, 0] == count)
 
     @functools.cached_property
     def opens_blank(self) -> list[bool]:
@@ -292,12 +268,10 @@ class BlankRows:
         sources = self._dataset.sources
         if len(self._episodes) < _WORTH_KEEPING_EPISODES or not sources[0].fingerprint:
             return self._count()
-        subject = (
-            [field.name for field in self.fields],
-            hash(tuple(self._dataset.episodes.length[self._episodes])),
-        )
+        lengths, names = self._dataset.episodes.length[self._episodes], [field.name for field in self.fields]
         stamps = [source.fingerprint and source.fingerprint.stamp for source in sources]
-        return cached_by_key((subject, int(self._episodes[0])), "blank rows", stamps, self._count)
+        subject = names, hash(tuple(lengths)), int(self._episodes[0])
+        return cached_by_key(subject, "blank rows", stamps, self._count)
 
     def _count(self) -> Floats:
         streams = [Stream(self._dataset, field, self._episodes) for field in self.fields]
@@ -309,21 +283,16 @@ class BlankRows:
             try:
                 values = np.hstack([stream.read(start, stop).reshape(stop - start, -1) for stream in streams])
             except RlstatsError as error:
-                raise RlstatsError(
-                    f"{error} To go on without it, pass a description that states last_row."
-                ) from None
+                remedy = "To go on without it, pass a description that states last_row."
+                raise RlstatsError(f"{error} {remedy}") from None
             rows = np.arange(start, stop)
             episode = bounds.searchsorted(rows, "right") - 1
             before, after = rows - bounds[episode], bounds[episode + 1] - 1 - rows
             inner = (before > 0) & (after > 0)
-            places = [
-                before == 0,
-                (after == 0) & finished[episode],
-                inner & (before == 1),
-                inner & (after == 1),
-            ]
+            edges = before == 0, (after == 0) & finished[episode]
+            places = *edges, inner & (before == 1), inner & (after == 1), inner
             kinds = [is_blank(values), (values != values).all(axis=1), np.ones(len(rows), bool)]
-            counts += [[np.count_nonzero(place & kind) for kind in kinds] for place in (*places, inner)]
+            counts += [[np.count_nonzero(place & kind) for kind in kinds] for place in places]
         return counts
 
     def are_nan(self, edge: int) -> bool:
@@ -353,8 +322,6 @@ class BlankRows:
             return 0.0
         # Any whole number may be 0, even if none of the other rows is.
         unseen = 0 if self._are_floats and self._counts[-1, 2] else 1
-        share = max(
-            (blank + unseen) / (rows + unseen or 1) for blank, _, rows in self._counts[[2 + edge, -1]]
-        )
+        share = max((blank + unseen) / (rows + unseen) for blank, _, rows in self._counts[[2 + edge, -1]])
         is_sparse = 2 * share > 1 and self.fields[0].role == "reward"
         return 1.0 if is_sparse else math.pow(share, self._counts[edge, 2])

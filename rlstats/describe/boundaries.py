@@ -117,16 +117,11 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
     array = fields[key]
     if array.spec.problem:
         raise store.fault(array, f"{array.spec.problem} To do without it, pass --episode-ends none.")
-    is_one_number = kind in TABLES and array.spec.numeric and not array.spec.shape
-    if (
-        is_one_number
-        or (kind == "ids" and is_text(array.spec))
-        or (kind == "offsets" and is_table_of_bounds(array.spec))
-    ):
+    spec, width = array.spec, math.prod(array.spec.shape[1:])
+    if (kind == "ids" and is_text(spec)) or (kind == "offsets" and is_table_of_bounds(spec)):
         return array
-    width = math.prod(array.spec.shape[1:])
     fits = width == 1 or (width > 1 and kind in ("flag", "zeros", "before", "starts", "clears"))
-    if not (array.spec.numeric and array.spec.shape and fits):
+    if not (spec.numeric and fits and (spec.shape or kind in TABLES)):
         raise store.fault(
             array, "it is not one number a row, so it cannot end episodes. Pass another --episode-ends."
         )
@@ -201,11 +196,9 @@ def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int |
     for kind, key in parse_rule(rule):
         if key in fields and fields[key].spec.shape and kind != "offsets":
             array = _array(store, fields, key, kind)
-            steps = (
-                int(ends_listed(store.read_whole(array), kind).max(initial=0))
-                if kind in TABLES
-                else array.spec.shape[0]
-            )
+            steps = array.spec.shape[0]
+            if kind in TABLES:
+                steps = int(ends_listed(store.read_whole(array), kind).max(initial=0))
             if steps in lengths:
                 return steps
     return None

@@ -69,7 +69,7 @@ _HINTS = {
     "observation": "obs|obses|observations?|states?|qpos|qvel|proprio",
     "action": "actions?|acts?|acs",
     "reward": "rewards?|rews?",
-    "terminal": "terminals?|terminations?|terminateds?|dones?",
+    "terminal": "(non)?terminals?|terminations?|terminateds?|(not)?dones?",
     "timeout": "timeouts?|truncations?|truncateds?|time outs?",
     "negation": "not|non|notdones?|nonterminals?",
     "end": "ends?|lasts?|stops?|finals?",
@@ -139,9 +139,8 @@ def names_episodes(name: str) -> bool:
     """Return whether a name says which episode a row is in, as `traj_id` does and `game_score` does not."""
     episode, number = _HINTS["episode"], "ids?|idxs?|index|indices|inds?|i|n|no|nr|num|number|u?uid|name|key"
     text = " ".join(_words(name))
-    return bool(re.search(rf"\b({episode}) ({number})$|^(({number}) )?({episode})$", text)) or (
-        "/" in name and names_episodes(name.rpartition("/")[2])
-    )
+    is_so = re.search(rf"\b({episode}) ({number})$|^(({number}) )?({episode})$", text)
+    return bool(is_so) or ("/" in name and names_episodes(name.rpartition("/")[2]))
 
 
 def is_named_as_an_episode(file: str) -> bool:
@@ -174,10 +173,9 @@ def given_role(name: str, given: GivenRoles) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def role_of(name: str, given: GivenRoles) -> str | None:
-    role = given_role(name, given)
-    return (
-        "flag" if role in ("terminal", "timeout") else role.replace("-", "_") if role else role_by_name(name)
-    )
+    if role := given_role(name, given):
+        return "flag" if role in ("terminal", "timeout") else role.replace("-", "_")
+    return role_by_name(name)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -215,10 +213,9 @@ def is_image(name: str, spec: Spec) -> bool:
         return False
     height, width = sorted(row[-3:])[-2:]
     if len(row) == 2:
-        return spec.image_codec or ((is_bytes or named) and min(height, width) >= 16)
+        return spec.image_codec or ((is_bytes or named) and height >= 16)
     has_channels = bool({row[-1], row[-3]} & {1, 3, 4})
-    large = min(height, width) >= (16 if named or height == width or spec.dtype.kind != "f" else _LARGE_SIDE)
-    named = named and min(height, width) > 4  # Not a stack of camera matrices or poses.
-    return (
-        spec.image_codec or (has_channels and (is_bytes or named or large)) or (large and (is_bytes or named))
-    )
+    large = height >= (16 if named or height == width or spec.dtype.kind != "f" else _LARGE_SIDE)
+    named = named and height > 4  # Not a stack of camera matrices or poses.
+    signs = has_channels + large + (is_bytes or named)
+    return spec.image_codec or signs >= 2

@@ -89,12 +89,18 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     undecided = [rule for rule, is_so in borne_out.items() if is_so is None]
     if undecided and not _is_named_as_one(arrays):
         doubt = f"{some(undecided)} may end episodes, but neither a name nor the observations say so"
-        return Question(doubt, [{"episode_ends": rule} for rule in (*undecided, "none")])
-    unfit = [
-        f", and {name} does not fit the {arrays.steps:,} steps" for name in _unfit_tables(arrays, tables)
-    ]
-    choices = [{"episode_ends": rule} for rule in ("none", *(split.rule for split in fitting))]
-    return Question(UNMARKED + "".join(unfit), choices)
+        return _ask(doubt, *undecided, "none")
+    unfit = "".join(
+        f", and {name} does not fit the {arrays.steps:,} steps"
+        for name in arrays.fields
+        if "episode" in hints_in(name) and hints_in(name) & {"start", "end", "length"}
+        if name not in tables and is_table(arrays, name)
+    )
+    return _ask(UNMARKED + unfit, "none", *(split.rule for split in fitting))
+
+
+def _ask(doubt: str, *rules: str) -> Question:
+    return Question(doubt, [{"episode_ends": rule} for rule in rules])
 
 
 def _is_named_as_one(arrays: FlatArrays) -> bool:
@@ -128,15 +134,7 @@ def _finest(arrays: FlatArrays, rules: list[str]) -> Verdict:
 
 
 def _either(rules: list[str]) -> Question:
-    doubt = f"{' and '.join(rules)} end its episodes in different places"
-    return Question(doubt, [{"episode_ends": rule} for rule in rules])
-
-
-def _unfit_tables(arrays: FlatArrays, fitting: set[str]) -> list[str]:
-    named = [
-        n for n in arrays.fields if "episode" in hints_in(n) and hints_in(n) & {"start", "end", "length"}
-    ]
-    return [name for name in named if name not in fitting and is_table(arrays, name)]
+    return _ask(f"{' and '.join(rules)} end its episodes in different places", *rules)
 
 
 def _is_of_flags(rule: str) -> bool:
@@ -147,17 +145,12 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     """Correct flags that mark more than ends, as in antmaze, or that leave out time limits."""
     if arrays.has_uneven_lengths:
         return (_staying_flags(arrays, fact.answer) if arrays.has_final_row else None) or fact
-    marked = arrays.marked(fact.answer).tolist()
-    is_one = marked == [arrays.steps] or (_is_named_as_one(arrays) and not marked)
+    rule, ends, state = fact.answer, arrays.marked(fact.answer), arrays.fields.get(arrays.state or "")
+    is_one = ends[0] == arrays.steps if len(ends) else _is_named_as_one(arrays)
     if is_one and arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs:
         return fact
-    rule, state = fact.answer, arrays.fields.get(arrays.state or "")
     is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
-    if (
-        state
-        and is_one_environment
-        and (shifted := shifted_flags(arrays.store, state, rule, arrays.marked(rule)))
-    ):
+    if state and is_one_environment and (shifted := shifted_flags(arrays.store, state, rule, ends)):
         return shifted
     signals = {word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in rule.split("+")}
     limits = "+".join(word for word, signal in signals.items() if signal in ("timeout", "last")) or "none"
@@ -167,7 +160,7 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     staying = None if isinstance(goal, Fact) else _staying_flags(arrays, rule)
     if corrected := staying if isinstance(staying, Fact) else goal or staying:
         return corrected
-    if _keep_a_limit(arrays.marked(rule), timed_out):
+    if _keep_a_limit(ends, timed_out):
         return _with_pointer(arrays, fact)
     shown = _by_next_observations(arrays, rule, "the flags leave out time limits")
     if len(timed_out):  # The writer marks every end, so any other break is a fault for `check` to find.
@@ -176,7 +169,7 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
         return fact if isinstance(shown, Fact) and shown.answer == rule else shown
     if "done" not in signals.values() and (found := resets_in(arrays, rule)) and "every" in found[0]:
         doubt = f"{arrays.state} seems to start afresh where {rule} marks no end, as after a time limit"
-        return Question(doubt, [{"episode_ends": own} for own in (*found, rule)])
+        return _ask(doubt, *found, rule)
     return _with_pointer(arrays, fact)
 
 
@@ -209,6 +202,7 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     in_runs = np.count_nonzero(np.diff(ends) == 1) > max(2, len(ends) / 3)
     if not in_runs and others in ("jump", "none"):
         return None
+    others = "none" if others == "jump" and _may_be_noise(arrays, "none") else others
     outer = arrays.marked(others)
     inner = np.setdiff1d(ends, [*outer.tolist(), arrays.steps])
     is_periodic = len(outer) > 1 and _keep_a_limit(outer, outer) and not _keep_a_limit(ends, outer)
@@ -226,9 +220,8 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     is_undecided = in_runs or bool(moved and moved.is_smooth)
     if not is_undecided or (not glides and others in ("jump", "none")):
         return None
-    rules = [*(resets_in(arrays, "none") if others == "none" else ()), others, rule]
     doubt = f"{flags} may end episodes, or only mark a goal as in D4RL's antmaze"
-    return Question(doubt, [{"episode_ends": own} for own in rules])
+    return _ask(doubt, *(resets_in(arrays, "none") if others == "none" else ()), others, rule)
 
 
 def _staying_flags(arrays: FlatArrays, rule: str) -> Verdict | None:
@@ -271,27 +264,31 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
         return None
     count = f"{breaks:,} of {unflagged:,} next observations are not the following row"
     if _may_be_noise(arrays, rule):
-        doubt = f"{count}, but the observations go on smoothly there, so that may be only a sensor's noise"
-        rules = [rule, *resets_in(arrays, rule), with_jumps]
-        return Question(doubt, [{"episode_ends": own} for own in rules])
+        doubt = f"{count}, but the observations hardly break off there, so that may be only a sensor's noise"
+        return _ask(doubt, rule, *resets_in(arrays, rule), with_jumps)
     if are_few:
         return Fact(with_jumps, f"{cause}, and {breaks:,} next observations are not the following row", True)
     # So few rows may all be episodes of one step.
     if 5 * breaks >= 4 * unflagged and breaks >= 16:
         return Fact(SHUFFLED, count, True)
-    return Question(
-        f"{count}, so the rows may be shuffled", [{"episode_ends": r} for r in (SHUFFLED, with_jumps)]
-    )
+    return _ask(f"{count}, so the rows may be shuffled", SHUFFLED, with_jumps)
 
 
 def _may_be_noise(arrays: FlatArrays, rule: str) -> bool:
     """Return whether the jumps that `rule` lacks look like those of a sensor that is read twice a step."""
     breaks = arrays.ends("jump") - arrays.ends(rule)
+    rows, are_few = np.array(sorted(breaks), np.int64), 2 * len(breaks) <= arrays.steps
     # A time limit need not reset the state, as in maze2d.
-    if len(breaks) > 1 and _keep_a_limit(np.array(sorted(breaks | arrays.ends(rule))), np.array([*breaks])):
+    is_a_limit = are_few and len(rows) > 1 and _keep_a_limit(np.union1d(rows, [*arrays.ends(rule)]), rows)
+    if is_a_limit or not breaks or not (moved := arrays.motion_at(breaks)):
         return False
-    moved = arrays.motion_at(breaks)
-    return bool(moved and moved.glides)
+    pair = next((pair for pair in arrays.pairs if pair[1] is arrays.fields[str(arrays.state)]), None)
+    if moved.glides or not pair:
+        return moved.glides
+    # A rough state leaps at every step, but noise leaves far smaller gaps than that. Where resets leave most
+    # of the gaps, the least one tells, unless the rows are shuffled and some lie close together by chance.
+    usual, least, step = evidence.gaps_at(arrays.store, pair, rows)
+    return 3 * usual < step or (are_few and least < min(step, moved.far_apart / 50))
 
 
 def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:
@@ -299,9 +296,8 @@ def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:
     for name in arrays.settings.keys() & {*BUFFER_POINTERS}:
         row = arrays.store.read_whole(arrays.settings[name]).item()
         if type(row) is int and 0 < row < arrays.steps and row not in arrays.ends(fact.answer):
-            return Fact(
-                f"{fact.answer}+ends:{name}", f"{name} is where a ring buffer's oldest row lies", True
-            )
+            because = f"{name} is where a ring buffer's oldest row lies"
+            return Fact(f"{fact.answer}+ends:{name}", because, True)
     return fact
 
 
@@ -309,11 +305,8 @@ def resets_in(arrays: FlatArrays, rule: str) -> list[str]:
     """Return the rules that add to `rule` the resets which the first observations suggest."""
     if not arrays.state:
         return []
-    found = evidence.suggested_resets(arrays.store, arrays.fields[arrays.state], arrays.marked(rule))
-    terms = [
-        found.period and f"every:{found.period}",
-        found.factor and f"leaps:{arrays.state}@{found.factor}",
-    ]
+    period, factor = evidence.suggested_resets(arrays.store, arrays.fields[arrays.state], arrays.marked(rule))
+    terms = [period and f"every:{period}", factor and f"leaps:{arrays.state}@{factor}"]
     return [f"{rule}+{term}".removeprefix("none+") for term in terms if term]
 
 

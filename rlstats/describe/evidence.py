@@ -90,13 +90,6 @@ def state_among(fields: Mapping[str, Array], steps: int, given: GivenRoles) -> s
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def moves(store: Store, array: Array, rows: range) -> Iterator[tuple[int, Floats]]:
-    """Yield, for one block after another, its first row and how far each row is from the following one."""
-    for start in rows[:: block_rows(array.spec)]:
-        values = table(store, array, start, min(start + block_rows(array.spec), rows.stop) + 1)
-        yield start, distances(values[:-1], values[1:])
-
-
 class Motion(NamedTuple):
     """The typical distance between rows."""
 
@@ -125,8 +118,10 @@ def motion_at(store: Store, array: Array, ends: Ints) -> Motion:
     """Measure all rows, with `ends` as the exclusive ends of episodes."""
 
     def measure() -> Floats:
-        within, across, rows = [], [], array.spec.shape[0]
-        for start, moved in moves(store, array, range(rows)):
+        within, across, height = [], [], block_rows(array.spec)
+        for start in range(0, array.spec.shape[0], height):
+            values = table(store, array, start, start + height + 1)
+            moved = distances(values[:-1], values[1:])
             at_end = np.isin(np.arange(start + 1, start + 1 + len(moved)), ends)
             within.append(typical(moved[~at_end]))
             across.append(moved[at_end])
@@ -142,13 +137,13 @@ def pairs_of_observations(fields: Mapping[str, Array], given: GivenRoles) -> lis
     """Return the stored next observations with their own. Pictures count only where there is nothing else."""
     roles = {name: likely_role(name, given) for name in fields}
     observations = [name for name in fields if roles[name] == "observation"]
-    stored_next = {
+    owners = {
         name: observation_of(name, observations) for name in fields if roles[name] == "next_observation"
     }
     pairs = {
         name: (fields[name], fields[own])
-        for name, own in stored_next.items()
-        if own and fields[name].spec.shape == fields[own].spec.shape and fields[own].spec.shape
+        for name, own in owners.items()
+        if own and fields[name].spec.shape == fields[own].spec.shape != ()
         if all(fields[one].spec.numeric and not fields[one].spec.problem for one in (name, own))
     }
     return [pair for name, pair in pairs.items() if not is_image(name, pair[0].spec)] or [*pairs.values()]
@@ -174,6 +169,23 @@ def jumps(store: Store, pairs: list[Pair]) -> Ints:
     return remembered(store, [array for pair in pairs for array in pair], "jumps", find).astype(np.int64)
 
 
+def gaps_at(store: Store, pair: Pair, ends: Ints) -> tuple[float, float, float]:
+    """Return the typical and the least gap in the observations over these ends, and the typical step."""
+
+    def measure() -> Floats:
+        gaps, steps, height = [], [], block_rows(pair[1].spec)
+        for start in np.unique((ends - 1) // height * height).tolist():
+            promised, own = (table(store, array, start, start + height + 1) for array in pair)
+            at = ends[(ends > start) & (ends <= start + height)] - start
+            gaps.append(distances(promised[at - 1], own[at]))
+            steps.append(typical(distances(own, promised)))
+        over = np.concatenate(gaps)
+        return np.array([typical(over), np.fmin.reduce(over), typical(np.array(steps))])
+
+    usual, least, step = remembered(store, pair, f"gaps at {hash(tuple(ends.tolist()))}", measure).tolist()
+    return usual, least, step
+
+
 def are_transitions(store: Store, pair: Pair) -> bool:
     """Return whether next observations that do not follow on are still those of real steps.
 
@@ -182,9 +194,8 @@ def are_transitions(store: Store, pair: Pair) -> bool:
     following, current = (table(store, array, 0, block_rows(pair[1].spec)) for array in pair)
     own = distances(current, following)
     # Real steps differ in size. An equal distance throughout is an offset between the two fields.
-    if 0 < 2 * typical(own) < typical(distances(following[:-1], current[1:])) and not np.allclose(
-        own, own[0], 1e-3
-    ):
+    is_near = 0 < 2 * typical(own) < typical(distances(following[:-1], current[1:]))
+    if is_near and not np.allclose(own, own[0], 1e-3):
         return True
     seen = {row.tobytes() for row in current}
     moved = following[(following != current).any(axis=1)].astype(current.dtype)
@@ -192,9 +203,10 @@ def are_transitions(store: Store, pair: Pair) -> bool:
 
 
 def leaps(store: Store, array: Array, rows: range) -> Iterator[tuple[int, Floats]]:
-    """Yield what `moves` does, but in multiples of the usual move, which normalizing does not change.
+    """Yield, for one block after another, its first row and how far each row is from the following one.
 
-    The median column counts, since a reset moves most columns and a gripper that closes does not.
+    That is in multiples of the usual move, which normalizing does not change. The median column counts, since
+    a reset moves most columns and a gripper that closes does not.
     """
 
     def changes(start: int, stop: int) -> Floats:
@@ -213,23 +225,17 @@ def _first_rows(spec: Spec) -> int:
     return max(2, min(spec.shape[0], _FIRST_VALUES // max(math.prod(spec.shape[1:]), 1)))
 
 
-class Resets(NamedTuple):
-    """What the first rows suggest. That is enough to raise a question, and never to settle one."""
+def suggested_resets(store: Store, array: Array, ends: Ints) -> tuple[int | None, float | None]:
+    """Return how many steps after each known end the state leaps, and a factor that sets leaps apart.
 
-    period: int | None
-    """The state leaps this many steps after each known end."""
-    factor: float | None
-    """A few leaps are much larger than this, and all others much smaller."""
-
-
-def suggested_resets(store: Store, array: Array, ends: Ints) -> Resets:
-    """Return the resets that the first rows suggest, beyond the `ends` that are known already."""
+    Only the first rows are read. That is enough to raise a question, and never to settle one.
+    """
     sizes = np.concatenate([[], *(own for _, own in leaps(store, array, range(_first_rows(array.spec))))])
     rows = np.arange(1, len(sizes) + 1)
     since = rows - np.append(0, ends)[ends.searchsorted(rows, "right")]
     if np.count_nonzero(since) < 8:
-        return Resets(None, None)
-    return Resets(_period(sizes[since > 0], since[since > 0]), _gap(sizes[since > 0]))
+        return None, None
+    return _period(sizes[since > 0], since[since > 0]), _gap(sizes[since > 0])
 
 
 def _gap(sizes: Floats) -> float | None:

@@ -204,9 +204,7 @@ def proposed_rules(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
     """Yield the rules that arrays propose. Beside the usual flags, only columns named as markers count."""
     taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags))}
     for name, (_, spec, _) in arrays.fields.items():
-        if name in taken or given_role(name, arrays.given):
-            continue
-        if signal_of(name, arrays.given) == "timeout":
+        if name in taken or given_role(name, arrays.given) or signal_of(name) == "timeout":
             continue
         has_a_say = by_flags == "none" or hints_in(name) & {"episode", "clock"}
         if is_table(arrays, name):
@@ -226,13 +224,8 @@ def is_table(arrays: FlatArrays, name: str) -> bool:
     spec, named = arrays.fields[name].spec, speaks_of_episodes(name)
     short = name not in arrays.per_step or (named and spec.shape[0] < arrays.steps)
     shaped = is_column(spec) or (named and is_table_of_bounds(spec))
-    return (
-        short
-        and shaped
-        and spec.dtype.kind != "b"
-        and name not in BUFFER_SIZES
-        and 0 < spec.shape[0] <= _LONGEST_TABLE
-    )
+    holds_rows = spec.dtype.kind != "b" and name not in BUFFER_SIZES
+    return short and shaped and holds_rows and 0 < spec.shape[0] <= _LONGEST_TABLE
 
 
 def _are_whole(values: NDArray[Any]) -> bool:
@@ -282,16 +275,13 @@ def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
         if times[0] == 0 and {*times[1:][times[1:] <= times[:-1]].tolist()} == {0}:
             yield Split(f"restarts:{name}", True)
             return
-    if not _are_whole(arrays.column(name, 64)):  # Most columns of floats end here.
+    # The first rows rule out most columns of floats.
+    if not _are_whole(arrays.column(name, 64)) or not _are_whole(values := arrays.column(name)):
         return
-    values, hints = arrays.column(name), hints_in(name)
-    if not _are_whole(values):
-        return
-    values = values.astype(np.int8 if values.dtype.kind == "b" else np.int64)
+    values, hints = values.astype(np.int8 if values.dtype.kind == "b" else np.int64), hints_in(name)
     if name == "step_type" or _counts_steps(values):
-        yield Split(
-            f"restarts:{name}", name == "step_type" or ("clock" in hints and speaks_of_episodes(name))
-        )
+        is_a_clock = "clock" in hints and speaks_of_episodes(name)
+        yield Split(f"restarts:{name}", is_a_clock or name == "step_type")
     elif names_episodes(name) and (values.max() > 1 or _are_ids(values)):
         yield from _from_ids(name, values)
     elif set(np.unique(values).tolist()) == {0, 1}:
@@ -312,9 +302,8 @@ def _counts_steps(values: NDArray[Any]) -> bool:
     """Return whether the values count up from 0 or 1, again and again."""
     first, changes = values[0], np.diff(values)
     restarts = (values[1:] == first) & ((changes < 0) | (first == 0))
-    return bool(
-        first in (0, 1) and values.max() > first + 1 and restarts.any() and np.all(restarts | (changes == 1))
-    )
+    counts_up = first in (0, 1) and values.max() > first + 1 and np.all(restarts | (changes == 1))
+    return bool(counts_up and restarts.any())
 
 
 def _are_ids(values: NDArray[Any]) -> bool:
@@ -329,11 +318,12 @@ def _counts_episodes(values: NDArray[Any], in_any_order: bool) -> bool:
 
 
 def _from_flags(arrays: FlatArrays, name: str, is_set: NDArray[np.bool_]) -> Iterator[Split]:
-    hints, steps = hints_in(name), arrays.steps
-    closes = bool(arrays.store.read(arrays.fields[name], steps - 1, steps).any())
+    hints, closes = hints_in(name), is_set[-1]
     if "negation" in hints or "mask" in hints:
-        if hints & {"terminal", "negation"} or (_stand_alone(~is_set) and not closes):
-            yield Split(f"zeros:{name}", "mask" not in hints)
+        # `not_done` is named as a marker, and `not_grasping` is not.
+        named = "mask" not in hints and not hints.isdisjoint(("terminal", "timeout", "end"))
+        if named or "terminal" in hints or (_stand_alone(~is_set) and not closes):
+            yield Split(f"zeros:{name}", named)
     elif _is_named_as_an_end(arrays, name):
         # Terminations and truncations end episodes together.
         yield Split("+".join(other for other in arrays.fields if _is_named_as_an_end(arrays, other)), True)

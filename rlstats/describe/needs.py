@@ -36,14 +36,18 @@ class Chunk(NamedTuple):
     """Those that are data, as a table."""
 
 
-def lost_chunk(dataset: Dataset, field: Field, numbers: list[int], chosen: Ints | None) -> str | None:
-    """Say where data is missing, if it is. `numbers` are the field's arrays that lack chunks."""
+def about_lost_chunks(
+    dataset: Dataset, field: Field, lacking: dict[int, int], chosen: Ints | None
+) -> Question | None:
+    """Say where data is missing, if it is. `lacking` has the numbers of the arrays that lack chunks."""
     if field.role == "flag" or field.dtype.kind not in "iuf" or isinstance(field.arrays[0].address, Stacked):
         return None
-    wanted = _wanted_rows(dataset, field, chosen)
+    if all(source.said.about(field.name, "absent_chunks") == "fill" for source in dataset.sources):
+        return None
+    wanted = _wanted_rows(dataset, field, chosen if field.per_step else None)
     absent: dict[tuple[int, ...], Chunk] = {}
-    bands = {number: _absent_bands(dataset, field, number) for number in numbers}
-    for number in numbers:
+    bands = {number: _absent_bands(dataset, field, number) for number in sorted(lacking)}
+    for number in bands:
         for chunk in _chunks(dataset, field, number, sorted(bands[number])):
             rows, spans = chunk.box[0], wanted.get(number, [])
             is_wanted = any(span.start < rows.stop and rows.start < span.stop for span in spans)
@@ -63,11 +67,13 @@ def lost_chunk(dataset: Dataset, field: Field, numbers: list[int], chosen: Ints 
     for columns, chunk in absent.items():
         if is_vital or columns in is_stored - has_fill:
             source = dataset.sources[dataset.part_sources[field.parts[chunk.number]]]
-            return (
+            doubt = (
                 f"{field.arrays[chunk.number].path or field.name} of {source.location} lacks chunks, first "
                 f"at row {chunk.box[0].start:,}. They would read as {chunk.rows[0, 0]:g}, which no stored "
-                "row holds"
+                "row holds, so data seems to be lost. Copy the dataset again, or leave the episodes out with "
+                "--exclude-episodes, unless those rows really have that value"
             )
+            return Question(doubt, [{(field.name, "absent_chunks"): "fill"}])
     return None
 
 
@@ -180,17 +186,3 @@ def absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> dict[s
                 job.team.poll()
     shares = job.team.all_gather(own)
     return {name: {i: n for share in shares for i, n in share[name].items() if n} for name in own}
-
-
-def about_lost_chunks(
-    dataset: Dataset, field: Field, absent: dict[int, int], chosen: Ints | None
-) -> Question | None:
-    if not absent or all(s.said.about(field.name, "absent_chunks") == "fill" for s in dataset.sources):
-        return None
-    if cause := lost_chunk(dataset, field, sorted(absent), chosen if field.per_step else None):
-        doubt = (
-            f"{cause}, so data seems to be lost. Copy the dataset again, or leave the episodes out with "
-            "--exclude-episodes, unless those rows really have that value"
-        )
-        return Question(doubt, [{(field.name, "absent_chunks"): "fill"}])
-    return None

@@ -14,7 +14,14 @@ from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import CORE_ROLES
 from rlstats.datasets.description import Fact, Question
 from rlstats.datasets.views import Cropped, is_blank
-from rlstats.describe.conventions import BUFFER_POINTERS, BUFFER_SIZES, GivenRoles, likely_role, role_by_name
+from rlstats.describe.conventions import (
+    BUFFER_POINTERS,
+    BUFFER_SIZES,
+    GivenRoles,
+    likely_role,
+    role_by_name,
+    signal_of,
+)
 from rlstats.describe.evidence import block_rows, remembered, table
 from rlstats.describe.like_files import judged
 from rlstats.describe.markers import FlatArrays
@@ -74,10 +81,10 @@ def without_tail(
     # Other arrays may have been made with ones, as masks and priorities are.
     telling = [array for name, array in usable.items() if likely_role(name, given) in CORE_ROLES]
     readable = sorted(telling or usable.values(), key=lambda array: array.spec.nbytes)
-    verdict: Fact | Question = NO_PADDING
+    verdict: Fact | Question = Fact(stated) if stated else NO_PADDING
     rows = arrays.steps
     if stated:
-        rows, verdict = _stated_rows(arrays, fields, readable, stated), Fact(stated)
+        rows = _stated_rows(arrays, fields, readable, stated)
     elif readable:
         with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
             rows, verdict = _shown_rows(arrays, readable)
@@ -99,16 +106,16 @@ def _is_readable(array: Array) -> bool:
 
 def last_step(fields: Mapping[str, Array]) -> Run | None:
     """Return the last row of the rewards, or else of the actions. Reading it settles most files."""
-    names = _first_to_ask(tuple(fields))
-    array = fields[names[0]] if names else None
-    is_telling = array and _is_readable(array) and array.spec.shape[0] > 1
-    return (array, array.spec.shape[0] - 1, array.spec.shape[0]) if array and is_telling else None
+    for name in _first_to_ask(tuple(fields))[:1]:
+        if _is_readable(array := fields[name]) and (rows := array.spec.shape[0]) > 1:
+            return array, rows - 1, rows
+    return None
 
 
 def _ends_with_a_step(store: Store, fields: Mapping[str, Array]) -> bool:
     with contextlib.suppress(RlstatsError):
         if run := last_step(fields):
-            return judged(store, run, lambda row: bool(abs(row.astype(np.float64)).max() > 0))
+            return judged(store, run, lambda row: not is_blank(row.ravel()))
     return False
 
 
@@ -122,18 +129,38 @@ def _first_to_ask(names: tuple[str, ...]) -> list[str]:
 def _stated_rows(
     arrays: FlatArrays, fields: Mapping[str, Array], readable: Sequence[Array], rule: str
 ) -> int:
-    if rule.partition(":")[0] in BY_VALUES:
-        return _filled_rows(arrays, readable, rule)
-    if rule == "leading":
+    kind, steps = rule.partition(":")[0], arrays.steps
+    if kind in BY_VALUES:
+        return _with_flagged_row(arrays, _filled_rows(arrays, readable, rule))
+    if kind == "leading":
         raise RlstatsError(f"{arrays.store.location}: --padding leading is for the layout episode-axis.")
-    values = arrays.store.read_whole(named_array(arrays.store, fields, rule)).ravel()
-    rows = values.sum() if rule.startswith("lengths:") else before_filler(values == 0)
-    if not 0 < rows <= arrays.steps:
+    values = np.atleast_1d(arrays.store.read_whole(named_array(arrays.store, fields, rule)))
+    is_set = values.reshape(len(values), -1) != 0
+    if kind == "after":  # The flag may stay set throughout the padding.
+        rises = np.flatnonzero(np.diff(is_set.any(axis=1), prepend=0) > 0)
+        return int(rises[-1]) + 1 if len(rises) else steps
+    rows = values.sum() if kind == "lengths" else before_filler(~is_set.any(axis=1))
+    if not 0 < rows <= steps or (kind == "mask" and not is_set[:rows].all()):
         raise RlstatsError(
-            f"{arrays.store.location}: --padding {rule} gives {rows} of its {arrays.steps:,} rows. Name "
-            "another rule."
+            f"{arrays.store.location}: --padding {rule} does not give one run of steps at the start of its "
+            f"{steps:,} rows. Name another rule."
         )
     return int(rows)
+
+
+def _end_marks(arrays: FlatArrays, first: int) -> list[bool]:
+    """Return whether an end flag is set in each row from `first` on."""
+    marks = np.zeros(arrays.steps - first, bool)
+    for name, array in arrays.fields.items():
+        is_a_flag = signal_of(name, arrays.given) in ("terminal", "timeout", "done", "last")
+        if is_a_flag and _is_readable(array) and arrays.lengths[name] == arrays.steps:
+            marks |= ~is_blank(table(arrays.store, array, first, arrays.steps))
+    return list(marks)
+
+
+def _with_flagged_row(arrays: FlatArrays, filled: int) -> int:
+    """Count in the first row that looks like padding, if its flag is the one that ends the episode."""
+    return filled + (0 < filled < arrays.steps and _end_marks(arrays, filled - 1)[:3] == [False, True, False])
 
 
 def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> int:
@@ -151,9 +178,8 @@ def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> in
             spare, height = array.spec.shape[0] - steps, block_rows(array.spec)
             for top in reversed(range(filled // height * height, array.spec.shape[0], height)):
                 first = max(top - 1, 0)
-                if (
-                    kept := first + int(before_filler(is_filler(table(store, array, first, top + height))))
-                ) > top:
+                kept = first + int(before_filler(is_filler(table(store, array, first, top + height))))
+                if kept > top:
                     filled = max(filled, kept - spare)
                     break
         return np.array([float(filled)])
@@ -169,8 +195,8 @@ def _shown_rows(arrays: FlatArrays, readable: Sequence[Array]) -> tuple[int, Fac
         if name.lstrip("_") in (*BUFFER_SIZES, *BUFFER_POINTERS)
         if type(value := store.read_whole(array).item()) is int and 0 < value < steps
     }
-    states = [a for name, a in arrays.fields.items() if likely_role(name, arrays.given) == "observation"]
-    states = [array for array in states if any(array is other for other in readable)]
+    observed = [a for name, a in arrays.fields.items() if likely_role(name, arrays.given) == "observation"]
+    states = [array for array in readable if any(array is other for other in observed)]
     if not counters and not states:
         return steps, NO_PADDING
     filled = _filled_rows(arrays, readable, "zeros")
@@ -184,13 +210,20 @@ def _shown_rows(arrays: FlatArrays, readable: Sequence[Array]) -> tuple[int, Fac
     if filled in (0, steps) or not states:
         return steps, NO_PADDING
     tail = f"the last {steps - filled:,} of {steps:,} rows are all 0 or NaN"
-    state = max(states, key=lambda array: array.spec.nbytes)
+    state = states[-1]
     tops = range(0, filled, block_rows(state.spec))
     blank = np.concatenate([is_blank(table(store, state, top, min(top + tops.step, filled))) for top in tops])
+    doubt = f"{tail}, as in a buffer that was never filled, but "
     if not blank.any() and (state.spec.dtype.kind == "f" or steps - filled > 1):
-        return filled, Fact("zeros", f"{tail}, and no observation before them is", True)
-    longest_run = int(np.diff(np.flatnonzero(np.r_[True, ~blank, True])).max()) - 1
-    if steps - filled <= max(2 * longest_run, 1):
-        return steps, Fact("none", "blank rows occur among the steps too")
-    doubt = f"{tail}, as in a buffer that was never filled, but some observations before them are too"
+        marks, has_nan = _end_marks(arrays, filled - 1), np.isnan(table(store, state, steps - 1, steps)).any()
+        # One row of zeros may well be a step, and so may rows that lead up to the episode's flag.
+        if marks[0] or has_nan or (len(marks) > 2 and marks[-2:] != [False, True]):
+            because = f"{tail}, and no observation before them is"
+            return _with_flagged_row(arrays, filled), Fact("zeros", because, True)
+        doubt += "they may as well be how the episode ends"
+    else:
+        longest_run = int(np.diff(np.flatnonzero(np.r_[True, ~blank, True])).max()) - 1
+        if steps - filled <= max(2 * longest_run, 1):
+            return steps, Fact("none", "blank rows occur among the steps too")
+        doubt += "some observations before them are too"
     return steps, Question(doubt, [{"padding": "zeros"}, {"padding": "none"}], spoils_rows=True)

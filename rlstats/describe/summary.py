@@ -29,7 +29,7 @@ _WORDING = {
     ("terminations", "none"): "No step terminates",
     "time_limit": "A step that ends at the time limit ({}) does not terminate",
     ("time_limit", "none"): "None of the terminations is a time limit",
-    ("offset", 1): "{field} is stored one row late",
+    ("offset", "1"): "{field} is stored one row late",
     "channel_order": "The colours of {field} are in the order {}",
     "fps": "There are {} steps a second",
 }
@@ -70,8 +70,7 @@ def _endings(dataset: Dataset) -> Facts:
 def in_words(key: Key, fact: Fact) -> str | None:
     """Return a sentence without its full stop, or None for a fact that the table of fields shows."""
     name = name_of(key)
-    is_simple = isinstance(fact.answer, str | int)
-    wording = (is_simple and _WORDING.get((name, fact.answer))) or _WORDING.get(name)
+    wording = _WORDING.get((name, str(fact.answer))) or _WORDING.get(name)
     because = f"since {fact.because}" if fact.because else "as stated"
     return f"{wording.format(fact.answer, field=key[0])}, {because}" if wording else None
 
@@ -80,18 +79,9 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in dataset.fields.values():
         if field.problem and (field.kind == "other" or field.optional) and not field.is_uneven_metadata:
             log.warning("passed over %s", field.problem)
-        elif (
-            field.kind == "other"
-            and field.per_step
-            and field.dtype.kind in "cVO"
-            and field.arrays[0].spec.content == "values"
-        ):
-            log.warning(
-                "passed over %s of %s: its type, %s, is not one of plain numbers",
-                field.name,
-                dataset.name,
-                field.dtype,
-            )
+        elif field.per_step and field.dtype.kind in "cVO" and field.arrays[0].spec.content == "values":
+            cause = f"its type, {field.dtype}, is not one of plain numbers"
+            log.warning("passed over %s of %s: %s", field.name, dataset.name, cause)
     warn_about_storage(dataset, fields)
     for field in fields:
         if field.per_step and dataset.has_episodes:
@@ -99,10 +89,8 @@ def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     tell_how_it_is_read(dataset)
     seen: dict[object, object] = {}
     for source in dataset.sources:
-        earlier = seen.setdefault(
-            source.fingerprint.digest if source.fingerprint else source.location, source.location
-        )
-        if earlier != source.location:
+        content = source.fingerprint.digest if source.fingerprint else source.location
+        if (earlier := seen.setdefault(content, source.location)) != source.location:
             log.warning("%s looks like a copy of %s; both are counted", source.location, earlier)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import FINAL_OBSERVATION, Description, Fact, Question
-from rlstats.datasets.steps import NONE, Terminations, fields_in
+from rlstats.datasets.steps import NONE, Terminations, fields_in, is_scalar
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import parse_rule
 from rlstats.describe.conventions import BOOTSTRAP_MASKS, FLAGS, hinted_signal, hints_in, is_ogbench
@@ -93,7 +93,7 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
 
 def _values_of(dataset: Dataset, field: Field) -> set[float]:
     """Return the distinct values of a field with one number a step, and none for any other field."""
-    if not field.per_step or field.kind != "numeric" or math.prod(field.row_shape) != 1 or field.problem:
+    if not field.per_step or not is_scalar(field) or field.problem:
         return set()
     stream = Stream(dataset, field)
     return {*np.unique(stream.read(0, stream.rows)).tolist()}
@@ -102,22 +102,17 @@ def _values_of(dataset: Dataset, field: Field) -> set[float]:
 def _is_a_bootstrap_mask(dataset: Dataset, field: Field) -> bool:
     """Return whether a mask marks terminations, and not which rows are real or which actions are allowed."""
     padding, has_flags = dataset.answer("padding"), any(other.signal for other in dataset.fields.values())
-    is_of_padding = padding == f"mask:{field.name}" or (
-        padding not in (None, "none") and field.name == "mask"
-    )
-    values = (
-        _values_of(dataset, field) if has_flags and dataset.with_role("reward") and not is_of_padding else ()
-    )
-    return bool(values) and {*values} <= {0, 1} and (field.name == "masks" or 0 in values)
+    is_of_padding = padding not in (None, "none") if field.name == "mask" else padding == "mask:masks"
+    if is_of_padding or not has_flags or not dataset.with_role("reward"):
+        return False
+    values = _values_of(dataset, field)
+    return values in ({0}, {0, 1}) or (values == {1} and field.name == "masks")
 
 
 def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) -> Fact | Question:
     table, stated = dataset.episodes, said.answers.get("time_limit")
-    if (
-        isinstance(stated, int)
-        and dataset.has_episodes
-        and (longest := table.length[episodes].max()) > stated
-    ):
+    longest = int(table.length[episodes].max())
+    if isinstance(stated, int) and dataset.has_episodes and longest > stated:
         raise RlstatsError(
             f"{dataset.name} has an episode of {longest:,} steps, which a time limit of {stated:,} would "
             "have ended. Correct the time limit, or cut the episodes there with --episode-ends "
@@ -130,19 +125,17 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
     timeouts = [flag.name for flag in _signalling(dataset, "timeout") if flag.per_step and flag not in flags]
     if "done" in signals and timeouts:
         return Fact(timeouts[0], f"a done with {timeouts[0]} set is no termination")
-    # Many scripts store their `done` under the name `terminals`, or its opposite as `not_done`.
-    may_be_done = signals & {"done", "alive"} or {flag.name.lower() for flag in flags} & {
-        "terminals",
-        "terminal",
-    }
+    # Many scripts store their `done` under the name `terminals`, or its opposite as `not_done` or `masks`.
+    is_terminals = any(flag.name.lower() in ("terminals", "terminal") for flag in flags)
+    ends_every_episode = rule.startswith("zeros:") and rule == dataset.answer("episode_ends")
+    may_be_done = signals & {"done", "alive"} or is_terminals or ends_every_episode
     if not may_be_done or not dataset.has_steps or dataset.layout.holds_only_steps:
         return Fact(NONE, "this flag is not used for time limits")
     episodes = episodes[table.length[episodes] > 0]
     lengths, reader = table.length[episodes], Terminations(dataset, episodes, rule, NONE)
-    longest = int(lengths.max(initial=0))
     at_longest = episodes[lengths == longest]
     shorter = lengths[(lengths < longest) & table.finished[episodes]]
-    if not len(episodes) or not reader.among(at_longest).at_last_steps().all():
+    if not longest or not reader.among(at_longest).at_last_steps().all():
         return Fact(NONE, "some of the longest episodes end without that flag")
     count, is_round = len(at_longest), longest % _ROUND_STEPS == 0
     if timeouts:
@@ -170,13 +163,9 @@ def _chance_of_a_pile(count: int, gaps: Ints) -> float:
     `gaps` say by how many steps each of the other episodes is shorter.
     """
     widths, within = np.unique(gaps, return_counts=True)
-    others, rest = count - 1, np.cumsum(within).tolist()
     logs = [
-        math.lgamma(others + n + 1)
-        - math.lgamma(others + 1)
-        - math.lgamma(n + 1)
-        - others * math.log(width + 1)
-        for width, n in zip(widths.tolist(), rest, strict=True)
+        math.lgamma(count + n) - math.lgamma(count) - math.lgamma(n + 1) - (count - 1) * math.log(width + 1)
+        for width, n in zip(widths.tolist(), np.cumsum(within).tolist(), strict=True)
     ]
     # An episode or two just below the limit say little of how lengths are spread.
     return math.exp(min(0.0, float(np.median(logs))))

@@ -9,6 +9,7 @@ import pytest
 import rlstats
 from builders import make_episodes, write_act, write_hdf5
 from rlstats import RlstatsError
+from servers import WebServer
 from support import rlstats_here
 
 ROWS = np.arange(120)
@@ -113,6 +114,7 @@ def test_an_edit_by_hand_counts_as_stated():
         (lambda d: d.update(time_limit=-3), "time_limit"),
         (lambda d: d.update(time_limit="stpo"), "time_limit"),
         (lambda d: d.update(padding=True), "padding"),
+        (lambda d: d.update(terminations=""), "terminations"),
         (lambda d: d.update(layout="flatt"), "layout"),
         (lambda d: d.update(episode_ends="stpo"), "episode_ends"),
         (lambda d: d.update(episode_ends="every:x"), "episode_ends"),
@@ -234,3 +236,96 @@ def test_a_command_prints_each_answer_on_a_line_that_runs(tmp_path):
     program, *answer = shlex.split(asked.stderr.splitlines()[-1])
     assert (program, answer[-1]) == ("rlstats", "--save")
     assert rlstats_here(*answer).returncode == rlstats_here(*fit).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [
+        ({"time_limit": 0}, "--time-limit takes"),
+        ({"fps": 0}, "--fps"),
+        ({"padding": "value:"}, "--padding takes"),
+        ({"offsets": ["leader"]}, "--offset takes FIELD=VALUE, not 'leader'"),
+        ({"offsets": ["leader=2"]}, "--offset takes 0 or 1"),
+        ({"column_names": {"leader": ["a", "a"]}}, "--column-names takes"),
+        ({"column_names": {"leader": ["a", ""]}}, "--column-names takes"),
+    ],
+)
+def test_a_wrong_answer_is_named_by_its_option(said, message):
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.inspect(recording(), **said)
+
+
+def test_answers_may_be_empty_or_of_numpys_types():
+    said = {
+        "layout": "",
+        "time_limit": np.int64(1),
+        "fps": 0.5,
+        "column_names": {"leader": np.array(["a", "b"])},
+    }
+    found = rlstats.inspect(recording(), episode_ends="every:1", **said).description
+    assert (found["time_limit"], found["fps"], found["fields"]["leader"]["columns"]) == (1, 0.5, ["a", "b"])
+
+
+def test_an_answer_goes_into_the_file_that_was_named():
+    write_hdf5("d.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
+    rlstats.inspect("d.h5", output="kept.json", fps=30)
+    (question,) = rlstats.inspect("d.h5", description="kept.json").questions
+    rlstats_here(*shlex.split(question.commands[0])[1:])
+    found = rlstats.inspect("d.h5", description="kept.json")
+    assert (found.episodes, found.description["fps"], rlstats.inspect("d.h5").episodes) == (1, 30, 0)
+
+
+def test_datasets_that_are_saved_together_each_keep_their_own_answers():
+    save(recording("a.h5"), "every:10")
+    save(recording("b.h5", score=noise(120)), "every:60")
+    assert rlstats.inspect(["a.h5", "b.h5"], fps=5, save=True).saved == (
+        "a.h5.rlstats.json",
+        "b.h5.rlstats.json",
+    )
+    found = [rlstats.inspect(name) for name in ("a.h5", "b.h5")]
+    assert [(one.episodes, one.description["fps"]) for one in found] == [(12, 5), (2, 5)]
+
+
+def test_within_a_dataset_force_replaces_a_description_and_nothing_else(tmp_path):
+    (tmp_path / "all").mkdir()
+    recording("all/d.h5")
+    for rule in ("every:10", "every:20"):
+        rlstats.inspect("all", output="all/kept.json", episode_ends=rule, force=True)
+    assert rlstats.inspect("all", description="all/kept.json").episodes == 6
+    (tmp_path / "all/notes.json").write_text("{}")
+    with pytest.raises(RlstatsError, match=r"notes\.json"):
+        rlstats.inspect("all", output="all/notes.json", force=True)
+    assert (tmp_path / "all/notes.json").read_text() == "{}"
+
+
+def test_data_in_memory_has_no_place_beside_it_to_save_in():
+    with pytest.raises(RlstatsError, match="-o FILE"):
+        rlstats.inspect(rollouts([9]), save=True)
+
+
+def test_on_a_web_server_only_a_real_description_counts(tmp_path):
+    write_hdf5("d.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
+    (tmp_path / "d.h5.rlstats.json").write_text("<html>Not found</html>")
+    with WebServer(tmp_path) as server:
+        (question,) = rlstats.inspect(f"{server.url}/d.h5").questions
+        assert question.commands[0].endswith("--description d.h5.rlstats.json to each command.")
+        (tmp_path / "d.h5.rlstats.json").unlink()
+        rlstats.inspect("d.h5", episode_ends="every:3", save=True)
+        assert rlstats.inspect(f"{server.url}/d.h5").episodes == 3
+
+
+def test_one_whose_field_is_gone_is_refused():
+    rlstats.inspect(recording(score=noise(120)), save=True)
+    with pytest.raises(RlstatsError, match=r"fields\.score\.shape is \[\], but the data has no such field"):
+        rlstats.inspect(recording())
+
+
+@pytest.mark.parametrize(("saved", "times"), [(None, 0), ({}, 0), ({"fps": 30}, 1)])
+def test_an_error_names_the_description_only_if_that_states_something(saved, times):
+    write_hdf5("d.h5", {"obs": noise(9, 3), "dones": np.ones(9)})
+    if saved is not None:
+        rlstats.inspect("d.h5", save=True, **saved)
+    write_hdf5("d.h5", {"obs": noise(9, 3), "dones": np.full(9, np.nan)})
+    with pytest.raises(RlstatsError, match="NaN") as error:
+        rlstats.inspect("d.h5")
+    assert str(error.value).count("is read as") == str(error.value).count("d.h5.rlstats.json") == times

@@ -284,3 +284,48 @@ def test_a_discrete_state_that_stays_at_its_goal_is_asked_about():
     states = np.minimum(np.arange(12) + np.arange(30)[:, None] % 5, 11)
     with pytest.raises(RlstatsError, match="padding='none'"):
         rlstats.fit({"states": states, "actions": states, "rewards": noise(30, 12)})
+
+
+def with_unwritten(path, arrays, name, rows, chunks):
+    """Write an HDF5 file in which these rows of one array lie in chunks that are absent."""
+    with h5py.File(write_hdf5(path, {key: own for key, own in arrays.items() if key != name}), "r+") as file:
+        array = file.create_dataset(name, arrays[name].shape, arrays[name].dtype, chunks=chunks)
+        for row in set(range(len(array))) - {*rows}:
+            array[row] = arrays[name][row]
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "rows", "is_lost"),
+    [
+        ("obs", noise(12, 2), range(4, 8), True),
+        ("obs", noise(12, 2) * (np.arange(12) != 9)[:, None], range(4, 8), False),
+        ("obs", noise(12, 2) * [0, 1], range(4, 8), True),
+        ("obs", noise(12, 2), range(12), True),
+        ("obs", np.ones((12, 2), "i4"), range(4, 8), True),
+        ("obs", np.ones((12, 2), "i4"), range(12), False),
+        ("force", noise(12, 2), range(12), False),
+        ("contact", np.ones((12, 2), bool), range(4, 8), False),
+        ("success", np.ones((12, 3)), range(4, 8), False),
+    ],
+)
+def test_absent_chunks_are_lost_if_no_stored_row_is_like_them(tmp_path, name, values, rows, is_lost):
+    arrays = {"actions": noise(12, 2), "dones": np.arange(12) % 4 == 3, name: values}
+    path = with_unwritten(tmp_path / "x.h5", arrays, name, rows, (4, values.shape[1]))
+    if is_lost:
+        with pytest.raises(RlstatsError, match=f"first at row {rows[0]}. They would read as 0"):
+            rlstats.fit(path, keys=name, episodes=[0, 1])
+    if not is_lost or len(rows) < 12:
+        chosen = [0, 2] if is_lost else [0, 1]
+        assert rlstats.fit(path, keys=name, episodes=chosen)[name].rows == 8
+
+
+@pytest.mark.parametrize(("layout", "sound"), [("episode-axis", [0, 1, 4, 5]), ("environment-axis", None)])
+def test_a_lost_chunk_of_two_axes_concerns_the_episodes_that_lie_in_it(tmp_path, layout, sound):
+    arrays = {"obs": noise(6, 5, 3), "actions": noise(6, 5, 2)}
+    path = with_unwritten(tmp_path / "x.h5", arrays, "obs", [2, 3], (2, 5, 3))
+    for episode in (2, 3):
+        with pytest.raises(RlstatsError, match="first at row 2"):
+            rlstats.fit(path, layout=layout, episodes=episode)
+    if sound:
+        assert rlstats.fit(path, layout=layout, episodes=sound)["obs"].rows == 20

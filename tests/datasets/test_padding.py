@@ -5,6 +5,7 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
+from rlstats.tuning import TUNING
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 LENGTHS = [30, 30, 12, 30, 19, 7, 30, 28]
@@ -63,3 +64,94 @@ def test_interleaved_episodes_are_not_cut_at_their_flags():
     arrays = FLAT | {"dones": np.concatenate(DONES), "episode_id": np.repeat(np.arange(8), LENGTHS)}
     with pytest.raises(rlstats.RlstatsError, match="shuffled"):
         len(rlstats.open({name: values[order] for name, values in arrays.items()}))
+
+
+def buffer(blank, flagged=(), dtype=float, **more):
+    """Twelve rows, of which those in `blank` are 0."""
+    rows = np.where(np.isin(np.arange(12), blank), 0, np.arange(1, 13)).astype(dtype)
+    arrays = {"obs": np.c_[rows, -rows], "actions": rows, "rewards": rows}
+    return arrays | {"dones": np.isin(np.arange(12), flagged)} | more
+
+
+def with_nan(arrays):
+    return arrays | {"obs": np.where(arrays["obs"], arrays["obs"], np.nan)}
+
+
+TAIL = [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "padding", "rows"),
+    [
+        (buffer(TAIL), None, 8),
+        (buffer([10, 11], dtype=int), None, 10),
+        (buffer([11], dtype=int), None, 12),
+        (buffer(range(12)), None, 12),
+        (buffer([11], [10]), None, 11),
+        (with_nan(buffer([11])), None, 11),
+        # The true last step may be all 0.
+        (buffer([11]), None, "asks"),
+        (buffer([11], [5, 11]), None, "asks"),
+        (buffer([10, 11], [11]), None, "asks"),
+        (buffer([11], [11]), "none", 12),
+        (buffer([11], [11]), "zeros", 11),
+        (buffer(TAIL, [8]), None, 9),
+        (buffer(TAIL, [8]), "zeros", 9),
+        (buffer(TAIL, [7, 8]), None, 8),
+        (buffer(TAIL, TAIL), None, 8),
+        # Blank rows among the steps explain a tail of up to twice their run.
+        (buffer([3, 10, 11]), None, 12),
+        (buffer([3, 9, 10, 11]), None, "asks"),
+        (buffer([3, 4, *TAIL]), None, 12),
+        (buffer([3, *TAIL], size=8), None, 8),
+        (buffer(TAIL, _size=9), None, 9),
+        (buffer(TAIL, size=7), None, 8),
+        (buffer(TAIL, size=9.0), None, 8),
+        (buffer(TAIL, size=12, ptr=12), None, 8),
+        (buffer([], size=1, ptr=1), None, 1),
+        (buffer([], size=0, ptr=0), None, 12),
+        (buffer([], size=5, ptr=6), None, 12),
+        (buffer([], pos=5, idx=5), None, 12),
+        (buffer(TAIL, priorities=np.ones(12)), None, 8),
+        ({"actions": buffer(TAIL)["actions"]}, None, 12),
+        ({"actions": buffer(TAIL)["actions"], "size": 8}, None, 8),
+        ({"actions": buffer(TAIL)["actions"], "size": 7}, None, 12),
+        (buffer([], n=[3, 4]), "lengths:n", 7),
+        (buffer([], n=12), "lengths:n", 12),
+        (buffer([], n=13), "lengths:n", "its 12 rows"),
+        (buffer([], n=0), "lengths:n", "its 12 rows"),
+        (buffer([], n=np.arange(12) < 1), "mask:n", 1),
+        (buffer([], n=np.tile(np.arange(12)[:, None] < 3, 2)), "mask:n", 3),
+        (buffer([], n=np.arange(12) > 2), "mask:n", "one run of steps"),
+        (buffer([], [2, 6]), "after:dones", 7),
+        (buffer([], range(6, 12)), "after:dones", 7),
+        (buffer([]), "after:dones", 12),
+        (buffer([]), "after:done", "no field of numbers. Did you mean dones"),
+        (buffer([], n=np.array(["a"] * 12)), "mask:n", "no field of numbers"),
+        (buffer([]), "leading", "episode-axis"),
+        ({"actions": np.c_[[1, 2, 3, 3, 3], [4, 5, 6, 6, 6]]}, "repeats", 3),
+        ({"actions": np.c_[[1, 2, 7, -1, -1], [1, 5, 7, -1, -1]]}, "value:-1", 3),
+        ({"actions": np.c_[[1, 2, 7, -1, -1], [1, 5, 7, -1, -1]]}, "constant", 2),
+    ],
+)
+def test_the_rows_of_a_buffer_that_hold_steps(arrays, padding, rows, monkeypatch):
+    monkeypatch.setattr(TUNING, "evidence_block_bytes", 48)
+    key = next(iter(arrays))
+    options = {"keys": key, "description": {"padding": padding}, "nonfinite": "skip"}
+    if isinstance(rows, int):
+        assert rlstats.fit(arrays, **options)[key].rows == rows
+    else:
+        with pytest.raises(
+            rlstats.RlstatsError, match=rows.replace("asks", "padding='zeros'.*\n.*padding='none'")
+        ):
+            rlstats.fit(arrays, **options)
+
+
+@pytest.mark.parametrize("name", ["run{}/", "data/demo_{}/"])
+def test_a_group_whose_last_step_is_all_zero_is_not_cut_unasked(name):
+    groups = [buffer([]), buffer([11], [11]), buffer([])]
+    arrays = {name.format(n) + key: values for n, own in enumerate(groups) for key, values in own.items()}
+    for work in (rlstats.fit, rlstats.Loader, lambda source: rlstats.open(source)[1]["obs"]):
+        with pytest.raises(rlstats.RlstatsError, match="padding='none'"):
+            work(arrays)
+    assert rlstats.fit(rlstats.open(arrays, padding="none"))["obs"].rows == 36

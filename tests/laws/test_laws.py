@@ -78,6 +78,13 @@ def case(request, tmp_path, cache_home, monkeypatch):
     return Case(request.param, tmp_path)
 
 
+def in_one_round(number):
+    """Try a slow law on each convention once, unless the seeds are chosen. Laws differ in their rounds."""
+    count = len(CONVENTIONS)
+    seeds = SEEDS if "RLSTATS_LAW_SEEDS" in os.environ else SEEDS[number * count : (number + 1) * count]
+    return pytest.mark.parametrize("case", seeds, indirect=True)
+
+
 def assert_statistics(found, values):
     for name, expected in model.statistics(values).items():
         np.testing.assert_allclose(
@@ -105,6 +112,7 @@ def test_fit_equals_the_model(case):
         assert_statistics(episodes["discounted_return"], model.running_returns(case.episodes, GAMMA))
 
 
+@in_one_round(0)
 def test_groups_and_chunks_equal_the_model(case):
     chosen, action = case.some_episodes(), case.fields["actions"]
     options = {"keys": action, "episodes": chosen, "group_by": "episode", "horizon": 3}
@@ -140,6 +148,7 @@ def test_the_episodes_that_open_gives_are_the_model(case):
             np.testing.assert_array_equal(own[stored].reshape(expected.shape), expected)
 
 
+@in_one_round(1)
 def test_nothing_changes_with_format_keys_workers_or_shards(case):
     other, key = case.stored_as(case.random.choice(FORMATS[:-1]), "second"), case.fields["observations"]
     shards = [case.answered(lambda s, n=n: case.fit(s, keys=key, shard=(n, 2)), other) for n in (0, 1)]
@@ -148,6 +157,7 @@ def test_nothing_changes_with_format_keys_workers_or_shards(case):
         assert_statistics(stats[key], case.stored_rows("observations"))
 
 
+@in_one_round(2)
 def test_a_copy_reads_alike_and_its_inverse_restores(case):
     told, copy, back = case.told(), case.folder / "copy", case.folder / "back"
     names = ["observations", "actions"][: 1 + (case.episodes[0]["actions"].dtype.kind == "f")]
@@ -161,6 +171,7 @@ def test_a_copy_reads_alike_and_its_inverse_restores(case):
             np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
 
 
+@in_one_round(0)
 def test_an_index_draws_the_steps_of_the_model(case):
     rewards = model.rows(case.episodes, "rewards", False)
     by_reward = "rewards" in case.fields and not case.drawn.has_nan and np.ptp(rewards) > 0
@@ -175,6 +186,7 @@ def test_an_index_draws_the_steps_of_the_model(case):
     np.testing.assert_array_equal(batch[case.fields["actions"]], actions[batch["rows"]])
 
 
+@in_one_round(1)
 def test_a_loader_restored_at_any_step_goes_on_alike(case):
     def loader():
         return rlstats.Loader(case.told(), 16, case.fields["actions"], seed=3)
@@ -194,6 +206,7 @@ def test_check_finds_no_fault_but_the_nan_that_was_planted(case):
     assert (report.episodes, report.steps) == (len(case.episodes), sum(map(model.steps, case.episodes)))
 
 
+@in_one_round(2)
 def test_a_saved_description_serves_without_a_question(case):
     rlstats.inspect(case.path, save=True, **case.drawn.truth)
     keys = ["observations", "actions"]

@@ -1,0 +1,313 @@
+"""What each episode's last row is and whether it terminates, by the tables of docs/reference/descriptions.md.
+
+An expected list holds the answers that a question offers.
+"""
+
+import numpy as np
+import pytest
+
+import rlstats
+from builders import write_hdf5
+from rlstats.datasets.description import Description, Fact
+from rlstats.describe import alignment
+from rlstats.describe.opening import open_dataset
+from rlstats.describe.summary import all_facts
+from rlstats.storage.memory import in_memory, is_data
+
+pytestmark = pytest.mark.usefixtures("cache_home")
+NAN = np.nan
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+def facts_of(source, **said):
+    with open_dataset(
+        in_memory(source) if is_data(source) else source, said=Description.of(**said)
+    ) as dataset:
+        return all_facts(dataset)
+
+
+def recording(count=6, marks="", **fields):
+    """Episodes of 8 rows. Each field is given as its first, its inner and its last values, or as None."""
+    t, ids = np.tile(np.arange(8), count), np.repeat(np.arange(count), 8)
+    known = {"is_first": t == 0, "is_last": t == 7, "timeouts": t == 7, "step_type": (t > 0) + t // 7}
+    known |= {"frame_index": t, "episode_index": ids}
+    arrays = {"obs": noise(len(t), 3), "episode": ids} | {name: known[name] for name in marks.split()}
+    for name, own in ({"action": (1.0, 2, 3), "reward": (4.0, 5, 6)} | fields).items():
+        arrays |= {name: np.array(own)[known["step_type"]]} if own else {}
+    return arrays
+
+
+def reading(source, **said):
+    """Return `step`, or the offsets of the actions and of the rewards as two digits."""
+
+    def in_short(answers):
+        offsets = (answers.get((name, "offset"), 0) for name in ("action", "reward"))
+        return "step" if answers["last_row"] == "step" else "".join(map(str, offsets))
+
+    facts = facts_of(source, **said)
+    if isinstance(facts["last_row"], Fact):
+        return in_short({key: fact[0] for key, fact in facts.items()})
+    return list(map(in_short, facts["last_row"].choices))
+
+
+STOPS, RESTS, NEVER = (1.0, 2, 0), (0.0, 2, 3), (0.0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "step"),
+        ({"action": STOPS, "reward": STOPS}, "00"),
+        ({"action": STOPS, "reward": NEVER}, "00"),
+        ({"action": STOPS, "reward": None}, ["00", "step"]),
+        ({"action": STOPS, "reward": None, "marks": "is_first"}, "00"),
+        ({"action": (1, 2, NAN), "reward": None}, "00"),
+        ({"action": STOPS}, ["01", "step"]),
+        ({"action": STOPS, "marks": "is_first"}, "01"),
+        ({"action": (1, 0, NAN)}, "01"),
+        ({"action": (1.0, 0, 0), "reward": STOPS}, "step"),
+        ({"action": (1, 2, 0), "reward": STOPS}, "step"),
+        ({"action": NEVER, "reward": NEVER}, "step"),
+        ({"action": (1.0, 0, 0), "reward": STOPS, "marks": "is_first"}, "00"),
+        ({"action": (1.0, 0, 0), "reward": (0.0, 1, 0), "marks": "is_first"}, "00"),
+        ({"action": (1.0, 0, 0), "reward": (0.0, 0, 1), "marks": "is_first"}, ["01", "step"]),
+        ({"action": NEVER, "reward": NEVER, "marks": "is_first"}, ["00", "step", "11"]),
+        ({"action": RESTS, "reward": RESTS}, "11"),
+        ({"action": RESTS}, "step"),
+        ({"action": (NAN, 2, 3)}, "11"),
+        ({"action": (0.0, 2, 0), "reward": RESTS}, "11"),
+        ({"action": RESTS, "reward": None}, ["step", "10"]),
+        ({"action": RESTS, "reward": None, "marks": "is_first"}, "10"),
+        ({"action": RESTS, "reward": (0.0, 0, 1)}, ["step", "11", "01"]),
+        ({"action": RESTS, "reward": NEVER, "marks": "is_first"}, "11"),
+        ({"reward": (NAN, 5, 6)}, "01"),
+        ({"reward": (4, 5, NAN)}, "00"),
+        ({"reward": STOPS}, "step"),
+        ({"reward": STOPS, "marks": "is_first"}, "step"),
+        ({"reward": STOPS, "marks": "is_last"}, "00"),
+        ({"reward": NEVER, "marks": "is_last"}, "step"),
+        ({"reward": None, "marks": "is_last"}, "step"),
+        ({"action": None, "marks": "is_last"}, "step"),
+        ({"action": None, "reward": NEVER, "marks": "is_last"}, "00"),
+        ({"action": None, "reward": None, "marks": "step_type"}, "00"),
+        ({"reward": RESTS}, "step"),
+        ({"reward": RESTS, "marks": "is_first"}, "01"),
+        ({"reward": (0.0, 0, 1), "marks": "is_first"}, "step"),
+        ({"reward": (0.0, 0, 1), "marks": "step_type"}, "01"),
+        ({"marks": "step_type"}, "step"),
+        # A whole number that is 0 in none of n neighbouring rows is so in n edges once in (n + 1)^n times.
+        ({"count": 5, "action": (1, 2, 0), "reward": None, "marks": "is_first"}, ["00", "step"]),
+        ({"count": 6, "action": (1, 2, 0), "reward": None, "marks": "is_first"}, "00"),
+        ({"count": 5, "action": (1, 2, 0), "marks": "is_first"}, ["01", "step"]),
+        ({"count": 6, "action": (1, 2, 0), "marks": "is_first"}, "01"),
+        ({"count": 3, "action": (0, 2, 3), "reward": (0, 2, 3), "marks": "is_first"}, ["11", "step", "01"]),
+        ({"count": 4, "action": (0, 2, 3), "reward": (0, 2, 3), "marks": "is_first"}, "11"),
+        ({"count": 2, "action": STOPS, "reward": STOPS, "marks": "timeouts"}, "step"),
+        ({"count": 3, "action": STOPS, "reward": STOPS, "marks": "timeouts"}, "00"),
+        ({"action": (1, 2, NAN), "marks": "timeouts"}, "step"),
+        ({"action": STOPS, "reward": STOPS, "marks": "is_last frame_index episode_index"}, "step"),
+    ],
+)
+def test_blank_rows_count_only_where_chance_does_not_explain_them(options, expected):
+    assert reading(recording(**options)) == expected
+
+
+@pytest.mark.parametrize("row", [0, 40])
+def test_one_episode_with_a_real_first_action_refutes_that_actions_are_late(row):
+    arrays = recording(action=RESTS, reward=RESTS)
+    arrays["action"][row] = 1
+    assert reading(arrays) == "step"
+
+
+def test_an_unfinished_episode_has_no_last_row_to_be_blank():
+    arrays = recording(action=STOPS, reward=STOPS, marks="is_last")
+    del arrays["episode"]
+    assert reading({name: values[:-3] for name, values in arrays.items()}) == "00"
+
+
+@pytest.mark.parametrize(
+    ("blank", "said", "actions", "rewards"),
+    [
+        (False, {"last_row": "final-observation"}, slice(7), slice(7)),
+        (False, {"episode_ends": "before-last"}, slice(7), slice(7)),
+        (False, {"offsets": {"reward": 1}}, slice(7), slice(1, 8)),
+        (False, {"offsets": {"action": 1}}, slice(1, 8), slice(7)),
+        (False, {"offsets": {"action": 0}}, slice(8), slice(8)),
+        (True, {"last_row": "step"}, slice(8), slice(8)),
+        (True, {"last_row": "final-observation"}, slice(1, 8), slice(1, 8)),
+        (True, {"offsets": {"action": 1}}, slice(1, 8), slice(1, 8)),
+        (True, {"offsets": {"reward": 1}}, slice(1, 8), slice(1, 8)),
+        (True, {"last_row": "final-observation", "offsets": {"reward": 0}}, slice(7), slice(7)),
+        (True, {"last_row": "final-observation", "offsets": {"action": 0}}, slice(7), slice(7)),
+    ],
+)
+def test_the_values_fill_in_the_offsets_that_are_not_stated_unless_they_contradict_it(
+    blank, said, actions, rewards
+):
+    arrays = recording(**dict.fromkeys(["action", "reward"] * blank, RESTS))
+    episode = rlstats.open(arrays, **said)[2]
+    assert episode["action"].tolist() == arrays["action"][actions].tolist()
+    assert episode["reward"].tolist() == arrays["reward"][rewards].tolist()
+    assert np.array_equal(episode["obs"], arrays["obs"][16:24])
+
+
+@pytest.mark.parametrize(
+    "said", [{"last_row": "step", "offsets": {"reward": 1}}, {"offsets": {"reward": 1, "gains": 1}}]
+)
+def test_a_field_without_a_spare_row_cannot_be_late(said):
+    with pytest.raises(rlstats.RlstatsError, match=f"{[*said['offsets']][-1]} cannot be stored one row late"):
+        rlstats.open(recording() | {"gains": noise(2)}, **said)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ([0, 1, 2, 3], [1, 2, 3]),
+        ([1, 2, 3, NAN], [1, 2, 3]),
+        ([0, 0, 0, 0], [0, 0, 0]),
+        ([0, 1, 2, 0], None),
+        ([1, 2, 3, 4], None),
+    ],
+)
+def test_of_one_reward_too_many_the_blank_one_is_left_out_or_else_it_is_asked(stored, expected):
+    episodes = [{"obs": noise(4, 3), "actions": noise(3, 2), "rewards": np.array(stored, float)}] * 3
+    if expected:
+        assert rlstats.open(episodes)[1]["rewards"].tolist() == expected
+        return
+    with pytest.raises(rlstats.RlstatsError, match=r"(?s)offsets=\{'rewards': 1\}.*offsets=\{'rewards': 0\}"):
+        rlstats.fit(episodes)
+    assert rlstats.fit(episodes, keys="actions")["actions"].rows == 9
+    for offset in (0, 1):
+        assert (
+            rlstats.open(episodes, offsets={"rewards": offset})[1]["rewards"].tolist() == stored[offset:][:3]
+        )
+
+
+def test_an_open_last_row_stops_work_on_actions_but_not_on_observations():
+    arrays = recording(action=STOPS)
+    assert rlstats.fit(arrays, keys="obs")["obs"].rows == 48
+    with pytest.raises(rlstats.RlstatsError, match="last_row='step'"):
+        rlstats.fit(arrays, keys=["obs", "action"])
+
+
+def test_blank_rows_are_counted_once_for_many_episodes(tmp_path, monkeypatch):
+    path = write_hdf5(tmp_path / "x.h5", recording(200, action=RESTS, reward=RESTS))
+    assert reading(path) == "11"
+    with monkeypatch.context() as patch:
+        patch.setattr(alignment.BlankRows, "_count", None)
+        assert reading(path) == "11"
+    assert reading(path, episode_ends="every:12") == "step"
+
+
+def ending(lengths, **fields):
+    """Each field is made from which rows end an episode, and which lie in one of the longest."""
+    ids = np.repeat(np.arange(len(lengths)), lengths)
+    last, longest = np.diff(ids, append=-1) != 0, np.equal(lengths, max(lengths))[ids]
+    arrays = {"obs": noise(len(ids), 3), "actions": noise(len(ids), 2), "rewards": noise(len(ids))}
+    return arrays | {name: make(last, longest) for name, make in fields.items() if make}
+
+
+def always(last, longest):
+    return last
+
+
+def early(last, longest):
+    return last & ~longest
+
+
+def late(last, longest):
+    return last & longest
+
+
+def not_early(last, longest):
+    return 1.0 - (last & ~longest)
+
+
+def not_last(last, longest):
+    return 1.0 - last
+
+
+def ids(last, longest):
+    return np.cumsum(last) - last
+
+
+PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "fields", "terminations", "limit"),
+    [
+        (PILE, {"dones": always}, "dones", 30),
+        (PILE, {"terminal": always}, "terminal", 30),
+        (PILE, {"not_done": not_last}, "zeros:not_done", 30),
+        (PILE, {"episode": ids, "dones": early}, "dones", "none"),
+        (PILE, {"terminated": always}, "terminated", "none"),
+        (PILE, {"not_last": not_last}, "zeros:not_last", 30),
+        (FEW, {"dones": always}, "dones", [30, "none"]),
+        ([30, 9, 14], {"dones": always}, "dones", "none"),
+        ([50, 9, 14], {"dones": always}, "dones", [50, "none"]),
+        ([30], {"dones": always}, "dones", [30, "none"]),
+        (FEW, {"terminals": always}, "terminals", "none"),
+        (ROUND, {"terminals": always}, "terminals", [50, "none"]),
+        (ROUND[1:], {"terminals": always}, "terminals", "none"),
+        # Beside one episode that is 9 steps shorter, n share the longest length n times in 10^(n - 1).
+        ([30] * 5 + [21], {"terminals": always}, "terminals", "none"),
+        ([30] * 6 + [21], {"terminals": always}, "terminals", 30),
+        ([30] * 6 + [22], {"terminals": always}, "terminals", "none"),
+        (FEW, {"dones": always, "timeouts": late}, "dones", "timeouts"),
+        (FEW, {"terminals": always, "timeouts": late}, "terminals", "timeouts"),
+        (FEW[1:], {"terminals": always, "timeouts": late}, "terminals", "none"),
+        (FEW, {"terminals": always, "timeouts": early}, "terminals", "none"),
+        (FEW, {"terminals": early, "timeouts": late}, "terminals", "none"),
+        (FEW, {"dones": always, "terminated": early}, "terminated", "none"),
+        (FEW, {"dones_float": always, "masks": not_early}, "zeros:masks", "none"),
+        (FEW, {"dones_float": always, "mask": not_early}, "zeros:mask", "none"),
+        (FEW, {"terminals": always, "masks": lambda last, _: last * 0 + 1}, "zeros:masks", "none"),
+        (FEW, {"terminals": always, "mask": lambda last, _: last * 0 + 1}, "terminals", "none"),
+        (FEW, {"terminals": always, "masks": lambda last, _: last * 2}, "terminals", "none"),
+        (FEW, {"terminals": always, "masks": lambda last, _: np.c_[last, ~last]}, "terminals", "none"),
+        (FEW, {"terminals": always, "masks": lambda *_: [1, 0]}, "terminals", "none"),
+        (FEW, {"episode": ids, "masks": lambda _, longest: longest}, "none", None),
+        (FEW, {"episode": ids, "discounts": not_early}, "zeros:discounts", "none"),
+        (FEW, {"episode": ids, "discounts": lambda last, _: last * 0}, "none", None),
+        (FEW, {"episode": ids, "discounts": lambda *_: 0.99}, "none", None),
+        (FEW, {"episode": ids, "is_done": early}, ["is_done", "none"], None),
+        (FEW, {"episode": ids, "is_not_done": not_early}, ["zeros:is_not_done", "none"], None),
+        (FEW, {"episode": ids, "is_done": lambda last, _: last * 2}, "none", None),
+        (FEW, {"episode": ids, "log_done": early, "time_out": late}, "none", None),
+    ],
+)
+def test_which_steps_terminate_and_which_only_run_out_of_time(lengths, fields, terminations, limit):
+    def answer(key):
+        fact = facts.get(key)
+        return fact and (fact.answer if isinstance(fact, Fact) else [choice[key] for choice in fact.choices])
+
+    facts = facts_of(ending(lengths, **fields))
+    assert (answer("terminations"), answer("time_limit")) == (terminations, limit)
+
+
+def test_masks_mark_no_terminations_without_rewards_or_against_a_stated_flag():
+    arrays = ending(FEW, terminals=always, masks=not_early)
+    assert facts_of(arrays, roles={"terminals": "terminal"})["terminations"].answer == "terminals"
+    del arrays["rewards"]
+    assert facts_of(arrays)["terminations"].answer == "terminals"
+
+
+@pytest.mark.parametrize(("name", "padding"), [("masks", "mask:masks"), ("mask", "lengths:n")])
+def test_a_mask_of_padding_marks_no_terminations(name, padding):
+    arrays = ending(FEW, terminals=always) | {name: np.arange(83) < 69, "n": 70}
+    assert facts_of(arrays, padding=padding)["terminations"].answer == "terminals"
+
+
+def test_stating_that_a_flag_terminates_settles_a_round_length():
+    assert facts_of(ending(ROUND, terminals=always), terminations="terminals")["time_limit"].answer == "none"
+
+
+def test_a_time_limit_shorter_than_an_episode_is_refused():
+    assert facts_of(ending(FEW, dones=always), time_limit=30)["time_limit"].answer == 30
+    assert rlstats.inspect(ending(FEW), time_limit=29).episodes == 0
+    with pytest.raises(rlstats.RlstatsError, match=r"of 30 steps.*every:29"):
+        rlstats.inspect(ending(FEW, dones=always), time_limit=29)

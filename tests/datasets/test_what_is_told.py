@@ -1,0 +1,132 @@
+"""What `inspect` and the warnings say agrees with what is done, and metadata is taken only where it fits."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from builders import make_episodes, write_hdf5, write_robomimic
+from rlstats.datasets.description import Description
+from rlstats.describe import purposes
+from rlstats.describe.opening import open_dataset
+from rlstats.storage.memory import in_memory
+
+pytestmark = pytest.mark.usefixtures("cache_home")
+LAST = np.arange(12) % 4 == 3
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+STEPS = {"obs": noise(12, 3), "actions": noise(12, 2), "dones": LAST}
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {},
+        {"keys": "obs"},
+        {"keys": "actions"},
+        {"keys": "*o*s"},
+        {"keys": ["obs", "actions"], "exclude": "next_obs"},
+        {"keys": ["next_obs", "actions"], "exclude": "obs"},
+    ],
+    ids=str,
+)
+def test_inspect_names_the_fields_that_fit_and_apply_take(choice, tmp_path):
+    arrays = STEPS | {
+        "next_obs": np.roll(STEPS["obs"], -1, 0),
+        "notes": np.array([b"a"] * 12),
+        "dones": LAST * 1.0,
+    }
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    fields = rlstats.inspect(path, **choice).fields
+    assert {name for name, field in fields.items() if field.fit} == {*rlstats.fit(path, **choice)}
+    applied = rlstats.apply(
+        path, rlstats.fit(path, keys=["obs", "actions", "dones"]), tmp_path / "y.h5", **choice
+    )
+    assert {name for name, field in fields.items() if field.apply} == {*applied.fields}
+
+
+@pytest.mark.parametrize(("odd", "more"), [(0, None), (3, ""), (4, ", and 1 more")])
+def test_a_warning_names_up_to_three_episodes_whose_field_has_other_rows(odd, more, caplog):
+    episodes = [{"actions": noise(5, 2), "obs": noise(5 - (n < odd), 3)} for n in range(9)]
+    rlstats.fit(episodes)
+    assert caplog.text.count("has 4 rows, not 5") == min(odd, 3)
+    assert (f"not 5{more}. " in caplog.text) if odd else not caplog.text
+
+
+def test_only_a_field_of_steps_is_warned_of_for_its_type(tmp_path, caplog):
+    odd = {
+        "spectrum": noise(12) * 1j,
+        "filter": noise(2) * 1j,
+        "notes": np.array(["a"] * 12, h5py.string_dtype()),
+    }
+    rlstats.fit(write_hdf5(tmp_path / "x.h5", STEPS | odd))
+    assert [name for name in odd if f"passed over {name}" in caplog.text] == ["spectrum"]
+
+
+def test_damaged_flags_leave_the_terminations_out_of_a_description():
+    found = rlstats.inspect(
+        STEPS | {"rewards": noise(12), "dones": LAST[1:]}, layout="flat", episode_ends="every:4"
+    )
+    assert found.episodes == 3 and "terminations" not in found.description
+
+
+@pytest.mark.parametrize(
+    ("stored", "rate"), [(20, 20), (0.5, 0.5), (0, None), (np.inf, None), ("fast", None)]
+)
+def test_robomimics_rate_counts_if_it_is_a_positive_number(tmp_path, stored, rate):
+    path = write_robomimic(tmp_path / "x.h5", make_episodes([3]))
+    with h5py.File(path, "r+") as file:
+        file["data"].attrs["env_args"] = json.dumps({"env_kwargs": {"control_freq": stored}})
+    assert rlstats.inspect(path).description.get("fps") == rate
+
+
+@pytest.mark.parametrize(
+    ("extras", "text"),
+    [
+        ({"operator": "ann", "task": 3, "prompt": np.array("lift")}, "lift"),
+        ({"problem_info": json.dumps({"language_instruction": '"pour"'})}, "pour"),
+        ({"ep_meta": "{", "task": np.array(["a", "b"])}, ""),
+    ],
+)
+def test_the_instruction_among_an_episodes_extras(extras, text):
+    assert purposes.instruction_in(extras) == text
+
+
+def test_only_one_text_a_step_is_an_instruction_and_only_numbers_are_a_discount():
+    texts = {
+        "instruction": np.full((12, 2), "a"),
+        "prompt": np.arange(12.5, 0.5, -1),
+        "task": np.full(12, "a"),
+    }
+    arrays = STEPS | texts | {"discount": np.full(12, "a"), "discounts": np.ones(12), "language_task": ["a"]}
+    with open_dataset(in_memory(arrays)) as dataset:
+        assert purposes.instruction_field(dataset).name == "task"
+        assert [name for name, field in dataset.fields.items() if purposes.is_a_discount(field)] == [
+            "discounts"
+        ]
+
+
+@pytest.mark.parametrize(
+    ("more", "said", "always", "flags"),
+    [
+        ({"n": [4, 8]}, {"episode_ends": "lengths:n"}, {"n"}, {"dones"}),
+        ({"n": 8}, {"padding": "lengths:n"}, {"n"}, {"dones"}),
+        (
+            {"x": LAST, "step_type": np.arange(12) % 4},
+            {"episode_ends": "x"},
+            set(),
+            {"dones", "x", "step_type"},
+        ),
+        ({"episode_lengths": [6, 6]}, {}, set(), {"dones"}),
+    ],
+)
+def test_the_fields_that_another_arrangement_would_make_false(more, said, always, flags):
+    with open_dataset(in_memory(STEPS | more), said=Description.of(**said)) as dataset:
+        assert purposes.structural_fields(dataset, with_flags=False) == always
+        assert purposes.structural_fields(dataset, with_flags=True) == always | flags
