@@ -158,6 +158,8 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     others = limits if len(timed_out) else "jump" if arrays.pairs else "none"
     goal = _goal_flags(arrays, rule, others) if limits != rule else None
     staying = None if isinstance(goal, Fact) else _staying_flags(arrays, rule)
+    if isinstance(goal, Question) and isinstance(staying, Question):  # Both offer `rule` last.
+        return goal._replace(choices=[*goal.choices[:-1], *staying.choices])
     if corrected := staying if isinstance(staying, Fact) else goal or staying:
         return corrected
     if _keep_a_limit(ends, timed_out):

@@ -170,8 +170,9 @@ def _save(
         is_alone = len(dataset.arguments) == 1
         said = next((source.said for source in dataset.sources if source.argument == number), dataset.said)
         outputs.append((str(saved.file_beside(argument)), document if is_alone else saved.stated_alone(said)))
+    inputs = [*dataset.arguments, *dataset.input_paths()]
     guards = [
-        GuardedOutput(path, dataset.input_paths(), force or Path(path).resolve() in read, _is_a_description)
+        GuardedOutput(path, inputs, force or Path(path).resolve() in read, _is_a_description)
         for path, _ in outputs
     ]
     for guard in guards:

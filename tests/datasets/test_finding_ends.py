@@ -105,6 +105,9 @@ OPEN = ["none"]
         (GLIDES, {"t": T + 2}, OPEN),
         (GLIDES, {"t": 2 * T}, OPEN),
         (GLIDES, {"t": ROWS}, OPEN),
+        (GLIDES, {"t": T[:50]}, OPEN),
+        (GLIDES, {"episode": IDS[:, None] + [0.5, 1]}, OPEN),
+        (LEAPS, {"x": T, "points": noise(500, 9)}, "restarts:x"),
         (GLIDES, {"t": ROWS % 3}, "restarts:t"),
         (GLIDES, {"t": ROWS % 2 + 1}, OPEN),
         (GLIDES, {"t": np.r_[0, T[:-1]]}, "restarts:t"),
@@ -244,6 +247,20 @@ def test_flags_between_evenly_spaced_timeouts_end_nothing_unless_the_state_leaps
         verdict(arrays | {"timeouts": ROWS[:steps] % 6 == 5, "terminals": at(*goals, steps=steps)})
         == expected
     )
+
+
+@pytest.mark.parametrize(("first", "expected"), [(5, "timeouts"), (4, "terminals+timeouts")])
+def test_timeouts_are_evenly_spaced_even_if_one_episode_is_a_step_short(first, expected):
+    arrays = BOARD | {"timeouts": at(*range(first - 1, 60, 6)), "terminals": at(7, 19)}
+    assert verdict(arrays) == expected
+
+
+@pytest.mark.parametrize(("leap", "is_settled"), [(0, True), (3, True), (4, False)])
+def test_a_flag_that_stays_set_is_asked_about_if_the_state_moves_half_as_far_as_at_a_reset(leap, is_settled):
+    # Each reset moves every column by 7.
+    states = GLIDES["obs"] + (7 * IDS + leap * (ROWS > 17))[:, None]
+    found = verdict(GLIDES | {"obs": states, "dones": LENGTHS[IDS] - 5 <= T})
+    assert (found == "clears:dones") if is_settled else (found[-3:] == ["none", "clears:dones", "dones"])
 
 
 def transitions(lengths, is_rough=True):

@@ -122,6 +122,23 @@ def test_one_episode_with_a_real_first_action_refutes_that_actions_are_late(row)
     assert reading(arrays) == "step"
 
 
+@pytest.mark.parametrize(
+    ("lengths", "more", "expected"),
+    [
+        ([8, 8], "", "00"),
+        ([8, 9], "", "step"),
+        ([8], "", "step"),
+        ([8, 9], "qpos", "00"),
+        ([8, 8], "x", "step"),
+    ],
+)
+def test_ogbench_is_known_by_its_arrays_with_qpos_or_equal_lengths(lengths, more, expected):
+    arrays = {name: noise(sum(lengths), 3) for name in f"observations actions {more}".split()}
+    assert (
+        reading(arrays | {"terminals": np.isin(np.arange(sum(lengths)) + 1, np.cumsum(lengths))}) == expected
+    )
+
+
 def test_an_unfinished_episode_has_no_last_row_to_be_blank():
     arrays = recording(action=STOPS, reward=STOPS, marks="is_last")
     del arrays["episode"]

@@ -69,10 +69,11 @@ def test_only_a_field_of_steps_is_warned_of_for_its_type(tmp_path, caplog):
     assert [name for name in odd if f"passed over {name}" in caplog.text] == ["spectrum"]
 
 
-def test_damaged_flags_leave_the_terminations_out_of_a_description():
-    found = rlstats.inspect(
-        STEPS | {"rewards": noise(12), "dones": LAST[1:]}, layout="flat", episode_ends="every:4"
-    )
+def test_damaged_flags_leave_the_terminations_out_of_a_description(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", STEPS, fletcher32=True)
+    with h5py.File(path, "r+") as file:
+        file["dones"].id.write_direct_chunk((0,), b"\1" * 16)
+    found = rlstats.inspect(path, episode_ends="every:4")
     assert found.episodes == 3 and "terminations" not in found.description
 
 
