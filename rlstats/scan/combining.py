@@ -21,7 +21,7 @@ from rlstats.scan.sums import too_large
 from rlstats.stats.distribution import RANK_ERROR, merge_distributions
 from rlstats.stats.field import STATISTICS, FieldStats
 from rlstats.stats.moments import sum_of
-from rlstats.stats.naming import Names, agree, matched_names, numbered_alike
+from rlstats.stats.naming import Names, matched_names, numbered_alike
 from rlstats.stats.weighted import in_succession, mixed, shares_of
 
 _SAME_OPTIONS = "Fit them with the same options."
@@ -31,16 +31,18 @@ Section = dict[str, FieldStats]
 def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> Stats:
     """Return the statistics of all the parts' data together. No part may be an unmerged shard."""
     first = parts[0]
-    if len(parts) == 1:
+    if len(parts) == 1 and not weights:
         return first
     for part in parts:
         _check_options(first, part, weights)
-    names = _poolable(parts) if first.selection.get("group_by") == "dataset" else list(first)
-    for other in parts[1:]:
-        _check_alike(first, other, names)
-        if first.selection.get("group_by") != "dataset":
-            _check_same_fields(first, other)
+    by_dataset = first.selection.get("group_by") == "dataset"
+    names = _poolable(parts) if by_dataset else list(first)
+    _check_alike(parts, names)
+    if not by_dataset:
+        _check_same_fields(parts)
     refuse_overlap(parts)
+    if len({part.label for part in parts}) < len(parts):  # From here on, labels tell the parts apart.
+        parts = [replace(part, label=f"{part.label} (input {i + 1})") for i, part in enumerate(parts)]
     parts = _with_columns_matched(_with_tasks_matched(parts), names)
     selection = _common([part.selection for part in parts])
     if "keep_steps" not in selection and any("keep_steps" in part.selection for part in parts):
@@ -55,7 +57,7 @@ def combine(parts: Sequence[Stats], weights: Sequence[float] | None = None) -> S
 
 def _column_names(parts: Sequence[Stats], name: str) -> Names:
     datasets = {part.label: part.sources[0].path if part.sources else "DATASET" for part in parts}
-    return matched_names(name, {part.label: part[name].names for part in parts}, datasets)
+    return matched_names(name, {part.label: part[name].names for part in parts if name in part}, datasets)
 
 
 def _with_columns_matched(parts: Sequence[Stats], names: Sequence[str]) -> list[Stats]:
@@ -98,20 +100,19 @@ def _pooled_group(groups: Sequence[Stats]) -> Stats:
     """Pool each field over the groups that have it. One may be too short for any chunk, or hold only NaN."""
     if len(groups) == 1:
         return groups[0]
-    fields: Section = {}
-    for name in dict.fromkeys(name for group in groups for name in group):
-        holders = [group for group in groups if name in group]
-        for other in holders[1:]:
-            _check_alike(holders[0], other, [name])
-        fields |= _fields(_with_columns_matched(holders, [name]), [name], None)
-    return Stats(fields, _episodes(groups, None))
+    names = list(dict.fromkeys(name for group in groups for name in group))
+    _check_alike(groups, names)
+    return Stats(_fields(_with_columns_matched(groups, names), names, None), _episodes(groups, None))
 
 
 def _fields(parts: Sequence[Stats], names: Sequence[str], weights: Sequence[float] | None) -> Section:
-    return {
-        name: replace(pool([part[name] for part in parts], weights), names=_column_names(parts, name))
-        for name in names
-    }
+    """Pool each field over the parts that have it. Those share the weights of the others."""
+    fields = {}
+    for name in names:
+        shares = weights and [weight for part, weight in zip(parts, weights, strict=True) if name in part]
+        pooled = pool([part[name] for part in parts if name in part], shares)
+        fields[name] = replace(pooled, names=_column_names(parts, name))
+    return fields
 
 
 def _episodes(parts: Sequence[Stats], weights: Sequence[float] | None) -> Section:
@@ -122,17 +123,18 @@ def _episodes(parts: Sequence[Stats], weights: Sequence[float] | None) -> Sectio
 
 
 def _poolable(parts: Sequence[Stats]) -> list[str]:
-    """Return the fields that all parts have alike. Where datasets are groups, the others stay in those."""
+    """Return the fields that are alike in all datasets that have them. The others stay in the groups."""
     names = dict.fromkeys(name for part in parts for name in part)
-    alike = [
-        name
-        for name in names
-        if all(name in part and part[name].shape == parts[0][name].shape for part in parts)
-        and agree({part.label: part[name].names for part in parts})
-    ]
+    unlike = {name for part in parts for group in part.groups.values() for name in group if name not in part}
+    # With other keys, a dataset may well have a field that its statistics lack.
+    same_keys = not any(differences(p.selection, parts[0].selection, ("keys", "exclude")) for p in parts)
+    held = {name: [part[name] for part in parts if name in part] for name in names}
+    for name, fields in held.items():
+        shapes, columns = {(f.shape, f.row_shape) for f in fields}, {f.names for f in fields if f.names}
+        if len(shapes) > 1 or len(columns) > 1 or not (same_keys or len(fields) == len(parts)):
+            unlike.add(name)
     # Actions are no more alike than the states that they are relative to.
-    unlike = {*names} - {*alike}
-    alike = [name for name in alike if (parts[0][name].derivation or {}).get("state") not in unlike]
+    alike = [name for name in names if not unlike & {name, (held[name][0].derivation or {}).get("state")}]
     if apart := [name for name in names if name not in alike]:
         log.info("%s: not alike in all datasets, and so kept for each group alone", some(apart))
     return alike
@@ -153,9 +155,8 @@ def _groups(parts: Sequence[Stats]) -> dict[str, Stats]:
         )
     if shared and parts[0].selection.get("group_by") == "dataset":
         log.info("datasets of one name are one group: %s", some(shared))
-        for first, *others in shared.values():
-            for other in others:
-                _check_same_fields(first, other)
+        for groups in shared.values():
+            _check_same_fields(groups)
     return {name: _pooled_group(groups) for name, groups in holders.items()}
 
 
@@ -218,37 +219,38 @@ def _check_options(first: Stats, other: Stats, weights: Sequence[float] | None) 
         )
 
 
-def _check_alike(first: Stats, other: Stats, names: Sequence[str]) -> None:
-    """Refuse statistics whose fields differ from the first's, or lack something that a merge needs."""
-    both = f"{other.label} and {first.label}"
-    for name in sorted({*names} & {*other}):
-        ours, theirs = first[name], other[name]
-        if (ours.shape, ours.per) != (theirs.shape, theirs.per):
-            raise RlstatsError(
-                f"{both} differ in the shape of {name}: {theirs.shape} per {theirs.per} against "
-                f"{ours.shape} per {ours.per}. Fit both with --group-by dataset, or with --exclude {name}."
-            )
-        for part in (first, other):
-            if lacking := [statistic for statistic in STATISTICS if not part[name].has(statistic)]:
+def _check_alike(parts: Sequence[Stats], names: Sequence[str]) -> None:
+    """Refuse statistics whose fields differ from each other, or lack something that a merge needs."""
+    for name in names:
+        holders = [part for part in parts if name in part]
+        for part in holders:
+            ours, theirs, both = holders[0][name], part[name], f"{part.label} and {holders[0].label}"
+            if (ours.shape, ours.per) != (theirs.shape, theirs.per):
+                raise RlstatsError(
+                    f"{both} differ in the shape of {name}: {theirs.shape} per {theirs.per} against "
+                    f"{ours.shape} per {ours.per}. Fit both with --group-by dataset, or --exclude {name}."
+                )
+            if lacking := [statistic for statistic in STATISTICS if not theirs.has(statistic)]:
                 raise RlstatsError(
                     f"{part.label} has no {some(lacking)} for {name}, which a merge needs. Fit its data."
                 )
-            if part[name].quantiles and not part[name].distribution:
+            if theirs.quantiles and not theirs.distribution:
                 raise RlstatsError(
                     f"{part.label} has quantiles of {name} but no distribution to merge. Fit its data."
                 )
-        if (set(ours.quantiles), ours.ewma is None) != (set(theirs.quantiles), theirs.ewma is None):
-            raise RlstatsError(
-                f"{both} differ in the quantiles or moving statistics of {name}. {_SAME_OPTIONS}"
+            if (set(ours.quantiles), ours.ewma is None) != (set(theirs.quantiles), theirs.ewma is None):
+                raise RlstatsError(
+                    f"{both} differ in the quantiles or moving statistics of {name}. {_SAME_OPTIONS}"
+                )
+
+
+def _check_same_fields(parts: Sequence[Stats]) -> None:
+    for one, other in itertools.pairwise(parts):
+        if lopsided := sorted({*one} ^ {*other}):
+            raise TooFewError(
+                f"of {other.label} and {one.label}, only one has {some(lopsided)}. Fit both with the same -k "
+                "or --exclude, or fit their datasets together."
             )
-
-
-def _check_same_fields(first: Stats, other: Stats) -> None:
-    if lopsided := sorted({*first} ^ {*other}):
-        raise TooFewError(
-            f"of {other.label} and {first.label}, only one has {some(lopsided)}. Fit both with the same -k "
-            "or --exclude, or fit their datasets together."
-        )
 
 
 def pool_episodes(parts: Sequence[FieldStats], weights: Sequence[float] | None) -> FieldStats:
@@ -261,6 +263,9 @@ def pool_episodes(parts: Sequence[FieldStats], weights: Sequence[float] | None) 
 def pool(parts: Sequence[FieldStats], weights: Sequence[float] | None = None) -> FieldStats:
     """Return one field's statistics over all parts: by their true counts, or as a mixture with `weights`."""
     if weights:
+        if not any(weights):
+            name = parts[0].name
+            raise RlstatsError(f"{name} is only in datasets of weight 0. Leave it out with --exclude {name}.")
         parts, weights = list(itertools.compress(parts, weights)), [weight for weight in weights if weight]
     first, total = parts[0], sum_of(part.moments() for part in parts)
     if not np.isfinite(total.m2).all():

@@ -108,8 +108,6 @@ def _fields(
         names = recipe.get("group_names", {}).get(group)  # Only older shards have these.
         groups[group] = part(side_by_side, own, int(total.seen[number]) // size, names)
     if weights and groups:
-        if not any(weights[group] for group in groups):
-            raise RlstatsError(f"{name} is only in datasets of weight 0. Leave it out with --exclude {name}.")
         whole = replace(pool(list(groups.values()), [weights[group] for group in groups]), names=whole.names)
     yield recipe.get("group"), whole
     yield from groups.items()

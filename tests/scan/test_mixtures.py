@@ -68,9 +68,8 @@ def test_a_fit_is_exact_and_a_merge_is_within_its_bound(tmp_path, seed):
     assert_is_mixture(Stats.from_json(merged.to_json())["x"], parts, weights, exact=False)
 
 
-@pytest.mark.parametrize("room", [40])
-def test_brackets_that_are_too_full_to_keep(tmp_path, monkeypatch, room):
-    monkeypatch.setattr(mixture_quantiles, "_room", lambda job: room)
+def test_brackets_that_are_too_full_to_keep(tmp_path, monkeypatch):
+    monkeypatch.setattr(mixture_quantiles, "_room", lambda job: 40)
     random = np.random.default_rng(0)
     parts = [random.normal(size=(9000, 2)), random.normal(size=(20_000, 2)).round(3)]
     stats = rlstats.fit(written(tmp_path, parts), weights=[1, 2], quantiles=[0.1, 0.5])
@@ -106,13 +105,14 @@ def test_chunks_for_each_step_in_a_mixture_and_in_shards(tmp_path):
     assert numbers_of(rlstats.merge(shards)) == numbers_of(rlstats.fit(paths, **options))
 
 
-@pytest.mark.parametrize("weights", ["1", "1,2,3", "0,0", "-1,2", "nan,1", "inf,1", "a,b", 3])
-def test_bad_weights(tmp_path, weights):
+def test_bad_weights(tmp_path):
     paths = written(tmp_path, [[1.0], [2.0]])
-    with pytest.raises(RlstatsError, match="--weights"):
-        rlstats.fit(paths, weights=weights)
-    with pytest.raises(RlstatsError, match="--weights"):
-        rlstats.merge(map(rlstats.fit, paths), weights=weights)
+    fits = list(map(rlstats.fit, paths))
+    for weights in ("1", "1,2,3", "0,0", "-1,2", "nan,1", "inf,1", "a,b", 3):
+        with pytest.raises(RlstatsError, match="--weights"):
+            rlstats.fit(paths, weights=weights)
+        with pytest.raises(RlstatsError, match="--weights"):
+            rlstats.merge(fits, weights=weights)
 
 
 def test_a_mixture_has_no_true_count_to_merge_by(tmp_path):
@@ -131,3 +131,30 @@ def test_a_dataset_without_chosen_episodes_cannot_have_a_share(tmp_path):
     ]
     with pytest.raises(RlstatsError, match="no episode of bb is selected"):
         rlstats.fit(paths, weights=[1, 1], episodes="0:2")
+    assert rlstats.fit(paths, weights=[1, 0], episodes="0:2").episodes["length"].mean == 3.5
+
+
+def test_a_mixture_of_one_input_follows_the_rule_of_mixtures(tmp_path):
+    (path,) = written(tmp_path, [[0.0, 10]])
+    alone = rlstats.fit(path, quantiles=[0.25, 0.75])
+    assert rlstats.merge(alone)["x"].quantiles == {0.25: 2.5, 0.75: 7.5}
+    for stats in (rlstats.merge(alone, weights=[3]), rlstats.fit(path, weights=[3], quantiles=[0.25, 0.75])):
+        assert (stats["x"].quantiles, stats.selection["weights"]) == ({0.25: 0, 0.75: 10}, [1])
+
+
+def test_a_column_without_values_has_no_quantile_in_a_mixture(tmp_path):
+    paths, options = (
+        written(tmp_path, [[[1, np.nan]], [[3, np.nan]]]),
+        {"nonfinite": "skip", "quantiles": [1]},
+    )
+    merged = rlstats.merge([rlstats.fit(path, **options) for path in paths], weights=[1, 1])
+    for stats in (merged, rlstats.fit(paths, weights=[1, 1], **options)):
+        np.testing.assert_array_equal([stats["x"].mean, stats["x"].quantile(1)], [[2, np.nan], [3, np.nan]])
+
+
+def test_of_the_episodes_only_the_discounted_return_is_weighted():
+    rewards = [[[1.0], [3.0], [5.0]], [[6.0, 1.0]], [[99.0]]]
+    fits = [rlstats.fit([{"actions": np.add(r, 1), "rewards": r} for r in own], gamma=0) for own in rewards]
+    episodes = rlstats.merge(fits, weights=[1, 3, 0]).episodes
+    means = {name: field.mean for name, field in episodes.items()}
+    assert means == pytest.approx({"length": 5 / 4, "return": 4, "discounted_return": (3 + 3 * 3.5) / 4})

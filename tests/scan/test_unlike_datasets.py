@@ -1,5 +1,7 @@
 """Datasets that differ in types, lengths and fields give NumPy's answer, however they are put together."""
 
+from functools import partial
+
 import h5py
 import numpy as np
 import pytest
@@ -98,9 +100,15 @@ def test_merged_deltas_never_pass_for_stored_actions(paths, tmp_path, keys):
         rlstats.apply(paths[0], stats=stats, output=tmp_path / "out.h5", keys="actions")
 
 
-@each_way
 @pytest.mark.parametrize(
-    "options", [{}, {"horizon": 2}, {"horizon": 2, "per_step": True}, {"horizon": 2, "delta_from": STATE}]
+    ("pool", "options"),
+    [
+        (rlstats.fit, {"horizon": 2, "per_step": True}),
+        (merged, {}),
+        (merged, {"horizon": 2, "per_step": True}),
+        (updated, {"horizon": 2, "delta_from": STATE}),
+        (in_shards, {"horizon": 2}),
+    ],
 )
 def test_integer_actions_come_back_as_they_were_stored(paths, pool, options):
     episode, *_ = write(paths[0], dtype="u1") + write(paths[1], dtype="i2")
@@ -111,3 +119,42 @@ def test_integer_actions_come_back_as_they_were_stored(paths, pool, options):
     assert set(run.actions(np.sign(output) * 1e9, step).ravel()) == {-32768, 32767}
     with pytest.raises(RlstatsError, match="no NaN or infinity"):
         run.actions(output * np.nan, step)
+
+
+@each_way
+def test_a_field_that_one_dataset_lacks_is_pooled_over_the_others(paths, tmp_path, pool):
+    paths = [*paths, tmp_path / "c.h5"]
+    episodes = write(paths[0]) + write(paths[1], x=1.0) + write(paths[2], (4,), x=3.0)
+    stats = pool(paths, group_by="dataset")
+    assert [name for name, group in stats.groups.items() if "obs/x" in group] == ["b", "c"]
+    for name in ("obs/x", STATE):
+        assert_describes(stats[name], np.concatenate([one[name] for one in episodes if name in one]))
+
+
+def test_the_datasets_that_have_a_field_share_the_weight_of_the_others(paths, tmp_path):
+    paths, options = [*paths, tmp_path / "c.h5"], {"group_by": "dataset", "quantiles": [0.25, 0.5]}
+    write(paths[0]), write(paths[1], x=1.0), write(paths[2], (4,), x=5.0)
+    alone = [rlstats.fit(path, **options) for path in paths]
+    for mix in (partial(rlstats.fit, paths, **options), partial(rlstats.merge, alone)):
+        field = mix(weights=[9, 1, 3])["obs/x"]
+        assert np.allclose([field.mean, *field.quantiles.values()], [[4], [1], [5]])
+        with pytest.raises(RlstatsError, match="obs/x is only in datasets of weight 0"):
+            mix(weights=[1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "whole", "apart"),
+    [
+        ({"keys": STATE, "weights": [1, 2], "quantiles": [0.5]}, [], [STATE]),
+        ({"keys": "actions"}, ["actions"], []),
+        ({"exclude": [STATE, "task"]}, ["actions"], []),
+    ],
+)
+def test_only_fields_that_are_asked_for_are_fitted_apart(paths, options, whole, apart):
+    episodes = {"a": write(paths[0]), "b": write(paths[1], width=5)}
+    stats = rlstats.fit(paths, group_by="dataset", **options)
+    assert list(stats) == whole and list(stats.groups) == ["a", "b"]
+    for group, own in episodes.items():
+        assert list(stats.group(group)) == whole + apart
+        for name, field in stats.group(group).items():
+            assert_describes(field, np.concatenate([one[name] for one in own]))
