@@ -133,7 +133,7 @@ def chunked_fields(
     # A field that is fitted alone may be taken relative to itself, as UMI's poses are.
     others = [field for field in fields if field.name != options.delta_from] or list(fields)
     actions = [field for field in others if field.role == "action"]
-    if not actions and named and len(others) == 1:
+    if named and len(others) == 1:
         actions = others
     if not actions or (options.delta_from and len(actions) > 1):
         raise RlstatsError(

@@ -73,13 +73,13 @@ class Feed(ABC):
         """Yield the same values in any order. A value that repeats may be listed once, with its count."""
         return (CountedRows(*table) for table in self.tables(block))
 
-    @abstractmethod
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
-        """Yield the same tables, each with the groups of its rows."""
+        """Yield the same tables, each with the groups of its rows. Only a feed that is summed needs this."""
+        raise NotImplementedError
 
-    @abstractmethod
     def find_nonfinite(self, block: int) -> str | None:
-        """Return, for a message, where the block's first NaN or infinity is."""
+        """Return, for a message, where the block's first NaN or infinity is. Only a sum asks for this."""
+        raise NotImplementedError
 
 
 class RowFeed(Feed):
@@ -142,12 +142,6 @@ class GroupsFeed(Feed):
     def tables(self, block: int) -> Iterator[Table]:
         for table, runs in self._feed.grouped(block, self._grouping):
             yield from runs.split(table, self._feed.reduction.width)
-
-    def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
-        return self._feed.grouped(block, grouping)
-
-    def find_nonfinite(self, block: int) -> str | None:
-        return self._feed.find_nonfinite(block)
 
 
 def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:
@@ -291,7 +285,7 @@ class TransformFeed(Feed):
     def grouped(self, block: int, grouping: Grouping) -> Iterator[tuple[Table, Runs]]:
         if grouping.labels:
             raise RlstatsError(
-                f"{grouping.labels.stream.field.name} changes within episodes, so the rows that a "
+                f"{grouping.labels[0].stream.field.name} changes within episodes, so the rows that a "
                 "transform returns have no groups. Group by a field that is constant in each episode."
             )
         episodes = self._episodes.lead.episodes[slice(*self._episodes.cuts[block : block + 2])]

@@ -37,10 +37,8 @@ class Grouping:
     names: list[str]
     of_episode: Ints
     """The group of each episode of the dataset, or `_MIXED` if its steps are of several groups."""
-    labels: StepReader | None = None
-    """The label of each step, if some episodes have steps of several groups."""
-    values: NDArray[Any] | None = None
-    """The label of each group, ascending, if there are `labels`."""
+    labels: tuple[StepReader, NDArray[Any]] | None = None
+    """If some episodes have steps of several groups: the label of each step, and of each group, ascending."""
     tasks: Tasks | None = None
     """The texts of the groups, if they are tasks."""
 
@@ -49,17 +47,17 @@ class Grouping:
         first, last = stream.bounds.searchsorted([start + 1, stop]).tolist()
         episodes, bounds = stream.episodes[first - 1 : last], stream.bounds[first - 1 : last + 1]
         lengths, groups = np.diff(bounds.clip(start, stop)), self.of_episode[episodes]
-        if self.labels is None or self.values is None or groups.min() != _MIXED:
+        if self.labels is None or _MIXED not in groups:
             return Runs.of(groups, lengths)
-        if np.any((abs(np.diff(bounds) - self.labels.lengths[episodes]) > 1) & (groups == _MIXED)):
-            name, label = stream.field.name, self.labels.stream.field.name
+        reader, values = self.labels
+        if np.any((abs(np.diff(bounds) - reader.lengths[episodes]) > 1) & (groups == _MIXED)):
+            name, label = stream.field.name, reader.stream.field.name
             raise RlstatsError(
                 f"{stream.dataset.name}: {name} and {label} do not have a row each for every step, so its "
                 f"rows have no groups. Leave it out with --exclude {name}."
             )
         steps = np.arange(start, stop) - np.repeat(bounds[:-1], lengths)
-        ends, labels = Runs.of(self.labels.read(np.repeat(episodes, lengths), steps).ravel())
-        values = self.values
+        ends, labels = Runs.of(reader.read(np.repeat(episodes, lengths), steps).ravel())
         # Consecutive integers, which are the usual labels, need no search.
         if values.dtype.kind == "i" and int(values[-1]) - int(values[0]) == len(values) - 1:
             return Runs(ends, labels.astype(np.int64, copy=False) - int(values[0]))
@@ -186,7 +184,7 @@ def _by_field(labels: Stream, chosen: Ints | None, job: Job) -> Grouping:
     )
     values = np.unique(np.concatenate([look[0] for look in looks]))
     _refuse_too_many(len(values), field.name)
-    if values.dtype.kind == "f" and np.isnan(values).any():
+    if np.isnan(values).any():
         raise RlstatsError(f"{dataset.name}: {field.name} holds NaN, which names no group. Repair the data.")
     groups, seen = np.zeros(len(dataset.episodes), np.int64), np.zeros(len(dataset.episodes), bool)
     for _, episodes, firsts, varied in looks:
@@ -194,7 +192,7 @@ def _by_field(labels: Stream, chosen: Ints | None, job: Job) -> Grouping:
         groups[episodes] = np.where(seen[episodes] & (groups[episodes] != found), _MIXED, found)
         seen[episodes] = True
     names = [str(value) if texts is None else texts[value] for value in values]
-    return Grouping(names, groups, reader, values) if groups.min() == _MIXED else Grouping(names, groups)
+    return Grouping(names, groups, (reader, values) if _MIXED in groups else None)
 
 
 def _labels_of_block(labels: Stream, block: int) -> tuple[NDArray[Any], Ints, NDArray[Any], Flags]:

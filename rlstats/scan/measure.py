@@ -186,9 +186,8 @@ def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job
             search, name = MixtureSearch(feed, grouping, options.weights, options.quantiles, job), feed.name
             parts = [stats.groups[g].fields.get(name) if g in stats.groups else None for g in grouping.names]
             if (stored := fields[name].stored) and recipe.get("stored"):
-                fields[name] = replace(
-                    fields[name], stored=search.exact(stored, [p and p.stored for p in parts])
-                )
+                stored = search.exact(stored, [part and part.stored for part in parts])
+                fields[name] = replace(fields[name], stored=stored)
             else:
                 fields[name] = search.exact(fields[name], parts)
     return replace(stats, fields=fields)
@@ -273,10 +272,11 @@ class Scan:
                 "cannot resume: the options are not those of the run that was interrupted. Give those, or "
                 "run without --resume to start afresh."
             )
-        pairs = (pair for one in saved for pair in zip(one.sources, now.sources, strict=True))
-        is_alike = all(one.origin == now.origin and len(one.sources) == len(now.sources) for one in saved)
-        is_same_plan = is_alike and all(shard.plan == self._digest for shard in shards)
-        if is_same_plan and not any(change_between(*pair) for pair in pairs):
+        # The plan covers the number of sources and their fingerprints.
+        pairs = (pair for one in saved for pair in zip(one.sources, now.sources, strict=False))
+        is_alike = all(one.origin == now.origin for one in saved)
+        is_same_plan = all(shard.plan == self._digest for shard in shards)
+        if is_alike and is_same_plan and not any(change_between(*pair) for pair in pairs):
             return shards
         log.warning("counting everything again, since the data may have changed after the interruption")
         for path in paths:

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from rlstats.aliases import Floats, Ints
-from rlstats.errors import RlstatsError
 from rlstats.kernels.ranks import sift
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
 from rlstats.scan.groups import Grouping
+from rlstats.scan.sums import changed_between_passes
 from rlstats.stats.distribution import Ranks
 from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import as_kernel_input
@@ -149,10 +149,7 @@ class MixtureSearch:
         for key, one in open_ones.items():
             pieces = [seen.pop((part, *key), []) for part in range(self._parts)]
             if one.reached(below[:, *key]):
-                raise RlstatsError(
-                    f"{self._feed.name} gave other values on a second pass. Leave the data alone during "
-                    f"a fit."
-                )
+                raise changed_between_passes(self._feed.name)
             if key in edges:
                 _narrow(one, below[:, *key], edges[key], pieces)
             else:
@@ -178,12 +175,8 @@ class MixtureSearch:
                             below[part, table.columns] += counts
                         flat = np.append(0, ends)
                         for i in np.flatnonzero(np.diff(flat)).tolist():
-                            take(
-                                part,
-                                int(table.columns[i // levels]),
-                                i % levels,
-                                found[flat[i] : flat[i + 1]],
-                            )
+                            column, level = divmod(i, levels)
+                            take(part, int(table.columns[column]), level, found[flat[i] : flat[i + 1]])
 
         self._job.run(f"mixture of {feed.name}", feed.costs, work, bytes_each=2 * feed.bytes_each)
         return below

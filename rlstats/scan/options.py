@@ -96,10 +96,9 @@ class FitOptions:
                     0 <= q <= 1 for q in self.quantiles or ()
                 ),
                 "--ewma must be at least 0 and below 1": self.ewma is None or 0 <= self.ewma < 1,
-                "--ewma-batch must be at least 1": self.ewma_batch >= 1,
+                "--ewma-batch must be at least 1 and below 2**62": 1 <= self.ewma_batch < 2**62,
                 "--ewma-batch and --ewma-per-element need --ewma": self.ewma is not None
                 or (self.ewma_batch == 1 and not self.ewma_per_element),
-                "--ewma-batch must be below 2**62": self.ewma_batch < 2**62,
                 "--horizon and --delta-from do not go with --row-axes or a transform": not chunked
                 or (self.row_axes == 1 and not self.transform),
                 "--per-step is for each element, so it does not go with --per": not self.per_step
@@ -157,12 +156,12 @@ def _shown(value: object) -> str:
     return "unset" if value is None else "set" if value is True else str(value)[:200]
 
 
-def quantile_levels(quantiles: bool | float | Iterable[float] | None) -> list[float] | None:
-    if quantiles is None or isinstance(quantiles, bool | np.bool_):
+def quantile_levels(quantiles: Any) -> list[float] | None:
+    if isinstance(quantiles, bool | np.bool_):
         return list(DEFAULT_LEVELS) if quantiles else None
-    levels = quantiles if isinstance(quantiles, Iterable) and not isinstance(quantiles, str) else [quantiles]
+    levels = quantiles if np.iterable(quantiles) and not isinstance(quantiles, str) else [quantiles]
     # By way of its text, a float32 0.01 is the level 0.01 that presets look up.
-    return sorted({float(str(q) if isinstance(q, np.floating) else q) for q in levels}) or None
+    return sorted({float(str(q) if isinstance(q, np.floating | np.ndarray) else q) for q in levels}) or None
 
 
 def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:

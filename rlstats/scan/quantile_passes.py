@@ -16,7 +16,7 @@ from rlstats.files.threads import thread_map
 from rlstats.kernels.cells import CELLS
 from rlstats.parallel.job import Job
 from rlstats.scan.feeds import Feed
-from rlstats.scan.sums import Watcher, table_seed
+from rlstats.scan.sums import Watcher, changed_between_passes, table_seed
 from rlstats.stats import quantiles
 from rlstats.stats.distribution import Distribution
 from rlstats.stats.field import FieldStats
@@ -107,20 +107,13 @@ class QuantileFinder:
                 tallies, self._first = self._first or self._look_now(columns, moments), None
                 first = tallies.total(self._job)
                 if not self._bytewise and self._job.team.broadcast(first.overflowed):
-                    self._size_up(
-                        max(
-                            int(moments.count.max()),
-                            2 * int(SAMPLE_SIZE / self._rate) if self._rate < 1 else 0,
-                        )
-                    )
+                    doubled = 2 * int(SAMPLE_SIZE / self._rate) if self._rate < 1 else 0
+                    self._size_up(max(int(moments.count.max()), doubled))
                     continue
                 results += self._resolve(first, moments)
                 done = columns.stop
         except DataChangedError:
-            raise RlstatsError(
-                f"{field.name} gave other values on a second pass. Leave the data alone during a fit, and "
-                "keep a transform free of randomness."
-            ) from None
+            raise changed_between_passes(field.name) from None
         if not self._job.team.is_root:
             return field
         table = [

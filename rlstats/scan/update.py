@@ -179,7 +179,7 @@ def _find_again(
         for place, records in left.items():
             places[key(records[0])].append(place)
         for number, record in enumerate(now):
-            if not then[number] and (own := key_now(record)) and places[own]:
+            if not then[number] and places[own := key_now(record)]:
                 then[number] = left.pop(places[own].pop(0))
 
     pair(_place, _place)
@@ -188,18 +188,14 @@ def _find_again(
     moves = {_folder(new): _folder(old[0]) for new, old in zip(now, then, strict=True) if old}
     pair(_place, lambda new: os.path.join(moves.get(_folder(new), ""), _name(new)))
     if may_grow:
-        pair(
-            _place, lambda new: next((place for place in left if _moved_and_grew(left[place][0], new)), None)
-        )
+        pair(_place, lambda new: next((old for old in left if _moved_and_grew(left[old][0], new)), None))
     return then, [record for records in left.values() for record in records]
 
 
 def _moved_and_grew(old: SourceRecord, new: SourceRecord) -> bool:
-    if not (
-        old.extent and new.extent and first_rows_digest(old.extent) and begin_alike(old.extent, new.extent)
-    ):
-        return False
-    return new.extent.episodes > old.extent.episodes and not os.path.exists(old.path)
+    has_grown = old.extent and new.extent and new.extent.episodes > old.extent.episodes
+    begins_alike = first_rows_digest(old.extent) and begin_alike(old.extent, new.extent)
+    return bool(has_grown and begins_alike) and not os.path.exists(old.path)
 
 
 def _place(record: SourceRecord) -> str:

@@ -55,8 +55,6 @@ class Ranks(NamedTuple):
 
     def histogram(self, edges: Floats) -> Floats:
         """Estimate the counts between ascending `edges`. As in NumPy, the last bin includes its end."""
-        if not self.count:
-            return np.zeros(len(edges) - 1)
         knots = np.repeat(self.values, 2)
         ranks = np.maximum.accumulate(np.sort([self.below, self.at_most], axis=0).T.ravel())
         # np.interp takes the upper side of a jump. Mirrored, it takes the lower: the count below an edge.

@@ -112,8 +112,6 @@ class Moments:
         columns = self._all_columns if columns is None else columns
         if not values.size:
             return True
-        if values.size % len(columns):
-            raise ValueError(f"{values.shape} is not made of rows of {len(columns)}")
         if values.itemsize == 8 and values.dtype.kind in "iu":
             return self._add_wide_integers(values.reshape(-1, len(columns)), columns)
         values = as_kernel_input(values).ravel()
@@ -192,8 +190,6 @@ def kernel_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
     Each further dtype would cost a second to compile.
     """
-    if dtype.kind not in "biuf":
-        raise TypeError(f"{dtype} values are not real numbers")
     if dtype.kind in "bu" and dtype.itemsize == 1:
         return np.dtype(np.uint8)
     return np.dtype(np.float32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else np.float64)

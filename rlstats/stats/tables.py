@@ -202,4 +202,4 @@ def _is_plain(values: NDArray[Any], skip: bool) -> bool:
     """Return whether no value is to be skipped, and float64 holds them all exactly."""
     if values.dtype.kind == "f":
         return not skip or bool(np.isfinite(values).all())
-    return values.itemsize < 8 or not values.size or max(-int(values.min()), int(values.max())) < 2**53
+    return values.itemsize < 8 or max(-int(values.min()), int(values.max())) < 2**53

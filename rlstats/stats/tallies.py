@@ -94,7 +94,7 @@ def in_order(pieces: list[NDArray[Any]]) -> NDArray[Any]:
     """Return the finite values of several arrays as one sorted array."""
     values = as_kernel_input(np.concatenate(pieces or [np.empty(0)]))
     values.sort()
-    if values.dtype.kind == "f" and len(values) and not np.isfinite(values[[0, -1]]).all():
+    if len(values) and not np.isfinite(values[[0, -1]]).all():
         return values[values.searchsorted(-np.inf, "right") : values.searchsorted(np.inf)]
     return values
 
