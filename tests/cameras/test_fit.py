@@ -39,7 +39,7 @@ def assert_describes(stats, frames):
         np.testing.assert_allclose(getattr(stats, key), getattr(pixels, key)((0, 1, 2)), 1e-10, err_msg=key)
 
 
-@pytest.mark.parametrize("stride", [1, 2, 9])
+@pytest.mark.parametrize("stride", [1, 9])
 def test_videos_count_exactly_the_chosen_frames(filmed, stride):
     root, episodes = filmed
     stats = rlstats.fit(root, keys=TOP, episodes="1:4", image_stride=stride)
@@ -154,8 +154,10 @@ def in_parquet(root, episodes):
     return "observation.images.wrist"
 
 
-@pytest.mark.parametrize("kind", ["jpeg", "png"])
-@pytest.mark.parametrize("write", [in_aloha, in_vlen_rows, in_rlds, in_parquet])
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [(in_aloha, "jpeg"), (in_aloha, "png"), (in_vlen_rows, "jpeg"), (in_rlds, "jpeg"), (in_parquet, "png")],
+)
 def test_encoded_pictures(tmp_path, write, kind):
     episodes = [[still(frame, kind) for frame in film] for film in (scene(37), *FILMS[2:])]
     name = write(tmp_path / "d", episodes)

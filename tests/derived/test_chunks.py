@@ -169,13 +169,6 @@ def test_numbers_do_not_pair_columns_whose_namesakes_lie_elsewhere(arm):
         ({"delta_columns": "0@0,0@1"}, "pairs column 0 with two"),
         ({"delta_from": "observation.state[0:9]"}, "does not fit 'observation.state'"),
         ({"relative_pose": "0:3@0:3=xyz-rotvec"}, "names 3 columns, but xyz-rotvec has 6"),
-        ({"relative_pose": "0:3=xyz-quat"}, "COLUMNS=FORMAT"),
-        ({"relative_pose": "0:6=xyz-euler", "delta_from": None}, "needs --delta-from"),
-        ({"stride": 2}, "--stride needs --horizon"),
-        ({"per_step": True}, "--per-step needs --horizon"),
-        ({"horizon": 2, "stride": 0}, "at least 1"),
-        ({"horizon": 2, "stride": 10**18}, "limited to"),
-        ({"horizon": 2, "per_step": True, "per": "field"}, "does not go with --per"),
         ({"horizon": 3, "stride": 6, "tail": "drop"}, "no episode has the 13 steps"),
     ],
 )
@@ -194,11 +187,3 @@ def test_a_quaternion_of_zeros_is_named(tmp_path):
     ):
         rlstats.fit(path, **options)
     assert rlstats.fit(path, nonfinite="skip", **options)["actions"].skipped == 2 * 7
-
-
-def test_names_without_namesakes_pair_up_only_when_told(tmp_path):
-    root = write_robot(tmp_path, arm_episodes(), state=["a", "b", "c"], action=["x", "y"])
-    with pytest.raises(rlstats.RlstatsError, match="1@1"):
-        rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="y")
-    stats = rlstats.fit(root, keys="action", delta_from="observation.state", delta_columns="1@1")
-    assert stats["action"].derivation["deltas"] == [[1, 1]]

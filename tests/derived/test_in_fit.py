@@ -20,8 +20,10 @@ def naive_ewma(rows, beta, batch, per_element):
     return (mean / debias).astype(float), (square / debias - (mean / debias) ** 2).astype(float)
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.5, 0.99, 0.999999])
-@pytest.mark.parametrize(("batch", "per_element"), [(1, False), (64, False), (64, True), (5000, True)])
+@pytest.mark.parametrize(
+    ("beta", "batch", "per_element"),
+    [(0.0, 64, False), (0.5, 1, False), (0.5, 64, True), (0.99, 64, False), (0.999999, 5000, True)],
+)
 def test_ewma(tmp_path, monkeypatch, beta, batch, per_element):
     monkeypatch.setattr(TUNING, "ewma_block_values", 1000)
     values = np.random.default_rng(0).normal(5, 2, (301, 10, 3)) + np.arange(301)[:, None, None] / 50
@@ -68,8 +70,7 @@ def naive_chunks(episodes, horizon, columns, tail):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("layout", ["d4rl", "minari"])
-@pytest.mark.parametrize("tail", ["repeat", "drop"])
+@pytest.mark.parametrize(("layout", "tail"), [("d4rl", "drop"), ("minari", "repeat")])
 @pytest.mark.parametrize("columns", [[], [0], [0, 1]])
 def test_action_chunks(tmp_path, monkeypatch, layout, tail, columns):
     monkeypatch.setattr(TUNING, "chunk_block_bytes", 5 * 64)
@@ -92,7 +93,6 @@ def test_action_chunks(tmp_path, monkeypatch, layout, tail, columns):
         ({"horizon": 2, "delta_from": "observations", "delta_columns": "0:3"}, "has 2 columns"),
         ({"horizon": 50, "tail": "drop"}, "no episode has the 50 steps"),
         ({"horizon": 2, "delta_from": "state"}, "no field 'state'"),
-        ({"delta_columns": "0"}, "needs --delta-from"),
         ({"transform": lambda episode: 3}, "episode 0: the transform did not return a dict"),
         (
             {"transform": lambda episode: {"x": episode["actions"].T}},

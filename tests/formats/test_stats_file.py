@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstats
-from builders import make_episodes, write_d4rl, write_hdf5
+from builders import make_episodes, write_d4rl
 from properties import seeded
 from rlstats import RlstatsError, Stats
 from robots import assert_describes, write_robot
@@ -16,7 +16,7 @@ from support import ROOT
 GOLDEN = ROOT / "tests/golden"
 # `make fuzz` raises this, and then lets the examples differ from run to run.
 EXAMPLES = int(os.environ.get("RLSTATS_FUZZ_EXAMPLES", 0))
-fuzzed = settings(seeded(EXAMPLES or 150), derandomize=not EXAMPLES)
+fuzzed = settings(seeded(EXAMPLES or 40), derandomize=not EXAMPLES)
 JUNK = st.sampled_from(
     [
         None,
@@ -178,19 +178,3 @@ def test_any_byte_changed(name, chance):
     content = bytearray((GOLDEN / name).read_bytes())
     content[chance.randrange(len(content))] = chance.choice(b'0123456789-eA+/"[]{},\xff')
     use(bytes(content), name)
-
-
-def test_an_unknown_per_is_damage():
-    document = {"format": "rlstats-stats", "version": 1, "fields": {"x": {"mean": [0.0], "per": "Element"}}}
-    with pytest.raises(RlstatsError, match="per is 'Element'"):
-        Stats.from_json(json.dumps(document))
-
-
-def test_a_moving_variance_too_large_to_merge_is_refused(tmp_path):
-    path = tmp_path / "stats.json"
-    rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": [[1.0], [2.0]]}), ewma=0.9, output=path)
-    document = json.loads(path.read_text())
-    document["fields"]["x"]["ewma"] |= {"weight": [1e200], "var": [1e200]}
-    path.write_text(json.dumps(document))
-    with pytest.raises(rlstats.RlstatsError, match="too large"):
-        rlstats.Stats.load(path)

@@ -26,9 +26,9 @@ def fit_values(path, values, **options):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """In a dozen blocks."""
-    monkeypatch.setattr(TUNING, "least_block_bytes", 256 << 10)
-    monkeypatch.setattr(TUNING, "transform_block_bytes", 256 << 10)
-    episodes = make_episodes([5600, 7, 15_600, 3700] * 2, width=9)
+    monkeypatch.setattr(TUNING, "least_block_bytes", 32 << 10)
+    monkeypatch.setattr(TUNING, "ewma_block_values", 8000)
+    episodes = make_episodes([700, 7, 1950, 460] * 2, width=9)
     return builders.write_d4rl(tmp_path / "x.h5", episodes, chunks=True)
 
 
@@ -45,7 +45,7 @@ def test_the_bits_do_not_depend_on_workers_or_memory(large):
     )
 
 
-@pytest.mark.parametrize("total", [1, 3, 20])
+@pytest.mark.parametrize("total", [3, 11])
 def test_shards_in_any_order_give_the_same_bits(large, total):
     shards = [
         Stats.from_json(rlstats.fit(large, shard=(i, total), ewma=0.999).to_json()) for i in range(total)

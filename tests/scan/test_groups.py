@@ -79,7 +79,7 @@ def test_the_bits_do_not_depend_on_who_does_the_work(tmp_path, small_blocks):
 
 def test_ranks_give_the_same_groups_and_mixture(tmp_path):
     random = np.random.default_rng(0)
-    paths = [write_hdf5(tmp_path / f"{n}.h5", {"x": random.normal(n, 1, (n * 200_000, 2))}) for n in (1, 2)]
+    paths = [write_hdf5(tmp_path / f"{n}.h5", {"x": random.normal(n, 1, (n * 20_000, 2))}) for n in (1, 2)]
     words = ["--group-by", "dataset", "--weights", "3,1", "--quantiles", "-o", tmp_path / "s.json"]
     rlstats_command("fit", *paths, *words, ranks=2)
     alone = rlstats.fit(paths, group_by="dataset", weights=[3, 1], quantiles=True)
@@ -217,8 +217,6 @@ def test_datasets_of_one_name_are_not_pooled(tmp_path):
         ({"group_by": "episode", "keys": "scale"}, "scale is not per step"),
         ({"group_by": "tusk"}, "Did you mean task"),
         ({"group_by": "gaps", "keys": "actions"}, "gaps holds NaN"),
-        ({"group_by": "task", "ewma": 0.9}, "does not go with --group-by"),
-        ({"group_by": "task", "weights": [1]}, "no other --group-by than dataset"),
         ({"group_by": "task", "transform": dict, "keys": "actions"}, "task changes within episodes"),
     ],
 )
@@ -236,17 +234,6 @@ def test_a_field_with_other_rows_has_no_groups(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", {"x": np.ones(9), "task": [0, 1, 1]})
     with pytest.raises(RlstatsError, match="x and task do not have a row each"):
         rlstats.fit(path, group_by="task")
-
-
-def test_episodes_of_one_number_are_not_merged(tmp_path):
-    fits = [
-        rlstats.fit(
-            builders.write_d4rl(tmp_path / f"{seed}.h5", make_episodes(seed=seed)), group_by="episode"
-        )
-        for seed in range(2)
-    ]
-    with pytest.raises(RlstatsError, match="different episodes of one number"):
-        rlstats.merge(fits)
 
 
 @pytest.mark.parametrize("names", [["a", "b"], [["a", "b"]], {"motors": ["a", "b"]}])

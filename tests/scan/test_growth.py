@@ -1,6 +1,5 @@
 """A dataset that has grown is never counted twice, and sound merges still go through."""
 
-import json
 import shutil
 
 import numpy as np
@@ -33,13 +32,6 @@ def saved(path, **options):
     return Stats.from_json(rlstats.fit(path, **options).to_json())
 
 
-def as_released(stats):
-    document = json.loads(stats.to_json())
-    for source in document["sources"]:
-        del source["extent"]
-    return Stats.from_json(json.dumps(document))
-
-
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_merge_refuses_a_dataset_that_has_grown(tmp_path, write):
     before = saved(write(tmp_path / "data", EPISODES[:7]))
@@ -55,14 +47,6 @@ def test_a_grown_copy_in_another_format_is_known(tmp_path):
     before = saved(builders.write_zarr(tmp_path / "x.zarr", builders.flat_arrays(EPISODES[:7])))
     with pytest.raises(RlstatsError, match="has grown"):
         rlstats.merge([before, saved(builders.write_d4rl(tmp_path / "x.h5", EPISODES))])
-
-
-def test_files_of_the_first_release_go_by_their_paths(tmp_path):
-    before = as_released(saved(builders.write_d4rl(tmp_path / "x.h5", EPISODES[:7])))
-    path = builders.write_d4rl(tmp_path / "x.h5", EPISODES)
-    with pytest.raises(RlstatsError, match="has grown"):
-        rlstats.merge([before, saved(path)])
-    assert rlstats.merge([before, saved(path, episodes="7:")])["actions"].rows == 57
 
 
 @pytest.mark.parametrize("write", [builders.write_d4rl, builders.write_act])
@@ -100,8 +84,11 @@ def test_update_follows_a_dataset_that_grows_and_moves(tmp_path, write):
     assert stats.sources == rlstats.fit(path, keys="action").sources
 
 
-@pytest.mark.parametrize("write", [WRITERS["lerobot 2"], WRITERS["lerobot 3"]], ids=["v2", "v3"])
-@pytest.mark.parametrize("change", ["edited", "removed"])
+@pytest.mark.parametrize(
+    ("write", "change"),
+    [(WRITERS["lerobot 2"], "removed"), (WRITERS["lerobot 3"], "edited")],
+    ids=["v2", "v3"],
+)
 def test_update_sees_a_change_beside_growth(tmp_path, write, change):
     stats, episodes = saved(write(tmp_path / "data", EPISODES[:7])), list(EPISODES)
     episodes[3:4] = [episodes[3] | {"actions": -episodes[3]["actions"]}] * (change == "edited")

@@ -26,9 +26,10 @@ def episodes_of(seed):
     ]
 
 
-@pytest.fixture
-def arms(tmp_path):
+@pytest.fixture(scope="module")
+def arms(tmp_path_factory):
     """Two datasets of one robot. The second stores its columns in `ORDER`."""
+    tmp_path = tmp_path_factory.mktemp("arms")
     shuffled = [e | {key: e[key][:, ORDER] for key in ("observations", "actions")} for e in episodes_of(1)]
     return (
         write_robot(tmp_path / "a", episodes_of(0), state=NAMES, action=NAMES),
@@ -178,3 +179,9 @@ def test_a_task_is_not_chosen_by_a_number_that_means_another(tmp_path):
     with pytest.raises(RlstatsError, match=r"task 0 is 'pour' in .*b, but 'open' in"):
         rlstats.apply(other, stats, tmp_path / "out.h5", format="hdf5", group="0")
     rlstats.apply(other, stats, tmp_path / "out.h5", format="hdf5", group="pour")
+
+
+def test_a_task_that_its_dataset_does_not_list_is_named(tmp_path):
+    paths = [with_tasks(tmp_path / "a", 0, ["open", "pour"]), with_tasks(tmp_path / "b", 1, ["pour"])]
+    with pytest.raises(RlstatsError, match="b has steps of the tasks 1, which meta/ does not list"):
+        rlstats.fit(paths, group_by="task_index")

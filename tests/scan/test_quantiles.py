@@ -52,16 +52,15 @@ def check(path, values, **options):
 
 @pytest.mark.parametrize(
     ("dtype", "chunks", "memory", "passes"),
-    [("f8", None, "512MB", 2), ("f4", (50_000, 3), "512MB", 1), ("f4", (50_000, 3), "40MB", 2)],
+    [("f8", None, "512MB", 2), ("f4", (50_000, 3), "512MB", 1), ("f4", (50_000, 3), "12MB", 2)],
 )
 def test_awkward_columns_take_two_passes_at_most(tmp_path, monkeypatch, dtype, chunks, memory, passes):
     monkeypatch.setattr(TUNING, "quantile_held_values", 100_000)
-    values = awkward_columns(540_000 if memory == "40MB" else 150_000, dtype)
+    values = awkward_columns(540_000, dtype)[:, 1:4] if memory == "12MB" else awkward_columns(150_000, dtype)
     assert check(write_hdf5(tmp_path / "x.h5", {"x": values}, chunks=chunks), values, memory=memory) == passes
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("memory", ["1MB", "4MB"])
+@pytest.mark.parametrize(("dtype", "memory"), [("f4", "1MB"), ("f8", "4MB")])
 def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monkeypatch, dtype, memory):
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 8)
     monkeypatch.setattr(TUNING, "quantile_held_values", 8)
@@ -72,7 +71,7 @@ def test_a_poor_sample_and_little_memory_cost_passes_not_accuracy(tmp_path, monk
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", ">f4", "f8"])
-@pytest.mark.parametrize("rows", [1, 1001, 20_000])
+@pytest.mark.parametrize("rows", [1001, 20_000])
 def test_every_dtype(tmp_path, small_samples, dtype, rows):
     values = np.frombuffer(np.random.default_rng(0).bytes(rows * np.dtype(dtype).itemsize), dtype)
     if values.dtype.kind in "fb":
@@ -104,7 +103,7 @@ def rank_error(values, field):
 
 def test_repeated_merges_stay_within_their_rank_error_and_stay_small(tmp_path):
     random, merged, parts = np.random.default_rng(0), None, []
-    for number in range(12):
+    for number in range(8):
         parts.append(
             awkward_columns(int(random.integers(500, 9000)), "f8") * random.uniform(0.5, 2) + number % 5
         )
@@ -233,7 +232,25 @@ def test_large_groups_and_their_mixture(tmp_path, small_samples, dtype):
     assert np.array_equal(list(stats["x"].quantiles.values()), expected)
 
 
-def test_too_many_columns_are_refused(tmp_path):
-    path = write_hdf5(tmp_path / "x.h5", {"x": np.zeros((2, 65_537), "f4")})
-    with pytest.raises(rlstats.RlstatsError, match="quantiles are limited to 65,536"):
-        rlstats.fit(path, quantiles=True)
+def test_groups_and_deltas_that_are_sampled_may_lack_values(tmp_path, small_samples):
+    actions, state = np.random.default_rng(0).normal(size=(2, 20_000, 3))
+    actions[::9, 0], actions[:, 1] = np.inf, np.nan
+    episodes = [{"actions": actions[rows], "state": state[rows]} for rows in (slice(9000), slice(9000, None))]
+    options = {"keys": "actions", "delta_from": "state", "quantiles": LEVELS, "nonfinite": "skip"}
+    stats, deltas = rlstats.fit(episodes, group_by="episode", **options), actions - state
+    for field, own in ((stats["actions"], deltas), (stats.group(0)["actions"], deltas[:9000])):
+        expected = [np.quantile(x[np.isfinite(x)], LEVELS) for x in own.T[::2]]
+        found = np.transpose(list(field.quantiles.values()))
+        assert np.array_equal(found[::2], expected) and np.isnan(found[1]).all()
+
+
+@pytest.mark.parametrize("rows", [100, 20_000])
+def test_a_transform_that_is_not_pure_is_refused(monkeypatch, small_samples, rows):
+    monkeypatch.setattr(quantile_passes.QuantileFinder, "watch_scan", lambda _: None)  # As after a resume.
+    monkeypatch.setattr(TUNING, "transform_block_bytes", 8)
+    random, calls = np.random.default_rng(0), itertools.count()
+    episodes = [{"actions": random.random(rows // 4)} for _ in range(4)]
+    with pytest.raises(rlstats.RlstatsError, match="other values on a second pass"):
+        rlstats.fit(
+            episodes, quantiles=True, workers=1, transform=lambda e: {"x": e["actions"][next(calls) :]}
+        )

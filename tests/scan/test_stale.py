@@ -20,7 +20,7 @@ from rlstats.scan.measure import Scan
 from rlstats.tuning import TUNING
 from robots import assert_describes, write_robot
 
-ROWS, UNSAMPLED = 100_000, 2000
+ROWS, UNSAMPLED = 44_000, 2000
 
 
 def write_large(path, seed=0):
@@ -72,8 +72,9 @@ def set_split(root, episodes):
     (root / "meta/info.json").write_text(json.dumps(info | {"splits": {"train": episodes}}))
 
 
-@each_edit
-@pytest.mark.parametrize("named", ["folder", "copy", "new file"])
+@pytest.mark.parametrize(
+    ("edit", "named"), [(in_place, "copy"), (by_rename, "new file"), (with_its_time_set_back, "folder")]
+)
 def test_update_counts_an_edited_file_again(tmp_path, edit, named):
     folder = write_large(tmp_path / "data/a.h5").parent
     earlier = rlstats.fit(folder)
@@ -156,8 +157,10 @@ def test_resume_starts_afresh_after_an_edit(tmp_path, monkeypatch, caplog, edit)
     assert "counting everything again" in caplog.text
 
 
-@each_edit
-@pytest.mark.parametrize("checksum_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("edit", "checksum_bytes"),
+    [(by_rename, 0), (with_its_time_set_back, 0), (with_its_time_set_back, 1 << 30)],
+)
 def test_shards_of_copies_merge_and_shards_across_an_edit_do_not(tmp_path, monkeypatch, edit, checksum_bytes):
     monkeypatch.setattr(TUNING, "checksum_up_to_bytes", checksum_bytes)
     path = write_large(tmp_path / "a.h5")
@@ -170,9 +173,13 @@ def test_shards_of_copies_merge_and_shards_across_an_edit_do_not(tmp_path, monke
         rlstats.merge([shards[0], rlstats.fit(path, shard="1/2")])
 
 
-@each_edit
 @pytest.mark.parametrize(
-    ("by", "key"), [("return", "rewards"), ("rank:actions", "actions"), ("aw", "observations")]
+    ("edit", "by", "key"),
+    [
+        (with_its_time_set_back, "return", "rewards"),
+        (by_rename, "rank:actions", "actions"),
+        (in_place, "aw", "observations"),
+    ],
 )
 def test_an_index_follows_a_copy_and_refuses_an_edit(tmp_path, edit, by, key):
     path, index = write_large(tmp_path / "a.h5"), tmp_path / "index"

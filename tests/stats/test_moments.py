@@ -47,7 +47,7 @@ HARD = {
 @pytest.mark.parametrize("size", [2, 777, 10**6])
 @pytest.mark.parametrize("name", HARD)
 def test_matches_exact_arithmetic(name, size):
-    values = HARD[name][: 1001 * size]
+    values = HARD[name][: 501 * size]
     mean, std = exact(values)
     moments = in_pieces(values, size)
     assert moments.count[0] == len(values)

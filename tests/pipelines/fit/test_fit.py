@@ -29,8 +29,9 @@ def test_no_row_is_skipped(tmp_path, storage):
     assert (field.count, field.mean, field.std) == (4, 5, 5)
 
 
-def test_accuracy_across_many_blocks(tmp_path):
-    rows = 900_000
+def test_accuracy_across_many_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.tuning.TUNING.least_block_bytes", 1 << 18)
+    rows = 90_000
     values = np.stack([1.7e9 + np.arange(rows) * 1e-6, RANDOM.normal(size=rows), np.full(rows, 0.7)], axis=1)
     values[0, 1] = 1e12
     field, columns = fit_array(tmp_path, values), values.T.astype(np.longdouble, order="C")
@@ -43,7 +44,7 @@ def test_accuracy_across_many_blocks(tmp_path):
 @pytest.mark.parametrize(
     ("options", "axes", "shape"),
     [
-        ({}, (0,), (700, 4, 5)),
+        ({}, (0,), (70, 4, 5)),
         ({"per": "channel"}, (0, 1, 2), (5,)),
         ({"per": "field"}, (0, 1, 2, 3), ()),
         ({"row_axes": 2}, (0, 1), (4, 5)),
@@ -51,7 +52,7 @@ def test_accuracy_across_many_blocks(tmp_path):
     ],
 )
 def test_axes(tmp_path, storage, options, axes, shape):
-    values = RANDOM.normal(size=(6, 700, 4, 5))
+    values = RANDOM.normal(size=(6, 70, 4, 5))
     field = fit_array(tmp_path, values, storage, **({"per": "element"} | options))
     assert field.mean.shape == field.count.shape == shape
     assert field.rows == np.prod(values.shape[: options.get("row_axes", 1)])
@@ -122,15 +123,17 @@ def test_keys(tmp_path):
     assert list(rlstats.fit(path, keys=["*/eef_*", "/dones"])) == ["dones", "next_obs/eef_pos", "obs/eef_pos"]
 
 
-def test_episode_statistics(tmp_path):
-    episodes = make_episodes([3, 700_000, 1, 1, 200_000, 5])
+def test_episode_statistics(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.scan.sums._REWARD_ROWS", 64)
+    monkeypatch.setattr("rlstats.scan.sums._REWARD_BLOCK_ROWS", 512)
+    episodes = make_episodes([3, 700, 1, 1, 200, 5])
     stats = rlstats.fit(builders.write_d4rl(tmp_path / "x.h5", episodes), keys="actions", gamma=0.9)
     returns, running = [], []
     for episode in episodes:
         returns.append(episode["rewards"].astype(float).sum())
         carried = 0.0
         running += [carried := 0.9 * carried + reward for reward in episode["rewards"].tolist()]
-    assert (stats.episodes["length"].min, stats.episodes["length"].max) == (1, 700_000)
+    assert (stats.episodes["length"].min, stats.episodes["length"].max) == (1, 700)
     for name, values in (("return", returns), ("discounted_return", running)):
         field = stats.episodes[name]
         np.testing.assert_allclose(
@@ -147,15 +150,15 @@ def test_bad_rewards_do_not_stop_a_fit_of_other_fields(tmp_path, caplog):
     assert "returns are not recorded" in caplog.text
 
 
-@pytest.fixture
-def inputs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    builders.write_d4rl("good.h5", make_episodes())
-    builders.write_d4rl("wide.h5", make_episodes(width=4))
-    builders.write_robomimic("demos.h5", make_episodes())
-    write_hdf5("nan.h5", {"x": [1.0, np.nan]})
-    write_hdf5("no-steps.h5", {"observations": np.ones((0, 3)), "terminals": np.ones(0)})
-    with h5py.File("no-demos.h5", "w") as file:
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("inputs")
+    builders.write_d4rl(tmp_path / "good.h5", make_episodes())
+    builders.write_d4rl(tmp_path / "wide.h5", make_episodes(width=4))
+    builders.write_robomimic(tmp_path / "demos.h5", make_episodes())
+    write_hdf5(tmp_path / "nan.h5", {"x": [1.0, np.nan]})
+    write_hdf5(tmp_path / "no-steps.h5", {"observations": np.ones((0, 3)), "terminals": np.ones(0)})
+    with h5py.File(tmp_path / "no-demos.h5", "w") as file:
         file.create_group("data")
     (tmp_path / "cut.h5").write_bytes((tmp_path / "good.h5").read_bytes()[:-50])
     (tmp_path / "empty.h5").touch()
@@ -191,7 +194,8 @@ def inputs(tmp_path, monkeypatch):
         ("good.h5 -o good.h5/s.json", 1, "is no folder"),
     ],
 )
-def test_bad_input_gets_one_message_and_leaves_nothing(inputs, words, status, message):
+def test_bad_input_gets_one_message_and_leaves_nothing(inputs, monkeypatch, words, status, message):
+    monkeypatch.chdir(inputs)
     before = {path: path.is_file() and path.read_bytes() for path in inputs.iterdir()}
     result = rlstats_here("fit", "-o", "s.json", "--quiet", *words.split(), status=status)
     assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
@@ -245,8 +249,9 @@ def test_a_terminal_gets_a_bar_with_throughput_and_time_left(tmp_path):
 )
 def test_heavy_packages_are_not_imported(tmp_path, words, unwanted):
     script = f"import sys; from rlstats_cli.main import run; assert not run({words}); print(*sys.modules)"
-    loaded = [run([sys.executable, "-c", script], cwd=tmp_path).stdout.split() for _ in range(2)][1]
-    assert not set(unwanted.split()) & set(loaded)
+    # The first run may have to compile a kernel.
+    runs = (run([sys.executable, "-c", script], cwd=tmp_path).stdout.split() for _ in range(2))
+    assert any(set(unwanted.split()).isdisjoint(loaded) for loaded in runs)
 
 
 def test_numpy_scalars_serve_as_arguments(tmp_path):

@@ -1,0 +1,138 @@
+"""Which fields, groups and episodes a fit measures, and where it stops."""
+
+import h5py
+import numpy as np
+import pytest
+
+import rlstats
+from builders import flat_arrays, make_episodes, write_hdf5, write_robomimic
+from rlstats import RlstatsError
+from rlstats.scan import feeds, groups, quantile_passes, sums
+from robots import assert_describes
+
+X = np.array([1.0, 2, 4, 8, 16, 32])
+
+
+@pytest.mark.parametrize(
+    "labels", [[5, 3, 3, 4, 5, 4], [0, 2, 5, 5, 0, 2], [0.5, 1.25, 2.75] * 2, [True, False, False] * 2]
+)
+def test_labels_need_not_be_consecutive_integers(labels):
+    episodes = [{"actions": X[:3], "task": labels[:3]}, {"actions": X[3:], "task": labels[3:]}]
+    stats = rlstats.fit(episodes, keys="actions", group_by="task")
+    expected = {str(label): X[np.equal(labels, label)].mean() for label in labels}
+    assert {name: own["actions"].mean for name, own in stats.groups.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "expected"),
+    [
+        (["a", "b", "a"], {"episodes": "0,2"}, {"a": 6}),
+        ([["a"] * 3, ["b", "c", "c", "d"], "a"], {}, {"a": 6, "b": 1, "c": 2}),
+        (["a", None, "b"], {}, "episodes 1 have no task"),
+        (["a", None, "b"], {"exclude_episodes": "1"}, {"a": 3, "b": 3}),
+        ([[["a", "b"]] * 3] * 3, {}, "task does not hold one"),
+        ([np.zeros((), "i4,i4")] * 3, {}, "task"),
+        ([["a"] * 9] * 3, {}, "task does not hold one"),
+    ],
+)
+def test_a_label_is_one_text_for_each_step_or_episode(tmp_path, labels, options, expected):
+    path = write_robomimic(tmp_path / "x.h5", make_episodes([3, 3, 3]))
+    with h5py.File(path, "a") as file:
+        file.update({f"data/demo_{i}/task": label for i, label in enumerate(labels) if label is not None})
+    if isinstance(expected, str):
+        with pytest.raises(RlstatsError, match=expected):
+            rlstats.fit(path, keys="actions", group_by="task", **options)
+    else:
+        stats = rlstats.fit(path, keys="actions", group_by="task", **options)
+        assert {name: own["actions"].rows for name, own in stats.groups.items()} == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "needed", "options", "message"),
+    [
+        (feeds, "MAX_WIDTH", 3, {}, "would get 3 statistics, .* limit is 2"),
+        (sums, "MAX_WIDTH", 6, {"group_by": "episode"}, "3 statistics in each of 2 groups, .* is 5"),
+        (groups, "MAX_GROUPS", 2, {"group_by": "episode"}, "--group-by episode .* more than 1 groups"),
+        (groups, "MAX_GROUPS", 2, {"group_by": "task"}, "--group-by task .* more than 1 groups"),
+        (quantile_passes, "MAX_WIDTH", 3, {"quantiles": True}, "has 3 columns, .* limited to 2"),
+    ],
+)
+def test_a_limit_may_be_reached_but_not_passed(monkeypatch, module, limit, needed, options, message):
+    episodes = [{"actions": X.reshape(2, 3) + task, "task": [task] * 2} for task in range(2)]
+    monkeypatch.setattr(module, limit, needed)
+    assert rlstats.fit(episodes, keys="actions", **options)["actions"].rows == 4
+    monkeypatch.setattr(module, limit, needed - 1)
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.fit(episodes, keys="actions", **options)
+
+
+@pytest.mark.parametrize(
+    ("actions", "state", "options", "message"),
+    [
+        ([1, np.nan, 3], [1, 2, 3], {"horizon": 2}, "actions: episode 1 .*row 1 is NaN"),
+        ([1, 2, 3], [1, 2, np.inf], {"delta_from": "state"}, "state: episode 1 .*row 2 is inf"),
+        ([1, 1e200, 3], [1, 2, 3], {"horizon": 2}, "actions has values beyond"),
+        ([1, 1e200, 3], [1, 2, 3], {"transform": dict}, "actions has values beyond"),
+        ([1, np.inf, 3], [1, 2, 3], {"transform": dict}, "episode 1 .*transform's actions, row 1 is inf"),
+        ([1, 1e200, 3], [1, 2, 3], {"nonfinite": "skip"}, "actions has values beyond"),
+        ([1, 2, 3], [1, 2, 3], {"transform": lambda episode: {"x": 1.0}}, "numeric arrays with rows"),
+        ([1, 2, 3], [1, 2, 3], {"transform": lambda episode: {"x": ["a"]}}, "numeric arrays with rows"),
+    ],
+)
+def test_a_bad_value_is_traced_to_where_it_is_stored(actions, state, options, message):
+    episodes = [
+        {"actions": X[:3], "state": X[:3]},
+        {"actions": np.float64(actions), "state": np.float64(state)},
+    ]
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.fit(episodes, keys="actions", **options)
+
+
+@pytest.mark.parametrize("rows", [None, 1])
+def test_a_state_that_lacks_rows_is_not_paired_with_other_steps(tmp_path, rows):
+    path = write_robomimic(tmp_path / "x.h5", make_episodes([3, 3], width=2))
+    with h5py.File(path, "a") as file:
+        del file["data/demo_1/obs/eef_pos"]
+        if rows:
+            file["data/demo_1/obs/eef_pos"] = np.ones((rows, 2))
+    with pytest.raises(RlstatsError, match="eef_pos"):
+        rlstats.fit(path, keys="actions", delta_from="obs/eef_pos")
+    if not rows:
+        with pytest.raises(RlstatsError, match="not in the same episodes"):
+            rlstats.fit(path, keys=["actions", "obs/eef_pos"], transform=dict)
+
+
+@pytest.mark.parametrize(
+    ("pixel", "options", "message"),
+    [
+        (np.nan, {}, r"row 2.*, column \(3, 4, 1\) is NaN"),
+        (1e200, {}, "has values beyond"),
+        (0, {"ewma": 0.5}, "read frame by frame"),
+        (0, {"transform": dict}, "read frame by frame"),
+    ],
+)
+def test_frames_that_cannot_be_fitted_are_named(tmp_path, pixel, options, message):
+    frames = np.zeros((4, 32, 32, 3))
+    frames[2, 3, 4, 1] = pixel
+    with pytest.raises(RlstatsError, match=message):
+        rlstats.fit(write_hdf5(tmp_path / "x.h5", {"image": frames}), keys="image", image_stride=2, **options)
+
+
+def test_returns_are_recorded_unless_the_rewards_are_excluded_or_not_finite(tmp_path, caplog):
+    arrays = flat_arrays(make_episodes([2, 3])) | {
+        "rewards": [1, 2, 4, np.nan, 8],
+        "infos/unset": [np.nan] * 5,
+    }
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    stats = rlstats.fit(path, nonfinite="skip", gamma=0.5)
+    assert_describes(stats.episodes["return"], [3, 12])
+    assert_describes(stats.episodes["discounted_return"], [1, 2.5, 4, 2, 9])
+    assert (
+        "rewards: left out 1 NaN or infinite value\n" in caplog.text and "infos/unset: nothing" in caplog.text
+    )
+    assert list(rlstats.fit(path, keys="actions", group_by="episode").group(0).episodes) == ["length"]
+    caplog.clear()
+    stats = rlstats.fit(path, keys=["actions", "rewards"], exclude="rewards")
+    assert (list(stats), list(stats.episodes), caplog.text) == (["actions"], ["length"], "")
+    with pytest.raises(RlstatsError, match=r"has no finite value.* it out with --exclude infos/unset"):
+        rlstats.fit(path, keys="infos", nonfinite="skip")
