@@ -116,10 +116,26 @@ def _fields(parts: Sequence[Stats], names: Sequence[str], weights: Sequence[floa
 
 
 def _episodes(parts: Sequence[Stats], weights: Sequence[float] | None) -> Section:
-    shared = [name for name in parts[0].episodes if all(name in part.episodes for part in parts)]
-    if lost := {name for part in parts for name in part.episodes} - set(shared):
-        log.warning("not all inputs record the episodes' %s, so the result does not", some(sorted(lost)))
-    return {name: pool_episodes([part.episodes[name] for part in parts], weights) for name in shared}
+    episodes = {}
+    for name in dict.fromkeys(name for part in parts for name in part.episodes):
+        held = [name in part.episodes for part in parts]
+        shares = weights and list(itertools.compress(weights, held))
+        if not all(name in part.episodes or _has_no_rewards(part) for part in parts):
+            log.warning("not all inputs record the episodes' %s, so the result does not", name)
+        elif not shares or any(shares):
+            episodes[name] = pool_episodes(
+                [p.episodes[name] for p in itertools.compress(parts, held)], shares
+            )
+    return episodes
+
+
+def _has_no_rewards(part: Stats) -> bool:
+    """Return whether the part's datasets have episodes but no rewards, and so are due no returns."""
+    is_whole = "length" in part.episodes and part.selection.keys().isdisjoint(
+        {"keys", "exclude", "transform"}
+    )
+    roles = {field.role for group in part.groups.values() for field in group.values()}
+    return is_whole and part.selection.get("group_by") == "dataset" and "reward" not in roles
 
 
 def _poolable(parts: Sequence[Stats]) -> list[str]:

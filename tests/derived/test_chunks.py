@@ -60,6 +60,8 @@ def test_poses_agree_with_scipy(name):
     poses[100:200] = frames[100:200] + random.normal(0, 1e-9, (100, form.width))
     found = np.transpose(form.relative(form.decode(poses.T), form.decode(frames.T)))
     np.testing.assert_allclose(found, relative_by_scipy(poses, frames, name), rtol=0, atol=1e-12)
+    back = np.transpose(form.absolute(form.decode(found.T), form.decode(frames.T)))
+    np.testing.assert_allclose(relative_by_scipy(back, frames, name), found, rtol=0, atol=1e-11)
 
 
 @pytest.mark.filterwarnings("ignore:Gimbal lock")

@@ -307,3 +307,20 @@ def test_only_distinct_names_give_an_order(own, wanted, order):
 )
 def test_numbers_name_tasks_only_if_each_has_one_text(other, alike):
     assert numbered_alike([{"0": "open"}, other]) == alike
+
+
+@pytest.mark.parametrize(
+    ("other", "weights", "has_returns"),
+    [
+        (of_dataset("b"), [1, 1], True),
+        (of_dataset("b"), [0, 1], False),
+        (of_dataset("b", keys=["x"]), None, False),
+        (of_dataset("b", {"r": field(role="reward")}), None, False),
+    ],
+)
+def test_returns_are_kept_only_if_no_dataset_with_rewards_lacks_them(other, weights, has_returns):
+    lengths = {"length": field()}
+    one = replace(of_dataset("a"), episodes=lengths | {"return": field()})
+    merged = rlstats.merge([one, replace(other, episodes=lengths)], weights=weights)
+    assert list(merged.episodes) == ["length"] + ["return"] * has_returns
+    assert not rlstats.merge([one, other]).episodes

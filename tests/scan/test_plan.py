@@ -7,6 +7,7 @@ import pytest
 import rlstats
 from builders import flat_arrays, make_episodes, write_hdf5, write_robomimic
 from rlstats import RlstatsError
+from rlstats.files.places import locate
 from rlstats.scan import feeds, groups, quantile_passes, sums
 from robots import assert_describes
 
@@ -88,7 +89,7 @@ def test_a_bad_value_is_traced_to_where_it_is_stored(actions, state, options, me
         rlstats.fit(episodes, keys="actions", **options)
 
 
-@pytest.mark.parametrize("rows", [None, 1])
+@pytest.mark.parametrize("rows", [None, 1, 5])
 def test_a_state_that_lacks_rows_is_not_paired_with_other_steps(tmp_path, rows):
     path = write_robomimic(tmp_path / "x.h5", make_episodes([3, 3], width=2))
     with h5py.File(path, "a") as file:
@@ -136,3 +137,25 @@ def test_returns_are_recorded_unless_the_rewards_are_excluded_or_not_finite(tmp_
     assert (list(stats), list(stats.episodes), caplog.text) == (["actions"], ["length"], "")
     with pytest.raises(RlstatsError, match=r"has no finite value.* it out with --exclude infos/unset"):
         rlstats.fit(path, keys="infos", nonfinite="skip")
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        ("/d/a.h5 /d/b.zarr.zip", "a b"),
+        ("/d/a.h5 /d/a.zarr", "a.h5 a.zarr"),
+        ("/d/real/a.h5 /d/sim/a.h5 /d/b", "real/a sim/a b"),
+        ("/d/pick/1.0.0 /d/pour/1.0.0", "pick pour"),
+        ("/d/pick/1.0.0 /d/pick/2.0.0", "1.0 2.0"),
+    ],
+)
+def test_datasets_get_the_shortest_names_that_tell_them_apart(paths, names):
+    assert groups.dataset_names(list(map(locate, paths.split()))) == names.split()
+
+
+def test_messages_count_axes_and_columns_as_the_user_does(tmp_path, caplog):
+    path = write_hdf5(tmp_path / "x.h5", {"x": [[1, np.nan, 2], [3, np.nan, 4]]})
+    with pytest.raises(RlstatsError, match="x has 2 axes, too few for --row-axes 3"):
+        rlstats.fit(path, row_axes=3)
+    rlstats.fit(path, nonfinite="skip")
+    assert "left out 2 NaN or infinite values\n" in caplog.text and "in column 1\n" in caplog.text

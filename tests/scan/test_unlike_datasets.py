@@ -158,3 +158,13 @@ def test_only_fields_that_are_asked_for_are_fitted_apart(paths, options, whole, 
         assert list(stats.group(group)) == whole + apart
         for name, field in stats.group(group).items():
             assert_describes(field, np.concatenate([one[name] for one in own]))
+
+
+@pytest.mark.parametrize("pool", [rlstats.fit, merged, updated])
+def test_returns_are_those_of_the_datasets_that_have_rewards(paths, pool):
+    write(paths[0]), write(paths[1], (2, 3))
+    with h5py.File(paths[1], "a") as file:
+        file.update({"data/demo_0/rewards": [1.0, 2], "data/demo_1/rewards": [1.0, 2, 4]})
+    episodes = pool(paths, group_by="dataset").episodes
+    assert_describes(episodes["return"], [3, 7])
+    assert_describes(episodes["length"], [9, 12, 2, 3])

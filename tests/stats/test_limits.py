@@ -11,11 +11,12 @@ from rlstats.errors import UsageError
 from rlstats.stats.coefficients import build_normalizer, column_mask, standardize
 from rlstats.stats.distribution import Distribution, Ranks
 from rlstats.stats.field import column_label, constant_columns, histogram
+from rlstats.stats.histograms import slices_of
 from rlstats.stats.moments import Moments
-from rlstats.stats.normalizer import BulkNormalizer
+from rlstats.stats.normalizer import BulkNormalizer, aligned_empty, rounded
 from rlstats.stats.presets import CONSTANT_RULES, EPS_MODES, assign_presets, check_part, preset_formula
 from rlstats.stats.ranges import TrainingRange
-from rlstats.stats.tables import GroupedMoments, Runs, Table
+from rlstats.stats.tables import CountedRows, GroupedMoments, Runs, Table
 from stats.fitted import fitted
 
 # The stds are 1, 0.5 and 0, and the ranges 2, 1 and 0.
@@ -177,6 +178,7 @@ def test_returns_must_be_finite_and_may_be_equal_if_nothing_is_divided():
         ("element", (3, 1), (3, 1), [True], "2,0"),
         ("element", (3, 2), (3, 2), [True, False], "2,1"),
         ("channel", (2, 1, 1), (2, 4, 4), [[[True]], [[False]]], "1"),
+        ("channel", (1, 2, 1), (4, 2, 4), [[True], [False]], "1"),
         ("channel", (1,), (4, 1), [True], ""),
         ("channel", (2,), None, [True, False], "1"),
         ("field", (), (4, 2), [True, False], ""),
@@ -247,3 +249,25 @@ def test_integers_that_a_float_would_round_keep_their_spread(middle):
 def test_a_long_run_reports_a_value_that_is_not_finite():
     table = Table(np.append(np.ones(1 << 16), np.nan)[:, None], np.arange(1))
     assert not GroupedMoments(1, 1).add(table, Runs(np.array([len(table.values)]), np.array([0])))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("?", [0, 0, 1, 1]), ("u1", [0, 0, 3, 255]), ("i8", [-3, 0, 3, 2**63 - 1024])]
+)
+def test_rounding_takes_the_nearest_value_of_the_type(dtype, expected):
+    assert rounded(np.array([-2.6, 0.4, 2.9999998, 1e30]), np.dtype(dtype)).tolist() == expected
+
+
+def test_batches_begin_on_a_cache_line():
+    batches = [aligned_empty((size,), np.dtype("u1")) for size in range(1, 40)]
+    assert {batch.ctypes.data % 64 for batch in batches} == {0}
+
+
+def test_pieces_of_a_table_keep_each_value_with_its_count(monkeypatch):
+    monkeypatch.setattr("rlstats.stats.histograms._VALUES_AT_ONCE", 4)
+    values = np.arange(20.0).reshape(5, 4)
+    rows = CountedRows(values, np.arange(4), np.arange(20) + 100)
+    pieces = list(slices_of(rows, range(1, 3), values.dtype))
+    assert np.array_equal(np.concatenate([piece.values for piece in pieces]), values[:, 1:3])
+    for piece in pieces:
+        assert piece.columns.tolist() == [0, 1] and np.array_equal(piece.repeats, piece.values.ravel() + 100)
