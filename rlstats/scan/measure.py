@@ -178,7 +178,7 @@ def _finders(work: Work, scan: Scan, options: FitOptions, job: Job) -> list[_Qua
 def _with_exact_mixtures(stats: Stats, work: Work, options: FitOptions, job: Job) -> Stats:
     if not (options.weights and options.quantiles):
         return stats
-    from rlstats.scan.mixture_quantiles import MixtureSearch
+    from rlstats.scan.quantile_passes import MixtureSearch
 
     fields = dict(stats.fields)
     for feed, grouping, recipe, _ in work.measured:

@@ -121,13 +121,6 @@ def too_large(name: str) -> RlstatsError:
     )
 
 
-def changed_between_passes(name: str) -> RlstatsError:
-    return RlstatsError(
-        f"{name} gave other values on a second pass. Leave the data alone during a fit, and keep a transform "
-        "free of randomness."
-    )
-
-
 def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
     """Return the sum of a field's moving statistics.
 

@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.kernels.cells import CELLS
 from rlstats.stats.distribution import FRESH_GAP, Ranks, interpolate, neighbours
-from rlstats.stats.histograms import Grid
-from rlstats.stats.tallies import MAX_SPLITTERS, Request
+from rlstats.stats.tallies import MAX_SPLITTERS, Grid, Request
 
 SAMPLE_SIZE = 1 << 16
 # With this few, most entries of the splitters' look-up table hold at most one, so no search is needed.

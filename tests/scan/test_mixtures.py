@@ -10,7 +10,7 @@ import builders
 import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
-from rlstats.scan import mixture_quantiles
+from rlstats.scan import quantile_passes
 from robots import numbers_of
 
 LEVELS = [0, 0.01, 0.25, 0.5, 0.75, 0.99, 1]
@@ -69,7 +69,7 @@ def test_a_fit_is_exact_and_a_merge_is_within_its_bound(tmp_path, seed):
 
 
 def test_brackets_that_are_too_full_to_keep(tmp_path, monkeypatch):
-    monkeypatch.setattr(mixture_quantiles, "_room", lambda job: 40)
+    monkeypatch.setattr(quantile_passes, "_room", lambda job: 40)
     random = np.random.default_rng(0)
     parts = [random.normal(size=(9000, 2)), random.normal(size=(20_000, 2)).round(3)]
     stats = rlstats.fit(written(tmp_path, parts), weights=[1, 2], quantiles=[0.1, 0.5])

@@ -7,7 +7,7 @@ import rlstats
 from builders import write_hdf5
 from rlstats.scan import quantile_passes
 from rlstats.scan.feeds import StoredFeed
-from rlstats.stats import histograms, quantiles
+from rlstats.stats import quantiles, tallies
 from rlstats.stats.tables import CountedRows
 from rlstats.tuning import TUNING
 
@@ -165,7 +165,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2100)
     monkeypatch.setattr(TUNING, "quantile_held_values", 8)
     monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
-    monkeypatch.setattr(histograms, "_NARROW_COUNTS", 10_000)
+    monkeypatch.setattr(tallies, "_NARROW_COUNTS", 10_000)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -11,12 +11,12 @@ from rlstats.errors import UsageError
 from rlstats.stats.coefficients import build_normalizer, column_mask, standardize
 from rlstats.stats.distribution import Distribution, Ranks
 from rlstats.stats.field import column_label, constant_columns, histogram
-from rlstats.stats.histograms import slices_of
 from rlstats.stats.moments import Moments
 from rlstats.stats.normalizer import BulkNormalizer, aligned_empty, rounded
 from rlstats.stats.presets import CONSTANT_RULES, EPS_MODES, assign_presets, check_part, preset_formula
 from rlstats.stats.ranges import TrainingRange
 from rlstats.stats.tables import CountedRows, GroupedMoments, Runs, Table
+from rlstats.stats.tallies import slices_of
 from stats.fitted import fitted
 
 # The stds are 1, 0.5 and 0, and the ranges 2, 1 and 0.
@@ -264,7 +264,7 @@ def test_batches_begin_on_a_cache_line():
 
 
 def test_pieces_of_a_table_keep_each_value_with_its_count(monkeypatch):
-    monkeypatch.setattr("rlstats.stats.histograms._VALUES_AT_ONCE", 4)
+    monkeypatch.setattr("rlstats.stats.tallies._VALUES_AT_ONCE", 4)
     values = np.arange(20.0).reshape(5, 4)
     rows = CountedRows(values, np.arange(4), np.arange(20) + 100)
     pieces = list(slices_of(rows, range(1, 3), values.dtype))
