@@ -1,12 +1,14 @@
 """Sibling options take the same spellings."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import builders
 import rlstats
 from rlstats import RlstatsError
-from rlstats.selectors import select_columns
+from rlstats.selectors import OutOfRange, parse_ranges, select_columns
 
 EPISODES = builders.make_episodes([4, 6, 5], width=2)
 NAMES = ["left_elbow", "left_Gripper", "right_elbow", "right_gripper"]
@@ -76,3 +78,40 @@ def test_columns_by_name(choice, columns):
 def test_a_name_that_no_column_has():
     with pytest.raises(RlstatsError, match="Did you mean left_elbow"):
         select_columns("left_elbo", 4, "action", names=NAMES)
+
+
+def test_ranges_are_slices_that_must_fit():
+    items, bounds = [0, 1, 2], [None, *range(-5, 6)]
+    for first, stop in itertools.product(bounds, bounds):
+        text = f"{first}:{stop}".replace("None", "")
+        if None not in (first, stop) and 0 <= stop < first:
+            with pytest.raises(RlstatsError, match="ascending"):
+                parse_ranges(text, 3)
+        elif first in (None, *range(-3, 3)) and stop in (None, *range(-3, 4)):
+            assert [*parse_ranges(text, 3)[0]] == items[first:stop]
+        else:
+            with pytest.raises(OutOfRange) as caught:
+                parse_ranges(text, 3)
+            assert caught.value.args[0] in (first, stop, (stop or 0) - 1)
+            assert caught.value.args[0] not in range(-3, 3)
+
+
+@pytest.mark.parametrize(
+    ("choice", "known", "expected"),
+    [
+        (slice(None, None, 2), {}, [0, 2]),
+        ([True, False, True, True], {"names": NAMES}, [0, 2, 3]),
+        ("arm", {"groups": {"arm": [1, 3]}}, [1, 3]),
+        ("left", {"groups": {"arm": [1, 3]}}, "is named 'left'"),
+        ("1.5", {}, "takes numbers and ranges"),
+        ("0,2:2", {}, "selects no column"),
+        ("0,!0", {}, "selects no column"),
+        ("4", {}, "has 4 columns"),
+    ],
+)
+def test_a_choice_of_columns_is_met_or_refused(choice, known, expected):
+    if isinstance(expected, list):
+        assert select_columns(choice, 4, "action", **known) == expected
+    else:
+        with pytest.raises(RlstatsError, match=expected):
+            select_columns(choice, 4, "action", **known)

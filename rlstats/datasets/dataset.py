@@ -48,15 +48,9 @@ class Part(NamedTuple):
     """The bytes that listing it reads, if that is more than its metadata."""
 
 
-def never(store: Store, names: list[str]) -> bool:
-    """Match no store. An inferred layout has no names to be known by."""
-    return False
-
-
 def listed_in_mask(store: Store, split: str) -> list[str]:
     """Return the names of a split's episodes from the group `mask`, where robomimic keeps them."""
-    if split not in store.members("mask"):
-        own = store.members("mask")
+    if split not in (own := store.members("mask")):
         remedy = (
             suggest(split, own) if own else "To draw the splits train and val at random, add --hold-out 0.1."
         )
@@ -78,8 +72,8 @@ def path_within(part: str, path: str) -> str:
 @dataclass(frozen=True, eq=False)
 class Layout:
     name: str
-    matches: Callable[[Store, list[str]], bool]
-    """Given the store and the names at its root."""
+    matches: Callable[[Store, list[str]], bool] = lambda store, names: False
+    """Given the store and the names at its root. An inferred layout has no names to be known by."""
     parts: Callable[[Store], list[Part]] = whole_store
     field_name: Callable[[str, str], str] = path_within
     """From the name of a part and the path of an array."""
@@ -152,6 +146,8 @@ class Field:
     """1 if each episode stores a row that belongs to no step, as the action beside a final observation is."""
     offset: int = 0
     """1 if that row is the first, so that each step's value is stored one row late."""
+    may_round: bool = False
+    """Whether it is of floats, though some of its arrays hold 64-bit integers."""
 
     @property
     def rows(self) -> int:

@@ -63,7 +63,7 @@ def find_moves(dataset: Dataset, episodes: Ints) -> Moves:
 
 def _is_judged(field: Field) -> bool:
     has_role = field.role in ("action", "observation", "reward", "flag") and field.kind == "numeric"
-    return has_role and not field.problem and 0 < math.prod(field.row_shape) <= _MOST_COLUMNS
+    return has_role and not field.problem and math.prod(field.row_shape) <= _MOST_COLUMNS
 
 
 class _Reader:

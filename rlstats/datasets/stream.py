@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.views import unrounded
 from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, borrow
 from rlstats.files.location import Location
@@ -57,12 +58,12 @@ class _Gatherer:
     def take(self) -> NDArray[Any]:
         """Return all rows that were added so far."""
         runs, out = self._runs, self._out[self._filled : self.rows]
-        if self._store and len(runs) > 1 and any(map(_are_near, runs, runs[1:])):
+        if self._store and any(map(_are_near, runs, runs[1:])):
             # Run by run, a chunk that holds many would be decoded once for each.
             breaks = [i + 1 for i, is_near in enumerate(map(_are_near, runs, runs[1:])) if not is_near]
             for first, stop in itertools.pairwise([0, *breaks, len(runs)]):
                 out = out[_read_near(self._store, runs[first:stop], out) :]
-        elif self._store and runs:
+        elif self._store:
             self._store.read_runs(runs, out)
         self._runs, self._filled = [], self.rows
         return self._out[: self.rows]
@@ -222,15 +223,20 @@ class Stream:
     def read(self, start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Return rows in C order, in the field's dtype or that of `out`."""
         out = np.empty((stop - start, *self.field.row_shape), self.field.dtype) if out is None else out
-        if isinstance(self.field.arrays, ArrayColumn) and not self.dataset.has_views:
+        self._fill(start, stop, out)
+        if self.field.may_round and out.dtype == self.field.dtype and (abs(out) >= 2**53).any():
+            for store, array, low, high, _ in self.pieces(start, stop):
+                unrounded(store, array, store.read(array, low, high), out.dtype)
+        return out
+
+    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> NDArray[Any]:
+        if isinstance(self.field.arrays, ArrayColumn):
             self._read_column(self.field.arrays, start, stop, out)
-            return out
-        if self.dataset.is_in_many_files and self._read_files(start, stop, out):
-            return out
-        gatherer = _Gatherer(out)
-        for piece in self._fetched_pieces(start, stop):
-            gatherer.add(piece)
-        gatherer.take()
+        elif not (self.dataset.is_in_many_files and self._read_files(start, stop, out)):
+            gatherer = _Gatherer(out)
+            for piece in self._fetched_pieces(start, stop):
+                gatherer.add(piece)
+            gatherer.take()
         return out
 
     def _runs_within(self, start: int, stop: int) -> tuple[Ints, Ints]:
@@ -283,7 +289,7 @@ class Stream:
                     while start < stop:  # These are the tiles that the loop below would gather.
                         end = int(edges[edges.searchsorted(start + capacity, "right") - 1])
                         room = scratch.array("gathered", (end - start, *field.row_shape), field.dtype)
-                        yield Tile((start, *corner), Stream.read(self, start, end, room))
+                        yield Tile((start, *corner), self._fill(start, end, room))
                         start = end
                     return
             first, gatherer = start, None

@@ -14,6 +14,7 @@ from rlstats.files.buffers import Scratch
 from rlstats.files.location import Location
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Box, Run, Store
+from rlstats.storage.decoders import first_rounded
 
 Stores = Callable[[int], Store]
 
@@ -76,7 +77,18 @@ class Stacked:
 
     def read_into(self, stores: Stores, start: int, out: NDArray[Any]) -> None:
         for row, (source, array) in enumerate(self.rows[start : start + len(out)]):
-            out[row] = stores(source).read_whole(array)
+            out[row] = unrounded(stores(source), array, stores(source).read_whole(array), out.dtype)
+
+
+def unrounded(store: Store, array: Array, values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return values of an array, unless some would change in the type that they share with other arrays."""
+    if (at := first_rounded(values, dtype)) is not None:
+        raise store.fault(
+            array,
+            f"other episodes make the field {dtype}, which would round its value {values.flat[at]}. Store "
+            "all with one type, read them apart, or leave the field out with --exclude.",
+        )
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +127,6 @@ class ViewStore(Store):
 
     def files(self) -> list[Location]:
         return self._own.files()
-
-    def members(self, group: str = "") -> list[str]:
-        return self._own.members(group)
 
     def arrays(self, path: str = "") -> list[Array]:
         return self._own.arrays(path)

@@ -47,7 +47,7 @@ def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
     if kinds == {EPISODE_AXIS.name}:
         return _unless_rows(listings, list(map(_by_episode, listings)))
     if kinds == {ENVIRONMENT_AXIS.name}:
-        return _unless_rows(listings, list(map(_by_environment, listings)))
+        return list(map(_by_environment, listings))
     if said.layout in (None, STEP_FILES.name):
         if _has_a_group_a_step(listings[0]):
             return [_with_stacked_groups(number, found) for number, found in enumerate(listings)]
@@ -70,10 +70,8 @@ def _like_the_longer_files(listings: Sequence[StoreListing]) -> Sequence[StoreLi
         return {name: array.spec.shape[1:] for name, array in fields_of(found.parts[0]).items()}
 
     def redone(found: StoreListing, model: StoreListing) -> StoreListing:
-        if not (is_short(found) and has_axes_in_doubt(found)) or rows(found) != rows(model):
-            return found
         source, said, guess, parts = found.source, found.source.said, model.source.guess, [found.parts[0]]
-        if said.layout:
+        if said.layout or not (is_short(found) and has_axes_in_doubt(found)) or rows(found) != rows(model):
             return found
         if not has_axes_in_doubt(model):
             guess = Guess(guess.layout)
@@ -97,18 +95,9 @@ def _unless_rows(stored: Sequence[StoreListing], unfolded: list[StoreListing]) -
         min(array.spec.shape[0] for array in found.parts[0].arrays if len(array.spec.shape) > 1)
         for found in stored
     ]
-    # Batches are equally large, but for the last.
-    if source.said.layout or (len(set(counts[:-1])) < 2 and counts[-1] <= counts[0]):
-        return unfolded
-    parts = [found.parts[0] for found in unfolded]
-    if source.layout == EPISODE_AXIS.name:
-        may_be_rows = max(counts) < SHORT and all(flag_rule(fields_of(part)) == "none" for part in parts)
-    else:
-        may_be_rows = all(
-            part.ends is not None and not part.unfinished and len(part.ends) * count == part.steps
-            for part, count in zip(parts, counts, strict=True)
-        )
-    if not may_be_rows:
+    are_batches = len(set(counts[:-1])) < 2 and counts[-1] <= counts[0]  # The last may be smaller.
+    has_flags = any(flag_rule(fields_of(found.parts[0])) != "none" for found in unfolded)
+    if source.said.layout or are_batches or has_flags or max(counts) >= SHORT:
         return unfolded
     doubt = "the first axis differs from file to file, so each may be one episode of agents or keypoints"
     return _asking(unfolded, doubt, [{"layout": FLAT.name}, {"layout": source.layout}])
@@ -143,9 +132,9 @@ def _opened(found: StoreListing) -> Iterator[ViewStore]:
 
 
 def _as(found: StoreListing, layout: Layout, parts: Sequence[ListedPart], facts: Found) -> StoreListing:
-    if not facts and parts is found.parts and found.source.layout == layout.name:
+    if not facts and found.source.layout == layout.name:
         return found
-    guess = found.source.guess._replace(layout=layout.name).with_facts(facts)
+    guess = found.source.guess._replace(layout=layout.name, pattern=None).with_facts(facts)
     return StoreListing(found.source._replace(layout=layout.name, guess=guess), parts, [])
 
 
@@ -267,7 +256,7 @@ def _by_episode(found: StoreListing) -> StoreListing:
         rule = said.episode_ends or (None if folded.finals else flags_within(views, said.roles, part.steps))
         cut = _cut(store, part, rule, said)
     assert cut.ends is not None
-    is_cut = said.episode_ends or (len(cut.ends) > len(ends) and _stand_alone(cut))
+    is_cut = said.episode_ends or (len(cut.ends) > len(ends) and _stand_alone(cut.ends))
     return _as(found, EPISODE_AXIS, [cut if is_cut else part], {"padding": padding})
 
 
@@ -296,17 +285,18 @@ def _by_environment(found: StoreListing) -> StoreListing:
 
 def _cut(store: Store, part: ListedPart, rule: str | None, said: Description) -> ListedPart:
     """Return the part with the ends that a rule marks, beside those that its structure gives."""
-    if rule is None or part.ends is None:
+    if rule is None:
         return part
+    assert part.ends is not None
     marked = marked_ends(store, fields_of(part), rule, part.steps, range(part.steps), said.roles)
     cut = closed(store, part._replace(rule=rule), np.union1d(part.ends, marked))
     assert cut.ends is not None
     return cut._replace(numbers=part.numbers if len(cut.ends) == len(part.ends) else None)
 
 
-def _stand_alone(part: ListedPart) -> bool:
+def _stand_alone(ends: Ints) -> bool:
     """Return whether few episodes have one step. Many do when the flag is one of success, which stays set."""
-    lengths = np.diff([] if part.ends is None else part.ends, prepend=0)
+    lengths = np.diff(ends, prepend=0)
     return bool(
         3 * np.count_nonzero(lengths[1:] == 1) <= len(lengths) and not np.array_equal(lengths[1:], [1])
     )
@@ -316,7 +306,7 @@ def _with_logs_cut(listings: Sequence[StoreListing]) -> list[StoreListing]:
     """Keep the cuts that flags make within groups only if some group holds a whole log of episodes."""
     guessed = [part for found in listings if not found.source.said.episode_ends for part in found.parts]
     several = [
-        part for part in guessed if part.ends is not None and len(part.ends) - len(part.unfinished) > 1
+        part.ends for part in guessed if part.ends is not None and len(part.ends) - len(part.unfinished) > 1
     ]
     if several and all(map(_stand_alone, several)):
         return list(listings)

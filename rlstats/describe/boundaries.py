@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED
 from rlstats.describe import evidence
-from rlstats.describe.conventions import GivenRoles, names_episodes
+from rlstats.describe.conventions import FLAGS, GivenRoles, names_episodes
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 
@@ -28,6 +28,8 @@ _BEGINS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "clears": lambda before, own: (before != 0) & (own == 0),
     "ids": lambda before, own: own != before,
 }
+# Names may hold commas and bars, so those join rules only before what is plainly one.
+_JOIN = re.compile(rf"\s*(?:\+|[,|](?=\s*(?:[a-z]+:|(?:jump|{'|'.join(FLAGS)})\s*(?:$|[+,|]))))\s*")
 
 
 class Term(NamedTuple):
@@ -38,7 +40,7 @@ class Term(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def parse_rule(rule: str) -> tuple[Term, ...]:
     terms = []
-    for word in re.split(r"\s*[+,|]\s*", rule.strip()):
+    for word in _JOIN.split(rule.strip()):
         kind, colon, argument = word.partition(":")
         if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")

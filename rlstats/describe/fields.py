@@ -11,7 +11,6 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Field, Layout, looks_encoded
-from rlstats.describe import conventions
 from rlstats.describe.boundaries import TABLES, parse_rule
 from rlstats.describe.conventions import (
     GivenRoles,
@@ -19,6 +18,7 @@ from rlstats.describe.conventions import (
     hinted_role,
     hinted_signal,
     hints_in,
+    is_image,
     likely_role,
     observation_of,
     role_by_name,
@@ -221,9 +221,11 @@ def _field(
     dtype = np.result_type(*dtypes).newbyteorder("=") if spec.numeric and dtypes else spec.dtype
     # Its place among the steps is all that is known here. `with_roles` tells what it is for.
     role = "info" if spec.problem or (spec.shape and (aligned or not layout.stepped)) else "metadata"
-    return Field(
+    field = Field(
         name, role, kind, spec.shape[1:], dtype, arrays, parts, lengths, final_rows, None, problem, uneven
     )
+    may_round = dtype.kind == "f" and any(one.kind in "iu" and one.itemsize == 8 for one in dtypes)
+    return replace(field, may_round=may_round)
 
 
 def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:
@@ -241,4 +243,16 @@ def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:
                 return "encoded"
     if not spec.numeric or not spec.shape or not math.prod(spec.shape[1:]):
         return "other"
-    return "image" if conventions.is_image(name, spec) else "numeric"
+    return "image" if is_image(name, spec) and not _is_square_by_chance(name, array, store) else "numeric"
+
+
+def _is_square_by_chance(name: str, array: Array, store: Callable[[], Store]) -> bool:
+    """Tell skeletons that are stacked over as many frames as they have joints from small float pictures."""
+    *leading, side, last = array.spec.shape
+    if is_image(name, array.spec._replace(shape=(*leading, side + 1, last))):
+        return False
+    with contextlib.suppress(RlstatsError):
+        # A picture was made of bytes. The first stacks may only repeat one frame, so a later one has to tell.
+        stop = min(leading[0], 64)
+        return len(np.unique(store().read(array, max(stop - 1, 0), stop))) > 256
+    return False

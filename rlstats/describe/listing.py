@@ -158,17 +158,10 @@ def _outline(
             else:
                 guess, strays, parts, later = decide(store)
             remarks = tuple(layouts.named(guess.layout, guess.pattern).remarks(store))
-            found = (
-                mark,
-                _in_order(store.linked_files),
-                strays,
-                guess,
-                said,
-                frozenset(record.fields),
-                remarks,
-            )
+            linked = _in_order(store.linked_files)
         finally:
             path.raise_transfer_failure()
+    found = (mark, linked, strays, guess, said, frozenset(record.fields), remarks)
     return StoreListing(Source(path, argument, kind, store.format, guess.layout, *found), parts, later)
 
 
@@ -221,7 +214,8 @@ def _by_values(
         if kept is not fields:
             own, fields = store, kept
             store, part = ViewStore(lambda _: own, 0), part._replace(arrays=tuple(kept.values()))
-    if is_generic and not said.episode_ends and said.layout != PLAIN.name and "layout" not in _open(guess):
+    is_open = isinstance(guess.facts.get("layout"), Question)
+    if is_generic and not (said.episode_ends or is_open) and said.layout != PLAIN.name:
         found = guess_flat(store, fields, said.roles, guess.layout)
         guess = found._replace(
             layout=said.layout or found.layout, lone_pattern=guess.lone_pattern
@@ -235,10 +229,6 @@ def _has_unlisted_rows(store: Store, fields: Mapping[str, Array], layout: str) -
     if layout != REPLAY_BUFFER.name or not (ends and actions and is_column(ends.spec) and actions.spec.shape):
         return False
     return bool(store.read_whole(ends).max(initial=0) < actions.spec.shape[0])
-
-
-def _open(guess: Guess) -> list[object]:
-    return [key for key, fact in guess.facts.items() if isinstance(fact, Question)]
 
 
 def _list_large_stores(listings: list[StoreListing], job: Job) -> list[StoreListing]:

@@ -49,16 +49,14 @@ _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
 def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
-    cut = {n: part for n, part in enumerate(that_may_differ(parts)) if part.ends is not None}
+    cut = {n: (p.ends, p.unfinished) for n, p in enumerate(that_may_differ(parts)) if p.ends is not None}
     counts = np.ones(len(parts), np.int64)
-    counts[list(cut)] = [len(part.ends) for part in cut.values() if part.ends is not None]
+    counts[list(cut)] = [len(ends) for ends, _ in cut.values()]
     part = np.repeat(np.arange(len(parts)), counts)
     stop, finished = steps[part], np.ones(len(part), bool)
-    for last, found in zip(np.cumsum(counts)[list(cut)].tolist(), cut.values(), strict=True):
-        if found.ends is not None and len(found.ends):
-            own = slice(last - len(found.ends), last)
-            stop[own] = found.ends
-            finished[own] = ~np.isin(found.ends, found.unfinished) if found.unfinished else True
+    for last, (ends, unfinished) in zip(np.cumsum(counts)[list(cut)].tolist(), cut.values(), strict=True):
+        own = slice(last - len(ends), last)
+        stop[own], finished[own] = ends, ~np.isin(ends, unfinished) if unfinished else True
     # Zeros take no memory until they are written.
     start, skipped = np.zeros((2, len(part)), np.int64)
     following = np.flatnonzero(part[1:] == part[:-1]) + 1
@@ -69,7 +67,7 @@ def episode_table(parts: Sequence[ListedPart], steps: Ints) -> Episodes:
 def with_numbers(dataset: Dataset, parts: Sequence[ListedPart]) -> Episodes:
     table = dataset.episodes
     numbers = parts[0].numbers if len(parts) == 1 and not parts[0].name else _in_names(dataset)
-    if numbers is None or len(numbers) != len(table) or not np.all(np.diff(numbers, prepend=-1) > 0):
+    if numbers is None or not np.all(np.diff(numbers, prepend=-1) > 0):
         return table
     if dataset.layout.owner:
         return replace(table, numbers=numbers)
@@ -216,9 +214,8 @@ def _facts(sources: Sequence[Source], layout: Layout, rules: list[str]) -> Facts
         facts["episode_ends"] = Question(UNMARKED, [{"episode_ends": "none"}])
     for key, own in found.items():
         facts[key] = max(own, key=lambda fact: (not isinstance(fact, Fact), fact[-1], fact[0] != "none"))
-    facts["layout"] = (
-        facts["layout"]._replace(answer=layout.name) if isinstance(facts["layout"], Fact) else facts["layout"]
-    )
+    if isinstance(facts["layout"], Fact):
+        facts["layout"] = facts["layout"]._replace(answer=layout.name)
     if SHUFFLED in rules:
         facts["episode_ends"] = next(
             f for f in (*found.get("episode_ends", ()), Fact(SHUFFLED)) if f[0] == SHUFFLED
@@ -278,13 +275,12 @@ def open_as_fitted(opener: Opener, stats: Stats | None) -> Dataset:
     Statistics also serve other data. That takes their roles and pattern if those fit it, and the rest only if
     its own episodes are unknown.
     """
-    fitted = Description()
-    if stats is not None:
-        stated = Description.from_record({"description": stats.origin.get("stated")})
-        fitted = Description.from_record(stats.selection).over(stated)
-    if stats is None or not fitted.answers:
-        dataset = opener(fitted)
-        return dataset if stats is None else _as_an_earlier_release_fitted(dataset, opener, stats)
+    if stats is None:
+        return opener(Description())
+    stated = Description.from_record({"description": stats.origin.get("stated")})
+    fitted = Description.from_record(stats.selection).over(stated)
+    if not fitted.answers:
+        return _as_an_earlier_release_fitted(opener(fitted), opener, stats)
     counted, own = {source.fingerprint for source in stats.sources}, None
     try:
         dataset = opener(fitted)

@@ -67,7 +67,10 @@ def locate_datasets(datasets: object) -> list[Location]:
         )
     if not paths or "" in paths:
         raise UsageError("no dataset was named. Give a file, a Zarr store or a folder of them.")
-    return [locate(path) for path in paths]
+    # A glob finds the description that is saved beside a dataset too, and that is read with its dataset.
+    named = [locate(path) for path in paths]
+    descriptions = {f"{one}.rlstats.json" for one in named}
+    return [one for one in named if str(one) not in descriptions]
 
 
 def local_path(path: PathLike) -> Path:

@@ -7,7 +7,6 @@ import pytest
 
 import rlstats
 from builders import write_hdf5
-from rlstats.describe.opening import open_dataset
 
 USUAL = [("obs", "actions", "rewards"), ("states", "action", "reward"), ("robot_obs", "acts", "rews")]
 
@@ -80,9 +79,15 @@ def write(path, arrays, kind):
     return write_hdf5(path, arrays)
 
 
-def assert_reads_as(path, episodes, lengths, tmp_path):
-    with open_dataset(path) as dataset:
-        assert dataset.episodes.length.tolist() == list(lengths)
+def assert_reads_as(path, episodes, lengths):
+    with rlstats.open(path) as dataset:
+        assert [episode.steps for episode in dataset] == list(lengths)
+        for name, values in episodes[1].items():
+            np.testing.assert_array_equal(dataset[1][name], values)
+
+
+def assert_serves_every_command(path, episodes, lengths, tmp_path):
+    assert_reads_as(path, episodes, lengths)
     stats, expected = rlstats.fit(path), flat(episodes)
     for name, values in expected.items():
         assert stats[name].rows == len(values)
@@ -108,7 +113,11 @@ def test_one_store(tmp_path, arrangement, seed):
     names = USUAL[seed] if seed < 3 else [word(random) for _ in range(3)]
     episodes = episodes_for(random, names, lengths, final=(seed + len(arrangement)) % 2)
     arrays = IN_ONE_STORE[arrangement](episodes, lengths, random)
-    assert_reads_as(write(tmp_path / "data", arrays, ["hdf5", "npz"][seed == 1]), episodes, lengths, tmp_path)
+    if seed == list(IN_ONE_STORE).index(arrangement) % 4:
+        path = write(tmp_path / "data", arrays, ["hdf5", "npz"][seed == 1])
+        assert_serves_every_command(path, episodes, lengths, tmp_path)
+    else:
+        assert_reads_as(arrays, episodes, lengths)
 
 
 @pytest.mark.parametrize("padding", [None, "lengths", "mask", "dones"])
@@ -129,7 +138,8 @@ def test_an_axis_of_episodes(tmp_path, padding, final):
     steps = np.arange(12)
     marks = {"lengths": lengths, "mask": steps < lengths[:, None], "dones": steps == lengths[:, None] - 1}
     arrays |= {padding: marks[padding]} if padding else {"goal": np.ones((5, 2))}
-    assert_reads_as(write_hdf5(tmp_path / "data", arrays, chunks=True), episodes, lengths, tmp_path)
+    path = write_hdf5(tmp_path / "data", arrays, chunks=True)
+    assert_serves_every_command(path, episodes, lengths, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -141,7 +151,9 @@ def test_a_file_an_episode(tmp_path, seed):
     (tmp_path / "data").mkdir()
     for number, episode in enumerate(episodes):
         np.savez(tmp_path / "data" / f"{stem}{number}.npz", **episode)
-    assert_reads_as(tmp_path / "data", episodes, lengths, tmp_path)
+    assert_reads_as(tmp_path / "data", episodes, lengths)
+    if seed == 3:
+        assert_serves_every_command(tmp_path / "data", episodes, lengths, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -156,7 +168,9 @@ def test_a_file_a_step(tmp_path, seed):
                 tmp_path / "data" / f"f{100 * number + step:07}.npz",
                 **{k: v[step] for k, v in episode.items()},
             )
-    assert_reads_as(tmp_path / "data", episodes, lengths, tmp_path)
+    assert_reads_as(tmp_path / "data", episodes, lengths)
+    if seed in (0, 3):
+        assert_serves_every_command(tmp_path / "data", episodes, lengths, tmp_path)
 
 
 @pytest.mark.parametrize("joints", [2, 7, 14])

@@ -11,6 +11,10 @@ import pytest
 
 import rlstats
 from builders import joined, make_episodes, write_act, write_d4rl, write_robomimic
+from rlstats.datasets.episode_lists import steps_by_episode
+from rlstats.datasets.field_choice import fields_to_normalize
+from rlstats.describe.opening import open_dataset
+from rlstats.storage.memory import in_memory
 from robots import assert_describes
 from support import rlstats_here
 
@@ -26,9 +30,9 @@ def ranges(dataset):
     return {e.number: (e.first_step, e.first_step + e.steps) for e in dataset}
 
 
-@pytest.fixture
-def demos(tmp_path):
-    return write_robomimic(tmp_path / "demos.hdf5", EPISODES)
+@pytest.fixture(scope="module")
+def demos(tmp_path_factory):
+    return write_robomimic(tmp_path_factory.mktemp("choices") / "demos.hdf5", EPISODES)
 
 
 def test_no_other_option_moves_an_episode_between_train_and_val(demos):
@@ -126,7 +130,8 @@ def test_selections_add_up_and_survive_pickling(demos):
     assert_describes(stats["actions"], np.r_[EPISODES[3]["actions"][4:7], EPISODES[5]["actions"][1:2]])
 
 
-def test_messages_name_the_original_step(demos):
+def test_messages_name_the_original_step(demos, tmp_path):
+    demos = shutil.copy(demos, tmp_path)
     with h5py.File(demos, "r+") as file:
         file["data/demo_3/actions"][6, 1] = np.nan
     with pytest.raises(rlstats.RlstatsError, match=r"demo_3\), row 6, column 1"):
@@ -208,3 +213,106 @@ def test_force_replaces_an_index_with_a_marker_but_not_with_other_files(demos, t
 def test_a_list_may_hold_names_beside_numbers(tmp_path):
     dataset = rlstats.open(write_act(tmp_path / "demos", make_episodes([3, 4, 5, 6])))
     assert [episode.steps for episode in dataset.select(["episode_3.hdf5", np.int64(1)])] == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hold_out": 0}, "hold.out"),
+        ({"hold_out": 1}, "hold.out"),
+        ({"hold_out": 0.5, "split": "test"}, "train and val, not 'test'"),
+        ({"hold_out": 0.5, "split_seed": -1}, "split.seed"),
+        ({"split_seed": 1}, "--split-seed .* --hold-out"),
+        ({"episodes": []}, "--episodes takes"),
+        ({"exclude_episodes": ":", "best": 0.5, "trim_idle": True}, "no episodes"),
+        ({"keep_steps": "2:5"}, "@FILE"),
+        ({"keep_steps": {0: slice(0, 4, 2)}}, "@FILE"),
+    ],
+)
+def test_a_choice_that_cannot_be_met_is_refused(options, cause):
+    with pytest.raises(rlstats.RlstatsError, match=cause):
+        rlstats.open(EPISODES[:3]).select(**options)
+
+
+def test_choices_at_their_limits():
+    dataset = rlstats.open(EPISODES[:3])
+    assert numbers(dataset.select(exclude_episodes=[])) == numbers(dataset.select("1:1,:")) == [0, 1, 2]
+    assert [len(dataset.select(hold_out=share)) for share in (0.01, 0.99)] == [2, 1]
+    assert len(dataset.select(":2").select(hold_out=0.5)) == 1
+    assert dataset[-3].number == 0
+    cut = dataset.select(keep_steps={1: (0, 4), 2: (0, 4)}).select(keep_steps={1: (4, 9), 2: (3, 9)})
+    assert ranges(cut) == {0: (0, 9), 2: (3, 4)}
+    for wrong, cause in (
+        (lambda: dataset.select(0).select(hold_out=0.5), "two episodes"),
+        (lambda: dataset[-4], "position -4"),
+        (lambda: dataset[3], "position 3"),
+        (lambda: dataset["0:2"], "names 2 episodes"),
+    ):
+        with pytest.raises(rlstats.RlstatsError, match=cause):
+            wrong()
+
+
+def test_a_split_that_lists_a_missing_episode_is_refused(tmp_path):
+    with pytest.raises(rlstats.RlstatsError, match="the split train lists demo_2"):
+        rlstats.open(write_robomimic(tmp_path / "d.h5", EPISODES[:2])).select(split="train")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("positions=\n3 2:7", {"positions=3": "2:7"}),
+        ("3 2:7 # [0123abcd]\ndemo_4 1: # [0123abcd]", {"3~0123abcd": "2:7", "demo_4": "1:"}),
+        ("episode,stop,steps\n3,9,2:7", {"3": "2:7"}),
+        ("episode,start,steps\n3,9,2:7", {"3": "2:7"}),
+        ("episode,start,stop,steps\n3,1,4,2:7", {"3": "1:4"}),
+        ("3 2:7\nnumbers=", "line 2"),
+        ("3 2", "line 1"),
+        (",2,7", "line 1"),
+        ("episode,stop\n3,7", "Call the columns"),
+        ("episode,start\n3,7", "Call the columns"),
+    ],
+)
+def test_a_list_of_steps_is_recorded_by_episode(tmp_path, text, expected):
+    (tmp_path / "keep.txt").write_text(text)
+    if isinstance(expected, dict):
+        assert steps_by_episode(tmp_path / "keep.txt") == expected
+    else:
+        with pytest.raises(rlstats.RlstatsError, match=expected):
+            steps_by_episode(tmp_path / "keep.txt")
+
+
+FIELDS = {
+    "obs/pos": np.arange(12.0).reshape(6, 2),
+    "next_obs/pos": np.arange(2.0, 14).reshape(6, 2),
+    "obs/count": np.arange(6),
+    "obs/text": np.array(list("abcdef")),
+    "dones": np.arange(6) == 5,
+}
+
+
+@pytest.mark.parametrize(
+    ("keys", "exclude", "expected"),
+    [
+        (None, None, ["next_obs/pos", "obs/pos"]),
+        ("obs", None, ["next_obs/pos", "obs/count", "obs/pos"]),
+        ("obs/pos", "next_obs", ["obs/pos"]),
+        ("*obs*", "obs/pos", ["obs/count"]),
+    ],
+)
+def test_next_observations_go_with_their_observations(keys, exclude, expected):
+    dataset = open_dataset(in_memory(FIELDS))
+    assert [f.name for f in fields_to_normalize(dataset, rlstats.fit(FIELDS), {}, keys, exclude)] == expected
+
+
+@pytest.mark.parametrize(
+    ("more", "key", "cause"),
+    [
+        ({}, "obs/text", "obs/text is not rows of numbers"),
+        ({"obs/ragged": [[1], [1, 2]] * 3}, "obs", "obs/ragged: its rows differ"),
+        ({"next_obs/pos": [[1], [1, 2]] * 3}, "obs/pos", "next_obs/pos: its rows differ"),
+    ],
+)
+def test_a_chosen_field_that_has_no_numbers_says_why(more, key, cause):
+    dataset = open_dataset(in_memory(FIELDS | more))
+    with pytest.raises(rlstats.RlstatsError, match=cause):
+        fields_to_normalize(dataset, rlstats.fit(FIELDS), {}, key)

@@ -9,8 +9,10 @@ import pytest
 import rlstats
 from builders import flat_arrays, make_episodes, write_act, write_hdf5, write_robomimic
 from rlstats import RlstatsError
+from rlstats.datasets.episode_lists import listed_in
 
 EPISODES = make_episodes([20] * 12)
+DEMOS = {f"data/demo_{number}": episode for number, episode in enumerate(EPISODES)}
 
 
 @pytest.fixture(autouse=True)
@@ -121,16 +123,44 @@ def test_suspects_are_named_and_may_be_deleted():
     ],
 )
 def test_lists_as_people_save_them(text):
-    write_robomimic("d.h5", EPISODES)
     Path("list.txt").write_text(text, newline="")
-    assert taken("d.h5", exclude_episodes="@list.txt") == without(4, 7)
+    assert [episode.number for episode in rlstats.open(DEMOS).select("@list.txt")] == [4, 7]
 
 
 @pytest.mark.parametrize(
     "text", ["4,3\n7,5\n", "4 3\n7 5\n", ",score\n4,1\n7,2\n", ",0\n3,4\n8,7\n", "4.5\n"]
 )
 def test_a_table_without_a_column_of_episodes_is_refused(text):
-    write_robomimic("d.h5", EPISODES)
     Path("list.txt").write_text(text)
     with pytest.raises(RlstatsError, match=r"list\.txt"):
-        taken("d.h5", exclude_episodes="@list.txt")
+        rlstats.open(DEMOS).select("@list.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("1,2\n3", "1 2 3"), ("1,2:4\n5,6", "1 2:4 5 6"), ("a,b\nc,d", "a b c d"), ("1,2", "1 2")],
+)
+def test_lines_that_cannot_be_a_table_are_all_episodes(text, expected):
+    assert listed_in(text, "list.txt") == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("names", "numbers"),
+    [
+        ([0, 1, 3], [0, 1, 3]),
+        ([1, 2, 3], [0, 1, 2]),
+        ([0, 1, 11], [0, 1, 11]),
+        ([0, 1, 12], [0, 1, 2]),
+        ([0, "01", 1, 4], [0, 1, 2, 3]),
+    ],
+)
+def test_only_gaps_in_a_plain_count_give_episodes_the_numbers_in_their_names(names, numbers):
+    dataset = rlstats.open({f"run{name}": episode for name, episode in zip(names, EPISODES, strict=False)})
+    assert [episode.number for episode in dataset] == numbers
+
+
+def test_a_number_that_is_not_there_is_answered_with_those_that_are():
+    dataset = rlstats.open({f"run{number}": EPISODES[number] for number in (0, 1, 3)})
+    for text, remedy in (("2", "among 0:2,3, or write positions=2"), ("positions=3", "within 0:3")):
+        with pytest.raises(RlstatsError, match=remedy):
+            dataset.select(text)

@@ -201,3 +201,24 @@ def test_a_killed_fit_of_trimmed_steps_resumes_on_several_ranks(tmp_path):
     )
     np.testing.assert_allclose(rlstats.Stats.load(output)["action"].mean, moving.mean(0, np.float64))
     assert len(moving) < 6 * (MOVING + 16)
+
+
+@pytest.mark.parametrize(("width", "first"), [(1024, 0), (1025, BEFORE - 1)])
+def test_a_field_as_wide_as_a_picture_is_not_looked_at(width, first):
+    wide = np.arange(STEPS, dtype="f4")[:, None].repeat(width, 1)
+    assert kept([{"actions": PHASE * [1, 2], "observations": wide}])[0, 0] == first
+
+
+@pytest.mark.parametrize(("rest", "first"), [(4, 0), (5, 4)])
+def test_a_rest_has_five_steps_or_more(rest, first):
+    actions = np.maximum(np.arange(60.0) - rest + 1, 0)[:, None] + [1, 2]
+    assert kept([{"actions": actions}]).tolist() == [[first, 60]]
+
+
+def test_an_episode_whose_kept_steps_all_rest_is_dropped():
+    episodes, options = (
+        [episode(np.random.default_rng(n)) for n in (0, 1)],
+        {"keep_steps": {0: (0, BEFORE - 1)}},
+    )
+    assert kept(episodes, **options).tolist() == [[BEFORE - 1, STOP]]
+    assert rlstats.fit(episodes, trim_idle=True, **options)["actions"].rows == MOVING + 1

@@ -1,5 +1,6 @@
 """A second command reuses the listing of unchanged files, and never that of any other."""
 
+import errno
 import os
 import pickle
 
@@ -160,3 +161,11 @@ def test_a_file_that_links_elsewhere_or_has_a_writer_is_listed_again(cache, list
     assert [listed(tmp_path / "values.h5")[1] for _ in range(2)] == [["values.h5"], []]
     with h5py.File(tmp_path / "values.h5", "a"), pytest.raises(RlstatsError, match="writing"):
         rlstats.fit(tmp_path / "values.h5")
+
+
+def test_a_listing_that_cannot_be_stored_leaves_no_draft(cache, listed, folder, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pickle, "dump", full)
+    assert (listed(folder)[0]["actions"].rows, list(cache.iterdir())) == (6 + 7 + 8, [])

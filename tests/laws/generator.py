@@ -135,6 +135,8 @@ def draw(seed, name=None):
     stores, answers = ARRANGE[arrangement]([convention.store(e) for e in episodes], ends, random)
     story = f"seed {seed}: {name}, {answers}, {rewards} rewards, discrete {is_discrete}, steps {lengths}"
     is_ordinary &= not convention.always_asks and not is_discrete
+    # Environments that always end together look just like agents.
+    is_ordinary &= arrangement != ENVIRONMENTS or not np.array_equal(*np.split(lengths, 2))
     return Drawn(story, episodes, convention, stores, truth | answers, is_ordinary, rewards == "nan")
 
 

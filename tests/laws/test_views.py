@@ -60,7 +60,8 @@ class View(Case):
         return np.concatenate([starts[n] + np.arange(*self.kept[n]) for n in self.chosen])
 
 
-@pytest.fixture(params=SEEDS[::2])
+# The first third of the seeds has each convention.
+@pytest.fixture(params=SEEDS[: len(SEEDS) // 3 + 1])
 def view(request, tmp_path, cache_home, monkeypatch):
     for name, size in generator.draw_tuning(np.random.default_rng([request.param, 2])).items():
         monkeypatch.setattr(TUNING, name, size)

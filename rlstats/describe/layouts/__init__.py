@@ -16,10 +16,10 @@ from rlstats.describe.layouts.named import (
     MINARI,
     PLAIN,
     REPLAY_BUFFER,
+    RLDS,
     ROBOMIMIC,
 )
 from rlstats.describe.layouts.patterns import guess_pattern, numbered
-from rlstats.describe.layouts.rlds import RLDS
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.errors import UsageError, suggest
 from rlstats.storage.base import Store

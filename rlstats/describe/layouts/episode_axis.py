@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints
-from rlstats.datasets.dataset import Layout, never
+from rlstats.datasets.dataset import Layout
 from rlstats.datasets.description import Fact, Guess, Question
 from rlstats.datasets.views import Transposed, Unfolded, is_blank
 from rlstats.describe.conventions import (
@@ -30,9 +30,9 @@ from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Store, piece_shape
 
-EPISODE_AXIS = Layout("episode-axis", never, boundary="the first axis", static=D4RL_STATIC, inferred=True)
+EPISODE_AXIS = Layout("episode-axis", boundary="the first axis", static=D4RL_STATIC, inferred=True)
 ENVIRONMENT_AXIS = Layout(
-    "environment-axis", never, boundary="each environment's last row", static=D4RL_STATIC, inferred=True
+    "environment-axis", boundary="each environment's last row", static=D4RL_STATIC, inferred=True
 )
 FOLDED = (EPISODE_AXIS.name, ENVIRONMENT_AXIS.name)
 
@@ -131,9 +131,13 @@ class TwoAxisArrays:
         marks = np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
         if self.finals:
             return _episodes_first("each has a final observation")
-        if marks is not None and self._run_as_agents(marks):
-            return self._either("flat")
+        # Agents end together, and so do environments that only ever reach their time limit.
+        if marks is not None and marks.any() and not marks.all() and not _end_apart(marks):
+            return self._either(self._agents_or_environments(marks[:, 0]), has_shared_ends=True)
         if self._go_on:
+            flags = self.end_flags or [name for name in self.scalars if signal_of(name, self.given)]
+            if not any(_end_apart(self.is_set(name)) for name in flags):
+                return self._either(ENVIRONMENT_AXIS.name, has_shared_ends=True)
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
             return Fact(ENVIRONMENT_AXIS.name, because, True)
         if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
@@ -172,29 +176,19 @@ class TwoAxisArrays:
             return None if scored_by_row or is_named_as_one else self._either("plain")
         if is_named_as_one or self.steps <= SHORT or (self.count < SHORT and self._has_plain_rows()):
             return self._either("plain")
-        if self.finals and acts and not scored_by_row:
-            return _episodes_first("each has a final observation")
         if axis == 1:
             return _episodes_first("the observations change least along the second axis")
-        if acts and self.steps > SHORT and not scored_by_row:
+        if acts and not scored_by_row:
             return _episodes_first("the actions have a value for each place along both axes")
         return self._either("plain")
 
-    def _run_as_agents(self, marks: Flags) -> bool:
-        """Return whether the columns share more than the time limit that environments may share."""
-        if not marks.any() or (marks != marks[:, :1]).any():
-            return False
-        lengths = np.diff(np.flatnonzero(marks[:, 0]), prepend=-1)
-        # Environments may end early together once or twice by chance, and a rollout may begin in mid-episode.
-        together = np.count_nonzero(lengths[1:] < lengths.max()) * (self.steps - 1)
-        if together > 2 or is_named_as_an_episode(self.store.location.name):
-            return True
-        if not (name := self.named("reward", self.scalars)):
-            return False
-        rewards = self.read(name, range(self.count))
-        # A constant reward changes too, around each reset and where a buffer's unfilled rows begin.
-        changes = np.count_nonzero(rewards[1:, 0] != rewards[:-1, 0])
-        return bool((rewards == rewards[:, :1]).all() and changes > 2 * len(lengths) + 1)
+    def _agents_or_environments(self, ends: Flags) -> str:
+        """Return the likelier layout of columns that share their ends. Environments share no more."""
+        lengths, name = np.diff(np.flatnonzero(ends), prepend=-1), self.named("reward", self.scalars)
+        rewards = self.read(name, range(self.count)) if name else None
+        is_shared = rewards is not None and (rewards == rewards[:, :1]).all()
+        # A rollout may begin in mid-episode.
+        return ENVIRONMENT_AXIS.name if len(set(lengths[1:])) == 1 and not is_shared else "flat"
 
     def _has_plain_rows(self) -> bool:
         """Return whether the observations are floats with two axes, which mostly means one vector a row."""
@@ -214,9 +208,9 @@ class TwoAxisArrays:
         near, far = (typical(distances(rows[:-by], rows[by:])) for by in (1, lag))
         return 0 < 1.5 * near < far
 
-    def _either(self, likeliest: str) -> Question:
+    def _either(self, likeliest: str, *, has_shared_ends: bool = False) -> Question:
         # Only `flat` reads the flags.
-        rows = "flat" if likeliest == "flat" or "flag" in self.other_roles else "plain"
+        rows = "flat" if has_shared_ends or "flag" in self.other_roles else "plain"
         doubt = (
             f"its arrays begin with the axes ({self.count:,}, {self.steps:,}), which may count episodes and "
             "their steps (episode-axis), steps and environments (environment-axis), or rows and a part of "
@@ -272,6 +266,10 @@ class TwoAxisArrays:
 
         axes = remembered(self.store, [self.arrays[name]], "smooth axis", find)
         return int(axes[0]) if len(axes) == 1 else None
+
+
+def _end_apart(marks: Flags) -> bool:
+    return bool((marks != marks[:, :1]).any())
 
 
 def _smooth_axis(values: NDArray[Any]) -> int | None:
@@ -426,11 +424,11 @@ def _is_blank_after(folded: TwoAxisArrays, spans: Spans) -> bool:
 
 
 def _guess_padding(folded: TwoAxisArrays) -> Fact | Question:
-    def cuts_short(spans: Spans | None) -> bool:
-        return spans is not None and bool(spans.lengths.min() < folded.steps and spans.lengths.any())
+    def cuts_short(spans: Spans) -> bool:
+        return bool(spans.lengths.min() < folded.steps and spans.lengths.any())
 
     for rule in _marked_padding(folded):
-        if cuts_short(_spans(folded, rule)):
+        if (spans := _spans(folded, rule)) and cuts_short(spans):
             return Fact(rule, f"{rule.partition(':')[2]} says how many steps each episode has", True)
     lengths, inner = _before_filler(folded, "repeats")
     actions = folded.named("action", list(folded.arrays))

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlstats.datasets.dataset import CORE_ROLES, Layout, Part, never, path_within
+from rlstats.datasets.dataset import CORE_ROLES, Layout, Part, path_within
 from rlstats.datasets.description import Fact, Guess, Question
 from rlstats.describe.conventions import GivenRoles, hints_in, likely_role, role_of
 from rlstats.describe.layouts.step_files import is_one_step
@@ -148,9 +148,8 @@ def numbered(text: str) -> Layout:
     pattern = EpisodePattern(text)
     return Layout(
         "numbered",
-        never,
-        pattern.parts,
-        pattern.field_name,
+        parts=pattern.parts,
+        field_name=pattern.field_name,
         boundary=f"by name ({text})",
         inferred=True,
         strays=pattern.strays,
@@ -217,7 +216,8 @@ class _NumberedNames:
             return False
         if "*" in self.text and not self._tell_of_steps():
             return False
-        are_alike = all(own == self._lengths[0] for own in self._lengths)
+        # Where the fields are whole episodes of steps, the shorter ones are missing from the last siblings.
+        are_alike = len({pair for own in self._lengths for pair in own.items()}) == len(self._names)
         first = next(iter(self._episodes.values()))
         return "episode" in self._hints or not (are_alike and is_one_step(first, self._given))
 

@@ -11,14 +11,14 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from rlstats.aliases import Ints, Shape
-from rlstats.datasets.dataset import Layout, never
+from rlstats.datasets.dataset import Layout
 from rlstats.datasets.views import Stacked
 from rlstats.describe.conventions import GivenRoles, hints_in, is_image, likely_role
 from rlstats.errors import RlstatsError
 from rlstats.files.location import Location
 from rlstats.storage.base import Array, Spec
 
-STEP_FILES = Layout("step-files", never, boundary="gaps in the files' numbers", inferred=True)
+STEP_FILES = Layout("step-files", boundary="gaps in the files' numbers", inferred=True)
 
 File = tuple[int, Location, Mapping[str, Array]]
 """Its source, where it is, and its arrays by field."""

@@ -1,0 +1,271 @@
+"""Arrays with two leading axes, on each side of each rule in docs/reference/layouts.md."""
+
+import numpy as np
+import pytest
+
+import rlstats
+from rlstats.datasets.description import Description, Question
+from rlstats.describe.opening import open_dataset
+from rlstats.storage.memory import in_memory
+
+EPISODES, ENVIRONMENTS = "episode-axis", "environment-axis"
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+def along(axis, *shape):
+    """States that change little along one axis."""
+    return 3 * noise(*shape).take([0], axis) + 0.05 * noise(*shape).cumsum(axis)
+
+
+def flags(count, steps, *places):
+    marks = np.zeros((count, steps), bool)
+    for place in places:
+        marks[place] = True
+    return marks
+
+
+def scored(obs, count=None, steps=None, **more):
+    return {"obs": obs, "rewards": noise(count or len(obs), steps or obs.shape[1]), **more}
+
+
+def acting(obs, **more):
+    return {"obs": obs, "actions": noise(*obs.shape[:2], 2), **more}
+
+
+def read(source, **said):
+    return open_dataset(
+        in_memory(source) if isinstance(source, dict) else source, said=Description.of(**said)
+    )
+
+
+def layout_of(source):
+    """Return the layout, or `rows` for any that is not folded, or if it is open the likeliest and a ?."""
+    with read(source) as dataset:
+        fact = dataset.facts["layout"]
+    if isinstance(fact, Question):
+        assert fact.spoils_rows
+        return fact.choices[0]["layout"] + "?"
+    return fact.answer if fact.answer in (EPISODES, ENVIRONMENTS) else "rows"
+
+
+WINDOWS = np.stack([noise(30, 3)[first : first + 12] for first in range(10)])
+# Steps that drift along the first axis, and whose parts lie close together.
+DRIFTING = 20 * along(0, 40, 1, 3) + 0.01 * noise(40, 9, 3)
+STAYING = np.arange(12) >= np.arange(2, 12)[:, None]
+ONCE = np.arange(12) == np.arange(2, 12)[:, None]
+AFTER = (STAYING & ~ONCE)[..., None]
+APART = (3, 0), (5, 1)
+
+CASES = {
+    "named and smooth": ({"trajectories": along(1, 20, 9, 3)}, EPISODES),
+    "named but short": ({"trajectories": along(1, 5, 8, 3)}, "rows"),
+    "named and rough": ({"trajectories": noise(5, 12, 3)}, "episode-axis?"),
+    "named but smooth the other way": ({"trajectories": along(0, 5, 12, 3)}, "rows"),
+    "unnamed and smooth": ({"scans": along(1, 11, 12, 3)}, "episode-axis?"),
+    "unnamed and square": ({"scans": along(1, 12, 12, 3)}, "rows"),
+    "unnamed and rough": ({"scans": noise(5, 12, 3)}, "rows"),
+    "a final observation": (scored(noise(40, 5, 3), 40, 4), EPISODES),
+    "a final number": (scored(noise(40, 10), 40, 9), EPISODES),
+    "a column more than rewards": (scored(noise(40, 9), 40, 8), "rows"),
+    "closing flags": (scored(noise(40, 4, 3), dones=flags(40, 4, np.s_[:, -1])), EPISODES),
+    "flags everywhere": (scored(noise(40, 4, 3), dones=flags(40, 4, np.s_[:])), "plain?"),
+    "smooth along the second": (scored(along(1, 40, 4, 3)), EPISODES),
+    "drifting and short": (scored(DRIFTING[:, :8]), "plain?"),
+    "drifting and long": (scored(DRIFTING), EPISODES),
+    "windows": (scored(WINDOWS), "rows"),
+    "environments": (scored(along(0, 20, 3, 4), dones=flags(20, 3, *APART)), ENVIRONMENTS),
+    "environments without ends": (scored(along(0, 20, 3, 4), dones=flags(20, 3)), "environment-axis?"),
+    "environments without flags": (scored(along(0, 20, 3, 4)), "environment-axis?"),
+    "one more row": (scored(noise(21, 3, 4), 20, dones=flags(20, 3, *APART)), ENVIRONMENTS),
+    "one more row and starts": (scored(noise(21, 3, 4), 20, is_first=flags(20, 3, *APART)), ENVIRONMENTS),
+    "one more row and no ends": (scored(noise(21, 3, 4), 20, dones=flags(20, 3)), "environment-axis?"),
+    "one more row and one end": (scored(noise(21, 3, 4), 20, dones=flags(20, 3, 19)), "flat?"),
+    "a shared time limit": (scored(along(0, 20, 3, 4), dones=flags(20, 3, 3, 11, 19)), "environment-axis?"),
+    "shared ends of rough states": (scored(noise(20, 9, 4), dones=flags(20, 9, 3, 9, 19)), "flat?"),
+    "early flags, square": (scored(noise(10, 10, 3), dones=flags(10, 10, *APART)), "episode-axis?"),
+    "early flags, tall": (scored(noise(11, 10, 3), dones=flags(11, 10, *APART)), "environment-axis?"),
+    "flags that stay": (scored(noise(10, 12, 3), dones=STAYING), EPISODES),
+    "blanks after flags": (scored(noise(10, 12, 3), dones=ONCE, actions=noise(10, 12, 2) * ~AFTER), EPISODES),
+    "actions after flags": (scored(noise(10, 12, 3), dones=ONCE, actions=noise(10, 12, 2)), "episode-axis?"),
+    "nine rewards": (scored(noise(100, 9, 3)), EPISODES),
+    "eight rewards in few rows": (scored(noise(64, 8, 3)), EPISODES),
+    "eight rewards in many rows": (scored(noise(65, 8, 3)), "plain?"),
+    "rows of floats": (scored(noise(20, 4)), "plain?"),
+    "rows of whole numbers": (scored(noise(20, 4).argsort() + 1), EPISODES),
+    "no observations": ({"actions": noise(20, 4, 2), "rewards": noise(20, 4)}, EPISODES),
+    "a flag a row": (scored(noise(20, 9, 3), dones=np.arange(20) == 19), "flat?"),
+    "unscored, smooth along the first": (acting(along(0, 10, 9, 3)), "rows"),
+    "unscored windows": (acting(WINDOWS), "rows"),
+    "unscored and long": (acting(noise(10, 9, 3)), EPISODES),
+    "unscored and short": (acting(along(1, 10, 8, 3)), "plain?"),
+    "unscored and drifting": (acting(DRIFTING), "plain?"),
+    "drifting with a reward a row": (acting(DRIFTING, rewards=noise(40)), "rows"),
+    "rough with a reward a row": (acting(noise(10, 9, 3), rewards=noise(10)), "plain?"),
+    "smooth with a reward a row": (acting(along(1, 10, 9, 3), rewards=noise(10)), EPISODES),
+    "seven rows of floats": (acting(noise(7, 9)), "plain?"),
+    "eight rows of floats": (acting(noise(8, 9)), EPISODES),
+    "rough without actions": ({"obs": noise(10, 9, 3), "x": noise(10, 9)}, "plain?"),
+    "smooth without actions": ({"obs": along(1, 10, 9, 3), "x": noise(10, 9)}, EPISODES),
+    "weights beside": (scored(noise(10, 9, 3)) | {"metadata/w": noise(50, 50, 3)}, EPISODES),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_layout_follows_the_evidence(case):
+    assert layout_of(CASES[case][0]) == CASES[case][1]
+
+
+def padded(filler, lengths=(12, 5, 9, 12, 3), **more):
+    is_step = (np.arange(12) < np.array(lengths)[:, None])[..., None]
+    arrays = acting(noise(5, 12, 3))
+    return {name: np.where(is_step, own, filler(own)) for name, own in arrays.items()} | more
+
+
+def last_step(values):
+    return values[np.arange(5), np.array(LENGTHS) - 1, None]
+
+
+def leading(lengths):
+    return {name: own[:, ::-1] for name, own in padded(np.zeros_like, lengths).items()}
+
+
+def blank_at(arrays, *places):
+    for values in arrays.values():
+        for place in places:
+            values[place] = 0
+    return arrays
+
+
+LENGTHS, FULL, NEARLY = [12, 5, 9, 12, 3], [12] * 5, [12, 11, 12, 11, 11]
+MASK, NEAR_MASK = (np.arange(12) < np.array(own)[:, None] for own in (LENGTHS, NEARLY))
+LAST = np.arange(12) == np.array(LENGTHS)[:, None] - 1
+PADDINGS = {
+    "NaN": (padded(lambda own: np.nan), "zeros", LENGTHS),
+    "a value": (padded(lambda own: -1), "value:-1.0", LENGTHS),
+    "a value for each": (padded(lambda own: np.arange(1, 6)[:, None, None]), "constant", LENGTHS),
+    "repeats": (padded(last_step), "repeats", LENGTHS),
+    "leading": (leading([12, 10, 11, 12, 12]), "leading", [12, 10, 11, 12, 12]),
+    "a start from the origin": (leading(NEARLY), "none", FULL),
+    "leading and other blanks": (blank_at(leading(LENGTHS), (0, 6)), "none", FULL),
+    "a table": (padded(np.copy, episode_lengths=[12, 0, 9, 1, 3]), "lengths:episode_lengths", [12, 9, 1, 3]),
+    "a table of other sizes": (padded(np.copy, image_size=LENGTHS), "none", FULL),
+    "a table beyond the steps": (padded(np.copy, episode_lengths=[13, 5, 9, 12, 3]), "none", FULL),
+    "a table below zero": (padded(np.copy, episode_lengths=[12, -1, 9, 12, 3]), "none", FULL),
+    "a table of zeros": (padded(np.copy, episode_lengths=[0] * 5), "none", FULL),
+    "a mask": (padded(np.copy, mask=MASK), "mask:mask", LENGTHS),
+    "a mask of last steps": (padded(np.copy, mask=NEAR_MASK), "none", FULL),
+    "a mask of blank last steps": (padded(np.zeros_like, NEARLY, mask=NEAR_MASK), "mask:mask", NEARLY),
+    "flags before blanks": (padded(np.zeros_like, dones=LAST), "after:dones", LENGTHS),
+    "flags for some": (padded(np.zeros_like, dones=LAST & (np.arange(12) > 4)), "zeros", LENGTHS),
+    "blanks anywhere": (blank_at(padded(np.copy), np.s_[:, 3:9:2], (1, 11)), "none", FULL),
+    "a blank step too": (blank_at(padded(np.zeros_like), (0, 6)), ["zeros", "none"], FULL),
+    "whole numbers that repeat": (
+        {name: (99 * own).astype(int) for name, own in padded(last_step).items()},
+        ["repeats", "none"],
+        FULL,
+    ),
+    "whole zeros": (
+        {n: (99 * own).astype(int) for n, own in padded(np.zeros_like).items()},
+        "zeros",
+        LENGTHS,
+    ),
+    "nothing to show it": ({"rewards": noise(5, 12) * MASK, "x": noise(5, 12)}, "none", FULL),
+}
+
+
+@pytest.mark.parametrize("case", PADDINGS)
+def test_padding_follows_the_evidence(case):
+    arrays, *expected = PADDINGS[case]
+    with read(arrays, layout=EPISODES) as dataset:
+        fact = dataset.facts["padding"]
+        found = [one["padding"] for one in fact.choices] if isinstance(fact, Question) else fact.answer
+        assert [found, dataset.episodes.length.tolist()] == expected
+
+
+@pytest.mark.parametrize("rule", ["mask:obs", "mask:holes", "mask:finals", "lengths:few", "lengths:zeros"])
+def test_a_rule_of_padding_that_does_not_fit_is_refused(rule):
+    more = {"holes": ~LAST, "finals": np.ones((5, 13)), "few": [3, 4], "zeros": [0] * 5}
+    with pytest.raises(rlstats.RlstatsError, match=rf"--padding {rule} .* its 5 episodes .* 12 steps"):
+        read(padded(np.copy, **more), layout=EPISODES, padding=rule)
+
+
+@pytest.mark.parametrize(
+    ("blanks", "stated", "lengths"),
+    [
+        ([np.s_[7:, 1]], None, [10, 7, 10]),
+        ([np.s_[:, 1]], None, [10, 10]),
+        ([np.s_[7:, 1]], "none", [10, 10, 10]),
+        ([np.s_[7:, 1], (2, 0)], None, [10, 10, 10]),
+        ([np.s_[7:, 1], (2, 0)], "zeros", [10, 7, 10]),
+    ],
+)
+def test_an_environment_may_stop_before_the_others(blanks, stated, lengths):
+    with read(blank_at(acting(noise(10, 3, 4)), *blanks), layout=ENVIRONMENTS, padding=stated) as dataset:
+        assert dataset.episodes.length.tolist() == lengths
+
+
+@pytest.mark.parametrize(
+    ("said", "more", "lengths"),
+    [
+        ({}, {}, [6, 4, 4, 6]),
+        ({}, {"timeouts": flags(10, 2)}, [10, 4, 6]),
+        ({"episode_ends": "terminals"}, {}, [10, 4, 6]),
+        ({"episode_ends": "none"}, {}, [10, 10]),
+    ],
+)
+def test_next_observations_show_the_time_limits_of_environments(said, more, lengths):
+    states = along(0, 11, 2, 3)
+    obs, next_obs = states[:-1].copy(), states[1:].copy()
+    for row, environment in ((6, 0), (4, 1)):
+        obs[row:, environment] += 5
+        next_obs[row:, environment] += 5
+    arrays = acting(obs, next_obs=next_obs, terminals=flags(10, 2, (3, 1)), **more)
+    with read(arrays, layout=ENVIRONMENTS, **said) as dataset:
+        assert dataset.episodes.length.tolist() == lengths
+
+
+@pytest.mark.parametrize(
+    ("places", "lengths"),
+    [([(0, 4)], [5, 7, 12]), ([np.s_[:, 8:]], [12, 12]), ([(0, 4), (0, 5)], [5, 1, 6, 12])],
+)
+def test_flags_cut_the_first_axis_further_unless_they_stay_set(places, lengths):
+    with read(acting(noise(2, 12, 3), dones=flags(2, 12, *places)), layout=EPISODES) as dataset:
+        assert dataset.episodes.length.tolist() == lengths
+
+
+def test_a_folded_layout_needs_two_axes():
+    with pytest.raises(rlstats.RlstatsError, match=r"environment-axis layout .* --layout"):
+        read({"actions": noise(9)}, layout=ENVIRONMENTS)
+
+
+@pytest.mark.parametrize(
+    ("counts", "has_flags", "said", "is_open"),
+    [
+        ([5, 7], False, {}, True),
+        ([7, 5, 5], False, {}, True),
+        ([7, 7, 5], False, {}, False),
+        ([5, 5], False, {}, False),
+        ([5, 8], False, {}, False),
+        ([5, 7], True, {}, False),
+        ([5, 7], False, {"layout": EPISODES}, False),
+    ],
+)
+def test_short_files_of_unequal_size_may_each_be_an_episode(tmp_path, counts, has_flags, said, is_open):
+    for number, count in enumerate(counts):
+        more = {"dones": flags(count, 12, np.s_[:, -1])} if has_flags else {}
+        np.savez(tmp_path / f"{number}.npz", **acting(along(1, count, 12, 3), **more))
+    with read(tmp_path, **said) as dataset:
+        assert isinstance(dataset.facts["layout"], Question) == is_open
+        assert dataset.episodes.length.tolist() == [12] * sum(counts)
+
+
+def test_row_axes_count_the_stored_axes_unless_those_are_padded():
+    arrays = acting(noise(10, 9, 3))
+    np.testing.assert_allclose(rlstats.fit(arrays, row_axes=2)["obs"].mean, arrays["obs"].mean((0, 1)))
+    stated = rlstats.fit(arrays, row_axes=2, layout=EPISODES)
+    np.testing.assert_allclose(stated["obs"].mean, arrays["obs"].mean())
+    with pytest.raises(rlstats.RlstatsError, match="--row-axes would count the padding"):
+        rlstats.fit(padded(np.zeros_like), row_axes=2)
