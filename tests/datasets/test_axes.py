@@ -5,7 +5,7 @@ import pytest
 
 import rlstats
 from rlstats.datasets.description import Description, Question
-from rlstats.describe.opening import open_dataset
+from rlstats.describe.opening import open_as_fitted, open_dataset
 from rlstats.storage.memory import in_memory
 
 EPISODES, ENVIRONMENTS = "episode-axis", "environment-axis"
@@ -269,3 +269,62 @@ def test_row_axes_count_the_stored_axes_unless_those_are_padded():
     np.testing.assert_allclose(stated["obs"].mean, arrays["obs"].mean())
     with pytest.raises(rlstats.RlstatsError, match="--row-axes would count the padding"):
         rlstats.fit(padded(np.zeros_like), row_axes=2)
+
+
+@pytest.mark.parametrize("rule", ["leading", "mask:mask"])
+def test_steps_may_follow_their_padding(rule):
+    arrays = leading(LENGTHS) | {"mask": MASK[:, ::-1]}
+    dataset = rlstats.open(arrays, layout=EPISODES, padding=rule)
+    for episode, stored, steps in zip(dataset, arrays["obs"], LENGTHS, strict=True):
+        np.testing.assert_array_equal(episode["obs"], stored[-steps:])
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, EPISODES), (2, "plain?")])
+def test_a_file_that_is_named_as_an_episode_may_not_hold_several(tmp_path, count, expected):
+    np.savez(tmp_path / "episode_3.npz", **acting(noise(count, 9, 3)))
+    assert layout_of(tmp_path / "episode_3.npz") == expected
+
+
+@pytest.mark.parametrize("longer_first", [False, True])
+def test_without_usual_names_the_shorter_array_counts_the_steps(longer_first):
+    arrays = {"x": noise(4, 10, 5 if longer_first else 1), "y": noise(4, 9, 2)}
+    episode = rlstats.open(arrays, layout=EPISODES)[3]
+    assert (episode.steps, len(episode["x"]), len(episode["y"])) == (9, 10, 9)
+
+
+def test_a_short_file_of_other_widths_is_not_read_as_the_longer_ones(tmp_path):
+    np.savez(tmp_path / "a.npz", **acting(along(1, 10, 9, 3)))
+    np.savez(tmp_path / "b.npz", **acting(along(1, 3, 5, 3)))
+    with pytest.raises(rlstats.RlstatsError, match=r"b\.npz has the plain layout"):
+        read(tmp_path)
+
+
+BUFFER = blank_at({"obs": noise(20, 3), "actions": noise(20, 2), "dones": np.arange(20) % 8 == 7}, np.s_[16:])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "earlier", "is_same_data", "layout", "warns"),
+    [
+        (acting(noise(10, 9, 3)), {"layout": "plain"}, True, "plain", True),
+        (acting(noise(10, 9, 3)), {}, True, EPISODES, False),
+        (acting(noise(10, 4, 3)), {"layout": "plain"}, True, "plain", False),
+        ({"x": noise(12, 3), "episode_id": np.arange(12) // 4}, {"layout": "plain"}, True, "flat", False),
+        (BUFFER, {"padding": "none"}, True, "d4rl", True),
+        (BUFFER, {"padding": "none"}, False, "d4rl", False),
+        (BUFFER, {"episodes": 0}, True, "d4rl", False),
+        (BUFFER, {"episode_ends": "every:4"}, True, "d4rl", True),
+    ],
+)
+def test_statistics_of_an_earlier_release_say_if_it_read_their_data_otherwise(
+    caplog, arrays, earlier, is_same_data, layout, warns
+):
+    said = {key: value for key, value in earlier.items() if key != "episodes"}
+    stats = rlstats.fit(rlstats.open(arrays, **said), episodes=earlier.get("episodes"))
+    for key in ("description", "stated", *earlier):  # That release had to be told none of these.
+        stats.selection.pop(key, None)
+        if key != "layout":
+            stats.origin.pop(key, None)
+    data = in_memory(arrays if is_same_data else arrays | {"obs": 2 * arrays["obs"]})
+    with open_as_fitted(lambda fallback: open_dataset(data, fallback=fallback), stats) as dataset:
+        assert (dataset.layout.name, dataset.answer("layout")) == (layout, layout)
+    assert ("earlier release" in caplog.text) == warns

@@ -12,6 +12,7 @@ from rlstats import RlstatsError
 from rlstats.datasets.description import Description
 from rlstats.describe.opening import open_dataset
 from rlstats.tuning import TUNING
+from robots import arm_episodes, write_robot
 from support import rlstats_here
 
 EPISODES = make_episodes()
@@ -232,3 +233,36 @@ def test_a_demo_with_another_name_is_pointed_out(tmp_path, caplog):
     arrays = {"data/demo_0/actions": [1.0, 3.0], "data/demo_0_retry/actions": [9.0]}
     assert rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays))["actions"].mean == 2
     assert "data/demo_0_retry of" in caplog.text
+
+
+def as_lerobot(path, info):
+    write_hdf5(path, {"action": np.ones((4, 2)), "episode_index": [0, 0, 1, 1], "frame_index": [0, 1, 0, 1]})
+    with h5py.File(path, "a") as file:
+        file.attrs["lerobot_info"] = json.dumps(info)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("stored", "names"), [(["a", "b"], ("a", "b")), (["a"], None), ([1, 2], None), (None, None)]
+)
+def test_columns_have_names_only_if_the_metadata_has_a_text_for_each(tmp_path, stored, names):
+    info = {"features": {"action": {"names": stored}}} if stored else "damaged"
+    assert rlstats.fit(as_lerobot(tmp_path / "x.h5", info))["action"].names == names
+
+
+def test_a_split_of_lerobot_is_a_range(tmp_path):
+    dataset = rlstats.open(as_lerobot(tmp_path / "x.h5", {"splits": {"val": "1:2", "test": "1-2"}}))
+    assert [episode.number for episode in dataset.select(split="val")] == [1]
+    with pytest.raises(RlstatsError, match="the split test is '1-2'"):
+        dataset.select(split="test")
+
+
+def test_damaged_groups_of_columns_are_named(tmp_path):
+    write_robot(tmp_path / "robot", arm_episodes(), modality={"action": {"arm": (0, "two")}})
+    with pytest.raises(RlstatsError, match=r"meta/modality\.json of .*robot is damaged"):
+        rlstats.fit(tmp_path / "robot")
+
+
+def test_an_episode_is_described_by_its_name_only_if_that_says_more(tmp_path):
+    assert repr(rlstats.open(builders.write_d3rlpy(tmp_path / "a.h5", EPISODES[:2]))[1]) == "episode 1"
+    assert repr(rlstats.open(EPISODES[:2])[1]) == "episode 1 (episode_1)"

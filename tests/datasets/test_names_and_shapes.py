@@ -1,5 +1,6 @@
 """What names and shapes alone decide: episodes, roles and kinds, on each side of each rule."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -61,6 +62,7 @@ PATTERNS = [
     (repeated("ann/g{}/{}", [5, 6], STEPS) | {"ann/notes/x": 3}, [5, 6]),
     ({"train/actions": 5, "val/actions": 6}, "open"),
     ({"train/actions": 5}, "fields"),
+    (repeated("g{}/{}", [5, 6], "a") | repeated("g{}/{}", [5], "b"), "fields"),
     ({"a/train/actions": 5, "b/val/actions": 6}, "fields"),
     ({"left/actions": 5, "right/actions": 5}, "fields"),
     (repeated("{1}_{0}", range(3, 33)), list(range(3, 33))),
@@ -135,6 +137,10 @@ def arrays(**shapes):
         ({"x": (9,), "y": (4, 4)}, True),
         ({"x": (9,), "y": (5, 4)}, False),
         ({"x": ()}, False),
+        ({"actions": (3,), "depth": (16, 16)}, True),
+        ({"actions": (3,), "rgb": (9, 9, 4)}, True),
+        ({"actions": (3,), "rgb": (16, 16, 16)}, False),
+        ({"actions": (3,), "obs_image": (16, 16)}, False),
     ],
 )
 def test_one_step_has_no_axis_of_time(shapes, expected):
@@ -413,3 +419,42 @@ def test_integers_beside_floats_are_exact_or_refused(tmp_path, by_step, large):
         else:
             with pytest.raises(RlstatsError, match=rf"a1.npz: x: .* round its value {large}"):
                 read()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "is_open"), [({"obs": 5, "actions": 3}, True), ({"x": 5, "actions": 3}, False)]
+)
+def test_a_lone_file_may_be_one_step(shapes, is_open):
+    fact = opened(shapes).facts["layout"]
+    assert (isinstance(fact, Question) and fact.spoils_rows) == is_open
+
+
+def test_files_of_steps_that_are_named_one_by_one_end_at_their_flags(tmp_path):
+    in_files(tmp_path, *({"obs": 5, "actions": 3, "done": np.array(n == 1)} for n in range(5)))
+    for source in (tmp_path, sorted(tmp_path.iterdir())):
+        assert opened(source).episodes.length.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(("shapes", "fewest"), [({"obs": 5, "actions": 3}, 2), ({"x": 5, "y": 3}, 3)])
+def test_files_without_telling_names_have_to_be_three_to_be_steps(tmp_path, shapes, fewest):
+    assert opened(in_files(tmp_path, *[shapes] * (fewest - 1))).layout.name == "plain"
+    assert opened(in_files(tmp_path, *[shapes] * fewest)).layout.name == "step-files"
+
+
+@pytest.mark.parametrize(("names", "layout"), [(STEPS, "numbered"), ("ab", "plain"), (["actions"], "plain")])
+def test_files_with_one_numbered_group_each_show_the_pattern_together(tmp_path, names, layout):
+    files = [{f"g{number}/{name}": (5 + number, 2) for name in names} for number in (0, 1)]
+    assert opened(in_files(tmp_path, *files)).layout.name == layout
+
+
+@pytest.mark.parametrize(("whole", "role"), [(1, "metadata"), (2, "info")])
+def test_a_field_is_per_step_if_half_its_arrays_are(whole, role):
+    shapes = repeated("run{}/{}", [5] * 4, STEPS) | {f"run{n}/x": 5 if n < whole else 2 for n in range(4)}
+    assert opened(shapes).fields["x"].role == role
+
+
+def test_files_that_link_to_each_other_are_all_read(tmp_path):
+    for own, other in ("ab", "ba"):
+        with h5py.File(tmp_path / f"{own}.h5", "w") as file:
+            file["x"], file["y"] = np.ones(3), h5py.ExternalLink(f"{other}.h5", "x")
+    assert len(opened(tmp_path).sources) == 2
