@@ -419,6 +419,8 @@ def test_integers_beside_floats_are_exact_or_refused(tmp_path, by_step, large):
         else:
             with pytest.raises(RlstatsError, match=rf"a1.npz: x: .* round its value {large}"):
                 read()
+    if not by_step:  # A mean is a float anyway.
+        np.testing.assert_allclose(rlstats.fit(tmp_path)["x"].mean, large / 2)
 
 
 @pytest.mark.parametrize(
