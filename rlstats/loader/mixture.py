@@ -24,7 +24,7 @@ from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formul
 from rlstats.loader.sequence import BatchSequence, Pending, random_key
 from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
 from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out, stats_for
-from rlstats.sampling.buffer import PrioritizedReplayBuffer
+from rlstats.sampling.buffer import PrioritizedReplayBuffer, inexact_integers
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.selectors import matches
@@ -123,7 +123,7 @@ def _refuse_other_orders(makers: list[tuple[BatchMaker, Renames]]) -> None:
     """Refuse loaders that have the same columns in different orders. Other robots may name theirs freely."""
     named = [(own.get(key, key), names) for maker, own in makers for key, names in maker.column_names.items()]
     for (field, names), (other, theirs) in itertools.combinations(dict.fromkeys(named), 2):
-        if field == other and names and theirs and order_of(names, theirs):
+        if field == other and order_of(names, theirs):
             raise RlstatsError(
                 f"the columns of {field} are {some(names)} in one source, but {some(theirs)} in another. "
                 f"Store them in one order, or exclude {field}."
@@ -298,6 +298,11 @@ def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], l
         dtype = np.promote_types(next((one for one in dtypes if one.kind == "f"), dtype), np.float32)
     out = (np.empty if dtype.hasobject else aligned_empty)((sum(map(len, places)), *row), dtype)
     for i, array in arrays.items():
+        if inexact := inexact_integers(array, dtype):
+            raise RlstatsError(
+                f"{name} is {dtype} in the mixture, which would round {inexact[0]} of source {i}. Store it "
+                "as one type in all sources, or exclude it."
+            )
         out[places[i]] = array.reshape(-1, *row)
     return out
 

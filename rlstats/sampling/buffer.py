@@ -235,13 +235,25 @@ def _with_room_for(new: Columns, held: Columns, capacity: int) -> Columns:
 
 def _widened(column: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     """Return the column in a dtype that holds the values too, so that 0.5 after an integer 0 stays 0.5."""
-    if values.dtype == column.dtype or column.dtype == object:
+    if values.dtype == column.dtype:
         return column
-    if values.dtype != object:
-        with np.errstate(all="ignore"):
-            if np.array_equal(values.astype(column.dtype), values, equal_nan=True):
-                return column
-    return column.astype(np.result_type(column, values))
+    dtype = np.result_type(column, values)
+    with np.errstate(all="ignore"):
+        fits = not dtype.hasobject and np.array_equal(values.astype(column.dtype), values, equal_nan=True)
+    if fits and not inexact_integers(values, column.dtype):
+        return column
+    is_lossy = inexact_integers(values, dtype) or inexact_integers(column, dtype)
+    return column.astype(object if is_lossy else dtype, copy=False)
+
+
+def inexact_integers(values: NDArray[Any], dtype: np.dtype[Any]) -> list[int]:
+    """Return the integers that `dtype` would round. NumPy compares them as floats, and sees no change."""
+    if values.dtype.kind not in "iu" or dtype.kind != "f":
+        return []
+    large = values[np.abs(values, dtype=np.float64) > 2.0 ** np.finfo(dtype).nmant]
+    return [
+        one for one, near in zip(large.tolist(), large.astype(dtype).tolist(), strict=True) if one != near
+    ]
 
 
 def _column(values: Any, batch_key: str | None = None) -> NDArray[Any]:
