@@ -78,16 +78,18 @@ class FrameTable:
             values = np.frombuffer(self._pages, column.dtype, offset=self._frames_at)
             self.frames = values.reshape(-1, *column.row_shape)
 
+    def is_written(self, slots: Ints) -> Flags:
+        """Return whether each slot has a frame, without reading it. It may yet fail its checksum."""
+        return np.asarray(self.checked[slots] | (self._checksums[slots] != 0))
+
     def holds(self, slots: Ints) -> Flags:
         """Return whether each slot's frame is cached."""
-        self.read_ahead(written := slots[self._checksums[slots] != 0])
+        written = slots[self._checksums[slots] != 0]
+        if self._pages and self._ahead.is_needed():
+            self._ahead.request(self._pages, self._frames_at + written * self._frame_bytes, self._frame_bytes)
         for slot in written[~self.checked[written]].tolist():
             self.checked[slot] = self._checksums[slot] == _checksum(slot, self.frames[slot])
         return self.checked[slots]
-
-    def read_ahead(self, slots: Ints) -> None:
-        if self._pages and self._ahead.is_needed():
-            self._ahead.request(self._pages, self._frames_at + slots * self._frame_bytes, self._frame_bytes)
 
     def keep(self, slots: Ints, frames: Frame) -> None:
         """Write the frames of these ascending slots, unless the cache is full."""
@@ -96,10 +98,8 @@ class FrameTable:
         checksums = np.array(list(map(_checksum, slots.tolist(), frames)))
         # A frame may touch a page more at each end, and its checksum a third.
         needed = len(slots) * (self._frame_bytes + 3 * mmap.PAGESIZE)
-        firsts, starts = (
-            np.flatnonzero(np.diff(slots, prepend=-1) > 1),
-            self._frames_at + slots * self._frame_bytes,
-        )
+        firsts = np.flatnonzero(np.diff(slots, prepend=-1) > 1)
+        starts = self._frames_at + slots * self._frame_bytes
         try:
             with self._folder.adding(self._descriptor, needed):
                 if self._pages and len(self._pages) <= min(TUNING.read_ahead_from_bytes, self._folder.limit):
@@ -131,16 +131,19 @@ class CameraFrames:
         self._spare = collections.deque[Bytes](maxlen=2 * len(names))
 
     def bytes_to_copy(self, batch: Batch) -> float:
-        """Return the size of a batch's frames if all of them are known to be cached, and else infinity."""
-        if not all(self._table.checked[batch[name]].all() for name in self._names):
+        """Return the size of a batch's frames if all of them have been written, and else infinity."""
+        if not all(self._table.is_written(batch[name]).all() for name in self._names):
             return math.inf
         return sum(batch[name].size for name in self._names) * self._column.row_bytes
 
-    def copy(self, batch: Batch) -> None:
-        """Put in frames that are all known to be cached."""
+    def copy(self, batch: Batch, verify_unchanged: Task) -> None:
+        """Put in frames that have all been written. The disk is asked for them at once, not task by task."""
         for slots, out in self._make_room(batch):
-            self._table.read_ahead(slots)
-            self._table.frames.take(slots, 0, out, "clip")  # In any other mode NumPy copies twice.
+            if self._table.holds(slots).all():
+                self._table.frames.take(slots, 0, out, "clip")  # In any other mode NumPy copies twice.
+            else:
+                self._fill(np.unique(slots), [(slots, out)], False)
+                verify_unchanged()
 
     def tasks(self, batch: Batch) -> list[Task]:
         """Return the tasks that put in the frames, cached or not."""
@@ -208,11 +211,9 @@ class CameraFrames:
         count = min(len(slots), -(-_WRITTEN_AT_ONCE_BYTES // column.row_bytes))
         with borrow() as scratch:
             fresh = scratch.array("frames", (count, *column.row_shape), column.dtype)
-            for done, (slot, frame) in enumerate(
-                zip(slots.tolist(), column.frames(slots - 1), strict=True), 1
-            ):
+            for done, frame in enumerate(column.frames(slots - 1), 1):
                 stop_if_asked()
-                for target in targets.get(slot, ()):
+                for target in targets.get(int(slots[done - 1]), ()):
                     target[...] = frame
                 if self._table.has_room:
                     fresh[filled], filled = frame, filled + 1
@@ -241,7 +242,7 @@ class Cameras:
         if math.isinf(size):
             tasks = [task for camera in self._cameras for task in camera.tasks(batch)]
             return Background([*tasks, self._verify_unchanged], finish)
-        copies = [functools.partial(camera.copy, batch) for camera in self._cameras]
+        copies = [functools.partial(camera.copy, batch, self._verify_unchanged) for camera in self._cameras]
         if size > _COPIED_IN_PLACE_BYTES:
             return Background(copies, finish)
         return functools.partial(_in_turn, copies, finish)
