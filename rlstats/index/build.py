@@ -270,8 +270,7 @@ def _checked_shares(weights: Sequence[float] | None, count: int) -> Floats | Non
             f"--dataset-weights needs one number for each of the {count} datasets named (a folder is one), "
             f"not all zero, but got {shares.tolist()}."
         )
-    shares /= shares.sum()
-    return shares
+    return np.asarray(shares / shares.sum())
 
 
 def _check_window(build: IndexBuild) -> None:

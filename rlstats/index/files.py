@@ -216,7 +216,7 @@ class ArrayFile:
     def _write_runs(self, runs: list[tuple[int, NDArray[Any]]]) -> None:
         with open(self.path, "r+b", buffering=0) as file:
             for start, values in runs:
-                content = np.ascontiguousarray(values, self.dtype).view(np.uint8).data
+                content = np.ascontiguousarray(values, self.dtype)
                 write_at(file.fileno(), _PREAMBLE_BYTES + start * self.dtype.itemsize, content)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
@@ -261,13 +261,11 @@ def _is_a_marker(path: Path) -> bool:
 
 def is_index(folder: Path) -> bool:
     """Return whether the folder is an index, even a damaged one, and holds no other file of any worth."""
-    if not folder.is_dir():
+    if not folder.is_dir() or any(entry.is_dir() for entry in folder.iterdir()):
         return False
     arrays = {LEAVES, SUMS, MINIMA, EPISODES}
     names = {entry.name for entry in folder.iterdir()}
     if not all(_is_a_marker(folder / name) or _OWN_NAME.fullmatch(name) for name in names - arrays):
-        return False
-    if any((folder / name).is_dir() for name in names):
         return False
     try:
         return arrays <= names or read_json(folder / HEADER)["format"] == FORMAT

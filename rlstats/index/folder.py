@@ -96,9 +96,8 @@ class IndexFolder:
         self.shared = file
 
     def save(self) -> None:
-        self._require_writer()
         with io_errors(f"save {self.label}"):
-            if self._writer is None or not self._writer.is_current():
+            if not self._require_writer().is_current():
                 raise RlstatsError(f"{self.label} was moved or replaced while open. Open it again.")
             # An earlier save may have failed after its commit, so the disk is asked.
             self.header = read_header(self.path)
@@ -243,7 +242,7 @@ class IndexFolder:
         for name in stale:
             os.unlink(self.path / name)
 
-    def _require_writer(self) -> None:
+    def _require_writer(self) -> Lock:
         if self._writer is None:
             raise RlstatsError(f"{self.label} is open for reading only. Open it with writable=True.")
         if os.getpid() != self._owner:
@@ -251,6 +250,7 @@ class IndexFolder:
                 f"{self.label} was opened by another process, where this change would never arrive. Update "
                 "it in the main process, not in a worker."
             )
+        return self._writer
 
 
 def lock_as_writer(folder: Path) -> Lock:

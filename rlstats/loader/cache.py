@@ -273,8 +273,9 @@ def _remove(folder: Path, with_tables: bool) -> bool:
 
 
 def _folders() -> list[Path]:
-    named = [folder for folder in cache_home().glob("*") if _FOLDER_NAME.fullmatch(folder.name)]
-    return [folder for folder in named if folder.is_dir() and not folder.is_symlink()]
+    return [
+        one for one in cache_home().glob("*") if _FOLDER_NAME.fullmatch(one.name) and not one.is_symlink()
+    ]
 
 
 def _tables_in(folder: Path) -> list[Path]:

@@ -137,10 +137,8 @@ class BatchDesign:
         remedy = f"For {RETURNS}, name it, as in roles={{'score': 'reward'}}."
         returns_of = reward_field(dataset, remedy) if RETURNS in made else None
         observations = [field for field in fields if field.role == "observation"]
-        read = fields + [
-            stored_next[f.name] for f in observations if request.n_step and f.name in stored_next
-        ]
-        read += [returns_of] if returns_of else []
+        following = [stored_next.get(field.name) for field in observations if request.n_step]
+        read = [field for field in (*fields, *following, returns_of) if field]
         # A camera's arrays are searched for lost chunks only when their frames are first needed.
         at_once = [replace(f, arrays=[], lengths=f.lengths[:0]) if self._is_on_demand(f) else f for f in read]
         require_rows(dataset, at_once, slots.chosen, Job(), were_named=True)
@@ -162,8 +160,8 @@ class BatchDesign:
         self.views += [
             (self._view(name, name), CounterColumn(slots, name)) for name in made if name in COUNTERS
         ]
-        for field in observations if request.n_step else ():
-            self._add_next(field, stored_next.get(field.name))
+        for field, stored in zip(observations, following, strict=False):
+            self._add_next(field, stored)
         for number, name in enumerate(request.goals):
             self._add_goal(name, GOAL_LINES + 4 * number, observations)
 
@@ -209,7 +207,7 @@ class BatchDesign:
                     f"with n_step={n_step}, {field.name} is the sum over those steps, and cannot be a window "
                     "too. Leave out one or the other."
                 )
-            offsets = tuple(range(min(n_step, int(self.steps.max()) or 1)))
+            offsets = tuple(range(min(n_step, int(self.steps.max()))))
             view = View(field.name, SLOT, offsets, SLOT, NEXT, -1, zero_pad=True, mask=False)
             self.summed.append(field.name)
         if field.role == "reward" and n_step and field.row_shape == (1,):

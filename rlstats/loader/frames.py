@@ -16,9 +16,13 @@ import itertools
 import math
 import mmap
 import os
+import queue
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from isal import isal_zlib
@@ -26,18 +30,19 @@ from isal import isal_zlib
 from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
 from rlstats.errors import RlstatsError, log
 from rlstats.files.buffers import borrow
-from rlstats.files.threads import stop_if_asked
+from rlstats.files.threads import STOP, stop_if_asked
 from rlstats.files.writes import write_at
-from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
 from rlstats.loader.cache import CacheFolder, NoRoom, ReadAhead, use_huge_pages
 from rlstats.loader.columns import Slots, StoredColumn
 from rlstats.loader.tables import recipe_of
-from rlstats.loader.workers import calling_iterator
+from rlstats.loader.workers import calling_iterator, torch_data
 from rlstats.parallel.job import Job
+from rlstats.parallel.team import Team
 from rlstats.stats.normalizer import aligned_empty
 from rlstats.storage.frames import Frame, decoder_versions
 from rlstats.tuning import TUNING
 
+T = TypeVar("T")
 Task = Callable[[], object]
 Part = tuple[Ints, Frame]
 """The numbers of slots, and the array that gets a frame for each."""
@@ -49,6 +54,7 @@ _TASKS_A_THREAD = 2
 _COPIED_IN_PLACE_BYTES = 8 << 20
 # The files are looked at for changes as often as this share of the time allows.
 _SHARE_FOR_VERIFYING = 0.01
+_unfinished: dict[Future[Any], threading.Event] = {}
 
 
 class FrameTable:
@@ -269,3 +275,79 @@ def _before_fork(reference: weakref.ref[Cameras]) -> None:
     if (cameras := reference()) and calling_iterator():
         cameras.cache_all_if_remote()
     wait_for_threads()
+
+
+def thread_count() -> int:
+    """Return the cores of this process. A DataLoader's workers share them out."""
+    data = torch_data()
+    worker = data and data.get_worker_info()
+    return max(1, Team().cores() // (worker.num_workers if worker else 1))
+
+
+class Background(Generic[T]):
+    """Runs tasks on the threads, and then `finish`. Calling it waits for that result, or raises the error.
+
+    The work stops once nothing refers to this object. All loaders of a process share the threads, which are
+    not Python's own pool, since that would finish every queued task before the program could exit.
+    """
+
+    def __init__(self, tasks: Iterable[Task], finish: Callable[[], T]) -> None:
+        abandoned = threading.Event()
+        weakref.finalize(self, abandoned.set)
+        futures = [_submit(task, abandoned) for task in tasks]
+
+        def after_the_tasks() -> T:
+            for future in futures:
+                future.result()
+            return finish()
+
+        self._result = _submit(after_the_tasks, abandoned)
+
+    def __call__(self) -> T:
+        return self._result.result()
+
+
+def wait_for_threads() -> None:
+    """Wait until the threads are idle. A fork would otherwise copy the locks that they hold."""
+    wait(list(_unfinished))
+
+
+def stop_threads() -> None:
+    """End all work. The program must not close its files and libraries while a thread uses them."""
+    for abandoned in list(_unfinished.values()):
+        abandoned.set()
+    wait_for_threads()
+
+
+def _submit(task: Callable[[], T], abandoned: threading.Event) -> Future[T]:
+    future: Future[T] = Future()
+    _unfinished[future] = abandoned
+    _queue(os.getpid()).put(functools.partial(_run, task, future))
+    return future
+
+
+def _run(task: Callable[[], T], future: Future[T]) -> None:
+    STOP.set(_unfinished[future])
+    try:
+        stop_if_asked()
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+    del _unfinished[future]
+
+
+@functools.cache
+def _queue(process: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """Start the threads of a process. There is a spare one, since the last task of a batch mostly waits."""
+    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            tasks.get()()
+
+    for _ in range(thread_count() + 1):
+        threading.Thread(target=serve, name="rlstats-frames", daemon=True).start()
+    return tasks
+
+
+os.register_at_fork(after_in_child=_unfinished.clear)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,38 +27,33 @@ _READ_AHEAD_BYTES = 1 << 20
 _MOST_PREFETCHED_BYTES = 1536
 
 
-class DrawableRange(NamedTuple):
-    """For each chosen episode, the steps from `first` to `stop` can be drawn."""
-
-    first: Ints
-    stop: Ints
-    transitions: Ints
-    """How many steps have a next observation, or need none."""
-
-
 class StepPicker:
     """Picks steps. Rows number the steps of all episodes, and places number those that can be drawn.
 
-    `terminals` has a flag for each slot if the request has an `n_step`.
+    `terminals` has a flag for each slot if the request has an `n_step`. `has_final` says which chosen
+    episodes store their final observation, and `offsets` are those of all windows.
     """
 
     def __init__(
-        self, slots: Slots, drawable: DrawableRange, terminals: Flags, request: BatchRequest
+        self, slots: Slots, request: BatchRequest, terminals: Flags, has_final: Flags, offsets: Iterable[int]
     ) -> None:
         self._slots, rows, chosen = slots, slots.numbering, slots.chosen
         table = np.zeros((len(rows), 8), np.int64)
         self._first = table[:, batches.FIRST_DRAWN]
         self._stop = table[:, batches.STOP_DRAWN]
-        self._first[chosen] = drawable.first
-        stop = np.minimum(drawable.stop, slots.numbered_steps[chosen])
-        self._stop[chosen] = np.maximum(stop, drawable.first)
+        steps = transitions = slots.steps[chosen]
+        if request.n_step:  # A last step needs its next observation, unless it terminates.
+            transitions = steps - ~(has_final | terminals[slots.first_slots + steps - 1])
+        needed = [0, *offsets] if request.pad == "drop" else [0]
+        stop = np.min([transitions, steps - max(needed), slots.numbered_steps[chosen]], axis=0)
+        self._first[chosen], self._stop[chosen] = -min(needed), np.maximum(stop, -min(needed))
         places = Segments.of_lengths(self._stop - self._first)
         table[:, batches.ROW_END], table[:, batches.FIRST_ROW] = rows.ends, slots.first_rows
         table[:, batches.PLACE_END], table[:, batches.STEPS] = places.ends, slots.steps
         table[chosen, batches.FIRST_SLOT] = slots.first_slots
-        table[chosen, batches.TRANSITIONS] = drawable.transitions
+        table[chosen, batches.TRANSITIONS] = transitions
         self.places, self.lines = places.rows, batches.GOAL_LINES + 4 * len(request.goals)
-        self.n_step = min(request.n_step, int(slots.steps[chosen].max()))
+        self.n_step = min(request.n_step, int(steps.max()))
         # A guide has about an entry for each episode, so it leads to a number's episode without a search.
         shifts = [max((numbering.rows // len(rows)).bit_length() - 1, 0) for numbering in (rows, places)]
         entries = np.arange(2 * len(rows) + 1)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlstats.aliases import Batch, Flags, Floats, Ints
+from rlstats.aliases import Batch, Floats, Ints
 from rlstats.errors import RlstatsError, UsageError, log, some
 from rlstats.kernels import batches
 from rlstats.loader.columns import Slots, TerminalsColumn, digest_of
 from rlstats.loader.design import BatchDesign
 from rlstats.loader.frames import Cameras
-from rlstats.loader.gathering import DrawableRange, Gatherer, StepPicker, View
+from rlstats.loader.gathering import Gatherer, StepPicker, View
 from rlstats.loader.request import DISCOUNTS, TERMINALS, BatchRequest
 from rlstats.loader.sequence import Pending
 from rlstats.loader.tables import (
@@ -55,8 +55,8 @@ class BatchMaker:
         endings = [TerminalsColumn(slots)] if request.n_step else []
         data = cached(folder, design.tables() + [Table(slots, [one]) for one in endings], progress)
         terminals = data[endings[0]].values if endings else np.zeros(1, bool)
-        drawable = _drawable(slots, design, terminals, request)
-        self.picker = StepPicker(slots, drawable, terminals, request)
+        offsets = itertools.chain(*design.windows.values())
+        self.picker = StepPicker(slots, request, terminals, design.has_final, offsets)
         if not self.picker.places:
             raise RlstatsError(
                 f"no step of {dataset.name} can be drawn: its longest episode has {design.steps.max():,}, "
@@ -80,7 +80,7 @@ class BatchMaker:
         if not self.allows_nonfinite:
             floats = [name for one, own in design.cameras.items() if one.dtype.kind == "f" for name in own]
             self._checked = suspect + floats
-            if suspect and not drawn_by_index:
+            if not drawn_by_index:
                 episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
                 self._probe(slots.chosen[episodes], steps)
         elif suspect and not request.nonfinite:
@@ -161,15 +161,6 @@ def _names(design: BatchDesign, added: list[str]) -> list[str]:
             f"a batch would have two arrays named {some(twice)}. Exclude the field, or rename the goal."
         )
     return [name for name in names if not name.startswith("\0")]
-
-
-def _drawable(slots: Slots, design: BatchDesign, terminals: Flags, request: BatchRequest) -> DrawableRange:
-    steps = transitions = design.steps
-    if request.n_step:
-        transitions = steps - ~(design.has_final | terminals[slots.first_slots + steps - 1])
-    offsets = [0, *itertools.chain(*design.windows.values())] if request.pad == "drop" else [0]
-    stop = np.minimum(transitions, steps - max(offsets))
-    return DrawableRange(np.full_like(steps, -min(offsets)), stop, transitions)
 
 
 _MOST_DRAWS, _MOST_TRIES = 1 << 20, 24

@@ -222,9 +222,6 @@ class MixedLoader(BatchSequence):
     def _ranks(self) -> int:
         return max((loader._ranks() for loader in self._loaders.values()), default=1)
 
-    def _batch(self, epoch: int, number: int) -> Pending:
-        return self._sample(self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number)
-
     def _sample(self, n: int, key: int, number: int) -> Pending:
         # Where a share is no whole number of rows, rounding goes up or down by turns, so that it evens out.
         turn = number * 0x9E3779B9 % (1 << 32)

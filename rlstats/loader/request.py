@@ -138,10 +138,10 @@ def choose_contents(dataset: Dataset, steps: Ints, request: BatchRequest) -> Con
     the keys match, or without keys every one.
     """
 
-    def select(keys: list[str], exclude: tuple[str, ...], cameras: Iterable[Field] = ()) -> list[Field]:
-        def is_default(field: Field) -> bool:
-            return not keys and not request.keys and is_default_field(field, dataset, steps)
+    def is_default(field: Field) -> bool:
+        return not request.keys and is_default_field(field, dataset, steps)
 
+    def select(keys: list[str], exclude: tuple[str, ...], cameras: Iterable[Field] = ()) -> list[Field]:
         named = chosen_cameras(dataset, keys, exclude, False)
         return with_cameras(dataset, keys, exclude, is_default, [*named, *cameras])
 

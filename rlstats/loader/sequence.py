@@ -138,8 +138,9 @@ class BatchSequence(ABC):
     def _ranks(self) -> int:
         """Return the number of ranks that share an epoch."""
 
-    @abstractmethod
-    def _batch(self, epoch: int, number: int) -> Pending: ...
+    def _batch(self, epoch: int, number: int) -> Pending:
+        """Begin a batch of an epoch. Unless a subclass has an order, it is drawn with replacement."""
+        return self._sample(self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number)
 
     @abstractmethod
     def _sample(self, n: int, key: int, number: int) -> Pending:

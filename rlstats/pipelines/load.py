@@ -37,8 +37,8 @@ from rlstats.keywords import (
     pick,
     takes_options,
 )
-from rlstats.loader.background import thread_count
 from rlstats.loader.columns import Slots
+from rlstats.loader.frames import thread_count
 from rlstats.loader.maker import BatchMaker, prioritized_batch
 from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_sizes, checked_windows
 from rlstats.loader.sequence import BatchSequence, EpochOrder, Pending, group_place, own_place, random_key
@@ -200,16 +200,13 @@ class Loader(BatchSequence):
 
     def _batch(self, epoch: int, number: int) -> Pending:
         if self._index is not None:
-            return self._sample(
-                self._batch_size, random_key(self._seed, "epochs"), epoch * len(self) + number
-            )
+            return super()._batch(epoch, number)
         places = self._order.places(self._places, number, epoch)
         mode = SHUFFLED if self._order.shuffle else IN_ORDER
         # Workers share out an epoch batch by batch, so each would waste most of what it made ahead.
         available = 0 if self._worker() else self._places // self._order.ranks - places.start
-        return self._maker.in_turn(
-            len(places), mode, random_key(self._seed, "epoch", epoch), places.start, available
-        )
+        key = random_key(self._seed, "epoch", epoch)
+        return self._maker.in_turn(len(places), mode, key, places.start, available)
 
     def _sample(self, n: int, key: int, number: int) -> Pending:
         key = random_key(key, self._settled_order().rank, n)
