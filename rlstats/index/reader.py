@@ -97,8 +97,14 @@ class RowReader:
         for name, column in self._columns.items():
             own, at = episodes, steps
             if name != column.name:
+                lacks = at + 1 == column.lengths[own]
+                if not self._origin.is_qlearning and lacks.any():
+                    raise RlstatsError(
+                        f"{self._dataset.name}: row {numbers[lacks.argmax() // window]} has no {name}, as its "
+                        "episode lacks the final one. Leave it out of keys, or use Loader(index, n_step=1)."
+                    )
                 # As in D4RL, the row after an episode's last stored one is the first of the next episode.
-                crosses = (at + 1 == column.lengths[own]) & (own + 1 < len(self._slots))
+                crosses = lacks & (own + 1 < len(self._slots))
                 own, at = own + crosses, np.where(crosses, 0, at + 1)
             if held := self._held.get(column):
                 starts = self._slots.first_slots if held.pages else self._slots.starts
