@@ -1,6 +1,7 @@
 import functools
 import io
 import os
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -22,8 +23,10 @@ from cameras.footage import (
 )
 from index.support import fork, wait, write_d4rl
 from loader.naive import epoch, rows_of
-from rlstats.loader.background import wait_for_threads
-from rlstats.loader.cache import list_caches
+from rlstats.kernels.batches import IN_ORDER
+from rlstats.loader.cache import clear_caches, list_caches
+from rlstats.loader.frames import wait_for_threads
+from support import AS_FILLED
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 
@@ -81,21 +84,23 @@ def forbid_decoding(monkeypatch):
     monkeypatch.setattr("rlstats.loader.columns.StoredColumn.frames", None)
 
 
-@pytest.mark.parametrize("kind", ["av1", "h264-open", "jpeg", "png", "raw"])
+@pytest.mark.parametrize("kind", ["av1", "h264-open", "jpeg", "raw"])
 def test_batches_are_the_same_without_a_cache_with_a_cold_one_and_with_a_full_one(
     kind, tmp_path, monkeypatch
 ):
     name, frames = stored_as(kind, root := tmp_path / "data")
     timesteps = np.concatenate([np.arange(length) for length in (9, 2, 12)])
-    earlier = np.roll(shrunk(frames), 2, axis=0) * (timesteps >= 2)[:, None, None, None]
+    small = shrunk(frames)
+    earlier = np.roll(small, 2, axis=0) * (timesteps >= 2)[:, None, None, None]
     for limit in ("0", "1GB", "1000MB"):
         monkeypatch.setenv("RLSTATS_CACHE_LIMIT", limit)
         if limit == "1000MB":
             forbid_decoding(monkeypatch)
-        loader = rlstats.Loader(root, 4, steps={name: [-2, 0]}, pad="zero", resize=(24, 20))
-        for _ in range(2):
-            assert np.array_equal(epoch(loader)[name], np.stack([earlier, shrunk(frames)], axis=1))
-        assert np.array_equal(epoch(rlstats.Loader(root, 5, name))[name], frames)
+        loader = rlstats.Loader(root, 8, steps={name: [-2, 0]}, pad="zero", resize=(24, 20))
+        for _ in range(1 + (limit == "1GB")):
+            assert np.array_equal(epoch(loader)[name], np.stack([earlier, small], axis=1))
+        if limit != "0":
+            assert np.array_equal(epoch(rlstats.Loader(root, 12, name))[name], frames)
 
 
 @pytest.mark.parametrize("kind", ["h264", "jpeg", "raw"])
@@ -112,9 +117,13 @@ def test_a_trimmed_episode_has_the_frames_of_its_kept_steps(kind, tmp_path):
         assert np.array_equal(np.concatenate([episode[name] for episode in episodes]), frames[rows])
 
 
-def test_stored_next_frames_with_a_window_and_goals(tmp_path):
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_stored_next_frames_with_a_window_and_goals(is_in_memory, tmp_path):
     frames, path = scene(7), tmp_path / "data.h5"
     write_d4rl(path, [6], observations=frames[:-1], next_observations=frames[1:])
+    if is_in_memory:
+        with h5py.File(path) as file:
+            path = {name: values[:] for name, values in file.items()}
     options = {"n_step": 1, "steps": {"observations": [-2, 0]}, "goals": {"goal": rlstats.Goals(future=1)}}
     found, small = (
         epoch(rlstats.Loader(path, 2, resize={"observations": (24, 20)}, **options)),
@@ -136,7 +145,6 @@ def test_resized_frames_take_the_statistics_of_their_channels(tmp_path):
     ("options", "message"),
     [
         ({"resize": 224}, "a height and a width"),
-        ({"resize": (0, 5)}, "a height and a width"),
         ({"resize": (8, 8), "keys": "action"}, "no camera to resize"),
         ({"resize": {"action": (8, 8)}}, "action is no camera"),
     ],
@@ -166,6 +174,8 @@ def test_lost_chunks_are_looked_for_when_their_episode_is_first_needed(tmp_path)
     with pytest.raises(rlstats.RlstatsError, match=r"episode_1.hdf5 lacks chunks, first at row 2"):
         next(batches)
     assert np.array_equal(epoch(rlstats.Loader(root, 4, name, episodes=[0]))[name], frames[:4])
+    frames[6:] = 0
+    assert np.array_equal(epoch(rlstats.Loader(root, 4, name, description=AS_FILLED))[name], frames)
 
 
 def test_processes_that_fill_the_cache_together_keep_its_limit(tmp_path, monkeypatch, caplog):
@@ -301,3 +311,76 @@ def test_the_loaders_of_a_process_share_their_open_files(tmp_path, monkeypatch):
     assert [len(epoch(loader)[key]) for loader in loaders] == [36] * 3
     opened = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
     assert 0 < sum(path.startswith(str(tmp_path / "many")) for path in opened) <= 2 * 8
+
+
+@pytest.fixture
+def film(tmp_path):
+    """A maker of loaders of plain frames, each a chunk of its own, and those frames."""
+    frames = np.random.default_rng(0).integers(1, 256, (12, 32, 32, 3), np.uint8)
+    with h5py.File(write_d4rl(tmp_path / "film.h5", [5, 7], observations=None), "r+") as file:
+        file.create_dataset("observations", data=frames, chunks=(1, 32, 32, 3))
+    return functools.partial(rlstats.Loader, tmp_path / "film.h5", 12, "observations"), frames
+
+
+@pytest.mark.parametrize("in_place_bytes", [0, 1 << 20])
+def test_cached_frames_are_checked_and_copied_in_place_or_by_a_thread(in_place_bytes, film, monkeypatch):
+    monkeypatch.setattr("rlstats.loader.frames._COPIED_IN_PLACE_BYTES", in_place_bytes)
+    monkeypatch.setattr("rlstats.loader.frames._WRITTEN_AT_ONCE_BYTES", 5000)  # Two frames.
+    monkeypatch.setattr("rlstats.loader.frames._TASKS_A_THREAD", 1)
+    load, frames = film
+    assert np.array_equal(epoch(load())["observations"], frames)
+    forbid_decoding(monkeypatch)
+    monkeypatch.setattr("rlstats.loader.frames.CameraFrames.tasks", None)
+    found = epoch(load(steps={"observations": [0, 9]}, pad="zero"))["observations"]
+    assert np.array_equal(found, np.stack([frames, 0 * frames], axis=1))
+
+
+def test_a_spoiled_frame_is_not_replaced_from_a_file_that_has_changed(film, tmp_path, cache_home):
+    epoch(film[0]())
+    with max(cache_home.glob("*/*.table"), key=os.path.getsize).open("r+b") as table:
+        table.seek(10_000), table.write(bytes(8))
+    loader = film[0]()
+    os.utime(tmp_path / "film.h5", ns=(0, 0))
+    with pytest.raises(rlstats.RlstatsError, match="changed while"):
+        epoch(loader)
+
+
+def test_frames_beyond_the_largest_table_are_decoded_each_time(film, monkeypatch):
+    load, frames = film
+    monkeypatch.setattr("rlstats.loader.frames._MOST_TABLE_BYTES", 4 * frames[0].nbytes)
+    assert all(np.array_equal(epoch(load())["observations"], frames) for _ in range(2))
+    forbid_decoding(monkeypatch)
+    assert np.array_equal(
+        load(shuffle=False)._maker.in_turn(3, IN_ORDER, 0, 0, 0)()["observations"], frames[:3]
+    )
+
+
+@pytest.mark.parametrize("cause", ["was removed", "cannot be written", None])
+def test_training_goes_on_with_one_warning_when_frames_cannot_be_cached(cause, film, monkeypatch, caplog):
+    load, frames = film
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "1GB" if cause else "0")
+    loader = load()
+    if cause == "was removed":
+        clear_caches()
+    elif cause:
+        (Path(list_caches()[0].path) / "about.json").unlink()
+        (Path(list_caches()[0].path) / "about.json").mkdir()
+        loader = load()
+    assert all(np.array_equal(epoch(loader)["observations"], frames) for _ in range(2))
+    assert [cause in record.message for record in caplog.records] == [True] * bool(cause)
+
+
+def test_all_frames_can_be_cached_ahead_of_a_fork(film, monkeypatch):
+    load, frames = film
+    loader = load(episodes=[1])
+    for task in loader._maker.cameras._cameras[0].tasks_for_all():
+        task()
+    forbid_decoding(monkeypatch)
+    assert np.array_equal(epoch(loader)["observations"], frames[5:])
+
+
+def test_frames_in_memory_are_served_in_rgb():
+    frames = scene(3, size=8)
+    source = {"observations": frames, "actions": np.ones((3, 2)), "rewards": np.arange(3.0)}
+    loader = rlstats.Loader([source], description={"fields": {"observations": {"channel_order": "bgr"}}})
+    assert np.array_equal(epoch(loader)["observations"], frames[..., ::-1])

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from cameras.footage import scene
-from rlstats import resize_frame
+from rlstats import RlstatsError, resize_frame
+from rlstats.images import channel_axis, checked_size
 
 RANDOM = np.random.default_rng(0)
 
@@ -51,3 +52,28 @@ def test_a_robot_needs_no_storage_library():
         "sys.exit(len({'h5py', 'zarr', 'pyarrow', 'av', 'PIL', 'numba', 'llvmlite'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((9, 9), None), ((2, 9, 4), 2), ((2, 9, 5), 0), ((5, 9, 5), 2), ((9, 2, 6), 2), ((7, 3, 9, 9), 1)],
+)
+def test_channels_come_first_only_if_they_are_fewer_than_a_last_axis_of_over_four(shape, axis):
+    assert channel_axis(shape) == axis
+
+
+def test_sizes_and_frames_are_checked():
+    assert checked_size([4096, 8192]) == (4096, 8192) and checked_size((1, 2)) == (1, 2)
+    for size in (224, "12", (5,), (5, 5, 3), (0, 5), (5, 0), (4097, 8192)):
+        with pytest.raises(RlstatsError, match="takes a height and a width"):
+            checked_size(size)
+    for frame in ([1, 2], np.ones((0, 4))):
+        with pytest.raises(RlstatsError, match="has the shape"):
+            resize_frame(frame, (2, 2))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
+def test_a_blend_is_rounded_to_the_nearest_value_of_its_type(dtype):
+    frame = np.array([[[0, 0, 254]], [[3, 1, 255]]], dtype)
+    blends = np.array([[[0, 0, 254]], [[0.75, 0.25, 254.25]], [[2.25, 0.75, 254.75]], [[3, 1, 255]]])
+    assert np.array_equal(resize_frame(frame, (4, 1)), blends if dtype == "f4" else blends.round())

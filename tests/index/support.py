@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import json
 import os
 import signal
 import sys
 import threading
 import warnings
+import zlib
 from pathlib import Path
 
 import h5py
@@ -68,6 +70,13 @@ def normalized(values):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def rewrite(path, document):
+    """index.json as a faulty program would write it: wrong, but with a valid checksum."""
+    document = {key: value for key, value in document.items() if key != "crc32"}
+    crc = zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+    (path / "index.json").write_text(json.dumps(document | {"crc32": crc}))
 
 
 def cli(*arguments):

@@ -172,8 +172,10 @@ def test_dataset_weights_are_shares_of_the_draws():
 
 
 @pytest.mark.parametrize("by", ["field:score", "rank:score", "return"])
-def test_many_blocks_give_the_same_bytes_with_any_workers(by):
-    lengths, scores = [100_001, 5, 430_000, 3, 20_000], np.random.default_rng(1).random(550_009)
+def test_many_blocks_give_the_same_bytes_with_any_workers(by, monkeypatch):
+    monkeypatch.setattr("rlstats.index.priorities._LEAST_BLOCK", 2048)
+    monkeypatch.setattr("rlstats.index.build._NODES_BLOCK", 512)
+    lengths, scores = [1001, 5, 4300, 3, 200], np.random.default_rng(1).random(5509)
     write_d4rl("large.h5", lengths, score=scores, rewards=scores, observations=None)
     options = {"alpha": 1, "window": 5, "episodes": "1:"}
     index = built(by, "large.h5", workers=1, **options)
@@ -228,6 +230,12 @@ def test_a_bad_score_names_its_row_and_the_way_out(bad, way_out):
         ("uniform", {"keys": "score"}, UsageError, "after a colon"),
         ("uniform", {"numbering": "iql"}, UsageError, "d4rl"),
         ("uniform", {"dataset_weights": [1, 2]}, UsageError, "each of the 1 datasets"),
+        ("uniform", {"dataset_weights": [0]}, UsageError, "not all zero"),
+        ("uniform:", {}, UsageError, "takes no field"),
+        ("return:", {}, UsageError, "return:KEY"),
+        ("field:file:scores.npy", {}, RlstatsError, "file:scores.npy"),
+        ("aw", {"exclude": "observations"}, RlstatsError, "no observations for aw"),
+        ("uniform", {"exclude": "score"}, UsageError, "after a colon"),
         ("uniform", {"window": 9}, RlstatsError, "longest selected has 8"),
         ("field:scor", {}, RlstatsError, "Did you mean score"),
         ("field:observations", {}, RlstatsError, "not one number a step"),
@@ -254,7 +262,14 @@ def test_files_of_scores_that_cannot_be_used():
     np.save("pickled.npy", np.array([{}] * ROWS))
     np.save("short.npy", np.ones(3))
     os.truncate(shutil.copy("scores.npy", "cut.npy"), 140)
-    for name, cause in [("pickled", "file of numbers"), ("short", "holds 3 scores"), ("cut", "truncated")]:
+    np.save("wide.npy", np.ones((ROWS, 1, 2))), np.save("complex.npy", np.ones(ROWS, complex))
+    for name, cause in [
+        ("pickled", "file of numbers"),
+        ("short", "holds 3 scores.*--numbering d4rl"),
+        ("cut", "truncated"),
+        ("wide", rf"float64 of shape \({ROWS}, 1, 2\)"),
+        ("complex", "holds complex128"),
+    ]:
         with pytest.raises(RlstatsError, match=cause):
             built(f"file:{name}.npy")
 
@@ -301,3 +316,63 @@ def test_scores_that_are_not_finite_can_be_skipped(by, expected, tmp_path):
         build_index(data, tmp_path / "index", by)
     index = build_index(data, tmp_path / "index", by, alpha=1, epsilon=0, nonfinite="skip")
     np.testing.assert_allclose(index.probabilities(), np.divide(expected, sum(expected)))
+
+
+@pytest.mark.parametrize(
+    ("by", "options", "fields", "cause"),
+    [
+        ("field:rewards", {}, {}, "could be drawn: all .* priority 0"),
+        (
+            "field:rewards",
+            {"alpha": 1},
+            {"rewards": [1e290, 0, 1.1e290, 0]},
+            r"row 2 .* 1\.1e\+290, is too large",
+        ),
+        ("field:rewards", {}, {"rewards": [0.0, 0, -1, 0]}, "row 2 .* is -1"),
+        ("return", {}, {"rewards": [1, 1, 1e300, 0]}, "return of episode 1.* overflows"),
+        ("aw", {}, {"observations": [0, np.nan, np.inf, 0]}, "observations.*row 2 .*is not finite"),
+        ("uniform", {"numbering": "d4rl"}, {"timeouts": None, "terminal": [0, 1]}, "one field of timeouts"),
+        ("uniform", {"numbering": "d4rl", "layout": "plain"}, {}, "needs the d4rl layout"),
+    ],
+)
+def test_data_that_gives_no_priorities_is_refused(by, options, fields, cause):
+    with pytest.raises(RlstatsError, match=cause):
+        built(by, write_d4rl("odd.h5", [2, 2], **fields), **options)
+
+
+def test_the_largest_priority_and_the_longest_window_are_allowed(caplog):
+    write_d4rl("odd.h5", [2, 2], rewards=[1e290, 0, 1e290, 0])
+    assert_follows(built("field:rewards", "odd.h5", alpha=1, window=2), [1, 0, 1, 0])
+    assert_follows(built("top", "odd.h5", top=1), [1] * 4)
+    assert "shorter" not in caplog.text
+
+
+def test_a_tie_at_the_cut_goes_to_the_earlier_episode_with_a_notice(caplog):
+    write_d4rl("odd.h5", [1] * 4, rewards=[2.0, 3, 2, 1])
+    for top, expected in ((0.75, [1, 1, 1, 0]), (0.5, [1, 1, 0, 0])):
+        assert_follows(built("top", "odd.h5", top=top), expected)
+        assert ("the return 2 lie on both sides" in caplog.text) == (top == 0.5)
+
+
+def test_returns_that_are_all_zero_give_a_uniform_index(caplog):
+    assert_follows(built("top", write_d4rl("odd.h5", [1, 2])), [1] * 3)
+    assert "every episode has the return 0" in caplog.text
+
+
+def test_an_episode_without_steps_has_no_return():
+    write_episodes("odd.h5", [1, 0, 1, 1], rewards=np.array([2.0, 3, 4]))
+    assert_follows(built("return", "odd.h5"), [0, 1, 2])
+
+
+def test_aw_predicts_from_numbers_and_not_from_images(data):
+    pixels = GENERATOR.integers(0, 256, (ROWS, 16, 16, 3), np.uint8)
+    index = built("aw", write_d4rl("odd.h5", LENGTHS, **data, **{"obs/camera": pixels}), temperature=0.2)
+    assert_follows(index, FORMULAS[14][2])
+
+
+def test_an_index_records_the_options_that_were_used():
+    summary = built("field:score", anonymous=True, window=2, episodes="1:3", nonfinite="skip").summary()
+    chosen = {"window": 2, "episodes": "1:3", "nonfinite": "skip"}
+    assert summary["scheme"] == {"by": "field:score", "epsilon": 0, **chosen}
+    assert summary["reading"].keys() == {"layout", "stated", "shown", "numbering"}
+    assert built("rw").summary()["scheme"] == {"by": "rw", "epsilon": 0, "temperature": 0.1}

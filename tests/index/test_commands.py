@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from index.support import cli, contents, normalized, write_d4rl
+from rlstats.errors import RlstatsError
 from rlstats.index.array_files import NumberFile
 from rlstats.index.priority_index import PriorityIndex
 from support import PATIENCE
@@ -146,3 +147,12 @@ def test_bad_data_on_another_rank_stops_all_and_leaves_nothing():
 def test_a_file_of_numbers_is_read_in_pieces(tmp_path, rows):
     np.save(tmp_path / "scores.npy", np.arange(7.0))
     assert NumberFile(tmp_path / "scores.npy").read(rows).tolist() == list(rows)
+
+
+@pytest.mark.parametrize("length", [2, 9])
+def test_a_file_of_numbers_that_changes_is_not_read_on(length):
+    np.save("scores.npy", np.arange(7.0))
+    file = NumberFile("scores.npy")
+    np.save("scores.npy", np.ones(length))
+    with pytest.raises(RlstatsError, match="changed while it was being read"):
+        file.read()

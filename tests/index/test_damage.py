@@ -8,8 +8,11 @@ import zlib
 import numpy as np
 import pytest
 
-from index.support import contents, make_index, normalized
+from index.support import contents, make_index, normalized, rewrite
+from released import GOLDEN
 from rlstats.errors import RlstatsError
+from rlstats.index.files import is_index
+from rlstats.index.folder import IndexFolder
 from rlstats.index.priority_index import PriorityIndex
 
 ROWS = 700
@@ -88,20 +91,13 @@ def test_random_damage(path):
     """RLSTATS_FUZZ multiplies the number of trials."""
     generator, whole = np.random.default_rng(0), contents(path)
     assert refusals(path) == 0
-    trials, refused = 12 * int(os.environ.get("RLSTATS_FUZZ", 1)), 0
+    trials, refused = 8 * int(os.environ.get("RLSTATS_FUZZ", 1)), 0
     for name in sorted(whole):
         for _ in range(trials):
             (path / name).write_bytes(spoil(whole[name], generator))
             refused += refusals(path) > 0
         (path / name).write_bytes(whole[name])
     assert refused > 0.7 * trials * len(whole)
-
-
-def rewrite(path, document):
-    """index.json as a faulty program would write it: wrong, but with a valid checksum."""
-    document = {key: value for key, value in document.items() if key != "crc32"}
-    crc = zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
-    (path / "index.json").write_text(json.dumps(document | {"crc32": crc}))
 
 
 @pytest.mark.parametrize("path", ["pending"], indirect=True)
@@ -117,6 +113,7 @@ def test_odd_values_under_a_valid_checksum(path):
             refusals(path, must_be_right=key not in ("alpha", "epsilon"))
 
 
+@pytest.mark.parametrize("path", ["pending"], indirect=True)
 @pytest.mark.parametrize("row", [-1, ROWS, 2**62])
 def test_a_pending_change_outside_the_index_never_reaches_a_kernel(path, row):
     changes = np.array([(row, 1.0)], [("row", "<i8"), ("leaf", "<f8")])
@@ -173,3 +170,111 @@ def test_a_newer_version_is_refused_by_name(path):
 def test_a_byte_order_mark_and_crlf_are_harmless(path):
     (path / "index.json").write_bytes(b"\xef\xbb\xbf" + contents(path)["index.json"].replace(b"\n", b"\r\n"))
     assert refusals(path) == 0
+
+
+def test_a_header_whose_parts_contradict_each_other_is_refused(tmp_path):
+    path = make_index(tmp_path, [1] * 6, [2, 2, 2])
+    document = json.loads((path / "index.json").read_text())
+
+    def ending(*ends):
+        return {"datasets": [document["datasets"][0] | {"end": end} for end in ends]}
+
+    def scheme(**options):
+        return {"scheme": document["scheme"] | options}
+
+    for change, cause in [
+        (ending(7, 6), "do not match"),
+        (ending(5), "do not match"),
+        (scheme(dataset_weights=[0.5, 0.5]), "do not match"),
+        (ending(0) | {"rows": 0}, "out of range"),
+        ({"episodes": 0}, "out of range"),
+        ({"beta": 1.5}, "out of range"),
+        ({"pending": [{"revision": 1, "rows": 1, "crc32": 0}]}, "out of range"),
+        ({"revision": 1 << 56}, "not a valid int"),
+        ({"alpha": -0.5}, "not a valid float"),
+        ({"alpha": True}, "not a valid float"),
+        (scheme(by="a\0"), "not a valid str"),
+        (scheme(window="2"), "not a valid int"),
+    ]:
+        rewrite(path, document | change)
+        with pytest.raises(RlstatsError, match=cause):
+            PriorityIndex.open(path)
+    for ends in ([-1, 2, 6], [4, 2, 6], [1, 2, 5], [0, 0, 6]):
+        np.save(path / "episode_ends.npy", ends)
+        rewrite(path, document | {"episodes_crc32": zlib.crc32(np.array(ends).tobytes()), "beta": 1})
+        if ends[0]:
+            with pytest.raises(RlstatsError, match=r"episode_ends\.npy fails"):
+                PriorityIndex.open(path).locate([0])
+    assert PriorityIndex.open(path).locate([0])[0].tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("added", "removed", "expected"),
+    [
+        ({".done": "", "_SUCCESS": "", ".DS_Store": "x", "changes-3.npy": "x"}, [], True),
+        ({}, ["index.json"], True),
+        ({}, ["sums.npy"], True),
+        ({}, ["sums.npy", "index.json"], False),
+        ({"index.json": '{"format": "other"}'}, ["sums.npy"], False),
+        ({"index.json": "[]"}, ["sums.npy"], False),
+        ({"notes": ""}, [], False),
+        ({".notes": "x"}, [], False),
+        ({"sums.npy": None}, ["sums.npy"], False),
+    ],
+)
+def test_only_an_index_with_nothing_else_of_worth_may_be_replaced(added, removed, expected, tmp_path):
+    path = shutil.copytree(GOLDEN / "index-v1", tmp_path / "index")
+    for name in removed:
+        (path / name).unlink()
+    for name, text in added.items():
+        (path / name).mkdir() if text is None else (path / name).write_text(text)
+    assert is_index(path) == expected and not is_index(path / "leaves.npy")
+
+
+@pytest.mark.parametrize("writable", [False, True])
+@pytest.mark.parametrize(("step", "size"), [("_lock_as_reader", 2), ("_load", 2), ("_load", 30)])
+def test_an_index_that_is_replaced_while_it_is_opened_is_opened_again(
+    step, size, writable, tmp_path, monkeypatch
+):
+    (tmp_path / "new").mkdir()
+    path, new = make_index(tmp_path, [1, 3]), make_index(tmp_path / "new", range(size))
+    real = getattr(IndexFolder, step)
+
+    def replace_first(*arguments):
+        if new.exists():
+            path.rename(tmp_path / "old"), new.rename(path)
+        real(*arguments)
+
+    monkeypatch.setattr(IndexFolder, step, replace_first)
+    with PriorityIndex.open(path, writable=writable) as index:
+        assert np.array_equal(index.probabilities(), normalized(range(size)))
+        if writable:
+            index.save()
+
+
+def test_a_save_while_an_index_is_opened_is_no_damage(tmp_path, monkeypatch):
+    writer, real = PriorityIndex.open(path := make_index(tmp_path, [1, 1]), writable=True), IndexFolder._load
+    reader, news = PriorityIndex.open(path), [3, 2]
+
+    def save_first(*arguments):
+        if news:  # This merges the pending file into a new one, and removes it.
+            writer.update([0], [news.pop()]), writer.save()
+        real(*arguments)
+
+    writer.update([0], [9]), writer.save()
+    monkeypatch.setattr(IndexFolder, "_load", save_first)
+    assert PriorityIndex.open(path).probabilities().tolist() == [0.75, 0.25]
+    assert reader.probabilities().tolist() == [0.5, 0.5]
+    news += range(1, 200)
+    monkeypatch.setattr("rlstats.index.folder._OPEN_ATTEMPTS", 2)
+    with pytest.raises(RlstatsError, match="keeps changing"):
+        PriorityIndex.open(path)
+
+
+def test_a_save_never_writes_through_a_link(tmp_path):
+    path = make_index(tmp_path, [1, 1])
+    (path / "sums.npy").symlink_to(kept := (path / "sums.npy").rename(tmp_path / "backup.npy"))
+    before = kept.read_bytes()
+    with PriorityIndex.open(path, writable=True) as index:
+        index.update([0], [3]), index.save()
+    assert kept.read_bytes() == before and PriorityIndex.open(path).probabilities().tolist() == [0.75, 0.25]

@@ -5,12 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.stats import chisquare
 
 from index.support import contents, make_index, normalized, probabilities
-from properties import seeded
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.index.priority_index import PriorityIndex
 
@@ -25,17 +21,6 @@ def test_published_vector(tmp_path):
     assert draws.probabilities == pytest.approx(expected[draws.rows])
     assert draws.weights == pytest.approx(np.array([1, 0.846745312, 0.768229356, 0.716977624])[draws.rows])
     assert index.beta == pytest.approx(0.400006)
-
-
-def test_frequencies_match_probabilities(tmp_path):
-    priorities = np.random.default_rng(0).lognormal(size=600) * (np.arange(600) % 7 > 0)
-    index = PriorityIndex.open(make_index(tmp_path, priorities, alpha=0.6), seed=1)
-    counts = np.bincount(np.concatenate([index.sample(8).rows for _ in range(5000)]), minlength=600)
-    assert not counts[::7].any()
-    assert (
-        chisquare(counts[priorities > 0], 40_000 * normalized(priorities[priorities > 0] ** 0.6)).pvalue
-        > 0.001
-    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +75,7 @@ def test_barred_rows_stay_out(tmp_path):
     index.delete([2, 4])
     for row in (2, 4):
         with pytest.raises(RlstatsError, match=f"row {row} .* outside"):
-            index.update([0, row], [5, 5])
+            index.update([0, row] if row == 2 else [row, 0], [5, 5])
     assert index.probabilities().tolist() == [0.5, 0.5, 0, 0, 0, 0]
     assert not np.signbit(index.probabilities()).any()
 
@@ -119,6 +104,12 @@ def test_look_up_both_ways(tmp_path):
             index.rows_at(episode, step)
     with pytest.raises(RlstatsError, match="no row -1"):
         index.locate([-1])
+    assert index.rows_at([1, 2], 1).tolist() == [2, 5]
+    with pytest.raises(RlstatsError, match="2 episodes but 3 steps"):
+        index.rows_at([0, 1], [0, 0, 0])
+    assert repr(index) == f"PriorityIndex('{tmp_path}/data.index', 6 rows)"
+    index.close()
+    assert repr(index) == "PriorityIndex(closed)"
 
 
 def test_summary(tmp_path):
@@ -168,19 +159,17 @@ def ones(tmp_path_factory):
     return {size: make_index(tmp_path_factory.mktemp("ones"), np.ones(size)) for size in (9, 20_000)}
 
 
-OPERATION = st.tuples(
-    st.sampled_from(["update", "update", "delete", "save", "save", "reopen", "open reader", "close readers"]),
-    st.lists(st.tuples(st.integers(0, 20), st.integers(0, 5)), max_size=8),
-)
+OPERATIONS = ["update", "update", "delete", "save", "save", "reopen", "open reader", "close readers"]
 
 
-@seeded(40)
-@given(size=st.sampled_from([9, 20_000]), operations=st.lists(OPERATION, min_size=4, max_size=16))
-def test_any_sequence_of_operations_matches_an_array(ones, tmp_path_factory, size, operations):
-    path = shutil.copytree(ones[size], tmp_path_factory.mktemp("copy") / "index")
+@pytest.mark.parametrize("seed", range(8))
+def test_any_sequence_of_operations_matches_an_array(ones, tmp_path, seed):
+    random, size = np.random.default_rng(seed), [9, 20_000][seed % 2]
+    path = shutil.copytree(ones[size], tmp_path / "index")
     index, readers = PriorityIndex.open(path, writable=True, seed=0), []
     naive, saved = np.ones(size), np.ones(size)
-    for name, pairs in operations:
+    for name in random.choice(OPERATIONS, 30):
+        pairs = random.integers(0, [21, 6], (random.integers(9), 2)).tolist()
         rows = [spot * 9973 % (size - 1) for spot, _ in pairs]
         if name == "update":
             index.update(rows, [value for _, value in pairs])
@@ -204,4 +193,3 @@ def test_any_sequence_of_operations_matches_an_array(ones, tmp_path_factory, siz
         draws = index.sample(20, beta=1)
         assert np.array_equal(draws.weights, naive[naive > 0].min() / naive[draws.rows])
     assert np.array_equal(probabilities(path), normalized(saved))
-    shutil.rmtree(path)

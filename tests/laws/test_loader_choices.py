@@ -5,7 +5,10 @@ import pytest
 
 import rlstats
 from laws import model
-from laws.test_laws import GAMMA, assert_served, case  # noqa: F401
+from laws.test_laws import GAMMA, SEEDS, assert_served, case  # noqa: F401
+
+# The seeds go through the conventions in turn, so a third of the usual ones has each convention.
+A_THIRD = -(-len(SEEDS) // 3)
 
 
 def cut(episode, first, stop):
@@ -14,6 +17,7 @@ def cut(episode, first, stop):
     return episode | kept | {"observations": episode["observations"][first : stop + 1]}
 
 
+@pytest.mark.parametrize("case", SEEDS[:A_THIRD], indirect=True)
 def test_kept_steps_are_served_as_if_no_others_were_recorded(case):  # noqa: F811
     dataset, chosen = case.told(), case.some_episodes()
     numbers, lengths = [episode.number for episode in dataset], list(map(model.steps, case.episodes))
@@ -37,6 +41,7 @@ def test_kept_steps_are_served_as_if_no_others_were_recorded(case):  # noqa: F81
             assert_served(case.served(dataset, asked, **choice, **options), expected)
 
 
+@pytest.mark.parametrize("case", SEEDS[-A_THIRD:], indirect=True)
 def test_a_loader_serves_what_select_gives(case):  # noqa: F811
     dataset, action = case.told(), case.fields["actions"]
     choices = [{"trim_idle": True}]
@@ -49,14 +54,3 @@ def test_a_loader_serves_what_select_gives(case):  # noqa: F811
         (batch,) = rlstats.Loader(dataset, 10**6, [action, "episodes"], shuffle=False, **choice)
         np.testing.assert_array_equal(batch[action], np.concatenate([one[action] for one in episodes]))
         assert batch["episodes"].tolist() == [one.number for one in episodes for _ in range(one.steps)]
-
-
-def test_a_state_belongs_to_its_kept_steps(case):  # noqa: F811
-    dataset = case.told()
-    longest = max(dataset, key=lambda episode: episode.steps)
-    early, late = (
-        rlstats.Loader(dataset, keys=case.fields["actions"], keep_steps={longest.number: (first, first + 1)})
-        for first in (0, 1)
-    )
-    with pytest.raises(rlstats.RlstatsError, match="other episodes"):
-        late.load_state_dict(early.state_dict())

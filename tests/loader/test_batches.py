@@ -57,11 +57,15 @@ def test_windows_pads_and_n_steps_together(seed, monkeypatch):
         "steps": steps,
         "pad": ["edge", "zero", "drop"][seed % 3],
     }
-    write_d4rl("twins.h5", episodes), write_minari("finals", episodes)
-    arrays = {name: values for name, values in flat_arrays(episodes).items() if name != "next_observations"}
-    write_hdf5("bare.h5", arrays, compression="gzip", chunks=True)
-    for path, endings in {"twins.h5": (EVEN, True), "finals": (ALL, True), "bare.h5": (EVEN, False)}.items():
-        assert_same(epoch(Loader(path, 7, **options)), stacked(examples(episodes, *endings, **options)))
+    arrays, form = flat_arrays(episodes), (seed + seed // 3) % 3
+    if form == 0:
+        path, endings = write_d4rl("twins.h5", episodes), (EVEN, True)
+    elif form == 1:
+        path, endings = write_minari("finals", episodes), (ALL, True)
+    else:
+        del arrays["next_observations"]
+        path, endings = write_hdf5("bare.h5", arrays, compression="gzip", chunks=True), (EVEN, False)
+    assert_same(epoch(Loader(path, 7, **options)), stacked(examples(episodes, *endings, **options)))
 
 
 def test_a_termination_inside_an_episode_stops_the_sum():
@@ -103,26 +107,24 @@ def test_a_last_row_that_is_only_an_observation(style):
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["cached normalized", "normalized in the batch"])
 @pytest.mark.parametrize("preset", ["td3bc", {"*": "sb3", "actions": "minmax", "rewards": "iql"}])
-def test_the_very_numbers_of_apply(preset, late, monkeypatch):
-    monkeypatch.setattr(TUNING, "prenormalized_up_to_bytes", 0 if late else 1 << 30)
-    monkeypatch.setattr(TUNING, "table_block_slots", 5)
+def test_the_very_numbers_of_apply(preset, monkeypatch):
+    monkeypatch.setattr(TUNING, "table_block_slots", 15)
     stats = rlstats.fit(write_d4rl("data.h5", EPISODES))
     rlstats.apply("data.h5", stats=stats, output="copy.h5", preset=preset, returns_to_go=0.9)
     options = {"keys": ["observations", "actions", "rewards", "returns_to_go"], "n_step": 3, "gamma": 0.9}
     options |= {"steps": {"observations": range(-2, 1), "returns_to_go": range(3)}, "pad": "zero"}
-    found, expected = (
-        epoch(Loader("data.h5", stats=stats, preset=preset, **options)),
-        epoch(Loader("copy.h5", **options)),
-    )
-    assert {k: v.tobytes() for k, v in found.items()} == {k: v.tobytes() for k, v in expected.items()}
+    expected = {name: values.tobytes() for name, values in epoch(Loader("copy.h5", **options)).items()}
+    for size in (1 << 30, 0):  # Fields are cached normalized, and then normalized in each batch.
+        monkeypatch.setattr(TUNING, "prenormalized_up_to_bytes", size)
+        found = epoch(Loader("data.h5", stats=stats, preset=preset, **options))
+        assert {name: values.tobytes() for name, values in found.items()} == expected
     with pytest.raises(RlstatsError, match="normalized already"):
         Loader("copy.h5", stats=stats)
 
 
 def test_images_are_left_alone_unless_named():
-    pixels = np.random.default_rng(0).integers(0, 256, (ENDS[-1], 84, 84, 3), np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (ENDS[-1], 28, 28, 3), np.uint8)
     write_hdf5("data.h5", flat_arrays(EPISODES) | {"obs/camera": pixels}, compression="lzf")
     stats = rlstats.fit("data.h5", keys=["obs/camera", "observations"])
     assert np.array_equal(epoch(Loader("data.h5", stats=stats))["obs/camera"], pixels)
@@ -191,7 +193,11 @@ def test_a_batch_is_the_caller_s():
         ({"keys": "action"}, "Did you mean actions"),
         ({"keys": "metadata/policy/weight"}, "no row for each step"),
         ({"steps": {"actions": 16}}, r"range\(16\)"),
-        ({"steps": {"actions": [10**12]}}, "within 1,000,000"),
+        ({"steps": {"actions": [-1_000_001]}}, "within 1,000,000"),
+        ({"steps": {"actions": [1_000_000]}, "pad": "drop"}, "longest episode has 9"),
+        ({"keys": "actions", "exclude": "actions"}, "Name fields in keys"),
+        ({"goals": {1: Goals(current=1)}}, "goals maps names"),
+        ({"goals": {"goal": 0.5}}, "goals maps names"),
         ({"steps": {"actions": range(10)}, "pad": "drop"}, "longest episode has 9"),
         ({"steps": {"rewards": range(2)}, "n_step": 2}, "cannot be a window"),
         ({"pad": "zeros"}, "Did you mean zero"),
@@ -218,3 +224,82 @@ def test_public_datasets(public_data):
         same = (found[following][:-1] == found[following[5:]][1:]).reshape(len(found["rows"]) - 1, -1).all(1)
         assert (~same).sum() < rlstats.inspect(public_data / "datasets" / name).episodes
         assert same.mean() > 0.8 and found["terminals"].mean() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("chances", "cause"),
+    [
+        ({"current": 0.5, "future": 0.4}, "sum to 0.9"),
+        ({"current": 1.5, "future": -0.5}, "current must be between 0 and 1"),
+        *(({"future": 1, "geometric": odd}, f"not {odd}") for odd in (0, 1, 1.5)),
+    ],
+)
+def test_the_chances_of_a_goal_are_checked(chances, cause):
+    with pytest.raises(RlstatsError, match=cause):
+        Goals(**chances)
+
+
+def test_the_options_decide_which_arrays_a_batch_has():
+    write_hdf5("data.h5", flat_arrays(EPISODES) | {"infos/x": np.ones(ENDS[-1])})
+    stats, usual = rlstats.fit("data.h5"), " ".join(flat_arrays(EPISODES))
+    for options, names in [
+        ({}, usual),
+        ({"steps": {"infos/x": [0]}}, f"{usual} infos/x infos/x_mask"),
+        ({"keys": "actions", "stats": stats, "preset": {"rewards": "zscore"}}, "actions rewards"),
+        ({"keys": ["timesteps", "rows"]}, "timesteps"),
+        ({"keys": ["next_observations", "discounts"], "n_step": 1}, "observations next_observations"),
+    ]:
+        expected = {*names.split(), "rows", *(["terminals", "discounts"] if "n_step" in options else [])}
+        assert set(Loader("data.h5", **options).sample()) == expected
+
+
+def test_text_is_passed_over_but_a_core_field_that_cannot_be_read_is_an_error():
+    arrays = {
+        "observations/x": np.ones((3, 2)),
+        "observations/task": [b"lift"] * 3,
+        "actions": np.ones((3, 2)),
+    }
+    episodes = {f"episode_{number}/{name}": values for number in (0, 1) for name, values in arrays.items()}
+    write_hdf5(
+        "sound.h5", episodes | {"episode_0/infos/y": np.ones((3, 1)), "episode_1/infos/y": np.ones((3, 2))}
+    )
+    assert set(Loader("sound.h5").sample()) == {"observations/x", "actions", "rows"}
+    with pytest.raises(RlstatsError, match="actions"):
+        Loader(write_hdf5("uneven.h5", episodes | {"episode_1/actions": np.ones((3, 4))}))
+    following = {f"episode_{number}/next_observations/x": np.ones((3, 2 + number)) for number in (0, 1)}
+    with pytest.raises(RlstatsError, match="next_observations/x"):
+        Loader(write_hdf5("next.h5", episodes | following), keys="observations/x", n_step=1)
+
+
+def test_transitions_need_episodes_unless_every_next_observation_is_stored():
+    values = np.random.default_rng(0).normal(size=(4, 6, 2))
+    arrays = dict(zip(["obs/a", "next_obs/a", "actions"], values, strict=False)) | {"rewards": np.ones(6)}
+    assert np.array_equal(epoch(Loader(write_hdf5("whole.h5", arrays), n_step=1))["next_obs/a"], values[1])
+    write_hdf5("partly.h5", arrays | {"obs/b": values[3]})
+    for path, options, cause in [
+        ("whole.h5", {"n_step": 2}, "transitions of several steps"),
+        ("partly.h5", {"n_step": 1}, "transitions(?! of)"),
+        ("whole.h5", {"steps": {"actions": [1]}}, "windows"),
+        ("whole.h5", {"goals": {"goal": Goals(future=1)}}, "goals"),
+        ("whole.h5", {"keys": "timesteps"}, "timesteps"),
+    ]:
+        with pytest.raises(RlstatsError, match=cause):
+            Loader(path, **options)
+
+
+def test_statistics_of_each_step_of_a_chunk_need_no_state():
+    stats = rlstats.fit(write_d4rl("data.h5", EPISODES), horizon=2, per_step=True)
+    found = epoch(Loader("data.h5", keys="actions", stats=stats, preset={"actions": "zscore"}))
+    chunks = stacked(examples(EPISODES, EVEN, True, steps={"actions": range(2)}))["actions"].astype(float)
+    assert found.keys() == {"actions", "actions_mask", "rows"}
+    np.testing.assert_allclose(found["actions"], (chunks - chunks.mean(0)) / chunks.std(0), atol=1e-5)
+
+
+def test_an_episode_without_its_final_observation_lacks_only_its_last_transition():
+    episodes = make_episodes([3, 3, 3])
+    episodes[1]["observations"] = episodes[1]["observations"][:-1]
+    flags = {"terminations": np.zeros(3, bool), "truncations": np.arange(3) == 2}
+    arrays = {f"episode_{n}/{k}": v for n, one in enumerate(episodes) for k, v in (one | flags).items()}
+    found = epoch(Loader(write_hdf5("data.h5", arrays), n_step=1))
+    assert found["rows"].tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
+    assert np.array_equal(found["next_observations"], joined(episodes, "observations", slice(1, None)))

@@ -1,7 +1,7 @@
-import gc
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -12,7 +12,8 @@ from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
 from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
-from rlstats.loader.cache import list_caches
+from rlstats.loader.cache import CacheFolder, cache_limit, clear_caches, list_caches
+from rlstats.loader.tables import _DecodingProgress
 from rlstats.tuning import TUNING
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(3000, 100))
@@ -116,9 +117,8 @@ def test_a_dataset_that_changes_during_the_build_is_not_cached(cache_home):
     assert not list(cache_home.glob("*/*.table"))
 
 
-@pytest.mark.parametrize("block", [7, 1 << 17])
-def test_selections_fill_in_one_set_of_tables(block, monkeypatch, cache_home):
-    monkeypatch.setattr(TUNING, "table_block_slots", block)
+def test_selections_fill_in_one_set_of_tables(monkeypatch, cache_home):
+    monkeypatch.setattr(TUNING, "table_block_slots", 37)  # A block holds parts of two to four episodes.
     episodes = make_episodes(list(range(8, 20)))
     write_minari("episodes", episodes)
     options = {"n_step": 2, "gamma": 0.9, "steps": {"actions": range(3)}}
@@ -142,7 +142,7 @@ def test_selections_fill_in_one_set_of_tables(block, monkeypatch, cache_home):
 
 @pytest.mark.parametrize("chosen", [[5], [5, 7, 8, 20]])
 def test_only_the_chosen_episodes_are_read_and_stored(chosen):
-    frames = np.random.default_rng(0).integers(0, 256, (40, 4, 64, 64, 3), np.uint8)
+    frames = np.random.default_rng(0).integers(0, 256, (40, 4, 48, 48, 3), np.uint8)
     with h5py.File(write_d4rl("cameras.h5", [4] * 40, observations=None), "r+") as file:
         stored = file.create_dataset(
             "observations", data=np.concatenate(frames), chunks=frames.shape[1:], compression="gzip"
@@ -156,22 +156,89 @@ def test_only_the_chosen_episodes_are_read_and_stored(chosen):
     assert np.array_equal(epoch(Loader("cameras.h5", episodes=chosen))["observations"], found)
 
 
-def test_the_limit_removes_what_was_used_least_recently_and_is_not_open(monkeypatch, request):
-    gc.freeze()  # Or each collection below would visit every object of the test run.
-    request.addfinalizer(gc.unfreeze)
-    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "8MB")  # A table takes 2.4 MB.
-    for name in "abcde":
+def test_a_loader_makes_room_by_what_was_used_least_recently(monkeypatch):
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "6MB")  # A table takes 2.4 MB.
+    for name in "abc":
         shutil.copy("data.h5", f"{name}.h5")
+    assert [wait(fork(lambda name=name: not Loader(f"{name}.h5"))) for name in "abac"] == [0] * 4
+    assert [os.path.basename(entry.datasets[0]) for entry in list_caches()] == ["c.h5", "a.h5"]
 
-    def kept_after(name):
-        Loader(f"{name}.h5")
-        gc.collect()
-        return "".join(sorted(os.path.basename(entry.datasets[0])[0] for entry in list_caches()))
 
-    running = Loader("a.h5")
-    assert [kept_after(name) for name in "bcbde"] == ["ab", "abc", "abc", "abd", "ade"]
-    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "1MB")
-    assert kept_after("b") == "ab" and np.array_equal(epoch(running)["observations"], OBSERVATIONS)
+@pytest.mark.parametrize(
+    ("needed", "limit", "free", "fits", "left"),
+    [
+        (1, 4, 9, True, "abc"),
+        (2, 4, 9, True, "ac"),
+        (3, 4, 9, True, "a"),
+        (4, 4, 9, False, "a"),
+        (0, 1, 9, False, "abc"),
+        (1, 9, 1, True, "abc"),
+        (2, 9, 1, True, "ac"),
+        (3, 9, 1, True, "a"),
+        (4, 9, 1, None, "abc"),
+    ],
+)
+def test_room_is_made_only_as_needed_and_never_from_an_open_table(
+    needed, limit, free, fits, left, monkeypatch
+):
+    unit, folders, held = 1 << 16, [CacheFolder(name * 24, "v", [name]) for name in "abc"], []
+    for number, folder in enumerate(folders):
+        with folder.building(), folder.extending("r", unit) as (descriptor, pages):
+            os.write(descriptor, b"x" * unit), os.utime(descriptor, (number, number))
+        held.append(pages.close() if number else pages)
+    usage = shutil.disk_usage(".")._replace(free=(free + 1) * unit)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    folders[0].limit = limit * unit
+    if fits is None:
+        with pytest.raises(RlstatsError, match=r"needs 0\.3 MB, but its disk has 0\.2 MB free"):
+            folders[0].make_room(needed * unit, unit)
+    else:
+        assert folders[0].make_room(needed * unit, unit) == fits
+    assert sorted(entry[1:4] for entry in list_caches()) == [([name], 1, unit) for name in left]
+
+
+def test_the_default_limit_is_50_gb_or_a_quarter_of_the_disk(monkeypatch):
+    monkeypatch.delenv("RLSTATS_CACHE_LIMIT", raising=False)
+    usage = shutil.disk_usage(".")
+    for total, limit in ((10**12, 50 * 10**9), (400, 100)):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, total=total: usage._replace(total=total))
+        assert cache_limit() == limit
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "0")
+    assert cache_limit() == 0
     monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "lots")
     with pytest.raises(RlstatsError, match="RLSTATS_CACHE_LIMIT must be a size"):
-        Loader("c.h5")
+        cache_limit()
+
+
+def test_clearing_spares_what_is_being_written_or_is_not_the_cache_s(cache_home, tmp_path, caplog):
+    busy, idle = (CacheFolder(name * 24, "v", [name]) for name in "ab")
+    with idle.building():
+        (
+            (cache_home / ("c" * 24)).mkdir(),
+            (cache_home / ("d" * 24)).touch(),
+            (cache_home / ("e" * 24)).mkdir(),
+        )
+    (cache_home / ("c" * 24) / "killed.partial").write_bytes(b"12345")
+    (tmp_path / "mine.table").touch(), (cache_home / ("f" * 24)).symlink_to(tmp_path)
+    with busy.building():
+        assert [entry[1:4] for entry in clear_caches()] == [(["b"], 0, 0), ([], 0, 5)]
+    assert "the cache of a is being written" in caplog.text and (tmp_path / "mine.table").exists()
+    assert sorted(name[0] for name in os.listdir(cache_home)) == list("adef")
+
+
+def test_a_cache_that_cannot_be_written_is_explained(cache_home):
+    cache_home.parent.mkdir(exist_ok=True), cache_home.touch()
+    with pytest.raises(RlstatsError, match=r"cannot be written \(Not a directory\).*RLSTATS_CACHE_DIR"):
+        Loader("data.h5")
+
+
+def test_only_long_decoding_is_reported_now_and_then_and_at_its_end(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("rlstats.loader.tables.time", clock)
+    now = 100
+    quick, slow = _DecodingProgress(), _DecodingProgress()
+    quick("Decoding x", 8, 8)
+    for now, done in ((101, 1), (102, 2), (111, 3), (112, 4), (113, 5), (114, 8)):  # noqa: B007
+        slow("Decoding \x1b", done * 10**6, 8 * 10**6)
+    lines = [f"rlstats: Decoding \\x1b, once: {share}% of 8 MB" for share in (25, 50, 100)]
+    assert capsys.readouterr().err.splitlines() == lines

@@ -16,8 +16,10 @@ def spoiled(row, value=np.nan, name="observations"):
     return write_d4rl("data.h5", [10] * 3, **{name: values})
 
 
-@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
-@pytest.mark.parametrize("name", ["observations", "actions", "rewards"])
+@pytest.mark.parametrize(
+    ("name", "value", "word"),
+    [("observations", np.nan, "NaN"), ("actions", -np.inf, "infinity"), ("rewards", np.inf, "infinity")],
+)
 def test_a_value_is_refused_at_once_unless_its_episode_is_left_out(name, value, word):
     path = spoiled(13, value, name)
     for _ in range(2):  # The second time, the table holds the episode.
@@ -73,3 +75,9 @@ def test_a_mixed_buffer_is_checked_too():
     with pytest.raises(RlstatsError, match="replay buffer: row 0: rewards holds NaN"):
         rlstats.mix([offline, buffer]).sample()
     assert np.isnan(rlstats.mix([offline, buffer], nonfinite="skip").sample()["rewards"]).sum() == 128
+
+
+@pytest.mark.parametrize("row", [0, 19])
+def test_a_value_at_either_end_of_an_episode_is_refused_at_once(row):
+    with pytest.raises(RlstatsError, match=rf"row {row} \(step {row % 10} .* {row // 10}\)"):
+        Loader(spoiled(row))

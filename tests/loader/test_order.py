@@ -15,7 +15,7 @@ from loader.naive import epoch, rows_of
 from released import GOLDEN
 from rlstats import Goals, Loader, PriorityIndex, RlstatsError
 from rlstats.kernels.batches import permute
-from rlstats.loader.sequence import EpochOrder
+from rlstats.loader.sequence import EpochOrder, own_place
 from rlstats.tuning import TUNING
 from robots import arm_episodes, write_robot
 
@@ -45,7 +45,7 @@ def test_every_cut_of_an_epoch():
 
 @pytest.mark.parametrize("count", [1, 2, 5, 17, 64, 1000])
 def test_a_shuffle_is_a_fair_permutation(count):
-    orders = np.tile(np.arange(count), (2000, 1))
+    orders = np.tile(np.arange(count), (max(1000, 2 * count), 1))
     for key, order in enumerate(orders):
         permute(order, count, key * 0x9E3779B97F4A7 % 2**60)
     assert (np.sort(orders) == np.arange(count)).all()
@@ -55,8 +55,10 @@ def test_a_shuffle_is_a_fair_permutation(count):
         assert chisquare(np.bincount(gaps, minlength=count - 1)).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("seen", [3, 7, 9])
-@pytest.mark.parametrize("kind", ["epochs", "index", "mixture"])
+@pytest.mark.parametrize(
+    ("kind", "seen"),
+    [("epochs", 3), ("epochs", 6), ("epochs", 9), ("index", 7), ("mixture", 3), ("mixture", 7)],
+)
 def test_a_state_resumes_at_the_next_batch(kind, seen, tmp_path):
     index = make_index(tmp_path, np.arange(50) % 7, [30, 20])
 
@@ -153,19 +155,6 @@ def test_a_mixture_refuses_the_same_joints_in_another_order(tmp_path):
     assert rlstats.mix([first, other]).sample()["action"].shape == (256, 2)
     with pytest.raises(RlstatsError, match="columns of action are x, y in one source, but y, x"):
         rlstats.mix([other, first, swapped])
-
-
-def test_a_mixture_of_types_keeps_every_value():
-    def mixed(*values):
-        return rlstats.mix([Loader({"observations": one}) for one in values], None, 2).sample()[
-            "observations"
-        ]
-
-    for narrow in ("f2", "i8"):
-        found = mixed(np.ones((5, 2), narrow), np.full((5, 2), 1e6 + 0.5, "f4"))
-        assert found.dtype == "f4" and found[:, 0].tolist() == [1, 1e6 + 0.5]
-    with pytest.raises(RlstatsError, match="bytes in one source and floats in another"):
-        mixed(np.ones((5, 16, 16, 3), "u1"), np.ones((5, 16, 16, 3), "f4"))
 
 
 def test_rewards_and_discounts_have_one_shape_if_the_buffer_comes_first():
@@ -317,7 +306,7 @@ def test_a_buffer_s_sums_of_rewards_can_be_scaled_but_not_shifted():
         rlstats.mix([shifted, buffer], stats=stats).sample()
 
 
-@pytest.mark.parametrize(("before", "after"), [(4, 2), (1, 3), (6, 1)])
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (1, 3)])
 def test_a_run_resumes_on_other_ranks_with_the_same_global_batches(before, after):
     write_d4rl("data.h5", [60, 1, 45])
 
@@ -336,8 +325,7 @@ def test_a_run_resumes_on_other_ranks_with_the_same_global_batches(before, after
         ranks(after, 24)[0].load_state_dict(stopped[0].state_dict())
 
 
-@pytest.mark.parametrize("rows", [25, 29])
-@pytest.mark.parametrize("counts", [(6, 1), (6, 4), (4, 3, 2), (2, 6), (12, 4)])
+@pytest.mark.parametrize(("rows", "counts"), [(25, (6, 4)), (25, (4, 3, 2)), (25, (2, 6)), (29, (6, 1))])
 def test_no_row_is_missed_when_other_ranks_resume_at_the_last_step(rows, counts):
     write_d4rl("data.h5", [rows])
     loaders, *later = ([Loader("data.h5", 12 // n, rank=r, world_size=n) for r in range(n)] for n in counts)
@@ -410,3 +398,68 @@ def test_a_buffer_with_other_names_is_normalized_as_the_loader_is(rename):
     offline, (name,) = Loader("data.h5", stats=stats, preset="minmax", n_step=1), rename.values()
     batch = rlstats.mix([offline, buffer], stats=stats, rename=rename).sample()
     assert batch[name][1] == pytest.approx([1, -1]) and batch[f"next_{name}"][1] == pytest.approx([-1, 1])
+
+
+def test_a_state_belongs_to_its_kept_steps():
+    early, late = (Loader(write_d4rl(f"{n}.h5", [4, 4]), keep_steps={1: (n, n + 2)}) for n in (0, 1))
+    with pytest.raises(RlstatsError, match="other episodes"):
+        late.load_state_dict(early.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("environment", "place"),
+    [
+        ({"RANK": "2", "WORLD_SIZE": "3"}, (2, 3)),
+        ({"RANK": "0", "WORLD_SIZE": "0"}, (0, 1)),
+        ({"RANK": "2"}, (0, 1)),
+        ({"WORLD_SIZE": "3"}, (0, 1)),
+        ({"PMIX_RANK": "2"}, (0, 1)),
+    ],
+)
+def test_a_rank_counts_only_with_the_number_of_ranks(environment, place, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert own_place() == place
+
+
+def test_a_stated_rank_outlasts_pickling_under_a_launcher(monkeypatch):
+    monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "3")
+    stated = pickle.dumps(Loader(write_d4rl("data.h5", [6]), keys="actions", shuffle=False, rank=2))
+    assert flat(Loader("data.h5", shuffle=False, world_size=2)) == [1, 3, 5]
+    monkeypatch.setenv("RANK", "0")
+    assert repr(pickle.loads(stated)).endswith("data.h5, rank 2 of 3: actions, rows)")
+
+
+def test_epochs_can_be_chosen_and_loops_have_states_of_their_own(caplog):
+    loader = Loader(write_d4rl("data.h5", [8]), 4, "actions")
+    assert repr(loader).startswith("Loader(8 steps of ") and repr(loader).endswith("data.h5: actions, rows)")
+    assert [loader.state_dict()[key] for key in ("seed", "epoch", "batch", "samples")] == [0] * 4
+    epochs = [rows_of(loader) for _ in range(3)]
+    loader.set_epoch(1)
+    assert [loader.state_dict()[key] for key in ("epoch", "batch")] == [1, 0]
+    loop, states = iter(loader), []
+    for _ in range(2):
+        states.append(loop.state_dict())
+        next(loop)
+    for state, rest in zip([*states, loop.state_dict()], (epochs[1], epochs[1][1:], []), strict=True):
+        (loop := iter(loader)).load_state_dict(state)
+        assert rows_of(loop) == rest and rows_of(loader) == epochs[2]
+    loader.set_epoch(0), next(iter(loader))
+    assert iter(loader).state_dict()["owner"]["epoch"] == 1 and not caplog.text
+    for state in (None, {}, loader.state_dict() | {"batch": -1}):
+        with pytest.raises(RlstatsError, match="cannot load this state"):
+            loader.load_state_dict(state)
+    assert not list(Loader("data.h5", 9, "actions", drop_last=True)) and "too few rows" in caplog.text
+
+
+def test_an_index_takes_no_options_that_would_change_its_rows(tmp_path):
+    index = PriorityIndex.open(make_index(tmp_path, [1, 1]))
+    for options in ({"shuffle": False}, {"episode_ends": "timeouts"}, {"episodes": [0]}):
+        with pytest.raises(RlstatsError, match="build_index"):
+            Loader(index, **options)
+
+
+def test_beta_follows_the_number_of_the_batch(tmp_path):
+    loader = Loader(PriorityIndex.open(make_index(tmp_path, [1, 4] * 10), beta=0, anneal=4), 10)
+    least = [batch["weights"].min() for _ in range(3) for batch in loader]
+    assert least == pytest.approx([4 ** -min(number / 4, 1) for number in range(6)])

@@ -1,12 +1,14 @@
+import json
 import pickle
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 import rlstats
-from index.support import write_d4rl, write_episodes
+from index.support import fork, rewrite, wait, write_d4rl, write_episodes
 from rlstats.errors import RlstatsError
 from rlstats.index.build import build_index
 from rlstats.index.priority_index import PriorityIndex
@@ -23,8 +25,7 @@ def folder(tmp_path, monkeypatch):
     write_d4rl("data.h5", LENGTHS, observations=OBSERVATIONS, next_observations=OBSERVATIONS + 1)
 
 
-@ANY_MEMORY
-@pytest.mark.parametrize("chunks", [None, (64, 9)])
+@pytest.mark.parametrize(("memory", "chunks"), [(None, None), ("1MB", (64, 9))])
 def test_rows_come_in_the_order_drawn(memory, chunks):
     with h5py.File("data.h5", "r+") as file:
         del file["observations"]
@@ -88,6 +89,7 @@ def test_normalized_batches():
     )
     for options, cause in [
         ({"preset": "minmax"}, "without stats"),
+        ({"normalize": "actions"}, "without stats"),
         ({"stats": "stats.json", "normalize": "action"}, "Did you mean actions"),
         ({"stats": "stats.json", "keys": "actions"}, "no floating-point observation"),
         ({"keys": "nothing"}, "nothing"),
@@ -117,3 +119,81 @@ def test_a_moved_dataset_is_still_the_same(tmp_path):
         PriorityIndex.open("index").reader()
     assert PriorityIndex.open("index", dataset="elsewhere/data.h5").reader()[7]["actions"] == 7
     assert PriorityIndex.open(shutil.move("index", "elsewhere")).reader()[7]["actions"] == 7
+
+
+def test_a_reader_serves_a_data_loader_in_any_process():
+    reader = build_index(write_d4rl("small.h5", [2, 3]), "index", "uniform").reader(["actions", "rewards"])
+    assert len(reader) == 5 and repr(reader).startswith("RowReader(actions, rewards of ")
+    reader.close()
+    assert [one["actions"].tolist() for one in reader.__getitems__([4, 1])] == [[4], [1]]
+    assert wait(fork(lambda: int(reader[3]["actions"][0]))) == 3
+
+
+def test_a_next_observation_is_made_up_only_for_numbers_that_have_none():
+    values = np.arange(5.0)[:, None]
+    fields = {"obs/a": values, "obs_next/a": values + 10, "obs/b": values, "obs/task": [b"lift"] * 5}
+    write_d4rl("small.h5", [2, 3], terminal=[0], observations=None, **fields)
+    batch = build_index("small.h5", "index", "uniform", numbering="d4rl").reader()[[0, 1, 3]]
+    assert {name: own[:, 0].tolist() for name, own in batch.items() if "next" in name} == {
+        "obs_next/a": [10, 11, 13],
+        "next_obs/b": [1, 2, 4],
+    }
+
+
+def test_a_next_observation_that_is_missing_is_not_taken_from_another_episode():
+    with h5py.File(write_episodes("minari.h5", [3, 3, 3], observations=np.arange(9.0)), "r+") as file:
+        del file["episode_1/observations"]
+        file["episode_1/observations"] = [3.0, 4.0, 5.0]
+    reader = build_index("minari.h5", "index", "uniform").reader()
+    assert reader[[2, 4, 8]]["next_observations"].tolist() == [-1, 5, -1]
+    with pytest.raises(RlstatsError, match="row 5"):
+        reader[[4, 5]]
+
+
+def test_trimmed_steps_are_outside_the_index():
+    index = build_index(write_d4rl("small.h5", [2, 5]), "index", "uniform", keep_steps={1: (1, 4)}, window=2)
+    assert np.flatnonzero(index.probabilities()).tolist() == [0, 3, 4]
+    reader = index.reader()
+    assert reader[[3, 4]]["actions"][..., 0].tolist() == [[3, 4], [4, 5]]
+    for row in (2, 5):
+        with pytest.raises(RlstatsError, match=f"row {row} is outside"):
+            reader[row]
+    write_episodes("minari.h5", [2, 5], observations=np.arange(7.0))
+    reader = build_index("minari.h5", "other", "uniform", keep_steps={1: (1, 4)}).reader()
+    assert reader[[1, 3, 5]]["next_observations"].tolist() == [-1, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "is_old", "cause"),
+    [
+        ([3, 2], {}, False, "its episodes have other lengths"),
+        ([2, 2], {}, False, "its episodes have other lengths"),
+        ([5], {}, False, "its episodes have other lengths"),
+        ([3, 2], {}, True, None),
+        ([3, 2], {"window": 2}, True, "has since been corrected"),
+        ([3, 2], {"episodes": [0]}, True, "has since been corrected"),
+        ([3, 4], {}, True, "has since been corrected"),
+    ],
+)
+def test_an_index_of_other_episodes_serves_only_if_it_is_old_and_its_rows_hold(
+    lengths, options, is_old, cause, caplog
+):
+    """The index is as if the same bytes had been read otherwise at the build."""
+    build_index(write_d4rl("then.h5", lengths), "index", "uniform", **options).close()
+    build_index(write_d4rl("now.h5", [2, 3]), "right", "uniform").close()
+    document, right = (json.loads(Path(name, "index.json").read_text()) for name in ("index", "right"))
+    reading = {"layout": "d4rl"} if is_old else right["reading"]
+    rewrite(Path("index"), document | {"sources": right["sources"], "reading": reading})
+    if cause:
+        with pytest.raises(RlstatsError, match=cause):
+            PriorityIndex.open("index", dataset="now.h5")
+    else:
+        assert PriorityIndex.open("index", dataset="now.h5").reader()[2]["actions"] == 2
+        assert "earlier release" in caplog.text and "None" not in caplog.text
+
+
+def test_a_dataset_that_no_longer_opens_is_refused_with_the_cause():
+    index = build_index(write_d4rl("small.h5", [2]), "index", "uniform")
+    Path("small.h5").write_text("gone")
+    with pytest.raises(RlstatsError, match=r"does not fit this dataset.*The cause: .*small\.h5"):
+        index.reader()

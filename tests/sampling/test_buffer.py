@@ -4,10 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from properties import seeded
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.sampling import buffer as module
 from rlstats.sampling.buffer import PrioritizedReplayBuffer
@@ -108,17 +105,26 @@ def test_bad_settings(options):
         PrioritizedReplayBuffer(4, **options)
 
 
-@pytest.mark.parametrize("change", [{"rows": [0, 0]}, {"leaves": [1, -1]}, {"data": {}}, {"random": 1}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"rows": rows} for rows in ([0, 0], [0, 2])),
+        *({"data": data} for data in ({}, {"x": np.ones(1)})),
+        {"pushed": 9},
+        {"leaves": [1, -1]},
+        {"random": 1},
+    ],
+)
 def test_a_bad_state_is_refused_whole(change):
     buffer = filled([5, 5, 5])
     with pytest.raises(RlstatsError, match="cannot load this state"):
         buffer.load_state_dict(filled([1, 2]).state_dict() | change)
-    assert len(buffer) == 3
+    assert repr(buffer) == "PrioritizedReplayBuffer(3 of 8 items)" and buffer.capacity == 8
 
 
 def test_an_actor_thread_may_push_while_the_learner_draws():
     buffer = filled([1], capacity=64)
-    actor = threading.Thread(target=lambda: [buffer.push({"x": row}) for row in range(1, 1000)])
+    actor = threading.Thread(target=lambda: [buffer.push({"x": row}) for row in range(1, 400)])
     actor.start()
     while True:
         draws = buffer.sample(64)
@@ -128,19 +134,17 @@ def test_an_actor_thread_may_push_while_the_learner_draws():
             break
 
 
-PRIORITY = st.sampled_from([0.0, 0.5, 1.0, 3.0])
-OPERATION = st.tuples(
-    st.sampled_from(["extend", "extend", "default", "update", "delete", "reload", "clear"]),
-    st.lists(st.tuples(st.integers(0, 12), PRIORITY), max_size=12),
-)
+OPERATIONS = ["extend", "extend", "extend", "default", "update", "update", "delete", "reload", "clear"]
 
 
-@seeded(60)
-@given(st.sampled_from([1, 3, 9]), st.sampled_from([0, 0.6, 1]), st.lists(OPERATION, max_size=10))
-def test_any_sequence_of_operations_matches_a_dict(capacity, alpha, operations):
+@pytest.mark.parametrize("capacity", [1, 3, 9])
+@pytest.mark.parametrize("alpha", [0, 0.6, 1])
+def test_any_sequence_of_operations_matches_a_dict(capacity, alpha):
+    random = np.random.default_rng([capacity, int(10 * alpha)])
     buffer = PrioritizedReplayBuffer(capacity, alpha=alpha, epsilon=0.25, seed=0)
     naive, pushed, largest = {}, 0, 1.0
-    for name, pairs in operations:
+    for name in random.choice(OPERATIONS, 20):
+        pairs = [(random.integers(13), random.choice([0, 0.5, 1, 3])) for _ in range(random.integers(13))]
         rows = [pushed - 1 - back for back, _ in pairs if back < pushed]
         values = [value for _, value in pairs]
         if name in ("extend", "default"):
@@ -173,3 +177,47 @@ def test_any_sequence_of_operations_matches_a_dict(capacity, alpha, operations):
             assert seen(buffer, "weights", 1) == pytest.approx({r: least / q for r, q in leaves.items()})
         if name == "reload":
             buffer = twin
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dtype"),
+    [
+        (np.float32(0.5), 2.0, "f4"),
+        (np.float32(0.5), 0.1, "f8"),
+        (np.float32(0.5), 2**24 + 1, "f8"),
+        (np.uint8(1), 255, "u1"),
+        (np.uint8(1), -1, "i8"),
+        (2**53, 0.5, "f8"),
+        (2**53 + 1, 2.0, "i8"),
+        (2**53 + 1, 0.5, "O"),
+        (0.5, 2**53 + 1, "O"),
+        (np.uint64(2**63 + 1), -1, "O"),
+        (1, None, "O"),
+        (None, 1, "O"),
+        ([[1], [2, 3]], [[4, 5], [6]], "O"),
+    ],
+)
+def test_a_column_is_as_narrow_as_its_values_allow(first, second, dtype):
+    buffer = PrioritizedReplayBuffer(2)
+    buffer.push({"x": first}), buffer.push({"x": second})
+    column = buffer.state_dict()["data"]["x"]
+    assert column.dtype == dtype and column.tolist() == [getattr(first, "item", lambda: first)(), second]
+
+
+def test_a_batch_needs_the_same_fields_and_as_many_rows_of_each():
+    for items, cause in [
+        ([{"x": 1}, {"y": 1}], "different fields"),
+        ([{"x": 1}, 7], "different fields"),
+        ({"x": 1}, "x is a single value"),
+        ({"x": [1], "y": [1, 2]}, "as many rows"),
+        ({}, "one or more fields"),
+    ]:
+        with pytest.raises(RlstatsError, match=cause):
+            PrioritizedReplayBuffer(2).extend(items)
+
+
+def test_beta_stays_at_1_after_100_000_batches():
+    buffer = filled([1])
+    for batches, beta in ((50_000, 0.7), (100_000, 1), (200_000, 1)):
+        buffer.load_state_dict(buffer.state_dict() | {"batches": batches})
+        assert buffer.beta == pytest.approx(beta, rel=1e-12)

@@ -2,14 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from properties import seeded
 from rlstats.errors import RlstatsError
 from rlstats.sampling import sampler
-from rlstats.sampling.tree import Tree, as_priorities, as_rows, leaves_for
+from rlstats.sampling.tree import Tree, as_priorities, as_rows, check_count, check_number, leaves_for
 
 
 def tree_of(*leaves):
@@ -56,16 +53,16 @@ def test_updates_leave_the_bits_of_a_fresh_tree():
     generator = np.random.default_rng(0)
     tree = Tree.over(np.ones(5000), "the tree")
     for _ in range(20):
-        tree.assign(generator.integers(0, 5000, 50_000), 10 ** generator.uniform(-12, 12, 50_000))
+        tree.assign(generator.integers(0, 5000, 5000), 10 ** generator.uniform(-12, 12, 5000))
     fresh = Tree.over(tree.leaves[:5000], "the tree")
     assert np.array_equal(tree.sums, fresh.sums) and np.array_equal(tree.minima, fresh.minima)
     assert tree.total == pytest.approx(math.fsum(tree.leaves), rel=1e-15)
 
 
-@seeded(40)
-@given(st.sampled_from([1, 7, 8, 9, 64, 65, 513, 4097, 40_000]), st.integers(0, 2**32), st.integers(0, 700))
-def test_search_and_update_match_a_flat_array(size, seed, batch):
-    generator = np.random.default_rng(seed)
+@pytest.mark.parametrize("size", [1, 7, 8, 9, 64, 65, 513, 4097, 40_000])
+@pytest.mark.parametrize("batch", [0, 3, 700])
+def test_search_and_update_match_a_flat_array(size, batch):
+    generator = np.random.default_rng([size, batch])
     naive = generator.integers(0, 3, size).astype(float)  # Whole numbers, so that every sum is exact.
     tree = Tree.over(naive, "the tree")
     rows, values = generator.integers(0, size, batch), generator.integers(0, 9, batch).astype(float)
@@ -110,7 +107,7 @@ def test_zero_stays_zero_at_any_alpha(alpha):
 
 @pytest.mark.parametrize("bad", [-1, np.float32(-1e-30), np.nan, -np.nan, np.inf, -np.inf])
 def test_bad_priorities_name_their_row(bad):
-    with pytest.raises(RlstatsError, match="row 17 "):
+    with pytest.raises(RlstatsError, match="row 17 .*" + ("absolute" if bad < 0 else "diverged")):
         as_priorities([1, bad], np.array([4, 17]))
 
 
@@ -135,3 +132,28 @@ def test_a_refused_batch_changes_nothing(row, value):
     with pytest.raises(RlstatsError, match=r"no row|too large"):
         tree.assign(np.array([0] * 600 + [row]), np.array([9.0] * 600 + [value]))
     assert tree.leaves[:3].tolist() == [1, 2, 3] and tree.total == 6
+
+
+def test_the_largest_leaf_can_be_assigned():
+    (tree := tree_of(1, 2)).assign(np.array([0]), np.array([1e290]))
+    assert tree.total == 1e290
+
+
+def test_arrays_that_no_tree_could_have_are_damage():
+    with pytest.raises(RlstatsError, match="damaged"):
+        tree_of(3, -1).verify()
+    tree = tree_of(1, 2)
+    with pytest.raises(RlstatsError, match="wrong lengths"):
+        Tree(9, tree.leaves, tree.sums, tree.minima, "the tree")
+
+
+def test_numbers_and_counts_are_checked_at_both_ends():
+    assert [check_number("x", 0), check_number("x", 1, high=1), check_count("x", np.int8(1))] == [0, 1, 1]
+    for call, cause in [
+        (lambda: check_number("x", np.inf), "finite and at least 0, not inf"),
+        (lambda: check_number("x", 1.5, high=1), "between 0 and 1, not 1.5"),
+        (lambda: check_count("x", 0), "at least 1, not 0"),
+        (lambda: check_count("x", 1.0), "at least 1, not 1.0"),
+    ]:
+        with pytest.raises(RlstatsError, match=cause):
+            call()
