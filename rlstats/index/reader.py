@@ -100,8 +100,8 @@ class RowReader:
                 lacks = at + 1 == column.lengths[own]
                 if not self._origin.is_qlearning and lacks.any():
                     raise RlstatsError(
-                        f"{self._dataset.name}: row {numbers[lacks.argmax() // window]} has no {name}, as its "
-                        "episode lacks the final one. Leave it out of keys, or use Loader(index, n_step=1)."
+                        f"{self._dataset.name}: row {numbers[lacks.argmax() // window]} has no {name}, as "
+                        "its episode lacks the final one. Leave it out of keys, or use Loader with n_step."
                     )
                 # As in D4RL, the row after an episode's last stored one is the first of the next episode.
                 crosses = lacks & (own + 1 < len(self._slots))

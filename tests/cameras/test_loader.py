@@ -23,7 +23,6 @@ from cameras.footage import (
 )
 from index.support import fork, wait, write_d4rl
 from loader.naive import epoch, rows_of
-from rlstats.kernels.batches import IN_ORDER
 from rlstats.loader.cache import clear_caches, list_caches
 from rlstats.loader.frames import wait_for_threads
 from support import AS_FILLED
@@ -319,7 +318,7 @@ def film(tmp_path):
     frames = np.random.default_rng(0).integers(1, 256, (12, 32, 32, 3), np.uint8)
     with h5py.File(write_d4rl(tmp_path / "film.h5", [5, 7], observations=None), "r+") as file:
         file.create_dataset("observations", data=frames, chunks=(1, 32, 32, 3))
-    return functools.partial(rlstats.Loader, tmp_path / "film.h5", 12, "observations"), frames
+    return functools.partial(rlstats.Loader, tmp_path / "film.h5", batch_size=12, keys="observations"), frames
 
 
 @pytest.mark.parametrize("in_place_bytes", [0, 1 << 20])
@@ -350,9 +349,7 @@ def test_frames_beyond_the_largest_table_are_decoded_each_time(film, monkeypatch
     monkeypatch.setattr("rlstats.loader.frames._MOST_TABLE_BYTES", 4 * frames[0].nbytes)
     assert all(np.array_equal(epoch(load())["observations"], frames) for _ in range(2))
     forbid_decoding(monkeypatch)
-    assert np.array_equal(
-        load(shuffle=False)._maker.in_turn(3, IN_ORDER, 0, 0, 0)()["observations"], frames[:3]
-    )
+    assert np.array_equal(next(iter(load(batch_size=3, shuffle=False)))["observations"], frames[:3])
 
 
 @pytest.mark.parametrize("cause", ["was removed", "cannot be written", None])

@@ -376,3 +376,12 @@ def test_an_index_records_the_options_that_were_used():
     assert summary["scheme"] == {"by": "field:score", "epsilon": 0, **chosen}
     assert summary["reading"].keys() == {"layout", "stated", "shown", "numbering"}
     assert built("rw").summary()["scheme"] == {"by": "rw", "epsilon": 0, "temperature": 0.1}
+
+
+def test_a_window_lies_within_the_kept_steps_that_have_a_row():
+    write_d4rl("odd.h5", [4, 5, 4], terminal=[0])
+    # D4RL's numbering has no row for a timeout, and none for the last step of what is cut short.
+    index = built("uniform", "odd.h5", numbering="d4rl", window=2, keep_steps={1: (1, 4)})
+    assert_follows(index, np.concatenate([[1, 1, 1, 0], [0, 1, 0, 0], [1, 1, 0]]))
+    with pytest.raises(RlstatsError, match="longest selected has 3"):
+        built("uniform", "odd.h5", window=4, keep_steps={1: (2, 5)}, episodes=[1])

@@ -129,6 +129,8 @@ def test_nothing_reaches_the_disk_without_save(tmp_path, caplog):
     before = contents(path)
     with pytest.raises(RlstatsError, match="writable=True"):
         PriorityIndex.open(path).update([0], [1])
+    with pytest.raises(RlstatsError, match="writable=True"):
+        PriorityIndex.open(path).save()
     with PriorityIndex.open(path, writable=True) as index:
         index.update([0], [9])
     assert contents(path) == before and "without save()" in caplog.text
@@ -136,7 +138,7 @@ def test_nothing_reaches_the_disk_without_save(tmp_path, caplog):
         index.sample(1)
 
 
-@pytest.mark.parametrize(("n", "beta"), [(0, None), (2.0, None), (1, -0.1), (1, float("nan"))])
+@pytest.mark.parametrize(("n", "beta"), [(0, None), (2.0, None), (1, -0.1), (1, 1.5), (1, float("nan"))])
 def test_bad_requests(tmp_path, n, beta):
     with pytest.raises(UsageError):
         PriorityIndex.open(make_index(tmp_path, [1])).sample(n, beta)

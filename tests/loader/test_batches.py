@@ -303,3 +303,15 @@ def test_an_episode_without_its_final_observation_lacks_only_its_last_transition
     found = epoch(Loader(write_hdf5("data.h5", arrays), n_step=1))
     assert found["rows"].tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
     assert np.array_equal(found["next_observations"], joined(episodes, "observations", slice(1, None)))
+
+
+def test_only_the_rewards_of_transitions_lose_their_axis_of_one():
+    arrays = flat_arrays(make_episodes([4])) | dict.fromkeys(["actions", "rewards"], np.ones((4, 1)))
+    write_hdf5("data.h5", arrays)
+    for options, shape in [
+        ({}, (1,)),
+        ({"n_step": 1}, ()),
+        ({"n_step": 1, "steps": {"rewards": [0, 1]}}, (2,)),
+    ]:
+        batch = Loader("data.h5", **options).sample(3)
+        assert (batch["rewards"].shape, batch["actions"].shape) == ((3, *shape), (3, 1))

@@ -12,7 +12,7 @@ from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
 from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
-from rlstats.loader.cache import CacheFolder, cache_limit, clear_caches, list_caches
+from rlstats.loader.cache import CacheFolder, ReadAhead, cache_limit, clear_caches, list_caches
 from rlstats.loader.tables import _DecodingProgress
 from rlstats.tuning import TUNING
 
@@ -89,14 +89,20 @@ def test_the_reader_caches_what_its_memory_does_not_hold(room, monkeypatch, cach
     assert len(list(cache_home.glob("*/*.table"))) == room and ("slow" in caplog.text) != room
 
 
-def test_reading_ahead_changes_nothing(monkeypatch):
-    options = {"n_step": 2, "steps": {"observations": [-2000, 0, 2000], "actions": range(-3, 3)}}
-    expected = epoch(Loader("data.h5", 3000, **options))
+@pytest.mark.parametrize(("offsets", "rows"), [([-1, 2], [-1, 0, 1, 2]), ([-700, 700], [-700, 700])])
+def test_the_rows_of_a_large_table_are_asked_for_at_once(offsets, rows, monkeypatch):
+    def note(ahead, pages, starts, size):
+        asked.extend(row for start in starts for row in range(start // 800, (start + size) // 800))
+        request(ahead, pages, starts, size)
+
+    asked, request = [], ReadAhead.request
+    monkeypatch.setattr(ReadAhead, "request", note)
     monkeypatch.setattr(TUNING, "read_ahead_from_bytes", 0)
-    assert all(
-        np.array_equal(values, expected[name])
-        for name, values in epoch(Loader("data.h5", 3000, **options)).items()
+    loader = Loader(
+        "data.h5", 1, "observations", steps={"observations": offsets}, episodes="1:", shuffle=False
     )
+    assert np.array_equal(next(iter(loader))["observations"][0, 1], OBSERVATIONS[1000 + offsets[1]])
+    assert asked == [1001 + row for row in rows]  # The first episode has a slot for its final observation.
 
 
 def test_the_command_lists_and_clears(cache_home, capsys):
@@ -168,9 +174,10 @@ def test_a_loader_makes_room_by_what_was_used_least_recently(monkeypatch):
     ("needed", "limit", "free", "fits", "left"),
     [
         (1, 4, 9, True, "abc"),
+        (1 + 2**-16, 4, 9, True, "ac"),
         (2, 4, 9, True, "ac"),
         (3, 4, 9, True, "a"),
-        (4, 4, 9, False, "a"),
+        (3 + 2**-16, 4, 9, False, "a"),
         (0, 1, 9, False, "abc"),
         (1, 9, 1, True, "abc"),
         (2, 9, 1, True, "ac"),
