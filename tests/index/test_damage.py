@@ -212,7 +212,7 @@ def test_a_header_whose_parts_contradict_each_other_is_refused(tmp_path):
     ("added", "removed", "expected"),
     [
         ({".done": "", "_SUCCESS": "", ".DS_Store": "x", "changes-3.npy": "x"}, [], True),
-        ({}, ["index.json"], True),
+        ({}, ["index.json", "changes-1.npy"], True),
         ({}, ["sums.npy"], True),
         ({}, ["sums.npy", "index.json"], False),
         ({"index.json": '{"format": "other"}'}, ["sums.npy"], False),

@@ -60,7 +60,8 @@ def test_beta_anneals_by_batch_and_clear_resets_it():
 
 
 def test_a_late_update_does_not_reach_the_item_that_took_the_slot():
-    buffer = filled([1, 1, 1], capacity=2)
+    buffer = filled([1, 1], capacity=2)
+    assert buffer.push({"x": 2}) == len(buffer) == 2
     buffer.update([0], [1000])
     assert seen(buffer) == {1: 0.5, 2: 0.5}
     with pytest.raises(RlstatsError, match="never held a row 3"):
