@@ -16,9 +16,13 @@ import itertools
 import math
 import mmap
 import os
+import queue
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from isal import isal_zlib
@@ -26,18 +30,19 @@ from isal import isal_zlib
 from rlstats.aliases import Batch, Bytes, Flags, Ints, Shape
 from rlstats.errors import RlstatsError, log
 from rlstats.files.buffers import borrow
-from rlstats.files.threads import stop_if_asked
+from rlstats.files.threads import STOP, stop_if_asked
 from rlstats.files.writes import write_at
-from rlstats.loader.background import Background, stop_threads, thread_count, wait_for_threads
 from rlstats.loader.cache import CacheFolder, NoRoom, ReadAhead, use_huge_pages
 from rlstats.loader.columns import Slots, StoredColumn
 from rlstats.loader.tables import recipe_of
-from rlstats.loader.workers import calling_iterator
+from rlstats.loader.workers import calling_iterator, torch_data
 from rlstats.parallel.job import Job
+from rlstats.parallel.team import Team
 from rlstats.stats.normalizer import aligned_empty
 from rlstats.storage.frames import Frame, decoder_versions
 from rlstats.tuning import TUNING
 
+T = TypeVar("T")
 Task = Callable[[], object]
 Part = tuple[Ints, Frame]
 """The numbers of slots, and the array that gets a frame for each."""
@@ -49,6 +54,7 @@ _TASKS_A_THREAD = 2
 _COPIED_IN_PLACE_BYTES = 8 << 20
 # The files are looked at for changes as often as this share of the time allows.
 _SHARE_FOR_VERIFYING = 0.01
+_unfinished: dict[Future[Any], threading.Event] = {}
 
 
 class FrameTable:
@@ -78,16 +84,18 @@ class FrameTable:
             values = np.frombuffer(self._pages, column.dtype, offset=self._frames_at)
             self.frames = values.reshape(-1, *column.row_shape)
 
+    def is_written(self, slots: Ints) -> Flags:
+        """Return whether each slot has a frame, without reading it. It may yet fail its checksum."""
+        return np.asarray(self.checked[slots] | (self._checksums[slots] != 0))
+
     def holds(self, slots: Ints) -> Flags:
         """Return whether each slot's frame is cached."""
-        self.read_ahead(written := slots[self._checksums[slots] != 0])
+        written = slots[self._checksums[slots] != 0]
+        if self._pages and self._ahead.is_needed():
+            self._ahead.request(self._pages, self._frames_at + written * self._frame_bytes, self._frame_bytes)
         for slot in written[~self.checked[written]].tolist():
             self.checked[slot] = self._checksums[slot] == _checksum(slot, self.frames[slot])
         return self.checked[slots]
-
-    def read_ahead(self, slots: Ints) -> None:
-        if self._pages and self._ahead.is_needed():
-            self._ahead.request(self._pages, self._frames_at + slots * self._frame_bytes, self._frame_bytes)
 
     def keep(self, slots: Ints, frames: Frame) -> None:
         """Write the frames of these ascending slots, unless the cache is full."""
@@ -96,10 +104,8 @@ class FrameTable:
         checksums = np.array(list(map(_checksum, slots.tolist(), frames)))
         # A frame may touch a page more at each end, and its checksum a third.
         needed = len(slots) * (self._frame_bytes + 3 * mmap.PAGESIZE)
-        firsts, starts = (
-            np.flatnonzero(np.diff(slots, prepend=-1) > 1),
-            self._frames_at + slots * self._frame_bytes,
-        )
+        firsts = np.flatnonzero(np.diff(slots, prepend=-1) > 1)
+        starts = self._frames_at + slots * self._frame_bytes
         try:
             with self._folder.adding(self._descriptor, needed):
                 if self._pages and len(self._pages) <= min(TUNING.read_ahead_from_bytes, self._folder.limit):
@@ -131,16 +137,19 @@ class CameraFrames:
         self._spare = collections.deque[Bytes](maxlen=2 * len(names))
 
     def bytes_to_copy(self, batch: Batch) -> float:
-        """Return the size of a batch's frames if all of them are known to be cached, and else infinity."""
-        if not all(self._table.checked[batch[name]].all() for name in self._names):
+        """Return the size of a batch's frames if all of them have been written, and else infinity."""
+        if not all(self._table.is_written(batch[name]).all() for name in self._names):
             return math.inf
         return sum(batch[name].size for name in self._names) * self._column.row_bytes
 
-    def copy(self, batch: Batch) -> None:
-        """Put in frames that are all known to be cached."""
+    def copy(self, batch: Batch, verify_unchanged: Task) -> None:
+        """Put in frames that have all been written. The disk is asked for them at once, not task by task."""
         for slots, out in self._make_room(batch):
-            self._table.read_ahead(slots)
-            self._table.frames.take(slots, 0, out, "clip")  # In any other mode NumPy copies twice.
+            if self._table.holds(slots).all():
+                self._table.frames.take(slots, 0, out, "clip")  # In any other mode NumPy copies twice.
+            else:
+                self._fill(np.unique(slots), [(slots, out)], False)
+                verify_unchanged()
 
     def tasks(self, batch: Batch) -> list[Task]:
         """Return the tasks that put in the frames, cached or not."""
@@ -208,11 +217,9 @@ class CameraFrames:
         count = min(len(slots), -(-_WRITTEN_AT_ONCE_BYTES // column.row_bytes))
         with borrow() as scratch:
             fresh = scratch.array("frames", (count, *column.row_shape), column.dtype)
-            for done, (slot, frame) in enumerate(
-                zip(slots.tolist(), column.frames(slots - 1), strict=True), 1
-            ):
+            for done, frame in enumerate(column.frames(slots - 1), 1):
                 stop_if_asked()
-                for target in targets.get(slot, ()):
+                for target in targets.get(int(slots[done - 1]), ()):
                     target[...] = frame
                 if self._table.has_room:
                     fresh[filled], filled = frame, filled + 1
@@ -241,7 +248,7 @@ class Cameras:
         if math.isinf(size):
             tasks = [task for camera in self._cameras for task in camera.tasks(batch)]
             return Background([*tasks, self._verify_unchanged], finish)
-        copies = [functools.partial(camera.copy, batch) for camera in self._cameras]
+        copies = [functools.partial(camera.copy, batch, self._verify_unchanged) for camera in self._cameras]
         if size > _COPIED_IN_PLACE_BYTES:
             return Background(copies, finish)
         return functools.partial(_in_turn, copies, finish)
@@ -268,3 +275,79 @@ def _before_fork(reference: weakref.ref[Cameras]) -> None:
     if (cameras := reference()) and calling_iterator():
         cameras.cache_all_if_remote()
     wait_for_threads()
+
+
+def thread_count() -> int:
+    """Return the cores of this process. A DataLoader's workers share them out."""
+    data = torch_data()
+    worker = data and data.get_worker_info()
+    return max(1, Team().cores() // (worker.num_workers if worker else 1))
+
+
+class Background(Generic[T]):
+    """Runs tasks on the threads, and then `finish`. Calling it waits for that result, or raises the error.
+
+    The work stops once nothing refers to this object. All loaders of a process share the threads, which are
+    not Python's own pool, since that would finish every queued task before the program could exit.
+    """
+
+    def __init__(self, tasks: Iterable[Task], finish: Callable[[], T]) -> None:
+        abandoned = threading.Event()
+        weakref.finalize(self, abandoned.set)
+        futures = [_submit(task, abandoned) for task in tasks]
+
+        def after_the_tasks() -> T:
+            for future in futures:
+                future.result()
+            return finish()
+
+        self._result = _submit(after_the_tasks, abandoned)
+
+    def __call__(self) -> T:
+        return self._result.result()
+
+
+def wait_for_threads() -> None:
+    """Wait until the threads are idle. A fork would otherwise copy the locks that they hold."""
+    wait(list(_unfinished))
+
+
+def stop_threads() -> None:
+    """End all work. The program must not close its files and libraries while a thread uses them."""
+    for abandoned in list(_unfinished.values()):
+        abandoned.set()
+    wait_for_threads()
+
+
+def _submit(task: Callable[[], T], abandoned: threading.Event) -> Future[T]:
+    future: Future[T] = Future()
+    _unfinished[future] = abandoned
+    _queue(os.getpid()).put(functools.partial(_run, task, future))
+    return future
+
+
+def _run(task: Callable[[], T], future: Future[T]) -> None:
+    STOP.set(_unfinished[future])
+    try:
+        stop_if_asked()
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+    del _unfinished[future]
+
+
+@functools.cache
+def _queue(process: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """Start the threads of a process. There is a spare one, since the last task of a batch mostly waits."""
+    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            tasks.get()()
+
+    for _ in range(thread_count() + 1):
+        threading.Thread(target=serve, name="rlstats-frames", daemon=True).start()
+    return tasks
+
+
+os.register_at_fork(after_in_child=_unfinished.clear)
