@@ -23,7 +23,7 @@ from rlstats.datasets.cameras import Camera, CameraError, is_read_by_frame
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.names import stored_info
 from rlstats.datasets.stream import Stream
-from rlstats.diagnosis.comparison import Limits
+from rlstats.diagnosis.comparison import Limits, basis_of
 from rlstats.diagnosis.defects import Flagged, unusual
 from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import FAULT, WARNING, Finding, Sign, finding, listing
@@ -33,6 +33,7 @@ from rlstats.formats.stats import Stats
 from rlstats.images import channel_axis
 from rlstats.parallel.folds import Fold, run_folds
 from rlstats.parallel.job import Job
+from rlstats.stats.field import FieldStats
 from rlstats.stats.moments import Moments
 from rlstats.storage.frames import Frame
 from rlstats.trainers.lerobot import stored_features
@@ -125,7 +126,7 @@ class CameraCheck:
                 stride = f", at one frame in {camera.stride}" * (camera.stride > 1)
                 yield camera.stream.field.name, f"it was only searched for frozen frames{stride}"
 
-    def findings(self, dataset: Dataset, given: Stats | None, limits: Limits) -> Iterator[Finding]:
+    def findings(self, dataset: Dataset, given: Stats, limits: Limits) -> Iterator[Finding]:
         stored: dict[int, list[Stats]] = {}  # What each source's own files say.
         for number, one in enumerate(dataset.sources if self.names else ()):
             try:
@@ -149,8 +150,7 @@ class CameraCheck:
                 for theirs in stored.get(source, ()) if is_whole else ():
                     yield from _compared(own, theirs, name, is_bytes, _STORED_SHIFT, _STORED_RATIO)
             for (_, is_bytes), own in pooled.items():
-                if given is not None:
-                    yield from _compared(own, given, name, is_bytes, limits.max_shift, limits.max_ratio)
+                yield from _compared(own, given, name, is_bytes, limits.max_shift, limits.max_ratio)
 
 
 def glance_at(streams: Sequence[Stream]) -> list[Camera]:
@@ -229,8 +229,8 @@ def _view(camera: Camera, is_glance: bool, moving: Mapping[int, Flags], number: 
             else:
                 freezes.see(row, cells)
     except RlstatsError as error:
-        if not (is_glance or isinstance(error, CameraError)):
-            raise
+        if isinstance(error.__cause__, ImportError) and not is_glance:
+            raise  # A decoder that is not installed is no fault of the data.
         cause = error.finding if isinstance(error, CameraError) else str(error)
         return _Viewing([Trouble("camera-unreadable", FAULT, rows, cause)])
     if black:
@@ -317,15 +317,19 @@ def _finding(stream: Stream, troubles: list[Trouble]) -> Finding:
     return finding(kind, name, f"{message}.", len(troubles), severity=severity, places=places)
 
 
+def holds_shares(given: FieldStats) -> bool:
+    """Return whether colours go from 0 to 1, as trainers keep them. A fit keeps them as they are stored."""
+    return given.dtype is None and bool(given.mean.max() <= 1)
+
+
 def _compared(
     own: Moments, stats: Stats, name: str, is_bytes: bool, shift: float, ratio: float
 ) -> Iterator[Finding]:
     """Report statistics that are off by more than `shift` stds in a mean, or by `ratio` in a std."""
     given = stats.fields.get(name)
-    if not (given and given.has("mean") and given.has("std")) or given.mean.size != own.width:
+    if not given or basis_of(given) != "mean and std" or given.mean.size != own.width:
         return
-    # Trainers keep colours from 0 to 1, and a fit keeps them as they are stored.
-    white = 255 if is_bytes and given.dtype is None and given.mean.max() <= 1 else 1
+    white = 255 if is_bytes and holds_shares(given) else 1
     mean, std, slack = given.mean.ravel(), given.std.ravel(), 2 * is_bytes / white + 1e-9
     true_mean, true_std = own.mean / white, np.sqrt(own.var) / white
     wide, narrow = np.maximum(std, true_std), np.minimum(std, true_std)

@@ -21,7 +21,7 @@ from rlstats.datasets.steps import StepReader
 from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT
 from rlstats.diagnosis.passes import Profile
-from rlstats.diagnosis.reading import CheckedFeed
+from rlstats.diagnosis.reading import CheckedFeed, has_episodes
 from rlstats.kernels import diagnosis as kernels
 
 PEERS = 5
@@ -68,13 +68,12 @@ class StepTable:
         self, dataset: Dataset, feeds: Sequence[CheckedFeed], profiles: Mapping[str, Profile]
     ) -> None:
         self.dataset, table, sound = dataset, dataset.episodes, {}
-        for feed in feeds if dataset.has_episodes else ():
+        for feed in (one for one in feeds if has_episodes(one.stream)):
             stream, field = feed.stream, feed.stream.field
             own = stream.episodes[np.diff(stream.bounds) >= table.length[stream.episodes]]
-            damaged = profiles[feed.name].damage.episodes(stream) if field.per_step else ()
+            damaged = profiles[feed.name].damage.episodes(stream)
             own = own[~np.isin(table.numbers[own], damaged) & (table.length[own] > 1)]
-            is_flat = field.kind == "numeric" and feed.reduction.width == math.prod(field.row_shape)
-            if is_flat and field.per_step and len(own):
+            if field.kind == "numeric" and feed.reduction.width == math.prod(field.row_shape):
                 sound[feed] = own
         most = max(map(len, sound.values()), default=0)
         usable = [feed for feed, own in sound.items() if 2 * len(own) > most]
@@ -215,9 +214,8 @@ class Cohort:
         if len(own := np.flatnonzero(is_calm.any(axis=0) & (self.lengths > PAUSE))):
             moves = find_moves(dataset, self.positions[own])
             ends = np.array([moves.first, np.where(moves.is_still, 0, moves.stop)])
-            start[own], stop[own] = (ends - dataset.episodes.first_step[self.positions[own]]).clip(
-                0, stop[own]
-            )
+            ends -= dataset.episodes.first_step[self.positions[own]]
+            start[own], stop[own] = ends.clip(0, stop[own])
         # Trimming keeps a rest that ends with the reward for the task, but it is a rest all the same.
         is_kept = self.last[:, self.is_reward].any(axis=1) & (stop == self.lengths)
         for episode in marked(is_kept & is_calm[1] & (not self.is_rewarded)):

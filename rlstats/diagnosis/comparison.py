@@ -12,7 +12,16 @@ import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
 from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
-from rlstats.diagnosis.report import FAULT, MAX_COMPARED, WARNING, Comparison, Finding
+from rlstats.diagnosis.report import (
+    FAULT,
+    FIT_AGAIN,
+    FIT_QUANTILES,
+    MAX_COMPARED,
+    RESTORE,
+    WARNING,
+    Comparison,
+    Finding,
+)
 from rlstats.errors import UsageError
 from rlstats.formats.stats import Stats
 from rlstats.stats.field import FieldStats, level_name
@@ -61,13 +70,13 @@ class Limits:
                 raise UsageError(f"{rule}.")
 
 
-def basis_of(given: FieldStats) -> str | None:
-    """Return which of the statistics best stand for centre and spread, or None if there are too few."""
+def basis_of(given: FieldStats) -> str:
+    """Return which of the statistics best stand for centre and spread, or nothing if there are too few."""
     if given.has("mean") and given.has("std"):
         return "mean and std"
     if len(given.quantiles) > 1:
         return "quantiles"
-    return "min and max" if given.has("min") and given.has("max") else None
+    return "min and max" if given.has("min") and given.has("max") else ""
 
 
 class _Summary(NamedTuple):
@@ -123,9 +132,7 @@ class StatsMatch:
         found = list(self._mismatch(was_normalized))
         is_stored_action = feed.role == "action" and not isinstance(feed, CheckedChunks)
         if found and is_stored_action and "imported_from" in stats.origin:
-            hint = (
-                " If the trainer subtracts the state from its actions, pass --horizon H --delta-from STATE."
-            )
+            hint = " If the trainer subtracts the state from actions, pass --horizon H --delta-from STATE."
             found = [replace(found[0], remedy=found[0].remedy + hint)]
         if columns := np.flatnonzero(self._newly_varies & (self._misfit <= 1)).tolist():
             message = f"It is constant in the statistics, but varies in the data{phrase(columns)}."
@@ -151,7 +158,7 @@ class StatsMatch:
 
         return Comparison(
             self._normalizer.preset,
-            basis_of(self._given) or "",
+            basis_of(self._given),
             tuple(map(self._labels.at, kept)),
             listed(self._shift),
             listed(self._ratio),
@@ -169,16 +176,15 @@ class StatsMatch:
             return
         label = self._labels.label
         if was_normalized or self._looks_normalized():
-            how = (
-                "was already normalized by `rlstats apply`" if was_normalized else "looks already normalized"
-            )
-            columns, cause = doubtful, f" The data {how}."
+            columns, cause = doubtful, " The data looks already normalized."
             remedy = "Do not normalize twice. Use the raw data with these statistics, or this data with none."
+            if was_normalized:
+                cause, remedy = " The data was already normalized by `rlstats apply`.", f"{remedy} {RESTORE}"
         elif (swaps := self._swaps()).keys() & doubtful:
             pairs = ", ".join([f"{label(i)} fits {label(j)}" for i, j in swaps.items()][:6])
             columns = sorted({*columns, *swaps})
             cause = f" The columns look swapped: the data's column {pairs} of the statistics."
-            remedy = "Put the columns of the data and of the statistics in the same order."
+            remedy = f"Put the columns in the order of the statistics, or fit again with {FIT_AGAIN}."
         else:
             cause, remedy = self._other_units(columns), ""
         if columns:
@@ -265,7 +271,7 @@ class StatsMatch:
             ends = f"{level_name(levels[0])} to {level_name(levels[-1])}"
             message = f"{share} of the values lie outside {ends}{phrase(columns)}, where {due:.0%} should."
             remedy = (
-                "Quantile scaling puts them beyond ±1, or clips them. Fit again, with this data included."
+                f"Quantile scaling puts them beyond ±1, or clips them. Fit this data with {FIT_QUANTILES}."
             )
             unusual = {} if same_data else {"severity": WARNING, "remedy": remedy}
             yield self._feed.finding("stats-quantiles", message, columns, **unusual)

@@ -20,8 +20,9 @@ from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.names import column_names
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_as_fitted, open_dataset
-from rlstats.diagnosis.cameras import brightness
+from rlstats.diagnosis.cameras import brightness, holds_shares
 from rlstats.diagnosis.cohorts import PEERS, Cohort, StepTable, centre_and_spread, marked
+from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.defects import Flagged
 from rlstats.diagnosis.passes import first_pass
 from rlstats.diagnosis.reading import CheckedFeed
@@ -191,7 +192,7 @@ def _of_columns(
 
 def _moments(given: FieldStats | None, width: int) -> Floats:
     """Return the means and the variances, shaped (2, width), or NaN if they are not known for each column."""
-    if given and given.has("mean") and given.has("std") and given.mean.size == width:
+    if given and basis_of(given) == "mean and std" and given.mean.size == width:
         return np.array([given.mean.ravel(), given.std.ravel() ** 2])
     return np.full((2, width), np.nan)
 
@@ -238,13 +239,13 @@ def _of_camera(camera: Stream, later: Cohort, earlier: Cohort | None, stats: Sta
         means = brightness(Stream(dataset, field, own)) if field and not field.problem else np.empty(0)
         return _Sample.robust(means) if len(means) >= PEERS else None
 
-    old = sample(earlier) if earlier else None
+    old, are_shares = sample(earlier) if earlier else None, False
     if old is None and given and given.has("mean"):
-        old = _Sample(given.mean.ravel(), None, _FILMED_EPISODES)
+        old, are_shares = _Sample(given.mean.ravel(), None, _FILMED_EPISODES), holds_shares(given)
     if old is None or (new := sample(later)) is None or new.centre.shape != old.centre.shape:
         return None
-    if old.spread is None and given and given.dtype is None and old.centre.max() <= 1 < new.centre.max():
-        old = old._replace(centre=255 * old.centre)  # Trainers keep colours from 0 to 1.
+    if are_shares and new.centre.max() > 1:
+        old = old._replace(centre=255 * old.centre)
     score = float(_score(old, new, _LEAST_SHARE * old.centre.mean(), _CHANCE_EACH).max())
     then, now = float(old.centre.mean()), float(new.centre.mean())
     how = f"is {'darker' if now < then else 'brighter'} ({_percent(then, now)})"

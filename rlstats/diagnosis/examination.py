@@ -11,7 +11,7 @@ from rlstats.aliases import Flags
 from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
 from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
-from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of
+from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of, stating
 from rlstats.diagnosis.report import WARNING, ColumnLabels, Comparison, Finding, finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
 from rlstats.errors import RlstatsError, UsageError, counted
@@ -41,7 +41,7 @@ class Subject:
 
 
 def examine(
-    plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats | None, limits: Limits, job: Job
+    plan: CheckScope, profiles: Mapping[str, Profile], stats: Stats, limits: Limits, job: Job
 ) -> dict[str, Subject]:
     """Give each field its normalizer, and find its outliers. Every rank must call this."""
     seen = {**profiles, **first_pass([[feed] for feed in plan.chunked.values()], job)}
@@ -81,7 +81,7 @@ def _look_again(subjects: list[Subject], job: Job) -> None:
         subject.outliers |= outliers
 
 
-def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats | None, job: Job) -> Subject:
+def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats, job: Job) -> Subject:
     name, moments = feed.name, profile.moments
     own = FieldStats.from_moments(name, feed.reduction.shape, moments, per=feed.per, role=feed.role)
     own = replace(own, row_shape=feed.row_shape, names=feed.columns.names, per_step=feed.per_step)
@@ -97,7 +97,7 @@ def _subject(plan: CheckScope, feed: CheckedFeed, profile: Profile, stats: Stats
         finder = QuantileFinder(feed, np.arange(len(feed.costs)), levels, job)
         own = job.team.broadcast(finder.add_to(own, moments))
     try:
-        known = stats if stats and given else Stats({name: own}, stats.episodes if stats else {})
+        known = stats if given else Stats({name: own}, stats.episodes)
         normalizer = known.normalizer((given or own).name, preset, **parts)
     except RlstatsError as error:
         if isinstance(error, UsageError) or not given:
@@ -154,7 +154,7 @@ def judge(
     plan: CheckScope,
     profiles: Mapping[str, Profile],
     subjects: Mapping[str, Subject],
-    stats: Stats | None,
+    stats: Stats,
     limits: Limits,
     marked: set[str],
     tables: dict[str, Comparison],
@@ -167,7 +167,7 @@ def judge(
         if name in plan.chunked and not any(one.damaged_blocks for one in profiles.values()):
             yield from _damage_findings(feed, subject.profile)
         yield from _continuity_findings(feed, subject.profile)
-        if stats and normalizer and name in plan.given:
+        if normalizer and name in plan.given:
             clipped = subject.outliers.get("clipped", Examples()).counts.sum(axis=0)
             match = StatsMatch(feed, subject.own, plan.given[name], normalizer, limits, clipped)
             tables[name], found = match.judge(stats, name in marked, name in plan.scaled)
@@ -205,12 +205,13 @@ def _continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Findin
     what = f"{rows} differ from the following row of {stored.next_of}"
     labels = ColumnLabels(stored.row_shape, feed.columns.names)
     found = run.examples.finding(feed.stream, labels, "next-observation", what)
-    remedy = (
-        "The two fields were shuffled, shifted or normalized separately. A loader that takes the following "
-        "row as the next observation will learn wrong transitions. Use the stored one, or repair the data."
-    )
-    is_general = 2 * run.broken_rows > run.compared_rows
-    yield replace(found, count=run.broken_rows, remedy=remedy if is_general else found.remedy)
+    dataset, remedy = feed.stream.dataset, found.remedy
+    if 2 * run.broken_rows <= run.compared_rows:
+        remedy = "Episodes probably end there without a flag, so returns and sequences run across those ends."
+        if " " not in dataset.boundary:  # Otherwise it is no rule, but a phrase such as `one file each`.
+            rule = f"{dataset.boundary}+jump"
+            remedy += f" End them there with {stating(dataset, [{'episode_ends': rule}])}."
+    yield replace(found, count=run.broken_rows, remedy=remedy)
 
 
 def _constant_findings(subject: Subject) -> Iterator[Finding]:
@@ -229,10 +230,8 @@ def _constant_findings(subject: Subject) -> Iterator[Finding]:
         yield feed.finding("constant", f"{constant}{feed.columns.phrase(columns)}.", columns)
     if columns := np.flatnonzero(_nearly_constant(subject)).tolist():
         std, mean = np.sqrt(moments.var[columns[0]]), moments.mean[columns[0]]
-        numbers = (
-            f"{'The first' if len(columns) > 1 else 'It'} has a mean of {mean:.6g} and a std of {std:.3g}"
-        )
-        message = f"It is nearly constant{feed.columns.phrase(columns)}. {numbers}."
+        which, where = "The first" if len(columns) > 1 else "It", feed.columns.phrase(columns)
+        message = f"It is nearly constant{where}. {which} has a mean of {mean:.6g} and a std of {std:.3g}."
         yield feed.finding("nearly-constant", message, columns)
 
 

@@ -179,7 +179,7 @@ def _add_if_intact(profile: Profile, tables: Iterable[Placed]) -> bool:
             profile.count_votes(table)
     except RlstatsError:
         return False
-    return bool(max(-profile.moments.min.min(), profile.moments.max.max()) < LARGEST)
+    return bool(max(-profile.moments.min.min(), profile.moments.max.max()) <= LARGEST)
 
 
 class Bounds(NamedTuple):

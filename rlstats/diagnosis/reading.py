@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints, Shape
+from rlstats.datasets.dataset import Dataset
+from rlstats.datasets.description import Choice, commands_for
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.report import MAX_LISTED, Column, ColumnLabels, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError
@@ -45,6 +47,11 @@ def place_of(stream: Stream, row: int, column: Column | None = None, value: floa
     number = int(stream.dataset.episodes.numbers[at.episode])
     episode, step = (number, at.step) if has_episodes(stream) else (None, None)
     return Place(at.file, episode, step, at.row, column, stored, at.path or None)
+
+
+def stating(dataset: Dataset, choices: Sequence[Choice]) -> str:
+    """Return the commands that save one of these choices in the dataset's description."""
+    return " or ".join(f"`{one}`" for one in commands_for(choices, dataset.arguments, dataset.said))
 
 
 class Example(NamedTuple):
@@ -201,7 +208,7 @@ class CheckedFeed(StoredFeed):
             if values.dtype.kind == "f":
                 finite = np.isfinite(values)
                 damage.nonfinite.add(self.stream, self.reduction.width, placed, np.flatnonzero(~finite))
-                if values.itemsize >= 8 and (enormous := finite & (abs(values) >= LARGEST)).any():
+                if values.itemsize >= 8 and (enormous := finite & (abs(values) > LARGEST)).any():
                     damage.enormous.add(self.stream, self.reduction.width, placed, np.flatnonzero(enormous))
                     values = np.where(enormous, np.nan, values)
             yield Table(values, columns), rows

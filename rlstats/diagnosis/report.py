@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -156,15 +157,19 @@ class CheckReport:
 
 
 # In a remedy these stand for the dataset with the options that it was read by, its paths alone, the words
-# that end a copy, and the name of a new file. `pipelines/remedies.py` fills them in.
-DATASET, PATHS, OUT, UNUSED = "<dataset>", "<paths>", "<out>", "<unused:{}>"
-_NEW_STATS = UNUSED.format("new-stats.json")
-_FIT_AGAIN = f"`rlstats fit {DATASET} -o {_NEW_STATS}`"
+# that end a copy, and the name of a new file. `pipelines/remedies.py` fills them in, and `finding` the field.
+DATASET, PATHS, OUT, UNUSED, _FIELD = "<dataset>", "<paths>", "<out>", "<unused:{}>", "<field>"
+_NEW_STATS, _LIST = UNUSED.format("new-stats.json"), UNUSED.format("suspects.txt")
+FIT_AGAIN = f"`rlstats fit {DATASET} -o {_NEW_STATS}`"
+FIT_QUANTILES = f"`rlstats fit {DATASET} --quantiles -o {_NEW_STATS}`"
+LOOK = f"Look at the episodes with `rlstats report {DATASET} -o {UNUSED.format('report.html')}`."
+RESTORE = f"Get the raw data back with `rlstats apply {DATASET} --inverse -o {UNUSED.format('OUT')}`."
 LEAVE_OUT = (
-    f"List the episodes with `rlstats check {DATASET} --suspects suspects.txt`, and leave them out with "
-    f"`rlstats copy {DATASET} --exclude-episodes @suspects.txt {OUT}`."
+    f"List the episodes with `rlstats check {DATASET} --suspects {_LIST}`, and leave them out with "
+    f"`rlstats copy {DATASET} --exclude-episodes @{_LIST} {OUT}`."
 )
 LEAVE_OUT_FILMED = LEAVE_OUT.replace("--suspects", "--images --suspects")
+_WITHOUT = f"`rlstats copy {DATASET} --exclude {_FIELD} {OUT}`"
 REWRITE = f"Write the dataset anew, with sound metadata, with `rlstats copy {DATASET} {OUT}`."
 # Each kind of finding, with its usual remedy. An empty one depends on the case, and is given by the caller.
 _FAULTS = {
@@ -174,22 +179,21 @@ _FAULTS = {
     "missing-field": f"A loader will fail there. {LEAVE_OUT}",
     "unreadable-chunks": f"The other rows were checked. Restore the file if you can. {LEAVE_OUT}",
     "units": f"That spoils the statistics of all episodes. Convert the values if you can. {LEAVE_OUT}",
-    "unreadable-field": "None of this field's values were checked.",
+    "unreadable-field": f"None of its values were checked. Restore it, or else drop it with {_WITHOUT}.",
     "absent-chunks": "",
     "episode-ends": "",
-    "reset-offset": "Each episode holds a row of its neighbour. Move the flags by one row. If they mark "
-    "first steps, pass --episode-ends starts:FIELD; if they mark last steps, pass --episode-ends FIELD.",
-    "column-order": "A model would take one joint for another. Give the datasets one order of columns.",
+    "reset-offset": "Each episode holds a row of its neighbour. Move the flags by one row.",
+    "column-order": "A model would take one joint for another. If only the order differs, join the "
+    f"datasets in one order with `rlstats copy {DATASET} {OUT}`.",
     "metadata": f"LeRobot would train on the wrong values. {REWRITE}",
     "changed": "The other findings cannot be relied on.",
     "stats-mismatch": "Check that the statistics are of this data, in its units and order, or fit again with "
-    f"{_FIT_AGAIN}.",
+    f"{FIT_AGAIN}.",
     "stats-clipped": "Clipped values are lost. Widen --clip, raise --max-clipped, or fit on this data with "
-    f"`rlstats fit {DATASET} --quantiles -o {_NEW_STATS}`.",
-    "stats-shape": f"They come from other data, or were padded for a model. Fit again with {_FIT_AGAIN}.",
+    f"{FIT_QUANTILES}.",
+    "stats-shape": f"They come from other data, or were padded for a model. Fit again with {FIT_AGAIN}.",
     "stats-quantiles": "The means and stds fit this data, so the quantiles were miscalculated, as by "
-    "averaging those of episodes. Unless a checkpoint depends on them, replace them with those of "
-    f"`rlstats fit {DATASET} --quantiles -o {_NEW_STATS}`.",
+    f"averaging those of episodes. Unless a checkpoint depends on them, fit anew with {FIT_QUANTILES}.",
     "camera-unreadable": f"Restore the file if you can. {LEAVE_OUT_FILMED}",
     "camera-frames": f"The frames are out of step with the actions. {LEAVE_OUT_FILMED}",
     "camera-black": f"Check the camera and its lens. {LEAVE_OUT_FILMED}",
@@ -204,23 +208,24 @@ _WARNINGS = {
     "--columns, or set a --floor under the spread.",
     "equal-quantiles": "Quantile scaling, as in openpi or OpenVLA, divides these by an epsilon or clips "
     "them. If they are glitches, repair them. If not, use minmax or leave the column out of --columns.",
-    "huge": "They will dominate their batches. Look for glitches there. If they are real, consider --clip.",
-    "next-observation": "Episodes probably end there without a flag, so returns and sequences run across "
-    "those ends. Set the flags, or pass --episode-ends jump.",
+    "huge": f"They will dominate their batches. If they are no glitches, consider --clip. {LOOK}",
+    "next-observation": "The two fields were shuffled, shifted or normalized separately, so a loader will "
+    f"learn wrong transitions from one of them. If the observations are right, drop these with {_WITHOUT}.",
     "idle": "A policy that imitates pauses learns to get stuck in them. Unless waiting is part of the task, "
     f"cut the rest at both ends with `rlstats copy {DATASET} --trim-idle {OUT}`.",
     "flipped": f"A policy would learn to do the opposite. {LEAVE_OUT}",
     "lag": f"A policy would learn to act at the wrong moment. {LEAVE_OUT}",
     "time": f"Action chunks run across those steps as if nothing were missing. {LEAVE_OUT}",
     "drift": "Check the robot's calibration, its cameras and how it is driven. If the change is meant, "
-    f"take new statistics with {_FIT_AGAIN}.",
+    f"take new statistics with {FIT_AGAIN}.",
     "unfinished-episode": "",
-    "storage": "Repair the store, or a trainer's loader may read other values than you expect.",
+    "storage": "A trainer's loader may read other values than you expect. Write a sound store with "
+    f"`rlstats copy {DATASET} {OUT}`.",
     "copy": "Its episodes count twice. Remove it, unless that is what you want.",
     "open-question": "",
-    "unchecked": "Compare with statistics that `rlstats fit` took over the stored values.",
+    "unchecked": f"Compare with statistics of the stored values, which {FIT_AGAIN} takes.",
     "stats-missing": "",
-    "stats-constant": "A model trained with them has never seen it move. Fit again, with this data included.",
+    "stats-constant": f"A model trained with them has never seen it move. Fit this data with {FIT_AGAIN}.",
 }
 
 
@@ -247,7 +252,8 @@ def finding(
         episodes = [place.episode for place in places if place.episode is not None]
     shown = tuple(islice(places, MAX_LISTED))
     lists = tuple(islice(columns, MAX_LISTED)), tuple(dict.fromkeys(map(int, episodes))), shown
-    return Finding(severity or usual, kind, field, message, remedy or advice, count, *lists)
+    remedy = remedy or advice.replace(_FIELD, shlex.quote(field or ""))
+    return Finding(severity or usual, kind, field, message, remedy, count, *lists)
 
 
 def most_telling(findings: Sequence[Finding], fill_in: Callable[[str], str]) -> tuple[Finding, ...]:

@@ -17,7 +17,7 @@ from rlstats.datasets.stream import Stream
 from rlstats.derived.chunks import ActionChunks, ChunkOptions, chunked_fields
 from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
-from rlstats.diagnosis.report import FAULT, WARNING, Finding, finding
+from rlstats.diagnosis.report import FAULT, FIT_AGAIN, WARNING, Finding, finding
 from rlstats.errors import RlstatsError, UsageError, some
 from rlstats.formats.stats import Stats
 from rlstats.pairing import Target, derivation_of, mismatch, owner_of
@@ -37,7 +37,8 @@ class CheckRequest(NamedTuple):
     exclude: Patterns
     per: str | None
     row_axes: int | None
-    stats: Stats | None
+    stats: Stats
+    """Empty if there are none to compare with."""
     formula: Mapping[str, Any]
     """The preset and its parts."""
     chunks: ChunkOptions
@@ -98,7 +99,7 @@ def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> C
             _add_feed(plan, stream, request)
     _add_chunks(plan, dataset, chosen, request, bool(named))
     plan.scaled = _seen_by_a_network(plan.feeds, named, request.formula, dataset) | {*plan.chunked}
-    if request.stats is not None:
+    if request.stats:
         _pair_with_stats(plan, dataset, request.stats, bool(named))
     _choose_presets(plan, request)
     return plan
@@ -129,8 +130,8 @@ def _why_not_read(one: Field, is_named: bool) -> str | None:
 
 def _add_feed(plan: CheckScope, stream: Stream, request: CheckRequest) -> None:
     own, stats = stream.field, request.stats
-    given = stats.fields.get(own.next_of or own.name) if stats else None
-    row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if stats and given else 1)
+    given = stats.fields.get(own.next_of or own.name)
+    row_axes = request.row_axes or (stats.selection.get("row_axes", 1) if given else 1)
     pooling = Pooling(per=request.per or (given.per if given else None), row_axes=row_axes)
     names = None
     try:
@@ -147,7 +148,7 @@ def _add_chunks(
     plan: CheckScope, dataset: Dataset, chosen: Ints | None, request: CheckRequest, named: bool
 ) -> None:
     """Add the action chunks that the options describe, or else those that the statistics were fitted on."""
-    options, stats = request.chunks, request.stats or Stats({})
+    options, stats = request.chunks, request.stats
     fields = [feed.stream.field for feed in plan.feeds.values()]
     if options:
         fields = chunked_fields(dataset, fields, options, named)
@@ -172,10 +173,10 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
     if absent and (not named or len(absent) == len(stats)):
         severity = FAULT if len(absent) == len(stats) else WARNING
         message = f"{stats.label} has statistics for {some(absent)}, which the data lacks."
-        remedy = f"Check that they belong to this data, whose fields are {some(dataset.fields)}."
-        plan.findings += [
-            finding("stats-missing", None, message, len(absent), remedy=remedy, severity=severity)
-        ]
+        remedy = f"Check that they belong to this data, whose fields are {some(dataset.fields)}. "
+        remedy += f"If not, fit it with {FIT_AGAIN}."
+        missing = finding("stats-missing", None, message, len(absent), remedy=remedy, severity=severity)
+        plan.findings.append(missing)
     for name, feed in (plan.feeds | plan.chunked).items():
         observation, shape = feed.stream.field.next_of, feed.reduction.shape
         owner = owner_of(stats, name, observation)
@@ -186,9 +187,8 @@ def _pair_with_stats(plan: CheckScope, dataset: Dataset, stats: Stats, named: bo
             continue
         # Whatever made the statistics of chunks, their numbers show whether they fit the chunks asked for.
         made = derivation_of(stats, owner) if name in plan.chunked else {}
-        unfit = mismatch(
-            stats, Target(name, feed.row_shape, observation, None if "transform" in made else made)
-        )
+        made = {} if "transform" in made else made
+        unfit = mismatch(stats, Target(name, feed.row_shape, observation, made))
         if why := unfit.cause if unfit and unfit.kind == "derived" else _why_not_compared(feed, given):
             plan.findings.append(finding("unchecked", name, f"It was not compared, since {why}."))
         elif unfit or [n for n in given.shape if n != 1] != [n for n in shape if n != 1]:
@@ -218,7 +218,7 @@ def _name_findings(feed: CheckedFeed, given: FieldStats, label: str) -> Iterator
     if names and (order := order_of(given.names, names)):
         moved = [names[column] for column, other in enumerate(order) if column != other]
         message = f"The data and the statistics have {some(moved)} in different columns."
-        remedy = "rlstats matches them by name. For a trainer that goes by position, fit this dataset."
+        remedy = f"rlstats matches them by name. For a trainer that goes by position, fit with {FIT_AGAIN}."
         yield finding("column-order", feed.name, message, len(moved), remedy=remedy, severity=WARNING)
 
 
@@ -232,7 +232,7 @@ def _choose_presets(plan: CheckScope, request: CheckRequest) -> None:
     for name in names:
         choice, preset = chosen.get(name, Choice("zscore", {})), formula["preset"]
         has_preset = any(matches(name, key) for key in preset) if isinstance(preset, Mapping) else preset
-        if request.stats and name in plan.given and not (has_preset and name in plan.scaled):
+        if name in plan.given and not (has_preset and name in plan.scaled):
             choice = _default_for(plan.given[name], choice.parts, request.stats)
         need = _NOT_FROM_VALUES.get(preset_formula(choice.preset).basis)
         if need and name not in plan.given:
@@ -252,6 +252,6 @@ def _default_for(given: FieldStats, parts: Mapping[str, Any], stats: Stats) -> C
 
 def plain_choice(given: FieldStats) -> Choice:
     """Return a preset that needs no more than these statistics have."""
-    basis = basis_of(given) or "mean and std"
+    basis = basis_of(given)
     levels = {"quantile_range": (min(given.quantiles), max(given.quantiles))} if basis == "quantiles" else {}
     return Choice(_PRESET_FOR[basis], levels)

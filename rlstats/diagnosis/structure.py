@@ -9,11 +9,11 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import UNMARKED, Question, commands_for
+from rlstats.datasets.description import UNMARKED, Question
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
 from rlstats.describe.needs import about_lost_chunks, absent_chunks
-from rlstats.diagnosis.reading import place_of
+from rlstats.diagnosis.reading import place_of, stating
 from rlstats.diagnosis.report import DATASET, MAX_LISTED, OUT, WARNING, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job
@@ -78,10 +78,8 @@ class Structure:
         table = self._dataset.episodes
         found = self._episodes[~table.finished[self._episodes]]
         if len(found) and self._dataset.has_episodes:
-            numbers, steps = self._numbers[found], counted(table.length[found[0]], "step")
-            what = (
-                f"{len(found):,} episodes have" if len(found) > 1 else f"Episode {numbers[0]} ({steps}) has"
-            )
+            first, steps = self._numbers[found[0]], counted(table.length[found[0]], "step")
+            what = f"{len(found):,} episodes have" if len(found) > 1 else f"Episode {first} ({steps}) has"
             message = f"{what} no end under the rule `{self._dataset.boundary}`."
             places = (
                 Place(self._file(table.part[e]), int(table.numbers[e]), 0, int(table.start[e])) for e in found
@@ -136,8 +134,7 @@ class Structure:
                 yield finding(kind, None, f"{question.doubt}.", remedy=self._answers(question))
 
     def _answers(self, question: Question) -> str:
-        commands = commands_for(question.all_choices(), self._dataset.arguments, self._dataset.said)
-        return f"Say which is right with {' or '.join(f'`{command}`' for command in commands)}."
+        return f"Say which is right with {stating(self._dataset, question.all_choices())}."
 
     def changes(self, job: Job) -> list[Finding]:
         """Report a file that changed meanwhile. Every rank must call this, after all reading."""

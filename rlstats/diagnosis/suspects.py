@@ -25,6 +25,7 @@ from rlstats.diagnosis.defects import Flagged
 from rlstats.diagnosis.report import (
     DATASET,
     FAULT,
+    LOOK,
     OUT,
     PATHS,
     UNUSED,
@@ -157,8 +158,7 @@ class Judgement:
             if own := {int(numbers[e]): sign for e, sign in self.flagged[::-1] if sign.reason == reason}:
                 listed = sorted(own)
                 first, which = own[listed[0]], listing("Episode", listed, len(own))
-                message = f"{which} {words}. In episode {listed[0]}, {first.detail}."
-                message = f"In episode {listed[0]}, {first.detail}." if len(own) == 1 else message
+                message = f"{which} {words}. " * (len(own) > 1) + f"In episode {listed[0]}, {first.detail}."
                 yield finding(reason, first.field, message, len(own), columns=first.columns, episodes=listed)
         steps = sum(part.idle_steps for part in self._parts)
         if (share := steps / max(table.lengths[table.positions].sum(), 1)) >= _IDLE_DATASET:
@@ -182,7 +182,7 @@ def _earlier_actions(dataset: Dataset, late: int) -> str:
     fields = [field for field in dataset.fields.values() if field.per_step]
     if any(field.final_rows or field.blank_rows for field in fields):
         # An offset uses the last row as the final observation, and these episodes have one already.
-        return f"Look at the episodes with `rlstats report {DATASET} -o {UNUSED.format('report.html')}`."
+        return LOOK
     offsets: dict[Key, int] = {
         (field.name, "offset"): 1 for field in fields if field.role in ("action", "reward")
     }
@@ -211,9 +211,8 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
             columns = tuple({place.column: 0 for place in own if isinstance(place.column, int)})
             detail = _FAULT_DETAILS.get(reason, "").format(one.field) or message
             if reason == "length" and steps:
-                detail = (
-                    f"{one.field} ends {counted(stop - starts[0], 'step')} early, as if its sensor failed"
-                )
+                lost = counted(stop - starts[0], "step")
+                detail = f"{one.field} ends {lost} early, as if its sensor failed"
             yield Flagged(episode, Sign(reason, detail, one.field, columns, steps))
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from rlstats.aliases import Floats
+from rlstats.datasets.dataset import Dataset
 from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
 from rlstats.diagnosis.defects import Flagged, flag, unusual
-from rlstats.diagnosis.reading import place_of
+from rlstats.diagnosis.reading import place_of, stating
 from rlstats.diagnosis.report import MAX_LISTED, Finding, Sign, finding
 from rlstats.errors import counted
 from rlstats.kernels.diagnosis import line_up
@@ -51,18 +53,15 @@ def clock_faults(cohort: Cohort) -> Iterator[Flagged]:
             )
             steps = tuple(map(tuple, runs_of(wrong)[:MAX_LISTED].tolist()))
             reported.add(episode)
-            yield Flagged(
-                int(cohort.positions[episode]), Sign("time", f"{feed.name} {how}", feed.name, (), steps)
-            )
+            sign = Sign("time", f"{feed.name} {how}", feed.name, (), steps)
+            yield Flagged(int(cohort.positions[episode]), sign)
 
 
 def dropped_frames(cohort: Cohort) -> Iterator[Flagged]:
     """Yield the episodes in which the moving robot goes much further in one step than in those around it."""
     pace = cohort.pace
-    around, usual = (
-        np.maximum(np.roll(pace, 1), np.roll(pace, -1)),
-        np.median(cohort.sums(pace) / cohort.lengths),
-    )
+    around = np.maximum(np.roll(pace, 1), np.roll(pace, -1))
+    usual = np.median(cohort.sums(pace) / cohort.lengths)
     leaps = np.nan_to_num((pace - around) / (around + usual / 2))
     # A robot often snaps to its first command, and a tap on a key moves it for one step from rest.
     leaps[(cohort.bounds[:, None] + np.arange(-1, 3)) % len(pace)] = 0
@@ -95,15 +94,25 @@ def misplaced_resets(cohort: Cohort) -> Iterator[Finding]:
     for offset, side in ((-1, "before"), (1, "after")):
         at = _SEAM_ROWS - 1 + offset
         is_reset = squares[:, at] > _RESET_RATIO**2 * np.delete(squares, at, axis=1).max(axis=1)
-        if len(starts := table.readers[feed].rows(own[seams[is_reset]], 0)) >= max(
-            2, _RESET_SHARE * len(seams)
-        ):
+        starts = table.readers[feed].rows(own[seams[is_reset]], 0)
+        if len(starts) >= max(2, _RESET_SHARE * len(seams)):
             message = (
                 f"The observations start afresh one row {side} the episodes do, under the rule "
                 f"`{dataset.boundary}`, at {len(starts):,} of the {len(seams):,} ends that were examined."
             )
             places = (place_of(feed.stream, row + offset) for row in starts.tolist())
-            yield finding("reset-offset", feed.name, message, len(starts), episodes=(), places=places)
+            found = finding("reset-offset", feed.name, message, len(starts), episodes=(), places=places)
+            yield replace(found, remedy=found.remedy + _moved_ends(dataset, offset))
+
+
+def _moved_ends(dataset: Dataset, offset: int) -> str:
+    """Return a sentence with the command that reads the flags a row earlier or later, if a rule does that."""
+    forms = {"": "starts:", "before:": ""} if offset < 0 else {"starts:": "", "": "before:"}
+    moved = {old + name: new + name for old, new in forms.items() for name in dataset.fields}
+    if not moved.keys() >= set(flags := dataset.boundary.split("+")):
+        return ""
+    rule = "+".join(moved[flag] for flag in flags)
+    return f" Or read them so with {stating(dataset, [{'episode_ends': rule}])}."
 
 
 def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
@@ -113,11 +122,9 @@ def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
     """
     actions, states, is_delta = cohort.tracking
     # A delta may be in other units than its state, so each side is scaled by its own usual pace.
-    pace, fits, leads = np.median(cohort.step, axis=0), {}, []
-    scales = (
-        (np.median(np.sqrt(cohort.var + cohort.mean**2), axis=0) if is_delta else pace)[actions],
-        pace[states],
-    )
+    pace, fits = np.median(cohort.step, axis=0), []
+    size = np.median(np.sqrt(cohort.var + cohort.mean**2), axis=0)
+    scales = (size if is_delta else pace)[actions], pace[states]
     for episode in marked((cohort.stop - cohort.start > 3 * PAUSE) & bool(len(actions))):
         sides = zip(cohort.velocities(episode, actions, states, is_delta), scales, strict=True)
         # A single leap must not outweigh all other steps.
@@ -127,9 +134,9 @@ def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
         shifts, fit = np.arange(-most, most + 1), sums[0]
         if 0 < (peak := int(fit.argmax())) < 2 * most and fit[peak] > 0.6:
             before, top, after = fit[peak - 1 : peak + 2]
-            fits[episode] = shifts, fit
-            leads.append(shifts[peak] + (after - before) / (2 * top - before - after) / 2)
-    ahead, flagged = np.array(leads), []
+            lead = shifts[peak] + (after - before) / (2 * top - before - after) / 2
+            fits.append((episode, shifts, fit, lead))
+    ahead, flagged = np.array([lead for *_, lead in fits]), []
     if len(ahead) < PEERS:
         return ahead, []
     usual, name = np.median(ahead), cohort.table.columns[actions[0]][0].name
@@ -137,12 +144,10 @@ def late_actions(cohort: Cohort) -> tuple[Floats, list[Flagged]]:
     least, gain = (0.8, 1.15) if len(actions) > 2 else (1.8, 4)
     is_odd = unusual(abs(ahead - usual), least, 3.5)
     is_odd |= (ahead < min(-0.5, usual - 1)) & (usual > -0.25)
-    for (episode, (shifts, fit)), late in zip(
-        itertools.compress(fits.items(), is_odd), usual - ahead[is_odd], strict=True
-    ):
+    for episode, shifts, fit, lead in itertools.compress(fits, is_odd):
         # The shift must explain a fair part of what the usual one leaves unexplained.
         if 1 - np.interp(usual, shifts, fit) > gain * (1 - fit.max()) + 0.002:
-            when = f"{counted(round(abs(late)), 'step')} {'later' if late > 0 else 'earlier'}"
+            when = f"{counted(round(abs(usual - lead)), 'step')} {'later' if lead < usual else 'earlier'}"
             detail = f"{name} comes {when} than usual against the state, as if they were recorded out of step"
             flagged.append(Flagged(int(cohort.positions[episode]), Sign("lag", detail, name)))
     return ahead, flagged

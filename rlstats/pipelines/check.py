@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
-from rlstats.aliases import Ints
+import numpy as np
+
+from rlstats.aliases import Ints, PathLike
 from rlstats.arguments import (
     CheckKeywords,
     ChunkKeywords,
@@ -60,14 +64,18 @@ from rlstats.diagnosis.suspects import Judgement, as_file, is_suspect_list, rank
 from rlstats.episodes import Source, takes_datasets
 from rlstats.errors import RlstatsError, UsageError, without_keywords
 from rlstats.files.location import Location
-from rlstats.files.places import anonymously, locate_datasets
-from rlstats.formats.stats import Stats
+from rlstats.files.places import anonymously, locate, locate_datasets
+from rlstats.formats.stats import Stats, as_stats
 from rlstats.keywords import given, pick, takes_options
 from rlstats.parallel.job import Job, start_job
-from rlstats.pipelines.baseline import baseline, under_own_names
+from rlstats.pipelines.fit import fit
 from rlstats.pipelines.remedies import filled_in
+from rlstats.pipelines.stats_files import import_stats
+from rlstats.stats.field import take_columns
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.guard import GuardedOutput
+from rlstats.trainers import lerobot
+from rlstats.trainers.fields import USUAL_NAMES, main_field
 
 
 @takes_datasets
@@ -91,8 +99,8 @@ class Checked(NamedTuple):
     """As narrowed by the options. `episodes.first_step` leads back to the original steps."""
     chosen: Ints | None
     """The positions of the episodes that were checked, or None for all."""
-    stats: Stats | None
-    """What `--stats` and `--group` name."""
+    stats: Stats
+    """What `--stats` and `--group` name. It is empty without those."""
     job: Job
 
 
@@ -108,7 +116,7 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
         chunks = ChunkOptions.of(**pick(options, ChunkKeywords))
         if options["group"] is not None and stats is None:
             raise UsageError("--group needs --stats.")
-        fitted = None if stats is None else job.team.on_root(lambda: baseline(stats, options["group"]))
+        fitted = None if stats is None else job.team.on_root(lambda: _baseline(stats, options["group"]))
         listing = ListingOptions(Description.of(**pick(options, ReadingKeywords)))
         axes = options["row_axes"] or (fitted.selection.get("row_axes", 1) if fitted else 1)
         paths, is_subset = locate_datasets(datasets), bool(given(options, EpisodeKeywords))
@@ -122,12 +130,14 @@ def checking(datasets: Any, options: Mapping[str, Any]) -> Iterator[Checked]:
 
         whole = open_as_fitted(lambda fallback: with_row_axes(opener, fallback, axes), fitted)
         with whole:
-            inputs = [*whole.input_paths(), *([stats] if isinstance(stats, str | os.PathLike) else [])]
+            stats_file = [stats] if isinstance(stats, str | os.PathLike) else []
+            inputs = [*paths, *whole.input_paths(), *stats_file]
             file = options.get("suspects")
             listed = None if file is None else GuardedOutput(file, inputs, options["force"], is_suspect_list)
             if listed:
                 job.team.on_root(listed.check)
-            (dataset, chosen), fitted = narrowed(whole, options), fitted and under_own_names(fitted, whole)
+            dataset, chosen = narrowed(whole, options)
+            fitted = _under_own_names(fitted, whole) if fitted else Stats({})
             pooling, formula = (options["per"], options["row_axes"]), given(options, FormulaKeywords)
             request = CheckRequest(options["keys"], options["exclude"], *pooling, fitted, formula, chunks)
             report, suspects = _examine(dataset, chosen, damage[whole], request, limits, options, job)
@@ -179,7 +189,7 @@ def _examine(
     findings += structure.questions()
     flagged = [*judgement.flagged, *cameras.flagged, *signs_of_faults(dataset, findings)]
     verdict, changes = "", list[Change]()
-    if fitted is not None:
+    if fitted:
         compared = {name: one for name, one in plan.given.items() if name not in plan.chunked}
         verdict, changes = job.team.on_root(lambda: drift(table, flagged, streams, fitted, compared))
         # Statistics that do not fit at all have their fault already.
@@ -259,3 +269,60 @@ def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
             return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
     remedy = "Restore it, or move it away. The others were checked, and their episodes numbered, without it."
     return _Outcome([], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place))
+
+
+def _baseline(given: Stats | PathLike, group: str | None) -> Stats:
+    """Return the statistics to compare with. In a trainer's file, `group` names one dataset of a mixture."""
+    if isinstance(given, Stats):
+        return given.complete().group(group)
+    place = locate(given)
+    is_json = place.name.endswith((".json", ".jsonl"))
+    if not is_json and (place.is_folder() or (place.stat() and kind_of(place, required=False))):
+        return replace(fit(given, nonfinite="skip"), label=str(place)).group(group)
+    try:
+        stats = as_stats(given)
+    except RlstatsError:
+        if (trainer := _trainer_of(lerobot.load(place))) is None:
+            raise
+        return import_stats(given, trainer=trainer, name=group)
+    return stats.group(group)
+
+
+def _trainer_of(document: Any) -> str | None:
+    """Return whose statistics a document holds, by its keys, or None if they are ours or nobody's."""
+    if not isinstance(document, dict) or "format" in document:
+        return None
+    record = document.get("norm_stats", document)
+    entries = [one for one in record.values() if isinstance(one, dict)] if isinstance(record, dict) else []
+    keys = {key for entry in entries for key in entry}
+    if any(key.endswith("normalization_stats") for key in document):
+        return "robomimic"
+    if "config" in document or "observation_scaler" in document:
+        return "d3rlpy"
+    if "num_transitions" in {*document, *keys} or (record is not document and "action" in keys):
+        return "octo" if "p99" in str(document) or "q99" not in str(document) else "openvla"
+    if record is not document:
+        return "openpi"
+    if lerobot.FINGERPRINTS in document or keys & {"state", "action"}:
+        return "groot"
+    return "lerobot" if "mean" in keys else None
+
+
+def _under_own_names(stats: Stats, dataset: Dataset) -> Stats:
+    """Give a trainer's state and actions the dataset's names for them, and cut off their padding."""
+    if "imported_from" not in stats.origin:
+        return stats
+    fields, formulas = dict(stats.fields), dict(stats.origin.get("formulas", {}))
+    for role in ("observation", "action"):
+        own = [field.name for field in dataset.with_role(role) if field.kind == "numeric"]
+        ours = next((name for name in USUAL_NAMES[role] if name in own), own[0] if len(own) == 1 else None)
+        if ours is None or (theirs := ours if ours in stats else main_field(stats, role)) is None:
+            continue
+        if theirs == ours or theirs not in dataset.fields:
+            entry, width = fields.pop(theirs), math.prod(dataset.fields[ours].row_shape)
+            is_wider = entry.shape[-1:] > (width,)
+            if is_wider and entry.has("std") and not entry.std[..., width:].any():
+                columns = np.arange(entry.std.size).reshape(entry.shape)[..., :width]
+                entry = take_columns(entry, columns, row_shape=columns.shape)
+            fields[ours], formulas[ours] = replace(entry, name=ours), formulas.pop(theirs, {})
+    return replace(stats, fields=fields, origin={**stats.origin, "formulas": formulas})

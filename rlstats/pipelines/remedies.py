@@ -13,19 +13,17 @@ from typing import Any
 from rlstats.arguments import ReadingKeywords
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description, as_flags
-from rlstats.diagnosis.report import DATASET, LEAVE_OUT, LEAVE_OUT_FILMED, OUT, PATHS, UNUSED, Finding
+from rlstats.diagnosis.report import DATASET, LEAVE_OUT, LEAVE_OUT_FILMED, LOOK, OUT, PATHS, UNUSED, Finding
 from rlstats.errors import RlstatsError
 from rlstats.keywords import pick
 
-_ALL_ARE_SUSPECTS = (
-    "Every episode is a suspect, so none would be left without them. Look at them with "
-    f"`rlstats report {DATASET} -o {UNUSED.format('report.html')}`."
-)
+_ALL_ARE_SUSPECTS = f"Every episode is a suspect, so none would be left without them. {LOOK}"
 _NO_EPISODES = (
     "Only whole episodes can be left out, and it is not known which rows and steps they have. See why with "
     f"`rlstats inspect {DATASET}`."
 )
 _DAMAGED = "No episodes can be left out while those of a file are unknown. Mend that first, and check again."
+_OFFER_OF_A_COPY = re.compile(rf"(?<=\.) [^.`]*`[^`]*{OUT}`\.")
 
 
 def filled_in(
@@ -37,16 +35,23 @@ def filled_in(
         from rlstats.writers.targets import stand_in
         from rlstats.writers.tasks import task_field
 
-        instead = "" if has_sound else _ALL_ARE_SUSPECTS
+        obstacle = ""
         try:
             dataset.require_episodes("a copy")
             dataset.require_steps("a copy")
         except RlstatsError:
-            instead = _NO_EPISODES
+            obstacle = _NO_EPISODES
         if any(one.kind in ("unreadable-file", "episode-ends") for one in findings):
-            instead = _DAMAGED
+            obstacle = _DAMAGED
+        instead = obstacle or _ALL_ARE_SUSPECTS * (not has_sound)
+        if not instead and (file := options.get("suspects")):
+            listed = shlex.quote(f"@{file}")
+            instead = (
+                f"Leave the episodes out with `rlstats copy {DATASET} --exclude-episodes {listed} {OUT}`."
+            )
         for usual in (LEAVE_OUT, LEAVE_OUT_FILMED) if instead else ():
             remedy = remedy.replace(usual, instead)
+        remedy = _OFFER_OF_A_COPY.sub("", remedy) if obstacle else remedy
         words = f"--to {layout} " if (layout := stand_in(dataset)) else ""
         if dataset.layout.name == "lerobot" and not task_field(dataset):
             words += "--task TASK " * ("--task" not in remedy)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import base64
+import functools
+import gzip
+import hashlib
+import importlib.resources
+import json
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
+import rlstats
 from rlstats.aliases import Json, PathLike
 from rlstats.arguments import ChunkKeywords, ReportKeywords
 from rlstats.datasets.cameras import is_camera
@@ -26,9 +34,11 @@ from rlstats.pipelines.check import Checked, checking
 from rlstats.reporting.cleaning import Paths, clean_up, episode_names, list_keys
 from rlstats.reporting.contents import Contents, plotted_fields
 from rlstats.reporting.curves import episode_returns
-from rlstats.reporting.page import is_report, render
 from rlstats.storage.guard import GuardedOutput
 from rlstats.writers.targets import stand_in
+
+_SCRIPTS = ("data.js", "marks.js", "table.js", "plots.js", "episode.js", "main.js")
+_SIGNATURE = b'<meta name="generator" content="rlstats report">'
 
 
 @takes_datasets
@@ -48,11 +58,10 @@ def report(datasets: Source, output: PathLike, **options: Unpack[ReportKeywords]
         GuardedOutput(output, [*locations, *files], options["force"], is_report).check()
         with checking(locations, options) as checked:
             files += {source.said.file for source in checked.dataset.sources if source.said.file}
-            target = GuardedOutput(
-                output, [*checked.dataset.input_paths(), *files], options["force"], is_report
-            )
+            inputs = [*checked.dataset.input_paths(), *files]
+            target = GuardedOutput(output, inputs, options["force"], is_report)
             context = _context(checked, options, target.place, files)
-            checked.job.team.on_root(lambda: target.write(render(context)))
+            checked.job.team.on_root(lambda: target.write(_render(context)))
             return checked.report
 
 
@@ -93,7 +102,7 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
         "dataset": paths.shorten(_meaning(dataset, facts)),
         "coverage": contents.coverage,
         "unplotted": unplotted,
-        "has_stats": stats is not None,
+        "has_stats": bool(stats),
         "details": {int(chosen.searchsorted(episode)): own for episode, own in contents.details.items()},
         "page": {
             "hasEpisodes": dataset.has_episodes,
@@ -133,3 +142,47 @@ def _meaning(dataset: Dataset, facts: Facts) -> Json:
         "assumptions": list(dict.fromkeys(filter(None, sentences))),
         "fields": fields,
     }
+
+
+def _render(context: Json) -> bytes:
+    """Fill the template. The scripts get `page` and `details` of the context as JSON."""
+    # The browser keeps the reader's marks under this name, so that they never pass to other data.
+    identity = hashlib.sha256(json.dumps(context["page"]).encode()).hexdigest()
+    html: str = _template().render(context, page=context["page"] | {"id": identity})
+    return html.encode(errors="backslashreplace")
+
+
+@functools.cache
+def _template() -> Any:
+    """Return the page with all that is the same in every report. Its policy forbids every request."""
+    import jinja2
+
+    assets = importlib.resources.files("rlstats.reporting") / "assets"
+    script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
+    plotly = (importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["grouped"] = "{:,}".format
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    fixed = {
+        "style": (assets / "style.css").read_text("utf-8"),
+        "script": script,
+        "script_hashes": f"{_script_hash(script.encode())} {_script_hash(plotly)}",
+        # Gzipping saves 3 MB, and lets the table open first.
+        "plotly": base64.b64encode(gzip.compress(plotly, 6, mtime=0)).decode(),
+        "version": rlstats.__version__,
+    }
+    return environment.from_string((assets / "page.html").read_text("utf-8"), fixed)
+
+
+def _script_hash(source: bytes) -> str:
+    """Return what the page's policy has to list so that this script may run."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source).digest()).decode()}'"
+
+
+def is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(1024)

@@ -129,9 +129,8 @@ def _command(dataset: Dataset, output: str, keywords: Json, files: dict[str, str
         drop, keep = f", exclude_episodes='@{files['drop']}'", f", keep_steps='@{files['keep']}'"
         return {"start": start, "drop": drop, "keep": keep, "end": ")"}
     words = [*(f"./{one}" if one.startswith("-") else one for one in sources), "-o", output]
-    for name, value in (
-        keywords | ({"description": paths.shorten(said.file)} if said.is_named else {})
-    ).items():
+    keywords |= {"description": paths.shorten(said.file)} if said.is_named else {}
+    for name, value in keywords.items():
         words += [*flags_of(name), *[value] * (value is not True)]
     start = f"rlstats copy {shlex.join(words)} {as_flags(flags)}".rstrip()
     drop, keep = f" --exclude-episodes @{files['drop']}", f" --keep-steps @{files['keep']}"

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlstats.aliases import Floats, Ints, Json
+from rlstats.datasets.cameras import Camera
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.cameras import stored_bytes
 from rlstats.diagnosis.report import CheckReport, ColumnLabels
-from rlstats.errors import counted
+from rlstats.errors import RlstatsError, counted
 from rlstats.formats.stats import Stats
+from rlstats.images import channel_axis
 from rlstats.pairing import derivation_of
 from rlstats.parallel.job import Job
 from rlstats.reporting.curves import Signal, distribution
-from rlstats.reporting.films import film
 from rlstats.stats.field import reordered
+from rlstats.storage.frames import Frame
 
 DETAIL_BYTES = 18_000_000
 """What the curves and frames of episodes may take of a page. Curves leave half of it to cameras."""
@@ -27,6 +32,10 @@ _PEERS, _LEAST_SAMPLE, _MOST_SAMPLE = 100, 20, 500
 _POINTS = (2000, 1000, 500, 250, 100)
 _LEAST_FRAMES, _MOST_FRAMES, _FRAME_BYTES = 12, 100, 3500
 _ROLES = ("observation", "action", "reward")
+# WebP takes no taller picture. It encodes squares of 16 pixels, which must not span two frames.
+_TALLEST, _SQUARE = 16383, 16
+# With so many bytes for each, frames are made larger and sharper.
+_AMPLE_BYTES = 8000
 
 
 def plotted_fields(
@@ -115,9 +124,8 @@ class Contents:
             size = int(shares[i] * room / len(self._cameras))
             return [film(camera, episodes[i], int(counts[i]), size) for camera in self._cameras]
 
-        costs = np.minimum(counts, self._dataset.episodes.length[episodes]) * sum(
-            map(stored_bytes, self._cameras)
-        )
+        frame_bytes = sum(map(stored_bytes, self._cameras))
+        costs = np.minimum(counts, self._dataset.episodes.length[episodes]) * frame_bytes
         found = job.map("thumbnails", costs.astype(int), read, bytes_each=64 << 20)
         for episode, films in zip(episodes, found, strict=True):
             self.details[episode]["films"] = films
@@ -149,12 +157,12 @@ class Contents:
             text += "`rlstats check --suspects` lists them all."
         return text
 
-    def distributions(self, returns: Floats, stats: Stats | None, has_chunks: bool) -> Iterator[Json]:
+    def distributions(self, returns: Floats, stats: Stats, has_chunks: bool) -> Iterator[Json]:
         """Yield a group of histograms for the episodes and for each field, each beside the statistics."""
         if self._dataset.has_episodes:
             values = {"length": self._dataset.episodes.length.astype(float), "return": returns}
             columns = [
-                distribution(own[self._chosen], stats.episodes.get(name) if stats else None)
+                distribution(own[self._chosen], stats.episodes.get(name))
                 | {"label": name, "hasDrifted": any(change.kind == name for change in self._check.drift)}
                 for name, own in values.items()
                 if np.isfinite(own).any()
@@ -162,13 +170,9 @@ class Contents:
             yield {"title": "Episodes", "remark": f"all {len(self._chosen):,}", "columns": columns}
         for signal in self.signals:
             name, labels = signal.field.name, ColumnLabels(signal.field.row_shape)
-            given = reordered(stats[name], signal.names) if stats and name in stats else None
+            given = reordered(stats[name], signal.names) if name in stats else None
             # Statistics of action chunks or of deltas do not describe the stored values.
-            if (
-                stats
-                and given
-                and (derivation_of(stats, name) or (has_chunks and signal.field.role == "action"))
-            ):
+            if given and (derivation_of(stats, name) or (has_chunks and signal.field.role == "action")):
                 given = given.stored
             given = given if given and math.prod(given.shape) == signal.width else None
             drifted = {change.column for change in self._check.drift if change.field == name}
@@ -177,7 +181,57 @@ class Contents:
                 | {"label": signal.label(i), "hasDrifted": labels.at(i) in drifted}
                 for i, own in enumerate(signal.sample.T)
             ]
-            remark = (
-                counted(len(signal.sample), "row") + f" of {self.peers_label}" * self._dataset.has_episodes
-            )
-            yield {"title": name, "remark": remark, "columns": columns}
+            whose = f" of {self.peers_label}" * self._dataset.has_episodes
+            yield {"title": name, "remark": counted(len(signal.sample), "row") + whose, "columns": columns}
+
+
+def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
+    """Return so many evenly spaced frames of an episode, one below the other, in at most `size` bytes."""
+    from PIL import Image
+
+    start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
+    side, quality = (256, 70) if size / max(min(frames, stop - start), 1) > _AMPLE_BYTES else (160, 45)
+    stride = max(1, math.ceil((stop - start) / min(frames, _TALLEST // side)))
+    thumbnails: list[NDArray[np.uint8]] = []
+    shape, problem = (side, side), "This episode has no frames."
+    try:
+        for _, frame in Camera(stream, stride).frames(start, stop):
+            picture = Image.fromarray(_as_bytes(frame)).convert("RGB")
+            if not thumbnails:
+                aspect, scale = picture.width / picture.height, min(1, side / max(picture.size))
+                width, height = (math.ceil(length * scale) for length in picture.size)
+                shape = width, math.ceil(height / _SQUARE) * _SQUARE
+            thumbnails.append(np.asarray(picture.resize(shape, Image.Resampling.BILINEAR, reducing_gap=1)))
+    except RlstatsError as error:
+        problem = str(error)
+    if not thumbnails:
+        return {"name": stream.field.name, "problem": problem}
+    steps = min(len(thumbnails) * stride, stop - start)
+    while len(strip := _encoded(thumbnails, quality)) > size and len(thumbnails) > 1:
+        thumbnails, stride = thumbnails[::2], 2 * stride
+    facts = {"name": stream.field.name, "aspect": aspect, "steps": steps, "stride": stride}
+    return facts | {"frames": len(thumbnails), "strip": strip}
+
+
+def _as_bytes(frame: Frame) -> NDArray[np.uint8]:
+    """Return a frame, or the last of a stack, as RGB or grey bytes. Depth is stretched to its range."""
+    axis = channel_axis(frame.shape)
+    frame = np.atleast_3d(frame) if axis is None else np.moveaxis(frame, axis, -1)
+    frame = frame.reshape(-1, *frame.shape[-3:])[-1]
+    channels = frame.shape[-1]
+    frame = frame[..., -3:] if channels % 3 == 0 else frame[..., :3] if channels == 4 else frame[..., -1]
+    if frame.dtype == np.uint8:
+        return np.ascontiguousarray(frame)
+    values = np.nan_to_num(frame.astype(float), posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if frame.ndim == 3 and low >= 0 and high <= 255:
+        low, high = 0, 1 if high <= 1 else 255
+    return np.asarray(255 * (values - low) / ((high - low) or 1), np.uint8)
+
+
+def _encoded(thumbnails: list[NDArray[np.uint8]], quality: int) -> str:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(np.concatenate(thumbnails)).save(file, "WEBP", quality=quality, method=2)
+    return base64.b64encode(file.getvalue()).decode()

@@ -15,6 +15,7 @@ from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.names import column_names
 from rlstats.datasets.steps import StepReader, reward_fields
 from rlstats.datasets.stream import Stream
+from rlstats.diagnosis.reading import LARGEST
 from rlstats.errors import RlstatsError
 from rlstats.parallel.job import Job
 from rlstats.stats.field import FieldStats, histogram
@@ -99,7 +100,7 @@ class Signal:
         values, exists = np.full((len(steps), self.width), np.nan), (steps >= 0) & (steps < len(rows))
         with contextlib.suppress(RlstatsError):  # The check reports what cannot be read.
             values[exists] = self._stream.take(rows.start + steps[exists]).reshape(-1, self.width)
-        values[~(abs(values) < 1e145)] = np.nan
+        values[~(abs(values) <= LARGEST)] = np.nan
         return np.split(values, [_BAND_POINTS, 2 * _BAND_POINTS])
 
     def label(self, column: int) -> str:
@@ -156,7 +157,7 @@ class Signal:
 
 def distribution(values: Floats, given: FieldStats | None, column: int = 0) -> Json:
     """Return the histogram and range of some values, and those of a column of the statistics, if given."""
-    values = values[abs(values) < 1e145]
+    values = values[abs(values) <= LARGEST]
     now: Json = dict.fromkeys(("min", "max", "mean", "std"))
     if len(values):
         now = {name: float(getattr(values, name)()) for name in now}
@@ -198,11 +199,10 @@ def episode_returns(dataset: Dataset, chosen: Ints, job: Job) -> Floats:
         bounds = stream.bounds[cuts[block] : cuts[block + 1] + 1]
         owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
         try:
-            return np.bincount(owners, stream.read(bounds[0], bounds[-1]).ravel(), len(bounds) - 1).astype(
-                float
-            )
+            values = stream.read(bounds[0], bounds[-1]).ravel()
         except RlstatsError:
-            return np.full(len(bounds) - 1, np.nan)
+            values = np.full(len(owners), np.nan)
+        return np.bincount(owners, values, len(bounds) - 1).astype(float)
 
     returns[stream.episodes] = np.concatenate([[], *job.map("", np.diff(stream.bounds[cuts]), add_up)])
     return returns
