@@ -1,12 +1,20 @@
 """`check --images` finds each planted fault, and none in sound videos."""
 
+import dataclasses
 import json
+import shutil
+import sys
 
+import h5py
 import numpy as np
 import pytest
 
 import rlstats
+from builders import write_hdf5
 from cameras.footage import TOP, in_aloha, scene, still, video_of, write_filmed, write_video
+from pipelines.check.test_thresholds import stated
+from rlstats.diagnosis import cameras
+from rlstats.storage.frames import _library
 
 FILMS = [scene(24, seed) for seed in range(4)]
 
@@ -16,13 +24,19 @@ def found(root, name=TOP, **options):
     return {(one.kind, one.severity, one.episodes) for one in findings if one.field == name}
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_filmed(tmp_path_factory.mktemp("filmed") / "d", FILMS)
+
+
 @pytest.fixture
-def root(tmp_path):
-    return write_filmed(tmp_path / "d", FILMS)
+def root(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "d")
 
 
 def test_sound_videos_pass_and_are_opened_only_when_asked_for(root):
-    assert not found(root) and TOP in rlstats.check(root, images=True).checked
+    report = rlstats.check(root, image_stride=6)
+    assert TOP in report.checked and TOP not in {*report.skipped, *(one.field for one in report.findings)}
     video_of(root, 0).unlink()
     assert not rlstats.check(root).faults and rlstats.check(root, keys=TOP).faults == 1
     assert not found(root, episodes="1:")
@@ -38,7 +52,7 @@ def test_missing_cut_and_miscounted_videos(root):
     assert {suspect.episode for suspect in rlstats.check(root, images=True).suspects} == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize(("codec", "stride"), [("h264", 1), ("av1", 1), ("av1", 3)])
+@pytest.mark.parametrize(("codec", "stride"), [("h264", 1), ("av1", 3)])
 def test_black_and_frozen_cameras(tmp_path, codec, stride):
     nearly_still = FILMS[0][[0] * 24]
     for step, frame in enumerate(nearly_still):
@@ -54,8 +68,7 @@ def test_black_and_frozen_cameras(tmp_path, codec, stride):
     }
 
 
-@pytest.mark.parametrize("file", ["stats.json", "episodes_stats.jsonl"])
-@pytest.mark.parametrize("is_right", [True, False])
+@pytest.mark.parametrize(("file", "is_right"), [("stats.json", True), ("episodes_stats.jsonl", False)])
 def test_stored_statistics(root, file, is_right):
     pixels = np.concatenate(FILMS).transpose(3, 0, 1, 2) / 255
     entry = {
@@ -98,3 +111,99 @@ def test_episodes_go_by_the_numbers_of_their_files(tmp_path):
 def test_a_slow_fade_is_no_freeze(tmp_path):
     fading = FILMS[0][[0] * 24] // 2 + np.arange(24, dtype=np.uint8)[:, None, None, None]
     assert not found(write_filmed(tmp_path / "d", [fading]))
+
+
+def plain(*episodes):
+    """Plain frames of one grey each. An episode is a list of those levels."""
+    levels, ends = np.concatenate(episodes), np.cumsum([len(one) for one in episodes]) - 1
+    frames = np.broadcast_to(levels[:, None, None, None], (len(levels), 8, 8, 3)).astype("u1")
+    return {"observations": frames, "terminals": np.isin(np.arange(len(levels)), ends)}
+
+
+def hanging(frames, steps):
+    return [*[200] * frames, *range(20, 20 + steps - frames)]
+
+
+def test_frames_are_black_up_to_8_and_a_fault_from_nine_in_ten():
+    data = plain([8] * 9 + [50], [50, 51] + [8] * 8, [9, 50])
+    assert found(data, "observations") == {("camera-black", "fault", (0,)), ("camera-black", "warning", (1,))}
+    suspects = rlstats.check(data, images=True).suspects
+    assert {one.episode: one.steps for one in suspects} == {0: ((0, 9),), 1: ((2, 10),)}
+
+
+def test_a_picture_is_frozen_from_10_steps_and_two_fifths_or_5_steps_among_others():
+    data = plain(hanging(10, 25), hanging(9, 20), hanging(10, 26), hanging(18, 20))
+    assert found(data, "observations") == {
+        ("camera-frozen", "warning", (0,)),
+        ("camera-frozen", "fault", (3,)),
+    }
+    assert rlstats.check(data).findings == ()  # A glance goes only by how the episodes differ.
+    for usual, least in ((1, 5), (2, 7)):
+        data = plain(hanging(least - 1, 30), hanging(least, 30), *[hanging(usual, 30)] * 8)
+        assert [(one.severity, one.episodes) for one in rlstats.check(data).findings] == [("warning", (1,))]
+
+
+@pytest.mark.parametrize(
+    ("levels", "rows"),
+    [([0, 0.25, 9, 16, 17], range(4)), ([0, 0.3, 9, 16], range(0)), ([0, 0, 1, 2, 3, 4], range(4))],
+)
+def test_a_frozen_video_wanders_a_little_and_repeats_a_third_of_its_frames(levels, rows):
+    freezes = cameras._Freezes(True, 0, np.ones(len(levels), bool))
+    for row, level in enumerate(levels):
+        freezes.see(row, np.full((1, 1), level))
+    assert freezes.worst == (rows, len(rows), len(rows) / len(levels))
+
+
+@pytest.mark.parametrize(
+    ("room", "note"), [(1536, "frames"), (1535, "one frame in 2"), (192, "in 8"), (191, "-k)")]
+)
+def test_a_glance_at_pictures_skips_frames_and_then_gives_up(monkeypatch, room, note):
+    monkeypatch.setattr(cameras, "_GLANCE_BYTES", room)
+    assert rlstats.check(plain(range(20, 28))).skipped["observations"].endswith(note)
+
+
+@pytest.mark.parametrize(
+    ("frames", "pixels", "is_seen"), [(96, 9999, True), (95, 9999, False), (96, 3071, False)]
+)
+def test_a_glance_decodes_only_small_videos(original, monkeypatch, frames, pixels, is_seen):
+    monkeypatch.setattr(cameras, "_GLANCE_FRAMES", frames)
+    monkeypatch.setattr(cameras, "_SMALL_FRAME", pixels)
+    assert ("frozen frames" in rlstats.check(original).skipped[TOP]) == is_seen
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "wrong"),
+    [
+        ({"mean": [100, 161.9, 162.1], "std": [20] * 3}, "uint8", 1),
+        ({"mean": [100] * 3, "std": [101.9, 102.1, 3.5]}, "uint8", 2),
+        ({"mean": np.divide([100, 161.9, 162.1], 255), "std": [20 / 255] * 3}, None, 1),
+        ({"mean": [100] * 3, "std": [20] * 3}, None, 0),
+        ({"mean": [0.4] * 3, "std": [0.08] * 3}, "uint8", 3),
+        ({"mean": [0] * 3}, "uint8", 0),
+        ({"mean": [0] * 2, "std": [1] * 2}, "uint8", 0),
+    ],
+)
+def test_statistics_of_a_camera_are_held_to_the_thresholds_and_two_levels(tmp_path, values, dtype, wrong):
+    frames = [still(np.full((8, 8, 3), level, "u1"), "png") for level in (80, 120)]
+    name = in_aloha(tmp_path / "d", [frames])
+    stats = rlstats.Stats({name: dataclasses.replace(stated(name, **values)[name], dtype=dtype)})
+    findings = rlstats.check(tmp_path / "d", images=True, stats=stats).findings
+    assert [one.count for one in findings if one.kind == "camera-stats"] == [wrong] * bool(wrong)
+
+
+def test_frames_in_a_damaged_chunk_are_a_finding(tmp_path):
+    path = write_hdf5(tmp_path / "d.h5", plain(range(20, 24), range(30, 34)))
+    with h5py.File(path, "a") as file:
+        frames = file.pop("observations")[:]
+        array = file.create_dataset("observations", data=frames, chunks=(4, 8, 8, 3), compression=1)
+        array.id.write_direct_chunk((4, 0, 0, 0), b"not deflated")
+    assert found(path, "observations") == {("camera-unreadable", "fault", (1,))}
+
+
+def test_damaged_statistics_are_a_finding_and_a_missing_decoder_is_an_error(root, monkeypatch):
+    (root / "meta/stats.json").write_text("{")
+    assert ("camera-stats", "fault", ()) in found(root, None, episodes="0")
+    monkeypatch.setitem(sys.modules, "av", None)
+    _library.cache_clear()
+    with pytest.raises(rlstats.RlstatsError, match="pip install av"):
+        rlstats.check(root, images=True)

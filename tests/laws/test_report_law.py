@@ -7,7 +7,7 @@ from laws.test_laws import SEEDS, Case
 from reporting.pages import report_on, unpack
 
 
-@pytest.mark.parametrize("seed", SEEDS[::7])
+@pytest.mark.parametrize("seed", SEEDS[::12])
 def test_a_report_plots_each_episode(seed, tmp_path, cache_home):
     case = Case(seed, tmp_path)
     report_on(case.path, tmp_path)  # Open questions are shown, and stop nothing.

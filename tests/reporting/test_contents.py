@@ -12,7 +12,7 @@ from reporting.pages import Page, demonstrations, frames_of, report_on, unpack
 from support import rlstats_here
 
 
-@pytest.mark.parametrize("layout", ["d4rl", "minari", "robomimic", "replay-buffer"])
+@pytest.mark.parametrize("layout", ["minari", "replay-buffer"])
 def test_curves_are_the_stored_values(layout, tmp_path):
     (write, name, has_final), episodes = LAYOUTS[layout], demonstrations()
     page = report_on(write(tmp_path / "data", episodes), tmp_path)

@@ -1,70 +1,165 @@
 """A second week of recording against the first."""
 
+import dataclasses
 import json
-import shutil
 
+import numpy as np
 import pytest
 
 import rlstats
+from builders import write_hdf5
 from pipelines.check import teleoperation as made
+from pipelines.check.test_thresholds import stated
 
 ARM = made.ROBOTS["lerobot"]._replace(reach=0.15, scale=1.0)
-CHANGES = {"shift": 0.25, "speed": 1.3, "light": 0.8}
-
-
-@pytest.fixture(scope="module")
-def weeks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("weeks")
-    for session, (name, manner) in enumerate({"first": {}, "same": {}, "changed": CHANGES}.items()):
-        made.write_aloha(folder / name, made.record(ARM, 24, 0, True, session, **manner))
-    rlstats.fit(folder / "first", output=folder / "stats.json")
-    return folder
+STD = 0.5**0.5
 
 
 def shifted(report):
     return {(one.field, one.column) for one in report.drift if one.kind == "shift"}
 
 
-@pytest.mark.parametrize("earlier", ["stats.json", "first"])
-def test_a_changed_week_is_told_from_a_sound_one(weeks, earlier):
-    same = rlstats.check(weeks / "same", stats=weeks / earlier)
-    assert (same.drift, same.findings) == ((), ()) and same.verdict.startswith("No drift")
-    report = rlstats.check(weeks / "changed", stats=weeks / earlier)
-    assert [one.kind for one in report.findings] == ["drift"]
-    assert shifted(report) == {("action", 2), ("observations/qpos", 2)}
+def test_a_changed_week_is_told_from_a_sound_one(tmp_path):
+    for session, (name, manner) in enumerate(
+        {"first": {}, "same": {}, "new": {"shift": 0.25, "speed": 1.3}}.items()
+    ):
+        made.write_lerobot(tmp_path / name, made.record(ARM, 24, 0, False, session, **manner))
+    same = rlstats.check(tmp_path / "same", stats=tmp_path / "first")
+    assert (same.drift, same.findings, same.verdict) == ((), (), f"No drift from {tmp_path / 'first'}.")
+    report = rlstats.check(tmp_path / "new", stats=tmp_path / "first/meta/stats.json")
+    assert [(one.kind, one.count) for one in report.findings] == [("drift", len(report.drift))]
+    assert shifted(report) == {("action", 2), ("observation.state", 2)}
     ratios = {one.kind: one.new / one.old for one in report.drift}
-    due = {"speed": 1.3, "length": 1 / 1.3, "camera": 0.8}
-    assert {kind: ratios[kind] for kind in due} == pytest.approx(due, rel=0.1)
+    assert (ratios["speed"], ratios["length"]) == pytest.approx((1.3, 1 / 1.3), rel=0.1)
     assert [one.score for one in report.drift] == sorted((one.score for one in report.drift), reverse=True)
 
 
-def test_without_the_earlier_data_the_verdict_says_what_is_left_out(weeks, tmp_path):
-    stats = rlstats.fit(shutil.copytree(weeks / "first", tmp_path / "gone"))
-    (tmp_path / "gone/episode_3.hdf5").unlink()
-    report = rlstats.check(weeks / "changed", stats=stats)
-    assert shifted(report) == {("action", 2), ("observations/qpos", 2)}
-    assert "faster" in next(one.message for one in report.drift if one.kind == "length")
-    assert "speed, observations/images/top" in report.verdict
-    assert rlstats.check(weeks / "same", stats=stats).drift == ()
+def week(count=6, steps=100, speed=1.0, phases=0.0, colour=None):
+    """Episodes of whole turns, so alike that chance allows next to nothing and the least sizes decide."""
+    random, time = np.random.default_rng(count), np.arange(steps + 2)[:, None] * speed
+    paths = np.sin(time * 2 * np.pi / 25 + np.add(phases, [0, 0, 2, 4])) + random.normal(
+        0, 1e-3, (count, steps + 2, 4)
+    )
+    arrays = {"observations": paths[:, :-2].reshape(-1, 4), "actions": paths[:, 2:].reshape(-1, 4)}
+    if colour:
+        noise = random.integers(-1, 2, (count * steps, 8, 8, 1))
+        arrays["observations_image"] = (noise + colour).astype("u1")
+    return arrays | {"timeouts": np.arange(count * steps) % steps == steps - 1}
 
 
-def test_one_bad_episode_is_no_drift(weeks, tmp_path):
-    episodes = made.record(ARM, 24, 0, session=7)
-    episodes[3]["state"] *= 57.3
-    assert rlstats.check(made.write_aloha(tmp_path / "d", episodes), stats=weeks / "stats.json").drift == ()
+def changes(new, stats, **options):
+    return {
+        (one.kind, one.field, one.column): one for one in rlstats.check(new, stats=stats, **options).drift
+    }
+
+
+def test_a_mean_drifts_from_a_tenth_of_a_std_and_a_std_from_a_quarter():
+    new = week()
+    new["observations"] = new["observations"] * [1, 1, 1.24, 1.26] + [0.09 * STD, -0.11 * STD, 0, 0]
+    new["actions"] *= [1, 1 / 1.24, 1 / 1.26, 1]
+    found = changes(new, rlstats.fit(week()))
+    assert found.keys() == {
+        ("shift", "observations", 1),
+        ("spread", "observations", 3),
+        ("spread", "actions", 2),
+    }
+    shift, spread = found["shift", "observations", 1], found["spread", "observations", 3]
+    assert (shift.new - shift.old, shift.score, spread.old, spread.new) == pytest.approx(
+        (-0.11 * STD, 1.1, STD, 1.26 * STD), rel=0.003
+    )
+    assert "(-0.0778, or 0.11 stds)" in shift.message and "(+26%)" in spread.message
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"), [(104, None), (106, ("106 steps", "(+6%)", "slower")), (94, ("faster",))]
+)
+def test_the_length_drifts_from_a_twentieth(steps, words):
+    report = rlstats.check(week(steps=steps), stats=rlstats.fit(week()))
+    assert [(one.kind, one.old, one.new) for one in report.drift] == [("length", 100, steps)] * bool(words)
+    assert all(word in report.drift[0].message for word in words or ())
+    assert "To compare speed too" in report.verdict
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    return write_hdf5(tmp_path_factory.mktemp("earlier") / "d.h5", week(7, colour=[100, 100, 100]))
+
+
+@pytest.mark.parametrize(
+    ("manner", "due"),
+    [
+        ({"speed": 1.04, "colour": [104, 96, 100], "phases": [0.16, 0, 0, 0]}, {}),
+        ({"speed": 1.07}, {("speed", None, None): "faster (+7%)"}),
+        ({"speed": 0.93}, {("speed", None, None): "slower (-6%)"}),
+        ({"phases": [0.2, 0, 0, 0]}, {("shift", "observations", 0): "starts at 0.19"}),
+        ({"colour": [94, 94, 94]}, {("camera", "observations_image", None): "darker (-6%)"}),
+        ({"colour": [106, 106, 106]}, {("camera", "observations_image", None): "brighter (+6%)"}),
+        ({"colour": [106, 94, 100]}, {("camera", "observations_image", None): "other colours"}),
+    ],
+)
+def test_the_earlier_dataset_shows_speed_starts_and_colours(earlier, manner, due):
+    found = changes(week(**manner), earlier)
+    assert found.keys() == due.keys() and all(due[key] in found[key].message for key in due)
+
+
+@pytest.mark.parametrize(
+    ("mean", "dtype", "drifts"),
+    [
+        ([0.4] * 3, None, False),
+        ([1.0] * 3, None, True),
+        ([102] * 3, None, False),
+        ([0.4] * 3, "uint8", True),
+        ([9], None, None),
+    ],
+)
+def test_statistics_of_a_camera_stand_in_for_the_earlier_dataset(mean, dtype, drifts):
+    field = dataclasses.replace(stated(name := "observations_image", mean=mean)[name], dtype=dtype)
+    report = rlstats.check(week(5, 25, colour=[102] * 3), stats=rlstats.Stats({name: field}))
+    assert [one.old for one in report.drift] == [pytest.approx(mean[0] * (1 if dtype else 255))] * bool(
+        drifts
+    )
+    assert ("episode length, observations_image too" in report.verdict) == (drifts is None)
+
+
+def test_the_earlier_dataset_is_read_as_it_was_fitted_and_only_while_it_is_unchanged(tmp_path):
+    fast, slow = week(5, speed=1.2), week(6)
+    path = write_hdf5(tmp_path / "d.h5", {name: np.concatenate([fast[name], slow[name]]) for name in fast})
+    first, second = (rlstats.fit(path, episodes=episodes) for episodes in ("0:5", "5:"))
+    assert [("speed", None, None) in changes(slow, stats) for stats in (first, second)] == [True, False]
+    assert "speed too" in rlstats.check(slow, stats=rlstats.fit(path, group_by="dataset"), group="d").verdict
+    write_hdf5(path, week(11, speed=1.2))
+    assert "speed too" in rlstats.check(slow, stats=second).verdict
+
+
+def test_drift_takes_five_sound_episodes_and_one_bad_episode_is_none():
+    stats, new = rlstats.fit(week(7)), week(6)
+    new["observations"][300:400] *= 57.3
+    assert rlstats.check(new, stats=stats).verdict.startswith("No drift")
+    assert rlstats.check(new, stats=stats, episodes="0:5").verdict.startswith("Drift was not judged")
+
+
+@pytest.mark.parametrize(("count", "under", "over"), [(6, 3.0, 6.0), (200, 0.48, 0.52)])
+def test_a_shift_must_exceed_chance_and_half_of_how_episodes_differ(count, under, over):
+    # With 6 episodes on each side, Student's t allows about 4.5 stds at this chance.
+    old = week(count, 25)
+    old["observations"] += np.resize([-0.5, 0.5], count).repeat(25)[:, None]
+    new = old | {"observations": old["observations"] + np.multiply([under, over, 0, 0], 0.5)}
+    assert list(changes(new, rlstats.fit(old))) == [("shift", "observations", 1)]
 
 
 @pytest.mark.parametrize("trainer", ["lerobot", "openpi", "openvla", "octo", "robomimic", "d3rlpy"])
-def test_a_trainers_own_file(weeks, tmp_path, trainer):
-    stats = rlstats.fit(weeks / "first", keys=["action", "observations/qpos"], quantiles=True)
-    answers = {"openpi": {"actions": "absolute"}, "openvla": {"columns": "0:5"}}.get(trainer, {})
-    rlstats.export_stats(stats, file := tmp_path / "theirs.json", to=trainer, **answers)
+def test_a_trainers_own_file(tmp_path, trainer):
+    same, changed = week(), week()
+    changed["actions"][:, 2] += 0.1
+    answers = {"openpi": {"actions": "absolute"}, "openvla": {"columns": "0:3"}}.get(trainer, {})
+    rlstats.export_stats(
+        rlstats.fit(same, quantiles=True), file := tmp_path / "theirs.json", to=trainer, **answers
+    )
     if trainer == "openpi":  # It pads to the width of its model.
         entries = json.loads(file.read_text())["norm_stats"]
         padded = {name: {key: x + [0] * 26 for key, x in one.items()} for name, one in entries.items()}
         file.write_text(json.dumps({"norm_stats": padded}))
-    same, changed = (
-        rlstats.check(weeks / name, stats=file, exclude="*images*") for name in ("same", "changed")
-    )
-    assert (same.faults, same.drift) == (0, ()) and "action" in same.comparisons
-    assert trainer in ("robomimic", "d3rlpy") or ("action", 2) in shifted(changed)
+    report = rlstats.check(changed, stats=file)
+    assert report.faults == 0
+    assert report.comparisons["actions"].preset.startswith("zscore" if trainer == "robomimic" else trainer)
+    assert shifted(report) == (set() if trainer in ("robomimic", "d3rlpy") else {("actions", 2)})

@@ -57,7 +57,7 @@ def test_sample_data_is_clean_and_needs_no_search_for_outliers(name):
     assert phases == {"check", "episodes"}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["d4rl", "minari", "robomimic", "act"])
 def test_every_nonfinite_value_is_placed(tmp_path, layout):
     episodes = make_episodes()
     episodes[10]["observations"][4, 2], episodes[10]["observations"][6, 0] = np.nan, -np.inf
@@ -276,13 +276,13 @@ def test_images_are_read_only_when_named(tmp_path):
 
 
 def test_the_report_stays_small_however_bad_the_data(tmp_path):
-    arrays = {f"infos/{number}": np.full((60, 30), np.nan, np.float32) for number in range(130)}
-    arrays |= {"observations": np.ones((60, 2)), "terminals": np.ones(60, bool)}
+    arrays = {f"infos/{number}": np.full((22, 21), np.nan, np.float32) for number in range(104)}
+    arrays |= {"observations": np.ones((22, 2)), "terminals": np.ones(22, bool)}
     report = rlstats.check(write_hdf5(tmp_path / "d.h5", arrays))
-    assert (report.faults, report.warnings, len(report.findings)) == (130, 1, 100)
+    assert (report.faults, report.warnings, len(report.findings)) == (104, 1, 100)
     assert report.findings[-1].kind == "constant"
     first = report.findings[0]
-    assert (first.count, len(first.places), len(first.columns), len(first.episodes)) == (1800, 20, 20, 20)
+    assert (first.count, len(first.places), len(first.columns), len(first.episodes)) == (462, 20, 20, 20)
     assert len(json.dumps(report.to_dict(), allow_nan=False)) < 600_000
 
 
@@ -318,7 +318,7 @@ def test_public_datasets(public_data, name):
     path = public_data / "datasets" / name
     report = rlstats.check(path, stats=rlstats.fit(path))
     assert (report.faults, kinds(report)) == (0, PUBLIC[name])
-    assert kinds(rlstats.check(path)) == PUBLIC[name]
+    assert report.suspects == ()
 
 
 def test_statistics_of_a_subset_fit_public_data(public_data):

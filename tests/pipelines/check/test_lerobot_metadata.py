@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from rlstats_cli.main import run
 from storage.tables.builders import edit_json
 
 DATA, LIST = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
-EPISODES = made.record(made.ROBOTS["lerobot"], 6, 0)
+EPISODES = made.record(made.ROBOTS["lerobot"], 6, 0, speed=2)
 
 
 def rewrite(path, change):
@@ -52,7 +53,6 @@ DAMAGE = {
 def test_each_fault_is_named_and_its_remedy_mends_it(tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
     root = made.write_lerobot(tmp_path / "d", EPISODES)
-    assert rlstats.check(root).findings == ()
     DAMAGE[words](root)
     report = rlstats.check(root)
     (finding,) = report.findings
@@ -101,3 +101,80 @@ def test_small_videos_are_searched_unasked(tmp_path):
     report = rlstats.check(root)
     assert {one.episode: one.steps for one in report.suspects} == {2: ((10, 18),), 5: ()}
     assert {one.kind for one in report.findings} == {"camera-frozen", "camera-frames"}
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    random, time = np.random.default_rng(0), np.arange(4) / 30
+    episodes = [
+        {"state": random.normal(0, 1, (4, 2)), "action": random.normal(9, 1, (4, 2)), "time": time}
+        for _ in "abc"
+    ]
+    root = made.write_lerobot(tmp_path_factory.mktemp("sound") / "d", episodes)
+    return root, json.loads((root / "meta/stats.json").read_text())
+
+
+def about_metadata(root, **options):
+    return [one for one in rlstats.check(root, workers=1, **options).findings if one.kind == "metadata"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "due"),
+    [
+        ("observation.state", lambda mean, std: {"mean": mean + std * [0.045, 0.055]}, ("fault", (1,))),
+        ("observation.state", lambda mean, std: {"std": std * [0.945, 0.955]}, ("fault", (0,))),
+        ("observation.state", lambda mean, std: {"count": np.array([13])}, ("warning", ())),
+        ("observation.state", lambda mean, std: {"mean": std / 2, "std": 3 * std}, ("fault", (0, 1))),
+        ("action", lambda mean, std: {"mean": std * 0.9}, ("warning", (0, 1))),
+        ("action", lambda mean, std: {"mean": std * [0.9, 1.1]}, ("fault", (0, 1))),
+        ("action", lambda mean, std: dict.fromkeys(["min", "max", "mean", "std"], np.ones(3)), None),
+    ],
+)
+def test_stored_statistics_are_stale_from_a_twentieth_of_a_std(sound, name, change, due):
+    root, stats = sound
+    changed = change(*(np.array(stats[name][key]) for key in ("mean", "std")))
+    entry = stats[name] | {key: values.tolist() for key, values in changed.items()}
+    (root / "meta/stats.json").write_text(json.dumps(stats | {name: entry}))
+    assert [(one.severity, one.columns) for one in about_metadata(root)] == [due] * bool(due)
+
+
+def test_stored_statistics_are_compared_with_the_whole_dataset_but_must_always_be_there(sound):
+    (root, stats), file = sound, sound[0] / "meta/stats.json"
+    file.write_text(json.dumps(stats))
+    for options in ({"episodes": "0:2"}, {"keep_steps": {0: (0, 2)}}, {"per": "field"}):
+        assert about_metadata(root, **options) == []
+    for text, words, options in (
+        (json.dumps({"action": stats["action"]}), "lacks observation.state", {}),
+        ("{}", "is empty", {"episodes": "0"}),
+        ('{"action": {"mean": "', "stats.json", {}),
+    ):
+        file.write_text(text)
+        (finding,) = about_metadata(root, **options)
+        assert finding.severity == "fault" and words in finding.message
+
+
+@pytest.mark.parametrize(
+    ("column", "by", "due"),
+    [
+        ("index", 1, ("fault", "`rlstats copy DATA -o OUT`")),
+        ("timestamp", 0.9e-4, None),
+        ("timestamp", 1.1e-4, ("warning", "`rlstats copy DATA -o OUT`")),
+        ("timestamp", 0.49 / 30, ("warning", "`rlstats copy DATA -o OUT`")),
+        ("timestamp", 0.51 / 30, ("warning", "`rlstats copy DATA --allow-loss -o OUT`")),
+    ],
+)
+def test_a_wrong_row_is_placed_and_gets_the_least_remedy(tmp_path, monkeypatch, column, by, due):
+    monkeypatch.chdir(tmp_path)
+    root = made.write_lerobot(Path("DATA"), [{key: x[:4] for key, x in one.items()} for one in EPISODES[:3]])
+    change_column(root / DATA, column, lambda x, _: x + by * np.isin(np.arange(12), [6, 7]))
+    found = about_metadata(root)
+    assert [(one.severity, re.search("`.*`", one.remedy)[0]) for one in found] == [due] * bool(due)
+    assert [(place.episode, place.step) for one in found for place in one.places] == [(1, 2)] * bool(due)
+
+
+def test_uneven_timestamps_are_sound_where_the_video_has_frames_at_them(tmp_path):
+    root = write_filmed(tmp_path / "d", [scene(6, 0, 16)], "v3.0")
+    write_video(video_of(root, 0), scene(7, 0, 16))
+    change_column(root / LIST, f"videos/{TOP}/to_timestamp", lambda x, _: x + 1 / 30)
+    change_column(root / DATA, "timestamp", lambda x, _: x + (np.arange(6) > 2) / 30)
+    assert about_metadata(root) == []

@@ -1,19 +1,25 @@
 """The commands in remedies run as they are printed, and do what they promise."""
 
 import glob
+import json
 import re
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import zarr
 
 import rlstats
-from builders import write_hdf5
+from builders import make_episodes, write_act, write_hdf5, write_minari, write_zarr
 from cameras.footage import scene, write_filmed
 from pipelines.check import teleoperation as made
 from pipelines.check.test_lerobot_metadata import DATA, EPISODES, change_column
+from pipelines.check.test_rules import PERIODS, circling
+from pipelines.check.test_suspects import smooth_episodes, write_flat
 from rlstats_cli.main import run
+from storage.tables.builders import edit_json
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +46,7 @@ def rollouts(rows=600, nan_at=slice(70, 71)):
 @pytest.mark.parametrize("layout", made.WRITERS)
 def test_actions_that_are_late_in_all_episodes_are_moved_a_step_at_a_time(layout):
     episodes = [
-        one | {"action": one["action"][(np.arange(len(one["time"])) - 5).clip(0)]} for one in EPISODES
+        one | {"action": one["action"][(np.arange(len(one["time"])) - 5).clip(0)]} for one in EPISODES[:3]
     ]
     made.WRITERS[layout](Path("d"), episodes)
     assert follow("d", "lag") == follow("OUT", "lag") == [("inspect", 0), ("copy", 0)]
@@ -70,10 +76,12 @@ def test_a_column_that_is_wrong_in_every_episode_is_written_anew(column):
     assert (after.episodes, after.findings) == (len(EPISODES), ())
 
 
-@pytest.mark.parametrize("taken", [4, 6])
+@pytest.mark.parametrize("taken", [4, 5])
 def test_many_files_are_named_and_no_others(taken):
-    spoilt = EPISODES[2] | {"action": EPISODES[2]["action"] * np.nan}
-    files = sorted(made.write_aloha(Path("my demos"), [spoilt, *EPISODES[1:]]).iterdir())[:taken]
+    episodes = make_episodes([5] * 5)
+    episodes[0]["actions"][1] = np.nan
+    files = sorted(write_act(Path("my demos"), episodes).iterdir())[:taken]
+    assert ("*.hdf5 " in rlstats.check(files).findings[0].remedy) == (taken == 5)
     assert follow(files, "nonfinite") == [("check", 3), ("copy", 0)]
     assert len(rlstats.open("OUT")) == taken - 1
 
@@ -102,3 +110,83 @@ def test_new_statistics_get_a_name_that_is_free():
     arrays["actions"] *= 50
     assert follow(write_hdf5(Path("d.h5"), arrays), "stats-mismatch", stats="new-stats.json") == [("fit", 0)]
     assert rlstats.check("d.h5", stats="new-stats-2.json").findings == ()
+
+
+def test_a_list_of_suspects_is_used_if_it_is_written_and_else_never_replaced():
+    path = write_hdf5(Path("d.h5"), rollouts())
+    assert follow(path, "nonfinite", suspects="suspects.txt") == [("copy", 0)]
+    assert follow(path, "nonfinite") == [("check", 3), ("copy", 0)]
+    assert len(rlstats.open("OUT")) == len(rlstats.open("OUT-2")) == 11 and Path("suspects-2.txt").exists()
+
+
+def with_a_dangling_link():
+    with h5py.File(write_hdf5(Path("d"), rollouts(nan_at=slice(0))), "a") as file:
+        file["infos/it's gone"] = h5py.ExternalLink("gone.h5", "/x")
+
+
+def with_stale_metadata():
+    zarr.consolidate_metadata(
+        write_zarr(Path("d"), rollouts(nan_at=slice(0)) | {"rewards": np.arange(601.0)})
+    )
+    zarr.open_array("d/rewards").resize((600,))
+
+
+def with_next_observations(wrong):
+    arrays = rollouts(nan_at=slice(0))
+    following = np.roll(arrays["observations"], -1, axis=0)
+    following[wrong] += 1
+    write_hdf5(Path("d"), arrays | {"next_observations": following})
+
+
+@pytest.mark.parametrize(
+    ("kind", "write", "command"),
+    [
+        ("unreadable-field", with_a_dangling_link, "copy"),
+        ("storage", with_stale_metadata, "copy"),
+        ("next-observation", lambda: with_next_observations(slice(301)), "copy"),
+        ("next-observation", lambda: with_next_observations([120]), "inspect"),
+        ("reset-offset", lambda: write_flat(Path("d"), smooth_episodes(6), 1), "inspect"),
+        ("reset-offset", lambda: write_flat(Path("d"), smooth_episodes(6), -1), "inspect"),
+    ],
+)
+def test_a_copy_or_a_saved_rule_mends_it(kind, write, command):
+    write()
+    assert follow("d", kind) == [(command, 0)]
+    after = rlstats.check("OUT" if command == "copy" else "d")
+    assert after.faults == 0 and kind not in {one.kind for one in after.findings}
+
+
+def test_datasets_are_joined_in_one_order_of_columns():
+    paths = [made.write_lerobot(Path(name), [episode]) for name, episode in zip("ab", EPISODES, strict=False)]
+    for path, names in zip(paths, ("uvwxyz", "vuwxyz"), strict=True):
+        features = json.loads((path / "meta/info.json").read_text())["features"]
+        features["action"]["names"] = list(names)
+        edit_json(path / "meta/info.json", features=features)
+    assert follow(paths, "column-order") == [("copy", 0)]
+    assert rlstats.check("OUT").faults == 0
+
+
+def test_a_normalized_copy_is_restored():
+    arrays = rollouts(nan_at=slice(0))
+    stats = rlstats.fit(
+        path := write_hdf5(Path("d.h5"), arrays | {"observations": arrays["observations"] + 9})
+    )
+    rlstats.apply(path, stats=stats, output="normalized.h5")
+    assert follow("normalized.h5", "stats-mismatch", stats=stats) == [("apply", 0)]
+    assert rlstats.check("OUT", stats=stats).findings == ()
+
+
+def test_what_no_command_can_mend_gets_none_that_would_fail():
+    with h5py.File(write_hdf5(Path("rows.h5"), {"x": np.arange(9.0)}), "a") as file:
+        file["gone"] = h5py.ExternalLink("gone.h5", "/x")
+    assert follow("rows.h5", "unreadable-field") == []
+    episodes = circling(3, PERIODS, leads=dict.fromkeys(range(3), -2))
+    with_final_rows = [
+        one | {"actions": one["actions"][:-1], "rewards": np.arange(99) // 98} for one in episodes
+    ]
+    assert follow(write_minari(Path("m"), with_final_rows), "lag") == [("report", 0)]
+    episodes = make_episodes([5])
+    episodes[0]["next_observations"] = episodes[0]["observations"][[1, 2, 0, 4, 5]]
+    episodes[0]["observations"] = episodes[0]["observations"][:-1]
+    path = write_hdf5(Path("r.h5"), {f"data/demo_0/{name}": x for name, x in episodes[0].items()})
+    assert follow(path, "next-observation") == []

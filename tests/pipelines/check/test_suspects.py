@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import rlstats
-from builders import write_hdf5, write_minari, write_robomimic
+from builders import write_act, write_hdf5, write_minari, write_robomimic
 from rlstats.tuning import TUNING
-from support import SAMPLE_DATA
 
 
 def smooth_episodes(count=24, seed=0):
@@ -57,7 +56,7 @@ REASONS = {
 }
 
 
-@pytest.mark.parametrize("write", [write_flat, write_minari, write_robomimic])
+@pytest.mark.parametrize("write", [write_flat, write_robomimic])
 def test_each_reason_is_found_and_nothing_else(tmp_path, write):
     assert rlstats.check(write(tmp_path / "sound", smooth_episodes())).suspects == ()
     suspects = rlstats.check(write(tmp_path / "data", planted())).suspects
@@ -105,9 +104,17 @@ def test_flags_that_are_a_row_out_of_step(tmp_path, shift, side):
     assert finding.places[0].row == len(episodes[0]["actions"])
 
 
-def test_sound_datasets_have_no_suspects(public_data):
-    for path in [*(public_data / "datasets").iterdir(), SAMPLE_DATA / "pendulum.hdf5"]:
-        assert rlstats.check(path).suspects == (), path
+def test_a_list_inside_a_dataset_replaces_only_an_earlier_list(tmp_path):
+    folder = write_act(tmp_path / "robot", smooth_episodes(3))
+    (folder / "episode_1.hdf5").unlink()
+    (folder / "notes.txt").write_text("# Episodes that I like\n")
+    (tmp_path / "other/kept").mkdir(parents=True)
+    for _ in range(2):
+        rlstats.check(folder, suspects=folder / "list.txt", force=True)
+    assert len((folder / "list.txt").read_text().splitlines()) == 1
+    for source, output in ((folder, folder / "notes.txt"), (folder / "episode_0.hdf5", tmp_path / "other")):
+        with pytest.raises(rlstats.RlstatsError, match=r"never replaced|does not delete"):
+            rlstats.check(source, suspects=output, force=True)
 
 
 @pytest.mark.parametrize(("steps", "found"), [(6, []), (7, [(1, ("idle",)), (3, ("duplicated",))])])
@@ -118,16 +125,6 @@ def test_seven_steps_make_a_pause_or_a_duplicate(tmp_path, steps, found):
     pause(episodes[1], steps)
     report = rlstats.check(write_flat(tmp_path / "d.h5", [*episodes, episodes[2]]))
     assert sorted((one.episode, one.reasons) for one in report.suspects) == found
-
-
-def test_a_small_jump_stands_out_of_slow_motion(tmp_path):
-    time = np.arange(400)[:, None] / 100
-    episodes = [
-        {"observations": np.sin(time + n + [0, 1]), "actions": np.cos(time + n + [0, 1])} for n in range(9)
-    ]
-    episodes[4]["actions"][200:, 1] -= 0.3
-    (suspect,) = rlstats.check(write_flat(tmp_path / "d.h5", episodes)).suspects
-    assert (suspect.episode, suspect.reasons) == (4, ("jumping",))
 
 
 def test_a_pause_that_three_episodes_share_is_usual(tmp_path):

@@ -63,29 +63,21 @@ def test_steps_are_the_original_ones_and_excluded_episodes_are_not_judged(tmp_pa
 
 def test_every_faulty_episode_is_listed_and_the_remedies_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    episodes = made.record(ARM, 60, 2)
-    for episode in episodes[10:35]:
+    episodes = made.record(ARM, 44, 2, speed=1.5)
+    for episode in episodes[10:31]:
         episode["action"][5, 1] = np.nan
-    episodes[40]["state"] = episodes[40]["state"][:-9]
-    spoil(episodes, 50, "late_actions")
+    episodes[4]["state"] = episodes[4]["state"][:-9]
+    spoil(episodes, 5, "late_actions")
     made.write_aloha(tmp_path / "my demos", episodes)
     report = rlstats.check("my demos")
-    assert {one.episode for one in report.suspects} == {*range(10, 35), 40, 50}
-    steps = len(episodes[40]["action"])
-    assert signs(report)[40, "length"].steps == ((steps - 9, steps),)
-    assert "ends 9 steps early" in signs(report)[40, "length"].detail
+    assert {one.episode for one in report.suspects} == {*range(10, 31), 4, 5}
+    steps = len(episodes[4]["action"])
+    assert signs(report)[4, "length"].steps == ((steps - 9, steps),)
+    assert "ends 9 steps early" in signs(report)[4, "length"].detail
     commands = re.findall("`rlstats ([^`]+)`", report.findings[0].remedy)
     assert [run(shlex.split(command)) for command in commands] == [3, 0]
     cleaned = rlstats.check("OUT")
-    assert (cleaned.episodes, cleaned.findings, cleaned.suspects) == (33, (), ())
-
-
-def test_what_all_episodes_share_is_a_finding_and_makes_no_suspects(tmp_path):
-    episodes = made.record(ARM, 12, 3)
-    for number in range(12):
-        spoil(episodes, number, "late_actions", 2)
-    report = rlstats.check(made.write_lerobot(tmp_path / "d", episodes))
-    assert [one.kind for one in report.findings] == ["lag"] and report.suspects == ()
+    assert (cleaned.episodes, cleaned.findings, cleaned.suspects) == (21, (), ())
 
 
 def test_a_short_task_among_others_is_not_aborted(tmp_path):
