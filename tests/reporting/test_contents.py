@@ -17,6 +17,7 @@ def test_curves_are_the_stored_values(layout, tmp_path):
     (write, name, has_final), episodes = LAYOUTS[layout], demonstrations()
     page = report_on(write(tmp_path / "data", episodes), tmp_path)
     assert [row[4] for row in page.data["episodes"]] == [len(one["actions"]) for one in episodes]
+    assert "Every episode is in the table and has plots." in page.text
     for row, episode in enumerate(episodes):
         found = np.transpose([unpack(curve) for curve in page.curves(row, name)["columns"]])
         np.testing.assert_allclose(found, episode["observations"][: None if has_final else -1], atol=2e-5)
@@ -67,6 +68,9 @@ def test_many_long_and_wide_episodes_keep_to_the_budget_and_to_their_spikes(tmp_
     assert len(page.data["episodes"]) == 40 and 10 < len(page.details) < 40
     assert len(json.dumps(page.details, separators=",:")) < 300_000
     assert f"All 40 episodes are in the table. To keep the page small, {len(page.details)} have" in page.text
+    suspects = len(page.data["suspects"])
+    assert suspects and f"{suspects} of the {suspects} suspect" in page.text
+    assert f"sample of {len(page.details) - suspects} others" in page.text
     own = page.curves(33, "observations")
     assert own["order"][0] == 47
     curves = [unpack(curve) for curve in own["columns"]]
@@ -134,6 +138,7 @@ def test_any_kind_of_frame_shows_within_the_budget(tmp_path, monkeypatch):
     page = report_on(tmp_path / "robot", tmp_path)
     films = {film["name"].rpartition("/")[2]: film for film in page.details[0]["films"]}
     assert len(films["noise"]["strip"]) <= 100_000 and films["noise"]["stride"] > films["red"]["stride"]
+    assert all(film["frames"] == len(range(0, 40, film["stride"])) for film in films.values())
     np.testing.assert_allclose(frames_of(films["red"]).mean(axis=(0, 1, 2)), [255, 0, 0], atol=4)
     np.testing.assert_allclose(frames_of(films["depth"])[0, 9, :, 0], np.linspace(0, 255, 32), atol=8)
 

@@ -23,6 +23,9 @@ def test_nothing_is_replaced_unasked_and_an_input_never(tmp_path):
     for output in (folder / "episode_0.hdf5", folder, listed, tmp_path / "stats.json"):
         with pytest.raises(rlstats.RlstatsError, match="never replaced"):
             rlstats.report(folder, output, force=True, **options)
+    (tmp_path / "other/kept").mkdir(parents=True)
+    with pytest.raises(rlstats.RlstatsError, match="does not delete"):
+        rlstats.report(folder, tmp_path / "other", force=True)
     rlstats.report(folder, folder / "report.html", force=True, workers=1, **options)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
     command = Page(folder / "report.html").data["cleanUp"]["command"]["start"]

@@ -44,6 +44,7 @@ def expect(report, kind, marked, owners):
         assert list(finding.columns) == np.flatnonzero(marked.any(axis=0)).tolist()
         holders = set(owners[marked.any(axis=1)].tolist())
         assert set(finding.episodes) <= holders and len(finding.episodes) == min(20, len(holders))
+        assert len(holders) < 7 or f" and {len(holders) - 6} more" in finding.message
         assert all(marked[p.row, p.column] and owners[p.row] == p.episode for p in finding.places)
     return found
 

@@ -10,6 +10,7 @@ import rlstats
 from builders import write_hdf5
 from pipelines.check import teleoperation as made
 from pipelines.check.test_thresholds import stated
+from rlstats.diagnosis.drift import _Sample
 
 ARM = made.ROBOTS["lerobot"]._replace(reach=0.15, scale=1.0)
 STD = 0.5**0.5
@@ -151,6 +152,7 @@ def test_a_shift_must_exceed_chance_and_half_of_how_episodes_differ(count, under
 def test_a_trainers_own_file(tmp_path, trainer):
     same, changed = week(), week()
     changed["actions"][:, 2] += 0.1
+    changed["observations"][:, 1] += 0.1
     answers = {"openpi": {"actions": "absolute"}, "openvla": {"columns": "0:3"}}.get(trainer, {})
     rlstats.export_stats(
         rlstats.fit(same, quantiles=True), file := tmp_path / "theirs.json", to=trainer, **answers
@@ -162,4 +164,13 @@ def test_a_trainers_own_file(tmp_path, trainer):
     report = rlstats.check(changed, stats=file)
     assert report.faults == 0
     assert report.comparisons["actions"].preset.startswith("zscore" if trainer == "robomimic" else trainer)
-    assert shifted(report) == (set() if trainer in ("robomimic", "d3rlpy") else {("actions", 2)})
+    scaled_by_range = {("actions", 2)} if trainer in ("robomimic", "d3rlpy") else set()
+    assert shifted(report) == {("observations", 1), ("actions", 2)} - scaled_by_range
+
+
+def test_a_figure_over_episodes_is_weighted_or_has_its_outliers_drawn_in():
+    values = np.array([1.0, 2, 3, 4, 99])
+    assert _Sample.of(values) == pytest.approx((values.mean(), values.std(ddof=1), 5))
+    centre, _, episodes = _Sample.of(values[:3], np.array([1, 1, 2]))
+    assert (centre, episodes) == pytest.approx((9 / 4, 16 / 6))
+    assert _Sample.robust(values).centre == pytest.approx((10 + 3 + 4 * 1.4826) / 5)

@@ -1,12 +1,14 @@
 """The rules for suspects, with an episode on each side of the thresholds in docs/reference/findings.md."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import rlstats
 from builders import write_hdf5
 from rlstats.describe.opening import open_dataset
-from rlstats.diagnosis import cohorts
+from rlstats.diagnosis import cohorts, timing
 from rlstats.diagnosis.defects import Flagged
 from rlstats.diagnosis.report import Sign
 from rlstats.diagnosis.suspects import ranked
@@ -112,6 +114,8 @@ def test_a_target_at_its_limit_is_saturated_if_the_state_stays_behind_in_few_epi
     for number in behind:
         episodes[number]["actions"][:, 0] = 1
     episodes[2]["actions"][:, 1] = episodes[2]["observations"][:, 1] = 1
+    for one in episodes:
+        one["observations"] += 5  # A state may have another zero than its command.
     assert sorted(signs(episodes, "saturated")) == found
 
 
@@ -345,3 +349,30 @@ def test_suspects_are_ranked_by_their_reasons_and_then_by_their_steps():
         ((0, 16), (30, 40)),
     )
     assert [sign.columns for sign in one.signs] == [*((i,) for i in range(8)), ()]
+
+
+def test_a_change_of_units_scales_the_peak_the_mean_square_and_the_steps_alike():
+    episodes = circling()
+    episodes[1]["observations"][:, [0, 2]] /= 1000
+    episodes[2]["observations"][50, 1] = 57.3
+    for number, steps in ((3, 1 / 7), (4, 1 / 8)):  # They may be off by a factor of e squared.
+        column = episodes[number]["observations"][:, 1]
+        column[:] = 57.3 * (1 - steps + steps * column)
+    assert {number: sign.columns for number, sign in signs(episodes, "units").items()} == {1: (0, 2), 3: (1,)}
+
+
+def test_a_gap_that_two_clocks_show_is_told_in_seconds():
+    episodes = [{"frame_index": (2 * one["timestamp"]).astype(int)} | one for one in clocked({1: 3}, 3)]
+    assert where(episodes, "time") == {1: ("timestamp", (), ((30, 31),))}
+
+
+@pytest.mark.parametrize("lengths", [(30, 30), (20, 33), (43, 21), (43, 20)])
+def test_two_episodes_are_as_far_apart_as_at_their_best_shift(lengths):
+    paths = [np.random.default_rng(seed).normal(3, 1, (steps, 2)) for seed, steps in enumerate(lengths)]
+    smooth, notable = np.ones(2, bool), np.array([1.0, 2])
+    cohort = SimpleNamespace(first=paths[0], smooth=smooth, notable=notable, moving=paths.__getitem__)
+    one, other = (np.lib.stride_tricks.sliding_window_view(x / notable, 4, 0).mean(axis=2) for x in paths)
+    least = max(int(0.7 * (min(lengths) - 3)), int(0.45 * (max(lengths) - 3)))
+    overlaps = (list(zip(one[max(-i, 0) :], other[max(i, 0) :], strict=False)) for i in range(-50, 50))
+    due = [np.sqrt(np.mean(np.diff(pairs, axis=1) ** 2)) for pairs in overlaps if len(pairs) >= least]
+    assert timing._distance(cohort, 0, 1) == pytest.approx(min(due, default=np.inf))

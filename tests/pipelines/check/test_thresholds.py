@@ -8,6 +8,7 @@ import pytest
 
 import rlstats
 from builders import flat_arrays, make_episodes, write_hdf5
+from rlstats.diagnosis.report import ColumnLabels, Finding, most_telling
 from rlstats.errors import UsageError
 from rlstats.stats.field import FieldStats
 
@@ -117,10 +118,10 @@ def test_thresholds_that_nothing_could_meet_are_refused(options):
     ],
 )
 def test_quantiles_are_held_more_closely_to_the_data_that_they_are_of(inwards, median, moved, changes, due):
-    quantiles = {0.01: inwards, 0.5: median, 0.99: 1 - inwards}
-    field = stated(mean=0.5 + moved * EVEN.std(), std=EVEN.std(), quantiles=quantiles)["x"]
+    quantiles = {0.01: 1 + inwards, 0.5: 1 + median, 0.99: 2 - inwards}
+    field = stated(mean=1.5 + moved * EVEN.std(), std=EVEN.std(), quantiles=quantiles)["x"]
     field = dataclasses.replace(field, quantile_rank_error=changes.get("quantile_rank_error"))
-    found = about_statistics(EVEN, rlstats.Stats({"x": field}, selection=changes.get("selection", {})))
+    found = about_statistics(1 + EVEN, rlstats.Stats({"x": field}, selection=changes.get("selection", {})))
     assert [one.severity for one in found] == ([due[0]] if due else [])
     assert not due or due[1] in found[0].message
 
@@ -135,10 +136,12 @@ def test_quantiles_are_held_more_closely_to_the_data_that_they_are_of(inwards, m
     ],
 )
 def test_centre_and_spread_come_from_the_best_pair_that_there_is(stats, basis):
-    report = rlstats.check({"x": EVEN}, stats=stats)
+    report = rlstats.check({"x": EVEN**2}, stats=stats)
     found = [(one.basis, *np.round([*one.shift, *one.ratio], 9)) for one in report.comparisons.values()]
-    assert found == [(basis, 0, 1)] * bool(basis)
-    assert [one.kind for one in report.findings] == ["unchecked"] * (not basis)
+    assert found == [(basis, -0.75 if basis == "quantiles" else 0, 1)] * bool(
+        basis
+    )  # Its quartiles are 1/16 and 9/16.
+    assert ("unchecked" in {one.kind for one in report.findings}) == (not basis)
 
 
 def test_a_table_keeps_the_worst_columns_in_their_order(monkeypatch):
@@ -160,12 +163,12 @@ def kinds(data, **options):
 def test_values_are_enormous_beyond_1e145_and_nearly_constant_within_a_millionth():
     (finding,) = rlstats.check({"x": np.array([1e145, -1.001e145, -1e145, 0.5])}).findings
     assert (finding.kind, [place.row for place in finding.places]) == ("overflow", [1])
-    values = STANDARD[:, None] * [0.9e-6, 1.1e-6, 0.9e-4, 1.1e-4] + [0, 0, 100, 100]
+    values = STANDARD[:, None] * [0.9e-6, 1.1e-6, 0.9e-4, 1.1e-4] + [0.5, 0.5, 100, 100]
     (finding,) = rlstats.check({"x": values}).findings
     assert (finding.kind, finding.columns) == (
         "nearly-constant",
         (0, 2),
-    ) and "std of 9e-07" in finding.message
+    ) and "first has a mean of 0.5 and a std of 9e-07" in finding.message
     assert kinds({"x": np.ones((1, 2))}) == [] and kinds({"x": np.ones((2, 2))}) == [
         ("warning", "constant", "x")
     ]
@@ -250,3 +253,43 @@ def test_only_columns_without_any_spread_are_taken_for_padding(tmp_path, flat, p
     entry = {"mean": [0, 0, 0], "std": [0.6, 0.6, padding]}
     (tmp_path / "norm.json").write_text(json.dumps({"norm_stats": {"actions": entry}}))
     assert kinds(flat, stats=tmp_path / "norm.json") == found
+
+
+@pytest.mark.parametrize(
+    ("wrong", "command"), [(10, "episode_ends='terminals+jump'"), (11, "--exclude next_obs")]
+)
+def test_a_few_wrong_next_observations_are_ends_and_most_are_a_wrong_field(wrong, command):
+    walk = np.random.default_rng(0).normal(size=(22, 2))
+    arrays = {"observations": walk[:-1], "next_observations": walk[1:] + (np.arange(21) < wrong)[:, None]}
+    arrays |= {"actions": walk[1:], "terminals": np.arange(21) == 20, "rewards": walk[1:, 0]}
+    (finding,) = rlstats.check(arrays, episode_ends="terminals").findings
+    assert finding.count == wrong and command in finding.remedy
+
+
+def test_huge_next_observations_are_reported_only_in_columns_where_the_observations_are_not():
+    walk = np.random.default_rng(0).uniform(-1, 1, (201, 2))
+    walk[50, 0] = walk[200, 1] = 99
+    arrays = {"observations": walk[:-1], "next_observations": walk[1:], "timeouts": np.arange(200) == 199}
+    found = [(one.kind, one.field, one.columns) for one in rlstats.check(arrays).findings]
+    assert sorted(found) == [("huge", "next_observations", (1,)), ("huge", "observations", (0,))]
+
+
+@pytest.mark.parametrize(
+    ("labels", "columns", "phrase"),
+    [
+        (ColumnLabels(()), [0], ""),
+        (ColumnLabels((2,)), [0, 1], " in all 2 columns"),
+        (ColumnLabels((9,)), range(6), " in columns 0, 1, 2, 3, 4, 5"),
+        (ColumnLabels((30,)), range(25), " in columns 0, 1, 2, 3, 4, 5 and 19 more"),
+        (ColumnLabels((2, 3), ("x", "y", "z")), [4], " in column (1, 1) (y)"),
+    ],
+)
+def test_columns_are_listed_by_position_and_name(labels, columns, phrase):
+    assert labels.phrase(columns) == phrase
+
+
+def test_kinds_take_turns_in_a_full_report_and_faults_come_first(monkeypatch):
+    monkeypatch.setattr("rlstats.diagnosis.report.MAX_FINDINGS", 3)
+    kinds = [("warning", "huge")] * 3 + [("fault", "length")] * 3
+    findings = [Finding(*kind, None, str(number), "") for number, kind in enumerate(kinds)]
+    assert [one.message for one in most_telling(findings, str)] == ["3", "4", "0"]
