@@ -170,6 +170,7 @@ def test_a_move_is_a_hundredth_of_the_range_within_8_to_50_times_the_noise():
     [
         ([stepping(), stepping()], [0], rests.STILL),
         ([stepping(), stepping(1)], [0], rests.MOVES),
+        ([stepping(), jittering(0.5, 1.5)], [0], rests.STILL),
         ([jittering(0.5, 1), stepping(9)], [0], rests.RESTLESS),
         ([jittering(0.5, 1), stepping(9)], [1], rests.MOVES),
         ([jittering(0.5, 1), stepping(9), stepping(9)], [0, 1, 2], rests.MOVES),
@@ -205,5 +206,11 @@ def test_the_first_row_to_leave_is_beyond_the_limit_or_unknown_in_a_watched_colu
 def test_a_move_is_followed_back_into_the_noise_and_as_far_again_as_it_was_faint(endings, onset):
     rows = np.pad(np.array(endings, float), ((0, 0), (34, 0))).T.copy() + 7
     known = known_of(rows)
-    known[rests.LEVEL], known[rests.NOISE], known[rests.IS_MOVING] = 7, 1, 1
+    known[rests.LEVEL], known[rests.NOISE], known[rests.IS_MOVING] = 6.5, 1, 1  # The rows correct the level.
     assert rests.find_onset(known, np.zeros(2 * len(endings)), rows) == onset
+
+
+@pytest.mark.parametrize(("span", "widest", "moves"), [(15, 760, 0), (15, 740, 1), (99, 10_000, 1)])
+def test_a_column_never_moves_within_a_fiftieth_of_its_field_and_40_times_its_jitter(span, widest, moves):
+    _, known = limits_of([stepping(widest), jittering(0.5, span)], fields=[0, 0])
+    assert known[rests.IS_MOVING].tolist() == [1, moves]

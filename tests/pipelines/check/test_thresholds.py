@@ -123,7 +123,7 @@ def test_quantiles_are_held_more_closely_to_the_data_that_they_are_of(inwards, m
     field = dataclasses.replace(field, quantile_rank_error=changes.get("quantile_rank_error"))
     found = about_statistics(1 + EVEN, rlstats.Stats({"x": field}, selection=changes.get("selection", {})))
     assert [one.severity for one in found] == ([due[0]] if due else [])
-    assert not due or due[1] in found[0].message
+    assert not due or (due[1] in found[0].message and "Up to" not in found[0].message)
 
 
 @pytest.mark.parametrize(
