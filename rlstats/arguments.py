@@ -330,7 +330,7 @@ class AnonymousKeyword(TypedDict, total=False):
 
 class WorkerKeywords(TypedDict, total=False):
     workers: Annotated[
-        int | None, Option("Threads in each process. By default, one for each core.", "N", WHOLE)
+        int | None, Option("Threads in each process. By default, one for each core.", "N", COUNT)
     ]
     comm: Annotated[
         Any, Option("An mpi4py communicator. All ranks make the call and get the result.", kind=COMM)

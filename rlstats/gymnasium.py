@@ -16,7 +16,7 @@ from rlstats.selectors import matches
 from rlstats.stats.field import FieldStats
 from rlstats.stats.normalizer import Normalizer, output_dtype
 from rlstats.stats.presets import DEFAULT_PRESET
-from rlstats.trainers.fields import assembled, may_be_deltas
+from rlstats.trainers.fields import assembled, may_be_deltas, origins
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -78,8 +78,9 @@ class DenormalizeAction(gym.ActionWrapper, gym.utils.RecordConstructorArgs):  # 
             )
         self._plan = _Plan(env.action_space, "action", stats, key, preset, parts)
         self.action_space = self._plan.normalized_space
-        names = [one.name for one in self._plan.normalizers.values()]
-        if any(name in stats and may_be_deltas(stats, name) for name in names):
+        names = [name for one in self._plan.normalizers.values() for name in origins(stats, one.name)]
+        # An environment may well take what a trainer's actions are, and then the program is right as it is.
+        if any(may_be_deltas(stats, name) for name in names):
             log.warning(
                 "the actions in %s may be deltas from a state, which this wrapper does not add back. If they "
                 "are, use rlstats.Deployment.",
@@ -149,7 +150,8 @@ class _Plan:
 
 def _formula(stats: Stats, names: list[str], role: str, preset: Preset, parts: Json) -> Json:
     """Return the preset and parts of these fields, from settings that may be those of a whole loader."""
-    usual = {stats.origin.get("formulas", {}).get(name, {}).get("preset", DEFAULT_PRESET) for name in names}
+    sources, imported = {name: origins(stats, name) for name in names}, stats.origin.get("formulas", {})
+    usual = {imported.get(one, {}).get("preset", DEFAULT_PRESET) for own in sources.values() for one in own}
     if preset is None and (others := usual - {DEFAULT_PRESET}):
         raise UsageError(
             f"{stats.label} is imported, and its trainer usually normalizes {some(names)} by "
@@ -157,6 +159,14 @@ def _formula(stats: Stats, names: list[str], role: str, preset: Preset, parts: J
         )
 
     def is_for_others(pattern: str) -> bool:
+        for name, own in sources.items():
+            if any(matches(one, pattern) for one in own) and not all(
+                matches(n, pattern) for n in (name, *own)
+            ):
+                raise UsageError(
+                    f"{pattern!r} names a piece of {name}, which is normalized as one field. Give one value "
+                    f"for all of it, under the name {name!r} or without a dict."
+                )
         return any(matches(one, pattern) for one in stats) and not any(matches(one, pattern) for one in names)
 
     if role == "action" and isinstance(preset, Mapping) and preset and all(map(is_for_others, preset)):

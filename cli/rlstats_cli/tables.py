@@ -125,7 +125,7 @@ def _field(field: FieldStats, everything: bool) -> list[float]:
     bins = min(_MOST_BINS, max(_FEWEST_BINS, console.width() - len(lines[0]) - 2))
     console.echo(console.styled(lines[0] + "  histogram" * bool(field.distribution), "2"))
     for row, (column, line) in enumerate(zip(shown, lines[1:], strict=True)):
-        if row and column > shown[row - 1] + 1:
+        if column > shown[row - 1] + 1:
             echo_paragraph(_elision(field, slice(row, column)), style="2")
         if constant[column]:
             console.echo(console.styled(f"{line}  constant", "33"))

@@ -67,9 +67,7 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
     """
     states = _states(files)
     starts = [0, *itertools.accumulate(state.size for state in states)]
-    names = [
-        f"/{path}" if root and root is not file and (path := file.path_below(root)) else "" for file in files
-    ]
+    names = [f"/{path}" if root and (path := file.path_below(root)) else "" for file in files]
     digest = hashlib.sha256(ascii((names, starts)).encode())
     digest.update("".join(state.tag for state in states).encode())
     untagged = {i: [range(state.size)] for i, state in enumerate(states) if not state.tag}

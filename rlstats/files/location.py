@@ -88,7 +88,8 @@ class Blob(ABC):
 
     def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
         """Yield the bytes of each range, in the order given. A remote file requests them all at once."""
-        return (self.read(span.start, len(span)) for span in ranges)
+        self.prefetch(spans := list(ranges))
+        return (self.read(span.start, len(span)) for span in spans)
 
     def prefetch(self, ranges: Iterable[range]) -> None:  # noqa: B027
         """Start to fetch these ranges of a remote file, which will be read from the first to the last."""
@@ -200,7 +201,7 @@ class Location(ABC):
 
     def is_same(self, other: Location) -> bool:
         """Return whether two places that exist are the same."""
-        return self == other
+        return self.absolute() == other.absolute()
 
     def state(self) -> FileState:
         """Return the state of a file that must exist."""
@@ -331,7 +332,7 @@ class LocalPath(Location):
 def _check_link(link: Path) -> None:
     if not link.exists():
         raise RlstatsError(f"{link} is a dangling link. Restore its target, or remove it.")
-    if link.is_dir() and any(link.samefile(above) for above in link.absolute().parents):
+    if any(link.samefile(above) for above in link.absolute().parents):
         raise RlstatsError(f"{link} links back to a folder above it. Remove the link.")
 
 
@@ -386,10 +387,7 @@ def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
 
 def _fill(descriptor: int, offset: int, out: Any) -> None:
     got = os.preadv(descriptor, [out], offset)
-    if got < out.nbytes:
-        rest = memoryview(out).cast("B")
-        while got < len(rest):
-            more = os.preadv(descriptor, [rest[got:]], offset + got)
-            if not more:
-                raise EOFError("the file ends early: it is truncated, or was changed while being read")
-            got += more
+    while got < out.nbytes:  # One call reads at most 2 GiB.
+        if not (more := os.preadv(descriptor, [np.frombuffer(out.data, np.uint8)[got:]], offset + got)):
+            raise EOFError("the file ends early: it is truncated, or was changed while being read")
+        got += more

@@ -72,13 +72,13 @@ def locate_datasets(datasets: object) -> list[Location]:
 
 def local_path(path: PathLike) -> Path:
     """Return the path of something that can only lie on this machine, such as an index. A URL is refused."""
-    if not isinstance(path, str | os.PathLike) and not is_url(path):
-        raise UsageError(f"a file is named by its path, not given as {type(path).__name__}.")
     if is_url(path):
         raise UsageError(
             f"{path} is a URL, where a local path is needed. Normalized copies and indices lie on this "
             "machine: name a path here, and copy it afterwards."
         )
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"a file is named by its path, not given as {type(path).__name__}.")
     if (flattened := _FLATTENED_URL.match(str(path))) and not os.path.lexists(f"{flattened[1]}:"):
         raise UsageError(f"a path begins with {flattened[1]}:/. Write a URL with two slashes, and as text.")
     return Path(os.path.expanduser(path))
@@ -111,7 +111,7 @@ def read_document(path: PathLike | Location) -> bytes:
         if (state := location.stat()) and state.size > MAX_BYTES:
             raise RlstatsError(f"{path} is larger than 1 GiB, the limit for a JSON file. Check the path.")
         with location.as_file() as file:
-            content = file.read(MAX_BYTES)
+            content = file.read(-1 if state else MAX_BYTES)  # A read reserves all that it asks for.
     refuse_lfs_pointer(content, path)
     return content
 
@@ -155,7 +155,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
 
 
 @contextlib.contextmanager
-def reporting_damage(path: Location) -> Iterator[None]:
+def reporting_damage(path: object) -> Iterator[None]:
     """Report any error in making sense of a document, within this block, as damage to its file."""
     try:
         yield

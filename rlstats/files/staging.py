@@ -56,12 +56,10 @@ class Lock:
 
 
 def _release(descriptor: int, owner: int | None) -> None:
-    try:
-        if owner == os.getpid():
-            # Closing alone would leave the lock with the workers that a DataLoader has forked.
+    if owner == os.getpid():
+        # Closing alone would leave the lock with the workers that a DataLoader has forked.
+        with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
-    except OSError:
-        pass
     os.close(descriptor)
 
 
@@ -116,7 +114,8 @@ def staged(
     in `keep_on` leave the work for a later run to resume, if there is anything in `stage.scratch`.
     """
     check(target)
-    stage = Stage(target, target.with_name(f".{target.name[:200]}{SUFFIX}"))
+    start = os.fsencode(target.name)[:200].decode(errors="ignore")  # A name may have 255 bytes.
+    stage = Stage(target, target.with_name(f".{start}{SUFFIX}"))
     with io_errors(f"write {target}"), contextlib.ExitStack() as stack:
         lock = _lock(stage)
         stack.callback(lock.release)
@@ -137,7 +136,7 @@ def staged(
                 _publish(member, target.with_name(member.name), stage, force)
             flush_path(target.parent)
         except BaseException as error:
-            if not (isinstance(error, keep_on) and _has_checkpoint(stage)):
+            if not (isinstance(error, keep_on) and any(stage.scratch.glob("*"))):
                 _restore_displaced(stage)
                 _discard(stage, lock)
             raise
@@ -193,19 +192,18 @@ def _restore_displaced(stage: Stage) -> None:
 
 def _rename_with(source: Path, target: Path, flag: int) -> bool:
     """Call Linux's renameat2. Return False where the system or the file system lacks it."""
-    function = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if function is None:
-        return False
-    if function(_CURRENT_FOLDER, os.fsencode(source), _CURRENT_FOLDER, os.fsencode(target), flag) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in UNSUPPORTED:
-        return False
-    raise OSError(code, os.strerror(code), str(target))
+    names = _CURRENT_FOLDER, os.fsencode(source), _CURRENT_FOLDER, os.fsencode(target)
+    return _call_linux("renameat2", *names, flag)
 
 
-def _has_checkpoint(stage: Stage) -> bool:
-    return stage.scratch.is_dir() and any(stage.scratch.iterdir())
+def _call_linux(name: str, *arguments: object) -> bool:
+    """Call a function of the C library that Python does not offer. Return False if it is not to be had."""
+    if (function := getattr(ctypes.CDLL(None, use_errno=True), name, None)) is None:
+        return False
+    code = ctypes.get_errno() if function(*arguments) else 0
+    if code not in (0, errno.EPERM, *UNSUPPORTED):  # A sandbox denies the calls that it does not know.
+        raise OSError(code, os.strerror(code))
+    return not code
 
 
 def remove(path: Path) -> None:
@@ -226,17 +224,13 @@ def flush(folder: Path) -> None:
 
 def flushed_at_once(folder: Path, files: int) -> bool:
     """If there are many files, flush their whole file system with one call. Return whether that was done."""
-    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
-    if files <= _MOST_SINGLE_FLUSHES or syncfs is None:
+    if files <= _MOST_SINGLE_FLUSHES:
         return False
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        code = ctypes.get_errno() if syncfs(descriptor) else 0
+        return _call_linux("syncfs", descriptor)
     finally:
         os.close(descriptor)
-    if code not in (0, errno.EPERM, *UNSUPPORTED):
-        raise OSError(code, os.strerror(code))
-    return not code
 
 
 def flush_path(path: PathLike) -> None:

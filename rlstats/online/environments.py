@@ -5,6 +5,7 @@ Neither Gymnasium nor Stable-Baselines3 is imported.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ Key = str | Mapping[str, str] | None
 Env = TypeVar("Env")
 # Both libraries start from the same prior.
 _PRIOR = PRESETS["sb3"].formula
+# An attribute of an environment that has been loaded, for which another process can ask.
+_LOADED = "loaded_by_rlstats"
 
 
 def field_for_box(stats: Stats, key: Key, role: str, shape: tuple[int, ...]) -> FieldStats:
@@ -76,11 +79,12 @@ def load_into(env: Env, stats: Stats | PathLike, key: Key = None, *, count: int 
     if not pairs:
         raise RlstatsError(
             f"{env} has no wrapper that normalizes. Wrap it in VecNormalize, NormalizeObservation or "
-            "NormalizeReward first. For environments in other processes, call load_into where each is made."
+            "NormalizeReward first."
         )
     states = [_state(field, np.shape(running.mean), count) for running, field in pairs]
     for (running, _), state in zip(pairs, states, strict=True):
         running.mean, running.var, running.count = state
+    setattr(env, _LOADED, True)
     return env
 
 
@@ -88,9 +92,23 @@ def _layers(env: Any) -> Iterator[Any]:
     """Yield an environment and all that it wraps, with the members of a vector that run in this process."""
     # Through `vars`, because some wrappers forward unknown attributes to the next one.
     if hasattr(env, "__dict__"):
+        _require_loaded_members(env)
         yield env
         for inner in vars(env).get("envs") or [vars(env).get("venv", vars(env).get("env"))]:
             yield from _layers(inner)
+
+
+def _require_loaded_members(env: Any) -> None:
+    """Refuse a vector whose members run in other processes, and have statistics that were not loaded."""
+    ask = env.call if "parent_pipes" in vars(env) else env.env_method if "remotes" in vars(env) else None
+    # Before Gymnasium 1.0 the question would end the members' processes.
+    if ask and hasattr(getattr(sys.modules.get("gymnasium"), "Env", None), "has_wrapper_attr"):
+        answers = (ask("has_wrapper_attr", name) for name in (_LOADED, "obs_rms", "return_rms"))
+        if any(any(normalizes) and not loaded for loaded, *normalizes in zip(*answers, strict=True)):
+            raise RlstatsError(
+                f"the members of {env} normalize in other processes, which load_into cannot reach from here. "
+                "Call it in the function that makes each member, or wrap the vector instead of its members."
+            )
 
 
 def _targets(wrapper: Mapping[str, Any], stats: Stats, key: Key) -> Iterator[tuple[Any, FieldStats]]:
@@ -130,5 +148,5 @@ def _state(field: FieldStats, shape: tuple[int, ...], count: int | None) -> tupl
         for part in adjusted(moments.count, moments.mean, moments.m2, _PRIOR)
     )
     # The wrappers count steps, where statistics per channel count pixels.
-    steps = count or (moments.count.max() if field.per == "element" else field.rows or moments.count.max())
+    steps = count or (field.per != "element" and field.rows) or moments.count.max()
     return mean, var, float(steps) + _PRIOR.prior_count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import operator
 import threading
@@ -193,10 +194,9 @@ def not_finite() -> RlstatsError:
 
 def online_shape(field: FieldStats) -> tuple[int, ...]:
     """Return the shape of one sample for a field of a fit: its own, without the leading axes it pooled."""
-    shape = field.shape
-    while field.per != "element" and shape[:1] == (1,):
-        shape = shape[1:]
-    if field.per != "element" and 1 in shape:
+    if field.per == "element":
+        return field.shape
+    if 1 in (shape := tuple(itertools.dropwhile(lambda length: length == 1, field.shape))):
         raise RlstatsError(
             f"the statistics of {field.name!r} pool trailing axes (shape {field.shape}), and online "
             "statistics pool leading axes only. Run `rlstats fit` again with --per element."

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlstats.aliases import Ints
-from rlstats.errors import UsageError, io_errors, whole_number
+from rlstats.errors import UsageError, io_errors
 from rlstats.files.location import Location
 from rlstats.files.staging import Stage
 from rlstats.files.threads import WAITING_THREADS, run_in_threads, thread_map
@@ -161,8 +161,6 @@ def start_job(
         contextlib.closing(MpiTeam(comm)) if is_own else contextlib.nullcontext(comm or Team()) as team,
         team.guard(),
     ):
-        if workers is not None and whole_number(workers, "workers") < 1:
-            raise UsageError(f"--workers must be at least 1, not {workers}.")
         size = DEFAULT_MEMORY if memory is None else parse_size(memory)
         yield Job(team, workers or team.cores(), size, progress)
 

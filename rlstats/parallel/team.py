@@ -100,7 +100,7 @@ class MpiTeam(Team):
             give_up(never_arrived(timeout))
         has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         watched = range(1, self.size) if self.is_root else [0]
-        self._heartbeat = Heartbeat(self._comm, _BEAT, watched if has_threads else [])
+        self._heartbeat = Heartbeat(self._comm, watched if has_threads else [])
         self._sending: list[Any] = []
         self._done: dict[int, tuple[int, int]] = {}
         self._reported_at = 0.0
@@ -291,12 +291,12 @@ class Heartbeat:
     Both sides of a cut link give up, so no rank goes on writing to an output that a later job resumes.
     """
 
-    def __init__(self, comm: Any, tag: int, ranks: Sequence[int]) -> None:
+    def __init__(self, comm: Any, ranks: Sequence[int]) -> None:
         """Start to beat and to listen for `ranks`.
 
         Unless there are none, MPI must allow calls from any thread.
         """
-        self._comm, self._tag, self._ranks, self._timeout = comm, tag, ranks, timeout_seconds()
+        self._comm, self._ranks, self._timeout = comm, ranks, timeout_seconds()
         self.hosts: list[str] = []
         """The host of each rank, once it is known."""
         self._beats = max(_FEWEST_BEATS, math.ceil(self._timeout / _LONGEST_BEAT))
@@ -327,12 +327,12 @@ class Heartbeat:
             time.sleep(1e-3)
 
     def _send(self, is_last: bool) -> None:
-        self._sending += [self._comm.isend(is_last, rank, self._tag) for rank in self._ranks]
+        self._sending += [self._comm.isend(is_last, rank, _BEAT) for rank in self._ranks]
 
     def _listen(self) -> None:
         self._sending = [request for request in self._sending if not request.Test()]
         for rank in self._ranks:
-            while rank not in self._closed_ranks and (message := self._comm.improbe(rank, self._tag)):
+            while rank not in self._closed_ranks and (message := self._comm.improbe(rank, _BEAT)):
                 self._missed[rank] = 0
                 if message.recv():
                     self._closed_ranks.add(rank)

@@ -29,6 +29,7 @@ from rlstats.trainers.fields import (
     assembled,
     main_field,
     no_main_field,
+    origins,
     pieces,
     remembered_columns,
     row_shape,
@@ -68,7 +69,7 @@ class Export:
 
     def origins(self, name: str) -> list[str]:
         """Return the fields that an entry was made from."""
-        return [own for own, _ in pieces(self.stats, self.sources[name])]
+        return origins(self.stats, self.sources[name])
 
     def derivation(self, name: str) -> str:
         """Return, as JSON, the options that made each field of an entry from the stored values, or ""."""

@@ -75,11 +75,16 @@ def pieces(stats: Stats, source: FieldNames) -> list[tuple[str, str | None]]:
     return [(match[1], match[2]) if match else (word, None) for word, match in zip(words, found, strict=True)]
 
 
+def origins(stats: Stats, source: FieldNames) -> list[str]:
+    """Return the fields that a source is made from."""
+    return [field for field, _ in pieces(stats, source)]
+
+
 def with_the_others(
     stats: Stats, asked: Mapping[str, FieldNames], defaults: Mapping[str, str] | None = None
 ) -> dict[str, FieldNames]:
     """Return the sources that were asked for, after all other fields under their own or `defaults` names."""
-    placed = {field for source in asked.values() for field, _ in pieces(stats, source)}
+    placed = {field for source in asked.values() for field in origins(stats, source)}
     usual = {name: name for name in stats} if defaults is None else defaults
     return {**{name: field for name, field in usual.items() if field not in placed}, **asked}
 

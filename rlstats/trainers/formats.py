@@ -128,10 +128,10 @@ def _write_openvla(export: Export) -> bytes:
         document[name] = record = _octo_record(part, "q01", "q99")
         width = len(record["action"]["mean"])
         if "mask" not in record["action"]:
+            but_last = f"--columns 0:{width - 1} if the gripper is the last, or " * (width > 1)
             raise UsageError(
                 "OpenVLA leaves the gripper unnormalized, and the statistics cannot tell which column that "
-                f"is. Name the action columns to normalize: --columns 0:{width - 1 or 1} if the gripper is "
-                f"the last, or --columns 0:{width} for all."
+                f"is. Name the action columns to normalize: {but_last}--columns 0:{width} for all."
             )
         # Its training code looks proprio up even where there is none, and stores zeros then.
         record.setdefault("proprio", {key: np.zeros(width) for key in record["action"] if key != "mask"})

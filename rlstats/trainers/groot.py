@@ -16,13 +16,13 @@ import numpy as np
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, UsageError, log, some, suggest
 from rlstats.files.location import Location
-from rlstats.files.places import read_json
+from rlstats.files.places import metadata_json, reporting_damage
 from rlstats.pairing import derivation_of
 from rlstats.stats.field import FieldStats
 from rlstats.trainers import lerobot
 from rlstats.trainers.export import Export, Fields, json_bytes, quantile_keys, statistic
 from rlstats.trainers.fields import Imported, along_last_axis, chosen_record, read_field, row_shape
-from rlstats.trainers.lerobot import FINGERPRINTS, INFO, RELATIVE, WHOLE, entries_of, holds, reading
+from rlstats.trainers.lerobot import FINGERPRINTS, INFO, RELATIVE, WHOLE, entries_of, holds
 
 _KEYS = ("mean", "std", "min", "max", "q01", "q99")
 _FEATURES = {"state": "observation.state", "action": "action"}
@@ -67,7 +67,7 @@ def write(export: Export) -> bytes:
 def _with_entries(meta: Location, name: str, entries: Mapping[str, tuple[Json, Json]]) -> Json:
     """Return the dataset's own file with new entries, each given as statistics and the settings to hash."""
     kept = lerobot.read_statistics(meta.child(name)) if holds(meta, name) else {}
-    with reading(meta.child(name), "GR00T's statistics"):
+    with reporting_damage(meta.child(name)):
         kept, fingerprints = entries_of(kept), {**kept.get(FINGERPRINTS, {})}
     for key, (_, settings) in entries.items():
         text = json.dumps(settings, sort_keys=True, separators=(",", ":"))
@@ -78,8 +78,8 @@ def _with_entries(meta: Location, name: str, entries: Mapping[str, tuple[Json, J
 
 def _absolute_document(export: Export, meta: Location, fields: Fields, origins: Mapping[str, str]) -> Json:
     """Return stats.json, which has the stored values of each float feature."""
-    with reading(info := meta.child(INFO), "a dataset's features"):
-        features = read_json(info)["features"]
+    with metadata_json(info := meta.child(INFO)) as described:
+        features = described["features"]
         shapes = {name: [*one["shape"]] for name, one in features.items() if "float" in one["dtype"]}
     entries = {}
     for name, shape in shapes.items():
@@ -125,10 +125,10 @@ def _is_relative(export: Export, field: FieldStats) -> bool:
 
 def _groups(meta: Location, modality: str, feature: str) -> dict[str, list[int]]:
     """Return the columns of each group that modality.json has for a feature."""
-    with reading(meta.child("modality.json"), "groups of columns"):
+    with metadata_json(meta.child("modality.json")) as modalities:
         return {
             name: list(range(group["start"], group["end"]))
-            for name, group in read_json(meta.child("modality.json"))[modality].items()
+            for name, group in modalities[modality].items()
             if (group.get("original_key") or _FEATURES[modality]) == feature
         }
 

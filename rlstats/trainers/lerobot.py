@@ -7,7 +7,7 @@ instead, with such a document for each episode.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from rlstats.aliases import Json
 from rlstats.errors import RlstatsError, counted, io_errors, log
 from rlstats.files.location import Location
-from rlstats.files.places import locate, read_json, read_json_lines
+from rlstats.files.places import locate, metadata_json, read_json, read_json_lines, reporting_damage
 from rlstats.formats import jsonfile
 from rlstats.formats.field_json import whole
 from rlstats.formats.stats import DAMAGE, Stats
@@ -71,20 +71,8 @@ def read_statistics(file: Location) -> Any:
 
 def takes_fingerprints(meta: Location) -> bool:
     """Return whether GR00T reads this dataset. Its key crashes the LeRobot that reads later versions."""
-    with reading(meta.child(INFO), "a dataset's version"):
-        return str(read_json(meta.child(INFO)).get("codebase_version", "v2")).startswith(("v2", "v1"))
-
-
-@contextlib.contextmanager
-def reading(file: object, what: str = "LeRobot statistics") -> Iterator[None]:
-    """Report the errors that a damaged document causes as a fault of its file."""
-    try:
-        yield
-    except RlstatsError:
-        raise
-    except DAMAGE as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise RlstatsError(f"{file} does not hold {what} ({cause}). Restore it from a good copy.") from None
+    with metadata_json(meta.child(INFO)) as info:
+        return str(info.get("codebase_version", "v2")).startswith(("v2", "v1"))
 
 
 def target_names(export: Export) -> tuple[str, dict[str, Names]]:
@@ -93,19 +81,16 @@ def target_names(export: Export) -> tuple[str, dict[str, Names]]:
     There are none if the statistics were fitted on that dataset alone, and so have its order already.
     """
     meta = next((f.parent for f in (export.output, export.base) if f and holds(f.parent, INFO)), None)
-    root = meta and meta.resolved().parent
-    if not meta or not root or {locate(source.path).resolved() for source in export.stats.sources} == {root}:
+    fitted = (locate(source.path).resolved() for source in export.stats.sources)
+    if not meta or {*fitted} == {root := meta.resolved().parent}:
         return "", {}
-    with reading(meta.child(INFO), "a dataset's features"):
-        features = read_json(meta.child(INFO)).get("features", {})
-        names = {feature: listed_names(one.get("names")) for feature, one in features.items()}
+    with metadata_json(meta.child(INFO)) as info:
+        names = {feature: listed_names(one.get("names")) for feature, one in info.get("features", {}).items()}
     # The names that `inspect --column-names --save` states take the place of the dataset's own.
     if root.local and holds(root.parent, saved := f"{root.name}.rlstats.json"):
-        with reading(root.parent.child(saved), "a description"):
-            for pattern, stated in read_json(root.parent.child(saved)).get("fields", {}).items():
-                names |= {
-                    f: stated["columns"] for f in names if stated.get("columns") and matches(f, pattern)
-                }
+        with metadata_json(root.parent.child(saved)) as description:
+            for pattern, stated in description.get("fields", {}).items():
+                names |= {f: stated.get("columns") or own for f, own in names.items() if matches(f, pattern)}
     return str(root), {feature: tuple(map(str, own)) for feature, own in names.items()}
 
 
@@ -137,7 +122,7 @@ def feature_entry(field: FieldStats, keys: Iterable[str]) -> Json:
 
 def updated(document: Json, entries: Json, file: object) -> Json:
     """Return a dataset's own document with these entries in it. The entries that stay must be sound."""
-    with reading(file, "statistics"):
+    with reporting_damage(file):
         for name in entries_of(document).keys() - entries.keys():
             checked_entry(document[name])
     return document | {name: _with_earlier(entry, document.get(name, {})) for name, entry in entries.items()}
@@ -189,15 +174,13 @@ def write(export: Export) -> bytes:
 
 
 def _write_episodes(export: Export) -> bytes:
-    stats, file, target = export.stats, export.base, target_names(export)
+    stats, target = export.stats, target_names(export)
     if stats.selection.get("group_by") != "episode" or len(stats.sources) > 1:
         raise RlstatsError(
             f"{export.output.name} has a line for each episode of one dataset, which {stats.label} has not. "
             "Run `rlstats fit` on that dataset with --group-by episode."
         )
-    file = file or next(
-        (meta.child(BY_EPISODE) for meta in _folders(export) if holds(meta, BY_EPISODE)), None
-    )
+    file = export.base or next((f.child(BY_EPISODE) for f in _folders(export) if holds(f, BY_EPISODE)), None)
     lines = _by_episode(file) if file else {}
     export.refuse_formula(export.renamed(_features(stats, next(iter(lines.values()), {}))))
     export.written |= {name: _KEPT for line in lines.values() for name in line if name not in export.sources}
@@ -249,7 +232,7 @@ def _folders(export: Export) -> list[Location]:
 def _existing(export: Export) -> Json:
     """Return the dataset's own statistics, so that those of its videos are not lost."""
     files = [export.base] if export.base else [f for meta in _folders(export) for f in _statistics_file(meta)]
-    with reading(", ".join(map(str, files))):
+    with reporting_damage(", ".join(map(str, files))):
         documents = [load(file) for file in files]
         # GR00T's fingerprints describe the stored features, and not the numbers, so they still hold.
         folders = meta_folders(export) if export.actions != "delta" else []
@@ -279,7 +262,7 @@ def load(file: Location) -> Any:
     """Return either of LeRobot's files as one document."""
     if not file.name.endswith(".jsonl"):
         return read_statistics(file)
-    with reading(file):
+    with reporting_damage(file):
         return _pooled_documents(list(_by_episode(file).values()))
 
 
@@ -287,7 +270,7 @@ def stored_features(meta: Location, names: Iterable[str]) -> list[Stats]:
     """Return what each of a dataset's own files says of these features."""
     stored = []
     for file in _own_files(meta):
-        with reading(file):
+        with reporting_damage(file):
             entries = load(file)
             fields = {name: read_feature(name, entries[name]) for name in names if name in entries}
         stored.append(Stats(fields, label=str(file)))
@@ -296,7 +279,7 @@ def stored_features(meta: Location, names: Iterable[str]) -> list[Stats]:
 
 def _by_episode(file: Location) -> dict[int, Json]:
     lines = {}
-    with reading(file, "LeRobot statistics for each episode"):
+    with reporting_damage(file):
         for position, line in enumerate(read_json_lines(file)):
             number = whole(line.get("episode_index", position), "episode_index")
             lines[number] = {name: checked_entry(entry) for name, entry in line["stats"].items()}

@@ -57,12 +57,12 @@ class Backend(ABC):
     """
 
     access = "Check the credentials, or pass --anonymous if it is public."
-    is_writable = False
-    has_retrying_client = False
+    is_bucket = False
+    """A bucket can be written to, and its client retries by itself."""
 
     def __init__(self, address: Address, visit: str = "") -> None:
         refuse_forked(address.base)
-        self.retries = Retries(address.base, only_throttling=self.has_retrying_client)
+        self.retries = Retries(address.base, only_throttling=self.is_bucket)
         self.address, self._visit = address, visit or uuid.uuid4().hex
         self.transfers = shared_transfers()
         self.failure: str | None = None

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -239,11 +239,6 @@ class RemoteBlob(Blob):
         extents = self._cover(range(span.start - span.start % PAGE_BYTES, span.stop), 2 * PAGE_BYTES)
         self._start(extents)
         return all(extent.position is not None for extent in extents)
-
-    def read_ranges(self, ranges: Iterable[range]) -> Iterator[Bytes]:
-        spans = list(ranges)
-        self.prefetch(spans)
-        return super().read_ranges(spans)
 
     def read_into(self, offset: int, out: NDArray[Any]) -> None:
         stop = offset + out.nbytes

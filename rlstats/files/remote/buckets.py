@@ -18,7 +18,7 @@ _CONNECTING = threading.Lock()
 
 
 class Bucket(Backend):
-    is_writable = has_retrying_client = True
+    is_bucket = True
 
     def __init__(self, address: Address, visit: str = "") -> None:
         super().__init__(address, visit)

@@ -80,9 +80,6 @@ class RemoteLocation(Location):
         """Drop the revision, since a file of the Hub is the same place at every commit."""
         return RemoteLocation(self.base.partition("@")[0], self.key, self.backend)
 
-    def is_same(self, other: Location) -> bool:
-        return isinstance(other, RemoteLocation) and self.absolute() == other.absolute()
-
     def is_folder(self) -> bool:
         return bool(self.backend.entries(self.key))
 
@@ -115,4 +112,4 @@ class RemoteLocation(Location):
 
     @property
     def is_bucket(self) -> bool:
-        return self.backend.is_writable
+        return self.backend.is_bucket

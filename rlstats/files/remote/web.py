@@ -148,10 +148,9 @@ class WebServer(Backend):
     def _file_url(self, key: str) -> str:
         """Return a file's URL.
 
-        A signed one is kept as it was spelled, since the signature covers the spelling.
+        A signed one is kept as it was spelled, since the signature covers the spelling. It is the only file.
         """
-        is_signed = self.address.signed and key == self.address.root
-        return self.address.base + (self.address.signed if is_signed else f"/{quote(key)}")
+        return self.address.base + (self.address.signed or f"/{quote(key)}")
 
     def download(self, key: str, span: range | None) -> contextlib.AbstractContextManager[Download]:
         return self._client.download(self._file_url(key), span)
@@ -183,7 +182,7 @@ class WebServer(Backend):
 
     def list_folder(self, key: str) -> Iterator[tuple[str, FileState | bool]]:
         above, _, name = key.rpartition("/")
-        is_below_root = key.startswith(self.address.root) and key != self.address.root
+        is_below_root = name and key.startswith(f"{self.address.root}/".lstrip("/"))
         if (is_below_root and not self.entries(above).get(name)) or (page := self._page(key)) is None:
             return
         if not _WHOLE_INDEX.search(page):
@@ -195,7 +194,7 @@ class WebServer(Backend):
         links = [urljoin(folder, html.unescape(link)) for _, link in _LINK.findall(page)]
         targets = [unquote(link) for link in links if not re.search("[?#]", link)]
         names = [t.removeprefix(unquote(folder)) for t in targets if t.startswith(unquote(folder))]
-        names = [name for name in names if re.fullmatch("[^/]+/?", name)]
+        names = [name for name in names if re.fullmatch(r"(?!\.\.?/?$)[^/]+/?", name)]
         yield from ((prefix + name.rstrip("/"), name.endswith("/")) for name in names)
         if not any(name.startswith(".z") for name in names) and "zarr.json" not in names:
             nodes = [name for name in (_HIDDEN_GROUP, _HIDDEN_ARRAY) if self._is_served(prefix + name)]
