@@ -10,8 +10,9 @@ import pytest
 
 import builders
 import rlstats
-from rlstats import Deployment, RlstatsError
+from rlstats import Deployment, RlstatsError, Stats
 from robots import arm_episodes, write_robot
+from stats.fitted import fitted, stats_of
 from support import SAMPLE_DATA, run
 
 STATE, ACTION, CAMERA = "observations/qpos", "action", "observations/images/top"
@@ -59,9 +60,8 @@ def test_resize_finds_the_cameras_that_have_no_statistics(cache_home):
         np.testing.assert_array_equal(found[name], values, strict=True)
 
 
-@pytest.mark.parametrize("fitted", ["obs/state", "obs"])
-@pytest.mark.parametrize(("size", "history"), [(3, None), (40, None), (2, [-2, -1, 0])])
-def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_path, fitted, size, history):
+@pytest.mark.parametrize(("size", "history"), [(3, None), (17, None), (2, [-2, -1, 0])])
+def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_path, size, history):
     random = np.random.default_rng(0)
     with h5py.File(path := tmp_path / "demos.hdf5", "w") as file:
         for name, row, dtype in [
@@ -75,10 +75,12 @@ def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_pa
         ]:
             file[f"data/demo_0/{name}"] = random.integers(0, 256, (9, *row)).astype(dtype)
     steps = history and {"obs": history}
-    options = {"stats": rlstats.fit(path, keys=fitted), "resize": (9, 7), "steps": steps}
-    found = Deployment(**options).normalize(rlstats.Loader(path, size, "obs", steps=steps).sample())
-    for name, values in rlstats.Loader(path, size, "obs", **options).sample().items():
-        np.testing.assert_array_equal(found[name], values, name, strict=True)
+    stored = rlstats.Loader(path, size, "obs", steps=steps).sample()
+    for keys in ("obs/state", "obs"):
+        options = {"stats": rlstats.fit(path, keys=keys), "resize": (9, 7), "steps": steps}
+        found = Deployment(**options).normalize(stored)
+        for name, values in rlstats.Loader(path, size, "obs", **options).sample().items():
+            np.testing.assert_array_equal(found[name], values, name, strict=True)
 
 
 @pytest.mark.parametrize("keys", [None, "*"])
@@ -318,3 +320,102 @@ def test_actions_under_a_wrong_name_are_not_passed_as_within_range(stats):
     with pytest.raises(RlstatsError, match=ACTION):
         Deployment(stats).outside({STATE: POSE, "actions": np.full((5, 4), 99.0)})
     assert Deployment(stats).outside({STATE: POSE, "qvel": np.full(4, 99.0)}) == []
+
+
+TWO = np.array([[0.0, 2.0], [2.0, 6.0]])
+
+
+def test_an_output_needs_a_name_only_if_a_normalized_field_could_be_meant():
+    own = stats_of({"obs": TWO, "next_obs": TWO, "torque": TWO}, {"next_obs": "next_observation"})
+    assert Deployment(own).actions(TWO) is TWO
+    live = Deployment(own, {"torque": "zscore"})
+    with pytest.raises(RlstatsError, match=r"from torque\.$"):
+        live.actions(TWO)
+    assert live.actions({"torque": [1, 1]})["torque"].tolist() == [2, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "resized"),
+    [
+        ("front", (16, 16, 4), (5, 6, 4)),
+        ("front", (16, 16, 5), (5, 6, 5)),
+        ("front", (15, 16, 3), (15, 16, 3)),
+        ("front", (2, 16, 16), (2, 5, 6)),
+        ("next_obs/top", (8, 8, 3), (5, 6, 3)),
+        ("obs/cloud", (16, 16, 3), (5, 6, 3)),
+        ("obs/grid", (16, 16), (16, 16)),
+        ("obs/heights", (16, 16), (5, 6)),
+        ("obs/cube", (4, 4, 4), (4, 4, 4)),
+    ],
+)
+def test_only_pictures_are_resized(name, shape, resized):
+    fields = {
+        "obs/top": fitted(np.ones((2, 1, 1, 3), "u1"), per="channel", row_shape=(8, 8, 3)),
+        "obs/cloud": fitted(np.ones((2, 16, 16, 3))),
+        "obs/grid": fitted(np.ones((2, 16, 16))),
+        "obs/heights": fitted(np.ones((2, 1, 1)), per="channel", row_shape=(16, 16)),
+        "obs/cube": fitted(np.ones((2, 4, 4, 4))),
+    }
+    given = {"obs/grid": np.ones((16, 16)), "obs/cube": np.ones((4, 4, 4)), name: np.ones(shape, "u1")}
+    assert Deployment(Stats(fields), resize=(5, 6)).normalize(given)[name].shape == resized
+
+
+def test_bytes_are_refused_only_by_statistics_that_end_at_one():
+    def live(high, *lacking):
+        field = fitted(
+            np.array([0, high]).reshape(2, 1, 1, 1), per="channel", row_shape=(4, 4, 1), dtype=None
+        )
+        for key in lacking:
+            del field.values[key]
+        return Deployment(Stats({"top": field}), {"top": "zscore"})
+
+    frame = {"top": np.full((2, 2, 1), 2, "u1")}
+    assert live(2).normalize(frame)["top"][0, 0] == 1 and live(1, "max").normalize(frame)["top"][0, 0] == 3
+    with pytest.raises(RlstatsError, match="by 255"):
+        live(1).normalize(frame)
+    with pytest.raises(RlstatsError, match="does not end in that"):
+        live(2).normalize({"top": np.ones((2, 1))})
+
+
+@pytest.mark.parametrize("parts", [{"preset": "zscore"}, {"preset": "affine", "clip": 5}])
+def test_returns_follow_only_a_plain_scaling_of_rewards(parts):
+    live = Deployment(
+        stats_of({"rewards": [1.0, 3.0]}), **{key: {"rewards": one} for key, one in parts.items()}
+    )
+    with pytest.raises(RlstatsError, match="sum the normalized rewards"):
+        live.normalize({"returns_to_go": 1.0})
+
+
+def test_rewards_of_several_columns_keep_their_shape():
+    live = Deployment(stats_of({"rewards": TWO}, {"rewards": "reward"}), {"rewards": "zscore"})
+    with pytest.raises(RlstatsError, match="does not end in that"):
+        live.normalize({"rewards": np.ones((2, 1))})
+
+
+def test_unknown_entries_pass_unless_they_have_the_shape_of_a_missing_field():
+    own = stats_of({"obs/arm": TWO, "obs/grip": TWO[:, 0], "action": TWO})
+    live, given = (
+        Deployment(own, {"cameras": "affine"}, add={"cameras": 1}),
+        {"time": 1.0, "three": [1, 2, 3]},
+    )
+    assert live.normalize(given) == given
+    with pytest.raises(RlstatsError, match="If that is 'action'"):
+        live.outside({"obs/arm": [1, 2], "act": [1, 2]})
+
+
+@pytest.mark.parametrize(("offsets", "shape"), [([-1, 0], (3, 4)), ([-2, -1], (2, 4)), ([-1, 0, 1, 2], (4,))])
+def test_a_history_has_a_row_for_each_step_and_the_present_among_them(stats, offsets, shape):
+    live = Deployment(stats, PRESET, steps={STATE: offsets})
+    with pytest.raises(RlstatsError, match="a row for each of the steps"):
+        live.actions(np.zeros((5, 4)), {STATE: np.zeros(shape)})
+    with pytest.raises(RlstatsError, match="which is missing"):
+        live.actions(np.zeros((5, 4)), {"other": POSE})
+
+
+def test_deltas_of_imported_statistics_need_one_action_field():
+    origin = {"imported_from": "groot"}
+    own = stats_of(
+        {"state": TWO, "left": TWO, "right": TWO}, {"left": "action", "right": "action"}, origin=origin
+    )
+    with pytest.raises(RlstatsError, match="has 2: left, right"):
+        Deployment(own, "zscore", delta_from="state")

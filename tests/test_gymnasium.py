@@ -1,5 +1,8 @@
-import subprocess
+import contextlib
+import dataclasses
+import importlib
 import sys
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +23,7 @@ RETURNS = RNG.normal(-50, 20, 100)
 STATS = stats_of(
     {"observations": OBSERVATIONS, "actions": ACTIONS}, episodes={"discounted_return": fitted(RETURNS)}
 )
+BOTH = dict.fromkeys(["obs/goal", "obs.goal"], "observation")
 
 
 def pendulum():
@@ -71,6 +75,10 @@ def test_nested_observations_are_matched_by_path(caplog):
     mapped = NormalizeObservation(Nested(), stats, {"goal": "other"}).observation(raw)
     assert mapped["goal"] == pytest.approx((0.5 - ACTIONS.mean()) / ACTIONS.std())
     assert mapped["arm"][0] is raw["arm"][0]
+    caplog.clear()
+    both = stats_of({"a/goal": ACTIONS, "a/arm/_index_0": OBSERVATIONS, "b/goal": -ACTIONS})
+    assert NormalizeObservation(Nested(), both, "a/").observation(raw)["goal"] == mapped["goal"]
+    assert not caplog.text
 
 
 def test_a_flat_observation_can_be_joined_from_fields():
@@ -81,6 +89,12 @@ def test_a_flat_observation_can_be_joined_from_fields():
     np.testing.assert_allclose(
         joined.reset(seed=0)[0], NormalizeObservation(pendulum(), STATS).reset(seed=0)[0]
     )
+    for preset in ({"obs": "minmax"}, {"obs/angle+obs/speed": "minmax"}, "minmax"):
+        env = NormalizeObservation(pendulum(), stats, "obs/angle+obs/speed", preset)
+        np.testing.assert_allclose(env.observation(OBSERVATIONS.max(0)), 1, 1e-6)
+    for pattern in ("obs/speed", "obs/angle*"):
+        with pytest.raises(RlstatsError, match="names a piece of"):
+            NormalizeObservation(pendulum(), stats, "obs/angle+obs/speed", {pattern: "minmax"})
 
 
 @pytest.mark.parametrize(
@@ -94,6 +108,13 @@ def test_a_flat_observation_can_be_joined_from_fields():
         (lambda: NormalizeObservation(Nested(), STATS, {"gaol": "actions"}), "no Box gaol"),
         (lambda: NormalizeObservation(gym.make_vec("Pendulum-v1"), STATS), "wrap each"),
         (lambda: load_into(pendulum(), STATS), "no wrapper that normalizes"),
+        (lambda: NormalizeObservation(pendulum(), STATS, {"a": "actions"}), "one field's name"),
+        (
+            lambda: NormalizeObservation(
+                Nested(), stats_of({"obs/goal": ACTIONS, "obs.goal": ACTIONS}, BOTH)
+            ),
+            "all fit",
+        ),
     ],
 )
 def test_a_mismatch_is_refused(build, message):
@@ -125,6 +146,44 @@ def test_the_members_of_a_vector_environment_take_a_fit_too():
         np.testing.assert_allclose(member.obs_rms.mean, OBSERVATIONS.mean(0), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("wrappers", "is_refused"),
+    [
+        ([gym.wrappers.NormalizeObservation], True),
+        ([gym.wrappers.NormalizeReward], True),
+        ([gym.wrappers.NormalizeObservation, lambda env: load_into(env, STATS)], False),
+        ([], False),
+    ],
+)
+def test_members_in_other_processes_are_not_left_unloaded_in_silence(wrappers, is_refused):
+    members = gym.make_vec("Pendulum-v1", 1, "async", {"context": "fork"}, wrappers)
+    with contextlib.closing(env := gym.wrappers.vector.NormalizeReward(members)):
+        with pytest.raises(RlstatsError, match="other processes") if is_refused else contextlib.nullcontext():
+            load_into(env, STATS)
+        assert round(env.return_rms.count) == (0 if is_refused else 100)
+
+
+def test_a_wrapper_counts_steps_and_takes_only_what_it_uses(caplog):
+    def running(shape=()):
+        return gym.wrappers.utils.RunningMeanStd(shape=shape)
+
+    pixels = fitted(OBSERVATIONS[:, None, None], "obs/top", per="channel", row_shape=(2, 2, 3), rows=25)
+    fields = {"obs/top": pixels, "obs/side": dataclasses.replace(pixels, rows=None)}
+    fields["obs/arm"] = fitted(OBSERVATIONS, rows=120)
+    stats, shapes = rlstats.Stats(fields), {"top": (2, 2, 3), "side": (2, 2, 3), "arm": (3,)}
+    env = types.SimpleNamespace(obs_rms={path: running(shape) for path, shape in shapes.items()})
+    env.ret_rms, env.norm_reward = running(), False
+    assert [round(one.count) for one in load_into(env, stats, "obs").obs_rms.values()] == [25, 100, 100]
+    np.testing.assert_allclose(env.obs_rms["top"].mean[1, 1], OBSERVATIONS.mean(0), 1e-5)
+    assert not caplog.text
+    env.norm_reward = True
+    assert [round(one.count) for one in load_into(env, stats, "obs", count=7).obs_rms.values()] == [7] * 3
+    assert "holds no returns" in caplog.text and env.ret_rms.count < 1
+    with pytest.raises(RlstatsError, match="no field for the observation 'side'"):
+        load_into(env, stats, {"top": "obs/top"})
+
+
 def test_the_wrappers_take_the_settings_of_a_loader():
     settings = {"preset": {"observations": "td3bc", "actions": "minmax"}, "clip": {"observations": 2}}
     env = DenormalizeAction(NormalizeObservation(pendulum(), STATS, **settings), STATS, **settings)
@@ -149,10 +208,13 @@ def test_what_imported_statistics_leave_open_is_pointed_out(tmp_path, caplog):
     env = DenormalizeAction(pendulum(), imported, preset="zscore")
     assert env.action(np.float32([0])) == pytest.approx(fit["actions"].mean)
     rlstats.export_stats(fit, to="openpi", output=tmp_path / "openpi.json", actions="absolute")
-    DenormalizeAction(
-        pendulum(), rlstats.import_stats(tmp_path / "openpi.json", trainer="openpi"), preset="openpi"
-    )
-    assert "may be deltas" in caplog.text
+    for key in (None, "actions[0:1]"):
+        DenormalizeAction(
+            pendulum(), rlstats.import_stats(tmp_path / "openpi.json", trainer="openpi"), key, "openpi"
+        )
+    assert caplog.text.count("may be deltas") == 2
+    with pytest.raises(RlstatsError, match="by openvla"):
+        DenormalizeAction(pendulum(), imported, "action[0:1]")
 
 
 def test_another_discount_is_refused_and_nothing_is_loaded():
@@ -163,9 +225,8 @@ def test_another_discount_is_refused_and_nothing_is_loaded():
 
 
 @pytest.mark.parametrize("extra", ["gymnasium", "torch"])
-def test_a_missing_extra_gives_the_install_line(extra):
-    code = f"import sys; sys.modules[{extra!r}] = None; import rlstats.{extra}"
-    assert (
-        f"pip install {extra}"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
+def test_a_missing_extra_gives_the_install_line(extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.delitem(sys.modules, f"rlstats.{extra}", raising=False)
+    with pytest.raises(RlstatsError, match=f"pip install {extra}"):
+        importlib.import_module(f"rlstats.{extra}")

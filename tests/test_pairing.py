@@ -5,7 +5,9 @@ import pytest
 
 import builders
 import rlstats
-from rlstats import RlstatsError
+from rlstats import RlstatsError, Stats
+from rlstats.pairing import Target, derivation_of, listed_names, mismatch, normalizers_for
+from stats.fitted import fitted, stats_of
 
 EPISODES = builders.make_episodes([4, 6, 5], width=2)
 
@@ -110,3 +112,60 @@ def test_presets_that_need_no_statistics_ask_for_none(path, options):
 def test_other_presets_still_ask_for_statistics(path, use, options):
     with pytest.raises(RlstatsError, match="stats"):
         use(path, **options)
+
+
+@pytest.mark.parametrize(
+    ("own", "details", "suited", "unsuited"),
+    [
+        ((3,), {}, [(3,)], [(), (2,), (4, 3), (3, 1)]),
+        ((3,), {"row_shape": None}, [(3,), (4, 3)], [(), (3, 4)]),
+        ((3,), {"in_batches": True}, [(3,), (4, 3)], [(), (3, 4)]),
+        ((3,), {"row_axes": 2}, [(3,), (4, 3)], [(5, 4, 3)]),
+        ((3,), {"row_axes": {"x": 2}}, [(3,)], [(4, 3)]),
+        ((), {"in_batches": True}, [(), (1,), (1, 1)], [(3,)]),
+        ((1,), {}, [(), (1,)], [(3,)]),
+        ((1, 1, 3), {"per": "channel"}, [(4, 5, 3), (2, 4, 5, 3)], [(3, 4, 5), (5, 3)]),
+        ((1, 1), {"per": "field"}, [(), (3,), (4, 5)], []),
+    ],
+)
+def test_statistics_suit_only_rows_that_they_describe(own, details, suited, unsuited):
+    details = dict(details)
+    selection, in_batches = {"row_axes": details.pop("row_axes", 1)}, details.pop("in_batches", False)
+    stats = Stats({"x": fitted(np.ones((2, *own)), **details)}, selection=selection)
+    found = [mismatch(stats, Target("x", row, in_batches=in_batches)) for row in suited + unsuited]
+    assert [one and one.kind for one in found] == [None] * len(suited) + ["shape"] * len(unsuited)
+
+
+@pytest.mark.parametrize(
+    ("roles", "chunked"),
+    [
+        ({"state": None}, ["state"]),
+        ({"state": None, "a": None, "b": None}, ["a", "b"]),
+        ({"state": "action", "a": "action", "b": None}, ["a"]),
+    ],
+)
+def test_statistics_of_the_first_release_took_the_actions_in_chunks(roles, chunked):
+    options = {"delta_from": "state", "horizon": 2}
+    stats = stats_of({name: [1, 2] for name in roles}, roles, selection=options)
+    assert [name for name in roles if derivation_of(stats, name)] == chunked
+    name = chunked[0]
+    assert mismatch(stats, Target(name, (), derivation=options)) is None
+    assert "'horizon': 2" in mismatch(stats, Target(name, (), derivation=options | {"horizon": 3})).cause
+
+
+def test_one_number_serves_rewards_with_an_axis_and_without():
+    stats, formula = stats_of({"x": [[1], [3]]}), {"preset": "zscore"}
+    targets = [Target("x", (1,), in_batches=True), Target("x", (), in_batches=True), Target("x", (1,))]
+    assert [normalizers_for(stats, [one], formula, "")["x"].shape for one in targets] == [(1,), (), ()]
+
+
+def test_names_of_columns_come_in_any_of_lerobots_shapes():
+    for names in (
+        ["a", "b"],
+        [["a"], ["b"]],
+        {"motors": ["a", "b"]},
+        {"b": 1, "a": 0},
+        {"l": "a", "r": ["b"]},
+    ):
+        assert listed_names(names) == ["a", "b"]
+    assert listed_names(None) == []

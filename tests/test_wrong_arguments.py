@@ -4,10 +4,12 @@ import inspect
 import logging
 import pickle
 
+import numpy as np
 import pytest
 
 import builders
 import rlstats
+from rlstats import errors, keywords
 from rlstats.arguments import IndexKeywords
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.keywords import options_of
@@ -15,6 +17,8 @@ from support import rlstats_here
 
 pytestmark = pytest.mark.usefixtures("cache_home")
 WRONG = [object(), 2.5, "wrong", [[None]], {"a": object()}]
+# Every function hands these on as they are, so one of them stands for all.
+SHARED = inspect.signature(rlstats.inspect).parameters.keys() - {"datasets", "output", "keys"}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +48,10 @@ def test_every_argument(calls, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     function, unclear = getattr(rlstats, name), {}
     for parameter in inspect.signature(function).parameters.values():
-        for value in () if parameter.kind is parameter.VAR_KEYWORD else WRONG:
+        if parameter.kind is parameter.VAR_KEYWORD or (parameter.name in SHARED and name != "inspect"):
+            continue
+        # A switch takes anything, and then the whole call runs.
+        for value in [] if isinstance(parameter.default, bool) else WRONG:
             try:
                 function(**calls[name] | {parameter.name: value})
             except rlstats.RlstatsError:
@@ -109,3 +116,63 @@ def test_each_kind_of_user_hears_the_name_that_they_wrote(calls, tmp_path):
     for words in (["--row-axes", "0"], ["--stride", "2"]):
         said = rlstats_here("fit", data, "-o", tmp_path / "s.json", *words, status=2).stderr
         assert words[0] in said and "Python" not in said
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        (keywords.NONFINITE, ["skip"], ["Skip", np.array(["skip"])]),
+        (keywords.NUMBER, [0, -1.5, "0", np.float32(2), np.array(2)], [True, "x", np.ones(1), [1]]),
+        (keywords.WHOLE, [0, np.int8(-1)], [True, 1.0, "1"]),
+        (keywords.COUNT, [1, 2**62 - 1], [0, 1.0, 2**62]),
+        (keywords.DISCOUNT, [0, 1], [-0.01, 1.01, True, np.nan]),
+        (keywords.SHARE, [1e-9, 1], [0, 1.01, True]),
+        (keywords.POSITIVE, [1e-9, 1e300], [0, np.inf, True]),
+        (keywords.NUMBERS, [[1, "2"], np.ones(2)], [1, [1, None]]),
+        (
+            keywords.LEVELS,
+            [True, 0.5, "0.5", np.array(0.5), np.ones(2), [0.5]],
+            [[True], "x", np.ones((1, 1))],
+        ),
+        (keywords.RENAMES, [{"a": "b", "c": ["d"]}], [{"a": ["b", 1]}, {1: "a"}, {"a": {"b"}}, "a"]),
+        (keywords.NEW_NAMES, [{"a": "b"}], [{"a": "b", "c": 1}, {1: "a"}]),
+        (keywords.FLOAT_TYPE, ["f2", float], ["i4", "x"]),
+    ],
+)
+def test_each_kind_of_option_takes_its_own_values(kind, right, wrong):
+    for value in right:
+        kind.checked("x", value)
+    for value in wrong:
+        with pytest.raises(UsageError, match="`x` takes"):
+            kind.checked("x", value)
+
+
+def test_numbers_from_an_iterator_are_not_used_up_by_the_check():
+    assert list(keywords.NUMBERS.checked("x", iter([1, 2]))) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "known", "advice"),
+    [
+        ("acton", ["action", "reward"], "Did you mean action?"),
+        ("*POS*", ["observations/qpos", "reward"], "Did you mean observations/qpos?"),
+        ("*", ["action", "reward"], "Choose from: action, reward."),
+        ("x", [], "There are none to choose from."),
+    ],
+)
+def test_a_wrong_name_is_answered_with_the_nearest(name, known, advice):
+    assert errors.suggest(name, known) == advice
+
+
+def test_lists_in_messages_are_cut_after_eight():
+    assert [errors.some(range(count))[-10:] for count in (8, 9)] == ["4, 5, 6, 7", "and 1 more"]
+
+
+def test_a_missing_package_is_named_as_pip_knows_it():
+    with pytest.raises(RlstatsError, match=r"pip install absent-pip .*\[extra\]"):
+        errors.import_extra("absent.module", "extra", "this", "absent-pip")
+
+
+def test_the_package_lists_its_names_and_has_no_others():
+    assert {"fit", "__version__"} < set(dir(rlstats)) and not hasattr(rlstats, "fitt")
+    assert rlstats.__getattr__("gymnasium").__name__ == "rlstats.gymnasium"

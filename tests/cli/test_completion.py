@@ -5,6 +5,7 @@ import shlex
 
 import click
 import pytest
+from click.shell_completion import ShellComplete
 
 from rlstats.stats.presets import PRESETS
 from rlstats_cli.main import COMMANDS, cli
@@ -25,19 +26,27 @@ def complete(line):
     return set(run(["bash", "-c", script], env={"PATH": f"{BIN}:{os.environ['PATH']}"}).stdout.split())
 
 
+def test_bash_completes():
+    assert complete("rlstats apply data.h5 --preset oct") == {"octo", "octo-bounds"}
+
+
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("rlstats ", set(COMMANDS)),
-        ("rlstats index s", {"show", "sample"}),
-        ("rlstats check data.h5 --preset ", set(PRESETS)),
-        ("rlstats apply data.h5 --preset oct", {"octo", "octo-bounds"}),
-        ("rlstats index build data.h5 --by ", SCHEMES),
-        ("rlstats show --p", {"--plot"}),
+        ("", set(COMMANDS)),
+        ("index s", {"show", "sample"}),
+        ("check data.h5 --preset ", set(PRESETS)),
+        ("check data.h5 --help-all --preset a=oct", {"a=octo", "a=octo-bounds"}),
+        ("fit data.h5 --layout d4", {"d4rl"}),
+        ("index build data.h5 --by ", SCHEMES),
+        ("show --p", {"--plot"}),
     ],
 )
-def test_bash_completes(line, offered):
-    assert complete(line) == offered
+def test_commands_flags_and_values_are_offered(line, offered):
+    *words, typed = line.split(" ")
+    assert {
+        item.value for item in ShellComplete(cli, {}, "rlstats", "").get_completions(words, typed)
+    } == offered
 
 
 def every_command(command=cli, words=("rlstats",)):

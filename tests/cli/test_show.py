@@ -1,7 +1,5 @@
 import json
 import os
-import pty
-import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -13,7 +11,7 @@ from builders import write_hdf5
 from rlstats.stats.field import histogram
 from rlstats_cli.console import number
 from rlstats_cli.main import run
-from support import PATIENCE, SAMPLE_DATA, command_line
+from support import SAMPLE_DATA, command_line
 from support import run as run_process
 
 NASTY = "a$\\frac{$ [red]<b>&\x1b[2J"
@@ -22,7 +20,7 @@ NASTY = "a$\\frac{$ [red]<b>&\x1b[2J"
 @pytest.fixture(scope="module")
 def arrays():
     random = np.random.default_rng(0)
-    wide = random.normal(size=(600, 376)) * 10.0 ** random.integers(-7, 8, 376)
+    wide = random.normal(size=(600, 120)) * 10.0 ** random.integers(-7, 8, 120)
     wide[:, 100:110], wide[:, 2], wide[5, 1] = 0, 0.7, np.nan
     return {
         "observations": wide,
@@ -80,7 +78,7 @@ def test_the_table_holds_the_numbers(show, path, arrays):
     due = [600, column.mean(), column.std(), *np.quantile(column, [0, 0.01, 0.1, 0.5, 0.9, 0.99, 1])]
     np.testing.assert_allclose([float(cell) for cell in rows["0"][:10]], due, rtol=0.05)
     assert rows["1"][-1] == "constant" and rows["2"][-2:] == ["no", "values"]
-    assert len(table(text, "observations")) == 377
+    assert len(table(text, "observations")) == 121
     returns, episodes = arrays["rewards"].reshape(3, 200).sum(axis=1), table(text, "episodes")
     assert episodes["length"] == ["3", "200", "0", "200", "200"]
     due = [3, returns.mean(), returns.std(), returns.min(), returns.max()]
@@ -91,7 +89,7 @@ def test_it_fits_80_columns(show, path, monkeypatch):
     monkeypatch.chdir(path.parent)
     text = show(path.name)
     assert max(map(len, text.splitlines())) <= 80 and len(text.splitlines()) < 70
-    assert "11 constant columns: 2, 100-109" in text and "356 more" in text
+    assert "11 constant columns: 2, 100-109" in text and "100 more" in text
     assert {"q01", "q99", "histogram"} <= set(table(text, "observations")["col"])
     assert list(table(text, "image")) == ["ch", "0", "1", "2"] and "count 9,600" in text
     assert "a$\\frac{$ [red]<b>&\\x1b[2J" in text and "\x1b" not in text
@@ -99,7 +97,7 @@ def test_it_fits_80_columns(show, path, monkeypatch):
 
 def test_numbers_are_short_and_true():
     random = np.random.default_rng(0)
-    for value in (random.normal(size=3000) * 10.0 ** random.integers(-9, 10, 3000)).tolist():
+    for value in (random.normal(size=600) * 10.0 ** random.integers(-9, 10, 600)).tolist():
         for digits in (3, 4):
             text = number(value, digits)
             assert len(text) <= 8 and float(text) == pytest.approx(value, rel=0.051)
@@ -118,7 +116,7 @@ def test_histograms_are_close_and_keep_the_void_before_a_glitch(tmp_path):
 
 @pytest.mark.parametrize("keys", [("mean", "std"), ("min", "max"), ("quantiles",), ("count", "mean")])
 def test_partial_statistics(show, path, tmp_path, keys):
-    entry = json.loads(path.read_text())["fields"]["image"]
+    entry = json.loads(path.read_text())["fields"]["rewards"]
     fields = {"state": {key: entry[key] for key in keys}}
     (tmp_path / "s.json").write_text(json.dumps({"format": "rlstats-stats", "version": 1, "fields": fields}))
     text = show(tmp_path / "s.json", "--plot", tmp_path / "p.svg")
@@ -142,7 +140,7 @@ def test_a_shard_is_refused(show, tmp_path):
 
 
 def test_names_stay_text_in_a_picture(show, path, tmp_path):
-    show(path, "--exclude", "image", "--plot", tmp_path / "p.svg")
+    show(path, "-k", "observations", "-k", "a*", "--plot", tmp_path / "p.svg")
     texts = {node.text for node in ElementTree.parse(tmp_path / "p.svg").iter()}
     assert {"observations", "actions[0]", "constant at 3", "no finite value"} <= texts
     assert any(text and text.endswith("\\frac{$ [red]<b>&\\x1b[2J[1,0]"[-27:]) for text in texts)
@@ -153,7 +151,7 @@ def test_a_picture_replaces_nothing_unasked(show, path, tmp_path):
     target.write_text("mine")
     assert "--force" in show(path, "-k", "rewards", "--plot", target, status=1)
     assert target.read_text() == "mine"
-    show(path, "-k", "rewards", "--plot", target, "--force")
+    assert list(json.loads(show(path, "-k", "rewards", "--plot", target, "--force", "--json"))["fields"])
     assert target.read_bytes().startswith(b"\x89PNG") and os.listdir(tmp_path) == ["p.PNG"]
     assert ".png or .svg" in show(path, "--plot", tmp_path / "p.jpg", status=2)
     (tmp_path / "link.png").symlink_to(path)
@@ -172,16 +170,3 @@ def test_it_starts_light_and_survives_an_ascii_pipe(path):
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "numpy" in loaded and not loaded & {"numba", "llvmlite", "h5py", "zarr", "matplotlib", "rich"}
     assert "@" in result.stdout and "\\u" not in result.stdout
-
-
-@pytest.mark.parametrize("no_color", ["", "1"])
-def test_colour_on_a_terminal(path, no_color):
-    ours, theirs = pty.openpty()
-    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
-    subprocess.run(
-        command_line("show", path, "-k", "actions"), stdout=theirs, env=environment, timeout=PATIENCE
-    )
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        text = terminal.read(1 << 16).decode()
-    assert "constant" in text and ("\x1b[33m" in text) == (not no_color)

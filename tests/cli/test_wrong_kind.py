@@ -9,6 +9,16 @@ from support import SAMPLE_DATA, rlstats_here
 ARM = SAMPLE_DATA / "arm"
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    data = shutil.copy(SAMPLE_DATA / "pendulum.hdf5", folder / "data")
+    rlstats_here("fit", data, "-o", folder / "stats.json")
+    rlstats_here("inspect", data, "-o", folder / "said.json")
+    rlstats_here("index", "build", data, "-o", folder / "index", "--by", "uniform")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("words", "meant"),
     [
@@ -25,9 +35,8 @@ ARM = SAMPLE_DATA / "arm"
         (["copy", "stats.json", "-o", "out"], "rlstats merge"),
     ],
 )
-def test_the_right_command_is_named(words, meant, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rlstats_here("fit", ARM, "-o", "stats.json")
+def test_the_right_command_is_named(words, meant, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     assert meant in rlstats_here(*words, status=2 if words[:3] == ["apply", ARM, ARM] else 1).stderr
 
 
@@ -47,6 +56,8 @@ def test_an_option_of_another_command_names_that_command():
         ("fit data --description stats.json -o out", 1, "holds statistics"),
         ("show said.json", 1, "--description said.json"),
         ("data", 2, "rlstats inspect data"),
+        ("stats.json", 2, "rlstats show stats.json"),
+        ("./index", 2, "rlstats index show ./index"),
         ("index data", 2, "rlstats index build data"),
         ("convert data", 2, "rlstats copy"),
         ("build data", 2, "rlstats index build"),
@@ -59,11 +70,7 @@ def test_an_option_of_another_command_names_that_command():
         ("export stats.json -o out", 2, "Choose from: lerobot, openpi, "),
     ],
 )
-def test_a_misplaced_word_is_answered_with_the_right_one(line, status, meant, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(SAMPLE_DATA / "pendulum.hdf5", "data")
-    rlstats_here("fit", "data", "-o", "stats.json")
-    rlstats_here("inspect", "data", "-o", "said.json")
-    rlstats_here("index", "build", "data", "-o", "index", "--by", "uniform")
+def test_a_misplaced_word_is_answered_with_the_right_one(line, status, meant, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     assert meant in rlstats_here(*line.split(), status=status).stderr
-    assert not (tmp_path / "out").exists()
+    assert not (folder / "out").exists()

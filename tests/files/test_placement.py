@@ -9,10 +9,10 @@ from rlstats.files.location import OpenFile, read_exactly
 CONTENT = np.random.default_rng(0).integers(0, 256, 2 * PIECE_BYTES + 9000, np.uint8)
 
 
-@pytest.fixture
-def file(tmp_path):
-    CONTENT.tofile(tmp_path / "bytes")
-    return OpenFile(tmp_path / "bytes")
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    CONTENT.tofile(path := tmp_path_factory.mktemp("placement") / "bytes")
+    return OpenFile(path)
 
 
 def placed(size, place):
@@ -20,8 +20,7 @@ def placed(size, place):
     return memory[(place - memory.ctypes.data) % PAGE_BYTES :][:size]
 
 
-@pytest.mark.parametrize("dtype", ["u1", ">f4", "?"])
-@pytest.mark.parametrize("size", [400, PIECE_BYTES, 2 * PIECE_BYTES + 400])
+@pytest.mark.parametrize(("size", "dtype"), [(400, "u1"), (PIECE_BYTES, "?"), (2 * PIECE_BYTES + 400, ">f4")])
 @pytest.mark.parametrize(("offset", "place"), [(0, 0), (0, 16), (4090, 8), (2049, 2080), (2048, 2080)])
 def test_any_alignment_reads_the_files_bytes(file, offset, place, size, dtype):
     out = placed(size, place).view(dtype).reshape(-1, 4)

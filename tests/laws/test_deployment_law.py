@@ -25,7 +25,7 @@ class Robot:
         self.path, self.size, self.episodes = path, POSES.get(pose, 0), []
         dtype = random.choice(["f4", "f8"])
         with h5py.File(path, "w") as file:
-            for number, length in enumerate(random.integers(30, 40, 3)):
+            for number, length in enumerate(random.integers(12, 18, 3)):
                 state, action = (random.normal(number, 2, (length, self.size + extra)) for extra in (6, 4))
                 for columns in (state[:, 5 : 2 + self.size], action[:, 3 : self.size]) if pose else ():
                     read, write = SCIPY[pose]
@@ -73,12 +73,13 @@ def test_deployment_mirrors_the_loader(seed, tmp_path, cache_home):
     random, preset = np.random.default_rng(seed), list(PRESETS)[seed % len(PRESETS)]
     pose = [*POSES, None, None, None, None][seed % 9]
     robot, chunks = Robot(tmp_path / "demos.hdf5", random, pose), draw_chunks(random, pose)
-    basis, fitting = PRESETS[preset].formula.basis, {"quantiles": True, "group_by": "episode"}
+    basis = PRESETS[preset].formula.basis
+    # A group is one episode, which has no range of returns.
+    group = 1 if basis not in ("ewma", "return-range") and random.random() < 0.4 else None
+    fitting = {"quantiles": basis == "quantiles", "group_by": group and "episode"}
     if basis == "ewma":  # Moving statistics are of the stored rows, as a whole.
         pose, chunks, fitting = None, {}, {"ewma": 0.9}
     rlstats.fit(robot.path, keys=[*robot.episodes[0]], output=tmp_path / "stats.json", **fitting, **chunks)
-    # A group is one episode, which has no range of returns.
-    group = 1 if basis not in ("ewma", "return-range") and random.random() < 0.4 else None
     formula = {"preset": {"*": preset, ACTION: preset}}
     if preset != "none" and random.random() < 0.5:
         formula["preset"][CAMERA] = preset

@@ -1,9 +1,9 @@
 """Run under mpiexec by test_sync.py, with any number of ranks above 1."""
 
 import traceback
+from unittest import TestCase
 
 import numpy as np
-import pytest
 from mpi4py import MPI
 
 from rlstats import FieldStats, RlstatsError, Stats
@@ -31,7 +31,7 @@ def unequal_shards_and_one_prior():
     running.accumulate(share(np.array([0, 0, 0, 4])))
     running.sync(comm)
     assert (running.mean, running.var, running.count) == (1, 3, 4)
-    assert running.denormalize(0.0) == pytest.approx(0.8)
+    np.testing.assert_allclose(running.denormalize(0.0), 0.8, rtol=1e-6)
 
 
 def repeated_syncs_after_a_fit():
@@ -60,7 +60,7 @@ def moving_statistics():
             if per_element or step % 3 == 2:
                 moving.sync(comm), moving.sync(comm)
         np.testing.assert_allclose([moving.mean, moving.var], [pooled.mean, pooled.var], rtol=1e-9)
-        assert moving.total_weight == pytest.approx(pooled.total_weight)
+        np.testing.assert_allclose(moving.total_weight, pooled.total_weight)
 
 
 def disagreements_fail_on_every_rank():
@@ -69,12 +69,12 @@ def disagreements_fail_on_every_rank():
         RunningStats((2, 3) if rank else (3, 2)),
         EwmaStats(2, rank / 10),
     ):
-        with pytest.raises(RlstatsError, match="different shape or setting"):
+        with TestCase().assertRaisesRegex(RlstatsError, "different shape or setting"):
             tracker.sync(comm)
     apart = RunningStats()
     apart.update(rank)
     apart.sync(MPI.COMM_SELF)
-    with pytest.raises(RlstatsError, match="started from different statistics"):
+    with TestCase().assertRaisesRegex(RlstatsError, "started from different statistics"):
         apart.sync(comm)
 
 

@@ -130,6 +130,8 @@ def test_a_foreign_or_damaged_state_is_refused(tracker):
         tracker(3).load_state_dict({})
     with pytest.raises(RlstatsError, match="damaged"):
         tracker(3).load_state_dict({key: value * np.nan for key, value in state.items()})
+    with pytest.raises(RlstatsError, match="damaged"):
+        tracker(3).load_state_dict({key: value * -1 for key, value in state.items()})
 
 
 def test_what_is_read_is_a_snapshot():
@@ -211,6 +213,18 @@ def test_statistics_without_a_count_need_one():
     assert RunningStats.from_stats(stats, "x", count=10).normalize(5.0) == 2
 
 
+def test_axes_of_one_stay_unless_they_were_pooled():
+    assert RunningStats.from_stats(stats_of({"x": DATA[:, None, :, None]}), "x").shape == (1, 3, 1)
+
+
+def test_a_column_that_a_fit_never_saw_starts_afresh():
+    mean, var = np.array([[1, np.nan], [4, np.nan]])
+    field = fitted(DATA[:, :2], ewma=MovingStats(0.5, 1, False, np.array([0.5, 0]), mean, var))
+    assert fed(EwmaStats.from_stats(Stats({"x": field}), "x"), [[4, 4]]).mean.tolist() == pytest.approx(
+        [3, 4]
+    )
+
+
 def test_statistics_per_channel_carry_on_over_whole_images():
     field = fitted(DATA[:120].reshape(-1, 1, 1, 3), per="channel", row_shape=(4, 5, 3))
     assert_describes(
@@ -244,6 +258,17 @@ def test_moving_statistics_carry_on_from_a_fit():
         lambda: EwmaStats(3, preset="rllib"),
         lambda: RunningStats(3, preset="minmax"),
         lambda: RunningStats(3, preset="ewma"),
+        lambda: EwmaStats(3, preset="gymnasium"),
+        lambda: RunningStats(3, multiply=2),
+        lambda: RunningStats(3, add=1),
+        lambda: RunningStats(3, constant="zero"),
+        lambda: RunningStats(3).merge(EwmaStats(3)),
+        lambda: EwmaStats(3).load_state_dict({"moments": EwmaStats(3).state_dict()["moments"], "beta": 0.5}),
+        lambda: RunningStats.from_stats(stats_of({"x": DATA}), "x", count=0),
+        lambda: RunningStats.from_stats(stats_of({"x": DATA}), "x", count=math.inf),
+        lambda: RunningStats.from_stats(Stats({"x": fitted(DATA[..., None], per="channel")}), "x"),
+        lambda: ObservationFilter(3).sync(ObservationFilter.from_name("NoFilter", 3)),
+        lambda: (observe := ObservationFilter(3)).apply_changes(observe),
         lambda: RunningStats(None),
         lambda: RunningStats((3, 0)),
         lambda: RunningStats(3).sync(None),

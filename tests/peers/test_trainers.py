@@ -1,5 +1,6 @@
 """Presets against the real tools' own fits, and exports through their own loaders."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import torch
 from d3rlpy import preprocessing
 from robomimic.utils import obs_utils
 from robomimic.utils.dataset import SequenceDataset
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 import rlstats
 from rlstats.online.environments import load_into
@@ -76,6 +77,19 @@ def test_a_live_vecnormalize_is_as_if_it_had_seen_the_dataset(stats, tmp_path):
             np.testing.assert_allclose(getattr(getattr(loaded, name), key), expected, rtol=1e-7)
     env.reset(), env.step(np.zeros(1, int))
     assert env.obs_rms.count == pytest.approx(len(REWARDS) + 2 + 1e-4, abs=1e-9)
+
+
+def test_a_vecnormalize_around_other_processes_is_loaded_unless_they_normalize_too(stats):
+    for wrap, is_refused in ((gym.Wrapper, False), (gym.wrappers.NormalizeObservation, True)):
+        env = VecNormalize(SubprocVecEnv([lambda wrap=wrap: wrap(Replay())], "fork"))
+        with (
+            pytest.raises(rlstats.RlstatsError, match="other processes")
+            if is_refused
+            else contextlib.nullcontext()
+        ):
+            load_into(env, stats)
+        env.close()
+        assert (env.obs_rms.count < 1) == is_refused
 
 
 def test_a_vecnormalize_of_dict_observations(stats):

@@ -1,6 +1,7 @@
 """The Hub, as a stand-in that pages its listings and redirects its files."""
 
 import json
+import pickle
 
 import pytest
 
@@ -8,6 +9,7 @@ import rlstats
 import servers
 from remote.answers import fields, small_file
 from rlstats.files.places import locate
+from rlstats.files.remote import backend
 from storage.tables.builders import write_lerobot
 from storage.test_every_store import EPISODES, WRITERS
 from support import rlstats_command
@@ -113,3 +115,18 @@ def test_offline_mode_stops_the_hub_and_no_other_server(web, tmp_path):
     assert not web.requests
     rlstats_command("fit", f"{web.url}/{path.name}/", "-o", tmp_path / "s.json", env=offline)
     assert json.loads((tmp_path / "s.json").read_text())["fields"] == fields(path)
+
+
+def test_another_process_reads_the_commit_that_this_one_did(hub, tmp_path):
+    commit = hub.upstream.commit(tmp_path)
+    pickled = pickle.dumps(locate(URL))
+    hub.upstream.commit(tmp_path / "later")
+    backend._OPEN.clear()
+    assert str(pickle.loads(pickled).absolute()) == f"{URL}@{commit}"
+
+
+def test_a_denied_listing_is_no_empty_one(hub, tmp_path):
+    hub.upstream.commit(tmp_path)
+    hub.fault = lambda request: 403 if "/tree/" in request.path else None
+    with pytest.raises(rlstats.RlstatsError, match="access is denied"):
+        locate(URL).is_folder()

@@ -10,6 +10,8 @@ import rlstats
 import servers
 from remote.answers import fields, small_file
 from rlstats.files.places import locate
+from rlstats.files.remote.faults import UnusableAnswerError
+from rlstats.files.remote.web import WebClient
 from support import run
 
 
@@ -87,3 +89,38 @@ def test_a_certificate_must_be_trusted(path, tmp_path, monkeypatch):
             rlstats.fit(url)
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
         assert fields(url) == fields(path)
+
+
+@pytest.mark.parametrize(
+    "answer", [(200, {"Content-Range": "bytes 5-8/9"}), (206, {}), (206, {"Content-Range": "bytes 4-8/9"})]
+)
+def test_an_answer_must_be_of_the_range_that_was_asked_for(web, answer):
+    web.fault = lambda request: answer
+    with (
+        pytest.raises(UnusableAnswerError, match="ignores"),
+        WebClient(web.url, {}).download(web.url, range(5, 9)),
+    ):
+        pass
+
+
+def test_a_file_needs_a_size(web):
+    web.fault = lambda request: (206, {"Content-Range": "bytes 0-0/*"})
+    with pytest.raises(rlstats.RlstatsError, match="does not tell its size"):
+        locate(f"{web.url}/d.h5").stat()
+
+
+def test_an_index_page_lists_only_what_lies_in_its_folder(web, tmp_path):
+    for name in ("d/page.html", "d/.zgroup", "d2/x"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("<html>")
+    links = "".join(f'<a href="{link}">' for link in ("../", "%2E%2E/", "%2e", "?C=N", "a/b", "page.html"))
+    web.upstream.index_page = lambda folder: f"<title>Index of</title>{links}"
+    folder = locate(f"{web.url}/d")
+    assert dict(folder.entries()) == {"page.html": False, ".zgroup": False}
+    assert folder.child("page.html").read_bytes() == b"<html>" and folder.parent.child("d2").is_folder()
+    web.fault = lambda request: 403 if "/." in request.path else None
+    assert dict(locate(f"{web.url}/d").entries()) == {"page.html": False}
+    for status, part in [(400, "/."), (403, "/d/")]:
+        web.fault = lambda request, status=status, part=part: status if part in request.path else None
+        with pytest.raises(rlstats.RlstatsError, match=f"HTTP {status}"):
+            locate(f"{web.url}/d").is_folder()

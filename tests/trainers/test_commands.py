@@ -4,10 +4,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from click.shell_completion import ShellComplete
 
 import rlstats
-from rlstats_cli.main import cli, run
+from rlstats_cli.main import run
 from support import SAMPLE_DATA
 
 PENDULUM = SAMPLE_DATA / "pendulum.hdf5"
@@ -61,8 +60,3 @@ def test_errors_are_one_line_and_leave_nothing(data, capsys, words, status, mess
     assert run([*words.split(), "-o", "out"]) == status
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not Path("out").exists()
-
-
-def test_the_shell_completes_presets():
-    found = ShellComplete(cli, {}, "rlstats", "_COMPLETE").get_completions(["export", "--preset"], "openp")
-    assert [item.value for item in found] == ["openpi", "openpi-quantile"]

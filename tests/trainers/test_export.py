@@ -9,9 +9,9 @@ import pickletools
 import numpy as np
 import pytest
 
-from builders import write_hdf5
-from rlstats import RlstatsError, Stats, export_stats, fit
+from rlstats import FieldStats, RlstatsError, Stats, export_stats
 from rlstats.formats.stats import SourceRecord
+from rlstats.trainers.fields import is_image, may_be_deltas
 from stats.fitted import fitted, stats_of
 from trainers.robot import ACTIONS, GRIPPER, POSITION, REWARDS, STATE, assert_same, described, flat, nested
 
@@ -74,15 +74,6 @@ def test_lerobot_pools_the_image_statistics_of_version_2_episodes(exported, tmp_
     lines = [{"stats": {"top": described(e, *MOMENTS) | {"count": [len(e) // 5]}}} for e in episodes]
     stats = lerobot_dataset(tmp_path / "set", **{"episodes_stats.jsonl": "\n".join(map(json.dumps, lines))})
     assert_same(exported(stats, "lerobot")["top"], CAMERA)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "high"), [("depth", (4, 16, 16, 1), 3), ("map", (4, 16, 16, 3), 900)]
-)
-def test_lerobot_scales_colours_only(exported, tmp_path, name, shape, high):
-    values = np.random.default_rng(0).uniform(0, high, shape)
-    stats = fit(write_hdf5(tmp_path / "x.h5", {name: values}), keys=name)
-    np.testing.assert_allclose(np.ravel(exported(stats, "lerobot")[name]["mean"]), values.mean((0, 1, 2)))
 
 
 def test_openpi_with_joined_and_reordered_fields(exported):
@@ -204,7 +195,20 @@ def test_csv_keeps_every_bit_and_names_stay_text(exported):
         ("act", {"fields": {"qpos": "obs/positon"}}, "Did you mean obs/position"),
         ("act", {"fields": {"qpos": "obs/position[0:4]"}}, "has 3 columns"),
         ("act", {"fields": {"qpos": "obs/position[2,0]"}}, "must ascend"),
-        ("openvla", {}, "--columns 0:3 if the gripper is the last"),
+        ("act", {"fields": {"qpos": []}}, "at least one field"),
+        ("openvla", {}, "--columns 0:3 if the gripper is the last, or --columns 0:4 for all"),
+        ("openvla", {"fields": {"action": "actions[0]"}}, "normalize: --columns 0:1 for all"),
+        ("openvla", {"fields": {"action": "actions[0:2]"}}, "--columns 0:1 if .* --columns 0:2 for all"),
+        (
+            "d3rlpy",
+            {"fields": {"observations": "obs/position", "rewards": "actions"}},
+            r"single numbers.*\(4,\)",
+        ),
+        (
+            "robomimic",
+            {"fields": {"position": "rewards", "obs/position": "obs/position"}},
+            "the key 'position'",
+        ),
         ("lerobot", {"preset": "td3bc"}, "holds plain statistics"),
         ("octo", {"clip": 5}, "holds plain statistics"),
         ("robomimic", {"preset": "sb3"}, "has no clip"),
@@ -234,3 +238,143 @@ def test_nothing_is_replaced_by_accident(tmp_path):
     with pytest.raises(RlstatsError, match="never replaced"):
         export_stats(source, source, to="lerobot", force=True)
     assert other.read_text() == "mine" and Stats.load(source)
+
+
+@pytest.mark.parametrize(
+    ("axes", "per", "dtype", "expected"),
+    [
+        (3, "channel", "f4", True),
+        (3, "element", "u1", True),
+        (3, "element", "f4", False),
+        (2, "channel", "u1", True),
+        (2, "channel", "f4", False),
+        (2, "element", "u1", False),
+        (1, "field", "u1", False),
+    ],
+)
+def test_an_image_is_known_by_its_axes_its_type_and_its_pooling(axes, per, dtype, expected):
+    assert is_image(fitted(np.ones((2,) * (axes + 1), dtype), per=per)) == expected
+
+
+@pytest.mark.parametrize(
+    ("trainer", "action", "state", "expected"),
+    [
+        ("lerobot", [0.9, 2], [2, 2, 9], True),
+        ("lerobot", [1, 2], [2, 2], False),
+        ("lerobot", [0.9, 2, 2], [2, 2, 2], False),
+        ("lerobot", [0, 0, 0], [2, 2], False),
+        ("lerobot", [0, 0], None, False),
+        ("lerobot", [[2, 2]], [2, 2], True),
+        ("octo", [0, 0], [2, 2], False),
+        ("openpi", [2, 2], [2, 2], True),
+        (None, [[0, 0]], [2, 2], False),
+    ],
+)
+def test_actions_may_be_deltas_if_half_of_them_are_under_half_the_state(trainer, action, state, expected):
+    fields = {"action": fitted([action], per_step=np.ndim(action) == 2)}
+    fields |= {"state": fitted([state])} if state else {}
+    assert may_be_deltas(Stats(fields, origin={"imported_from": trainer}), "action") == expected
+
+
+@pytest.mark.parametrize(
+    ("to", "fields", "message"),
+    [
+        ("act", {"qpos": "grid", "action": "flat"}, r"shape \(2, 2\).*'qpos=FIELD\[:\]'"),
+        ("csv", {"x": "steps+flat"}, "differ in the steps"),
+        ("robomimic", {}, "no observation field"),
+        ("robomimic", {"top": "top"}, "images such as 'top'"),
+        ("lerobot", {}, "per element"),
+    ],
+)
+def test_fields_of_the_wrong_shape_are_refused(exported, to, fields, message):
+    grid = STATE.reshape(-1, 2, 2)
+    own = {"grid": fitted(grid), "steps": fitted(grid, per_step=True), "flat": fitted(STATE)}
+    with pytest.raises(RlstatsError, match=message):
+        exported(Stats(own | {"top": fitted(PIXELS.reshape(-1, 2, 2, 3))}), to, fields=fields)
+
+
+def test_a_single_number_is_a_vector_and_columns_may_be_left_out_by_name(exported):
+    found = exported(flat(), "octo", fields={"action": "rewards", "proprio": "observations[0:4,!1]"})
+    assert_same([found["action"]["max"]], [[REWARDS.max()]])
+    assert_same(found["proprio"]["max"], STATE.max(0)[[0, 2, 3]])
+
+
+def test_robomimic_knows_actions_by_their_role_or_their_new_name(exported):
+    stats = stats_of({"torque": ACTIONS, "extra": STATE}, {"torque": "action"})
+    found = exported(stats, "robomimic", fields={"action_extra": "extra"})
+    assert found["obs_normalization_stats"] is None
+    assert list(found["action_normalization_stats"]) == ["torque", "action_extra"]
+    assert exported(stats_of({"obs": STATE}), "robomimic")["action_normalization_stats"] is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": {"rewards": "d3rlpy-minmax", "observations": "minmax"}},
+        {"preset": {"gain": "zscore", "observations": "td3bc"}},
+        {"preset": "d3rlpy-minmax", "fields": {"rewards": "gain"}},
+    ],
+)
+def test_d3rlpys_scalers_compute_what_the_presets_do(exported, options):
+    stats = stats_of({"observations": STATE, "gain": REWARDS}, {"gain": "reward"})
+    found, presets = exported(stats, "d3rlpy", **options), options["preset"]
+    assert list(found) == ["observation_scaler", "reward_scaler"]
+    presets = [presets] * 2 if isinstance(presets, str) else reversed(presets.values())
+    for scaler, name, x, preset in zip(found.values(), stats, (STATE, REWARDS), presets, strict=True):
+        p = {key: np.array(value) for key, value in scaler["params"].items()}
+        assert (scaler["type"] == "min_max") == ("minmax" in preset)
+        if scaler["type"] == "standard":
+            theirs = (x - p["mean"]) / (p["std"] + p["eps"])
+        else:
+            theirs = (x - p["minimum"]) / (p["maximum"] - p["minimum"])
+            theirs = theirs if name == "gain" else 2 * theirs - 1
+        np.testing.assert_allclose(theirs, stats.normalizer(name, preset)(x), atol=1e-12)
+
+
+def test_d3rlpy_takes_imported_bounds_which_have_no_type_and_no_std(exported):
+    bounds = FieldStats("x", (1,), {"min": np.array([0.1]), "max": np.array([0.7])})
+    found = exported(
+        Stats(dict.fromkeys(["obs", "actions", "rewards"], bounds)),
+        "d3rlpy",
+        preset={"*": "minmax", "rewards": "minmax"},
+    )
+    assert found["action_scaler"]["params"] == {"minimum": [0.1], "maximum": [0.7]}
+    assert found["reward_scaler"]["params"] == pytest.approx({"mean": 0.4, "std": 0.3, "eps": 0})
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "channels", "dtype", "white"),
+    [
+        (0, 255, 3, "f4", 255),
+        (0, 2, 4, "f4", 255),
+        (0, 256, 3, "f4", 1),
+        (0, 1, 3, "f4", 1),
+        (-1, 9, 3, "f4", 1),
+        (0, 9, 1, "f4", 1),
+        (0, 1, 1, "u1", 255),
+    ],
+)
+def test_lerobot_scales_bytes_and_what_looks_like_them(exported, low, high, channels, dtype, white):
+    pixels = np.repeat(np.array([low, high], dtype), channels).reshape(2, 1, 1, -1)
+    found = exported(Stats({"top": fitted(pixels, per="channel", row_shape=(4, 4, channels))}), "lerobot")
+    assert found["top"]["max"] == [[[high / white]]] * channels
+
+
+@pytest.mark.parametrize(
+    ("change", "stays"),
+    [({}, True), ({"count": None}, True), ({"count": [119]}, False), ({"q20": [np.nan]}, False)]
+    + [({"mean": [REWARDS.mean() + shift]}, shift < 0.004) for shift in (0.003, 0.005)]
+    + [({"mean": [[REWARDS.mean()]]}, False)],
+)
+def test_lerobots_earlier_quantiles_stay_with_the_same_values(exported, tmp_path, change, stays):
+    earlier = described(REWARDS[:, None], *MOMENTS, "q20") | {"count": [120]} | change
+    (base := tmp_path / "base.json").write_text(json.dumps({"rewards": earlier}))
+    assert ("q20" in exported(flat(), "lerobot", base=base)["rewards"]) == stays
+
+
+def test_lerobots_own_names_stay_and_a_damaged_entry_is_not_passed_on(exported, tmp_path):
+    stats = stats_of({"obs": STATE, "action.arm": ACTIONS}, {"action.arm": "action"})
+    assert list(exported(stats, "lerobot")) == ["action.arm", "observation.state"]
+    (base := tmp_path / "base.json").write_text(json.dumps({"top": {"mean": [np.inf]}}))
+    with pytest.raises(RlstatsError, match=r"base.json is damaged \(a mean is not finite"):
+        exported(stats, "lerobot", base=base)

@@ -186,3 +186,43 @@ def test_a_pickle_is_never_loaded(tmp_path):
         with pytest.raises(RlstatsError, match=message):
             import_stats(tmp_path / "stats.pkl", trainer=trainer)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"mask": mask}, "the mask of 'action'") for mask in ([1, 1, 1, 0], [True], [False] * 4)]
+    + [(dict.fromkeys(MOMENTS), "has no mean, std, min or max")],
+)
+def test_a_damaged_record_is_refused(imported, change, message):
+    with pytest.raises(RlstatsError, match=message):
+        imported("openvla", {"kitchen": OPENVLA | {"action": OPENVLA["action"] | change}})
+
+
+def test_a_record_has_steps_and_a_cut_has_a_normalized_column(imported):
+    with pytest.raises(RlstatsError, match="the count of 'action' is 0"):
+        imported("openvla", OPENVLA | {"num_transitions": 0})
+    with pytest.raises(RlstatsError, match=r"no column of action\[3\]"):
+        imported("openvla", fields={"gripper": "action[3]"})
+    with pytest.raises(RlstatsError, match="'action' is missing"):
+        imported("openvla", {"kitchen": OPENVLA, "note": "an action"})
+
+
+def test_a_d3rlpy_scaler_without_statistics_is_left_out_with_a_word(imported, caplog):
+    config = FILES["d3rlpy"]["config"]["params"]
+    assert list(imported("d3rlpy", config)) == ["observations", "rewards"] and not caplog.text
+    assert list(imported("d3rlpy", config | {"reward_scaler": {"type": "clip"}})) == ["observations"]
+    assert "reward scaler is left out" in caplog.text
+
+
+@pytest.mark.parametrize(("scale", "preset"), [(0.0009999999, "robomimic"), (0.00099, "zscore")])
+def test_robomimics_epsilon_is_taken_out_only_where_it_can_be_in(imported, scale, preset):
+    stats = imported("robomimic", {"obs_normalization_stats": {"x": {"mean": [[0, 0]], "std": [[scale, 1]]}}})
+    assert stats.origin["formulas"]["obs/x"] == {"preset": preset}
+    np.testing.assert_allclose(stats.normalizer("obs/x", preset)([scale, 1]), 1, 1e-6)
+
+
+def test_groot_scales_by_the_extremes_where_it_has_no_quantiles(imported):
+    stats = imported(
+        "groot", {"a": described(STATE, *MOMENTS), "b": described(STATE, *MOMENTS, "q01", "q99")}
+    )
+    assert stats.origin["formulas"] == {"a": {"preset": "groot-minmax"}, "b": {"preset": "groot"}}

@@ -1,6 +1,7 @@
 """GR00T's files, LeRobot's lines for each episode, and what groups, steps and names become in exports."""
 
 import csv
+import dataclasses
 import json
 
 import numpy as np
@@ -28,13 +29,20 @@ def dataset(tmp_path):
     return arm.write_arm(tmp_path / "arm", EPISODES)
 
 
+@pytest.fixture(scope="module")
+def relative(tmp_path_factory):
+    return fit(
+        arm.write_arm(tmp_path_factory.mktemp("fitted") / "arm", EPISODES), quantiles=True, **arm.RELATIVE
+    )
+
+
 def loaded(path):
     return json.loads(path.read_text())
 
 
-def test_groot_gets_both_files_with_its_fingerprints(dataset):
+def test_groot_gets_both_files_with_its_fingerprints(dataset, relative):
     (dataset / "meta/stats.json").write_text(json.dumps({"observation.images.top": arm.CAMERA}))
-    export_stats(fit(dataset, quantiles=True, **arm.RELATIVE), dataset, to="groot", force=True)
+    export_stats(relative, dataset, to="groot", force=True)
     absolute, relative = loaded(dataset / "meta/stats.json"), loaded(dataset / "meta/relative_stats.json")
     marks = absolute.pop("__fingerprints__") | relative.pop("__fingerprints__")
     assert {name: marks[name] for name in FINGERPRINTS} == {k: f"sha256:{v}" for k, v in FINGERPRINTS.items()}
@@ -134,8 +142,8 @@ def test_lerobot_pools_all_axes_but_the_last(dataset, tmp_path, per, tolerance):
         )
 
 
-def test_openpi_takes_steps_and_formats_of_vectors_refuse_them(dataset, tmp_path):
-    stats = fit(dataset, quantiles=True, **arm.RELATIVE)
+def test_openpi_takes_steps_and_formats_of_vectors_refuse_them(relative, tmp_path):
+    stats = relative
     export_stats(stats, tmp_path / "out.json", to="openpi", actions="delta")
     back = import_stats(tmp_path / "out.json", trainer="openpi")["actions"]
     np.testing.assert_allclose(back.std, arm.relative_chunks(EPISODES).std(0), atol=1e-12, strict=True)
@@ -215,10 +223,10 @@ def test_columns_go_into_another_datasets_file_by_name(dataset, tmp_path, to, fi
         assert document.get("stats", document)[feature]["max"][: len(order)] == expected
 
 
-def test_columns_that_cannot_be_matched_stop_an_export(dataset, tmp_path):
+def test_columns_that_cannot_be_matched_stop_an_export(dataset, relative, tmp_path):
     swapped = arm.write_arm(tmp_path / "swapped", EPISODES[:1], SWAPPED)
     with pytest.raises(RlstatsError, match="another order"):
-        export_stats(fit(dataset, quantiles=True, **arm.RELATIVE), swapped, to="groot")
+        export_stats(relative, swapped, to="groot")
     renamed, stats = (
         arm.write_arm(tmp_path / "renamed", EPISODES[:1], ["a", "b", *arm.NAMES[2:]]),
         fit(dataset),
@@ -238,3 +246,64 @@ def test_names_that_the_fit_was_told_do_not_reorder_its_own_datasets_file(datase
     stats = fit(dataset, description={"fields": {"action": {"columns": SWAPPED}}})
     export_stats(stats, dataset / "meta/stats.json", to="lerobot")
     assert loaded(dataset / "meta/stats.json")["action"]["max"] == STORED["action"].max(0).tolist()
+
+
+def test_groots_fingerprints_follow_the_tag_and_the_state_keys(relative, tmp_path):
+    def marks(**options):
+        export_stats(relative, file := tmp_path / "relative_stats.json", to="groot", force=True, **options)
+        return loaded(file)["__fingerprints__"]
+
+    plain, keyed, droid = marks(), marks(state_keys="hand"), "oxe_droid_relative_eef_relative_joint"
+    assert keyed["arm"] == plain["arm"] and keyed["hand"] != plain["hand"]
+    assert marks(name="NEW_EMBODIMENT") == plain != marks(name=droid) == marks(name=droid, state_keys="hand")
+    with pytest.raises(RlstatsError, match="no relative group 'gripper'"):
+        marks(state_keys="gripper")
+
+
+def test_groot_gets_the_float_features_that_fit_the_dataset(dataset, tmp_path, caplog):
+    def export(fields, output=dataset):
+        return export_stats(stats_of(fields), output, to="groot", force=True)
+
+    for fields, output, message in [
+        ({"action": ACTIONS}, dataset, r"4 columns.*shape \[9\]"),
+        ({"other": ACTIONS}, dataset, "none of the dataset's float features"),
+        ({"action": STORED["action"]}, dataset / "meta/relative_stats.json", "no relative actions"),
+        ({"action": STORED["action"]}, tmp_path / "elsewhere", "belong to one dataset"),
+    ]:
+        with pytest.raises(RlstatsError, match=message):
+            export(fields, output)
+    assert export({"action": STORED["action"]}, dataset.rename(tmp_path / "arm.v2")) == {"action": "action"}
+    assert "again for observation.state, observation.grid," in caplog.text
+
+
+def test_groot_finds_a_group_under_its_original_key(dataset, relative):
+    modality = loaded(file := dataset / "meta/modality.json")
+    modality["action"] |= {
+        "twin": {"start": 6, "end": 8, "original_key": "other"},
+        "no": {"start": 3, "end": 3},
+    }
+    modality["action"]["arm"]["original_key"] = "action"
+    file.write_text(json.dumps(modality))
+    export_stats(relative, dataset, to="groot")
+    assert list(loaded(dataset / "meta/relative_stats.json")) == ["hand", "arm", "__fingerprints__"]
+
+
+def test_groot_takes_the_stored_values_of_chunks_that_are_not_relative(dataset):
+    export_stats(fit(dataset, keys="action", quantiles=True, horizon=2, per_step=True), dataset, to="groot")
+    assert loaded(dataset / "meta/stats.json")["action"]["max"] == STORED["action"].max(0).tolist()
+
+
+def test_lerobot_keeps_the_steps_of_chunks_apart(relative, tmp_path):
+    export_stats(relative, tmp_path / "out.json", to="lerobot", actions="delta")
+    np.testing.assert_allclose(
+        loaded(tmp_path / "out.json")["action"]["max"], arm.relative_chunks(EPISODES).max(0)
+    )
+
+
+def test_lines_for_episodes_are_of_one_dataset_and_keep_those_of_the_base(dataset, tmp_path):
+    stats, file = fit(dataset, keys="action", episodes=[0], group_by="episode"), tmp_path / "out.jsonl"
+    (base := tmp_path / "base.jsonl").write_text(json.dumps({"stats": {"side": arm.CAMERA}}))
+    export_stats(stats, file, to="lerobot", base=base)
+    assert list(loaded(file)["stats"]) == ["side", "action"]
+    with pytest.raises(RlstatsError, match="of one dataset"):
+        export_stats(dataclasses.replace(stats, sources=stats.sources * 2), file, to="lerobot", force=True)
