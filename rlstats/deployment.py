@@ -201,10 +201,8 @@ class Deployment:
         size = _last_match(self._sizes, name)
         if not size or (name in self._shapes and name not in self._cameras) or np.ndim(values) < 2:
             return values
-        shape, is_named = (
-            tuple(np.shape(values)),
-            any(matches(name, p) for p in self._sizes.keys() - {EVERY_FIELD}),
-        )
+        shape = tuple(np.shape(values))
+        is_named = any(matches(name, pattern) for pattern in self._sizes.keys() - {EVERY_FIELD})
         is_picture = "uint" in str(getattr(values, "dtype", "")) or _CAMERA_NAME.search(name)
         if not (is_named or name in self._cameras or (is_picture and _is_large(shape[-3:]))):
             return values
@@ -247,11 +245,8 @@ class Deployment:
         shape = tuple(getattr(values, "shape", (len(values),) if isinstance(values, list | tuple) else ()))
         is_goal = "goal" in name.lower()
         for field in (*self._observed, *actions):
-            if (
-                (is_goal or field not in observation)
-                and (row := self._shapes[field])
-                and shape[-len(row) :] == row
-            ):
+            row = self._shapes[field]
+            if (is_goal or field not in observation) and row and shape[-len(row) :] == row:
                 remedy = "use this name" + ", in a call of its own for a goal" * is_goal
                 raise RlstatsError(
                     f"{self._stats.label} has no field {name!r}. If that is {field!r}, {remedy}. If not, "
@@ -333,9 +328,7 @@ class Deployment:
         # Each one-step delta is from its own state, so such deltas make no chunk.
         is_chunks = len(axes) > len(batch) and axes[:-1] == batch and (horizon != 1 or axes[-1] == 1)
         # A state for each step of a chunk is far more likely a history than a batch.
-        is_steps = (
-            not is_chunks and axes == batch and (not axes or horizon == 1 or horizon not in (None, axes[-1]))
-        )
+        is_steps = axes == batch and (not axes or horizon == 1 or horizon not in (None, axes[-1]))
         if not (is_chunks or is_steps) or width < chunks.state_width:
             each = "action" if horizon == 1 else "chunk of actions"
             raise RlstatsError(

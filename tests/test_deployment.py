@@ -122,6 +122,7 @@ def test_the_first_actions_of_a_batch_or_a_chunk_serve_alone(stats):
     live, (output, state) = Deployment(stats, PRESET), np.random.default_rng(0).normal(size=(2, 3, 5, 4))
     whole = live.actions(output, {STATE: state[:, 0]})
     np.testing.assert_array_equal(live.actions(output[:, 0], {STATE: state[:, 0]}), whole[:, 0])
+    np.testing.assert_array_equal(live.actions(output[0, 0], {STATE: state[0, 0]}), whole[0, 0])
     np.testing.assert_array_equal(live.actions(output[:, :2], {STATE: state[:, 0]}), whole[:, :2])
     np.testing.assert_array_equal(live.actions(output[:1], {STATE: state[0, 0]}), whole[:1], strict=True)
     np.testing.assert_array_equal(live.actions(output[0], {STATE: state[:1, 0]}), whole[0], strict=True)
@@ -198,14 +199,14 @@ def test_robots_of_different_widths_need_a_group(tmp_path):
 
 def test_a_pose_that_is_relative_to_itself(tmp_path, cache_home):
     path = builders.write_d4rl(tmp_path / "d.h5", episodes := arm_episodes(6, lengths=[9]))
-    options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 3}
+    options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 2}
     own = rlstats.fit(path, keys="observations", **options)
     served = next(iter(rlstats.Loader(path, 1, "observations", stats=own, shuffle=False)))["observations"][0]
     with_goal = rlstats.Loader(
         path, 4, "observations", stats=own, goals={"goal": rlstats.Goals(current=1)}
     ).sample()
     np.testing.assert_array_equal(with_goal["goal"], with_goal["observations"])
-    live, poses = Deployment(own), episodes[0]["observations"][:3]
+    live, poses = Deployment(own), episodes[0]["observations"][:2]
     np.testing.assert_array_equal(live.normalize({"observations": poses})["observations"], served)
     np.testing.assert_allclose(
         live.actions(served, {"observations": poses[0]})[:, :3], poses[:, :3], atol=1e-4
@@ -419,3 +420,35 @@ def test_deltas_of_imported_statistics_need_one_action_field():
     )
     with pytest.raises(RlstatsError, match="has 2: left, right"):
         Deployment(own, "zscore", delta_from="state")
+
+
+def test_of_several_actions_the_only_normalized_one_is_the_output_and_integers_are_rounded():
+    own = stats_of({"arm": TWO, "gear": np.int8([0, 4])}, {"arm": "action", "gear": "action"})
+    live = Deployment(own, {"gear": "zscore"})
+    np.testing.assert_array_equal(live.actions([0.2, 0.3]), np.int8([2, 3]), strict=True)
+    with pytest.raises(RlstatsError, match="no NaN"):
+        live.actions([np.nan])
+
+
+def test_actions_that_may_be_deltas_pass_as_they_are_under_the_preset_none():
+    own = stats_of({"state": TWO, "actions": TWO}, origin={"imported_from": "openpi"})
+    assert Deployment(own, {"actions": "none"}).actions([1, 2]).tolist() == [1, 2]
+
+
+def test_statistics_for_each_step_need_a_preset_that_names_them():
+    with pytest.raises(RlstatsError, match="no preset names action"):
+        Deployment(Stats({"action": fitted([TWO, -TWO], per_step=True)})).actions(TWO)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "resized"),
+    [
+        ({}, (3, 16, 20), (3, 5, 6)),
+        ({}, (16, 16, 2, 2), (16, 16, 2, 2)),
+        ({"steps": {"top": [-2, -1, 0]}}, (2, 3, 16, 20), (2, 3, 5, 6)),
+        ({"resize": {"top": (5, 6)}}, (8, 8, 3), (5, 6, 3)),
+    ],
+)
+def test_a_camera_without_statistics_is_known_by_its_size_or_by_being_named(options, shape, resized):
+    live = Deployment(stats_of({"state": TWO}), **{"resize": (5, 6)} | options)
+    assert live.normalize({"state": [1, 2], "top": np.ones(shape, "u1")})["top"].shape == resized

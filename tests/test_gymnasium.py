@@ -81,6 +81,21 @@ def test_nested_observations_are_matched_by_path(caplog):
     assert not caplog.text
 
 
+def test_a_camera_can_be_the_whole_observation_and_roles_find_fields_of_any_name():
+    pixels = fitted(
+        OBSERVATIONS[:, None, None], "top", per="channel", row_shape=(2, 2, 3), role="observation"
+    )
+    env = pendulum()
+    env.observation_space = spaces.Box(0, 255, (2, 2, 3), np.uint8)
+    seen = NormalizeObservation(env, rlstats.Stats({"top": pixels, **STATS})).observation(np.zeros((2, 2, 3)))
+    np.testing.assert_allclose(seen[1, 1], -OBSERVATIONS.mean(0) / OBSERVATIONS.std(0), 1e-6)
+    env.observation_space = spaces.Dict(top=spaces.Box(0, 1, (2, 2, 3)))
+    found = NormalizeObservation(env, rlstats.Stats({"top": pixels})).observation(
+        {"top": np.zeros((2, 2, 3))}
+    )
+    assert (found["top"] == seen).all()
+
+
 def test_a_flat_observation_can_be_joined_from_fields():
     stats = stats_of({"obs/angle": OBSERVATIONS[:, :2], "obs/speed": OBSERVATIONS[:, 2]})
     with pytest.raises(RlstatsError, match="several observation fields"):

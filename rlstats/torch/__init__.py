@@ -4,8 +4,7 @@ from rlstats.errors import import_extra
 
 import_extra("torch", "torch", "rlstats.torch")
 
-from rlstats.torch.deployment import Deployment  # noqa: E402
-from rlstats.torch.normalizers import EwmaNormalizer, RunningNormalizer  # noqa: E402
+from rlstats.torch.normalizers import Deployment, EwmaNormalizer, RunningNormalizer  # noqa: E402
 from rlstats.torch.sampler import PrioritizedBatchSampler  # noqa: E402
 
 __all__ = ["Deployment", "EwmaNormalizer", "PrioritizedBatchSampler", "RunningNormalizer"]

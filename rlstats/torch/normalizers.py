@@ -1,4 +1,4 @@
-"""Running and moving normalizers as torch modules.
+"""Running and moving normalizers, and `rlstats.Deployment`, as torch modules.
 
 A batch is reduced on its own device, and only its summary goes to the host, into the same accumulators as
 everywhere else. The buffers mirror those. So neither a cast of the model to half precision nor
@@ -7,6 +7,7 @@ DistributedDataParallel's broadcast of buffers can spoil the statistics.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rlstats import deployment
 from rlstats.aliases import Floats, PathLike
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.formats.stats import Stats
@@ -112,7 +114,7 @@ class _Module(torch.nn.Module, Generic[T]):
 
     def _move(self, device: torch.device) -> None:
         for name, value in self._buffer_values().items():
-            buffer = torch.tensor(value, dtype=widest_dtype(device), device=device)
+            buffer = torch.tensor(value, dtype=_widest_dtype(device), device=device)
             self.register_buffer(name, buffer, persistent=name not in ("shift", "divisor"))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -170,7 +172,39 @@ class EwmaNormalizer(_Module[EwmaStats]):
         super().__init__(EwmaStats(shape, beta, per_element=per_element, preset=preset, **parts))
 
 
-def widest_dtype(device: torch.device) -> torch.dtype:
+class Deployment(deployment.Deployment, torch.nn.Module):
+    """Takes the arguments of `rlstats.Deployment`, and keeps its numbers in buffers. Calling it normalizes.
+
+    As a part of a model it moves with that model, goes into its checkpoints, and is traced by `torch.export`.
+    Casting the model to half precision leaves the numbers as they are.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        torch.nn.Module.__init__(self)
+        deployment.Deployment.__init__(self, *arguments, **options)
+        self._buffer_names = {}
+        for number, (name, normalizer) in enumerate(self._normalizers.items()):
+            self._buffer_names[name] = buffer = f"formula_{number}_" + re.sub(r"\W", "_", name)
+            self.register_buffer(buffer, torch.from_numpy(normalizer.table()))
+
+    def forward(self, observation: deployment.Observation) -> dict[str, Any]:
+        return self.normalize(observation)
+
+    def _numbers(self, name: str, like: Any) -> Any:
+        table = getattr(self, self._buffer_names[name])
+        return table.to(like.device, like.dtype).unbind() if torch.is_tensor(like) else table.cpu().numpy()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow the device and ignore the dtype. torch calls this for `to`, `cuda` and `half`."""
+        for name, buffer in self._buffer_names.items():
+            table = getattr(self, buffer)
+            device = fn(table).device
+            numbers = torch.from_numpy(self._normalizers[name].table()) if table.is_meta else table
+            setattr(self, buffer, numbers.to(device, _widest_dtype(device)))
+        return self
+
+
+def _widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -179,7 +213,7 @@ def _like(result: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def _moments_of(table: torch.Tensor) -> Moments:
-    table = (table if widest_dtype(table.device) == torch.float64 else table.cpu()).to(torch.float64)
+    table = (table if _widest_dtype(table.device) == torch.float64 else table.cpu()).to(torch.float64)
     var, mean = torch.var_mean(table, dim=0, correction=0)
     mean, var, low, high = torch.stack([mean, var, *torch.aminmax(table, dim=0)]).cpu().numpy()
     rows = np.full_like(mean, len(table))

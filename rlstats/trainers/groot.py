@@ -186,12 +186,10 @@ def read(document: Json, name: str | None) -> Imported:
 
     if all("mean" in entry for entry in entries.values()):
         for key, entry in entries.items():
-            per_step = np.ndim(entry["mean"]) == 2
-            add(
-                read_field(key, entry, "action", per_step=True)
-                if per_step
-                else lerobot.read_feature(key, entry)
-            )
+            if np.ndim(entry["mean"]) == 2:
+                add(read_field(key, entry, "action", per_step=True))
+            else:
+                add(lerobot.read_feature(key, entry))
     elif all("state" in record or "action" in record for record in entries.values()):
         record = chosen_record(entries, name, "embodiment")
         for section, role in _SECTIONS.items():

@@ -1,5 +1,6 @@
 """What is printed on each side of each limit, from results that are made up here."""
 
+import contextlib
 import dataclasses
 import errno
 import logging
@@ -52,7 +53,7 @@ def test_a_number_takes_seven_characters(value, text):
 
 
 def test_sizes_have_three_digits():
-    sizes = [0, 999.4, 999.6, 12_345_678, 999.4e9, 1234.56e12]
+    sizes = [0, 999.4, 999.5, 12_345_678, 999.4e9, 1234.56e12]
     assert list(map(progress.size_text, sizes)) == ["0 B", "999 B", "1 kB", "12.3 MB", "999 GB", "1,234.6 TB"]
 
 
@@ -322,3 +323,31 @@ def test_a_reader_that_has_left_is_no_error_to_report(capsys, monkeypatch, tmp_p
         patch.setattr(sys, "stdout", pipe)
         assert main.run(["show", str(tmp_path / "s.json")]) == 1
     assert not capsys.readouterr().err
+
+
+def test_a_bar_appears_late_and_has_one_task_for_the_phase_under_way(monkeypatch):
+    clock = types.SimpleNamespace(now=9.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    with contextlib.closing(progress._Bar()) as bar:
+        bar("a", 1, 9)
+        assert bar._display is None
+        clock.now, shown = 9.25, []
+        for words in [("a", 2, 9), ("a", 3, 9), ("a", 9, 9), ("b", 0, 5)]:
+            bar(*words)
+            shown.append([(task.description, task.completed, task.total) for task in bar._display.tasks])
+    assert shown == [[("a", 2, 9)], [("a", 3, 9)], [], [("b", 0, 5)]]
+
+
+@pytest.mark.parametrize(("counts", "fact"), [([2, 2], ""), ([6, 6], ", count 6"), ([1, 2], "")])
+def test_a_count_is_a_fact_if_all_columns_share_it_and_it_is_not_the_rows(printed, counts, fact):
+    field = fitted([[1.0, 2], [3, 4]], names=("a", "b"))
+    field.values["count"][:] = counts
+    assert printed(tables.print_stats, Stats({"x": field}), False)[1] == f"x 2 rows, shape 2, float64{fact}"
+
+
+def test_groups_share_a_column_of_names_only_if_they_agree(printed):
+    for other, row in [("a", "0 a 1.23 (0) 1.23 (0)"), ("b", "0 1.23 (0) 1.23 (0)")]:
+        groups = {
+            str(n): Stats({"x": fitted([[1.234]], names=(name,))}) for n, name in enumerate(("a", other))
+        }
+        assert row in printed(tables.print_stats, Stats({}, groups=groups), False)

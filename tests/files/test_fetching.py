@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import pickle
 import random
 import threading
 import types
@@ -253,3 +254,60 @@ def test_a_setting_must_be_a_whole_number(monkeypatch):
     monkeypatch.setenv("RLSTATS_RETRIES", "-1")
     with pytest.raises(RlstatsError, match="RLSTATS_RETRIES must be a whole number, not '-1'"):
         faults.Retries("server", False)
+
+
+@pytest.mark.parametrize(
+    ("reads_once", "size", "requests"), [(True, 65_537, 2), (True, 65_536, 1), (False, 70_000, 1)]
+)
+def test_large_ranges_that_are_read_once_give_their_room_to_the_next(reads_once, size, requests):
+    (file, asked), token = remote(), READS_ONCE.set(reads_once)
+    try:
+        file.prefetch([range(100, 100 + size)])
+        file.read(100, size - 1), file.read(100, 0)
+        assert len(asked) == 1 and file.has(range(5000, 5001))
+        file.read(99 + size, 1)
+        assert bytes(file.read(100, size)) == CONTENT[100 : 100 + size]
+    finally:
+        READS_ONCE.reset(token)
+    assert len(asked) == requests and file._spool.reserve(1) < 2 * size
+
+
+def test_the_spool_finishes_a_write_that_the_system_cuts_short(monkeypatch):
+    whole = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, content, at: whole(descriptor, content[:999], at))
+    assert bytes(remote()[0].read(0, 9000)) == CONTENT[:9000]
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(404, "changed while"), (416, "changed while"), (403, "denied")]
+)
+def test_a_failed_request_is_told_to_its_reader_and_made_again_for_the_next(status, cause):
+    def refuse(pieces):
+        raise StatusError(status, "", 0)
+
+    shelf = Shelf({"x": CONTENT}, "x", refuse)
+    (file := shelf.open("x")).expect_episodes(99)
+    assert file.on_disk() is None
+    with pytest.raises(faults.TransferError, match=cause):
+        file.read(0, 9)
+    shelf.alter = list
+    assert bytes(file.read(0, 9)) == CONTENT[:9]
+
+
+def test_a_service_without_a_tree_is_listed_by_folder_and_is_the_same_visit_after_pickling():
+    shelf = Shelf({"a": b"1"})
+    shelf.list_tree = lambda key: None
+    shelf.list_folder = lambda key: [("a", shelf.look_up("a")), ("b", True), ("c", False)]
+    assert dict(shelf.at("").entries()) == {"a": False, "b": True, "c": False}
+    shelf.objects.clear()
+    assert pickle.loads(pickle.dumps(shelf.at("a"))).state().size == 1
+
+
+def test_a_throttled_request_holds_up_the_others_and_a_long_wait_is_announced_once(monkeypatch, caplog):
+    monkeypatch.setattr(faults, "time", types.SimpleNamespace(monotonic=lambda: 1000.0))
+    retries, said = faults.Retries("server", False), []
+    for seconds in (3, 6, 10, 5):
+        retries._wait_after(StatusError(429, "", seconds), 0)
+        said.append((retries._paused_until, len(caplog.messages)))
+    assert said == [(1003, 0), (1006, 0), (1010, 1), (1010, 1)]
+    assert faults.named_wait({"RateLimit": '"api";r=0;t=7', "Retry-After": "2.5"}) == 8

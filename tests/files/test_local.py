@@ -284,3 +284,11 @@ def test_the_start_of_a_member_is_verified_if_it_is_all_of_it(tmp_path, method):
 def test_a_damaged_member_is_not_opened(tmp_path, method, damage, message):
     with pytest.raises((ValueError, EOFError), match=message):
         zip_members.open_member(*archived(tmp_path, method, damage), scattered=False)
+
+
+def test_samples_are_evenly_spaced_over_all_files_and_stop_where_each_does():
+    step, window = 20_000, 16 << 10
+    size, cut = 63 * step + window, 10 * step + 5
+    first = [range(n * step, min(n * step + window, cut)) for n in range(11)]
+    second = [range(n * step - cut, n * step - cut + window) for n in range(11, 64)]
+    assert fingerprints._samples([0, cut, cut, size]) == {0: first, 2: second}

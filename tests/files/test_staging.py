@@ -1,5 +1,6 @@
 """An output is absent, the whole old one or the whole new one, on any kind of file system."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -140,3 +141,24 @@ def test_every_file_is_flushed_alone_unless_the_file_system_can_be_at_once(tmp_p
     system_answers(monkeypatch, errno.EIO)
     with pytest.raises(OSError, match="Input/output"):
         staging.flush(tmp_path)
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_a_lock_outlasts_its_release_in_a_forked_process_only_if_it_is_inherited(tmp_path, inherited):
+    (path := tmp_path / "lock").touch()
+    lock = staging.Lock(path, exclusive=True, inherited=inherited)
+    with open(os.dup(lock._descriptor)):  # It shares the lock, as the descriptor of a forked process does.
+        lock.release()
+        with pytest.raises(BlockingIOError) if inherited else contextlib.nullcontext():
+            staging.Lock(path, exclusive=True, inherited=False)
+
+
+@pytest.mark.parametrize("was_published", [False, True])
+def test_an_old_output_that_a_killed_run_had_moved_away_is_put_back(tmp_path, was_published):
+    (tmp_path / ".out.rlstats-partial").mkdir()
+    make(tmp_path / ".out.rlstats-partial/old", "folder", "old")
+    if was_published:
+        make(tmp_path / "out", "folder", "new")
+    with pytest.raises(KeyError), staged(tmp_path / "out"):
+        raise KeyError
+    assert {path.name: text_of(path) for path in tmp_path.iterdir()} == {"out": ["old", "new"][was_published]}

@@ -150,3 +150,13 @@ def test_a_rank_is_lost_if_its_launcher_has_too_few_children(
         monkeypatch.setattr(launch, "_local_daemon", lambda: tmp_path)
         monkeypatch.setattr(launch, "_STARTING_SECONDS", -1)
         assert launch.has_lost_a_rank() == is_lost
+
+
+@pytest.mark.parametrize(
+    ("workers", "megabytes", "items", "count"),
+    [(3, 512, 30, 3), (3, 512, 29, 2), (3, 128, 30, 2), (3, 512, 9, 1)],
+)
+def test_processes_are_bounded_by_workers_memory_and_items(workers, megabytes, items, count, monkeypatch):
+    monkeypatch.setattr("rlstats.parallel.job.map_in_processes", lambda work, own, count, _: [own, count])
+    found = Job(workers=workers, memory=megabytes << 20).map_in_processes(str, range(items), 10)
+    assert found == [range(items), count]

@@ -378,3 +378,22 @@ def test_lerobots_own_names_stay_and_a_damaged_entry_is_not_passed_on(exported, 
     (base := tmp_path / "base.json").write_text(json.dumps({"top": {"mean": [np.inf]}}))
     with pytest.raises(RlstatsError, match=r"base.json is damaged \(a mean is not finite"):
         exported(stats, "lerobot", base=base)
+
+
+@pytest.mark.parametrize(
+    ("version", "actions", "stays"), [("v2.1", None, True), ("v3.0", None, False), ("v2.1", "delta", False)]
+)
+def test_groots_fingerprints_stay_where_they_still_hold_and_harm_no_reader(
+    exported, tmp_path, version, actions, stays, caplog
+):
+    stats = lerobot_dataset(tmp_path / "set", **{"stats.json": '{"__fingerprints__": {"a": "b"}}'})
+    (tmp_path / "set/meta/info.json").write_text(json.dumps({"codebase_version": version}))
+    found = exported(
+        dataclasses.replace(stats, selection=DELTAS if actions else {}), "lerobot", actions=actions
+    )
+    assert ("__fingerprints__" in found) == stays and "no quantiles" not in caplog.text
+
+
+def test_a_main_field_keeps_the_name_that_the_datasets_file_has(exported, tmp_path):
+    (base := tmp_path / "base.json").write_text('{"obs":{"a":1}}')
+    assert list(exported(stats_of({"obs": STATE}), "lerobot", base=base)) == ["obs"]
