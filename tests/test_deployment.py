@@ -10,8 +10,9 @@ import pytest
 
 import builders
 import rlstats
-from rlstats import Deployment, RlstatsError
+from rlstats import Deployment, RlstatsError, Stats
 from robots import arm_episodes, write_robot
+from stats.fitted import fitted, stats_of
 from support import SAMPLE_DATA, run
 
 STATE, ACTION, CAMERA = "observations/qpos", "action", "observations/images/top"
@@ -59,9 +60,8 @@ def test_resize_finds_the_cameras_that_have_no_statistics(cache_home):
         np.testing.assert_array_equal(found[name], values, strict=True)
 
 
-@pytest.mark.parametrize("fitted", ["obs/state", "obs"])
-@pytest.mark.parametrize(("size", "history"), [(3, None), (40, None), (2, [-2, -1, 0])])
-def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_path, fitted, size, history):
+@pytest.mark.parametrize(("size", "history"), [(3, None), (17, None), (2, [-2, -1, 0])])
+def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_path, size, history):
     random = np.random.default_rng(0)
     with h5py.File(path := tmp_path / "demos.hdf5", "w") as file:
         for name, row, dtype in [
@@ -75,10 +75,12 @@ def test_batches_and_histories_of_any_camera_are_resized_as_by_the_loader(tmp_pa
         ]:
             file[f"data/demo_0/{name}"] = random.integers(0, 256, (9, *row)).astype(dtype)
     steps = history and {"obs": history}
-    options = {"stats": rlstats.fit(path, keys=fitted), "resize": (9, 7), "steps": steps}
-    found = Deployment(**options).normalize(rlstats.Loader(path, size, "obs", steps=steps).sample())
-    for name, values in rlstats.Loader(path, size, "obs", **options).sample().items():
-        np.testing.assert_array_equal(found[name], values, name, strict=True)
+    stored = rlstats.Loader(path, size, "obs", steps=steps).sample()
+    for keys in ("obs/state", "obs"):
+        options = {"stats": rlstats.fit(path, keys=keys), "resize": (9, 7), "steps": steps}
+        found = Deployment(**options).normalize(stored)
+        for name, values in rlstats.Loader(path, size, "obs", **options).sample().items():
+            np.testing.assert_array_equal(found[name], values, name, strict=True)
 
 
 @pytest.mark.parametrize("keys", [None, "*"])
@@ -120,6 +122,7 @@ def test_the_first_actions_of_a_batch_or_a_chunk_serve_alone(stats):
     live, (output, state) = Deployment(stats, PRESET), np.random.default_rng(0).normal(size=(2, 3, 5, 4))
     whole = live.actions(output, {STATE: state[:, 0]})
     np.testing.assert_array_equal(live.actions(output[:, 0], {STATE: state[:, 0]}), whole[:, 0])
+    np.testing.assert_array_equal(live.actions(output[0, 0], {STATE: state[0, 0]}), whole[0, 0])
     np.testing.assert_array_equal(live.actions(output[:, :2], {STATE: state[:, 0]}), whole[:, :2])
     np.testing.assert_array_equal(live.actions(output[:1], {STATE: state[0, 0]}), whole[:1], strict=True)
     np.testing.assert_array_equal(live.actions(output[0], {STATE: state[:1, 0]}), whole[0], strict=True)
@@ -196,14 +199,14 @@ def test_robots_of_different_widths_need_a_group(tmp_path):
 
 def test_a_pose_that_is_relative_to_itself(tmp_path, cache_home):
     path = builders.write_d4rl(tmp_path / "d.h5", episodes := arm_episodes(6, lengths=[9]))
-    options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 3}
+    options = {"delta_from": "observations", "relative_pose": "0:6=xyz-rotvec", "horizon": 2}
     own = rlstats.fit(path, keys="observations", **options)
     served = next(iter(rlstats.Loader(path, 1, "observations", stats=own, shuffle=False)))["observations"][0]
     with_goal = rlstats.Loader(
         path, 4, "observations", stats=own, goals={"goal": rlstats.Goals(current=1)}
     ).sample()
     np.testing.assert_array_equal(with_goal["goal"], with_goal["observations"])
-    live, poses = Deployment(own), episodes[0]["observations"][:3]
+    live, poses = Deployment(own), episodes[0]["observations"][:2]
     np.testing.assert_array_equal(live.normalize({"observations": poses})["observations"], served)
     np.testing.assert_allclose(
         live.actions(served, {"observations": poses[0]})[:, :3], poses[:, :3], atol=1e-4
@@ -318,3 +321,134 @@ def test_actions_under_a_wrong_name_are_not_passed_as_within_range(stats):
     with pytest.raises(RlstatsError, match=ACTION):
         Deployment(stats).outside({STATE: POSE, "actions": np.full((5, 4), 99.0)})
     assert Deployment(stats).outside({STATE: POSE, "qvel": np.full(4, 99.0)}) == []
+
+
+TWO = np.array([[0.0, 2.0], [2.0, 6.0]])
+
+
+def test_an_output_needs_a_name_only_if_a_normalized_field_could_be_meant():
+    own = stats_of({"obs": TWO, "next_obs": TWO, "torque": TWO}, {"next_obs": "next_observation"})
+    assert Deployment(own).actions(TWO) is TWO
+    live = Deployment(own, {"torque": "zscore"})
+    with pytest.raises(RlstatsError, match=r"from torque\.$"):
+        live.actions(TWO)
+    assert live.actions({"torque": [1, 1]})["torque"].tolist() == [2, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "resized"),
+    [
+        ("front", (16, 16, 4), (5, 6, 4)),
+        ("front", (16, 16, 5), (5, 6, 5)),
+        ("front", (15, 16, 3), (15, 16, 3)),
+        ("front", (2, 16, 16), (2, 5, 6)),
+        ("next_obs/top", (8, 8, 3), (5, 6, 3)),
+        ("obs/cloud", (16, 16, 3), (5, 6, 3)),
+        ("obs/grid", (16, 16), (16, 16)),
+        ("obs/heights", (16, 16), (5, 6)),
+        ("obs/cube", (4, 4, 4), (4, 4, 4)),
+    ],
+)
+def test_only_pictures_are_resized(name, shape, resized):
+    fields = {
+        "obs/top": fitted(np.ones((2, 1, 1, 3), "u1"), per="channel", row_shape=(8, 8, 3)),
+        "obs/cloud": fitted(np.ones((2, 16, 16, 3))),
+        "obs/grid": fitted(np.ones((2, 16, 16))),
+        "obs/heights": fitted(np.ones((2, 1, 1)), per="channel", row_shape=(16, 16)),
+        "obs/cube": fitted(np.ones((2, 4, 4, 4))),
+    }
+    given = {"obs/grid": np.ones((16, 16)), "obs/cube": np.ones((4, 4, 4)), name: np.ones(shape, "u1")}
+    assert Deployment(Stats(fields), resize=(5, 6)).normalize(given)[name].shape == resized
+
+
+def test_bytes_are_refused_only_by_statistics_that_end_at_one():
+    def live(high, *lacking):
+        field = fitted(
+            np.array([0, high]).reshape(2, 1, 1, 1), per="channel", row_shape=(4, 4, 1), dtype=None
+        )
+        for key in lacking:
+            del field.values[key]
+        return Deployment(Stats({"top": field}), {"top": "zscore"})
+
+    frame = {"top": np.full((2, 2, 1), 2, "u1")}
+    assert live(2).normalize(frame)["top"][0, 0] == 1 and live(1, "max").normalize(frame)["top"][0, 0] == 3
+    with pytest.raises(RlstatsError, match="by 255"):
+        live(1).normalize(frame)
+    with pytest.raises(RlstatsError, match="does not end in that"):
+        live(2).normalize({"top": np.ones((2, 1))})
+
+
+@pytest.mark.parametrize("parts", [{"preset": "zscore"}, {"preset": "affine", "clip": 5}])
+def test_returns_follow_only_a_plain_scaling_of_rewards(parts):
+    live = Deployment(
+        stats_of({"rewards": [1.0, 3.0]}), **{key: {"rewards": one} for key, one in parts.items()}
+    )
+    with pytest.raises(RlstatsError, match="sum the normalized rewards"):
+        live.normalize({"returns_to_go": 1.0})
+
+
+def test_rewards_of_several_columns_keep_their_shape():
+    live = Deployment(stats_of({"rewards": TWO}, {"rewards": "reward"}), {"rewards": "zscore"})
+    with pytest.raises(RlstatsError, match="does not end in that"):
+        live.normalize({"rewards": np.ones((2, 1))})
+
+
+def test_unknown_entries_pass_unless_they_have_the_shape_of_a_missing_field():
+    own = stats_of({"obs/arm": TWO, "obs/grip": TWO[:, 0], "action": TWO})
+    live, given = (
+        Deployment(own, {"cameras": "affine"}, add={"cameras": 1}),
+        {"time": 1.0, "three": [1, 2, 3]},
+    )
+    assert live.normalize(given) == given
+    with pytest.raises(RlstatsError, match="If that is 'action'"):
+        live.outside({"obs/arm": [1, 2], "act": [1, 2]})
+
+
+@pytest.mark.parametrize(("offsets", "shape"), [([-1, 0], (3, 4)), ([-2, -1], (2, 4)), ([-1, 0, 1, 2], (4,))])
+def test_a_history_has_a_row_for_each_step_and_the_present_among_them(stats, offsets, shape):
+    live = Deployment(stats, PRESET, steps={STATE: offsets})
+    with pytest.raises(RlstatsError, match="a row for each of the steps"):
+        live.actions(np.zeros((5, 4)), {STATE: np.zeros(shape)})
+    with pytest.raises(RlstatsError, match="which is missing"):
+        live.actions(np.zeros((5, 4)), {"other": POSE})
+
+
+def test_deltas_of_imported_statistics_need_one_action_field():
+    origin = {"imported_from": "groot"}
+    own = stats_of(
+        {"state": TWO, "left": TWO, "right": TWO}, {"left": "action", "right": "action"}, origin=origin
+    )
+    with pytest.raises(RlstatsError, match="has 2: left, right"):
+        Deployment(own, "zscore", delta_from="state")
+
+
+def test_of_several_actions_the_only_normalized_one_is_the_output_and_integers_are_rounded():
+    own = stats_of({"arm": TWO, "gear": np.int8([0, 4])}, {"arm": "action", "gear": "action"})
+    live = Deployment(own, {"gear": "zscore"})
+    np.testing.assert_array_equal(live.actions([0.2, 0.3]), np.int8([2, 3]), strict=True)
+    with pytest.raises(RlstatsError, match="no NaN"):
+        live.actions([np.nan])
+
+
+def test_actions_that_may_be_deltas_pass_as_they_are_under_the_preset_none():
+    own = stats_of({"state": TWO, "actions": TWO}, origin={"imported_from": "openpi"})
+    assert Deployment(own, {"actions": "none"}).actions([1, 2]).tolist() == [1, 2]
+
+
+def test_statistics_for_each_step_need_a_preset_that_names_them():
+    with pytest.raises(RlstatsError, match="no preset names action"):
+        Deployment(Stats({"action": fitted([TWO, -TWO], per_step=True)})).actions(TWO)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "resized"),
+    [
+        ({}, (3, 16, 20), (3, 5, 6)),
+        ({}, (16, 16, 2, 2), (16, 16, 2, 2)),
+        ({"steps": {"top": [-2, -1, 0]}}, (2, 3, 16, 20), (2, 3, 5, 6)),
+        ({"resize": {"top": (5, 6)}}, (8, 8, 3), (5, 6, 3)),
+    ],
+)
+def test_a_camera_without_statistics_is_known_by_its_size_or_by_being_named(options, shape, resized):
+    live = Deployment(stats_of({"state": TWO}), **{"resize": (5, 6)} | options)
+    assert live.normalize({"state": [1, 2], "top": np.ones(shape, "u1")})["top"].shape == resized
