@@ -43,9 +43,7 @@ def refuse_wrong_kinds(parameters: Mapping[str, Any]) -> None:
         paths = parameters.get(name) or ()
         for path in [paths] if isinstance(paths, str) else paths:
             if (kind := _kind_of(path)) in _ABOUT and kind != wanted:
-                if (name, kind) == ("datasets", "description") and path.removesuffix(".rlstats.json") in {
-                    *paths
-                } - {path}:
+                if name == "datasets" and any(path == f"{other}.rlstats.json" for other in paths):
                     continue  # A glob has found it beside its dataset.
                 whole = os.path.dirname(path) if kind == "index" and os.path.isfile(path) else path
                 raise RlstatsError(f"{whole or '.'} {_ABOUT[kind].format(shlex.quote(whole or '.'))}")

@@ -123,7 +123,7 @@ class _Source:
         name = lerobot.BY_EPISODE if is_pooled and lerobot.holds(meta, lerobot.BY_EPISODE) else lerobot.WHOLE
         if not lerobot.holds(meta, name):
             return
-        with lerobot.reading(file := meta.child(name)):
+        with reporting_damage(file := meta.child(name)):
             entries = lerobot.entries_of(lerobot.load(file))
             given = {f: lerobot.read_feature(f.name, entries[f.name]) for f in feeds if f.name in entries}
         absent = [feed.name for feed in feeds if feed not in given and name == lerobot.WHOLE]

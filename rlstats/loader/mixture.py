@@ -24,13 +24,14 @@ from rlstats.loader.request import DISCOUNTS, RETURNS, TERMINALS, checked_formul
 from rlstats.loader.sequence import BatchSequence, Pending, random_key
 from rlstats.loader.tables import allows_nonfinite, refuse_nonfinite
 from rlstats.pairing import Target, is_for_rewards, normalizers_for, singled_out, stats_for
-from rlstats.sampling.buffer import PrioritizedReplayBuffer, inexact_integers
+from rlstats.sampling.buffer import PrioritizedReplayBuffer
 from rlstats.sampling.sampler import Draws, bad_state
 from rlstats.sampling.tree import as_priorities, as_rows, check_count, check_number
 from rlstats.selectors import matches
 from rlstats.stats.naming import order_of
 from rlstats.stats.normalizer import NUMBERS, Normalizer, aligned_empty
 from rlstats.stats.presets import DEFAULT_PRESET
+from rlstats.storage.decoders import first_rounded
 
 T = TypeVar("T")
 MixedSource = BatchSequence | PrioritizedReplayBuffer
@@ -295,10 +296,10 @@ def _joined(name: str, arrays: Mapping[int, NDArray[Any]], places: list[Ints], l
         dtype = np.promote_types(next((one for one in dtypes if one.kind == "f"), dtype), np.float32)
     out = (np.empty if dtype.hasobject else aligned_empty)((sum(map(len, places)), *row), dtype)
     for i, array in arrays.items():
-        if inexact := inexact_integers(array, dtype):
+        if (at := first_rounded(array, dtype)) is not None:
             raise RlstatsError(
-                f"{name} is {dtype} in the mixture, which would round {inexact[0]} of source {i}. Store it "
-                "as one type in all sources, or exclude it."
+                f"{name} is {dtype} in the mixture, which would round {array.flat[at]} of source {i}. Store "
+                "it as one type in all sources, or exclude it."
             )
         out[places[i]] = array.reshape(-1, *row)
     return out

@@ -14,6 +14,7 @@ from rlstats.errors import RlstatsError, some
 from rlstats.sampling import sampler
 from rlstats.sampling.sampler import Correction, Draws, DrawSequence, Seed, Weighting
 from rlstats.sampling.tree import Tree, as_priorities, as_rows, check_count, check_number, leaves_for
+from rlstats.storage.decoders import first_rounded
 
 _LABEL = "the replay buffer"
 Columns = dict[str | None, NDArray[Any]]
@@ -240,20 +241,10 @@ def _widened(column: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     dtype = np.result_type(column, values)
     with np.errstate(all="ignore"):
         fits = not dtype.hasobject and np.array_equal(values.astype(column.dtype), values, equal_nan=True)
-    if fits and not inexact_integers(values, column.dtype):
+    if fits and first_rounded(values, column.dtype) is None:
         return column
-    is_lossy = inexact_integers(values, dtype) or inexact_integers(column, dtype)
+    is_lossy = any(first_rounded(own, dtype) is not None for own in (values, column))
     return column.astype(object if is_lossy else dtype, copy=False)
-
-
-def inexact_integers(values: NDArray[Any], dtype: np.dtype[Any]) -> list[int]:
-    """Return the integers that `dtype` would round. NumPy compares them as floats, and sees no change."""
-    if values.dtype.kind not in "iu" or dtype.kind != "f":
-        return []
-    large = values[np.abs(values, dtype=np.float64) > 2.0 ** np.finfo(dtype).nmant]
-    return [
-        one for one, near in zip(large.tolist(), large.astype(dtype).tolist(), strict=True) if one != near
-    ]
 
 
 def _column(values: Any, batch_key: str | None = None) -> NDArray[Any]:

@@ -51,10 +51,10 @@ def first_rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> int | None:
 
     NumPy calls the cast from 64-bit integers to float64 safe, though it rounds above 2**53.
     """
-    if values.dtype.kind not in "iu" or values.itemsize < 8 or dtype.kind != "f":
+    if values.dtype.kind not in "iu" or dtype.kind != "f" or values.itemsize < dtype.itemsize:
         return None
-    cast = values.astype(dtype)
-    with np.errstate(invalid="ignore"):  # The largest integers round up, and out of their own range.
+    with np.errstate(all="ignore"):  # The largest integers round up, and out of their own range.
+        cast = values.astype(dtype)
         changed = (cast.astype(values.dtype) != values) | (cast >= float(np.iinfo(values.dtype).max))
     return int(changed.argmax()) if changed.any() else None
 

@@ -41,7 +41,6 @@ FINGERPRINTS = "__fingerprints__"
 MOMENTS = ("min", "max", "mean", "std")
 # Trainers compute their statistics in float32, so equal data agrees only to this share of its range.
 _SAME_SHARE = 1e-3
-reading = reporting_damage
 
 
 def holds(folder: Location, name: str) -> bool:

@@ -227,8 +227,6 @@ def _at_kept_steps(
         values = reader.read(episodes, steps)
         if change:
             values, _ = _changed(change, reader, values, episodes, steps)
-        elif dtype == np.float64 and (np.abs(values, dtype=dtype) >= 2**53).any():
-            _refuse_rounding(reader, reader.steps.rows(episodes, steps), dtype)
         if order:
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
@@ -244,22 +242,6 @@ def _at_kept_steps(
     if field.signal != "timeout":
         return flags
     return lambda *steps: np.maximum(flags(*steps).T, kept.is_cut_short(*steps)).T
-
-
-def _refuse_rounding(reader: FieldReader, rows: Ints, dtype: np.dtype[Any]) -> None:
-    """Look at these rows as they are stored, since reading a field of mixed types has already cast them."""
-    stream = reader.steps.stream
-    for store, array, start, stop, position in stream.pieces(rows.min(), rows.max() + 1):
-        own = rows[(position <= rows) & (rows < position + stop - start)]
-        if array.spec.dtype.kind not in "iu" or not len(own):
-            continue
-        stored = store.read(array, start, stop)[own - position]
-        if (at := first_rounded(stored, dtype)) is not None:
-            raise RlstatsError(
-                f"{stream.describe(own[at // stored[0].size])} has {stored.flat[at]}, which would be "
-                f"rounded, since other episodes make the field {dtype}. Copy them apart, or leave it out "
-                f"with --exclude {reader.field.name}."
-            )
 
 
 def _changed(

@@ -263,13 +263,9 @@ def _write_zarr(recording: Recording, work: Work, planned: list[list[_Arrays]]) 
 
         def create(path: str, shape: Shape, dtype: np.dtype[Any], **more: Any) -> Any:
             check_name(tree.file.name, path)
-            kind: Any = (
-                VariableLengthBytes()
-                if dtype.metadata == BYTES.metadata
-                else str
-                if dtype.hasobject
-                else dtype
-            )
+            kind: Any = str if dtype.hasobject else dtype
+            if dtype.metadata == BYTES.metadata:
+                kind = VariableLengthBytes()
             return top.create_array(path, shape=shape, dtype=kind, **more)
 
         for arrays in planned[0]:
