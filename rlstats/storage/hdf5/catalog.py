@@ -166,7 +166,8 @@ class Catalog:
             specs.append(known.spec)
             are_raw |= {known.is_raw} if known.spec.nbytes else set()
         bounds = (read.bounds // 2 * (are_raw == {True})).astype(np.min_scalar_type(-len(read.found) - 1))
-        column = ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2))
+        # Places that no array owns would shift those of the next file when columns are joined.
+        column = ArrayColumn(groups, name, specs, read.kinds, bounds, read.found.reshape(-1, 2)[: bounds[-1]])
         return column if len(are_raw) < 2 else None
 
     def _link_to(self, path: str) -> _Link:
