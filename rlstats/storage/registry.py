@@ -42,7 +42,8 @@ def is_hdf5(probe: FileProbe) -> bool:
     # A user block moves the signature to 512 bytes, or to a power of two beyond.
     spans = [range(1 << power, (1 << power) + len(_HDF5_SIGNATURE)) for power in range(9, 30)]
     found = blob.read_ranges([span for span in spans if span.stop <= blob.size])
-    return any(data.tobytes() == _HDF5_SIGNATURE for data in found)
+    # The header of a tar archive looks like such a block, and only its first member would be read.
+    return any(data.tobytes() == _HDF5_SIGNATURE for data in found) and blob.read_up_to(257, 5) != b"ustar"
 
 
 def is_zarr(probe: FileProbe) -> bool:
