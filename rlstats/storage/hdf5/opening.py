@@ -11,8 +11,9 @@ import weakref
 from typing import Any
 
 import h5py
-from h5py import h5f
+from h5py import h5f, h5s
 
+from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError, explain_os_error, log
 from rlstats.files.location import Blob, LocalPath, Location, OpenFile
 from rlstats.files.staging import UNSUPPORTED
@@ -31,7 +32,7 @@ def _close_all() -> None:
 
 def open_hdf5(path: Location, reader: Any = None) -> h5py.File:
     try:
-        file = _open(path.local or reader or path.as_file())
+        file = _open(path.local or reader)
     except OSError as error:
         text = str(error)
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
@@ -80,7 +81,7 @@ def has_no_writer(blob: Blob) -> bool:
         fcntl.flock(blob.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         fcntl.flock(blob.descriptor, fcntl.LOCK_UN)
         # This program may be writing it without a lock, unless rlstats opened all the HDF5 files it has open.
-        own = [file for held in _OWN.valuerefs() if (file := held()) and file.valid]
+        own = [file for held in _OWN.valuerefs() if (file := held())]
         return bool(h5f.get_obj_count(types=h5f.OBJ_FILE) == sum(file.valid for file in own))
     except (OSError, RuntimeError, ValueError):
         return False
@@ -100,43 +101,53 @@ def _warn_once_about_locks() -> None:
 def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int = 0) -> str | None:
     """Return what is wrong with a virtual dataset's sources, which are added to `linked_files`.
 
-    HDF5 itself would silently read a missing source as the fill value.
+    HDF5 itself would silently read a missing source as the fill value, and other bytes beyond a short one.
     """
     if depth > 8:
         return "its virtual sources refer to each other in a loop. Rebuild the virtual dataset."
-    home = dataset.file.filename
-    for file_name, name in sorted({(s.file_name, s.dset_name) for s in dataset.virtual_sources()}):
+    home, selections = dataset.file.filename, dict[tuple[str, str], list[Any]]()
+    for mapping in dataset.virtual_sources():
+        selections.setdefault((mapping.file_name, mapping.dset_name), []).append(mapping.src_space)
+    for (file_name, name), spaces in selections.items():
         file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
         path = home if file_name == "." else _find_virtual_source(file_name, home)
         if path is None:
             return f"its virtual source {file_name} is missing. Put that file beside {home}."
-        if file_name != ".":
-            linked_files.add(LocalPath(path).absolute())
         try:
             with open_hdf5(LocalPath(path)) as file:
                 source = file[name]
-                problem = check_virtual(source, linked_files, depth + 1) if source.is_virtual else None
-                if problem := problem or missing_filter(filter_codes(source.id.get_create_plist())):
+                linked_files.update(LocalPath(one).absolute() for one in {path, source.file.filename} - {home})
+                if any(_reaches_beyond(space, source.shape) for space in spaces):
+                    return f"its virtual source {name} in {path} is too small, {source.shape}. Restore that file."
+                check = functools.partial(check_virtual, depth=depth + 1) if source.is_virtual else check_external
+                if problem := check(source, linked_files) or missing_filter(filter_codes(source.id.get_create_plist())):
                     return problem
         except (*H5_ERRORS, AttributeError) as error:
             return f"its virtual source {name} in {path} does not open ({error}). Restore that file."
     return None
 
 
+def _reaches_beyond(selection: Any, shape: Shape) -> bool:
+    """Return whether a selection of a fixed size has a part outside this shape."""
+    lasts = selection.get_select_bounds()[1] if selection.get_select_type() == h5s.SEL_HYPERSLABS else ()
+    return any(n <= last < h5s.UNLIMITED for n, last in zip(shape, lasts, strict=False))
+
+
 def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | None:
     """Do the same for external storage, past whose end HDF5 would read zeros."""
     due = dataset.size * dataset.id.get_type().get_size()
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
-    for name, offset, size in dataset.external:
+    for name, offset, size in dataset.external or ():
         path, needed = os.path.join(prefix, name), min(size, due)
+        if not needed:
+            break
         due -= needed
-        if needed and not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
+        if not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
             return (
                 f"its data is in {path}, which is missing or too short. Restore it, or run from its "
                 "folder: HDF5 looks in the current one."
             )
-        if needed:
-            linked_files.add(LocalPath(path).absolute())
+        linked_files.add(LocalPath(path).absolute())
     return None
 
 
