@@ -18,7 +18,7 @@ from pathlib import Path
 
 from rlstats.aliases import PathLike
 from rlstats.errors import RlstatsError, UsageError, io_errors
-from rlstats.files.location import Location
+from rlstats.files.location import LocalPath, Location
 from rlstats.files.places import MAX_BYTES, cache_folder, is_url, local_path, locate
 from rlstats.files.staging import Stage, staged
 from rlstats.storage.discovery import candidates, is_sidecar, kind_of
@@ -42,10 +42,8 @@ class GuardedOutput:
 
     @property
     def local(self) -> Path:
-        if not isinstance(self.path, str | os.PathLike | Location):
-            raise UsageError(f"an output is named by its path, not given as {type(self.path).__name__}.")
         path = local_path(str(self.path) if isinstance(self.path, Location) else self.path)
-        return Path(os.path.abspath(path))
+        return LocalPath(str(path)).absolute().local
 
     @property
     def place(self) -> Location:
@@ -117,7 +115,7 @@ class GuardedOutput:
         home = next((source for source in inputs if place.path_below(source)), None)
         if place in inputs:
             cause = "is an input. An input is never replaced: choose another output."
-        elif home and (place.name.lower().endswith(data_suffixes()) or _ZARR_FILE.fullmatch(place.name)):
+        elif home and (place.name.lower().endswith((*data_suffixes(), ".npy")) or _ZARR_FILE.fullmatch(place.name)):
             cause = f"lies inside the input {home}, and would be read as part of it. Choose another output."
         elif str(self.path).endswith("/") or place == place.parent or place.is_folder():
             cause = "is a folder. Name a file in it."
@@ -145,6 +143,9 @@ class GuardedOutput:
         inputs = sealed if self.inputs is self.sealed else _local_statuses(self.inputs)
         if home := _folder_among(sealed, above):
             return f"lies inside the input {home}. Choose an output outside it."
+        # The search for links is spared an earlier output, unless it could be an array of a store.
+        if self.force and path.exists() and not (path.suffix != ".npy" and self._is_earlier_file(path)):
+            inputs = inputs | _local_statuses(_links_within(inputs))
         if source := _input_within(path, inputs):
             return f"is, or holds, the input {source}. An input is never replaced: choose another output."
         home = _folder_among(inputs, above)
@@ -154,7 +155,7 @@ class GuardedOutput:
         stores = {folder: _format_of(folder) for folder in above.values() if home or replaces or is_zarr_file}
         store, kind = next(((folder, kind) for folder, kind in stores.items() if kind), (None, None))
         owner = store or home or (replaces and is_sidecar(path) and "the HDF5 file beside it")
-        if owner and replaces and not (path.is_file() and self.is_earlier(path)):
+        if owner and replaces and not self._is_earlier_file(path):
             return (
                 f"belongs to an input or dataset, {owner}, and is no earlier output of this kind, so it "
                 "is never replaced. Choose another output."
@@ -162,6 +163,9 @@ class GuardedOutput:
         if (home and path.name.lower().endswith(data_suffixes(kind))) or (kind == "zarr" and is_zarr_file):
             return f"lies inside the input {owner}, and would be read as part of it. Choose another output."
         return None
+
+    def _is_earlier_file(self, path: Path) -> bool:
+        return path.is_file() and self.is_earlier(path)
 
     def _obstacle(self, path: Path) -> str | None:
         """Return why what exists at this path, or above it, is in the way, or None if nothing is."""
@@ -189,6 +193,15 @@ def _local_statuses(places: Iterable[PathLike | Location]) -> dict[str, os.stat_
     """Return the status of each local file, by its path as text. A `Path` would cost more than the `stat`."""
     named = (locate(place) for place in places if not is_url(place))
     return {(path := str(file)): _status(path) for place in named for file in files_behind(place)}
+
+
+def _links_within(places: Iterable[str]) -> Iterator[str]:
+    """Yield the links below those places that are folders. What they lead to is part of the input."""
+    for place in places:
+        with contextlib.suppress(OSError), os.scandir(place) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+            yield from (entry.path for entry in entries if entry.is_symlink())
+            yield from _links_within(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
 
 
 def _folder_among(inputs: Mapping[str, os.stat_result | None], identities: Container[object]) -> str | None:
