@@ -178,7 +178,8 @@ class Store(ABC):
 
     def read_whole(self, array: Array) -> NDArray[Any]:
         """Read a small array of any kind, such as a scalar, strings or a table of episode ends."""
-        return self.read(array, 0, array.spec.shape[0])
+        shape = self._readable(array).shape
+        return self.read(array, 0, shape[0]) if shape else self.read_box(array, (), Scratch()).copy()
 
     def absent_chunks(self, array: Array) -> int:
         """Return how many chunks are not stored, and so read as the fill value."""
@@ -308,6 +309,8 @@ class Store(ABC):
         return RlstatsError(f"{self.location}: {array.path or 'data'}: {cause}")
 
     def damaged(self, array: Array, box: Box, cause: object) -> RlstatsError:
+        if isinstance(cause, RlstatsError):
+            return cause
         rows = f"rows {box[0].start} to {box[0].stop - 1}" if box else "its value"
         return self.fault(array, f"{rows} cannot be read ({cause}). Restore the file from a good copy.")
 
@@ -357,25 +360,20 @@ class ListedStore(Store):
                 self._groups.setdefault(path, set()).add(last)
 
     @abstractmethod
-    def _describe(self, path: str) -> Spec: ...
+    def _array(self, path: str) -> Array: ...
 
     def _below(self, path: str) -> list[str]:
         """Return the paths of the array at `path` and of all arrays below it."""
-        if not (names := self.members(path)):
-            return [path] if path in self._paths else []
-        inner = [one for name in names for one in self._below(f"{path}/{name}".lstrip("/"))]
+        if not path:
+            return sorted(self._paths, key=lambda one: one.split("/"))
+        inner = [one for name in self.members(path) for one in self._below(f"{path}/{name}")]
         return [path, *inner] if path in self._paths else inner
 
     def members(self, group: str = "") -> list[str]:
         return sorted(self._groups.get(group, ()))
 
     def arrays(self, path: str = "") -> list[Array]:
-        return [Array(one, self._describe(one)) for one in self._below(path)]
-
-    def read_whole(self, array: Array) -> NDArray[Any]:
-        if self._readable(array).shape:
-            return super().read_whole(array)
-        return self.read_box(array, (), Scratch()).copy()
+        return list(map(self._array, self._below(path)))
 
 
 _HUGE_BYTES, _HUGE_CHUNKS, _LEAST_STORED_SHARE = 64 << 30, 1 << 24, 1000

@@ -65,8 +65,7 @@ def _plan(spec: Spec, dtype: np.dtype[Any]) -> bytes:
         filters = kernels.ZLIB * bool(steps), steps == _DECODED_HERE[-1]
     else:
         return b""
-    is_plain = spec.dtype == dtype and not spec.problem and 0 < len(sides) <= kernels.MOST_AXES
-    if not is_plain or (spec.chunks and size > PIECE_BYTES):
+    if spec.dtype != dtype or len(sides) > kernels.MOST_AXES or (spec.chunks and size > PIECE_BYTES):
         return b""
     sizes = len(sides), header + size, header, dtype.itemsize
     return np.array([*sizes, *filters, *spec.shape, *blanks, *sides, *blanks], np.int64).tobytes()
@@ -74,7 +73,6 @@ def _plan(spec: Spec, dtype: np.dtype[Any]) -> bytes:
 
 def read_column(file: Blob, column: ArrayColumn, runs: Ints, out: NDArray[Any]) -> bool:
     """Fill `out` with runs, which are rows of an array's number, a first row and a stop."""
-    runs = runs[runs[:, 1] < runs[:, 2]]
     firsts = column.bounds[runs[:, 0]]
     if not np.all(column.bounds[runs[:, 0] + 1] > firsts):
         return False
@@ -111,11 +109,11 @@ def _read(
     library, table = _libdeflate(), np.frombuffer(b"".join(plans), np.int64).reshape(len(plans), -1)
     inflater = ctypes.c_void_p(library.libdeflate_alloc_decompressor())
     try:
-        calls = np.array([*_functions(), inflater.value or 0, READ_FLAGS], np.int64)
+        calls = np.array([*_functions(), inflater.value, READ_FLAGS], np.int64)
         given = calls, np.array(place, np.int64), np.frombuffer(paths, np.uint8), table, places, runs
         with borrow() as scratch:
             room, rows = scratch.bytes("stored", 2 * PIECE_BYTES), out.reshape(len(out), -1).view(np.uint8)
-            was_read = bool(inflater and kernels.read_rows(*given, room, rows))
+            was_read = bool(kernels.read_rows(*given, room, rows))
         return was_read and (not isinstance(files, Blob) or files.on_disk() == place)
     finally:
         library.libdeflate_free_decompressor(inflater)

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -37,9 +37,6 @@ class ArrayColumn(Sequence[Array]):
 
     def __len__(self) -> int:
         return len(self.kinds)
-
-    def __iter__(self) -> Iterator[Array]:
-        return map(self.__getitem__, range(len(self)))
 
     @overload
     def __getitem__(self, index: int) -> Array: ...
@@ -94,14 +91,10 @@ def specs_of(arrays: Sequence[Array]) -> list[Spec]:
 def first_of_each_spec(arrays: Sequence[Array]) -> dict[int, Spec]:
     """Return those specs in order, each by the number of the first array that has it."""
     if isinstance(arrays, ArrayColumn):
-        kinds, firsts = np.unique(arrays.kinds, return_index=True)
-        found = {
-            first: arrays.specs[kind] for first, kind in zip(firsts.tolist(), kinds.tolist(), strict=True)
-        }
+        firsts = np.unique(arrays.kinds, return_index=True)[1].tolist()
     else:
-        numbers = {id(arrays[i].spec): i for i in range(len(arrays) - 1, -1, -1)}
-        found = {first: arrays[first].spec for first in numbers.values()}
-    return {first: found[first] for first in sorted(found)}
+        firsts = list({id(arrays[i].spec): i for i in reversed(range(len(arrays)))}.values())
+    return {first: arrays[first].spec for first in sorted(firsts)}
 
 
 def lengths_of(arrays: Sequence[Array]) -> Ints:

@@ -113,9 +113,10 @@ class GuardedOutput:
             raise UsageError(f"{place} can only be read. Write to a local path, s3://, gs:// or az://.")
         inputs = [locate(one) for one in dict.fromkeys(self.inputs) if str(one).startswith(str(place)[:5])]
         home = next((source for source in inputs if place.path_below(source)), None)
+        is_data = place.name.lower().endswith((*data_suffixes(), ".npy")) or _ZARR_FILE.fullmatch(place.name)
         if place in inputs:
             cause = "is an input. An input is never replaced: choose another output."
-        elif home and (place.name.lower().endswith((*data_suffixes(), ".npy")) or _ZARR_FILE.fullmatch(place.name)):
+        elif home and is_data:
             cause = f"lies inside the input {home}, and would be read as part of it. Choose another output."
         elif str(self.path).endswith("/") or place == place.parent or place.is_folder():
             cause = "is a folder. Name a file in it."
@@ -143,8 +144,8 @@ class GuardedOutput:
         inputs = sealed if self.inputs is self.sealed else _local_statuses(self.inputs)
         if home := _folder_among(sealed, above):
             return f"lies inside the input {home}. Choose an output outside it."
-        # The search for links is spared an earlier output, unless it could be an array of a store.
-        if self.force and path.exists() and not (path.suffix != ".npy" and self._is_earlier_file(path)):
+        # Looking for links takes long. An earlier output is no data, but any .npy file passes for one.
+        if self.force and path.exists() and (path.suffix == ".npy" or not self._is_earlier_file(path)):
             inputs = inputs | _local_statuses(_links_within(inputs))
         if source := _input_within(path, inputs):
             return f"is, or holds, the input {source}. An input is never replaced: choose another output."

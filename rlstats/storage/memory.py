@@ -82,9 +82,9 @@ class MemoryStore(ListedStore):
         super().__init__(location, location.arrays)
         self._arrays = location.arrays
 
-    def _describe(self, path: str) -> Spec:
-        values = self._arrays[path]
-        return values if isinstance(values, Spec) else Spec(values.shape, values.dtype, storage="in memory")
+    def _array(self, path: str) -> Array:
+        own = self._arrays[path]
+        return Array(path, own if isinstance(own, Spec) else Spec(own.shape, own.dtype, storage="in memory"))
 
     def read_box(self, array: Array, box: Box, scratch: Scratch) -> NDArray[Any]:
         values = self._arrays[array.path]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import itertools
@@ -22,7 +23,6 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from rlstats.aliases import Shape
-from rlstats.errors import RlstatsError
 from rlstats.files.buffers import PIECE_BYTES, Scratch
 from rlstats.files.location import Location
 from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
@@ -91,17 +91,10 @@ class _NumpyStore(ListedStore):
                 for at, n in zip(corner, spec.shape[order], strict=True):
                     first = first * n + at
                 read(header_bytes + first * spec.dtype.itemsize, run)
-        except RlstatsError:
-            raise
         except _DAMAGE as error:
-            raise self._damaged(array, error) from error
+            raise self.damaged(array, box, error) from error
         values: NDArray[Any] = np.ndarray(sides, spec.dtype, data)
         return values.T if fortran else values
-
-    def _damaged(self, array: Array, error: Exception) -> RlstatsError:
-        if isinstance(error, RlstatsError):
-            return error
-        return self.fault(array, f"it is damaged ({error}). Restore the file from a good copy.")
 
 
 class NpyStore(_NumpyStore):
@@ -117,7 +110,7 @@ class NpyStore(_NumpyStore):
         return list(self._files.values())
 
     def prefetch_listing(self, paths: Sequence[str]) -> None:
-        thread_map(self._describe, [one for path in paths for one in self._below(path)])
+        thread_map(self._array, [one for path in paths for one in self._below(path)])
 
     def prefetch(self, runs: Sequence[Run]) -> None:
         for array, start, stop in runs:
@@ -126,11 +119,11 @@ class NpyStore(_NumpyStore):
                 first, last = (header_bytes + row * array.spec.nbytes // rows for row in (start, stop))
                 self._files[array.path].open().prefetch([range(first, last)])
 
-    def _describe(self, path: str) -> Spec:
+    def _array(self, path: str) -> Array:
         file = self._files[path]
         blob = file.open()
         refuse_lfs_pointer(blob.read_up_to(0, len(LFS_POINTER)), file)
-        return _read_header(blob.as_file, blob.size, "contiguous")
+        return Array(path, _read_header(blob.as_file, blob.size, "contiguous"))
 
     def _reader(self, array: Array) -> Reader:
         # A folder may have more files than a process may keep open.
@@ -138,7 +131,7 @@ class NpyStore(_NumpyStore):
 
 
 class NpzStore(_NumpyStore):
-    """A zip archive of .npy files."""
+    """A zip archive of .npy files. A small member's place is its array's address."""
 
     format = "npz"
 
@@ -173,13 +166,7 @@ class NpzStore(_NumpyStore):
         return super().members(group) if self._infos else []
 
     def arrays(self, path: str = "") -> list[Array]:
-        """A small member's place is its array's address."""
-        infos = self._infos
-        paths = self._below(path) if path else sorted(infos, key=lambda one: one.split("/"))
-        for one in paths:
-            if one not in self._arrays:
-                self._arrays[one] = self._array(one, infos[one])
-        return [self._arrays[one] for one in paths]
+        return super().arrays(path) if self._infos else []
 
     def prefetch_listing(self, paths: Sequence[str]) -> None:
         infos = [self._infos[one] for path in paths for one in self._below(path)]
@@ -190,23 +177,21 @@ class NpzStore(_NumpyStore):
         infos = [self._infos[array.path] for array, _, _ in runs if array.path not in self._members]
         self.blob.prefetch(stored_range(info, range(info.compress_size)) for info in infos)
 
-    def _describe(self, path: str) -> Spec:
-        return self._array(path, self._infos[path]).spec
+    def _array(self, path: str) -> Array:
+        return self._arrays.get(path) or self._arrays.setdefault(path, self._listed(path, self._infos[path]))
 
-    def _array(self, path: str, info: zipfile.ZipInfo) -> Array:
-        size, method = info.file_size, info.compress_type
-        try:
+    def _listed(self, path: str, info: zipfile.ZipInfo) -> Array:
+        size, storage = info.file_size, _METHODS.get(info.compress_type, "compressed")
+        with contextlib.suppress(*_DAMAGE):  # `zipfile` says below what is wrong.
             if place := place_of(self.blob, info):
                 start = read_start(
                     self.blob, place, _TINY_BYTES if size <= _TINY_BYTES else _USUAL_HEADER_BYTES
                 )
-                spec = _parsed(start[: 10 + int.from_bytes(start[8:10], "little")], size, method)
+                spec = _parsed(start[: 10 + int.from_bytes(start[8:10], "little")], size, storage)
                 if not spec.problem:
                     return Array(path, spec, place if size <= _SMALL_BYTES else None)
-        except _DAMAGE:  # `zipfile` says below what is wrong.
-            pass
         with self._lock:
-            return Array(path, _of_member(lambda: self._opened()[0].open(info), size, method))
+            return Array(path, _read_header(lambda: self._opened()[0].open(info), size, storage))
 
     def _small(self, place: Place) -> bytes:
         """Return all of a small member. The latest is kept, since its rows may be read a few at a time."""
@@ -216,15 +201,14 @@ class NpzStore(_NumpyStore):
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
         spec = array.spec
-        if not array.address or spec.problem or _header_of(spec).fortran:
+        if not array.address or _header_of(spec).fortran:
             super().read_into(array, start, out)
             return
         try:
-            values = np.ndarray(
-                spec.shape, spec.dtype, self._small(array.address), _header_of(spec).header_bytes
-            )
+            content = self._small(array.address)
         except _DAMAGE as error:
-            raise self._damaged(array, error) from error
+            raise self.damaged(array, (slice(start, start + len(out)),), error) from error
+        values: NDArray[Any] = np.ndarray(spec.shape, spec.dtype, content, _header_of(spec).header_bytes)
         out[...] = values[start : start + len(out)]
 
     def _reader(self, array: Array) -> Reader:
@@ -244,14 +228,9 @@ class NpzStore(_NumpyStore):
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _parsed(header: bytes, size: int, method: int) -> Spec:
+def _parsed(header: bytes, size: int, storage: str) -> Spec:
     """Describe a member by its header. NumPy's parser is slow, and episodes of one length have equal ones."""
-    return _of_member(lambda: io.BytesIO(header), size, method)
-
-
-def _of_member(opener: Callable[[], IO[bytes]], size: int, method: int) -> Spec:
-    spec = _read_header(opener, size, _METHODS.get(method, "compressed"))
-    return spec._replace(codecs=("deflate",)) if method == zipfile.ZIP_DEFLATED else spec
+    return _read_header(lambda: io.BytesIO(header), size, storage)
 
 
 def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Spec:
@@ -266,9 +245,9 @@ def _read_header(opener: Callable[[], IO[bytes]], size: int, storage: str) -> Sp
     if dtype.hasobject:
         problem = "it holds pickled Python objects, which are never loaded. Save it as an array of numbers."
         return Spec(shape, np.dtype(object), storage="pickled", problem=problem)
-    fortran = fortran and sum(n > 1 for n in shape) > 1
+    fortran, codecs = fortran and sum(n > 1 for n in shape) > 1, ("deflate",) * (storage == "deflated")
     storage += ", Fortran order" * fortran
-    spec = Spec(shape, dtype, storage=storage, decoding=NpyHeader(header_bytes, fortran))
+    spec = Spec(shape, dtype, storage=storage, decoding=NpyHeader(header_bytes, fortran), codecs=codecs)
     held = size - header_bytes
     if held != spec.nbytes or min(shape, default=0) < 0:
         problem = f"it holds {held:,} bytes where {spec.nbytes:,} are due. Restore the file from a good copy."

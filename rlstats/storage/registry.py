@@ -81,7 +81,7 @@ def is_in_memory(probe: FileProbe) -> bool:
 
 
 def is_lerobot(probe: FileProbe) -> bool:
-    if probe.blob or "meta" not in probe.names:
+    if "meta" not in probe.names:
         return False
     if any(entry.name.endswith(".parquet") for entry in probe.location.child("data/chunk-000").entries()):
         return True

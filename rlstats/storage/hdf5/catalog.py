@@ -19,7 +19,7 @@ from rlstats.files.location import MAX_DEPTH, LocalPath
 from rlstats.kernels.hdf5 import FEW_CHUNKS
 from rlstats.storage.base import Array, Content, Spec, oversized_chunk, refuse_unwritten
 from rlstats.storage.columns import ArrayColumn, address_of
-from rlstats.storage.hdf5 import chunks, forms, headers
+from rlstats.storage.hdf5 import chunks, headers
 from rlstats.storage.hdf5.headers import ArrayHeader, GroupHeader
 from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, unmapped
 
@@ -136,15 +136,14 @@ class Catalog:
         # Links may lead in a circle.
         for _ in range(_MOST_COLUMNS):
             name, addresses = pending.pop()
-            if name.count("/") > MAX_DEPTH or not (
-                read := headers.read_headers(self._blob, addresses, threads)
-            ):
+            read = headers.read_headers(self._blob, addresses, threads)
+            if not read or name.count("/") > MAX_DEPTH:
                 return None
             names = list(map(headers.names_of, read.forms))
             if names[0] is not None and names.count(names[0]) == len(names):
                 below = zip(names[0], read.found.reshape(len(groups), -1).T, strict=True)
                 pending += [(f"{name}/{own}".lstrip("/"), at) for own, at in below][::-1]
-            elif name and not any(names) and (column := self._column(groups, name, addresses, read)):
+            elif name and (column := self._column(groups, name, addresses, read)):
                 columns.append(column)
             else:
                 return None
@@ -157,11 +156,11 @@ class Catalog:
     ) -> ArrayColumn | None:
         specs, are_raw = [], set()
         for number, form in enumerate(read.forms):
-            if form and not forms.known(form):  # The library describes the first array of this form.
+            if form and not headers.known(form):  # The library describes the first array of this form.
                 first = int((read.kinds == number).argmax())
                 path, address = f"{groups[first]}/{name}", int(addresses[first])
                 self._list(_Link(path, None, encode(path), address))
-            if not (known := forms.known(form)):
+            if not (known := headers.known(form)):
                 return None
             specs.append(known.spec)
             are_raw |= {known.is_raw} if known.spec.nbytes else set()
@@ -186,7 +185,7 @@ class Catalog:
 
     def _take_known(self, path: str, header: GroupHeader | ArrayHeader | None) -> bool:
         """List an array whose kind of header the library has described before. Return whether it was one."""
-        if type(header) is ArrayHeader and (known := forms.known(header.form)):
+        if type(header) is ArrayHeader and (known := headers.known(header.form)):
             address = address_of(known.spec, header.places) if known.is_raw else None
             self._found.append(Array(path, known.spec, address))
             return True
@@ -215,7 +214,7 @@ class Catalog:
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)
             if header:
-                forms.learn(header, array)
+                headers.learn(header, array)
         elif isinstance(node, h5g.GroupID):
             members: dict[str, int] = {}
 
@@ -275,7 +274,7 @@ class Catalog:
         if layout == h5d.CHUNKED:
             sides, codes = properties.get_chunk() + element.hidden_axes, chunks.filter_codes(properties)
             names = tuple(map(chunks.filter_name, codes))
-            storage = forms.storage_text(sides, names)
+            storage = headers.storage_text(sides, names)
             problem = chunks.missing_filter(codes) or oversized_chunk(sides, dtype)
             steps = chunks.decoding_steps(codes) if raw_access and chunks.is_listed_rightly(dataset) else None
             return Spec(shape, dtype, sides, storage, problem, None, "jpeg" in names, steps, codecs=names)

@@ -110,7 +110,7 @@ def chunk_table(for_each_chunk: Callable[[Callable[[Any], None]], object], spec:
 
     for_each_chunk(note)
     table = np.frombuffer(rows, np.int64).reshape(-1, 4)
-    return table if len(table) < 2 else table[table[:, 0].argsort()]
+    return table[table[:, 0].argsort()]
 
 
 def find_chunk(table: Ints, spec: Spec, origin: Sequence[int]) -> list[int]:

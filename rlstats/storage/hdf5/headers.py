@@ -10,25 +10,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import operator
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstats.aliases import Ints
+from rlstats.aliases import Ints, Shape
 from rlstats.files.location import Blob
 from rlstats.files.threads import thread_map
 from rlstats.kernels import hdf5 as parser
 from rlstats.kernels.compiler import c_address
+from rlstats.storage.base import Array, Spec
 from rlstats.storage.batches import is_worth_a_kernel
+from rlstats.storage.columns import address_of
+from rlstats.storage.hdf5.chunks import chunk_bytes
 
 _SUPERBLOCK, _UNDEFINED = struct.Struct("<9s4x2s9xQ8xQQ8xQ"), 2**64 - 1
 _GROUP = np.int64(parser.GROUP).tobytes()
 _BATCH, _USUAL_WORDS, _MOST_WORDS = 1000, 1 << 17, 1 << 25
+_MOST_REMEMBERED = 1 << 14
+# A larger array may have a problem of its size, which only the library's route looks for.
+_MOST_BYTES, _MOST_CHUNKS = 1 << 30, 1 << 20
 
 
 class GroupHeader(NamedTuple):
@@ -79,10 +86,8 @@ class _Workspace(threading.local):
 
     def __init__(self, words: int) -> None:
         sizes = (_BATCH, 1 << 15, 1 << 12, 1 << 13, words, words, 2 * _BATCH + 2, 2)
-        arrays, self._file = (
-            [np.empty(size, np.int64) for size in sizes],
-            np.array([-1, 0, 0, c_address("pread")], np.int64),
-        )
+        arrays = [np.empty(size, np.int64) for size in sizes]
+        self._file = np.array([-1, 0, 0, c_address("pread")], np.int64)
         self._views = [array.data for array in arrays]
         self.addresses, self.header, _, _, self.forms, self.found, self.edges, _ = self._views
         self._compiled = parser.read_objects.bind(*arrays, self._file)
@@ -177,3 +182,62 @@ def names_of(form: bytes) -> list[str] | None:
 
 # The files of a folder mostly have the same groups.
 _names_of_small = functools.lru_cache(maxsize=64)(names_of)
+
+
+class Known(NamedTuple):
+    spec: Spec
+    is_raw: bool
+    """Whether the values can be read from their places, without the library."""
+
+
+# What the library has said about each form, in whichever file. Episodes differ in length, and so do their
+# chunks. A form without those shapes is a kind, and one array of a kind tells the specs of all others.
+_FORMS: dict[bytes, Known] = {}
+_KINDS: dict[bytes, Known] = {}
+
+
+def storage_text(sides: Shape, filters: Sequence[str]) -> str:
+    return ", ".join([f"chunks {'x'.join(map(str, sides))}", *filters])
+
+
+def known(form: bytes) -> Known | None:
+    """Return what arrays of this form are, or None if the library has to say."""
+    found = _FORMS.get(form)
+    if not found and (model := _KINDS.get(_kind(form))) and (spec := _reshaped(model.spec, form)):
+        found = _remember(_FORMS, form, Known(spec, model.is_raw))
+    return found
+
+
+def learn(header: ArrayHeader, array: Array) -> None:
+    """Take note of the library's description of an array, if it agrees with what the header seemed to say."""
+    _, spec, address = array
+    is_raw = address is not None or spec.decoding is not None
+    agrees = not is_raw or (address or None) == address_of(spec, header.places)
+    if agrees and not spec.problem and spec.nbytes <= _MOST_BYTES:
+        _remember(_FORMS, header.form, Known(spec, is_raw))
+        if _reshaped(spec, header.form) == spec:
+            _remember(_KINDS, _kind(header.form), Known(spec, is_raw))
+
+
+def _kind(form: bytes) -> bytes:
+    return form[: 8 * parser.SIZE] + form[8 * parser.KIND :]
+
+
+def _reshaped(model: Spec, form: bytes) -> Spec | None:
+    """Return the spec of an array like `model` that has the shapes of this form, unless they are unusual."""
+    words = memoryview(form).cast("q")
+    shape, sides = (tuple(words[at : at + words[parser.AXES]]) for at in (parser.SHAPE, parser.SIDES))
+    if model.chunks is None:
+        spec = model._replace(shape=shape)
+        is_usual = spec.nbytes == words[parser.SIZE]
+    else:
+        spec = model._replace(shape=shape, chunks=sides, storage=storage_text(sides, model.codecs))
+        is_usual = chunk_bytes(spec) <= _MOST_BYTES and math.prod(spec.grid) < _MOST_CHUNKS
+    return spec if is_usual and 0 < spec.nbytes <= _MOST_BYTES else None
+
+
+def _remember(table: dict[bytes, Known], key: bytes, value: Known) -> Known:
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value

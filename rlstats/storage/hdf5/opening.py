@@ -116,11 +116,13 @@ def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int
         try:
             with open_hdf5(LocalPath(path)) as file:
                 source = file[name]
-                linked_files.update(LocalPath(one).absolute() for one in {path, source.file.filename} - {home})
+                holders = {path, source.file.filename} - {home}
+                linked_files.update(LocalPath(holder).absolute() for holder in holders)
                 if any(_reaches_beyond(space, source.shape) for space in spaces):
-                    return f"its virtual source {name} in {path} is too small, {source.shape}. Restore that file."
-                check = functools.partial(check_virtual, depth=depth + 1) if source.is_virtual else check_external
-                if problem := check(source, linked_files) or missing_filter(filter_codes(source.id.get_create_plist())):
+                    return f"its virtual source {name} in {path} is too small, {source.shape}. Restore it."
+                problem = check_virtual(source, linked_files, depth + 1) if source.is_virtual else None
+                problem = problem or check_external(source, linked_files)
+                if problem := problem or missing_filter(filter_codes(source.id.get_create_plist())):
                     return problem
         except (*H5_ERRORS, AttributeError) as error:
             return f"its virtual source {name} in {path} does not open ({error}). Restore that file."

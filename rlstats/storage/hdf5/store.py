@@ -170,10 +170,8 @@ class Hdf5Store(Store):
 
     def can_locate(self, array: Array) -> bool:
         """Return whether `chunk_table` is right for this array, and for a new one that can grow as it can."""
-        spec = array.spec
-        return (
-            not spec.chunks or spec.decoding is not None or chunks.is_listed_rightly(self._dataset(array).id)
-        )
+        is_known = not array.spec.chunks or array.spec.decoding is not None
+        return is_known or chunks.is_listed_rightly(self._dataset(array).id)
 
     def absent_chunks(self, array: Array) -> int:
         spec = array.spec
@@ -205,12 +203,8 @@ class Hdf5Store(Store):
         return self._library_read(array, ())
 
     def read_into(self, array: Array, start: int, out: NDArray[Any]) -> None:
-        if (
-            type(array.address) is int
-            and out.dtype == array.spec.dtype
-            and out.flags.c_contiguous
-            and out.size
-        ):
+        is_as_stored = type(array.address) is int and out.dtype == array.spec.dtype
+        if is_as_stored and out.flags.c_contiguous and out.size:
             self._read_bytes(array, (slice(start, start + len(out)),), start * (out.nbytes // len(out)), out)
         else:
             super().read_into(array, start, out)
@@ -235,8 +229,6 @@ class Hdf5Store(Store):
         elif spec.decoding is not None:
             try:
                 values = chunks.read_chunk(self.blob, spec, self.chunk_table(array), box, scratch)
-            except RlstatsError:
-                raise
             except decoders.DECODING_ERRORS as error:
                 raise self.damaged(array, box, error) from error
         return self._library_read(array, box) if values is None else values
@@ -262,8 +254,6 @@ class Hdf5Store(Store):
             within: Any = (..., *box[dataset.ndim :])
             values: NDArray[Any] = np.asarray(dataset[box[: dataset.ndim]])[within]
             return values
-        except RlstatsError:
-            raise
         except (*H5_ERRORS, TypeError) as error:
             raise self.damaged(array, box, error) from error
 

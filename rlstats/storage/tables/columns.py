@@ -90,9 +90,8 @@ def describe(names: tuple[str, ...], kind: Any, rows: int, declared: Shape | Non
         problem = f"its type, {kind}, has no fixed rows of numbers. Leave it out with --exclude."
         return Spec((rows,), np.dtype(object), storage=storage, problem=problem)
     shape = fixed if declared is None or dtype.hasobject else declared
-    column = TableColumn(
-        names, shape, dtype, is_large=8 * rows * math.prod(shape) >= TUNING.kernel_from_bytes
-    )
+    is_large = 8 * rows * math.prod(shape) >= TUNING.kernel_from_bytes
+    column = TableColumn(names, shape, dtype, is_large=is_large)
     spec = Spec((rows, *shape), dtype, storage=storage, decoding=column)
     if dtype.hasobject:
         spec = spec._replace(content="bytes" if dtype is BYTES else "text")
@@ -179,8 +178,6 @@ def _items(lists: Any, length: int, lists_a_row: int) -> Any:
 def _numbers(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """View an Arrow array's buffer. pyarrow's own conversion imports pandas wherever that is installed."""
     start, count = values.offset, len(values)
-    if not count:
-        return np.empty(0, dtype)
     if dtype.kind == "b":
         return _bits(values.buffers()[1], start, count)
     return np.frombuffer(values.buffers()[1], dtype, count, start * dtype.itemsize)

@@ -32,6 +32,7 @@ from rlstats.storage.tables.table_files import ParquetFile
 _DESCRIBING = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet", "modality.json", "rlstats.json")
 # What rlstats records as attributes in other formats lies in these files of meta/.
 _RECORDS = ("rlstats", "rlstats_origin")
+_CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
 
 class Feature(NamedTuple):
@@ -105,6 +106,8 @@ class LeRobotStore(JoinedTables):
         super().__init__(location)
         self._info = info = read_info(location)
         ids, lengths = self._episode_lines() if info.version == 2 else self._listed("episode_index", "length")
+        if len(wrong := ids[lengths < 0]):
+            raise RlstatsError(f"{location} gives episode {wrong[0]} a negative length in meta/. Correct it.")
         self._ids, self._ends = ids, np.cumsum(lengths)
         files = self._files_of_v2(lengths) if info.version == 2 else self._files_of_v3(lengths)
         totals = {"episodes": (len(ids), info.episodes), "frames": (int(lengths.sum()), info.frames)}
@@ -121,8 +124,6 @@ class LeRobotStore(JoinedTables):
         """Return the numbers and the lengths of the episodes of v2, in order, with shape (2, episodes)."""
         with reporting_damage(path := self.location.child("meta/episodes.jsonl")):
             listed = sorted((int(one["episode_index"]), int(one["length"])) for one in read_json_lines(path))
-            if any(length < 0 for _, length in listed):
-                raise ValueError("a length is negative")
             return np.array(listed, np.int64).reshape(-1, 2).T
 
     @functools.cached_property
@@ -167,24 +168,17 @@ class LeRobotStore(JoinedTables):
             lambda file: ParquetFile(file, self.owner).schema_and_rows()[1], files, threads_for(root)
         )
         found = list(zip(files, rows, strict=True))
-        if (lengths >= 0).all():
-            if sum(rows) == lengths.sum():
-                return found
-            # Some files may be missing. Only the metadata can tell which rows those hold.
-            chunks, numbers = (
-                column.tolist() for column in self._listed("data/chunk_index", "data/file_index")
-            )
-            runs = itertools.groupby(zip(chunks, numbers, lengths.tolist(), strict=True), lambda row: row[:2])
-            due = [
-                (
-                    self._file(self._info.data_path, chunk_index=chunk, file_index=number),
-                    sum(row[2] for row in run),
-                )
-                for (chunk, number), run in runs
-            ]
-            self._absent = self._absent_among([file for file, _ in due], files)
-            if self._absent and len(dict(due)) == len(due) and set(found) <= set(due):
-                return due
+        if sum(rows) == lengths.sum():
+            return found
+        # Some files may be missing. Only the metadata can tell which rows those hold.
+        places = np.transpose([*self._listed("data/chunk_index", "data/file_index"), lengths]).tolist()
+        due = []
+        for (chunk, number), run in itertools.groupby(places, lambda row: row[:2]):
+            file = self._file(self._info.data_path, chunk_index=chunk, file_index=number)
+            due.append((file, sum(row[2] for row in run)))
+        self._absent = self._absent_among([file for file, _ in due], files)
+        if self._absent and len(dict(due)) == len(due) and set(found) <= set(due):
+            return due
         raise disagreement(root, f"{sum(rows):,} frames in data/", f"meta/episodes/ lists {lengths.sum():,}")
 
     def _absent_among(self, named: list[Location], present: list[Location]) -> frozenset[Location]:
@@ -288,15 +282,9 @@ class LeRobotStore(JoinedTables):
 
     def _clips(self, template: str, camera: str) -> list[Clip]:
         if self._info.version == 2:
-            return [
-                Clip(file, 0.0, math.inf, math.inf)
-                for file in self._episode_files(template, video_key=camera)
-            ]
-        names = (
-            f"videos/{camera}/{name}"
-            for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-        )
-        clips = []
+            files = self._episode_files(template, video_key=camera)
+            return [Clip(file, 0.0, math.inf, math.inf) for file in files]
+        names, clips = [f"videos/{camera}/{name}" for name in _CLIP_COLUMNS], []
         for chunk, number, start, stop in np.transpose(self._listed(*names, dtype=float)).tolist():
             file = self._file(template, video_key=camera, chunk_index=int(chunk), file_index=int(number))
             clips.append(Clip(file, start, stop, math.inf))

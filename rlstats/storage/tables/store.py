@@ -161,9 +161,7 @@ class ParquetStore(JoinedTables):
                 if path not in found:
                     shape = None
                     if isinstance(kind, pa.FixedShapeTensorType):
-                        shape = tuple(
-                            np.take(kind.shape, kind.permutation or range(len(kind.shape))).tolist()
-                        )
+                        shape = tuple(kind.shape[i] for i in kind.permutation or range(len(kind.shape)))
                     if rows and dtype is not None and None in lengths:
                         shape = table.first_row_shape(names)
                     found[path] = names, describe(names, kind, total, shape, "columnar")

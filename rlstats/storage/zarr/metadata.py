@@ -65,7 +65,7 @@ class ChunkFiles(NamedTuple):
     def all_keys(self, grid: Shape) -> Iterator[str]:
         """Yield the names of all files, given their number along each axis."""
         sides = [[self.prefix]] * bool(self.prefix) + [list(map(str, range(n))) for n in grid]
-        return map(self.separator.join, itertools.product(*sides))
+        return map(self.separator.join, itertools.product(*sides or ["0"]))
 
 
 def files_of(spec: Spec) -> ChunkFiles:
@@ -95,7 +95,7 @@ def spec_from_v3(metadata: Json) -> Spec:
     if grid["name"] != "regular" or keys[0] not in ("default", "v2") or metadata.get("storage_transformers"):
         problem = "its chunk grid, key encoding or transformer is not supported. Rewrite it with zarr."
     if problem:
-        return Spec(_shapes(metadata["shape"], metadata["shape"], 0)[0], dtype, problem=problem)
+        return Spec(_shapes(metadata["shape"], metadata["shape"])[0], dtype, problem=problem)
     shape, file_shape = _shapes(metadata["shape"], grid["configuration"]["chunk_shape"])
     chunks, codecs, sharding = _within_shards(shape, file_shape, list(map(named, metadata["codecs"])))
     names = tuple(name for name, _ in codecs)
@@ -128,9 +128,8 @@ def _within_shards(
     if len(codecs) > 1 or name != "sharding_indexed" or not _is_understood(name, options):
         return file_shape, codecs, None
     index = list(map(named, options["index_codecs"]))
-    if [name for name, _ in index] not in (["bytes"], ["bytes", "crc32c"]) or index[0][1].get(
-        "endian"
-    ) == "big":
+    is_usual = [name for name, _ in index] in (["bytes"], ["bytes", "crc32c"])
+    if not is_usual or index[0][1].get("endian") == "big":
         return file_shape, codecs, None
     chunks = _shapes(shape, options["chunk_shape"])[1]
     if any(outer % inner for outer, inner in zip(file_shape, chunks, strict=True)):
@@ -194,10 +193,10 @@ def named(entry: Any) -> tuple[str, Json]:
     return (entry, {}) if isinstance(entry, str) else (str(entry["name"]), entry.get("configuration") or {})
 
 
-def _shapes(shape: Any, chunks: Any, least: int = 1) -> tuple[Shape, Shape]:
+def _shapes(shape: Any, chunks: Any) -> tuple[Shape, Shape]:
     if len(shape) != len(chunks) or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, *chunks)):
         raise ValueError("its shape or chunk shape is impossible")
-    if any(side < least and n for side, n in zip(chunks, shape, strict=True)):
+    if any(n and not side for side, n in zip(chunks, shape, strict=True)):
         raise ValueError("its chunks are empty")
     return tuple(shape), tuple(max(side, 1) for side in chunks)
 

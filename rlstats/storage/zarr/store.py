@@ -190,10 +190,7 @@ class ZarrStore(Store):
         return [self.location.child(key) for key in sorted(keys)]
 
     def read_whole(self, array: Array) -> NDArray[Any]:
-        spec = self._readable(array)
-        if spec.numeric:
-            return super().read_whole(array) if spec.shape else self.read_box(array, (), Scratch()).copy()
-        return self._library_read(array, ())
+        return super().read_whole(array) if self._readable(array).numeric else self._library_read(array, ())
 
     def absent_chunks(self, array: Array) -> int:
         spec, files, stored = array.spec, files_of(array.spec), 0
@@ -259,9 +256,8 @@ class ZarrStore(Store):
             data = (data.view(f"{order}u2").astype("u4") << 16).astype(f"{order}u4").view(np.uint8)
         if files.axes is None:
             return np.ndarray(chunks, spec.dtype, data)
-        return np.ndarray([chunks[axis] for axis in files.axes], spec.dtype, data).transpose(
-            np.argsort(files.axes)
-        )
+        stored: NDArray[Any] = np.ndarray([chunks[axis] for axis in files.axes], spec.dtype, data)
+        return stored.transpose(np.argsort(files.axes))
 
     def _locate(self, key: str, spec: Spec, origin: Sequence[int]) -> tuple[int, int | None]:
         """Return the offset and size of a chunk in its file. The size is None if it is not stored."""
