@@ -25,7 +25,7 @@ from rlstats.storage.discovery import candidates, kind_of
 from storage.rlds.writer import write_rlds
 from storage.tables.builders import write_lerobot, write_minari_tables, write_parquet, write_shards
 
-EPISODES = builders.make_episodes()
+EPISODES = builders.make_episodes([5, 3, 8, 1, 4, 6])
 FLAT = builders.flat_arrays(EPISODES)
 RECORDS = [{"steps/action": one["actions"], "steps/reward": one["rewards"]} for one in EPISODES]
 
@@ -98,9 +98,11 @@ def test_the_protocol(written, place):
         arrays = store.arrays()
         assert store.members() == sorted({array.path.partition("/")[0] for array in arrays})
         assert store.members("absent") == [] and store.stored_bytes() > 0
+        assert store.contradictions() == []
         for array in arrays:
             if array.path.rpartition("/")[2] in ("action", "actions"):
                 assert store.arrays(array.path) == [array] and store.absent_chunks(array) == 0
+                assert not list(store.absent_rows(array))
                 rows = range(array.spec.shape[0])
                 with ThreadPoolExecutor(2) as pool:
                     one_by_one = list(pool.map(lambda row, s=store, a=array: s.read(a, row, row + 1), rows))

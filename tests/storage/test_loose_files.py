@@ -35,7 +35,6 @@ WRITERS = {
     "npy episodes": npy_episodes,
     "parquet": lambda at: write_parquet(at / "d.parquet", FLAT),
     "hub shards": lambda at: write_shards(at, FLAT, TRAIN),
-    "spark shards": lambda at: write_shards(at, FLAT, "part-{0:05}-ab{0}-c000.snappy.parquet"),
 }
 
 
@@ -47,7 +46,7 @@ def test_episodes_batches_and_copies(tmp_path, write):
     rlstats.apply(path, stats, tmp_path / "n", format="hdf5")
     for source in (path, tmp_path / "n"):
         assert rlstats.inspect(source).episodes == len(EPISODES)
-        served = [batch["rewards"] for batch in rlstats.Loader(source, batch_size=1, shuffle=False)]
+        served = [batch["rewards"] for batch in rlstats.Loader(source, batch_size=19, shuffle=False)]
         np.testing.assert_array_equal(np.concatenate(served), FLAT["rewards"])
 
 

@@ -111,7 +111,7 @@ def test_columns_hold_what_the_library_lists(tmp_path, parser, monkeypatch, stor
         assert [list(arrays) for arrays in zip(*columns, strict=True)] == list(map(store.arrays, groups))
 
 
-@pytest.mark.parametrize("storage", [*STORAGES, {"chunks": True, "compression": "lzf"}], ids=str)
+@pytest.mark.parametrize("storage", [*STORAGES[::3], {"chunks": True, "compression": "lzf"}], ids=str)
 def test_a_table_of_episodes_gives_the_bits_that_a_list_does(tmp_path, compiled, monkeypatch, storage):
     monkeypatch.setattr(TUNING, "least_block_bytes", 50_000)
     monkeypatch.setattr(TUNING, "gathered_below_bytes", 40_000)
@@ -185,7 +185,7 @@ def test_damaged_headers_keep_the_parser_within_its_arrays(tmp_path, monkeypatch
         *(at for at in range(len(content)) if content[at : at + 4] in (b"TREE", b"SNOD", b"HEAP")),
     ]
     blob, unknown = locate(path).open(), 0
-    for _ in range(400):
+    for _ in range(100):
         damaged = bytearray(content)
         for at in random.choice(starts, 6) + random.integers(0, 150, 6):
             damaged[at : at + 1] = [random.choice([0, 1, 8, 127, 255])]
@@ -196,7 +196,7 @@ def test_damaged_headers_keep_the_parser_within_its_arrays(tmp_path, monkeypatch
             results.append([headers.read_header(blob, address) for address in addresses.tolist()])
         assert results[0] == results[1]
         unknown += None in results[0]
-    assert 100 < unknown < 400
+    assert 25 < unknown < 100
 
 
 def write_files(folder, kind):

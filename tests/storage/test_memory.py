@@ -4,6 +4,7 @@ import pickle
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import builders
@@ -26,7 +27,7 @@ def contents(data):
 
 def rewards_served(location):
     return np.concatenate(
-        [batch["rewards"] for batch in rlstats.Loader(location, batch_size=1, shuffle=False)]
+        [batch["rewards"] for batch in rlstats.Loader(location, batch_size=19, shuffle=False)]
     )
 
 
@@ -123,3 +124,21 @@ def test_check_and_apply(tmp_path):
         assert file["episode_2/task"][()] == b"lift"
         due = (EPISODES[2]["actions"] - FLAT["actions"].mean(0)) / FLAT["actions"].std(0)
         np.testing.assert_allclose(file["episode_2/actions"], due, atol=0.01)
+
+
+def test_columns_of_arrow_and_other_odd_values():
+    kind = pa.fixed_shape_tensor(pa.int8(), [1, 2])
+    whole, holed = (
+        pa.ExtensionArray.from_storage(kind, pa.array([[1, 2], last], kind.storage_type))
+        for last in ([3, 4], None)
+    )
+    found = contents(pa.table({"whole": whole, "holed": holed, "gaps": [2**60 + 1, None], "nan": [0.5, 1]}))
+    assert "holds None" in found.pop("holed") and "holds None" in found.pop("gaps")
+    assert found == {"whole": [[[1, 2]], [[3, 4]]], "nan": [0.5, 1]}
+    records = np.array([(1, [2, 3])], [("a", "i1"), ("b", object)])
+    data = {"r": records, ("t", 1): np.ma.array([1, 2], mask=False), "none": np.empty((2, 0)), "e": []}
+    assert contents(data) == {"r/a": [1], "r/b": [[2, 3]], "t/1": [1, 2], "none": [[], []], "e": []}
+    assert in_memory(data).state().size == 1 + 16 + 16
+    assert contents([{"action": {"grip": [1]}}]) == {"episode_0/action/grip": [1]}
+    with pytest.raises(rlstats.RlstatsError, match="a has a field without a name"):
+        in_memory({"a": {"/": [1]}})

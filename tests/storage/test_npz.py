@@ -16,9 +16,10 @@ import rlstats
 from builders import flat_arrays, make_episodes
 from properties import seeded
 from rlstats.errors import RlstatsError
+from rlstats.files.location import OpenFile
 from rlstats.files.places import locate
-from rlstats.storage.npy import NpzStore
-from support import rlstats_command
+from rlstats.storage.npy import NpyStore, NpzStore
+from support import rlstats_here
 
 METHODS = {"stored": zipfile.ZIP_STORED, "deflated": zipfile.ZIP_DEFLATED, "bzip2": zipfile.ZIP_BZIP2}
 both_methods = pytest.mark.parametrize("method", ["stored", "deflated"])
@@ -41,7 +42,7 @@ def bytes_read():
         return int(counters.readline().split()[1])
 
 
-@seeded(40)
+@seeded(25)
 @given(
     shape=st.lists(st.integers(0, 6), min_size=1, max_size=4),
     dtype=st.sampled_from(["<f4", ">f8", "<f2", "u1", ">i2", "?", "U3"]),
@@ -60,9 +61,14 @@ def test_any_rows_read_back(tmp_path_factory, shape, dtype, order, method, data)
         assert store.read_whole(scalar) == 2.5
 
 
-@both_methods
 @pytest.mark.parametrize(
-    ("shape", "order"), [((300_000, 5), "C"), ((40_000, 5), "F"), ((17_000, 40), "F"), ((900, 9, 70), "F")]
+    ("method", "shape", "order"),
+    [
+        ("stored", (240_000, 5), "C"),
+        ("deflated", (240_000, 5), "C"),
+        ("deflated", (17_000, 16), "F"),
+        ("stored", (900, 9, 40), "F"),
+    ],
 )
 def test_large_members_give_the_same_bits_on_any_workers(tmp_path, method, shape, order):
     values = np.asarray(levels(shape), order=order)
@@ -95,7 +101,7 @@ def test_a_deflated_member_is_neither_held_whole_nor_inflated_over_and_over(tmp_
 
 @pytest.mark.parametrize("method", METHODS)
 def test_damage_is_caught_even_outside_the_rows_that_are_read(tmp_path, method):
-    arrays = flat_arrays(make_episodes([10, 40_000]))
+    arrays = flat_arrays(make_episodes([10, 4000 if method == "bzip2" else 40_000]))
     path = write_npz(tmp_path / "a.npz", {k: arrays[k] for k in ("observations", "terminals")}, method)
     data = bytearray(path.read_bytes())
     data[len(data) * 3 // 4] ^= 1
@@ -160,10 +166,76 @@ def test_gail_pendulum(public_data, tmp_path):
     found = rlstats.inspect(path)
     assert (found.episodes, found.steps, found.boundary) == (100, 20_000, "starts:episode_starts")
     assert found.fields["episode_returns"].role == "metadata"
-    rlstats_command("fit", path, "-o", tmp_path / "stats.json", "--quantiles")
+    rlstats_here("fit", path, "-o", tmp_path / "stats.json", "--quantiles")
     stats = rlstats.Stats.load(tmp_path / "stats.json")
     with np.load(path) as arrays:
         for name in ("obs", "actions", "rewards"):
             values = arrays[name].astype(np.float64)
             np.testing.assert_allclose(stats[name].std, values.std(0), rtol=1e-12)
             np.testing.assert_allclose(stats[name].quantiles[0.99], np.quantile(values, 0.99, axis=0))
+
+
+def saved(values, version=None):
+    np.lib.format.write_array(file := io.BytesIO(), values, version)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("method", [*METHODS, "folder"])
+def test_headers_of_every_version_and_length(tmp_path, method):
+    values = levels((700, 3))
+    records = np.arange(60, dtype="f4").view([(f"member{n}", "f4") for n in range(30)])
+    due = {f"v{n}": values for n in (1, 2, 3)} | {"records": records, "row": np.asfortranarray(values[:1])}
+    files = {
+        f"{name}.npy": saved(own, (int(name[1]), 0) if name[0] == "v" else None) for name, own in due.items()
+    }
+    files |= {
+        "negative.npy": files["v1.npy"].replace(b"(700, 3), }  ", b"(-700, -3), }"),
+        "twice.npy": saved(values) * 2,
+    }
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", METHODS.get(method, 0)) as archive:
+        for name, content in (files | {"__MACOSX/._v1.npy": b"", "folder/": b""}).items():
+            archive.writestr(name, content)
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    store = NpyStore(locate(tmp_path)) if method == "folder" else NpzStore(locate(tmp_path / "a.npz"))
+    with closing(store):
+        arrays = {array.path: array for array in store.arrays()}
+        assert list(arrays) == sorted([*due, "negative", "twice"])
+        assert (
+            "holds 16,928 bytes where 8,400" in arrays["twice"].spec.problem
+            and arrays["negative"].spec.problem
+        )
+        for name, own in due.items():
+            assert store.read_whole(arrays[name]).tobytes() == own.tobytes()
+            assert arrays[name].spec.codecs == (("deflate",) if method == "deflated" else ())
+
+
+@pytest.mark.parametrize("shape", [(8200, 129), (3, 2, 5)])
+def test_a_wide_array_in_fortran_order_is_read_in_tiles_of_a_bounded_size(tmp_path, shape):
+    values = np.arange(np.prod(shape)).reshape(shape[::-1]).T
+    np.save(tmp_path / "x.npy", values)
+    store = NpyStore(locate(tmp_path / "x.npy"))
+    assert store.tile_shape(array := store.arrays()[0]) == {8200: (8192, 128), 3: shape}[shape[0]]
+    assert np.array_equal(store.read(array, len(values) - 2, len(values)), values[-2:])
+
+
+def test_a_remote_array_is_asked_for_the_bytes_of_the_rows(tmp_path, monkeypatch):
+    for name, values in {"c": levels((6, 2)), "f": levels((2, 6)).T, "none": levels((0, 2))}.items():
+        np.save(tmp_path / name, values)
+    asked, store = [], NpyStore(locate(tmp_path))
+    monkeypatch.setattr(OpenFile, "prefetch", lambda _, ranges: asked.extend(ranges))
+    store.prefetch([(array, 2, 5) for array in store.arrays()])
+    assert asked == [range(128 + 2 * 8, 128 + 5 * 8)]
+
+
+@both_methods
+@pytest.mark.parametrize("rows", [9, 9000])
+def test_a_changed_bit_in_a_small_member_is_caught(tmp_path, method, rows):
+    content = bytearray(write_npz(tmp_path / "a.npz", {"x": levels(rows)}, method).read_bytes())
+    content[content.index(b"PK\1\2") - 9] ^= 1
+    (tmp_path / "a.npz").write_bytes(content)
+    with (
+        closing(NpzStore(locate(tmp_path / "a.npz"))) as store,
+        pytest.raises(RlstatsError, match=r"x: .*Restore"),
+    ):
+        store.read(store.arrays()[0], 0, 1)

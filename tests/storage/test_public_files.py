@@ -1,6 +1,7 @@
 """Files that other projects wrote."""
 
 import warnings
+from contextlib import closing
 
 import h5py
 import hdf5plugin  # noqa: F401
@@ -10,6 +11,9 @@ import zarr
 
 import rlstats
 from conftest import PUBLIC_DATA
+from rlstats.files.places import locate
+from rlstats.storage.discovery import candidates, kind_of
+from rlstats.storage.registry import open_store
 from support import AS_FILLED
 
 FORMATS = sorted(str(path.relative_to(PUBLIC_DATA)) for path in PUBLIC_DATA.glob("formats/*/*")) or [
@@ -56,8 +60,16 @@ def test_every_numeric_array_of_every_format(public_data, name):
         return
     report = rlstats.inspect(path)
     assert report.fields
+    (found,) = candidates(locate(path))
+    with closing(open_store(found, kind_of(found, required=True))) as store:
+        for array in store.arrays():
+            if array.spec.numeric and array.path in arrays:
+                read = (
+                    store.read(array, 0, array.spec.shape[0]) if array.spec.shape else store.read_whole(array)
+                )
+                np.testing.assert_array_equal(read, arrays[array.path])
     # Each fit lists the whole file, and some hold hundreds of arrays that differ in little.
-    for key, values in list(arrays.items())[:: len(arrays) // 16 + 1]:
+    for key, values in list(arrays.items())[:: len(arrays) // 3 + 1]:
         if values.dtype.kind not in "biuf" or not values.size:
             assert not report.fields[key].fit
         elif not np.isfinite(values).any():

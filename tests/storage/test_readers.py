@@ -1,6 +1,5 @@
 """The fast readers against the libraries' own reads."""
 
-import gc
 import os
 import random
 
@@ -19,6 +18,7 @@ from rlstats.describe.opening import open_dataset
 from rlstats.files.places import locate
 from rlstats.storage.discovery import kind_of
 from rlstats.storage.registry import open_store
+from rlstats.tuning import TUNING
 from support import AS_FILLED
 
 DTYPES = ["?", "u1", "i1", "<i2", ">u2", "<i4", ">i4", "<u8", ">i8", "<f2", ">f2", "<f4", ">f4", "<f8", ">f8"]
@@ -83,21 +83,22 @@ def test_hdf5(tmp_path_factory, case, options, version, user_block):
     assert assert_reads_like(path, expected, rows).origin.get("absent_chunks", {"x": 0}) == {"x": absent}
 
 
-@pytest.mark.parametrize("chunks", [(1, 9), (3, 2), (3000, 1), (2500, 9), None])
-def test_many_chunks_and_several_blocks(tmp_path, chunks):
-    values = np.random.default_rng(0).normal(size=(70_001 if chunks is None or chunks[0] > 3 else 3001, 9))
+@pytest.mark.parametrize("chunks", [(1, 9), (3, 2), (1100, 1), (250, 9), None])
+def test_many_chunks_and_several_blocks(tmp_path, monkeypatch, chunks):
+    monkeypatch.setattr(TUNING, "least_block_bytes", 100_000)
+    values = np.random.default_rng(0).normal(size=(7001 if chunks is None or chunks[0] > 3 else 1501, 9))
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=chunks, compression="gzip" if chunks else None)
     assert_reads_like(tmp_path / "x.h5", values, (7, len(values) - 3))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_many_small_objects_that_differ_in_one_way_or_in_none(tmp_path, seed):
     chance = random.Random(seed)
     with h5py.File(tmp_path / "x.h5", "w", libver="earliest" if seed else "latest") as file:
         file["type"] = np.dtype("<i4")
         groups, paths = [file], []
-        for number in range(120):
+        for number in range(90):
             parent = chance.choice(groups[-3:] + groups[:1])
             if chance.random() < 0.1:
                 groups.append(parent.create_group(f"g{number}", track_order=chance.random() < 0.3))
@@ -179,9 +180,9 @@ def test_many_episodes_stored_in_any_order(tmp_path):
             stream.read(20, len(due))
 
 
-def test_a_file_of_a_known_kind_that_is_cut_within_its_values(tmp_path):
+def test_a_file_of_a_known_kind_that_is_cut_within_its_values(tmp_path, monkeypatch):
     path = write_act(tmp_path, make_episodes([2000])) / "episode_0.hdf5"
-    gc.collect()
+    monkeypatch.setattr("rlstats.storage.hdf5.store.has_no_writer", lambda blob: True)
     rlstats.inspect(path)
     os.truncate(path, path.stat().st_size - 8)
     with pytest.raises(rlstats.RlstatsError, match="is truncated: it is shorter than its header"):

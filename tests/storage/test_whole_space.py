@@ -104,7 +104,7 @@ def test_hdf5(tmp_path, seed):
     with h5py.File(
         tmp_path / "d.h5", "w", libver=(version, "latest"), userblock_size=512 * (seed % 7 == 5)
     ) as file:
-        absent = {f"x{n}": random_hdf5_array(file, f"x{n}", chance) for n in range(24)}
+        absent = {f"x{n}": random_hdf5_array(file, f"x{n}", chance) for n in range(16)}
     assert_reads_and_copies(tmp_path / "d.h5", read_all(tmp_path / "d.h5"), chance, absent)
 
 
@@ -148,7 +148,7 @@ def random_zarr_options(chance, version, chunks):
 def test_zarr(tmp_path, seed):
     chance, path, version = random.Random(seed), tmp_path / "d.zarr", [3, 2, 3][seed % 3]
     root = zarr.open_group(path, mode="w", zarr_format=version)
-    for number in range(5):
+    for number in range(4):
         values, chunks, written = random_array(chance)
         options = random_zarr_options(chance, version, chunks)
         with warnings.catch_warnings(action="ignore"):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import errno
 import fcntl
 import functools
+import operator
 import os
 import weakref
 from typing import Any
@@ -131,8 +133,10 @@ def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int
 
 def _reaches_beyond(selection: Any, shape: Shape) -> bool:
     """Return whether a selection of a fixed size has a part outside this shape."""
-    lasts = selection.get_select_bounds()[1] if selection.get_select_type() == h5s.SEL_HYPERSLABS else ()
-    return any(n <= last < h5s.UNLIMITED for n, last in zip(shape, lasts, strict=False))
+    with contextlib.suppress(*H5_ERRORS):  # An unlimited one has no bounds, and grows with its source.
+        if selection.get_select_type() == h5s.SEL_HYPERSLABS:
+            return any(map(operator.ge, selection.get_select_bounds()[1], shape))
+    return False
 
 
 def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | None:

@@ -5,6 +5,9 @@ import pytest
 
 import rlstats
 from rlstats import RlstatsError
+from rlstats.files.places import locate
+from rlstats.storage.shards import Shards
+from rlstats.storage.tables.store import ParquetStore
 from rlstats.tuning import TUNING
 
 pa = pytest.importorskip("pyarrow")
@@ -71,3 +74,69 @@ def test_only_pandas_means_nan_by_a_null(tmp_path):
 def test_times_are_exact(tmp_path, dtype):
     values = np.array([STAMP, STAMP + 1]).view(dtype)
     np.testing.assert_array_equal(read(shards(tmp_path, values)), values, strict=True)
+
+
+def column_of(folder):
+    """Return the rows of the only column, taken tile by tile, or else what is wrong with it."""
+    try:
+        store = ParquetStore(Shards(locate(folder), "part-*.parquet"))
+        (array,) = store.arrays()
+        return [row for tile in store.tiles(array, 0, array.spec.shape[0]) for row in tile.values.tolist()]
+    except RlstatsError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("columns", "due"),
+    [
+        ([["a"] * 40, ["b"]], ["a"] * 40 + ["b"]),
+        ([pa.array([3, 4, 3]).dictionary_encode(), pa.array([], pa.string())], [3, 4, 3]),
+        ([pa.array([], pa.list_(pa.string())), [[1, 2]]], [[1, 2]]),
+        ([pa.array([], pa.list_(pa.int8()))], "has no fixed rows"),
+        ([[["a"]]], "has no fixed rows"),
+        ([[[b"a"]]], "has no fixed rows"),
+        ([[None, [1]]], "has no fixed rows"),
+        ([[[[1], [2, 3]]]], "has no fixed rows"),
+        ([pa.array([1], pa.date32())], "has no fixed rows"),
+        ([[1], pa.array([1], pa.date32())], "part-1.parquet: x: row 0 is of type date32"),
+        ([[1], ["a"]], "row 0 is of type string, where other files have int64"),
+        ([["a"], [1]], "row 0 is of type int64"),
+        ([["a"], [b"a"]], "row 0 is of type binary"),
+        ([[{"a": 1}, None]], "x/a: row 1 has a null"),
+        ([[[[1, 2], [3, 4]], [[5, 6], [7, None]]]], "row 1 has a null"),
+        ([[[1, 2]], [[1, 2], [1, 2, 3]]], "part-1.parquet: x: row 1 has a list of 3 values where 2"),
+        ([], "matches no shards"),
+    ],
+)
+def test_a_column_is_read_whole_or_its_fault_is_named(tmp_path, columns, due):
+    found = column_of(shards(tmp_path, *columns))
+    assert due in found if isinstance(due, str) else found == due
+
+
+def test_the_headings_and_the_index_of_pandas(tmp_path):
+    names = ["('obs', 'x')", "('reward', '')", "__index_level_0__", "(a, b)"]
+    parquet.write_table(pa.table([[1]] * 4, names), tmp_path / "d.parquet")
+    store = ParquetStore(locate(tmp_path / "d.parquet"))
+    assert [array.path for array in store.arrays()] == ["(a, b)", "obs/x", "reward"]
+    (tmp_path / "d.parquet").unlink()
+    with pytest.raises(RlstatsError, match=r"d\.parquet.* is missing"):
+        store.read(store.arrays("reward")[0], 0, 1)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.int16([1, -2]),
+        np.uint32([1, 2**32 - 1]),
+        np.float16([1, 2]),
+        [[[1.0], [2.0]], [[3.0], [4.0]]],
+        [{"a": 1.0}, {"a": 2.0}],
+        [True, False],
+    ],
+)
+def test_columns_that_the_kernel_does_not_know_come_out_right(tmp_path, monkeypatch, values):
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", 0)
+    due = [row["a"] if isinstance(row, dict) else row for row in values]
+    assert column_of(shards(tmp_path, values)) == due
+    if np.ndim(due) == 1 and not isinstance(values[0], dict):
+        assert "has 1 value where 2" in column_of(shards(tmp_path, [[1.0, 2.0]], np.float64(values)))

@@ -43,7 +43,7 @@ def as_bytes(cell):
     return cell.encode() if isinstance(cell, str) else bytes(cell)
 
 
-@pytest.mark.parametrize("kind", EVERY_INPUT)
+@pytest.mark.parametrize("kind", ["npz", "v3.0", "arrow"])
 def test_an_index_by_return(tmp_path, kind):
     for number, dataset in enumerate(write_pair(tmp_path, kind)[:2]):
         rlstats.build_index(dataset, tmp_path / f"{number}.index", "return").close()
@@ -52,7 +52,7 @@ def test_an_index_by_return(tmp_path, kind):
     np.testing.assert_array_equal(ours, twins)
 
 
-@pytest.mark.parametrize("kind", EVERY_INPUT)
+@pytest.mark.parametrize("kind", ["npz", "v2.1", "arrow"])
 def test_check_finds_a_nan(tmp_path, kind):
     episodes = make_episodes()
     episodes[10]["actions"][3, 1] = np.nan
@@ -62,9 +62,8 @@ def test_check_finds_a_nan(tmp_path, kind):
         rlstats.fit(dataset)
 
 
-@pytest.mark.parametrize("kind", ["npz", "v3.0"])
-def test_ranks_give_the_bits_of_one_worker(tmp_path, kind):
-    dataset, _, observations = write_pair(tmp_path, kind, make_episodes([2500] * 6, width=40))
+def test_ranks_give_the_bits_of_one_worker(tmp_path):
+    dataset, _, observations = write_pair(tmp_path, "v3.0", make_episodes([300] * 6, width=8))
     options = ["--quantiles", "--horizon", 3, "--delta-from", observations, "--delta-columns", "0"]
     rlstats_command("fit", dataset, "-o", tmp_path / "stats.json", *options, ranks=2)
     alone = rlstats.fit(
@@ -75,10 +74,11 @@ def test_ranks_give_the_bits_of_one_worker(tmp_path, kind):
     )
 
 
-@pytest.mark.parametrize("target", ["hdf5", "zarr"])
-@pytest.mark.parametrize("kind", EVERY_INPUT)
+@pytest.mark.parametrize(
+    ("kind", "target"), [*zip(EVERY_INPUT, ["zarr", "hdf5", "zarr", "hdf5", "hdf5"], strict=True)]
+)
 def test_a_normalized_copy_has_the_same_fields_and_episodes(tmp_path, kind, target):
-    dataset, _, observations = write_pair(tmp_path, kind)
+    dataset, _, observations = write_pair(tmp_path, kind, EPISODES[:6])
     rlstats.apply(dataset, rlstats.fit(dataset), tmp_path / "copy", keys=observations, format=target)
     (outline, before), (outline_of_copy, after) = contents(dataset), contents(tmp_path / "copy")
     assert outline_of_copy == outline

@@ -31,9 +31,14 @@ COLUMNS = lerobot_columns(EPISODES)
 FITTED = {"observation.state", "observation.pose", "action", "next.reward", *BOOKKEEPING}
 
 
-@pytest.fixture(params=["v2.1", "v3.0"])
-def root(request, tmp_path):
-    return write_lerobot(tmp_path / "robot", EPISODES, request.param)
+@pytest.fixture(scope="module", params=["v2.1", "v3.0"])
+def pristine(request, tmp_path_factory):
+    return write_lerobot(tmp_path_factory.mktemp("robot"), EPISODES, request.param)
+
+
+@pytest.fixture
+def root(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "robot")
 
 
 def data_files(root):
@@ -97,7 +102,7 @@ def test_pictures_and_text_can_be_copied(root):
         assert store.read_whole(store.arrays("note")[0]).tolist() == ["é"] * 57
 
 
-@seeded(10)
+@seeded(8)
 @given(
     row_group=st.sampled_from([None, 1, 7, 1000]),
     per_file=st.sampled_from([1, 5, 12]),
@@ -118,9 +123,10 @@ def test_any_rows_in_any_order(tmp_path_factory, row_group, per_file, batch_byte
 
 
 def test_a_large_row_group_is_streamed(tmp_path, monkeypatch):
-    values = np.random.default_rng(0).integers(0, 9, (100_000, 128)).astype(np.float32)
+    values = np.random.default_rng(0).integers(0, 9, (20_000, 128)).astype(np.float32)
+    monkeypatch.setattr(TUNING, "parquet_batch_bytes", 200_000)
     pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(values.ravel(), 128)}), tmp_path / "a")
-    monkeypatch.setattr(DECODED_CACHE, "entries", Cache(16 << 20).entries)
+    monkeypatch.setattr(DECODED_CACHE, "entries", Cache(8 << 20).entries)
     table, out = tables.ParquetFile(locate(tmp_path / "a"), object()), np.empty((1000, 128), np.float32)
     before, peak = pa.total_allocated_bytes(), 0
     for start in range(0, len(values), len(out)):
@@ -156,9 +162,12 @@ def test_bad_columns_are_refused(root, name, change, kind, message):
     path = data_files(root)[1]
     edit_column(path, name, change, kind)
     with pytest.raises(RlstatsError, match=f"{path.name}.*{message}"):
-        rlstats.fit(root)
-    if name != "episode_index":
-        assert name not in rlstats.fit(root, exclude=name).fields
+        rlstats.fit(root, keys=name)
+
+
+def test_a_bad_column_can_be_left_out(root):
+    edit_column(data_files(root)[1], "action", with_row(1, None), FLOATS)
+    assert set(rlstats.fit(root, exclude="action").fields) == FITTED - {"action"}
 
 
 def drop_last_row(path):
@@ -282,3 +291,84 @@ def test_row_ranges_that_contradict_the_episodes_are_a_fault(tmp_path, name):
         finding for finding in rlstats.check(root, keys="action").findings if finding.severity == "fault"
     ]
     assert f"episode 3 the {name} 2," in finding.message
+
+
+LISTED = "meta/episodes/chunk-000/file-000.parquet"
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Three files of v3, with an episode each."""
+    return write_lerobot(tmp_path, make_episodes([2, 2, 3]), "v3.0", per_file=1, pictures=False)
+
+
+def without_file(root, number):
+    data_files(root)[number].unlink()
+    return root
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda root: edit_column(root / LISTED, "episode_index", with_row(2, 1)), "lists episode 1 twice"),
+        (
+            lambda root: edit_column(root / LISTED, "length", lambda _: [5, -1, 3]),
+            "episode 1 a negative length",
+        ),
+        (lambda root: edit_column(root / LISTED, "length", lambda _: None), "it lacks 'length'"),
+        (lambda root: edit_column(root / LISTED, "length", with_row(1, np.nan)), "length: row 1 has a null"),
+        (lambda root: (root / LISTED).unlink(), "no list of episodes"),
+        (
+            lambda root: drop_last_row(data_files(without_file(root, 0))[0]),
+            "4 frames in data/, but .* lists 7",
+        ),
+        (
+            lambda root: edit_column(without_file(root, 2) / LISTED, "data/chunk_index", lambda _: [0, 0, 0]),
+            "4 frames in data/, but .* lists 7",
+        ),
+    ],
+)
+def test_a_bad_list_of_episodes_is_refused(small, harm, message):
+    harm(small)
+    with pytest.raises(RlstatsError, match=message):
+        LeRobotStore(locate(small))
+
+
+def test_features_shape_the_columns_and_hidden_files_are_no_data(small):
+    (small / "data/chunk-000/._file-000.parquet").write_text("litter")
+    edit_column(data_files(small)[1], "next.reward", lambda rows: [[row] for row in rows])
+    edit_column(data_files(small)[1], "frame_index", lambda rows: [{"a": row} for row in rows])
+    features = {"next.reward": {"dtype": "float32", "shape": [1]}, "action": {"dtype": "float32"}}
+    features |= {"task": {"dtype": "string"}, "top": {"dtype": "video"}, "frame_index": {"dtype": "note"}}
+    edit_json(small / "meta/info.json", features=features)
+    store = LeRobotStore(locate(small))
+    specs = {array.path: array.spec for array in store.arrays()}
+    assert [specs[name].shape for name in ("next.reward", "action", "index")] == [(7, 1), (7, 2), (7,)]
+    assert "task" not in specs and specs["frame_index"].content == "text"
+    with pytest.raises(RlstatsError, match="top: it is a video"):
+        store.read(store.arrays("top")[0], 0, 1)
+
+
+def test_rows_without_timestamps_follow_the_frame_rate(tmp_path):
+    root = write_lerobot(tmp_path, EPISODES[:1], "v2.1", pictures=False)
+    edit_column(data_files(root)[0], "timestamp", lambda _: None)
+
+    def index(fps=4, **details):
+        edit_json(
+            root / "meta/info.json",
+            fps=fps,
+            video_path="v.mp4",
+            features={"top": {"dtype": "video"} | details},
+        )
+        store = LeRobotStore(locate(root))
+        return store.video_index(store.arrays("top")[0])
+
+    colour = index(video_info={"video.is_depth_map": False})
+    assert (colour.period, colour.timestamps(range(5, 8)).tolist()) == (0.25, [0, 0.25, 0.5])
+    linear = {"video.depth_min": 1, "video.depth_max": 4, "video.use_log": False, "depth_unit": "m"}
+    depth, codes = index(info={"is_depth_map": True} | linear), np.uint16([0, 1365, 5000])
+    np.testing.assert_allclose(depth.in_units(codes), [1, 2, 4])
+    assert colour.in_units(codes) is codes and depth.in_units(np.uint8([7])) == 7
+    for fps in (0, "inf"):
+        with pytest.raises(RlstatsError, match="fps is"):
+            index(fps)

@@ -10,7 +10,9 @@ import pytest
 import rlstats
 from builders import joined, make_episodes, write_minari
 from rlstats.errors import RlstatsError
-from storage.tables.builders import edit_json, write_minari_tables, write_table
+from rlstats.files.places import locate
+from rlstats.storage.tables.minari import MinariTableStore
+from storage.tables.builders import box, edit_json, fixed_lists, write, write_minari_tables, write_table
 
 EPISODES = make_episodes()
 
@@ -66,3 +68,50 @@ def test_damage_is_refused(root, harm, message):
     harm(root)
     with pytest.raises(RlstatsError, match=message):
         rlstats.fit(root)
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "parquet"])
+def test_spaces_give_the_paths_and_shapes_of_the_hdf5_format(tmp_path, suffix):
+    rows = np.arange(18).reshape(3, 6)
+    flat = fixed_lists(rows)
+
+    def struct(names, *members):
+        return pa.StructArray.from_arrays(members, list(names))
+
+    noted = pa.field("grid", flat.type, metadata={"shape": "3,2"})
+    table = {
+        "observations": struct("01", flat, struct("ab", flat, pa.array(rows[:, 0]))),
+        "actions": struct("01", flat, flat),
+        "infos": pa.StructArray.from_arrays([flat], fields=[noted]),
+        "lists": struct("0", pa.array(rows.reshape(3, 2, 3).tolist())),
+    }
+    discrete, binary = {"type": "MultiDiscrete", "nvec": [[9] * 3] * 2}, {"type": "MultiBinary", "n": [6, 1]}
+    inner = {"type": "Dict", "subspaces": {"a": binary, "b": {"type": "Discrete"}}}
+    spaces = {
+        "observation_space": json.dumps({"type": "Dict", "subspaces": {"0": discrete, "1": inner}}),
+        "action_space": json.dumps({"type": "Tuple", "subspaces": [binary, json.loads(box([1, 2, 3]))]}),
+    }
+    totals = {"total_episodes": 1, "total_steps": 2}
+    write(tmp_path / "metadata.json", json.dumps({"data_format": suffix} | spaces | totals))
+    write(
+        tmp_path / "0/metadata.json", json.dumps({"total_steps": 2, "seed": None, "options": {"a": {"b": 1}}})
+    )
+    write_table(tmp_path / f"0/part-0.{suffix}", pa.table(table))
+    store = MinariTableStore(locate(tmp_path))
+    assert {
+        array.path.removeprefix("episode_0/"): store.read_whole(array).tolist() for array in store.arrays()
+    } == {
+        "observations/0": rows.reshape(3, 2, 3).tolist(),
+        "observations/1/a": rows.reshape(3, 6, 1).tolist(),
+        "observations/1/b": [0, 6, 12],
+        "actions/_index_0": rows[:2].reshape(2, 6, 1).tolist(),
+        "actions/_index_1": rows[:2].reshape(2, 1, 2, 3).tolist(),
+        "infos/grid": rows.reshape(3, 3, 2).tolist(),
+        "lists/_index_0": rows.reshape(3, 2, 3).tolist(),
+    }
+    assert store.attributes("episode_0") == {"total_steps": 2, "options/a/b": 1}
+    for path in ("episode_0/infos", "episode_1", "episode_x", "0"):
+        assert store.attributes(path) == {} and bool(store.arrays(path)) == ("/" in path)
+    edit_json(tmp_path / "metadata.json", data_format="hdf5")
+    with pytest.raises(RlstatsError, match="data_format is 'hdf5'"):
+        MinariTableStore(locate(tmp_path))

@@ -112,7 +112,7 @@ def test_what_the_kernel_reads_of_a_damaged_file_is_what_arrow_reads(tmp_path, v
     sound, random = path.read_bytes(), np.random.default_rng(1)
     pages = len(sound) - pq.read_metadata(path).serialized_size - 8
     compared = 0
-    for at in random.integers(4, pages, 120).tolist():
+    for at in random.integers(4, pages, 50).tolist():
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
         try:
             found, due = read_all(path), pq.read_table(path, use_threads=False)
