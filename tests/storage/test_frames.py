@@ -45,6 +45,10 @@ def test_a_jpeg_may_be_padded_as_by_a_webcam():
     assert np.array_equal(decode_still(data[:-2] + bytes(40) + data[-2:]), decode_still(data))
 
 
+def test_a_grey_jpeg_has_one_channel():
+    assert decode_still(still(np.full((8, 8), 128, "u1"), "jpeg")).tolist() == [[[128]] * 8] * 8
+
+
 def test_the_limit_on_pixels_is_allowed():
     refuse_enormous(MAX_PIXELS, 1)
     with pytest.raises(BadFrameError, match=f"{MAX_PIXELS + 1:,} by 1"):

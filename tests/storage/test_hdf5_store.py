@@ -114,6 +114,7 @@ def test_what_is_no_plain_number_is_described_and_read_as_h5py_does(tmp_path):
         file.create_dataset("ragged", (2,), h5py.vlen_dtype("f4"))[0] = [1, 2]
         file["flag"], file["nothing"], file["text"] = [True], h5py.Empty("f4"), ["a", "b"]
         file["type"] = np.dtype("f4")
+        file.create_dataset("rows", (6,), ("f8", (4,)))[:] = X
         h5d.create(file.id, b"time", h5t.UNIX_D32LE, h5s.create_simple((2,)))
         pair = [("a", "f4"), ("b", h5py.enum_dtype({"a": 0}, "u1"), (2,))]
         file["flag"].attrs.update(plain=1, pair=np.zeros(1, pair))
@@ -126,10 +127,11 @@ def test_what_is_no_plain_number_is_described_and_read_as_h5py_does(tmp_path):
             "flag": ((1,), "b", "values"),
             "nothing": ((), "O", "nothing"),
             "ragged": ((2,), "O", "values"),
+            "rows": ((6, 4), "f", "values"),
             "text": ((2,), "O", "text"),
             "time": ((2,), "O", "values"),
         }
-        assert store.read(arrays["axes"], 1, 5).tolist() == X[1:5].tolist()
+        assert all(np.array_equal(store.read(arrays[name], 1, 5), X[1:5]) for name in ("axes", "rows"))
         assert [store.enums(name) for name in ("enum", "flag", "")] == [[""], ["pair"], []]
         assert store.members("flag") == store.members("absent/below") == []
 
@@ -151,7 +153,7 @@ def test_rows_are_read_into_any_array(tmp_path, options):
     with opened(tmp_path / "a.h5") as store:
         for array in store.arrays():
             due = np.concatenate([arrays[array.path][1:5], arrays[array.path][:2]])
-            for out in (np.zeros(due.shape), np.zeros(due.shape, "f4"), np.zeros(due.shape, order="F")):
+            for out in (np.zeros(due.shape), np.zeros(due.shape, "i8"), np.zeros(due.shape, order="F")):
                 store.read_runs([(array, 1, 5), (array, 3, 3), (array, 0, 2)], out)
                 assert np.array_equal(out, due)
         with pytest.raises(IndexError):
@@ -313,6 +315,21 @@ def test_a_virtual_source_is_looked_for_where_hdf5_looks(tmp_path):
     with opened(own) as whole, opened(write_virtual(tmp_path / "long.h5", "own.h5", rows=7)) as partial:
         assert whole.arrays("v")[0].spec.caution is None and whole.absent_chunks(whole.arrays("v")[0]) == 0
         assert partial.arrays("v")[0].spec.caution.startswith("4 of its values")
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_an_array_behind_a_link_is_read_from_the_file_that_holds_it(tmp_path, libver):
+    write_hdf5(tmp_path / "far.h5", {"g/x": -X})
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        file.update({"g/x": X, "soft": h5py.SoftLink("/g/x"), "out": h5py.ExternalLink("far.h5", "g")})
+    for name in ("g", "g/x", "soft"):
+        assert outcome(tmp_path / "a.h5", name) == (X.tolist(), set())
+        with opened(tmp_path / "a.h5") as store:
+            assert is_whole(store.arrays(name)[0])
+    for name in ("out", "out/x"):
+        assert outcome(tmp_path / "a.h5", name) == ((-X).tolist(), {"far.h5"})
+        with opened(tmp_path / "a.h5") as store:
+            assert np.array_equal(store.read(store.arrays(name)[0], 0, 6), -X)
 
 
 def test_a_dangling_soft_link_in_a_remote_file_is_named(tmp_path):

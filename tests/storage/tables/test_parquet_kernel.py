@@ -132,3 +132,16 @@ def test_a_scan_does_not_keep_what_it_has_read(tmp_path, monkeypatch):
     assert sum(store.read(array, at, at + 250).sum() for at in range(0, 5000, 250)) == np.arange(5000).sum()
     kept = [value for key, (value, _) in DECODED_CACHE.entries.items() if key[0] is store.owner]
     assert not any(isinstance(value, table_files.Batch) for value in kept)
+
+
+def test_only_row_groups_that_fit_a_batch_are_offered_to_the_kernel(tmp_path, verdicts, monkeypatch):
+    monkeypatch.setattr(TUNING, "parquet_batch_bytes", 80)
+    path = write(tmp_path / "t.parquet", pa.table({"x": np.arange(55.0)}), (4, 6, 35, 10))
+    assert read_all(path)["x"].tolist() == list(range(55)) and verdicts == [True, True]
+
+
+def test_lists_of_another_nesting_are_not_taken_for_flat_rows(tmp_path, verdicts):
+    rows = [[[1.0, 2.0], [3.0, 4.0]], [[5.0], [6.0, 7.0, 8.0]]]
+    with pytest.raises(rlstats.RlstatsError, match="row 1 has a list of 1 values"):
+        read_all(write(tmp_path / "t.parquet", pa.table({"x": rows}), (2,)))
+    assert verdicts == [False]
