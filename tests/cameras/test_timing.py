@@ -82,7 +82,7 @@ def test_a_stale_end_is_passed_over_but_the_next_episode_is_never_served(tmp_pat
     ],
 )
 def test_an_episode_may_begin_at_any_frame(tmp_path, codec, hidden):
-    write_video(path := tmp_path / "v.mp4", scene(26 + hidden, size=32), codec, hidden)
+    write_video(path := tmp_path / "v.mp4", scene(26 + hidden), codec, hidden)
     due = read_video(path)
     assert len(due) == 26
     for first in range(26):

@@ -66,7 +66,7 @@ def test_each_frame_lies_between_its_keyframes():
 
 @pytest.mark.parametrize("name", ["v.mp4", "v.mkv"])
 def test_a_timeline_has_its_start_and_not_its_stop_and_frames_come_in_any_order(tmp_path, name):
-    write_video(tmp_path / name, scene(24, size=16))
+    write_video(tmp_path / name, scene(24))
     due, order = read_video(tmp_path / name), [3, 3, 4, 2, 9, 8, 0]
     with open_video(locate(tmp_path / name)) as video:
         timeline = video.timeline(0, 0.5)
