@@ -388,6 +388,6 @@ def read_exactly(descriptor: int, offset: int, out: NDArray[Any]) -> None:
 def _fill(descriptor: int, offset: int, out: Any) -> None:
     got = os.preadv(descriptor, [out], offset)
     while got < out.nbytes:  # One call reads at most 2 GiB.
-        if not (more := os.preadv(descriptor, [np.frombuffer(out.data, np.uint8)[got:]], offset + got)):
+        if not (more := os.preadv(descriptor, [np.frombuffer(out.data, np.uint8)[got:].data], offset + got)):
             raise EOFError("the file ends early: it is truncated, or was changed while being read")
         got += more

@@ -124,7 +124,7 @@ def _refuse_other_orders(makers: list[tuple[BatchMaker, Renames]]) -> None:
     """Refuse loaders that have the same columns in different orders. Other robots may name theirs freely."""
     named = [(own.get(key, key), names) for maker, own in makers for key, names in maker.column_names.items()]
     for (field, names), (other, theirs) in itertools.combinations(dict.fromkeys(named), 2):
-        if field == other and order_of(names, theirs):
+        if field == other and names and theirs and order_of(names, theirs):
             raise RlstatsError(
                 f"the columns of {field} are {some(names)} in one source, but {some(theirs)} in another. "
                 f"Store them in one order, or exclude {field}."

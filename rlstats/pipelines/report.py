@@ -58,8 +58,9 @@ def report(datasets: Source, output: PathLike, **options: Unpack[ReportKeywords]
         GuardedOutput(output, [*locations, *files], options["force"], is_report).check()
         with checking(locations, options) as checked:
             files += {source.said.file for source in checked.dataset.sources if source.said.file}
-            inputs = [*checked.dataset.input_paths(), *files]
-            target = GuardedOutput(output, inputs, options["force"], is_report)
+            target = GuardedOutput(
+                output, [*checked.dataset.input_paths(), *files], options["force"], is_report
+            )
             context = _context(checked, options, target.place, files)
             checked.job.team.on_root(lambda: target.write(_render(context)))
             return checked.report

@@ -227,6 +227,11 @@ def _at_kept_steps(
         values = reader.read(episodes, steps)
         if change:
             values, _ = _changed(change, reader, values, episodes, steps)
+        elif (at := first_rounded(values, dtype)) is not None:
+            raise RlstatsError(
+                f"other episodes make {field.name} {dtype}, which would round its value {values.flat[at]}. "
+                f"Copy them apart, or leave it out with --exclude {field.name}."
+            )
         if order:
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)

@@ -65,7 +65,7 @@ class ChunkFiles(NamedTuple):
     def all_keys(self, grid: Shape) -> Iterator[str]:
         """Yield the names of all files, given their number along each axis."""
         sides = [[self.prefix]] * bool(self.prefix) + [list(map(str, range(n))) for n in grid]
-        return map(self.separator.join, itertools.product(*sides or ["0"]))
+        return map(self.separator.join, itertools.product(*sides or [["0"]]))
 
 
 def files_of(spec: Spec) -> ChunkFiles:
