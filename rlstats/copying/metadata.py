@@ -30,7 +30,7 @@ from rlstats.describe.layouts.named import MINARI
 from rlstats.describe.saved import shown_about
 from rlstats.errors import RlstatsError, log
 from rlstats.files.buffers import Scratch
-from rlstats.files.location import Location
+from rlstats.files.location import LocalPath, Location
 from rlstats.files.places import local_path, read_json
 from rlstats.storage.base import Array, Store
 from rlstats.storage.discovery import MINARI_DATA, MINARI_METADATA, minari_sidecar
@@ -181,7 +181,7 @@ def _new_identity(metadata: Mapping[str, Any], old: Location, new: Path, store: 
 def dataset_id(folder: Path, *homes: str) -> str | None:
     """Return the id of a Minari dataset in this folder: its path below Minari's home, if it is valid."""
     known = [os.environ.get("MINARI_DATASETS_PATH"), "~/.minari/datasets", *homes]
-    roots = [Path(os.path.abspath(local_path(home))) for home in known if home]
+    roots = [LocalPath(str(local_path(home))).absolute().local for home in known if home]
     name = folder.relative_to(
         next((root for root in roots if root in folder.parents), folder.parent)
     ).as_posix()

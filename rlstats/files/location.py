@@ -323,7 +323,10 @@ class LocalPath(Location):
         return isinstance(other, LocalPath) and os.path.samefile(self, other)
 
     def absolute(self) -> LocalPath:
-        return LocalPath(os.path.abspath(self.text))
+        # A `..` after a link leads to the folder above the link's target, so it cannot be cancelled as text.
+        start, up, rest = f"{self.text}/".rpartition("/../")
+        text = os.path.join(os.path.realpath(start + up), f"./{rest}") if up else self.text
+        return LocalPath(os.path.abspath(text))
 
     def resolved(self) -> LocalPath:
         return LocalPath(os.path.realpath(self.text))
@@ -332,7 +335,7 @@ class LocalPath(Location):
 def _check_link(link: Path) -> None:
     if not link.exists():
         raise RlstatsError(f"{link} is a dangling link. Restore its target, or remove it.")
-    if any(link.samefile(above) for above in link.absolute().parents):
+    if any(link.samefile(above) for above in LocalPath(str(link)).absolute().local.parents):
         raise RlstatsError(f"{link} links back to a folder above it. Remove the link.")
 
 

@@ -228,7 +228,7 @@ def _input_within(path: Path, inputs: Mapping[str, os.stat_result | None]) -> st
 
 def _route(path: Path) -> list[Path]:
     """Return a path and the folders above it, both with its links followed and as it is named."""
-    real, named = Path(os.path.realpath(path)), Path(os.path.abspath(path))
+    real, named = Path(os.path.realpath(path)), LocalPath(str(path)).absolute().local
     return [real, *real.parents, named, *named.parents]
 
 

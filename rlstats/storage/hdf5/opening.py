@@ -159,7 +159,7 @@ def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | 
 
 def _find_virtual_source(name: str, home: str) -> str | None:
     """Return the path of a virtual source, looking in the same places and order as HDF5."""
-    folder = os.path.dirname(os.path.abspath(home))
+    folder = str(LocalPath(home).absolute().parent)
     prefixes = [p.replace("${ORIGIN}", folder) for p in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if p]
     short = os.path.basename(name) if os.path.isabs(name) else name
     places = [name] if os.path.isabs(name) else []

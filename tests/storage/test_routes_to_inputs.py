@@ -1,0 +1,47 @@
+"""An input is found and guarded by whatever route it is reached."""
+
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlstats
+from builders import write_hdf5
+from rlstats import RlstatsError
+from rlstats.files.location import LocalPath
+
+STEPS = {"observations": np.arange(8.0).reshape(4, 2), "actions": np.ones((4, 1)), "rewards": np.arange(4.0)}
+STEPS |= {"terminals": np.arange(4) == 3}
+
+
+@pytest.fixture(autouse=True)
+def _beside_a_link(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("p/q")
+    os.symlink("p/q", "ln")
+    write_hdf5(Path("p/z.h5"), STEPS)
+
+
+def test_an_absolute_path_names_what_the_system_finds(tmp_path):
+    for start, *names in itertools.product(["", f"{tmp_path}/", "/../"], *[["ln", "p", "q", "..", "."]] * 4):
+        if os.path.exists(text := start + "/".join(names)):
+            found = LocalPath(text).absolute().text
+            assert os.path.samefile(found, text), text
+            assert found == os.path.normpath("/" + found.lstrip("/"))
+    assert LocalPath("ln/x").absolute().text == f"{tmp_path}/ln/x"
+
+
+def test_two_dots_after_a_link_neither_hide_an_input_nor_move_an_output():
+    stats = rlstats.fit("ln/../z.h5")
+    with pytest.raises(RlstatsError, match="An input is never replaced"):
+        stats.save("p/z.h5")
+    stats.save("ln/../s.json")
+    assert sorted(os.listdir("p")) == ["q", "s.json", "z.h5"]
+
+
+def test_a_folder_that_a_path_passes_through_is_not_above_its_links():
+    os.mkdir("d")
+    os.symlink("../p", "d/in")
+    assert [entry.name for entry in LocalPath("p/../d").checked_entries(lambda _: False)] == ["in"]
