@@ -45,3 +45,33 @@ def test_a_folder_that_a_path_passes_through_is_not_above_its_links():
     os.mkdir("d")
     os.symlink("../p", "d/in")
     assert [entry.name for entry in LocalPath("p/../d").checked_entries(lambda _: False)] == ["in"]
+
+
+def write_links(path, links):
+    with h5py.File(path, "a") as file:
+        file.update(links)
+
+
+@pytest.mark.parametrize("way", ["direct", "soft", "group", "virtual", "back"])
+def test_every_file_in_a_chain_of_external_links_is_an_input(way):
+    link = h5py.ExternalLink
+    write_hdf5(Path("a.h5"), {name: values for name, values in STEPS.items() if name != "rewards"})
+    write_links("p/t.h5", {"root": link("z.h5", "/"), "home": link("../a.h5", "/")})
+    write_links("s.h5", {"g": link("p/t.h5", "/"), "x": link("p/t.h5", "root/rewards")})
+    write_links("s.h5", {"in/soft": h5py.SoftLink("/x")})
+    with h5py.File("a.h5", "a") as file:
+        if way == "virtual":
+            layout = h5py.VirtualLayout((4,), "f8")
+            layout[:] = h5py.VirtualSource("s.h5", "x", (4,))
+            file.create_virtual_dataset("rewards", layout)
+        elif way == "back":
+            file["own"], file["rewards"] = STEPS["rewards"], link("s.h5", "g/home/own")
+        else:
+            file["rewards"] = link(
+                "s.h5", {"direct": "x", "soft": "in/soft", "group": "/g/./root/rewards"}[way]
+            )
+    stats = rlstats.fit("a.h5")
+    assert stats["rewards"].mean == 1.5
+    for name in ["s.h5", "p/t.h5", *["p/z.h5"] * (way != "back")]:
+        assert run(["fit", "a.h5", "-o", name, "--force"]) == 1
+        assert h5py.is_hdf5(name)

@@ -21,7 +21,7 @@ from rlstats.storage.base import Array, Content, Spec, oversized_chunk, refuse_u
 from rlstats.storage.columns import ArrayColumn, address_of
 from rlstats.storage.hdf5 import chunks, headers
 from rlstats.storage.hdf5.headers import ArrayHeader, GroupHeader
-from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, unmapped
+from rlstats.storage.hdf5.opening import H5_ERRORS, check_external, check_virtual, files_passed, unmapped
 
 if TYPE_CHECKING:
     from rlstats.storage.hdf5.store import Hdf5Store
@@ -210,6 +210,9 @@ class Catalog:
                 self._found.append(Array(link.path, _LINK_OUT_OF_REACH))
                 return
             self._store.linked_files.add(LocalPath(os.fsdecode(h5f.get_name(node))).absolute())
+        if status is not None and not self._store.is_remote:
+            passed = (LocalPath(name).absolute() for name in files_passed(link.parent, link.name))
+            self._store.linked_files.update(one for one in passed if not one.is_same(self._store.location))
         if isinstance(node, h5d.DatasetID):
             array = self._describe(node, link.path, local and self._raw_access)
             self._found.append(array)

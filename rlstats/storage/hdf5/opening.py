@@ -10,10 +10,11 @@ import functools
 import operator
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
-from h5py import h5f, h5s
+from h5py import h5f, h5l, h5o, h5s
 
 from rlstats.aliases import Shape
 from rlstats.errors import RlstatsError, explain_os_error, log
@@ -112,13 +113,13 @@ def check_virtual(dataset: h5py.Dataset, linked_files: set[Location], depth: int
         selections.setdefault((mapping.file_name, mapping.dset_name), []).append(mapping.src_space)
     for (file_name, name), spaces in selections.items():
         file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
-        path = home if file_name == "." else _find_virtual_source(file_name, home)
+        path = home if file_name == "." else _find_file(file_name, home, "HDF5_VDS_PREFIX")
         if path is None:
             return f"its virtual source {file_name} is missing. Put that file beside {home}."
         try:
             with open_hdf5(LocalPath(path)) as file:
                 source = file[name]
-                holders = {path, source.file.filename} - {home}
+                holders = {path, source.file.filename, *files_passed(file.id, name.encode())} - {home}
                 linked_files.update(LocalPath(holder).absolute() for holder in holders)
                 if any(_reaches_beyond(space, source.shape) for space in spaces):
                     return f"its virtual source {name} in {path} is too small, {source.shape}. Restore it."
@@ -157,10 +158,28 @@ def check_external(dataset: h5py.Dataset, linked_files: set[Location]) -> str | 
     return None
 
 
-def _find_virtual_source(name: str, home: str) -> str | None:
-    """Return the path of a virtual source, looking in the same places and order as HDF5."""
+def files_passed(group: Any, path: bytes) -> Iterator[str]:
+    """Yield each file that holds an external link on the way from a group to an object that opens.
+
+    HDF5 follows a chain of links in one go, and names only the file at its end.
+    """
+    way = b"/" * path.startswith(b"/") + b"."
+    for name in (name for name in path.split(b"/") if name not in (b"", b".")):
+        holder, way = h5o.open(group, way), b"%s/%s" % (way, name)
+        if (kind := holder.links.get_info(name).type) == h5l.TYPE_SOFT:
+            yield from files_passed(holder, holder.links.get_val(name))
+        elif kind == h5l.TYPE_EXTERNAL:
+            yield (home := os.fsdecode(h5f.get_name(holder)))
+            file_name, target = holder.links.get_val(name)
+            if found := _find_file(os.fsdecode(file_name), home, "HDF5_EXT_PREFIX"):
+                with open_hdf5(LocalPath(found)) as file:
+                    yield from files_passed(file.id, target)
+
+
+def _find_file(name: str, home: str, variable: str) -> str | None:
+    """Return the path of a file that `home` refers to, looking in the same places and order as HDF5."""
     folder = str(LocalPath(home).absolute().parent)
-    prefixes = [p.replace("${ORIGIN}", folder) for p in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if p]
+    prefixes = [p.replace("${ORIGIN}", folder) for p in os.environ.get(variable, "").split(":") if p]
     short = os.path.basename(name) if os.path.isabs(name) else name
     places = [name] if os.path.isabs(name) else []
     places += [
