@@ -96,7 +96,9 @@ def _staged_output(index: PriorityIndex, output: PathLike, force: bool, suffix: 
     inputs: list[PathLike | Location] = [folder.path, *folder.dataset_paths()]
     if named is not None:
         inputs += locate_datasets(named)
-    target = GuardedOutput(output, inputs, force, has_suffix(".npz", ".npy"), sealed=[folder.path])
+    target = GuardedOutput(
+        output, inputs, force, has_suffix(".npz", ".npy"), sealed=[folder.path], suffix=suffix
+    )
     target.check()
     if Path(output).suffix in {".npy", ".npz", ".csv", ".txt", ".json"} - {suffix}:
         raise UsageError(f"this writes a NumPy {suffix} file, so end the name {output} in {suffix}.")

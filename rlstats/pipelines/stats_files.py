@@ -75,7 +75,9 @@ def export_stats(
             raise UsageError(f"--{option} means nothing to the format {to}. Leave it out.")
     files, stats = [] if isinstance(stats, Stats) else [stats], as_stats(stats).group(options["group"])
     inputs = [*files, *input_paths(stats)]
-    target = GuardedOutput(output, inputs, options["force"], functools.partial(_is_export, to))
+    target = GuardedOutput(
+        output, inputs, options["force"], functools.partial(_is_export, to), suffix=f".{to}"
+    )
     if to == "groot":
         target = replace(target, path=groot.main_file(target.place))
     target.check()

@@ -39,6 +39,8 @@ class GuardedOutput:
     """Returns whether an existing file or folder is an output of this kind."""
     sealed: Sequence[PathLike | Location] = ()
     """Inputs to which not even a new file may be added."""
+    suffix: str = ""
+    """The usual suffix of what is written. Data is known by its content, whatever name it is given."""
 
     @property
     def local(self) -> Path:
@@ -113,7 +115,11 @@ class GuardedOutput:
             raise UsageError(f"{place} can only be read. Write to a local path, s3://, gs:// or az://.")
         inputs = [locate(one) for one in dict.fromkeys(self.inputs) if str(one).startswith(str(place)[:5])]
         home = next((source for source in inputs if place.path_below(source)), None)
-        is_data = place.name.lower().endswith((*data_suffixes(), ".npy")) or _ZARR_FILE.fullmatch(place.name)
+        is_data = (
+            self._passes_for_data(place.name)
+            or place.name.lower().endswith(".npy")
+            or _ZARR_FILE.fullmatch(place.name)
+        )
         if place in inputs:
             cause = "is an input. An input is never replaced: choose another output."
         elif home and is_data:
@@ -161,9 +167,12 @@ class GuardedOutput:
                 f"belongs to an input or dataset, {owner}, and is no earlier output of this kind, so it "
                 "is never replaced. Choose another output."
             )
-        if (home and path.name.lower().endswith(data_suffixes(kind))) or (kind == "zarr" and is_zarr_file):
+        if (home and self._passes_for_data(path.name, kind)) or (kind == "zarr" and is_zarr_file):
             return f"lies inside the input {owner}, and would be read as part of it. Choose another output."
         return None
+
+    def _passes_for_data(self, name: str, kind: str | None = None) -> bool:
+        return any(one.endswith(data_suffixes(kind)) for one in (name.lower(), self.suffix))
 
     def _is_earlier_file(self, path: Path) -> bool:
         return path.is_file() and self.is_earlier(path)

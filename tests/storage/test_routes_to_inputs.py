@@ -75,3 +75,15 @@ def test_every_file_in_a_chain_of_external_links_is_an_input(way):
     for name in ["s.h5", "p/t.h5", *["p/z.h5"] * (way != "back")]:
         assert run(["fit", "a.h5", "-o", name, "--force"]) == 1
         assert h5py.is_hdf5(name)
+
+
+@pytest.mark.parametrize("name", ["draws", "draws.bin"])
+def test_an_npz_file_is_not_written_into_an_input_under_any_name(name, capsys):
+    assert run(["index", "build", "p", "-o", "ix", "--by", "field:rewards"]) == 0
+    rlstats.fit("p").save("s.json")
+    for words in (["index", "sample", "ix", "-n", "2"], ["export", "s.json", "--to", "npz"]):
+        assert run([*words, "-o", f"p/{name}"]) == 1
+        assert "would be read as part of it" in " ".join(capsys.readouterr().err.split())
+        assert run([*words, "-o", name, "--force"]) == 0
+    assert run(["index", "weights", "ix", "-o", f"p/{name}"]) == 0
+    assert len(rlstats.fit("p").sources) == 1
