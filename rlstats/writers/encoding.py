@@ -46,6 +46,15 @@ def encoder_settings(codec: str, is_depth: bool) -> Json:
     return {"video.codec": codec, "video.pix_fmt": "yuv420p", "video.g": 2, "video.crf": 30} | preset
 
 
+def require_encodable(settings: Json, width: int) -> None:
+    """Refuse colour frames of up to 48 columns for HEVC: libx265 then writes past its memory."""
+    if (settings["video.codec"], settings["video.pix_fmt"]) == ("hevc", "yuv420p") and width <= 48:
+        raise RlstatsError(
+            f"frames that are {width} pixels wide cannot be encoded as hevc, whose encoder needs more than "
+            "48. Pass --lossless to store them as PNG pictures."
+        )
+
+
 def encoded(frames: Iterable[Frame], path: Path, fps: float, settings: Json, threads: int) -> Iterator[Frame]:
     """Write RGB frames, or a depth camera's 12-bit codes, to a file. Yield the frames that it gives back."""
     given: list[Floats] = []
@@ -86,6 +95,7 @@ def _encode(frames: Iterable[Frame], path: Path, fps: float, settings: Json, thr
         stream = container.add_stream(ENCODERS[codec], as_rate(fps), options)
         for number, frame in enumerate(frames):
             if not number:
+                require_encodable(settings, frame.shape[1])
                 stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], pixels
             values = np.ascontiguousarray(frame[..., 0] if is_depth else frame)
             picture = av.VideoFrame.from_numpy_buffer(values, pixels if is_depth else "rgb24")

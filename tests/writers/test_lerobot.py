@@ -350,3 +350,19 @@ def test_tiny_frames_of_noise_can_be_encoded(tmp_path):
     source = builders.write_robomimic(tmp_path / "in.hdf5", builders.make_episodes((9, 12)))
     rlstats.copy(source, tmp_path / "out", to="lerobot", fps=20, task="Lift")
     assert rlstats.open(tmp_path / "out")[1]["observation.images.agentview_image"].shape == (12, 6, 5, 3)
+
+
+@pytest.mark.parametrize("width", [48, 50])
+def test_narrow_hevc_video_is_copied_but_never_encoded(tmp_path, monkeypatch, width):
+    # Without its look-ahead, libx265 can make the input.
+    options = {"x265-params": "log-level=none:cutree=0:pools=1"}
+    monkeypatch.setitem(footage.CODECS, "narrow", ("libx265", options))
+    films = [film[:, :32, :width].copy() for film in FILMS[:2]]
+    sources = [write_filmed(tmp_path / "a", films[:1], "v2.1", "narrow")]
+    assert not rlstats.copy(sources, tmp_path / "whole").notes
+    sources.append(write_filmed(tmp_path / "b", films[1:], "v2.1", "h264"))
+    if width == 48:
+        with pytest.raises(RlstatsError, match=r"48 pixels wide .* hevc.* --lossless"):
+            rlstats.copy(sources, tmp_path / "out")
+    rlstats.copy(sources, tmp_path / "out", lossless=width == 48)
+    assert meta(tmp_path / "out")["features"][TOP]["dtype"] == ("image" if width == 48 else "video")
