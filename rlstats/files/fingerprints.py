@@ -52,7 +52,7 @@ def _states(files: Sequence[Location]) -> list[FileState]:
 
 def _stamp(states: list[FileState]) -> str:
     identities = [state.identity for state in states[:1]]
-    versions = [(state.identity, state.size, state.version) for state in states]
+    versions = [(state.identity, state.size, state.run or state.version) for state in states]
     return f"{_short_digest(identities)}:{_short_digest(versions)}"
 
 
@@ -76,7 +76,10 @@ def fingerprint(files: Sequence[Location], root: Location | None = None) -> Fing
     for index, spans in windows.items():
         for data in files[index].open().read_ranges(spans):
             digest.update(data.data)
-    times = [(s.size, s.version.modified if isinstance(s.version, Times) else s.version) for s in states]
+    times = [
+        (s.size, s.version.modified if isinstance(s.version, Times) else s.run or s.version) for s in states
+    ]
+    sampled |= any(state.run for state in states)
     return Fingerprint(starts[-1], digest.hexdigest()[:32], sampled, _stamp(states), _short_digest(times))
 
 

@@ -45,6 +45,8 @@ class FileState(NamedTuple):
 
     Fingerprints use it in place of the bytes.
     """
+    run: str = ""
+    """If the service tells no versions apart, a name of this run. Stamps use it, so none is met again."""
 
 
 class OnDisk(NamedTuple):

@@ -31,15 +31,18 @@ def is_url(path: object) -> bool:
     )
 
 
-def locate(path: PathLike | Location) -> Location:
-    """Return the location of a path or a URL. The remote clients are imported only for a URL."""
+def locate(path: PathLike | Location, run: str = "") -> Location:
+    """Return the location of a path or a URL. The remote clients are imported only for a URL.
+
+    URLs of one `run` give a file the same stamp even if its server tells no versions apart.
+    """
     if isinstance(path, Location):
         return path
     if not is_url(path):
         return LocalPath(str(local_path(path)))
     from rlstats.files.remote.location import locate_url
 
-    return locate_url(str(path), _ANONYMOUS.get())
+    return locate_url(str(path), _ANONYMOUS.get(), run or os.urandom(8).hex())
 
 
 @contextlib.contextmanager
@@ -68,7 +71,8 @@ def locate_datasets(datasets: object) -> list[Location]:
     if not paths or "" in paths:
         raise UsageError("no dataset was named. Give a file, a Zarr store or a folder of them.")
     # A glob finds the description that is saved beside a dataset too, and that is read with its dataset.
-    named = [locate(path) for path in paths]
+    run = os.urandom(8).hex()
+    named = [locate(path, run) for path in paths]
     descriptions = {f"{one}.rlstats.json" for one in named}
     return [one for one in named if str(one) not in descriptions]
 

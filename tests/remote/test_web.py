@@ -4,14 +4,20 @@ import collections
 import shutil
 import ssl
 
+import h5py
+import numpy as np
 import pytest
 
 import rlstats
 import servers
+from builders import write_hdf5
 from remote.answers import fields, small_file
+from rlstats.files.fingerprints import fingerprint
 from rlstats.files.places import locate
 from rlstats.files.remote.faults import UnusableAnswerError
 from rlstats.files.remote.web import WebClient
+from rlstats.index.priority_index import PriorityIndex
+from rlstats_cli import main
 from support import run
 
 
@@ -124,3 +130,37 @@ def test_an_index_page_lists_only_what_lies_in_its_folder(web, tmp_path):
         web.fault = lambda request, status=status, part=part: status if part in request.path else None
         with pytest.raises(rlstats.RlstatsError, match=f"HTTP {status}"):
             locate(f"{web.url}/d").is_folder()
+
+
+def withhold(monkeypatch, *names):
+    send = servers._Handler.send_header
+    monkeypatch.setattr(
+        servers._Handler, "send_header", lambda own, name, value: name in names or send(own, name, value)
+    )
+
+
+@pytest.mark.parametrize("names", [("ETag",), ("Last-Modified",), ("ETag", "Last-Modified")])
+def test_a_file_is_proven_unchanged_only_by_a_tag_or_a_time(web, path, monkeypatch, names):
+    withhold(monkeypatch, *names)
+    first, second = (fingerprint([locate(f"{web.url}/d.h5")]) for _ in range(2))
+    assert first.digest == second.digest
+    for mark in ("stamp", "dates", "proof"):
+        assert (getattr(first, mark) == getattr(second, mark)) == (len(names) == 1)
+
+
+def test_an_edit_of_the_same_size_is_seen_without_a_tag_or_a_time(web, tmp_path, monkeypatch):
+    withhold(monkeypatch, "ETag", "Last-Modified")
+    monkeypatch.chdir(tmp_path)
+    steps = {"observations": np.ones((4, 2)), "actions": np.ones((4, 1)), "rewards": np.ones(4)}
+    write_hdf5(tmp_path / "e.h5", steps | {"terminals": np.arange(4) == 3})
+    rlstats.fit(url := f"{web.url}/e.h5").save("s.json")
+    with pytest.raises(rlstats.RlstatsError, match="would count twice"):
+        rlstats.fit([url, url])
+    assert main.run(["index", "build", url, "-o", "ix", "--by", "field:rewards"]) == 0
+    with PriorityIndex.open("ix") as index:
+        assert set(index.sample(2, fields="rewards").data["rewards"]) == {1}
+    with h5py.File("e.h5", "a") as file:
+        file["rewards"][:] = 2
+    assert main.run(["fit", url, "--update", "s.json", "-o", "t.json"]) == 1
+    with pytest.raises(rlstats.RlstatsError, match="rewards have changed"), PriorityIndex.open("ix") as index:
+        index.sample(2, fields="rewards")

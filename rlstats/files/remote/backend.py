@@ -40,6 +40,8 @@ class Address(NamedTuple):
     signed: str = ""
     """The path and the query as they were spelled, if there is a query."""
     commit: str = ""
+    run: str = ""
+    """A random name, which the URLs that were named together share."""
 
 
 class Download(NamedTuple):

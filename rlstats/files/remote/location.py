@@ -26,7 +26,7 @@ _HUB = re.compile(
 )
 
 
-def locate_url(url: str, anonymous: bool) -> RemoteLocation:
+def locate_url(url: str, anonymous: bool, run: str) -> RemoteLocation:
     """Return the location of a URL. Each call begins a new visit, which sees the data as it is now."""
     scheme, mark, rest = url.partition("://")
     url = scheme.lower() + mark + rest
@@ -38,7 +38,7 @@ def locate_url(url: str, anonymous: bool) -> RemoteLocation:
     elif match := _WEB.fullmatch(url):
         base, signed = match["scheme"] + match["host"], match["query"] and match["path"] + match["query"]
         key = _key(unquote(match["path"]))
-        backend = WebServer(Address(base, key, anonymous, match["login"] or "", signed or ""))
+        backend = WebServer(Address(base, key, anonymous, match["login"] or "", signed or "", run=run))
     else:
         raise UsageError(
             f"{url} is no URL that rlstats reads. Use s3://BUCKET/KEY, gs://BUCKET/KEY, az://CONTAINER/KEY, "

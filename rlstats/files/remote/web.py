@@ -145,6 +145,10 @@ class WebServer(Backend):
         headers = {"authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} if login else {}
         self._client = WebClient(address.base, headers)
 
+    def state_of(self, key: str, meta: Meta) -> FileState:
+        has_version = meta["e_tag"] or meta["last_modified"].timestamp()
+        return super().state_of(key, meta)._replace(run="" if has_version else self.address.run)
+
     def _file_url(self, key: str) -> str:
         """Return a file's URL.
 
