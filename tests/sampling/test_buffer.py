@@ -222,3 +222,22 @@ def test_beta_stays_at_1_after_100_000_batches():
     for batches, beta in ((50_000, 0.7), (100_000, 1), (200_000, 1)):
         buffer.load_state_dict(buffer.state_dict() | {"batches": batches})
         assert buffer.beta == pytest.approx(beta, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("values", "due", "dtype"),
+    [
+        ([2**53 + 1, 0.5], None, object),
+        ([0.5, -(2**53) - 1], None, object),
+        ([2**63 + 1, -1], None, object),
+        ([[1, 2**53 + 1], [0.5, 2]], None, object),
+        ([np.array([2**53 + 1]), np.array([0.5])], [[2**53 + 1], [0.5]], object),
+        ([2**53, 2**60, 1e300], None, np.float64),
+    ],
+)
+def test_one_batch_that_mixes_large_integers_with_floats_is_kept_exactly(values, due, dtype):
+    for batch in ({"x": values}, [{"x": value} for value in values]):
+        buffer = PrioritizedReplayBuffer(4)
+        buffer.extend(batch)
+        held = buffer.state_dict()["data"]["x"]
+        assert (held.tolist(), held.dtype) == (due or values, dtype)
