@@ -43,6 +43,10 @@ class Rebuild:
                 self._changes[above].append((path[len(above) :], output.array.formula))
         self._copies: dict[int, dict[_Changes, str]] = collections.defaultdict(dict)
         """For each old object, the paths of its copies by how they were changed."""
+        self._followed: set[str] = set()
+        """The paths of the soft and external links that became copies."""
+        self._at_home: set[int] = set()
+        """The old objects that have been reached by hard links alone."""
         self._references: list[tuple[Any, str, bytes | None]] = []
         """The old object, path and attribute name of each holder of references. They are written last."""
         self._other_files: list[Any] = []
@@ -94,7 +98,13 @@ class Rebuild:
                 self._other_files.append(node)
             copies = self._copies[hash(node)]
             same = above.get(hash(node), copies.get(changes))
-            if kind != h5l.TYPE_HARD or (copies and same is None):
+            is_twin = False
+            if kind != h5l.TYPE_HARD:
+                self._followed.add(path)
+            elif self._followed.isdisjoint(ancestors(path)):
+                is_twin = same is None and hash(node) in self._at_home
+                self._at_home.add(hash(node))
+            if is_twin or path in self._followed:
                 self.notes.append(f"{path} was a link, and is now a copy of its own.")
             if same is None:
                 copies[changes] = path

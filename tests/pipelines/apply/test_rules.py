@@ -352,3 +352,13 @@ def test_a_virtual_array_whose_file_is_gone_is_not_copied_as_zeros(tmp_path):
         file.create_virtual_dataset("metadata/far", layout)
     with pytest.raises(RlstatsError, match=r"metadata/far.*gone\.h5"):
         rlstats.apply(source, None, tmp_path / "out.h5", **HALVED)
+
+
+@pytest.mark.parametrize("name", ["alias", "twin"])
+@pytest.mark.parametrize("target", ["/rewards", "/more"])
+def test_only_the_soft_link_is_said_to_have_been_one_wherever_it_sorts(tmp_path, name, target):
+    with h5py.File(source := write_hdf5(tmp_path / "in.h5", STEPS), "a") as file:
+        file["more/x"], file[name] = np.ones(6), h5py.SoftLink(target)
+    options = HALVED | {"keys": target.strip("/")}
+    (note,) = rlstats.apply(source, None, tmp_path / "out.h5", **options).notes
+    assert f": {name} was a link" in note
