@@ -10,12 +10,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlstats.arguments import ReadingKeywords
+from rlstats.arguments import ChunkKeywords, ReadingKeywords
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description, as_flags
+from rlstats.derived.chunks import ChunkOptions
 from rlstats.diagnosis.report import DATASET, LEAVE_OUT, LEAVE_OUT_FILMED, LOOK, OUT, PATHS, UNUSED, Finding
 from rlstats.errors import RlstatsError
 from rlstats.keywords import pick
+from rlstats.selectors import as_list
 
 _ALL_ARE_SUSPECTS = f"Every episode is a suspect, so none would be left without them. {LOOK}"
 _NO_EPISODES = (
@@ -58,12 +60,31 @@ def filled_in(
         remedy = remedy.replace(OUT, f"{words}-o {UNUSED.format('OUT')}")
         remedy += " Put what the robot does in place of TASK." * ("--task TASK" in remedy)
     remedy = re.sub(UNUSED.format(r"([\w.-]+)"), lambda found: _unused(found[1]), remedy)
+    chunks = _chunk_flags(options)
+    fields = [word for key in as_list(options["keys"]) for word in ("-k", key)]
+    fields += [word for key in as_list(options["exclude"]) for word in ("--exclude", key)]
+    for command, own in {
+        f"rlstats fit {DATASET}": chunks,
+        f"rlstats check {DATASET}": fields + chunks,
+    }.items():
+        remedy = remedy.replace(command, f"{command} {shlex.join(own)}".rstrip())
     if DATASET in remedy:
         file = options["description"]
         flags = shlex.join(["--description", str(file)]) if isinstance(file, str | os.PathLike) else ""
         said = Description.of(**pick(options, ReadingKeywords) | {"description": None})
         remedy = remedy.replace(DATASET, " ".join(filter(None, [PATHS, flags, as_flags(said.answers)])))
     return remedy.replace(PATHS, _paths(dataset, "positions=" in remedy)) if PATHS in remedy else remedy
+
+
+def _chunk_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return the words that ask for the action chunks of these options."""
+    said, words = ChunkOptions.of(**pick(options, ChunkKeywords)).record(), list[str]()
+    if columns := said.pop("state_columns", None):
+        said["delta_from"] += f"[{columns}]"
+    for name, value in said.items():
+        for one in value if isinstance(value, list) else [value]:
+            words += [f"--{name.replace('_', '-')}", *([] if one is True else [str(one)])]
+    return words
 
 
 def _unused(name: str) -> str:
