@@ -255,18 +255,17 @@ def _column(values: Any, batch_key: str | None = None) -> NDArray[Any]:
     if array.ndim == 0:
         raise RlstatsError(f"{batch_key} is a single value, not a batch. Use push for one item.")
     # NumPy makes float64 of a list that mixes integers with floats, or int64 with uint64.
-    if array is not values and array.dtype == np.float64 and _is_rounded(values, array):
+    if array.dtype == np.float64 and _is_rounded(values, array):
         return np.array(values, object)
     return array if array.dtype.kind in "biuf" else _objects(values)
 
 
 def _is_rounded(values: Any, floats: NDArray[Any]) -> bool:
     """Return whether an integer in nested sequences changed when they became these floats."""
-    if not np.count_nonzero(abs(floats) >= 2.0**53):
-        return False
-    if isinstance(values, Sequence):
-        return any(map(_is_rounded, values, floats))
-    return first_rounded(np.asarray(values), floats.dtype) is not None
+    if not isinstance(values, list | tuple):
+        return first_rounded(np.asarray(values), floats.dtype) is not None
+    # The search for large values spares a loop over a batch, but would slow the push of one item.
+    return (len(values) == 1 or (abs(floats) >= 2.0**53).any()) and any(map(_is_rounded, values, floats))
 
 
 def _objects(values: Any) -> NDArray[Any]:

@@ -51,7 +51,7 @@ def test_a_read_that_the_system_cuts_short_is_carried_on(file, monkeypatch):
     whole, out, opened = os.preadv, np.zeros((100, 2), ">f4"), file.open()
 
     def at_most_99(descriptor, targets, offset):
-        return whole(descriptor, [np.frombuffer(targets[0].data, np.uint8)[:99]], offset)
+        return whole(descriptor, [np.frombuffer(targets[0], np.uint8)[:99]], offset)
 
     monkeypatch.setattr(os, "preadv", at_most_99)
     read_exactly(opened.descriptor, 7, out)

@@ -158,9 +158,12 @@ def test_an_edit_of_the_same_size_is_seen_without_a_tag_or_a_time(web, tmp_path,
         rlstats.fit([url, url])
     assert main.run(["index", "build", url, "-o", "ix", "--by", "field:rewards"]) == 0
     with PriorityIndex.open("ix") as index:
-        assert set(index.sample(2, fields="rewards").data["rewards"]) == {1}
+        index.reader("rewards")
+    assert set(next(iter(rlstats.Loader(url, batch_size=2)))["rewards"].ravel()) == {1}
     with h5py.File("e.h5", "a") as file:
         file["rewards"][:] = 2
-    assert main.run(["fit", url, "--update", "s.json", "-o", "t.json"]) == 1
+    assert set(next(iter(rlstats.Loader(url, batch_size=2)))["rewards"].ravel()) == {2}
+    assert main.run(["fit", url, "--update", "s.json", "-o", "t.json"]) == 0
+    assert rlstats.Stats.load("t.json")["rewards"].mean == 2
     with pytest.raises(rlstats.RlstatsError, match="rewards have changed"), PriorityIndex.open("ix") as index:
-        index.sample(2, fields="rewards")
+        index.reader("rewards")

@@ -4,6 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
 from rlstats.files.location import LocalPath
+from rlstats_cli.main import run
 
 STEPS = {"observations": np.arange(8.0).reshape(4, 2), "actions": np.ones((4, 1)), "rewards": np.arange(4.0)}
 STEPS |= {"terminals": np.arange(4) == 3}
@@ -80,9 +82,12 @@ def test_every_file_in_a_chain_of_external_links_is_an_input(way):
 @pytest.mark.parametrize("name", ["draws", "draws.bin"])
 def test_an_npz_file_is_not_written_into_an_input_under_any_name(name, capsys):
     assert run(["index", "build", "p", "-o", "ix", "--by", "field:rewards"]) == 0
-    rlstats.fit("p").save("s.json")
-    for words in (["index", "sample", "ix", "-n", "2"], ["export", "s.json", "--to", "npz"]):
-        assert run([*words, "-o", f"p/{name}"]) == 1
+    os.mkdir("arrays")
+    np.save("arrays/x.npy", STEPS["observations"])
+    rlstats.fit("arrays").save("s.json")
+    commands = {"p": ["index", "sample", "ix", "-n", "2"], "arrays": ["export", "s.json", "--to", "npz"]}
+    for folder, words in commands.items():
+        assert run([*words, "-o", f"{folder}/{name}"]) == 1
         assert "would be read as part of it" in " ".join(capsys.readouterr().err.split())
         assert run([*words, "-o", name, "--force"]) == 0
     assert run(["index", "weights", "ix", "-o", f"p/{name}"]) == 0

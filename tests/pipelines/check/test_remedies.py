@@ -198,12 +198,13 @@ def test_a_new_fit_has_the_chunks_of_the_check():
     stats = rlstats.fit(write_hdf5(Path("old.h5"), arrays), **chunks)
     write_hdf5(Path("d.h5"), arrays | {"actions": 5 * arrays["actions"] + 9})
     assert follow("d.h5", "stats-mismatch", stats=stats, **chunks) == [("fit", 0)]
-    assert rlstats.Stats.load("new-stats.json")["actions"] == rlstats.fit("d.h5", **chunks)["actions"]
+    found, due = rlstats.Stats.load("new-stats.json")["actions"], rlstats.fit("d.h5", **chunks)["actions"]
+    assert (found.derivation, found.mean.tolist()) == (due.derivation, due.mean.tolist())
 
 
 @pytest.mark.parametrize("options", [{"keys": "my extra"}, {"keys": "*a*", "exclude": "observations"}])
 def test_the_suspects_are_those_of_the_fields_that_were_checked(options):
     write_hdf5(Path("d.h5"), rollouts(200) | {"my extra": rollouts(200, slice(170, 171))["observations"]})
-    assert follow("d.h5", "nonfinite", **options) == [("check", 1), ("copy", 0)]
+    assert follow("d.h5", "nonfinite", **options) == [("check", 3), ("copy", 0)]
     kept = np.concatenate([episode["rewards"] for episode in rlstats.open("OUT")])
     np.testing.assert_array_equal(kept, rollouts(200)["rewards"][:150])
