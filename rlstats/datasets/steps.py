@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -101,14 +103,21 @@ NONE, ENDS = "none", "ends"
 _WAYS = ("zeros", "starts", "last")
 
 
-def _terms(rule: str) -> list[tuple[str, str]]:
+def words_of(rule: str, names: Iterable[str]) -> list[str]:
+    """Split a rule at each `+`, `,` and `|`, except within these names of fields."""
+    named = sorted((name for name in names if name in rule), key=len, reverse=True)
+    whole = "".join(rf"(?:[a-z]+:)?{re.escape(name)}(?:@[0-9.e-]+)?|" for name in named)
+    return re.findall(rf"(?:^|[+,|])\s*({whole}[^+,|]*?)\s*(?=[+,|]|$)", rule)
+
+
+def _terms(rule: str, names: Iterable[str]) -> list[tuple[str, str]]:
     """Return each term's way of reading its field, and the field."""
-    pairs = [word.partition(":")[::2] for word in rule.split("+") if word != NONE]
+    pairs = [word.partition(":")[::2] for word in words_of(rule, names) if word != NONE]
     return [(way, name) if way in _WAYS else ("", way + ":" * bool(name) + name) for way, name in pairs]
 
 
 def fields_in(dataset: Dataset, rule: str, key: str = "terminations") -> list[Field]:
-    names = [name for _, name in _terms(rule) if name != ENDS or ENDS in dataset.fields]
+    names = [name for _, name in _terms(rule, dataset.fields) if name != ENDS or ENDS in dataset.fields]
     for name in names:
         if name not in dataset.fields or dataset.fields[name].kind not in ("numeric", "other"):
             raise RlstatsError(
@@ -124,6 +133,7 @@ class Terminations:
         self._dataset, self.episodes, self.rules = dataset, episodes, (rule, time_limit)
         fields_in(dataset, rule)
         fields_in(dataset, time_limit if isinstance(time_limit, str) else NONE, "time_limit")
+        self._terms = _terms(rule, dataset.fields)
         self._readers: dict[str, StepReader | Flags] = {}
 
     def among(self, chosen: Ints) -> Terminations:
@@ -135,13 +145,13 @@ class Terminations:
 
     def read(self, episodes: Ints, steps: Ints) -> Flags:
         """Return whether each step terminates. The steps must be in order."""
-        (rule, limit), kept, table = self.rules, self._dataset.episodes, self._dataset.untrimmed.episodes
+        limit, kept, table = self.rules[1], self._dataset.episodes, self._dataset.untrimmed.episodes
         if kept is not table:
             spare = steps - kept.length[episodes]
             is_ending = kept.keeps_ending[episodes] & (spare >= -1)
             steps = np.where(is_ending, table.length[episodes] + spare, kept.first_step[episodes] + steps)
         is_last, ended = steps == table.length[episodes] - 1, np.zeros(len(steps), bool)
-        for way, name in _terms(rule):
+        for way, name in self._terms:
             if name not in self._dataset.fields:
                 ended |= is_last & table.finished[episodes]
             elif way == "starts":  # The flag is on the first step of the episode that follows.

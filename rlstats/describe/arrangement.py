@@ -16,7 +16,7 @@ from rlstats.datasets.views import ViewStore
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import marked_ends, parse_rule
 from rlstats.describe.conventions import hints_in, is_named_as_an_episode, likely_role, signal_of
-from rlstats.describe.episode_ends import guess_flat, proposed_resets, shifted_flags
+from rlstats.describe.episode_ends import by_next_observations, guess_flat, proposed_resets, shifted_flags
 from rlstats.describe.layouts import GENERIC, episode_axis
 from rlstats.describe.layouts.episode_axis import ENVIRONMENT_AXIS, EPISODE_AXIS, FOLDED, SHORT, TwoAxisArrays
 from rlstats.describe.layouts.named import D4RL, FLAT, PLAIN
@@ -31,7 +31,7 @@ from rlstats.describe.layouts.step_files import (
     steps_of_episodes,
 )
 from rlstats.describe.listing import StoreListing
-from rlstats.describe.markers import flag_rule, flags_within
+from rlstats.describe.markers import FlatArrays, flag_rule, flags_within
 from rlstats.describe.parts import ListedPart, closed, fields_of, split_parts
 from rlstats.errors import RlstatsError
 from rlstats.storage.base import Store
@@ -270,11 +270,16 @@ def _by_environment(found: StoreListing) -> StoreListing:
         rule = said.episode_ends or flags_within(views, said.roles, steps) or "none"
         marked = marked_ends(store, views, rule, steps, range(steps), said.roles)
         state = None if said.episode_ends else evidence.state_among(views, steps, said.roles)
-        marks_limits = any(signal_of(term.argument, said.roles) == "timeout" for term in parse_rule(rule))
-        if state and (shifted := shifted_flags(store, views[state], rule, marked)):
+        marks_limits = any(
+            signal_of(term.argument, said.roles) == "timeout" for term in parse_rule(rule, views)
+        )
+        if state and (shifted := shifted_flags(store, views, state, rule, marked)):
             rule, facts["episode_ends"] = shifted.answer, shifted
-        elif not (said.episode_ends or marks_limits) and evidence.pairs_of_observations(views, said.roles):
-            rule = f"{rule}+jump".removeprefix("none+")
+        elif not (said.episode_ends or marks_limits):
+            rows = {name: view for name, view in views.items() if view.spec.shape[:1] == (steps,)}
+            arrays = FlatArrays(store, rows, said.roles)
+            if shown := by_next_observations(arrays, rule, "no flag marks time limits", seams.tolist()):
+                rule, facts["episode_ends"] = shown.answer if isinstance(shown, Fact) else rule, shown
         closing = marked_ends(store, views, rule.removesuffix("+jump"), steps, range(steps), said.roles)
         part = _cut(store, ListedPart("", tuple(views), tuple(views.values()), steps, ends=seams), rule, said)
     if rule.startswith("before:"):  # A flag on an environment's last row says nothing of the next one.

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED
+from rlstats.datasets.steps import words_of
 from rlstats.describe import evidence
-from rlstats.describe.conventions import FLAGS, GivenRoles, names_episodes
+from rlstats.describe.conventions import GivenRoles, names_episodes
 from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.storage.base import Array, Spec, Store
 
@@ -28,8 +28,6 @@ _BEGINS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "clears": lambda before, own: (before != 0) & (own == 0),
     "ids": lambda before, own: own != before,
 }
-# Names may hold commas and bars, so those join rules only before what is plainly one.
-_JOIN = re.compile(rf"\s*(?:\+|[,|](?=\s*(?:[a-z]+:|(?:jump|{'|'.join(FLAGS)})\s*(?:$|[+,|]))))\s*")
 
 
 class Term(NamedTuple):
@@ -37,10 +35,9 @@ class Term(NamedTuple):
     argument: str
 
 
-@functools.lru_cache(maxsize=256)
-def parse_rule(rule: str) -> tuple[Term, ...]:
+def parse_rule(rule: str, names: Iterable[str]) -> tuple[Term, ...]:
     terms = []
-    for word in _JOIN.split(rule.strip()):
+    for word in words_of(rule, names):
         kind, colon, argument = word.partition(":")
         if kind == "every" and not (re.fullmatch("[0-9]{1,18}", argument) and int(argument)):
             raise UsageError(f"--episode-ends every:N needs a positive number of steps, not {argument!r}.")
@@ -55,9 +52,9 @@ def parse_rule(rule: str) -> tuple[Term, ...]:
     return tuple(terms)
 
 
-def tables_of_ends(rule: str | None) -> set[str]:
+def tables_of_ends(rule: str | None, names: Iterable[str]) -> set[str]:
     """Return the fields that a rule reads as tables with one row an episode."""
-    return {argument for kind, argument in parse_rule(rule or "none") if kind in TABLES}
+    return {argument for kind, argument in parse_rule(rule or "none", names) if kind in TABLES}
 
 
 def marked_ends(
@@ -65,7 +62,7 @@ def marked_ends(
 ) -> Ints:
     """Return the exclusive ends that a rule marks within `rows`, a piece of a part of `steps` rows."""
     found = [np.empty(0, np.int64)]
-    for kind, key in parse_rule(rule):
+    for kind, key in parse_rule(rule, fields):
         if kind in TABLES:
             found.append(_stored_ends(store, _array(store, fields, key, kind), kind, steps))
         elif kind == "jump":
@@ -92,9 +89,8 @@ def marked_ends(
     return _distinct(ends[(ends > rows.start) & (ends <= rows.stop)])
 
 
-def close_episodes(marked: Ints, rule: str, steps: int) -> tuple[Ints, bool]:
+def close_episodes(marked: Ints, terms: tuple[Term, ...], steps: int) -> tuple[Ints, bool]:
     """Return all ends of a part, and whether its last episode is finished. An unfinished one is kept."""
-    terms = parse_rule(rule)
     finished = (len(marked) > 0 and marked[-1] == steps) or _CLOSING.isdisjoint(kind for kind, _ in terms)
     ends = _distinct(np.append(marked, steps)) if steps else marked
     for limit in (int(argument) for kind, argument in terms if kind == "every" and steps):
@@ -166,19 +162,26 @@ def is_table_of_bounds(spec: Spec) -> bool:
     return spec.shape[1:] == (2,) and spec.dtype.kind in "iu" and not spec.problem
 
 
+def are_whole(values: NDArray[Any]) -> bool:
+    """Return whether the values are integers, or floats that convert to 64-bit ones exactly."""
+    return values.dtype.kind != "f" or bool(
+        np.all((abs(values) < np.float64(2**63)) & (values == np.floor(values)))
+    )
+
+
 def ends_listed(table: NDArray[Any], kind: str) -> Ints:
     """Return the exclusive ends that a table of this kind stands for."""
-    numbers = (table[:, 0] if table.shape[1:] == (2,) else table.ravel()).astype(np.int64)
+    with np.errstate(invalid="ignore"):  # A table that is not whole is refused where it cuts episodes.
+        numbers = (table[:, 0] if table.shape[1:] == (2,) else table.ravel()).astype(np.int64)
     return np.cumsum(numbers) if kind == "lengths" else numbers + (kind == "lasts")
 
 
 def _stored_ends(store: Store, array: Array, kind: str, steps: int) -> Ints:
     stored = store.read_whole(array)
-    with np.errstate(invalid="ignore"):
-        ends = ends_listed(stored, kind)
+    ends = ends_listed(stored, kind)
     last = ends[-1] if len(ends) else 0
     if (
-        np.any(stored != np.floor(stored))
+        not are_whole(stored)
         or np.any(np.diff(ends, prepend=0) < 0)
         or last > steps
         or (kind == "lengths" and last < steps)
@@ -195,7 +198,7 @@ def _stored_ends(store: Store, array: Array, kind: str, steps: int) -> Ints:
 def steps_implied(store: Store, fields: Mapping[str, Array], rule: str) -> int | None:
     """Return the number of steps that the rule's own fields imply, for a part whose names tell nothing."""
     lengths = {array.spec.shape[0] for array in fields.values() if array.spec.shape}
-    for kind, key in parse_rule(rule):
+    for kind, key in parse_rule(rule, fields):
         if key in fields and fields[key].spec.shape and kind != "offsets":
             array = _array(store, fields, key, kind)
             steps = array.spec.shape[0]
@@ -225,7 +228,7 @@ def _state(store: Store, fields: Mapping[str, Array], name: str, steps: int) -> 
 
 def owners_numbers(store: Store, fields: Mapping[str, Array], rule: str, ends: Ints) -> Ints | None:
     """Return what the data calls each episode, where one field of ids or one table cuts them."""
-    (kind, key), *others = parse_rule(rule) or [Term("", "")]
+    (kind, key), *others = parse_rule(rule, fields) or [Term("", "")]
     if others or not len(ends):
         return None
     if kind in ("ends", "lengths"):  # An empty episode has a number too.
@@ -234,8 +237,9 @@ def owners_numbers(store: Store, fields: Mapping[str, Array], rule: str, ends: I
     if kind != "ids" or not fields[key].spec.numeric:
         return None
 
-    def ids_at(rows: list[int]) -> Ints:
-        return np.array([store.read(fields[key], row, row + 1).item() for row in rows]).astype(np.int64)
+    def ids_at(rows: list[int]) -> NDArray[Any]:
+        return np.concatenate([store.read(fields[key], row, row + 1).ravel() for row in rows])
 
     starts = [0, *ends[:-1].tolist()]
-    return None if ids_at([0, starts[-1]]).tolist() == [0, len(ends) - 1] else ids_at(starts)
+    are_positions = ids_at([0, starts[-1]]).tolist() == [0, len(ends) - 1]
+    return None if are_positions or not are_whole(ids := ids_at(starts)) else ids.astype(np.int64)

@@ -7,12 +7,13 @@ unexplained is dropped. Flags are then held against the observations, where the 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.description import SHUFFLED, UNMARKED, Choice, Fact, Facts, Guess, Question
+from rlstats.datasets.steps import words_of
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import parse_rule, tables_of_ends
 from rlstats.describe.conventions import (
@@ -37,16 +38,16 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
     """Decide how flat arrays are cut. The layout stays `fallback` unless the evidence adds something."""
     arrays = FlatArrays(store, fields, given)
     verdict = _by_markers(arrays, fallback)
-    if isinstance(verdict, Fact) and _is_of_flags(verdict.answer):
+    if isinstance(verdict, Fact) and _is_of_flags(arrays, verdict.answer):
         with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
             verdict = _beyond_flags(arrays, verdict)
     facts: Facts = {"episode_ends": verdict}
     if isinstance(verdict, Question):
         return Guess(fallback, None, None, arrays.steps, facts)
     is_d4rl = fallback == "d4rl" and flag_rule(arrays.per_step, given) == flag_rule(fields)
-    is_d4rl &= not tables_of_ends(verdict.answer) and all(
+    is_d4rl &= not tables_of_ends(verdict.answer, fields) and all(
         term.kind != "ids" and (not term.argument or signal_of(term.argument))
-        for term in parse_rule(verdict.answer)
+        for term in parse_rule(verdict.answer, fields)
     )
     return Guess("d4rl" if is_d4rl else "flat", None, verdict.answer, arrays.steps, facts)
 
@@ -56,7 +57,7 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     proposed = list(dict.fromkeys(proposed_rules(arrays, by_flags)))
     if Split(SHUFFLED, True) in proposed:
         return Fact(SHUFFLED, "the ids of the episodes recur, and change on most rows", True)
-    tables = {name for split in proposed for name in tables_of_ends(split.rule)}
+    tables = {name for split in proposed for name in tables_of_ends(split.rule, arrays.fields)}
     fitting = [split for split in proposed if tables.issuperset(arrays.unexplained(split.rule))]
     named = [split.rule for split in fitting if split.named]
     unexplained = arrays.unexplained(by_flags)
@@ -84,7 +85,7 @@ def _by_markers(arrays: FlatArrays, fallback: str) -> Verdict:
     if has_flags_an_episode or arrays.has_final_row:
         why = "it has one flag for all its steps" if has_flags_an_episode else "it has one final observation"
         return Fact("none", f"{why}, so the file is one episode", True)
-    if shown := _by_next_observations(arrays, "none", "no flag marks an end"):
+    if shown := by_next_observations(arrays, "none", "no flag marks an end"):
         return shown
     undecided = [rule for rule, is_so in borne_out.items() if is_so is None]
     if undecided and not _is_named_as_one(arrays):
@@ -121,7 +122,7 @@ def _is_borne_out(arrays: FlatArrays, rule: str, tables: set[str]) -> bool | Non
     if moved and (moved.glides or moved.within == 0):
         return False
     # A table that comes out at the number of steps is no chance.
-    adds_up = parse_rule(rule)[0].kind in ("lengths", "ends")
+    adds_up = parse_rule(rule, arrays.fields)[0].kind in ("lengths", "ends")
     return True if adds_up or (moved and moved.resets) else None
 
 
@@ -137,22 +138,28 @@ def _either(rules: list[str]) -> Question:
     return _ask(f"{' and '.join(rules)} end its episodes in different places", *rules)
 
 
-def _is_of_flags(rule: str) -> bool:
-    return {term.kind for term in parse_rule(rule)} in ({"flag"}, {"zeros"}, {"flag", "zeros"})
+def _is_of_flags(arrays: FlatArrays, rule: str) -> bool:
+    return {term.kind for term in parse_rule(rule, arrays.fields)} in ({"flag"}, {"zeros"}, {"flag", "zeros"})
 
 
 def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     """Correct flags that mark more than ends, as in antmaze, or that leave out time limits."""
     if arrays.has_uneven_lengths:
         return (_staying_flags(arrays, fact.answer) if arrays.has_final_row else None) or fact
-    rule, ends, state = fact.answer, arrays.marked(fact.answer), arrays.fields.get(arrays.state or "")
+    rule, ends, state = fact.answer, arrays.marked(fact.answer), arrays.state
     is_one = ends[0] == arrays.steps if len(ends) else _is_named_as_one(arrays)
     if is_one and arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs:
         return fact
-    is_one_environment = state and len(state.spec.shape) > 2 and state.spec.shape[1] == 1
-    if state and is_one_environment and (shifted := shifted_flags(arrays.store, state, rule, ends)):
+    is_one_environment = state and len(shape := arrays.fields[state].spec.shape) > 2 and shape[1] == 1
+    if (
+        state
+        and is_one_environment
+        and (shifted := shifted_flags(arrays.store, arrays.fields, state, rule, ends))
+    ):
         return shifted
-    signals = {word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in rule.split("+")}
+    signals = {
+        word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in words_of(rule, arrays.fields)
+    }
     limits = "+".join(word for word, signal in signals.items() if signal in ("timeout", "last")) or "none"
     timed_out = arrays.marked(limits)
     others = limits if len(timed_out) else "jump" if arrays.pairs else "none"
@@ -164,7 +171,7 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
         return corrected
     if _keep_a_limit(ends, timed_out):
         return _with_pointer(arrays, fact)
-    shown = _by_next_observations(arrays, rule, "the flags leave out time limits")
+    shown = by_next_observations(arrays, rule, "the flags leave out time limits")
     if len(timed_out):  # The writer marks every end, so any other break is a fault for `check` to find.
         return shown if isinstance(shown, Fact) and shown.answer == SHUFFLED else _with_pointer(arrays, fact)
     if shown:
@@ -175,16 +182,18 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     return _with_pointer(arrays, fact)
 
 
-def shifted_flags(store: Store, state: Array, rule: str, marked: Ints) -> Fact | None:
+def shifted_flags(
+    store: Store, fields: Mapping[str, Array], state: str, rule: str, marked: Ints
+) -> Fact | None:
     """Return the rule of a vector environment whose resets lie one row before or after its flags."""
-    flags = [term.argument for term in parse_rule(rule) if term.kind == "flag"]
-    if not len(marked) or not flags or evidence.motion_at(store, state, marked).resets:
+    flags = [term.argument for term in parse_rule(rule, fields) if term.kind == "flag"]
+    if not len(marked) or not flags or evidence.motion_at(store, fields[state], marked).resets:
         return None
     for kind, shift, where in (
         ("starts", -1, "on the rows where {} is set, as in CleanRL"),
         ("before", 1, "two rows after {} is set, as when Gymnasium resets on the next step"),
     ):
-        if evidence.motion_at(store, state, marked + shift).resets:
+        if evidence.motion_at(store, fields[state], marked + shift).resets:
             because = f"the observations start afresh {where.format(rule)}"
             return Fact("+".join(f"{kind}:{flag}" for flag in flags), because, True)
     return None
@@ -204,7 +213,7 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     in_runs = np.count_nonzero(np.diff(ends) == 1) > max(2, len(ends) / 3)
     if not in_runs and others in ("jump", "none"):
         return None
-    others = "none" if others == "jump" and _may_be_noise(arrays, "none") else others
+    others = "none" if others == "jump" and _may_be_noise(arrays, arrays.ends("none")) else others
     outer = arrays.marked(others)
     inner = np.setdiff1d(ends, [*outer.tolist(), arrays.steps])
     is_periodic = len(outer) > 1 and _keep_a_limit(outer, outer) and not _keep_a_limit(ends, outer)
@@ -213,7 +222,9 @@ def _goal_flags(arrays: FlatArrays, rule: str, others: str) -> Verdict | None:
     moved = arrays.motion_at(frozenset(inner.tolist()))
     if moved and moved.resets:
         return None
-    flags = "+".join(word for word in rule.split("+") if word not in others.split("+"))
+    flags = "+".join(
+        word for word in words_of(rule, arrays.fields) if word not in words_of(others, arrays.fields)
+    )
     glides = bool(moved and moved.glides)
     if others != "none" and (glides or (is_periodic and (in_runs or len(outer) >= _MANY_PERIODS))):
         why = "the observations go on smoothly" if glides else "episodes go on to a fixed length"
@@ -230,10 +241,10 @@ def _staying_flags(arrays: FlatArrays, rule: str) -> Verdict | None:
     """Judge whether flags on successive rows are one that stays set, and not episodes of a single step."""
     ends = arrays.marked(rule)
     inner = ends[:-1][np.diff(ends) == 1]
-    staying = [word for word in rule.split("+") if (np.diff(arrays.marked(word)) == 1).any()]
+    staying = [word for word in words_of(rule, arrays.fields) if (np.diff(arrays.marked(word)) == 1).any()]
     if not staying or any(":" in word for word in staying):
         return None
-    cleared = "+".join("clears:" * (word in staying) + word for word in rule.split("+"))
+    cleared = "+".join("clears:" * (word in staying) + word for word in words_of(rule, arrays.fields))
     fact = Fact(cleared, f"{some(staying)} stays set over the last steps of an episode", True)
     outer = arrays.ends(cleared) - {arrays.steps}
     if arrays.has_final_row or arrays.pairs:
@@ -252,11 +263,16 @@ def _staying_flags(arrays: FlatArrays, rule: str) -> Verdict | None:
     return _either([cleared, rule])
 
 
-def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict | None:
-    """Judge the ends by the next observations. Return None if those are absent or tell nothing."""
+def by_next_observations(
+    arrays: FlatArrays, rule: str, cause: str, seams: Iterable[int] = ()
+) -> Verdict | None:
+    """Judge the ends by the next observations. Return None if those are absent or tell nothing.
+
+    At the `seams`, one environment's run follows another's.
+    """
     if not arrays.pairs:
         return None
-    flagged = arrays.ends(rule)
+    flagged = arrays.ends(rule).union(seams)
     breaks, unflagged = len(arrays.ends("jump") - flagged), arrays.steps - len(flagged)
     with_jumps = "jump" if rule == "none" else f"{rule}+jump"
     if not breaks:
@@ -265,7 +281,7 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
     if not are_few and not evidence.are_transitions(arrays.store, arrays.pairs[0]):
         return None
     count = f"{breaks:,} of {unflagged:,} next observations are not the following row"
-    if _may_be_noise(arrays, rule):
+    if _may_be_noise(arrays, flagged):
         doubt = f"{count}, but the observations hardly break off there, so that may be only a sensor's noise"
         return _ask(doubt, rule, *resets_in(arrays, rule), with_jumps)
     if are_few:
@@ -276,12 +292,12 @@ def _by_next_observations(arrays: FlatArrays, rule: str, cause: str) -> Verdict 
     return _ask(f"{count}, so the rows may be shuffled", SHUFFLED, with_jumps)
 
 
-def _may_be_noise(arrays: FlatArrays, rule: str) -> bool:
-    """Return whether the jumps that `rule` lacks look like those of a sensor that is read twice a step."""
-    breaks = arrays.ends("jump") - arrays.ends(rule)
+def _may_be_noise(arrays: FlatArrays, known: frozenset[int]) -> bool:
+    """Return whether the jumps beside the known ends look like those of a sensor that is read twice."""
+    breaks = arrays.ends("jump") - known
     rows, are_few = np.array(sorted(breaks), np.int64), 2 * len(breaks) <= arrays.steps
     # A time limit need not reset the state, as in maze2d.
-    is_a_limit = are_few and len(rows) > 1 and _keep_a_limit(np.union1d(rows, [*arrays.ends(rule)]), rows)
+    is_a_limit = are_few and len(rows) > 1 and _keep_a_limit(np.union1d(rows, [*known]), rows)
     if is_a_limit or not breaks or not (moved := arrays.motion_at(breaks)):
         return False
     pair = next((pair for pair in arrays.pairs if pair[1] is arrays.fields[str(arrays.state)]), None)

@@ -176,7 +176,7 @@ def build_fields(
     markers = {
         term.argument: term.kind
         for rule in {part.rule for part in that_may_differ(parts)}
-        for term in parse_rule(rule or "none")
+        for term in parse_rule(rule or "none", fields)
     }
     return with_roles(fields, layout, markers, given, episodes)
 

@@ -17,6 +17,7 @@ from rlstats.datasets.description import SHUFFLED
 from rlstats.describe import evidence
 from rlstats.describe.boundaries import (
     TABLES,
+    are_whole,
     ends_listed,
     is_table_of_bounds,
     is_text,
@@ -115,7 +116,7 @@ class FlatArrays:
     def unexplained(self, rule: str) -> list[str]:
         """Return the arrays that should have a row a step, but whose lengths the rule does not explain."""
         odd = self._out_of_step()
-        markers = {term.argument for term in parse_rule(rule) if term.kind not in TABLES}
+        markers = {term.argument for term in parse_rule(rule, self._all) if term.kind not in TABLES}
         if not odd or not markers.isdisjoint(odd):
             return odd
         episodes = len(self.ends(rule))
@@ -196,13 +197,13 @@ def flag_rule(fields: Mapping[str, Array], given: GivenRoles = ()) -> str:
 def flags_within(fields: Mapping[str, Array], given: GivenRoles, steps: int) -> str | None:
     """Return the rule of a group's flags, which may cut it further: it could be a worker's whole log."""
     rule = flag_rule(fields, given)
-    flags = [fields[term.argument].spec for term in parse_rule(rule)]
+    flags = [fields[term.argument].spec for term in parse_rule(rule, fields)]
     return rule if flags and all(is_column(flag) and flag.shape[0] == steps for flag in flags) else None
 
 
 def proposed_rules(arrays: FlatArrays, by_flags: str) -> Iterator[Split]:
     """Yield the rules that arrays propose. Beside the usual flags, only columns named as markers count."""
-    taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags))}
+    taken = {*arrays.core, *(term.argument for term in parse_rule(by_flags, arrays.fields))}
     for name, (_, spec, _) in arrays.fields.items():
         if name in taken or given_role(name, arrays.given) or signal_of(name) == "timeout":
             continue
@@ -228,13 +229,9 @@ def is_table(arrays: FlatArrays, name: str) -> bool:
     return short and shaped and holds_rows and 0 < spec.shape[0] <= _LONGEST_TABLE
 
 
-def _are_whole(values: NDArray[Any]) -> bool:
-    return bool(np.all(np.isfinite(values) & (values == np.floor(values))))
-
-
 def _from_table(arrays: FlatArrays, name: str) -> Iterator[Split]:
     table, steps = arrays.store.read_whole(arrays.fields[name]), arrays.steps
-    if not _are_whole(table) or table.min() < 0 or table.max() > steps:
+    if not are_whole(table) or table.min() < 0 or table.max() > steps:
         return
     if is_table_of_bounds(arrays.fields[name].spec):
         firsts, lasts = table.astype(np.int64).T
@@ -276,7 +273,7 @@ def _from_column(arrays: FlatArrays, name: str) -> Iterator[Split]:
             yield Split(f"restarts:{name}", True)
             return
     # The first rows rule out most columns of floats.
-    if not _are_whole(arrays.column(name, 64)) or not _are_whole(values := arrays.column(name)):
+    if not are_whole(arrays.column(name, 64)) or not are_whole(values := arrays.column(name)):
         return
     values, hints = values.astype(np.int8 if values.dtype.kind == "b" else np.int64), hints_in(name)
     if name == "step_type" or _counts_steps(values):

@@ -111,7 +111,7 @@ def open_dataset(
     options = ListingOptions(said, fallback or Description(), fingerprints, renews)
     if said.layout or said.episode_pattern:
         layouts.named(said.layout or "numbered", said.episode_pattern)
-    parse_rule(said.episode_ends or "none")
+    parse_rule(said.episode_ends or "none", ())
     with collector_paused():
         return assemble(arguments, survey(arguments, options, job or Job()), options)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,37 @@ def before_filler(fills: Flags) -> Ints:
     return np.asarray(fills.shape[-1] - np.logical_and.accumulate(fills[..., ::-1], axis=-1).sum(axis=-1))
 
 
+class Tails(NamedTuple):
+    """What the end flags say about the last rows of some runs, which look like padding."""
+
+    steps: Ints
+    """Of each run. They include the first such row if its flag is the one that ends the episode."""
+    show_padding: bool
+    """Whether some follow a flag or are several. One row of zeros may well be a step."""
+    lead_to_a_flag: bool
+
+    @classmethod
+    def of(cls, marks: Flags, filled: Ints) -> Tails:
+        """Judge flags shaped (run, step), where the rows of each run look like padding from `filled` on."""
+        spare, runs, marks = marks.shape[1] - filled, np.arange(len(marks)), np.pad(marks, ((0, 0), (2, 2)))
+        before, first, second = (marks[runs, filled + by] for by in (1, 2, 3))
+        is_a_step = (filled > 0) & (spare > 1) & first & ~before & ~second
+        # Some writers set the flag throughout the padding, and then it says nothing on a last row.
+        are_ends = ~(before | marks[:, -4])[(spare > 0) & marks[:, -3]]
+        return cls(
+            filled + is_a_step, bool((spare + before > 1).any()), bool(len(are_ends) and are_ends.all())
+        )
+
+    def are_padding(self, last_row: NDArray[Any], is_expected: bool = False) -> bool:
+        """Return whether none can be steps. Padding is expected where like runs plainly have it."""
+        is_shown = self.show_padding or is_expected
+        return bool(np.isnan(last_row).any()) or (is_shown and not self.lead_to_a_flag)
+
+
+def ask_about(rule: str, doubt: str) -> Question:
+    return Question(doubt, [{"padding": rule}, {"padding": "none"}], spoils_rows=True)
+
+
 def named_array(store: Store, fields: Mapping[str, Array], rule: str) -> Array:
     name = rule.partition(":")[2]
     if name not in fields or not fields[name].spec.numeric:
@@ -66,7 +97,11 @@ def named_array(store: Store, fields: Mapping[str, Array], rule: str) -> Array:
 
 
 def without_tail(
-    store: Store, fields: Mapping[str, Array], given: GivenRoles, stated: str | None
+    store: Store,
+    fields: Mapping[str, Array],
+    given: GivenRoles,
+    stated: str | None,
+    is_expected: bool = False,
 ) -> tuple[Mapping[str, Array], Fact | Question]:
     """Return flat arrays as views that stop where their rows were never filled, and why."""
     if stated == "none" or (not stated and _ends_with_a_step(store, fields)):
@@ -87,7 +122,7 @@ def without_tail(
         rows = _stated_rows(arrays, fields, readable, stated)
     elif readable:
         with contextlib.suppress(RlstatsError):  # Whoever reads the damaged values will say so.
-            rows, verdict = _shown_rows(arrays, readable)
+            rows, verdict = _shown_rows(arrays, readable, is_expected)
     if rows == arrays.steps:
         return fields, verdict
 
@@ -131,7 +166,7 @@ def _stated_rows(
 ) -> int:
     kind, steps = rule.partition(":")[0], arrays.steps
     if kind in BY_VALUES:
-        return _with_flagged_row(arrays, _filled_rows(arrays, readable, rule))
+        return int(_tail(arrays, _filled_rows(arrays, readable, rule)).steps[0])
     if kind == "leading":
         raise RlstatsError(f"{arrays.store.location}: --padding leading is for the layout episode-axis.")
     values = np.atleast_1d(arrays.store.read_whole(named_array(arrays.store, fields, rule)))
@@ -148,19 +183,13 @@ def _stated_rows(
     return int(rows)
 
 
-def _end_marks(arrays: FlatArrays, first: int) -> list[bool]:
-    """Return whether an end flag is set in each row from `first` on."""
-    marks = np.zeros(arrays.steps - first, bool)
-    for name, array in arrays.fields.items():
+def _tail(arrays: FlatArrays, filled: int) -> Tails:
+    marks, first = np.zeros(arrays.steps, bool), max(filled - 1, 0)
+    for name, array in arrays.fields.items() if filled < arrays.steps else ():
         is_a_flag = signal_of(name, arrays.given) in ("terminal", "timeout", "done", "last")
         if is_a_flag and _is_readable(array) and arrays.lengths[name] == arrays.steps:
-            marks |= ~is_blank(table(arrays.store, array, first, arrays.steps))
-    return list(marks)
-
-
-def _with_flagged_row(arrays: FlatArrays, filled: int) -> int:
-    """Count in the first row that looks like padding, if its flag is the one that ends the episode."""
-    return filled + (0 < filled < arrays.steps and _end_marks(arrays, filled - 1)[:3] == [False, True, False])
+            marks[first:] |= ~is_blank(table(arrays.store, array, first, arrays.steps))
+    return Tails.of(marks[None], np.array([filled]))
 
 
 def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> int:
@@ -187,7 +216,9 @@ def _filled_rows(arrays: FlatArrays, readable: Sequence[Array], rule: str) -> in
     return int(remembered(store, readable, f"rows before {rule}", find)[0])
 
 
-def _shown_rows(arrays: FlatArrays, readable: Sequence[Array]) -> tuple[int, Fact | Question]:
+def _shown_rows(
+    arrays: FlatArrays, readable: Sequence[Array], is_expected: bool
+) -> tuple[int, Fact | Question]:
     store, steps = arrays.store, arrays.steps
     counters = {
         name: value
@@ -214,16 +245,13 @@ def _shown_rows(arrays: FlatArrays, readable: Sequence[Array]) -> tuple[int, Fac
     tops = range(0, filled, block_rows(state.spec))
     blank = np.concatenate([is_blank(table(store, state, top, min(top + tops.step, filled))) for top in tops])
     doubt = f"{tail}, as in a buffer that was never filled, but "
-    if not blank.any() and (state.spec.dtype.kind == "f" or steps - filled > 1):
-        marks, has_nan = _end_marks(arrays, filled - 1), np.isnan(table(store, state, steps - 1, steps)).any()
-        # One row of zeros may well be a step, and so may rows that lead up to the episode's flag.
-        if marks[0] or has_nan or (len(marks) > 2 and marks[-2:] != [False, True]):
-            because = f"{tail}, and no observation before them is"
-            return _with_flagged_row(arrays, filled), Fact("zeros", because, True)
+    if not blank.any() and (state.spec.dtype.kind == "f" or steps - filled > 1 or is_expected):
+        if (tails := _tail(arrays, filled)).are_padding(table(store, state, steps - 1, steps), is_expected):
+            return int(tails.steps[0]), Fact("zeros", f"{tail}, and no observation before them is", True)
         doubt += "they may as well be how the episode ends"
     else:
         longest_run = int(np.diff(np.flatnonzero(np.r_[True, ~blank, True])).max()) - 1
         if steps - filled <= max(2 * longest_run, 1):
             return steps, Fact("none", "blank rows occur among the steps too")
         doubt += "some observations before them are too"
-    return steps, Question(doubt, [{"padding": "zeros"}, {"padding": "none"}], spoils_rows=True)
+    return steps, ask_about("zeros", doubt)

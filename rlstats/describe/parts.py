@@ -20,6 +20,7 @@ from rlstats.describe.boundaries import (
     close_episodes,
     marked_ends,
     owners_numbers,
+    parse_rule,
     steps_implied,
     tables_of_ends,
 )
@@ -28,7 +29,7 @@ from rlstats.describe.layouts.episode_axis import FOLDED
 from rlstats.describe.layouts.patterns import GroupedLayout
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.markers import flags_within, usual_length
-from rlstats.describe.padding import last_step, without_tail
+from rlstats.describe.padding import NO_PADDING, last_step, without_tail
 from rlstats.storage.base import Array, Store
 from rlstats.storage.columns import ArrayColumn, lengths_of
 from rlstats.tuning import TUNING
@@ -194,16 +195,27 @@ def _look_padded(store: Store, parts: list[ListedPart], said: Description) -> bo
 
 def _unpadded(store: Store, parts: list[ListedPart], said: Description) -> list[ListedPart]:
     """Return the parts, with the arrays of groups cut short where they are padded."""
+    stated = said.answers.get("padding")
 
-    def cut(part: ListedPart) -> ListedPart:
+    def cut(part: ListedPart, is_expected: bool = False) -> ListedPart:
         fields = fields_of(part)
-        kept, verdict = without_tail(store, fields, said.roles, said.answers.get("padding"))
-        is_whole = kept is fields and isinstance(verdict, Fact)
-        return part if is_whole else part._replace(arrays=tuple(kept.values()), padding=verdict)
+        kept, verdict = without_tail(store, fields, said.roles, stated, is_expected)
+        if kept is not fields:
+            padded.add(part.arrays[0].spec.shape)
+            return part._replace(arrays=tuple(kept.values()), padding=verdict)
+        if verdict is not NO_PADDING and not stated:
+            unsure.add(part.name)
+        return part if isinstance(verdict, Fact) else part._replace(padding=verdict)
 
     if store.is_remote:
         store.prefetch([run for part in parts if part.name and (run := last_step(fields_of(part)))])
-    return [cut(part) if part.name else part for part in parts]
+    padded, unsure = set[tuple[int, ...]](), set[str]()
+    found = [cut(part) if part.name else part for part in parts]
+    # Groups that are plainly padded speak for the others of their size.
+    return [
+        cut(part, True) if part.name in unsure and part.arrays[0].spec.shape in padded else own
+        for part, own in zip(parts, found, strict=True)
+    ]
 
 
 @functools.lru_cache(maxsize=256)
@@ -229,7 +241,7 @@ def _count_steps(store: Store, layout: Layout, rule: str | None, given: GivenRol
 def _witnesses(
     layout: str, rule: str | None, given: GivenRoles, names: tuple[str, ...]
 ) -> tuple[list[int], list[int]]:
-    static, tables = layouts.named(layout).static, tables_of_ends(rule)
+    static, tables = layouts.named(layout).static, tables_of_ends(rule, names)
     stepped = [i for i, name in enumerate(names) if not name.startswith(static) and name not in tables]
     stepping = [i for i in stepped if role_of(names[i], given) in ("action", "reward", "flag")]
     # A start pose, a goal or a point cloud may lie beside the steps, and has no say in their number.
@@ -243,6 +255,6 @@ def fields_of(part: ListedPart) -> Mapping[str, Array]:
 def closed(store: Store, part: ListedPart, marked: Ints) -> ListedPart:
     """Return the part with its episodes, from the ends that its rule marks."""
     rule = part.rule or "none"
-    ends, finished = close_episodes(marked, rule, part.steps)
+    ends, finished = close_episodes(marked, parse_rule(rule, part.fields), part.steps)
     numbers = owners_numbers(store, fields_of(part), rule, ends)
     return part._replace(ends=ends, unfinished=() if finished else (part.steps,), numbers=numbers)

@@ -62,7 +62,7 @@ def structural_fields(dataset: Dataset, with_flags: bool) -> set[str]:
 
     `with_flags` adds the flags that end episodes or mark terminations.
     """
-    terms = parse_rule(dataset.answer("episode_ends") or "none")
+    terms = parse_rule(dataset.answer("episode_ends") or "none", dataset.fields)
     names = {name for kind, name in terms if kind in TABLES}
     names.add(str(dataset.answer("padding")).partition(":")[2])
     if dataset.layout.name == "lerobot":

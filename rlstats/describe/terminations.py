@@ -10,7 +10,7 @@ import numpy as np
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import FINAL_OBSERVATION, Description, Fact, Question
-from rlstats.datasets.steps import NONE, Terminations, fields_in, is_scalar
+from rlstats.datasets.steps import NONE, Terminations, fields_in, is_scalar, words_of
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import parse_rule
 from rlstats.describe.conventions import BOOTSTRAP_MASKS, FLAGS, hinted_signal, hints_in, is_ogbench
@@ -68,7 +68,7 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
                 return Fact(f"zeros:{name}", f"{name} is 0 where the value is not bootstrapped, as in jaxrl")
     for signal in ("terminal", "alive", "done"):
         if flags := _signalling(dataset, signal):
-            marks_starts = f"starts:{flags[0].name}" in str(dataset.answer("episode_ends")).split("+")
+            marks_starts = f"starts:{flags[0].name}" in words_of(str(dataset.answer("episode_ends")), fields)
             way = "zeros:" if signal == "alive" else "starts:" if marks_starts else ""
             way = "last:" if dataset.layout.name == "d3rlpy-v1" else way
             known = FLAGS.get(flags[0].name.lower().removeprefix("next."))
@@ -77,7 +77,9 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
     for name in fields.keys() & {"discount", "discounts"}:
         if (is_final and fields[name].per_step) or _values_of(dataset, fields[name]) - {0}:
             return Fact(f"zeros:{name}", "a discount of 0 is dm_env's only sign of one")
-    markers = {term.argument: term.kind for term in parse_rule(dataset.answer("episode_ends") or NONE)}
+    markers = {
+        term.argument: term.kind for term in parse_rule(dataset.answer("episode_ends") or NONE, fields)
+    }
     for name, field in fields.items():
         if field.signal or any(source.said.about(name, "role") for source in dataset.sources):
             continue

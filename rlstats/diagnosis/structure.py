@@ -48,7 +48,9 @@ class Structure:
 
     def _is_nearly_per_step(self, field: Field) -> bool:
         dataset, steps = self._dataset, self._dataset.part_steps[field.parts]
-        if field.name.startswith(dataset.layout.static) or field.name in tables_of_ends(dataset.boundary):
+        if field.name.startswith(dataset.layout.static) or field.name in tables_of_ends(
+            dataset.boundary, dataset.fields
+        ):
             return False
         return bool(np.all((field.lengths > 0) & (abs(field.lengths - steps) <= _NEARLY_PER_STEP * steps)))
 

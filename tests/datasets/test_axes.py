@@ -154,12 +154,24 @@ PADDINGS = {
     "a table of other sizes": (padded(np.copy, image_size=LENGTHS), "none", FULL),
     "a table beyond the steps": (padded(np.copy, episode_lengths=[13, 5, 9, 12, 3]), "none", FULL),
     "a table below zero": (padded(np.copy, episode_lengths=[12, -1, 9, 12, 3]), "none", FULL),
+    "a table with NaN": (padded(np.copy, episode_lengths=[12, np.nan, 9, 12, 3]), "none", FULL),
+    "a table of fractions": (padded(np.copy, episode_lengths=[12, 4.5, 9, 12, 3]), "none", FULL),
     "a table of zeros": (padded(np.copy, episode_lengths=[0] * 5), "none", FULL),
     "a mask": (padded(np.copy, mask=MASK), "mask:mask", LENGTHS),
     "a mask of last steps": (padded(np.copy, mask=NEAR_MASK), "none", FULL),
     "a mask of blank last steps": (padded(np.zeros_like, NEARLY, mask=NEAR_MASK), "mask:mask", NEARLY),
     "flags before blanks": (padded(np.zeros_like, dones=LAST), "after:dones", LENGTHS),
     "flags for some": (padded(np.zeros_like, dones=LAST & (np.arange(12) > 4)), "zeros", LENGTHS),
+    "flags throughout the blanks": (
+        padded(np.zeros_like, [12, 11, 9, 12, 3], dones=np.arange(12) >= np.c_[[12, 11, 9, 12, 3]]),
+        "zeros",
+        [12, 11, 9, 12, 3],
+    ),
+    "one row that repeats": (
+        {name: own[:, [*range(11), 10]] for name, own in padded(np.copy).items()},
+        ["repeats", "none"],
+        FULL,
+    ),
     "blanks anywhere": (blank_at(padded(np.copy), np.s_[:, 3:9:2], (1, 11)), "none", FULL),
     "a blank step too": (blank_at(padded(np.zeros_like), (0, 6)), ["zeros", "none"], FULL),
     "whole numbers that repeat": (
@@ -225,6 +237,21 @@ def test_next_observations_show_the_time_limits_of_environments(said, more, leng
     arrays = acting(obs, next_obs=next_obs, terminals=flags(10, 2, (3, 1)), **more)
     with read(arrays, layout=ENVIRONMENTS, **said) as dataset:
         assert dataset.episodes.length.tolist() == lengths
+
+
+@pytest.mark.parametrize("is_smooth", [True, False])
+@pytest.mark.parametrize("share", [0, 0.1, 1])
+def test_noise_in_the_next_observations_of_environments_is_asked_about(is_smooth, share):
+    states = along(0, 61, 3, 4) if is_smooth else noise(61, 3, 4)
+    dones, is_noisy = flags(60, 3, (19, 0), (39, 0), (25, 1), (45, 1), (30, 2)), noise(60, 3, 1) > 1.28
+    next_obs = states[1:] + 5 * dones[..., None] + 0.01 * (is_noisy * bool(share) | (share == 1))
+    arrays = acting(states[:-1], next_obs=next_obs, dones=dones)
+    with read(arrays, layout=ENVIRONMENTS) as dataset:
+        fact = dataset.facts["episode_ends"]
+    assert isinstance(fact, Question) == (share == 0.1)  # A constant offset shows no ends at all.
+    said = fact.choices[0] if share == 0.1 else {}
+    found = [episode.steps for episode in rlstats.open(arrays, layout=ENVIRONMENTS, **said)]
+    assert found == [20, 20, 20, 26, 20, 14, 31, 29]
 
 
 @pytest.mark.parametrize(

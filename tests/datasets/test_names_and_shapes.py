@@ -376,18 +376,50 @@ def test_slices_of_a_split_are_those_of_tfds(term, expected):
         ("episode,id", np.repeat([0, 1, 2], 4)),
         ("done, or cut", ends(4, 4, 4)),
         ("episode|length", np.array([4] * 3)),
+        ("task+episode_id", np.repeat([0, 1, 2], 4)),
+        ("done+timeout", ends(4, 4, 4)),
+        ("not + done", ~ends(4, 4, 4)),
+        ("episode+length", np.array([4] * 3)),
     ],
 )
-def test_the_name_of_a_marker_may_hold_a_comma(name, values):
+def test_the_name_of_a_marker_may_hold_what_joins_rules(name, values):
     dataset = opened({"actions": 12, name: values})
     again = opened({"actions": 12, name: values}, episode_ends=dataset.answer("episode_ends"))
     assert dataset.episodes.length.tolist() == again.episodes.length.tolist() == [4, 4, 4]
 
 
-@pytest.mark.parametrize("rule", ["dones,timeouts", "dones | timeouts", "dones, every:6"])
-def test_a_comma_between_plain_rules_joins_them(rule):
-    shapes = FLAT | {"timeouts": ends(6, 8, 6)}
-    assert opened(shapes, episode_ends=rule).episodes.length.tolist() == [6, 2, 6, 6]
+@pytest.mark.parametrize("join", ["+", ",", "|", " | ", ", "])
+@pytest.mark.parametrize("other", ["timeouts", "every:6", "my_flag", "my_flag+x", "zeros:a,b"])
+def test_rules_are_joined_outside_the_names_of_fields(join, other):
+    marks = ends(6, 8, 6)
+    shapes = FLAT | {other.removeprefix("zeros:"): ~marks if "zeros" in other else marks, "x": 20}
+    for rule in (f"dones{join}{other}", f"{other}{join}dones"):
+        assert opened(shapes, episode_ends=rule).episodes.length.tolist() == [6, 2, 6, 6]
+
+
+def test_statistics_apply_with_a_rule_as_it_was_typed(tmp_path):
+    arrays = {"obs": np.arange(12.0), "terminals": ends(4, 8), "my_flag": ends(7, 5)}
+    path = write_hdf5(tmp_path / "data.h5", arrays)
+    rlstats.fit(path, episode_ends="terminals,my_flag").save(tmp_path / "stats.json")
+    rlstats.apply(path, tmp_path / "stats.json", tmp_path / "copy.h5")
+    assert [episode.steps for episode in rlstats.open(tmp_path / "copy.h5")] == [4, 3, 5]
+
+
+def test_the_name_of_a_flag_of_terminations_may_hold_a_plus():
+    arrays = {"actions": np.arange(6.0), "rewards": np.ones(6), "fell+won": ends(2, 4)}
+    dataset = rlstats.open(arrays, episode_ends="fell+won", terminations="fell+won", time_limit="none")
+    (batch,) = rlstats.Loader(dataset, 6, "actions", shuffle=False, n_step=1)
+    assert batch["terminals"].astype(bool).tolist() == ends(2, 4).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_numbers_beyond_the_integers_neither_count_steps_nor_number_episodes():
+    huge = np.array([1e145, -1.001e145, -1e145, 0])
+    assert rlstats.check({"x": huge}).checked == ("x",)
+    shapes = {"actions": 8, "x": np.repeat(huge, 2)}
+    assert opened(shapes, episode_ends="ids:x").episodes.length.tolist() == [2] * 4
+    with pytest.raises(rlstats.RlstatsError, match="not ascending"):
+        opened({"q": 8, "x": huge}, episode_ends="ends:x")
 
 
 def test_a_glob_may_pick_up_the_saved_description(tmp_path):

@@ -155,3 +155,45 @@ def test_a_group_whose_last_step_is_all_zero_is_not_cut_unasked(name):
         with pytest.raises(rlstats.RlstatsError, match="padding='none'"):
             work(arrays)
     assert rlstats.fit(rlstats.open(arrays, padding="none"))["obs"].rows == 36
+
+
+WHOLE = buffer([])
+ARRANGEMENTS = {
+    "groups": lambda runs: {f"run{n}/{k}": v for n, own in enumerate(runs) for k, v in own.items()},
+    "episode-axis": lambda runs: {key: np.stack([own[key] for own in runs]) for key in WHOLE},
+    "environment-axis": lambda runs: {key: np.stack([own[key] for own in runs], 1) for key in WHOLE},
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize(
+    ("runs", "lengths"),
+    [
+        ([buffer([11]), WHOLE], None),
+        ([buffer([11]), buffer([11])], None),
+        ([buffer([11], [11]), WHOLE], None),
+        ([buffer([10, 11], [11]), WHOLE], None),
+        ([buffer([11], [11]), buffer(TAIL)], None),
+        ([buffer([11], [10]), WHOLE], [11, 12]),
+        ([with_nan(buffer([11])), WHOLE], [11, 12]),
+        ([buffer([10, 11]), buffer([], [11])], [10, 12]),
+        ([buffer(TAIL, [8]), WHOLE], [9, 12]),
+        ([buffer([11]), buffer(TAIL)], [11, 8]),
+        ([buffer([11]), buffer([11], [10])], [11, 11]),
+        ([buffer([11], dtype=int), buffer(TAIL, dtype=int)], [11, 8]),
+    ],
+)
+def test_blank_last_rows_are_judged_alike_however_runs_are_arranged(arrangement, runs, lengths):
+    arrays = ARRANGEMENTS[arrangement]([*runs, WHOLE])
+    said = {} if arrangement == "groups" else {"layout": arrangement, "episode_ends": "none"}
+    if lengths:
+        assert [len(episode["obs"]) for episode in rlstats.open(arrays, **said)] == [*lengths, 12]
+    else:
+        with pytest.raises(rlstats.RlstatsError, match=r"padding='zeros'.*\n.*padding='none'"):
+            rlstats.fit(arrays, **said)
+
+
+def test_a_padded_group_does_not_speak_for_one_of_another_size():
+    shorter = {key: values[2:] for key, values in buffer([11]).items()}
+    with pytest.raises(rlstats.RlstatsError, match="padding='none'"):
+        rlstats.fit(ARRANGEMENTS["groups"]([buffer(TAIL), shorter]))

@@ -15,6 +15,8 @@ from laws.conventions import CONVENTIONS, ENVIRONMENTS, FILES, FLAT, GROUPS, PAD
 from rlstats.tuning import Tuning
 
 FORMATS = ("hdf5", "chunked hdf5", "gzip hdf5", "npz", "zarr")
+# Few conventions allow environments, so chance would leave them out of the default rounds of the laws.
+ENVIRONMENT_SEEDS = (8, 21, 43)
 
 
 @dataclass
@@ -115,6 +117,7 @@ def draw(seed, name=None):
     name = name or list(CONVENTIONS)[seed % len(CONVENTIONS)]
     convention, is_ordinary = CONVENTIONS[name], random.random() < 0.5
     arrangement, rewards = random.choice(convention.arrangements), random.choice(convention.rewards)
+    arrangement = ENVIRONMENTS if seed in ENVIRONMENT_SEEDS else arrangement
     is_discrete = random.random() < 0.25
     lengths, terminates, limit = draw_endings(random, convention, is_ordinary)
     if arrangement == ENVIRONMENTS:  # The second environment has the first one's lengths in another order.

@@ -99,6 +99,13 @@ def assert_served(found, expected):
         )
 
 
+@pytest.mark.parametrize("number", range(3))
+def test_each_default_round_draws_every_layout(number):
+    seeds = range(number * len(CONVENTIONS), (number + 1) * len(CONVENTIONS))
+    layouts = {draw(seed).truth.get("layout", "groups") for seed in seeds}
+    assert layouts == {"flat", "groups", "episode-axis", "environment-axis"}
+
+
 def test_fit_equals_the_model(case):
     stats = case.answered(case.fit)
     for name, stored in case.fields.items():

@@ -13,6 +13,7 @@ from rlstats.aliases import Flags, Floats, Ints
 from rlstats.datasets.dataset import Layout
 from rlstats.datasets.description import Fact, Guess, Question
 from rlstats.datasets.views import Transposed, Unfolded, is_blank
+from rlstats.describe.boundaries import are_whole
 from rlstats.describe.conventions import (
     GivenRoles,
     hints_in,
@@ -25,7 +26,15 @@ from rlstats.describe.conventions import (
 )
 from rlstats.describe.evidence import block_rows, distances, remembered, table, typical
 from rlstats.describe.markers import D4RL_STATIC, is_column
-from rlstats.describe.padding import BY_VALUES, before_filler, filler, named_array, without_tail
+from rlstats.describe.padding import (
+    BY_VALUES,
+    Tails,
+    ask_about,
+    before_filler,
+    filler,
+    named_array,
+    without_tail,
+)
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
 from rlstats.storage.base import Array, Store, piece_shape
@@ -128,7 +137,7 @@ class TwoAxisArrays:
             return None
         if not scored:
             return self._judge_unscored(acts)
-        marks = np.any([self.is_set(name) for name in self.end_flags], axis=0) if self.end_flags else None
+        marks = self.end_marks() if self.end_flags else None
         if self.finals:
             return _episodes_first("each has a final observation")
         # Agents end together, and so do environments that only ever reach their time limit.
@@ -247,6 +256,13 @@ class TwoAxisArrays:
         signals = {name: signal_of(name, self.given) for name in self.scalars if name not in self.finals}
         return [name for name, signal in signals.items() if signal in ("terminal", "timeout", "done", "last")]
 
+    def end_marks(self) -> Flags:
+        """Return where any end flag is set, along both axes."""
+        marks = np.zeros((self.count, self.steps), bool)
+        for name in self.end_flags:
+            marks |= self.is_set(name)[: self.count]
+        return marks
+
     def _is_padded_after(self, marks: Flags) -> bool:
         """Return whether a flag, once set, stays set or is followed by blank actions alone."""
         after = np.roll(np.logical_or.accumulate(marks, axis=1), 1, axis=1) & (np.arange(self.steps) > 0)
@@ -306,7 +322,12 @@ def by_environment(
         kept, inner = _before_blanks(folded, longest)
         if (kept < longest).any() and kept.any() and (stated or not inner):
             because = "" if stated else "the last rows of some environments are 0 or NaN, and no others are"
-            lengths, padding = kept, Fact("zeros", because, True)
+            tails = Tails.of(folded.end_marks()[:longest].T, kept)
+            last = folded.read(_witnesses(folded)[-1], range(longest - 1, longest))[0, kept < longest]
+            if stated or tails.are_padding(last, padding.answer == "zeros"):
+                lengths, padding = tails.steps, Fact("zeros", because, True)
+            else:
+                padding = ask_about("zeros", f"{because}, but they may as well be how the episodes end")
     for name in folded.arrays.keys() - folded.finals:
         path, spec, _ = array = folded.arrays[name]
         rows, row = Segments.of_lengths(lengths), spec.shape[2:]
@@ -356,14 +377,16 @@ def _spans(folded: TwoAxisArrays, rule: str) -> Spans | None:
     kind, _, name = rule.partition(":")
     if kind == "none":
         return Spans(np.full(folded.count, folded.steps))
-    if kind in (*BY_VALUES, "leading"):
+    if kind in BY_VALUES:
+        return Spans(Tails.of(folded.end_marks(), _before_filler(folded, rule)[0]).steps)
+    if kind == "leading":
         lengths = _before_filler(folded, rule)[0]
-        return Spans(lengths, (folded.steps - lengths) * (kind == "leading"))
+        return Spans(lengths, folded.steps - lengths)
     array = named_array(folded.store, folded.fields, rule)
     if kind == "lengths":
-        lengths = folded.store.read_whole(array).ravel().astype(np.int64)
+        lengths = folded.store.read_whole(array).ravel()
         fits = len(lengths) == folded.count and lengths.min() >= 0 and lengths.max() <= folded.steps
-        return Spans(lengths) if fits else None
+        return Spans(lengths.astype(np.int64)) if fits and are_whole(lengths) else None
     if name not in folded.scalars or name in folded.finals:
         return None
     marks = folded.is_set(name)
@@ -445,7 +468,9 @@ def _guess_padding(folded: TwoAxisArrays) -> Fact | Question:
             return Fact("leading", "episodes begin with rows of 0 or NaN, and no other row is so", True)
     if not cuts_short(Spans(lengths)):
         return Fact("none", "every episode has data in its last row")
-    rule = _filler_of(folded, lengths)
+    short = int(np.argmax(lengths < folded.steps))
+    last = folded.read(_witnesses(folded)[-1], range(short, short + 1))[0, -1]
+    rule = _filler_of(folded, lengths, last)
     lengths, inner = (lengths, inner) if rule == "repeats" else _before_filler(folded, rule)
     wording = {"zeros": "are all 0 or NaN", "repeats": "repeat the row before", "constant": "are constant"}
     what = wording.get(rule, f"are all {rule[6:]}")
@@ -454,12 +479,13 @@ def _guess_padding(folded: TwoAxisArrays) -> Fact | Question:
     # A discrete state, such as a goal in a grid, may well stay just as it is.
     is_discrete = all(folded.arrays[name].spec.dtype.kind != "f" for name in _witnesses(folded))
     if not inner and not (is_discrete and rule == "repeats"):
-        return Fact(rule, f"{seen}, and no other row is so", True)
+        if rule not in ("zeros", "repeats") or Tails.of(folded.end_marks(), lengths).are_padding(last):
+            return Fact(rule, f"{seen}, and no other row is so", True)
+        return ask_about(rule, f"{seen}, which may be padding, or how the episodes end")
     # Steps that look like padding by chance end as many episodes as they take up of the other rows.
     if (folded.steps - lengths).sum() <= 3 * folded.count * inner / max(steps - inner, 1):
         return Fact("none", "no more of the last rows look like padding than of the others")
-    doubt = f"{seen}, which may be padding, or real steps in which nothing changes"
-    return Question(doubt, [{"padding": rule}, {"padding": "none"}], spoils_rows=True)
+    return ask_about(rule, f"{seen}, which may be padding, or real steps in which nothing changes")
 
 
 def _rests_after(folded: TwoAxisArrays, actions: str, spans: Spans) -> bool:
@@ -469,10 +495,11 @@ def _rests_after(folded: TwoAxisArrays, actions: str, spans: Spans) -> bool:
     )
 
 
-def _filler_of(folded: TwoAxisArrays, lengths: Ints) -> str:
-    """Return the narrowest rule that covers the last row of each episode that `repeats` cuts short."""
-    name, short = _witnesses(folded)[-1], np.flatnonzero(lengths < folded.steps)
-    last = folded.read(name, range(short[0], short[0] + 1))[0, -1]
+def _filler_of(folded: TwoAxisArrays, lengths: Ints, last: NDArray[Any]) -> str:
+    """Return the narrowest rule that covers the last row of each episode that `repeats` cuts short.
+
+    `last` is one of those rows.
+    """
     is_a_value = len(last) > 1 and (last == last[0]).all()
     rules = ["zeros" if is_blank(last) else f"value:{last[0]}", "constant"] if is_a_value else ["zeros"]
     return next((rule for rule in rules if (_before_filler(folded, rule)[0] <= lengths).all()), "repeats")
