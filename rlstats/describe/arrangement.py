@@ -47,7 +47,7 @@ def arranged(listings: Sequence[StoreListing]) -> list[StoreListing]:
     if kinds == {EPISODE_AXIS.name}:
         return _unless_rows(listings, list(map(_by_episode, listings)))
     if kinds == {ENVIRONMENT_AXIS.name}:
-        return list(map(_by_environment, listings))
+        return _unless_rows(listings, list(map(_by_environment, listings)))
     if said.layout in (None, STEP_FILES.name):
         if _has_a_group_a_step(listings[0]):
             return [_with_stacked_groups(number, found) for number, found in enumerate(listings)]
@@ -95,9 +95,18 @@ def _unless_rows(stored: Sequence[StoreListing], unfolded: list[StoreListing]) -
         min(array.spec.shape[0] for array in found.parts[0].arrays if len(array.spec.shape) > 1)
         for found in stored
     ]
-    are_batches = len(set(counts[:-1])) < 2 and counts[-1] <= counts[0]  # The last may be smaller.
-    has_flags = any(flag_rule(fields_of(found.parts[0])) != "none" for found in unfolded)
-    if source.said.layout or are_batches or has_flags or max(counts) >= SHORT:
+    # Batches are equally large, but for the last.
+    if source.said.layout or (len(set(counts[:-1])) < 2 and counts[-1] <= counts[0]):
+        return unfolded
+    parts = [found.parts[0] for found in unfolded]
+    if source.layout == EPISODE_AXIS.name:
+        may_be_rows = max(counts) < SHORT and all(flag_rule(fields_of(part)) == "none" for part in parts)
+    else:
+        may_be_rows = all(
+            part.ends is not None and not part.unfinished and len(part.ends) * count == part.steps
+            for part, count in zip(parts, counts, strict=True)
+        )
+    if not may_be_rows:
         return unfolded
     doubt = "the first axis differs from file to file, so each may be one episode of agents or keypoints"
     return _asking(unfolded, doubt, [{"layout": FLAT.name}, {"layout": source.layout}])

@@ -181,10 +181,10 @@ def test_agents_along_an_axis_share_their_episodes(tmp_path, store, final, rewar
     assert offered(path)[0] == lengths
 
 
-@pytest.mark.parametrize("store", [in_other_files, end_to_end])
-def test_agents_with_their_own_rewards_look_just_like_environments_with_a_time_limit(tmp_path, store):
-    found = offered(store(tmp_path, recorded(team(rewards=3), [25] * 4)))
-    assert [25] * 4 in found and [25] * 12 in found
+def test_columns_that_share_only_a_time_limit_are_environments_unless_a_name_speaks_of_agents(tmp_path):
+    path = end_to_end(tmp_path, recorded(team(rewards=3), [25] * 4))
+    assert offered(path) == [[25] * 12]
+    assert offered(path.rename(path.with_stem("three_agents")))[0] == [25] * 4
 
 
 def test_agents_that_finish_apart_are_refused(tmp_path):

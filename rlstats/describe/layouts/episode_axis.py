@@ -140,13 +140,13 @@ class TwoAxisArrays:
         marks = self.end_marks() if self.end_flags else None
         if self.finals:
             return _episodes_first("each has a final observation")
-        # Agents end together, and so do environments that only ever reach their time limit.
-        if marks is not None and marks.any() and not marks.all() and not _end_apart(marks):
-            return self._either(self._agents_or_environments(marks[:, 0]), has_shared_ends=True)
+        if marks is not None and not marks.all() and self._run_as_agents(marks):
+            return self._either("flat", has_shared_ends=True)
         if self._go_on:
             flags = self.end_flags or [name for name in self.scalars if signal_of(name, self.given)]
             if not any(_end_apart(self.is_set(name)) for name in flags):
-                return self._either(ENVIRONMENT_AXIS.name, has_shared_ends=True)
+                is_closed = marks is not None and marks[-1].all()
+                return self._either("flat" if is_closed else ENVIRONMENT_AXIS.name, has_shared_ends=True)
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
             return Fact(ENVIRONMENT_AXIS.name, because, True)
         if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
@@ -191,13 +191,21 @@ class TwoAxisArrays:
             return _episodes_first("the actions have a value for each place along both axes")
         return self._either("plain")
 
-    def _agents_or_environments(self, ends: Flags) -> str:
-        """Return the likelier layout of columns that share their ends. Environments share no more."""
-        lengths, name = np.diff(np.flatnonzero(ends), prepend=-1), self.named("reward", self.scalars)
-        rewards = self.read(name, range(self.count)) if name else None
-        is_shared = rewards is not None and (rewards == rewards[:, :1]).all()
-        # A rollout may begin in mid-episode.
-        return ENVIRONMENT_AXIS.name if len(set(lengths[1:])) == 1 and not is_shared else "flat"
+    def _run_as_agents(self, marks: Flags) -> bool:
+        """Return whether the columns share more than the time limit that environments may share."""
+        if not marks.any() or _end_apart(marks):
+            return False
+        lengths, file = np.diff(np.flatnonzero(marks[:, 0]), prepend=-1), self.store.location.name
+        # Environments may end early together once or twice by chance, and a rollout may begin in mid-episode.
+        together = np.count_nonzero(lengths[1:] < lengths.max()) * (self.steps - 1)
+        if together > 2 or is_named_as_an_episode(file) or "agents" in " ".join([file, *self.arrays]).lower():
+            return True
+        if not (name := self.named("reward", self.scalars)):
+            return False
+        rewards = self.read(name, range(self.count))
+        # A constant reward changes too, around each reset and where a buffer's unfilled rows begin.
+        changes = np.count_nonzero(rewards[1:, 0] != rewards[:-1, 0])
+        return bool((rewards == rewards[:, :1]).all() and changes > 2 * len(lengths) + 1)
 
     def _has_plain_rows(self) -> bool:
         """Return whether the observations are floats with two axes, which mostly means one vector a row."""
