@@ -13,7 +13,6 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -103,15 +102,15 @@ class CameraCheck:
         self, asked: Sequence[Camera], glanced: Sequence[Camera], moving: Mapping[int, Flags], job: Job
     ) -> None:
         """Every rank must call this. `moving` says in which steps of an episode the robot moves."""
-        self._cameras, self._glanced, folds = [*asked, *glanced], glanced, []
-        for camera in self._cameras:
+        cameras, self._glanced, folds = [*asked, *glanced], glanced, []
+        for camera in cameras:
             costs = (np.diff(camera.stream.bounds) * stored_bytes(camera.stream) / camera.stride).astype(int)
             view = functools.partial(_view, camera, camera in glanced, moving)
             folds.append(Fold(costs, view, _Viewing.merge, _WORKING_BYTES))
-        self._viewings = run_folds("cameras", folds, job)
+        self._viewings = dict(zip(cameras, run_folds("cameras", folds, job), strict=True))
         self.names = tuple(camera.stream.field.name for camera in asked)
         self.flagged: list[Flagged] = []
-        for camera, viewing in zip(self._cameras, self._viewings, strict=True):
+        for camera, viewing in self._viewings.items():
             viewing.troubles += _freezes(viewing.stills, camera in glanced)
             if camera in glanced:
                 # The numbers alone are often downloaded first, and serve well without the videos.
@@ -121,8 +120,8 @@ class CameraCheck:
 
     def notes(self) -> Iterator[tuple[str, str]]:
         """Yield the name of each camera that got a glance, with what that left out."""
-        for camera, viewing in zip(self._cameras, self._viewings, strict=True):
-            if camera in self._glanced and viewing.stills:
+        for camera in self._glanced:
+            if self._viewings[camera].stills:
                 stride = f", at one frame in {camera.stride}" * (camera.stride > 1)
                 yield camera.stream.field.name, f"it was only searched for frozen frames{stride}"
 
@@ -134,12 +133,10 @@ class CameraCheck:
                     stored[number] = stored_features(one.location.child("meta"), self.names)
             except RlstatsError as error:
                 yield finding("camera-stats", None, str(error))
-        for camera, viewing in zip(self._cameras, self._viewings, strict=True):
+        for camera, viewing in self._viewings.items():
             name = camera.stream.field.name
-            for _, alike in itertools.groupby(
-                sorted(viewing.troubles, key=lambda one: one[:2]), lambda trouble: trouble[:2]
-            ):
-                yield _finding(camera.stream, list(alike))
+            for kind in sorted({trouble[:2] for trouble in viewing.troubles}):
+                yield _finding(camera.stream, [one for one in viewing.troubles if one[:2] == kind])
             if not is_read_by_frame(camera.stream.field):
                 continue  # Plain arrays are compared as any other numbers are.
             is_whole = camera.stream.rows >= dataset.untrimmed.steps
@@ -156,7 +153,7 @@ class CameraCheck:
 def glance_at(streams: Sequence[Stream]) -> list[Camera]:
     """Return those of the cameras that are cheap to search, each with the stride that makes it so."""
     streams = [stream for stream in streams if stream.dataset.has_episodes and not stream.dataset.is_remote]
-    videos = [stream for stream in streams if stream.field.kind == "video" and find_spec("av")]
+    videos = [stream for stream in streams if stream.field.kind == "video"]
     pictures = [stream for stream in streams if stream.field.kind != "video"]
     sizes = (one.nbytes if one.field.dtype.kind != "O" else one.rows * stored_bytes(one) for one in pictures)
     stride = max(1, math.ceil(sum(sizes) / _GLANCE_BYTES))
@@ -335,10 +332,10 @@ def _compared(
     wide, narrow = np.maximum(std, true_std), np.minimum(std, true_std)
     wrong = (abs(mean - true_mean) > shift * wide + slack) | (wide > ratio * narrow + slack)
     if wrong.any():
-        theirs = f"{stats.label} has mean {_listed(mean)} and std {_listed(std)}"
-        message = f"{theirs}, but the frames have {_listed(true_mean)} and {_listed(true_std)}."
+        theirs = f"{stats.label} has mean {by_channel(mean)} and std {by_channel(std)}"
+        message = f"{theirs}, but the frames have {by_channel(true_mean)} and {by_channel(true_std)}."
         yield finding("camera-stats", name, message, int(wrong.sum()))
 
 
-def _listed(values: Floats) -> str:
+def by_channel(values: Floats) -> str:
     return "/".join(f"{value:.3g}" for value in values)

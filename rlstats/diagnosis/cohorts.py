@@ -100,9 +100,9 @@ class StepTable:
         if not len(self.positions):
             return []
         shares = self.lengths[self.positions] * max(self.step_bytes, 64) / _COHORT_BYTES
-        filled = np.cumsum(np.maximum(shares, 1 / _COHORT_EPISODES))
-        cuts = filled.searchsorted(np.linspace(0, filled[-1], math.ceil(filled[-1]) + 1)[1:-1])
-        return np.split(self.positions, cuts)
+        filled = np.cumsum(shares := np.maximum(shares, 1 / _COHORT_EPISODES))
+        numbers = (filled - shares / 2) // (filled[-1] / math.ceil(filled[-1]))
+        return np.split(self.positions, np.flatnonzero(np.diff(numbers)) + 1)
 
     def label(self, column: int) -> str:
         """Return a phrase such as `action column 6 (gripper)`."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstats.aliases import Flags, Floats, Ints
+from rlstats.derived.chunks import require
 from rlstats.diagnosis.reading import CheckedChunks, CheckedFeed
 from rlstats.diagnosis.report import (
     FAULT,
@@ -22,7 +23,6 @@ from rlstats.diagnosis.report import (
     Comparison,
     Finding,
 )
-from rlstats.errors import UsageError
 from rlstats.formats.stats import Stats
 from rlstats.stats.field import FieldStats, level_name
 from rlstats.stats.normalizer import Normalizer
@@ -65,9 +65,7 @@ class Limits:
             "--max-ratio must be above 1": self.max_ratio > 1,
             "--max-clipped is a share, from 0 to 1": 0 <= self.max_clipped <= 1,
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UsageError(f"{rule}.")
+        require(rules)
 
 
 def basis_of(given: FieldStats) -> str:

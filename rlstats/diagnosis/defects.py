@@ -117,7 +117,7 @@ def flipped(cohort: Cohort) -> Iterator[Flagged]:
 
     # A command runs against the state that goes with it in most episodes.
     actions, states = (np.flatnonzero(cohort.smooth & side) for side in (cohort.is_action, cohort.is_state))
-    if len(actions) and len(states):
+    if len(states):
         agreement = shapes[:, :, actions].swapaxes(1, 2) @ shapes[:, :, states]
         agreement *= np.sign(np.median(agreement, axis=0))
         is_usual = -near_top(-agreement) > 0.7

@@ -20,7 +20,7 @@ from rlstats.datasets.episode_choice import narrowed
 from rlstats.datasets.names import column_names
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_as_fitted, open_dataset
-from rlstats.diagnosis.cameras import brightness, holds_shares
+from rlstats.diagnosis.cameras import brightness, by_channel, holds_shares
 from rlstats.diagnosis.cohorts import PEERS, Cohort, StepTable, centre_and_spread, marked
 from rlstats.diagnosis.comparison import basis_of
 from rlstats.diagnosis.defects import Flagged
@@ -191,8 +191,8 @@ def _of_columns(
 
 
 def _moments(given: FieldStats | None, width: int) -> Floats:
-    """Return the means and the variances, shaped (2, width), or NaN if they are not known for each column."""
-    if given and basis_of(given) == "mean and std" and given.mean.size == width:
+    """Return the means and the variances, shaped (2, width), or NaN if they are not known."""
+    if given and basis_of(given) == "mean and std":
         return np.array([given.mean.ravel(), given.std.ravel() ** 2])
     return np.full((2, width), np.nan)
 
@@ -203,9 +203,9 @@ def _percent(old: float, new: float) -> str:
 
 def _of_episodes(new: Cohort, old: Cohort | None, stats: Stats) -> Iterator[Change]:
     """Yield the changes in the length of episodes, and in the speed of the robot."""
-    length, now = stats.episodes.get("length"), _Sample.of(new.lengths.astype(float))
+    length, now = stats.episodes.get("length"), _lengths(new)
     then = length and _Sample(length.mean.item(), length.std.item(), length.count.item())
-    then = _Sample.of(old.lengths.astype(float)) if old else then
+    then = _lengths(old) if old else then
     if then and (score := float(_score(then, now, _LEAST_SHARE * then.centre, _CHANCE_EACH))) > 1:
         message = f"Episodes last {counted(round(now.centre), 'step')}, where they lasted {then.centre:,.0f}"
         message += f" ({_percent(then.centre, now.centre)})."
@@ -220,6 +220,11 @@ def _of_episodes(new: Cohort, old: Cohort | None, stats: Stats) -> Iterator[Chan
             ratio = math.exp(now.centre - then.centre)
             message = f"The motion is {'faster' if ratio > 1 else 'slower'} ({_percent(1, ratio)})."
             yield Change("speed", None, None, 1.0, ratio, score, message)
+
+
+def _lengths(cohort: Cohort) -> _Sample:
+    """Return the lengths of the whole episodes. The cohort may hold only their first steps."""
+    return _Sample.of(cohort.table.dataset.episodes.length[cohort.positions].astype(float))
 
 
 def _speeds(cohort: Cohort, columns: Flags) -> Floats:
@@ -250,6 +255,6 @@ def _of_camera(camera: Stream, later: Cohort, earlier: Cohort | None, stats: Sta
     then, now = float(old.centre.mean()), float(new.centre.mean())
     how = f"is {'darker' if now < then else 'brighter'} ({_percent(then, now)})"
     how = how if abs(now - then) > _LEAST_SHARE * abs(then) else "has other colours"
-    means = ["/".join(f"{value:.3g}" for value in one.centre) for one in (new, old)]
-    message = f"{name} {how}: its channels have means of {means[0]}, where they had {means[1]}."
+    means = f"means of {by_channel(new.centre)}, where they had {by_channel(old.centre)}"
+    message = f"{name} {how}: its channels have {means}."
     return [Change("camera", name, None, then, now, score, message)] * (score > 1)

@@ -11,7 +11,15 @@ from rlstats.aliases import Flags
 from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
 from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
-from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of, stating
+from rlstats.diagnosis.reading import (
+    LARGEST,
+    CheckedFeed,
+    Examples,
+    has_episodes,
+    place_of,
+    sole_rule,
+    stating,
+)
 from rlstats.diagnosis.report import WARNING, ColumnLabels, Comparison, Finding, finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
 from rlstats.errors import RlstatsError, UsageError, counted
@@ -208,9 +216,8 @@ def _continuity_findings(feed: CheckedFeed, profile: Profile) -> Iterator[Findin
     dataset, remedy = feed.stream.dataset, found.remedy
     if 2 * run.broken_rows <= run.compared_rows:
         remedy = "Episodes probably end there without a flag, so returns and sequences run across those ends."
-        if " " not in dataset.boundary:  # Otherwise it is no rule, but a phrase such as `one file each`.
-            rule = f"{dataset.boundary}+jump"
-            remedy += f" End them there with {stating(dataset, [{'episode_ends': rule}])}."
+        if rule := sole_rule(dataset):
+            remedy += f" End them there with {stating(dataset, [{'episode_ends': rule + '+jump'}])}."
     yield replace(found, count=run.broken_rows, remedy=remedy)
 
 

@@ -184,7 +184,7 @@ class _Source:
             remedy = f"Give those rows a task with `rlstats copy {DATASET} --task TASK {OUT}`."
             what = "names a task that meta/ does not list"
             yield from self._in_rows(stream, values, wrong, what, remedy=remedy)
-        if "timestamp" in fields and (fps := self._dataset.answer("fps") or self._info.get("fps")):
+        if "timestamp" in fields and (fps := self._info.get("fps")):
             stream, values, steps = self._column("timestamp")
             slack, ticks = _TOLERANCE + np.spacing(values), np.diff(values.astype(float), prepend=0) - 1 / fps
             wrong = (abs(ticks) > slack) & (steps > 0)

@@ -49,6 +49,11 @@ def place_of(stream: Stream, row: int, column: Column | None = None, value: floa
     return Place(at.file, episode, step, at.row, column, stored, at.path or None)
 
 
+def sole_rule(dataset: Dataset) -> str:
+    """Return the rule that ends the episodes of every file, or nothing if there is no such rule."""
+    return dataset.boundary if dataset.boundary == dataset.answer("episode_ends") else ""
+
+
 def stating(dataset: Dataset, choices: Sequence[Choice]) -> str:
     """Return the commands that save one of these choices in the dataset's description."""
     return " or ".join(f"`{one}`" for one in commands_for(choices, dataset.arguments, dataset.said))

@@ -52,6 +52,8 @@ class CheckScope:
     """The fields whose values are read."""
     chunked: dict[str, CheckedFeed] = field(default_factory=dict)
     """The chunks that a model sees of the actions among them."""
+    chunks: ChunkOptions = field(default_factory=ChunkOptions)
+    """What `fit` and `check` need to be told to make those chunks without the statistics."""
     scaled: set[str] = field(default_factory=set)
     """The fields that a network will see, so that their scale matters."""
     given: dict[str, FieldStats] = field(default_factory=dict)
@@ -86,7 +88,7 @@ def make_plan(dataset: Dataset, chosen: Ints | None, request: CheckRequest) -> C
     named, excluded = ({f.name for f in matching(dataset, keys)} for keys in (request.keys, request.exclude))
     wanted = (named or set(dataset.fields)) - excluded
     wanted |= {f.name for f in dataset.fields.values() if f.next_of in named & wanted} - excluded
-    plan = CheckScope([f for f in dataset.fields.values() if f.name in wanted])
+    plan = CheckScope([f for f in dataset.fields.values() if f.name in wanted], chunks=request.chunks)
     if not plan.fields:
         raise RlstatsError(f"{dataset.name}: no field is left to check. Exclude fewer.")
     for one in (one for one in plan.fields if one.rows and not one.problem):
@@ -163,6 +165,7 @@ def _add_chunks(
         try:
             chunks = ActionChunkFeed.of(stored.stream, chosen, own, pooling)
             plan.chunked[name] = CheckedChunks(chunks, pooling, stored.columns.names)
+            plan.chunks = own if stored.role == "action" else plan.chunks
         except RlstatsError as error:
             plan.findings.append(finding("unchecked", name, "Its chunks were not made.", remedy=str(error)))
 

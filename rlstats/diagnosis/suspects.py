@@ -204,11 +204,11 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
         message = re.sub(r"^In episodes? .*?, (?=\D)", "", one.message).rstrip(".")
         for number in one.episodes:
             episode = int(table.numbers.searchsorted(number))
-            own = [place for place in one.places if place.episode == number and place.step is not None]
-            starts = [(place.step or 0) - int(table.first_step[episode]) for place in own]
-            stop = int(table.length[episode])
+            own = [place for place in one.places if place.episode == number]
+            skipped, stop = int(table.first_step[episode]), int(table.length[episode])
+            starts = [place.step - skipped for place in own if place.step is not None]
             steps = tuple((at, stop if reason == "length" else at + 1) for at in starts if 0 <= at < stop)
-            columns = tuple({place.column: 0 for place in own if isinstance(place.column, int)})
+            columns = tuple(dict.fromkeys(place.column for place in own if isinstance(place.column, int)))
             detail = _FAULT_DETAILS.get(reason, "").format(one.field) or message
             if reason == "length" and steps:
                 lost = counted(stop - starts[0], "step")

@@ -10,9 +10,10 @@ import numpy as np
 
 from rlstats.aliases import Floats
 from rlstats.datasets.dataset import Dataset
+from rlstats.describe.boundaries import parse_rule
 from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
 from rlstats.diagnosis.defects import Flagged, flag, unusual
-from rlstats.diagnosis.reading import place_of, stating
+from rlstats.diagnosis.reading import place_of, sole_rule, stating
 from rlstats.diagnosis.report import MAX_LISTED, Finding, Sign, finding
 from rlstats.errors import counted
 from rlstats.kernels.diagnosis import line_up
@@ -107,11 +108,11 @@ def misplaced_resets(cohort: Cohort) -> Iterator[Finding]:
 
 def _moved_ends(dataset: Dataset, offset: int) -> str:
     """Return a sentence with the command that reads the flags a row earlier or later, if a rule does that."""
-    forms = {"": "starts:", "before:": ""} if offset < 0 else {"starts:": "", "": "before:"}
-    moved = {old + name: new + name for old, new in forms.items() for name in dataset.fields}
-    if not moved.keys() >= set(flags := dataset.boundary.split("+")):
+    moved = {"before": "", "flag": "starts:"} if offset < 0 else {"starts": "", "flag": "before:"}
+    terms = parse_rule(sole_rule(dataset) or "none", dataset.fields)
+    if not terms or any(kind not in moved for kind, _ in terms):
         return ""
-    rule = "+".join(moved[flag] for flag in flags)
+    rule = "+".join(moved[kind] + name for kind, name in terms)
     return f" Or read them so with {stating(dataset, [{'episode_ends': rule}])}."
 
 

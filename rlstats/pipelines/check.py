@@ -206,7 +206,9 @@ def _examine(
     return CheckReport(
         faults,
         len(findings) - faults,
-        most_telling(findings, lambda remedy: filled_in(remedy, dataset, options, findings, has_sound)),
+        most_telling(
+            findings, functools.partial(filled_in, dataset, options, plan.chunks, findings, has_sound)
+        ),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
         {name: why for name, why in plan.skipped.items() if name not in cameras.names},

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlstats.arguments import ChunkKeywords, ReadingKeywords
+from rlstats.arguments import ReadingKeywords
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description, as_flags
 from rlstats.derived.chunks import ChunkOptions
@@ -29,7 +29,12 @@ _OFFER_OF_A_COPY = re.compile(rf"(?<=\.) [^.`]*`[^`]*{OUT}`\.")
 
 
 def filled_in(
-    remedy: str, dataset: Dataset, options: Mapping[str, Any], findings: Sequence[Finding], has_sound: bool
+    dataset: Dataset,
+    options: Mapping[str, Any],
+    chunks: ChunkOptions,
+    findings: Sequence[Finding],
+    has_sound: bool,
+    remedy: str,
 ) -> str:
     """Return a remedy for this dataset. `has_sound` says whether any of its episodes is no suspect."""
     if OUT in remedy:
@@ -60,14 +65,10 @@ def filled_in(
         remedy = remedy.replace(OUT, f"{words}-o {UNUSED.format('OUT')}")
         remedy += " Put what the robot does in place of TASK." * ("--task TASK" in remedy)
     remedy = re.sub(UNUSED.format(r"([\w.-]+)"), lambda found: _unused(found[1]), remedy)
-    chunks = _chunk_flags(options)
     fields = [word for key in as_list(options["keys"]) for word in ("-k", key)]
     fields += [word for key in as_list(options["exclude"]) for word in ("--exclude", key)]
-    for command, own in {
-        f"rlstats fit {DATASET}": chunks,
-        f"rlstats check {DATASET}": fields + chunks,
-    }.items():
-        remedy = remedy.replace(command, f"{command} {shlex.join(own)}".rstrip())
+    for command, own in ((f"rlstats fit {DATASET}", []), (f"rlstats check {DATASET}", fields)):
+        remedy = remedy.replace(command, f"{command} {shlex.join(own + _chunk_flags(chunks))}".rstrip())
     if DATASET in remedy:
         file = options["description"]
         flags = shlex.join(["--description", str(file)]) if isinstance(file, str | os.PathLike) else ""
@@ -76,9 +77,9 @@ def filled_in(
     return remedy.replace(PATHS, _paths(dataset, "positions=" in remedy)) if PATHS in remedy else remedy
 
 
-def _chunk_flags(options: Mapping[str, Any]) -> list[str]:
+def _chunk_flags(chunks: ChunkOptions) -> list[str]:
     """Return the words that ask for the action chunks of these options."""
-    said, words = ChunkOptions.of(**pick(options, ChunkKeywords)).record(), list[str]()
+    said, words = chunks.record(), list[str]()
     if columns := said.pop("state_columns", None):
         said["delta_from"] += f"[{columns}]"
     for name, value in said.items():

@@ -13,6 +13,8 @@ import rlstats
 from builders import write_hdf5
 from cameras.footage import TOP, in_aloha, scene, still, video_of, write_filmed, write_video
 from pipelines.check.test_thresholds import stated
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.diagnosis import cameras
 from rlstats.storage.frames import _library
 
@@ -79,6 +81,8 @@ def test_stored_statistics(root, file, is_right):
     (root / "meta" / file).write_text(json.dumps(stats if file == "stats.json" else {"stats": stats}))
     assert found(root) == (set() if is_right else {("camera-stats", "fault", ())})
     assert not found(root, episodes="0")
+    video_of(root, 0).unlink()
+    assert found(root) == {("camera-unreadable", "fault", (0,))}
 
 
 def test_given_statistics(root, tmp_path):
@@ -207,3 +211,66 @@ def test_damaged_statistics_are_a_finding_and_a_missing_decoder_is_an_error(root
     _library.cache_clear()
     with pytest.raises(rlstats.RlstatsError, match="pip install av"):
         rlstats.check(root, images=True)
+    report = rlstats.check(root)
+    assert TOP not in {one.field for one in report.findings} and "a video (" in report.skipped[TOP]
+
+
+def test_a_finding_names_its_first_episode_and_then_the_others(tmp_path):
+    dark, lit = ([still(np.full((8, 8, 3), level, "u1"), "png")] for level in (0, 99))
+    name = in_aloha(tmp_path / "d", [lit, dark, dark, dark, [*lit, b""]])
+    report = rlstats.check(tmp_path / "d", images=True)
+    messages = {one.kind: one.message for one in report.findings if one.field == name}
+    assert (
+        messages["camera-black"].startswith("In episode 1")
+        and "episodes 2, 3 too" in messages["camera-black"]
+    )
+    assert not messages["camera-unreadable"].startswith("In ") and " too" not in messages["camera-unreadable"]
+    details = {one.episode: one.details[0] for one in report.suspects}
+    assert (details[1], details[4]) == (f"{name}: 1 of 1 frame are black", f"{name}: it cannot be read")
+    assert "encoded pictures" in rlstats.check(tmp_path / "d").skipped[name]
+
+
+def test_a_freeze_is_the_first_of_the_longest():
+    data = plain([*hanging(12, 14), *hanging(12, 14)])
+    assert rlstats.check(data, images=True).suspects[0].steps == ((0, 12),)
+
+
+def test_pictures_that_differ_a_little_are_not_frozen_and_a_glance_with_a_stride_places_a_freeze(monkeypatch):
+    assert not found(plain([100, 100, 101, 101] * 5), "observations")
+    data = plain([20, 21, *hanging(13, 28)], *[range(20, 50)] * 4)
+    monkeypatch.setattr(cameras, "_GLANCE_BYTES", data["observations"].nbytes // 2)
+    assert [(one.episode, one.steps) for one in rlstats.check(data).suspects] == [(0, ((2, 15),))]
+
+
+def camera_of(data, name="observations"):
+    dataset = rlstats.open(data)._opened if isinstance(data, list) else open_dataset(data)
+    return Stream(dataset, dataset.field(name))
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_brightness_is_the_mean_of_up_to_four_frames_of_each_episode(axes):
+    frames = np.random.default_rng(0).integers(256, size=(27, 16, 24, 3), dtype="u1")
+    stream = camera_of([{"observations": own.transpose(axes)} for own in (frames[:19], frames[19:])])
+    due = [frames[own].mean(axis=(0, 1, 2)) for own in ([0, 5, 10, 15], [19, 22, 25])]
+    np.testing.assert_allclose(cameras.brightness(stream), due, rtol=1e-6)
+
+
+def test_values_that_are_not_finite_count_as_black_and_a_grey_frame_has_one_channel():
+    frames = np.zeros((2, 3, 16, 16), "f4")
+    frames[:, 0, 0, :3] = np.nan, np.inf, -np.inf
+    assert found([{"observations/image": frames}], "observations/image") >= {("camera-black", "fault", (0,))}
+    grey = np.arange(16 * 24.0).reshape(16, 24)
+    due = grey.reshape(2, 8, 3, 8, 1).mean(axis=(1, 3))
+    np.testing.assert_allclose(cameras._cell_means(cameras._channels_last(grey)), due)
+
+
+def test_the_stored_size_of_a_frame_is_its_share_of_the_files(original, tmp_path):
+    videos = sum(file.stat().st_size for file in original.glob("videos/**/*.mp4"))
+    assert videos < 96 * cameras.stored_bytes(camera_of(original, TOP)) < videos + 5000
+    data = plain(range(20), range(20))
+    raw, packed = (write_hdf5(tmp_path / f"{n}.h5", data, compression=n or None) for n in (0, 4))
+    assert cameras.stored_bytes(camera_of(raw)) == 8 * 8 * 3
+    data["observations"] = data["observations"].repeat(8, 1).repeat(8, 2)
+    assert (
+        cameras.stored_bytes(camera_of(write_hdf5(packed, data, compression=4))) == packed.stat().st_size / 40
+    )

@@ -214,3 +214,50 @@ def test_a_move_is_followed_back_into_the_noise_and_as_far_again_as_it_was_faint
 def test_a_column_never_moves_within_a_fiftieth_of_its_field_and_40_times_its_jitter(span, widest, moves):
     _, known = limits_of([stepping(widest), jittering(0.5, span)], fields=[0, 0])
     assert known[rests.IS_MOVING].tolist() == [1, moves]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_level_noise_and_limit_of_each_column_on_ties_gaps_and_short_episodes(seed):
+    random, steps = np.random.default_rng(seed), [6, 9, 24, 60][seed % 4]
+    rows = random.normal(size=(steps, 12)) * np.exp(random.normal(0, 1.5, (steps, 12)))
+    rows[:, :3] = rows[:, :3].round()
+    rows[-1, 6:] += 1000
+    rows[random.integers(steps, size=4), random.integers(12, size=4)] = np.nan
+    _, known = limits_of(rows.T)
+    bends, span = np.nan_to_num(abs(np.diff(rows, 2, axis=0))), np.nanmax(rows, 0) - np.nanmin(rows, 0)
+    near, far = (np.sort(own, 0)[len(own) // 2] / 1.65 for own in (bends[:10], bends[:22]))
+    jitter, roughness = far.clip(near, 4 * near), np.sqrt(np.mean(bends**2, 0) / 6)
+    noise = np.max([np.where(jitter > roughness / 8, roughness, jitter), known[rests.TICK], span / 1e5], 0)
+    moved = (span / 100).clip(8 * noise, 50 * noise)
+    due = [np.sort(rows[:5], 0)[2], noise, moved, span > moved]
+    np.testing.assert_allclose(known[rests.LEVEL : rests.IS_MOVING + 1], due)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_onset_of_a_move_in_noise_that_wanders(seed):
+    random, count = np.random.default_rng(seed), [7, 20, 41][seed % 3]
+    time, half = np.arange(count), count // 2 + 1
+    rows = random.normal(0, 1, (count, 4)) * [0.2, 1, 2, 1] + np.outer(time, random.normal(0, 0.2, 4))
+    rows += np.outer((time - 0.6 * count).clip(0) ** 2, random.normal(0, 200 / count**1.5, 4))
+    rows[1, 3] = np.nan
+    known, onsets = known_of(rows), [count - 1]
+    known[rests.LEVEL], known[rests.NOISE], known[rests.IS_MOVING] = 0, 0.5, 1
+    rest = rows[:half, :3]
+    noise = np.maximum(0.5, 1.5 * np.sqrt(np.polyfit(time[:half], rest, 1, full=True)[1] / half))
+    away = (rows[:, :3] - rest.mean(0).clip(-noise, noise)) / noise
+    for column in away.T[abs(away[-1]) >= np.clip(abs(away[-1]).max() / 4, 4, 12)]:
+        faint, plain = (
+            np.r_[column[::-1] * np.sign(column[-1]) <= most, True].argmax() for most in (1.01, 4)
+        )
+        onsets.append(count - 2 * faint + plain)
+    assert rests.find_onset(known, np.zeros(8), rows) == min(onsets)
+
+
+def test_the_vote_among_few_values_is_boyer_and_moores():
+    rows = episodes_of_few_values(4)[0] % 3
+    kernels.vote(rows, 3, np.arange(6), leaders := np.zeros(6), leads := np.zeros(6, int))
+    for column, leader, lead in zip(rows[::3].T, leaders, leads, strict=True):
+        unpaired = []
+        for value in column:
+            unpaired = unpaired[:-1] if unpaired and value != unpaired[0] else [*unpaired, value]
+        assert lead == len(unpaired) and (not unpaired or leader == unpaired[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import rlstats
 from builders import write_hdf5
 from pipelines.check import teleoperation as made
 from pipelines.check.test_thresholds import stated
-from rlstats.diagnosis.drift import _Sample
+from rlstats.diagnosis.drift import _Sample, _score
 
 ARM = made.ROBOTS["lerobot"]._replace(reach=0.15, scale=1.0)
 STD = 0.5**0.5
@@ -174,3 +175,62 @@ def test_a_figure_over_episodes_is_weighted_or_has_its_outliers_drawn_in():
     centre, _, episodes = _Sample.of(values[:3], np.array([1, 1, 2]))
     assert (centre, episodes) == pytest.approx((9 / 4, 16 / 6))
     assert _Sample.robust(values).centre == pytest.approx((10 + 3 + 4 * 1.4826) / 5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "allowed"),
+    [
+        ((1.0, 11), (1.0, 40), 3.169 * (1 / 11 + 1 / 40) ** 0.5),
+        ((2.0, 40), (3.0, 11), 3.169 * (4 / 40 + 9 / 11) ** 0.5),
+        ((None, 3), (2.0, 11), 3.169 * (4 / 3 + 4 / 11) ** 0.5),
+        ((1.0, 1e6), (3.0, 1e6), 1),
+        ((0.0, 9), (0.0, 9), np.inf),
+    ],
+)
+def test_chance_allows_what_students_t_does_and_half_a_std_is_too_little(old, new, allowed):
+    with np.errstate(all="ignore"):  # With 10 degrees of freedom, t exceeds 3.169 once in a hundred.
+        assert _score(_Sample(2.0, *old), _Sample(7.0, *new), 0, 0.01) == pytest.approx(5 / allowed, rel=0.01)
+
+
+def test_the_figures_of_a_change_are_those_of_all_steps(tmp_path):
+    old, new = week(60, 25), week(60, 25)
+    levels = np.resize([-2.0, 2], 60).repeat(25)
+    old["observations"] += np.c_[levels, 0 * levels + 3, 0 * levels, 0 * levels]
+    new["observations"] += np.c_[3 * levels, 0 * levels + 4, 0 * levels, 0 * levels]
+    found = changes(new, write_hdf5(tmp_path / "d.h5", old))
+    spread, shift = found["spread", "observations", 0], found["shift", "observations", 1]
+    assert (spread.old, spread.new) == pytest.approx([one["observations"][:, 0].std() for one in (old, new)])
+    assert "(+1, or 1.4 stds)" in shift.message
+
+
+def test_a_column_with_under_a_tenth_of_its_fields_std_has_no_spread_to_change():
+    old, new = week(6, 25), week(6, 25)
+    old["actions"] *= [1, 1, 0.03, 0.03]
+    new["actions"] *= [1, 1, 0.095, 0.105]
+    new["observations"] += [1e6 + 0.9, 1e6 + 1.2, 0, 0]  # Ten millionths of a mean may be rounding.
+    old["observations"] += [1e6, 1e6, 0, 0]
+    assert changes(new, rlstats.fit(old)).keys() == {("spread", "actions", 3), ("shift", "observations", 1)}
+
+
+def test_an_episode_has_its_whole_length_though_only_its_start_is_looked_at(monkeypatch):
+    monkeypatch.setattr("rlstats.diagnosis.cohorts._EPISODE_BYTES", 50 * 64)
+    assert changes(week(), rlstats.fit(week())) == {}
+
+
+def test_a_camera_is_compared_with_the_earlier_dataset_or_else_named_in_the_verdict(tmp_path, earlier):
+    new, name = week(5, 25, colour=[50, 60, 70]), "observations_image"
+    blind = write_hdf5(tmp_path / "d.h5", week(5, 25))
+    for stats in (blind, stated(name, min=[0] * 3, max=[1] * 3)):
+        assert f"{name} too" in rlstats.check(new, stats=stats).verdict
+    found = changes(new, earlier)["camera", name, None]
+    assert re.search(r"of (49\.9|50|50\.1)/.* had (99\.9|100)/", found.message)
+    shares = new | {name: (new[name] / 255).astype("f4")}
+    assert changes(shares, stated(name, mean=np.divide([50, 60, 70], 255))) == {}
+
+
+def test_drift_is_a_finding_unless_the_statistics_have_a_fault():
+    stats, new = rlstats.fit(week(7, 25)), week(7, 25)
+    new["actions"][0, 0] = np.nan
+    for shift, due in ((0.5, ["nonfinite", "drift"]), (5, ["nonfinite", "stats-mismatch"])):
+        report = rlstats.check(new | {"observations": new["observations"] + shift}, stats=stats)
+        assert [one.kind for one in report.findings] == due and report.drift

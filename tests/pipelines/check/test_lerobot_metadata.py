@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlstats
+from builders import make_episodes
 from cameras.footage import TOP, scene, video_of, write_filmed, write_video
 from pipelines.check import teleoperation as made
 from rlstats_cli.main import run
-from storage.tables.builders import edit_json
+from storage.tables.builders import edit_json, write_lerobot
 
 DATA, LIST = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
 EPISODES = made.record(made.ROBOTS["lerobot"], 6, 0, speed=2)
@@ -43,6 +45,10 @@ DAMAGE = {
     "not the number of its row": lambda root: change_column(root / DATA, "index", lambda x, _: x + 5),
     "row 0 is episode 5": lambda root: rewrite(root / LIST, lambda table: table.take([5, 4, 3, 2, 1, 0])),
     "pandas index": lambda root: rewrite(root / "meta/tasks.parquet", pa.Table.replace_schema_metadata),
+    "index of its texts": lambda root: rewrite(
+        root / "meta/tasks.parquet",
+        lambda table: table.replace_schema_metadata({"pandas": '{"index_columns": ["task_index"]}'}),
+    ),
     "task i in row i": lambda root: rewrite(root / "meta/tasks.parquet", lambda table: table.take([1, 0])),
     "stats.json is empty": lambda root: (root / "meta/stats.json").write_text("{}"),
     "It counts 99 of": stale,
@@ -91,6 +97,7 @@ def test_episodes_that_claim_the_same_frames(tmp_path):
     change_column(root / LIST, f"videos/{TOP}/from_timestamp", lambda x, episode: x - 2 / 30 * (episode == 3))
     (finding,) = (one for one in rlstats.check(root).findings if one.kind == "metadata")
     assert (finding.field, finding.episodes) == (TOP, (2, 3))
+    assert finding.message.startswith("Episodes 2 and 3 ")
 
 
 def test_small_videos_are_searched_unasked(tmp_path):
@@ -128,6 +135,7 @@ def about_metadata(root, **options):
         ("action", lambda mean, std: {"mean": std * 0.9}, ("warning", (0, 1))),
         ("action", lambda mean, std: {"mean": std * [0.9, 1.1]}, ("fault", (0, 1))),
         ("action", lambda mean, std: dict.fromkeys(["min", "max", "mean", "std"], np.ones(3)), None),
+        ("action", lambda mean, std: {"mean": mean + 0.05 * std + 0.015}, None),
     ],
 )
 def test_stored_statistics_are_stale_from_a_twentieth_of_a_std(sound, name, change, due):
@@ -178,3 +186,65 @@ def test_uneven_timestamps_are_sound_where_the_video_has_frames_at_them(tmp_path
     change_column(root / LIST, f"videos/{TOP}/to_timestamp", lambda x, _: x + 1 / 30)
     change_column(root / DATA, "timestamp", lambda x, _: x + (np.arange(6) > 2) / 30)
     assert about_metadata(root) == []
+
+
+def short_episodes(state):
+    return [{"state": state, "action": np.c_[np.arange(4.0) + 9, np.zeros(4)], "time": np.arange(4) / 30}] * 2
+
+
+def test_statistics_of_constant_columns_may_be_rounded_or_those_of_deltas(tmp_path):
+    root = made.write_lerobot(tmp_path / "d", short_episodes(np.zeros((4, 2))))
+    stats = json.loads((root / "meta/stats.json").read_text())
+    stats["observation.state"]["std"], stats["action"]["mean"] = [5e-7, 0], [0, 0]
+    (root / "meta/stats.json").write_text(json.dumps(stats))
+    assert [(one.severity, one.field) for one in about_metadata(root)] == [("warning", "action")]
+    del stats["action"]["std"]
+    (root / "meta/stats.json").write_text(json.dumps(stats))
+    assert about_metadata(root) == []
+
+
+def test_statistics_are_not_compared_with_damaged_values(tmp_path):
+    root = made.write_lerobot(tmp_path / "d", short_episodes(np.eye(4, 2)))
+    stats = (root / "meta/stats.json").read_text()
+    other = made.write_lerobot(tmp_path / "e", short_episodes(np.where(np.eye(4, 2), np.nan, 0)))
+    (other / "meta/stats.json").write_text(stats)
+    assert about_metadata(other) == []
+
+
+def test_each_of_several_datasets_is_examined_as_far_as_it_is_chosen(tmp_path):
+    roots = [made.write_lerobot(tmp_path / str(n), short_episodes(np.eye(4, 2) + n)) for n in range(2)]
+    assert about_metadata(roots) == []
+    (roots[1] / "meta/stats.json").write_text("{}")
+    assert [len(about_metadata(roots, episodes=episodes)) for episodes in ("0:2", "1:3")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("version", "stale_file"), [("v2.1", "episodes_stats.jsonl"), ("v2.0", "stats.json")]
+)
+def test_version_2_is_held_to_the_files_that_it_reads(tmp_path, sound, version, stale_file):
+    root = write_lerobot(tmp_path / "d", make_episodes([4]), version, pictures=False)
+    entry = {key: [50] * 3 for key in ("min", "max", "mean", "std")} | {"count": [4]}
+    stats = {"observation.state": entry, "action": {key: values[:1] for key, values in entry.items()}}
+    (root / "meta/stats.json").write_text(json.dumps(stats))
+    (root / "meta/episodes_stats.jsonl").write_text(json.dumps({"episode_index": 0, "stats": stats}))
+    shutil.copytree(sound[0] / "meta/episodes", root / "meta/episodes")
+    rewrite(root / LIST, lambda table: table.take([1, 0]))
+    (finding,) = about_metadata(root)  # Its observation.pose has two axes, and so needs no statistics.
+    assert f"{stale_file} is stale" in finding.message
+    (root / "meta/stats.json").write_text(json.dumps({"action": stats["action"]}))
+    assert about_metadata(root, per="field") == []
+
+
+def test_timestamps_are_held_to_the_frame_rate_from_the_second_step(tmp_path):
+    episodes = short_episodes(np.eye(4, 2))
+    episodes[1] = episodes[1] | {"time": np.array([0, 2, 3, 4]) / 30}
+    root = made.write_lerobot(tmp_path / "d", episodes)
+    (finding,) = about_metadata(root)
+    assert [(place.episode, place.step) for place in finding.places] == [(1, 1)]
+
+
+def test_a_late_clock_with_even_ticks_needs_no_loss(tmp_path):
+    time = 3000 + np.array([0, 1, 2, 3.1]) / 30  # A float32 is then coarser than the tolerance.
+    root = made.write_lerobot(tmp_path / "d", [short_episodes(np.eye(4, 2))[0] | {"time": time}])
+    (finding,) = about_metadata(root)
+    assert finding.places[0].step == 3 and "--allow-loss" not in finding.remedy

@@ -192,12 +192,13 @@ def test_what_no_command_can_mend_gets_none_that_would_fail():
     assert follow(path, "next-observation") == []
 
 
-def test_a_new_fit_has_the_chunks_of_the_check():
+@pytest.mark.parametrize("told", [[], ["horizon", "stride", "tail", "delta_from"]])
+def test_a_new_fit_has_the_chunks_of_the_check_or_of_its_statistics(told):
     chunks = {"horizon": 3, "stride": 2, "per_step": True, "tail": "drop", "delta_from": "observations[1:3]"}
     arrays = rollouts(200, slice(0))
     stats = rlstats.fit(write_hdf5(Path("old.h5"), arrays), **chunks)
     write_hdf5(Path("d.h5"), arrays | {"actions": 5 * arrays["actions"] + 9})
-    assert follow("d.h5", "stats-mismatch", stats=stats, **chunks) == [("fit", 0)]
+    assert follow("d.h5", "stats-mismatch", stats=stats, **{key: chunks[key] for key in told}) == [("fit", 0)]
     found, due = rlstats.Stats.load("new-stats.json")["actions"], rlstats.fit("d.h5", **chunks)["actions"]
     assert (found.derivation, found.mean.tolist()) == (due.derivation, due.mean.tolist())
 
@@ -208,3 +209,19 @@ def test_the_suspects_are_those_of_the_fields_that_were_checked(options):
     assert follow("d.h5", "nonfinite", **options) == [("check", 3), ("copy", 0)]
     kept = np.concatenate([episode["rewards"] for episode in rlstats.open("OUT")])
     np.testing.assert_array_equal(kept, rollouts(200)["rewards"][:150])
+
+
+def test_a_new_fit_leaves_out_chunks_that_this_data_cannot_give():
+    arrays = rollouts(200, slice(0))
+    stats = rlstats.fit(arrays | {"target": arrays["actions"] + 1}, delta_from="target")
+    assert follow(write_hdf5(Path("d.h5"), arrays), "stats-missing", stats=stats) == [("fit", 0)]
+
+
+@pytest.mark.parametrize(
+    ("count", "kind", "is_pattern"),
+    [(3, "nonfinite", False), (4, "nonfinite", True), (4, "unfinished-episode", False)],
+)
+def test_over_three_files_are_a_pattern_unless_positions_depend_on_their_order(count, kind, is_pattern):
+    files = [write_hdf5(Path(f"{number}.h5"), rollouts(110 + number)) for number in range(count)]
+    remedy = next(one.remedy for one in rlstats.check(files).findings if one.kind == kind)
+    assert (" *.h5 " in remedy, " 0.h5 1.h5 2.h5 " in remedy) == (is_pattern, not is_pattern)
