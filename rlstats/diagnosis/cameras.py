@@ -172,10 +172,8 @@ def stored_bytes(stream: Stream) -> float:
     dataset, own = stream.dataset, stream.field
     size = sum(source.fingerprint.size for source in dataset.sources if source.fingerprint)
     if own.kind == "video":
-        files = (
-            file for number in range(len(dataset.sources)) for file in dataset.store(number).side_files()
-        )
-        size = sum(state.size for state in thread_map(lambda file: file.stat(), list(files)) if state)
+        files = [file for i in range(len(dataset.sources)) for file in dataset.store(i).side_files()]
+        size = sum(state.size for state in thread_map(lambda file: file.stat(), files) if state)
     each = size / sum(one.rows for one in dataset.fields.values() if one.kind == own.kind)
     return each if own.dtype.kind == "O" else min(each, own.row_bytes)
 

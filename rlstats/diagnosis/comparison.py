@@ -33,7 +33,6 @@ NEARLY_CONSTANT = 1e-6
 _WITH_A_CAUSE = 0.25
 # Spreads below this, in normalized units, make no difference to a network, whatever their ratio.
 _NEGLIGIBLE = 0.01
-_MAX_SWAP_CANDIDATES = 512
 # Shares of the distance between the outermost quantiles. Rounding and histograms may move a quantile by the
 # first, and moving it by the second matters.
 _ROUNDING, _MATERIAL = 0.01, 0.1
@@ -123,6 +122,7 @@ class StatsMatch:
             stretch = np.where(self._newly_varies, np.log(np.maximum(data.spread / abs(unit), 1)), stretch)
             parts = [abs(self._shift) / limits.max_shift, stretch / math.log(limits.max_ratio)]
         self._misfit: Floats = np.nan_to_num(parts).max(axis=0)
+        self._worst = np.argsort(-self._misfit, kind="stable")[:MAX_COMPARED]
 
     def judge(self, stats: Stats, was_normalized: bool, is_scaled: bool) -> tuple[Comparison, list[Finding]]:
         """Return the table and the findings. Quantiles count only if the field `is_scaled` for a network."""
@@ -149,7 +149,7 @@ class StatsMatch:
         return self._table(outside), found
 
     def _table(self, outside: Floats | None) -> Comparison:
-        kept = np.sort(np.argsort(-self._misfit, kind="stable")[:MAX_COMPARED])
+        kept = np.sort(self._worst)
 
         def listed(part: Floats | None) -> tuple[float | None, ...]:
             return () if part is None else tuple(x if math.isfinite(x) else None for x in part[kept].tolist())
@@ -186,7 +186,7 @@ class StatsMatch:
         else:
             cause, remedy = self._other_units(columns), ""
         if columns:
-            worst = int(self._misfit.argmax())
+            worst = int(self._worst[0])
             ratio, name = self._ratio[worst], f"Column {label(worst)}" if len(self._misfit) > 1 else "It"
             spread = f"has {ratio:.3g} times the spread" if math.isfinite(ratio) else "should be constant"
             message = (
@@ -209,8 +209,7 @@ class StatsMatch:
 
     def _swaps(self) -> dict[int, int]:
         """Map columns to those whose statistics they fit far better than their own, if that forms cycles."""
-        columns = np.argsort(-self._misfit, kind="stable")[:_MAX_SWAP_CANDIDATES]
-        columns = columns[self._misfit[columns] > 0]
+        columns = self._worst[self._misfit[self._worst] > 0]
         (centre, spread), (due_centre, due_spread) = np.array([self._data, self._stats])[..., columns]
         with np.errstate(all="ignore"):
             apart = abs(centre[:, None] - due_centre) + abs(spread[:, None] - due_spread)

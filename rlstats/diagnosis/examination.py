@@ -11,17 +11,10 @@ from rlstats.aliases import Flags
 from rlstats.describe.clocks import may_be_clock
 from rlstats.diagnosis.comparison import NEARLY_CONSTANT, Limits, StatsMatch, basis_of
 from rlstats.diagnosis.passes import Bounds, Profile, first_pass, second_look
-from rlstats.diagnosis.reading import (
-    LARGEST,
-    CheckedFeed,
-    Examples,
-    has_episodes,
-    place_of,
-    sole_rule,
-    stating,
-)
+from rlstats.diagnosis.reading import LARGEST, CheckedFeed, Examples, has_episodes, place_of
 from rlstats.diagnosis.report import WARNING, ColumnLabels, Comparison, Finding, finding
 from rlstats.diagnosis.scope import CheckScope, plain_choice
+from rlstats.diagnosis.structure import sole_rule, stating
 from rlstats.errors import RlstatsError, UsageError, counted
 from rlstats.formats.stats import Stats
 from rlstats.parallel.job import Job

@@ -13,8 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlstats.aliases import Flags, Floats, Ints, Shape
-from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Choice, commands_for
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis.report import MAX_LISTED, Column, ColumnLabels, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError
@@ -31,11 +29,6 @@ Placed = tuple[Table, range | Ints]
 """A table, and the rows of the stream that it was made from. Each row gives equally many of its lines."""
 
 
-def episode_numbers(stream: Stream, rows: Ints) -> Ints:
-    """Return the number, as users know it, of the episode that each row of a stream lies in."""
-    return stream.dataset.episodes.numbers[stream.episodes[stream.bounds.searchsorted(rows, "right") - 1]]
-
-
 def has_episodes(stream: Stream) -> bool:
     """Return whether a stream's rows lie in episodes. If not, each file only passes for one."""
     return stream.dataset.has_episodes and stream.field.per_step
@@ -47,16 +40,6 @@ def place_of(stream: Stream, row: int, column: Column | None = None, value: floa
     number = int(stream.dataset.episodes.numbers[at.episode])
     episode, step = (number, at.step) if has_episodes(stream) else (None, None)
     return Place(at.file, episode, step, at.row, column, stored, at.path or None)
-
-
-def sole_rule(dataset: Dataset) -> str:
-    """Return the rule that ends the episodes of every file, or nothing if there is no such rule."""
-    return dataset.boundary if dataset.boundary == dataset.answer("episode_ends") else ""
-
-
-def stating(dataset: Dataset, choices: Sequence[Choice]) -> str:
-    """Return the commands that save one of these choices in the dataset's description."""
-    return " or ".join(f"`{one}`" for one in commands_for(choices, dataset.arguments, dataset.said))
 
 
 class Example(NamedTuple):
@@ -97,7 +80,8 @@ class Examples:
         (lines, places), excess = np.divmod(at, len(columns)), np.ones(len(at)) if excess is None else excess
         rows, columns = lines // (len(values) // len(source)), columns[places]
         rows = rows + source.start if isinstance(source, range) else source[rows]
-        episodes, sizes = episode_numbers(stream, rows), abs(excess)
+        positions = stream.episodes[stream.bounds.searchsorted(rows, "right") - 1]
+        episodes, sizes = stream.dataset.episodes.numbers[positions], abs(excess)
 
         def example(i: int, rank: float) -> Example:
             value = float(values[lines[i], places[i]])

@@ -9,11 +9,11 @@ import numpy as np
 
 from rlstats.aliases import Ints
 from rlstats.datasets.dataset import Dataset, Field
-from rlstats.datasets.description import UNMARKED, Question
+from rlstats.datasets.description import UNMARKED, Choice, Question, commands_for
 from rlstats.datasets.stream import Stream
 from rlstats.describe.boundaries import tables_of_ends
 from rlstats.describe.needs import about_lost_chunks, absent_chunks
-from rlstats.diagnosis.reading import place_of, stating
+from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import DATASET, MAX_LISTED, OUT, WARNING, Finding, Place, finding, listing
 from rlstats.errors import RlstatsError, counted
 from rlstats.parallel.job import Job
@@ -22,6 +22,16 @@ from rlstats.storage.columns import specs_of
 
 # An array of unknown purpose is reported if its length differs from the steps by no more than this share.
 _NEARLY_PER_STEP = 0.1
+
+
+def sole_rule(dataset: Dataset) -> str:
+    """Return the rule that ends the episodes of every file, or nothing if there is no such rule."""
+    return dataset.boundary if dataset.boundary == dataset.answer("episode_ends") else ""
+
+
+def stating(dataset: Dataset, choices: Sequence[Choice]) -> str:
+    """Return the commands that save one of these choices in the dataset's description."""
+    return " or ".join(f"`{one}`" for one in commands_for(choices, dataset.arguments, dataset.said))
 
 
 class Structure:
@@ -48,9 +58,8 @@ class Structure:
 
     def _is_nearly_per_step(self, field: Field) -> bool:
         dataset, steps = self._dataset, self._dataset.part_steps[field.parts]
-        if field.name.startswith(dataset.layout.static) or field.name in tables_of_ends(
-            dataset.boundary, dataset.fields
-        ):
+        tables = tables_of_ends(dataset.boundary, dataset.fields)
+        if field.name.startswith(dataset.layout.static) or field.name in tables:
             return False
         return bool(np.all((field.lengths > 0) & (abs(field.lengths - steps) <= _NEARLY_PER_STEP * steps)))
 

@@ -13,8 +13,9 @@ from rlstats.datasets.dataset import Dataset
 from rlstats.describe.boundaries import parse_rule
 from rlstats.diagnosis.cohorts import PAUSE, PEERS, Cohort, centre_and_spread, marked, near_top, runs_of
 from rlstats.diagnosis.defects import Flagged, flag, unusual
-from rlstats.diagnosis.reading import place_of, sole_rule, stating
+from rlstats.diagnosis.reading import place_of
 from rlstats.diagnosis.report import MAX_LISTED, Finding, Sign, finding
+from rlstats.diagnosis.structure import sole_rule, stating
 from rlstats.errors import counted
 from rlstats.kernels.diagnosis import line_up
 

@@ -165,7 +165,6 @@ def vote(x: NDArray[Any], step: int, columns: Ints, leaders: Floats, leads: Ints
     for row in range(0, x.shape[0], step):
         for i in range(x.shape[1]):
             column, value = np.uint64(columns[i]), np.float64(x[row, i])
-            lead = leads[column]
-            leader = value if lead == 0 else leaders[column]
-            leaders[column] = leader
-            leads[column] = lead + (1 if value == leader else -1)
+            is_open = leads[column] == 0
+            leaders[column] = value if is_open else leaders[column]
+            leads[column] += 1 if is_open | (value == leaders[column]) else -1

@@ -201,14 +201,13 @@ def _examine(
     faults, lengths = sum(f.severity == FAULT for f in findings), dataset.episodes.length
     lengths, suspects = lengths if chosen is None else lengths[chosen], ranked(dataset, flagged)
     has_sound = len(suspects) < len(dataset.episodes)
+    fill_in = functools.partial(filled_in, dataset, options, plan.chunks, findings, has_sound)
     for name, note in cameras.notes():
         plan.skip(name, note)
     return CheckReport(
         faults,
         len(findings) - faults,
-        most_telling(
-            findings, functools.partial(filled_in, dataset, options, plan.chunks, findings, has_sound)
-        ),
+        most_telling(findings, fill_in),
         comparisons,
         tuple(dict.fromkeys([*plan.feeds, *cameras.names])),
         {name: why for name, why in plan.skipped.items() if name not in cameras.names},

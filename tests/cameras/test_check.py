@@ -242,6 +242,13 @@ def test_pictures_that_differ_a_little_are_not_frozen_and_a_glance_with_a_stride
     assert [(one.episode, one.steps) for one in rlstats.check(data).suspects] == [(0, ((2, 15),))]
 
 
+def test_the_channels_of_a_bgr_array_are_found_on_its_first_axis():
+    frames = np.random.default_rng(0).integers(90, 110, (4, 3, 16, 16), dtype="u1")
+    stats = stated("observations", mean=[100, 100, 9], std=[5] * 3)
+    options = {"stats": stats, "description": {"fields": {"observations": {"channel_order": "bgr"}}}}
+    assert found([{"observations": frames}], "observations", **options) == {("camera-stats", "fault", ())}
+
+
 def camera_of(data, name="observations"):
     dataset = rlstats.open(data)._opened if isinstance(data, list) else open_dataset(data)
     return Stream(dataset, dataset.field(name))

@@ -253,11 +253,12 @@ def test_the_onset_of_a_move_in_noise_that_wanders(seed):
     assert rests.find_onset(known, np.zeros(8), rows) == min(onsets)
 
 
-def test_the_vote_among_few_values_is_boyer_and_moores():
+def test_the_vote_among_few_values_and_nan_is_boyer_and_moores():
     rows = episodes_of_few_values(4)[0] % 3
+    rows[:100:15, 1] = np.nan
     kernels.vote(rows, 3, np.arange(6), leaders := np.zeros(6), leads := np.zeros(6, int))
     for column, leader, lead in zip(rows[::3].T, leaders, leads, strict=True):
         unpaired = []
         for value in column:
             unpaired = unpaired[:-1] if unpaired and value != unpaired[0] else [*unpaired, value]
-        assert lead == len(unpaired) and (not unpaired or leader == unpaired[0])
+        assert lead == len(unpaired) and (not unpaired or leader == pytest.approx(unpaired[0], nan_ok=True))

@@ -103,7 +103,7 @@ def test_the_measures_of_a_cohort_are_those_of_numpy():
 
 def test_columns_are_continuous_from_33_levels_and_smooth_from_a_correlation_of_nine_tenths():
     time = np.arange(330)
-    waves = [3 * np.sin(time * np.arccos(correlation)) for correlation in (0.91, 0.89)]
+    waves = [30 * np.sin(time * np.arccos(correlation)) for correlation in (0.91, 0.89)]
     levels = np.c_[time % 33, time % 34]
     cohort = cohort_of([{"actions": np.column_stack([*waves, 0 * time]), "observations": levels}])
     assert cohort.continuous.tolist() == [True, True, False, False, True]
@@ -153,7 +153,7 @@ def test_a_robot_moves_for_its_camera_from_a_quarter_of_its_speed():
 )
 def test_a_slow_ending_that_earns_the_only_reward_is_a_rest(slow, rewarded, stop):
     path = ramps((1, 80), (slow, 20))["observations"]
-    episode = {"observations": path, "actions": path, "rewards": 1.0 * (TIME >= rewarded)}
+    episode = {"observations": path, "actions": path, "rewards": 1.0 * (rewarded <= TIME)}
     assert cohort_of([episode]).stop.tolist() == [stop]
 
 
@@ -161,6 +161,14 @@ def wandering(seed, steps, width):
     """Smooth paths that have nothing to do with each other, or with themselves ten steps later."""
     noise = np.random.default_rng(seed).normal(size=(steps + 11, width))
     return 5 + np.lib.stride_tricks.sliding_window_view(noise, 12, 0) @ np.hanning(12)
+
+
+@pytest.mark.parametrize("lag", [-3, 0, 2])
+def test_each_command_is_correlated_with_each_state_some_steps_later(lag):
+    commands, reached = wandering(0, 20, 2), wandering(1, 20, 3)
+    steps = np.array([step for step in range(20) if 0 <= step + lag < 20])
+    due = np.corrcoef(commands[steps].T, reached[steps + lag].T)[:2, 2:]
+    np.testing.assert_allclose(cohorts._correlations(commands, reached, lag), due)
 
 
 @pytest.mark.parametrize("lead", [-8, -4, 0, 2, 5, 10])

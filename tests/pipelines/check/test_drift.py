@@ -200,7 +200,7 @@ def test_the_figures_of_a_change_are_those_of_all_steps(tmp_path):
     found = changes(new, write_hdf5(tmp_path / "d.h5", old))
     spread, shift = found["spread", "observations", 0], found["shift", "observations", 1]
     assert (spread.old, spread.new) == pytest.approx([one["observations"][:, 0].std() for one in (old, new)])
-    assert "(+1, or 1.4 stds)" in shift.message
+    assert "(+1, or 1.4 stds)" in shift.message and (shift.old, shift.new) == pytest.approx((3, 4), abs=0.01)
 
 
 def test_a_column_with_under_a_tenth_of_its_fields_std_has_no_spread_to_change():
@@ -234,3 +234,20 @@ def test_drift_is_a_finding_unless_the_statistics_have_a_fault():
     for shift, due in ((0.5, ["nonfinite", "drift"]), (5, ["nonfinite", "stats-mismatch"])):
         report = rlstats.check(new | {"observations": new["observations"] + shift}, stats=stats)
         assert [one.kind for one in report.findings] == due and report.drift
+
+
+def test_statistics_that_do_not_say_their_size_are_taken_to_be_of_as_much_data():
+    new = week(200, 25)
+    new["observations"] += np.resize([-0.5, 0.5], 200).repeat(25)[:, None]
+    stats = stated("observations", mean=[0.24, 0.26, 0, 0], std=new["observations"].std(0))
+    assert list(changes(new, stats)) == [("shift", "observations", 1)]
+
+
+def test_many_episodes_are_sampled_evenly(monkeypatch, tmp_path):
+    monkeypatch.setattr("rlstats.diagnosis.drift._EARLIER_EPISODES", 10)
+    monkeypatch.setattr("rlstats.diagnosis.drift._FILMED_EPISODES", 10)
+    old, new = (week(12, 25, colour=[level] * 3) for level in (100, 50))
+    for data in (old, new):
+        data["observations_image"].reshape(12, -1)[1::2] = 0
+    (found,) = changes(new, write_hdf5(tmp_path / "d.h5", old)).values()
+    assert (found.old, found.new) == pytest.approx((100, 50), abs=0.1)

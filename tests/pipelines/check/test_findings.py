@@ -127,6 +127,8 @@ def test_a_short_array_in_a_flat_file(tmp_path, flat):
     report = rlstats.check(write_hdf5(tmp_path / "d.h5", flat))
     assert kinds(report) == [("length", "infos/qpos")]
     assert report.findings[0].places[0].row == 995
+    for rows, found in ((900, [("length", "infos/qpos")]), (899, [])):
+        assert kinds(rlstats.check(flat | {"infos/qpos": np.ones((rows, 2))})) == found
 
 
 @pytest.mark.parametrize("flags", [np.zeros(999), np.r_[np.nan, np.zeros(999)]])
@@ -179,7 +181,7 @@ def test_zarr_chunks_that_are_absent_or_cut(tmp_path):
     (path / "x" / "3.0").write_bytes(b"")
     report = rlstats.check(path)
     assert (only(report, "absent-chunks").count, only(report, "absent-chunks").severity) == (1, "fault")
-    assert only(report, "unreadable-chunks").places[0].row == 30
+    assert [only(report, f"{kind}-chunks").places[0].row for kind in ("absent", "unreadable")] == [10, 30]
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "zarr", "sharded"])
@@ -207,7 +209,8 @@ def test_what_the_storage_layer_knows(tmp_path, flat):
     store = write_zarr(tmp_path / "d.zarr", {"x": np.arange(9.0)})
     zarr.consolidate_metadata(store)
     zarr.open_array(store / "x").resize((8,))
-    assert "stale" in only(rlstats.check(store), "storage", "x").message
+    found = only(rlstats.check(store), "storage", "x")
+    assert "stale" in found.message and [place.path for place in found.places] == ["x"]
 
 
 def test_a_file_that_changes_during_the_scan(tmp_path, flat):

@@ -204,3 +204,21 @@ def test_a_finding_about_one_column_of_several_speaks_of_that_one():
         "It is constant at 0.25 in column 1.",
         "It is nearly constant in column 2. It has a mean of 3 and a std of 1e-08.",
     ]
+
+
+@pytest.mark.parametrize(("outside", "found"), [(3, []), (4, ["fault"])])
+def test_among_few_values_two_more_may_lie_outside_the_quantiles(outside, found):
+    values = np.arange(25.0)
+    stats = stated(mean=12, std=values.std(), quantiles={0.01: outside - 0.5, 0.99: 24})
+    assert [one.severity for one in about_statistics(values, stats)] == found
+
+
+def test_the_median_of_a_constant_column_may_be_rounded():
+    stats = stated(mean=5, std=0, quantiles={0.01: 5, 0.5: 5.001, 0.99: 5})
+    assert about_statistics(0 * STANDARD + 5, stats) == []
+
+
+def test_quantiles_are_equal_though_many_values_are_nan():
+    values = np.full(800, 5.0)
+    values[:240:8], values[1] = np.nan, 6
+    assert ("warning", "equal-quantiles", "x") in kinds({"x": values})

@@ -1,5 +1,7 @@
 """Where findings lie: their rows, steps and episodes, across blocks, damage and trimming."""
 
+import itertools
+
 import h5py
 import numpy as np
 import pytest
@@ -57,8 +59,7 @@ def test_next_observations_are_placed_across_pieces_and_blocks(monkeypatch, at_o
     stream, following = stream_of({"observations": walk[:-1], "terminals": ends}), walk[1:] + wrong
     cuts = [0, 4, 5, 10, 17, 30]
     run, *others = (
-        passes.Continuity.of(stream, a, walk[a:b], following[a:b])
-        for a, b in zip(cuts, cuts[1:], strict=False)
+        passes.Continuity.of(stream, a, walk[a:b], following[a:b]) for a, b in itertools.pairwise(cuts)
     )
     for other in others:
         run.merge(stream, other)
@@ -93,7 +94,8 @@ def test_bounds_are_crossed_by_a_value_beyond_them_once_it_is_scaled():
 def test_packed_observations_and_actions_stay_decoded_in_a_quarter_of_the_memory(
     tmp_path, storage, per, memory, kept
 ):
-    arrays = dict.fromkeys(["actions", "observations", "rewards"], np.arange(50.0))
+    names = ["actions", "observations", "rewards"]
+    arrays = dict(zip(names, np.random.default_rng(0).random((3, 50)), strict=True))
     path = write_hdf5(tmp_path / "d.h5", arrays | {"terminals": np.arange(50) == 49}, **storage)
     feeds = [CheckedFeed(stream_of(path, name), Pooling(per)) for name in arrays]
     passes.first_pass([[feed] for feed in feeds], Job(memory=memory))

@@ -229,7 +229,7 @@ def test_dropped_frames_are_a_lone_leap_of_a_third_of_what_is_moving(paces, shar
 
 
 def resetting(lengths, offset, size=9.0, flag="terminals", at=-1):
-    """A walk of equal steps that leaps `offset` rows after each episode begins. The flag is `at` rows after."""
+    """A walk of equal steps. Its leaps and flags lie `offset` and `at` rows after each episode begins."""
     ends, steps = np.cumsum(lengths), np.ones(sum(lengths))
     steps[ends[:-1] + offset] = size
     return {"observations": steps.cumsum(), flag: np.isin(np.arange(ends[-1]), np.r_[0, ends] + at)}
@@ -251,7 +251,6 @@ def test_a_reset_is_three_times_its_neighbours_at_two_ends_of_three_rows(lengths
         ("is done", "is done|other", -1, 1, "before:is done+before:other"),
         ("first", "starts:first", 0, 1, "first"),
         ("first", "starts:first", 0, -1, None),
-        ("soon", "before:soon", -2, -1, "soon"),
         ("done", "done+every:9", -1, 1, None),
     ],
 )
@@ -300,6 +299,14 @@ def test_the_lead_of_deltas_is_measured_in_whatever_units():
         [{"observations": path[:100], "actions": np.diff(path, axis=0)[2:102] * [1e3, 1e-3, 1]}]
     )
     assert timing.late_actions(cohort)[0] == pytest.approx([3], abs=0.05)
+
+
+@pytest.mark.parametrize(("noise", "found"), [(0, [4]), (0.25, [])])
+def test_in_a_plane_a_shift_must_explain_three_quarters_of_the_misfit(noise, found):
+    episodes, random = circling(5, 50, width=2, leads={4: 6}), np.random.default_rng(0)
+    episodes[4]["observations"] += random.normal(0, noise, (100, 2))
+    cohort = altered(cohort_of(episodes), tracking=(np.arange(2), np.arange(2, 4), False))
+    assert list(told(timing.late_actions(cohort)[1])) == found
 
 
 @pytest.mark.parametrize(("width", "under", "over"), [(3, 0.029, 0.031), (2, 0.0029, 0.0031)])

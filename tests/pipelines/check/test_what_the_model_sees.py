@@ -62,7 +62,8 @@ def test_columns_in_another_order_are_a_fault(tmp_path):
     other = arm.write_arm(tmp_path / "other", EPISODES[:2], ["y", "x", *arm.NAMES[2:]])
     assert ("fault", "column-order", "action") in kinds(rlstats.check([one, other], keys="action"))
     report = rlstats.check(other, keys="action", stats=rlstats.fit(one))
-    assert ("warning", "column-order", "action") in kinds(report)
+    (found,) = (one for one in report.findings if one.kind == "column-order")
+    assert (found.severity, found.count) == ("warning", 2) and " y, x " in found.message
 
 
 def test_a_group_is_compared_alone(tmp_path):
