@@ -173,6 +173,8 @@ def test_a_move_is_a_hundredth_of_the_range_within_8_to_50_times_the_noise():
         ([stepping(), jittering(0.5, 1.5)], [0], rests.STILL),
         ([jittering(0.5, 1), stepping(9)], [0], rests.RESTLESS),
         ([jittering(0.5, 1), stepping(9)], [1], rests.MOVES),
+        ([jittering(0.5, 1), stepping(5)], [0, 1], rests.RESTLESS),
+        ([jittering(0.5, 1), stepping(6)], [0, 1], rests.MOVES),
         ([jittering(0.5, 1), stepping(9), stepping(9)], [0, 1, 2], rests.MOVES),
         ([jittering(0.5, 1), jittering(0.5, 1), stepping(9)], [0, 1, 2], rests.RESTLESS),
         ([jittering(0.5, 1), jittering(0.5, 1), stepping(99)], [0, 1, 2], rests.MOVES),
@@ -262,3 +264,13 @@ def test_the_vote_among_few_values_and_nan_is_boyer_and_moores():
         for value in column:
             unpaired = unpaired[:-1] if unpaired and value != unpaired[0] else [*unpaired, value]
         assert lead == len(unpaired) and (not unpaired or leader == pytest.approx(unpaired[0], nan_ok=True))
+
+
+def test_each_column_gets_the_largest_value_of_its_field():
+    fields, values = (
+        np.repeat(np.arange(5), [4, 1, 3, 2, 5]),
+        np.array([1.0, 2, 9, 0, 5, 7, 1, 7, 1, 2, 8, 1, 2, 3, 4]),
+    )
+    due = [values[fields == field].max() for field in fields]
+    rests._widest(values, fields)
+    assert values.tolist() == due

@@ -87,6 +87,7 @@ def test_bounds_are_crossed_by_a_value_beyond_them_once_it_is_scaled():
     [
         ({"compression": 1}, None, 3200, ["actions", "observations"]),
         ({"compression": 1}, None, 3199, ["actions"]),
+        ({"compression": 1}, None, 9999, ["actions", "observations"]),
         ({"compression": 1}, "field", 9999, []),
         ({}, None, 9999, []),
     ],
@@ -242,3 +243,13 @@ def test_a_pose_that_is_no_rotation_is_found_in_the_chunks():
     assert ("fault", "nonfinite", "actions") in kinds(
         data, delta_from="observations", relative_pose="0:7=xyz-xyzw"
     )
+
+
+def test_absent_chunks_of_an_image_are_found_though_its_values_are_not_read(tmp_path):
+    path = write_hdf5(tmp_path / "d.h5", {"actions": np.arange(6.0), "terminals": np.arange(6) % 3 == 2})
+    with h5py.File(path, "a") as file:
+        frames = file.create_dataset("observations", (6, 16, 16, 3), "u1", chunks=(1, 16, 16, 3))
+        frames[:4], frames[5] = np.random.default_rng(0).integers(1, 256, (4, 16, 16, 3)), 9
+    report = rlstats.check(path)
+    assert [(place.episode, place.step) for place in only(report, "absent-chunks").places] == [(1, 1)]
+    assert "observations" not in report.checked
