@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import json
 import os
@@ -88,8 +89,12 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
                 "Select some, or give it 0."
             )
     work = plan_work(dataset, chosen, options, job, grouping, task.transform)
-    absent = require_rows(dataset, work.fields, chosen, job, were_named=bool(options.keys))
-    warn_about(dataset, work.fields)
+    absent, names = collections.Counter[str](), set[str]()
+    for scope in work.scopes:
+        fields = [stream.field for stream in scope.streams]
+        absent.update(require_rows(scope.dataset, fields, scope.chosen, job, were_named=bool(options.keys)))
+        names.update(field.name for field in fields)
+    warn_about(dataset, [field for field in dataset.fields.values() if field.name in names])
     sources = tuple(identify(dataset, chosen, task, job))
     heading = Stats({}, selection=selection, sources=sources, origin=origin_of(dataset))
     scan = Scan(work.sums, heading, task.shard or (0, 1), task.checkpoints)
@@ -107,7 +112,7 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
             dataset.verify_unchanged(job)  # If a file changed, that is the cause worth telling.
         raise
     dataset.verify_unchanged(job)
-    notes: Json = {"absent_chunks": absent} if absent else {}
+    notes: Json = {"absent_chunks": dict(absent)} if absent else {}
     if grouping and grouping.tasks is not None:
         notes["tasks"] = grouping.tasks
     return replace(

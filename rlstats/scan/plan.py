@@ -49,14 +49,6 @@ class Measured(NamedTuple):
     watchers: sums.Watchers
 
 
-class Work(NamedTuple):
-    fields: list[Field]
-    """The fields that are read."""
-    measured: list[Measured]
-    sums: list[sums.Sum]
-    """The sums of `measured` come first, in the same order."""
-
-
 class _Scope(NamedTuple):
     """Fields that are fitted together: over all datasets, or only over the dataset named `group`."""
 
@@ -64,6 +56,13 @@ class _Scope(NamedTuple):
     chosen: Ints | None
     streams: list[Stream]
     group: str | None = None
+
+
+class Work(NamedTuple):
+    scopes: list[_Scope]
+    measured: list[Measured]
+    sums: list[sums.Sum]
+    """The sums of `measured` come first, in the same order."""
 
 
 def plan_work(
@@ -100,8 +99,7 @@ def plan_work(
         names = [field.name for field in apart]
         log.info("%s: not alike in all datasets, and so fitted for each group alone", some(names))
         scopes += _each_dataset(dataset, chosen, names, options, grouping.names, job)
-    skip, decay = options.nonfinite == "skip", options.decay
-    work = Work([stream.field for stream in scopes[0].streams], [], [])
+    skip, decay, work = options.nonfinite == "skip", options.decay, Work(scopes, [], [])
     # The fields of RLDS share their records, and views share their arrays.
     is_shared = dataset.has_views or any(source.kind == "rlds" for source in dataset.sources)
     is_one_pass = not (is_shared or options.quantiles or decay or options.chunking or grouping)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import rlstats
+from builders import write_hdf5
 from rlstats import Deployment, RlstatsError, Stats
 from robots import assert_describes
+from support import AS_FILLED
 
 STATE = "obs/s"
 
@@ -168,3 +170,44 @@ def test_returns_are_those_of_the_datasets_that_have_rewards(paths, pool):
     episodes = pool(paths, group_by="dataset").episodes
     assert_describes(episodes["return"], [3, 7])
     assert_describes(episodes["length"], [9, 12, 2, 3])
+
+
+def test_cameras_and_infos_that_differ_are_fitted_apart_and_text_is_not(paths):
+    for width, path in enumerate(paths, 2):
+        arrays = {"actions": [1.0, 2], "terminals": [0, 1], "infos/qpos": np.ones((2, width))}
+        arrays |= {"image": np.ones((2, 16 * width, 32, 3), "u1"), "note": np.full((2, width), b"a")}
+        write_hdf5(path, arrays)
+    stats = rlstats.fit(paths, group_by="dataset", images=True)
+    assert (list(stats), sorted(stats.group("b"))) == (["actions"], ["actions", "image", "infos/qpos"])
+    with pytest.raises(RlstatsError, match="note: its rows are"):
+        rlstats.fit(paths, group_by="dataset", keys="note")
+    with pytest.raises(RlstatsError, match="infos/qpos: its rows are"):
+        rlstats.fit(paths, group_by="dataset", keys="infos", transform=dict)
+
+
+def test_datasets_with_nothing_in_common_have_no_mixture(paths):
+    for width, path in enumerate(paths, 2):
+        write_hdf5(path, {"x": np.ones((2, 2, width))})
+    stats = rlstats.fit(paths, group_by="dataset", weights=[1, 1], row_axes=2)
+    assert not stats and [group["x"].shape for group in stats.groups.values()] == [(2,), (3,)]
+
+
+def test_a_mixture_for_each_step_passes_over_a_dataset_that_is_too_short(paths):
+    episodes, _ = write(paths[0], (3,)), write(paths[1], (1,))
+    options = {"horizon": 2, "tail": "drop", "per_step": True, "keys": "actions", "quantiles": [1]}
+    found = rlstats.fit(paths, weights=[1, 0], **options)["actions"]
+    assert np.array_equal(found.stored.quantile(1), episodes[0]["actions"].max(0))
+
+
+def test_a_field_that_is_fitted_apart_is_refused_if_it_has_lost_chunks(paths):
+    for width, path in enumerate(paths, 2):
+        write_hdf5(path, {"actions": np.arange(1.0, 7), "terminals": [0, 0, 1] * 2})
+        with h5py.File(path, "a") as file:
+            file.create_dataset("observations", (6, width), "f8", chunks=(3, width))[:3] = (
+                np.eye(3, width) + 1
+            )
+    with pytest.raises(RlstatsError, match=r"observations of .*a\.h5 lacks chunks, first at row 3"):
+        rlstats.fit(paths, group_by="dataset")
+    assert rlstats.fit(paths, group_by="dataset", episodes="0,2").group("b")["observations"].rows == 3
+    filled = rlstats.fit(paths, group_by="dataset", description=AS_FILLED)
+    assert filled.origin["absent_chunks"] == {"observations": 2}
