@@ -246,7 +246,7 @@ class _Pairing:
         for group, members in groups.items():
             if len(state_groups.get(group, ())) == len(members):
                 found |= dict(zip(members, state_groups[group], strict=True))
-        if names and state_names and not set(columns) <= found.keys():
+        if names and state_names:
             unique = [name for name in names if names.count(name) == state_names.count(name) == 1]
             found = {names.index(name): state_names.index(name) for name in unique} | found
         return {column: found[column] for column in columns if found.get(column) in self._view}

@@ -108,8 +108,8 @@ def _histogram(axes: Any, field: FieldStats, column: int, colour: str) -> None:
 def _ranges(axes: Any, field: FieldStats, colour: str) -> None:
     """Draw a bar for each column. If there are too many, neighbours share a bar that spans them all."""
     width = math.prod(field.shape)
-    starts = np.arange(0, width, -(-width // _MAX_BARS))
-    step, levels, bands = (starts[1] if len(starts) > 1 else 1), sorted(field.quantiles), []
+    step = -(-width // _MAX_BARS)
+    starts, levels, bands = np.arange(0, width, step), sorted(field.quantiles), []
     middles = starts + (step - 1) / 2
     if field.has("min") and field.has("max"):
         bands.append(("min to max", field.min, field.max, 0.2))

@@ -82,7 +82,7 @@ def export_stats(
         target = replace(target, path=groot.main_file(target.place))
     target.check()
     # GR00T's files hold both kinds of action.
-    if "actions" in writer.options and (actions or to != "groot"):
+    if actions or to != "groot":
         _check_actions(stats, actions)
     if any(field.quantile_rank_error is not None for field in stats.values()):
         log.warning(

@@ -87,6 +87,7 @@ class RowFeed(Feed):
 
     stream: Stream
     cuts: Ints
+    rows: int
 
     def span(self, block: int) -> tuple[int, int]:
         return int(self.cuts[block]), int(self.cuts[block + 1])

@@ -228,8 +228,7 @@ class _Bracket:
 
     def reached(self, counts: Iterable[int]) -> bool:
         """Whether so many of each part's smallest values reach the level."""
-        weight = sum(int(count) * each for count, each in zip(counts, self.each, strict=True))
-        return weight >= self.level and weight > 0
+        return sum(int(count) * each for count, each in zip(counts, self.each, strict=True)) >= self.level
 
     def first_reaching(self, size: int, counts: Callable[[int], Sequence[int]]) -> int:
         return bisect.bisect_left(range(size), True, key=lambda i: self.reached(counts(i)))

@@ -56,11 +56,11 @@ def finish(
         options = " ".join(f"--exclude {shlex.quote(name)}" for name in empty)
         verb, them = ("have", "them") if len(empty) > 1 else ("has", "it")
         raise TooFewError(f"{', '.join(empty)} {verb} no finite value. Leave {them} out with {options}.")
-    rows = {(r["name"], r.get("group")): int(moments.count[0]) for r, moments in sums if r["kind"] == "rows"}
+    rows = {r["name"]: int(moments.count[0]) for r, moments in sums if r["kind"] == "rows"}
     for recipe, moments in sums:
         total, kind, name = GroupedMoments(*sizes_of(recipe), moments), recipe["kind"], recipe.get("name", "")
         if kind == "field":
-            recipe = recipe | {"rows": rows.get((name, recipe.get("group")), recipe["rows"])}
+            recipe = recipe | {"rows": rows.get(name, recipe["rows"])}
             for group, entry in _fields(recipe, total, quantiles, weights):
                 own = fields.setdefault(group, {})
                 if not recipe.get("stored"):
@@ -141,7 +141,7 @@ def _episodes(
         entries = {
             group: take_columns(flat, np.array(place), name=name, rows=int(flat.count[place]))
             for group, place in places
-            if group is None or flat.count[place]
+            if flat.count[place]
         }
         if weights:
             del entries[None]

@@ -126,7 +126,7 @@ def ewma_sum(feed: StoredFeed, decay: Decay) -> Sum:
 
     Its blocks are counted in rows and ignore stored chunks, so the result does not depend on the storage.
     """
-    stream, total = feed.stream, feed.rows or 0
+    stream, total = feed.stream, feed.rows
     rows_within = total // stream.rows
     step = max(1, TUNING.ewma_block_values // math.prod(stream.field.row_shape))
     cuts = np.append(np.arange(0, stream.rows, step), stream.rows)

@@ -88,7 +88,7 @@ def _merge(parts: Sequence[Ranks]) -> Ranks:
 def neighbours(level: float, count: int) -> tuple[int, int, float]:
     """Return the two ranks that a linear quantile lies between, and how far it is from the first."""
     position = (count - 1) * level
-    lower = min(int(position), count - 1)
+    lower = int(position)
     return lower, min(lower + 1, count - 1), position - lower
 
 

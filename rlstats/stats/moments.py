@@ -163,7 +163,7 @@ class Moments:
         columns = self._all_columns if columns is None else columns
         if other.width != len(columns):
             raise ValueError(f"cannot merge {other.width} columns into {len(columns)}")
-        kernels.merge_states(self.state, other.state.copy() if other is self else other.state, columns)
+        kernels.merge_states(self.state, other.state, columns)
         return self
 
     def reweight(self, factor: float | Floats) -> Moments:

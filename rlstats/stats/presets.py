@@ -323,10 +323,6 @@ def assign_presets(
     names = list(fields)
     presets = for_each_field(names, "preset", {} if preset is None else preset)
     values = {part: for_each_field(names, part, value) for part, value in parts.items()}
-    for part in parts.keys() - {"columns"}:
-        for value in values[part].values():
-            if value is not None:
-                check_part(part, value)
     choices = {}
     for name in names:
         own = {part: by_field[name] for part, by_field in values.items() if name in by_field}

@@ -97,7 +97,7 @@ class Search:
         self._slots: Ints | None = None
         step = max(1, len(sample) // _SPLITTERS)
         sample = sample[self._marked[grid.cells_of(sample).clip(0, CELLS - 1)]]
-        self.splitters = _distinct(np.append(sample[::step], extremes)) + 0.0
+        self.splitters = _distinct(np.append(sample[::step], extremes))
         self.keep = np.zeros(len(self.splitters), bool)
         """For each splitter, whether the next pass keeps the values between it and the one before."""
         below, at_most = (sample.searchsorted(self.splitters.astype(sample.dtype), side) for side in _SIDES)

@@ -55,9 +55,7 @@ class Reduction(NamedTuple):
         """Return the table of a box of the array, whose first corner is at `origin`."""
         axes = slice(self.first, self.first + len(self.kept))
         columns = _columns(self.kept, origin[axes], values.shape[axes])
-        inner = math.prod(values.shape[axes.stop :])
-        if inner > 1 and len(columns) > 1:
-            values = values.reshape(-1, len(columns), inner).swapaxes(1, 2)
+        values = values.reshape(-1, len(columns), math.prod(values.shape[axes.stop :])).swapaxes(1, 2)
         return Table(values.reshape(-1, len(columns)), columns)
 
 

@@ -72,14 +72,20 @@ def test_half_turns_and_gimbal_lock(name):
         [np.pi, 0, 0],
         [0, np.pi, 0],
         [0, 0, np.pi],
+        [np.pi - 1e-7, 1e-7, -1e-7],
+        [np.pi - 1e-7, -1e-7, 1e-7],
         [0.3, np.pi / 2, 1],
         [0.3, -np.pi / 2, 1],
         [0, 0, 0],
     ]
     turns = Rotation.from_euler("xyz", angles)
-    decoded = form.decode(np.hstack([np.zeros((6, 3)), write(turns)]).T)
-    found = np.transpose(form.relative(decoded, decoded[:, -1:]))
+    decoded = form.decode(np.hstack([np.zeros((len(angles), 3)), write(turns)]).T)
+    with np.errstate(all="raise"):
+        found = np.transpose(form.relative(decoded, decoded[:, -1:]))
     assert (read(found[:, 3:]) * turns.inv()).magnitude().max() < 1e-12
+    if name == "xyz-euler":
+        np.testing.assert_allclose(found[[0, -3, -2], 3:], write(turns)[[0, -3, -2]], atol=1e-7)
+    assert not np.signbit(form.relative(decoded[:, -1] * [-1, -1, -1, 1, 1, 1, 1], decoded[:, -1])[:3]).any()
 
 
 @pytest.mark.parametrize(

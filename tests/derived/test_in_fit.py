@@ -59,6 +59,15 @@ def test_ewma_carries_on_in_an_update(tmp_path):
     np.testing.assert_allclose([moving.mean, moving.var], naive_ewma(values, 0.9, 8, False), rtol=1e-12)
 
 
+def test_a_column_without_values_has_no_moving_statistics_alone_or_merged(tmp_path):
+    options = {"ewma": 0.5, "nonfinite": "skip"}
+    one = rlstats.fit(write_hdf5(tmp_path / "a.h5", {"x": [[1, np.nan, np.nan]]}), **options)
+    other = rlstats.fit(write_hdf5(tmp_path / "b.h5", {"x": [[4, 5, np.nan]]}), **options)
+    merged = rlstats.merge([one, other])["x"]
+    np.testing.assert_allclose([one["x"].ewma.mean, merged.ewma.mean], [[1, np.nan, np.nan], [3, 5, np.nan]])
+    np.testing.assert_array_equal([merged.mean, merged.min], [[2.5, 5, np.nan], [1, 5, np.nan]])
+
+
 def naive_chunks(episodes, horizon, columns, tail):
     rows = []
     for episode in episodes:

@@ -35,6 +35,8 @@ def paired(action, state, cut="", columns=None, poses=None, groups=({}, {})):
         (2, 4, "[1:3]", "0:2@2:4", "no columns in --delta-from"),
         (2, 4, "", "@2:4", {0: 2, 1: 3}),
         (2, 4, "", "0@3,1@0,0@3", {0: 3, 1: 0}),
+        (3, 4, "", "0@0,2@1", {0: 0, 2: 1}),
+        (3, 4, "", "0@0,1@2", {0: 0, 1: 2}),
         ("xy", "yx", "", None, {0: 1, 1: 0}),
         ("xy", "yzx", "", "*", {0: 2, 1: 0}),
         ("xy", "yx", "[0:2]", None, {0: 0, 1: 1}),
@@ -73,6 +75,7 @@ def test_columns_of_a_pose_are_not_subtracted_too():
     assert (chunks.deltas, chunks.state_width) == (((0, 1),), 8)
     assert chunks.poses == (([1, 2, 3, 4, 5, 6], [2, 3, 4, 5, 6, 7], "xyz-euler"),)
     assert paired(7, 9, columns="0:7@2:9", poses="1:7=xyz-euler").deltas == ((0, 2),)
+    assert ActionChunks("a", 2).state_width == 0
     with pytest.raises(RlstatsError, match="a column in two poses"):
         paired(11, 11, poses=["0:6=xyz-euler", "5:11=xyz-euler"])
 

@@ -42,6 +42,7 @@ def moving(**changes):
         ({"var": [0, 1]}, {"var": [-1e-9, 1]}, "variance is negative"),
         ({"std": 0}, {"std": -1}, "variance is negative"),
         ({"min": [1, 1], "max": [1, 2]}, {"max": [0.5, 2]}, "minimum is above"),
+        ({"min": 1}, {"max": 0}, "minimum is above"),
         ({"max": 1e308}, {"max": float("inf")}, "max is infinite"),
         ({"mean": [0], "per_step": True}, {"mean": 0}, "no axis of steps"),
         ({"mean": [[0], [0]], "per_step": True, "names": ["a"]}, {"per_step": False}, "names are not one"),
@@ -71,6 +72,7 @@ def test_the_variance_and_the_std_give_each_other():
 def test_the_residual_of_a_mean_that_was_edited_is_dropped(residual, kept):
     found = loaded({"mean": [-1, 1]}, {"mean_residual": [residual, None]})["x"].mean_residual
     assert (found if found is None else found.tolist()) == kept
+    assert loaded({"std": 1}, {"mean_residual": residual})["x"].std == 1
     with pytest.raises(RlstatsError, match="differ in shape"):
         loaded({"mean": [1, 1]}, {"mean_residual": residual})
 
@@ -95,6 +97,7 @@ def distribution(values=(1, 1, 0), below=(0, 0, 0), at_most=(1, 2, 1), **changes
         ({"points": [2, 2]}, "wrong length"),
         ({"points": [1, 1]}, "wrong length"),
         ({"points": [2, 2**60]}, "impossible size"),
+        ({"below_steps": "!" + pack(np.zeros(3), "i8")}, "base64"),
         ({"below_steps": "AAAA"}, "does not inflate"),
         ({"below_steps": base64.b64encode(zlib.compress(bytes(24))[:-4]).decode()}, "wrong length"),
     ],
@@ -132,10 +135,11 @@ def test_json_has_a_line_for_each_key_and_record_and_null_for_nan():
         "a": {"b": np.array([1, np.nan])},
         "c": [{"d": np.int8(1)}, {}],
         "e": np.array(["f"]),
+        "h": [1, 2],
         "g": {},
     }
     lines = ["{", ' "a": {', '  "b": [1.0, null]', " },", ' "c": [', '  {"d": 1},', "  {}", " ],"]
-    assert dumps(document).splitlines() == [*lines, ' "e": ["f"],', ' "g": {}', "}"]
+    assert dumps(document).splitlines() == [*lines, ' "e": ["f"],', ' "h": [1, 2],', ' "g": {}', "}"]
     with pytest.raises(TypeError, match="set cannot be written"):
         dumps({1})
     with pytest.raises(RlstatsError, match="overflows float64"):
@@ -186,6 +190,13 @@ def test_shards_whose_sums_cannot_be_right_are_refused(shards, roots, message):
     damaged = with_shard(holder, shares=[replace(first, roots=roots(*first.roots.values())), *rest])
     with pytest.raises(RlstatsError, match=f"damaged.*{message}"):
         rlstats.merge([Stats.from_json(damaged.to_json()), other])
+
+
+def test_a_sum_that_two_shards_both_hold_is_refused(shards):
+    holder, other = shards if shards[0].shard.shares[0].roots else shards[::-1]
+    twin = with_shard(other, shares=[holder.shard.shares[0], *other.shard.shares[1:]])
+    with pytest.raises(RlstatsError, match="do not add up"):
+        rlstats.merge([holder, twin])
 
 
 def test_a_shard_beyond_its_total_or_with_edited_sums_is_damaged(shards):

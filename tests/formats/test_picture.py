@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from rlstats import RlstatsError, Stats
 from rlstats.formats import picture
 from rlstats.pipelines.stats_files import write_picture
+from rlstats.stats.distribution import Distribution
+from rlstats.stats.quantiles import from_sorted
 from stats.fitted import fitted
 
 ROWS = np.array([[0.0, 5, -4], [1, 5, 0], [5, 5, 1]])
@@ -63,6 +65,35 @@ def test_neighbours_share_a_bar_and_a_huge_column_does_not_flatten_the_rest(draw
     assert drawn(fitted([[0.0, 0, 0], [1, 30, 1]], levels=()))[0].get_yscale() == "linear"
 
 
+def test_columns_of_zeros_do_not_count_towards_the_usual_size(drawn):
+    for row in ([0.0, 0, 0], [0.0, 0, 0, 5, 6]):
+        assert drawn(fitted([row, row], levels=()))[0].get_yscale() == "linear"
+
+
+def summarized(rows, name="x", **details):
+    columns = np.sort(np.reshape(rows, (len(rows), -1)), axis=0).T
+    summary = Distribution([from_sorted(column, []).ranks for column in columns])
+    return fitted(rows, name, (0.25, 0.5, 0.75), distribution=summary, **details)
+
+
+def test_narrow_fields_get_histograms_and_wide_ones_a_row_of_bars_below(monkeypatch):
+    figures, lone = [], np.array([0.0, 1, 2, 3] * 50 + [43])
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    monkeypatch.setattr(picture, "_HISTOGRAMS_UP_TO", 2)
+    named = summarized(ROWS[:, :2], "named", names=("a", "b"))
+    steps = summarized(ROWS[:, :2, None], "steps", names=("a",), per_step=True)
+    picture.draw([summarized(ROWS, "wide"), summarized(lone), named, steps, fitted(ROWS, "plain")], "svg")
+    panels = figures[0].axes
+    assert [(one.get_title("left"), one.get_subplotspec().rowspan[0]) for one in panels] == [
+        *((title, 0) for title in ("x", "named[a]", "named[b]", "steps[0,0]", "steps[1,0]")),
+        ("wide", 1),
+        ("plain", 2),
+    ]
+    assert [line.get_xdata()[0] for line in panels[0].lines] == [lone.mean(), 1, 3]
+    heights = panels[0].patches[0].get_data().values
+    assert np.flatnonzero(heights).tolist() == [0, 1, 2, 3, 42] and heights[42] >= heights.max() / 80
+
+
 def test_a_long_title_keeps_its_end():
     assert [picture._title(name, 4) for name in ("abcd", "abcde")] == ["abcd", "…cde"]
 
@@ -82,3 +113,6 @@ def test_a_picture_has_at_least_one_field_and_says_which_it_leaves_out(tmp_path,
     write_picture(Stats({name: fitted([1.0, 2], name, ()) for name in ("first", "second")}), **options)
     text = options["output"].read_text()
     assert ">first<" in text and ">second<" not in text and "first 1 of 2 fields" in caplog.text
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    write_picture(Stats({"only": fitted([1.0, 2])}), **options | {"force": True})
+    assert len(caplog.records) == 1

@@ -90,6 +90,11 @@ def test_a_version_2_file_opens_whole():
     assert json.loads(stats.to_json()) == json.loads((GOLDEN / "stats-v2.json").read_text())
 
 
+def test_a_dataset_is_not_imported_as_statistics():
+    with pytest.raises(RlstatsError, match="is a dataset or a folder"):
+        rlstats.import_stats(ROOT / "sample_data/pendulum.hdf5", trainer="openpi")
+
+
 def test_a_version_2_file_is_updated_with_its_own_options(tmp_path):
     document = json.loads((GOLDEN / "stats-v2.json").read_text())
     document["sources"][0]["path"] = str(write_arm(tmp_path / "arm", [4, 6, 3]))

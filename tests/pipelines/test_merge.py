@@ -57,7 +57,8 @@ def test_shards_in_any_order_give_the_same_bits(large, total):
 def test_shards_without_rows_can_be_saved(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", {"x": [1.0, 2, 6]})
     shards = [Stats.from_json(rlstats.fit(path, shard=(i, 3), quantiles=[0.5]).to_json()) for i in range(3)]
-    assert rlstats.merge(shards)["x"].quantiles == {0.5: 2}
+    merged = rlstats.merge(shards)
+    assert (merged["x"].quantiles, merged.label) == ({0.5: 2}, "input 1, input 2 and 1 more")
 
 
 def test_shard_refusals_name_the_culprit(large, tmp_path, monkeypatch):

@@ -202,12 +202,14 @@ def test_the_commands_pick_a_group(two_robots, tmp_path, capsys):
     assert "Did you mean hand?" in capsys.readouterr().err
 
 
-def test_datasets_of_one_name_are_not_pooled(tmp_path):
+def test_datasets_of_one_name_are_not_pooled(tmp_path, caplog):
+    caplog.set_level("INFO", "rlstats")
     for folder, value in (("real", 1.0), ("sim", 2.0)):
         (tmp_path / folder).mkdir()
         write_hdf5(tmp_path / folder / "data.h5", {"x": [value]})
     stats = rlstats.fit([tmp_path / "real/data.h5", tmp_path / "sim/data.h5"], group_by="dataset")
     assert {name: group["x"].mean for name, group in stats.groups.items()} == {"real/data": 1, "sim/data": 2}
+    assert "as the groups real/data, sim/data" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,7 @@ def test_refusals(tmp_path, options, message):
 
 
 def test_a_field_with_other_rows_has_no_groups(tmp_path):
-    path = write_hdf5(tmp_path / "x.h5", {"x": np.ones(9), "task": [0, 1, 1]})
+    path = write_hdf5(tmp_path / "x.h5", {"x": np.ones(5), "task": [0, 1, 1]})
     with pytest.raises(RlstatsError, match="x and task do not have a row each"):
         rlstats.fit(path, group_by="task")
 

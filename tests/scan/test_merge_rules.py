@@ -8,8 +8,9 @@ import pytest
 import rlstats
 from rlstats import RlstatsError, Stats
 from rlstats.formats.stats import Extent, SourceRecord
+from rlstats.scan.identity import begin_alike
 from rlstats.stats.field import MovingStats
-from rlstats.stats.naming import numbered_alike, order_of
+from rlstats.stats.naming import numbered_alike, order_of, pooled_names
 from stats.fitted import fitted
 
 
@@ -50,6 +51,11 @@ OVERLAPS = {
         True,
         counted(extent=BEGUN),
         counted(mark="g", extent=opening("z z z", "y")),
+    ),
+    "one path, and no first rows in one": (
+        True,
+        counted(extent=BEGUN),
+        counted(mark="g", extent=opening("")),
     ),
     "one path that grew": (True, counted(extent=BEGUN), counted(mark="g", values=LOWER, extent=LONGER)),
     "only what was added": (False, counted(extent=BEGUN), counted(mark="g", episodes="4:9", extent=LONGER)),
@@ -101,6 +107,16 @@ OVERLAPS = {
         counted(mark="g", episodes="5:9"),
     ),
     "after an older file of unknown length": (True, counted(), counted(mark="g", episodes="5:9")),
+    "after an older file without a count": (
+        True,
+        replace(FIVE, episodes={"length": field(rows=None)}),
+        counted(mark="g", episodes="5:9"),
+    ),
+    "after an older file among others": (
+        True,
+        replace(FIVE, sources=(*FIVE.sources, *counted("/c", "h").sources)),
+        counted(mark="g", episodes="5:9"),
+    ),
     "episodes of two layouts": (
         True,
         counted(episodes="0:1", origin={"layout": "d4rl"}),
@@ -141,6 +157,10 @@ def test_a_refusal_names_both_inputs_and_the_remedy(other, said, unsaid):
     assert unsaid not in str(refusal.value)
 
 
+def test_first_rows_that_were_not_recorded_show_nothing():
+    assert begin_alike(BEGUN, opening("")) is begin_alike(opening(""), BEGUN) is None
+
+
 def grouped(by, path, *names, **origin):
     groups = {name: Stats({"x": field()}) for name in names}
     return counted(path, path, groups=groups, selection={"group_by": by}, origin=origin)
@@ -168,6 +188,11 @@ def test_groups_are_pooled_by_name(by, first, second, expected):
             rlstats.merge(parts)
     else:
         assert {name: own["x"].rows for name, own in rlstats.merge(parts).groups.items()} == expected
+
+
+def test_an_episode_of_three_inputs_is_named_in_the_first_two():
+    with pytest.raises(RlstatsError, match=r"^input 1 \(group 0\) and input 2 \(group 0\) are"):
+        rlstats.merge([grouped("episode", path, "0") for path in "abc"])
 
 
 def test_datasets_of_one_name_must_have_the_same_fields():
@@ -220,10 +245,12 @@ def of_dataset(name, whole=None, apart=None, **selection):
         (of_dataset("b", exclude=["y"]), None),
     ],
 )
-def test_the_whole_has_a_field_only_if_it_covers_every_dataset_that_may_have_it(other, rows):
+def test_the_whole_has_a_field_only_if_it_covers_every_dataset_that_may_have_it(other, rows, caplog):
+    caplog.set_level("INFO", "rlstats")
     merged = rlstats.merge([of_dataset("a", {"y": field(PAIRS, names=("p", "q"))}), other])
     assert (merged["y"].rows if "y" in merged else None, merged["x"].rows) == (rows, 4)
     assert merged.group("a")["y"].rows == 2
+    assert [message.split(":")[0] for message in caplog.messages] == ["y"] * (rows is None)
 
 
 def test_inputs_of_one_label_are_still_matched_by_the_names_of_their_columns():
@@ -231,7 +258,7 @@ def test_inputs_of_one_label_are_still_matched_by_the_names_of_their_columns():
     other = counted("/b", "g", fields={"x": field(PAIRS[:, ::-1], names=("q", "p"))}, label="s.json")
     merged = rlstats.merge([one, other])["x"]
     assert (merged.names, merged.mean.tolist()) == (("p", "q"), [2, 20])
-    with pytest.raises(RlstatsError, match="rlstats inspect /b --column-names x=p,q --save"):
+    with pytest.raises(RlstatsError, match=r"input 1\), but .*input 2\).* /b --column-names x=p,q --save"):
         rlstats.merge([one, replace(other, fields={"x": field(PAIRS, names=("p", "r"))})])
 
 
@@ -324,3 +351,19 @@ def test_returns_are_kept_only_if_no_dataset_with_rewards_lacks_them(other, weig
     merged = rlstats.merge([one, replace(other, episodes=lengths)], weights=weights)
     assert list(merged.episodes) == ["length"] + ["return"] * has_returns
     assert not rlstats.merge([one, other]).episodes
+
+
+def test_without_datasets_as_groups_nothing_shows_that_an_input_has_no_rewards():
+    one = replace(FIVE, episodes={"length": field(), "return": field()})
+    assert list(rlstats.merge([one, replace(FIVE, sources=counted("/b", "g").sources)]).episodes) == [
+        "length"
+    ]
+
+
+def test_a_field_that_only_a_weightless_input_has_is_refused():
+    with pytest.raises(RlstatsError, match="y is only in datasets of weight 0"):
+        rlstats.merge([of_dataset("a", {"y": field(name="y")}), of_dataset("b")], weights=[0, 1])
+
+
+def test_a_dataset_without_names_goes_with_any():
+    assert pooled_names("x", {"a": None, "b": ("p", "q"), "c": None}) == ("p", "q")

@@ -11,6 +11,7 @@ import rlstats
 from builders import joined, make_episodes, write_hdf5
 from rlstats import RlstatsError, Stats
 from rlstats.scan import quantile_passes
+from rlstats.stats.distribution import Ranks
 from robots import numbers_of
 
 LEVELS = [0, 0.01, 0.25, 0.5, 0.75, 0.99, 1]
@@ -74,6 +75,37 @@ def test_brackets_that_are_too_full_to_keep(tmp_path, monkeypatch):
     parts = [random.normal(size=(9000, 2)), random.normal(size=(20_000, 2)).round(3)]
     stats = rlstats.fit(written(tmp_path, parts), weights=[1, 2], quantiles=[0.1, 0.5])
     assert_is_mixture(stats["x"], parts, [1, 2])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_bracket_holds_its_quantile_and_narrows_down_to_it(seed):
+    random, weights = np.random.default_rng(seed), [1, 3]
+    parts = [np.sort(random.integers(0, 40, size)).astype(float) for size in (12, 30)]
+    values, summaries = np.concatenate(parts), []
+    for part in parts:
+        points = np.unique(np.append(part[:: seed + 1], part[-1]))
+        summaries.append(Ranks(points, part.searchsorted(points), part.searchsorted(points, "right")))
+    for level in (0, 1 / 32, 1 / 16, 0.125, 0.25, 0.5, 0.875, 1):
+        due = np.quantile(values, level, method="inverted_cdf", weights=row_weights(parts, weights))
+        one = quantile_passes._bracket(summaries, weights, level)
+        for _ in range(2):
+            inside = [part[(one.low < part) & (part < one.high)] for part in parts]
+            assert one.low < due <= one.high or one.low == due == one.high
+            assert sum(map(len, inside)) <= one.within <= sum(map(len, inside)) + 4 * seed + 4
+            if one.within:
+                below = np.array([(part <= one.low).sum() for part in parts])
+                edges = np.linspace(one.low, one.high, 4)[1:]
+                cells = [[np.bincount(edges.searchsorted(own), minlength=3)] for own in inside]
+                quantile_passes._narrow(one, below, edges, cells)
+
+
+def test_cells_are_counted_over_all_blocks_and_zero_has_no_sign(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantile_passes, "_room", lambda job: 0)
+    monkeypatch.setattr(quantile_passes, "_VALUES_AT_ONCE", 0)
+    parts = [np.arange(-1502.0, 1498) * -1, np.arange(-1500.0, 1500) * -1]
+    level = (1497 + 1499 + 1) / 6000
+    field = rlstats.fit(written(tmp_path, parts), weights=[1, 1], quantiles=[0.3001, level])["x"]
+    assert field.quantiles == {0.3001: -598, level: 0} and not np.signbit(field.quantiles[level])
 
 
 def test_a_level_on_the_edge_between_two_datasets(tmp_path):

@@ -1,5 +1,6 @@
 """Columns are matched by name and tasks by text. Where that cannot be done, nothing is pooled or applied."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ import pytest
 import rlstats
 from builders import joined
 from rlstats import RlstatsError, Stats
+from rlstats.datasets.names import read_tasks
+from rlstats.describe.opening import open_dataset
+from rlstats.scan import groups, plan
 from robots import arm_episodes, assert_describes, write_robot
 
 NAMES, ORDER = ["shoulder", "elbow", "gripper"], [2, 0, 1]
@@ -63,6 +67,17 @@ def test_columns_in_another_order_are_pooled_by_name(arms, pool):
     assert list(stats["action"].names) == NAMES
     assert_describes(stats["action"], joined(episodes, "actions"))
     assert_describes(stats.group(1)["action"], joined([episodes[i] for i in (1, 3, 6, 8)], "actions"))
+
+
+def test_any_block_is_read_in_the_order_of_the_first_dataset(arms, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "PIECE_BYTES", 4 * 12)
+    paths = [*arms, write_robot(tmp_path / "c", episodes_of(2)[:1], state=NAMES, action=NAMES)]
+    expected = joined(episodes_of(0) + episodes_of(1) + episodes_of(2)[:1], "actions")
+    with open_dataset(paths) as dataset:
+        stream = plan.stream_by_names(dataset, dataset.field("action"), None)
+        for start, stop in itertools.combinations([0, 30, 35, 66, 75], 2):
+            rows = {at + i: row for (at, _), own in stream.tiles(start, stop) for i, row in enumerate(own)}
+            assert np.array_equal([rows[at] for at in range(start, stop)], expected[start:stop])
 
 
 def test_moving_statistics_and_chunks_follow_the_names(arms, tmp_path):
@@ -157,6 +172,23 @@ def test_tasks_that_are_numbered_alike_keep_their_numbers(tmp_path, pool):
     stats = pool(paths, group_by="task_index")
     assert list(stats.groups) == ["0", "1"]
     assert stats.group("pour")["action"].rows == stats.group(1)["action"].rows == 2 * (4 + 1)
+
+
+def test_any_block_of_labels_is_read_by_the_tasks_of_its_own_dataset(tmp_path):
+    texts = [["open", "pour"], ["pour", "wipe"]]
+    paths = [with_tasks(tmp_path / f"{seed}", seed, own) for seed, own in enumerate(texts)]
+    expected = np.concatenate([np.repeat(np.resize(own, 5), [9, 4, 12, 1, 7]) for own in texts])
+    with open_dataset(paths) as dataset:
+        tables = [read_tasks(source.location) for source in dataset.sources]
+        labels = groups._TaskLabels(dataset, dataset.field("task_index"), None, tables)
+        for start, stop in itertools.combinations([0, 10, 33, 44, 66], 2):
+            assert np.array_equal(np.take(labels.texts, labels.read(start, stop)), expected[start:stop])
+
+
+def test_an_older_shard_may_name_the_columns_of_each_group(arms):
+    part = rlstats.fit(arms[0], keys="action", group_by="task_index", shard="0/1", quantiles=[0.5])
+    part.shard.shares[0].recipe["group_names"] = {"1": SHUFFLED}
+    assert [list(own["action"].names) for own in rlstats.merge(part).groups.values()] == [NAMES, SHUFFLED]
 
 
 def test_tasks_without_texts_are_not_matched_with_others(tmp_path):

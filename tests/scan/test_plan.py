@@ -15,12 +15,12 @@ X = np.array([1.0, 2, 4, 8, 16, 32])
 
 
 @pytest.mark.parametrize(
-    "labels", [[5, 3, 3, 4, 5, 4], [0, 2, 5, 5, 0, 2], [0.5, 1.25, 2.75] * 2, [True, False, False] * 2]
+    "labels", [[5, 3, 4], [-1, 0, 3], [0, 1, 4], [0, 1, 3], [0.5, 0.75, 2.5], [True, False, False]]
 )
 def test_labels_need_not_be_consecutive_integers(labels):
-    episodes = [{"actions": X[:3], "task": labels[:3]}, {"actions": X[3:], "task": labels[3:]}]
+    episodes = [{"actions": X[:3], "task": labels}, {"actions": X[3:], "task": labels}]
     stats = rlstats.fit(episodes, keys="actions", group_by="task")
-    expected = {str(label): X[np.equal(labels, label)].mean() for label in labels}
+    expected = {str(label): X[np.equal(labels * 2, label)].mean() for label in labels}
     assert {name: own["actions"].mean for name, own in stats.groups.items()} == pytest.approx(expected)
 
 
@@ -29,6 +29,8 @@ def test_labels_need_not_be_consecutive_integers(labels):
     [
         (["a", "b", "a"], {"episodes": "0,2"}, {"a": 6}),
         ([["a"] * 3, ["b", "c", "c", "d"], "a"], {}, {"a": 6, "b": 1, "c": 2}),
+        ([4, 7, 4], {}, {"4": 6, "7": 3}),
+        ([["a", "b", "c"]] * 3, {"keep_steps": {0: "1:", 1: "2:"}}, {"a": 1, "b": 2, "c": 3}),
         (["a", None, "b"], {}, "episodes 1 have no task"),
         (["a", None, "b"], {"exclude_episodes": "1"}, {"a": 3, "b": 3}),
         ([[["a", "b"]] * 3] * 3, {}, "task does not hold one"),
@@ -110,11 +112,13 @@ def test_a_state_that_lacks_rows_is_not_paired_with_other_steps(tmp_path, rows):
         (1e200, {}, "has values beyond"),
         (0, {"ewma": 0.5}, "read frame by frame"),
         (0, {"transform": dict}, "read frame by frame"),
+        (0, {"row_axes": 2}, "read frame by frame"),
     ],
 )
 def test_frames_that_cannot_be_fitted_are_named(tmp_path, pixel, options, message):
     frames = np.zeros((4, 32, 32, 3))
-    frames[2, 3, 4, 1] = pixel
+    frames[2, 3, 4:6, 1] = pixel
+    frames = frames[None] if "row_axes" in options else frames
     with pytest.raises(RlstatsError, match=message):
         rlstats.fit(write_hdf5(tmp_path / "x.h5", {"image": frames}), keys="image", image_stride=2, **options)
 
@@ -145,6 +149,7 @@ def test_returns_are_recorded_unless_the_rewards_are_excluded_or_not_finite(tmp_
         ("/d/a.h5 /d/b.zarr.zip", "a b"),
         ("/d/a.h5 /d/a.zarr", "a.h5 a.zarr"),
         ("/d/real/a.h5 /d/sim/a.h5 /d/b", "real/a sim/a b"),
+        ("/a.h5 /d/a.h5", "a.h5 d/a"),
         ("/d/pick/1.0.0 /d/pour/1.0.0", "pick pour"),
         ("/d/pick/1.0.0 /d/pick/2.0.0", "1.0 2.0"),
     ],
@@ -159,3 +164,55 @@ def test_messages_count_axes_and_columns_as_the_user_does(tmp_path, caplog):
         rlstats.fit(path, row_axes=3)
     rlstats.fit(path, nonfinite="skip")
     assert "left out 2 NaN or infinite values\n" in caplog.text and "in column 1\n" in caplog.text
+
+
+@pytest.mark.parametrize("label", [np.array([3]), "pour"])
+def test_a_label_that_is_stored_once_holds_for_all_episodes_of_its_file(tmp_path, label):
+    path = write_hdf5(tmp_path / "x.h5", flat_arrays(make_episodes([2, 1, 2])) | {"task": label})
+    assert [own["actions"].rows for own in rlstats.fit(path, group_by="task").groups.values()] == [5]
+
+
+def test_only_an_episode_with_steps_needs_a_label(tmp_path):
+    path = write_robomimic(tmp_path / "x.h5", make_episodes([2, 0, 1]))
+    with h5py.File(path, "a") as file:
+        file["data/demo_0/task"] = [4, 4]
+    with pytest.raises(RlstatsError, match="episodes 2 have no task"):
+        rlstats.fit(path, keys="actions", group_by="task")
+    with pytest.raises(RlstatsError, match="no task"):
+        rlstats.fit(path, keys="actions", group_by="task", episodes="1")
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "beside", "is_fitted"),
+    [
+        ("infos/x", [np.nan] * 3, "actions", False),
+        ("infos/x", [1, np.nan, np.nan], "actions", True),
+        ("infos/x", [np.nan, np.nan, 1], "actions", True),
+        ("infos/x", [np.nan] * 3, "observations", None),
+        ("observations", [np.nan] * 3, "actions", None),
+    ],
+)
+def test_only_an_info_beside_actions_may_be_unset(tmp_path, name, values, beside, is_fitted):
+    path = write_hdf5(tmp_path / "x.h5", {name: values, beside: X[:3], "terminals": [0, 0, 1]})
+    if is_fitted is None:
+        with pytest.raises(RlstatsError, match=f"^{name} has no finite value"):
+            rlstats.fit(path, nonfinite="skip")
+    else:
+        assert (name in rlstats.fit(path, nonfinite="skip")) == is_fitted
+
+
+def test_all_fields_without_a_finite_value_are_named_at_once(tmp_path):
+    with pytest.raises(RlstatsError, match=r"^a, b have .* them out with --exclude a --exclude b\."):
+        rlstats.fit(write_hdf5(tmp_path / "x.h5", dict.fromkeys("ab", X * np.nan)), nonfinite="skip")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options"), [(None, {"episodes": "1"}), (np.ones((3, 2)), {"keys": "actions"})]
+)
+def test_rewards_and_infos_that_cannot_be_had_do_not_stop_a_fit(tmp_path, rewards, options):
+    path = write_robomimic(tmp_path / "x.h5", make_episodes([3, 3]))
+    with h5py.File(path, "a") as file:
+        del file["data/demo_1/rewards"], file["data/demo_1/states"]
+        if rewards is not None:
+            file["data/demo_1/rewards"] = rewards
+    assert list(rlstats.fit(path, **options).episodes) == ["length"]

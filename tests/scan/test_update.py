@@ -9,7 +9,11 @@ import pytest
 import rlstats
 from builders import flat_arrays, make_episodes, write_d4rl, write_hdf5
 from rlstats import RlstatsError
-from rlstats.scan.measure import Scan
+from rlstats.files.places import locate
+from rlstats.parallel.job import Job
+from rlstats.scan.measure import FitTask, Scan
+from rlstats.scan.options import FitOptions
+from rlstats.scan.update import opened_with_counted
 from robots import numbers_of, write_robot
 
 
@@ -93,6 +97,40 @@ def test_files_of_a_folder_stay_in_its_group_or_the_update_stops(tmp_path):
     write_hdf5(a, {"x": [2.0]})
     with pytest.raises(RlstatsError, match=r"must be counted again, .*do not hold .*a\.h5"):
         rlstats.fit(tmp_path / "b.h5", update=before)
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_gone", "read_as"),
+    [("plain", True, "plain"), ("plain", False, "d4rl"), ("minari", True, "d4rl")],
+)
+def test_new_files_take_the_guessed_layout_of_those_that_are_gone(tmp_path, layout, is_gone, read_as):
+    old, new = (write_d4rl(tmp_path / f"{seed}.h5", make_episodes([2, 3], seed)) for seed in range(2))
+    before = replace(rlstats.fit(old), origin={"layout": layout})
+    if is_gone:
+        old.unlink()
+    with opened_with_counted(before, FitTask([locate(new)], FitOptions()), Job()) as (dataset, _):
+        assert (dataset.layout.name, len(dataset.sources)) == (read_as, 2 - is_gone)
+
+
+def test_constants_of_new_files_are_added_to_those_of_files_that_are_gone(tmp_path, caplog):
+    def write(seed):
+        arrays = flat_arrays(make_episodes([2, 3], seed)) | {"scale": [seed, 2.0, 3.0]}
+        return write_hdf5(tmp_path / f"{seed}.h5", arrays)
+
+    before = rlstats.fit(list(map(write, range(4))), keys=["actions", "scale"])
+    for path in tmp_path.iterdir():
+        path.unlink()
+    assert rlstats.fit(write(4), update=before)["scale"].rows == 15
+    assert "2.h5 and 1 more: not among the files" in caplog.text
+
+
+def test_a_dataset_that_an_older_file_counted_is_not_taken_for_one_that_grew(tmp_path):
+    before = rlstats.fit(write_robot(tmp_path / "old", make_episodes([2])), keys="action")
+    before = replace(before, sources=(before.sources[0]._replace(extent=None),))
+    shutil.rmtree(tmp_path / "old")
+    assert (
+        rlstats.fit(write_robot(tmp_path / "new", make_episodes([3], 1)), update=before)["action"].rows == 5
+    )
 
 
 GROWN = make_episodes([9, 2, 7])

@@ -61,7 +61,7 @@ def test_a_part_that_changes_nothing_and_a_default_for_no_field_are_allowed():
     ("preset", "parts"),
     [
         ("td3bc", {"center": False, "multiply": -2, "add": -0.001}),
-        ("td3bc", {"scale": False, "clip": (-1, 0.25)}),
+        ("td3bc", {"scale": False, "clip": (-1, 0.25), "add": 0.5}),
         ("td3bc", {"floor": 0.75, "eps": 0.125}),
         ("td3bc", {"eps": 0.25, "eps_mode": "root"}),
         ("openpi-quantile", {"quantile_range": (0.1, 0.9), "target_range": (2, 3), "multiply": 3}),
@@ -113,6 +113,23 @@ def test_live_and_fitted_statistics_follow_the_documented_modes(mode, divisors):
         np.testing.assert_allclose(
             standardize(fitted(ROWS).moments(), preset_formula("zscore", **parts)), expected
         )
+
+
+@pytest.mark.parametrize(
+    ("preset", "parts", "expected"),
+    [
+        ("minmax", {"target_range": (-1, 5)}, [5, 3]),
+        ("minmax", {"target_range": (-1, 5), "center": False}, [1, 8]),
+        ("minmax", {"target_range": (-1, 5), "scale": False}, [1, 1]),
+        ("groot-minmax", {"scale": False}, [1, 0]),
+    ],
+)
+def test_a_constant_column_goes_to_the_middle_only_of_a_target_that_is_used(preset, parts, expected):
+    assert build_normalizer(fitted([[-1.0, 7], [1, 7]]), preset, **parts)([1.0, 8]).tolist() == expected
+
+
+def test_live_statistics_never_divide_by_zero():
+    assert standardize(fitted(ROWS).moments(), preset_formula("td3bc", eps=0))[1].tolist() == [1, 0.5, 1]
 
 
 @pytest.mark.parametrize("target", [(0, 1), (-1, 0)])
@@ -207,6 +224,10 @@ def test_a_normalizer_refuses_too_few_axes_and_a_type_that_would_round():
     assert norm.table()[:, 1, 0].tolist() == [2, 2, 3, -4, 5]
     with pytest.raises(RlstatsError, match=r"have shape \(2,\)"):
         norm([1, 2])
+    with pytest.raises(RlstatsError, match=r"have shape \(2, 3\)"):
+        Normalizer([[1], [2]], 2)(np.ones((2, 3)))
+    with pytest.raises(ValueError, match="read-only"):
+        norm.shift[0] = 0
     with pytest.raises(RlstatsError, match="cannot be int32"):
         norm([[1], [2]], "i4")
 
@@ -221,11 +242,21 @@ def test_a_large_batch_of_any_type_gets_the_same_bits(given, wanted):
     )
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (1, 3), (4, 1, 1), (1, 2, 3), (4, 2, 3)])
+def test_the_kernel_takes_a_batch_of_any_pooling_from_its_threshold_on(monkeypatch, shape):
+    monkeypatch.setattr("rlstats.stats.normalizer._KERNEL_FROM_VALUES", 48)
+    values, shift = np.arange(48.0).reshape(2, 4, 2, 3), np.arange(math.prod(shape)).reshape(shape)
+    bulk = BulkNormalizer(Normalizer(shift, 2, pooled=True), (4, 2, 3))
+    assert np.array_equal(bulk(values[:1]), (values[:1] - shift) / 2) and "_table" not in vars(bulk)
+    assert np.array_equal(bulk(values), (values - shift) / 2) and "_table" in vars(bulk)
+
+
 @pytest.mark.parametrize(
     ("values", "dtype", "edges", "shares"),
     [
         ([0, 1, 2, 4], "int8", [-0.5, 2.5, 4.5], [0.75, 0.375]),
         ([0, 1, 2, 3], "uint8", [-0.5, 1.5, 3.5], [0.5, 0.5]),
+        ([3000, 3001, 3002, 3004], "int16", [2999.5, 3002.5, 3004.5], [0.75, 0.375]),
         ([0, 1, 2, 4], None, [0, 2, 4], [0.5, 0.5]),
         ([0, 4095], "int16", [-0.5, 2047.5, 4095.5], [0.5, 0.5]),
         ([0, 4096], "int16", [0, 2048, 4096], [0.5, 0.5]),

@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from rlstats.stats.moments import Moments
+from rlstats.stats.moments import Moments, kernel_dtype
 
 
 def exact(column):
@@ -99,3 +99,22 @@ def test_empty_is_the_identity():
     moments = in_pieces(HARD["epoch seconds"], 100)
     assert np.array_equal(Moments(1).merge(moments).state, moments.state)
     assert np.array_equal(moments.copy().merge(Moments(1)).state, moments.state)
+
+
+@pytest.mark.parametrize("values", [[0.1] * 3, [2.0**53, 2**53 + 2, 2**53 + 2], [np.finfo(float).max] * 3])
+def test_the_sums_by_numpy_keep_a_spread_of_one_bit_or_none(values):
+    skipping, (mean, std) = Moments(1), exact(np.array(values))
+    assert skipping.add_finite(np.array([*values, np.nan]))
+    for moments in [skipping] + [Moments(1).merge(Moments.of(np.array(values)))] * (mean < 1e300):
+        assert (moments.mean[0], moments.var[0]) == (mean, pytest.approx(std**2, rel=1e-12, abs=0))
+
+
+def test_a_column_may_have_one_finite_value_or_none_and_moments_merge_with_themselves():
+    moments = Moments(3)
+    moments.add_finite(np.array([[np.nan, 5, 1], [np.nan, np.inf, 3]]))
+    assert np.array_equal([moments.merge(moments).count, moments.var], [[0, 2, 4], [0, 0, 1]])
+
+
+def test_kernels_take_the_narrowest_type_that_holds_the_values():
+    for wanted, given in {"u1": "? u1", "f4": "i1 i2 u2 f2 >f4", "f8": "i4 u4 i8 >f8"}.items():
+        assert {kernel_dtype(np.dtype(name)) for name in given.split()} == {np.dtype(wanted)}
