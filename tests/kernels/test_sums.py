@@ -28,7 +28,7 @@ def test_neither_the_order_of_a_merge_nor_the_sign_of_zero_shows():
     assert light.copy().merge(heavy).mean == heavy.copy().merge(light).mean == 2
     zero = Moments(1).merge(Moments.of(np.array([-0.0])))
     assert not np.signbit([zero.min, zero.max]).any()
-    assert not Moments(1).add(np.array([1e200, -1e200]))
+    assert not Moments(1).add(np.array([0, 1e200, -1e200]))
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([1, 0, 5, 9], 3), ([33, 70, 2], 2), ([131, 3], 1)])
@@ -82,3 +82,9 @@ def test_normalizing_counts_what_it_clips_and_reports_what_is_not_finite():
     assert normalize(np.array([-9.0, 6, 2, -2, 9]), table, out) == 2 and out.tolist() == [0, 6, 3.5, 4, 4]
     for values in ([np.inf, 0], [0, 1e300], [np.nan, 0]):
         assert normalize(np.array(values), table, out[:2]) == -1
+
+
+def test_what_rounding_takes_from_a_mean_is_kept():
+    moments = Moments(1)
+    assert moments.add(2.0**53 + np.array([0, 2, 2, 2]))
+    assert moments.state[1:4, 0].tolist() == [2**53 + 2, -0.5, 3]

@@ -12,12 +12,11 @@ from pacing import run_with_a_checkpoint_after_each_item
 from rlstats import RlstatsError, Stats
 from rlstats.describe.opening import open_dataset
 from rlstats.parallel.job import Job
-from rlstats.scan import feeds, sums
+from rlstats.scan import feeds, quantile_passes, sums
 from rlstats.scan.groups import find_groups
 from rlstats.scan.measure import Scan, _finders
 from rlstats.scan.options import FitOptions
 from rlstats.scan.plan import plan_work
-from rlstats.scan.quantile_passes import QuantileFinder
 from rlstats.stats.moments import Moments
 from rlstats.tuning import TUNING
 from robots import assert_describes
@@ -172,7 +171,7 @@ def test_a_column_is_held_if_it_is_short_and_fits_or_a_sample_would_save_nothing
     monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
     feed = feed_of(dataset, "rewards")
     feed.is_packed, feed.costs = is_packed, np.array([4 * count])
-    finder = QuantileFinder(feed, np.arange(1), [0.5], Job(memory=memory))
+    finder = quantile_passes.QuantileFinder(feed, np.arange(1), [0.5], Job(memory=memory))
     assert (finder.first_bytes == 4 * count) == is_held
 
 
@@ -182,6 +181,21 @@ def test_the_scan_gathers_quantiles_of_as_many_fields_as_half_the_memory_holds(d
     finders = _finders(work, Scan(work.sums, Stats({}), (0, 1), None), options, Job(memory=memory))
     held = [one.finder.first_bytes for one in finders if work.measured[one.owner].watchers.whole]
     assert len(held) == watched and sum(held) <= memory // 2
+
+
+def test_a_sample_that_outgrows_its_memory_is_drawn_again_at_a_lower_rate(monkeypatch):
+    monkeypatch.setattr(quantile_passes, "SAMPLE_SIZE", 2000)
+    monkeypatch.setattr(TUNING, "quantile_held_values", 8)
+    monkeypatch.setattr(TUNING, "quantile_search_bytes", 0)
+    values = np.random.default_rng(0).normal(size=400_000)
+    # The first episode suggests a far smaller output than the second gives.
+    episodes = [{"actions": np.ones(1)}, {"actions": np.full(4001, 2.0)}]
+    stats = rlstats.fit(
+        episodes,
+        transform=lambda one: {"x": values[:1] if one["actions"][0] == 1 else values[1:]},
+        quantiles=[0.3],
+    )
+    assert stats["x"].quantile(0.3) == np.quantile(values, 0.3)
 
 
 def test_a_plan_depends_on_what_shapes_numbers_and_not_on_notes():

@@ -100,9 +100,10 @@ def test_a_bracket_holds_its_quantile_and_narrows_down_to_it(seed):
 
 
 def test_cells_are_counted_over_all_blocks_and_zero_has_no_sign(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantile_passes, "_room", lambda job: 0)
-    monkeypatch.setattr(quantile_passes, "_VALUES_AT_ONCE", 0)
-    parts = [np.arange(-1502.0, 1498) * -1, np.arange(-1500.0, 1500) * -1]
+    monkeypatch.setattr(quantile_passes, "_room", lambda job: 1)
+    monkeypatch.setattr(quantile_passes, "_VALUES_AT_ONCE", 500)
+    shuffled = np.random.default_rng(0).permutation(3000)
+    parts = [-(shuffled - 1502.0), -(shuffled - 1500.0)]
     level = (1497 + 1499 + 1) / 6000
     field = rlstats.fit(written(tmp_path, parts), weights=[1, 1], quantiles=[0.3001, level])["x"]
     assert field.quantiles == {0.3001: -598, level: 0} and not np.signbit(field.quantiles[level])

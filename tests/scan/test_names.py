@@ -175,13 +175,13 @@ def test_tasks_that_are_numbered_alike_keep_their_numbers(tmp_path, pool):
 
 
 def test_any_block_of_labels_is_read_by_the_tasks_of_its_own_dataset(tmp_path):
-    texts = [["open", "pour"], ["pour", "wipe"]]
+    texts = [["open", "pour"], ["pour", "open"], ["wipe", "pour"]]
     paths = [with_tasks(tmp_path / f"{seed}", seed, own) for seed, own in enumerate(texts)]
     expected = np.concatenate([np.repeat(np.resize(own, 5), [9, 4, 12, 1, 7]) for own in texts])
     with open_dataset(paths) as dataset:
         tables = [read_tasks(source.location) for source in dataset.sources]
         labels = groups._TaskLabels(dataset, dataset.field("task_index"), None, tables)
-        for start, stop in itertools.combinations([0, 10, 33, 44, 66], 2):
+        for start, stop in itertools.combinations([0, 10, 33, 44, 75, 99], 2):
             assert np.array_equal(np.take(labels.texts, labels.read(start, stop)), expected[start:stop])
 
 

@@ -188,7 +188,7 @@ def test_a_pass_counts_at_and_between_the_splitters_and_keeps_the_wanted_gaps(co
         ([5, 7] * 3 + [5], 3, 7),
         ([9, 8, 7, 5] * 2, 3, 4),
         ([9, 8, 7, 5, 4, 9, 8, 7], 3, 8),
-        ([70_000, 69_700] * 4, 3, 2),
+        ([129, 127] * 4, 3, 2),
     ],
 )
 def test_many_short_runs_are_sorted_by_group_if_that_halves_their_number(groups, short, runs):
