@@ -35,6 +35,7 @@ def test_neither_the_order_of_a_merge_nor_the_sign_of_zero_shows():
 def test_short_runs_add_up_by_group(lengths, width):
     table, total = np.random.default_rng(0).normal(3, 0.1, (sum(lengths), width)), GroupedMoments(width, 2)
     groups = np.arange(len(lengths)) % 2
+    table[-1] += (-1) ** np.arange(1, width + 1)  # Extremes in the rows that are left over.
     assert total.add(Table(table, np.arange(width)), Runs.of(groups, np.array(lengths)))
     assert_sums_up(total.whole(), table)
     assert_sums_up(total.of_groups(), *(table[np.repeat(groups, lengths) == group] for group in range(2)))

@@ -99,8 +99,9 @@ def test_a_bracket_holds_its_quantile_and_narrows_down_to_it(seed):
                 quantile_passes._narrow(one, below, edges, cells)
 
 
-def test_cells_are_counted_over_all_blocks_and_zero_has_no_sign(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantile_passes, "_room", lambda job: 1)
+@pytest.mark.parametrize("room", [1, 1000])
+def test_cells_are_counted_over_all_blocks_and_zero_has_no_sign(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(quantile_passes, "_room", lambda job: room)
     monkeypatch.setattr(quantile_passes, "_VALUES_AT_ONCE", 500)
     shuffled = np.random.default_rng(0).permutation(3000)
     parts = [-(shuffled - 1502.0), -(shuffled - 1500.0)]
