@@ -1,6 +1,7 @@
 """The spool, the requests and the retries of remote files, with no network. tests/remote has the servers."""
 
 import contextlib
+import email.utils
 import errno
 import os
 import pickle
@@ -10,11 +11,12 @@ import types
 
 import pytest
 
+from pacing import wait_until
 from rlstats import RlstatsError
 from rlstats.files.remote import blob, faults
 from rlstats.files.remote.backend import Address, Backend, Download
 from rlstats.files.remote.faults import StatusError, UnusableAnswerError
-from rlstats.files.remote.location import RemoteLocation
+from rlstats.files.remote.location import RemoteLocation, locate_url
 from rlstats.files.threads import READS_ONCE
 
 CONTENT = random.Random(0).randbytes(300_000)
@@ -144,6 +146,46 @@ def test_requests_in_flight_are_bounded_and_an_awaited_one_goes_first():
     assert order == [0, 1, 2, 3, "awaited", "later"]
 
 
+def test_no_request_keeps_a_process_alive_and_an_idle_queue_has_no_threads():
+    transfers, threads = blob.Transfers(), []
+    transfers.start(lambda: threads.append(threading.current_thread()))
+    wait_until(lambda: threads)
+    threads[0].join()
+    assert threads[0].daemon and transfers._threads == 0
+
+
+def test_a_reader_puts_its_own_request_before_those_that_are_made_ahead(monkeypatch):
+    monkeypatch.setattr(blob, "EXTENT_BYTES", 5000)
+    (file, _), awaited = remote(), []
+    file._transfers.start = lambda work, is_awaited=False: (awaited.append(is_awaited), work())
+    file.read(0, 9000), file.prefetch([range(9000)])
+    assert awaited == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("url", "parts", "name"),
+    [
+        ("S3://lab", ("s3://lab", "", "", ""), "lab"),
+        ("gs://lab/./a//b%20c?/", ("gs://lab", "a/b%20c?", "", ""), "b%20c?"),
+        ("http://127.0.0.1:1/a/b%20c/#d", ("http://127.0.0.1:1", "a/b c", "", ""), "b c"),
+        (
+            "https://me:a@b@127.0.0.1/a%2Bb?key=1",
+            ("https://127.0.0.1", "a+b", "me:a@b", "/a%2Bb?key=1"),
+            "a+b",
+        ),
+    ],
+)
+def test_a_url_is_taken_apart_without_a_request_and_shown_without_its_secrets(url, parts, name):
+    pytest.importorskip("obstore")
+    place = locate_url(url, True, "")
+    base, root, _, login, signed, *_ = place.backend.address
+    assert ((base, root, login, signed), place.name, str(place)) == (
+        parts,
+        name,
+        f"{base}/{root}".rstrip("/"),
+    )
+
+
 class Shelf(Backend):
     """Objects in a dict. `alter` may change the pieces of each answer."""
 
@@ -186,6 +228,8 @@ def test_one_listing_gives_all_folders_and_their_markers_are_no_files():
     }
     sizes = [(state := shelf.at(key).stat()) and state.size for key in [*objects, "d/absent"]]
     assert sizes == [None, 1, None, 2, 0, 3, None] and shelf.asked == ["tree"]
+    shelf.list_folder = lambda key: [("d", True), ("dd", False)]
+    assert dict(shelf.at("").entries()) == {"d": True, "dd": False}
     objects["d/new"] = b"1"
     assert not shelf.at("d/new").stat()
     shelf.at("d").refresh()
@@ -224,6 +268,8 @@ def test_an_answer_of_another_length_is_never_data(alter, came):
         (StatusError(429, "", 0), [1, 2, 4], "kept throttling"),
         (StatusError(499, "", 0), [], "refused the request"),
         (StatusError(500, "", 0), [0.05, 0.1, 0.2], "kept failing"),
+        (StatusError(503, "", 0), [1, 2, 4], "kept failing"),
+        (StatusError(504, "", 0), [0.05, 0.1, 0.2], "kept failing"),
         (StatusError(503, "", 900), [900] * 3, "kept failing"),
         (StatusError(503, "", 901), [], "for 15 minutes"),
         (UnusableAnswerError("Its own words."), [], "Its own words."),
@@ -248,6 +294,20 @@ def test_each_failure_has_its_waits_and_its_cause(error, waits, cause, monkeypat
         assert [times[i] - times[i - 1] for i in range(1, len(times))] == pytest.approx(due, abs=1e-3)
         times.clear()
     assert cause in faults.cause_of(error, "Log in.")
+
+
+def test_of_a_clients_words_only_a_code_or_a_first_line_without_urls_is_passed_on():
+    error = type("GenericError", (Exception,), {})("Odd at http://127.0.0.1/?key=hush then 'hush'\nhush")
+    assert "failed (Odd at then)." in faults.cause_of(error, "")
+    error = OSError("status code: 503 <Code>SlowDown</Code> hush <Code>Other</Code>")
+    assert "kept throttling requests (HTTP 503 SlowDown)." in faults.cause_of(error, "")
+
+
+def test_a_date_to_come_back_at_is_by_the_servers_clock():
+    now, later = (email.utils.formatdate(seconds, usegmt=True) for seconds in (1000, 1090))
+    assert faults.named_wait({"Date": now, "Retry-After": later}) == 90
+    for nonsense in ("soon", "-5", "inf", email.utils.formatdate(0, usegmt=True)):
+        assert faults.named_wait({"Date": now, "Retry-After": nonsense}) == 0
 
 
 def test_a_setting_must_be_a_whole_number(monkeypatch):
@@ -311,3 +371,9 @@ def test_a_throttled_request_holds_up_the_others_and_a_long_wait_is_announced_on
         said.append((retries._paused_until, len(caplog.messages)))
     assert said == [(1003, 0), (1006, 0), (1010, 1), (1010, 1)]
     assert faults.named_wait({"RateLimit": '"api";r=0;t=7', "Retry-After": "2.5"}) == 8
+
+
+def test_the_room_that_a_warning_asks_for_is_over_twice_the_file(caplog):
+    blob._warn_of_many_requests.cache_clear()
+    blob._warn_of_many_requests("url", 20_000_000)
+    assert "RLSTATS_SPOOL_MB to at least 41." in caplog.text

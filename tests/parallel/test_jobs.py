@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from memory_location import MemoryLocation
 from rlstats import RlstatsError
+from rlstats.files.places import locate
 from rlstats.parallel import launch, team
 from rlstats.parallel.folds import BlockOrder, Fold, run_folds
-from rlstats.parallel.job import Job, parse_size
+from rlstats.parallel.job import Job, parse_size, start_job
 
 
 @pytest.fixture
@@ -44,6 +46,41 @@ def test_progress_runs_from_nothing_to_all_and_only_for_a_named_phase():
     assert job.map("squares", costs, lambda item: item**2 + 1) == [1, 2] == job.map("", costs, (1).__add__)
     assert (seen[0], seen[-1]) == (("squares", 0, 7), ("squares", 7, 7))
     assert all(done < 7 for _, done, _ in seen[:-1])
+
+
+def test_progress_is_complete_only_when_all_ranks_are_and_each_phase_is_counted_apart():
+    seen, phases = [], []
+    job = Job(progress=lambda phase, done, total: seen.append(done))
+    job.team.poll = lambda phase, done: phases.append(phase) or 7
+    for costs in ([3, 4], [0]):
+        job.run("phase", np.array(costs), str)
+    assert (list(dict.fromkeys(seen)), len(set(phases))) == ([6, 7, 0], 2)
+
+
+@pytest.mark.parametrize(("is_remote", "holds_gil", "threads"), [(0, 0, 2), (0, 1, 1), (1, 1, 16)])
+def test_work_that_holds_the_interpreter_gets_threads_only_to_wait_in(
+    is_remote, holds_gil, threads, monkeypatch
+):
+    seen = []
+    monkeypatch.setattr("rlstats.parallel.job.run_in_threads", lambda work, count, own, _: seen.append(own))
+    with start_job(workers=2) as job:
+        job.reach([MemoryLocation("d.h5", {})] * is_remote + [locate("d.h5")])
+        job.run("", np.ones(9, int), str, holds_gil=holds_gil)
+    assert seen == [threads]
+
+
+@pytest.mark.parametrize("items", [0, 2, 10])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_ranks_take_each_item_once_and_evenly(items, is_remote):
+    jobs = [Job(is_remote=is_remote) for _ in range(3)]
+    for rank, job in enumerate(jobs):
+        job.team.rank, job.team.size = rank, 3
+    for shares in (
+        [job.map("", np.ones(items, int), int) for job in jobs],
+        [job.map_in_processes(int, range(items), 99) for job in jobs],
+    ):
+        assert [item for share in shares for item in share] == list(range(items))
+        assert np.ptp([len(share) for share in shares]) <= 1
 
 
 @pytest.mark.parametrize("size", ["999999", "0.9MB", "1 TiBs", "-1G", ""])

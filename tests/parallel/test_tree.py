@@ -22,6 +22,8 @@ def test_the_tree_is_the_same_whoever_adds_what_when(leaves):
         chance.choice(workers).add(leaf, str(leaf))
     for worker in workers:
         for (level, position), value in worker.roots.items():
+            span = worker.span(level, position)
+            assert value == bracketed(span.start, span.stop)
             whole.add(position, value, level)
     assert whole.complete and whole.root == bracketed(0, leaves)
 
@@ -32,6 +34,11 @@ def test_shares_cover_everything_once_and_evenly(count):
     shares = [share_of(costs, index, count) for index in range(count)]
     assert [item for share in shares for item in share] == list(range(3000))
     assert max(costs[share].sum() for share in shares) <= costs.sum() / count + 1001
+
+
+@pytest.mark.parametrize(("costs", "first"), [([4, 10, 5], 2), ([5, 10, 4], 1), ([0, 0, 0, 0], 2)])
+def test_an_item_goes_to_the_share_that_holds_its_middle(costs, first):
+    assert share_of(np.array(costs), 0, 2) == range(first)
 
 
 def test_the_earliest_failure_is_the_one_raised():

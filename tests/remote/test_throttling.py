@@ -1,7 +1,5 @@
 """A server that throttles is waited for, as long as it asks. The clock here jumps instead of running."""
 
-import email.utils
-
 import pytest
 
 import rlstats
@@ -52,13 +50,6 @@ def test_retry_after_is_waited_for(status, web, clock, tmp_path, caplog):
     assert fields(f"{web.url}/d.h5") == fields(path)
     assert len(refused) == 1 and clock.now == pytest.approx(240, abs=1)
     assert caplog.text.count("Waiting 240 seconds") == 1
-
-
-def test_a_date_is_by_the_servers_clock():
-    now, later = (email.utils.formatdate(seconds, usegmt=True) for seconds in (1000, 1090))
-    assert faults.named_wait({"Date": now, "Retry-After": later}) == 90
-    for nonsense in ("soon", "-5", "inf", email.utils.formatdate(0, usegmt=True)):
-        assert faults.named_wait({"Date": now, "Retry-After": nonsense}) == 0
 
 
 @pytest.mark.parametrize("part", ["/revision/", "cursor=5", ".hdf5"])

@@ -258,7 +258,7 @@ class RemoteBlob(Blob):
         def take(at: int, piece: bytes) -> None:
             out[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
 
-        if extent.position is None and not extent.claim.locked():
+        if not extent.claim.locked():
             extent.started = True
             self._transfers.start(functools.partial(self._fetch, extent), is_awaited=True)
         with self._lock:
