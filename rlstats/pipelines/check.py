@@ -183,7 +183,7 @@ def _examine(
     rescaled = {number for one in findings if one.kind == "units" for number in one.episodes}
     findings = [one for one in findings if not (one.kind == "huge" and rescaled >= {*one.episodes} > set())]
 
-    stored = [f for f in plan.fields if f.name in plan.feeds or (f.kind == "image" and not f.problem)]
+    stored = [f for f in plan.fields if f.name in plan.feeds or f.kind == "image"]
     findings += [*structure.absent_chunks(stored, job), *structure.unfinished(), *structure.copies()]
     findings += job.team.on_root(lambda: list(metadata_findings(dataset, chosen, plan.feeds, profiles)))
     findings += structure.questions()
