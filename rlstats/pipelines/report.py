@@ -35,7 +35,7 @@ from rlstats.reporting.cleaning import Paths, clean_up, episode_names, list_keys
 from rlstats.reporting.contents import Contents, plotted_fields
 from rlstats.reporting.curves import episode_returns
 from rlstats.storage.guard import GuardedOutput
-from rlstats.writers.targets import stand_in
+from rlstats.writers.targets import TARGETS, stand_in
 
 _SCRIPTS = ("data.js", "marks.js", "table.js", "plots.js", "episode.js", "main.js")
 _SIGNATURE = b'<meta name="generator" content="rlstats report">'
@@ -97,6 +97,7 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
     totals = [total if math.isfinite(total) else None for total in returns[chosen].tolist()]
     steps = (part[chosen].tolist() for part in (table.first_step, table.length))
     found, fps = paths.shorten(found), facts.get("fps")
+    is_folder = any(one.is_folder for one in TARGETS.values() if one.layout == dataset.layout.name)
     return {
         "title": some([(one.local.resolve() if one.local else one).name for one in dataset.arguments], 2),
         "check": found,
@@ -119,7 +120,7 @@ def _context(checked: Checked, options: ReportKeywords, output: Location, files:
             "distributions": list(
                 contents.distributions(returns, stats, bool(given(options, ChunkKeywords)))
             ),
-            "cleanUp": clean_up(dataset, chosen, {**options, "to": stand_in(dataset)}, paths)
+            "cleanUp": clean_up(dataset, chosen, {**options, "to": stand_in(dataset)}, paths, is_folder)
             | {"preamble": preamble},
         },
     }

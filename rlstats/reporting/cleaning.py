@@ -20,23 +20,25 @@ from rlstats.datasets.episode_lists import episodes_by_name, listed_in
 from rlstats.errors import flags_of, without_keywords, without_secrets
 from rlstats.files.location import Location
 
-_PLAIN_NAME = re.compile(r"(?=.*[A-Za-z])\w[\w./-]*")
+# A list would take a name such as 1e-3 for a number.
+_PLAIN_NAME = re.compile(r"(?![0-9.]+[eE]-?[0-9]+$)(?=.*[A-Za-z])\w[\w./-]*")
+_WRITTEN_SUFFIXES = (".h5", ".hdf5", ".zarr", ".zip")
 
 
 class Paths:
     """Shortens absolute paths, since a report is mailed and they tell of the sender's machine.
 
-    They become relative to the report. If the user named the datasets by relative paths, those stay.
+    They become relative to the report. If the user gave any by a relative path, they all lead from here.
     """
 
     def __init__(self, dataset: Dataset, output: Location, others: Iterable[str]) -> None:
-        named = [str(one) for one in dataset.arguments]
-        folder = output.local.parent if output.local and any(map(os.path.isabs, named)) else Path.cwd()
+        named = [*map(str, dataset.arguments), *[dataset.said.file] * dataset.said.is_named]
+        are_absolute = {os.path.isabs(path) for path in named if "://" not in path} == {True}
+        beside = output.local.parent if output.local else None
+        folder = beside if beside and are_absolute else Path.cwd()
         self.folder = folder.resolve()
         """Where the page's command is to be run."""
-        self.where = "in the folder where the report was made"
-        if output.local and folder == output.local.parent:
-            self.where = "beside this report"
+        self.where = "beside this report" if folder == beside else "in the folder where the report was made"
         absolute = {os.path.dirname(path) for path in [*named, *others] if os.path.isabs(path)} - {"/"}
         self._short = {f"{path}/": _seen_from(self.folder, path) for path in sorted(absolute, reverse=True)}
         self._pattern = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, self._short)) or '(?!)'})")
@@ -89,20 +91,21 @@ def list_keys(dataset: Dataset, chosen: Ints, names: list[str]) -> tuple[list[st
     return [] if is_plain else ["positions="], [str(episode) for episode in chosen]
 
 
-def clean_up(dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: Paths) -> Json:
-    """Return what the page needs to offer a copy of the chosen episodes and steps."""
+def clean_up(
+    dataset: Dataset, chosen: Ints, options: Mapping[str, Any], paths: Paths, is_folder: bool
+) -> Json:
+    """Return what the page needs to offer a copy of the chosen episodes and steps, which may be a folder."""
     first = dataset.arguments[0]
     own = Path("data" if _is_in_memory(dataset) else (first.local.resolve() if first.local else first).name)
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", own.stem).strip("-") or "data"
     files = {"drop": f"{stem}-drop.txt", "keep": f"{stem}-keep.txt"}
-    is_a_store = dataset.layout.name != "act" and (len(dataset.sources) == 1 or not first.is_folder())
-    output = f"{stem}-clean{own.suffix * is_a_store}"
+    output = f"{stem}-clean{own.suffix * (own.suffix in _WRITTEN_SUFFIXES and not is_folder)}"
     if first.local and paths.folder.is_relative_to(first.local.resolve()):
         output = os.path.relpath(first.local.resolve().with_name(output), paths.folder)
     kept = choose(dataset, {"keep_steps": options["keep_steps"]}, chosen)
     lengths = dataset.untrimmed.episodes.length
     cut = np.flatnonzero(kept.stop - kept.first < lengths[chosen]).tolist()
-    keywords: Json = {name: options[name] for name in ("to", "trim_idle") if options[name]}
+    keywords: Json = {name: options[name] for name in ("to", "trim_idle", "anonymous") if options[name]}
     if len(chosen) < len(lengths):
         keywords["episodes"] = as_positions(chosen, len(lengths))
     return {

@@ -53,7 +53,7 @@ def plotted_fields(
     for field in sorted(
         wanted, key=lambda one: (one.role not in ("action", "reward"), math.prod(one.row_shape))
     ):
-        if 0 < (width := math.prod(field.row_shape)) <= room and len(fitting) < _MOST_FIELDS:
+        if (width := math.prod(field.row_shape)) <= room and len(fitting) < _MOST_FIELDS:
             fitting.append(field)
             room -= width
         else:
@@ -117,7 +117,7 @@ class Contents:
         frames = room // _FRAME_BYTES // len(self._cameras)
         weights = np.array([1 + (episode in self._suspects) for episode in self.details])
         weights = weights[weights.cumsum() * _LEAST_FRAMES <= frames]
-        shares, episodes = weights / max(weights.sum(), 1), list(self.details)[: len(weights)]
+        shares, episodes = weights / weights.sum(), list(self.details)[: len(weights)]
         counts = np.minimum(shares * frames, _MOST_FRAMES).astype(int)
 
         def read(i: int) -> list[Json]:
@@ -190,7 +190,7 @@ def film(stream: Stream, episode: int, frames: int, size: int) -> Json:
     from PIL import Image
 
     start, stop = stream.bounds[stream.episodes.searchsorted([episode, episode + 1])].tolist()
-    side, quality = (256, 70) if size / max(min(frames, stop - start), 1) > _AMPLE_BYTES else (160, 45)
+    side, quality = (256, 70) if size > min(frames, stop - start) * _AMPLE_BYTES else (160, 45)
     stride = max(1, math.ceil((stop - start) / min(frames, _TALLEST // side)))
     thumbnails: list[NDArray[np.uint8]] = []
     shape, problem = (side, side), "This episode has no frames."

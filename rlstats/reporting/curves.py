@@ -54,7 +54,7 @@ def _quantiles(values: Floats) -> Floats:
     `np.nanquantile` would loop over every point and column in Python.
     """
     counts = np.isfinite(values).sum(axis=0)
-    ranks = np.rint(np.multiply.outer(_BAND_LEVELS, np.maximum(counts - 1, 0))).astype(int)
+    ranks = np.rint(np.multiply.outer(_BAND_LEVELS, counts - 1)).astype(int)
     return np.where(counts >= _LEAST_PEERS, np.take_along_axis(np.sort(values, axis=0), ranks, 0), np.nan)
 
 
@@ -146,10 +146,9 @@ class Signal:
 
     def _distances(self, values: Floats, steps: int) -> Floats:
         """Return how far each column strays from the band at most, in widths of the band."""
-        extent = 1 if self.is_by_progress else min(1, steps / self._longest)
-        low, _, high = self._band[
-            :, np.rint(np.linspace(0, extent * (_BAND_POINTS - 1), len(values))).astype(int)
-        ]
+        extent = 1 if self.is_by_progress else steps / self._longest
+        points = np.linspace(0, extent, len(values)).clip(max=1) * (_BAND_POINTS - 1)
+        low, _, high = self._band[:, np.rint(points).astype(int)]
         with np.errstate(all="ignore"):
             outside = np.maximum(low - values, values - high) / np.nan_to_num(high - low).mean(axis=0)
         return np.asarray(np.where(np.isfinite(values), np.nan_to_num(outside), np.inf).max(axis=0))

@@ -1,14 +1,27 @@
 """A report harms no data, gives nothing away, and names episodes so that `copy` finds the same ones."""
 
 import shlex
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rlstats
 import servers
-from builders import write_act, write_d4rl, write_maniskill, write_robomimic
+from builders import (
+    flat_arrays,
+    write_act,
+    write_d4rl,
+    write_hdf5,
+    write_maniskill,
+    write_minari,
+    write_robomimic,
+)
+from memory_location import MemoryLocation
 from reporting.pages import AWKWARD_FOLDER, MARKUP, Page, demonstrations, report_on, write_awkward
-from support import rlstats_command
+from rlstats.describe.opening import open_dataset
+from rlstats.reporting.cleaning import Paths, episode_names, list_keys
+from support import rlstats_command, rlstats_here
 
 
 def test_nothing_is_replaced_unasked_and_an_input_never(tmp_path):
@@ -86,6 +99,70 @@ def test_each_key_means_its_own_episode(write, key, tmp_path):
     for number, _, own, *_ in page.data["episodes"]:
         (tmp_path / "list.txt").write_text("\n".join([*page.data["cleanUp"]["preamble"], own]))
         assert [one.number for one in dataset.select(f"@{tmp_path}/list.txt")] == [number]
+
+
+@pytest.mark.parametrize(
+    ("files", "names", "keys"),
+    [
+        ("a/x.h5 a/y.h5", "x.h5 y.h5", "x.h5 y.h5"),
+        ("a/b/c/x.h5 a/b/y.h5", "c/x.h5 y.h5", "c/x.h5 y.h5"),
+        ("a/x.h5 b/x.h5", "a/x.h5 b/x.h5", "a/x.h5 b/x.h5"),
+        ("a/a/x.h5 a/x.h5", "a/x.h5 x.h5", "0 1"),
+        ("episode other", "episode other", "0 1"),  # A list would begin with a heading.
+        ("1e-3 other", "1e-3 other", "0 1"),
+        ("take,1.h5 take,2.h5", "take,1.h5 take,2.h5", "positions= 0 1"),
+        ("take,0.h5 take,2.h5", "take,0.h5 take,2.h5", "positions= 0 1"),
+    ],
+)
+def test_a_list_has_names_unless_one_could_be_misread(tmp_path, files, names, keys):
+    paths = [tmp_path / name for name in files.split()]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_hdf5(path, {"observations/qpos": np.eye(3), "action": np.eye(3)})
+    with open_dataset(paths) as dataset:
+        found = episode_names(dataset, np.arange(2))
+        preamble, own = list_keys(dataset, np.arange(2), found)
+    assert (found, preamble + own) == (names.split(), keys.split())
+
+
+@pytest.mark.parametrize(
+    ("write", "output"),
+    [
+        (lambda episodes: np.savez("d.npz", **flat_arrays(episodes)) or "d.npz", "d-clean"),
+        (lambda episodes: write_d4rl("é.h5", episodes), "data-clean.h5"),
+        (lambda episodes: write_act("robot", episodes) / "episode_1.hdf5", "episode_1-clean"),
+        (lambda episodes: write_minari("m", episodes) / "data/main_data.hdf5", "main_data-clean"),
+    ],
+)
+def test_the_command_names_an_output_that_can_be_written(write, output, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = report_on(write(demonstrations(2)), tmp_path)
+    rlstats_here(*shlex.split(page.data["cleanUp"]["command"]["start"])[1:])
+    assert len(rlstats.open(output)) == len(page.data["episodes"])
+
+
+@pytest.mark.parametrize("relative", ["b.h5", "said.json"])
+def test_every_path_of_the_command_leads_from_one_folder(relative, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("out").mkdir()
+    Path("said.json").write_text('{"format": "rlstats-description", "version": 1, "fps": 5}')
+    a, b, said = (name if name == relative else tmp_path / name for name in ("a.h5", "b.h5", "said.json"))
+    sources = [write_d4rl(path, demonstrations(count)) for path, count in ((a, 1), (b, 2))]
+    page = report_on(sources, tmp_path / "out", description=said, anonymous=True, keep_steps={1: (40, 50)})
+    offer = page.data["cleanUp"]
+    assert (
+        offer["command"]["start"]
+        == "rlstats copy a.h5 b.h5 -o a-clean.h5 --anonymous --description said.json"
+    )
+    assert (offer["where"], offer["ranges"]) == ("in the folder where the report was made", {"1": [40, 50]})
+    assert "a.h5, b.h5 · rlstats report" in page.text
+
+
+def test_the_paths_of_a_report_in_a_bucket_lead_from_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with open_dataset(write_d4rl(tmp_path / "d.h5", demonstrations(1))) as dataset:
+        paths = Paths(dataset, MemoryLocation("r.html", {}), ["/d.json"])
+    assert paths.shorten([f"{tmp_path}/d.h5 /d.json"]) == ["d.h5 /d.json"] and "was made" in paths.where
 
 
 def test_the_command_reads_the_dataset_as_the_report_did(tmp_path, monkeypatch):

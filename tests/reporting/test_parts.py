@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import rlstats
-from builders import make_episodes, write_act, write_d4rl, write_hdf5
+from builders import make_episodes, write_act, write_d4rl, write_hdf5, write_robomimic
+from pipelines.check.test_drift import week
 from pipelines.check.test_rules import circling
 from pipelines.check.test_thresholds import stated
 from reporting.pages import frames_of, report_on, unpack
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.reporting import contents, curves
 
 
@@ -33,6 +36,9 @@ def test_an_outline_holds_the_extremes_of_each_stretch_in_the_order_of_its_ends(
         ([0, 1, 1, 3, np.nan, 1e146], (-0.5, 3.5), [1, 2, 0, 1]),
         (range(8), (-0.5, 7.5), [1] * 8),
         (range(9), (-0.5, 9.5), [2, 2, 2, 2, 1]),
+        (range(-20, -11), (-20.5, -10.5), [2, 2, 2, 2, 1]),
+        ([2**50 - 2, 2**50 - 1], (2**50 - 2.5, 2**50 - 0.5), [1, 1]),
+        ([2**50 - 1, 2**50], (2**50 - 1, 2**50), [1, 0, 0, 0, 0, 0, 0, 1]),
         ([0, 0.5, 8], (0, 8), [2, 0, 0, 0, 0, 0, 0, 1]),
         (np.arange(25) + 0.5, (0.5, 24.5), np.histogram(np.arange(25), 10)[0].tolist()),
         ([0, 1e145], (0, 1e145), [1, 0, 0, 0, 0, 0, 0, 1]),
@@ -46,13 +52,22 @@ def test_bins_of_integers_hold_equally_many_of_them(values, span, shares):
 
 
 def test_statistics_show_what_they_know_of_a_column():
-    given = stated(mean=[0, np.nan], max=[0, 9], quantiles={0.01: [0, 2], 0.5: [0, 3], 0.99: [0, 4]})["x"]
+    given = stated(mean=[0, np.nan], max=[0, 9], quantiles={0.01: [0, 2], 0.5: [0, 3], 0.99: [1, 4]})["x"]
+    assert curves.distribution(np.ones(1), stated(quantiles=given.quantiles)["x"], 1)["before"]["max"] == 4
     assert curves.distribution(np.ones(1), given, 1)["before"] == {
         "min": 2,
         "max": 9,
         "mean": None,
         "std": None,
     }
+    spread = curves.distribution(np.ones(1), rlstats.fit({"x": np.arange(401.0)}, quantiles=True)["x"])[
+        "before"
+    ]
+    assert (spread["low"], spread["high"], spread["shares"]) == (
+        0,
+        400,
+        pytest.approx([1 / 40] * 40, abs=3e-3),
+    )
     constant = rlstats.fit({"x": np.ones(9)}, quantiles=True)["x"]
     assert curves.distribution(np.ones(1), constant)["before"] == {"min": 1, "max": 1, "mean": 1, "std": 0}
 
@@ -66,6 +81,7 @@ def test_statistics_show_what_they_know_of_a_column():
         ("i2", [51, 256], 3, [0, 255]),
         ("f4", [-1, 0], 3, [0, 255]),
         ("f4", [np.inf, 0.5], 3, [0, 127]),
+        ("f4", [-np.inf, 0.5], 3, [0, 127]),
         ("u2", [51, 102], 1, [0, 255]),
         ("u2", [700, 700], 1, [0, 0]),
         ("u1", [51, 102], 1, [51, 102]),
@@ -78,6 +94,12 @@ def test_colours_keep_their_scale_and_other_frames_are_stretched(dtype, levels, 
     assert (
         found.shape == (16, 16, 3)[: 2 + (channels > 1)] and np.atleast_3d(found)[0, :2, 0].tolist() == shown
     )
+
+
+@pytest.mark.parametrize(("channels", "shown"), [(6, [3, 4, 5]), (4, [0, 1, 2]), (2, 1)])
+def test_of_stacked_channels_the_last_picture_is_shown_and_alpha_is_not(channels, shown):
+    frame = np.broadcast_to(np.arange(channels, dtype="u1")[:, None, None], (channels, 16, 16))
+    assert contents._as_bytes(frame)[0, 0].tolist() == shown
 
 
 def test_a_page_takes_actions_first_then_narrow_fields_and_says_what_it_leaves_out(tmp_path, monkeypatch):
@@ -118,6 +140,69 @@ def test_thumbnails_are_larger_where_there_is_room(tmp_path, monkeypatch, room, 
     frames = np.broadcast_to(np.arange(20, 24, dtype="u1")[:, None, None, None], (4, 180, 320, 3))
     films = report_on({"observations": frames, "terminals": np.arange(4) == 3}, tmp_path).details[0]["films"]
     assert [frames_of(film).shape[:3] for film in films] == [shape] * bool(shape)
+
+
+@pytest.mark.parametrize(
+    ("frames", "size", "stride", "width"),
+    [(12, 32_001, 1, 256), (12, 32_000, 1, 160), (2, 16_001, 2, 256), (12, 0, 4, 160)],
+)
+def test_a_film_gives_up_size_and_then_frames_but_never_the_first(tmp_path, frames, size, stride, width):
+    pictures = np.broadcast_to(np.arange(0, 180, 20, dtype="u1")[:, None, None, None], (9, 30, 320, 3))
+    path = write_hdf5(tmp_path / "d.h5", {"observations": pictures, "terminals": np.isin(range(9), [4, 8])})
+    with open_dataset(path) as dataset:
+        film = contents.film(Stream(dataset, dataset.field("observations")), 1, frames, size)
+    assert (film["steps"], film["stride"], frames_of(film).shape[2]) == (4, stride, width)
+    np.testing.assert_allclose(frames_of(film).mean(axis=(1, 2, 3)), range(100, 180, 20 * stride), atol=3)
+
+
+@pytest.mark.parametrize(("count", "label"), [(6, "5 sound episodes"), (5, "5 episodes")])
+def test_five_sound_episodes_show_what_is_usual_and_a_flagged_field_is_plotted(tmp_path, count, label):
+    arrays = week(count) | {name: np.arange(100.0 * count) for name in ("infos/cost", "infos/age")}
+    arrays["infos/cost"][103] = np.nan
+    page = report_on(arrays, tmp_path)
+    assert page.data["peers"] == label and "Every episode is in the table and has plots." in page.text
+    assert [signal["name"] for signal in page.data["signals"]] == ["observations", "actions", "infos/cost"]
+
+
+@pytest.mark.parametrize("is_filmed", [False, True])
+def test_curves_are_thinned_until_the_suspects_and_some_others_fit(tmp_path, monkeypatch, is_filmed):
+    # An episode's 8 columns take about 6,000 bytes at 250 points, and 11,000 at 500.
+    for name, value in {"DETAIL_BYTES": 20_000 << is_filmed, "_LEAST_SAMPLE": 1, "_FRAME_BYTES": 500}.items():
+        monkeypatch.setattr(contents, name, value)
+    monkeypatch.setattr("rlstats.pipelines.check.MAX_SUSPECTS", 1)
+    arrays = week(4, 600, colour=99 * is_filmed)
+    arrays["actions"][[1300, 1301, 1900], 0] = np.nan
+    page = report_on(arrays, tmp_path)
+    assert [len(unpack(page.curves(row, "actions")["columns"][0])) for row in page.details] == [250] * 3
+    assert "3 have plots: 1 of the 2 suspects, and a random sample of 2 others." in page.text
+    assert ("Of those, 2 have camera frames" in page.text) == is_filmed
+
+
+def test_a_flagged_column_comes_first_in_its_own_field_alone(tmp_path):
+    episodes = circling(7, width=49)
+    episodes[3]["observations"][20:90, 17] = episodes[3]["observations"][20, 17]
+    page = report_on(episodes, tmp_path)
+    assert [page.curves(3, name)["order"][0] == 17 for name in ("observations", "actions")] == [True, False]
+
+
+def test_longer_episodes_are_marked_as_drifted_and_their_equal_returns_are_not(tmp_path):
+    old, new = (
+        week(6, steps) | {"rewards": np.arange(6 * steps) % steps // (steps - 1)} for steps in (50, 75)
+    )
+    columns = report_on(new, tmp_path, stats=rlstats.fit(old)).histograms("Episodes")
+    assert {one["label"]: one["hasDrifted"] for one in columns} == {"length": True, "return": False}
+
+
+def test_only_a_camera_with_frames_of_its_own_for_each_step_is_shown(tmp_path):
+    path = write_robomimic(tmp_path / "d.h5", make_episodes([4, 3]))
+    with h5py.File(path, "a") as file:
+        for demo in file["data"].values():
+            frames = demo["next_obs/agentview_image"] = demo["obs/agentview_image"][:]
+            demo["goal_image"] = frames[:1]
+            demo["obs/torn_image"] = frames[:, : len(frames)]
+    page = report_on(path, tmp_path)
+    assert [film["name"] for film in page.details[0]["films"]] == ["obs/agentview_image"]
+    assert "Of those" not in page.text
 
 
 def test_what_an_episode_lacks_or_has_lost_is_named_in_place_of_its_curves(tmp_path):
