@@ -66,6 +66,12 @@ def test_the_band_is_the_one_that_is_narrower_in_most_columns(opened, seed):
     assert sorted(signal.sample[:, 1]) == sorted(np.concatenate(episodes)[:, 1])
 
 
+def test_episodes_of_one_step_have_a_band(opened):
+    found = signal_of(opened([np.full((1, 1), level) for level in (1.0, 2.0, 1e145)]), 3).to_json()
+    assert (found["labels"], found["bandSteps"]) == (["obs/x"], 1)
+    assert [set(unpack(curve)) for (curve,) in found["band"]] == [{1}, {2}, {1e145}]
+
+
 def test_long_episodes_give_more_of_a_sample_and_no_row_twice(opened, monkeypatch):
     monkeypatch.setattr(curves, "_VALUES_AT_ONCE", 240)
     rows = np.arange(120.0)[:, None, None] + np.zeros((2, 2))

@@ -161,7 +161,7 @@ def test_every_path_of_the_command_leads_from_one_folder(relative, tmp_path, mon
 def test_the_paths_of_a_report_in_a_bucket_lead_from_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with open_dataset(write_d4rl(tmp_path / "d.h5", demonstrations(1))) as dataset:
-        paths = Paths(dataset, MemoryLocation("r.html", {}), ["/d.json"])
+        paths = Paths(dataset, MemoryLocation("r.html", {}), ["/d.json", f"{tmp_path.parent}/s.json"])
     assert paths.shorten([f"{tmp_path}/d.h5 /d.json"]) == ["d.h5 /d.json"] and "was made" in paths.where
 
 

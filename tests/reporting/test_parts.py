@@ -144,15 +144,15 @@ def test_thumbnails_are_larger_where_there_is_room(tmp_path, monkeypatch, room, 
 
 @pytest.mark.parametrize(
     ("frames", "size", "stride", "width"),
-    [(12, 32_001, 1, 256), (12, 32_000, 1, 160), (2, 16_001, 2, 256), (12, 0, 4, 160)],
+    [(12, 40_001, 1, 256), (12, 40_000, 1, 160), (2, 16_001, 3, 256), (12, 0, 8, 160)],
 )
 def test_a_film_gives_up_size_and_then_frames_but_never_the_first(tmp_path, frames, size, stride, width):
     pictures = np.broadcast_to(np.arange(0, 180, 20, dtype="u1")[:, None, None, None], (9, 30, 320, 3))
-    path = write_hdf5(tmp_path / "d.h5", {"observations": pictures, "terminals": np.isin(range(9), [4, 8])})
+    path = write_hdf5(tmp_path / "d.h5", {"observations": pictures, "terminals": np.isin(range(9), [3, 8])})
     with open_dataset(path) as dataset:
         film = contents.film(Stream(dataset, dataset.field("observations")), 1, frames, size)
-    assert (film["steps"], film["stride"], frames_of(film).shape[2]) == (4, stride, width)
-    np.testing.assert_allclose(frames_of(film).mean(axis=(1, 2, 3)), range(100, 180, 20 * stride), atol=3)
+    assert (film["steps"], film["stride"], frames_of(film).shape[2]) == (5, stride, width)
+    np.testing.assert_allclose(frames_of(film).mean(axis=(1, 2, 3)), range(80, 180, 20 * stride), atol=3)
 
 
 @pytest.mark.parametrize(("count", "label"), [(6, "5 sound episodes"), (5, "5 episodes")])

@@ -58,10 +58,16 @@ def test_a_trainers_state_is_the_only_observation_and_never_one_of_several(tmp_p
 
 
 def test_padding_is_cut_from_each_step_of_a_trainers_chunks(tmp_path):
-    entry = {"mean": [[0, 0, 0]] * 2, "std": [[1, 1, 0]] * 2}
+    entry = {"mean": [[0, 0, 0, 0]] * 2, "std": [[1, 1, 1, 0]] * 2}
     (tmp_path / "norm.json").write_text(json.dumps({"norm_stats": {"actions": entry}}))
-    report = rlstats.check(circling(2, width=2), stats=tmp_path / "norm.json", horizon=2)
+    report = rlstats.check(circling(2, width=3), stats=tmp_path / "norm.json", horizon=2)
     assert (report.faults, list(report.comparisons)) == (0, ["actions"])
+
+
+def test_a_trainers_statistics_of_single_numbers_have_no_padding(tmp_path):
+    (tmp_path / "norm.json").write_text(json.dumps({"norm_stats": {"actions": {"mean": 0.5, "std": 0.5}}}))
+    episode = {"observations": np.eye(6), "actions": np.arange(6.0) % 2}
+    assert list(rlstats.check([episode], stats=tmp_path / "norm.json").comparisons) == ["actions"]
 
 
 def test_statistics_are_told_from_a_dataset_whatever_the_file_is_called(tmp_path):
