@@ -93,9 +93,13 @@ def drift(
         old = None
         with contextlib.suppress(RlstatsError, OSError):
             old = _earlier(stats, table, stack)
-        changes = list(_of_columns(new, old, stats, given))
-        changes += _of_episodes(new, old, stats)
         unknown = [] if old else ["speed"] + ["episode length"] * ("length" not in stats.episodes)
+        changes = list(_of_episodes(new, old, stats))
+        # Statistics are of whole episodes, and say nothing of how the long ones begin.
+        if old or (new.lengths == table.dataset.episodes.length[new.positions]).all():
+            changes += _of_columns(new, old, stats, given)
+        else:
+            unknown.append("the columns")
         for camera in cameras:
             if (found := _of_camera(camera, new, old, stats)) is None:
                 unknown.append(camera.field.name)

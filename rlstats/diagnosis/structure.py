@@ -118,13 +118,13 @@ class Structure:
         """Report chunks that are not stored, if they seem to be lost. Every rank must call this."""
         absent = absent_chunks(self._dataset, fields, job)
         for field in fields:
-            if own := {i: count for i, count in absent[field.name].items() if self._wanted[field.parts[i]]}:
-                yield from job.team.on_root(functools.partial(self._lost_chunks, field, own))
+            yield from job.team.on_root(functools.partial(self._lost_chunks, field, absent[field.name]))
 
-    def _lost_chunks(self, field: Field, counts: dict[int, int]) -> list[Finding]:
-        """`counts` says how many chunks each of the field's arrays lacks."""
+    def _lost_chunks(self, field: Field, absent: dict[int, int]) -> list[Finding]:
+        """`absent` says how many chunks each of the field's arrays lacks."""
         dataset, starts = self._dataset, np.cumsum(field.lengths) - field.lengths
-        if not (lost := about_lost_chunks(dataset, field, counts, self._episodes)):
+        counts = {i: count for i, count in absent.items() if self._wanted[field.parts[i]]}
+        if not counts or not (lost := about_lost_chunks(dataset, field, absent, self._episodes)):
             return []
         stream = Stream(dataset, field)
         places = [

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from rlstats.aliases import Ints, Json
 from rlstats.datasets.dataset import Dataset
 from rlstats.datasets.description import Description, as_json, name_of
-from rlstats.describe.needs import require_rows
+from rlstats.describe.needs import require_data, require_rows
 from rlstats.describe.opening import open_dataset, with_row_axes
 from rlstats.describe.saved import STRUCTURE, structure_of
 from rlstats.describe.summary import warn_about
@@ -94,6 +94,7 @@ def measure(dataset: Dataset, chosen: Ints | None, task: FitTask, job: Job) -> S
         fields = [stream.field for stream in scope.streams]
         absent.update(require_rows(scope.dataset, fields, scope.chosen, job, were_named=bool(options.keys)))
         names.update(field.name for field in fields)
+    require_data(dataset, [field for field in work.rewards if field.name not in names], chosen, job)
     warn_about(dataset, [field for field in dataset.fields.values() if field.name in names])
     sources = tuple(identify(dataset, chosen, task, job))
     heading = Stats({}, selection=selection, sources=sources, origin=origin_of(dataset))

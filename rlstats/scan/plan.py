@@ -63,6 +63,8 @@ class Work(NamedTuple):
     measured: list[Measured]
     sums: list[sums.Sum]
     """The sums of `measured` come first, in the same order."""
+    rewards: list[Field]
+    """The field that the returns are summed from, if there is one. It need not be fitted itself."""
 
 
 def plan_work(
@@ -99,7 +101,7 @@ def plan_work(
         names = [field.name for field in apart]
         log.info("%s: not alike in all datasets, and so fitted for each group alone", some(names))
         scopes += _each_dataset(dataset, chosen, names, options, grouping.names, job)
-    skip, decay, work = options.nonfinite == "skip", options.decay, Work(scopes, [], [])
+    skip, decay, work = options.nonfinite == "skip", options.decay, Work(scopes, [], [], [])
     # The fields of RLDS share their records, and views share their arrays.
     is_shared = dataset.has_views or any(source.kind == "rlds" for source in dataset.sources)
     is_one_pass = not (is_shared or options.quantiles or decay or options.chunking or grouping)
@@ -122,6 +124,7 @@ def plan_work(
         rewards = [field for field in reward_fields(dataset) if not field.problem and field not in excluded]
         if len(rewards) == 1 and (stream := Stream(dataset, rewards[0], chosen)).rows:
             work.sums.append(sums.returns_sum(stream, options.gamma, skip, whole_episodes))
+            work.rewards.extend(rewards)
     return work
 
 

@@ -217,6 +217,14 @@ def test_an_episode_has_its_whole_length_though_only_its_start_is_looked_at(monk
     assert changes(week(), rlstats.fit(week())) == {}
 
 
+def test_the_starts_of_long_episodes_are_not_held_against_statistics_of_whole_ones(monkeypatch):
+    monkeypatch.setattr("rlstats.diagnosis.cohorts._EPISODE_BYTES", 20 * 64)
+    data = week()
+    data["observations"][:, 0] += np.concatenate([np.arange(e.steps) for e in rlstats.open(data)]) / 10
+    report = rlstats.check(data, stats=rlstats.fit(data))
+    assert not report.drift and "the columns" in report.verdict
+
+
 def test_a_camera_is_compared_with_the_earlier_dataset_or_else_named_in_the_verdict(tmp_path, earlier):
     new, name = week(5, 25, colour=[50, 60, 70]), "observations_image"
     blind = write_hdf5(tmp_path / "d.h5", week(5, 25))

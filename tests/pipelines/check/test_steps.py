@@ -121,6 +121,15 @@ def test_cameras_that_are_lost_torn_or_elsewhere_stop_no_check(tmp_path):
     }
 
 
+def test_a_lost_chunk_of_another_episode_does_not_pass_for_stored_zeros(tmp_path):
+    path = write_robomimic(tmp_path / "d.h5", make_episodes([4, 3]))
+    with h5py.File(path, "a") as file:
+        for demo in file["data"].values():
+            frames = demo["obs/agentview_image"][:]
+            demo.create_dataset("obs/lost_image", frames.shape, "u1", chunks=(1, 6, 5, 3))[1:] = frames[1:]
+    assert ("absent-chunks", "obs/lost_image") in kinds(path, episodes=[0])
+
+
 def test_a_stride_asks_for_the_cameras_as_images_does(tmp_path):
     path = write_robomimic(tmp_path / "d.h5", make_episodes([4, 3]))
     assert (

@@ -311,3 +311,14 @@ def test_a_transform_sees_each_episode_in_any_number_of_blocks(monkeypatch):
     stats = rlstats.fit(episodes, transform=lambda episode: {"sums": episode["actions"].cumsum(0)})
     expected = np.concatenate([episode["actions"].cumsum(0) for episode in episodes])
     np.testing.assert_allclose([stats["sums"].mean, stats["sums"].std], [expected.mean(0), expected.std(0)])
+
+
+def test_returns_are_not_summed_from_lost_rewards_that_are_not_fitted(tmp_path):
+    random, path = np.random.default_rng(0), tmp_path / "d.h5"
+    with h5py.File(path, "w") as file:
+        file["observations"], file["actions"] = random.random((2, 40, 3))
+        file["terminals"] = np.arange(40) % 10 == 9
+        file.create_dataset("rewards", (40,), "f4", chunks=(10,))[10:] = 1 + random.random(30)
+    with pytest.raises(RlstatsError, match="--absent-chunks rewards=fill"):
+        rlstats.fit(path, keys="observations")
+    assert "return" not in rlstats.fit(path, keys="observations", exclude="rewards").episodes
