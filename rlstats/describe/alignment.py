@@ -8,6 +8,7 @@ that every command sees T steps and T+1 observations.
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -70,9 +71,6 @@ def align(dataset: Dataset) -> None:
     for name, field in dataset.fields.items():
         stated = said.about(name, "offset")
         offset = _offset(field, alignment, _resets_late(dataset)) if is_final else None
-        if field.final_rows and field.role == "reward" and stated is None:
-            facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
-            offset = fact.answer if isinstance(fact, Fact) else None
         if stated is not None and field.per_step and (is_final or field.final_rows):
             offset, facts[name, "offset"] = stated, Fact(stated)
         elif stated:
@@ -80,7 +78,10 @@ def align(dataset: Dataset) -> None:
                 f"{dataset.name}: {name} cannot be stored one row late, since it has no more rows than "
                 f"steps. Leave out its offset, or pass --last-row {FINAL_OBSERVATION}."
             )
-        elif is_final and field.role in ("action", "reward") and offset is not None:
+        elif field.final_rows and field.role == "reward":
+            facts[name, "offset"] = fact = _of_extra_reward(dataset, field)
+            offset = fact.answer if isinstance(fact, Fact) else None
+        elif offset is not None and field.role in ("action", "reward"):
             facts[name, "offset"] = Fact(offset, f"its {_SPARE_ROW[offset]} row belongs to no step")
         if offset is not None:
             lengths = np.maximum(field.lengths - dataset.part_episodes[field.parts], 0)
@@ -265,12 +266,14 @@ class BlankRows:
     @functools.cached_property
     def _counts(self) -> Floats:
         """For the first rows, the last, their neighbours and the inner rows: the blank, the NaN and all."""
-        sources = self._dataset.sources
-        if len(self._episodes) < _WORTH_KEEPING_EPISODES or not sources[0].fingerprint:
+        dataset, own = self._dataset, self._episodes
+        stamps = [source.fingerprint.stamp for source in dataset.sources if source.fingerprint]
+        if len(own) < _WORTH_KEEPING_EPISODES or not stamps:
             return self._count()
-        lengths, names = self._dataset.episodes.length[self._episodes], [field.name for field in self.fields]
-        stamps = [source.fingerprint and source.fingerprint.stamp for source in sources]
-        subject = names, hash(tuple(lengths)), int(self._episodes[0])
+        cuts = hashlib.sha256(
+            np.r_[own, dataset.episodes.length[own], self._finished[own]].tobytes()
+        ).digest()
+        subject = [field.name for field in self.fields], dataset.layout.name, cuts
         return cached_by_key(subject, "blank rows", stamps, self._count)
 
     def _count(self) -> Floats:

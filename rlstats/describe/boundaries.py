@@ -73,7 +73,7 @@ def marked_ends(
             found += [np.flatnonzero(moved > float(factor)) + start + 1 for start, moved in moves]
         elif kind in ("flag", "zeros"):
             values = _column(store, fields, key, steps, rows.start, rows.stop)
-            if kind == "flag" and names_episodes(key) and values.max(initial=0) > 1:
+            if kind == "flag" and names_episodes(key) and (values > 1).any():
                 raise store.fault(
                     fields[key], f"it holds numbers, and no flag. Pass --episode-ends ids:{key}."
                 )
@@ -92,7 +92,7 @@ def marked_ends(
 def close_episodes(marked: Ints, terms: tuple[Term, ...], steps: int) -> tuple[Ints, bool]:
     """Return all ends of a part, and whether its last episode is finished. An unfinished one is kept."""
     finished = (len(marked) > 0 and marked[-1] == steps) or _CLOSING.isdisjoint(kind for kind, _ in terms)
-    ends = _distinct(np.append(marked, steps)) if steps else marked
+    ends = _distinct(np.append(marked, steps))
     for limit in (int(argument) for kind, argument in terms if kind == "every" and steps):
         # A step limit counts from the end before, as the environment does.
         starts = np.append(0, ends[:-1])
@@ -103,8 +103,9 @@ def close_episodes(marked: Ints, terms: tuple[Term, ...], steps: int) -> tuple[I
 
 
 def _distinct(rows: Ints) -> Ints:
+    """Return the positive numbers in order, each once."""
     rows = np.sort(rows)
-    return rows[np.append(True, rows[1:] > rows[:-1])] if len(rows) > 1 else rows
+    return rows[np.diff(rows, prepend=0) > 0]
 
 
 def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "flag") -> Array:
@@ -118,7 +119,7 @@ def _array(store: Store, fields: Mapping[str, Array], key: str, kind: str = "fla
     spec, width = array.spec, math.prod(array.spec.shape[1:])
     if (kind == "ids" and is_text(spec)) or (kind == "offsets" and is_table_of_bounds(spec)):
         return array
-    fits = width == 1 or (width > 1 and kind in ("flag", "zeros", "before", "starts", "clears"))
+    fits = width > 0 if kind in ("flag", "zeros", "before", "starts", "clears") else width == 1
     if not (spec.numeric and fits and (spec.shape or kind in TABLES)):
         raise store.fault(
             array, "it is not one number a row, so it cannot end episodes. Pass another --episode-ends."

@@ -46,8 +46,7 @@ def guess_flat(store: Store, fields: Mapping[str, Array], given: GivenRoles, fal
         return Guess(fallback, None, None, arrays.steps, facts)
     is_d4rl = fallback == "d4rl" and flag_rule(arrays.per_step, given) == flag_rule(fields)
     is_d4rl &= not tables_of_ends(verdict.answer, fields) and all(
-        term.kind != "ids" and (not term.argument or signal_of(term.argument))
-        for term in parse_rule(verdict.answer, fields)
+        signal_of(name) for _, name in parse_rule(verdict.answer, fields) if name
     )
     return Guess("d4rl" if is_d4rl else "flat", None, verdict.answer, arrays.steps, facts)
 
@@ -151,11 +150,7 @@ def _beyond_flags(arrays: FlatArrays, fact: Fact) -> Verdict:
     if is_one and arrays.steps <= _LONGEST_USUAL_EPISODE and not arrays.pairs:
         return fact
     is_one_environment = state and len(shape := arrays.fields[state].spec.shape) > 2 and shape[1] == 1
-    if (
-        state
-        and is_one_environment
-        and (shifted := shifted_flags(arrays.store, arrays.fields, state, rule, ends))
-    ):
+    if is_one_environment and (shifted := shifted_flags(arrays.store, arrays.fields, str(state), rule, ends)):
         return shifted
     signals = {
         word: signal_of(word.removeprefix("zeros:"), arrays.given) for word in words_of(rule, arrays.fields)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 import rlstats
 from rlstats.aliases import Floats, Ints
+from rlstats.datasets.views import Transposed
 from rlstats.describe.conventions import GivenRoles, is_image, likely_role, observation_of
 from rlstats.errors import RlstatsError
 from rlstats.files.fingerprints import stamp
@@ -31,7 +32,9 @@ def remembered(store: Store, arrays: Sequence[Array], question: str, find: Calla
     if sum(array.spec.nbytes for array in arrays) < TUNING.evidence_cached_from_bytes:
         return find()
     files = [*store.files(), *sorted(store.linked_files, key=str)]
-    return cached_by_key([(array.path, array.spec.shape) for array in arrays], question, stamp(files), find)
+    # Views of one array by episode and by environment have the same path and shape, but other rows.
+    subject = [(path, spec.shape, isinstance(address, Transposed)) for path, spec, address in arrays]
+    return cached_by_key(subject, question, stamp(files), find)
 
 
 def cached_by_key(subject: object, question: str, identity: object, find: Callable[[], Floats]) -> Floats:
@@ -163,7 +166,10 @@ def jumps(store: Store, pairs: list[Pair]) -> Ints:
                     narrow = min(promised.dtype, met.dtype, key=lambda dtype: dtype.itemsize)
                     promised, met = promised.astype(narrow, copy=False), met.astype(narrow, copy=False)
                 differ = np.flatnonzero((promised != met).any(axis=1))
-                found.append(start + 1 + differ[distances(promised[differ], met[differ]) > _SAME_OBSERVATION])
+                with np.errstate(invalid="ignore", over="ignore"):
+                    squares = (met[differ].astype(np.float64) - promised[differ]) ** 2
+                # A column that is NaN, or infinite in both rows, must not hide a jump of the others.
+                found.append(start + 1 + differ[np.nansum(squares, axis=1) > _SAME_OBSERVATION**2])
         return np.unique(np.concatenate(found)).astype(np.float64)
 
     return remembered(store, [array for pair in pairs for array in pair], "jumps", find).astype(np.int64)
@@ -255,10 +261,10 @@ def _period(sizes: Floats, since: Ints) -> int | None:
     longest = len(counts) if gap else min(len(counts), len(sizes) // 8 + 1)
     for steps in range(2, min(longest, _LONGEST_PERIOD)):
         count = counts[steps::steps].sum()
-        rank = sums[steps::steps].sum() / max(count, 1)
+        rank = sums[steps::steps].sum() / count
         # In standard errors of the mean of so many ranks.
         score = (rank - 0.5) * math.sqrt(12 * count)
-        are_the_leaps = 0 < count == leaps[steps::steps].sum() == leaps.sum()
+        are_the_leaps = count == leaps[steps::steps].sum() == leaps.sum()
         # A gait has its largest step once in each cycle too, but that is hardly larger than the others.
         stand_out = score > 5 and rank > 0.85 and totals[steps::steps].sum() > 2 * usual * count
         if score > best and (are_the_leaps or stand_out):

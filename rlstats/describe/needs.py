@@ -178,7 +178,7 @@ def absent_chunks(dataset: Dataset, fields: Sequence[Field], job: Job) -> dict[s
             continue
         parts = field.parts.tolist()
         for i in share_of(field.lengths, job.team.rank, job.team.size):
-            if not is_whole(field.arrays[i]) and not field.problem and field.kind != "video":
+            if not is_whole(field.arrays[i]) and not field.problem:
                 try:
                     own[field.name][i] = dataset.store_of_part(parts[i]).absent_chunks(field.arrays[i])
                 except RlstatsError:  # If the index of chunks is damaged, reading says which rows that costs.

@@ -146,7 +146,7 @@ def naming_the_description(said: Description, location: Location) -> Iterator[No
     try:
         yield
     except RlstatsError as error:
-        if not said.file or not said.answers or said.file in str(error):
+        if not said.answers or said.file in str(error):  # Without a file, its name is empty.
             raise
         stated = some(map(path_of, said.answers))
         raise RlstatsError(

@@ -144,11 +144,11 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
         timed_out = Terminations(dataset, at_longest, timeouts[0], NONE).at_last_steps().all()
         # A flag for reaching a goal is set on the steps before, too.
         if count > 1 and timed_out and not reader.read(at_longest, np.full(count, longest - 2)).any():
-            return Fact(timeouts[0], f"{rule} is set wherever {timeouts[0]} is", True)
+            return Fact(timeouts[0], f"{rule} is set wherever {timeouts[0]} is")
         return Fact(NONE, f"{timeouts[0]} marks the time limits")
     seen = f"{count:,} of {counted(len(lengths), 'episode')} end after {longest:,} steps"
     if len(shorter) and _chance_of_a_pile(count, longest - shorter) < _CHANCE:
-        return Fact(longest, f"{seen} and none later, so those ran out of time", True)
+        return Fact(longest, f"{seen} and none later, so those ran out of time")
     if "done" in signals:
         is_open = count > 1 or is_round or not len(shorter)
     else:

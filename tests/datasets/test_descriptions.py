@@ -9,6 +9,11 @@ import pytest
 import rlstats
 from builders import make_episodes, write_act, write_hdf5
 from rlstats import RlstatsError
+from rlstats.datasets import description
+from rlstats.datasets.description import Description
+from rlstats.describe import saved as files
+from rlstats.describe.opening import open_dataset
+from rlstats.files.places import locate
 from servers import WebServer
 from support import rlstats_here
 
@@ -243,6 +248,8 @@ def test_a_command_prints_each_answer_on_a_line_that_runs(tmp_path):
     [
         ({"time_limit": 0}, "--time-limit takes"),
         ({"fps": 0}, "--fps"),
+        ({"last_row": "final"}, "takes step or final-observation, not 'final'"),
+        ({"roles": {"leader": "acton"}}, "takes observation, next-observation, .*, info or metadata, not"),
         ({"padding": "value:"}, "--padding takes"),
         ({"offsets": ["leader"]}, "--offset takes FIELD=VALUE, not 'leader'"),
         ({"offsets": ["leader=2"]}, "--offset takes 0 or 1"),
@@ -296,6 +303,10 @@ def test_within_a_dataset_force_replaces_a_description_and_nothing_else(tmp_path
     with pytest.raises(RlstatsError, match=r"notes\.json"):
         rlstats.inspect("all", output="all/notes.json", force=True)
     assert (tmp_path / "all/notes.json").read_text() == "{}"
+    (tmp_path / "all/kept.json").unlink()
+    (tmp_path / "all/kept.json/notes").mkdir(parents=True)
+    with pytest.raises(RlstatsError, match=r"kept\.json(?!.*[Ii]s a directory)"):
+        rlstats.inspect("all", output="all/kept.json", force=True)
 
 
 def test_data_in_memory_has_no_place_beside_it_to_save_in():
@@ -311,13 +322,18 @@ def test_on_a_web_server_only_a_real_description_counts(tmp_path):
         assert question.commands[0].endswith("--description d.h5.rlstats.json to each command.")
         (tmp_path / "d.h5.rlstats.json").unlink()
         rlstats.inspect("d.h5", episode_ends="every:3", save=True)
-        assert rlstats.inspect(f"{server.url}/d.h5").episodes == 3
+        content = (tmp_path / "d.h5.rlstats.json").read_bytes()
+        for size, episodes in ((1 << 20, 3), ((1 << 20) + 1, 0)):
+            write_hdf5(f"{size}.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
+            (tmp_path / f"{size}.h5.rlstats.json").write_bytes(content.ljust(size))
+            assert rlstats.inspect(f"{server.url}/{size}.h5").episodes == episodes
 
 
 def test_one_whose_field_is_gone_is_refused():
     rlstats.inspect(recording(score=noise(120)), save=True)
     with pytest.raises(RlstatsError, match=r"fields\.score\.shape is \[\], but the data has no such field"):
         rlstats.inspect(recording())
+    assert "score" not in rlstats.inspect("d.h5", output="new.json").description["fields"]
 
 
 @pytest.mark.parametrize(("saved", "times"), [(None, 0), ({}, 0), ({"fps": 30}, 1)])
@@ -329,3 +345,66 @@ def test_an_error_names_the_description_only_if_that_states_something(saved, tim
     with pytest.raises(RlstatsError, match="NaN") as error:
         rlstats.inspect("d.h5")
     assert str(error.value).count("is read as") == str(error.value).count("d.h5.rlstats.json") == times
+
+
+def test_an_error_that_names_the_description_or_has_none_is_left_as_it_is():
+    for file in ("", "d.json"):
+        with (
+            pytest.raises(RlstatsError, match=r"^d\.json is odd$"),
+            files.naming_the_description(Description({"fps": 1}, file=file), "d.h5"),
+        ):
+            raise RlstatsError("d.json is odd")
+
+
+def test_answers_are_spelled_as_a_record_and_as_options():
+    said = Description.of("flat", roles={"a": "action", "b": "info"}, fps=30, offsets={"a": 1})
+    rest = {"fps": 30, "fields": {"a": {"offset": 1}}}
+    assert said.record() == {"layout": "flat", "roles": "a=action\nb=info", "description": rest}
+    assert Description.from_record(said.record()) == said
+    assert (
+        description.as_flags(said.answers)
+        == "--layout flat --role a=action --role b=info --fps 30 --offset a=1"
+    )
+
+
+def test_what_was_shown_is_expected_only_under_the_same_answers():
+    saved = Description({"fps": 30}, {"layout": "flat"}, "d.json")
+    assert [Description({"fps": fps}).over(saved).expected for fps in (30, 10)] == [{"layout": "flat"}, {}]
+
+
+def test_an_answer_is_saved_elsewhere_if_the_folder_cannot_be_written():
+    (command,) = description.commands_for([{"fps": 30}], [locate("absent/d.h5")], Description())
+    assert command.startswith("rlstats inspect absent/d.h5 --fps 30 -o d.h5.rlstats.json  #")
+
+
+def test_an_open_fact_is_written_as_null_and_decides_no_rows():
+    path = write_hdf5("d.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
+    written = rlstats.inspect(path).description
+    assert written["episode_ends"] is None and [*written["open"]] == ["episode_ends"]
+    with open_dataset(path) as dataset:
+        assert files.structure_of(dataset) == {"layout": written["layout"], "padding": "none"}
+    assert "last_row" not in rlstats.inspect(path, offsets={"act*": 0}).description
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said", "shown"),
+    [
+        ({"dones": ROWS % 30 == 29}, {}, {}),
+        ({"episode": ROWS // 30}, {}, {"episode_ends": "ids:episode"}),
+        ({"dones": ROWS % 30 == 29}, {"offsets": {"actions": 1}}, {}),
+        (
+            {"dones": ROWS % 30 == 29, "actions": np.where(ROWS % 30, 1, np.nan)},
+            {},
+            {"last_row": "final-observation", ("actions", "offset"): 1},
+        ),
+        (
+            {"obs": noise(4, 30, 3).cumsum(1), "actions": noise(4, 30, 2), "rewards": noise(4, 30)},
+            {},
+            {"layout": "episode-axis"},
+        ),
+    ],
+)
+def test_a_copy_carries_what_the_values_showed_and_not_what_names_show(arrays, said, shown):
+    path = write_hdf5("d.h5", {"obs": noise(120, 3), "actions": noise(120, 2)} | arrays)
+    with open_dataset(path, said=Description.of(**said)) as dataset:
+        assert files.shown_about(dataset, 0).answers == shown

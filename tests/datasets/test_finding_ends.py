@@ -9,9 +9,8 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from rlstats.datasets.description import Description, Fact
-from rlstats.describe import conventions, evidence
+from rlstats.describe import evidence
 from rlstats.describe.opening import open_dataset
-from rlstats.storage.base import Spec
 from rlstats.storage.memory import in_memory, is_data
 from rlstats.tuning import TUNING
 
@@ -38,6 +37,8 @@ def opened(source, **said):
 def verdict(source, **said):
     with opened(source, **said) as dataset:
         fact = dataset.facts["episode_ends"]
+    if isinstance(fact, Fact):  # Commands tell of every rule but that of the usual flags.
+        assert fact.is_notable == (fact.answer not in USUAL)
     return fact.answer if isinstance(fact, Fact) else [own for one in fact.choices for own in one.values()]
 
 
@@ -55,6 +56,8 @@ LEAPS, GLIDES = ({"obs": walks(*own), "actions": noise(60, 2)} for own in (LENGT
 BOARD = {"obs": 1 + ROWS[:, None] % [3, 7], "actions": 1 + ROWS % 4}
 FINALS = {"obs": noise(63, 3), "actions": noise(60, 2)}
 OPEN = ["none"]
+USUAL = {"dones", "terminals", "is_last", "terminals+timeouts", "a/TimeLimit.truncated+terminals"}
+USUAL |= {"starts:is_first", "zeros:not_done"}
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,12 @@ OPEN = ["none"]
         (BOARD, {"idx": ROWS[:58]}, OPEN),
         (BOARD, {"x": [60]}, OPEN),
         (BOARD, {"x": [1, 59]}, "lengths:x"),
+        (BOARD, {"x": [59, 1]}, "lengths:x"),
+        (BOARD, {"x": [1, 60]}, "ends:x"),
+        (BOARD, {"x": [0, 20, 60]}, ["offsets:x", "none"]),
+        (BOARD, {"x": ROWS[::2]}, ["offsets:x", "none"]),
+        (FINALS, {"x": [0, 2, 4]}, "offsets:x"),
+        (FINALS, {"obs": noise(61, 3)}, "none"),
         (BOARD, {"x": [20, 0, 40]}, OPEN),
         (BOARD, {"size": [60]}, OPEN),
         (BOARD, {"episode_lengths": [60]}, "lengths:episode_lengths"),
@@ -126,6 +135,9 @@ OPEN = ["none"]
         (GLIDES, {"episode": (ROWS + 1) // 2}, OPEN),
         (GLIDES, {"episode": ROWS % 30 + 5}, "shuffled"),
         (GLIDES, {"episode": ROWS % 31 + 5}, OPEN),
+        (GLIDES, {"episode": 2 - ROWS % 3}, "shuffled"),
+        (GLIDES, {"episode": [None] * 60}, OPEN),
+        (GLIDES, {"episode": np.array(list("bca"))[IDS[:50]]}, OPEN),
         (GLIDES, {"episode": (ROWS + 1) // 2 % 5}, OPEN),
         (GLIDES, {"episode": np.array([5, 3, 5, 4])[ROWS // 15]}, OPEN),
         (GLIDES, {"episode": np.array(list("bca"))[IDS]}, "ids:episode"),
@@ -162,6 +174,8 @@ OPEN = ["none"]
         (BOARD, {"done_mask": ~at(19)}, ["zeros:done_mask", "none"]),
         (BOARD, {"nonterminal": ~at(19, 20, 21)}, "zeros:nonterminal"),
         (BOARD, {"not_last": ~LAST}, "zeros:not_last"),
+        (BOARD, {"not_last": ~at(19)}, "zeros:not_last"),
+        (BOARD, {"obs": noise(60, 8), "x": LAST}, ["x", "none"]),
         (BOARD, {"not_grasping": ROWS % 20 < 12}, OPEN),
         (GLIDES, {"not_moving": ~LAST}, ["none", "zeros:not_moving"]),
         (GLIDES, {"episode_end": LAST}, "episode_end"),
@@ -173,6 +187,10 @@ OPEN = ["none"]
         (BOARD, {"dones": LAST, "infos/TimeLimit.truncated": at(19)}, "dones"),
         (BOARD, {"terminals": at(19), "a/TimeLimit.truncated": at(59)}, "a/TimeLimit.truncated+terminals"),
         (BOARD, {"is_first": FIRST}, "starts:is_first"),
+        (BOARD, {"dones": at(19, 59), "is_start": FIRST}, "dones"),
+        (BOARD, {"dones": ROWS > 56}, ["clears:dones", "dones"]),
+        (GLIDES, {"terminals": at(19), "timeouts": at(59)}, "terminals+timeouts"),
+        (GLIDES, {"obs": walks(20, 20, 20), "dones": at(59, 19)}, "dones"),
         (BOARD, {"is_first": FIRST, "is_last": LAST, "timeout": 1000}, "is_last"),
         (BOARD, {"terminals": [True]}, "none"),
         (BOARD, {"terminals": LENGTHS[IDS] - 2 <= T}, ["clears:terminals", "terminals"]),
@@ -195,6 +213,7 @@ def test_a_column_that_has_a_role_is_no_marker():
     ("more", "named"),
     [
         ({"episode_lengths": [20, 20]}, ["episode_lengths"]),
+        ({"episode_lengths": [19, 34, 59], "obs": GLIDES["obs"]}, []),
         ({"episode_returns": [20, 20], "leg_lengths": [20, 20], "episode_size": noise(60)}, []),
     ],
 )
@@ -288,6 +307,63 @@ def test_the_share_of_next_observations_that_break_off_tells_episodes_from_shuff
     assert verdict(transitions([1] * breaks + [steps - breaks])) == expected
 
 
+@pytest.mark.parametrize(
+    ("more", "expected"), [({"x": LAST}, "x"), ({"terminals": at(59)}, "terminals+jump")]
+)
+def test_next_observations_bear_out_a_marker_and_add_to_a_single_flag(more, expected):
+    assert verdict(transitions(LENGTHS) | more) == expected
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_column_that_is_not_finite_hides_no_jump(value):
+    arrays = transitions(LENGTHS)
+    arrays["obs"][:, 0] = arrays["next_obs"][:, 0] = value
+    assert steps_of(arrays) == [*LENGTHS]
+
+
+@pytest.mark.parametrize(
+    ("more", "layout"),
+    [
+        ({"terminals": LAST}, "d4rl"),
+        (transitions(LENGTHS) | {"terminals": at(59)}, "d4rl"),
+        ({"terminals": [True]}, "flat"),
+        ({"terminals": at(59), "episode": IDS}, "flat"),
+        ({"terminals": at(59), "episode_starts": STARTS}, "flat"),
+    ],
+)
+def test_the_layout_is_d4rl_while_only_its_flags_and_next_observations_end_episodes(more, layout):
+    names = {"obs": "observations", "next_obs": "next_observations"}
+    arrays = BOARD | {"rewards": noise(60)} | more
+    assert rlstats.inspect({names.get(name, name): own for name, own in arrays.items()}).layout == layout
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ((1, 8), {"dones": at(20, 35)}, "starts:dones"),
+        ((1, 8), {"dones": at(18, 33)}, "before:dones"),
+        ((1, 8), {"not_done": ~at(20, 35)}, "zeros:not_done"),
+        ((2, 4), {"dones": at(20, 35)}, "dones"),
+        ((1,), {"dones": at(20, 35)}, "dones"),
+    ],
+)
+def test_flags_beside_the_resets_are_shifted_only_in_a_vector_of_one_environment(row, flags, expected):
+    states = LEAPS["obs"][:, : np.prod(row)].reshape(60, *row)
+    assert verdict(LEAPS | {"obs": states} | flags) == expected
+    assert (
+        verdict(LEAPS | {"obs": states + 9 * np.reshape(FIRST, (60, *[1] * len(row))), "dones": LAST})
+        == "dones"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([57, 58, 59], "clears:dones"), ([18, 19, 20, 57, 58, 59], ["clears:dones", "dones"])],
+)
+def test_in_a_file_that_is_named_as_one_episode_a_flag_may_stay_set_at_the_end(tmp_path, flags, expected):
+    assert verdict(write_hdf5(tmp_path / "episode_3.h5", BOARD | {"dones": at(*flags)})) == expected
+
+
 @pytest.mark.parametrize("is_rough", [True, False])
 @pytest.mark.parametrize("noisy", [[7], ROWS[::9], ROWS[ROWS % 5 < 3], ROWS[ROWS % 7 > 0]], ids=len)
 @pytest.mark.parametrize("flags", [LAST, at(19, 59), LENGTHS[IDS] - 5 <= T], ids=["all", "some", "staying"])
@@ -328,72 +404,13 @@ def test_each_rule_cuts_where_its_field_says_however_the_rows_are_divided(seed, 
             np.c_[values, values] if seed % 2 and kind in ("", "zeros:", "starts:", "clears:") else values
         )
         assert steps_of(arrays | {"x": copies}, episode_ends=f"{kind}x") == lengths.tolist(), kind
+    for bounds in (np.c_[ends - lengths, ends], np.c_[ends - lengths, ends - 1]):
+        assert steps_of(arrays | {"x": bounds}, episode_ends="offsets:x") == lengths.tolist()
     assert steps_of(arrays | {"x": left == 1}, episode_ends="before:x") == (lengths - 1).tolist()
     for rule in ("jump", "leaps:obs@2.5"):
         assert steps_of(arrays, episode_ends=rule) == lengths.tolist()
     limited = [min(n - done, 4) for n in lengths for done in range(0, n, 4)]
     assert steps_of(arrays, episode_ends="jump + every:4") == limited
-
-
-@pytest.mark.parametrize(
-    ("rule", "unfinished"),
-    [("x", 1), ("y", 0), ("every:30", 0), ("every:25", 1), ("x+every:20", 0), ("y+every:7", 0), ("ids:x", 0)],
-)
-def test_the_last_episode_is_unfinished_if_its_rule_would_have_marked_its_end(rule, unfinished):
-    found = rlstats.inspect(BOARD | {"x": at(19), "y": LAST}, episode_ends=rule)
-    assert found.unfinished_episodes == unfinished
-
-
-@pytest.mark.parametrize(
-    ("rule", "x", "message"),
-    [
-        ("every:0", LAST, "not '0'"),
-        ("leaps:obs", LAST, "FIELD@FACTOR"),
-        ("leaps:obz@3", LAST, "'obz'.*obs"),
-        ("leaps:x@3", ENDS, "a row for each step, not 'x'"),
-        ("leaps:x@3", T.astype("S"), "numbers.*not 'x'"),
-        ("jump", LAST, "needs next observations"),
-        ("ends", LAST, "no field: 'ends'"),
-        ("end:x", LAST, "no field: 'end:x'"),
-        ("x", 1, "not one number a row"),
-        ("x", T.astype("S"), "not one number a row"),
-        ("x", np.zeros((60, 0)), "not one number a row"),
-        ("ends:x", np.array(b"60"), "not one number a row"),
-        ("ids:x", np.c_[IDS, IDS], "not one number a row"),
-        ("ids:x", np.c_[IDS, IDS].astype("S"), "not one number a row"),
-        ("ends:x", np.c_[STARTS, ENDS], "not one number a row"),
-        ("offsets:x", np.c_[STARTS, ENDS] * 1.0, "not one number a row"),
-        ("x", LAST[1:], "59 rows for 60 steps"),
-        ("x", np.where(at(7), np.nan, LAST), "row 7 is NaN"),
-        ("ends:x", [20.5, 60], "not ascending ends within 60"),
-        ("ends:x", [35, 20, 60], "not ascending ends"),
-        ("ends:x", [-1, 60], "not ascending ends"),
-        ("lasts:x", ENDS, "the last is 61"),
-        ("lengths:x", [20, 39], "their sum is 59"),
-    ],
-)
-def test_a_rule_that_does_not_fit_its_field_is_refused(rule, x, message):
-    with pytest.raises(rlstats.RlstatsError, match=message):
-        steps_of(BOARD | {"x": x}, episode_ends=rule)
-
-
-def test_a_flag_may_be_any_number_unless_it_is_named_like_ids():
-    assert steps_of(BOARD | {"x": 2 * LAST}, episode_ends="x") == [*LENGTHS]
-    assert steps_of(BOARD | {"run": 1 * LAST}, episode_ends="run") == [*LENGTHS]
-    assert steps_of(BOARD | {"run": 2 * ~LAST}, episode_ends="zeros:run") == [*LENGTHS]
-
-
-def test_a_flag_that_cannot_be_read_names_the_way_around_it(tmp_path):
-    np.savez(tmp_path / "x.npz", **BOARD, x=LAST.astype(object))
-    with pytest.raises(rlstats.RlstatsError, match=r"pickle.*--episode-ends none"):
-        steps_of(tmp_path / "x.npz", episode_ends="x")
-
-
-@pytest.mark.parametrize(("gap", "dtype", "count"), [(2e-6, "f8", 2), (5e-7, "f8", 1), (0, "f4", 1)])
-def test_next_observations_are_compared_with_iqls_tolerance_in_the_narrower_type(gap, dtype, count):
-    states = 1000 * noise(11, 2)
-    following = (states[1:] + np.outer(at(4, steps=10), [gap, 0])).astype(dtype)
-    assert len(steps_of({"obs": states[:-1], "next_obs": following}, episode_ends="jump")) == count
 
 
 @pytest.mark.parametrize("block", [1, 500, 1 << 20])
@@ -416,48 +433,6 @@ def test_what_is_measured_at_ends_does_not_depend_on_blocks(block, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("within", "across", "far_apart", "expected"),
-    [
-        (1, 1.9, 2.1, "glides"),
-        (1, 1.9, 2, ""),
-        (1, 2, 9, ""),
-        (1, 4, 9, ""),
-        (1, 4.1, 9, "resets"),
-        (0, 1, 9, ""),
-    ],
-)
-def test_a_state_glides_below_twice_its_usual_move_and_resets_above_four_times(
-    within, across, far_apart, expected
-):
-    motion = evidence.Motion(within, across, far_apart, across)
-    assert (motion.glides, motion.resets) == (expected == "glides", expected == "resets")
-
-
-@pytest.mark.parametrize(
-    ("steps", "sizes", "expected"),
-    [
-        (60, {20: 9, 40: 9}, ["every:20", "leaps"]),
-        (60, {20: 9, 47: 9}, ["leaps"]),
-        (60, {20: 2.9, 40: 2.9}, []),
-        (60, {20: 3.5, 40: 3.5}, ["every:20", "leaps"]),
-        (60, {20: 9, 40: 9, 50: 9}, ["leaps"]),
-        (9, {4: 9}, ["leaps"]),
-        (8, {4: 9}, []),
-        # Without a gap, only a period that comes round often stands out, and a gait's largest step does not.
-        (300, dict.fromkeys(range(20, 300, 20), 2.5), ["every:20"]),
-        (300, dict.fromkeys(range(20, 300, 20), 1.8), []),
-        (170, dict.fromkeys(range(20, 170, 20), 2.5), []),
-    ],
-)
-def test_the_resets_that_a_question_proposes(steps, sizes, expected):
-    moves = 1 + 0.01 * noise(steps)
-    moves[list(sizes)] = list(sizes.values())
-    with opened({"obs": moves.cumsum()[:, None], "actions": noise(steps, 2)}) as dataset:
-        *proposed, _ = (choice["episode_ends"] for choice in dataset.facts["episode_ends"].all_choices())
-    assert [rule.partition(":obs@")[0] for rule in proposed] == expected
-
-
-@pytest.mark.parametrize(
     ("name", "steps", "flags", "is_asked"),
     [
         ("log", 1000, [999], False),
@@ -476,35 +451,3 @@ def test_a_short_file_that_is_flagged_or_named_as_one_episode_is_one(tmp_path, n
     }
     found = verdict(write_hdf5(tmp_path / f"{name}.h5", arrays))
     assert (found[0] == "terminals+every:100") if is_asked else (found == "terminals")
-
-
-@pytest.mark.parametrize(
-    ("name", "row", "dtype", "is_so"),
-    [
-        ("depth", (400,), "u1", False),
-        ("x", (16, 20), "u1", True),
-        ("x", (15, 20), "u1", False),
-        ("x", (16, 20), "u2", False),
-        ("x", (16, 20), "i1", False),
-        ("depth", (16, 20), "f4", True),
-        ("x", (2, 5, 3), "u1", True),
-        ("x", (4, 5, 6), "u1", True),
-        ("x", (5, 6, 2), "u1", False),
-        ("x", (16, 20, 2), "u1", True),
-        ("x", (15, 20, 2), "u1", False),
-        ("x", (16, 20, 1), "i4", True),
-        ("x", (16, 20, 2), "i4", False),
-        ("x", (16, 16, 3), "f4", True),
-        ("x", (39, 50, 3), "f4", False),
-        ("x", (40, 50, 3), "f4", True),
-        ("x", (2, 40, 50, 3), "f4", True),
-        ("cam", (5, 6, 3), "f4", True),
-        ("cam", (3, 4, 4), "f4", False),
-        ("cam", (16, 20, 2), "f4", True),
-        ("cam", (15, 20, 2), "f4", False),
-    ],
-)
-def test_images_are_known_by_shape_type_and_name(name, row, dtype, is_so):
-    spec = Spec((9, *row), np.dtype(dtype))
-    assert conventions.is_image(name, spec) == is_so
-    assert conventions.is_image(name, spec._replace(image_codec=True)) == (len(row) > 1)

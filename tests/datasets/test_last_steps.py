@@ -3,13 +3,16 @@
 An expected list holds the answers that a question offers.
 """
 
+import math
+
+import h5py
 import numpy as np
 import pytest
 
 import rlstats
 from builders import write_hdf5
 from rlstats.datasets.description import Description, Fact
-from rlstats.describe import alignment
+from rlstats.describe import alignment, terminations
 from rlstats.describe.opening import open_dataset
 from rlstats.describe.summary import all_facts
 from rlstats.storage.memory import in_memory, is_data
@@ -30,13 +33,13 @@ def facts_of(source, **said):
 
 
 def recording(count=6, marks="", **fields):
-    """Episodes of 8 rows. Each field is given as its first, its inner and its last values, or as None."""
+    """Episodes of 8 rows. Each field is given as all 8, as its first, inner and last values, or as None."""
     t, ids = np.tile(np.arange(8), count), np.repeat(np.arange(count), 8)
     known = {"is_first": t == 0, "is_last": t == 7, "timeouts": t == 7, "step_type": (t > 0) + t // 7}
     known |= {"frame_index": t, "episode_index": ids}
     arrays = {"obs": noise(len(t), 3), "episode": ids} | {name: known[name] for name in marks.split()}
     for name, own in ({"action": (1.0, 2, 3), "reward": (4.0, 5, 6)} | fields).items():
-        arrays |= {name: np.array(own)[known["step_type"]]} if own else {}
+        arrays |= {name: np.array(own)[t if len(own) == 8 else known["step_type"]]} if own else {}
     return arrays
 
 
@@ -98,6 +101,17 @@ STOPS, RESTS, NEVER = (1.0, 2, 0), (0.0, 2, 3), (0.0, 0, 0)
         ({"reward": (0.0, 0, 1), "marks": "is_first"}, "step"),
         ({"reward": (0.0, 0, 1), "marks": "step_type"}, "01"),
         ({"marks": "step_type"}, "step"),
+        ({"reward": (1.0, 0, 0), "marks": "is_last"}, "00"),
+        ({"action": STOPS, "reward": STOPS, "action/words": ("a", "b", "c")}, "00"),
+        # Zeros are likely at an edge if they are usual right beside it.
+        ({"action": (0.0, 0, 1, 1, 1, 1, 1, 1), "reward": None, "marks": "is_first"}, ["10", "step"]),
+        ({"action": (0.0, 1, 0, 1, 1, 1, 1, 1), "reward": None, "marks": "is_first"}, "10"),
+        ({"action": (1.0, 1, 1, 1, 1, 1, 0, 0), "reward": None, "marks": "is_first"}, ["00", "step"]),
+        ({"action": (1.0, 1, 1, 1, 1, 0, 1, 0), "reward": None, "marks": "is_first"}, "00"),
+        # Rewards are sparse if more than half of them are 0. Actions never are.
+        ({"count": 30, "reward": (0.0, 1, 0, 0, 0, 1, 1, 1), "marks": "is_first"}, "01"),
+        ({"count": 30, "reward": (0.0, 1, 0, 0, 0, 0, 1, 1), "marks": "is_first"}, "step"),
+        ({"count": 30, "action": (0.0, 1, 0, 0, 0, 0, 1, 1), "reward": None, "marks": "is_first"}, "10"),
         # A whole number that is 0 in none of n neighbouring rows is so in n edges once in (n + 1)^n times.
         ({"count": 5, "action": (1, 2, 0), "reward": None, "marks": "is_first"}, ["00", "step"]),
         ({"count": 6, "action": (1, 2, 0), "reward": None, "marks": "is_first"}, "00"),
@@ -128,6 +142,8 @@ def test_one_episode_with_a_real_first_action_refutes_that_actions_are_late(row)
         ([8, 8], "", "00"),
         ([8, 9], "", "step"),
         ([8], "", "step"),
+        ([2, 2], "", "00"),
+        ([1, 1], "", "step"),
         ([8, 9], "qpos", "00"),
         ([8, 8], "x", "step"),
     ],
@@ -137,6 +153,49 @@ def test_ogbench_is_known_by_its_arrays_with_qpos_or_equal_lengths(lengths, more
     assert (
         reading(arrays | {"terminals": np.isin(np.arange(sum(lengths)) + 1, np.cumsum(lengths))}) == expected
     )
+
+
+def episode(actions, rewards=None):
+    arrays = {"obs": noise(len(actions), 3), "action": np.array(actions, float)}
+    return arrays | {"reward": np.array(actions if rewards is None else rewards, float)}
+
+
+@pytest.mark.parametrize(
+    ("episodes", "expected"),
+    [
+        ([[], [1, 2, 0], [1, 2, 3, 0]], "00"),
+        ([[1, 2, 0], [1, 2, 3, 0], [1]], "step"),
+        ([[1, 0]] * 20 + [[0]], ["00", "step"]),
+        ([[0, 0]] * 20 + [[0]], "step"),
+    ],
+)
+def test_an_empty_episode_has_no_say_and_those_without_inner_rows_settle_nothing(episodes, expected):
+    assert reading([episode(own) for own in episodes]) == expected
+
+
+def test_a_file_of_one_episode_has_a_last_row_without_a_flag_and_a_running_environment_has_none():
+    arrays = episode([1, 2, 3, NAN]) | {"dones": np.zeros(4, bool)}
+    assert reading(arrays, episode_ends="dones") == "00"
+    arrays = episode([1, 2, 3, 4, 5, 6], [1, 2, NAN, 4, 5, 6]) | {"dones": np.zeros(6, bool)}
+    running = {name: own.reshape(2, 3, *own.shape[1:]).swapaxes(0, 1) for name, own in arrays.items()}
+    assert reading(running, layout="environment-axis") == "step"
+
+
+def test_a_stated_final_observation_takes_a_row_of_the_fields_of_steps_and_may_leave_none():
+    episodes = [
+        episode(own) | {"next_obs": np.array(own), "dones": np.array(own) < 0} for own in ([1, 2, 3], [4], [])
+    ]
+    with open_dataset(in_memory(episodes), said=Description.of(last_row="final-observation")) as dataset:
+        assert (dataset.steps, dataset.fields["action"].rows) == (2, 2)
+        assert [key[0] for key in dataset.facts if key[1] == "offset"] == ["action", "reward"]
+    assert rlstats.open(episodes, last_row="final-observation")[0]["next_obs"].tolist() == [1, 2]
+
+
+def test_actions_that_cannot_be_read_show_nothing(tmp_path):
+    path = write_hdf5(tmp_path / "x.h5", recording(action=STOPS, reward=STOPS), fletcher32=True)
+    with h5py.File(path, "r+") as file:
+        file["action"].id.write_direct_chunk((0,), b"\1" * 388)
+    assert reading(path) == "step"
 
 
 def test_an_unfinished_episode_has_no_last_row_to_be_blank():
@@ -219,6 +278,13 @@ def test_blank_rows_are_counted_once_for_many_episodes(tmp_path, monkeypatch):
     assert reading(path, episode_ends="every:12") == "step"
 
 
+def test_the_count_of_blank_rows_is_not_taken_over_where_other_episodes_are_finished(tmp_path):
+    arrays = recording(200, action=STOPS, reward=STOPS, marks="is_last")
+    arrays["is_last"][-1] = False
+    path = write_hdf5(tmp_path / "x.h5", arrays)
+    assert [reading(path, episode_ends=rule) for rule in ("is_last", "ids:episode")] == ["00", "00"]
+
+
 def ending(lengths, **fields):
     """Each field is made from which rows end an episode, and which lie in one of the longest."""
     ids = np.repeat(np.arange(len(lengths)), lengths)
@@ -255,7 +321,7 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
 
 
 @pytest.mark.parametrize(
-    ("lengths", "fields", "terminations", "limit"),
+    ("lengths", "fields", "rule", "limit"),
     [
         (PILE, {"dones": always}, "dones", 30),
         (PILE, {"terminal": always}, "terminal", 30),
@@ -274,6 +340,8 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         ([30] * 5 + [21], {"terminals": always}, "terminals", "none"),
         ([30] * 6 + [21], {"terminals": always}, "terminals", 30),
         ([30] * 6 + [22], {"terminals": always}, "terminals", "none"),
+        (PILE, {"dones": always, "timeout": lambda *_: 1000}, "dones", 30),
+        ([30, 1], {"dones": always}, "dones", "none"),
         (FEW, {"dones": always, "timeouts": late}, "dones", "timeouts"),
         (FEW, {"terminals": always, "timeouts": late}, "terminals", "timeouts"),
         (FEW[1:], {"terminals": always, "timeouts": late}, "terminals", "none"),
@@ -284,6 +352,7 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         (FEW, {"dones_float": always, "mask": not_early}, "zeros:mask", "none"),
         (FEW, {"terminals": always, "masks": lambda last, _: last * 0 + 1}, "zeros:masks", "none"),
         (FEW, {"terminals": always, "mask": lambda last, _: last * 0 + 1}, "terminals", "none"),
+        (FEW, {"terminals": always, "mask": lambda *_: np.arange(83) > 0}, "zeros:mask", "none"),
         (FEW, {"terminals": always, "masks": lambda last, _: last * 2}, "terminals", "none"),
         (FEW, {"terminals": always, "masks": lambda last, _: np.c_[last, ~last]}, "terminals", "none"),
         (FEW, {"terminals": always, "masks": lambda *_: [1, 0]}, "terminals", "none"),
@@ -297,13 +366,13 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         (FEW, {"episode": ids, "log_done": early, "time_out": late}, "none", None),
     ],
 )
-def test_which_steps_terminate_and_which_only_run_out_of_time(lengths, fields, terminations, limit):
+def test_which_steps_terminate_and_which_only_run_out_of_time(lengths, fields, rule, limit):
     def answer(key):
         fact = facts.get(key)
         return fact and (fact.answer if isinstance(fact, Fact) else [choice[key] for choice in fact.choices])
 
     facts = facts_of(ending(lengths, **fields))
-    assert (answer("terminations"), answer("time_limit")) == (terminations, limit)
+    assert (answer("terminations"), answer("time_limit")) == (rule, limit)
 
 
 def test_masks_mark_no_terminations_without_rewards_or_against_a_stated_flag():
@@ -328,3 +397,36 @@ def test_a_time_limit_shorter_than_an_episode_is_refused():
     assert rlstats.inspect(ending(FEW), time_limit=29).episodes == 0
     with pytest.raises(rlstats.RlstatsError, match=r"of 30 steps.*every:29"):
         rlstats.inspect(ending(FEW, dones=always), time_limit=29)
+
+
+@pytest.mark.parametrize(("before", "limit"), [(1, "none"), (2, "timeouts")])
+def test_a_flag_that_is_set_on_the_step_before_a_timeout_too_marks_a_goal(before, limit):
+    arrays = ending(FEW, terminals=lambda last, _: last | np.roll(last, -before), timeouts=late, episode=ids)
+    assert facts_of(arrays, episode_ends="ids:episode")["time_limit"].answer == limit
+
+
+def test_a_time_limit_is_sought_only_among_known_episodes_with_steps_and_not_in_robomimic():
+    def limit(source, **said):
+        fact = facts_of(source, **said)["time_limit"]
+        return fact.answer if isinstance(fact, Fact) else fact.doubt
+
+    pile = ending(PILE, dones=always, timeouts=late)
+    assert limit(pile, terminations="dones+timeouts") == 30
+    assert limit(ending([50], dones=always), episode_ends="shuffled") == "none"
+    one = ending([30], dones=always)
+    assert limit([one, {name: own[:0] for name, own in one.items()}]).startswith("1 of 1 episode ")
+    assert limit([ending([1], dones=always)] * 2, last_row="final-observation") == "none"
+    assert limit({f"data/demo_{n}/{name}": own for n in range(2) for name, own in one.items()}) == "none"
+
+
+def test_only_a_readable_field_with_a_number_a_step_marks_terminations():
+    arrays = ending(FEW, episode=ids) | {"discount": 0.99}
+    assert facts_of(arrays, last_row="final-observation")["terminations"].answer == "none"
+    uneven = [ending([9], terminals=always) | {"masks": np.ones(shape)} for shape in (9, (9, 2))]
+    assert facts_of(uneven)["terminations"].answer == "terminals"
+
+
+@pytest.mark.parametrize(("count", "others", "gap"), [(3, 1, 9), (5, 4, 20), (8, 3, 2)])
+def test_the_chance_of_a_pile_is_bounded_by_the_ways_to_choose_its_episodes(count, others, gap):
+    bound = math.comb(count + others - 1, others) / (gap + 1) ** (count - 1)
+    assert terminations._chance_of_a_pile(count, np.full(others, gap)) == pytest.approx(bound)

@@ -225,7 +225,7 @@ def test_a_copy_is_not_pooled_with_its_original(tmp_path):
     )
     rlstats.apply(path, rlstats.fit(path), tmp_path / "b.h5")
     for work in (rlstats.fit, rlstats.Loader):
-        with pytest.raises(RlstatsError, match=r"normalized in .*b\.h5"):
+        with pytest.raises(RlstatsError, match=r"normalized in \S*b\.h5, but not in \S*a\.h5"):
             work(tmp_path)
 
 
@@ -329,3 +329,33 @@ def test_a_lost_chunk_of_two_axes_concerns_the_episodes_that_lie_in_it(tmp_path,
             rlstats.fit(path, layout=layout, episodes=episode)
     if sound:
         assert rlstats.fit(path, layout=layout, episodes=sound)["obs"].rows == 20
+
+
+@pytest.mark.parametrize(
+    ("row", "said"), [(0, {}), (0, {"layout": "environment-axis"}), (5, {"layout": "environment-axis"})]
+)
+def test_one_lost_number_at_either_end_is_found(tmp_path, row, said):
+    shape = (6, 2, 1) if said else (6, 1)
+    path = with_unwritten(
+        tmp_path / "x.h5", {"obs": noise(*shape), "actions": 1 + noise(*shape)}, "obs", [row], (1, *shape[1:])
+    )
+    with pytest.raises(RlstatsError, match=f"first at row {row}"):
+        rlstats.fit(path, **said)
+
+
+def test_chunks_that_are_absent_in_the_padding_do_not_excuse_a_lost_one(tmp_path):
+    arrays = {"obs": noise(12, 2), "actions": noise(12, 2), "n": 8}
+    path = with_unwritten(tmp_path / "x.h5", arrays, "obs", [2, 3, 8, 9, 10, 11], (2, 2))
+    with pytest.raises(RlstatsError, match="first at row 2"):
+        rlstats.fit(rlstats.open(path, padding="lengths:n"))
+
+
+def test_absent_booleans_and_arrays_of_single_steps_read_as_their_fill_value(tmp_path):
+    arrays = {"actions": noise(12, 2), "obs/contact": np.ones(12, bool)}
+    path = with_unwritten(tmp_path / "x.h5", arrays, "obs/contact", range(4), (4,))
+    assert rlstats.fit(path, keys="obs/contact")["obs/contact"].mean == pytest.approx(2 / 3)
+    (tmp_path / "steps").mkdir()
+    for step in range(3):
+        arrays = {"action": noise(2) + step, "obs": np.full(3, 3.0)}
+        with_unwritten(tmp_path / f"steps/{step}.h5", arrays, "obs", range(3 * (step == 1)), (3,))
+    assert rlstats.fit(tmp_path / "steps", layout="step-files")["obs"].mean == pytest.approx([2] * 3)

@@ -1,10 +1,14 @@
 """Ways to fill up episodes that the generator of the laws does not draw."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import rlstats
 from builders import write_hdf5
+from rlstats.describe.padding import without_tail
+from rlstats.storage.memory import MemoryStore, in_memory
 from rlstats.tuning import TUNING
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -87,6 +91,11 @@ TAIL = [8, 9, 10, 11]
         (buffer([10, 11], dtype=int), None, 10),
         (buffer([11], dtype=int), None, 12),
         (buffer(range(12)), None, 12),
+        (buffer(range(12), size=5), None, 12),
+        (buffer(range(1, 12)), None, 1),
+        (buffer(range(1, 12), size=4), None, 4),
+        (buffer(TAIL) | {"obs": np.r_[np.arange(1.0, 10), np.zeros(4)]}, None, 9),
+        (buffer(TAIL, [8], timeouts=[True]), None, 9),
         (buffer([11], [10]), None, 11),
         (with_nan(buffer([11])), None, 11),
         # The true last step may be all 0.
@@ -101,6 +110,7 @@ TAIL = [8, 9, 10, 11]
         (buffer(TAIL, TAIL), None, 8),
         # Blank rows among the steps explain a tail of up to twice their run.
         (buffer([3, 10, 11]), None, 12),
+        (buffer([0, 10, 11]), None, 12),
         (buffer([3, 9, 10, 11]), None, "asks"),
         (buffer([3, 4, *TAIL]), None, 12),
         (buffer([3, *TAIL], size=8), None, 8),
@@ -117,6 +127,7 @@ TAIL = [8, 9, 10, 11]
         ({"actions": buffer(TAIL)["actions"], "size": 8}, None, 8),
         ({"actions": buffer(TAIL)["actions"], "size": 7}, None, 12),
         (buffer([], n=[3, 4]), "lengths:n", 7),
+        (buffer([], n=[3, 0, 4]), "lengths:n", 7),
         (buffer([], n=12), "lengths:n", 12),
         (buffer([], n=13), "lengths:n", "its 12 rows"),
         (buffer([], n=0), "lengths:n", "its 12 rows"),
@@ -125,6 +136,7 @@ TAIL = [8, 9, 10, 11]
         (buffer([], n=np.arange(12) > 2), "mask:n", "one run of steps"),
         (buffer([], [2, 6]), "after:dones", 7),
         (buffer([], range(6, 12)), "after:dones", 7),
+        (buffer([], [0]), "after:dones", 1),
         (buffer([]), "after:dones", 12),
         (buffer([]), "after:done", "no field of numbers. Did you mean dones"),
         (buffer([], n=np.array(["a"] * 12)), "mask:n", "no field of numbers"),
@@ -145,6 +157,41 @@ def test_the_rows_of_a_buffer_that_hold_steps(arrays, padding, rows, monkeypatch
             rlstats.RlstatsError, match=rows.replace("asks", "padding='zeros'.*\n.*padding='none'")
         ):
             rlstats.fit(arrays, **options)
+
+
+def cropped(arrays, rule=None):
+    store = MemoryStore(in_memory(arrays))
+    fields, verdict = without_tail(store, {array.path: array for array in store.arrays()}, (), rule)
+    return {name: array.spec.shape[:1] for name, array in fields.items()}, verdict
+
+
+@pytest.mark.parametrize("rule", ["zeros", "repeats"])
+@pytest.mark.parametrize("height", [2, 3, 5, 20])
+def test_padding_begins_after_the_last_row_of_data_in_any_field_whatever_the_blocks(
+    rule, height, monkeypatch
+):
+    monkeypatch.setattr(TUNING, "evidence_block_bytes", 8 * height)
+
+    def column(rows, filled):
+        return np.r_[np.arange(1.0, filled + 1), np.full(rows - filled, filled * (rule == "repeats"))]
+
+    for acted, seen in itertools.product([0, 1, 4, 5, 6, 11, 12], [0, 3, 6, 7, 13]):
+        found, _ = cropped({"actions": column(12, acted), "obs": column(13, seen)}, rule)
+        steps = max(acted, seen - 1)
+        assert found == {"actions": (steps,), "obs": (steps + 1,)}, (acted, seen)
+
+
+@pytest.mark.parametrize(
+    ("more", "rule", "numbers"),
+    [
+        ({}, "zeros", "last 4 of 12"),
+        ({"size": 8}, "lengths:size", "8 of 12"),
+        ({"timeouts": [None] * 12}, "zeros", "4 of"),
+    ],
+)
+def test_commands_tell_how_many_rows_are_padding(more, rule, numbers):
+    _, fact = cropped(buffer(TAIL, **more))
+    assert fact.answer == rule and fact.is_notable and numbers in fact.because
 
 
 @pytest.mark.parametrize("name", ["run{}/", "data/demo_{}/"])

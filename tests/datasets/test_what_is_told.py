@@ -1,6 +1,7 @@
 """What `inspect` and the warnings say agrees with what is done, and metadata is taken only where it fits."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import rlstats
 from builders import make_episodes, write_hdf5, write_robomimic
 from rlstats.datasets.description import Description
-from rlstats.describe import purposes
+from rlstats.describe import layouts, purposes
 from rlstats.describe.opening import open_dataset
 from rlstats.storage.memory import in_memory
 
@@ -85,6 +86,8 @@ def test_robomimics_rate_counts_if_it_is_a_positive_number(tmp_path, stored, rat
     with h5py.File(path, "r+") as file:
         file["data"].attrs["env_args"] = json.dumps({"env_kwargs": {"control_freq": stored}})
     assert rlstats.inspect(path).description.get("fps") == rate
+    with open_dataset(path) as dataset:
+        assert purposes.rate_of(dataset, 0) == rate
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,7 @@ def test_only_one_text_a_step_is_an_instruction_and_only_numbers_are_a_discount(
         "instruction": np.full((12, 2), "a"),
         "prompt": np.arange(12.5, 0.5, -1),
         "task": np.full(12, "a"),
+        "language_instruction": [None] * 12,
     }
     arrays = STEPS | texts | {"discount": np.full(12, "a"), "discounts": np.ones(12), "language_task": ["a"]}
     with open_dataset(in_memory(arrays)) as dataset:
@@ -125,9 +129,80 @@ def test_only_one_text_a_step_is_an_instruction_and_only_numbers_are_a_discount(
             {"dones", "x", "step_type"},
         ),
         ({"episode_lengths": [6, 6]}, {}, set(), {"dones"}),
+        ({"index": np.arange(12)}, {}, set(), {"dones"}),
+        ({"compress_len": np.ones((1, 12))}, {"layout": "act"}, set(), {"dones", "compress_len"}),
     ],
 )
 def test_the_fields_that_another_arrangement_would_make_false(more, said, always, flags):
     with open_dataset(in_memory(STEPS | more), said=Description.of(**said)) as dataset:
         assert purposes.structural_fields(dataset, with_flags=False) == always
         assert purposes.structural_fields(dataset, with_flags=True) == always | flags
+
+
+def test_a_field_without_a_name_of_its_own_is_called_after_its_purpose():
+    with open_dataset(in_memory(STEPS)) as dataset:
+        obs, actions = dataset.fields["obs"], dataset.fields["actions"]
+    for cameras, key in (([], "state"), ([obs], "image")):
+        assert [one.key for one in purposes.purposes([obs, actions], cameras).values()] == [key, "action"]
+    roles = [purposes.expected_role(layouts.named("act"), name) for name in ("base_action", "rewards", "x")]
+    assert roles == ["action", "reward", "info"]
+
+
+def test_lerobots_metadata_gives_the_rate_and_the_names_that_are_not_stated(tmp_path):
+    source = rlstats.open(STEPS, column_names={"actions": ["pan", "tilt"]}, time_limit="none")
+    rlstats.copy(source, root := tmp_path / "arm", to="lerobot", fps=20, task="Wave")
+    found = rlstats.inspect(root).description
+    assert (found["fps"], found["fields"]["action"]["columns"]) == (20, ["pan", "tilt"])
+
+
+def test_inspect_gives_its_reasons_and_says_where_storage_varies(tmp_path):
+    for name, options in (("a", {}), ("b", {"compression": "gzip"})):
+        write_hdf5(tmp_path / f"{name}.h5", STEPS, **options)
+    fields = rlstats.inspect(tmp_path, keys="obs").fields
+    assert [fields[name].fit_reason for name in ("obs", "actions")] == ["named", "not named"]
+    assert fields["obs"].storage == rlstats.inspect(tmp_path / "a.h5").fields["obs"].storage + " (varies)"
+
+
+def test_inspect_names_a_late_field_and_up_to_four_that_are_not_fitted():
+    arrays = STEPS | {name: noise(2) for name in "abcde"} | {"notes": np.array(["a", "b"])}
+    told = rlstats.inspect(arrays, offsets={"actions": 1}).assumptions
+    assert "actions is stored one row late, as stated" in told
+    assert [text.partition(":")[0] for text in told if "not fitted" in text] == ["a, b, c, d and 1 more"]
+
+
+def test_a_question_about_one_of_several_datasets_is_shown(tmp_path):
+    paths = [
+        write_hdf5(tmp_path / f"{n}.h5", STEPS | {"dones": np.isin(np.arange(12), own)})
+        for n, own in enumerate(([2, 11], [5, 11]))
+    ]
+    assert [question.key for question in rlstats.inspect(paths).questions] == ["time_limit"]
+
+
+def test_a_warning_names_up_to_three_episodes_that_lack_a_field(caplog):
+    rlstats.fit(
+        [{"actions": noise(5 + n, 2)} | ({"obs": noise(5 + n, 3)} if n > 3 else {}) for n in range(9)]
+    )
+    (warning,) = caplog.messages
+    assert re.fullmatch(r"obs is missing from episode_0 .*episode_2 [^,]* and 1 more", warning)
+
+
+def test_only_a_file_with_the_same_content_is_warned_of_as_a_copy(tmp_path, caplog):
+    for name, shift in (("a", 0), ("b", 1), ("c", 0)):
+        write_hdf5(tmp_path / f"{name}.h5", STEPS | {"obs": STEPS["obs"] + shift})
+    rlstats.fit(tmp_path)
+    assert [re.findall(r"(\w)\.h5", text) for text in caplog.messages] == [["c", "a"]]
+
+
+def test_an_unreadable_field_is_warned_of_only_if_it_is_passed_over_and_has_steps(caplog):
+    episodes = [
+        {
+            "actions": noise(9, 2),
+            "obs": noise(9, n),
+            "sim": noise(9, n),
+            "gains": noise(2, n),
+            "notes": [None] * 9,
+        }
+        for n in (3, 4)
+    ]
+    rlstats.fit(episodes, keys="actions")
+    assert [name for name in episodes[0] if f"/{name}" in caplog.text] == ["sim", "notes"]
