@@ -1,6 +1,7 @@
 """Description files: saving, finding, editing and refusing them."""
 
 import json
+import os
 import shlex
 
 import numpy as np
@@ -303,6 +304,9 @@ def test_within_a_dataset_force_replaces_a_description_and_nothing_else(tmp_path
     with pytest.raises(RlstatsError, match=r"notes\.json"):
         rlstats.inspect("all", output="all/notes.json", force=True)
     assert (tmp_path / "all/notes.json").read_text() == "{}"
+    os.truncate("all/kept.json", 1 << 24)  # No description is so large.
+    with pytest.raises(RlstatsError, match=r"kept\.json"):
+        rlstats.inspect("all", output="all/kept.json", force=True)
     (tmp_path / "all/kept.json").unlink()
     (tmp_path / "all/kept.json/notes").mkdir(parents=True)
     with pytest.raises(RlstatsError, match=r"kept\.json(?!.*[Ii]s a directory)"):
@@ -381,9 +385,9 @@ def test_an_open_fact_is_written_as_null_and_decides_no_rows():
     path = write_hdf5("d.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
     written = rlstats.inspect(path).description
     assert written["episode_ends"] is None and [*written["open"]] == ["episode_ends"]
+    assert "role" not in rlstats.inspect(path, roles={"act*": "action"}).description["fields"]["actions"]
     with open_dataset(path) as dataset:
         assert files.structure_of(dataset) == {"layout": written["layout"], "padding": "none"}
-    assert "last_row" not in rlstats.inspect(path, offsets={"act*": 0}).description
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ VARIED = 1 + 0.01 * noise(10)
         (3.5, VARIED * (np.arange(10) > 6), False),
         # More than a tenth are the observation of another row.
         (1, np.r_[5, 5, 20 * VARIED[2:]], True),
-        (1, np.r_[5, 20 * VARIED[1:]], False),
+        (1, np.r_[20.5, 5, 20 * VARIED[2:]], False),
     ],
 )
 def test_next_observations_are_of_real_steps_if_near_their_own_or_seen_elsewhere(spacing, moves, is_so):
@@ -230,6 +230,7 @@ EITHER = ["timeouts", "terminals+timeouts"]
         (leaping(3, 7, 27), [7, 27], [19, 39, 59], EITHER),
         (leaping(5, 7, 27), [7, 27], [19, 39, 59], None),
         (LINE, [7], [29, 59], "timeouts"),
+        (LINE, [39], [59], None),
         (LINE, [7, 37], [29, 59], None),
         (leaping(9, 19, 39), [3, 4, 5, 6], [], ["every:20", "leaps", "none", "terminals+timeouts"]),
     ],

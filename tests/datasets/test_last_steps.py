@@ -341,7 +341,6 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         ([30] * 6 + [21], {"terminals": always}, "terminals", 30),
         ([30] * 6 + [22], {"terminals": always}, "terminals", "none"),
         (PILE, {"dones": always, "timeout": lambda *_: 1000}, "dones", 30),
-        ([30, 1], {"dones": always}, "dones", "none"),
         (FEW, {"dones": always, "timeouts": late}, "dones", "timeouts"),
         (FEW, {"terminals": always, "timeouts": late}, "terminals", "timeouts"),
         (FEW[1:], {"terminals": always, "timeouts": late}, "terminals", "none"),
@@ -415,6 +414,7 @@ def test_a_time_limit_is_sought_only_among_known_episodes_with_steps_and_not_in_
     assert limit(ending([50], dones=always), episode_ends="shuffled") == "none"
     one = ending([30], dones=always)
     assert limit([one, {name: own[:0] for name, own in one.items()}]).startswith("1 of 1 episode ")
+    assert limit([one, ending([1], dones=always)]) == "none"
     assert limit([ending([1], dones=always)] * 2, last_row="final-observation") == "none"
     assert limit({f"data/demo_{n}/{name}": own for n in range(2) for name, own in one.items()}) == "none"
 

@@ -143,7 +143,8 @@ def test_a_field_without_a_name_of_its_own_is_called_after_its_purpose():
     with open_dataset(in_memory(STEPS)) as dataset:
         obs, actions = dataset.fields["obs"], dataset.fields["actions"]
     for cameras, key in (([], "state"), ([obs], "image")):
-        assert [one.key for one in purposes.purposes([obs, actions], cameras).values()] == [key, "action"]
+        found = purposes.purposes([obs, actions], cameras).values()
+        assert [(one.key, one.is_camera) for one in found] == [(key, bool(cameras)), ("action", False)]
     roles = [purposes.expected_role(layouts.named("act"), name) for name in ("base_action", "rewards", "x")]
     assert roles == ["action", "reward", "info"]
 
