@@ -241,9 +241,8 @@ class BlankRows:
         self.fields = [field for field in fields if field.kind == "numeric" and not field.problem]
         # A file that is one episode ends there, whether or not a flag says so.
         self._finished = table.finished | (dataset.part_episodes[table.part] == 1)
-        self.are_all = functools.cache(self._are_all)
 
-    def _are_all(self, edge: int) -> bool:
+    def are_all(self, edge: int) -> bool:
         """Return whether the first or last row of every episode is blank. An unfinished one has no last."""
         count = np.count_nonzero(self._finished[self._episodes]) if edge else len(self._episodes)
         return bool(count and self.opens_blank[edge] and self._counts[edge, 0] == count)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,21 +22,14 @@ _ROUND_STEPS = 50
 _NEEDED_FOR = "the terminals and discounts of transitions"
 
 
-class Endings(NamedTuple):
-    """Of the episodes that share a description."""
-
-    episodes: Ints
-    terminations: Fact | Question
-    time_limit: Fact | Question
-
-
-def describe_endings(dataset: Dataset) -> list[Endings]:
+def describe_endings(dataset: Dataset) -> list[tuple[Ints, Fact | Question, Fact | Question]]:
+    """Return each set of episodes that share a description, with its terminations and its time limit."""
     found, dataset = [], dataset.untrimmed
     for said, episodes in dataset.described_apart():
         rule = said.answers.get("terminations")
         fact = Fact(rule) if rule else _by_names(dataset, episodes)
         limit = _time_limit(dataset, said, episodes, fact.answer) if isinstance(fact, Fact) else Fact(NONE)
-        found.append(Endings(episodes, fact, limit))
+        found.append((episodes, fact, limit))
     return found
 
 
