@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,21 +22,14 @@ _ROUND_STEPS = 50
 _NEEDED_FOR = "the terminals and discounts of transitions"
 
 
-class Endings(NamedTuple):
-    """Of the episodes that share a description."""
-
-    episodes: Ints
-    terminations: Fact | Question
-    time_limit: Fact | Question
-
-
-def describe_endings(dataset: Dataset) -> list[Endings]:
+def describe_endings(dataset: Dataset) -> list[tuple[Ints, Fact | Question, Fact | Question]]:
+    """Return each set of episodes that share a description, with its terminations and its time limit."""
     found, dataset = [], dataset.untrimmed
     for said, episodes in dataset.described_apart():
         rule = said.answers.get("terminations")
         fact = Fact(rule) if rule else _by_names(dataset, episodes)
         limit = _time_limit(dataset, said, episodes, fact.answer) if isinstance(fact, Fact) else Fact(NONE)
-        found.append(Endings(episodes, fact, limit))
+        found.append((episodes, fact, limit))
     return found
 
 
@@ -144,11 +136,11 @@ def _time_limit(dataset: Dataset, said: Description, episodes: Ints, rule: str) 
         timed_out = Terminations(dataset, at_longest, timeouts[0], NONE).at_last_steps().all()
         # A flag for reaching a goal is set on the steps before, too.
         if count > 1 and timed_out and not reader.read(at_longest, np.full(count, longest - 2)).any():
-            return Fact(timeouts[0], f"{rule} is set wherever {timeouts[0]} is", True)
+            return Fact(timeouts[0], f"{rule} is set wherever {timeouts[0]} is")
         return Fact(NONE, f"{timeouts[0]} marks the time limits")
     seen = f"{count:,} of {counted(len(lengths), 'episode')} end after {longest:,} steps"
     if len(shorter) and _chance_of_a_pile(count, longest - shorter) < _CHANCE:
-        return Fact(longest, f"{seen} and none later, so those ran out of time", True)
+        return Fact(longest, f"{seen} and none later, so those ran out of time")
     if "done" in signals:
         is_open = count > 1 or is_round or not len(shorter)
     else:
