@@ -58,6 +58,8 @@ class SourceRecord(NamedTuple):
     group: str = ""
     """The group that it belongs to, where datasets are groups."""
     extent: Extent | None = None
+    depth: int = 0
+    """How many folders above it lies the one that was named as the dataset, or 0 if it was named itself."""
 
 
 class MissingFieldError(RlstatsError, KeyError):
@@ -226,8 +228,11 @@ def write_stats(stats: Stats, staged: Path) -> None:
 
 
 def input_paths(stats: Stats) -> list[str]:
-    """Return the data that no output made from these statistics may harm."""
-    return [source.path for source in stats.sources]
+    """Return the data that no output made from these statistics may harm, with its named folders."""
+    folders = {
+        source.path.rsplit("/", source.depth)[0] or "/" for source in stats.sources if source.depth > 0
+    }
+    return [*(source.path for source in stats.sources), *sorted(folders)]
 
 
 def stats_output(path: PathLike, inputs: Sequence[PathLike | Location], force: bool) -> GuardedOutput:
@@ -293,6 +298,7 @@ def _sections_to_json(stats: Stats) -> tuple[Json, Json]:
 
 def _source_from_json(entry: Json) -> SourceRecord:
     own = jsonfile.members(entry, path=str, size=int, fingerprint=str, identity=str, episodes=str, group=str)
+    own |= jsonfile.members(entry, depth=int)
     if "\0" in own["path"]:
         raise ValueError("a path holds a null character")
     if "extent" in entry:

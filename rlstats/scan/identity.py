@@ -70,6 +70,7 @@ def records_of(
                 extent = Extent(len(own), stream.field.name, _first_rows_digests(stream, own))
         data, *beside = _fingerprints(dataset, number, options)
         proofs = [data.stamp] * data.sampled + [side.proof for side in beside]
+        below = source.location.path_below(dataset.arguments[source.argument])
         records.append(
             SourceRecord(
                 str(source.location.absolute()),
@@ -79,6 +80,7 @@ def records_of(
                 _episodes_counted(own, chosen),
                 groups[source.argument] if groups else "",
                 extent,
+                len(below.split("/")) if below else 0,
             )
         )
     return records

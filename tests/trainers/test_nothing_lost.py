@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from builders import joined, make_episodes
-from rlstats import RlstatsError, export_stats, fit
+from builders import joined, make_episodes, write_d4rl
+from rlstats import RlstatsError, export_stats, fit, merge
 from storage.tables.builders import write_lerobot
 from trainers import arm
 
@@ -62,3 +62,17 @@ def test_deltas_are_exported_only_on_request_and_with_a_mark(tmp_path):
         marks = {line["field"]: line["derived"] for line in csv.DictReader(text)}
     assert marks == {"action": mark, "observation.state": ""}
     assert json.loads(mark)["action"]["delta_from"] == "observation.state"
+
+
+@pytest.mark.parametrize("file", ["a.h5", "monday/arm/a.h5"])
+def test_an_export_does_not_become_data_of_the_folder_that_was_fitted(tmp_path, monkeypatch, file):
+    monkeypatch.chdir(tmp_path)
+    (data := tmp_path / "demos" / file).parent.mkdir(parents=True)
+    fit(write_d4rl(data, EPISODES), output="file.json"), fit("demos", output="folder.json")
+    for stats in ("folder.json", merge(["folder.json"])):
+        for output in ("demos/n.npz", "demos/new/n.npz", "demos/unnamed", data.with_name("n.npz")):
+            with pytest.raises(RlstatsError, match="would be read as part of it"):
+                export_stats(stats, output, to="npz", force=True)
+    export_stats("folder.json", "demos/table.csv", to="csv"), export_stats("folder.json", "n.npz", to="npz")
+    assert fit("demos")["actions"].rows == len(ACTIONS)
+    assert export_stats("file.json", data.with_name("n.npz"), to="npz")
