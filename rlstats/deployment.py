@@ -213,10 +213,8 @@ class Deployment:
 
     def _has_no_channels(self, name: str, shape: Shape) -> bool:
         """Return whether the axes before the last two are a batch or a history, and not a frame's own."""
-        if shape[-1] <= 4:
-            return False
         if name in self._cameras:
-            return len(row_shape(self._stats[name])) == 2
+            return len(row_shape(self._stats[name])) == 2 and shape[-1] > 4
         # Channels are resized like frames of their own, except that three are taken for colours.
         is_history = len(_last_match(self._steps, name) or ()) == 3 and shape[-4:-3] != (3,)
         return _is_large(shape[-2:]) and (shape[-3:-2] != (3,) or is_history or "depth" in name.lower())
@@ -280,9 +278,8 @@ class Deployment:
         if chunks.state != name:
             return self._relative(name, wide, self._state(name, observation, wide))
         # A field that is relative to itself has its state in the first step of each chunk.
-        is_chunked = chunks.horizon > 1 or self._stats[name].per_step
-        state = self._step(name, _widened(source), list(chunks.offsets)) if is_chunked else _widened(source)
-        return self._relative(name, wide, state)
+        state = self._step(name, wide, list(chunks.offsets)) if chunks.horizon > 1 else wide
+        return self._relative(name, _widened(source), state)
 
     def _state(self, name: str, observation: Observation | None, like: Any) -> Any:
         """Return the state that actions are relative to, in the library and on the device of `like`."""

@@ -155,7 +155,7 @@ def normalizers_for(
     # Fields that are left as they are need not be among the targets.
     presets = {
         pattern: preset
-        for pattern, preset in _presets(formula).items()
+        for pattern, preset in presets_by_pattern(formula).items()
         if preset != NO_PRESET or any(matches(name, pattern) for name in leaders.values())
     }
     choices = assign_presets(dict.fromkeys(leaders.values()), **{**formula, "preset": presets})
@@ -178,7 +178,7 @@ def _normalizer(stats: Stats, target: Target, choice: Choice, where: object) -> 
     return Normalizer(**numbers, **labels)
 
 
-def _presets(formula: Mapping[str, Any]) -> Mapping[str, str]:
+def presets_by_pattern(formula: Mapping[str, Any]) -> Mapping[str, str]:
     """Return the presets of a formula by pattern, however they were given."""
     preset = formula.get("preset")
     return preset if isinstance(preset, Mapping) else {} if preset is None else {EVERY_FIELD: preset}
@@ -186,7 +186,7 @@ def _presets(formula: Mapping[str, Any]) -> Mapping[str, str]:
 
 def singled_out(formula: Mapping[str, Any]) -> list[str]:
     """Return the patterns that have a preset of their own."""
-    return [pattern for pattern in _presets(formula) if pattern != EVERY_FIELD]
+    return [pattern for pattern in presets_by_pattern(formula) if pattern != EVERY_FIELD]
 
 
 def is_singled_out(formula: Mapping[str, Any], name: str) -> bool:
@@ -196,12 +196,12 @@ def is_singled_out(formula: Mapping[str, Any], name: str) -> bool:
 def preset_of(formula: Mapping[str, Any], name: str) -> str:
     """Return the preset that a field gets if it is normalized: that of the last pattern that matches it."""
     own = [pattern for pattern in singled_out(formula) if matches(name, pattern)]
-    return _presets(formula).get(own[-1] if own else EVERY_FIELD, DEFAULT_PRESET)
+    return presets_by_pattern(formula).get(own[-1] if own else EVERY_FIELD, DEFAULT_PRESET)
 
 
 def is_for_rewards(formula: Mapping[str, Any]) -> bool:
     """Return whether the preset for all fields is made for rewards, and so asks to normalize only those."""
-    usual = _presets(formula).get(EVERY_FIELD, NO_PRESET)
+    usual = presets_by_pattern(formula).get(EVERY_FIELD, NO_PRESET)
     return usual != NO_PRESET and usual in PRESETS and PRESETS[usual].formula.basis in _REWARD_BASES
 
 
@@ -217,7 +217,7 @@ def stats_for(stats: Stats | None, formula: Mapping[str, Any]) -> Stats | None:
     is_default = formula.keys() <= {"preset"} and formula.get("preset") in (None, DEFAULT_PRESET)
     if stats is not None or is_default:
         return stats
-    for preset in _presets(formula).values() or [DEFAULT_PRESET]:
+    for preset in presets_by_pattern(formula).values() or [DEFAULT_PRESET]:
         if preset_formula(preset).basis != "none":
             raise UsageError(
                 f"the preset {preset} has no meaning without stats. Make them with `rlstats fit`, and pass "

@@ -122,7 +122,7 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def _scientific(value: float, digits: int) -> str:
     mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
-    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent or 0)}"
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
 
 
 def paragraph(text: str, first: str = "", rest: str = "  ") -> list[str]:

@@ -40,11 +40,11 @@ _TAKES = {"datasets": None, "dataset": None, "file": None} | {kind: kind for kin
 def refuse_wrong_kinds(parameters: Mapping[str, Any]) -> None:
     """Stop if statistics, an index or a description stand in the place of something else."""
     for name, wanted in _TAKES.items():
-        paths = parameters.get(name) or ()
-        for path in [paths] if isinstance(paths, str) else paths:
-            if (kind := _kind_of(path)) in _ABOUT and kind != wanted:
-                if name == "datasets" and any(path == f"{other}.rlstats.json" for other in paths):
-                    continue  # A glob has found it beside its dataset.
+        given = parameters.get(name) or ()
+        paths = [given] if isinstance(given, str) else given
+        described = {f"{path}.rlstats.json" for path in paths}  # A glob finds these beside their datasets.
+        for path in paths:
+            if path not in described and (kind := _kind_of(path)) in _ABOUT and kind != wanted:
                 whole = os.path.dirname(path) if kind == "index" and os.path.isfile(path) else path
                 raise RlstatsError(f"{whole or '.'} {_ABOUT[kind].format(shlex.quote(whole or '.'))}")
 

@@ -95,9 +95,8 @@ def command(
     parameters += [_JSON, _HELP_ALL] if {*titles.values()} - {*_EVERYDAY} else [_JSON]
 
     def decorate(function: Callable[..., Any]) -> Command:
-        first_line = (function.__doc__ or "").partition("\n")[0]
         result = Command(function.__name__.rstrip("_"), None, function, parameters, function.__doc__)
-        result.titles, result.short_help, result.everyday = titles, first_line, (*_EVERYDAY, *everyday)
+        result.titles, result.everyday = titles, (*_EVERYDAY, *everyday)
         return result
 
     return decorate
@@ -120,16 +119,14 @@ def _flag(name: str, option: Option) -> click.Option:
             return option.default
         return False if is_off_switch else _PARSERS[kind](typed) if kind in _PARSERS else typed
 
-    default = f" [default: {option.default}]" * (
-        isinstance(option.default, str | int | float) and not is_flag
-    )
+    shows_default = isinstance(option.default, str | int | float) and not is_flag
     return click.Option(
         [*flags, name],
         type=click.Choice(kind.choices) if kind.choices else _TYPES.get(kind),
         is_flag=is_flag or None,
         multiple=repeats or _PARSERS.get(kind) is _by_pattern,
         metavar=option.metavar,
-        help=option.help + " Can be repeated." * repeats + default,
+        help=option.help + " Can be repeated." * repeats + f" [default: {option.default}]" * shows_default,
         callback=value_of,
         shell_complete=_COMPLETERS.get(name),
     )

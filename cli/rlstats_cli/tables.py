@@ -247,8 +247,8 @@ def _groups(stats: Stats, everything: bool) -> list[str]:
     if not stats.groups:
         return []
     console.echo()
-    _list_groups(stats, None if everything else _MOST_GROUPS)
-    shown = dict(itertools.islice(stats.groups.items(), None if everything else _MOST_GROUPS))
+    _list_groups(stats, most := None if everything else _MOST_GROUPS)
+    shown = dict(itertools.islice(stats.groups.items(), most))
     for name in dict.fromkeys(name for group in shown.values() for name in group):
         console.echo()
         console.echo(console.styled(f"{console.printable(name)}  mean (std) by group", "1"))
@@ -293,9 +293,9 @@ def _value(field: FieldStats, key: str, column: int, digits: int) -> str:
 def _label_columns(field: FieldStats, shown: Sequence[int]) -> Columns:
     title = "step,col" if field.per_step else "ch" if field.per == "channel" else "col"
     columns = {title: [column_label(field, i) for i in shown]}
-    return columns | (
-        {"name": [console.printable(column_name(field, i)) for i in shown]} if field.names else {}
-    )
+    if field.names:
+        columns["name"] = [console.printable(column_name(field, i)) for i in shown]
+    return columns
 
 
 def _aligned(columns: Columns) -> list[str]:

@@ -41,7 +41,7 @@ def threads_for(*places: Location) -> int:
 
 def thread_map(work: Callable[[T], R], items: Sequence[T], threads: int = WAITING_THREADS) -> list[R]:
     """Return `work(item)` for each item, in order, as `run_in_threads` computes them."""
-    if len(items) < 2 or threads < 2:
+    if min(len(items), threads) < 2:
         return [work(item) for item in items]
     results: dict[int, R] = {}
     run_in_threads(lambda i: results.__setitem__(i, work(items[i])), len(items), threads, stop_if_asked)

@@ -61,7 +61,7 @@ def data_offset(file: Blob, info: zipfile.ZipInfo) -> int:
 
 def stored_range(info: zipfile.ZipInfo, span: range) -> range:
     """Return roughly where a span of a member lies, for prefetching, without reading its header."""
-    header = 30 + len(info.filename) + _USUAL_EXTRA_BYTES
+    header = _LOCAL_HEADER.size + len(info.filename) + _USUAL_EXTRA_BYTES
     start = span.start if info.compress_type == zipfile.ZIP_STORED else 0
     return range(info.header_offset + start, info.header_offset + header + min(span.stop, info.compress_size))
 

@@ -229,10 +229,8 @@ def write_stats(stats: Stats, staged: Path) -> None:
 
 def input_paths(stats: Stats) -> list[str]:
     """Return the data that no output made from these statistics may harm, with its named folders."""
-    folders = {
-        source.path.rsplit("/", source.depth)[0] or "/" for source in stats.sources if source.depth > 0
-    }
-    return [*(source.path for source in stats.sources), *sorted(folders)]
+    folders = (one.path.rsplit("/", one.depth)[0] or "/" for one in stats.sources if one.depth > 0)
+    return [*(source.path for source in stats.sources), *dict.fromkeys(folders)]
 
 
 def stats_output(path: PathLike, inputs: Sequence[PathLike | Location], force: bool) -> GuardedOutput:

@@ -354,13 +354,13 @@ class RunningStats(Tracker):
         own = [self._shared, self._restored, _merged([self._fresh, self._held])]
         everyone = gather(np.concatenate([part.state.ravel() for part in own]))
         shared, restored, fresh = everyone.reshape(-1, len(own), len(PARTS), self._width).swapaxes(0, 1)
-        if len(distinct_states(shared)) > 1:
+        if len(starts := distinct_states(shared)) > 1:
             raise RlstatsError(
                 "the ranks cannot sync: they started from different statistics, or last synced in different "
                 "groups. Start them all from the same file or checkpoint, and use one communicator."
             )
         # Ranks that loaded the same checkpoint hold the same rows, which count once.
-        states = [*distinct_states(shared), *distinct_states(restored), *fresh]
+        states = [*starts, *distinct_states(restored), *fresh]
         self._shared = _merged(map(Moments.from_state, states))
         self._restored, self._fresh, self._held = (Moments(self._width) for _ in range(3))
 

@@ -17,7 +17,7 @@ from rlstats.errors import RlstatsError, UsageError, suggest
 from rlstats.files.location import Location
 from rlstats.formats import jsonfile
 from rlstats.formats.stats import Stats
-from rlstats.pairing import Target, derivation_of, normalizers_for
+from rlstats.pairing import Target, derivation_of, normalizers_for, presets_by_pattern
 from rlstats.selectors import matches
 from rlstats.stats.coefficients import build_normalizer
 from rlstats.stats.field import FieldStats
@@ -98,9 +98,7 @@ class Export:
     def normalizers(self, fields: Fields, defaults: Mapping[str, str]) -> dict[str, Normalizer]:
         """Return each entry's transform. A pattern may name the entry or the field that it came from."""
         formula = {part: self._by_entry(value) for part, value in self.formula.items()}
-        presets = formula.pop("preset", {})
-        presets = presets if isinstance(presets, Mapping) else {EVERY_FIELD: presets}
-        if EVERY_FIELD not in presets:
+        if EVERY_FIELD not in (presets := presets_by_pattern(formula)):
             presets = {glob.escape(name): defaults[name] for name in fields} | dict(presets)
         own = assembled(self.stats, {name: self.sources[name] for name in fields})
         targets = [Target(name, row_shape(field), in_batches=True) for name, field in fields.items()]
@@ -122,8 +120,7 @@ class Export:
 
     def refuse_formula(self, fields: Fields, allow: str = "") -> None:
         """Refuse a formula for a file of plain statistics. Check only that a trainer's own preset works."""
-        presets = self.formula.get("preset", {})
-        presets = list(presets.values()) if isinstance(presets, Mapping) else [presets]
+        presets = presets_by_pattern(self.formula).values()
         refused = [flag(part) for part in self.formula if part not in ("preset", allow)]
         refused += [f"--preset {preset}" for preset in presets if str(preset).partition("-")[0] != self.to]
         if refused:

@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,12 @@ from rlstats.aliases import Floats, Json
 from rlstats.errors import RlstatsError, UsageError, log, printable, some, suggest
 from rlstats.files.places import unpinned
 from rlstats.formats.field_json import numbers, whole
-from rlstats.selectors import matches, without_version
+from rlstats.pairing import is_singled_out
+from rlstats.selectors import without_version
 from rlstats.stats.coefficients import column_mask
 from rlstats.stats.field import STATISTICS, FieldStats, column_name
 from rlstats.stats.normalizer import narrowed
-from rlstats.stats.presets import DEFAULT_PRESET, EVERY_FIELD, PRESETS, check_part
+from rlstats.stats.presets import DEFAULT_PRESET, PRESETS, check_part
 from rlstats.trainers import groot, lerobot
 from rlstats.trainers.export import (
     Export,
@@ -237,10 +238,9 @@ def _write_d3rlpy(export: Export) -> bytes:
 
 def _is_scaled(export: Export, name: str) -> bool:
     """Return whether d3rlpy gets a scaler. Discrete actions get none, nor do rewards without a preset."""
-    field, presets = main_field(export.stats, _D3RLPY[name]), export.formula.get("preset")
+    field = main_field(export.stats, _D3RLPY[name])
     if name == "rewards":
-        patterns = presets.keys() - {EVERY_FIELD} if isinstance(presets, Mapping) else ()
-        return any(matches(text, pattern) for pattern in patterns for text in (name, field or name))
+        return any(is_singled_out(export.formula, text) for text in (name, field or name))
     return name != "actions" or not field or (export.stats[field].dtype or "float").startswith("float")
 
 
@@ -265,7 +265,6 @@ def _read_d3rlpy(document: Json, name: str | None) -> Imported:
             formula |= {"eps": check_part("eps", params["eps"])} if params.get("eps", _EPS) != _EPS else {}
         elif kind == "min_max":
             entry, preset = {"min": params["minimum"], "max": params["maximum"]}, "d3rlpy-minmax"
-            formula |= {"target_range": "0,1"} if field == "rewards" else {}
         else:
             if kind != "none":
                 log.warning("the %s scaler is left out, since its type %r holds no statistics", role, kind)

@@ -57,10 +57,10 @@ def write(export: Export) -> bytes:
         raise RlstatsError(f"{export.stats.label} has no relative actions for {RELATIVE}. {_FIT_AGAIN}.")
     for group in set(export.state_keys) - relative.keys():
         raise UsageError(f"--state-key: there is no relative group {group!r}. {suggest(group, relative)}")
-    if export.output.name == RELATIVE:
-        return json_bytes(_with_entries(meta, RELATIVE, relative))
     if relative:
         export.beside[RELATIVE] = json_bytes(_with_entries(meta, RELATIVE, relative))
+    if export.output.name == RELATIVE:
+        return export.beside.pop(RELATIVE)
     return json_bytes(_absolute_document(export, meta, fields, origins))
 
 
