@@ -143,6 +143,8 @@ def test_a_state_without_statistics_is_still_added_and_checked():
     np.testing.assert_allclose(
         live.actions(np.zeros(4), {STATE: POSE}), only[ACTION].mean + POSE * [1, 1, 1, 0]
     )
+    first, second = live.actions(np.zeros((2, 4)), {STATE: [POSE, 2 * POSE]})
+    np.testing.assert_allclose(second - first, POSE * [1, 1, 1, 0], atol=1e-6)
     with pytest.raises(RlstatsError, match="one whole state"):
         live.actions(np.zeros(4), {STATE: POSE[:1]})
 
@@ -346,6 +348,8 @@ def test_an_output_needs_a_name_only_if_a_normalized_field_could_be_meant():
         ("obs/cloud", (16, 16, 3), (5, 6, 3)),
         ("obs/grid", (16, 16), (16, 16)),
         ("obs/heights", (16, 16), (5, 6)),
+        ("obs/heights", (16, 16, 4), (5, 6, 4)),
+        ("obs/heights", (7, 16, 5), (7, 5, 6)),
         ("obs/cube", (4, 4, 4), (4, 4, 4)),
     ],
 )
@@ -362,9 +366,9 @@ def test_only_pictures_are_resized(name, shape, resized):
 
 
 def test_bytes_are_refused_only_by_statistics_that_end_at_one():
-    def live(high, *lacking):
+    def live(high, *lacking, dtype=None):
         field = fitted(
-            np.array([0, high]).reshape(2, 1, 1, 1), per="channel", row_shape=(4, 4, 1), dtype=None
+            np.array([0, high]).reshape(2, 1, 1, 1), per="channel", row_shape=(4, 4, 1), dtype=dtype
         )
         for key in lacking:
             del field.values[key]
@@ -372,6 +376,7 @@ def test_bytes_are_refused_only_by_statistics_that_end_at_one():
 
     frame = {"top": np.full((2, 2, 1), 2, "u1")}
     assert live(2).normalize(frame)["top"][0, 0] == 1 and live(1, "max").normalize(frame)["top"][0, 0] == 3
+    assert live(1, dtype="uint8").normalize(frame)["top"][0, 0] == 3
     with pytest.raises(RlstatsError, match="by 255"):
         live(1).normalize(frame)
     with pytest.raises(RlstatsError, match="does not end in that"):
@@ -447,6 +452,9 @@ def test_statistics_for_each_step_need_a_preset_that_names_them():
         ({}, (16, 16, 2, 2), (16, 16, 2, 2)),
         ({"steps": {"top": [-2, -1, 0]}}, (2, 3, 16, 20), (2, 3, 5, 6)),
         ({"resize": {"top": (5, 6)}}, (8, 8, 3), (5, 6, 3)),
+        ({"resize": {"top": (5, 6)}}, (20,), (20,)),
+        ({"resize": {"side": (5, 6)}}, (16, 16, 3), (16, 16, 3)),
+        ({}, (20, 16, 16), (20, 5, 6)),
     ],
 )
 def test_a_camera_without_statistics_is_known_by_its_size_or_by_being_named(options, shape, resized):

@@ -245,3 +245,30 @@ def test_a_missing_extra_gives_the_install_line(extra, monkeypatch):
     monkeypatch.delitem(sys.modules, f"rlstats.{extra}", raising=False)
     with pytest.raises(RlstatsError, match=f"pip install {extra}"):
         importlib.import_module(f"rlstats.{extra}")
+
+
+@pytest.mark.parametrize("preset", [{}, {"actions": "minmax"}])
+def test_a_preset_that_leaves_the_observations_out_gives_them_the_default(preset):
+    env = DenormalizeAction(NormalizeObservation(pendulum(), STATS, preset=preset), STATS, preset={})
+    np.testing.assert_allclose(env.env.observation(OBSERVATIONS.mean(0) + OBSERVATIONS.std(0)), 1, 1e-6)
+    assert env.action(np.float32([0])) == pytest.approx(ACTIONS.mean())
+
+
+@pytest.mark.parametrize(
+    ("shape", "key", "mean"), [((3,), None, 1), ((2, 2, 3), None, 2), ((4, 3), "observations", 1)]
+)
+def test_the_field_of_a_box_is_that_of_its_shape_and_a_named_one_may_be_stacked(shape, key, mean):
+    top = fitted(
+        np.reshape([1] * 3 + [3] * 3, (2, 1, 1, 3)), per="channel", row_shape=(2, 2, 3), role="observation"
+    )
+    stats, env = rlstats.Stats({"top": top, "observations": fitted([[0] * 3, [2] * 3])}), pendulum()
+    env.observation_space = spaces.Box(-9, 9, shape)
+    seen = NormalizeObservation(env, stats, key).observation(np.zeros(shape))
+    np.testing.assert_array_equal(seen, np.full(shape, -mean, "f4"), strict=True)
+
+
+def test_members_are_asked_nothing_by_a_gymnasium_that_would_end_them_for_it(monkeypatch):
+    monkeypatch.delattr(gym.Env, "has_wrapper_attr")
+    members = types.SimpleNamespace(remotes=[], env_method=pytest.fail)
+    env = types.SimpleNamespace(venv=members, ret_rms=gym.wrappers.utils.RunningMeanStd(), gamma=0.99)
+    assert round(load_into(env, STATS).ret_rms.count) == 100

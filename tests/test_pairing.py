@@ -169,3 +169,24 @@ def test_names_of_columns_come_in_any_of_lerobots_shapes():
     ):
         assert listed_names(names) == ["a", "b"]
     assert listed_names(None) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "preset", "due"),
+    [
+        (["obs", "next"], {"obs": "minmax"}, "minmax"),
+        (["obs", "next"], {"*": "minmax", "absent": "none"}, "minmax"),
+        (["next"], {"obs": "minmax"}, "minmax"),
+        (["next"], {"next": "minmax"}, "minmax"),
+        (["obs", "next"], {"next": "minmax"}, None),
+        (["obs"], {"absent": "minmax"}, None),
+    ],
+)
+def test_a_next_observation_has_a_preset_of_its_own_only_without_its_observation(names, preset, due):
+    targets = [Target(name, (), "obs" if name == "next" else None) for name in names]
+    arguments = stats_of({"obs": [1, 2]}), targets, {"preset": preset}, ""
+    if due:
+        assert [one.preset for one in normalizers_for(*arguments).values()] == [due] * len(names)
+    else:
+        with pytest.raises(RlstatsError, match="matches none"):
+            normalizers_for(*arguments)

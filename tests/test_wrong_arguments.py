@@ -3,13 +3,14 @@
 import inspect
 import logging
 import pickle
+from typing import Annotated
 
 import numpy as np
 import pytest
 
 import builders
 import rlstats
-from rlstats import errors, keywords
+from rlstats import arguments, errors, keywords
 from rlstats.arguments import IndexKeywords
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.keywords import options_of
@@ -95,6 +96,7 @@ def test_build_index_has_the_keywords_and_defaults_of_its_record():
             " In Python, -k is the keyword keys=, --episode-ends is episode_ends=.",
         ),
         ("--no-center keeps 0", "\nIn Python, --no-center is the keyword center=False."),
+        ("One:\nPass --force.", "\nIn Python, --force is the keyword force=."),
         ("Run `rlstats fit --quantiles`.", ""),
         ("Answer with one of:\n  rlstats inspect a.h5 --padding none --save", ""),
         ("Cannot read hub/datasets--lerobot--pusht or --odd.h5, which --json lists.", ""),
@@ -158,6 +160,8 @@ def test_numbers_from_an_iterator_are_not_used_up_by_the_check():
         ("*POS*", ["observations/qpos", "reward"], "Did you mean observations/qpos?"),
         ("*", ["action", "reward"], "Choose from: action, reward."),
         ("x", [], "There are none to choose from."),
+        ("armx", [f"arm{n}" for n in range(6)], "Did you mean arm5, arm4, arm3, arm2, arm1?"),
+        ("x", "a" * 25, f"Choose from: {', '.join('a' * 24)} and 1 more."),
     ],
 )
 def test_a_wrong_name_is_answered_with_the_nearest(name, known, advice):
@@ -176,3 +180,39 @@ def test_a_missing_package_is_named_as_pip_knows_it():
 def test_the_package_lists_its_names_and_has_no_others():
     assert {"fit", "__version__"} < set(dir(rlstats)) and not hasattr(rlstats, "fitt")
     assert rlstats.__getattr__("gymnasium").__name__ == "rlstats.gymnasium"
+
+
+def test_a_message_holds_no_login_and_no_signature():
+    assert str(RlstatsError("https://me:pw@lab/a.h5?sig=1 is absent.")) == "https://lab/a.h5 is absent."
+
+
+@pytest.mark.parametrize(
+    ("cause", "lacks"),
+    [
+        (MemoryError(), True),
+        (RuntimeError("Can't start new thread"), True),
+        (OSError("full"), False),
+        (None, False),
+    ],
+)
+def test_a_lack_of_memory_is_found_among_the_causes_even_if_they_run_in_a_circle(cause, lacks):
+    error = ValueError()
+    error.__cause__ = cause or error
+    assert errors.lacks_memory(error) == lacks
+
+
+def test_a_function_shows_and_checks_the_options_of_its_record():
+    class Record:
+        side: Annotated[str, keywords.Option("", kind=keywords.one_of("a", "b", "c"), default="a")]
+        clip: Annotated[float, keywords.Option("", default=5)]
+        quick: Annotated[bool, arguments._switch("")]
+
+    @keywords.takes_options(Record)
+    def function(path, *, quick, **options):
+        return options | {"quick": quick}
+
+    assert str(inspect.signature(function)) == "(path, *, quick, side='a', clip=5, **options)"
+    assert function("x", side=None, clip=None) == {"side": "a", "clip": None, "quick": False}
+    assert function("x", side="c")["side"] == "c"
+    with pytest.raises(UsageError, match="takes a, b or c, not 'd'"):
+        function("x", side="d")

@@ -121,6 +121,7 @@ def test_partial_statistics(show, path, tmp_path, keys):
     (tmp_path / "s.json").write_text(json.dumps({"format": "rlstats-stats", "version": 1, "fields": fields}))
     text = show(tmp_path / "s.json", "--plot", tmp_path / "p.svg")
     lacking = [key for key in ("count", "mean", "std", "min", "max") if key not in keys]
+    assert text.endswith(f"Wrote {tmp_path / 'p.svg'}\n") and "Wrote" not in show(tmp_path / "s.json")
     assert f"The file has no {', '.join(lacking)} " in text
     assert not set(lacking) & set(table(text, "state")["col"])
 

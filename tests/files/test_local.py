@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import random
+import re
 import shutil
 import struct
 import tracemalloc
@@ -17,7 +18,7 @@ import pytest
 from memory_location import MemoryLocation
 from rlstats import RlstatsError
 from rlstats.files import buffers, fingerprints, places, writes, zip_members
-from rlstats.files.location import BlobReader, LocalPath, OpenFile, read_exactly
+from rlstats.files.location import BlobReader, FileState, LocalPath, OpenFile, read_exactly
 
 CONTENT = random.Random(0).randbytes(3000)
 
@@ -32,7 +33,7 @@ def file(tmp_path):
 def test_a_blob_reads_and_seeks_like_any_file(file, is_local):
     blob = (file if is_local else MemoryLocation("x", {"x": CONTENT})).open()
     chance, ours, theirs = random.Random(1), BlobReader(blob), io.BytesIO(CONTENT)
-    assert ours.readable() and ours.seekable() and ours.read(2) == theirs.read(2)
+    assert blob.has(range(9)) and ours.readable() and ours.seekable() and ours.read(2) == theirs.read(2)
     for _ in range(200):
         whence, target = chance.randrange(3), chance.choice([0, 1, 1500, 2999, 3000, 3001])
         offset = target - (0, theirs.tell(), 3000)[whence]
@@ -199,8 +200,8 @@ def test_a_cache_drops_what_was_used_least_recently_and_forgets_by_owner():
     assert cache.get(keys[0]) == "alone"
 
 
-@pytest.mark.parametrize("kernel", ["copies", "refuses", "lacks the call"])
-@pytest.mark.parametrize(("start", "stop"), [(0, 3000), (5, 2005), (5, 2006), (0, 0)])
+@pytest.mark.parametrize("kernel", ["copies", "refuses", "lacks the call", "is remote"])
+@pytest.mark.parametrize(("start", "stop"), [(0, 3000), (5, 2005), (5, 2006), (0, 0), (0, 1)])
 def test_copies_in_any_order_give_the_bytes(file, tmp_path, monkeypatch, kernel, start, stop):
     def refuse(*arguments):
         raise OSError(errno.EXDEV, "another file system")
@@ -210,6 +211,8 @@ def test_copies_in_any_order_give_the_bytes(file, tmp_path, monkeypatch, kernel,
         monkeypatch.setattr(os, "copy_file_range", refuse, raising=False)
     elif kernel == "lacks the call":
         monkeypatch.delattr(os, "copy_file_range", raising=False)
+    elif kernel == "is remote":
+        file = MemoryLocation("x", {"x": CONTENT})
     target, unflushed = tmp_path / "new/copy", writes.Unflushed()
     for copy in reversed(writes.copies_of(file, str(target), start, stop)):
         writes.copy_bytes(copy, unflushed)
@@ -260,6 +263,8 @@ def test_the_start_of_a_member_is_verified_if_it_is_all_of_it(tmp_path, method):
     _, blob, info = archived(tmp_path, method)
     assert zip_members.read_start(blob, zip_members.place_of(blob, info), 5000) == MEMBER
     wanted, offset = zip_members.stored_range(info, range(9999)), zip_members.data_offset(blob, info)
+    skipped = zip_members.stored_range(info, range(70, 9999)).start - wanted.start
+    assert skipped == (70 if method == zipfile.ZIP_STORED else 0)
     assert wanted.start == info.header_offset and 0 <= wanted.stop - offset - info.compress_size < 64
     info.CRC ^= 1
     place = zip_members.place_of(blob, info)
@@ -292,3 +297,65 @@ def test_samples_are_evenly_spaced_over_all_files_and_stop_where_each_does():
     first = [range(n * step, min(n * step + window, cut)) for n in range(11)]
     second = [range(n * step - cut, n * step - cut + window) for n in range(11, 64)]
     assert fingerprints._samples([0, cut, cut, size]) == {0: first, 2: second}
+
+
+def test_a_stamp_begins_with_its_first_file_and_has_the_form_that_indices_hold(file):
+    (other := file.parent.child("other")).local.touch()
+    alone, both = fingerprints.fingerprint([file]), fingerprints.fingerprint([file, other])
+    assert re.fullmatch("[0-9a-f]{12}:[0-9a-f]{12} [0-9a-f]{32}", f"{alone.stamp} {alone.digest}")
+    assert alone.stamp[:13] == both.stamp[:13] and alone.stamp != both.stamp
+
+
+def test_a_tag_stands_for_all_the_bytes_of_a_large_file(monkeypatch):
+    monkeypatch.setattr(MemoryLocation, "stat", lambda self: FileState(1 << 30, 0, self.key, "tag"))
+    assert not fingerprints.fingerprint([MemoryLocation("x", {})]).sampled
+
+
+def test_written_files_are_plain_and_large_ranges_start_for_the_disk_at_once(tmp_path, monkeypatch):
+    started, least = [], 256 << 10
+    monkeypatch.setattr(
+        writes, "_sync_file_range", lambda _, at, size, how: started.append((at.value, size.value, how))
+    )
+    for name, size in [("new/small", least - 1), ("large", least)]:
+        writes.write_whole(tmp_path / name, bytes(size), writes.Unflushed())
+        assert (tmp_path / name).stat().st_mode & 0o111 == 0
+    writes.start_flush(0, least, least + 1), writes.start_flush(0, 7, least + 7)
+    monkeypatch.setattr(writes, "_sync_file_range", None)
+    writes.start_flush(0, 0, least)
+    assert started == [(0, least, 2), (7, least, 2)]  # 2 is SYNC_FILE_RANGE_WRITE.
+
+
+def test_a_folder_that_another_writer_has_just_made_is_no_error(tmp_path, monkeypatch):
+    real = os.makedirs
+    monkeypatch.setattr(os, "makedirs", lambda path, **options: (real(path), real(path, **options)))
+    writes.write_whole(tmp_path / "new/x", b"1", writes.Unflushed())
+    assert (tmp_path / "new/x").read_bytes() == b"1"
+
+
+def test_the_start_of_a_stored_member_is_at_least_what_was_asked_for(tmp_path):
+    _, blob, info = archived(tmp_path, zipfile.ZIP_STORED)
+    assert zip_members.read_start(blob, zip_members.place_of(blob, info), 600)[:600] == MEMBER[:600]
+
+
+def test_each_reader_of_a_deflated_member_keeps_one_bookmark_and_the_oldest_go(tmp_path, monkeypatch):
+    (
+        monkeypatch.setattr(zip_members, "_RECENT_BOOKMARKS", 3),
+        monkeypatch.setattr(zip_members, "_INPUT_BYTES", 1),
+    )
+    read, kept = zip_members.open_member(*archived(tmp_path, zipfile.ZIP_DEFLATED), scattered=False), []
+    for start in (0, 10, 100, 200, 300):
+        read(start, np.empty(10, np.uint8))
+        kept.append([one.position for one in read.__self__._recent])
+    assert kept == [[10], [20], [110, 20], [210, 110, 20], [310, 210, 110]]
+
+
+def test_a_deflated_member_that_ends_early_is_not_read_on_into_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(zip_members, "_INPUT_BYTES", 10)
+    location, blob, info = archived(
+        tmp_path, zipfile.ZIP_DEFLATED, lambda content, _: content.extend(bytes(999))
+    )
+    info.file_size, real, offsets = 5001, blob.read_up_to, []
+    monkeypatch.setattr(blob, "read_up_to", lambda offset, size: offsets.append(offset) or real(offset, size))
+    with pytest.raises(EOFError):
+        zip_members.open_member(location, blob, info, scattered=False)
+    assert max(offsets) <= zip_members.data_offset(blob, info) + info.compress_size + 10

@@ -162,3 +162,32 @@ def test_an_old_output_that_a_killed_run_had_moved_away_is_put_back(tmp_path, wa
     with pytest.raises(KeyError), staged(tmp_path / "out"):
         raise KeyError
     assert {path.name: text_of(path) for path in tmp_path.iterdir()} == {"out": ["old", "new"][was_published]}
+
+
+def test_an_output_appears_after_its_sidecars_and_in_folders_that_are_made_for_it(tmp_path, monkeypatch):
+    real, published = staging._publish, []
+    monkeypatch.setattr(staging, "_publish", lambda *words: (published.append(words[1].name), real(*words)))
+    with staged(tmp_path / "a/b/out") as stage:
+        stage.output.write_text("new"), stage.output.with_name("side").touch()
+    assert published == ["side", "out"] and text_of(tmp_path / "a/b/out") == "new"
+
+
+def test_a_process_that_was_forked_during_a_run_does_not_keep_its_lock(tmp_path):
+    lock = staging._lock(stage := staging.Stage(tmp_path / "out", tmp_path / "hidden"))
+    with open(os.dup(lock._descriptor)):
+        lock.release()
+        assert staging._lock(stage).is_current()
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EIO])
+def test_a_failed_flush_is_an_error_unless_the_file_system_has_none(tmp_path, monkeypatch, code):
+    def fail(descriptor):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    refused = (
+        pytest.raises(RlstatsError, match="Input/output") if code == errno.EIO else contextlib.nullcontext()
+    )
+    with refused, staged(tmp_path / "out") as stage:
+        stage.output.touch()
+    assert os.listdir(tmp_path) == ["out"] * (code == errno.EINVAL)

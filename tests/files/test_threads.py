@@ -4,7 +4,9 @@ import threading
 
 import pytest
 
-from rlstats.files.threads import STOP, run_in_threads
+from memory_location import MemoryLocation
+from rlstats.files.places import locate
+from rlstats.files.threads import STOP, run_in_threads, thread_map, threads_for
 from support import PATIENCE
 
 
@@ -36,3 +38,16 @@ def test_an_interrupted_caller_stops_its_workers_and_waits_for_them():
     with pytest.raises(KeyboardInterrupt):
         run_in_threads(work, 9, 2, interrupt)
     assert stopped == [True, True]
+
+
+@pytest.mark.parametrize(("items", "threads", "apart"), [(1, 2, False), (2, 1, False), (2, 2, True)])
+def test_only_work_that_can_be_shared_goes_to_threads_which_never_hold_up_the_exit(items, threads, apart):
+    here = threading.current_thread()
+    found = thread_map(lambda item: (item, threading.current_thread()), range(items), threads)
+    assert [(item, one is not here and one.daemon) for item, one in found] == [
+        (n, apart) for n in range(items)
+    ]
+
+
+def test_only_remote_places_are_opened_on_several_threads():
+    assert threads_for(locate("a")) == 1 < threads_for(locate("a"), MemoryLocation("b", {}))

@@ -220,9 +220,10 @@ def test_axes_of_one_stay_unless_they_were_pooled():
 def test_a_column_that_a_fit_never_saw_starts_afresh():
     mean, var = np.array([[1, np.nan], [4, np.nan]])
     field = fitted(DATA[:, :2], ewma=MovingStats(0.5, 1, False, np.array([0.5, 0]), mean, var))
-    assert fed(EwmaStats.from_stats(Stats({"x": field}), "x"), [[4, 4]]).mean.tolist() == pytest.approx(
-        [3, 4]
-    )
+    moving = EwmaStats.from_stats(Stats({"x": field}), "x").copy()
+    assert fed(moving, [[4, 4]]).mean.tolist() == pytest.approx([3, 4])
+    stats = Stats({"x": FieldStats("x", (2,), {"mean": mean, "var": var})})
+    assert fed(RunningStats.from_stats(stats, "x", count=2), [[4, 4]]).mean.tolist() == [2, 4]
 
 
 def test_statistics_per_channel_carry_on_over_whole_images():

@@ -129,6 +129,7 @@ def test_act_is_a_pickle_that_any_numpy_reads(exported):
     content = exported(flat(), "act").read_bytes()
     assert not any("core" in str(argument) for _, argument, _ in pickletools.genops(content))
     found = pickle.loads(content)
+    assert content[1] <= 4, "Python 3.7 reads no later protocol"
     assert len(found) == 4
     for name, data in (("action", ACTIONS), ("qpos", STATE)):
         np.testing.assert_array_equal(found[f"{name}_mean"], np.float32(data.mean(0)), strict=True)
@@ -169,6 +170,7 @@ def test_d3rlpy(exported):
 def test_npz_needs_two_lines_of_numpy(exported, preset):
     path = exported(nested(), "npz", preset=preset, columns={"actions": "0:2"})
     with np.load(path, allow_pickle=False) as z:
+        assert (z["obs/gripper/shift"].shape, z["rewards/shift"].shape) == ((1,), ())
         for name, data in {"obs/position": POSITION, "actions": ACTIONS, "rewards": REWARDS}.items():
             x = data * 20
             y = np.clip((x - z[f"{name}/shift"]) / z[f"{name}/divisor"], *z[f"{name}/clip"])
@@ -312,6 +314,7 @@ def test_robomimic_knows_actions_by_their_role_or_their_new_name(exported):
     [
         {"preset": {"rewards": "d3rlpy-minmax", "observations": "minmax"}},
         {"preset": {"gain": "zscore", "observations": "td3bc"}},
+        {"preset": {"gain": "act", "observations": "act"}},
         {"preset": "d3rlpy-minmax", "fields": {"rewards": "gain"}},
     ],
 )

@@ -226,3 +226,25 @@ def test_groot_scales_by_the_extremes_where_it_has_no_quantiles(imported):
         "groot", {"a": described(STATE, *MOMENTS), "b": described(STATE, *MOMENTS, "q01", "q99")}
     )
     assert stats.origin["formulas"] == {"a": {"preset": "groot-minmax"}, "b": {"preset": "groot"}}
+
+
+def test_lerobots_features_get_their_roles_and_a_camera_may_have_any_size(imported):
+    stats = imported("lerobot", FILES["lerobot"] | {"action": described(ACTIONS, *MOMENTS)})
+    assert {name: (field.role, field.row_shape) for name, field in stats.items()} == {
+        "observation.state": ("observation", (4,)),
+        "observation.images.top": ("observation", None),
+        "next.done": (None, (1,)),
+        "action": ("action", (4,)),
+    }
+
+
+def test_the_sixty_four_first_datasets_of_a_mixture_are_offered(imported):
+    with pytest.raises(RlstatsError, match="62, 63 and 1 more"):
+        imported("openvla", {str(number): {"action": {}} for number in range(65)})
+
+
+def test_d3rlpy_maps_only_its_rewards_onto_zero_to_one(imported):
+    scaler = {"type": "min_max", "params": {"minimum": 2, "maximum": 4}}
+    stats = imported("d3rlpy", {"action_scaler": scaler, "reward_scaler": scaler})
+    found = [stats.normalizer(name, **stats.origin["formulas"][name])([2, 4]).tolist() for name in stats]
+    assert found == [[-1, 1], [0, 1]]

@@ -284,7 +284,9 @@ def test_groot_finds_a_group_under_its_original_key(dataset, relative):
     }
     modality["action"]["arm"]["original_key"] = "action"
     file.write_text(json.dumps(modality))
-    export_stats(relative, dataset, to="groot")
+    written = export_stats(relative, dataset, to="groot")
+    assert written["relative_stats.json: hand"] == "action[0:6] from state hand"
+    assert written["relative_stats.json: arm"] == "action[6:8] from state joints"
     assert list(loaded(dataset / "meta/relative_stats.json")) == ["hand", "arm", "__fingerprints__"]
 
 
