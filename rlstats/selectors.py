@@ -51,8 +51,11 @@ def matching_names(names: Collection[str], patterns: Patterns, owner: object) ->
     return list(dict.fromkeys(found))
 
 
-def as_text(choice: Any, option: str) -> str | None:
-    """Return any `Numbers` as text that JSON can hold. A mask keeps its length, as in `0:3,5 of 10`."""
+def as_text(choice: Any, option: str, *, sorts: bool = False) -> str | None:
+    """Return any `Numbers` as text that JSON can hold. A mask keeps its length, as in `0:3,5 of 10`.
+
+    Numbers keep their order, which matters for the columns of a pose, unless this `sorts` them.
+    """
     if choice is None or isinstance(choice, str):
         return choice
     if isinstance(choice, slice) and choice.step in (None, 1):
@@ -63,9 +66,8 @@ def as_text(choice: Any, option: str) -> str | None:
     if kinds == {bool} and isinstance(plain, Iterable):
         return f"{format_ranges(i for i, chosen in enumerate(items) if chosen) or '0:0'} of {len(items)}"
     if kinds == {int}:
-        return ",".join(
-            filter(None, [format_ranges(n for n in items if n >= 0), *(str(n) for n in items if n < 0)])
-        )
+        is_a_set = sorts or isinstance(plain, set | frozenset)
+        return _in_runs(sorted(set(items), key=lambda n: (n < 0, n)) if is_a_set else items)
     if kinds == {str}:
         return ",".join(items)
     raise UsageError(
@@ -76,11 +78,13 @@ def as_text(choice: Any, option: str) -> str | None:
 
 def format_ranges(numbers: Iterable[int]) -> str:
     """Return numbers as ascending ranges, such as `0:3,7`, which `parse_ranges` reads."""
-    ascending = sorted({int(number) for number in numbers})
-    runs = (
-        [n for _, n in run]
-        for _, run in itertools.groupby(enumerate(ascending), lambda pair: pair[1] - pair[0])
-    )
+    return _in_runs(sorted(set(map(int, numbers))))
+
+
+def _in_runs(numbers: Iterable[int]) -> str:
+    """Join the numbers that count up by one. A negative one stays alone, since `-2:0` would be empty."""
+    by_run = itertools.groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], min(pair[1], 0)))
+    runs = ([n for _, n in run] for _, run in by_run)
     return ",".join(f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs)
 
 
@@ -120,17 +124,14 @@ def select_columns(
     """Return the columns chosen by number, range, name, glob or group, as ordered. `!` leaves one out."""
     if isinstance(choice, slice) and choice.step not in (None, 1):
         choice = range(width)[choice]
-    text, known = as_text(choice, option) or "", [*(names or ()), *(groups or ())]
+    own, named = names or (), groups or {}
+    text, known = as_text(choice, option) or "", [*own, *named]
 
     def columns_of(word: str) -> list[int]:
         if _SPAN.fullmatch(word) or _MASK.fullmatch(word) or not known:
             return [column for span in parse_ranges(word, width, option) for column in span]
-        found = [i for i, name in enumerate(names or ()) if name == word] or list(
-            (groups or {}).get(word, ())
-        )
-        found = found or [
-            i for i, name in enumerate(names or ()) if fnmatch.fnmatchcase(name.lower(), word.lower())
-        ]
+        found = [i for i, name in enumerate(own) if name == word] or list(named.get(word, ()))
+        found = found or [i for i, name in enumerate(own) if fnmatch.fnmatchcase(name.lower(), word.lower())]
         if not found:
             raise RlstatsError(f"{option}: no column of {owner!r} is named {word!r}. {suggest(word, known)}")
         return found

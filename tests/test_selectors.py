@@ -8,6 +8,8 @@ import pytest
 import builders
 import rlstats
 from rlstats import RlstatsError
+from rlstats.datasets.episode_lists import episodes_text
+from rlstats.derived.chunks import ChunkOptions
 from rlstats.selectors import OutOfRange, parse_ranges, select_columns
 
 EPISODES = builders.make_episodes([4, 6, 5], width=2)
@@ -115,3 +117,22 @@ def test_a_choice_of_columns_is_met_or_refused(choice, known, expected):
     else:
         with pytest.raises(RlstatsError, match=expected):
             select_columns(choice, 4, "action", **known)
+
+
+@pytest.mark.parametrize(
+    ("choice", "columns"),
+    [
+        ([2, 3, 0], [2, 3, 0]),
+        ((-2, -1, 0, 1), [2, 3, 0, 1]),
+        (slice(None, None, -1), [3, 2, 1, 0]),
+        ({-1, 0}, [0, 3]),
+    ],
+)
+def test_columns_keep_the_order_of_their_numbers(choice, columns):
+    assert select_columns(choice, 4, "action") == columns
+
+
+def test_a_pose_keeps_the_order_of_its_columns_and_episodes_have_none(path):
+    options = ChunkOptions.of(delta_from="state", relative_pose={(3, 4, 5, 0, 1, 2): "xyz-rotvec"})
+    assert options.relative_pose == ("3:6,0:3=xyz-rotvec",)
+    assert episodes_text([-1, 2, 0, 1, 0], "--episodes") == "0:3,-1"

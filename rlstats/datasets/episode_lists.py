@@ -44,7 +44,7 @@ def episodes_text(choice: Numbers, option: str) -> str | None:
         return ""
     if isinstance(choice, list | tuple) and any(isinstance(one, str) for one in choice):
         choice = ",".join(as_text(one, option) or "" for one in choice)  # Names may stand beside numbers.
-    text = as_text(choice, option)
+    text = as_text(choice, option, sorts=True)
     if not (text and text.startswith("@")):
         return text
     return SavedList(",".join(listed_in(_text_of(text[1:]), text[1:])))
@@ -166,7 +166,7 @@ def _steps_in(content: str, file: str) -> dict[str, str]:
             episode = f"{episode}~{mark[1]}" if mark else way + episode
             if found.setdefault(SavedList(episode), ":".join(ends)) != ":".join(ends):
                 raise RlstatsError(
-                    f"{file} gives {cells[0]} two ranges of steps. Keep one line for each episode."
+                    f"{file} gives {own[0]} two ranges of steps. Keep one line for each episode."
                 )
     return found
 
