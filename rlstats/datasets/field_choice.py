@@ -95,13 +95,6 @@ def with_next_observations(dataset: Dataset, fields: Sequence[Field], exclude: P
     return chosen
 
 
-def _unrelated(dataset: Dataset, stats: Stats) -> str:
-    return (
-        f"The dataset has the fields {some(dataset.fields)}, and the statistics have {some(stats)}. Fit this "
-        "dataset."
-    )
-
-
 def fields_to_normalize(
     dataset: Dataset,
     stats: Stats,
@@ -137,7 +130,8 @@ def fields_to_normalize(
             + (
                 f"Name the fields with -k, or give them their role with --role. Both have: {some(both)}."
                 if both
-                else _unrelated(dataset, stats)
+                else f"The dataset has the fields {some(dataset.fields)}, and the statistics have "
+                f"{some(stats)}. Fit this dataset."
             )
         )
     # A misspelled name must not leave its field to the default preset.

@@ -83,11 +83,8 @@ class _Reader:
     def read(self, start: int, stop: int) -> Floats:
         if start < self._start or stop > self._start + len(self._held):
             ahead = min(start + TUNING.episode_window_bytes // self.field.row_bytes, self._stream.rows)
-            self._start, self._held = (
-                start,
-                self._stream.read(start, max(stop, ahead)).reshape(-1, self.width),
-            )
-        return self._held[start - self._start : stop - self._start]
+            self._start, self._held = start, self._stream.read(start, max(stop, ahead))
+        return self._held[start - self._start : stop - self._start].reshape(-1, self.width)
 
 
 class _Finder:
@@ -128,9 +125,8 @@ class _Finder:
         parts = [one.read(at + start, at + stop) for one, at in zip(self._readers, self._firsts, strict=True)]
         rows = np.concatenate(parts, 1, dtype=float)
         # Flags on the first and the last step only mark the episode, and the kept steps inherit them.
-        if len(self._flags) and len(rows) > 1:
-            rows[0, self._flags] = rows[int(start == 0), self._flags]
-            rows[-1, self._flags] = rows[-1 - (stop == self._steps), self._flags]
+        rows[0, self._flags] = rows[int(start == 0), self._flags]
+        rows[-1, self._flags] = rows[-1 - (stop == self._steps), self._flags]
         rows[np.isinf(rows)] = np.nan
         return rows
 
@@ -159,9 +155,11 @@ class _Finder:
             if (row := self._first_event(rows)) < len(rows):
                 event = min(event, start + row)
             if (row := self._first_move(rows)) < len(rows):
+                if start + row < SHORTEST_REST:
+                    return 0, event
                 first = max(0, start + row - self._window)
                 leaving = self._read(first, start + row + 1, is_backwards)
-                rest = self._find_onset(leaving) if start + row >= SHORTEST_REST else 0
+                rest = self._find_onset(leaving)
                 is_rest = rest >= SHORTEST_REST and self._is_calm(leaving[:rest])
                 return first + rest * is_rest, event
         return steps, 0

@@ -124,7 +124,7 @@ def _unless_agents(listings: Sequence[StoreListing]) -> Sequence[StoreListing]:
     pattern, said = source.guess.pattern or "", source.said
     if said.layout or said.episode_pattern or "episode" in hints_in(pattern.replace("{episode}", "0")):
         return listings
-    if any(len(own) > 1 for own in lengths) or any(len(found.parts) < 2 for found in listings):
+    if any(len(own) > 1 for own in lengths):
         return listings
     if len(set.union(*lengths)) == 1 and not is_named_as_an_episode(source.location.name):
         return listings
@@ -311,9 +311,7 @@ def _cut(store: Store, part: ListedPart, rule: str | None, said: Description) ->
 def _stand_alone(ends: Ints) -> bool:
     """Return whether few episodes have one step. Many do when the flag is one of success, which stays set."""
     lengths = np.diff(ends, prepend=0)
-    return bool(
-        3 * np.count_nonzero(lengths[1:] == 1) <= len(lengths) and not np.array_equal(lengths[1:], [1])
-    )
+    return bool(3 * np.count_nonzero(lengths[1:] == 1) <= len(lengths))
 
 
 def _with_logs_cut(listings: Sequence[StoreListing]) -> list[StoreListing]:

@@ -221,11 +221,9 @@ def _field(
     dtype = np.result_type(*dtypes).newbyteorder("=") if spec.numeric and dtypes else spec.dtype
     # Its place among the steps is all that is known here. `with_roles` tells what it is for.
     role = "info" if spec.problem or (spec.shape and (aligned or not layout.stepped)) else "metadata"
-    field = Field(
-        name, role, kind, spec.shape[1:], dtype, arrays, parts, lengths, final_rows, None, problem, uneven
-    )
     may_round = dtype.kind == "f" and any(one.kind in "iu" and one.itemsize == 8 for one in dtypes)
-    return replace(field, may_round=may_round)
+    stored = spec.shape[1:], dtype, arrays, parts, lengths, final_rows
+    return Field(name, role, kind, *stored, problem=problem, uneven=uneven, may_round=may_round)
 
 
 def _kind(name: str, array: Array, store: Callable[[], Store]) -> str:

@@ -174,7 +174,7 @@ def _decide(threads: int, said: Description, store: Store) -> Decision:
     parts = layout.parts(store)
     if store.is_remote and store.location.stat():
         store.location.open().expect_episodes(len(parts))
-    if len(parts) > 1 and (len(parts) > TUNING.listed_parts or len(_batches(parts)) > 1):
+    if len(_batches(parts)) > 1:
         return Decision(guess, strays, [], parts)
     listed = list_parts(store, layout, parts)
     if len(listed) == 1 and not listed[0].name:

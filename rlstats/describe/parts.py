@@ -176,10 +176,7 @@ def split_parts(store: Store, guess: Guess, said: Description, parts: list[Liste
         if not rule and layout.name == "numbered":
             rule = flags_within(fields_of(part), said.roles, steps)
         part = ListedPart(part.name, part.fields, part.arrays, steps, rule, padding=part.padding)
-        is_long = (
-            steps > TUNING.marked_steps and layout.name != "numbered" and not isinstance(store, ViewStore)
-        )
-        if rule is None or is_long:
+        if rule is None or (steps > TUNING.marked_steps and not isinstance(store, ViewStore)):
             return part
         return closed(store, part, marked_ends(store, fields_of(part), rule, steps, range(steps), said.roles))
 

@@ -1,13 +1,19 @@
 """Each row gets the frame at its timestamp, as in LeRobot, however the video was encoded or cut."""
 
+import itertools
 import json
 
+import av
 import numpy as np
 import pytest
 
 import rlstats
 from cameras.footage import TOP, read_video, scene, video_of, write_filmed, write_video
 from loader.naive import epoch
+from rlstats.datasets.cameras import Camera, DecodedFrames
+from rlstats.datasets.description import Description
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
 from rlstats.files.places import locate
 from rlstats.storage.frames import open_video
 from storage.tables.builders import edit_column, edit_json
@@ -49,7 +55,7 @@ def test_frames_follow_the_timestamps(tmp_path, numbers, fps):
 
 
 def test_a_time_between_frames_takes_the_nearest_and_check_reports_it(tmp_path):
-    root = with_timestamps(tmp_path / "d", np.arange(30) / 30 + np.resize([0.01, -0.005], 30))
+    root = with_timestamps(tmp_path / "d", np.arange(30) / 30 + np.resize([0.015, -0.005], 30))
     assert np.array_equal(served(root), read_video(video_of(root, 0)))
     assert "LeRobot allows 0.0001 s" in misfits(root)[0]
 
@@ -114,3 +120,18 @@ def test_lance_storage_is_named(tmp_path):
     edit_json(root / "meta/info.json", storage_format="lance")
     with pytest.raises(rlstats.RlstatsError, match="storage format 'lance'"):
         rlstats.fit(root)
+
+
+def test_rows_may_span_videos_and_those_between_two_keyframes_are_decoded_together(tmp_path):
+    root = write_filmed(tmp_path / "d", [scene(3), scene(16, 1)])
+    with open_dataset(root, said=Description.of(episode_ends="none")) as dataset:
+        stream = Stream(dataset, dataset.fields[TOP])
+        due = np.concatenate([read_video(video_of(root, number)) for number in (0, 1)])
+        assert np.array_equal(DecodedFrames(stream).read(1, 5), due[1:5])
+        with av.open(video_of(root, 1)) as file:
+            keys = [3 + number for number, frame in enumerate(file.decode(video=0)) if frame.key_frame]
+        for first, stop in itertools.pairwise([0, *keys, 19]):
+            row = stop - 2 + (stop - first == 1)
+            assert Camera(stream).decoded_with(row) == (
+                range(first, stop) if stop - first > 4 else range(row, row + 1)
+            )

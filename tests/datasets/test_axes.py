@@ -5,8 +5,10 @@ import pytest
 
 import rlstats
 from rlstats.datasets.description import Description, Question
-from rlstats.describe.opening import open_as_fitted, open_dataset
+from rlstats.describe.layouts.episode_axis import _smooth_axis
+from rlstats.describe.opening import open_as_fitted, open_dataset, with_kind_for_row_axes
 from rlstats.storage.memory import in_memory
+from support import rlstats_here
 
 EPISODES, ENVIRONMENTS = "episode-axis", "environment-axis"
 
@@ -48,6 +50,7 @@ def layout_of(source):
     if isinstance(fact, Question):
         assert fact.spoils_rows
         return fact.choices[0]["layout"] + "?"
+    assert fact.is_notable or fact.answer not in (EPISODES, ENVIRONMENTS)
     return fact.answer if fact.answer in (EPISODES, ENVIRONMENTS) else "rows"
 
 
@@ -109,6 +112,32 @@ CASES = {
     "eight rows of floats": (acting(noise(8, 9)), EPISODES),
     "rough without actions": ({"obs": noise(10, 9, 3), "x": noise(10, 9)}, "plain?"),
     "smooth without actions": ({"obs": along(1, 10, 9, 3), "x": noise(10, 9)}, EPISODES),
+    "one more row of values": (
+        scored(noise(20, 9, 4), dones=flags(20, 9, *APART), v=noise(21, 9)),
+        "environment-axis?",
+    ),
+    "one more row and no flags": (scored(noise(21, 3, 4), 20), "rows"),
+    "columns of one": ({"x": noise(10, 9, 1), "y": noise(10, 9, 1)}, "rows"),
+    "columns of none": ({"x": noise(10, 9, 0), "y": noise(10, 9)}, "rows"),
+    "two steps that close": (scored(noise(40, 2, 3), dones=flags(40, 2, np.s_[:, -1])), EPISODES),
+    "one end": (scored(along(0, 20, 3, 4), dones=flags(20, 3, (3, 1))), ENVIRONMENTS),
+    "one early end for all": (scored(along(0, 20, 3, 4), dones=flags(20, 3, 7, 11, 19)), ENVIRONMENTS),
+    "two early ends for all": (scored(along(0, 20, 3, 4), dones=flags(20, 3, 7, 11, 14)), "flat?"),
+    "drifting beside no columns": (scored(noise(40, 8, 0), x=DRIFTING[:, :8]), "plain?"),
+    "eight rows that drift": (scored(np.tri(8)[:, None] + 0.001 * noise(8, 8, 8)), "plain?"),
+    "seven rows that drift": (scored(np.tri(7)[:, None] + 0.001 * noise(7, 8, 7)), EPISODES),
+    "a float for an action": ({"obs": noise(10, 9, 3), "actions": noise(10, 9)}, "plain?"),
+    "a whole number for an action": ({"obs": noise(10, 9, 3), "actions": noise(10, 9).argsort()}, EPISODES),
+    "a flag that clears once": (
+        scored(noise(10, 12, 3), dones=flags(10, 12, (3, 0), np.s_[3, 2:])),
+        "episode-axis?",
+    ),
+    "two smooth episodes": ({"obs": along(1, 2, 9, 3), "x": noise(2, 9)}, EPISODES),
+    "rough, and then still": (
+        {"obs": noise(10, 12, 3)[:, np.arange(12).clip(0, 3)], "x": noise(10, 12)},
+        "plain?",
+    ),
+    "chunks of ALOHA": ({"action": noise(10, 9, 3), "observations/qpos": noise(10, 9, 3)}, "rows"),
     "weights beside": (scored(noise(10, 9, 3)) | {"metadata/w": noise(50, 50, 3)}, EPISODES),
 }
 
@@ -116,6 +145,11 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_layout_follows_the_evidence(case):
     assert layout_of(CASES[case][0]) == CASES[case][1]
+
+
+@pytest.mark.parametrize(("first", "second", "axis"), [(2, 4, None), (2, 5, 0), (4, 2, None), (5, 2, 1)])
+def test_an_axis_is_smooth_if_states_change_less_than_half_as_much_along_it(first, second, axis):
+    assert _smooth_axis(1 + np.indices((4, 4)).transpose(1, 2, 0) * [first, second]) == axis
 
 
 def padded(filler, lengths=(12, 5, 9, 12, 3), **more):
@@ -184,6 +218,52 @@ PADDINGS = {
         "zeros",
         LENGTHS,
     ),
+    "a table of other numbers": (padded(np.copy, episode_scores=LENGTHS), "none", FULL),
+    "a table of text": (padded(np.copy, episode_lengths=list("abcde")), "none", FULL),
+    "a table that is too short": (padded(np.copy, episode_lengths=[3, 4]), "none", FULL),
+    "a mask of two last steps": (
+        padded(np.copy, mask=np.arange(12) < np.c_[[10] * 5]),
+        "mask:mask",
+        [10] * 5,
+    ),
+    "a mask of first steps": (padded(np.copy, mask=NEAR_MASK[:, ::-1]), "mask:mask", NEARLY),
+    "flags on last steps": (padded(np.copy, dones=flags(5, 12, np.s_[:, -1])), "none", FULL),
+    "flags without actions": ({"obs": padded(np.zeros_like)["obs"], "dones": LAST}, "zeros", LENGTHS),
+    "zeros, and a step that repeats": (
+        {n: own[:, [0, 0, *range(2, 12)]] for n, own in padded(np.zeros_like).items()},
+        "zeros",
+        LENGTHS,
+    ),
+    "one column that repeats": (
+        {n: own[..., :1] for n, own in padded(last_step).items()},
+        "repeats",
+        LENGTHS,
+    ),
+    "two columns of a value": (
+        {n: own[..., :2] for n, own in padded(lambda own: -1).items()},
+        "value:-1.0",
+        LENGTHS,
+    ),
+    "three times the blanks of chance": (
+        blank_at(padded(np.zeros_like, [10] * 5), np.s_[:, 1:9:2]),
+        "none",
+        FULL,
+    ),
+    "more blanks than that": (
+        blank_at(padded(np.zeros_like, [10] * 5), np.s_[:, 3:9:2], np.s_[1:, 1]),
+        ["zeros", "none"],
+        FULL,
+    ),
+    "beside text, nothing and pictures": (
+        {
+            "obs/a": np.full((5, 12), "x"),
+            "obs/b": noise(5, 12, 0),
+            "obs/c": np.ones((5, 12, 4, 4, 3), "u1"),
+            "obs/d": padded(np.zeros_like)["obs"],
+        },
+        "zeros",
+        LENGTHS,
+    ),
     "nothing to show it": ({"rewards": noise(5, 12) * MASK, "x": noise(5, 12)}, "none", FULL),
 }
 
@@ -195,6 +275,24 @@ def test_padding_follows_the_evidence(case):
         fact = dataset.facts["padding"]
         found = [one["padding"] for one in fact.choices] if isinstance(fact, Question) else fact.answer
         assert [found, dataset.episodes.length.tolist()] == expected
+        assert isinstance(fact, Question) or fact.is_notable == (found != "none")
+
+
+def test_padding_is_told_with_its_value_and_its_episodes():
+    with read(padded(lambda own: -1), layout=EPISODES) as dataset:
+        assert "of 3 episodes are all -1.0 in actions and obs" in dataset.facts["padding"].because
+
+
+def test_an_empty_episode_has_no_final_observation_and_keeps_its_number():
+    arrays = {"obs": noise(3, 5, 3), "actions": noise(3, 4, 2), "n": [1, 0, 4], "dones": flags(3, 4)}
+    for said in ({}, {"episode_ends": "dones"}):
+        dataset = rlstats.open(arrays, layout=EPISODES, padding="lengths:n", **said)
+        assert [(one.number, len(one["obs"])) for one in dataset] == [(0, 2), (2, 5)]
+
+
+def test_what_is_stated_to_be_metadata_has_no_say_in_the_axes():
+    with read({"x": noise(4, 9, 3), "w": noise(20, 20)}, layout=EPISODES, roles={"w": "metadata"}) as dataset:
+        assert dataset.episodes.length.tolist() == [9] * 4
 
 
 @pytest.mark.parametrize("rule", ["mask:obs", "mask:holes", "mask:finals", "lengths:few", "lengths:zeros"])
@@ -210,6 +308,11 @@ def test_a_rule_of_padding_that_does_not_fit_is_refused(rule):
         ([np.s_[7:, 1]], None, [10, 7, 10]),
         ([np.s_[:, 1]], None, [10, 10]),
         ([np.s_[7:, 1]], "none", [10, 10, 10]),
+        ([np.s_[7:, 1]], "repeats", [10, 10, 10]),
+        ([np.s_[:, 0], np.s_[1:, 1]], None, [1, 10]),
+        ([np.s_[9:, 1]], "zeros", [10, 9, 10]),
+        ([np.s_[9:]], None, [10, 10, 10]),
+        ([np.s_[:]], None, [10, 10, 10]),
         ([np.s_[7:, 1], (2, 0)], None, [10, 10, 10]),
         ([np.s_[7:, 1], (2, 0)], "zeros", [10, 7, 10]),
     ],
@@ -217,6 +320,16 @@ def test_a_rule_of_padding_that_does_not_fit_is_refused(rule):
 def test_an_environment_may_stop_before_the_others(blanks, stated, lengths):
     with read(blank_at(acting(noise(10, 3, 4)), *blanks), layout=ENVIRONMENTS, padding=stated) as dataset:
         assert dataset.episodes.length.tolist() == lengths
+        assert sum(lengths) == 30 or dataset.facts["padding"][::2] == ("zeros", True)
+
+
+@pytest.mark.parametrize(
+    ("place", "lengths"), [((9, 0), [10, 10]), ((7, 0), [9, 1, 10]), ((0, 1), [10, 2, 8]), ((9, 1), [10, 10])]
+)
+def test_a_flag_before_the_last_step_stays_within_its_environment(place, lengths):
+    arrays = {"rewards": noise(10, 3), "x": flags(10, 3, place)}
+    with read(arrays, layout=ENVIRONMENTS, episode_ends="before:x", last_row="step") as dataset:
+        assert (dataset.episodes.length.tolist(), dataset.answer("padding")) == ([*lengths, 10], "none")
 
 
 @pytest.mark.parametrize(
@@ -256,11 +369,17 @@ def test_noise_in_the_next_observations_of_environments_is_asked_about(is_smooth
 
 @pytest.mark.parametrize(
     ("places", "lengths"),
-    [([(0, 4)], [5, 7, 12]), ([np.s_[:, 8:]], [12, 12]), ([(0, 4), (0, 5)], [5, 1, 6, 12])],
+    [
+        ([(0, 4)], [5, 7, 12]),
+        ([np.s_[:, 8:]], [12, 12]),
+        ([np.s_[:, -1]], [12, 12]),
+        ([(0, 4), (0, 5)], [5, 1, 6, 12]),
+    ],
 )
 def test_flags_cut_the_first_axis_further_unless_they_stay_set(places, lengths):
     with read(acting(noise(2, 12, 3), dones=flags(2, 12, *places)), layout=EPISODES) as dataset:
         assert dataset.episodes.length.tolist() == lengths
+        assert dataset.boundary == ("dones" if len(lengths) > 2 else "the first axis")
 
 
 def test_a_folded_layout_needs_two_axes():
@@ -283,7 +402,7 @@ def test_a_folded_layout_needs_two_axes():
 def test_short_files_of_unequal_size_may_each_be_an_episode(tmp_path, counts, has_flags, said, is_open):
     for number, count in enumerate(counts):
         more = {"dones": flags(count, 12, np.s_[:, -1])} if has_flags else {}
-        np.savez(tmp_path / f"{number}.npz", **acting(along(1, count, 12, 3), **more))
+        np.savez(tmp_path / f"{number}.npz", **acting(along(1, count, 12, 3), seed=[1, 2], **more))
     with read(tmp_path, **said) as dataset:
         assert isinstance(dataset.facts["layout"], Question) == is_open
         assert dataset.episodes.length.tolist() == [12] * sum(counts)
@@ -296,6 +415,11 @@ def test_row_axes_count_the_stored_axes_unless_those_are_padded():
     np.testing.assert_allclose(stated["obs"].mean, arrays["obs"].mean())
     with pytest.raises(rlstats.RlstatsError, match="--row-axes would count the padding"):
         rlstats.fit(padded(np.zeros_like), row_axes=2)
+    assert rlstats.fit(padded(np.zeros_like), row_axes=2, layout=EPISODES)["obs"].rows == 3 * sum(LENGTHS)
+    assert rlstats.fit([arrays] * 2, row_axes=2)["obs"].rows == 2 * 10 * 9
+    for shape, kind in (((9, 21, 3), "numeric"), ((2, 21, 21, 3), "image")):
+        with read({"x": np.ones((2, *shape), "u1")}, layout="plain") as dataset:
+            assert [with_kind_for_row_axes(dataset.fields["x"], n).kind for n in (1, 2)] == ["image", kind]
 
 
 @pytest.mark.parametrize("rule", ["leading", "mask:mask"])
@@ -326,6 +450,31 @@ def test_a_short_file_of_other_widths_is_not_read_as_the_longer_ones(tmp_path):
         read(tmp_path)
 
 
+SMOOTH_ROWS, SMOOTH_EPISODES = acting(along(0, 20, 9, 3)), scored(along(1, 40, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("longer", "shorter", "stated", "expected"),
+    [
+        (SMOOTH_ROWS, acting(noise(8, 9, 3)), None, [20, 8]),
+        (SMOOTH_ROWS, acting(noise(9, 9, 3)), None, EPISODES),
+        (SMOOTH_ROWS, acting(noise(8, 9, 3)), EPISODES, EPISODES),
+        (SMOOTH_EPISODES, scored(along(0, 3, 4, 3)), None, [4] * 43),
+        (acting(noise(10, 9, 3)), acting(along(0, 8, 9, 3)), None, "plain"),
+    ],
+)
+def test_only_a_short_file_in_doubt_is_read_as_the_longer_ones(tmp_path, longer, shorter, stated, expected):
+    np.savez(tmp_path / "a.npz", **longer)
+    np.savez(tmp_path / "b.npz", **shorter)
+    if stated:
+        rlstats_here("inspect", tmp_path / "b.npz", "--layout", stated, "--save")
+    if isinstance(expected, list):
+        assert [episode.steps for episode in rlstats.open(tmp_path)] == expected
+    else:
+        with pytest.raises(rlstats.RlstatsError, match=rf"b\.npz has the {expected} layout"):
+            read(tmp_path)
+
+
 BUFFER = blank_at({"obs": noise(20, 3), "actions": noise(20, 2), "dones": np.arange(20) % 8 == 7}, np.s_[16:])
 
 
@@ -338,6 +487,7 @@ BUFFER = blank_at({"obs": noise(20, 3), "actions": noise(20, 2), "dones": np.ara
         ({"x": noise(12, 3), "episode_id": np.arange(12) // 4}, {"layout": "plain"}, True, "flat", False),
         (BUFFER, {"padding": "none"}, True, "d4rl", True),
         (BUFFER, {"padding": "none"}, False, "d4rl", False),
+        (acting(noise(10, 4, 3)), {"layout": "flat", "episode_ends": "none"}, True, "plain?", False),
         (BUFFER, {"episodes": 0}, True, "d4rl", False),
         (BUFFER, {"episode_ends": "every:4"}, True, "d4rl", True),
     ],
@@ -353,5 +503,5 @@ def test_statistics_of_an_earlier_release_say_if_it_read_their_data_otherwise(
             stats.origin.pop(key, None)
     data = in_memory(arrays if is_same_data else arrays | {"obs": 2 * arrays["obs"]})
     with open_as_fitted(lambda fallback: open_dataset(data, fallback=fallback), stats) as dataset:
-        assert (dataset.layout.name, dataset.answer("layout")) == (layout, layout)
+        assert (dataset.answer("layout") or f"{dataset.layout.name}?") == layout
     assert ("earlier release" in caplog.text) == warns

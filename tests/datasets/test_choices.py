@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import zlib
 from pathlib import Path
 
 import h5py
@@ -11,8 +12,9 @@ import pytest
 
 import rlstats
 from builders import joined, make_episodes, write_act, write_d4rl, write_robomimic
-from rlstats.datasets.episode_lists import steps_by_episode
-from rlstats.datasets.field_choice import fields_to_normalize
+from rlstats.datasets.episode_choice import narrowed
+from rlstats.datasets.episode_lists import EpisodeFinder, Marks, listed_in, steps_by_episode
+from rlstats.datasets.field_choice import fields_to_normalize, fit_verdict
 from rlstats.describe.opening import open_dataset
 from rlstats.storage.memory import in_memory
 from robots import assert_describes
@@ -223,7 +225,7 @@ def test_a_list_may_hold_names_beside_numbers(tmp_path):
         ({"hold_out": 0.5, "split": "test"}, "train and val, not 'test'"),
         ({"hold_out": 0.5, "split_seed": -1}, "split.seed"),
         ({"split_seed": 1}, "--split-seed .* --hold-out"),
-        ({"episodes": []}, "--episodes takes"),
+        ({"episodes": []}, r"--episodes takes .* not \[\]"),
         ({"exclude_episodes": ":", "best": 0.5, "trim_idle": True}, "no episodes"),
         ({"keep_steps": "2:5"}, "@FILE"),
         ({"keep_steps": {0: slice(0, 4, 2)}}, "@FILE"),
@@ -267,6 +269,8 @@ def test_a_split_that_lists_a_missing_episode_is_refused(tmp_path):
         ("episode,start,stop,steps\n3,1,4,2:7", {"3": "1:4"}),
         ("3 2:7\nnumbers=", "line 2"),
         ("3 2", "line 1"),
+        ("episode,demo,start,stop\n3,9,2,7", {"3": "2:7"}),
+        ("start,stop,episode\n2,7,3\n1,7,3", "gives 3 two ranges"),
         (",2,7", "line 1"),
         ("episode,stop\n3,7", "Call the columns"),
         ("episode,start\n3,7", "Call the columns"),
@@ -296,6 +300,7 @@ FIELDS = {
         (None, None, ["next_obs/pos", "obs/pos"]),
         ("obs", None, ["next_obs/pos", "obs/count", "obs/pos"]),
         ("obs/pos", "next_obs", ["obs/pos"]),
+        ("done*", None, ["dones"]),
         ("*obs*", "obs/pos", ["obs/count"]),
     ],
 )
@@ -316,3 +321,52 @@ def test_a_chosen_field_that_has_no_numbers_says_why(more, key, cause):
     dataset = open_dataset(in_memory(FIELDS | more))
     with pytest.raises(rlstats.RlstatsError, match=cause):
         fields_to_normalize(dataset, rlstats.fit(FIELDS), {}, key)
+
+
+def test_fit_says_why_it_passes_a_field_over():
+    more = {"rgb": np.ones((6, 4, 4, 3), "u1"), "metadata/none": np.ones(0), "rewards": list("abcdef")}
+    dataset = open_dataset(in_memory(FIELDS | more))
+    verdicts = [fit_verdict(dataset.fields[name]) for name in ("rgb", "dones", "metadata/none")]
+    assert verdicts == [(False, "an image"), (False, "a flag"), (False, "no rows")]
+    with pytest.raises(rlstats.RlstatsError, match="has no rewards"):
+        narrowed(dataset, {"best": 0.5})
+    with pytest.raises(rlstats.RlstatsError, match="matches 'obs/pso'"):
+        fields_to_normalize(dataset, rlstats.fit(FIELDS), {"preset": {"obs/pso": "none"}})
+
+
+def test_choosing_only_steps_chooses_all_episodes_and_an_empty_choice_trims_nothing(caplog):
+    caplog.set_level("INFO", "rlstats")
+    dataset = open_dataset(in_memory(EPISODES[:3]))
+    with pytest.raises(rlstats.RlstatsError, match="no episodes"):
+        narrowed(dataset, {"trim_idle": True, "exclude_episodes": ":"})
+    assert "--trim-idle" not in caplog.text
+    assert narrowed(dataset, {"trim_idle": True, "keep_steps": {0: (1, 5)}})[1] is None
+
+
+@pytest.mark.parametrize(
+    ("more", "marked"),
+    [
+        ({"obs": np.arange(3.0), "actions": np.arange(3) + 5, "a": np.ones(3)}, "actions"),
+        ({"obs": np.arange(3.0), "actions": list("abc"), "a": np.ones(3)}, "obs"),
+        ({"a": np.ones(9), "dones": np.arange(3) == 2}, "dones"),
+    ],
+)
+def test_a_mark_is_the_checksum_of_the_actions_or_else_the_observations(more, marked):
+    """Lists that users have saved hold these marks, so they must never change."""
+    marks = Marks(open_dataset(in_memory([more] * 3)))
+    mark = f"{zlib.crc32(more[marked].astype('<f4').tobytes(), 3):08x}"
+    assert marks.of(0) == mark
+    with pytest.raises(rlstats.RlstatsError, match="changed or deleted"):
+        marks.find(7, mark, False)
+
+
+def test_names_take_no_marks_and_numbers_are_never_a_name(tmp_path):
+    assert listed_in('demo_4 # [0123abcd]\n5, "a b"\n6 # [0123abcd]', "x") == [
+        "demo_4",
+        "5",
+        "a b",
+        "6~0123abcd",
+    ]
+    for name in ("0,1", "x"):
+        np.savez(tmp_path / f"{name}.npz", **EPISODES[0])
+    assert EpisodeFinder(open_dataset(tmp_path)).listed("0,1", "--episodes").all()

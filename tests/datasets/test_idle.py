@@ -9,6 +9,11 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from pacing import signal_after_progress, stalled_command
+from rlstats.datasets.description import Description
+from rlstats.datasets.idle import find_moves
+from rlstats.datasets.stream import Stream
+from rlstats.describe.opening import open_dataset
+from rlstats.storage.memory import in_memory
 from rlstats.tuning import TUNING
 from support import rlstats_command
 
@@ -222,3 +227,70 @@ def test_an_episode_whose_kept_steps_all_rest_is_dropped():
     )
     assert kept(episodes, **options).tolist() == [[BEFORE - 1, STOP]]
     assert rlstats.fit(episodes, trim_idle=True, **options)["actions"].rows == MOVING + 1
+
+
+def ramp(before, after, moving=30):
+    """Two columns that rest for `before` steps, move steadily, and rest for `after`."""
+    return np.r_[np.zeros(before), 1 : moving + 1, np.full(after, moving + 1)][:, None] * [1.0, 2.0]
+
+
+def moves(*episodes):
+    dataset = open_dataset(
+        in_memory(episodes), said=Description.of(episode_pattern="episode_{episode}/{field}")
+    )
+    return np.transpose(find_moves(dataset, np.arange(len(episodes)))).tolist()
+
+
+@pytest.mark.parametrize("rest", [4094, 4096, 4097, 4098, 4099, 8195])
+def test_a_move_is_found_on_either_side_of_the_edge_of_a_window(monkeypatch, rest):
+    monkeypatch.setattr(TUNING, "episode_window_bytes", 64)
+    jump, steps = ramp(rest, 7, 0), np.arange(2 * rest + 30)
+    flags = {"is_first": steps == 0, "dones": steps == steps[-1]}
+    assert moves({"actions": jump}, {"actions": jump[::-1]}, {"actions": ramp(rest, rest)} | flags) == [
+        [rest - 1, rest + 1, 0, 0],
+        [6, 8, 0, 0],
+        [rest - 1, rest + 31, 0, 0],
+    ]
+
+
+def test_only_more_than_five_steps_can_be_still():
+    assert moves(*({"actions": np.ones((n, 2))} for n in (5, 6))) == [[0, 5, 0, 0], [0, 6, 1, 0]]
+
+
+@pytest.mark.parametrize(("changes", "warns"), [(44, 0), (45, 1)])
+def test_a_rest_that_a_reward_keeps_is_told_from_five_steps_on(changes, warns):
+    assert moves({"actions": ramp(10, 20), "rewards": 1.0 * (np.arange(60) >= changes)}) == [
+        [9, changes + 1, 0, warns]
+    ]
+
+
+@pytest.mark.parametrize(("name", "final", "stop"), [("success", 0, 51), ("success", 1, 50), ("obs", 1, 41)])
+def test_a_flag_with_a_final_row_belongs_to_the_step_that_leads_there(name, final, stop):
+    more = np.arange(60 + final) >= 50 if name == "success" else ramp(10, 21)
+    assert moves({"actions": ramp(10, 20), "rewards": np.zeros(60), name: more})[0][:2] == [9, stop]
+
+
+def test_a_field_that_an_episode_lacks_or_that_cannot_be_read_has_no_say():
+    resting, moving = {"actions": ramp(10, 20), "rewards": np.zeros(60)}, ramp(0, 0, 60)
+    found = moves(
+        resting, resting | {"obs": moving}, resting | {"obs": moving[:59]}, resting | {"obs": moving}
+    )
+    assert [own[:2] for own in found] == [[9, 41], [0, 60]] * 2
+    assert [own[0] for own in moves(resting | {"obs": moving}, resting | {"obs": moving[:, :1]})] == [9, 9]
+
+
+def test_short_episodes_are_read_a_window_at_a_time(monkeypatch):
+    reads, read = [], Stream.read
+    monkeypatch.setattr(TUNING, "episode_window_bytes", 120 * 16)
+    monkeypatch.setattr(Stream, "read", lambda stream, *rows: reads.append(rows) or read(stream, *rows))
+    moves(*[{"actions": ramp(10, 20)}] * 4)
+    assert reads[-2:] == [(0, 120), (120, 240)]
+
+
+@pytest.mark.parametrize(("still", "others"), [(1, ","), (2, " and 1 other,"), (3, " and 2 others,")])
+def test_what_is_left_out_is_counted(caplog, still, others):
+    caplog.set_level("INFO", "rlstats")
+    episodes = [{"actions": ramp(10, 20)}] + [{"actions": np.ones((10, 2))}] * still
+    kept(episodes, keep_steps={0: (2, 60)})
+    assert f"leaves out 26 of {58 + 10 * still} steps" in caplog.text
+    assert f"in episode 1 (episode_1){others}" in caplog.text

@@ -1,12 +1,17 @@
 """Files of one shape share a decision, unless they differ in anything that it rests on."""
 
+import contextlib
+
 import h5py
 import numpy as np
 import pytest
 
 import rlstats
 from rlstats.describe import listing
+from rlstats.describe.like_files import Decision, decided
+from rlstats.describe.parts import ListedPart
 from rlstats.errors import RlstatsError
+from rlstats.storage.memory import MemoryStore, in_memory
 
 STEPS = 12
 both_formats = pytest.mark.parametrize("suffix", [".npz", ".h5"])
@@ -72,3 +77,43 @@ def test_a_group_that_is_not_named_like_an_episode_is_reported(tmp_path, caplog,
     (warning,) = [text for text in caplog.messages if "not named like an episode" in text]
     assert warning.startswith(f"{prefix}1_retry of")
     assert "mask" not in warning and "fps" not in warning
+
+
+def reading(name, stop):
+    return lambda store: store.read(store.arrays(name)[0], 0, stop)
+
+
+def count_decisions(question, firsts, part=""):
+    models, asked = {}, []
+
+    def decide(store):
+        asked.append(store)
+        with contextlib.suppress(IndexError):
+            question(store)
+        reading("x", 1)(store)
+        return Decision(None, (), [ListedPart(part, (), tuple(store.arrays()), 1)], [])
+
+    for first in firsts:
+        decided(models, MemoryStore(in_memory({"text": ["a"], "x": np.full(8193, first)})), (), decide)
+    return len(asked)
+
+
+@pytest.mark.parametrize(
+    ("question", "part", "count"),
+    [
+        (reading("x", 8192), "", 1),
+        (reading("x", 8193), "", 2),
+        (reading("x", 9000), "", 2),
+        (reading("text", 1), "", 2),
+        (lambda store: store.attributes(), "", 2),
+        (reading("x", 1), "group", 2),
+    ],
+)
+def test_a_decision_is_shared_only_if_all_that_it_asked_was_noted(question, part, count):
+    assert count_decisions(question, [1.0, 1.0], part) == count
+
+
+def test_the_first_two_decisions_of_a_shape_are_kept_and_the_latest(monkeypatch):
+    assert count_decisions(reading("x", 1), [1, 2, 3, 4, 1, 2, 4, 3]) == 5
+    monkeypatch.setattr("rlstats.describe.like_files._MOST_KEYS", 1)
+    assert count_decisions(reading("x", 1), [1, 1.0, 1, 1.0]) == 3

@@ -1,6 +1,7 @@
 """A second command reuses the listing of unchanged files, and never that of any other."""
 
 import errno
+import fcntl
 import os
 import pickle
 
@@ -10,9 +11,12 @@ import pytest
 
 import rlstats
 from rlstats.datasets.dataset import Layout
+from rlstats.datasets.description import Description
 from rlstats.describe import listing, listing_cache
 from rlstats.describe.layouts import LAYOUTS
 from rlstats.errors import RlstatsError
+from rlstats.files.places import locate
+from rlstats.parallel.job import Job
 
 
 @pytest.fixture
@@ -169,3 +173,18 @@ def test_a_listing_that_cannot_be_stored_leaves_no_draft(cache, listed, folder, 
 
     monkeypatch.setattr(pickle, "dump", full)
     assert (listed(folder)[0]["actions"].rows, list(cache.iterdir())) == (6 + 7 + 8, [])
+
+
+def test_only_a_locked_file_or_one_with_a_fault_that_may_pass_is_listed_again(cache, listed, folder):
+    (folder / "notes.txt").write_text("No data.")
+    listed(folder)
+    with open(folder / "1.npz") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert listed(folder)[1] == ["1.npz"]
+    (found,) = listing.survey([locate(folder / "0.npz")], listing.ListingOptions(Description()), Job())
+    part, array = found.parts[0], found.parts[0].arrays[0]
+    specs = [{"elsewhere": True}, {"problem": "x"}, {"problem": "x", "storage": "pickled"}]
+    parts = [part._replace(arrays=(array._replace(spec=array.spec._replace(**own)),)) for own in specs]
+    assert [listing_cache._lasts(found._replace(parts=[own])) for own in parts] == [False, False, True]
+    assert listing_cache._lasts(None)
+    assert not listing_cache._lasts(found._replace(source=found.source._replace(kind="parquet")))

@@ -65,6 +65,11 @@ PATTERNS = [
     (repeated("g{}/{}", [5, 6], "a") | repeated("g{}/{}", [5], "b"), "fields"),
     ({"a/train/actions": 5, "b/val/actions": 6}, "fields"),
     ({"left/actions": 5, "right/actions": 5}, "fields"),
+    (repeated("run{}/{}", [5, 5]) | {"log/time2": 5}, [5, 5]),
+    (repeated("run{}/{}", [5, 5], "a") | {"run1/a": (5, 3)}, "fields"),
+    (repeated("g{}/{}", [5, 6, 7, 8], "a") | repeated("g{}/{}", [5, 6], "b"), "fields"),
+    (repeated("runs/g{}/{}", [5, 6], STEPS) | repeated("demos/g{}/{}", [7, 8], STEPS), [7, 8, 5, 6]),
+    (repeated("runs/arm_ep{}/{}", [5, 6]) | repeated("demos/arm_ep{}/{}", [7, 8]), [7, 8, 5, 6]),
     (repeated("{1}_{0}", range(3, 33)), list(range(3, 33))),
     (repeated("{1}_{0}", range(3, 33)) | {"actions": 40}, "fields"),
 ]
@@ -75,6 +80,7 @@ def test_numbered_names_are_episodes_fields_or_open(shapes, expected):
     dataset = opened(shapes)
     other = "open" if isinstance(dataset.facts["layout"], Question) else "fields"
     assert (dataset.episodes.length.tolist() if dataset.layout.name == "numbered" else other) == expected
+    assert dataset.layout.name != "numbered" or dataset.facts["layout"].is_notable
 
 
 @pytest.mark.parametrize(
@@ -115,7 +121,7 @@ def test_an_owners_layout_needs_all_its_signs(shapes, layout):
 
 
 def arrays(**shapes):
-    kinds = {name: np.dtype("u1" if name == "rgb" else "f4") for name in shapes}
+    kinds = {name: np.dtype("u1" if "rgb" in name else "f4") for name in shapes}
     return {name: Array(name, Spec(shape, kinds[name])) for name, shape in shapes.items()}
 
 
@@ -140,6 +146,11 @@ def arrays(**shapes):
         ({"actions": (3,), "depth": (16, 16)}, True),
         ({"actions": (3,), "rgb": (9, 9, 4)}, True),
         ({"actions": (3,), "rgb": (16, 16, 16)}, False),
+        ({"actions": (3,), "rgb": (16, 16, 5)}, False),
+        ({"actions": (7,), "rgb": (3, 16, 16)}, True),
+        ({"actions": (3,), "obs_rgb": (16, 16, 3)}, True),
+        ({"actions": (3,), "obs_rgb": (16, 16)}, False),
+        ({"actions": (3,), "obs_image": (16, 16, 3)}, False),
         ({"actions": (3,), "obs_image": (16, 16)}, False),
     ],
 )
@@ -155,6 +166,8 @@ def test_one_step_has_no_axis_of_time(shapes, expected):
         ("a0 a1 a3 a6", [4]),
         ("x/0 x/3 x/7 x/12 y/13 y/19", [4, 6]),
         ("a0 a1 b2 b3", [2, 4]),
+        ("a0 a1 a3 b0 c0", [2, 3, 4, 5]),
+        ("first 1 2", [3]),
     ],
 )
 def test_files_of_steps_part_at_folders_words_and_gaps_in_a_regular_count(names, expected):
@@ -172,6 +185,7 @@ def test_files_of_steps_part_at_folders_words_and_gaps_in_a_regular_count(names,
         ("demo", "x y", [(5, 5), (5, 5)], [5, 5]),
         ("a", "x actions", [(5, 5), (5, 5)], [5, 5]),
         ("a", "obs actions goal", [(5, 5, 2), (5, 5, 2)], [5, 5]),
+        ("a", "obs obs/goal actions actions/plan", [(5, 2, 5, 2), (5, 2, 5, 2)], [5, 5]),
         ("a", "x actions goal", [(5, 5, 2), (5, 5, 2)], None),
         ("demo", "x", [(5,), (6,), (7,)], None),
     ],
@@ -191,7 +205,10 @@ def step_groups(run, count, **more):
     [
         ({"run1/obs": (3, 5)}, "run1 has no group for each step"),
         (step_groups(1, 3) | {"run1/step_2/obs": 4}, r"lacks obs of shape \(5,\)"),
-        (step_groups(1, 3) | {"run1/step_3/action": 3}, r"lacks obs of shape \(5,\)"),
+        (
+            step_groups(1, 3) | {"run1/step_3/action": 3},
+            r"lacks obs of shape \(5,\), which the data in memory",
+        ),
     ],
 )
 def test_groups_of_steps_must_all_be_alike(second, cause):
@@ -247,11 +264,18 @@ def test_numbers_that_run_in_step_may_be_agents(tmp_path, word, template, length
 
 @pytest.mark.parametrize(
     ("cuts", "expected"),
-    [((4, 5), [4, 5, 6]), ((8, 1), [9, 6]), ((5, 1, 3), [5, 1, 3, 6]), ((6, 1, 1, 1), [9, 6])],
+    [
+        ((4, 5), [4, 5, 6]),
+        ((8, 1), [9, 6]),
+        ((5, 1, 3), [5, 1, 3, 6]),
+        ((6, 1, 1, 1), [9, 6]),
+        ((1, 4, 4), [1, 4, 4, 6]),
+    ],
 )
 def test_flags_cut_a_group_only_into_episodes_of_some_length(cuts, expected):
     shapes = repeated("run{}/{}", [9, 6], STEPS) | {"run0/dones": ends(*cuts), "run1/dones": ends(6)}
     assert opened(shapes).episodes.length.tolist() == expected
+    assert opened(shapes).answer("episode_ends") == ("dones" if len(expected) > 2 else "none")
 
 
 def test_several_large_stores_are_each_listed_from_their_own_file(tmp_path, monkeypatch):
@@ -311,6 +335,22 @@ ROLES = [
     (REPLAY | {"data/stage": 6}, {}, "stage", "info"),
     (REPLAY | {"data/timestamp": 6}, {}, "timestamp", "info"),
     (REPLAY | {"data/robot_action": 6}, {}, "robot_action", "action"),
+    (REPLAY | {"data/obstacle": 6, "data/state": 6}, {}, "state", "observation"),
+    (FLAT | {"rewards": np.array(1.0)}, {}, "rewards", "metadata"),
+    ({"actions": 6, "obs": None}, {}, "obs", "observation"),
+    (per_group("run", obs=lambda n: 1), {}, "obs", "observation"),
+    (
+        repeated("run{}/{}", [10, 11], ["actions", "obs/a"]) | repeated("run{}/{}", [7, 7], ["obs/x"]),
+        {},
+        "obs/x",
+        "observation",
+    ),
+    (per_group("run", **{"obs/a": lambda n: n + 1, "obs/x": lambda n: n - 5}), {}, "obs/x", "observation"),
+    (per_group("run", robot_state=lambda n: 3), {}, "robot_state", "metadata"),
+    ({"actions": 4, "dones": ends(4), "robot_state": list("abcd")}, {}, "robot_state", "info"),
+    ({"episode_terminals": ends(8, 12), "actions": 20, "x": (22, 3)}, {}, "x", "observation"),
+    (per_group("run", x=lambda n: n if n == 10 else 2), {}, "x", "metadata"),
+    (per_group("run", x=lambda n: n + (n == 10)), {}, "x", "info"),
     (REPLAY | {"data/x": 6}, {}, "x", "observation"),
 ]
 
@@ -332,6 +372,10 @@ KINDS = [
     ("x", begins_as_png(32).view("S32")[:, 0], "encoded"),
     ("x", begins_as_png(32).view("S32"), "other"),
     ("x", np.ones((4, 0)), "other"),
+    ("x", np.array(1.0), "other"),
+    ("x", begins_as_png(32)[:1], "encoded"),
+    ("x", np.resize(np.arange(257) / 256, (1, 17, 17, 3)), "numeric"),
+    ("x", np.resize(np.arange(256.0), (4, 17, 17, 3)) / np.arange(255, 259)[:, None, None, None], "image"),
     ("x", RANDOM.random((4, 17, 17, 3)), "numeric"),
     ("x", RANDOM.random((4, 3, 25, 25)), "numeric"),
     ("x", RANDOM.random((4, 17, 17, 3)) * np.arange(4)[:, None, None, None], "numeric"),
@@ -359,12 +403,16 @@ def test_a_kind_follows_from_shape_name_and_values(name, values, kind):
         ("a[-1shard]", range(5, 10)),
         ("a[1shard:3shard]", range(2, 10)),
         *((term, "reaches beyond 10") for term in ("a[:11]", "a[-101%:]", "a[3shard]")),
-        *((term, "TFDS's names") for term in ("a[1]", "a[1%:2shard]", "a[1shard2shard]", "a[x]")),
+        *(
+            (term, "TFDS's names")
+            for term in ("a[1]", "a[1%:2shard]", "a[1shard2shard]", "a[1shard2]", "a[x]")
+        ),
     ],
 )
 def test_slices_of_a_split_are_those_of_tfds(term, expected):
     if isinstance(expected, range):
         assert range(10)[_sliced(term, [2, 3, 5])] == expected
+        assert _sliced("a[20%:]", [1000]) == slice(200, None)
     else:
         with pytest.raises(RlstatsError, match=expected):
             _sliced(term, [2, 3, 5])

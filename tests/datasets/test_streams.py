@@ -10,7 +10,8 @@ import rlstats
 from builders import write_hdf5
 from rlstats import RlstatsError
 from rlstats.datasets.description import Description
-from rlstats.datasets.steps import Terminations, step_counts
+from rlstats.datasets.field_choice import read_records
+from rlstats.datasets.steps import StepReader, Terminations, fields_in, step_counts
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
 from rlstats.parallel.job import Job
@@ -93,6 +94,8 @@ def test_an_episode_has_only_its_own_fields_and_one_that_cannot_be_read_says_why
     episodes = [{"actions": np.ones((4, width)), "obs": np.ones((4, 3))} for width in (2, 3)]
     dataset = rlstats.open([episodes[0] | {"x": np.ones(4)}, episodes[1]])
     assert ["x" in episode for episode in dataset] == [True, False]
+    others = [{"actions": np.ones(4), "sim": np.ones((4, width)), "seed": 1} for width in (2, 3)]
+    assert list(rlstats.open(others)[0]) == ["actions"]
     with pytest.raises(RlstatsError, match=r"its rows are float64 \(3,\)"):
         dataset[0]["actions"]
 
@@ -101,6 +104,9 @@ def test_a_key_counts_the_steps_only_where_no_episodes_are_known():
     arrays = {"x": np.ones(4), "y": np.ones(9), "z": np.ones(9)}
     assert step_counts(opened(arrays), "x").tolist() == [4]
     assert step_counts(opened(arrays, layout="plain", episode_ends="every:5"), "x").tolist() == [5, 4]
+    assert step_counts(
+        opened(arrays | dict.fromkeys(["obs", "actions", "rewards"], np.ones(9))), "x"
+    ).tolist() == [9]
 
 
 @pytest.mark.parametrize(
@@ -144,3 +150,54 @@ def test_an_order_of_channels_changes_only_cameras_and_frames_must_be_alike():
     np.testing.assert_array_equal(first["obs/cam"], np.full((2, 4, 4, 3), [3, 2, 1]))
     with pytest.raises(RlstatsError, match=r"episode 1.*row 1 is uint8 \(5, 5, 3\).* uint8 \(4, 4, 3\)"):
         second["obs/cam"]
+
+
+def test_a_trimmed_episode_ends_as_the_stored_one_only_if_it_keeps_its_ending():
+    marks = np.array([0, 0, 0, 1, 1] * 3, bool)
+    whole = opened({"actions": np.arange(1.0, 16), "x": marks}, episode_ends="every:5", roles={"x": "flag"})
+    assert whole.episodes.keeps_ending.all() and whole.episodes.finished.all()
+    view = whole.trimmed(np.arange(2), np.array([1, 0]), np.array([3, 3]), np.array([True, False]))
+    assert (view.steps, view.episodes.start.tolist()) == (10, [1, 5, 10])
+    assert Stream(view, view.fields["x"]).read(0, 5).tolist() == [0, 1, 0, 0, 0]
+    terminations = Terminations(view, np.arange(3), "x", "none")
+    assert terminations.read(np.repeat([0, 1], [2, 3]), np.array([0, 1, 0, 1, 2])).tolist() == [0, 1, 0, 0, 0]
+    assert Terminations(view, np.arange(3), "ends", "none").at_last_steps().tolist() == [1, 0, 1]
+    assert terminations.among(np.zeros(0, int)).at_last_steps().tolist() == []
+    reader = StepReader(Stream(whole, whole.fields["actions"]))
+    assert reader.read(np.zeros(3, int), np.array([0, 0, 2])).tolist() == [1, 1, 3]
+
+
+def test_rows_beyond_the_steps_stay_with_an_episode_that_is_not_cut():
+    whole = opened({"actions": np.ones(6), "obs": np.arange(9.0)}, episode_ends="every:3")
+    view = whole.trimmed(np.array([1]), np.array([1]), np.array([3]), np.array([True]))
+    assert Stream(view, view.fields["obs"]).read(3, 8).tolist() == [4, 5, 6, 7, 8]
+
+
+def test_a_flag_with_a_final_row_tells_of_the_step_before_and_may_be_called_ends():
+    dataset = opened([{"actions": np.ones(3), "ends": np.arange(4) == 3}] * 2)
+    assert [field.name for field in fields_in(dataset, "ends")] == ["ends"]
+    assert Terminations(dataset, np.arange(2), "ends", "none").at_last_steps().tolist() == [1, 1]
+
+
+def test_a_place_in_one_of_several_files_names_that_file_once(tmp_path):
+    for n in (0, 1):
+        write_hdf5(tmp_path / f"a{n}.h5", {"traj_0/actions": np.ones(4), "traj_0/obs": np.ones(4 - 2 * n)})
+    with open_dataset(tmp_path) as dataset:
+        place = Stream(dataset, dataset.fields["obs"]).describe(5)
+        assert place == f"{tmp_path}/a1.h5: obs: episode 1 (traj_0), row 1"
+        with pytest.raises(RlstatsError, match=r"a1\.h5: obs: episode 1 \(traj_0\) has 2 rows for 4"):
+            StepReader.of(dataset, dataset.fields["obs"], np.ones(2, bool))
+        assert len(read_records(dataset)) == 2
+
+
+@pytest.mark.parametrize(
+    ("counts", "groups"),
+    [([1, 1], [[0, 1]]), ([2, 1, 1], [[0, 1], [2, 3]]), ([1, 2, 2], [[0], [1, 2], [3, 4]])],
+)
+def test_named_datasets_are_described_apart_unless_each_is_one_episode(tmp_path, counts, groups):
+    paths = [
+        write_hdf5(tmp_path / f"{n}.h5", {f"traj_{i}/actions": np.ones(4) for i in range(count)})
+        for n, count in enumerate(counts)
+    ]
+    with open_dataset(paths) as dataset:
+        assert [episodes.tolist() for _, episodes in dataset.described_apart()] == groups

@@ -137,26 +137,27 @@ class TwoAxisArrays:
             return None
         if not scored:
             return self._judge_unscored(acts)
-        marks = self.end_marks() if self.end_flags else None
+        marks = self.end_marks()
         if self.finals:
             return _episodes_first("each has a final observation")
-        if marks is not None and not marks.all() and self._run_as_agents(marks):
+        if not marks.all() and self._run_as_agents(marks):
             return self._either("flat", has_shared_ends=True)
         if self._go_on:
             flags = self.end_flags or [name for name in self.scalars if signal_of(name, self.given)]
             if not any(_end_apart(self.is_set(name)) for name in flags):
-                is_closed = marks is not None and marks[-1].all()
-                return self._either("flat" if is_closed else ENVIRONMENT_AXIS.name, has_shared_ends=True)
+                return self._either(
+                    "flat" if marks[-1:].all() else ENVIRONMENT_AXIS.name, has_shared_ends=True
+                )
             because = "the arrays are shaped (step, environment, ...), with one more row of observations"
             return Fact(ENVIRONMENT_AXIS.name, because, True)
-        if marks is not None and marks[:, -1].all() and not marks[:, 0].all():
+        if marks[:, -1].all() and not marks[:, 0].all():
             return _episodes_first("a flag closes each")
         axis = self._smooth_axis()
         if axis == 1 and (self.steps > SHORT or not self._drifts_along_first_axis()):
             return _episodes_first("the observations change least along the second axis")
         if axis == _OVERLAPPING:  # Windows that were cut from longer runs are rows.
             return None
-        ends_early = marks is not None and bool(marks[:, :-1].any())
+        ends_early = marks[:, :-1].any()
         if axis == 0 and ends_early:
             because = "the observations change least along the first axis, and each environment has its flags"
             return Fact(
@@ -164,7 +165,7 @@ class TwoAxisArrays:
             )
         if axis == 0:
             return self._either(ENVIRONMENT_AXIS.name)
-        if marks is not None and ends_early and not self._is_padded_after(marks):
+        if ends_early and not self._is_padded_after(marks):
             return self._either(FOLDED[self.count > self.steps])
         # Several rewards a step can be as many as the columns of the observations and the actions.
         is_long = self.steps > SHORT or (self.count <= SHORT * self.steps and not self._has_plain_rows())
@@ -273,10 +274,7 @@ class TwoAxisArrays:
 
     def _is_padded_after(self, marks: Flags) -> bool:
         """Return whether a flag, once set, stays set or is followed by blank actions alone."""
-        after = np.roll(np.logical_or.accumulate(marks, axis=1), 1, axis=1) & (np.arange(self.steps) > 0)
-        actions = self.named("action", list(self.arrays))
-        firsts = Spans(self.steps - after.sum(axis=1))
-        return bool(marks[after].all() or (actions and _rests_after(self, actions, firsts)))
+        return bool((marks[:, :-1] <= marks[:, 1:]).all()) or _rests_after(self, _through_first(marks))
 
     def _smooth_axis(self) -> int | None:
         """Return the axis along which the state changes least, if all the data agrees on one."""
@@ -285,7 +283,7 @@ class TwoAxisArrays:
         name = self.named("observation", self.vectors) or self.vectors[0]
 
         def find() -> Floats:
-            axes = {_smooth_axis(self.read(name, rows)) for rows in self.blocks(name) if len(rows) > 1}
+            axes = {_smooth_axis(self.read(name, rows)) for rows in self.blocks(name)}
             return np.array(list(axes - {None}), np.float64)
 
         axes = remembered(self.store, [self.arrays[name]], "smooth axis", find)
@@ -399,7 +397,7 @@ def _spans(folded: TwoAxisArrays, rule: str) -> Spans | None:
         return None
     marks = folded.is_set(name)
     if kind == "after":
-        return Spans(np.where(marks.any(axis=1), marks.argmax(axis=1) + 1, folded.steps))
+        return _through_first(marks)
     lengths, firsts = marks.sum(axis=1), marks.argmax(axis=1)
     steps = np.arange(folded.steps) - firsts[:, None]
     return Spans(lengths, firsts) if (marks == ((steps >= 0) & (steps < lengths[:, None]))).all() else None
@@ -440,8 +438,7 @@ def _before_filler(folded: TwoAxisArrays, rule: str) -> tuple[Ints, int]:
 def _marked_padding(folded: TwoAxisArrays) -> Iterator[str]:
     """Yield the rules that name a field, the best witness first."""
     for name, array in folded.fields.items():
-        is_table = name not in folded.arrays and is_column(array.spec) and array.spec.shape[0] == folded.count
-        if is_table and "length" in hints_in(name) and speaks_of_episodes(name):
+        if is_column(array.spec) and "length" in hints_in(name) and speaks_of_episodes(name):
             yield f"lengths:{name}"
     for name in folded.scalars:
         spans = _spans(folded, f"mask:{name}") if "mask" in hints_in(name) else None
@@ -462,12 +459,10 @@ def _guess_padding(folded: TwoAxisArrays) -> Fact | Question:
         if (spans := _spans(folded, rule)) and cuts_short(spans):
             return Fact(rule, f"{rule.partition(':')[2]} says how many steps each episode has", True)
     lengths, inner = _before_filler(folded, "repeats")
-    actions = folded.named("action", list(folded.arrays))
-    for name in folded.end_flags if actions else ():
-        spans = _spans(folded, f"after:{name}")
-        assert spans and actions
+    for name in folded.end_flags:
+        spans = _through_first(folded.is_set(name))
         # Another flag may end other episodes, and then only the values show them all.
-        if cuts_short(spans) and (spans.lengths <= lengths).all() and _rests_after(folded, actions, spans):
+        if cuts_short(spans) and (spans.lengths <= lengths).all() and _rests_after(folded, spans):
             return Fact(f"after:{name}", f"only blank actions follow {name}", True)
     if inner and not cuts_short(Spans(lengths)):
         kept, others = _before_filler(folded, "leading")
@@ -496,8 +491,13 @@ def _guess_padding(folded: TwoAxisArrays) -> Fact | Question:
     return ask_about(rule, f"{seen}, which may be padding, or real steps in which nothing changes")
 
 
-def _rests_after(folded: TwoAxisArrays, actions: str, spans: Spans) -> bool:
-    return all(
+def _through_first(marks: Flags) -> Spans:
+    return Spans(np.where(marks.any(axis=1), marks.argmax(axis=1) + 1, marks.shape[1]))
+
+
+def _rests_after(folded: TwoAxisArrays, spans: Spans) -> bool:
+    actions = folded.named("action", list(folded.arrays))
+    return actions is not None and all(
         (before_filler(is_blank(folded.read(actions, rows))) <= spans.lengths[rows.start : rows.stop]).all()
         for rows in folded.blocks(actions)
     )

@@ -53,7 +53,7 @@ class EpisodePattern:
         self._start = re.compile(f"{expression}(?:/(?P<rest>.+))?", re.I)
 
     def _episode(self, match: re.Match[str]) -> str:
-        return "/".join(match.group(*self._naming)) if len(self._naming) > 1 else match["episode"]
+        return "/".join([match[name] for name in self._naming])
 
     def read(self, path: str) -> tuple[str, str] | None:
         """Return the episode and the field of an array, or None if its path does not fit."""
@@ -236,11 +236,7 @@ class _NumberedNames:
 
     def lie_beside_steps(self, arrays: Sequence[Array]) -> bool:
         """Return whether equally long arrays lie beside the siblings, as beside cameras and agents."""
-        beside = {
-            path: spec.shape[0]
-            for path, spec, _ in arrays
-            if spec.shape and path not in self._paths and not _DIGIT.search(path)
-        }
+        beside = {path: spec.shape[0] for path, spec, _ in arrays if spec.shape and not _DIGIT.search(path)}
         return any(
             role_of(path, self._given) in CORE_ROLES or self._longest == {length}
             for path, length in beside.items()

@@ -38,16 +38,11 @@ def is_one_step(fields: Mapping[str, Array], given: GivenRoles) -> bool:
     has_rewards = any(roles[name] == "reward" and math.prod(shapes[name]) > 1 for name in stepping)
     if has_rewards or tables & stepping or any({rows[name], rows[name] - 1} & actions for name in tables):
         return False
-    if len(stepping) > 1 or (stepping and pictures):
+    if stepping:
         return len({rows[name] for name in stepping | pictures}) > 1
     # Names say too little, so only vectors of quite different lengths will do.
     lengths = [length for length in rows.values() if length]
-    return (
-        bool(lengths)
-        and max(lengths) - min(lengths) > 1
-        and not stepping
-        and all(rows[name] <= 4 for name in tables)
-    )
+    return bool(lengths) and max(lengths) - min(lengths) > 1 and all(rows[name] <= 4 for name in tables)
 
 
 def _is_one_picture(name: str, spec: Spec) -> bool:
