@@ -54,6 +54,11 @@ def layout_of(source):
     return fact.answer if fact.answer in (EPISODES, ENVIRONMENTS) else "rows"
 
 
+def sharing(rewards):
+    """Two columns with the same two episodes and the same rewards."""
+    return {"obs": along(0, 20, 2, 4), "rewards": np.c_[rewards, rewards], "dones": flags(20, 2, 9, 19)}
+
+
 WINDOWS = np.stack([noise(30, 3)[first : first + 12] for first in range(10)])
 # Steps that drift along the first axis, and whose parts lie close together.
 DRIFTING = 20 * along(0, 40, 1, 3) + 0.01 * noise(40, 9, 3)
@@ -138,6 +143,12 @@ CASES = {
         "plain?",
     ),
     "chunks of ALOHA": ({"action": noise(10, 9, 3), "observations/qpos": noise(10, 9, 3)}, "rows"),
+    "a reward for all that changes at resets": (sharing(np.minimum(np.arange(20), 5)), ENVIRONMENTS),
+    "a reward for all that changes more often": (sharing(np.minimum(np.arange(20), 6)), "flat?"),
+    "a time limit for two, and no reward": (
+        acting(along(0, 20, 2, 4), dones=flags(20, 2, 9, 19)),
+        ENVIRONMENTS,
+    ),
     "weights beside": (scored(noise(10, 9, 3)) | {"metadata/w": noise(50, 50, 3)}, EPISODES),
 }
 
@@ -321,6 +332,14 @@ def test_an_environment_may_stop_before_the_others(blanks, stated, lengths):
     with read(blank_at(acting(noise(10, 3, 4)), *blanks), layout=ENVIRONMENTS, padding=stated) as dataset:
         assert dataset.episodes.length.tolist() == lengths
         assert sum(lengths) == 30 or dataset.facts["padding"][::2] == ("zeros", True)
+
+
+def test_one_last_row_of_nan_is_padding_in_an_environment():
+    arrays = acting(noise(10, 3, 4))
+    for values in arrays.values():
+        values[9, 1] = np.nan
+    with read(arrays, layout=ENVIRONMENTS) as dataset:
+        assert dataset.episodes.length.tolist() == [10, 9, 10]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from rlstats import RlstatsError
 from rlstats.datasets.dataset import Part
 from rlstats.describe import listing
 from rlstats.describe.layouts.named import D4RL, RLDS
-from rlstats.describe.layouts.patterns import EpisodePattern, _sampled_paths, guess_pattern
+from rlstats.describe.layouts.patterns import EpisodePattern, _NumberedNames, _sampled_paths, guess_pattern
 from rlstats.files.places import locate
 from rlstats.storage.memory import MemoryStore, in_memory
 from rlstats.storage.registry import open_store
@@ -202,3 +202,53 @@ def test_a_fingerprint_covers_the_linked_files_too(tmp_path, large):
         32,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("groups", "names", "expected"),
+    [
+        ("lift/g push/g", STEPS, True),
+        ("lift/g push/g", "ab", False),
+        ("left/g right/g", STEPS, False),
+        ("lift/arm push/arm", STEPS, True),
+        ("runs/g demos/g", STEPS, True),
+        ("runs/arm demos/arm", STEPS, False),
+        ("runs/arm_ep demos/arm_ep", STEPS, True),
+    ],
+)
+def test_a_star_stands_for_tasks_only_above_what_could_be_episodes(groups, names, expected):
+    own = store({f"{group}0/{name}": (5, 2) for group in groups.split() for name in names})
+    pattern = f"*/{groups.rpartition('/')[2]}{{episode}}/{{field}}"
+    assert _NumberedNames(pattern, own.arrays(), ()).could_be_episodes() == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "actions", "expected"),
+    [([2, 5], 6, True), ([2, 6], 6, False), (np.zeros(0), 1, True), (["a"], 6, False), ([2], (), False)],
+)
+def test_a_replay_buffer_may_have_rows_after_its_last_episode(table, actions, expected):
+    own = store({"meta/episode_ends": table, "action": actions})
+    fields = {array.path: array for array in own.arrays()}
+    assert listing._has_unlisted_rows(own, fields, "replay-buffer") == expected
+    assert not listing._has_unlisted_rows(own, {"action": fields["action"]}, "replay-buffer")
+
+
+def test_only_the_episode_after_the_last_flag_is_unfinished_and_a_table_is_never_per_step():
+    assert opened(
+        {"actions": 6, "dones": np.arange(6) == 2}, episode_ends="dones"
+    ).episodes.finished.tolist() == [1, 0]
+    assert opened({"actions": 3, "n": [1, 2, 3]}, episode_ends="ends:n").fields["n"].role == "metadata"
+
+
+@pytest.mark.parametrize(("longer", "final_rows"), [(1, 0), (2, 1)])
+def test_a_field_has_final_rows_if_half_its_arrays_do(longer, final_rows):
+    shapes = repeated("traj_{}/{}", [5] * 3, STEPS) | {f"traj_{n}/x": 5 + (n < longer) for n in range(3)}
+    assert opened(shapes).fields["x"].final_rows == final_rows
+    assert opened({"actions": 5, "x": 6}, layout="plain").fields["x"].final_rows == 0
+
+
+@pytest.mark.parametrize("template", ["run{}/{}", "log/g{}/{}", "{1}_{0}"])
+@pytest.mark.parametrize("setting", [{"cam2world": (4, 4)}, {"md5": np.array(3)}, {"cam0/K": (3, 3)}])
+def test_a_setting_with_a_digit_in_its_name_is_no_episode(template, setting):
+    dataset = opened(repeated(template, range(5, 17), STEPS) | setting)
+    assert (dataset.episodes.length.tolist(), set(dataset.fields)) == ([*range(5, 17)], {*STEPS})

@@ -65,7 +65,7 @@ PATTERNS = [
     (repeated("g{}/{}", [5, 6], "a") | repeated("g{}/{}", [5], "b"), "fields"),
     ({"a/train/actions": 5, "b/val/actions": 6}, "fields"),
     ({"left/actions": 5, "right/actions": 5}, "fields"),
-    (repeated("run{}/{}", [5, 5]) | {"log/time2": 5}, [5, 5]),
+    (repeated("log/run{}/{}", [5, 5]) | {"t2": 5}, [5, 5]),
     (repeated("run{}/{}", [5, 5], "a") | {"run1/a": (5, 3)}, "fields"),
     (repeated("g{}/{}", [5, 6, 7, 8], "a") | repeated("g{}/{}", [5, 6], "b"), "fields"),
     (repeated("runs/g{}/{}", [5, 6], STEPS) | repeated("demos/g{}/{}", [7, 8], STEPS), [7, 8, 5, 6]),

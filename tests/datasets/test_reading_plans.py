@@ -76,6 +76,10 @@ def test_chosen_episodes_are_read_and_cut_by_stored_chunks(tmp_path, monkeypatch
             (22, 24, 10),
         ]
         assert not [*stream.pieces(3, 3)] and not len(stream.take(rows[:0]))
+        with monkeypatch.context() as patch:
+            patch.setattr(streams, "PIECE_BYTES", 0)
+            patch.setattr(TUNING, "gathered_below_bytes", 4 * 16)
+            assert [tile.origin[0] for tile in stream.tiles(0, 12)] == [0, 2, 4, 8]
         assert stream.cuts.tolist() == [0, 2, 4, 8, 10, 12]
         assert [stream.episode_cuts(n).tolist() for n in (0, 5)] == [[*range(7)], [0, 3, 5, 6]]
         assert stream.bytes_to_read == (2 << 20) + 8 * 2 * (8 + 8 + 8)
@@ -132,7 +136,8 @@ def test_like_groups_of_several_files_are_one_column(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["episode-axis", "environment-axis"])
-def test_a_view_gives_any_run_of_its_steps_and_knows_where_each_is_stored(tmp_path, layout):
+def test_a_view_gives_any_run_of_its_steps_and_knows_where_each_is_stored(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr("rlstats.describe.layouts.episode_axis._TRANSPOSED_BLOCK_BYTES", 2 * 16)
     steps = np.arange(4) < np.c_[[4, 2, 1, 4]]
     rows = np.where(steps, steps.cumsum().reshape(4, 4) - 1, -1)
     rows = rows if layout == "episode-axis" else rows.T

@@ -185,7 +185,6 @@ class _NumberedNames:
         for array in arrays:
             if (read := pattern.read(array.path)) and _DIGIT.search(read[0]):
                 self._episodes.setdefault(read[0], {})[read[1]] = array
-        self._paths = {array.path for fields in self._episodes.values() for array in fields.values()}
         self._lengths = [
             {name: array.spec.shape[0] for name, array in fields.items() if array.spec.shape}
             for fields in self._episodes.values()
@@ -198,8 +197,10 @@ class _NumberedNames:
     def merit(self) -> tuple[int, ...]:
         """Rank a pattern: first by covering most arrays with fewest fields, then by how telling it is."""
         has_fields = len(self._names) > 1 or self.text.endswith("/{field}")
+        counts = collections.Counter(name for fields in self._episodes.values() for name in fields)
         return (
-            len(self._paths),
+            # A looser pattern gains nothing by taking a setting such as `cam2world` for one more episode.
+            sum(count for count in counts.values() if count > 1 or len(self._episodes) == 1),
             -len(self._names),
             -self.text.count("*"),
             "episode" in self._hints,
