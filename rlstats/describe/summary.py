@@ -78,7 +78,8 @@ def in_words(key: Key, fact: Fact) -> str | None:
 def warn_about(dataset: Dataset, fields: Sequence[Field]) -> None:
     for field in dataset.fields.values():
         if field.problem and (field.kind == "other" or field.optional) and not field.is_uneven_metadata:
-            log.warning("passed over %s", field.problem)
+            if field not in fields:  # With `--group-by dataset` it is fitted for each dataset alone.
+                log.warning("passed over %s", field.problem)
         elif field.per_step and field.dtype.kind in "cVO" and field.arrays[0].spec.content == "values":
             cause = f"its type, {field.dtype}, is not one of plain numbers"
             log.warning("passed over %s of %s: %s", field.name, dataset.name, cause)

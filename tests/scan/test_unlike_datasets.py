@@ -211,3 +211,13 @@ def test_a_field_that_is_fitted_apart_is_refused_if_it_has_lost_chunks(paths):
     assert rlstats.fit(paths, group_by="dataset", episodes="0,2").group("b")["observations"].rows == 3
     filled = rlstats.fit(paths, group_by="dataset", description=AS_FILLED)
     assert filled.origin["absent_chunks"] == {"observations": 2}
+
+
+def test_a_field_that_is_fitted_for_each_dataset_is_not_said_to_be_passed_over(tmp_path, caplog):
+    paths = [tmp_path / "a.npz", tmp_path / "b.npz"]
+    for width, path in enumerate(paths, 2):
+        own = np.random.default_rng(width).random((2, 6, width))
+        np.savez(path, observations=own[0, :, :2], actions=own[1, :, :2], **{"infos/qpos": own[0]})
+    stats = rlstats.fit(paths, group_by="dataset")
+    assert [group["infos/qpos"].shape for group in stats.groups.values()] == [(2,), (3,)]
+    assert "passed over" not in caplog.text
