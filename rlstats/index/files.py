@@ -188,7 +188,7 @@ class ArrayFile:
 
     def create(self) -> None:
         """Create the file and claim all its space, so a full disk is an error now and no signal later."""
-        with open(self.path, "wb", buffering=0) as file:
+        with open(self.path, "wb") as file:
             try:
                 getattr(os, "posix_fallocate", lambda *_: None)(file.fileno(), 0, self.nbytes)
             except OSError as error:
@@ -214,13 +214,13 @@ class ArrayFile:
         self._write_runs([(start, whole[start:stop]) for start, stop in zip(starts, stops, strict=True)])
 
     def _write_runs(self, runs: list[tuple[int, NDArray[Any]]]) -> None:
-        with open(self.path, "r+b", buffering=0) as file:
+        with open(self.path, "r+b") as file:
             for start, values in runs:
                 content = np.ascontiguousarray(values, self.dtype)
                 write_at(file.fileno(), _PREAMBLE_BYTES + start * self.dtype.itemsize, content)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        with open(self.path, "rb", buffering=0) as file:
+        with open(self.path, "rb") as file:
             self._check(file.fileno())
             values = np.empty((self.length if stop is None else stop) - start, self.dtype)
             read_exactly(file.fileno(), _PREAMBLE_BYTES + start * self.dtype.itemsize, values.view(np.uint8))
@@ -228,7 +228,7 @@ class ArrayFile:
 
     def map(self, access: int) -> tuple[mmap.mmap, NDArray[Any]]:
         """Map the array. `access` is one of mmap's: read, write through to the file, or copy on write."""
-        with open(self.path, "r+b" if access == mmap.ACCESS_WRITE else "rb", buffering=0) as file:
+        with open(self.path, "r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
             self._check(file.fileno())
             if access == mmap.ACCESS_COPY:
                 pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)

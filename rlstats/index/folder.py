@@ -196,8 +196,8 @@ class IndexFolder:
         except OSError:
             if self.header.revision < changes.revision:  # On a full disk, give the space back.
                 with contextlib.suppress(OSError):
-                    file.path.unlink(missing_ok=True)
-                    (self.path / files.NEXT_HEADER).unlink(missing_ok=True)
+                    file.path.unlink()
+                    (self.path / files.NEXT_HEADER).unlink()
             raise
 
     def _commit(self, header: Header) -> None:

@@ -39,8 +39,7 @@ class PriorityIndex:
         self._stream, self._dataset, self._label = stream, dataset, folder.label
         self._lock = threading.RLock()
         self._datasets = Segments(np.array([part.end for part in folder.header.datasets], np.int64))
-        scales = np.array([part.scale for part in folder.header.datasets])
-        self._scales = scales if np.any(scales != 1) else None
+        self._scales = np.array([part.scale for part in folder.header.datasets])
         shares = folder.header.scheme.get("dataset_weights")
         self._shares = None if shares is None else np.array(shares, np.float64)
 
@@ -106,7 +105,7 @@ class PriorityIndex:
         values = as_priorities(priorities, numbers)
         values += header.epsilon
         leaves = leaves_for(values, header.alpha)
-        if self._scales is not None:
+        if self._shares is not None:
             leaves *= self._scales[self._datasets.holding(numbers)]
         with self._lock, self._trees_lock():
             self._folder.assign(numbers, leaves)

@@ -157,7 +157,6 @@ class RowReader:
             if (field.final_rows or self._origin.is_qlearning)
             and field.name not in with_next
             and f"next_{field.name}" not in dataset.fields
-            and is_default_field(field, dataset, steps)
         ]
         offered = with_fields(dataset, [*dataset.fields.values(), *following])
         fields = select_fields(offered, keys, None, lambda field: is_default_field(field, dataset, steps))

@@ -147,8 +147,7 @@ class CacheFolder:
                 if excess > 0 and _is_idle(file):
                     file.unlink()
                     excess -= _bytes(tables[file])
-                    if not _tables_in(file.parent):
-                        _remove(file.parent, with_tables=False)
+                    _remove(file.parent, with_tables=False)
         return excess <= 0
 
     @contextlib.contextmanager

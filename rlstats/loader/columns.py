@@ -166,10 +166,10 @@ class StoredColumn(Column):
         return values
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        """Return scattered slots, straight from the dataset."""
+        """Return scattered slots of a column that is not shifted, straight from the dataset."""
         if self._frames:
             return np.concatenate([self.read(*slot) for slot in np.stack([episodes, steps], 1)[..., None]])
-        return self._normalize(self._reader.take(self._chosen[episodes], steps + self._shift))
+        return self._normalize(self._reader.take(self._chosen[episodes], steps))
 
     def frames(self, slots: Ints) -> Iterator[Frame]:
         """Yield the frames of a table's slots, which are in ascending order."""
@@ -224,7 +224,6 @@ class ReturnsColumn(Column):
 
     def read(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
         sums, left = self._rewards.read(episodes, steps).astype(np.float64), self._steps[episodes] - steps
-        sums[left <= 0] = 0
         returns_to_go(sums.reshape(-1), left <= 1, self._gamma, self._carry)
         self._carry = sums.item(0)
         return sums.astype(self.dtype)

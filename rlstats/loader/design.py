@@ -175,7 +175,7 @@ class BatchDesign:
         # A next observation lies in the following slot, so as the first column it adjoins its step's row.
         ahead = {column for view, column in self.views if view.at == NEXT or view.ahead}
         packed = [column for column in columns if column not in apart]
-        packed.sort(key=lambda column: (0, 0) if column in ahead else (1, -column.row_bytes))
+        packed.sort(key=lambda column: (column not in ahead, -column.row_bytes))
         return [Table(self._slots, group) for group in (packed, *([one] for one in apart)) if group]
 
     def _plan_normalization(self, read: list[Field], stats: Stats) -> Normalization:

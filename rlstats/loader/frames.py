@@ -99,7 +99,7 @@ class FrameTable:
 
     def keep(self, slots: Ints, frames: Frame) -> None:
         """Write the frames of these ascending slots, unless the cache is full."""
-        if not self.has_room or not len(slots := slots[slots < self._capacity]):
+        if not len(slots := slots[slots < self._capacity]):
             return
         checksums = np.array(list(map(_checksum, slots.tolist(), frames)))
         # A frame may touch a page more at each end, and its checksum a third.

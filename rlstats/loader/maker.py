@@ -82,16 +82,15 @@ class BatchMaker:
             self._checked = suspect + floats
             if not drawn_by_index:
                 episodes, steps = np.concatenate([own.nonfinite for _, own in views]).T
-                self._probe(slots.chosen[episodes], steps)
+                self._probe(slots.first_rows[slots.chosen[episodes]] + steps)
         elif suspect and not request.nonfinite:
             names = some([name.strip("\0") for name in suspect])
             log.warning(
                 "%s: NaN or infinity in %s is let through, as the fit skipped it", dataset.name, names
             )
 
-    def _probe(self, episodes: Ints, steps: Ints) -> None:
-        """Draw some of the steps that hold NaN or infinity, to stop now and not in the middle of training."""
-        rows = (self._slots.first_rows[episodes] + steps)[steps < self._slots.numbered_steps[episodes]]
+    def _probe(self, rows: Ints) -> None:
+        """Draw some of the rows that hold NaN or infinity, to stop now and not in the middle of training."""
         if len(rows := rows[self.picker.admits(rows)][:_MOST_PROBES]):
             self.begin(self.gathered(len(rows), batches.GIVEN, 0, 0, rows))()
 

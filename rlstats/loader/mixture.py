@@ -274,7 +274,7 @@ def _is_prioritized(source: MixedSource) -> bool:
 @functools.lru_cache(maxsize=64)
 def _interleaved(counts: tuple[int, ...]) -> tuple[Ints, list[Ints]]:
     """Return the source of each row, and the rows of each source. Any slice of them has about the shares."""
-    spread = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    spread = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
     order = np.argsort(spread, kind="stable")
     source = np.repeat(np.arange(len(counts)), counts)[order]
     return source, [np.flatnonzero(source == number) for number in range(len(counts))]

@@ -163,14 +163,14 @@ class Loader(BatchSequence):
 
     def state_dict(self) -> dict[str, Any]:
         state, (epoch, rows) = super().state_dict(), self._order.resumed_last_step
-        return state | ({"least_rows": rows} if state["epoch"] == epoch and state["batch"] else {})
+        return state | ({"least_rows": rows} if state["epoch"] == epoch else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._order.resumed_last_step = -1, 0
         # Before an epoch's last step each rank has kept a row back, if it would otherwise have had none.
         rows = state.get("least_rows", state.get("ranks", 0) if state["batch_size"] > 1 else 0)
-        if 0 < state["batch"] == len(self) - 1 and check_count("least_rows", rows, 0) > self._ranks():
+        if state["batch"] == len(self) - 1 and check_count("least_rows", rows, 0) > self._ranks():
             self._order.resumed_last_step = state["epoch"], min(rows, self._batch_size * self._ranks())
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -368,6 +368,7 @@ def test_training_goes_on_with_one_warning_when_frames_cannot_be_cached(cause, f
 
 
 def test_all_frames_can_be_cached_ahead_of_a_fork(film, monkeypatch):
+    monkeypatch.setattr("rlstats.loader.frames._WRITTEN_AT_ONCE_BYTES", 14_000)  # Five frames.
     load, frames = film
     loader = load(episodes=[1])
     for task in loader._maker.cameras._cameras[0].tasks_for_all():

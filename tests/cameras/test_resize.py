@@ -77,3 +77,11 @@ def test_a_blend_is_rounded_to_the_nearest_value_of_its_type(dtype):
     frame = np.array([[[0, 0, 254]], [[3, 1, 255]]], dtype)
     blends = np.array([[[0, 0, 254]], [[0.75, 0.25, 254.25]], [[2.25, 0.75, 254.75]], [[3, 1, 255]]])
     assert np.array_equal(resize_frame(frame, (4, 1)), blends if dtype == "f4" else blends.round())
+
+
+def test_an_axis_that_keeps_its_size_keeps_its_pixels():
+    frame = RANDOM.random((2, 2, 3))
+    expected = np.einsum("bw,hwc->hbc", weights(2, 4), frame)
+    np.testing.assert_allclose(resize_frame(frame, (2, 4)), expected)
+    frame[0, 0] = np.nan
+    np.testing.assert_array_equal(resize_frame(frame, (2, 2)), frame)

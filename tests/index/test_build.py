@@ -52,6 +52,7 @@ FORMULAS = [
     ("rw", {"temperature": 1e-6}, (RETURNS.max() == RETURNS)[EPISODE], 0),
     ("aw", {"temperature": 0.2}, np.exp(unit(advantages()) / 0.2)[EPISODE], 0),
     ("top", {}, (rankdata(-RETURNS) <= 3)[EPISODE], 0),
+    ("top", {"epsilon": 0.5}, (rankdata(-RETURNS) <= 3)[EPISODE] + 0.5, 0),
     ("top", {"top": 0.001}, (rankdata(-RETURNS) <= 1)[EPISODE], 0),
 ]
 
@@ -135,10 +136,11 @@ def test_the_top_fraction_is_not_lost_to_rounding():
     assert_follows(index, np.arange(100) >= 71)
 
 
-def test_d4rl_numbering():
+def test_d4rl_numbering(monkeypatch):
     """`qlearning_dataset` walks over every row but the last, and skips those with a timeout."""
     with h5py.File("flat.h5", "r+") as file:
-        file["timeouts"][-1] = False
+        file["timeouts"][-1], file["timeout"] = False, 1000
+        monkeypatch.setattr("rlstats.index.priorities._LEAST_BLOCK", 64)
         kept = [row for row in range(ROWS - 1) if not file["timeouts"][row]]
     assert_follows(built("return", numbering="d4rl"), unit(RETURNS)[EPISODE][kept])
     index = built("field:score", numbering="d4rl", alpha=1)
@@ -149,7 +151,7 @@ def test_d4rl_numbering():
     assert np.array_equal(batch["next_observations"], OBSERVATIONS[np.add(kept, 1)])
     with pytest.raises(RlstatsError, match="--numbering file"):
         built("file:scores.npy", numbering="d4rl")
-    with pytest.raises(RlstatsError, match="timeout inside an episode"):
+    with pytest.raises(RlstatsError, match=rf"row {LENGTHS[0] - 1}\b.* timeout inside an episode"):
         built("uniform", numbering="d4rl", episode_ends="terminals")
 
 
@@ -167,6 +169,8 @@ def test_dataset_weights_are_shares_of_the_draws():
     with PriorityIndex.open("index", writable=True) as writer:
         writer.update([1, ROWS + 4], [SCORES[1], 5])
         assert_follows(writer, expected)
+        with pytest.raises(RlstatsError, match=f"row {ROWS} .* outside"):
+            writer.update([ROWS], [1])
     with pytest.raises(RlstatsError, match=r"no row of zero\.h5"):
         built("field:score", ["flat.h5", write_d4rl("zero.h5", [1], score=[0])], dataset_weights=[1, 1])
 
@@ -198,8 +202,10 @@ def test_a_file_of_no_known_layout():
     index = built("field:td", "plain.h5", alpha=1)
     assert_follows(index, [1, 0, 3])
     assert {name: values.tolist() for name, values in index.reader()[[2, 0]].items()} == {"td": [3, 1]}
-    with pytest.raises(RlstatsError, match="--episode-ends"):
-        built("return:td", "plain.h5")
+    for by, options in (("return:td", {}), ("field:td", {"window": 2})):
+        with pytest.raises(RlstatsError, match="--episode-ends"):
+            built(by, "plain.h5", **options)
+    assert_follows(built("uniform", "plain.h5"), np.ones(7))
 
 
 @pytest.mark.parametrize(("bad", "way_out"), [(-0.5, "absolute"), (np.nan, "Replace"), (np.inf, "Replace")])
@@ -262,12 +268,14 @@ def test_files_of_scores_that_cannot_be_used():
     np.save("pickled.npy", np.array([{}] * ROWS))
     np.save("short.npy", np.ones(3))
     os.truncate(shutil.copy("scores.npy", "cut.npy"), 140)
+    np.save("pairs.npy", np.ones((ROWS, 2)))
     np.save("wide.npy", np.ones((ROWS, 1, 2))), np.save("complex.npy", np.ones(ROWS, complex))
     for name, cause in [
         ("pickled", "file of numbers"),
         ("short", "holds 3 scores.*--numbering d4rl"),
         ("cut", "truncated"),
         ("wide", rf"float64 of shape \({ROWS}, 1, 2\)"),
+        ("pairs", rf"float64 of shape \({ROWS}, 2\)"),
         ("complex", "holds complex128"),
     ]:
         with pytest.raises(RlstatsError, match=cause):
@@ -359,9 +367,14 @@ def test_returns_that_are_all_zero_give_a_uniform_index(caplog):
     assert "every episode has the return 0" in caplog.text
 
 
-def test_an_episode_without_steps_has_no_return():
+def test_an_episode_without_steps_has_no_return_and_no_row(caplog):
     write_episodes("odd.h5", [1, 0, 1, 1], rewards=np.array([2.0, 3, 4]))
     assert_follows(built("return", "odd.h5"), [0, 1, 2])
+    with pytest.raises(RlstatsError, match=r"no rows of .*odd\.h5 are left"):
+        built("uniform", "odd.h5", episodes=[1])
+    assert "shorter" not in caplog.text
+    assert_follows(built("uniform", write_d4rl("odd.h5", [1, 2, 1]), window=2), [0, 1, 0, 0])
+    assert "2 of 3 episodes are shorter" in caplog.text
 
 
 def test_aw_predicts_from_numbers_and_not_from_images(data):
@@ -385,3 +398,29 @@ def test_a_window_lies_within_the_kept_steps_that_have_a_row():
     assert_follows(index, np.concatenate([[1, 1, 1, 0], [0, 1, 0, 0], [1, 1, 0]]))
     with pytest.raises(RlstatsError, match="longest selected has 3"):
         built("uniform", "odd.h5", window=4, keep_steps={1: (2, 5)}, episodes=[1])
+
+
+def test_aw_is_blind_to_an_offset_in_the_observations(data):
+    small = np.round(10 * OBSERVATIONS)
+    near, far = (write_d4rl(f"{n}.h5", LENGTHS, **data | {"observations": small + n}) for n in (0, 2**52))
+    assert_follows(built("aw", far), built("aw", near).probabilities())
+
+
+def test_scores_whose_rows_differ_from_file_to_file_are_refused_as_such():
+    paths = [write_d4rl(f"{width}.h5", [2], score=np.ones((2, width))) for width in (2, 3)]
+    with pytest.raises(RlstatsError, match=r"score.*\(3,\)"):
+        built("field:score", paths)
+
+
+@pytest.mark.parametrize(("by", "scratch_bytes"), [("field:score", 0), ("rank:score", 8 * ROWS)])
+def test_the_space_for_the_arrays_and_for_sorting_is_checked_first(by, scratch_bytes, monkeypatch):
+    built(by)
+    needed = (
+        sum(len(content) for name, content in contents("index").items() if ".npy" in name) + scratch_bytes
+    )
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=needed))
+    built(by)
+    needed -= 1
+    with pytest.raises(RlstatsError, match="Free some space"):
+        built(by)

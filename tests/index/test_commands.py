@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -156,3 +157,9 @@ def test_a_file_of_numbers_that_changes_is_not_read_on(length):
     np.save("scores.npy", np.ones(length))
     with pytest.raises(RlstatsError, match="changed while it was being read"):
         file.read()
+
+
+def test_the_space_for_the_draws_is_checked_first(index, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=4 * 8 * 10)  # Four arrays of ten numbers.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert [cli("index", "sample", index, "-n", n, "-o", f"{n}.npz") for n in (10, 11)] == [0, 1]

@@ -192,6 +192,7 @@ def test_a_header_whose_parts_contradict_each_other_is_refused(tmp_path):
         ({"pending": [{"revision": 1, "rows": 1, "crc32": 0}]}, "out of range"),
         ({"revision": 1 << 56}, "not a valid int"),
         ({"alpha": -0.5}, "not a valid float"),
+        ({"alpha": float("inf")}, r"index\.json"),
         ({"alpha": True}, "not a valid float"),
         (scheme(by="a\0"), "not a valid str"),
         (scheme(window="2"), "not a valid int"),
@@ -229,6 +230,8 @@ def test_only_an_index_with_nothing_else_of_worth_may_be_replaced(added, removed
     for name, text in added.items():
         (path / name).mkdir() if text is None else (path / name).write_text(text)
     assert is_index(path) == expected and not is_index(path / "leaves.npy")
+    (path / ".link").symlink_to("nowhere")
+    assert not is_index(path)
 
 
 @pytest.mark.parametrize("writable", [False, True])

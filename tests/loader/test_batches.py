@@ -248,6 +248,11 @@ def test_the_options_decide_which_arrays_a_batch_has():
         ({"keys": "actions", "stats": stats, "preset": {"rewards": "zscore"}}, "actions rewards"),
         ({"keys": ["timesteps", "rows"]}, "timesteps"),
         ({"keys": ["next_observations", "discounts"], "n_step": 1}, "observations next_observations"),
+        ({"keys": "rewards", "n_step": 2, "stats": stats, "preset": "iql"}, "rewards"),
+        (
+            {"keys": "actions", "stats": rlstats.fit("data.h5", horizon=2), "preset": {"actions": "zscore"}},
+            "actions",
+        ),
     ]:
         expected = {*names.split(), "rows", *(["terminals", "discounts"] if "n_step" in options else [])}
         assert set(Loader("data.h5", **options).sample()) == expected
@@ -266,6 +271,11 @@ def test_text_is_passed_over_but_a_core_field_that_cannot_be_read_is_an_error():
     assert set(Loader("sound.h5").sample()) == {"observations/x", "actions", "rows"}
     with pytest.raises(RlstatsError, match="actions"):
         Loader(write_hdf5("uneven.h5", episodes | {"episode_1/actions": np.ones((3, 4))}))
+    words = np.array([[b"a", b"b"]] * 3)
+    write_hdf5("notes.h5", episodes | {"episode_0/infos/y": np.ones((3, 2)), "episode_1/infos/y": words})
+    assert set(Loader("notes.h5").sample()) == {"observations/x", "actions", "rows"}
+    with pytest.raises(RlstatsError, match="actions"):
+        Loader(write_hdf5("words.h5", episodes | {"episode_1/actions": words}))
     following = {f"episode_{number}/next_observations/x": np.ones((3, 2 + number)) for number in (0, 1)}
     with pytest.raises(RlstatsError, match="next_observations/x"):
         Loader(write_hdf5("next.h5", episodes | following), keys="observations/x", n_step=1)
@@ -303,6 +313,11 @@ def test_an_episode_without_its_final_observation_lacks_only_its_last_transition
     found = epoch(Loader(write_hdf5("data.h5", arrays), n_step=1))
     assert found["rows"].tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
     assert np.array_equal(found["next_observations"], joined(episodes, "observations", slice(1, None)))
+    arrays |= {
+        f"episode_{n}/next_observations": one["observations"][1:]
+        for n, one in enumerate(make_episodes([3] * 3))
+    }
+    assert epoch(Loader(write_hdf5("stored.h5", arrays), n_step=1))["rows"].tolist() == list(range(9))
 
 
 def test_only_the_rewards_of_transitions_lose_their_axis_of_one():
@@ -315,3 +330,26 @@ def test_only_the_rewards_of_transitions_lose_their_axis_of_one():
     ]:
         batch = Loader("data.h5", **options).sample(3)
         assert (batch["rewards"].shape, batch["actions"].shape) == ((3, *shape), (3, 1))
+
+
+def test_the_longest_window_is_whole_and_a_longer_one_is_refused(monkeypatch):
+    monkeypatch.setattr("rlstats.loader.request.MAX_WINDOW", 4)
+    write_d4rl("data.h5", EPISODES)
+    assert Loader("data.h5", steps={"actions": range(-2, 2)}).sample(1)["actions"].shape == (1, 4, 2)
+    with pytest.raises(RlstatsError, match="within 4 of 0"):
+        Loader("data.h5", steps={"actions": range(-2, 3)})
+
+
+def test_episodes_without_steps_are_passed_over():
+    write_minari("data", episodes := make_episodes([2, 0, 3]))
+    assert_same(epoch(Loader("data", n_step=2)), stacked(examples(episodes, [True] * 3, True, 2)))
+    with pytest.raises(RlstatsError, match="have no steps"):
+        Loader("data", episodes=[1])
+
+
+def test_only_arrays_of_up_to_a_mebibyte_share_their_memory():
+    loader = Loader(write_hdf5("data.h5", flat_arrays(make_episodes([2], width=256))))
+    for size, is_shared in ((1024, True), (1025, False)):
+        batch = loader.sample(size)
+        assert batch["actions"].base is batch["rewards"].base
+        assert (batch["observations"].base is batch["actions"].base) == is_shared

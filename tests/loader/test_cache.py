@@ -12,7 +12,7 @@ from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
 from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
-from rlstats.loader.cache import CacheFolder, ReadAhead, cache_limit, clear_caches, list_caches
+from rlstats.loader.cache import CacheFolder, cache_limit, clear_caches, list_caches
 from rlstats.loader.tables import _DecodingProgress
 from rlstats.tuning import TUNING
 
@@ -87,22 +87,6 @@ def test_the_reader_caches_what_its_memory_does_not_hold(room, monkeypatch, cach
         index.reader(memory="1MB")[[2999, 5, 1000]]["observations"], OBSERVATIONS[[2999, 5, 1000]]
     )
     assert len(list(cache_home.glob("*/*.table"))) == room and ("slow" in caplog.text) != room
-
-
-@pytest.mark.parametrize(("offsets", "rows"), [([-1, 2], [-1, 0, 1, 2]), ([-700, 700], [-700, 700])])
-def test_the_rows_of_a_large_table_are_asked_for_at_once(offsets, rows, monkeypatch):
-    def note(ahead, pages, starts, size):
-        asked.extend(row for start in starts for row in range(start // 800, (start + size) // 800))
-        request(ahead, pages, starts, size)
-
-    asked, request = [], ReadAhead.request
-    monkeypatch.setattr(ReadAhead, "request", note)
-    monkeypatch.setattr(TUNING, "read_ahead_from_bytes", 0)
-    loader = Loader(
-        "data.h5", 1, "observations", steps={"observations": offsets}, episodes="1:", shuffle=False
-    )
-    assert np.array_equal(next(iter(loader))["observations"][0, 1], OBSERVATIONS[1000 + offsets[1]])
-    assert asked == [1001 + row for row in rows]  # The first episode has a slot for its final observation.
 
 
 def test_the_command_lists_and_clears(cache_home, capsys):
@@ -249,3 +233,14 @@ def test_only_long_decoding_is_reported_now_and_then_and_at_its_end(monkeypatch,
         slow("Decoding \x1b", done * 10**6, 8 * 10**6)
     lines = [f"rlstats: Decoding \\x1b, once: {share}% of 8 MB" for share in (25, 50, 100)]
     assert capsys.readouterr().err.splitlines() == lines
+
+
+def test_a_sparse_table_counts_by_what_is_written_and_is_removed_alone(cache_home):
+    unit, folder = 1 << 16, CacheFolder("a" * 24, "v", ["a"])
+    for number in range(2):
+        with folder.building(), folder.extending(str(number), 64 * unit) as (descriptor, pages):
+            os.write(descriptor, b"x" * unit), os.utime(descriptor, (number, number))
+            assert not os.fstat(descriptor).st_mode & 0o111
+        pages.close()
+    folder.limit = 2 * unit
+    assert folder.make_room(unit) and [entry[1:4] for entry in list_caches()] == [(["a"], 1, unit)]

@@ -109,6 +109,7 @@ def test_an_epoch_expects_each_row_of_every_loader_once(loader):
     assert len({tuple(batch["rows"]) for _ in range(2) for batch in mixture}) == 4
     assert mixture.state_dict()["ranks"] == mix([live]).state_dict()["ranks"] == 1
     assert "weights" not in mixture.sample()
+    assert mix([live, Loader("data.h5", seed=7)]).state_dict()["seeds"] == [0, 7]
 
 
 def test_priorities_reach_only_their_own_source(tmp_path):
@@ -150,7 +151,7 @@ def test_a_buffer_alone_is_normalized_by_the_preset(options, changed):
     item |= {"observations_mask": False, "terminals": 1.0, "other": 3.0}
     if "rewards" in changed:  # IQL scales by 1000 over the range of the returns, which are 10 and 35.
         changed = {"rewards": 5 * 1000 / 25}
-    batch = mix([buffer_of(**item)], stats=stats, **options).sample(1)
+    batch = mix([buffer_of(**item)], stats=stats, **options).sample(2)
     assert batch.keys() == {*item, "rows", "weights", "source"} and batch["terminals"].dtype == float
     for name, values in (item | changed).items():
         np.testing.assert_allclose(batch[name][0], values, atol=1e-6, err_msg=name)
@@ -180,8 +181,9 @@ def test_a_field_that_only_one_source_would_normalize_is_refused(stats):
 
 @pytest.mark.parametrize("pad", ["edge", "zero"])
 def test_a_buffer_s_padding_is_that_of_the_loader(pad, stats):
-    offline = Loader("data.h5", stats=stats, preset="minmax", steps={"observations": [-1, 0]}, pad=pad)
-    live = buffer_of(observations=[[9.0, -9.0]] * 2, observations_mask=[0, 1])
+    presets = dict.fromkeys(["observations", "actions"], "minmax")
+    offline = Loader("data.h5", stats=stats, preset=presets, steps={"observations": [-1, 0]}, pad=pad)
+    live = buffer_of(observations=[[9.0, -9.0]] * 2, observations_mask=[0, 1], actions=[1.0])
     first = [0, 0] if pad == "zero" else [1, -1]
     assert mix([live, offline], stats=stats).sample(2)["observations"][0].tolist() == [first, [1, -1]]
 
@@ -210,3 +212,9 @@ def test_a_new_name_reaches_goals_but_no_other_group():
     assert set(mix([loader], rename={"obs/a": "x"}).sample()) == {
         *("x", "obs/b", "infos/obs/a", "goal/x", "goal/obs/b", "goal_rows", "rows", "source")
     }
+
+
+@pytest.mark.parametrize(("old", "new"), [("obs", "observations"), ("observations", "obs")])
+def test_a_renamed_buffer_alone_takes_the_statistics_of_either_name(old, new, stats):
+    mixture = mix([buffer_of(**{old: [9.0, -9.0]})], stats=stats, preset="minmax", rename={old: new})
+    assert mixture.sample(1)[new].tolist() == [[1, -1]]

@@ -33,6 +33,7 @@ def test_a_value_is_refused_at_once_unless_its_episode_is_left_out(name, value, 
 def test_the_default_follows_the_statistics(caplog):
     path = spoiled(13)
     strict, lenient = rlstats.fit(path, episodes="0"), rlstats.fit(path, nonfinite="skip")
+    assert len(Loader(path, stats=lenient, episodes="0")) == 1 and "let through" not in caplog.text
     assert np.isnan(epoch(Loader(path, stats=lenient))["observations"]).sum() == 1
     assert "let through" in caplog.text
     for options in ({"stats": strict}, {"stats": lenient, "nonfinite": "error"}):
@@ -81,3 +82,9 @@ def test_a_mixed_buffer_is_checked_too():
 def test_a_value_at_either_end_of_an_episode_is_refused_at_once(row):
     with pytest.raises(RlstatsError, match=rf"row {row} \(step {row % 10} .* {row // 10}\)"):
         Loader(spoiled(row))
+
+
+def test_the_state_that_actions_are_relative_to_is_checked_too():
+    stats = rlstats.fit(spoiled(13), episodes="0", delta_from="observations")
+    with pytest.raises(RlstatsError, match=r"row 13 .*\): actions holds NaN"):
+        Loader("data.h5", keys="actions", stats=stats, preset={"actions": "zscore"})

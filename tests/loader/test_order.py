@@ -95,8 +95,8 @@ def test_prioritized_draws_weights_and_updates(tmp_path, monkeypatch):
     assert set(flat(loader)) == {4}
     index.delete([4])
     monkeypatch.setattr("rlstats.loader.maker._MOST_DRAWS", 100)
-    with pytest.raises(RlstatsError, match="hardly any step"):
-        loader.sample(4)
+    with pytest.raises(RlstatsError, match=r"hardly any step.* row [25]\."):
+        loader.sample(1)
     with pytest.raises(RlstatsError, match="PriorityIndex"):
         Loader("data.h5").update([0], [1])
 
@@ -149,7 +149,7 @@ def test_a_mixture_has_exact_shares_and_each_source_s_statistics():
 
 def test_a_mixture_refuses_the_same_joints_in_another_order(tmp_path):
     first, swapped, other = (
-        Loader(write_robot(tmp_path / names, arm_episodes(), action=list(names)))
+        Loader(write_robot(tmp_path / names, arm_episodes(2), state=["y", "x"], action=list(names)))
         for names in ("xy", "yx", "uv")
     )
     assert rlstats.mix([first, other]).sample()["action"].shape == (256, 2)
@@ -325,11 +325,15 @@ def test_a_run_resumes_on_other_ranks_with_the_same_global_batches(before, after
         ranks(after, 24)[0].load_state_dict(stopped[0].state_dict())
 
 
-@pytest.mark.parametrize(("rows", "counts"), [(25, (6, 4)), (25, (4, 3, 2)), (25, (2, 6)), (29, (6, 1))])
+@pytest.mark.parametrize(
+    ("rows", "counts"), [(25, (6, 4)), (25, (12, 4)), (25, (4, 3, 2)), (25, (2, 6)), (29, (6, 1))]
+)
 def test_no_row_is_missed_when_other_ranks_resume_at_the_last_step(rows, counts):
     write_d4rl("data.h5", [rows])
     loaders, *later = ([Loader("data.h5", 12 // n, rank=r, world_size=n) for r in range(n)] for n in counts)
     seen = flat(batch for loader in loaders for batch in itertools.islice(loader, 2))
+    (state := loaders[0].state_dict()), loaders[0].load_state_dict(state)
+    assert loaders[0].state_dict() == state
     for resumed in later:
         for loader in resumed:
             loader.load_state_dict(json.loads(json.dumps(loaders[0].state_dict())))
@@ -426,6 +430,7 @@ def test_a_stated_rank_outlasts_pickling_under_a_launcher(monkeypatch):
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "3")
     stated = pickle.dumps(Loader(write_d4rl("data.h5", [6]), keys="actions", shuffle=False, rank=2))
     assert flat(Loader("data.h5", shuffle=False, world_size=2)) == [1, 3, 5]
+    assert "rank 1 of 2:" in repr(Loader("data.h5", world_size=2))
     monkeypatch.setenv("RANK", "0")
     assert repr(pickle.loads(stated)).endswith("data.h5, rank 2 of 3: actions, rows)")
 

@@ -45,7 +45,7 @@ def test_rows_come_in_the_order_drawn(memory, chunks):
     assert np.array_equal(reader[5]["observations"], OBSERVATIONS[5])
     assert reader[[]]["observations"].shape == (0, 70)
     for row in (-1, 2000):
-        with pytest.raises(IndexError, match=f"no row {row}"):
+        with pytest.raises(IndexError, match=rf"no row {row} .* 0 to 1999\."):
             reader[[0, row]]
 
 
@@ -87,6 +87,8 @@ def test_normalized_batches():
     assert batch["actions"].tolist() == [[-1], [1]] and np.array_equal(
         batch["observations"][0], OBSERVATIONS[0]
     )
+    alone = index.reader("actions", stats="stats.json", normalize="actions", preset="minmax")
+    assert alone[1999]["actions"].tolist() == [1]
     for options, cause in [
         ({"preset": "minmax"}, "without stats"),
         ({"normalize": "actions"}, "without stats"),
@@ -197,3 +199,16 @@ def test_a_dataset_that_no_longer_opens_is_refused_with_the_cause():
     Path("small.h5").write_text("gone")
     with pytest.raises(RlstatsError, match=r"does not fit this dataset.*The cause: .*small\.h5"):
         index.reader()
+
+
+def test_in_d4rl_s_numbering_the_next_episode_follows_a_termination_if_it_is_chosen():
+    write_d4rl("small.h5", [2, 2, 2], terminal=[0, 1, 2])
+    reader = build_index("small.h5", "index", "uniform", numbering="d4rl", episodes=[0, 1]).reader()
+    assert reader[range(4)]["next_observations"][:, 0].tolist() == [1, 2, 3, 3]
+
+
+def test_only_the_fields_that_exceed_the_memory_go_to_the_cache(cache_home):
+    index, size = build_index("data.h5", "index", "uniform"), (2000 + 3) * 70 * 8  # A slot more an episode.
+    for memory, tables in ((2 * size, 0), (2 * size - 1, 1), (size - 1, 2)):
+        index.reader("*observations", memory=memory)
+        assert len(list(cache_home.glob("*/*.table"))) == tables

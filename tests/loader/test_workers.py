@@ -51,9 +51,10 @@ def test_workers_take_turns_and_resume_from_their_own_states():
         place.set_epoch(0)
         assert place.state() == state
     assert passes(places) == [[(0, 3), (0, 5)], []]
-    for place in places:
-        place.set_epoch(7)
-    assert [own[0] for own in passes(places)] == [(7, 0), (7, 1)]
+    for chosen, epoch in ((None, 1), (7, 7), (7, 7), (None, 8), (9, 9), (None, 10)):
+        for place in places if chosen else ():
+            place.set_epoch(chosen)
+        assert [own[0] for own in passes(places)] == [(epoch, 0), (epoch, 1)]
     # One worker's state may be of the epoch before.
     for place, position in zip(places := team("uneven"), [(2, 2), (1, 6)], strict=True):
         place.move(position, 0)
@@ -74,7 +75,10 @@ def test_the_main_process_knows_how_far_the_loop_over_its_workers_has_come(caplo
     write_d4rl("data.h5", [10])
     alone, main, *copies = (Loader("data.h5", 2, "actions") for _ in range(4))
     epochs = [rows_of(alone) for _ in range(4)]
-    main.load_state_dict(main.state_dict() | {"batch": 1})
+    start("a dataset that wraps the loader")
+    assert rows_of(copies[0]) == epochs[0][::2] and place() == [1, 0] and "next epoch" in caplog.text
+    main.load_state_dict(main.state_dict() | {"epoch": 0, "batch": 1})
+    caplog.clear()
     iterator = start(main)
     assert place() == [0, 1] and [rows_of(copy) for copy in copies] == [epochs[0][1::2], epochs[0][2::2]]
     for iterator["_num_yielded"], expected in ((0, [0, 1]), (3, [0, 4]), (4, [1, 0])):

@@ -70,7 +70,7 @@ def test_a_late_update_does_not_reach_the_item_that_took_the_slot():
 
 @pytest.mark.parametrize(
     ("item", "priority", "cause"),
-    [({"x": 1}, -1, "negative"), ({"y": 1}, 1, "fields y"), ({"x": [1, 2]}, 1, "shape"), (7, 1, "no fields")],
+    [({"x": 1}, -1, "negative"), ({"y": 1}, 1, "fields y"), (7, 1, "no fields")],
 )
 def test_a_refused_push_changes_nothing(item, priority, cause):
     buffer = filled([1, 2], capacity=2)
@@ -241,3 +241,13 @@ def test_one_batch_that_mixes_large_integers_with_floats_is_kept_exactly(values,
         buffer.extend(batch)
         held = buffer.state_dict()["data"]["x"]
         assert (held.tolist(), held.dtype) == (due or values, dtype)
+
+
+def test_an_item_of_another_shape_is_refused_and_nan_widens_nothing():
+    buffer = PrioritizedReplayBuffer(2)
+    buffer.push({"x": np.float32([1, 2])}), buffer.push({"x": [np.nan, 0.5]})
+    with pytest.raises(RlstatsError, match=r"shape \(3,\) in this item, but \(2,\) in the buffer"):
+        buffer.push({"x": [1, 2, 3]})
+    np.testing.assert_array_equal(
+        buffer.state_dict()["data"]["x"], np.float32([[1, 2], [np.nan, 0.5]]), strict=True
+    )

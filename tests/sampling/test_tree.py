@@ -6,7 +6,16 @@ from scipy.stats import chisquare
 
 from rlstats.errors import RlstatsError
 from rlstats.sampling import sampler
-from rlstats.sampling.tree import Tree, as_priorities, as_rows, check_count, check_number, leaves_for
+from rlstats.sampling.tree import (
+    RescaledTree,
+    Tree,
+    as_priorities,
+    as_rows,
+    check_count,
+    check_number,
+    leaves_for,
+)
+from rlstats.segments import Segments
 
 
 def tree_of(*leaves):
@@ -129,7 +138,7 @@ def test_arguments_are_converted_or_refused():
 @pytest.mark.parametrize(("row", "value"), [(3, 1), (-1, 1), (2**62, 1), (1, 1e300)])
 def test_a_refused_batch_changes_nothing(row, value):
     tree = tree_of(1, 2, 3)
-    with pytest.raises(RlstatsError, match=r"no row|too large"):
+    with pytest.raises(RlstatsError, match=r"no row .* 0 to 2\.|too large"):
         tree.assign(np.array([0] * 600 + [row]), np.array([9.0] * 600 + [value]))
     assert tree.leaves[:3].tolist() == [1, 2, 3] and tree.total == 6
 
@@ -157,3 +166,35 @@ def test_numbers_and_counts_are_checked_at_both_ends():
     ]:
         with pytest.raises(RlstatsError, match=cause):
             call()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_and_an_empty_batch_raise_nothing():
+    tree_of(1).check_rows(as_rows([]))
+    assert leaves_for(np.array([1e300]), 1.5).tolist() == [np.inf]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_datasets_keep_their_shares_wherever_their_ends_lie_in_the_tree(seed):
+    random, shares = np.random.default_rng(seed), np.array([0.1, 0.2, 0.3, 0.15, 0.25])
+    leaves = random.random(700) * (random.random(700) > 0.3)
+    ends = np.array([64, 64 + 8 * random.integers(1, 9), random.integers(150, 250), 640, 700])
+    scaled = RescaledTree(tree_of(*leaves), Segments(ends), shares)
+    parts = zip(np.split(leaves, ends[:-1]), shares, strict=True)
+    expected = np.concatenate([part / part.sum() * share for part, share in parts]) * leaves.sum()
+    np.testing.assert_allclose(scaled.leaves_at(range(700)), expected)
+    assert scaled.smallest == pytest.approx(expected[expected > 0].min())
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize("name", ["sums", "minima"])
+def test_an_update_is_refused_if_any_node_above_its_rows_is_damaged(name, count):
+    rows = np.append(np.zeros(count - 1, np.int64), 4321)
+    for level in range(5):
+        tree = tree_of(*[1] * 5000)
+        getattr(tree, name)[tree.starts[level] + 4321 // 8 ** (level + 1)] /= 2
+        with pytest.raises(RlstatsError, match="damaged"):
+            tree.assign(rows, np.full(count, 2.0))
+        assert tree.leaves.max() == 1
+    with pytest.raises(RlstatsError, match=r"row 4321 .* outside"):
+        tree_of(*[1] * 4321, -0.0).assign(rows, np.ones(count))

@@ -1,0 +1,73 @@
+"""What an index records of its dataset, and how it knows that dataset again."""
+
+import json
+import zlib
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from builders import make_episodes, write_hdf5, write_robomimic
+from index.support import rewrite, write_d4rl
+from rlstats import Loader, PriorityIndex, RlstatsError, build_index
+from rlstats.tuning import TUNING
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch, cache_home):
+    monkeypatch.chdir(tmp_path)
+
+
+def recorded(dataset, by="uniform", **options):
+    build_index(dataset, "index", by, force=True, **options).close()
+    return json.loads(Path("index/index.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("by", "options", "names"),
+    [
+        ("uniform", {}, "rewards"),
+        ("field:score", {}, "rewards score"),
+        ("aw", {}, "rewards observations"),
+        ("uniform", {"numbering": "d4rl"}, "rewards terminals timeouts"),
+    ],
+)
+def test_a_large_file_is_known_by_the_checksums_of_the_fields_that_were_used(by, options, names, monkeypatch):
+    monkeypatch.setattr(TUNING, "least_block_bytes", 512)
+    values = np.random.default_rng(0).random((3, 400))
+    write_d4rl("data.h5", [100] * 4, rewards=values[0], score=values[1], filler=np.zeros((400, 340)))
+    with h5py.File("data.h5") as file:
+        expected = {name: f"{zlib.crc32(file[name][:].tobytes()):08x}" for name in names.split()}
+    assert recorded("data.h5", by, **options)["checksums"] == expected
+
+
+def test_a_split_must_hold_the_episodes_that_it_held():
+    write_robomimic("data.h5", make_episodes([2, 3, 4, 2]))
+    assert recorded("data.h5", split="train", hold_out=0.5)["split_episodes"] == ""
+    document = recorded("data.h5", split="train")
+    assert document["split_episodes"] == "0,2" and len(PriorityIndex.open("index", dataset="data.h5")) == 11
+    rewrite(Path("index"), document | {"split_episodes": "0"})
+    with pytest.raises(RlstatsError, match="split train now holds other episodes"):
+        PriorityIndex.open("index", dataset="data.h5")
+
+
+def test_only_a_trimmed_index_needs_version_2_and_it_keeps_the_endings_that_were_kept():
+    write_d4rl("data.h5", [3, 3], terminal=[0, 1])
+    assert [recorded("data.h5")[key] for key in ("version", "revision")] == [1, 0]
+    document = recorded("data.h5", keep_steps={0: (1, 3), 1: (0, 2)})
+    assert (document["version"], document["kept_steps"]) == (2, "0:1:3:1 1:0:2:0")
+    batch = Loader("index", 64, n_step=1).sample()
+    ended = dict(zip(batch["rows"].tolist(), batch["terminals"].tolist(), strict=True))
+    assert ended == {1: False, 2: True, 3: False}
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [({"layout": "plain"}, "x"), ({"layout": "plain", "episode_ends": "end"}, None), ({}, None)],
+)
+def test_the_field_that_gave_the_rows_is_recorded_only_where_nothing_else_gives_them(options, key):
+    values = np.random.default_rng(0).random((4, 4))
+    arrays = dict(zip(["observations", "actions", "rewards", "x"], values, strict=True))
+    write_hdf5("data.h5", arrays | {"end": np.arange(4) % 2 == 1})
+    assert recorded("data.h5", "field:x", **options)["reading"].get("rows_of") == key
