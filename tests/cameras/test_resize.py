@@ -83,5 +83,5 @@ def test_an_axis_that_keeps_its_size_keeps_its_pixels():
     frame = RANDOM.random((2, 2, 3))
     expected = np.einsum("bw,hwc->hbc", weights(2, 4), frame)
     np.testing.assert_allclose(resize_frame(frame, (2, 4)), expected)
-    frame[0, 0] = np.nan
+    frame[1, 1] = np.nan
     np.testing.assert_array_equal(resize_frame(frame, (2, 2)), frame)

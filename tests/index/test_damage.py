@@ -124,10 +124,11 @@ def test_a_pending_change_outside_the_index_never_reaches_a_kernel(path, row):
         PriorityIndex.open(path)
 
 
-def test_mass_in_the_padding_never_leads_outside_the_arrays(tmp_path):
+@pytest.mark.parametrize("node", [2, 7])
+def test_mass_in_the_padding_never_leads_outside_the_arrays(node, tmp_path):
     path = make_index(tmp_path, [1] * 9)
     sums = np.load(path / "sums.npy")
-    sums[7], sums[8] = 991, 1000
+    sums[node], sums[8] = 991, 1000
     np.save(path / "sums.npy", sums)
     rewrite(path, json.loads((path / "index.json").read_text()) | {"total": 1000.0})
     with pytest.raises(RlstatsError, match="damaged"):

@@ -35,9 +35,10 @@ def recorded(dataset, by="uniform", **options):
 )
 def test_a_large_file_is_known_by_the_checksums_of_the_fields_that_were_used(by, options, names, monkeypatch):
     monkeypatch.setattr(TUNING, "least_block_bytes", 512)
-    values = np.random.default_rng(0).random((3, 400))
-    write_d4rl("data.h5", [100] * 4, rewards=values[0], score=values[1], filler=np.zeros((400, 340)))
-    with h5py.File("data.h5") as file:
+    values = np.random.default_rng(0).random((2, 400))
+    write_d4rl("data.h5", [100] * 4, rewards=None, score=values[1], filler=np.zeros((400, 340)))
+    with h5py.File("data.h5", "r+") as file:
+        file.create_dataset("rewards", data=values[0], chunks=(64,), compression="lzf")
         expected = {name: f"{zlib.crc32(file[name][:].tobytes()):08x}" for name in names.split()}
     assert recorded("data.h5", by, **options)["checksums"] == expected
 
@@ -71,3 +72,11 @@ def test_the_field_that_gave_the_rows_is_recorded_only_where_nothing_else_gives_
     arrays = dict(zip(["observations", "actions", "rewards", "x"], values, strict=True))
     write_hdf5("data.h5", arrays | {"end": np.arange(4) % 2 == 1})
     assert recorded("data.h5", "field:x", **options)["reading"].get("rows_of") == key
+
+
+def test_an_episode_whose_idle_end_is_trimmed_still_terminates():
+    moves = np.minimum(np.arange(30.0), 10)[:, None]
+    write_d4rl("data.h5", [30], terminal=[0], observations=moves, actions=moves)
+    _, _, stop, keeps_ending = map(int, recorded("data.h5", trim_idle=True)["kept_steps"].split(":"))
+    batch = Loader("index", 64, n_step=1).sample()
+    assert stop < 30 and keeps_ending and set(batch["rows"][batch["terminals"]]) == {stop - 1}

@@ -31,6 +31,7 @@ def assert_same(found, expected, names=None):
     for name in names or expected:
         values = found[name].reshape(expected[name].shape)
         assert values.dtype == expected[name].dtype, name
+        assert values.dtype != bool or values.view(np.uint8).max() <= 1, name
         np.testing.assert_allclose(values, expected[name], rtol=1e-6 * (name == "rewards"), err_msg=name)
 
 
@@ -271,11 +272,11 @@ def test_text_is_passed_over_but_a_core_field_that_cannot_be_read_is_an_error():
     assert set(Loader("sound.h5").sample()) == {"observations/x", "actions", "rows"}
     with pytest.raises(RlstatsError, match="actions"):
         Loader(write_hdf5("uneven.h5", episodes | {"episode_1/actions": np.ones((3, 4))}))
-    words = np.array([[b"a", b"b"]] * 3)
-    write_hdf5("notes.h5", episodes | {"episode_0/infos/y": np.ones((3, 2)), "episode_1/infos/y": words})
-    assert set(Loader("notes.h5").sample()) == {"observations/x", "actions", "rows"}
-    with pytest.raises(RlstatsError, match="actions"):
-        Loader(write_hdf5("words.h5", episodes | {"episode_1/actions": words}))
+    flat, pickled = flat_arrays(make_episodes([3])), np.array([{}] * 3)
+    np.savez("infos.npz", **flat, infos=pickled), np.savez("actions.npz", **flat | {"actions": pickled})
+    assert set(Loader("infos.npz").sample()) == {*flat, "rows"}
+    with pytest.raises(RlstatsError, match=r"actions.*pickle"):
+        Loader("actions.npz")
     following = {f"episode_{number}/next_observations/x": np.ones((3, 2 + number)) for number in (0, 1)}
     with pytest.raises(RlstatsError, match="next_observations/x"):
         Loader(write_hdf5("next.h5", episodes | following), keys="observations/x", n_step=1)
@@ -353,3 +354,9 @@ def test_only_arrays_of_up_to_a_mebibyte_share_their_memory():
         batch = loader.sample(size)
         assert batch["actions"].base is batch["rewards"].base
         assert (batch["observations"].base is batch["actions"].base) == is_shared
+
+
+@pytest.mark.parametrize(("offset", "rows"), [(-2, [2, 5, 6]), (2, [0, 3, 4])])
+def test_a_step_is_dropped_only_if_its_window_leaves_the_episode(offset, rows):
+    path = write_d4rl("data.h5", make_episodes([3, 4]))
+    assert epoch(Loader(path, steps={"actions": [offset]}, pad="drop"))["rows"].tolist() == rows

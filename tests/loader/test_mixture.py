@@ -183,9 +183,9 @@ def test_a_field_that_only_one_source_would_normalize_is_refused(stats):
 def test_a_buffer_s_padding_is_that_of_the_loader(pad, stats):
     presets = dict.fromkeys(["observations", "actions"], "minmax")
     offline = Loader("data.h5", stats=stats, preset=presets, steps={"observations": [-1, 0]}, pad=pad)
-    live = buffer_of(observations=[[9.0, -9.0]] * 2, observations_mask=[0, 1], actions=[1.0])
+    live = buffer_of(observations=[[9.0, -9.0]] * 2, observations_mask=[0, 1], actions=1.0)
     first = [0, 0] if pad == "zero" else [1, -1]
-    assert mix([live, offline], stats=stats).sample(2)["observations"][0].tolist() == [first, [1, -1]]
+    assert mix([live, offline], stats=stats).sample(4)["observations"][0].tolist() == [first, [1, -1]]
 
 
 @pytest.mark.parametrize("part", ["clip", "add"])
@@ -216,5 +216,5 @@ def test_a_new_name_reaches_goals_but_no_other_group():
 
 @pytest.mark.parametrize(("old", "new"), [("obs", "observations"), ("observations", "obs")])
 def test_a_renamed_buffer_alone_takes_the_statistics_of_either_name(old, new, stats):
-    mixture = mix([buffer_of(**{old: [9.0, -9.0]})], stats=stats, preset="minmax", rename={old: new})
-    assert mixture.sample(1)[new].tolist() == [[1, -1]]
+    mixture = mix([buffer_of(**{old: [[9.0, -9.0]] * 3})], stats=stats, preset="minmax", rename={old: new})
+    assert mixture.sample(1)[new].tolist() == [[[1, -1]] * 3]

@@ -405,7 +405,7 @@ def test_a_buffer_with_other_names_is_normalized_as_the_loader_is(rename):
 
 
 def test_a_state_belongs_to_its_kept_steps():
-    early, late = (Loader(write_d4rl(f"{n}.h5", [4, 4]), keep_steps={1: (n, n + 2)}) for n in (0, 1))
+    early, late = (Loader(write_d4rl(f"{n}.h5", [4, 4]), keep_steps={1: (n, n + 1)}) for n in (0, 1))
     with pytest.raises(RlstatsError, match="other episodes"):
         late.load_state_dict(early.state_dict())
 

@@ -93,7 +93,7 @@ def test_normalized_batches():
         ({"preset": "minmax"}, "without stats"),
         ({"normalize": "actions"}, "without stats"),
         ({"stats": "stats.json", "normalize": "action"}, "Did you mean actions"),
-        ({"stats": "stats.json", "keys": "actions"}, "no floating-point observation"),
+        ({"stats": "stats.json", "keys": "actions"}, "the batch has no floating-point observation"),
         ({"keys": "nothing"}, "nothing"),
     ]:
         with pytest.raises(RlstatsError, match=cause):

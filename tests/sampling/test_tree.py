@@ -168,10 +168,10 @@ def test_numbers_and_counts_are_checked_at_both_ends():
             call()
 
 
-@pytest.mark.filterwarnings("error")
 def test_an_overflow_and_an_empty_batch_raise_nothing():
     tree_of(1).check_rows(as_rows([]))
-    assert leaves_for(np.array([1e300]), 1.5).tolist() == [np.inf]
+    with np.errstate(over="raise"):
+        assert leaves_for(np.array([1e300]), 1.5).tolist() == [np.inf]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -184,6 +184,9 @@ def test_datasets_keep_their_shares_wherever_their_ends_lie_in_the_tree(seed):
     expected = np.concatenate([part / part.sum() * share for part, share in parts]) * leaves.sum()
     np.testing.assert_allclose(scaled.leaves_at(range(700)), expected)
     assert scaled.smallest == pytest.approx(expected[expected > 0].min())
+    for row in random.integers(0, 700, 10):
+        lone = RescaledTree(tree_of(*np.where(np.arange(700) == row, 0.01, 1)), Segments(ends), shares)
+        assert lone.smallest == pytest.approx(lone.leaves_at(np.array([row]))[0])
 
 
 @pytest.mark.parametrize("count", [1, 300])
