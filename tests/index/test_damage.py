@@ -124,10 +124,11 @@ def test_a_pending_change_outside_the_index_never_reaches_a_kernel(path, row):
         PriorityIndex.open(path)
 
 
-def test_mass_in_the_padding_never_leads_outside_the_arrays(tmp_path):
+@pytest.mark.parametrize("node", [2, 7])
+def test_mass_in_the_padding_never_leads_outside_the_arrays(node, tmp_path):
     path = make_index(tmp_path, [1] * 9)
     sums = np.load(path / "sums.npy")
-    sums[7], sums[8] = 991, 1000
+    sums[node], sums[8] = 991, 1000
     np.save(path / "sums.npy", sums)
     rewrite(path, json.loads((path / "index.json").read_text()) | {"total": 1000.0})
     with pytest.raises(RlstatsError, match="damaged"):
@@ -192,6 +193,7 @@ def test_a_header_whose_parts_contradict_each_other_is_refused(tmp_path):
         ({"pending": [{"revision": 1, "rows": 1, "crc32": 0}]}, "out of range"),
         ({"revision": 1 << 56}, "not a valid int"),
         ({"alpha": -0.5}, "not a valid float"),
+        ({"alpha": float("inf")}, r"index\.json"),
         ({"alpha": True}, "not a valid float"),
         (scheme(by="a\0"), "not a valid str"),
         (scheme(window="2"), "not a valid int"),
@@ -229,6 +231,8 @@ def test_only_an_index_with_nothing_else_of_worth_may_be_replaced(added, removed
     for name, text in added.items():
         (path / name).mkdir() if text is None else (path / name).write_text(text)
     assert is_index(path) == expected and not is_index(path / "leaves.npy")
+    (path / ".link").symlink_to("nowhere")
+    assert not is_index(path)
 
 
 @pytest.mark.parametrize("writable", [False, True])
