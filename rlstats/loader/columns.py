@@ -166,10 +166,10 @@ class StoredColumn(Column):
         return values
 
     def take(self, episodes: Ints, steps: Ints) -> NDArray[Any]:
-        """Return scattered slots of a column that is not shifted, straight from the dataset."""
+        """Return scattered slots, straight from the dataset."""
         if self._frames:
             return np.concatenate([self.read(*slot) for slot in np.stack([episodes, steps], 1)[..., None]])
-        return self._normalize(self._reader.take(self._chosen[episodes], steps))
+        return self._normalize(self._reader.take(self._chosen[episodes], steps + self._shift))
 
     def frames(self, slots: Ints) -> Iterator[Frame]:
         """Yield the frames of a table's slots, which are in ascending order."""
