@@ -385,7 +385,7 @@ def refuse_unwritten(spec: Spec, pieces: int, count_stored: Callable[[int], int]
     Scanning its fill value could take days. Stored whole, it would have `pieces` chunks or files.
     `count_stored` may stop counting at the number that it is given.
     """
-    is_huge = spec.nbytes > _HUGE_BYTES or (spec.nbytes and math.prod(spec.grid) > _HUGE_CHUNKS)
+    is_huge = spec.nbytes > _HUGE_BYTES or math.prod(spec.grid) > _HUGE_CHUNKS
     if spec.problem or not is_huge:
         return spec
     enough = pieces // _LEAST_STORED_SHARE + 1

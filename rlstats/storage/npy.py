@@ -7,7 +7,6 @@ import functools
 import io
 import itertools
 import math
-import struct
 import sys
 import threading
 import warnings
@@ -17,7 +16,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-import deflate
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
@@ -37,18 +35,10 @@ from rlstats.files.zip_members import (
     stored_range,
 )
 from rlstats.storage.base import Array, Box, ListedStore, NpyHeader, Run, Spec, piece_shape
+from rlstats.storage.decoders import DECODING_ERRORS
 from rlstats.storage.discovery import npy_files
 
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    OSError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    struct.error,
-    deflate.DeflateError,
-)
+_DAMAGE = (*DECODING_ERRORS, zipfile.BadZipFile, zlib.error)
 _METHODS = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
 _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
 # In Fortran order each column of a tile costs a read, so tiles are tall.

@@ -42,6 +42,7 @@ FILTER_NAMES = {
     32019: "jpeg",
     32026: "blosc2",
 }
+BUILT_IN = {"gzip", "shuffle", "fletcher32", "lzf"}
 # What `decoders` calls the filters that it can undo.
 _DECODERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
 

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from rlstats.aliases import Shape
 from rlstats.errors import import_extra
 from rlstats.storage.base import Spec
-from rlstats.storage.hdf5.chunks import FILTER_NAMES, load_plugins
+from rlstats.storage.hdf5.chunks import BUILT_IN, FILTER_NAMES, load_plugins
 from rlstats.storage.hdf5.opening import mark_as_ours
 from rlstats.storage.writer import Compression, chunks_for, deflated
 
 _CODES = {name: code for code, name in FILTER_NAMES.items()}
-BUILT_IN = {"gzip", "shuffle", "fletcher32", "lzf"}
 # Any other filter may round, with settings that were chosen for the values before they were normalized.
 LOSSLESS = {*BUILT_IN, "szip", "bzip2", "blosc", "lz4", "bitshuffle", "zstd", "blosc2"}
 _LIBRARY_LOCK = threading.Lock()

@@ -133,7 +133,7 @@ def prefetch_headers(blob: Blob, paths: Iterable[bytes], *, chunks: bool = False
                         postponed.append(item._replace(tries=item.tries + 1))
                         missed.append(reader.missed)
             for span in missed:
-                blob.read(span.stop - 1, 1)
+                blob.read(span.start, len(span))
             pending = postponed if room else []
     finally:
         if file is not None:

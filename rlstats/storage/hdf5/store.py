@@ -261,7 +261,7 @@ class Hdf5Store(Store):
         with self._lock:
             if array.path not in self._datasets:
                 # Another process may have listed the array, and then this one has not loaded its filters.
-                if not {"gzip", "shuffle", "fletcher32", "lzf"}.issuperset(array.spec.codecs):
+                if not chunks.BUILT_IN.issuperset(array.spec.codecs):
                     chunks.load_plugins()
                 self._datasets[array.path] = self.file[encode(array.path)]
             return self._datasets[array.path]

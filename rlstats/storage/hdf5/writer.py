@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -30,7 +31,7 @@ from rlstats.files.writes import Unflushed, copies_of, opened, start_flush, writ
 from rlstats.storage.base import Array, Store, piece_shape
 from rlstats.storage.hdf5 import encoding, rebuild
 from rlstats.storage.hdf5.catalog import encode
-from rlstats.storage.hdf5.chunks import byte_offset, chunk_bytes, chunk_table, has_tiny_chunks
+from rlstats.storage.hdf5.chunks import BUILT_IN, byte_offset, chunk_bytes, chunk_table, has_tiny_chunks
 from rlstats.storage.hdf5.opening import H5_ERRORS, mark_as_ours
 from rlstats.storage.hdf5.store import Hdf5Store
 from rlstats.storage.writer import Compression, Edits, NewArray, Output, Produce, Units, WritePlan
@@ -105,12 +106,9 @@ class Hdf5Writer(writing.Writer):
                 self.copies += copies_of(store.location, str(self.destination), start, stop)
             return
         # The library would copy each of these in one call, deaf to signals and with its index in memory.
-        tiny = [
-            a
-            for a in everything
-            if a.spec.decoding is not None and has_tiny_chunks(a.spec, _MOST_TINY_CHUNKS)
-        ]
-        for new in _unchanged(store, [array for array in tiny if not store.absent_chunks(array)], planned):
+        tiny = [array for array in everything if has_tiny_chunks(array.spec, _MOST_TINY_CHUNKS)]
+        whole = [one for one in tiny if one.spec.decoding is not None and not store.absent_chunks(one)]
+        for new in _unchanged(store, whole, planned):
             self._add(new, self._storage(store, new, None))
 
     def _storage(self, store: Hdf5Store, new: NewArray, how: Compression | None) -> encoding.Storage:
@@ -169,7 +167,7 @@ class Hdf5Writer(writing.Writer):
                 set_attributes(node, {name: value for name, value in values.items() if value is not None})
         # Opening it again also notes that it has to be flushed, now that the library is done with it.
         with opened(self.destination, unflushed) as descriptor:
-            if isinstance(store, Hdf5Store) and not self.edits_copies and store.file.userblock_size:
+            if isinstance(store, Hdf5Store) and not self.edits_copies:
                 write_at(descriptor, 0, store.blob.read(0, store.file.userblock_size))
         return notes
 
@@ -203,14 +201,13 @@ class Hdf5Writer(writing.Writer):
         return []
 
     def _take_in_spools(self, file: h5py.File, batches: int) -> None:
-        current, dataset, taken = -1, None, 0
+        open_array, taken = functools.lru_cache(1)(functools.partial(_open, file)), 0
         for batch in range(batches):
             with open(self.scratch / str(batch), "rb") as spool:
                 while len(header := spool.read(_HEADER.size)) == _HEADER.size:
                     index, number, mask, size = _HEADER.unpack(header)
                     output, data = self.outputs[index], spool.read(size)
-                    if dataset is None or index != current:
-                        current, dataset = index, _open(file, output.array.path or _BARE_ARRAY)
+                    dataset = open_array(output.array.path or _BARE_ARRAY)
                     origin = [side.start for side in output.box(number)]
                     raw_size = math.prod(output.unit) * output.array.dtype.itemsize
                     if self.edits_copies and size in (raw_size, raw_size + 4):
@@ -272,7 +269,7 @@ def _fits_its_place(store: Hdf5Store, output: Output) -> bool:
     if not filters:
         return spec.decoding == () and len(store.chunk_table(array)) == output.units
     dataset = _open(store.file, array.path)
-    if filters != encoding.stored_filters(dataset) or not encoding.BUILT_IN.issuperset(spec.codecs):
+    if filters != encoding.stored_filters(dataset) or not BUILT_IN.issuperset(spec.codecs):
         return False
     # A file may have been told to leave its edge chunks unfiltered, and only their size shows that.
     _, _, sizes, masks = store.chunk_table(array).T

@@ -195,7 +195,5 @@ def _refuse_nulls(values: Any, items_a_row: int) -> None:
 
 
 def _objects(items: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    rows = np.empty(len(items), dtype)
-    for row, item in enumerate(items):
-        rows[row] = item if isinstance(item, str) else np.frombuffer(item, np.uint8)
-    return rows
+    cells = (item if isinstance(item, str) else np.frombuffer(item, np.uint8) for item in items)
+    return np.fromiter(cells, dtype, len(items))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import ctypes
 import itertools
 import threading
 from abc import ABC, abstractmethod
@@ -20,6 +19,7 @@ from rlstats.files.buffers import DECODED_CACHE, PAGE_BYTES, borrow
 from rlstats.files.location import Location, OpenFile
 from rlstats.files.places import LFS_POINTER, refuse_lfs_pointer
 from rlstats.kernels import parquet as kernels
+from rlstats.kernels.compiler import c_address
 from rlstats.storage.tables.columns import (
     ARROW_ERRORS,
     BadRowError,
@@ -38,7 +38,7 @@ _BUFFER_BYTES, _CURSOR_BYTES, _FOOTER_GROWTH = 256 << 10, 6 << 20, 8
 # These keep threads that want the same batch from each decoding it.
 _LOCKS = [threading.Lock() for _ in range(251)]
 _PHYSICAL = {"float32": "FLOAT", "float64": "DOUBLE", "int32": "INT32", "int64": "INT64"}
-_PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value
+_PREAD = c_address("pread")
 
 
 class Footer(NamedTuple):

@@ -158,7 +158,7 @@ class ZarrWriter(writing.Writer):
         is_migrated = self._version == 3 and any(store.document("", name) for name in (".zgroup", ".zarray"))
         for path in sorted({*self._metadata, *edits}):
             new = self._metadata.get(path)
-            metadata = new or store.array_metadata(path) or store.document(path, "zarr.json")
+            metadata = new or store.document(path, "zarr.json" if self._version == 3 else ".zarray")
             attributes = _edited(store.attributes(path), edits[path]) if path in edits else None
             documents |= _documents(self._version, path, metadata, attributes)
             if is_migrated:
@@ -230,8 +230,7 @@ def _documents(version: int, path: str, metadata: Json | None, attributes: Json 
         return {
             join(path, "zarr.json"): document | ({} if attributes is None else {"attributes": attributes})
         }
-    name = ".zarray" if metadata and "shape" in metadata else ".zgroup"
-    documents = {join(path, name): metadata or {"zarr_format": 2}}
+    documents = {join(path, ".zarray" if metadata else ".zgroup"): metadata or {"zarr_format": 2}}
     return documents | ({} if attributes is None else {join(path, ".zattrs"): attributes})
 
 
