@@ -40,6 +40,8 @@ def stores_among(root, files):
         ({"a/x.npy": NPY, "a/b/y.npy": NPY, "c/d/x.npy": NPY, "notes": b"x"}, "a:npy c/d:npy"),
         ({"x.npy": NPY, "i/sums.npy": NPY, "i/index.json": b"", "i/a": HDF5}, ":npy"),
         ({"a/sums.npy": NPY}, "a:npy"),
+        (dict.fromkeys(["e1_10_1", "e1_9_2"], HDF5), "e1_9_2:hdf5 e1_10_1:hdf5"),
+        ({"a.npz": zipped("x.npy")[:40], "b.zip": zipped("0", "part-0.arrow")}, "a.npz:npz"),
         (
             {"x.npy": NPY, "a.parquet": PARQUET, "part-1.parquet": b""},
             "a.parquet:parquet part-*.parquet:parquet",
@@ -81,6 +83,12 @@ def test_a_named_file_of_another_use_gets_its_own_remedy(tmp_path, name, remedy)
     (tmp_path / name).write_bytes(b"ARROW1")
     with pytest.raises(RlstatsError, match=remedy):
         kind_of(locate(tmp_path / name), required=True)
+
+
+def test_an_index_is_no_folder_of_arrays_even_if_it_is_named(tmp_path):
+    for name in ("index.json", "sums.npy"):
+        (tmp_path / name).write_bytes(NPY)
+    assert kind_of(locate(tmp_path), required=True) is None
 
 
 def test_shards_are_known_by_their_names(tmp_path):

@@ -12,7 +12,14 @@ from PIL import Image
 from cameras.footage import read_video, scene, still, write_video
 from rlstats.files.places import locate
 from rlstats.images import MAX_PIXELS
-from rlstats.storage.frames import BadFrameError, Timeline, decode_still, open_video, refuse_enormous
+from rlstats.storage.frames import (
+    IDLE_VIDEOS,
+    BadFrameError,
+    Timeline,
+    decode_still,
+    open_video,
+    refuse_enormous,
+)
 
 
 def deep_png(pixels):
@@ -85,3 +92,67 @@ def test_a_file_of_sound_alone_is_no_video(tmp_path):
         file.mux(stream.encode(sound))
     with pytest.raises(BadFrameError, match="holds no video"), open_video(locate(tmp_path / "v.mkv")):
         pass
+
+
+def test_a_tiff_is_not_taken_for_a_png_of_16_bits():
+    pixels = np.arange(1, 49, dtype="u1").reshape(2, 8, 3)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "tiff", compression="packbits")
+    assert file.getvalue()[24] == 16 and np.array_equal(decode_still(file.getvalue()), pixels)
+
+
+def write_plain_video(path, codec, pixels, count=1, options=None, **container):
+    with av.open(path, "w", options=container) as file:
+        stream = file.add_stream(codec, 30, options or {}, width=16, height=16, pix_fmt=pixels)
+        for number in range(count):
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), 9 * number, "u1"), "rgb24")
+            file.mux(stream.encode(frame.reformat(format=pixels)))
+        file.mux(stream.encode())
+    return locate(path)
+
+
+@pytest.mark.parametrize(("pixels", "channels"), [("gray", 3), ("gray12le", 1), ("yuv420p10le", 3)])
+def test_only_grey_of_more_than_8_bits_is_depth(tmp_path, pixels, channels):
+    with open_video(write_plain_video(tmp_path / "v.mkv", "ffv1", pixels)) as video:
+        (frame,) = video.frames(video.timeline(0, 1), [0])
+    assert (frame.shape, frame.itemsize) == ((16, 16, channels), 1 if channels == 3 else 2)
+
+
+def test_a_video_of_an_unknown_codec_is_no_video(tmp_path):
+    content = write_plain_video(tmp_path / "v.avi", "ffv1", "gray").read_bytes()
+    (tmp_path / "v.avi").write_bytes(content.replace(b"FFV1", b"Q9Q9"))
+    with pytest.raises(BadFrameError, match="holds no video"), open_video(locate(tmp_path / "v.avi")):
+        pass
+
+
+@pytest.mark.parametrize(("cut", "count"), [(0, 12), (1, 11)])
+def test_the_index_of_an_mp4_lists_the_frames_only_if_all_are_there(tmp_path, cut, count):
+    place = write_plain_video(tmp_path / "v.mp4", "mpeg4", "yuv420p", 12, movflags="faststart")
+    (tmp_path / "v.mp4").write_bytes(place.read_bytes()[: place.state().size - cut])
+    with open_video(place) as video:
+        read, packets_from = [], video.packets_from
+        video.packets_from = lambda time: (read.append(1) or packet for packet in packets_from(time))
+        assert video.timeline(0, 9).seconds * 30 == pytest.approx(range(count))
+        assert (len(read) > 1) == bool(cut)
+
+
+def test_decoding_starts_anew_only_to_go_back_or_to_skip_frames(tmp_path):
+    place = write_plain_video(tmp_path / "v.mp4", "mpeg4", "yuv420p", 12, {"g": "4", "sc_threshold": "1e9"})
+    with open_video(place) as video:
+        timeline, starts, decoded_from = video.timeline(0, 9), [], video._decoded_from
+        video._decoded_from = lambda key, time: (
+            starts.append(timeline.frames.index(key)) or decoded_from(key, time)
+        )
+        order = [1, 3, 5, 5, 6, 9, 2]
+        assert np.array_equal(list(video.frames(timeline, order)), read_video(tmp_path / "v.mp4")[order])
+    assert starts == [0, 8, 0]
+
+
+def test_a_video_stays_open_only_for_an_owner(tmp_path):
+    place, owner, videos = write_plain_video(tmp_path / "v.mkv", "ffv1", "gray"), object(), []
+    for own in (None, None, owner, owner):
+        with open_video(place, own) as video:
+            videos.append(video)
+    IDLE_VIDEOS.forget(owner)
+    assert (
+        list(map(videos.index, videos)) == [0, 1, 2, 2] and video.nbytes > video.decoder.nbytes > 16 * 16 * 3
+    )

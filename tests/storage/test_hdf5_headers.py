@@ -178,6 +178,28 @@ def test_a_damaged_structure_is_left_to_the_library(sample, either, tmp_path):
     assert sound and all(parsed("plain", PADDING, 0, kind) == sound for kind in (12, 13, 14, 18))
     for kind, last in ((TYPE, 27), (FILL, 15)):  # Each of their bytes tells one form from another.
         assert parsed("plain", kind, last, 1).form != sound.form != parsed("plain", kind, 8, 1).form
+    assert parsed("plain", FILL, 0, -1).form != sound.form  # The older kind of fill value.
+
+
+def test_values_at_the_address_0_and_a_message_without_a_body_are_left_to_the_library(
+    sample, either, tmp_path
+):
+    path, addresses, _ = sample
+    content = path.read_bytes()
+    marks = landmarks(content, addresses["plain"])
+    count, size = (struct.unpack_from("<H", content, marks[part] + 2)[0] for part in ("header", PADDING))
+    split = {kind: struct.pack("<HH4xHH4x", kind, 0, PADDING, size - 8) for kind in (PADDING, 4)}
+    more = {marks["header"] + 2: struct.pack("<H", count + 1)}
+    for changes, is_parsed in [
+        (more | {marks[PADDING]: split[PADDING]}, True),
+        (more | {marks[PADDING]: split[4]}, False),
+        ({marks[LAYOUT] + 10: bytes(8)}, False),
+    ]:
+        changed = bytearray(content)
+        for at, new in changes.items():
+            changed[at : at + len(new)] = new
+        (tmp_path / "a.h5").write_bytes(changed)
+        assert bool(headers.read_header(locate(tmp_path / "a.h5").open(), addresses["plain"])) == is_parsed
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,27 @@ def test_columns_of_arrow_and_other_odd_values():
     assert contents([{"action": {"grip": [1]}}]) == {"episode_0/action/grip": [1]}
     with pytest.raises(rlstats.RlstatsError, match="a has a field without a name"):
         in_memory({"a": {"/": [1]}})
+
+
+@pytest.mark.parametrize("piece", [1, 16, 1000])
+def test_a_change_in_any_row_changes_the_state(monkeypatch, piece):
+    monkeypatch.setattr("rlstats.storage.memory.PIECE_BYTES", piece)
+    states = {in_memory({"x": row}).state() for row in np.eye(6, 5)}
+    assert len(states) == 6
+
+
+class ArrayLikeDict(dict):
+    """As a TensorDict does, it offers to be an array too."""
+
+    __array__ = None
+
+
+def test_a_mapping_is_no_array_and_a_few_numbers_of_mixed_types_are_one():
+    data = {
+        "obs": ArrayLikeDict(x=[1]),
+        "mixed": [True, 2, 0.5],
+        "words": ("a", "b"),
+        "rows": [pa.array([1])],
+    }
+    assert contents(data) == {"obs/x": [1], "mixed": [1, 2, 0.5], "words": ["a", "b"], "rows": [[1]]}
+    assert contents(ArrayLikeDict(x=[1])) == {"x": [1]}

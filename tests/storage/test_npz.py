@@ -239,3 +239,29 @@ def test_a_changed_bit_in_a_small_member_is_caught(tmp_path, method, rows):
         pytest.raises(RlstatsError, match=r"x: .*Restore"),
     ):
         store.read(store.arrays()[0], 0, 1)
+
+
+@pytest.mark.parametrize(("shape", "due"), [((3, 1), False), ((1, 3, 1), False), ((2, 3), True)])
+def test_fortran_order_counts_only_with_two_long_axes(tmp_path, shape, due):
+    values = np.arange(np.prod(shape), dtype="<i2").reshape(shape)
+    with open(tmp_path / "x.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<i2", "fortran_order": True, "shape": shape})
+        file.write(values.tobytes("F"))
+    store = NpyStore(locate(tmp_path / "x.npy"))
+    (array,) = store.arrays()
+    assert ("Fortran" in array.spec.storage) == due and np.array_equal(store.read_whole(array), values)
+
+
+def test_small_members_are_located_while_they_are_listed_and_damage_names_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstats.storage.npy._SMALL_BYTES", 128 + 8000)
+    arrays = {"large": np.zeros(8001, "u1"), "small": np.full(8000, 65, "u1")}
+    path = write_npz(tmp_path / "a.npz", arrays, "stored")
+    path.write_bytes(path.read_bytes().replace(b"AAAAPK", b"AAABPK"))
+    with closing(NpzStore(locate(path))) as store:
+        large, small = store.arrays()
+        assert small.address and not large.address
+        with pytest.raises(RlstatsError, match="small: rows 3 to 4 cannot be read"):
+            store.read(small, 3, 5)
+    (tmp_path / "x.npy").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(RlstatsError, match="git lfs pull"):
+        NpyStore(locate(tmp_path)).arrays()

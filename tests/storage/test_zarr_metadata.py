@@ -250,6 +250,7 @@ def test_a_chunk_decodes_to_exactly_its_size_or_not_at_all(step, encode):
     ("header", "size"),
     [
         (b"\x20\xc8", 200),
+        (b"\x23abcd\xc8", 200),
         (b"\x60\x01\x00", 257),
         (b"\x81\x50\x07\0\0\0\1", 2**24),
         (b"\xe2ab" + bytes(7) + b"\1", 2**56),
@@ -260,3 +261,80 @@ def test_a_frame_of_zstd_that_declares_too_much_is_not_decoded(header, size):
         decoders.decode(
             np.frombuffer(b"\x28\xb5\x2f\xfd" + header + b"\1", np.uint8), ["zstd"], 8, 1, Scratch()
         )
+
+
+def test_a_chunk_that_blosc_did_not_shrink_is_not_copied_and_one_byte_has_a_checksum_too():
+    stored = np.frombuffer(numcodecs.Blosc(clevel=0).encode(bytes(40)), np.uint8).copy()
+    assert np.shares_memory(decoders.decode(stored, ["blosc"], 40, 1, Scratch()), stored)
+    stored[0] = 9  # A version that may mean something else by its flags.
+    with pytest.raises(decoders.DECODING_ERRORS):
+        decoders.decode(stored, ["blosc"], 40, 1, Scratch())
+    stored = np.frombuffer(numcodecs.CRC32C().encode(b"a"), np.uint8)
+    assert decoders.decode(stored, ["crc32c"], 1, 1, Scratch()).tobytes() == b"a"
+    assert decoders._zstd_content_size(np.frombuffer(b"none\x20\xc8", np.uint8)) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "storage", "content"),
+    [
+        ({"codecs": [BYTES, "gzip"]}, "chunks 2x3, gzip", "values"),
+        ({"data_type": codec("fixed_length_utf32", length_bytes=8)}, "chunks 2x3", "text"),
+        ({"data_type": "string", "codecs": ["vlen-utf8"]}, "chunks 2x3, vlen-utf8", "text"),
+        ({"data_type": "bytes", "codecs": ["vlen-bytes"]}, "chunks 2x3, vlen-bytes", "bytes"),
+    ],
+)
+def test_the_codecs_and_the_type_tell_the_storage_and_the_content(changes, storage, content):
+    spec = spec_from_v3(V3 | changes)
+    assert (spec.storage, spec.content) == (storage, content)
+
+
+def test_a_shard_of_one_chunk_may_lack_it_and_a_damaged_chunk_is_not_absent(tmp_path):
+    files = {"c/0/0": b"\xff" * 16, "c/0/1": bytes(24) + struct.pack("<2Q", 0, 24)}
+    store, array = store_of(tmp_path / "a", V3 | {"shape": [2, 6]} | sharded(chunk_shape=[2, 3]), files)
+    assert store.absent_chunks(array) == 1
+    files = {"0/0": b"", "0/1": b"x", "notes.txt": b"", "1/0.partial": b""}
+    store, array = store_of(tmp_path / "b", V2 | {"dimension_separator": "/"}, files)
+    assert list(store.absent_rows(array)) == [2] and "1/0.partial" not in store.keys.below("")
+    assert [file.path_below(store.location) for file in store.files()] == [".zarray", "0/0", "0/1"]
+
+
+def test_a_store_without_chunks_or_a_root_is_known_by_its_metadata(tmp_path):
+    for declared in ("/", "."):
+        _, array = store_of(tmp_path / "a", V2 | {"dimension_separator": declared})
+        assert array.spec.decoding.key((2, 3)) == f"1{declared}1"
+    store_of(tmp_path / "b/x", V3)
+    assert ZarrStore(locate(tmp_path / "b")).format == "zarr3"
+    _, array = store_of(tmp_path / "c", V3 | {"data_type": "unheard of"})
+    assert array.spec.problem is None  # It is no number, so zarr is not asked whether it opens.
+
+
+def test_the_limits_on_depth_and_on_the_size_of_metadata(tmp_path, monkeypatch):
+    for module in ("keys", "store"):
+        monkeypatch.setattr(f"rlstats.storage.zarr.{module}.MAX_DEPTH", 2)
+    store, _ = store_of(tmp_path / "a", V2, {"a/b/0": b"", "a/b/c/0": b""})
+    assert sorted(store.keys.below("")) == [".zarray", "a/b/0"]
+    store_of(tmp_path / "b/a/b/x", V2)
+    assert len(ZarrStore(locate(tmp_path / "b")).arrays()) == 1
+    (tmp_path / "b/a/b/c").mkdir()
+    with pytest.raises(RlstatsError, match="a/b/c: groups nest deeper than 2"):
+        ZarrStore(locate(tmp_path / "b")).arrays()
+    for name in ("a/b/c/0", "a/b/c/d/0"):
+        with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
+            archive.writestr(name, "")
+        if name == "a/b/c/0":
+            assert list(ZarrStore(locate(tmp_path / "a.zip")).keys.members) == [name]
+    with pytest.raises(RlstatsError, match="unsafe name 'a/b/c/d/0'"):
+        ZarrStore(locate(tmp_path / "a.zip"))
+    monkeypatch.setattr("rlstats.storage.zarr.store.MAX_METADATA_BYTES", len(json.dumps(V2)))
+    assert store.document("", ".zarray") == V2
+    with pytest.raises(RlstatsError, match="larger than"):
+        store_of(tmp_path / "a", V2 | {"order": "C"})
+
+
+def test_an_encrypted_member_of_a_zip_is_not_taken_for_values(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr(".zarray", json.dumps(V2)), archive.writestr("0.0", bytes(24))
+        archive.getinfo("0.0").flag_bits |= 1
+    store = ZarrStore(locate(tmp_path / "a.zip"))
+    with pytest.raises(RlstatsError, match="encrypted"):
+        store.read(store.arrays()[0], 0, 1)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlstats import RlstatsError
+from rlstats.files.buffers import DECODED_CACHE
 from rlstats.files.places import locate
 from rlstats.storage.rlds import RldsStore
 from storage.rlds.writer import Encoded, Pictures, example, features_of, framed, record, write_rlds
@@ -147,4 +148,42 @@ def test_episodes_are_numbered_through_shards_of_any_names(tmp_path):
     assert names == [["a"], ["x"], [], []] and store.listing_bytes("episode_2") == 10
     edit_json(root / "dataset_info.json", splits=[split | {"shardLengths": ["1", "-1"]}])
     with pytest.raises(RlstatsError, match="length is negative"):
+        RldsStore(locate(root))
+
+
+def test_each_array_tells_how_it_is_stored_and_only_one_that_is_read_in_parts_is_kept(tmp_path):
+    episode = {
+        "steps/x": GRID,
+        "steps/z": Encoded(GRID, "zlib"),
+        "steps/depth": Pictures([b"a"] * 3, "float32"),
+    }
+    episode |= {"episode_metadata/id": np.array(1), "seed": np.array(2)}
+    store = RldsStore(locate(write_rlds(tmp_path / "d", {"train": [[episode]]})))
+    arrays = {array.path.removeprefix("episode_0/"): array for array in store.arrays()}
+    assert {
+        name: (a.spec.codecs, a.spec.dtype.metadata, store.attributes(a.path)) for name, a in arrays.items()
+    } == {
+        "depth": ((), {"vlen": np.uint8}, {"pixel_type": "float32"}),
+        "episode_metadata/id": ((), None, {}),
+        "episode_metadata/seed": ((), None, {}),
+        "x": ((), None, {}),
+        "z": (("zlib",), None, {}),
+    }
+    store.read(arrays["x"], 0, 3), store.read(arrays["z"], 0, 2)
+    assert [key[1] for key in DECODED_CACHE.entries if key[0] is store._owner] == ["episode_0/z"]
+    store.close()
+
+
+def test_sizes_may_be_unknown_and_a_record_has_a_limit(tmp_path, monkeypatch):
+    root = write_rlds(tmp_path / "d", {"train": [[{"steps/x": GRID}]]})
+    size = next(root.glob("*.tfrecord*")).stat().st_size
+    assert RldsStore(locate(root)).listing_bytes("episode_0") == size
+    edit_json(root / "dataset_info.json", splits=[{"name": "train", "shardLengths": ["1"]}, {"name": "val"}])
+    monkeypatch.setattr("rlstats.storage.rlds.MAX_RECORD_BYTES", size - 16)
+    assert (store := RldsStore(locate(root))).listing_bytes("episode_0") == 0 and store.arrays()
+    monkeypatch.setattr("rlstats.storage.rlds.MAX_RECORD_BYTES", size - 17)
+    with pytest.raises(RlstatsError, match="record 0 is beyond"):
+        RldsStore(locate(root)).arrays()
+    (root / "dataset_info.json").unlink()
+    with pytest.raises(RlstatsError, match=r"dataset_info\.json"):
         RldsStore(locate(root))

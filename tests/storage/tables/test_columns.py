@@ -140,3 +140,59 @@ def test_columns_that_the_kernel_does_not_know_come_out_right(tmp_path, monkeypa
     assert column_of(shards(tmp_path, values)) == due
     if np.ndim(due) == 1 and not isinstance(values[0], dict):
         assert "has 1 value where 2" in column_of(shards(tmp_path, [[1.0, 2.0]], np.float64(values)))
+
+
+@pytest.mark.parametrize(
+    ("columns", "due"),
+    [
+        ([np.float32([0.5]), np.float64([0.1])], [0.5, 0.1]),
+        ([np.int32([2**31 - 1]), np.float64([0.1])], [2**31 - 1, 0.1]),
+        ([[[1.0]], pa.array([[]], pa.list_(pa.float64()))], "row 0 has a list of 0 values"),
+        ([[[]], pa.array([[]], pa.list_(pa.float64()))], "has no fixed rows"),
+        ([[[1.0, 2.0]], [[[1.0], [2.0]]]], [[1, 2], [1, 2]]),
+        ([[[1.0, 2.0]], [[[1.0, 2.0]]]], "row 0 has a list of 1 values"),
+    ],
+)
+def test_shards_that_differ_are_read_alike_with_and_without_the_kernel(tmp_path, monkeypatch, columns, due):
+    for least in (0, 1 << 30):
+        monkeypatch.setattr(TUNING, "kernel_from_bytes", least)
+        found = column_of(shards(tmp_path, *columns))
+        assert due in found if isinstance(due, str) else found == due
+
+
+@pytest.mark.parametrize("least", [0, 1 << 30])
+def test_a_column_is_not_taken_for_one_whose_name_is_like_its_own(tmp_path, monkeypatch, least):
+    monkeypatch.setattr(TUNING, "kernel_from_bytes", least)
+    first = {"x": [1.0], "x.y": [2.0], "s": [{"a": 3.0}], "t": [{"a": 1.0}], "z": [4.0]}
+    second = {"x": [5.0], "x.y": [6.0], "s": [7.0], "t": [{"b": 1.0}], "z.y": [8.0], "last": [9.0]}
+    for number, columns in enumerate((first, second)):
+        parquet.write_table(pa.table(columns), tmp_path / f"part-{number}.parquet")
+    store = ParquetStore(Shards(locate(tmp_path), "part-*.parquet"))
+    assert store.read(store.arrays("x")[0], 0, 2).tolist() == [1, 5]
+    for name in ("s/a", "t/a", "z"):
+        with pytest.raises(RlstatsError, match=f"part-1.parquet: {name}: this file lacks the column"):
+            store.read(store.arrays(name)[0], 0, 2)
+
+
+def test_text_bytes_and_plain_tensors_are_described_and_a_tile_may_start_anywhere(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_storage(
+        pa.fixed_shape_tensor(pa.int8(), [1, 2]), pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2))
+    )
+    parquet.write_table(pa.table({"a": ["a", "b"], "b": [b"a", b"b"], "c": tensors}), tmp_path / "d.parquet")
+    store = ParquetStore(locate(tmp_path / "d.parquet"))
+    assert [array.spec.content for array in store.arrays()] == ["text", "bytes", "values"]
+    assert [tile.values.tolist() for tile in store.tiles(store.arrays("c")[0], 1, 2)] == [[[[3, 4]]]]
+
+
+def test_a_failed_checksum_of_a_page_and_a_file_that_does_not_open_are_named(tmp_path):
+    path, options = tmp_path / "part-0.parquet", {"compression": "none", "write_statistics": False}
+    parquet.write_table(pa.table({"x": [0x4141414141]}), path, write_page_checksum=True, **options)
+    path.write_bytes(path.read_bytes().replace(b"AAAAA", b"AAAAB"))
+    assert "damaged" in column_of(tmp_path)
+    path.unlink(), path.mkdir()
+    assert "does not open: Is a directory." in column_of(tmp_path)
+
+
+def test_a_numbered_folder_alone_is_no_episode_of_minari(tmp_path):
+    (tmp_path / "2024").mkdir()
+    assert column_of(shards(tmp_path / "2024", [1, 2])) == [1, 2]

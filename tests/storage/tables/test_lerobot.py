@@ -372,3 +372,41 @@ def test_rows_without_timestamps_follow_the_frame_rate(tmp_path):
     for fps in (0, "inf"):
         with pytest.raises(RlstatsError, match="fps is"):
             index(fps)
+
+
+def test_an_episode_may_be_empty_and_a_list_of_episodes_may_not(tmp_path):
+    root = write_lerobot(tmp_path, make_episodes([2, 3]), "v2.1", pictures=False)
+    pq.write_table(pq.read_table(data_files(root)[0])[:0], data_files(root)[0])
+    lines = [{"episode_index": 0, "length": 0}, {"episode_index": 1, "length": 3}]
+    (root / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    edit_json(root / "meta/info.json", total_frames=3, chunks_size=1)
+    (root / "data/chunk-001").mkdir()
+    data_files(root)[1].rename(root / "data/chunk-001/episode_000001.parquet")
+    store = LeRobotStore(locate(root))
+    assert store.read(store.arrays("episode_index")[0], 0, 3).tolist() == [1, 1, 1]
+    (root / "meta/episodes.jsonl").write_text("")
+    with pytest.raises(RlstatsError, match="has no such episode"):
+        LeRobotStore(locate(root))
+
+
+def test_episodes_that_return_to_an_earlier_file_are_refused(small):
+    edit_column(small / LISTED, "data/chunk_index", lambda _: [0, 0, 0])
+    edit_column(small / LISTED, "data/file_index", lambda _: [0, 1, 0])
+    for file in data_files(small)[1:]:
+        file.unlink()
+    with pytest.raises(RlstatsError, match=r"2 frames in data/, but .* lists 7"):
+        LeRobotStore(locate(small))
+
+
+def test_only_a_declared_camera_has_videos_and_numbers_are_never_taken_for_annotations(small):
+    def store_with(features):
+        edit_json(
+            small / "meta/info.json", video_path="videos/chunk-{chunk_index:03d}/a.mp4", features=features
+        )
+        return LeRobotStore(locate(small))
+
+    (small / "elsewhere.mp4").touch()
+    edit_column(data_files(small)[0], "action", lambda rows: [{"a": 1}] * len(rows))
+    stores = [store_with({"top": {"dtype": "video"}}), store_with({"action": {"dtype": "float32"}})]
+    videos = [[file.name for file in store.side_files() if file.name.endswith(".mp4")] for store in stores]
+    assert videos == [["top.mp4"], []] and "no fixed rows" in stores[1].arrays("action")[0].spec.problem

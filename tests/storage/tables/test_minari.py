@@ -57,7 +57,7 @@ def with_a_null_reward(path):
         (lambda root: shutil.copytree(root / "data/2", root / "data/12"), "13 episodes, but .* says 12"),
         (lambda root: cut(table_of(root, 2)), "data/2/part-0.* is truncated"),
         (lambda root: table_of(root, 2).write_text("version https://git-lfs.github.com/"), "git lfs pull"),
-        (lambda root: shutil.copy(table_of(root, 1), table_of(root, 2)), "4 rows, but the 8 steps"),
+        (lambda root: shutil.copy(table_of(root, 1), table_of(root, 2)), "4 rows, but the 8 steps .* need 9"),
         (lambda root: edit_json(root / "data/metadata.json", total_steps=5), "57 steps, but .* says 5"),
         (lambda root: cut(root / "data/metadata.json"), "metadata.json is (damaged|not valid)"),
         (lambda root: (root / "data/metadata.json").unlink(), "cannot read .*metadata.json"),

@@ -145,3 +145,30 @@ def test_lists_of_another_nesting_are_not_taken_for_flat_rows(tmp_path, verdicts
     with pytest.raises(rlstats.RlstatsError, match="row 1 has a list of 1 values"):
         read_all(write(tmp_path / "t.parquet", pa.table({"x": rows}), (2,)))
     assert verdicts == [False]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "edges"),
+    [((3, 3, 3, 3, 3, 3, 3), [0, 9, 18, 21]), ((11, 5, 5, 1), [0, 11, 21, 22]), ((4, 6), [0, 10])],
+)
+def test_small_row_groups_are_decoded_together_up_to_a_batch(tmp_path, lengths, edges):
+    path = write(tmp_path / "t.parquet", pa.table({"x": np.arange(float(sum(lengths)))}), lengths)
+    assert table_files.ParquetFile(LocalPath(str(path)), object())._stretches(10, sum(lengths)) == edges
+
+
+def test_batches_that_arrow_cuts_short_are_joined_at_any_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNING, "parquet_batch_bytes", 4 * 16)
+    values = np.arange(60.0).reshape(30, 2)
+    store = ParquetStore(LocalPath(str(write(tmp_path / "t.parquet", as_table({"x": values}), (5, 3, 22)))))
+    whole = pq.ParquetFile.iter_batches
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda file, _, *a, **k: whole(file, 3, *a, **k))
+    for start, stop in ((17, 19), (6, 30), (0, 30)):
+        assert np.array_equal(store.read(store.arrays()[0], start, stop), values[start:stop])
+
+
+def test_a_row_of_padding_is_not_offered_to_the_kernel(tmp_path, verdicts, monkeypatch):
+    monkeypatch.setattr(TUNING, "parquet_batch_bytes", 32)
+    path = write(tmp_path / "t.parquet", pa.table({"x": [0.0, 1, 2, 3, 4, 5, None]}), (4, 3))
+    column, out = table_files.TableColumn(("x",), (), np.dtype("f8"), is_large=True), np.empty(6)
+    table_files.ParquetFile(LocalPath(str(path)), object()).read(column, 0, out, 6)
+    assert out.tolist() == list(range(6)) and verdicts == [True]
