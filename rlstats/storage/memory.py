@@ -215,7 +215,7 @@ def _array(value: Any) -> Values:
         cause = "its rows differ in shape, or some steps lack it. Pad them to one shape"
     else:
         # NumPy turns numbers into text where a list has both.
-        is_mixed = values.dtype.kind in "US" and isinstance(value, list) and not _is_text(value)
+        is_mixed = values.dtype.kind in "US" and not _is_text(value)
         if not values.dtype.hasobject and not is_mixed:
             return values
         cause = "it holds None, Python objects, or numbers among text. Make it an array of numbers"

@@ -28,7 +28,9 @@ X = np.arange(1.0, 25.0).reshape(6, 4)
 
 @pytest.fixture(autouse=True)
 def shortcuts(monkeypatch):
-    """Files that earlier tests left open would turn the shortcuts off."""
+    """Files that earlier tests left open would turn the shortcuts off, and their forms would be known."""
+    monkeypatch.setattr(headers, "_FORMS", {})
+    monkeypatch.setattr(headers, "_KINDS", {})
     monkeypatch.setattr("rlstats.storage.hdf5.store.has_no_writer", lambda blob: True)
     monkeypatch.setattr(TUNING, "kernel_from_objects", 0)
 
@@ -76,8 +78,6 @@ def test_a_column_is_not_made_of_arrays_that_are_read_in_different_ways(tmp_path
 def test_the_library_describes_one_array_of_each_kind(tmp_path, monkeypatch):
     described, describe = [], catalog.Catalog._describe
     monkeypatch.setattr(catalog.Catalog, "_describe", lambda *a: described.append(a[2]) or describe(*a))
-    monkeypatch.setattr(headers, "_FORMS", {})
-    monkeypatch.setattr(headers, "_KINDS", {})
     kinds = {"a": {}, "b": {"dtype": "f4"}, "c": {"compression": "gzip"}}
     kinds["d"] = {"compression": "lzf", "chunks": (2, 4)}
     with h5py.File(tmp_path / "a.h5", "w") as file:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import zlib
 from contextlib import closing
 
@@ -11,7 +12,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from h5py import h5a, h5d, h5o, h5p, h5s, h5t
+from h5py import h5a, h5o, h5s, h5t
 from isal import isal_zlib
 
 from builders import write_hdf5, write_zarr
@@ -25,6 +26,7 @@ from rlstats.storage.hdf5.store import Hdf5Store
 from rlstats.storage.registry import open_store
 from rlstats.storage.writer import Compression, NewArray, WritePlan
 from rlstats.tuning import TUNING
+from storage.tables.builders import write_parquet
 
 X = np.arange(1.0, 25.0).reshape(6, 4)
 GZIP = {"chunks": (3, 4), "compression": "gzip"}
@@ -41,7 +43,7 @@ def copied(source, kind="hdf5", names=("x",), dtype="f8", how=None, added=None, 
         own = writer.Hdf5Writer(store, plan)
 
         def produce(new, box):
-            return store.read_whole(new.like)[box] * (-1 if new.formula else 1)
+            return store.read_whole(new.like)[box] * (-1 if new.formula else True)
 
         return own, own.write_whole(store, produce, edits or {}, Unflushed())
 
@@ -56,14 +58,6 @@ def ballasted(path, prepare, values=X, ballast=1 << 15, **options):
 
 def raw_chunk(content, mask):
     return lambda file: file["x"].id.write_direct_chunk((3, 0), content, mask)
-
-
-def with_odd_floats(file):
-    del file["x"]
-    (kind := h5t.IEEE_F64LE.copy()).set_ebias(1022)
-    (properties := h5p.create(h5p.DATASET_CREATE)).set_chunk((3, 4))
-    properties.set_deflate(4)
-    h5py.Dataset(h5d.create(file.id, b"x", kind, h5s.create_simple(X.shape), dcpl=properties))[...] = X
 
 
 def with_virtual_text(file):
@@ -96,7 +90,8 @@ def checksummed(values):
         (GZIP | {"ballast": 0, "values": np.sqrt(np.arange(96.0)).reshape(24, 4)}, None, {}, False),
         (GZIP, None, {"how": Compression("gzip", 9)}, False),
         (GZIP, lambda file: file["x"].resize((3, 4)) or file["x"].resize((6, 4)), {}, False),
-        (GZIP, with_odd_floats, {}, False),
+        (GZIP | {"values": X.astype("i1")}, None, {"dtype": "i1"}, True),
+        (GZIP | {"values": X.astype(h5py.enum_dtype({"a": 1}, "i1"))}, None, {"dtype": "i1"}, False),
         (GZIP, raw_chunk(X[3:].tobytes(), 1), {}, True),
         (GZIP, raw_chunk(zlib.compress(X[3:].tobytes()).ljust(96), 0), {}, False),
         ({"chunks": (3, 4), **hdf5plugin.Zstd()}, None, {}, False),
@@ -198,11 +193,14 @@ def test_only_plain_whole_arrays_of_very_many_chunks_get_larger_ones(tmp_path, m
 @pytest.mark.parametrize(("libver", "version"), [("earliest", 0), ("v108", 2), ("latest", 2)])
 def test_a_rebuilt_file_has_the_oldest_format_that_will_do_and_no_times(tmp_path, libver, version):
     with h5py.File(tmp_path / "in.h5", "w", libver=libver, userblock_size=512) as file:
-        file["g/x"] = X
+        file.create_dataset("g/x", data=X, maxshape=(None, 4))
         file["g"].attrs.update(kept=1, gone=2, changed=3)
+    with open(tmp_path / "in.h5", "r+b") as file:
+        file.write(b"MATLAB")
     copied(tmp_path / "in.h5", names=["g/x"], dtype="f4", edits={"g": {"gone": None, "changed": 4}})
     with h5py.File(tmp_path / "out.h5") as file:
-        assert file.id.get_create_plist().get_version()[0] == version
+        assert file.id.get_create_plist().get_version()[0] == version and file["g/x"].maxshape == (None, 4)
+        assert (tmp_path / "out.h5").read_bytes()[:6] == b"MATLAB"
         assert dict(file["g"].attrs) == {"kept": 1, "changed": 4}
         assert [h5o.get_info(file[name].id).ctime for name in ("g", "g/x")] == [0, 0]
 
@@ -248,6 +246,18 @@ def test_only_long_arrays_of_objects_outside_zarr_are_converted_in_parts(tmp_pat
     assert parts == [[...], [slice(0, 2), slice(2, 3)], [...], [...]]
     store = open_store(locate(write_zarr(tmp_path / "z", {"long": np.array(["a"] * 3, "T")}, 3)), "zarr")
     assert [rows for rows, _, _ in writing.read_other(store, store.arrays()[0])] == [...]
+
+
+def test_text_in_parts_and_flags_are_converted(tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNING, "converted_rows", 2)
+    source = write_parquet(tmp_path / "in.parquet", {"text": "abc", "flag": [True, False, True]})
+    monkeypatch.setitem(sys.modules, "hdf5plugin", None)
+    with pytest.raises(RlstatsError, match="pip install hdf5plugin"):
+        copied(source, "parquet", [], how=Compression("zstd"))
+    copied(source, "parquet", [], how=Compression("gzip"))
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["text"].asstr()[()].tolist() == list("abc")
+        assert (file["flag"].dtype, file["flag"][()].tolist()) == (bool, [True, False, True])
 
 
 def test_a_conversion_streams_ordinary_numbers_and_keeps_empty_groups(tmp_path):

@@ -120,6 +120,8 @@ def test_files_that_are_no_chunks_of_the_array_do_not_make_up_for_absent_ones(tm
     assert (store.absent_chunks(array), list(store.absent_rows(array))) == (1, [2])
     store, array = store_of(tmp_path / "b", V2 | {"shape": [], "chunks": []}, {"0": np.float32(3).tobytes()})
     assert (store.absent_chunks(array), store.read_whole(array), store.attributes()) == (0, 3, {})
+    store, array = store_of(tmp_path / "c", V2 | {"shape": [1], "chunks": [1], "dtype": "|u1"}, {"0": b"\7"})
+    assert store.read_whole(array).tolist() == [7]
 
 
 @pytest.mark.parametrize(

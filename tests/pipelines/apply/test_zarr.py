@@ -103,6 +103,9 @@ def test_stale_consolidated_metadata_is_made_true(tmp_path, version):
     root = zarr.open_consolidated(tmp_path / "out", mode="r")
     np.testing.assert_array_equal(root["obs/x"][...], zscored(np.arange(8), stats["obs/x"]))
     assert "rlstats" in root.attrs
+    if version == 3:  # A reader that knows nothing of it may pass it over.
+        inline = json.loads((tmp_path / "out/zarr.json").read_text())["consolidated_metadata"]
+        assert inline["must_understand"] is False
 
 
 def test_between_the_two_formats(tmp_path):

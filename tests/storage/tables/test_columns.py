@@ -5,6 +5,7 @@ import pytest
 
 import rlstats
 from rlstats import RlstatsError
+from rlstats.files.buffers import Scratch
 from rlstats.files.places import locate
 from rlstats.storage.shards import Shards
 from rlstats.storage.tables.store import ParquetStore
@@ -139,13 +140,15 @@ def test_columns_that_the_kernel_does_not_know_come_out_right(tmp_path, monkeypa
     due = [row["a"] if isinstance(row, dict) else row for row in values]
     assert column_of(shards(tmp_path, values)) == due
     if np.ndim(due) == 1 and not isinstance(values[0], dict):
-        assert "has 1 value where 2" in column_of(shards(tmp_path, [[1.0, 2.0]], np.float64(values)))
+        assert "row 0 has 1 value where 2" in column_of(shards(tmp_path, [[1.0, 2.0]], np.float64(values)))
 
 
 @pytest.mark.parametrize(
     ("columns", "due"),
     [
         ([np.float32([0.5]), np.float64([0.1])], [0.5, 0.1]),
+        ([np.int64([3]), np.float64([0.1])], [3, 0.1]),
+        ([[2**60 + 1], np.float64([])], [2**60 + 1]),
         ([np.int32([2**31 - 1]), np.float64([0.1])], [2**31 - 1, 0.1]),
         ([[[1.0]], pa.array([[]], pa.list_(pa.float64()))], "row 0 has a list of 0 values"),
         ([[[]], pa.array([[]], pa.list_(pa.float64()))], "has no fixed rows"),
@@ -181,7 +184,7 @@ def test_text_bytes_and_plain_tensors_are_described_and_a_tile_may_start_anywher
     parquet.write_table(pa.table({"a": ["a", "b"], "b": [b"a", b"b"], "c": tensors}), tmp_path / "d.parquet")
     store = ParquetStore(locate(tmp_path / "d.parquet"))
     assert [array.spec.content for array in store.arrays()] == ["text", "bytes", "values"]
-    assert [tile.values.tolist() for tile in store.tiles(store.arrays("c")[0], 1, 2)] == [[[[3, 4]]]]
+    assert store.read_box(store.arrays("c")[0], (slice(1, 2),), Scratch()).tolist() == [[[3, 4]]]
 
 
 def test_a_failed_checksum_of_a_page_and_a_file_that_does_not_open_are_named(tmp_path):

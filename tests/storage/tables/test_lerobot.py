@@ -249,7 +249,7 @@ def test_a_download_of_some_episodes(root):
     with pytest.raises(RlstatsError, match=r"lacks data/chunk-000/.*--episodes"):
         rlstats.fit(root, episodes="4:10")
     shutil.rmtree(root / "data")
-    with pytest.raises(RlstatsError, match="lacks data/chunk-000/"):
+    with pytest.raises(RlstatsError, match=r"lacks data/chunk-000/\D*0+\.parquet"):
         rlstats.fit(root, episodes=chosen)
 
 
@@ -369,6 +369,7 @@ def test_rows_without_timestamps_follow_the_frame_rate(tmp_path):
     depth, codes = index(info={"is_depth_map": True} | linear), np.uint16([0, 1365, 5000])
     np.testing.assert_allclose(depth.in_units(codes), [1, 2, 4])
     assert colour.in_units(codes) is codes and depth.in_units(np.uint8([7])) == 7
+    assert index(0.5).period == 2
     for fps in (0, "inf"):
         with pytest.raises(RlstatsError, match="fps is"):
             index(fps)
