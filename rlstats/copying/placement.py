@@ -103,7 +103,7 @@ def _lost_files(dataset: Dataset, given: Location, placement: Placement) -> list
     return [
         str(_below(file, given))
         for file in _contents(given, kept, _is_hidden)
-        if is_file(file) and not (_is_hidden(file) or (linked and file.resolved() in linked))
+        if is_file(file) and not _is_hidden(file) and file.resolved() not in linked
         if not any(_is_restated(file, folder, kind) for folder, kind in folders.items())
         if _has_contents(file)
     ]

@@ -55,7 +55,6 @@ class ReturnsToGo:
                 f"{dataset.name}: --returns-to-go cannot add a field to the {dataset.layout.name} "
                 f"layout. Ask rlstats.Loader for the key {NAME}."
             )
-        self._last_name = self.rewards.name.rpartition("/")[2]
         self.name = self._renamed(self.rewards.name)
         self._earlier, self._verifies = dataset.fields.get(self.name), verifies
         if self._earlier and not (
@@ -75,7 +74,7 @@ class ReturnsToGo:
         self._lock = threading.Lock()
 
     def _renamed(self, path: str) -> str:
-        before, _, after = path.rpartition(self._last_name)
+        before, _, after = path.rpartition(self.rewards.name.rpartition("/")[2])
         return before + NAME + after
 
     def to_json(self) -> Json:

@@ -38,8 +38,7 @@ class Transform:
         self, values: NDArray[Any], box: Box, dtype: np.dtype[Any], scratch: Scratch
     ) -> tuple[NDArray[Any], int]:
         """Return the new values, and how many of them a clip has touched. Raises `BadValue`."""
-        fast = self._is_large and values.dtype in KERNEL_TYPES and dtype.kind == "f" and dtype in KERNEL_TYPES
-        if fast and not self.change.inverse:
+        if self._is_large and not self.change.inverse and {values.dtype, dtype} <= KERNEL_TYPES:
             out = scratch.array("normalized", values.shape, dtype)
             clipped = normalize(np.ascontiguousarray(values).reshape(-1), self._table(box), out.reshape(-1))
             if clipped >= 0:

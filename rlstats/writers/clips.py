@@ -70,11 +70,11 @@ def _find(video: Video, blob: Blob, seconds: Floats, fps: float) -> Packets | No
     listed = np.array([*itertools.islice(_listed_from(video, int(due[0] + period / 2)), count)], np.int64)
     if len(listed) < count:
         return None
-    times, places, sizes, is_hidden = listed.T
+    times, places, sizes, is_unfit = listed.T
     numbers = np.rint((times - times[0]) / period).astype(np.int64)
     is_on_time = (abs(np.sort(times) - due) < period / 2).all()
     is_complete = np.array_equal(np.sort(numbers), np.arange(count)) and (places + sizes).max() <= blob.size
-    if is_hidden.any() or not (is_on_time and is_complete):
+    if is_unfit.any() or not (is_on_time and is_complete):
         return None
     shape = decoder.height, decoder.width
     setup = *shape, decoder.pix_fmt, decoder.color_range, decoder.colorspace, crc32(decoder.extradata or b"")
@@ -94,8 +94,9 @@ def _find(video: Video, blob: Blob, seconds: Floats, fps: float) -> Packets | No
 
 
 def _listed_from(video: Video, time: int) -> Iterator[tuple[int, int, int, bool]]:
-    """Give each packet's time, place and size, and whether it is hidden, from the keyframe before a time.
+    """Give each packet's time, place and size, and whether it is unfit, from the keyframe before a time.
 
+    An unfit one is hidden, or cut short by the end of the file.
     The file's index spares reading the packets, but has their times only if none is shown out of order.
     """
     packets, index = _stored_from(video, time), video.stream.index_entries
@@ -104,7 +105,8 @@ def _listed_from(video: Video, time: int) -> Iterator[tuple[int, int, int, bool]
     if first.pts == first.dts and not video.stream.codec_context.has_b_frames and video.stream.frames:
         entries = map(index.__getitem__, range(index.search_timestamp(first.pts), len(index)))
         return ((one.timestamp, one.pos, one.size, one.is_discard) for one in entries)
-    return ((one.pts, one.pos, one.size, one.is_discard) for one in itertools.chain([first], packets))
+    stored = itertools.chain([first], packets)
+    return ((one.pts, one.pos, one.size, one.is_discard or one.is_corrupt) for one in stored)
 
 
 def _stored_from(video: Video, time: int) -> Iterator[Any]:

@@ -115,7 +115,7 @@ def _names(
     # A field that is renamed to another one's name is that field in another of the datasets.
     merged = {old: new for old, new in rename.items() if old in names and new in names and new not in rename}
     own = [f for f in fields if f.name not in {*merged, *joined} and f.next_of not in names]
-    if not recording.keeps_layout or target.layout == "d4rl":
+    if is_named_anew := not recording.keeps_layout or target.layout == "d4rl":
         found = purposes(own, [field for field in own if is_camera(dataset, field)])
         for old in sources.keys() & found.keys():
             found[old] = found[old]._replace(
@@ -126,9 +126,8 @@ def _names(
         raise RlstatsError(f"--rename: no per-step field of the copy is {old!r}. {suggest(old, names)}")
     names = {old: rename.get(old, rename.get(new, new)) for old, new in names.items()}
     names |= {old: names[new] for old, new in merged.items()}
-    are_settled = recording.keeps_layout and target.layout != "d4rl" and not rename
-    for field in fields:
-        if field.next_of in names and field.name not in rename and not are_settled:
+    for field in fields if is_named_anew or rename else ():
+        if field.next_of in names and field.name not in rename:
             names[field.name] = f"{target.next_prefix or 'next_'}{names[field.next_of]}"
     return names
 
@@ -264,7 +263,10 @@ def count_clipped(recording: Recording, transform: Transform, job: Job) -> int:
     """Count the kept values that a clip touches. That takes a pass of its own, since writing rereads rows."""
     kept, field = recording.kept, transform.change.field
     reader = FieldReader(kept.dataset, field, kept.episodes, as_stored=True)
-    read = kept.picking(lambda *steps: np.array(_changed(transform, reader, reader.read(*steps), *steps)[1]))
+    read = kept.picking(
+        lambda *steps: np.array(_changed(transform, reader, reader.read(*steps), *steps)[1]),
+        last=field.role == "next_observation",
+    )
     column = Column("", field.role, field.row_shape, np.dtype(np.float64), read, final_rows=field.final_rows)
     blocks = recording.blocks(column)
     return sum(job.map("", np.ones(len(blocks), np.int64), lambda i: int(recording.read(column, blocks[i]))))

@@ -7,7 +7,9 @@ a layout has no place for goes into the record of the origin, from which a later
 from __future__ import annotations
 
 import contextlib
+import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +18,30 @@ from numpy.typing import NDArray
 
 from rlstats.aliases import Json
 from rlstats.copying.metadata import SUMMARIES
+from rlstats.copying.placement import USUAL_COLUMNS
 from rlstats.datasets.dataset import Field
 from rlstats.datasets.description import Description
-from rlstats.datasets.names import stored_info
+from rlstats.datasets.names import MODALITIES, stored_info
 from rlstats.datasets.provenance import ATTRIBUTE, ORIGIN, ORIGIN_FORMAT, ORIGIN_VERSION, Record, read_origin
 from rlstats.errors import RlstatsError, some, without_secrets
-from rlstats.files.places import read_json, reporting_damage
+from rlstats.files.location import Location
+from rlstats.files.places import read_json, read_json_lines, reporting_damage
 from rlstats.storage.base import Array, Store
 from rlstats.storage.writer import ancestors, to_json
-from rlstats.writers.lerobot_source import MODALITY, lerobot_extras
 from rlstats.writers.recording import ROOT, TASKS_ATTRIBUTE, Extras, Recording
 from rlstats.writers.steps import FieldReader
 
+MODALITY, EPISODE_COLUMNS = "lerobot_modality", "lerobot_episode"
+"""The attributes that hold, as JSON, meta/modality.json and an episode's unusual columns in meta/episodes."""
+COUNTS = "rlstats_pixels.jsonl"
+"""The file in `meta` that has a line for each measured clip, with how often each of its values occurs."""
+_WRITTEN_ANEW = re.compile(
+    r"codebase_version|total_\w+|\w+_size(_in_mb)?|fps|splits|(data|video)_path|features|storage_format"
+)
+_USUAL_FILES = re.compile(
+    r"\..*|episodes|(info|modality|tasks|episodes|rlstats\w*|\w*stats\w*)\.(jsonl?|parquet)"
+)
+_USUAL_KEYS = MODALITIES | {"video": "observation.images.{}", "annotation": "annotation.{}"}
 _MOST_BYTES = 16 << 20
 _OURS = {ATTRIBUTE, ORIGIN, TASKS_ATTRIBUTE, "lerobot_info", "rlds_splits", "pixel_type"}
 # A layout's owner counts its contents in these, so they are false in a copy. By layout and holder.
@@ -106,7 +120,7 @@ def _beside_the_store(recording: Recording, source: int, entries: list[Json]) ->
     """Return the attributes in a source's files of metadata. Those of its episodes go into `entries`."""
     dataset, location = recording.kept.dataset, recording.kept.dataset.sources[source].location
     if dataset.sources[source].kind == "lerobot":
-        return lerobot_extras(recording, location, stored_info(dataset.store(source)), entries)
+        return _lerobot_extras(recording, location, stored_info(dataset.store(source)), entries)
     if not (dataset.layout.sidecar and (file := dataset.layout.sidecar(location)).stat()):
         return {}
     with reporting_damage(file):
@@ -115,6 +129,71 @@ def _beside_the_store(recording: Recording, source: int, entries: list[Json]) ->
     for entry, part in zip(entries, dataset.episodes.part[recording.kept.episodes_of(source)], strict=True):
         entry.setdefault("attributes", {}).update(listed.get(dataset.part_names[part], {}))
     return {f"{dataset.layout.name}_metadata": json.dumps(_plain(recording, document, "dataset"))}
+
+
+def modality_key(kind: str, name: str, group: Json) -> str:
+    """Return the feature that a group of GR00T's modality.json stands for, or "" if its kind is unknown."""
+    return str(group.get("original_key") or _USUAL_KEYS.get(kind, "").format(name))
+
+
+def _lerobot_extras(recording: Recording, root: Location, info: Json, by_episode: list[Json]) -> Json:
+    """Return the dataset's attributes, and add those of each episode to `by_episode`."""
+    found = {
+        key: value for key, value in info.items() if value is not None and not _WRITTEN_ANEW.fullmatch(key)
+    }
+    for name, _ in root.child("meta").entries():
+        if name == "modality.json":
+            found[MODALITY] = json.dumps(read_json(root.child("meta/modality.json")))
+        elif not _USUAL_FILES.fullmatch(name):
+            recording.losses.append(
+                f"{root}/meta/{name}: rlstats does not know whether it holds for the copy."
+            )
+    rows = _episode_rows(root, "episodes.jsonl", re.compile(f"(?!({USUAL_COLUMNS.pattern})$)"))
+    for entry, row in zip(by_episode, rows, strict=False):
+        if unusual := {key: value for key, value in row.items() if not USUAL_COLUMNS.fullmatch(key)}:
+            entry.setdefault("attributes", {})[EPISODE_COLUMNS] = json.dumps(unusual, default=str)
+    return found
+
+
+def stored_statistics(root: Location, feature: str) -> list[Json]:
+    """Return the statistics that the dataset keeps of a feature for each episode, in order, if it has any."""
+    prefix = f"stats/{feature}/"
+    return [
+        row.get("stats", {}).get(feature)
+        or {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)}
+        for row in _episode_rows(root, "episodes_stats.jsonl", re.compile(re.escape(prefix)))
+    ]
+
+
+def stored_counts(root: Location) -> dict[str, str]:
+    """Return the packed counts by the identity of their clip. Without them, a clip is measured again."""
+    with contextlib.suppress(RlstatsError, OSError, KeyError, TypeError):
+        return {line["clip"]: line["counts"] for line in read_json_lines(root.child(f"meta/{COUNTS}"))}
+    return {}
+
+
+def _episode_rows(root: Location, lines: str, columns: re.Pattern[str]) -> list[Json]:
+    """Return each episode's line in a file of version 2, or else its matching columns of meta/episodes."""
+    import pyarrow.parquet as pq
+
+    with reporting_damage(root.child("meta")):
+        file = root.child(f"meta/{lines}")
+        rows = read_json_lines(file) if file.stat() else []
+        for file in () if rows else _tables(root.child("meta/episodes")):
+            table = pq.ParquetFile(io.BytesIO(file.read_bytes()))
+            wanted = [
+                name for name in table.schema_arrow.names if columns.match(name) or name == "episode_index"
+            ]
+            rows += table.read(wanted, use_threads=False).to_pylist()
+        return sorted(rows, key=lambda row: row.get("episode_index", 0))
+
+
+def _tables(folder: Location) -> Iterator[Location]:
+    for name, is_folder in folder.entries():
+        if is_folder:
+            yield from _tables(folder.child(name))
+        elif name.endswith(".parquet") and not name.startswith("."):
+            yield folder.child(name)
 
 
 def _of_members(recording: Recording, part: int, names: Mapping[str, str]) -> dict[str, Json]:

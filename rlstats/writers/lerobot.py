@@ -22,9 +22,9 @@ from rlstats.errors import RlstatsError, UsageError, import_extra
 from rlstats.storage.writer import to_json
 from rlstats.tuning import TUNING
 from rlstats.writers import lerobot_stats
+from rlstats.writers.extras import COUNTS
 from rlstats.writers.lerobot_cameras import CameraWriter, is_picture
 from rlstats.writers.lerobot_meta import DATA_FILE_BYTES, Meta
-from rlstats.writers.lerobot_source import COUNTS
 from rlstats.writers.recording import Column, Recording, Target, Work
 from rlstats.writers.steps import runs_of
 

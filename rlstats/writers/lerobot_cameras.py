@@ -38,7 +38,7 @@ from rlstats.writers.encoding import (
     encoder_settings,
     require_encodable,
 )
-from rlstats.writers.lerobot_source import stored_counts, stored_statistics
+from rlstats.writers.extras import stored_counts, stored_statistics
 from rlstats.writers.lerobot_stats import KEYS, Histogram, is_sound
 from rlstats.writers.recording import Column, Recording, Work
 from rlstats.writers.steps import FieldReader

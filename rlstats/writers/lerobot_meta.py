@@ -16,9 +16,8 @@ from rlstats.files.writes import write_whole
 from rlstats.pairing import listed_names
 from rlstats.selectors import format_ranges
 from rlstats.storage.writer import to_json
-from rlstats.writers.extras import records
+from rlstats.writers.extras import EPISODE_COLUMNS, MODALITY, modality_key, records
 from rlstats.writers.lerobot_cameras import VIDEO_FILE_BYTES, CameraWriter
-from rlstats.writers.lerobot_source import EPISODE_COLUMNS, MODALITY, modality_key
 from rlstats.writers.recording import Column, Recording, Work
 
 DATA_FILE_BYTES = 100 << 20
@@ -76,12 +75,8 @@ class Meta:
         import pyarrow as pa
 
         if self._version == 2:
-            lines = "".join(
-                f"{to_json(entry | self._unusual[entry['episode_index']])}\n" for entry in entries
-            )
-            write_whole(
-                self._work.stage.scratch / f"episodes-{batch}", lines.encode(), self._work.journal.unflushed
-            )
+            content = to_json([entry | self._unusual[entry["episode_index"]] for entry in entries]).encode()
+            write_whole(self._work.stage.scratch / f"episodes-{batch}", content, self._work.journal.unflushed)
             return
         table = pa.Table.from_pylist([self._as_row(entry, batch) for entry in entries])
         for name, values in self._unusual_columns.items():
@@ -163,7 +158,7 @@ class Meta:
             (meta / "episodes_stats.jsonl").open("w") as measured,
         ):
             for batch in range(batches):
-                for entry in map(json.loads, (scratch / f"episodes-{batch}").read_bytes().splitlines()):
+                for entry in json.loads((scratch / f"episodes-{batch}").read_bytes()):
                     stats = {"episode_index": entry["episode_index"], "stats": entry.pop("stats")}
                     print(json.dumps(stats), file=measured)
                     print(json.dumps(entry), file=listed)

@@ -67,19 +67,16 @@ def _space(columns: Mapping[str, Column], former: Json) -> Json:
 
 
 def _leaf_space(column: Column, former: Json) -> Json:
-    if column.change:
-        return new_space(former, column.change)
     fits = column.kind == "pictures" or former.get("shape", [*column.row_shape]) == [*column.row_shape]
+    if column.change:
+        return new_space(former if fits else {}, column.change)
     if former and "subspaces" not in former and fits:
         return former
     if column.kind == "text":
         return {"type": "Text", "min_length": 0, "max_length": 1 << 20, "charset": ""}
-    kind = column.dtype.kind
-    ends: Any = (-np.inf, np.inf) if kind == "f" else (0, 1) if kind == "b" else None
-    low, high = (
-        np.full(column.row_shape, end)
-        for end in ends or (np.iinfo(column.dtype).min, np.iinfo(column.dtype).max)
-    )
+    ends: Any = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(column.dtype.kind)
+    ends = ends or (np.iinfo(column.dtype).min, np.iinfo(column.dtype).max)
+    low, high = (np.full(column.row_shape, end) for end in ends)
     return {"type": "Box", "dtype": column.dtype.name, "shape": column.row_shape, "low": low, "high": high}
 
 

@@ -55,6 +55,11 @@ def plan_copy(
             per_step.remove(dataset.fields["timestamp"])
             recording.losses += ["timestamp: it is not even, and LeRobot's has to be."] * (not is_even)
     names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
+    if unchanged := [name for name in changes if name not in names]:
+        raise RlstatsError(
+            f"{some(unchanged)}: a new dataset has its own counters and flags, and takes small arrays as they "
+            "are, so these cannot be normalized. Leave them out with --exclude."
+        )
     gather_extras(recording, [f for f in chosen if not f.per_step and f.name not in replaced], names)
     if own_endings is None:
         add_flags(recording, target)
@@ -135,6 +140,11 @@ def _add_returns(
             later = np.arange(steps[run][0], lengths[episodes[run][0]])
             sums = rewards.read(np.full(len(later), episodes[run][0]), later).astype(np.float64).ravel()
             returns_to_go(sums, later == later[-1], gamma, 0.0)
+            if not (abs(sums) <= np.finfo(dtype).max).all():
+                place = recording.kept.dataset.describe_episode(
+                    int(recording.kept.episodes[episodes[run][0]])
+                )
+                raise RlstatsError(f"{place} has no finite return in {dtype}. Repair or scale its rewards.")
             parts.append(sums[steps[run] - later[0]])
         return np.concatenate(parts).astype(dtype)
 

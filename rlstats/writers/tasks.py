@@ -18,7 +18,7 @@ from rlstats.describe.purposes import Purpose, instruction_field, instruction_in
 from rlstats.errors import RlstatsError, UsageError
 from rlstats.stats.naming import Tasks
 from rlstats.storage.base import TEXT
-from rlstats.writers.lerobot_source import MODALITY, modality_key
+from rlstats.writers.extras import MODALITY, modality_key
 from rlstats.writers.recording import TASKS_ATTRIBUTE, Column, Recording, Target
 from rlstats.writers.steps import FieldReader, KeptSteps, Read, by_episode
 

@@ -102,8 +102,8 @@ def write_trees(recording: Recording, work: Work, trees: Sequence[Tree]) -> None
         _add_attributes(recording, tree)
     for name in [*_placeable(recording, recording.extras.members), ROOT]:
         recording.extras.members.pop(name, None)
+    tasks = {TASKS_ATTRIBUTE: json.dumps(dict(enumerate(recording.tasks)))} if recording.tasks else {}
     for tree in trees:
-        tasks = {TASKS_ATTRIBUTE: json.dumps(dict(enumerate(recording.tasks)))} if recording.tasks else {}
         tree.attributes[""] |= tasks | records(recording, tree.episodes)
     planned = [
         [_plan(recording, work, tree, column) for column in recording.columns.values()] for tree in trees
@@ -119,11 +119,11 @@ def _placeable(recording: Recording, members: Json) -> list[str]:
 def _add_attributes(recording: Recording, tree: Tree) -> None:
     """Put the attributes of arrays and groups on them. A flat array gets those that all episodes share."""
     shared = recording.extras.members
+    placed = {name: shared[name] for name in _placeable(recording, shared)}
     tree.attributes[""] = shared.get(ROOT, {}) | tree.attributes.get("", {})
-    for episode in tree.episodes[:1] if tree.is_flat else tree.episodes:
+    for episode in tree.episodes:
         own = recording.episode_extras[episode].members if len(tree.episodes) == 1 or not tree.is_flat else {}
-        found = {name: shared[name] for name in _placeable(recording, shared)}
-        found |= {name: own.pop(name) for name in _placeable(recording, own)}
+        found = placed | {name: own.pop(name) for name in _placeable(recording, own)}
         tree.attributes |= {tree.path_of(name, episode): attributes for name, attributes in found.items()}
 
 
