@@ -57,8 +57,8 @@ def plan_copy(
     names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
     if unchanged := [name for name in changes if name not in names]:
         raise RlstatsError(
-            f"{some(unchanged)}: a new dataset has its own counters and flags, and takes small arrays as they "
-            "are, so these cannot be normalized. Leave them out with --exclude."
+            f"{some(unchanged)}: a new dataset has its own counters and flags, and takes small arrays as "
+            "they are, so these cannot be normalized. Leave them out with --exclude."
         )
     gather_extras(recording, [f for f in chosen if not f.per_step and f.name not in replaced], names)
     if own_endings is None:

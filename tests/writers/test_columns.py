@@ -237,3 +237,50 @@ def test_a_field_that_a_new_dataset_cannot_change_is_not_said_to_be_normalized(t
     source = builders.write_d4rl(tmp_path / "in", EPISODES)
     with pytest.raises(RlstatsError, match=f"^{name}: .*--exclude"):
         rlstats.apply(source, None, tmp_path / "out", keys=[name, "rewards"], episodes=":2", **HALVED)
+
+
+def test_a_lower_rate_keeps_an_ending_within_a_step_and_the_type_of_the_flag(tmp_path):
+    last = np.arange(6) == 5
+    arrays = {
+        "obs/x": np.arange(6.0),
+        "actions": np.ones((6, 1)),
+        "masks": 1.0 - last,
+        "dones": last.astype("i1"),
+    }
+    source = builders.write_hdf5(tmp_path / "in", {f"data/demo_0/{k}": v for k, v in arrays.items()})
+    rlstats.copy(source, tmp_path / "out", every=4)
+    with h5py.File(tmp_path / "out") as file:
+        assert [file[f"data/demo_0/{name}"][:].tolist() for name in ("masks", "dones")] == [[1, 0], [0, 1]]
+    source = builders.write_hdf5(tmp_path / "flat", FLAT | {"terminals": FLAT["terminals"].astype("f4")})
+    rlstats.copy(source, tmp_path / "out", force=True)
+    with h5py.File(tmp_path / "out") as file:
+        assert (file["terminals"].dtype, file["timeouts"].dtype) == ("f4", bool)
+
+
+def test_minari_holds_no_uneven_rows_even_from_its_own_layout(tmp_path):
+    source = builders.write_minari(tmp_path / "in", EPISODES[:2])
+    with h5py.File(source / "data/main_data.hdf5", "a") as file:
+        file["episode_0/infos/x"], file["episode_1/infos/x"] = uneven(0, 4), uneven(1, 6)
+    with pytest.raises(RlstatsError, match="infos/x: its rows differ in shape"):
+        rlstats.copy(source, tmp_path / "out-v0")
+
+
+def test_what_only_the_origin_holds_comes_back_to_its_episode_in_a_join(tmp_path):
+    for n in (0, 1):
+        with h5py.File(demos(tmp_path / f"{n}.h5"), "a") as file:
+            for number, demo in enumerate(file["data"].values()):
+                demo.attrs["seed"] = 10 * n + number
+            file["mask/valid"] = np.array([b"demo_1"])
+        rlstats.copy(tmp_path / f"{n}.h5", tmp_path / f"{n}.flat", to="d4rl")
+    rlstats.copy([tmp_path / "0.flat", tmp_path / "1.flat"], tmp_path / "out", to="robomimic", episodes="2:")
+    with h5py.File(tmp_path / "out") as file:
+        assert [demo.attrs["seed"] for demo in file["data"].values()] == [2, 10, 11, 12]
+        assert file["mask/valid"][:].tolist() == [b"demo_2"]
+
+
+def test_an_environment_that_only_one_dataset_names_is_the_join_s(tmp_path):
+    with h5py.File(demos(tmp_path / "b"), "a") as file:
+        file["data"].attrs["env_args"] = '{"env_name": "Lift"}'
+    assert not rlstats.copy([demos(tmp_path / "a"), tmp_path / "b"], tmp_path / "out").notes
+    with h5py.File(tmp_path / "out") as file:
+        assert file["data"].attrs["env_args"] == '{"env_name": "Lift"}'

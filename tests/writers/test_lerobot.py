@@ -1,6 +1,7 @@
 """What LeRobot copies hold, read with pyarrow and PyAV. LeRobot's own loaders read them in tests/peers."""
 
 import json
+import shutil
 
 import av
 import numpy as np
@@ -366,3 +367,19 @@ def test_narrow_hevc_video_is_copied_but_never_encoded(tmp_path, monkeypatch, wi
             rlstats.copy(sources, tmp_path / "out")
     rlstats.copy(sources, tmp_path / "out", lossless=width == 48)
     assert meta(tmp_path / "out")["features"][TOP]["dtype"] == ("image" if width == 48 else "video")
+
+
+def test_a_join_inherits_the_statistics_of_whole_episodes_from_each_one_s_dataset(
+    tmp_path, monkeypatch, recorded
+):
+    source, films, entries = recorded
+    lines = (json.dumps({"episode_index": n, "stats": {TOP: one}}) for n, one in enumerate(entries))
+    (source / "meta/episodes_stats.jsonl").write_text("\n".join(lines))
+    monkeypatch.setattr(lerobot_cameras, "_ALWAYS_MEASURED_VALUES", 0)
+    other = shutil.copytree(source, tmp_path / "in")
+    notes = rlstats.copy(
+        [source, other], root := tmp_path / "out", episodes="5:", keep_steps={7: (0, 1)}
+    ).notes
+    assert "statistics of 2 episodes" in notes[-1]
+    kept = [*films[1:3], films[3][:1]]
+    assert_camera_statistics(camera_statistics(kept) | meta(root, "stats.json")[TOP], kept)

@@ -35,7 +35,7 @@ def test_each_kind_of_column_is_described_and_listed_as_lerobot_does(tmp_path, m
     monkeypatch.setattr(lerobot, "DATA_FILE_BYTES", 1)
     more = {
         "said": filled(value=b"a"),
-        "obs/depth_image": filled(4, 4, 1, dtype="u2"),
+        "obs/depth_image": filled(32, 32, 1, dtype="u2"),
         "obs/rgb": filled(4, 4, 3, dtype="u1"),
     }
     more |= {"obs/heat_image": filled(4, 4, 3), "obs/stack_image": filled(2, 4, 4, 3, dtype="u1")}
@@ -50,7 +50,7 @@ def test_each_kind_of_column_is_described_and_listed_as_lerobot_does(tmp_path, m
         "obs/heat_image": ("float64", None),
         "obs/stack_image": ("uint8", None),
     }
-    assert "heat_image" in result.notes[0] and not any("rgb" in note for note in result.notes)
+    assert "stack_image" in result.notes[0] and not any("rgb" in note for note in result.notes)
     assert (info["data_files_size_in_mb"], info["video_files_size_in_mb"], info["video_path"]) == (
         100,
         200,
@@ -62,6 +62,9 @@ def test_each_kind_of_column_is_described_and_listed_as_lerobot_does(tmp_path, m
     marks = json.loads(pq.read_schema(next(root.glob("data/*/*"))).metadata[b"huggingface"])
     assert sorted(marks["info"]["features"]) == ["observation.images.depth_image", "observation.images.rgb"]
     assert "fps" not in meta(root, "rlstats.json")["stated"]
+    rlstats.copy(root, tmp_path / "again", episodes="0", keys=["*rgb", "*depth_image"])
+    for name in marks["info"]["features"]:
+        assert meta(tmp_path / "again")["features"][name] == info["features"][name]
 
 
 def test_a_feature_keeps_its_spelling_while_its_type_shape_and_names_hold(tmp_path):
@@ -215,3 +218,13 @@ def test_a_video_that_is_cut_within_its_last_packet_has_no_last_clip(tmp_path, m
     path.write_bytes(path.read_bytes()[:-1])
     found = clips.find_clips(locate(path), [np.arange(7) / 30, np.arange(7, 14) / 30], 30)
     assert [bool(clip) for clip in found] == [True, False]
+
+
+def test_episodes_without_a_list_of_tasks_or_timestamps_get_the_copy_s_own(tmp_path):
+    first, second = (with_tasks(tmp_path / name, ["A", "B"]) for name in "ab")
+    (second / "meta/tasks.jsonl").unlink()
+    for source, episodes in ((second, "1"), ([first, second], "6")):
+        rlstats.copy(
+            source, root := tmp_path / "out", episodes=episodes, task="C", exclude="timestamp", force=True
+        )
+        assert (data(root)["task_index"], meta(root)["total_tasks"]) == ([0] * 4, 1)

@@ -146,3 +146,14 @@ def test_only_observations_that_the_statistics_lack_are_told_of(tmp_path, caplog
     source = write_hdf5(tmp_path / "in.h5", arrays)
     rlstats.apply(source, fitted and rlstats.fit(source, keys=fitted), tmp_path / "out.h5", **options)
     assert [line.partition(": copied")[0] for line in caplog.messages if "copied unchanged" in line] == named
+
+
+def test_rewards_that_are_stored_one_row_late_are_named_by_their_stored_row(tmp_path):
+    rows = np.arange(8) % 4
+    arrays = {"observation": noise(8, 2), "action": noise(8, 2) * (rows > 0)[:, None], "reward": 1.0 * rows}
+    arrays |= {"is_first": rows == 0, "is_last": rows == 3, "is_terminal": rows == 3}
+    rlstats.apply(write_hdf5(tmp_path / "in.h5", arrays), None, tmp_path / "out.h5", returns_to_go=1)
+    assert read_all(tmp_path / "out.h5")["returns_to_go"].tolist() == [6, 5, 3, 0] * 2
+    arrays["reward"][6] = np.nan
+    with pytest.raises(RlstatsError, match="row 6 is NaN"):
+        rlstats.apply(write_hdf5(tmp_path / "in.h5", arrays), None, tmp_path / "x.h5", returns_to_go=1)

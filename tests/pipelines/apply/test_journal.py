@@ -14,6 +14,7 @@ from rlstats.datasets.description import Description
 from rlstats.describe.opening import open_dataset
 from rlstats.files.staging import Stage
 from rlstats.parallel.job import Job
+from rlstats.tuning import TUNING
 from rlstats.writers.publishing import guard_for
 
 
@@ -83,3 +84,15 @@ def test_a_full_disk_is_refused_with_the_size_of_the_stores_and_the_other_files(
         rlstats.apply(source, None, tmp_path / "out", **HALVED)
     with pytest.raises(RlstatsError, match=r"about 0\.3 MB"):
         rlstats.copy(source, tmp_path / "out")
+
+
+def test_a_store_at_the_limit_of_the_small_ones_is_written_once(tmp_path, monkeypatch):
+    run = steps.Steps.run
+
+    def at_the_limit(self, others):
+        monkeypatch.setattr(TUNING, "least_write_bytes", self._weights[0])
+        run(self, others)
+
+    monkeypatch.setattr(steps.Steps, "run", at_the_limit)
+    result = rlstats.apply(write_hdf5(tmp_path / "in.h5", STEPS), None, tmp_path / "out.h5", clip=2, **HALVED)
+    assert result.fields["rewards"].clipped == 2

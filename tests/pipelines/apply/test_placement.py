@@ -30,18 +30,19 @@ def test_a_linked_file_is_neither_copied_nor_lost_but_its_neighbours_are(tmp_pat
     with h5py.File(write_hdf5(source / "a.h5", STEPS), "a") as file:
         file["states"] = h5py.ExternalLink("far.bin", "x")
     (source / "notes.txt").write_text("mine")
-    (source / "pointer.txt").write_bytes(LFS_POINTER.ljust(1024))
-    (source / "essay.txt").write_bytes(LFS_POINTER.ljust(1025))
     (source / "a/b").mkdir(parents=True)
     notes = rlstats.apply(source, None, tmp_path / "out", **HALVED).notes
-    assert files_in(tmp_path / "out") == ["a.h5", "essay.txt", "notes.txt", "pointer.txt"]
+    assert files_in(tmp_path / "out") == ["a.h5", "notes.txt"]
     assert (tmp_path / "out/a/b").is_dir() and "far.bin is not copied" in notes[0]
     with pytest.raises(RlstatsError) as refusal:
         rlstats.apply(source, None, tmp_path / "out.zarr", **HALVED)
-    assert re.findall(r"far\.bin|notes|pointer|essay\.txt", str(refusal.value).rpartition("/in:")[2]) == [
-        "essay.txt",
-        "notes",
-    ]
+    assert re.findall(r"far\.bin|notes", str(refusal.value).rpartition("/in:")[2]) == ["notes"]
+
+
+@pytest.mark.parametrize(("size", "is_data"), [(1024, False), (1025, True)])
+def test_a_git_lfs_pointer_has_at_most_1024_bytes(tmp_path, size, is_data):
+    (tmp_path / "x").write_bytes(LFS_POINTER.ljust(size))
+    assert placement._has_contents(locate(tmp_path / "x")) is is_data
 
 
 def test_a_folder_that_is_named_like_a_store_stays_one_unless_its_only_store_is_converted(tmp_path):
@@ -124,3 +125,22 @@ def test_minari_s_empty_episodes_unknown_scores_and_undeclared_members_stay_as_t
         assert [episode.attrs["rewards_max"] for episode in file.values()] == [largest + 1, 9]
     rlstats.apply(tmp_path / "out", None, tmp_path / "back", inverse=True)
     assert minari_metadata(tmp_path / "back") == minari_metadata(source)
+
+
+def test_a_zip_that_changes_its_version_of_zarr_becomes_a_folder(tmp_path):
+    folder = write_zarr(tmp_path / "in.zarr", {"rewards": noise(2)})
+    rlstats.apply(
+        shutil.make_archive(str(folder), "zip", folder), None, tmp_path / "out", format="zarr3", **HALVED
+    )
+    assert (tmp_path / "out/zarr.json").is_file()
+
+
+@pytest.mark.parametrize("odd", [np.array([], "S1"), 0.0])
+def test_whatever_an_episode_without_steps_holds_is_only_copied(tmp_path, odd):
+    source = write_minari(tmp_path / "in", make_episodes((3, 0)))
+    with h5py.File(source / "data/main_data.hdf5", "a") as file:
+        del file["episode_1/rewards"]
+        file["episode_1/rewards"] = odd
+    rlstats.apply(source, None, tmp_path / "out", **HALVED)
+    found = read_all(tmp_path / "out/data/main_data.hdf5")["episode_1/rewards"]
+    np.testing.assert_array_equal(found, odd, strict=True)
