@@ -97,7 +97,7 @@ class MirrorPlan:
         edits: dict[str, Json] = {}
         for field in (change.field for change in self.changes if change.field.role == "reward"):
             for owner, array in self.dataset.stored_arrays(field):
-                if owner == source:
+                if owner == source and any(array.spec.shape[:1]):
                     rewards = functools.partial(produce.rewards, field.name, array, 0, array.spec.shape[0])
                     edits |= _reward_summaries(store, array, rewards)
         return edits
@@ -246,7 +246,7 @@ def _reward_summaries(store: Store, array: Array, rewards: Callable[[], NDArray[
     for path, prefix in ((array.path.rpartition("/")[0], "rewards_"), (array.path, "")):
         present = store.attributes(path)
         for name in SUMMARIES:
-            if prefix + name in present and array.spec.shape[0]:
+            if prefix + name in present:
                 values = rewards().astype(np.float64) if values is None else values
                 edits.setdefault(path, {})[prefix + name] = float(getattr(values, name)())
     return edits

@@ -235,14 +235,17 @@ def _at_kept_steps(
             values = values.reshape(len(values), -1)[:, list(order)].reshape(values.shape)
         return values.astype(dtype, copy=False)
 
-    is_merged = field.role in ("reward", "flag") or is_a_discount(field)
+    # A field may mark terminations without having the role of a flag, as jaxrl's masks do.
+    is_alive = field.signal == "alive" or f"zeros:{field.name}" in kept.ending_terms
+    is_flag = field.role == "flag" or is_alive or field.name in kept.ending_terms
+    is_merged = field.role == "reward" or is_flag or is_a_discount(field)
     if reader.kind != "numbers" or field.final_rows or not is_merged:
         return kept.picking(read, last=field.role == "next_observation")
     if field.role == "reward":
         return kept.merging(read, np.add, kept.stop)
-    if field.role != "flag":
+    if field.role != "flag" and is_a_discount(field):
         return kept.merging(read, np.multiply, kept.stop)
-    flags = kept.merging(read, np.minimum if field.signal == "alive" else np.maximum, kept.flags_stop)
+    flags = kept.merging(read, np.minimum if is_alive else np.maximum, kept.flags_stop)
     if field.signal != "timeout":
         return flags
     return lambda *steps: np.maximum(flags(*steps).T, kept.is_cut_short(*steps)).T

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from rlstats.aliases import Flags, Ints, Shape
 from rlstats.datasets.cameras import Camera, CameraError, is_camera
 from rlstats.datasets.dataset import Dataset, Field
+from rlstats.datasets.description import Fact
 from rlstats.datasets.steps import StepReader, as_mask
+from rlstats.describe.terminations import describe_endings
 from rlstats.errors import RlstatsError
 from rlstats.segments import Segments
 from rlstats.storage.base import BYTES, TEXT
@@ -52,6 +54,14 @@ class KeptSteps:
     @functools.cached_property
     def sources(self) -> Ints:
         return self.dataset.part_sources[self.dataset.episodes.part[self.episodes]]
+
+    @functools.cached_property
+    def ending_terms(self) -> set[str]:
+        """The terms of the rules for terminations, such as `zeros:masks`, if any steps are merged."""
+        if self.every == 1 and np.array_equal(self.flags_stop, self.stop):
+            return set()
+        rules = (one.terminations for one in describe_endings(self.dataset))
+        return {term for rule in rules if isinstance(rule, Fact) for term in str(rule.answer).split("+")}
 
     def episodes_of(self, source: int) -> range:
         """Return the positions of all episodes of one of the dataset's files or stores."""

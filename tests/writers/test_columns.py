@@ -239,20 +239,25 @@ def test_a_field_that_a_new_dataset_cannot_change_is_not_said_to_be_normalized(t
         rlstats.apply(source, None, tmp_path / "out", keys=[name, "rewards"], episodes=":2", **HALVED)
 
 
-def test_a_lower_rate_keeps_an_ending_within_a_step_and_the_type_of_the_flag(tmp_path):
-    last = np.arange(6) == 5
+@pytest.mark.parametrize(
+    ("name", "ending", "rule"),
+    [("masks", 0, None), ("not_done", 0, None), ("dones", 1, None), ("stop", 1, "stop")],
+)
+def test_a_lower_rate_keeps_a_termination_within_a_step(tmp_path, name, ending, rule):
     arrays = {
         "obs/x": np.arange(6.0),
         "actions": np.ones((6, 1)),
-        "masks": 1.0 - last,
-        "dones": last.astype("i1"),
+        name: np.float32([1 - ending] * 5 + [ending]),
     }
     source = builders.write_hdf5(tmp_path / "in", {f"data/demo_0/{k}": v for k, v in arrays.items()})
-    rlstats.copy(source, tmp_path / "out", every=4)
+    rlstats.copy(rlstats.open(source, terminations=rule), tmp_path / "out", every=4)
     with h5py.File(tmp_path / "out") as file:
-        assert [file[f"data/demo_0/{name}"][:].tolist() for name in ("masks", "dones")] == [[1, 0], [0, 1]]
+        assert file[f"data/demo_0/{name}"][:].tolist() == [1 - ending, ending]
+
+
+def test_a_flag_that_is_written_anew_keeps_its_type(tmp_path):
     source = builders.write_hdf5(tmp_path / "flat", FLAT | {"terminals": FLAT["terminals"].astype("f4")})
-    rlstats.copy(source, tmp_path / "out", force=True)
+    rlstats.copy(source, tmp_path / "out")
     with h5py.File(tmp_path / "out") as file:
         assert (file["terminals"].dtype, file["timeouts"].dtype) == ("f4", bool)
 
