@@ -46,7 +46,7 @@ def encoder_settings(codec: str, is_depth: bool) -> Json:
     return {"video.codec": codec, "video.pix_fmt": "yuv420p", "video.g": 2, "video.crf": 30} | preset
 
 
-def require_encodable(settings: Json, width: int) -> None:
+def _require_encodable(settings: Json, width: int) -> None:
     """Refuse colour frames of up to 48 columns for HEVC: libx265 then writes past its memory."""
     if (settings["video.codec"], settings["video.pix_fmt"]) == ("hevc", "yuv420p") and width <= 48:
         raise RlstatsError(
@@ -95,7 +95,7 @@ def _encode(frames: Iterable[Frame], path: Path, fps: float, settings: Json, thr
         stream = container.add_stream(ENCODERS[codec], as_rate(fps), options)
         for number, frame in enumerate(frames):
             if not number:
-                require_encodable(settings, frame.shape[1])
+                _require_encodable(settings, frame.shape[1])
                 stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], pixels
             values = np.ascontiguousarray(frame[..., 0] if is_depth else frame)
             picture = av.VideoFrame.from_numpy_buffer(values, pixels if is_depth else "rgb24")

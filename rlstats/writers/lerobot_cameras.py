@@ -30,14 +30,7 @@ from rlstats.storage.frames import Frame
 from rlstats.storage.writer import object_array
 from rlstats.trainers.lerobot import _pooled as pooled
 from rlstats.writers.clips import Packets, find_clips, write_clips
-from rlstats.writers.encoding import (
-    ENCODERS,
-    as_picture,
-    channels_last,
-    encoded,
-    encoder_settings,
-    require_encodable,
-)
+from rlstats.writers.encoding import ENCODERS, as_picture, channels_last, encoded, encoder_settings
 from rlstats.writers.extras import stored_counts, stored_statistics
 from rlstats.writers.lerobot_stats import KEYS, Histogram, is_sound
 from rlstats.writers.recording import Column, Recording, Work
@@ -114,8 +107,6 @@ class CameraWriter:
         codec = codecs[0] if codecs and (is_all_copied or codecs[0] in ENCODERS) else "av1"
         clips = {episode: (file, clip) for episode, (file, clip) in clips.items() if clip.codec == codec}
         settings = encoder_settings(codec, is_depth)
-        if not is_all_copied:
-            require_encodable(settings, self.shape[1])
         self._describe(settings, len(self._episodes) - len(clips))
         if not self._work.measures_cameras:
             self._recall(clips)

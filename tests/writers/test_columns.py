@@ -248,6 +248,8 @@ def test_a_lower_rate_keeps_a_termination_within_a_step(tmp_path, name, ending, 
         "obs/x": np.arange(6.0),
         "actions": np.ones((6, 1)),
         name: np.float32([1 - ending] * 5 + [ending]),
+        "rewards": np.ones(6),
+        "timeouts": np.zeros(6, bool),
     }
     source = builders.write_hdf5(tmp_path / "in", {f"data/demo_0/{k}": v for k, v in arrays.items()})
     rlstats.copy(rlstats.open(source, terminations=rule), tmp_path / "out", every=4)
