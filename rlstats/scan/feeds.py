@@ -146,9 +146,10 @@ class GroupsFeed(Feed):
 
 
 def first_nonfinite(stream: Stream, start: int, stop: int) -> str | None:
-    """Return, for a message, where the first NaN or infinity in some rows is."""
+    """Return, for a message, where the first NaN or infinity in some rows is stored."""
     found = []
-    for origin, values in stream.tiles(start, stop):
+    # A subclass may put the columns in another dataset's order, and the user will look in the file.
+    for origin, values in Stream.tiles(stream, start, stop):
         finite = np.isfinite(values)
         if not finite.all():
             at = np.unravel_index(finite.argmin(), values.shape)

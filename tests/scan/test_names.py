@@ -80,6 +80,15 @@ def test_any_block_is_read_in_the_order_of_the_first_dataset(arms, tmp_path, mon
             assert np.array_equal([rows[at] for at in range(start, stop)], expected[start:stop])
 
 
+@pytest.mark.parametrize("options", [{}, {"horizon": 2}, {"group_by": "episode"}], ids=str)
+def test_a_bad_value_is_named_by_the_column_that_stores_it(arms, tmp_path, options):
+    (episode,) = arm_episodes(3, 3, [4])
+    episode["actions"][2, 1:] = np.inf, np.nan
+    damaged = write_robot(tmp_path / "c", [episode], state=SHUFFLED, action=SHUFFLED)
+    with pytest.raises(RlstatsError, match=r"/c: action: .*row 2, column 1 is inf"):
+        rlstats.fit([arms[0], damaged], keys="action", **options)
+
+
 def test_moving_statistics_and_chunks_follow_the_names(arms, tmp_path):
     alike = arms[0], write_robot(tmp_path / "c", episodes_of(1), state=NAMES, action=NAMES)
     for pool in (fitted_together, merged):
