@@ -28,6 +28,7 @@ from rlstats.files.places import unpinned
 from rlstats.formats.stats import Extent, SourceRecord, Stats
 from rlstats.scan.options import FitOptions
 from rlstats.selectors import format_ranges, parse_ranges
+from rlstats.stats.field import FieldStats, reordered
 from rlstats.storage.registry import ONE_FILE_KINDS
 from rlstats.tuning import TUNING
 
@@ -283,22 +284,28 @@ def _is_one_source(one: _Counted, other: _Counted) -> bool | None:
     return True if one.place == other.place and _share_a_field(one.part, other.part) else alike
 
 
+def _namesakes(one: Stats, other: Stats) -> list[tuple[FieldStats, FieldStats]]:
+    """Return the pairs of fields of one name, with their columns in one order."""
+    return [(field, reordered(other[name], field.names)) for name, field in one.items() if name in other]
+
+
 def _share_a_field(one: Stats, other: Stats) -> bool:
     """Return whether some observation or action that varies has the very same mean and variance in both."""
-    pairs = [(field, other[name]) for name, field in one.items() if name in other]
     return any(
         a.role in ("observation", "action")
         and "float" in str(a.dtype)
         and a.var.any()
         and np.array_equal([a.mean, a.var], [b.mean, b.var])
-        for a, b in pairs
+        for a, b in _namesakes(one, other)
     )
 
 
 def _covers(larger: Stats, smaller: Stats) -> bool:
     """Return whether the range of every column in `larger` includes that in `smaller`."""
-    pairs = [(larger[name], field) for name, field in smaller.items() if name in larger]
-    return not any(np.any(wide.min > narrow.min) or np.any(wide.max < narrow.max) for wide, narrow in pairs)
+    return not any(
+        wide.shape != narrow.shape or np.any(wide.min > narrow.min) or np.any(wide.max < narrow.max)
+        for wide, narrow in _namesakes(larger, smaller)
+    )
 
 
 def _share_episodes(one: _Counted, other: _Counted) -> bool:

@@ -9,7 +9,7 @@ import rlstats
 from rlstats import RlstatsError, Stats
 from rlstats.formats.stats import Extent, SourceRecord
 from rlstats.scan.identity import begin_alike
-from rlstats.stats.field import MovingStats
+from rlstats.stats.field import MovingStats, reordered
 from rlstats.stats.naming import numbered_alike, order_of, pooled_names
 from stats.fitted import fitted
 
@@ -157,6 +157,23 @@ def test_a_refusal_names_both_inputs_and_the_remedy(other, said, unsaid):
     assert unsaid not in str(refusal.value)
 
 
+def test_other_files_that_begin_alike_and_share_a_field_merge_in_silence(caplog):
+    one, other = (
+        counted(path, path, extent=opening(digests), fields={"x": field(role="action")})
+        for path, digests in (("/a", "a b c d"), ("/b", "a b c z"))
+    )
+    merged = rlstats.merge([one, other])
+    assert (merged["x"].rows, merged.selection, caplog.text) == (4, {}, "")
+
+
+@pytest.mark.parametrize(("path", "extent"), [("/b", BEGUN), ("/a", OTHER)], ids=["copied", "edited"])
+def test_a_source_is_known_again_with_its_columns_in_another_order(path, extent):
+    one = counted(extent=BEGUN, fields={"x": field(PAIRS, names=("p", "q"), role="action")})
+    turned = {"x": field(PAIRS[:, ::-1], names=("q", "p"), role="action")}
+    with pytest.raises(RlstatsError, match="would count twice"):
+        rlstats.merge([one, counted(path, "g", extent=extent, fields=turned)])
+
+
 def test_first_rows_that_were_not_recorded_show_nothing():
     assert begin_alike(BEGUN, opening("")) is begin_alike(opening(""), BEGUN) is None
 
@@ -251,6 +268,18 @@ def test_the_whole_has_a_field_only_if_it_covers_every_dataset_that_may_have_it(
     assert (merged["y"].rows if "y" in merged else None, merged["x"].rows) == (rows, 4)
     assert merged.group("a")["y"].rows == 2
     assert [message.split(":")[0] for message in caplog.messages] == ["y"] * (rows is None)
+
+
+@pytest.mark.parametrize(("own", "moved"), [({"hand": [0, 1]}, {"hand": [2, 0]}), (None, None)])
+def test_groups_of_columns_move_with_their_columns(own, moved):
+    stored = field(np.eye(3), names=("grip", "lift", "pan"), column_groups=own)
+    assert reordered(stored, ("lift", "pan", "grip")).column_groups == moved
+
+
+def test_a_text_of_several_tasks_offers_their_numbers():
+    stats = grouped("task_index", "/a", "0", "1", "2", tasks={"0": "open", "1": "pour", "2": "open"})
+    with pytest.raises(RlstatsError, match=r"no group 'open' .*: 0, 2\.$"):
+        stats.group("open")
 
 
 def test_inputs_of_one_label_are_still_matched_by_the_names_of_their_columns():

@@ -160,6 +160,7 @@ def test_only_fields_that_are_asked_for_are_fitted_apart(paths, options, whole, 
         assert list(stats.group(group)) == whole + apart
         for name, field in stats.group(group).items():
             assert_describes(field, np.concatenate([one[name] for one in own]))
+            assert list(field.quantiles) == options.get("quantiles", [])
 
 
 @pytest.mark.parametrize("pool", [rlstats.fit, merged, updated])
@@ -185,11 +186,26 @@ def test_cameras_and_infos_that_differ_are_fitted_apart_and_text_is_not(paths):
         rlstats.fit(paths, group_by="dataset", keys="infos", transform=dict)
 
 
+def test_the_same_observations_with_actions_of_other_widths_merge_as_groups(paths):
+    observations = np.arange(12.0).reshape(6, 2)
+    for width, path in enumerate(paths, 2):
+        write_hdf5(path, {"observations": observations, "actions": np.eye(6, width)})
+    stats = merged(paths, group_by="dataset")
+    assert_describes(stats["observations"], np.tile(observations, (2, 1)))
+    assert [group["actions"].shape for group in stats.groups.values()] == [(2,), (3,)]
+
+
 def test_datasets_with_nothing_in_common_have_no_mixture(paths):
     for width, path in enumerate(paths, 2):
         write_hdf5(path, {"x": np.ones((2, 2, width))})
     stats = rlstats.fit(paths, group_by="dataset", weights=[1, 1], row_axes=2)
     assert not stats and [group["x"].shape for group in stats.groups.values()] == [(2,), (3,)]
+
+
+def test_a_column_that_only_a_weightless_dataset_fills_has_no_quantile(paths):
+    write_hdf5(paths[0], {"x": [[1, np.nan], [3, np.nan]]}), write_hdf5(paths[1], {"x": [[5.0, 7]]})
+    field = rlstats.fit(paths, weights=[1, 0], nonfinite="skip", quantiles=[1])["x"]
+    np.testing.assert_array_equal(field.quantile(1), [3, np.nan])
 
 
 def test_a_mixture_for_each_step_passes_over_a_dataset_that_is_too_short(paths):
