@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import hashlib
 import json
 import os
@@ -58,13 +59,10 @@ class FitTask:
     resume: bool = False
     said: Description = default(default_factory=Description)
 
-    def open(self, job: Job, fallback: Description | None = None) -> Dataset:
-        """Open the datasets. Every rank must call this."""
-
-        def opener(own: Description) -> Dataset:
-            return open_dataset(self.arguments, job, self.said, own)
-
-        return with_row_axes(opener, fallback or Description(), self.options.row_axes)
+    def open(self, job: Job, layout: str | None = None) -> Dataset:
+        """Open the datasets, in `layout` unless they state their own. Every rank must call this."""
+        opener = functools.partial(open_dataset, self.arguments, job, self.said)
+        return with_row_axes(opener, Description({"layout": layout} if layout else {}), self.options.row_axes)
 
 
 class _Quantiles(NamedTuple):

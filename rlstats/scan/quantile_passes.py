@@ -89,8 +89,8 @@ class QuantileFinder:
         # A column is copied to be put in order, for which the other half of the memory serves.
         whole = 2 * held <= sampled or (count <= most and held * max(self._width, 2) <= room)
         self._rate = 1.0 if whole else SAMPLE_SIZE / count
-        per_column = 2048 * (self._threads + 1) if self._bytewise else held if whole else sampled
-        per_column += 0 if whole or self._bytewise else _HISTOGRAM_BYTES * self._threads
+        kept = held if whole else sampled + _HISTOGRAM_BYTES * self._threads
+        per_column = 2048 * (self._threads + 1) if self._bytewise else kept
         self._batch = max(1, min(self._width, room // per_column))
         self.first_bytes = self._batch * per_column
 

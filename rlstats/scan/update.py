@@ -14,7 +14,6 @@ import numpy as np
 from rlstats.aliases import Flags, Ints
 from rlstats.arguments import FitKeywords
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import choose, narrowed
 from rlstats.datasets.steps import as_mask
 from rlstats.errors import RlstatsError, UsageError, log, some
@@ -100,7 +99,7 @@ def opened_with_counted(earlier: Stats, task: FitTask, job: Job) -> Iterator[tup
             return
     task = replace(task, arguments=[*others, *task.arguments])
     try:
-        dataset = task.open(job, Description({"layout": layout} if is_misread else {}))
+        dataset = task.open(job, layout if is_misread else None)
     except RlstatsError as error:
         raise RlstatsError(
             f"the new files cannot be read together with those that {earlier.label} counted. Fit them alone, "

@@ -367,7 +367,7 @@ class RankCounts:
             )
             found, used = found[: sizes.sum()], np.flatnonzero(sizes)
             sizes, times = sizes[used], part.repeats[found] if len(part.repeats) else 1
-            if len(part.repeats) and len(found):
+            if len(part.repeats):
                 sizes = np.add.reduceat(times, sizes.cumsum() - sizes)
             self.overflowed |= not self._allowance.grants(int(sizes.sum()) * flat.itemsize)
             if len(found) and not self.overflowed:

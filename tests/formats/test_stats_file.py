@@ -183,3 +183,9 @@ def test_any_byte_changed(name, chance):
     content = bytearray((GOLDEN / name).read_bytes())
     content[chance.randrange(len(content))] = chance.choice(b'0123456789-eA+/"[]{},\xff')
     use(bytes(content), name)
+
+
+@pytest.mark.parametrize(("values", "skipped"), [([1, 2.0], None), ([1, np.nan, np.inf], 2)])
+def test_the_file_counts_the_values_that_were_left_out_if_there_are_any(values, skipped):
+    text = rlstats.fit([{"actions": values}], nonfinite="skip").to_json()
+    assert json.loads(text)["fields"]["actions"].get("skipped") == skipped

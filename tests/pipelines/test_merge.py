@@ -84,6 +84,12 @@ def test_shard_refusals_name_the_culprit(large, tmp_path, monkeypatch):
     )
 
 
+def test_shards_with_the_same_options_are_said_to_be_of_other_data(tmp_path):
+    shards = [fit_values(tmp_path / f"{i}.h5", [i], shard=(i, 2)) for i in range(2)]
+    with pytest.raises(RlstatsError, match=r"another plan than .* \(other data\)"):
+        rlstats.merge(shards)
+
+
 def test_merging_goes_by_true_counts_in_any_order(tmp_path):
     parts = [fit_values(tmp_path / "a.h5", [0, 0, 0]), fit_values(tmp_path / "b.h5", [10])]
     field = rlstats.merge(parts)["x"]

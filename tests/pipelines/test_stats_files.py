@@ -36,6 +36,14 @@ def test_an_export_says_what_is_approximate_or_left_out(tmp_path, caplog):
         Stats(fields, groups=groups), tmp_path / "s.json", to="openvla", columns="0", name="all"
     )
     assert "are approximate" in caplog.text and "grip: only in the groups" in caplog.text
+    caplog.clear()
+    rlstats.export_stats(Stats(fields, groups=groups), tmp_path / "each.json", to="openvla", columns="0")
+    assert "only in the groups" not in caplog.text
+
+
+def test_state_keys_are_refused_by_a_format_that_has_none(tmp_path):
+    with pytest.raises(RlstatsError, match="--state-key means nothing to the format csv"):
+        rlstats.export_stats(STATS, tmp_path / "s.csv", to="csv", state_keys="hand")
 
 
 def test_an_earlier_export_is_known_by_its_content_even_if_it_holds_several_datasets(tmp_path):

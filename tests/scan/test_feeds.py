@@ -10,6 +10,7 @@ import rlstats
 from builders import flat_arrays, make_episodes, write_hdf5
 from pacing import run_with_a_checkpoint_after_each_item
 from rlstats import RlstatsError, Stats
+from rlstats.datasets.description import Description
 from rlstats.describe.opening import open_dataset
 from rlstats.parallel.job import Job
 from rlstats.scan import feeds, quantile_passes, sums
@@ -53,6 +54,52 @@ def test_records_that_all_fields_share_are_not_read_once(tmp_path):
     write_rlds(tmp_path / "d", {"train": [[robot_episode(np.random.default_rng(0), 2)]]})
     with open_dataset(tmp_path / "d") as records:
         assert {one.feed.is_read_once for one in planned(records).measured} == {False}
+
+
+def test_views_of_shared_arrays_are_not_read_once(tmp_path):
+    arrays = {"actions": np.arange(24.0).reshape(3, 4, 2)}
+    with open_dataset(
+        write_hdf5(tmp_path / "x.h5", arrays), Job(), Description.of(layout="episode-axis")
+    ) as views:
+        assert {one.feed.is_read_once for one in planned(views).measured} == {False}
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({}, "field length returns"),
+        ({"nonfinite": "skip"}, "field length returns"),
+        ({"transform": dict}, "field length returns"),
+        ({"transform": dict, "nonfinite": "skip"}, "field rows length returns"),
+        ({"group_by": "episode"}, "field length returns"),
+        ({"row_axes": 2}, "field"),
+    ],
+)
+def test_only_the_sums_that_a_result_needs_are_planned(dataset, options, kinds):
+    work = planned(dataset, keys=["actions"], **options)
+    assert [one.recipe["kind"] for one in work.sums] == kinds.split() and len(work.scopes) == 1
+
+
+def test_a_table_without_steps_has_no_lengths(tmp_path):
+    assert not rlstats.fit(write_hdf5(tmp_path / "x.h5", {"a": np.ones(3), "b": np.ones(7)})).episodes
+
+
+def test_a_stride_alone_asks_for_the_cameras(dataset):
+    assert "image" in [one.feed.name for one in planned(dataset, image_stride=2).measured]
+
+
+def test_chunks_or_compression_make_a_field_packed(dataset, tmp_path):
+    np.savez_compressed(tmp_path / "x.npz", actions=ARRAYS["actions"])
+    for path in (tmp_path / "x.npz", write_hdf5(tmp_path / "x.h5", ARRAYS, chunks=True)):
+        with open_dataset(path) as packed:
+            assert feed_of(packed, "actions").is_packed
+    assert not feed_of(dataset, "actions").is_packed
+
+
+def test_the_quantiles_of_short_columns_take_no_pass_of_their_own():
+    phases = set()
+    rlstats.fit([{"actions": [1.0, 2, 4]}], quantiles=True, progress=lambda phase, *_: phases.add(phase))
+    assert "fit" in phases and "quantiles of actions" not in phases
 
 
 @pytest.mark.parametrize(
@@ -231,3 +278,13 @@ def test_a_resumed_scan_skips_all_that_any_checkpoint_holds(tmp_path, monkeypatc
     (tmp_path / "rank-0.checkpoint").rename(tmp_path / "rank-1.checkpoint")
     scanned(6)
     assert scanned(None, resume=True) == (5, [3.5, 1])
+
+
+@pytest.mark.parametrize("has_output", [False, True])
+def test_checkpoints_that_are_too_large_are_warned_of_once(tmp_path, monkeypatch, caplog, has_output):
+    monkeypatch.setattr(Job, "run", run_with_a_checkpoint_after_each_item)
+    monkeypatch.setattr("rlstats.scan.measure.DEFAULT_MEMORY", 0)
+    monkeypatch.setenv("RLSTATS_CHECKPOINT_SECONDS", "0")
+    one = sums.Sum({"shape": []}, np.ones(3, int), lambda block: Moments.of(np.ones(1)))
+    Scan([one], Stats({}), (0, 1), tmp_path if has_output else None).run(Job(memory=100))
+    assert len(caplog.records) == has_output and not list(tmp_path.iterdir())

@@ -34,6 +34,7 @@ def test_labels_need_not_be_consecutive_integers(labels):
         (["a", None, "b"], {}, "episodes 1 have no task"),
         (["a", None, "b"], {"exclude_episodes": "1"}, {"a": 3, "b": 3}),
         ([[["a", "b"]] * 3] * 3, {}, "task does not hold one"),
+        ([[["a", "b"]] * 2] * 3, {}, "task does not hold one"),
         ([np.zeros((), "i4,i4")] * 3, {}, "task"),
         ([["a"] * 9] * 3, {}, "task does not hold one"),
     ],
@@ -216,3 +217,8 @@ def test_rewards_and_infos_that_cannot_be_had_do_not_stop_a_fit(tmp_path, reward
         if rewards is not None:
             file["data/demo_1/rewards"] = rewards
     assert list(rlstats.fit(path, **options).episodes) == ["length"]
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(X, ()), (X.reshape(2, 3), (3,))])
+def test_a_row_of_one_number_has_no_axis_of_channels(rows, shape):
+    assert rlstats.fit([{"actions": rows}], per="channel")["actions"].shape == shape

@@ -2,6 +2,7 @@
 
 import hashlib
 
+import h5py
 import numpy as np
 import pytest
 
@@ -47,6 +48,15 @@ def test_the_witness_is_the_most_telling_fitted_field_that_is_cheap_to_read(
     for name, limit in limits.items():
         monkeypatch.setattr(identity, name, limit)
     assert rlstats.fit(write_hdf5(tmp_path / "x.h5", arrays), **options).sources[0].extent.witness == witness
+
+
+@pytest.mark.parametrize(("height", "witness"), [(2, "b"), (3, "a")])
+def test_a_witness_has_chunks_of_at_most_a_sixteenth_of_it(tmp_path, monkeypatch, height, witness):
+    monkeypatch.setattr(identity, "_CHEAP_CHUNK_BYTES", 0)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["a"] = np.arange(32.0)
+        file.create_dataset("b", data=np.arange(64.0).reshape(32, 2), chunks=(height, 2))
+    assert rlstats.fit(tmp_path / "x.h5").sources[0].extent.witness == witness
 
 
 def test_each_file_records_its_own_episodes_and_only_the_first_few_their_rows(tmp_path):

@@ -120,6 +120,7 @@ def test_update_counts_again_what_was_read_in_another_way(tmp_path, caplog, orig
 def test_a_replaced_video_matters_if_it_was_fitted(tmp_path, caplog):
     root = write_filmed(tmp_path / "data", [scene(4)])
     numbers, frames = rlstats.fit(root), rlstats.fit(root, images=True)
+    assert rlstats.fit(root, image_stride=2).sources == frames.sources != numbers.sources
     write_video(video_of(root, 0), scene(4) // 4)
     rlstats.fit(root, update=numbers)
     assert "again" not in caplog.text

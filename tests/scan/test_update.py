@@ -88,6 +88,28 @@ def test_a_dataset_that_was_renamed_gives_its_group_the_new_name(tmp_path, caplo
     assert "the group a is now called b" in caplog.text
 
 
+def test_a_small_file_that_moved_is_not_counted_again(tmp_path, caplog):
+    before = rlstats.fit(write_hdf5(tmp_path / "a.h5", {"x": [1.0]}))
+    stats = rlstats.fit((tmp_path / "a.h5").rename(tmp_path / "b.h5"), update=before)
+    assert ([source.path for source in stats.sources], caplog.text) == ([str(tmp_path / "b.h5")], "")
+
+
+@pytest.mark.parametrize("name", ["a.h5", "copy.h5"])
+def test_a_file_that_is_gone_is_not_taken_for_its_twin_that_stayed(earlier, tmp_path, name):
+    sources = (earlier.sources[0]._replace(path=str(tmp_path / name)), *earlier.sources)
+    assert rlstats.fit(sources[1].path, update=replace(earlier, sources=sources)).sources == sources
+
+
+def test_first_rows_that_are_all_equal_do_not_show_that_a_dataset_grew(tmp_path):
+    def resting(name, episodes):
+        still = [episode | {"actions": np.zeros_like(episode["actions"])} for episode in episodes]
+        return write_robot(tmp_path / name, still)
+
+    before = rlstats.fit(resting("old", make_episodes([4])), keys="action")
+    shutil.rmtree(tmp_path / "old")
+    assert rlstats.fit(resting("new", make_episodes([3, 2], 1)), update=before)["action"].rows == 4 + 5
+
+
 def test_files_of_a_folder_stay_in_its_group_or_the_update_stops(tmp_path):
     (folder := tmp_path / "data").mkdir()
     a = write_hdf5(folder / "a.h5", {"x": [1.0]})

@@ -10,7 +10,7 @@ from rlstats.stats import quantiles, tallies
 from rlstats.stats.distribution import Ranks, interpolate
 from rlstats.stats.moments import Moments
 from rlstats.stats.quantiles import DataChangedError, Search, evenly_between
-from rlstats.stats.tables import CountedRows, Runs, Table
+from rlstats.stats.tables import CountedRows, RepeatingTable, Runs, Table, _is_plain
 from rlstats.stats.tallies import Allowance, ByteHistogram, Grid, Histograms, Request, Sample, Splitters
 
 NORMAL = np.random.default_rng(0).normal(size=60_000)
@@ -32,6 +32,30 @@ def test_a_tally_takes_only_its_own_columns_from_a_table(columns):
         assert np.array_equal(cells.counts[place], np.bincount(cells.grid(place).cells_of(own), None, CELLS))
     whole.add(table, 1)
     assert not any(whole.take()) and whole.overflowed == (columns.start < 5)
+
+
+@pytest.mark.parametrize("rate", [0.5, 1.0])
+def test_a_sample_counts_repeated_rows_from_their_list_and_keeps_no_empty_piece(rate):
+    sample = Sample(range(1), rate, NORMAL.dtype, Allowance(1e6))
+    table = RepeatingTable(np.empty((0, 1)), np.arange(1))
+    table.counted = CountedRows(np.ones((1, 1)), np.arange(1), np.array([7]))
+    sample.add(table, 0)
+    assert sample.take() == [[]] and (rate == 1 or sample.histograms.counts.sum() == 7)
+
+
+@pytest.mark.parametrize(
+    ("values", "skip", "is_plain"),
+    [
+        ([1.0, np.nan], False, True),
+        ([1.0, np.nan], True, False),
+        ([1.0, 2.0], True, True),
+        ([1 - 2**53, 2**53 - 1], False, True),
+        ([0, 2**53], False, False),
+        ([-(2**53), 0], False, False),
+    ],
+)
+def test_short_runs_are_summed_at_once_unless_values_are_skipped_or_would_round(values, skip, is_plain):
+    assert _is_plain(np.array(values), skip) == is_plain
 
 
 def test_what_is_not_finite_is_dropped_from_either_end():
@@ -178,6 +202,14 @@ def test_a_pass_counts_at_and_between_the_splitters_and_keeps_the_wanted_gaps(co
         counted = tally.counts[2 * plan.layout[place, 0] :][: 2 * len(own)]
         assert np.array_equal(counted, np.bincount(slots, minlength=2 * len(own)))
         assert np.array_equal(np.sort(kept), np.sort(looked[np.isin(slots, 2 * np.flatnonzero(keep))]))
+
+
+@pytest.mark.parametrize(("wanted", "room", "kept"), [(True, 24, [1, 1, 1]), (True, 23, []), (False, 0, [])])
+def test_a_pass_keeps_repeated_values_only_if_all_of_them_fit(wanted, room, kept):
+    request = Request(0, Grid(0, 0), np.ones(CELLS, bool), np.array([2.0]), np.array([wanted]))
+    tally = tallies.RankCounts(Splitters(range(1), [request]), NORMAL.dtype, Allowance(room))
+    tally.add(CountedRows(np.ones((1, 1)), np.arange(1), np.array([3])))
+    assert (tally.overflowed, tally.found_by_place(1)[0].tolist()) == (room == 23, kept)
 
 
 @pytest.mark.parametrize(
