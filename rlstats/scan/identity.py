@@ -12,8 +12,8 @@ import contextlib
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -97,11 +97,6 @@ def change_between(then: SourceRecord, now: SourceRecord) -> str | None:
     if then.identity != now.identity:
         return f"{now.path} has been written to, replaced or copied"
     return f"the split now holds other episodes of {now.path}" if then.episodes != now.episodes else None
-
-
-def read_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Return whether two `origin`s say that the data was read in the same way."""
-    return all(one.get(key) == other.get(key) for key in ("layout", "description"))
 
 
 def content_of(dataset: Dataset, options: FitOptions) -> str:

@@ -23,13 +23,7 @@ from rlstats.keywords import options_of
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
 from rlstats.scan.feeds import TooFewError
-from rlstats.scan.identity import (
-    begin_alike,
-    change_between,
-    episodes_by_source,
-    first_rows_digest,
-    read_alike,
-)
+from rlstats.scan.identity import begin_alike, change_between, episodes_by_source, first_rows_digest
 from rlstats.scan.measure import FitTask, identify, measure, origin_of
 from rlstats.scan.options import DEFAULTS, FitOptions, differences
 from rlstats.selectors import parse_ranges
@@ -249,7 +243,8 @@ def _reason_to_recount(earlier: Stats, dataset: Dataset, found: _Comparison) -> 
     """Return why the new sources cannot simply be added, or None if the earlier numbers surely hold."""
     if "description" not in earlier.origin:
         return f"{earlier.label} does not record how its data was read"
-    if not read_alike(earlier.origin, origin_of(dataset)):
+    origin = origin_of(dataset)
+    if any(earlier.origin.get(key) != origin[key] for key in ("layout", "description")):
         return f"the data is now read in another way than for {earlier.label}"
     counted = {record.fingerprint: record.path for record in earlier.sources}
     for now, then in zip(found.now, found.then, strict=True):
