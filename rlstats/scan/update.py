@@ -14,7 +14,6 @@ import numpy as np
 from rlstats.aliases import Flags, Ints
 from rlstats.arguments import FitKeywords
 from rlstats.datasets.dataset import Dataset
-from rlstats.datasets.description import Description
 from rlstats.datasets.episode_choice import choose, narrowed
 from rlstats.datasets.steps import as_mask
 from rlstats.errors import RlstatsError, UsageError, log, some
@@ -24,13 +23,7 @@ from rlstats.keywords import options_of
 from rlstats.parallel.job import Job
 from rlstats.scan.combining import combine
 from rlstats.scan.feeds import TooFewError
-from rlstats.scan.identity import (
-    begin_alike,
-    change_between,
-    episodes_by_source,
-    first_rows_digest,
-    read_alike,
-)
+from rlstats.scan.identity import begin_alike, change_between, episodes_by_source, first_rows_digest
 from rlstats.scan.measure import FitTask, identify, measure, origin_of
 from rlstats.scan.options import DEFAULTS, FitOptions, differences
 from rlstats.selectors import parse_ranges
@@ -100,7 +93,7 @@ def opened_with_counted(earlier: Stats, task: FitTask, job: Job) -> Iterator[tup
             return
     task = replace(task, arguments=[*others, *task.arguments])
     try:
-        dataset = task.open(job, Description({"layout": layout} if is_misread else {}))
+        dataset = task.open(job, layout if is_misread else None)
     except RlstatsError as error:
         raise RlstatsError(
             f"the new files cannot be read together with those that {earlier.label} counted. Fit them alone, "
@@ -250,7 +243,8 @@ def _reason_to_recount(earlier: Stats, dataset: Dataset, found: _Comparison) -> 
     """Return why the new sources cannot simply be added, or None if the earlier numbers surely hold."""
     if "description" not in earlier.origin:
         return f"{earlier.label} does not record how its data was read"
-    if not read_alike(earlier.origin, origin_of(dataset)):
+    origin = origin_of(dataset)
+    if any(earlier.origin.get(key) != origin[key] for key in ("layout", "description")):
         return f"the data is now read in another way than for {earlier.label}"
     counted = {record.fingerprint: record.path for record in earlier.sources}
     for now, then in zip(found.now, found.then, strict=True):
