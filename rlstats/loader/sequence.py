@@ -165,7 +165,8 @@ class BatchSequence(ABC):
         """Loop over one epoch, or in a DataLoader's worker over that worker's share of it."""
         if place := self._worker_place():
             worker, count = self._worker(), len(self)
-            positions = place.begin(worker, count)
+            positions, start = place.begin(worker, count), place.state()
+            self._start_at((start["epoch"], start["batch"]))
             return (self._made(0, epoch, range(at, count, worker.num_workers)) for epoch, at in positions)
         return EpochIterator(self, self._begin, self._step)
 
@@ -186,6 +187,10 @@ class BatchSequence(ABC):
             place.set_epoch(epoch)
         elif epoch != self._upcoming()[0]:
             self._move((epoch, 0), (epoch, 0))
+            self._start_at((epoch, 0))
+
+    def _start_at(self, position: Position) -> None:  # noqa: B027
+        """Forget what holds only for a loop that starts elsewhere."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that the loop has seen, as plain values that suit JSON."""

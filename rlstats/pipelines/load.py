@@ -42,7 +42,7 @@ from rlstats.loader.frames import thread_count
 from rlstats.loader.maker import BatchMaker, prioritized_batch
 from rlstats.loader.request import BatchRequest, Goals, checked_formula, checked_sizes, checked_windows
 from rlstats.loader.sequence import BatchSequence, EpochOrder, Pending, group_place, own_place, random_key
-from rlstats.loader.workers import calling_iterator
+from rlstats.loader.workers import Position, calling_iterator
 from rlstats.pairing import stats_for
 from rlstats.parallel.job import Progress
 from rlstats.sampling.tree import check_count
@@ -173,6 +173,10 @@ class Loader(BatchSequence):
         if state["batch"] == len(self) - 1 and check_count("least_rows", rows, 0) > self._ranks():
             self._order.resumed_last_step = state["epoch"], min(rows, self._batch_size * self._ranks())
 
+    def _start_at(self, position: Position) -> None:
+        if position != (self._order.resumed_last_step[0], len(self) - 1):
+            self._order.resumed_last_step = -1, 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         order = self._settled_order()
         if calling_iterator():  # A worker is of its parent's rank, whatever its environment says.
@@ -265,9 +269,7 @@ class _LoaderSource(NamedTuple):
 
 
 def _reopened(source: _LoaderSource, request: BatchRequest, order: EpochOrder) -> Loader:
-    if order.is_automatic:
-        rank, ranks = own_place()
-        order = dataclasses.replace(order, rank=rank, ranks=ranks)
+    rank, ranks = own_place() if order.is_automatic else (order.rank, order.ranks)
     loader = Loader.__new__(Loader)
-    loader._open(source, request, order, 0)
+    loader._open(source, request, dataclasses.replace(order, rank=rank, ranks=ranks), 0)
     return loader

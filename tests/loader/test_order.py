@@ -1,5 +1,6 @@
 """Which rows come when: epochs, ranks, states, priorities and mixtures."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -342,6 +343,29 @@ def test_no_row_is_missed_when_other_ranks_resume_at_the_last_step(rows, counts)
     assert {*seen, *rest} == set(range(rows))
     # Only a rank that would otherwise have no batch repeats a row.
     assert len(rest) == max(rows - len(seen), counts[-1])
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("finishes", [False, True])
+def test_only_the_resumed_loop_makes_up_for_rows_that_were_kept_back(finishes, drop_last):
+    def make(ranks):
+        return Loader("data.h5", 12 // ranks, "actions", rank=0, world_size=ranks, drop_last=drop_last)
+
+    write_d4rl("data.h5", [25 - drop_last])
+    stopped, resumed, usual, later = make(6), make(2), make(2), make(2)
+    epochs = [rows_of(usual) for _ in range(2)]
+    list(itertools.islice(stopped, len(usual) - 1))
+    resumed.load_state_dict(stopped.state_dict())
+    twin = copy.copy(resumed)
+    if finishes:
+        list(resumed)
+        assert rows_of(resumed) == epochs[1]
+    resumed.set_epoch(1), resumed.set_epoch(0)
+    before = rows_of(itertools.islice(loop := iter(resumed), len(usual) - 1))
+    later.load_state_dict(resumed.state_dict())
+    assert before + rows_of(loop) == before + rows_of(later) == epochs[0]
+    # Six ranks leave six rows for the last step, of which this rank is due three.
+    assert flat(twin) == list(itertools.chain(*epochs[0]))[-6 if drop_last else -3 :]
 
 
 def test_a_mixture_resumes_on_other_ranks():

@@ -100,6 +100,19 @@ def test_the_main_process_knows_how_far_the_loop_over_its_workers_has_come(caplo
             iter(copies[0])
 
 
+def test_a_persistent_worker_replays_an_epoch_that_was_resumed_on_fewer_ranks_as_usual():
+    write_d4rl("data.h5", [25])
+    usual, main, worker = (Loader("data.h5", 6, "actions", rank=0, world_size=2) for _ in range(3))
+    for loader in (main, worker):
+        loader.load_state_dict(usual.state_dict() | {"batch": 2, "ranks": 6, "batch_size": 2})
+    main._prepare_for_workers({"_dataset": main, "_num_yielded": 0})
+    only = SimpleNamespace(id=0, num_workers=1)
+    vars(worker).update(_ledger=main._ledger, _team=main._team, _worker=lambda: only)
+    assert [len(rows) for rows in rows_of(worker)] == [3]
+    main.set_epoch(0)
+    assert rows_of(worker) == rows_of(usual)
+
+
 def test_workers_see_each_update_of_an_index_that_is_shared_with_them(tmp_path):
     path = make_index(tmp_path, [1] * 20)
     index, reader, (updated, tell) = (
