@@ -147,9 +147,7 @@ class Deployment:
         if len(self._outputs) == 1:
             return self._action(self._outputs[0], output, observation)
         known = {*self._observed, *self._cameras, *with_role(self._stats, "reward")}
-        others = [
-            name for name in self._normalizers if (_observation_of(self._stats, name) or name) not in known
-        ]
+        others = [name for name in self._normalizers if _observation_of(self._stats, name) not in known]
         if names := self._outputs or others:
             raise UsageError(f"say what the output is: pass a dict of arrays by field, from {some(names)}.")
         return output
@@ -197,7 +195,7 @@ class Deployment:
 
     def _resized(self, name: str, values: Any) -> Any:
         """Return a camera's frames at the size that `resize` gives them, and any other entry as it is."""
-        name = _observation_of(self._stats, name) or name
+        name = _observation_of(self._stats, name)
         size = _last_match(self._sizes, name)
         if not size or (name in self._shapes and name not in self._cameras) or np.ndim(values) < 2:
             return values
@@ -223,7 +221,7 @@ class Deployment:
         """Return the field or pattern whose numbers serve an entry that has none of its own."""
         if name in self._shapes:
             return None
-        own = _observation_of(self._stats, name) or name
+        own = _observation_of(self._stats, name)
         for owner, one in self._normalizers.items():
             if owner == own or (owner not in self._shapes and matches(own, owner)):
                 return owner
@@ -320,7 +318,7 @@ class Deployment:
         row, shape = self._row(name), tuple(actions.shape)
         axes, batch = shape[: len(shape) - len(row)], tuple(state.shape[: state.ndim - self._row_axes(key)])
         width = math.prod(state.shape[len(batch) :])
-        if axes[:-1] != batch and math.prod((*axes[:-1], *batch)) == 1:
+        if math.prod((*axes[:-1], *batch)) == 1:
             batch = axes[:-1]  # A batch of one needs its axis on only one side.
         # Each one-step delta is from its own state, so such deltas make no chunk.
         is_chunks = len(axes) > len(batch) and axes[:-1] == batch and (horizon != 1 or axes[-1] == 1)
@@ -392,11 +390,11 @@ def _normalizers(stats: Stats, formula: Mapping[str, Any]) -> dict[str, Normaliz
     return normalizers_for(stats, chosen, formula, "Deployment")
 
 
-def _observation_of(stats: Stats, name: str) -> str | None:
-    """Return the observation whose numbers and size the loader gives this entry, if it is a next one."""
+def _observation_of(stats: Stats, name: str) -> str:
+    """Return the entry whose numbers and size the loader gives this one: itself, unless it is a next one."""
     own = re.sub("^next[_./]", "", name)
     is_next = name not in stats or (stats[name].role == "next_observation" and own in stats)
-    return own if is_next and own != name else None
+    return own if is_next else name
 
 
 def _last_match(options: Mapping[str, T], name: str) -> T | None:

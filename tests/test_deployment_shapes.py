@@ -78,3 +78,29 @@ def test_three_planes_are_colours_unless_they_are_depths_or_a_history(name, offs
     live = Deployment(stats_of({"state": ROWS}), resize=(5, 6), steps=offsets and {name: offsets})
     due = resize_frame(frames, (5, 6)) if is_colour else [resize_frame(one, (5, 6)) for one in frames]
     np.testing.assert_array_equal(live.normalize({"state": ROWS[0], name: frames})[name], due)
+
+
+def test_only_a_true_next_observation_or_return_borrows_the_numbers_of_another_field():
+    roles = {"next_state": "other", "rewards": "reward"}
+    stats = stats_of({"state": ROWS, "next_state": ROWS, "rewards": [1.0, 3]}, roles)
+    given = {"state": ROWS[0], "next_state": ROWS[1], "state/age": np.ones(3), "time": np.ones(2)}
+    found = Deployment(stats, {"state": "zscore", "rewards": "affine"}, multiply={"rewards": 2}).normalize(
+        given
+    )
+    assert [name for name in given if found[name] is not given[name]] == ["state"]
+
+
+def test_a_next_observation_is_left_alone_with_its_observation():
+    stats = stats_of({"obs": ROWS, "next_obs": ROWS}, {"next_obs": "next_observation"})
+    assert Deployment(stats, {"obs": "none"}).normalize({"next_obs": ROWS})["next_obs"] is ROWS
+
+
+def test_a_bare_output_is_refused_if_there_are_several_actions_even_if_none_is_normalized():
+    with pytest.raises(RlstatsError, match="action/arm, action/hand"):
+        Deployment(stats_of(dict.fromkeys(["state", "action/arm", "action/hand"], ROWS))).actions(ROWS[0])
+
+
+def test_actions_are_rounded_to_the_type_of_the_stored_values_and_not_of_the_fitted_ones():
+    action = fitted([[0.0], [4]], "action", stored=fitted(np.int16([[0], [4]])))
+    sent = Deployment(Stats({"action": action}), {"action": "zscore"}).actions(np.array([0.4]))
+    np.testing.assert_array_equal(sent, np.int16([3]), strict=True)

@@ -13,7 +13,7 @@ from gymnasium.utils.env_checker import check_env
 import rlstats
 from rlstats import RlstatsError
 from rlstats.gymnasium import DenormalizeAction, NormalizeObservation
-from rlstats.online.environments import load_into
+from rlstats.online.environments import field_for_box, field_for_path, load_into
 from stats.fitted import fitted, stats_of
 from support import SAMPLE_DATA
 
@@ -272,3 +272,19 @@ def test_members_are_asked_nothing_by_a_gymnasium_that_would_end_them_for_it(mon
     members = types.SimpleNamespace(remotes=[], env_method=pytest.fail)
     env = types.SimpleNamespace(venv=members, ret_rms=gym.wrappers.utils.RunningMeanStd(), gamma=0.99)
     assert round(load_into(env, STATS).ret_rms.count) == 100
+
+
+def test_an_entry_is_matched_only_with_fields_of_its_own_role():
+    frames = np.zeros((2, 4, 4, 3), "u1")
+    fields = {"top": frames, "goal": frames, "obs/arm": OBSERVATIONS, "action/arm": OBSERVATIONS + 1}
+    stats = stats_of(fields, {"top": "observation", "goal": "other"})
+    assert field_for_box(stats, None, "observation", (4, 4, 3)).name == "top"
+    assert field_for_path(stats, None, "observation", "arm", (3,)).name == "obs/arm"
+
+
+@pytest.mark.parametrize(("key", "warns"), [(None, True), ({"arm": "obs/arm"}, False)])
+def test_an_entry_without_statistics_is_warned_of_unless_the_key_leaves_it_out(key, warns, caplog):
+    env = gym.Env()
+    env.observation_space = spaces.Dict({name: spaces.Box(-9, 9, (3,)) for name in ("arm", "extra")})
+    NormalizeObservation(env, stats_of({"obs/arm": OBSERVATIONS}), key=key)
+    assert ("extra" in caplog.text) == warns

@@ -5,6 +5,7 @@ import pytest
 
 import builders
 import rlstats
+from index.support import write_d4rl
 from rlstats import RlstatsError, Stats
 from rlstats.pairing import Target, derivation_of, listed_names, mismatch, normalizers_for
 from stats.fitted import fitted, stats_of
@@ -190,3 +191,22 @@ def test_a_next_observation_has_a_preset_of_its_own_only_without_its_observation
     else:
         with pytest.raises(RlstatsError, match="matches none"):
             normalizers_for(*arguments)
+
+
+def test_a_next_observation_takes_its_own_statistics_only_if_its_observation_has_none():
+    for fields, due in (({"next": [1, 3]}, 1), ({"next": [1, 3], "obs": [0, 2]}, 2)):
+        found = normalizers_for(stats_of(fields), [Target("next", (), "obs")], {"preset": "zscore"}, "")
+        assert found["next"](3.0) == pytest.approx(due)
+    assert "(none)" in mismatch(stats_of({"a": [1]}), Target("a", (), derivation={"horizon": 2})).cause
+
+
+def test_a_reader_normalizes_an_observation_and_its_next_one_whichever_is_named(tmp_path):
+    rows = np.arange(8.0).reshape(4, 2)
+    stats = rlstats.fit(
+        path := write_d4rl(tmp_path / "d.h5", [4], observations=rows, next_observations=rows + 2)
+    )
+    with rlstats.build_index(path, tmp_path / "index", "uniform") as index:
+        for named in ("observations", "next_observations"):
+            batch = index.reader(stats=stats, normalize=named)[0]
+            found = [batch["observations"], batch["next_observations"]]
+            np.testing.assert_allclose(found, (rows[:2] - rows.mean(0)) / rows.std(0), 1e-6)

@@ -195,9 +195,10 @@ def test_a_message_holds_no_login_and_no_signature():
         (None, False),
     ],
 )
-def test_a_lack_of_memory_is_found_among_the_causes_even_if_they_run_in_a_circle(cause, lacks):
+@pytest.mark.parametrize("link", ["__cause__", "__context__"])
+def test_a_lack_of_memory_is_found_among_the_causes_even_if_they_run_in_a_circle(cause, lacks, link):
     error = ValueError()
-    error.__cause__ = cause or error
+    setattr(error, link, cause or error)
     assert errors.lacks_memory(error) == lacks
 
 
@@ -216,3 +217,20 @@ def test_a_function_shows_and_checks_the_options_of_its_record():
     assert function("x", side="c")["side"] == "c"
     with pytest.raises(UsageError, match="takes a, b or c, not 'd'"):
         function("x", side="d")
+    with pytest.raises(UsageError, match="takes a, b or c"):
+        function("x", side=np.array(["a", "b"]))
+    assert function.__doc__.split() == ["side:", "clip:", "quick:"]
+    assert rlstats.fit.__doc__.startswith(inspect.getdoc(inspect.unwrap(rlstats.fit)))
+
+
+@pytest.mark.parametrize(
+    ("text", "gap"),
+    [("Pass --force.", " "), ("Pass --force", "\n"), ("No.\nPass --force.", "\n"), ("No.", None)],
+)
+def test_keywords_follow_a_message_that_names_flags_except_on_the_command_line(text, gap, monkeypatch):
+    monkeypatch.setattr(errors, "on_command_line", False)
+    assert errors.with_keywords(text) == text + (
+        f"{gap}In Python, --force is the keyword force=." if gap else ""
+    )
+    monkeypatch.setattr(errors, "on_command_line", True)
+    assert errors.with_keywords(text) == text

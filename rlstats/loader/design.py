@@ -218,7 +218,7 @@ class BatchDesign:
         """Add the next observation, with the observation's window around the step that is arrived at."""
         if stored_next and stored_next.problem:
             raise RlstatsError(stored_next.problem)
-        if field.final_rows and not stored_next:
+        if not stored_next:
             self.has_final &= self._column(field).lengths > self.steps
         view = self._view(f"next_{field.name}", field.name)
         self._add(

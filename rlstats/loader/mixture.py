@@ -335,8 +335,7 @@ class BufferAdapter:
                 self._normalizers[tuple(batch)] = self._pair(self._stats, batch, renames)
             for name, normalizer in self._normalizers[tuple(batch)].items():
                 # A single number may have been pushed without the axis that the dataset gives it.
-                values = batch[name][:, None] if batch[name].ndim == 1 and normalizer.shape else batch[name]
-                batch[name] = normalizer(values).reshape(batch[name].shape)
+                batch[name] = normalizer(batch[name][:, None]).reshape(batch[name].shape)
                 if f"{name}_mask" in batch and self._recipes and self._recipes[0].zero_pad:
                     batch[name][~batch[f"{name}_mask"].astype(bool)] = 0
         if gamma is not None and TERMINALS in batch:

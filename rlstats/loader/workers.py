@@ -164,7 +164,7 @@ class WorkerPlace:
         self._wanted, self._position, self._first = position, position, first
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != (self._wanted or self._ledger.join(self._team, self._passes + 1))[0]:
+        if epoch != self._ledger.join(self._team, self._passes + 1)[0]:
             self.move((epoch, 0), 0)
 
     def begin(self, worker: Any, batches: int) -> Iterator[Position]:

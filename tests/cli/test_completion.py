@@ -7,7 +7,9 @@ import click
 import pytest
 from click.shell_completion import ShellComplete
 
+from rlstats.keywords import Option
 from rlstats.stats.presets import PRESETS
+from rlstats_cli import options
 from rlstats_cli.main import COMMANDS, cli
 from support import BIN, run
 
@@ -69,3 +71,21 @@ def test_every_help_has_an_example_that_parses():
         for example in examples:
             own = max((path for path in commands if tuple(example[: len(path)]) == path), key=len)
             commands[own].make_context(own[-1], example[len(own) :])
+
+
+def test_a_mistyped_command_is_no_error_while_completing():
+    assert ShellComplete(cli, {}, "rlstats", "").get_completions(["fitt"], "zz") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "is_flag", "shown"),
+    [
+        ("center", True, True, ""),
+        ("force", False, True, ""),
+        ("seed", 3, False, " [default: 3]"),
+        ("seed", None, False, ""),
+    ],
+)
+def test_a_switch_takes_no_value_and_only_a_value_shows_its_default(name, default, is_flag, shown):
+    flag = options._flag(name, Option("Help.", default=default))
+    assert (flag.is_flag, flag.help, flag.multiple) == (is_flag, f"Help.{shown}", False)

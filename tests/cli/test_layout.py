@@ -1,6 +1,7 @@
 """Where words and numbers stand on the screen, with the spaces between them."""
 
 import dataclasses
+import io
 import os
 import types
 
@@ -12,6 +13,7 @@ from builders import write_hdf5
 from rlstats import FieldStats, Stats
 from rlstats.diagnosis.report import CheckReport, Comparison, Finding, Sign, Suspect
 from rlstats_cli import console, reports, tables
+from rlstats_cli.progress import with_progress
 from stats.fitted import fitted, stats_of
 from support import rlstats_here
 
@@ -168,3 +170,45 @@ def test_each_command_of_a_remedy_stands_out_on_a_line_of_its_own(printed):
         "     then",
         "       rlstats show b",
     ]
+
+
+def test_the_share_outside_the_range_counts_towards_the_worst_columns(printed):
+    same = (1.0,) * 13
+    found = Comparison("p", "b", tuple(range(13)), same, same, (0.0,) * 13, same, 0, (0.0,) + (0.1,) * 12)
+    assert printed(reports.print_check, checked(comparisons={"x": found}))[2].split()[0] == "1"
+
+
+@pytest.mark.parametrize(
+    ("found", "colour"), [({}, 32), ({"warnings": 1}, 33), ({"omitted_suspects": 1}, 33), ({"faults": 1}, 31)]
+)
+def test_the_verdict_is_green_only_without_faults_warnings_and_suspects(printed, found, colour, monkeypatch):
+    monkeypatch.setattr(console, "is_terminal", lambda _: True)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert printed(reports.print_check, dataclasses.replace(checked(), **found))[-1].startswith(
+        f"\x1b[1;{colour}m"
+    )
+
+
+def test_colour_and_encoding_are_those_of_the_stream_that_is_written_to(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(console, "is_terminal", lambda one: one is stream)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    console.echo(console.styled("é", "1", stream) + console.styled("a", "1"), stream=stream)
+    assert stream.buffer.getvalue() == b"\x1b[1m\\xe9\x1b[0ma\n"
+
+
+def test_a_table_in_a_pipe_is_never_folded(printed):
+    rows = [[console.shape_text(shape), "word " * 30] for shape in ((), (2, 3))]
+    assert [line.split()[0] for line in printed(console.table, ["a", "b"], rows)] == ["a", "scalar", "2x3"]
+
+
+def test_a_group_that_is_wider_than_the_screen_still_has_one_band(printed, monkeypatch):
+    monkeypatch.setattr(console, "width", lambda: 5)
+    heading, line = printed(tables._compare, {"kitchen": fitted([[7.0]])}, False, False)
+    assert "kitchen" in heading and "7" in line
+
+
+@pytest.mark.parametrize(("speaks", "quiet"), [(True, False), (True, True), (False, False)])
+def test_progress_is_shown_only_by_the_first_rank_and_not_when_quiet(speaks, quiet):
+    console.state.speaks, console.state.quiet = speaks, quiet
+    assert ("progress" in with_progress(dict)) == (speaks and not quiet)

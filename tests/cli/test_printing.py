@@ -285,6 +285,8 @@ def test_groups_are_compared_in_bands_that_fit(printed, monkeypatch):
         ("fit a -o", "requires an argument"),
         ("export s --to csv -o o --field =a", "two names"),
         ("export s --to csv -o o --field a=b --field a=c", "'a' is given twice"),
+        ("export s --to csv -o o --preset sb3 --preset dt", "twice for all fields"),
+        ("export s --to csv -o o --preset a=sb3 --preset a=dt", "twice for a."),
         ("fit a -o o --workers 0", "--workers takes a whole number of at least 1"),
         ("index build a -o o --by uniform --dataset-weights 1,x", "numbers and commas"),
     ],

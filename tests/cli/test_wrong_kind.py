@@ -1,9 +1,12 @@
 """A command that is given the wrong kind of thing names the command that was meant."""
 
+import os
+import re
 import shutil
 
 import pytest
 
+from rlstats_cli.mistakes import _kind_of
 from support import SAMPLE_DATA, rlstats_here
 
 ARM = SAMPLE_DATA / "arm"
@@ -74,3 +77,24 @@ def test_a_misplaced_word_is_answered_with_the_right_one(line, status, meant, fo
     monkeypatch.chdir(folder)
     assert meant in rlstats_here(*line.split(), status=status).stderr
     assert not (folder / "out").exists()
+
+
+@pytest.mark.parametrize("path", ["index.json", "."])
+def test_an_index_is_named_by_a_dot_from_within(path, folder, monkeypatch):
+    monkeypatch.chdir(folder / "index")
+    assert re.search(
+        r" \. is a sampling index. `rlstats index show \.`", rlstats_here("inspect", path, status=1).stderr
+    )
+
+
+def test_only_a_regular_json_file_is_looked_into(folder, tmp_path):
+    os.mkfifo(tmp_path / "pipe.json")
+    # With a writer that stays, reading the pipe would succeed and use up its bytes.
+    with open(tmp_path / "pipe.json", "r+b", buffering=0) as pipe:
+        pipe.write((folder / "stats.json").read_bytes()[:64])
+        paths = (
+            folder / "stats.json",
+            shutil.copy(folder / "stats.json", tmp_path / "a.h5"),
+            tmp_path / "pipe.json",
+        )
+        assert [_kind_of(str(path)) for path in paths] == ["stats", None, None]

@@ -11,6 +11,7 @@ import pytest
 from builders import make_episodes, write_hdf5, write_robomimic
 from index.support import rewrite, write_d4rl
 from rlstats import Loader, PriorityIndex, RlstatsError, build_index
+from rlstats.index.files import read_header
 from rlstats.tuning import TUNING
 
 
@@ -80,3 +81,30 @@ def test_an_episode_whose_idle_end_is_trimmed_still_terminates():
     _, _, stop, keeps_ending = map(int, recorded("data.h5", trim_idle=True)["kept_steps"].split(":"))
     batch = Loader("index", 64, n_step=1).sample()
     assert stop < 30 and keeps_ending and set(batch["rows"][batch["terminals"]]) == {stop - 1}
+
+
+def test_an_index_of_a_held_out_split_knows_its_dataset_again():
+    write_robomimic("data.h5", make_episodes([2, 3, 4, 2]))
+    recorded("data.h5", split="train", hold_out=0.5)
+    assert len(PriorityIndex.open("index", dataset="data.h5")) == 11
+
+
+def test_a_dataset_is_recorded_by_its_real_place_and_relative_only_under_the_parent_of_the_index(tmp_path):
+    Path("real").mkdir(), Path("link").symlink_to("real")
+    write_d4rl("real/data.h5", [3])
+    for output, due in (("index", "real/data.h5"), ("far/index", str(tmp_path.resolve() / "real/data.h5"))):
+        build_index("link/data.h5", output, "uniform").close()
+        assert [entry.path for entry in read_header(Path(output)).datasets] == [due]
+
+
+def test_episode_ends_that_were_moved_fail_their_checksum():
+    recorded(write_d4rl("data.h5", [3, 3]))
+    np.load("index/episode_ends.npy", "r+")[0] = 2
+    with pytest.raises(RlstatsError, match="fails its checksum"):
+        PriorityIndex.open("index").summary()
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_only_equal_rewards_are_said_to_give_a_uniform_index(last, caplog):
+    recorded(write_d4rl("data.h5", [2], rewards=np.float32([0, last])), "reward")
+    assert ("uniform" in caplog.text) == (not last)

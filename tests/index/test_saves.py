@@ -243,3 +243,19 @@ def test_space_is_claimed_at_once_where_the_file_system_can(tmp_path, monkeypatc
     code = errno.ENOSPC
     with pytest.raises(OSError, match="No space"):
         file.create()
+
+
+def test_pending_changes_are_joined_only_with_those_of_at_least_half_their_size(tmp_path):
+    path, found = make_index(tmp_path, [1] * 400), []
+    with PriorityIndex.open(path), PriorityIndex.open(path, writable=True) as index:
+        for rows in (range(7), range(7, 9), [9]):
+            index.update(rows, [2] * len(rows))
+            index.save()
+            found.append([changes.rows for changes in read_header(path).pending])
+    assert found == [[7], [7, 2], [7, 3]]
+
+
+def test_no_row_has_a_chance_once_all_are_deleted(tmp_path):
+    with PriorityIndex.open(make_index(tmp_path, [1, 2]), writable=True) as index:
+        index.delete([0, 1])
+        assert index.probabilities().tolist() == [0, 0]

@@ -360,3 +360,23 @@ def test_only_arrays_of_up_to_a_mebibyte_share_their_memory():
 def test_a_step_is_dropped_only_if_its_window_leaves_the_episode(offset, rows):
     path = write_d4rl("data.h5", make_episodes([3, 4]))
     assert epoch(Loader(path, steps={"actions": [offset]}, pad="drop"))["rows"].tolist() == rows
+
+
+@pytest.mark.parametrize("stored", [("observations",), ("observations", "next_observations"), ()])
+def test_steps_without_episodes_make_transitions_only_with_stored_next_observations(stored):
+    rows = np.random.default_rng(0).random((6, 2))
+    write_hdf5("data.h5", dict.fromkeys([*stored, "actions", "extra"], rows) | {"rewards": rows[:, 0]})
+    assert set(Loader("data.h5", layout="d4rl").sample()) == {*stored, "actions", "rewards", "rows"}
+    if len(stored) < 2:
+        with pytest.raises(RlstatsError, match="transitions"):
+            Loader("data.h5", n_step=1, layout="d4rl")
+
+
+def test_one_size_for_all_cameras_leaves_other_fields_as_they_are():
+    arrays = {
+        "observations": np.ones((3, 16, 16, 3), "u1"),
+        "actions": np.ones((3, 1)),
+        "rewards": np.ones(3),
+    }
+    batch = Loader(write_hdf5("data.h5", arrays | {"terminals": np.arange(3) == 2}), resize=(4, 5)).sample(2)
+    assert (batch["observations"].shape, batch["actions"].shape) == ((2, 4, 5, 3), (2, 1))

@@ -12,7 +12,7 @@ from builders import make_episodes, write_minari
 from index.support import cli, fork, wait, write_d4rl
 from loader.naive import epoch, examples, stacked
 from rlstats import Loader, RlstatsError
-from rlstats.loader.cache import CacheFolder, cache_limit, clear_caches, list_caches
+from rlstats.loader.cache import CacheFolder, NoRoom, cache_limit, clear_caches, list_caches
 from rlstats.loader.tables import _DecodingProgress
 from rlstats.tuning import TUNING
 
@@ -244,3 +244,27 @@ def test_a_sparse_table_counts_by_what_is_written_and_is_removed_alone(cache_hom
         pages.close()
     folder.limit = 2 * unit
     assert folder.make_room(unit) and [entry[1:4] for entry in list_caches()] == [(["a"], 1, unit)]
+
+
+def test_a_damaged_table_of_another_size_is_written_anew(cache_home):
+    assert decodes(keys="observations") == 1
+    (table,) = cache_home.glob("*/*.table")
+    table.write_bytes(b"\1" * (table.stat().st_size + 8))
+    assert decodes(keys="observations") == 1
+
+
+def test_a_folder_that_is_not_the_cache_s_own_is_left_alone(cache_home):
+    (own := cache_home / "notes").mkdir(parents=True)
+    (own / "mine.table").write_text("kept")
+    clear_caches()
+    assert (own / "mine.table").read_text() == "kept"
+
+
+def test_a_limit_of_zero_refuses_frames_without_removing_the_tables_of_others(cache_home, monkeypatch):
+    (other := cache_home / ("0" * 32)).mkdir(parents=True)
+    decodes(keys="observations")
+    tables = set(cache_home.glob("*/*.table"))
+    monkeypatch.setenv("RLSTATS_CACHE_LIMIT", "0")
+    with open("data.h5", "rb") as file, pytest.raises(NoRoom, match="limit of 0 MB"):
+        CacheFolder(other.name, "v", []).adding(file.fileno(), 1).__enter__()
+    assert tables and set(cache_home.glob("*/*.table")) == tables

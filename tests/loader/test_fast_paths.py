@@ -127,3 +127,32 @@ def test_returns_are_summed_by_one_thread_since_each_block_needs_the_one_after(m
     threads = calls_of(ReturnsColumn, "read", monkeypatch, lambda *_: threading.get_ident())
     found = epoch(Loader(write_d4rl("data.h5", [40], rewards=np.ones(40)), keys="returns_to_go", gamma=1))
     assert found["returns_to_go"].tolist() == list(range(40, 0, -1)) and len(set(threads)) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype", "is_camera"),
+    [((16, 16, 3), "u1", False), ((32, 32, 3), "u1", True), ((800,), "f4", False)],
+)
+def test_only_large_images_are_read_as_batches_need_them(row, dtype, is_camera):
+    write_d4rl("data.h5", [3], observations=np.ones((3, *row), dtype))
+    assert decoded(keys="observations") == ["slots" if is_camera else "observations"]
+
+
+def test_a_stored_next_observation_comes_first_in_its_table():
+    write_d4rl("data.h5", [3], next_observations=np.ones((3, 2), "f4"), actions=np.ones((3, 5), "f4"))
+    assert decoded(keys=["actions", "next_observations"]) == ["next_observations, actions"]
+
+
+@pytest.mark.parametrize(("size", "made"), [(64, [128]), (32, [32] * 4)])
+def test_batches_are_made_together_only_if_each_starts_a_cache_line(size, made, monkeypatch):
+    found = calls_of(BatchMaker, "gathered", monkeypatch, lambda maker, n, *_: n)
+    list(Loader(write_d4rl("data.h5", [128]), size, "actions"))
+    assert found == made
+
+
+@pytest.mark.parametrize(("least_bytes", "is_needed"), [(1 << 30, True), (0, False)])
+def test_no_rows_are_asked_for_of_a_table_that_is_small_or_in_memory(least_bytes, is_needed, monkeypatch):
+    monkeypatch.setattr(TUNING, "read_ahead_from_bytes", least_bytes)
+    monkeypatch.setattr(ReadAhead, "is_needed", lambda _: is_needed)
+    asked = calls_of(ReadAhead, "request", monkeypatch)
+    assert len(epoch(Loader(write_d4rl("data.h5", [3])))["rows"]) == 3 and not asked

@@ -218,3 +218,18 @@ def test_a_new_name_reaches_goals_but_no_other_group():
 def test_a_renamed_buffer_alone_takes_the_statistics_of_either_name(old, new, stats):
     mixture = mix([buffer_of(**{old: [[9.0, -9.0]] * 3})], stats=stats, preset="minmax", rename={old: new})
     assert mixture.sample(1)[new].tolist() == [[[1, -1]] * 3]
+
+
+def test_a_buffer_alone_takes_a_preset_that_needs_no_statistics():
+    mixture = mix([buffer_of(rewards=2.0)], preset={"rewards": "affine"}, multiply=3)
+    assert mixture.sample(1)["rewards"].tolist() == [6]
+
+
+def test_a_buffer_s_returns_pass_if_rewards_do_and_cannot_follow_shifted_rewards(stats):
+    live, keys = buffer_of(observations=[9.0, -9.0], returns_to_go=5.0), ["observations", "returns_to_go"]
+    plain, shifted = (
+        Loader("data.h5", keys=keys, stats=stats, preset=p) for p in ("zscore", {"rewards": "zscore"})
+    )
+    assert mix([live, plain], stats=stats).sample(2)["returns_to_go"][0] == 5
+    with pytest.raises(RlstatsError, match="works out its returns_to_go"):
+        mix([live, shifted], stats=stats).sample()

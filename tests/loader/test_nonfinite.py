@@ -33,6 +33,7 @@ def test_a_value_is_refused_at_once_unless_its_episode_is_left_out(name, value, 
 def test_the_default_follows_the_statistics(caplog):
     path = spoiled(13)
     strict, lenient = rlstats.fit(path, episodes="0"), rlstats.fit(path, nonfinite="skip")
+    Loader(path, nonfinite="skip")
     assert len(Loader(path, stats=lenient, episodes="0")) == 1 and "let through" not in caplog.text
     assert np.isnan(epoch(Loader(path, stats=lenient))["observations"]).sum() == 1
     assert "let through" in caplog.text

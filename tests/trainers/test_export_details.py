@@ -9,8 +9,9 @@ import pytest
 from rlstats import RlstatsError, Stats, export_stats
 from rlstats.files.places import locate
 from rlstats.formats.stats import SourceRecord
-from rlstats.trainers.fields import assemble
-from rlstats.trainers.lerobot import stored_features
+from rlstats.trainers.fields import assemble, with_role
+from rlstats.trainers.groot import main_file
+from rlstats.trainers.lerobot import is_statistics_file, stored_features
 from stats.fitted import fitted, stats_of
 from trainers.robot import ACTIONS, REWARDS, STATE, described, flat, nested
 
@@ -154,3 +155,35 @@ def test_groot_takes_a_feature_without_axes_and_no_steps_without_their_stored_va
     )
     stats = Stats({"gain": fitted(REWARDS), "action": fitted(ACTIONS.reshape(-1, 2, 4), per_step=True)})
     assert export_stats(stats, tmp_path, to="groot") == {"gain": "gain"}
+
+
+def test_a_usual_name_gives_a_role_only_to_a_field_that_has_none():
+    stats = stats_of({"state": STATE, "obs": STATE}, {"state": "action"})
+    assert [with_role(stats, role) for role in ("observation", "action")] == [["obs"], ["state"]]
+
+
+def test_robomimic_gets_an_axis_for_an_observation_of_one_number(exported):
+    found = exported(stats_of({"obs/grip": [1.0, 3.0]}), "robomimic")
+    assert found["obs_normalization_stats"]["grip"]["offset"] == [[2]]
+
+
+def test_openvla_names_the_record_of_one_group_after_it(exported):
+    assert list(exported(flat(selection={"group": "kitchen"}), "openvla", columns="0:3")) == ["kitchen"]
+
+
+def test_groots_output_is_a_file_only_if_it_has_a_suffix_and_is_no_folder(tmp_path):
+    (tmp_path / "v1.0").mkdir()
+    found = [main_file(locate(tmp_path / name)).local for name in ("own.json", "new", "v1.0")]
+    assert found == [tmp_path / name for name in ("own.json", "new/stats.json", "v1.0/stats.json")]
+
+
+def test_a_file_is_a_datasets_statistics_only_beside_its_info(tmp_path):
+    dataset(tmp_path)
+    names = "meta/stats.json", "meta/other.json", "stats.json", "meta/info.json/stats.json"
+    assert [is_statistics_file(locate(tmp_path / n), "lerobot") for n in names] == [True, False, False, False]
+
+
+def test_a_damaged_entry_that_would_stay_names_its_file(exported, tmp_path):
+    source = dataset(tmp_path / "set", **{"stats.json": {"top": {"mean": "text"}}})
+    with pytest.raises(RlstatsError, match=r"the dataset's stats\.json"):
+        exported(stats_of({"x": STATE}, sources=(source,)), "lerobot")

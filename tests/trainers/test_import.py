@@ -248,3 +248,20 @@ def test_d3rlpy_maps_only_its_rewards_onto_zero_to_one(imported):
     stats = imported("d3rlpy", {"action_scaler": scaler, "reward_scaler": scaler})
     found = [stats.normalizer(name, **stats.origin["formulas"][name])([2, 4]).tolist() for name in stats]
     assert found == [[-1, 1], [0, 1]]
+
+
+ONE, STEPS = described(STATE, *MOMENTS), described(STATE.reshape(len(STATE) // 2, 2, -1), *MOMENTS)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "document", "per_step"),
+    [
+        ("openpi", {"norm_stats": {"state": STEPS, "actions": STEPS}}, {"state": False, "actions": True}),
+        ("robomimic", {"action_normalization_stats": {"a": {"offset": [[3]], "scale": [[1]]}}}, {"a": False}),
+        ("groot", {"robot": {"state": {"arm": ONE}}}, {"state.arm": False}),
+        ("groot", {"robot": {"action": {"arm": STEPS}}}, {"action.arm": True}),
+        ("lerobot", {"x": ONE, "empty": {}, "null": None}, {"x": False}),
+    ],
+)
+def test_a_file_may_lack_sections_and_only_actions_have_steps(imported, trainer, document, per_step):
+    assert {name: field.per_step for name, field in imported(trainer, document).items()} == per_step
