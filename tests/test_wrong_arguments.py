@@ -3,6 +3,7 @@
 import inspect
 import logging
 import pickle
+import textwrap
 from typing import Annotated
 
 import numpy as np
@@ -212,15 +213,17 @@ def test_a_function_shows_and_checks_the_options_of_its_record():
     def function(path, *, quick, **options):
         return options | {"quick": quick}
 
+    documented = keywords.takes_options(Record)(textwrap.dedent)
+
     assert str(inspect.signature(function)) == "(path, *, quick, side='a', clip=5, **options)"
     assert function("x", side=None, clip=None) == {"side": "a", "clip": None, "quick": False}
     assert function("x", side="c")["side"] == "c"
     with pytest.raises(UsageError, match="takes a, b or c, not 'd'"):
         function("x", side="d")
     with pytest.raises(UsageError, match="takes a, b or c"):
-        function("x", side=np.array(["a", "b"]))
+        function("x", side=np.array(["a"]))
     assert function.__doc__.split() == ["side:", "clip:", "quick:"]
-    assert rlstats.fit.__doc__.startswith(inspect.getdoc(inspect.unwrap(rlstats.fit)))
+    assert documented.__doc__.startswith(inspect.getdoc(textwrap.dedent))
 
 
 @pytest.mark.parametrize(
@@ -234,3 +237,7 @@ def test_keywords_follow_a_message_that_names_flags_except_on_the_command_line(t
     )
     monkeypatch.setattr(errors, "on_command_line", True)
     assert errors.with_keywords(text) == text
+
+
+def test_an_error_of_the_system_without_a_number_keeps_its_words():
+    assert errors.explain_os_error(OSError("the stream broke")).startswith("the stream broke. Check the disk")

@@ -93,7 +93,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = 
     indent = sum(sizes[:-1]) + 2 * len(sizes[:-1])
     folds = sys.stdout.isatty() and width() - indent >= _LEAST_PROSE
     for row, line in enumerate(lines):
-        if folds and " " in line[-1]:
+        if folds:
             parts = textwrap.wrap(line[-1], width() - indent, break_long_words=False, break_on_hyphens=False)
             line[-1] = ("\n" + " " * indent).join(parts)
         cells = zip(line, align.ljust(len(header), "<"), sizes, strict=True)

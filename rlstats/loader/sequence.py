@@ -389,7 +389,7 @@ class EpochOrder:
         repeats one.
         """
         start, own = number * self.batch_size, max(len(range(self.rank, count, self.ranks)), 1)
-        if start + self.batch_size < own or self.drop_last:
+        if start + self.batch_size < own:
             return range(start, start + self.batch_size)
         if epoch == self.resumed_last_step[0] and number + 1 == self.batches(count):
             start = min(start, len(range(self.rank, count - self.resumed_last_step[1], self.ranks)))

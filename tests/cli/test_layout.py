@@ -100,6 +100,7 @@ def test_a_camera_is_marked_and_an_imported_field_says_what_it_has():
 def test_the_summary_of_a_fit_has_spans_and_no_rows_where_they_are_unknown(printed):
     stats = Stats({"x": fitted([[0, 2], [2, 4]], rows=None)})
     assert printed(tables.print_summary, stats, "out")[1].split() == ["x", "0", "2", "1", "to", "3", "1"]
+    assert printed(tables.print_summary, stats_of({"x": [1, 2, 3]}), "out")[1].split()[:2] == ["x", "3"]
 
 
 def test_a_table_has_four_digits_and_names_to_the_left(printed):
@@ -212,3 +213,10 @@ def test_a_group_that_is_wider_than_the_screen_still_has_one_band(printed, monke
 def test_progress_is_shown_only_by_the_first_rank_and_not_when_quiet(speaks, quiet):
     console.state.speaks, console.state.quiet = speaks, quiet
     assert ("progress" in with_progress(dict)) == (speaks and not quiet)
+
+
+def test_a_histogram_is_drawn_in_ascii_where_the_screen_has_no_blocks(monkeypatch, tmp_path):
+    field = rlstats.fit(write_hdf5(tmp_path / "x.h5", {"x": np.arange(9.0)}), quantiles=True)["x"]
+    for encoding in ("ascii", "utf-8"):
+        monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+        assert tables._sparkline(field, 0, 3).isascii() == (encoding == "ascii")

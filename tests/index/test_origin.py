@@ -1,5 +1,6 @@
 """What an index records of its dataset, and how it knows that dataset again."""
 
+import copy
 import json
 import zlib
 from pathlib import Path
@@ -108,3 +109,11 @@ def test_episode_ends_that_were_moved_fail_their_checksum():
 def test_only_equal_rewards_are_said_to_give_a_uniform_index(last, caplog):
     recorded(write_d4rl("data.h5", [2], rewards=np.float32([0, last])), "reward")
     assert ("uniform" in caplog.text) == (not last)
+
+
+def test_another_number_of_episodes_is_refused_even_if_each_has_the_recorded_length():
+    recorded(write_d4rl("data.h5", [3, 3]))
+    with PriorityIndex.open("index") as index, index._indexed().open() as dataset:
+        other = copy.copy(index._indexed())
+        object.__setattr__(other, "ends", np.array([3]))
+        assert "other lengths" in other._other_episodes(dataset)

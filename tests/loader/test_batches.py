@@ -374,9 +374,11 @@ def test_steps_without_episodes_make_transitions_only_with_stored_next_observati
 
 def test_one_size_for_all_cameras_leaves_other_fields_as_they_are():
     arrays = {
+        "infos/goal": np.ones(3),
         "observations": np.ones((3, 16, 16, 3), "u1"),
         "actions": np.ones((3, 1)),
         "rewards": np.ones(3),
     }
     batch = Loader(write_hdf5("data.h5", arrays | {"terminals": np.arange(3) == 2}), resize=(4, 5)).sample(2)
     assert (batch["observations"].shape, batch["actions"].shape) == ((2, 4, 5, 3), (2, 1))
+    assert "infos/goal" not in batch

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -268,3 +269,11 @@ def test_a_limit_of_zero_refuses_frames_without_removing_the_tables_of_others(ca
     with open("data.h5", "rb") as file, pytest.raises(NoRoom, match="limit of 0 MB"):
         CacheFolder(other.name, "v", []).adding(file.fileno(), 1).__enter__()
     assert tables and set(cache_home.glob("*/*.table")) == tables
+
+
+def test_decoding_is_reported_by_default(monkeypatch, capsys):
+    ticks = itertools.count(0, 100)
+    monkeypatch.setattr("rlstats.loader.tables.time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    monkeypatch.setattr(TUNING, "table_block_slots", 1000)
+    Loader("data.h5", keys="actions")
+    assert "Decoding actions" in capsys.readouterr().err

@@ -454,7 +454,7 @@ def test_a_stated_rank_outlasts_pickling_under_a_launcher(monkeypatch):
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "3")
     stated = pickle.dumps(Loader(write_d4rl("data.h5", [6]), keys="actions", shuffle=False, rank=2))
     assert flat(Loader("data.h5", shuffle=False, world_size=2)) == [1, 3, 5]
-    assert "rank 1 of 2:" in repr(Loader("data.h5", world_size=2))
+    assert "rank 1 of 2:" in repr(pickle.loads(pickle.dumps(Loader("data.h5", world_size=2))))
     monkeypatch.setenv("RANK", "0")
     assert repr(pickle.loads(stated)).endswith("data.h5, rank 2 of 3: actions, rows)")
 

@@ -187,3 +187,7 @@ def test_a_damaged_entry_that_would_stay_names_its_file(exported, tmp_path):
     source = dataset(tmp_path / "set", **{"stats.json": {"top": {"mean": "text"}}})
     with pytest.raises(RlstatsError, match=r"the dataset's stats\.json"):
         exported(stats_of({"x": STATE}, sources=(source,)), "lerobot")
+
+
+def test_a_field_of_one_number_is_a_vector_of_one(exported):
+    assert exported(stats_of({"action": [1.0, 3.0]}), "octo")["action"]["mean"] == [2]
