@@ -165,7 +165,8 @@ class BatchSequence(ABC):
         """Loop over one epoch, or in a DataLoader's worker over that worker's share of it."""
         if place := self._worker_place():
             worker, count = self._worker(), len(self)
-            positions = place.begin(worker, count)
+            positions, start = place.begin(worker, count), place.state()
+            self._start_at((start["epoch"], start["batch"]))
             return (self._made(0, epoch, range(at, count, worker.num_workers)) for epoch, at in positions)
         return EpochIterator(self, self._begin, self._step)
 
@@ -186,6 +187,10 @@ class BatchSequence(ABC):
             place.set_epoch(epoch)
         elif epoch != self._upcoming()[0]:
             self._move((epoch, 0), (epoch, 0))
+            self._start_at((epoch, 0))
+
+    def _start_at(self, position: Position) -> None:  # noqa: B027
+        """Forget what holds only for a loop that starts elsewhere."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that the loop has seen, as plain values that suit JSON."""
@@ -384,7 +389,7 @@ class EpochOrder:
         repeats one.
         """
         start, own = number * self.batch_size, max(len(range(self.rank, count, self.ranks)), 1)
-        if start + self.batch_size < own or self.drop_last:
+        if start + self.batch_size < own:
             return range(start, start + self.batch_size)
         if epoch == self.resumed_last_step[0] and number + 1 == self.batches(count):
             start = min(start, len(range(self.rank, count - self.resumed_last_step[1], self.ranks)))
