@@ -172,6 +172,10 @@ class Store(ABC):
         The result may lie in `scratch`.
         """
 
+    def leads_back(self, group: str) -> bool:
+        """Return whether a group is a link to one above it, which `arrays` does not follow."""
+        return False
+
     def may_have_attribute(self, name: str) -> bool:
         """Return False if the root surely lacks this attribute, and that can be told cheaply."""
         return True

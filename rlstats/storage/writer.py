@@ -28,7 +28,6 @@ from rlstats.tuning import TUNING
 _LEVELS = {"none": range(0), "gzip": range(1, 10), "lzf": range(0), "lz4": range(1, 10), "zstd": range(1, 23)}
 _COMPRESSED = re.compile(r"gzip|zlib|deflate|blosc|zstd|lz|bz|szip|snappy|brotli|bitshuffle|pcodec|zfp|jpe?g")
 _LEAST_CHUNK_BYTES = 16 << 10
-_EMPTY_GROUP_DEPTH = 4
 # Hardly any codec shrinks data by more. This bounds the estimate for arrays that are mostly absent chunks.
 _BEST_RATIO = 1000
 _PROBES, _PROBE_BYTES, _NOISE_RATIO, _TOLERATED_GROWTH = 4, 4096, 0.85, 1.02
@@ -222,16 +221,16 @@ class Conversion:
         empty = [path for group in sorted(groups) for path in self._empty_groups(store, group, seen)]
         self.groups = sorted([*groups, *empty])
 
-    def _empty_groups(self, store: Store, group: str, seen: set[str], depth: int = 0) -> Iterator[str]:
+    def _empty_groups(self, store: Store, group: str, seen: set[str]) -> Iterator[str]:
         for name in store.members(group):
             path = f"{group}/{name}" if group else name
             if path in seen:
                 continue
-            if depth > _EMPTY_GROUP_DEPTH or store.arrays(path):
+            if store.leads_back(path):
                 self.notes.append(f"{path}{LEFT_OUT}it is a link to a group above it.")
             else:
                 yield path
-                yield from self._empty_groups(store, path, seen, depth + 1)
+                yield from self._empty_groups(store, path, seen)
 
 
 def read_other(store: Store, array: Array) -> Iterator[tuple[Any, Content, NDArray[Any]]]:

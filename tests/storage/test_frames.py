@@ -156,3 +156,18 @@ def test_a_video_stays_open_only_for_an_owner(tmp_path):
     assert (
         list(map(videos.index, videos)) == [0, 1, 2, 2] and video.nbytes > video.decoder.nbytes > 16 * 16 * 3
     )
+
+
+@pytest.mark.parametrize("marker", [b"\xe0", b"\xdb", b"\xc0", b"\xc4", b"\xda", b"\xd9"])
+@pytest.mark.parametrize("count", [1, 4])
+def test_any_marker_of_a_jpeg_may_follow_fill_bytes(marker, count):
+    data = still(scene(1, size=16)[0], "jpeg")
+    at = data.index(b"\xff" + marker)
+    assert np.array_equal(decode_still(data[:at] + b"\xff" * count + data[at:]), decode_still(data))
+
+
+@pytest.mark.parametrize("flags", ["frag_keyframe", "frag_keyframe+empty_moov+dash+global_sidx"])
+def test_all_fragments_of_an_mp4_are_listed(tmp_path, flags):
+    place = write_plain_video(tmp_path / "v.mp4", "mpeg4", "yuv420p", 12, {"g": "4"}, movflags=flags)
+    with open_video(place) as video:
+        assert video.timeline(0, 9).seconds * 30 == pytest.approx(range(12))

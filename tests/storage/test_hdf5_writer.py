@@ -268,7 +268,25 @@ def test_a_conversion_streams_ordinary_numbers_and_keeps_empty_groups(tmp_path):
     with closing(Hdf5Store(locate(tmp_path / "a.h5"))) as store:
         found = writing.Conversion(store, WritePlan(tmp_path, tmp_path, "zarr2", False, None, []))
     assert [new.path for new in found.arrays] == ["wide", "x"][np.longdouble().itemsize > 8 :]
-    assert found.groups[:3] == ["", "a", "a/b"] and len(found.notes) == 1 and "loop" in found.notes[0]
+    assert found.groups == ["", "a", "a/b"]
+    assert found.notes == ["a/b/loop is left out: it is a link to a group above it."]
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_empty_groups_of_any_depth_are_converted_and_only_links_upwards_are_not(tmp_path, kind):
+    groups, lost = ["/".join("abcdefgh"[:depth]) for depth in range(9)], []
+    if kind == "zarr":
+        (write_zarr(tmp_path / "in", {"x": X}) / groups[-1]).mkdir(parents=True)
+    else:
+        with h5py.File(tmp_path / "in", "w") as file:
+            file.update({"x": X, "none": h5py.Empty("f4"), "a/soft": h5py.SoftLink("/")})
+            file.create_group(groups[-1]).update(hard=file["a/b"])
+        lost = ["none is left out: it has no shape or values."]
+        for link in (f"{groups[-1]}/hard", "a/soft"):
+            lost.append(f"{link} is left out: it is a link to a group above it.")
+    with closing(open_store(locate(tmp_path / "in"), kind)) as store:
+        found = writing.Conversion(store, WritePlan(tmp_path, tmp_path, "zarr3", False, None, []))
+    assert (found.groups, found.notes) == (groups, lost)
 
 
 @pytest.mark.parametrize("names", [("gzip",), ("shuffle", "gzip", "fletcher32"), ("fletcher32",)])

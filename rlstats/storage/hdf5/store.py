@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import itertools
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -106,6 +108,11 @@ class Hdf5Store(Store):
     def columns(self, groups: Sequence[str], threads: int = 1) -> list[ArrayColumn] | None:
         with self._reading_structure():
             return self.catalog.columns(groups, threads) if self.catalog.is_classic else None
+
+    def leads_back(self, group: str) -> bool:
+        with self._reading_structure():
+            *above, own = itertools.accumulate(encode(group).split(b"/"), operator.getitem, initial=self.file)
+            return own in above
 
     def may_have_attribute(self, name: str) -> bool:
         with self._reading_structure():
