@@ -110,4 +110,4 @@ def is_whole(array: Array) -> bool:
     if type(address) is bytes:
         return len(address) == CHUNK.size * math.prod(spec.grid)
     # A number is the offset of unchunked values, and a tuple their place in an archive.
-    return type(address) is int or (spec.chunks is None and type(address) is tuple)
+    return type(address) in (int, tuple)

@@ -100,7 +100,7 @@ def _zstd(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
     from numcodecs import zstd
 
     declared = _zstd_content_size(data)
-    if declared is not None and declared > size:
+    if declared > size:
         _expect(declared, size)
     if declared != size:  # Streamed, or in several frames.
         return np.frombuffer(zstd.decompress(data), np.uint8)
@@ -109,13 +109,13 @@ def _zstd(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
     return out
 
 
-def _zstd_content_size(data: Bytes) -> int | None:
-    """Return the size that the first frame's header declares (RFC 8878, 3.1.1.1), if it declares one."""
+def _zstd_content_size(data: Bytes) -> int:
+    """Return the size that the first frame's header declares (RFC 8878, 3.1.1.1), or 0 if it has none."""
     magic, flags = struct.unpack_from("<IB", data.data)
     single_segment = flags >> 5 & 1
     width = (single_segment, 2, 4, 8)[flags >> 6]
-    if magic != 0xFD2FB528 or not width:
-        return None
+    if magic != 0xFD2FB528:
+        return 0
     at = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
     return int.from_bytes(data[at : at + width].tobytes(), "little") + (256 if width == 2 else 0)
 

@@ -215,9 +215,8 @@ def _links_within(places: Iterable[str]) -> Iterator[str]:
 
 
 def _folder_among(inputs: Mapping[str, os.stat_result | None], identities: Container[object]) -> str | None:
-    """Return the first input that is a folder with one of these identities."""
-    folders = ((path, status) for path, status in inputs.items() if status and stat.S_ISDIR(status.st_mode))
-    return next((path for path, status in folders if _identity(status) in identities), None)
+    """Return the first input that has the identity of one of these folders."""
+    return next((path for path, status in inputs.items() if _identity(status) in identities), None)
 
 
 def _input_within(path: Path, inputs: Mapping[str, os.stat_result | None]) -> str | None:

@@ -8,16 +8,17 @@ import pytest
 from rlstats import RlstatsError
 from rlstats.files.places import locate
 from rlstats.storage.discovery import candidates, kind_of
+from rlstats.storage.registry import writable
 from rlstats.storage.shards import Shards, refuse_loose_shards, shards_due, table_of
 
 HDF5, NPY, PARQUET = b"\x89HDF\r\n\x1a\n", b"\x93NUMPY", b"PAR1"
 POINTER, INFO = b"version https://git-lfs.github.com/spec/v1", b'{"codebase_version": 3, "path": "a.parquet"}'
 
 
-def zipped(*names):
+def zipped(*names, content=b""):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name in names:
-            archive.writestr(name, "")
+            archive.writestr(name, content)
     return file.getvalue()
 
 
@@ -40,6 +41,8 @@ def stores_among(root, files):
         ({"a/x.npy": NPY, "a/b/y.npy": NPY, "c/d/x.npy": NPY, "notes": b"x"}, "a:npy c/d:npy"),
         ({"x.npy": NPY, "i/sums.npy": NPY, "i/index.json": b"", "i/a": HDF5}, ":npy"),
         ({"a/sums.npy": NPY}, "a:npy"),
+        # The member begins at byte 512, as an HDF5 file does after a user block.
+        ({"a.npz": zipped("notes", "x.npy"), "b": zipped("n" * 482, content=HDF5)}, "a.npz:npz"),
         (dict.fromkeys(["e1_10_1", "e1_9_2"], HDF5), "e1_9_2:hdf5 e1_10_1:hdf5"),
         ({"a.npz": zipped("x.npy")[:40], "b.zip": zipped("0", "part-0.arrow")}, "a.npz:npz"),
         (
@@ -89,6 +92,16 @@ def test_an_index_is_no_folder_of_arrays_even_if_it_is_named(tmp_path):
     for name in ("index.json", "sums.npy"):
         (tmp_path / name).write_bytes(NPY)
     assert kind_of(locate(tmp_path), required=True) is None
+
+
+def test_a_link_to_a_folder_above_is_named_where_it_is(tmp_path):
+    (tmp_path / "up").symlink_to(tmp_path)
+    with pytest.raises(RlstatsError, match=f"^{tmp_path}/up links back"):
+        candidates(locate(tmp_path))
+
+
+def test_only_formats_with_a_writer_are_writable():
+    assert [row and row.name for row in map(writable, ("hdf5", "zarr3", "npz"))] == ["hdf5", "zarr", None]
 
 
 def test_shards_are_known_by_their_names(tmp_path):

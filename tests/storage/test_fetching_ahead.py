@@ -279,3 +279,9 @@ def test_only_local_media_are_opened_to_see_what_they_are(tmp_path):
     path = write_hdf5(tmp_path / "a.mp4", {"x": X})
     assert [kind_of(one, required=False) for one in (locate(path), in_memory(path))] == ["hdf5", None]
     assert kind_of(in_memory(path), required=True) == "hdf5"
+
+
+def test_only_the_headers_below_the_named_groups_are_fetched(tmp_path):
+    blob = FarBlob(write_episodes(tmp_path / "a.h5", 3, chunks=(2, 4)))
+    prefetch.prefetch_headers(blob, [b"episode_1"])
+    assert blob.arrived[places_of(b"TREE\1", blob.content)].tolist() == [False, True, False]

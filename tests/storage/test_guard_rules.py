@@ -22,6 +22,7 @@ FILES = {
     **dict.fromkeys(["lone/t.json", "lone/t.txt", "lone/alone.json"], b'{"episodes": []}'),
     "lone/u.json": b'{"episodes": {}}',
     "lone/v.json": b"[",
+    "damaged/a.h5": b"",
     "table/part-0.parquet": b"PAR1",
     "table/other.parquet": b"PAR1",
 }
@@ -68,7 +69,8 @@ def test_what_force_may_replace_and_where_an_output_may_go(tree, monkeypatch):
         "z/": {"z/old.out": "", "z/a.h5": "", "z/x": "does not delete"},
         "view": {"raw": INPUT, "raw/x": INPUT, "far/blob": INPUT, "mine/a": "", "old.out": ""},
         "pointers/a.h5": {"files": INPUT, "pointers": INPUT, "files/a.h5": INPUT, "files/notes": ""},
-        "lone/u.h5": {"hard": INPUT, "lone": INPUT, "lone/v.h5": ""},
+        "damaged": {"damaged/new.npy": ""},
+        "lone/u.h5": {"lone/u.h5/new": "is no folder", "hard": INPUT, "lone": INPUT, "lone/v.h5": ""},
         "table/part-*.parquet": {"table/part-0.parquet": INPUT, "table": INPUT, "table/other.parquet": ""},
         "mine/moved.h5": {"mine": INPUT, "empty": ""},
         # Other datasets are safe too, though they are no inputs.
@@ -94,6 +96,9 @@ def test_sealed_inputs_existing_outputs_and_earlier_folders(tree):
     assert f"inside the input {tree / 'z'}" in found("z/new", sealed=[tree / "z"])
     assert INPUT in found("files/.", sealed=[tree / "z"])
     assert all("Pass --force" in found(name, False) for name in ("mine", "empty", "old.out"))
+    assert INPUT in refusal(GuardedOutput(tree / "far", [tree / "view"], True, Path.is_dir))
+    with pytest.raises(RlstatsError, match=f"^{tree / 'old.out'} already exists"):
+        GuardedOutput(tree / "new", [], False, Path.is_dir).check(beside=tree / "old.out")
     with pytest.raises(UsageError, match="not given as int"):
         GuardedOutput(3, [], True, Path.is_dir).check()
 

@@ -5,6 +5,7 @@ import os
 import sys
 import zlib
 from contextlib import closing
+from pathlib import Path
 
 import h5py
 import hdf5plugin
@@ -30,6 +31,7 @@ from storage.tables.builders import write_parquet
 
 X = np.arange(1.0, 25.0).reshape(6, 4)
 GZIP = {"chunks": (3, 4), "compression": "gzip"}
+LZF = GZIP | {"compression": "lzf"}
 
 
 def copied(source, kind="hdf5", names=("x",), dtype="f8", how=None, added=None, edits=None):
@@ -66,6 +68,10 @@ def with_virtual_text(file):
     file.create_virtual_dataset("virtual", layout)
 
 
+def far_from(file):
+    return write_hdf5(Path(file.filename).with_name("far.h5"), {"y": X}).name
+
+
 def checksummed(values):
     return bytes(numcodecs.Fletcher32().encode(values.tobytes()))
 
@@ -80,6 +86,9 @@ def checksummed(values):
         ({}, lambda file: file.update(twin=X), {}, True),
         ({}, lambda file: file.update(twin=file["x"]), {}, False),
         ({}, with_virtual_text, {}, False),
+        ({}, lambda file: file.update(far=h5py.ExternalLink(far_from(file), "y")), {}, False),
+        (LZF, lambda file: file.create_dataset("twin", data=X, **LZF), {}, True),
+        (LZF, lambda file: file.update(twin=file["x"]), {}, False),
         ({"values": X[:0], "ballast": 1 << 19}, None, {}, True),
         ({"values": X[:0], "chunks": (2, 4), "maxshape": (None, 4)}, None, {"dtype": "f4"}, False),
         ({"chunks": (4, 3), "ballast": 0}, None, {}, True),
@@ -122,7 +131,7 @@ def skip_shuffle(file, content):
     file["x"].id.write_direct_chunk((0, 0), content, 1)
 
 
-@pytest.mark.parametrize("options", [{}, GZIP, {"chunks": (3, 4), "compression": "lzf"}])
+@pytest.mark.parametrize("options", [{}, GZIP, LZF])
 @pytest.mark.parametrize("added", [None, "y"])
 def test_the_disk_holds_the_rest_of_the_file_and_a_compressed_array_twice(tmp_path, options, added):
     source = ballasted(tmp_path / "in.h5", None, **options)
@@ -195,19 +204,23 @@ def test_a_rebuilt_file_has_the_oldest_format_that_will_do_and_no_times(tmp_path
     with h5py.File(tmp_path / "in.h5", "w", libver=libver, userblock_size=512) as file:
         file.create_dataset("g/x", data=X, maxshape=(None, 4))
         file["g"].attrs.update(kept=1, gone=2, changed=3)
+        with_virtual_text(file)
     with open(tmp_path / "in.h5", "r+b") as file:
         file.write(b"MATLAB")
     copied(tmp_path / "in.h5", names=["g/x"], dtype="f4", edits={"g": {"gone": None, "changed": 4}})
     with h5py.File(tmp_path / "out.h5") as file:
         assert file.id.get_create_plist().get_version()[0] == version and file["g/x"].maxshape == (None, 4)
         assert (tmp_path / "out.h5").read_bytes()[:6] == b"MATLAB"
-        assert dict(file["g"].attrs) == {"kept": 1, "changed": 4}
+        assert dict(file["g"].attrs) == {"kept": 1, "changed": 4} and not file["virtual"].is_virtual
         assert [h5o.get_info(file[name].id).ctime for name in ("g", "g/x")] == [0, 0]
 
 
 def test_a_rebuilt_file_keeps_its_links_references_and_odd_attributes(tmp_path):
-    write_hdf5(tmp_path / "far.h5", {"y": X})
+    with h5py.File(write_hdf5(tmp_path / "far.h5", {"y": X}), "a") as file:
+        file["h/dangling"] = h5py.SoftLink("/nowhere")
     with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["h"], file["bare"] = h5py.ExternalLink("far.h5", "h"), X
+        file["bare"].attrs["none"] = h5py.Empty(h5py.ref_dtype)
         file.update({"g/x": X, "g/up": h5py.SoftLink("/g"), "none": h5py.Empty(h5py.ref_dtype)})
         file.update({name: h5py.ExternalLink("far.h5", "y") for name in ("first", "second")})
         file.create_dataset("filled", data=X, fillvalue=7)
@@ -222,6 +235,8 @@ def test_a_rebuilt_file_keeps_its_links_references_and_odd_attributes(tmp_path):
     with h5py.File(tmp_path / "out.h5") as file:
         assert np.array_equal(file["g/y"], -X) and file["g"].get("up", getlink=True).path == "/g"
         assert file["first"] == file["second"] and file["filled"].fillvalue == 7
+        assert file["h"].get("dangling", getlink=True).path == "/nowhere"
+        assert file["bare"].attrs.get_id("none").shape is None
         ((name, target),) = file.attrs["record"]
         assert (name, file[target], list(file.attrs)) == (b"it", file["filled"], ["record", "time"])
 
@@ -236,6 +251,22 @@ def test_text_and_attributes_are_converted_from_a_group_or_a_bare_array(tmp_path
     with h5py.File(tmp_path / "out.h5") as file:
         assert file[name or "data"].asstr()[()].tolist() == words.tolist()
         assert not name or dict(file["y"].attrs) == {"unit": "m"}
+
+
+def test_a_chosen_compression_keeps_the_chunks_and_replaces_a_lossy_filter_without_a_note(tmp_path):
+    source = ballasted(tmp_path / "in.h5", None, chunks=(2, 3), scaleoffset=0)
+    assert copied(source, how=Compression("lzf"))[0].notes == []
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert (file["x"].chunks, file["x"].compression, file["x"].scaleoffset) == ((2, 3), "lzf", None)
+
+
+def test_a_conversion_gives_chunks_only_to_arrays_that_had_chunks_and_have_values(tmp_path):
+    np.savez(tmp_path / "in.npz", x=X)
+    write_zarr(tmp_path / "in.zarr", {"x": X, "y": X[:0]}, chunks=(2, 4), compressors=None)
+    for kind, due in (("npz", [None]), ("zarr", [(6, 4), None])):
+        copied(tmp_path / f"in.{kind}", kind)
+        with h5py.File(tmp_path / "out.h5") as file:
+            assert [array.chunks for array in file.values()] == due
 
 
 def test_only_long_arrays_of_objects_outside_zarr_are_converted_in_parts(tmp_path, monkeypatch):

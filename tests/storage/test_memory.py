@@ -1,6 +1,7 @@
 """Arrays in memory, through the ordinary commands."""
 
 import pickle
+import types
 
 import h5py
 import numpy as np
@@ -83,7 +84,8 @@ def test_a_ragged_field_is_named():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (np.ones(3), "of type ndarray"),
+        (np.ones(3), "^the data in memory is of type ndarray"),
+        ({"": [1]}, "^the data in memory has a field without a name"),
         ("d.h5", "of type str"),
         ([FLAT, "d.h5"], "episode_1 is of type str"),
         ([], "is empty"),
@@ -166,3 +168,17 @@ def test_a_mapping_is_no_array_and_a_few_numbers_of_mixed_types_are_one():
     }
     assert contents(data) == {"obs/x": [1], "mixed": [1, 2, 0.5], "words": ["a", "b"], "rows": [[1]]}
     assert contents(ArrayLikeDict(x=[1])) == {"x": [1]}
+
+
+class EagerTensor:
+    """As one of TensorFlow does, it has `numpy` and no `detach`."""
+
+    def __array__(self, dtype=None, copy=None):
+        return self.numpy()
+
+    def numpy(self):
+        return np.arange(2)
+
+
+def test_any_object_with_items_is_a_table_and_any_tensor_an_array():
+    assert contents(types.SimpleNamespace(items={"x": EagerTensor()}.items)) == {"x": [0, 1]}

@@ -115,13 +115,15 @@ def test_an_absent_chunk_holds_the_fill_value(tmp_path, changes, due):
 
 
 def test_files_that_are_no_chunks_of_the_array_do_not_make_up_for_absent_ones(tmp_path):
-    files = dict.fromkeys(["0.0", "0.1", "1.0", "2.0", "01.1", "1.1.0", "notes"], bytes(24))
+    files = dict.fromkeys(["0.0", "0.1", "1.0", "2.0", "01.1", "1.1.0", "1", "notes"], bytes(24))
     store, array = store_of(tmp_path / "a", V2, files)
     assert (store.absent_chunks(array), list(store.absent_rows(array))) == (1, [2])
     store, array = store_of(tmp_path / "b", V2 | {"shape": [], "chunks": []}, {"0": np.float32(3).tobytes()})
     assert (store.absent_chunks(array), store.read_whole(array), store.attributes()) == (0, 3, {})
     store, array = store_of(tmp_path / "c", V2 | {"shape": [1], "chunks": [1], "dtype": "|u1"}, {"0": b"\7"})
     assert store.read_whole(array).tolist() == [7]
+    store, array = store_of(tmp_path / "d", V2 | {"shape": [2], "chunks": [1]}, {"0": b"x", "5": b"x"})
+    assert store.absent_chunks(array) == 1
 
 
 @pytest.mark.parametrize(
@@ -143,8 +145,25 @@ def test_the_index_of_a_shard_stays_within_it(tmp_path, index, cause):
 @pytest.mark.parametrize(("size", "cause"), [(4144, "4,144 bytes where 24"), (4145, "stored as 4,145")])
 def test_a_chunk_of_an_absurd_size_is_not_read(tmp_path, size, cause):
     store, array = store_of(tmp_path, V2, {"1.0": bytes(size)})
-    with pytest.raises(RlstatsError, match=f"rows 2 to 3 .*{cause}"):
+    with pytest.raises(RlstatsError, match=f": data: rows 2 to 3 .*{cause}"):
         store.read_whole(array)
+
+
+@pytest.mark.parametrize("declared", [None, ".", "/"])
+@pytest.mark.parametrize("key", ["0", "0.0", "0/0"])
+def test_keys_get_a_caution_only_if_they_show_another_separator_than_is_declared(tmp_path, declared, key):
+    changes = {"dimension_separator": declared} | ({"shape": [4], "chunks": [2]} if key == "0" else {})
+    _, array = store_of(tmp_path, V2 | changes, {key: b"x"})
+    assert bool(array.spec.caution) == ((key, declared) in [("0.0", "/"), ("0/0", None), ("0/0", ".")])
+
+
+def test_a_group_of_zarr_3_may_have_no_metadata_or_an_empty_one(tmp_path):
+    for name in "ab":
+        store_of(tmp_path / name / "x", V3)
+    (tmp_path / "b/zarr.json").write_text("{}")
+    store = ZarrStore(locate(tmp_path))
+    assert [array.path for array in store.arrays()] == ["a/x", "b/x"]
+    assert store.attributes("a") == store.attributes("b") == {}
 
 
 def test_undeclared_nested_keys_are_refused_where_zarr_would_read_them_as_absent(tmp_path):
@@ -206,6 +225,7 @@ def test_only_files_that_zarr_2_can_describe_get_its_metadata():
         for o in ([0, 1, 2], [2, 1, 0], [1, 0, 2])
     ]
     assert [one and one["order"] for one in orders] == ["C", "F", None]
+    assert orders[0]["filters"] is orders[0]["compressor"] is None
     assert older(sharded()) is older({"chunk_key_encoding": "default"}) is None
     found = older({"codecs": [BYTES, codec("zstd", level=1, checksum=True), CRC]})
     assert (found["filters"], found["compressor"]) == ([{"id": "zstd", "level": 1}], {"id": "crc32c"})
@@ -273,7 +293,7 @@ def test_a_chunk_that_blosc_did_not_shrink_is_not_copied_and_one_byte_has_a_chec
         decoders.decode(stored, ["blosc"], 40, 1, Scratch())
     stored = np.frombuffer(numcodecs.CRC32C().encode(b"a"), np.uint8)
     assert decoders.decode(stored, ["crc32c"], 1, 1, Scratch()).tobytes() == b"a"
-    assert decoders._zstd_content_size(np.frombuffer(b"none\x20\xc8", np.uint8)) is None
+    assert decoders._zstd_content_size(np.frombuffer(b"none\x20\xc8", np.uint8)) == 0
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from contextlib import closing
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -54,7 +55,39 @@ def test_a_copy_keeps_other_files_and_a_zip_needs_room_for_new_arrays_twice(tmp_
     if zipped:
         with zipfile.ZipFile(tmp_path / "out") as archive:
             assert {member.external_attr >> 16 for member in archive.infolist()} == {0o644}
-            assert archive.read("empty") == b""
+            assert archive.read("empty") == b"" and not (tmp_path / "scratch/empty").exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "format", "due"),
+    [
+        (2, "zarr2", ".zattrs .zgroup x/.zarray x/.zattrs x/0.0"),
+        (2, "zarr3", "x/c/0/0 x/zarr.json zarr.json"),
+        (3, "zarr2", ".zgroup x/.zarray x/0.0"),
+        (3, "zarr3", "x/c/0/0 x/zarr.json zarr.json"),
+    ],
+)
+def test_a_copy_has_the_files_of_one_version_and_none_that_are_stale(tmp_path, version, format, due):
+    source, out = write_zarr(tmp_path / "in", {"x": X}, version), tmp_path / "out"
+    (source / "x/9.9").touch(), (source / "old").mkdir(), (source / "old/.zmetadata").write_text("{}")
+    copied(source, format)
+    found = sorted(str(file.relative_to(out)) for file in out.rglob("*") if file.is_file())
+    assert [key for key in found if key not in ("old/.zgroup", "old/zarr.json")] == due.split()
+    if format == f"zarr{version}":
+        name = "x/.zarray" if version == 2 else "x/zarr.json"
+        assert json.loads((out / name).read_text()) == json.loads((source / name).read_text())
+
+
+@pytest.mark.parametrize("name", ["x", ""])
+def test_a_dropped_filter_is_noted_under_the_name_of_its_array(tmp_path, name):
+    source = write_zarr(tmp_path / "in", {"x": X}, filters=[numcodecs.Delta("f8")])
+    own, _ = copied(source if name else (source / "x").rename(tmp_path / "bare"), "zarr2", names=[name])
+    assert own.notes == [f"{name or 'data'} is now stored without delta, which could round it."]
+
+
+def test_arrays_without_an_address_are_not_taken_for_links_to_each_other(tmp_path):
+    source = write_hdf5(tmp_path / "in.h5", {"x": X, "y": X}, compression="lzf")
+    assert copied(source, "zarr2")[0].notes == []
 
 
 def test_a_zip_is_unpacked_in_pieces(tmp_path, monkeypatch):
@@ -63,7 +96,10 @@ def test_a_zip_is_unpacked_in_pieces(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "in.zip", "w") as archive:
         for file in folder.rglob("*"):
             archive.write(file, file.relative_to(folder))
-    copied(tmp_path / "in.zip", "zarr2")
+    assert copied(tmp_path / "in.zip", "zarr2", zipped=True)[0].copies == []
+    assert not (tmp_path / "scratch/y/0.0").exists()
+    (tmp_path / "out").unlink()
+    assert copied(tmp_path / "in.zip", "zarr2")[0].copies == []
     assert (tmp_path / "out/y/0.0").read_bytes() == X.tobytes()
 
 

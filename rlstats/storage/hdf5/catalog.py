@@ -175,7 +175,7 @@ class Catalog:
             return _Link(path, None, encoded or b"/", address)
         file, (container, _, name) = self._store.file, encoded.rpartition(b"/")
         with contextlib.suppress(*H5_ERRORS):
-            if name and (group := h5g.open(file.id, container or b"/")).fileno == self._home:
+            if (group := h5g.open(file.id, container or b"/")).fileno == self._home:
                 link = group.links.get_info(name)
                 return _Link(path, group, name, link.u if link.type == h5l.TYPE_HARD else None)
         return _Link(path, None, encoded or b"/", None)

@@ -314,7 +314,7 @@ def _lay_out_conversion(
     for output in outputs:
         array = output.array
         dataset = encoding.create(file.id, encode(array.path or _BARE_ARRAY), output.shape, output.storage)
-        if not array.is_added and (attributes := store.attributes(array.path)):
+        if attributes := store.attributes(array.path):
             set_attributes(h5py.Dataset(dataset) if array.path else file, attributes)
     lost = [other for other in contents.others if not _convert_other(store, other, file)]
     return [f"{other.path}{writing.LEFT_OUT}HDF5 has no type for its values." for other in lost]

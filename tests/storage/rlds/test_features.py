@@ -95,6 +95,7 @@ def test_a_feature_of_the_steps(tmp_path, feature, stored, due):
         (in_json("Text", {"use_encoder": True}), GRID, "a Text, which only its own"),
         ({"pythonClassName": "mine.Graph"}, GRID, "a Graph, which only its own"),
         (tensor([]), GRID, r"its 12 values do not fit the shape \(\)"),
+        (tensor([2, 5]), GRID, r"its 12 values do not fit the shape \(5,\)"),
         (tensor([], "int64"), GRID, "holds floats where features.json calls for integers"),
         (
             tensor([2], encoding="bytes"),
@@ -119,7 +120,12 @@ def test_a_feature_that_cannot_be_decoded_says_why(tmp_path, feature, stored, pr
 def test_what_lies_outside_the_steps_is_metadata(tmp_path):
     stored = {"steps/x": GRID[0, 0], "episode_metadata": np.array(3), "seed": np.array([4, 5])}
     due = {"x": [0, 1], "episode_metadata/episode_metadata": 3, "episode_metadata/seed": [4, 5]}
+    stored["info/id"], due["episode_metadata/info/id"] = np.array(6), 6
     assert arrays_of(tmp_path / "d", features_of(stored), stored) == due
+    (tmp_path / "d/1.0.0").mkdir(), (tmp_path / "d/1.0.0/features.json").touch()  # This is not looked at.
+    store = RldsStore(locate(tmp_path / "d"))
+    assert store.attributes("episode_0/x") == {}
+    assert store.arrays("episode_0/episode_metadata/info/id")[0].spec.chunks is None
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from rlstats import RlstatsError
 from rlstats.files.buffers import Scratch
 from rlstats.files.places import locate
 from rlstats.storage.shards import Shards
+from rlstats.storage.tables.columns import describe, tensor_axes
 from rlstats.storage.tables.store import ParquetStore
 from rlstats.tuning import TUNING
 
@@ -196,6 +197,14 @@ def test_a_failed_checksum_of_a_page_and_a_file_that_does_not_open_are_named(tmp
     assert "does not open: Is a directory." in column_of(tmp_path)
 
 
-def test_a_numbered_folder_alone_is_no_episode_of_minari(tmp_path):
-    (tmp_path / "2024").mkdir()
-    assert column_of(shards(tmp_path / "2024", [1, 2])) == [1, 2]
+@pytest.mark.parametrize(("folder", "beside"), [("2024", "notes.json"), ("run", "metadata.json")])
+def test_a_number_or_metadata_alone_makes_no_episode_of_minari(tmp_path, folder, beside):
+    (tmp_path / folder).mkdir(), (tmp_path / folder / beside).write_text("{}")
+    assert column_of(shards(tmp_path / folder, [1, 2])) == [1, 2]
+
+
+def test_text_has_no_declared_shape_and_tensors_in_order_need_no_transposing():
+    spec = describe(("x",), pa.string(), 5, (3,), "columnar")
+    assert (spec.shape, spec.problem) == ((5,), None)
+    kinds = [pa.fixed_shape_tensor(pa.int8(), [2, 3], permutation=axes) for axes in ([0, 1], [1, 0])]
+    assert list(map(tensor_axes, kinds)) == [None, [1, 0]]

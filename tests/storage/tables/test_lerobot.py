@@ -411,3 +411,14 @@ def test_only_a_declared_camera_has_videos_and_numbers_are_never_taken_for_annot
     stores = [store_with({"top": {"dtype": "video"}}), store_with({"action": {"dtype": "float32"}})]
     videos = [[file.name for file in store.side_files() if file.name.endswith(".mp4")] for store in stores]
     assert videos == [["top.mp4"], []] and "no fixed rows" in stores[1].arrays("action")[0].spec.problem
+
+
+def test_a_dataset_without_a_path_for_its_videos_has_only_meta_as_side_files(tmp_path):
+    store = LeRobotStore(locate(write_lerobot(tmp_path, EPISODES[:1], "v2.1")))
+    assert [file.name for file in store.side_files()] == ["info.json", "episodes.jsonl"]
+
+
+def test_a_column_of_single_numbers_has_the_declared_width_or_is_refused(tmp_path):
+    root = write_lerobot(tmp_path, EPISODES[:1], "v2.1")
+    edit_json(root / "meta/info.json", features={"next.reward": {"dtype": "float32", "shape": [2]}})
+    assert "metadata says (2,)" in LeRobotStore(locate(root)).arrays("next.reward")[0].spec.problem

@@ -115,3 +115,13 @@ def test_spaces_give_the_paths_and_shapes_of_the_hdf5_format(tmp_path, suffix):
     edit_json(tmp_path / "metadata.json", data_format="hdf5")
     with pytest.raises(RlstatsError, match="data_format is 'hdf5'"):
         MinariTableStore(locate(tmp_path))
+
+
+def test_the_space_outranks_the_first_row_and_the_tables_are_the_files(tmp_path):
+    root = write_minari_tables(tmp_path, EPISODES[:1], "arrow")
+    rows = len(EPISODES[0]["observations"])
+    write_table(table_of(root, 0), pa.table({"observations": [[1.0] * 6] * rows, "infos": [[1] * 4] * rows}))
+    edit_json(root / "data/metadata.json", observation_space=box((2, 3)))
+    store = MinariTableStore(locate(root / "data"))
+    assert [array.spec.shape for array in store.arrays()] == [(rows, 4), (rows, 2, 3)]
+    assert store.files() == [locate(table_of(root, 0))]
