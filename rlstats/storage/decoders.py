@@ -130,17 +130,14 @@ def _unshuffle(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes
 
 def _checked_by(name: str) -> Decoder:
     def check(data: Bytes, size: int, itemsize: int, scratch: Scratch) -> Bytes:
-        if len(data) <= 4 or _checksum(name, data[:-4]) != data[-4:].tobytes():
+        import numcodecs
+
+        codec = numcodecs.get_codec({"id": name})
+        if len(data) <= 4 or bytes(codec.encode(data[:-4])[-4:]) != data[-4:].tobytes():
             raise ChecksumError(f"its {name} checksum fails")
         return data[:-4]
 
     return check
-
-
-def _checksum(name: str, data: Any) -> bytes:
-    import numcodecs
-
-    return bytes(numcodecs.get_codec({"id": name}).encode(data)[-4:])
 
 
 _DECODERS: dict[str, Decoder] = {

@@ -216,21 +216,17 @@ class Conversion:
             else:
                 self.others.append(array)
         paths = {array.path for array in everything}
-        groups = {group for path in paths | planned for group in ancestors(path)}
-        seen = groups | paths
-        empty = [path for group in sorted(groups) for path in self._empty_groups(store, group, seen)]
-        self.groups = sorted([*groups, *empty])
-
-    def _empty_groups(self, store: Store, group: str, seen: set[str]) -> Iterator[str]:
-        for name in store.members(group):
-            path = f"{group}/{name}" if group else name
-            if path in seen:
-                continue
-            if store.leads_back(path):
-                self.notes.append(f"{path}{LEFT_OUT}it is a link to a group above it.")
-            else:
-                yield path
-                yield from self._empty_groups(store, path, seen)
+        groups = sorted({group for path in paths | planned for group in ancestors(path)})
+        seen = {*groups, *paths}
+        for group in groups:  # The list grows by the groups that hold no array.
+            for name in store.members(group):
+                if (path := f"{group}/{name}" if group else name) in seen:
+                    continue
+                if store.leads_back(path):
+                    self.notes.append(f"{path}{LEFT_OUT}it is a link to a group above it.")
+                else:
+                    groups.append(path)
+        self.groups = sorted(groups)
 
 
 def read_other(store: Store, array: Array) -> Iterator[tuple[Any, Content, NDArray[Any]]]:

@@ -279,6 +279,7 @@ def test_only_local_media_are_opened_to_see_what_they_are(tmp_path):
     path = write_hdf5(tmp_path / "a.mp4", {"x": X})
     assert [kind_of(one, required=False) for one in (locate(path), in_memory(path))] == ["hdf5", None]
     assert kind_of(in_memory(path), required=True) == "hdf5"
+    assert kind_of(in_memory(path.rename(tmp_path / "a.bin")), required=False) == "hdf5"
 
 
 def test_only_the_headers_below_the_named_groups_are_fetched(tmp_path):

@@ -93,3 +93,11 @@ def test_kernels_are_loaded_only_for_many_objects(tmp_path, monkeypatch, least):
         store.read_column(column, np.array([[0, 0, 6], [1, 0, 6]]), out)
         assert np.array_equal(out, [*X, *-X])
     assert called == (set() if least else {"read_runs", "read_column", "_compiled"})
+
+
+def test_attributes_and_enums_are_those_of_the_named_object(tmp_path):
+    with h5py.File(write_hdf5(tmp_path / "a.h5", {"g/x": X}), "a") as file:
+        file["g/x"].attrs.create("phase", 1, dtype=h5py.enum_dtype({"grasp": 1}, "u1"))
+    with opened(tmp_path / "a.h5") as store:
+        found = [(store.attributes(path), store.enums(path)) for path in ("", "g/x")]
+    assert found == [({}, []), ({"phase": 1}, ["phase"])]

@@ -313,7 +313,7 @@ def test_empty_groups_of_any_depth_are_converted_and_only_links_upwards_are_not(
             file.update({"x": X, "none": h5py.Empty("f4"), "a/soft": h5py.SoftLink("/")})
             file.create_group(groups[-1]).update(hard=file["a/b"])
         lost = ["none is left out: it has no shape or values."]
-        for link in (f"{groups[-1]}/hard", "a/soft"):
+        for link in ("a/soft", f"{groups[-1]}/hard"):
             lost.append(f"{link} is left out: it is a link to a group above it.")
     with closing(open_store(locate(tmp_path / "in"), kind)) as store:
         found = writing.Conversion(store, WritePlan(tmp_path, tmp_path, "zarr3", False, None, []))

@@ -182,3 +182,7 @@ class EagerTensor:
 
 def test_any_object_with_items_is_a_table_and_any_tensor_an_array():
     assert contents(types.SimpleNamespace(items={"x": EagerTensor()}.items)) == {"x": [0, 1]}
+
+
+def test_a_masked_array_that_masks_nothing_keeps_its_type():
+    assert in_memory({"x": np.ma.array([1, 2], "f4", mask=False)}).arrays["x"].dtype == "f4"

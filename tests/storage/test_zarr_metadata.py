@@ -1,5 +1,6 @@
 """Zarr's metadata and chunks, as its specification allows them and as it does not."""
 
+import bz2
 import gzip
 import json
 import struct
@@ -155,6 +156,14 @@ def test_keys_get_a_caution_only_if_they_show_another_separator_than_is_declared
     changes = {"dimension_separator": declared} | ({"shape": [4], "chunks": [2]} if key == "0" else {})
     _, array = store_of(tmp_path, V2 | changes, {key: b"x"})
     assert bool(array.spec.caution) == ((key, declared) in [("0.0", "/"), ("0/0", None), ("0/0", ".")])
+
+
+def test_zarr_itself_is_asked_for_one_chunk_at_a_time(tmp_path):
+    values = np.arange(24, dtype=F4).reshape(4, 6)
+    files = {f"{n}.0": bz2.compress(values[2 * n : 2 * n + 2]) for n in range(2)}
+    changes = {"chunks": [2, 6], "compressor": {"id": "bz2"}, "fill_value": 0, "order": "C"}
+    store, array = store_of(tmp_path, V2 | changes, files)
+    assert np.array_equal(store.read(array, 1, 4), values[1:])
 
 
 def test_a_group_of_zarr_3_may_have_no_metadata_or_an_empty_one(tmp_path):

@@ -63,14 +63,14 @@ def test_a_copy_keeps_other_files_and_a_zip_needs_room_for_new_arrays_twice(tmp_
     [
         (2, "zarr2", ".zattrs .zgroup x/.zarray x/.zattrs x/0.0"),
         (2, "zarr3", "x/c/0/0 x/zarr.json zarr.json"),
-        (3, "zarr2", ".zgroup x/.zarray x/0.0"),
+        (3, "zarr2", ".zattrs .zgroup x/.zarray x/0.0"),
         (3, "zarr3", "x/c/0/0 x/zarr.json zarr.json"),
     ],
 )
 def test_a_copy_has_the_files_of_one_version_and_none_that_are_stale(tmp_path, version, format, due):
     source, out = write_zarr(tmp_path / "in", {"x": X}, version), tmp_path / "out"
     (source / "x/9.9").touch(), (source / "old").mkdir(), (source / "old/.zmetadata").write_text("{}")
-    copied(source, format)
+    copied(source, format, edits={"": {"note": 1}})
     found = sorted(str(file.relative_to(out)) for file in out.rglob("*") if file.is_file())
     assert [key for key in found if key not in ("old/.zgroup", "old/zarr.json")] == due.split()
     if format == f"zarr{version}":

@@ -172,3 +172,10 @@ def test_a_row_of_padding_is_not_offered_to_the_kernel(tmp_path, verdicts, monke
     column, out = table_files.TableColumn(("x",), (), np.dtype("f8"), is_large=True), np.empty(6)
     table_files.ParquetFile(LocalPath(str(path)), object()).read(column, 0, out, 6)
     assert out.tolist() == list(range(6)) and verdicts == [True]
+
+
+def test_the_first_rows_of_a_large_row_group_are_read_without_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNING, "parquet_batch_bytes", 32)
+    path = write(tmp_path / "t.parquet", pa.table({"x": [*map(float, range(11)), None]}), (12,))
+    store = ParquetStore(LocalPath(str(path)))
+    assert store.read(store.arrays()[0], 2, 8).tolist() == list(range(2, 8))
