@@ -8,7 +8,8 @@ import pytest
 import builders
 import rlstats
 from rlstats import RlstatsError
-from rlstats.datasets.episode_lists import episodes_text
+from rlstats.datasets.episode_choice import as_positions, recorded_choice
+from rlstats.datasets.episode_lists import episodes_text, listed_in
 from rlstats.derived.chunks import ChunkOptions
 from rlstats.selectors import OutOfRange, parse_ranges, select_columns
 
@@ -105,6 +106,11 @@ def test_ranges_are_slices_that_must_fit():
         ([True, False, True, True], {"names": NAMES}, [0, 2, 3]),
         ("arm", {"groups": {"arm": [1, 3]}}, [1, 3]),
         ("left", {"groups": {"arm": [1, 3]}}, "is named 'left'"),
+        ("a,b", {"names": ["a", "b", "a,b", "d"]}, [2]),
+        ("a", {"names": ["A", "a", "c", "d"]}, [1]),
+        ([False] * 4, {}, "selects no column"),
+        (slice(0, 9), {}, "has 4 columns"),
+        (True, {}, "not True"),
         ("1.5", {}, "takes numbers and ranges"),
         ("0,2:2", {}, "selects no column"),
         ("0,!0", {}, "selects no column"),
@@ -136,3 +142,22 @@ def test_a_pose_keeps_the_order_of_its_columns_and_episodes_have_none(path):
     options = ChunkOptions.of(delta_from="state", relative_pose={(3, 4, 5, 0, 1, 2): "xyz-rotvec"})
     assert options.relative_pose == ("3:6,0:3=xyz-rotvec",)
     assert episodes_text([-1, 2, 0, 1, 0], "--episodes") == "0:3,-1"
+
+
+def test_only_what_chooses_something_is_recorded():
+    assert recorded_choice({"trim_idle": False, "keep_steps": {}}) == {}
+    assert recorded_choice({"hold_out": 0.5}) == {"hold_out": 0.5, "split": "train", "split_seed": 0}
+    assert as_positions(np.zeros(0, int), 3) == "0:0 of 3"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("[1, 2,\n 3, 4]", ["1", "2", "3", "4"]), ("9007199254740993\n1e1", ["9007199254740993", "10"])],
+)
+def test_a_list_in_brackets_is_no_table_and_long_numbers_stay_exact(content, expected):
+    assert listed_in(content, "list.txt") == expected
+
+
+def test_the_best_of_no_episodes_are_none(path):
+    with pytest.raises(RlstatsError, match=r"no episodes of .* are selected"):
+        rlstats.open(path).select(0, exclude_episodes=0, best=0.5)

@@ -57,8 +57,7 @@ class StepReader:
         """Return steps that are in order and close together, with one read."""
         rows = self.rows(episodes, steps)
         values = self._source.read(int(rows[0]), int(rows[-1]) + 1)
-        is_a_run = len(values) == len(rows) and bool((np.diff(rows) == 1).all())
-        return values if is_a_run else values.take(rows - rows[0], axis=0)
+        return values if (np.diff(rows) == 1).all() else values.take(rows - rows[0], axis=0)
 
     def take(self, episodes: Ints, steps: Ints | int) -> NDArray[Any]:
         """Return scattered steps, in any order."""

@@ -71,7 +71,7 @@ def _like_the_longer_files(listings: Sequence[StoreListing]) -> Sequence[StoreLi
 
     def redone(found: StoreListing, model: StoreListing) -> StoreListing:
         source, said, guess, parts = found.source, found.source.said, model.source.guess, [found.parts[0]]
-        if said.layout or not (is_short(found) and has_axes_in_doubt(found)) or rows(found) != rows(model):
+        if said.layout or not (has_axes_in_doubt(found) and is_short(found)) or rows(found) != rows(model):
             return found
         if not has_axes_in_doubt(model):
             guess = Guess(guess.layout)
@@ -81,8 +81,7 @@ def _like_the_longer_files(listings: Sequence[StoreListing]) -> Sequence[StoreLi
                 parts = split_parts(store, guess, said, parts)
         return StoreListing(source._replace(layout=guess.layout, guess=guess), parts, [])
 
-    kinds = {found.source.layout for found in listings}
-    if not kinds <= {*GENERIC, FLAT.name, *FOLDED} or not any(map(has_axes_in_doubt, listings)):
+    if not {found.source.layout for found in listings} <= {*GENERIC, FLAT.name, *FOLDED}:
         return listings
     model = next(itertools.filterfalse(is_short, listings), None)
     return [redone(found, model) for found in listings] if model else listings

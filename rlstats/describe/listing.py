@@ -22,7 +22,7 @@ from rlstats.describe.boundaries import marked_ends
 from rlstats.describe.conventions import is_named_as_an_episode
 from rlstats.describe.episode_ends import guess_flat
 from rlstats.describe.layouts.episode_axis import FOLDED, guess_axis
-from rlstats.describe.layouts.named import FLAT, PLAIN, REPLAY_BUFFER
+from rlstats.describe.layouts.named import FLAT, PLAIN
 from rlstats.describe.layouts.step_files import STEP_FILES
 from rlstats.describe.like_files import Decision, Models, decided
 from rlstats.describe.markers import is_column
@@ -127,9 +127,9 @@ def _shared_pattern(outlines: Sequence[StoreListing]) -> str | None:
     is_stated = any(outline.source.said.layout for outline in outlines)
     if is_stated or not unpatterned or any(guess.layout not in layouts.GENERIC for guess in unpatterned):
         return None
-    patterns = {guess.pattern for guess in guesses if guess.pattern}
+    patterns: set[str | None] = {guess.pattern for guess in guesses if guess.pattern}
     if not patterns and len({outline.parts[0].fields for outline in outlines}) > 1:
-        patterns = {guess.lone_pattern or "" for guess in guesses}
+        patterns = {guess.lone_pattern for guess in guesses}
     return patterns.pop() if len(patterns) == 1 else None
 
 
@@ -208,7 +208,7 @@ def _by_values(
     if guess.layout in (*FOLDED, STEP_FILES.name) or (said.layout == PLAIN.name and not padding):
         return guess, part, store
     # A table or ids vouch for every row, and ALOHA's recorder sizes its arrays before it fills them.
-    if is_generic or padding or guess.layout == "act" or _has_unlisted_rows(store, fields, guess.layout):
+    if is_generic or padding or guess.layout == "act" or _has_unlisted_rows(store, fields):
         kept, verdict = without_tail(store, fields, said.roles, padding)
         guess = guess.with_facts({"padding": verdict})
         if kept is not fields:
@@ -223,10 +223,10 @@ def _by_values(
     return guess, part, store
 
 
-def _has_unlisted_rows(store: Store, fields: Mapping[str, Array], layout: str) -> bool:
+def _has_unlisted_rows(store: Store, fields: Mapping[str, Array]) -> bool:
     """Return whether a replay buffer has rows after its last episode, as when its writer was interrupted."""
     ends, actions = fields.get("meta/episode_ends"), fields.get("action")
-    if layout != REPLAY_BUFFER.name or not (ends and actions and is_column(ends.spec) and actions.spec.shape):
+    if not (ends and actions and is_column(ends.spec) and actions.spec.shape):
         return False
     return bool(store.read_whole(ends).max(initial=0) < actions.spec.shape[0])
 

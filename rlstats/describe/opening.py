@@ -109,8 +109,8 @@ def open_dataset(
     """Open and describe a dataset. Every rank of the job must call this, and each gets the whole of it."""
     said, arguments = said or Description(), locate_datasets(datasets)
     options = ListingOptions(said, fallback or Description(), fingerprints, renews)
-    if said.layout or said.episode_pattern:
-        layouts.named(said.layout or "numbered", said.episode_pattern)
+    # A wrong option is refused before any file is listed.
+    layouts.named(said.layout or "numbered", said.episode_pattern)
     parse_rule(said.episode_ends or "none", ())
     with collector_paused():
         return assemble(arguments, survey(arguments, options, job or Job()), options)

@@ -185,7 +185,7 @@ def split_parts(store: Store, guess: Guess, said: Description, parts: list[Liste
 
 def _look_padded(store: Store, parts: list[ListedPart], said: Description) -> bool:
     """Return whether a sample of groups is padded. Known layouts never are, unless a script wrote them."""
-    sample = [part for part in parts if part.name and part.arrays]
+    sample = [part for part in parts if part.arrays]
     are_equally_long = len(sample) > 1 and len({part.arrays[0].spec.shape for part in sample}) == 1
     return are_equally_long and any(part.padding for part in _unpadded(store, sample, said))
 

@@ -10,9 +10,10 @@ import rlstats
 from builders import write_hdf5
 from pacing import signal_after_progress, stalled_command
 from rlstats.datasets.description import Description
-from rlstats.datasets.idle import find_moves
+from rlstats.datasets.idle import _Finder, find_moves
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
+from rlstats.kernels import rests
 from rlstats.storage.memory import in_memory
 from rlstats.tuning import TUNING
 from support import rlstats_command
@@ -294,3 +295,32 @@ def test_what_is_left_out_is_counted(caplog, still, others):
     kept(episodes, keep_steps={0: (2, 60)})
     assert f"leaves out 26 of {58 + 10 * still} steps" in caplog.text
     assert f"in episode 1 (episode_1){others}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("values", "speed", "expected"),
+    [
+        (np.arange(20), 3, False),
+        (np.arange(20), 3.05, True),
+        (np.arange(14) % 2, 1, False),
+        (np.arange(15) % 2, 1, True),
+        (np.arange(16) // 4 % 2, 1, False),
+    ],
+)
+def test_a_rest_is_three_times_calmer_than_the_episode_or_goes_nowhere_for_15_steps(values, speed, expected):
+    finder = _Finder.__new__(_Finder)
+    finder._steps, finder._known = 12, np.zeros((rests.KNOWN_ROWS, 3))
+    finder._known[rests.IS_MOVING, 0], finder._known[rests.SQUARES] = 1, 10 * speed**2
+    assert finder._is_calm(np.c_[values, np.zeros((len(values), 2))]) == expected
+
+
+def test_a_rest_is_found_without_actions_and_whatever_an_info_does():
+    own = episode(np.random.default_rng(0), noise=1e-4)
+    assert_trimmed(kept([{"observations": own["observations"], "score": np.arange(STEPS) ** 2.0}]), 5, 5)
+    assert_trimmed(kept([own | {"actions": own["actions"][:, 0]}]), 5, 5)
+
+
+def test_trimming_holds_whether_it_is_chosen_first_or_last():
+    dataset = rlstats.open([episode(np.random.default_rng(seed), noise=1e-4) for seed in range(2)])
+    for view in (dataset.select(trim_idle=True).select(1), dataset.select(1).select(trim_idle=True)):
+        assert_trimmed(np.array([[view[0].first_step, view[0].first_step + view[0].steps]]), 5, 5)

@@ -71,6 +71,7 @@ def blank_from(row, shapes):
     return {name: (own.T * (np.arange(len(own)) < row)).T for name, own in filled(shapes).items()}
 
 
+CAMERAS = {"cam0/K": (3, 3), "cam1/K": (3, 3)}
 ALOHA = blank_from(6, {"action": (9, 2), "observations/qpos": (9, 2)})
 REPLAY = blank_from(6, {"data/action": (9, 2), "data/state": (9, 2)})
 FLAT = blank_from(6, {"actions": (9, 2), "obs": (9, 3), "dones": ends(3, 3, 3)})
@@ -229,8 +230,8 @@ def test_a_star_stands_for_tasks_only_above_what_could_be_episodes(groups, names
 def test_a_replay_buffer_may_have_rows_after_its_last_episode(table, actions, expected):
     own = store({"meta/episode_ends": table, "action": actions})
     fields = {array.path: array for array in own.arrays()}
-    assert listing._has_unlisted_rows(own, fields, "replay-buffer") == expected
-    assert not listing._has_unlisted_rows(own, {"action": fields["action"]}, "replay-buffer")
+    assert listing._has_unlisted_rows(own, fields) == expected
+    assert not listing._has_unlisted_rows(own, {"action": fields["action"]})
 
 
 def test_only_the_episode_after_the_last_flag_is_unfinished_and_a_table_is_never_per_step():
@@ -248,7 +249,38 @@ def test_a_field_has_final_rows_if_half_its_arrays_do(longer, final_rows):
 
 
 @pytest.mark.parametrize("template", ["run{}/{}", "log/g{}/{}", "{1}_{0}"])
-@pytest.mark.parametrize("setting", [{"cam2world": (4, 4)}, {"md5": np.array(3)}, {"cam0/K": (3, 3)}])
+@pytest.mark.parametrize(
+    "setting", [{"cam2world": (4, 4)}, {"md5": np.array(3)}, {"cam0/K": (3, 3)}, CAMERAS]
+)
 def test_a_setting_with_a_digit_in_its_name_is_no_episode(template, setting):
     dataset = opened(repeated(template, range(5, 17), STEPS) | setting)
     assert (dataset.episodes.length.tolist(), set(dataset.fields)) == ([*range(5, 17)], {*STEPS})
+
+
+@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize(("above", "word"), [("", "run"), ("", "g"), ("data/", "ep_")])
+@pytest.mark.parametrize("others", [CAMERAS, {f"lidar{n}/{k}": 3 for n in range(7) for k in "Rt"}])
+def test_numbered_groups_of_another_kind_are_no_episodes(caplog, count, above, word, others):
+    lengths = [*range(5, 5 + count)]
+    others = {above + name: shape for name, shape in others.items()}
+    dataset = opened(repeated(above + word + "{}/{}", lengths, STEPS) | others)
+    assert (dataset.episodes.length.tolist(), set(dataset.fields)) == (lengths, {*STEPS})
+    assert min(others).rpartition("/")[0] in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("more", "pattern"),
+    [
+        ({"run6/K": (3, 3)}, None),
+        ({"run6/rewards": 4}, "run{episode}/{field}"),
+        ({"run0/K": (3, 3), "run6/K": (3, 3)}, "run{episode}/{field}"),
+        ({f"cam{n}/rgb": (5 + n, 3) for n in range(6)}, "{field}{episode}"),
+        ({f"cam{n}/K": (5, 3) for n in range(6)}, "run{episode}/{field}"),
+    ],
+)
+def test_a_group_belongs_to_the_episodes_by_a_role_a_field_or_its_rows_and_its_name_alone_is_a_doubt(
+    more, pattern
+):
+    guess = guess_pattern(store(repeated("run{}/{}", range(5, 11), STEPS) | more), ())
+    assert guess.pattern == pattern
+    assert pattern or guess.facts["layout"].choices[0] == {"episode_pattern": "run{episode}/{field}"}

@@ -162,17 +162,28 @@ _SAMPLED, _DEEPEST, _MOST_PATHS, _MOST_PATTERNS = 12, 6, 2000, 200
 def guess_pattern(store: Store, given: GivenRoles) -> Guess:
     """Find the pattern of episodes' names. The first few propose it, and all are then held to it."""
     paths = list(itertools.islice(_sampled_paths(store, ""), _MOST_PATHS))
-    proposed = dict.fromkeys(text for path in paths for text in _patterns_for(path))
-    arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if proposed else []
-    found = [_NumberedNames(text, arrays, given) for text in itertools.islice(proposed, _MOST_PATTERNS)]
-    found = sorted((one for one in found if one.could_be_episodes()), key=_NumberedNames.merit, reverse=True)
-    best = next((one for one in found if one.repeat_one_schema()), None)
+    is_numbered = any(map(_DIGIT.search, paths))
+    arrays = [a for path in paths for a in store.arrays(path) if not a.spec.problem] if is_numbered else []
+    found, best = _ranked(arrays, given)
+    foreign = next((one.foreign_paths() for one in found if one.text.endswith("/{field}")), set[str]())
+    if foreign and not (best and best.have_in_step(foreign)):
+        found, best = _ranked([array for array in arrays if array.path not in foreign], given)
+        if best and any(map(EpisodePattern(best.text).read, foreign)):
+            return Guess("plain", facts={"layout": _read_as_fields(best.text)})
     if best and not best.lie_beside_steps(arrays):
         return best.judged()
     if doubt := _about_unnumbered_groups(paths, given):
         return Guess("plain", facts={"layout": doubt})
     lone = next((one.text for one in found if one.are_one_episode()), None)
     return Guess("plain", lone_pattern=None if best else lone)
+
+
+def _ranked(arrays: Sequence[Array], given: GivenRoles) -> tuple[list[_NumberedNames], _NumberedNames | None]:
+    """Return the patterns that could name episodes, by merit, and the first that repeats one schema."""
+    proposed = dict.fromkeys(text for array in arrays for text in _patterns_for(array.path))
+    found = [_NumberedNames(text, arrays, given) for text in itertools.islice(proposed, _MOST_PATTERNS)]
+    found = sorted((one for one in found if one.could_be_episodes()), key=_NumberedNames.merit, reverse=True)
+    return found, next((one for one in found if one.repeat_one_schema()), None)
 
 
 class _NumberedNames:
@@ -231,6 +242,33 @@ class _NumberedNames:
         )
         shared = {name for (name, _), count in counts.items() if count > max(1, len(self._episodes) / 2)}
         return 2 * len(shared) > len(self._names)
+
+    def foreign_paths(self) -> set[str]:
+        """Return the arrays of siblings that have no role, and no field of those that observe or act."""
+        roles = {
+            episode: {likely_role(name, self._given) for name in (episode, *fields)} - {None}
+            for episode, fields in self._episodes.items()
+        }
+        stepping = [self._episodes[name] for name, own in roles.items() if own & {"observation", "action"}]
+        known = {name for fields in stepping for name in fields}
+        return {
+            array.path
+            for episode, fields in self._episodes.items()
+            if known and not roles[episode] and known.isdisjoint(fields)
+            for array in fields.values()
+        }
+
+    def have_in_step(self, paths: set[str]) -> bool:
+        """Return whether each episode has one of these arrays, with as many rows as one of its others."""
+        return all(
+            {array.spec.shape[0] for array in fields.values() if array.spec.shape and array.path in paths}
+            & {
+                array.spec.shape[0]
+                for array in fields.values()
+                if array.spec.shape and array.path not in paths
+            }
+            for fields in self._episodes.values()
+        )
 
     def are_one_episode(self) -> bool:
         return len(self._episodes) == 1 and len(self._names) > 1 and self._tell_of_steps()
