@@ -9,7 +9,7 @@ import builders
 import rlstats
 from rlstats import RlstatsError
 from rlstats.datasets.episode_choice import as_positions, recorded_choice
-from rlstats.datasets.episode_lists import episodes_text, listed_in
+from rlstats.datasets.episode_lists import episodes_text, listed_in, steps_by_episode
 from rlstats.derived.chunks import ChunkOptions
 from rlstats.selectors import OutOfRange, parse_ranges, select_columns
 
@@ -111,6 +111,7 @@ def test_ranges_are_slices_that_must_fit():
         ([False] * 4, {}, "selects no column"),
         (slice(0, 9), {}, "has 4 columns"),
         (True, {}, "not True"),
+        ([False] * 7 + [True, False, True], {}, "10 booleans for 4"),
         ("1.5", {}, "takes numbers and ranges"),
         ("0,2:2", {}, "selects no column"),
         ("0,!0", {}, "selects no column"),
@@ -161,3 +162,23 @@ def test_a_list_in_brackets_is_no_table_and_long_numbers_stay_exact(content, exp
 def test_the_best_of_no_episodes_are_none(path):
     with pytest.raises(RlstatsError, match=r"no episodes of .* are selected"):
         rlstats.open(path).select(0, exclude_episodes=0, best=0.5)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a 1:2\ndemo 3:4", {"a": "1:2", "demo": "3:4"}),
+        ("episode,start,stop\ndemo,3,4", {"demo": "3:4"}),
+        ("a,3,\n", {"a": "3:"}),
+    ],
+)
+def test_only_the_first_line_of_a_list_of_steps_is_a_heading(tmp_path, content, expected):
+    (tmp_path / "steps.txt").write_text(content)
+    assert steps_by_episode(tmp_path / "steps.txt") == expected
+
+
+def test_numbers_are_those_in_the_names_and_a_wrong_one_gets_the_choices(path):
+    groups = {f"run{n}/{name}": own for n, one in enumerate(EPISODES, 1) for name, own in one.items()}
+    assert [rlstats.open(groups)[text].steps for text in ("1", "numbers=1")] == [6, 4]
+    with pytest.raises(RlstatsError, match="within 0:3"):
+        rlstats.open(path).select(5)

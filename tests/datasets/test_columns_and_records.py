@@ -13,7 +13,8 @@ from rlstats import RlstatsError
 from rlstats.datasets.cameras import chosen_cameras
 from rlstats.datasets.field_choice import fields_to_normalize, matched_to
 from rlstats.datasets.names import column_names
-from rlstats.describe.opening import open_dataset
+from rlstats.describe.opening import open_dataset, role_in
+from rlstats.stats.presets import NO_PRESET
 
 DONES = np.arange(6) % 3 == 2
 DATA = filled({"obs": np.arange(12.0).reshape(6, 2) ** 2, "actions": (6, 2), "dones": DONES})
@@ -101,3 +102,21 @@ def test_images_are_the_cameras_that_the_keys_match_or_else_all(keys, exclude, i
     frames = np.zeros((6, 64, 64, 3), "u1")
     dataset = opened(DATA | {"left": frames, "right": frames, "goal": frames[:1]})
     assert [field.name for field in chosen_cameras(dataset, keys, exclude, images)] == expected
+
+
+def test_a_next_observation_has_the_preset_of_its_observation():
+    data = filled({f"{side}/{name}": (6, 2) for side in ("obs", "next_obs") for name in "ab"}) | {
+        "dones": DONES
+    }
+    stats, dataset = rlstats.fit(data, keys="obs/a"), opened(data)
+
+    def chosen(preset):
+        return {field.name for field in fields_to_normalize(dataset, stats, {"preset": {"obs/b": preset}})}
+
+    assert chosen(NO_PRESET) == {"obs/a", "next_obs/a"}
+    assert chosen("affine") == {"obs/a", "next_obs/a", "obs/b", "next_obs/b"}
+
+
+def test_a_role_that_was_fitted_comes_before_the_name():
+    stats = rlstats.fit(DATA | {"push": DATA["actions"]}, roles={"push": "action"})
+    assert role_in(stats, "push") == "action"

@@ -8,7 +8,7 @@ from datasets.test_listing import store
 from datasets.test_names_and_shapes import STEPS, opened, repeated
 from rlstats import RlstatsError
 from rlstats.datasets.provenance import Record
-from rlstats.describe.layouts.episode_axis import TwoAxisArrays, _witnesses, guess_axis
+from rlstats.describe.layouts.episode_axis import TwoAxisArrays, _filler_of, _witnesses, guess_axis
 from rlstats.describe.layouts.named import D4RL, MINARI, REPLAY_BUFFER, ROBOMIMIC
 from rlstats.describe.layouts.patterns import EpisodePattern, _patterns_for, _sampled_paths, guess_pattern
 from rlstats.describe.layouts.step_files import is_one_step
@@ -231,3 +231,50 @@ def test_without_actions_the_observations_count_the_steps_or_else_the_other_arra
 def test_the_boundary_is_the_rule_or_else_the_layouts():
     assert opened(FLAT).boundary == "dones"
     assert "traj_N" in opened(repeated("traj_{}/{}", [5, 5], STEPS)).boundary
+
+
+def test_a_stated_rule_cuts_along_an_axis_of_episodes_and_so_do_flags_that_stand_alone():
+    marks = np.tile(np.arange(12) % 6 == 5, (4, 1))
+    by_flags = opened(FOLDED | {"dones": marks}, layout="episode-axis", padding="none")
+    by_rule = opened(FOLDED, layout="episode-axis", padding="none", episode_ends="every:1")
+    assert (by_flags.episodes.length.tolist(), by_rule.episodes.length.tolist()) == ([6] * 8, [1] * 48)
+
+
+def test_a_stated_rule_or_layout_comes_before_the_flags():
+    shapes = repeated("run{}/{}", [6, 6], STEPS) | {f"run{n}/dones": FLAT["dones"] for n in range(2)}
+    assert opened(shapes, episode_ends="every:2").episodes.length.tolist() == [2] * 6
+    assert opened(FLAT, layout="flat").layout.name == "flat"
+
+
+def test_a_lone_group_keeps_its_number_and_its_steps():
+    dataset = opened({"traj_7/obs": (6, 3), "traj_7/actions": (6, 2)})
+    assert (dataset.episodes.numbers.tolist(), dataset.steps) == ([7], 6)
+
+
+@pytest.mark.parametrize(("count", "role"), [(2, "observation"), (3, "metadata")])
+def test_an_observation_of_one_length_in_three_episodes_is_none(count, role):
+    shapes = repeated("traj_{}/{}", range(10, 10 + count), ["obs/a", "actions"])
+    assert opened(shapes | repeated("traj_{}/{}", [8] * count, ["obs/b"])).fields["obs/b"].role == role
+
+
+@pytest.mark.parametrize(("name", "signal"), [("done_buf", "done"), ("dones_float", "last")])
+def test_a_flag_that_ends_episodes_goes_by_its_usual_name_or_else_by_its_words(name, signal):
+    shapes = {"obs": (6, 3), "actions": (6, 2), name: FLAT["dones"], "other_done": np.zeros(6)}
+    fields = opened(shapes, layout="flat", episode_ends=name).fields
+    assert (fields[name].signal, fields["other_done"].signal) == (signal, None)
+
+
+def test_only_alohas_encoded_frames_have_red_and_blue_exchanged():
+    frames = np.array([b"\xff\xd8\xff" + bytes(range(1, 40))] * 6)
+    aloha = opened({"action": (6, 2), "observations/qpos": (6, 2), "observations/top": frames}).fields
+    fields = [aloha["observations/top"], aloha["action"], opened(FLAT | {"top": frames}).fields["top"]]
+    assert [field.channel_order for field in fields] == ["bgr", "rgb", "rgb"]
+
+
+@pytest.mark.parametrize(
+    ("last", "rule"), [([7.0, 7.0], "value:7.0"), ([7.0, 8.0], "repeats"), ([7.0], "repeats")]
+)
+def test_a_filler_is_a_value_only_if_several_columns_have_it(last, rule):
+    obs = np.random.default_rng(0).normal(size=(2, 6, len(last)))
+    obs[0, 3:] = last
+    assert _filler_of(TwoAxisArrays(*listed({"obs": obs}), ()), np.array([4, 6]), obs[0, -1]) == rule
