@@ -5,7 +5,7 @@ import pytest
 
 import rlstats
 from datasets.test_listing import store
-from datasets.test_names_and_shapes import STEPS, opened, repeated
+from datasets.test_names_and_shapes import STEPS, filled, opened, repeated
 from rlstats import RlstatsError
 from rlstats.datasets.provenance import Record
 from rlstats.describe.layouts.episode_axis import TwoAxisArrays, _filler_of, _witnesses, guess_axis
@@ -278,3 +278,40 @@ def test_a_filler_is_a_value_only_if_several_columns_have_it(last, rule):
     obs = np.random.default_rng(0).normal(size=(2, 6, len(last)))
     obs[0, 3:] = last
     assert _filler_of(TwoAxisArrays(*listed({"obs": obs}), ()), np.array([4, 6]), obs[0, -1]) == rule
+
+
+def test_a_state_is_the_simulators_only_beside_what_is_called_an_observation():
+    fields = opened({"states": (6, 2), "current_state": (6, 2), "dones": FLAT["dones"]}).fields
+    assert [fields[name].role for name in ("states", "current_state")] == ["observation"] * 2
+
+
+def test_flags_within_groups_cut_only_where_they_end_several_episodes_and_the_layout_is_inferred():
+    def lengths(word, dones):
+        shapes = repeated(word + "{}/{}", [6, 6], STEPS) | {f"{word}{n}/dones": dones for n in range(2)}
+        return opened(shapes).episodes.length.tolist()
+
+    assert lengths("run", FLAT["dones"]) == [3] * 4
+    assert lengths("run", np.arange(6) == 2) == lengths("traj_", FLAT["dones"]) == [6, 6]
+
+
+def test_a_table_of_ends_has_no_say_in_the_steps_and_its_episodes_may_have_final_rows():
+    buffer = {"data/action": (6, 2), "data/x": (8, 2), "meta/episode_ends": np.array([2, 6])}
+    assert opened(buffer).episodes.length.tolist() == [2, 4]
+    fields = opened(
+        {"actions": 6, "x": 8, "n": np.array([2, 6])}, layout="plain", episode_ends="ends:n"
+    ).fields
+    assert (fields["actions"].final_rows, fields["x"].final_rows) == (0, 1)
+
+
+def test_only_a_file_by_itself_may_be_a_single_step(tmp_path):
+    np.savez(tmp_path / "a.npz", obs=np.ones(5), actions=np.ones(2))
+    assert opened(tmp_path).facts["layout"].choices[0] == {"layout": "step-files"}
+    np.savez(tmp_path / "b.npz", obs=np.ones(9), actions=np.ones(4))
+    assert opened(tmp_path).answer("layout") == "plain"
+
+
+@pytest.mark.parametrize(("said", "lengths"), [({}, [6, 9]), ({"padding": "none"}, [9, 9])])
+def test_groups_of_a_known_layout_lose_their_padding_unless_none_is_stated(said, lengths):
+    arrays = filled(repeated("traj_{}/{}", [9, 9], STEPS))
+    arrays["traj_0/obs"][6:] = arrays["traj_0/actions"][6:] = 0
+    assert opened(arrays, **said).episodes.length.tolist() == lengths
