@@ -306,7 +306,7 @@ def _may_be_noise(arrays: FlatArrays, known: frozenset[int]) -> bool:
 
 def _with_pointer(arrays: FlatArrays, fact: Fact) -> Fact:
     """Add an end at the pointer of a full ring buffer, where the newest row lies right before the oldest."""
-    for name in arrays.settings.keys() & {*BUFFER_POINTERS}:
+    for name in filter(arrays.settings.__contains__, BUFFER_POINTERS):
         row = arrays.store.read_whole(arrays.settings[name]).item()
         if type(row) is int and 0 < row < arrays.steps and row not in arrays.ends(fact.answer):
             because = f"{name} is where a ring buffer's oldest row lies"

@@ -185,11 +185,8 @@ def flag_rule(fields: Mapping[str, Array], given: GivenRoles = ()) -> str:
         and (signal := signal_of(name, given))
     }
     # Gym's `done` is set wherever the flag among its infos is.
-    signals = {
-        name: own
-        for name, own in signals.items()
-        if "/" not in name.removeprefix("next/") or "done" not in signals.values()
-    }
+    if "done" in signals.values():
+        signals = {name: own for name, own in signals.items() if "/" not in name.removeprefix("next/")}
     ends = sorted("zeros:" * (own == "alive") + name for name, own in signals.items() if own != "start")
     return "+".join(ends or [f"starts:{name}" for name in signals]) or "none"
 

@@ -107,6 +107,9 @@ def _chunks(dataset: Dataset, field: Field, number: int, tops: list[int] | None)
     ((source, array),) = stored(int(dataset.part_sources[field.parts[number]]), own)
     shape, store = array.spec.shape, dataset.store(source)
     height, *sides = array.spec.chunks or store.tile_shape(array)
+    # Tiny chunks are read many at a time, even if only one is asked for.
+    tall = store.tile_shape(array)[0]
+    tile_at = functools.lru_cache(1)(lambda first: store.read(array, first, min(first + tall, shape[0])))
     axes = len(shape) - len(own.spec.shape) + 1 if is_view(own) else 1
     across = [
         [slice(at, min(at + side, n)) for at in range(0, n, side)]
@@ -115,7 +118,7 @@ def _chunks(dataset: Dataset, field: Field, number: int, tops: list[int] | None)
     for top in range(0, shape[0], height) if tops is None else tops:
         rows = slice(top, min(top + height, shape[0]))
         try:
-            band = store.read(array, rows.start, rows.stop)
+            band = tile_at(top - top % tall)[top % tall :][:height]
         except RlstatsError:  # Whoever reads these rows will say that they are damaged.
             continue
         for rest in itertools.product(*across):

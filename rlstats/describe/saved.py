@@ -48,9 +48,11 @@ def descriptions_beside(
 
     @functools.cache
     def at_or_above(place: Location) -> Location | None:
-        if place.name and _exists(file_beside(place)):
+        if not place.absolute().name:
+            return None
+        if _exists(file_beside(place)):
             return file_beside(place)
-        return at_or_above(place.absolute().parent) if place.local and place.absolute().name else None
+        return at_or_above(place.absolute().parent) if place.local else None
 
     found = {}
     for named, files in zip(datasets, below, strict=True):
@@ -130,8 +132,9 @@ def shown_about(dataset: Dataset, source: int) -> Description:
         for key, fact in facts.items()
         if isinstance(fact, Fact) and fact.because and (fact.is_notable or name_of(key) == "offset")
     }
-    is_by_names = shown.get("layout") not in ("episode-axis", "environment-axis")
-    return Description({key: answer for key, answer in shown.items() if key != "layout" or not is_by_names})
+    if shown.get("layout") not in ("episode-axis", "environment-axis"):  # The others are known by names.
+        shown.pop("layout", None)
+    return Description(shown)
 
 
 def structure_of(dataset: Dataset) -> Json:

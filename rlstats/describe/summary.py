@@ -36,20 +36,20 @@ _WORDING = {
 
 
 def all_facts(dataset: Dataset) -> Facts:
-    facts, stated = dict(dataset.facts), dataset.sources[0].said.answers
+    facts, said = dict(dataset.facts), dataset.sources[0].said
     if not any(isinstance(fact, Question) and fact.spoils_rows for fact in facts.values()):
         facts |= _endings(dataset)
-    if fps := stated.get("fps"):
+    if fps := said.answers.get("fps"):
         facts["fps"] = Fact(fps)
     elif fps := rate_of(dataset, 0):
         facts["fps"] = Fact(fps, "the dataset's metadata says so")
     for name, field in dataset.fields.items():
         if field.per_step:
             role = field.signal if field.signal in ("terminal", "timeout") else field.role.replace("_", "-")
-            is_stated = dataset.sources[0].said.about(name, "role")
-            facts[name, "role"] = Fact(role, "" if is_stated else field.remark or "by its name and rows")
+            because = "" if said.about(name, "role") else field.remark or "by its name and rows"
+            facts[name, "role"] = Fact(role, because)
             with contextlib.suppress(RlstatsError):  # Datasets whose names differ have none in common.
-                if (name, "columns") not in stated and (names := column_names(dataset, field).names):
+                if not said.about(name, "columns") and (names := column_names(dataset, field).names):
                     facts[name, "columns"] = Fact(list(names), "the dataset's metadata names them")
     return facts
 

@@ -66,12 +66,10 @@ def _by_names(dataset: Dataset, episodes: Ints) -> Fact | Question:
             known = FLAGS.get(flags[0].name.lower().removeprefix("next."))
             why = f"that is what it means in {known.source}" if known else "that is its role"
             return Fact("+".join(way + flag.name for flag in flags), why)
-    for name in fields.keys() & {"discount", "discounts"}:
+    for name in sorted(fields.keys() & {"discount", "discounts"}):
         if (is_final and fields[name].per_step) or _values_of(dataset, fields[name]) - {0}:
             return Fact(f"zeros:{name}", "a discount of 0 is dm_env's only sign of one")
-    markers = {
-        term.argument: term.kind for term in parse_rule(dataset.answer("episode_ends") or NONE, fields)
-    }
+    markers = {name: kind for kind, name in parse_rule(dataset.answer("episode_ends") or NONE, fields)}
     for name, field in fields.items():
         if field.signal or any(source.said.about(name, "role") for source in dataset.sources):
             continue

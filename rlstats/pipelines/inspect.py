@@ -148,11 +148,8 @@ def _open_fact(dataset: Dataset, key: Key, question: Question) -> OpenFact:
 
 def _sentences(dataset: Dataset, facts: Facts) -> tuple[str, ...]:
     decided = [in_words(key, fact) for key, fact in facts.items() if isinstance(fact, Fact)]
-    remarks = [
-        *(text for source in dataset.sources for text in source.remarks),
-        *remarks_about(dataset.fields.values()),
-    ]
-    return tuple(dict.fromkeys(filter(None, [*decided, *remarks])))
+    remarks = [text for source in dataset.sources for text in source.remarks]
+    return tuple(dict.fromkeys(filter(None, [*decided, *remarks, *remarks_about(dataset.fields.values())])))
 
 
 def _save(
