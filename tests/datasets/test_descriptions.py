@@ -374,6 +374,8 @@ def test_answers_are_spelled_as_a_record_and_as_options():
 def test_what_was_shown_is_expected_only_under_the_same_answers():
     saved = Description({"fps": 30}, {"layout": "flat"}, "d.json")
     assert [Description({"fps": fps}).over(saved).expected for fps in (30, 10)] == [{"layout": "flat"}, {}]
+    unanswered = Description({}, {"layout": "flat"}, "d.json").over(Description({"fps": 30}))
+    assert unanswered == Description({"fps": 30}, {}, "d.json")
 
 
 def test_an_answer_is_saved_elsewhere_if_the_folder_cannot_be_written():
@@ -385,6 +387,7 @@ def test_an_open_fact_is_written_as_null_and_decides_no_rows():
     path = write_hdf5("d.h5", {"obs": noise(9, 3), "actions": noise(9, 2)})
     written = rlstats.inspect(path).description
     assert written["episode_ends"] is None and [*written["open"]] == ["episode_ends"]
+    assert [*written][:3] == ["format", "version", "layout"] and written["terminations"] == "none"
     assert "role" not in rlstats.inspect(path, roles={"act*": "action"}).description["fields"]["actions"]
     with open_dataset(path) as dataset:
         assert files.structure_of(dataset) == {"layout": written["layout"], "padding": "none"}
@@ -412,3 +415,28 @@ def test_a_copy_carries_what_the_values_showed_and_not_what_names_show(arrays, s
     path = write_hdf5("d.h5", {"obs": noise(120, 3), "actions": noise(120, 2)} | arrays)
     with open_dataset(path, said=Description.of(**said)) as dataset:
         assert files.shown_about(dataset, 0).answers == shown
+
+
+@pytest.mark.parametrize(("folder", "name"), [("all", "."), ("all", "./"), ("all/below", "..")])
+def test_one_that_is_saved_for_the_working_folder_is_found_again(tmp_path, monkeypatch, folder, name):
+    (tmp_path / "all/below").mkdir(parents=True)
+    recording("all/d.h5")
+    monkeypatch.chdir(folder)
+    for rule, episodes in (("every:10", 12), ("every:20", 6)):
+        rlstats.inspect(name, episode_ends=rule, save=True)
+        assert rlstats.inspect(name).episodes == episodes
+
+
+def test_what_was_shown_is_expected_only_of_the_very_dataset_that_it_was_saved_for(tmp_path):
+    (tmp_path / "all").mkdir()
+    file, other, folder = locate(recording("all/d.h5")), locate(recording("e.h5")), locate("all")
+    rlstats.inspect("all", save=True)
+    choices = [folder], [file], [folder, other]
+    found = [files.descriptions_beside(named, [[file], [other]][: len(named)]) for named in choices]
+    assert [bool(own[file].expected) for own in found] == [True, False, False]
+
+
+def test_a_local_file_in_its_place_that_is_no_description_is_refused(tmp_path):
+    (tmp_path / "d.h5.rlstats.json").write_text("{}")
+    with pytest.raises(RlstatsError, match=r"d\.h5\.rlstats\.json"):
+        rlstats.inspect(recording())

@@ -252,12 +252,26 @@ ASKS = ["clears:dones", "dones"]
         (leaping(6, 56), range(54, 60), "clears:dones"),
         (leaping(6.5, 56), range(54, 60), ASKS),
         (ROUGH[:60], range(54, 60), ASKS),
+        (leaping(9, *range(54, 59)), range(54, 60), None),
+        (np.arange(61) % 7, range(54, 60), "clears:dones"),
         (BOARD, [*range(5), *range(30, 44, 2)], None),
         (BOARD, [*range(6), *range(30, 46, 2)], ASKS),
     ],
 )
 def test_flags_on_successive_rows_that_may_be_one_that_stays_set(states, flags, expected):
-    assert in_short(episode_ends._staying_flags(flat(obs=states, dones=at(*flags)), "dones")) == expected
+    arrays = flat(obs=states, actions=BOARD, dones=at(*flags), not_done=~at(*flags))
+    assert in_short(episode_ends._staying_flags(arrays, "dones")) == expected
+    assert episode_ends._staying_flags(arrays, "zeros:not_done") is None
+
+
+def test_a_column_is_read_only_as_far_as_it_is_asked_for():
+    assert flat(actions=LINE).column("actions", 3).tolist() == [0, 1, 2]
+
+
+def test_few_breaks_end_episodes_even_if_no_next_observation_is_repeated_to_the_last_bit():
+    states = leaping(30, 19, 39)
+    found = episode_ends.by_next_observations(flat(obs=states, next_obs=states + 1 + 1e-9), "none", "")
+    assert in_short(found) == "jump"
 
 
 @pytest.mark.parametrize(

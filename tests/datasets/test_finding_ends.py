@@ -196,11 +196,13 @@ USUAL |= {"starts:is_first", "zeros:not_done"}
         (GLIDES, {"obs": walks(20, 20, 20), "dones": at(59, 19)}, "dones"),
         (BOARD, {"is_first": FIRST, "is_last": LAST, "timeout": 1000}, "is_last"),
         (BOARD, {"terminals": [True]}, "none"),
+        (BOARD, {"a/TimeLimit.truncated": [True]}, OPEN),
         (BOARD, {"terminals": LENGTHS[IDS] - 2 <= T}, ["clears:terminals", "terminals"]),
         (BOARD, {"terminals": at(18, 19, 33, 34, 59)}, "terminals"),
         (BOARD, {"terminals": ROWS >= 0}, "terminals"),
         (LEAPS, {"not_done": LENGTHS[IDS] - 1 > T}, "zeros:not_done"),
         (BOARD, {"dones": LAST, "ptr": 1}, "dones+ends:ptr"),
+        (BOARD, {"dones": LAST, "idx": 7, "top": 7, "pos": 7, "ptr": 7}, "dones+ends:ptr"),
         *[(BOARD, {"dones": LAST, "ptr": row}, "dones") for row in (0, 20, 60, 70, 10.0)],
     ],
 )

@@ -150,6 +150,7 @@ def test_the_usual_length_is_the_commonest_and_then_the_least_of_the_long_ones(l
         ({"a": 11, "b": 20}, 11, False),
         ({"obs__goal": 10, "obs__pos": 20}, 20, False),
         ({"robot_obs": 20, "points": 500}, 20, False),
+        ({"obs": 20, "expert_obs": 15}, 20, False),
         ({"a": 20, "metadata__weights": 500, "x": 500}, 20, False),
         ({"a": spec()}, 0, False),
     ],
@@ -188,6 +189,8 @@ def test_a_short_flag_is_out_of_step_only_without_other_signs_and_a_damaged_arra
         ({"dones": broken()}, "dones", None),
         ({"dones": spec(9, 2)}, "dones", None),
         ({"dones": 8}, "dones", None),
+        ({"is_first": 9}, "starts:is_first", "starts:is_first"),
+        ({"a": 9}, "none", None),
     ],
 )
 def test_flags_have_rows_and_cut_a_group_if_they_are_columns_of_its_steps(specs, rule, within):
@@ -221,3 +224,32 @@ def test_next_observations_are_compared_if_they_are_numbers_and_images_only_as_a
     both = {f"{group}/{name}": own for group in ("next_obs", "obs") for name, own in specs.items()}
     pairs = evidence.pairs_of_observations(fields(**both, next_obs__alone=9), ())
     assert [(a.path, b.path) for a, b in pairs] == [(f"next_obs/{name}", f"obs/{name}") for name in paired]
+
+
+def test_a_rule_is_not_followed_if_all_lengths_agree_or_its_own_flag_is_out_of_step():
+    assert [flat(actions=20, dones=rows).unexplained("dones") for rows in (20, 15)] == [[], ["dones"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "is_so"),
+    [
+        ("a", spec(10), True),
+        ("a", spec(11), False),
+        ("a", spec(10, dtype="?"), False),
+        ("episode_ends", spec(19), True),
+        ("episode_ends", spec(20), False),
+    ],
+)
+def test_a_table_holds_numbers_and_has_over_half_the_steps_only_if_it_is_named_so(name, own, is_so):
+    assert markers.is_table(flat(actions=20, **{name: own}), name) == is_so
+
+
+def test_a_time_among_the_observations_is_one_by_name_and_a_given_role_outweighs_any_hint():
+    roles = [conventions.role_by_name(f"{group}/timestamp") for group in ("obs", "actions")]
+    assert roles == ["observation", None]
+    assert conventions.likely_role("robot_obs", (("robot_*", "action"),)) == "action"
+
+
+def test_a_file_is_named_as_an_episode_by_that_word_with_a_number():
+    names = ["episode_3.h5", "demo12.npz", "episodes.h5", "run_3.h5", "sweep_3.h5"]
+    assert list(filter(conventions.is_named_as_an_episode, names)) == names[:2]

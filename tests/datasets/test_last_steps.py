@@ -18,7 +18,7 @@ from rlstats.describe.summary import all_facts
 from rlstats.storage.memory import in_memory, is_data
 
 pytestmark = pytest.mark.usefixtures("cache_home")
-NAN = np.nan
+NAN, FINAL = np.nan, "final-observation"
 
 
 def noise(*shape):
@@ -363,6 +363,10 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         (FEW, {"episode": ids, "is_not_done": not_early}, ["zeros:is_not_done", "none"], None),
         (FEW, {"episode": ids, "is_done": lambda last, _: last * 2}, "none", None),
         (FEW, {"episode": ids, "log_done": early, "time_out": late}, "none", None),
+        (FEW, {"dones_float": always}, "none", None),
+        (FEW, {"episode_end": always}, "none", None),
+        (FEW, {"episode": ids, "x": early}, "none", None),
+        (PILE, {"episode": ids, "discounts": not_last}, "zeros:discounts", "none"),
     ],
 )
 def test_which_steps_terminate_and_which_only_run_out_of_time(lengths, fields, rule, limit):
@@ -430,3 +434,16 @@ def test_only_a_readable_field_with_a_number_a_step_marks_terminations():
 def test_the_chance_of_a_pile_is_bounded_by_the_ways_to_choose_its_episodes(count, others, gap):
     bound = math.comb(count + others - 1, others) / (gap + 1) ** (count - 1)
     assert terminations._chance_of_a_pile(count, np.full(others, gap)) == pytest.approx(bound)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said", "rule"),
+    [
+        ({"x": always}, {"episode_ends": "x"}, ["x", "none"]),
+        ({"episode": ids, "is_done": early}, {"roles": {"is_done": "info"}}, "none"),
+        ({"episode": ids, "discount": lambda last, _: last * 0}, {"last_row": FINAL}, "zeros:discount"),
+    ],
+)
+def test_what_is_stated_decides_whether_an_unusual_field_may_mark_terminations(fields, said, rule):
+    fact = facts_of(ending(FEW, **fields), **said)["terminations"]
+    assert (fact.answer if isinstance(fact, Fact) else [one["terminations"] for one in fact.choices]) == rule

@@ -141,6 +141,7 @@ TAIL = [8, 9, 10, 11]
         (buffer([]), "after:done", "no field of numbers. Did you mean dones"),
         (buffer([], n=np.array(["a"] * 12)), "mask:n", "no field of numbers"),
         (buffer([]), "leading", "episode-axis"),
+        ({"x": np.array([1.0, 2, 3, 0, 0])}, "zeros", 3),
         ({"actions": np.c_[[1, 2, 3, 3, 3], [4, 5, 6, 6, 6]]}, "repeats", 3),
         ({"actions": np.c_[[1, 2, 7, -1, -1], [1, 5, 7, -1, -1]]}, "value:-1", 3),
         ({"actions": np.c_[[1, 2, 7, -1, -1], [1, 5, 7, -1, -1]]}, "constant", 2),

@@ -167,3 +167,14 @@ def test_whole_ids_number_the_episodes_unless_they_are_their_positions(ids, numb
 
 def test_only_the_fields_of_some_rules_are_tables():
     assert boundaries.tables_of_ends("a+ids:b+ends:c+lasts:d+every:3", "abcd") == {"c", "d"}
+
+
+@pytest.mark.parametrize(("rule", "ends"), [("ids:x+every:1", [1, 2, 3, 4]), ("ids:x", [])])
+def test_ids_number_nothing_beside_another_rule_or_without_episodes(rule, ends):
+    assert boundaries.owners_numbers(*stored({"x": [5, 5, 7, 7]}), rule, np.array(ends, int)) is None
+
+
+@pytest.mark.parametrize(("rule", "is_finished"), [("ids:x", True), ("starts:x", True), ("x", False)])
+def test_the_last_episode_is_unfinished_only_by_a_rule_that_would_mark_its_end(rule, is_finished):
+    ends, finished = boundaries.close_episodes(np.array([2]), boundaries.parse_rule(rule, "x"), 5)
+    assert (ends.tolist(), finished) == ([2, 5], is_finished)

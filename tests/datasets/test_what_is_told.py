@@ -1,17 +1,21 @@
 """What `inspect` and the warnings say agrees with what is done, and metadata is taken only where it fits."""
 
 import json
+import logging
 import re
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 
 import rlstats
 from builders import make_episodes, write_hdf5, write_robomimic
 from rlstats.datasets.description import Description
 from rlstats.describe import layouts, purposes
+from rlstats.describe.clocks import may_be_clock
 from rlstats.describe.opening import open_dataset
+from rlstats.describe.summary import warn_about
 from rlstats.storage.memory import in_memory
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -207,3 +211,72 @@ def test_an_unreadable_field_is_warned_of_only_if_it_is_passed_over_and_has_step
     ]
     rlstats.fit(episodes, keys="actions")
     assert [name for name in episodes[0] if f"/{name}" in caplog.text] == ["sim", "notes"]
+
+
+def test_the_main_observation_is_the_only_one_that_is_neither_a_camera_nor_text():
+    arrays = {"obs/arm": noise(12, 3), "obs/top": noise(12, 4), "obs/words": np.full(12, "a")}
+    with open_dataset(in_memory(arrays)) as dataset:
+        found = purposes.purposes([*dataset.fields.values()], [dataset.fields["obs/top"]])
+    assert [name for name, purpose in found.items() if purpose.is_main] == ["obs/arm"]
+
+
+def test_a_clock_is_one_number_a_step_that_is_named_so_and_is_no_action():
+    arrays = STEPS | {
+        "timestamp": noise(12),
+        "stamps": noise(12, 2),
+        "actions/step": noise(12),
+        "x": noise(12),
+    }
+    del arrays["actions"]
+    with open_dataset(in_memory(arrays)) as dataset:
+        assert [name for name, field in dataset.fields.items() if may_be_clock(field)] == ["timestamp"]
+
+
+def test_a_description_says_why_a_field_has_its_role_and_credits_no_metadata_with_stated_names():
+    found = rlstats.inspect(
+        {"robot_obs": noise(12, 3), "actions": noise(12, 2)}, column_names={"act*": "a,b"}
+    )
+    why = "has the role observation by its name"
+    assert {key: own[1] for key, own in found.description["evidence"].items() if "fields" in key} == {
+        "fields.robot_obs.role": why,
+        "fields.actions.role": "by its name and rows",
+        "fields.act*.columns": "you said so",
+    }
+    assert f"robot_obs: {why}" in found.assumptions
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said", "told"),
+    [
+        (STEPS | {"gains": noise(2)}, {}, []),
+        (STEPS, {"last_row": "final-observation"}, []),
+        (STEPS | {"t": np.arange(12) % 4, "dones": np.arange(12) == 11}, {}, ["restarts:t"]),
+        ({"obs": noise(12, 3)}, {}, []),
+        ({"actions": noise(12, 2)}, {}, ["no known episodes"]),
+        (STEPS | {"obs": noise(10, 3)}, {"episode_ends": "shuffled"}, []),
+    ],
+)
+def test_commands_tell_only_what_was_found_to_differ_from_a_plain_reading(arrays, said, told, caplog):
+    caplog.set_level(logging.INFO, "rlstats")
+    with open_dataset(in_memory(arrays), said=Description.of(**said)) as dataset:
+        warn_about(dataset, [*dataset.fields.values()])
+    assert all(words in text for words, text in zip(told, caplog.messages, strict=True))
+
+
+@pytest.mark.parametrize(("demos", "rows"), [(1, 300), (3, 4)])
+def test_one_lost_chunk_among_many_is_named_by_its_array_and_row(tmp_path, monkeypatch, demos, rows):
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *box: reads.append(box) or read(*box))
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        for n in range(demos):
+            array = file.create_dataset(f"data/demo_{n}/actions", (rows, 2), "f4", chunks=(1, 2))
+            array[:2], array[2 + (n == demos - 1) :] = 1, 2
+    with pytest.raises(rlstats.RlstatsError, match=rf"data/demo_{demos - 1}/actions of .* first at row 2\."):
+        rlstats.fit(path)
+    assert len(reads) < 20
+
+
+def test_a_store_that_is_one_array_is_named_by_its_field_where_it_lacks_a_chunk(tmp_path):
+    zarr.create_array(path := tmp_path / "x.zarr", shape=(4, 2), chunks=(2, 2), dtype="f4")[:2] = 1
+    with pytest.raises(rlstats.RlstatsError, match=r": data of .* lacks chunks, first at row 2\."):
+        rlstats.fit(path)
