@@ -369,6 +369,7 @@ PILE, FEW, ROUND = [30] * 8 + [9, 14, 20], [30, 30, 9, 14], [50, 50, 9, 14]
         (PILE, {"episode": ids, "discounts": not_last}, "zeros:discounts", "none"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_which_steps_terminate_and_which_only_run_out_of_time(lengths, fields, rule, limit):
     def answer(key):
         fact = facts.get(key)
