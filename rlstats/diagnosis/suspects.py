@@ -159,7 +159,9 @@ class Judgement:
                 listed = sorted(own)
                 first, which = own[listed[0]], listing("Episode", listed, len(own))
                 message = f"{which} {words}. " * (len(own) > 1) + f"In episode {listed[0]}, {first.detail}."
-                yield finding(reason, first.field, message, len(own), columns=first.columns, episodes=listed)
+                labels = next(feed.columns for feed in table.readers if feed.name == first.field)
+                columns = labels.listed(first.columns)
+                yield finding(reason, first.field, message, len(own), columns=columns, episodes=listed)
         steps = sum(part.idle_steps for part in self._parts)
         if (share := steps / max(table.lengths[table.positions].sum(), 1)) >= _IDLE_DATASET:
             message = f"{share:.0%} of the steps are idle: nothing moves for {PAUSE} steps or more."
@@ -208,7 +210,11 @@ def signs_of_faults(dataset: Dataset, findings: Iterable[Finding]) -> Iterator[F
             skipped, stop = int(table.first_step[episode]), int(table.length[episode])
             starts = [place.step - skipped for place in own if place.step is not None]
             steps = tuple((at, stop if reason == "length" else at + 1) for at in starts if 0 <= at < stop)
-            columns = tuple(dict.fromkeys(place.column for place in own if isinstance(place.column, int)))
+            # A column of a pooled field has fewer axes than its rows, and is no one position in them.
+            shape = dataset.fields[one.field].row_shape if one.field else ()
+            cells = dict.fromkeys(place.column for place in own if place.column is not None)
+            whole = (np.ravel(cell) for cell in cells if np.size(cell) == len(shape))
+            columns = tuple(int(np.ravel_multi_index(tuple(at), shape, "clip")) for at in whole)
             detail = _FAULT_DETAILS.get(reason, "").format(one.field) or message
             if reason == "length" and steps:
                 lost = counted(stop - starts[0], "step")
