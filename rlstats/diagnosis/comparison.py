@@ -141,7 +141,8 @@ class StatsMatch:
             found.append(feed.finding("stats-clipped", message, columns))
         if self._own.distribution and is_scaled:
             outside = np.where(self._used, self._outside(0), np.nan)
-            same_data = "weights" not in stats.selection and self._agrees("mean") and self._agrees("std")
+            has_moments = "weights" not in stats.selection and basis_of(self._given) == "mean and std"
+            same_data = has_moments and self._agrees("mean") and self._agrees("std")
             # Other faults explain what lies outside the quantiles. And where the preset clips other data,
             # --max-clipped says how much may.
             if all(one.severity != FAULT for one in found) and (same_data or not self._normalizer.clips):
@@ -217,7 +218,7 @@ class StatsMatch:
         nearest, best = apart.min(axis=1), apart.argmin(axis=1)
         good = (nearest < 0.25) & (4 * nearest < apart.diagonal())
         swaps = dict(sorted(zip(columns[good].tolist(), columns[best[good]].tolist(), strict=True)))
-        while loose := swaps.keys() - swaps.values() or {i for i, j in swaps.items() if j not in swaps}:
+        while loose := swaps.keys() - swaps.values():
             swaps = {i: j for i, j in swaps.items() if i not in loose}
         return swaps
 
@@ -231,8 +232,6 @@ class StatsMatch:
         return ""
 
     def _agrees(self, statistic: str) -> bool:
-        if not self._given.has(statistic):
-            return False
         apart = abs(getattr(self._own, statistic).ravel() - getattr(self._given, statistic).ravel())
         allowed = _SAME * self._own.std + 1e-5 * abs(self._own.mean) + 1e-7
         return bool(np.all((apart <= allowed.ravel())[self._used]))

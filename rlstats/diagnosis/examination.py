@@ -161,12 +161,12 @@ def judge(
     tables: dict[str, Comparison],
 ) -> Iterator[Finding]:
     """Yield the findings about values, and fill `tables`. `marked` are the fields that `apply` normalized."""
+    is_intact = not any(one.damaged_blocks for one in profiles.values())
     for name, subject in subjects.items():
         feed, normalizer = subject.feed, subject.normalizer
-        yield from _damage_findings(plan.feeds[name], profiles[name])
-        # Finite values that form no rotation still give NaN in a chunk of relative poses.
-        if name in plan.chunked and not any(one.damaged_blocks for one in profiles.values()):
-            yield from _damage_findings(feed, subject.profile)
+        # Chunks repeat stored damage. But finite values that form no rotation give NaN in relative poses too.
+        damaged = (feed, subject.profile) if is_intact else (plan.feeds[name], profiles[name])
+        yield from _damage_findings(*damaged)
         yield from _continuity_findings(feed, subject.profile)
         if normalizer and name in plan.given:
             clipped = subject.outliers.get("clipped", Examples()).counts.sum(axis=0)

@@ -197,7 +197,7 @@ class CheckedFeed(StoredFeed):
             if values.dtype.kind == "f":
                 finite = np.isfinite(values)
                 damage.nonfinite.add(self.stream, self.reduction.width, placed, np.flatnonzero(~finite))
-                if values.itemsize >= 8 and (enormous := finite & (abs(values) > LARGEST)).any():
+                if (enormous := finite & (abs(values) > LARGEST)).any():
                     damage.enormous.add(self.stream, self.reduction.width, placed, np.flatnonzero(enormous))
                     values = np.where(enormous, np.nan, values)
             yield Table(values, columns), rows

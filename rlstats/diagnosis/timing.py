@@ -88,7 +88,7 @@ def misplaced_resets(cohort: Cohort) -> Iterator[Finding]:
     is_whole = (cohort.lengths >= _SEAM_ROWS) & (cohort.lengths == dataset.episodes.length[own])
     is_joined = (np.diff(own) == 1) & (np.diff(dataset.episodes.part[own]) == 0)
     seams = np.flatnonzero(is_joined & is_whole[1:] & is_whole[:-1]) + 1
-    if dataset is not dataset.untrimmed or not seen.any():
+    if dataset is not dataset.untrimmed:
         return
     rows = cohort.rows[cohort.bounds[seams, None] + np.arange(-_SEAM_ROWS, _SEAM_ROWS)].astype(float)
     moves = np.diff(rows, axis=1) ** 2 / (cohort.var.mean(axis=0) + cohort.mean.var(axis=0))

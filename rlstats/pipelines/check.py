@@ -220,11 +220,6 @@ def _examine(
     ), suspects
 
 
-class _Outcome(NamedTuple):
-    listings: list[StoreListing]
-    finding: Finding | None = None
-
-
 def _open_despite_damage(
     paths: Sequence[Location], job: Job, options: ListingOptions, must_be_whole: bool
 ) -> tuple[Dataset, list[Finding]]:
@@ -242,14 +237,14 @@ def _open_despite_damage(
             raise
         listed = list_candidates(paths, options.said, job)
         outcomes = job.map_in_processes(functools.partial(_survey_alone, options), listed, 200)
-        listings = without_linked([found for outcome in outcomes for found in outcome.listings], set(paths))
-        findings = [outcome.finding for outcome in outcomes if outcome.finding]
+        listings = without_linked([one for own, _ in outcomes for one in own], set(paths))
+        findings = [found for _, found in outcomes if found]
         if not (listings and findings):
             raise
     return assemble(paths, listings, options), findings
 
 
-def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
+def _survey_alone(options: ListingOptions, candidate: Candidate) -> tuple[list[StoreListing], Finding | None]:
     path, argument, was_named, _ = candidate
 
     def under(said: Description) -> list[StoreListing]:
@@ -260,16 +255,16 @@ def _survey_alone(options: ListingOptions, candidate: Candidate) -> _Outcome:
         return [one._replace(source=one.source._replace(argument=argument)) for one in listings]
 
     try:
-        return _Outcome(under(options.said))
+        return under(options.said), None
     except RlstatsError as error:
         cause, place = without_keywords(str(error)), (Place(str(path)),)
     if options.said.episode_ends is None:
         with contextlib.suppress(RlstatsError):
             without_ends = under(Description({"episode_ends": "none"}).over(options.said))
             remedy = "Until then the file counts as one episode, and next observations are not compared."
-            return _Outcome(without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place))
+            return without_ends, Finding(FAULT, "episode-ends", None, cause, remedy, places=place)
     remedy = "Restore it, or move it away. The others were checked, and their episodes numbered, without it."
-    return _Outcome([], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place))
+    return [], Finding(FAULT, "unreadable-file", None, cause, remedy, places=place)
 
 
 def _baseline(given: Stats | PathLike, group: str | None) -> Stats:
@@ -278,7 +273,7 @@ def _baseline(given: Stats | PathLike, group: str | None) -> Stats:
         return given.complete().group(group)
     place = locate(given)
     is_json = place.name.endswith((".json", ".jsonl"))
-    if not is_json and (place.is_folder() or (place.stat() and kind_of(place, required=False))):
+    if not is_json and (place.is_folder() or kind_of(place, required=False)):
         return replace(fit(given, nonfinite="skip"), label=str(place)).group(group)
     try:
         stats = as_stats(given)

@@ -111,9 +111,9 @@ class Contents:
         return details, int(sizes[: len(fitting)].sum())
 
     def _add_films(self, room: int, job: Job) -> int:
-        """Give the first episodes their frames, and a suspect twice as many. Return how many got any."""
+        """Give the first episodes their frames, and a suspect twice as many. Return how many have theirs."""
         if not self._cameras:
-            return 0
+            return len(self.details)
         frames = room // _FRAME_BYTES // len(self._cameras)
         weights = np.array([1 + (episode in self._suspects) for episode in self.details])
         weights = weights[weights.cumsum() * _LEAST_FRAMES <= frames]
@@ -150,7 +150,7 @@ class Contents:
                 f"have plots: {suspects:,} of the {counted(all_suspects, 'suspect')}, and a random sample "
                 f"of {len(self.details) - suspects:,} others."
             )
-        if self._cameras and self._filmed < len(self.details):
+        if self._filmed < len(self.details):
             text += f" Of those, {self._filmed:,} have camera frames."
         if self._check.omitted_suspects:
             text += f" The table shows the worst {len(self._suspects):,} suspects as such. "
