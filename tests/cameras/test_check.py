@@ -12,6 +12,7 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from cameras.footage import TOP, in_aloha, scene, still, video_of, write_filmed, write_video
+from pipelines.check.test_rules import circling, paused
 from pipelines.check.test_thresholds import stated
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
@@ -281,3 +282,19 @@ def test_the_stored_size_of_a_frame_is_its_share_of_the_files(original, tmp_path
     assert (
         cameras.stored_bytes(camera_of(write_hdf5(packed, data, compression=4))) == packed.stat().st_size / 40
     )
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_a_picture_may_stay_while_the_robot_rests(images):
+    episodes = circling(6, times={1: paused(40, 15), 2: paused(40, 15)})
+    for number, one in enumerate(episodes):
+        levels = 20 + (paused(40, 15) if number in (1, 3) else np.arange(100))
+        one["observations_image"] = plain(levels)["observations"]
+    suspects = rlstats.check(episodes, images=images).suspects
+    assert [one.episode for one in suspects if "camera" in one.reasons] == [3]
+
+
+def test_a_glance_needs_episodes_and_does_not_judge_darkness(root):
+    assert "frozen" not in rlstats.check({"image": plain(range(20, 28))["observations"]}).skipped["image"]
+    write_video(video_of(root, 0), FILMS[0] // 100)
+    assert "camera-black" not in {one.kind for one in rlstats.check(root).findings}

@@ -65,6 +65,7 @@ def test_a_remote_dataset_leaves_no_secret(tmp_path, monkeypatch):
         page = report_on(
             f"http://someone:hunter-2@{servers.HOST}:{server.port}/d.hdf5?token=open-sesame", tmp_path
         )
+    assert f"rlstats check {server.url}/d.hdf5" in page.text.replace("'", "")
     assert "hunter-2" not in page.html and "open-sesame" not in page.html
     assert page.data["cleanUp"]["command"]["start"] == f"rlstats copy {server.url}/d.hdf5 -o d-clean.hdf5"
     assert page.details == report_on(path, tmp_path).details

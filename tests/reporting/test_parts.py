@@ -15,9 +15,11 @@ from pipelines.check.test_thresholds import stated
 from reporting.pages import frames_of, report_on, unpack
 from rlstats.datasets.stream import Stream
 from rlstats.describe.opening import open_dataset
+from rlstats.pipelines.report import _meaning
 from rlstats.reporting import contents, curves
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_packed_curve_keeps_its_gaps_and_extremes():
     for values in ([3, np.nan, -1, 0.5], [1.7e308, -1.7e308], [2, 2], [np.nan]):
         low, high, text = curves.packed(np.array(values, float))
@@ -87,6 +89,7 @@ def test_statistics_show_what_they_know_of_a_column():
         ("u1", [51, 102], 1, [51, 102]),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_colours_keep_their_scale_and_other_frames_are_stretched(dtype, levels, channels, shown):
     frame = np.broadcast_to(np.resize(np.array(levels, dtype), 16)[:, None], (2, 16, 16, channels)).copy()
     frame[0] = 0  # Of a stack, the last is shown.
@@ -120,6 +123,7 @@ def test_a_page_takes_actions_first_then_narrow_fields_and_says_what_it_leaves_o
     page = report_on(path, tmp_path, keys=["infos/cost", "obs/b", "obs/c", "obs/right_image"])
     assert [signal["labels"] for signal in page.data["signals"]] == [["obs/c"], ["infos/cost"]]
     assert [film["name"] for film in page.details[0]["films"]] == ["obs/right_image"]
+    assert "obs/right_image is not plotted" not in page.text
 
 
 def test_a_small_page_gives_suspects_their_frames_first_and_says_so(tmp_path, monkeypatch):
@@ -229,7 +233,9 @@ def test_statistics_are_shown_only_beside_the_values_that_they_describe(tmp_path
     episodes = circling(3)
     fields = dict(rlstats.fit(episodes).fields)
     for stats, options, shown in (
+        (fields, {}, [True, True]),
         (fields, {"horizon": 2}, [True, False]),
+        ({"observations": fields["observations"]}, {"horizon": 2}, [True, False]),
         ({"observations": stated("observations", mean=[0], std=[1])["observations"]}, {}, [False, False]),
     ):
         page = report_on(episodes, tmp_path, stats=rlstats.Stats(stats), **options)
@@ -264,3 +270,13 @@ def test_a_description_is_named_if_it_is_a_file_and_else_spelled_out_in_python(t
     )
     assert as_file["start"] == "rlstats copy d.h5 -o d-clean.h5 --description said.json"
     assert as_value["start"].startswith("rlstats.copy(['d.h5'], 'd-clean.h5', description={")
+
+
+def test_a_field_is_listed_with_the_shape_of_a_step_if_it_has_one(tmp_path):
+    with open_dataset(write_d4rl(tmp_path / "d.h5", make_episodes([9]))) as dataset:
+        rows = {one["name"]: one["row"].strip() for one in _meaning(dataset, {})["fields"]}
+    assert [rows[name] for name in ("actions", "rewards", "metadata/policy/weight")] == [
+        "float32 [2]",
+        "float32",
+        "float32",
+    ]

@@ -146,6 +146,8 @@ def test_a_robot_moves_for_its_camera_from_a_quarter_of_its_speed():
     episode = ramps((1, 30), (0.18, 20), (0.145, 20), (1, 30))
     table = table_of([episode | {"actions": episode["observations"]}])
     assert Judgement(table, Job(), for_cameras=True).moving[0][[20, 45, 65]].tolist() == [True, True, False]
+    rough = table_of([{"actions": np.random.default_rng(0).random((50, 2))}])
+    assert Judgement(table, Job()).moving == Judgement(rough, Job(), for_cameras=True).moving == {}
 
 
 @pytest.mark.parametrize(

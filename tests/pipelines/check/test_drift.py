@@ -10,6 +10,7 @@ import pytest
 import rlstats
 from builders import write_hdf5
 from pipelines.check import teleoperation as made
+from pipelines.check.test_rules import PERIODS, circling
 from pipelines.check.test_thresholds import stated
 from rlstats.diagnosis.drift import _Sample, _score
 
@@ -249,6 +250,8 @@ def test_statistics_that_do_not_say_their_size_are_taken_to_be_of_as_much_data()
     new["observations"] += np.resize([-0.5, 0.5], 200).repeat(25)[:, None]
     stats = stated("observations", mean=[0.24, 0.26, 0, 0], std=new["observations"].std(0))
     assert list(changes(new, stats)) == [("shift", "observations", 1)]
+    of_ten_episodes = dataclasses.replace(stats["observations"], rows=250)
+    assert changes(new, rlstats.Stats({"observations": of_ten_episodes})) == {}
 
 
 def test_many_episodes_are_sampled_evenly(monkeypatch, tmp_path):
@@ -259,3 +262,20 @@ def test_many_episodes_are_sampled_evenly(monkeypatch, tmp_path):
         data["observations_image"].reshape(12, -1)[1::2] = 0
     (found,) = changes(new, write_hdf5(tmp_path / "d.h5", old)).values()
     assert (found.old, found.new) == pytest.approx((100, 50), abs=0.1)
+
+
+def test_a_folder_is_the_earlier_dataset_only_of_the_statistics_that_lerobot_keeps_in_it(tmp_path):
+    episodes = [
+        {"state": one["observations"], "action": one["actions"], "time": np.arange(100) / 30}
+        for one in circling(8, PERIODS)
+    ]
+    root = made.write_lerobot(tmp_path / "d", episodes)
+    dataclasses.replace(rlstats.fit(root), sources=()).save(root / "meta/ours.json")
+    (root / "other").mkdir()
+    (root / "other/stats.json").write_bytes((root / "meta/stats.json").read_bytes())
+    files = ("meta/stats.json", "meta/ours.json", "other/stats.json")
+    assert ["compare speed" in rlstats.check(root, stats=root / one).verdict for one in files] == [
+        False,
+        True,
+        True,
+    ]

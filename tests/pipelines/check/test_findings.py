@@ -150,8 +150,8 @@ def test_a_truncated_file_hides_nothing_else(tmp_path):
     report = rlstats.check(folder)
     assert [f.kind for f in report.findings] == ["unreadable-file", "nonfinite"]
     assert (report.findings[0].places[0].file, report.episodes) == (str(victim), 11)
-    for arguments in ({"datasets": victim}, {"datasets": folder, "episodes": "0:6"}):
-        with pytest.raises(rlstats.RlstatsError, match="truncated"):
+    for arguments in ({"datasets": victim}, {"datasets": folder, "episodes": "0:2"}):
+        with pytest.raises(rlstats.RlstatsError, match=r"episode_4\.hdf5"):
             rlstats.check(**arguments)
 
 

@@ -71,7 +71,9 @@ def test_each_fault_is_named_and_its_remedy_mends_it(tmp_path, monkeypatch, word
 def test_a_task_that_is_not_listed(tmp_path):
     root = made.write_lerobot(tmp_path / "d", EPISODES)
     change_column(root / DATA, "task_index", lambda x, episode: x + 7 * (episode == 4))
-    assert [(one.episode, one.reasons) for one in rlstats.check(root).suspects] == [(4, ("metadata",))]
+    (suspect,) = rlstats.check(root).suspects
+    assert (suspect.episode, suspect.reasons) == (4, ("metadata",))
+    assert suspect.details[0].startswith("task_index names a task")
     assert rlstats.check(root, exclude_episodes="4").findings == ()
 
 
@@ -87,7 +89,8 @@ def test_timestamps_beyond_the_tolerance(tmp_path, version):
 def test_a_copy_mends_timestamps_that_are_all_a_little_late(tmp_path):
     root = write_filmed(tmp_path / "d", [scene(6, seed, 16) for seed in range(2)], "v3.0")
     change_column(root / DATA, "timestamp", lambda x, _: x + 1e-3)
-    assert rlstats.check(root).faults == 1
+    (fault,) = (one for one in rlstats.check(root).findings if one.severity == "fault")
+    assert "--exclude" not in fault.remedy and "--allow-loss" not in fault.remedy
     rlstats.copy(root, tmp_path / "copy", task="pick")
     assert rlstats.check(tmp_path / "copy", images=True).faults == 0
 
@@ -229,8 +232,11 @@ def test_version_2_is_held_to_the_files_that_it_reads(tmp_path, sound, version, 
     (root / "meta/episodes_stats.jsonl").write_text(json.dumps({"episode_index": 0, "stats": stats}))
     shutil.copytree(sound[0] / "meta/episodes", root / "meta/episodes")
     rewrite(root / LIST, lambda table: table.take([1, 0]))
+    pq.write_table(pa.table({"task_index": [0], "task": ["pick"]}), root / "meta/tasks.parquet")
     (finding,) = about_metadata(root)  # Its observation.pose has two axes, and so needs no statistics.
     assert f"{stale_file} is stale" in finding.message
+    (root / "meta/episodes_stats.jsonl").unlink()
+    assert "/stats.json is stale" in about_metadata(root)[0].message
     (root / "meta/stats.json").write_text(json.dumps({"action": stats["action"]}))
     assert about_metadata(root, per="field") == []
 
@@ -248,3 +254,18 @@ def test_a_late_clock_with_even_ticks_needs_no_loss(tmp_path):
     root = made.write_lerobot(tmp_path / "d", [short_episodes(np.eye(4, 2))[0] | {"time": time}])
     (finding,) = about_metadata(root)
     assert finding.places[0].step == 3 and "--allow-loss" not in finding.remedy
+
+
+def test_version_2_refuses_uneven_timestamps_even_without_videos_and_tasks(tmp_path):
+    root = write_lerobot(tmp_path / "d", make_episodes([4]), "v2.1", pictures=False)
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    kept = {name: one for name, one in features.items() if one["dtype"] != "video" and name != "task_index"}
+    edit_json(root / "meta/info.json", features=kept)
+    (file,) = (root / "data").glob("*/*")
+    rewrite(file, lambda table: table.drop_columns("task_index"))
+    change_column(file, "timestamp", lambda x, _: 1.1 * x)
+    assert [(one.severity, one.field) for one in about_metadata(root)] == [("fault", "timestamp")]
+
+
+def test_the_columns_of_other_layouts_are_not_held_to_lerobots_rules():
+    assert about_metadata([{"actions": np.arange(4.0), "index": np.arange(4) + 5}]) == []

@@ -253,3 +253,34 @@ def test_absent_chunks_of_an_image_are_found_though_its_values_are_not_read(tmp_
     report = rlstats.check(path)
     assert [(place.episode, place.step) for place in only(report, "absent-chunks").places] == [(1, 1)]
     assert "observations" not in report.checked
+
+
+def test_a_finding_gives_a_column_by_its_axes_and_a_sign_by_its_place_in_the_flat_row():
+    episodes = [one | {"observations": one["observations"].reshape(-1, 2, 2)} for one in circling(9)]
+    episodes[1]["observations"][:, 1, 0] *= 57.3
+    episodes[2]["observations"][5, 1, 1] = np.nan
+    report = rlstats.check(episodes)
+    assert [only(report, kind).columns for kind in ("units", "nonfinite")] == [((1, 0),), ((1, 1),)]
+    assert {one.episode: one.signs[0].columns for one in report.suspects} == {1: (2,), 2: (3,)}
+    (pooled,) = rlstats.check(episodes, per="channel").suspects
+    assert (pooled.episode, pooled.signs[0].columns) == (2, ())
+
+
+def test_a_block_that_is_decoded_or_compared_as_a_whole_counts_towards_the_memory(tmp_path):
+    arrays = {"observations": np.random.default_rng(0).random((50, 4)), "terminals": np.arange(50) == 49}
+    raw, packed = (
+        CheckedFeed(stream_of(write_hdf5(tmp_path / f"{n}.h5", arrays, compression=n)), Pooling())
+        for n in (None, 1)
+    )
+    alone, decoded, pair = (
+        passes._profiling(feeds).bytes_each - sum(feed.bytes_each for feed in feeds)
+        for feeds in ([raw], [packed], [raw, raw])
+    )
+    assert (decoded - alone, pair - 2 * alone) == (1600, 3200)
+
+
+def test_actions_that_have_a_blank_row_already_cannot_be_moved_by_an_offset():
+    fields = {name: {"offset": 0} for name in ("observations", "actions")}
+    episodes = circling(2, PERIODS, leads=dict.fromkeys([0, 1], -2))
+    report = rlstats.check(episodes, description={"last_row": "final-observation", "fields": fields})
+    assert "`rlstats report" in only(report, "lag").remedy

@@ -92,6 +92,7 @@ def test_no_copy_is_offered_where_none_can_be_made():
     assert follow(write_hdf5(Path("all.h5"), rollouts(nan_at=slice(0, None, 9))), "nonfinite") == [
         ("report", 0)
     ]
+    assert follow("all.h5", "nonfinite", suspects="all.txt") == [("report", 0)]
     Path("both").mkdir()
     Path("both/b.h5").write_bytes(write_hdf5(Path("both/a.h5"), rollouts()).read_bytes()[:2500])
     assert follow("both", "nonfinite") == []
@@ -114,6 +115,7 @@ def test_new_statistics_get_a_name_that_is_free():
 
 def test_a_list_of_suspects_is_used_if_it_is_written_and_else_never_replaced():
     path = write_hdf5(Path("d.h5"), rollouts())
+    assert "--task" not in rlstats.check(path).findings[0].remedy
     assert follow(path, "nonfinite", suspects="suspects.txt") == [("copy", 0)]
     assert follow(path, "nonfinite") == [("check", 3), ("copy", 0)]
     assert len(rlstats.open("OUT")) == len(rlstats.open("OUT-2")) == 11 and Path("suspects-2.txt").exists()
@@ -166,12 +168,13 @@ def test_datasets_are_joined_in_one_order_of_columns():
     assert rlstats.check("OUT").faults == 0
 
 
-def test_a_normalized_copy_is_restored():
+@pytest.mark.parametrize("options", [{}, {"columns": "0"}])
+def test_a_normalized_copy_is_restored(options):
     arrays = rollouts(nan_at=slice(0))
     stats = rlstats.fit(
         path := write_hdf5(Path("d.h5"), arrays | {"observations": arrays["observations"] + 9})
     )
-    rlstats.apply(path, stats=stats, output="normalized.h5")
+    rlstats.apply(path, stats=stats, output="normalized.h5", **options)
     assert follow("normalized.h5", "stats-mismatch", stats=stats) == [("apply", 0)]
     assert rlstats.check("OUT", stats=stats).findings == ()
 

@@ -331,3 +331,26 @@ def test_near_copies_are_found_among_many_episodes_far_from_zero():
     episodes = [{"actions": one["actions"][:30] + 50} for one in circling(90, 25, least=0.3)]
     episodes += [{"actions": one["actions"] + 0.01} for one in episodes[::30]]
     assert sorted(told(timing.near_copies(cohort_of(episodes)))) == [90, 91, 92]
+
+
+def test_among_sparse_rewards_a_short_episode_is_aborted_whatever_its_bonus():
+    assert list(ending(but(100, e1=30), bonus=1.0, mean=np.zeros((15, 9)), is_rewarded=False)) == [1]
+
+
+def test_a_delta_saturates_wherever_its_state_is():
+    cohort = sound(31)
+    limit, tracking = in_column(0 * cohort.at_limit, 0, but(0, 31, e1=30)), (*cohort.tracking[:2], True)
+    found = defects.odd_columns(altered(cohort, at_limit=limit, mean=0 * cohort.mean, tracking=tracking))
+    assert told(found, "reason") == {1: "saturated"}
+
+
+def test_actions_that_hardly_go_with_the_state_have_no_lead():
+    episodes = circling(2, 50)
+    episodes[1]["observations"] += np.random.default_rng(0).normal(0, 1, (100, 4))
+    cohort = altered(cohort_of(episodes), tracking=(np.arange(4), np.arange(4, 8), False))
+    assert timing.late_actions(cohort)[0] == pytest.approx([2], abs=0.1)
+
+
+def test_resets_are_not_judged_at_the_ends_of_trimmed_episodes():
+    options = {"episode_ends": "terminals", "keep_steps": {0: (1, 9)}}
+    assert rlstats.check(resetting([9] * 4, 1), **options).findings == ()

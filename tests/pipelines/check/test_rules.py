@@ -376,3 +376,12 @@ def test_two_episodes_are_as_far_apart_as_at_their_best_shift(lengths):
     overlaps = (list(zip(one[max(-i, 0) :], other[max(i, 0) :], strict=False)) for i in range(-50, 50))
     due = [np.sqrt(np.mean(np.diff(pairs, axis=1) ** 2)) for pairs in overlaps if len(pairs) >= least]
     assert timing._distance(cohort, 0, 1) == pytest.approx(min(due, default=np.inf))
+
+
+def test_only_a_demonstration_among_five_is_aborted():
+    random = np.random.default_rng(0)
+    tries = [
+        {key: random.normal(size=(n, 3)) for key in ("observations", "actions")} for n in [20] + [99] * 5
+    ]
+    few, enough = (circling(count, PERIODS, {0: np.arange(30)}) for count in (4, 5))
+    assert [list(signs(episodes, "aborted")) for episodes in (tries, few, enough)] == [[], [], [0]]

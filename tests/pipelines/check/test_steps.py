@@ -85,6 +85,7 @@ def test_rows_are_pooled_over_the_axes_that_the_statistics_were(tmp_path):
     bare = rlstats.Stats(dict(rlstats.fit(path).fields))
     stats = (None, bare, rlstats.fit(path, keys="actions", row_axes=2))
     assert [rlstats.check(path, stats=one).episodes for one in stats] == [3, 3, 0]
+    assert rlstats.check(path, row_axes=2).episodes == 0
 
 
 @pytest.mark.parametrize("has_glitch", [False, True])
@@ -147,3 +148,20 @@ def test_suspects_beyond_the_most_are_counted(monkeypatch, most, omitted):
     report = rlstats.check(episodes)
     assert (len(report.suspects), report.omitted_suspects) == (2 - omitted, omitted)
     assert (report.faults, report.warnings) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["absent", "absent.h5", "absent.json"])
+def test_statistics_that_are_not_there_are_named(tmp_path, name):
+    with pytest.raises(rlstats.RlstatsError, match=f"/{name}"):
+        rlstats.check({"x": np.arange(9.0)}, stats=tmp_path / name)
+
+
+def test_all_cameras_are_decoded_if_the_keys_name_none_and_a_goal_image_gets_no_glance(tmp_path):
+    path = write_robomimic(tmp_path / "d.h5", make_episodes([4, 3]))
+    with h5py.File(path, "a") as file:
+        for demo in file["data"].values():
+            demo["goal_image"] = demo["obs/agentview_image"][:1]
+    assert rlstats.check(path, keys="actions", images=True).checked == ("actions", "obs/agentview_image")
+    assert [name for name, why in rlstats.check(path).skipped.items() if "frozen" in why] == [
+        "obs/agentview_image"
+    ]
