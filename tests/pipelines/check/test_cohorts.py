@@ -216,3 +216,8 @@ def test_a_demonstration_is_smooth_and_has_a_following_state_or_few_rewards(stat
     }
     episode = {"actions": path[:, :2], "rewards": np.full(200, float(reward))}
     assert cohort_of([episode | ({"observations": states[state]} if state else {})]).is_demonstration == due
+
+
+def test_a_smooth_state_under_rough_commands_is_no_demonstration():
+    episode = {"observations": wandering(0, 200, 2), "actions": np.random.default_rng(0).random((200, 2))}
+    assert not cohort_of([episode]).is_demonstration

@@ -148,7 +148,7 @@ def test_the_signs_of_faults_count_the_steps_of_the_untrimmed_episode(tmp_path):
         2: [("length", "observations", (), ((9, 12),))],
         3: [("missing-field", "rewards", (), ())],
     }
-    assert "ends 3 steps early" in found[2][0].detail and "NaN" in found[0][0].detail
+    assert "ends 3 steps early" in found[2][0].detail and "actions holds NaN" in found[0][0].detail
     (trimmed,) = rlstats.check(path, keys="actions", episodes="0", keep_steps={0: (3, 9)}).suspects
     assert trimmed.steps == ((3, 4), (7, 8))
 

@@ -94,8 +94,9 @@ def test_quantiles_are_searched_for_only_if_the_preset_needs_them():
 @pytest.mark.parametrize("per", ["element", "field"])
 def test_next_observations_alone_are_held_to_the_statistics_of_the_observations(per):
     stats = rlstats.fit(PAIRED, keys="observations", per=per)
-    (table,) = rlstats.check(PAIRED, stats=stats, keys="next_observations").comparisons.values()
-    axis = 0 if per == "element" else None
+    report = rlstats.check(PAIRED, stats=stats, keys="next_observations")
+    table, axis = report.comparisons["next_observations"], 0 if per == "element" else None
+    assert report.findings == ()
     assert table.ratio == pytest.approx(np.ravel(STEPS[1:].std(axis) / STEPS[:-1].std(axis)))
 
 
@@ -119,3 +120,8 @@ def test_a_misfit_of_rewards_is_a_fault_and_a_preset_is_not_for_what_no_network_
     report = rlstats.check(FLAT | {"infos/x": NOISE}, stats=rlstats.Stats(fields), preset="td3bc")
     assert [(one.severity, one.field) for one in report.findings] == [("fault", "rewards")]
     assert report.comparisons["infos/x"].preset == "minmax"
+
+
+def test_statistics_of_another_width_do_not_ask_for_a_horizon():
+    (finding,) = rlstats.check(FLAT, stats=stated("actions", mean=[0] * 3, std=[1] * 3)).findings
+    assert finding.kind == "stats-shape" and "--horizon" not in finding.remedy
