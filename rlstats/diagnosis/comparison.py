@@ -141,8 +141,7 @@ class StatsMatch:
             found.append(feed.finding("stats-clipped", message, columns))
         if self._own.distribution and is_scaled:
             outside = np.where(self._used, self._outside(0), np.nan)
-            has_moments = "weights" not in stats.selection and basis_of(self._given) == "mean and std"
-            same_data = has_moments and self._agrees("mean") and self._agrees("std")
+            same_data = "weights" not in stats.selection and self._moments_agree()
             # Other faults explain what lies outside the quantiles. And where the preset clips other data,
             # --max-clipped says how much may.
             if all(one.severity != FAULT for one in found) and (same_data or not self._normalizer.clips):
@@ -231,10 +230,10 @@ class StatsMatch:
                 return f" That would be explained by {ours} in the data and {theirs} in the statistics."
         return ""
 
-    def _agrees(self, statistic: str) -> bool:
-        apart = abs(getattr(self._own, statistic).ravel() - getattr(self._given, statistic).ravel())
-        allowed = _SAME * self._own.std + 1e-5 * abs(self._own.mean) + 1e-7
-        return bool(np.all((apart <= allowed.ravel())[self._used]))
+    def _moments_agree(self) -> bool:
+        allowed = _SAME * self._data.spread + 1e-5 * abs(self._data.centre) + 1e-7
+        is_near = abs(np.array(self._data) - np.array(self._stats)) <= allowed
+        return basis_of(self._given) == "mean and std" and bool(is_near[:, self._used].all())
 
     def _span(self) -> Floats:
         """Return the distance between the data's quantiles at the outermost given levels."""

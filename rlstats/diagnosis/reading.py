@@ -113,12 +113,12 @@ class Examples:
         """Return a finding whose message is `what`, where the values are, a full stop, and then `more`."""
         where = labels.phrase(self.columns)
         episodes = [one.episode for one in self.worst] if has_episodes(stream) else []
-        every = self.episodes.tolist() if episodes else []
         if episodes:
             where += f" {'of' if where else 'in'} {listing('episode', episodes, len(self.episodes))}"
+            episodes += self.episodes.tolist()
         shown = sorted(self.every, key=lambda one: one[1:3] != self.worst[0][1:3]) or self.worst
         places = (place_of(stream, one.row, labels.at(one.column), one.value) for one in shown)
-        lists: dict[str, Any] = {"columns": labels.listed(self.columns), "episodes": episodes + every}
+        lists: dict[str, Any] = {"columns": labels.listed(self.columns), "episodes": episodes}
         return finding(kind, stream.field.name, f"{what}{where}.{more}", self.total, places=places, **lists)
 
 
@@ -208,9 +208,9 @@ class CheckedFeed(StoredFeed):
         )
 
     def _readable(self, block: int, damage: Damage) -> Iterator[Placed]:
-        """Read one band of chunks at a time, so that a bad chunk costs only its own rows."""
+        """Read one band of tiles at a time, so that a bad chunk costs only the rows that are read with it."""
         for store, array, low, high, position in self.stream.pieces(*self.span(block)):
-            height, shift = (array.spec.chunks or store.tile_shape(array))[0], position - low
+            height, shift = store.tile_shape(array)[0], position - low
             edges = [low, *range(low - low % height + height, high, height), high]
             for start, stop in itertools.pairwise(edges):
                 try:

@@ -12,7 +12,7 @@ from pipelines.check.test_rules import PERIODS, circling, paused
 from pipelines.check.test_thresholds import kinds
 from rlstats.datasets.stream import Stream
 from rlstats.diagnosis import passes
-from rlstats.diagnosis.reading import CheckedFeed, Examples
+from rlstats.diagnosis.reading import CheckedFeed, Damage, Examples
 from rlstats.parallel.job import Job
 from rlstats.scan.options import Pooling
 from rlstats.stats.tables import Table
@@ -284,3 +284,17 @@ def test_actions_that_have_a_blank_row_already_cannot_be_moved_by_an_offset():
     episodes = circling(2, PERIODS, leads=dict.fromkeys([0, 1], -2))
     report = rlstats.check(episodes, description={"last_row": "final-observation", "fields": fields})
     assert "`rlstats report" in only(report, "lag").remedy
+
+
+def test_tiny_chunks_around_a_nan_are_not_read_again_for_each_chunk(tmp_path, monkeypatch):
+    values = np.where(np.arange(600) == 40, np.nan, 1)
+    stream = stream_of(
+        write_hdf5(
+            tmp_path / "d.h5", {"observations": values, "terminals": np.arange(600) == 599}, chunks=(2,)
+        )
+    )
+    store, boxes = stream.dataset.store(0), []
+    read_box = store.read_box
+    monkeypatch.setattr(store, "read_box", lambda *words: boxes.append(words[1][0]) or read_box(*words))
+    list(CheckedFeed(stream, Pooling()).salvaged(0, damage := Damage()))
+    assert (boxes, damage.nonfinite.worst[0].row) == ([slice(0, 600)], 40)
