@@ -146,6 +146,8 @@ def test_a_robot_moves_for_its_camera_from_a_quarter_of_its_speed():
     episode = ramps((1, 30), (0.18, 20), (0.145, 20), (1, 30))
     table = table_of([episode | {"actions": episode["observations"]}])
     assert Judgement(table, Job(), for_cameras=True).moving[0][[20, 45, 65]].tolist() == [True, True, False]
+    rough = table_of([{"actions": np.random.default_rng(0).random((50, 2))}])
+    assert Judgement(table, Job()).moving == Judgement(rough, Job(), for_cameras=True).moving == {}
 
 
 @pytest.mark.parametrize(
@@ -214,3 +216,8 @@ def test_a_demonstration_is_smooth_and_has_a_following_state_or_few_rewards(stat
     }
     episode = {"actions": path[:, :2], "rewards": np.full(200, float(reward))}
     assert cohort_of([episode | ({"observations": states[state]} if state else {})]).is_demonstration == due
+
+
+def test_a_smooth_state_under_rough_commands_is_no_demonstration():
+    episode = {"observations": wandering(0, 200, 2), "actions": np.random.default_rng(0).random((200, 2))}
+    assert not cohort_of([episode]).is_demonstration
