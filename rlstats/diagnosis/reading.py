@@ -21,6 +21,7 @@ from rlstats.scan.feeds import StoredFeed
 from rlstats.scan.options import Pooling
 from rlstats.stats.naming import Names
 from rlstats.stats.tables import Table
+from rlstats.storage.base import Array, Store
 
 LARGEST = np.float64(1e145)
 """Beyond this, a sum of squares may not fit float64."""
@@ -208,17 +209,26 @@ class CheckedFeed(StoredFeed):
         )
 
     def _readable(self, block: int, damage: Damage) -> Iterator[Placed]:
-        """Read one band of tiles at a time, so that a bad chunk costs only the rows that are read with it."""
         for store, array, low, high, position in self.stream.pieces(*self.span(block)):
-            height, shift = store.tile_shape(array)[0], position - low
-            edges = [low, *range(low - low % height + height, high, height), high]
-            for start, stop in itertools.pairwise(edges):
-                try:
-                    tiles = [(origin, values.copy()) for origin, values in store.tiles(array, start, stop)]
-                except RlstatsError as error:
-                    damage.gaps.append((range(start + shift, stop + shift), str(error)))
+            height = store.tile_shape(array)[0]
+            yield from self._bands(store, array, range(low, high), position - low, height, damage)
+
+    def _bands(
+        self, store: Store, array: Array, rows: range, shift: int, height: int, damage: Damage
+    ) -> Iterator[Placed]:
+        """Read one band at a time, and a bad one chunk by chunk, so that damage costs only its own rows."""
+        edges = [rows.start, *range(rows.start - rows.start % height + height, rows.stop, height), rows.stop]
+        least = array.spec.chunks[0] if array.spec.chunks else height
+        for start, stop in itertools.pairwise(edges):
+            try:
+                tiles = [(at, values.copy()) for at, values in store.tiles(array, start, stop, height)]
+            except RlstatsError as error:
+                if least < height:
+                    yield from self._bands(store, array, range(start, stop), shift, least, damage)
                 else:
-                    yield from (self._place((top + shift, *rest), values) for (top, *rest), values in tiles)
+                    damage.gaps.append((range(start + shift, stop + shift), str(error)))
+            else:
+                yield from (self._place((top + shift, *rest), values) for (top, *rest), values in tiles)
 
 
 class CheckedChunks(CheckedFeed):

@@ -265,7 +265,8 @@ def _is_rounded(values: Any, floats: NDArray[Any]) -> bool:
     if not isinstance(values, list | tuple):
         return first_rounded(np.asarray(values), floats.dtype) is not None
     # The search for large values spares a loop over a batch, but would slow the push of one item.
-    return (len(values) == 1 or (abs(floats) >= 2.0**53).any()) and any(map(_is_rounded, values, floats))
+    may_be = len(values) == 1 or bool((abs(floats) >= 2.0**53).any())
+    return may_be and any(map(_is_rounded, values, floats))
 
 
 def _objects(values: Any) -> NDArray[Any]:

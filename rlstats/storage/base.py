@@ -246,12 +246,16 @@ class Store(ABC):
         """Release files and locks now, not with the last reference. No other thread may be reading."""
         self._blob = None
 
-    def tiles(self, array: Array, start: int, stop: int) -> Iterator[Tile]:
-        """Yield the tiles of rows `start` to `stop`, in a fixed order, one band of chunks after another."""
+    def tiles(self, array: Array, start: int, stop: int, height: int = 0) -> Iterator[Tile]:
+        """Yield the tiles of rows `start` to `stop`, in a fixed order, one band of chunks after another.
+
+        A band has `height` rows, which must be whole chunks, or else as many as is quickest.
+        """
         spec = self._readable(array)
         if start >= stop or not spec.nbytes:
             return
-        height, *sides = self.tile_shape(array)
+        quickest, *sides = self.tile_shape(array)
+        height = height or quickest
         bands = range(start - start % height if spec.chunks else start, stop, height)
         across = [
             [slice(at, min(at + side, n)) for at in range(0, n, side)]

@@ -60,7 +60,7 @@ class KeptSteps:
         """The terms of the rules for terminations, such as `zeros:masks`, if any steps are merged."""
         if self.every == 1 and np.array_equal(self.flags_stop, self.stop):
             return set()
-        rules = (one.terminations for one in describe_endings(self.dataset))
+        rules = (rule for _, rule, _ in describe_endings(self.dataset))
         return {term for rule in rules if isinstance(rule, Fact) for term in str(rule.answer).split("+")}
 
     def episodes_of(self, source: int) -> range:

@@ -150,9 +150,8 @@ def test_an_odd_episode_leaves_the_listing_to_the_library(tmp_path, parser, oddi
             file[f"episode_{number}/more"] = target.get(oddity, np.ones(6))
     with closing(Hdf5Store(locate(path))) as store:
         assert store.columns(["episode_0", "episode_1", "episode_2"]) is None
-    np.testing.assert_allclose(
-        rlstats.fit(path, keys="actions")["actions"].mean, stored(path, "actions").mean(0), 1e-5
-    )
+    fitted = rlstats.fit(path, keys="actions", exclude="rewards")
+    np.testing.assert_allclose(fitted["actions"].mean, stored(path, "actions").mean(0), 1e-5)
 
 
 def test_a_damaged_chunk_is_named(tmp_path, compiled):

@@ -165,3 +165,11 @@ def test_all_cameras_are_decoded_if_the_keys_name_none_and_a_goal_image_gets_no_
     assert [name for name, why in rlstats.check(path).skipped.items() if "frozen" in why] == [
         "obs/agentview_image"
     ]
+
+
+def test_a_bad_one_of_many_tiny_chunks_costs_only_its_own_rows(tmp_path):
+    with h5py.File(tmp_path / "d.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(600.0), chunks=(2,), compression=1)
+        file["x"].id.write_direct_chunk((40,), b"bad")
+    (found,) = [one for one in rlstats.check(tmp_path / "d.h5").findings if one.severity == "fault"]
+    assert (found.kind, found.count, found.places[0].row) == ("unreadable-chunks", 2, 40)
