@@ -179,8 +179,8 @@ class CameraWriter:
         former = feature.get("info") or feature.get("video_info") or {}
         merged = former | settings if to_encode == len(self._episodes) else settings | former
         sizes = dict(zip(("video.height", "video.width", "video.channels"), self.shape, strict=True))
-        facts = sizes | {"video.codec": settings["video.codec"], "video.fps": self._fps}
-        self.details = {"video.is_depth_map": self._depths is not None, "has_audio": False} | merged | facts
+        facts = sizes | {"video.codec": settings["video.codec"], "video.fps": self._fps, "has_audio": False}
+        self.details = {"video.is_depth_map": self._depths is not None} | merged | facts
         if to_encode and self._depths is None:
             self._recording.notes.append(
                 f"{self.column.name}: {counted(to_encode, 'episode')} encoded as {settings['video.codec']} "

@@ -14,7 +14,7 @@ from rlstats.copying.steps import refuse_losses
 from rlstats.datasets.dataset import Dataset, Field
 from rlstats.datasets.description import STEP, Key
 from rlstats.datasets.episode_choice import choose
-from rlstats.datasets.names import TASK_FIELD
+from rlstats.datasets.names import TASK_FIELD, stored_info
 from rlstats.datasets.provenance import Record
 from rlstats.describe import layouts
 from rlstats.describe.needs import require_rows
@@ -54,6 +54,7 @@ def plan_copy(
         if is_even or target.layout == "lerobot":
             per_step.remove(dataset.fields["timestamp"])
             recording.losses += ["timestamp: it is not even, and LeRobot's has to be."] * (not is_even)
+    recording.losses += _lost_sound(dataset, per_step)
     names = add_fields(recording, per_step, target, options["rename"] or {}, changes)
     if unchanged := [name for name in changes if name not in names]:
         raise RlstatsError(
@@ -94,6 +95,18 @@ def _own_endings(dataset: Dataset, target: Target) -> Mapping[Key, Any] | None:
     first, *others = (source.said.only("terminations", "time_limit").answers for source in dataset.sources)
     keeps_flags = dataset.layout.name == target.layout and not target.needs_flags
     return first if keeps_flags and all(other == first for other in others) else None
+
+
+def _lost_sound(dataset: Dataset, fields: Sequence[Field]) -> list[str]:
+    videos = [field.name for field in fields if field.kind == "video"]
+    listed = [
+        stored_info(dataset.store(i)).get("features", {}) for i in range(len(dataset.sources)) if videos
+    ]
+    return [
+        f"the sound of {name}: only the pictures of a video are copied."
+        for name in videos
+        if any((features.get(name, {}).get("info") or {}).get("has_audio") for features in listed)
+    ]
 
 
 def _with_kept_steps(dataset: Dataset, target: Target, options: Options, fields: list[Field]) -> Recording:

@@ -383,3 +383,14 @@ def test_a_join_inherits_the_statistics_of_whole_episodes_from_each_one_s_datase
     assert "statistics of 2 episodes" in notes[-1]
     kept = [*films[1:3], films[3][:1]]
     assert_camera_statistics(camera_statistics(kept) | meta(root, "stats.json")[TOP], kept)
+
+
+def test_sound_is_not_lost_in_silence(tmp_path):
+    source = write_filmed(tmp_path / "in", FILMS, "v3.0", "h264")
+    info = meta(source)
+    info["features"][TOP]["info"] = {"has_audio": True}
+    (source / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(RlstatsError, match=f"sound of {TOP}"):
+        rlstats.copy(source, tmp_path / "out", episodes="1:")
+    rlstats.copy(source, tmp_path / "out", episodes="1:", allow_loss=True)
+    assert meta(tmp_path / "out")["features"][TOP]["info"]["has_audio"] is False
