@@ -143,6 +143,7 @@ def test_a_header_gives_its_fields_by_number():
     data = thrift({1: 3, 2: 200, 7: 9, 8: inner, 9: 4})
     assert header_of(data) == {1: 3, 2: 200, 7: 9, 9: 2**30, 10: 1, 11: 0, 15: 0}
     assert header_of(b"\x14\2\x16\4\0") == {1: 1, 2: 2}
+    assert header_of(thrift({5: {1: 4, 2: {1: 40}, 3: 6}})) == {9: 4, 11: 6}
     assert min(header_of(thrift({1: -1, 2: 2**34})[:2] + b"\0").values()) > 2**31
     assert header_of(b"\x15" + b"\xff" * 5 + b"\0")[1] > 2**31
     assert header_of(b"\x1c" * 6 + b"\x15\2" + bytes(7)) == {}
