@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -102,11 +103,16 @@ NONE, ENDS = "none", "ends"
 _WAYS = ("zeros", "starts", "last")
 
 
-def words_of(rule: str, names: Iterable[str]) -> list[str]:
+def words_of(rule: str, names: Iterable[str]) -> tuple[str, ...]:
     """Split a rule at each `+`, `,` and `|`, except within these names of fields."""
-    named = sorted((name for name in names if name in rule), key=len, reverse=True)
+    return _words_of(rule, *[name for name in names if name in rule])
+
+
+@functools.lru_cache(maxsize=256)  # Each file of a folder is asked about the same few rules.
+def _words_of(rule: str, *names: str) -> tuple[str, ...]:
+    named = sorted(names, key=len, reverse=True)
     whole = "".join(rf"(?:[a-z]+:)?{re.escape(name)}(?:@[0-9.e-]+)?|" for name in named)
-    return re.findall(rf"(?:^|[+,|])\s*({whole}[^+,|]*?)\s*(?=[+,|]|$)", rule)
+    return tuple(re.findall(rf"(?:^|[+,|])\s*({whole}[^+,|]*?)\s*(?=[+,|]|$)", rule))
 
 
 def _terms(rule: str, names: Iterable[str]) -> list[tuple[str, str]]:

@@ -150,7 +150,7 @@ class NpzStore(_NumpyStore):
 
     @property
     def _infos(self) -> dict[str, zipfile.ZipInfo]:
-        return self._opened()[1]
+        return (self._directory or self._opened())[1]  # Taking the lock is slow on thousands of files.
 
     def members(self, group: str = "") -> list[str]:
         return super().members(group) if self._infos else []
