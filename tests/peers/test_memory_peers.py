@@ -11,8 +11,9 @@ def test_tensors():
     torch = pytest.importorskip("torch")
     values = torch.arange(12.0).reshape(6, 2)
     data = {"grad": values.clone().requires_grad_(), "narrow": values.bfloat16()}
+    data["byte"] = values.to(torch.float8_e4m3fn)
     stats = rlstats.fit(in_memory(data | {"steps": list(data["grad"] * 1)}))
-    assert [stats[name].mean.tolist() for name in ("grad", "narrow", "steps")] == [[5, 6]] * 3
+    assert [stats[name].mean.tolist() for name in (*data, "steps")] == [[5, 6]] * 4
 
 
 def test_a_data_frame_in_memory_and_as_parquet(tmp_path):

@@ -119,3 +119,13 @@ def test_a_damaged_frame_is_named_with_its_episode(source, tmp_path):
     with pytest.raises(RlstatsError, match=r"episode_2\.hdf5.*row 1.*--exclude-episodes"):
         rlstats.copy(source, tmp_path / "out", to="lerobot", fps=30, task="Wave")
     assert os.listdir(tmp_path) == ["in"]
+
+
+def test_lost_chunks_are_not_copied_as_if_they_were_data(tmp_path):
+    random, path, output = np.random.default_rng(0), tmp_path / "d.h5", tmp_path / "copy.h5"
+    with h5py.File(path, "w") as file:
+        file["actions"], file["terminals"] = random.random((40, 2)), np.arange(40) % 10 == 9
+        file.create_dataset("observations", (40, 3), "f4", chunks=(10, 3))[10:] = random.random((30, 3))
+    with pytest.raises(RlstatsError, match="--absent-chunks observations=fill"):
+        rlstats.copy(path, output, to="robomimic")
+    assert not output.exists()

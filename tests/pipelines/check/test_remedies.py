@@ -18,6 +18,7 @@ from pipelines.check import teleoperation as made
 from pipelines.check.test_lerobot_metadata import DATA, EPISODES, change_column
 from pipelines.check.test_rules import PERIODS, circling
 from pipelines.check.test_suspects import smooth_episodes, write_flat
+from rlstats.storage.memory import in_memory
 from rlstats_cli.main import run
 from storage.tables.builders import edit_json
 
@@ -228,3 +229,12 @@ def test_over_three_files_are_a_pattern_unless_positions_depend_on_their_order(c
     files = [write_hdf5(Path(f"{number}.h5"), rollouts(110 + number)) for number in range(count)]
     remedy = next(one.remedy for one in rlstats.check(files).findings if one.kind == kind)
     assert (" *.h5 " in remedy, " 0.h5 1.h5 2.h5 " in remedy) == (is_pattern, not is_pattern)
+
+
+def test_a_command_names_no_dataset_if_one_of_them_is_in_memory(tmp_path):
+    random = np.random.default_rng(0)
+    stored, held = ({"observations": random.random((20, 3)), "actions": random.random((20, 2))} for _ in "ab")
+    held["observations"][3, 1] = np.nan
+    report = rlstats.check([write_hdf5(tmp_path / "d.h5", stored), in_memory(held)])
+    (remedy,) = [one.remedy for one in report.findings if one.kind == "nonfinite"]
+    assert "DATASET" in remedy and "d.h5" not in remedy
