@@ -359,7 +359,7 @@ class Guess(NamedTuple):
 def commands_for(choices: Sequence[Choice], arguments: Sequence[Location], said: Description) -> list[str]:
     """Return one whole command for each choice. Each repeats the options that were `said`, to keep them."""
     given = [Description(choice).over(said).answers for choice in choices]
-    if not all(argument.local or "://" in str(argument) for argument in arguments):
+    if not all(argument.has_address for argument in arguments):
         return [f"rlstats.open(data, {as_keywords(answers)})" for answers in given]
     if said.is_named:
         keep = shlex.join(["--description", said.file, "-o", said.file])

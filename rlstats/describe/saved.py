@@ -74,7 +74,7 @@ def _between(file: Location, named: Location) -> Iterator[Location]:
 
 def _exists(file: Location) -> bool:
     """Return whether a description file is there. A web server may answer any path, so it has to show one."""
-    if file.local or "://" in str(file):
+    if file.has_address:
         with contextlib.suppress(PermissionError):
             state = file.stat()
             if state and str(file).startswith("http"):

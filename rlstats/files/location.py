@@ -226,6 +226,11 @@ class Location(ABC):
         """Raise the error of a failed transfer, if any. A library may have taken it for damage or absence."""
 
     @property
+    def has_address(self) -> bool:
+        """Whether a command can name this place by a path or a URL, as it cannot name data in memory."""
+        return bool(self.local) or "://" in str(self)
+
+    @property
     def is_bucket(self) -> bool:
         """Whether `publish` can write here. Local outputs are staged instead."""
         return False

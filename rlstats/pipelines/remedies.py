@@ -97,7 +97,7 @@ def _unused(name: str) -> str:
 
 def _paths(dataset: Dataset, needs_order: bool) -> str:
     """Return the words that name the datasets. Many are named by a pattern, if one matches just those."""
-    if not all(one.local or "://" in str(one) for one in dataset.arguments):
+    if not all(one.has_address for one in dataset.arguments):
         return "DATASET"
     paths = [f"./{one}" if str(one).startswith("-") else str(one) for one in dataset.arguments]
     folder, suffix = os.path.join(os.path.dirname(paths[0]), ""), os.path.splitext(paths[0])[1]

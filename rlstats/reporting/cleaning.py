@@ -118,7 +118,7 @@ def clean_up(
 
 
 def _is_in_memory(dataset: Dataset) -> bool:
-    return not all(one.local or "://" in str(one) for one in dataset.arguments)
+    return not all(one.has_address for one in dataset.arguments)
 
 
 def _command(dataset: Dataset, output: str, keywords: Json, files: dict[str, str], paths: Paths) -> Json:

@@ -98,6 +98,7 @@ def _own_endings(dataset: Dataset, target: Target) -> Mapping[Key, Any] | None:
 
 
 def _lost_sound(dataset: Dataset, fields: Sequence[Field]) -> list[str]:
+    """Return a loss for each video among these fields that has sound, according to its dataset's metadata."""
     videos = [field.name for field in fields if field.kind == "video"]
     listed = [
         stored_info(dataset.store(i)).get("features", {}) for i in range(len(dataset.sources)) if videos
